@@ -1,0 +1,45 @@
+"""Every error that ckptflow raises on purpose. Messages name the file, the cause and the remedy."""
+
+
+class CkptflowError(Exception):
+    """The work could not be finished."""
+
+    exit_status = 3
+
+
+class UsageError(CkptflowError):
+    """Wrong arguments or settings, or a source with nothing usable in it."""
+
+    exit_status = 2
+
+
+class StoreError(CkptflowError):
+    """The archive or the catalog refused a request, and will again until someone acts."""
+
+
+class TransientStoreError(StoreError):
+    """The store did not answer, or kept failing in a way that may pass."""
+
+
+class AccessDeniedError(StoreError):
+    """The credentials or file permissions do not allow the request."""
+
+
+class LockError(TransientStoreError):
+    """A lock could not be had in time, or was lost while it was held."""
+
+
+class DamagedObjectError(StoreError):
+    """A stored object is missing or is not what its manifest says."""
+
+    def __init__(self, message: str, kind: str = "corrupt") -> None:
+        super().__init__(message)
+        self.kind = kind  # a finding kind: missing_file, truncated or corrupt
+
+
+class ColdObjectError(StoreError):
+    """An object is in cold storage; the message says when the thaw should be done."""
+
+
+class SourceChangedError(CkptflowError):
+    """A source file changed or vanished while it was being read."""

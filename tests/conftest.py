@@ -1,0 +1,51 @@
+import os
+import tarfile
+from pathlib import Path
+
+import pytest
+
+pytest_plugins = ["tests.servers"]
+
+PROJECT = Path(__file__).resolve().parent.parent
+
+for name in [name for name in os.environ if name.startswith(("CKPTFLOW_", "AWS_"))]:
+    del os.environ[name]
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_ACCESS_KEY_ID="testkey123",
+    AWS_SECRET_ACCESS_KEY="testsecret123456",
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_ENDPOINT_URL="http://127.0.0.1:9",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    DO_NOT_TRACK="1",
+    GX_ANALYTICS_ENABLED="false",
+    PREFECT_SERVER_ANALYTICS_ENABLED="false",
+)
+
+
+@pytest.fixture(autouse=True)
+def _in_scratch_folder(tmp_path, monkeypatch):
+    """The default archive and config file are relative to the working directory."""
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of real runs and public files that lies beside the checkout."""
+    folder = PROJECT.parent / "shared"
+    if not folder.is_dir():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"no test data in {folder}")
+    return folder
+
+
+@pytest.fixture
+def real_run(shared, tmp_path):
+    """Unpack a run that a real framework wrote, with its mtimes."""
+
+    def unpack(name, into=tmp_path / "src"):
+        with tarfile.open(shared / "runs" / f"{name}.tar.gz") as tar:
+            tar.extractall(into, filter="tar")
+        return into / name
+
+    return unpack
