@@ -17,7 +17,7 @@ class Blob:
     size: int
     block_size: int
     blocks: tuple[str, ...]  # BLAKE3 in hex, one per block; an empty file has one
-    checksum: str | None = None  # what the store reports for the object, with its algorithm
+    checksum: str | None = None  # what S3 should report for the object, with its algorithm
 
     @property
     def digest(self) -> str:
@@ -42,6 +42,7 @@ class Upload:
     key: str
     twins: tuple[Stored, ...] = ()  # objects that may hold the same bytes, to copy in the store
     expect: Blob | None = None  # for a repair: nothing is stored unless the file is this
+    resume: bool = False  # an interrupted pass may have left parts, or all of it, at the key
 
 
 @dataclass(frozen=True, slots=True)

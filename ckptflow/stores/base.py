@@ -4,17 +4,65 @@ Every method may be called from several threads, and again after a failure. Erro
 `StoreError`s that name the object; transient ones were already retried.
 """
 
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import NamedTuple, Protocol
+
+Warnings = list[str]  # inside a store, `list` is the method
+
+
+class Head(NamedTuple):
+    """What a store tells of an object without reading it."""
+
+    size: int
+    checksum: str | None = None  # in the form of `checksums.object_checksum`
+    etag: str | None = None
+
+
+class Part(Protocol):
+    """A stretch of a file, on its way into an object."""
+
+    index: int
+    start: int
+    size: int
+    chunk_size: int
+    crc32: int  # known once the last chunk has been yielded
+
+    def chunks(self, *, paced: bool = True) -> Iterator[bytes]:
+        """Read it, anew each time. If the file changed, this raises instead of its last chunk.
+
+        Reads that only compare pass `paced=False` to stay out of the bandwidth limit.
+        """
+
+
+class Writer(Protocol):
+    """One object being written, its parts in any order. Readers never see some of them only."""
+
+    def write(self, part: Part) -> None:
+        """Store a part, unless an interrupted writer has. An only part may appear at once."""
+
+    def copy(self, part: Part, source: str) -> None:
+        """Take the part from the same place in another object."""
+
+    def commit(self) -> bool:
+        """Make the object appear. True if the store has verified the checksum of all of it."""
+
+    def abort(self) -> None:
+        """Drop the parts, as far as possible. Never raises."""
 
 
 class Lock(Protocol):
+    @property
+    def exclusive(self) -> bool:
+        """False if the store cannot keep other processes out for certain."""
+
     def check(self) -> None:
         """Raise `LockError` unless the lock is still held. Call it before each commit."""
 
 
 class Store(Protocol):
+    keeps_checksums: bool
+
     def uri(self, key: str = "") -> str:
         """An absolute path, or s3://bucket/key."""
 
@@ -33,5 +81,40 @@ class Store(Protocol):
     def lock(self, name: str, timeout: float) -> AbstractContextManager[Lock]:
         """Exclude other threads, processes and hosts. A killed holder does not keep it."""
 
-    def abort_uploads(self, prefix: str, keep: Iterable[str] = ()) -> None:
-        """Drop what interrupted writes left below a prefix, except for the keys in `keep`."""
+    def abort_uploads(
+        self, prefix: str, keep: Iterable[str] = (), known: Iterable[str] = ()
+    ) -> None:
+        """Drop what interrupted writes left below a prefix, except for the keys in `keep`.
+
+        `known` names keys that may have been in progress: not every store can search by prefix.
+        """
+
+    def warnings(self) -> Warnings:
+        """What the store was found to lack, so far."""
+
+    # The rest serves the transfers in ckptflow.archive.
+
+    def reach(self) -> None:
+        """Raise within seconds if the store as a whole is out of order."""
+
+    def verifies_checksums(self) -> bool:
+        """Whether the store is known to refuse bytes that do not match their checksum."""
+
+    def head(self, key: str) -> Head | None:
+        """None if the object does not exist."""
+
+    def read(
+        self, key: str, start: int, size: int, chunk_size: int, *, uncached: bool = False
+    ) -> Generator[bytes]:
+        """A range, unchecked. Raises `DamagedObjectError` if the object is absent or too short."""
+
+    def writer(
+        self, key: str, parts: int, *, storage_class: str | None = None, resume: bool = False
+    ) -> Writer:
+        """With `resume`, carry on from what an interrupted writer of this key left."""
+
+    def flush(self, keys: Iterable[str]) -> None:
+        """Make committed objects survive a power cut."""
+
+    def thaw(self, key: str) -> int | None:
+        """Ask for a cold object back. The most hours it should take; None if it can be read."""

@@ -1,0 +1,81 @@
+"""Writing files so that they survive a power cut, and saying why it failed."""
+
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from ckptflow.errors import AccessDeniedError, StoreError, TransientStoreError
+
+_PASSING = (errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN)
+
+
+@contextmanager
+def explained(action: str, path: str | Path) -> Iterator[None]:
+    """Turn an `OSError` into a `StoreError` that gives the remedy."""
+    try:
+        yield
+    except OSError as error:
+        failure = f"Cannot {action} {path}: {error.strerror or error}."
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise StoreError(f"{failure} The disk is full: free space and run again.") from error
+        if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+            raise AccessDeniedError(f"{failure} Check the permissions and the mount.") from error
+        if error.errno in (errno.ENOTDIR, errno.EEXIST):
+            raise StoreError(f"{failure} A file is where a folder must be: move it.") from error
+        kind = TransientStoreError if error.errno in _PASSING else StoreError
+        raise kind(f"{failure} Check the path and its file system.") from error
+
+
+def create(path: Path, flags: int = 0) -> int:
+    """Open a file to read and write, making it and its folders if need be."""
+    flags |= os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
+    for _ in range(50):
+        # A deletion that empties a folder removes it, and can do so at any point in between.
+        with suppress(FileNotFoundError):
+            return os.open(path, flags, 0o666)
+        with suppress(FileNotFoundError, FileExistsError):
+            _make_folder(path.parent)
+    return os.open(path, flags, 0o666)
+
+
+def _make_folder(folder: Path) -> None:
+    if not os.path.lexists(folder.parent):
+        _make_folder(folder.parent)
+    os.mkdir(folder)
+    with suppress(PermissionError):  # a parent that can be written but not read
+        sync_folder(folder.parent)
+
+
+def write_at(descriptor: int, data: bytes, offset: int) -> None:
+    rest = memoryview(data)
+    while rest:
+        written = os.pwrite(descriptor, rest, offset)
+        rest, offset = rest[written:], offset + written
+
+
+def read_range(descriptor: int, start: int, size: int, chunk_size: int) -> Iterator[bytes]:
+    """Ends early if the file does."""
+    end = start + size
+    while start < end and (chunk := os.pread(descriptor, min(chunk_size, end - start), start)):
+        start += len(chunk)
+        yield chunk
+
+
+def release_cache(descriptor: int, start: int, size: int) -> None:
+    """Drop a range's clean pages and start writing its dirty ones, so fsync finds little to do."""
+    if hasattr(os, "posix_fadvise"):
+        with suppress(OSError):
+            os.posix_fadvise(descriptor, start, size, os.POSIX_FADV_DONTNEED)
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network file systems cannot
+            raise
+    finally:
+        os.close(descriptor)

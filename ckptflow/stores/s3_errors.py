@@ -1,0 +1,160 @@
+"""What an S3 failure means for the user. No message holds the endpoint or a credential."""
+
+import socket
+import ssl
+from http.client import HTTPException
+
+import urllib3.exceptions
+from botocore import exceptions as boto
+from botocore.parsers import ResponseParserError
+
+from ckptflow.errors import (
+    AccessDeniedError,
+    CkptflowError,
+    ColdObjectError,
+    StoreError,
+    TransientStoreError,
+)
+from ckptflow.stores import damage
+
+# Whatever boto3, or the layers below it, raise for a request.
+FAILURES = (
+    boto.BotoCoreError,
+    boto.ClientError,
+    ResponseParserError,
+    urllib3.exceptions.HTTPError,
+    HTTPException,
+    OSError,
+)
+
+_GARBLED = {
+    "BadDigest",
+    "InvalidDigest",
+    "XAmzContentChecksumMismatch",
+    "XAmzContentSHA256Mismatch",
+}
+_PASSING = {
+    "ConditionalRequestConflict",
+    "IncompleteBody",
+    "InternalError",
+    "OperationAborted",
+    "RequestTimeout",
+    "SlowDown",
+}
+_FULL = {"QuotaExceeded", "XMinioAdminBucketQuotaExceeded", "XMinioStorageFull"}
+_BAD_CREDENTIALS = {
+    "ExpiredToken",
+    "InvalidAccessKeyId",
+    "InvalidToken",
+    "InvalidTokenId",
+    "SignatureDoesNotMatch",
+    "TokenRefreshRequired",
+}
+_NO_CREDENTIALS = (
+    boto.CredentialRetrievalError,
+    boto.NoCredentialsError,
+    boto.PartialCredentialsError,
+    boto.ProfileNotFound,
+    boto.SSOError,
+    boto.TokenRetrievalError,
+)
+_CREDENTIALS = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
+
+
+class RefusedError(StoreError):
+    """A refusal that the caller may know how to take."""
+
+    def __init__(self, message: str, status: int = 0, code: str = "") -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+
+
+class GarbledError(TransientStoreError):
+    """The bytes that arrived, here or there, do not match their checksum."""
+
+
+def from_reply(action: str, uri: str, status: int, code: str, detail: str) -> StoreError:
+    failure = f"Cannot {action} {uri}:"
+    said = f"{code or status}: {detail}".rstrip(":. ")
+    if code == "NoSuchBucket":
+        return StoreError(
+            f"{failure} the bucket does not exist. Create it, or check its name and "
+            "AWS_ENDPOINT_URL."
+        )
+    if code in ("NoSuchKey", "NoSuchUpload"):
+        return damage.missing(uri)
+    if status == 416:
+        return damage.truncated(uri)
+    if code == "InvalidObjectState":
+        return ColdObjectError(f"{uri} is in cold storage. `ckptflow restore` requests its thaw.")
+    if code in _FULL or status == 507:
+        return StoreError(f"{failure} the store is full ({code or status}). Free space there.")
+    if code in _BAD_CREDENTIALS:
+        return AccessDeniedError(
+            f"{failure} the credentials are wrong or have expired ({code}). Check {_CREDENTIALS}."
+        )
+    if code == "RequestTimeTooSkewed":
+        return StoreError(f"{failure} this machine's clock is too far off the store's. Set it.")
+    if status in (401, 403):
+        return AccessDeniedError(
+            f"{failure} access was denied ({code or status}). "
+            "Check the credentials and the bucket's policy."
+        )
+    if code in _GARBLED:
+        return GarbledError(f"{failure} the data was damaged on the way ({code}). Run again.")
+    # A 404 without a code may be anyone's, and must not pass for a missing object.
+    unclear = status == 404 and not code
+    if code in _PASSING or status in (408, 429) or (status >= 500 and status != 501) or unclear:
+        return TransientStoreError(f"{failure} the store keeps failing ({said}). Run again later.")
+    remedy = "storage class" if code == "InvalidStorageClass" else "location and AWS_ENDPOINT_URL"
+    return RefusedError(f"{failure} the store refused ({said}). Check the {remedy}.", status, code)
+
+
+def from_exception(action: str, uri: str, error: Exception) -> CkptflowError:
+    failure = f"Cannot {action} {uri}:"
+    if isinstance(error, boto.ClientError):
+        reply = error.response.get("Error", {})
+        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        return from_reply(action, uri, status, reply.get("Code") or "", reply.get("Message") or "")
+    cause = getattr(error, "kwargs", {}).get("error")
+    if isinstance(cause, CkptflowError):  # raised by the body while it was being sent
+        return cause
+    if isinstance(error, _NO_CREDENTIALS):
+        why = f" ({error})" if isinstance(error, boto.ProfileNotFound) else ""
+        return AccessDeniedError(
+            f"{failure} no usable credentials were found{why}. Set {_CREDENTIALS}, or log in again."
+        )
+    if _caused_by(error, ssl.SSLCertVerificationError):
+        return StoreError(
+            f"{failure} the endpoint's certificate is not trusted. "
+            "Check AWS_ENDPOINT_URL, or name its authority's certificate in AWS_CA_BUNDLE."
+        )
+    if isinstance(error, boto.BotoCoreError) and not isinstance(
+        error, boto.ConnectionError | boto.HTTPClientError
+    ):
+        return StoreError(f"{failure} {type(error).__name__}. Check the AWS configuration.")
+    return TransientStoreError(
+        f"{failure} {_network_trouble(error)}. "
+        "Check the network and AWS_ENDPOINT_URL, then run again."
+    )
+
+
+def _network_trouble(error: Exception) -> str:
+    if _caused_by(error, socket.gaierror):
+        return "the endpoint's name is not known"
+    if _caused_by(error, TimeoutError):
+        return "the endpoint does not answer"
+    if isinstance(error, boto.SSLError):
+        return "no TLS connection could be kept (if AWS_CA_BUNDLE is set, can it be read?)"
+    if isinstance(error, boto.ProxyConnectionError):
+        return "the proxy cannot be reached"
+    if isinstance(error, boto.ConnectionError):
+        return "the endpoint cannot be reached"
+    return "the connection keeps breaking"
+
+
+def _caused_by(error: BaseException | None, kind: type[BaseException]) -> bool:
+    while error is not None and not isinstance(error, kind):
+        error = error.__cause__ or error.__context__
+    return error is not None

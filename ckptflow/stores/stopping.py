@@ -1,0 +1,27 @@
+"""Lets one thread call off the waits and retries of another, however deep in a store it is."""
+
+import threading
+
+from ckptflow.errors import CkptflowError
+
+
+class StoppedError(CkptflowError):
+    """Nobody waits for the result any more."""
+
+
+class _Local(threading.local):
+    def __init__(self) -> None:
+        self.stop = threading.Event()
+
+
+_local = _Local()
+
+
+def obey(stop: threading.Event) -> None:
+    """From now on, `pause` in this thread raises once `stop` is set."""
+    _local.stop = stop
+
+
+def pause(seconds: float = 0) -> None:
+    if _local.stop.is_set() or (seconds > 0 and _local.stop.wait(seconds)):
+        raise StoppedError("The transfer was stopped.")
