@@ -1,0 +1,191 @@
+"""The findings that come from file checks and from comparing passes, and their life cycle."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+
+from ckptflow.history.latest import expected_ranks, is_last_name
+from ckptflow.history.model import (
+    ArchiveFacts,
+    Finding,
+    History,
+    Origin,
+    Sighting,
+    Version,
+    finding_on,
+)
+from ckptflow.history.times import last_activity
+from ckptflow.records import FINAL_MODEL, Problem
+from ckptflow.settings import SEVERITIES, Settings
+from ckptflow.text import some
+
+
+def reconcile(
+    history: History,
+    raised: Iterable[Finding],
+    rejudged: Callable[[Finding], bool],
+    settings: Settings,
+    now: float,
+) -> list[Finding]:
+    """The run's findings with `raised` among them; `rejudged` ones not raised are resolved."""
+    known = {finding.key: finding for finding in history.findings}
+    current = {finding.key: finding for finding in _once_per_run(list(raised), history)}
+    for key, finding in known.items():
+        if key not in current and finding.resolved_at is None and rejudged(finding):
+            known[key] = replace(finding, resolved_at=now)
+    for key, finding in current.items():
+        before = known.get(key)
+        known[key] = replace(
+            finding,
+            severity=settings.severity(finding.kind, finding.severity),
+            first_seen=before.first_seen if before else now,
+            occurred_at=finding.occurred_at or (before.occurred_at if before else None),
+        )
+    return list(known.values())
+
+
+def _once_per_run(raised: list[Finding], history: History) -> list[Finding]:
+    """Of the same finding on several ranks keep one: that already on record, else the first."""
+    if not raised:
+        return []
+    ranked = {v.id: v for v in history.versions if v.save.rank is not None}
+    on_record = {finding.key for finding in history.findings}
+    groups: dict[object, list[Finding]] = {}
+    for finding in raised:
+        key: object = finding.key
+        if row := ranked.get(finding.version or ""):
+            key = (row.save.family, finding.kind, finding.step, row.attempt)
+        groups.setdefault(key, []).append(finding)
+    kept = []
+    for group in groups.values():
+        first = next((finding for finding in group if finding.key in on_record), group[0])
+        # File checks name other files on each rank, and a user may have one kind on two columns.
+        if first.origin in ("disk", "archive") or first.kind not in SEVERITIES:
+            messages = dict.fromkeys(finding.message for finding in group)
+            first = replace(first, message="; ".join(messages))
+        kept.append(first)
+    return kept
+
+
+def about_run(name: str | None, kind: str, message: str, origin: Origin) -> Finding:
+    return Finding(
+        series=None, name=name, version=None, step=None, kind=kind, message=message, origin=origin
+    )
+
+
+def _from_problems(row: Version, problems: Iterable[Problem], origin: Origin) -> list[Finding]:
+    return [finding_on(row, kind, message, origin) for kind, message in problems]
+
+
+def archive_findings(history: History, facts: ArchiveFacts) -> Iterator[Finding]:
+    unknown = dict(facts.damage)
+    for row in history.versions:
+        if row.damaged:
+            yield from _from_problems(row, unknown.pop(row.id), "archive")
+        elif row.archived_at is not None and not row.has_manifest:
+            message = f"the manifest of {row.name} (version {row.id}) is gone from the archive"
+            yield finding_on(row, "missing_file", message, "archive")
+    for version_id, problems in unknown.items():
+        for kind, message in problems:
+            yield replace(about_run(None, kind, message, "archive"), version=version_id)
+
+
+def disk_findings(
+    history: History, sighting: Sighting, now: float, settle: float
+) -> Iterator[Finding]:
+    for path, kind, message in sighting.problems:
+        yield about_run(path, kind, message, "disk")
+    flawed = {version_id: save for version_id, save in sighting.saves if save.problems}
+    for row in history.versions if flawed else ():
+        if row.status == "broken" and row.id in flawed:
+            yield from _from_problems(row, flawed[row.id].problems, "disk")
+    if sighting.only is None:
+        yield from _dangling_pointers(history, sighting)
+        yield from _lagging_ranks(history, now, settle)
+
+
+def _dangling_pointers(history: History, sighting: Sighting) -> Iterator[Finding]:
+    if history.versions and all(row.save.listed for row in history.versions):
+        return  # a history without its data is normal
+    present = {row.name for row in history.versions if row.on_disk}
+    for path, target in sighting.pointers:
+        if target not in present:
+            message = f"{path} points to {target}, which is not on disk"
+            yield about_run(path, "dangling_pointer", message, "disk")
+
+
+def _lagging_ranks(history: History, now: float, settle: float) -> Iterator[Finding]:
+    families: dict[str | None, list[Version]] = {}
+    has_data = any(row.on_disk for row in history.versions)
+    for row in history.versions:
+        if row.save.rank is not None:
+            families.setdefault(row.save.family, []).append(row)
+    for family in families.values():
+        saves = [row for row in family if row.sound and (row.on_disk or not has_data)]
+        newest = {row.save.rank: row for row in saves}
+        if not newest:
+            continue
+        leader = max(newest.values(), key=lambda row: (row.attempt, row.save.step or 0))
+        behind = [
+            rank
+            for rank in expected_ranks(family)[:100_000]
+            if rank not in newest or newest[rank].save.step != leader.save.step
+        ]
+        if not behind:
+            continue
+        steps = {newest[rank].save.step for rank in behind if rank in newest}
+        led = [row for row in saves if row.save.rank == leader.save.rank]
+        shared = max((i for i, row in enumerate(led) if row.save.step in steps), default=-1)
+        missed = led[min(shared + 1, len(led) - 1)]
+        if abs(now - (last_activity(missed.save) or missed.saved_at or 0)) >= settle:
+            message = (
+                f"rank {some(behind)} did not save step {missed.save.step}; "
+                f"rank {leader.save.rank} did"
+            )
+            # Its name stays the same while the lag lasts, however far the others get.
+            last = newest.get(behind[0])
+            yield (
+                finding_on(last, "rank_lag", message, "disk")
+                if last
+                else about_run(f"rank {behind[0]}", "rank_lag", message, "disk")
+            )
+
+
+def _is_meant_to_be_overwritten(row: Version) -> bool:
+    """Names such as last.ckpt or model.pt, which do not hold the number of their step."""
+    base = row.name.rpartition("/")[2]
+    if row.name == FINAL_MODEL or is_last_name(base):
+        return True
+    numbers = {int(number) for number in re.findall(r"[0-9]{1,18}", row.name)}
+    epoch = row.save.epoch
+    step = row.save.step
+    near = {step, step and step - 1, step and step + 1, None if epoch is None else int(epoch)}
+    return not numbers & near
+
+
+def history_findings(known: History, history: History, sighting: Sighting) -> Iterator[Finding]:
+    """What changed since the last pass."""
+    if not known.versions:
+        return
+    before = {row.id: row for row in known.versions}
+    earlier = {row.name: row for row in known.versions if row.sound}
+    reported = {finding.name for finding in known.findings if finding.kind == "overwritten"}
+    for row in history.versions:
+        was = before.get(row.id)
+        old = earlier.get(row.name)
+        is_news = row.sound and not (was and was.sound)
+        if is_news and old and row.name not in reported and _replaces(row, old):
+            reported.add(row.name)
+            kept = "is still in the archive" if old.stored else "was never archived"
+            message = f"{row.name} was saved again; the earlier version {kept}"
+            yield finding_on(row, "overwritten", message, "history")
+        vanished = was and was.on_disk and not row.on_disk and was.place == sighting.place
+        if vanished and row.sound and not row.has_manifest:
+            message = f"{row.name} left the disk before it was archived"
+            yield finding_on(row, "deleted_unarchived", message, "history")
+
+
+def _replaces(row: Version, old: Version) -> bool:
+    paths, old_paths = ({file.path for file in each.save.files} for each in (row, old))
+    same_save = paths != old_paths and row.saved_at == old.saved_at  # files added or removed
+    return not same_save and not _is_meant_to_be_overwritten(row)

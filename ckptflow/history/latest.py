@@ -1,0 +1,129 @@
+"""Which checkpoint to resume from."""
+
+from collections.abc import Callable, Collection, Iterable
+from functools import reduce
+from itertools import pairwise
+
+from ckptflow.history.model import Rollback, Version, by_series
+from ckptflow.history.times import copy_time
+
+# One save of a run: a single version, or one per rank.
+Group = list[Version]
+
+
+def choose_latest(
+    versions: list[Version],
+    available: Callable[[Version], bool],
+    pointers: Collection[str] = (),
+    rollback: Rollback | None = None,
+) -> Group:
+    """`versions` is a run's whole history in order; only `available` ones can be chosen."""
+    if all(version.save.listed for version in versions):
+        named = {v.save.rank: v for v in versions if v.name in pointers and v.status == "listed"}
+        return list(named.values())
+    groups = whole_groups(versions, lambda version: version.can_resume and available(version))
+    if rollback and (target := _rolled_back_to(rollback, groups, versions)):
+        return target
+    pointed = [group for group in groups if any(version.name in pointers for version in group)]
+    return newest_group([g for g in pointed if g[0].on_disk] or pointed or groups)
+
+
+def whole_groups(versions: list[Version], usable: Callable[[Version], bool]) -> list[Group]:
+    """The usable saves, in order within each series, less those that some rank lacks."""
+    groups = [[version] for version in versions if version.save.rank is None and usable(version)]
+    families: dict[str, list[Version]] = {}
+    for version in versions:
+        if version.save.rank is not None:
+            families.setdefault(version.save.family or "", []).append(version)
+    for family in families.values():
+        groups += _across_ranks(family, usable)
+    return groups
+
+
+def expected_ranks(family: list[Version]) -> range:
+    ranks = {version.save.rank or 0 for version in family}
+    return range(min(ranks), max(ranks) + 1)
+
+
+def _across_ranks(family: list[Version], usable: Callable[[Version], bool]) -> list[Group]:
+    ranks = expected_ranks(family)
+    before: dict[str, float] = {}
+    for series in by_series(family).values():
+        before |= {b.id: a.time or 0 for a, b in pairwise(series)}
+    at_step: dict[tuple[int | None, int | None], list[Version]] = {}
+    for version in filter(usable, family):
+        at_step.setdefault((version.save.rank, version.save.step), []).append(version)
+
+    def belong_together(a: Version, b: Version) -> bool:
+        """Not so if one rank went on saving after the other wrote its file, then restarted."""
+        if a.attempt == b.attempt or a.time is None or b.time is None:
+            return True
+        return before.get(a.id, 0) <= b.time and before.get(b.id, 0) <= a.time
+
+    groups = []
+    for first in (v for v in family if v.save.rank == ranks[0] and usable(v)):
+        group = [first]
+        for rank in ranks[1:]:
+            options = at_step.get((rank, first.save.step), [])
+            if not (options := [other for other in options if belong_together(first, other)]):
+                break
+            group.append(([v for v in options if v.attempt == first.attempt] or options)[-1])
+        else:
+            groups.append(group)
+    return groups
+
+
+def _rolled_back_to(rollback: Rollback, groups: list[Group], versions: list[Version]) -> Group:
+    if any(v.status == "complete" and (v.saved_at or 0) > rollback.newest for v in versions):
+        return []
+    wanted = dict(rollback.versions)
+    named = [group for group in groups if all(version.name in wanted for version in group)]
+    # Without the archive a folder knows the names only, not the versions.
+    exact = [group for group in named if wanted[group[0].name] == group[0].id]
+    return newest_group(exact or [group for group in named if group[0].on_disk])
+
+
+def newest_group(groups: Iterable[Group]) -> Group:
+    """The newest of saves that are in order within each series."""
+    finalists = {group[0].save.series: group for group in groups}.values()
+    if not finalists:
+        return []
+    return reduce(lambda best, group: group if is_newer(group[0], best[0]) else best, finalists)
+
+
+def is_newer(a: Version, b: Version) -> bool:
+    if a.save.series == b.save.series:
+        return (a.sequence or 0) > (b.sequence or 0)
+    steps_compare = None not in (a.save.step, b.save.step) and (
+        a.save.step_kind == b.save.step_kind or "epoch" not in (a.save.step_kind, b.save.step_kind)
+    )
+    if a.saved_at and b.saved_at:
+        later, earlier = (a, b) if a.saved_at > b.saved_at else (b, a)
+        recorded = a.time_source == b.time_source == "recorded"
+        margin = 0 if recorded else max(copy_time(a), copy_time(b))
+        # A copy is younger than the save that it copies, so what follows it is younger still.
+        is_save = later.time is not None and not (earlier.time is None and _behind(later, earlier))
+        if abs(a.saved_at - b.saved_at) > margin and is_save:
+            return later is a
+    return _tie_break(a, steps_compare) > _tie_break(b, steps_compare)
+
+
+def _behind(later: Version, copy: Version) -> bool:
+    """A lone file right after a copy, such as a stale last.ckpt, is the tail of that copy."""
+    return (later.saved_at or 0) - (copy.saved_at or 0) < 10 * copy_time(later)
+
+
+def _tie_break(version: Version, steps_compare: bool) -> tuple[float, bool, int, bool, float]:
+    save = version.save
+    return (
+        (save.step or 0) if steps_compare else 0,
+        save.resumable is True,
+        save.revision,
+        is_last_name(save.name),
+        save.step is not None,
+    )
+
+
+def is_last_name(name: str) -> bool:
+    base = name.rpartition("/")[2].lower()
+    return base.startswith(("last", "latest")) or base.removesuffix(".ckpt").endswith("last")

@@ -1,0 +1,74 @@
+"""Puts each series in the order in which it was saved, and counts its attempts."""
+
+from itertools import groupby
+
+from ckptflow.history.model import Version, by_series
+
+
+def arrange(versions: list[Version]) -> list[Version]:
+    """Set `sequence` and `attempt`. Rows that already have a place keep their order."""
+    arranged: list[Version] = []
+    for _, series in sorted(by_series(versions).items()):
+        ordered = _order(series)
+        attempt, last_step = 1, None
+        for sequence, version in enumerate(ordered):
+            step = version.save.step
+            if step is not None and version.sound:
+                attempt += last_step is not None and step < last_step
+                last_step = step
+            version.sequence, version.attempt = sequence, attempt
+        arranged += ordered
+    return arranged
+
+
+def _order(series: list[Version]) -> list[Version]:
+    ordered = sorted((v for v in series if v.sequence is not None), key=lambda v: v.sequence or 0)
+    list_end = max((v.save.position for v in ordered if v.save.position is not None), default=-1)
+    appended, loose = [], []
+    for version in series:
+        if version.sequence is None:
+            position = version.save.position
+            (appended if position is not None and position > list_end else loose).append(version)
+    # A state file's list outranks its times: that is how a clock that went back shows.
+    ordered += sorted(appended, key=lambda version: version.save.position or 0)
+    for version in _in_likely_order(loose):
+        index = len(ordered)
+        while index and not _follows(version, ordered[index - 1]):
+            index -= 1
+        ordered.insert(index, version)
+    return ordered
+
+
+def _step_key(version: Version) -> tuple[int, int]:
+    return -1 if version.save.step is None else version.save.step, version.save.revision
+
+
+def _is_timed(version: Version) -> bool:
+    # Damage changes mtimes too, so a broken save is placed by its step.
+    return version.time is not None and version.status != "broken"
+
+
+def _in_likely_order(versions: list[Version]) -> list[Version]:
+    """Near enough to the final order that each insertion looks at few rows."""
+    by_time = sorted(versions, key=lambda v: (v.saved_at or 0, _step_key(v), v.name))
+    likely: list[Version] = []
+    for timed, group in groupby(by_time, _is_timed):
+        rows = list(group)
+        likely += rows if timed else sorted(rows, key=lambda v: (_step_key(v), v.name))
+    return likely
+
+
+def _follows(version: Version, other: Version) -> bool:
+    mine, theirs = version.save.position, other.save.position
+    if mine is not None and theirs is not None:
+        return mine > theirs
+    if version.name == other.name and version.on_disk and not other.on_disk:
+        return True  # it was saved over the other, whatever the clock says
+    if _is_timed(version) and version.saved_at and other.saved_at:
+        if version.saved_at > other.saved_at:
+            return True
+        if version.saved_at < other.saved_at and _is_timed(other) and other.sound:
+            return False
+    if version.save.step is None or other.save.step is None:
+        return version.save.revision >= other.save.revision
+    return _step_key(version) >= _step_key(other)

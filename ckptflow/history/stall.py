@@ -1,0 +1,77 @@
+"""When a run is overdue by its own cadence."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+from ckptflow.history.model import Finding, History, Version, by_series, finding_on
+from ckptflow.records import FINAL_MODEL
+from ckptflow.settings import Thresholds
+from ckptflow.text import human_duration, human_time
+
+STALL_MINIMUM = 600.0
+STALL_FACTOR = 2.0
+_RECENT_SAVES = 6
+_LONG_IDLE = 10  # save intervals
+
+
+@dataclass(frozen=True, slots=True)
+class Deadline:
+    at: float
+    last_save: Version
+    cadence: float
+
+    def finding(self) -> Finding:
+        message = (
+            f"no save since {self.last_save.name} at {human_time(self.last_save.saved_at or 0)}; "
+            f"the run saved every {human_duration(self.cadence)}"
+        )
+        return finding_on(self.last_save, "stalled", message, "history")
+
+
+def next_deadline(history: History, thresholds: Thresholds, scheduled: bool) -> Deadline | None:
+    """When the run will count as stalled; None if it has finished or was never seen alive."""
+    saves = [v for v in history.versions if v.time is not None and (v.sound or _is_settling(v))]
+    if not saves or history.first_seen is None:
+        return None
+    last = max(saves, key=lambda version: version.saved_at or 0)
+    last_at = last.saved_at or 0
+    cadence = _cadence(saves)
+    if cadence is None or _has_finished(history, last):
+        return None
+    limits = {"stall_minimum": STALL_MINIMUM, "stall_factor": STALL_FACTOR} | thresholds.given()
+    allowance = max(cadence * limits["stall_factor"], cadence + limits["stall_minimum"])
+    # A schedule is a request to watch, so a job that hung just before it began still counts.
+    long_idle = max(allowance, _LONG_IDLE * cadence) if scheduled else allowance
+    if history.first_seen - last_at > long_idle:
+        return None
+    return Deadline(last_at + allowance, last, cadence)
+
+
+def _is_settling(version: Version) -> bool:
+    return version.status == "writing" and not version.save.problems
+
+
+def _cadence(saves: list[Version]) -> float | None:
+    """The usual interval of the series that saved last, among those that have one."""
+    cadences = []
+    for series in by_series(saves).values():
+        recent = series[-_RECENT_SAVES:]
+        intervals = sorted(
+            (b.saved_at or 0) - (a.saved_at or 0)
+            for a, b in pairwise(recent)
+            if a.attempt == b.attempt
+        )
+        if intervals and intervals[len(intervals) // 2] > 0:
+            cadences.append((recent[-1].saved_at or 0, intervals[len(intervals) // 2]))
+    return max(cadences)[1] if cadences else None
+
+
+def _has_finished(history: History, last: Version) -> bool:
+    if history.finished_at is not None and history.finished_at >= (last.saved_at or 0):
+        return True
+    save = last.save
+    if save.final_step and save.step is not None and save.step >= save.final_step:
+        return True
+    base = save.name.rpartition("/")[2].lower()
+    is_final = save.name == FINAL_MODEL and not save.resumable
+    return is_final or "final" in base or base.endswith(".nemo")

@@ -1,0 +1,94 @@
+"""When a save was made, and whether its mtimes tell that or only record a copy."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+from ckptflow.history.model import TimeSource, Version, by_series
+from ckptflow.records import Save
+
+_FASTEST_SAVE = 0.1  # seconds; nothing trains between two saves that are closer
+_SLOW_COPY = 100e6  # bytes a second
+_LONGEST_COPY = 120.0
+_YEAR_3000 = 32503680000.0
+
+
+def modified_at(save: Save) -> float | None:
+    """The weights' mtime: a note added to an old checkpoint does not make it a new save."""
+    weights = [file.mtime_ns for file in save.files if file.role == "weights"]
+    newest = max(weights or [file.mtime_ns for file in save.files], default=0)
+    return _plausible(newest / 1e9) or _plausible(save.changed_at)
+
+
+def last_activity(save: Save) -> float:
+    newest = max((file.mtime_ns for file in save.files), default=0)
+    return max(newest / 1e9, save.changed_at or 0)
+
+
+def time_of(save: Save) -> tuple[float | None, TimeSource]:
+    if recorded := _plausible(save.recorded_at):
+        return recorded, "recorded"
+    if not save.listed and (modified := modified_at(save)):
+        return modified, "mtime"
+    return None, "unknown"
+
+
+def _plausible(time: float | None) -> float | None:
+    # Whole microseconds, so that a time comes back from the catalog as it went in.
+    return round(time * 1e6) / 1e6 if time is not None and 0 < time < _YEAR_3000 else None
+
+
+def copy_time(version: Version) -> float:
+    """How far apart one copy can leave the mtimes of this checkpoint and its neighbour."""
+    return 1 + min((version.size or 0) / _SLOW_COPY, _LONGEST_COPY)
+
+
+def mark_copies(arrivals: list[Version]) -> None:
+    """Of saves that appeared together, mark those whose mtimes are a copy's or a checkout's."""
+    times = {v.id: time for v in arrivals if v.on_disk and (time := modified_at(v.save))}
+    ordered = sorted((v for v in arrivals if v.id in times), key=lambda v: (times[v.id], v.name))
+    ordered = [version for version in ordered if version.status != "broken"]
+    copied = _in_text_order([version for version in ordered if version.save.step is not None])
+    for series in by_series(ordered).values():
+        copied += _in_text_order(series)
+        copied += _too_close(series, times)
+        positions = [v.save.position for v in series if v.save.position is not None]
+        if positions != sorted(positions):
+            copied += series
+    for version in copied:
+        if version.time_source == "mtime":
+            version.time_source = "copied"
+
+
+def _contradicts_steps(versions: list[Version]) -> bool:
+    numbered = [version.save for version in versions if version.save.step is not None]
+    return any(
+        a.step_kind == b.step_kind and (a.step or 0, a.revision) > (b.step or 0, b.revision)
+        for a, b in pairwise(numbered)
+        if a.rank == b.rank
+    )
+
+
+def _in_text_order(versions: list[Version]) -> list[Version]:
+    """The leading saves, if they were written in the order of their names against their steps."""
+    end = next(
+        (i + 1 for i, (a, b) in enumerate(pairwise(versions)) if a.name > b.name), len(versions)
+    )
+    copy, rest = versions[:end], versions[end:]
+    highest = max((version.save.step or 0 for version in copy), default=0)
+    went_on = not rest or (rest[0].save.step or 0) > highest
+    return copy if went_on and _contradicts_steps(copy) else []
+
+
+def _too_close(series: list[Version], times: dict[str, float]) -> Iterator[Version]:
+    bursts = [series[:1]]
+    for before, after in pairwise(series):
+        apart = times[after.id] - times[before.id]
+        if apart < _FASTEST_SAVE:
+            yield from (before, after)
+        if apart < copy_time(after):
+            bursts[-1].append(after)
+        else:
+            bursts.append([after])
+    for burst in bursts:
+        if _contradicts_steps(burst):
+            yield from burst

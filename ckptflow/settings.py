@@ -1,0 +1,188 @@
+"""The settings, as plain values. `config` fills them from flags, variables and a file."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, ClassVar, Literal
+
+from ckptflow.text import parse_duration, parse_rate
+
+Severity = Literal["info", "warning", "error"]
+FailOn = Literal["info", "warning", "error", "never"]
+Mode = Literal["min", "max"]
+
+DEFAULT_ARCHIVE = "ckptflow-archive"
+SEVERITIES: dict[str, Severity] = {
+    "cadence_change": "info",
+    "off_cadence": "info",
+    "bad_state_file": "warning",
+    "dangling_pointer": "warning",
+    "deleted_unarchived": "warning",
+    "name_taken": "warning",
+    "nonfinite_metric": "warning",
+    "overwritten": "warning",
+    "rank_lag": "warning",
+    "size_change": "warning",
+    "step_reset": "warning",
+    "timestamp_backwards": "warning",
+    "timestamp_gap": "warning",
+    "corrupt": "error",
+    "lfs_pointer": "error",
+    "missing_file": "error",
+    "stalled": "error",
+    "truncated": "error",
+    "unreadable": "error",
+}
+
+
+class _ParsedBy:
+    """Tells pydantic how to read a field, without importing it for commands that need none."""
+
+    def __init__(self, parse: Callable[[object], float]) -> None:
+        self.parse = parse
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
+        from pydantic_core import core_schema
+
+        return core_schema.no_info_before_validator_function(self.parse, handler(source))
+
+
+Duration = Annotated[float, _ParsedBy(parse_duration)]
+Rate = Annotated[float, _ParsedBy(parse_rate)]
+
+
+class _Section:
+    __pydantic_config__: ClassVar[dict[str, str]] = {"extra": "forbid"}
+
+    def _require_at_least(self, **limits: float) -> None:
+        for name, limit in limits.items():
+            value = getattr(self, name)
+            if value is not None and not value >= limit:
+                raise ValueError(f"{name} must be at least {limit}, not {value}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Thresholds(_Section):
+    """Where a finding starts. None leaves a value to the level above, then to the default."""
+
+    gap_minimum: Duration | None = None
+    gap_factor: float | None = None
+    cadence_factor: float | None = None
+    size_change: float | None = None
+    stall_minimum: Duration | None = None
+    stall_factor: float | None = None
+
+    def __post_init__(self) -> None:
+        self._require_at_least(gap_factor=1, cadence_factor=1, stall_factor=1, size_change=0)
+
+    def given(self) -> dict[str, float]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy(_Section):
+    """Retention rules. A checkpoint stays if any of them keeps it."""
+
+    keep_last: int | None = None
+    keep_every: int | None = None
+    keep_within: Duration | None = None
+    keep_best: int | None = None
+    metric: str | None = None
+    mode: Mode | None = None
+    min_keep: int = 2
+    allow_same_disk: bool = False
+
+    def __post_init__(self) -> None:
+        self._require_at_least(keep_last=0, keep_every=1, keep_best=1, min_keep=1)
+        if (self.keep_best is None) != (self.metric is None):
+            raise ValueError("keep_best and metric go together: give both or neither")
+
+    @property
+    def has_rules(self) -> bool:
+        rules = (self.keep_last, self.keep_every, self.keep_within, self.keep_best)
+        return any(rule is not None for rule in rules)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source(_Section):
+    """One `[sources.NAME]` table."""
+
+    path: str
+    name: str | None = None
+    every: Duration | None = None
+    cron: str | None = None
+    timezone: str | None = None
+    pool: str | None = None
+    queue: str | None = None
+    settle: Duration | None = None
+    thresholds: Thresholds = Thresholds()
+    severities: dict[str, Severity] = field(default_factory=dict)
+    prune: Policy | None = None
+    expire: Policy | None = None
+
+    def __post_init__(self) -> None:
+        self._require_at_least(every=1)
+        if not self.path:
+            raise ValueError("path is empty")
+        if self.every is not None and self.cron is not None:
+            raise ValueError("give every or cron, not both")
+        if self.timezone is not None and self.cron is None:
+            raise ValueError("timezone needs cron")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(_Section):
+    archive: str = DEFAULT_ARCHIVE
+    catalog: str | None = None
+    webhook: str | None = field(default=None, repr=False)  # its URL is a secret
+    host: str | None = None
+    settle: Duration = 600.0
+    fail_on: FailOn | None = None
+    jobs: int | None = None
+    max_bandwidth: Rate | None = None
+    storage_class: str | None = None
+    lock_timeout: Duration = 1800.0
+    allow_same_disk: bool = False
+    patterns: tuple[str, ...] = ()
+    expectations: tuple[str, ...] = ()
+    data_docs: str | None = None
+    verify_every: Duration = 86400.0
+    thresholds: Thresholds = Thresholds()
+    severities: dict[str, Severity] = field(default_factory=dict)
+    prune: Policy | None = None
+    expire: Policy | None = None
+    sources: dict[str, Source] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._require_at_least(jobs=1, verify_every=1)
+        if not self.archive:
+            raise ValueError("archive is empty; give a folder or s3://bucket/prefix")
+
+    @property
+    def catalog_location(self) -> str:
+        return self.catalog or f"{self.archive.rstrip('/')}/catalog"
+
+    @property
+    def host_name(self) -> str:
+        return self.host or os.uname().nodename
+
+    def severity(self, kind: str, default: Severity = "warning") -> Severity:
+        return self.severities.get(kind) or SEVERITIES.get(kind, default)
+
+    def for_source(self, source: Source) -> "Settings":
+        """These settings with a source's own laid over them."""
+        return replace(
+            self,
+            settle=self.settle if source.settle is None else source.settle,
+            thresholds=replace(self.thresholds, **source.thresholds.given()),
+            severities={**self.severities, **source.severities},
+            prune=source.prune or self.prune,
+            expire=source.expire or self.expire,
+        )
+
+    def overridden(self, values: Mapping[str, Any]) -> "Settings":
+        """Flags and variables outrank the whole file, its per-source tables included."""
+        sources = self.sources
+        if "settle" in values:
+            sources = {key: replace(source, settle=None) for key, source in sources.items()}
+        return replace(self, sources=sources, **values)

@@ -1,0 +1,78 @@
+"""Durations and sizes as people write them, and text from disks made safe to print."""
+
+import math
+import re
+from collections.abc import Iterable
+from datetime import UTC, datetime
+
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
+_NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
+
+
+def parse_duration(value: object) -> float:
+    """Seconds from a number or from text such as "90s", "10m" or "1h30m"."""
+    text = str(value).strip().lower()
+    if re.fullmatch(_NUMBER, text):
+        return float(text)
+    part = rf"{_NUMBER}\s*(ms|min|[smhdw])\s*"
+    if not re.fullmatch(f"(?:{part})+", text):
+        raise ValueError(f"{value!r} is not a duration; write it like 90s, 10m, 1h30m or 7d")
+    return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(part, text))
+
+
+def parse_rate(value: object) -> float:
+    """Bytes a second from a number or from text such as "200MB/s" or "1GiB"."""
+    match = re.fullmatch(rf"{_NUMBER}\s*(?:([kKmMgG])(i?))?B?(?:/s)?", str(value).strip())
+    if not match or not float(match[1]):
+        raise ValueError(f"{value!r} is not a rate in bytes a second; write it like 200MB/s")
+    power = "kmg".index(match[2].lower()) + 1 if match[2] else 0
+    return float(match[1]) * math.pow(1024 if match[3] else 1000, power)
+
+
+def human_duration(seconds: float) -> str:
+    for limit, size, unit in ((90, 1, "s"), (5400, 60, "min")):
+        if abs(seconds) < limit:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{seconds / 3600:.1f} h" if abs(seconds) < 259200 else f"{seconds / 86400:.1f} days"
+
+
+def human_size(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB", "TB"):
+        if size < 999.5:
+            return f"{size:.0f} {unit}" if unit == "B" or size >= 100 else f"{size:.1f} {unit}"
+        size /= 1000
+    return f"{size:.1f} PB"
+
+
+def human_time(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + ("" if number == 1 else "s")
+
+
+def some(items: Iterable[object], limit: int = 8) -> str:
+    """The first few items, and how many more there are."""
+    texts = [str(item) for item in items]
+    rest = f" and {len(texts) - limit:,} more" if len(texts) > limit else ""
+    return ", ".join(texts[:limit]) + rest
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a name cannot steer a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def near_names(name: str, known: Iterable[str]) -> str:
+    """A sentence that helps with a name that was not found."""
+    import difflib
+
+    names = sorted(known)
+    near = [other for other in names if name.lower() in other.lower()]
+    near += [other for other in difflib.get_close_matches(name, names) if other not in near]
+    if near:
+        return f"Did you mean {some(near, 5)}?"
+    return f"Known: {some(names)}." if names else "There is none yet."
