@@ -1,0 +1,69 @@
+"""Where things lie in an archive. Changing any of it changes the format version."""
+
+import hashlib
+import json
+import re
+
+from ckptflow.errors import StoreError
+from ckptflow.stores.base import Store
+
+FORMAT_VERSION = 1
+FORMAT_KEY = "ckptflow.json"
+REGISTRY_KEY = "runs.json"
+META = "_meta"
+
+
+def short_hash(*parts: object, size: int = 8) -> str:
+    text = "\0".join(map(str, parts)).encode(errors="surrogateescape")
+    return hashlib.blake2b(text, digest_size=size).hexdigest()
+
+
+def _slug(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9._-]+", "-", text)[:80].strip("._-")
+
+
+def run_prefix(run: str) -> str:
+    """No part starts with an underscore, so runs `a` and `a/b` cannot collide."""
+    parts = [
+        part
+        if part and _slug(part) == part
+        else f"{_slug(part) or 'run'}-{short_hash(part, size=4)}"
+        for part in run.split("/")
+    ]
+    return f"runs/{'/'.join(parts)}/"
+
+
+def run_token(run: str) -> str:
+    """A run's name as one safe file name."""
+    return f"{_slug(run) or 'run'}-{short_hash(run, size=6)}"
+
+
+def data_prefix(run: str, name: str, version: str) -> str:
+    return f"{run_prefix(run)}_data/{_slug(name) or 'model'}-{version}/"
+
+
+def require_known_format(found: object, where: str) -> None:
+    if not isinstance(found, int):
+        raise StoreError(f"{where}: holds no format version, so it is damaged or not ckptflow's.")
+    if found > FORMAT_VERSION:
+        raise StoreError(
+            f"{where}: has format version {found}, newer than the version {FORMAT_VERSION} that "
+            "this ckptflow reads. Upgrade ckptflow."
+        )
+
+
+def archive_exists(store: Store) -> bool:
+    """Whether there is an archive yet. One of a newer format is refused."""
+    data = store.get(FORMAT_KEY)
+    if data is None:
+        return False
+    try:
+        found = json.loads(data)["format_version"]
+    except (ValueError, KeyError, TypeError):
+        found = None
+    require_known_format(found, store.uri(FORMAT_KEY))
+    return True
+
+
+def encode(record: object) -> bytes:
+    return json.dumps(record, separators=(",", ":"), allow_nan=False).encode() + b"\n"

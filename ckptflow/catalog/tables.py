@@ -1,0 +1,146 @@
+"""A run's history as Arrow tables, and back."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter, itemgetter
+from typing import Any
+
+import pyarrow as pa
+
+from ckptflow.catalog.schemas import SCHEMAS, TIME
+from ckptflow.history.model import Event, Finding, History, Place, Version
+from ckptflow.records import FINAL_MODEL, FileEntry, Problem, Save
+
+_FROM_SAVE = (
+    *("name", "format", "series", "step", "step_kind", "epoch", "rank", "resumable"),
+    *("world_size", "family", "revision", "best", "final_step", "is_folder", "staging"),
+    *("listed", "written_last"),
+)
+_FROM_VERSION = (
+    *("status", "saved_at", "time_source", "on_disk", "sequence", "attempt", "is_latest"),
+    *("archive_uri", "archived_at", "expired_at", "pinned", "damaged"),
+)
+Getters = dict[str, Callable[[Any], Any]]
+
+
+def _source_path(row: Version) -> str:
+    return row.place.path if row.name == FINAL_MODEL else f"{row.place.path}/{row.name}"
+
+
+def nonfinite_note(row: Version) -> str | None:
+    notes = row.save.notes
+    return "; ".join(message for _, message in notes) if notes else None
+
+
+_CHECKPOINT: Getters = {
+    **{name: attrgetter(f"save.{name}") for name in _FROM_SAVE},
+    **{name: attrgetter(name) for name in _FROM_VERSION},
+    "version": attrgetter("id"),
+    "host": attrgetter("place.host"),
+    "run_path": attrgetter("place.path"),
+    "source_path": _source_path,
+    "file_count": lambda row: len(row.save.files),
+    "size_bytes": attrgetter("size"),
+    "nonfinite": nonfinite_note,
+}
+
+
+def _table(name: str, run: str, rows: Sequence[Any], getters: Getters) -> pa.Table:
+    schema = SCHEMAS[name]
+    columns = [pa.array([run] * len(rows), pa.string())]
+    for column in list(schema)[1:]:
+        values = list(map(getters[column.name], rows))
+        if column.type == TIME:
+            values = [None if time is None else round(time * 1e6) for time in values]
+        columns.append(pa.array(values, column.type))
+    return pa.Table.from_arrays(columns, schema=schema)
+
+
+def _by_name(table: str) -> Getters:
+    return {name: attrgetter(name) for name in SCHEMAS[table].names}
+
+
+def _by_position(table: str) -> Getters:
+    return {name: itemgetter(index) for index, name in enumerate(SCHEMAS[table].names[1:])}
+
+
+def checkpoints_table(run: str, versions: Sequence[Version]) -> pa.Table:
+    return _table("checkpoints", run, versions, _CHECKPOINT)
+
+
+def findings_table(run: str, findings: Sequence[Finding]) -> pa.Table:
+    return _table("findings", run, findings, _by_name("findings"))
+
+
+def to_tables(run: str, history: History) -> dict[str, pa.Table]:
+    """In the order to write them: a checkpoint's row appears after the rows that describe it."""
+    files = [
+        (row.name, row.id, path, role, size, row.digests[i] if row.digests else None, *stamps)
+        for row in history.versions
+        for i, (path, role, size, *stamps) in enumerate(row.save.files)
+    ]
+    metrics = [
+        (row.name, row.id, row.save.step, *metric)
+        for row in history.versions
+        for metric in row.save.metrics
+    ]
+    return {
+        "files": _table("files", run, files, _by_position("files")),
+        "metrics": _table("metrics", run, metrics, _by_position("metrics")),
+        "findings": findings_table(run, history.findings),
+        "events": _table("events", run, history.events, _by_name("events")),
+        "checkpoints": checkpoints_table(run, history.versions),
+    }
+
+
+def _rows(table: pa.Table, *names: str) -> Iterator[tuple[Any, ...]]:
+    columns = []
+    for name in names:
+        column = table[name]
+        if column.type == TIME:
+            micros = column.combine_chunks().view(pa.int64()).to_pylist()
+            columns.append([None if time is None else time / 1e6 for time in micros])
+        else:
+            columns.append(column.to_pylist())
+    return zip(*columns, strict=True)
+
+
+def _records(table: pa.Table, *names: str) -> Iterator[dict[str, Any]]:
+    return (dict(zip(names, row, strict=True)) for row in _rows(table, *names))
+
+
+def from_tables(tables: dict[str, pa.Table]) -> History:
+    files: dict[str, list[FileEntry]] = {}
+    digests: dict[str, list[str]] = {}
+    columns = ("version", "digest", "path", "role", "size_bytes", "mtime_ns", "ctime_ns", "inode")
+    for version_id, digest, *entry in _rows(tables["files"], *columns):
+        files.setdefault(version_id, []).append(FileEntry(*entry))
+        if digest:
+            digests.setdefault(version_id, []).append(digest)
+    metrics: dict[str, list[tuple[str, float]]] = {}
+    for version_id, metric, value in _rows(tables["metrics"], "version", "metric", "value"):
+        metrics.setdefault(version_id, []).append((metric, value))
+    checkpoints = tables["checkpoints"]
+    versions = []
+    for (version_id, host, path, nonfinite), of_save, of_version in zip(
+        _rows(checkpoints, "version", "host", "run_path", "nonfinite"),
+        _records(checkpoints, *_FROM_SAVE),
+        _records(checkpoints, *_FROM_VERSION),
+        strict=True,
+    ):
+        save = Save(
+            **of_save,
+            recorded_at=of_version["saved_at"] if of_version["time_source"] == "recorded" else None,
+            files=tuple(files.get(version_id, ())),
+            metrics=tuple(metrics.get(version_id, ())),
+            notes=(Problem("nonfinite_metric", nonfinite),) if nonfinite else (),
+        )
+        row = Version(version_id, save, place=Place(host, path), **of_version)
+        row.digests = tuple(digests.get(version_id, ()))
+        versions.append(row)
+    finding_fields = [field.name for field in dataclasses.fields(Finding)]
+    return History(
+        versions=versions,
+        findings=[Finding(**record) for record in _records(tables["findings"], *finding_fields)],
+        events=[Event(*row) for row in _rows(tables["events"], *Event._fields)],
+    )
