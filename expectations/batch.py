@@ -1,0 +1,54 @@
+"""The rows that the suite sees: one frame for all the series that changed."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from ckptflow.history.model import Version
+
+# A run's name and the rows of one of its series, in order.
+Series = tuple[str, list[Version]]
+METRIC_PREFIX = "metric."
+
+
+def _tensor_bytes(row: Version) -> int:
+    if row.status != "complete":
+        return 0
+    return sum(f.size or 0 for f in row.save.files if f.role in ("weights", "optimizer"))
+
+
+def _nonfinite(row: Version) -> str | None:
+    save = row.save
+    if save.notes:
+        return "; ".join(message for _, message in save.notes)
+    if not save.metrics:
+        return None
+    return ", ".join(f"{k} is {v}" for k, v in save.metrics if not math.isfinite(v)) or None
+
+
+def build_frame(series: Sequence[Series], *, for_users: bool) -> pd.DataFrame:
+    """`for_users` adds the catalog's columns and one per metric."""
+    rows = [row for _, versions in series for row in versions]
+    frame = pd.DataFrame(
+        {
+            "series_id": np.repeat(np.arange(len(series)), [len(each) for _, each in series]),
+            "sound": np.array([row.sound for row in rows], dtype=bool),
+            "attempt": np.array([row.attempt for row in rows], dtype=int),
+            "step": np.array([row.save.step for row in rows], dtype=float),
+            "time": np.array([row.time for row in rows], dtype=float),
+            "tensor_bytes": np.array(list(map(_tensor_bytes, rows)), dtype=float),
+            "nonfinite": pd.Series(list(map(_nonfinite, rows)), dtype=object),
+        }
+    )
+    if not for_users:
+        return frame
+    import pyarrow as pa
+
+    from ckptflow.catalog.tables import checkpoints_table
+
+    catalog = pa.concat_tables(checkpoints_table(*each) for each in series).to_pandas()
+    metrics = pd.DataFrame([dict(row.save.metrics) for row in rows], index=frame.index)
+    frame = pd.concat([frame, catalog, metrics.add_prefix(METRIC_PREFIX)], axis=1)
+    return frame.loc[:, ~frame.columns.duplicated()]

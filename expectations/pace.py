@@ -1,0 +1,122 @@
+"""How long each interval between saves took, and how long its neighbours say it should have.
+
+All series are judged at once, as arrays; rows are in order within each series.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+SIDE = 5  # intervals on each side that make up the local cadence
+_LASTING = 3  # this many alike intervals in a row are a cadence, not pauses
+_JITTER_SIGMAS = 5
+_ALWAYS_A_PAUSE = 4.0  # times the cadence, however irregular the series is
+
+
+def shifted(values: Array, groups: Array, by: int) -> Array:
+    """The value `by` rows earlier (later, if negative) in the same group; else NaN."""
+    result = np.full(len(values), np.nan)
+    if 0 < abs(by) < len(values):
+        here, there = slice(by, None), slice(None, -by)
+        if by < 0:
+            here, there = slice(None, by), slice(-by, None)
+        result[here] = np.where(groups[here] == groups[there], values[there], np.nan)
+    return result
+
+
+def local_median(values: Array, groups: Array, offsets: range | list[int]) -> tuple[Array, Array]:
+    """The lower median of the rows at those offsets, so that one pause in two does not win."""
+    window = np.sort(np.stack([shifted(values, groups, by) for by in offsets], axis=1), axis=1)
+    counts = (~np.isnan(window)).sum(axis=1)
+    return window[np.arange(len(values)), np.maximum(counts - 1, 0) // 2], counts
+
+
+def attempt_ids(saves: pd.DataFrame) -> Array:
+    series, attempt = saves["series_id"].to_numpy(), saves["attempt"].to_numpy()
+    starts = np.ones(len(saves), dtype=bool)
+    starts[1:] = (series[1:] != series[:-1]) | (attempt[1:] != attempt[:-1])
+    return np.cumsum(starts)
+
+
+def alike(a: Array, b: Array, factor: Array | float) -> Array:
+    return np.asarray((a <= b * factor) & (b <= a * factor))
+
+
+@dataclass(frozen=True)
+class Intervals:
+    """An entry for each interval that moved forward in both step and time, within an attempt."""
+
+    index: Array  # the row of the save that ends it
+    series: Array
+    attempt: Array
+    seconds: Array
+    steps: Array
+    tolerance: Array  # how many times its cadence an interval of this attempt takes by chance
+    expected: Array  # seconds; NaN if it has no neighbour
+
+    @property
+    def pace(self) -> Array:
+        return np.asarray(self.seconds / self.steps)
+
+    def pauses(self, minimum: float) -> Array:
+        pace, group, tolerance = self.pace, self.attempt, self.tolerance
+        near = {by: alike(pace, shifted(pace, group, by), tolerance) for by in (-2, -1, 1, 2)}
+        lasting = (near[1] & near[2]) | (near[1] & near[-1]) | (near[-1] & near[-2])
+        # Near either end of an attempt, two alike intervals may be the start of a cadence.
+        at_an_end = np.isnan(shifted(pace, group, _LASTING)) | np.isnan(
+            shifted(pace, group, -_LASTING)
+        )
+        lasting |= at_an_end & (near[1] | near[-1])
+        # A trainer that saves by the clock is on time, however few steps it covered.
+        on_time = np.zeros(len(pace), dtype=bool)
+        for side in (1, -1):
+            one, two = (shifted(self.seconds, group, side * by) for by in (1, 2))
+            on_time |= alike(self.seconds, one, 1.1) & alike(self.seconds, two, 1.1)
+        too_long = (self.seconds - self.expected >= minimum) & (
+            self.seconds > self.expected * tolerance
+        )
+        return np.asarray(too_long & ~lasting & ~on_time)
+
+
+def measure(rows: pd.DataFrame, factor: float) -> Intervals:
+    saves = rows[rows["sound"] & rows["time"].notna() & rows["step"].notna()]
+    attempt = attempt_ids(saves)
+    time, step = saves["time"].to_numpy(float), saves["step"].to_numpy(float)
+    seconds, steps = time - shifted(time, attempt, 1), step - shifted(step, attempt, 1)
+    # One wrong timestamp makes the interval on its other side look long.
+    beside_a_jump = (shifted(seconds, attempt, 1) < 0) | (shifted(seconds, attempt, -1) < 0)
+    usable = (seconds > 0) & (steps > 0) & ~beside_a_jump
+    attempt, seconds, steps = attempt[usable], seconds[usable], steps[usable]
+    pace = seconds / steps
+    before, n_before = local_median(pace, attempt, range(1, SIDE + 1))
+    after, n_after = local_median(pace, attempt, range(-SIDE, 0))
+    # One or two longer intervals after this one may be pauses themselves.
+    after = np.where((n_after < _LASTING) & (n_before > 0) & (after > pace), np.nan, after)
+    expected = np.fmax(before, after) * steps
+    return Intervals(
+        index=saves.index.to_numpy()[usable],
+        series=saves["series_id"].to_numpy()[usable],
+        attempt=attempt,
+        seconds=seconds,
+        steps=steps,
+        tolerance=_tolerance(pace, before, after, attempt, factor),
+        expected=expected,
+    )
+
+
+def _tolerance(pace: Array, before: Array, after: Array, attempt: Array, factor: float) -> Array:
+    """Wider for an attempt that jitters, and for one too short to show how much it does."""
+    sides = np.log(np.stack([np.where(np.isnan(before), after, before), after]))
+    sides[1] = np.where(np.isnan(sides[1]), sides[0], sides[1])
+    off = pd.Series(np.abs(np.log(pace) - sides.mean(axis=0))).groupby(attempt)
+    count = off.transform("size").to_numpy()
+    sigma = 1.4826 * np.nan_to_num(off.transform("median").to_numpy())
+    jitter = np.exp(np.minimum(_JITTER_SIGMAS * sigma, np.log(_ALWAYS_A_PAUSE)))
+    floor = 1 + np.minimum(4 / np.maximum(count, 1), 0.5)
+    tolerance = np.where(count >= SIDE, np.maximum(jitter, floor), floor)
+    return np.maximum(np.where(count <= 2, _ALWAYS_A_PAUSE, tolerance), factor)
