@@ -1,0 +1,3 @@
+from ckptflow.cli.main import main
+
+main()

@@ -1,0 +1,94 @@
+"""The `ckptflow` command. Each command imports what it needs when it runs, to start fast."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from cyclopts import App, CycloptsError, Parameter
+
+from ckptflow.errors import CkptflowError
+
+# By heading in the help, each as "module:function".
+_COMMANDS = {
+    "Keep checkpoints safe": ("passes:run", "passes:check", "passes:archive", "recovery:verify"),
+    "Get them back": ("passes:latest", "recovery:resume", "recovery:restore", "recovery:rebuild"),
+    "Free space": ("deletion:prune", "deletion:expire", "deletion:pin", "deletion:unpin"),
+    "See what happened": ("viewing:query",),
+    "Run unattended": ("deletion:finish",),
+}
+
+
+def _version() -> str:
+    from importlib.metadata import version
+
+    return version("ckptflow")
+
+
+def build_app(only: str | None = None) -> App:
+    """With `only`, just that command, if there is one of that name."""
+    from importlib import import_module
+
+    from cyclopts import Group
+
+    app = App(
+        name="ckptflow",
+        help="Validate, archive, catalog, prune and restore the checkpoints of training jobs.",
+        help_format="plaintext",
+        version=_version,
+        default_parameter=Parameter(negative=(), show_default=False),
+        result_action="return_value",
+    )
+    entries = [(title, *each.split(":")) for title, group in _COMMANDS.items() for each in group]
+    groups = {title: Group(title, sort_key=number) for number, title in enumerate(_COMMANDS)}
+    wanted = [entry for entry in entries if entry[2] == only]
+    for number, (title, module, name) in enumerate(wanted or entries):
+        command = getattr(import_module(f"ckptflow.cli.{module}"), name)
+        # `restore --version ID` must not print ckptflow's version.
+        app.command(command, group=groups[title], sort_key=number, version_flags=())
+    if not wanted:
+        app.register_install_completion_command(help="Set up completion for bash, zsh or fish.")
+    return app
+
+
+def execute(arguments: Sequence[str]) -> int:
+    """Run a command line and return its exit status."""
+    from ckptflow.cli.terminal import complain, show_logs
+
+    show_logs()
+    try:
+        app = build_app(arguments[0] if arguments else None)
+        return int(app(list(arguments), exit_on_error=False, print_error=False) or 0)
+    except CycloptsError as error:
+        complain(f"{error} See --help.")
+        return 2
+    except CkptflowError as error:
+        complain(error)
+        if "--json" in arguments:
+            from ckptflow.cli.terminal import print_json
+
+            print_json({"errors": [str(error)]})
+        return error.exit_status
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except OSError as error:
+        complain(f"{error.filename}: {error.strerror}." if error.filename else error)
+        return 3
+    except KeyboardInterrupt:
+        complain("Interrupted. Nothing is lost; run the command again to finish.")
+        return 130
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace" if stream.isatty() else "surrogateescape")
+    try:
+        status = execute(sys.argv[1:])
+    except Exception:
+        # Python's own status, 1, would tell a job script that nothing was ever saved.
+        import traceback
+
+        traceback.print_exc()
+        status = 3
+    sys.exit(status)

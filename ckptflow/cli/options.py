@@ -1,0 +1,123 @@
+"""The flags that several commands share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from cyclopts import Parameter, Token
+
+if TYPE_CHECKING:
+    from ckptflow.lifecycle.workspace import Workspace
+    from ckptflow.settings import Policy, Settings
+
+
+def _duration(_: type, tokens: Sequence[Token]) -> float:
+    from ckptflow.text import parse_duration
+
+    return parse_duration(tokens[0].value)
+
+
+def _rate(_: type, tokens: Sequence[Token]) -> float:
+    from ckptflow.text import parse_rate
+
+    return parse_rate(tokens[0].value)
+
+
+Duration = Annotated[float | None, Parameter(converter=_duration, n_tokens=1)]
+Mode = Annotated[Literal["min", "max"] | None, Parameter(help="Whether low or high is better.")]
+Name = Annotated[
+    str | None,
+    Parameter(help="Name the run (or prefix a tree's runs) and continue that history."),
+]
+Rank = Annotated[int | None, Parameter(help="Whose path to print, in a per-rank run.")]
+FailOn = Annotated[
+    Literal["info", "warning", "error", "never"] | None,
+    Parameter(help="Exit 1 if a finding is at least this severe."),
+]
+Sources = Annotated[
+    str, Parameter(help="Run folders, trees of runs, checkpoints or names from the config.")
+]
+
+
+@Parameter(name="*", group="Common options")
+@dataclass(frozen=True, kw_only=True)
+class Common:
+    archive: Annotated[
+        str | None, Parameter(help="A folder or s3://bucket/prefix; else ./ckptflow-archive.")
+    ] = None
+    catalog: Annotated[
+        str | None, Parameter(help="A folder or s3://bucket/prefix; else ARCHIVE/catalog.")
+    ] = None
+    config: Annotated[str | None, Parameter(help="The config file; else ./ckptflow.toml.")] = None
+    settle: Annotated[
+        Duration, Parameter(help="A partial save counts as being written for this long (10m).")
+    ] = None
+    json: Annotated[bool, Parameter(help="Print one JSON object on standard output.")] = False
+
+    def settings(self, **flags: Any) -> "Settings":
+        from ckptflow.config import load_settings
+
+        return load_settings(
+            self.config, archive=self.archive, catalog=self.catalog, settle=self.settle, **flags
+        )
+
+    def workspace(self, transfer: "Transfer | None" = None, **flags: Any) -> "Workspace":
+        from ckptflow.cli.terminal import progress_meter
+        from ckptflow.lifecycle.workspace import Workspace
+
+        given = vars(transfer) if transfer else {}
+        return Workspace(self.settings(**given, **flags), meter=progress_meter)
+
+
+@Parameter(name="*", group="Transfer options")
+@dataclass(frozen=True, kw_only=True)
+class Transfer:
+    jobs: Annotated[int | None, Parameter(help="How many transfers run at once.")] = None
+    max_bandwidth: Annotated[
+        float | None, Parameter(converter=_rate, n_tokens=1, help="A limit such as 200MB/s.")
+    ] = None
+
+
+@Parameter(name="*", group="Retention rules (whatever any rule keeps, stays)")
+@dataclass(frozen=True, kw_only=True)
+class Rules:
+    keep_last: Annotated[int | None, Parameter(help="The last N of each series.")] = None
+    keep_every: Annotated[int | None, Parameter(help="Steps that are multiples of this.")] = None
+    keep_within: Annotated[Duration, Parameter(help="Saves this near to the newest.")] = None
+    keep_best: Annotated[int | None, Parameter(help="The best K by --metric.")] = None
+    metric: Annotated[str | None, Parameter(help="The metric for --keep-best.")] = None
+    mode: Mode = None
+    min_keep: Annotated[int | None, Parameter(help="The newest N always stay (2).")] = None
+
+    def policy(self, configured: "Policy | None") -> "Policy":
+        """Rules on the command line replace the config's as a whole."""
+        from dataclasses import replace
+
+        from ckptflow.errors import UsageError
+        from ckptflow.settings import Policy
+
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        base = configured or Policy()
+        if any(name.startswith("keep_") for name in given):
+            base = Policy(min_keep=base.min_keep, allow_same_disk=base.allow_same_disk)
+        try:
+            return replace(base, **given)
+        except ValueError as error:
+            import re
+
+            message = re.sub(r"\b(\w+_\w+|metric)\b", r"--\1", str(error)).replace("_", "-")
+            raise UsageError(f"{message}.") from None
+
+
+@Parameter(name="*", group="Which checkpoint")
+@dataclass(frozen=True, kw_only=True)
+class Which:
+    step: Annotated[int | None, Parameter(help="The save at this step.")] = None
+    attempt: Annotated[int | None, Parameter(help="With --step; else the newest.")] = None
+    checkpoint: Annotated[str | None, Parameter(help="The save of this name.")] = None
+    version: Annotated[str | None, Parameter(help="With --checkpoint; else the newest.")] = None
+    best: Annotated[str | None, Parameter(help="The best save by this metric.")] = None
+    mode: Mode = None
+
+
+COMMON, TRANSFER, RULES, WHICH = Common(), Transfer(), Rules(), Which()

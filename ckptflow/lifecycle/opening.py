@@ -1,0 +1,34 @@
+"""Opens a run by its name."""
+
+from pathlib import Path
+
+from ckptflow.archive.registry import Registry
+from ckptflow.errors import UsageError
+from ckptflow.lifecycle.aside import has_leftovers
+from ckptflow.lifecycle.run_work import RunWork
+from ckptflow.lifecycle.sources import Found, settings_for
+from ckptflow.lifecycle.workspace import Workspace, scan_options
+from ckptflow.scan.discovery import discover
+
+
+def found_at(workspace: Workspace, path: Path) -> Found | None:
+    """The run whose own folder this is, if it holds anything."""
+    try:
+        scans = discover(path, scan_options(workspace.settings))
+    except UsageError:
+        return None
+    scan = next((scan for scan in scans if scan.origin == path), None)
+    return scan and Found(scan, path, settings_for(workspace.settings, str(path)))
+
+
+def open_run(workspace: Workspace, registry: Registry, name: str) -> RunWork:
+    """With its folder, if that is on this host; else as the archive and the catalog know it."""
+    registry.require(name, workspace.archive.uri())
+    places = registry.runs[name]
+    found = None
+    if places and places[-1].host == workspace.host and not has_leftovers(Path(places[-1].path)):
+        found = found_at(workspace, Path(places[-1].path))
+    run = RunWork(workspace, name, found)
+    run.settings = settings_for(workspace.settings, places[0].path) if places else run.settings
+    run.wanted_name = registry.wanted.get(name)
+    return run
