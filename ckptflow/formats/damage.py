@@ -1,0 +1,72 @@
+"""How a file check says that a file is not whole, and the limits past which it refuses one."""
+
+from collections.abc import Iterable, Sequence
+
+from ckptflow.records import Problem
+
+MIB = 1 << 20
+MAX_STATE_BYTES = 512 * MIB
+MAX_FREE_FORM_STATE_BYTES = 32 * MIB  # protobuf's own parser reads only a few MB a second
+MAX_LISTING_BYTES = 64 * MIB
+MAX_JSON_BYTES = 256 * MIB
+MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit; also for index blocks and tree nodes
+MAX_PICKLE_BYTES = 512 * MIB
+MAX_PICKLE_NESTING = 1000
+MAX_RANKS = 1_000_000
+
+_NAMES_SHOWN = 8
+
+
+class DamageError(Exception):
+    """A finding kind and a cause that reads on from the file's name."""
+
+    def __init__(self, kind: str, cause: str) -> None:
+        super().__init__(cause)
+        self.kind = kind
+        self.cause = cause
+
+
+class LimitError(DamageError):
+    """The file may be sound, but it is far beyond any real one and was not read."""
+
+    def __init__(self, what: str, limit: int, unit: str = "bytes") -> None:
+        super().__init__("unreadable", f"{what} exceeds the limit of {limit:,} {unit}")
+
+
+def corrupt(cause: str) -> DamageError:
+    return DamageError("corrupt", cause)
+
+
+def truncated(cause: str) -> DamageError:
+    return DamageError("truncated", cause)
+
+
+def require_size(size: int, expected: int, witness: str, *, exact: bool = True) -> None:
+    cause = f"has {size:,} bytes where {witness} calls for {expected:,}"
+    if size < expected:
+        raise truncated(cause)
+    if exact and size > expected:
+        raise corrupt(cause)
+
+
+def enumerate_names(names: Sequence[str]) -> str:
+    shown = ", ".join(names[:_NAMES_SHOWN])
+    hidden = len(names) - _NAMES_SHOWN
+    return f"{shown} and {hidden:,} more" if hidden > 0 else shown
+
+
+def missing(names: Sequence[str], context: str) -> Problem:
+    return Problem("missing_file", f"missing {enumerate_names(names)}: {context}")
+
+
+def holes(present: Iterable[int], count: int, first: int = 0) -> list[int]:
+    seen = set(present)
+    return [number for number in range(first, first + min(count, MAX_RANKS)) if number not in seen]
+
+
+def missing_numbers(word: str, numbers: Sequence[int], count: int, names: Sequence[str]) -> Problem:
+    """Say which shards or ranks are absent, by number and by file name."""
+    listed = enumerate_names([str(number) for number in numbers])
+    plural = "s" if len(numbers) > 1 else ""
+    cause = f"missing {word}{plural} {listed} of {count}: {enumerate_names(names)}"
+    return Problem("missing_file", cause)

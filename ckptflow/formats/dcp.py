@@ -1,0 +1,184 @@
+"""PyTorch's distributed checkpoint, as torchtitan, FSDP, Megatron and NeMo write it."""
+
+import io
+import re
+from collections.abc import Iterable
+from functools import partial
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple
+
+from ckptflow.formats.base import Evidence, Format, Layout, Verdict
+from ckptflow.formats.damage import (
+    MAX_PICKLE_BYTES,
+    MIB,
+    LimitError,
+    corrupt,
+    holes,
+    missing,
+    missing_numbers,
+    require_size,
+)
+from ckptflow.formats.folders import Folder
+from ckptflow.formats.names import is_save_name
+from ckptflow.formats.pickles import Outline, fields_of
+from ckptflow.formats.reader import Reader, read_at
+from ckptflow.formats.state_keys import OPTIMIZER_KEY, is_parameter_name
+from ckptflow.formats.text import as_count
+from ckptflow.formats.zips import ZIP_MAGIC, open_zip
+from ckptflow.records import Problem, Save
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+NAME = "dcp"
+METADATA = ".metadata"
+_DATA = r"(.*/)?__(\d{1,6})_\d+\.distcp"
+_MAX_OPCODES = 100_000_000  # the metadata grows with tensors times ranks
+
+
+def is_dcp_folder(folder: Folder) -> bool:
+    if any(name.endswith(".distcp") for name in folder.files):
+        return True
+    return METADATA in folder.files and b"torch.distributed" in folder.peek(METADATA, 64)
+
+
+def recognise(folder: Folder) -> Evidence:
+    if is_dcp_folder(folder):
+        return Evidence.TRAINING_STATE
+    has_parts = is_save_name(folder.name) and any(map(is_dcp_folder, folder.subfolders.values()))
+    return Evidence.WEIGHTS if has_parts else Evidence.NONE
+
+
+def _ranks_by_folder(paths: Iterable[str]) -> dict[str, set[int]]:
+    ranks: dict[str, set[int]] = {}
+    for path in paths:
+        if path.endswith(".distcp") and (data := re.fullmatch(_DATA, path)):
+            ranks.setdefault(data[1] or "", set()).add(int(data[2]))
+    return ranks
+
+
+def judge(layout: Layout) -> Verdict:
+    problems = []
+    folders = _ranks_by_folder(layout.paths)
+    paths = set(layout.paths)
+    for folder, ranks in folders.items():
+        count = max(ranks) + 1
+        if layout.listed:
+            # On disk the metadata decides: a rank with nothing to store may write no file.
+            if absent := holes(ranks, count):
+                names = [f"{folder}__{rank}_0.distcp" for rank in absent]
+                problems.append(missing_numbers("rank", absent, count, names))
+        elif folder + METADATA not in paths:
+            own = [f"{folder}__{rank}{METADATA}" for rank in range(count)]
+            lacking = [name for name in own if name not in paths]
+            if lacking:
+                names = lacking if len(lacking) < count else [folder + METADATA]
+                problems.append(missing(names, "it is written last, so the save did not finish"))
+    return Verdict(
+        problems,
+        world_size=max((max(ranks) + 1 for ranks in folders.values()), default=None),
+        written_last=METADATA if "" in folders else None,
+    )
+
+
+class _Metadata(NamedTuple):
+    keys: list[str]
+    extents: dict[str, list[tuple[int, int]]]
+
+
+def _read_metadata(file: BinaryIO, size: int) -> _Metadata:
+    if size > MAX_PICKLE_BYTES:
+        raise LimitError("the pickle", MAX_PICKLE_BYTES)
+    metadata = fields_of(Outline(file, size, _MAX_OPCODES).value)
+    if not isinstance(metadata.get("storage_data"), dict):
+        raise corrupt("not the metadata of a distributed checkpoint")
+    extents: dict[str, list[tuple[int, int]]] = {}
+    for item in map(fields_of, metadata["storage_data"].values()):
+        name = item.get("relative_path")
+        offset, length = as_count(item.get("offset")), as_count(item.get("length"))
+        if not isinstance(name, str) or offset is None or length is None:
+            raise corrupt("an entry of the metadata has no file or extent")
+        extents.setdefault(name, []).append((offset, length))
+    keys = [key for key in fields_of(metadata.get("state_dict_metadata")) if isinstance(key, str)]
+    return _Metadata(keys, extents)
+
+
+def _check_data(file: BinaryIO, size: int, *, extents: list[tuple[int, int]], deep: bool) -> None:
+    is_zips = file.read(4) == ZIP_MAGIC
+    require_size(size, max(map(sum, extents)), METADATA, exact=is_zips)
+    for offset, length in sorted(set(extents)) if deep and is_zips else ():
+        if read_at(file, offset, min(4, length), size) == ZIP_MAGIC:
+            with open_zip(io.BufferedReader(_Slice(file, offset, length), MIB), deep=True):
+                pass
+
+
+class _Slice(io.RawIOBase):
+    """A part of a file as a file, so that a large tensor is not read into memory."""
+
+    def __init__(self, file: BinaryIO, offset: int, length: int) -> None:
+        self._file, self._offset, self._length = file, offset, length
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._length)[whence])
+        return self._position
+
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        view = memoryview(buffer)
+        self._file.seek(self._offset + self._position)
+        data = self._file.read(max(0, min(len(view), self._length - self._position)))
+        view[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+
+def inspect(reader: Reader, save: Save) -> Save:
+    folders = _ranks_by_folder(reader.files)
+    keys: list[str] = []
+    world_size = save.world_size or 0
+    for path in reader.files:
+        found = path.endswith(METADATA) and re.fullmatch(r"(.*/)?(?:__\d+)?\.metadata", path)
+        if not found:
+            continue
+        folder = found[1] or ""
+        # Other tools use this name too.
+        is_ours = (
+            folder in folders
+            or save.format == NAME
+            or reader.read(path, lambda file, _: b"torch.distributed" in file.read(64))
+        )
+        metadata = reader.read(path, _read_metadata) if is_ours else None
+        if metadata is None:
+            continue
+        keys += [folder + key for key in metadata.keys]
+        named = [folder + name for name in metadata.extents]
+        count = max((max(r) + 1 for r in _ranks_by_folder(named).values()), default=0)
+        world_size = max(world_size, count)
+        if absent := sorted(name for name in named if name not in reader.files):
+            reader.report(_missing_data(absent, count, path))
+        for name, extents in metadata.extents.items():
+            reader.read(folder + name, partial(_check_data, extents=extents, deep=reader.deep))
+    reader.opened.update(path for path in reader.files if path.endswith(".distcp") and keys)
+
+    if keys and save.resumable is None:
+        if any(re.search(OPTIMIZER_KEY, key) for key in keys):
+            save = save._replace(resumable=True)
+        elif all(map(is_parameter_name, keys)):
+            has_own_optimizer = any(file.role == "optimizer" for file in reader.files.values())
+            save = save._replace(resumable=has_own_optimizer)
+    return save._replace(world_size=world_size or None)
+
+
+def _missing_data(names: list[str], count: int, metadata: str) -> Problem:
+    ranks = sorted(set().union(*_ranks_by_folder(names).values()))
+    if ranks:
+        return missing_numbers("rank", ranks, count, names)
+    return missing(names, f"named by {metadata}")
+
+
+FORMAT = Format(NAME, inspect, recognise, judge, nests=True)

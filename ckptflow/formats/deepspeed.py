@@ -1,0 +1,206 @@
+"""DeepSpeed: a tag folder of per-rank files, alone or inside another trainer's checkpoint."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from ckptflow.formats import numbered
+from ckptflow.formats.base import Evidence, Format, Layout, Site, Verdict, parse_pointer
+from ckptflow.formats.damage import enumerate_names, holes, missing, missing_numbers
+from ckptflow.formats.file_checks import check_file
+from ckptflow.formats.folders import Folder
+from ckptflow.formats.names import is_save_name
+from ckptflow.formats.pickles import fields_of
+from ckptflow.formats.reader import Reader
+from ckptflow.formats.text import as_count
+from ckptflow.formats.torch_file import Content
+from ckptflow.records import FINAL_MODEL, Pointer, Problem, Save
+
+NAME = "deepspeed"
+POINTER = "latest"
+_SUFFIXES = ("model_states.pt", "optim_states.pt")
+_ZERO = r"((?:bf16_|fp16_)?zero_pp_rank_)(\d{1,6})_mp_rank_(\d{1,4})(_?(?:optim|model)_states\.pt)"
+_MODEL = r"mp_rank_(\d{1,4})_model_states\.pt"
+_LAYER = r"(layer_\d+-model_)(\d{1,4})-model_states\.pt"
+_EXPERT = r"(layer_\d+_expert_)(\d{1,5})(_mp_rank_\d+_model_states\.pt)"
+
+
+class Tag:
+    """The files of one tag folder, by rank."""
+
+    def __init__(self, folder: str) -> None:
+        self.folder = folder  # with its slash, or empty
+        self.zero: dict[tuple[str, str], set[tuple[int, int]]] = {}  # -> (data, model) ranks
+        self.model_ranks: set[int] = set()
+        self.layers: dict[str, set[int]] = {}
+        self.experts: dict[tuple[str, str], set[int]] = {}
+        self.engine_states: list[str] = []
+
+    def add(self, name: str) -> None:
+        if zero := re.fullmatch(_ZERO, name):
+            self.zero.setdefault((zero[1], zero[4]), set()).add((int(zero[2]), int(zero[3])))
+            if "model" in zero[4]:
+                self.engine_states.append(self.folder + name)
+        elif model := re.fullmatch(_MODEL, name):
+            self.model_ranks.add(int(model[1]))
+            self.engine_states.append(self.folder + name)
+        elif layer := re.fullmatch(_LAYER, name):
+            self.layers.setdefault(layer[1], set()).add(int(layer[2]))
+        elif expert := re.fullmatch(_EXPERT, name):
+            self.experts.setdefault((expert[1], expert[3]), set()).add(int(expert[2]))
+
+    @property
+    def has_optimizer(self) -> bool:
+        return any("optim" in tail for _, tail in self.zero)
+
+    @property
+    def data_parallel(self) -> int:
+        return max((data for ranks in self.zero.values() for data, _ in ranks), default=-1) + 1
+
+    @property
+    def model_parallel(self) -> int:
+        in_zero = (model for ranks in self.zero.values() for _, model in ranks)
+        return max((0, *self.model_ranks, *in_zero)) + 1
+
+    def holes(self, data_parallel: int, model_parallel: int) -> Iterator[Problem]:
+        model_parallel = min(model_parallel, 10_000)
+        for (head, tail), ranks in self.zero.items():
+            for model in range(model_parallel):
+                if absent := holes((d for d, m in ranks if m == model), data_parallel):
+                    names = [f"{self.folder}{head}{d}_mp_rank_{model:02d}{tail}" for d in absent]
+                    yield missing_numbers("rank", absent, data_parallel, names)
+                    break
+        if self.model_ranks and (absent := holes(self.model_ranks, model_parallel)):
+            names = [f"{self.folder}mp_rank_{rank:02d}_model_states.pt" for rank in absent]
+            yield missing_numbers("model-parallel rank", absent, model_parallel, names)
+        # Layers without parameters write no file, but each that does writes one for every slice.
+        slices = max((max(ranks) + 1 for ranks in self.layers.values()), default=0)
+        if names := [
+            f"{self.folder}{head}{rank:02d}-model_states.pt"
+            for head, ranks in self.layers.items()
+            for rank in holes(ranks, slices)
+        ]:
+            yield missing(names, f"other layers have {slices} slices")
+        if names := [
+            f"{self.folder}{head}{expert}{tail}"
+            for (head, tail), experts in self.experts.items()
+            for expert in holes(experts, max(experts) + 1)
+        ]:
+            yield missing(names, "experts are numbered from 0 without a hole")
+
+
+def tags_in(paths: Iterable[str]) -> list[Tag]:
+    tags: dict[str, Tag] = {}
+    for path in paths:
+        if path.endswith(_SUFFIXES):
+            cut = path.rfind("/") + 1
+            if path[:cut] not in tags:
+                tags[path[:cut]] = Tag(path[:cut])
+            tags[path[:cut]].add(path[cut:])
+    return [tag for tag in tags.values() if tag.zero or tag.model_ranks or tag.layers]
+
+
+def is_tag_folder(folder: Folder) -> bool:
+    return bool(tags_in(folder.files))
+
+
+def recognise(folder: Folder) -> Evidence:
+    if is_tag_folder(folder):
+        return Evidence.CERTAIN
+    tags = sum(map(is_tag_folder, folder.subfolders.values())) if is_save_name(folder.name) else 0
+    return Evidence.WEIGHTS if tags == 1 else Evidence.NONE
+
+
+def judge(layout: Layout) -> Verdict:
+    tags = tags_in(layout.paths)
+    problems: list[Problem] = []
+    world_size = None
+    for tag in tags:
+        processes = numbered.count_ranks(layout.paths) or 0
+        data_parallel = max(tag.data_parallel, processes // tag.model_parallel)
+        problems += tag.holes(data_parallel, tag.model_parallel)
+        if not tag.engine_states and not layout.listed:
+            problems.append(missing([f"{tag.folder}*_model_states.pt"], "no model state is there"))
+        world_size = data_parallel * tag.model_parallel or None
+    return Verdict(problems, any(tag.has_optimizer for tag in tags) or None, world_size)
+
+
+def claim(site: Site) -> None:
+    if POINTER not in site.free_files:
+        return
+    is_ours = any(save.format == NAME for save in site.saves)
+    if is_ours or site.folder.peek(POINTER, 11) == b"global_step":
+        if target := site.take_pointer_file(POINTER):
+            site.pointers.append(Pointer(POINTER, target))
+        if "latest_universal" in site.free_files:
+            site.take_state_file("latest_universal")
+
+
+class _Engine(NamedTuple):
+    step: int | None
+    data_parallel: int | None
+    model_parallel: int | None
+    zero_stage: int | None
+    has_optimizer: bool
+    lacks_scheduler: bool
+
+
+def _read_engine(content: Content) -> _Engine:
+    state = fields_of(content.value)
+    config = fields_of(state.get("ds_config"))
+    return _Engine(
+        as_count(state.get("global_steps")),
+        as_count(state.get("dp_world_size")),
+        as_count(state.get("mp_world_size")),
+        as_count(fields_of(config.get("zero_optimization")).get("stage")),
+        state.get("optimizer") is not None,
+        state.get("lr_scheduler", ...) is None,
+    )
+
+
+def inspect(reader: Reader, save: Save) -> Save:
+    tags = tags_in(reader.files)
+    if any(tag.folder for tag in tags) or save.format == "huggingface":
+        _check_inner_pointer(reader)
+    for tag in tags:
+        engine = (
+            check_file(reader, tag.engine_states[0], _read_engine) if tag.engine_states else None
+        )
+        if engine:
+            save = _inspect_tag(reader, save, tag, engine)
+    return save
+
+
+def _check_inner_pointer(reader: Reader) -> None:
+    target = reader.read(POINTER, lambda file, _: parse_pointer(file.read(4096)))
+    if target and not any(path.startswith(f"{target}/") for path in reader.files):
+        reader.report(missing([f"{target}/"], f"the file `{POINTER}` names this folder"))
+
+
+def _inspect_tag(reader: Reader, save: Save, tag: Tag, engine: _Engine) -> Save:
+    """The names cannot show that the last ranks are missing; the engine's own count does."""
+    data_parallel = engine.data_parallel or tag.data_parallel
+    model_parallel = max(engine.model_parallel or 1, tag.model_parallel)
+    reader.report(*tag.holes(data_parallel, model_parallel))
+    if tag.data_parallel > data_parallel:
+        surplus = enumerate_names([str(rank) for rank in range(data_parallel, tag.data_parallel)])
+        cause = f"saved by {data_parallel} ranks, but files of rank {surplus} are there too"
+        reader.report(Problem("corrupt", f"{cause}; another job has saved under the same tag"))
+    if engine.zero_stage and not tag.has_optimizer:
+        names = [f"{tag.folder}*zero_pp_rank_*_optim_states.pt"]
+        reader.report(missing(names, f"ZeRO stage {engine.zero_stage} writes one for each rank"))
+
+    resumable = (
+        tag.has_optimizer
+        or engine.has_optimizer
+        or any(file.role == "optimizer" for file in reader.files.values())
+    )
+    if "trainer_state.json" in reader.files and engine.lacks_scheduler:
+        resumable &= "scheduler.pt" in reader.files
+    if save.format == NAME and engine.step and save.name != FINAL_MODEL:
+        # A loop that steps the optimizer itself leaves the engine's counter at 0.
+        save = save._replace(step=engine.step, step_kind="step")
+    return save._replace(resumable=resumable, world_size=data_parallel * model_parallel or None)
+
+
+FORMAT = Format(NAME, inspect, recognise, judge, claim, nests=True)

@@ -1,0 +1,87 @@
+"""Checks any one file by what it starts with, since extensions are used freely."""
+
+from collections.abc import Callable
+from typing import BinaryIO, TypeVar
+
+from ckptflow.formats import containers, tf_index
+from ckptflow.formats.damage import LimitError, corrupt, truncated
+from ckptflow.formats.pickles import Outline
+from ckptflow.formats.reader import Reader, read_json
+from ckptflow.formats.torch_file import LEGACY_MAGIC, Content, read_legacy, read_zipped
+from ckptflow.formats.zips import ZIP_MAGIC, open_zip
+from ckptflow.records import Problem
+
+T = TypeVar("T")
+_KNOWN_CONTENT = (".pt", ".pth", ".ckpt", ".tar", ".bin", ".h5", ".hdf5", ".keras", ".nemo")
+_COMPRESSED = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh", b"\x04\x22\x4d\x18")
+
+
+def check_file(
+    reader: Reader, path: str, extract: Callable[[Content], T] | None = None, *, strict: bool = True
+) -> T | None:
+    """Check a file, and return what `extract` makes of it if it holds a pickle.
+
+    Unless `strict`, content of an unknown kind is left unchecked instead of called corrupt.
+    """
+
+    def check(file: BinaryIO, size: int) -> T | None:
+        head = file.read(512)
+        file.seek(0)
+        if head.startswith(ZIP_MAGIC):
+            with open_zip(file, deep=reader.deep) as archive:
+                try:
+                    content = read_zipped(archive) if extract else None
+                except LimitError as error:
+                    # The directory has shown the file to be whole; only its facts are lost.
+                    reader.notes.append(Problem(error.kind, f"{path}: {error.cause}"))
+                    return None
+                return extract(content) if extract and content else None
+        if path.endswith(".safetensors"):
+            content = Content(dict.fromkeys(containers.check_safetensors(file, size), ...))
+        elif head[:1] == b"\x80" and head[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):
+            content = _read_pickles(reader, path, file, size, LEGACY_MAGIC in head[:20])
+        else:
+            content = None
+            if not _check_other(reader, path, file, size, head):
+                if strict and path.endswith(_KNOWN_CONTENT) and not head.startswith(_COMPRESSED):
+                    if size < len(containers.HDF5_MAGIC):
+                        raise truncated(f"has only {size} bytes")
+                    raise corrupt(f"not a checkpoint of a known kind: it starts with {head[:8]!r}")
+                if reader.files[path].role in ("weights", "optimizer"):
+                    reader.unchecked.add(path)
+        return extract(content) if extract and content else None
+
+    return reader.read(path, check)
+
+
+def _read_pickles(
+    reader: Reader, path: str, file: BinaryIO, size: int, is_torch: bool
+) -> Content | None:
+    try:
+        if not is_torch:
+            return Content(Outline(file, size).value)
+        content, verified = read_legacy(file, size)
+    except LimitError as error:
+        reader.notes.append(Problem(error.kind, f"{path}: {error.cause}"))
+        content, verified = None, False
+    if not verified:
+        reader.unchecked.add(path)
+    return content
+
+
+def _check_other(reader: Reader, path: str, file: BinaryIO, size: int, head: bytes) -> bool:
+    if path.endswith(".json"):
+        read_json(file, size)
+    elif path.endswith((".meta", ".pb")):
+        containers.check_protobuf(file, size)
+    elif head.startswith(containers.HDF5_MAGIC):
+        containers.check_hdf5(file, size)
+    elif head[257:262] == b"ustar":
+        containers.check_tar(file, size)
+    elif path.endswith(".msgpack"):
+        containers.check_msgpack(file, size)
+    elif tf_index.has_table_footer(file, size):
+        tf_index.check_table(file, size, deep=reader.deep)
+    else:
+        return False
+    return True

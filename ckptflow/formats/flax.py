@@ -1,0 +1,34 @@
+"""Flax before Orbax: one MessagePack file per save, called `checkpoint_N`."""
+
+import re
+from typing import BinaryIO
+
+from ckptflow.formats.base import Format, Site
+from ckptflow.formats.containers import check_msgpack, is_msgpack_map
+from ckptflow.formats.file_checks import check_file
+from ckptflow.formats.loose_files import likely_checkpoints
+from ckptflow.formats.names import parse_name
+from ckptflow.formats.reader import Reader
+from ckptflow.records import Save
+
+NAME = "flax"
+
+
+def claim(site: Site) -> None:
+    names = [name for name in site.free_files if re.fullmatch(r"checkpoint_\d+", name)]
+    for name in sorted(names) + likely_checkpoints(site, (".msgpack",)):
+        site.add(parse_name(name, "step").as_save(name, NAME), {name: "weights"})
+
+
+def inspect(reader: Reader, save: Save) -> Save:
+    def check(file: BinaryIO, size: int) -> set[bytes]:
+        return check_msgpack(file, size) if is_msgpack_map(file.read(1)) else set()
+
+    keys = reader.read(save.name, check)
+    if not keys:
+        check_file(reader, save.name)  # other libraries use the same name
+        return save
+    return save._replace(resumable=not keys.isdisjoint((b"opt_state", b"optimizer")) or None)
+
+
+FORMAT = Format(NAME, inspect, claim=claim)

@@ -1,0 +1,234 @@
+"""Hugging Face: Trainer checkpoints, Accelerate's save_state folders and saved models."""
+
+import math
+import re
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+from ckptflow.formats import deepspeed, numbered
+from ckptflow.formats.base import Evidence, Format, Layout, Site, Verdict
+from ckptflow.formats.damage import enumerate_names, missing
+from ckptflow.formats.file_checks import check_file
+from ckptflow.formats.folders import Folder
+from ckptflow.formats.names import final_name
+from ckptflow.formats.pickles import fields_of
+from ckptflow.formats.reader import Reader
+from ckptflow.formats.roles import role_of
+from ckptflow.formats.text import as_count, as_dict, as_number, base_name, printable
+from ckptflow.formats.torch_file import Content
+from ckptflow.records import FINAL_MODEL, Problem, Role, Save
+
+NAME = "huggingface"
+STATE = "trainer_state.json"
+_ARGUMENTS = "training_args.bin"
+_TRAINER_SERIES = "checkpoint-{step}"
+_WEIGHTS = (
+    r"(?:(?:(?:diffusion_)?pytorch_model|adapter_model|pytorch_lora_weights)(?:_fsdp|_\d+)?"
+    r"(?:\.\w+)?(?:-\d+-of-\d+)?\.(?:safetensors|bin)|model(?:\.\w+)?(?:-\d+-of-\d+)?\.safetensors"
+    r"|tf_model(?:-\d+-of-\d+)?\.h5|flax_model(?:-\d+-of-\d+)?\.msgpack)(?:\.index\.json)?"
+)
+_TRAINER_RNG = ("rng_state.pth", "rng_state_0.pth", "rng_state_1.pth")
+_ACCELERATE_RNG = ("random_states_0.pkl", "random_states_1.pkl")
+_NOT_METRICS = ("step", "epoch", "total_flos", "num_input_tokens_seen")
+
+
+def recognise(folder: Folder) -> Evidence:
+    files = folder.files
+    if STATE in files and ("scheduler.pt" in files or "optimizer.pt" in files):
+        return Evidence.TRAINING_STATE
+    if any(name in files for name in (*_TRAINER_RNG, *_ACCELERATE_RNG)):
+        has_more = STATE in files or _ARGUMENTS in files or "optimizer.bin" in files
+        if has_more or folder.subfolders or _weights_in(files):
+            return Evidence.TRAINING_STATE
+    if STATE in files or _ARGUMENTS in files or "model_index.json" in files or _weights_in(files):
+        return Evidence.WEIGHTS
+    if re.fullmatch(r"checkpoint-\d+", final_name(folder.name)):
+        # What a Trainer has written by the time that it gets to the weights.
+        has_begun = any(role_of(name) == "config" for name in files)
+        has_other_weights = any(role_of(name) == "weights" for name in files)
+        has_parts = "pytorch_model_fsdp_0" in folder.subfolders or (folder.listed and has_begun)
+        if (has_begun and not has_other_weights) or has_parts:
+            return Evidence.WEIGHTS
+    return Evidence.NONE
+
+
+def _weights_in(names: Collection[str]) -> list[str]:
+    return [n for n in names if ("model" in n or "lora" in n) and re.fullmatch(_WEIGHTS, n)]
+
+
+def judge(layout: Layout) -> Verdict:
+    paths = set(layout.paths)
+    optimizers = [path for path in paths if role_of(path) == "optimizer"]
+    tags = deepspeed.tags_in(layout.paths)
+    if layout.listed:
+        return Verdict(resumable=True if optimizers else None)
+
+    is_accelerate = (
+        STATE not in paths
+        and _ARGUMENTS not in paths
+        and ("optimizer.bin" in paths or any(path.startswith("random_states_") for path in paths))
+    )
+    is_trainer = not is_accelerate and (
+        STATE in paths or layout.series == _TRAINER_SERIES or any(n in paths for n in _TRAINER_RNG)
+    )
+    # DeepSpeed's ZeRO-3 leaves the model in pieces unless it is told to gather it.
+    is_partitioned = any(not tag.model_ranks for tag in tags) or (bool(tags) and not is_trainer)
+    problems = list(_model_problems(paths, needs_weights=not is_partitioned))
+    if is_trainer and STATE not in paths:
+        problems.append(missing([STATE], "the Trainer writes it last, so the save did not finish"))
+    if is_trainer and tags and deepspeed.POINTER not in paths:
+        problems.append(missing([deepspeed.POINTER], "DeepSpeed needs it to find its tag folder"))
+    if is_trainer and not tags and deepspeed.POINTER in paths:
+        problems.append(missing(["global_step*/"], f"`{deepspeed.POINTER}` is there without it"))
+    if is_accelerate and not any(path.startswith("random_states_") for path in paths):
+        problems.append(missing([_ACCELERATE_RNG[0]], "Accelerate writes it last"))
+
+    has_scheduler = is_accelerate or "scheduler.pt" in paths
+    resumable = None if tags else bool(optimizers) and has_scheduler
+    written_last = _ACCELERATE_RNG[0] if is_accelerate else STATE if is_trainer else None
+    return Verdict(problems, resumable, written_last=written_last)
+
+
+def _model_problems(paths: set[str], *, needs_weights: bool) -> Iterator[Problem]:
+    weights = [path for path in paths if role_of(path) == "weights" and not path.endswith(".json")]
+    weights = [path for path in weights if not path.endswith("model_states.pt")]
+    if needs_weights and not weights:
+        indexes = sorted(path for path in paths if path.endswith(".index.json"))
+        if indexes:
+            yield missing([f"the shards of {indexes[0]}"], "no weights are there")
+        else:
+            name = "adapter_model" if "adapter_config.json" in paths else "model"
+            yield missing([f"{name}.safetensors"], "no weights are there")
+    indexes = sorted(
+        {
+            re.sub(r"-\d+-of-\d+", "", name) + ".index.json"
+            for name in _weights_in(weights)
+            if re.search(r"model-\d+-of-\d+\.\w+$", name)
+        }
+    )
+    if absent := [index for index in indexes if index not in paths]:
+        yield missing(absent, "the shards cannot be loaded without their index")
+    if any(p.startswith("adapter_model.") for p in weights) and "adapter_config.json" not in paths:
+        yield missing(["adapter_config.json"], "the adapter cannot be loaded without it")
+
+
+def claim(site: Site) -> None:
+    """The final model at a run's root, without the logs and the checkpoints around it."""
+    files = site.free_files
+    weights = _weights_in(files)
+    is_pipeline = "model_index.json" in files
+    has_lost_weights = (
+        _ARGUMENTS in files
+        and not files.isdisjoint(("config.json", "adapter_config.json"))
+        and not any(role_of(name) == "weights" for name in files)
+        and deepspeed.POINTER not in site.folder.files
+        and not site.folder.listed
+    )
+    if not (weights or is_pipeline or has_lost_weights):
+        return
+    if any(save.name == FINAL_MODEL for save in site.saves):
+        return
+    roles: dict[str, Role] = dict.fromkeys(weights, "weights")
+    roles.update({n: role for n in files if (role := role_of(n)) in ("config", "tokenizer")})
+    if {"README.md", "adapter_config.json"} <= files:
+        roles["README.md"] = "other"  # PEFT writes the model card along with the adapter
+
+    parts = []
+    for name, child in list(site.free_folders.items()):
+        is_module = "modules.json" in files and re.fullmatch(r"\d+_[A-Z]\w+", name)
+        is_component = is_pipeline and any(n.endswith("config.json") for n in child.files)
+        if (is_module or is_component) and not child.subfolders:
+            del site.free_folders[name]
+            parts += [child.entry(n, role_of(n), f"{name}/{n}") for n in child.files]
+    entries = tuple(part for part in parts if part)
+    paths = {*roles, *(entry.path for entry in entries)}
+    problems = list(numbered.shard_problems(sorted(paths)))
+    if not site.folder.listed:
+        problems += _model_problems(paths, needs_weights=True)
+    save = Save(FINAL_MODEL, NAME, FINAL_MODEL, files=entries, problems=tuple(problems))
+    site.add(save._replace(resumable=False), roles)
+
+
+def inspect(reader: Reader, save: Save) -> Save:
+    if save.is_folder and numbered.rank_sets(reader.files):
+        processes = check_file(reader, _ARGUMENTS, _process_count)
+        if processes and processes > (save.world_size or 0):
+            save = save._replace(world_size=processes)
+    elif "rng_state.pth" in reader.files:
+        save = save._replace(world_size=save.world_size or 1)
+
+    state = reader.json_object(STATE)
+    if state is None:
+        return save
+    step = as_count(state.get("global_step"))
+    if step is None:
+        reader.report(Problem("corrupt", f"{STATE}: it has no valid global_step"))
+        return save
+    history = state.get("log_history")
+    entries = [as_dict(entry) for entry in history] if isinstance(history, list) else []
+    since = _previous_save(step, as_count(state.get("save_steps")), reader.previous_step)
+    reader.notes += _nonfinite_notes(entries, since, step)
+    best = state.get("best_model_checkpoint")
+    epoch = as_number(state.get("epoch"))
+    return save._replace(
+        step=step,
+        step_kind="step",
+        epoch=epoch if epoch is not None and math.isfinite(epoch) else None,
+        metrics=tuple(_metrics_at(entries, step).items()),
+        best=printable(base_name(best)) or None if isinstance(best, str) else None,
+        final_step=_final_step(state, step),
+    )
+
+
+def _process_count(content: Content) -> int | None:
+    state = fields_of(content.value).get("distributed_state")
+    return as_count(fields_of(state).get("num_processes"))
+
+
+def _final_step(state: dict[str, Any], step: int) -> int | None:
+    control = as_dict(as_dict(state.get("stateful_callbacks")).get("TrainerControl"))
+    has_stopped = as_dict(control.get("args")).get("should_training_stop") is True
+    return step if has_stopped else as_count(state.get("max_steps")) or None
+
+
+def _numbers_in(entry: dict[str, Any]) -> Iterator[tuple[str, float]]:
+    for key, value in entry.items():
+        if isinstance(value, str) and value.lower() in ("nan", "inf", "-inf", "infinity"):
+            value = float(value)
+        if key not in _NOT_METRICS and (number := as_number(value)) is not None:
+            yield printable(key), number
+
+
+def _metrics_at(entries: list[dict[str, Any]], step: int) -> dict[str, float]:
+    """What was measured at this step, and the last training loss before it."""
+    metrics: dict[str, float] = {}
+    for entry in entries:
+        logged_at = as_count(entry.get("step"))
+        if logged_at == step:
+            metrics.update(_numbers_in(entry))
+        elif logged_at is not None and logged_at < step and "loss" in entry:
+            metrics.update(_numbers_in({"loss": entry["loss"]}))
+    return metrics
+
+
+def _previous_save(step: int, save_steps: int | None, on_disk: Callable[[], int | None]) -> int:
+    """The state does not list the saves, and `save_steps` is set even when saving by epoch."""
+    by_stride = (step - 1) // save_steps * save_steps if save_steps and step else 0
+    if save_steps and step % save_steps == 0:
+        return by_stride
+    return on_disk() or by_stride
+
+
+def _nonfinite_notes(entries: list[dict[str, Any]], since: int, step: int) -> Iterator[Problem]:
+    found = [
+        f"{key} is {value} at step {logged_at}"
+        for entry in entries
+        if since < (logged_at := as_count(entry.get("step")) or 0) <= step
+        for key, value in _numbers_in(entry)
+        if not math.isfinite(value)
+    ]
+    if found:
+        yield Problem("nonfinite_metric", f"{STATE}: {enumerate_names(found)}")
+
+
+FORMAT = Format(NAME, inspect, recognise, judge, claim)

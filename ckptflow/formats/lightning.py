@@ -1,0 +1,95 @@
+"""Lightning: a .ckpt file, or a .ckpt folder under the DeepSpeed and FSDP strategies."""
+
+from functools import partial
+from typing import Any
+
+from ckptflow.formats import dcp, deepspeed
+from ckptflow.formats.base import Evidence, Format, Layout, Site, Verdict
+from ckptflow.formats.damage import missing
+from ckptflow.formats.file_checks import check_file
+from ckptflow.formats.folders import Folder
+from ckptflow.formats.names import parse_name
+from ckptflow.formats.pickles import fields_of
+from ckptflow.formats.reader import Reader
+from ckptflow.formats.state_keys import Facts, read_facts
+from ckptflow.formats.text import base_name, printable
+from ckptflow.formats.torch_file import Content
+from ckptflow.records import Save
+
+NAME = "lightning"
+_SHARDED_STATE = "meta.pt"
+
+
+def claim(site: Site) -> None:
+    for name in sorted(site.free_files):
+        if name.endswith(".ckpt") and not name.startswith("."):
+            site.add(parse_name(name).as_save(name, NAME), {name: "weights"})
+
+
+def recognise(folder: Folder) -> Evidence:
+    if folder.name.endswith(".ckpt") and (
+        _SHARDED_STATE in folder.files or dcp.recognise(folder) or deepspeed.recognise(folder)
+    ):
+        return Evidence.CERTAIN
+    return Evidence.NONE
+
+
+def judge(layout: Layout) -> Verdict:
+    if layout.listed:
+        return Verdict()
+    is_deepspeed = any("/" in path for path in layout.paths) and deepspeed.tags_in(layout.paths)
+    last = deepspeed.POINTER if is_deepspeed else _SHARDED_STATE
+    if last not in layout.paths:
+        return Verdict([missing([last], "it is written last, so the save did not finish")])
+    if len(layout.paths) == 1:
+        return Verdict([missing(["*.distcp"], "no weights are there")])
+    return Verdict(written_last=last)
+
+
+def inspect(reader: Reader, save: Save) -> Save:
+    read = partial(_read_facts, name=base_name(save.name))
+    if not save.is_folder:
+        facts = check_file(reader, save.name, read)
+        return facts.applied_to(save) if facts else save
+    states = [path for tag in deepspeed.tags_in(reader.files) for path in tag.engine_states]
+    states += [path for path in reader.files if path.endswith((_SHARDED_STATE, "common.pt"))]
+    facts = check_file(reader, states[0], read) if states else None
+    # The optimizer lies in the shards, whose own format has judged it.
+    return facts._replace(resumable=None).applied_to(save) if facts else save
+
+
+def _read_facts(content: Content, *, name: str) -> Facts:
+    facts = read_facts(content)
+    state = fields_of(content.value)
+    if "pytorch-lightning_version" not in state:
+        return facts
+    metrics = dict(facts.metrics)
+    best = None
+    for callback in map(fields_of, fields_of(state.get("callbacks")).values()):
+        if isinstance(monitor := callback.get("monitor"), str):
+            if (score := content.number(_own_score(callback, name, facts))) is not None:
+                metrics[printable(monitor)] = score
+            if isinstance(path := callback.get("best_model_path"), str):
+                best = best or printable(base_name(path))
+    resumable = bool(state.get("optimizer_states"))
+    return facts._replace(resumable=resumable, metrics=tuple(metrics.items()), best=best or None)
+
+
+def _own_score(callback: dict[Any, Any], name: str, facts: Facts) -> object:
+    """`current_score` is that of the last save to enter the top k, which may be an earlier one."""
+    kept = {
+        base_name(path): score
+        for path, score in fields_of(callback.get("best_k_models")).items()
+        if isinstance(path, str)
+    }
+    is_of_this_step = name in kept or any(
+        other.step == (facts.epoch if other.step_kind == "epoch" else facts.step)
+        for other in map(parse_name, kept)
+        if other.step_kind != "unknown"
+    )
+    if is_of_this_step or "best_k_models" not in callback:
+        return callback.get("current_score")
+    return None
+
+
+FORMAT = Format(NAME, inspect, recognise, judge, claim)

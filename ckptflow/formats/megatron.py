@@ -1,0 +1,157 @@
+"""Megatron-LM: `iter_N` folders of per-rank files or of a distributed checkpoint, and a tracker."""
+
+import re
+from collections.abc import Iterable, Iterator
+from itertools import islice, product
+
+from ckptflow.formats.base import Evidence, Format, Layout, Site, Verdict
+from ckptflow.formats.damage import MAX_RANKS, MIB, DamageError, missing
+from ckptflow.formats.file_checks import check_file
+from ckptflow.formats.folders import Folder
+from ckptflow.formats.pickles import fields_of
+from ckptflow.formats.reader import Reader
+from ckptflow.formats.state_keys import Facts, read_facts
+from ckptflow.formats.text import as_count
+from ckptflow.formats.torch_file import Content, read_zipped
+from ckptflow.formats.zips import open_zip
+from ckptflow.records import Pointer, Problem, Save
+
+NAME = "megatron"
+_TRACKER = "latest_checkpointed_iteration.txt"
+_TRAIN_STATE = "latest_train_state.pt"
+_RANK_FILE = (
+    r"mp_rank_(\d{2,3}(?:_\d{3}){0,2})/((?:model_optim_rng|model_rng|distrib_optim|optim)\.pt)"
+)
+_RELEASE = "release"
+
+
+def recognise(folder: Folder) -> Evidence:
+    is_ours = folder.name == _RELEASE or folder.name.startswith("iter_")
+    has_ranks = any(
+        name.startswith("mp_rank_")
+        and not {"model_optim_rng.pt", "model_rng.pt"}.isdisjoint(rank.files)
+        for name, rank in folder.subfolders.items()
+    )
+    is_distributed = "common.pt" in folder.files or (
+        "metadata.json" in folder.files and ".metadata" in folder.files
+    )
+    if has_ranks or is_distributed:
+        return Evidence.CERTAIN if is_ours else Evidence.TRAINING_STATE
+    return Evidence.NONE
+
+
+def _rank_files(paths: Iterable[str]) -> dict[str, set[tuple[int, ...]]]:
+    """For each file name, the tensor, pipeline and expert ranks that have it."""
+    files: dict[str, set[tuple[int, ...]]] = {}
+    for path in paths:
+        if found := re.fullmatch(_RANK_FILE, path):
+            files.setdefault(found[2], set()).add(tuple(map(int, found[1].split("_"))))
+    return files
+
+
+def _grid_problems(paths: Iterable[str], least: tuple[int, ...] = ()) -> Iterator[Problem]:
+    files = _rank_files(paths)
+    ranks = {rank for present in files.values() for rank in present}
+    axes = max(map(len, ranks), default=0)
+    sizes = [
+        max([*least[axis : axis + 1], *(rank[axis] + 1 for rank in ranks if len(rank) > axis)])
+        for axis in range(axes)
+    ]
+    if files and "model_rng.pt" not in files:
+        files.setdefault("model_optim_rng.pt", set())
+    for name, present in files.items():
+        if absent := [
+            "_".join([f"mp_rank_{rank[0]:02d}", *(f"{part:03d}" for part in rank[1:])]) + f"/{name}"
+            for rank in islice(product(*(range(min(size, 1000)) for size in sizes)), MAX_RANKS)
+            if rank not in present
+        ]:
+            yield missing(absent, f"the model is split over {' x '.join(map(str, sizes))} ranks")
+
+
+def judge(layout: Layout) -> Verdict:
+    if _rank_files(layout.paths):
+        return Verdict(list(_grid_problems(layout.paths)))
+    return judge_distributed(layout, "")
+
+
+def judge_distributed(layout: Layout, folder: str) -> Verdict:
+    if layout.listed:
+        return Verdict()
+    needed = [f"{folder}common.pt", f"{folder}metadata.json"]
+    problems = []
+    if absent := [name for name in needed if name not in layout.paths]:
+        problems.append(missing(absent, "a distributed checkpoint cannot be loaded without it"))
+    if not any(path.endswith((".distcp", ".metadata", ".zarray")) for path in layout.paths):
+        problems.append(missing([f"{folder}*.distcp"], "no weights are there"))
+    return Verdict(problems, written_last=needed[1])
+
+
+def claim(site: Site) -> None:
+    pointer = None
+    if (text := site.take_pointer_file(_TRACKER)) is not None:
+        if text == _RELEASE:
+            pointer = Pointer(_TRACKER, _RELEASE)
+        elif re.fullmatch(r"[0-9]{1,18}", text):
+            pointer = Pointer(_TRACKER, _folder_of(site, int(text)))
+        else:
+            site.refuse_state_file(_TRACKER, f"line 1: {text[:40]!r} is not a number or `release`")
+    if _TRAIN_STATE in site.free_files:
+        site.take_state_file(_TRAIN_STATE)
+        if not site.folder.listed and (step := _read_train_state(site)) is not None:
+            pointer = Pointer(_TRAIN_STATE, _folder_of(site, step))  # it outranks the tracker
+    if pointer:
+        site.pointers.append(pointer)
+
+
+def _folder_of(site: Site, step: int) -> str:
+    """verl keeps the same tracker for folders called `global_step_N`."""
+    names = [f"iter_{step:07d}", f"global_step_{step}", f"global_step{step}"]
+    return next((name for name in names if name in site.folder.subfolders), names[0])
+
+
+def _read_train_state(site: Site) -> int | None:
+    import io
+
+    try:
+        with open_zip(io.BytesIO(site.folder.read(_TRAIN_STATE, MIB)), deep=False) as archive:
+            content = read_zipped(archive)
+            return read_facts(content).step if content else None
+    except DamageError as error:
+        site.refuse_state_file(_TRAIN_STATE, error.cause)
+    except OSError as error:
+        site.refuse_state_file(_TRAIN_STATE, f"a zip member is damaged ({error})")
+    return None
+
+
+def _read_state(content: Content) -> tuple[Facts, dict[str, int]]:
+    arguments = fields_of(fields_of(content.value).get("args"))
+    counts = {
+        key: int(value) for key, value in arguments.items() if value is True or as_count(value)
+    }
+    return read_facts(content), counts
+
+
+def inspect(reader: Reader, save: Save) -> Save:
+    states = [path for path in reader.files if path.endswith(("_rng.pt", "common.pt"))]
+    found = check_file(reader, states[0], _read_state) if states else None
+    if found is None:
+        return save
+    facts, arguments = found
+    if files := _rank_files(reader.files):
+        # The folders' names cannot show that the last rank is missing.
+        least = tuple(
+            arguments.get(f"{axis}_model_parallel_size", 1) for axis in ("tensor", "pipeline")
+        )
+        reader.report(*_grid_problems(reader.files, least))
+        has_shards = "distrib_optim.pt" in files or "optim.pt" in files
+        if facts.resumable and arguments.get("use_distributed_optimizer") and not has_shards:
+            reader.report(missing(["mp_rank_*/distrib_optim.pt"], "the optimizer is distributed"))
+        # Megatron always calls it `optimizer`, so its absence is certain.
+        facts = facts._replace(resumable=bool(facts.resumable) or has_shards)
+    return facts.applied_to(save)._replace(
+        world_size=arguments.get("world_size", save.world_size),
+        final_step=arguments.get("train_iters"),
+    )
+
+
+FORMAT = Format(NAME, inspect, recognise, judge, claim)

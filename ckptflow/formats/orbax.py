@@ -1,0 +1,134 @@
+"""Orbax: a folder per step with a folder per item, committed by a rename or by a marker."""
+
+import re
+from typing import Any
+
+from ckptflow.formats import ocdbt
+from ckptflow.formats.base import Evidence, Format, Layout, Site, Verdict
+from ckptflow.formats.containers import check_msgpack
+from ckptflow.formats.damage import enumerate_names, missing
+from ckptflow.formats.folders import Folder
+from ckptflow.formats.reader import Reader, read_json
+from ckptflow.formats.state_keys import OPTIMIZER_KEY
+from ckptflow.formats.text import as_count, as_dict, as_number, printable
+from ckptflow.records import Problem, Save
+
+NAME = "orbax"
+_STEP_METADATA = "_CHECKPOINT_METADATA"
+_TREE_METADATA = "_METADATA"
+_MARKER = "commit_success.txt"
+_STAGING = ".orbax-checkpoint-tmp"
+_METRICS = "metrics/metrics"
+_ROOT_METADATA = "_ROOT_METADATA"
+
+
+def _is_item(folder: Folder) -> bool:
+    return not {_TREE_METADATA, ocdbt.MANIFEST, "_sharding"}.isdisjoint(folder.files)
+
+
+def recognise(folder: Folder) -> Evidence:
+    if _STAGING in folder.name:
+        return Evidence.CERTAIN
+    if _STEP_METADATA in folder.files or _is_item(folder):
+        return Evidence.TRAINING_STATE
+    # Older releases wrote no metadata for the step, only for its items.
+    items = [item for item in folder.subfolders.values() if _is_item(item)]
+    is_step = folder.name[-1:].isdecimal() and not any(
+        _STEP_METADATA in item.files or item.name[-1].isdecimal() for item in items
+    )
+    return Evidence.TRAINING_STATE if items and is_step else Evidence.NONE
+
+
+def judge(layout: Layout) -> Verdict:
+    if layout.listed:
+        return Verdict()
+    paths = set(layout.paths)
+    problems = []
+    if staged := sorted({path.partition(_STAGING)[0] for path in paths if _STAGING in path}):
+        problems.append(Problem("truncated", f"item {enumerate_names(staged)} was not committed"))
+    if all(path.endswith((_STEP_METADATA, _MARKER)) for path in paths):
+        problems.append(missing(["every item"], "the step holds no data"))
+    # Releases that describe their arrays also describe the step and each tree.
+    described = {
+        path.partition("array_metadatas/")[0] for path in paths if "array_metadatas/" in path
+    }
+    needed = {item + _TREE_METADATA for item in described} | (
+        {_STEP_METADATA} if described else set()
+    )
+    needed |= {
+        path.partition("ocdbt.process_")[0] + ocdbt.MANIFEST
+        for path in paths
+        if "ocdbt.process_" in path
+    }
+    if absent := sorted(needed - paths):
+        problems.append(missing(absent, "Orbax writes it with the arrays that are there"))
+    return Verdict(problems)
+
+
+def claim(site: Site) -> None:
+    folder = site.free_folders.get("metadata")
+    if folder and _ROOT_METADATA in folder.files and not folder.listed:
+        del site.free_folders["metadata"]
+        if entry := folder.entry(_ROOT_METADATA, "state", f"metadata/{_ROOT_METADATA}"):
+            site.state_files.append(entry)
+
+
+def inspect(reader: Reader, save: Save) -> Save:
+    step = reader.json_object(_STEP_METADATA) or {}
+    committed = as_count(step.get("commit_timestamp_nsecs"))
+    if step.get("commit_timestamp_nsecs", 0) is None and _MARKER not in reader.files:
+        reader.report(missing([_MARKER], f"{_STEP_METADATA} has no commit time either"))
+    items = as_dict(step.get("item_handlers"))
+    for item, handler in items.items():
+        _check_item(reader, item, handler)
+
+    names = list(items)
+    for path, file in reader.files.items():
+        folder, name = path[: path.rfind("/") + 1], path.rpartition("/")[2]
+        if name == _TREE_METADATA:
+            tree = reader.json_object(path) or {}
+            leaves = as_dict(tree.get("tree_metadata"))
+            names += leaves
+            values = (as_dict(as_dict(leaf).get("value_metadata")) for leaf in leaves.values())
+            has_arrays = any("array" in str(value.get("value_type")).lower() for value in values)
+            if tree.get("use_ocdbt") and has_arrays and folder + ocdbt.MANIFEST not in reader.files:
+                reader.report(missing([folder + ocdbt.MANIFEST], f"{path} describes its arrays"))
+        elif name == ocdbt.MANIFEST:
+            ocdbt.check_database(reader, folder)
+        elif name in ("_sharding", ".zarray") or folder.endswith("array_metadatas/"):
+            _require_content(reader, path)
+            reader.read(path, read_json)
+        elif name == "checkpoint" and file.size:
+            reader.read(path, check_msgpack)
+        elif folder == "d/" or folder.endswith("/d/"):
+            reader.read(path, lambda file, size: None)  # the tree says how long it must be
+    for path in reader.files:
+        if path.endswith("/.zarray"):
+            reader.unchecked.add(path)  # plain Zarr records neither its chunks nor their sizes
+
+    recorded = as_dict(step.get("metrics")) | as_dict(reader.read(_METRICS, read_json))
+    numbers = ((printable(key), as_number(value)) for key, value in recorded.items())
+    return save._replace(
+        recorded_at=committed / 1e9 if committed else None,
+        metrics=tuple((key, value) for key, value in numbers if value is not None) or save.metrics,
+        resumable=any(re.search(OPTIMIZER_KEY, name) for name in names) or None,
+    )
+
+
+def _check_item(reader: Reader, item: str, handler: Any) -> None:
+    paths = [p for p in reader.files if p.startswith(f"{item}/") and not p.endswith(_MARKER)]
+    if not paths:
+        reader.report(missing([f"{item}/"], f"{_STEP_METADATA} lists this item"))
+    elif str(handler).endswith("JsonCheckpointHandler"):
+        for path in paths:
+            _require_content(reader, path)
+            reader.read(path, read_json)
+
+
+def _require_content(reader: Reader, path: str) -> None:
+    """For the files whose names are too plain for discovery to have judged them."""
+    if reader.files[path].size == 0 and reader.files[path].role == "other":
+        reader.report(Problem("truncated", f"{path}: empty (0 bytes)"))
+
+
+FORMAT = Format(NAME, inspect, recognise, judge, claim)

@@ -1,0 +1,166 @@
+"""The outline of a pickle, from its opcodes alone: nothing that it names is imported or called."""
+
+from collections.abc import Iterator
+from typing import IO, Any, cast
+
+from ckptflow.formats.damage import (
+    MAX_PICKLE_BYTES,
+    MAX_PICKLE_NESTING,
+    LimitError,
+    corrupt,
+    truncated,
+)
+
+MAX_OPCODES = 5_000_000
+_CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
+_TUPLE_LENGTHS = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
+
+
+class Call:
+    """An object that loading would build: its class or function, arguments and state."""
+
+    __slots__ = ("arguments", "function", "state")
+
+    def __init__(self, function: str, arguments: tuple[Any, ...] = ()) -> None:
+        self.function = function
+        self.arguments = arguments
+        self.state: Any = None
+
+
+def fields_of(value: object) -> dict[Any, Any]:
+    """The items of a mapping or the attributes of an object."""
+    if isinstance(value, Call):
+        value = value.state
+    return value if isinstance(value, dict) else {}
+
+
+class Outline:
+    def __init__(self, stream: IO[bytes], size: int, max_opcodes: int = MAX_OPCODES) -> None:
+        self.storages: list[tuple[Any, ...]] = []  # persistent ids: where PyTorch keeps tensor data
+        self._stack: list[Any] = []
+        self._outer_stacks: list[list[Any]] = []
+        self._memo: dict[int, Any] = {}
+        try:
+            self.value = self._run(stream, size, max_opcodes)
+        except (ValueError, IndexError, KeyError, OverflowError, DeprecationWarning):
+            if stream.tell() >= size:
+                raise truncated("the pickle breaks off") from None
+            raise corrupt("the pickle is malformed") from None
+
+    def _run(self, stream: IO[bytes], size: int, max_opcodes: int) -> Any:
+        memo = self._memo
+        for count, (opcode, argument, _) in enumerate(_opcodes(stream, size)):
+            name = opcode.name
+            if count > max_opcodes:
+                raise LimitError("the pickle", max_opcodes, "opcodes")
+            if name in ("BINPUT", "LONG_BINPUT", "PUT"):
+                memo[argument] = self._stack[-1]
+            elif name == "MEMOIZE":
+                memo[len(memo)] = self._stack[-1]
+            elif name in ("BINGET", "LONG_BINGET", "GET"):
+                self._stack.append(memo[argument])
+            elif argument is None:
+                self._apply(name)
+            elif name in ("GLOBAL", "INST"):
+                arguments = tuple(self._pop_to_mark()) if name == "INST" else ()
+                self._stack.append(Call(argument.replace(" ", "."), arguments))
+            elif name not in ("PROTO", "FRAME"):
+                self._stack.append(argument)
+        return self._stack.pop()
+
+    def _apply(self, name: str) -> None:
+        stack = self._stack
+        if name == "MARK":
+            if len(self._outer_stacks) >= MAX_PICKLE_NESTING:
+                raise LimitError("the pickle's nesting", MAX_PICKLE_NESTING, "levels")
+            self._outer_stacks.append(stack)
+            self._stack = []
+        elif name in _CONSTANTS:
+            stack.append(_CONSTANTS[name])
+        elif name in _TUPLE_LENGTHS:
+            stack.append(tuple([stack.pop() for _ in range(_TUPLE_LENGTHS[name])][::-1]))
+        elif name in ("REDUCE", "NEWOBJ", "NEWOBJ_EX"):
+            if name == "NEWOBJ_EX":
+                stack.pop()
+            arguments = stack.pop()
+            function = stack[-1].function if isinstance(stack[-1], Call) else ""
+            if function in ("collections.OrderedDict", "collections.defaultdict"):
+                stack[-1] = {}
+            else:
+                stack[-1] = Call(function, arguments if isinstance(arguments, tuple) else ())
+        elif name == "EMPTY_DICT":
+            stack.append({})
+        elif name in ("EMPTY_LIST", "EMPTY_SET"):
+            stack.append([])
+        elif name in ("SETITEM", "SETITEMS", "DICT"):
+            items = [stack.pop(-2), stack.pop()] if name == "SETITEM" else self._pop_to_mark()
+            if name == "DICT":
+                self._stack.append({})
+            _set_items(self._stack[-1], items)
+        elif name in ("APPEND", "APPENDS", "ADDITEMS"):
+            items = [stack.pop()] if name == "APPEND" else self._pop_to_mark()
+            if isinstance(self._stack[-1], list):
+                self._stack[-1].extend(items)
+        elif name in ("TUPLE", "LIST", "FROZENSET", "OBJ"):
+            items = self._pop_to_mark()
+            self._stack.append(tuple(items) if name == "TUPLE" else items)
+        elif name == "BUILD":
+            state = stack.pop()
+            if isinstance(stack[-1], Call) and stack[-1].state is None:
+                stack[-1].state = state
+        elif name == "STACK_GLOBAL":
+            attribute, module = stack.pop(), stack.pop()
+            named = isinstance(module, str) and isinstance(attribute, str)
+            stack.append(Call(f"{module[:200]}.{attribute[:200]}" if named else ""))
+        elif name == "BINPERSID":
+            if isinstance(stack[-1], tuple):
+                self.storages.append(stack[-1])
+        elif name == "POP_MARK" or (name == "POP" and not stack):
+            self._pop_to_mark()
+        elif name == "POP":
+            stack.pop()
+        elif name in ("DUP", "NEXT_BUFFER"):
+            stack.append(stack[-1] if name == "DUP" else None)
+
+    def _pop_to_mark(self) -> list[Any]:
+        items, self._stack = self._stack, self._outer_stacks.pop()
+        return items
+
+
+def _set_items(target: object, items: list[Any]) -> None:
+    if isinstance(target, Call) and target.state is None:
+        target.state = {}
+    mapping = fields_of(target)
+    for key, value in zip(items[::2], items[1::2], strict=True):
+        # Hashing a deeply nested tuple would overflow the C stack.
+        mapping[key if isinstance(key, str | int) else Call("")] = value
+
+
+class _BoundedStream:
+    """Keeps a length in the pickle from being allocated before it is known to be there."""
+
+    def __init__(self, stream: IO[bytes], size: int) -> None:
+        self._stream = stream
+        self._left = size - stream.tell()
+        self._allowed = MAX_PICKLE_BYTES
+
+    def read(self, count: int) -> bytes:
+        if count > self._left:
+            raise truncated("the pickle breaks off")
+        if count > self._allowed:
+            raise LimitError("the pickle", MAX_PICKLE_BYTES)
+        self._left -= count
+        self._allowed -= count
+        return self._stream.read(count)
+
+    def readline(self) -> bytes:
+        line = self._stream.readline(max(0, min(self._left, self._allowed)))
+        self._left -= len(line)
+        self._allowed -= len(line)
+        return line
+
+
+def _opcodes(stream: IO[bytes], size: int) -> Iterator[tuple[Any, Any, Any]]:
+    import pickletools
+
+    return pickletools.genops(cast(IO[bytes], _BoundedStream(stream, size)))

@@ -1,0 +1,111 @@
+"""Access to one save's files in which every failure becomes a problem instead of an exception."""
+
+import os
+from collections.abc import Callable
+from typing import Any, BinaryIO, TypeVar
+
+from ckptflow.formats.damage import (
+    MAX_JSON_BYTES,
+    DamageError,
+    LimitError,
+    corrupt,
+    enumerate_names,
+    truncated,
+)
+from ckptflow.formats.folders import describe_os_error, open_regular
+from ckptflow.formats.roles import may_be_empty
+from ckptflow.formats.text import LFS_CAUSE, is_lfs_pointer, parse_json, printable
+from ckptflow.records import FINAL_MODEL, Problem, RunScan, Save
+
+T = TypeVar("T")
+_MAX_LFS_POINTER_BYTES = 1024
+
+
+class Reader:
+    """Paths are within the checkpoint if it is a folder, and otherwise within the run."""
+
+    def __init__(self, run: RunScan, save: Save, *, deep: bool) -> None:
+        prefix = f"{save.name}/" if save.is_folder and save.name != FINAL_MODEL else ""
+        self.deep = deep
+        self.files = {file.path.removeprefix(prefix): file for file in save.files}
+        self.opened: set[str] = set()
+        self.unchecked: set[str] = set()  # files whose format cannot show that they are whole
+        self.notes: list[Problem] = []
+        self._base = os.path.join(run.root, prefix)
+        self._run = run
+        self._save = save
+        self._problems: list[Problem] = []
+        self._damaged: dict[str, DamageError] = {}
+
+    def read(
+        self, path: str, check: Callable[[BinaryIO, int], T], *, is_data: bool = True
+    ) -> T | None:
+        """Run `check` on an open file and its size. None means that the file is of no use."""
+        entry = self.files.get(path)
+        if entry is None or path in self._damaged:
+            return None
+        self.opened.add(path)
+        if entry.size == 0 and not may_be_empty(path):
+            return None  # discovery has said so
+        try:
+            with open_regular(self._base + path) as file:
+                size = os.fstat(file.fileno()).st_size
+                if is_data and size < _MAX_LFS_POINTER_BYTES and is_lfs_pointer(file.read(size)):
+                    raise DamageError("lfs_pointer", LFS_CAUSE)
+                file.seek(0)
+                return check(file, size)
+        except DamageError as error:
+            self._damaged[path] = error
+        except (FileNotFoundError, NotADirectoryError):
+            self._damaged[path] = DamageError("missing_file", "vanished during the scan")
+        except OSError as error:
+            self._damaged[path] = DamageError("unreadable", describe_os_error(error))
+        return None
+
+    def check_access(self, path: str) -> None:
+        self.read(path, lambda file, size: None, is_data=False)
+
+    def json_object(self, path: str) -> dict[str, Any] | None:
+        def check(file: BinaryIO, size: int) -> dict[str, Any]:
+            content = read_json(file, size)
+            if not isinstance(content, dict):
+                raise corrupt("the JSON is not an object")
+            return content
+
+        return self.read(path, check)
+
+    def previous_step(self) -> int | None:
+        """The step of the save before this one in its series, among those on disk."""
+        series, step = self._save.series, self._save.step or 0
+        steps = (save.step for save in self._run.saves if save.series == series)
+        return max((other for other in steps if other is not None and other < step), default=None)
+
+    def report(self, *problems: Problem) -> None:
+        self._problems += problems
+
+    def problems(self) -> list[Problem]:
+        """All that was found, with files that failed for one cause named together."""
+        by_cause: dict[tuple[str, str], list[str]] = {}
+        for path, error in sorted(self._damaged.items()):
+            by_cause.setdefault((error.kind, error.cause), []).append(path)
+        damaged = [
+            Problem(kind, f"{enumerate_names(paths)}: {cause}")
+            for (kind, cause), paths in by_cause.items()
+        ]
+        return [Problem(kind, printable(message)) for kind, message in damaged + self._problems]
+
+
+def read_json(file: BinaryIO, size: int) -> Any:
+    if size > MAX_JSON_BYTES:
+        raise LimitError("the JSON", MAX_JSON_BYTES)
+    return parse_json(file.read(size))
+
+
+def read_at(file: BinaryIO, offset: int, count: int, size: int) -> bytes:
+    """Exactly `count` bytes. Both numbers come from the file, so they are checked first."""
+    if offset >= 0 and count >= 0 and offset + count <= size:
+        file.seek(offset)
+        data = file.read(count)
+        if len(data) == count:
+            return data
+    raise truncated(f"has {size:,} bytes, but its content runs to byte {offset + count:,}")

@@ -1,0 +1,103 @@
+"""What the keys of a saved dictionary tell: step, epoch, metrics, and whether it can resume."""
+
+import re
+from typing import Any, NamedTuple
+
+from ckptflow.formats.pickles import Call, fields_of
+from ckptflow.formats.text import as_count, printable
+from ckptflow.formats.torch_file import Content
+from ckptflow.records import FINAL_MODEL, Save
+
+OPTIMIZER_KEY = r"(?i)optim|(?<![a-z])opt(?:_state|[_.]?[gd])?(?![a-z_])|exp_avg|param_groups"
+_STEP_KEYS = (
+    *("global_step", "global_steps", "step", "steps", "iteration", "iter_num", "iter"),
+    *("num_updates", "train_step", "total_steps"),
+)
+_METRIC_KEY = r"(?i)(?:^|[_/])(?:loss|acc\d?|accuracy|metric|score|fitness|prec1|m?iou|map|ppl)$"
+_WEIGHTS_KEYS = ("model", "state_dict", "model_state_dict", "module", "net", "ema", "params")
+
+
+class Facts(NamedTuple):
+    step: int | None = None
+    epoch: int | None = None
+    resumable: bool | None = None
+    metrics: tuple[tuple[str, float], ...] = ()
+    best: str | None = None
+
+    def applied_to(self, save: Save) -> Save:
+        """What a file holds outranks what its name says."""
+        if self.epoch is not None:
+            save = save._replace(epoch=float(self.epoch))
+            # Scripts differ on whether epochs count from 0, so a number in the name stays.
+            if save.step is None:
+                save = save._replace(step=self.epoch, step_kind="epoch")
+            elif save.step_kind == "unknown" and abs(save.step - self.epoch) <= 1:
+                save = save._replace(step_kind="epoch")
+        if self.step is not None and save.name != FINAL_MODEL:
+            save = save._replace(step=self.step, step_kind="step")
+        # The name's figure is a rounded copy of the one inside.
+        named = [item for item in save.metrics if item[0] != "score" or not self.metrics]
+        return save._replace(
+            resumable=self.resumable if save.resumable is None else save.resumable,
+            metrics=tuple(dict([*named, *self.metrics]).items()),
+            best=self.best,
+        )
+
+
+def is_parameter_name(key: str) -> bool:
+    endings = "weight|bias|running_mean|running_var|num_batches_tracked|_extra_state|freqs_cis"
+    return bool(re.search(rf"(?:{endings})(?:/shard_.*)?$|^model[./]", key))
+
+
+def read_facts(content: Content) -> Facts:
+    if isinstance(content.value, Call):
+        return Facts()  # a whole object: it may carry its optimizer anywhere
+    state = fields_of(content.value)
+    counters = {**fields_of(state.get("meta")), **state}  # MMEngine keeps them under `meta`
+    steps = (as_count(content.number(counters.get(key))) for key in _STEP_KEYS)
+    metrics = [
+        (printable(key), number)
+        for key, value in state.items()
+        if isinstance(key, str)
+        and re.search(_METRIC_KEY, key)
+        and (number := content.number(value)) is not None
+        # A record that has not been set yet starts at infinity.
+        and not (key.startswith(("best", "min", "max")) and abs(number) == float("inf"))
+    ]
+    return Facts(
+        step=next((step for step in steps if step is not None), None),
+        epoch=as_count(content.number(counters.get("epoch"))),
+        resumable=_is_resumable(state),
+        metrics=tuple(metrics),
+    )
+
+
+def _is_resumable(state: dict[Any, Any]) -> bool | None:
+    if "param_groups" in state:
+        return False  # an optimizer without its model
+    keys = [key for key in state if isinstance(key, str)]
+    optimizers = [state[key] for key in keys if re.search(OPTIMIZER_KEY, key)]
+    if any(map(_has_content, optimizers)) or any(map(_holds_optimizer, state.values())):
+        return True
+    if any(value is None for value in optimizers) or _is_state_dict(state):
+        return False  # Ultralytics strips a finished run by setting its optimizer to None
+    return False if keys and all(key in _WEIGHTS_KEYS for key in keys) else None
+
+
+def _has_content(value: object) -> bool:
+    return (
+        value is ... or isinstance(value, Call) or (isinstance(value, dict | list) and bool(value))
+    )
+
+
+def _holds_optimizer(value: object) -> bool:
+    inner = value if isinstance(value, list | tuple) else [value, *fields_of(value).values()]
+    return any("param_groups" in fields_of(item) for item in inner[:100])
+
+
+def _is_state_dict(state: dict[Any, Any]) -> bool:
+    """Whether every value is a tensor, and some are named like a module's parameters."""
+    return all(
+        value is ... or (isinstance(value, Call) and "_rebuild" in value.function)
+        for value in state.values()
+    ) and any(isinstance(key, str) and is_parameter_name(key) for key in state)

@@ -1,0 +1,302 @@
+"""TensorFlow: bundles, the old single-file form, SavedModel folders and the state file's list."""
+
+import re
+from collections.abc import Container, Iterable, Iterator
+from functools import partial
+from itertools import repeat
+from typing import BinaryIO
+
+from ckptflow.formats import tf_index
+from ckptflow.formats.base import Evidence, Format, Layout, Site, Verdict
+from ckptflow.formats.damage import (
+    MAX_STATE_BYTES,
+    DamageError,
+    holes,
+    missing,
+    missing_numbers,
+    require_size,
+)
+from ckptflow.formats.folders import Folder
+from ckptflow.formats.names import Name, parse_name, words_of
+from ckptflow.formats.reader import Reader, read_at
+from ckptflow.formats.text import as_count, base_name, decode
+from ckptflow.formats.tf_state import STATE_FILE, State, StateFileError, parse_state
+from ckptflow.records import FINAL_MODEL, Pointer, Problem, Role, Save
+
+NAME = "tensorflow"
+_PART = r"(?s)(.*?)(?:\.index|\.meta|(\.data)?-(\d{5})-of-(\d{5}))"
+_STEP_VARIABLES = ("global_step", "step", "train_step", "optimizer/iter", "optimizer/_iterations")
+_MODEL_WORDS = frozenset({"model", "models", "checkpoint", "checkpoints", "ckpt", "pretrained"})
+_MAX_SNIFFS = 20
+
+
+def claim(site: Site) -> None:
+    parts: dict[str, list[str]] = {}
+    for name in site.free_files:
+        maybe_part = name.endswith((".index", ".meta")) or "-of-" in name
+        if maybe_part and (part := re.fullmatch(_PART, name)):
+            parts.setdefault(part[1], []).append(name)
+    has_shards = any(".data-" in name for names in parts.values() for name in names)
+    state = _take_state(site, beside_data=has_shards)
+    entries = _entries_of(state) if state else {}
+    latest = _save_name(state.latest) if state and state.latest else None
+
+    for name in _single_files(site, parts, entries, latest):
+        parts.setdefault(name, []).append(name)
+    first_bundle = len(site.saves)
+    for prefix, names in sorted(parts.items()):
+        name = prefix or FINAL_MODEL
+        known = name in entries or name == latest
+        if known or _is_checkpoint(site, prefix, names, trusted=has_shards or state is not None):
+            position, recorded_at = entries.pop(name, (None, None))
+            save = _bundle(name, prefix, names, site.folder.listed)
+            save = save._replace(position=position, recorded_at=recorded_at)
+            site.add(save, {name: _role(name) for name in names})
+
+    has_data = len(site.saves) > first_bundle
+    for save in site.saves[:first_bundle]:
+        entries.pop(save.name, None)
+    if latest:
+        site.pointers.append(Pointer(STATE_FILE, latest))
+        if not site.saves:
+            entries.setdefault(latest, (None, None))
+    elif state and has_data:
+        site.refuse_state_file(STATE_FILE, "line 1: no model_checkpoint_path names the latest save")
+    site.saves += _listed_saves(entries)
+
+
+def claim_lone_state(site: Site, name: str) -> None:
+    """A state file under another name than TensorFlow reads is a history without data."""
+    state = _read_state(site, name)
+    if state:
+        entries = _entries_of(state)
+        if state.latest:
+            site.pointers.append(Pointer(name, _save_name(state.latest)))
+            entries.setdefault(_save_name(state.latest), (None, None))
+        site.saves += _listed_saves(entries)
+
+
+def _take_state(site: Site, *, beside_data: bool) -> State | None:
+    if STATE_FILE not in site.free_files or site.folder.listed:
+        return None
+    if not beside_data and site.wanted != STATE_FILE:
+        # Scripts and other libraries' binary files go by this name too.
+        head = decode(site.folder.peek(STATE_FILE, 256), "replace")
+        is_foreign = head.startswith(("#!", "�")) or "\x00" in head
+        if is_foreign:
+            return None
+    return _read_state(site, STATE_FILE)
+
+
+def _read_state(site: Site, name: str) -> State | None:
+    site.take_state_file(name)
+    try:
+        state = parse_state(site.folder.read(name, MAX_STATE_BYTES), name)
+    except (DamageError, StateFileError) as error:
+        site.refuse_state_file(name, error.cause)
+        return None
+    if fault := state.timestamp_fault():
+        site.refuse_state_file(name, f"{fault}, so all timestamps are ignored")
+        return state._replace(timestamps=[])
+    return state
+
+
+def _entries_of(state: State) -> dict[str, tuple[int | None, float | None]]:
+    """Each name's last position and time."""
+    times: Iterable[float | None] = state.timestamps or repeat(None)
+    entries: dict[str, tuple[int | None, float | None]]
+    entries = dict(zip(map(_save_name, state.paths), enumerate(times), strict=False))
+    return entries
+
+
+def _save_name(path: str) -> str:
+    """Paths are resolved by their last part, since runs get moved."""
+    if "/" in path or "\\" in path:
+        path = "" if path[-1] in "/\\" else base_name(path)
+    return FINAL_MODEL if path in ("", "..") else path
+
+
+def _listed_saves(entries: dict[str, tuple[int | None, float | None]]) -> Iterator[Save]:
+    """A long list repeats one pattern, so a name is parsed only where the pattern changes."""
+    head, tail, end = "", "", None
+    shared: tuple[object, ...] | None = None
+    series = kind = ""
+    for name, (position, time) in entries.items():
+        if shared and name.startswith(head) and name.endswith(tail):
+            digits = name[len(head) : end]
+            if digits.isdecimal() and len(digits) < 19:
+                fields = (name, NAME, series, int(digits), kind, time, position, *shared)
+                yield tuple.__new__(Save, fields)
+                continue
+        parsed = _parse(name)
+        save = parsed.as_save(name, NAME)._replace(listed=True, position=position, recorded_at=time)
+        yield save
+        shared = None
+        span = parsed.step_span
+        if span and parsed.step_kind != "epoch" and name[slice(*span)] == str(parsed.step):
+            head, tail = name[: span[0]], name[span[1] :]
+            end = -len(tail) or None
+            series, kind, shared = save.series, save.step_kind, save[Save._fields.index("rank") :]
+
+
+def _parse(name: str) -> Name:
+    if re.fullmatch(r"(?:cp|weights)[-_.]\d+(?:-[\d.]+)?(?:\.ckpt)?", name):
+        return parse_name(name, "epoch")  # the templates in Keras' documentation
+    # A manager's `ckpt-N` counts saves unless it was told the step; the Saver appends steps.
+    is_step = re.search(r"-\d+(?:\.cptk)?$", name) and not name.startswith("ckpt-")
+    return parse_name(name, "step" if is_step else "unknown")
+
+
+def _single_files(
+    site: Site, parts: dict[str, list[str]], entries: Container[str], latest: str | None
+) -> Iterator[str]:
+    """Checkpoints of the old form, whose weights are in a file named by the bare prefix."""
+    sniffs = _MAX_SNIFFS if words_of(site.folder.name) & _MODEL_WORDS else 0
+    for name in sorted(site.free_files):
+        if name in parts:
+            if parts[name] == [f"{name}.meta"]:
+                yield name
+        elif name in entries or name == latest:
+            yield name
+        elif name == site.wanted or (sniffs > 0 and ("." not in name or ".ckpt-" in name)):
+            sniffs -= 1
+            if not re.fullmatch(_PART, name) and _ends_like_table(site.folder, name):
+                yield name
+
+
+def _ends_like_table(folder: Folder, name: str) -> bool:
+    return folder.peek(name, -8) == tf_index.TABLE_MAGIC
+
+
+def _is_checkpoint(site: Site, prefix: str, names: list[str], *, trusted: bool) -> bool:
+    """Search indexes, Unity's assets and TFRecord shards have the same endings."""
+    if names == [prefix] or any(name.startswith(f"{prefix}.data-") for name in names):
+        return True
+    has_meta, has_index = f"{prefix}.meta" in names, f"{prefix}.index" in names
+    if ".ckpt" in prefix or prefix.startswith("ckpt") or (has_meta and has_index):
+        return True
+    if has_index or has_meta:
+        weights = f"{prefix}.index" if has_index else prefix
+        numbered = trusted and bool(re.search(r"-\d+$", prefix))
+        sniffable = weights in names and "." not in prefix
+        return numbered or (sniffable and _ends_like_table(site.folder, weights))
+    return False
+
+
+def _role(name: str) -> Role:
+    return "config" if name.endswith(".meta") else "weights"
+
+
+def _bundle(name: str, prefix: str, names: list[str], listed: bool) -> Save:
+    save = _parse(name).as_save(name, NAME)
+    index = f"{prefix}.index"
+    problems = _name_problems(prefix, names, listed)
+    return save._replace(problems=tuple(problems), written_last=index if index in names else None)
+
+
+def _name_problems(prefix: str, names: list[str], listed: bool) -> Iterator[Problem]:
+    if prefix in names:
+        return
+    shard_sets: dict[tuple[str, int], list[int]] = {}
+    for name in names:
+        if (part := re.fullmatch(_PART, name)) and part[3]:
+            shard_sets.setdefault((part[2] or "", int(part[4])), []).append(int(part[3]))
+    is_old_form = bool(shard_sets) and not any(infix for infix, _ in shard_sets)
+    if not listed and not is_old_form and f"{prefix}.index" not in names:
+        yield missing([f"{prefix}.index"], "TensorFlow writes it after the data")
+    if shard_sets:
+        # Saving again with another number of shards leaves the old ones: one whole set will do.
+        absent, (infix, count) = min(
+            ((holes(shards, key[1]), key) for key, shards in sorted(shard_sets.items())),
+            key=lambda candidate: len(candidate[0]),
+        )
+        if absent:
+            yield _missing_shards(prefix + infix, absent, count)
+    elif not listed:
+        yield missing([f"{prefix}.data-*"], "no data shard is there")
+
+
+def _missing_shards(stem: str, absent: list[int], count: int) -> Problem:
+    names = [f"{stem}-{shard:05d}-of-{count:05d}" for shard in absent]
+    return missing_numbers("shard", absent, count, names)
+
+
+def recognise(folder: Folder) -> Evidence:
+    return Evidence.TRAINING_STATE if "saved_model.pb" in folder.files else Evidence.NONE
+
+
+def judge(layout: Layout) -> Verdict:
+    problems = []
+    if "saved_model.pb" not in layout.paths and not layout.listed:
+        problems.append(missing(["saved_model.pb"], "a SavedModel writes it last"))
+    if variables := [path for path in layout.paths if path.startswith("variables/variables.")]:
+        problems += _name_problems("variables/variables", variables, layout.listed)
+    return Verdict(problems, written_last="saved_model.pb")
+
+
+def inspect(reader: Reader, save: Save) -> Save:
+    for path in reader.files:
+        if path.endswith(".index"):
+            if index := reader.read(path, tf_index.read_index):
+                save = _inspect_bundle(reader, save, path.removesuffix(".index"), index)
+        elif not save.is_folder and ".data-" not in path and not path.endswith(".meta"):
+            reader.read(path, partial(tf_index.check_table, deep=reader.deep))
+    return save
+
+
+def _inspect_bundle(reader: Reader, save: Save, prefix: str, index: tf_index.Index) -> Save:
+    by_shard: dict[int, list[tf_index.Tensor]] = {}
+    for tensor in index.tensors:
+        by_shard.setdefault(tensor.shard, []).append(tensor)
+    counters: dict[str, int | None] = {}
+    absent = []
+    for shard in range(index.shard_count):
+        path = f"{prefix}.data-{shard:05d}-of-{index.shard_count:05d}"
+        if path not in reader.files:
+            absent.append(shard)
+        check = partial(_check_shard, tensors=by_shard.get(shard, []), deep=reader.deep)
+        counters.update(reader.read(path, check) or {})
+    if absent and not save.problems:
+        reader.report(_missing_shards(f"{prefix}.data", absent, index.shard_count))
+    # What is left over from a save with another number of shards is not read on restoring.
+    reader.opened.update(path for path in reader.files if path.startswith(f"{prefix}.data-"))
+
+    optimizer = r"(?i)optimizer|/(?:adam|momentum|rmsprop|adagrad|adadelta|ftrl)|beta1_power"
+    if any(re.search(optimizer, tensor.name) for tensor in index.tensors):
+        save = save._replace(resumable=True)
+    # A variable that was created and never advanced says nothing.
+    step = next((counters[name] for name in _STEP_VARIABLES if counters.get(name)), None)
+    if step is not None and save.step_kind != "step" and save.name != FINAL_MODEL:
+        save = save._replace(step=step, step_kind="step")
+    return save
+
+
+def _check_shard(
+    file: BinaryIO, size: int, *, tensors: list[tf_index.Tensor], deep: bool
+) -> dict[str, int | None]:
+    """Returns the step counters that the shard holds."""
+    require_size(size, max((t.offset + t.size for t in tensors), default=0), "the index")
+    counters = {}
+    for tensor in sorted(tensors, key=lambda tensor: tensor.offset):
+        name = tensor.name.removesuffix("/.ATTRIBUTES/VARIABLE_VALUE")
+        is_counter = (
+            name in _STEP_VARIABLES and tensor.dtype in tf_index.INTEGER_TYPES and tensor.size <= 8
+        )
+        if deep or is_counter:
+            tf_index.check_tensor(file, size, tensor)
+        if is_counter:
+            value = read_at(file, tensor.offset, tensor.size, size)
+            counters[name] = as_count(int.from_bytes(value, "little", signed=True))
+    return counters
+
+
+def is_staging_folder(folder: Folder) -> bool:
+    """Where shards are written before they are moved out under the checkpoint's prefix."""
+    return (
+        "_temp" in folder.name
+        and all(name.startswith("part-") for name in folder.files)
+        and (bool(re.search(r"_temp(?:_[0-9a-f]{32})?$", folder.name)) and not folder.subfolders)
+    )
+
+
+FORMAT = Format(NAME, inspect, recognise, judge, claim)

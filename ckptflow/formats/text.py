@@ -1,0 +1,92 @@
+"""Text as people and tools save it: encodings, JSON and Git LFS pointers."""
+
+import codecs
+import re
+from typing import Any
+
+from ckptflow.formats.damage import DamageError, corrupt, truncated
+
+LFS_CAUSE = "a Git LFS pointer stands in for the data; run `git lfs pull`"
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def decode(data: bytes, errors: str = "strict") -> str:
+    """Decode UTF-8, -16 or -32, with or without a byte-order mark, to lines that end in LF."""
+    encoding = _encoding_of(data)
+    try:
+        text = data.decode(encoding, errors)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        name = encoding.removesuffix("-sig").upper()
+        raise corrupt(f"line {line}: not valid {name}; save the file as UTF-8") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+
+
+def _encoding_of(data: bytes) -> str:
+    for mark, encoding in _BYTE_ORDER_MARKS:
+        if data.startswith(mark):
+            return encoding
+    if len(data) >= 4 and data[1] == data[3] == 0 and data[0] and data[2]:
+        return "utf-16-le"
+    if len(data) >= 4 and data[0] == data[2] == 0 and data[1] and data[3]:
+        return "utf-16-be"
+    return "utf-8-sig"
+
+
+def is_lfs_pointer(head: bytes) -> bool:
+    return decode(head[:200], "replace").startswith(
+        ("version https://git-lfs.github.com/spec/", "version https://hawser.github.com/spec/")
+    )
+
+
+def parse_json(data: bytes) -> Any:
+    """Parse JSON, with the bare NaN and Infinity that Python writes."""
+    import json
+
+    # A stray byte in a string does not change the structure, which is what is being judged.
+    text = decode(data, "replace")
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        if "\n" not in text[error.pos :].rstrip() and error.pos and error.msg != "Extra data":
+            raise truncated(f"the JSON breaks off at line {error.lineno}") from None
+        raise corrupt(f"not valid JSON at line {error.lineno}: {error.msg}") from None
+    except RecursionError:
+        raise DamageError("unreadable", "the JSON exceeds the limit on nesting") from None
+    except ValueError:
+        raise corrupt("the JSON holds a number with thousands of digits") from None
+
+
+def base_name(path: str) -> str:
+    """The last part of a path that was written on any system."""
+    return path.rstrip("/\\").rpartition("/")[2].rpartition("\\")[2]
+
+
+def printable(text: str) -> str:
+    """Spell out undecodable bytes and lone surrogates, which no catalog can store."""
+    if text.isascii():
+        return text
+    text = re.sub("[\udc80-\udcff]", lambda byte: f"\\x{ord(byte[0]) & 0xFF:02x}", text)
+    return text.encode("utf-8", "backslashreplace").decode()
+
+
+def as_count(value: object) -> int | None:
+    """A step or a size from untrusted content, if it is one and fits the catalog's columns."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return value if type(value) is int and 0 <= value < 1 << 63 else None
+
+
+def as_number(value: object) -> float | None:
+    if type(value) is float:
+        return value
+    return float(value) if type(value) is int and abs(value) < 1 << 63 else None
+
+
+def as_dict(value: object) -> dict[Any, Any]:
+    return value if isinstance(value, dict) else {}

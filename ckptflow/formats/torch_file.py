@@ -1,0 +1,95 @@
+"""One file written by torch.save: whether it is whole, and the outline of what it holds."""
+
+import io
+import struct
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
+
+from ckptflow.formats.damage import MAX_PICKLE_BYTES, LimitError, corrupt, require_size
+from ckptflow.formats.pickles import Call, Outline
+from ckptflow.formats.text import as_count, as_number
+from ckptflow.formats.zips import read_member
+
+if TYPE_CHECKING:
+    from zipfile import ZipFile
+
+LEGACY_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46"
+_ITEM_SIZES = {
+    **dict.fromkeys(("Byte", "Char", "Bool", "Untyped"), 1),
+    **dict.fromkeys(("Half", "BFloat16", "Short"), 2),
+    **dict.fromkeys(("Float", "Int"), 4),
+    **dict.fromkeys(("Double", "Long", "ComplexFloat"), 8),
+}
+_STRUCT_CODES = {"Float": "<f", "Double": "<d", "Half": "<e", "Int": "<i", "Long": "<q"}
+_MAX_SCALAR_STORAGE_BYTES = 4096
+
+
+class Content(NamedTuple):
+    value: Any
+    number: Callable[[object], float | None] = as_number  # also reads tensors of one element
+
+
+def read_zipped(archive: "ZipFile") -> Content | None:
+    """The content of a zip, if torch.save wrote it. `number` works while the zip is open."""
+    names = set(archive.namelist())
+    pickled = min((name for name in names if name.rpartition("/")[2] == "data.pkl"), default=None)
+    if pickled is None:
+        return None
+    data = read_member(archive, pickled, MAX_PICKLE_BYTES)
+    outline = Outline(io.BytesIO(data), len(data))
+
+    def number(value: object) -> float | None:
+        match value:
+            case Call(arguments=((_, Call() as kind, str(key), *_), int(offset), () | (1,), *_)):
+                member = f"{pickled.removesuffix('.pkl')}/{key}"
+                try:
+                    return _element(
+                        read_member(archive, member, _MAX_SCALAR_STORAGE_BYTES), kind, offset
+                    )
+                except (KeyError, LimitError, struct.error):
+                    return None
+        return _plain_number(value)
+
+    return Content(outline.value, number)
+
+
+def _element(storage: bytes, kind: Call, offset: int) -> float:
+    name = _storage_name(kind)
+    if name == "BFloat16":  # the upper half of a float
+        return float(struct.unpack("<f", b"\0\0" + storage[2 * offset : 2 * offset + 2])[0])
+    return float(struct.unpack_from(_STRUCT_CODES[name], storage, offset * _ITEM_SIZES[name])[0])
+
+
+def _plain_number(value: object) -> float | None:
+    """A Python number, or a NumPy scalar, whose bytes protocol 2 spells as Latin-1 text."""
+    match value:
+        case Call(arguments=(Call(arguments=(str(dtype), *_)), Call(arguments=(str(raw), *_)))):
+            code = {"f4": "<f", "f8": "<d", "i4": "<i", "i8": "<q"}.get(dtype)
+            if code and len(raw) == struct.calcsize(code):
+                return float(struct.unpack(code, raw.encode("latin-1", "replace"))[0])
+    return as_number(value)
+
+
+def read_legacy(file: BinaryIO, size: int) -> tuple[Content, bool]:
+    """The format before PyTorch 1.6, and whether its length could be verified.
+
+    It is five pickles, then each storage behind an 8-byte count.
+    """
+    *_, outline, keys = [Outline(file, size) for _ in range(5)]
+    if not isinstance(keys.value, list):
+        raise corrupt("the list of storages is malformed")
+    content = Content(outline.value, _plain_number)
+    lengths = {}
+    for storage in outline.storages:
+        match storage:
+            case ("storage", Call() as kind, str(key), _, count, *_):
+                item_size, items = _ITEM_SIZES.get(_storage_name(kind)), as_count(count)
+                if item_size is None or items is None:
+                    return content, False
+                lengths[key] = 8 + item_size * items
+    require_size(size, file.tell() + sum(lengths.values()), "its list of tensors", exact=False)
+    return content, True
+
+
+def _storage_name(kind: Call) -> str:
+    return kind.function.rpartition(".")[2].removesuffix("Storage")

@@ -1,0 +1,75 @@
+"""Whatever a script saves with torch.save or safetensors: single files, or folders of them."""
+
+from ckptflow.formats.base import Evidence, Format, Layout, Site, Verdict
+from ckptflow.formats.damage import missing
+from ckptflow.formats.file_checks import check_file
+from ckptflow.formats.folders import Folder
+from ckptflow.formats.loose_files import is_data_name, likely_checkpoints
+from ckptflow.formats.names import is_numbered_save_name, parse_name
+from ckptflow.formats.reader import Reader
+from ckptflow.formats.roles import role_of
+from ckptflow.formats.state_keys import read_facts
+from ckptflow.records import Pointer, Role, Save
+
+NAME = "torch"
+_EXTENSIONS = (".pt", ".pth", ".pth.tar", ".pt.tar", ".safetensors")
+_POINTER = "last_checkpoint"  # MMEngine's and Detectron2's
+_COMPANIONS = ("optimizer", "scheduler")
+
+
+def claim(site: Site) -> None:
+    names = likely_checkpoints(site, _EXTENSIONS)
+    groups: dict[str, dict[str, Role]] = {}
+    by_number: dict[tuple[int | None, int | None], list[str]] = {}
+    for name in names:
+        if role_of(name) not in _COMPANIONS:
+            groups[name] = {name: "weights"}
+            parsed = parse_name(name)
+            by_number.setdefault((parsed.step, parsed.rank), []).append(name)
+    # `optimizer_100.pt` is a part of `model_100.pt`, unless several models could own it.
+    for name in names:
+        if name not in groups:
+            parsed = parse_name(name)
+            owners = by_number.get((parsed.step, parsed.rank), [])
+            owner = owners[0] if len(owners) == 1 else name
+            groups.setdefault(owner, {})[name] = role_of(name)
+    for name, roles in groups.items():
+        save = parse_name(name).as_save(name, NAME)
+        has_optimizer = roles[name] == "weights" and "optimizer" in roles.values()
+        site.add(save._replace(resumable=has_optimizer or None), roles)
+    if site.saves and (target := site.take_pointer_file(_POINTER)):
+        site.pointers.append(Pointer(_POINTER, target))
+
+
+def recognise(folder: Folder) -> Evidence:
+    # A folder called `best` may as well hold a history of its own.
+    if not is_numbered_save_name(folder.name.removesuffix(".tmp")):
+        return Evidence.NONE
+    names = [
+        name
+        for part in (folder, *folder.subfolders.values())
+        for name in part.files
+        if role_of(name) in ("weights", "optimizer") and not is_data_name(name)
+    ]
+    steps = {parsed.step for parsed in map(parse_name, names) if parsed.step_kind != "unknown"}
+    return Evidence.WEIGHTS if names and len(steps) < 2 else Evidence.NONE
+
+
+def judge(layout: Layout) -> Verdict:
+    roles = {role_of(path) for path in layout.paths}
+    if "weights" not in roles and not layout.listed:
+        return Verdict([missing(["the weights"], "the folder holds no file with a model")])
+    return Verdict(resumable="optimizer" in roles or None)
+
+
+def inspect(reader: Reader, save: Save) -> Save:
+    weights = [path for path, file in reader.files.items() if file.role == "weights"]
+    if save.is_folder:
+        # Which of several files speaks for the folder is the script's secret.
+        facts = check_file(reader, weights[0], read_facts) if len(weights) == 1 else None
+    else:
+        facts = check_file(reader, save.name, read_facts)
+    return facts.applied_to(save) if facts else save
+
+
+FORMAT = Format(NAME, inspect, recognise, judge, claim)

@@ -1,0 +1,140 @@
+"""Reads one folder as a run: its saves, state files and per-rank sub-folders."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from ckptflow.formats import custom, huggingface, nemo, tensorflow
+from ckptflow.formats.base import Evidence, Site
+from ckptflow.formats.folders import Folder, describe_os_error
+from ckptflow.formats.names import Name
+from ckptflow.formats.table import FORMATS
+from ckptflow.records import FINAL_MODEL, Pointer, Problem, RunProblem, Save
+from ckptflow.scan.folder_saves import claim_folders, describe, holds_checkpoints, recognise
+from ckptflow.scan.patterns import Pattern
+
+_NEVER_RUNS = frozenset(
+    {"__pycache__", "__MACOSX", "node_modules", "site-packages", "dist-packages", "lost+found"}
+)
+_RANK_FOLDER = r"(?:(?:global|mp|tp)_)?rank[-_]?(\d{1,6})(?:_pp_rank_(\d{1,4}))?"
+
+
+def read_tree(
+    top: Folder, patterns: Sequence[Pattern], wanted: str | None = None
+) -> Iterator[tuple[str, Site]]:
+    """Every folder that is not part of a checkpoint, with its path from `top` and a final slash."""
+    pending = [("", top)]
+    while pending:
+        prefix, folder = pending.pop()
+        site = read_folder(folder, patterns, None if prefix else wanted)
+        yield prefix, site
+        pending += [
+            (f"{prefix}{n}/", f) for n, f in sorted(site.free_folders.items(), reverse=True)
+        ]
+        folder.subfolders.clear()  # a large tree is not kept in memory
+
+
+def read_folder(folder: Folder, patterns: Sequence[Pattern], wanted: str | None = None) -> Site:
+    site = Site(folder, wanted)
+    if folder.error:
+        cause = f"the folder {describe_os_error(folder.error)}"
+        site.problems.append(RunProblem(".", "unreadable", f"{folder.name}: {cause}"))
+        return site
+    format_name, evidence = recognise(folder)
+    if format_name and evidence >= Evidence.TRAINING_STATE and not holds_checkpoints(folder):
+        site.saves.append(describe(folder, FINAL_MODEL, format_name, Name(FINAL_MODEL)))
+        site.free_files.clear()
+        site.free_folders.clear()
+        return site
+
+    site.free_folders = {
+        n: child for n, child in site.free_folders.items() if _may_hold_saves(child)
+    }
+    claim_folders(site, patterns)
+    _claim_patterns(site, patterns)
+    for entry in FORMATS.values():
+        if entry.claim and (site.free_files or site.saves):
+            entry.claim(site)
+    _merge_ranks(site, patterns)
+    nemo.apply_markers(site)
+    if site.saves:
+        _report_unreadable_folders(site)
+    if folder.garbled:
+        site.saves = [_refuse_garbled(save, folder.garbled) for save in site.saves]
+    return site
+
+
+def _may_hold_saves(folder: Folder) -> bool:
+    return not (
+        folder.name.startswith(".")
+        or folder.name in _NEVER_RUNS
+        or folder.is_environment
+        or tensorflow.is_staging_folder(folder)
+    )
+
+
+def _claim_patterns(site: Site, patterns: Sequence[Pattern]) -> None:
+    for pattern in patterns:
+        for name in sorted(site.free_files):
+            if parsed := pattern.parse(name):
+                site.add(parsed.as_save(name, custom.NAME), {name: "weights"})
+
+
+def _merge_ranks(site: Site, patterns: Sequence[Pattern]) -> None:
+    found = [m for n in site.free_folders if "rank" in n and (m := re.fullmatch(_RANK_FOLDER, n))]
+    numbers = [int(match[1]) for match in found]
+    # rank_4, rank_8 and rank_16 are a sweep over LoRA ranks.
+    if len(numbers) > 1 and all(number > 1 and number.bit_count() == 1 for number in numbers):
+        return
+    for match in sorted(found, key=lambda match: match[0]):
+        name = match[0]
+        inner = read_folder(site.free_folders[name], patterns)
+        is_run = any(s.format == huggingface.NAME or s.name == FINAL_MODEL for s in inner.saves)
+        if is_run or not (inner.saves or inner.state_files):
+            continue
+        rank = int(match[1]) + int(match[2] or 0) * (max(numbers) + 1)
+        family = re.sub(r"\d+", "{rank}", name)
+        for save in inner.saves:
+            moved = relocate(save, f"{name}/")
+            site.saves.append(
+                moved._replace(rank=rank, family=f"{family}/{save.family or save.series}")
+            )
+        site.pointers += [Pointer(f"{name}/{path}", f"{name}/{to}") for path, to in inner.pointers]
+        site.state_files += [
+            file._replace(path=f"{name}/{file.path}") for file in inner.state_files
+        ]
+        site.problems += [
+            RunProblem(f"{name}/{path}", kind, f"{name}/{message}")
+            for path, kind, message in inner.problems
+        ]
+        del site.free_folders[name]
+        site.free_folders.update({f"{name}/{n}": child for n, child in inner.free_folders.items()})
+        site.links += [f"{name}/{link}" for link in inner.links]
+
+
+def relocate(save: Save, prefix: str) -> Save:
+    """The save as a folder further up sees it."""
+    if not prefix:
+        return save
+    return save._replace(
+        name=prefix[:-1] if save.name == FINAL_MODEL else prefix + save.name,
+        series=prefix + save.series,
+        family=save.family and prefix + save.family,
+        files=tuple(file._replace(path=prefix + file.path) for file in save.files),
+        written_last=save.written_last and prefix + save.written_last,
+    )
+
+
+def _report_unreadable_folders(site: Site) -> None:
+    for name, child in list(site.free_folders.items()):
+        if child.error:
+            del site.free_folders[name]
+            cause = f"{name}: the folder {describe_os_error(child.error)}"
+            site.problems.append(RunProblem(name, "unreadable", cause))
+
+
+def _refuse_garbled(save: Save, garbled: list[str]) -> Save:
+    names = {save.name, *(file.path for file in save.files)}.intersection(garbled)
+    if not names:
+        return save
+    problem = Problem("unreadable", f"{min(names)}: the name is not UTF-8; rename it")
+    return save._replace(problems=(problem, *save.problems))
