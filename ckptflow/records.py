@@ -95,5 +95,7 @@ class RunScan:
     pointers: list[Pointer] = field(default_factory=list)
     state_files: list[FileEntry] = field(default_factory=list)  # pointer files among them
     links: dict[str, str] = field(default_factory=dict)  # link -> the checkpoint it leads into
+    # Checkpoints that links elsewhere in the source lead into. Those links are not the run's own.
+    linked_from_outside: set[str] = field(default_factory=set)
     problems: list[RunProblem] = field(default_factory=list)
     only: str | None = None  # set if the source was this one checkpoint: others were not looked at

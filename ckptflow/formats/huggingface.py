@@ -83,8 +83,15 @@ def judge(layout: Layout) -> Verdict:
     if is_accelerate and not any(path.startswith("random_states_") for path in paths):
         problems.append(missing([_ACCELERATE_RNG[0]], "Accelerate writes it last"))
 
-    has_scheduler = is_accelerate or "scheduler.pt" in paths
-    resumable = None if tags else bool(optimizers) and has_scheduler
+    resumable: bool | None
+    if tags:
+        resumable = None  # for DeepSpeed to say
+    elif is_trainer:
+        resumable = bool(optimizers) and "scheduler.pt" in paths
+    else:
+        # A script's own loop may keep its optimizer in a file of any name.
+        has_unknown_state = any(path.endswith((".pt", ".pth", ".distcp")) for path in paths)
+        resumable = True if optimizers else None if has_unknown_state else False
     written_last = _ACCELERATE_RNG[0] if is_accelerate else STATE if is_trainer else None
     return Verdict(problems, resumable, written_last=written_last)
 

@@ -29,7 +29,7 @@ def parse_listing(data: bytes) -> list[str]:
 
 def looks_like_listing(head: str, *, anywhere: bool) -> bool:
     """Whether any line, or unless `anywhere` most lines, put something under LFS."""
-    lines = [line for line in head.split("\n") if line.strip(" \t|-:`") and line[0] != "#"]
+    lines = [line for line in head.split("\n") if re.match(r"[\s|:`-]*+[^#]", line)]
     tracked = sum("filter=lfs" in line for line in lines)
     return tracked > 0 if anywhere else 2 * tracked > len(lines)
 
@@ -41,7 +41,9 @@ def _unwrap(line: str) -> str:
         # A table may have a column of line numbers, and the attributes in a cell of their own.
         line = " ".join(cell for cell in cells if cell and not cell.isdecimal())
         return line.replace("\\_", "_")
-    return line.strip("`")
+    # A table that was saved from a spreadsheet has empty cells around, and may quote the full one.
+    cell = re.fullmatch(r'(?:(?:"")?[,;])*+"([^"]* filter=[^"]*)"(?:[,;](?:"")?)*+', line)
+    return cell[1] if cell else line.strip("`,;")
 
 
 def _split(line: str) -> tuple[str, list[str]]:

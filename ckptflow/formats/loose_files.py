@@ -13,7 +13,7 @@ _HINT_WORDS = {
     *_SAVE_WORDS,
     *("epoch", "step", "iter", "iteration", "best", "last", "latest", "final"),
     *("net", "generator", "discriminator", "ema", "policy", "actor", "critic", "agent"),
-    *("optimizer", "optim", "scheduler"),
+    *("optimizer", "optim", "scheduler", "consolidated"),
 }
 _DATA_WORDS = {
     *("data", "dataset", "datasets", "labels", "targets", "tokens", "shard", "chunk", "replay"),

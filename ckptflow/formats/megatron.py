@@ -32,9 +32,8 @@ def recognise(folder: Folder) -> Evidence:
         and not {"model_optim_rng.pt", "model_rng.pt"}.isdisjoint(rank.files)
         for name, rank in folder.subfolders.items()
     )
-    is_distributed = "common.pt" in folder.files or (
-        "metadata.json" in folder.files and ".metadata" in folder.files
-    )
+    parts = sum(name in folder.files for name in ("common.pt", "metadata.json", ".metadata"))
+    is_distributed = parts > 1 or (is_ours and "common.pt" in folder.files)
     if has_ranks or is_distributed:
         return Evidence.CERTAIN if is_ours else Evidence.TRAINING_STATE
     return Evidence.NONE

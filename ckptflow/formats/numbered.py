@@ -13,6 +13,7 @@ _RANK = (
     r"((?:.*/)?(?:rng_state_|random_states_|[^/]*rank[-_]?))(\d{1,6})"
     r"(\.(?:pth?|pkl|bin|safetensors))"
 )
+_WRITTEN_BY_ALL = ("rng_state_", "random_states_", "optimizer", "pytorch_model_fsdp")
 
 
 def shard_problems(paths: Iterable[str]) -> Iterator[Problem]:
@@ -36,11 +37,18 @@ def rank_sets(paths: Iterable[str]) -> dict[tuple[str, str], list[int]]:
     return sets
 
 
+def _is_written_by_all(head: str) -> bool:
+    """Other files that are numbered by rank may come from only a group of the processes."""
+    name = head.rpartition("/")[2]
+    return "world_size_" in name or name.startswith(_WRITTEN_BY_ALL)
+
+
 def count_ranks(paths: Iterable[str]) -> int | None:
     """The least world size that the names prove."""
     counts = []
     for (head, _), ranks in rank_sets(paths).items():
-        counts.append(max(ranks) + 1)
+        if _is_written_by_all(head):
+            counts.append(max(ranks) + 1)
         if stated := re.search(r"world_size_(\d{1,6})_", head):
             counts.append(int(stated[1]))
         elif head.endswith("rng_state_"):
@@ -53,9 +61,10 @@ def rank_problems(paths: Iterable[str], world_size: int) -> Iterator[Problem]:
         # Scripts often call Accelerate's save_state on the main process alone.
         if ranks == [0] and head.endswith("random_states_"):
             continue
-        if absent := holes(ranks, world_size):
+        count = world_size if _is_written_by_all(head) else max(ranks) + 1
+        if absent := holes(ranks, count):
             names = [f"{head}{rank}{tail}" for rank in absent]
-            yield missing_numbers("rank", absent, world_size, names)
+            yield missing_numbers("rank", absent, count, names)
 
 
 def check_shard_index(reader: Reader, path: str, already_missing: str) -> None:

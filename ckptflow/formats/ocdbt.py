@@ -48,6 +48,13 @@ def check_database(reader: Reader, folder: str) -> None:
         reader.read(path, partial(_check_end, end=end))
 
 
+def check_data_file(file: BinaryIO, size: int) -> None:
+    """Covers the files that only older versions refer to, as far as they describe themselves."""
+    head = file.read(12)
+    if head.startswith(_NODE_MAGIC):
+        require_size(size, int.from_bytes(head[4:], "little"), "its header", exact=False)
+
+
 def _check_end(_: BinaryIO, size: int, *, end: int) -> None:
     require_size(size, end, "the OCDBT tree", exact=False)
 

@@ -101,7 +101,7 @@ def inspect(reader: Reader, save: Save) -> Save:
         elif name == "checkpoint" and file.size:
             reader.read(path, check_msgpack)
         elif folder == "d/" or folder.endswith("/d/"):
-            reader.read(path, lambda file, size: None)  # the tree says how long it must be
+            reader.read(path, ocdbt.check_data_file)
     for path in reader.files:
         if path.endswith("/.zarray"):
             reader.unchecked.add(path)  # plain Zarr records neither its chunks nor their sizes

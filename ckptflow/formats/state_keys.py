@@ -11,7 +11,7 @@ from ckptflow.records import FINAL_MODEL, Save
 OPTIMIZER_KEY = r"(?i)optim|(?<![a-z])opt(?:_state|[_.]?[gd])?(?![a-z_])|exp_avg|param_groups"
 _STEP_KEYS = (
     *("global_step", "global_steps", "step", "steps", "iteration", "iter_num", "iter"),
-    *("num_updates", "train_step", "total_steps"),
+    *("num_updates", "train_step"),
 )
 _METRIC_KEY = r"(?i)(?:^|[_/])(?:loss|acc\d?|accuracy|metric|score|fitness|prec1|m?iou|map|ppl)$"
 _WEIGHTS_KEYS = ("model", "state_dict", "model_state_dict", "module", "net", "ema", "params")

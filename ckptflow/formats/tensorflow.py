@@ -113,6 +113,8 @@ def _save_name(path: str) -> str:
     """Paths are resolved by their last part, since runs get moved."""
     if "/" in path or "\\" in path:
         path = "" if path[-1] in "/\\" else base_name(path)
+    if "?????" in path:  # the old form lists its shards as a glob
+        path = path.partition("-?????-of-")[0]
     return FINAL_MODEL if path in ("", "..") else path
 
 
@@ -177,7 +179,7 @@ def _is_checkpoint(site: Site, prefix: str, names: list[str], *, trusted: bool) 
         return True
     if has_index or has_meta:
         weights = f"{prefix}.index" if has_index else prefix
-        numbered = trusted and bool(re.search(r"-\d+$", prefix))
+        numbered = (trusted or prefix in names) and bool(re.search(r"-\d+$", prefix))
         sniffable = weights in names and "." not in prefix
         return numbered or (sniffable and _ends_like_table(site.folder, weights))
     return False
@@ -222,7 +224,13 @@ def _missing_shards(stem: str, absent: list[int], count: int) -> Problem:
 
 
 def recognise(folder: Folder) -> Evidence:
-    return Evidence.TRAINING_STATE if "saved_model.pb" in folder.files else Evidence.NONE
+    """A SavedModel, unless it was exported into a folder that holds a run too."""
+    is_alone = (
+        "saved_model.pb" in folder.files
+        and not any(name.endswith((".index", ".h5", ".keras", ".ckpt")) for name in folder.files)
+        and all(name.startswith(("variables", "assets", ".")) for name in folder.subfolders)
+    )
+    return Evidence.TRAINING_STATE if is_alone else Evidence.NONE
 
 
 def judge(layout: Layout) -> Verdict:

@@ -53,7 +53,9 @@ def parse_json(data: bytes) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
-        if "\n" not in text[error.pos :].rstrip() and error.pos and error.msg != "Extra data":
+        rest = text[error.pos :].rstrip()
+        is_at_end = "\n" not in rest and not rest.endswith(("}", "]")) and error.pos > 0
+        if error.msg.startswith("Unterminated") or (is_at_end and error.msg != "Extra data"):
             raise truncated(f"the JSON breaks off at line {error.lineno}") from None
         raise corrupt(f"not valid JSON at line {error.lineno}: {error.msg}") from None
     except RecursionError:

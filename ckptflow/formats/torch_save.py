@@ -1,11 +1,14 @@
 """Whatever a script saves with torch.save or safetensors: single files, or folders of them."""
 
+import re
+
 from ckptflow.formats.base import Evidence, Format, Layout, Site, Verdict
 from ckptflow.formats.damage import missing
 from ckptflow.formats.file_checks import check_file
 from ckptflow.formats.folders import Folder
 from ckptflow.formats.loose_files import is_data_name, likely_checkpoints
 from ckptflow.formats.names import is_numbered_save_name, parse_name
+from ckptflow.formats.numbered import shard_problems
 from ckptflow.formats.reader import Reader
 from ckptflow.formats.roles import role_of
 from ckptflow.formats.state_keys import read_facts
@@ -21,24 +24,33 @@ def claim(site: Site) -> None:
     names = likely_checkpoints(site, _EXTENSIONS)
     groups: dict[str, dict[str, Role]] = {}
     by_number: dict[tuple[int | None, int | None], list[str]] = {}
+    first_shards: dict[str, str] = {}
     for name in names:
         if role_of(name) not in _COMPANIONS:
-            groups[name] = {name: "weights"}
-            parsed = parse_name(name)
-            by_number.setdefault((parsed.step, parsed.rank), []).append(name)
+            first = first_shards.setdefault(_without_shard(name), name)
+            groups.setdefault(first, {})[name] = "weights"
+            if first == name:
+                parsed = parse_name(_without_shard(name))
+                by_number.setdefault((parsed.step, parsed.rank), []).append(name)
     # `optimizer_100.pt` is a part of `model_100.pt`, unless several models could own it.
     for name in names:
-        if name not in groups:
+        if role_of(name) in _COMPANIONS:
             parsed = parse_name(name)
             owners = by_number.get((parsed.step, parsed.rank), [])
             owner = owners[0] if len(owners) == 1 else name
             groups.setdefault(owner, {})[name] = role_of(name)
     for name, roles in groups.items():
-        save = parse_name(name).as_save(name, NAME)
+        save = parse_name(_without_shard(name)).as_save(name, NAME)
+        save = save._replace(problems=tuple(shard_problems(roles)))
         has_optimizer = roles[name] == "weights" and "optimizer" in roles.values()
         site.add(save._replace(resumable=has_optimizer or None), roles)
     if site.saves and (target := site.take_pointer_file(_POINTER)):
         site.pointers.append(Pointer(_POINTER, target))
+
+
+def _without_shard(name: str) -> str:
+    """A shard's number is no step: `a-00001-of-00004.pt`, and Llama's `consolidated.01.pth`."""
+    return re.sub(r"[-_]\d+-of-\d+|(?<=^consolidated)\.\d\d(?=\.)", "", name)
 
 
 def recognise(folder: Folder) -> Evidence:

@@ -1,8 +1,10 @@
 """Finds the runs in a source from names, file status and state files alone."""
 
+import gc
 import os
 import stat
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,13 +19,14 @@ from ckptflow.formats.text import LFS_CAUSE, decode, is_lfs_pointer, printable
 from ckptflow.formats.tf_state import STATE_FILE, looks_like_state
 from ckptflow.records import Problem, RunScan, ScanOptions
 from ckptflow.scan.folder_saves import holds_checkpoints, recognise
-from ckptflow.scan.links import resolve_links
+from ckptflow.scan.links import resolve_links, resolve_outside_links
 from ckptflow.scan.listings import claim_listing
 from ckptflow.scan.patterns import Pattern, compile_pattern
 from ckptflow.scan.runs import read_folder, read_tree
 
 _HEAD_BYTES = 65536
 _MAX_SNIFFED_FILES = 500
+_MAX_ALIASES = 1000  # a folder with more links than this is a data set
 _NOT_STATE_FILES = (".py", ".sh", ".json", ".jsonl", ".yaml", ".yml", ".png", ".jpg", ".ipynb")
 _REMEDY = "give a run folder, a checkpoint, a TensorFlow state file or a .gitattributes"
 
@@ -38,18 +41,20 @@ def discover(source: Path, options: ScanOptions) -> list[RunScan]:
     except ValueError as error:
         raise UsageError(str(error)) from None
     scanner = _Scanner(source, patterns, frozenset(map(str, options.exclude)))
-    location = os.path.realpath(source)
+    with _collector_paused():
+        return scanner.scan(os.path.realpath(source))
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Records hold no cycles, and walking a million of them again and again doubles the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
     try:
-        mode = os.stat(location).st_mode
-    except (FileNotFoundError, NotADirectoryError):
-        return scanner.scan_prefix(location)
-    except OSError as error:
-        raise scanner.refuse(describe_os_error(error)) from None
-    if stat.S_ISDIR(mode):
-        return scanner.scan_folder(location)
-    if stat.S_ISREG(mode):
-        return scanner.scan_file(location)
-    raise scanner.refuse(f"a pipe or a device, which cannot be scanned; {_REMEDY}")
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class _Scanner:
@@ -58,45 +63,62 @@ class _Scanner:
         self._patterns = patterns
         self._exclude = exclude
 
-    def refuse(self, cause: str) -> UsageError:
+    def _refuse(self, cause: str) -> UsageError:
         return UsageError(printable(f"{self._source}: {cause}"))
 
-    def scan_folder(self, location: str) -> list[RunScan]:
+    def scan(self, location: str) -> list[RunScan]:
+        try:
+            mode = os.stat(location).st_mode
+        except (FileNotFoundError, NotADirectoryError):
+            return self._scan_prefix(location)
+        except OSError as error:
+            raise self._refuse(describe_os_error(error)) from None
+        if stat.S_ISDIR(mode):
+            return self._scan_folder(location)
+        if stat.S_ISREG(mode):
+            return self._scan_file(location)
+        raise self._refuse(f"a pipe or a device, which cannot be scanned; {_REMEDY}")
+
+    def _scan_folder(self, location: str) -> list[RunScan]:
         top = self._open(location)
         if top.error:
-            raise self.refuse(describe_os_error(top.error))
+            raise self._refuse(describe_os_error(top.error))
         if top.is_archive or location in self._exclude:
             return []
         if self._may_be_checkpoint(top) and (run := self._scan_one(location)):
             return [run]
         # A source that is a link is named as the user knows it.
         name = printable(os.path.basename(os.path.abspath(self._source))) or "root"
-        runs = []
+        runs: list[RunScan] = []
+        links: list[str] = []
         for prefix, site in read_tree(top, self._patterns):
             self._read_own_listing(site)
             runs += _as_runs(site, f"{name}/{prefix}".rstrip("/"))
             if not prefix:
                 runs += self._sniff_lone_files(site, name)
+            if len(site.links) <= _MAX_ALIASES:
+                links += [f"{location}/{prefix}{link}" for link in site.links]
+        resolve_outside_links(runs, links)
         return sorted(runs, key=lambda run: run.name)
 
-    def scan_prefix(self, location: str) -> list[RunScan]:
+    def _scan_prefix(self, location: str) -> list[RunScan]:
         """A TensorFlow checkpoint goes by a prefix, which is no file."""
         if run := self._scan_one(location):
             return [run]
         if os.path.islink(self._source):
-            raise self.refuse("the link leads to nothing; give the folder that holds the saves")
-        raise self.refuse("no such file or folder; check the path, and that its disk is mounted")
+            raise self._refuse("the link leads to nothing; give the folder that holds the saves")
+        raise self._refuse("no such file or folder; check the path, and that its disk is mounted")
 
-    def scan_file(self, location: str) -> list[RunScan]:
+    def _scan_file(self, location: str) -> list[RunScan]:
         parent, name = os.path.split(location)
         try:
             with open_regular(location) as file:
                 head = file.read(_HEAD_BYTES)
         except OSError as error:
-            raise self.refuse(describe_os_error(error)) from None
+            raise self._refuse(describe_os_error(error)) from None
         folder = self._open(parent)
         if folder.error:
-            raise self.refuse(f"its folder {describe_os_error(folder.error)}")
+            raise self._refuse(f"its folder {describe_os_error(folder.error)}")
         name = printable(name)
         text = decode(head, "replace")
         is_listing = looks_like_listing(text, anywhere=True)
@@ -110,9 +132,9 @@ class _Scanner:
         if run := self._scan_one(location):
             return [run]
         if is_lfs_pointer(head):
-            raise self.refuse(LFS_CAUSE)
+            raise self._refuse(LFS_CAUSE)
         cause = "not a checkpoint, a state file or a listing" if head else "the file is empty"
-        raise self.refuse(f"{cause}; {_REMEDY}")
+        raise self._refuse(f"{cause}; {_REMEDY}")
 
     def _open(self, location: str) -> Folder:
         return Folder(printable(os.path.basename(location)), location, self._exclude)
@@ -131,7 +153,12 @@ class _Scanner:
         """The parent as a run, if it takes this file, folder or prefix for one of its saves."""
         parent, name = os.path.split(location)
         name = printable(name)
-        site = read_folder(self._open(parent), self._patterns, name)
+        folder = self._open(parent)
+        # A part of a checkpoint, such as its weights or its DeepSpeed tag, stands for the whole.
+        is_part = name and os.path.exists(location) and self._may_be_checkpoint(folder)
+        if is_part and (whole := self._scan_one(parent)):
+            return whole
+        site = read_folder(folder, self._patterns, name)
         for save in site.saves:
             if not save.listed and (save.name == name or any(f.path == name for f in save.files)):
                 [run] = _as_runs(site, site.folder.name or "root")
@@ -176,7 +203,7 @@ class _Scanner:
         self, folder: Folder, name: str, run_name: str, *, is_state: bool
     ) -> list[RunScan]:
         if name not in folder.files:
-            raise self.refuse("the file has vanished, or its name is reserved for ckptflow")
+            raise self._refuse("the file has vanished, or its name is reserved for ckptflow")
         site = Site(folder)
         site.links.clear()
         if is_state:

@@ -60,7 +60,7 @@ def claim_folders(site: Site, patterns: Sequence[Pattern]) -> None:
             continue
         elif format_name is None:
             unrecognised.append(name)
-        elif is_save_name(final):
+        elif is_save_name(final) or (final != name and evidence >= Evidence.TRAINING_STATE):
             chosen[name] = format_name, _parse(final, format_name)
         else:
             decorated.append((name, format_name, evidence))
@@ -115,7 +115,9 @@ def _format_by_context(folder: Folder, formats: dict[str, str]) -> str | None:
         # A tree's runs can be numbered like its saves, and one may hold a history of files.
         if is_hollow or is_numbered_save_name(name) or not folder.subfolders:
             return format_name
-    if folder.error or folder.is_empty or folder.links:
+    # PEFT begins with a model card, and a rank on another host writes only its random state.
+    has_begun = all(n[0] == "." or n == "README.md" or role_of(n) != "other" for n in folder.files)
+    if folder.error or (has_begun and not folder.subfolders):
         for pattern, format_name in _FORMAT_BY_NAME:
             if re.fullmatch(pattern, name):
                 return format_name

@@ -49,7 +49,19 @@ def _check_remaining_files(reader: Reader, save: Save) -> None:
 
 
 def _merge(discovered: tuple[Problem, ...], inspected: list[Problem]) -> tuple[Problem, ...]:
-    return tuple(dict.fromkeys([*discovered, *inspected]))
+    """A count read from inside may widen what the names showed: the wider report then stands."""
+    widened = [files for problem in inspected if (files := _missing_rank_files(problem))]
+    kept = [
+        problem
+        for problem in discovered
+        if not (files := _missing_rank_files(problem)) or not any(files < w for w in widened)
+    ]
+    return tuple(dict.fromkeys([*kept, *inspected]))
+
+
+def _missing_rank_files(problem: Problem) -> set[str]:
+    ranks, _, names = problem.message.partition(": ")
+    return set(names.split(", ")) if ranks.startswith("missing rank") else set()
 
 
 def _notes(reader: Reader, save: Save) -> list[Problem]:

@@ -54,6 +54,7 @@ def read_folder(folder: Folder, patterns: Sequence[Pattern], wanted: str | None 
     for entry in FORMATS.values():
         if entry.claim and (site.free_files or site.saves):
             entry.claim(site)
+    _drop_namesakes(site)
     _merge_ranks(site, patterns)
     nemo.apply_markers(site)
     if site.saves:
@@ -77,6 +78,13 @@ def _claim_patterns(site: Site, patterns: Sequence[Pattern]) -> None:
         for name in sorted(site.free_files):
             if parsed := pattern.parse(name):
                 site.add(parsed.as_save(name, custom.NAME), {name: "weights"})
+
+
+def _drop_namesakes(site: Site) -> None:
+    """A bundle's prefix can also be a file's or a folder's name. The later find is left alone."""
+    names = [save.name for save in site.saves if not save.listed]
+    if len(set(names)) < len(names):
+        site.saves = list({save.name: save for save in reversed(site.saves)}.values())[::-1]
 
 
 def _merge_ranks(site: Site, patterns: Sequence[Pattern]) -> None:
