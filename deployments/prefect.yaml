@@ -1,0 +1,58 @@
+# The deployments for Prefect's own CLI, for those who keep theirs in version control.
+# `ckptflow deploy` makes one for each source, with its schedule, and adds the alerts.
+#
+#   export CKPTFLOW_CONFIG=/absolute/path/ckptflow.toml CKPTFLOW_POOL=ckptflow
+#   prefect --no-prompt deploy --all --prefect-file deployments/prefect.yaml
+name: ckptflow
+
+# The workers have the ckptflow package installed, so there is no code to build or fetch.
+build: []
+push: []
+pull: []
+
+definitions:
+  pool: &pool
+    name: "{{ $CKPTFLOW_POOL }}"
+    job_variables:
+      env:
+        DO_NOT_TRACK: "1"
+  parameters: &parameters
+    config: "{{ $CKPTFLOW_CONFIG }}"
+  one_at_a_time: &one_at_a_time
+    limit: 1
+    collision_strategy: CANCEL_NEW
+
+deployments:
+  - name: all-sources
+    entrypoint: ckptflow.flows.lifecycle.lifecycle
+    work_pool: *pool
+    parameters:
+      <<: *parameters
+      share_with: upload/all-sources
+    concurrency_limit: *one_at_a_time
+    schedules:
+      - interval: 600
+
+  - name: all-sources
+    entrypoint: ckptflow.flows.upload.upload
+    work_pool: *pool
+    parameters: *parameters
+
+  - name: all-sources
+    entrypoint: ckptflow.flows.verify.verify
+    work_pool: *pool
+    parameters: *parameters
+    concurrency_limit: *one_at_a_time
+    schedules:
+      - cron: "0 3 * * *"
+        timezone: UTC
+
+  - name: all-sources
+    entrypoint: ckptflow.flows.restore.restore
+    work_pool: *pool
+    parameters: *parameters
+
+  - name: all-sources
+    entrypoint: ckptflow.flows.retention.retention
+    work_pool: *pool
+    parameters: *parameters

@@ -1,0 +1,83 @@
+"""The Markdown artifact that every flow run leaves."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ckptflow.history.model import Finding
+from ckptflow.lifecycle.restoring import Restored
+from ckptflow.lifecycle.run_work import RunWork
+from ckptflow.lifecycle.verifying import Verified
+from ckptflow.tasks.markup import as_markdown, table
+from ckptflow.tasks.sdk import create_markdown_artifact, runtime
+from ckptflow.text import human_size
+
+WORST_FIRST = {"error": 0, "warning": 1, "info": 2}
+
+
+def publish(sections: Sequence[str], errors: Sequence[BaseException]) -> None:
+    """Under one key for each deployment, so that the UI lists its reports as versions."""
+    flow, deployment = runtime.flow_run.flow_name, runtime.deployment.name
+    key = re.sub(r"[^a-z0-9]+", "-", f"ckptflow {flow} {deployment or ''}".lower()).strip("-")
+    failures = table("Not finished", ["Error"], [[error] for error in errors])
+    create_markdown_artifact("".join([failures, *sections]) or "Nothing to do.", key=key)
+
+
+def findings_section(findings: Sequence[tuple[str, Finding]]) -> str:
+    ordered = sorted(findings, key=lambda f: (WORST_FIRST[f[1].severity], -(f[1].occurred_at or 0)))
+    rows = [[f.severity, f.kind, run, f.name, f.message] for run, f in ordered]
+    columns = ["Severity", "Kind", "Run", "Checkpoint", "Message"]
+    return table("Findings", columns, rows) or "### Findings\n\nNone.\n\n"
+
+
+def runs_section(runs: Sequence[RunWork]) -> str:
+    rows = [
+        [
+            run.name,
+            ", ".join(f"{n:,} {status}" for status, n in sorted(run.totals.statuses.items())),
+            run.totals.latest,
+            run.totals.archived,
+            _news(run),
+        ]
+        for run in sorted(runs, key=lambda run: run.skipped)
+    ]
+    return table("Runs", ["Run", "Checkpoints", "Latest", "Archived", "This pass"], rows)
+
+
+def _news(run: RunWork) -> str:
+    news = {
+        f"uploaded ({human_size(run.uploaded_bytes)})": run.uploaded,
+        "pruned": run.pruned,
+        "expired": run.expired,
+    }
+    return ", ".join(f"{len(names):,} {verb}" for verb, names in news.items() if names)
+
+
+def verified_section(results: Mapping[RunWork, Verified]) -> str:
+    rows = [
+        [
+            run.name,
+            result.versions,
+            result.objects,
+            human_size(result.size),
+            "damaged" if result.findings else "not finished" if run.errors else "sound",
+        ]
+        for run, result in results.items()
+    ]
+    return table("Runs", ["Run", "Versions", "Objects", "Size", "Verdict"], rows)
+
+
+def restored_section(restored: Restored) -> str:
+    rows = [[row.name, row.id, human_size(row.size or 0)] for row in restored.checkpoints]
+    fetched = table("Restored", ["Checkpoint", "Version", "Size"], rows)
+    return f"{fetched}Resume from {as_markdown(restored.path)}\n"
+
+
+def plan_section(plan: Sequence[Mapping[str, Any]], *, applied: bool) -> str:
+    columns = ["run", "name", "policy", "action", "reason"]
+    ordered = sorted(plan, key=lambda row: row["action"] == "keep")
+    return table(
+        "Done" if applied else "Plan (nothing was deleted)",
+        [column.capitalize() for column in columns],
+        [[row[column] for column in columns] for row in ordered],
+    )

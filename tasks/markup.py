@@ -1,0 +1,31 @@
+"""Markdown in which names from a disk stay text."""
+
+import html
+import re
+from collections.abc import Sequence
+
+from ckptflow.text import printable
+
+_ROWS_SHOWN = 200
+_CELL_SHOWN = 600
+# Markup, and what turns plain text into a link.
+_SPECIAL = re.compile(r"[\\`*\[\]|~$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.", re.IGNORECASE)
+
+
+def shortened(text: str, limit: int = _CELL_SHOWN) -> str:
+    return text if len(text) <= limit else f"{text[:limit]}..."
+
+
+def as_markdown(value: object) -> str:
+    text = "" if value is None else shortened(printable(str(value)))
+    return _SPECIAL.sub(r"\\\g<0>", html.escape(text, quote=False))
+
+
+def table(title: str, columns: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    """A section with the first rows; nothing if there are none."""
+    if not rows:
+        return ""
+    lines = [columns, ["---"] * len(columns), *(map(as_markdown, r) for r in rows[:_ROWS_SHOWN])]
+    text = "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+    rest = f"\nAnd {len(rows) - _ROWS_SHOWN:,} more.\n" if len(rows) > _ROWS_SHOWN else ""
+    return f"### {title}\n\n{text}{rest}\n"
