@@ -35,15 +35,16 @@ def looks_like_listing(head: str, *, anywhere: bool) -> bool:
 
 
 def _unwrap(line: str) -> str:
+    """The line without the table around it, be that Markdown's or a spreadsheet's."""
     line = line.replace("\xa0", " ").strip()
+    if cell := re.search(r'(?:^|[|,;\t])"([^"]*\sfilter=[^"]*)"', line):
+        return cell[1].strip()
     if line.startswith("|") or line.endswith("|"):
         cells = [cell.strip().strip("`") for cell in line.split("|")]
         # A table may have a column of line numbers, and the attributes in a cell of their own.
         line = " ".join(cell for cell in cells if cell and not cell.isdecimal())
         return line.replace("\\_", "_")
-    # A table that was saved from a spreadsheet has empty cells around, and may quote the full one.
-    cell = re.fullmatch(r'(?:(?:"")?[,;])*+"([^"]* filter=[^"]*)"(?:[,;](?:"")?)*+', line)
-    return cell[1] if cell else line.strip("`,;")
+    return line.strip("`,; \t")
 
 
 def _split(line: str) -> tuple[str, list[str]]:
