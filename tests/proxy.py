@@ -90,6 +90,7 @@ class Proxy(ThreadingHTTPServer):
         self.upstream_port = upstream_port
         self.endpoint = f"http://127.0.0.1:{self.server_port}"
         self.latency = latency  # seconds added to every request
+        self.domain = None  # if set, the bucket is taken from the host name, as AWS does
         self.requests = []
         self.closing = threading.Event()
         self._faults = []
@@ -153,6 +154,9 @@ class _Handler(BaseHTTPRequestHandler):
             return
         # A client that takes this for its HTTP_PROXY sends a whole URL.
         target = urlsplit(self.path)._replace(scheme="", netloc="").geturl()
+        if self.server.domain:
+            target = f"/{headers['host'].partition(f'.{self.server.domain}')[0]}{target}"
+            headers = _signed_without((), self.command, target, headers)
         for kind in faults & DROPPED_HEADERS.keys():
             headers = _signed_without(DROPPED_HEADERS[kind], self.command, target, headers)
         self.upstream.request(self.command, target, body if size else None, headers)

@@ -34,7 +34,9 @@ def confirm(
         head = reader.head(stored)
         # Another checksum condemns nothing: a copy by another tool has parts of another size.
         agrees = head.checksum is not None and head.checksum == stored.blob.checksum
-        if level == "quick":
+        if level != "deep" and stored.blob.checksum == f"etag:{head.etag}":
+            settled = True  # an MD5 that was never sent: the store took it from the bytes
+        elif level == "quick":
             settled = agrees or not store.keeps_checksums
         else:
             settled = level == "sure" and agrees and store.verifies_checksums()

@@ -4,6 +4,7 @@ import os
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from functools import partial
+from pathlib import Path
 
 from ckptflow.archive.blobs import Download, Progress, TransferOptions
 from ckptflow.archive.hashing import Span, holds_block
@@ -53,6 +54,8 @@ def _batch(reader: Reader, downloads: Sequence[Download]) -> Job[None]:
             f"{reader.store.uri(first)} {what} in cold storage. The thaw has been requested: "
             f"run the same command again in {max(waits.values())} hours."
         ) from error
+    # Only now: syncing each small file as it ends would cost more than fetching it.
+    yield [partial(_sync, download.path) for download in downloads]
     for folder in {download.path.parent for download in downloads}:
         with disk.explained("write", folder):
             disk.sync_folder(folder)
@@ -61,14 +64,18 @@ def _batch(reader: Reader, downloads: Sequence[Download]) -> Job[None]:
 def _file(reader: Reader, download: Download) -> Job[None]:
     stored = download.source
     spans = reader.spans(stored)
+    turn = disk.WriteTurn()
 
     def fetch(span: Span) -> None:
         if span.start + span.size <= present and holds_block(descriptor, stored.blob, span):
             reader.progress(span.size)
             return
-        reader.read_block(stored, span, partial(disk.write_at, descriptor))
-        if len(spans) > 1:
-            disk.release_cache(descriptor, span.start, span.size)
+        reader.read_block(stored, span, write)
+        disk.release_cache(descriptor, span.start, span.size)
+
+    def write(chunk: bytes, offset: int) -> None:
+        with turn:
+            disk.write_at(descriptor, chunk, offset)
 
     with disk.explained("write", download.path):
         descriptor = disk.create(download.path)
@@ -77,6 +84,10 @@ def _file(reader: Reader, download: Download) -> Job[None]:
             if present > stored.blob.size:
                 os.ftruncate(descriptor, stored.blob.size)
             yield [partial(fetch, span) for span in spans]
-            os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def _sync(path: Path) -> None:
+    with disk.explained("write", path), open(path, "r+b", 0) as file:
+        os.fsync(file.fileno())

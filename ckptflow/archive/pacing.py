@@ -7,7 +7,7 @@ from ckptflow.archive.blobs import Progress, TransferOptions
 from ckptflow.errors import UsageError
 from ckptflow.stores import stopping
 
-DEFAULT_JOBS = 12
+DEFAULT_JOBS = 8
 # Small enough to stay in the processor's cache from the read, through two hashes, to the write.
 CHUNK_SIZE = 1 << 20
 _SMALLEST_CHUNK = 8 << 10  # S3 refuses smaller frames

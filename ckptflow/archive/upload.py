@@ -1,8 +1,9 @@
 """Sends checkpoints to a store. A batch is reported only when all of it is confirmed."""
 
 import threading
-from collections.abc import Callable, Generator, Sequence
-from contextlib import nullcontext
+from collections.abc import Generator, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 
 from ckptflow.archive import hashing
@@ -19,7 +20,7 @@ from ckptflow.errors import (
     StoreError,
     TransientStoreError,
 )
-from ckptflow.stores.base import Store, Writer
+from ckptflow.stores.base import Store
 from ckptflow.stores.stopping import StoppedError
 
 _SENDS = 3
@@ -69,17 +70,22 @@ class _Uploader:
                 yield from self._transfer(source)
             for block in source.blocks:
                 block.report_done()
+            if not expect and self._relies_on_etags() and (etag := source.etag()):
+                return replace(source.blob(), checksum=f"etag:{etag}")
             return expect or source.blob()
         finally:
             source.blocks.clear()  # they refer back to it
 
-    def _transfer(self, source: Source) -> Job[None]:
-        # A cold object cannot be read back, so where checksums prove nothing its ETag has to.
-        source.with_md5 = (
+    def _relies_on_etags(self) -> bool:
+        """A cold object cannot be read back, so where checksums prove nothing its ETag has to."""
+        return (
             self._storage_class in _COLD_CLASSES
             and self._store.keeps_checksums
             and not self._store.verifies_checksums()
         )
+
+    def _transfer(self, source: Source) -> Job[None]:
+        source.with_md5 = self._relies_on_etags()
         twins = _possible_twins(source)
         if twins and len(source.blocks) == 1:
             yield from self._copy_or_send_held(source, twins)
@@ -99,40 +105,41 @@ class _Uploader:
 
     def _copy_or_send(self, source: Source, twins: list[Stored]) -> Job[None]:
         for twin in twins:
-            try:
+            # It may be another file, or damaged, cold or gone.
+            with suppress(MismatchError, StoreError):
                 yield from _compare(source, twin.blob)
-                yield from self._write(source, partial(_copy, twin.key))
-            except TransientStoreError:
-                raise
-            except (MismatchError, StoreError):  # another file, or damaged, cold or gone
-                continue
-            return
-        for attempt in range(1, _SENDS + 1):
-            try:
-                yield from self._write(source, _send, resume=source.upload.resume and attempt == 1)
-            except DamagedObjectError as error:
-                if attempt == _SENDS:
-                    raise StoreError(
-                        f"{self._store.uri(source.upload.key)} came back different each of the "
-                        f"{_SENDS} times it was stored. Check the store and the way to it."
-                    ) from error
-            else:
+                yield from self._write(source, twin.key)
                 return
-
-    def _write(
-        self, source: Source, fill: Callable[[Writer, Block], None], *, resume: bool = False
-    ) -> Job[None]:
-        writer = self._store.writer(
-            source.upload.key, len(source.blocks), storage_class=self._storage_class, resume=resume
+        for _ in range(_SENDS):
+            with suppress(DamagedObjectError):
+                yield from self._write(source)
+                return
+        raise StoreError(
+            f"{self._store.uri(source.upload.key)} came back different each of the {_SENDS} times "
+            "it was stored. Check the store and the way to it."
         )
+
+    def _write(self, source: Source, twin: str | None = None) -> Job[None]:
+        upload = source.upload
+        writer = self._store.writer(
+            upload.key, len(source.blocks), storage_class=self._storage_class, resume=upload.resume
+        )
+
+        def fill(block: Block) -> None:
+            if twin:
+                writer.copy(block, twin)
+            else:
+                writer.write(block)
+            block.report_done()
+
         try:
-            yield [partial(fill, writer, block) for block in source.blocks]
-            check_unchanged(source.upload)
+            yield [partial(fill, block) for block in source.blocks]
+            check_unchanged(upload)
             confirmed = writer.commit()
-        except (TransientStoreError, StoppedError):
-            raise  # the parts stay for the next pass
-        except CkptflowError:
-            writer.abort()
+        except CkptflowError as error:
+            # Parts that took time to send stay, if the next pass can use them.
+            if twin or not isinstance(error, TransientStoreError | StoppedError):
+                writer.abort()
             raise
         if not confirmed:
             yield from self._confirm(source)
@@ -183,13 +190,3 @@ def _compare(source: Source, blob: Blob) -> Job[None]:
     first, *rest = source.blocks
     compare(first)  # alone, because files of trained weights differ from the start
     yield [partial(compare, block) for block in rest]
-
-
-def _send(writer: Writer, block: Block) -> None:
-    writer.write(block)
-    block.report_done()
-
-
-def _copy(twin: str, writer: Writer, block: Block) -> None:
-    writer.copy(block, twin)
-    block.report_done()

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -9,6 +10,9 @@ from pathlib import Path
 from ckptflow.errors import AccessDeniedError, StoreError, TransientStoreError
 
 _PASSING = (errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN)
+
+# The kernel takes one write to a file at a time, and lets the other writers spin. Here they sleep.
+WriteTurn = threading.Lock
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ckptflow.stores import disk
 from ckptflow.stores.base import Part
+from ckptflow.stores.keys import checked_key
 
 _UNFINISHED = re.compile(r"\.ckptflow-[0-9a-f]{16}-[0-9a-f]{16}\.tmp")
 
@@ -30,6 +31,7 @@ class FolderWriter:
         self._hidden = path.with_name(f"{stem}-{os.urandom(8).hex()}.tmp")
         self._size = 0
         self._ends: list[int] = []
+        self._turn = disk.WriteTurn()
         with disk.explained("write", path):
             if resume and (left := next(path.parent.glob(f"{stem}-*.tmp"), None)):
                 left.rename(self._hidden)
@@ -46,7 +48,8 @@ class FolderWriter:
             offset = part.start
             for chunk in part.chunks():
                 if offset >= self._size or os.pread(descriptor, len(chunk), offset) != chunk:
-                    disk.write_at(descriptor, chunk, offset)
+                    with self._turn:
+                        disk.write_at(descriptor, chunk, offset)
                 offset += len(chunk)
             if part.size > part.chunk_size:
                 disk.release_cache(descriptor, part.start, part.size)
@@ -54,7 +57,7 @@ class FolderWriter:
 
     def copy(self, part: Part, source: str) -> None:
         """Never a hard link: damage to one version would be damage to both."""
-        with self._opened() as descriptor, open(self._root / source, "rb", 0) as twin:
+        with self._opened() as descriptor, open(self._root / checked_key(source), "rb", 0) as twin:
             offset, end = part.start, part.start + part.size
             # Where it works, this shares extents or copies on the file server.
             with suppress(AttributeError, OSError):

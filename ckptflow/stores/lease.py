@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
 from typing import NamedTuple, Protocol
 
-from ckptflow.errors import CkptflowError, LockError, StoreError
+from ckptflow.errors import CkptflowError, DamagedObjectError, LockError, StoreError
 from ckptflow.stores import stopping
 from ckptflow.stores.holder import Holder, is_dead, this_process
 from ckptflow.stores.locks import busy, thread_lock
@@ -153,6 +153,8 @@ class Lease:
         began, self._tried = _now(), True
         try:
             self._objects.write(self._key, body, conditions)
+        except DamagedObjectError:  # how AWS answers If-Match on a missing object
+            return False
         except RefusedError as error:
             if error.status == 412:
                 return False

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Generator, Iterable, Mapping
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from functools import partial
 
 from urllib3.exceptions import IncompleteRead
@@ -118,7 +118,9 @@ class S3Store:
         try:
             headers = self._client.retrying(partial(self._ask, "HEAD", checked_key(key))).headers
         except DamagedObjectError:
-            self.reach()  # a missing bucket gives the same reply
+            # A missing bucket gives the same reply. Only that to a GET has a body that tells.
+            with suppress(DamagedObjectError), closing(self.read(key, 0, 1, 1)) as chunks:
+                next(chunks)
             return None
         crc32 = headers.get(CRC32_HEADER)
         etag = headers.get("etag", "").strip('"')
@@ -185,7 +187,9 @@ class S3Store:
             stored = reply.headers.get(CRC32_HEADER, "-")
             if stored == encode_crc32(zlib.crc32(reply.body)) or _etag_fits(reply, reply.body):
                 return reply
-            if "-" in stored and reply.body == previous:  # no checksum, or one of parts
+            if (
+                "-" in stored + reply.etag and reply.body == previous
+            ):  # no checksum, or one of parts
                 return reply
             previous = reply.body
         raise DamagedObjectError(

@@ -30,10 +30,17 @@ _SCOPE = re.compile(r"AWS4-HMAC-SHA256 Credential=.*/\d{8}/([^/]*)/s3/aws4_reque
 
 
 class _Signer(S3SigV4Auth):
-    """Leaves the body out of the signature: SHA-256 costs more than all the rest of a transfer."""
+    """For headers in a plain dict, already trimmed: botocore's own type is most of its time."""
 
-    def payload(self, request: AWSRequest) -> str:
+    def payload(self, request: Any) -> str:
+        # The body is left out: its SHA-256 would cost more than all the rest of a transfer.
         return str(request.context["payload"])
+
+    def headers_to_sign(self, request: Any) -> Any:
+        return {name.lower(): value for name, value in request.headers.items()}
+
+    def canonical_headers(self, headers_to_sign: Any) -> str:
+        return "\n".join(f"{name}:{value}" for name, value in sorted(headers_to_sign.items()))
 
 
 class Route:
@@ -49,7 +56,11 @@ class Route:
         self._base = accepted.url.partition("?")[0].rstrip("/")
         self._agent = _text(accepted.headers.get("User-Agent", ""))
         self._credentials = session.get_credentials()
-        self.encrypted = urlsplit(self._base).scheme == "https"
+        address = urlsplit(self._base)
+        self.encrypted = address.scheme == "https"
+        self._host = address.netloc.rpartition("@")[2].removesuffix(
+            ":443" if self.encrypted else ":80"
+        )
         bundle: Any = session.get_config_variable("ca_bundle") or os.getenv("REQUESTS_CA_BUNDLE")
         # Not the client's pool: its short time to connect would also limit each send.
         self._http = URLLib3Session(
@@ -67,13 +78,13 @@ class Route:
         if self._credentials is None:
             raise NoCredentialsError
         url = f"{self._base}/{quote(key, safe='/~')}{query}"
-        request = AWSRequest(method, url, dict(headers))
+        request: Any = AWSRequest(method, url)
+        request.headers = {"Host": self._host, **headers}
         request.context["payload"] = headers.get(PAYLOAD_HEADER, "UNSIGNED-PAYLOAD")
         # Frozen anew each time, which is when botocore refreshes them.
         _Signer(self._credentials.get_frozen_credentials(), "s3", self._region).add_auth(request)
-        signed = dict(request.headers.items())
-        signed["User-Agent"] = self._agent
-        prepared = AWSPreparedRequest(method, url, cast(Any, signed), cast(Any, body), True)
+        request.headers["User-Agent"] = self._agent
+        prepared = AWSPreparedRequest(method, url, request.headers, cast(Any, body), True)
         return cast(HTTPResponse, self._http.send(prepared).raw)
 
 

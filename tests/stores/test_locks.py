@@ -1,0 +1,158 @@
+import json
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+
+import pytest
+
+from ckptflow.errors import LockError
+from ckptflow.stores import holder, lease
+from ckptflow.stores.locations import open_store
+from ckptflow.stores.s3_client import Reply
+
+HOLD = """
+import sys
+from ckptflow.stores.locations import open_store
+with open_store(sys.argv[1]).lock("run", 30):
+    print("held", flush=True)
+    sys.stdin.read()
+"""
+COUNT = """
+import sys
+from ckptflow.stores.locations import open_store
+store = open_store(sys.argv[1])
+print("ready", flush=True)
+sys.stdin.read()
+for _ in range(8):
+    with store.lock("run", 60) as lock:
+        seen = int(store.get("count") or 0)
+        lock.check()
+        store.put("count", b"%d" % (seen + 1))
+"""
+
+
+def start(script, location):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    return subprocess.Popen([sys.executable, "-c", script, location], **pipes)
+
+
+@contextmanager
+def held_by_another_process(location):
+    with start(HOLD, location) as process:
+        assert process.stdout.readline() == b"held\n"
+        yield process
+
+
+def claim(seconds=60, **changes):
+    """A lease of a process that does not exist here."""
+    owner = holder.this_process()._replace(**{"pid": 2**22 + 1, **changes})
+    return json.dumps({"token": "theirs", "holder": owner, "seconds": seconds}).encode()
+
+
+def test_a_killed_holder_is_succeeded_at_once(location):
+    store = open_store(location)
+    with held_by_another_process(location) as process:
+        with pytest.raises(LockError, match="is held by"), store.lock("run", 0.1):
+            pass
+        process.kill()  # and not yet waited for
+        with store.lock("run", 10) as lock:
+            lock.check()
+
+
+def test_processes_take_turns(location):
+    processes = [start(COUNT, location) for _ in range(3)]
+    for process in processes:
+        process.stdout.readline()
+    for process in processes:
+        process.stdin.close()
+    assert [process.wait() for process in processes] == [0] * 3
+    assert open_store(location).get("count") == b"24"
+
+
+@pytest.mark.parametrize(
+    "theirs",
+    [claim(host="elsewhere"), claim(pid_space="a container"), claim(pid_space=None), b"garbage"],
+    ids=["other host", "same host name", "unknown", "unreadable"],
+)
+def test_a_holder_that_cannot_be_seen_keeps_the_lease(minio_location, theirs):
+    store = open_store(minio_location)
+    store.put("locks/run", theirs)
+    with pytest.raises(LockError, match="is held by"), store.lock("run", 0.1):
+        pass
+    assert store.get("locks/run") == theirs
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="start times come from /proc")
+def test_a_reused_pid_is_not_the_holder():
+    me = holder.this_process()
+    assert not holder.is_dead(me)
+    assert holder.is_dead(me._replace(started="1"))
+
+
+def test_a_lease_that_is_not_renewed_runs_out(minio_location):
+    store = open_store(minio_location)
+    store.put("locks/run", claim(0.3, host="elsewhere"))
+    with store.lock("run", 10) as lock:
+        lock.check()
+
+
+def test_a_lease_long_dead_by_the_stores_clock_needs_no_waiting(minio_location, monkeypatch):
+    store = open_store(minio_location)
+    store.put("locks/run", claim(host="elsewhere"))
+    fetch = store.fetch
+
+    def much_later(key):
+        reply = fetch(key)
+        headers = {name.lower(): value for name, value in reply.headers.items()}
+        return Reply(headers | {"date": "Fri, 01 Jan 2100 00:00:00 GMT"}, reply.body)
+
+    monkeypatch.setattr(store, "fetch", much_later)
+    with store.lock("run", 0) as lock:
+        lock.check()
+
+
+def test_a_holder_renews_unasked_and_leaves_a_successor_alone(minio_location, monkeypatch):
+    monkeypatch.setattr(lease, "LEASE_SECONDS", 1.0)
+    store = open_store(minio_location)
+    with store.lock("run", 1) as lock:
+        first, deadline = store.get("locks/run"), time.monotonic() + 20
+        while store.get("locks/run") == first:
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
+        store.put("locks/run", claim(host="elsewhere"))
+        with pytest.raises(LockError, match="was lost"):
+            lock.check()
+    assert store.get("locks/run") == claim(host="elsewhere")
+
+
+@pytest.mark.parametrize("skip", range(5))
+@pytest.mark.parametrize("kind", ["lost_reply", "flip_up"])
+def test_a_lease_outlasts_a_fault_in_any_of_its_writes(proxy, proxied, kind, skip):
+    fault = proxy.inject(kind, match="locks/run", method="PUT", skip=skip)
+    for _ in range(2):
+        with proxied.lock("run", 0) as lock:
+            lock.check()
+            assert lock.exclusive
+        assert proxied.get("locks/run") == b""
+    assert fault.hits
+
+
+def test_a_lease_that_cannot_be_seen_does_not_count(proxy, proxied):
+    with proxied.lock("run", 0) as lock:
+        proxy.inject("503", None)
+        with pytest.raises(LockError, match="could not be kept"):
+            lock.check()
+    proxy.heal()
+    with proxied.lock("run", 0) as lock:  # what this process could not release
+        lock.check()
+
+
+@pytest.mark.parametrize("kind", ["ignore_conditions", "refuse_conditions"])
+def test_a_store_without_conditions_is_reported(proxy, proxied, kind):
+    proxy.inject(kind, None)
+    with proxied.lock("run", 0) as lock:
+        lock.check()
+        assert not lock.exclusive
+    assert ["conditional writes" in text for text in proxied.warnings()] == [True]
+    assert proxied.list("") == {"locks/run": 0}
