@@ -1,43 +1,211 @@
-"""Queries on a catalog in a folder or on S3."""
+"""Queries on a catalog in a folder or on S3. DuckDB and pyarrow are imported on use."""
 
 import os
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from ckptflow.errors import UsageError
+from ckptflow.errors import CkptflowError, UsageError
 
 if TYPE_CHECKING:
     import pyarrow as pa
+    from duckdb import DuckDBPyConnection as Connection
+
+    from ckptflow.catalog.parts import Parts
+
+Result = TypeVar("Result")
+Parameters = Sequence[Any] | Mapping[str, Any]
+
+
+class _Overtaken(Exception):
+    """A pass replaced a file while it was being read."""
 
 
 class Catalog:
+    """Holds nothing open: every call sees the catalog as it is then, from any thread."""
+
     def __init__(self, location: str) -> None:
         from ckptflow.stores.locations import open_store
 
-        self.location = location
         self._store = open_store(location)
+        self.location = self._store.uri().rstrip("/") or "/"
+        self._is_folder = "://" not in location
+        # What lies above a catalog of another name is none of its business.
+        above, _, name = self.location.rpartition("/")
+        is_default = name == "catalog" and above not in ("", "s3:/")
+        self._archive = open_store(above) if is_default else None
+
+    def __repr__(self) -> str:
+        return f"Catalog({self.location!r})"
+
+    def sql(self, query: str, parameters: Parameters | None = None) -> "pa.Table":
+        """Run DuckDB SQL. `parameters` fill its `?` or `$name` placeholders."""
+        from ckptflow.catalog.views import named_in
+
+        def answer(connection: "Connection") -> "pa.Table":
+            import pyarrow as pa
+
+            result = connection.sql(query, params=parameters)
+            return pa.table({}) if result is None else result.to_arrow_table()
+
+        return self.read(named_in(query), answer)
 
     def table(self, name: str) -> "pa.Table":
-        import pyarrow as pa
-        import pyarrow.parquet as pq
+        """All of a table or a view."""
+        from ckptflow.catalog.views import TABLES, VIEWS
+        from ckptflow.text import near_names
 
-        keys = sorted(self._store.list(f"{name}/"))
-        if not keys:
-            raise UsageError(f"{self.location} holds no table {name!r}.")
-        return pa.concat_tables(pq.read_table(pa.BufferReader(self._store.get(k))) for k in keys)
+        if name not in (known := [*TABLES, *VIEWS]):
+            raise UsageError(f"The catalog has no table {name!r}. {near_names(name, known)}")
+        return self.sql(f"FROM {name}")
 
-    def sql(self, query: str) -> "pa.Table":
-        import duckdb
+    def read(
+        self,
+        names: Collection[str],
+        work: Callable[["Connection"], Result],
+        *,
+        run: str | None = None,
+        load: bool = False,
+    ) -> Result:
+        """Call `work` with a connection that has these tables and views. It may be called twice.
 
-        from ckptflow.catalog.run_files import TABLES
+        With `run`, only that run's rows are read. With `load`, tables and views are computed
+        once and held in memory, for work that asks them many questions.
+        """
+        from tempfile import TemporaryDirectory
 
-        connection = duckdb.connect(config={"autoinstall_known_extensions": False})
-        for name in TABLES:
-            connection.register(name, self.table(name))
+        from ckptflow.catalog.parts import copied, in_place
+
+        keys = self._find(names, run)
+        with TemporaryDirectory(prefix="ckptflow-") as scratch:
+            # DuckDB opens a file more than once, so it could mix two states of it. Most queries
+            # meet no pass, and only those that did pay for copies.
+            if self._is_folder and "\\" not in self.location and self.location.isprintable():
+                try:
+                    tables = {name: in_place(self._store, keys[name]) for name in keys}
+                    return _answer(tables, names, work, scratch, load)
+                except (_Overtaken, FileNotFoundError):
+                    pass
+            tables = {name: copied(self._store, keys[name], Path(scratch, name)) for name in keys}
+            return _answer(tables, names, work, scratch, load)
+
+    def _find(self, names: Collection[str], run: str | None) -> dict[str, list[str]]:
+        """The keys of each table that is needed, after checking that this is a usable catalog."""
+        from ckptflow.catalog.parts import damaged, list_keys
+        from ckptflow.catalog.views import tables_behind
+
+        has_archive = self._has_archive()
+        cataloged = list_keys(self._store, "checkpoints", run)
+        if not cataloged and run is not None:
+            from ckptflow.text import near_names
+
+            runs = self.read(["checkpoints"], _run_names)
+            raise UsageError(f"{self.location} has no run {run!r}. {near_names(run, runs)}")
+        if not cataloged:
+            raise self._absence(has_archive)
+        keys = {}
+        for table in tables_behind(names):
+            keys[table] = (
+                cataloged if table == "checkpoints" else list_keys(self._store, table, run)
+            )
+            due = {table + key.removeprefix("checkpoints") for key in cataloged}
+            if lost := due.difference(keys[table]):
+                raise damaged(self._store.uri(min(lost)), "it is missing")
+        return keys
+
+    def _has_archive(self) -> bool:
+        """Raises if the archive around this catalog has a newer format."""
+        from ckptflow.archive.layout import archive_exists
+        from ckptflow.errors import AccessDeniedError
+
         try:
-            return connection.execute(query).to_arrow_table()
-        except duckdb.Error as error:
-            raise UsageError(str(error)) from None
+            return self._archive is not None and archive_exists(self._archive)
+        except AccessDeniedError:  # analysts may be allowed the catalog and nothing else
+            return False
+
+    def _absence(self, has_archive: bool) -> UsageError:
+        remedy = "`ckptflow run SOURCE` makes one; --archive or --catalog names another."
+        if has_archive:
+            remedy = "`ckptflow rebuild` makes it from the archive."
+        elif self._store.list("catalog/checkpoints/"):
+            remedy = f"That is an archive; its catalog is {self.location}/catalog."
+        return UsageError(f"There is no catalog at {self.location}. {remedy}")
+
+
+def _run_names(connection: "Connection") -> list[str]:
+    return [run for (run,) in connection.sql("SELECT DISTINCT run FROM checkpoints").fetchall()]
+
+
+def _connect(scratch: str) -> "Connection":
+    import duckdb
+
+    connection = duckdb.connect(
+        config={
+            "autoinstall_known_extensions": False,
+            "autoload_known_extensions": False,
+            "python_enable_replacements": False,
+            "temp_directory": os.path.join(scratch, "spill"),
+        }
+    )
+    connection.execute("SET TimeZone = 'UTC'; SET Calendar = 'gregorian'")
+    connection.execute("SET enable_progress_bar = false")
+    return connection
+
+
+def _answer(
+    tables: Mapping[str, "Parts"],
+    names: Collection[str],
+    work: Callable[["Connection"], Result],
+    scratch: str,
+    load: bool,
+) -> Result:
+    import duckdb
+
+    from ckptflow.catalog.views import VIEWS, table_query, view_query
+
+    queries = {name: table_query(parts) for name, parts in tables.items()}
+    queries |= {name: view_query(name) for name in VIEWS if name in names}
+    failure, defined = None, False
+    with _connect(scratch) as connection:
+        try:
+            for name, query in queries.items():
+                connection.execute(f"CREATE {'TABLE' if load else 'VIEW'} {name} AS {query}")
+            defined = True
+            result = work(connection)
+        except (duckdb.Error, UnicodeDecodeError) as error:
+            failure = error
+        except RuntimeError as error:
+            if isinstance(error.__cause__, KeyboardInterrupt):  # how DuckDB reports Ctrl-C
+                raise KeyboardInterrupt from None
+            raise
+    if any(parts.were_replaced() for parts in tables.values()):
+        raise _Overtaken
+    if failure is None:
+        return result
+    in_the_sql = duckdb.ParserException, duckdb.BinderException, duckdb.CatalogException
+    if not (defined and isinstance(failure, in_the_sql)):
+        for parts in tables.values():
+            parts.raise_damage()
+    raise _explained(failure, defined) from None
+
+
+def _explained(error: Exception, defined: bool) -> CkptflowError:
+    import re
+
+    import duckdb
+
+    from ckptflow.catalog.views import TABLES, VIEWS
+
+    message = re.sub(r"\n\s*\n", "\n", str(error).strip())
+    if not defined or isinstance(error, duckdb.OutOfMemoryException | duckdb.InternalException):
+        return CkptflowError(f"The catalog could not be queried: {message}")
+    # DuckDB knows only the tables that the query named, so its own guesses mislead.
+    if unknown := re.match(r"Catalog Error: Table with name (.+) does not exist", message):
+        known = ", ".join([*TABLES, *VIEWS])
+        return UsageError(f"The catalog has no table {unknown[1]}. It has {known}.")
+    return UsageError(f"{message}\n`ckptflow query` lists the tables and their columns.")
 
 
 def open_catalog(location: str | os.PathLike[str]) -> Catalog:
+    """The catalog in a folder or at s3://bucket/prefix; by default it is `<archive>/catalog`."""
     return Catalog(os.fspath(location))

@@ -1,0 +1,63 @@
+"""The tables and views that SQL can name, and how DuckDB is told of them."""
+
+import re
+from collections.abc import Collection
+from functools import cache
+from pathlib import Path
+
+from ckptflow.catalog.parts import Parts
+
+# Each with what one of its rows is. Checkpoints come first: a pass writes them last, so the
+# tables that are read after them are at least as new.
+TABLES = {
+    "checkpoints": "a version of a checkpoint",
+    "files": "a file of a version",
+    "findings": "something that happened to a run, or is wrong with it",
+    "metrics": "a metric of a version",
+    "events": "something that ckptflow did",
+}
+VIEWS = {
+    "runs": "a run",
+    "attempts": "a stretch of a run between two step resets",
+    "pauses": "a pause, once however many ranks or series saw it",
+}
+_UNDER_THE_VIEWS = ("checkpoints", "findings")
+_ASKS_WHAT_EXISTS = re.compile(
+    r"\b(show|information_schema|duckdb_(tables|views|columns)|sqlite_\w+|pg_\w+)\b"
+    r"|\bdescribe\s*;?\s*$|\bshow_tables"
+)
+
+
+def named_in(query: str) -> list[str]:
+    """What a query may read. One name too many costs only time."""
+    text = query.lower()
+    if _ASKS_WHAT_EXISTS.search(text):
+        return [*TABLES, *VIEWS]
+    words = set(re.findall(r"\w+", re.sub(r"(?<=\))\s*as\s+\w+", "", text)))
+    return [name for name in (*TABLES, *VIEWS) if name in words]
+
+
+def tables_behind(names: Collection[str]) -> list[str]:
+    has_view = any(name in VIEWS for name in names)
+    return [name for name in TABLES if name in names or (has_view and name in _UNDER_THE_VIEWS)]
+
+
+def literal(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
+
+
+def table_query(parts: Parts) -> str:
+    # DuckDB takes every path for a pattern, and `a=b` in it for a column.
+    paths = ", ".join(literal(re.sub(r"[*?\[]", r"[\g<0>]", path)) for path in parts.uris)
+    # Matching columns by name is slow, and needed only where releases wrote different ones.
+    mixed = len(parts.schemas) > 1
+    return f"FROM read_parquet([{paths}], hive_partitioning = false, union_by_name = {mixed})"
+
+
+@cache
+def _definitions() -> str:
+    return Path(__file__).with_name("views.sql").read_text(encoding="utf-8")
+
+
+def view_query(name: str) -> str:
+    return f"{_definitions()} FROM _{name}"

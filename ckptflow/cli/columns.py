@@ -1,0 +1,75 @@
+"""Text in columns, measured in terminal cells. Cells must already be printable."""
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from unicodedata import combining, east_asian_width
+
+GAP = "  "
+_HEAD_SHARES = (0.5, 0.7, 0.3, 0.9, 0.1)
+
+
+def terminal_width() -> int | None:
+    """None where the output is no terminal and COLUMNS is not set."""
+    if (columns := os.environ.get("COLUMNS", "")).isdecimal() and int(columns):
+        return int(columns)
+    try:
+        return os.get_terminal_size(sys.stdout.fileno()).columns or 80
+    except (OSError, ValueError):
+        return None
+
+
+def width_of(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    return sum(1 + (east_asian_width(char) in "WF") for char in text if not combining(char))
+
+
+def padded(text: str, width: int, right: bool = False) -> str:
+    space = " " * (width - width_of(text))
+    return space + text if right else text + space
+
+
+def _fitting(text: str, width: int) -> int:
+    """How many of its first characters fit; at least one."""
+    end = min(len(text), width)
+    while end > 1 and width_of(text[:end]) > width:
+        end -= 1
+    return max(end, 1)
+
+
+def shortened(text: str, width: int, head_share: float = 0.5) -> str:
+    if width_of(text) <= width:
+        return text
+    head = text[: _fitting(text, min(int((width - 2) * head_share), width - 4))]
+    return f"{head}..{text[-_fitting(text[::-1], width - 2 - width_of(head)) :]}"
+
+
+def all_shortened(texts: Sequence[str], width: int) -> list[str]:
+    """Cut all at the place where the most of them stay distinct."""
+    options = ([shortened(text, width, share) for text in texts] for share in _HEAD_SHARES)
+    return max(options, key=lambda option: len(set(option)))
+
+
+def wrapped(text: str, width: int | None) -> Iterator[str]:
+    while width and width_of(text) > width:
+        end = _fitting(text, width)
+        if (space := text.rfind(" ", 0, end + 1)) > 0:
+            end = space
+        yield text[:end]
+        text = text[end:].removeprefix(" ")
+    yield text
+
+
+def hanging(head: str, text: str, width: int | None) -> str:
+    """`text` wrapped to the right of `head`."""
+    indent = width_of(head)
+    return head + ("\n" + " " * indent).join(wrapped(text, width and max(width - indent, 10)))
+
+
+def natural_widths(rows: Sequence[Sequence[str]]) -> list[int]:
+    return [max(map(width_of, column)) for column in zip(*rows, strict=True)]
+
+
+def total_width(widths: Sequence[int]) -> int:
+    return sum(widths) + len(GAP) * (len(widths) - 1)

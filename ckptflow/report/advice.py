@@ -1,0 +1,103 @@
+"""What each kind of finding means, and what to do about it."""
+
+from typing import NamedTuple
+
+
+class Advice(NamedTuple):
+    title: str
+    remedy: str
+
+
+_DAMAGE = (
+    "If it is on the disk, resume from what `ckptflow latest` prints. If it is in the archive, "
+    "restore another step; `ckptflow verify --deep` checks the others."
+)
+
+ADVICE = {
+    "step_reset": Advice(
+        "The step went back",
+        "If this was no deliberate rollback, the job did not resume from its newest checkpoint. "
+        "Start it from the path that `ckptflow resume` prints.",
+    ),
+    "timestamp_gap": Advice(
+        "The run paused",
+        "Look in the scheduler's and the job's logs for a crash, a preemption or a wait in the "
+        "queue. `ckptflow serve` with a webhook reports a run that stops saving.",
+    ),
+    "timestamp_backwards": Advice(
+        "The clock went back",
+        "Check the clocks of the nodes and the file server. Durations near this save are off.",
+    ),
+    "cadence_change": Advice(
+        "The pace changed for good",
+        "If that was not intended, compare the hardware, batch size and data loading before and "
+        "after this save.",
+    ),
+    "off_cadence": Advice(
+        "A save came between the regular ones",
+        "Usually a save on a signal or at the end of an epoch. Nothing to do if you expected it.",
+    ),
+    "size_change": Advice(
+        "The size changed",
+        "If the model, precision and sharding are the same, check that the optimizer state is "
+        "still being saved.",
+    ),
+    "nonfinite_metric": Advice(
+        "A metric is NaN or infinite",
+        "Training may have diverged. `ckptflow pin` the last good checkpoint, and go back to it "
+        "with `ckptflow restore --step`.",
+    ),
+    "overwritten": Advice(
+        "A checkpoint was saved over",
+        "Check that two jobs do not share this folder. `ckptflow restore --checkpoint --version` "
+        "brings back an earlier version that was archived.",
+    ),
+    "rank_lag": Advice(
+        "Some ranks did not save",
+        "Look at the logs and disks of those ranks. The latest checkpoint is the newest step that "
+        "all ranks have.",
+    ),
+    "dangling_pointer": Advice(
+        "A pointer file names a missing checkpoint",
+        "The trainer's own resume will fail. Give it the path that `ckptflow resume` prints.",
+    ),
+    "bad_state_file": Advice(
+        "A state file is malformed",
+        "The trainer may not find its checkpoints. Give it the path that `ckptflow latest` prints.",
+    ),
+    "deleted_unarchived": Advice(
+        "A checkpoint was deleted before it was archived",
+        "It cannot be recovered. Run ckptflow more often, or let the trainer keep more saves.",
+    ),
+    "name_taken": Advice(
+        "Another folder already has this run's name",
+        "If both are the same run, pass `--name` to continue its history. Else nothing is wrong.",
+    ),
+    "stalled": Advice(
+        "The run stopped saving",
+        "Check whether the job is alive, and restart it if not. If it is done, `ckptflow finish` "
+        "closes this finding.",
+    ),
+    "missing_file": Advice(
+        "Files are missing", f"Look for a rank that died or a copy that stopped. {_DAMAGE}"
+    ),
+    "truncated": Advice(
+        "A file is cut short", f"Look for a full disk or a job killed while saving. {_DAMAGE}"
+    ),
+    "corrupt": Advice("A file is damaged", f"Check the storage that holds it. {_DAMAGE}"),
+    "lfs_pointer": Advice(
+        "Git LFS pointers stand in for the data", "Run `git lfs pull` in that checkout."
+    ),
+    "unreadable": Advice(
+        "A file cannot be read",
+        "Check its permissions and its mount. Until then the checkpoint is not archived.",
+    ),
+}
+_CUSTOM = Advice(
+    "One of your own expectations failed",
+    "It comes from `expectations` in the configuration. Check the save, or adjust the rule.",
+)
+
+
+def advice_for(kind: str) -> Advice:
+    return ADVICE.get(kind, _CUSTOM)

@@ -1,0 +1,229 @@
+"""The charts of one run."""
+
+from collections import Counter
+
+import numpy as np
+
+from ckptflow.catalog.rows import Row
+from ckptflow.report import scales
+from ckptflow.report import standing as words
+from ckptflow.report.advice import advice_for
+from ckptflow.report.histories import Array, Columns, RunHistory, where
+from ckptflow.report.plot import Note, Plot, Span
+from ckptflow.text import count
+
+_ATTEMPT_COLOURS = ("#2563c9", "#0d8a7d", "#7c4dc4")
+_COLOURS = {"error": "#c9302c", "warning": "#d98a0b", "info": "#8792a2", "good": "#2f9461"}
+_PAUSE, _OTHER_SERIES = "#fdeac4", "#b9c1cc"
+_MOST_NOTES = 4
+_MOST_ATTEMPTS = 60  # more than this are drawn as one line
+_MOST_METRICS = 8
+_MOST_KINDS = 12
+_LANE = 38  # pixels
+_DOTTED = 60  # a line of up to this many saves shows each
+
+
+def _colour(attempt: int) -> str:
+    return _ATTEMPT_COLOURS[(attempt - 1) % len(_ATTEMPT_COLOURS)]
+
+
+def _draw_by_attempt(plot: Plot, x: Array, y: Array, attempts: Array) -> None:
+    cuts = np.flatnonzero(np.diff(attempts)) + 1
+    if len(cuts) >= _MOST_ATTEMPTS:
+        plot.lines([(x, y)], _colour(1), 1)
+        return
+    stretches = list(zip(np.split(x, cuts), np.split(y, cuts), strict=True))
+    colours = [_colour(attempt) for attempt in attempts[np.r_[0, cuts]]]
+    for colour in dict.fromkeys(colours):
+        own = [stretch for stretch, c in zip(stretches, colours, strict=True) if c == colour]
+        plot.lines(own, colour)
+        if dotted := [each for each in own if len(x) <= _DOTTED or len(each[0]) == 1]:
+            across, up = np.hstack(dotted)
+            plot.dots(across, up, colour, 6)
+
+
+def _label_pauses(plot: Plot, pauses: Columns) -> None:
+    """The longest ones, clear of the line: inside a wide band, beside a narrow one."""
+    for index in np.argsort(-pauses["lost_seconds"])[:_MOST_NOTES]:
+        lost, end = pauses["lost_seconds"][index], pauses["time"][index]
+        left, right = np.clip(plot.x([end - lost, end]), 0, 1)
+        line = float(plot.y(pauses["step"][index]))
+        up = min(max(line - 0.25 if line > 0.5 else line + 0.25, 0.1), 0.9)
+        across, anchor = (left, 1.0) if left > 0.5 else (right, 0.0)
+        if is_wide := right - left > 0.12:
+            across, anchor = (left + right) / 2, 0.5
+        text = f"paused {words.duration(lost)}"
+        plot.note(Note(across, up, text, "warning", anchor, wide_only=not is_wide))
+
+
+class Charts:
+    """Those with `self._x` share one horizontal axis: time, or else the order of the saves."""
+
+    def __init__(self, history: RunHistory, most_points: int) -> None:
+        self._history, self._most_points = history, most_points
+        self._unit = words.step_word(history.summary)
+        rows = history.checkpoints
+        in_main = rows["series"] == history.summary["main_series"]
+        timed = np.isfinite(rows["time"])
+        self.by_time = timed[in_main].sum() >= max(in_main.sum() / 2, 2)
+        self.untimed = int((~timed).sum()) if self.by_time else 0
+        self._rows = rows | {"x": rows["time"] if self.by_time else rows["sequence"] + 1.0}
+        placed = np.isfinite(self._rows["x"])
+        self._saves = where(self._rows, in_main & placed & rows["is_save"])
+        self._steps = where(self._saves, np.isfinite(self._saves["step"]))
+        places = self._rows["x"][placed] if placed.any() else np.ones(1)
+        self._x = scales.times(places) if self.by_time else scales.linear(places, whole=True)
+
+    def _plot(self, title: str, caption: str, y: scales.Scale, height: int) -> Plot:
+        return Plot(title, caption, self._x, y, height, self._most_points)
+
+    def along_the_run(self) -> list[Plot]:
+        plots = (self._progress(), self._intervals(), self._finding_lanes(), self._place_lanes())
+        return [plot for plot in plots if plot]
+
+    def _progress(self) -> Plot | None:
+        saves, pauses = self._steps, self._history.pauses
+        if len(saves["step"]) < 2:
+            return None
+        others = self._other_series()
+        steps = np.concatenate([saves["step"], *(step for _, step in others)])
+        y = scales.linear(steps, whole=True, from_zero=0 <= steps.min() < steps.max() / 2)
+        caption = f"{self._unit} against time (UTC)"
+        if not self.by_time:
+            caption = f"{self._unit} against the order of the saves, whose times are unknown"
+        plot = self._plot("Progress", caption + "; other series in grey" * bool(others), y, 230)
+        if self.by_time:
+            plot.bands(pauses["time"] - pauses["lost_seconds"], pauses["time"], _PAUSE)
+        plot.lines(others, _OTHER_SERIES, 1.5)
+        self._mark_resets(plot)
+        _draw_by_attempt(plot, saves["x"], saves["step"], saves["attempt"])
+        if self.by_time:
+            _label_pauses(plot, pauses)
+        plot.spans = self._attempt_headings()
+        return plot
+
+    def _other_series(self) -> list[tuple[Array, Array]]:
+        """One rank of each of the largest other series."""
+        rows = self._rows
+        usable = rows["is_save"] & np.isfinite(rows["x"] + rows["step"])
+        usable &= rows["track"] != self._steps["track"][0]
+        one_each = dict(zip(rows["track"][usable], rows["series"][usable], strict=True))
+        largest = Counter(rows["track"][usable]).most_common(3 * self.by_time)
+        chosen = [usable & (rows["series"] == one_each[track]) for track, _ in largest]
+        return [(rows["x"][each], rows["step"][each]) for each in chosen if each.sum() > 1]
+
+    def _mark_resets(self, plot: Plot) -> None:
+        x, step = self._steps["x"], self._steps["step"]
+        last = np.flatnonzero(np.diff(self._steps["attempt"]))
+        plot.drops(x[last], step[last], x[last + 1], step[last + 1], _COLOURS["error"])
+        for index in last[np.argsort(step[last + 1] - step[last])][:_MOST_NOTES]:
+            across = float(plot.x(x[index : index + 2].mean()))
+            up = float(plot.y(step[index : index + 2].mean()))
+            text = f"reset to {step[index + 1]:,.0f}"
+            plot.note(Note(across, up, text, "error", anchor=1.05 if across > 0.5 else -0.05))
+
+    def _attempt_headings(self) -> list[Span]:
+        spans, before, attempts = [], None, self._history.attempts
+        for attempt in attempts if 1 < len(attempts) <= _MOST_ATTEMPTS else ():
+            own = where(self._steps, self._steps["attempt"] == attempt["attempt"])
+            if len(own["x"]):
+                left, right = self._x([own["x"].min(), own["x"].max()])
+                pace = _pace(own) if self.by_time else None
+                text = _describe(attempt, pace and before and pace / before)
+                title, colour = f"Attempt {attempt['attempt']}", _colour(attempt["attempt"])
+                if right - left < 0.15:
+                    title, text = f"#{attempt['attempt']}" if right - left > 0.04 else "", ""
+                spans.append(Span(left, right, title, text, colour))
+                before = pace
+        return spans
+
+    def _intervals(self) -> Plot | None:
+        saves, pauses = self._saves, self._history.pauses
+        seconds = np.diff(saves["time"])
+        usable = (seconds > 0) & (np.diff(saves["attempt"]) == 0)
+        if not self.by_time or usable.sum() < 2:
+            return None
+        ends, seconds = where(saves, np.r_[False, usable]), seconds[usable]
+        caption = "a dot per save, on a logarithmic scale"
+        plot = self._plot("Time between saves", caption, scales.durations(seconds), 120)
+        plot.bands(pauses["time"] - pauses["lost_seconds"], pauses["time"], _PAUSE)
+        for number, colour in enumerate(_ATTEMPT_COLOURS):
+            own = (ends["attempt"] - 1) % len(_ATTEMPT_COLOURS) == number
+            plot.dots(ends["x"][own], seconds[own], colour, 6 if len(seconds) <= _DOTTED else 4)
+        paused = set(zip(pauses["attempt"], pauses["step"], strict=True))
+        late = np.array(
+            [each in paused for each in zip(ends["attempt"], ends["step"], strict=True)]
+        )
+        plot.dots(ends["x"][late], seconds[late], _COLOURS["warning"], 7)
+        return plot
+
+    def _lanes(self, title: str, caption: str, lanes: list[tuple[str, str, Array]]) -> Plot | None:
+        if not lanes:
+            return None
+        plot = self._plot(title, caption, scales.Scale(), _LANE * len(lanes))
+        for number, (label, style, x) in enumerate(lanes):
+            bottom, unit = 1 - (number + 1) / len(lanes), 1 / plot.height
+            plot.rule(bottom + 9 * unit)
+            plot.ticks(x, bottom + 9 * unit, _COLOURS[style], tall=12)
+            plot.note(Note(0, bottom + 25 * unit, label, "lane", anchor=0))
+        return plot
+
+    def _place_lanes(self) -> Plot | None:
+        lanes = []
+        for place, (style, _) in words.PLACES.items():
+            if len(x := self._rows["x"][self._rows["whereabouts"] == place]):
+                lanes.append((f"{place.capitalize()}: {len(x):,}", style, x))
+        caption = "a mark per checkpoint" + " in the order of its series" * (not self.by_time)
+        return self._lanes("Where the checkpoints live", caption, lanes)
+
+    def _finding_lanes(self) -> Plot | None:
+        kinds = words.by_kind(each for each in self._history.findings if each["is_open"])
+        places = dict(zip(self._rows["version"], self._rows["x"], strict=True)) if kinds else {}
+        lanes = []
+        for kind, findings in list(kinds.items())[:_MOST_KINDS]:
+            x = np.array([places.get(finding["version"], np.nan) for finding in findings])
+            if np.isfinite(x).any():
+                severity = findings[0]["severity"]
+                style = severity if severity in _COLOURS else "warning"
+                lanes.append((f"{advice_for(kind).title}: {len(x):,}", style, x))
+        return self._lanes("When the findings occurred", "a mark per finding", lanes)
+
+    def by_step(self) -> tuple[list[Plot], list[str]]:
+        """Small charts of the metrics and the size; and the metrics that got none."""
+        metrics, plots = self._history.metrics, []
+        names = sorted(set(metrics["metric"]), key=_metric_order)
+        for name in names[:_MOST_METRICS]:
+            rows = where(metrics, metrics["metric"] == name)
+            rows = where(rows, rows["series"] == Counter(rows["series"]).most_common(1)[0][0])
+            plots.append(self._small(name, rows, rows["value"], scales.linear(rows["value"])))
+        saves = where(self._steps, self._steps["size"] > 0)
+        if len(saves["size"]) > 1:
+            plots.append(self._small("Size", saves, saves["size"], scales.sizes(saves["size"])))
+        return plots, names[_MOST_METRICS:]
+
+    def _small(self, title: str, rows: Columns, values: Array, y: scales.Scale) -> Plot:
+        x = scales.linear(rows["step"], whole=True)
+        plot = Plot(title, f"by {self._unit}", x, y, 100, self._most_points // 3)
+        _draw_by_attempt(plot, rows["step"], values, rows["attempt"])
+        return plot
+
+
+def _metric_order(name: str) -> tuple[bool, bool, str]:
+    """Losses first, timings of the evaluation last."""
+    return "loss" not in name.lower(), name.endswith(("runtime", "per_second")), name
+
+
+def _pace(saves: Columns) -> float | None:
+    """The usual seconds a step."""
+    seconds, steps = np.diff(saves["time"]), np.diff(saves["step"])
+    moved = (seconds > 0) & (steps > 0)
+    return float(np.median(seconds[moved] / steps[moved])) if moved.sum() > 1 else None
+
+
+def _describe(attempt: Row, slowdown: float | None) -> str:
+    if not attempt["cadence_seconds"]:
+        return count(attempt["saves"], "save")
+    text = f"a save every {words.duration(attempt['cadence_seconds'])}"
+    if slowdown and (factor := max(slowdown, 1 / slowdown)) >= 1.2:
+        text += f", {factor:.1f}\N{MULTIPLICATION SIGN} {'slower' if slowdown > 1 else 'faster'}"
+    return text

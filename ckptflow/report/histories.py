@@ -1,0 +1,104 @@
+"""The catalog's rows as the report needs them: read once, then taken a run at a time."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ckptflow.catalog.reader import Catalog
+from ckptflow.catalog.rows import Row, fetch_rows
+from ckptflow.report.standing import WHEREABOUTS, by_urgency
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+    from duckdb import DuckDBPyConnection as Connection
+
+Array = NDArray[Any]
+Columns = dict[str, Array]
+
+# Numbers are doubles, so that a missing one is NaN. Times are in seconds since 1970.
+_QUERIES = {
+    "checkpoints": f"""
+        SELECT run, series, name, version, attempt, sequence, is_latest, pinned,
+            coalesce(family, series) AS track,
+            step::DOUBLE AS step,
+            size_bytes::DOUBLE AS size,
+            epoch(saved_at) + if(time_source IN ('recorded', 'mtime'), 0, NULL) AS time,
+            status IN ('complete', 'listed') AS is_save,
+            coalesce(archive_uri, if(on_disk, concat_ws(':', host, source_path), '')) AS address,
+            {WHEREABOUTS} AS whereabouts
+        FROM checkpoints ORDER BY run, series, sequence
+    """,
+    "metrics": """
+        SELECT run, metric, series, attempt, coalesce(c.step, sequence)::DOUBLE AS step, value
+        FROM metrics JOIN checkpoints c USING (run, version)
+        WHERE abs(value) < 1e300
+        QUALIFY count(*) OVER (PARTITION BY run, metric) > 1
+        ORDER BY run, metric, series, sequence
+    """,
+    "findings": """
+        SELECT run, kind, severity, name, version, message, lost_seconds,
+            epoch(occurred_at) AS time, resolved_at IS NULL AS is_open
+        FROM findings ORDER BY run, occurred_at, step, name
+    """,
+    "attempts": """
+        SELECT * EXCLUDE (first_saved_at, last_saved_at) FROM attempts ORDER BY run, attempt
+    """,
+    "pauses": """
+        SELECT run, version, attempt, step, epoch(ended_at) AS time, lost_seconds
+        FROM pauses ORDER BY run, ended_at
+    """,
+}
+
+
+@dataclass(frozen=True)
+class RunHistory:
+    summary: Row  # its row of the view `runs`
+    checkpoints: Columns
+    metrics: Columns
+    pauses: Columns
+    findings: list[Row]
+    attempts: list[Row]
+
+
+class Histories:
+    def __init__(self, connection: "Connection") -> None:
+        self.runs = by_urgency(fetch_rows(connection.sql("FROM runs")))
+        self._tables = {name: connection.sql(q).to_arrow_table() for name, q in _QUERIES.items()}
+        self._ranges = {name: _ranges(table) for name, table in self._tables.items()}
+
+    @classmethod
+    def read(cls, catalog: Catalog, run: str | None) -> "Histories":
+        return catalog.read(["runs", "attempts", "pauses", "metrics"], cls, run=run, load=True)
+
+    def of(self, summary: Row) -> RunHistory:
+        rows = {
+            name: table.slice(*self._ranges[name].get(summary["run"], (0, 0)))
+            for name, table in self._tables.items()
+        }
+        return RunHistory(
+            summary,
+            checkpoints=_columns(rows["checkpoints"]),
+            metrics=_columns(rows["metrics"]),
+            pauses=_columns(rows["pauses"]),
+            findings=rows["findings"].to_pylist(),
+            attempts=rows["attempts"].to_pylist(),
+        )
+
+
+def _ranges(table: "pa.Table") -> dict[str, tuple[int, int]]:
+    """Each run's first row and number of rows, in a table that is sorted by run."""
+    ranges, start = {}, 0
+    for entry in table["run"].value_counts().to_pylist():
+        ranges[entry["values"]] = start, entry["counts"]
+        start += entry["counts"]
+    return ranges
+
+
+def _columns(table: "pa.Table") -> Columns:
+    return {name: np.asarray(table[name]) for name in table.column_names[1:]}
+
+
+def where(columns: Columns, chosen: Array) -> Columns:
+    return {name: values[chosen] for name, values in columns.items()}

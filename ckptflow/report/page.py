@@ -1,0 +1,99 @@
+"""The report: one HTML file with no script and nothing to fetch."""
+
+import os
+import re
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import jinja2
+from markupsafe import Markup, escape
+
+from ckptflow import text
+from ckptflow.catalog.reader import Catalog
+from ckptflow.errors import UsageError
+from ckptflow.report import sections, standing
+from ckptflow.report.histories import Histories
+from ckptflow.report.plot import default_style
+
+# Together these keep the page under 10 MB, whatever the catalog holds.
+_BYTES_OF_SECTIONS = 7_500_000
+_LISTED_RUNS = 2000
+_POINTS_IN_ALL = 40_000  # the most for one chart, times the number of runs
+_ROWS_IN_ALL = 2000  # of the runs' lists of checkpoints
+
+
+def write_report(catalog: Catalog, out: Path, run: str | None = None) -> Path:
+    """Write the page of all runs, or of one, and return its absolute path."""
+    path = Path(os.path.abspath(out.expanduser()))
+    if path.is_dir():
+        raise UsageError(f"{path} is a folder. Give --out a file, such as {path / 'report.html'}.")
+    page = render(Histories.read(catalog, run), catalog.location).encode()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.exists() and not path.is_file():  # a pipe or a device must not be renamed over
+        path.write_bytes(page)
+        return path
+    # A scheduled report may be served while it is being replaced.
+    target = path.resolve()
+    draft = target.with_name(f".ckptflow-report-{os.getpid()}")
+    try:
+        draft.write_bytes(page)
+        draft.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        draft.unlink(missing_ok=True)
+    return path
+
+
+def render(histories: Histories, location: str) -> str:
+    templates, runs = _templates(), histories.runs
+    with default_style():
+        drawn = list(_sections(histories, templates.get_template("run.html")))
+    return templates.get_template("page.html").render(
+        runs=runs[:_LISTED_RUNS],
+        unlisted=runs[_LISTED_RUNS:],
+        tiles=sections.overview_tiles(runs),
+        drawn=drawn,
+        location=location,
+        written_at=time.time(),
+    )
+
+
+def _sections(histories: Histories, template: jinja2.Template) -> Iterator[Markup]:
+    """In the order of urgency, for as long as there is room."""
+    runs, room = histories.runs[:_LISTED_RUNS], _BYTES_OF_SECTIONS
+    most_points = min(max(_POINTS_IN_ALL // max(len(runs), 1), 90), 2000)
+    most_rows = min(max(_ROWS_IN_ALL // max(len(runs), 1), 6), 500)
+    for number, run in enumerate(runs, 1):
+        values = sections.section(histories.of(run), most_points, most_rows)
+        html = template.render(values, number=number, alone=len(runs) == 1)
+        if (room := room - len(html.encode())) < 0:
+            return
+        yield Markup(html)
+
+
+def _with_code(advice: str) -> Markup:
+    return Markup(re.sub("`(.+?)`", r"<code>\1</code>", str(escape(advice))))
+
+
+def _shown(value: object) -> object:
+    """Control characters and undecodable bytes in a name are spelled out."""
+    is_plain_text = isinstance(value, str) and not isinstance(value, Markup)
+    return text.printable(str(value)) if is_plain_text else value
+
+
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        finalize=_shown,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.globals.update(words=standing, count=text.count, some=text.some)
+    templates.filters.update(
+        moment=sections.moment, with_code=_with_code, percent=lambda share: f"{share:.1%}"
+    )
+    return templates
