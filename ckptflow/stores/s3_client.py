@@ -63,6 +63,8 @@ class S3Client:
         return self._route or self._contact()
 
     def reach(self) -> None:
+        if self._route is None and (failure := self._contact.failure):
+            raise failure  # every request so far was this same attempt
         self._contact()
 
     def call(self, operation: str, action: str, key: str, **parameters: Any) -> dict[str, Any]:

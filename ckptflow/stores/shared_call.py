@@ -20,6 +20,11 @@ class SharedCall(Generic[T]):
         self._mutex = threading.Lock()
         self._outcome: tuple[T] | StoreError | None = None
 
+    @property
+    def failure(self) -> StoreError | None:
+        """That of the last run."""
+        return self._outcome if isinstance(self._outcome, StoreError) else None
+
     def __call__(self) -> T:
         before = self._outcome
         with self._mutex:

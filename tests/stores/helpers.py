@@ -1,5 +1,5 @@
 import random
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 
 import boto3
@@ -13,8 +13,10 @@ from ckptflow.records import FileEntry
 
 BLOCK = 5 << 20  # the smallest part that S3 takes
 SMALL, STREAMED, LARGE = 1000, (2 << 20) + 7, 2 * BLOCK + 123
+_SESSION = boto3.Session()
 
 
+@lru_cache(8)
 def content(size, seed=0):
     return random.Random(seed).randbytes(size)
 
@@ -56,7 +58,7 @@ def address(store, key):
 
 
 def plain_client():
-    return boto3.Session().client("s3")
+    return _SESSION.client("s3")
 
 
 def unfinished(store):

@@ -231,3 +231,12 @@ def test_a_copy_that_keeps_failing_is_sent_instead(proxy, impatient, size):
     send(impatient, source("new", content(size), twins=tuple(twins)), jobs=1)
     assert (impatient.get("data/new"), unfinished(impatient)) == (content(size), 0)
     assert fault.hits == len([r for r in proxy.requests if r.has("x-amz-copy-source")])
+
+
+def test_a_store_that_never_answers_is_waited_for_once(proxy, impatient):
+    proxy.inject("reset", None)
+    with pytest.raises(TransientStoreError):
+        send(impatient, source("a", b""), source("b", b""), jobs=1)
+    assert len(proxy.requests) <= ATTEMPTS
+    proxy.heal()
+    assert impatient.get("data/a") is None
