@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ckptflow.history.model import Version
+from ckptflow.history.order import comparable_steps
 
 # A run's name and the rows of one of its series, in order.
 Series = tuple[str, list[Version]]
@@ -21,8 +22,8 @@ def _tensor_bytes(row: Version) -> int:
 
 def _nonfinite(row: Version) -> str | None:
     save = row.save
-    if save.notes:
-        return "; ".join(message for _, message in save.notes)
+    if save.notes and (note := row.nonfinite):
+        return note
     if not save.metrics:
         return None
     return ", ".join(f"{k} is {v}" for k, v in save.metrics if not math.isfinite(v)) or None
@@ -36,7 +37,9 @@ def build_frame(series: Sequence[Series], *, for_users: bool) -> pd.DataFrame:
             "series_id": np.repeat(np.arange(len(series)), [len(each) for _, each in series]),
             "sound": np.array([row.sound for row in rows], dtype=bool),
             "attempt": np.array([row.attempt for row in rows], dtype=int),
-            "step": np.array([row.save.step for row in rows], dtype=float),
+            "step": np.array(
+                [n for _, each in series for n in comparable_steps(each)], dtype=float
+            ),
             "time": np.array([row.time for row in rows], dtype=float),
             "tensor_bytes": np.array(list(map(_tensor_bytes, rows)), dtype=float),
             "nonfinite": pd.Series(list(map(_nonfinite, rows)), dtype=object),
@@ -49,6 +52,6 @@ def build_frame(series: Sequence[Series], *, for_users: bool) -> pd.DataFrame:
     from ckptflow.catalog.tables import checkpoints_table
 
     catalog = pa.concat_tables(checkpoints_table(*each) for each in series).to_pandas()
+    catalog = catalog.drop(columns=frame.columns, errors="ignore")
     metrics = pd.DataFrame([dict(row.save.metrics) for row in rows], index=frame.index)
-    frame = pd.concat([frame, catalog, metrics.add_prefix(METRIC_PREFIX)], axis=1)
-    return frame.loc[:, ~frame.columns.duplicated()]
+    return pd.concat([frame, catalog, metrics.add_prefix(METRIC_PREFIX)], axis=1)

@@ -75,9 +75,12 @@ def cadence_changes(
     for by in range(1, SIDE):
         first &= shifted(changed.astype(float), series, by) != 1
     seconds, messages = intervals.seconds[usual], []
+    bounds = np.flatnonzero(first | (shifted(series.astype(float), series, 1) != series))
+    bounds = np.append(bounds, len(seconds))
     for at in np.flatnonzero(first):
-        was = np.median(seconds[at - n_old[at] : at])
-        now = np.median(seconds[at : at + n_new[at] + 1])
+        number = np.searchsorted(bounds, at)
+        was = np.median(seconds[bounds[number - 1] : at])
+        now = np.median(seconds[at : bounds[number + 1]])
         message = f"the cadence changed from {was:,.0f} s to {now:,.0f} s a save"
         if alike(was, now, 1.2):
             message = f"the pace changed from {old[at]:.3g} s to {new[at]:.3g} s a step"
@@ -102,8 +105,11 @@ def saves_off_stride(rows: pd.DataFrame) -> pd.DataFrame:
     regular = (count >= 3) & (count >= _REGULAR_SHARE * np.bincount(attempt)[attempt])
     same = {by: shifted(covered, attempt, by) == covered for by in (-2, -1, 1, 2)}
     new_stride = (same[1] & same[2]) | (same[1] & same[-1]) | (same[-1] & same[-2])
-    off_grid = step % stride != _most_common(step % stride, attempt)[0]
-    off = regular & off_grid & (covered % stride != 0) & ~new_stride
+    # The save that returns to the grid after one or two odd ones is not off it.
+    on_grid = (step % stride == 0) | (covered % stride == 0)
+    for by in (2, 3):
+        on_grid |= (step - shifted(step, attempt, by)) % stride == 0
+    off = regular & ~on_grid & ~new_stride
     pairs = zip(step[off], stride[off], strict=True)
     return _failures(
         np.asarray(index[off]), (f"step {a:.0f} is off the stride of {b:.0f}" for a, b in pairs)

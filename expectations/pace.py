@@ -95,8 +95,9 @@ def measure(rows: pd.DataFrame, factor: float) -> Intervals:
     pace = seconds / steps
     before, n_before = local_median(pace, attempt, range(1, SIDE + 1))
     after, n_after = local_median(pace, attempt, range(-SIDE, 0))
-    # One or two longer intervals after this one may be pauses themselves.
-    after = np.where((n_after < _LASTING) & (n_before > 0) & (after > pace), np.nan, after)
+    # One or two intervals after this one may be pauses themselves.
+    doubtful = (n_after < _LASTING) & ((n_before >= _LASTING) | ((n_before > 0) & (after > pace)))
+    after = np.where(doubtful, np.nan, after)
     expected = np.fmax(before, after) * steps
     return Intervals(
         index=saves.index.to_numpy()[usable],

@@ -23,6 +23,9 @@ from ckptflow.settings import Settings, Severity
 
 # Great Expectations keeps its current project in a global, and threads mix their results.
 _ONE_AT_A_TIME = threading.Lock()
+# What it logs is either chatter or in its results too.
+logging.getLogger("great_expectations").propagate = False
+logging.getLogger("great_expectations").addHandler(logging.NullHandler())
 _RESULT_FORMAT = {"result_format": "COMPLETE", "return_unexpected_index_query": False}
 _SEVERITIES: dict[str, Severity] = {"critical": "error", "warning": "warning", "info": "info"}
 
@@ -34,7 +37,6 @@ def judge(
     errors: list[CkptflowError] = []
     with _ONE_AT_A_TIME, warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        logging.getLogger("great_expectations").setLevel(logging.CRITICAL)
         context = gx.get_context(mode="ephemeral")
         context.variables.progress_bars = ProgressBarsConfig(globally=False)
         expectations = default_expectations(settings.thresholds)
@@ -111,7 +113,9 @@ def _findings(
     if isinstance(expectation, SeriesExpectation) and failed:
         series_ids = frame["series_id"]
         explained = expectation.explain(frame[series_ids.isin(series_ids[failed])]).loc[failed]
-        for index, message, lost in explained.itertuples():
+        for index, message, lost in zip(
+            failed, explained["message"], explained["lost_seconds"], strict=True
+        ):
             lost = None if math.isnan(lost) else lost
             yield index, finding_on(rows[index], expectation.kind, message, "suite", lost)
         return

@@ -3,13 +3,13 @@
 Importing this module registers them with Great Expectations.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import pandas as pd
-from great_expectations.execution_engine import PandasExecutionEngine
+from great_expectations.execution_engine.pandas_execution_engine import PandasExecutionEngine
 from great_expectations.expectations.expectation import MulticolumnMapExpectation
-from great_expectations.expectations.metrics.map_metric_provider import (
+from great_expectations.expectations.metrics.map_metric_provider import (  # type: ignore[attr-defined]
     MulticolumnMapMetricProvider,
     multicolumn_condition_partial,
 )
@@ -20,6 +20,10 @@ Judge = Callable[..., pd.DataFrame]
 
 _STEPS = ("series_id", "sound", "attempt", "step")
 _JUDGES: dict[str, Judge] = {}
+
+
+def _columns(*names: str) -> Any:
+    return list(names)
 
 
 def _metric(judge: Judge, *parameters: str) -> str:
@@ -54,7 +58,7 @@ class ExpectStepsToNotFall(SeriesExpectation):
 
     kind = "step_reset"
     map_metric = _metric(judges.step_resets)
-    column_list: Sequence[str] = _STEPS
+    column_list: list[str] = _columns(*_STEPS)
 
 
 class ExpectTimesToNotGoBack(SeriesExpectation):
@@ -62,7 +66,7 @@ class ExpectTimesToNotGoBack(SeriesExpectation):
 
     kind = "timestamp_backwards"
     map_metric = _metric(judges.times_going_back)
-    column_list: Sequence[str] = (*_STEPS, "time")
+    column_list: list[str] = _columns(*_STEPS, "time")
 
 
 class ExpectSavesToHaveNoGaps(SeriesExpectation):
@@ -71,7 +75,7 @@ class ExpectSavesToHaveNoGaps(SeriesExpectation):
     kind = "timestamp_gap"
     success_keys = ("mostly", "gap_minimum", "gap_factor")
     map_metric = _metric(judges.pauses, *success_keys[1:])
-    column_list: Sequence[str] = (*_STEPS, "time")
+    column_list: list[str] = _columns(*_STEPS, "time")
     gap_minimum: float = 600.0
     gap_factor: float = 1.1
 
@@ -82,7 +86,7 @@ class ExpectCadenceToHold(SeriesExpectation):
     kind = "cadence_change"
     success_keys = ("mostly", "cadence_factor", "gap_minimum", "gap_factor")
     map_metric = _metric(judges.cadence_changes, *success_keys[1:])
-    column_list: Sequence[str] = (*_STEPS, "time")
+    column_list: list[str] = _columns(*_STEPS, "time")
     cadence_factor: float = 1.5
     gap_minimum: float = 600.0
     gap_factor: float = 1.1
@@ -93,7 +97,7 @@ class ExpectStepsToKeepTheirStride(SeriesExpectation):
 
     kind = "off_cadence"
     map_metric = _metric(judges.saves_off_stride)
-    column_list: Sequence[str] = _STEPS
+    column_list: list[str] = _columns(*_STEPS)
 
 
 class ExpectSizesToHold(SeriesExpectation):
@@ -102,7 +106,7 @@ class ExpectSizesToHold(SeriesExpectation):
     kind = "size_change"
     success_keys = ("mostly", "size_change")
     map_metric = _metric(judges.size_changes, *success_keys[1:])
-    column_list: Sequence[str] = ("series_id", "tensor_bytes")
+    column_list: list[str] = _columns("series_id", "tensor_bytes")
     size_change: float = 0.2
 
 
@@ -111,4 +115,4 @@ class ExpectMetricsToBeFinite(SeriesExpectation):
 
     kind = "nonfinite_metric"
     map_metric = _metric(judges.nonfinite_metrics)
-    column_list: Sequence[str] = ("series_id", "nonfinite")
+    column_list: list[str] = _columns("series_id", "nonfinite")

@@ -32,7 +32,10 @@ DEFAULT_SUITE = (
 def default_expectations(thresholds: Thresholds) -> list[Expectation]:
     given: dict[str, Any] = thresholds.given()
     return [
-        kind(**{name: given[name] for name in kind.success_keys if name in given})
+        kind(
+            description=kind.__doc__,
+            **{name: given[name] for name in kind.success_keys if name in given},
+        )
         for kind in DEFAULT_SUITE
     ]
 

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 pytest_plugins = ["tests.servers"]
+pytest.register_assert_rewrite("tests.support")
 
 PROJECT = Path(__file__).resolve().parent.parent
 
@@ -49,3 +50,25 @@ def real_run(shared, tmp_path):
         return into / name
 
     return unpack
+
+
+@pytest.fixture
+def archive(location):
+    """A fresh archive, once in a folder and once on S3."""
+    from tests.support import Archive
+
+    return Archive(location)
+
+
+@pytest.fixture
+def folder_archive(tmp_path):
+    from tests.support import Archive
+
+    return Archive(tmp_path / "archive")
+
+
+@pytest.fixture
+def trainer(tmp_path):
+    from tests.support import Trainer
+
+    return Trainer(tmp_path / "exp")

@@ -130,28 +130,28 @@ class Ledger:
         unread += [name for name in expired if name not in as_expired]
         news, events = [], self._new_events(known)
         for name, manifest in zip(unread, in_parallel(self.try_manifest, unread), strict=True):
-            if isinstance(manifest, Manifest):
-                events.append(manifest.event())
-                news.append(
-                    manifest.row(None) if name in stored else self._expired(manifest, events)
-                )
+            if not isinstance(manifest, Manifest):
                 if name in stored:
-                    stored[name] = self.data_uri(news[-1])
-            elif name in stored:
-                damage[name] = [Problem(manifest.kind, str(manifest))]
+                    damage[name] = [Problem(manifest.kind, str(manifest))]
+                continue
+            events.append(manifest.event())
+            if name in stored:
+                stored[name] = self.data_uri(manifest.version)
+                news.append(manifest.row(stored[name]))
+            else:
+                news.append(self._expired(manifest, events))
         for row in known.versions:
             if row.stored and row.id in stored:
                 stored[row.id] = self.data_uri(row)  # the archive may have moved
-        state, rollback, finished = map(self.newest, ("state", "rollbacks", "finished"))
         return ArchiveFacts(
             stored=stored,
             news=news,
             pinned=frozenset(self.names("pins")),
             damage=damage,
             events=events,
-            pointers=tuple((state or {}).get("pointers", {}).values()),
-            rollback=decode_rollback(rollback),
-            finished_at=(finished or {}).get("at"),
+            pointers=tuple((self.newest("state") or {}).get("pointers", {}).values()),
+            rollback=decode_rollback(self.newest("rollbacks")),
+            finished_at=(self.newest("finished") or {}).get("at"),
         )
 
     def data_uri(self, row: Version) -> str:

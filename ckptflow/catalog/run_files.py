@@ -58,6 +58,7 @@ class PassNote:
 class RunFiles:
     def __init__(self, store: Store, run: str) -> None:
         self.store, self.run = store, run
+        self.damage: DamagedObjectError | None = None
         self._token = run_token(run)
         self._note_key = f"_passes/{self._token}.json"
 
@@ -79,25 +80,23 @@ class RunFiles:
     def write_note(self, note: PassNote) -> None:
         self.store.put(self._note_key, encode(asdict(note)))
 
-    def read(self, note: PassNote, *, salvage: bool = False) -> History:
-        """With `salvage`, a damaged table is left for the archive and the disk to fill again."""
-        history = History()
+    def read(self, note: PassNote) -> History:
+        """A damaged table sets `damage` and is left for the archive and the disk to fill again."""
+        history, self.damage = History(), None
         # Checkpoints first: they are written last, so the other files are at least as new.
         if (checkpoints := self.store.get(self.key("checkpoints"))) is not None:
             from ckptflow.catalog.schemas import SCHEMAS
             from ckptflow.catalog.tables import from_tables
 
-            tables, lost = {}, False
+            tables = {}
             for name in TABLES:
                 data = checkpoints if name == "checkpoints" else self.store.get(self.key(name))
                 try:
                     tables[name] = self._decode(name, data)
-                except DamagedObjectError:
-                    if not salvage:
-                        raise
-                    tables[name], lost = SCHEMAS[name].empty_table(), True
+                except DamagedObjectError as error:
+                    tables[name], self.damage = SCHEMAS[name].empty_table(), error
             history = from_tables(tables)
-            for row in history.versions if lost else ():
+            for row in history.versions if self.damage else ():
                 row.archive_uri = row.archived_at = row.expired_at = None
         history.pointers, history.linked = note.pointers, note.linked
         history.first_seen = note.first_seen
@@ -121,8 +120,14 @@ class RunFiles:
                 f"{where} cannot be read: {error}. `ckptflow rebuild` recreates it."
             ) from None
 
+    def require_sound(self) -> None:
+        """Only `rebuild` may write over what someone might still recover."""
+        if self.damage:
+            raise self.damage
+
     def write(self, history: History) -> None:
         """Replace the files whose rows changed. Empty ones are written too, for their columns."""
+        self.require_sound()
         import pyarrow as pa
         import pyarrow.parquet as pq
 

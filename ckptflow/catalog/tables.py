@@ -27,11 +27,6 @@ def _source_path(row: Version) -> str:
     return row.place.path if row.name == FINAL_MODEL else f"{row.place.path}/{row.name}"
 
 
-def nonfinite_note(row: Version) -> str | None:
-    notes = row.save.notes
-    return "; ".join(message for _, message in notes) if notes else None
-
-
 _CHECKPOINT: Getters = {
     **{name: attrgetter(f"save.{name}") for name in _FROM_SAVE},
     **{name: attrgetter(name) for name in _FROM_VERSION},
@@ -41,7 +36,7 @@ _CHECKPOINT: Getters = {
     "source_path": _source_path,
     "file_count": lambda row: len(row.save.files),
     "size_bytes": attrgetter("size"),
-    "nonfinite": nonfinite_note,
+    "nonfinite": attrgetter("nonfinite"),
 }
 
 

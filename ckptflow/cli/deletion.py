@@ -1,5 +1,6 @@
 """Commands that decide what stays: prune, expire, pin, unpin and finish."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
@@ -54,7 +55,6 @@ def prune(
         policy = rules.policy(run.settings.prune)
         with run.guarded():
             if apply:
-                run.salvage = False
                 plans[run.name] = apply_policy(run, "prune", policy)
                 continue
             plans[run.name] = plan_prune(run, policy)
@@ -150,7 +150,7 @@ def _set_pin(run: str, name: str | None, which: Which, common: Common, *, pinned
     from ckptflow.lifecycle.selection import Selection
     from ckptflow.text import printable
 
-    selection = Selection(**vars(which) | ({"checkpoint": name} if name else {}))
+    selection = Selection(**vars(replace(which, checkpoint=name) if name else which))
     if selection.is_default:
         raise UsageError("Say which checkpoint, with --step, --checkpoint or --best.")
     rows = set_pin(common.workspace(), run, selection, pinned)

@@ -13,8 +13,8 @@ _COMMANDS = {
     "Keep checkpoints safe": ("passes:run", "passes:check", "passes:archive", "recovery:verify"),
     "Get them back": ("passes:latest", "recovery:resume", "recovery:restore", "recovery:rebuild"),
     "Free space": ("deletion:prune", "deletion:expire", "deletion:pin", "deletion:unpin"),
-    "See what happened": ("viewing:query",),
-    "Run unattended": ("deletion:finish",),
+    "See what happened": ("viewing:status", "viewing:report", "viewing:query"),
+    "Run unattended": ("serving:init", "serving:serve", "serving:deploy", "deletion:finish"),
 }
 
 

@@ -1,6 +1,5 @@
 """The findings that come from file checks and from comparing passes, and their life cycle."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
@@ -15,7 +14,7 @@ from ckptflow.history.model import (
     finding_on,
 )
 from ckptflow.history.times import last_activity
-from ckptflow.records import FINAL_MODEL, Problem
+from ckptflow.records import Problem
 from ckptflow.settings import SEVERITIES, Settings
 from ckptflow.text import some
 
@@ -95,10 +94,16 @@ def disk_findings(
 ) -> Iterator[Finding]:
     for path, kind, message in sighting.problems:
         yield about_run(path, kind, message, "disk")
-    flawed = {version_id: save for version_id, save in sighting.saves if save.problems}
+    flawed = {
+        version_id: save for version_id, save in sighting.saves if save.problems or save.notes
+    }
     for row in history.versions if flawed else ():
-        if row.status == "broken" and row.id in flawed:
-            yield from _from_problems(row, flawed[row.id].problems, "disk")
+        if save := flawed.get(row.id):
+            if row.status == "broken":
+                yield from _from_problems(row, save.problems, "disk")
+            # A whole save is not opened again, so these are raised once and stay.
+            notes = [note for note in save.notes if note.kind != "nonfinite_metric"]
+            yield from _from_problems(row, notes if row.sound else (), "history")
     if sighting.only is None:
         yield from _dangling_pointers(history, sighting)
         yield from _lagging_ranks(history, now, settle)
@@ -152,15 +157,8 @@ def _lagging_ranks(history: History, now: float, settle: float) -> Iterator[Find
 
 
 def _is_meant_to_be_overwritten(row: Version) -> bool:
-    """Names such as last.ckpt or model.pt, which do not hold the number of their step."""
-    base = row.name.rpartition("/")[2]
-    if row.name == FINAL_MODEL or is_last_name(base):
-        return True
-    numbers = {int(number) for number in re.findall(r"[0-9]{1,18}", row.name)}
-    epoch = row.save.epoch
-    step = row.save.step
-    near = {step, step and step - 1, step and step + 1, None if epoch is None else int(epoch)}
-    return not numbers & near
+    """Names such as last.ckpt or model.pt, which hold no number."""
+    return "{" not in row.save.series or is_last_name(row.name)
 
 
 def history_findings(known: History, history: History, sighting: Sighting) -> Iterator[Finding]:
@@ -180,7 +178,7 @@ def history_findings(known: History, history: History, sighting: Sighting) -> It
             message = f"{row.name} was saved again; the earlier version {kept}"
             yield finding_on(row, "overwritten", message, "history")
         vanished = was and was.on_disk and not row.on_disk and was.place == sighting.place
-        if vanished and row.sound and not row.has_manifest:
+        if vanished and row.sound and row.archived_at is None:
             message = f"{row.name} left the disk before it was archived"
             yield finding_on(row, "deleted_unarchived", message, "history")
 

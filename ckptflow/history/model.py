@@ -70,6 +70,10 @@ class Version:
         return self.status == "complete" and self.save.resumable is not False
 
     @property
+    def nonfinite(self) -> str | None:
+        return next((text for kind, text in self.save.notes if kind == "nonfinite_metric"), None)
+
+    @property
     def time(self) -> float | None:
         """When it was saved, if that is really known."""
         return None if self.time_source == "copied" else self.saved_at

@@ -1,5 +1,6 @@
 """Puts each series in the order in which it was saved, and counts its attempts."""
 
+import re
 from itertools import groupby
 
 from ckptflow.history.model import Version, by_series
@@ -11,8 +12,9 @@ def arrange(versions: list[Version]) -> list[Version]:
     for _, series in sorted(by_series(versions).items()):
         ordered = _order(series)
         attempt, last_step = 1, None
-        for sequence, version in enumerate(ordered):
-            step = version.save.step
+        for sequence, (version, step) in enumerate(
+            zip(ordered, comparable_steps(ordered), strict=True)
+        ):
             if step is not None and version.sound:
                 attempt += last_step is not None and step < last_step
                 last_step = step
@@ -21,10 +23,24 @@ def arrange(versions: list[Version]) -> list[Version]:
     return arranged
 
 
+def name_numbers(version: Version) -> list[int]:
+    return [int(number) for number in re.findall("[0-9]{1,18}", version.name)]
+
+
+def comparable_steps(series: list[Version]) -> list[int | None]:
+    """A series' steps. Where files hold the step and names only count, a name's number is none."""
+    if len({version.save.step_kind for version in series}) > 1 and any(
+        v.save.step_kind == "step" and v.save.step not in name_numbers(v) for v in series
+    ):
+        return [v.save.step if v.save.step_kind == "step" else None for v in series]
+    return [version.save.step for version in series]
+
+
 def _order(series: list[Version]) -> list[Version]:
     ordered = sorted((v for v in series if v.sequence is not None), key=lambda v: v.sequence or 0)
     list_end = max((v.save.position for v in ordered if v.save.position is not None), default=-1)
-    appended, loose = [], []
+    appended: list[Version] = []
+    loose: list[Version] = []
     for version in series:
         if version.sequence is None:
             position = version.save.position
@@ -71,4 +87,6 @@ def _follows(version: Version, other: Version) -> bool:
             return False
     if version.save.step is None or other.save.step is None:
         return version.save.revision >= other.save.revision
+    if version.save.step_kind != other.save.step_kind:
+        return name_numbers(version) >= name_numbers(other)
     return _step_key(version) >= _step_key(other)

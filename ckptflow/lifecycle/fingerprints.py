@@ -21,7 +21,8 @@ def scan_digest(scan: RunScan) -> str:
     ]
     rollback = scan.root / ROLLBACK_FILE
     rolled_back = os.path.exists(rollback) and rollback.stat().st_ctime_ns
-    return short_hash(scan.origin, saves, scan.state_files, scan.links, scan.problems, rolled_back)
+    links = scan.links, sorted(scan.linked_from_outside)
+    return short_hash(scan.origin, saves, scan.state_files, links, scan.problems, rolled_back)
 
 
 def rules_digest(settings: Settings) -> str:

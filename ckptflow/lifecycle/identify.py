@@ -49,7 +49,7 @@ def sight(
         place=place,
         saves=saves,
         pointers=scan.pointers,
-        linked=tuple(sorted(set(scan.links.values()))),
+        linked=tuple(sorted({*scan.links.values(), *scan.linked_from_outside})),
         problems=scan.problems,
         only=scan.only,
         elsewhere=elsewhere,

@@ -48,7 +48,6 @@ def _with_the_archive(found: Found) -> tuple[History, Group] | None:
         if name is None:
             return None
         run = RunWork(workspace, name, found)
-        run.salvage = True
         run.load()
     except (StoreError, UsageError) as error:
         log.warning(f"Judging by the disk alone: {error}")

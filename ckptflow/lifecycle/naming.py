@@ -63,7 +63,7 @@ def continued_run(workspace: Workspace, registry: Registry, scan: RunScan) -> st
     for run, places in registry.runs.items():
         if any(place.path == path for place in places):
             ledger = Ledger(workspace.archive, run)
-            known = RunFiles(workspace.catalog, run).read(PassNote(), salvage=True)
+            known = RunFiles(workspace.catalog, run).read(PassNote())
             if shares_a_checkpoint(scan, [*known.versions, *ledger.facts(known).news], ledger):
                 return run
     return None

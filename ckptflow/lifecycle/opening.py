@@ -18,7 +18,7 @@ def found_at(workspace: Workspace, path: Path) -> Found | None:
     except UsageError:
         return None
     scan = next((scan for scan in scans if scan.origin == path), None)
-    return scan and Found(scan, path, settings_for(workspace.settings, str(path)))
+    return Found(scan, path, settings_for(workspace.settings, str(path))) if scan else None
 
 
 def open_run(workspace: Workspace, registry: Registry, name: str) -> RunWork:

@@ -48,7 +48,7 @@ def parse(
     deep: bool = False,
 ) -> Pass:
     """Raises only if no source can be worked on; other errors are kept in the result."""
-    settings = workspace.settings
+    settings, began = workspace.settings, workspace.now()
     results = search(sources, settings, scan_options(settings), name)
     registry = workspace.registry()
     work = Pass(workspace)
@@ -63,7 +63,8 @@ def parse(
     for run_name, each in zip(names, found, strict=True):
         run = RunWork(workspace, run_name, each)
         run.wanted_name, run.deep = registry.wanted.get(run_name), deep
-        run.watches, run.salvage = purpose == "pass", purpose != "pass"
+        run.scanned_at = began
+        run.watches = purpose == "pass"
         work.runs.append(run)
         with run.guarded():
             if purpose != "look" and has_leftovers(each.scan.root):

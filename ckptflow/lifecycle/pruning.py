@@ -114,6 +114,8 @@ def _require_equal(folder: Path, manifest: Manifest, root: Path) -> None:
             if not path.exists() and path.is_relative_to(root):
                 path = folder / path.relative_to(root)
         if file.path not in present or not matches(path, stored.blob):
+            if file.path in present:  # a new ctime makes the next pass look at it again
+                os.chmod(path, path.stat().st_mode)
             raise SourceChangedError(
                 f"{name} was not pruned: {root / file.path} differs from its archived copy."
             )

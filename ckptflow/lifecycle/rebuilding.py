@@ -25,11 +25,11 @@ def reload_archive(workspace: Workspace) -> Pass:
     work = Pass(workspace)
     for name in sorted(registry.runs):
         run = open_run(workspace, registry, name)
-        run.salvage = True
         work.runs.append(run)
         with run.guarded(), run.locked() as lock:
             if run.found is None and workspace.catalog.get(run.files.key("checkpoints")) is None:
                 take_off_disk(run)
+            run.files.damage = None
             run.note = replace(run.note, validated={})
             run.write_catalog(lock)
     return work

@@ -41,7 +41,6 @@ def restore(
 ) -> Restored:
     workspace.require_run(name)
     run = RunWork(workspace, name)
-    run.salvage = True
     run.load()
     group = select(name, run.history, run.facts, selection)
     if not group[0].can_resume and not weights_only:

@@ -35,7 +35,6 @@ def resume(
         with workspace.lock(run.name):
             aside.put_back(root)
         run.found = _look(workspace, folder, root, name)
-    run.salvage = True
     run.load()
     history, group = run.history, run.history.latest
     problems = [problem.message for problem in run.scan.problems]

@@ -32,6 +32,7 @@ def retain_run(run: RunWork) -> None:
     if not needs_retention(run):
         return
     with run.guarded(), run.locked(fresh=True) as lock:
+        run.files.require_sound()
         for action, policy in ((prune, run.settings.prune), (expire, run.settings.expire)):
             if policy:
                 with run.guarded():
@@ -45,6 +46,7 @@ def apply_policy(
 ) -> list[Decision]:
     """One policy, for the commands of the same names."""
     with run.locked(fresh=True) as lock:
+        run.files.require_sound()
         decisions = _ACTIONS[action](run, policy, lock)
         run.write_catalog(lock)
         return decisions

@@ -34,9 +34,10 @@ class RunWork:
         self.workspace, self.name, self.found = workspace, name, found
         self.settings = found.settings if found else workspace.settings
         self.files = RunFiles(workspace.catalog, name)
+        # What is on disk is judged as of then: a long upload must not make a run look stalled.
+        self.scanned_at = workspace.now()
         self.wanted_name: str | None = None
         self.deep = False
-        self.salvage = False  # read around damaged catalog files instead of stopping
         self.watches = False  # only passes that keep their findings raise `stalled`
         self.skipped = False  # nothing changed since the last pass, so nothing was loaded
         self.errors: list[CkptflowError] = []
@@ -90,12 +91,12 @@ class RunWork:
     def is_unchanged(self) -> bool:
         """Whether disk, archive and settings are as at the last pass, and no stall is due."""
         self.note = self.files.read_note()
-        overdue = self.note.due_at is not None and self.workspace.now() >= self.note.due_at
+        overdue = self.note.due_at is not None and self.scanned_at >= self.note.due_at
         return self.note.inputs is not None and not overdue and self.note.inputs == self._inputs()
 
     def load(self) -> None:
         self.note = self.files.read_note()
-        known = self.files.read(self.note, salvage=self.salvage)
+        known = self.files.read(self.note)
         self.facts = self.ledger.facts(known)
         self.sighting, self.work_is_left = None, False
         if self.found:
@@ -125,7 +126,7 @@ class RunWork:
         self._merge(self.history, self.sighting)
 
     def _merge(self, known: History, sighting: Sighting | None) -> None:
-        now, settle = self.workspace.now(), self.settings.settle
+        now, settle = self.scanned_at, self.settings.settle
         self.history = history = merge(known, self.facts, sighting, now, settle)
         raised = list(archive_findings(history, self.facts))
         if sighting:
@@ -222,6 +223,7 @@ class RunWork:
 
     def scan_again(self) -> None:
         if self.found:
+            self.scanned_at = self.workspace.now()
             scan = rescan(self.found, scan_options(self.settings))
             if scan is None:
                 raise SourceChangedError(

@@ -33,7 +33,8 @@ def mark_damaged(ledger: Ledger, version_id: str, errors: Iterable[CkptflowError
 
 def _find_damage(run: RunWork, version_ids: Sequence[str], deep: bool) -> Verified:
     ledger, result = run.ledger, Verified(versions=len(version_ids))
-    owners, objects = {}, []
+    owners: dict[str, str] = {}
+    objects = []
     for version_id, manifest in zip(
         version_ids, in_parallel(ledger.try_manifest, version_ids), strict=True
     ):
@@ -115,7 +116,6 @@ def _verify(run: RunWork, deep: bool) -> Verified:
 def _findings(run: RunWork, result: Verified) -> list[Finding]:
     """What the catalog would say, whether or not it could be written."""
     if not run.is_loaded:
-        run.salvage = True
         run.load()
     for version_id, errors in result.damaged.items():
         run.facts.damage[version_id] = [Problem(error.kind, str(error)) for error in errors]

@@ -1,0 +1,58 @@
+PYTHON ?= python3
+SOURCE ?= examples
+VENV := .venv
+BIN := $(VENV)/bin
+INSTALL = -m pip install --quiet --disable-pip-version-check
+
+.PHONY: run test lint test-trainers bench tools lock clean
+
+run: $(VENV)/.run ## The main job on examples/, or on SOURCE=..., then the report
+	$(BIN)/ckptflow run "$(SOURCE)"
+	$(BIN)/ckptflow report --out ckptflow-report.html
+
+test: $(VENV)/.dev ## The quick tests
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest --quiet tests/test_imports.py
+
+test-trainers: $(VENV)/.dev .venv-trainers/.ready ## Real trainers resume from restored folders
+	TRAINER_PYTHON=$(CURDIR)/.venv-trainers/bin/python $(BIN)/pytest -m trainers tests/trainers
+
+bench: $(VENV)/.dev .tools/bin/rclone ## Against s5cmd and rclone; BENCH="--help" lists the options
+	$(BIN)/python -m benchmarks $(BENCH)
+
+tools: .tools/bin/minio ## MinIO for the S3 tests; needs micromamba
+
+.tools/bin/minio:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.tools --channel conda-forge minio-server
+
+.tools/bin/rclone: | .tools/bin/minio
+	micromamba install --yes --quiet --prefix $(CURDIR)/.tools --channel conda-forge rclone s5cmd
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "ckptflow needs Python 3.11 or newer: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.run: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing into $(VENV); this takes a few minutes, once."
+	$(BIN)/python $(INSTALL) --constraint constraints.txt --editable .
+	@touch $@
+
+$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python $(INSTALL) --constraint constraints.txt --editable '.[dev]'
+	@touch $@ $(VENV)/.run
+
+.venv-trainers/.ready: tests/trainers/requirements.txt
+	$(PYTHON) -m venv .venv-trainers
+	.venv-trainers/bin/python $(INSTALL) --requirement $<
+	@touch $@
+
+lock: $(VENV)/.dev ## Pin what is installed in .venv
+	$(BIN)/python -m pip list --format freeze --exclude ckptflow --exclude pip > constraints.txt
+
+clean:
+	rm -rf $(VENV) .venv-trainers .tools build *.egg-info

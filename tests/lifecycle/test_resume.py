@@ -1,0 +1,156 @@
+"""`resume`, `archive`, and the example job scripts that are made of them."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+from tests.minio import free_port
+from tests.support import EXAMPLES, Archive, ckptflow, contents, names
+
+
+def test_a_run_that_never_saved_prints_nothing(archive):
+    assert archive("resume", "out", "--name", "exp").out == ""
+    assert archive("resume", "other").out == ""
+
+
+def test_the_archive_outranks_an_older_disk(folder_archive, real_run, tmp_path):
+    source = real_run("tf-manager")
+    stale = shutil.copytree(source, tmp_path / "stale")
+    for file in stale.glob("ckpt-1200.*"):
+        file.unlink()
+    (stale / "checkpoint").write_text('model_checkpoint_path: "ckpt-1100"\n')
+    folder_archive("archive", source, "--name", "exp")
+    shutil.rmtree(source)
+
+    assert folder_archive("resume", stale, "--name", "exp").path == stale / "ckpt-1200"
+    assert ckptflow("latest", stale).path == stale / "ckpt-1200"
+
+
+def test_a_newer_disk_is_left_alone(folder_archive, trainer):
+    folder_archive("archive", trainer.save(10).folder)
+    before = contents(trainer.save(20).folder)
+
+    assert folder_archive("resume", trainer.folder).path == trainer.path(20)
+    assert contents(trainer.folder) == before
+
+
+def test_a_damaged_copy_is_set_aside_and_restored(folder_archive, trainer):
+    folder_archive("archive", trainer.save(10, 20).folder)
+    whole = contents(trainer.path(20))
+    trainer.path(20, "optimizer.pt").write_bytes(b"PK")
+
+    assert folder_archive("resume", trainer.folder).path == trainer.path(20)
+    assert contents(trainer.path(20)) == whole
+    assert b"PK" in contents(trainer.folder / ".ckptflow-displaced").values()
+
+
+def test_only_broken_saves_are_no_fresh_start(folder_archive, trainer):
+    trainer.save(10).path(10, "trainer_state.json").unlink()
+
+    assert folder_archive("resume", trainer.folder, status=3).out == ""
+
+
+def test_an_unreadable_manifest_is_no_fresh_start(folder_archive, trainer):
+    folder_archive("archive", trainer.save(10).folder)
+    folder_archive.store.put(folder_archive.keys("/manifests/")[0], b"{")
+
+    assert "manifest" in folder_archive("resume", "new", "--name", "exp", status=3).err
+
+
+def test_an_unmounted_archive_is_no_fresh_start(tmp_path):
+    assert "mounted" in Archive(tmp_path / "mnt/archive")("resume", "out", status=3).err
+
+
+def test_an_empty_folder_known_from_another_host_needs_a_name(folder_archive, trainer, monkeypatch):
+    folder_archive("archive", trainer.save(10).folder)
+    shutil.rmtree(trainer.folder)
+    monkeypatch.setenv("CKPTFLOW_HOST", "next")
+
+    for folder in (trainer.folder, "somewhere/exp"):
+        assert "--name exp" in folder_archive("resume", folder, status=2).err
+    assert folder_archive("resume", trainer.folder, "--name", "exp").path == trainer.path(10)
+
+
+def test_the_exit_hook_fails_unless_the_newest_save_is_stored(folder_archive, trainer):
+    state = trainer.save(10, 20).path(20, "trainer_state.json")
+    data = state.read_bytes()
+    state.unlink()
+    assert "being written" in folder_archive("archive", trainer.folder, status=3).err
+    assert "is broken" in folder_archive("archive", trainer.folder, "--settle", 0, status=3).err
+    assert len(folder_archive.keys("/manifests/")) == 1
+
+    threading.Timer(0.3, state.write_bytes, [data]).start()
+    folder_archive("archive", trainer.folder, "--wait", "1m")
+
+    assert len(folder_archive.keys("/manifests/")) == 2
+
+
+def test_an_old_broken_save_does_not_fail_the_exit_hook(folder_archive, trainer):
+    trainer.save(10, 20).path(10, "model.safetensors").write_bytes(b"")
+
+    result = folder_archive("archive", trainer.folder, "--settle", 0, "--json").json
+
+    assert result["runs"][0]["uploaded"] == names(20)
+
+
+TRAIN = """
+import argparse, os, signal, sys, time
+from tests.support import Trainer
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--output_dir")
+parser.add_argument("--resume_from_checkpoint", default="checkpoint-0")
+arguments = parser.parse_args()
+step = int(arguments.resume_from_checkpoint.rpartition("-")[2])
+print("from", step, flush=True)
+trainer = Trainer(arguments.output_dir, clock=time.time() - 1000 + step * 10).save(step + 10, after=0)
+if os.environ.get("FATE") == "killed":
+    trainer.save(step + 20).path(step + 20, "trainer_state.json").unlink()
+    os.killpg(0, signal.SIGKILL)
+if os.environ.get("FATE") == "preempted":
+    os.kill(os.getppid(), signal.SIGTERM)
+    time.sleep(60)
+"""
+
+
+@pytest.mark.parametrize("script", ["slurm.sbatch", "spot-instance.sh"])
+def test_a_job_survives_its_machine(s3_location, tmp_path, script):
+    (tmp_path / "train.py").write_text(TRAIN)
+    out = tmp_path / "scratch/my output"
+
+    def job(**variables):
+        environment = os.environ | {
+            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+            "PYTHONPATH": str(EXAMPLES.parent),
+            "CKPTFLOW_ARCHIVE": s3_location,
+            "OUT": str(out),
+            "RUN": "exp1",
+        }
+        done = subprocess.run(
+            ["bash", "-e", EXAMPLES / script],
+            env=environment | variables,
+            capture_output=True,
+            text=True,
+            start_new_session=True,
+            timeout=120,
+        )
+        return done.returncode, [
+            line for line in done.stdout.splitlines() if line.startswith("from")
+        ]
+
+    assert job() == (0, ["from 0"])
+    assert job(FATE="killed") == (-signal.SIGKILL, ["from 10"])
+    assert job(FATE="preempted") == (128 + signal.SIGTERM, ["from 20"])
+    shutil.rmtree(tmp_path / "scratch")
+    assert job(AWS_ENDPOINT_URL=f"http://127.0.0.1:{free_port()}") == (3, [])
+    assert job(CKPTFLOW_HOST="next") == (0, ["from 30"])
+
+    archive = Archive(s3_location)
+    archive.run(out)
+    assert archive.names(run="exp1", attempt=1) == archive.stored_names() == names(10, 20, 30, 40)
