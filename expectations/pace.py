@@ -29,9 +29,12 @@ def shifted(values: Array, groups: Array, by: int) -> Array:
     return result
 
 
-def local_median(values: Array, groups: Array, offsets: range | list[int]) -> tuple[Array, Array]:
+def local_median(values: Array, groups: Array, offsets: range) -> tuple[Array, Array]:
     """The lower median of the rows at those offsets, so that one pause in two does not win."""
-    window = np.sort(np.stack([shifted(values, groups, by) for by in offsets], axis=1), axis=1)
+    window = np.empty((len(values), len(offsets)))
+    for column, by in enumerate(offsets):
+        window[:, column] = shifted(values, groups, by)
+    window.sort(axis=1)
     counts = (~np.isnan(window)).sum(axis=1)
     return window[np.arange(len(values)), np.maximum(counts - 1, 0) // 2], counts
 

@@ -1,5 +1,6 @@
 """The `ckptflow` command. Each command imports what it needs when it runs, to start fast."""
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -80,6 +81,8 @@ def execute(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
+    # Long histories are millions of objects without cycles, which the collector would keep walking.
+    gc.set_threshold(100_000, 50, 100)
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace" if stream.isatty() else "surrogateescape")
@@ -91,4 +94,5 @@ def main() -> None:
 
         traceback.print_exc()
         status = 3
+    gc.freeze()  # spares a last collection of all that was imported
     sys.exit(status)

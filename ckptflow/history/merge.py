@@ -77,6 +77,9 @@ def _observe(rows: dict[str, Version], sighting: Sighting, now: float, settle: f
     arrivals = []
     for version_id, save in sighting.saves:
         row = rows.get(version_id)
+        if row is None and save.listed and not save.problems:  # the bulk of a long history
+            rows[version_id] = Version(version_id, save, "listed", sighting.place, *time_of(save))
+            continue
         if row and save.listed and not row.save.listed:
             row.save = row.save._replace(position=save.position)
             continue

@@ -1,6 +1,8 @@
 """A run's history: what the catalog keeps, and the two kinds of news that are merged into it."""
 
 from dataclasses import dataclass, field
+from itertools import groupby
+from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from ckptflow.records import Pointer, Problem, RunProblem, Save
@@ -167,8 +169,8 @@ class ArchiveFacts:
 
 def by_series(versions: list[Version]) -> dict[str, list[Version]]:
     series: dict[str, list[Version]] = {}
-    for version in versions:
-        series.setdefault(version.save.series, []).append(version)
+    for name, rows in groupby(versions, attrgetter("save.series")):
+        series.setdefault(name, []).extend(rows)
     return series
 
 

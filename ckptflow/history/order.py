@@ -2,6 +2,7 @@
 
 import re
 from itertools import groupby
+from operator import attrgetter
 
 from ckptflow.history.model import Version, by_series
 
@@ -46,7 +47,7 @@ def _order(series: list[Version]) -> list[Version]:
             position = version.save.position
             (appended if position is not None and position > list_end else loose).append(version)
     # A state file's list outranks its times: that is how a clock that went back shows.
-    ordered += sorted(appended, key=lambda version: version.save.position or 0)
+    ordered += sorted(appended, key=attrgetter("save.position"))
     for version in _in_likely_order(loose):
         index = len(ordered)
         while index and not _follows(version, ordered[index - 1]):

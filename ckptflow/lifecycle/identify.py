@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterable
+from hashlib import blake2b
 from pathlib import Path
 
 from ckptflow.archive.blobs import Blob
@@ -34,7 +35,7 @@ def sight(
     for save in scan.saves:
         earlier = by_name.get(save.name)
         if save.listed and not earlier:
-            saves.append((short_hash(save.name, save.recorded_at), _storable(save)))
+            saves.append((_listed_id(save), _storable(save)))
         elif save.listed:
             saves.append((_listed_version(save, earlier or []), _storable(save)))
         else:
@@ -76,12 +77,17 @@ def _is_still_there(row: Version) -> bool:
     return all(os.path.exists(f"{row.place.path}/{file.path}") for file in row.save.files[:1])
 
 
+def _listed_id(save: Save) -> str:
+    text = f"{save.name}\0{float(save.recorded_at or 0).hex()}"
+    return blake2b(text.encode(), digest_size=8).hexdigest()
+
+
 def _listed_version(save: Save, earlier: list[Version]) -> str:
     for row in reversed(earlier):
         recorded = row.save.recorded_at
         if recorded is None or save.recorded_at is None or abs(recorded - save.recorded_at) < 1e-3:
             return row.id
-    return short_hash(save.name, save.recorded_at)
+    return _listed_id(save)
 
 
 def _sizes(save: Save) -> list[tuple[str, int | None]]:

@@ -53,6 +53,7 @@ class RunWork:
         self.uploaded_bytes = 0
         self.pruned: list[str] = []
         self.expired: list[str] = []
+        self._series_digests: dict[str, str] | None = None
         self._due_at: float | None = None
         self._ledger: Ledger | None = None
 
@@ -128,6 +129,7 @@ class RunWork:
     def _merge(self, known: History, sighting: Sighting | None) -> None:
         now, settle = self.scanned_at, self.settings.settle
         self.history = history = merge(known, self.facts, sighting, now, settle)
+        self._series_digests = None
         raised = list(archive_findings(history, self.facts))
         if sighting:
             raised += disk_findings(history, sighting, now, settle)
@@ -135,10 +137,11 @@ class RunWork:
         if self.wanted_name:
             message = f"another folder is the run {self.wanted_name}, so this one is {self.name}"
             raised.append(about_run(None, "name_taken", message, "history"))
-        stall = self._stall(now) if sighting and sighting.only is None else None
+        may_stall = self.watches or any(f.kind == "stalled" for f in known.open_findings)
+        stall = self._stall(now) if may_stall and sighting and sighting.only is None else None
         raised += [stall] if stall and self.watches else []
         awaited = {finding.version for finding in known.findings if finding.origin == "history"}
-        safe = {v.id for v in history.versions if v.id in awaited and (v.on_disk or v.stored)}
+        safe = {v.id for v in history.versions if (v.on_disk or v.archive_uri) and v.id in awaited}
 
         def is_rejudged(finding: Finding) -> bool:
             if finding.kind == "stalled":
@@ -165,12 +168,15 @@ class RunWork:
 
     def series_digests(self) -> dict[str, str]:
         """What each series looks like to the expectations."""
+        if self._series_digests is not None:
+            return self._series_digests
         rules = rules_digest(self.settings)
-        return {
+        self._series_digests = {
             name: short_hash(rules, "".join([f"{v.id}{v.status}{v.time_source}" for v in rows]))
             for name, series in by_series(self.history.versions).items()
             if (rows := [row for row in series if row.status != "writing"])
         }
+        return self._series_digests
 
     def unvalidated_series(self) -> dict[str, str]:
         done = self.note.validated | {name: digest for name, (digest, _) in self.verdicts.items()}

@@ -47,7 +47,7 @@ class Scene:
             [[row[k] for k in STABLE] + [bool(row["archive_uri"])] for row in self.rows()],
             sorted((event["action"], event["name"]) for event in archive.table("events")),
             archive.open_findings(),
-            [key for key in archive.keys() if "/log/" not in key],
+            [key for key in archive.keys("/") if "/log/" not in key],
         )
 
     def rows(self):

@@ -21,7 +21,8 @@ MODULE = """
 import great_expectations.expectations as gxe
 from great_expectations.execution_engine import PandasExecutionEngine
 from great_expectations.expectations.expectation import ColumnMapExpectation
-from great_expectations.expectations.metrics import ColumnMapMetricProvider, column_condition_partial
+from great_expectations.expectations.metrics import ColumnMapMetricProvider
+from great_expectations.expectations.metrics import column_condition_partial
 
 class IsEven(ColumnMapMetricProvider):
     condition_metric_name = "column_values.is_even"
