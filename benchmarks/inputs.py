@@ -1,0 +1,95 @@
+"""Valid checkpoints, histories and catalogs of any size."""
+
+import json
+import os
+import struct
+from pathlib import Path
+
+from blake3 import blake3
+
+from tests.support import LONG_AGO, Trainer, backdate, torch_file
+
+_CHUNK = 1 << 24
+
+
+def sharded_checkpoint(run: Path, files: int, size: int) -> Path:
+    """A Trainer run of one save, whose weights are `files` shards of random bytes."""
+    if run.exists():
+        return run
+    folder = Trainer(run).save(100).path(100)
+    (folder / "model.safetensors").unlink()
+    shards = {f"w{n}": f"model-{n + 1:05d}-of-{files:05d}.safetensors" for n in range(files)}
+    for tensor, name in shards.items():
+        entry = {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}
+        header = json.dumps({tensor: entry}).encode()
+        with open(folder / name, "wb") as file:
+            file.write(struct.pack("<Q", len(header)) + header)
+            stream = blake3(os.urandom(16))
+            for start in range(0, size, _CHUNK):
+                file.write(stream.digest(min(_CHUNK, size - start), seek=start))
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    backdate(folder, LONG_AGO)
+    return run
+
+
+def plain_runs(tree: Path, runs: int, saves: int) -> Path:
+    """Runs of one `torch.save` file a checkpoint."""
+    for number in range(runs):
+        (tree / f"run-{number}").mkdir(parents=True)
+        for step in range(1, saves + 1):
+            path = tree / f"run-{number}/model_step_{step}.pt"
+            path.write_bytes(torch_file({"model": {}, "optimizer": {"param_groups": [number]}}))
+            os.utime(path, (LONG_AGO + 600 * step,) * 2)
+    return tree
+
+
+def state_file(path: Path, saves: int) -> Path:
+    """A TensorFlow history with a pause every 50,000 saves."""
+    with open(path, "w") as file:
+        file.write(f'model_checkpoint_path: "ckpt-{saves * 500}"\n')
+        file.writelines(
+            f'all_model_checkpoint_paths: "ckpt-{n * 500}"\n' for n in range(1, saves + 1)
+        )
+        file.writelines(
+            f"all_model_checkpoint_timestamps: {LONG_AGO + n * 60.25 + n // 50_000 * 9000}\n"
+            for n in range(saves)
+        )
+    return path
+
+
+def catalog(folder: Path, runs: int, rows: int) -> Path:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    from ckptflow.catalog.run_files import RunFiles
+    from ckptflow.catalog.tables import to_tables
+    from ckptflow.history.model import History, Place, Version
+    from ckptflow.records import Save
+    from ckptflow.stores.locations import open_store
+
+    versions = [
+        Version(
+            f"{n:016x}",
+            Save(f"checkpoint-{n}", "huggingface", "checkpoint-{step}", n, "step"),
+            "complete",
+            Place("host", "/runs"),
+            LONG_AGO + 600.0 * n,
+            "mtime",
+        )
+        for n in range(rows)
+    ]
+    for name, table in to_tables("", History(versions=versions)).items():
+        (folder / name).mkdir(parents=True)
+        for run in (f"run-{number}" for number in range(runs)):
+            named = table.set_column(0, "run", pa.array([run] * len(table), pa.string()))
+            path = folder / RunFiles(open_store(str(folder)), run).key(name)
+            pq.write_table(named, path, compression="zstd", write_page_checksum=True)
+    return folder
+
+
+def digests(folder: Path) -> dict[str, str]:
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {
+        str(path.relative_to(folder)): blake3(max_threads=blake3.AUTO).update_mmap(path).hexdigest()
+        for path in files
+    }

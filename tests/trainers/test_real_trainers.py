@@ -1,0 +1,45 @@
+"""Real trainers resume from restored folders and end with the weights of an unbroken run."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import Archive
+
+pytestmark = pytest.mark.trainers
+
+
+def train(framework, *arguments):
+    python = os.environ.get("TRAINER_PYTHON", sys.executable)
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    done = subprocess.run(
+        [python, Path(__file__).with_name("train.py"), framework, *map(str, arguments)],
+        env=os.environ | offline,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+@pytest.mark.parametrize("framework", ["huggingface", "lightning", "tensorflow"])
+def test_training_resumes_where_it_stopped(location, tmp_path, framework):
+    archive = Archive(location)
+    _, unbroken = train(framework, tmp_path / "unbroken", 12)
+    train(framework, tmp_path / "exp", 6)
+    archive.run(tmp_path / "exp")
+    shutil.rmtree(tmp_path / "exp")
+
+    for folder, selection, first in (("latest", (), 7), ("rollback", ("--step", 4), 5)):
+        path = archive("restore", "exp", "--to", folder, *selection).path
+        assert train(framework, tmp_path / folder, 12, path) == [first, pytest.approx(unbroken)]
+
+    archive.run("rollback")
+    [latest] = archive.table("checkpoints", is_latest=True)
+    assert (latest["run"], latest["step"]) == ("exp", 12)
+    assert archive.table("findings", severity="error") == []

@@ -1,0 +1,86 @@
+"""Trains a tiny model: train.py FRAMEWORK FOLDER LAST_STEP [CHECKPOINT].
+
+The last line printed is JSON: the first step that was trained, and the sum of the final weights.
+"""
+
+import json
+import sys
+
+
+def huggingface(folder, last_step, checkpoint):
+    import torch
+    from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback
+    from transformers import TrainingArguments as Arguments
+
+    torch.manual_seed(0)
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=32, n_positions=8, n_embd=8, n_layer=1, n_head=1))
+    data = [{"input_ids": row, "labels": row} for row in torch.randint(32, (64, 8))]
+    steps = []
+
+    class Watch(TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            steps.append(state.global_step)
+            control.should_training_stop = state.global_step >= last_step
+
+    arguments = Arguments(
+        folder,
+        max_steps=12,
+        save_steps=2,
+        per_device_train_batch_size=4,
+        use_cpu=True,
+        report_to=[],
+    )
+    trainer = Trainer(model, arguments, train_dataset=data, callbacks=[Watch()])
+    trainer.train(resume_from_checkpoint=checkpoint)
+    return steps[0], sum(float(weight.detach().sum()) for weight in model.parameters())
+
+
+def lightning(folder, last_step, checkpoint):
+    import lightning
+    import torch
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    steps = []
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(4, 1)
+
+        def training_step(self, batch, index):
+            steps.append(self.global_step + 1)
+            return (self.layer(batch) - 1).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), lr=0.1)
+
+    torch.manual_seed(0)
+    model, data = Model(), torch.utils.data.DataLoader(torch.randn(8, 4), batch_size=4)
+    saving = ModelCheckpoint(folder, save_top_k=-1, save_last=True)
+    trainer = lightning.Trainer(
+        max_epochs=last_step // 2, callbacks=[saving], logger=False, enable_progress_bar=False
+    )
+    trainer.fit(model, data, ckpt_path=checkpoint)
+    return steps[0], sum(float(weight.detach().sum()) for weight in model.parameters())
+
+
+def tensorflow(folder, last_step, checkpoint):
+    """Resumes by the state file alone, as a CheckpointManager does."""
+    import tensorflow as tf
+
+    step, weight, momentum = tf.Variable(0), tf.Variable([1.0, 2.0]), tf.Variable([0.0, 0.0])
+    state = tf.train.Checkpoint(step=step, weight=weight, momentum=momentum)
+    manager = tf.train.CheckpointManager(state, folder, max_to_keep=3)
+    manager.restore_or_initialize()
+    first = int(step) + 1
+    while int(step) < last_step:
+        momentum.assign(0.9 * momentum + 2 * weight)
+        weight.assign_sub(0.05 * momentum)
+        if int(step.assign_add(1)) % 2 == 0:
+            manager.save()
+    return first, float(tf.reduce_sum(weight))
+
+
+if __name__ == "__main__":
+    framework, folder, last_step, *checkpoint = sys.argv[1:]
+    print("\n" + json.dumps(globals()[framework](folder, int(last_step), *checkpoint or [None])))
