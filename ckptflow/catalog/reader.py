@@ -29,7 +29,9 @@ class Catalog:
 
         self._store = open_store(location)
         self.location = self._store.uri().rstrip("/") or "/"
-        self._is_folder = "://" not in location
+        # DuckDB takes a backslash for a separator, and wants its paths in UTF-8.
+        is_plain = "\\" not in self.location and self.location.isprintable()
+        self._can_read_in_place = is_plain and "://" not in location
         # What lies above a catalog of another name is none of its business.
         above, _, name = self.location.rpartition("/")
         is_default = name == "catalog" and above not in ("", "s3:/")
@@ -80,7 +82,7 @@ class Catalog:
         with TemporaryDirectory(prefix="ckptflow-") as scratch:
             # DuckDB opens a file more than once, so it could mix two states of it. Most queries
             # meet no pass, and only those that did pay for copies.
-            if self._is_folder and "\\" not in self.location and self.location.isprintable():
+            if self._can_read_in_place:
                 try:
                     tables = {name: in_place(self._store, keys[name]) for name in keys}
                     return _answer(tables, names, work, scratch, load)
@@ -159,34 +161,44 @@ def _answer(
     scratch: str,
     load: bool,
 ) -> Result:
+    from concurrent.futures import ThreadPoolExecutor, wait
+
     import duckdb
 
     from ckptflow.catalog.views import VIEWS, table_query, view_query
 
     queries = {name: table_query(parts) for name, parts in tables.items()}
     queries |= {name: view_query(name) for name in VIEWS if name in names}
-    failure, defined = None, False
-    with _connect(scratch) as connection:
+    defined = False
+
+    def ask() -> Result:
+        nonlocal defined
+        for name, query in queries.items():
+            connection.execute(f"CREATE {'TABLE' if load else 'VIEW'} {name} AS {query}")
+        defined = True
+        return work(connection)
+
+    # DuckDB can stay deaf to Ctrl-C for a whole query, so this thread only waits.
+    with _connect(scratch) as connection, ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(ask)
         try:
-            for name, query in queries.items():
-                connection.execute(f"CREATE {'TABLE' if load else 'VIEW'} {name} AS {query}")
-            defined = True
-            result = work(connection)
-        except (duckdb.Error, UnicodeDecodeError) as error:
-            failure = error
-        except RuntimeError as error:
-            if isinstance(error.__cause__, KeyboardInterrupt):  # how DuckDB reports Ctrl-C
-                raise KeyboardInterrupt from None
-            raise
+            failure = answer.exception()
+        finally:
+            while not answer.done():
+                connection.interrupt()
+                wait([answer], timeout=0.05)
+    # Checked before the failure: two states of a file, mixed, can fail in any way.
     if any(parts.were_replaced() for parts in tables.values()):
         raise _Overtaken
     if failure is None:
-        return result
+        return answer.result()
     in_the_sql = duckdb.ParserException, duckdb.BinderException, duckdb.CatalogException
     if not (defined and isinstance(failure, in_the_sql)):
         for parts in tables.values():
             parts.raise_damage()
-    raise _explained(failure, defined) from None
+    if isinstance(failure, duckdb.Error):
+        raise _explained(failure, defined) from None
+    raise failure
 
 
 def _explained(error: Exception, defined: bool) -> CkptflowError:

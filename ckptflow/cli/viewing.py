@@ -64,7 +64,7 @@ def report(
 
 
 def query(
-    sql: Annotated[str | None, Parameter(help="DuckDB SQL.")] = None,
+    sql: Annotated[str | None, Parameter(help="DuckDB SQL.", allow_leading_hyphen=True)] = None,
     /,
     *,
     format: Annotated[
@@ -87,6 +87,8 @@ def query(
         print_contents(_catalog(common), chosen)
     elif not sql.strip():
         raise UsageError("The SQL is empty. `ckptflow query` lists the tables and some questions.")
+    elif sql.startswith("-") and "\n" not in sql:  # SQL may start with a comment, but not end there
+        raise UsageError(f"Unknown option: {sql}. See --help.")
     else:
         print_result(_catalog(common), sql, chosen)
     return 0

@@ -74,7 +74,10 @@ def linear(
     label: Callable[[Array], list[str]] = _short,
 ) -> Scale:
     low, high = float(values.min()), float(values.max())
-    least = 1 if whole else (max(abs(low), abs(high)) * (0.2 if low == high else 1e-6)) or 1
+    # A range that doubles can still divide, also around a single value.
+    largest = max(abs(low), abs(high))
+    least = max(largest * (0.2 if low == high and not whole else 1e-9), whole)
+    least = least if largest > 1e-200 else 1
     scale = _padded(0 if from_zero else low, high, 0.06, least)
     if from_zero:
         scale.low = 0

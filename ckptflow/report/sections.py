@@ -75,7 +75,7 @@ def _run_tiles(run: Row) -> list[Tile]:
 
 
 def _goodput(share: float | None) -> Tile:
-    note = "" if share is None else "of the time was not paused"
+    note = "" if share is None else "of the time not paused"
     return Tile("Goodput", words.share(share), note)
 
 
