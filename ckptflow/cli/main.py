@@ -37,6 +37,7 @@ def build_app(only: str | None = None) -> App:
         help_format="plaintext",
         version=_version,
         default_parameter=Parameter(negative=(), show_default=False),
+        suppress_keyboard_interrupt=False,
         result_action="return_value",
     )
     entries = [(title, *each.split(":")) for title, group in _COMMANDS.items() for each in group]

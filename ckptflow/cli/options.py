@@ -23,7 +23,7 @@ def _rate(_: type, tokens: Sequence[Token]) -> float:
     return parse_rate(tokens[0].value)
 
 
-Duration = Annotated[float | None, Parameter(converter=_duration, n_tokens=1)]
+Duration = Annotated[float | None, Parameter(converter=_duration, n_tokens=1, metavar="DURATION")]
 Mode = Annotated[Literal["min", "max"] | None, Parameter(help="Whether low or high is better.")]
 Name = Annotated[
     str | None,
@@ -74,7 +74,8 @@ class Common:
 class Transfer:
     jobs: Annotated[int | None, Parameter(help="How many transfers run at once.")] = None
     max_bandwidth: Annotated[
-        float | None, Parameter(converter=_rate, n_tokens=1, help="A limit such as 200MB/s.")
+        float | None,
+        Parameter(converter=_rate, n_tokens=1, metavar="RATE", help="A limit such as 200MB/s."),
     ] = None
 
 

@@ -48,12 +48,18 @@ def mark_copies(arrivals: list[Version]) -> None:
     ordered = sorted((v for v in arrivals if v.id in times), key=lambda v: (times[v.id], v.name))
     ordered = [version for version in ordered if version.status != "broken"]
     copied = _in_text_order([version for version in ordered if version.save.step is not None])
-    for series in by_series(ordered).values():
+    every_series = by_series(ordered).values()
+    for series in every_series:
         copied += _in_text_order(series)
         copied += _too_close(series, times)
         positions = [v.save.position for v in series if v.save.position is not None]
         if positions != sorted(positions):
             copied += series
+    if moments := [times[version.id] for version in copied]:
+        # A save with no neighbour in its series, such as the final model, came with the others.
+        start, end = min(moments), max(moments)
+        alone = (series[0] for series in every_series if len(series) == 1)
+        copied += [v for v in alone if start - copy_time(v) < times[v.id] < end + copy_time(v)]
     for version in copied:
         if version.time_source == "mtime":
             version.time_source = "copied"

@@ -108,13 +108,9 @@ def _require_equal(folder: Path, manifest: Manifest, root: Path) -> None:
     stamps = {path: _stamp(folder / path) for path in present}
     for file, stored in manifest.objects:
         path = folder / file.path
-        if path.is_symlink():  # it is relative to where it was
-            path = (root / file.path).parent / path.readlink()
-            path = Path(os.path.normpath(path))
-            if not path.exists() and path.is_relative_to(root):
-                path = folder / path.relative_to(root)
-        if file.path not in present or not matches(path, stored.blob):
-            if file.path in present:  # a new ctime makes the next pass look at it again
+        is_there = file.path in present and not path.is_symlink()
+        if not (is_there and matches(path, stored.blob)):
+            if is_there:  # a new ctime makes the next pass look at it again
                 os.chmod(path, path.stat().st_mode)
             raise SourceChangedError(
                 f"{name} was not pruned: {root / file.path} differs from its archived copy."
