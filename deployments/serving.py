@@ -1,6 +1,7 @@
 """Runs a config's deployments on this machine, each flow run in a process of its own."""
 
 import asyncio
+import logging
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -41,6 +42,8 @@ def serve(
             _forget_interrupted(client, deployment_id)
             if each.flow is lifecycle and isinstance(each.schedule, IntervalSchedule):
                 client.create_flow_run_from_deployment(deployment_id)  # the first pass, at once
+    # It would log each run that is dropped because the one before is still going.
+    logging.getLogger("prefect.runner.state_proposer").setLevel(logging.WARNING)
     on_ready()
     asyncio.run(runner.start())
 

@@ -15,6 +15,7 @@ from ckptflow.history.model import Finding
 from ckptflow.lifecycle.parse import Pass
 from ckptflow.lifecycle.workspace import Workspace
 from ckptflow.tasks.artifacts import publish
+from ckptflow.tasks.events import release_state_events
 from ckptflow.tasks.logs import logging_to_prefect
 from ckptflow.tasks.progress import with_artifacts
 from ckptflow.tasks.sdk import runtime
@@ -48,6 +49,7 @@ def open_job(
     config: str | Path | None, archive: str | Path | None, catalog: str | Path | None, **flags: Any
 ) -> Iterator[Job]:
     job = PREPARED_JOB.get()
+    release_state_events()
     try:
         with logging_to_prefect():
             if job is None:

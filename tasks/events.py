@@ -1,13 +1,16 @@
 """The Prefect events of ckptflow, and their delivery to the server."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 from uuid import UUID
 
+import httpx
+
 from ckptflow.archive.layout import run_token, short_hash
 from ckptflow.lifecycle.workspace import Workspace
-from ckptflow.tasks.sdk import Event, get_client
+from ckptflow.tasks.sdk import Event, get_client, runtime
 from ckptflow.text import printable
 
 FINDING = "ckptflow.finding"  # followed by the kind
@@ -62,3 +65,19 @@ def send_once(events: Sequence[Event]) -> None:
             known = {event["id"] for event in reply.json()["events"]}
             new = [event.model_dump(mode="json") for event in page if str(event.id) not in known]
             client.request("POST", "/events", json=new)
+
+
+def release_state_events() -> None:
+    """Let automations see the states of the current flow run at once.
+
+    Prefect's scheduler emits no event for the first state of a run. If the run starts within five
+    minutes of its creation, its other events wait 15 minutes for that one. So this supplies it.
+    """
+    if "auto-scheduled" not in runtime.flow_run.tags:
+        return
+    run_id = runtime.flow_run.id
+    with suppress(httpx.HTTPError), get_client(sync_client=True) as client:
+        first = min(client.read_flow_run_states(run_id), key=lambda state: state.timestamp)
+        resource = {"prefect.resource.id": f"prefect.flow-run.{run_id}"}
+        event = {"event": "ckptflow.scheduled", "id": first.id, "resource": resource}
+        send_once([Event.model_validate(event)])

@@ -68,7 +68,6 @@ def decide(
         with run.guarded():
             if not apply:
                 return (plan_prune if action == "prune" else plan_expiry)(run, policy)
-            run.salvage = False
             return apply_policy(run, action, policy)
         return []
 

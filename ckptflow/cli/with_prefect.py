@@ -78,7 +78,7 @@ def _run_flow(
             raise
     finally:
         PREPARED_JOB.reset(token)
-        _flush()
+        flush_to_server()
     assert job.work is not None
     return job.work
 
@@ -94,7 +94,7 @@ def _install_webhook(workspace: Workspace, webhook: str) -> None:
         deliver_findings(client, archive_tag(workspace.archive.uri()), webhook)
 
 
-def _flush() -> None:
+def flush_to_server() -> None:
     """Task runs and logs travel in the background, and must arrive before the server stops."""
     from prefect.events.worker import EventsWorker
     from prefect.logging.handlers import APILogWorker
