@@ -3,6 +3,8 @@ SOURCE ?= examples
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALL = -m pip install --quiet --disable-pip-version-check
+# An editable install compiles nothing, and where Python may not cache bytecode every start would.
+COMPILE = $(BIN)/python -m compileall -q ckptflow deployments expectations flows tasks
 
 .PHONY: run test lint test-trainers bench tools lock clean
 
@@ -23,6 +25,7 @@ test-trainers: $(VENV)/.dev .venv-trainers/.ready ## Real trainers resume from r
 	TRAINER_PYTHON=$(CURDIR)/.venv-trainers/bin/python $(BIN)/pytest -m trainers tests/trainers
 
 bench: $(VENV)/.dev .tools/bin/rclone ## Against s5cmd and rclone; BENCH="--help" lists the options
+	@$(COMPILE)
 	$(BIN)/python -m benchmarks $(BENCH)
 
 tools: .tools/bin/minio ## MinIO for the S3 tests; needs micromamba
@@ -40,10 +43,12 @@ $(BIN)/python:
 $(VENV)/.run: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing into $(VENV); this takes a few minutes, once."
 	$(BIN)/python $(INSTALL) --constraint constraints.txt --editable .
+	@$(COMPILE)
 	@touch $@
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python $(INSTALL) --constraint constraints.txt --editable '.[dev]'
+	@$(COMPILE)
 	@touch $@ $(VENV)/.run
 
 .venv-trainers/.ready: tests/trainers/requirements.txt

@@ -14,7 +14,7 @@ _PATIENCE = 10.0  # seconds
 
 
 def configured_api() -> str | None:
-    return get_current_settings().api.url
+    return get_current_settings().api.url or None
 
 
 def without_password(url: str) -> str:

@@ -4,6 +4,7 @@ This module does not import Prefect, so the server can be starting while the cal
 """
 
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -44,9 +45,10 @@ class LocalServer:
         if not is_up:
             self.stop()
             self._output.seek(0)
-            lines = self._output.read().decode(errors="replace").strip().splitlines()
+            output = self._output.read().decode(errors="replace")
+            cause = re.search(r"^[\w.]+Error: .*", output, re.MULTILINE)
             raise CkptflowError(
-                f"The local Prefect server did not start: {lines[-1] if lines else 'no answer'}. "
+                f"The local Prefect server did not start: {cause[0] if cause else 'no answer'}. "
                 "PREFECT_HOME chooses the folder of its database; PREFECT_API_URL, another server."
             )
 

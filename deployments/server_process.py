@@ -38,6 +38,7 @@ def _set_defaults(port: int) -> None:
     defaults = {
         "PREFECT_UI_API_URL": "/api",  # also right at the far end of a tunnel
         "PREFECT_UI_STATIC_DIRECTORY": str(home / "ui"),  # site-packages may be read-only
+        "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
         # Prefect's default lets any page in the user's browser call the API.
         "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": f"http://127.0.0.1:{port}",
     }

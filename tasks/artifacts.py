@@ -8,7 +8,7 @@ from ckptflow.history.model import Finding
 from ckptflow.lifecycle.restoring import Restored
 from ckptflow.lifecycle.run_work import RunWork
 from ckptflow.lifecycle.verifying import Verified
-from ckptflow.tasks.markup import as_markdown, table
+from ckptflow.tasks.markup import as_markdown, bullets, table
 from ckptflow.tasks.sdk import create_markdown_artifact, runtime
 from ckptflow.text import human_size
 
@@ -19,15 +19,17 @@ def publish(sections: Sequence[str], errors: Sequence[BaseException]) -> None:
     """Under one key for each deployment, so that the UI lists its reports as versions."""
     flow, deployment = runtime.flow_run.flow_name, runtime.deployment.name
     key = re.sub(r"[^a-z0-9]+", "-", f"ckptflow {flow} {deployment or ''}".lower()).strip("-")
-    failures = table("Not finished", ["Error"], [[error] for error in errors])
+    failures = bullets("Not finished", [("error", error) for error in errors])
     create_markdown_artifact("".join([failures, *sections]) or "Nothing to do.", key=key)
 
 
 def findings_section(findings: Sequence[tuple[str, Finding]]) -> str:
     ordered = sorted(findings, key=lambda f: (WORST_FIRST[f[1].severity], -(f[1].occurred_at or 0)))
-    rows = [[f.severity, f.kind, run, f.name, f.message] for run, f in ordered]
-    columns = ["Severity", "Kind", "Run", "Checkpoint", "Message"]
-    return table("Findings", columns, rows) or "### Findings\n\nNone.\n\n"
+    items = [
+        (f"{f.severity}, {f.kind}", f"{run}{f', {f.name}' if f.name else ''}: {f.message}")
+        for run, f in ordered
+    ]
+    return bullets("Findings", items) or "### Findings\n\nNone.\n\n"
 
 
 def runs_section(runs: Sequence[RunWork]) -> str:

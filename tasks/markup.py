@@ -27,5 +27,15 @@ def table(title: str, columns: Sequence[str], rows: Sequence[Sequence[object]]) 
         return ""
     lines = [columns, ["---"] * len(columns), *(map(as_markdown, r) for r in rows[:_ROWS_SHOWN])]
     text = "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
-    rest = f"\nAnd {len(rows) - _ROWS_SHOWN:,} more.\n" if len(rows) > _ROWS_SHOWN else ""
+    return _section(title, text, len(rows))
+
+
+def bullets(title: str, items: Sequence[tuple[str, object]]) -> str:
+    """Like `table`, for a label and a sentence each: the UI does not wrap a table's cells."""
+    lines = (f"- **{as_markdown(a)}**: {as_markdown(b)}\n" for a, b in items[:_ROWS_SHOWN])
+    return _section(title, "".join(lines), len(items)) if items else ""
+
+
+def _section(title: str, text: str, total: int) -> str:
+    rest = f"\nAnd {total - _ROWS_SHOWN:,} more.\n" if total > _ROWS_SHOWN else ""
     return f"### {title}\n\n{text}{rest}\n"

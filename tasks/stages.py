@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import PurePath
 from typing import Literal
 
 from ckptflow.expectations import stage as suite
@@ -30,7 +31,7 @@ def _archive_of(workspace: Workspace) -> Asset:
 def parse(
     workspace: Workspace, sources: Sequence[str], name: str | None = None, purpose: Purpose = "pass"
 ) -> Pass:
-    subject = some([source.rstrip("/").rpartition("/")[2] for source in sources], 3)
+    subject = some([PurePath(*PurePath(source).parts[-2:]) for source in sources], 3)
     action = partial(parsing.parse, workspace, sources, name, purpose=purpose)
     return as_task("parse", subject, workspace, action)
 

@@ -17,6 +17,8 @@ _COMMANDS = {
     "See what happened": ("viewing:status", "viewing:report", "viewing:query"),
     "Run unattended": ("serving:init", "serving:serve", "serving:deploy", "deletion:finish"),
 }
+# pyarrow imports pandas whenever it can, which costs these commands 0.3 s for nothing.
+_WITHOUT_PANDAS = ("archive", "restore", "resume", "verify", "prune", "expire", "pin", "unpin")
 
 
 def _version() -> str:
@@ -82,6 +84,8 @@ def execute(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
+    if sys.argv[1:2] and sys.argv[1] in _WITHOUT_PANDAS:
+        sys.modules["pandas"] = None  # type: ignore[assignment]
     # Long histories are millions of objects without cycles, which the collector would keep walking.
     gc.set_threshold(100_000, 50, 100)
     for stream in (sys.stdout, sys.stderr):

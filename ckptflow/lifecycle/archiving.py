@@ -1,5 +1,7 @@
 """The archive stage: upload what is complete and new, data first and manifest last."""
 
+import math
+import time
 from contextlib import closing
 from dataclasses import replace
 
@@ -17,6 +19,8 @@ from ckptflow.lifecycle.run_work import RunWork
 from ckptflow.lifecycle.workspace import log
 from ckptflow.records import FINAL_MODEL, FileEntry
 from ckptflow.stores.base import Lock
+
+_CHECK_EVERY = 1.0  # seconds
 
 
 def archive_run(run: RunWork) -> None:
@@ -76,7 +80,7 @@ def _archive(run: RunWork, lock: Lock) -> None:
     if lock.exclusive:  # otherwise what looks abandoned may be another pass's
         sweep(ledger, interrupted, resuming=keys, current=intent)
     total = sum(row.size or 0 for row in backlog)
-    failed = False
+    failed, checked_at = False, -math.inf
     with run.workspace.meter(f"archive {run.name}", total) as progress:
         for rows in _rounds(backlog):
             kin = _Relatives(run)
@@ -89,7 +93,10 @@ def _archive(run: RunWork, lock: Lock) -> None:
                         failed = True
                         _report(run, rows[index], result)
                     else:
-                        lock.check()
+                        # A lease outlasts a check by far more, and each check costs a request.
+                        if time.monotonic() - checked_at > _CHECK_EVERY:
+                            lock.check()
+                            checked_at = time.monotonic()
                         _commit(run, rows[index], result)
     if intent and not failed:
         ledger.remove("intents", [intent])

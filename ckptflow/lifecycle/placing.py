@@ -54,13 +54,14 @@ def _survey(run: RunWork, row: Version, root: Path, weights_only: bool) -> _Plac
     save = manifest.version.save._replace(files=tuple(file for file, _ in wanted))
     staging = root / aside.RESTORING / row.id
     missing, different = [], []
+    for path in {os.path.dirname(file.path): file.path for file, _ in wanted}.values():
+        require_within(root, path)
+        require_within(root, f"{aside.RESTORING}/{row.id}/{path}")
     for file, stored in wanted:
-        require_within(root, file.path)
-        require_within(root, f"{aside.RESTORING}/{row.id}/{file.path}")
-        path = root / file.path
+        path = f"{root}/{file.path}"
         if not os.path.lexists(path):
             missing.append((file, stored))
-        elif not (path.is_file() and matches(path, stored.blob)):
+        elif not (os.path.isfile(path) and matches(Path(path), stored.blob)):
             different.append(file.path)
     if save.is_folder and os.path.lexists(root / save.name) and not (root / save.name).is_dir():
         different.append(save.name)
@@ -78,8 +79,10 @@ def place(
             "Choose another folder, or replace it with --force."
         )
     placements = [placement for placement in placements if placement.missing]
+    for placement in placements:
+        _clear_strays(placement)
     batches = [
-        [Download(stored, _staged(placement, file)) for file, stored in placement.missing]
+        [Download(stored, placement.staging / file.path) for file, stored in placement.missing]
         for placement in placements
     ]
     total = sum(job.source.blob.size for batch in batches for job in batch)
@@ -102,21 +105,19 @@ def place(
     return placed
 
 
-def _staged(placement: _Placement, file: FileEntry) -> Path:
-    path = placement.staging / file.path
-    if path.is_symlink():
-        path.unlink()
-    return path
+def _clear_strays(placement: _Placement) -> None:
+    """A killed restore may have left other files of this version than are wanted now."""
+    wanted = {f"{placement.staging}/{file.path}" for file, _ in placement.missing}
+    for parent, _, names in os.walk(placement.staging):
+        for path in (f"{parent}/{name}" for name in names):
+            if path not in wanted or os.path.islink(path):
+                os.unlink(path)
 
 
 def _move_in(placement: _Placement, root: Path, conflict: Conflict) -> None:
     save, staging = placement.save, placement.staging
-    wanted = {staging / file.path for file, _ in placement.missing}
-    for path in staging.rglob("*"):  # a killed restore of other files of this version left these
-        if path not in wanted and not path.is_dir():
-            path.unlink()
     for file, _ in placement.missing:
-        os.utime(staging / file.path, ns=(file.mtime_ns, file.mtime_ns))
+        os.utime(f"{staging}/{file.path}", ns=(file.mtime_ns, file.mtime_ns))
     displaced = aside.free_place(root, placement.row.id)
     if placement.different:
         require_within(root, f"{aside.DISPLACED}/{displaced.name}")

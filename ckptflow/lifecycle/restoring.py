@@ -14,7 +14,7 @@ from ckptflow.lifecycle.disk_latest import disk_history, path_of
 from ckptflow.lifecycle.identify import ROLLBACK_FILE, read_rollback
 from ckptflow.lifecycle.opening import found_at
 from ckptflow.lifecycle.placing import Conflict, place
-from ckptflow.lifecycle.pointers import restore_state, write_atomically
+from ckptflow.lifecycle.pointers import pointer_path, restore_state, write_atomically
 from ckptflow.lifecycle.run_work import RunWork
 from ckptflow.lifecycle.selection import Selection, companions, select, trainers_best
 from ckptflow.lifecycle.workspace import Workspace, log
@@ -90,6 +90,12 @@ def point_at(
     run: RunWork, group: Group, root: Path, *, deliberately: bool = False, redirect: bool = False
 ) -> Rollback | None:
     """Leave the folder's pointers working. Returns the rollback that the archive should record."""
+    if any(map(pointer_path, group)) or run.ledger.names("state"):
+        _restore_state(run, group, root, redirect=deliberately or redirect)
+    return _roll_back(run, group, root) if deliberately else None
+
+
+def _restore_state(run: RunWork, group: Group, root: Path, *, redirect: bool) -> None:
     scan, disk = _look(run, root)
     names = {row.name for row in group}
     on_disk = [row for row in disk.versions if row.on_disk]
@@ -99,8 +105,7 @@ def point_at(
     at = group[0].saved_at or 0
     # Bringing an old checkpoint back beside newer ones is no request to resume from it.
     is_newest = all(v.name in names or (v.saved_at or 0) <= at for v in on_disk if v.can_resume)
-    restore_state(run, group, scan, on_disk, redirect=deliberately or redirect or is_newest)
-    return _roll_back(run, group, root) if deliberately else None
+    restore_state(run, group, scan, on_disk, redirect=redirect or is_newest)
 
 
 def _roll_back(run: RunWork, group: Group, root: Path) -> Rollback | None:

@@ -85,6 +85,17 @@ def test_runs_at_once_on_a_fresh_home_are_quiet_and_leave_no_server(start):
     assert len(Archive("ckptflow-archive").table("checkpoints")) == 223
 
 
+def test_a_killed_run_takes_its_server_with_it(start):
+    Trainer("exp", size=1_000_000).save(10)
+    run = start(*PROGRAM, "run", "exp", "--max-bandwidth", "10kB/s")
+    eventually(lambda: Archive("ckptflow-archive").keys("/intents/"), "the upload")
+    [_, server] = run.family()
+
+    run.process.kill()
+
+    eventually(lambda: not alive([server]), "the server to end")
+
+
 class LiveTrainer(threading.Thread):
     """Saves every two seconds, until it hangs."""
 

@@ -108,11 +108,12 @@ def test_a_flow_run_shows_its_tasks_findings_and_assets(api, flows, archive, tmp
     assert [finding["kind"] for finding in result["findings"]] == ["truncated"]
     run = api.last_run()
     assert run["state_name"] == "Completed"  # a broken checkpoint is no failure of the flow
-    stages = [f"{stage} {name}" for stage in ("parse", "archive", "catalog", "announce")]
-    done = dict.fromkeys([*stages, "validate 1 run"], ("Completed", 1))
+    stages = [f"{stage} {name}" for stage in ("archive", "catalog", "announce")]
+    stages += [f"parse {tmp_path.name}/{name}", "validate 1 run"]
+    done = dict.fromkeys(stages, ("Completed", 1))
     eventually(lambda: api.tasks(run) == done, "the task runs")
     [markdown] = api.artifacts(run, "markdown")
-    assert r"| error | truncated | &lt;script&gt;{x}\|\[a\](b) \*c\* | checkpoint-20 |" in markdown
+    assert r"truncated**: &lt;script&gt;{x}\|\[a\](b) \*c\*, checkpoint-20: " in markdown
     assert "<" not in markdown
     for uri in (f"file://{archive.location}", f"file://{archive.location}/catalog"):
         labels = {"prefect.resource.id": uri}
@@ -150,7 +151,7 @@ def test_only_what_can_pass_is_retried_and_one_run_does_not_stop_another(
     assert [row["run"] for row in archive.table("events")] == ["runs/flaky"]
     run = api.last_run()
     assert run["state_name"] == "Failed"
-    assert "| 403 |" in api.artifacts(run, "markdown")[0]
+    assert "**error**: 403" in api.artifacts(run, "markdown")[0]
     wanted = {"archive runs/flaky": ("Completed", 2), "archive runs/denied": ("Failed", 1)}
     eventually(lambda: wanted.items() <= api.tasks(run).items(), "the task runs")
 
