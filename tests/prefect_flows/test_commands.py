@@ -191,9 +191,9 @@ def test_serve_looks_after_a_run_and_speaks_up_once(start, receiver, minio_locat
 
     # Killed in a pass, it leaves no server; restarted, it carries on; Ctrl-C ends it in order.
     eventually(lambda: passes("PENDING", "RUNNING"), "a pass in progress")
-    local_server = server.family()[1]
+    family = server.family()
     os.killpg(server.process.pid, signal.SIGKILL)
-    eventually(lambda: not alive([local_server]), "the server to end")
+    eventually(lambda: not alive(family), "the server to end")
     server, api = serve(start)
     await_passes(1, "COMPLETED")
     family = server.family()

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -29,8 +30,6 @@ CLOCKED = {"archived_at", "first_seen", "flow_run_id"}
 
 @pytest.fixture
 def flows(api):
-    from types import SimpleNamespace
-
     from ckptflow.flows.lifecycle import lifecycle
     from ckptflow.flows.restore import restore
     from ckptflow.flows.retention import retention
