@@ -99,3 +99,13 @@ class RunScan:
     linked_from_outside: set[str] = field(default_factory=set)
     problems: list[RunProblem] = field(default_factory=list)
     only: str | None = None  # set if the source was this one checkpoint: others were not looked at
+
+    @property
+    def linked(self) -> tuple[str, ...]:
+        return tuple(sorted({*self.links.values(), *self.linked_from_outside}))
+
+    @property
+    def pointed_at(self) -> float:
+        """When its pointer files were last written."""
+        paths = {pointer.path for pointer in self.pointers}
+        return max((f.mtime_ns for f in self.state_files if f.path in paths), default=0) / 1e9

@@ -103,8 +103,14 @@ def _trainers_best(history: History) -> Iterator[str]:
     return (version.save.best for version in [*newest, *history.latest] if version.save.best)
 
 
+def _once_each(series: list[Version]) -> list[Version]:
+    """A save to which a file was added is two versions, and still one save."""
+    return list({(version.name, version.saved_at): version for version in series}.values())
+
+
 def _safety_net(series: list[Version], min_keep: int, scope: Scope) -> Reasons:
-    resumable = [version for version in series if version.can_resume]
+    resumable = _once_each([version for version in series if version.can_resume])
+    series = _once_each(series)
     yield from ((version, f"newest {min_keep}") for version in series[-min_keep:])
     for version in resumable[-min_keep:]:
         if version not in series[-min_keep:]:
@@ -118,7 +124,9 @@ def _by_rules(
     series: list[Version], every_save: list[Version], policy: Policy, now: float
 ) -> Reasons:
     if policy.keep_last:
-        yield from ((v, f"last {policy.keep_last}") for v in series[-policy.keep_last :])
+        yield from (
+            (v, f"last {policy.keep_last}") for v in _once_each(series)[-policy.keep_last :]
+        )
     if policy.keep_every:
         milestones = _milestones(every_save, policy.keep_every)
         yield from ((v, f"every {policy.keep_every:,}") for v in series if v.id in milestones)

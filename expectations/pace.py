@@ -117,7 +117,11 @@ def _tolerance(pace: Array, before: Array, after: Array, attempt: Array, factor:
     """Wider for an attempt that jitters, and for one too short to show how much it does."""
     sides = np.log(np.stack([np.where(np.isnan(before), after, before), after]))
     sides[1] = np.where(np.isnan(sides[1]), sides[0], sides[1])
-    off = pd.Series(np.abs(np.log(pace) - sides.mean(axis=0))).groupby(attempt)
+    # Next to a change of cadence, the distance to the far side is no jitter.
+    at_a_change = np.abs(sides[0] - sides[1]) > np.log(1.5)
+    to_nearer = np.abs(np.log(pace) - sides).min(axis=0)
+    to_both = np.abs(np.log(pace) - sides.mean(axis=0))
+    off = pd.Series(np.where(at_a_change, to_nearer, to_both)).groupby(attempt)
     count = off.transform("size").to_numpy()
     sigma = 1.4826 * np.nan_to_num(off.transform("median").to_numpy())
     jitter = np.exp(np.minimum(_JITTER_SIGMAS * sigma, np.log(_ALWAYS_A_PAUSE)))

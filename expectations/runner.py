@@ -123,7 +123,7 @@ def _findings(
     title = expectation.description or _title(expectation)
     kind, column = expectation.expectation_type, getattr(expectation, "column", None)
     for index in failed or ():
-        value = f": {column} is {frame.at[index, column]}" if column else ""
+        value = f": {column} is {frame.at[index, column]!s}" if column else ""
         finding = finding_on(rows[index], kind, f"{title} failed{value}", "suite")
         yield index, replace(finding, severity=severity)
     if not failed:  # it is about the batch as a whole, so each series gets it

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar
 from ckptflow.archive.layout import META, data_prefix, encode, run_prefix, short_hash
 from ckptflow.archive.manifest import Manifest, decode_manifest
 from ckptflow.errors import DamagedObjectError
-from ckptflow.history.model import ArchiveFacts, Event, History, Rollback, Version
+from ckptflow.history.model import ArchiveFacts, Event, History, Place, Rollback, Version
 from ckptflow.records import Problem
 from ckptflow.stores.base import Store
 
@@ -143,13 +143,17 @@ class Ledger:
         for row in known.versions:
             if row.stored and row.id in stored:
                 stored[row.id] = self.data_uri(row)  # the archive may have moved
+        state = self.newest("state") or {}
         return ArchiveFacts(
             stored=stored,
             news=news,
             pinned=frozenset(self.names("pins")),
             damage=damage,
             events=events,
-            pointers=tuple((self.newest("state") or {}).get("pointers", {}).values()),
+            pointers=tuple(state.get("pointers", {}).values()),
+            pointed_at=state.get("pointed_at", 0.0),
+            pointed_in=Place(*state["pointed_in"]) if "pointed_in" in state else None,
+            linked=tuple(state.get("linked", ())),
             rollback=decode_rollback(self.newest("rollbacks")),
             finished_at=(self.newest("finished") or {}).get("at"),
         )

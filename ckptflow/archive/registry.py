@@ -12,7 +12,7 @@ from ckptflow.text import near_names
 
 @dataclass(slots=True)
 class Registry:
-    runs: dict[str, list[Place]] = field(default_factory=dict)  # the last place is the newest
+    runs: dict[str, list[Place]] = field(default_factory=dict)  # the last place is its home
     wanted: dict[str, str] = field(default_factory=dict)  # run -> the name it could not have
 
     @classmethod
@@ -41,9 +41,10 @@ class Registry:
     def by_place(self) -> dict[Place, str]:
         return {place: name for name, places in self.runs.items() for place in places}
 
-    def bind(self, run: str, place: Place) -> None:
+    def bind(self, run: str, place: Place, *, as_home: bool = True) -> None:
         self.unbind(place)
-        self.runs.setdefault(run, []).append(place)
+        places = self.runs.setdefault(run, [])
+        places.insert(len(places) if as_home else 0, place)
 
     def unbind(self, place: Place) -> None:
         for places in self.runs.values():

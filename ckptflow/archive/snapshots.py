@@ -27,14 +27,12 @@ def _hash(data: bytes) -> str:
     return blake3(data).hexdigest()
 
 
-def read_state_files(scan: RunScan, place: Place) -> StateFiles | None:
+def read_state_files(scan: RunScan, place: Place) -> StateFiles:
     links = {
         link: target
         for link, target in scan.links.items()
         if os.path.realpath(scan.root / link) == str(scan.root / target)
     }
-    if not scan.state_files and not links:
-        return None
     contents, files = {}, []
     for file in scan.state_files:
         try:
@@ -48,8 +46,18 @@ def read_state_files(scan: RunScan, place: Place) -> StateFiles | None:
             raise SourceChangedError(f"{scan.root / file.path} changed while it was being read")
         contents[file.path] = data
         files.append({"path": file.path, "mtime_ns": file.mtime_ns, "blake3": _hash(data)})
-    digest = short_hash([(file["path"], file["blake3"]) for file in files], sorted(links.items()))
-    record = {"files": files, "pointers": dict(scan.pointers), "links": links, "digest": digest}
+    digest = short_hash(
+        [(file["path"], file["blake3"]) for file in files], sorted(links.items()), scan.linked
+    )
+    record = {
+        "files": files,
+        "pointers": dict(scan.pointers),
+        "pointed_at": scan.pointed_at,
+        "pointed_in": (place.host, str(scan.root)),
+        "links": links,
+        "linked": scan.linked,
+        "digest": digest,
+    }
     return StateFiles(contents, record, f"{short_hash(*place, size=4)}-{digest}")
 
 
@@ -58,6 +66,8 @@ def is_archived(ledger: Ledger, state: StateFiles) -> bool:
     folder, digest = state.suffix.split("-")
     names = ledger.names("state")
     from_here = [name for name in names if f"-{folder}-" in name]
+    if not (from_here or state.contents or state.record["linked"]):
+        return True  # there is nothing to say, and nothing to take back
     return any(name.endswith(digest) for name in names[-1:] + from_here[-1:])
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from cyclopts import App, CycloptsError, Parameter
 
-from ckptflow.errors import CkptflowError
+from ckptflow.errors import CkptflowError, UsageError
 
 # By heading in the help, each as "module:function".
 _COMMANDS = {
@@ -19,6 +19,12 @@ _COMMANDS = {
 }
 # pyarrow imports pandas whenever it can, which costs these commands 0.3 s for nothing.
 _WITHOUT_PANDAS = ("archive", "restore", "resume", "verify", "prune", "expire", "pin", "unpin")
+
+
+class _NoPandas:
+    def find_spec(self, name: str, path: object, target: object = None) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name=name)
 
 
 def _version() -> str:
@@ -56,36 +62,33 @@ def build_app(only: str | None = None) -> App:
 
 def execute(arguments: Sequence[str]) -> int:
     """Run a command line and return its exit status."""
-    from ckptflow.cli.terminal import complain, show_logs
+    from ckptflow.cli.terminal import complain, print_json, show_logs
 
     show_logs()
     try:
         app = build_app(arguments[0] if arguments else None)
         return int(app(list(arguments), exit_on_error=False, print_error=False) or 0)
     except CycloptsError as error:
-        complain(f"{error} See --help.")
-        return 2
+        failure: CkptflowError = UsageError(f"{error} See --help.")
     except CkptflowError as error:
-        complain(error)
-        if "--json" in arguments:
-            from ckptflow.cli.terminal import print_json
-
-            print_json({"errors": [str(error)]})
-        return error.exit_status
+        failure = error
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except OSError as error:
-        complain(f"{error.filename}: {error.strerror}." if error.filename else error)
-        return 3
+        failure = CkptflowError(f"{error.filename}: {error.strerror}." if error.filename else error)
     except KeyboardInterrupt:
         complain("Interrupted. Nothing is lost; run the command again to finish.")
         return 130
+    complain(failure)
+    if "--json" in arguments:
+        print_json({"errors": [str(failure)]})
+    return failure.exit_status
 
 
 def main() -> None:
     if sys.argv[1:2] and sys.argv[1] in _WITHOUT_PANDAS:
-        sys.modules["pandas"] = None  # type: ignore[assignment]
+        sys.meta_path.insert(0, _NoPandas())
     # Long histories are millions of objects without cycles, which the collector would keep walking.
     gc.set_threshold(100_000, 50, 100)
     for stream in (sys.stdout, sys.stderr):

@@ -141,7 +141,7 @@ def _lagging_ranks(history: History, now: float, settle: float) -> Iterator[Find
         steps = {newest[rank].save.step for rank in behind if rank in newest}
         led = [row for row in saves if row.save.rank == leader.save.rank]
         shared = max((i for i, row in enumerate(led) if row.save.step in steps), default=-1)
-        missed = led[min(shared + 1, len(led) - 1)]
+        missed = led[min(shared + 1, len(led) - 1) if steps else -1]
         if abs(now - (last_activity(missed.save) or missed.saved_at or 0)) >= settle:
             message = (
                 f"rank {some(behind)} did not save step {missed.save.step}; "

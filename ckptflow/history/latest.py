@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable
 from functools import reduce
-from itertools import pairwise
+from itertools import chain, pairwise
 
 from ckptflow.history.model import Rollback, Version, by_series
 from ckptflow.history.times import copy_time
@@ -41,12 +41,26 @@ def whole_groups(versions: list[Version], usable: Callable[[Version], bool]) -> 
 
 
 def expected_ranks(family: list[Version]) -> range:
-    ranks = {version.save.rank or 0 for version in family}
-    return range(min(ranks), max(ranks) + 1)
+    """Less the highest ones if they are off the disk and the first has saved twice without them."""
+    last_saves = {version.save.rank or 0: version for version in family if version.sound}
+    ranks = sorted({version.save.rank or 0 for version in family})
+    on_disk = {version.save.rank for version in family if version.on_disk}
+    firsts = [v for v in family if v.save.rank == ranks[0] and v.status == "complete"][-2:]
+    while len(firsts) == 2 and ranks[-1] not in on_disk and ranks[-1] != ranks[0]:
+        last = last_saves.get(ranks[-1])
+        if last and any(_same_or_before(first, last) for first in firsts):
+            break
+        ranks.pop()
+    return range(ranks[0], ranks[-1] + 1)
+
+
+def _same_or_before(a: Version, b: Version) -> bool:
+    return (a.attempt, a.save.step or 0) <= (b.attempt, b.save.step or 0)
 
 
 def _across_ranks(family: list[Version], usable: Callable[[Version], bool]) -> list[Group]:
     ranks = expected_ranks(family)
+    retired = sorted({v.save.rank or 0 for v in family if (v.save.rank or 0) > ranks[-1]})
     before: dict[str, float] = {}
     for series in by_series(family).values():
         before |= {b.id: a.time or 0 for a, b in pairwise(series)}
@@ -63,10 +77,12 @@ def _across_ranks(family: list[Version], usable: Callable[[Version], bool]) -> l
     groups = []
     for first in (v for v in family if v.save.rank == ranks[0] and usable(v)):
         group = [first]
-        for rank in ranks[1:]:
+        for rank in chain(ranks[1:], retired):
             options = at_step.get((rank, first.save.step), [])
             if not (options := [other for other in options if belong_together(first, other)]):
-                break
+                if rank in ranks:
+                    break
+                continue
             group.append(([v for v in options if v.attempt == first.attempt] or options)[-1])
         else:
             groups.append(group)

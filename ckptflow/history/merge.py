@@ -3,9 +3,10 @@
 from copy import copy
 from dataclasses import replace
 
-from ckptflow.history.latest import choose_latest, is_newer, newest_group
+from ckptflow.history.latest import choose_latest
 from ckptflow.history.model import ArchiveFacts, History, Sighting, Status, Version
 from ckptflow.history.order import arrange
+from ckptflow.history.pointing import pointers_in_force, rollback_in_force
 from ckptflow.history.times import last_activity, mark_copies, time_of
 from ckptflow.records import Save
 
@@ -27,10 +28,12 @@ def merge(
     if sighting:
         _observe(rows, sighting, now, settle)
         history.first_seen = known.first_seen or now
+    if sighting and sighting.only is None:
         history.pointers = tuple(pointer.target for pointer in sighting.pointers)
         history.linked = sighting.linked
+    history.linked = tuple(sorted({*history.linked, *facts.linked}))
     history.versions = arrange(list(rows.values()))
-    _set_latest(history, facts, sighting)
+    _set_latest(history, facts, sighting, known)
     return history
 
 
@@ -74,6 +77,7 @@ def _became(early: Version, archived: Version) -> bool:
 
 def _observe(rows: dict[str, Version], sighting: Sighting, now: float, settle: float) -> None:
     present: set[str] = set()
+    known = [row for row in rows.values() if row.status == "complete"]
     arrivals = []
     for version_id, save in sighting.saves:
         row = rows.get(version_id)
@@ -97,7 +101,7 @@ def _observe(rows: dict[str, Version], sighting: Sighting, now: float, settle: f
         row.save, row.place, row.on_disk = save, sighting.place, not save.listed
         if row.on_disk:
             present.add(version_id)
-    mark_copies(arrivals)
+    mark_copies(arrivals, known)
     gone = [
         row
         for row in rows.values()
@@ -114,31 +118,13 @@ def _observe(rows: dict[str, Version], sighting: Sighting, now: float, settle: f
                 row.status = "listed"
 
 
-def _set_latest(history: History, facts: ArchiveFacts, sighting: Sighting | None) -> None:
+def _set_latest(
+    history: History, facts: ArchiveFacts, sighting: Sighting | None, known: History
+) -> None:
     versions = history.versions
-    pointers = history.pointers or facts.pointers
-    if not (sighting and sighting.state_is_new) and _archive_is_ahead(versions):
-        pointers = facts.pointers
-    rollback = facts.rollback
-    if sighting:
-        has_own_saves = any(not save.listed for _, save in sighting.saves)
-        if rollback and rollback.path != sighting.place.path and has_own_saves:
-            # A step restored to some other folder, say for evaluation, does not turn this job back.
-            wanted = {version_id for _, version_id in rollback.versions}
-            here = newest_group([v] for v in versions if v.on_disk and v.can_resume)
-            if not here or here[0].id not in wanted:
-                rollback = None
-        rollback = sighting.rollback or rollback
+    pointers = pointers_in_force(versions, facts, sighting, known)
+    rollback = rollback_in_force(versions, facts, sighting)
     for version in versions:
         version.is_latest = False
     for version in choose_latest(versions, lambda v: v.on_disk or v.restorable, pointers, rollback):
         version.is_latest = True
-
-
-def _archive_is_ahead(versions: list[Version]) -> bool:
-    """Whether the run went on elsewhere, so that this disk's pointer files are out of date."""
-    archived = newest_group([v] for v in versions if v.restorable and v.can_resume)
-    if not archived or archived[0].on_disk:
-        return False
-    local = newest_group([v] for v in versions if v.on_disk and v.can_resume)
-    return not local or is_newer(archived[0], local[0])

@@ -148,9 +148,8 @@ class Sighting:
     linked: tuple[str, ...] = ()
     problems: list[RunProblem] = field(default_factory=list)
     only: str | None = None
-    elsewhere: frozenset[str] = frozenset()  # versions that another folder of this host still has
+    elsewhere: frozenset[str] = frozenset()  # versions that another folder still has
     rollback: Rollback | None = None
-    state_is_new: bool = True  # the archive has not seen these pointer files from this folder
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -162,7 +161,10 @@ class ArchiveFacts:
     pinned: frozenset[str] = frozenset()
     damage: dict[str, list[Problem]] = field(default_factory=dict)
     events: list[Event] = field(default_factory=list)
-    pointers: tuple[str, ...] = ()
+    pointers: tuple[str, ...] = ()  # of the newest snapshot
+    pointed_at: float = 0.0  # when they were written
+    pointed_in: Place | None = None
+    linked: tuple[str, ...] = ()
     rollback: Rollback | None = None
     finished_at: float | None = None
 

@@ -79,7 +79,8 @@ def _follows(version: Version, other: Version) -> bool:
     mine, theirs = version.save.position, other.save.position
     if mine is not None and theirs is not None:
         return mine > theirs
-    if version.name == other.name and version.on_disk and not other.on_disk:
+    in_its_place = version.name == other.name and version.place == other.place
+    if in_its_place and version.on_disk and not other.on_disk:
         return True  # it was saved over the other, whatever the clock says
     if _is_timed(version) and version.saved_at and other.saved_at:
         if version.saved_at > other.saved_at:

@@ -9,6 +9,7 @@ from ckptflow.records import Save
 _FASTEST_SAVE = 0.1  # seconds; nothing trains between two saves that are closer
 _SLOW_COPY = 100e6  # bytes a second
 _LONGEST_COPY = 120.0
+_LONGEST_REST = 86400.0
 _YEAR_3000 = 32503680000.0
 
 
@@ -42,19 +43,22 @@ def copy_time(version: Version) -> float:
     return 1 + min((version.size or 0) / _SLOW_COPY, _LONGEST_COPY)
 
 
-def mark_copies(arrivals: list[Version]) -> None:
+def mark_copies(arrivals: list[Version], known: list[Version]) -> None:
     """Of saves that appeared together, mark those whose mtimes are a copy's or a checkout's."""
     times = {v.id: time for v in arrivals if v.on_disk and (time := modified_at(v.save))}
     ordered = sorted((v for v in arrivals if v.id in times), key=lambda v: (times[v.id], v.name))
     ordered = [version for version in ordered if version.status != "broken"]
-    copied = _in_text_order([version for version in ordered if version.save.step is not None])
+    in_text_order = _in_text_order([v for v in ordered if v.save.step is not None])
+    copied: list[Version] = []
     every_series = by_series(ordered).values()
     for series in every_series:
-        copied += _in_text_order(series)
+        in_text_order += _in_text_order(series)
         copied += _too_close(series, times)
         positions = [v.save.position for v in series if v.save.position is not None]
         if positions != sorted(positions):
             copied += series
+    if _in_one_go([times[version.id] for version in in_text_order], known):
+        copied += in_text_order
     if moments := [times[version.id] for version in copied]:
         # A save with no neighbour in its series, such as the final model, came with the others.
         start, end = min(moments), max(moments)
@@ -63,6 +67,14 @@ def mark_copies(arrivals: list[Version]) -> None:
     for version in copied:
         if version.time_source == "mtime":
             version.time_source = "copied"
+
+
+def _in_one_go(moments: list[float], known: list[Version]) -> bool:
+    """A copy neither rests for a day nor has the trainer save in the middle of it."""
+    if not moments or any(b - a > _LONGEST_REST for a, b in pairwise(sorted(moments))):
+        return False
+    start, end = min(moments), max(moments)
+    return not any(version.time and start < version.time < end for version in known)
 
 
 def _contradicts_steps(versions: list[Version]) -> bool:

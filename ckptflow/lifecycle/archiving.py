@@ -45,11 +45,11 @@ def _state_is_due(run: RunWork) -> bool:
 
 def _backlog(run: RunWork) -> list[Version]:
     """The newest resumable save first, then those that the trainer will rotate away soonest."""
-    here = {version_id for version_id, save in run.sighting.saves} if run.sighting else set()
+    here = run.here
     rows = [
         row
         for row in run.history.versions
-        if row.on_disk and row.status == "complete" and not row.restorable and row.id in here
+        if row.status == "complete" and not row.restorable and row.id in here
     ]
     newest = {row.id for row in newest_group([row] for row in rows if row.can_resume)}
     return sorted(

@@ -42,7 +42,8 @@ def archive_now(
 
 def _unsafe_newest(run: RunWork) -> list[Version]:
     """The newest save, if it is not stored on every rank, and any that is still being written."""
-    on_disk = [row for row in run.history.versions if row.on_disk]
+    here = run.here
+    on_disk = [row for row in run.history.versions if row.id in here]
     if not (newest := newest_group([row] for row in on_disk)):
         return []
     last = {row.save.series: row for row in on_disk}.values()

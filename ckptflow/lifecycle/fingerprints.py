@@ -21,7 +21,7 @@ def scan_digest(scan: RunScan) -> str:
     ]
     rollback = scan.root / ROLLBACK_FILE
     rolled_back = os.path.exists(rollback) and rollback.stat().st_ctime_ns
-    links = scan.links, sorted(scan.linked_from_outside)
+    links = scan.links, scan.linked
     return short_hash(scan.origin, saves, scan.state_files, links, scan.problems, rolled_back)
 
 

@@ -25,7 +25,6 @@ def sight(
     ledger: Ledger | None = None,
     *,
     deep: bool = False,
-    state_is_new: bool = True,
 ) -> Sighting:
     place = Place(host, str(scan.root))
     by_name: dict[str, list[Version]] = {}
@@ -44,18 +43,17 @@ def sight(
         row.id
         for versions in by_name.values()
         for row in versions
-        if row.on_disk and row.place.host == host and row.place != place and _is_still_there(row)
+        if row.on_disk and row.place.path != place.path and _is_still_there(row)
     )
     return Sighting(
         place=place,
         saves=saves,
         pointers=scan.pointers,
-        linked=tuple(sorted({*scan.links.values(), *scan.linked_from_outside})),
+        linked=scan.linked,
         problems=scan.problems,
         only=scan.only,
         elsewhere=elsewhere,
         rollback=read_rollback(scan.root),
-        state_is_new=state_is_new,
     )
 
 
@@ -85,7 +83,7 @@ def _listed_id(save: Save) -> str:
 def _listed_version(save: Save, earlier: list[Version]) -> str:
     for row in reversed(earlier):
         recorded = row.save.recorded_at
-        if recorded is None or save.recorded_at is None or abs(recorded - save.recorded_at) < 1e-3:
+        if None in (recorded, save.recorded_at) or _same_time(recorded, save.recorded_at):
             return row.id
     return _listed_id(save)
 
@@ -99,6 +97,21 @@ def _sizes_and_mtimes(save: Save) -> list[tuple[str, int | None, int]]:
 
 
 def _identify(
+    scan: RunScan, save: Save, earlier: list[Version], ledger: Ledger | None, deep: bool
+) -> tuple[str, Save]:
+    version_id, save = _find_version(scan, save, earlier, ledger, deep)
+    # A state file is rewritten after the files, so its time may still be the earlier version's.
+    others = (row.save.recorded_at for row in earlier if row.id != version_id)
+    if save.position is not None and any(_same_time(save.recorded_at, each) for each in others):
+        save = save._replace(recorded_at=None, position=None)
+    return version_id, save
+
+
+def _same_time(a: float | None, b: float | None) -> bool:
+    return a is not None and b is not None and abs(a - b) < 1e-3
+
+
+def _find_version(
     scan: RunScan, save: Save, earlier: list[Version], ledger: Ledger | None, deep: bool
 ) -> tuple[str, Save]:
     archived = [row for row in earlier if row.has_manifest]
@@ -129,7 +142,7 @@ def _continues(row: Version, save: Save) -> bool:
     """Whether a row that was never archived stands for this save."""
     if row.save.listed:
         recorded = row.save.recorded_at
-        return not (recorded and save.recorded_at) or abs(recorded - save.recorded_at) < 1e-3
+        return None in (recorded, save.recorded_at) or _same_time(recorded, save.recorded_at)
     if not row.on_disk:
         return _sizes_and_mtimes(row.save) == _sizes_and_mtimes(save)
     if row.status != "complete":
@@ -178,12 +191,20 @@ def _torn_overwrite(
     scan: RunScan, save: Save, archived: list[Version], ledger: Ledger | None
 ) -> Problem | None:
     last = next((file for file in save.files if file.path == save.written_last), None)
-    row = next((row for row in reversed(archived) if last in row.save.files), None)
+    if last is None:
+        return None
+    stamp = (last.path, last.size, last.mtime_ns)
+    row = next((row for row in reversed(archived) if stamp in _sizes_and_mtimes(row.save)), None)
     if row is None or not (blobs := _blobs(row, ledger)):
         return None
     before = {file.path: file for file in row.save.files}
+    if not _holds(scan, last, before[last.path], blobs.get(last.path)):
+        return None
     for file in save.files:
-        if file.role != "weights" or file.path not in before:
+        # After a restore or a chmod, only the times show that it was not written again, alike.
+        is_later = file.mtime_ns > last.mtime_ns and file.ctime_ns >= last.ctime_ns
+        left_behind = last == before[last.path] or is_later
+        if file.role != "weights" or file.path not in before or not left_behind:
             continue
         if not _holds(scan, file, before[file.path], blobs.get(file.path)):
             message = (
@@ -202,8 +223,7 @@ def shares_a_checkpoint(scan: RunScan, rows: list[Version], ledger: Ledger) -> b
     for save in scan.saves:
         earlier = by_name.get(save.name, [])
         for row in earlier:
-            recorded = save.recorded_at
-            if save.listed and recorded and abs((row.save.recorded_at or 0) - recorded) < 1e-3:
+            if save.listed and _same_time(row.save.recorded_at, save.recorded_at):
                 return True
             if save.files and not save.listed and row.save.files == save.files:
                 return True

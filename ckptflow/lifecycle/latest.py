@@ -54,9 +54,9 @@ def _with_the_archive(found: Found) -> tuple[History, Group] | None:
         return None
     history, sighting = run.history, run.sighting
     assert sighting is not None
-    here = {version_id for version_id, _ in sighting.saves}
-    if history.latest and all(row.id in here and row.on_disk for row in history.latest):
+    here = run.here
+    if history.latest and all(row.id in here for row in history.latest):
         return history, history.latest
     return history, choose_latest(
-        history.versions, lambda v: v.on_disk and v.id in here, history.pointers, sighting.rollback
+        history.versions, lambda v: v.id in here, history.pointers, sighting.rollback
     )

@@ -6,7 +6,7 @@ from ckptflow.archive.registry import Registry
 from ckptflow.errors import UsageError
 from ckptflow.lifecycle.aside import has_leftovers
 from ckptflow.lifecycle.run_work import RunWork
-from ckptflow.lifecycle.sources import Found, settings_for
+from ckptflow.lifecycle.sources import Found, configured_source, settings_for
 from ckptflow.lifecycle.workspace import Workspace, scan_options
 from ckptflow.scan.discovery import discover
 
@@ -29,6 +29,8 @@ def open_run(workspace: Workspace, registry: Registry, name: str) -> RunWork:
     if places and places[-1].host == workspace.host and not has_leftovers(Path(places[-1].path)):
         found = found_at(workspace, Path(places[-1].path))
     run = RunWork(workspace, name, found)
-    run.settings = settings_for(workspace.settings, places[0].path) if places else run.settings
+    tables = (configured_source(workspace.settings, place.path) for place in reversed(places))
+    if table := next(filter(None, tables), None):
+        run.settings = workspace.settings.for_source(table)
     run.wanted_name = registry.wanted.get(name)
     return run

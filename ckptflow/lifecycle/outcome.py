@@ -27,7 +27,7 @@ def catalog_rows(work: Pass) -> dict[str, list[dict[str, Any]]]:
     from ckptflow.catalog.tables import checkpoints_table
 
     checkpoints, findings = [], []
-    for run in work.runs:
+    for run in {run.name: run for run in work.runs}.values():  # two folders can be one run
         with run.guarded():
             history = run.files.read(run.note) if run.skipped else run.history
             checkpoints += checkpoints_table(run.name, history.versions).to_pylist()

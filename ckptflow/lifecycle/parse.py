@@ -5,14 +5,13 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from ckptflow.archive.ledger import Ledger
-from ckptflow.archive.registry import Registry
 from ckptflow.catalog.run_files import RunFiles
 from ckptflow.errors import CkptflowError
 from ckptflow.history.model import Finding
 from ckptflow.lifecycle.aside import has_leftovers, put_back
 from ckptflow.lifecycle.naming import name_runs
 from ckptflow.lifecycle.run_work import RunWork
-from ckptflow.lifecycle.sources import Searched, distinct, search
+from ckptflow.lifecycle.sources import Searched, distinct, search, within
 from ckptflow.lifecycle.workspace import Workspace, log, scan_options
 
 # pass: everything follows. upload: only the archive is written. look: nothing is written.
@@ -52,10 +51,16 @@ def parse(
     results = search(sources, settings, scan_options(settings), name)
     registry = workspace.registry()
     work = Pass(workspace)
-    for searched in results:
-        if error := _judge_absences(workspace, registry, searched):
-            work.own_errors.append(error)
     found = distinct(results)
+    present = {str(each.scan.origin) for each in found}
+    unseen = {
+        place.path: run
+        for place, run in registry.by_place().items()
+        if place.host == workspace.host and place.path not in present
+    }
+    for searched in results:
+        if error := _judge_absences(workspace, searched, unseen):
+            work.own_errors.append(error)
     if not found:
         raise max(work.own_errors, key=lambda error: error.exit_status)
     names, registry = name_runs(workspace, registry, found, record=purpose != "look")
@@ -78,17 +83,11 @@ def parse(
 
 
 def _judge_absences(
-    workspace: Workspace, registry: Registry, searched: Searched
+    workspace: Workspace, searched: Searched, unseen: dict[str, str]
 ) -> CkptflowError | None:
     """Folders that the archive knows and the scan did not find keep their rows."""
-    present = {str(run.scan.origin) for run in searched.runs}
-    absent = [
-        (run, place.path)
-        for place, run in registry.by_place().items()
-        if place.host == workspace.host and place.path not in present
-        if searched.covers(place.path)
-    ]
-    for run, path in absent:
+    for path in within(searched.path, unseen):
+        run = unseen[path]
         totals = RunFiles(workspace.catalog, run).read_note().totals
         if searched.error and (
             totals.statuses or Ledger(workspace.archive, run).names("manifests")

@@ -21,7 +21,8 @@ from ckptflow.text import some
 
 # What to do with other content under the same name.
 Conflict = Literal["refuse", "replace", "set aside"]
-_TRAINING_STATE = ("optimizer", "scheduler", "rng", "state")
+_TRAINING_STATE = ("optimizer", "scheduler", "rng")
+_ONE_PIECE = ("dcp", "orbax", "tensorflow")  # one index covers weights and optimizer
 
 
 @dataclass(slots=True)
@@ -41,11 +42,22 @@ def require_within(root: Path, path: str) -> None:
 
 
 def _wanted(manifest: Manifest, weights_only: bool) -> list[tuple[FileEntry, Stored]]:
-    objects = manifest.objects
-    # Where weights and optimizer share files, those files are the weights.
-    if weights_only and any(file.role == "weights" for file, _ in objects):
-        return [(file, stored) for file, stored in objects if file.role not in _TRAINING_STATE]
-    return objects
+    objects, save = manifest.objects, manifest.version.save
+    weights = [file.path for file, _ in objects if file.role == "weights"]
+    if not weights_only or not weights or save.format in _ONE_PIECE:
+        return objects
+    in_tag = [path for path in weights if path.endswith("model_states.pt")]
+    if (
+        save.format == "huggingface" and in_tag and len(in_tag) < len(weights)
+    ):  # the Trainer has written the model out as well
+        tags = (
+            f"{os.path.dirname(in_tag[0])}/",
+            os.path.join(save.name, "latest").removeprefix("./"),
+        )
+        objects = [(file, stored) for file, stored in objects if not file.path.startswith(tags)]
+    elif any("zero_pp_rank" in path for path in in_tag):
+        return objects  # ZeRO-3 keeps the parameters in its optimizer files
+    return [(file, stored) for file, stored in objects if file.role not in _TRAINING_STATE]
 
 
 def _survey(run: RunWork, row: Version, root: Path, weights_only: bool) -> _Placement:

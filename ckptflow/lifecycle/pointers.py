@@ -8,7 +8,7 @@ from ckptflow.archive.manifest import require_inside
 from ckptflow.archive.snapshots import fetch_state_files
 from ckptflow.errors import DamagedObjectError
 from ckptflow.formats.tf_state import parse_state, render_state
-from ckptflow.history.latest import Group
+from ckptflow.history.latest import Group, is_last_name
 from ckptflow.history.model import Version
 from ckptflow.lifecycle import aside
 from ckptflow.lifecycle.placing import require_within
@@ -68,7 +68,9 @@ def restore_state(
         if as_archived and _works_anywhere(row, path, archived[path][0]):
             write_atomically(root, path, *archived[path])
         else:
-            write_atomically(root, path, _pointer_text(row, on_disk))
+            # Dated so that it does not pass for a decision against saves that came later.
+            mtime_ns = archived[path][1] if as_archived else round((row.saved_at or 0) * 1e9)
+            write_atomically(root, path, _pointer_text(row, on_disk), mtime_ns or None)
         if row.save.format == "megatron":
             _match_train_state(root, row, archived.get(_TRAIN_STATE) if as_archived else None)
     # Of the rest only Orbax's matters to a trainer; a listing would name files that are not here.
@@ -78,6 +80,12 @@ def restore_state(
     for link, target in snapshot.get("links", {}).items():
         if target in {row.name for row in on_disk}:
             _link(root, link, target)
+    for link in filter(is_last_name, scan.links) if redirect and len(group) == 1 else ():
+        if "/" not in link and scan.links[link] != group[0].name:
+            temporary = root / f"{OWN_PREFIX}writing"
+            temporary.unlink(missing_ok=True)
+            temporary.symlink_to(group[0].name)
+            os.replace(temporary, root / link)
 
 
 def _archived_files(run: RunWork) -> dict[str, tuple[bytes, int]]:
@@ -104,10 +112,14 @@ def _pointer_text(row: Version, on_disk: list[Version]) -> bytes:
         return base.encode()
     if row.save.format == "megatron":
         return (base if base == "release" else str(row.save.step)).encode()
-    # A manager rotates in list order, and needs a time for every entry to keep its list.
-    beside = [v for v in on_disk if pointer_path(v) == pointer_path(row) and v.status == "complete"]
-    if len({v.save.series for v in beside}) > 1:
-        beside.sort(key=lambda version: version.saved_at or 0)
+    # A manager deletes what its list holds, so nothing joins the list but the save pointed at.
+    beside = [
+        version
+        for version in on_disk
+        if pointer_path(version) == pointer_path(row) and version.status == "complete"
+        if version.save.position is not None or version.name == row.name
+    ]
+    beside.sort(key=lambda version: (version.save.position is None, version.save.position))
     return render_state(base, [(posixpath.basename(v.name), v.saved_at) for v in beside])
 
 

@@ -19,8 +19,22 @@ from ckptflow.stores.base import Lock
 
 def plan_prune(run: RunWork, policy: Policy) -> list[Decision]:
     """Decisions on what is in this folder; copies in other folders do not count toward a rule."""
-    here = {version_id for version_id, _ in run.sighting.saves} if run.sighting else set()
-    return plan(run.history, policy, "disk", run.workspace.now(), among=here)
+    decisions = plan(run.history, policy, "disk", run.workspace.now(), among=run.here)
+    for index, (row, keep, _) in enumerate(decisions):
+        if not keep and row.save.is_folder:
+            archived = {file.path for file in row.save.files}
+            if others := sorted(_entries(run.scan.root, row.name) - archived):
+                decisions[index] = Decision(row, True, f"{others[0]} is not archived")
+    return decisions
+
+
+def _entries(root: Path, below: str = "") -> set[str]:
+    """All that deleting a folder would take, links included."""
+    return {
+        os.path.relpath(os.path.join(parent, name), root)
+        for parent, folders, files in os.walk(root / below, onerror=_raise)
+        for name in files + [name for name in folders if os.path.islink(os.path.join(parent, name))]
+    }
 
 
 def refuse_same_disk(run: RunWork, policy: Policy) -> None:
@@ -97,11 +111,7 @@ def _confirmed_manifest(run: RunWork, row: Version) -> Manifest:
 
 def _require_equal(folder: Path, manifest: Manifest, root: Path) -> None:
     """Every file that is about to go is in the manifest, with that content."""
-    present = {
-        os.path.relpath(os.path.join(parent, name), folder)
-        for parent, folders, files in os.walk(folder, onerror=_raise)
-        for name in files + [name for name in folders if os.path.islink(os.path.join(parent, name))]
-    }
+    present = _entries(folder)
     name = manifest.version.name
     if unlisted := sorted(present - {file.path for file, _ in manifest.objects}):
         raise SourceChangedError(f"{name} was not pruned: {root / unlisted[0]} is not archived.")

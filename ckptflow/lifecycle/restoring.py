@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ckptflow.archive.layout import encode
+from ckptflow.archive.registry import Registry
 from ckptflow.errors import CkptflowError, StoreError, UsageError
 from ckptflow.history.latest import Group
 from ckptflow.history.model import History, Place, Rollback, Version
@@ -39,7 +40,7 @@ def restore(
     force: bool = False,
     rank: int | None = None,
 ) -> Restored:
-    workspace.require_run(name)
+    registry = workspace.require_run(name)
     run = RunWork(workspace, name)
     run.load()
     group = select(name, run.history, run.facts, selection)
@@ -54,13 +55,26 @@ def restore(
     path = path_of(root, group, rank)
     conflict: Conflict = "replace" if force else "refuse"
     with aside.folder_lock(root):
+        continues = not weights_only and _may_continue(run, registry, root, selection)
         placed = place(run, once_each(rows), root, conflict, weights_only=weights_only)
         rollback = None
         if not weights_only:
             rolls_back = selection.step is not None and group[0].can_resume
             rollback = point_at(run, group, root, deliberately=rolls_back)
-    record(run, root, placed, rollback, continues=not weights_only)
+    record(run, root, placed, rollback if continues else None, continues=continues)
     return Restored(name, path, placed)
+
+
+def _may_continue(run: RunWork, registry: Registry, root: Path, selection: Selection) -> bool:
+    """Not if the folder is another run's, which takes this checkpoint as its warm start."""
+    owner = registry.by_place().get(Place(run.workspace.host, str(root)))
+    if owner == run.name:
+        return True
+    found = found_at(run.workspace, root)
+    names = {save.name for save in found.scan.saves if not save.listed} if found else set()
+    if owner:
+        return selection.is_default and not names
+    return names <= {row.name for row in run.history.versions}
 
 
 def once_each(rows: list[Version]) -> list[Version]:
@@ -144,7 +158,7 @@ def record(
             ledger.write("rollbacks", ledger.next_name("rollbacks", "to"), rollback._asdict())
         if continues and workspace.registry().by_place().get(here) != run.name:
             with workspace.editing_registry() as registry:
-                registry.bind(run.name, here)
+                registry.bind(run.name, here, as_home=False)
         for row in placed:
             ledger.log(workspace.event("restored", row))
     except StoreError as error:

@@ -6,6 +6,7 @@ from pathlib import Path
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.registry import Registry
 from ckptflow.errors import AccessDeniedError, StoreError, UsageError
+from ckptflow.history.latest import is_newer
 from ckptflow.history.model import Place
 from ckptflow.lifecycle import aside
 from ckptflow.lifecycle.disk_latest import nothing_resumable, path_of
@@ -15,9 +16,9 @@ from ckptflow.lifecycle.pointers import pointer_path
 from ckptflow.lifecycle.restoring import Restored, once_each, point_at, record, run_folder
 from ckptflow.lifecycle.run_work import RunWork
 from ckptflow.lifecycle.selection import companions, trainers_best
-from ckptflow.lifecycle.sources import Found, found_in
+from ckptflow.lifecycle.sources import Found, found_in, require_usable
 from ckptflow.lifecycle.workspace import Workspace, log, scan_options
-from ckptflow.records import RunScan
+from ckptflow.records import FINAL_MODEL, RunScan
 from ckptflow.scan.discovery import discover
 from ckptflow.text import some
 
@@ -25,6 +26,7 @@ from ckptflow.text import some
 def resume(
     workspace: Workspace, folder: Path, name: str | None = None, rank: int | None = None
 ) -> Restored:
+    require_usable(name)
     root = Path(os.path.realpath(folder))
     registry = workspace.registry()
     found = _look(workspace, folder, root, name)
@@ -40,13 +42,19 @@ def resume(
     problems = [problem.message for problem in run.scan.problems]
     if not (history.versions or problems or run.scan.pointers or run.facts.damage):
         return Restored(run.name, None, [])
-    here = {version_id for version_id, _ in run.sighting.saves} if run.sighting else set()
-    if not group or not all(v.restorable or (v.on_disk and v.id in here) for v in group):
+    here = run.here
+    if not group or not all(v.restorable or v.id in here for v in group):
         problems += [message for each in run.facts.damage.values() for _, message in each]
         raise nothing_resumable(root, history, problems)
     path = path_of(root, group, rank)
+    if passed := [
+        v.name
+        for v in history.versions
+        if v.on_disk and is_newer(v, group[0]) and not v.can_resume and v.name != FINAL_MODEL
+    ]:
+        log.info(f"Passing over {some(passed, 3)}, from which training cannot resume.")
     wanted = [*group, *companions(history, group)]
-    absent = [row for row in wanted if not (row.on_disk and row.id in here)]
+    absent = [row for row in wanted if row.id not in here]
     pointers = dict(run.scan.pointers)
     misled = any(pointers.get(at) != row.name for row in group if (at := pointer_path(row)))
     if not absent and not misled:
@@ -90,7 +98,12 @@ def _refuse_a_silent_fresh_start(workspace: Workspace, registry: Registry, found
     if known and has_saves(known):
         return
     if found.name:
-        suspects = [run for run in registry.runs if run.startswith(f"{found.name}/")]
+        suspects = [
+            run
+            for run, places in registry.runs.items()
+            if run.startswith(f"{found.name}/")
+            or (run.endswith(f"/{found.name}") and str(root) in {place.path for place in places})
+        ]
     else:
         suspects = [
             run
@@ -98,12 +111,12 @@ def _refuse_a_silent_fresh_start(workspace: Workspace, registry: Registry, found
             if any(Path(place.path).is_relative_to(root) for place in places)
             or (
                 found.scan.name in (run, run.rpartition("/")[2], registry.wanted.get(run))
-                and all(place.host != workspace.host for place in places)
+                and any(place.host != workspace.host for place in places)
             )
         ]
     if suspects := list(filter(has_saves, suspects)):
         raise UsageError(
-            f"{root} is empty, and the archive knows {some(suspects)} from another place. Say "
+            f"{root} is empty, and the archive has saves of {some(suspects)}. Say "
             f"which run this is with --name {suspects[0]}, or give a new --name to start afresh."
         )
 

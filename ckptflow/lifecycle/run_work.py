@@ -69,9 +69,17 @@ class RunWork:
         return self.found.scan
 
     @property
+    def here(self) -> set[str]:
+        """The versions whose files the scan found. `on_disk` covers other folders too."""
+        saves = self.sighting.saves if self.sighting else ()
+        return {version_id for version_id, save in saves if not save.listed}
+
+    @property
     def findings(self) -> list[Finding]:
         """The open ones."""
-        return self.history.open_findings if self.is_loaded else self.note.findings
+        findings = self.history.open_findings if self.is_loaded else self.note.findings
+        only = self.found and self.scan.only
+        return [finding for finding in findings if finding.name == only] if only else findings
 
     @property
     def totals(self) -> Totals:
@@ -118,7 +126,6 @@ class RunWork:
             [*known.versions, *self.facts.news],
             self.ledger,
             deep=self.deep,
-            state_is_new=self.state is None or not is_archived(self.ledger, self.state),
         )
 
     def absorb_archive(self) -> None:

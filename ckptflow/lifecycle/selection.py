@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from ckptflow.errors import CkptflowError, UsageError
 from ckptflow.history.latest import Group, choose_latest, newest_group, whole_groups
 from ckptflow.history.model import ArchiveFacts, History, Version
+from ckptflow.history.pointing import archived_pointers
 from ckptflow.retention import default_mode, rank_by_metric, require_metric
 from ckptflow.settings import Mode
 from ckptflow.text import near_names, some
@@ -55,7 +56,7 @@ def select(run: str, history: History, facts: ArchiveFacts, selection: Selection
         if ranked:
             return _with_ranks(versions, ranked[0])
     elif group := choose_latest(
-        versions, lambda row: row.restorable, facts.pointers, facts.rollback
+        versions, lambda row: row.restorable, archived_pointers(versions, facts), facts.rollback
     ) or newest_group(whole_groups(versions, lambda row: row.restorable)):
         return group
     raise CkptflowError(f"No fitting checkpoint of {run} is whole in the archive; see `verify`.")
@@ -115,9 +116,13 @@ def companions(history: History, group: Group) -> list[Version]:
     if save.format not in _SAVED_IN_PARTS or save.step is None:
         return []
     own = {row.save.series for row in group}
+
+    def distance(row: Version) -> tuple[bool, float]:
+        return row.attempt != group[0].attempt, abs((row.saved_at or 0) - (group[0].saved_at or 0))
+
     parts = {
         row.save.series: row
-        for row in history.versions
+        for row in sorted(history.versions, key=distance, reverse=True)
         if row.restorable and row.save.series not in own
         if (row.save.format, row.save.step, row.save.step_kind)
         == (save.format, save.step, save.step_kind)

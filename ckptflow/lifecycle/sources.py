@@ -3,8 +3,8 @@
 import fnmatch
 import glob
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ckptflow.errors import UsageError
@@ -33,32 +33,39 @@ class Searched:
     runs: list[Found] = field(default_factory=list)
     error: UsageError | None = None
 
-    def covers(self, path: str) -> bool:
-        return covers(self.path, path)
-
 
 def _is_pattern(path: str) -> bool:
     return glob.has_magic(path) and not os.path.lexists(path)
 
 
-def covers(source: str, real_path: str) -> bool:
-    """Whether a real path lies in a source, even in one that is absent just now."""
-    wanted, parts = os.path.realpath(source).split("/"), real_path.split("/")
-    if parts[: len(wanted)] == wanted or wanted == ["", ""]:
-        return True
+def within(source: str, real_paths: Collection[str]) -> list[str]:
+    """Those that lie in a source, even in one that is absent just now."""
+    if not real_paths:
+        return []
+    wanted = os.path.realpath(source).rstrip("/") + "/"
     if not _is_pattern(source):
-        return False
-    if "**" in wanted:
-        return any(fnmatch.fnmatchcase(real_path, "/".join(wanted) + end) for end in ("", "/*"))
-    return len(parts) >= len(wanted) and all(map(fnmatch.fnmatchcase, parts, wanted))
+        return [path for path in real_paths if f"{path}/".startswith(wanted)]
+    parts = wanted.split("/")[:-1]
+    if "**" in parts:
+        return [path for path in real_paths if fnmatch.fnmatchcase(f"{path}/", f"{wanted}*")]
+    return [
+        path
+        for path in real_paths
+        if path.count("/") >= len(parts) - 1
+        and all(map(fnmatch.fnmatchcase, path.split("/"), parts))
+    ]
+
+
+def require_usable(name: str | None) -> None:
+    if name is not None and not (name.strip("/ ") and name.isprintable()):
+        raise UsageError(f"--name {name!r} is not a usable name for a run.")
 
 
 def search(
     sources: Sequence[str], settings: Settings, options: ScanOptions, name: str | None = None
 ) -> list[Searched]:
     """Scan paths, patterns or the config's source names; with none, every configured source."""
-    if name is not None and not (name.strip("/") and name.isprintable()):
-        raise UsageError(f"--name {name!r} is not a usable name for a run.")
+    require_usable(name)
     wanted = list(sources) or list(settings.sources)
     if not wanted:
         raise UsageError("No source was given, and no [sources] table is in a ckptflow.toml.")
@@ -73,9 +80,12 @@ def search(
         matches = (
             sorted(glob.glob(searched.path, recursive=True)) if is_pattern else [searched.path]
         )
+        if not is_pattern:
+            refuse_own_folder(Path(searched.path), options)
         for match in map(Path, matches):
             try:
-                scans = _discover(match, options)
+                refuse_own_folder(match, options)
+                scans = discover(match, options)
             except UsageError as error:
                 searched.error = None if is_pattern else error
                 continue
@@ -95,13 +105,12 @@ def search(
     return results
 
 
-def _discover(source: Path, options: ScanOptions) -> list[RunScan]:
+def refuse_own_folder(source: Path, options: ScanOptions) -> None:
     real = Path(os.path.realpath(source))
     if own := next((each for each in options.exclude if real.is_relative_to(each)), None):
         raise UsageError(
-            f"{source}: lies in ckptflow's own folder {own}. Choose another --archive."
+            f"{source}: lies in ckptflow's own folder {own}. Choose another --archive or --catalog."
         )
-    return discover(source, options)
 
 
 def _prefixed(name: str, scan: RunScan, among_others: bool) -> str:
@@ -113,7 +122,7 @@ def _prefixed(name: str, scan: RunScan, among_others: bool) -> str:
 def _named_by_table(name: str, table_path: str, origin: Path) -> str:
     """A table's name counts from the table's path, however the run was reached."""
     parts = Path(os.path.realpath(table_path)).parts
-    if not covers(table_path, str(origin)):  # reached through a link, or as one checkpoint
+    if not within(table_path, [str(origin)]):  # reached through a link, or as one checkpoint
         return f"{name}/{origin.name}" if _is_pattern(table_path) else name
     fixed = len(parts)
     if _is_pattern(table_path):
@@ -138,7 +147,7 @@ def found_in(
 
 def configured_source(settings: Settings, real_path: str) -> Source | None:
     """The most specific `[sources]` table whose path holds a run."""
-    tables = [table for table in settings.sources.values() if covers(table.path, real_path)]
+    tables = [table for table in settings.sources.values() if within(table.path, [real_path])]
     return max(tables, key=lambda t: (t.path.count("/"), not _is_pattern(t.path)), default=None)
 
 
@@ -164,7 +173,9 @@ def rescan(found: Found, options: ScanOptions) -> RunScan | None:
         scans = discover(found.source if scan.only else scan.origin, options)
     except UsageError:
         return None
-    return next((each for each in scans if each.origin == scan.origin), None)
+    again = next((each for each in scans if each.origin == scan.origin), None)
+    # Links from elsewhere in the source are out of this scan's sight.
+    return again and replace(again, linked_from_outside=scan.linked_from_outside)
 
 
 def one_run(source: Path, scans: Sequence[RunScan]) -> RunScan | None:

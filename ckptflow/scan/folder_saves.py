@@ -31,6 +31,10 @@ _FORMAT_BY_NAME = (
 )
 _DATA_ROLES: tuple[Role, ...] = ("weights", "optimizer")
 _RECOGNISERS = [(entry.name, entry.recognise) for entry in FORMATS.values() if entry.recognise]
+_BYSTANDERS = (
+    r"(?:\.git|\.cache|logs?|runs|wandb|tensorboard|lightning_logs)/.*"
+    r"|[^/]*(?:\.log|\.out|\.err|\.jsonl|tfevents[^/]*)"
+)
 
 
 def recognise(folder: Folder) -> tuple[str | None, Evidence]:
@@ -133,6 +137,8 @@ def describe(folder: Folder, name: str, format_name: str, parsed: Name) -> Save:
         for file in part.files
         if (entry := part.entry(file, role_of(inner + file), prefix + inner + file))
     ]
+    if name == FINAL_MODEL:  # a run's root also holds what belongs to no checkpoint
+        files = [file for file in files if not re.fullmatch(_BYSTANDERS, file.path)]
     files.sort()
     cut = len(prefix)
     paths = tuple([file.path[cut:] for file in files])

@@ -7,7 +7,7 @@ from ckptflow.formats.base import Site
 from ckptflow.formats.damage import MAX_LISTING_BYTES, DamageError
 from ckptflow.formats.folders import Folder
 from ckptflow.formats.lfs_listing import parse_listing
-from ckptflow.records import Save
+from ckptflow.records import FINAL_MODEL, Save
 from ckptflow.scan.patterns import Pattern
 from ckptflow.scan.runs import read_tree, relocate
 
@@ -42,5 +42,9 @@ def _saves_in(paths: list[str], patterns: Sequence[Pattern]) -> list[Save]:
 
 
 def _is_on_disk(root: str, save: Save) -> bool:
-    paths = [save.name] if save.is_folder else [file.path for file in save.files]
+    paths = (
+        [save.name]
+        if save.is_folder and save.name != FINAL_MODEL
+        else [file.path for file in save.files]
+    )
     return any(os.path.lexists(os.path.join(root, path)) for path in paths)

@@ -66,6 +66,13 @@ def test_the_newest_two_complete_and_resumable_always_stay():
     assert kept(saves, keep_last=1, min_keep=1) == [3, 6, 7]
 
 
+def test_a_save_that_gained_a_file_counts_once():
+    saves = rows(1, 2, 3, 3, on_disk=False)
+    saves[-1].id = "with notes"
+
+    assert kept(saves, "archive", keep_last=2) == [2, 3]
+
+
 def test_nan_ranks_worst_either_way():
     saves = [row(1, loss=math.nan), row(2, loss=5.0), row(3, loss=1.0), row(4)]
 

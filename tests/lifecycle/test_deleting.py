@@ -40,6 +40,14 @@ def test_prune_takes_a_tensorflow_bundle_and_leaves_the_state_file(folder_archiv
     assert folder_archive.names(status="complete", on_disk=False) == ["model.ckpt-150"]
 
 
+def test_a_checkpoint_that_holds_something_unarchived_stays(folder_archive, trainer):
+    trainer.save(10, 20, 30).path(10, "notes.md").symlink_to("elsewhere")
+    folder_archive.run(trainer.folder)
+
+    assert "notes.md is not archived" in folder_archive.prune("exp", "--keep-last", 1).out
+    assert trainer.steps == [10, 20, 30]
+
+
 def test_prune_refuses_an_archive_on_the_same_disk(folder_archive, trainer):
     folder_archive.run(trainer.save(*STEPS).folder)
 

@@ -1,10 +1,21 @@
 import json
 import os
+import re
 import shutil
 
 import pytest
 
-from tests.support import REAL_RUNS, Archive, Trainer, ckptflow, contents, flip_a_byte, names
+from tests.support import (
+    LONG_AGO,
+    REAL_RUNS,
+    Archive,
+    Trainer,
+    ckptflow,
+    contents,
+    flip_a_byte,
+    names,
+    torch_file,
+)
 
 
 def mtimes(folder, paths):
@@ -212,6 +223,8 @@ def test_a_link_comes_back_with_its_target(folder_archive, real_run):
     folder_archive("restore", "lightning", "--to", "out")
 
     assert os.readlink("out/last-v1.ckpt") == target
+    path = folder_archive("restore", "lightning", "--to", "out", "--step", 15).path
+    assert os.readlink("out/last-v1.ckpt") == path.name
 
 
 def test_read_only_credentials_are_enough(proxy, trainer):
@@ -240,3 +253,41 @@ def test_glacier_is_thawed_first(moto_location, moto_server, trainer):
 
     assert first.status == 0 or "hours" in first.err
     assert contents("out") == contents(trainer.folder)
+
+
+@pytest.mark.parametrize("name", REAL_RUNS)
+def test_weights_only_leaves_what_loads(folder_archive, real_run, name):
+    folder_archive.run(real_run(name))
+
+    folder_archive("restore", name, "--to", "out", "--weights-only")
+
+    rows = ckptflow("check", "out", "--settle", 0, "--json").json["checkpoints"]
+    assert {row["status"] for row in rows} == {"complete"}
+
+
+def test_the_parts_of_a_save_come_from_one_attempt(folder_archive, tmp_path):
+    (tmp_path / "gan").mkdir()
+    states = []
+    for number, step in enumerate((100, 200, 100)):
+        for part in ("generator", "discriminator"):
+            path = tmp_path / f"gan/{part}_step_{step}.pt"
+            path.write_bytes(torch_file({"model": {}, "optimizer": {"param_groups": [number]}}))
+            os.utime(path, (LONG_AGO + 600 * number,) * 2)
+        folder_archive.run("gan")
+        states.append(contents("gan"))
+
+    folder_archive("restore", "gan", "--to", "out", "--step", 100, "--attempt", 1)
+
+    assert contents("out") == states[0]
+
+
+def test_a_mended_state_file_lists_nothing_new_for_the_trainer_to_rotate(folder_archive, real_run):
+    source = real_run("tf-manager")
+    lines = (source / "checkpoint").read_text().splitlines(keepends=True)
+    (source / "checkpoint").write_text("".join(lines[:1] + lines[2:5] + lines[6:]))
+    (source / "ckpt-1200.index").write_bytes(b"")
+
+    assert folder_archive("resume", source).path == source / "ckpt-1100"
+
+    text = (source / "checkpoint").read_text()
+    assert re.findall(r'"ckpt-(\d+)"', text) == ["1100", "1000", "1100"]

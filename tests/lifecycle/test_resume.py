@@ -141,6 +141,7 @@ def test_a_job_survives_its_machine(s3_location, tmp_path, script):
             start_new_session=True,
             timeout=120,
         )
+        print(done.stderr)
         return done.returncode, [
             line for line in done.stdout.splitlines() if line.startswith("from")
         ]

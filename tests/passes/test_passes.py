@@ -263,3 +263,34 @@ def test_the_newest_resumable_save_is_sent_first(folder_archive, trainer):
     result = folder_archive.run(trainer.folder, "--jobs", "1")
 
     assert result["runs"][0]["uploaded"] == names(30, 10, 20, 40)
+
+
+def test_one_checkpoint_is_not_judged_on_its_siblings(folder_archive, trainer):
+    trainer.save(10, 20).path(20, "model.safetensors").write_bytes(b"")
+    folder_archive.run(trainer.folder, "--settle", 0)
+
+    assert folder_archive("check", trainer.path(10), "--json").json["findings"] == []
+    folder_archive("archive", trainer.path(10))
+
+
+def test_a_log_in_a_root_that_is_a_checkpoint_makes_no_version(folder_archive, trainer, tmp_path):
+    trainer.save(10).path(10).rename(tmp_path / "out")
+    for text in ("one", "one two"):
+        (tmp_path / "out/train.log").write_text(text)
+        folder_archive.run("out")
+
+    assert folder_archive.stored_names() == ["."]
+
+
+def test_a_bundle_saved_over_gets_its_own_time_once_that_is_recorded(folder_archive, real_run):
+    folder_archive.run(source := real_run("tf-manager"))
+    for file in source.glob("ckpt-1100.*"):
+        shutil.copyfile(file, source / file.name.replace("1100", "1200"))
+    folder_archive.run(source)
+    state = source / "checkpoint"
+    state.write_text(state.read_text().replace("1798172866.2244275", "1798172999.5"))
+
+    folder_archive.run(source)
+
+    [row] = folder_archive.table("checkpoints", name="ckpt-1200", on_disk=True)
+    assert row["saved_at"].timestamp() == 1798172999.5
