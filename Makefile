@@ -13,7 +13,7 @@ run: $(VENV)/.run ## The main job on examples/, or on SOURCE=..., then the repor
 	$(BIN)/ckptflow report --out ckptflow-report.html
 
 test: $(VENV)/.dev ## The quick tests
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -8,6 +8,7 @@ pytest_plugins = ["tests.servers"]
 pytest.register_assert_rewrite("tests.support")
 
 PROJECT = Path(__file__).resolve().parent.parent
+SLOWEST = ("tests/lifecycle/test_crashes.py", "tests/prefect_flows/")
 
 for name in [name for name in os.environ if name.startswith(("CKPTFLOW_", "AWS_"))]:
     del os.environ[name]
@@ -23,6 +24,11 @@ os.environ.update(
     GX_ANALYTICS_ENABLED="false",
     PREFECT_SERVER_ANALYTICS_ENABLED="false",
 )
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that parallel workers end together."""
+    items.sort(key=lambda item: not item.nodeid.startswith(SLOWEST))
 
 
 @pytest.fixture(autouse=True)

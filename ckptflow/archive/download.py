@@ -71,7 +71,8 @@ def _file(reader: Reader, download: Download) -> Job[None]:
             reader.progress(span.size)
             return
         reader.read_block(stored, span, write)
-        disk.release_cache(descriptor, span.start, span.size)
+        if span.size > reader.pace.chunk_size:
+            disk.release_cache(descriptor, span.start, span.size)
 
     def write(chunk: bytes, offset: int) -> None:
         with turn:

@@ -45,6 +45,7 @@ class Source:
         self.pace = pace
         self.size = upload.seen.size or 0
         self.block_size = upload.expect.block_size if upload.expect else block_size_for(self.size)
+        self.with_crc = True  # of use only to a store that keeps checksums
         self.with_md5 = False  # slow, so only where an ETag can spare a read-back
         self.blocks = [Block(self, span, progress) for span in spans(self.size, self.block_size)]
 
@@ -54,7 +55,7 @@ class Source:
             self.size,
             self.block_size,
             tuple(block.digest for block in self.blocks),
-            checksums.object_checksum([block.crc32 for block in self.blocks]),
+            checksums.object_checksum([b.crc32 for b in self.blocks]) if self.with_crc else None,
         )
 
     def etag(self) -> str | None:
@@ -101,7 +102,8 @@ class Block:
         position = 0
         for chunk in self._read():
             hasher.update(chunk)
-            crc = crc32(chunk, crc)
+            if self._source.with_crc:
+                crc = crc32(chunk, crc)
             if md5:
                 md5.update(chunk)
             position += len(chunk)

@@ -65,6 +65,7 @@ class _Uploader:
         if expect and not (expect.size == upload.seen.size and hashing.is_consistent(expect)):
             raise differs_from_archived(upload)
         source = Source(upload, self.pace, self._progress)
+        source.with_crc = self._store.keeps_checksums
         try:
             if not (upload.resume and (yield from self._is_there(source))):
                 yield from self._transfer(source)

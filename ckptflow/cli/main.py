@@ -17,13 +17,13 @@ _COMMANDS = {
     "See what happened": ("viewing:status", "viewing:report", "viewing:query"),
     "Run unattended": ("serving:init", "serving:serve", "serving:deploy", "deletion:finish"),
 }
-# pyarrow imports pandas whenever it can, which costs these commands 0.3 s for nothing.
+# pyarrow imports pandas and NumPy whenever it can, which would only slow these commands down.
 _WITHOUT_PANDAS = ("archive", "restore", "resume", "verify", "prune", "expire", "pin", "unpin")
 
 
 class _NoPandas:
     def find_spec(self, name: str, path: object, target: object = None) -> None:
-        if name == "pandas":
+        if name in ("pandas", "numpy"):
             raise ModuleNotFoundError(name=name)
 
 

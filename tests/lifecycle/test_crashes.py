@@ -74,14 +74,14 @@ class Scene:
             assert rows.num_rows == len(checkpoints)
 
 
-@pytest.fixture(params=["folders", "bundles"])
-def scene(request, location, tmp_path):
+@pytest.fixture(params=["folders to a folder", "folders to S3", "bundles to a folder"])
+def scene(request, tmp_path):
+    on_s3 = request.param.endswith("S3")
+    location = request.getfixturevalue("minio_location") if on_s3 else tmp_path / "archive"
     (tmp_path / "ckptflow.toml").write_text(CONFIG)
-    if request.param == "folders":
+    if request.param.startswith("folders"):
         template = Trainer(tmp_path / "template").save(100, 150, 200).folder
         checkpoints, marker = ["checkpoint-100", "checkpoint-150", "checkpoint-200"], ""
-    elif location.startswith("s3:"):
-        pytest.skip("local deletions do not depend on the store")
     else:
         template = request.getfixturevalue("real_run")("tf1-saver")
         checkpoints, marker = [f"model.ckpt-{step}" for step in (150, 200, 250)], ".index"
