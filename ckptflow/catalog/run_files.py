@@ -52,6 +52,7 @@ class PassNote:
     pointers: tuple[str, ...] = ()
     linked: tuple[str, ...] = ()
     first_seen: float | None = None
+    scanned_at: float = 0.0
     revision: int = 0
 
 

@@ -73,5 +73,8 @@ def _has_finished(history: History, last: Version) -> bool:
     if save.final_step and save.step is not None and save.step >= save.final_step:
         return True
     base = save.name.rpartition("/")[2].lower()
-    is_final = save.name == FINAL_MODEL and not save.resumable
-    return is_final or "final" in base or base.endswith(".nemo")
+    has_final_model = any(
+        v.name == FINAL_MODEL and not v.save.resumable and (v.saved_at or 0) >= (last.saved_at or 0)
+        for v in history.versions
+    )
+    return has_final_model or "final" in base or base.endswith(".nemo")

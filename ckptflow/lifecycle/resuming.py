@@ -47,21 +47,18 @@ def resume(
         problems += [message for each in run.facts.damage.values() for _, message in each]
         raise nothing_resumable(root, history, problems)
     path = path_of(root, group, rank)
-    if passed := [
-        v.name
-        for v in history.versions
-        if v.on_disk and is_newer(v, group[0]) and not v.can_resume and v.name != FINAL_MODEL
-    ]:
+    unusable = [v for v in history.versions if v.id in here and not v.can_resume]
+    if passed := [v.name for v in unusable if v.name != FINAL_MODEL and is_newer(v, group[0])]:
         log.info(f"Passing over {some(passed, 3)}, from which training cannot resume.")
-    wanted = [*group, *companions(history, group)]
-    absent = [row for row in wanted if row.id not in here]
+    absent = [row for row in group if row.id not in here]
     pointers = dict(run.scan.pointers)
     misled = any(pointers.get(at) != row.name for row in group if (at := pointer_path(row)))
     if not absent and not misled:
         return Restored(run.name, path, [])
     if absent:
         taken = {save.name for save in run.scan.saves if not save.listed}
-        absent += [row for row in trainers_best(history, group) if row.name not in taken]
+        extras = [*companions(history, group), *trainers_best(history, group)]
+        absent += [row for row in extras if row.name not in taken]
     with aside.folder_lock(run_folder(workspace, root)):
         placed = place(run, once_each(absent), root, "set aside")
         point_at(run, group, root, redirect=True)

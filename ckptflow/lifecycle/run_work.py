@@ -105,6 +105,8 @@ class RunWork:
 
     def load(self) -> None:
         self.note = self.files.read_note()
+        if self.watches and self.note.scanned_at > self.scanned_at:
+            self.scan_again()  # another pass has cataloged a newer view of the disk
         known = self.files.read(self.note)
         self.facts = self.ledger.facts(known)
         self.sighting, self.work_is_left = None, False
@@ -270,6 +272,7 @@ class RunWork:
             pointers=history.pointers,
             linked=history.linked,
             first_seen=history.first_seen,
+            scanned_at=self.scanned_at,
             revision=self.note.revision + 1,
         )
         lock.check()

@@ -7,9 +7,10 @@ from contextlib import contextmanager
 
 import pytest
 
+from ckptflow.cli import direct
 from ckptflow.cli.direct import run_direct
 from ckptflow.config import load_settings
-from ckptflow.lifecycle import archiving
+from ckptflow.lifecycle import archiving, parse
 from ckptflow.lifecycle.workspace import Workspace
 from tests.lifecycle.crashing import start, was_killed
 from tests.proxy import TRANSIENT
@@ -32,14 +33,16 @@ def test_eight_passes_at_once(archive, tmp_path):
     archive("verify", "--deep")
 
 
-def test_a_slow_pass_does_not_undo_a_faster_one(folder_archive, trainer, monkeypatch):
-    from ckptflow.cli import direct
+@pytest.mark.parametrize(("module", "step"), [(parse, "name_runs"), (direct, "validate")])
+def test_a_slow_pass_does_not_undo_a_faster_one(folder_archive, trainer, monkeypatch, module, step):
+    original = getattr(module, step)
 
-    def overtaken(work):
-        monkeypatch.undo()
+    def overtaken(*arguments, **options):
+        monkeypatch.setattr(module, step, original)
         folder_archive.run(trainer.save(20).folder)
+        return original(*arguments, **options)
 
-    monkeypatch.setattr(direct, "validate", overtaken)
+    monkeypatch.setattr(module, step, overtaken)
     folder_archive.run(trainer.save(10).folder)
 
     assert folder_archive.names(on_disk=True) == folder_archive.stored_names() == names(10, 20)

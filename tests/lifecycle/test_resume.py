@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.minio import free_port
-from tests.support import EXAMPLES, Archive, ckptflow, contents, names
+from tests.support import EXAMPLES, Archive, ckptflow, contents, names, torch_file
 
 
 def test_a_run_that_never_saved_prints_nothing(archive):
@@ -48,6 +48,21 @@ def test_a_damaged_copy_is_set_aside_and_restored(folder_archive, trainer):
     assert folder_archive("resume", trainer.folder).path == trainer.path(20)
     assert contents(trainer.path(20)) == whole
     assert b"PK" in contents(trainer.folder / ".ckptflow-displaced").values()
+
+
+def test_a_newer_part_of_a_save_is_not_displaced_by_an_archived_one(folder_archive, tmp_path):
+    (tmp_path / "gan").mkdir()
+    for attempt in range(2):
+        for part in ("generator", "discriminator"):
+            state = {"model": {}, "optimizer": {"param_groups": [attempt]}}
+            (tmp_path / f"gan/{part}_step_100.pt").write_bytes(torch_file(state))
+        if attempt == 0:
+            folder_archive("archive", "gan")
+    before = contents("gan")
+
+    folder_archive("resume", "gan")
+
+    assert contents("gan") == before
 
 
 def test_only_broken_saves_are_no_fresh_start(folder_archive, trainer):
