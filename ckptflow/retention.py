@@ -68,7 +68,9 @@ def _whole_steps(history: History, whole: list[Version], min_keep: int) -> Reaso
     for group in whole_groups(history.versions, lambda version: version.id in usable):
         families.setdefault(group[0].save.family, []).append(group)
     for groups in families.values():
-        yield from ((v, f"newest {min_keep}") for group in groups[-min_keep:] for v in group)
+        yield from (
+            (v, f"the newest {min_keep} always stay") for group in groups[-min_keep:] for v in group
+        )
 
 
 def _save_key(version: Version) -> tuple[str | None, int | None, int]:
@@ -111,10 +113,10 @@ def _once_each(series: list[Version]) -> list[Version]:
 def _safety_net(series: list[Version], min_keep: int, scope: Scope) -> Reasons:
     resumable = _once_each([version for version in series if version.can_resume])
     series = _once_each(series)
-    yield from ((version, f"newest {min_keep}") for version in series[-min_keep:])
+    yield from ((version, f"the newest {min_keep} always stay") for version in series[-min_keep:])
     for version in resumable[-min_keep:]:
         if version not in series[-min_keep:]:
-            yield version, f"newest {min_keep} resumable"
+            yield version, f"the newest {min_keep} resumable always stay"
     if scope == "archive":
         for attempt, version in {version.attempt: version for version in resumable}.items():
             yield version, f"last resumable of attempt {attempt}"

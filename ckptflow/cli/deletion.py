@@ -59,7 +59,8 @@ def prune(
                 continue
             plans[run.name] = plan_prune(run, policy)
             try:
-                refuse_same_disk(run, policy)
+                if not all(decision.keep for decision in plans[run.name]):
+                    refuse_same_disk(run, policy)
             except UsageError as refusal:
                 complain(f"--apply would be refused. {refusal}", "warning")
     return _print_plans(plans, work.errors, applied=apply, as_json=common.json)
