@@ -96,7 +96,12 @@ def search(
                 )
                 for scan in scans
             ]
-        if not searched.runs and not searched.error:
+        if not searched.runs and not searched.error and os.path.isfile(searched.path):
+            searched.error = UsageError(
+                f"{searched.path}: names no checkpoint. Comments, and patterns such as *.bin, "
+                "name none; give the run's folder instead."
+            )
+        elif not searched.runs and not searched.error:
             searched.error = UsageError(
                 f"{searched.path}: holds no checkpoint, TensorFlow state file or Git LFS listing. "
                 "For names that ckptflow does not know, set `patterns` in the config."

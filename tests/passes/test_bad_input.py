@@ -24,6 +24,12 @@ def test_a_source_with_nothing_usable(tmp_path, command):
     assert not (tmp_path / "ckptflow-archive").exists()
 
 
+def test_a_listing_of_patterns_only(tmp_path):
+    (tmp_path / ".gitattributes").write_text("*.bin filter=lfs diff=lfs merge=lfs -text\n")
+
+    assert "names no checkpoint" in only_message(ckptflow("check", ".gitattributes", status=2))
+
+
 def test_a_bad_source_does_not_stop_a_good_one(folder_archive, trainer):
     result = folder_archive.run("absent", trainer.save(10).folder, status=2)
 
