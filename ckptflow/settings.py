@@ -12,6 +12,7 @@ FailOn = Literal["info", "warning", "error", "never"]
 Mode = Literal["min", "max"]
 
 DEFAULT_ARCHIVE = "ckptflow-archive"
+WORST_FIRST = {"error": 0, "warning": 1, "info": 2}
 SEVERITIES: dict[str, Severity] = {
     "cadence_change": "info",
     "off_cadence": "info",

@@ -13,8 +13,8 @@ from ckptflow.history.model import Finding
 from ckptflow.lifecycle.parse import Pass
 from ckptflow.lifecycle.run_work import RunWork
 from ckptflow.lifecycle.workspace import Workspace
+from ckptflow.settings import WORST_FIRST
 from ckptflow.tasks.announced import Announced, finding_id, is_recent
-from ckptflow.tasks.artifacts import WORST_FIRST
 from ckptflow.tasks.events import DIGEST, FINDING, NOTIFY_LABEL, RESOLVED, make_event, send_once
 from ckptflow.tasks.markup import shortened
 from ckptflow.tasks.running import as_task

@@ -8,11 +8,10 @@ from ckptflow.history.model import Finding
 from ckptflow.lifecycle.restoring import Restored
 from ckptflow.lifecycle.run_work import RunWork
 from ckptflow.lifecycle.verifying import Verified
+from ckptflow.settings import WORST_FIRST
 from ckptflow.tasks.markup import as_markdown, bullets, table
 from ckptflow.tasks.sdk import create_markdown_artifact, runtime
 from ckptflow.text import human_size
-
-WORST_FIRST = {"error": 0, "warning": 1, "info": 2}
 
 
 def publish(sections: Sequence[str], errors: Sequence[BaseException]) -> None:

@@ -11,6 +11,7 @@ from ckptflow.archive.layout import FORMAT_VERSION, data_prefix, encode, require
 from ckptflow.errors import DamagedObjectError
 from ckptflow.history.model import Event, Place, Version
 from ckptflow.records import FINAL_MODEL, OWN_PREFIX, FileEntry, Problem, Save
+from ckptflow.stores.keys import is_key
 
 _NONE = type(None)
 # The fields of a Save that a manifest keeps as they are, with the types they may have.
@@ -121,10 +122,9 @@ def _typed(record: Any, name: str, *types: type) -> Any:
 
 
 def require_inside(path: str) -> str:
-    parts = path.split("/")
-    if "\0" in path or any(part in ("", ".", "..") for part in parts):
+    if not is_key(path):
         raise ValueError(f"the path {path!r} would lead out of the run folder")
-    if parts[0].startswith(OWN_PREFIX):
+    if path.startswith(OWN_PREFIX):
         raise ValueError(f"the path {path!r} is reserved")
     return path
 

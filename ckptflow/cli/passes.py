@@ -74,9 +74,8 @@ def check(
     from ckptflow.expectations.stage import validate
     from ckptflow.lifecycle.parse import parse
 
-    workspace = common.workspace(fail_on=fail_on, data_docs=data_docs)
-    if data_docs is None and workspace.settings.data_docs:  # only the flag makes `check` write
-        workspace = common.workspace(fail_on=fail_on, data_docs="")
+    # Only the flag makes `check` write Data Docs, never the config.
+    workspace = common.workspace(fail_on=fail_on, data_docs=data_docs or "")
     work = parse(workspace, sources, name, purpose="look", deep=deep)
     validate(work)
     level = workspace.settings.fail_on or "error"

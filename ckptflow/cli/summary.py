@@ -8,12 +8,11 @@ from ckptflow.history.model import Finding
 from ckptflow.lifecycle.outcome import catalog_rows, reaches, summary
 from ckptflow.lifecycle.parse import Pass
 from ckptflow.lifecycle.run_work import RunWork
-from ckptflow.settings import FailOn
+from ckptflow.settings import WORST_FIRST, FailOn
 from ckptflow.text import count, human_size, printable
 
 _FINDINGS_SHOWN = 12
 _MESSAGE_SHOWN = 600
-_ORDER = {"error": 0, "warning": 1, "info": 2}
 
 
 def conclude(work: Pass, *, as_json: bool, fail_on: FailOn, archives: bool = True) -> int:
@@ -62,7 +61,9 @@ def _deletions(run: RunWork) -> list[tuple[str, list[str]]]:
 
 
 def print_findings(findings: Sequence[Finding], limit: int | None = _FINDINGS_SHOWN) -> None:
-    ordered = sorted(findings, key=lambda f: (_ORDER[f.severity], f.occurred_at or 0, f.step or 0))
+    ordered = sorted(
+        findings, key=lambda f: (WORST_FIRST[f.severity], f.occurred_at or 0, f.step or 0)
+    )
     for finding in ordered[:limit]:
         message = finding.message
         if limit and len(message) > _MESSAGE_SHOWN:

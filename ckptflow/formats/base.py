@@ -11,7 +11,7 @@ from ckptflow.formats.roles import may_be_empty
 from ckptflow.formats.text import LFS_CAUSE, base_name, decode, is_lfs_pointer
 from ckptflow.records import FileEntry, Pointer, Problem, Role, RunProblem, Save
 
-_MAX_POINTER_BYTES = 4096
+MAX_POINTER_BYTES = 4096
 
 
 class Evidence(IntEnum):
@@ -77,7 +77,7 @@ class Site:
             return None
         self.take_state_file(name)
         try:
-            return parse_pointer(self.folder.read(name, _MAX_POINTER_BYTES))
+            return parse_pointer(self.folder.read(name, MAX_POINTER_BYTES))
         except DamageError as error:
             self.refuse_state_file(name, error.cause)
             return None

@@ -5,7 +5,15 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ckptflow.formats import numbered
-from ckptflow.formats.base import Evidence, Format, Layout, Site, Verdict, parse_pointer
+from ckptflow.formats.base import (
+    MAX_POINTER_BYTES,
+    Evidence,
+    Format,
+    Layout,
+    Site,
+    Verdict,
+    parse_pointer,
+)
 from ckptflow.formats.damage import enumerate_names, holes, missing, missing_numbers
 from ckptflow.formats.file_checks import check_file
 from ckptflow.formats.folders import Folder
@@ -172,7 +180,7 @@ def inspect(reader: Reader, save: Save) -> Save:
 
 
 def _check_inner_pointer(reader: Reader) -> None:
-    target = reader.read(POINTER, lambda file, _: parse_pointer(file.read(4096)))
+    target = reader.read(POINTER, lambda file, _: parse_pointer(file.read(MAX_POINTER_BYTES)))
     if target and not any(path.startswith(f"{target}/") for path in reader.files):
         reader.report(missing([f"{target}/"], f"the file `{POINTER}` names this folder"))
 

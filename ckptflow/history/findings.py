@@ -11,6 +11,7 @@ from ckptflow.history.model import (
     Origin,
     Sighting,
     Version,
+    by_family,
     finding_on,
 )
 from ckptflow.history.times import last_activity
@@ -120,12 +121,8 @@ def _dangling_pointers(history: History, sighting: Sighting) -> Iterator[Finding
 
 
 def _lagging_ranks(history: History, now: float, settle: float) -> Iterator[Finding]:
-    families: dict[str | None, list[Version]] = {}
     has_data = any(row.on_disk for row in history.versions)
-    for row in history.versions:
-        if row.save.rank is not None:
-            families.setdefault(row.save.family, []).append(row)
-    for family in families.values():
+    for family in by_family(history.versions).values():
         saves = [row for row in family if row.sound and (row.on_disk or not has_data)]
         newest = {row.save.rank: row for row in saves}
         if not newest:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable
 from functools import reduce
 from itertools import chain, pairwise
 
-from ckptflow.history.model import Rollback, Version, by_series
+from ckptflow.history.model import Rollback, Version, by_family, by_series
 from ckptflow.history.times import copy_time
 
 # One save of a run: a single version, or one per rank.
@@ -31,11 +31,7 @@ def choose_latest(
 def whole_groups(versions: list[Version], usable: Callable[[Version], bool]) -> list[Group]:
     """The usable saves, in order within each series, less those that some rank lacks."""
     groups = [[version] for version in versions if version.save.rank is None and usable(version)]
-    families: dict[str, list[Version]] = {}
-    for version in versions:
-        if version.save.rank is not None:
-            families.setdefault(version.save.family or "", []).append(version)
-    for family in families.values():
+    for family in by_family(versions).values():
         groups += _across_ranks(family, usable)
     return groups
 

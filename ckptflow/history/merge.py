@@ -4,7 +4,14 @@ from copy import copy
 from dataclasses import replace
 
 from ckptflow.history.latest import choose_latest
-from ckptflow.history.model import ArchiveFacts, History, Sighting, Status, Version
+from ckptflow.history.model import (
+    ArchiveFacts,
+    History,
+    Sighting,
+    Status,
+    Version,
+    sizes_and_mtimes,
+)
 from ckptflow.history.order import arrange
 from ckptflow.history.pointing import pointers_in_force, rollback_in_force
 from ckptflow.history.times import last_activity, mark_copies, time_of
@@ -71,8 +78,8 @@ def _absorb(rows: dict[str, Version], facts: ArchiveFacts) -> None:
 
 def _became(early: Version, archived: Version) -> bool:
     """Whether a row is this same save, cataloged before something else archived it."""
-    sizes = [[(f.path, f.size, f.mtime_ns) for f in row.save.files] for row in (early, archived)]
-    return early.status == "writing" or sizes[0] == sizes[1]
+    is_alike = sizes_and_mtimes(early.save) == sizes_and_mtimes(archived.save)
+    return early.status == "writing" or is_alike
 
 
 def _observe(rows: dict[str, Version], sighting: Sighting, now: float, settle: float) -> None:

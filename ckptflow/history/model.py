@@ -151,6 +151,10 @@ class Sighting:
     elsewhere: frozenset[str] = frozenset()  # versions that another folder still has
     rollback: Rollback | None = None
 
+    @property
+    def here(self) -> set[str]:
+        return {version_id for version_id, save in self.saves if not save.listed}
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ArchiveFacts:
@@ -174,6 +178,19 @@ def by_series(versions: list[Version]) -> dict[str, list[Version]]:
     for name, rows in groupby(versions, attrgetter("save.series")):
         series.setdefault(name, []).extend(rows)
     return series
+
+
+def by_family(versions: list[Version]) -> dict[str, list[Version]]:
+    """The per-rank saves, with all the ranks of a series together."""
+    families: dict[str, list[Version]] = {}
+    for version in versions:
+        if version.save.rank is not None:
+            families.setdefault(version.save.family or "", []).append(version)
+    return families
+
+
+def sizes_and_mtimes(save: Save) -> list[tuple[str, int | None, int]]:
+    return [(file.path, file.size, file.mtime_ns) for file in save.files]
 
 
 def finding_on(

@@ -28,7 +28,7 @@ def pointers_in_force(
     archived = newest_group([v] for v in versions if v.restorable and v.can_resume)
     if not archived:
         return own
-    here = {version_id for version_id, save in sighting.saves if not save.listed}
+    here = sighting.here
     local = newest_group([v] for v in versions if v.id in here and v.can_resume)
     if local and not is_newer(archived[0], local[0]):
         return own

@@ -202,5 +202,5 @@ def _report(run: RunWork, row: Version, error: CkptflowError) -> None:
     run.work_is_left = True
     if isinstance(error, SourceChangedError):
         log.warning(f"{run.name}: {row.name} was not archived: {error}")
-    elif str(error) not in map(str, run.errors):
-        run.errors.append(error)
+    else:
+        run.keep_error(error)

@@ -10,7 +10,7 @@ from ckptflow.archive.blobs import Blob
 from ckptflow.archive.layout import short_hash
 from ckptflow.archive.ledger import Ledger, decode_rollback
 from ckptflow.archive.manifest import Manifest
-from ckptflow.history.model import Place, Rollback, Sighting, Version
+from ckptflow.history.model import Place, Rollback, Sighting, Version, sizes_and_mtimes
 from ckptflow.records import OWN_PREFIX, FileEntry, Problem, RunScan, Save
 from ckptflow.scan.inspection import inspect
 
@@ -27,9 +27,7 @@ def sight(
     deep: bool = False,
 ) -> Sighting:
     place = Place(host, str(scan.root))
-    by_name: dict[str, list[Version]] = {}
-    for row in {row.id: row for row in rows}.values():
-        by_name.setdefault(row.name, []).append(row)
+    by_name = _by_name({row.id: row for row in rows}.values())
     saves = []
     for save in scan.saves:
         earlier = by_name.get(save.name)
@@ -57,6 +55,13 @@ def sight(
     )
 
 
+def _by_name(rows: Iterable[Version]) -> dict[str, list[Version]]:
+    by_name: dict[str, list[Version]] = {}
+    for row in rows:
+        by_name.setdefault(row.name, []).append(row)
+    return by_name
+
+
 def _storable(save: Save) -> Save:
     """A number too large for the catalog's columns is no step."""
     if save.step is not None and not -(2**63) <= save.step < 2**63:
@@ -82,18 +87,13 @@ def _listed_id(save: Save) -> str:
 
 def _listed_version(save: Save, earlier: list[Version]) -> str:
     for row in reversed(earlier):
-        recorded = row.save.recorded_at
-        if None in (recorded, save.recorded_at) or _same_time(recorded, save.recorded_at):
+        if _times_agree(row.save, save):
             return row.id
     return _listed_id(save)
 
 
 def _sizes(save: Save) -> list[tuple[str, int | None]]:
     return [(file.path, file.size) for file in save.files]
-
-
-def _sizes_and_mtimes(save: Save) -> list[tuple[str, int | None, int]]:
-    return [(file.path, file.size, file.mtime_ns) for file in save.files]
 
 
 def _identify(
@@ -109,6 +109,10 @@ def _identify(
 
 def _same_time(a: float | None, b: float | None) -> bool:
     return a is not None and b is not None and abs(a - b) < 1e-3
+
+
+def _times_agree(a: Save, b: Save) -> bool:
+    return None in (a.recorded_at, b.recorded_at) or _same_time(a.recorded_at, b.recorded_at)
 
 
 def _find_version(
@@ -133,7 +137,7 @@ def _find_version(
             return row.id, save
     # Repeatable, so that a pass that was killed finds its uploads again.
     taken, number = {row.id for row in earlier}, 0
-    while (version_id := short_hash(save.name, _sizes_and_mtimes(save), number)) in taken:
+    while (version_id := short_hash(save.name, sizes_and_mtimes(save), number)) in taken:
         number += 1
     return version_id, save
 
@@ -141,10 +145,9 @@ def _find_version(
 def _continues(row: Version, save: Save) -> bool:
     """Whether a row that was never archived stands for this save."""
     if row.save.listed:
-        recorded = row.save.recorded_at
-        return None in (recorded, save.recorded_at) or _same_time(recorded, save.recorded_at)
+        return _times_agree(row.save, save)
     if not row.on_disk:
-        return _sizes_and_mtimes(row.save) == _sizes_and_mtimes(save)
+        return sizes_and_mtimes(row.save) == sizes_and_mtimes(save)
     if row.status != "complete":
         return True
     # Without hashes, only sizes and steps can tell a touched save from a new one.
@@ -176,9 +179,9 @@ def same_content(
     scan: RunScan, save: Save, archived: list[Version], ledger: Ledger | None
 ) -> Version | None:
     """The archived version that these files are, after a touch, a copy or a restore."""
-    stamps = _sizes_and_mtimes(save)
+    stamps = sizes_and_mtimes(save)
     alike = [row for row in reversed(archived) if _sizes(row.save) == _sizes(save)]
-    alike.sort(key=lambda row: (_sizes_and_mtimes(row.save) != stamps, not row.on_disk))
+    alike.sort(key=lambda row: (sizes_and_mtimes(row.save) != stamps, not row.on_disk))
     for row in alike[:_VERSIONS_COMPARED]:
         blobs = _blobs(row, ledger)
         pairs = sorted(zip(save.files, row.save.files, strict=True), key=lambda p: p[0].size or 0)
@@ -194,7 +197,7 @@ def _torn_overwrite(
     if last is None:
         return None
     stamp = (last.path, last.size, last.mtime_ns)
-    row = next((row for row in reversed(archived) if stamp in _sizes_and_mtimes(row.save)), None)
+    row = next((row for row in reversed(archived) if stamp in sizes_and_mtimes(row.save)), None)
     if row is None or not (blobs := _blobs(row, ledger)):
         return None
     before = {file.path: file for file in row.save.files}
@@ -217,9 +220,7 @@ def _torn_overwrite(
 
 def shares_a_checkpoint(scan: RunScan, rows: list[Version], ledger: Ledger) -> bool:
     """Whether a folder holds any save that a run is known to have made."""
-    by_name: dict[str, list[Version]] = {}
-    for row in rows:
-        by_name.setdefault(row.name, []).append(row)
+    by_name = _by_name(rows)
     for save in scan.saves:
         earlier = by_name.get(save.name, [])
         for row in earlier:

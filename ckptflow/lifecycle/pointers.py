@@ -3,6 +3,7 @@
 import os
 import posixpath
 from pathlib import Path
+from typing import Any
 
 from ckptflow.archive.manifest import require_inside
 from ckptflow.archive.snapshots import fetch_state_files
@@ -54,7 +55,7 @@ def restore_state(
     """Point at `group` where no pointer works yet or, with `redirect`, in any case."""
     root = scan.root
     snapshot = run.ledger.newest("state") or {}
-    archived = _archived_files(run) if snapshot else {}
+    archived = _archived_files(run, snapshot) if snapshot else {}
     archived_targets = snapshot.get("pointers", {})
     current = dict(scan.pointers)
     usable = {row.name for row in on_disk if row.can_resume}
@@ -88,9 +89,9 @@ def restore_state(
             os.replace(temporary, root / link)
 
 
-def _archived_files(run: RunWork) -> dict[str, tuple[bytes, int]]:
+def _archived_files(run: RunWork, snapshot: dict[str, Any]) -> dict[str, tuple[bytes, int]]:
     try:
-        return fetch_state_files(run.ledger, run.ledger.newest("state") or {})
+        return fetch_state_files(run.ledger, snapshot)
     except DamagedObjectError as error:
         log.warning(f"{error}; pointer files are written anew instead")
         return {}

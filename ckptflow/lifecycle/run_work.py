@@ -71,8 +71,7 @@ class RunWork:
     @property
     def here(self) -> set[str]:
         """The versions whose files the scan found. `on_disk` covers other folders too."""
-        saves = self.sighting.saves if self.sighting else ()
-        return {version_id for version_id, save in saves if not save.listed}
+        return self.sighting.here if self.sighting else set()
 
     @property
     def findings(self) -> list[Finding]:
@@ -85,14 +84,18 @@ class RunWork:
     def totals(self) -> Totals:
         return Totals.of(self.history) if self.is_loaded else self.note.totals
 
+    def keep_error(self, error: CkptflowError) -> None:
+        """A store that is down fails every object alike, which is one error."""
+        if str(error) not in map(str, self.errors):
+            self.errors.append(error)
+
     @contextmanager
     def guarded(self) -> Iterator[None]:
         """Keep an error with this run, so that it does not stop the others."""
         try:
             yield
         except CkptflowError as error:
-            if str(error) not in map(str, self.errors):
-                self.errors.append(error)
+            self.keep_error(error)
         except OSError as error:
             where = error.filename or self.name
             self.errors.append(CkptflowError(f"{where}: {error.strerror or error}"))

@@ -55,8 +55,8 @@ def _find_damage(run: RunWork, version_ids: Sequence[str], deep: bool) -> Verifi
     for stored, error in wrong:
         if isinstance(error, DamagedObjectError):
             result.damaged.setdefault(owners[stored.key], []).append(error)
-        elif str(error) not in map(str, run.errors):
-            run.errors.append(error)
+        else:
+            run.keep_error(error)
     return result
 
 

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ckptflow.catalog.rows import Row
+from ckptflow.settings import WORST_FIRST
 from ckptflow.text import count, human_duration, human_size
 
 UNKNOWN = "unknown"
-_SEVERITY_ORDER = {"error": 0, "warning": 1, "info": 2}
 
 
 class Standing(NamedTuple):
@@ -36,7 +36,7 @@ def by_urgency(runs: Iterable[Row]) -> list[Row]:
 def by_kind(findings: Iterable[Row]) -> dict[str, list[Row]]:
     """The gravest kinds first."""
     kinds: dict[str, list[Row]] = {}
-    for finding in sorted(findings, key=lambda each: _SEVERITY_ORDER.get(each["severity"], 1)):
+    for finding in sorted(findings, key=lambda each: WORST_FIRST.get(each["severity"], 1)):
         kinds.setdefault(finding["kind"], []).append(finding)
     return kinds
 
