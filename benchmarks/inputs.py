@@ -63,8 +63,8 @@ def catalog(folder: Path, runs: int, rows: int) -> Path:
 
     from ckptflow.catalog.run_files import RunFiles
     from ckptflow.catalog.tables import to_tables
-    from ckptflow.history.model import History, Place, Version
-    from ckptflow.records import Save
+    from ckptflow.model.history import History, Place, Version
+    from ckptflow.model.saves import Save
     from ckptflow.stores.locations import open_store
 
     versions = [

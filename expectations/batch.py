@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from ckptflow.history.model import Version
 from ckptflow.history.order import comparable_steps
+from ckptflow.model.history import Version
 
 # A run's name and the rows of one of its series, in order.
 Series = tuple[str, list[Version]]

@@ -18,7 +18,7 @@ from ckptflow.errors import CkptflowError, UsageError
 from ckptflow.expectations.batch import METRIC_PREFIX, Series, build_frame
 from ckptflow.expectations.series import SeriesExpectation
 from ckptflow.expectations.suite import default_expectations, user_expectations
-from ckptflow.history.model import Finding, Version, finding_on
+from ckptflow.model.history import Finding, Version, finding_on
 from ckptflow.settings import Settings, Severity
 
 # Great Expectations keeps its current project in a global, and threads mix their results.

@@ -1,10 +1,10 @@
 """The validate stage. Great Expectations is imported only if some series changed."""
 
 from ckptflow.errors import CkptflowError
-from ckptflow.history.model import Version, by_series
 from ckptflow.lifecycle.fingerprints import rules_digest
 from ckptflow.lifecycle.parse import Pass
 from ckptflow.lifecycle.run_work import RunWork
+from ckptflow.model.history import Version, by_series
 from ckptflow.telemetry import switch_off_telemetry
 
 

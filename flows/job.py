@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ckptflow.config import load_settings
+from ckptflow.config.loading import load_settings
 from ckptflow.errors import CkptflowError, UsageError
 from ckptflow.flows.parameters import as_list
-from ckptflow.history.model import Finding
 from ckptflow.lifecycle.parse import Pass
 from ckptflow.lifecycle.workspace import Workspace
+from ckptflow.model.history import Finding
 from ckptflow.tasks.artifacts import publish
 from ckptflow.tasks.events import release_state_events
 from ckptflow.tasks.logs import logging_to_prefect

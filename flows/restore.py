@@ -6,8 +6,8 @@ from typing import Any
 
 from ckptflow.flows.job import open_job, require_absolute
 from ckptflow.flows.parameters import Location
+from ckptflow.history.selection import Selection
 from ckptflow.lifecycle import restoring
-from ckptflow.lifecycle.selection import Selection
 from ckptflow.settings import Mode
 from ckptflow.tasks import stages
 from ckptflow.tasks.artifacts import restored_section

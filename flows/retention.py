@@ -4,7 +4,7 @@ from typing import Any
 
 from ckptflow.flows.job import open_job
 from ckptflow.flows.parameters import Location, Locations
-from ckptflow.retention import Decision
+from ckptflow.history.retention import Decision
 from ckptflow.settings import Policy
 from ckptflow.tasks import stages
 from ckptflow.tasks.artifacts import plan_section

@@ -9,10 +9,10 @@ import httpx
 
 from ckptflow.archive.ledger import in_parallel
 from ckptflow.errors import CkptflowError, TransientStoreError
-from ckptflow.history.model import Finding
 from ckptflow.lifecycle.parse import Pass
 from ckptflow.lifecycle.run_work import RunWork
 from ckptflow.lifecycle.workspace import Workspace
+from ckptflow.model.history import Finding
 from ckptflow.settings import WORST_FIRST
 from ckptflow.tasks.announced import Announced, finding_id, is_recent
 from ckptflow.tasks.events import DIGEST, FINDING, NOTIFY_LABEL, RESOLVED, make_event, send_once

@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass, field
 from uuid import NAMESPACE_URL, UUID, uuid5
 
 from ckptflow.archive.layout import encode, run_token, short_hash
-from ckptflow.history.model import Finding
 from ckptflow.lifecycle.run_work import RunWork
+from ckptflow.model.history import Finding
 
 _RECENT = 3600.0  # seconds
 

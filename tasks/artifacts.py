@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ckptflow.history.model import Finding
 from ckptflow.lifecycle.restoring import Restored
 from ckptflow.lifecycle.run_work import RunWork
 from ckptflow.lifecycle.verifying import Verified
+from ckptflow.model.history import Finding
 from ckptflow.settings import WORST_FIRST
 from ckptflow.tasks.markup import as_markdown, bullets, table
 from ckptflow.tasks.sdk import create_markdown_artifact, runtime

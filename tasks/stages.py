@@ -6,6 +6,7 @@ from pathlib import PurePath
 from typing import Literal
 
 from ckptflow.expectations import stage as suite
+from ckptflow.history.retention import Decision
 from ckptflow.lifecycle import parse as parsing
 from ckptflow.lifecycle.archiving import archive_run
 from ckptflow.lifecycle.cataloging import catalog_run
@@ -17,7 +18,6 @@ from ckptflow.lifecycle.retaining import apply_policy, needs_retention, retain_r
 from ckptflow.lifecycle.run_work import RunWork
 from ckptflow.lifecycle.verifying import Verified, verify_run
 from ckptflow.lifecycle.workspace import Workspace
-from ckptflow.retention import Decision
 from ckptflow.settings import Policy
 from ckptflow.tasks.running import as_run_task, as_task, asset_of
 from ckptflow.tasks.sdk import Asset

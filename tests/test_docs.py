@@ -12,7 +12,7 @@ import pytest
 
 from ckptflow import catalog
 from ckptflow.cli.main import build_app
-from ckptflow.config import load_settings
+from ckptflow.config.loading import load_settings
 from ckptflow.settings import Settings
 from tests.support import EXAMPLES, PROJECT, ckptflow
 

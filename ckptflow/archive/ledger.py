@@ -10,8 +10,8 @@ from typing import Any, Literal, TypeVar
 from ckptflow.archive.layout import META, data_prefix, encode, run_prefix, short_hash
 from ckptflow.archive.manifest import Manifest, decode_manifest
 from ckptflow.errors import DamagedObjectError
-from ckptflow.history.model import ArchiveFacts, Event, History, Place, Rollback, Version
-from ckptflow.records import Problem
+from ckptflow.model.history import ArchiveFacts, Event, History, Place, Rollback, Version
+from ckptflow.model.saves import Problem
 from ckptflow.stores.base import Store
 
 Kind = Literal[

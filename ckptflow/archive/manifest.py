@@ -6,12 +6,12 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ckptflow.archive.blobs import Blob, Stored
 from ckptflow.archive.layout import FORMAT_VERSION, data_prefix, encode, require_known_format
 from ckptflow.errors import DamagedObjectError
-from ckptflow.history.model import Event, Place, Version
-from ckptflow.records import FINAL_MODEL, OWN_PREFIX, FileEntry, Problem, Save
+from ckptflow.model.history import Event, Place, Version
+from ckptflow.model.saves import FINAL_MODEL, OWN_PREFIX, FileEntry, Problem, Save
 from ckptflow.stores.keys import is_key
+from ckptflow.transfer.blobs import Blob, Stored
 
 _NONE = type(None)
 # The fields of a Save that a manifest keeps as they are, with the types they may have.
@@ -79,7 +79,7 @@ class Manifest:
 
     def encode(self, **more: object) -> bytes:
         row, save = self.version, self.version.save
-        record = {
+        record: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "run": self.run,
             "version": row.id,
@@ -94,7 +94,8 @@ class Manifest:
             "metrics": {k: v if math.isfinite(v) else str(v) for k, v in save.metrics},
             "notes": [note._asdict() for note in save.notes],
             "files": [
-                file._asdict()
+                dict(zip(("path", "role", "size", "mtime_ns"), file, strict=False))
+                | {"ctime_ns": file.token[0], "inode": file.token[1]}
                 | {"block_size": blob.block_size, "blake3": blob.blocks, "checksum": blob.checksum}
                 for file, blob in zip(save.files, self.blobs, strict=True)
             ],
@@ -133,7 +134,9 @@ def _from_record(record: Any, run: str) -> Manifest:
     files, blobs = [], []
     for entry in record["files"]:
         numbers = [_typed(entry, name, int) for name in ("size", "mtime_ns", "ctime_ns", "inode")]
-        files.append(FileEntry(require_inside(entry["path"]), _typed(entry, "role", str), *numbers))
+        size, mtime_ns, ctime_ns, inode = numbers
+        path, role = require_inside(entry["path"]), _typed(entry, "role", str)
+        files.append(FileEntry(path, role, size, mtime_ns, (ctime_ns, inode)))
         blob = Blob(
             entry["size"],
             _typed(entry, "block_size", int),

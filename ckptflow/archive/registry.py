@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from ckptflow.archive.layout import REGISTRY_KEY, encode
 from ckptflow.errors import StoreError, UsageError
-from ckptflow.history.model import Place
+from ckptflow.model.history import Place
 from ckptflow.stores.base import Store
 from ckptflow.text import near_names
 

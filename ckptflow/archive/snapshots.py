@@ -8,8 +8,8 @@ from ckptflow.archive.layout import run_prefix, short_hash
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.manifest import require_inside
 from ckptflow.errors import DamagedObjectError, SourceChangedError
-from ckptflow.history.model import Place
-from ckptflow.records import RunScan
+from ckptflow.model.history import Place
+from ckptflow.model.saves import RunScan
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from ckptflow.archive.layout import encode, require_known_format, run_token
 from ckptflow.errors import DamagedObjectError
-from ckptflow.history.model import Finding, History
+from ckptflow.model.history import Finding, History
 from ckptflow.stores.base import Store
 
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ from typing import Any
 import pyarrow as pa
 
 from ckptflow.catalog.schemas import SCHEMAS, TIME
-from ckptflow.history.model import Event, Finding, History, Place, Version
-from ckptflow.records import FINAL_MODEL, FileEntry, Problem, Save
+from ckptflow.model.history import Event, Finding, History, Place, Version
+from ckptflow.model.saves import FINAL_MODEL, FileEntry, Problem, Save
 
 _FROM_SAVE = (
     *("name", "format", "series", "step", "step_kind", "epoch", "rank", "resumable"),
@@ -70,9 +70,9 @@ def findings_table(run: str, findings: Sequence[Finding]) -> pa.Table:
 def to_tables(run: str, history: History) -> dict[str, pa.Table]:
     """In the order to write them: a checkpoint's row appears after the rows that describe it."""
     files = [
-        (row.name, row.id, path, role, size, row.digests[i] if row.digests else None, *stamps)
+        (row.name, row.id, path, role, size, row.digests[i] if row.digests else None, mtime, *token)
         for row in history.versions
-        for i, (path, role, size, *stamps) in enumerate(row.save.files)
+        for i, (path, role, size, mtime, token) in enumerate(row.save.files)
     ]
     metrics = [
         (row.name, row.id, row.save.step, *metric)
@@ -108,8 +108,10 @@ def from_tables(tables: dict[str, pa.Table]) -> History:
     files: dict[str, list[FileEntry]] = {}
     digests: dict[str, list[str]] = {}
     columns = ("version", "digest", "path", "role", "size_bytes", "mtime_ns", "ctime_ns", "inode")
-    for version_id, digest, *entry in _rows(tables["files"], *columns):
-        files.setdefault(version_id, []).append(FileEntry(*entry))
+    for version_id, digest, path, role, size, mtime, ctime, inode in _rows(
+        tables["files"], *columns
+    ):
+        files.setdefault(version_id, []).append(FileEntry(path, role, size, mtime, (ctime, inode)))
         if digest:
             digests.setdefault(version_id, []).append(digest)
     metrics: dict[str, list[tuple[str, float]]] = {}

@@ -20,7 +20,7 @@ from ckptflow.cli.options import (
 
 if TYPE_CHECKING:
     from ckptflow.errors import CkptflowError
-    from ckptflow.retention import Decision
+    from ckptflow.history.retention import Decision
 
 Apply = Annotated[bool, Parameter(help="Delete. Without it, only the plan is printed.")]
 Run = Annotated[str, Parameter(help="The run's name, as `status` shows it.")]
@@ -42,7 +42,7 @@ def prune(
 
     Example: ckptflow prune /scratch/runs/exp1 --keep-last 3 --apply
     """
-    from ckptflow.cli.terminal import complain
+    from ckptflow.cli.output.terminal import complain
     from ckptflow.errors import UsageError
     from ckptflow.lifecycle.parse import parse
     from ckptflow.lifecycle.pruning import plan_prune, refuse_same_disk
@@ -95,8 +95,8 @@ def _print_plans(
     applied: bool,
     as_json: bool,
 ) -> int:
-    from ckptflow.cli.summary import exit_status
-    from ckptflow.cli.terminal import print_json, styled
+    from ckptflow.cli.output.summary import exit_status
+    from ckptflow.cli.output.terminal import print_json, styled
     from ckptflow.text import count, human_size, printable
 
     if as_json:
@@ -145,10 +145,10 @@ def unpin(
 
 
 def _set_pin(run: str, name: str | None, which: Which, common: Common, *, pinned: bool) -> int:
-    from ckptflow.cli.terminal import print_json
+    from ckptflow.cli.output.terminal import print_json
     from ckptflow.errors import UsageError
+    from ckptflow.history.selection import Selection
     from ckptflow.lifecycle.marking import set_pin
-    from ckptflow.lifecycle.selection import Selection
     from ckptflow.text import printable
 
     selection = Selection(**vars(replace(which, checkpoint=name) if name else which))
@@ -176,7 +176,7 @@ def finish(
 
     Example: ckptflow finish exp1
     """
-    from ckptflow.cli.terminal import print_json
+    from ckptflow.cli.output.terminal import print_json
     from ckptflow.lifecycle import marking
     from ckptflow.text import printable
 

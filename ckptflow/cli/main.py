@@ -62,7 +62,7 @@ def build_app(only: str | None = None) -> App:
 
 def execute(arguments: Sequence[str]) -> int:
     """Run a command line and return its exit status."""
-    from ckptflow.cli.terminal import complain, print_json, show_logs
+    from ckptflow.cli.output.terminal import complain, print_json, show_logs
 
     show_logs()
     try:

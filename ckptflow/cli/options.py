@@ -55,14 +55,14 @@ class Common:
     json: Annotated[bool, Parameter(help="Print one JSON object on standard output.")] = False
 
     def settings(self, **flags: Any) -> "Settings":
-        from ckptflow.config import load_settings
+        from ckptflow.config.loading import load_settings
 
         return load_settings(
             self.config, archive=self.archive, catalog=self.catalog, settle=self.settle, **flags
         )
 
     def workspace(self, transfer: "Transfer | None" = None, **flags: Any) -> "Workspace":
-        from ckptflow.cli.terminal import progress_meter
+        from ckptflow.cli.output.terminal import progress_meter
         from ckptflow.lifecycle.workspace import Workspace
 
         given = vars(transfer) if transfer else {}

@@ -38,7 +38,7 @@ def run(
 
     Example: ckptflow run /scratch/runs --archive s3://team-checkpoints/llm
     """
-    from ckptflow.cli.summary import conclude
+    from ckptflow.cli.output.summary import conclude
 
     workspace = common.workspace(
         transfer,
@@ -70,7 +70,7 @@ def check(
 
     Example: ckptflow check /scratch/runs/exp1 --deep
     """
-    from ckptflow.cli.summary import conclude
+    from ckptflow.cli.output.summary import conclude
     from ckptflow.expectations.stage import validate
     from ckptflow.lifecycle.parse import parse
 
@@ -94,7 +94,7 @@ def archive(
 
     Example: trap 'ckptflow archive "$OUT" --name exp1 --wait 2m' EXIT
     """
-    from ckptflow.cli.summary import conclude
+    from ckptflow.cli.output.summary import conclude
     from ckptflow.lifecycle.exit_hook import archive_now
 
     workspace = common.workspace(transfer, storage_class=storage_class)
@@ -113,7 +113,7 @@ def latest(
 
     Example: python train.py --resume "$(ckptflow latest /scratch/runs/exp1)"
     """
-    from ckptflow.cli.terminal import complain, print_json, print_path
+    from ckptflow.cli.output.terminal import complain, print_json, print_path
     from ckptflow.lifecycle.latest import latest_path
 
     path = latest_path(source, common.settings(), rank)

@@ -42,8 +42,8 @@ def restore(
 
     Example: ckptflow restore exp1 --to /scratch/runs/exp1
     """
+    from ckptflow.history.selection import Selection
     from ckptflow.lifecycle import restoring
-    from ckptflow.lifecycle.selection import Selection
 
     restored = restoring.restore(
         common.workspace(transfer),
@@ -80,7 +80,7 @@ def resume(
 
 
 def _print_restored(restored: "Restored", as_json: bool) -> int:
-    from ckptflow.cli.terminal import complain, print_json, print_path
+    from ckptflow.cli.output.terminal import complain, print_json, print_path
     from ckptflow.text import human_size, some
 
     names = [row.name for row in restored.checkpoints]
@@ -105,8 +105,8 @@ def verify(
 
     Example: ckptflow verify exp1 --deep
     """
-    from ckptflow.cli.summary import exit_status, print_findings
-    from ckptflow.cli.terminal import print_json, styled
+    from ckptflow.cli.output.summary import exit_status, print_findings
+    from ckptflow.cli.output.terminal import print_json, styled
     from ckptflow.lifecycle.outcome import finding_rows
     from ckptflow.lifecycle.verifying import open_for_verifying, verify_run
     from ckptflow.text import count, human_size
@@ -143,7 +143,7 @@ def rebuild(*, common: Common = COMMON) -> int:
 
     Example: ckptflow rebuild --archive s3://team-checkpoints/llm
     """
-    from ckptflow.cli.summary import conclude
+    from ckptflow.cli.output.summary import conclude
     from ckptflow.expectations.stage import validate
     from ckptflow.lifecycle.cataloging import catalog_run
     from ckptflow.lifecycle.rebuilding import reload_archive

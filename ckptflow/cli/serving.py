@@ -31,8 +31,8 @@ def init(
 
     Example: ckptflow init --archive s3://team-checkpoints/llm --source '/scratch/runs/*'
     """
-    from ckptflow.cli.terminal import complain
-    from ckptflow.config import CONFIG_NAME
+    from ckptflow.cli.output.terminal import complain
+    from ckptflow.config.loading import CONFIG_NAME
     from ckptflow.deployments.starter import write_starter
 
     path = Path(config or os.environ.get("CKPTFLOW_CONFIG") or CONFIG_NAME).expanduser()
@@ -118,7 +118,7 @@ def deploy(
 
 
 def _load(config: str | None) -> "tuple[Path, Settings]":
-    from ckptflow.config import CONFIG_NAME, find_config, load_settings
+    from ckptflow.config.loading import CONFIG_NAME, find_config, load_settings
     from ckptflow.errors import UsageError
     from ckptflow.telemetry import switch_off_telemetry
 

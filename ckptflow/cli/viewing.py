@@ -30,7 +30,7 @@ def status(
 
     Example: ckptflow status exp1/checkpoints
     """
-    from ckptflow.cli.status import print_run, print_runs
+    from ckptflow.cli.output.status import print_run, print_runs
 
     if run is None:
         print_runs(_catalog(common), common.json)
@@ -52,7 +52,7 @@ def report(
 
     Example: ckptflow report --out report.html
     """
-    from ckptflow.cli.terminal import print_json, print_path
+    from ckptflow.cli.output.terminal import print_json, print_path
     from ckptflow.report.page import write_report
 
     path = write_report(_catalog(common), out, run and run.rstrip("/"))
@@ -77,7 +77,7 @@ def query(
 
     Example: ckptflow query "SELECT run, latest_step, goodput FROM runs"
     """
-    from ckptflow.cli.results import print_contents, print_result
+    from ckptflow.cli.output.query import print_contents, print_result
     from ckptflow.errors import UsageError
 
     if common.json and format not in (None, "json"):

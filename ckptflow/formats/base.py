@@ -9,7 +9,7 @@ from ckptflow.formats.folders import Folder
 from ckptflow.formats.reader import Reader
 from ckptflow.formats.roles import may_be_empty
 from ckptflow.formats.text import LFS_CAUSE, base_name, decode, is_lfs_pointer
-from ckptflow.records import FileEntry, Pointer, Problem, Role, RunProblem, Save
+from ckptflow.model.saves import FileEntry, Pointer, Problem, Role, RunProblem, Save
 
 MAX_POINTER_BYTES = 4096
 
@@ -115,7 +115,7 @@ def size_problems(files: Sequence[FileEntry]) -> list[Problem]:
     sizeless = [file for file in files if file.size == 0]
     if not sizeless:
         return []
-    denied = [file.path for file in sizeless if not file.inode and not file.mtime_ns]
+    denied = [file.path for file in sizeless if not any(file.token) and not file.mtime_ns]
     empty = [
         file.path
         for file in sizeless

@@ -4,7 +4,7 @@ from ckptflow.formats.base import Format
 from ckptflow.formats.file_checks import check_file
 from ckptflow.formats.reader import Reader
 from ckptflow.formats.state_keys import read_facts
-from ckptflow.records import Save
+from ckptflow.model.saves import Save
 
 NAME = "custom"
 

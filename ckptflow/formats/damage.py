@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from ckptflow.records import Problem
+from ckptflow.model.saves import Problem
 
 MIB = 1 << 20
 MAX_STATE_BYTES = 512 * MIB

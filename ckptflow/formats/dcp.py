@@ -24,7 +24,7 @@ from ckptflow.formats.reader import Reader, read_at
 from ckptflow.formats.state_keys import OPTIMIZER_KEY, is_parameter_name
 from ckptflow.formats.text import as_count
 from ckptflow.formats.zips import ZIP_MAGIC, open_zip
-from ckptflow.records import Problem, Save
+from ckptflow.model.saves import Problem, Save
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer

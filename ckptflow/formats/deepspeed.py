@@ -22,7 +22,7 @@ from ckptflow.formats.pickles import fields_of
 from ckptflow.formats.reader import Reader
 from ckptflow.formats.text import as_count
 from ckptflow.formats.torch_file import Content
-from ckptflow.records import FINAL_MODEL, Pointer, Problem, Save
+from ckptflow.model.saves import FINAL_MODEL, Pointer, Problem, Save
 
 NAME = "deepspeed"
 POINTER = "latest"

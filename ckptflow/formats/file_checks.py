@@ -9,7 +9,7 @@ from ckptflow.formats.pickles import Outline
 from ckptflow.formats.reader import Reader, read_json
 from ckptflow.formats.torch_file import LEGACY_MAGIC, Content, read_legacy, read_zipped
 from ckptflow.formats.zips import ZIP_MAGIC, open_zip
-from ckptflow.records import Problem
+from ckptflow.model.saves import Problem
 
 T = TypeVar("T")
 _KNOWN_CONTENT = (".pt", ".pth", ".ckpt", ".tar", ".bin", ".h5", ".hdf5", ".keras", ".nemo")

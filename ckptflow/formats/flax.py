@@ -9,7 +9,7 @@ from ckptflow.formats.file_checks import check_file
 from ckptflow.formats.loose_files import likely_checkpoints
 from ckptflow.formats.names import parse_name
 from ckptflow.formats.reader import Reader
-from ckptflow.records import Save
+from ckptflow.model.saves import Save
 
 NAME = "flax"
 

@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 from ckptflow.formats.damage import DamageError, LimitError
 from ckptflow.formats.text import printable
-from ckptflow.records import OWN_PREFIX, FileEntry, Role
+from ckptflow.model.saves import OWN_PREFIX, FileEntry, Role
 
 
 def open_regular(location: str) -> BinaryIO:
@@ -127,8 +127,7 @@ class Folder:
             role,
             status.st_size,
             status.st_mtime_ns,
-            status.st_ctime_ns,
-            status.st_ino,
+            (status.st_ctime_ns, status.st_ino),
         )
 
     def modified_at(self) -> float | None:

@@ -16,7 +16,7 @@ from ckptflow.formats.reader import Reader
 from ckptflow.formats.roles import role_of
 from ckptflow.formats.text import as_count, as_dict, as_number, base_name, printable
 from ckptflow.formats.torch_file import Content
-from ckptflow.records import FINAL_MODEL, Problem, Role, Save
+from ckptflow.model.saves import FINAL_MODEL, Problem, Role, Save
 
 NAME = "huggingface"
 STATE = "trainer_state.json"

@@ -11,7 +11,7 @@ from ckptflow.formats.names import parse_name
 from ckptflow.formats.reader import Reader
 from ckptflow.formats.text import as_count, as_dict, parse_json
 from ckptflow.formats.zips import ZIP_MAGIC, open_zip, read_member
-from ckptflow.records import Role, Save
+from ckptflow.model.saves import Role, Save
 
 NAME = "keras"
 _BACKUP_WEIGHTS = "latest.weights.h5"

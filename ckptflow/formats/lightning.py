@@ -14,7 +14,7 @@ from ckptflow.formats.reader import Reader
 from ckptflow.formats.state_keys import Facts, read_facts
 from ckptflow.formats.text import base_name, printable
 from ckptflow.formats.torch_file import Content
-from ckptflow.records import Save
+from ckptflow.model.saves import Save
 
 NAME = "lightning"
 _SHARDED_STATE = "meta.pt"

@@ -14,7 +14,7 @@ from ckptflow.formats.state_keys import Facts, read_facts
 from ckptflow.formats.text import as_count
 from ckptflow.formats.torch_file import Content, read_zipped
 from ckptflow.formats.zips import open_zip
-from ckptflow.records import Pointer, Problem, Save
+from ckptflow.model.saves import Pointer, Problem, Save
 
 NAME = "megatron"
 _TRACKER = "latest_checkpointed_iteration.txt"

@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
-from ckptflow.records import Save, StepKind
+from ckptflow.model.saves import Save, StepKind
 
 # Patterns stay strings, so that a scan compiles only those that it needs.
 _EXTENSION = (

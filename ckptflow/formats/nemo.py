@@ -4,7 +4,7 @@ from ckptflow.formats import dcp, lightning, megatron
 from ckptflow.formats.base import Evidence, Format, Layout, Site, Verdict
 from ckptflow.formats.folders import Folder
 from ckptflow.formats.names import parse_name
-from ckptflow.records import Problem
+from ckptflow.model.saves import Problem
 
 NAME = "nemo"
 _MARKER = "-unfinished"

@@ -11,7 +11,7 @@ from ckptflow.formats.folders import Folder
 from ckptflow.formats.reader import Reader, read_json
 from ckptflow.formats.state_keys import OPTIMIZER_KEY
 from ckptflow.formats.text import as_count, as_dict, as_number, printable
-from ckptflow.records import Problem, Save
+from ckptflow.model.saves import Problem, Save
 
 NAME = "orbax"
 _STEP_METADATA = "_CHECKPOINT_METADATA"

@@ -15,7 +15,7 @@ from ckptflow.formats.damage import (
 from ckptflow.formats.folders import describe_os_error, open_regular
 from ckptflow.formats.roles import may_be_empty
 from ckptflow.formats.text import LFS_CAUSE, is_lfs_pointer, parse_json, printable
-from ckptflow.records import FINAL_MODEL, Problem, RunScan, Save
+from ckptflow.model.saves import FINAL_MODEL, Problem, RunScan, Save
 
 T = TypeVar("T")
 _MAX_LFS_POINTER_BYTES = 1024

@@ -3,7 +3,7 @@
 import re
 from functools import lru_cache
 
-from ckptflow.records import Role
+from ckptflow.model.saves import Role
 
 _BINARY = r"\.(?:pt|pth|bin|ckpt|pkl|safetensors)"
 _ROLES: tuple[tuple[Role, str], ...] = (

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from ckptflow.formats.pickles import Call, fields_of
 from ckptflow.formats.text import as_count, printable
 from ckptflow.formats.torch_file import Content
-from ckptflow.records import FINAL_MODEL, Save
+from ckptflow.model.saves import FINAL_MODEL, Save
 
 OPTIMIZER_KEY = r"(?i)optim|(?<![a-z])opt(?:_state|[_.]?[gd])?(?![a-z_])|exp_avg|param_groups"
 _STEP_KEYS = (

@@ -21,7 +21,7 @@ from ckptflow.formats.names import Name, parse_name, words_of
 from ckptflow.formats.reader import Reader, read_at
 from ckptflow.formats.text import as_count, base_name, decode
 from ckptflow.formats.tf_state import STATE_FILE, State, StateFileError, parse_state
-from ckptflow.records import FINAL_MODEL, Pointer, Problem, Role, Save
+from ckptflow.model.saves import FINAL_MODEL, Pointer, Problem, Role, Save
 
 NAME = "tensorflow"
 _PART = r"(?s)(.*?)(?:\.index|\.meta|(\.data)?-(\d{5})-of-(\d{5}))"

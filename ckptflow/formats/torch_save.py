@@ -12,7 +12,7 @@ from ckptflow.formats.numbered import shard_problems
 from ckptflow.formats.reader import Reader
 from ckptflow.formats.roles import role_of
 from ckptflow.formats.state_keys import read_facts
-from ckptflow.records import Pointer, Role, Save
+from ckptflow.model.saves import Pointer, Role, Save
 
 NAME = "torch"
 _EXTENSIONS = (".pt", ".pth", ".pth.tar", ".pt.tar", ".safetensors")

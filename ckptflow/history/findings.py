@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from ckptflow.history.latest import expected_ranks, is_last_name
-from ckptflow.history.model import (
+from ckptflow.history.times import last_activity
+from ckptflow.model.history import (
     ArchiveFacts,
     Finding,
     History,
@@ -14,8 +15,7 @@ from ckptflow.history.model import (
     by_family,
     finding_on,
 )
-from ckptflow.history.times import last_activity
-from ckptflow.records import Problem
+from ckptflow.model.saves import Problem
 from ckptflow.settings import SEVERITIES, Settings
 from ckptflow.text import some
 

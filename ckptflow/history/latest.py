@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection, Iterable
 from functools import reduce
 from itertools import chain, pairwise
 
-from ckptflow.history.model import Rollback, Version, by_family, by_series
 from ckptflow.history.times import copy_time
+from ckptflow.model.history import Rollback, Version, by_family, by_series
 
 # One save of a run: a single version, or one per rank.
 Group = list[Version]

@@ -4,7 +4,10 @@ from copy import copy
 from dataclasses import replace
 
 from ckptflow.history.latest import choose_latest
-from ckptflow.history.model import (
+from ckptflow.history.order import arrange
+from ckptflow.history.pointers import pointers_in_force, rollback_in_force
+from ckptflow.history.times import last_activity, mark_copies, time_of
+from ckptflow.model.history import (
     ArchiveFacts,
     History,
     Sighting,
@@ -12,10 +15,7 @@ from ckptflow.history.model import (
     Version,
     sizes_and_mtimes,
 )
-from ckptflow.history.order import arrange
-from ckptflow.history.pointing import pointers_in_force, rollback_in_force
-from ckptflow.history.times import last_activity, mark_copies, time_of
-from ckptflow.records import Save
+from ckptflow.model.saves import Save
 
 
 def merge(

@@ -4,7 +4,7 @@ import re
 from itertools import groupby
 from operator import attrgetter
 
-from ckptflow.history.model import Version, by_series
+from ckptflow.model.history import Version, by_series
 
 
 def arrange(versions: list[Version]) -> list[Version]:

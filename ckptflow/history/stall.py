@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from itertools import pairwise
 
-from ckptflow.history.model import Finding, History, Version, by_series, finding_on
-from ckptflow.records import FINAL_MODEL
+from ckptflow.model.history import Finding, History, Version, by_series, finding_on
+from ckptflow.model.saves import FINAL_MODEL
 from ckptflow.settings import Thresholds
 from ckptflow.text import human_duration, human_time
 

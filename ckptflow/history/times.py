@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from itertools import pairwise
 
-from ckptflow.history.model import TimeSource, Version, by_series
-from ckptflow.records import Save
+from ckptflow.model.history import TimeSource, Version, by_series
+from ckptflow.model.saves import Save
 
 _FASTEST_SAVE = 0.1  # seconds; nothing trains between two saves that are closer
 _SLOW_COPY = 100e6  # bytes a second

@@ -5,20 +5,20 @@ import time
 from contextlib import closing
 from dataclasses import replace
 
-from ckptflow.archive.blobs import Blob, Stored, Upload
+from ckptflow.archive.intents import declare, read_intents, sweep
 from ckptflow.archive.layout import data_prefix
 from ckptflow.archive.ledger import STATE_FILES, Ledger
 from ckptflow.archive.manifest import Manifest
 from ckptflow.archive.snapshots import archive_state_files, is_archived
-from ckptflow.archive.upload import upload
 from ckptflow.errors import CkptflowError, DamagedObjectError, SourceChangedError
 from ckptflow.history.latest import newest_group
-from ckptflow.history.model import Version
-from ckptflow.lifecycle.intents import declare, read_intents, sweep
 from ckptflow.lifecycle.run_work import RunWork
 from ckptflow.lifecycle.workspace import log
-from ckptflow.records import FINAL_MODEL, FileEntry
+from ckptflow.model.history import Version
+from ckptflow.model.saves import FINAL_MODEL, FileEntry
 from ckptflow.stores.base import Lock
+from ckptflow.transfer.blobs import Blob, Stored, Upload
+from ckptflow.transfer.upload import upload
 
 _CHECK_EVERY = 1.0  # seconds
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ckptflow.lifecycle.workspace import log
-from ckptflow.records import FINAL_MODEL, OWN_PREFIX, Save
+from ckptflow.model.saves import FINAL_MODEL, OWN_PREFIX, Save
 
 PRUNING = f"{OWN_PREFIX}pruning"  # not yet proved restorable: goes back after a crash
 PRUNED = f"{OWN_PREFIX}pruned"  # proved: is deleted after a crash

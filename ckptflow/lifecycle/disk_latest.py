@@ -6,10 +6,10 @@ from pathlib import Path
 from ckptflow.errors import CkptflowError, UsageError
 from ckptflow.history.latest import Group
 from ckptflow.history.merge import merge
-from ckptflow.history.model import ArchiveFacts, History
 from ckptflow.history.times import modified_at
 from ckptflow.lifecycle.identify import read_rollback, sight
-from ckptflow.records import FINAL_MODEL, RunScan, Save
+from ckptflow.model.history import ArchiveFacts, History
+from ckptflow.model.saves import FINAL_MODEL, RunScan, Save
 from ckptflow.settings import Settings
 from ckptflow.text import some
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from ckptflow.errors import CkptflowError
 from ckptflow.history.latest import newest_group
-from ckptflow.history.model import Version
 from ckptflow.lifecycle.archiving import archive_run
 from ckptflow.lifecycle.parse import Pass, parse
 from ckptflow.lifecycle.run_work import RunWork
 from ckptflow.lifecycle.workspace import Workspace
+from ckptflow.model.history import Version
 
 _POLL = 1.0  # seconds
 

@@ -1,12 +1,12 @@
 """Deletes versions from the archive: the manifest first, then the data."""
 
+from ckptflow.archive.intents import declare, read_intents, sweep
 from ckptflow.archive.manifest import Manifest
 from ckptflow.errors import CkptflowError
-from ckptflow.lifecycle.intents import declare, read_intents, sweep
+from ckptflow.history.retention import Decision, plan
 from ckptflow.lifecycle.run_work import RunWork
 from ckptflow.lifecycle.verifying import check_versions
 from ckptflow.lifecycle.workspace import require_exclusive
-from ckptflow.retention import Decision, plan
 from ckptflow.settings import Policy
 from ckptflow.stores.base import Lock
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ckptflow.archive.layout import short_hash
 from ckptflow.lifecycle.identify import ROLLBACK_FILE
-from ckptflow.records import RunScan
+from ckptflow.model.saves import RunScan
 from ckptflow.settings import Settings
 
 # Raise it when checks or expectations change, so that unchanged runs are judged again.

@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from hashlib import blake2b
 from pathlib import Path
 
-from ckptflow.archive.blobs import Blob
 from ckptflow.archive.layout import short_hash
 from ckptflow.archive.ledger import Ledger, decode_rollback
 from ckptflow.archive.manifest import Manifest
-from ckptflow.history.model import Place, Rollback, Sighting, Version, sizes_and_mtimes
-from ckptflow.records import OWN_PREFIX, FileEntry, Problem, RunScan, Save
+from ckptflow.model.history import Place, Rollback, Sighting, Version, sizes_and_mtimes
+from ckptflow.model.saves import OWN_PREFIX, FileEntry, Problem, RunScan, Save
 from ckptflow.scan.inspection import inspect
+from ckptflow.transfer.blobs import Blob
 
 ROLLBACK_FILE = f"{OWN_PREFIX}rollback.json"
 _VERSIONS_COMPARED = 4  # a name such as last.ckpt can have thousands
@@ -160,7 +160,7 @@ def _holds(scan: RunScan, file: FileEntry, was: FileEntry | None, blob: Blob | N
         return True
     if blob is None or file.size != blob.size:
         return False
-    from ckptflow.archive.hashing import matches
+    from ckptflow.transfer.hashing import matches
 
     try:
         return matches(scan.root / file.path, blob)
@@ -205,7 +205,7 @@ def _torn_overwrite(
         return None
     for file in save.files:
         # After a restore or a chmod, only the times show that it was not written again, alike.
-        is_later = file.mtime_ns > last.mtime_ns and file.ctime_ns >= last.ctime_ns
+        is_later = file.mtime_ns > last.mtime_ns and file.token[0] >= last.token[0]
         left_behind = last == before[last.path] or is_later
         if file.role != "weights" or file.path not in before or not left_behind:
             continue

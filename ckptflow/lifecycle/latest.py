@@ -6,10 +6,10 @@ from pathlib import Path
 
 from ckptflow.errors import StoreError, UsageError
 from ckptflow.history.latest import Group, choose_latest
-from ckptflow.history.model import History, Place
 from ckptflow.lifecycle.disk_latest import contending_history, nothing_resumable, path_of
 from ckptflow.lifecycle.sources import Found, one_run, settings_for
 from ckptflow.lifecycle.workspace import Workspace, log, scan_options
+from ckptflow.model.history import History, Place
 from ckptflow.scan.discovery import discover
 from ckptflow.settings import Settings
 

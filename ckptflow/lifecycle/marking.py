@@ -1,11 +1,11 @@
 """What a user says of a run or a version. It lives in the archive, so it outlasts the catalog."""
 
 from ckptflow.errors import UsageError
-from ckptflow.history.model import Version
+from ckptflow.history.selection import Selection, companions, select
 from ckptflow.lifecycle.opening import open_run
 from ckptflow.lifecycle.run_work import RunWork
-from ckptflow.lifecycle.selection import Selection, companions, select
 from ckptflow.lifecycle.workspace import Workspace
+from ckptflow.model.history import Version
 
 
 def set_pin(workspace: Workspace, name: str, selection: Selection, pinned: bool) -> list[Version]:

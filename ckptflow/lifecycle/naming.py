@@ -6,11 +6,11 @@ from ckptflow.archive.layout import short_hash
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.registry import Registry
 from ckptflow.catalog.run_files import PassNote, RunFiles
-from ckptflow.history.model import Place
 from ckptflow.lifecycle.identify import shares_a_checkpoint
 from ckptflow.lifecycle.sources import Found
 from ckptflow.lifecycle.workspace import Workspace
-from ckptflow.records import RunScan
+from ckptflow.model.history import Place
+from ckptflow.model.saves import RunScan
 
 
 def name_runs(

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from ckptflow.history.model import Finding
 from ckptflow.lifecycle.parse import Pass
+from ckptflow.model.history import Finding
 from ckptflow.settings import FailOn
 
 _LEVELS = ("info", "warning", "error", "never")

@@ -7,12 +7,12 @@ from typing import Literal
 from ckptflow.archive.ledger import Ledger
 from ckptflow.catalog.run_files import RunFiles
 from ckptflow.errors import CkptflowError
-from ckptflow.history.model import Finding
 from ckptflow.lifecycle.aside import has_leftovers, put_back
 from ckptflow.lifecycle.naming import name_runs
 from ckptflow.lifecycle.run_work import RunWork
 from ckptflow.lifecycle.sources import Searched, distinct, search, within
 from ckptflow.lifecycle.workspace import Workspace, log, scan_options
+from ckptflow.model.history import Finding
 
 # pass: everything follows. upload: only the archive is written. look: nothing is written.
 Purpose = Literal["pass", "upload", "look"]

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from ckptflow.archive.blobs import Download, Stored
-from ckptflow.archive.download import download
-from ckptflow.archive.hashing import matches
 from ckptflow.archive.manifest import Manifest
 from ckptflow.errors import CkptflowError
-from ckptflow.history.model import Version
 from ckptflow.lifecycle import aside
 from ckptflow.lifecycle.run_work import RunWork
 from ckptflow.lifecycle.workspace import log
-from ckptflow.records import FINAL_MODEL, FileEntry, Save
+from ckptflow.model.history import Version
+from ckptflow.model.saves import FINAL_MODEL, FileEntry, Save
 from ckptflow.text import some
+from ckptflow.transfer.blobs import Download, Stored
+from ckptflow.transfer.download import download
+from ckptflow.transfer.hashing import matches
 
 # What to do with other content under the same name.
 Conflict = Literal["refuse", "replace", "set aside"]

@@ -10,12 +10,12 @@ from ckptflow.archive.snapshots import fetch_state_files
 from ckptflow.errors import DamagedObjectError
 from ckptflow.formats.tf_state import parse_state, render_state
 from ckptflow.history.latest import Group, is_last_name
-from ckptflow.history.model import Version
 from ckptflow.lifecycle import aside
 from ckptflow.lifecycle.placing import require_within
 from ckptflow.lifecycle.run_work import RunWork
 from ckptflow.lifecycle.workspace import log
-from ckptflow.records import FINAL_MODEL, OWN_PREFIX, RunScan
+from ckptflow.model.history import Version
+from ckptflow.model.saves import FINAL_MODEL, OWN_PREFIX, RunScan
 
 _POINTER_NAMES = {
     "tensorflow": "checkpoint",

@@ -3,18 +3,18 @@
 import os
 from pathlib import Path
 
-from ckptflow.archive.confirm import confirm
-from ckptflow.archive.hashing import matches
 from ckptflow.archive.manifest import Manifest
 from ckptflow.errors import CkptflowError, DamagedObjectError, SourceChangedError, UsageError
-from ckptflow.history.model import Version
+from ckptflow.history.retention import Decision, plan
 from ckptflow.lifecycle import aside
 from ckptflow.lifecycle.run_work import RunWork
 from ckptflow.lifecycle.verifying import mark_damaged
 from ckptflow.lifecycle.workspace import require_exclusive
-from ckptflow.retention import Decision, plan
+from ckptflow.model.history import Version
 from ckptflow.settings import Policy
 from ckptflow.stores.base import Lock
+from ckptflow.transfer.confirm import confirm
+from ckptflow.transfer.hashing import matches
 
 
 def plan_prune(run: RunWork, policy: Policy) -> list[Decision]:
@@ -82,7 +82,7 @@ def _delete(run: RunWork, row: Version, lock: Lock) -> None:
         _require_equal(folder, manifest, root)
         lock.check()
         # The same files after a crash are the same event; after a restore they have new inodes.
-        inodes = [file.inode for file in row.save.files], _restores(run, row)
+        inodes = [file.token[1] for file in row.save.files], _restores(run, row)
         run.ledger.log(run.workspace.event("pruned", row, once_for=inodes))
         lock.check()
         aside.move(folder, root / aside.PRUNED / folder.name)

@@ -4,11 +4,11 @@ import json
 from dataclasses import replace
 
 from ckptflow.archive.layout import META, run_prefix
-from ckptflow.history.model import Place
 from ckptflow.lifecycle.marking import take_off_disk
 from ckptflow.lifecycle.opening import open_run
 from ckptflow.lifecycle.parse import Pass
 from ckptflow.lifecycle.workspace import Workspace, log
+from ckptflow.model.history import Place
 from ckptflow.stores.base import Store
 
 

@@ -8,7 +8,7 @@ from ckptflow.archive.layout import encode
 from ckptflow.archive.registry import Registry
 from ckptflow.errors import CkptflowError, StoreError, UsageError
 from ckptflow.history.latest import Group
-from ckptflow.history.model import History, Place, Rollback, Version
+from ckptflow.history.selection import Selection, companions, select, trainers_best
 from ckptflow.lifecycle import aside
 from ckptflow.lifecycle.cataloging import catalog_if_possible
 from ckptflow.lifecycle.disk_latest import disk_history, path_of
@@ -17,9 +17,9 @@ from ckptflow.lifecycle.opening import found_at
 from ckptflow.lifecycle.placing import Conflict, place
 from ckptflow.lifecycle.pointers import pointer_path, restore_state, write_atomically
 from ckptflow.lifecycle.run_work import RunWork
-from ckptflow.lifecycle.selection import Selection, companions, select, trainers_best
 from ckptflow.lifecycle.workspace import Workspace, log
-from ckptflow.records import RunScan
+from ckptflow.model.history import History, Place, Rollback, Version
+from ckptflow.model.saves import RunScan
 
 
 @dataclass(frozen=True, slots=True)

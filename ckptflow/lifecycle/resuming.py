@@ -7,7 +7,7 @@ from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.registry import Registry
 from ckptflow.errors import AccessDeniedError, StoreError, UsageError
 from ckptflow.history.latest import is_newer
-from ckptflow.history.model import Place
+from ckptflow.history.selection import companions, trainers_best
 from ckptflow.lifecycle import aside
 from ckptflow.lifecycle.disk_latest import nothing_resumable, path_of
 from ckptflow.lifecycle.naming import name_runs
@@ -15,10 +15,10 @@ from ckptflow.lifecycle.placing import place
 from ckptflow.lifecycle.pointers import pointer_path
 from ckptflow.lifecycle.restoring import Restored, once_each, point_at, record, run_folder
 from ckptflow.lifecycle.run_work import RunWork
-from ckptflow.lifecycle.selection import companions, trainers_best
 from ckptflow.lifecycle.sources import Found, found_in, require_usable
 from ckptflow.lifecycle.workspace import Workspace, log, scan_options
-from ckptflow.records import FINAL_MODEL, RunScan
+from ckptflow.model.history import Place
+from ckptflow.model.saves import FINAL_MODEL, RunScan
 from ckptflow.scan.discovery import discover
 from ckptflow.text import some
 

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Literal
 
 from ckptflow.archive.layout import short_hash
+from ckptflow.history.retention import Decision
 from ckptflow.lifecycle.expiring import expire
 from ckptflow.lifecycle.pruning import prune
 from ckptflow.lifecycle.run_work import RunWork
-from ckptflow.retention import Decision
 from ckptflow.settings import Policy
 from ckptflow.stores.base import Lock
 

@@ -17,13 +17,13 @@ from ckptflow.history.findings import (
     reconcile,
 )
 from ckptflow.history.merge import merge
-from ckptflow.history.model import ArchiveFacts, Finding, History, Place, Sighting, by_series
 from ckptflow.history.stall import next_deadline
 from ckptflow.lifecycle.fingerprints import rules_digest, scan_digest
 from ckptflow.lifecycle.identify import sight
 from ckptflow.lifecycle.sources import Found, rescan
 from ckptflow.lifecycle.workspace import Workspace, scan_options
-from ckptflow.records import RunScan
+from ckptflow.model.history import ArchiveFacts, Finding, History, Place, Sighting, by_series
+from ckptflow.model.saves import RunScan
 from ckptflow.stores.base import Lock
 
 

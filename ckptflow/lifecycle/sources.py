@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ckptflow.errors import UsageError
-from ckptflow.records import RunScan, ScanOptions
+from ckptflow.model.saves import RunScan, ScanOptions
 from ckptflow.scan.discovery import discover
 from ckptflow.settings import Settings, Source
 from ckptflow.text import some

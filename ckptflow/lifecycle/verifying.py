@@ -3,17 +3,17 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from ckptflow.archive.confirm import confirm
 from ckptflow.archive.ledger import STATE_FILES, Ledger, in_parallel
 from ckptflow.archive.manifest import Manifest
 from ckptflow.archive.snapshots import fetch_state_files
 from ckptflow.errors import AccessDeniedError, CkptflowError, DamagedObjectError
 from ckptflow.history.findings import archive_findings
-from ckptflow.history.model import Finding
 from ckptflow.lifecycle.cataloging import catalog_if_possible
 from ckptflow.lifecycle.run_work import RunWork
 from ckptflow.lifecycle.workspace import Workspace, log
-from ckptflow.records import Problem
+from ckptflow.model.history import Finding
+from ckptflow.model.saves import Problem
+from ckptflow.transfer.confirm import confirm
 
 
 @dataclass(slots=True)

@@ -8,7 +8,6 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from pathlib import Path
 
-from ckptflow.archive.blobs import Progress, TransferOptions
 from ckptflow.archive.layout import (
     FORMAT_KEY,
     FORMAT_VERSION,
@@ -19,11 +18,12 @@ from ckptflow.archive.layout import (
 )
 from ckptflow.archive.registry import Registry
 from ckptflow.errors import StoreError, UsageError
-from ckptflow.history.model import Event, Version
-from ckptflow.records import ScanOptions
+from ckptflow.model.history import Event, Version
+from ckptflow.model.saves import ScanOptions
 from ckptflow.settings import Settings
 from ckptflow.stores.base import Lock, Store
 from ckptflow.stores.locations import open_store
+from ckptflow.transfer.blobs import Progress, TransferOptions
 
 log = logging.getLogger("ckptflow")
 

@@ -17,7 +17,7 @@ from ckptflow.formats.names import final_name, is_save_name
 from ckptflow.formats.roles import role_of
 from ckptflow.formats.text import LFS_CAUSE, decode, is_lfs_pointer, printable
 from ckptflow.formats.tf_state import STATE_FILE, looks_like_state
-from ckptflow.records import Problem, RunScan, ScanOptions
+from ckptflow.model.saves import Problem, RunScan, ScanOptions
 from ckptflow.scan.folder_saves import holds_checkpoints, recognise
 from ckptflow.scan.links import resolve_links, resolve_outside_links
 from ckptflow.scan.listings import claim_listing

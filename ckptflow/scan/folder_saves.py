@@ -18,7 +18,7 @@ from ckptflow.formats.names import (
 )
 from ckptflow.formats.roles import role_of
 from ckptflow.formats.table import FORMATS
-from ckptflow.records import FINAL_MODEL, Problem, Role, Save
+from ckptflow.model.saves import FINAL_MODEL, Problem, Role, Save
 from ckptflow.scan.patterns import Pattern
 
 # Names that say what an empty or unreadable folder was to become.

@@ -7,7 +7,7 @@ from ckptflow.formats.damage import enumerate_names
 from ckptflow.formats.file_checks import check_file
 from ckptflow.formats.reader import Reader
 from ckptflow.formats.table import FORMATS
-from ckptflow.records import Problem, RunScan, Save
+from ckptflow.model.saves import Problem, RunScan, Save
 
 
 def inspect(run: RunScan, save: Save, *, deep: bool = False) -> Save:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from ckptflow.formats.names import is_save_name
-from ckptflow.records import FINAL_MODEL, RunProblem, RunScan
+from ckptflow.model.saves import FINAL_MODEL, RunProblem, RunScan
 
 _ALIAS = r"(?i).*\.(?:ckpt|pt|pth|tar|keras|h5|safetensors)"
 

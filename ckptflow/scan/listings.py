@@ -7,7 +7,7 @@ from ckptflow.formats.base import Site
 from ckptflow.formats.damage import MAX_LISTING_BYTES, DamageError
 from ckptflow.formats.folders import Folder
 from ckptflow.formats.lfs_listing import parse_listing
-from ckptflow.records import FINAL_MODEL, Save
+from ckptflow.model.saves import FINAL_MODEL, Save
 from ckptflow.scan.patterns import Pattern
 from ckptflow.scan.runs import read_tree, relocate
 

@@ -8,7 +8,7 @@ from ckptflow.formats.base import Evidence, Site
 from ckptflow.formats.folders import Folder, describe_os_error
 from ckptflow.formats.names import Name
 from ckptflow.formats.table import FORMATS
-from ckptflow.records import FINAL_MODEL, Pointer, Problem, RunProblem, Save
+from ckptflow.model.saves import FINAL_MODEL, Pointer, Problem, RunProblem, Save
 from ckptflow.scan.folder_saves import claim_folders, describe, holds_checkpoints, recognise
 from ckptflow.scan.patterns import Pattern
 

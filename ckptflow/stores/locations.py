@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ckptflow.errors import UsageError
 from ckptflow.stores.base import Store
-from ckptflow.stores.folder import FolderStore
+from ckptflow.stores.folder.store import FolderStore
 from ckptflow.stores.keys import is_key
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://(.*)", re.DOTALL)
@@ -37,6 +37,6 @@ def open_store(location: str) -> Store:
     if prefix and not is_key(prefix):
         raise UsageError(f"{location} has an empty, '.' or '..' part in its prefix. Remove it.")
 
-    from ckptflow.stores.s3 import S3Store
+    from ckptflow.stores.s3.store import S3Store
 
     return S3Store(bucket, prefix)

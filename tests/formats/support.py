@@ -1,4 +1,4 @@
-from ckptflow.records import ScanOptions
+from ckptflow.model.saves import ScanOptions
 from ckptflow.scan.discovery import discover
 from ckptflow.scan.inspection import inspect
 from tests.formats.builders import LFS_POINTER

@@ -1,7 +1,7 @@
 """Saves and rows in a few words, for tables of cases."""
 
-from ckptflow.history.model import Place, Version
-from ckptflow.records import FileEntry, Save
+from ckptflow.model.history import Place, Version
+from ckptflow.model.saves import FileEntry, Save
 
 START = 1_700_000_000
 HERE, THERE = Place("here", "/run"), Place("there", "/run")

@@ -1,8 +1,8 @@
 import pytest
 
 from ckptflow.history.latest import choose_latest
-from ckptflow.history.model import Rollback
 from ckptflow.history.order import arrange
+from ckptflow.model.history import Rollback
 from tests.history.builders import START, save, version, version_id
 
 

@@ -1,8 +1,8 @@
 import pytest
 
 from ckptflow.history.merge import merge
-from ckptflow.history.model import ArchiveFacts, History, Sighting
-from ckptflow.records import Pointer, Problem
+from ckptflow.model.history import ArchiveFacts, History, Sighting
+from ckptflow.model.saves import Pointer, Problem
 from tests.history.builders import HERE, START, THERE, save, steps, version, version_id
 
 NOW, SETTLE = START + 1000, 600

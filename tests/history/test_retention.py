@@ -3,10 +3,10 @@ import math
 import pytest
 
 from ckptflow.errors import UsageError
-from ckptflow.history.model import History, Place, Version
 from ckptflow.history.order import arrange
-from ckptflow.records import Save
-from ckptflow.retention import plan
+from ckptflow.history.retention import plan
+from ckptflow.model.history import History, Place, Version
+from ckptflow.model.saves import Save
 from ckptflow.settings import Policy
 
 

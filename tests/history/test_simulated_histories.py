@@ -6,9 +6,9 @@ import random
 import pytest
 
 from ckptflow.expectations.runner import judge
-from ckptflow.history.model import Place, Version
 from ckptflow.history.order import arrange
-from ckptflow.records import Save
+from ckptflow.model.history import Place, Version
+from ckptflow.model.saves import Save
 from ckptflow.settings import Settings
 
 

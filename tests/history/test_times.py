@@ -1,7 +1,7 @@
 import pytest
 
 from ckptflow.history.times import last_activity, mark_copies, time_of
-from ckptflow.records import FileEntry
+from ckptflow.model.saves import FileEntry
 from tests.history.builders import START, save, version
 
 LATER_NOTE = FileEntry("ckpt-1/notes.txt", "other", 1, (START + 500) * 10**9)

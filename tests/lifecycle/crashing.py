@@ -6,8 +6,8 @@ import signal
 import time
 import traceback
 
-from ckptflow.stores.folder import FolderStore
-from ckptflow.stores.s3 import S3Store
+from ckptflow.stores.folder.store import FolderStore
+from ckptflow.stores.s3.store import S3Store
 
 _WRITES = [
     *itertools.product(

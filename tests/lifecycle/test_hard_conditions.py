@@ -9,7 +9,7 @@ import pytest
 
 from ckptflow.cli import direct
 from ckptflow.cli.direct import run_direct
-from ckptflow.config import load_settings
+from ckptflow.config.loading import load_settings
 from ckptflow.lifecycle import archiving, parse
 from ckptflow.lifecycle.workspace import Workspace
 from tests.lifecycle.crashing import start, was_killed

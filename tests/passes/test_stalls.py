@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from ckptflow.cli.direct import run_direct
-from ckptflow.config import load_settings
+from ckptflow.config.loading import load_settings
 from ckptflow.lifecycle.archiving import archive_run
 from ckptflow.lifecycle.cataloging import catalog_run
 from ckptflow.lifecycle.parse import parse

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from ckptflow.config import load_settings
+from ckptflow.config.loading import load_settings
 from tests.prefect_flows.support import PREFECT, Api, alive, eventually
 from tests.support import EXAMPLES, PROGRAM, Archive, Trainer, ckptflow, contents, names
 

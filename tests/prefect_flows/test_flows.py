@@ -212,7 +212,7 @@ def test_each_new_finding_is_announced_once(api, archive, hooked, tmp_path, monk
 
 def test_a_stall_on_a_newer_save_is_a_new_finding(api, archive, hooked, trainer):
     from ckptflow.cli.with_prefect import run_with_prefect
-    from ckptflow.config import load_settings
+    from ckptflow.config.loading import load_settings
     from ckptflow.lifecycle.workspace import Workspace
 
     def pass_after(minutes):

@@ -1,7 +1,7 @@
 import pytest
 
-from ckptflow.archive import hashing
 from ckptflow.stores.locations import open_store
+from ckptflow.transfer import hashing
 from tests.stores.helpers import BLOCK
 
 

@@ -4,12 +4,12 @@ from pathlib import Path
 
 import boto3
 
-from ckptflow.archive.blobs import Download, Stored, TransferOptions, Upload
-from ckptflow.archive.confirm import confirm
-from ckptflow.archive.download import download
-from ckptflow.archive.pacing import unreported
-from ckptflow.archive.upload import upload
-from ckptflow.records import FileEntry
+from ckptflow.model.saves import FileEntry
+from ckptflow.transfer.blobs import Download, Stored, TransferOptions, Upload
+from ckptflow.transfer.confirm import confirm
+from ckptflow.transfer.download import download
+from ckptflow.transfer.pacing import unreported
+from ckptflow.transfer.upload import upload
 
 BLOCK = 5 << 20  # the smallest part that S3 takes
 SMALL, STREAMED, LARGE = 1000, (2 << 20) + 7, 2 * BLOCK + 123
@@ -27,7 +27,7 @@ def source(name, data, **fields):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(data)
     now = path.stat()
-    seen = FileEntry(name, "weights", now.st_size, now.st_mtime_ns, now.st_ctime_ns, now.st_ino)
+    seen = FileEntry(name, "weights", now.st_size, now.st_mtime_ns, (now.st_ctime_ns, now.st_ino))
     return Upload(path, seen, **{"key": f"data/{name}", **fields})
 
 

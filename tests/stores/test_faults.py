@@ -4,9 +4,6 @@ from pathlib import Path
 
 import pytest
 
-from ckptflow.archive.blobs import TransferOptions
-from ckptflow.archive.pacing import unreported
-from ckptflow.archive.upload import upload
 from ckptflow.errors import (
     AccessDeniedError,
     DamagedObjectError,
@@ -14,7 +11,10 @@ from ckptflow.errors import (
     TransientStoreError,
 )
 from ckptflow.stores.locations import open_store
-from ckptflow.stores.s3_client import ATTEMPTS
+from ckptflow.stores.s3.client import ATTEMPTS
+from ckptflow.transfer.blobs import TransferOptions
+from ckptflow.transfer.pacing import unreported
+from ckptflow.transfer.upload import upload
 from tests.stores.helpers import (
     BLOCK,
     LARGE,

@@ -43,7 +43,7 @@ def test_locations_are_normalised(tmp_path):
 
 def test_reading_a_folder_creates_nothing_and_needs_no_boto3(tmp_path):
     script = (
-        "import sys, ckptflow.archive.upload, ckptflow.stores.locations as locations;"
+        "import sys, ckptflow.transfer.upload, ckptflow.stores.locations as locations;"
         "store = locations.open_store('archive'); store.get('a'); store.list('');"
         "store.delete(['a/b']); assert 'botocore' not in sys.modules"
     )

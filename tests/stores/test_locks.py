@@ -7,9 +7,9 @@ from contextlib import contextmanager
 import pytest
 
 from ckptflow.errors import LockError
-from ckptflow.stores import holder, lease
 from ckptflow.stores.locations import open_store
-from ckptflow.stores.s3_client import Reply
+from ckptflow.stores.s3 import holder, lease
+from ckptflow.stores.s3.client import Reply
 
 HOLD = """
 import sys

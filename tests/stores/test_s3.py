@@ -8,9 +8,6 @@ from pathlib import Path
 import boto3
 import pytest
 
-from ckptflow.archive.blobs import Download, TransferOptions
-from ckptflow.archive.download import download
-from ckptflow.archive.pacing import unreported
 from ckptflow.errors import (
     AccessDeniedError,
     ColdObjectError,
@@ -18,7 +15,10 @@ from ckptflow.errors import (
     TransientStoreError,
 )
 from ckptflow.stores.locations import open_store
-from ckptflow.stores.s3_route import Route
+from ckptflow.stores.s3.route import Route
+from ckptflow.transfer.blobs import Download, TransferOptions
+from ckptflow.transfer.download import download
+from ckptflow.transfer.pacing import unreported
 from tests.minio import ACCESS_KEY, SECRET_KEY, free_port, running_minio
 from tests.stores.helpers import (
     BLOCK,

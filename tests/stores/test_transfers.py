@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 from blake3 import blake3
 
-from ckptflow.archive import hashing, pacing
-from ckptflow.archive.blobs import Stored, TransferOptions
-from ckptflow.archive.pacing import unreported
-from ckptflow.archive.upload import upload
 from ckptflow.errors import DamagedObjectError, SourceChangedError, UsageError
 from ckptflow.stores.locations import open_store
+from ckptflow.transfer import hashing, pacing
+from ckptflow.transfer.blobs import Stored, TransferOptions
+from ckptflow.transfer.pacing import unreported
+from ckptflow.transfer.upload import upload
 from tests.stores.helpers import (
     BLOCK,
     LARGE,

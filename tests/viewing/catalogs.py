@@ -4,9 +4,9 @@ from dataclasses import replace
 from itertools import accumulate
 
 from ckptflow.catalog.run_files import RunFiles
-from ckptflow.history.model import History, Place, Version, finding_on
 from ckptflow.history.order import arrange
-from ckptflow.records import FileEntry, Save
+from ckptflow.model.history import History, Place, Version, finding_on
+from ckptflow.model.saves import FileEntry, Save
 from ckptflow.stores.locations import open_store
 
 START = 1_750_000_000.0  # 2025-06-15 15:06:40 UTC
@@ -23,7 +23,7 @@ def saves(steps, intervals=600.0, *, series="ckpt", start=START, size=1000, save
         zip(steps, accumulate(intervals, initial=start), strict=True)
     ):
         name = f"{series}-{step}"
-        files = (FileEntry(f"{name}/model.pt", "weights", size, 0, 0, 0),)
+        files = (FileEntry(f"{name}/model.pt", "weights", size),)
         record = Save(name, "torch", series, step, "step", files=files, resumable=True)
         fields = {
             "status": "complete",

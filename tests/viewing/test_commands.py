@@ -15,8 +15,8 @@ from datetime import UTC, datetime
 import pytest
 
 from ckptflow.catalog.examples import EXAMPLES
-from ckptflow.cli.columns import width_of
-from ckptflow.cli.status import age
+from ckptflow.cli.output.columns import width_of
+from ckptflow.cli.output.status import age
 from tests.viewing.catalogs import HOSTILE, START, finding, saves, write_hostile_runs, write_run
 
 COLOUR = re.compile(r"\x1b\[\d+m")

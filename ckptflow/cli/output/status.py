@@ -1,0 +1,217 @@
+"""What `status` prints: a line per run, or one run's checkpoints and findings."""
+
+import sys
+import time
+from collections.abc import Sequence
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ckptflow.catalog.reader import Catalog
+from ckptflow.catalog.rows import Row, fetch_rows
+from ckptflow.cli.output import columns
+from ckptflow.cli.output.terminal import print_json, styled
+from ckptflow.errors import UsageError
+from ckptflow.report import standing as words
+from ckptflow.report.advice import advice_for
+from ckptflow.text import count, human_size, human_time, printable
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection as Connection
+
+_SHOWN = 20
+_NAME_ROOM = 30  # other columns give way until a name has this much
+_AGES = (("y", 31557600, 2), ("mo", 2629800, 3), ("d", 86400, 2), ("h", 3600, 2), ("min", 60, 1))
+
+
+class Column(NamedTuple):
+    title: str
+    cells: list[str]
+    right: bool = True
+    spare: int = 0  # the higher, the sooner it is left out for lack of room
+    styles: Sequence[str] = ()
+
+
+def age(moment: datetime | None, now: float) -> str:
+    if moment is None:
+        return words.UNKNOWN
+    seconds = now - moment.timestamp()
+    for unit, length, least in _AGES:
+        if abs(seconds) >= least * length:
+            amount = f"{abs(seconds) // length:.0f} {unit}"
+            return f"{amount} ago" if seconds > 0 else f"in {amount}"
+    return "just now"
+
+
+def _print_columns(table: list[Column]) -> None:
+    """The first column holds names. They are cut only for a terminal, never for a pipe."""
+    room = columns.terminal_width()
+
+    def measure() -> list[int]:
+        return [max(map(columns.width_of, [each.title, *each.cells])) for each in table]
+
+    while True:
+        name, *rest = measure()
+        spare = max(table, key=lambda column: column.spare)
+        if not spare.spare or columns.total_width([min(name, _NAME_ROOM), *rest]) <= (room or 80):
+            break
+        table = [column for column in table if column is not spare]
+    if room:
+        name = min(name, max(room - columns.total_width([0, *rest]), 10))
+    table = [table[0]._replace(cells=columns.all_shortened(table[0].cells, name)), *table[1:]]
+    widths = [name, *rest]
+    titles = (columns.padded(c.title, w, c.right) for c, w in zip(table, widths, strict=True))
+    print(styled(columns.GAP.join(titles).rstrip(), "title"))
+    for index in range(len(table[0].cells)):
+        cells = []
+        for column, width in zip(table, widths, strict=True):
+            cell = columns.padded(text := column.cells[index], width, column.right)
+            if column.styles:
+                cell = cell.replace(text, styled(text, column.styles[index]), 1)
+            cells.append(cell)
+        print(columns.GAP.join(cells).rstrip())
+
+
+def print_runs(catalog: Catalog, as_json: bool) -> None:
+    runs = words.by_urgency(catalog.read(["runs"], lambda db: fetch_rows(db.sql("FROM runs"))))
+    states, now = [words.standing(run) for run in runs], time.time()
+    if as_json:
+        print_json({"runs": [_with_state(run) for run in runs]})
+        return
+    _print_columns(
+        [
+            Column("RUN", [printable(run["run"]) for run in runs], right=False),
+            Column("STATE", [s.label for s in states], False, styles=[s.style for s in states]),
+            Column("STEP", [words.number(run["latest_step"]) for run in runs]),
+            Column("SAVED", [age(run["last_saved_at"], now) for run in runs], spare=1),
+            Column("EVERY", [words.duration(run["cadence_seconds"]) for run in runs], spare=6),
+            Column("ON DISK", [words.size(run["bytes_on_disk"]) for run in runs], spare=7),
+            Column("ARCHIVED", [words.size(run["bytes_archived"]) for run in runs], spare=5),
+            Column("UNSAFE", [words.size(run["bytes_not_safe"]) for run in runs], spare=2),
+            Column("LOST", [words.hours(run["lost_hours"]) for run in runs], spare=3),
+            Column("GOODPUT", [words.share(run["goodput"]) for run in runs], spare=4),
+        ]
+    )
+    if sys.stdout.isatty():
+        urgent = sum(state.style != "good" for state in states)
+        note = f"{count(len(runs), 'run')}, {urgent or 'none'} to look at."
+        print(styled(f"{note} `ckptflow status RUN` has the details.", "info"))
+
+
+def _with_state(run: Row) -> Row:
+    return run | {"state": words.standing(run).label}
+
+
+def _details(connection: "Connection") -> dict[str, Any]:
+    queries = {
+        "runs": "FROM runs",
+        "attempts": "FROM attempts",
+        "checkpoints": f"""
+            SELECT *, {words.WHEREABOUTS} AS whereabouts FROM checkpoints
+            -- Series take turns by time, but each keeps its own order whatever the clock did.
+            ORDER BY max(saved_at) FILTER (time_source != 'copied') OVER (
+                PARTITION BY series ORDER BY sequence
+            ) NULLS FIRST, attempt, step, series, sequence
+        """,
+        "findings": "FROM findings WHERE resolved_at IS NULL ORDER BY occurred_at, step, kind",
+    }
+    return {name: fetch_rows(connection.sql(query)) for name, query in queries.items()}
+
+
+def print_run(catalog: Catalog, name: str, as_json: bool, everything: bool) -> None:
+    found = catalog.read(["runs", "attempts"], _details, run=name, load=True)
+    if not (runs := found.pop("runs")):
+        raise UsageError(f"The run {name!r} has no checkpoint and no finding yet.")
+    if as_json:
+        print_json({"run": _with_state(runs[0])} | found)
+        return
+    limit = None if everything or not sys.stdout.isatty() else _SHOWN
+    _print_facts(runs[0])
+    _print_checkpoints(found["checkpoints"], limit)
+    _print_findings(found["findings"], limit)
+
+
+def _print_facts(run: Row) -> None:
+    state, room = words.standing(run), columns.terminal_width()
+    print(f"{styled(run['run'], 'title')}: {styled(state.label, state.style)}")
+    latest, saved = run["latest_name"] or "none", words.UNKNOWN
+    if run["latest_step"] is not None:
+        latest += f" ({words.step_word(run)} {run['latest_step']:,})"
+    if last := run["last_saved_at"]:
+        saved = f"{human_time(last.timestamp())}, {age(last, time.time())}"
+    if run["cadence_seconds"]:
+        saved += f"; saves every {words.duration(run['cadence_seconds'])}"
+    held = [
+        f"{run[number]:,} {label} ({human_size(run[f'bytes_{number}'])})"
+        for number, label in (
+            ("on_disk", "on disk"),
+            ("archived", "archived"),
+            ("not_safe", "not safe"),
+        )
+        if run[number]
+    ]
+    facts = {
+        "Resume from": latest,
+        "Last save": saved,
+        "Checkpoints": "; ".join(
+            [f"{run['checkpoints']:,} in {count(run['attempts'], 'attempt')}", *held]
+        ),
+        "Lost time": words.lost_time(run),
+    }
+    if run["discarded_steps"]:
+        facts["Thrown away"] = words.thrown_away(run)
+    for label, text in facts.items():
+        print(columns.hanging(f"  {label:13}", printable(text), room))
+
+
+def _print_checkpoints(rows: list[Row], limit: int | None) -> None:
+    if not rows:
+        return
+    first = len(rows) - (limit or len(rows))
+    shown = [
+        row
+        for index, row in enumerate(rows)
+        if index >= first or row["is_latest"] or words.PLACES[row["whereabouts"]][0] == "error"
+    ]
+    places = [row["whereabouts"] for row in shown]
+    times = [
+        f"{row['saved_at']:%Y-%m-%d %H:%M}"
+        if row["saved_at"] and row["time_source"] != "copied"
+        else words.UNKNOWN
+        for row in shown
+    ]
+    table = [
+        Column("CHECKPOINT", [printable(row["name"]) for row in shown], right=False),
+        Column("VERSION", [printable(row["version"]) for row in shown], right=False, spare=4),
+        Column("ATTEMPT", [words.number(row["attempt"]) for row in shown], spare=3),
+        Column("STEP", [words.number(row["step"]) for row in shown]),
+        Column("SAVED (UTC)", times, right=False, spare=1),
+        Column("SIZE", [words.size(row["size_bytes"]) for row in shown], spare=2),
+        Column("WHERE", places, right=False, styles=[words.PLACES[each][0] for each in places]),
+        Column("", [_note(row) for row in shown], right=False),
+    ]
+    print()
+    _print_columns(table)
+    if len(shown) < len(rows):
+        print(styled(f"and {len(rows) - len(shown):,} earlier; --all lists them", "info"))
+
+
+def _note(row: Row) -> str:
+    return ", ".join(
+        note for note, flag in (("latest", "is_latest"), ("pinned", "pinned")) if row[flag]
+    )
+
+
+def _print_findings(findings: list[Row], limit: int | None) -> None:
+    room = columns.terminal_width()
+    if not findings:
+        print("\nNo open findings.")
+    for kind, alike in words.by_kind(findings).items():
+        severity = alike[0]["severity"]
+        print(f"\n{styled(severity, severity)} {styled(kind, 'title')}")
+        for finding in alike[-(limit or 0) :]:
+            text = ": ".join(filter(None, (finding["name"], finding["message"])))
+            print(columns.hanging("  - ", printable(text), room))
+        if limit and len(alike) > limit:
+            print(f"  and {len(alike) - limit:,} earlier; --all lists them")
+        for line in columns.wrapped(advice_for(kind).remedy, (room or 80) - 2):
+            print(f"  {styled(line, 'info')}")

@@ -1,0 +1,89 @@
+"""Output. Names from disks reach a terminal only as printable text, never as markup."""
+
+import json
+import logging
+import math
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, TextIO
+
+from ckptflow.text import printable
+
+if TYPE_CHECKING:
+    from ckptflow.transfer.blobs import Progress
+
+_COLOURS = {"error": "31", "warning": "33", "info": "2", "good": "32", "title": "1"}
+
+
+def styled(text: str, style: str, stream: TextIO | None = None) -> str:
+    text = printable(text)
+    plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    if plain or not (stream or sys.stdout).isatty():
+        return text
+    return f"\x1b[{_COLOURS[style]}m{text}\x1b[0m"
+
+
+def complain(message: object, level: str = "error") -> None:
+    lines = map(printable, str(message).split("\n"))
+    print(f"{styled(level, level, sys.stderr)}:", "\n  ".join(lines), file=sys.stderr)
+
+
+def print_path(path: object) -> None:
+    """Exact for a script that captures it."""
+    print(printable(str(path)) if sys.stdout.isatty() else path)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _as_text(value: Any) -> str:
+    return str(value.isoformat() if hasattr(value, "isoformat") else value)
+
+
+def print_json(value: Any) -> None:
+    """Strict JSON: times in ISO 8601, NaN and infinity as null."""
+    try:
+        text = json.dumps(value, default=_as_text, allow_nan=False)
+    except ValueError:
+        text = json.dumps(_plain(value), default=_as_text)
+    print(text)
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        complain(record.getMessage(), "warning" if record.levelno > logging.INFO else "info")
+
+
+def show_logs() -> None:
+    logger = logging.getLogger("ckptflow")
+    logger.handlers, logger.propagate = [_Handler()], False
+    logger.setLevel(logging.INFO)
+
+
+@contextmanager
+def progress_meter(label: str, total: int) -> Iterator["Progress"]:
+    if not total or not sys.stderr.isatty():
+        yield lambda done: None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    with progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.DownloadColumn(),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+    ) as bar:
+        task = bar.add_task(printable(label)[-30:], total=total)
+        yield lambda done: bar.advance(task, done)

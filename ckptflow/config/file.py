@@ -1,0 +1,163 @@
+"""Reads and validates ckptflow.toml and the CKPTFLOW_* variables."""
+
+import codecs
+import dataclasses
+import difflib
+import glob
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError, create_model
+from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsError
+
+from ckptflow.config.loading import resolve_location
+from ckptflow.errors import UsageError
+from ckptflow.settings import DEFAULT_ARCHIVE, SEVERITIES, Policy, Settings, Source, Thresholds
+
+_SECTIONS = {"thresholds": Thresholds, "prune": Policy, "expire": Policy}
+_ADAPTER = TypeAdapter(Settings)
+
+
+def read_settings(path: Path | None) -> Settings:
+    values = _read_file(path) if path else {}
+    settings = _validated(values, str(path))
+    if path:
+        settings = _anchored(settings, path.parent)
+    if variables := _read_variables():
+        merged = _validated(_laid_over(values, variables), "CKPTFLOW_* variables")
+        settings = settings.overridden(
+            {key: getattr(merged, key) for key in variables if key != "sources"}
+        )
+    _check_values(settings, str(path or "CKPTFLOW_* variables"))
+    return settings
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    try:
+        data = path.read_bytes()
+        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return tomllib.loads(data.decode("utf-16" if is_utf16 else "utf-8-sig"))
+    except OSError as error:
+        raise UsageError(f"{path}: cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{path}: is not UTF-8 text. Save it as UTF-8.") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UsageError(f"{path}: is not valid TOML: {error}.") from None
+
+
+def _read_variables() -> dict[str, Any]:
+    fields: dict[str, Any] = {each.name: (each.type, None) for each in dataclasses.fields(Settings)}
+    model = create_model("Variables", __base__=BaseSettings, **fields)
+    source = EnvSettingsSource(
+        model, env_prefix="CKPTFLOW_", env_nested_delimiter="__", env_ignore_empty=True
+    )
+    try:
+        return source()
+    except SettingsError as error:
+        raise UsageError(f"CKPTFLOW_* variables: {error}. Write lists as JSON.") from None
+
+
+def _laid_over(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(below)
+    for key, value in above.items():
+        both_tables = isinstance(value, dict) and isinstance(below.get(key), dict)
+        merged[key] = _laid_over(below[key], value) if both_tables else value
+    return merged
+
+
+def _validated(values: dict[str, Any], where: str) -> Settings:
+    lists = {k: [values[k]] for k in ("patterns", "expectations") if isinstance(values.get(k), str)}
+    try:
+        return _ADAPTER.validate_python(values | lists)
+    except ValidationError as error:
+        mistakes = [_describe(each["loc"], each["type"], each["msg"]) for each in error.errors()]
+        raise UsageError(f"{where}: {' '.join(mistakes)}") from None
+
+
+def _describe(location: tuple[int | str, ...], kind: str, message: str) -> str:
+    key = ".".join(map(str, location))
+    if kind != "unexpected_keyword_argument":
+        return f"{key}: {message.removeprefix('Value error, ')}.".removeprefix(": ")
+    section: Any = Settings
+    if len(location) > 1:
+        is_source = location[0] == "sources" and len(location) == 3
+        section = Source if is_source else _SECTIONS[str(location[-2])]
+    known = [each.name for each in dataclasses.fields(section)]
+    near = difflib.get_close_matches(str(location[-1]), known, n=1)
+    hint = f"Did you mean {near[0]}?" if near else f"The keys here are {', '.join(known)}."
+    return f"unknown key {key}. {hint}"
+
+
+def _is_file_name(expectations: str) -> bool:
+    return expectations.endswith((".json", ".py"))
+
+
+def _anchored(settings: Settings, base: Path) -> Settings:
+    """Relative paths in a file are relative to that file."""
+    pattern_base = Path(glob.escape(str(base)))
+
+    def anchor(path: str) -> str:
+        plain = resolve_location(path, base)
+        is_pattern = glob.has_magic(path) and not os.path.exists(plain)
+        return resolve_location(path, pattern_base) if is_pattern else plain
+
+    return dataclasses.replace(
+        settings,
+        archive=resolve_location(settings.archive or DEFAULT_ARCHIVE, base),
+        catalog=settings.catalog and resolve_location(settings.catalog, base),
+        data_docs=settings.data_docs and resolve_location(settings.data_docs, base),
+        expectations=tuple(
+            resolve_location(each, base) if _is_file_name(each) else each
+            for each in settings.expectations
+        ),
+        sources={
+            key: dataclasses.replace(source, path=anchor(source.path))
+            for key, source in settings.sources.items()
+        },
+    )
+
+
+def _check_values(settings: Settings, where: str) -> None:
+    """What the types alone do not say."""
+
+    def refuse(key: str, why: object) -> UsageError:
+        return UsageError(f"{where}: {key}: {why}")
+
+    if settings.webhook and not settings.webhook.startswith(("http://", "https://")):
+        raise refuse("webhook", "must be an http:// or https:// URL.")
+    for name in settings.expectations:
+        if _is_file_name(name) and not os.path.isfile(name):
+            raise refuse("expectations", f"{name} does not exist.")
+    for pattern in settings.patterns:
+        from ckptflow.scan.patterns import compile_pattern
+
+        try:
+            compile_pattern(pattern)
+        except ValueError as error:
+            raise refuse("patterns", error) from None
+    tables = {"severities": settings.severities}
+    for key, source in settings.sources.items():
+        tables[f"sources.{key}.severities"] = source.severities
+        if mistake := _schedule_mistake(source):
+            raise refuse(f"sources.{key}.{mistake[0]}", mistake[1])
+    for key, severities in tables.items():
+        for kind in severities:
+            if kind not in SEVERITIES and not kind.startswith("expect_"):
+                raise refuse(f"{key}.{kind}", f"no such finding. Known: {', '.join(SEVERITIES)}.")
+
+
+def _schedule_mistake(source: Source) -> tuple[str, str] | None:
+    if source.timezone is not None:
+        import zoneinfo
+
+        try:
+            zoneinfo.ZoneInfo(source.timezone)
+        except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
+            return "timezone", f"{source.timezone!r} is not a time zone such as Europe/Paris."
+    cron = source.cron
+    if cron is not None and not cron.startswith("@") and len(cron.split()) not in (5, 6):
+        return "cron", f'{cron!r} is not a cron line of five fields, such as "0 * * * *".'
+    return None

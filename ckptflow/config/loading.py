@@ -1,0 +1,51 @@
+"""Settings from a flag, then a CKPTFLOW_* variable, then ckptflow.toml, then the default."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ckptflow.errors import UsageError
+from ckptflow.settings import Settings
+
+CONFIG_NAME = "ckptflow.toml"
+
+
+def find_config(config: str | Path | None = None) -> Path | None:
+    """The config file in force, as an absolute path."""
+    named = config or os.environ.get("CKPTFLOW_CONFIG")
+    if not named:
+        return Path(CONFIG_NAME).absolute() if os.path.isfile(CONFIG_NAME) else None
+    path = Path(named).expanduser().absolute()
+    if not path.is_file():
+        raise UsageError(f"{path}: no such config file. `ckptflow init` writes one.")
+    return path
+
+
+def resolve_location(location: str, base: Path) -> str:
+    """A path made absolute against `base`; a URL as it is."""
+    if "://" in location or not location:
+        return location
+    return os.path.abspath(base / os.path.expanduser(location))
+
+
+def load_settings(config: str | Path | None = None, **flags: Any) -> Settings:
+    """Settings with absolute paths. Flags that are None count as not given."""
+    path = find_config(config)
+    settings = Settings()
+    if path or any(name.startswith("CKPTFLOW_") for name in os.environ):
+        # pydantic takes as long to import as `ckptflow latest` takes to run.
+        from ckptflow.config.file import read_settings
+
+        settings = read_settings(path)
+    try:
+        settings = settings.overridden({k: v for k, v in flags.items() if v is not None})
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    here = Path.cwd()
+    return replace(
+        settings,
+        archive=resolve_location(settings.archive, here),
+        catalog=settings.catalog and resolve_location(settings.catalog, here),
+        data_docs=settings.data_docs and resolve_location(settings.data_docs, here),
+    )

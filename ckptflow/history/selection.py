@@ -1,0 +1,138 @@
+"""Which archived versions a request means."""
+
+from dataclasses import dataclass
+
+from ckptflow.errors import CkptflowError, UsageError
+from ckptflow.history.latest import Group, choose_latest, newest_group, whole_groups
+from ckptflow.history.pointers import archived_pointers
+from ckptflow.history.retention import default_mode, rank_by_metric, require_metric
+from ckptflow.model.history import ArchiveFacts, History, Version
+from ckptflow.settings import Mode
+from ckptflow.text import near_names, some
+
+# Formats in which one save can be several files of their own series, such as generator_* and
+# discriminator_*.
+_SAVED_IN_PARTS = ("torch", "custom", "nemo")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Selection:
+    step: int | None = None
+    attempt: int | None = None
+    checkpoint: str | None = None
+    version: str | None = None
+    best: str | None = None
+    mode: Mode | None = None
+
+    def __post_init__(self) -> None:
+        if sum(each is not None for each in (self.step, self.checkpoint, self.best)) > 1:
+            raise UsageError("Give only one of --step, --checkpoint and --best.")
+        if self.attempt is not None and self.step is None:
+            raise UsageError("--attempt needs --step.")
+        if self.mode is not None and self.best is None:
+            raise UsageError("--mode needs --best.")
+
+    @property
+    def is_default(self) -> bool:
+        return self == Selection()
+
+
+def select(run: str, history: History, facts: ArchiveFacts, selection: Selection) -> Group:
+    """One save with all its ranks, from what is in the archive."""
+    versions = history.versions
+    stored = [row for row in versions if row.stored]
+    if not stored:
+        raise CkptflowError(f"No checkpoint of {run} is in the archive.")
+    if selection.checkpoint is not None or selection.version is not None:
+        return _with_ranks(versions, _by_name(run, versions, selection))
+    if selection.step is not None:
+        return _by_step(run, versions, selection.step, selection.attempt)
+    sound = [row for row in stored if not row.damaged]
+    if selection.best is not None:
+        require_metric(stored, selection.best)
+        ranked = rank_by_metric(
+            sound, selection.best, selection.mode or default_mode(selection.best)
+        )
+        if ranked:
+            return _with_ranks(versions, ranked[0])
+    elif group := choose_latest(
+        versions, lambda row: row.restorable, archived_pointers(versions, facts), facts.rollback
+    ) or newest_group(whole_groups(versions, lambda row: row.restorable)):
+        return group
+    raise CkptflowError(f"No fitting checkpoint of {run} is whole in the archive; see `verify`.")
+
+
+def _by_name(run: str, versions: list[Version], selection: Selection) -> Version:
+    name = selection.checkpoint and (selection.checkpoint.rstrip("/") or selection.checkpoint)
+    named = [row for row in versions if name in (None, row.name)]
+    if not named:
+        hint = near_names(name or "", {row.name for row in versions if row.stored})
+        raise UsageError(f"{run} has no checkpoint {name!r}. {hint}")
+    chosen = [row for row in named if row.id.startswith(selection.version or "")]
+    if not chosen or (selection.version and len(chosen) > 1):
+        raise UsageError(
+            f"{selection.version!r} is not one version of {name or run}. "
+            f"Versions: {some(row.id for row in reversed(named))}."
+        )
+    return _require_stored(run, chosen)[-1]
+
+
+def _require_stored(run: str, rows: list[Version]) -> list[Version]:
+    stored = [row for row in rows if row.restorable] or [row for row in rows if row.stored]
+    if not stored:
+        why = "has expired from" if rows[-1].expired_at else f"is {rows[-1].status} and is not in"
+        raise UsageError(f"{rows[-1].name} of {run} {why} the archive.")
+    return stored
+
+
+def _by_step(run: str, versions: list[Version], step: int, attempt: int | None) -> Group:
+    rows = [row for row in versions if row.save.step == step and attempt in (None, row.attempt)]
+    if not rows:
+        steps = {row.save.step for row in versions if row.stored and row.save.step is not None}
+        nearest = sorted(sorted(steps, key=lambda other: abs(other - step))[:5])
+        where = run if attempt is None else f"attempt {attempt} of {run}"
+        raise UsageError(
+            f"{where} has no step {step}. Nearest archived: {some(nearest) or 'none'}."
+        )
+    wanted = {row.id for row in _require_stored(run, rows)}
+    groups = whole_groups(versions, lambda row: row.id in wanted)
+    if not groups:
+        raise CkptflowError(f"Step {step} of {run} is not in the archive for every rank.")
+    return newest_group([group for group in groups if group[0].can_resume] or groups)
+
+
+def _with_ranks(versions: list[Version], chosen: Version) -> Group:
+    """The chosen version first, so that its path is the one printed."""
+    if chosen.save.rank is None:
+        return [chosen]
+    groups = whole_groups(versions, lambda row: row.stored and row.save.step == chosen.save.step)
+    group = next((group for group in groups if any(row is chosen for row in group)), [])
+    return [chosen, *(row for row in group if row is not chosen)]
+
+
+def companions(history: History, group: Group) -> list[Version]:
+    """The other parts of the same save."""
+    save = group[0].save
+    if save.format not in _SAVED_IN_PARTS or save.step is None:
+        return []
+    own = {row.save.series for row in group}
+
+    def distance(row: Version) -> tuple[bool, float]:
+        return row.attempt != group[0].attempt, abs((row.saved_at or 0) - (group[0].saved_at or 0))
+
+    parts = {
+        row.save.series: row
+        for row in sorted(history.versions, key=distance, reverse=True)
+        if row.restorable and row.save.series not in own
+        if (row.save.format, row.save.step, row.save.step_kind)
+        == (save.format, save.step, save.step_kind)
+    }
+    return list(parts.values())
+
+
+def trainers_best(history: History, group: Group) -> list[Version]:
+    """The version that the trainer called its best when it made this save."""
+    last = group[0]
+    named = [row for row in history.versions if row.restorable and row.name == last.save.best]
+    as_then = [row for row in named if (row.saved_at or 0) <= (last.saved_at or 0)]
+    return [] if last.save.best == last.name else (as_then or named)[-1:]

@@ -1,0 +1,114 @@
+"""What a scan finds on disk. Every format yields these same records.
+
+Paths and names are POSIX paths within the run. Times are seconds since the epoch.
+"""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+StepKind = Literal["step", "epoch", "unknown"]
+Role = Literal["weights", "optimizer", "scheduler", "rng", "config", "tokenizer", "state", "other"]
+
+# It differs after any change to a file. Only the source that made it knows what its numbers mean.
+ChangeToken = tuple[int, int]
+NO_TOKEN: ChangeToken = (0, 0)
+
+FINAL_MODEL = "."
+# Whatever ckptflow itself keeps in a run folder starts with this, and no scan looks inside.
+OWN_PREFIX = ".ckptflow-"
+
+
+class FileEntry(NamedTuple):
+    """A file as it was seen. It counts as unchanged while the whole entry is equal."""
+
+    path: str
+    role: Role
+    size: int | None = None  # None: only named by a listing
+    mtime_ns: int = 0
+    token: ChangeToken = NO_TOKEN
+
+
+class Problem(NamedTuple):
+    """A finding kind and its message, which names the files concerned."""
+
+    kind: str
+    message: str
+
+
+class Save(NamedTuple):
+    """The files of one checkpoint, and what their names and headers tell."""
+
+    name: str
+    format: str
+    series: str  # the name pattern, metrics and -vN aside; differs from rank to rank
+    step: int | None = None  # the number that orders it: the epoch where there is no step
+    step_kind: StepKind = "unknown"
+    recorded_at: float | None = None  # a time that the trainer wrote down, never an mtime
+    position: int | None = None  # its place in a state file's list
+    rank: int | None = None  # only where each rank saves a checkpoint of its own
+    listed: bool = False  # named by a state file or a listing, with no file on disk
+    files: tuple[FileEntry, ...] = ()  # sorted by path
+    problems: tuple[Problem, ...] = ()  # why it is not whole
+    epoch: float | None = None
+    revision: int = 0  # the N of -vN
+    family: str | None = None  # with a rank: the series, its rank aside
+    is_folder: bool = False  # `name` is a folder that holds exactly `files`
+    staging: bool = False  # under a temporary name that the trainer will rename
+    changed_at: float | None = None  # last activity that `files` do not show: folder, marker
+    checkable: bool = True  # False: the format cannot show whether it is whole
+    resumable: bool | None = None
+    world_size: int | None = None
+    metrics: tuple[tuple[str, float], ...] = ()
+    best: str | None = None  # the checkpoint that the trainer calls its best, as of this save
+    final_step: int | None = None  # the step at which the trainer plans to stop
+    written_last: str | None = None  # the file that the format writes after the weights
+    notes: tuple[Problem, ...] = ()  # findings that leave it whole, such as nonfinite_metric
+
+
+class Pointer(NamedTuple):
+    """A file that tells the trainer where to resume."""
+
+    path: str
+    target: str  # a checkpoint's name; it may not exist
+
+
+class RunProblem(NamedTuple):
+    """A finding about a file that belongs to no checkpoint, such as a bad state file."""
+
+    path: str
+    kind: str
+    message: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ScanOptions:
+    patterns: tuple[str, ...] = ()  # the user's own names, such as "snap_{step}.bin"
+    exclude: tuple[Path, ...] = ()  # real paths never entered: the archive and the catalog
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RunScan:
+    """One run as found on disk, from names, file status and state files alone."""
+
+    name: str  # its path from the source's parent
+    root: Path  # the real path of the folder that names and paths are relative to
+    origin: Path  # what identifies it: `root`, or a lone file with a name of its own
+    saves: list[Save] = field(default_factory=list)
+    pointers: list[Pointer] = field(default_factory=list)
+    state_files: list[FileEntry] = field(default_factory=list)  # pointer files among them
+    links: dict[str, str] = field(default_factory=dict)  # link -> the checkpoint it leads into
+    # Checkpoints that links elsewhere in the source lead into. Those links are not the run's own.
+    linked_from_outside: set[str] = field(default_factory=set)
+    problems: list[RunProblem] = field(default_factory=list)
+    only: str | None = None  # set if the source was this one checkpoint: others were not looked at
+
+    @property
+    def linked(self) -> tuple[str, ...]:
+        return tuple(sorted({*self.links.values(), *self.linked_from_outside}))
+
+    @property
+    def pointed_at(self) -> float:
+        """When its pointer files were last written."""
+        paths = {pointer.path for pointer in self.pointers}
+        return max((f.mtime_ns for f in self.state_files if f.path in paths), default=0) / 1e9

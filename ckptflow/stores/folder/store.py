@@ -1,0 +1,162 @@
+"""A store in a folder, local or mounted."""
+
+import errno
+import os
+import stat
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from ckptflow.errors import DamagedObjectError
+from ckptflow.stores import damage, disk
+from ckptflow.stores.base import Head, Lock, Warnings, Writer
+from ckptflow.stores.folder.writer import FolderWriter, is_unfinished, unfinished_stem
+from ckptflow.stores.keys import checked_key, checked_prefix, lock_key
+from ckptflow.stores.locks import file_lock
+
+
+class FolderStore:
+    keeps_checksums = False
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._lacks_locks = False
+
+    def uri(self, key: str = "") -> str:
+        return str(self._root / key)
+
+    def get(self, key: str) -> bytes | None:
+        path = self._path(key)
+        with disk.explained("read", path), suppress(FileNotFoundError, IsADirectoryError):
+            return path.read_bytes()
+        return None
+
+    def put(self, key: str, data: bytes) -> None:
+        writer = FolderWriter(self._root, self._path(key))
+        try:
+            writer.write_whole(data)
+            writer.commit()
+        except BaseException:
+            writer.abort()
+            raise
+        self.flush([key])
+
+    def list(self, prefix: str) -> dict[str, int]:
+        sizes = {}
+        with disk.explained("list", self.uri(prefix)):
+            for key, entry in self._walk(checked_prefix(prefix)):
+                if not is_unfinished(entry.name):
+                    with suppress(FileNotFoundError):
+                        sizes[key] = entry.stat().st_size
+        return dict(sorted(sizes.items()))
+
+    def delete(self, keys: Iterable[str]) -> None:
+        paths = [self._path(key) for key in keys]
+        for path in paths:
+            with disk.explained("delete", path):
+                path.unlink(missing_ok=True)
+        for folder in {path.parent for path in paths}:
+            with suppress(OSError):  # rmdir refuses a folder that holds anything, however new
+                while folder != self._root:
+                    with suppress(FileNotFoundError):
+                        folder.rmdir()
+                    folder = folder.parent
+            # A manifest must not come back after a power cut when its data has gone.
+            self._sync(folder)
+
+    @contextmanager
+    def lock(self, name: str, timeout: float) -> Iterator[Lock]:
+        with file_lock(self._path(lock_key(name)), timeout) as lock:
+            self._lacks_locks |= not lock.exclusive
+            yield lock
+
+    def abort_uploads(
+        self, prefix: str, keep: Iterable[str] = (), known: Iterable[str] = ()
+    ) -> None:
+        kept = {_beside(key, unfinished_stem(key.rpartition("/")[2])) for key in keep}
+        with disk.explained("list", self.uri(prefix)):
+            left = [
+                key
+                for key, entry in self._walk(checked_prefix(prefix))
+                if is_unfinished(entry.name) and key.rpartition("-")[0] not in kept
+            ]
+        self.delete(left)
+
+    def warnings(self) -> Warnings:
+        if not self._lacks_locks:
+            return []
+        return [
+            f"The file system of {self._root} has no file locks, so passes cannot keep each other "
+            "out and nothing will be deleted. Mount it with locking (on Lustre, -o flock)."
+        ]
+
+    def reach(self) -> None:
+        with disk.explained("reach", self._root), suppress(FileNotFoundError):
+            os.stat(f"{self._root}/.")
+
+    def verifies_checksums(self) -> bool:
+        return False
+
+    def head(self, key: str) -> Head | None:
+        path = self._path(key)
+        with disk.explained("read", path), suppress(FileNotFoundError, NotADirectoryError):
+            status = path.stat()
+            if stat.S_ISREG(status.st_mode):
+                return Head(status.st_size)
+        return None
+
+    def read(
+        self, key: str, start: int, size: int, chunk_size: int, *, uncached: bool = False
+    ) -> Generator[bytes]:
+        path = self._path(key)
+        with disk.explained("read", path):
+            try:
+                with open(path, "rb", 0) as file:
+                    if uncached:
+                        disk.release_cache(file.fileno(), start, size)
+                    for chunk in disk.read_range(file.fileno(), start, size, chunk_size):
+                        size -= len(chunk)
+                        yield chunk
+            except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+                raise damage.missing(str(path)) from None
+            except OSError as error:
+                if error.errno != errno.EIO:
+                    raise
+                raise DamagedObjectError(f"The disk cannot read {path}. {damage.REMEDY}") from error
+        if size:
+            raise damage.truncated(str(path))
+
+    def writer(
+        self, key: str, parts: int, *, storage_class: str | None = None, resume: bool = False
+    ) -> Writer:
+        return FolderWriter(self._root, self._path(key), resume=resume and parts > 1)
+
+    def flush(self, keys: Iterable[str]) -> None:
+        for folder in {self._path(key).parent for key in keys}:
+            self._sync(folder)
+
+    def thaw(self, key: str) -> int | None:
+        return None
+
+    def _path(self, key: str) -> Path:
+        return self._root / checked_key(key)
+
+    def _sync(self, folder: Path) -> None:
+        with disk.explained("write", folder), suppress(FileNotFoundError):
+            disk.sync_folder(folder)
+
+    def _walk(self, prefix: str) -> Iterator[tuple[str, os.DirEntry[str]]]:
+        pending = [prefix]
+        while pending:
+            folder = pending.pop()
+            with suppress(FileNotFoundError), os.scandir(f"{self._root}/{folder}") as entries:
+                for entry in entries:
+                    if entry.is_dir(follow_symlinks=False):
+                        pending.append(f"{folder}{entry.name}/")
+                    elif entry.is_file():
+                        yield folder + entry.name, entry
+
+
+def _beside(key: str, name: str) -> str:
+    folder, slash, _ = key.rpartition("/")
+    return folder + slash + name

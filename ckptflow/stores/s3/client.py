@@ -1,0 +1,214 @@
+"""The connection to one bucket: boto3's configuration, retries, and errors that explain."""
+
+import functools
+import math
+import os
+import random
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
+
+import boto3
+import botocore.session
+from botocore.awsrequest import AWSPreparedRequest
+from botocore.config import Config
+from botocore.loaders import Loader, create_loader
+from urllib3 import HTTPResponse
+from urllib3.exceptions import IncompleteRead
+
+from ckptflow.errors import StoreError, TransientStoreError, UsageError
+from ckptflow.stores import stopping
+from ckptflow.stores.keys import LOCKS
+from ckptflow.stores.s3 import errors as s3_errors
+from ckptflow.stores.s3.route import MAX_CONNECTIONS, Body, Route
+from ckptflow.stores.s3.shared_call import SharedCall
+
+T = TypeVar("T")
+
+ATTEMPTS = 8
+_TIMEOUT_VARIABLE = "CKPTFLOW_S3_TIMEOUT"
+_CONTACT_SECONDS = 3.0  # what a store gets that has not answered yet, or has stopped to
+_SLOW_CALLS = ("CopyObject", "UploadPartCopy", "CompleteMultipartUpload")
+
+
+class Reply(NamedTuple):
+    headers: Mapping[str, str]
+    body: bytes
+
+    @property
+    def etag(self) -> str:
+        return self.headers.get("etag", "")
+
+
+class S3Client:
+    """Its methods take keys below the prefix."""
+
+    def __init__(self, bucket: str, prefix: str) -> None:
+        self.bucket = bucket
+        self.prefix = f"{prefix}/" if prefix else ""
+        self.is_minio = False
+        self._timeout = _timeout()
+        self._session: botocore.session.Session
+        self._boto: Any = None
+        self._contact_request: AWSPreparedRequest
+        self._contact = SharedCall(self._make_contact)
+        self._route: Route | None = None
+        self._answering = False
+
+    def uri(self, key: str = "") -> str:
+        return f"s3://{self.bucket}/{self.prefix}{key}".removesuffix("" if key else "/")
+
+    def route(self) -> Route:
+        return self._route or self._contact()
+
+    def reach(self) -> None:
+        if self._route is None and (failure := self._contact.failure):
+            raise failure  # every request so far was this same attempt
+        self._contact()
+
+    def call(self, operation: str, action: str, key: str, **parameters: Any) -> dict[str, Any]:
+        """A boto3 call on the bucket. `action` and `key` are for the error message."""
+        return self.retrying(lambda: self.call_once(operation, action, key, **parameters))
+
+    def call_once(self, operation: str, action: str, key: str, **parameters: Any) -> dict[str, Any]:
+        self.route()
+        with self.explained(action, key):
+            return dict(getattr(self._boto, operation)(Bucket=self.bucket, **parameters))
+
+    def request(
+        self, method: str, key: str, headers: Mapping[str, str], body: Body = None, query: str = ""
+    ) -> Reply:
+        """One attempt at a request whose reply is small."""
+        with self.open(method, key, headers, body, query) as response:
+            data = response.read()
+            if response.length_remaining:
+                raise IncompleteRead(len(data), response.length_remaining)
+            return Reply(response.headers, data)
+
+    @contextmanager
+    def open(
+        self, method: str, key: str, headers: Mapping[str, str], body: Body = None, query: str = ""
+    ) -> Iterator[HTTPResponse]:
+        route = self.route()
+        action = {"PUT": "write", "DELETE": "delete"}.get(method, "read")
+        with self.explained(action, key):
+            response = route.send(method, self.prefix + key, query, headers, body)
+            try:
+                if response.status >= 300:
+                    code, detail = _error_in(response.read())
+                    if method == "HEAD" and response.status == 404:
+                        code = "NoSuchKey"  # or no such bucket: there is no body to tell
+                    raise s3_errors.from_reply(action, self.uri(key), response.status, code, detail)
+                yield response
+            finally:
+                response.close()  # keeps the connection only if the reply was read to its end
+                response.release_conn()
+
+    def retrying(self, attempt: Callable[[], T], attempts: int = ATTEMPTS) -> T:
+        self.route()
+        return self._retrying(attempt, attempts)
+
+    def back_off(self, failures: int) -> None:
+        longest = self._timeout / 300 * 2**failures
+        stopping.pause(min(longest, 10) * random.uniform(0.5, 1))
+
+    @contextmanager
+    def explained(self, action: str, key: str) -> Iterator[None]:
+        try:
+            yield
+        except s3_errors.FAILURES as error:
+            # Not chained: botocore's messages hold the endpoint.
+            raise s3_errors.from_exception(action, self.uri(key), error) from None
+        except UnicodeEncodeError:
+            raise StoreError(
+                f"Cannot {action} {self.uri(key)!a}: S3 only takes names in UTF-8. Rename the file."
+            ) from None
+
+    def _retrying(self, attempt: Callable[[], T], attempts: int) -> T:
+        deadline = math.inf if self._answering else time.monotonic() + _CONTACT_SECONDS / 2
+        failures = 0
+        while True:
+            try:
+                result = attempt()
+            except TransientStoreError:
+                failures += 1
+                if failures >= attempts or (failures > 1 and time.monotonic() > deadline):
+                    if attempts == ATTEMPTS:
+                        self._answering = False
+                    raise
+                self.back_off(failures)
+            else:
+                self._answering = True
+                return result
+
+    def _make_contact(self) -> Route:
+        """The one call that fails in the same clear way for every fault of the set-up."""
+        with self.explained("reach", ""):
+            if self._boto is None:
+                self._connect()
+            self._answering = False
+
+            def attempt() -> Any:
+                with self.explained("reach", ""):
+                    return self._boto.list_objects_v2(
+                        Bucket=self.bucket, Prefix=self.prefix + LOCKS, MaxKeys=1
+                    )
+
+            reply = self._retrying(attempt, ATTEMPTS)
+            self.is_minio = "MinIO" in reply["ResponseMetadata"]["HTTPHeaders"].get("server", "")
+            self._route = self._route or Route(self._session, self._contact_request, self._timeout)
+            return self._route
+
+    def _connect(self) -> None:
+        self._session = botocore.session.get_session()
+        self._session.register_component("data_loader", _loader())
+        # No time is taken from a listing, and parsing them would be most of its cost.
+        parsers = self._session.get_component("response_parser_factory")
+        parsers.set_parser_defaults(timestamp_parser=str)
+        config = Config(
+            signature_version="s3v4",
+            connect_timeout=min(self._timeout, _CONTACT_SECONDS),
+            read_timeout=self._timeout,
+            retries={"mode": "standard", "total_max_attempts": 1},
+            max_pool_connections=MAX_CONNECTIONS,
+            request_checksum_calculation="when_required",
+            user_agent_extra="ckptflow",
+        )
+        try:
+            client = boto3.Session(botocore_session=self._session).client("s3", config=config)
+        except ValueError:
+            raise StoreError(
+                f"Cannot reach {self.uri()}: the endpoint is not a valid URL. "
+                "Set AWS_ENDPOINT_URL to the form https://host:port."
+            ) from None
+        client.meta.events.register("before-send.s3", self._before_send)
+        self._boto = client
+
+    def _before_send(self, request: AWSPreparedRequest, event_name: str, **_: object) -> None:
+        context = getattr(request, "context", None) or {}  # older botocore has one timeout only
+        if event_name.endswith(_SLOW_CALLS):
+            context["read_timeout"] = 30 * self._timeout  # some stores work on these in silence
+        elif event_name.endswith("ListObjectsV2") and "max-keys=1" in request.url:
+            context["read_timeout"] = min(self._timeout, _CONTACT_SECONDS)
+            self._contact_request = request
+
+
+@functools.cache
+def _loader() -> Loader:
+    """Shared, so that S3's large description is parsed once for the archive and the catalog."""
+    return create_loader()
+
+
+def _timeout() -> float:
+    text = os.environ.get(_TIMEOUT_VARIABLE) or "30"
+    if not re.fullmatch(r"\d{1,6}(\.\d+)?", text) or not float(text):
+        raise UsageError(f"{_TIMEOUT_VARIABLE} is {text!r}. Set it to a number of seconds.")
+    return float(text)
+
+
+def _error_in(body: bytes) -> tuple[str, str]:
+    text = body[:4096].decode(errors="replace")
+    code, detail = (re.search(f"<{tag}>([^<]*)</{tag}>", text) for tag in ("Code", "Message"))
+    return code[1] if code else "", detail[1] if detail else ""

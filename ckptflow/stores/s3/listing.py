@@ -1,0 +1,73 @@
+"""Listing a prefix, and deleting many keys."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+
+from ckptflow.errors import DamagedObjectError, StoreError, TransientStoreError
+from ckptflow.stores.keys import is_key
+from ckptflow.stores.s3.client import S3Client
+
+_DELETES_PER_CALL = 1000
+
+
+def list_sizes(client: S3Client, prefix: str) -> dict[str, int]:
+    """A listing has no checksum, so where TLS does not protect it, it is asked for again."""
+    first = _list_once(client, prefix)
+    if client.route().encrypted or (second := _list_once(client, prefix)) == first:
+        return first
+    # Damage, or someone is writing. Either way, what stayed put is right in two of three.
+    third = _list_once(client, prefix)
+    sizes = {}
+    for key in sorted(first.keys() | second.keys()):
+        seen = [listing[key] for listing in (third, second, first) if key in listing]
+        if len(seen) > 1:
+            sizes[key] = max(seen, key=seen.count)
+    return sizes
+
+
+def _list_once(client: S3Client, prefix: str) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    query = {"Prefix": client.prefix + prefix}
+
+    def read_page() -> str | None:
+        try:
+            page = client.call_once("list_objects_v2", "list", prefix, **query)
+            found = {item["Key"]: item["Size"] for item in page.get("Contents", ())}
+            token = page["NextContinuationToken"] if page["IsTruncated"] else None
+        except (KeyError, ValueError):
+            raise TransientStoreError(
+                f"Cannot list {client.uri(prefix)}: the replies make no sense. "
+                "Check the network and AWS_ENDPOINT_URL."
+            ) from None
+        for name, size in found.items():
+            # Consoles and other tools leave "folder/" markers, which are no objects of ours.
+            if is_key(key := name.removeprefix(client.prefix)):
+                sizes[key] = size
+        return token
+
+    while token := client.retrying(read_page):
+        query["ContinuationToken"] = token
+    return sizes
+
+
+def delete_keys(client: S3Client, keys: Sequence[str]) -> None:
+    for start in range(0, len(keys), _DELETES_PER_CALL):
+        for key in _left_by_bulk_delete(client, keys[start : start + _DELETES_PER_CALL]):
+            with suppress(DamagedObjectError):
+                client.retrying(partial(client.request, "DELETE", key, {}))
+
+
+def _left_by_bulk_delete(client: S3Client, keys: Sequence[str]) -> Sequence[str]:
+    """Deleting these one by one either works or says why not."""
+    if len(keys) == 1:
+        return keys
+    objects = [{"Key": client.prefix + key} for key in keys]
+    try:
+        reply = client.call("delete_objects", "delete", keys[0], Delete={"Objects": objects})
+    except TransientStoreError:
+        raise
+    except StoreError:  # some stores refuse the checksum that boto3 always adds to this call
+        return keys
+    deleted = {item.get("Key") for item in reply.get("Deleted", ())}
+    return [key for key in keys if client.prefix + key not in deleted]

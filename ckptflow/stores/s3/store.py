@@ -1,0 +1,251 @@
+"""A store in an S3 bucket, or in anything that speaks its protocol."""
+
+import zlib
+from collections.abc import Generator, Iterable, Mapping
+from contextlib import AbstractContextManager, closing, suppress
+from functools import partial
+
+from urllib3.exceptions import IncompleteRead
+
+from ckptflow.errors import (
+    AccessDeniedError,
+    DamagedObjectError,
+    StoreError,
+    TransientStoreError,
+)
+from ckptflow.stores import damage
+from ckptflow.stores.base import Head, Lock, Warnings, Writer
+from ckptflow.stores.checksums import CRC32_HEADER, encode_crc32, md5
+from ckptflow.stores.keys import checked_key, checked_prefix, lock_key
+from ckptflow.stores.s3 import listing as s3_listing
+from ckptflow.stores.s3 import uploads as s3_uploads
+from ckptflow.stores.s3.checks import Checks, checksum_header, probe
+from ckptflow.stores.s3.client import ATTEMPTS, Reply, S3Client
+from ckptflow.stores.s3.errors import GarbledError, RefusedError
+from ckptflow.stores.s3.lease import leased
+from ckptflow.stores.s3.shared_call import SharedCall
+from ckptflow.stores.s3.writer import MultipartWriter, SingleWriter
+
+# For a standard retrieval, by storage class or by Intelligent-Tiering's tier.
+_THAW_HOURS = {"GLACIER": 5, "DEEP_ARCHIVE": 12, "ARCHIVE_ACCESS": 5, "DEEP_ARCHIVE_ACCESS": 12}
+_THAWED_DAYS = 7
+
+
+class S3Store:
+    keeps_checksums = True
+
+    def __init__(self, bucket: str, prefix: str) -> None:
+        self.honours_conditions: bool | None = None
+        self._client = S3Client(bucket, prefix)
+        self._checks: Checks | None = None
+        self._probe = SharedCall(lambda: self._checks or probe(self._client))
+        self._may_write = True
+        self._asks_for_checksums = True
+        self._keeps_abandoned_uploads = False
+
+    def uri(self, key: str = "") -> str:
+        return self._client.uri(key)
+
+    def get(self, key: str) -> bytes | None:
+        reply = self.fetch(checked_key(key))
+        return None if reply is None else reply.body
+
+    def put(self, key: str, data: bytes) -> None:
+        self.write(checked_key(key), data, {})
+
+    def list(self, prefix: str) -> dict[str, int]:
+        return s3_listing.list_sizes(self._client, checked_prefix(prefix))
+
+    def delete(self, keys: Iterable[str]) -> None:
+        s3_listing.delete_keys(self._client, [checked_key(key) for key in keys])
+
+    def lock(self, name: str, timeout: float) -> AbstractContextManager[Lock]:
+        return leased(self, lock_key(name), timeout)
+
+    def abort_uploads(
+        self, prefix: str, keep: Iterable[str] = (), known: Iterable[str] = ()
+    ) -> None:
+        client, kept = self._client, set(keep)
+        try:
+            found = set(s3_uploads.unfinished(client, checked_prefix(prefix)))
+            if client.is_minio:
+                # It matches whole keys only. Asked for all, it names those since its start.
+                with suppress(AccessDeniedError):
+                    found.update(s3_uploads.unfinished(client, None))
+            if client.is_minio or not found:
+                for key in set(known) - kept:
+                    if key.startswith(prefix):
+                        found.update(s3_uploads.unfinished_at(client, checked_key(key)))
+            for upload in found:
+                if upload.key.startswith(prefix) and upload.key not in kept:
+                    s3_uploads.abort(client, upload)
+        except (AccessDeniedError, RefusedError):
+            self.reach()
+            self._keeps_abandoned_uploads = True  # costs money, but must not hold up archiving
+
+    def warnings(self) -> Warnings:
+        lacks = {
+            "ignores or refuses conditional writes, so passes on other machines cannot be kept "
+            "out and nothing will be deleted. Archive each run from one place at a time.": (
+                self.honours_conditions is False
+            ),
+            "does not verify checksums, so everything sent to it is read back.": (
+                self._checks is Checks.IGNORED
+            ),
+            "refuses checksums, so everything sent to it is read back.": (
+                self._checks is Checks.REFUSED
+            ),
+            "mishandles checksums that follow the data, so large files are read twice.": (
+                self._checks is Checks.IN_HEADER
+            ),
+            "does not let unfinished uploads be listed or aborted, and may bill their parts. "
+            "Allow s3:ListBucketMultipartUploads and s3:AbortMultipartUpload.": (
+                self._keeps_abandoned_uploads
+            ),
+        }
+        return [f"The store of {self.uri()} {lack}" for lack, found in lacks.items() if found]
+
+    def reach(self) -> None:
+        self._client.reach()
+
+    def verifies_checksums(self) -> bool:
+        if self._checks is None and self._may_write:
+            try:
+                self._probed()
+            except AccessDeniedError:
+                self._may_write = False
+        return self._checks is not None and self._checks.verified
+
+    def head(self, key: str) -> Head | None:
+        try:
+            headers = self._client.retrying(partial(self._ask, "HEAD", checked_key(key))).headers
+        except DamagedObjectError:
+            # A missing bucket gives the same reply. Only that to a GET has a body that tells.
+            with suppress(DamagedObjectError), closing(self.read(key, 0, 1, 1)) as chunks:
+                next(chunks)
+            return None
+        crc32 = headers.get(CRC32_HEADER)
+        etag = headers.get("etag", "").strip('"')
+        return Head(int(headers.get("content-length", 0)), crc32 and f"crc32:{crc32}", etag or None)
+
+    def read(
+        self, key: str, start: int, size: int, chunk_size: int, *, uncached: bool = False
+    ) -> Generator[bytes]:
+        end, failures = start + size, 0
+        self._client.route()
+        while start < end:
+            try:
+                for chunk in self._read_once(checked_key(key), start, end, chunk_size):
+                    start += len(chunk)
+                    yield chunk
+            except TransientStoreError:
+                failures += 1
+                if failures == ATTEMPTS:
+                    raise
+                self._client.back_off(failures)
+
+    def writer(
+        self, key: str, parts: int, *, storage_class: str | None = None, resume: bool = False
+    ) -> Writer:
+        if parts == 1:
+            return SingleWriter(self._client, self._probed(), checked_key(key), storage_class)
+        return MultipartWriter(
+            self._client, self._probed(), checked_key(key), storage_class, resume
+        )
+
+    def flush(self, keys: Iterable[str]) -> None:
+        """An object is durable once the store has acknowledged it."""
+
+    def thaw(self, key: str) -> int | None:
+        headers = self._client.retrying(partial(self._client.request, "HEAD", key, {})).headers
+        tier = headers.get("x-amz-archive-status")
+        hours = _THAW_HOURS.get(tier or headers.get("x-amz-storage-class", ""))
+        progress = headers.get("x-amz-restore")
+        if hours is None or 'ongoing-request="false"' in (progress or ""):
+            return None
+        if progress is None:
+            try:
+                self._client.call(
+                    "restore_object",
+                    "request the thaw of",
+                    key,
+                    Key=self._client.prefix + key,
+                    # Intelligent-Tiering moves the object back for good, and takes no days.
+                    RestoreRequest={} if tier else {"Days": _THAWED_DAYS},
+                )
+            except RefusedError as error:
+                if error.code != "RestoreAlreadyInProgress":
+                    raise
+        return hours
+
+    def fetch(self, key: str) -> Reply | None:
+        """A whole object that matches its checksum or its ETag, or else came twice the same."""
+        previous = None
+        for _ in range(ATTEMPTS):
+            try:
+                reply = self._client.retrying(partial(self._ask, "GET", key))
+            except DamagedObjectError:
+                return None
+            stored = reply.headers.get(CRC32_HEADER, "-")
+            if stored == encode_crc32(zlib.crc32(reply.body)) or _etag_fits(reply, reply.body):
+                return reply
+            if (
+                "-" in stored + reply.etag and reply.body == previous
+            ):  # no checksum, or one of parts
+                return reply
+            previous = reply.body
+        raise DamagedObjectError(
+            f"{self.uri(key)} does not match its checksum, however often it is read. "
+            "Check the store and the way to it."
+        )
+
+    def write(self, key: str, data: bytes, conditions: Mapping[str, str]) -> Reply:
+        checks = self._probed()
+        headers = checksum_header(checks, data) | dict(conditions)
+
+        def attempt() -> Reply:
+            reply = self._client.request("PUT", key, headers, data)
+            # A lease is read before every use anyway, and may have changed hands by then.
+            if not (checks.verified or conditions or _etag_fits(reply, data)):
+                stored = self.fetch(key)
+                if stored and stored.etag == reply.etag and stored.body != data:
+                    raise GarbledError(
+                        f"Cannot write {self.uri(key)}: it comes back different. "
+                        "Check the store and the way to it."
+                    )
+            return reply
+
+        return self._client.retrying(attempt)
+
+    def _probed(self) -> Checks:
+        self._checks = self._checks or self._probe()
+        return self._checks
+
+    def _ask(self, method: str, key: str) -> Reply:
+        """Ask for the stored checksum too, unless that is what the store objects to."""
+        if not self._asks_for_checksums:
+            return self._client.request(method, key, {})
+        try:
+            return self._client.request(method, key, {"x-amz-checksum-mode": "ENABLED"})
+        except (RefusedError, AccessDeniedError):  # under SSE-KMS it takes kms:Decrypt
+            reply = self._client.request(method, key, {})
+            self._asks_for_checksums = False
+            return reply
+
+    def _read_once(self, key: str, start: int, end: int, chunk_size: int) -> Generator[bytes]:
+        with self._client.open("GET", key, {"Range": f"bytes={start}-{end - 1}"}) as response:
+            left, offered = end - start, response.length_remaining
+            if response.status != 206 and start:
+                raise StoreError(f"Cannot read {self.uri(key)}: the store ignores byte ranges.")
+            if offered is not None and offered < left:
+                raise damage.truncated(self.uri(key))
+            while left:
+                chunk = response.read(min(chunk_size, left))
+                if not chunk:
+                    raise IncompleteRead(end - start - left, left)
+                left -= len(chunk)
+                yield chunk
+
+
+def _etag_fits(reply: Reply, data: bytes) -> bool:
+    return reply.etag.strip('"') == md5(data).hexdigest()

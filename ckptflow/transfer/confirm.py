@@ -1,0 +1,55 @@
+"""Checks stored objects against their manifests."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from typing import Literal
+
+from ckptflow.errors import CkptflowError, ColdObjectError, DamagedObjectError
+from ckptflow.stores.base import Store
+from ckptflow.transfer.blobs import Progress, Stored, TransferOptions
+from ckptflow.transfer.pacing import Pace
+from ckptflow.transfer.pool import Job, run_jobs
+from ckptflow.transfer.reading import Reader
+
+Level = Literal["quick", "sure", "deep"]
+
+
+def confirm(
+    store: Store,
+    objects: Sequence[Stored],
+    options: TransferOptions,
+    progress: Progress,
+    *,
+    level: Level,
+) -> list[tuple[Stored, CkptflowError]]:
+    """The objects that are damaged, or too cold to tell, in order. Other failures are raised.
+
+    quick: sizes, and stored checksums where the store keeps any.
+    sure: a checksum that the store is known to verify, or else every byte.
+    deep: every byte.
+    """
+    reader = Reader(store, Pace(options), progress, uncached=True)
+
+    def check(stored: Stored) -> Job[None]:
+        head = reader.head(stored)
+        # Another checksum condemns nothing: a copy by another tool has parts of another size.
+        agrees = head.checksum is not None and head.checksum == stored.blob.checksum
+        if level != "deep" and stored.blob.checksum == f"etag:{head.etag}":
+            settled = True  # an MD5 that was never sent: the store took it from the bytes
+        elif level == "quick":
+            settled = agrees or not store.keeps_checksums
+        else:
+            settled = level == "sure" and agrees and store.verifies_checksums()
+        if settled:
+            progress(stored.blob.size)
+        else:
+            yield from reader.read_back(stored)
+
+    wrong: dict[int, CkptflowError] = {}
+    with closing(run_jobs(map(check, objects), reader.pace.jobs)) as outcomes:
+        for index, error in outcomes:
+            if isinstance(error, DamagedObjectError | ColdObjectError):
+                wrong[index] = error
+            elif error is not None:
+                raise error
+    return [(objects[index], wrong[index]) for index in sorted(wrong)]

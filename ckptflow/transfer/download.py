@@ -1,0 +1,94 @@
+"""Fetches objects into files, checking every block."""
+
+import os
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+from ckptflow.errors import CkptflowError, ColdObjectError
+from ckptflow.stores import disk
+from ckptflow.stores.base import Store
+from ckptflow.transfer.blobs import Download, Progress, TransferOptions
+from ckptflow.transfer.hashing import Span, holds_block
+from ckptflow.transfer.pacing import Pace
+from ckptflow.transfer.pool import Job, run_jobs
+from ckptflow.transfer.reading import Reader
+
+
+def download(
+    store: Store,
+    batches: Sequence[Sequence[Download]],
+    options: TransferOptions,
+    progress: Progress,
+) -> Generator[tuple[int, CkptflowError | None]]:
+    """Yield each batch's index and its error, or None once its files are right and durable.
+
+    Blocks that are already right in a file are kept. After an error the files are partial.
+    """
+    reader = Reader(store, Pace(options), progress)
+    jobs = (_batch(reader, batch) for batch in batches)
+    cold = []
+    with closing(run_jobs(jobs, reader.pace.jobs, store)) as outcomes:
+        for index, error in outcomes:
+            if isinstance(error, ColdObjectError):
+                cold.append((index, error))
+            else:
+                yield index, error
+    # Last, so that every thaw is under way even if the caller stops at the first error.
+    yield from cold
+
+
+def _batch(reader: Reader, downloads: Sequence[Download]) -> Job[None]:
+    try:
+        yield [_file(reader, download) for download in downloads]
+    except ColdObjectError as error:
+        keys = [download.source.key for download in downloads]
+        hours = yield [partial(reader.store.thaw, key) for key in keys]
+        waits = {key: wait for key, wait in zip(keys, hours, strict=True) if wait}
+        if not waits:
+            raise
+        first, *others = waits
+        what = f"and {len(others)} more of the checkpoint's files are" if others else "is"
+        raise ColdObjectError(
+            f"{reader.store.uri(first)} {what} in cold storage. The thaw has been requested: "
+            f"run the same command again in {max(waits.values())} hours."
+        ) from error
+    # Only now: syncing each small file as it ends would cost more than fetching it.
+    yield [partial(_sync, download.path) for download in downloads]
+    for folder in {download.path.parent for download in downloads}:
+        with disk.explained("write", folder):
+            disk.sync_folder(folder)
+
+
+def _file(reader: Reader, download: Download) -> Job[None]:
+    stored = download.source
+    spans = reader.spans(stored)
+    turn = disk.WriteTurn()
+
+    def fetch(span: Span) -> None:
+        if span.start + span.size <= present and holds_block(descriptor, stored.blob, span):
+            reader.progress(span.size)
+            return
+        reader.read_block(stored, span, write)
+        if span.size > reader.pace.chunk_size:
+            disk.release_cache(descriptor, span.start, span.size)
+
+    def write(chunk: bytes, offset: int) -> None:
+        with turn:
+            disk.write_at(descriptor, chunk, offset)
+
+    with disk.explained("write", download.path):
+        descriptor = disk.create(download.path)
+        try:
+            present = os.fstat(descriptor).st_size
+            if present > stored.blob.size:
+                os.ftruncate(descriptor, stored.blob.size)
+            yield [partial(fetch, span) for span in spans]
+        finally:
+            os.close(descriptor)
+
+
+def _sync(path: Path) -> None:
+    with disk.explained("write", path), open(path, "r+b", 0) as file:
+        os.fsync(file.fileno())

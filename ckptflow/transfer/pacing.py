@@ -1,0 +1,59 @@
+"""How hard one transfer may work, and how far it has come."""
+
+import threading
+import time
+
+from ckptflow.errors import UsageError
+from ckptflow.stores import stopping
+from ckptflow.transfer.blobs import Progress, TransferOptions
+
+DEFAULT_JOBS = 8
+# Small enough to stay in the processor's cache from the read, through two hashes, to the write.
+CHUNK_SIZE = 1 << 20
+_SMALLEST_CHUNK = 8 << 10  # S3 refuses smaller frames
+
+
+class Pace:
+    """The threads and the bandwidth that all files of a transfer share."""
+
+    def __init__(self, options: TransferOptions) -> None:
+        self.jobs = DEFAULT_JOBS if options.jobs is None else options.jobs
+        self.chunk_size = CHUNK_SIZE
+        self._rate = options.max_bandwidth
+        if self.jobs < 1 or not (self._rate is None or self._rate > 0):
+            raise UsageError("--jobs and --max-bandwidth must be greater than zero.")
+        if self._rate:
+            # A server hangs up on a connection that waits too long for its turn.
+            self.jobs = int(min(self.jobs, max(1, self._rate / _SMALLEST_CHUNK)))
+            self.chunk_size = int(min(CHUNK_SIZE, max(_SMALLEST_CHUNK, self._rate / self.jobs / 4)))
+        self._mutex = threading.Lock()
+        self._busy_until = 0.0
+
+    def spend(self, size: int) -> None:
+        """Wait until `size` more bytes fit the limit. Raises if the transfer was stopped."""
+        wait = 0.0
+        if self._rate:
+            with self._mutex:
+                now = time.monotonic()
+                self._busy_until = max(self._busy_until, now - 0.1) + size / self._rate
+                wait = self._busy_until - now
+        stopping.pause(wait)
+
+
+class Meter:
+    """Reports the bytes of one block once each, however often the block is tried."""
+
+    __slots__ = ("_progress", "_reported")
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self._reported = 0
+
+    def reach(self, position: int) -> None:
+        if position > self._reported:
+            self._progress(position - self._reported)
+            self._reported = position
+
+
+def unreported(size: int) -> None:
+    """The `Progress` of work that is not shown."""

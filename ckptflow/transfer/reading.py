@@ -1,0 +1,69 @@
+"""Reading an object block by block, each against its hash."""
+
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+
+from blake3 import blake3
+
+from ckptflow.errors import DamagedObjectError
+from ckptflow.stores import damage
+from ckptflow.stores.base import Head, Store
+from ckptflow.transfer.blobs import Progress, Stored
+from ckptflow.transfer.hashing import Span, is_consistent, spans
+from ckptflow.transfer.pacing import Meter, Pace
+from ckptflow.transfer.pool import Job
+
+# Damage in transit passes and damage in the store stays: only reading again tells them apart.
+_READS = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Reader:
+    store: Store
+    pace: Pace
+    progress: Progress
+    uncached: bool = False
+
+    def head(self, stored: Stored) -> Head:
+        """Raises unless the object is there, with the right size."""
+        head = self.store.head(stored.key)
+        if head is None:
+            raise damage.missing(self.store.uri(stored.key))
+        if head.size != stored.blob.size:
+            raise damage.wrong_size(self.store.uri(stored.key), head.size, stored.blob.size)
+        return head
+
+    def spans(self, stored: Stored) -> list[Span]:
+        if not is_consistent(stored.blob):
+            raise DamagedObjectError(
+                f"The manifest's hashes of {self.store.uri(stored.key)} do not fit its size. "
+                + damage.REMEDY
+            )
+        return spans(stored.blob.size, stored.blob.block_size)
+
+    def read_back(self, stored: Stored) -> Job[None]:
+        yield [partial(self.read_block, stored, span) for span in self.spans(stored)]
+
+    def read_block(
+        self, stored: Stored, span: Span, sink: Callable[[bytes, int], None] | None = None
+    ) -> None:
+        """`sink` gets each chunk and its offset. Only on return is what it last got right."""
+        meter = Meter(self.progress)
+        for _ in range(_READS):
+            hasher, position = blake3(), 0
+            chunks = self.store.read(
+                stored.key, span.start, span.size, self.pace.chunk_size, uncached=self.uncached
+            )
+            with closing(chunks):
+                for chunk in chunks:
+                    self.pace.spend(len(chunk))
+                    hasher.update(chunk)
+                    if sink:
+                        sink(chunk, span.start + position)
+                    position += len(chunk)
+                    meter.reach(position)
+            if hasher.hexdigest() == stored.blob.blocks[span.number]:
+                return
+        raise damage.wrong_bytes(self.store.uri(stored.key), span.start, span.size)

@@ -1,0 +1,193 @@
+"""Sends checkpoints to a store. A batch is reported only when all of it is confirmed."""
+
+import threading
+from collections.abc import Generator, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import replace
+from functools import partial
+
+from ckptflow.errors import (
+    CkptflowError,
+    ColdObjectError,
+    DamagedObjectError,
+    StoreError,
+    TransientStoreError,
+)
+from ckptflow.stores.base import Store
+from ckptflow.stores.stopping import StoppedError
+from ckptflow.transfer import hashing
+from ckptflow.transfer.blobs import Blob, Progress, Stored, TransferOptions, Upload
+from ckptflow.transfer.hashing import MismatchError
+from ckptflow.transfer.outgoing import Block, Source, check_unchanged, differs_from_archived
+from ckptflow.transfer.pacing import CHUNK_SIZE, Pace, unreported
+from ckptflow.transfer.pool import Job, run_jobs
+from ckptflow.transfer.reading import Reader
+
+_SENDS = 3
+_HELD_BLOCKS = 6  # in memory at once, however many jobs there are
+_COLD_CLASSES = ("GLACIER", "DEEP_ARCHIVE")
+
+
+def upload(
+    store: Store,
+    batches: Sequence[Sequence[Upload]],
+    options: TransferOptions,
+    progress: Progress,
+) -> Generator[tuple[int, list[Blob] | CkptflowError]]:
+    """Yield each batch's index and its blobs, or its error, as it ends. Earlier batches go first.
+
+    A batch succeeds when its bytes are confirmed and durable, and its files are still as seen.
+    """
+    uploader = _Uploader(store, options, progress)
+    return run_jobs(map(uploader.batch, batches), uploader.pace.jobs, store)
+
+
+class _Uploader:
+    def __init__(self, store: Store, options: TransferOptions, progress: Progress) -> None:
+        self.pace = Pace(options)
+        self._store = store
+        self._storage_class = options.storage_class
+        self._progress = progress
+        # A folder's read-back comes from this machine's cache, and takes no bandwidth.
+        read_pace = self.pace if store.keeps_checksums else Pace(TransferOptions())
+        self._reader = Reader(store, read_pace, unreported)
+        self._holding = threading.Semaphore(_HELD_BLOCKS)
+
+    def batch(self, uploads: Sequence[Upload]) -> Job[list[Blob]]:
+        blobs = yield [self._file(upload) for upload in uploads]
+        self._store.flush(upload.key for upload in uploads)
+        for upload in uploads:
+            check_unchanged(upload)
+        return blobs
+
+    def _file(self, upload: Upload) -> Job[Blob]:
+        expect = upload.expect
+        if expect and not (expect.size == upload.seen.size and hashing.is_consistent(expect)):
+            raise differs_from_archived(upload)
+        source = Source(upload, self.pace, self._progress)
+        source.with_crc = self._store.keeps_checksums
+        try:
+            if not (upload.resume and (yield from self._is_there(source))):
+                yield from self._transfer(source)
+            for block in source.blocks:
+                block.report_done()
+            if not expect and self._relies_on_etags() and (etag := source.etag()):
+                return replace(source.blob(), checksum=f"etag:{etag}")
+            return expect or source.blob()
+        finally:
+            source.blocks.clear()  # they refer back to it
+
+    def _relies_on_etags(self) -> bool:
+        """A cold object cannot be read back, so where checksums prove nothing its ETag has to."""
+        return (
+            self._storage_class in _COLD_CLASSES
+            and self._store.keeps_checksums
+            and not self._store.verifies_checksums()
+        )
+
+    def _transfer(self, source: Source) -> Job[None]:
+        source.with_md5 = self._relies_on_etags()
+        twins = _possible_twins(source)
+        if twins and len(source.blocks) == 1:
+            yield from self._copy_or_send_held(source, twins)
+        else:
+            yield from self._copy_or_send(source, twins)
+
+    def _copy_or_send_held(self, source: Source, twins: list[Stored]) -> Job[None]:
+        """Keeps a file of one block in memory, so that comparing it costs no second read."""
+        (block,) = source.blocks
+        # Such a file's steps all run in one thread, so whoever holds a slot is making progress.
+        with self._holding if block.size > CHUNK_SIZE else nullcontext():
+            block.held = list(block.chunks(paced=False))
+            try:
+                yield from self._copy_or_send(source, twins)
+            finally:
+                block.held = None
+
+    def _copy_or_send(self, source: Source, twins: list[Stored]) -> Job[None]:
+        for twin in twins:
+            # It may be another file, or damaged, cold or gone.
+            with suppress(MismatchError, StoreError):
+                yield from _compare(source, twin.blob)
+                yield from self._write(source, twin.key)
+                return
+        for _ in range(_SENDS):
+            with suppress(DamagedObjectError):
+                yield from self._write(source)
+                return
+        raise StoreError(
+            f"{self._store.uri(source.upload.key)} came back different each of the {_SENDS} times "
+            "it was stored. Check the store and the way to it."
+        )
+
+    def _write(self, source: Source, twin: str | None = None) -> Job[None]:
+        upload = source.upload
+        writer = self._store.writer(
+            upload.key, len(source.blocks), storage_class=self._storage_class, resume=upload.resume
+        )
+
+        def fill(block: Block) -> None:
+            if twin:
+                writer.copy(block, twin)
+            else:
+                writer.write(block)
+            block.report_done()
+
+        try:
+            yield [partial(fill, block) for block in source.blocks]
+            check_unchanged(upload)
+            confirmed = writer.commit()
+        except CkptflowError as error:
+            # Parts that took time to send stay, if the next pass can use them.
+            if twin or not isinstance(error, TransientStoreError | StoppedError):
+                writer.abort()
+            raise
+        if not confirmed:
+            yield from self._confirm(source)
+
+    def _confirm(self, source: Source) -> Job[None]:
+        stored = Stored(source.upload.key, source.blob())
+        head = self._reader.head(stored)
+        if head.etag and head.etag == source.etag():
+            return
+        if not (head.checksum == stored.blob.checksum and self._store.verifies_checksums()):
+            yield from self._reader.read_back(stored)
+
+    def _is_there(self, source: Source) -> Job[bool]:
+        """Whether an interrupted pass finished this very object."""
+        head = self._store.head(source.upload.key)
+        if head is None or head.size != source.size:
+            return False
+        # Other bytes may well have been sent to this key: that takes more than a CRC to rule out.
+        source.with_md5 = head.etag is not None
+        yield [block.scan for block in source.blocks]
+        if not (head.etag and head.etag == source.etag()):
+            try:
+                yield from self._reader.read_back(Stored(source.upload.key, source.blob()))
+            except (DamagedObjectError, ColdObjectError):
+                return False
+        return True
+
+
+def _possible_twins(source: Source) -> list[Stored]:
+    if source.upload.expect or not source.size:  # a repair must not bring in a twin's damage
+        return []
+    return [
+        twin
+        for twin in source.upload.twins
+        if (twin.blob.size, twin.blob.block_size) == (source.size, source.block_size)
+        and len(twin.blob.blocks) == len(source.blocks)
+        and twin.key != source.upload.key
+    ]
+
+
+def _compare(source: Source, blob: Blob) -> Job[None]:
+    def compare(block: Block) -> None:
+        if not block.digest:
+            block.scan()
+        if block.digest != blob.blocks[block.index]:
+            raise MismatchError
+
+    first, *rest = source.blocks
+    compare(first)  # alone, because files of trained weights differ from the start
+    yield [partial(compare, block) for block in rest]
