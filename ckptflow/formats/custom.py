@@ -1,9 +1,9 @@
 """Files and folders that match a pattern of the user's. Their content decides what is checked."""
 
 from ckptflow.formats.base import Format
-from ckptflow.formats.file_checks import check_file
-from ckptflow.formats.reader import Reader
-from ckptflow.formats.state_keys import read_facts
+from ckptflow.formats.common.reader import Reader
+from ckptflow.formats.containers.any_file import check_file
+from ckptflow.formats.containers.state_keys import read_facts
 from ckptflow.model.saves import Save
 
 NAME = "custom"

@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 from ckptflow.formats.base import Evidence, Format, Layout, Verdict
-from ckptflow.formats.damage import (
+from ckptflow.formats.common.damage import (
     MAX_PICKLE_BYTES,
     MIB,
     LimitError,
@@ -17,13 +17,13 @@ from ckptflow.formats.damage import (
     missing_numbers,
     require_size,
 )
-from ckptflow.formats.folders import Folder
-from ckptflow.formats.names import is_save_name
-from ckptflow.formats.pickles import Outline, fields_of
-from ckptflow.formats.reader import Reader, read_at
-from ckptflow.formats.state_keys import OPTIMIZER_KEY, is_parameter_name
-from ckptflow.formats.text import as_count
-from ckptflow.formats.zips import ZIP_MAGIC, open_zip
+from ckptflow.formats.common.decoding import as_count
+from ckptflow.formats.common.folders import Folder
+from ckptflow.formats.common.names import is_save_name
+from ckptflow.formats.common.reader import Reader, read_at
+from ckptflow.formats.containers.pickles import Outline, fields_of
+from ckptflow.formats.containers.state_keys import OPTIMIZER_KEY, is_parameter_name
+from ckptflow.formats.containers.zips import ZIP_MAGIC, open_zip
 from ckptflow.model.saves import Problem, Save
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ def _ranks_by_folder(paths: Iterable[str]) -> dict[str, set[int]]:
     return ranks
 
 
-def judge(layout: Layout) -> Verdict:
+def check_layout(layout: Layout) -> Verdict:
     problems = []
     folders = _ranks_by_folder(layout.paths)
     paths = set(layout.paths)
@@ -181,4 +181,4 @@ def _missing_data(names: list[str], count: int, metadata: str) -> Problem:
     return missing(names, f"named by {metadata}")
 
 
-FORMAT = Format(NAME, inspect, recognise, judge, nests=True)
+FORMAT = Format(NAME, inspect, recognise, check_layout, nests=True)

@@ -4,25 +4,19 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from ckptflow.formats import numbered
-from ckptflow.formats.base import (
-    MAX_POINTER_BYTES,
-    Evidence,
-    Format,
-    Layout,
-    Site,
-    Verdict,
-    parse_pointer,
-)
-from ckptflow.formats.damage import enumerate_names, holes, missing, missing_numbers
-from ckptflow.formats.file_checks import check_file
-from ckptflow.formats.folders import Folder
-from ckptflow.formats.names import is_save_name
-from ckptflow.formats.pickles import fields_of
-from ckptflow.formats.reader import Reader
-from ckptflow.formats.text import as_count
-from ckptflow.formats.torch_file import Content
+from ckptflow.formats.base import Evidence, Format, Layout, Verdict
+from ckptflow.formats.common import numbered
+from ckptflow.formats.common.damage import holes, missing, missing_numbers
+from ckptflow.formats.common.decoding import as_count
+from ckptflow.formats.common.draft import MAX_POINTER_BYTES, RunDraft, parse_pointer
+from ckptflow.formats.common.folders import Folder
+from ckptflow.formats.common.names import is_save_name
+from ckptflow.formats.common.reader import Reader
+from ckptflow.formats.containers.any_file import check_file
+from ckptflow.formats.containers.pickles import fields_of
+from ckptflow.formats.containers.torch_file import Content
 from ckptflow.model.saves import FINAL_MODEL, Pointer, Problem, Save
+from ckptflow.text import some
 
 NAME = "deepspeed"
 POINTER = "latest"
@@ -119,7 +113,7 @@ def recognise(folder: Folder) -> Evidence:
     return Evidence.WEIGHTS if tags == 1 else Evidence.NONE
 
 
-def judge(layout: Layout) -> Verdict:
+def check_layout(layout: Layout) -> Verdict:
     tags = tags_in(layout.paths)
     problems: list[Problem] = []
     world_size = None
@@ -133,15 +127,15 @@ def judge(layout: Layout) -> Verdict:
     return Verdict(problems, any(tag.has_optimizer for tag in tags) or None, world_size)
 
 
-def claim(site: Site) -> None:
-    if POINTER not in site.free_files:
+def claim(draft: RunDraft) -> None:
+    if POINTER not in draft.unclaimed_files:
         return
-    is_ours = any(save.format == NAME for save in site.saves)
-    if is_ours or site.folder.peek(POINTER, 11) == b"global_step":
-        if target := site.take_pointer_file(POINTER):
-            site.pointers.append(Pointer(POINTER, target))
-        if "latest_universal" in site.free_files:
-            site.take_state_file("latest_universal")
+    is_ours = any(save.format == NAME for save in draft.saves)
+    if is_ours or draft.folder.peek(POINTER, 11) == b"global_step":
+        if target := draft.take_pointer_file(POINTER):
+            draft.pointers.append(Pointer(POINTER, target))
+        if "latest_universal" in draft.unclaimed_files:
+            draft.take_state_file("latest_universal")
 
 
 class _Engine(NamedTuple):
@@ -191,7 +185,7 @@ def _inspect_tag(reader: Reader, save: Save, tag: Tag, engine: _Engine) -> Save:
     model_parallel = max(engine.model_parallel or 1, tag.model_parallel)
     reader.report(*tag.holes(data_parallel, model_parallel))
     if tag.data_parallel > data_parallel:
-        surplus = enumerate_names([str(rank) for rank in range(data_parallel, tag.data_parallel)])
+        surplus = some(range(data_parallel, tag.data_parallel))
         cause = f"saved by {data_parallel} ranks, but files of rank {surplus} are there too"
         reader.report(Problem("corrupt", f"{cause}; another job has saved under the same tag"))
     if engine.zero_stage and not tag.has_optimizer:
@@ -211,4 +205,4 @@ def _inspect_tag(reader: Reader, save: Save, tag: Tag, engine: _Engine) -> Save:
     return save._replace(resumable=resumable, world_size=data_parallel * model_parallel or None)
 
 
-FORMAT = Format(NAME, inspect, recognise, judge, claim, nests=True)
+FORMAT = Format(NAME, inspect, recognise, check_layout, claim, nests=True)

@@ -3,21 +3,22 @@
 import re
 from typing import BinaryIO
 
-from ckptflow.formats.base import Format, Site
-from ckptflow.formats.containers import check_msgpack, is_msgpack_map
-from ckptflow.formats.file_checks import check_file
-from ckptflow.formats.loose_files import likely_checkpoints
-from ckptflow.formats.names import parse_name
-from ckptflow.formats.reader import Reader
+from ckptflow.formats.base import Format
+from ckptflow.formats.common.draft import RunDraft
+from ckptflow.formats.common.loose_files import likely_checkpoints
+from ckptflow.formats.common.names import parse_name
+from ckptflow.formats.common.reader import Reader
+from ckptflow.formats.containers.any_file import check_file
+from ckptflow.formats.containers.msgpack import check_msgpack, is_msgpack_map
 from ckptflow.model.saves import Save
 
 NAME = "flax"
 
 
-def claim(site: Site) -> None:
-    names = [name for name in site.free_files if re.fullmatch(r"checkpoint_\d+", name)]
-    for name in sorted(names) + likely_checkpoints(site, (".msgpack",)):
-        site.add(parse_name(name, "step").as_save(name, NAME), {name: "weights"})
+def claim(draft: RunDraft) -> None:
+    names = [name for name in draft.unclaimed_files if re.fullmatch(r"checkpoint_\d+", name)]
+    for name in sorted(names) + likely_checkpoints(draft, (".msgpack",)):
+        draft.add(parse_name(name, "step").as_save(name, NAME), {name: "weights"})
 
 
 def inspect(reader: Reader, save: Save) -> Save:

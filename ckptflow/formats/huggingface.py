@@ -5,18 +5,27 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from ckptflow.formats import deepspeed, numbered
-from ckptflow.formats.base import Evidence, Format, Layout, Site, Verdict
-from ckptflow.formats.damage import enumerate_names, missing
-from ckptflow.formats.file_checks import check_file
-from ckptflow.formats.folders import Folder
-from ckptflow.formats.names import final_name
-from ckptflow.formats.pickles import fields_of
-from ckptflow.formats.reader import Reader
-from ckptflow.formats.roles import role_of
-from ckptflow.formats.text import as_count, as_dict, as_number, base_name, printable
-from ckptflow.formats.torch_file import Content
+from ckptflow.formats import deepspeed
+from ckptflow.formats.base import Evidence, Format, Layout, Verdict
+from ckptflow.formats.common import numbered
+from ckptflow.formats.common.damage import missing
+from ckptflow.formats.common.decoding import (
+    as_count,
+    as_dict,
+    as_number,
+    base_name,
+    escape_non_utf8,
+)
+from ckptflow.formats.common.draft import RunDraft
+from ckptflow.formats.common.folders import Folder
+from ckptflow.formats.common.names import final_name
+from ckptflow.formats.common.reader import Reader
+from ckptflow.formats.common.roles import role_of
+from ckptflow.formats.containers.any_file import check_file
+from ckptflow.formats.containers.pickles import fields_of
+from ckptflow.formats.containers.torch_file import Content
 from ckptflow.model.saves import FINAL_MODEL, Problem, Role, Save
+from ckptflow.text import some
 
 NAME = "huggingface"
 STATE = "trainer_state.json"
@@ -56,7 +65,7 @@ def _weights_in(names: Collection[str]) -> list[str]:
     return [n for n in names if ("model" in n or "lora" in n) and re.fullmatch(_WEIGHTS, n)]
 
 
-def judge(layout: Layout) -> Verdict:
+def check_layout(layout: Layout) -> Verdict:
     paths = set(layout.paths)
     optimizers = [path for path in paths if role_of(path) == "optimizer"]
     tags = deepspeed.tags_in(layout.paths)
@@ -119,21 +128,21 @@ def _model_problems(paths: set[str], *, needs_weights: bool) -> Iterator[Problem
         yield missing(["adapter_config.json"], "the adapter cannot be loaded without it")
 
 
-def claim(site: Site) -> None:
+def claim(draft: RunDraft) -> None:
     """The final model at a run's root, without the logs and the checkpoints around it."""
-    files = site.free_files
+    files = draft.unclaimed_files
     weights = _weights_in(files)
     is_pipeline = "model_index.json" in files
     has_lost_weights = (
         _ARGUMENTS in files
         and not files.isdisjoint(("config.json", "adapter_config.json"))
         and not any(role_of(name) == "weights" for name in files)
-        and deepspeed.POINTER not in site.folder.files
-        and not site.folder.listed
+        and deepspeed.POINTER not in draft.folder.files
+        and not draft.folder.listed
     )
     if not (weights or is_pipeline or has_lost_weights):
         return
-    if any(save.name == FINAL_MODEL for save in site.saves):
+    if any(save.name == FINAL_MODEL for save in draft.saves):
         return
     roles: dict[str, Role] = dict.fromkeys(weights, "weights")
     roles.update({n: role for n in files if (role := role_of(n)) in ("config", "tokenizer")})
@@ -141,19 +150,19 @@ def claim(site: Site) -> None:
         roles["README.md"] = "other"  # PEFT writes the model card along with the adapter
 
     parts = []
-    for name, child in list(site.free_folders.items()):
+    for name, child in list(draft.unclaimed_folders.items()):
         is_module = "modules.json" in files and re.fullmatch(r"\d+_[A-Z]\w+", name)
         is_component = is_pipeline and any(n.endswith("config.json") for n in child.files)
         if (is_module or is_component) and not child.subfolders:
-            del site.free_folders[name]
+            del draft.unclaimed_folders[name]
             parts += [child.entry(n, role_of(n), f"{name}/{n}") for n in child.files]
     entries = tuple(part for part in parts if part)
     paths = {*roles, *(entry.path for entry in entries)}
     problems = list(numbered.shard_problems(sorted(paths)))
-    if not site.folder.listed:
+    if not draft.folder.listed:
         problems += _model_problems(paths, needs_weights=True)
     save = Save(FINAL_MODEL, NAME, FINAL_MODEL, files=entries, problems=tuple(problems))
-    site.add(save._replace(resumable=False), roles)
+    draft.add(save._replace(resumable=False), roles)
 
 
 def inspect(reader: Reader, save: Save) -> Save:
@@ -182,7 +191,7 @@ def inspect(reader: Reader, save: Save) -> Save:
         step_kind="step",
         epoch=epoch if epoch is not None and math.isfinite(epoch) else None,
         metrics=tuple(_metrics_at(entries, step).items()),
-        best=printable(base_name(best)) or None if isinstance(best, str) else None,
+        best=escape_non_utf8(base_name(best)) or None if isinstance(best, str) else None,
         final_step=_final_step(state, step),
     )
 
@@ -203,7 +212,7 @@ def _numbers_in(entry: dict[str, Any]) -> Iterator[tuple[str, float]]:
         if isinstance(value, str) and value.lower() in ("nan", "inf", "-inf", "infinity"):
             value = float(value)
         if key not in _NOT_METRICS and (number := as_number(value)) is not None:
-            yield printable(key), number
+            yield escape_non_utf8(key), number
 
 
 def _metrics_at(entries: list[dict[str, Any]], step: int) -> dict[str, float]:
@@ -235,7 +244,7 @@ def _nonfinite_notes(entries: list[dict[str, Any]], since: int, step: int) -> It
         if not math.isfinite(value)
     ]
     if found:
-        yield Problem("nonfinite_metric", f"{STATE}: {enumerate_names(found)}")
+        yield Problem("nonfinite_metric", f"{STATE}: {some(found)}")
 
 
-FORMAT = Format(NAME, inspect, recognise, judge, claim)
+FORMAT = Format(NAME, inspect, recognise, check_layout, claim)

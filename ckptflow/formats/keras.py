@@ -3,14 +3,15 @@
 import re
 from typing import BinaryIO
 
-from ckptflow.formats.base import Format, Site
-from ckptflow.formats.containers import HDF5_MAGIC, check_hdf5
-from ckptflow.formats.damage import MAX_JSON_BYTES, DamageError, missing
-from ckptflow.formats.loose_files import likely_checkpoints
-from ckptflow.formats.names import parse_name
-from ckptflow.formats.reader import Reader
-from ckptflow.formats.text import as_count, as_dict, parse_json
-from ckptflow.formats.zips import ZIP_MAGIC, open_zip, read_member
+from ckptflow.formats.base import Format
+from ckptflow.formats.common.damage import MAX_JSON_BYTES, DamageError, missing
+from ckptflow.formats.common.decoding import as_count, as_dict, parse_json
+from ckptflow.formats.common.draft import RunDraft
+from ckptflow.formats.common.loose_files import likely_checkpoints
+from ckptflow.formats.common.names import parse_name
+from ckptflow.formats.common.reader import Reader
+from ckptflow.formats.containers.hdf5 import HDF5_MAGIC, check_hdf5
+from ckptflow.formats.containers.zips import ZIP_MAGIC, open_zip, read_member
 from ckptflow.model.saves import Role, Save
 
 NAME = "keras"
@@ -19,27 +20,27 @@ _BACKUP_STATE = "training_metadata.json"
 _SHARD_MAP = ".weights.json"
 
 
-def claim(site: Site) -> None:
+def claim(draft: RunDraft) -> None:
     groups: dict[str, dict[str, Role]] = {}
-    for name in sorted(site.free_files):
+    for name in sorted(draft.unclaimed_files):
         if name.endswith((".keras", ".weights.h5", _SHARD_MAP)) and not name.startswith("."):
             shard = re.fullmatch(r"(.*)_\d{5}\.weights\.h5", name)
-            is_shard = shard and shard[1] + _SHARD_MAP in site.free_files
+            is_shard = shard and shard[1] + _SHARD_MAP in draft.unclaimed_files
             owner = shard[1] + _SHARD_MAP if shard and is_shard else name
             groups.setdefault(owner, {})[name] = "weights"
-    if _BACKUP_WEIGHTS in groups and _BACKUP_STATE in site.free_files:
+    if _BACKUP_WEIGHTS in groups and _BACKUP_STATE in draft.unclaimed_files:
         groups[_BACKUP_WEIGHTS][_BACKUP_STATE] = "state"
     for name, roles in groups.items():
         if (
             name.endswith(_SHARD_MAP)
             and len(roles) == 1
-            and b"weight_map" not in site.folder.peek(name, 4096)
+            and b"weight_map" not in draft.folder.peek(name, 4096)
         ):
             continue
         resumable = None if name.endswith(".keras") else _BACKUP_STATE in roles
-        site.add(_describe(name)._replace(resumable=resumable), roles)
-    for name in likely_checkpoints(site, (".h5", ".hdf5")):
-        site.add(_describe(name), {name: "weights"})
+        draft.add(_describe(name)._replace(resumable=resumable), roles)
+    for name in likely_checkpoints(draft, (".h5", ".hdf5")):
+        draft.add(_describe(name), {name: "weights"})
 
 
 def _describe(name: str) -> Save:

@@ -4,26 +4,27 @@ from functools import partial
 from typing import Any
 
 from ckptflow.formats import dcp, deepspeed
-from ckptflow.formats.base import Evidence, Format, Layout, Site, Verdict
-from ckptflow.formats.damage import missing
-from ckptflow.formats.file_checks import check_file
-from ckptflow.formats.folders import Folder
-from ckptflow.formats.names import parse_name
-from ckptflow.formats.pickles import fields_of
-from ckptflow.formats.reader import Reader
-from ckptflow.formats.state_keys import Facts, read_facts
-from ckptflow.formats.text import base_name, printable
-from ckptflow.formats.torch_file import Content
+from ckptflow.formats.base import Evidence, Format, Layout, Verdict
+from ckptflow.formats.common.damage import missing
+from ckptflow.formats.common.decoding import base_name, escape_non_utf8
+from ckptflow.formats.common.draft import RunDraft
+from ckptflow.formats.common.folders import Folder
+from ckptflow.formats.common.names import parse_name
+from ckptflow.formats.common.reader import Reader
+from ckptflow.formats.containers.any_file import check_file
+from ckptflow.formats.containers.pickles import fields_of
+from ckptflow.formats.containers.state_keys import Facts, read_facts
+from ckptflow.formats.containers.torch_file import Content
 from ckptflow.model.saves import Save
 
 NAME = "lightning"
 _SHARDED_STATE = "meta.pt"
 
 
-def claim(site: Site) -> None:
-    for name in sorted(site.free_files):
+def claim(draft: RunDraft) -> None:
+    for name in sorted(draft.unclaimed_files):
         if name.endswith(".ckpt") and not name.startswith("."):
-            site.add(parse_name(name).as_save(name, NAME), {name: "weights"})
+            draft.add(parse_name(name).as_save(name, NAME), {name: "weights"})
 
 
 def recognise(folder: Folder) -> Evidence:
@@ -34,7 +35,7 @@ def recognise(folder: Folder) -> Evidence:
     return Evidence.NONE
 
 
-def judge(layout: Layout) -> Verdict:
+def check_layout(layout: Layout) -> Verdict:
     if layout.listed:
         return Verdict()
     is_deepspeed = any("/" in path for path in layout.paths) and deepspeed.tags_in(layout.paths)
@@ -68,9 +69,9 @@ def _read_facts(content: Content, *, name: str) -> Facts:
     for callback in map(fields_of, fields_of(state.get("callbacks")).values()):
         if isinstance(monitor := callback.get("monitor"), str):
             if (score := content.number(_own_score(callback, name, facts))) is not None:
-                metrics[printable(monitor)] = score
+                metrics[escape_non_utf8(monitor)] = score
             if isinstance(path := callback.get("best_model_path"), str):
-                best = best or printable(base_name(path))
+                best = best or escape_non_utf8(base_name(path))
     resumable = bool(state.get("optimizer_states"))
     return facts._replace(resumable=resumable, metrics=tuple(metrics.items()), best=best or None)
 
@@ -92,4 +93,4 @@ def _own_score(callback: dict[Any, Any], name: str, facts: Facts) -> object:
     return None
 
 
-FORMAT = Format(NAME, inspect, recognise, judge, claim)
+FORMAT = Format(NAME, inspect, recognise, check_layout, claim)

@@ -4,16 +4,17 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import islice, product
 
-from ckptflow.formats.base import Evidence, Format, Layout, Site, Verdict
-from ckptflow.formats.damage import MAX_RANKS, MIB, DamageError, missing
-from ckptflow.formats.file_checks import check_file
-from ckptflow.formats.folders import Folder
-from ckptflow.formats.pickles import fields_of
-from ckptflow.formats.reader import Reader
-from ckptflow.formats.state_keys import Facts, read_facts
-from ckptflow.formats.text import as_count
-from ckptflow.formats.torch_file import Content, read_zipped
-from ckptflow.formats.zips import open_zip
+from ckptflow.formats.base import Evidence, Format, Layout, Verdict
+from ckptflow.formats.common.damage import MAX_RANKS, MIB, DamageError, missing
+from ckptflow.formats.common.decoding import as_count
+from ckptflow.formats.common.draft import RunDraft
+from ckptflow.formats.common.folders import Folder
+from ckptflow.formats.common.reader import Reader
+from ckptflow.formats.containers.any_file import check_file
+from ckptflow.formats.containers.pickles import fields_of
+from ckptflow.formats.containers.state_keys import Facts, read_facts
+from ckptflow.formats.containers.torch_file import Content, read_zipped
+from ckptflow.formats.containers.zips import open_zip
 from ckptflow.model.saves import Pointer, Problem, Save
 
 NAME = "megatron"
@@ -67,13 +68,13 @@ def _grid_problems(paths: Iterable[str], least: tuple[int, ...] = ()) -> Iterato
             yield missing(absent, f"the model is split over {' x '.join(map(str, sizes))} ranks")
 
 
-def judge(layout: Layout) -> Verdict:
+def check_layout(layout: Layout) -> Verdict:
     if _rank_files(layout.paths):
         return Verdict(list(_grid_problems(layout.paths)))
-    return judge_distributed(layout, "")
+    return check_distributed(layout, "")
 
 
-def judge_distributed(layout: Layout, folder: str) -> Verdict:
+def check_distributed(layout: Layout, folder: str) -> Verdict:
     if layout.listed:
         return Verdict()
     needed = [f"{folder}common.pt", f"{folder}metadata.json"]
@@ -85,40 +86,40 @@ def judge_distributed(layout: Layout, folder: str) -> Verdict:
     return Verdict(problems, written_last=needed[1])
 
 
-def claim(site: Site) -> None:
+def claim(draft: RunDraft) -> None:
     pointer = None
-    if (text := site.take_pointer_file(_TRACKER)) is not None:
+    if (text := draft.take_pointer_file(_TRACKER)) is not None:
         if text == _RELEASE:
             pointer = Pointer(_TRACKER, _RELEASE)
         elif re.fullmatch(r"[0-9]{1,18}", text):
-            pointer = Pointer(_TRACKER, _folder_of(site, int(text)))
+            pointer = Pointer(_TRACKER, _folder_of(draft, int(text)))
         else:
-            site.refuse_state_file(_TRACKER, f"line 1: {text[:40]!r} is not a number or `release`")
-    if _TRAIN_STATE in site.free_files:
-        site.take_state_file(_TRAIN_STATE)
-        if not site.folder.listed and (step := _read_train_state(site)) is not None:
-            pointer = Pointer(_TRAIN_STATE, _folder_of(site, step))  # it outranks the tracker
+            draft.refuse_state_file(_TRACKER, f"line 1: {text[:40]!r} is not a number or `release`")
+    if _TRAIN_STATE in draft.unclaimed_files:
+        draft.take_state_file(_TRAIN_STATE)
+        if not draft.folder.listed and (step := _read_train_state(draft)) is not None:
+            pointer = Pointer(_TRAIN_STATE, _folder_of(draft, step))  # it outranks the tracker
     if pointer:
-        site.pointers.append(pointer)
+        draft.pointers.append(pointer)
 
 
-def _folder_of(site: Site, step: int) -> str:
+def _folder_of(draft: RunDraft, step: int) -> str:
     """verl keeps the same tracker for folders called `global_step_N`."""
     names = [f"iter_{step:07d}", f"global_step_{step}", f"global_step{step}"]
-    return next((name for name in names if name in site.folder.subfolders), names[0])
+    return next((name for name in names if name in draft.folder.subfolders), names[0])
 
 
-def _read_train_state(site: Site) -> int | None:
+def _read_train_state(draft: RunDraft) -> int | None:
     import io
 
     try:
-        with open_zip(io.BytesIO(site.folder.read(_TRAIN_STATE, MIB)), deep=False) as archive:
+        with open_zip(io.BytesIO(draft.folder.read(_TRAIN_STATE, MIB)), deep=False) as archive:
             content = read_zipped(archive)
             return read_facts(content).step if content else None
     except DamageError as error:
-        site.refuse_state_file(_TRAIN_STATE, error.cause)
+        draft.refuse_state_file(_TRAIN_STATE, error.cause)
     except OSError as error:
-        site.refuse_state_file(_TRAIN_STATE, f"a zip member is damaged ({error})")
+        draft.refuse_state_file(_TRAIN_STATE, f"a zip member is damaged ({error})")
     return None
 
 
@@ -153,4 +154,4 @@ def inspect(reader: Reader, save: Save) -> Save:
     )
 
 
-FORMAT = Format(NAME, inspect, recognise, judge, claim)
+FORMAT = Format(NAME, inspect, recognise, check_layout, claim)

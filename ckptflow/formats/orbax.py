@@ -3,15 +3,17 @@
 import re
 from typing import Any
 
-from ckptflow.formats import ocdbt
-from ckptflow.formats.base import Evidence, Format, Layout, Site, Verdict
-from ckptflow.formats.containers import check_msgpack
-from ckptflow.formats.damage import enumerate_names, missing
-from ckptflow.formats.folders import Folder
-from ckptflow.formats.reader import Reader, read_json
-from ckptflow.formats.state_keys import OPTIMIZER_KEY
-from ckptflow.formats.text import as_count, as_dict, as_number, printable
+from ckptflow.formats.base import Evidence, Format, Layout, Verdict
+from ckptflow.formats.common.damage import missing
+from ckptflow.formats.common.decoding import as_count, as_dict, as_number, escape_non_utf8
+from ckptflow.formats.common.draft import RunDraft
+from ckptflow.formats.common.folders import Folder
+from ckptflow.formats.common.reader import Reader, read_json
+from ckptflow.formats.containers import ocdbt
+from ckptflow.formats.containers.msgpack import check_msgpack
+from ckptflow.formats.containers.state_keys import OPTIMIZER_KEY
 from ckptflow.model.saves import Problem, Save
+from ckptflow.text import some
 
 NAME = "orbax"
 _STEP_METADATA = "_CHECKPOINT_METADATA"
@@ -39,13 +41,13 @@ def recognise(folder: Folder) -> Evidence:
     return Evidence.TRAINING_STATE if items and is_step else Evidence.NONE
 
 
-def judge(layout: Layout) -> Verdict:
+def check_layout(layout: Layout) -> Verdict:
     if layout.listed:
         return Verdict()
     paths = set(layout.paths)
     problems = []
     if staged := sorted({path.partition(_STAGING)[0] for path in paths if _STAGING in path}):
-        problems.append(Problem("truncated", f"item {enumerate_names(staged)} was not committed"))
+        problems.append(Problem("truncated", f"item {some(staged)} was not committed"))
     if all(path.endswith((_STEP_METADATA, _MARKER)) for path in paths):
         problems.append(missing(["every item"], "the step holds no data"))
     # Releases that describe their arrays also describe the step and each tree.
@@ -65,12 +67,12 @@ def judge(layout: Layout) -> Verdict:
     return Verdict(problems)
 
 
-def claim(site: Site) -> None:
-    folder = site.free_folders.get("metadata")
+def claim(draft: RunDraft) -> None:
+    folder = draft.unclaimed_folders.get("metadata")
     if folder and _ROOT_METADATA in folder.files and not folder.listed:
-        del site.free_folders["metadata"]
+        del draft.unclaimed_folders["metadata"]
         if entry := folder.entry(_ROOT_METADATA, "state", f"metadata/{_ROOT_METADATA}"):
-            site.state_files.append(entry)
+            draft.state_files.append(entry)
 
 
 def inspect(reader: Reader, save: Save) -> Save:
@@ -107,7 +109,7 @@ def inspect(reader: Reader, save: Save) -> Save:
             reader.unchecked.add(path)  # plain Zarr records neither its chunks nor their sizes
 
     recorded = as_dict(step.get("metrics")) | as_dict(reader.read(_METRICS, read_json))
-    numbers = ((printable(key), as_number(value)) for key, value in recorded.items())
+    numbers = ((escape_non_utf8(key), as_number(value)) for key, value in recorded.items())
     return save._replace(
         recorded_at=committed / 1e9 if committed else None,
         metrics=tuple((key, value) for key, value in numbers if value is not None) or save.metrics,
@@ -131,4 +133,4 @@ def _require_content(reader: Reader, path: str) -> None:
         reader.report(Problem("truncated", f"{path}: empty (0 bytes)"))
 
 
-FORMAT = Format(NAME, inspect, recognise, judge, claim)
+FORMAT = Format(NAME, inspect, recognise, check_layout, claim)

@@ -6,9 +6,8 @@ from functools import partial
 from itertools import repeat
 from typing import BinaryIO
 
-from ckptflow.formats import tf_index
-from ckptflow.formats.base import Evidence, Format, Layout, Site, Verdict
-from ckptflow.formats.damage import (
+from ckptflow.formats.base import Evidence, Format, Layout, Verdict
+from ckptflow.formats.common.damage import (
     MAX_STATE_BYTES,
     DamageError,
     holes,
@@ -16,11 +15,13 @@ from ckptflow.formats.damage import (
     missing_numbers,
     require_size,
 )
-from ckptflow.formats.folders import Folder
-from ckptflow.formats.names import Name, parse_name, words_of
-from ckptflow.formats.reader import Reader, read_at
-from ckptflow.formats.text import as_count, base_name, decode
-from ckptflow.formats.tf_state import STATE_FILE, State, StateFileError, parse_state
+from ckptflow.formats.common.decoding import as_count, base_name, decode
+from ckptflow.formats.common.draft import RunDraft
+from ckptflow.formats.common.folders import Folder
+from ckptflow.formats.common.names import Name, parse_name, words_of
+from ckptflow.formats.common.reader import Reader, read_at
+from ckptflow.formats.containers import tf_index
+from ckptflow.formats.containers.tf_state import STATE_FILE, State, StateFileError, parse_state
 from ckptflow.model.saves import FINAL_MODEL, Pointer, Problem, Role, Save
 
 NAME = "tensorflow"
@@ -30,73 +31,75 @@ _MODEL_WORDS = frozenset({"model", "models", "checkpoint", "checkpoints", "ckpt"
 _MAX_SNIFFS = 20
 
 
-def claim(site: Site) -> None:
+def claim(draft: RunDraft) -> None:
     parts: dict[str, list[str]] = {}
-    for name in site.free_files:
+    for name in draft.unclaimed_files:
         maybe_part = name.endswith((".index", ".meta")) or "-of-" in name
         if maybe_part and (part := re.fullmatch(_PART, name)):
             parts.setdefault(part[1], []).append(name)
     has_shards = any(".data-" in name for names in parts.values() for name in names)
-    state = _take_state(site, beside_data=has_shards)
+    state = _take_state(draft, beside_data=has_shards)
     entries = _entries_of(state) if state else {}
     latest = _save_name(state.latest) if state and state.latest else None
 
-    for name in _single_files(site, parts, entries, latest):
+    for name in _single_files(draft, parts, entries, latest):
         parts.setdefault(name, []).append(name)
-    first_bundle = len(site.saves)
+    first_bundle = len(draft.saves)
     for prefix, names in sorted(parts.items()):
         name = prefix or FINAL_MODEL
         known = name in entries or name == latest
-        if known or _is_checkpoint(site, prefix, names, trusted=has_shards or state is not None):
+        if known or _is_checkpoint(draft, prefix, names, trusted=has_shards or state is not None):
             position, recorded_at = entries.pop(name, (None, None))
-            save = _bundle(name, prefix, names, site.folder.listed)
+            save = _bundle(name, prefix, names, draft.folder.listed)
             save = save._replace(position=position, recorded_at=recorded_at)
-            site.add(save, {name: _role(name) for name in names})
+            draft.add(save, {name: _role(name) for name in names})
 
-    has_data = len(site.saves) > first_bundle
-    for save in site.saves[:first_bundle]:
+    has_data = len(draft.saves) > first_bundle
+    for save in draft.saves[:first_bundle]:
         entries.pop(save.name, None)
     if latest:
-        site.pointers.append(Pointer(STATE_FILE, latest))
-        if not site.saves:
+        draft.pointers.append(Pointer(STATE_FILE, latest))
+        if not draft.saves:
             entries.setdefault(latest, (None, None))
     elif state and has_data:
-        site.refuse_state_file(STATE_FILE, "line 1: no model_checkpoint_path names the latest save")
-    site.saves += _listed_saves(entries)
+        draft.refuse_state_file(
+            STATE_FILE, "line 1: no model_checkpoint_path names the latest save"
+        )
+    draft.saves += _listed_saves(entries)
 
 
-def claim_lone_state(site: Site, name: str) -> None:
+def claim_lone_state(draft: RunDraft, name: str) -> None:
     """A state file under another name than TensorFlow reads is a history without data."""
-    state = _read_state(site, name)
+    state = _read_state(draft, name)
     if state:
         entries = _entries_of(state)
         if state.latest:
-            site.pointers.append(Pointer(name, _save_name(state.latest)))
+            draft.pointers.append(Pointer(name, _save_name(state.latest)))
             entries.setdefault(_save_name(state.latest), (None, None))
-        site.saves += _listed_saves(entries)
+        draft.saves += _listed_saves(entries)
 
 
-def _take_state(site: Site, *, beside_data: bool) -> State | None:
-    if STATE_FILE not in site.free_files or site.folder.listed:
+def _take_state(draft: RunDraft, *, beside_data: bool) -> State | None:
+    if STATE_FILE not in draft.unclaimed_files or draft.folder.listed:
         return None
-    if not beside_data and site.wanted != STATE_FILE:
+    if not beside_data and draft.named_file != STATE_FILE:
         # Scripts and other libraries' binary files go by this name too.
-        head = decode(site.folder.peek(STATE_FILE, 256), "replace")
+        head = decode(draft.folder.peek(STATE_FILE, 256), "replace")
         is_foreign = head.startswith(("#!", "�")) or "\x00" in head
         if is_foreign:
             return None
-    return _read_state(site, STATE_FILE)
+    return _read_state(draft, STATE_FILE)
 
 
-def _read_state(site: Site, name: str) -> State | None:
-    site.take_state_file(name)
+def _read_state(draft: RunDraft, name: str) -> State | None:
+    draft.take_state_file(name)
     try:
-        state = parse_state(site.folder.read(name, MAX_STATE_BYTES), name)
+        state = parse_state(draft.folder.read(name, MAX_STATE_BYTES), name)
     except (DamageError, StateFileError) as error:
-        site.refuse_state_file(name, error.cause)
+        draft.refuse_state_file(name, error.cause)
         return None
     if fault := state.timestamp_fault():
-        site.refuse_state_file(name, f"{fault}, so all timestamps are ignored")
+        draft.refuse_state_file(name, f"{fault}, so all timestamps are ignored")
         return state._replace(timestamps=[])
     return state
 
@@ -150,19 +153,19 @@ def _parse(name: str) -> Name:
 
 
 def _single_files(
-    site: Site, parts: dict[str, list[str]], entries: Container[str], latest: str | None
+    draft: RunDraft, parts: dict[str, list[str]], entries: Container[str], latest: str | None
 ) -> Iterator[str]:
     """Checkpoints of the old form, whose weights are in a file named by the bare prefix."""
-    sniffs = _MAX_SNIFFS if words_of(site.folder.name) & _MODEL_WORDS else 0
-    for name in sorted(site.free_files):
+    sniffs = _MAX_SNIFFS if words_of(draft.folder.name) & _MODEL_WORDS else 0
+    for name in sorted(draft.unclaimed_files):
         if name in parts:
             if parts[name] == [f"{name}.meta"]:
                 yield name
         elif name in entries or name == latest:
             yield name
-        elif name == site.wanted or (sniffs > 0 and ("." not in name or ".ckpt-" in name)):
+        elif name == draft.named_file or (sniffs > 0 and ("." not in name or ".ckpt-" in name)):
             sniffs -= 1
-            if not re.fullmatch(_PART, name) and _ends_like_table(site.folder, name):
+            if not re.fullmatch(_PART, name) and _ends_like_table(draft.folder, name):
                 yield name
 
 
@@ -170,7 +173,7 @@ def _ends_like_table(folder: Folder, name: str) -> bool:
     return folder.peek(name, -8) == tf_index.TABLE_MAGIC
 
 
-def _is_checkpoint(site: Site, prefix: str, names: list[str], *, trusted: bool) -> bool:
+def _is_checkpoint(draft: RunDraft, prefix: str, names: list[str], *, trusted: bool) -> bool:
     """Search indexes, Unity's assets and TFRecord shards have the same endings."""
     if names == [prefix] or any(name.startswith(f"{prefix}.data-") for name in names):
         return True
@@ -181,7 +184,7 @@ def _is_checkpoint(site: Site, prefix: str, names: list[str], *, trusted: bool) 
         weights = f"{prefix}.index" if has_index else prefix
         numbered = (trusted or prefix in names) and bool(re.search(r"-\d+$", prefix))
         sniffable = weights in names and "." not in prefix
-        return numbered or (sniffable and _ends_like_table(site.folder, weights))
+        return numbered or (sniffable and _ends_like_table(draft.folder, weights))
     return False
 
 
@@ -233,7 +236,7 @@ def recognise(folder: Folder) -> Evidence:
     return Evidence.TRAINING_STATE if is_alone else Evidence.NONE
 
 
-def judge(layout: Layout) -> Verdict:
+def check_layout(layout: Layout) -> Verdict:
     problems = []
     if "saved_model.pb" not in layout.paths and not layout.listed:
         problems.append(missing(["saved_model.pb"], "a SavedModel writes it last"))
@@ -307,4 +310,4 @@ def is_staging_folder(folder: Folder) -> bool:
     )
 
 
-FORMAT = Format(NAME, inspect, recognise, judge, claim)
+FORMAT = Format(NAME, inspect, recognise, check_layout, claim)

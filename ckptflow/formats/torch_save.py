@@ -2,16 +2,17 @@
 
 import re
 
-from ckptflow.formats.base import Evidence, Format, Layout, Site, Verdict
-from ckptflow.formats.damage import missing
-from ckptflow.formats.file_checks import check_file
-from ckptflow.formats.folders import Folder
-from ckptflow.formats.loose_files import is_data_name, likely_checkpoints
-from ckptflow.formats.names import is_numbered_save_name, parse_name
-from ckptflow.formats.numbered import shard_problems
-from ckptflow.formats.reader import Reader
-from ckptflow.formats.roles import role_of
-from ckptflow.formats.state_keys import read_facts
+from ckptflow.formats.base import Evidence, Format, Layout, Verdict
+from ckptflow.formats.common.damage import missing
+from ckptflow.formats.common.draft import RunDraft
+from ckptflow.formats.common.folders import Folder
+from ckptflow.formats.common.loose_files import is_data_name, likely_checkpoints
+from ckptflow.formats.common.names import is_numbered_save_name, parse_name
+from ckptflow.formats.common.numbered import shard_problems
+from ckptflow.formats.common.reader import Reader
+from ckptflow.formats.common.roles import role_of
+from ckptflow.formats.containers.any_file import check_file
+from ckptflow.formats.containers.state_keys import read_facts
 from ckptflow.model.saves import Pointer, Role, Save
 
 NAME = "torch"
@@ -20,8 +21,8 @@ _POINTER = "last_checkpoint"  # MMEngine's and Detectron2's
 _COMPANIONS = ("optimizer", "scheduler")
 
 
-def claim(site: Site) -> None:
-    names = likely_checkpoints(site, _EXTENSIONS)
+def claim(draft: RunDraft) -> None:
+    names = likely_checkpoints(draft, _EXTENSIONS)
     groups: dict[str, dict[str, Role]] = {}
     by_number: dict[tuple[int | None, int | None], list[str]] = {}
     first_shards: dict[str, str] = {}
@@ -43,9 +44,9 @@ def claim(site: Site) -> None:
         save = parse_name(_without_shard(name)).as_save(name, NAME)
         save = save._replace(problems=tuple(shard_problems(roles)))
         has_optimizer = roles[name] == "weights" and "optimizer" in roles.values()
-        site.add(save._replace(resumable=has_optimizer or None), roles)
-    if site.saves and (target := site.take_pointer_file(_POINTER)):
-        site.pointers.append(Pointer(_POINTER, target))
+        draft.add(save._replace(resumable=has_optimizer or None), roles)
+    if draft.saves and (target := draft.take_pointer_file(_POINTER)):
+        draft.pointers.append(Pointer(_POINTER, target))
 
 
 def _without_shard(name: str) -> str:
@@ -67,7 +68,7 @@ def recognise(folder: Folder) -> Evidence:
     return Evidence.WEIGHTS if names and len(steps) < 2 else Evidence.NONE
 
 
-def judge(layout: Layout) -> Verdict:
+def check_layout(layout: Layout) -> Verdict:
     roles = {role_of(path) for path in layout.paths}
     if "weights" not in roles and not layout.listed:
         return Verdict([missing(["the weights"], "the folder holds no file with a model")])
@@ -84,4 +85,4 @@ def inspect(reader: Reader, save: Save) -> Save:
     return facts.applied_to(save) if facts else save
 
 
-FORMAT = Format(NAME, inspect, recognise, judge, claim)
+FORMAT = Format(NAME, inspect, recognise, check_layout, claim)

@@ -10,15 +10,15 @@ from pathlib import Path
 
 from ckptflow.errors import UsageError
 from ckptflow.formats import tensorflow
-from ckptflow.formats.base import Site
-from ckptflow.formats.folders import Folder, describe_os_error, open_regular
-from ckptflow.formats.lfs_listing import LISTING_FILE, looks_like_listing
-from ckptflow.formats.names import final_name, is_save_name
-from ckptflow.formats.roles import role_of
-from ckptflow.formats.text import LFS_CAUSE, decode, is_lfs_pointer, printable
-from ckptflow.formats.tf_state import STATE_FILE, looks_like_state
+from ckptflow.formats.common.decoding import LFS_CAUSE, decode, escape_non_utf8, is_lfs_pointer
+from ckptflow.formats.common.draft import RunDraft
+from ckptflow.formats.common.folders import Folder, describe_os_error, open_regular
+from ckptflow.formats.common.names import final_name, is_save_name
+from ckptflow.formats.common.roles import role_of
+from ckptflow.formats.containers.tf_state import STATE_FILE, looks_like_state
 from ckptflow.model.saves import Problem, RunScan, ScanOptions
 from ckptflow.scan.folder_saves import holds_checkpoints, recognise
+from ckptflow.scan.lfs_listing import LISTING_FILE, looks_like_listing
 from ckptflow.scan.links import resolve_links, resolve_outside_links
 from ckptflow.scan.listings import claim_listing
 from ckptflow.scan.patterns import Pattern, compile_pattern
@@ -64,7 +64,7 @@ class _Scanner:
         self._exclude = exclude
 
     def _refuse(self, cause: str) -> UsageError:
-        return UsageError(printable(f"{self._source}: {cause}"))
+        return UsageError(escape_non_utf8(f"{self._source}: {cause}"))
 
     def scan(self, location: str) -> list[RunScan]:
         try:
@@ -88,16 +88,16 @@ class _Scanner:
         if self._may_be_checkpoint(top) and (run := self._scan_one(location)):
             return [run]
         # A source that is a link is named as the user knows it.
-        name = printable(os.path.basename(os.path.abspath(self._source))) or "root"
+        name = escape_non_utf8(os.path.basename(os.path.abspath(self._source))) or "root"
         runs: list[RunScan] = []
         links: list[str] = []
-        for prefix, site in read_tree(top, self._patterns):
-            self._read_own_listing(site)
-            runs += _as_runs(site, f"{name}/{prefix}".rstrip("/"))
+        for prefix, draft in read_tree(top, self._patterns):
+            self._read_own_listing(draft)
+            runs += _as_runs(draft, f"{name}/{prefix}".rstrip("/"))
             if not prefix:
-                runs += self._sniff_lone_files(site, name)
-            if len(site.links) <= _MAX_ALIASES:
-                links += [f"{location}/{prefix}{link}" for link in site.links]
+                runs += self._sniff_lone_files(draft, name)
+            if len(draft.links) <= _MAX_ALIASES:
+                links += [f"{location}/{prefix}{link}" for link in draft.links]
         resolve_outside_links(runs, links)
         return sorted(runs, key=lambda run: run.name)
 
@@ -119,14 +119,14 @@ class _Scanner:
         folder = self._open(parent)
         if folder.error:
             raise self._refuse(f"its folder {describe_os_error(folder.error)}")
-        name = printable(name)
+        name = escape_non_utf8(name)
         text = decode(head, "replace")
         is_listing = looks_like_listing(text, anywhere=True)
         is_state = looks_like_state(text, anywhere=True)
         if (name == STATE_FILE and not is_listing) or (name == LISTING_FILE and not is_state):
-            site = read_folder(folder, self._patterns, name)
-            self._read_own_listing(site)
-            return _as_runs(site, folder.name or "root")
+            draft = read_folder(folder, self._patterns, name)
+            self._read_own_listing(draft)
+            return _as_runs(draft, folder.name or "root")
         if "\0" not in text and (is_state or is_listing):
             return self._scan_lone_file(folder, name, _stem(name), is_state=is_state)
         if run := self._scan_one(location):
@@ -137,7 +137,7 @@ class _Scanner:
         raise self._refuse(f"{cause}; {_REMEDY}")
 
     def _open(self, location: str) -> Folder:
-        return Folder(printable(os.path.basename(location)), location, self._exclude)
+        return Folder(escape_non_utf8(os.path.basename(location)), location, self._exclude)
 
     def _may_be_checkpoint(self, folder: Folder) -> bool:
         """Spares the look at the parent, which may be large, for a folder that is plainly a run."""
@@ -152,16 +152,16 @@ class _Scanner:
     def _scan_one(self, location: str) -> RunScan | None:
         """The parent as a run, if it takes this file, folder or prefix for one of its saves."""
         parent, name = os.path.split(location)
-        name = printable(name)
+        name = escape_non_utf8(name)
         folder = self._open(parent)
         # A part of a checkpoint, such as its weights or its DeepSpeed tag, stands for the whole.
         is_part = name and os.path.exists(location) and self._may_be_checkpoint(folder)
         if is_part and (whole := self._scan_one(parent)):
             return whole
-        site = read_folder(folder, self._patterns, name)
-        for save in site.saves:
+        draft = read_folder(folder, self._patterns, name)
+        for save in draft.saves:
             if not save.listed and (save.name == name or any(f.path == name for f in save.files)):
-                [run] = _as_runs(site, site.folder.name or "root")
+                [run] = _as_runs(draft, draft.folder.name or "root")
                 return replace(
                     run,
                     saves=[other for other in run.saves if other.name == save.name],
@@ -172,31 +172,31 @@ class _Scanner:
                 )
         return None
 
-    def _read_own_listing(self, site: Site) -> None:
-        if LISTING_FILE in site.free_files:
-            claim_listing(site, LISTING_FILE, self._patterns, in_clone=True)
+    def _read_own_listing(self, draft: RunDraft) -> None:
+        if LISTING_FILE in draft.unclaimed_files:
+            claim_listing(draft, LISTING_FILE, self._patterns, in_clone=True)
 
-    def _sniff_lone_files(self, site: Site, run_name: str) -> Iterator[RunScan]:
+    def _sniff_lone_files(self, draft: RunDraft, run_name: str) -> Iterator[RunScan]:
         names = [
             name
-            for name in site.free_files
+            for name in draft.unclaimed_files
             if not name.endswith(_NOT_STATE_FILES)
             # TensorFlow's `checkpoint.tmp<hex>`, and backups of the state file beside it
             and not name.startswith((".", f"{STATE_FILE}.tmp"))
-            and not (name.startswith(STATE_FILE) and STATE_FILE in site.folder.files)
+            and not (name.startswith(STATE_FILE) and STATE_FILE in draft.folder.files)
         ]
         names.sort(key=lambda name: (not name.endswith(".txt"), name))
-        taken = {printable(child) for child in site.folder.subfolders}
+        taken = {escape_non_utf8(child) for child in draft.folder.subfolders}
         for name in names[:_MAX_SNIFFED_FILES]:
             if role_of(name) != "other":
                 continue
-            head = decode(site.folder.peek(name, 4096), "replace")
+            head = decode(draft.folder.peek(name, 4096), "replace")
             is_state = looks_like_state(head, anywhere=False)
             if is_state or looks_like_listing(head, anywhere=False):
                 stem = name if _stem(name) in taken else _stem(name)
                 taken.add(stem)
                 yield from self._scan_lone_file(
-                    site.folder, name, f"{run_name}/{stem}", is_state=is_state
+                    draft.folder, name, f"{run_name}/{stem}", is_state=is_state
                 )
 
     def _scan_lone_file(
@@ -204,26 +204,26 @@ class _Scanner:
     ) -> list[RunScan]:
         if name not in folder.files:
             raise self._refuse("the file has vanished, or its name is reserved for ckptflow")
-        site = Site(folder)
-        site.links.clear()
+        draft = RunDraft(folder)
+        draft.links.clear()
         if is_state:
-            tensorflow.claim_lone_state(site, name)
+            tensorflow.claim_lone_state(draft, name)
         else:
-            claim_listing(site, name, self._patterns, in_clone=False)
-        return [replace(run, origin=run.root / name) for run in _as_runs(site, run_name)]
+            claim_listing(draft, name, self._patterns, in_clone=False)
+        return [replace(run, origin=run.root / name) for run in _as_runs(draft, run_name)]
 
 
 def _stem(name: str) -> str:
     return os.path.splitext(name)[0]
 
 
-def _as_runs(site: Site, name: str) -> list[RunScan]:
-    """The site as a run, if there is anything to say about it."""
-    if not site.saves and not site.problems and not site.pointers:
+def _as_runs(draft: RunDraft, name: str) -> list[RunScan]:
+    """The draft as a run, if there is anything to say about it."""
+    if not draft.saves and not draft.problems and not draft.pointers:
         return []
-    location = site.folder.location or ""
-    root = printable(location)
-    saves = site.saves
+    location = draft.folder.location or ""
+    root = escape_non_utf8(location)
+    saves = draft.saves
     if root != location:
         problem = Problem("unreadable", f"{root}: the folder's path is not UTF-8; rename it")
         saves = [save._replace(problems=(problem,)) for save in saves]
@@ -234,9 +234,9 @@ def _as_runs(site: Site, name: str) -> list[RunScan]:
         root=Path(root),
         origin=Path(root),
         saves=saves,
-        pointers=site.pointers,
-        state_files=sorted(site.state_files),
-        problems=site.problems,
+        pointers=draft.pointers,
+        state_files=sorted(draft.state_files),
+        problems=draft.problems,
     )
-    resolve_links(run, site.links)
+    resolve_links(run, draft.links)
     return [run]

@@ -4,11 +4,12 @@ import re
 from collections.abc import Sequence
 from functools import lru_cache
 
-from ckptflow.formats import custom, numbered
-from ckptflow.formats.base import Evidence, Layout, Site, Verdict, size_problems
-from ckptflow.formats.damage import enumerate_names
-from ckptflow.formats.folders import Folder, describe_os_error
-from ckptflow.formats.names import (
+from ckptflow.formats import custom
+from ckptflow.formats.base import Evidence, Layout, Verdict
+from ckptflow.formats.common import numbered
+from ckptflow.formats.common.draft import RunDraft, size_problems
+from ckptflow.formats.common.folders import Folder, describe_os_error
+from ckptflow.formats.common.names import (
     Name,
     final_name,
     is_backup_name,
@@ -16,10 +17,11 @@ from ckptflow.formats.names import (
     is_save_name,
     parse_name,
 )
-from ckptflow.formats.roles import role_of
+from ckptflow.formats.common.roles import role_of
 from ckptflow.formats.table import FORMATS
 from ckptflow.model.saves import FINAL_MODEL, Problem, Role, Save
 from ckptflow.scan.patterns import Pattern
+from ckptflow.text import some
 
 # Names that say what an empty or unreadable folder was to become.
 _FORMAT_BY_NAME = (
@@ -52,10 +54,10 @@ def holds_checkpoints(folder: Folder) -> bool:
     )
 
 
-def claim_folders(site: Site, patterns: Sequence[Pattern]) -> None:
+def claim_folders(draft: RunDraft, patterns: Sequence[Pattern]) -> None:
     chosen: dict[str, tuple[str, Name]] = {}
     unrecognised, decorated = [], []
-    for name, folder in site.free_folders.items():
+    for name, folder in draft.unclaimed_folders.items():
         final = final_name(name)
         format_name, evidence = recognise(folder)
         if patterns and (matched := next(filter(None, (p.parse(final) for p in patterns)), None)):
@@ -76,7 +78,7 @@ def claim_folders(site: Site, patterns: Sequence[Pattern]) -> None:
         # `step-100.backup` and `old-step-100` are somebody's copies, not the trainer's saves.
         is_copy = is_backup_name(final) or (has_plain_names and _contains_save_name(final))
         if is_copy and parsed.step is not None:
-            del site.free_folders[name]
+            del draft.unclaimed_folders[name]
         elif evidence is Evidence.CERTAIN or (
             evidence is Evidence.TRAINING_STATE and _is_numbered(final, parsed, format_name)
         ):
@@ -84,11 +86,11 @@ def claim_folders(site: Site, patterns: Sequence[Pattern]) -> None:
 
     formats = {parsed.series: format_name for format_name, parsed in chosen.values()}
     for name in unrecognised:
-        if format_name := _format_by_context(site.free_folders[name], formats):
+        if format_name := _format_by_context(draft.unclaimed_folders[name], formats):
             chosen[name] = format_name, _parse(final_name(name), format_name)
 
     for name, (format_name, parsed) in chosen.items():
-        site.saves.append(describe(site.free_folders.pop(name), name, format_name, parsed))
+        draft.saves.append(describe(draft.unclaimed_folders.pop(name), name, format_name, parsed))
 
 
 def _parse(name: str, format_name: str) -> Name:
@@ -186,13 +188,13 @@ def _access_problems(parts: list[tuple[str, Folder]], name: str) -> list[Problem
                 Problem("unreadable", f"{name}/{inner}: {describe_os_error(part.error)}")
             )
         if part.garbled:
-            names = enumerate_names([inner + garbled for garbled in part.garbled])
+            names = some([inner + garbled for garbled in part.garbled])
             problems.append(Problem("unreadable", f"{names}: the name is not UTF-8; rename it"))
         if part.links or part.specials:
             odd = sorted(inner + n for n in part.links + part.specials if role_of(n) != "other")
             if odd:
                 cause = "a link or a special file, which is not followed; put the data in its place"
-                problems.append(Problem("unreadable", f"{enumerate_names(odd)}: {cause}"))
+                problems.append(Problem("unreadable", f"{some(odd)}: {cause}"))
     return problems
 
 
@@ -206,7 +208,7 @@ def _judge(format_name: str, layout: Layout) -> Verdict:
         FORMATS[format_name],
         *(e for e in FORMATS.values() if e.nests and e.name != format_name),
     ]
-    verdicts = [entry.judge(layout) for entry in entries if entry.judge]
+    verdicts = [entry.check_layout(layout) for entry in entries if entry.check_layout]
     sizes = [numbered.count_ranks(layout.paths), *(verdict.world_size for verdict in verdicts)]
     world_size = max(filter(None, sizes), default=None)
     problems = [problem for verdict in verdicts for problem in verdict.problems]
@@ -214,7 +216,7 @@ def _judge(format_name: str, layout: Layout) -> Verdict:
     problems += numbered.rank_problems(layout.paths, world_size or 0)
     if FORMATS[format_name].nests and not any(role_of(p) in _DATA_ROLES for p in layout.paths):
         problems.append(Problem("missing_file", "the folder holds no weights"))
-    last = verdicts[0].written_last if FORMATS[format_name].judge else None
+    last = verdicts[0].written_last if FORMATS[format_name].check_layout else None
     return Verdict(
         problems,
         next((verdict.resumable for verdict in verdicts if verdict.resumable is not None), None),

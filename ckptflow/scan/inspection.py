@@ -2,12 +2,12 @@
 
 import math
 
-from ckptflow.formats import numbered
-from ckptflow.formats.damage import enumerate_names
-from ckptflow.formats.file_checks import check_file
-from ckptflow.formats.reader import Reader
+from ckptflow.formats.common import numbered
+from ckptflow.formats.common.reader import Reader
+from ckptflow.formats.containers.any_file import check_file
 from ckptflow.formats.table import FORMATS
 from ckptflow.model.saves import Problem, RunScan, Save
+from ckptflow.text import some
 
 
 def inspect(run: RunScan, save: Save, *, deep: bool = False) -> Save:
@@ -71,4 +71,4 @@ def _notes(reader: Reader, save: Save) -> list[Problem]:
     nonfinite = [f"{key} is {value}" for key, value in save.metrics if not math.isfinite(value)]
     if not nonfinite:
         return reader.notes
-    return [*reader.notes, Problem("nonfinite_metric", enumerate_names(nonfinite))]
+    return [*reader.notes, Problem("nonfinite_metric", some(nonfinite))]

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 
-from ckptflow.formats.names import is_save_name
+from ckptflow.formats.common.names import is_save_name
 from ckptflow.model.saves import FINAL_MODEL, RunProblem, RunScan
 
 _ALIAS = r"(?i).*\.(?:ckpt|pt|pth|tar|keras|h5|safetensors)"

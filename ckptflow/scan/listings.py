@@ -3,38 +3,40 @@
 import os
 from collections.abc import Sequence
 
-from ckptflow.formats.base import Site
-from ckptflow.formats.damage import MAX_LISTING_BYTES, DamageError
-from ckptflow.formats.folders import Folder
-from ckptflow.formats.lfs_listing import parse_listing
+from ckptflow.formats.common.damage import MAX_LISTING_BYTES, DamageError
+from ckptflow.formats.common.draft import RunDraft
+from ckptflow.formats.common.folders import Folder
 from ckptflow.model.saves import FINAL_MODEL, Save
+from ckptflow.scan.lfs_listing import parse_listing
 from ckptflow.scan.patterns import Pattern
 from ckptflow.scan.runs import read_tree, relocate
 
 
-def claim_listing(site: Site, name: str, patterns: Sequence[Pattern], *, in_clone: bool) -> None:
-    """Add a listing's saves to the site. In a clone, whatever is on disk outranks them."""
+def claim_listing(
+    draft: RunDraft, name: str, patterns: Sequence[Pattern], *, in_clone: bool
+) -> None:
+    """Add a listing's saves to the draft. In a clone, whatever is on disk outranks them."""
     try:
-        paths = parse_listing(site.folder.read(name, MAX_LISTING_BYTES))
+        paths = parse_listing(draft.folder.read(name, MAX_LISTING_BYTES))
     except DamageError as error:
-        site.take_state_file(name)
-        site.refuse_state_file(name, error.cause)
+        draft.take_state_file(name)
+        draft.refuse_state_file(name, error.cause)
         return
     saves = _saves_in(paths, patterns)
     if in_clone:
-        taken = {save.name for save in site.saves}
-        root = site.folder.location or ""
+        taken = {save.name for save in draft.saves}
+        root = draft.folder.location or ""
         saves = [save for save in saves if save.name not in taken and not _is_on_disk(root, save)]
     if saves:
-        site.take_state_file(name)
-        site.saves += saves
+        draft.take_state_file(name)
+        draft.saves += saves
 
 
 def _saves_in(paths: list[str], patterns: Sequence[Pattern]) -> list[Save]:
     saves = [
         relocate(save, prefix)
-        for prefix, site in read_tree(Folder.from_paths(paths), patterns)
-        for save in site.saves
+        for prefix, draft in read_tree(Folder.from_paths(paths), patterns)
+        for save in draft.saves
     ]
     # A pattern without a slash matches at any depth, so it may repeat a path that has one.
     deeper = {save.name.rpartition("/")[2] for save in saves if "/" in save.name}

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from ckptflow.formats.names import Name
+from ckptflow.formats.common.names import Name
 
 _FIELDS = ("step", "epoch", "rank")
 _MAX_WILDCARDS = 4  # each multiplies the time that a name which nearly matches can take

@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterator, Sequence
 
 from ckptflow.formats import custom, huggingface, nemo, tensorflow
-from ckptflow.formats.base import Evidence, Site
-from ckptflow.formats.folders import Folder, describe_os_error
-from ckptflow.formats.names import Name
+from ckptflow.formats.base import Evidence
+from ckptflow.formats.common.draft import RunDraft
+from ckptflow.formats.common.folders import Folder, describe_os_error
+from ckptflow.formats.common.names import Name
 from ckptflow.formats.table import FORMATS
 from ckptflow.model.saves import FINAL_MODEL, Pointer, Problem, RunProblem, Save
 from ckptflow.scan.folder_saves import claim_folders, describe, holds_checkpoints, recognise
@@ -19,49 +20,51 @@ _RANK_FOLDER = r"(?:(?:global|mp|tp)_)?rank[-_]?(\d{1,6})(?:_pp_rank_(\d{1,4}))?
 
 
 def read_tree(
-    top: Folder, patterns: Sequence[Pattern], wanted: str | None = None
-) -> Iterator[tuple[str, Site]]:
+    top: Folder, patterns: Sequence[Pattern], named_file: str | None = None
+) -> Iterator[tuple[str, RunDraft]]:
     """Every folder that is not part of a checkpoint, with its path from `top` and a final slash."""
     pending = [("", top)]
     while pending:
         prefix, folder = pending.pop()
-        site = read_folder(folder, patterns, None if prefix else wanted)
-        yield prefix, site
+        draft = read_folder(folder, patterns, None if prefix else named_file)
+        yield prefix, draft
         pending += [
-            (f"{prefix}{n}/", f) for n, f in sorted(site.free_folders.items(), reverse=True)
+            (f"{prefix}{n}/", f) for n, f in sorted(draft.unclaimed_folders.items(), reverse=True)
         ]
         folder.subfolders.clear()  # a large tree is not kept in memory
 
 
-def read_folder(folder: Folder, patterns: Sequence[Pattern], wanted: str | None = None) -> Site:
-    site = Site(folder, wanted)
+def read_folder(
+    folder: Folder, patterns: Sequence[Pattern], named_file: str | None = None
+) -> RunDraft:
+    draft = RunDraft(folder, named_file)
     if folder.error:
         cause = f"the folder {describe_os_error(folder.error)}"
-        site.problems.append(RunProblem(".", "unreadable", f"{folder.name}: {cause}"))
-        return site
+        draft.problems.append(RunProblem(".", "unreadable", f"{folder.name}: {cause}"))
+        return draft
     format_name, evidence = recognise(folder)
     if format_name and evidence >= Evidence.TRAINING_STATE and not holds_checkpoints(folder):
-        site.saves.append(describe(folder, FINAL_MODEL, format_name, Name(FINAL_MODEL)))
-        site.free_files.clear()
-        site.free_folders.clear()
-        return site
+        draft.saves.append(describe(folder, FINAL_MODEL, format_name, Name(FINAL_MODEL)))
+        draft.unclaimed_files.clear()
+        draft.unclaimed_folders.clear()
+        return draft
 
-    site.free_folders = {
-        n: child for n, child in site.free_folders.items() if _may_hold_saves(child)
+    draft.unclaimed_folders = {
+        n: child for n, child in draft.unclaimed_folders.items() if _may_hold_saves(child)
     }
-    claim_folders(site, patterns)
-    _claim_patterns(site, patterns)
+    claim_folders(draft, patterns)
+    _claim_patterns(draft, patterns)
     for entry in FORMATS.values():
-        if entry.claim and (site.free_files or site.saves):
-            entry.claim(site)
-    _drop_namesakes(site)
-    _merge_ranks(site, patterns)
-    nemo.apply_markers(site)
-    if site.saves:
-        _report_unreadable_folders(site)
+        if entry.claim and (draft.unclaimed_files or draft.saves):
+            entry.claim(draft)
+    _drop_namesakes(draft)
+    _merge_ranks(draft, patterns)
+    nemo.apply_markers(draft)
+    if draft.saves:
+        _report_unreadable_folders(draft)
     if folder.garbled:
-        site.saves = [_refuse_garbled(save, folder.garbled) for save in site.saves]
-    return site
+        draft.saves = [_refuse_garbled(save, folder.garbled) for save in draft.saves]
+    return draft
 
 
 def _may_hold_saves(folder: Folder) -> bool:
@@ -73,29 +76,31 @@ def _may_hold_saves(folder: Folder) -> bool:
     )
 
 
-def _claim_patterns(site: Site, patterns: Sequence[Pattern]) -> None:
+def _claim_patterns(draft: RunDraft, patterns: Sequence[Pattern]) -> None:
     for pattern in patterns:
-        for name in sorted(site.free_files):
+        for name in sorted(draft.unclaimed_files):
             if parsed := pattern.parse(name):
-                site.add(parsed.as_save(name, custom.NAME), {name: "weights"})
+                draft.add(parsed.as_save(name, custom.NAME), {name: "weights"})
 
 
-def _drop_namesakes(site: Site) -> None:
+def _drop_namesakes(draft: RunDraft) -> None:
     """A bundle's prefix can also be a file's or a folder's name. The later find is left alone."""
-    names = [save.name for save in site.saves if not save.listed]
+    names = [save.name for save in draft.saves if not save.listed]
     if len(set(names)) < len(names):
-        site.saves = list({save.name: save for save in reversed(site.saves)}.values())[::-1]
+        draft.saves = list({save.name: save for save in reversed(draft.saves)}.values())[::-1]
 
 
-def _merge_ranks(site: Site, patterns: Sequence[Pattern]) -> None:
-    found = [m for n in site.free_folders if "rank" in n and (m := re.fullmatch(_RANK_FOLDER, n))]
+def _merge_ranks(draft: RunDraft, patterns: Sequence[Pattern]) -> None:
+    found = [
+        m for n in draft.unclaimed_folders if "rank" in n and (m := re.fullmatch(_RANK_FOLDER, n))
+    ]
     numbers = [int(match[1]) for match in found]
     # rank_4, rank_8 and rank_16 are a sweep over LoRA ranks.
     if len(numbers) > 1 and all(number > 1 and number.bit_count() == 1 for number in numbers):
         return
     for match in sorted(found, key=lambda match: match[0]):
         name = match[0]
-        inner = read_folder(site.free_folders[name], patterns)
+        inner = read_folder(draft.unclaimed_folders[name], patterns)
         is_run = any(s.format == huggingface.NAME or s.name == FINAL_MODEL for s in inner.saves)
         if is_run or not (inner.saves or inner.state_files):
             continue
@@ -103,20 +108,22 @@ def _merge_ranks(site: Site, patterns: Sequence[Pattern]) -> None:
         family = re.sub(r"\d+", "{rank}", name)
         for save in inner.saves:
             moved = relocate(save, f"{name}/")
-            site.saves.append(
+            draft.saves.append(
                 moved._replace(rank=rank, family=f"{family}/{save.family or save.series}")
             )
-        site.pointers += [Pointer(f"{name}/{path}", f"{name}/{to}") for path, to in inner.pointers]
-        site.state_files += [
+        draft.pointers += [Pointer(f"{name}/{path}", f"{name}/{to}") for path, to in inner.pointers]
+        draft.state_files += [
             file._replace(path=f"{name}/{file.path}") for file in inner.state_files
         ]
-        site.problems += [
+        draft.problems += [
             RunProblem(f"{name}/{path}", kind, f"{name}/{message}")
             for path, kind, message in inner.problems
         ]
-        del site.free_folders[name]
-        site.free_folders.update({f"{name}/{n}": child for n, child in inner.free_folders.items()})
-        site.links += [f"{name}/{link}" for link in inner.links]
+        del draft.unclaimed_folders[name]
+        draft.unclaimed_folders.update(
+            {f"{name}/{n}": child for n, child in inner.unclaimed_folders.items()}
+        )
+        draft.links += [f"{name}/{link}" for link in inner.links]
 
 
 def relocate(save: Save, prefix: str) -> Save:
@@ -132,12 +139,12 @@ def relocate(save: Save, prefix: str) -> Save:
     )
 
 
-def _report_unreadable_folders(site: Site) -> None:
-    for name, child in list(site.free_folders.items()):
+def _report_unreadable_folders(draft: RunDraft) -> None:
+    for name, child in list(draft.unclaimed_folders.items()):
         if child.error:
-            del site.free_folders[name]
+            del draft.unclaimed_folders[name]
             cause = f"{name}: the folder {describe_os_error(child.error)}"
-            site.problems.append(RunProblem(name, "unreadable", cause))
+            draft.problems.append(RunProblem(name, "unreadable", cause))
 
 
 def _refuse_garbled(save: Save, garbled: list[str]) -> Save:

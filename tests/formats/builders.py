@@ -10,7 +10,7 @@ from argparse import Namespace
 
 import google_crc32c
 
-from ckptflow.formats.tf_state import render_state
+from ckptflow.formats.containers.tf_state import render_state
 
 LFS_POINTER = (
     b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 99\n"

@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from ckptflow.formats.lfs_listing import parse_listing
-from ckptflow.formats.tf_state import parse_state
+from ckptflow.formats.containers.tf_state import parse_state
+from ckptflow.scan.lfs_listing import parse_listing
 from tests.formats import builders as b
 from tests.formats.support import kinds, messages, run_in, runs_in, saves_in
 

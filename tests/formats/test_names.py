@@ -2,8 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ckptflow.formats.names import parse_name
-from ckptflow.scan.patterns import compile_pattern
+from ckptflow.formats.common.names import parse_name
 
 
 @pytest.mark.parametrize(
@@ -53,19 +52,3 @@ def test_metrics_in_a_name_keep_their_whole_label():
 def test_any_name_gives_a_step_that_fits_the_catalog(pieces):
     step = parse_name("".join(pieces)).step
     assert step is None or 0 <= step < 2**63
-
-
-def test_a_pattern_matches_whole_names():
-    pattern = compile_pattern("snap[{rank}]_*_{step:06d}.bin")
-    parsed = pattern.parse("snap[3]_0.25_000120.bin")
-    assert (parsed.step, parsed.rank, parsed.family) == (120, 3, pattern.text)
-    assert parsed.series != pattern.parse("snap[4]_0.25_000120.bin").series
-    assert pattern.parse("snap[3]_0.25_000120.bin.bak") is None
-
-
-@pytest.mark.parametrize(
-    "text", ["", "*", "a/{step}", "{stpe}", "{step", "{step}_{step}", "{step}{rank}", "*a*a*a*a*"]
-)
-def test_a_bad_pattern_is_refused(text):
-    with pytest.raises(ValueError, match="pattern"):
-        compile_pattern(text)

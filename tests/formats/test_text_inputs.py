@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ckptflow.formats import tf_state
-from ckptflow.formats.lfs_listing import parse_listing
-from ckptflow.formats.tf_state import StateFileError, parse_state, render_state
+from ckptflow.formats.containers import tf_state
+from ckptflow.formats.containers.tf_state import StateFileError, parse_state, render_state
+from ckptflow.scan.lfs_listing import parse_listing
 from tests.formats import builders as b
 from tests.formats.support import kinds, messages, run_in, saves_in
 

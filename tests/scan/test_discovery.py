@@ -6,7 +6,7 @@ import os
 import pytest
 
 from ckptflow.errors import UsageError
-from ckptflow.formats import reader
+from ckptflow.formats.common import reader
 from tests.formats import builders as b
 from tests.formats.support import kinds, messages, run_in, runs_in, saves_in
 

@@ -4,7 +4,7 @@ import codecs
 import re
 from typing import Any
 
-from ckptflow.formats.damage import DamageError, corrupt, truncated
+from ckptflow.formats.common.damage import DamageError, corrupt, truncated
 
 LFS_CAUSE = "a Git LFS pointer stands in for the data; run `git lfs pull`"
 _BYTE_ORDER_MARKS = (
@@ -69,7 +69,7 @@ def base_name(path: str) -> str:
     return path.rstrip("/\\").rpartition("/")[2].rpartition("\\")[2]
 
 
-def printable(text: str) -> str:
+def escape_non_utf8(text: str) -> str:
     """Spell out undecodable bytes and lone surrogates, which no catalog can store."""
     if text.isascii():
         return text

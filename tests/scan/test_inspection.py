@@ -11,8 +11,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ckptflow.formats import pickles, reader, tensorflow
-from ckptflow.formats.damage import DamageError
+from ckptflow.formats import tensorflow
+from ckptflow.formats.common import reader
+from ckptflow.formats.common.damage import DamageError
+from ckptflow.formats.containers import pickles
 from tests.formats import builders as b
 from tests.formats.support import kinds, messages, run_in, saves_in
 

@@ -5,10 +5,10 @@ import struct
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
-from ckptflow.formats.damage import MAX_PICKLE_BYTES, LimitError, corrupt, require_size
-from ckptflow.formats.pickles import Call, Outline
-from ckptflow.formats.text import as_count, as_number
-from ckptflow.formats.zips import read_member
+from ckptflow.formats.common.damage import MAX_PICKLE_BYTES, LimitError, corrupt, require_size
+from ckptflow.formats.common.decoding import as_count, as_number
+from ckptflow.formats.containers.pickles import Call, Outline
+from ckptflow.formats.containers.zips import read_member
 
 if TYPE_CHECKING:
     from zipfile import ZipFile

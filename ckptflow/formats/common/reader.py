@@ -4,18 +4,18 @@ import os
 from collections.abc import Callable
 from typing import Any, BinaryIO, TypeVar
 
-from ckptflow.formats.damage import (
+from ckptflow.formats.common.damage import (
     MAX_JSON_BYTES,
     DamageError,
     LimitError,
     corrupt,
-    enumerate_names,
     truncated,
 )
-from ckptflow.formats.folders import describe_os_error, open_regular
-from ckptflow.formats.roles import may_be_empty
-from ckptflow.formats.text import LFS_CAUSE, is_lfs_pointer, parse_json, printable
+from ckptflow.formats.common.decoding import LFS_CAUSE, escape_non_utf8, is_lfs_pointer, parse_json
+from ckptflow.formats.common.folders import describe_os_error, open_regular
+from ckptflow.formats.common.roles import may_be_empty
 from ckptflow.model.saves import FINAL_MODEL, Problem, RunScan, Save
+from ckptflow.text import some
 
 T = TypeVar("T")
 _MAX_LFS_POINTER_BYTES = 1024
@@ -89,10 +89,11 @@ class Reader:
         for path, error in sorted(self._damaged.items()):
             by_cause.setdefault((error.kind, error.cause), []).append(path)
         damaged = [
-            Problem(kind, f"{enumerate_names(paths)}: {cause}")
-            for (kind, cause), paths in by_cause.items()
+            Problem(kind, f"{some(paths)}: {cause}") for (kind, cause), paths in by_cause.items()
         ]
-        return [Problem(kind, printable(message)) for kind, message in damaged + self._problems]
+        return [
+            Problem(kind, escape_non_utf8(message)) for kind, message in damaged + self._problems
+        ]
 
 
 def read_json(file: BinaryIO, size: int) -> Any:

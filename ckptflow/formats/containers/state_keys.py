@@ -3,9 +3,9 @@
 import re
 from typing import Any, NamedTuple
 
-from ckptflow.formats.pickles import Call, fields_of
-from ckptflow.formats.text import as_count, printable
-from ckptflow.formats.torch_file import Content
+from ckptflow.formats.common.decoding import as_count, escape_non_utf8
+from ckptflow.formats.containers.pickles import Call, fields_of
+from ckptflow.formats.containers.torch_file import Content
 from ckptflow.model.saves import FINAL_MODEL, Save
 
 OPTIMIZER_KEY = r"(?i)optim|(?<![a-z])opt(?:_state|[_.]?[gd])?(?![a-z_])|exp_avg|param_groups"
@@ -56,7 +56,7 @@ def read_facts(content: Content) -> Facts:
     counters = {**fields_of(state.get("meta")), **state}  # MMEngine keeps them under `meta`
     steps = (as_count(content.number(counters.get(key))) for key in _STEP_KEYS)
     metrics = [
-        (printable(key), number)
+        (escape_non_utf8(key), number)
         for key, value in state.items()
         if isinstance(key, str)
         and re.search(_METRIC_KEY, key)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, TYPE_CHECKING
 
-from ckptflow.formats.damage import MIB, LimitError, corrupt, truncated
+from ckptflow.formats.common.damage import MIB, LimitError, corrupt, truncated
 
 if TYPE_CHECKING:
     from zipfile import ZipFile

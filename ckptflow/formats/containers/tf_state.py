@@ -6,14 +6,14 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from ckptflow.errors import CkptflowError
-from ckptflow.formats.damage import (
+from ckptflow.formats.common.damage import (
     MAX_FREE_FORM_STATE_BYTES,
     MAX_STATE_BYTES,
     DamageError,
     LimitError,
     corrupt,
 )
-from ckptflow.formats.text import LFS_CAUSE, decode, is_lfs_pointer, printable
+from ckptflow.formats.common.decoding import LFS_CAUSE, decode, escape_non_utf8, is_lfs_pointer
 
 STATE_FILE = "checkpoint"
 _LATEST = "model_checkpoint_path"
@@ -138,7 +138,7 @@ def _explain(line: str, refusal: str) -> str:
         return f"unknown field {unknown[1][:80]!r}; the fields are {fields}"
     cause = re.sub(r"(?s)^\d+:\d+ : (?:'.*?': )?", "", refusal)[:200]
     remedy = "; a backslash in a path must be doubled" if "escape" in cause else ""
-    return printable(f"{cause.rstrip('.')} in {line.strip()[:120]!r}{remedy}")
+    return escape_non_utf8(f"{cause.rstrip('.')} in {line.strip()[:120]!r}{remedy}")
 
 
 @cache

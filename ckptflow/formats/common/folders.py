@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import BinaryIO
 
-from ckptflow.formats.damage import DamageError, LimitError
-from ckptflow.formats.text import printable
+from ckptflow.formats.common.damage import DamageError, LimitError
+from ckptflow.formats.common.decoding import escape_non_utf8
 from ckptflow.model.saves import OWN_PREFIX, FileEntry, Role
 
 
@@ -65,7 +65,7 @@ class Folder:
                 name = entry.name
                 if name[0] == "." and name.startswith(OWN_PREFIX):
                     continue
-                if not name.isascii() and (shown := printable(name)) != name:
+                if not name.isascii() and (shown := escape_non_utf8(name)) != name:
                     name = shown
                     self.garbled.append(name)
                 if entry.is_file(follow_symlinks=False):

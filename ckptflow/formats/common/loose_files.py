@@ -2,8 +2,8 @@
 
 import re
 
-from ckptflow.formats.base import Site
-from ckptflow.formats.names import parse_name, words_of
+from ckptflow.formats.common.draft import RunDraft
+from ckptflow.formats.common.names import parse_name, words_of
 
 _SAVE_WORDS = {
     *("checkpoint", "checkpoints", "ckpt", "ckpts", "chkpt"),
@@ -30,17 +30,17 @@ def is_data_name(name: str) -> bool:
     return bool(words & _DATA_WORDS) and not words & _SAVE_WORDS
 
 
-def likely_checkpoints(site: Site, extensions: tuple[str, ...]) -> list[str]:
+def likely_checkpoints(draft: RunDraft, extensions: tuple[str, ...]) -> list[str]:
     """The free files with these extensions whose name, folder or first bytes speak for it."""
-    folder_words = words_of(site.folder.name)
+    folder_words = words_of(draft.folder.name)
     is_save_folder = bool(folder_words & _SAVE_WORDS)
     verdicts: dict[str, bool] = {}
     failures = 0
     found = []
-    for name in sorted(name for name in site.free_files if name.endswith(extensions)):
+    for name in sorted(name for name in draft.unclaimed_files if name.endswith(extensions)):
         # A data set may have a million files, which differ only in their digits.
         pattern = re.sub(r"\d+", "0", name)
-        if name == site.wanted or verdicts.get(pattern):
+        if name == draft.named_file or verdicts.get(pattern):
             found.append(name)
             continue
         words = words_of(name.rpartition(".")[0])
@@ -48,16 +48,16 @@ def likely_checkpoints(site: Site, extensions: tuple[str, ...]) -> list[str]:
             continue
         is_likely = is_save_folder or bool(words & _HINT_WORDS)
         if not is_likely and failures < _MAX_FAILED_SNIFFS:
-            head = site.folder.peek(name, _SNIFF_BYTES)
+            head = draft.folder.peek(name, _SNIFF_BYTES)
             is_likely = any(mark in head for mark in _WEIGHT_MARKS)
             failures += not is_likely
-        if is_likely or (site.folder.listed and not folder_words & _DATA_WORDS):
+        if is_likely or (draft.folder.listed and not folder_words & _DATA_WORDS):
             verdicts[pattern] = True
             found.append(name)
     # One that is damaged past recognition still belongs to the series of its siblings.
     chosen = set(found)
     series = {parse_name(name).series for name in found} if failures else set()
     if series:
-        rest = (n for n in site.free_files if n.endswith(extensions) and n not in chosen)
+        rest = (n for n in draft.unclaimed_files if n.endswith(extensions) and n not in chosen)
         found += [name for name in rest if parse_name(name).series in series]
     return found

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from ckptflow.formats.damage import holes, missing, missing_numbers
-from ckptflow.formats.reader import Reader
-from ckptflow.formats.text import as_dict
+from ckptflow.formats.common.damage import holes, missing, missing_numbers
+from ckptflow.formats.common.decoding import as_dict
+from ckptflow.formats.common.reader import Reader
 from ckptflow.model.saves import Problem
 
 _SHARD = r"(.*[-_])(\d{1,6})-of-(\d{1,6})((?:\.\w+)?\.(?:safetensors|bin|h5|msgpack|pt|pth))"

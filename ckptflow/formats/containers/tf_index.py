@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
-from ckptflow.formats.damage import MAX_HEADER_BYTES, MIB, LimitError, corrupt, truncated
-from ckptflow.formats.reader import read_at
-from ckptflow.formats.wire import Cursor, crc32c, protobuf_fields
+from ckptflow.formats.common.damage import MAX_HEADER_BYTES, MIB, LimitError, corrupt, truncated
+from ckptflow.formats.common.reader import read_at
+from ckptflow.formats.containers.wire import Cursor, crc32c, protobuf_fields
 
 TABLE_MAGIC = bytes.fromhex("57fb808b247547db")
 _FOOTER_BYTES = 48

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from ckptflow.model.saves import Problem
+from ckptflow.text import some
 
 MIB = 1 << 20
 MAX_STATE_BYTES = 512 * MIB
@@ -13,8 +14,6 @@ MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit; also for index blocks 
 MAX_PICKLE_BYTES = 512 * MIB
 MAX_PICKLE_NESTING = 1000
 MAX_RANKS = 1_000_000
-
-_NAMES_SHOWN = 8
 
 
 class DamageError(Exception):
@@ -49,14 +48,8 @@ def require_size(size: int, expected: int, witness: str, *, exact: bool = True) 
         raise corrupt(cause)
 
 
-def enumerate_names(names: Sequence[str]) -> str:
-    shown = ", ".join(names[:_NAMES_SHOWN])
-    hidden = len(names) - _NAMES_SHOWN
-    return f"{shown} and {hidden:,} more" if hidden > 0 else shown
-
-
 def missing(names: Sequence[str], context: str) -> Problem:
-    return Problem("missing_file", f"missing {enumerate_names(names)}: {context}")
+    return Problem("missing_file", f"missing {some(names)}: {context}")
 
 
 def holes(present: Iterable[int], count: int, first: int = 0) -> list[int]:
@@ -66,7 +59,7 @@ def holes(present: Iterable[int], count: int, first: int = 0) -> list[int]:
 
 def missing_numbers(word: str, numbers: Sequence[int], count: int, names: Sequence[str]) -> Problem:
     """Say which shards or ranks are absent, by number and by file name."""
-    listed = enumerate_names([str(number) for number in numbers])
+    listed = some(numbers)
     plural = "s" if len(numbers) > 1 else ""
-    cause = f"missing {word}{plural} {listed} of {count}: {enumerate_names(names)}"
+    cause = f"missing {word}{plural} {listed} of {count}: {some(names)}"
     return Problem("missing_file", cause)

@@ -2,7 +2,7 @@
 
 import re
 
-from ckptflow.formats.text import decode, printable
+from ckptflow.formats.common.decoding import decode, escape_non_utf8
 
 LISTING_FILE = ".gitattributes"
 _MAX_PATH_CHARS = 4096
@@ -50,7 +50,7 @@ def _unwrap(line: str) -> str:
 def _split(line: str) -> tuple[str, list[str]]:
     if quoted := re.match(_QUOTED, line):
         raw = re.sub(rb"\\([0-3][0-7]{2}|.)", _unescape, quoted[1].encode())
-        return printable(raw.decode(errors="surrogateescape")), line[quoted.end() :].split()
+        return escape_non_utf8(raw.decode(errors="surrogateescape")), line[quoted.end() :].split()
     pattern, *attributes = re.split(r"(?<!\\)[ \t]+", line)
     if pattern.startswith(("#", "!", "[attr]", "filter=")):
         return "", []

@@ -1,8 +1,9 @@
 """Varints, protobuf's wire format and CRC-32C, which TensorFlow and Orbax build on."""
 
 from collections.abc import Iterator
+from typing import BinaryIO
 
-from ckptflow.formats.damage import corrupt, truncated
+from ckptflow.formats.common.damage import MAX_STATE_BYTES, corrupt, truncated
 
 
 class Cursor:
@@ -52,3 +53,9 @@ def crc32c(data: bytes, previous: int = 0) -> int:
     import google_crc32c
 
     return int(google_crc32c.extend(previous, data))
+
+
+def check_protobuf(file: BinaryIO, size: int) -> None:
+    if size <= MAX_STATE_BYTES:  # a graph with constants in it is too large to hold for a check
+        for _ in protobuf_fields(file.read(size)):
+            pass

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import BinaryIO, TypeVar
 
-from ckptflow.formats import containers, tf_index
-from ckptflow.formats.damage import LimitError, corrupt, truncated
-from ckptflow.formats.pickles import Outline
-from ckptflow.formats.reader import Reader, read_json
-from ckptflow.formats.torch_file import LEGACY_MAGIC, Content, read_legacy, read_zipped
-from ckptflow.formats.zips import ZIP_MAGIC, open_zip
+from ckptflow.formats.common.damage import LimitError, corrupt, truncated
+from ckptflow.formats.common.reader import Reader, read_json
+from ckptflow.formats.containers import hdf5, msgpack, safetensors, tars, tf_index, wire
+from ckptflow.formats.containers.pickles import Outline
+from ckptflow.formats.containers.torch_file import LEGACY_MAGIC, Content, read_legacy, read_zipped
+from ckptflow.formats.containers.zips import ZIP_MAGIC, open_zip
 from ckptflow.model.saves import Problem
 
 T = TypeVar("T")
@@ -37,14 +37,14 @@ def check_file(
                     return None
                 return extract(content) if extract and content else None
         if path.endswith(".safetensors"):
-            content = Content(dict.fromkeys(containers.check_safetensors(file, size), ...))
+            content = Content(dict.fromkeys(safetensors.check_safetensors(file, size), ...))
         elif head[:1] == b"\x80" and head[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):
             content = _read_pickles(reader, path, file, size, LEGACY_MAGIC in head[:20])
         else:
             content = None
             if not _check_other(reader, path, file, size, head):
                 if strict and path.endswith(_KNOWN_CONTENT) and not head.startswith(_COMPRESSED):
-                    if size < len(containers.HDF5_MAGIC):
+                    if size < len(hdf5.HDF5_MAGIC):
                         raise truncated(f"has only {size} bytes")
                     raise corrupt(f"not a checkpoint of a known kind: it starts with {head[:8]!r}")
                 if reader.files[path].role in ("weights", "optimizer"):
@@ -73,13 +73,13 @@ def _check_other(reader: Reader, path: str, file: BinaryIO, size: int, head: byt
     if path.endswith(".json"):
         read_json(file, size)
     elif path.endswith((".meta", ".pb")):
-        containers.check_protobuf(file, size)
-    elif head.startswith(containers.HDF5_MAGIC):
-        containers.check_hdf5(file, size)
+        wire.check_protobuf(file, size)
+    elif head.startswith(hdf5.HDF5_MAGIC):
+        hdf5.check_hdf5(file, size)
     elif head[257:262] == b"ustar":
-        containers.check_tar(file, size)
+        tars.check_tar(file, size)
     elif path.endswith(".msgpack"):
-        containers.check_msgpack(file, size)
+        msgpack.check_msgpack(file, size)
     elif tf_index.has_table_footer(file, size):
         tf_index.check_table(file, size, deep=reader.deep)
     else:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import IO, Any, cast
 
-from ckptflow.formats.damage import (
+from ckptflow.formats.common.damage import (
     MAX_PICKLE_BYTES,
     MAX_PICKLE_NESTING,
     LimitError,

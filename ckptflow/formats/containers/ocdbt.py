@@ -6,7 +6,7 @@ The newest version is followed from the manifest to every byte that it refers to
 from functools import partial
 from typing import BinaryIO, NamedTuple
 
-from ckptflow.formats.damage import (
+from ckptflow.formats.common.damage import (
     MAX_HEADER_BYTES,
     MIB,
     LimitError,
@@ -14,8 +14,8 @@ from ckptflow.formats.damage import (
     missing,
     require_size,
 )
-from ckptflow.formats.reader import Reader, read_at
-from ckptflow.formats.wire import Cursor, crc32c
+from ckptflow.formats.common.reader import Reader, read_at
+from ckptflow.formats.containers.wire import Cursor, crc32c
 
 MANIFEST = "manifest.ocdbt"
 _MANIFEST_MAGIC = bytes.fromhex("0cdb3a2a")
