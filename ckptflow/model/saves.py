@@ -3,8 +3,6 @@
 Paths and names are POSIX paths within the run. Times are seconds since the epoch.
 """
 
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Literal, NamedTuple
 
 StepKind = Literal["step", "epoch", "unknown"]
@@ -79,36 +77,3 @@ class RunProblem(NamedTuple):
     path: str
     kind: str
     message: str
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class ScanOptions:
-    patterns: tuple[str, ...] = ()  # the user's own names, such as "snap_{step}.bin"
-    exclude: tuple[Path, ...] = ()  # real paths never entered: the archive and the catalog
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class RunScan:
-    """One run as found on disk, from names, file status and state files alone."""
-
-    name: str  # its path from the source's parent
-    root: Path  # the real path of the folder that names and paths are relative to
-    origin: Path  # what identifies it: `root`, or a lone file with a name of its own
-    saves: list[Save] = field(default_factory=list)
-    pointers: list[Pointer] = field(default_factory=list)
-    state_files: list[FileEntry] = field(default_factory=list)  # pointer files among them
-    links: dict[str, str] = field(default_factory=dict)  # link -> the checkpoint it leads into
-    # Checkpoints that links elsewhere in the source lead into. Those links are not the run's own.
-    linked_from_outside: set[str] = field(default_factory=set)
-    problems: list[RunProblem] = field(default_factory=list)
-    only: str | None = None  # set if the source was this one checkpoint: others were not looked at
-
-    @property
-    def linked(self) -> tuple[str, ...]:
-        return tuple(sorted({*self.links.values(), *self.linked_from_outside}))
-
-    @property
-    def pointed_at(self) -> float:
-        """When its pointer files were last written."""
-        paths = {pointer.path for pointer in self.pointers}
-        return max((f.mtime_ns for f in self.state_files if f.path in paths), default=0) / 1e9

@@ -1,28 +1,28 @@
 """Finds the runs in a source from names, file status and state files alone."""
 
-import gc
-import os
-import stat
+import posixpath
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
+from typing import Protocol
 
 from ckptflow.errors import UsageError
 from ckptflow.formats import tensorflow
 from ckptflow.formats.common.decoding import LFS_CAUSE, decode, escape_non_utf8, is_lfs_pointer
 from ckptflow.formats.common.draft import RunDraft
-from ckptflow.formats.common.folders import Folder, describe_os_error, open_regular
+from ckptflow.formats.common.folders import Folder, describe_os_error
 from ckptflow.formats.common.names import final_name, is_save_name
 from ckptflow.formats.common.roles import role_of
 from ckptflow.formats.containers.tf_state import STATE_FILE, looks_like_state
-from ckptflow.model.saves import Problem, RunScan, ScanOptions
+from ckptflow.model.saves import Problem
 from ckptflow.scan.folder_saves import holds_checkpoints, recognise
 from ckptflow.scan.lfs_listing import LISTING_FILE, looks_like_listing
-from ckptflow.scan.links import resolve_links, resolve_outside_links
+from ckptflow.scan.links import with_links, with_outside_links
 from ckptflow.scan.listings import claim_listing
 from ckptflow.scan.patterns import Pattern, compile_pattern
+from ckptflow.scan.result import RunScan, ScanOptions
 from ckptflow.scan.runs import read_folder, read_tree
+from ckptflow.sources.base import FileSource, kind_at
+from ckptflow.sources.locations import open_source
 
 _HEAD_BYTES = 65536
 _MAX_SNIFFED_FILES = 500
@@ -31,51 +31,62 @@ _NOT_STATE_FILES = (".py", ".sh", ".json", ".jsonl", ".yaml", ".yml", ".png", ".
 _REMEDY = "give a run folder, a checkpoint, a TensorFlow state file or a .gitattributes"
 
 
-def discover(source: Path, options: ScanOptions) -> list[RunScan]:
-    """The runs in a source; none if it holds nothing usable.
+class _Path(Protocol):
+    def __fspath__(self) -> str: ...
 
-    Raises UsageError for a source that is missing, unreadable or a file of another kind.
+
+def discover(
+    location: str | _Path, options: ScanOptions, source: FileSource | None = None
+) -> list[RunScan]:
+    """The runs at a location, which may be relative; none if it holds nothing usable.
+
+    Raises UsageError for one that is missing, unreadable or a file of another kind.
     """
     try:
         patterns = [compile_pattern(text) for text in options.patterns]
     except ValueError as error:
         raise UsageError(str(error)) from None
-    scanner = _Scanner(source, patterns, frozenset(map(str, options.exclude)))
-    with _collector_paused():
-        return scanner.scan(os.path.realpath(source))
+    given = str(location)
+    source = open_source(given) if source is None else source
+    return _Scanner(source, _tidied(given), patterns, frozenset(options.exclude)).scan()
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Records hold no cycles, and walking a million of them again and again doubles the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+def _tidied(path: str) -> str:
+    """Unlike `normpath` it leaves `..`, whose meaning depends on links."""
+    parts = "/".join(part for part in path.split("/") if part not in ("", "."))
+    return f"/{parts}" if path.startswith("/") else parts or "."
 
 
 class _Scanner:
-    def __init__(self, source: Path, patterns: Sequence[Pattern], exclude: frozenset[str]) -> None:
+    def __init__(
+        self, source: FileSource, given: str, patterns: Sequence[Pattern], exclude: frozenset[str]
+    ) -> None:
         self._source = source
+        self._given = given  # the location as the user wrote it
         self._patterns = patterns
         self._exclude = exclude
 
     def _refuse(self, cause: str) -> UsageError:
-        return UsageError(escape_non_utf8(f"{self._source}: {cause}"))
+        return UsageError(escape_non_utf8(f"{self._given}: {cause}"))
 
-    def scan(self, location: str) -> list[RunScan]:
+    def _given_name(self) -> str:
+        """A source that is a link is named as the user knows it."""
+        path = posixpath.normpath(self._given)
+        if posixpath.basename(path) in (".", ".."):
+            path = self._source.resolve(path)
+        return escape_non_utf8(posixpath.basename(path)) or "root"
+
+    def scan(self) -> list[RunScan]:
+        location = self._source.resolve(self._given)
         try:
-            mode = os.stat(location).st_mode
+            kind = self._source.stat(location, follow=True).kind
         except (FileNotFoundError, NotADirectoryError):
             return self._scan_prefix(location)
         except OSError as error:
             raise self._refuse(describe_os_error(error)) from None
-        if stat.S_ISDIR(mode):
+        if kind == "folder":
             return self._scan_folder(location)
-        if stat.S_ISREG(mode):
+        if kind == "file":
             return self._scan_file(location)
         raise self._refuse(f"a pipe or a device, which cannot be scanned; {_REMEDY}")
 
@@ -87,32 +98,34 @@ class _Scanner:
             return []
         if self._may_be_checkpoint(top) and (run := self._scan_one(location)):
             return [run]
-        # A source that is a link is named as the user knows it.
-        name = escape_non_utf8(os.path.basename(os.path.abspath(self._source))) or "root"
+        name = self._given_name()
         runs: list[RunScan] = []
         links: list[str] = []
         for prefix, draft in read_tree(top, self._patterns):
             self._read_own_listing(draft)
-            runs += _as_runs(draft, f"{name}/{prefix}".rstrip("/"))
+            runs += _as_runs(self._source, draft, f"{name}/{prefix}".rstrip("/"))
             if not prefix:
                 runs += self._sniff_lone_files(draft, name)
             if len(draft.links) <= _MAX_ALIASES:
                 links += [f"{location}/{prefix}{link}" for link in draft.links]
-        resolve_outside_links(runs, links)
-        return sorted(runs, key=lambda run: run.name)
+        return sorted(with_outside_links(runs, self._source, links), key=lambda run: run.name)
 
     def _scan_prefix(self, location: str) -> list[RunScan]:
         """A TensorFlow checkpoint goes by a prefix, which is no file."""
         if run := self._scan_one(location):
             return [run]
-        if os.path.islink(self._source):
+        parent, name = posixpath.split(self._given)
+        if (
+            kind_at(self._source, posixpath.join(self._source.resolve(parent or "."), name))
+            == "link"
+        ):
             raise self._refuse("the link leads to nothing; give the folder that holds the saves")
         raise self._refuse("no such file or folder; check the path, and that its disk is mounted")
 
     def _scan_file(self, location: str) -> list[RunScan]:
-        parent, name = os.path.split(location)
+        parent, name = posixpath.split(location)
         try:
-            with open_regular(location) as file:
+            with self._source.open(location) as file:
                 head = file.read(_HEAD_BYTES)
         except OSError as error:
             raise self._refuse(describe_os_error(error)) from None
@@ -126,7 +139,7 @@ class _Scanner:
         if (name == STATE_FILE and not is_listing) or (name == LISTING_FILE and not is_state):
             draft = read_folder(folder, self._patterns, name)
             self._read_own_listing(draft)
-            return _as_runs(draft, folder.name or "root")
+            return _as_runs(self._source, draft, folder.name or "root")
         if "\0" not in text and (is_state or is_listing):
             return self._scan_lone_file(folder, name, _stem(name), is_state=is_state)
         if run := self._scan_one(location):
@@ -137,7 +150,8 @@ class _Scanner:
         raise self._refuse(f"{cause}; {_REMEDY}")
 
     def _open(self, location: str) -> Folder:
-        return Folder(escape_non_utf8(os.path.basename(location)), location, self._exclude)
+        name = escape_non_utf8(posixpath.basename(location))
+        return Folder(name, self._source, location, self._exclude)
 
     def _may_be_checkpoint(self, folder: Folder) -> bool:
         """Spares the look at the parent, which may be large, for a folder that is plainly a run."""
@@ -151,23 +165,23 @@ class _Scanner:
 
     def _scan_one(self, location: str) -> RunScan | None:
         """The parent as a run, if it takes this file, folder or prefix for one of its saves."""
-        parent, name = os.path.split(location)
+        parent, name = posixpath.split(location)
         name = escape_non_utf8(name)
         folder = self._open(parent)
         # A part of a checkpoint, such as its weights or its DeepSpeed tag, stands for the whole.
-        is_part = name and os.path.exists(location) and self._may_be_checkpoint(folder)
-        if is_part and (whole := self._scan_one(parent)):
+        exists = name and kind_at(self._source, location, follow=True)
+        if exists and self._may_be_checkpoint(folder) and (whole := self._scan_one(parent)):
             return whole
         draft = read_folder(folder, self._patterns, name)
         for save in draft.saves:
             if not save.listed and (save.name == name or any(f.path == name for f in save.files)):
-                [run] = _as_runs(draft, draft.folder.name or "root")
+                [run] = _as_runs(self._source, draft, draft.folder.name or "root")
                 return replace(
                     run,
-                    saves=[other for other in run.saves if other.name == save.name],
-                    pointers=[pointer for pointer in run.pointers if pointer.target == save.name],
+                    saves=tuple(other for other in run.saves if other.name == save.name),
+                    pointers=tuple(p for p in run.pointers if p.target == save.name),
                     links={link: to for link, to in run.links.items() if to == save.name},
-                    problems=[],
+                    problems=(),
                     only=save.name,
                 )
         return None
@@ -210,33 +224,33 @@ class _Scanner:
             tensorflow.claim_lone_state(draft, name)
         else:
             claim_listing(draft, name, self._patterns, in_clone=False)
-        return [replace(run, origin=run.root / name) for run in _as_runs(draft, run_name)]
+        runs = _as_runs(self._source, draft, run_name)
+        return [replace(run, origin=posixpath.join(run.root, name)) for run in runs]
 
 
 def _stem(name: str) -> str:
-    return os.path.splitext(name)[0]
+    return posixpath.splitext(name)[0]
 
 
-def _as_runs(draft: RunDraft, name: str) -> list[RunScan]:
+def _as_runs(source: FileSource, draft: RunDraft, name: str) -> list[RunScan]:
     """The draft as a run, if there is anything to say about it."""
     if not draft.saves and not draft.problems and not draft.pointers:
         return []
-    location = draft.folder.location or ""
-    root = escape_non_utf8(location)
+    root = escape_non_utf8(draft.folder.location)
     saves = draft.saves
-    if root != location:
+    if root != draft.folder.location:
         problem = Problem("unreadable", f"{root}: the folder's path is not UTF-8; rename it")
         saves = [save._replace(problems=(problem,)) for save in saves]
     if any(save.files or save.is_folder for save in saves):
-        saves.sort(key=lambda save: (save.series, save.step or 0, save.name))
+        saves = sorted(saves, key=lambda save: (save.series, save.step or 0, save.name))
     run = RunScan(
         name=name,
-        root=Path(root),
-        origin=Path(root),
-        saves=saves,
-        pointers=draft.pointers,
-        state_files=sorted(draft.state_files),
-        problems=draft.problems,
+        source=source,
+        root=root,
+        origin=root,
+        saves=tuple(saves),
+        pointers=tuple(draft.pointers),
+        state_files=tuple(sorted(draft.state_files)),
+        problems=tuple(draft.problems),
     )
-    resolve_links(run, draft.links)
-    return [run]
+    return [with_links(run, draft.links)]

@@ -6,7 +6,8 @@ from ckptflow.formats.common import numbered
 from ckptflow.formats.common.reader import Reader
 from ckptflow.formats.containers.any_file import check_file
 from ckptflow.formats.table import FORMATS
-from ckptflow.model.saves import Problem, RunScan, Save
+from ckptflow.model.saves import Problem, Save
+from ckptflow.scan.result import RunScan
 from ckptflow.text import some
 
 
@@ -17,7 +18,7 @@ def inspect(run: RunScan, save: Save, *, deep: bool = False) -> Save:
     """
     if save.listed:
         return save
-    reader = Reader(run, save, deep=deep)
+    reader = Reader(run.source, run.root, save, run.saves, deep=deep)
     own = FORMATS[save.format]
     for entry in FORMATS.values():
         if save.is_folder and entry.nests and entry is not own:

@@ -1,42 +1,56 @@
 """Links are aliases of checkpoints: their targets are noted, and nothing is read through them."""
 
-import os
+import posixpath
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from ckptflow.formats.common.names import is_save_name
-from ckptflow.model.saves import FINAL_MODEL, RunProblem, RunScan
+from ckptflow.model.saves import FINAL_MODEL, RunProblem
+from ckptflow.scan.result import RunScan
+from ckptflow.sources.base import FileSource, kind_at
 
 _ALIAS = r"(?i).*\.(?:ckpt|pt|pth|tar|keras|h5|safetensors)"
 
 
-def resolve_links(run: RunScan, links: Sequence[str]) -> None:
+def with_links(run: RunScan, links: Sequence[str]) -> RunScan:
     """`links` are paths within the run."""
-    owners = _owners(run) if links else {}
+    if not links:
+        return run
+    owners = _owners(run)
+    targets, problems = {}, list(run.problems)
     for link in sorted(links):
-        location = os.path.join(run.root, link)
-        if os.path.exists(location):
-            if owner := _owner_of(os.path.realpath(location), run, owners):
-                run.links[link] = owner
-        elif _is_alias_name(os.path.basename(link)) and os.path.islink(location):
+        location = posixpath.join(run.root, link)
+        if kind_at(run.source, location, follow=True):
+            if owner := _owner_of(run.source.resolve(location), run, owners):
+                targets[link] = owner
+        elif _is_alias_name(posixpath.basename(link)) and kind_at(run.source, location) == "link":
             cause = "the link leads to nothing, or back to itself; remove it or point it at a save"
-            run.problems.append(RunProblem(link, "dangling_pointer", f"{link}: {cause}"))
+            problems.append(RunProblem(link, "dangling_pointer", f"{link}: {cause}"))
+    return replace(run, links=targets, problems=tuple(problems))
 
 
-def resolve_outside_links(runs: Sequence[RunScan], locations: Iterable[str]) -> None:
+def with_outside_links(
+    runs: Sequence[RunScan], source: FileSource, locations: Iterable[str]
+) -> list[RunScan]:
     """Note the checkpoints that links in other folders, such as `production`, lead into."""
-    by_root = {str(run.root): run for run in runs if run.origin == run.root}
-    owners: dict[str, dict[str, str]] = {}
+    by_root = {run.root: run for run in runs if run.origin == run.root}
+    targets: dict[str, list[str]] = {}
     for location in locations:
-        root = target = os.path.realpath(location)
+        root = target = source.resolve(location)
         while root and root not in by_root:
             root = root.rpartition("/")[0]
-        if root and root != os.path.dirname(location):
-            run = by_root[root]
-            if root not in owners:
-                owners[root] = _owners(run)
-            if owner := _owner_of(target, run, owners[root]):
-                run.linked_from_outside.add(owner)
+        if root and root != posixpath.dirname(location):
+            targets.setdefault(root, []).append(target)
+    return [
+        _linked_into(run, targets[run.origin]) if run.origin in targets else run for run in runs
+    ]
+
+
+def _linked_into(run: RunScan, targets: list[str]) -> RunScan:
+    owners = _owners(run)
+    names = (_owner_of(target, run, owners) for target in targets)
+    return replace(run, linked_from_outside=frozenset(filter(None, names)))
 
 
 def _owners(run: RunScan) -> dict[str, str]:
@@ -45,7 +59,7 @@ def _owners(run: RunScan) -> dict[str, str]:
 
 
 def _owner_of(target: str, run: RunScan, owners: dict[str, str]) -> str | None:
-    root = os.path.join(run.root, "")
+    root = posixpath.join(run.root, "")
     path = target.removeprefix(root) if target.startswith(root) else ""
     while path and path not in owners:
         path = path.rpartition("/")[0]

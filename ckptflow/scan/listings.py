@@ -1,6 +1,5 @@
 """Saves that a Git LFS listing names, read by the same rules as a tree on disk."""
 
-import os
 from collections.abc import Sequence
 
 from ckptflow.formats.common.damage import MAX_LISTING_BYTES, DamageError
@@ -25,8 +24,7 @@ def claim_listing(
     saves = _saves_in(paths, patterns)
     if in_clone:
         taken = {save.name for save in draft.saves}
-        root = draft.folder.location or ""
-        saves = [save for save in saves if save.name not in taken and not _is_on_disk(root, save)]
+        saves = [s for s in saves if s.name not in taken and not _is_on_disk(draft.folder, s)]
     if saves:
         draft.take_state_file(name)
         draft.saves += saves
@@ -43,10 +41,10 @@ def _saves_in(paths: list[str], patterns: Sequence[Pattern]) -> list[Save]:
     return [save for save in saves if save.is_folder or save.name not in deeper]
 
 
-def _is_on_disk(root: str, save: Save) -> bool:
+def _is_on_disk(folder: Folder, save: Save) -> bool:
     paths = (
         [save.name]
         if save.is_folder and save.name != FINAL_MODEL
         else [file.path for file in save.files]
     )
-    return any(os.path.lexists(os.path.join(root, path)) for path in paths)
+    return any(map(folder.holds, paths))

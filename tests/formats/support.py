@@ -1,6 +1,9 @@
-from ckptflow.model.saves import ScanOptions
+from dataclasses import replace
+from pathlib import Path
+
 from ckptflow.scan.discovery import discover
 from ckptflow.scan.inspection import inspect
+from ckptflow.scan.result import ScanOptions
 from tests.formats.builders import LFS_POINTER
 
 DAMAGES = {
@@ -13,7 +16,18 @@ DAMAGES = {
 
 
 def runs_in(source, patterns=(), exclude=()):
-    return discover(source, ScanOptions(patterns=tuple(patterns), exclude=tuple(exclude)))
+    """The runs with paths and lists in their fields, which is what the tests compare them to."""
+    options = ScanOptions(patterns=tuple(patterns), exclude=tuple(map(str, exclude)))
+    return [
+        replace(
+            run,
+            root=Path(run.root),
+            origin=Path(run.origin),
+            saves=list(run.saves),
+            pointers=list(run.pointers),
+        )
+        for run in discover(source, options)
+    ]
 
 
 def run_in(source, patterns=()):

@@ -182,7 +182,7 @@ def test_discovery_imports_no_parser_library(tmp_path):
     b.trainer_checkpoint(tmp_path / "a", 10)
     b.tf_run(tmp_path / "b", [1, 2])
     script = (
-        "import sys, pathlib, ckptflow.model.saves as r, ckptflow.scan.inspection;"
+        "import sys, pathlib, ckptflow.scan.result as r, ckptflow.scan.inspection;"
         "from ckptflow.scan.discovery import discover;"
         "assert len(discover(pathlib.Path('.'), r.ScanOptions())) == 2; print(*sys.modules)"
     )

@@ -6,7 +6,7 @@ import os
 import pytest
 
 from ckptflow.errors import UsageError
-from ckptflow.formats.common import reader
+from ckptflow.sources.locations import LOCAL
 from tests.formats import builders as b
 from tests.formats.support import kinds, messages, run_in, runs_in, saves_in
 
@@ -184,7 +184,7 @@ def test_an_unreadable_folder_costs_only_itself(run, monkeypatch):
 
 
 def test_an_unreadable_file_costs_only_its_save(run, monkeypatch):
-    monkeypatch.setattr(reader, "open_regular", deny(reader.open_regular, "20/model.safetensors"))
+    monkeypatch.setattr(LOCAL, "open", deny(LOCAL.open, "20/model.safetensors"))
     whole, denied = saves_in(run).values()
     assert not whole.problems
     assert "model.safetensors: cannot be read (Permission denied)" in messages(denied)

@@ -6,7 +6,7 @@ from ckptflow.formats.common.damage import DamageError
 from ckptflow.formats.common.decoding import LFS_CAUSE, base_name, decode, is_lfs_pointer
 from ckptflow.formats.common.folders import Folder
 from ckptflow.formats.common.roles import may_be_empty
-from ckptflow.model.saves import FileEntry, Pointer, Problem, Role, RunProblem, Save
+from ckptflow.model.saves import NO_TOKEN, FileEntry, Pointer, Problem, Role, RunProblem, Save
 from ckptflow.text import some
 
 MAX_POINTER_BYTES = 4096
@@ -76,7 +76,7 @@ def size_problems(files: Sequence[FileEntry]) -> list[Problem]:
     sizeless = [file for file in files if file.size == 0]
     if not sizeless:
         return []
-    denied = [file.path for file in sizeless if not any(file.token) and not file.mtime_ns]
+    denied = [file.path for file in sizeless if file.token == NO_TOKEN and not file.mtime_ns]
     empty = [
         file.path
         for file in sizeless

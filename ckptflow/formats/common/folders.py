@@ -1,28 +1,19 @@
-"""A folder's names, from the disk or from a listing, so that one set of rules reads both."""
+"""A folder's names, from a source or from a listing, so that one set of rules reads both."""
 
-import os
-import stat
+import io
+import posixpath
 from collections.abc import Iterable
 from functools import cached_property
-from typing import BinaryIO
 
 from ckptflow.formats.common.damage import DamageError, LimitError
 from ckptflow.formats.common.decoding import escape_non_utf8
 from ckptflow.model.saves import OWN_PREFIX, FileEntry, Role
-
-
-def open_regular(location: str) -> BinaryIO:
-    """Open a file without following a link or waiting on a pipe that has taken its place."""
-    if not stat.S_ISREG(os.lstat(location).st_mode):
-        raise DamageError("unreadable", "not a regular file")
-    return open(
-        location,
-        "rb",
-        opener=lambda path, flags: os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK),
-    )
+from ckptflow.sources.base import FileSource, NotAFileError, status_at
 
 
 def describe_os_error(error: OSError) -> str:
+    if isinstance(error, NotAFileError):
+        return "not a regular file"
     cause = f"cannot be read ({error.strerror or error})"
     return f"{cause}; grant read access" if isinstance(error, PermissionError) else cause
 
@@ -30,57 +21,64 @@ def describe_os_error(error: OSError) -> str:
 class Folder:
     """One level of a tree. Links are noted and never followed."""
 
-    def __init__(self, name: str, location: str | None, exclude: frozenset[str] = frozenset()):
+    def __init__(
+        self,
+        name: str,
+        source: FileSource | None = None,  # None: a folder that is only named by a listing
+        location: str = "",
+        exclude: frozenset[str] = frozenset(),
+    ) -> None:
         self.name = name
-        self.location = location  # None: a folder that is only named by a listing
-        self.files: dict[str, os.DirEntry[str] | None] = {}
+        self.location = location
+        self.files: dict[str, str] = {}  # name -> location
         self.links: list[str] = []
         self.specials: list[str] = []  # pipes, sockets and devices
-        self.garbled: list[str] = []  # printable forms of the names that are not UTF-8
+        self.garbled: list[str] = []  # escaped forms of the names that are not UTF-8
         self.error: OSError | None = None
+        self._source = source
         self._exclude = exclude
         self._children: dict[str, str] = {}
-        if location is not None:
+        if source is not None:
             try:
-                self._list(location)
+                self._list(source)
             except OSError as error:
                 self.error = error
 
     @classmethod
     def from_paths(cls, paths: Iterable[str]) -> "Folder":
-        root = cls("", None)
+        root = cls("")
         for path in paths:
             folder = root
             *parents, name = path.split("/")
             for parent in parents:
                 if parent not in folder.subfolders:
-                    folder.subfolders[parent] = cls(parent, None)
+                    folder.subfolders[parent] = cls(parent)
                 folder = folder.subfolders[parent]
-            folder.files[name] = None
+            folder.files[name] = path
         return root
 
-    def _list(self, location: str) -> None:
-        with os.scandir(location) as entries:
-            for entry in entries:
-                name = entry.name
-                if name[0] == "." and name.startswith(OWN_PREFIX):
-                    continue
-                if not name.isascii() and (shown := escape_non_utf8(name)) != name:
-                    name = shown
-                    self.garbled.append(name)
-                if entry.is_file(follow_symlinks=False):
-                    self.files[name] = entry
-                elif entry.is_dir(follow_symlinks=False):
-                    if entry.path not in self._exclude:
-                        self._children[name] = entry.path
-                elif entry.is_symlink():
-                    self.links.append(name)
-                else:
-                    self.specials.append(name)
+    def _list(self, source: FileSource) -> None:
+        prefix = self.location.removesuffix("/") + "/"
+        for name, kind in source.list(self.location):
+            if name[0] == "." and name.startswith(OWN_PREFIX):
+                continue
+            location = prefix + name
+            if not name.isascii() and (shown := escape_non_utf8(name)) != name:
+                name = shown
+                self.garbled.append(name)
+            if kind == "file":
+                self.files[name] = location
+            elif kind == "folder":
+                if location not in self._exclude:
+                    self._children[name] = location
+            elif kind == "link":
+                self.links.append(name)
+            else:
+                self.specials.append(name)
 
     @cached_property
     def subfolders(self) -> dict[str, "Folder"]:
-        listed = (Folder(name, path, self._exclude) for name, path in self._children.items())
+        listed = (Folder(n, self._source, at, self._exclude) for n, at in self._children.items())
         return {
             child.name: child
             for child in listed
@@ -101,63 +99,60 @@ class Folder:
 
     @property
     def listed(self) -> bool:
-        return self.location is None
+        return self._source is None
 
     def descend(self) -> list[tuple[str, "Folder"]]:
         """This folder and all below it, each with the prefix of its files' paths."""
         found = [("", self)]
         for prefix, folder in found:
-            if folder._children or folder.location is None:
+            if folder._children or folder._source is None:
                 found += [(f"{prefix}{name}/", child) for name, child in folder.subfolders.items()]
         return found
 
     def entry(self, name: str, role: Role, path: str | None = None) -> FileEntry | None:
         """A file's status, or None if it has vanished since the folder was listed."""
-        found = self.files[name]
-        if found is None:
+        if self._source is None:
             return FileEntry(path or name, role)
         try:
-            status = found.stat(follow_symlinks=False)
+            _, size, mtime_ns, token = self._source.stat(self.files[name])
         except FileNotFoundError:
             return None
         except OSError:
-            return FileEntry(path or name, role, 0)  # no inode: reported as unreadable
-        return FileEntry(
-            path or name,
-            role,
-            status.st_size,
-            status.st_mtime_ns,
-            (status.st_ctime_ns, status.st_ino),
-        )
+            return FileEntry(path or name, role, 0)  # no token: reported as unreadable
+        return FileEntry(path or name, role, size, mtime_ns, token)
+
+    def holds(self, path: str) -> bool:
+        """Whether anything lies at this path within it, at any depth."""
+        location = posixpath.join(self.location, path)
+        return self._source is not None and status_at(self._source, location) is not None
 
     def modified_at(self) -> float | None:
-        try:
-            return None if self.location is None else os.lstat(self.location).st_mtime
-        except OSError:
+        if self._source is None or not (status := status_at(self._source, self.location)):
             return None
+        seconds, nanoseconds = divmod(status.mtime_ns, 10**9)
+        return seconds + nanoseconds * 1e-9  # rounded as `st_mtime` is
 
     def read(self, name: str, limit: int) -> bytes:
         """A whole state or pointer file."""
-        found = self.files[name]
-        if found is None:
+        if self._source is None:
             raise DamageError("unreadable", "only named by a listing")
         try:
-            with open_regular(found.path) as file:
-                if os.fstat(file.fileno()).st_size > limit:
+            with self._source.open(self.files[name]) as file:
+                if file.seek(0, io.SEEK_END) > limit:
                     raise LimitError("its size", limit)
+                file.seek(0)
                 return file.read()
         except OSError as error:
             raise DamageError("unreadable", describe_os_error(error)) from None
 
     def peek(self, name: str, count: int) -> bytes:
         """A file's first bytes, or its last if `count` is negative; none if it cannot be read."""
-        found = self.files[name]
-        if found is None:
+        if self._source is None:
             return b""
         try:
-            with open_regular(found.path) as file:
+            with self._source.open(self.files[name]) as file:
                 if count < 0:
-                    file.seek(count, os.SEEK_END)
+                    file.seek(count, io.SEEK_END)
                 return file.read(abs(count))
-        except (OSError, DamageError):
+        except OSError:
             return b""

@@ -1,7 +1,8 @@
 """Access to one save's files in which every failure becomes a problem instead of an exception."""
 
-import os
-from collections.abc import Callable
+import io
+import posixpath
+from collections.abc import Callable, Sequence
 from typing import Any, BinaryIO, TypeVar
 
 from ckptflow.formats.common.damage import (
@@ -12,9 +13,10 @@ from ckptflow.formats.common.damage import (
     truncated,
 )
 from ckptflow.formats.common.decoding import LFS_CAUSE, escape_non_utf8, is_lfs_pointer, parse_json
-from ckptflow.formats.common.folders import describe_os_error, open_regular
+from ckptflow.formats.common.folders import describe_os_error
 from ckptflow.formats.common.roles import may_be_empty
-from ckptflow.model.saves import FINAL_MODEL, Problem, RunScan, Save
+from ckptflow.model.saves import FINAL_MODEL, Problem, Save
+from ckptflow.sources.base import FileSource
 from ckptflow.text import some
 
 T = TypeVar("T")
@@ -24,15 +26,18 @@ _MAX_LFS_POINTER_BYTES = 1024
 class Reader:
     """Paths are within the checkpoint if it is a folder, and otherwise within the run."""
 
-    def __init__(self, run: RunScan, save: Save, *, deep: bool) -> None:
+    def __init__(
+        self, source: FileSource, root: str, save: Save, siblings: Sequence[Save], *, deep: bool
+    ) -> None:
         prefix = f"{save.name}/" if save.is_folder and save.name != FINAL_MODEL else ""
         self.deep = deep
         self.files = {file.path.removeprefix(prefix): file for file in save.files}
         self.opened: set[str] = set()
         self.unchecked: set[str] = set()  # files whose format cannot show that they are whole
         self.notes: list[Problem] = []
-        self._base = os.path.join(run.root, prefix)
-        self._run = run
+        self._base = posixpath.join(root, prefix)
+        self._source = source
+        self._siblings = siblings
         self._save = save
         self._problems: list[Problem] = []
         self._damaged: dict[str, DamageError] = {}
@@ -48,8 +53,9 @@ class Reader:
         if entry.size == 0 and not may_be_empty(path):
             return None  # discovery has said so
         try:
-            with open_regular(self._base + path) as file:
-                size = os.fstat(file.fileno()).st_size
+            with self._source.open(self._base + path) as file:
+                size = file.seek(0, io.SEEK_END)
+                file.seek(0)
                 if is_data and size < _MAX_LFS_POINTER_BYTES and is_lfs_pointer(file.read(size)):
                     raise DamageError("lfs_pointer", LFS_CAUSE)
                 file.seek(0)
@@ -77,7 +83,7 @@ class Reader:
     def previous_step(self) -> int | None:
         """The step of the save before this one in its series, among those on disk."""
         series, step = self._save.series, self._save.step or 0
-        steps = (save.step for save in self._run.saves if save.series == series)
+        steps = (save.step for save in self._siblings if save.series == series)
         return max((other for other in steps if other is not None and other < step), default=None)
 
     def report(self, *problems: Problem) -> None:
