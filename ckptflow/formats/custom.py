@@ -20,4 +20,4 @@ def inspect(reader: Reader, save: Save) -> Save:
     return (facts if save.step is None else facts._replace(step=None)).applied_to(save)
 
 
-FORMAT = Format(NAME, inspect)
+FORMAT = Format(NAME, inspect, known_content=False, saved_in_parts=True)

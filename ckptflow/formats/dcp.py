@@ -14,7 +14,7 @@ from ckptflow.formats.common.damage import (
     corrupt,
     holes,
     missing,
-    missing_numbers,
+    missing_ranks,
     require_size,
 )
 from ckptflow.formats.common.decoding import as_count
@@ -57,7 +57,7 @@ def _ranks_by_folder(paths: Iterable[str]) -> dict[str, set[int]]:
 
 
 def check_layout(layout: Layout) -> Verdict:
-    problems = []
+    problems: list[Problem] = []
     folders = _ranks_by_folder(layout.paths)
     paths = set(layout.paths)
     for folder, ranks in folders.items():
@@ -66,7 +66,7 @@ def check_layout(layout: Layout) -> Verdict:
             # On disk the metadata decides: a rank with nothing to store may write no file.
             if absent := holes(ranks, count):
                 names = [f"{folder}__{rank}_0.distcp" for rank in absent]
-                problems.append(missing_numbers("rank", absent, count, names))
+                problems.append(missing_ranks(absent, count, names))
         elif folder + METADATA not in paths:
             own = [f"{folder}__{rank}{METADATA}" for rank in range(count)]
             lacking = [name for name in own if name not in paths]
@@ -177,8 +177,17 @@ def inspect(reader: Reader, save: Save) -> Save:
 def _missing_data(names: list[str], count: int, metadata: str) -> Problem:
     ranks = sorted(set().union(*_ranks_by_folder(names).values()))
     if ranks:
-        return missing_numbers("rank", ranks, count, names)
+        return missing_ranks(ranks, count, names)
     return missing(names, f"named by {metadata}")
 
 
-FORMAT = Format(NAME, inspect, recognise, check_layout, nests=True)
+FORMAT = Format(
+    NAME,
+    inspect,
+    recognise,
+    check_layout,
+    nests=True,
+    folder_pattern=r"step-\d+",
+    folder_number="step",
+    one_index=True,
+)

@@ -1,12 +1,13 @@
 """DeepSpeed: a tag folder of per-rank files, alone or inside another trainer's checkpoint."""
 
+import posixpath
 import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from ckptflow.formats.base import Evidence, Format, Layout, Verdict
+from ckptflow.formats.base import Evidence, Format, Layout, PointerRule, Verdict
 from ckptflow.formats.common import numbered
-from ckptflow.formats.common.damage import holes, missing, missing_numbers
+from ckptflow.formats.common.damage import holes, missing, missing_numbers, missing_ranks
 from ckptflow.formats.common.decoding import as_count
 from ckptflow.formats.common.draft import MAX_POINTER_BYTES, RunDraft, parse_pointer
 from ckptflow.formats.common.folders import Folder
@@ -15,12 +16,13 @@ from ckptflow.formats.common.reader import Reader
 from ckptflow.formats.containers.any_file import check_file
 from ckptflow.formats.containers.pickles import fields_of
 from ckptflow.formats.containers.torch_file import Content
-from ckptflow.model.saves import FINAL_MODEL, Pointer, Problem, Save
+from ckptflow.model.saves import FINAL_MODEL, FileEntry, Pointer, Problem, Save
 from ckptflow.text import some
 
 NAME = "deepspeed"
 POINTER = "latest"
-_SUFFIXES = ("model_states.pt", "optim_states.pt")
+_STATES = "model_states.pt"
+_SUFFIXES = (_STATES, "optim_states.pt")
 _ZERO = r"((?:bf16_|fp16_)?zero_pp_rank_)(\d{1,6})_mp_rank_(\d{1,4})(_?(?:optim|model)_states\.pt)"
 _MODEL = r"mp_rank_(\d{1,4})_model_states\.pt"
 _LAYER = r"(layer_\d+-model_)(\d{1,4})-model_states\.pt"
@@ -70,7 +72,7 @@ class Tag:
             for model in range(model_parallel):
                 if absent := holes((d for d, m in ranks if m == model), data_parallel):
                     names = [f"{self.folder}{head}{d}_mp_rank_{model:02d}{tail}" for d in absent]
-                    yield missing_numbers("rank", absent, data_parallel, names)
+                    yield missing_ranks(absent, data_parallel, names)
                     break
         if self.model_ranks and (absent := holes(self.model_ranks, model_parallel)):
             names = [f"{self.folder}mp_rank_{rank:02d}_model_states.pt" for rank in absent]
@@ -205,4 +207,24 @@ def _inspect_tag(reader: Reader, save: Save, tag: Tag, engine: _Engine) -> Save:
     return save._replace(resumable=resumable, world_size=data_parallel * model_parallel or None)
 
 
-FORMAT = Format(NAME, inspect, recognise, check_layout, claim, nests=True)
+def model_states(save: Save) -> list[str]:
+    return [f.path for f in save.files if f.role == "weights" and f.path.endswith(_STATES)]
+
+
+def _weights_only(save: Save) -> tuple[FileEntry, ...] | None:
+    """ZeRO-3 keeps the parameters in its optimizer files."""
+    return save.files if any("zero_pp_rank" in path for path in model_states(save)) else None
+
+
+FORMAT = Format(
+    NAME,
+    inspect,
+    recognise,
+    check_layout,
+    claim,
+    nests=True,
+    folder_pattern=r"global_step\d+",
+    inner_folders=("global_step",),
+    pointer=PointerRule(POINTER, lambda save, _: posixpath.basename(save.name).encode()),
+    weights_only=_weights_only,
+)

@@ -1,6 +1,7 @@
 """Hugging Face: Trainer checkpoints, Accelerate's save_state folders and saved models."""
 
 import math
+import posixpath
 import re
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
@@ -20,16 +21,17 @@ from ckptflow.formats.common.draft import RunDraft
 from ckptflow.formats.common.folders import Folder
 from ckptflow.formats.common.names import final_name
 from ckptflow.formats.common.reader import Reader
-from ckptflow.formats.common.roles import role_of
+from ckptflow.formats.common.roles import role_of, without_training_state
 from ckptflow.formats.containers.any_file import check_file
 from ckptflow.formats.containers.pickles import fields_of
 from ckptflow.formats.containers.torch_file import Content
-from ckptflow.model.saves import FINAL_MODEL, Problem, Role, Save
+from ckptflow.model.saves import FINAL_MODEL, FileEntry, Problem, Role, Save
 from ckptflow.text import some
 
 NAME = "huggingface"
 STATE = "trainer_state.json"
 _ARGUMENTS = "training_args.bin"
+_TRAINER_FOLDER = r"checkpoint-\d+"
 _TRAINER_SERIES = "checkpoint-{step}"
 _WEIGHTS = (
     r"(?:(?:(?:diffusion_)?pytorch_model|adapter_model|pytorch_lora_weights)(?:_fsdp|_\d+)?"
@@ -51,7 +53,7 @@ def recognise(folder: Folder) -> Evidence:
             return Evidence.TRAINING_STATE
     if STATE in files or _ARGUMENTS in files or "model_index.json" in files or _weights_in(files):
         return Evidence.WEIGHTS
-    if re.fullmatch(r"checkpoint-\d+", final_name(folder.name)):
+    if re.fullmatch(_TRAINER_FOLDER, final_name(folder.name)):
         # What a Trainer has written by the time that it gets to the weights.
         has_begun = any(role_of(name) == "config" for name in files)
         has_other_weights = any(role_of(name) == "weights" for name in files)
@@ -247,4 +249,25 @@ def _nonfinite_notes(entries: list[dict[str, Any]], since: int, step: int) -> It
         yield Problem("nonfinite_metric", f"{STATE}: {some(found)}")
 
 
-FORMAT = Format(NAME, inspect, recognise, check_layout, claim)
+def _weights_only(save: Save) -> tuple[FileEntry, ...] | None:
+    """DeepSpeed's tag folder is not needed where the Trainer has written the model out as well."""
+    in_tag = deepspeed.model_states(save)
+    if not 0 < len(in_tag) < sum(file.role == "weights" for file in save.files):
+        return None
+    pointer = posixpath.join(save.name, deepspeed.POINTER).removeprefix("./")
+    tag = f"{posixpath.dirname(in_tag[0])}/"
+    return without_training_state(f for f in save.files if not f.path.startswith((tag, pointer)))
+
+
+FORMAT = Format(
+    NAME,
+    inspect,
+    recognise,
+    check_layout,
+    claim,
+    saves_per_rank=False,
+    folder_pattern=_TRAINER_FOLDER,
+    any_prefix=False,
+    metrics_log=STATE,
+    weights_only=_weights_only,
+)

@@ -93,4 +93,4 @@ def _own_score(callback: dict[Any, Any], name: str, facts: Facts) -> object:
     return None
 
 
-FORMAT = Format(NAME, inspect, recognise, check_layout, claim)
+FORMAT = Format(NAME, inspect, recognise, check_layout, claim, folder_pattern=r".+\.ckpt")

@@ -1,10 +1,12 @@
 """Megatron-LM: `iter_N` folders of per-rank files or of a distributed checkpoint, and a tracker."""
 
+import io
+import posixpath
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice, product
 
-from ckptflow.formats.base import Evidence, Format, Layout, Verdict
+from ckptflow.formats.base import Evidence, Format, Layout, PointerRule, TimedSave, Verdict
 from ckptflow.formats.common.damage import MAX_RANKS, MIB, DamageError, missing
 from ckptflow.formats.common.decoding import as_count
 from ckptflow.formats.common.draft import RunDraft
@@ -15,7 +17,7 @@ from ckptflow.formats.containers.pickles import fields_of
 from ckptflow.formats.containers.state_keys import Facts, read_facts
 from ckptflow.formats.containers.torch_file import Content, read_zipped
 from ckptflow.formats.containers.zips import open_zip
-from ckptflow.model.saves import Pointer, Problem, Save
+from ckptflow.model.saves import Pointer, PointerFile, Problem, Save, StateFile
 
 NAME = "megatron"
 _TRACKER = "latest_checkpointed_iteration.txt"
@@ -110,8 +112,6 @@ def _folder_of(draft: RunDraft, step: int) -> str:
 
 
 def _read_train_state(draft: RunDraft) -> int | None:
-    import io
-
     try:
         with open_zip(io.BytesIO(draft.folder.read(_TRAIN_STATE, MIB)), deep=False) as archive:
             content = read_zipped(archive)
@@ -154,4 +154,24 @@ def inspect(reader: Reader, save: Save) -> Save:
     )
 
 
-FORMAT = Format(NAME, inspect, recognise, check_layout, claim)
+def _render_tracker(save: Save, _: Sequence[TimedSave]) -> bytes:
+    return (_RELEASE if posixpath.basename(save.name) == _RELEASE else str(save.step)).encode()
+
+
+def _train_state(save: Save, archived: Mapping[str, StateFile]) -> list[PointerFile]:
+    """Megatron prefers this file to its tracker, and it describes one save only."""
+    if _TRAIN_STATE in archived:
+        return [PointerFile(_TRAIN_STATE, *archived[_TRAIN_STATE])]
+    return [PointerFile(_TRAIN_STATE, None, copy_of=f"{save.name}/train_state.pt")]
+
+
+FORMAT = Format(
+    NAME,
+    inspect,
+    recognise,
+    check_layout,
+    claim,
+    folder_pattern=r"iter_\d{7}",
+    folder_number="step",
+    pointer=PointerRule(_TRACKER, _render_tracker, companions=_train_state),
+)

@@ -24,7 +24,7 @@ def claim(draft: RunDraft) -> None:
             draft.add(save._replace(resumable=False if is_export else None), {name: "weights"})
 
 
-def apply_markers(draft: RunDraft) -> None:
+def _apply_markers(draft: RunDraft) -> None:
     """A marker lies beside a checkpoint, of every rank, while it is being written or deleted."""
     markers = {n.removesuffix(_MARKER): n for n in draft.unclaimed_files if n.endswith(_MARKER)}
     if not markers or draft.folder.listed:
@@ -65,4 +65,13 @@ def check_layout(layout: Layout) -> Verdict:
     return megatron.check_distributed(layout, folder)
 
 
-FORMAT = Format(NAME, lightning.inspect, recognise, check_layout, claim)
+FORMAT = Format(
+    NAME,
+    lightning.inspect,
+    recognise,
+    check_layout,
+    claim,
+    after_claims=_apply_markers,
+    final_suffixes=(".nemo",),
+    saved_in_parts=True,
+)

@@ -133,4 +133,13 @@ def _require_content(reader: Reader, path: str) -> None:
         reader.report(Problem("truncated", f"{path}: empty (0 bytes)"))
 
 
-FORMAT = Format(NAME, inspect, recognise, check_layout, claim)
+FORMAT = Format(
+    NAME,
+    inspect,
+    recognise,
+    check_layout,
+    claim,
+    folder_number="step",
+    needed_state_suffixes=(_ROOT_METADATA,),
+    one_index=True,
+)

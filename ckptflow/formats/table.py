@@ -14,6 +14,7 @@ from ckptflow.formats import (
     tensorflow,
     torch_save,
 )
+from ckptflow.formats.base import Format
 
 FORMATS = {
     entry.name: entry
@@ -32,3 +33,10 @@ FORMATS = {
         custom.FORMAT,
     )
 }
+USER_NAMED = custom.FORMAT  # for what only a pattern of the user's has matched
+LIKELIEST = torch_save.FORMAT  # for a numbered save whose folder cannot be read
+
+
+def nested_in(outer: Format) -> list[Format]:
+    """The formats whose files may lie within a save of this one."""
+    return [entry for entry in FORMATS.values() if entry.nests and entry is not outer]

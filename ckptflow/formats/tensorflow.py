@@ -1,12 +1,21 @@
 """TensorFlow: bundles, the old single-file form, SavedModel folders and the state file's list."""
 
+import posixpath
 import re
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import repeat
 from typing import BinaryIO
 
-from ckptflow.formats.base import Evidence, Format, Layout, Verdict
+from ckptflow.formats.base import (
+    Evidence,
+    Format,
+    HistoryFile,
+    Layout,
+    PointerRule,
+    TimedSave,
+    Verdict,
+)
 from ckptflow.formats.common.damage import (
     MAX_STATE_BYTES,
     DamageError,
@@ -21,7 +30,14 @@ from ckptflow.formats.common.folders import Folder
 from ckptflow.formats.common.names import Name, parse_name, words_of
 from ckptflow.formats.common.reader import Reader, read_at
 from ckptflow.formats.containers import tf_index
-from ckptflow.formats.containers.tf_state import STATE_FILE, State, StateFileError, parse_state
+from ckptflow.formats.containers.tf_state import (
+    STATE_FILE,
+    State,
+    StateFileError,
+    looks_like_state,
+    parse_state,
+    render_state,
+)
 from ckptflow.model.saves import FINAL_MODEL, Pointer, Problem, Role, Save
 
 NAME = "tensorflow"
@@ -68,7 +84,7 @@ def claim(draft: RunDraft) -> None:
     draft.saves += _listed_saves(entries)
 
 
-def claim_lone_state(draft: RunDraft, name: str) -> None:
+def _claim_lone_state(draft: RunDraft, name: str) -> None:
     """A state file under another name than TensorFlow reads is a history without data."""
     state = _read_state(draft, name)
     if state:
@@ -301,7 +317,7 @@ def _check_shard(
     return counters
 
 
-def is_staging_folder(folder: Folder) -> bool:
+def _is_staging_folder(folder: Folder) -> bool:
     """Where shards are written before they are moved out under the checkpoint's prefix."""
     return (
         "_temp" in folder.name
@@ -310,4 +326,31 @@ def is_staging_folder(folder: Folder) -> bool:
     )
 
 
-FORMAT = Format(NAME, inspect, recognise, check_layout, claim)
+def _render_pointer(save: Save, beside: Sequence[TimedSave]) -> bytes:
+    # A manager deletes what its list holds, so nothing joins the list but the save pointed at.
+    kept = [(s, time) for s, time in beside if s.position is not None or s.name == save.name]
+    kept.sort(key=lambda timed: (timed[0].position is None, timed[0].position))
+    entries = [(posixpath.basename(other.name), time) for other, time in kept]
+    return render_state(posixpath.basename(save.name), entries)
+
+
+def _is_portable(data: bytes, path: str) -> bool:
+    """A state file with absolute paths would send the trainer to the folder that is gone."""
+    if not data.isascii() or b"\0" in data:
+        return False
+    state = parse_state(data, path)
+    return not any(char in name for name in (state.latest, *state.paths) for char in "/\\")
+
+
+FORMAT = Format(
+    NAME,
+    inspect,
+    recognise,
+    check_layout,
+    claim,
+    is_scratch_folder=_is_staging_folder,
+    history_file=HistoryFile(STATE_FILE, looks_like_state, _claim_lone_state),
+    pointer=PointerRule(STATE_FILE, _render_pointer, _is_portable),
+    index_suffixes=(".index",),
+    one_index=True,
+)

@@ -85,4 +85,4 @@ def inspect(reader: Reader, save: Save) -> Save:
     return facts.applied_to(save) if facts else save
 
 
-FORMAT = Format(NAME, inspect, recognise, check_layout, claim)
+FORMAT = Format(NAME, inspect, recognise, check_layout, claim, saved_in_parts=True)

@@ -71,6 +71,26 @@ class Pointer(NamedTuple):
     target: str  # a checkpoint's name; it may not exist
 
 
+class StateFile(NamedTuple):
+    """A state or pointer file with its content."""
+
+    data: bytes
+    mtime_ns: int
+
+
+class PointerFile(NamedTuple):
+    """A file to write so that a trainer resumes from a given save.
+
+    Without `data`, a file that is at `path` is displaced, and only then is a copy of `copy_of`
+    put in its place, if the run has that file.
+    """
+
+    path: str
+    data: bytes | None
+    mtime_ns: int | None = None
+    copy_of: str | None = None
+
+
 class RunProblem(NamedTuple):
     """A finding about a file that belongs to no checkpoint, such as a bad state file."""
 

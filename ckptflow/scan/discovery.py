@@ -6,13 +6,13 @@ from dataclasses import replace
 from typing import Protocol
 
 from ckptflow.errors import UsageError
-from ckptflow.formats import tensorflow
+from ckptflow.formats.base import HistoryFile
 from ckptflow.formats.common.decoding import LFS_CAUSE, decode, escape_non_utf8, is_lfs_pointer
 from ckptflow.formats.common.draft import RunDraft
 from ckptflow.formats.common.folders import Folder, describe_os_error
 from ckptflow.formats.common.names import final_name, is_save_name
 from ckptflow.formats.common.roles import role_of
-from ckptflow.formats.containers.tf_state import STATE_FILE, looks_like_state
+from ckptflow.formats.table import FORMATS
 from ckptflow.model.saves import Problem
 from ckptflow.scan.folder_saves import holds_checkpoints, recognise
 from ckptflow.scan.lfs_listing import LISTING_FILE, looks_like_listing
@@ -135,13 +135,14 @@ class _Scanner:
         name = escape_non_utf8(name)
         text = decode(head, "replace")
         is_listing = looks_like_listing(text, anywhere=True)
-        is_state = looks_like_state(text, anywhere=True)
-        if (name == STATE_FILE and not is_listing) or (name == LISTING_FILE and not is_state):
+        history = _history_like(text, anywhere=True)
+        is_named_history = any(name == each.name for each in _history_files())
+        if (is_named_history and not is_listing) or (name == LISTING_FILE and not history):
             draft = read_folder(folder, self._patterns, name)
             self._read_own_listing(draft)
             return _as_runs(self._source, draft, folder.name or "root")
-        if "\0" not in text and (is_state or is_listing):
-            return self._scan_lone_file(folder, name, _stem(name), is_state=is_state)
+        if "\0" not in text and (history or is_listing):
+            return self._scan_lone_file(folder, name, _stem(name), history)
         if run := self._scan_one(location):
             return [run]
         if is_lfs_pointer(head):
@@ -191,13 +192,15 @@ class _Scanner:
             claim_listing(draft, LISTING_FILE, self._patterns, in_clone=True)
 
     def _sniff_lone_files(self, draft: RunDraft, run_name: str) -> Iterator[RunScan]:
+        # A history file's temporary copies, and the backups beside it, are no runs.
+        copies = tuple(
+            each.name if each.name in draft.folder.files else f"{each.name}.tmp"
+            for each in _history_files()
+        )
         names = [
             name
             for name in draft.unclaimed_files
-            if not name.endswith(_NOT_STATE_FILES)
-            # TensorFlow's `checkpoint.tmp<hex>`, and backups of the state file beside it
-            and not name.startswith((".", f"{STATE_FILE}.tmp"))
-            and not (name.startswith(STATE_FILE) and STATE_FILE in draft.folder.files)
+            if not name.endswith(_NOT_STATE_FILES) and not name.startswith((".", *copies))
         ]
         names.sort(key=lambda name: (not name.endswith(".txt"), name))
         taken = {escape_non_utf8(child) for child in draft.folder.subfolders}
@@ -205,27 +208,33 @@ class _Scanner:
             if role_of(name) != "other":
                 continue
             head = decode(draft.folder.peek(name, 4096), "replace")
-            is_state = looks_like_state(head, anywhere=False)
-            if is_state or looks_like_listing(head, anywhere=False):
+            history = _history_like(head, anywhere=False)
+            if history or looks_like_listing(head, anywhere=False):
                 stem = name if _stem(name) in taken else _stem(name)
                 taken.add(stem)
-                yield from self._scan_lone_file(
-                    draft.folder, name, f"{run_name}/{stem}", is_state=is_state
-                )
+                yield from self._scan_lone_file(draft.folder, name, f"{run_name}/{stem}", history)
 
     def _scan_lone_file(
-        self, folder: Folder, name: str, run_name: str, *, is_state: bool
+        self, folder: Folder, name: str, run_name: str, history: HistoryFile | None
     ) -> list[RunScan]:
         if name not in folder.files:
             raise self._refuse("the file has vanished, or its name is reserved for ckptflow")
         draft = RunDraft(folder)
         draft.links.clear()
-        if is_state:
-            tensorflow.claim_lone_state(draft, name)
+        if history:
+            history.claim_alone(draft, name)
         else:
             claim_listing(draft, name, self._patterns, in_clone=False)
         runs = _as_runs(self._source, draft, run_name)
         return [replace(run, origin=posixpath.join(run.root, name)) for run in runs]
+
+
+def _history_files() -> list[HistoryFile]:
+    return [entry.history_file for entry in FORMATS.values() if entry.history_file]
+
+
+def _history_like(text: str, *, anywhere: bool) -> HistoryFile | None:
+    return next((each for each in _history_files() if each.matches(text, anywhere)), None)
 
 
 def _stem(name: str) -> str:

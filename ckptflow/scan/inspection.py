@@ -2,11 +2,14 @@
 
 import math
 
+from ckptflow.formats.base import Layout
 from ckptflow.formats.common import numbered
+from ckptflow.formats.common.damage import MissingRanks
 from ckptflow.formats.common.reader import Reader
 from ckptflow.formats.containers.any_file import check_file
-from ckptflow.formats.table import FORMATS
+from ckptflow.formats.table import FORMATS, nested_in
 from ckptflow.model.saves import Problem, Save
+from ckptflow.scan.layouts import check_layout
 from ckptflow.scan.result import RunScan
 from ckptflow.text import some
 
@@ -20,23 +23,21 @@ def inspect(run: RunScan, save: Save, *, deep: bool = False) -> Save:
         return save
     reader = Reader(run.source, run.root, save, run.saves, deep=deep)
     own = FORMATS[save.format]
-    for entry in FORMATS.values():
-        if save.is_folder and entry.nests and entry is not own:
-            save = entry.inspect(reader, save)
+    for entry in nested_in(own) if save.is_folder else ():
+        save = entry.inspect(reader, save)
     save = own.inspect(reader, save)
     if save.is_folder and save.world_size:
         reader.report(*numbered.rank_problems(reader.files, save.world_size))
     _check_remaining_files(reader, save)
 
     return save._replace(
-        problems=_merge(save.problems, reader.problems()),
+        problems=_merge(save, reader),
         checkable=save.checkable and not reader.unchecked,
         notes=tuple(dict.fromkeys([*save.notes, *_notes(reader, save)])),
     )
 
 
 def _check_remaining_files(reader: Reader, save: Save) -> None:
-    known = " ".join(problem.message for problem in save.problems)
     for path, file in reader.files.items():
         if path in reader.opened:
             continue
@@ -44,30 +45,25 @@ def _check_remaining_files(reader: Reader, save: Save) -> None:
             # Its content is not ours to judge, but it has to be readable to be archived.
             reader.check_access(path)
         elif path.endswith((".index.json", ".weights.json")):
-            numbered.check_shard_index(reader, path, known)
+            numbered.check_shard_index(reader, path)
         else:
-            check_file(reader, path, strict=save.format != "custom")
+            check_file(reader, path, strict=FORMATS[save.format].known_content)
 
 
-def _merge(discovered: tuple[Problem, ...], inspected: list[Problem]) -> tuple[Problem, ...]:
+def _merge(save: Save, reader: Reader) -> tuple[Problem, ...]:
     """A count read from inside may widen what the names showed: the wider report then stands."""
-    widened = [files for problem in inspected if (files := _missing_rank_files(problem))]
-    kept = [
-        problem
-        for problem in discovered
-        if not (files := _missing_rank_files(problem)) or not any(files < w for w in widened)
-    ]
-    return tuple(dict.fromkeys([*kept, *inspected]))
-
-
-def _missing_rank_files(problem: Problem) -> set[str]:
-    ranks, _, names = problem.message.partition(": ")
-    return set(names.split(", ")) if ranks.startswith("missing rank") else set()
+    kept = list(save.problems)
+    if wider := [problem for problem in reader.reported if isinstance(problem, MissingRanks)]:
+        by_names = check_layout(save.format, Layout(save.series, tuple(reader.files), False))
+        gaps = [problem for problem in by_names.problems if isinstance(problem, MissingRanks)]
+        covered = [gap for gap in gaps if any(report.covers(gap) for report in wider)]
+        kept = [problem for problem in kept if problem not in covered]
+    return tuple(dict.fromkeys([*kept, *reader.problems()]))
 
 
 def _notes(reader: Reader, save: Save) -> list[Problem]:
-    # The Trainer's notes come from its whole log, so that an old NaN is not repeated.
-    if "trainer_state.json" in reader.files:
+    # Notes that come from a whole log do not repeat an old NaN, as its metrics would.
+    if any(entry.metrics_log in reader.files for entry in FORMATS.values()):
         return reader.notes
     nonfinite = [f"{key} is {value}" for key, value in save.metrics if not math.isfinite(value)]
     if not nonfinite:

@@ -3,12 +3,11 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from ckptflow.formats import custom, huggingface, nemo, tensorflow
 from ckptflow.formats.base import Evidence
 from ckptflow.formats.common.draft import RunDraft
 from ckptflow.formats.common.folders import Folder, describe_os_error
 from ckptflow.formats.common.names import Name
-from ckptflow.formats.table import FORMATS
+from ckptflow.formats.table import FORMATS, USER_NAMED
 from ckptflow.model.saves import FINAL_MODEL, Pointer, Problem, RunProblem, Save
 from ckptflow.scan.folder_saves import claim_folders, describe, holds_checkpoints, recognise
 from ckptflow.scan.patterns import Pattern
@@ -59,7 +58,9 @@ def read_folder(
             entry.claim(draft)
     _drop_namesakes(draft)
     _merge_ranks(draft, patterns)
-    nemo.apply_markers(draft)
+    for entry in FORMATS.values():
+        if entry.after_claims:
+            entry.after_claims(draft)
     if draft.saves:
         _report_unreadable_folders(draft)
     if folder.garbled:
@@ -72,7 +73,7 @@ def _may_hold_saves(folder: Folder) -> bool:
         folder.name.startswith(".")
         or folder.name in _NEVER_RUNS
         or folder.is_environment
-        or tensorflow.is_staging_folder(folder)
+        or any(e.is_scratch_folder(folder) for e in FORMATS.values() if e.is_scratch_folder)
     )
 
 
@@ -80,7 +81,7 @@ def _claim_patterns(draft: RunDraft, patterns: Sequence[Pattern]) -> None:
     for pattern in patterns:
         for name in sorted(draft.unclaimed_files):
             if parsed := pattern.parse(name):
-                draft.add(parsed.as_save(name, custom.NAME), {name: "weights"})
+                draft.add(parsed.as_save(name, USER_NAMED.name), {name: "weights"})
 
 
 def _drop_namesakes(draft: RunDraft) -> None:
@@ -101,7 +102,9 @@ def _merge_ranks(draft: RunDraft, patterns: Sequence[Pattern]) -> None:
     for match in sorted(found, key=lambda match: match[0]):
         name = match[0]
         inner = read_folder(draft.unclaimed_folders[name], patterns)
-        is_run = any(s.format == huggingface.NAME or s.name == FINAL_MODEL for s in inner.saves)
+        is_run = any(
+            s.name == FINAL_MODEL or not FORMATS[s.format].saves_per_rank for s in inner.saves
+        )
         if is_run or not (inner.saves or inner.state_files):
             continue
         rank = int(match[1]) + int(match[2] or 0) * (max(numbers) + 1)

@@ -144,6 +144,11 @@ def parse_name(name: str, unlabelled: StepKind = "unknown") -> Name:
     )
 
 
+def parse_folder_name(name: str, unlabelled: StepKind) -> Name:
+    """`checkpoint-N` is a step whoever wrote it; `checkpoint_N` may be a count of saves."""
+    return parse_name(name, "step" if name.startswith("checkpoint-") else unlabelled)
+
+
 def _fill(stem: str, fields: dict[tuple[int, int], str]) -> str:
     for (start, end), field in sorted(fields.items(), reverse=True):
         stem = stem[:start] + field + stem[end:]

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from ckptflow.formats.common.damage import holes, missing, missing_numbers
+from ckptflow.formats.common.damage import holes, missing, missing_numbers, missing_ranks
 from ckptflow.formats.common.decoding import as_dict
 from ckptflow.formats.common.reader import Reader
 from ckptflow.model.saves import Problem
@@ -64,10 +64,10 @@ def rank_problems(paths: Iterable[str], world_size: int) -> Iterator[Problem]:
         count = world_size if _is_written_by_all(head) else max(ranks) + 1
         if absent := holes(ranks, count):
             names = [f"{head}{rank}{tail}" for rank in absent]
-            yield missing_numbers("rank", absent, count, names)
+            yield missing_ranks(absent, count, names)
 
 
-def check_shard_index(reader: Reader, path: str, already_missing: str) -> None:
+def check_shard_index(reader: Reader, path: str) -> None:
     """Every file that a `weight_map` names must be there."""
     index = reader.json_object(path)
     if index is None:
@@ -81,5 +81,5 @@ def check_shard_index(reader: Reader, path: str, already_missing: str) -> None:
     absent = sorted(folder + name for name in named if folder + name not in reader.files)
     if not named:
         reader.report(Problem("corrupt", f"{path}: its weight_map names no shard"))
-    elif absent and absent[0] not in already_missing:
+    elif absent and not reader.is_reported(absent[0]):
         reader.report(missing(absent, f"named by {path}"))

@@ -39,7 +39,7 @@ class Reader:
         self._source = source
         self._siblings = siblings
         self._save = save
-        self._problems: list[Problem] = []
+        self.reported: list[Problem] = []
         self._damaged: dict[str, DamageError] = {}
 
     def read(
@@ -86,8 +86,12 @@ class Reader:
         steps = (save.step for save in self._siblings if save.series == series)
         return max((other for other in steps if other is not None and other < step), default=None)
 
+    def is_reported(self, path: str) -> bool:
+        """Whether discovery has named this file in a problem already."""
+        return any(path in problem.message for problem in self._save.problems)
+
     def report(self, *problems: Problem) -> None:
-        self._problems += problems
+        self.reported += problems
 
     def problems(self) -> list[Problem]:
         """All that was found, with files that failed for one cause named together."""
@@ -98,7 +102,7 @@ class Reader:
             Problem(kind, f"{some(paths)}: {cause}") for (kind, cause), paths in by_cause.items()
         ]
         return [
-            Problem(kind, escape_non_utf8(message)) for kind, message in damaged + self._problems
+            Problem(kind, escape_non_utf8(message)) for kind, message in damaged + self.reported
         ]
 
 

@@ -1,9 +1,10 @@
 """What a file is for, by its name. Files of the role `other` are kept but never judged."""
 
 import re
+from collections.abc import Iterable
 from functools import lru_cache
 
-from ckptflow.model.saves import Role
+from ckptflow.model.saves import FileEntry, Role
 
 _BINARY = r"\.(?:pt|pth|bin|ckpt|pkl|safetensors)"
 _ROLES: tuple[tuple[Role, str], ...] = (
@@ -53,3 +54,7 @@ def may_be_empty(path: str) -> bool:
     return path.endswith((".distcp", ".txt", ".py")) or (
         ".data-" in path and not path.endswith("-of-00001")
     )
+
+
+def without_training_state(files: Iterable[FileEntry]) -> tuple[FileEntry, ...]:
+    return tuple(file for file in files if file.role not in ("optimizer", "scheduler", "rng"))

@@ -177,7 +177,7 @@ def _quote(path: str) -> str:
     return f'"{escaped.decode()}"'
 
 
-def looks_like_state(head: str, *, anywhere: bool) -> bool:
+def looks_like_state(head: str, anywhere: bool) -> bool:
     """Whether the first line with content, or with `anywhere` any line, holds one of the fields."""
     field = rf"(?:all_)?model_checkpoint_(?:path|timestamp)s?[ \t]*:|{_PRESERVED}[ \t]*:"
     if anywhere:
