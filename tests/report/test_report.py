@@ -13,8 +13,8 @@ from ckptflow.report.advice import ADVICE
 from ckptflow.report.plot import Plot
 from ckptflow.settings import SEVERITIES
 from ckptflow.text import printable
-from tests.viewing.browser import running_browser
-from tests.viewing.catalogs import HOSTILE, START, finding, saves, write_hostile_runs, write_run
+from tests.catalog.catalogs import HOSTILE, START, finding, saves, write_hostile_runs, write_run
+from tests.report.browser import running_browser
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
 

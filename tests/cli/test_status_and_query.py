@@ -17,7 +17,7 @@ import pytest
 from ckptflow.catalog.examples import EXAMPLES
 from ckptflow.cli.output.columns import width_of
 from ckptflow.cli.output.status import age
-from tests.viewing.catalogs import HOSTILE, START, finding, saves, write_hostile_runs, write_run
+from tests.catalog.catalogs import HOSTILE, START, finding, saves, write_hostile_runs, write_run
 
 COLOUR = re.compile(r"\x1b\[\d+m")
 

@@ -13,7 +13,7 @@ from ckptflow.catalog import run_files, views
 from ckptflow.catalog.schemas import FORMAT_FIELD
 from ckptflow.errors import DamagedObjectError, StoreError, UsageError
 from ckptflow.stores.locations import open_store
-from tests.viewing.catalogs import HOSTILE, finding, saves, write_hostile_runs, write_run
+from tests.catalog.catalogs import HOSTILE, finding, saves, write_hostile_runs, write_run
 
 
 def rows(table):

@@ -4,7 +4,7 @@ import pytest
 from pytest import approx
 
 from ckptflow import catalog
-from tests.viewing.catalogs import HOUR, START, finding, saves, write_run
+from tests.catalog.catalogs import HOUR, START, finding, saves, write_run
 
 
 @pytest.fixture

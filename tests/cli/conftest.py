@@ -1,0 +1,3 @@
+from tests.catalog.conftest import ckptflow, folder, sample
+
+__all__ = ["ckptflow", "folder", "sample"]
