@@ -5,9 +5,9 @@ and a chart takes milliseconds, where axes with text take a tenth of a second.
 """
 
 import io
-import re
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+from xml.etree import ElementTree
 
 import matplotlib
 import numpy as np
@@ -148,10 +148,18 @@ class Plot:
             figure.add_artist(mark)
         output = io.StringIO()
         FigureCanvasSVG(figure).print_svg(output)  # type: ignore[no-untyped-call]
-        paths = "".join(re.findall(r"<path [^>]*/>", output.getvalue()))
-        paths = re.sub(r"(\d\.\d)\d+", r"\1", re.sub(r"\s*([ML])\s+", r"\1", paths))
-        box = f'viewBox="0 0 {_WIDTH} {_HEIGHT}" preserveAspectRatio="none"'
-        return f'<svg {box} aria-hidden="true">{paths}</svg>'
+        box = {"viewBox": f"0 0 {_WIDTH} {_HEIGHT}", "preserveAspectRatio": "none"}
+        svg = ElementTree.Element("svg", box | {"aria-hidden": "true"})
+        for path in ElementTree.fromstring(output.getvalue()).iterfind(".//{*}path"):
+            ElementTree.SubElement(svg, "path", path.attrib, d=_compact(path.get("d", "")))
+        return ElementTree.tostring(svg, encoding="unicode")
+
+
+def _compact(outline: str) -> str:
+    """A path's commands, with one decimal to a number and no space to spare."""
+    words = (word.partition(".") for word in outline.split())
+    text = " ".join(whole + point + decimals[:1] for whole, point, decimals in words)
+    return f" {text}".replace(" M ", "M").replace(" L ", "L")
 
 
 def default_style() -> Any:
