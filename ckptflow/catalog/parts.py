@@ -1,21 +1,22 @@
-"""The Parquet files that one query reads, as local paths whose format was checked."""
+"""The Parquet files that one query reads, as local paths, and the check of their format."""
 
 import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ckptflow.archive.layout import require_known_format, run_token
+from ckptflow.archive.layout import FORMAT_VERSION, require_known_format, run_token
 from ckptflow.errors import DamagedObjectError
 from ckptflow.stores.base import Store
 
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection as Connection
+
 _FETCHERS = 16
 _MAGIC = b"PAR1"
-_USUAL_FOOTER = 8192  # bytes that hold the key-value metadata, which ends a footer
-# The key and its value as Thrift writes them. Parsing 1,000 footers with a Parquet library
-# would take as long as the query.
-_FORMAT = re.compile(rb"ckptflow\.format_version\x18.(\d+)", re.DOTALL)
+_FORMAT_KEY, _SCHEMA_KEY = "ckptflow.format_version", "ARROW:schema"
 
 Stamp = tuple[int, int, int]
 
@@ -36,23 +37,32 @@ class Parts:
 
     uris: dict[str, str] = field(default_factory=dict)  # by local path
     stamps: dict[str, Stamp] = field(default_factory=dict)
-    schemas: set[bytes] = field(default_factory=set)
 
     def add(self, path: str, uri: str) -> None:
         with open(path, "rb", buffering=0) as file:
             status = os.fstat(file.fileno())
-            file.seek(max(status.st_size - _USUAL_FOOTER, 0))
-            tail = file.read()
-            if not tail.endswith(_MAGIC):
+            file.seek(max(status.st_size - len(_MAGIC), 0))
+            if file.read() != _MAGIC:
                 raise damaged(uri, "it is cut short or is not Parquet")
-            if not (found := _FORMAT.search(tail)):
-                file.seek(max(status.st_size - 8 - int.from_bytes(tail[-8:-4], "little"), 0))
-                found = _FORMAT.search(tail := file.read())
-        if not found:
-            raise damaged(uri, "it holds no format version")
-        require_known_format(int(found[1]), uri)
         self.uris[path], self.stamps[path] = uri, _stamp(status)
-        self.schemas.add(tail[found.end() : -8])
+
+    def checked_query(self, connection: "Connection") -> str:
+        """The SQL that reads them all. Raises if one has no format version, or a newer one."""
+        paths = _sql_list(self.uris)
+        versions, schemas = _footers(connection, paths)
+        known = (
+            n for text, n in versions.items() if text.isdigit() and int(text) <= FORMAT_VERSION
+        )
+        if sum(known) != len(self.uris):
+            for path, uri in self.uris.items():
+                version = min(_footers(connection, _sql_list([path]))[0], default=b"")
+                if not version.isdigit():
+                    raise damaged(uri, "it holds no format version")
+                require_known_format(int(version), uri)
+        # Matching columns by name is slow, and needed only where releases wrote different ones.
+        mixed = list(schemas.values()) != [len(self.uris)]
+        # DuckDB would take `a=b` in a path for a column.
+        return f"FROM read_parquet({paths}, hive_partitioning = false, union_by_name = {mixed})"
 
     def were_replaced(self) -> bool:
         try:
@@ -71,6 +81,22 @@ class Parts:
                     pq.ParquetFile(file, page_checksum_verification=True).read(use_threads=False)
             except (pa.ArrowException, OSError, ValueError) as error:
                 raise damaged(uri, " ".join(str(error).split())) from None
+
+
+def _sql_list(paths: Iterable[str]) -> str:
+    # DuckDB takes every path for a pattern.
+    escaped = (re.sub(r"[*?\[]", r"[\g<0>]", path).replace("'", "''") for path in paths)
+    return "[" + ", ".join(f"'{path}'" for path in escaped) + "]"
+
+
+def _footers(connection: "Connection", paths: str) -> list[dict[bytes, int]]:
+    """How many of the files have each format version, and how many have each schema."""
+    query = f"SELECT key::VARCHAR, value, count(*) FROM parquet_kv_metadata({paths}) GROUP BY ALL"
+    rows = connection.execute(query).fetchall()
+    return [
+        {value: files for key, value, files in rows if key == wanted}
+        for wanted in (_FORMAT_KEY, _SCHEMA_KEY)
+    ]
 
 
 def list_keys(store: Store, table: str, run: str | None = None) -> list[str]:

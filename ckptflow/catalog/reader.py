@@ -165,14 +165,14 @@ def _answer(
 
     import duckdb
 
-    from ckptflow.catalog.views import VIEWS, table_query, view_query
+    from ckptflow.catalog.views import VIEWS, view_query
 
-    queries = {name: table_query(parts) for name, parts in tables.items()}
-    queries |= {name: view_query(name) for name in VIEWS if name in names}
     defined = False
 
     def ask() -> Result:
         nonlocal defined
+        queries = {name: parts.checked_query(connection) for name, parts in tables.items()}
+        queries |= {name: view_query(name) for name in VIEWS if name in names}
         for name, query in queries.items():
             connection.execute(f"CREATE {'TABLE' if load else 'VIEW'} {name} AS {query}")
         defined = True
@@ -192,6 +192,8 @@ def _answer(
         raise _Overtaken
     if failure is None:
         return answer.result()
+    if isinstance(failure, CkptflowError):
+        raise failure
     in_the_sql = duckdb.ParserException, duckdb.BinderException, duckdb.CatalogException
     if not (defined and isinstance(failure, in_the_sql)):
         for parts in tables.values():

@@ -5,8 +5,6 @@ from collections.abc import Collection
 from functools import cache
 from pathlib import Path
 
-from ckptflow.catalog.parts import Parts
-
 # Each with what one of its rows is. Checkpoints come first: a pass writes them last, so the
 # tables that are read after them are at least as new.
 TABLES = {
@@ -40,18 +38,6 @@ def named_in(query: str) -> list[str]:
 def tables_behind(names: Collection[str]) -> list[str]:
     has_view = any(name in VIEWS for name in names)
     return [name for name in TABLES if name in names or (has_view and name in _UNDER_THE_VIEWS)]
-
-
-def literal(text: str) -> str:
-    return "'" + text.replace("'", "''") + "'"
-
-
-def table_query(parts: Parts) -> str:
-    # DuckDB takes every path for a pattern, and `a=b` in it for a column.
-    paths = ", ".join(literal(re.sub(r"[*?\[]", r"[\g<0>]", path)) for path in parts.uris)
-    # Matching columns by name is slow, and needed only where releases wrote different ones.
-    mixed = len(parts.schemas) > 1
-    return f"FROM read_parquet([{paths}], hive_partitioning = false, union_by_name = {mixed})"
 
 
 @cache

@@ -138,6 +138,16 @@ def test_newer_formats_are_refused(folder):
         catalog.open(folder).table("checkpoints")
 
 
+@pytest.mark.parametrize("metadata", [None, {FORMAT_FIELD: "one"}])
+def test_a_file_without_a_format_version_is_named_among_others(folder, metadata):
+    write_run(folder, "b", saves([1]))
+    path = only_file(folder)
+    pq.write_table(pq.read_table(path).replace_schema_metadata(metadata), path)
+    write_run(folder, "a", saves([1]))
+    with pytest.raises(DamagedObjectError, match=f"{path.name} .* holds no format version"):
+        catalog.open(folder).table("checkpoints")
+
+
 @pytest.mark.parametrize(
     "damage",
     [
