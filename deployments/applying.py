@@ -23,7 +23,8 @@ from ckptflow.flows.restore import restore
 from ckptflow.flows.upload import upload
 from ckptflow.settings import Settings
 from ckptflow.stores.locations import open_store
-from ckptflow.tasks.events import archive_tag, send_once
+from ckptflow.tasks.events import archive_tag
+from ckptflow.tasks.prefect_internals import send_once
 
 # A worker imports Prefect before any of ckptflow, so these must be in its environment already.
 FLOW_RUN_ENVIRONMENT = {

@@ -14,6 +14,8 @@ import threading
 import time
 from pathlib import Path
 
+from ckptflow.tasks.prefect_internals import server_app
+
 _GRACE = 10.0  # seconds to write what is buffered
 
 
@@ -49,10 +51,9 @@ def _set_defaults(port: int) -> None:
 async def _serve(listener: socket.socket, lifeline: _Lifeline, temporary: bool) -> None:
     gc.disable()  # it finds nothing among the objects of an import, and slows it down
     import uvicorn
-    from prefect.server.api.server import create_app
     from prefect.settings import get_current_settings
 
-    app = create_app(ephemeral=temporary)
+    app = server_app(temporary=temporary)
     server = uvicorn.Server(
         uvicorn.Config(app, log_level="error", lifespan="on", timeout_graceful_shutdown=2)
     )

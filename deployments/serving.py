@@ -1,7 +1,6 @@
 """Runs a config's deployments on this machine, each flow run in a process of its own."""
 
 import asyncio
-import logging
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -20,6 +19,7 @@ from ckptflow.deployments.applying import FLOW_RUN_ENVIRONMENT, apply
 from ckptflow.deployments.schedules import Planned
 from ckptflow.flows.lifecycle import lifecycle
 from ckptflow.settings import Settings
+from ckptflow.tasks.prefect_internals import quiet_dropped_runs
 
 
 def serve(
@@ -42,8 +42,7 @@ def serve(
             _forget_interrupted(client, deployment_id)
             if each.flow is lifecycle and isinstance(each.schedule, IntervalSchedule):
                 client.create_flow_run_from_deployment(deployment_id)  # the first pass, at once
-    # It would log each run that is dropped because the one before is still going.
-    logging.getLogger("prefect.runner.state_proposer").setLevel(logging.WARNING)
+    quiet_dropped_runs()
     on_ready()
     asyncio.run(runner.start())
 
