@@ -14,7 +14,7 @@ _COMMANDS = {
     "Keep checkpoints safe": ("passes:run", "passes:check", "passes:archive", "recovery:verify"),
     "Get them back": ("passes:latest", "recovery:resume", "recovery:restore", "recovery:rebuild"),
     "Free space": ("deletion:prune", "deletion:expire", "deletion:pin", "deletion:unpin"),
-    "See what happened": ("viewing:status", "viewing:report", "viewing:query"),
+    "See what happened": ("status:status", "report:report", "query:query"),
     "Run unattended": ("serving:init", "serving:serve", "serving:deploy", "deletion:finish"),
 }
 # pyarrow imports pandas and NumPy whenever it can, which would only slow these commands down.

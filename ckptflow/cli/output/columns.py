@@ -3,10 +3,22 @@
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
+from typing import NamedTuple
 from unicodedata import combining, east_asian_width
+
+from ckptflow.cli.output.terminal import styled
 
 GAP = "  "
 _HEAD_SHARES = (0.5, 0.7, 0.3, 0.9, 0.1)
+
+
+class Column(NamedTuple):
+    title: str
+    cells: list[str]
+    right: bool = True
+    spare: int = 0  # the higher, the sooner it is left out for lack of room
+    styles: Sequence[str] = ()  # one for each cell, or none
 
 
 def terminal_width() -> int | None:
@@ -67,9 +79,30 @@ def hanging(head: str, text: str, width: int | None) -> str:
     return head + ("\n" + " " * indent).join(wrapped(text, width and max(width - indent, 10)))
 
 
-def natural_widths(rows: Sequence[Sequence[str]]) -> list[int]:
-    return [max(map(width_of, column)) for column in zip(*rows, strict=True)]
+def natural_widths(table: Sequence[Column]) -> list[int]:
+    return [max(map(width_of, [column.title, *column.cells])) for column in table]
 
 
 def total_width(widths: Sequence[int]) -> int:
     return sum(widths) + len(GAP) * (len(widths) - 1)
+
+
+def print_table(table: Sequence[Column], widths: Sequence[int], *, ruled: bool = False) -> None:
+    """Text that is wider than its column is wrapped."""
+    rights = [column.right for column in table]
+
+    def lines(cells: Sequence[str]) -> Iterator[list[str]]:
+        for parts in zip_longest(*map(wrapped, cells, widths), fillvalue=""):
+            yield list(map(padded, parts, widths, rights))
+
+    for line in lines([column.title for column in table]):
+        print(styled(GAP.join(line).rstrip(), "title"))
+    if ruled:
+        print(GAP.join("-" * width for width in widths))
+    styles = [(place, column.styles) for place, column in enumerate(table) if column.styles]
+    for row, cells in enumerate(zip(*(column.cells for column in table), strict=True)):
+        for line in lines(cells):
+            for place, by_row in styles:
+                text = line[place].strip()
+                line[place] = line[place].replace(text, styled(text, by_row[row]), 1)
+            print(GAP.join(line).rstrip())

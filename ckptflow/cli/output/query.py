@@ -1,46 +1,28 @@
 """What `query` prints: a table, CSV or JSON, or the catalog's contents."""
 
 import csv
-import math
-import re
 import sys
-from collections.abc import Iterator, Sequence
 from decimal import Decimal
-from itertools import zip_longest
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 from ckptflow.catalog.examples import EXAMPLES
-from ckptflow.catalog.reader import Catalog
-from ckptflow.catalog.rows import ZONED, fetch_rows
-from ckptflow.catalog.views import TABLES, VIEWS, named_in
+from ckptflow.catalog.views import TABLES, VIEWS
 from ckptflow.cli.output import columns
+from ckptflow.cli.output.columns import Column
 from ckptflow.cli.output.terminal import print_json, styled
+from ckptflow.commands.query import Answer
 from ckptflow.text import count, printable
 
-if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection as Connection
-
 _NARROWEST_TEXT = 20
-_NUMBER = re.compile(r"[A-Z]*INT(EGER)?|FLOAT|DOUBLE|DECIMAL\([\d, ]+\)")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
-class Texts(NamedTuple):
-    names: list[str]
-    numeric: list[bool]
-    rows: list[tuple[str | None, ...]]
-
-
-def print_result(catalog: Catalog, query: str, format: str) -> None:
+def print_answer(answer: Answer, format: str) -> None:
     if format == "json":
-        print_json(catalog.read(named_in(query), lambda db: _as_json(db, query)))
-    elif texts := catalog.read(named_in(query), lambda db: _as_texts(db, query, format == "csv")):
-        (_print_csv if format == "csv" else _print_table)(texts)
-
-
-def _as_json(connection: "Connection", query: str) -> list[Any]:
-    result = connection.sql(query)
-    return [] if result is None else [_json_value(row) for row in fetch_rows(result)]
+        names = answer.names
+        print_json([dict(zip(names, map(_json_value, row), strict=True)) for row in answer.rows])
+    elif answer.names:
+        (_print_csv if format == "csv" else _print_table)(answer)
 
 
 def _json_value(value: Any) -> Any:
@@ -51,30 +33,6 @@ def _json_value(value: Any) -> Any:
     if isinstance(value, Decimal):
         return float(value)
     return value.hex() if isinstance(value, bytes) else value
-
-
-def _as_texts(connection: "Connection", query: str, exact: bool) -> Texts | None:
-    result = connection.sql(query)
-    if result is None:
-        return None
-    types = [str(each) for each in result.types]
-    time = "%Y-%m-%dT%H:%M:%S.%fZ" if exact else "%Y-%m-%d %H:%M:%SZ"
-    selected = [
-        f"strftime(#{number}::TIMESTAMP, '{time}')" if type_ == ZONED else f"#{number}::VARCHAR"
-        for number, type_ in enumerate(types, 1)
-    ]
-    rows = result.project(", ".join(selected)).fetchall()
-    if not exact and any(real := [type_ in ("FLOAT", "DOUBLE") for type_ in types]):
-        rows = [
-            tuple(_rounded(v) if v and is_real else v for v, is_real in zip(row, real, strict=True))
-            for row in rows
-        ]
-    return Texts(result.columns, [bool(_NUMBER.fullmatch(type_)) for type_ in types], rows)
-
-
-def _rounded(text: str) -> str:
-    value = float(text)
-    return f"{value:.0f}" if math.isfinite(value) and 1e5 <= abs(value) < 1e18 else f"{value:.6g}"
 
 
 def _inert(text: str | None) -> str | None:
@@ -91,36 +49,38 @@ class _UnixLines:
         sys.stdout.write(line[:-2] + "\n")
 
 
-def _print_csv(texts: Texts) -> None:
+def _print_csv(answer: Answer) -> None:
     writer = csv.writer(_UnixLines())
-    writer.writerow(map(_inert, texts.names))
+    writer.writerow(map(_inert, answer.names))
     writer.writerows(
         [
             cell if numeric else _inert(cell)
-            for cell, numeric in zip(row, texts.numeric, strict=True)
+            for cell, numeric in zip(row, answer.numeric, strict=True)
         ]
-        for row in texts.rows
+        for row in answer.rows
     )
 
 
-def _print_table(texts: Texts) -> None:
-    if texts.names == ["explain_key", "explain_value"]:
-        for _, plan in texts.rows:
+def _print_table(answer: Answer) -> None:
+    if answer.names == ["explain_key", "explain_value"]:
+        for _, plan in answer.rows:
             print("\n".join(map(printable, (plan or "").splitlines())))
         return
-    names = [printable(name) for name in texts.names]
-    rows = [["NULL" if cell is None else printable(cell) for cell in row] for row in texts.rows]
+    table = [
+        Column(printable(name), [_cell(row[place]) for row in answer.rows], right=numeric)
+        for place, (name, numeric) in enumerate(zip(answer.names, answer.numeric, strict=True))
+    ]
     room = columns.terminal_width()
-    if widths := _fit(columns.natural_widths([names, *rows]), texts.numeric, room):
-        for line in _lines(names, widths, texts.numeric):
-            print(styled(line, "title"))
-        print(columns.GAP.join("-" * width for width in widths))
-        for row in rows:
-            print("\n".join(_lines(row, widths, texts.numeric)))
+    if widths := _fit(columns.natural_widths(table), answer.numeric, room):
+        columns.print_table(table, widths, ruled=True)
     else:
-        _print_records(names, rows, room or 80)
+        _print_records(table, room or 80)
     if sys.stdout.isatty():
-        print(styled(count(len(rows), "row"), "info"))
+        print(styled(count(len(answer.rows), "row"), "info"))
+
+
+def _cell(text: str | None) -> str:
+    return "NULL" if text is None else printable(text)
 
 
 def _fit(widths: list[int], numeric: list[bool], room: int | None) -> list[int] | None:
@@ -134,34 +94,21 @@ def _fit(widths: list[int], numeric: list[bool], room: int | None) -> list[int] 
     return widths if columns.total_width(widths) <= room else None
 
 
-def _lines(cells: Sequence[str], widths: list[int], numeric: list[bool]) -> Iterator[str]:
-    for parts in zip_longest(*map(columns.wrapped, cells, widths), fillvalue=""):
-        yield columns.GAP.join(map(columns.padded, parts, widths, numeric)).rstrip()
-
-
-def _print_records(names: list[str], rows: list[list[str]], room: int) -> None:
-    names = [columns.shortened(name, room // 2) for name in names]
+def _print_records(table: list[Column], room: int) -> None:
+    names = [columns.shortened(column.title, room // 2) for column in table]
     widest = max(map(columns.width_of, names))
-    for number, row in enumerate(rows, 1):
+    for number, row in enumerate(zip(*(column.cells for column in table), strict=True), 1):
         print(styled(f"-- row {number:,} ".ljust(room, "-"), "title"))
         for name, cell in zip(names, row, strict=True):
             print(columns.hanging(columns.padded(name, widest) + columns.GAP, cell, room))
 
 
-def print_contents(catalog: Catalog, format: str) -> None:
+def print_contents(listing: Answer) -> None:
     """The tables, their columns and some questions to ask."""
-    listing = """
-        SELECT table_name AS "table", column_name AS "column", data_type AS type
-        FROM information_schema.columns ORDER BY table_name, ordinal_position
-    """
-    if format != "table":
-        print_result(catalog, listing, format)
-        return
-    found = catalog.read(named_in(listing), lambda db: db.sql(listing).fetchall())
     room = min(columns.terminal_width() or 80, 100)
     for name, meaning in (VIEWS | TABLES).items():
         print(f"{styled(name, 'title')}: each row is {meaning}")
-        names = ", ".join(printable(column) for table, column, _ in found if table == name)
+        names = ", ".join(printable(column) for table, column, _ in listing.rows if table == name)
         print(columns.hanging("  ", names, room))
     for question, query in EXAMPLES.items():
         print(f"\n{styled(question, 'title')}")

@@ -2,33 +2,20 @@
 
 import sys
 import time
-from collections.abc import Sequence
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ckptflow.catalog.reader import Catalog
-from ckptflow.catalog.rows import Row, fetch_rows
+from ckptflow.catalog.rows import Row
 from ckptflow.cli.output import columns
-from ckptflow.cli.output.terminal import print_json, styled
-from ckptflow.errors import UsageError
+from ckptflow.cli.output.columns import Column
+from ckptflow.cli.output.terminal import styled
+from ckptflow.commands.status import Status
 from ckptflow.report import standing as words
 from ckptflow.report.advice import advice_for
 from ckptflow.text import count, human_size, human_time, printable
 
-if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection as Connection
-
 _SHOWN = 20
 _NAME_ROOM = 30  # other columns give way until a name has this much
 _AGES = (("y", 31557600, 2), ("mo", 2629800, 3), ("d", 86400, 2), ("h", 3600, 2), ("min", 60, 1))
-
-
-class Column(NamedTuple):
-    title: str
-    cells: list[str]
-    right: bool = True
-    spare: int = 0  # the higher, the sooner it is left out for lack of room
-    styles: Sequence[str] = ()
 
 
 def age(moment: datetime | None, now: float) -> str:
@@ -45,12 +32,8 @@ def age(moment: datetime | None, now: float) -> str:
 def _print_columns(table: list[Column]) -> None:
     """The first column holds names. They are cut only for a terminal, never for a pipe."""
     room = columns.terminal_width()
-
-    def measure() -> list[int]:
-        return [max(map(columns.width_of, [each.title, *each.cells])) for each in table]
-
     while True:
-        name, *rest = measure()
+        name, *rest = columns.natural_widths(table)
         spare = max(table, key=lambda column: column.spare)
         if not spare.spare or columns.total_width([min(name, _NAME_ROOM), *rest]) <= (room or 80):
             break
@@ -58,25 +41,11 @@ def _print_columns(table: list[Column]) -> None:
     if room:
         name = min(name, max(room - columns.total_width([0, *rest]), 10))
     table = [table[0]._replace(cells=columns.all_shortened(table[0].cells, name)), *table[1:]]
-    widths = [name, *rest]
-    titles = (columns.padded(c.title, w, c.right) for c, w in zip(table, widths, strict=True))
-    print(styled(columns.GAP.join(titles).rstrip(), "title"))
-    for index in range(len(table[0].cells)):
-        cells = []
-        for column, width in zip(table, widths, strict=True):
-            cell = columns.padded(text := column.cells[index], width, column.right)
-            if column.styles:
-                cell = cell.replace(text, styled(text, column.styles[index]), 1)
-            cells.append(cell)
-        print(columns.GAP.join(cells).rstrip())
+    columns.print_table(table, [name, *rest])
 
 
-def print_runs(catalog: Catalog, as_json: bool) -> None:
-    runs = words.by_urgency(catalog.read(["runs"], lambda db: fetch_rows(db.sql("FROM runs"))))
+def print_runs(runs: list[Row]) -> None:
     states, now = [words.standing(run) for run in runs], time.time()
-    if as_json:
-        print_json({"runs": [_with_state(run) for run in runs]})
-        return
     _print_columns(
         [
             Column("RUN", [printable(run["run"]) for run in runs], right=False),
@@ -97,37 +66,11 @@ def print_runs(catalog: Catalog, as_json: bool) -> None:
         print(styled(f"{note} `ckptflow status RUN` has the details.", "info"))
 
 
-def _with_state(run: Row) -> Row:
-    return run | {"state": words.standing(run).label}
-
-
-def _details(connection: "Connection") -> dict[str, Any]:
-    queries = {
-        "runs": "FROM runs",
-        "attempts": "FROM attempts",
-        "checkpoints": f"""
-            SELECT *, {words.WHEREABOUTS} AS whereabouts FROM checkpoints
-            -- Series take turns by time, but each keeps its own order whatever the clock did.
-            ORDER BY max(saved_at) FILTER (time_source != 'copied') OVER (
-                PARTITION BY series ORDER BY sequence
-            ) NULLS FIRST, attempt, step, series, sequence
-        """,
-        "findings": "FROM findings WHERE resolved_at IS NULL ORDER BY occurred_at, step, kind",
-    }
-    return {name: fetch_rows(connection.sql(query)) for name, query in queries.items()}
-
-
-def print_run(catalog: Catalog, name: str, as_json: bool, everything: bool) -> None:
-    found = catalog.read(["runs", "attempts"], _details, run=name, load=True)
-    if not (runs := found.pop("runs")):
-        raise UsageError(f"The run {name!r} has no checkpoint and no finding yet.")
-    if as_json:
-        print_json({"run": _with_state(runs[0])} | found)
-        return
+def print_run(found: Status, everything: bool) -> None:
     limit = None if everything or not sys.stdout.isatty() else _SHOWN
-    _print_facts(runs[0])
-    _print_checkpoints(found["checkpoints"], limit)
-    _print_findings(found["findings"], limit)
+    _print_facts(found.runs[0])
+    _print_checkpoints(found.checkpoints, limit)
+    _print_findings(found.findings, limit)
 
 
 def _print_facts(run: Row) -> None:

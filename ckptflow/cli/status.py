@@ -1,0 +1,37 @@
+"""`ckptflow status`."""
+
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from ckptflow.cli.options import COMMON, Common
+
+
+def status(
+    run: Annotated[str | None, Parameter(help="List this run's checkpoints and findings.")] = None,
+    /,
+    *,
+    everything: Annotated[
+        bool, Parameter(name="--all", help="With RUN, on a terminal: not only the newest 20.")
+    ] = False,
+    common: Common = COMMON,
+) -> int:
+    """Show a line per run, those that need attention first, or one run in full.
+
+    Example: ckptflow status exp1/checkpoints
+    """
+    from ckptflow.cli.output.status import print_run, print_runs
+    from ckptflow.cli.output.terminal import print_json
+    from ckptflow.commands.status import status
+
+    found = status(common.settings(), run)
+    if common.json and run is None:
+        print_json({"runs": found.runs})
+    elif common.json:
+        parts = {name: getattr(found, name) for name in ("attempts", "checkpoints", "findings")}
+        print_json({"run": found.runs[0]} | parts)
+    elif run is None:
+        print_runs(found.runs)
+    else:
+        print_run(found, everything)
+    return 0

@@ -1,0 +1,18 @@
+"""`report`: the runs' histories as one HTML page."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ckptflow.catalog.reader import open_catalog
+from ckptflow.report.page import write_report
+from ckptflow.settings import Settings
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    path: Path  # absolute
+
+
+def report(settings: Settings, out: Path, run: str | None = None) -> Report:
+    catalog = open_catalog(settings.catalog_location)
+    return Report(write_report(catalog, out, run and run.rstrip("/")))
