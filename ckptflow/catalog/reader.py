@@ -1,6 +1,7 @@
 """Queries on a catalog in a folder or on S3. DuckDB and pyarrow are imported on use."""
 
 import os
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -24,10 +25,12 @@ class _Overtaken(Exception):
 class Catalog:
     """Holds nothing open: every call sees the catalog as it is then, from any thread."""
 
-    def __init__(self, location: str) -> None:
-        from ckptflow.stores.locations import open_store
+    def __init__(self, location: str, *, s3_timeout: float | None = None) -> None:
+        from ckptflow.stores.locations import S3_TIMEOUT, open_store
 
-        self._store = open_store(location)
+        if s3_timeout is None:
+            s3_timeout = ("://" in location and _timeout_variable()) or S3_TIMEOUT
+        self._store = open_store(location, s3_timeout=s3_timeout)
         self.location = self._store.uri().rstrip("/") or "/"
         # DuckDB takes a backslash for a separator, and wants its paths in UTF-8.
         is_plain = "\\" not in self.location and self.location.isprintable()
@@ -35,7 +38,7 @@ class Catalog:
         # What lies above a catalog of another name is none of its business.
         above, _, name = self.location.rpartition("/")
         is_default = name == "catalog" and above not in ("", "s3:/")
-        self._archive = open_store(above) if is_default else None
+        self._archive = open_store(above, s3_timeout=s3_timeout) if is_default else None
 
     def __repr__(self) -> str:
         return f"Catalog({self.location!r})"
@@ -134,6 +137,14 @@ class Catalog:
         return UsageError(f"There is no catalog at {self.location}. {remedy}")
 
 
+def _timeout_variable() -> float | None:
+    if not (text := os.environ.get("CKPTFLOW_S3_TIMEOUT")):
+        return None
+    if not re.fullmatch(r"\d{1,6}(\.\d+)?", text) or not float(text):
+        raise UsageError(f"CKPTFLOW_S3_TIMEOUT is {text!r}. Set it to a number of seconds.")
+    return float(text)
+
+
 def _run_names(connection: "Connection") -> list[str]:
     return [run for (run,) in connection.sql("SELECT DISTINCT run FROM checkpoints").fetchall()]
 
@@ -204,8 +215,6 @@ def _answer(
 
 
 def _explained(error: Exception, defined: bool) -> CkptflowError:
-    import re
-
     import duckdb
 
     from ckptflow.catalog.views import TABLES, VIEWS
@@ -220,6 +229,9 @@ def _explained(error: Exception, defined: bool) -> CkptflowError:
     return UsageError(f"{message}\n`ckptflow query` lists the tables and their columns.")
 
 
-def open_catalog(location: str | os.PathLike[str]) -> Catalog:
-    """The catalog in a folder or at s3://bucket/prefix; by default it is `<archive>/catalog`."""
-    return Catalog(os.fspath(location))
+def open_catalog(location: str | os.PathLike[str], *, s3_timeout: float | None = None) -> Catalog:
+    """The catalog in a folder or at s3://bucket/prefix; by default it is `<archive>/catalog`.
+
+    Without `s3_timeout`, in seconds, CKPTFLOW_S3_TIMEOUT is taken if it is set.
+    """
+    return Catalog(os.fspath(location), s3_timeout=s3_timeout)

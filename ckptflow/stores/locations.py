@@ -9,12 +9,14 @@ from ckptflow.stores.base import Store
 from ckptflow.stores.folder.store import FolderStore
 from ckptflow.stores.keys import is_key
 
+S3_TIMEOUT = 30.0  # seconds of silence after which a request is tried again
+
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://(.*)", re.DOTALL)
 _BUCKET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{1,253}[A-Za-z0-9]")
 _FORMS = "Give a folder or s3://bucket/prefix."
 
 
-def open_store(location: str) -> Store:
+def open_store(location: str, *, s3_timeout: float = S3_TIMEOUT) -> Store:
     """Nothing is read or created until the store is used."""
     url = _URL.fullmatch(location)
     if url is None:
@@ -39,4 +41,4 @@ def open_store(location: str) -> Store:
 
     from ckptflow.stores.s3.store import S3Store
 
-    return S3Store(bucket, prefix)
+    return S3Store(bucket, prefix, s3_timeout)

@@ -173,6 +173,13 @@ def test_a_damaged_file_is_named(location, damage):
     assert len(catalog.open(location).table("checkpoints")) == 2
 
 
+def test_the_timeout_is_the_callers_or_else_the_environments(monkeypatch):
+    monkeypatch.setenv("CKPTFLOW_S3_TIMEOUT", "soon")
+    assert catalog.open("folder") and catalog.open("s3://bucket/catalog", s3_timeout=5)
+    with pytest.raises(UsageError, match="CKPTFLOW_S3_TIMEOUT is 'soon'"):
+        catalog.open("s3://bucket/catalog")
+
+
 def test_an_unknown_table_suggests_the_near_one(sample):
     with pytest.raises(UsageError, match="Did you mean findings"):
         catalog.open(sample).table("finding")

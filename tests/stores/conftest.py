@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 from ckptflow.stores.locations import open_store
@@ -10,11 +12,20 @@ def _small_blocks(monkeypatch):
     monkeypatch.setattr(hashing, "BLOCK_SIZE", BLOCK)
 
 
-@pytest.fixture(params=["folder", "minio", "tls"])
+@pytest.fixture
+def plain_route(monkeypatch):
+    """As if botocore no longer had what the fast route imports."""
+    monkeypatch.setitem(sys.modules, "ckptflow.stores.s3.fast_route", None)
+
+
+@pytest.fixture(params=["folder", "minio", "tls", "minio-plain", "tls-plain"])
 def place(request, tmp_path):
     if request.param == "folder":
         return str(tmp_path / "archive")
-    return request.getfixturevalue(f"{request.param}_location")
+    server, _, plain = request.param.partition("-")
+    if plain:
+        request.getfixturevalue("plain_route")
+    return request.getfixturevalue(f"{server}_location")
 
 
 @pytest.fixture
@@ -25,7 +36,7 @@ def store(place):
 @pytest.fixture
 def proxied(proxy):
     """A store behind the proxy, past its first contact and its probe."""
-    store = open_store(proxy.location)
+    store = open_store(proxy.location, s3_timeout=2)
     assert store.verifies_checksums()
     proxy.requests.clear()
     return store

@@ -1,4 +1,4 @@
-"""What every store does alike: a folder, MinIO, and MinIO over HTTPS."""
+"""What every store does alike: a folder, and MinIO over HTTP and HTTPS by both routes."""
 
 import threading
 import time
@@ -47,8 +47,7 @@ def test_awkward_names_survive(store):
 
 
 @pytest.mark.parametrize("key", ["../x", "/x", "a/../../x", "a//b", "", "a/", ".", "a\0"])
-def test_no_key_leaves_the_store(location, key):
-    store = open_store(location)
+def test_no_key_leaves_the_store(store, key):
     for act in (store.get, store.head, lambda k: store.put(k, b""), lambda k: store.delete([k])):
         with pytest.raises(StoreError, match="inside the archive"):
             act(key)
@@ -56,8 +55,7 @@ def test_no_key_leaves_the_store(location, key):
         store.list(f"{key}/")
 
 
-def test_more_than_a_page_of_keys(location):
-    store = open_store(location)
+def test_more_than_a_page_of_keys(store):
     keys = [f"many/{n:04}" for n in range(1050)]
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda key: store.put(key, b"x"), keys))

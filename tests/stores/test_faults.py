@@ -36,10 +36,9 @@ CONTENTS = {"small": content(SMALL), "streamed": content(STREAMED), "large": con
 
 
 @pytest.fixture
-def impatient(proxy, monkeypatch):
+def impatient(proxy):
     """A store that gives up on silence soon, and hardly pauses between attempts."""
-    monkeypatch.setenv("CKPTFLOW_S3_TIMEOUT", "0.5")
-    return open_store(proxy.location)
+    return open_store(proxy.location, s3_timeout=0.5)
 
 
 def sources():
@@ -141,7 +140,7 @@ def test_a_full_store_says_so(proxy, proxied):
 def test_reading_needs_no_right_to_write(proxy, proxied):
     objects = send(proxied, *sources())
     refusal = proxy.inject("read_only", None)
-    reader = open_store(proxy.location)
+    reader = open_store(proxy.location, s3_timeout=2)
     assert fetch(reader, *objects) == list(CONTENTS.values())
     assert (reader.get("data/small"), len(reader.list(""))) == (CONTENTS["small"], 3)
     assert faults(reader, objects, "quick") == faults(reader, objects, "deep") == {}
@@ -163,7 +162,7 @@ def test_reading_needs_no_right_to_write(proxy, proxied):
 def test_a_store_that_mishandles_checksums_keeps_no_wrong_byte(proxy, kind, warning, reads_back):
     proxy.inject(kind, None)
     flips = [proxy.inject("flip_up", match=name) for name in [*CONTENTS, "manifest"]]
-    store = open_store(proxy.location)
+    store = open_store(proxy.location, s3_timeout=2)
     objects = send(store, *sources())
     store.put("manifest", b"content")
     assert all(flip.hits for flip in flips)

@@ -15,7 +15,7 @@ from ckptflow.errors import (
     TransientStoreError,
 )
 from ckptflow.stores.locations import open_store
-from ckptflow.stores.s3.route import Route
+from ckptflow.stores.s3.fast_route import FastRoute
 from ckptflow.transfer.blobs import Download, TransferOptions
 from ckptflow.transfer.download import download
 from ckptflow.transfer.pacing import unreported
@@ -39,13 +39,13 @@ from tests.stores.helpers import (
 @pytest.fixture
 def routed(monkeypatch):
     """The method and key of each request for a single object."""
-    requests, route_send = [], Route.send
+    requests, route_send = [], FastRoute.send
 
     def recording(self, method, key, *rest):
         requests.append((method, key.removeprefix("team/archive/")))
         return route_send(self, method, key, *rest)
 
-    monkeypatch.setattr(Route, "send", recording)
+    monkeypatch.setattr(FastRoute, "send", recording)
     return requests
 
 
@@ -61,10 +61,9 @@ def routed(monkeypatch):
     ],
 )
 def test_a_wrong_set_up_is_explained(minio_location, monkeypatch, variables, kind, message):
-    monkeypatch.setenv("CKPTFLOW_S3_TIMEOUT", "0.5")
     for name, value in variables.items():
         monkeypatch.setenv(name, value.format(free_port()))
-    store = open_store(minio_location)
+    store = open_store(minio_location, s3_timeout=0.5)
     for use in (lambda: store.get("a"), lambda: send(store, source("a", b""))):
         with pytest.raises(StoreError, match=message) as caught:
             use()

@@ -79,6 +79,8 @@ def probe(client: S3Client) -> Checks:
         return send({CRC32_HEADER: encode_crc32(crc)}, _PROBE)
 
     def in_trailer(crc: int) -> Reply:
+        if not streams:
+            raise RefusedError("This route sends no trailers.")
         return send(*with_trailer([_PROBE], len(_PROBE), len(_PROBE), lambda: crc))
 
     def refuses_wrong(way: Callable[[int], Reply]) -> bool:
@@ -88,7 +90,7 @@ def probe(client: S3Client) -> Checks:
             return True
         return False
 
-    client.route()
+    streams = client.route().streams
     took_header, checked_header, took_trailer, checked_trailer = _side_by_side(
         partial(client.retrying, partial(in_header, right)),
         partial(client.retrying, partial(refuses_wrong, in_header)),

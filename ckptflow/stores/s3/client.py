@@ -1,8 +1,8 @@
 """The connection to one bucket: boto3's configuration, retries, and errors that explain."""
 
 import functools
+import logging
 import math
-import os
 import random
 import re
 import time
@@ -12,23 +12,22 @@ from typing import Any, NamedTuple, TypeVar
 
 import boto3
 import botocore.session
-from botocore.awsrequest import AWSPreparedRequest
 from botocore.config import Config
 from botocore.loaders import Loader, create_loader
 from urllib3 import HTTPResponse
 from urllib3.exceptions import IncompleteRead
 
-from ckptflow.errors import StoreError, TransientStoreError, UsageError
+from ckptflow.errors import StoreError, TransientStoreError
 from ckptflow.stores import stopping
 from ckptflow.stores.keys import LOCKS
 from ckptflow.stores.s3 import errors as s3_errors
+from ckptflow.stores.s3.plain_route import PlainRoute
 from ckptflow.stores.s3.route import MAX_CONNECTIONS, Body, Route
 from ckptflow.stores.s3.shared_call import SharedCall
 
 T = TypeVar("T")
 
 ATTEMPTS = 8
-_TIMEOUT_VARIABLE = "CKPTFLOW_S3_TIMEOUT"
 _CONTACT_SECONDS = 3.0  # what a store gets that has not answered yet, or has stopped to
 _SLOW_CALLS = ("CopyObject", "UploadPartCopy", "CompleteMultipartUpload")
 
@@ -45,14 +44,15 @@ class Reply(NamedTuple):
 class S3Client:
     """Its methods take keys below the prefix."""
 
-    def __init__(self, bucket: str, prefix: str) -> None:
+    def __init__(self, bucket: str, prefix: str, timeout: float) -> None:
         self.bucket = bucket
         self.prefix = f"{prefix}/" if prefix else ""
         self.is_minio = False
-        self._timeout = _timeout()
+        self._timeout = timeout
         self._session: botocore.session.Session
+        self._boto_session: boto3.Session
         self._boto: Any = None
-        self._contact_request: AWSPreparedRequest
+        self._contact_request: Any
         self._contact = SharedCall(self._make_contact)
         self._route: Route | None = None
         self._answering = False
@@ -158,8 +158,20 @@ class S3Client:
 
             reply = self._retrying(attempt, ATTEMPTS)
             self.is_minio = "MinIO" in reply["ResponseMetadata"]["HTTPHeaders"].get("server", "")
-            self._route = self._route or Route(self._session, self._contact_request, self._timeout)
+            self._route = self._route or self._choose_route()
             return self._route
+
+    def _choose_route(self) -> Route:
+        try:
+            from ckptflow.stores.s3.fast_route import FastRoute
+
+            return FastRoute(self._session, self._contact_request, self._timeout)
+        except Exception as error:  # what is private in botocore can break in any way
+            logging.getLogger(__name__).info(
+                "Using plain boto3 calls for %s, which are slower: %s.", self.uri(), error
+            )
+            # A client of its own, since a short time to connect would also limit each send.
+            return PlainRoute(self._new_client(self._timeout), self.bucket)
 
     def _connect(self) -> None:
         self._session = botocore.session.get_session()
@@ -167,26 +179,31 @@ class S3Client:
         # No time is taken from a listing, and parsing them would be most of its cost.
         parsers = self._session.get_component("response_parser_factory")
         parsers.set_parser_defaults(timestamp_parser=str)
+        self._boto_session = boto3.Session(botocore_session=self._session)
+        client = self._new_client(min(self._timeout, _CONTACT_SECONDS))
+        client.meta.events.register("before-send.s3", self._before_send)
+        self._boto = client
+
+    def _new_client(self, connect_timeout: float) -> Any:
         config = Config(
             signature_version="s3v4",
-            connect_timeout=min(self._timeout, _CONTACT_SECONDS),
+            connect_timeout=connect_timeout,
             read_timeout=self._timeout,
             retries={"mode": "standard", "total_max_attempts": 1},
             max_pool_connections=MAX_CONNECTIONS,
             request_checksum_calculation="when_required",
+            response_checksum_validation="when_required",
             user_agent_extra="ckptflow",
         )
         try:
-            client = boto3.Session(botocore_session=self._session).client("s3", config=config)
+            return self._boto_session.client("s3", config=config)
         except ValueError:
             raise StoreError(
                 f"Cannot reach {self.uri()}: the endpoint is not a valid URL. "
                 "Set AWS_ENDPOINT_URL to the form https://host:port."
             ) from None
-        client.meta.events.register("before-send.s3", self._before_send)
-        self._boto = client
 
-    def _before_send(self, request: AWSPreparedRequest, event_name: str, **_: object) -> None:
+    def _before_send(self, request: Any, event_name: str, **_: object) -> None:
         context = getattr(request, "context", None) or {}  # older botocore has one timeout only
         if event_name.endswith(_SLOW_CALLS):
             context["read_timeout"] = 30 * self._timeout  # some stores work on these in silence
@@ -199,13 +216,6 @@ class S3Client:
 def _loader() -> Loader:
     """Shared, so that S3's large description is parsed once for the archive and the catalog."""
     return create_loader()
-
-
-def _timeout() -> float:
-    text = os.environ.get(_TIMEOUT_VARIABLE) or "30"
-    if not re.fullmatch(r"\d{1,6}(\.\d+)?", text) or not float(text):
-        raise UsageError(f"{_TIMEOUT_VARIABLE} is {text!r}. Set it to a number of seconds.")
-    return float(text)
 
 
 def _error_in(body: bytes) -> tuple[str, str]:

@@ -131,7 +131,7 @@ def from_exception(action: str, uri: str, error: Exception) -> CkptflowError:
             "Check AWS_ENDPOINT_URL, or name its authority's certificate in AWS_CA_BUNDLE."
         )
     if isinstance(error, boto.BotoCoreError) and not isinstance(
-        error, boto.ConnectionError | boto.HTTPClientError
+        error, boto.ConnectionError | boto.HTTPClientError | boto.IncompleteReadError
     ):
         return StoreError(f"{failure} {type(error).__name__}. Check the AWS configuration.")
     return TransientStoreError(

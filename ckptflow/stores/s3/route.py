@@ -1,92 +1,21 @@
-"""Requests for single objects, at a fraction of the processor time of a boto3 call.
+"""How a request for a single object reaches the bucket: by the fast route, or the plain one."""
 
-boto3 works out the endpoint, the addressing style and the region anew for every call. A route
-takes all three from one request that boto3 made and the bucket accepted, redirects followed,
-and then goes straight to botocore's signer and connection pool.
-"""
-
-import os
-import re
-import socket
 from collections.abc import Iterable, Mapping
-from typing import Any, cast
-from urllib.parse import quote, urlsplit
+from typing import Protocol
 
-from botocore.auth import S3SigV4Auth
-from botocore.awsrequest import AWSPreparedRequest, AWSRequest
-from botocore.exceptions import NoCredentialsError
-from botocore.httpsession import URLLib3Session
-from botocore.session import Session
-from botocore.utils import get_environ_proxies
 from urllib3 import HTTPResponse
-
-from ckptflow.errors import StoreError
 
 Body = bytes | Iterable[bytes] | None
 
 MAX_CONNECTIONS = 256
 PAYLOAD_HEADER = "X-Amz-Content-SHA256"
-_SCOPE = re.compile(r"AWS4-HMAC-SHA256 Credential=.*/\d{8}/([^/]*)/s3/aws4_request")
 
 
-class _Signer(S3SigV4Auth):
-    """For headers in a plain dict, already trimmed: botocore's own type is most of its time."""
-
-    def payload(self, request: Any) -> str:
-        # The body is left out: its SHA-256 would cost more than all the rest of a transfer.
-        return str(request.context["payload"])
-
-    def headers_to_sign(self, request: Any) -> Any:
-        return {name.lower(): value for name, value in request.headers.items()}
-
-    def canonical_headers(self, headers_to_sign: Any) -> str:
-        return "\n".join(f"{name}:{value}" for name, value in sorted(headers_to_sign.items()))
-
-
-class Route:
-    def __init__(self, session: Session, accepted: AWSPreparedRequest, timeout: float) -> None:
-        """`accepted` is a request on the bucket itself."""
-        scope = _SCOPE.match(_text(accepted.headers.get("Authorization", "")))
-        if scope is None:
-            raise StoreError(
-                "The bucket needs a kind of signature that is not supported, as directory buckets "
-                "do. Use a general purpose bucket."
-            )
-        self._region = scope[1]
-        self._base = accepted.url.partition("?")[0].rstrip("/")
-        self._agent = _text(accepted.headers.get("User-Agent", ""))
-        self._credentials = session.get_credentials()
-        address = urlsplit(self._base)
-        self.encrypted = address.scheme == "https"
-        self._host = address.netloc.rpartition("@")[2].removesuffix(
-            ":443" if self.encrypted else ":80"
-        )
-        bundle: Any = session.get_config_variable("ca_bundle") or os.getenv("REQUESTS_CA_BUNDLE")
-        # Not the client's pool: its short time to connect would also limit each send.
-        self._http = URLLib3Session(
-            verify=bundle or True,
-            proxies=get_environ_proxies(self._base),
-            timeout=cast(Any, timeout),
-            max_pool_connections=MAX_CONNECTIONS,
-            socket_options=cast(Any, [(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)]),
-        )
+class Route(Protocol):
+    encrypted: bool
+    streams: bool  # whether a body may be anything but bytes; it then needs a Content-Length
 
     def send(
         self, method: str, key: str, query: str, headers: Mapping[str, str], body: Body
     ) -> HTTPResponse:
-        """One attempt. A body that is not bytes needs a Content-Length among the headers."""
-        if self._credentials is None:
-            raise NoCredentialsError
-        url = f"{self._base}/{quote(key, safe='/~')}{query}"
-        request: Any = AWSRequest(method, url)
-        request.headers = {"Host": self._host, **headers}
-        request.context["payload"] = headers.get(PAYLOAD_HEADER, "UNSIGNED-PAYLOAD")
-        # Frozen anew each time, which is when botocore refreshes them.
-        _Signer(self._credentials.get_frozen_credentials(), "s3", self._region).add_auth(request)
-        request.headers["User-Agent"] = self._agent
-        prepared = AWSPreparedRequest(method, url, request.headers, cast(Any, body), True)
-        return cast(HTTPResponse, self._http.send(prepared).raw)
-
-
-def _text(header: str | bytes) -> str:
-    return header.decode() if isinstance(header, bytes) else header
+        """One attempt. A refusal is returned like any other reply."""

@@ -34,9 +34,9 @@ _THAWED_DAYS = 7
 class S3Store:
     keeps_checksums = True
 
-    def __init__(self, bucket: str, prefix: str) -> None:
+    def __init__(self, bucket: str, prefix: str, timeout: float) -> None:
         self.honours_conditions: bool | None = None
-        self._client = S3Client(bucket, prefix)
+        self._client = S3Client(bucket, prefix, timeout)
         self._checks: Checks | None = None
         self._probe = SharedCall(lambda: self._checks or probe(self._client))
         self._may_write = True
@@ -96,7 +96,7 @@ class S3Store:
                 self._checks is Checks.REFUSED
             ),
             "mishandles checksums that follow the data, so large files are read twice.": (
-                self._checks is Checks.IN_HEADER
+                self._checks is Checks.IN_HEADER and self._client.route().streams
             ),
             "does not let unfinished uploads be listed or aborted, and may bill their parts. "
             "Allow s3:ListBucketMultipartUploads and s3:AbortMultipartUpload.": (

@@ -26,7 +26,7 @@ class _S3Writer:
 
     def _send(self, part: Part, headers: dict[str, str], query: str = "") -> Reply:
         def attempt() -> Reply:
-            described, body = _body(part, self._checks)
+            described, body = _body(part, self._checks, self._client.route().streams)
             return self._client.request("PUT", self._key, headers | described, body, query)
 
         return self._client.retrying(attempt)
@@ -173,9 +173,9 @@ class MultipartWriter(_S3Writer):
             self._done[part.index]["ChecksumCRC32"] = encode_crc32(part.crc32)
 
 
-def _body(part: Part, checks: Checks) -> tuple[dict[str, str], Body]:
+def _body(part: Part, checks: Checks, streams: bool) -> tuple[dict[str, str], Body]:
     body: Body
-    if part.size <= part.chunk_size:
+    if part.size <= part.chunk_size or not streams:
         body = b"".join(part.chunks())
     elif checks is Checks.ANYWHERE:
         return with_trailer(part.chunks(), part.size, part.chunk_size, lambda: part.crc32)
