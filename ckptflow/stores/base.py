@@ -92,7 +92,7 @@ class Store(Protocol):
     def warnings(self) -> Warnings:
         """What the store was found to lack, so far."""
 
-    # The rest serves the transfers in ckptflow.archive.
+    # The rest serves the transfers in ckptflow.transfer.
 
     def reach(self) -> None:
         """Raise within seconds if the store as a whole is out of order."""

@@ -12,7 +12,7 @@ from ckptflow.errors import AccessDeniedError, StoreError, TransientStoreError
 _PASSING = (errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN)
 
 # The kernel takes one write to a file at a time, and lets the other writers spin. Here they sleep.
-WriteTurn = threading.Lock
+WriteLock = threading.Lock
 
 
 @contextmanager

@@ -17,7 +17,7 @@ class _Local(threading.local):
 _local = _Local()
 
 
-def obey(stop: threading.Event) -> None:
+def stop_on(stop: threading.Event) -> None:
     """From now on, `pause` in this thread raises once `stop` is set."""
     _local.stop = stop
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 from ckptflow.errors import CkptflowError, ColdObjectError, DamagedObjectError
 from ckptflow.stores.base import Store
-from ckptflow.transfer.blobs import Progress, Stored, TransferOptions
+from ckptflow.transfer.objects import Progress, StoredObject, TransferOptions
 from ckptflow.transfer.pacing import Pace
 from ckptflow.transfer.pool import Job, run_jobs
 from ckptflow.transfer.reading import Reader
@@ -16,12 +16,12 @@ Level = Literal["quick", "sure", "deep"]
 
 def confirm(
     store: Store,
-    objects: Sequence[Stored],
+    objects: Sequence[StoredObject],
     options: TransferOptions,
     progress: Progress,
     *,
     level: Level,
-) -> list[tuple[Stored, CkptflowError]]:
+) -> list[tuple[StoredObject, CkptflowError]]:
     """The objects that are damaged, or too cold to tell, in order. Other failures are raised.
 
     quick: sizes, and stored checksums where the store keeps any.
@@ -30,18 +30,18 @@ def confirm(
     """
     reader = Reader(store, Pace(options), progress, uncached=True)
 
-    def check(stored: Stored) -> Job[None]:
+    def check(stored: StoredObject) -> Job[None]:
         head = reader.head(stored)
         # Another checksum condemns nothing: a copy by another tool has parts of another size.
-        agrees = head.checksum is not None and head.checksum == stored.blob.checksum
-        if level != "deep" and stored.blob.checksum == f"etag:{head.etag}":
+        agrees = head.checksum is not None and head.checksum == stored.checksum
+        if level != "deep" and stored.checksum == f"etag:{head.etag}":
             settled = True  # an MD5 that was never sent: the store took it from the bytes
         elif level == "quick":
             settled = agrees or not store.keeps_checksums
         else:
             settled = level == "sure" and agrees and store.verifies_checksums()
         if settled:
-            progress(stored.blob.size)
+            progress(stored.size)
         else:
             yield from reader.read_back(stored)
 

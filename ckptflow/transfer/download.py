@@ -1,16 +1,13 @@
 """Fetches objects into files, checking every block."""
 
-import os
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from functools import partial
-from pathlib import Path
 
 from ckptflow.errors import CkptflowError, ColdObjectError
-from ckptflow.stores import disk
 from ckptflow.stores.base import Store
-from ckptflow.transfer.blobs import Download, Progress, TransferOptions
 from ckptflow.transfer.hashing import Span, holds_block
+from ckptflow.transfer.objects import Download, Progress, TransferOptions
 from ckptflow.transfer.pacing import Pace
 from ckptflow.transfer.pool import Job, run_jobs
 from ckptflow.transfer.reading import Reader
@@ -43,7 +40,7 @@ def _batch(reader: Reader, downloads: Sequence[Download]) -> Job[None]:
     try:
         yield [_file(reader, download) for download in downloads]
     except ColdObjectError as error:
-        keys = [download.source.key for download in downloads]
+        keys = [download.stored.key for download in downloads]
         hours = yield [partial(reader.store.thaw, key) for key in keys]
         waits = {key: wait for key, wait in zip(keys, hours, strict=True) if wait}
         if not waits:
@@ -55,40 +52,23 @@ def _batch(reader: Reader, downloads: Sequence[Download]) -> Job[None]:
             f"run the same command again in {max(waits.values())} hours."
         ) from error
     # Only now: syncing each small file as it ends would cost more than fetching it.
-    yield [partial(_sync, download.path) for download in downloads]
-    for folder in {download.path.parent for download in downloads}:
-        with disk.explained("write", folder):
-            disk.sync_folder(folder)
+    yield [download.target.sync for download in downloads]
+    for target in {download.target.folder: download.target for download in downloads}.values():
+        target.sync_folder()
 
 
 def _file(reader: Reader, download: Download) -> Job[None]:
-    stored = download.source
+    stored = download.stored
     spans = reader.spans(stored)
-    turn = disk.WriteTurn()
 
     def fetch(span: Span) -> None:
-        if span.start + span.size <= present and holds_block(descriptor, stored.blob, span):
+        is_there = span.start + span.size <= file.found_size
+        if is_there and holds_block(file.read_range, stored.content, span):
             reader.progress(span.size)
             return
-        reader.read_block(stored, span, write)
+        reader.read_block(stored, span, file.write)
         if span.size > reader.pace.chunk_size:
-            disk.release_cache(descriptor, span.start, span.size)
+            file.release(span.start, span.size)
 
-    def write(chunk: bytes, offset: int) -> None:
-        with turn:
-            disk.write_at(descriptor, chunk, offset)
-
-    with disk.explained("write", download.path):
-        descriptor = disk.create(download.path)
-        try:
-            present = os.fstat(descriptor).st_size
-            if present > stored.blob.size:
-                os.ftruncate(descriptor, stored.blob.size)
-            yield [partial(fetch, span) for span in spans]
-        finally:
-            os.close(descriptor)
-
-
-def _sync(path: Path) -> None:
-    with disk.explained("write", path), open(path, "r+b", 0) as file:
-        os.fsync(file.fileno())
+    with download.target.open(stored.content.size) as file:
+        yield [partial(fetch, span) for span in spans]

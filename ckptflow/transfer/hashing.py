@@ -1,15 +1,16 @@
-"""How a file is cut into blocks, and whether one on disk has the blocks of a manifest."""
+"""How a file is cut into blocks, and whether one has the blocks of a manifest."""
 
 import os
+from collections.abc import Callable, Iterable
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 from blake3 import blake3
 
 from ckptflow.errors import CkptflowError
-from ckptflow.stores import disk, stopping
-from ckptflow.transfer.blobs import Blob
+from ckptflow.sources.base import FileSource
+from ckptflow.stores import stopping
+from ckptflow.transfer.objects import Content
 from ckptflow.transfer.pacing import CHUNK_SIZE
 from ckptflow.transfer.pool import Job, run_jobs
 
@@ -39,44 +40,36 @@ def spans(size: int, block_size: int) -> list[Span]:
     return [Span(n, start, min(block_size, size - start)) for n, start in enumerate(starts)]
 
 
-def is_consistent(blob: Blob) -> bool:
-    """Whether it has one hash for each block. A damaged manifest could leave bytes unchecked."""
-    return (
-        blob.size >= 0
-        and blob.block_size > 0
-        and len(blob.blocks) == max(1, -(-blob.size // blob.block_size))
-    )
-
-
-def holds_block(descriptor: int, blob: Blob, span: Span) -> bool:
+def holds_block(
+    read_range: Callable[[int, int, int], Iterable[bytes]], content: Content, span: Span
+) -> bool:
     hasher = blake3()
-    for chunk in disk.read_range(descriptor, span.start, span.size, CHUNK_SIZE):
+    for chunk in read_range(span.start, span.size, CHUNK_SIZE):
         stopping.pause()
         hasher.update(chunk)
-    return hasher.hexdigest() == blob.blocks[span.number]
+    return hasher.hexdigest() == content.blocks[span.number]
 
 
-def matches(path: Path, blob: Blob) -> bool:
-    """Whether the file has exactly this content."""
-    if os.stat(path).st_size != blob.size or not is_consistent(blob):
+def matches(source: FileSource, location: str, content: Content) -> bool:
+    """Whether the file has exactly this content. Raises `OSError` if it cannot be read."""
+    if source.stat(location, follow=True).size != content.size or not content.is_consistent:
         return False
 
     def compare(span: Span) -> None:
-        with open(path, "rb", 0) as file:
-            if not holds_block(file.fileno(), blob, span):
-                raise MismatchError
+        if not holds_block(partial(source.read_range, location), content, span):
+            raise MismatchError
 
     def compare_all(rest: list[Span]) -> Job[None]:
         yield [partial(compare, span) for span in rest]
 
-    first, *rest = spans(blob.size, blob.block_size)
+    first, *rest = spans(content.size, content.block_size)
     try:
         compare(first)
     except MismatchError:
         return False
     if rest and any(error for _, error in run_jobs([compare_all(rest)], _hashing_threads())):
         return False
-    return os.stat(path).st_size == blob.size
+    return source.stat(location, follow=True).size == content.size
 
 
 def _hashing_threads() -> int:

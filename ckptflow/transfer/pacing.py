@@ -5,7 +5,7 @@ import time
 
 from ckptflow.errors import UsageError
 from ckptflow.stores import stopping
-from ckptflow.transfer.blobs import Progress, TransferOptions
+from ckptflow.transfer.objects import Progress, TransferOptions
 
 DEFAULT_JOBS = 8
 # Small enough to stay in the processor's cache from the read, through two hashes, to the write.

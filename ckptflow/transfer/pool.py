@@ -99,7 +99,7 @@ class _Pool:
                     self._threads.append(thread)
 
     def _work(self) -> None:
-        stopping.obey(self._stop)
+        stopping.stop_on(self._stop)
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._ready or self._closed)

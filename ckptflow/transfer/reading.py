@@ -10,8 +10,8 @@ from blake3 import blake3
 from ckptflow.errors import DamagedObjectError
 from ckptflow.stores import damage
 from ckptflow.stores.base import Head, Store
-from ckptflow.transfer.blobs import Progress, Stored
-from ckptflow.transfer.hashing import Span, is_consistent, spans
+from ckptflow.transfer.hashing import Span, spans
+from ckptflow.transfer.objects import Progress, StoredObject
 from ckptflow.transfer.pacing import Meter, Pace
 from ckptflow.transfer.pool import Job
 
@@ -26,28 +26,28 @@ class Reader:
     progress: Progress
     uncached: bool = False
 
-    def head(self, stored: Stored) -> Head:
+    def head(self, stored: StoredObject) -> Head:
         """Raises unless the object is there, with the right size."""
         head = self.store.head(stored.key)
         if head is None:
             raise damage.missing(self.store.uri(stored.key))
-        if head.size != stored.blob.size:
-            raise damage.wrong_size(self.store.uri(stored.key), head.size, stored.blob.size)
+        if head.size != stored.size:
+            raise damage.wrong_size(self.store.uri(stored.key), head.size, stored.size)
         return head
 
-    def spans(self, stored: Stored) -> list[Span]:
-        if not is_consistent(stored.blob):
+    def spans(self, stored: StoredObject) -> list[Span]:
+        if not stored.content.is_consistent:
             raise DamagedObjectError(
                 f"The manifest's hashes of {self.store.uri(stored.key)} do not fit its size. "
                 + damage.REMEDY
             )
-        return spans(stored.blob.size, stored.blob.block_size)
+        return spans(stored.content.size, stored.content.block_size)
 
-    def read_back(self, stored: Stored) -> Job[None]:
+    def read_back(self, stored: StoredObject) -> Job[None]:
         yield [partial(self.read_block, stored, span) for span in self.spans(stored)]
 
     def read_block(
-        self, stored: Stored, span: Span, sink: Callable[[bytes, int], None] | None = None
+        self, stored: StoredObject, span: Span, sink: Callable[[bytes, int], None] | None = None
     ) -> None:
         """`sink` gets each chunk and its offset. Only on return is what it last got right."""
         meter = Meter(self.progress)
@@ -64,6 +64,6 @@ class Reader:
                         sink(chunk, span.start + position)
                     position += len(chunk)
                     meter.reach(position)
-            if hasher.hexdigest() == stored.blob.blocks[span.number]:
+            if hasher.hexdigest() == stored.content.blocks[span.number]:
                 return
         raise damage.wrong_bytes(self.store.uri(stored.key), span.start, span.size)

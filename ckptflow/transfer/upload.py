@@ -15,10 +15,9 @@ from ckptflow.errors import (
 )
 from ckptflow.stores.base import Store
 from ckptflow.stores.stopping import StoppedError
-from ckptflow.transfer import hashing
-from ckptflow.transfer.blobs import Blob, Progress, Stored, TransferOptions, Upload
 from ckptflow.transfer.hashing import MismatchError
-from ckptflow.transfer.outgoing import Block, Source, check_unchanged, differs_from_archived
+from ckptflow.transfer.objects import Content, Progress, StoredObject, TransferOptions, Upload
+from ckptflow.transfer.outgoing import Block, OutgoingFile, check_unchanged, differs_from_archived
 from ckptflow.transfer.pacing import CHUNK_SIZE, Pace, unreported
 from ckptflow.transfer.pool import Job, run_jobs
 from ckptflow.transfer.reading import Reader
@@ -33,8 +32,8 @@ def upload(
     batches: Sequence[Sequence[Upload]],
     options: TransferOptions,
     progress: Progress,
-) -> Generator[tuple[int, list[Blob] | CkptflowError]]:
-    """Yield each batch's index and its blobs, or its error, as it ends. Earlier batches go first.
+) -> Generator[tuple[int, list[StoredObject] | CkptflowError]]:
+    """Yield each batch's index and its objects, or its error, as it ends. Earlier batches go first.
 
     A batch succeeds when its bytes are confirmed and durable, and its files are still as seen.
     """
@@ -53,29 +52,31 @@ class _Uploader:
         self._reader = Reader(store, read_pace, unreported)
         self._holding = threading.Semaphore(_HELD_BLOCKS)
 
-    def batch(self, uploads: Sequence[Upload]) -> Job[list[Blob]]:
-        blobs = yield [self._file(upload) for upload in uploads]
+    def batch(self, uploads: Sequence[Upload]) -> Job[list[StoredObject]]:
+        objects = yield [self._file(upload) for upload in uploads]
         self._store.flush(upload.key for upload in uploads)
         for upload in uploads:
             check_unchanged(upload)
-        return blobs
+        return objects
 
-    def _file(self, upload: Upload) -> Job[Blob]:
+    def _file(self, upload: Upload) -> Job[StoredObject]:
         expect = upload.expect
-        if expect and not (expect.size == upload.seen.size and hashing.is_consistent(expect)):
+        if expect and not (
+            expect.content.size == upload.seen.size and expect.content.is_consistent
+        ):
             raise differs_from_archived(upload)
-        source = Source(upload, self.pace, self._progress)
-        source.with_crc = self._store.keeps_checksums
+        file = OutgoingFile(upload, self.pace, self._progress)
+        file.with_crc = self._store.keeps_checksums
         try:
-            if not (upload.resume and (yield from self._is_there(source))):
-                yield from self._transfer(source)
-            for block in source.blocks:
+            if not (upload.resume and (yield from self._is_there(file))):
+                yield from self._transfer(file)
+            for block in file.blocks:
                 block.report_done()
-            if not expect and self._relies_on_etags() and (etag := source.etag()):
-                return replace(source.blob(), checksum=f"etag:{etag}")
-            return expect or source.blob()
+            if not expect and self._relies_on_etags() and (etag := file.etag()):
+                return replace(file.stored(), checksum=f"etag:{etag}")
+            return replace(expect, key=upload.key) if expect else file.stored()
         finally:
-            source.blocks.clear()  # they refer back to it
+            file.blocks.clear()  # they refer back to it
 
     def _relies_on_etags(self) -> bool:
         """A cold object cannot be read back, so where checksums prove nothing its ETag has to."""
@@ -85,45 +86,45 @@ class _Uploader:
             and not self._store.verifies_checksums()
         )
 
-    def _transfer(self, source: Source) -> Job[None]:
-        source.with_md5 = self._relies_on_etags()
-        twins = _possible_twins(source)
-        if twins and len(source.blocks) == 1:
-            yield from self._copy_or_send_held(source, twins)
+    def _transfer(self, file: OutgoingFile) -> Job[None]:
+        file.with_md5 = self._relies_on_etags()
+        twins = _possible_twins(file)
+        if twins and len(file.blocks) == 1:
+            yield from self._copy_or_send_held(file, twins)
         else:
-            yield from self._copy_or_send(source, twins)
+            yield from self._copy_or_send(file, twins)
 
-    def _copy_or_send_held(self, source: Source, twins: list[Stored]) -> Job[None]:
+    def _copy_or_send_held(self, file: OutgoingFile, twins: list[StoredObject]) -> Job[None]:
         """Keeps a file of one block in memory, so that comparing it costs no second read."""
-        (block,) = source.blocks
+        (block,) = file.blocks
         # Such a file's steps all run in one thread, so whoever holds a slot is making progress.
         with self._holding if block.size > CHUNK_SIZE else nullcontext():
             block.held = list(block.chunks(paced=False))
             try:
-                yield from self._copy_or_send(source, twins)
+                yield from self._copy_or_send(file, twins)
             finally:
                 block.held = None
 
-    def _copy_or_send(self, source: Source, twins: list[Stored]) -> Job[None]:
+    def _copy_or_send(self, file: OutgoingFile, twins: list[StoredObject]) -> Job[None]:
         for twin in twins:
             # It may be another file, or damaged, cold or gone.
             with suppress(MismatchError, StoreError):
-                yield from _compare(source, twin.blob)
-                yield from self._write(source, twin.key)
+                yield from _compare(file, twin.content)
+                yield from self._write(file, twin.key)
                 return
         for _ in range(_SENDS):
             with suppress(DamagedObjectError):
-                yield from self._write(source)
+                yield from self._write(file)
                 return
         raise StoreError(
-            f"{self._store.uri(source.upload.key)} came back different each of the {_SENDS} times "
+            f"{self._store.uri(file.upload.key)} came back different each of the {_SENDS} times "
             "it was stored. Check the store and the way to it."
         )
 
-    def _write(self, source: Source, twin: str | None = None) -> Job[None]:
-        upload = source.upload
+    def _write(self, file: OutgoingFile, twin: str | None = None) -> Job[None]:
+        upload = file.upload
         writer = self._store.writer(
-            upload.key, len(source.blocks), storage_class=self._storage_class, resume=upload.resume
+            upload.key, len(file.blocks), storage_class=self._storage_class, resume=upload.resume
         )
 
         def fill(block: Block) -> None:
@@ -134,7 +135,7 @@ class _Uploader:
             block.report_done()
 
         try:
-            yield [partial(fill, block) for block in source.blocks]
+            yield [partial(fill, block) for block in file.blocks]
             check_unchanged(upload)
             confirmed = writer.commit()
         except CkptflowError as error:
@@ -143,51 +144,51 @@ class _Uploader:
                 writer.abort()
             raise
         if not confirmed:
-            yield from self._confirm(source)
+            yield from self._confirm(file)
 
-    def _confirm(self, source: Source) -> Job[None]:
-        stored = Stored(source.upload.key, source.blob())
+    def _confirm(self, file: OutgoingFile) -> Job[None]:
+        stored = file.stored()
         head = self._reader.head(stored)
-        if head.etag and head.etag == source.etag():
+        if head.etag and head.etag == file.etag():
             return
-        if not (head.checksum == stored.blob.checksum and self._store.verifies_checksums()):
+        if not (head.checksum == stored.checksum and self._store.verifies_checksums()):
             yield from self._reader.read_back(stored)
 
-    def _is_there(self, source: Source) -> Job[bool]:
+    def _is_there(self, file: OutgoingFile) -> Job[bool]:
         """Whether an interrupted pass finished this very object."""
-        head = self._store.head(source.upload.key)
-        if head is None or head.size != source.size:
+        head = self._store.head(file.upload.key)
+        if head is None or head.size != file.size:
             return False
         # Other bytes may well have been sent to this key: that takes more than a CRC to rule out.
-        source.with_md5 = head.etag is not None
-        yield [block.scan for block in source.blocks]
-        if not (head.etag and head.etag == source.etag()):
+        file.with_md5 = head.etag is not None
+        yield [block.scan for block in file.blocks]
+        if not (head.etag and head.etag == file.etag()):
             try:
-                yield from self._reader.read_back(Stored(source.upload.key, source.blob()))
+                yield from self._reader.read_back(file.stored())
             except (DamagedObjectError, ColdObjectError):
                 return False
         return True
 
 
-def _possible_twins(source: Source) -> list[Stored]:
-    if source.upload.expect or not source.size:  # a repair must not bring in a twin's damage
+def _possible_twins(file: OutgoingFile) -> list[StoredObject]:
+    if file.upload.expect or not file.size:  # a repair must not bring in a twin's damage
         return []
     return [
         twin
-        for twin in source.upload.twins
-        if (twin.blob.size, twin.blob.block_size) == (source.size, source.block_size)
-        and len(twin.blob.blocks) == len(source.blocks)
-        and twin.key != source.upload.key
+        for twin in file.upload.twins
+        if (twin.content.size, twin.content.block_size) == (file.size, file.block_size)
+        and twin.content.is_consistent
+        and twin.key != file.upload.key
     ]
 
 
-def _compare(source: Source, blob: Blob) -> Job[None]:
+def _compare(file: OutgoingFile, content: Content) -> Job[None]:
     def compare(block: Block) -> None:
         if not block.digest:
             block.scan()
-        if block.digest != blob.blocks[block.index]:
+        if block.digest != content.blocks[block.index]:
             raise MismatchError
 
-    first, *rest = source.blocks
+    first, *rest = file.blocks
     compare(first)  # alone, because files of trained weights differ from the start
     yield [partial(compare, block) for block in rest]

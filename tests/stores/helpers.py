@@ -5,11 +5,13 @@ from pathlib import Path
 import boto3
 
 from ckptflow.model.saves import FileEntry
-from ckptflow.transfer.blobs import Download, Stored, TransferOptions, Upload
+from ckptflow.sources.locations import LOCAL
 from ckptflow.transfer.confirm import confirm
 from ckptflow.transfer.download import download
+from ckptflow.transfer.objects import Download, TransferOptions, Upload
 from ckptflow.transfer.pacing import unreported
 from ckptflow.transfer.upload import upload
+from ckptflow.workdir.incoming import IncomingFile
 
 BLOCK = 5 << 20  # the smallest part that S3 takes
 SMALL, STREAMED, LARGE = 1000, (2 << 20) + 7, 2 * BLOCK + 123
@@ -21,6 +23,12 @@ def content(size, seed=0):
     return random.Random(seed).randbytes(size)
 
 
+class LocalUpload(Upload):
+    @property
+    def path(self):
+        return Path(self.location)
+
+
 def source(name, data, **fields):
     """Write a file in the test's own folder, and describe its upload to data/<name>."""
     path = Path("src", name).absolute()
@@ -28,23 +36,25 @@ def source(name, data, **fields):
     path.write_bytes(data)
     now = path.stat()
     seen = FileEntry(name, "weights", now.st_size, now.st_mtime_ns, (now.st_ctime_ns, now.st_ino))
-    return Upload(path, seen, **{"key": f"data/{name}", **fields})
+    return LocalUpload(LOCAL, str(path), seen, **{"key": f"data/{name}", **fields})
 
 
 def send(store, *uploads, progress=unreported, **options):
     ((_, outcome),) = upload(store, [uploads], TransferOptions(**options), progress)
     if isinstance(outcome, Exception):
         raise outcome
-    return [Stored(item.key, blob) for item, blob in zip(uploads, outcome, strict=True)]
+    return outcome
 
 
 def fetch(store, *objects, progress=unreported, **options):
     """Download to out/<key>, and return the contents."""
-    batch = [Download(stored, Path("out", stored.key).absolute()) for stored in objects]
+    batch = [
+        Download(stored, IncomingFile(Path("out", stored.key).absolute())) for stored in objects
+    ]
     ((_, error),) = download(store, [batch], TransferOptions(**options), progress)
     if error:
         raise error
-    return [item.path.read_bytes() for item in batch]
+    return [item.target.path.read_bytes() for item in batch]
 
 
 def faults(store, objects, level):

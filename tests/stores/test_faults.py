@@ -12,7 +12,7 @@ from ckptflow.errors import (
 )
 from ckptflow.stores.locations import open_store
 from ckptflow.stores.s3.client import ATTEMPTS
-from ckptflow.transfer.blobs import TransferOptions
+from ckptflow.transfer.objects import TransferOptions
 from ckptflow.transfer.pacing import unreported
 from ckptflow.transfer.upload import upload
 from tests.stores.helpers import (

@@ -16,9 +16,10 @@ from ckptflow.errors import (
 )
 from ckptflow.stores.locations import open_store
 from ckptflow.stores.s3.fast_route import FastRoute
-from ckptflow.transfer.blobs import Download, TransferOptions
 from ckptflow.transfer.download import download
+from ckptflow.transfer.objects import Download, TransferOptions
 from ckptflow.transfer.pacing import unreported
+from ckptflow.workdir.incoming import IncomingFile
 from tests.minio import ACCESS_KEY, SECRET_KEY, free_port, running_minio
 from tests.stores.helpers import (
     BLOCK,
@@ -194,7 +195,7 @@ def test_cold_objects_are_all_thawed_at_the_first_try(moto_location, storage_cla
     assert faults(store, objects, "quick") == faults(store, objects, "sure") == {}
     assert set(faults(store, objects, "deep").values()) == {ColdObjectError}
 
-    wanted = [Download(stored, Path("out", stored.key)) for stored in objects]
+    wanted = [Download(stored, IncomingFile(Path("out", stored.key))) for stored in objects]
     outcomes = download(store, [wanted[:2], wanted[2:]], TransferOptions(jobs=1), unreported)
     _, error = next(outcomes)
     outcomes.close()

@@ -31,7 +31,7 @@ class FolderWriter:
         self._hidden = path.with_name(f"{stem}-{os.urandom(8).hex()}.tmp")
         self._size = 0
         self._ends: list[int] = []
-        self._turn = disk.WriteTurn()
+        self._turn = disk.WriteLock()
         with disk.explained("write", path):
             if resume and (left := next(path.parent.glob(f"{stem}-*.tmp"), None)):
                 left.rename(self._hidden)

@@ -120,7 +120,7 @@ class Lease:
                     return
 
     def _keep_renewing(self) -> None:
-        stopping.obey(self._ended)
+        stopping.stop_on(self._ended)
         while not self._ended.wait(self._claim.seconds / 8):
             with suppress(CkptflowError):  # the holder finds out at its own next check
                 self.check()

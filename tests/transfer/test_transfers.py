@@ -11,7 +11,7 @@ from blake3 import blake3
 from ckptflow.errors import DamagedObjectError, SourceChangedError, UsageError
 from ckptflow.stores.locations import open_store
 from ckptflow.transfer import hashing, pacing
-from ckptflow.transfer.blobs import Stored, TransferOptions
+from ckptflow.transfer.objects import TransferOptions
 from ckptflow.transfer.pacing import unreported
 from ckptflow.transfer.upload import upload
 from tests.stores.helpers import (
@@ -61,7 +61,7 @@ def test_files_come_back_byte_for_byte_and_are_read_once(store, bytes_read):
     assert [store.get(stored.key) for stored in objects] == contents
     assert fetch(store, *objects, progress=down.append) == contents
     assert sum(up) == sum(down) == sum(sizes)
-    assert objects[5].blob.blocks == tuple(
+    assert objects[5].content.blocks == tuple(
         blake3(block).hexdigest() for block in (contents[5][:BLOCK], contents[5][BLOCK:])
     )
     assert [faults(store, objects, level) for level in ("quick", "sure", "deep")] == [{}] * 3
@@ -146,7 +146,7 @@ def test_a_twin_gives_the_right_bytes_whatever_became_of_it(location, size, fate
         store.put(twin.key, content(size - (fate == "short"), 1))
     done = []
     (copy,) = send(store, source("new", data, twins=(twin,)), progress=done.append)
-    assert (copy.blob, store.get(copy.key), sum(done)) == (twin.blob, data, size)
+    assert (replace(copy, key=twin.key), store.get(copy.key), sum(done)) == (twin, data, size)
     assert (faults(store, [copy], "sure"), unfinished(store)) == ({}, 0)
 
 
@@ -172,9 +172,9 @@ def test_a_repair_takes_only_the_archived_content(store, size):
     store.put(stored.key, b"damaged")
     for other in (data[:-1] + bytes([data[-1] ^ 1]), data + b"x"):
         with pytest.raises(SourceChangedError, match="cannot repair"):
-            send(store, source("model", other, expect=stored.blob))
+            send(store, source("model", other, expect=stored))
         assert store.get(stored.key) == b"damaged"
-    assert send(store, source("model", data, expect=stored.blob)) == [stored]
+    assert send(store, source("model", data, expect=stored)) == [stored]
     assert faults(store, [stored], "sure") == faults(store, [stored], "deep") == {}
 
 
@@ -209,25 +209,25 @@ def test_a_damaged_object_is_not_restored(store, kept, kind):
 def test_a_manifest_with_too_few_hashes_confirms_nothing(folder):
     item = source("model", content(LARGE))
     (stored,) = send(folder, item)
-    short = Stored(stored.key, replace(stored.blob, blocks=stored.blob.blocks[:1]))
+    short = replace(stored, content=replace(stored.content, blocks=stored.content.blocks[:1]))
     assert faults(folder, [short], "sure") == {stored.key: "corrupt"}
-    assert not hashing.matches(item.path, short.blob)
+    assert not hashing.matches(item.source, item.location, short.content)
     with pytest.raises(DamagedObjectError):
         fetch(folder, short)
 
 
 @pytest.mark.parametrize("size", [0, SMALL, LARGE])
-def test_a_file_matches_its_own_blob_only(folder, size):
+def test_a_file_matches_its_own_content_only(folder, size):
     data = content(size)
     item = source("model", data)
     (stored,) = send(folder, item)
-    assert hashing.matches(item.path, stored.blob)
+    assert hashing.matches(item.source, item.location, stored.content)
     for other in (data + b"x", b"?" + data[1:], data[:-1] + b"?"):
         item.path.write_bytes(other)
-        assert not hashing.matches(item.path, stored.blob)
+        assert not hashing.matches(item.source, item.location, stored.content)
     item.path.unlink()
     with pytest.raises(FileNotFoundError):
-        hashing.matches(item.path, stored.blob)
+        hashing.matches(item.source, item.location, stored.content)
 
 
 @pytest.mark.parametrize("size", [BLOCK * 10_000, BLOCK * 10_000 + 1, 10**12, 5 * 2**40])

@@ -1,0 +1,105 @@
+"""The values that pass between the archive's bookkeeping and its transfers."""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Protocol
+
+from ckptflow.model.saves import FileEntry
+from ckptflow.sources.base import FileSource
+
+# Called from any thread with the number of bytes just done.
+Progress = Callable[[int], None]
+
+
+@dataclass(frozen=True, slots=True)
+class Content:
+    """A file's own bytes, however they are stored."""
+
+    size: int
+    block_size: int
+    blocks: tuple[str, ...]  # BLAKE3 in hex, one per block; an empty file has one
+
+    @property
+    def digest(self) -> str:
+        """The file's BLAKE3 if it is one block, else the BLAKE3 of its blocks' hashes."""
+        if len(self.blocks) == 1:
+            return self.blocks[0]
+        from blake3 import blake3
+
+        return blake3(bytes.fromhex("".join(self.blocks))).hexdigest()
+
+    @property
+    def is_consistent(self) -> bool:
+        """Whether it has one hash for each block. A damaged manifest could leave bytes out."""
+        return (
+            self.size >= 0
+            and self.block_size > 0
+            and len(self.blocks) == max(1, -(-self.size // self.block_size))
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class StoredObject:
+    key: str
+    content: Content
+    checksum: str | None = None  # what S3 should report for the object, with its algorithm
+
+    @property
+    def size(self) -> int:
+        """Of the bytes in the store."""
+        return self.content.size
+
+
+@dataclass(frozen=True, slots=True)
+class Upload:
+    source: FileSource
+    location: str
+    seen: FileEntry  # the upload fails unless the file stays like this
+    key: str
+    twins: tuple[StoredObject, ...] = ()  # they may hold the same bytes, to copy in the store
+    expect: StoredObject | None = None  # for a repair: nothing is stored unless the file is this
+    resume: bool = False  # an interrupted pass may have left parts, or all of it, at the key
+
+
+class OpenTarget(Protocol):
+    """Its methods may be called from several threads."""
+
+    found_size: int  # what it held when it was opened
+
+    def read_range(self, start: int, size: int, chunk_size: int) -> Iterator[bytes]: ...
+
+    def write(self, chunk: bytes, offset: int) -> None: ...
+
+    def release(self, start: int, size: int) -> None:
+        """A hint that this range is final, and will not be read."""
+
+
+class Target(Protocol):
+    """The file that a download fills. Failures, also while it is open, are `CkptflowError`s."""
+
+    @property
+    def folder(self) -> Hashable:
+        """Equal for targets that one `sync_folder` serves."""
+
+    def open(self, size: int) -> AbstractContextManager[OpenTarget]:
+        """Create it, or keep what it holds up to `size`."""
+
+    def sync(self) -> None:
+        """Make its bytes survive a power cut."""
+
+    def sync_folder(self) -> None:
+        """Make its name survive a power cut."""
+
+
+@dataclass(frozen=True, slots=True)
+class Download:
+    stored: StoredObject
+    target: Target
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TransferOptions:
+    jobs: int | None = None
+    max_bandwidth: float | None = None  # bytes a second
+    storage_class: str | None = None

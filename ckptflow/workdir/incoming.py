@@ -1,0 +1,55 @@
+"""A file on a mounted disk as the target of a download."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from ckptflow.stores import disk
+from ckptflow.transfer.objects import OpenTarget
+
+
+@dataclass(frozen=True, slots=True)
+class IncomingFile:
+    path: Path
+
+    @property
+    def folder(self) -> Path:
+        return self.path.parent
+
+    @contextmanager
+    def open(self, size: int) -> Iterator[OpenTarget]:
+        with disk.explained("write", self.path):
+            descriptor = disk.create(self.path)
+            try:
+                file = _OpenFile(descriptor)
+                if file.found_size > size:
+                    os.ftruncate(descriptor, size)
+                yield file
+            finally:
+                os.close(descriptor)
+
+    def sync(self) -> None:
+        with disk.explained("write", self.path), open(self.path, "r+b", 0) as file:
+            os.fsync(file.fileno())
+
+    def sync_folder(self) -> None:
+        with disk.explained("write", self.folder):
+            disk.sync_folder(self.folder)
+
+
+class _OpenFile:
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor, self._writing = descriptor, disk.WriteLock()
+        self.found_size = os.fstat(descriptor).st_size
+
+    def read_range(self, start: int, size: int, chunk_size: int) -> Iterator[bytes]:
+        return disk.read_range(self._descriptor, start, size, chunk_size)
+
+    def write(self, chunk: bytes, offset: int) -> None:
+        with self._writing:
+            disk.write_at(self._descriptor, chunk, offset)
+
+    def release(self, start: int, size: int) -> None:
+        disk.release_cache(self._descriptor, start, size)
