@@ -1,5 +1,8 @@
 """Every error that ckptflow raises on purpose. Messages name the file, the cause and the remedy."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
 
 class CkptflowError(Exception):
     """The work could not be finished."""
@@ -43,3 +46,22 @@ class ColdObjectError(StoreError):
 
 class SourceChangedError(CkptflowError):
     """A source file changed or vanished while it was being read."""
+
+
+Errors = tuple[CkptflowError, ...]
+
+
+@contextmanager
+def collecting(errors: list[CkptflowError], subject: str) -> Iterator[None]:
+    """Add an error to the list instead of raising it, so that it does not stop other work."""
+    try:
+        yield
+    except CkptflowError as error:
+        errors.append(error)
+    except OSError as error:
+        errors.append(CkptflowError(f"{error.filename or subject}: {error.strerror or error}"))
+
+
+def distinct_errors(errors: Iterable[CkptflowError]) -> Errors:
+    """A store that is down fails every object alike, which is one error."""
+    return tuple({str(error): error for error in errors}.values())

@@ -5,35 +5,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, ClassVar, Literal
 
+from ckptflow.model.findings import SEVERITIES, Severity
 from ckptflow.text import parse_duration, parse_rate
 
-Severity = Literal["info", "warning", "error"]
 FailOn = Literal["info", "warning", "error", "never"]
 Mode = Literal["min", "max"]
 
 DEFAULT_ARCHIVE = "ckptflow-archive"
-WORST_FIRST = {"error": 0, "warning": 1, "info": 2}
-SEVERITIES: dict[str, Severity] = {
-    "cadence_change": "info",
-    "off_cadence": "info",
-    "bad_state_file": "warning",
-    "dangling_pointer": "warning",
-    "deleted_unarchived": "warning",
-    "name_taken": "warning",
-    "nonfinite_metric": "warning",
-    "overwritten": "warning",
-    "rank_lag": "warning",
-    "size_change": "warning",
-    "step_reset": "warning",
-    "timestamp_backwards": "warning",
-    "timestamp_gap": "warning",
-    "corrupt": "error",
-    "lfs_pointer": "error",
-    "missing_file": "error",
-    "stalled": "error",
-    "truncated": "error",
-    "unreadable": "error",
-}
 
 
 class _ParsedBy:
@@ -143,6 +121,7 @@ class Settings(_Section):
     max_bandwidth: Rate | None = None
     storage_class: str | None = None
     lock_timeout: Duration = 1800.0
+    s3_timeout: Duration = 30.0
     allow_same_disk: bool = False
     patterns: tuple[str, ...] = ()
     expectations: tuple[str, ...] = ()
@@ -155,7 +134,7 @@ class Settings(_Section):
     sources: dict[str, Source] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._require_at_least(jobs=1, verify_every=1)
+        self._require_at_least(jobs=1, verify_every=1, s3_timeout=0.001)
         if not self.archive:
             raise ValueError("archive is empty; give a folder or s3://bucket/prefix")
 

@@ -59,6 +59,10 @@ def some(items: Iterable[object], limit: int = 8) -> str:
     return ", ".join(texts[:limit]) + rest
 
 
+def abridged(text: str, limit: int = 600) -> str:
+    return text if len(text) <= limit else f"{text[:limit]}..."
+
+
 def printable(text: str) -> str:
     """Spell out control characters, so that a name cannot steer a terminal."""
     if text.isprintable():

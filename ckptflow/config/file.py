@@ -13,15 +13,16 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError, create_model
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsError
 
-from ckptflow.config.loading import resolve_location
+from ckptflow.config.paths import resolve_location
 from ckptflow.errors import UsageError
-from ckptflow.settings import DEFAULT_ARCHIVE, SEVERITIES, Policy, Settings, Source, Thresholds
+from ckptflow.model.findings import SEVERITIES
+from ckptflow.settings import DEFAULT_ARCHIVE, Policy, Settings, Source, Thresholds
 
 _SECTIONS = {"thresholds": Thresholds, "prune": Policy, "expire": Policy}
 _ADAPTER = TypeAdapter(Settings)
 
 
-def read_settings(path: Path | None) -> Settings:
+def parse_settings(path: Path | None) -> Settings:
     values = _read_file(path) if path else {}
     settings = _validated(values, str(path))
     if path:

@@ -5,16 +5,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ckptflow.config.paths import resolve_location
 from ckptflow.errors import UsageError
 from ckptflow.settings import Settings
 
 CONFIG_NAME = "ckptflow.toml"
 
 
+def named_config(config: str | Path | None) -> str | Path | None:
+    return config or os.environ.get("CKPTFLOW_CONFIG")
+
+
 def find_config(config: str | Path | None = None) -> Path | None:
     """The config file in force, as an absolute path."""
-    named = config or os.environ.get("CKPTFLOW_CONFIG")
-    if not named:
+    if not (named := named_config(config)):
         return Path(CONFIG_NAME).absolute() if os.path.isfile(CONFIG_NAME) else None
     path = Path(named).expanduser().absolute()
     if not path.is_file():
@@ -22,22 +26,19 @@ def find_config(config: str | Path | None = None) -> Path | None:
     return path
 
 
-def resolve_location(location: str, base: Path) -> str:
-    """A path made absolute against `base`; a URL as it is."""
-    if "://" in location or not location:
-        return location
-    return os.path.abspath(base / os.path.expanduser(location))
+def read_settings(path: Path | None) -> Settings:
+    """From the file, if there is one, and the variables."""
+    if not (path or any(name.startswith("CKPTFLOW_") for name in os.environ)):
+        return Settings()
+    # pydantic takes as long to import as `ckptflow latest` takes to run.
+    from ckptflow.config.file import parse_settings
+
+    return parse_settings(path)
 
 
 def load_settings(config: str | Path | None = None, **flags: Any) -> Settings:
     """Settings with absolute paths. Flags that are None count as not given."""
-    path = find_config(config)
-    settings = Settings()
-    if path or any(name.startswith("CKPTFLOW_") for name in os.environ):
-        # pydantic takes as long to import as `ckptflow latest` takes to run.
-        from ckptflow.config.file import read_settings
-
-        settings = read_settings(path)
+    settings = read_settings(find_config(config))
     try:
         settings = settings.overridden({k: v for k, v in flags.items() if v is not None})
     except ValueError as error:

@@ -3,20 +3,14 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
-from ckptflow.history.latest import expected_ranks, is_last_name
+from ckptflow.formats.rules import is_last_name
+from ckptflow.history.latest import expected_ranks
 from ckptflow.history.times import last_activity
-from ckptflow.model.history import (
-    ArchiveFacts,
-    Finding,
-    History,
-    Origin,
-    Sighting,
-    Version,
-    by_family,
-    finding_on,
-)
+from ckptflow.model.findings import SEVERITIES, Finding, Origin, about_run, finding_on
+from ckptflow.model.history import ArchiveView, DiskView, History
 from ckptflow.model.saves import Problem
-from ckptflow.settings import SEVERITIES, Settings
+from ckptflow.model.versions import Version, by_family
+from ckptflow.settings import Settings
 from ckptflow.text import some
 
 
@@ -26,8 +20,8 @@ def reconcile(
     rejudged: Callable[[Finding], bool],
     settings: Settings,
     now: float,
-) -> list[Finding]:
-    """The run's findings with `raised` among them; `rejudged` ones not raised are resolved."""
+) -> History:
+    """The history with `raised` among its findings; `rejudged` ones not raised are resolved."""
     known = {finding.key: finding for finding in history.findings}
     current = {finding.key: finding for finding in _once_per_run(list(raised), history)}
     for key, finding in known.items():
@@ -41,7 +35,28 @@ def reconcile(
             first_seen=before.first_seen if before else now,
             occurred_at=finding.occurred_at or (before.occurred_at if before else None),
         )
-    return list(known.values())
+    return replace(history, findings=tuple(known.values()))
+
+
+def judged_again(
+    history: History, disk: DiskView | None, stall: Finding | None, now: float
+) -> Callable[[Finding], bool]:
+    """Tells which findings a merge would have raised again, if they still held."""
+    awaited = {finding.version for finding in history.findings if finding.origin == "history"}
+    safe = {v.id for v in history.versions if v.id in awaited and (v.on_disk or v.stored)}
+
+    def applies(finding: Finding) -> bool:
+        if finding.kind == "stalled":
+            overdue = stall is not None and stall.key == finding.key
+            ended = (history.finished_at or 0) >= (finding.occurred_at or now)
+            return ended or (disk is not None and disk.only is None and not overdue)
+        if finding.origin == "disk":
+            return disk is not None and disk.only in (None, finding.name)
+        if finding.kind == "deleted_unarchived":
+            return finding.version in safe
+        return finding.origin == "archive"
+
+    return applies
 
 
 def _once_per_run(raised: list[Finding], history: History) -> list[Finding]:
@@ -67,18 +82,12 @@ def _once_per_run(raised: list[Finding], history: History) -> list[Finding]:
     return kept
 
 
-def about_run(name: str | None, kind: str, message: str, origin: Origin) -> Finding:
-    return Finding(
-        series=None, name=name, version=None, step=None, kind=kind, message=message, origin=origin
-    )
-
-
 def _from_problems(row: Version, problems: Iterable[Problem], origin: Origin) -> list[Finding]:
     return [finding_on(row, kind, message, origin) for kind, message in problems]
 
 
-def archive_findings(history: History, facts: ArchiveFacts) -> Iterator[Finding]:
-    unknown = dict(facts.damage)
+def archive_findings(history: History, archive: ArchiveView) -> Iterator[Finding]:
+    unknown = dict(archive.damage)
     for row in history.versions:
         if row.damaged:
             yield from _from_problems(row, unknown.pop(row.id), "archive")
@@ -90,14 +99,10 @@ def archive_findings(history: History, facts: ArchiveFacts) -> Iterator[Finding]
             yield replace(about_run(None, kind, message, "archive"), version=version_id)
 
 
-def disk_findings(
-    history: History, sighting: Sighting, now: float, settle: float
-) -> Iterator[Finding]:
-    for path, kind, message in sighting.problems:
+def disk_findings(history: History, disk: DiskView, now: float, settle: float) -> Iterator[Finding]:
+    for path, kind, message in disk.problems:
         yield about_run(path, kind, message, "disk")
-    flawed = {
-        version_id: save for version_id, save in sighting.saves if save.problems or save.notes
-    }
+    flawed = {version_id: save for version_id, save in disk.saves if save.problems or save.notes}
     for row in history.versions if flawed else ():
         if save := flawed.get(row.id):
             if row.status == "broken":
@@ -105,16 +110,16 @@ def disk_findings(
             # A whole save is not opened again, so these are raised once and stay.
             notes = [note for note in save.notes if note.kind != "nonfinite_metric"]
             yield from _from_problems(row, notes if row.sound else (), "history")
-    if sighting.only is None:
-        yield from _dangling_pointers(history, sighting)
+    if disk.only is None:
+        yield from _dangling_pointers(history, disk)
         yield from _lagging_ranks(history, now, settle)
 
 
-def _dangling_pointers(history: History, sighting: Sighting) -> Iterator[Finding]:
+def _dangling_pointers(history: History, disk: DiskView) -> Iterator[Finding]:
     if history.versions and all(row.save.listed for row in history.versions):
         return  # a history without its data is normal
     present = {row.name for row in history.versions if row.on_disk}
-    for path, target in sighting.pointers:
+    for path, target in disk.pointers:
         if target not in present:
             message = f"{path} points to {target}, which is not on disk"
             yield about_run(path, "dangling_pointer", message, "disk")
@@ -158,7 +163,7 @@ def _is_meant_to_be_overwritten(row: Version) -> bool:
     return "{" not in row.save.series or is_last_name(row.name)
 
 
-def history_findings(known: History, history: History, sighting: Sighting) -> Iterator[Finding]:
+def history_findings(known: History, history: History, disk: DiskView) -> Iterator[Finding]:
     """What changed since the last pass."""
     if not known.versions:
         return
@@ -168,13 +173,13 @@ def history_findings(known: History, history: History, sighting: Sighting) -> It
     for row in history.versions:
         was = before.get(row.id)
         old = earlier.get(row.name)
-        is_news = row.sound and not (was and was.sound)
-        if is_news and old and row.name not in reported and _replaces(row, old):
+        is_new = row.sound and not (was and was.sound)
+        if is_new and old and row.name not in reported and _replaces(row, old):
             reported.add(row.name)
             kept = "is still in the archive" if old.stored else "was never archived"
             message = f"{row.name} was saved again; the earlier version {kept}"
             yield finding_on(row, "overwritten", message, "history")
-        vanished = was and was.on_disk and not row.on_disk and was.place == sighting.place
+        vanished = was and was.on_disk and not row.on_disk and was.place == disk.place
         if vanished and row.sound and row.archived_at is None:
             message = f"{row.name} left the disk before it was archived"
             yield finding_on(row, "deleted_unarchived", message, "history")

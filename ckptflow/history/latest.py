@@ -1,18 +1,17 @@
 """Which checkpoint to resume from."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import reduce
 from itertools import chain, pairwise
 
+from ckptflow.formats.rules import is_last_name
 from ckptflow.history.times import copy_time
-from ckptflow.model.history import Rollback, Version, by_family, by_series
-
-# One save of a run: a single version, or one per rank.
-Group = list[Version]
+from ckptflow.model.history import Rollback
+from ckptflow.model.versions import Group, Version, by_family, by_series
 
 
 def choose_latest(
-    versions: list[Version],
+    versions: Sequence[Version],
     available: Callable[[Version], bool],
     pointers: Collection[str] = (),
     rollback: Rollback | None = None,
@@ -28,7 +27,7 @@ def choose_latest(
     return newest_group([g for g in pointed if g[0].on_disk] or pointed or groups)
 
 
-def whole_groups(versions: list[Version], usable: Callable[[Version], bool]) -> list[Group]:
+def whole_groups(versions: Sequence[Version], usable: Callable[[Version], bool]) -> list[Group]:
     """The usable saves, in order within each series, less those that some rank lacks."""
     groups = [[version] for version in versions if version.save.rank is None and usable(version)]
     for family in by_family(versions).values():
@@ -36,7 +35,7 @@ def whole_groups(versions: list[Version], usable: Callable[[Version], bool]) -> 
     return groups
 
 
-def expected_ranks(family: list[Version]) -> range:
+def expected_ranks(family: Sequence[Version]) -> range:
     """Less the highest ones if they are off the disk and the first has saved twice without them."""
     last_saves = {version.save.rank or 0: version for version in family if version.sound}
     ranks = sorted({version.save.rank or 0 for version in family})
@@ -54,7 +53,7 @@ def _same_or_before(a: Version, b: Version) -> bool:
     return (a.attempt, a.save.step or 0) <= (b.attempt, b.save.step or 0)
 
 
-def _across_ranks(family: list[Version], usable: Callable[[Version], bool]) -> list[Group]:
+def _across_ranks(family: Sequence[Version], usable: Callable[[Version], bool]) -> list[Group]:
     ranks = expected_ranks(family)
     retired = sorted({v.save.rank or 0 for v in family if (v.save.rank or 0) > ranks[-1]})
     before: dict[str, float] = {}
@@ -85,7 +84,7 @@ def _across_ranks(family: list[Version], usable: Callable[[Version], bool]) -> l
     return groups
 
 
-def _rolled_back_to(rollback: Rollback, groups: list[Group], versions: list[Version]) -> Group:
+def _rolled_back_to(rollback: Rollback, groups: list[Group], versions: Sequence[Version]) -> Group:
     if any(v.status == "complete" and (v.saved_at or 0) > rollback.newest for v in versions):
         return []
     wanted = dict(rollback.versions)
@@ -134,8 +133,3 @@ def _tie_break(version: Version, steps_compare: bool) -> tuple[float, bool, int,
         is_last_name(save.name),
         save.step is not None,
     )
-
-
-def is_last_name(name: str) -> bool:
-    base = name.rpartition("/")[2].lower()
-    return base.startswith(("last", "latest")) or base.removesuffix(".ckpt").endswith("last")

@@ -1,14 +1,15 @@
 """Puts each series in the order in which it was saved, and counts its attempts."""
 
 import re
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 from operator import attrgetter
 
-from ckptflow.model.history import Version, by_series
+from ckptflow.model.versions import Version, by_series
 
 
-def arrange(versions: list[Version]) -> list[Version]:
-    """Set `sequence` and `attempt`. Rows that already have a place keep their order."""
+def arrange(versions: Iterable[Version]) -> tuple[Version, ...]:
+    """With `sequence` and `attempt` set. Rows that already have a sequence keep their order."""
     arranged: list[Version] = []
     for _, series in sorted(by_series(versions).items()):
         ordered = _order(series)
@@ -19,16 +20,17 @@ def arrange(versions: list[Version]) -> list[Version]:
             if step is not None and version.sound:
                 attempt += last_step is not None and step < last_step
                 last_step = step
-            version.sequence, version.attempt = sequence, attempt
-        arranged += ordered
-    return arranged
+            if version.sequence != sequence or version.attempt != attempt:
+                version = version._replace(sequence=sequence, attempt=attempt)
+            arranged.append(version)
+    return tuple(arranged)
 
 
 def name_numbers(version: Version) -> list[int]:
     return [int(number) for number in re.findall("[0-9]{1,18}", version.name)]
 
 
-def comparable_steps(series: list[Version]) -> list[int | None]:
+def comparable_steps(series: Sequence[Version]) -> list[int | None]:
     """A series' steps. Where files hold the step and names only count, a name's number is none."""
     if len({version.save.step_kind for version in series}) > 1 and any(
         v.save.step_kind == "step" and v.save.step not in name_numbers(v) for v in series
@@ -37,7 +39,7 @@ def comparable_steps(series: list[Version]) -> list[int | None]:
     return [version.save.step for version in series]
 
 
-def _order(series: list[Version]) -> list[Version]:
+def _order(series: Sequence[Version]) -> list[Version]:
     ordered = sorted((v for v in series if v.sequence is not None), key=lambda v: v.sequence or 0)
     list_end = max((v.save.position for v in ordered if v.save.position is not None), default=-1)
     appended: list[Version] = []
@@ -65,7 +67,7 @@ def _is_timed(version: Version) -> bool:
     return version.time is not None and version.status != "broken"
 
 
-def _in_likely_order(versions: list[Version]) -> list[Version]:
+def _in_likely_order(versions: Sequence[Version]) -> list[Version]:
     """Near enough to the final order that each insertion looks at few rows."""
     by_time = sorted(versions, key=lambda v: (v.saved_at or 0, _step_key(v), v.name))
     likely: list[Version] = []

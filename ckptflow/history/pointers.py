@@ -1,50 +1,55 @@
 """Which pointer files and which rollback still count, when a run has lived in several folders."""
 
+from collections.abc import Sequence
+
 from ckptflow.history.latest import is_newer, newest_group
 from ckptflow.history.times import copy_time
-from ckptflow.model.history import ArchiveFacts, History, Rollback, Sighting, Version
+from ckptflow.model.history import ArchiveView, DiskView, History, Rollback
+from ckptflow.model.versions import Version
 
 
-def archived_pointers(versions: list[Version], facts: ArchiveFacts) -> tuple[str, ...]:
+def archived_pointers(versions: Sequence[Version], archive: ArchiveView) -> tuple[str, ...]:
     """Those of the newest snapshot, if they were written in full view of the newest save."""
     groups = ([v] for v in versions if v.restorable and v.can_resume)
-    if not facts.pointers or not (newest := newest_group(groups)):
-        return facts.pointers
+    if not archive.pointers or not (newest := newest_group(groups)):
+        return archive.pointers
     last = newest[0]
     margin = copy_time(last) if last.time is None else 0
-    in_view = facts.pointed_in == last.place and facts.pointed_at + margin >= (last.saved_at or 0)
-    return facts.pointers if in_view else ()
+    in_view = archive.pointed_in == last.place and archive.pointed_at + margin >= (
+        last.saved_at or 0
+    )
+    return archive.pointers if in_view else ()
 
 
 def pointers_in_force(
-    versions: list[Version], facts: ArchiveFacts, sighting: Sighting | None, known: History
+    versions: Sequence[Version], archive: ArchiveView, disk: DiskView | None, known: History
 ) -> tuple[str, ...]:
-    if sighting is None or (sighting.only and not sighting.pointers):
+    if disk is None or (disk.only and not disk.pointers):
         had = {version.id for version in known.versions if version.can_resume}
-        has_news = any(version.can_resume and version.id not in had for version in versions)
+        has_new_saves = any(version.can_resume and version.id not in had for version in versions)
         as_before = tuple(v.name for v in known.latest if v.name in known.pointers)
-        return archived_pointers(versions, facts) if has_news or not as_before else as_before
-    own = tuple(pointer.target for pointer in sighting.pointers)
+        return archived_pointers(versions, archive) if has_new_saves or not as_before else as_before
+    own = tuple(pointer.target for pointer in disk.pointers)
     archived = newest_group([v] for v in versions if v.restorable and v.can_resume)
     if not archived:
         return own
-    here = sighting.here
+    here = disk.here
     local = newest_group([v] for v in versions if v.id in here and v.can_resume)
     if local and not is_newer(archived[0], local[0]):
         return own
-    return archived_pointers(versions, facts)  # the run went on beyond this folder
+    return archived_pointers(versions, archive)  # the run went on beyond this folder
 
 
 def rollback_in_force(
-    versions: list[Version], facts: ArchiveFacts, sighting: Sighting | None
+    versions: Sequence[Version], archive: ArchiveView, disk: DiskView | None
 ) -> Rollback | None:
     """A step restored to some other folder, say for evaluation, does not turn a job back."""
-    rollback = facts.rollback
-    if sighting is None:
+    rollback = archive.rollback
+    if disk is None:
         return rollback
-    if sighting.rollback or rollback is None or rollback.path == sighting.place.path:
-        return sighting.rollback or rollback
+    if disk.rollback or rollback is None or rollback.path == disk.place.path:
+        return disk.rollback or rollback
     wanted = {version_id for _, version_id in rollback.versions}
-    here = [v for v in versions if v.place.path == sighting.place.path and v.can_resume]
+    here = [v for v in versions if v.place.path == disk.place.path and v.can_resume]
     newest = newest_group([version] for version in here)
     return rollback if not newest or newest[0].id in wanted else None

@@ -2,14 +2,15 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from ckptflow.errors import UsageError
-from ckptflow.history.latest import Group, whole_groups
-from ckptflow.model.history import History, Version, by_series
+from ckptflow.history.latest import whole_groups
+from ckptflow.model.history import History
 from ckptflow.model.saves import FINAL_MODEL
+from ckptflow.model.versions import Group, Version, by_series
 from ckptflow.settings import Mode, Policy
 from ckptflow.text import human_duration, near_names
 
@@ -105,12 +106,12 @@ def _trainers_best(history: History) -> Iterator[str]:
     return (version.save.best for version in [*newest, *history.latest] if version.save.best)
 
 
-def _once_each(series: list[Version]) -> list[Version]:
+def _once_each(series: Sequence[Version]) -> list[Version]:
     """A save to which a file was added is two versions, and still one save."""
     return list({(version.name, version.saved_at): version for version in series}.values())
 
 
-def _safety_net(series: list[Version], min_keep: int, scope: Scope) -> Reasons:
+def _safety_net(series: Sequence[Version], min_keep: int, scope: Scope) -> Reasons:
     resumable = _once_each([version for version in series if version.can_resume])
     series = _once_each(series)
     yield from ((version, f"the newest {min_keep} always stay") for version in series[-min_keep:])
@@ -123,7 +124,7 @@ def _safety_net(series: list[Version], min_keep: int, scope: Scope) -> Reasons:
 
 
 def _by_rules(
-    series: list[Version], every_save: list[Version], policy: Policy, now: float
+    series: Sequence[Version], every_save: list[Version], policy: Policy, now: float
 ) -> Reasons:
     if policy.keep_last:
         yield from (
@@ -162,13 +163,13 @@ def default_mode(metric: str) -> Mode:
     return "max" if is_score and not {"loss", "error"} & set(words) else "min"
 
 
-def require_metric(versions: list[Version], metric: str) -> None:
+def require_metric(versions: Sequence[Version], metric: str) -> None:
     known = {name for version in versions for name, _ in version.save.metrics}
     if metric not in known:
         raise UsageError(f"no checkpoint has a metric {metric!r}. {near_names(metric, known)}")
 
 
-def rank_by_metric(versions: list[Version], metric: str, mode: Mode) -> list[Version]:
+def rank_by_metric(versions: Sequence[Version], metric: str, mode: Mode) -> list[Version]:
     """Those that have the metric, best first. NaN is worst; of equals the later one is better."""
     sign = 1 if mode == "min" else -1
     scored = [

@@ -1,18 +1,17 @@
 """Which archived versions a request means."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ckptflow.errors import CkptflowError, UsageError
-from ckptflow.history.latest import Group, choose_latest, newest_group, whole_groups
+from ckptflow.formats.rules import is_saved_in_parts
+from ckptflow.history.latest import choose_latest, newest_group, whole_groups
 from ckptflow.history.pointers import archived_pointers
 from ckptflow.history.retention import default_mode, rank_by_metric, require_metric
-from ckptflow.model.history import ArchiveFacts, History, Version
+from ckptflow.model.history import ArchiveView, History
+from ckptflow.model.versions import Group, Version
 from ckptflow.settings import Mode
 from ckptflow.text import near_names, some
-
-# Formats in which one save can be several files of their own series, such as generator_* and
-# discriminator_*.
-_SAVED_IN_PARTS = ("torch", "custom", "nemo")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -37,7 +36,7 @@ class Selection:
         return self == Selection()
 
 
-def select(run: str, history: History, facts: ArchiveFacts, selection: Selection) -> Group:
+def select(run: str, history: History, archive: ArchiveView, selection: Selection) -> Group:
     """One save with all its ranks, from what is in the archive."""
     versions = history.versions
     stored = [row for row in versions if row.stored]
@@ -56,13 +55,13 @@ def select(run: str, history: History, facts: ArchiveFacts, selection: Selection
         if ranked:
             return _with_ranks(versions, ranked[0])
     elif group := choose_latest(
-        versions, lambda row: row.restorable, archived_pointers(versions, facts), facts.rollback
+        versions, lambda row: row.restorable, archived_pointers(versions, archive), archive.rollback
     ) or newest_group(whole_groups(versions, lambda row: row.restorable)):
         return group
     raise CkptflowError(f"No fitting checkpoint of {run} is whole in the archive; see `verify`.")
 
 
-def _by_name(run: str, versions: list[Version], selection: Selection) -> Version:
+def _by_name(run: str, versions: Sequence[Version], selection: Selection) -> Version:
     name = selection.checkpoint and (selection.checkpoint.rstrip("/") or selection.checkpoint)
     named = [row for row in versions if name in (None, row.name)]
     if not named:
@@ -85,7 +84,7 @@ def _require_stored(run: str, rows: list[Version]) -> list[Version]:
     return stored
 
 
-def _by_step(run: str, versions: list[Version], step: int, attempt: int | None) -> Group:
+def _by_step(run: str, versions: Sequence[Version], step: int, attempt: int | None) -> Group:
     rows = [row for row in versions if row.save.step == step and attempt in (None, row.attempt)]
     if not rows:
         steps = {row.save.step for row in versions if row.stored and row.save.step is not None}
@@ -101,7 +100,7 @@ def _by_step(run: str, versions: list[Version], step: int, attempt: int | None) 
     return newest_group([group for group in groups if group[0].can_resume] or groups)
 
 
-def _with_ranks(versions: list[Version], chosen: Version) -> Group:
+def _with_ranks(versions: Sequence[Version], chosen: Version) -> Group:
     """The chosen version first, so that its path is the one printed."""
     if chosen.save.rank is None:
         return [chosen]
@@ -113,7 +112,7 @@ def _with_ranks(versions: list[Version], chosen: Version) -> Group:
 def companions(history: History, group: Group) -> list[Version]:
     """The other parts of the same save."""
     save = group[0].save
-    if save.format not in _SAVED_IN_PARTS or save.step is None:
+    if not is_saved_in_parts(save) or save.step is None:
         return []
     own = {row.save.series for row in group}
 

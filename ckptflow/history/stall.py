@@ -1,10 +1,14 @@
 """When a run is overdue by its own cadence."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from ckptflow.model.history import Finding, History, Version, by_series, finding_on
+from ckptflow.formats.rules import ends_training
+from ckptflow.model.findings import Finding, finding_on
+from ckptflow.model.history import History
 from ckptflow.model.saves import FINAL_MODEL
+from ckptflow.model.versions import Version, by_series
 from ckptflow.settings import Thresholds
 from ckptflow.text import human_duration, human_time
 
@@ -51,7 +55,7 @@ def _is_settling(version: Version) -> bool:
     return version.status == "writing" and not version.save.problems
 
 
-def _cadence(saves: list[Version]) -> float | None:
+def _cadence(saves: Sequence[Version]) -> float | None:
     """The usual interval of the series that saved last, among those that have one."""
     cadences = []
     for series in by_series(saves).values():
@@ -72,9 +76,8 @@ def _has_finished(history: History, last: Version) -> bool:
     save = last.save
     if save.final_step and save.step is not None and save.step >= save.final_step:
         return True
-    base = save.name.rpartition("/")[2].lower()
     has_final_model = any(
         v.name == FINAL_MODEL and not v.save.resumable and (v.saved_at or 0) >= (last.saved_at or 0)
         for v in history.versions
     )
-    return has_final_model or "final" in base or base.endswith(".nemo")
+    return has_final_model or ends_training(save)

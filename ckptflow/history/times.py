@@ -1,10 +1,10 @@
 """When a save was made, and whether its mtimes tell that or only record a copy."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from ckptflow.model.history import TimeSource, Version, by_series
 from ckptflow.model.saves import Save
+from ckptflow.model.versions import TimeSource, Version, by_series
 
 _FASTEST_SAVE = 0.1  # seconds; nothing trains between two saves that are closer
 _SLOW_COPY = 100e6  # bytes a second
@@ -43,8 +43,8 @@ def copy_time(version: Version) -> float:
     return 1 + min((version.size or 0) / _SLOW_COPY, _LONGEST_COPY)
 
 
-def mark_copies(arrivals: list[Version], known: list[Version]) -> None:
-    """Of saves that appeared together, mark those whose mtimes are a copy's or a checkout's."""
+def find_copies(arrivals: Sequence[Version], known: Sequence[Version]) -> list[Version]:
+    """Of saves that appeared together, those whose mtimes are a copy's or a checkout's."""
     times = {v.id: time for v in arrivals if v.on_disk and (time := modified_at(v.save))}
     ordered = sorted((v for v in arrivals if v.id in times), key=lambda v: (times[v.id], v.name))
     ordered = [version for version in ordered if version.status != "broken"]
@@ -64,12 +64,10 @@ def mark_copies(arrivals: list[Version], known: list[Version]) -> None:
         start, end = min(moments), max(moments)
         alone = (series[0] for series in every_series if len(series) == 1)
         copied += [v for v in alone if start - copy_time(v) < times[v.id] < end + copy_time(v)]
-    for version in copied:
-        if version.time_source == "mtime":
-            version.time_source = "copied"
+    return [version for version in copied if version.time_source == "mtime"]
 
 
-def _in_one_go(moments: list[float], known: list[Version]) -> bool:
+def _in_one_go(moments: list[float], known: Sequence[Version]) -> bool:
     """A copy neither rests for a day nor has the trainer save in the middle of it."""
     if not moments or any(b - a > _LONGEST_REST for a, b in pairwise(sorted(moments))):
         return False
@@ -77,7 +75,7 @@ def _in_one_go(moments: list[float], known: list[Version]) -> bool:
     return not any(version.time and start < version.time < end for version in known)
 
 
-def _contradicts_steps(versions: list[Version]) -> bool:
+def _contradicts_steps(versions: Sequence[Version]) -> bool:
     numbered = [version.save for version in versions if version.save.step is not None]
     return any(
         a.step_kind == b.step_kind and (a.step or 0, a.revision) > (b.step or 0, b.revision)
@@ -86,7 +84,7 @@ def _contradicts_steps(versions: list[Version]) -> bool:
     )
 
 
-def _in_text_order(versions: list[Version]) -> list[Version]:
+def _in_text_order(versions: Sequence[Version]) -> list[Version]:
     """The leading saves, if they were written in the order of their names against their steps."""
     end = next(
         (i + 1 for i, (a, b) in enumerate(pairwise(versions)) if a.name > b.name), len(versions)
@@ -94,11 +92,11 @@ def _in_text_order(versions: list[Version]) -> list[Version]:
     copy, rest = versions[:end], versions[end:]
     highest = max((version.save.step or 0 for version in copy), default=0)
     went_on = not rest or (rest[0].save.step or 0) > highest
-    return copy if went_on and _contradicts_steps(copy) else []
+    return list(copy) if went_on and _contradicts_steps(copy) else []
 
 
-def _too_close(series: list[Version], times: dict[str, float]) -> Iterator[Version]:
-    bursts = [series[:1]]
+def _too_close(series: Sequence[Version], times: dict[str, float]) -> Iterator[Version]:
+    bursts = [list(series[:1])]
     for before, after in pairwise(series):
         apart = times[after.id] - times[before.id]
         if apart < _FASTEST_SAVE:

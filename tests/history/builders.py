@@ -1,7 +1,7 @@
 """Saves and rows in a few words, for tables of cases."""
 
-from ckptflow.model.history import Place, Version
 from ckptflow.model.saves import FileEntry, Save
+from ckptflow.model.versions import Place, Presence, Version
 
 START = 1_700_000_000
 HERE, THERE = Place("here", "/run"), Place("there", "/run")
@@ -23,7 +23,7 @@ def version(save, *, on_disk=True, stored=False, place=HERE, **fields):
         "archive_uri": "stored" if stored else None,
         "archived_at": START if stored else None,
     } | fields
-    return Version(version_id(save), save, place=place, on_disk=on_disk, **fields)
+    return Version(version_id(save), save, presence=(Presence(place, on_disk),), **fields)
 
 
 def version_id(save):

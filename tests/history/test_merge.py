@@ -1,7 +1,7 @@
 import pytest
 
 from ckptflow.history.merge import merge
-from ckptflow.model.history import ArchiveFacts, History, Sighting
+from ckptflow.model.history import ArchiveView, DiskView, History
 from ckptflow.model.saves import Pointer, Problem
 from tests.history.builders import HERE, START, THERE, save, steps, version, version_id
 
@@ -10,12 +10,12 @@ CUT = (Problem("truncated", "cut short"),)
 
 
 def disk(*saves, place=HERE, **fields):
-    return Sighting(place=place, saves=[(version_id(each), each) for each in saves], **fields)
+    return DiskView(place=place, saves=[(version_id(each), each) for each in saves], **fields)
 
 
 def archive(*saves, **fields):
     rows = [version(each, stored=True) for each in saves]
-    return ArchiveFacts(stored={row.id: "stored" for row in rows}, news=rows, **fields)
+    return ArchiveView(stored={row.id: "stored" for row in rows}, uncataloged=rows, **fields)
 
 
 def merged(*disks, stored=None):
@@ -76,7 +76,7 @@ def test_manifests_join_the_history_and_can_be_the_latest():
 def test_pins_damage_and_lost_manifests_follow_the_archive():
     first, second, third = (version_id(save(step)) for step in (1, 2, 3))
     known = merged(disk(), stored=archive(save(1), save(2), save(3)))
-    now = ArchiveFacts(
+    now = ArchiveView(
         stored={first: "", second: ""}, pinned=frozenset([first]), damage={second: list(CUT)}
     )
 

@@ -48,7 +48,7 @@ def test_saves_that_are_first_seen_together(versions, order, attempts):
 def test_a_save_that_arrives_later(new, order):
     known = arrange(rows((10, 100), (20, 200), (30, 300)))
 
-    assert steps(arrange(known + new)) == order
+    assert steps(arrange([*known, *new])) == order
 
 
 def test_a_save_over_a_name_follows_it_whatever_the_clock_says():

@@ -5,8 +5,9 @@ import pytest
 from ckptflow.errors import UsageError
 from ckptflow.history.order import arrange
 from ckptflow.history.retention import plan
-from ckptflow.model.history import History, Place, Version
+from ckptflow.model.history import History
 from ckptflow.model.saves import Save
+from ckptflow.model.versions import Place, Presence, Version
 from ckptflow.settings import Policy
 
 
@@ -17,10 +18,9 @@ def row(step, *, at=None, loss=None, status="complete", on_disk=True, pinned=Fal
         f"{facts['name']}-{at}",
         Save(format="torch", step=step, metrics=metrics, **facts),
         status,
-        Place("host", "/run"),
+        (Presence(Place("host", "/run"), on_disk),),
         saved_at=3600.0 * (at or step or 99),
         time_source="mtime",
-        on_disk=on_disk,
         pinned=pinned,
         archive_uri="stored" if status == "complete" else None,
     )
@@ -68,7 +68,7 @@ def test_the_newest_two_complete_and_resumable_always_stay():
 
 def test_a_save_that_gained_a_file_counts_once():
     saves = rows(1, 2, 3, 3, on_disk=False)
-    saves[-1].id = "with notes"
+    saves[-1] = saves[-1]._replace(id="with notes")
 
     assert kept(saves, "archive", keep_last=2) == [2, 3]
 
@@ -88,7 +88,7 @@ def test_an_unknown_metric_is_an_error():
 
 def test_what_is_named_pinned_final_or_not_archived_stays():
     saves = [*rows(1, 2, 3, 4, 5), row(6, pinned=True), row(7), row(8, best="ckpt-4")]
-    saves[4].archive_uri = None
+    saves[4] = saves[4]._replace(archive_uri=None)
     saves.append(row(None, name=".", series="."))
 
     assert kept(saves, keep_last=1, min_keep=1, pointers=("ckpt-2",), linked=("ckpt-3",)) == [

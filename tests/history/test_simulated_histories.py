@@ -7,8 +7,8 @@ import pytest
 
 from ckptflow.expectations.runner import judge
 from ckptflow.history.order import arrange
-from ckptflow.model.history import Place, Version
 from ckptflow.model.saves import Save
+from ckptflow.model.versions import Place, Presence, Version
 from ckptflow.settings import Settings
 
 
@@ -19,7 +19,7 @@ def history(saves):
                 str(n),
                 Save(f"ckpt-{step}", "tensorflow", "ckpt", step, position=n, listed=True),
                 "listed",
-                Place("host", "/run"),
+                (Presence(Place("host", "/run"), False),),
                 time,
                 "recorded",
             )

@@ -1,6 +1,6 @@
 import pytest
 
-from ckptflow.history.times import last_activity, mark_copies, time_of
+from ckptflow.history.times import find_copies, last_activity, time_of
 from ckptflow.model.saves import FileEntry
 from tests.history.builders import START, save, version
 
@@ -31,8 +31,8 @@ def test_any_file_and_the_folder_count_as_activity():
 
 def copies(arrivals, known=()):
     rows = [version(each) for each in arrivals]
-    mark_copies(rows, [version(each) for each in known])
-    return [row.save.step for row in rows if row.time_source == "copied"]
+    found = find_copies(rows, [version(each) for each in known])
+    return [row.save.step for row in rows if row in found]
 
 
 IN_TEXT_ORDER = [save(100, 0), save(200, 300), save(50, 600)]
