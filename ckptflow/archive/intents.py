@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 from ckptflow.archive.layout import run_prefix, short_hash
 from ckptflow.archive.ledger import Ledger
+from ckptflow.archive.records import EXPIRED, INTENTS, MANIFESTS
 
 Keys = Mapping[str, list[str]]  # by version
 
@@ -16,18 +17,18 @@ def declare(ledger: Ledger, keys: Keys) -> str | None:
     if not keys:
         return None
     name = short_hash(*sorted(keys))
-    ledger.write("intents", name, dict(keys))
+    ledger.write(INTENTS, name, dict(keys))
     return name
 
 
 def read_intents(ledger: Ledger) -> dict[str, list[str]]:
     data = f"{run_prefix(ledger.run)}_data/"
     declared: dict[str, list[str]] = {}
-    for name in ledger.names("intents"):
-        for version_id, keys in (ledger.read("intents", name) or {}).items():
+    for name in ledger.names(INTENTS):
+        for version_id, keys in (ledger.read_or_warn(INTENTS, name) or {}).items():
             declared.setdefault(version_id, []).extend(
                 key
-                for key in map(str, keys if isinstance(keys, list) else ())
+                for key in keys
                 if key.startswith(data) and key[len(data) :].split("/")[0].endswith(version_id)
                 if ".." not in key.split("/")
             )
@@ -37,11 +38,11 @@ def read_intents(ledger: Ledger) -> dict[str, list[str]]:
 def sweep(ledger: Ledger, declared: Keys, resuming: Keys, current: str | None = None) -> None:
     """Clear what earlier passes left, but for what is being uploaded again. Needs the lock."""
     wanted = {key for keys in resuming.values() for key in keys}
-    stored = [version_id for version_id in declared if ledger.has("manifests", version_id)]
+    stored = [version_id for version_id in declared if ledger.has(MANIFESTS, version_id)]
     left = {key for version_id in declared.keys() - stored for key in declared[version_id]}
     known = [key for keys in declared.values() for key in keys]
     ledger.store.abort_uploads(f"{run_prefix(ledger.run)}_data/", keep=wanted, known=known)
     if left - wanted:
         ledger.store.delete(sorted(left - wanted))
-    ledger.remove("expired", stored)  # an expiry that stopped before it took the manifest
-    ledger.remove("intents", [name for name in ledger.names("intents") if name != current])
+    ledger.remove(EXPIRED, stored)  # an expiry that stopped before it took the manifest
+    ledger.remove(INTENTS, [name for name in ledger.names(INTENTS) if name != current])

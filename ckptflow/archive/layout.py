@@ -1,11 +1,9 @@
 """Where things lie in an archive. Changing any of it changes the format version."""
 
 import hashlib
-import json
 import re
 
 from ckptflow.errors import StoreError
-from ckptflow.stores.base import Store
 
 FORMAT_VERSION = 1
 FORMAT_KEY = "ckptflow.json"
@@ -50,20 +48,3 @@ def require_known_format(found: object, where: str) -> None:
             f"{where}: has format version {found}, newer than the version {FORMAT_VERSION} that "
             "this ckptflow reads. Upgrade ckptflow."
         )
-
-
-def archive_exists(store: Store) -> bool:
-    """Whether there is an archive yet. One of a newer format is refused."""
-    data = store.get(FORMAT_KEY)
-    if data is None:
-        return False
-    try:
-        found = json.loads(data)["format_version"]
-    except (ValueError, KeyError, TypeError):
-        found = None
-    require_known_format(found, store.uri(FORMAT_KEY))
-    return True
-
-
-def encode(record: object) -> bytes:
-    return json.dumps(record, separators=(",", ":"), allow_nan=False).encode() + b"\n"

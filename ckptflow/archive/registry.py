@@ -1,55 +1,66 @@
-"""The archive's list of runs, and of the folders that each one is saved into."""
+"""The archive's format version, its list of runs, and the folders that each is saved into."""
 
-import json
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
-from ckptflow.archive.layout import REGISTRY_KEY, encode
-from ckptflow.errors import StoreError, UsageError
-from ckptflow.model.history import Place
+from ckptflow.archive.codec import decode_or_none, encode
+from ckptflow.archive.layout import FORMAT_KEY, FORMAT_VERSION, REGISTRY_KEY, require_known_format
+from ckptflow.archive.records import FormatRecord, PlaceRecord, RegistryRecord, RunRecord
+from ckptflow.errors import DamagedObjectError, UsageError
+from ckptflow.model.versions import Place
 from ckptflow.stores.base import Store
 from ckptflow.text import near_names
 
 
-@dataclass(slots=True)
+def archive_exists(store: Store) -> bool:
+    """Whether there is an archive yet. One of a newer format is refused."""
+    if (data := store.get(FORMAT_KEY)) is None:
+        return False
+    record = decode_or_none(data, FormatRecord)
+    require_known_format(record and record.format_version, store.uri(FORMAT_KEY))
+    return True
+
+
+def create_archive(store: Store) -> None:
+    store.put(FORMAT_KEY, encode(FormatRecord(FORMAT_VERSION)))
+
+
+@dataclass(frozen=True, slots=True)
 class Registry:
-    runs: dict[str, list[Place]] = field(default_factory=dict)  # the last place is its home
-    wanted: dict[str, str] = field(default_factory=dict)  # run -> the name it could not have
+    runs: Mapping[str, tuple[Place, ...]] = field(default_factory=dict)  # the last is its home
+    wanted: Mapping[str, str] = field(default_factory=dict)  # run -> the name it could not have
 
     @classmethod
     def read(cls, store: Store) -> "Registry":
-        data = store.get(REGISTRY_KEY)
-        if data is None:
+        if (data := store.get(REGISTRY_KEY)) is None:
             return cls()
-        try:
-            runs = json.loads(data)["runs"]
-            return cls(
-                {name: [Place(**place) for place in run["places"]] for name, run in runs.items()},
-                {name: run["wanted"] for name, run in runs.items() if run.get("wanted")},
-            )
-        except (ValueError, KeyError, TypeError, AttributeError):
-            raise StoreError(
+        if (record := decode_or_none(data, RegistryRecord)) is None:
+            raise DamagedObjectError(
                 f"{store.uri(REGISTRY_KEY)} is damaged. `ckptflow rebuild` writes it anew."
-            ) from None
+            )
+        runs = record.runs.items()
+        return cls(
+            {name: tuple(Place(p.host, p.path) for p in run.places) for name, run in runs},
+            {name: run.wanted for name, run in runs if run.wanted},
+        )
 
     def write(self, store: Store) -> None:
         runs = {
-            name: {"places": [place._asdict() for place in places], "wanted": self.wanted.get(name)}
+            name: RunRecord([PlaceRecord(*place) for place in places], self.wanted.get(name))
             for name, places in sorted(self.runs.items())
         }
-        store.put(REGISTRY_KEY, encode({"runs": runs}))
+        store.put(REGISTRY_KEY, encode(RegistryRecord(runs)))
 
     def by_place(self) -> dict[Place, str]:
         return {place: name for name, places in self.runs.items() for place in places}
 
-    def bind(self, run: str, place: Place, *, as_home: bool = True) -> None:
-        self.unbind(place)
-        places = self.runs.setdefault(run, [])
-        places.insert(len(places) if as_home else 0, place)
-
-    def unbind(self, place: Place) -> None:
-        for places in self.runs.values():
-            if place in places:
-                places.remove(place)
+    def with_places(self, owners: Mapping[Place, str], *, as_home: bool = True) -> "Registry":
+        """Each of these folders belongs to that run, and no longer to another."""
+        runs = {run: tuple(p for p in own if p not in owners) for run, own in self.runs.items()}
+        for place, run in owners.items():
+            others = runs.get(run, ())
+            runs[run] = (*others, place) if as_home else (place, *others)
+        return replace(self, runs=runs)
 
     def require(self, run: str, archive: str) -> None:
         if run not in self.runs:

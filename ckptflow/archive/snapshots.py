@@ -1,24 +1,24 @@
 """Pointer and state files, archived together each time one of them changes."""
 
-import os
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from ckptflow.archive.layout import run_prefix, short_hash
 from ckptflow.archive.ledger import Ledger
-from ckptflow.archive.manifest import require_inside
+from ckptflow.archive.records import SNAPSHOTS, SnapshotRecord, StateFileRecord
 from ckptflow.errors import DamagedObjectError, SourceChangedError
-from ckptflow.model.history import Place
-from ckptflow.model.saves import RunScan
+from ckptflow.model.saves import StateFile
+from ckptflow.model.versions import Place
+from ckptflow.scan.result import RunScan
 
 
 @dataclass(frozen=True, slots=True)
-class StateFiles:
+class Snapshot:
     """A run's state files as read from its folder."""
 
-    contents: dict[str, bytes]
-    record: dict[str, Any]
-    suffix: str  # names the folder and the content
+    contents: Mapping[str, bytes]
+    record: SnapshotRecord
+    folder: str  # a hash of the place that they were read from
 
 
 def _hash(data: bytes) -> str:
@@ -27,74 +27,68 @@ def _hash(data: bytes) -> str:
     return blake3(data).hexdigest()
 
 
-def read_state_files(scan: RunScan, place: Place) -> StateFiles:
+def take_snapshot(scan: RunScan, place: Place) -> Snapshot:
     links = {
         link: target
         for link, target in scan.links.items()
-        if os.path.realpath(scan.root / link) == str(scan.root / target)
+        if scan.source.resolve(scan.locate(link)) == scan.locate(target)
     }
     contents, files = {}, []
     for file in scan.state_files:
+        location = scan.locate(file.path)
         try:
-            with open(scan.root / file.path, "rb") as stream:
-                data, now = stream.read(), os.fstat(stream.fileno())
+            with scan.source.open(location) as stream:
+                data, now = stream.read(), scan.source.stat(location)
         except PermissionError:
             continue  # the scan has reported it
         except OSError as error:
-            raise SourceChangedError(f"{scan.root / file.path}: {error.strerror}") from None
-        if (len(data), now.st_mtime_ns) != (file.size, file.mtime_ns):
-            raise SourceChangedError(f"{scan.root / file.path} changed while it was being read")
+            raise SourceChangedError(f"{location}: {error.strerror}") from None
+        if (len(data), now.mtime_ns) != (file.size, file.mtime_ns):
+            raise SourceChangedError(f"{location} changed while it was being read")
         contents[file.path] = data
-        files.append({"path": file.path, "mtime_ns": file.mtime_ns, "blake3": _hash(data)})
-    digest = short_hash(
-        [(file["path"], file["blake3"]) for file in files], sorted(links.items()), scan.linked
+        files.append(StateFileRecord(file.path, file.mtime_ns, _hash(data)))
+    record = SnapshotRecord(
+        files=files,
+        pointers=dict(scan.pointers),
+        pointed_at=scan.pointed_at,
+        pointed_in=(place.host, scan.root),
+        links=links,
+        linked=scan.linked,
+        digest=short_hash([(f.path, f.blake3) for f in files], sorted(links.items()), scan.linked),
     )
-    record = {
-        "files": files,
-        "pointers": dict(scan.pointers),
-        "pointed_at": scan.pointed_at,
-        "pointed_in": (place.host, str(scan.root)),
-        "links": links,
-        "linked": scan.linked,
-        "digest": digest,
-    }
-    return StateFiles(contents, record, f"{short_hash(*place, size=4)}-{digest}")
+    return Snapshot(contents, record, short_hash(*place, size=4))
 
 
-def is_archived(ledger: Ledger, state: StateFiles) -> bool:
+def is_archived(ledger: Ledger, snapshot: Snapshot) -> bool:
     """Whether it is the newest snapshot, or the newest one from this folder."""
-    folder, digest = state.suffix.split("-")
-    names = ledger.names("state")
-    from_here = [name for name in names if f"-{folder}-" in name]
-    if not (from_here or state.contents or state.record["linked"]):
+    names = ledger.names(SNAPSHOTS)
+    from_here = [name for name in names if f"-{snapshot.folder}-" in name]
+    if not (from_here or snapshot.contents or snapshot.record.linked):
         return True  # there is nothing to say, and nothing to take back
-    return any(name.endswith(digest) for name in names[-1:] + from_here[-1:])
+    return any(name.endswith(snapshot.record.digest) for name in names[-1:] + from_here[-1:])
 
 
 def _key(run: str, digest: str, path: str) -> str:
     return f"{run_prefix(run)}_state/{digest}/{path}"
 
 
-def archive_state_files(ledger: Ledger, state: StateFiles) -> None:
-    for path, data in state.contents.items():
-        ledger.store.put(_key(ledger.run, state.record["digest"], path), data)
-    if not is_archived(ledger, state):
-        ledger.write("state", ledger.next_name("state", state.suffix), state.record)
+def archive_snapshot(ledger: Ledger, snapshot: Snapshot, *, anew: bool = False) -> None:
+    digest = snapshot.record.digest
+    for path, data in snapshot.contents.items():
+        ledger.store.put(_key(ledger.run, digest, path), data)
+    if anew or not is_archived(ledger, snapshot):
+        ledger.append(SNAPSHOTS, f"{snapshot.folder}-{digest}", snapshot.record)
 
 
-def fetch_state_files(ledger: Ledger, record: dict[str, Any]) -> dict[str, tuple[bytes, int]]:
-    """A snapshot's files with their mtimes, checked against their hashes."""
+def fetch_state_files(ledger: Ledger, record: SnapshotRecord) -> dict[str, StateFile]:
+    """A snapshot's files, checked against their hashes."""
     fetched = {}
-    try:
-        for file in record["files"]:
-            key = _key(ledger.run, require_inside(record["digest"]), require_inside(file["path"]))
-            data = ledger.store.get(key)
-            if data is None:
-                raise DamagedObjectError(f"{ledger.store.uri(key)} is missing", "missing_file")
-            if _hash(data) != file["blake3"]:
-                raise DamagedObjectError(f"{ledger.store.uri(key)} does not match its hash")
-            fetched[file["path"]] = (data, int(file["mtime_ns"]))
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        where = ledger.store.uri(f"{ledger.prefix}state")
-        raise DamagedObjectError(f"a record in {where} is not valid: {error}") from None
+    for file in record.files:
+        key = _key(ledger.run, record.digest, file.path)
+        data = ledger.store.get(key)
+        if data is None:
+            raise DamagedObjectError(f"{ledger.store.uri(key)} is missing", "missing_file")
+        if _hash(data) != file.blake3:
+            raise DamagedObjectError(f"{ledger.store.uri(key)} does not match its hash")
+        fetched[file.path] = StateFile(data, file.mtime_ns)
     return fetched

@@ -6,7 +6,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from ckptflow.config.loading import read_settings
 from ckptflow.errors import CkptflowError, UsageError
+from ckptflow.settings import Settings
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -26,10 +28,10 @@ class Catalog:
     """Holds nothing open: every call sees the catalog as it is then, from any thread."""
 
     def __init__(self, location: str, *, s3_timeout: float | None = None) -> None:
-        from ckptflow.stores.locations import S3_TIMEOUT, open_store
+        from ckptflow.stores.locations import open_store
 
         if s3_timeout is None:
-            s3_timeout = ("://" in location and _timeout_variable()) or S3_TIMEOUT
+            s3_timeout = (read_settings(None) if "://" in location else Settings()).s3_timeout
         self._store = open_store(location, s3_timeout=s3_timeout)
         self.location = self._store.uri().rstrip("/") or "/"
         # DuckDB takes a backslash for a separator, and wants its paths in UTF-8.
@@ -120,7 +122,7 @@ class Catalog:
 
     def _has_archive(self) -> bool:
         """Raises if the archive around this catalog has a newer format."""
-        from ckptflow.archive.layout import archive_exists
+        from ckptflow.archive.registry import archive_exists
         from ckptflow.errors import AccessDeniedError
 
         try:
@@ -135,14 +137,6 @@ class Catalog:
         elif self._store.list("catalog/checkpoints/"):
             remedy = f"That is an archive; its catalog is {self.location}/catalog."
         return UsageError(f"There is no catalog at {self.location}. {remedy}")
-
-
-def _timeout_variable() -> float | None:
-    if not (text := os.environ.get("CKPTFLOW_S3_TIMEOUT")):
-        return None
-    if not re.fullmatch(r"\d{1,6}(\.\d+)?", text) or not float(text):
-        raise UsageError(f"CKPTFLOW_S3_TIMEOUT is {text!r}. Set it to a number of seconds.")
-    return float(text)
 
 
 def _run_names(connection: "Connection") -> list[str]:

@@ -7,9 +7,12 @@ from typing import Any
 
 import pyarrow as pa
 
+from ckptflow.catalog.arrays import array_of
 from ckptflow.catalog.schemas import SCHEMAS, TIME
-from ckptflow.model.history import Event, Finding, History, Place, Version
+from ckptflow.model.findings import Finding
+from ckptflow.model.history import Event, History
 from ckptflow.model.saves import FINAL_MODEL, FileEntry, Problem, Save
+from ckptflow.model.versions import Place, Presence, Version
 
 _FROM_SAVE = (
     *("name", "format", "series", "step", "step_kind", "epoch", "rank", "resumable"),
@@ -17,7 +20,7 @@ _FROM_SAVE = (
     *("listed", "written_last"),
 )
 _FROM_VERSION = (
-    *("status", "saved_at", "time_source", "on_disk", "sequence", "attempt", "is_latest"),
+    *("status", "saved_at", "time_source", "sequence", "attempt", "is_latest"),
     *("archive_uri", "archived_at", "expired_at", "pinned", "damaged"),
 )
 Getters = dict[str, Callable[[Any], Any]]
@@ -31,6 +34,7 @@ _CHECKPOINT: Getters = {
     **{name: attrgetter(f"save.{name}") for name in _FROM_SAVE},
     **{name: attrgetter(name) for name in _FROM_VERSION},
     "version": attrgetter("id"),
+    "on_disk": attrgetter("on_disk"),
     "host": attrgetter("place.host"),
     "run_path": attrgetter("place.path"),
     "source_path": _source_path,
@@ -42,12 +46,12 @@ _CHECKPOINT: Getters = {
 
 def _table(name: str, run: str, rows: Sequence[Any], getters: Getters) -> pa.Table:
     schema = SCHEMAS[name]
-    columns = [pa.array([run] * len(rows), pa.string())]
+    columns = [array_of([run] * len(rows), pa.string())]
     for column in list(schema)[1:]:
         values = list(map(getters[column.name], rows))
         if column.type == TIME:
             values = [None if time is None else round(time * 1e6) for time in values]
-        columns.append(pa.array(values, column.type))
+        columns.append(array_of(values, column.type))
     return pa.Table.from_arrays(columns, schema=schema)
 
 
@@ -93,7 +97,9 @@ def _rows(table: pa.Table, *names: str) -> Iterator[tuple[Any, ...]]:
     for name in names:
         column = table[name]
         if column.type == TIME:
-            micros = column.combine_chunks().view(pa.int64()).to_pylist()
+            micros = [
+                time for chunk in column.chunks for time in chunk.view(pa.int64()).to_pylist()
+            ]
             columns.append([None if time is None else time / 1e6 for time in micros])
         else:
             columns.append(column.to_pylist())
@@ -119,8 +125,8 @@ def from_tables(tables: dict[str, pa.Table]) -> History:
         metrics.setdefault(version_id, []).append((metric, value))
     checkpoints = tables["checkpoints"]
     versions = []
-    for (version_id, host, path, nonfinite), of_save, of_version in zip(
-        _rows(checkpoints, "version", "host", "run_path", "nonfinite"),
+    for (version_id, host, path, on_disk, nonfinite), of_save, of_version in zip(
+        _rows(checkpoints, "version", "host", "run_path", "on_disk", "nonfinite"),
         _records(checkpoints, *_FROM_SAVE),
         _records(checkpoints, *_FROM_VERSION),
         strict=True,
@@ -132,12 +138,12 @@ def from_tables(tables: dict[str, pa.Table]) -> History:
             metrics=tuple(metrics.get(version_id, ())),
             notes=(Problem("nonfinite_metric", nonfinite),) if nonfinite else (),
         )
-        row = Version(version_id, save, place=Place(host, path), **of_version)
-        row.digests = tuple(digests.get(version_id, ()))
-        versions.append(row)
+        presence = (Presence(Place(host, path), on_disk),)
+        hashes = tuple(digests.get(version_id, ()))
+        versions.append(Version(version_id, save, presence=presence, digests=hashes, **of_version))
     finding_fields = [field.name for field in dataclasses.fields(Finding)]
     return History(
-        versions=versions,
-        findings=[Finding(**record) for record in _records(tables["findings"], *finding_fields)],
-        events=[Event(*row) for row in _rows(tables["events"], *Event._fields)],
+        versions=tuple(versions),
+        findings=tuple(Finding(**each) for each in _records(tables["findings"], *finding_fields)),
+        events=tuple(Event(*row) for row in _rows(tables["events"], *Event._fields)),
     )

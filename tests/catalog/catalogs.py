@@ -3,10 +3,12 @@
 from dataclasses import replace
 from itertools import accumulate
 
-from ckptflow.catalog.run_files import RunFiles
+from ckptflow.catalog.run_tables import RunTables
 from ckptflow.history.order import arrange
-from ckptflow.model.history import History, Place, Version, finding_on
+from ckptflow.model.findings import finding_on
+from ckptflow.model.history import History
 from ckptflow.model.saves import FileEntry, Save
+from ckptflow.model.versions import Place, Presence, Version
 from ckptflow.stores.locations import open_store
 
 START = 1_750_000_000.0  # 2025-06-15 15:06:40 UTC
@@ -34,9 +36,9 @@ def saves(steps, intervals=600.0, *, series="ckpt", start=START, size=1000, save
             "sequence": index,
         }
         record = record._replace(**save or {})
-        versions.append(
-            Version(f"{series}.{index}", record, place=Place("node", "/runs"), **fields | row)
-        )
+        fields |= row
+        presence = (Presence(Place("node", "/runs"), fields.pop("on_disk")),)
+        versions.append(Version(f"{series}.{index}", record, presence=presence, **fields))
     return versions
 
 
@@ -46,9 +48,9 @@ def finding(version, kind, lost=None, **fields):
 
 def write_run(location, run, versions, findings=()):
     if versions and not any(version.is_latest for version in versions):
-        versions[-1].is_latest = True
+        versions[-1] = versions[-1]._replace(is_latest=True)
     history = History(versions=arrange(versions), findings=list(findings))
-    RunFiles(open_store(str(location)), run).write(history)
+    RunTables(open_store(str(location)), run).write(history)
     return str(location)
 
 

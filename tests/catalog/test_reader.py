@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from ckptflow import catalog
-from ckptflow.catalog import run_files, views
+from ckptflow.catalog import run_tables, views
 from ckptflow.catalog.schemas import FORMAT_FIELD
 from ckptflow.errors import DamagedObjectError, StoreError, UsageError
 from ckptflow.stores.locations import open_store
@@ -25,7 +25,7 @@ def only_file(folder, table="checkpoints"):
     return path
 
 
-@pytest.mark.parametrize("name", run_files.TABLES)
+@pytest.mark.parametrize("name", run_tables.TABLES)
 def test_a_table_has_the_rows_that_pyarrow_reads(sample, name):
     assert name in views.TABLES
     ours, plain = catalog.open(sample).table(name), ds.dataset(sample / name).to_table()
@@ -176,7 +176,7 @@ def test_a_damaged_file_is_named(location, damage):
 def test_the_timeout_is_the_callers_or_else_the_environments(monkeypatch):
     monkeypatch.setenv("CKPTFLOW_S3_TIMEOUT", "soon")
     assert catalog.open("folder") and catalog.open("s3://bucket/catalog", s3_timeout=5)
-    with pytest.raises(UsageError, match="CKPTFLOW_S3_TIMEOUT is 'soon'"):
+    with pytest.raises(UsageError, match="s3_timeout: 'soon'"):
         catalog.open("s3://bucket/catalog")
 
 

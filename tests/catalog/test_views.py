@@ -111,8 +111,9 @@ def test_each_step_is_thrown_away_once(summary, folder):
 
 def test_broken_saves_and_one_wrong_clock_do_not_stretch_the_run(summary):
     versions = saves(range(7), HOUR)
-    versions[2].saved_at = 1000.0
-    versions[5].is_latest, versions[6].status = True, "broken"
+    versions[2] = versions[2]._replace(saved_at=1000.0)
+    versions[5] = versions[5]._replace(is_latest=True)
+    versions[6] = versions[6]._replace(status="broken")
     run = summary(versions)
     assert run["elapsed_hours"] == 5
     assert run["last_saved_at"] == datetime.fromtimestamp(START + 5 * HOUR, UTC)

@@ -1,0 +1,180 @@
+"""The shape of each record in an archive. Fields may be added, with a default; none may change."""
+
+from dataclasses import dataclass
+from typing import Annotated, Generic, Literal, TypeVar
+
+from msgspec import Meta, Struct
+
+from ckptflow.model.saves import FINAL_MODEL, OWN_PREFIX, Role, StepKind
+from ckptflow.model.versions import TimeSource
+from ckptflow.stores.keys import is_key
+
+T = TypeVar("T")
+
+# What the catalog's columns can hold.
+Time = Annotated[float, Meta(ge=0, le=1e11)]
+Number = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+Text = Annotated[str, Meta(pattern="^[^\ud800-\udfff]*$")]
+
+
+def require_inside(path: str) -> str:
+    if not is_key(path):
+        raise ValueError(f"the path {path!r} would lead out of the run folder")
+    if path.startswith(OWN_PREFIX):
+        raise ValueError(f"the path {path!r} is reserved")
+    return path
+
+
+class Record(Struct, frozen=True):
+    pass
+
+
+class FormatRecord(Record, frozen=True):
+    format_version: int
+
+
+class PlaceRecord(Record, frozen=True):
+    host: str
+    path: str
+
+
+class RunRecord(Record, frozen=True):
+    places: list[PlaceRecord]
+    wanted: Text | None = None
+
+
+class RegistryRecord(Record, frozen=True):
+    runs: dict[Text, RunRecord]
+
+
+class EventRecord(Record, frozen=True):
+    id: Text
+    action: Text
+    occurred_at: Time
+    name: Text | None
+    version: Text | None
+    host: Text | None
+    flow_run_id: Text | None
+
+
+class FileRecord(Record, frozen=True):
+    path: Text
+    role: Role
+    size: Annotated[int, Meta(ge=0, le=2**63 - 1)]
+    mtime_ns: Number
+    ctime_ns: Number  # with `inode`, the change token
+    inode: Annotated[int, Meta(ge=0)]
+    block_size: int
+    blake3: tuple[str, ...]
+    checksum: str | None
+
+    def __post_init__(self) -> None:
+        require_inside(self.path)
+        bytes.fromhex("".join(self.blake3))
+        if self.inode >> 64:
+            raise ValueError("the inode has more than 64 bits")
+
+
+class NoteRecord(Record, frozen=True):
+    kind: Text
+    message: Text
+
+
+class ManifestRecord(Record, frozen=True, omit_defaults=True):
+    format_version: int
+    run: str
+    version: Annotated[str, Meta(pattern="^[0-9a-f]+$")]
+    name: Text
+    format: Text
+    series: Text
+    step: Number | None
+    step_kind: StepKind
+    epoch: float | None
+    rank: Annotated[int, Meta(ge=0, le=2**31)] | None
+    family: Text | None
+    revision: Number
+    is_folder: bool
+    resumable: bool | None
+    world_size: Number | None
+    best: Text | None
+    final_step: Number | None
+    written_last: Text | None
+    saved_at: Time | None
+    time_source: TimeSource
+    host: Text
+    run_path: Text
+    archived_at: Time
+    flow_run_id: Text | None
+    metrics: dict[Text, float | Literal["nan", "inf", "-inf"]]  # JSON has no such numbers
+    notes: list[NoteRecord]
+    files: list[FileRecord]
+    expiry: EventRecord | None = None  # only in the copy that is kept of an expired version's
+
+    def __post_init__(self) -> None:
+        """Its paths will be written to and deleted."""
+        if not self.files or len({file.path for file in self.files}) < len(self.files):
+            raise ValueError("its list of files is empty or names one twice")
+        if self.name != FINAL_MODEL:
+            inside = f"{require_inside(self.name)}/"
+            if self.is_folder and not all(file.path.startswith(inside) for file in self.files):
+                raise ValueError(f"it lists files outside {self.name}")
+
+
+class PinRecord(Record, frozen=True):
+    name: str
+
+
+class DamageRecord(Record, frozen=True):
+    problems: list[tuple[Text, str]]  # a finding's kind and message
+
+
+class StateFileRecord(Record, frozen=True):
+    path: str
+    mtime_ns: Number
+    blake3: str
+
+    def __post_init__(self) -> None:
+        require_inside(self.path)
+
+
+class SnapshotRecord(Record, frozen=True):
+    files: list[StateFileRecord]
+    pointers: dict[str, str]  # a pointer file -> the checkpoint that it names
+    pointed_at: float
+    pointed_in: tuple[str, str]  # host and folder
+    links: dict[str, str]
+    linked: tuple[str, ...]
+    digest: Annotated[str, Meta(pattern="^[0-9a-f]+$")]
+
+
+class RollbackRecord(Record, frozen=True):
+    versions: tuple[tuple[str, str], ...]
+    newest: Time
+    path: str
+
+
+class FinishedRecord(Record, frozen=True):
+    at: Time
+    gone: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Kind(Generic[T]):
+    """A folder of records under a run's `_meta/`."""
+
+    folder: str
+    shape: type[T]
+
+
+# Named by version.
+MANIFESTS = Kind("manifests", ManifestRecord)
+EXPIRED = Kind("expired", ManifestRecord)
+PINS = Kind("pins", PinRecord)
+DAMAGED = Kind("damaged", DamageRecord)  # what `verify` found
+# Numbered, and only the newest counts.
+SNAPSHOTS = Kind("state", SnapshotRecord)
+ROLLBACKS = Kind("rollbacks", RollbackRecord)
+FINISHED = Kind("finished", FinishedRecord)
+# Named by a hash.
+EVENTS = Kind("log", EventRecord)
+INTENTS = Kind("intents", dict[str, list[str]])  # version -> keys being written or deleted

@@ -1,0 +1,60 @@
+"""The note that a pass leaves of each run. Writers hold the run's lock, and write it last."""
+
+from dataclasses import dataclass, field
+
+from ckptflow.archive.codec import decode_or_none, encode
+from ckptflow.archive.layout import run_token
+from ckptflow.model.findings import Finding
+from ckptflow.model.history import History
+from ckptflow.stores.base import Store
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Totals:
+    """A run in one line."""
+
+    statuses: dict[str, int] = field(default_factory=dict)
+    on_disk: int = 0
+    archived: int = 0
+    latest: str | None = None
+
+    @classmethod
+    def of(cls, history: History) -> "Totals":
+        statuses: dict[str, int] = {}
+        on_disk = archived = 0
+        for row in history.versions:
+            statuses[row.status] = statuses.get(row.status, 0) + 1
+            on_disk += row.on_disk
+            archived += row.archive_uri is not None
+        latest = next((row.name for row in history.latest), None)
+        return cls(statuses=statuses, on_disk=on_disk, archived=archived, latest=latest)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LastPass:
+    """Enough of the last pass to skip a run that has not changed without opening its tables."""
+
+    inputs: str | None = None  # a digest of disk, archive and settings; None if work is left
+    due_at: float | None = None  # when the run stalls if nothing changes
+    retained: str | None = None  # a digest of the policies that were applied to this state
+    validated: dict[str, str] = field(default_factory=dict)  # series -> digest
+    totals: Totals = Totals()
+    findings: tuple[Finding, ...] = ()  # the open ones
+    pointers: tuple[str, ...] = ()
+    linked: tuple[str, ...] = ()
+    first_seen: float | None = None
+    scanned_at: float = 0.0
+    revision: int = 0
+
+
+def _key(run: str) -> str:
+    return f"_passes/{run_token(run)}.json"
+
+
+def read_last_pass(store: Store, run: str) -> LastPass:
+    """The note only saves work, so one that cannot be read counts as none."""
+    return decode_or_none(store.get(_key(run)), LastPass) or LastPass()
+
+
+def write_last_pass(store: Store, run: str, note: LastPass) -> None:
+    store.put(_key(run), encode(note))
