@@ -61,10 +61,11 @@ def catalog(folder: Path, runs: int, rows: int) -> Path:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    from ckptflow.catalog.run_files import RunFiles
+    from ckptflow.catalog.run_tables import RunTables
     from ckptflow.catalog.tables import to_tables
-    from ckptflow.model.history import History, Place, Version
+    from ckptflow.model.history import History
     from ckptflow.model.saves import Save
+    from ckptflow.model.versions import Place, Presence, Version
     from ckptflow.stores.locations import open_store
 
     versions = [
@@ -72,17 +73,17 @@ def catalog(folder: Path, runs: int, rows: int) -> Path:
             f"{n:016x}",
             Save(f"checkpoint-{n}", "huggingface", "checkpoint-{step}", n, "step"),
             "complete",
-            Place("host", "/runs"),
+            (Presence(Place("host", "/runs"), False),),
             LONG_AGO + 600.0 * n,
             "mtime",
         )
         for n in range(rows)
     ]
-    for name, table in to_tables("", History(versions=versions)).items():
+    for name, table in to_tables("", History(versions=tuple(versions))).items():
         (folder / name).mkdir(parents=True)
         for run in (f"run-{number}" for number in range(runs)):
             named = table.set_column(0, "run", pa.array([run] * len(table), pa.string()))
-            path = folder / RunFiles(open_store(str(folder)), run).key(name)
+            path = folder / RunTables(open_store(str(folder)), run).key(name)
             pq.write_table(named, path, compression="zstd", write_page_checksum=True)
     return folder
 

@@ -12,7 +12,8 @@ from prefect.events import Event
 from prefect.events.schemas.automations import AutomationCore
 from prefect.exceptions import ObjectNotFound
 
-from ckptflow.tasks.events import ARCHIVE_LABEL, DIGEST, FINDING, NOTIFY_LABEL
+from ckptflow.lifecycle.alerts import DIGEST, FINDING
+from ckptflow.tasks.events import ARCHIVE_LABEL, NOTIFY_LABEL
 
 HEARTBEAT = 30  # seconds
 SILENCE = timedelta(seconds=5 * HEARTBEAT)

@@ -6,7 +6,7 @@ import re
 from importlib.resources import files
 from pathlib import Path
 
-from ckptflow.config.loading import resolve_location
+from ckptflow.config.paths import resolve_location
 from ckptflow.errors import UsageError
 from ckptflow.stores.locations import open_store
 

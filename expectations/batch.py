@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ckptflow.history.order import comparable_steps
-from ckptflow.model.history import Version
+from ckptflow.model.versions import Version
 
 # A run's name and the rows of one of its series, in order.
 Series = tuple[str, list[Version]]

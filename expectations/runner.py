@@ -18,8 +18,9 @@ from ckptflow.errors import CkptflowError, UsageError
 from ckptflow.expectations.batch import METRIC_PREFIX, Series, build_frame
 from ckptflow.expectations.series import SeriesExpectation
 from ckptflow.expectations.suite import default_expectations, user_expectations
-from ckptflow.model.history import Finding, Version, finding_on
-from ckptflow.settings import Settings, Severity
+from ckptflow.model.findings import Finding, Severity, finding_on
+from ckptflow.model.versions import Version
+from ckptflow.settings import Settings
 
 # Great Expectations keeps its current project in a global, and threads mix their results.
 _ONE_AT_A_TIME = threading.Lock()
@@ -116,8 +117,8 @@ def _findings(
         for index, message, lost in zip(
             failed, explained["message"], explained["lost_seconds"], strict=True
         ):
-            lost = None if math.isnan(lost) else lost
-            yield index, finding_on(rows[index], expectation.kind, message, "suite", lost)
+            lost = None if math.isnan(lost) else float(lost)
+            yield index, finding_on(rows[index], expectation.kind, str(message), "suite", lost)
         return
     severity = _SEVERITIES[str(getattr(expectation.severity, "value", expectation.severity))]
     title = expectation.description or _title(expectation)

@@ -1,36 +1,42 @@
 """The validate stage. Great Expectations is imported only if some series changed."""
 
+from dataclasses import replace
+
 from ckptflow.errors import CkptflowError
-from ckptflow.lifecycle.fingerprints import rules_digest
-from ckptflow.lifecycle.parse import Pass
-from ckptflow.lifecycle.run_work import RunWork
-from ckptflow.model.history import Version, by_series
+from ckptflow.lifecycle.parse import Parsed
+from ckptflow.model.versions import Version, by_series
+from ckptflow.runs.fingerprints import rules_digest
+from ckptflow.runs.state import Verdict
+from ckptflow.runs.verdicts import unvalidated_series, with_verdicts
 from ckptflow.telemetry import switch_off_telemetry
 
 
-def validate(work: Pass) -> None:
-    """One batch over the changed series of all the runs that share their settings."""
-    batches: dict[str, list[tuple[RunWork, str, str, list[Version]]]] = {}
-    for run in work.changed:
-        changed = run.unvalidated_series()
-        for name, rows in by_series(run.history.versions).items() if changed else ():
-            if name in changed:
-                rows = [row for row in rows if row.status != "writing"]
-                batch = batches.setdefault(rules_digest(run.settings), [])
-                batch.append((run, name, changed[name], rows))
+def validate(parsed: Parsed) -> Parsed:
+    """The runs with the suite's findings. Those that share their settings are one batch."""
+    batches: dict[str, list[tuple[int, str, str, list[Version]]]] = {}
+    runs, errors = list(parsed.runs), list(parsed.errors)
+    for index, each in enumerate(runs):
+        if each.state and (changed := unvalidated_series(each.state)):
+            batch = batches.setdefault(rules_digest(each.run.settings), [])
+            for name, rows in by_series(each.state.history.versions).items():
+                if name in changed:
+                    rows = [row for row in rows if row.status != "writing"]
+                    batch.append((index, name, changed[name], rows))
+    verdicts: dict[int, dict[str, Verdict]] = {}
     for batch in batches.values():
         switch_off_telemetry()
         from ckptflow.expectations.runner import judge
 
+        series = [(runs[index].run.name, rows) for index, *_, rows in batch]
         try:
-            findings, errors = judge(
-                [(run.name, rows) for run, *_, rows in batch], batch[0][0].settings
-            )
+            findings, failures = judge(series, runs[batch[0][0]].run.settings)
         except CkptflowError as error:
-            findings, errors = [[] for _ in batch], [error]
-        work.own_errors += errors
-        for (run, name, digest, _), found in zip(batch, findings, strict=True):
+            findings, failures = [[] for _ in batch], [error]
+        errors += failures
+        for (index, name, digest, _), found in zip(batch, findings, strict=True):
             # With a part of the suite not run, the series is judged again by the next pass.
-            run.verdicts[name] = ("" if errors else digest, found)
-        for run in dict.fromkeys(run for run, *_ in batch):
-            run.apply_verdicts()
+            verdicts.setdefault(index, {})[name] = Verdict("" if failures else digest, found)
+    for index, each in enumerate(runs):
+        if each.state and index in verdicts:
+            runs[index] = replace(each, state=with_verdicts(each.state, verdicts[index]))
+    return Parsed(runs, tuple(errors))

@@ -3,70 +3,64 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ckptflow.config.loading import load_settings
 from ckptflow.errors import CkptflowError, UsageError
 from ckptflow.flows.parameters import as_list
-from ckptflow.lifecycle.parse import Pass
-from ckptflow.lifecycle.workspace import Workspace
-from ckptflow.model.history import Finding
+from ckptflow.model.findings import Finding
+from ckptflow.runs.workspace import Workspace
+from ckptflow.sources.base import kind_at
+from ckptflow.sources.locations import LOCAL
 from ckptflow.tasks.artifacts import publish
-from ckptflow.tasks.events import release_state_events
 from ckptflow.tasks.logs import logging_to_prefect
+from ckptflow.tasks.prefect_internals import release_state_events
 from ckptflow.tasks.progress import with_artifacts
 from ckptflow.tasks.sdk import runtime
 from ckptflow.text import printable, some
 
 
-@dataclass(slots=True)
-class Job:
-    workspace: Workspace
-    on_temporary_server: bool = False
-    exact_sources: Sequence[str] | None = None  # parameters cannot carry names that are not UTF-8
-    work: Pass | None = None  # its errors fail the flow run
-    report: list[str] = field(default_factory=list)  # the sections of the artifact
-
-    def sources(self, given: Sequence[str | Path] | str | Path | None) -> list[str]:
-        if self.exact_sources is not None:
-            return list(self.exact_sources)
-        sources, tables = as_list(given), self.workspace.settings.sources
-        if not runtime.deployment.id:
-            return sources
-        # A folder that happens to lie in the process's directory must not pass for a config key.
-        return [tables[s].path if s in tables and os.path.lexists(s) else s for s in sources]
+def open_workspace(
+    config: str | Path | None, archive: str | Path | None, catalog: str | Path | None, **flags: Any
+) -> Workspace:
+    locations = {"archive": archive, "catalog": catalog}
+    given = {name: require_absolute(name, value) for name, value in locations.items() if value}
+    return in_this_flow_run(Workspace(load_settings(config, **given, **flags)))
 
 
-# The command line sets it, for what no parameter can carry: flags, progress bars, the whole result.
-PREPARED_JOB: ContextVar[Job | None] = ContextVar("prepared_job", default=None)
+def in_this_flow_run(workspace: Workspace) -> Workspace:
+    meter = with_artifacts(workspace.meter)
+    return replace(workspace, meter=meter, flow_run_id=runtime.flow_run.id)
+
+
+def sources_of(workspace: Workspace, given: Sequence[str | Path] | str | Path | None) -> list[str]:
+    sources, tables = as_list(given), workspace.settings.sources
+    if not runtime.deployment.id:
+        return sources
+    # A folder that happens to lie in the process's directory must not pass for a config key.
+    return [tables[s].path if s in tables and kind_at(LOCAL, s) else s for s in sources]
 
 
 @contextmanager
-def open_job(
-    config: str | Path | None, archive: str | Path | None, catalog: str | Path | None, **flags: Any
-) -> Iterator[Job]:
-    job = PREPARED_JOB.get()
+def job() -> Iterator[None]:
+    """Logs go to the flow run, and an error that ends it goes into its artifact."""
     release_state_events()
     try:
         with logging_to_prefect():
-            if job is None:
-                locations = {"archive": archive, "catalog": catalog}
-                given = {name: require_absolute(name, v) for name, v in locations.items() if v}
-                job = Job(Workspace(load_settings(config, **given, **flags)))
-            job.workspace.flow_run_id = runtime.flow_run.id
-            job.workspace.meter = with_artifacts(job.workspace.meter)
-            yield job
+            yield
     except (CkptflowError, OSError) as error:
-        publish(job.report if job else [], [error])
+        publish([], [error])
         raise _failure([error]) from None
     except Exception as error:
-        publish(job.report if job else [], [error])
+        publish([], [error])
         raise
-    errors = job.work.errors if job.work else []
-    publish(job.report, errors)
+
+
+def conclude(sections: Sequence[str], errors: Sequence[CkptflowError] = ()) -> None:
+    """Leave the artifact. Any error fails the flow run."""
+    publish(sections, errors)
     if errors:
         raise _failure(errors)
 

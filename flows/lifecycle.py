@@ -1,15 +1,26 @@
 """The main job."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from ckptflow.flows.job import open_job, plain_findings
+from ckptflow.commands.results import PassResult
+from ckptflow.commands.run import run_pass
+from ckptflow.errors import CkptflowError
+from ckptflow.expectations.stage import validate
+from ckptflow.flows.job import (
+    conclude,
+    in_this_flow_run,
+    job,
+    open_workspace,
+    plain_findings,
+    sources_of,
+)
 from ckptflow.flows.parameters import Location, Locations
-from ckptflow.lifecycle.outcome import summary
-from ckptflow.tasks import stages
-from ckptflow.tasks.alerts import announce
+from ckptflow.runs.workspace import Workspace
 from ckptflow.tasks.artifacts import findings_section, runs_section
 from ckptflow.tasks.sdk import flow
-from ckptflow.tasks.sharing import shared_uploads
+from ckptflow.tasks.stages import Tasks
+from ckptflow.text import printable
 
 
 @flow(persist_result=False)
@@ -31,15 +42,44 @@ def lifecycle(
         config: The path of a ckptflow.toml.
         share_with: A deployment of the upload flow, through which other workers share the uploads.
     """
-    with open_job(config, archive, catalog) as job:
-        job.work = work = stages.parse(job.workspace, job.sources(sources), name)
-        with shared_uploads(work, share_with) as batches:
-            stages.validate(work)
-            for runs in batches:
-                for run in runs:
-                    stages.archive(run)
-                    stages.catalog(run)
-                    stages.retain(run)
-                announce(work, runs, temporary=job.on_temporary_server)
-        job.report += [findings_section(work.findings), runs_section(work.runs)]
-    return {"runs": summary(work)["runs"], "findings": plain_findings(work.findings)}
+    with job():
+        workspace = open_workspace(config, archive, catalog)
+        tasks = Tasks(workspace, share_with)
+        result = run_pass(
+            workspace, sources_of(workspace, sources), name, validate=validate, steps=tasks
+        )
+    return _concluded(result)
+
+
+def _concluded(result: PassResult) -> dict[str, Any]:
+    conclude([findings_section(result.findings), runs_section(result.runs)], result.errors)
+    runs = [run.summary() for run in result.runs]
+    return {"runs": runs, "findings": plain_findings(result.findings)}
+
+
+def run_as_flow(
+    workspace: Workspace,
+    sources: Sequence[str],
+    name: str | None = None,
+    *,
+    on_temporary_server: bool = False,
+) -> PassResult:
+    """The same pass for the command line, whose flags and progress bars no parameter can carry."""
+    results = []
+    exact = {printable(source): source for source in sources}  # Prefect stores only UTF-8
+
+    @flow(name=lifecycle.name, description=lifecycle.description, persist_result=False)
+    def from_the_command_line(sources: list[str], name: str | None) -> dict[str, Any]:
+        with job():
+            here = in_this_flow_run(workspace)
+            tasks = Tasks(here, on_temporary_server=on_temporary_server)
+            paths = [exact[source] for source in sources]
+            results.append(run_pass(here, paths, name, validate=validate, steps=tasks))
+        return _concluded(results[0])
+
+    try:
+        from_the_command_line(list(map(printable, sources)), name)
+    except CkptflowError:
+        if not (results and results[0].errors):
+            raise
+    return results[0]

@@ -4,14 +4,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ckptflow.flows.job import open_job, require_absolute
+from ckptflow.commands import restore as command
+from ckptflow.flows.job import conclude, job, open_workspace, require_absolute
 from ckptflow.flows.parameters import Location
 from ckptflow.history.selection import Selection
-from ckptflow.lifecycle import restoring
 from ckptflow.settings import Mode
-from ckptflow.tasks import stages
 from ckptflow.tasks.artifacts import restored_section
 from ckptflow.tasks.sdk import flow
+from ckptflow.tasks.stages import Tasks
 
 
 @flow(persist_result=False)
@@ -51,14 +51,15 @@ def restore(
         catalog: A folder or s3://bucket/prefix; else the config's, else ARCHIVE/catalog.
         config: The path of a ckptflow.toml.
     """
-    with open_job(config, archive, catalog) as job:
+    with job():
+        workspace = open_workspace(config, archive, catalog)
         folder = Path(require_absolute("to", to))
         selection = Selection(
             step=step, attempt=attempt, checkpoint=checkpoint, version=version, best=best, mode=mode
         )
-        fill = partial(restoring.restore, job.workspace, run, folder, selection, rank=rank)
+        fill = partial(command.restore, workspace, run, folder, selection, rank=rank)
         fill = partial(fill, weights_only=weights_only, everything=everything, force=force)
-        restored = stages.restore(job.workspace, run, fill)
-        job.report.append(restored_section(restored))
+        restored = Tasks(workspace).call("restore", run, fill)
+    conclude([restored_section(restored)])
     names = [row.name for row in restored.checkpoints]
     return {"run": run, "path": str(restored.path), "restored": names}

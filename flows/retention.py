@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from ckptflow.flows.job import open_job
+from ckptflow.commands.retention import retain_sources
+from ckptflow.flows.job import conclude, job, open_workspace, sources_of
 from ckptflow.flows.parameters import Location, Locations
-from ckptflow.history.retention import Decision
 from ckptflow.settings import Policy
-from ckptflow.tasks import stages
 from ckptflow.tasks.artifacts import plan_section
 from ckptflow.tasks.sdk import flow
+from ckptflow.tasks.stages import Tasks
 
 
 @flow(persist_result=False)
@@ -34,22 +34,22 @@ def retention(
         name: The name that the run was archived under, if it is not the folder's own.
         config: The path of a ckptflow.toml.
     """
-    plan = []
-    with open_job(config, archive, catalog) as job:
-        job.work = stages.parse(
-            job.workspace, job.sources(sources), name, "upload" if apply else "look"
+    with job():
+        workspace = open_workspace(config, archive, catalog)
+        result = retain_sources(
+            workspace,
+            sources_of(workspace, sources),
+            name,
+            prune=lambda configured: prune or configured,
+            expire=lambda configured: expire or configured,
+            apply=apply,
+            steps=Tasks(workspace),
         )
-        for run in job.work.changed:
-            on_disk = stages.decide(run, "prune", prune or run.settings.prune, apply=apply)
-            stored = stages.decide(run, "expire", expire or run.settings.expire, apply=apply)
-            plan += _rows(run.name, "prune", on_disk) + _rows(run.name, "expire", stored)
-        job.report.append(plan_section(plan, applied=apply))
-    return {"applied": apply, "plan": plan}
-
-
-def _rows(run: str, policy: str, decisions: list[Decision]) -> list[dict[str, Any]]:
-    return [
-        {"run": run, "name": row.name, "version": row.id, "policy": policy}
+    rows = [
+        {"run": plan.run, "name": row.name, "version": row.id, "policy": plan.policy}
         | {"action": "keep" if keep else "delete", "reason": reason}
-        for row, keep, reason in decisions
+        for plan in result.plans
+        for row, keep, reason in plan.decisions
     ]
+    conclude([plan_section(rows, applied=apply)], result.errors)
+    return {"applied": apply, "plan": rows}

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from ckptflow.flows.job import open_job
+from ckptflow.commands import archive as command
+from ckptflow.flows.job import conclude, job, open_workspace, sources_of
 from ckptflow.flows.parameters import Location, Locations
-from ckptflow.lifecycle.outcome import summary
-from ckptflow.tasks import stages
 from ckptflow.tasks.artifacts import runs_section
 from ckptflow.tasks.sdk import flow
+from ckptflow.tasks.stages import Tasks
 
 
 @flow(persist_result=False)
@@ -27,9 +27,8 @@ def upload(
         host: The host that the archive knows these folders from; else this one.
         config: The path of a ckptflow.toml.
     """
-    with open_job(config, archive, catalog, host=host) as job:
-        job.work = work = stages.parse(job.workspace, job.sources(sources), purpose="upload")
-        for run in work.runs:
-            stages.archive(run)
-        job.report.append(runs_section(work.runs))
-    return {"runs": summary(work)["runs"]}
+    with job():
+        workspace = open_workspace(config, archive, catalog, host=host)
+        result = command.upload(workspace, sources_of(workspace, sources), steps=Tasks(workspace))
+    conclude([runs_section(result.runs)], result.errors)
+    return {"runs": [run.summary() for run in result.runs]}

@@ -2,14 +2,12 @@
 
 from typing import Any
 
-from ckptflow.flows.job import open_job, plain_findings
+from ckptflow.commands import verify as command
+from ckptflow.flows.job import conclude, job, open_workspace, plain_findings
 from ckptflow.flows.parameters import Location, as_list
-from ckptflow.lifecycle.parse import Pass
-from ckptflow.lifecycle.verifying import open_for_verifying
-from ckptflow.tasks import stages
-from ckptflow.tasks.alerts import announce
 from ckptflow.tasks.artifacts import findings_section, verified_section
 from ckptflow.tasks.sdk import flow
+from ckptflow.tasks.stages import Tasks
 
 
 @flow(persist_result=False)
@@ -29,21 +27,9 @@ def verify(
         catalog: A folder or s3://bucket/prefix; else the config's, else ARCHIVE/catalog.
         config: The path of a ckptflow.toml.
     """
-    with open_job(config, archive, catalog) as job:
-        job.work = work = Pass(job.workspace, open_for_verifying(job.workspace, as_list(runs)))
-        results = {run: stages.verify(run, deep=deep) for run in work.runs}
-        announce(work, work.runs)
-        findings = [(run.name, each) for run, result in results.items() for each in result.findings]
-        job.report += [findings_section(findings), verified_section(results)]
-    return {
-        "runs": [
-            {
-                "run": run.name,
-                "versions": each.versions,
-                "objects": each.objects,
-                "bytes": each.size,
-            }
-            for run, each in results.items()
-        ],
-        "findings": plain_findings(findings),
-    }
+    with job():
+        workspace = open_workspace(config, archive, catalog)
+        result = command.verify(workspace, as_list(runs), deep=deep, steps=Tasks(workspace))
+    conclude([findings_section(result.findings), verified_section(result.runs)], result.errors)
+    summaries = [run.summary() for run in result.runs]
+    return {"runs": summaries, "findings": plain_findings(result.findings)}

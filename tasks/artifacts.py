@@ -4,11 +4,10 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ckptflow.lifecycle.restoring import Restored
-from ckptflow.lifecycle.run_work import RunWork
-from ckptflow.lifecycle.verifying import Verified
-from ckptflow.model.history import Finding
-from ckptflow.settings import WORST_FIRST
+from ckptflow.commands.results import RunResult
+from ckptflow.commands.verify import VerifiedRun
+from ckptflow.lifecycle.fetch import Restored
+from ckptflow.model.findings import WORST_FIRST, Finding
 from ckptflow.tasks.markup import as_markdown, bullets, table
 from ckptflow.tasks.sdk import create_markdown_artifact, runtime
 from ckptflow.text import human_size
@@ -31,40 +30,31 @@ def findings_section(findings: Sequence[tuple[str, Finding]]) -> str:
     return bullets("Findings", items) or "### Findings\n\nNone.\n\n"
 
 
-def runs_section(runs: Sequence[RunWork]) -> str:
+def runs_section(runs: Sequence[RunResult]) -> str:
     rows = [
         [
             run.name,
             ", ".join(f"{n:,} {status}" for status, n in sorted(run.totals.statuses.items())),
             run.totals.latest,
             run.totals.archived,
-            _news(run),
+            _changes(run),
         ]
         for run in sorted(runs, key=lambda run: run.skipped)
     ]
     return table("Runs", ["Run", "Checkpoints", "Latest", "Archived", "This pass"], rows)
 
 
-def _news(run: RunWork) -> str:
-    news = {
+def _changes(run: RunResult) -> str:
+    changes = {
         f"uploaded ({human_size(run.uploaded_bytes)})": run.uploaded,
         "pruned": run.pruned,
         "expired": run.expired,
     }
-    return ", ".join(f"{len(names):,} {verb}" for verb, names in news.items() if names)
+    return ", ".join(f"{len(names):,} {verb}" for verb, names in changes.items() if names)
 
 
-def verified_section(results: Mapping[RunWork, Verified]) -> str:
-    rows = [
-        [
-            run.name,
-            result.versions,
-            result.objects,
-            human_size(result.size),
-            "damaged" if result.findings else "not finished" if run.errors else "sound",
-        ]
-        for run, result in results.items()
-    ]
+def verified_section(runs: Sequence[VerifiedRun]) -> str:
+    rows = [[r.run, r.versions, r.objects, human_size(r.size), r.verdict] for r in runs]
     return table("Runs", ["Run", "Versions", "Objects", "Size", "Verdict"], rows)
 
 

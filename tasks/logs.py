@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ckptflow.errors import CkptflowError
-from ckptflow.lifecycle.workspace import log
+from ckptflow.log import log
 from ckptflow.tasks.sdk import get_run_logger
 from ckptflow.text import printable
 

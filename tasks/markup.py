@@ -4,20 +4,15 @@ import html
 import re
 from collections.abc import Sequence
 
-from ckptflow.text import printable
+from ckptflow.text import abridged, printable
 
 _ROWS_SHOWN = 200
-_CELL_SHOWN = 600
 # Markup, and what turns plain text into a link.
 _SPECIAL = re.compile(r"[\\`*\[\]|~$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.", re.IGNORECASE)
 
 
-def shortened(text: str, limit: int = _CELL_SHOWN) -> str:
-    return text if len(text) <= limit else f"{text[:limit]}..."
-
-
 def as_markdown(value: object) -> str:
-    text = "" if value is None else shortened(printable(str(value)))
+    text = "" if value is None else abridged(printable(str(value)))
     return _SPECIAL.sub(r"\\\g<0>", html.escape(text, quote=False))
 
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import httpx
 
-from ckptflow.lifecycle.workspace import Meter
+from ckptflow.runs.workspace import Meter
 from ckptflow.tasks.markup import as_markdown
 from ckptflow.tasks.sdk import PrefectException, create_progress_artifact, update_progress_artifact
 from ckptflow.text import human_size
-from ckptflow.transfer.blobs import Progress
+from ckptflow.transfer.objects import Progress
 
 INTERVAL = 3.0  # seconds; a shorter transfer leaves no artifact
 

@@ -10,37 +10,37 @@ from uuid import UUID
 
 import httpx
 
-from ckptflow.lifecycle.parse import Pass
-from ckptflow.lifecycle.run_work import RunWork
-from ckptflow.lifecycle.workspace import log
+from ckptflow.lifecycle.backlog import backlog_of
+from ckptflow.lifecycle.parse import ParsedRun
+from ckptflow.log import log
 from ckptflow.tasks.sdk import Cancelled, PrefectException, get_client
 
 _MOST_SHARES = 16
 
 
-def backlog_size(run: RunWork) -> int:
-    waiting = (v for v in run.history.versions if v.status == "complete" and not v.restorable)
-    return sum(version.size or 0 for version in waiting if version.on_disk)
+def _backlog_size(parsed: ParsedRun) -> int:
+    return sum(row.size or 0 for row in backlog_of(parsed.state)) if parsed.state else 0
 
 
 @contextmanager
-def shared_uploads(work: Pass, deployment: str | None) -> Iterator[list[list[RunWork]]]:
+def shared_uploads(
+    runs: Sequence[ParsedRun], deployment: str | None
+) -> Iterator[list[Sequence[ParsedRun]]]:
     """The pass's runs in two batches: first those with nothing to upload, whose alerts can go."""
-    sizes = {run: backlog_size(run) for run in work.runs}
-    busy = [run for run in work.runs if sizes[run]]
+    busy = [run for run in runs if _backlog_size(run)]
     offers: list[UUID] = []
     if deployment and len(busy) > 1:
         try:
-            busy = _offer(sorted(busy, key=lambda run: -sizes[run]), deployment, offers)
+            busy = _offer(sorted(busy, key=_backlog_size, reverse=True), deployment, offers)
         except (httpx.HTTPError, PrefectException) as error:
             log.warning(f"The uploads are not shared through {deployment}: {type(error).__name__}")
     try:
-        yield [[run for run in work.runs if not sizes[run]], busy]
+        yield [[run for run in runs if not _backlog_size(run)], busy]
     finally:
         _withdraw(offers)
 
 
-def _offer(runs: Sequence[RunWork], name: str, offers: list[UUID]) -> list[RunWork]:
+def _offer(runs: Sequence[ParsedRun], name: str, offers: list[UUID]) -> list[ParsedRun]:
     """Returns the order for this pass: its own share, then the others' from their far ends."""
     with get_client(sync_client=True) as client:
         deployment = client.read_deployment_by_name(name)
@@ -48,11 +48,11 @@ def _offer(runs: Sequence[RunWork], name: str, offers: list[UUID]) -> list[RunWo
         online = sum(worker.status.value == "ONLINE" for worker in workers)
         shares = max(1, min(online, len(runs), _MOST_SHARES))
         for number in range(1, shares):
-            paths = [str(run.scan.origin) for run in runs[number::shares]]
+            paths = [each.run.scan.origin for each in runs[number::shares]]
             parameters = {
                 # A path that JSON cannot carry stays with this pass.
                 "sources": [path for path in paths if path.isprintable()],
-                "host": runs[0].workspace.host,
+                "host": runs[0].run.workspace.host,
             }
             offer = client.create_flow_run_from_deployment(deployment.id, parameters=parameters)
             offers.append(offer.id)

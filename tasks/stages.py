@@ -1,83 +1,115 @@
-"""The stages as Prefect tasks. A run with nothing to do gets no task."""
+"""A command's steps as Prefect tasks: each with its name, its assets, and a retry if it helps."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
-from pathlib import PurePath
-from typing import Literal
+from typing import Any
 
-from ckptflow.expectations import stage as suite
-from ckptflow.history.retention import Decision
-from ckptflow.lifecycle import parse as parsing
-from ckptflow.lifecycle.archiving import archive_run
-from ckptflow.lifecycle.cataloging import catalog_run
-from ckptflow.lifecycle.expiring import plan_expiry
-from ckptflow.lifecycle.parse import Pass, Purpose
-from ckptflow.lifecycle.pruning import plan_prune
-from ckptflow.lifecycle.restoring import Restored
-from ckptflow.lifecycle.retaining import apply_policy, needs_retention, retain_run
-from ckptflow.lifecycle.run_work import RunWork
-from ckptflow.lifecycle.verifying import Verified, verify_run
-from ckptflow.lifecycle.workspace import Workspace
-from ckptflow.settings import Policy
-from ckptflow.tasks.running import as_run_task, as_task, asset_of
-from ckptflow.tasks.sdk import Asset
-from ckptflow.text import count, some
+from ckptflow.catalog.last_pass import LastPass
+from ckptflow.commands.steps import R, Steps, T
+from ckptflow.errors import CkptflowError, Errors, TransientStoreError, collecting
+from ckptflow.lifecycle.alerts import announce, runs_to_announce
+from ckptflow.lifecycle.parse import ParsedRun
+from ckptflow.runs.workspace import Workspace
+from ckptflow.stores.base import Store
+from ckptflow.tasks.events import send_alerts
+from ckptflow.tasks.sdk import (
+    NO_CACHE,
+    Asset,
+    AssetProperties,
+    get_current_settings,
+    materialize,
+    runtime,
+    task,
+)
+from ckptflow.tasks.sharing import shared_uploads
+from ckptflow.text import count, printable
 
-
-def _archive_of(workspace: Workspace) -> Asset:
-    return asset_of(workspace.archive, "archive")
-
-
-def parse(
-    workspace: Workspace, sources: Sequence[str], name: str | None = None, purpose: Purpose = "pass"
-) -> Pass:
-    subject = some([PurePath(*PurePath(source).parts[-2:]) for source in sources], 3)
-    action = partial(parsing.parse, workspace, sources, name, purpose=purpose)
-    return as_task("parse", subject, workspace, action)
+RETRY_DELAYS = [2.0, 10.0]  # seconds; the store has already retried each request
 
 
-def validate(work: Pass) -> None:
-    if work.changed:
-        subject = count(len(work.changed), "run")
-        as_task("validate", subject, work.workspace, partial(suite.validate, work))
+class _RunFailedError(CkptflowError):
+    """Fails a task run for errors that stay with one run."""
 
 
-def archive(run: RunWork) -> None:
-    if run.is_loaded:
-        as_run_task("archive", run, archive_run, writes=_archive_of(run.workspace))
+def _asset_of(store: Store, name: str) -> Asset:
+    uri = store.uri().rstrip("/")
+    uri = uri if "://" in uri else f"file://{uri}"
+    key = re.sub(r"[^A-Za-z0-9/:._=+-]", "_", uri)[:500]  # Prefect refuses most punctuation
+    return Asset(key=key, properties=AssetProperties(name=f"ckptflow {name}"))
 
 
-def catalog(run: RunWork) -> None:
-    if run.is_loaded:
-        tables = asset_of(run.workspace.catalog, "catalog")
-        as_run_task("catalog", run, catalog_run, writes=tables, reads=[_archive_of(run.workspace)])
+class Tasks(Steps):
+    def __init__(
+        self, workspace: Workspace, share_with: str | None = None, on_temporary_server: bool = False
+    ) -> None:
+        self._workspace, self._share_with = workspace, share_with
+        self._on_temporary_server = on_temporary_server
+        # Once a task has used up its retries the store is down, and a thousand more need not wait.
+        self._given_up = False
 
+    def call(self, stage: str, subject: str, action: Callable[[], T]) -> T:
+        """The task has no arguments and no result, so Prefect never walks a long history."""
+        results: list[T] = []
 
-def retain(run: RunWork) -> None:
-    if needs_retention(run):
-        as_run_task("retain", run, retain_run)
+        def attempt() -> None:
+            results.append(action())
 
+        archive = _asset_of(self._workspace.archive, "archive")
+        writes = {"archive": archive, "catalog": _asset_of(self._workspace.catalog, "catalog")}
+        options: dict[str, Any] = {
+            "name": stage,
+            "task_run_name": lambda: printable(f"{stage} {subject}".strip())[:200],
+            "cache_policy": NO_CACHE,
+            "persist_result": False,
+            "retries": len(RETRY_DELAYS),
+            "retry_delay_seconds": RETRY_DELAYS,
+            "retry_condition_fn": self._should_retry,
+            "asset_deps": [archive] if stage == "catalog" else [],
+        }
+        if stage in writes:
+            materialize(writes[stage], by="ckptflow", **options)(attempt)()
+        else:
+            task(**options)(attempt)()
+        return results[-1]
 
-def decide(
-    run: RunWork, action: Literal["prune", "expire"], policy: Policy | None, *, apply: bool
-) -> list[Decision]:
-    """One policy's decisions, carried out only with `apply`."""
-    if policy is None or run.errors:
-        return []
+    def _should_retry(self, _task: object, _task_run: object, state: Any) -> bool:
+        if not isinstance(state.result(raise_on_failure=False), TransientStoreError):
+            return False
+        self._given_up |= runtime.task_run.run_count > len(RETRY_DELAYS)
+        return not self._given_up
 
-    def stage(run: RunWork) -> list[Decision]:
-        with run.guarded():
-            if not apply:
-                return (plan_prune if action == "prune" else plan_expiry)(run, policy)
-            return apply_policy(run, action, policy)
-        return []
+    def attempts(self, stage: str, run: str, action: Callable[[], R]) -> list[R]:
+        """A result's errors fail the task, not the other runs."""
+        results: list[R] = []
 
-    return as_run_task(action if apply else f"plan to {action}", run, stage)
+        def attempt() -> None:
+            results.append(action())
+            if errors := results[-1].errors:
+                may_pass = all(isinstance(error, TransientStoreError) for error in errors)
+                message = printable(" ".join(map(str, errors)))
+                raise TransientStoreError(message) if may_pass else _RunFailedError(message)
 
+        with suppress(TransientStoreError, _RunFailedError):
+            self.call(stage, run, attempt)
+        return results
 
-def verify(run: RunWork, *, deep: bool) -> Verified:
-    return as_run_task("verify", run, partial(verify_run, deep=deep))
+    @contextmanager
+    def batches(self, runs: Sequence[ParsedRun]) -> Iterator[list[Sequence[ParsedRun]]]:
+        with shared_uploads(runs, self._share_with) as batches:
+            yield batches
 
-
-def restore(workspace: Workspace, run: str, action: Callable[[], Restored]) -> Restored:
-    return as_task("restore", run, workspace, action)
+    def announce(self, cataloged: Mapping[str, LastPass]) -> Errors:
+        workspace = self._workspace
+        if workspace.settings.webhook and (
+            self._on_temporary_server or not get_current_settings().api.url
+        ):
+            return ()  # it could not deliver them, so they stay new for a server that can
+        errors: list[CkptflowError] = []
+        with collecting(errors, "alerts"):
+            if due := runs_to_announce(workspace, cataloged):
+                subject = due[0] if len(due) == 1 else count(len(due), "run")
+                send = partial(send_alerts, workspace)
+                self.call("announce", subject, partial(announce, workspace, due, send))
+        return tuple(errors)

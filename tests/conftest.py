@@ -8,7 +8,7 @@ pytest_plugins = ["tests.servers"]
 pytest.register_assert_rewrite("tests.support")
 
 PROJECT = Path(__file__).resolve().parent.parent
-SLOWEST = ("tests/lifecycle/test_crashes.py", "tests/prefect_flows/")
+SLOWEST = ("tests/lifecycle/test_crashes.py", "tests/flows/", "tests/deployments/")
 
 for name in [name for name in os.environ if name.startswith(("CKPTFLOW_", "AWS_"))]:
     del os.environ[name]

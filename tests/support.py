@@ -17,6 +17,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ckptflow.cli.main import execute
+from ckptflow.commands.run import run_pass
+from ckptflow.expectations.stage import validate
 from ckptflow.stores.locations import open_store
 
 PROJECT = Path(__file__).resolve().parent.parent
@@ -51,6 +53,10 @@ def ckptflow(*arguments, status=0):
         result = Result(execute([str(each) for each in arguments]), out.getvalue(), err.getvalue())
     assert status in (None, result.status), result
     return result
+
+
+def run_direct(workspace, sources):
+    return run_pass(workspace, sources, validate=validate)
 
 
 class Archive:

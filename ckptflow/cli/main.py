@@ -9,22 +9,15 @@ from cyclopts import App, CycloptsError, Parameter
 
 from ckptflow.errors import CkptflowError, UsageError
 
-# By heading in the help, each as "module:function".
+# By heading in the help. Each is the function of its name in the module of its name.
 _COMMANDS = {
-    "Keep checkpoints safe": ("passes:run", "passes:check", "passes:archive", "recovery:verify"),
-    "Get them back": ("passes:latest", "recovery:resume", "recovery:restore", "recovery:rebuild"),
-    "Free space": ("deletion:prune", "deletion:expire", "deletion:pin", "deletion:unpin"),
-    "See what happened": ("status:status", "report:report", "query:query"),
-    "Run unattended": ("serving:init", "serving:serve", "serving:deploy", "deletion:finish"),
+    "Keep checkpoints safe": ("run", "check", "archive", "verify"),
+    "Get them back": ("latest", "resume", "restore", "rebuild"),
+    "Free space": ("prune", "expire", "pin", "unpin"),
+    "See what happened": ("status", "report", "query"),
+    "Run unattended": ("init", "serve", "deploy", "finish"),
 }
-# pyarrow imports pandas and NumPy whenever it can, which would only slow these commands down.
-_WITHOUT_PANDAS = ("archive", "restore", "resume", "verify", "prune", "expire", "pin", "unpin")
-
-
-class _NoPandas:
-    def find_spec(self, name: str, path: object, target: object = None) -> None:
-        if name in ("pandas", "numpy"):
-            raise ModuleNotFoundError(name=name)
+_MODULES = {"unpin": "pin"}
 
 
 def _version() -> str:
@@ -48,11 +41,11 @@ def build_app(only: str | None = None) -> App:
         suppress_keyboard_interrupt=False,
         result_action="return_value",
     )
-    entries = [(title, *each.split(":")) for title, group in _COMMANDS.items() for each in group]
+    entries = [(title, name) for title, group in _COMMANDS.items() for name in group]
     groups = {title: Group(title, sort_key=number) for number, title in enumerate(_COMMANDS)}
-    wanted = [entry for entry in entries if entry[2] == only]
-    for number, (title, module, name) in enumerate(wanted or entries):
-        command = getattr(import_module(f"ckptflow.cli.{module}"), name)
+    wanted = [entry for entry in entries if entry[1] == only]
+    for number, (title, name) in enumerate(wanted or entries):
+        command = getattr(import_module(f"ckptflow.cli.{_MODULES.get(name, name)}"), name)
         # `restore --version ID` must not print ckptflow's version.
         app.command(command, group=groups[title], sort_key=number, version_flags=())
     if not wanted:
@@ -87,8 +80,6 @@ def execute(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
-    if sys.argv[1:2] and sys.argv[1] in _WITHOUT_PANDAS:
-        sys.meta_path.insert(0, _NoPandas())
     # Long histories are millions of objects without cycles, which the collector would keep walking.
     gc.set_threshold(100_000, 50, 100)
     for stream in (sys.stdout, sys.stderr):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from cyclopts import Parameter, Token
 
 if TYPE_CHECKING:
-    from ckptflow.lifecycle.workspace import Workspace
+    from ckptflow.runs.workspace import Workspace
     from ckptflow.settings import Policy, Settings
 
 
@@ -37,6 +37,14 @@ FailOn = Annotated[
 Sources = Annotated[
     str, Parameter(help="Run folders, trees of runs, checkpoints or names from the config.")
 ]
+Run = Annotated[str, Parameter(help="The run's name, as `status` shows it.")]
+Apply = Annotated[bool, Parameter(help="Delete. Without it, only the plan is printed.")]
+StorageClass = Annotated[str | None, Parameter(help="For the data on S3, such as STANDARD_IA.")]
+DataDocs = Annotated[str | None, Parameter(help="Write Great Expectations' Data Docs here.")]
+Config = Annotated[str | None, Parameter(help="The config file; else ./ckptflow.toml.")]
+Prefix = Annotated[
+    str, Parameter(help="Goes before the deployments' names, so that configs can share a server.")
+]
 
 
 @Parameter(name="*", group="Common options")
@@ -48,7 +56,7 @@ class Common:
     catalog: Annotated[
         str | None, Parameter(help="A folder or s3://bucket/prefix; else ARCHIVE/catalog.")
     ] = None
-    config: Annotated[str | None, Parameter(help="The config file; else ./ckptflow.toml.")] = None
+    config: Config = None
     settle: Annotated[
         Duration, Parameter(help="A partial save counts as being written for this long (10m).")
     ] = None
@@ -63,7 +71,7 @@ class Common:
 
     def workspace(self, transfer: "Transfer | None" = None, **flags: Any) -> "Workspace":
         from ckptflow.cli.output.terminal import progress_meter
-        from ckptflow.lifecycle.workspace import Workspace
+        from ckptflow.runs.workspace import Workspace
 
         given = vars(transfer) if transfer else {}
         return Workspace(self.settings(**given, **flags), meter=progress_meter)

@@ -1,21 +1,22 @@
 """A pass as a Prefect flow run: on the configured server, else on a temporary one."""
 
 import gc
-import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
 
-from ckptflow.errors import CkptflowError
-from ckptflow.lifecycle.parse import Pass, parse
-from ckptflow.lifecycle.sources import distinct, search
-from ckptflow.lifecycle.workspace import Workspace, scan_options
+from ckptflow.commands.results import PassResult
+from ckptflow.lifecycle.parse import parse
+from ckptflow.runs.search import may_hold_runs, require_usable
+from ckptflow.runs.workspace import Workspace
+from ckptflow.tasks.prefect_internals import flush_to_server, quiet_console
 from ckptflow.telemetry import switch_off_telemetry
-from ckptflow.text import printable
 
 
-def run_with_prefect(workspace: Workspace, sources: Sequence[str], name: str | None = None) -> Pass:
+def run_with_prefect(
+    workspace: Workspace, sources: Sequence[str], name: str | None = None
+) -> PassResult:
     from ckptflow.deployments.local_server import local_server
 
     switch_off_telemetry()
@@ -35,7 +36,7 @@ def run_with_prefect(workspace: Workspace, sources: Sequence[str], name: str | N
             elif server:
                 server.proceed()
                 import_module("ckptflow.expectations.runner")  # this process would only wait
-        stack.enter_context(_quiet_prefect())
+        stack.enter_context(quiet_console())
         is_temporary = api_url is None
         if api_url is None:
             assert server is not None
@@ -46,10 +47,10 @@ def run_with_prefect(workspace: Workspace, sources: Sequence[str], name: str | N
 
 
 def _fail_early(workspace: Workspace, sources: Sequence[str], name: str | None) -> None:
-    """Raise what the first stage would, without the wait for Prefect."""
-    settings = workspace.settings
-    if not distinct(search(sources, settings, scan_options(settings), name)):
-        parse(workspace, sources, name, purpose="look")  # it knows whether the source was known
+    """Raise the plainest mistakes without the wait for Prefect, and without a scan of the runs."""
+    require_usable(name)
+    if not may_hold_runs(sources, workspace.settings):
+        parse(workspace, sources, name, "look")  # it knows whether the source was known
     workspace.archive.reach()
     workspace.registry()
     workspace.catalog.reach()
@@ -57,30 +58,15 @@ def _fail_early(workspace: Workspace, sources: Sequence[str], name: str | None) 
 
 def _run_flow(
     workspace: Workspace, sources: Sequence[str], name: str | None, is_temporary: bool
-) -> Pass:
-    from ckptflow.flows.job import PREPARED_JOB, Job
-    from ckptflow.flows.lifecycle import lifecycle
+) -> PassResult:
+    from ckptflow.flows.lifecycle import run_as_flow
 
-    settings = workspace.settings
-    if settings.webhook and not is_temporary:
-        _install_webhook(workspace, settings.webhook)
-    job = Job(workspace, on_temporary_server=is_temporary, exact_sources=sources)
-    token = PREPARED_JOB.set(job)
+    if workspace.settings.webhook and not is_temporary:
+        _install_webhook(workspace, workspace.settings.webhook)
     try:
-        lifecycle(
-            [printable(source) for source in sources],
-            archive=printable(settings.archive),
-            catalog=settings.catalog and printable(settings.catalog),
-            name=name and printable(name),
-        )
-    except CkptflowError:
-        if not (job.work and job.work.errors):
-            raise
+        return run_as_flow(workspace, sources, name, on_temporary_server=is_temporary)
     finally:
-        PREPARED_JOB.reset(token)
         flush_to_server()
-    assert job.work is not None
-    return job.work
 
 
 def _install_webhook(workspace: Workspace, webhook: str) -> None:
@@ -94,15 +80,6 @@ def _install_webhook(workspace: Workspace, webhook: str) -> None:
         deliver_findings(client, archive_tag(workspace.archive.uri()), webhook)
 
 
-def flush_to_server() -> None:
-    """Task runs and logs travel in the background, and must arrive before the server stops."""
-    from prefect.events.worker import EventsWorker
-    from prefect.logging.handlers import APILogWorker
-
-    for worker in (APILogWorker, EventsWorker):
-        worker.drain_all(timeout=10)
-
-
 @contextmanager
 def _importing() -> Iterator[None]:
     """Libraries hold no garbage, and searching them for it costs seconds, once more at exit."""
@@ -112,21 +89,3 @@ def _importing() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
-
-
-@contextmanager
-def _quiet_prefect() -> Iterator[None]:
-    """Its log stays in the flow run; the terminal gets it only if the user has set a level."""
-    console = [] if os.environ.get("PREFECT_LOGGING_LEVEL") else logging.getLogger().handlers
-    handlers = [*console, *logging.getLogger("prefect._internal").handlers]
-
-    def nothing(record: logging.LogRecord) -> bool:
-        return False
-
-    for handler in handlers:
-        handler.addFilter(nothing)
-    try:
-        yield
-    finally:
-        for handler in handlers:
-            handler.removeFilter(nothing)

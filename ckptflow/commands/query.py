@@ -45,7 +45,9 @@ def query(settings: Settings, sql: str | None = None, cells: Cells = "values") -
         rows = [tuple(row.values()) for row in fetch_rows(result)]
         return Answer(unique_names(result.columns), numeric, rows)
 
-    return open_catalog(settings.catalog_location).read(named_in(statement), answer)
+    return open_catalog(settings.catalog_location, s3_timeout=settings.s3_timeout).read(
+        named_in(statement), answer
+    )
 
 
 def _texts(result: "Relation", exact: bool) -> list[tuple[Any, ...]]:

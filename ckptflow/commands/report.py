@@ -14,5 +14,5 @@ class Report:
 
 
 def report(settings: Settings, out: Path, run: str | None = None) -> Report:
-    catalog = open_catalog(settings.catalog_location)
+    catalog = open_catalog(settings.catalog_location, s3_timeout=settings.s3_timeout)
     return Report(write_report(catalog, out, run and run.rstrip("/")))

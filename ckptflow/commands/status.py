@@ -33,7 +33,7 @@ class Status:
 
 
 def status(settings: Settings, run: str | None = None) -> Status:
-    catalog = open_catalog(settings.catalog_location)
+    catalog = open_catalog(settings.catalog_location, s3_timeout=settings.s3_timeout)
     if run is None:
         return Status(catalog.read(["runs"], _runs))
     run = run.rstrip("/")

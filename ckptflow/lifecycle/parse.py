@@ -1,97 +1,106 @@
 """The first stage: find the runs, skip those that are unchanged, check and merge the rest."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal
 
 from ckptflow.archive.ledger import Ledger
-from ckptflow.catalog.run_files import RunFiles
-from ckptflow.errors import CkptflowError
-from ckptflow.lifecycle.aside import has_leftovers, put_back
-from ckptflow.lifecycle.naming import name_runs
-from ckptflow.lifecycle.run_work import RunWork
-from ckptflow.lifecycle.sources import Searched, distinct, search, within
-from ckptflow.lifecycle.workspace import Workspace, log, scan_options
-from ckptflow.model.history import Finding
+from ckptflow.archive.records import MANIFESTS
+from ckptflow.catalog.last_pass import LastPass, read_last_pass
+from ckptflow.errors import CkptflowError, Errors, collecting
+from ckptflow.log import log
+from ckptflow.runs.loading import load, scanned_again
+from ckptflow.runs.naming import name_runs
+from ckptflow.runs.search import SearchResult, distinct_folders, search, within
+from ckptflow.runs.skipping import unchanged_since
+from ckptflow.runs.state import Run, RunState
+from ckptflow.runs.workspace import Workspace
+from ckptflow.workdir.pruning import has_leftovers, put_back
 
 # pass: everything follows. upload: only the archive is written. look: nothing is written.
 Purpose = Literal["pass", "upload", "look"]
 
 
-@dataclass(slots=True)
-class Pass:
-    workspace: Workspace
-    runs: list[RunWork] = field(default_factory=list)
-    own_errors: list[CkptflowError] = field(default_factory=list)  # those of no one run
+@dataclass(frozen=True, slots=True)
+class ParsedRun:
+    """It has a state, or it is unchanged, or it could not be read."""
+
+    run: Run
+    state: RunState | None = None
+    unchanged_since: LastPass | None = None
+    errors: Errors = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Parsed:
+    runs: Sequence[ParsedRun]
+    errors: Errors = ()  # those of no one run
 
     @property
-    def errors(self) -> list[CkptflowError]:
-        errors = [*self.own_errors, *(error for run in self.runs for error in run.errors)]
-        return list({str(error): error for error in errors}.values())
-
-    @property
-    def findings(self) -> list[tuple[str, Finding]]:
-        return [(run.name, finding) for run in self.runs for finding in run.findings]
-
-    @property
-    def changed(self) -> list[RunWork]:
-        return [run for run in self.runs if run.is_loaded]
+    def states(self) -> list[RunState]:
+        return [each.state for each in self.runs if each.state]
 
 
 def parse(
     workspace: Workspace,
     sources: Sequence[str],
     name: str | None = None,
-    *,
     purpose: Purpose = "pass",
+    *,
     deep: bool = False,
-) -> Pass:
+) -> Parsed:
     """Raises only if no source can be worked on; other errors are kept in the result."""
-    settings, began = workspace.settings, workspace.now()
-    results = search(sources, settings, scan_options(settings), name)
-    registry = workspace.registry()
-    work = Pass(workspace)
-    found = distinct(results)
-    present = {str(each.scan.origin) for each in found}
+    began, results = workspace.now(), search(sources, workspace.settings, name)
+    registry, folders = workspace.registry(), distinct_folders(results)
+    present = {each.scan.origin for each in folders}
     unseen = {
         place.path: run
         for place, run in registry.by_place().items()
         if place.host == workspace.host and place.path not in present
     }
-    for searched in results:
-        if error := _judge_absences(workspace, searched, unseen):
-            work.own_errors.append(error)
-    if not found:
-        raise max(work.own_errors, key=lambda error: error.exit_status)
-    names, registry = name_runs(workspace, registry, found, record=purpose != "look")
+    errors = [error for each in results if (error := _judge_absences(workspace, each, unseen))]
+    if not folders:
+        raise max(errors, key=lambda error: error.exit_status)
+    writes = purpose != "look"
+    names, registry = name_runs(workspace, registry, folders, record=writes)
     cataloged = workspace.catalog.list("checkpoints/") if purpose == "pass" else {}
-    for run_name, each in zip(names, found, strict=True):
-        run = RunWork(workspace, run_name, each)
-        run.wanted_name, run.deep = registry.wanted.get(run_name), deep
-        run.scanned_at = began
-        run.watches = purpose == "pass"
-        work.runs.append(run)
-        with run.guarded():
-            if purpose != "look" and has_leftovers(each.scan.root):
-                with workspace.lock(run_name):
-                    put_back(each.scan.root)
-                run.scan_again()
-            run.skipped = run.files.key("checkpoints") in cataloged and run.is_unchanged()
-            if not run.skipped:
-                run.load()
-    return work
+    runs = []
+    for run_name, folder in zip(names, folders, strict=True):
+        run = replace(
+            Run.of(workspace, run_name, folder),
+            scanned_at=began,
+            wanted_name=registry.wanted.get(run_name),
+            deep=deep,
+            in_full_pass=purpose == "pass",
+        )
+        runs.append(_parse_run(run, writes, run.tables.key("checkpoints") in cataloged))
+    return Parsed(runs, tuple(errors))
+
+
+def _parse_run(run: Run, writes: bool, is_cataloged: bool) -> ParsedRun:
+    errors: list[CkptflowError] = []
+    with collecting(errors, run.name):
+        if writes and has_leftovers(run.scan.root):
+            with run.workspace.lock(run.name):
+                put_back(Path(run.scan.root))
+            run = scanned_again(run)
+        ledger = run.open_ledger()
+        if is_cataloged and (last_pass := unchanged_since(run, ledger)):
+            return ParsedRun(run, unchanged_since=last_pass)
+        state = load(run, ledger)
+        return ParsedRun(state.run, state, errors=state.record_errors)
+    return ParsedRun(run, errors=tuple(errors))
 
 
 def _judge_absences(
-    workspace: Workspace, searched: Searched, unseen: dict[str, str]
+    workspace: Workspace, searched: SearchResult, unseen: dict[str, str]
 ) -> CkptflowError | None:
     """Folders that the archive knows and the scan did not find keep their rows."""
     for path in within(searched.path, unseen):
         run = unseen[path]
-        totals = RunFiles(workspace.catalog, run).read_note().totals
-        if searched.error and (
-            totals.statuses or Ledger(workspace.archive, run).names("manifests")
-        ):
+        totals = read_last_pass(workspace.catalog, run).totals
+        if searched.error and (totals.statuses or Ledger(workspace.archive, run).names(MANIFESTS)):
             return CkptflowError(
                 f"{searched.path} is empty or absent, but the run {run} was there. Is its disk "
                 f"mounted? No row was changed. If it is gone for good: ckptflow finish {run} --gone"

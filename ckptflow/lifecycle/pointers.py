@@ -1,144 +1,91 @@
-"""Leaves pointer files, links and state files from which a trainer resumes unchanged."""
+"""Decides what a restored folder's pointer files and links should name."""
 
-import os
-import posixpath
 from pathlib import Path
-from typing import Any
 
-from ckptflow.archive.manifest import require_inside
+from ckptflow.archive.records import SNAPSHOTS, SnapshotRecord
 from ckptflow.archive.snapshots import fetch_state_files
 from ckptflow.errors import DamagedObjectError
-from ckptflow.formats.tf_state import parse_state, render_state
-from ckptflow.history.latest import Group, is_last_name
-from ckptflow.lifecycle import aside
-from ckptflow.lifecycle.placing import require_within
-from ckptflow.lifecycle.run_work import RunWork
-from ckptflow.lifecycle.workspace import log
-from ckptflow.model.history import Version
-from ckptflow.model.saves import FINAL_MODEL, OWN_PREFIX, RunScan
-
-_POINTER_NAMES = {
-    "tensorflow": "checkpoint",
-    "deepspeed": "latest",
-    "megatron": "latest_checkpointed_iteration.txt",
-}
-# Megatron prefers this file to its tracker, and it describes one save only.
-_TRAIN_STATE = "latest_train_state.pt"
-
-
-def pointer_path(row: Version) -> str | None:
-    name = _POINTER_NAMES.get(row.save.format)
-    if name is None or row.name == FINAL_MODEL:
-        return None
-    return posixpath.join(posixpath.dirname(row.name), name)
+from ckptflow.formats.rules import is_last_name, is_needed_state_file, pointer_files, pointer_path
+from ckptflow.log import log
+from ckptflow.model.history import History, Rollback
+from ckptflow.model.saves import StateFile
+from ckptflow.model.versions import Group
+from ckptflow.runs.disk_only import disk_history
+from ckptflow.runs.identify import read_rollback
+from ckptflow.runs.search import empty_scan, folder_at
+from ckptflow.runs.state import Run, RunState
+from ckptflow.scan.result import RunScan
+from ckptflow.workdir.pointers import (
+    link_if_absent,
+    mark_rollback,
+    redirect_link,
+    write_if_absent,
+    write_pointer_file,
+)
 
 
-def write_atomically(root: Path, path: str, data: bytes, mtime_ns: int | None = None) -> None:
-    require_within(root, path)
-    target = root / path
-    target.parent.mkdir(parents=True, exist_ok=True)
-    temporary = target.with_name(f"{OWN_PREFIX}writing")
-    temporary.unlink(missing_ok=True)
-    with open(temporary, "xb") as stream:
-        stream.write(data)
-        stream.flush()
-        os.fsync(stream.fileno())
-    if mtime_ns is not None:
-        os.utime(temporary, ns=(mtime_ns, mtime_ns))
-    os.replace(temporary, target)
-    aside.sync_folder(target.parent)
+def _look(run: Run, root: Path) -> tuple[RunScan, History]:
+    folder = folder_at(run.workspace.settings, str(root))
+    scan = folder.scan if folder else empty_scan(str(root))
+    return scan, disk_history(scan, run.settings, run.workspace.now())
 
 
-def restore_state(
-    run: RunWork, group: Group, scan: RunScan, on_disk: list[Version], *, redirect: bool
-) -> None:
+def point_at(state: RunState, group: Group, root: Path, *, redirect: bool) -> None:
     """Point at `group` where no pointer works yet or, with `redirect`, in any case."""
-    root = scan.root
-    snapshot = run.ledger.newest("state") or {}
-    archived = _archived_files(run, snapshot) if snapshot else {}
-    archived_targets = snapshot.get("pointers", {})
+    if not (any(pointer_path(row.save) for row in group) or state.ledger.names(SNAPSHOTS)):
+        return
+    scan, disk = _look(state.run, root)
+    # A state file written anew should carry the times of the original.
+    times = {row.name: row.saved_at for row in [*state.history.versions, *group] if row.stored}
+    on_disk = [(v, times.get(v.name, v.saved_at)) for v in disk.versions if v.on_disk]
+    usable = {row.name: at or 0 for row, at in on_disk if row.can_resume}
+    # Bringing an old checkpoint back beside newer ones is no request to resume from it.
+    others = usable.keys() - {row.name for row in group}
+    redirect = redirect or all(usable[name] <= (group[0].saved_at or 0) for name in others)
+    snapshot, archived = _archived_state(state)
     current = dict(scan.pointers)
-    usable = {row.name for row in on_disk if row.can_resume}
+    beside = [(row.save, at) for row, at in on_disk if row.status == "complete"]
     for row in group:
-        path = pointer_path(row)
+        path = pointer_path(row.save)
         if path is None or current.get(path) == row.name:
             continue
-        if current.get(path) in usable and not redirect:
-            continue
-        as_archived = archived_targets.get(path) == row.name and path in archived
-        if as_archived and _works_anywhere(row, path, archived[path][0]):
-            write_atomically(root, path, *archived[path])
-        else:
-            # Dated so that it does not pass for a decision against saves that came later.
-            mtime_ns = archived[path][1] if as_archived else round((row.saved_at or 0) * 1e9)
-            write_atomically(root, path, _pointer_text(row, on_disk), mtime_ns or None)
-        if row.save.format == "megatron":
-            _match_train_state(root, row, archived.get(_TRAIN_STATE) if as_archived else None)
-    # Of the rest only Orbax's matters to a trainer; a listing would name files that are not here.
-    for path, (data, mtime_ns) in archived.items():
-        if path.endswith("_ROOT_METADATA") and not os.path.lexists(root / path):
-            write_atomically(root, path, data, mtime_ns)
-    for link, target in snapshot.get("links", {}).items():
-        if target in {row.name for row in on_disk}:
-            _link(root, link, target)
+        if redirect or current.get(path) not in usable:
+            as_archived = bool(snapshot and snapshot.pointers.get(path) == row.name)
+            as_archived &= path in archived
+            for file in pointer_files(row.save, row.saved_at, beside, archived, as_archived):
+                write_pointer_file(root, file)
+    for path in filter(is_needed_state_file, archived):
+        write_if_absent(root, path, *archived[path])
+    for link, target in snapshot.links.items() if snapshot else ():
+        if any(row.name == target for row, _ in on_disk):
+            link_if_absent(root, link, target)
     for link in filter(is_last_name, scan.links) if redirect and len(group) == 1 else ():
         if "/" not in link and scan.links[link] != group[0].name:
-            temporary = root / f"{OWN_PREFIX}writing"
-            temporary.unlink(missing_ok=True)
-            temporary.symlink_to(group[0].name)
-            os.replace(temporary, root / link)
+            redirect_link(root, link, group[0].name)
 
 
-def _archived_files(run: RunWork, snapshot: dict[str, Any]) -> dict[str, tuple[bytes, int]]:
+def _archived_state(state: RunState) -> tuple[SnapshotRecord | None, dict[str, StateFile]]:
+    snapshot = None
     try:
-        return fetch_state_files(run.ledger, snapshot)
+        snapshot = state.ledger.newest(SNAPSHOTS)
+        return snapshot, fetch_state_files(state.ledger, snapshot) if snapshot else {}
     except DamagedObjectError as error:
         log.warning(f"{error}; pointer files are written anew instead")
-        return {}
+        return snapshot, {}
 
 
-def _works_anywhere(row: Version, path: str, data: bytes) -> bool:
-    """A state file with absolute paths would send the trainer to the folder that is gone."""
-    if row.save.format != "tensorflow":
-        return True
-    if not data.isascii() or b"\0" in data:
-        return False
-    state = parse_state(data, path)
-    return not any(char in name for name in (state.latest, *state.paths) for char in "/\\")
-
-
-def _pointer_text(row: Version, on_disk: list[Version]) -> bytes:
-    base = posixpath.basename(row.name)
-    if row.save.format == "deepspeed":
-        return base.encode()
-    if row.save.format == "megatron":
-        return (base if base == "release" else str(row.save.step)).encode()
-    # A manager deletes what its list holds, so nothing joins the list but the save pointed at.
-    beside = [
-        version
-        for version in on_disk
-        if pointer_path(version) == pointer_path(row) and version.status == "complete"
-        if version.save.position is not None or version.name == row.name
-    ]
-    beside.sort(key=lambda version: (version.save.position is None, version.save.position))
-    return render_state(base, [(posixpath.basename(v.name), v.saved_at) for v in beside])
-
-
-def _match_train_state(root: Path, row: Version, archived: tuple[bytes, int] | None) -> None:
-    own = root / row.name / "train_state.pt"
-    if archived:
-        write_atomically(root, _TRAIN_STATE, *archived)
-    elif os.path.lexists(root / _TRAIN_STATE):
-        aside.move(root / _TRAIN_STATE, aside.free_place(root, "tracker") / _TRAIN_STATE)
-        if own.is_file():
-            write_atomically(root, _TRAIN_STATE, own.read_bytes())
-
-
-def _link(root: Path, link: str, target: str) -> None:
-    try:
-        path = root / require_inside(link)
-    except ValueError:
-        return
-    require_within(root, link)
-    if not os.path.lexists(path) and path.parent.is_dir():
-        path.symlink_to(os.path.relpath(root / target, path.parent))
+def roll_back(state: RunState, group: Group, root: Path) -> Rollback | None:
+    """Make `group` the folder's latest. Returns the rollback that the archive should record."""
+    names = {row.name for row in group}
+    marked = read_rollback(empty_scan(str(root)))
+    if marked and {name for name, _ in marked.versions} != names:
+        mark_rollback(root, None)
+    _, disk = _look(state.run, root)
+    newest = max(row.saved_at or 0 for row in [*state.history.versions, *disk.versions])
+    rollback = Rollback(tuple((row.name, row.id) for row in group), newest, str(root))
+    if {row.name for row in disk.latest} != names:  # newer saves are here, and no pointer file
+        mark_rollback(root, rollback)
+    standing = state.archive.rollback
+    if standing == rollback or (standing is None and all(row.is_latest for row in group)):
+        return None
+    return rollback

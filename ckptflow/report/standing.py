@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ckptflow.catalog.rows import Row
-from ckptflow.settings import WORST_FIRST
+from ckptflow.model.findings import WORST_FIRST
 from ckptflow.text import count, human_duration, human_size
 
 UNKNOWN = "unknown"

@@ -47,6 +47,9 @@ class FileSource(Protocol):
     def changed_before(self, one: ChangeToken, other: ChangeToken) -> bool:
         """Whether the tokens of two files show that the first was changed earlier."""
 
+    def identity(self, token: ChangeToken) -> int:
+        """What stays of a token when its file or folder is renamed or written to."""
+
 
 def status_at(source: FileSource, location: str, *, follow: bool = False) -> Status | None:
     """None if there is nothing that can be examined."""

@@ -63,3 +63,6 @@ class LocalSource:
 
     def changed_before(self, one: ChangeToken, other: ChangeToken) -> bool:
         return one[0] < other[0]
+
+    def identity(self, token: ChangeToken) -> int:
+        return token[1]

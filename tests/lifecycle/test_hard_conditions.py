@@ -7,14 +7,14 @@ from contextlib import contextmanager
 
 import pytest
 
-from ckptflow.cli import direct
-from ckptflow.cli.direct import run_direct
 from ckptflow.config.loading import load_settings
-from ckptflow.lifecycle import archiving, parse
-from ckptflow.lifecycle.workspace import Workspace
+from ckptflow.expectations import stage
+from ckptflow.lifecycle import archive as archiving
+from ckptflow.lifecycle import parse
+from ckptflow.runs.workspace import Workspace
 from tests.lifecycle.crashing import start, was_killed
 from tests.proxy import TRANSIENT
-from tests.support import Archive, Trainer, contents, names, safetensors
+from tests.support import Archive, Trainer, contents, names, run_direct, safetensors
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
@@ -33,7 +33,7 @@ def test_eight_passes_at_once(archive, tmp_path):
     archive("verify", "--deep")
 
 
-@pytest.mark.parametrize(("module", "step"), [(parse, "name_runs"), (direct, "validate")])
+@pytest.mark.parametrize(("module", "step"), [(parse, "name_runs"), (stage, "validate")])
 def test_a_slow_pass_does_not_undo_a_faster_one(folder_archive, trainer, monkeypatch, module, step):
     original = getattr(module, step)
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ckptflow import catalog
-from ckptflow.history.findings import about_run
+from ckptflow.model.findings import about_run
 from ckptflow.report import page, scales
 from ckptflow.report.advice import ADVICE
 from ckptflow.report.plot import Plot

@@ -1,31 +1,53 @@
 """How a pass ends on the terminal: a few lines a run, then the exit status."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from ckptflow.cli.output.terminal import complain, print_json, styled
-from ckptflow.errors import CkptflowError
-from ckptflow.lifecycle.outcome import catalog_rows, reaches, summary
-from ckptflow.lifecycle.parse import Pass
-from ckptflow.lifecycle.run_work import RunWork
-from ckptflow.model.history import Finding
-from ckptflow.settings import WORST_FIRST, FailOn
-from ckptflow.text import count, human_size, printable
+from ckptflow.commands.results import PassResult, RunResult, reaches
+from ckptflow.errors import CkptflowError, collecting
+from ckptflow.model.findings import WORST_FIRST, Finding
+from ckptflow.model.history import History
+from ckptflow.settings import FailOn
+from ckptflow.text import abridged, count, human_size, printable
 
 _FINDINGS_SHOWN = 12
-_MESSAGE_SHOWN = 600
 
 
-def conclude(work: Pass, *, as_json: bool, fail_on: FailOn, archives: bool = True) -> int:
+def conclude(result: PassResult, *, as_json: bool, fail_on: FailOn, archives: bool = True) -> int:
+    errors, runs = result.errors, result.runs
     if as_json:
-        print_json(catalog_rows(work) | summary(work))
+        rows = _catalog_rows(runs, errors)
+        print_json(rows | {"runs": [r.summary() for r in runs], "errors": list(map(str, errors))})
     else:
-        quiet = [run for run in work.runs if _has_no_news(run)] if len(work.runs) > 10 else []
-        for run in work.runs:
-            if (run.is_loaded or run.skipped) and not (quiet and _has_no_news(run)):
+        quiet = [run for run in runs if _is_quiet(run)] if len(runs) > 10 else []
+        for run in runs:
+            if run.last_pass and not (quiet and _is_quiet(run)):
                 _print_run(run, archives)
         if quiet:
             print(f"{count(len(quiet), 'run')} unchanged")
-    return exit_status(work.errors, [finding for _, finding in work.findings], fail_on)
+    return exit_status(errors, [finding for _, finding in result.findings], fail_on)
+
+
+def _catalog_rows(runs: Sequence[RunResult], errors: list[CkptflowError]) -> dict[str, object]:
+    """The runs' rows in `checkpoints`, and their open ones in `findings`."""
+    from ckptflow.catalog.tables import checkpoints_table
+
+    checkpoints, findings = [], []
+    for each in {run.name: run for run in runs}.values():  # two folders can be one run
+        with collecting(errors, each.name):
+            history = each.run.tables.read()[0] if each.skipped else each.history or History()
+            checkpoints += checkpoints_table(each.name, history.versions).to_pylist()
+            findings += finding_rows(each.name, each.findings)
+    return {"checkpoints": checkpoints, "findings": findings}
+
+
+def finding_rows(run: str, findings: Sequence[Finding]) -> list[dict[str, Any]]:
+    if not findings:
+        return []
+    from ckptflow.catalog.tables import findings_table
+
+    return list(findings_table(run, findings).to_pylist())
 
 
 def exit_status(
@@ -36,11 +58,11 @@ def exit_status(
     return max((error.exit_status for error in errors), default=int(reaches(findings, fail_on)))
 
 
-def _has_no_news(run: RunWork) -> bool:
+def _is_quiet(run: RunResult) -> bool:
     return run.skipped and not reaches(run.findings, "error")
 
 
-def _print_run(run: RunWork, archives: bool) -> None:
+def _print_run(run: RunResult, archives: bool) -> None:
     totals = run.totals
     statuses = ", ".join(
         f"{number:,} {status}" for status, number in sorted(totals.statuses.items())
@@ -49,15 +71,12 @@ def _print_run(run: RunWork, archives: bool) -> None:
     if totals.latest:
         parts.append(f"latest {totals.latest}")
     if archives and totals.archived:
-        news = f"{len(run.uploaded):,} new, {human_size(run.uploaded_bytes)}"
-        parts.append(f"{totals.archived:,} archived ({news if run.uploaded else 'nothing new'})")
-    parts += [f"{len(names):,} {verb}" for verb, names in _deletions(run) if names]
+        sent = f"{len(run.uploaded):,} new, {human_size(run.uploaded_bytes)}"
+        parts.append(f"{totals.archived:,} archived ({sent if run.uploaded else 'nothing new'})")
+    deletions = {"pruned": run.pruned, "expired": run.expired}
+    parts += [f"{len(rows):,} {verb}" for verb, rows in deletions.items() if rows]
     print(f"{styled(run.name, 'title')}: {printable('; '.join(parts))}")
     print_findings(run.findings)
-
-
-def _deletions(run: RunWork) -> list[tuple[str, list[str]]]:
-    return [("pruned", run.pruned), ("expired", run.expired)]
 
 
 def print_findings(findings: Sequence[Finding], limit: int | None = _FINDINGS_SHOWN) -> None:
@@ -65,9 +84,7 @@ def print_findings(findings: Sequence[Finding], limit: int | None = _FINDINGS_SH
         findings, key=lambda f: (WORST_FIRST[f.severity], f.occurred_at or 0, f.step or 0)
     )
     for finding in ordered[:limit]:
-        message = finding.message
-        if limit and len(message) > _MESSAGE_SHOWN:
-            message = f"{message[:_MESSAGE_SHOWN]}..."
+        message = abridged(finding.message) if limit else finding.message
         where = f" {finding.name}" if finding.name else ""
         severity = styled(f"{finding.severity:7}", finding.severity)
         print(f"  {severity} {printable(f'{finding.kind}{where}: {message}')}")

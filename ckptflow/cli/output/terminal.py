@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 from ckptflow.text import printable
 
 if TYPE_CHECKING:
-    from ckptflow.transfer.blobs import Progress
+    from ckptflow.transfer.objects import Progress
 
 _COLOURS = {"error": "31", "warning": "33", "info": "2", "good": "32", "title": "1"}
 

@@ -1,0 +1,36 @@
+"""`ckptflow archive`."""
+
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from ckptflow.cli.options import (
+    COMMON,
+    TRANSFER,
+    Common,
+    Duration,
+    Name,
+    Sources,
+    StorageClass,
+    Transfer,
+)
+
+
+def archive(
+    *sources: Sources,
+    name: Name = None,
+    wait: Annotated[Duration, Parameter(help="Wait this long for a save being written.")] = None,
+    storage_class: StorageClass = None,
+    transfer: Transfer = TRANSFER,
+    common: Common = COMMON,
+) -> int:
+    """Check files and upload, for a job's exit hook. Exit 3 unless the newest save is stored.
+
+    Example: trap 'ckptflow archive "$OUT" --name exp1 --wait 2m' EXIT
+    """
+    from ckptflow.cli.output.summary import conclude
+    from ckptflow.commands import archive as command
+
+    workspace = common.workspace(transfer, storage_class=storage_class)
+    result = command.archive(workspace, sources, name, wait or 0)
+    return conclude(result, as_json=common.json, fail_on="never")

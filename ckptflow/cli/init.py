@@ -1,0 +1,28 @@
+"""`ckptflow init`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from ckptflow.cli.options import Config
+
+
+def init(
+    *,
+    archive: Annotated[str | None, Parameter(help="A folder or s3://bucket/prefix.")] = None,
+    source: Annotated[str | None, Parameter(help="A folder or a pattern to watch.")] = None,
+    config: Config = None,
+) -> int:
+    """Write a commented config file. An existing one is never overwritten.
+
+    Example: ckptflow init --archive s3://team-checkpoints/llm --source '/scratch/runs/*'
+    """
+    from ckptflow.cli.output.terminal import complain
+    from ckptflow.config.loading import CONFIG_NAME, named_config
+    from ckptflow.deployments.starter import write_starter
+
+    path = Path(named_config(config) or CONFIG_NAME).expanduser()
+    write_starter(path, archive, source)
+    complain(f"Wrote {path}. Check its archive and its sources, then run `ckptflow serve`.", "info")
+    return 0

@@ -1,0 +1,32 @@
+"""`ckptflow latest`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from ckptflow.cli.options import COMMON, Common, Rank
+
+
+def latest(
+    source: Annotated[Path, Parameter(help="A run folder.")],
+    /,
+    *,
+    rank: Rank = None,
+    common: Common = COMMON,
+) -> int:
+    """Print the path to resume from. Exit 1 if nothing was saved, 3 if no save can be resumed.
+
+    Example: python train.py --resume "$(ckptflow latest /scratch/runs/exp1)"
+    """
+    from ckptflow.cli.output.terminal import complain, print_json, print_path
+    from ckptflow.commands import latest as command
+
+    path = command.latest(str(source), common.settings(), rank)
+    if common.json:
+        print_json({"path": path})
+    elif path:
+        print_path(path)
+    if path is None:
+        complain(f"Nothing was ever saved in {source}.", "info")
+    return int(path is None)

@@ -1,0 +1,34 @@
+"""How `prune` and `expire` print their plans."""
+
+from ckptflow.cli.output.summary import exit_status
+from ckptflow.cli.output.terminal import print_json, styled
+from ckptflow.commands.retention import Plans
+from ckptflow.text import count, human_size, printable
+
+
+def print_plans(result: Plans, as_json: bool) -> int:
+    plans = result.plans
+    if as_json:
+        rows = [
+            {"run": plan.run, "name": row.name, "version": row.id, "step": row.save.step}
+            | {"size_bytes": row.size, "action": "keep" if keep else "delete", "reason": reason}
+            for plan in plans
+            for row, keep, reason in plan.decisions
+        ]
+        errors = list(map(str, result.errors))
+        print_json({"applied": result.applied, "plan": rows, "errors": errors})
+        return exit_status(result.errors)
+    for plan in plans:
+        print(styled(plan.run, "title"))
+        width = min(max((len(each.version.name) for each in plan.decisions), default=0), 44)
+        for row, keep, reason in plan.decisions:
+            action = styled("keep  ", "good") if keep else styled("delete", "warning")
+            size = human_size(row.size or 0)
+            print(f"  {action} {printable(row.name):{width}} {size:>8}  {printable(reason)}")
+    dropped = [each.version for plan in plans for each in plan.decisions if not each.keep]
+    amount = f"{count(len(dropped), 'checkpoint')}, {human_size(sum(v.size or 0 for v in dropped))}"
+    if plans and result.applied:
+        print(f"Deleted {amount}.")
+    elif plans:
+        print(f"Would delete {amount}; --apply does it." if dropped else "Nothing to delete.")
+    return exit_status(result.errors)

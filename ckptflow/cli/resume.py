@@ -1,0 +1,30 @@
+"""`ckptflow resume`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from ckptflow.cli.options import COMMON, TRANSFER, Common, Name, Rank, Transfer
+
+
+def resume(
+    folder: Annotated[Path, Parameter(help="The folder that the trainer saves into.")],
+    /,
+    *,
+    name: Name = None,
+    rank: Rank = None,
+    transfer: Transfer = TRANSFER,
+    common: Common = COMMON,
+) -> int:
+    """Print the path to resume from, restoring it first if the archive has a newer one.
+
+    Prints nothing for a run that never saved. Exit 3 rather than a silent start from scratch.
+
+    Example: C=$(ckptflow resume "$OUT" --name exp1)
+    """
+    from ckptflow.cli.output.restored import print_restored
+    from ckptflow.commands import resume as command
+
+    restored = command.resume(common.workspace(transfer), str(folder), name, rank)
+    return print_restored(restored, common.json)

@@ -1,0 +1,55 @@
+"""`ckptflow run`."""
+
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from ckptflow.cli.options import (
+    COMMON,
+    TRANSFER,
+    Common,
+    DataDocs,
+    FailOn,
+    Name,
+    Sources,
+    StorageClass,
+    Transfer,
+)
+
+
+def run(
+    *sources: Sources,
+    name: Name = None,
+    direct: Annotated[bool, Parameter(help="Run the same stages without Prefect.")] = False,
+    fail_on: FailOn = None,
+    storage_class: StorageClass = None,
+    data_docs: DataDocs = None,
+    allow_same_disk: Annotated[
+        bool, Parameter(help="Let a policy prune though the archive is on the same file system.")
+    ] = False,
+    transfer: Transfer = TRANSFER,
+    common: Common = COMMON,
+) -> int:
+    """Parse, validate, archive and catalog checkpoints, then apply the config's policies.
+
+    Example: ckptflow run /scratch/runs --archive s3://team-checkpoints/llm
+    """
+    from ckptflow.cli.output.summary import conclude
+
+    workspace = common.workspace(
+        transfer,
+        fail_on=fail_on,
+        storage_class=storage_class,
+        data_docs=data_docs,
+        allow_same_disk=allow_same_disk or None,
+    )
+    if direct:
+        from ckptflow.commands.run import run_pass
+        from ckptflow.expectations.stage import validate
+
+        result = run_pass(workspace, sources, name, validate=validate)
+    else:
+        from ckptflow.cli.with_prefect import run_with_prefect
+
+        result = run_with_prefect(workspace, sources, name)
+    return conclude(result, as_json=common.json, fail_on=workspace.settings.fail_on or "never")

@@ -1,0 +1,41 @@
+"""`ckptflow verify`."""
+
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from ckptflow.cli.options import COMMON, TRANSFER, Common, FailOn, Transfer
+
+
+def verify(
+    *runs: Annotated[str, Parameter(help="The runs to verify; else all.")],
+    deep: Annotated[bool, Parameter(help="Read every byte.")] = False,
+    fail_on: FailOn = None,
+    transfer: Transfer = TRANSFER,
+    common: Common = COMMON,
+) -> int:
+    """Check the archive against its manifests. The next pass repairs what is still on disk.
+
+    Example: ckptflow verify exp1 --deep
+    """
+    from ckptflow.cli.output.summary import exit_status, finding_rows, print_findings
+    from ckptflow.cli.output.terminal import print_json, styled
+    from ckptflow.commands import verify as command
+    from ckptflow.text import count, human_size
+
+    workspace = common.workspace(transfer, fail_on=fail_on)
+    result = command.verify(workspace, runs, deep=deep)
+    if common.json:
+        print_json(
+            {
+                "runs": [each.summary() for each in result.runs],
+                "findings": [row for r in result.runs for row in finding_rows(r.run, r.findings)],
+                "errors": list(map(str, result.errors)),
+            }
+        )
+    for each in [] if common.json else result.runs:
+        amount = f"{count(each.versions, 'version')}, {count(each.objects, 'object')}"
+        print(f"{styled(each.run, 'title')}: {amount}, {human_size(each.size)}: {each.verdict}")
+        print_findings(each.findings, limit=None)
+    findings = [finding for _, finding in result.findings]
+    return exit_status(result.errors, findings, workspace.settings.fail_on or "error")

@@ -1,0 +1,78 @@
+"""The one path to resume from, among what is on disk."""
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from ckptflow.errors import StoreError, UsageError
+from ckptflow.history.latest import choose_latest
+from ckptflow.log import log
+from ckptflow.model.history import History
+from ckptflow.model.versions import Group, Place
+from ckptflow.runs.disk_only import contending_history, nothing_resumable, path_of
+from ckptflow.runs.search import RunFolder, scan_options, settings_for
+from ckptflow.scan.discovery import discover
+from ckptflow.scan.result import RunScan
+from ckptflow.settings import Settings
+from ckptflow.sources.base import kind_at
+from ckptflow.sources.locations import LOCAL, open_source
+from ckptflow.text import some
+
+
+def latest(location: str, settings: Settings, rank: int | None = None) -> Path | None:
+    """None if nothing was ever saved there."""
+    source = open_source(location)
+    if not kind_at(source, location):
+        return None
+    scan = _one_run(location, source.resolve(location), discover(location, scan_options(settings)))
+    if scan is None or not (scan.saves or scan.problems or scan.pointers):
+        return None
+    folder = RunFolder(scan, location, settings_for(settings, scan.origin))
+    history, group = _with_the_archive(folder) or _from_disk(folder)
+    if not group:
+        raise nothing_resumable(scan.root, history, [problem.message for problem in scan.problems])
+    if not group[0].on_disk:
+        log.warning(f"{scan.root} holds a state file, but not the data of {group[0].name}")
+    return path_of(scan.root, group, rank)
+
+
+def _one_run(location: str, real_path: str, scans: Sequence[RunScan]) -> RunScan | None:
+    """The folder's own run, else the only one below it."""
+    own = [scan for scan in scans if scan.origin == real_path and scan.saves]
+    runs = own or [scan for scan in scans if scan.saves] or scans
+    if len(runs) > 1:
+        paths = some(scan.origin for scan in runs)
+        raise UsageError(f"{location} holds {len(runs)} runs: {paths}. Name one of them.")
+    return runs[0] if runs else None
+
+
+def _from_disk(folder: RunFolder) -> tuple[History, Group]:
+    history = contending_history(folder.scan, folder.settings, time.time())
+    return history, history.latest
+
+
+def _with_the_archive(folder: RunFolder) -> tuple[History, Group] | None:
+    """Earlier passes know what a folder cannot show: torn overwrites, and the order of copies."""
+    archive = folder.settings.archive
+    if "://" not in archive and kind_at(LOCAL, archive, follow=True) != "folder":
+        return None
+    from ckptflow.runs.loading import load
+    from ckptflow.runs.state import Run
+    from ckptflow.runs.workspace import Workspace
+
+    try:
+        workspace = Workspace(folder.settings)
+        name = workspace.registry().by_place().get(Place(workspace.host, folder.scan.origin))
+        if name is None:
+            return None
+        state = load(Run.of(workspace, name, folder))
+    except (StoreError, UsageError) as error:
+        log.warning(f"Judging by the disk alone: {error}")
+        return None
+    history, here = state.history, state.here
+    if history.latest and all(row.id in here for row in history.latest):
+        return history, history.latest
+    rollback = state.disk.rollback if state.disk else None
+    return history, choose_latest(
+        history.versions, lambda v: v.id in here, history.pointers, rollback
+    )

@@ -1,0 +1,48 @@
+"""Recreates the list of runs and the catalog from the archive. Readable rows are kept."""
+
+from dataclasses import replace
+
+from ckptflow.archive.recovery import stored_runs
+from ckptflow.archive.registry import Registry, archive_exists
+from ckptflow.commands.results import PassResult, RunResult
+from ckptflow.commands.run import Validate
+from ckptflow.errors import CkptflowError, collecting
+from ckptflow.lifecycle.catalog import catalog_run, write_catalog
+from ckptflow.lifecycle.parse import Parsed, ParsedRun
+from ckptflow.runs.loading import load, scanned_again, without_folder
+from ckptflow.runs.opening import open_run
+from ckptflow.runs.state import Run
+from ckptflow.runs.workspace import Workspace
+
+
+def rebuild(workspace: Workspace, *, validate: Validate) -> PassResult:
+    if not (stored := stored_runs(workspace.archive)) and not archive_exists(workspace.archive):
+        workspace.require_archive()
+
+    def completed(registry: Registry) -> Registry:
+        taken = registry.by_place()
+        found = {name: () if place in taken else (place,) for name, place in stored.items()}
+        return replace(registry, runs=found | dict(registry.runs))
+
+    registry = workspace.update_registry(completed, salvage=True)
+    runs = [_reload(open_run(workspace, registry, name)) for name in sorted(registry.runs)]
+    parsed, results = validate(Parsed(runs)), []
+    for each in parsed.runs:
+        if each.state:
+            done = catalog_run(each.state)
+            each = ParsedRun(each.run, done.state, errors=each.errors + done.errors)
+        results.append(RunResult.of(each))
+    return PassResult(results, parsed.errors)
+
+
+def _reload(run: Run) -> ParsedRun:
+    errors: list[CkptflowError] = []
+    with collecting(errors, run.name), run.workspace.lock(run.name) as lock:
+        state = load(scanned_again(run))
+        if run.folder is None and run.tables.store.get(run.tables.key("checkpoints")) is None:
+            state = without_folder(state)
+        state = replace(
+            state, catalog_damage=None, last_pass=replace(state.last_pass, validated={})
+        )
+        return ParsedRun(run, write_catalog(state, lock), errors=state.record_errors)
+    return ParsedRun(run, errors=tuple(errors))

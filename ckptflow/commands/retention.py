@@ -1,0 +1,97 @@
+"""`prune`, `expire` and the retention flow: a plan for each run, carried out only with `apply`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+from ckptflow.commands.run import parse_step
+from ckptflow.commands.steps import DIRECT, Steps
+from ckptflow.errors import CkptflowError, Errors, UsageError, collecting, distinct_errors
+from ckptflow.history.retention import Decision
+from ckptflow.lifecycle.expire import plan_expiry
+from ckptflow.lifecycle.prune import plan_prune, refuse_same_disk
+from ckptflow.lifecycle.retain import Retained, retain_run
+from ckptflow.log import log
+from ckptflow.runs.loading import load
+from ckptflow.runs.opening import open_run
+from ckptflow.runs.state import Run, RunState
+from ckptflow.runs.workspace import Workspace
+from ckptflow.settings import Policy
+
+# From the policy that the config gives a run to the one that applies; None for none at all.
+Choice = Callable[[Policy | None], Policy | None]
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    run: str
+    policy: Literal["prune", "expire"]
+    decisions: Sequence[Decision]
+
+
+@dataclass(frozen=True, slots=True)
+class Plans:
+    plans: Sequence[Plan]
+    applied: bool
+    errors: Errors
+
+
+def _none(configured: Policy | None) -> None:
+    return None
+
+
+def retain_sources(
+    workspace: Workspace,
+    sources: Sequence[str],
+    name: str | None = None,
+    *,
+    prune: Choice = _none,
+    expire: Choice = _none,
+    apply: bool,
+    steps: Steps = DIRECT,
+) -> Plans:
+    parsed = parse_step(workspace, sources, name, "upload" if apply else "look", steps)
+    plans: list[Plan] = []
+    errors = parsed.errors
+    for each in parsed.runs:
+        errors += each.errors
+        if each.state and not each.errors:
+            policies = prune(each.run.settings.prune), expire(each.run.settings.expire)
+            decide = partial(_decide, each.run, each.state, *policies, apply)
+            done = steps.attempts("retain" if apply else "plan", each.run.name, decide)[-1]
+            plans, errors = [*plans, *done.plans], errors + done.errors
+    return Plans(plans, apply, distinct_errors(errors))
+
+
+def expire_run(workspace: Workspace, name: str, expire: Choice, *, apply: bool) -> Plans:
+    run = open_run(workspace, workspace.require_archive(), name)
+    return _decide(run, None, None, expire(run.settings.expire), apply)
+
+
+def _decide(
+    run: Run, state: RunState | None, prune: Policy | None, expire: Policy | None, apply: bool
+) -> Plans:
+    if not (prune or expire):
+        return Plans([], apply, ())
+    done = retain_run(run, state, prune, expire) if apply else _plan(run, state, prune, expire)
+    plans = [Plan(run.name, "prune", done.pruned)] if prune else []
+    plans += [Plan(run.name, "expire", done.expired)] if expire else []
+    return Plans([plan for plan in plans if plan.decisions or not done.errors], apply, done.errors)
+
+
+def _plan(
+    run: Run, state: RunState | None, prune: Policy | None, expire: Policy | None
+) -> Retained:
+    errors: list[CkptflowError] = []
+    with collecting(errors, run.name):
+        state = state or load(run)
+        pruned = plan_prune(state, prune) if prune else ()
+        try:
+            if prune and not all(decision.keep for decision in pruned):
+                refuse_same_disk(run, prune)
+        except UsageError as refusal:
+            log.warning(f"--apply would be refused. {refusal}")
+        expired = plan_expiry(state, expire) if expire else ()
+        return Retained(state, pruned, expired, state.record_errors)
+    return Retained(state, errors=tuple(errors))

@@ -1,0 +1,131 @@
+"""Checks the archive against its manifests, and marks what is wrong for the next pass to repair.
+
+It reads without the lock, which passes need meanwhile, and works with read-only credentials.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from ckptflow.archive.ledger import STATE_FILES, Ledger
+from ckptflow.archive.records import DAMAGED, MANIFESTS, SNAPSHOTS
+from ckptflow.archive.snapshots import fetch_state_files
+from ckptflow.catalog.last_pass import LastPass
+from ckptflow.commands.steps import DIRECT, Steps
+from ckptflow.errors import AccessDeniedError, CkptflowError, DamagedObjectError, Errors, collecting
+from ckptflow.history.findings import archive_findings, reconcile
+from ckptflow.lifecycle.catalog import catalog_if_possible
+from ckptflow.lifecycle.verify import Checked, find_damage
+from ckptflow.log import log
+from ckptflow.model.findings import Finding
+from ckptflow.model.saves import Problem
+from ckptflow.runs.loading import load
+from ckptflow.runs.state import Run, RunState
+from ckptflow.runs.workspace import Workspace
+
+
+@dataclass(frozen=True, slots=True)
+class VerifiedRun:
+    run: str
+    versions: int = 0
+    objects: int = 0
+    size: int = 0
+    findings: Sequence[Finding] = ()
+    errors: Errors = ()
+    last_pass: LastPass | None = None
+
+    @property
+    def verdict(self) -> str:
+        return "damaged" if self.findings else "not finished" if self.errors else "sound"
+
+    def summary(self) -> dict[str, object]:
+        counts = {"versions": self.versions, "objects": self.objects, "bytes": self.size}
+        return {"run": self.run, **counts}
+
+
+@dataclass(frozen=True, slots=True)
+class Verified:
+    runs: Sequence[VerifiedRun]
+    errors: Errors
+
+    @property
+    def findings(self) -> list[tuple[str, Finding]]:
+        return [(each.run, finding) for each in self.runs for finding in each.findings]
+
+
+def verify(
+    workspace: Workspace, names: Sequence[str] = (), *, deep: bool = False, steps: Steps = DIRECT
+) -> Verified:
+    """The named runs, or all."""
+    registry = workspace.require_archive()
+    for name in names:
+        registry.require(name, workspace.archive.uri())
+    runs = [
+        steps.attempts("verify", name, partial(_verify_run, Run.of(workspace, name), deep))[-1]
+        for name in names or sorted(registry.runs)
+    ]
+    errors = steps.announce({each.run: each.last_pass for each in runs if each.last_pass})
+    return Verified(runs, errors + tuple(error for each in runs for error in each.errors))
+
+
+def _verify_run(run: Run, deep: bool) -> VerifiedRun:
+    errors: list[CkptflowError] = []
+    with collecting(errors, run.name):
+        ledger = run.open_ledger()
+        stored = ledger.names(MANIFESTS)
+        found = _find_all_damage(run, ledger, deep)
+        state = _record(run, ledger, found) or load(run)
+        return VerifiedRun(
+            run.name,
+            len(stored),
+            found.objects,
+            found.size,
+            _findings(state, found),
+            found.errors + state.record_errors,
+            state.last_pass,
+        )
+    return VerifiedRun(run.name, errors=tuple(errors))
+
+
+def _find_all_damage(run: Run, ledger: Ledger, deep: bool) -> Checked:
+    stored = ledger.names(MANIFESTS)
+    found = find_damage(run, ledger, stored, deep=deep)
+    damaged, errors = dict(found.damaged), found.errors
+    # Only reading every byte can clear a mark: a quick check may not see what a deep one saw.
+    doubted = [name for name in ledger.names(DAMAGED) if name in stored and name not in damaged]
+    if doubted and not deep:
+        again = find_damage(run, ledger, doubted, deep=True)
+        damaged, errors = damaged | dict(again.damaged), errors + again.errors
+    still_there = run.open_ledger()  # an expiry may have run meanwhile
+    damaged = {name: each for name, each in damaged.items() if still_there.has(MANIFESTS, name)}
+    try:
+        if snapshot := ledger.newest(SNAPSHOTS):
+            fetch_state_files(ledger, snapshot)
+    except DamagedObjectError as error:
+        damaged[STATE_FILES] = [error]
+    return replace(found, damaged=damaged, errors=errors)
+
+
+def _record(run: Run, ledger: Ledger, found: Checked) -> RunState | None:
+    try:
+        for version_id, errors in found.damaged.items():
+            ledger.mark_damaged(version_id, errors)
+        if not found.errors:
+            ledger.remove(DAMAGED, [n for n in ledger.names(DAMAGED) if n not in found.damaged])
+        ledger.log(run.workspace.event("verified"))
+    except AccessDeniedError as error:
+        log.info(f"What was found could not be recorded: {error}")
+        return None
+    return catalog_if_possible(run)
+
+
+def _findings(state: RunState, found: Checked) -> list[Finding]:
+    """What the catalog would say, whether or not it could be written."""
+    damage = dict(state.archive.damage)
+    damage |= {v: [Problem(e.kind, str(e)) for e in each] for v, each in found.damaged.items()}
+    rows = tuple(row._replace(damaged=row.id in damage) for row in state.history.versions)
+    history = replace(state.history, versions=rows)
+    raised = archive_findings(history, replace(state.archive, damage=damage))
+    run = state.run
+    history = reconcile(history, raised, lambda _: False, run.settings, run.workspace.now())
+    return [finding for finding in history.open_findings if finding.origin == "archive"]

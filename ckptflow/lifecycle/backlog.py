@@ -1,0 +1,107 @@
+"""What a run has yet to upload, in which order, and which files the store can copy instead."""
+
+from ckptflow.archive.layout import data_prefix
+from ckptflow.archive.ledger import Ledger
+from ckptflow.archive.manifest import Manifest
+from ckptflow.archive.records import MANIFESTS
+from ckptflow.errors import DamagedObjectError
+from ckptflow.history.latest import newest_group
+from ckptflow.model.saves import FINAL_MODEL, FileEntry
+from ckptflow.model.versions import Version
+from ckptflow.runs.state import Run, RunState
+from ckptflow.transfer.objects import StoredObject, Upload
+
+
+def backlog_of(state: RunState) -> list[Version]:
+    """The newest resumable save first, then those that the trainer will rotate away soonest."""
+    here = state.here
+    rows = [
+        row
+        for row in state.history.versions
+        if row.status == "complete" and not row.restorable and row.id in here
+    ]
+    newest = {row.id for row in newest_group([row] for row in rows if row.can_resume)}
+    return sorted(
+        rows,
+        key=lambda row: (
+            not row.is_latest,
+            row.id not in newest,
+            row.name == FINAL_MODEL,
+            row.sequence,
+        ),
+    )
+
+
+def in_rounds(backlog: list[Version]) -> list[list[Version]]:
+    """Likely copies of other saves wait for those, so that the store can copy them."""
+    first: list[Version] = []
+    second: list[Version] = []
+    shapes = set()
+    for row in backlog:
+        is_copy = row.name == FINAL_MODEL or (row.save.step is not None and _shape(row) in shapes)
+        (second if is_copy else first).append(row)
+        shapes.add(_shape(row))
+    return [rows for rows in (first, second) if rows]
+
+
+def _shape(row: Version) -> tuple[object, ...]:
+    return row.save.step, row.save.rank, *(file.size for file in row.save.files)
+
+
+class Relatives:
+    """Finds archived versions that are likely to share files with a new one."""
+
+    def __init__(self, state: RunState) -> None:
+        self._ledger = ledger = state.ledger
+        stored = [
+            v for v in state.history.versions if ledger.has(MANIFESTS, v.id) and not v.damaged
+        ]
+        self._by_name = {row.name: row for row in stored}
+        self._by_shape = {_shape(row): row for row in stored if row.save.step is not None}
+        numbered = [row for row in stored if row.name != FINAL_MODEL]
+        self._last = [v for v in numbered if v.is_latest] or newest_group([v] for v in numbered)
+
+    def of(self, row: Version) -> list[Manifest]:
+        rows = [self._by_name.get(row.name), self._by_shape.get(_shape(row))]
+        if row.name == FINAL_MODEL:
+            rows += [*self._last, *(self._by_name.get(v.save.best or "") for v in self._last)]
+        manifests = map(self._ledger.try_manifest, dict.fromkeys(v.id for v in rows if v))
+        return [manifest for manifest in manifests if isinstance(manifest, Manifest)]
+
+
+def object_key(run: Run, row: Version, file: FileEntry) -> str:
+    return data_prefix(run.name, row.name, row.id) + file.path
+
+
+def uploads_of(state: RunState, row: Version, relatives: Relatives, resume: bool) -> list[Upload]:
+    scan, expected = state.run.scan, manifest_to_repair(state.ledger, row)
+    twins: dict[tuple[str, int | None], list[StoredObject]] = {}
+    for manifest in [] if expected else relatives.of(row):
+        for file, stored in manifest.files:
+            twins.setdefault(_name_and_size(manifest.version, file), []).append(stored)
+    return [
+        Upload(
+            scan.source,
+            scan.locate(file.path),
+            file,
+            object_key(state.run, row, file),
+            twins=tuple(twins.get(_name_and_size(row, file), ())),
+            expect=expected.objects[index] if expected else None,
+            resume=resume,
+        )
+        for index, file in enumerate(row.save.files)
+    ]
+
+
+def _name_and_size(row: Version, file: FileEntry) -> tuple[str, int | None]:
+    inner = file.path if row.name == FINAL_MODEL else file.path.removeprefix(row.name)
+    return inner.lstrip("/"), file.size
+
+
+def manifest_to_repair(ledger: Ledger, row: Version) -> Manifest | None:
+    if not ledger.has(MANIFESTS, row.id):
+        return None
+    try:
+        return ledger.manifest(row.id, fresh=True)
+    except DamagedObjectError:
+        return None

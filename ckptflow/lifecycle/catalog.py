@@ -1,0 +1,50 @@
+"""The catalog stage."""
+
+from dataclasses import dataclass, replace
+
+from ckptflow.catalog.last_pass import write_last_pass
+from ckptflow.errors import CkptflowError, Errors, collecting
+from ckptflow.log import log
+from ckptflow.runs.loading import load, refreshed, scanned_again
+from ckptflow.runs.skipping import note_of_pass
+from ckptflow.runs.state import Run, RunState
+from ckptflow.stores.base import Lock
+
+_PATIENCE = 10.0  # seconds
+
+
+@dataclass(frozen=True, slots=True)
+class Cataloged:
+    state: RunState
+    errors: Errors = ()
+
+
+def catalog_run(state: RunState, *, finished: bool = True) -> Cataloged:
+    """Write the run's rows. Unless the stages before have `finished`, no pass will skip the run."""
+    errors: list[CkptflowError] = []
+    with collecting(errors, state.run.name), state.run.workspace.lock(state.run.name) as lock:
+        state = refreshed(state)
+        state = write_catalog(state, lock, finished=finished)
+    return Cataloged(state, tuple(errors))
+
+
+def catalog_if_possible(run: Run) -> RunState | None:
+    """For work that is done and on record in the archive: the next pass can catalog it too."""
+    try:
+        with run.workspace.lock(run.name, _PATIENCE) as lock:
+            return write_catalog(load(scanned_again(run)), lock)
+    except CkptflowError as error:
+        log.info(f"The catalog of {run.name} was not updated: {error}")
+        return None
+
+
+def write_catalog(
+    state: RunState, lock: Lock, *, finished: bool = True, retained: str | None = None
+) -> RunState:
+    if state.catalog_damage:  # only `rebuild` may write over what someone might still recover
+        raise state.catalog_damage
+    note = note_of_pass(state, finished=finished, retained=retained)
+    lock.check()
+    state.run.tables.write(state.history)
+    write_last_pass(state.run.workspace.catalog, state.run.name, note)
+    return replace(state, last_pass=note)

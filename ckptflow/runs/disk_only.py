@@ -1,0 +1,85 @@
+"""The latest of a folder, judged by the folder alone."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from ckptflow.errors import CkptflowError, UsageError
+from ckptflow.history.merge import merge
+from ckptflow.history.times import modified_at
+from ckptflow.model.history import ArchiveView, History
+from ckptflow.model.saves import Save
+from ckptflow.model.versions import Group
+from ckptflow.runs.identify import read_rollback, view_disk
+from ckptflow.scan.result import RunScan
+from ckptflow.settings import Settings
+from ckptflow.text import some
+
+_FIRST_LOOK = 8
+
+
+def contending_history(scan: RunScan, settings: Settings, now: float) -> History:
+    """The history of the saves that could be the latest; of a long run, few need to be opened."""
+    count = _FIRST_LOOK
+    while True:
+        contenders = _contenders(scan, count)
+        history = disk_history(replace(scan, saves=contenders), settings, now)
+        if len(contenders) == len(scan.saves) or _has_a_clear_winner(history):
+            return history
+        count *= 4
+
+
+def disk_history(scan: RunScan, settings: Settings, now: float) -> History:
+    disk = view_disk(scan, settings.host_name)
+    return merge(History(), ArchiveView(), disk, now, settings.settle)
+
+
+def _contenders(scan: RunScan, count: int) -> tuple[Save, ...]:
+    """Of each series the last by step, by mtime and by recorded time, and all that is named."""
+    rollback = read_rollback(scan)
+    names = {pointer.target for pointer in scan.pointers}
+    names |= {name for name, _ in rollback.versions} if rollback else set()
+    series: dict[str, list[Save]] = {}
+    for save in scan.saves:
+        series.setdefault(save.series, []).append(save)
+    for saves in series.values():
+        names |= {save.name for save in saves if save.step is None}
+        for order in (
+            lambda save: (not save.listed, save.step or 0),
+            lambda save: (not save.listed, modified_at(save) or 0),
+            lambda save: (
+                not save.listed,
+                save.recorded_at or 0,
+                save.position or 0,
+                save.step or 0,
+            ),
+        ):
+            names |= {save.name for save in sorted(saves, key=order)[-count:]}
+    return tuple(save for save in scan.saves if save.name in names)
+
+
+def _has_a_clear_winner(history: History) -> bool:
+    """Whether the saves that were left out are too far back to matter."""
+    if not history.latest:
+        return False
+    can_resume = {row.save.series for row in history.versions if row.can_resume}
+    damaged = [row for row in history.versions if row.status in ("broken", "writing")]
+    return len(damaged) < _FIRST_LOOK and all(row.save.series in can_resume for row in damaged)
+
+
+def path_of(root: str | Path, group: Group, rank: int | None = None) -> Path:
+    """The path to resume from: of a per-rank save, that rank's or else the first one's."""
+    ranks = [row.save.rank for row in group if row.save.rank is not None]
+    if rank is not None and ranks and rank not in ranks:
+        raise UsageError(f"{root} has no rank {rank}. Its ranks are {some(sorted(ranks))}.")
+    row = next((row for row in group if rank is not None and row.save.rank == rank), group[0])
+    return Path(root, row.name)
+
+
+def nothing_resumable(root: str | Path, history: History, reasons: list[str]) -> CkptflowError:
+    states = [
+        f"{row.name} {'holds weights only' if row.status == 'complete' else 'is ' + row.status}"
+        for row in reversed(history.versions)
+        if not row.can_resume
+    ]
+    details = some(reasons + states, 4) or "no step is whole on every rank and within reach"
+    return CkptflowError(f"{root}: no save can be resumed: {details}. See `ckptflow check`.")

@@ -1,0 +1,59 @@
+"""Digests of a pass's inputs, by which the next pass knows what it can skip."""
+
+import importlib.util
+
+from ckptflow.archive.layout import short_hash
+from ckptflow.model.history import History
+from ckptflow.model.versions import by_series
+from ckptflow.scan.result import RunScan
+from ckptflow.settings import Settings
+from ckptflow.sources.base import status_at
+from ckptflow.sources.locations import LOCAL
+from ckptflow.workdir.names import ROLLBACK_FILE
+
+# Raise it when checks or expectations change, so that unchanged runs are judged again.
+_RULES_REVISION = 1
+
+
+def scan_digest(scan: RunScan) -> str:
+    saves = [
+        (save.name, save.problems, [tuple(file) for file in save.files])
+        for save in scan.saves
+        if not save.listed  # these follow from the state files
+    ]
+    rolled_back = status_at(scan.source, scan.locate(ROLLBACK_FILE))
+    links = sorted(scan.links.items()), scan.linked
+    return short_hash(scan.origin, saves, scan.state_files, links, scan.problems, rolled_back)
+
+
+def rules_digest(settings: Settings) -> str:
+    return short_hash(
+        _RULES_REVISION,
+        settings.thresholds.given(),
+        sorted(settings.severities.items()),
+        settings.settle,
+        settings.data_docs,
+        [(name, _definition(name)) for name in settings.expectations],
+    )
+
+
+def _definition(name: str) -> bytes | None:
+    """The text of a user's suite or module. One that is absent fails when it is loaded."""
+    try:
+        if not name.endswith((".json", ".py")):
+            spec = importlib.util.find_spec(name)
+            name = spec.origin or "" if spec else ""
+        with LOCAL.open(LOCAL.resolve(name)) as file:
+            return file.read()
+    except (OSError, ImportError, ValueError):
+        return None
+
+
+def series_digests(history: History, settings: Settings) -> dict[str, str]:
+    """What each series looks like to the expectations."""
+    rules = rules_digest(settings)
+    return {
+        name: short_hash(rules, "".join([f"{v.id}{v.status}{v.time_source}" for v in rows]))
+        for name, series in by_series(history.versions).items()
+        if (rows := [row for row in series if row.status != "writing"])
+    }

@@ -1,0 +1,138 @@
+"""Reads a run's state from catalog, archive and disk, and brings it up to date."""
+
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+from ckptflow.archive.ledger import Ledger
+from ckptflow.archive.snapshots import take_snapshot
+from ckptflow.archive.view import read_archive
+from ckptflow.errors import SourceChangedError
+from ckptflow.history.findings import (
+    archive_findings,
+    disk_findings,
+    history_findings,
+    judged_again,
+    reconcile,
+)
+from ckptflow.history.merge import merge
+from ckptflow.history.stall import next_deadline
+from ckptflow.model.findings import about_run
+from ckptflow.model.versions import Place, Version
+from ckptflow.runs.identify import read_rollback, view_disk
+from ckptflow.runs.search import rescan
+from ckptflow.runs.state import Run, RunState, Verdict
+from ckptflow.runs.verdicts import with_verdicts
+
+
+def load(
+    run: Run, ledger: Ledger | None = None, verdicts: Mapping[str, Verdict] | None = None
+) -> RunState:
+    last_pass = run.last_pass()
+    if run.in_full_pass and last_pass.scanned_at > run.scanned_at:
+        run = scanned_again(run)  # another pass has cataloged a newer view of the disk
+    known, damage = run.tables.read()
+    known = replace(
+        known, pointers=last_pass.pointers, linked=last_pass.linked, first_seen=last_pass.first_seen
+    )
+    ledger = ledger or run.open_ledger()
+    archive = read_archive(ledger, known)
+    disk = snapshot = None
+    if run.folder:
+        host, rows = run.workspace.host, [*known.versions, *archive.uncataloged]
+        with suppress(SourceChangedError):
+            snapshot = take_snapshot(run.scan, Place(host, run.scan.origin))
+        disk = view_disk(run.scan, host, rows, ledger, deep=run.deep)
+    state = RunState(
+        run=run,
+        history=known,
+        last_pass=last_pass,
+        catalog_damage=damage,
+        ledger=ledger,
+        ledger_digest=ledger.digest,
+        archive=archive,
+        disk=disk,
+        snapshot=snapshot,
+        verdicts={},
+    )
+    return with_verdicts(_merged(state), verdicts or {})
+
+
+def scanned_again(run: Run) -> Run:
+    if run.folder is None:
+        return run
+    now, scan = run.workspace.now(), rescan(run.folder)
+    if scan is None:
+        raise SourceChangedError(f"{run.scan.origin} became empty or absent during the pass.")
+    return replace(run, folder=replace(run.folder, scan=scan), scanned_at=now)
+
+
+def refreshed(state: RunState, *, scan_again: bool = False) -> RunState:
+    """Call it on taking the run's lock. It loads anew only if something has changed."""
+    run, ledger = state.run, state.run.open_ledger()
+    others_wrote = ledger.digest != state.ledger_digest or run.last_pass() != state.last_pass
+    if others_wrote or scan_again:
+        run = scanned_again(run)
+    if others_wrote or (scan_again and not _is_same_disk(run, state)):
+        return load(run, ledger, state.verdicts)
+    return state
+
+
+def _is_same_disk(run: Run, state: RunState) -> bool:
+    if state.disk is None:
+        return True
+    return run.scan == state.run.scan and read_rollback(run.scan) == state.disk.rollback
+
+
+def after_writing(state: RunState) -> RunState:
+    """With what this command has just written to the archive."""
+    archive = read_archive(state.ledger, state.history)
+    return _merged(replace(state, archive=archive, ledger_digest=state.ledger.digest))
+
+
+def without_saves(state: RunState, pruned: Collection[Version]) -> RunState:
+    """After a prune, which knows what it deleted and so needs no scan."""
+    run, disk, names = state.run, state.disk, {row.name for row in pruned}
+    assert run.folder and disk
+    scan = replace(run.scan, saves=tuple(s for s in run.scan.saves if s.name not in names))
+    return after_writing(
+        replace(
+            state,
+            run=replace(run, folder=replace(run.folder, scan=scan)),
+            disk=replace(disk, saves=[each for each in disk.saves if each[1].name not in names]),
+        )
+    )
+
+
+def without_folder(state: RunState) -> RunState:
+    """For a run whose folder is gone for good."""
+    rows = tuple(row.off_every_disk() for row in state.history.versions)
+    history = replace(state.history, versions=rows, pointers=(), linked=())
+    settings, now = state.run.settings, state.run.workspace.now()
+    history = reconcile(history, [], lambda finding: finding.origin == "disk", settings, now)
+    return _merged(replace(state, run=replace(state.run, folder=None), history=history, disk=None))
+
+
+def _merged(state: RunState) -> RunState:
+    run, known, disk = state.run, state.history, state.disk
+    now, settings = run.scanned_at, run.settings
+    history = merge(known, state.archive, disk, now, settings.settle)
+    raised = list(archive_findings(history, state.archive))
+    if disk:
+        raised += disk_findings(history, disk, now, settings.settle)
+        raised += history_findings(known, history, disk)
+    if run.wanted_name:
+        message = f"another folder is the run {run.wanted_name}, so this one is {run.name}"
+        raised.append(about_run(None, "name_taken", message, "history"))
+    may_stall = run.in_full_pass or any(f.kind == "stalled" for f in known.open_findings)
+    deadline = None
+    if may_stall and run.folder and disk and disk.only is None:
+        deadline = next_deadline(history, settings.thresholds, run.folder.scheduled)
+    stall = deadline.finding() if deadline and now >= deadline.at else None
+    raised += [stall] if stall and run.in_full_pass else []
+    rejudged = judged_again(history, disk, stall, now)
+    return replace(
+        state,
+        history=reconcile(history, raised, rejudged, settings, run.workspace.now()),
+        stalls_at=deadline.at if deadline and not stall else None,
+    )

@@ -1,0 +1,229 @@
+"""From what the user points at to runs on disk, each with the settings that apply to it."""
+
+import fnmatch
+import glob
+import os
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import PurePath
+
+from ckptflow.errors import UsageError
+from ckptflow.scan.discovery import discover
+from ckptflow.scan.result import RunScan, ScanOptions
+from ckptflow.settings import Settings, Source
+from ckptflow.sources.base import FileSource, kind_at
+from ckptflow.sources.locations import LOCAL, open_source
+
+
+@dataclass(frozen=True, slots=True)
+class RunFolder:
+    """A run on disk."""
+
+    scan: RunScan
+    location: str  # scanning this again finds it again
+    settings: Settings
+    name: str | None = None  # the name that the user gave it
+    scheduled: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class SearchResult:
+    """One source, and what it holds."""
+
+    path: str  # absolute; may be a pattern
+    folders: Sequence[RunFolder]
+    error: UsageError | None
+
+
+def scan_options(settings: Settings) -> ScanOptions:
+    locations = (settings.archive, settings.catalog_location, settings.data_docs)
+    own = tuple(LOCAL.resolve(each) for each in locations if each and "://" not in each)
+    return ScanOptions(patterns=settings.patterns, exclude=own)
+
+
+def _is_pattern(path: str) -> bool:
+    return glob.has_magic(path) and not kind_at(LOCAL, path)
+
+
+def within(source: str, real_paths: Collection[str]) -> list[str]:
+    """Those that lie in a source, even in one that is absent just now."""
+    if not real_paths:
+        return []
+    wanted = LOCAL.resolve(source).rstrip("/") + "/"
+    if not _is_pattern(source):
+        return [path for path in real_paths if f"{path}/".startswith(wanted)]
+    parts = wanted.split("/")[:-1]
+    if "**" in parts:
+        return [path for path in real_paths if fnmatch.fnmatchcase(f"{path}/", f"{wanted}*")]
+    return [
+        path
+        for path in real_paths
+        if path.count("/") >= len(parts) - 1
+        and all(map(fnmatch.fnmatchcase, path.split("/"), parts))
+    ]
+
+
+def require_usable(name: str | None) -> None:
+    if name is not None and not (name.strip("/ ") and name.isprintable()):
+        raise UsageError(f"--name {name!r} is not a usable name for a run.")
+
+
+def search(
+    sources: Sequence[str], settings: Settings, name: str | None = None
+) -> list[SearchResult]:
+    """Scan paths, patterns or the config's source names; with none, every configured source."""
+    require_usable(name)
+    wanted, results = _locate(sources, settings), []
+    for source, path, table in wanted:
+        several = _is_pattern(path) or len(wanted) > 1
+        scans, error = _scan_source(source, path, scan_options(settings))
+        folders = [
+            folder_of(scan, location, settings, table, name and _prefixed(name, scan, several))
+            for location, scan in scans
+        ]
+        error = error or (None if folders else _nothing_in(source, path))
+        results.append(SearchResult(path, folders, error))
+    return results
+
+
+def may_hold_runs(sources: Sequence[str], settings: Settings) -> bool:
+    """False if every source is plainly absent or empty. It scans none of them."""
+    for source, path, _ in _locate(sources, settings):
+        for match in source.match(path) if _is_pattern(path) else [path]:
+            with suppress(OSError):
+                status = source.stat(match, follow=True)
+                if source.list(match) if status.kind == "folder" else status.size:
+                    return True
+    return False
+
+
+def _locate(
+    sources: Sequence[str], settings: Settings
+) -> list[tuple[FileSource, str, Source | None]]:
+    if not (sources or settings.sources):
+        raise UsageError("No source was given, and no [sources] table is in a ckptflow.toml.")
+    located = []
+    for text in sources or settings.sources:
+        table = None if sources and kind_at(LOCAL, text) else settings.sources.get(text)
+        path = table.path if table else text
+        located.append((open_source(path), os.path.abspath(os.path.expanduser(path)), table))
+    return located
+
+
+def _scan_source(
+    source: FileSource, path: str, options: ScanOptions
+) -> tuple[list[tuple[str, RunScan]], UsageError | None]:
+    if _is_pattern(path):
+        scans = []
+        for match in source.match(path):
+            with suppress(UsageError):
+                _refuse_own_folder(source, match, options)
+                scans += [(match, scan) for scan in discover(match, options, source)]
+        return scans, None
+    _refuse_own_folder(source, path, options)
+    try:
+        return [(path, scan) for scan in discover(path, options, source)], None
+    except UsageError as error:
+        return [], error
+
+
+def _nothing_in(source: FileSource, path: str) -> UsageError:
+    if kind_at(source, path, follow=True) == "file":
+        return UsageError(
+            f"{path}: names no checkpoint. Comments, and patterns such as *.bin, "
+            "name none; give the run's folder instead."
+        )
+    return UsageError(
+        f"{path}: holds no checkpoint, TensorFlow state file or Git LFS listing. "
+        "For names that ckptflow does not know, set `patterns` in the config."
+    )
+
+
+def _refuse_own_folder(source: FileSource, path: str, options: ScanOptions) -> None:
+    real = PurePath(source.resolve(path))
+    if own := next((each for each in options.exclude if real.is_relative_to(each)), None):
+        raise UsageError(
+            f"{path}: lies in ckptflow's own folder {own}. Choose another --archive or --catalog."
+        )
+
+
+def _prefixed(name: str, scan: RunScan, among_others: bool) -> str:
+    """`--name` stands for the source's own folder or, with several sources, goes before it."""
+    below = scan.name if among_others else scan.name.partition("/")[2]
+    return f"{name.strip('/')}/{below}".strip("/")
+
+
+def _named_by_table(name: str, table_path: str, origin: PurePath) -> str:
+    """A table's name counts from the table's path, however the run was reached."""
+    parts = PurePath(LOCAL.resolve(table_path)).parts
+    if not within(table_path, [str(origin)]):  # reached through a link, or as one checkpoint
+        return f"{name}/{origin.name}" if _is_pattern(table_path) else name
+    fixed = len(parts)
+    if _is_pattern(table_path):
+        fixed = next(index for index, part in enumerate(parts) if glob.has_magic(part))
+    return "/".join([name, *origin.parts[fixed:]])
+
+
+def folder_of(
+    scan: RunScan,
+    location: str,
+    settings: Settings,
+    table: Source | None = None,
+    name: str | None = None,
+) -> RunFolder:
+    table = configured_source(settings, scan.origin) or table
+    if name is None and table and table.name:
+        name = _named_by_table(table.name, table.path, PurePath(scan.origin))
+    if table is None:
+        return RunFolder(scan, location, settings, name)
+    return RunFolder(
+        scan, location, settings.for_source(table), name, bool(table.every or table.cron)
+    )
+
+
+def configured_source(settings: Settings, real_path: str) -> Source | None:
+    """The most specific `[sources]` table whose path holds a run."""
+    tables = [table for table in settings.sources.values() if within(table.path, [real_path])]
+    return max(tables, key=lambda t: (t.path.count("/"), not _is_pattern(t.path)), default=None)
+
+
+def settings_for(settings: Settings, real_path: str) -> Settings:
+    table = configured_source(settings, real_path)
+    return settings.for_source(table) if table else settings
+
+
+def distinct_folders(results: Sequence[SearchResult]) -> list[RunFolder]:
+    """Each run once, though several sources may lead to it."""
+    found: dict[tuple[str, str | None], RunFolder] = {}
+    for each in (folder for result in results for folder in result.folders):
+        found.setdefault((each.scan.origin, each.scan.only), each)
+    return [
+        each for (origin, only), each in found.items() if not only or (origin, None) not in found
+    ]
+
+
+def _scan_of(origin: str, location: str, settings: Settings) -> RunScan | None:
+    try:
+        scans = discover(location, scan_options(settings))
+    except UsageError:
+        return None
+    return next((scan for scan in scans if scan.origin == origin), None)
+
+
+def folder_at(settings: Settings, path: str) -> RunFolder | None:
+    """The run whose own folder this is, if it holds anything."""
+    scan = _scan_of(path, path, settings)
+    return RunFolder(scan, path, settings_for(settings, path)) if scan else None
+
+
+def rescan(folder: RunFolder) -> RunScan | None:
+    """The run as it is now; None if nothing is left of it."""
+    scan = folder.scan
+    again = _scan_of(scan.origin, folder.location if scan.only else scan.origin, folder.settings)
+    # Links from elsewhere in the source are out of this scan's sight.
+    return again and replace(again, linked_from_outside=scan.linked_from_outside)
+
+
+def empty_scan(root: str, name: str = "") -> RunScan:
+    return RunScan(name=name, source=open_source(root), root=root, origin=root)

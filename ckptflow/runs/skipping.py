@@ -1,0 +1,69 @@
+"""How a pass knows that a run is as the last pass left it."""
+
+from ckptflow.archive.layout import short_hash
+from ckptflow.archive.ledger import Ledger
+from ckptflow.archive.records import INTENTS
+from ckptflow.archive.snapshots import is_archived
+from ckptflow.catalog.last_pass import LastPass, Totals
+from ckptflow.model.history import History
+from ckptflow.runs.fingerprints import rules_digest, scan_digest
+from ckptflow.runs.state import Run, RunState
+from ckptflow.runs.verdicts import unvalidated_series, validated_digests
+
+
+def unchanged_since(run: Run, ledger: Ledger) -> LastPass | None:
+    """The last pass, if disk, archive and settings are as then and no stall is due."""
+    last = run.last_pass()
+    overdue = last.due_at is not None and run.scanned_at >= last.due_at
+    return last if last.inputs and not overdue and last.inputs == _inputs(run, ledger) else None
+
+
+def note_of_pass(state: RunState, *, finished: bool, retained: str | None) -> LastPass:
+    history = state.history
+    is_settled = finished and state.run.in_full_pass and not _has_work_left(state)
+    return LastPass(
+        inputs=_inputs(state.run, state.ledger) if is_settled else None,
+        due_at=state.stalls_at,
+        retained=retained,
+        validated=validated_digests(state),
+        totals=Totals.of(history),
+        findings=history.open_findings,
+        pointers=history.pointers,
+        linked=history.linked,
+        first_seen=history.first_seen,
+        scanned_at=state.run.scanned_at,
+        revision=state.last_pass.revision + 1,
+    )
+
+
+def _inputs(run: Run, ledger: Ledger) -> str | None:
+    if run.folder is None or run.scan.only:
+        return None
+    return short_hash(
+        scan_digest(run.scan),
+        ledger.digest,
+        rules_digest(run.settings),
+        run.folder.scheduled,
+        run.workspace.host,
+        run.workspace.archive.uri(),
+    )
+
+
+def _has_work_left(state: RunState) -> bool:
+    versions = state.history.versions
+    return bool(
+        state.ledger.names(INTENTS)
+        or any(v.status == "writing" for v in versions)
+        or any(v.status == "complete" and not v.restorable and v.on_disk for v in versions)
+        or not (state.snapshot and is_archived(state.ledger, state.snapshot))
+        or unvalidated_series(state)
+        or _ranks_differ(state.history)
+    )
+
+
+def _ranks_differ(history: History) -> bool:
+    """A lag becomes a finding by time alone, so such a run is not skipped."""
+    newest = {v.save.series: v for v in history.versions if v.save.rank is not None and v.on_disk}
+    return len({(v.save.family, v.save.step) for v in newest.values()}) > len(
+        {v.save.family for v in newest.values()}
+    )

@@ -1,0 +1,90 @@
+"""The two values that commands and stages work on: which run, and what is known of it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ckptflow.archive.ledger import Ledger
+from ckptflow.archive.snapshots import Snapshot
+from ckptflow.catalog.last_pass import LastPass, read_last_pass
+from ckptflow.catalog.run_tables import RunTables
+from ckptflow.errors import DamagedObjectError, Errors
+from ckptflow.model.findings import Finding
+from ckptflow.model.history import ArchiveView, DiskView, History
+from ckptflow.runs.search import RunFolder
+from ckptflow.runs.workspace import Workspace
+from ckptflow.scan.result import RunScan
+from ckptflow.settings import Settings
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Run:
+    """Without a `folder`, the run is handled from the archive and the catalog alone."""
+
+    workspace: Workspace
+    name: str
+    settings: Settings  # the workspace's, with those of the run's source laid over them
+    # What is on disk is judged as of then: a long upload must not make a run look stalled.
+    scanned_at: float
+    folder: RunFolder | None = None
+    wanted_name: str | None = None  # the name that it would have, if another run had not
+    deep: bool = False  # read every byte of the saves
+    in_full_pass: bool = False  # only a pass that keeps its findings raises `stalled`
+
+    @classmethod
+    def of(cls, workspace: Workspace, name: str, folder: RunFolder | None = None) -> "Run":
+        settings, now = (folder or workspace).settings, workspace.now()
+        return cls(workspace=workspace, name=name, settings=settings, scanned_at=now, folder=folder)
+
+    @property
+    def scan(self) -> RunScan:
+        assert self.folder is not None
+        return self.folder.scan
+
+    @property
+    def tables(self) -> RunTables:
+        return RunTables(self.workspace.catalog, self.name)
+
+    def last_pass(self) -> LastPass:
+        return read_last_pass(self.workspace.catalog, self.name)
+
+    def open_ledger(self) -> Ledger:
+        return Ledger(self.workspace.archive, self.name)
+
+
+class Verdict(NamedTuple):
+    """What the suite found in one series."""
+
+    digest: str  # of the series as it was judged; empty if a part of the suite did not run
+    findings: Sequence[Finding]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RunState:
+    """A run's history as merged from catalog, archive and disk, with what it was merged from."""
+
+    run: Run
+    history: History
+    last_pass: LastPass
+    catalog_damage: DamagedObjectError | None
+    ledger: Ledger
+    ledger_digest: str  # of the records that `archive` reflects
+    archive: ArchiveView
+    disk: DiskView | None
+    snapshot: Snapshot | None  # None also if the state files changed while they were read
+    verdicts: Mapping[str, Verdict]  # by series
+    stalls_at: float | None = None  # when the run counts as stalled, unless it saves
+
+    @property
+    def here(self) -> set[str]:
+        """The versions whose files the scan found. `on_disk` covers other folders too."""
+        return self.disk.here if self.disk else set()
+
+    @property
+    def record_errors(self) -> Errors:
+        return tuple(map(DamagedObjectError, self.archive.unreadable.values()))
+
+    def require_sound(self) -> None:
+        """Nothing is deleted on the word of a history with holes in it."""
+        if error := self.catalog_damage or next(iter(self.record_errors), None):
+            raise error

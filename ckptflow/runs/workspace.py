@@ -1,0 +1,118 @@
+"""The stores and settings that one command works with."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+
+from ckptflow.archive.layout import run_token, short_hash
+from ckptflow.archive.registry import Registry, archive_exists, create_archive
+from ckptflow.errors import DamagedObjectError, StoreError, UsageError
+from ckptflow.log import log
+from ckptflow.model.history import Event
+from ckptflow.model.versions import Version
+from ckptflow.settings import Settings
+from ckptflow.stores.base import Lock, Store
+from ckptflow.stores.locations import open_store
+from ckptflow.transfer.objects import Progress, TransferOptions
+
+# Given a label and a total of bytes, shows progress for as long as it is entered.
+Meter = Callable[[str, int], AbstractContextManager[Progress]]
+
+
+@contextmanager
+def no_meter(label: str, total: int) -> Iterator[Progress]:
+    yield lambda done: None
+
+
+@dataclass(frozen=True, eq=False)
+class Workspace:
+    settings: Settings
+    meter: Meter = no_meter
+    flow_run_id: str | None = None
+    clock: Callable[[], float] = time.time
+    archive: Store = field(init=False)
+    catalog: Store = field(init=False)
+    _warned: set[str] = field(init=False, default_factory=set)
+
+    def __post_init__(self) -> None:
+        settings = self.settings
+        for name, at in (("archive", settings.archive), ("catalog", settings.catalog_location)):
+            object.__setattr__(self, name, open_store(at, s3_timeout=settings.s3_timeout))
+
+    @property
+    def host(self) -> str:
+        return self.settings.host_name
+
+    @property
+    def transfer(self) -> TransferOptions:
+        settings = self.settings
+        return TransferOptions(
+            jobs=settings.jobs,
+            max_bandwidth=settings.max_bandwidth,
+            storage_class=settings.storage_class,
+        )
+
+    def now(self) -> float:
+        return round(self.clock() * 1e6) / 1e6
+
+    def registry(self) -> Registry:
+        """Raises if the archive is out of reach or of a newer format."""
+        return Registry.read(self.archive) if archive_exists(self.archive) else Registry()
+
+    def require_archive(self) -> Registry:
+        if not archive_exists(self.archive):
+            raise UsageError(
+                f"{self.archive.uri()} is not a ckptflow archive. Name one with --archive."
+            )
+        return Registry.read(self.archive)
+
+    def require_run(self, run: str) -> Registry:
+        registry = self.require_archive()
+        registry.require(run, self.archive.uri())
+        return registry
+
+    def update_registry(
+        self, change: Callable[[Registry], Registry], *, salvage: bool = False
+    ) -> Registry:
+        """Creates the archive if need be. With `salvage`, a damaged list counts as empty."""
+        with self.archive.lock("registry", self.settings.lock_timeout) as lock:
+            if not archive_exists(self.archive):
+                create_archive(self.archive)
+            try:
+                registry = Registry.read(self.archive)
+            except DamagedObjectError:
+                if not salvage:
+                    raise
+                registry = Registry()
+            registry = change(registry)
+            lock.check()
+            registry.write(self.archive)
+            return registry
+
+    @contextmanager
+    def lock(self, run: str, timeout: float | None = None) -> Iterator[Lock]:
+        wait = self.settings.lock_timeout if timeout is None else timeout
+        with self.archive.lock(run_token(run), wait) as lock:
+            for warning in self.archive.warnings():
+                if warning not in self._warned:
+                    self._warned.add(warning)
+                    log.warning(warning)
+            yield lock
+
+    def event(self, action: str, row: Version | None = None, once_for: object = None) -> Event:
+        """With `once_for`, an action that is repeated after a crash is still one event."""
+        now = self.now()
+        name, version_id = (row.name, row.id) if row else (None, None)
+        token = short_hash(version_id, self.host, now if once_for is None else once_for)
+        return Event(
+            f"{action}-{token}", action, now, name, version_id, self.host, self.flow_run_id
+        )
+
+
+def require_exclusive(lock: Lock, workspace: Workspace) -> None:
+    if not lock.exclusive:
+        raise StoreError(
+            f"{workspace.archive.uri()} ignores conditional writes, so a run cannot be locked "
+            "there and ckptflow deletes nothing. Use a store that honours If-None-Match."
+        )

@@ -1,0 +1,10 @@
+"""What ckptflow itself keeps in a run folder. No scan looks inside."""
+
+from ckptflow.model.saves import OWN_PREFIX
+
+PRUNING = f"{OWN_PREFIX}pruning"  # not yet proved restorable: goes back after a crash
+PRUNED = f"{OWN_PREFIX}pruned"  # proved: is deleted after a crash
+RESTORING = f"{OWN_PREFIX}restoring"
+DISPLACED = f"{OWN_PREFIX}displaced"  # what was in the way; left for the user to delete
+ROLLBACK_FILE = f"{OWN_PREFIX}rollback.json"
+TEMPORARY = f"{OWN_PREFIX}writing"

@@ -1,0 +1,48 @@
+"""Writes the pointer files, links and state files from which a trainer resumes unchanged."""
+
+import os
+from pathlib import Path
+
+from ckptflow.archive.codec import encode
+from ckptflow.archive.records import RollbackRecord, require_inside
+from ckptflow.model.history import Rollback
+from ckptflow.model.saves import PointerFile
+from ckptflow.workdir.moving import free_place, move, require_within, write_atomically
+from ckptflow.workdir.names import ROLLBACK_FILE, TEMPORARY
+
+
+def write_pointer_file(root: Path, file: PointerFile) -> None:
+    if file.data is not None:
+        write_atomically(root, file.path, file.data, file.mtime_ns)
+    elif os.path.lexists(root / file.path):
+        move(root / file.path, free_place(root, "tracker") / file.path)
+        if file.copy_of and (root / file.copy_of).is_file():
+            write_atomically(root, file.path, (root / file.copy_of).read_bytes())
+
+
+def write_if_absent(root: Path, path: str, data: bytes, mtime_ns: int) -> None:
+    if not os.path.lexists(root / path):
+        write_atomically(root, path, data, mtime_ns)
+
+
+def link_if_absent(root: Path, link: str, target: str) -> None:
+    try:
+        path = root / require_inside(link)
+    except ValueError:
+        return
+    require_within(root, link)
+    if not os.path.lexists(path) and path.parent.is_dir():
+        path.symlink_to(os.path.relpath(root / target, path.parent))
+
+
+def redirect_link(root: Path, link: str, target: str) -> None:
+    (root / TEMPORARY).unlink(missing_ok=True)
+    (root / TEMPORARY).symlink_to(target)
+    os.replace(root / TEMPORARY, root / link)
+
+
+def mark_rollback(root: Path, rollback: Rollback | None) -> None:
+    if rollback:
+        write_atomically(root, ROLLBACK_FILE, encode(RollbackRecord(*rollback)))
+    else:
+        (root / ROLLBACK_FILE).unlink(missing_ok=True)

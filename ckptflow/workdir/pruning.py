@@ -1,0 +1,120 @@
+"""Deletes a checkpoint in steps that a crash cannot make unsafe: rename, compare, delete."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ckptflow.archive.manifest import Manifest
+from ckptflow.errors import SourceChangedError
+from ckptflow.formats.rules import move_order
+from ckptflow.log import log
+from ckptflow.model.saves import Save
+from ckptflow.model.versions import Version
+from ckptflow.sources.locations import LOCAL
+from ckptflow.transfer.hashing import matches
+from ckptflow.workdir.moving import free_place, move, remove_empty_folders, units
+from ckptflow.workdir.names import PRUNED, PRUNING
+
+
+@contextmanager
+def deleting(root: Path, row: Version, manifest: Manifest) -> Iterator[None]:
+    """Set the save aside and compare it. It is deleted if the body ends well, else put back."""
+    folder = _aside_folder(root, row.id, row.save)
+    try:
+        for unit in units(row.save):
+            move(root / unit, folder / unit)
+        _require_equal(folder, manifest, root)
+        yield
+        move(folder, root / PRUNED / folder.name)
+    finally:
+        put_back(root)
+
+
+def unarchived_entries(root: Path, save: Save) -> list[str]:
+    """What deleting a save would take beside its own files."""
+    if not save.is_folder:
+        return []
+    return sorted(_entries(root, save.name) - {file.path for file in save.files})
+
+
+def share_a_file_system(root: Path, other: str) -> bool:
+    return os.path.exists(other) and os.stat(other).st_dev == root.stat().st_dev
+
+
+def _entries(root: Path, below: str = "") -> set[str]:
+    """All that deleting a folder would take, links included."""
+    return {
+        os.path.relpath(os.path.join(parent, name), root)
+        for parent, folders, files in os.walk(root / below, onerror=_raise)
+        for name in files + [name for name in folders if os.path.islink(os.path.join(parent, name))]
+    }
+
+
+def _require_equal(folder: Path, manifest: Manifest, root: Path) -> None:
+    """Every file that is about to go is in the manifest, with that content."""
+    present = _entries(folder)
+    name = manifest.version.name
+    if unlisted := sorted(present - {file.path for file, _ in manifest.files}):
+        raise SourceChangedError(f"{name} was not pruned: {root / unlisted[0]} is not archived.")
+    stamps = {path: _stamp(folder / path) for path in present}
+    for file, stored in manifest.files:
+        path = folder / file.path
+        is_there = file.path in present and not path.is_symlink()
+        if not (is_there and matches(LOCAL, str(path), stored.content)):
+            if is_there:  # a new ctime makes the next pass look at it again
+                os.chmod(path, path.stat().st_mode)
+            raise SourceChangedError(
+                f"{name} was not pruned: {root / file.path} differs from its archived copy."
+            )
+    # A trainer that holds a file open can write to it under its new name too.
+    if changed := [path for path in present if _stamp(folder / path) != stamps[path]]:
+        raise SourceChangedError(f"{name} was not pruned: {root / changed[0]} is being written.")
+
+
+def _stamp(path: Path) -> tuple[int, int, int]:
+    status = path.lstat()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _raise(error: OSError) -> None:
+    raise error
+
+
+def _aside_folder(root: Path, version_id: str, save: Save) -> Path:
+    """Its name tells `put_back` how many parts of a path lead to the thing that was renamed."""
+    depth = units(save)[0].count("/") + 1 if save.is_folder else 0
+    return root / PRUNING / f"{version_id}.{depth}"
+
+
+def has_leftovers(root: str) -> bool:
+    return any(os.path.isdir(f"{root}/{name}") for name in (PRUNING, PRUNED))
+
+
+def put_back(root: Path) -> None:
+    """Undo what a prune did not finish, and finish what it had proved. Needs the run's lock."""
+    if (root / PRUNED).is_dir() and not (root / PRUNED).is_symlink():
+        shutil.rmtree(root / PRUNED)
+    if not (root / PRUNING).is_dir() or (root / PRUNING).is_symlink():
+        return
+    for aside in sorted((root / PRUNING).iterdir()):
+        _put_back_one(root, aside)
+    remove_empty_folders(root / PRUNING)
+
+
+def _put_back_one(root: Path, aside: Path) -> None:
+    depth = int(aside.suffix[1:]) if aside.suffix[1:].isdigit() else 0
+    found = aside.glob("/".join("*" * depth)) if depth else aside.rglob("*")
+    paths = [path for path in found if depth or not path.is_dir()]
+    if any(os.path.lexists(root / path.relative_to(aside)) for path in paths):
+        # The trainer saved under this name meanwhile. Old and new files must not mix.
+        place = free_place(root, aside.stem)
+        move(aside, place)
+        log.warning(
+            f"A checkpoint that was being pruned was saved again; the old one is in {place}"
+        )
+        return
+    for path in reversed(move_order(str(path.relative_to(aside)) for path in paths)):
+        move(aside / path, root / path)
+    remove_empty_folders(aside)

@@ -1,0 +1,102 @@
+"""Puts downloaded versions into a run folder, where each appears only when it is whole."""
+
+import os
+import shutil
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from ckptflow.archive.manifest import Manifest
+from ckptflow.log import log
+from ckptflow.model.saves import FINAL_MODEL, FileEntry, Save
+from ckptflow.model.versions import Version
+from ckptflow.sources.locations import LOCAL
+from ckptflow.stores.disk import sync_folder
+from ckptflow.transfer.hashing import matches
+from ckptflow.transfer.objects import Download, StoredObject
+from ckptflow.workdir.incoming import IncomingFile
+from ckptflow.workdir.moving import free_place, move, remove_empty_folders, require_within, units
+from ckptflow.workdir.names import DISPLACED, RESTORING
+
+# What to do with other content under the same name.
+Conflict = Literal["refuse", "replace", "set aside"]
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    """What a folder lacks of one version."""
+
+    version: Version
+    save: Save  # with the files that are wanted
+    missing: list[tuple[FileEntry, StoredObject]]
+    different: list[str]  # paths that hold other content
+    staging: Path
+
+    @property
+    def downloads(self) -> list[Download]:
+        return [Download(each, IncomingFile(self.staging / f.path)) for f, each in self.missing]
+
+
+def survey(root: Path, manifest: Manifest, files: Sequence[FileEntry]) -> Placement:
+    row, paths = manifest.version, {file.path for file in files}
+    wanted = [(file, stored) for file, stored in manifest.files if file.path in paths]
+    save = row.save._replace(files=tuple(files))
+    missing, different = [], []
+    for path in {os.path.dirname(file.path): file.path for file in files}.values():
+        require_within(root, path)
+        require_within(root, f"{RESTORING}/{row.id}/{path}")
+    for file, stored in wanted:
+        path = f"{root}/{file.path}"
+        if not os.path.lexists(path):
+            missing.append((file, stored))
+        elif not (os.path.isfile(path) and matches(LOCAL, path, stored.content)):
+            different.append(file.path)
+    if save.is_folder and os.path.lexists(root / save.name) and not (root / save.name).is_dir():
+        different.append(save.name)
+    staging = root / RESTORING / row.id
+    return Placement(row, save, wanted if different else missing, different, staging)
+
+
+def clear_staging(root: Path, finished: Iterable[Placement]) -> None:
+    """A killed restore may have left files of versions that are in by now."""
+    for placement in finished:
+        shutil.rmtree(placement.staging, ignore_errors=True)
+    remove_empty_folders(root / RESTORING)
+
+
+def clear_strays(placement: Placement) -> None:
+    """A killed restore may have left other files of this version than are wanted now."""
+    wanted = {f"{placement.staging}/{file.path}" for file, _ in placement.missing}
+    for parent, _, names in os.walk(placement.staging):
+        for path in (f"{parent}/{name}" for name in names):
+            if path not in wanted or os.path.islink(path):
+                os.unlink(path)
+
+
+def move_in(placement: Placement, root: Path, conflict: Conflict) -> None:
+    save, staging = placement.save, placement.staging
+    for file, _ in placement.missing:
+        os.utime(f"{staging}/{file.path}", ns=(file.mtime_ns, file.mtime_ns))
+    displaced = free_place(root, placement.version.id)
+    if placement.different:
+        require_within(root, f"{DISPLACED}/{displaced.name}")
+        for unit in units(save):
+            if os.path.lexists(root / unit):
+                move(root / unit, displaced / unit)
+    is_folder = save.is_folder and save.name != FINAL_MODEL
+    if is_folder and os.path.lexists(root / save.name):
+        save = save._replace(is_folder=False)  # only some files are missing
+    for unit in reversed(units(save)):
+        if os.path.lexists(staging / unit):
+            move(staging / unit, root / unit)
+    if is_folder:  # trainers rotate by the folder's mtime
+        newest = max(file.mtime_ns for file in save.files)
+        os.utime(root / save.name, ns=(newest, newest))
+    for parent in {(root / unit).parent for unit in units(save)}:
+        sync_folder(parent)
+    if placement.different and conflict == "replace":
+        shutil.rmtree(displaced)
+        remove_empty_folders(root / DISPLACED)
+    elif placement.different:
+        log.warning(f"{root / save.name} held other content, which is now in {displaced}")

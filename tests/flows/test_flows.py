@@ -1,0 +1,398 @@
+"""Flows, alerts and work pools, on one Prefect server."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from ckptflow.errors import CkptflowError, TransientStoreError, UsageError
+from ckptflow.settings import Policy
+from tests.flows.support import PREFECT, eventually
+from tests.support import (
+    EXAMPLES,
+    PROJECT,
+    Archive,
+    Trainer,
+    ckptflow,
+    contents,
+    flip_a_byte,
+    names,
+)
+
+CLOCKED = {"archived_at", "first_seen", "flow_run_id"}
+
+
+@pytest.fixture
+def flows(api):
+    from ckptflow.flows.lifecycle import lifecycle
+    from ckptflow.flows.restore import restore
+    from ckptflow.flows.retention import retention
+    from ckptflow.flows.verify import verify
+
+    return SimpleNamespace(lifecycle=lifecycle, restore=restore, retention=retention, verify=verify)
+
+
+@pytest.fixture
+def archive(tmp_path):
+    return Archive(tmp_path / "ckptflow-archive")
+
+
+@pytest.fixture
+def trainer(tmp_path):
+    return Trainer(tmp_path / "runs/exp")
+
+
+@pytest.fixture
+def hooked(api, receiver, monkeypatch):
+    """A receiver that the config names as its webhook."""
+    monkeypatch.setenv("CKPTFLOW_WEBHOOK", receiver.url)
+    Path("ckptflow.toml").write_text('settle = 0\n[sources.runs]\npath = "runs/*"\n')
+    return receiver
+
+
+def truncate(trainer, step):
+    path = trainer.path(step, "model.safetensors")
+    path.write_bytes(path.read_bytes()[:-10])
+    os.utime(path, (trainer.clock, trainer.clock))
+
+
+def announced(api, archive):
+    from ckptflow.tasks.events import archive_tag
+
+    events = api.events("ckptflow.", **{"ckptflow.archive": archive_tag(archive.store.uri())})
+    return [event["event"].removeprefix("ckptflow.") for event in events]
+
+
+def test_the_flow_and_direct_leave_the_same_catalog(api, trainer, tmp_path):
+    shutil.copytree(EXAMPLES, "runs")
+    truncate(trainer.save(10, 20, 30, 5, 15), 15)
+    Path("ckptflow.toml").write_text("expire = { keep_last = 1 }")
+    catalogs = []
+    for flags in ([], ["--direct"]):
+        archive = Archive(tmp_path / "archive")
+        result = archive("run", "runs", "--json", *flags)
+        assert result.err == ""
+        assert len(result.json["checkpoints"]) == 228
+        catalogs.append(
+            {
+                table: [
+                    {key: value for key, value in row.items() if key not in CLOCKED}
+                    for row in archive.table(table)
+                ]
+                for table in ("checkpoints", "files", "findings", "metrics")
+            }
+            | {"events": sorted((e["action"], e["version"]) for e in archive.table("events"))}
+        )
+        flow_run_ids = {event["flow_run_id"] for event in archive.table("events")}
+        assert flow_run_ids == {None if flags else api.last_run()["id"]}
+        shutil.rmtree(archive.location)
+
+    assert catalogs[0] == catalogs[1]
+
+
+def test_a_flow_run_shows_its_tasks_findings_and_assets(api, flows, archive, tmp_path):
+    name = "<script>{x}|[a](b) *c*"
+    trainer = Trainer(tmp_path / name).save(10, 20)
+    truncate(trainer, 20)
+
+    result = flows.lifecycle(trainer.folder, Path(archive.location))
+
+    assert result["runs"][0]["uploaded"] == names(10)
+    assert [finding["kind"] for finding in result["findings"]] == ["truncated"]
+    run = api.last_run()
+    assert run["state_name"] == "Completed"  # a broken checkpoint is no failure of the flow
+    stages = [f"{stage} {name}" for stage in ("archive", "catalog", "announce")]
+    stages += [f"parse {tmp_path.name}/{name}", "validate 1 run"]
+    done = dict.fromkeys(stages, ("Completed", 1))
+    eventually(lambda: api.tasks(run) == done, "the task runs")
+    [markdown] = api.artifacts(run, "markdown")
+    assert r"truncated**: &lt;script&gt;{x}\|\[a\](b) \*c\*, checkpoint-20: " in markdown
+    assert "<" not in markdown
+    for uri in (f"file://{archive.location}", f"file://{archive.location}/catalog"):
+        labels = {"prefect.resource.id": uri}
+        eventually(lambda k=labels: api.events("prefect.asset.materialization.succ", **k), uri)
+
+
+def test_a_long_upload_shows_its_progress(api, flows, trainer, monkeypatch):
+    monkeypatch.setattr("ckptflow.tasks.progress.INTERVAL", 0.3)
+    monkeypatch.setenv("CKPTFLOW_MAX_BANDWIDTH", "1MB/s")
+    trainer.size = 1_000_000
+
+    flows.lifecycle([trainer.save(10).folder])
+
+    eventually(lambda: api.artifacts(api.last_run(), "progress") == [100], "the progress artifact")
+
+
+def test_only_what_can_pass_is_retried_and_one_run_does_not_stop_another(
+    api, archive, tmp_path, monkeypatch
+):
+    from ckptflow.commands import run as stages
+    from ckptflow.lifecycle.archive import Archived
+
+    faults = {"runs/flaky": [TransientStoreError("503")], "runs/denied": [CkptflowError("403")]}
+
+    def faulty(state, real=stages.archive_run):
+        left = faults[state.run.name]
+        return Archived(state, errors=(left.pop(),)) if left else real(state)
+
+    monkeypatch.setattr(stages, "archive_run", faulty)
+    monkeypatch.setattr("ckptflow.tasks.stages.RETRY_DELAYS", [0.1, 0.1])
+    for name in faults:
+        Trainer(tmp_path / name).save(10)
+
+    result = archive("run", "runs", status=3)
+
+    assert result.err == "error: 403\n"
+    assert [row["run"] for row in archive.table("events")] == ["runs/flaky"]
+    run = api.last_run()
+    assert run["state_name"] == "Failed"
+    assert "**error**: 403" in api.artifacts(run, "markdown")[0]
+    wanted = {"archive runs/flaky": ("Completed", 2), "archive runs/denied": ("Failed", 1)}
+    eventually(lambda: wanted.items() <= api.tasks(run).items(), "the task runs")
+
+
+def test_restore_verify_and_retention_are_flows(api, flows, archive, trainer, tmp_path):
+    archive.run(trainer.save(10, 20, 30, 40).folder)
+    policy = Policy(keep_last=2, allow_same_disk=True)
+
+    plan = flows.retention(trainer.folder, prune=policy)["plan"]
+    assert [row["name"] for row in plan if row["action"] == "delete"] == names(10, 20)
+    assert trainer.steps == [10, 20, 30, 40]
+    original = contents(trainer.folder, "checkpoint-10")
+    flows.retention(trainer.folder, apply=True, prune=policy)
+    assert trainer.steps == [30, 40]
+
+    restored = flows.restore("exp", tmp_path / "back", checkpoint="checkpoint-10")
+    assert restored["path"] == str(tmp_path / "back/checkpoint-10")
+    assert contents(tmp_path / "back") == original
+    with pytest.raises(UsageError, match="Did you mean exp"):
+        flows.restore("expp", "back")
+    assert "Did you mean exp" in api.artifacts(api.last_run(), "markdown")[0]
+
+    [key] = archive.keys("checkpoint-20/model")
+    archive.store.put(key, flip_a_byte(archive.store.get(key)))
+    assert [finding["kind"] for finding in flows.verify(deep=True)["findings"]] == ["corrupt"]
+    assert "damaged" in api.artifacts(api.last_run(), "markdown")[0]
+    eventually(lambda: announced(api, archive) == ["finding.corrupt"], "the event")
+
+
+def test_each_new_finding_is_announced_once(api, archive, hooked, tmp_path, monkeypatch):
+    from ckptflow.lifecycle.alerts import Announced
+
+    name = '<!channel> "{{ 7*7 }}" & co'
+    trainer = Trainer(tmp_path / "runs" / name).save(10, 20, 5)
+    ckptflow("run")  # the reset is old history
+
+    truncate(trainer.save(15), 15)
+    ckptflow("run", "--direct")
+    with monkeypatch.context() as killed:
+        killed.setattr(Announced, "advance", lambda *arguments: None)
+        ckptflow("run")
+    ckptflow("run")
+    ckptflow("run")
+    assert hooked.wait_for(1) == ["truncated"]
+
+    trainer.remove(15)
+    trainer.save(1)
+    ckptflow("run")
+
+    assert hooked.wait_for(2) == ["truncated", "step_reset"]
+    expected = ["finding.step_reset", "finding.truncated", "resolved.truncated"]
+    eventually(lambda: sorted(announced(api, archive)) == expected, "the events")
+    assert '&lt;!channel&gt; "{{ 7*7 }}" &amp; co' in hooked.messages[0]["text"]
+    assert hooked.messages[0]["finding"]["run"] == name
+    stored = [api.post(f"/{kind}/filter") for kind in ("flow_runs", "logs", "artifacts")]
+    stored += [api.post("/automations/filter"), api.post("/block_documents/filter")]
+    assert "very-secret-token" not in json.dumps(stored)
+
+
+def test_a_stall_on_a_newer_save_is_a_new_finding(api, archive, hooked, trainer):
+    from ckptflow.cli.with_prefect import run_with_prefect
+    from ckptflow.config.loading import load_settings
+    from ckptflow.runs.workspace import Workspace
+
+    def pass_after(minutes):
+        workspace = Workspace(load_settings(), clock=lambda: trainer.clock + 60 * minutes)
+        assert run_with_prefect(workspace, []).errors == []
+
+    Path("ckptflow.toml").write_text(
+        'severities.timestamp_gap = "info"\n[sources.runs]\npath = "runs/*"\n'
+    )
+    trainer.save(10, 20, 30, 40, 50)
+    for minutes in (1, 30, 60):
+        pass_after(minutes)
+    trainer.save(60, after=4000)
+    for minutes in (1, 30):
+        pass_after(minutes)
+
+    assert hooked.wait_for(2) == ["stalled", "stalled"]
+    assert [message["finding"]["name"] for message in hooked.messages] == names(50, 60)
+    eventually(lambda: "resolved.stalled" in announced(api, archive), "the end of the stall")
+
+
+def test_many_findings_at_once_end_in_a_digest(api, archive, hooked, trainer):
+    trainer.clock = time.time() - 1000
+    for step in range(1, 14):
+        truncate(trainer.save(step, after=10), step)
+
+    ckptflow("run")
+
+    assert sorted(hooked.wait_for(11)) == ["digest", *["truncated"] * 10]
+    assert any(
+        m["text"].startswith("3 more findings (3 truncated) in exp") for m in hooked.messages
+    )
+    eventually(lambda: announced(api, archive).count("finding.truncated") == 13, "the events")
+
+
+IDLE_PASS = """
+import json, sys
+from ckptflow.flows.lifecycle import lifecycle
+opened = []
+sys.addaudithook(lambda event, args: event == "open" and opened.append(str(args[0])))
+import ckptflow.runs.workspace as workspace
+idle = lifecycle(), [path for path in opened if path.endswith(".parquet")]
+now = workspace.Workspace.now
+workspace.Workspace.now = lambda self: now(self) + 7200
+late = lifecycle()
+read = [path for path in opened if "checkpoint-" in path and "." in path.rpartition("/")[2]]
+print(json.dumps([*idle, late, read, "great_expectations" in sys.modules]))
+"""
+
+
+def test_an_idle_pass_reads_no_checkpoint_and_still_notices_a_stall(api, flows, trainer, hooked):
+    trainer.clock = time.time() - 1800
+    trainer.save(10, 20, 30)
+    flows.lifecycle()
+    table = next(Path("ckptflow-archive/catalog/checkpoints").iterdir())
+    written = table.stat()
+
+    output = subprocess.run([sys.executable, "-c", IDLE_PASS], check=True, stdout=subprocess.PIPE)
+
+    idle, parquet_opened, late, checkpoints_read, imported_the_suite = json.loads(output.stdout)
+    assert (idle["findings"], parquet_opened) == ([], [])
+    assert [finding["kind"] for finding in late["findings"]] == ["stalled"]
+    assert (checkpoints_read, imported_the_suite) == ([], False)
+    assert (table.stat().st_ino, table.stat().st_mtime_ns) == (written.st_ino, written.st_mtime_ns)
+
+
+def test_deploying_again_follows_the_config(api, hooked, monkeypatch):
+    def deployed():
+        found = api.post("/deployments/filter", deployments={"name": {"like_": "again-"}})
+        return {
+            (each["entrypoint"].rpartition(".")[2], each["name"]): (
+                f"{each['work_pool_name']}/{each['work_queue_name']}",
+                [schedule["schedule"].get("cron") for schedule in each["schedules"]],
+            )
+            for each in found
+        }
+
+    config = Path("ckptflow.toml")
+    tied = '[sources.b]\npath = "b"\nqueue = "node-1"\n'
+    config.write_text(f'[sources.a]\npath = "a"\n{tied}cron = "0 * * * *"\ntimezone = "Asia/Tokyo"')
+    result = ckptflow("deploy", "--prefix", "again", "--pool", "p")
+    assert "prefect worker start --pool p --work-queue node-1" in result.out
+    assert deployed()["lifecycle", "again-b"] == ("p/node-1", ["0 * * * *"])
+    assert deployed()["restore", "again-b"] == ("p/node-1", [])
+    automations = len(api.post("/automations/filter"))
+
+    config.write_text(tied.replace("queue", "pool"))
+    monkeypatch.delenv("CKPTFLOW_WEBHOOK")
+    ckptflow("deploy", "--prefix", "again", "--pool", "p")
+    assert deployed()["lifecycle", "again-b"] == ("node-1/default", [])
+    assert ("lifecycle", "again-a") not in deployed()
+    assert len(api.post("/automations/filter")) == automations - 2
+
+    Path("other.toml").write_text(f'archive = "elsewhere"\n{tied}')
+    result = ckptflow("deploy", "--prefix", "again", "--config", "other.toml", status=2)
+    assert "belongs to another config" in result.err
+
+
+def test_prefect_deploys_the_yaml_file(api, hooked, tmp_path):
+    ckptflow("deploy", "--prefix", "yaml", "--pool", "yaml")
+    config = str(tmp_path / "ckptflow.toml")
+    shutil.copy(PROJECT / "deployments/prefect.yaml", ".")
+
+    subprocess.run(
+        [*PREFECT, "--no-prompt", "deploy", "--all"],
+        env=os.environ | {"CKPTFLOW_CONFIG": config, "CKPTFLOW_POOL": "yaml"},
+        check=True,
+    )
+
+    for flow in ("lifecycle", "upload", "verify", "restore", "retention"):
+        deployment = api.deployment(f"{flow}/all-sources")
+        assert (deployment["work_pool_name"], deployment["parameters"]["config"]) == (
+            "yaml",
+            config,
+        )
+        assert deployment["parameter_openapi_schema"]["properties"]["archive"]["description"]
+
+
+def test_the_iam_policy_is_enough(minio_server, minio_location, trainer, monkeypatch):
+    import boto3
+
+    bucket, _, prefix = minio_location.removeprefix("s3://").partition("/")
+    policy = (PROJECT / "deployments/iam-policy.json").read_text()
+    limited = boto3.client("sts", endpoint_url=minio_server.endpoint).assume_role(
+        RoleArn="arn:minio:iam:::role/any",
+        RoleSessionName="ckptflow",
+        Policy=policy.replace("BUCKET", bucket).replace("PREFIX", prefix),
+    )["Credentials"]
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", limited["AccessKeyId"])
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", limited["SecretAccessKey"])
+    monkeypatch.setenv("AWS_SESSION_TOKEN", limited["SessionToken"])
+    archive = Archive(minio_location)
+    trainer.save(10, 20, 30).size = 70_000_000  # sent in parts
+
+    archive.run(trainer.save(40).folder)
+    archive.prune(trainer.folder, "--keep-last", 2)
+    archive("expire", "exp", "--keep-last", 3, "--apply")
+    archive("verify", "--deep")
+    archive("restore", "exp", "--to", "back")
+
+    assert archive.stored_names() == names(20, 30, 40)
+    assert contents("back") == contents(trainer.folder, "checkpoint-40")
+    Archive(f"s3://{bucket}/outside").run(trainer.folder, status=3)
+
+
+def test_two_workers_share_twenty_runs_and_one_is_killed(api, minio_location, start, tmp_path):
+    archive = Archive(minio_location)
+    trainers = [Trainer(f"runs/{n:02}", seed=n, size=400_000).save(10, 20) for n in range(20)]
+    config = f'archive = "{minio_location}"\n[sources.fleet]\npath = "runs/*"\n'
+    Path("ckptflow.toml").write_text(config)
+    ckptflow("deploy", "--pool", "fleet", "--prefix", "two")
+    worker = [*PREFECT, "worker", "start", "--pool", "fleet", "--limit", "1", "--name"]
+
+    def states():
+        return [each["status"] for each in api.post("/work_pools/fleet/workers/filter")]
+
+    # The second is held back until the first, whose uploads crawl, has taken the pass.
+    slow = start(*worker, "slow", CKPTFLOW_MAX_BANDWIDTH="10kB/s")
+    api.post("/work_pools/fleet/workers/heartbeat", name="fast")
+    eventually(lambda: states() == ["ONLINE"] * 2, "the first worker")
+    first = api.trigger("lifecycle/two-fleet")
+    eventually(lambda: api.runs_of("lifecycle/two-fleet", "RUNNING"), "the pass to start")
+    start(*worker, "fast")
+    [share] = eventually(lambda: api.runs_of("upload/two-fleet", "COMPLETED"), "the other share")
+    eventually(lambda: api.artifacts(first, "progress"), "an upload in progress")
+    slow.kill_all()
+    assert 20 <= len(archive.keys("/manifests/")) < 40
+
+    # The automation for killed runs would do this, minutes later.
+    api.post(f"/flow_runs/{first['id']}/set_state", state={"type": "CRASHED"}, force=True)
+    second = api.ended(api.trigger("lifecycle/two-fleet"))
+
+    assert second["state_name"] == "Completed"
+    rows = archive.table("checkpoints")
+    assert sorted((row["run"], row["step"]) for row in rows) == [
+        (f"{n:02}", step) for n in range(20) for step in (10, 20)
+    ]
+    for row in rows:
+        assert archive.contents(row) == contents(trainers[int(row["run"])].folder, row["name"])
+    uploaders = [event["flow_run_id"] for event in archive.table("events", action="archived")]
+    assert (len(uploaders), uploaders.count(share["id"])) == (40, 20)
