@@ -30,7 +30,6 @@ TOUCH_OTHER_FILES = {
     "deployments.starter": "the config file",
     "deployments.local_server": "the server's home",
     "deployments.server_process": "the server's home",
-    "deployments.serving": "the server's home",
 }
 HARMLESS = re.compile(
     r"os\.(environ\..*|cpu_count|fspath|getpid|kill|uname|get_terminal_size)|glob\.(has_magic|escape)"
