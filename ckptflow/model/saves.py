@@ -17,6 +17,14 @@ FINAL_MODEL = "."
 OWN_PREFIX = ".ckptflow-"
 
 
+class FolderId(NamedTuple):
+    """Which directory a folder is, whatever its name."""
+
+    key: str  # survives a rename and a reboot, and is the same from every host
+    machine: str  # "" on a shared file system, else the boot id: clones of a disk have equal keys
+    is_sure: bool  # False: a directory that is made anew may get the same key
+
+
 class FileEntry(NamedTuple):
     """A file as it was seen. It counts as unchanged while the whole entry is equal."""
 
@@ -62,6 +70,7 @@ class Save(NamedTuple):
     final_step: int | None = None  # the step at which the trainer plans to stop
     written_last: str | None = None  # the file that the format writes after the weights
     notes: tuple[Problem, ...] = ()  # findings that leave it whole, such as nonfinite_metric
+    source_changed_at: float | None = None  # its files' last change, by the file system's clock
 
 
 class Pointer(NamedTuple):

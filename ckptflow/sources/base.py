@@ -7,7 +7,7 @@ called from several threads.
 from collections.abc import Iterator
 from typing import BinaryIO, Literal, NamedTuple, Protocol
 
-from ckptflow.model.saves import ChangeToken
+from ckptflow.model.saves import ChangeToken, FolderId
 
 Kind = Literal["file", "folder", "link", "special"]  # special: a pipe, a socket or a device
 Listing = list[tuple[str, Kind]]  # inside a source, `list` is the method
@@ -49,6 +49,12 @@ class FileSource(Protocol):
 
     def identity(self, token: ChangeToken) -> int:
         """What stays of a token when its file or folder is renamed or written to."""
+
+    def changed_at(self, token: ChangeToken) -> float | None:
+        """When the file last changed, by a time that no program can set. None if unknown."""
+
+    def folder_id(self, location: str) -> FolderId | None:
+        """None if there is no folder that can be read. Links are followed. Never raises."""
 
 
 def status_at(source: FileSource, location: str, *, follow: bool = False) -> Status | None:

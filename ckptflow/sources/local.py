@@ -7,7 +7,8 @@ import stat
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from ckptflow.model.saves import ChangeToken
+from ckptflow.model.saves import ChangeToken, FolderId
+from ckptflow.sources import kernel
 from ckptflow.sources.base import Kind, Listing, Locations, NotAFileError, Status
 
 _KINDS: dict[int, Kind] = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
@@ -24,6 +25,14 @@ def _kind_of(entry: os.DirEntry[str]) -> Kind:
 def _open_at_once(path: str, flags: int) -> int:
     """A link or a pipe may have taken the file's place since it was examined."""
     return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
+
+
+def _folder_id(descriptor: int) -> FolderId:
+    # An inode is used again at once, and a birth time only ticks every few milliseconds.
+    marks = kernel.birth_ns(descriptor), kernel.generation(descriptor)
+    key = "-".join(f"{number or 0:x}" for number in (os.fstat(descriptor).st_ino, *marks))
+    machine = (kernel.boot_id() or os.uname().nodename) if kernel.is_local(descriptor) else ""
+    return FolderId(key, machine, any(marks))
 
 
 class LocalSource:
@@ -66,3 +75,16 @@ class LocalSource:
 
     def identity(self, token: ChangeToken) -> int:
         return token[1]
+
+    def changed_at(self, token: ChangeToken) -> float | None:
+        return token[0] / 1e9 or None
+
+    def folder_id(self, location: str) -> FolderId | None:
+        try:
+            descriptor = os.open(location, os.O_RDONLY | os.O_DIRECTORY)
+            try:
+                return _folder_id(descriptor)
+            finally:
+                os.close(descriptor)
+        except (OSError, ValueError):
+            return None

@@ -48,3 +48,9 @@ class MemorySource:
 
     def changed_before(self, one, other):
         return one[1] < other[1]
+
+    def changed_at(self, token):
+        return None
+
+    def folder_id(self, location):
+        return None
