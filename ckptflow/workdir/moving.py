@@ -2,15 +2,14 @@
 
 import contextlib
 import errno
-import fcntl
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 from ckptflow.errors import CkptflowError, UsageError
 from ckptflow.formats.rules import move_order
 from ckptflow.model.saves import FINAL_MODEL, Save
 from ckptflow.stores.disk import sync_folder
+from ckptflow.workdir.locking import folder_lock as folder_lock
 from ckptflow.workdir.names import DISPLACED, TEMPORARY
 
 
@@ -41,18 +40,6 @@ def free_place(root: Path, label: str) -> Path:
     while os.path.lexists(place := root / DISPLACED / f"{label}-{number}"):
         number += 1
     return place
-
-
-@contextlib.contextmanager
-def folder_lock(root: Path) -> Iterator[None]:
-    """Keeps a restore and a prune of one folder apart, without writing to it."""
-    descriptor = os.open(root, os.O_RDONLY)
-    try:
-        with contextlib.suppress(OSError):  # NFS cannot lock a folder
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
 
 
 def require_within(root: Path, path: str) -> None:

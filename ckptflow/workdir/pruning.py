@@ -14,8 +14,10 @@ from ckptflow.model.saves import Save
 from ckptflow.model.versions import Version
 from ckptflow.sources.locations import LOCAL
 from ckptflow.transfer.hashing import matches
+from ckptflow.workdir.lock_file import has_dead_holder
+from ckptflow.workdir.locking import clear_dead_lock
 from ckptflow.workdir.moving import free_place, move, remove_empty_folders, units
-from ckptflow.workdir.names import PRUNED, PRUNING
+from ckptflow.workdir.names import LOCK_FILE, PRUNED, PRUNING
 
 
 @contextmanager
@@ -89,11 +91,15 @@ def _aside_folder(root: Path, version_id: str, save: Save) -> Path:
 
 
 def has_leftovers(root: str) -> bool:
-    return any(os.path.isdir(f"{root}/{name}") for name in (PRUNING, PRUNED))
+    """Whether `put_back` has anything to do."""
+    if any(os.path.isdir(f"{root}/{name}") for name in (PRUNING, PRUNED)):
+        return True
+    return has_dead_holder(Path(root, LOCK_FILE))
 
 
 def put_back(root: Path) -> None:
     """Undo what a prune did not finish, and finish what it had proved. Needs the run's lock."""
+    clear_dead_lock(root)
     if (root / PRUNED).is_dir() and not (root / PRUNED).is_symlink():
         shutil.rmtree(root / PRUNED)
     if not (root / PRUNING).is_dir() or (root / PRUNING).is_symlink():

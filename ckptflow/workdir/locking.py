@@ -1,0 +1,121 @@
+"""Keeps those who change one run folder apart, on one host or on several."""
+
+import errno
+import fcntl
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ckptflow.errors import LockError
+from ckptflow.log import log
+from ckptflow.sources import kernel
+from ckptflow.text import human_duration
+from ckptflow.workdir.lock_file import LockFile, has_dead_holder
+from ckptflow.workdir.names import LOCK_FILE
+
+_CANNOT_WRITE = (errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOSPC, errno.EDQUOT)
+_LONGEST_PAUSE = 0.25
+
+
+@dataclass(frozen=True, slots=True)
+class FolderLock:
+    root: Path
+    file: LockFile | None
+
+    def check(self) -> None:
+        """Raises if another has taken the lock, because this process was paused for too long."""
+        if self.file and not self.file.is_held():
+            raise LockError(f"The lock on {self.root} was lost. Run again.")
+
+
+@contextmanager
+def folder_lock(root: Path, timeout: float = 1800.0) -> Iterator[FolderLock]:
+    """Not reentrant. It writes to the folder only where flock cannot be relied on."""
+    wait = _Wait(root, timeout)
+    with ExitStack() as stack:
+        descriptor = os.open(root, os.O_RDONLY)
+        stack.callback(os.close, descriptor)
+        stack.callback(_unlock, descriptor)
+        is_enough = _flock(descriptor, wait) and kernel.is_local(descriptor) and _excludes(root)
+        file = None
+        # A disk that is local here may be exported to a host that holds the file.
+        if not is_enough or os.path.lexists(root / LOCK_FILE):
+            file = _take_file(root, wait)
+        if file:
+            stack.callback(file.release)
+        yield FolderLock(root, file)
+
+
+def clear_dead_lock(root: Path) -> None:
+    if has_dead_holder(root / LOCK_FILE):
+        file = LockFile(root / LOCK_FILE)
+        with suppress(OSError):
+            if file.try_to_take():
+                file.release()
+
+
+class _Wait:
+    def __init__(self, root: Path, timeout: float) -> None:
+        self._root, self._timeout = root, timeout
+        self._deadline = time.monotonic() + timeout
+        self._pause = 0.0
+
+    def pause(self, holder: Callable[[], str]) -> None:
+        left = self._deadline - time.monotonic()
+        if left <= 0:
+            raise LockError(
+                f"{self._root} is locked by {holder()}. Run again when it has finished."
+            )
+        if not self._pause:
+            limit = human_duration(self._timeout)
+            log.info(f"Waiting up to {limit} for {holder()}, which has locked {self._root}.")
+        self._pause = min(self._pause + 0.01, _LONGEST_PAUSE)
+        time.sleep(min(self._pause, left))
+
+
+def _flock(descriptor: int, wait: _Wait) -> bool:
+    def holder() -> str:
+        pid = kernel.flock_holder(descriptor)
+        return f"process {pid} on {os.uname().nodename}" if pid else "another ckptflow process"
+
+    while True:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            wait.pause(holder)
+        except OSError:
+            return False
+        else:
+            return True
+
+
+def _excludes(root: Path) -> bool:
+    """Whether the flock that was granted keeps another out. Some sandboxes grant them all."""
+    descriptor = os.open(root, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    finally:
+        os.close(descriptor)
+    return False
+
+
+def _unlock(descriptor: int) -> None:
+    with suppress(OSError):  # closing is not enough if a child was forked meanwhile
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+
+
+def _take_file(root: Path, wait: _Wait) -> LockFile | None:
+    file = LockFile(root / LOCK_FILE)
+    try:
+        while not file.try_to_take():
+            wait.pause(lambda: file.holder)
+    except OSError as error:
+        if error.errno not in _CANNOT_WRITE:
+            raise
+        return None  # such a folder must still be resumed from, and pruned
+    return file
