@@ -18,6 +18,7 @@ from ckptflow.transfer.objects import Download, StoredObject
 from ckptflow.workdir.incoming import IncomingFile
 from ckptflow.workdir.moving import free_place, move, remove_empty_folders, require_within, units
 from ckptflow.workdir.names import DISPLACED, RESTORING
+from ckptflow.workdir.writers import Stamps, require_untouched, stamps_of
 
 # What to do with other content under the same name.
 Conflict = Literal["refuse", "replace", "set aside"]
@@ -32,6 +33,7 @@ class Placement:
     missing: list[tuple[FileEntry, StoredObject]]
     different: list[str]  # paths that hold other content
     staging: Path
+    seen: Stamps  # what lay under its name before it was compared
 
     @property
     def downloads(self) -> list[Download]:
@@ -42,6 +44,7 @@ def survey(root: Path, manifest: Manifest, files: Sequence[FileEntry]) -> Placem
     row, paths = manifest.version, {file.path for file in files}
     wanted = [(file, stored) for file, stored in manifest.files if file.path in paths]
     save = row.save._replace(files=tuple(files))
+    seen = stamps_of(root, units(save))
     missing, different = [], []
     for path in {os.path.dirname(file.path): file.path for file in files}.values():
         require_within(root, path)
@@ -55,7 +58,7 @@ def survey(root: Path, manifest: Manifest, files: Sequence[FileEntry]) -> Placem
     if save.is_folder and os.path.lexists(root / save.name) and not (root / save.name).is_dir():
         different.append(save.name)
     staging = root / RESTORING / row.id
-    return Placement(row, save, wanted if different else missing, different, staging)
+    return Placement(row, save, wanted if different else missing, different, staging, seen)
 
 
 def clear_staging(root: Path, finished: Iterable[Placement]) -> None:
@@ -78,6 +81,7 @@ def move_in(placement: Placement, root: Path, conflict: Conflict) -> None:
     save, staging = placement.save, placement.staging
     for file, _ in placement.missing:
         os.utime(f"{staging}/{file.path}", ns=(file.mtime_ns, file.mtime_ns))
+    require_untouched(root, units(save), placement.seen)
     displaced = free_place(root, placement.version.id)
     if placement.different:
         require_within(root, f"{DISPLACED}/{displaced.name}")

@@ -1,0 +1,158 @@
+"""Signs that a trainer is writing a save: its files change, or a process has one open to write."""
+
+import os
+import re
+import stat
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from ckptflow.errors import CkptflowError, SourceChangedError
+from ckptflow.log import log
+from ckptflow.model.saves import OWN_PREFIX
+from ckptflow.text import human_duration, some
+from ckptflow.workdir.names import LOCK_FILE
+
+WATCH_SECONDS = 5.0
+
+_LATELY_SECONDS = 600
+_LOOKS_PER_WATCH = 10
+# A job keeps these open from its first line, and no resume reads them.
+_LOG = re.compile(r".*\.(?:log|out|err)|.*tfevents.*")
+
+
+class Stamp(NamedTuple):
+    is_file: bool
+    device: int
+    inode: int
+    size: int
+    mtime_ns: int
+    ctime_ns: int
+    names: int
+
+
+Stamps = Mapping[str, Stamp]  # by location
+
+
+def await_quiet(root: Path, paths: Sequence[str], *, limit: float = 60.0) -> bool:
+    """Whether these files or folders had a writer, which has stopped. Raises if it goes on."""
+    seen = stamps_of(root, paths)
+    if not (_changed_lately(root, seen) or _open_for_writing(seen)):
+        return False
+    subject = f"{some(paths, 3)} in {root}"
+    log.info(f"Watching {subject} for {human_duration(WATCH_SECONDS)}: it may be being written.")
+    began = quiet_since = time.monotonic()
+    had_writer = False
+    while True:
+        before, seen, now = seen, stamps_of(root, paths), time.monotonic()
+        if sign := _sign_of_writing(before, seen):
+            if now - began >= limit:
+                raise CkptflowError(
+                    f"{subject} is still being written after {human_duration(limit)}: {sign}. "
+                    "Stop the job that saves there, or let it finish, and run again."
+                )
+            if not had_writer:
+                log.info(f"Waiting up to {human_duration(limit)} for a writer to finish: {sign}.")
+            had_writer, quiet_since = True, now
+        elif now - quiet_since >= WATCH_SECONDS:
+            return had_writer
+        time.sleep(WATCH_SECONDS / _LOOKS_PER_WATCH)
+
+
+def require_untouched(root: Path, paths: Sequence[str], before: Stamps) -> None:
+    if sign := _sign_of_writing(before, stamps_of(root, paths)):
+        raise SourceChangedError(
+            f"{some(paths, 3)} in {root} was left as it is, since {sign}. "
+            "Stop the job that saves there, or let it finish, and run again."
+        )
+
+
+def stamps_of(root: Path, paths: Sequence[str]) -> Stamps:
+    found = {}
+    for location in (each for path in paths for each in _within(root, path)):
+        with suppress(OSError):
+            status = _fresh_status(location)
+            found[location] = Stamp(
+                stat.S_ISREG(status.st_mode),
+                status.st_dev,
+                status.st_ino,
+                status.st_size,
+                status.st_mtime_ns,
+                status.st_ctime_ns,
+                status.st_nlink,
+            )
+    return found
+
+
+def _within(root: Path, path: str) -> Iterator[str]:
+    if root / path != root:  # whose own times move with the lock file
+        yield str(root / path)
+    for parent, folders, files in os.walk(root / path):
+        folders[:] = [name for name in folders if not name.startswith(OWN_PREFIX)]
+        files = [n for n in files if not (n.startswith(OWN_PREFIX) or _LOG.fullmatch(n))]
+        yield from (f"{parent}/{name}" for name in folders + files)
+
+
+def _fresh_status(location: str) -> os.stat_result:
+    """NFS answers `stat` from a cache for up to a minute, unless the file is opened."""
+    try:
+        status = os.stat(location)
+    except OSError:
+        return os.lstat(location)
+    if stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode):
+        with suppress(OSError):
+            descriptor = os.open(location, os.O_RDONLY | os.O_NONBLOCK)
+            try:
+                return os.fstat(descriptor)
+            finally:
+                os.close(descriptor)
+    return status
+
+
+def _changed_lately(root: Path, stamps: Stamps) -> bool:
+    now = time.time()
+    with suppress(OSError):  # a file server's clock may be behind ours, and the lock shows it
+        now = min(now, (root / LOCK_FILE).stat().st_ctime)
+    return any(now - stamp.ctime_ns / 1e9 < _LATELY_SECONDS for stamp in stamps.values())
+
+
+def _sign_of_writing(before: Stamps, after: Stamps) -> str | None:
+    for location in sorted({*before, *after}):
+        if not _is_same(before.get(location), after.get(location)):
+            return f"{location} has changed"
+    return _open_for_writing(after)
+
+
+def _is_same(old: Stamp | None, new: Stamp | None) -> bool:
+    if old is None or new is None or old.is_file != new.is_file:
+        return False
+    if not old.is_file:  # what happens in a folder shows in its files
+        return True
+    if old.names > 1:  # moving another name of a hard link moves this one's ctime
+        return (old.inode, old.size, old.mtime_ns) == (new.inode, new.size, new.mtime_ns)
+    return old == new
+
+
+def _open_for_writing(stamps: Stamps) -> str | None:
+    """Only of processes that this one may see."""
+    files = {(s.device, s.inode): location for location, s in stamps.items() if s.is_file}
+    names = {os.path.basename(os.path.realpath(location)) for location in files.values()}
+    for pid in filter(str.isdecimal, _names_in("/proc") if files else ()):
+        for link in (f"/proc/{pid}/fd/{number}" for number in _names_in(f"/proc/{pid}/fd")):
+            with suppress(OSError):
+                # The name comes first: `stat` would hang on any file of a dead mount.
+                is_named = os.path.basename(os.readlink(link)) in names
+                if is_named and os.lstat(link).st_mode & stat.S_IWUSR:
+                    status = os.stat(link)
+                    if location := files.get((status.st_dev, status.st_ino)):
+                        return f"process {pid} has {location} open for writing"
+    return None
+
+
+def _names_in(folder: str) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError:
+        return []
