@@ -16,7 +16,8 @@ from ckptflow.formats.table import FORMATS
 from ckptflow.model.saves import Problem
 from ckptflow.scan.folder_saves import holds_checkpoints, recognise
 from ckptflow.scan.lfs_listing import LISTING_FILE, looks_like_listing
-from ckptflow.scan.links import with_links, with_outside_links
+from ckptflow.scan.linked_saves import MAX_LINKS
+from ckptflow.scan.links import with_links, with_outside_links, without_borrowers
 from ckptflow.scan.listings import claim_listing
 from ckptflow.scan.patterns import Pattern, compile_pattern
 from ckptflow.scan.result import RunScan, ScanOptions
@@ -26,7 +27,6 @@ from ckptflow.sources.locations import open_source
 
 _HEAD_BYTES = 65536
 _MAX_SNIFFED_FILES = 500
-_MAX_ALIASES = 1000  # a folder with more links than this is a data set
 _NOT_STATE_FILES = (".py", ".sh", ".json", ".jsonl", ".yaml", ".yml", ".png", ".jpg", ".ipynb")
 _REMEDY = "give a run folder, a checkpoint, a TensorFlow state file or a .gitattributes"
 
@@ -106,8 +106,9 @@ class _Scanner:
             runs += _as_runs(self._source, draft, f"{name}/{prefix}".rstrip("/"))
             if not prefix:
                 runs += self._sniff_lone_files(draft, name)
-            if len(draft.links) <= _MAX_ALIASES:
-                links += [f"{location}/{prefix}{link}" for link in draft.links]
+            aliases = draft.links if len(draft.links) <= MAX_LINKS else []
+            links += [f"{location}/{prefix}{link}" for link in (*aliases, *draft.followed)]
+        runs = without_borrowers(runs)
         return sorted(with_outside_links(runs, self._source, links), key=lambda run: run.name)
 
     def _scan_prefix(self, location: str) -> list[RunScan]:
@@ -221,6 +222,7 @@ class _Scanner:
             raise self._refuse("the file has vanished, or its name is reserved for ckptflow")
         draft = RunDraft(folder)
         draft.links.clear()
+        draft.followed.clear()
         if history:
             history.claim_alone(draft, name)
         else:
@@ -260,6 +262,7 @@ def _as_runs(source: FileSource, draft: RunDraft, name: str) -> list[RunScan]:
         saves=tuple(saves),
         pointers=tuple(draft.pointers),
         state_files=tuple(sorted(draft.state_files)),
+        followed=draft.followed,
         problems=tuple(draft.problems),
     )
     return [with_links(run, draft.links)]

@@ -40,7 +40,7 @@ def holds_checkpoints(folder: Folder) -> bool:
     return any(
         is_numbered_save_name(final_name(name))
         and not any(name.startswith(entry.inner_folders) for entry in FORMATS.values())
-        for name in folder.subfolders
+        for name in (*folder.subfolders, *folder.links)
     )
 
 
@@ -52,7 +52,7 @@ def claim_folders(draft: RunDraft, patterns: Sequence[Pattern]) -> None:
         format_name, evidence = recognise(folder)
         if patterns and (matched := next(filter(None, (p.parse(final) for p in patterns)), None)):
             chosen[name] = format_name or USER_NAMED.name, matched
-        elif folder.subfolders and holds_checkpoints(folder):
+        elif (folder.subfolders or folder.links) and holds_checkpoints(folder):
             continue
         elif format_name is None:
             unrecognised.append(name)
@@ -182,6 +182,6 @@ def _access_problems(parts: list[tuple[str, Folder]], name: str) -> list[Problem
         if part.links or part.specials:
             odd = sorted(inner + n for n in part.links + part.specials if role_of(n) != "other")
             if odd:
-                cause = "a link or a special file, which is not followed; put the data in its place"
+                cause = "a special file, or a link to no file outside the run; put the data there"
                 problems.append(Problem("unreadable", f"{some(odd)}: {cause}"))
     return problems

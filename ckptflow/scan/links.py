@@ -1,12 +1,12 @@
-"""Links are aliases of checkpoints: their targets are noted, and nothing is read through them."""
+"""Links that are aliases of checkpoints: their targets are noted, and nothing is read twice."""
 
 import posixpath
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 
 from ckptflow.formats.common.names import is_save_name
-from ckptflow.model.saves import FINAL_MODEL, RunProblem
+from ckptflow.model.saves import FINAL_MODEL, RunProblem, Save
 from ckptflow.scan.result import RunScan
 from ckptflow.sources.base import FileSource, kind_at
 
@@ -22,7 +22,7 @@ def with_links(run: RunScan, links: Sequence[str]) -> RunScan:
     for link in sorted(links):
         location = posixpath.join(run.root, link)
         if kind_at(run.source, location, follow=True):
-            if owner := _owner_of(run.source.resolve(location), run, owners):
+            if owner := _owner_of(_as_linked(run.source.resolve(location), run), run, owners):
                 targets[link] = owner
         elif _is_alias_name(posixpath.basename(link)) and kind_at(run.source, location) == "link":
             cause = "the link leads to nothing, or back to itself; remove it or point it at a save"
@@ -37,14 +37,44 @@ def with_outside_links(
     by_root = {run.root: run for run in runs if run.origin == run.root}
     targets: dict[str, list[str]] = {}
     for location in locations:
-        root = target = source.resolve(location)
-        while root and root not in by_root:
-            root = root.rpartition("/")[0]
+        target = source.resolve(location)
+        root = _root_of(target, by_root)
         if root and root != posixpath.dirname(location):
             targets.setdefault(root, []).append(target)
     return [
         _linked_into(run, targets[run.origin]) if run.origin in targets else run for run in runs
     ]
+
+
+def without_borrowers(runs: Sequence[RunScan]) -> list[RunScan]:
+    """A folder whose saves are all links to those of the other runs is no run of its own."""
+    if len(runs) < 2:
+        return list(runs)
+    by_root = {run.root: run for run in runs if run.origin == run.root}
+
+    def is_borrowed(run: RunScan, save: Save) -> bool:
+        paths = [file.path for file in save.files if file.role == "weights"] or [save.name]
+        target = run.source.resolve(run.locate(paths[0]))
+        lender = by_root.get(_root_of(target, by_root))
+        if lender is None or lender is run:
+            return False
+        return any(lender.locate(f.path) == target for s in lender.saves for f in s.files)
+
+    return [run for run in runs if not (run.saves and all(is_borrowed(run, s) for s in run.saves))]
+
+
+def _root_of(location: str, roots: Container[str]) -> str:
+    while location and location not in roots:
+        location = location.rpartition("/")[0]
+    return location
+
+
+def _as_linked(target: str, run: RunScan) -> str:
+    """A place in a save on another disk, by the name that the run has for it."""
+    for link, to in run.followed.items():
+        if f"{target}/".startswith(f"{to}/"):
+            return run.locate(link) + target.removeprefix(to)
+    return target
 
 
 def _linked_into(run: RunScan, targets: list[str]) -> RunScan:

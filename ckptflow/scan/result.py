@@ -25,6 +25,8 @@ class RunScan:
     pointers: tuple[Pointer, ...] = ()
     state_files: tuple[FileEntry, ...] = ()  # pointer files among them
     links: Mapping[str, str] = field(default_factory=dict)  # link -> the checkpoint it leads into
+    # Links that are saves or their files -> the real path, which lies outside the run.
+    followed: Mapping[str, str] = field(default_factory=dict)
     # Checkpoints that links elsewhere in the source lead into. Those links are not the run's own.
     linked_from_outside: frozenset[str] = frozenset()
     problems: tuple[RunProblem, ...] = ()

@@ -10,6 +10,7 @@ from ckptflow.formats.common.names import Name
 from ckptflow.formats.table import FORMATS, USER_NAMED
 from ckptflow.model.saves import FINAL_MODEL, Pointer, Problem, RunProblem, Save
 from ckptflow.scan.folder_saves import claim_folders, describe, holds_checkpoints, recognise
+from ckptflow.scan.linked_saves import drop_unclaimed, follow_files, follow_links
 from ckptflow.scan.patterns import Pattern
 
 _NEVER_RUNS = frozenset(
@@ -34,8 +35,11 @@ def read_tree(
 
 
 def read_folder(
-    folder: Folder, patterns: Sequence[Pattern], named_file: str | None = None
+    folder: Folder, patterns: Sequence[Pattern], named_file: str | None = None, root: str = ""
 ) -> RunDraft:
+    """`root` is the run's folder, if this is one rank's."""
+    root = root or folder.location
+    follow_links(folder, root, patterns)
     draft = RunDraft(folder, named_file)
     if folder.error:
         cause = f"the folder {describe_os_error(folder.error)}"
@@ -43,6 +47,7 @@ def read_folder(
         return draft
     format_name, evidence = recognise(folder)
     if format_name and evidence >= Evidence.TRAINING_STATE and not holds_checkpoints(folder):
+        follow_files(folder, root)
         draft.saves.append(describe(folder, FINAL_MODEL, format_name, Name(FINAL_MODEL)))
         draft.unclaimed_files.clear()
         draft.unclaimed_folders.clear()
@@ -56,6 +61,7 @@ def read_folder(
     for entry in FORMATS.values():
         if entry.claim and (draft.unclaimed_files or draft.saves):
             entry.claim(draft)
+    drop_unclaimed(draft)
     _drop_namesakes(draft)
     _merge_ranks(draft, patterns)
     for entry in FORMATS.values():
@@ -101,7 +107,7 @@ def _merge_ranks(draft: RunDraft, patterns: Sequence[Pattern]) -> None:
         return
     for match in sorted(found, key=lambda match: match[0]):
         name = match[0]
-        inner = read_folder(draft.unclaimed_folders[name], patterns)
+        inner = read_folder(draft.unclaimed_folders[name], patterns, root=draft.folder.location)
         is_run = any(
             s.name == FINAL_MODEL or not FORMATS[s.format].saves_per_rank for s in inner.saves
         )
@@ -127,6 +133,7 @@ def _merge_ranks(draft: RunDraft, patterns: Sequence[Pattern]) -> None:
             {f"{name}/{n}": child for n, child in inner.unclaimed_folders.items()}
         )
         draft.links += [f"{name}/{link}" for link in inner.links]
+        draft.followed.update({f"{name}/{link}": to for link, to in inner.followed.items()})
 
 
 def relocate(save: Save, prefix: str) -> Save:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from ckptflow.archive.manifest import Manifest
+from ckptflow.errors import CkptflowError
 from ckptflow.log import log
 from ckptflow.model.saves import FINAL_MODEL, FileEntry, Save
 from ckptflow.model.versions import Version
@@ -46,9 +47,6 @@ def survey(root: Path, manifest: Manifest, files: Sequence[FileEntry]) -> Placem
     save = row.save._replace(files=tuple(files))
     seen = stamps_of(root, units(save))
     missing, different = [], []
-    for path in {os.path.dirname(file.path): file.path for file in files}.values():
-        require_within(root, path)
-        require_within(root, f"{RESTORING}/{row.id}/{path}")
     for file, stored in wanted:
         path = f"{root}/{file.path}"
         if not os.path.lexists(path):
@@ -57,8 +55,28 @@ def survey(root: Path, manifest: Manifest, files: Sequence[FileEntry]) -> Placem
             different.append(file.path)
     if save.is_folder and os.path.lexists(root / save.name) and not (root / save.name).is_dir():
         different.append(save.name)
+    is_link = _is_linked_folder(root, save)
+    if is_link and missing and not different:  # nothing is filled in through a link
+        different.append(save.name)
+    if missing or different:
+        for path in {os.path.dirname(file.path): file.path for file in files}.values():
+            require_within(root, save.name if is_link else path)
+            require_within(root, f"{RESTORING}/{row.id}/{path}")
     staging = root / RESTORING / row.id
     return Placement(row, save, wanted if different else missing, different, staging, seen)
+
+
+def _is_linked_folder(root: Path, save: Save) -> bool:
+    """A link to an empty folder is no save to set aside: somebody wants the data to go there."""
+    path = root / save.name
+    if not (save.is_folder and path.is_symlink()):
+        return False
+    if path.is_dir() and not any(path.iterdir()):
+        raise CkptflowError(
+            f"{path} is a link to the empty folder {path.resolve()}, and nothing is written "
+            f"through a link or outside {root}. Remove the link, or restore to where it leads."
+        )
+    return True
 
 
 def clear_staging(root: Path, finished: Iterable[Placement]) -> None:

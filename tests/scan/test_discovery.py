@@ -134,7 +134,7 @@ def test_real_files_outrank_a_listing(run):
     assert listed == {"checkpoint-10": False, "checkpoint-20": False, "checkpoint-30": True}
 
 
-def test_links_are_aliases_and_lead_nowhere_outside(run, tmp_path):
+def test_links_are_aliases_unless_they_lead_to_a_save_outside(run, tmp_path):
     outside = b.trainer_checkpoint(tmp_path / "elsewhere", 99)
     links = {
         "best": "checkpoint-10",
@@ -148,7 +148,7 @@ def test_links_are_aliases_and_lead_nowhere_outside(run, tmp_path):
     (tmp_path / "current").symlink_to(run)
     found = run_in(tmp_path / "current")
     assert (found.name, found.root) == ("current", run)
-    assert [save.name for save in found.saves] == ["checkpoint-10", "checkpoint-20"]
+    assert [save.step for save in found.saves] == [10, 20, 99]
     assert found.links == {"best": "checkpoint-10", "model.safetensors": "checkpoint-20"}
     assert [(p.path, p.kind) for p in found.problems] == [("last.ckpt", "dangling_pointer")]
 

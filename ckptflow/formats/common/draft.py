@@ -22,6 +22,7 @@ class RunDraft:
         self.unclaimed_files = {name for name in folder.files if not name.startswith("._")}
         self.unclaimed_folders = dict(folder.subfolders)
         self.links = list(folder.links)
+        self.followed = dict(folder.followed)  # links that may be saves -> target
         self.saves: list[Save] = []
         self.pointers: list[Pointer] = []
         self.state_files: list[FileEntry] = []

@@ -8,7 +8,7 @@ from functools import cached_property
 from ckptflow.formats.common.damage import DamageError, LimitError
 from ckptflow.formats.common.decoding import escape_non_utf8
 from ckptflow.model.saves import OWN_PREFIX, FileEntry, Role
-from ckptflow.sources.base import FileSource, NotAFileError, status_at
+from ckptflow.sources.base import FileSource, Kind, NotAFileError, kind_at, status_at
 
 
 def describe_os_error(error: OSError) -> str:
@@ -19,7 +19,7 @@ def describe_os_error(error: OSError) -> str:
 
 
 class Folder:
-    """One level of a tree. Links are noted and never followed."""
+    """One level of a tree. Links are noted, and followed only on request."""
 
     def __init__(
         self,
@@ -32,6 +32,7 @@ class Folder:
         self.location = location
         self.files: dict[str, str] = {}  # name -> location
         self.links: list[str] = []
+        self.followed: dict[str, str] = {}  # links that count as files or folders -> target
         self.specials: list[str] = []  # pipes, sockets and devices
         self.garbled: list[str] = []  # escaped forms of the names that are not UTF-8
         self.error: OSError | None = None
@@ -75,6 +76,24 @@ class Folder:
                 self.links.append(name)
             else:
                 self.specials.append(name)
+
+    def target_of(self, link: str) -> tuple[Kind | None, str]:
+        """No kind if it leads nowhere, or into what is excluded."""
+        if self._source is None:
+            return None, ""
+        target = self._source.resolve(posixpath.join(self.location, link))
+        is_excluded = any(f"{target}/".startswith(f"{each}/") for each in self._exclude)
+        return None if is_excluded else kind_at(self._source, target), target
+
+    def follow(self, link: str, kind: Kind, target: str) -> None:
+        """From now on the link counts as the file or folder that it leads to."""
+        self.links.remove(link)
+        self.followed[link] = target
+        if kind == "file":
+            self.files[link] = target
+        else:
+            self.subfolders[link] = Folder(link, self._source, target, self._exclude)
+            self._children[link] = target
 
     @cached_property
     def subfolders(self) -> dict[str, "Folder"]:

@@ -16,7 +16,7 @@ from ckptflow.formats.common.decoding import LFS_CAUSE, escape_non_utf8, is_lfs_
 from ckptflow.formats.common.folders import describe_os_error
 from ckptflow.formats.common.roles import may_be_empty
 from ckptflow.model.saves import FINAL_MODEL, Problem, Save
-from ckptflow.sources.base import FileSource
+from ckptflow.sources.base import FileSource, NotAFileError, status_at
 from ckptflow.text import some
 
 T = TypeVar("T")
@@ -53,7 +53,7 @@ class Reader:
         if entry.size == 0 and not may_be_empty(path):
             return None  # discovery has said so
         try:
-            with self._source.open(self._base + path) as file:
+            with self._open(path) as file:
                 size = file.seek(0, io.SEEK_END)
                 file.seek(0)
                 if is_data and size < _MAX_LFS_POINTER_BYTES and is_lfs_pointer(file.read(size)):
@@ -67,6 +67,17 @@ class Reader:
         except OSError as error:
             self._damaged[path] = DamageError("unreadable", describe_os_error(error))
         return None
+
+    def _open(self, path: str) -> BinaryIO:
+        try:
+            return self._source.open(self._base + path)
+        except NotAFileError:
+            # A link is followed only to the very file that discovery took for it.
+            target = self._source.resolve(self._base + path)
+            status, identity = status_at(self._source, target), self._source.identity
+            if status is None or identity(status.token) != identity(self.files[path].token):
+                raise
+            return self._source.open(target)
 
     def check_access(self, path: str) -> None:
         self.read(path, lambda file, size: None, is_data=False)
