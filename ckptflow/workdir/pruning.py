@@ -1,19 +1,21 @@
 """Deletes a checkpoint in steps that a crash cannot make unsafe: rename, compare, delete."""
 
+import errno
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 from ckptflow.archive.manifest import Manifest
-from ckptflow.errors import SourceChangedError
+from ckptflow.errors import CkptflowError, SourceChangedError
 from ckptflow.formats.rules import move_order
 from ckptflow.log import log
 from ckptflow.model.saves import Save
 from ckptflow.model.versions import Version
 from ckptflow.sources.locations import LOCAL
 from ckptflow.transfer.hashing import matches
+from ckptflow.workdir import in_place
 from ckptflow.workdir.lock_file import has_dead_holder
 from ckptflow.workdir.locking import clear_dead_lock
 from ckptflow.workdir.moving import free_place, move, remove_empty_folders, units
@@ -23,22 +25,59 @@ from ckptflow.workdir.names import LOCK_FILE, PRUNED, PRUNING
 @contextmanager
 def deleting(root: Path, row: Version, manifest: Manifest) -> Iterator[None]:
     """Set the save aside and compare it. It is deleted if the body ends well, else put back."""
+    if _links_in(root, row.save):
+        raise CkptflowError(f"{row.name} was not pruned: {reason_to_keep(root, row.save)}.")
     folder = _aside_folder(root, row.id, row.save)
     try:
-        for unit in units(row.save):
-            move(root / unit, folder / unit)
-        _require_equal(folder, manifest, root)
-        yield
-        move(folder, root / PRUNED / folder.name)
+        if _moved_aside(root, row.save, folder):
+            _require_equal(folder, manifest, root)
+            yield
+            move(folder, root / PRUNED / folder.name)
+        else:
+            aside = {unit: in_place.aside_path(root, row.id, unit) for unit in units(row.save)}
+            for unit, path in aside.items():
+                move(root / unit, path)
+            _require_archived(_entries_of(aside), manifest, root)
+            yield
+            in_place.condemn(next(iter(aside.values())))
     finally:
         put_back(root)
 
 
+def _moved_aside(root: Path, save: Save, folder: Path) -> bool:
+    """False, with all in its place again, if the disk is too full for the folders."""
+    try:
+        (root / PRUNED).mkdir(exist_ok=True)
+        for unit in units(save):
+            move(root / unit, folder / unit)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        put_back(root)
+        return False
+    return True
+
+
+def reason_to_keep(root: Path, save: Save) -> str | None:
+    """Why the save cannot be deleted whatever the archive holds, if it cannot."""
+    if links := _links_in(root, save):
+        return f"{links[0]} is a link, and nothing is deleted through one"
+    others = unarchived_entries(root, save)
+    return f"{others[0]} is not archived" if others else None
+
+
 def unarchived_entries(root: Path, save: Save) -> list[str]:
-    """What deleting a save would take beside its own files."""
-    if not save.is_folder:
-        return []
-    return sorted(_entries(root, save.name) - {file.path for file in save.files})
+    """What deleting a save would take beside its own files: other files, and links."""
+    if (links := _links_in(root, save)) or not save.is_folder:
+        return links
+    others = _entries(root, save.name) - {file.path for file in save.files}
+    return sorted(path for path in others if not path.startswith(LOCK_FILE))
+
+
+def _links_in(root: Path, save: Save) -> list[str]:
+    """The links on the way to its files, and those among them."""
+    paths = {each for file in save.files for each in (Path(file.path), *Path(file.path).parents)}
+    return sorted(str(path) for path in paths if path.name and (root / path).is_symlink())
 
 
 def share_a_file_system(root: Path, other: str) -> bool:
@@ -54,24 +93,37 @@ def _entries(root: Path, below: str = "") -> set[str]:
     }
 
 
+def _entries_of(aside: Mapping[str, Path]) -> dict[str, Path]:
+    """Where each entry of these units is now, by the path that it had."""
+    found = {}
+    for unit, path in aside.items():
+        if path.is_dir() and not path.is_symlink():
+            found.update({f"{unit}/{inner}": path / inner for inner in _entries(path)})
+        else:
+            found[unit] = path
+    return found
+
+
 def _require_equal(folder: Path, manifest: Manifest, root: Path) -> None:
+    _require_archived({path: folder / path for path in _entries(folder)}, manifest, root)
+
+
+def _require_archived(present: Mapping[str, Path], manifest: Manifest, root: Path) -> None:
     """Every file that is about to go is in the manifest, with that content."""
-    present = _entries(folder)
     name = manifest.version.name
-    if unlisted := sorted(present - {file.path for file, _ in manifest.files}):
+    if unlisted := sorted(present.keys() - {file.path for file, _ in manifest.files}):
         raise SourceChangedError(f"{name} was not pruned: {root / unlisted[0]} is not archived.")
-    stamps = {path: _stamp(folder / path) for path in present}
+    stamps = {path: _stamp(at) for path, at in present.items()}
     for file, stored in manifest.files:
-        path = folder / file.path
-        is_there = file.path in present and not path.is_symlink()
-        if not (is_there and matches(LOCAL, str(path), stored.content)):
-            if is_there:  # a new ctime makes the next pass look at it again
+        path = present.get(file.path)
+        if path is None or path.is_symlink() or not matches(LOCAL, str(path), stored.content):
+            if path and not path.is_symlink():  # a new ctime makes the next pass look at it again
                 os.chmod(path, path.stat().st_mode)
             raise SourceChangedError(
                 f"{name} was not pruned: {root / file.path} differs from its archived copy."
             )
     # A trainer that holds a file open can write to it under its new name too.
-    if changed := [path for path in present if _stamp(folder / path) != stamps[path]]:
+    if changed := [path for path, at in present.items() if _stamp(at) != stamps[path]]:
         raise SourceChangedError(f"{name} was not pruned: {root / changed[0]} is being written.")
 
 
@@ -94,11 +146,12 @@ def has_leftovers(root: str) -> bool:
     """Whether `put_back` has anything to do."""
     if any(os.path.isdir(f"{root}/{name}") for name in (PRUNING, PRUNED)):
         return True
-    return has_dead_holder(Path(root, LOCK_FILE))
+    return bool(in_place.leftovers(Path(root))) or has_dead_holder(Path(root, LOCK_FILE))
 
 
 def put_back(root: Path) -> None:
     """Undo what a prune did not finish, and finish what it had proved. Needs the run's lock."""
+    in_place.settle(root)
     clear_dead_lock(root)
     if (root / PRUNED).is_dir() and not (root / PRUNED).is_symlink():
         shutil.rmtree(root / PRUNED)
