@@ -24,6 +24,8 @@ from ckptflow.transfer.objects import Content, StoredObject
 # The fields of a Save that a manifest keeps as they are.
 _FROM_SAVE = {*ManifestRecord.__struct_fields__} & {*Save._fields} - {"files", "metrics", "notes"}
 
+_FROM_VERSION = ("outvoted", "job", "writer", "save_id")
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Manifest:
@@ -67,6 +69,9 @@ class Manifest:
             archived_at=self.archived_at,
             flow_run_id=self.flow_run_id,
             metrics=metrics,
+            arrival=row.arrival or 0,
+            first_seen=row.first_seen,
+            **{name: getattr(row, name) for name in _FROM_VERSION},
             notes=[NoteRecord(*note) for note in save.notes],
             files=[_file_record(file, stored) for file, stored in self.files],
             expiry=EventRecord(*self.expiry) if self.expiry else None,
@@ -120,7 +125,15 @@ def _from_record(record: ManifestRecord, run: str) -> Manifest:
     return Manifest(
         run=run,
         version=Version(
-            record.version, save, "complete", presence, record.saved_at, record.time_source
+            record.version,
+            save,
+            "complete",
+            presence,
+            record.saved_at,
+            record.time_source,
+            arrival=record.arrival,
+            first_seen=record.first_seen or record.archived_at,
+            **{name: getattr(record, name) for name in _FROM_VERSION},
         ),
         objects=tuple(
             StoredObject(prefix + f.path, Content(f.size, f.block_size, f.blake3), f.checksum)

@@ -5,8 +5,8 @@ from typing import Annotated, Generic, Literal, TypeVar
 
 from msgspec import Meta, Struct
 
-from ckptflow.model.saves import FINAL_MODEL, OWN_PREFIX, Role, StepKind
-from ckptflow.model.versions import TimeSource
+from ckptflow.model.saves import FINAL_MODEL, OWN_PREFIX, FolderId, Role, StepKind
+from ckptflow.model.versions import Place, TimeSource
 from ckptflow.stores.keys import is_key
 
 T = TypeVar("T")
@@ -14,6 +14,7 @@ T = TypeVar("T")
 # What the catalog's columns can hold.
 Time = Annotated[float, Meta(ge=0, le=1e11)]
 Number = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+Count = Annotated[int, Meta(ge=0, le=2**62)]
 Text = Annotated[str, Meta(pattern="^[^\ud800-\udfff]*$")]
 
 
@@ -41,6 +42,7 @@ class PlaceRecord(Record, frozen=True):
 class RunRecord(Record, frozen=True):
     places: list[PlaceRecord]
     wanted: Text | None = None
+    directories: tuple[tuple[Place, FolderId], ...] = ()  # those that it was seen in, oldest first
 
 
 class RegistryRecord(Record, frozen=True):
@@ -108,6 +110,12 @@ class ManifestRecord(Record, frozen=True, omit_defaults=True):
     metrics: dict[Text, float | Literal["nan", "inf", "-inf"]]  # JSON has no such numbers
     notes: list[NoteRecord]
     files: list[FileRecord]
+    arrival: Count = 0
+    first_seen: Time | None = None
+    outvoted: bool = False
+    job: Number = 0
+    writer: Text = ""
+    save_id: Text = ""
     expiry: EventRecord | None = None  # only in the copy that is kept of an expired version's
 
     def __post_init__(self) -> None:
@@ -151,6 +159,23 @@ class RollbackRecord(Record, frozen=True):
     versions: tuple[tuple[str, str], ...]
     newest: Time
     path: str
+    everywhere: bool = False
+    number: Count = 0
+    step: Number | None = None
+    highest_step: Number | None = None
+    arrival: Count | None = None
+    host: str = ""
+    at: Time = 0.0
+
+
+class FolderRecord(Record, frozen=True):
+    host: Text
+    path: Text
+    folder_id: FolderId | None
+    job: Number
+    versions: list[str]
+    seen: Count
+    took_over: Count
 
 
 class FinishedRecord(Record, frozen=True):
@@ -176,5 +201,6 @@ SNAPSHOTS = Kind("state", SnapshotRecord)
 ROLLBACKS = Kind("rollbacks", RollbackRecord)
 FINISHED = Kind("finished", FinishedRecord)
 # Named by a hash.
+FOLDERS = Kind("folders", FolderRecord)  # of the folder, which is the `writer` of its saves
 EVENTS = Kind("log", EventRecord)
 INTENTS = Kind("intents", dict[str, list[str]])  # version -> keys being written or deleted

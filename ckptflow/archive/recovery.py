@@ -1,27 +1,47 @@
-"""The runs of an archive, told from their manifests alone."""
+"""The list of runs, told from their manifests alone."""
+
+from collections.abc import Iterator
+from dataclasses import replace
 
 from ckptflow.archive.codec import decode_or_none
 from ckptflow.archive.layout import META, run_prefix
+from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.records import ManifestRecord
-from ckptflow.log import log
+from ckptflow.archive.registry import Registry
+from ckptflow.archive.view import read_reports
 from ckptflow.model.versions import Place
 from ckptflow.stores.base import Store
+from ckptflow.stores.parallel import in_parallel
 
 
-def stored_runs(store: Store) -> dict[str, Place]:
-    """Each run, with a folder that it was saved into."""
+def completed(registry: Registry, store: Store) -> Registry:
+    """With the runs that it lacks, and their folders as far as no other run has them."""
+    for run, keys in _runs(store):
+        if run in registry.runs:
+            continue
+        records = in_parallel(lambda key: decode_or_none(store.get(key), ManifestRecord), keys)
+        manifests = sorted(filter(None, records), key=lambda each: (each.arrival, each.archived_at))
+        reports = sorted(read_reports(Ledger(store, run)), key=lambda report: report.seen)
+        places = [Place(each.host, each.run_path) for each in manifests]
+        places += [report.place for report in reports]
+        taken = registry.by_place()
+        own = [place for place in dict.fromkeys(reversed(places)) if place not in taken]
+        registry = replace(registry, runs={**registry.runs, run: tuple(reversed(own))})
+        registry = registry.with_directories(
+            (run, report.place, report.folder_id) for report in reports if report.folder_id
+        )
+    return registry
+
+
+def _runs(store: Store) -> Iterator[tuple[str, list[str]]]:
+    """Each run, with the keys of its manifests."""
     records: dict[str, list[str]] = {}
     for key in store.list("runs/"):
         prefix, _, rest = key.partition(f"/{META}/")
         if rest.startswith(("manifests/", "expired/")) and "/_data/" not in prefix:
             records.setdefault(f"{prefix}/", []).append(key)
-    runs = {}
     for prefix, keys in records.items():
-        for key in keys:
-            record = decode_or_none(store.get(key), ManifestRecord)
-            if record and run_prefix(record.run) == prefix:
-                runs[record.run] = Place(record.host, record.run_path)
-                break
-        else:
-            log.warning(f"No manifest under {store.uri(prefix)} can be read")
-    return runs
+        named = (decode_or_none(store.get(key), ManifestRecord) for key in keys)
+        run = next((each.run for each in named if each and run_prefix(each.run) == prefix), None)
+        # A name that is safe in a key is its own prefix.
+        yield run or prefix.removeprefix("runs/").rstrip("/"), keys

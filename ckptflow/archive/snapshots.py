@@ -31,7 +31,7 @@ def take_snapshot(scan: RunScan, place: Place) -> Snapshot:
     links = {
         link: target
         for link, target in scan.links.items()
-        if scan.source.resolve(scan.locate(link)) == scan.locate(target)
+        if scan.source.resolve(scan.locate(link)) == scan.source.resolve(scan.locate(target))
     }
     contents, files = {}, []
     for file in scan.state_files:

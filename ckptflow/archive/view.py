@@ -1,5 +1,6 @@
 """What the archive says of a run, from the records that its history does not reflect yet."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -12,14 +13,18 @@ from ckptflow.archive.records import (
     EVENTS,
     EXPIRED,
     FINISHED,
+    FOLDERS,
     MANIFESTS,
     PINS,
     ROLLBACKS,
     SNAPSHOTS,
+    FolderRecord,
     Kind,
+    RollbackRecord,
 )
 from ckptflow.errors import DamagedObjectError
-from ckptflow.model.history import ArchiveView, Event, History, Rollback
+from ckptflow.formats.common.decoding import escape_non_utf8
+from ckptflow.model.history import ArchiveView, Event, FolderReport, History, Rollback
 from ckptflow.model.saves import Problem
 from ckptflow.model.versions import Place
 from ckptflow.stores.parallel import in_parallel
@@ -31,8 +36,10 @@ def read_archive(ledger: Ledger, known: History) -> ArchiveView:
     stored = dict.fromkeys(ledger.names(MANIFESTS), "")
     marked = [name for name in ledger.names(DAMAGED) if name in stored or name == STATE_FILES]
     damage = {name: _damage(ledger, name) for name in marked}
-    as_stored = {row.id: row for row in known.versions if row.stored}
-    as_expired = {row.id for row in known.versions if row.expired_at is not None}
+    # A catalog from before arrivals were counted lacks what the manifests may say of them.
+    cataloged = [row for row in known.versions if row.arrival is not None]
+    as_stored = {row.id: row for row in cataloged if row.stored}
+    as_expired = {row.id for row in cataloged if row.expired_at is not None}
     unread = [name for name in stored if name not in as_stored]
     unread += [n for n in ledger.names(EXPIRED) if n not in stored and n not in as_expired]
     rows, events = [], _new_events(ledger, known)
@@ -53,14 +60,26 @@ def read_archive(ledger: Ledger, known: History) -> ArchiveView:
     stored |= {name: ledger.data_uri(row) for name, row in as_stored.items() if name in stored}
     unreadable = {}
 
-    def newest(kind: Kind[T]) -> T | None:
+    def read(kind: Kind[T], names: Sequence[str]) -> T | None:
+        """The last of them."""
         try:
-            return ledger.newest(kind)
+            return ledger.read(kind, names[-1]) if names else None
         except DamagedObjectError as error:
             unreadable[kind.folder] = f"{error}. Mend that file or delete it."
             return None
 
-    snapshot, rollback, finished = newest(SNAPSHOTS), newest(ROLLBACKS), newest(FINISHED)
+    snapshot, finished = (
+        read(SNAPSHOTS, ledger.names(SNAPSHOTS)),
+        read(FINISHED, ledger.names(FINISHED)),
+    )
+    names = ledger.names(ROLLBACKS)
+    rollbacks = [
+        Rollback(*astuple(rollback))._replace(number=int(name[:8]) if name[:8].isdecimal() else 0)
+        for name in {*names[-1:], *[name for name in names if name.endswith("-all")][-1:]}
+        if (rollback := read(ROLLBACKS, [name]))
+    ]
+    writers = ledger.names(FOLDERS)
+    reports = zip(writers, in_parallel(lambda name: read(FOLDERS, [name]), writers), strict=True)
     return ArchiveView(
         stored=stored,
         uncataloged=rows,
@@ -71,10 +90,35 @@ def read_archive(ledger: Ledger, known: History) -> ArchiveView:
         pointed_at=snapshot.pointed_at if snapshot else 0.0,
         pointed_in=Place(*snapshot.pointed_in) if snapshot else None,
         linked=snapshot.linked if snapshot else (),
-        rollback=Rollback(*astuple(rollback)) if rollback else None,
+        rollbacks=sorted(rollbacks, key=lambda each: each.number),
+        folders=[_report(writer, record) for writer, record in reports if record],
         finished_at=finished.at if finished else None,
         unreadable=unreadable,
     )
+
+
+def _report(writer: str, record: FolderRecord) -> FolderReport:
+    host, path, folder_id, job, versions, seen, took_over = astuple(record)
+    place = Place(host, path)
+    return FolderReport(writer, place, folder_id, job, frozenset(versions), seen, took_over)
+
+
+def read_reports(ledger: Ledger) -> list[FolderReport]:
+    records = ((name, ledger.read_or_warn(FOLDERS, name)) for name in ledger.names(FOLDERS))
+    return [_report(name, record) for name, record in records if record]
+
+
+def write_folder_report(ledger: Ledger, report: FolderReport) -> None:
+    place, held = report.place, sorted(report.versions)
+    path = escape_non_utf8(place.path)
+    record = FolderRecord(
+        place.host, path, report.folder_id, report.job, held, report.seen, report.took_over
+    )
+    ledger.write(FOLDERS, report.writer, record)
+
+
+def write_rollback(ledger: Ledger, rollback: Rollback) -> None:
+    ledger.append(ROLLBACKS, "all" if rollback.everywhere else "to", RollbackRecord(*rollback))
 
 
 def _damage(ledger: Ledger, version_id: str) -> list[Problem]:

@@ -51,6 +51,12 @@ SCHEMAS: dict[str, pa.Schema] = {
         staging=_FLAG,
         listed=_FLAG,
         written_last=_TEXT,
+        arrival=_WHOLE,
+        first_seen=TIME,
+        outvoted=_FLAG,
+        job=_WHOLE,
+        writer=_TEXT,
+        save_id=_TEXT,
     ),
     "files": _schema(
         name=_TEXT,

@@ -23,6 +23,14 @@ _FROM_VERSION = (
     *("status", "saved_at", "time_source", "sequence", "attempt", "is_latest"),
     *("archive_uri", "archived_at", "expired_at", "pinned", "damaged"),
 )
+_ADDED = (
+    "arrival",
+    "first_seen",
+    "outvoted",
+    "job",
+    "writer",
+    "save_id",
+)  # the first release had none
 Getters = dict[str, Callable[[Any], Any]]
 
 
@@ -32,7 +40,7 @@ def _source_path(row: Version) -> str:
 
 _CHECKPOINT: Getters = {
     **{name: attrgetter(f"save.{name}") for name in _FROM_SAVE},
-    **{name: attrgetter(name) for name in _FROM_VERSION},
+    **{name: attrgetter(name) for name in (*_FROM_VERSION, *_ADDED)},
     "version": attrgetter("id"),
     "on_disk": attrgetter("on_disk"),
     "host": attrgetter("place.host"),
@@ -124,11 +132,12 @@ def from_tables(tables: dict[str, pa.Table]) -> History:
     for version_id, metric, value in _rows(tables["metrics"], "version", "metric", "value"):
         metrics.setdefault(version_id, []).append((metric, value))
     checkpoints = tables["checkpoints"]
+    added = _ADDED if "arrival" in checkpoints.column_names else ()
     versions = []
     for (version_id, host, path, on_disk, nonfinite), of_save, of_version in zip(
         _rows(checkpoints, "version", "host", "run_path", "on_disk", "nonfinite"),
         _records(checkpoints, *_FROM_SAVE),
-        _records(checkpoints, *_FROM_VERSION),
+        _records(checkpoints, *_FROM_VERSION, *added),
         strict=True,
     ):
         save = Save(
@@ -139,6 +148,7 @@ def from_tables(tables: dict[str, pa.Table]) -> History:
             notes=(Problem("nonfinite_metric", nonfinite),) if nonfinite else (),
         )
         presence = (Presence(Place(host, path), on_disk),)
+        of_version.setdefault("arrival", None)
         hashes = tuple(digests.get(version_id, ()))
         versions.append(Version(version_id, save, presence=presence, digests=hashes, **of_version))
     finding_fields = [field.name for field in dataclasses.fields(Finding)]

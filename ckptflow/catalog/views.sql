@@ -181,7 +181,8 @@ _open AS (
         count(*) AS findings,
         count(*) FILTER (severity = 'error') AS errors,
         count(*) FILTER (severity = 'warning') AS warnings,
-        bool_or(kind = 'stalled') AS stalled
+        bool_or(kind = 'stalled') AS stalled,
+        bool_or(kind = 'rolled_back') AS rolled_back
     FROM findings
     WHERE resolved_at IS NULL
     GROUP BY run
@@ -229,6 +230,7 @@ _runs AS (
         coalesce(_open.errors, 0) AS open_errors,
         coalesce(_open.warnings, 0) AS open_warnings,
         coalesce(_open.stalled, false) AS stalled,
+        coalesce(_open.rolled_back, false) AS rolled_back,
         CASE WHEN _spans.hours > 0 THEN _spans.hours END AS elapsed_hours,
         coalesce(_paused.pauses, CASE WHEN is_timed THEN 0 END) AS pauses,
         coalesce(_paused.hours, CASE WHEN is_timed THEN 0 END) AS lost_hours,

@@ -3,8 +3,12 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
+from ckptflow.formats.common.decoding import escape_non_utf8
 from ckptflow.formats.rules import is_last_name
+from ckptflow.history.folders import current_reports, rivals_of
 from ckptflow.history.latest import expected_ranks
+from ckptflow.history.pointers import rolled_back_to
+from ckptflow.history.rollbacks import known_rollbacks
 from ckptflow.history.times import last_activity
 from ckptflow.model.findings import SEVERITIES, Finding, Origin, about_run, finding_on
 from ckptflow.model.history import ArchiveView, DiskView, History
@@ -54,7 +58,7 @@ def judged_again(
             return disk is not None and disk.only in (None, finding.name)
         if finding.kind == "deleted_unarchived":
             return finding.version in safe
-        return finding.origin == "archive"
+        return finding.origin == "archive" or finding.kind in ("two_writers", "rolled_back")
 
     return applies
 
@@ -186,6 +190,47 @@ def history_findings(known: History, history: History, disk: DiskView) -> Iterat
 
 
 def _replaces(row: Version, old: Version) -> bool:
-    paths, old_paths = ({file.path for file in each.save.files} for each in (row, old))
-    same_save = paths != old_paths and row.saved_at == old.saved_at  # files added or removed
-    return not same_save and not _is_meant_to_be_overwritten(row)
+    is_other_save = row.save_key != old.save_key and row.job == old.job
+    return is_other_save and not _is_meant_to_be_overwritten(row)
+
+
+def identity_findings(
+    history: History, archive: ArchiveView, disk: DiskView | None
+) -> Iterator[Finding]:
+    if len({version.job for version in history.versions}) > 1:
+        sound = sorted((v for v in history.versions if v.sound), key=lambda v: v.arrival or 0)
+        firsts: dict[int, Version] = {}
+        for version in sound:
+            firsts.setdefault(version.job, version)
+        raised = {f.version for f in history.findings if f.kind == "run_replaced"}
+        done = {version.job for version in sound if version.id in raised}
+        for first in (each for each in list(firsts.values())[1:] if each.job not in done):
+            message = (
+                f"{first.place.path} on {first.place.host} shares no save with this run and was "
+                "not prepared by `resume`, so it counts as another job. The last and the best "
+                "save of each job stay in the archive"
+            )
+            yield finding_on(first, "run_replaced", message, "history")
+    if rivals := rivals_of(current_reports(archive, disk), history.versions, archive.finished_at):
+        places = " and ".join(f"{each.place.path} on {each.place.host}" for each in rivals)
+        message = (
+            f"{places} save into this run at the same time. Nothing of it expires, and each "
+            "folder resumes from its own saves"
+        )
+        yield about_run(None, "two_writers", message, "history")
+
+
+def rollback_findings(
+    history: History, archive: ArchiveView, disk: DiskView | None, undo: str
+) -> Iterator[Finding]:
+    """Also of one that holds for other folders than this. `undo` is the command that ends it."""
+    for rollback in known_rollbacks(archive, disk):
+        if target := rolled_back_to(history.versions, rollback):
+            where = "any folder" if rollback.everywhere else f"{rollback.path} or an empty folder"
+            message = (
+                f"the run is rolled back to {target[0].name}: {where} resumes from it until the "
+                f"run saves again. To undo that: {undo}"
+            )
+            yield finding_on(target[0], "rolled_back", escape_non_utf8(message), "history")
+        if target or rollback.everywhere:
+            return

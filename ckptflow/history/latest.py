@@ -1,13 +1,15 @@
 """Which checkpoint to resume from."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from functools import reduce
 from itertools import chain, pairwise
 
 from ckptflow.formats.rules import is_last_name
+from ckptflow.history.parts import lacking_a_part
+from ckptflow.history.rollbacks import is_saved_since
 from ckptflow.history.times import copy_time
 from ckptflow.model.history import Rollback
-from ckptflow.model.versions import Group, Version, by_family, by_series
+from ckptflow.model.versions import Group, Version, by_family, by_series, fullest_versions
 
 
 def choose_latest(
@@ -15,16 +17,29 @@ def choose_latest(
     available: Callable[[Version], bool],
     pointers: Collection[str] = (),
     rollback: Rollback | None = None,
+    here: Container[str] = (),
 ) -> Group:
-    """`versions` is a run's whole history in order; only `available` ones can be chosen."""
+    """`versions` is a run's history in order; only `available` ones can be chosen."""
     if all(version.save.listed for version in versions):
         named = {v.save.rank: v for v in versions if v.name in pointers and v.status == "listed"}
         return list(named.values())
-    groups = whole_groups(versions, lambda version: version.can_resume and available(version))
-    if rollback and (target := _rolled_back_to(rollback, groups, versions)):
-        return target
+    groups = resumable_groups(versions, available, here)
+    if rollback and not any(is_saved_since(version, rollback) for version in versions):
+        if target := _target_of(rollback, groups, versions):
+            return target
+        pointers = pointers if rollback.versions else ()  # they may still name what was undone
     pointed = [group for group in groups if any(version.name in pointers for version in group)]
     return newest_group([g for g in pointed if g[0].on_disk] or pointed or groups)
+
+
+def resumable_groups(
+    versions: Sequence[Version], available: Callable[[Version], bool], here: Container[str] = ()
+) -> list[Group]:
+    """Each save from which the run can go on, once."""
+    usable = fullest_versions((v for v in versions if v.can_resume and available(v)), here)
+    ids = {version.id for version in usable}
+    ids = ids - lacking_a_part(versions, available) or ids
+    return whole_groups(versions, lambda version: version.id in ids)
 
 
 def whole_groups(versions: Sequence[Version], usable: Callable[[Version], bool]) -> list[Group]:
@@ -84,13 +99,12 @@ def _across_ranks(family: Sequence[Version], usable: Callable[[Version], bool]) 
     return groups
 
 
-def _rolled_back_to(rollback: Rollback, groups: list[Group], versions: Sequence[Version]) -> Group:
-    if any(v.status == "complete" and (v.saved_at or 0) > rollback.newest for v in versions):
-        return []
+def _target_of(rollback: Rollback, groups: list[Group], versions: Sequence[Version]) -> Group:
     wanted = dict(rollback.versions)
+    saves = {version.save_key for version in versions if wanted.get(version.name) == version.id}
     named = [group for group in groups if all(version.name in wanted for version in group)]
     # Without the archive a folder knows the names only, not the versions.
-    exact = [group for group in named if wanted[group[0].name] == group[0].id]
+    exact = [group for group in named if group[0].save_key in saves]
     return newest_group(exact or [group for group in named if group[0].on_disk])
 
 
@@ -108,7 +122,16 @@ def is_newer(a: Version, b: Version) -> bool:
     steps_compare = None not in (a.save.step, b.save.step) and (
         a.save.step_kind == b.save.step_kind or "epoch" not in (a.save.step_kind, b.save.step_kind)
     )
-    if a.saved_at and b.saved_at:
+    if a.job != b.job:
+        return a.job > b.job
+    if steps_compare and a.save.step != b.save.step and a.arrival != b.arrival:
+        by_step = (a.save.step or 0) > (b.save.step or 0)
+        if by_step == ((a.arrival or 0) > (b.arrival or 0)):
+            return by_step  # whatever the times say
+    if a.is_ahead() or b.is_ahead():
+        if a.arrival != b.arrival and not (a.outvoted or b.outvoted):
+            return (a.arrival or 0) > (b.arrival or 0)
+    elif a.saved_at and b.saved_at:
         later, earlier = (a, b) if a.saved_at > b.saved_at else (b, a)
         recorded = a.time_source == b.time_source == "recorded"
         margin = 0 if recorded else max(copy_time(a), copy_time(b))

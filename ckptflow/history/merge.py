@@ -1,16 +1,23 @@
 """Merges what the archive and the disk say now into a run's history. Pure: no I/O, no clock."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
+from ckptflow.history.folders import current_reports, own_report, rivals_of, within_reach
 from ckptflow.history.latest import choose_latest
-from ckptflow.history.order import arrange
+from ckptflow.history.order import Occasion, arrange
 from ckptflow.history.pointers import pointers_in_force, rollback_in_force
-from ckptflow.history.times import find_copies, last_activity, time_of
-from ckptflow.model.history import ArchiveView, DiskView, History
+from ckptflow.history.presence import with_presence
+from ckptflow.history.rollbacks import known_rollbacks, predates
+from ckptflow.history.times import find_copies, quiet_for, time_of
+from ckptflow.model.history import ArchiveView, DiskView, History, Rollback
 from ckptflow.model.saves import Save
 from ckptflow.model.versions import Presence, Status, Version, sizes_and_mtimes
 
 Rows = dict[str, Version]  # by id
+# What is settled when a save is first seen, and holds for all its versions.
+_SEEN_AS = ("arrival", "first_seen", "outvoted", "job", "writer", "save_id")
 
 
 def merge(
@@ -18,14 +25,23 @@ def merge(
 ) -> History:
     """The history with order, attempts and the latest set. The disk may be out of sight."""
     rows = _with_archive({version.id: version for version in known.versions}, archive)
+    occasion = Occasion(now, rollback=next(iter(known_rollbacks(archive, disk)), None))
     if disk:
-        rows = _without_vanished(_with_disk(rows, disk, now, settle), disk)
+        if disk.report is None:
+            disk = replace(disk, report=own_report(disk, list(rows.values()), archive.folders))
+        arrivals = [row.arrival or 0 for row in rows.values()]
+        arrivals += [each.arrival or 0 for each in archive.rollbacks]
+        arrivals += [each.seen for each in archive.folders]
+        took_over = disk.report.took_over if disk.report else 0
+        occasion = replace(occasion, arrival=max(arrivals, default=0) + 1, took_over=took_over)
+        rows = _with_disk(rows, disk, occasion, settle)
+    versions = arrange(with_presence(rows, archive, disk).values(), occasion)
     pointers, linked = known.pointers, known.linked
     if disk and disk.only is None:
         pointers, linked = tuple(pointer.target for pointer in disk.pointers), disk.linked
     events = {event.id: event for event in [*known.events, *archive.events]}.values()
     return History(
-        versions=_with_latest(arrange(rows.values()), archive, disk, known),
+        versions=_with_latest(versions, archive, disk, known),
         findings=known.findings,
         events=tuple(sorted(events, key=lambda event: (event.occurred_at, event.id))),
         pointers=pointers,
@@ -35,13 +51,13 @@ def merge(
     )
 
 
-def status_of(save: Save, now: float, settle: float) -> Status:
+def status_of(save: Save, quiet: float, settle: float) -> Status:
+    """`quiet` is how long nothing has been written to it."""
     if save.listed:
         return "broken" if save.problems else "listed"
     if save.checkable and not save.problems:
         return "complete"
-    # abs: a file from a clock far ahead must not count as being written until then.
-    if abs(now - last_activity(save)) < settle:
+    if quiet < settle:
         return "writing"
     return "broken" if save.problems else "complete"
 
@@ -58,11 +74,15 @@ def _with_archive(known: Rows, archive: ArchiveView) -> Rows:
             new = new._replace(
                 sequence=row.sequence, saved_at=row.saved_at, time_source=row.time_source
             )
+            if not new.arrival and row.arrival:  # an earlier release wrote the manifest
+                new = new._replace(**{name: getattr(row, name) for name in _SEEN_AS})
             if row.archived_at == new.archived_at or row.save.files == new.save.files:
                 new = new._replace(save=row.save, presence=row.presence)
         rows[new.id] = new
     stored, pins, damage = archive.stored, archive.pinned, archive.damage
     for key, row in rows.items():
+        if row.arrival is None:
+            row = rows[key] = row._replace(arrival=0)
         uri = (stored[key] or row.archive_uri) if key in stored else None
         if (uri, key in pins, key in damage) != (row.archive_uri, row.pinned, row.damaged):
             rows[key] = row._replace(archive_uri=uri, pinned=key in pins, damaged=key in damage)
@@ -75,61 +95,70 @@ def _became(early: Version, archived: Version) -> bool:
     return early.status == "writing" or is_alike
 
 
-def _with_disk(known: Rows, disk: DiskView, now: float, settle: float) -> Rows:
-    rows, arrivals = dict(known), []
+def _with_disk(known: Rows, disk: DiskView, occasion: Occasion, settle: float) -> Rows:
+    assert disk.report
+    rows, arrivals, now = dict(known), [], occasion.now
     present, named_only = (Presence(disk.place, True),), (Presence(disk.place, False),)
+    seen_as: dict[str, Any] = {"job": disk.report.job, "writer": disk.report.writer}
+    seen_as |= {"arrival": occasion.arrival, "first_seen": now}
     for version_id, save in disk.saves:
         row = rows.get(version_id)
         if row is None and save.listed and not save.problems:  # the bulk of a long history
-            rows[version_id] = Version(version_id, save, "listed", named_only, *time_of(save))
+            time = time_of(save)
+            rows[version_id] = Version(version_id, save, "listed", named_only, *time, **seen_as)
             continue
         if row and save.listed and not row.save.listed:
             rows[version_id] = row._replace(save=row.save._replace(position=save.position))
             continue
-        status = "complete" if row and row.has_manifest else status_of(save, now, settle)
-        presence = named_only if save.listed else present
+        since = (row.first_seen or now) if row and row.save.files == save.files else now
+        status = status_of(save, quiet_for(save, now, since), settle)
+        status = "complete" if row and row.has_manifest else status
         saved_at, source = time_of(save)
         if row is None or row.status != status or status == "writing":
-            row = Version(version_id, save, status, presence, saved_at, source)
-            if not save.listed:
-                arrivals.append(row)
+            presence = named_only if save.listed else present
+            row = Version(version_id, save, status, presence, saved_at, source, **seen_as)
+            row = row._replace(first_seen=since, save_id=version_id)
+            if status == "complete" and (first := known.get(disk.amended.get(version_id, ""))):
+                row = _as_version_of(row, first)
+            elif not save.listed:
+                arrivals.append(row := _before_rollback(row, occasion.rollback))
         elif source == "recorded" and row.time_source != "recorded":
             row = row._replace(saved_at=saved_at, time_source=source)
         elif not row.has_manifest and row.save.step != save.step:
-            row = row._replace(saved_at=saved_at, time_source=source, sequence=None)
-        rows[version_id] = row._replace(save=save, presence=presence)
+            row = row._replace(saved_at=saved_at, time_source=source, sequence=None, **seen_as)
+        rows[version_id] = row._replace(save=save)
     for row in find_copies(arrivals, [row for row in known.values() if row.status == "complete"]):
         rows[row.id] = row._replace(time_source="copied")
     return rows
 
 
-def _without_vanished(known: Rows, disk: DiskView) -> Rows:
-    still_there = disk.here | disk.elsewhere
-    gone = [
-        row
-        for row in known.values()
-        if row.on_disk and row.id not in still_there and disk.only in (None, row.name)
-    ]
-    if not gone:
-        return known
-    rows = dict(known)
-    whole_names = {row.name for row in rows.values() if row.status == "complete"}
-    for row in gone:
-        if row.status != "writing":
-            rows[row.id] = row.off_every_disk()
-        elif row.save.staging or row.name in whole_names:
-            del rows[row.id]  # a glimpse of another row being renamed, copied or deleted
-        else:
-            rows[row.id] = row.off_every_disk()._replace(status="listed")
-    return rows
+def _as_version_of(row: Version, first: Version) -> Version:
+    inherited = ("saved_at", "time_source", "sequence", *_SEEN_AS)
+    row = row._replace(**{name: getattr(first, name) for name in inherited})
+    return row._replace(save_id=first.save_key)
+
+
+def _before_rollback(row: Version, rollback: Rollback | None) -> Version:
+    """A save that was already there when the run was rolled back is none of its going on."""
+    if rollback and rollback.arrival is not None and predates(row.save, row.place, rollback):
+        return row._replace(arrival=rollback.arrival)
+    return row
 
 
 def _with_latest(
     versions: Sequence[Version], archive: ArchiveView, disk: DiskView | None, known: History
 ) -> tuple[Version, ...]:
-    pointers = pointers_in_force(versions, archive, disk, known)
-    rollback = rollback_in_force(versions, archive, disk)
-    group = choose_latest(versions, lambda v: v.on_disk or v.restorable, pointers, rollback)
+    rivals = rivals_of(current_reports(archive, disk), versions, archive.finished_at)
+    reach = within_reach(versions, disk, rivals)
+    here = disk.here if disk else set()
+    sees_all = disk is not None and disk.only is None
+    group = choose_latest(
+        reach,
+        lambda v: v.restorable or (v.id in here if sees_all else v.on_disk),
+        pointers_in_force(reach, archive, disk, known),
+        rollback_in_force(reach, archive, disk),
+        here,
+    )
     latest = {version.id for version in group}
     return tuple(
         v if v.is_latest == (v.id in latest) else v._replace(is_latest=not v.is_latest)

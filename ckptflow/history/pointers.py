@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from ckptflow.history.latest import is_newer, newest_group
+from ckptflow.history.latest import choose_latest, is_newer, newest_group
+from ckptflow.history.rollbacks import known_rollbacks
 from ckptflow.history.times import copy_time
 from ckptflow.model.history import ArchiveView, DiskView, History, Rollback
-from ckptflow.model.versions import Version
+from ckptflow.model.versions import Group, Version
 
 
 def archived_pointers(versions: Sequence[Version], archive: ArchiveView) -> tuple[str, ...]:
@@ -44,12 +45,26 @@ def rollback_in_force(
     versions: Sequence[Version], archive: ArchiveView, disk: DiskView | None
 ) -> Rollback | None:
     """A step restored to some other folder, say for evaluation, does not turn a job back."""
-    rollback = archive.rollback
-    if disk is None:
-        return rollback
-    if disk.rollback or rollback is None or rollback.path == disk.place.path:
-        return disk.rollback or rollback
-    wanted = {version_id for _, version_id in rollback.versions}
-    here = [v for v in versions if v.place.path == disk.place.path and v.can_resume]
-    newest = newest_group([version] for version in here)
-    return rollback if not newest or newest[0].id in wanted else None
+    for rollback in known_rollbacks(archive, disk):
+        if disk is None or rollback.everywhere or rollback is disk.rollback:
+            return rollback
+        path = disk.place.path
+        if rollback.path == path:
+            return rollback
+        own = [v for v in versions if v.can_resume and any(p.path == path for p, _ in v.presence)]
+        newest = newest_group([version] for version in own)
+        if not newest or newest[0].id in {version_id for _, version_id in rollback.versions}:
+            return rollback
+    return None
+
+
+def rolled_back_to(versions: Sequence[Version], rollback: Rollback | None) -> Group:
+    """The save that a rollback holds the run at, unless that is its newest anyway."""
+    if rollback is None or not rollback.versions:
+        return []
+
+    def choose(rollback: Rollback | None) -> Group:
+        return choose_latest(versions, lambda v: v.on_disk or v.restorable, rollback=rollback)
+
+    target = choose(rollback)
+    return target if target != choose(None) else []

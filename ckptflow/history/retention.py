@@ -2,15 +2,18 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import groupby
+from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from ckptflow.errors import UsageError
-from ckptflow.history.latest import whole_groups
+from ckptflow.history.latest import is_newer, whole_groups
+from ckptflow.history.order import comparable_steps
+from ckptflow.history.parts import SaveParts
 from ckptflow.model.history import History
 from ckptflow.model.saves import FINAL_MODEL
-from ckptflow.model.versions import Group, Version, by_series
+from ckptflow.model.versions import Group, Version, by_series, fullest_versions
 from ckptflow.settings import Mode, Policy
 from ckptflow.text import human_duration, near_names
 
@@ -37,29 +40,62 @@ def plan(
     held = [version for version in held if among is None or version.id in among]
     if not policy.has_rules:
         return [Decision(version, True, "no rule was given") for version in held]
+    if scope == "archive" and any(f.kind == "two_writers" for f in history.open_findings):
+        return [Decision(version, True, "two folders save into this run") for version in held]
     whole = [v for v in held if v.status == "complete" and (scope == "disk" or not v.damaged)]
     if policy.metric and whole:
         require_metric(history.versions, policy.metric)
-    reasons: dict[str, list[str]] = {}
-    kept = [*_always_kept(history, held, scope)]
-    every_save = by_series(history.versions)
-    for name, series in by_series(whole).items():
-        kept += _by_rules(series, every_save[name], policy, now)
+    saves = fullest_versions(whole)
+    kept = [
+        *_always_kept(history, held, saves, scope),
+        *_whole_steps(history, saves, policy.min_keep),
+    ]
+    for series in by_series(saves).values():
+        kept += _by_rules(series, policy, now)
         kept += _safety_net(series, policy.min_keep, scope)
-    kept += _whole_steps(history, whole, policy.min_keep)
+    reasons: dict[str, list[str]] = {}
     for version, reason in kept:
         reasons.setdefault(version.id, []).append(reason)
-    # One rank's file is no use without the others'.
-    steps = {_save_key(v) for v in whole if v.id in reasons and v.save.rank is not None}
-    for version in held:
-        if version.id not in reasons and _save_key(version) in steps:
-            reasons[version.id] = ["another rank of this step is kept"]
+    reasons |= _rest_of_each_save(held, saves, reasons.keys())
     return [
         Decision(
             v, v.id in reasons, ", ".join(dict.fromkeys(reasons.get(v.id, ["no rule keeps it"])))
         )
         for v in held
     ]
+
+
+def _rest_of_each_save(
+    held: list[Version], saves: list[Version], kept: Collection[str]
+) -> dict[str, list[str]]:
+    """A save stays whole: with all its ranks and parts, in its fullest version."""
+    fullest, parts = {version.save_key: version for version in saves}, SaveParts(saves)
+    together: dict[object, list[Version]] = {}
+    for version in held:
+        together.setdefault(version.save_key, []).append(version)
+        if version.save.rank is not None:
+            together.setdefault(_step_across_ranks(version), []).append(version)
+    more: dict[str, list[str]] = {}
+    pending = [version for version in held if version.id in kept]
+    for version in pending:
+        if (main := fullest.get(version.save_key)) is None:
+            continue
+        paths = {file.path for file in main.save.files}
+        others = together.pop(version.save_key, [])
+        wanted = {
+            "the fullest version of a save that stays": [main],
+            "has files that the fullest version lacks": [
+                v for v in others if any(file.path not in paths for file in v.save.files)
+            ],
+            "another rank of this step is kept": together.pop(_step_across_ranks(version), []),
+            "another part of this save is kept": parts.of(version),
+        }
+        for reason, versions in wanted.items():
+            for other in versions:
+                if other.id not in kept and other.id not in more:
+                    more[other.id] = [reason]
+                    pending.append(other)
+    return more
 
 
 def _whole_steps(history: History, whole: list[Version], min_keep: int) -> Reasons:
@@ -74,87 +110,121 @@ def _whole_steps(history: History, whole: list[Version], min_keep: int) -> Reaso
         )
 
 
-def _save_key(version: Version) -> tuple[str | None, int | None, int]:
+def _step_across_ranks(version: Version) -> tuple[str | None, int | None, int]:
     return version.save.family, version.save.step, version.attempt
 
 
-def _always_kept(history: History, held: list[Version], scope: Scope) -> Reasons:
+def _always_kept(
+    history: History, held: list[Version], saves: list[Version], scope: Scope
+) -> Reasons:
     newest_of_name = {version.name: version for version in held}
-    named = {
-        "a pointer file names it": history.pointers,
-        "a link leads to it": history.linked,
-        "the trainer's best": tuple(_trainers_best(history)),
-    }
+    named = {"a pointer file names it": history.pointers, "a link leads to it": history.linked}
     for reason, names in named.items():
         yield from ((newest_of_name[name], reason) for name in names if name in newest_of_name)
+    complete = [version for version in history.versions if version.status == "complete"]
+    last_saves = {(version.save.series, version.job): version for version in complete}
+    for last in [*last_saves.values(), *history.latest]:
+        yield from ((version, "the trainer's best") for version in best_named_by(last, saves))
+    finals = {version.job: version for version in held if version.name == FINAL_MODEL}
+    yield from ((version, "the final model") for version in finals.values())
+    if any(finding.kind == "two_writers" for finding in history.findings):
+        last_saves_by = {(v.save.series, v.writer): v for v in saves if v.can_resume}
+        yield from ((version, "the last of its folder") for version in last_saves_by.values())
     for version in held:
         checks = {
-            "the final model": version.name == FINAL_MODEL,
             "the latest": version.is_latest,
             "pinned": version.pinned,
             version.status: version.status != "complete",
             "not archived": version.status == "complete" and not version.stored,
             "its archived copy is damaged": version.damaged,
-            "still on disk": scope == "archive" and version.on_disk,
+            f"still on disk on {version.place.host}": scope == "archive" and version.on_disk,
         }
         yield from ((version, reason) for reason, applies in checks.items() if applies)
 
 
-def _trainers_best(history: History) -> Iterator[str]:
-    complete = [version for version in history.versions if version.status == "complete"]
-    newest = [series[-1] for series in by_series(complete).values()]
-    return (version.save.best for version in [*newest, *history.latest] if version.save.best)
+def best_named_by(last: Version, versions: Iterable[Version]) -> list[Version]:
+    """The version that `last` calls its best: the one that had that name then, if it is known."""
+    if not last.save.best:
+        return []
+    named = fullest_versions(v for v in versions if (v.name, v.job) == (last.save.best, last.job))
+    return ([version for version in named if not is_newer(version, last)] or named)[-1:]
 
 
-def _once_each(series: Sequence[Version]) -> list[Version]:
-    """A save to which a file was added is two versions, and still one save."""
-    return list({(version.name, version.saved_at): version for version in series}.values())
+def _last(saves: list[Version], count: int) -> Iterator[tuple[Version, str]]:
+    """The last ones in order, and those that one witness alone would take for the last."""
+    if not saves:
+        return
+    last = saves[-count:]
+    yield from ((version, "") for version in last)
+    of_job = [version for version in saves if version.job == saves[-1].job]
+    witnesses: dict[str, list[float | None]] = {
+        "step": list(comparable_steps(of_job)),
+        "time": [version.time for version in of_job],
+        "arrival": [version.arrival for version in of_job],
+    }
+    kept = {version.id for version in last}
+    for name, values in witnesses.items():
+        if sum(value is None for value in values[-count:]) == len(values[-count:]):
+            continue  # it has nothing to say of the newest saves
+        order = sorted((value, i) for i, value in enumerate(values) if value is not None)
+        lowest = min(value for value in values[-count:] if value is not None)
+        for value, index in order[-count:]:
+            if value > lowest and of_job[index].id not in kept:
+                yield of_job[index], f" by {name}"
 
 
-def _safety_net(series: Sequence[Version], min_keep: int, scope: Scope) -> Reasons:
-    resumable = _once_each([version for version in series if version.can_resume])
-    series = _once_each(series)
-    yield from ((version, f"the newest {min_keep} always stay") for version in series[-min_keep:])
-    for version in resumable[-min_keep:]:
-        if version not in series[-min_keep:]:
-            yield version, f"the newest {min_keep} resumable always stay"
+def _safety_net(series: list[Version], min_keep: int, scope: Scope) -> Reasons:
+    resumable = [version for version in series if version.can_resume]
+    newest = {version.id: (version, by) for version, by in _last(series, min_keep)}
+    yield from ((v, f"the newest {min_keep}{by} always stay") for v, by in newest.values())
+    for version, by in _last(resumable, min_keep):
+        if version.id not in newest:
+            yield version, f"the newest {min_keep} resumable{by} always stay"
     if scope == "archive":
         for attempt, version in {version.attempt: version for version in resumable}.items():
             yield version, f"last resumable of attempt {attempt}"
+        for version in list({version.job: version for version in series}.values())[:-1]:
+            yield version, "the last of an earlier job"
 
 
-def _by_rules(
-    series: Sequence[Version], every_save: list[Version], policy: Policy, now: float
-) -> Reasons:
+def _by_rules(series: list[Version], policy: Policy, now: float) -> Reasons:
     if policy.keep_last:
         yield from (
-            (v, f"last {policy.keep_last}") for v in _once_each(series)[-policy.keep_last :]
+            (v, f"last {policy.keep_last}{by}") for v, by in _last(series, policy.keep_last)
         )
-    if policy.keep_every:
-        milestones = _milestones(every_save, policy.keep_every)
-        yield from ((v, f"every {policy.keep_every:,}") for v in series if v.id in milestones)
     if policy.keep_within is not None:
-        # Ages count back from the newest save, so that an idle run does not age away.
-        newest = min(now, max(version.saved_at or 0 for version in series))
-        for version in series:
-            if version.saved_at is None or newest - version.saved_at <= policy.keep_within:
-                yield version, f"within {human_duration(policy.keep_within)}"
-    if policy.keep_best and policy.metric:
-        mode = policy.mode or default_mode(policy.metric)
-        for version in rank_by_metric(series, policy.metric, mode)[: policy.keep_best]:
-            yield version, f"best {policy.keep_best} by {mode} {policy.metric}"
+        reason = f"within {human_duration(policy.keep_within)}"
+        yield from ((version, reason) for version in _within(series, policy.keep_within, now))
+    for _, rows in groupby(series, attrgetter("job")):
+        of_job = list(rows)
+        if policy.keep_every:
+            milestones = _milestones(of_job, policy.keep_every)
+            yield from ((version, f"every {policy.keep_every:,}") for version in milestones)
+        if policy.keep_best and policy.metric:
+            mode = policy.mode or default_mode(policy.metric)
+            for version in rank_by_metric(of_job, policy.metric, mode)[: policy.keep_best]:
+                yield version, f"best {policy.keep_best} by {mode} {policy.metric}"
 
 
-def _milestones(every_save: list[Version], stride: int) -> set[str]:
-    """Saves at multiples of the stride or, for a trainer that rarely hits one, just past them."""
-    numbered = [(v.save.step, v) for v in every_save if v.sound and v.save.step is not None]
-    exact = {version.id for step, version in numbered if step % stride == 0}
-    first_past = {
-        version.id
-        for (before, _), (step, version) in pairwise(numbered)
-        if step // stride > before // stride
-    }
-    return exact | first_past if 4 * len(first_past & exact) < len(first_past) else exact
+def _within(series: list[Version], duration: float, now: float) -> Iterator[Version]:
+    """Ages count back from the newest save, so that an idle run does not age away.
+
+    Any clock may be wrong, so a save's age is the least that its own time or its place allows.
+    """
+    newest, after = min(now, series[-1].saved_at or now), 0.0
+    for version in series:
+        after = max(after, version.trusted_time or 0)
+        if version.saved_at is None or newest - max(after, version.saved_at) <= duration:
+            yield version
+
+
+def _milestones(series: list[Version], stride: int) -> list[Version]:
+    """Each multiple of the stride or, where that was not saved, the first save past it."""
+    numbered = [(v.save.step, v) for v in series if v.save.step is not None]
+    exact = [(step, version) for step, version in numbered if step % stride == 0]
+    covered = {0, *(step // stride for step, _ in exact)}
+    firsts = {(step // stride, v.attempt): v for step, v in reversed(numbered)}
+    return [v for _, v in exact] + [v for (number, _), v in firsts.items() if number not in covered]
 
 
 def default_mode(metric: str) -> Mode:

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ckptflow.errors import CkptflowError, UsageError
-from ckptflow.formats.rules import is_saved_in_parts
 from ckptflow.history.latest import choose_latest, newest_group, whole_groups
-from ckptflow.history.pointers import archived_pointers
-from ckptflow.history.retention import default_mode, rank_by_metric, require_metric
+from ckptflow.history.parts import SaveParts
+from ckptflow.history.pointers import archived_pointers, rollback_in_force
+from ckptflow.history.retention import best_named_by, default_mode, rank_by_metric, require_metric
 from ckptflow.model.history import ArchiveView, History
-from ckptflow.model.versions import Group, Version
+from ckptflow.model.versions import Group, Version, fullest_versions
 from ckptflow.settings import Mode
 from ckptflow.text import near_names, some
 
@@ -46,7 +46,7 @@ def select(run: str, history: History, archive: ArchiveView, selection: Selectio
         return _with_ranks(versions, _by_name(run, versions, selection))
     if selection.step is not None:
         return _by_step(run, versions, selection.step, selection.attempt)
-    sound = [row for row in stored if not row.damaged]
+    sound = fullest_versions(row for row in stored if not row.damaged)
     if selection.best is not None:
         require_metric(stored, selection.best)
         ranked = rank_by_metric(
@@ -55,7 +55,10 @@ def select(run: str, history: History, archive: ArchiveView, selection: Selectio
         if ranked:
             return _with_ranks(versions, ranked[0])
     elif group := choose_latest(
-        versions, lambda row: row.restorable, archived_pointers(versions, archive), archive.rollback
+        versions,
+        lambda row: row.restorable,
+        archived_pointers(versions, archive),
+        rollback_in_force(versions, archive, None),
     ) or newest_group(whole_groups(versions, lambda row: row.restorable)):
         return group
     raise CkptflowError(f"No fitting checkpoint of {run} is whole in the archive; see `verify`.")
@@ -73,7 +76,7 @@ def _by_name(run: str, versions: Sequence[Version], selection: Selection) -> Ver
             f"{selection.version!r} is not one version of {name or run}. "
             f"Versions: {some(row.id for row in reversed(named))}."
         )
-    return _require_stored(run, chosen)[-1]
+    return fullest_versions(_require_stored(run, chosen))[-1]
 
 
 def _require_stored(run: str, rows: list[Version]) -> list[Version]:
@@ -93,7 +96,7 @@ def _by_step(run: str, versions: Sequence[Version], step: int, attempt: int | No
         raise UsageError(
             f"{where} has no step {step}. Nearest archived: {some(nearest) or 'none'}."
         )
-    wanted = {row.id for row in _require_stored(run, rows)}
+    wanted = {row.id for row in fullest_versions(_require_stored(run, rows))}
     groups = whole_groups(versions, lambda row: row.id in wanted)
     if not groups:
         raise CkptflowError(f"Step {step} of {run} is not in the archive for every rank.")
@@ -111,27 +114,13 @@ def _with_ranks(versions: Sequence[Version], chosen: Version) -> Group:
 
 def companions(history: History, group: Group) -> list[Version]:
     """The other parts of the same save."""
-    save = group[0].save
-    if not is_saved_in_parts(save) or save.step is None:
-        return []
+    parts = SaveParts(fullest_versions(row for row in history.versions if row.restorable))
     own = {row.save.series for row in group}
-
-    def distance(row: Version) -> tuple[bool, float]:
-        return row.attempt != group[0].attempt, abs((row.saved_at or 0) - (group[0].saved_at or 0))
-
-    parts = {
-        row.save.series: row
-        for row in sorted(history.versions, key=distance, reverse=True)
-        if row.restorable and row.save.series not in own
-        if (row.save.format, row.save.step, row.save.step_kind)
-        == (save.format, save.step, save.step_kind)
-    }
-    return list(parts.values())
+    return [row for row in parts.of(group[0]) if row.save.series not in own]
 
 
 def trainers_best(history: History, group: Group) -> list[Version]:
     """The version that the trainer called its best when it made this save."""
-    last = group[0]
-    named = [row for row in history.versions if row.restorable and row.name == last.save.best]
-    as_then = [row for row in named if (row.saved_at or 0) <= (last.saved_at or 0)]
-    return [] if last.save.best == last.name else (as_then or named)[-1:]
+    if group[0].save.best == group[0].name:
+        return []
+    return best_named_by(group[0], [row for row in history.versions if row.restorable])

@@ -34,7 +34,9 @@ class Deadline:
 
 def next_deadline(history: History, thresholds: Thresholds, scheduled: bool) -> Deadline | None:
     """When the run will count as stalled; None if it has finished or was never seen alive."""
-    saves = [v for v in history.versions if v.time is not None and (v.sound or _is_settling(v))]
+    saves = [
+        v for v in history.versions if v.trusted_time is not None and (v.sound or _is_settling(v))
+    ]
     if not saves or history.first_seen is None:
         return None
     last = max(saves, key=lambda version: version.saved_at or 0)

@@ -14,15 +14,40 @@ _YEAR_3000 = 32503680000.0
 
 
 def modified_at(save: Save) -> float | None:
-    """The weights' mtime: a note added to an old checkpoint does not make it a new save."""
+    """The mtime of the weights that a resume needs. Files added later do not move it."""
     weights = [file.mtime_ns for file in save.files if file.role == "weights"]
     newest = max(weights or [file.mtime_ns for file in save.files], default=0)
+    if len(weights) > 1:
+        newest = _end_of_own_weights(save, sorted(weights))
     return _plausible(newest / 1e9) or _plausible(save.changed_at)
+
+
+def _end_of_own_weights(save: Save, mtimes: list[int]) -> int:
+    """Those written before the training state, or in one go with them; an export comes later."""
+    optimizer = max((f.mtime_ns for f in save.files if f.role == "optimizer"), default=0)
+    last = next((f.mtime_ns for f in save.files if f.path == save.written_last), 0)
+    state_at = min(filter(None, (optimizer, last)), default=0)
+    end = max((mtime for mtime in mtimes if mtime <= state_at), default=mtimes[0])
+    for mtime in mtimes:
+        if end < mtime <= end + writing_time(size_of(save)) * 1e9:
+            end = mtime
+    return end
+
+
+def size_of(save: Save) -> int:
+    return sum(file.size or 0 for file in save.files)
 
 
 def last_activity(save: Save) -> float:
     newest = max((file.mtime_ns for file in save.files), default=0)
     return max(newest / 1e9, save.changed_at or 0)
+
+
+def quiet_for(save: Save, now: float, unchanged_since: float) -> float:
+    """How long nothing has been written. An mtime in the future cannot tell that."""
+    if (activity := last_activity(save)) <= now:
+        return now - activity
+    return now - min(save.source_changed_at or now, unchanged_since, now)
 
 
 def time_of(save: Save) -> tuple[float | None, TimeSource]:
@@ -38,9 +63,13 @@ def _plausible(time: float | None) -> float | None:
     return round(time * 1e6) / 1e6 if time is not None and 0 < time < _YEAR_3000 else None
 
 
+def writing_time(size: int) -> float:
+    return 1 + min(size / _SLOW_COPY, _LONGEST_COPY)
+
+
 def copy_time(version: Version) -> float:
     """How far apart one copy can leave the mtimes of this checkpoint and its neighbour."""
-    return 1 + min((version.size or 0) / _SLOW_COPY, _LONGEST_COPY)
+    return writing_time(version.size or 0)
 
 
 def find_copies(arrivals: Sequence[Version], known: Sequence[Version]) -> list[Version]:

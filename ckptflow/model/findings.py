@@ -20,6 +20,8 @@ SEVERITIES: dict[str, Severity] = {
     "nonfinite_metric": "warning",
     "overwritten": "warning",
     "rank_lag": "warning",
+    "rolled_back": "warning",
+    "run_replaced": "warning",
     "size_change": "warning",
     "step_reset": "warning",
     "timestamp_backwards": "warning",
@@ -29,6 +31,7 @@ SEVERITIES: dict[str, Severity] = {
     "missing_file": "error",
     "stalled": "error",
     "truncated": "error",
+    "two_writers": "error",
     "unreadable": "error",
 }
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ckptflow.model.findings import Finding
-from ckptflow.model.saves import Pointer, Problem, RunProblem, Save
+from ckptflow.model.saves import FolderId, Pointer, Problem, RunProblem, Save
 from ckptflow.model.versions import Place, Version
 
 
@@ -20,11 +20,30 @@ class Event(NamedTuple):
 
 
 class Rollback(NamedTuple):
-    """A deliberate return to earlier saves. It holds until something newer than `newest` exists."""
+    """A deliberate return to an earlier save. It holds until the run saves again."""
 
-    versions: tuple[tuple[str, str], ...]  # name and version
-    newest: float
+    versions: tuple[tuple[str, str], ...]  # name and version; none if it undoes a rollback
+    newest: float  # the time of the newest save when it was made
     path: str  # the folder that was rolled back
+    everywhere: bool = False  # also for other folders that have saves of their own
+    number: int = 0  # a higher one replaces a lower one
+    step: int | None = None
+    highest_step: int | None = None
+    arrival: int | None = None  # of the newest save when it was made, if that is known
+    host: str = ""
+    at: float = 0.0
+
+
+class FolderReport(NamedTuple):
+    """What a run folder last told the archive of itself."""
+
+    writer: str
+    place: Place
+    folder_id: FolderId | None = None  # None until it is known to belong to `job`
+    job: int = 0
+    versions: frozenset[str] = frozenset()  # those on its disk
+    seen: int = 0  # the arrival of the run's newest save at the time
+    took_over: int = 0  # it went on from other folders' saves up to this arrival
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -56,7 +75,10 @@ class DiskView:
     linked: tuple[str, ...] = ()
     problems: Sequence[RunProblem] = ()
     only: str | None = None
-    elsewhere: frozenset[str] = frozenset()  # versions that another folder still has
+    elsewhere: frozenset[str] = frozenset()  # versions seen to be in another folder still
+    amended: Mapping[str, str] = field(default_factory=dict)  # new version -> one of the same save
+    folder_id: FolderId | None = None
+    report: FolderReport | None = None  # how the folder stands to the run
     rollback: Rollback | None = None
 
     @property
@@ -77,6 +99,7 @@ class ArchiveView:
     pointed_at: float = 0.0  # when they were written
     pointed_in: Place | None = None
     linked: tuple[str, ...] = ()
-    rollback: Rollback | None = None
+    rollbacks: Sequence[Rollback] = ()  # the newest, and the newest that holds everywhere
+    folders: Sequence[FolderReport] = ()
     finished_at: float | None = None
     unreadable: Mapping[str, str] = field(default_factory=dict)  # kind of record -> the message

@@ -1,6 +1,7 @@
 """A version of a checkpoint, and where its files are."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Container, Iterable
 from itertools import groupby
 from operator import attrgetter
 from typing import Literal, NamedTuple
@@ -9,6 +10,9 @@ from ckptflow.model.saves import Save
 
 Status = Literal["complete", "writing", "broken", "listed"]
 TimeSource = Literal["recorded", "mtime", "copied", "unknown"]
+
+_TRAINING_STATE = ("optimizer", "scheduler", "rng", "state")
+CLOCK_SLACK = 120.0  # seconds by which a file server's clock may well be ahead
 
 
 class Place(NamedTuple):
@@ -43,6 +47,27 @@ class Version(NamedTuple):
     pinned: bool = False
     damaged: bool = False  # `verify` found its archived copy wrong
     digests: tuple[str, ...] = ()  # one per file, once it has been archived
+    # Counts the looks at the run that found new saves. 0: before ckptflow counted them.
+    # None: read from a catalog of that time, and not merged since.
+    arrival: int | None = 0
+    first_seen: float | None = None  # by the clock of the host that saw it
+    outvoted: bool = False  # its step and its time put it before saves that arrived earlier
+    job: int = 0  # unrelated jobs that came to share the run's name differ in this
+    writer: str = ""  # the folder that it was saved into, under any of its paths; if known
+    save_id: str = ""  # the same for all versions of one save; if known
+
+    @property
+    def save_key(self) -> str:
+        """A save to which a file was added, or from which one was taken, is still one save."""
+        return self.save_id or f"{self.name}@{self.saved_at}"
+
+    def is_ahead(self, now: float = math.inf) -> bool:
+        """Whether its time lies in the future, or did when it was first seen."""
+        return (self.saved_at or 0) > min(self.first_seen or now, now) + CLOCK_SLACK
+
+    @property
+    def trusted_time(self) -> float | None:
+        return None if self.is_ahead() else self.time
 
     @property
     def on_disk(self) -> bool:
@@ -126,3 +151,18 @@ def by_family(versions: Iterable[Version]) -> dict[str, list[Version]]:
 
 def sizes_and_mtimes(save: Save) -> list[tuple[str, int | None, int]]:
     return [(file.path, file.size, file.mtime_ns) for file in save.files]
+
+
+def fullest_versions(versions: Iterable[Version], prefer: Container[str] = ()) -> list[Version]:
+    """For each save the version that stands for it, in the order given."""
+    saves: dict[str, Version] = {}
+
+    def fullness(version: Version) -> tuple[bool, int, bool]:
+        needed = sum(file.role in _TRAINING_STATE for file in version.save.files)
+        return version.can_resume, needed, version.id in prefer
+
+    for version in versions:
+        other = saves.get(version.save_key)
+        if other is None or fullness(version) >= fullness(other):
+            saves[version.save_key] = version
+    return list(saves.values())

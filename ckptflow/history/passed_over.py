@@ -1,0 +1,101 @@
+"""The saves that look newer than the one chosen, each with the reason why it was not."""
+
+from collections.abc import Collection, Sequence
+
+from ckptflow.history.latest import is_newer
+from ckptflow.history.parts import SaveParts
+from ckptflow.model.history import History
+from ckptflow.model.saves import FINAL_MODEL
+from ckptflow.model.versions import Group, Version
+from ckptflow.text import abridged, some
+
+
+def passed_over(
+    history: History, chosen: Group, here: Collection[str], *, fetches: bool
+) -> list[tuple[Version, str]]:
+    """The newest first. `fetches` says whether the command could have used the archive."""
+    first, parts = chosen[0], SaveParts(history.versions)
+    same = {v.save_key for v in [*chosen, *parts.of(first)]}
+    rolled_back = any(
+        finding.kind == "rolled_back" and finding.name in {row.name for row in chosen}
+        for finding in history.open_findings
+    )
+    found = {}
+    why: str | None
+    for row in history.versions:
+        is_gone = not (row.on_disk or row.stored)
+        if row.save_key in same or (row.name == FINAL_MODEL and not row.can_resume):
+            continue
+        if row.save.family and (row.save.family, row.save.step, row.attempt) == (
+            first.save.family,
+            first.save.step,
+            first.attempt,
+        ):
+            continue
+        if is_newer(row, first) and not _is_twin(row, first):
+            why = why_unusable(row, here, fetches=fetches) or _not_wanted(
+                row, first, history, rolled_back
+            )
+        elif is_gone or not row.can_resume:
+            continue
+        else:
+            why = _looks_newer(row, first)
+        if why:
+            found[row.save_key] = row, why
+    order = sorted(found.values(), key=lambda each: (each[0].arrival or 0, each[0].save.step or 0))
+    return order[::-1]
+
+
+def _is_twin(row: Version, chosen: Version) -> bool:
+    """Such as last.ckpt beside the numbered file of its step."""
+    return row.save.series != chosen.save.series and row.save.step == chosen.save.step is not None
+
+
+def why_unusable(row: Version, here: Collection[str], *, fetches: bool) -> str | None:
+    if row.status in ("broken", "writing"):
+        cause = f" ({abridged(row.save.problems[0].message, 200)})" if row.save.problems else ""
+        return ("is broken" if row.status == "broken" else "is still being written") + cause
+    if row.status == "listed":
+        return "was named or begun, but its files are not there"
+    if not row.can_resume:
+        return "holds weights only"
+    if row.id in here or (row.restorable and fetches):
+        return None
+    if row.restorable:
+        return "is only in the archive; `ckptflow resume` would fetch it"
+    if row.damaged:
+        return "is damaged in the archive"
+    if row.expired_at:
+        return "has expired from the archive"
+    where = f"is only on {row.place.host}, in" if row.on_disk else "is gone from"
+    return f"is not in the archive, and {where} {row.place.path}"
+
+
+def _not_wanted(row: Version, chosen: Version, history: History, rolled_back: bool) -> str:
+    has_rival = any(finding.kind == "two_writers" for finding in history.open_findings)
+    if rolled_back:
+        return "was given up by a rollback"
+    if row.job != chosen.job or (has_rival and row.writer != chosen.writer):
+        return f"is another job's, from {row.place.path} on {row.place.host}"
+    if chosen.name in history.pointers:
+        return "is not the one that the run's pointer file names"
+    return "is not whole on every rank or in every part, or is not what the last pointer file named"
+
+
+def _looks_newer(row: Version, chosen: Version) -> str | None:
+    """For a save that one witness takes for the newer."""
+    if (row.save.series, row.save.step_kind) != (chosen.save.series, chosen.save.step_kind):
+        return None
+    if (row.save.step or 0) > (chosen.save.step or 0):
+        earlier = "attempt" if row.job == chosen.job else "job"
+        return f"has a higher step, but belongs to an earlier {earlier}"
+    if (row.arrival or 0) > (chosen.arrival or 0):
+        return "was seen later, but its step and its time are earlier"
+    return None
+
+
+def describe_passed_over(saves: Sequence[tuple[Version, str]], limit: int = 3) -> list[str]:
+    lines = [f"Passing over {row.name}, which {why}." for row, why in saves[:limit]]
+    if rest := saves[limit:]:
+        lines.append(f"Also passing over {some((row.name for row, _ in rest), 5)}.")
+    return lines
