@@ -78,3 +78,21 @@ def trainer(tmp_path):
     from tests.support import Trainer
 
     return Trainer(tmp_path / "exp")
+
+
+@pytest.fixture
+def hosts(folder_archive, tmp_path, monkeypatch):
+    """Run a command on a host. Its disk is the folder of its name, which the others cannot see."""
+
+    def run(host, *arguments, status=0):
+        monkeypatch.setenv("CKPTFLOW_HOST", host)
+        others = [tmp_path / name for name in "abc" if name != host and (tmp_path / name).exists()]
+        for folder in others:
+            folder.rename(folder.with_suffix(".hidden"))
+        try:
+            return folder_archive(*arguments, status=status)
+        finally:
+            for folder in others:
+                folder.with_suffix(".hidden").rename(folder)
+
+    return run

@@ -52,6 +52,21 @@ ADVICE = {
         "Check that two jobs do not share this folder. `ckptflow restore --checkpoint --version` "
         "brings back an earlier version that was archived.",
     ),
+    "rolled_back": Advice(
+        "The run is rolled back",
+        "It resumes from this save, not from its newest, until it saves again. If that is not "
+        "wanted, run the command in the message.",
+    ),
+    "run_replaced": Advice(
+        "Another job took over this run's name",
+        "The earlier job's last and best saves stay in the archive. Give each experiment its own "
+        "`--name`, and start a job with `ckptflow resume` so that it is known to continue.",
+    ),
+    "two_writers": Advice(
+        "Two jobs save into this run",
+        "Stop one of them or give it another `--name`. Then `ckptflow finish` with the run's name "
+        "closes this finding, and expiry goes on.",
+    ),
     "rank_lag": Advice(
         "Some ranks did not save",
         "Look at the logs and disks of those ranks. The latest checkpoint is the newest step that "

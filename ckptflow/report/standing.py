@@ -22,6 +22,8 @@ def standing(run: Row) -> Standing:
         return Standing(0, "stalled", "error")
     if run["open_errors"]:
         return Standing(1, count(run["open_errors"], "error"), "error")
+    if run["rolled_back"]:
+        return Standing(2, "rolled back", "warning")
     if run["not_safe"]:
         return Standing(2, "not safe", "warning")
     if run["open_warnings"]:

@@ -1,10 +1,12 @@
 """The latest of a folder, judged by the folder alone."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
 from ckptflow.errors import CkptflowError, UsageError
 from ckptflow.history.merge import merge
+from ckptflow.history.passed_over import why_unusable
 from ckptflow.history.times import modified_at
 from ckptflow.model.history import ArchiveView, History
 from ckptflow.model.saves import Save
@@ -29,7 +31,9 @@ def contending_history(scan: RunScan, settings: Settings, now: float) -> History
 
 
 def disk_history(scan: RunScan, settings: Settings, now: float) -> History:
-    disk = view_disk(scan, settings.host_name)
+    disk = view_disk(scan, settings.host_name, now)
+    if disk.rollback:  # without the archive, arrivals are not known
+        disk = replace(disk, rollback=disk.rollback._replace(arrival=None))
     return merge(History(), ArchiveView(), disk, now, settings.settle)
 
 
@@ -75,11 +79,13 @@ def path_of(root: str | Path, group: Group, rank: int | None = None) -> Path:
     return Path(root, row.name)
 
 
-def nothing_resumable(root: str | Path, history: History, reasons: list[str]) -> CkptflowError:
+def nothing_resumable(
+    root: str | Path, history: History, here: Collection[str], reasons: list[str]
+) -> CkptflowError:
     states = [
-        f"{row.name} {'holds weights only' if row.status == 'complete' else 'is ' + row.status}"
+        f"{row.name} {why}"
         for row in reversed(history.versions)
-        if not row.can_resume
+        if (why := why_unusable(row, here, fetches=True))
     ]
     details = some(reasons + states, 4) or "no step is whole on every rank and within reach"
     return CkptflowError(f"{root}: no save can be resumed: {details}. See `ckptflow check`.")

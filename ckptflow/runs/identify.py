@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Collection, Iterable, Sequence
 from hashlib import blake2b
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ckptflow.archive.layout import short_hash
-from ckptflow.errors import DamagedObjectError
-from ckptflow.model.history import DiskView, Rollback
-from ckptflow.model.saves import FileEntry, Problem, Save
+from ckptflow.model.history import DiskView, FolderReport, Rollback
+from ckptflow.model.saves import FolderId, Save
 from ckptflow.model.versions import Place, Version, sizes_and_mtimes
+from ckptflow.runs.comparing import contents_of, holds, is_same_save
+from ckptflow.runs.overwrites import torn_overwrite
 from ckptflow.scan.inspection import inspect
 from ckptflow.scan.result import RunScan
 from ckptflow.sources.base import kind_at
-from ckptflow.transfer.objects import Content
 from ckptflow.workdir.names import ROLLBACK_FILE
 
 if TYPE_CHECKING:  # `latest` on a folder alone should not wait for these
@@ -23,17 +24,32 @@ if TYPE_CHECKING:  # `latest` on a folder alone should not wait for these
 _VERSIONS_COMPARED = 4  # a name such as last.ckpt can have thousands
 
 
+class _Look(NamedTuple):
+    """What every save of one scan is identified with."""
+
+    scan: RunScan
+    now: float
+    ledger: Ledger | None
+    reserved: Collection[str]  # ids that another process is at work on
+    deep: bool
+
+
 def view_disk(
     scan: RunScan,
     host: str,
+    now: float,
     rows: Iterable[Version] = (),
     ledger: Ledger | None = None,
     *,
+    reports: Sequence[FolderReport] = (),
+    reserved: Collection[str] = (),
     deep: bool = False,
 ) -> DiskView:
-    place = Place(host, scan.root)
-    by_name = _by_name({row.id: row for row in rows}.values())
+    place, look = Place(host, scan.root), _Look(scan, now, ledger, reserved, deep)
+    known = {row.id: row for row in rows}
+    by_name = _by_name(known.values())
     saves = []
+    amended: dict[str, str] = {}
     for save in scan.saves:
         earlier = by_name.get(save.name)
         if save.listed and not earlier:
@@ -41,13 +57,11 @@ def view_disk(
         elif save.listed:
             saves.append((_listed_version(save, earlier or []), _storable(save)))
         else:
-            saves.append(_identify(scan, save, earlier or [], ledger, deep))
-    elsewhere = frozenset(
-        row.id
-        for versions in by_name.values()
-        for row in versions
-        if row.on_disk and row.place.path != place.path and _is_still_there(scan, row)
-    )
+            version_id, save, first = _identify(look, save, earlier or [])
+            saves.append((version_id, save))
+            amended |= {version_id: first.id} if first else {}
+    copies = {(row.id, row.place.path) for row in known.values() if row.on_disk}
+    copies |= {(each, r.place.path) for r in reports for each in r.versions & known.keys()}
     return DiskView(
         place=place,
         saves=saves,
@@ -55,9 +69,18 @@ def view_disk(
         linked=scan.linked,
         problems=scan.problems,
         only=scan.only,
-        elsewhere=elsewhere,
+        elsewhere=frozenset(
+            each for each, path in copies if path != scan.root and _is_in(scan, path, known[each])
+        ),
+        amended=amended,
+        folder_id=folder_id_of(scan),
         rollback=read_rollback(scan),
     )
+
+
+def folder_id_of(scan: RunScan) -> FolderId | None:
+    """A lone file has none."""
+    return scan.source.folder_id(scan.root) if scan.origin == scan.root else None
 
 
 def _by_name(rows: Iterable[Version]) -> dict[str, list[Version]]:
@@ -81,15 +104,17 @@ def read_rollback(scan: RunScan) -> Rollback | None:
             data = file.read()
     except OSError:
         return None
+    from msgspec.structs import astuple
+
     from ckptflow.archive.codec import decode_or_none
     from ckptflow.archive.records import RollbackRecord
 
     record = decode_or_none(data, RollbackRecord)
-    return Rollback(record.versions, record.newest, record.path) if record else None
+    return Rollback(*astuple(record)) if record else None
 
 
-def _is_still_there(scan: RunScan, row: Version) -> bool:
-    paths = (f"{row.place.path}/{file.path}" for file in row.save.files[:1])
+def _is_in(scan: RunScan, folder: str, row: Version) -> bool:
+    paths = (f"{folder}/{file.path}" for file in row.save.files[:1])
     return all(kind_at(scan.source, path, follow=True) for path in paths)
 
 
@@ -109,15 +134,18 @@ def _sizes(save: Save) -> list[tuple[str, int | None]]:
     return [(file.path, file.size) for file in save.files]
 
 
-def _identify(
-    scan: RunScan, save: Save, earlier: list[Version], ledger: Ledger | None, deep: bool
-) -> tuple[str, Save]:
-    version_id, save = _find_version(scan, save, earlier, ledger, deep)
+def _identify(look: _Look, save: Save, earlier: list[Version]) -> tuple[str, Save, Version | None]:
+    """Its version, what its files tell, and an earlier version of the same save if it is new."""
+    version_id, save, first = _find_version(look, save, earlier)
     # A state file is rewritten after the files, so its time may still be the earlier version's.
     others = (row.save.recorded_at for row in earlier if row.id != version_id)
-    if save.position is not None and any(_same_time(save.recorded_at, each) for each in others):
+    if (
+        not first
+        and save.position is not None
+        and any(_same_time(save.recorded_at, each) for each in others)
+    ):
         save = save._replace(recorded_at=None, position=None)
-    return version_id, save
+    return version_id, save, first
 
 
 def _same_time(a: float | None, b: float | None) -> bool:
@@ -129,30 +157,45 @@ def _times_agree(a: Save, b: Save) -> bool:
 
 
 def _find_version(
-    scan: RunScan, save: Save, earlier: list[Version], ledger: Ledger | None, deep: bool
-) -> tuple[str, Save]:
-    archived = [row for row in earlier if row.has_manifest]
-    unchanged = next((row for row in archived if row.save.files == save.files), None)
-    if unchanged and not save.problems and not deep:
+    look: _Look, save: Save, earlier: list[Version]
+) -> tuple[str, Save, Version | None]:
+    scan, ledger, reserved = look.scan, look.ledger, look.reserved
+    archived = [
+        row for row in earlier if row.stored or (row.has_manifest and row.id not in reserved)
+    ]
+    unchanged = next((row for row in archived[::-1] if row.save.files == save.files), None)
+    if unchanged and not save.problems and not look.deep:
         recorded_at = unchanged.save.recorded_at or save.recorded_at
-        return unchanged.id, unchanged.save._replace(
-            position=save.position, recorded_at=recorded_at
+        return (
+            unchanged.id,
+            unchanged.save._replace(position=save.position, recorded_at=recorded_at),
+            None,
         )
-    save = _storable(inspect(scan, save, deep=deep))
+    save = _storable(inspect(scan, save, deep=look.deep))
+    changes = (scan.source.changed_at(file.token) or 0 for file in save.files)
+    save = save._replace(source_changed_at=max(changes, default=0) or None)
+    first = None
     if not save.problems:
         if same := unchanged or same_content(scan, save, archived, ledger):
             # What was recorded first holds: the same bytes listed anew are no new save.
-            return same.id, save._replace(recorded_at=same.save.recorded_at or save.recorded_at)
-        if torn := _torn_overwrite(scan, save, archived, ledger):
+            recorded_at = same.save.recorded_at or save.recorded_at
+            return same.id, save._replace(recorded_at=recorded_at), None
+        others = [row for row in earlier if row.has_manifest or _sizes(row.save) != _sizes(save)]
+        relatives = others[: -_VERSIONS_COMPARED - 1 : -1]
+        first = next((row for row in relatives if is_same_save(scan, save, row, ledger)), None)
+        if not first and (torn := torn_overwrite(scan, save, archived, ledger, look.now)):
             save = save._replace(problems=(torn,))
     for row in reversed(earlier):
-        if not row.has_manifest and _continues(row, save):
-            return row.id, save
+        if not row.has_manifest and row.id not in reserved and _continues(row, save):
+            return row.id, save, first
     # Repeatable, so that a pass that was killed finds its uploads again.
-    taken, number = {row.id for row in earlier}, 0
-    while (version_id := short_hash(save.name, sizes_and_mtimes(save), number)) in taken:
-        number += 1
-    return version_id, save
+    taken = {row.id for row in earlier} | set(reserved)
+    ids = (version_id_of(save, number) for number in itertools.count())
+    return next(each for each in ids if each not in taken), save, first
+
+
+def version_id_of(save: Save, number: int = 0) -> str:
+    return short_hash(save.name, sizes_and_mtimes(save), number)
 
 
 def _continues(row: Version, save: Save) -> bool:
@@ -167,27 +210,6 @@ def _continues(row: Version, save: Save) -> bool:
     return _sizes(row.save) == _sizes(save) and row.save.step == save.step and not save.problems
 
 
-def _holds(scan: RunScan, file: FileEntry, was: FileEntry | None, content: Content | None) -> bool:
-    """Whether a file has the content that a manifest records."""
-    if file == was:
-        return True
-    if content is None or file.size != content.size:
-        return False
-    from ckptflow.transfer.hashing import matches
-
-    try:
-        return matches(scan.source, scan.locate(file.path), content)
-    except OSError:
-        return False
-
-
-def _contents(row: Version, ledger: Ledger | None) -> dict[str, Content]:
-    manifest = ledger.try_manifest(row.id) if ledger else None
-    if manifest is None or isinstance(manifest, DamagedObjectError):
-        return {}
-    return {file.path: stored.content for file, stored in manifest.files}
-
-
 def same_content(
     scan: RunScan, save: Save, archived: list[Version], ledger: Ledger | None
 ) -> Version | None:
@@ -196,39 +218,10 @@ def same_content(
     alike = [row for row in reversed(archived) if _sizes(row.save) == _sizes(save)]
     alike.sort(key=lambda row: (sizes_and_mtimes(row.save) != stamps, not row.on_disk))
     for row in alike[:_VERSIONS_COMPARED]:
-        contents = _contents(row, ledger)
+        contents = contents_of(row, ledger)
         pairs = sorted(zip(save.files, row.save.files, strict=True), key=lambda p: p[0].size or 0)
-        if all(_holds(scan, file, was, contents.get(file.path)) for file, was in pairs):
+        if all(holds(scan, file, was, contents.get(file.path)) for file, was in pairs):
             return row
-    return None
-
-
-def _torn_overwrite(
-    scan: RunScan, save: Save, archived: list[Version], ledger: Ledger | None
-) -> Problem | None:
-    last = next((file for file in save.files if file.path == save.written_last), None)
-    if last is None:
-        return None
-    stamp = (last.path, last.size, last.mtime_ns)
-    row = next((row for row in reversed(archived) if stamp in sizes_and_mtimes(row.save)), None)
-    if row is None or not (contents := _contents(row, ledger)):
-        return None
-    before = {file.path: file for file in row.save.files}
-    if not _holds(scan, last, before[last.path], contents.get(last.path)):
-        return None
-    for file in save.files:
-        # After a restore or a chmod, only the times show that it was not written again, alike.
-        is_later = file.mtime_ns > last.mtime_ns
-        is_later = is_later and not scan.source.changed_before(file.token, last.token)
-        left_behind = last == before[last.path] or is_later
-        if file.role != "weights" or file.path not in before or not left_behind:
-            continue
-        if not _holds(scan, file, before[file.path], contents.get(file.path)):
-            message = (
-                f"{file.path} changed but {save.written_last}, which is written after it, did not: "
-                "a save over this checkpoint was cut short"
-            )
-            return Problem("corrupt", message)
     return None
 
 

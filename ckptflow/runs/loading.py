@@ -1,5 +1,6 @@
 """Reads a run's state from catalog, archive and disk, and brings it up to date."""
 
+import shlex
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -12,9 +13,12 @@ from ckptflow.history.findings import (
     archive_findings,
     disk_findings,
     history_findings,
+    identity_findings,
     judged_again,
     reconcile,
+    rollback_findings,
 )
+from ckptflow.history.folders import own_report
 from ckptflow.history.merge import merge
 from ckptflow.history.stall import next_deadline
 from ckptflow.model.findings import about_run
@@ -42,7 +46,10 @@ def load(
         host, rows = run.workspace.host, [*known.versions, *archive.uncataloged]
         with suppress(SourceChangedError):
             snapshot = take_snapshot(run.scan, Place(host, run.scan.origin))
-        disk = view_disk(run.scan, host, rows, ledger, deep=run.deep)
+        disk = view_disk(
+            run.scan, host, run.scanned_at, rows, ledger, reports=archive.folders, deep=run.deep
+        )
+        disk = replace(disk, report=own_report(disk, rows, archive.folders))
     state = RunState(
         run=run,
         history=known,
@@ -93,19 +100,17 @@ def after_writing(state: RunState) -> RunState:
 def without_saves(state: RunState, pruned: Collection[Version]) -> RunState:
     """After a prune, which knows what it deleted and so needs no scan."""
     run, disk, names = state.run, state.disk, {row.name for row in pruned}
-    assert run.folder and disk
+    assert run.folder and disk and disk.report
+    report = disk.report
     scan = replace(run.scan, saves=tuple(s for s in run.scan.saves if s.name not in names))
-    return after_writing(
-        replace(
-            state,
-            run=replace(run, folder=replace(run.folder, scan=scan)),
-            disk=replace(disk, saves=[each for each in disk.saves if each[1].name not in names]),
-        )
-    )
+    disk = replace(disk, saves=[each for each in disk.saves if each[1].name not in names])
+    disk = replace(disk, report=report._replace(versions=report.versions - {v.id for v in pruned}))
+    run = replace(run, folder=replace(run.folder, scan=scan))
+    return after_writing(replace(state, run=run, disk=disk))
 
 
 def without_folder(state: RunState) -> RunState:
-    """For a run whose folder is gone for good."""
+    """For a run whose folder is gone. What other folders have reported still counts."""
     rows = tuple(row.off_every_disk() for row in state.history.versions)
     history = replace(state.history, versions=rows, pointers=(), linked=())
     settings, now = state.run.settings, state.run.workspace.now()
@@ -121,6 +126,8 @@ def _merged(state: RunState) -> RunState:
     if disk:
         raised += disk_findings(history, disk, now, settings.settle)
         raised += history_findings(known, history, disk)
+    raised += identity_findings(history, state.archive, disk)
+    raised += rollback_findings(history, state.archive, disk, undo_command(run))
     if run.wanted_name:
         message = f"another folder is the run {run.wanted_name}, so this one is {run.name}"
         raised.append(about_run(None, "name_taken", message, "history"))
@@ -135,4 +142,10 @@ def _merged(state: RunState) -> RunState:
         state,
         history=reconcile(history, raised, rejudged, settings, run.workspace.now()),
         stalls_at=deadline.at if deadline and not stall else None,
+    )
+
+
+def undo_command(run: Run) -> str:
+    return shlex.join(
+        ["ckptflow", "rollback", run.name, "--undo", "--archive", run.settings.archive]
     )

@@ -1,66 +1,186 @@
-"""Which run a folder is."""
+"""Which run a folder is. A path alone does not say: folders are moved, swapped and made anew."""
 
-from collections.abc import Sequence
+import posixpath
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from itertools import count
+from typing import NamedTuple
 
 from ckptflow.archive.layout import short_hash
 from ckptflow.archive.ledger import Ledger
+from ckptflow.archive.records import EXPIRED, MANIFESTS
 from ckptflow.archive.registry import Registry
 from ckptflow.archive.view import read_archive
 from ckptflow.catalog.run_tables import RunTables
-from ckptflow.model.versions import Place
-from ckptflow.runs.identify import shares_a_checkpoint
+from ckptflow.errors import DamagedObjectError
+from ckptflow.history.folders import is_same_directory, steps_go_on
+from ckptflow.model.saves import FolderId
+from ckptflow.model.versions import Place, Version
+from ckptflow.runs.identify import folder_id_of, shares_a_checkpoint, version_id_of
 from ckptflow.runs.search import RunFolder
 from ckptflow.runs.workspace import Workspace
 from ckptflow.scan.result import RunScan
+from ckptflow.sources.base import kind_at
+from ckptflow.sources.locations import open_source
+from ckptflow.stores.parallel import in_parallel
+
+
+class _Located(NamedTuple):
+    folder: RunFolder
+    place: Place
+    folder_id: FolderId | None
 
 
 def name_runs(
     workspace: Workspace, registry: Registry, folders: Sequence[RunFolder], *, record: bool
 ) -> tuple[list[str], Registry]:
     """Each folder's run. With `record`, the archive remembers the folders that are new to it."""
-    places = [Place(workspace.host, folder.scan.origin) for folder in folders]
-    pairs, known = list(zip(folders, places, strict=True)), registry.by_place()
-    if not all(place in known and folder.name in (None, known[place]) for folder, place in pairs):
+    found = [
+        _Located(f, Place(workspace.host, f.scan.origin), folder_id_of(f.scan)) for f in folders
+    ]
+    known = registry.by_place()
+    if unsettled := [
+        each for each in found if not _is_settled(registry, known.get(each.place), each)
+    ]:
         # This can read whole checkpoints, so it happens before the registry is locked.
-        continued = {
-            place: folder.name
-            or known.get(place)
-            or continued_run(workspace, registry, folder.scan)
-            for folder, place in pairs
-        }
-        assign = partial(_assigned, pairs=pairs, continued=continued)
+        search = _Search(workspace, registry)
+        continued = {each.place: each.folder.name or search.run_of(each) for each in unsettled}
+        assign = partial(_assigned, found=unsettled, continued=continued)
         registry = workspace.update_registry(assign) if record else assign(registry)
         known = registry.by_place()
-    return [known[place] for place in places], registry
+    return [known[each.place] for each in found], registry
+
+
+def known_run(workspace: Workspace, registry: Registry, folder: RunFolder) -> str | None:
+    """Quickly: of the runs whose folders are out of sight, only the likely ones are compared."""
+    found = _Located(folder, Place(workspace.host, folder.scan.origin), folder_id_of(folder.scan))
+    at_place = registry.by_place().get(found.place)
+    if _is_settled(registry, at_place, found):
+        return at_place
+    return _Search(workspace, registry).run_of(found, thorough=False) or at_place
+
+
+def is_its_folder(registry: Registry, run: str, place: Place) -> bool:
+    """False if another directory has taken the place of the one that the run was seen in."""
+    known, now = registry.directory_at(place, run), open_source(place.path).folder_id(place.path)
+    return known is None or is_same_directory(known, now, same_host=True)
+
+
+def _is_settled(registry: Registry, run: str | None, found: _Located) -> bool:
+    if run is None or found.folder.name not in (None, run):
+        return False
+    known = registry.directory_at(found.place, run)
+    return found.folder_id is None or is_same_directory(known, found.folder_id, same_host=True)
 
 
 def _assigned(
-    registry: Registry, pairs: list[tuple[RunFolder, Place]], continued: dict[Place, str | None]
+    registry: Registry, found: Sequence[_Located], continued: Mapping[Place, str | None]
 ) -> Registry:
     known, taken, wanted = registry.by_place(), set(registry.runs), dict(registry.wanted)
+    # A run whose directory has turned up under another path leaves its old one to others.
+    vacated = {
+        place
+        for each in found
+        for run in filter(None, [continued[each.place]])
+        for place in registry.runs.get(run, ())
+        if place != each.place and place.host == each.place.host
+        if is_same_directory(registry.directory_at(place, run), each.folder_id, same_host=True)
+        and not is_its_folder(registry, run, place)
+    }
     owners: dict[Place, str] = {}
     # Names that the user chose come first, so that a folder's own name does not take one.
-    for folder, place in sorted(pairs, key=lambda pair: continued[pair[1]] is None):
-        name = folder.name or known.get(place) or continued[place]
+    for folder, place, _ in sorted(found, key=lambda each: continued[each.place] is None):
+        name = owners.get(place) or continued[place]
+        name = name or (None if place in vacated else known.get(place))
         if name is None and folder.scan.name in taken:
-            name = f"{folder.scan.name}-{short_hash(*place, size=3)}"
+            names = (
+                f"{folder.scan.name}-{short_hash(*place, *['+'] * n, size=3)}" for n in count()
+            )
+            name = next(each for each in names if each not in taken)
             wanted[name] = folder.scan.name
-        name = name or folder.scan.name
-        if known.get(place) != name:
-            owners[place] = known[place] = name
-            taken.add(name)
-    return replace(registry.with_places(owners), wanted=wanted)
+        owners[place] = name = name or folder.scan.name
+        taken.add(name)
+    runs = {run: tuple(p for p in own if p not in vacated) for run, own in registry.runs.items()}
+    moved = {
+        place: run for place, run in owners.items() if place in vacated or known.get(place) != run
+    }
+    registry = replace(registry, runs=runs, wanted=wanted).with_places(moved)
+    return registry.with_directories((owners[place], place, id_) for _, place, id_ in found if id_)
 
 
-def continued_run(workspace: Workspace, registry: Registry, scan: RunScan) -> str | None:
-    """The run that another host saw at this very path, if the folder has one of its saves."""
-    for run, places in registry.runs.items():
-        if any(place.path == scan.origin for place in places):
-            ledger = Ledger(workspace.archive, run)
-            known, _ = RunTables(workspace.catalog, run).read()
-            rows = [*known.versions, *read_archive(ledger, known).uncataloged]
-            if shares_a_checkpoint(scan, rows, ledger):
+class _Search:
+    """Looks for the run that a folder continues. It reads each run's history at most once."""
+
+    def __init__(self, workspace: Workspace, registry: Registry) -> None:
+        self._workspace, self._registry = workspace, registry
+        self._by_place = registry.by_place()
+        self._ledger = cache(partial(Ledger, workspace.archive))
+        self._versions = cache(self._read_versions)
+        self._absent = cache(self._find_absent)
+        self._by_key: dict[str, list[tuple[str, Place, FolderId]]] = {}
+        for run, directories in registry.directories.items():
+            for place, folder_id in directories:
+                self._by_key.setdefault(folder_id.key, []).append((run, place, folder_id))
+
+    def run_of(self, found: _Located, *, thorough: bool = True) -> str | None:
+        """None if nothing but its path ties it to a run."""
+        scan = found.folder.scan
+        for run, place, known in (
+            self._by_key.get(found.folder_id.key, ()) if found.folder_id else ()
+        ):
+            same_host = place.host == found.place.host
+            is_same = is_same_directory(known, found.folder_id, same_host)
+            if is_same and ((same_host and known.is_sure) or self._goes_on(run, scan)):
                 return run
-    return None
+        if not scan.saves:
+            return None
+        return next(
+            (run for run in self._candidates(found, thorough) if self._shares(run, scan)), None
+        )
+
+    def _goes_on(self, run: str, scan: RunScan) -> bool:
+        whole = [save for save in scan.saves if not save.problems]
+        sound = [version for version in self._versions(run) if version.sound]
+        newest = max((version.arrival or 0 for version in sound), default=0)
+        last = [version.save for version in sound if version.arrival == newest]
+        return not (whole and sound) or steps_go_on(last, whole) or self._shares(run, scan)
+
+    def _candidates(self, found: _Located, thorough: bool) -> Iterator[str]:
+        """A copy of a folder that is still there is a run of its own; one that moved is not."""
+        place, scan = found.place, found.folder.scan
+        yield from filter(None, [self._by_place.get(place)])
+        yield from (
+            run for at, run in self._by_place.items() if at.path == place.path and at != place
+        )
+        others = []
+        for run in self._absent() if found.folder_id else ():
+            places = self._registry.runs[run]
+            names = {posixpath.basename(each.path) for each in places}
+            if posixpath.basename(place.path) in names or any(p.host == place.host for p in places):
+                yield run
+            else:
+                others.append(run)
+        # Of the rest one listing each must do: a move keeps the mtimes that ids are made of.
+        ids = [version_id_of(save) for save in scan.saves if not save.listed]
+        for ledger in in_parallel(self._ledger, others if thorough else ()):
+            if any(ledger.has(MANIFESTS, each) or ledger.has(EXPIRED, each) for each in ids):
+                yield ledger.run
+
+    def _find_absent(self) -> list[str]:
+        def is_there(run: str, place: Place) -> bool:
+            has_path = kind_at(open_source(place.path), place.path) is not None
+            return has_path and is_its_folder(self._registry, run, place)
+
+        runs = self._registry.runs.items()
+        return [run for run, places in runs if not any(is_there(run, place) for place in places)]
+
+    def _read_versions(self, run: str) -> list[Version]:
+        known, _ = RunTables(self._workspace.catalog, run).read()
+        return [*known.versions, *read_archive(self._ledger(run), known).uncataloged]
+
+    def _shares(self, run: str, scan: RunScan) -> bool:
+        try:
+            return shares_a_checkpoint(scan, self._versions(run), self._ledger(run))
+        except DamagedObjectError:  # that is the other run's trouble
+            return False

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from ckptflow.archive.registry import Registry
+from ckptflow.runs.naming import is_its_folder
 from ckptflow.runs.search import configured_source, folder_at
 from ckptflow.runs.state import Run
 from ckptflow.runs.workspace import Workspace
@@ -14,8 +15,9 @@ def open_run(workspace: Workspace, registry: Registry, name: str) -> Run:
     registry.require(name, workspace.archive.uri())
     places, settings = registry.runs[name], workspace.settings
     folder = None
-    if places and places[-1].host == workspace.host and not has_leftovers(places[-1].path):
-        folder = folder_at(settings, places[-1].path)
+    home = places[-1] if places and places[-1].host == workspace.host else None
+    if home and is_its_folder(registry, name, home) and not has_leftovers(home.path):
+        folder = folder_at(settings, home.path)
     tables = (configured_source(settings, place.path) for place in reversed(places))
     if table := next(filter(None, tables), None):
         settings = settings.for_source(table)

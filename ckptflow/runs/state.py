@@ -9,8 +9,9 @@ from ckptflow.archive.snapshots import Snapshot
 from ckptflow.catalog.last_pass import LastPass, read_last_pass
 from ckptflow.catalog.run_tables import RunTables
 from ckptflow.errors import DamagedObjectError, Errors
+from ckptflow.history.folders import current_reports, rivals_of
 from ckptflow.model.findings import Finding
-from ckptflow.model.history import ArchiveView, DiskView, History
+from ckptflow.model.history import ArchiveView, DiskView, FolderReport, History
 from ckptflow.runs.search import RunFolder
 from ckptflow.runs.workspace import Workspace
 from ckptflow.scan.result import RunScan
@@ -79,6 +80,11 @@ class RunState:
     def here(self) -> set[str]:
         """The versions whose files the scan found. `on_disk` covers other folders too."""
         return self.disk.here if self.disk else set()
+
+    @property
+    def rivals(self) -> list[FolderReport]:
+        reports = current_reports(self.archive, self.disk)
+        return rivals_of(reports, self.history.versions, self.archive.finished_at)
 
     @property
     def record_errors(self) -> Errors:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 
-from ckptflow.archive.layout import run_token, short_hash
+from ckptflow.archive.layout import REGISTRY_KEY, run_token, short_hash
+from ckptflow.archive.recovery import completed
 from ckptflow.archive.registry import Registry, archive_exists, create_archive
 from ckptflow.errors import DamagedObjectError, StoreError, UsageError
 from ckptflow.log import log
@@ -58,14 +59,32 @@ class Workspace:
 
     def registry(self) -> Registry:
         """Raises if the archive is out of reach or of a newer format."""
-        return Registry.read(self.archive) if archive_exists(self.archive) else Registry()
+        return self._read_registry() or Registry()
 
     def require_archive(self) -> Registry:
-        if not archive_exists(self.archive):
+        if (registry := self._read_registry()) is None:
             raise UsageError(
                 f"{self.archive.uri()} is not a ckptflow archive. Name one with --archive."
             )
-        return Registry.read(self.archive)
+        return registry
+
+    def _read_registry(self) -> Registry | None:
+        """A list of runs that was deleted is told from the manifests."""
+        has_format = archive_exists(self.archive)
+        if (registry := Registry.read(self.archive)) is not None:
+            return registry
+        registry = completed(Registry(), self.archive)
+        if registry.runs:
+            self._warn_once(
+                f"{self.archive.uri(REGISTRY_KEY)} is missing, so the runs are told from their "
+                "manifests. `ckptflow rebuild` writes it anew."
+            )
+        return registry if registry.runs or has_format else None
+
+    def _warn_once(self, warning: str) -> None:
+        if warning not in self._warned:
+            self._warned.add(warning)
+            log.warning(warning)
 
     def require_run(self, run: str) -> Registry:
         registry = self.require_archive()
@@ -80,7 +99,7 @@ class Workspace:
             if not archive_exists(self.archive):
                 create_archive(self.archive)
             try:
-                registry = Registry.read(self.archive)
+                registry = self.registry()
             except DamagedObjectError:
                 if not salvage:
                     raise
@@ -95,9 +114,7 @@ class Workspace:
         wait = self.settings.lock_timeout if timeout is None else timeout
         with self.archive.lock(run_token(run), wait) as lock:
             for warning in self.archive.warnings():
-                if warning not in self._warned:
-                    self._warned.add(warning)
-                    log.warning(warning)
+                self._warn_once(warning)
             yield lock
 
     def event(self, action: str, row: Version | None = None, once_for: object = None) -> Event:

@@ -1,0 +1,135 @@
+"""Notices a save over a checkpoint that was cut short, and left files of two saves together."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from itertools import pairwise
+from operator import attrgetter
+from typing import TYPE_CHECKING
+
+from ckptflow.model.saves import FileEntry, Problem, Save
+from ckptflow.model.versions import CLOCK_SLACK, Version, sizes_and_mtimes
+from ckptflow.runs.comparing import contents_of, holds
+from ckptflow.scan.result import RunScan
+
+if TYPE_CHECKING:
+    from ckptflow.archive.ledger import Ledger
+
+# How far apart a copy or a download can leave one checkpoint's mtimes: seconds, bytes a second.
+_COPY_OF_WEIGHTS = (2.0, 20e6)
+_COPY_OF_ALL = (60.0, 2e6)
+_SIBLINGS_COMPARED = 4
+
+
+def torn_overwrite(
+    scan: RunScan, save: Save, archived: Sequence[Version], ledger: Ledger | None, now: float
+) -> Problem | None:
+    cause = (
+        _against_archived(scan, save, archived, ledger)
+        or _old_weights_with_new_state(scan, save, archived, ledger)
+        or _by_mtimes(scan, save, now)
+    )
+    return Problem("corrupt", cause) if cause else None
+
+
+def _against_archived(
+    scan: RunScan, save: Save, archived: Sequence[Version], ledger: Ledger | None
+) -> str | None:
+    last = next((file for file in save.files if file.path == save.written_last), None)
+    if last is None:
+        return None
+    stamp = (last.path, last.size, last.mtime_ns)
+    row = next((row for row in reversed(archived) if stamp in sizes_and_mtimes(row.save)), None)
+    if row is None or not (contents := contents_of(row, ledger)):
+        return None
+    before = {file.path: file for file in row.save.files}
+    if not holds(scan, last, before[last.path], contents.get(last.path)):
+        return None
+    for file in save.files:
+        # After a restore or a chmod, only the times show that it was not written again, alike.
+        is_later = file.mtime_ns > last.mtime_ns
+        is_later = is_later and not scan.source.changed_before(file.token, last.token)
+        left_behind = last == before[last.path] or is_later
+        if file.role != "weights" or file.path not in before or not left_behind:
+            continue
+        if not holds(scan, file, before[file.path], contents.get(file.path)):
+            return (
+                f"{file.path} changed but {save.written_last}, which is written after it, did not: "
+                "a save over this checkpoint was cut short"
+            )
+    return None
+
+
+def _old_weights_with_new_state(
+    scan: RunScan, save: Save, archived: Sequence[Version], ledger: Ledger | None
+) -> str | None:
+    """The weights of an archived version were put back under a trainer that then wrote the rest."""
+    weights = {(f.path, f.size, f.mtime_ns) for f in save.files if f.role == "weights"}
+    row = next((row for row in archived[::-1] if weights <= {*sizes_and_mtimes(row.save)}), None)
+    if not weights or row is None:
+        return None
+    before = {file.path: file for file in row.save.files}
+    rewritten = [
+        f for f in save.files if f.path in before and f.mtime_ns != before[f.path].mtime_ns
+    ]
+    if save.written_last not in (None, *(file.path for file in rewritten)):
+        return None
+    for file in rewritten:
+        content = contents_of(row, ledger).get(file.path) if file.role == "optimizer" else None
+        if content and not holds(scan, file, before[file.path], content):
+            return f"{file.path} was written again but the weights were not: they are of two saves"
+    return None
+
+
+def _by_mtimes(scan: RunScan, save: Save, now: float) -> str | None:
+    """With nothing archived to compare, mtimes tell, unless a copy may have left them so."""
+    late = _late_weights(save, now)
+    if late is None:
+        return None
+    old = [file for file in save.files if file.mtime_ns < late.mtime_ns and file.role != "other"]
+    siblings = [each for each in scan.saves if each.series == save.series and not each.listed]
+    siblings = [each for each in siblings if each.name != save.name and not each.problems]
+    siblings = siblings[-_SIBLINGS_COMPARED:]
+    alike = sum(_late_weights(each, now) is not None for each in siblings)
+    if 2 * alike > len(siblings) or (len(old) < 2 and not siblings):
+        return None
+    stale = save.written_last or next(file.path for file in old if file.role == "optimizer")
+    return (
+        f"{late.path} is much newer than {stale}: a save over this checkpoint was cut short. "
+        f"If it was only copied slowly, touch {stale}"
+    )
+
+
+def _late_weights(save: Save, now: float) -> FileEntry | None:
+    """The first of the save's own weights that were written long after the rest of it."""
+    files = sorted((f for f in save.files if f.role != "other"), key=attrgetter("mtime_ns"))
+    state = [f for f in files if f.path == save.written_last]
+    state = state or [f for f in files if f.role == "optimizer"]
+    if not state:
+        return None
+    # A time in the future is a wrong clock's, and says nothing.
+    late = [f for f in files if state[-1].mtime_ns < f.mtime_ns <= (now + CLOCK_SLACK) * 1e9]
+    old = [file for file in files if file.mtime_ns <= state[-1].mtime_ns]
+    own = _own_weights(late, old)
+    if not own:
+        return None
+    before = [file.mtime_ns for file in files if file.mtime_ns < own[0].mtime_ns]
+    has_old_optimizer = any(file.role == "optimizer" for file in old)
+    seconds, speed = _COPY_OF_WEIGHTS if has_old_optimizer and save.written_last else _COPY_OF_ALL
+    gaps = sorted((b - a) / 1e9 for a, b in pairwise([*before, own[0].mtime_ns]))
+    gap = (own[0].mtime_ns - state[-1].mtime_ns) / 1e9
+    # A slow copy leaves gaps between all its files; a second save leaves one.
+    stands_out = len(gaps) < 2 or gaps[-1] > 4 * gaps[-2]
+    return own[0] if stands_out and gap > seconds + sum(f.size or 0 for f in late) / speed else None
+
+
+def _own_weights(late: list[FileEntry], old: list[FileEntry]) -> list[FileEntry]:
+    """Not an export, which lies beside a whole set of older weights."""
+
+    def kind(file: FileEntry) -> str | None:
+        is_data = file.role == "weights" and not file.path.endswith(".json")
+        return re.sub(r"[0-9a-f]{32}|\d+", "", file.path) if is_data else None
+
+    older = set(filter(None, map(kind, old)))
+    return [file for file in late if kind(file) and (not older or kind(file) in older)]
