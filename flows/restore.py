@@ -31,6 +31,7 @@ def restore(
     archive: Location | None = None,
     catalog: Location | None = None,
     config: Location | None = None,
+    copy: bool = False,
 ) -> dict[str, Any]:
     """Fill a run folder with the latest checkpoint and the trainer's best, or with a chosen one.
 
@@ -50,6 +51,7 @@ def restore(
         archive: A folder or s3://bucket/prefix; else the config's.
         catalog: A folder or s3://bucket/prefix; else the config's, else ARCHIVE/catalog.
         config: The path of a ckptflow.toml.
+        copy: Only fetch the files, and change nothing about the run.
     """
     with job():
         workspace = open_workspace(config, archive, catalog)
@@ -57,7 +59,7 @@ def restore(
         selection = Selection(
             step=step, attempt=attempt, checkpoint=checkpoint, version=version, best=best, mode=mode
         )
-        fill = partial(command.restore, workspace, run, folder, selection, rank=rank)
+        fill = partial(command.restore, workspace, run, folder, selection, rank=rank, copy=copy)
         fill = partial(fill, weights_only=weights_only, everything=everything, force=force)
         restored = Tasks(workspace).call("restore", run, fill)
     conclude([restored_section(restored)])

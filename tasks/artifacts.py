@@ -61,7 +61,8 @@ def verified_section(runs: Sequence[VerifiedRun]) -> str:
 def restored_section(restored: Restored) -> str:
     rows = [[row.name, row.id, human_size(row.size or 0)] for row in restored.checkpoints]
     fetched = table("Restored", ["Checkpoint", "Version", "Size"], rows)
-    return f"{fetched}Resume from {as_markdown(restored.path)}\n"
+    notice = bullets("Rolled back", [("warning", restored.rollback)] if restored.rollback else [])
+    return f"{notice}{fetched}Resume from {as_markdown(restored.path)}\n"
 
 
 def plan_section(plan: Sequence[Mapping[str, Any]], *, applied: bool) -> str:

@@ -12,7 +12,7 @@ from ckptflow.errors import CkptflowError, UsageError
 # By heading in the help. Each is the function of its name in the module of its name.
 _COMMANDS = {
     "Keep checkpoints safe": ("run", "check", "archive", "verify"),
-    "Get them back": ("latest", "resume", "restore", "rebuild"),
+    "Get them back": ("latest", "resume", "restore", "rollback", "rebuild"),
     "Free space": ("prune", "expire", "pin", "unpin"),
     "See what happened": ("status", "report", "query"),
     "Run unattended": ("init", "serve", "deploy", "finish"),

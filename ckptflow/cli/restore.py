@@ -18,6 +18,9 @@ def restore(
         bool, Parameter(name="--all", help="Also the newest version of every other name.")
     ] = False,
     force: Annotated[bool, Parameter(help="Replace a checkpoint of other content.")] = False,
+    copy: Annotated[
+        bool, Parameter(help="Only fetch the files; change nothing about the run.")
+    ] = False,
     rank: Rank = None,
     which: Which = WHICH,
     transfer: Transfer = TRANSFER,
@@ -25,7 +28,8 @@ def restore(
 ) -> int:
     """Fill a run folder with the latest and the trainer's best; print the path to resume from.
 
-    With --step it is a rollback: that save is the latest until the run saves again.
+    With --step it is a rollback: that save is the latest until the run saves again. --copy
+    fetches it without that.
 
     Example: ckptflow restore exp1 --to /scratch/runs/exp1
     """
@@ -42,5 +46,6 @@ def restore(
         everything=everything,
         force=force,
         rank=rank,
+        copy=copy,
     )
     return print_restored(restored, common.json)

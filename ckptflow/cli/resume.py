@@ -13,6 +13,9 @@ def resume(
     /,
     *,
     name: Name = None,
+    fresh: Annotated[
+        bool, Parameter(help="If nothing can be resumed, start from scratch instead of exiting 3.")
+    ] = False,
     rank: Rank = None,
     transfer: Transfer = TRANSFER,
     common: Common = COMMON,
@@ -26,5 +29,5 @@ def resume(
     from ckptflow.cli.output.restored import print_restored
     from ckptflow.commands import resume as command
 
-    restored = command.resume(common.workspace(transfer), str(folder), name, rank)
+    restored = command.resume(common.workspace(transfer), str(folder), name, rank, fresh=fresh)
     return print_restored(restored, common.json)

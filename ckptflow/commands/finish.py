@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ckptflow.archive.records import FINISHED, FinishedRecord
+from ckptflow.archive.records import FINISHED, FOLDERS, FinishedRecord
 from ckptflow.errors import UsageError
 from ckptflow.lifecycle.catalog import write_catalog
 from ckptflow.runs.loading import after_writing, load, scanned_again, without_folder
@@ -17,10 +17,11 @@ def finish(workspace: Workspace, name: str, *, gone: bool = False) -> FinishedRe
         raise UsageError(f"{run.scan.root} still holds checkpoints of {name}.")
     with workspace.lock(name) as lock:
         state = load(scanned_again(run))
-        newest = max((row.saved_at or 0 for row in state.history.versions), default=0)
+        newest = max((row.trusted_time or 0 for row in state.history.versions), default=0)
         mark = FinishedRecord(max(workspace.now(), newest), gone)
         state.ledger.append(FINISHED, "by-user", mark)
         state.ledger.log(workspace.event("finished"))
+        state.ledger.remove(FOLDERS, state.ledger.names(FOLDERS) if gone else ())
         state = after_writing(state)
         write_catalog(without_folder(state) if gone else state, lock)
     if gone:

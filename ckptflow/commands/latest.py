@@ -1,14 +1,17 @@
 """The one path to resume from, among what is on disk."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from ckptflow.errors import StoreError, UsageError
+from ckptflow.history.folders import within_reach
 from ckptflow.history.latest import choose_latest
+from ckptflow.history.pointers import rollback_in_force
+from ckptflow.lifecycle.explaining import explain_choice, warn_of_hidden_saves
 from ckptflow.log import log
 from ckptflow.model.history import History
-from ckptflow.model.versions import Group, Place
+from ckptflow.model.versions import Group
 from ckptflow.runs.disk_only import contending_history, nothing_resumable, path_of
 from ckptflow.runs.search import RunFolder, scan_options, settings_for
 from ckptflow.scan.discovery import discover
@@ -28,9 +31,13 @@ def latest(location: str, settings: Settings, rank: int | None = None) -> Path |
     if scan is None or not (scan.saves or scan.problems or scan.pointers):
         return None
     folder = RunFolder(scan, location, settings_for(settings, scan.origin))
-    history, group = _with_the_archive(folder) or _from_disk(folder)
+    history, group, here = _with_the_archive(folder) or _from_disk(folder)
     if not group:
-        raise nothing_resumable(scan.root, history, [problem.message for problem in scan.problems])
+        raise nothing_resumable(
+            scan.root, history, here, [problem.message for problem in scan.problems]
+        )
+    warn_of_hidden_saves(history, scan.problems)
+    explain_choice(history, group, here, fetches=False)
     if not group[0].on_disk:
         log.warning(f"{scan.root} holds a state file, but not the data of {group[0].name}")
     return path_of(scan.root, group, rank)
@@ -46,23 +53,24 @@ def _one_run(location: str, real_path: str, scans: Sequence[RunScan]) -> RunScan
     return runs[0] if runs else None
 
 
-def _from_disk(folder: RunFolder) -> tuple[History, Group]:
+def _from_disk(folder: RunFolder) -> tuple[History, Group, Collection[str]]:
     history = contending_history(folder.scan, folder.settings, time.time())
-    return history, history.latest
+    return history, history.latest, {row.id for row in history.versions if row.on_disk}
 
 
-def _with_the_archive(folder: RunFolder) -> tuple[History, Group] | None:
+def _with_the_archive(folder: RunFolder) -> tuple[History, Group, Collection[str]] | None:
     """Earlier passes know what a folder cannot show: torn overwrites, and the order of copies."""
     archive = folder.settings.archive
     if "://" not in archive and kind_at(LOCAL, archive, follow=True) != "folder":
         return None
     from ckptflow.runs.loading import load
+    from ckptflow.runs.naming import known_run
     from ckptflow.runs.state import Run
     from ckptflow.runs.workspace import Workspace
 
     try:
         workspace = Workspace(folder.settings)
-        name = workspace.registry().by_place().get(Place(workspace.host, folder.scan.origin))
+        name = known_run(workspace, workspace.registry(), folder)
         if name is None:
             return None
         state = load(Run.of(workspace, name, folder))
@@ -71,8 +79,11 @@ def _with_the_archive(folder: RunFolder) -> tuple[History, Group] | None:
         return None
     history, here = state.history, state.here
     if history.latest and all(row.id in here for row in history.latest):
-        return history, history.latest
-    rollback = state.disk.rollback if state.disk else None
-    return history, choose_latest(
-        history.versions, lambda v: v.id in here, history.pointers, rollback
+        return history, history.latest, here
+    reach = within_reach(history.versions, state.disk, state.rivals)
+    rollback = rollback_in_force(reach, state.archive, state.disk)
+    return (
+        history,
+        choose_latest(reach, lambda v: v.id in here, history.pointers, rollback, here),
+        here,
     )

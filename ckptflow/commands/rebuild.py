@@ -1,12 +1,13 @@
 """Recreates the list of runs and the catalog from the archive. Readable rows are kept."""
 
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
-from ckptflow.archive.recovery import stored_runs
-from ckptflow.archive.registry import Registry, archive_exists
+from ckptflow.archive.recovery import completed
 from ckptflow.commands.results import PassResult, RunResult
 from ckptflow.commands.run import Validate
-from ckptflow.errors import CkptflowError, collecting
+from ckptflow.errors import CkptflowError, DamagedObjectError, collecting
 from ckptflow.lifecycle.catalog import catalog_run, write_catalog
 from ckptflow.lifecycle.parse import Parsed, ParsedRun
 from ckptflow.runs.loading import load, scanned_again, without_folder
@@ -16,15 +17,9 @@ from ckptflow.runs.workspace import Workspace
 
 
 def rebuild(workspace: Workspace, *, validate: Validate) -> PassResult:
-    if not (stored := stored_runs(workspace.archive)) and not archive_exists(workspace.archive):
+    with suppress(DamagedObjectError):
         workspace.require_archive()
-
-    def completed(registry: Registry) -> Registry:
-        taken = registry.by_place()
-        found = {name: () if place in taken else (place,) for name, place in stored.items()}
-        return replace(registry, runs=found | dict(registry.runs))
-
-    registry = workspace.update_registry(completed, salvage=True)
+    registry = workspace.update_registry(partial(completed, store=workspace.archive), salvage=True)
     runs = [_reload(open_run(workspace, registry, name)) for name in sorted(registry.runs)]
     parsed, results = validate(Parsed(runs)), []
     for each in parsed.runs:

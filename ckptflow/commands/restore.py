@@ -3,18 +3,24 @@
 from pathlib import Path
 
 from ckptflow.archive.registry import Registry
+from ckptflow.errors import CkptflowError
+from ckptflow.history.latest import choose_latest
 from ckptflow.history.selection import Selection, companions, select, trainers_best
+from ckptflow.lifecycle.catalog import catalog_if_possible
+from ckptflow.lifecycle.explaining import explain_choice, warn_of_hidden_saves
 from ckptflow.lifecycle.fetch import Restored, fetch, record_restore
 from ckptflow.lifecycle.pointers import point_at, roll_back
 from ckptflow.log import log
-from ckptflow.model.versions import Place
+from ckptflow.model.versions import Group, Place
 from ckptflow.runs.disk_only import path_of
-from ckptflow.runs.loading import load
-from ckptflow.runs.search import folder_at
+from ckptflow.runs.identify import read_rollback
+from ckptflow.runs.loading import load, undo_command
+from ckptflow.runs.search import empty_scan, folder_at
 from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.workspace import Workspace
-from ckptflow.workdir.moving import folder_lock, prepare_folder
-from ckptflow.workdir.restoring import Conflict
+from ckptflow.workdir.locking import folder_lock
+from ckptflow.workdir.moving import prepare_folder, units
+from ckptflow.workdir.writers import await_quiet
 
 
 def restore(
@@ -27,11 +33,12 @@ def restore(
     everything: bool = False,
     force: bool = False,
     rank: int | None = None,
+    copy: bool = False,
 ) -> Restored:
+    """With `copy`, the files are fetched and nothing about the run changes."""
     registry = workspace.require_run(name)
     state = load(Run.of(workspace, name))
-    for error in state.record_errors:
-        log.warning(error)
+    warn_of_hidden_saves(state.history, (), state.archive)
     history = state.history
     group = select(name, history, state.archive, selection)
     if not group[0].can_resume and not weights_only:
@@ -43,16 +50,48 @@ def restore(
         rows += trainers_best(history, group)
     root = prepare_folder(to, workspace.settings.archive)
     path = path_of(root, group, rank)
-    rolls_back = selection.step is not None and group[0].can_resume and not weights_only
-    conflict: Conflict = "replace" if force else "refuse"
-    with folder_lock(root):
-        continues = not weights_only and _may_continue(state, registry, str(root), selection)
-        fetched = fetch(state, rows, root, conflict, weights_only=weights_only)
+    only_files = copy or weights_only
+    rolls_back = selection.step is not None and group[0].can_resume and not only_files
+    if selection.is_default:
+        explain_choice(history, group, (), fetches=True)
+    with folder_lock(root, workspace.settings.lock_timeout) as lock:
+        continues = not only_files and _may_continue(state, registry, str(root), selection)
+        if force and await_quiet(root, [unit for row in rows for unit in units(row.save)]):
+            raise CkptflowError(f"A trainer was saving into {root} just now. Nothing was changed.")
+        fetched = fetch(
+            state, rows, root, lock, "replace" if force else "refuse", weights_only=weights_only
+        )
         if not weights_only:
-            point_at(state, group, root, redirect=rolls_back)
+            point_at(state, group, root, redirect=False if copy else rolls_back or None)
         rollback = roll_back(state, group, root) if rolls_back else None
-    record_restore(state, root, fetched, rollback if continues else None, continues=continues)
-    return Restored(name, path, fetched)
+    # An old save that is fetched for a look does not say where the folder goes on from.
+    chosen = (group if rolls_back or selection.is_default else []) if continues else None
+    rollback = rollback if continues else None
+    if (
+        not copy
+        and record_restore(state, root, chosen, fetched, rollback)
+        and (fetched or rollback)
+    ):
+        catalog_if_possible(state.run)
+    notice = _rollback_notice(state, group, root) if rolls_back and continues else None
+    if notice:
+        log.warning(notice)
+    return Restored(name, path, fetched, notice)
+
+
+def _rollback_notice(state: RunState, group: Group, root: Path) -> str | None:
+    newest = choose_latest(state.history.versions, lambda row: row.on_disk or row.restorable)
+    if (
+        newest
+        and newest[0].save_key == group[0].save_key
+        and not read_rollback(empty_scan(str(root)))
+    ):
+        return None
+    return (
+        f"{state.run.name} is rolled back to {group[0].name}: {root} or an empty folder resumes "
+        f"from it until the run saves again. (--copy fetches a save without that.) "
+        f"To undo it: {undo_command(state.run)}"
+    )
 
 
 def _may_continue(state: RunState, registry: Registry, root: str, selection: Selection) -> bool:

@@ -1,76 +1,170 @@
-"""For job scripts: the path to resume from, restored first if the archive is ahead of the disk."""
+"""For job scripts: the path to resume from, restored first if the archive is ahead of the disk.
+
+All the ranks of a job may call it at once. They decide one after the other, under the folder's
+lock, so the first restores and the others find its work done.
+"""
 
 import os
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
-from ckptflow.archive.ledger import Ledger
-from ckptflow.archive.records import MANIFESTS
 from ckptflow.archive.registry import Registry
-from ckptflow.errors import AccessDeniedError, StoreError, UsageError
+from ckptflow.commands.fresh_start import (
+    announce_fresh_start,
+    refuse_a_fresh_start,
+    require_reachable_archive,
+)
+from ckptflow.errors import AccessDeniedError, CkptflowError, UsageError
 from ckptflow.formats.rules import pointer_path
 from ckptflow.history.latest import is_newer
 from ckptflow.history.selection import companions, trainers_best
+from ckptflow.lifecycle.catalog import catalog_if_possible
+from ckptflow.lifecycle.explaining import explain_choice, warn_of_hidden_saves
 from ckptflow.lifecycle.fetch import Restored, fetch, record_restore
 from ckptflow.lifecycle.pointers import point_at
 from ckptflow.log import log
-from ckptflow.model.saves import FINAL_MODEL
-from ckptflow.model.versions import Place
-from ckptflow.runs.disk_only import nothing_resumable, path_of
+from ckptflow.model.versions import Group, Version
+from ckptflow.runs.disk_only import path_of
 from ckptflow.runs.loading import load
 from ckptflow.runs.naming import name_runs
 from ckptflow.runs.search import RunFolder, empty_scan, folder_of, require_usable, scan_options
-from ckptflow.runs.state import Run
+from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.workspace import Workspace
 from ckptflow.scan.discovery import discover
 from ckptflow.sources.base import kind_at
-from ckptflow.sources.locations import LOCAL, open_source
+from ckptflow.sources.locations import open_source
 from ckptflow.text import some
-from ckptflow.workdir.moving import folder_lock, prepare_folder
+from ckptflow.workdir.locking import FolderLock, folder_lock
+from ckptflow.workdir.moving import prepare_folder, units
 from ckptflow.workdir.pruning import has_leftovers, put_back
+from ckptflow.workdir.writers import await_quiet
+
+_LOOKS = 5
 
 
 def resume(
-    workspace: Workspace, location: str, name: str | None = None, rank: int | None = None
+    workspace: Workspace,
+    location: str,
+    name: str | None = None,
+    rank: int | None = None,
+    *,
+    fresh: bool = False,
 ) -> Restored:
+    """With `fresh`, a job that has nothing to resume from starts from scratch in any case."""
     require_usable(name)
-    registry = workspace.registry()
-    folder = _look(workspace, location, name)
-    root = Path(folder.scan.root)
-    if not folder.scan.saves:
-        _refuse_a_silent_fresh_start(workspace, registry, folder)
-    run_name = _name(workspace, registry, folder)
-    if has_leftovers(folder.scan.root):
+    source = open_source(location)
+    root = Path(source.resolve(location))
+    for _ in range(_LOOKS):
+        exists = kind_at(source, str(root), follow=True) == "folder"
+        with (
+            folder_lock(root, workspace.settings.lock_timeout) if exists else nullcontext() as lock
+        ):
+            state, registry = _load(workspace, location, name, locked=exists)
+            group = _choose(state)
+            if not group:
+                if not state.run.scan.saves:
+                    require_reachable_archive(workspace.settings.archive)
+                if not fresh:
+                    refuse_a_fresh_start(state, registry)
+                announce_fresh_start(state, registry)
+                return Restored(state.run.name, None)
+            path, wanted = path_of(root, group, rank), _to_fetch(state, group)
+            if lock is None:
+                prepare_folder(root, workspace.settings.archive)
+                continue
+            if await_quiet(root, [unit for row in wanted for unit in units(row.save)]):
+                continue  # a trainer has written meanwhile
+            _say_choice(state, group, wanted)
+            fetched, is_recorded = _prepare(state, group, wanted, root, lock)
+        if fetched and is_recorded:
+            catalog_if_possible(state.run)
+        return Restored(state.run.name, path, fetched)
+    raise CkptflowError(f"{root} keeps changing. Is another job still saving into it?")
+
+
+def _load(
+    workspace: Workspace, location: str, name: str | None, *, locked: bool
+) -> tuple[RunState, Registry]:
+    registry, folder = workspace.registry(), _look(workspace, location, name)
+    run_name, named = _name(workspace, registry, folder)
+    if locked and has_leftovers(folder.scan.root):
         with workspace.lock(run_name):
-            put_back(root)
+            put_back(Path(folder.scan.root))
         folder = _look(workspace, location, name)
-    state = load(Run.of(workspace, run_name, folder))
-    for error in state.record_errors:
-        log.warning(error)
-    scan, history, group, here = folder.scan, state.history, state.history.latest, state.here
-    problems = [problem.message for problem in scan.problems]
-    if not (history.versions or problems or scan.pointers or state.archive.damage):
-        return Restored(run_name, None)
-    if not group or not all(v.restorable or v.id in here for v in group):
-        problems += [message for each in state.archive.damage.values() for _, message in each]
-        raise nothing_resumable(root, history, problems)
-    path = path_of(root, group, rank)
-    unusable = [v for v in history.versions if v.id in here and not v.can_resume]
-    if passed := [v.name for v in unusable if v.name != FINAL_MODEL and is_newer(v, group[0])]:
-        log.info(f"Passing over {some(passed, 3)}, from which training cannot resume.")
+    run = replace(Run.of(workspace, run_name, folder), wanted_name=named.wanted.get(run_name))
+    return load(run), registry
+
+
+def _choose(state: RunState) -> Group:
+    group, here, rivals = state.history.latest, state.here, state.rivals
+    if not all(row.restorable or row.id in here for row in group):
+        return []
+    own = state.disk.report.writer if state.disk and state.disk.report else None
+    if (
+        group
+        and rivals
+        and own not in {rival.writer for rival in rivals}
+        and group[0].id not in here
+    ):
+        folders = some(f"{rival.place.path} on {rival.place.host}" for rival in rivals)
+        raise CkptflowError(
+            f"Two jobs save into {state.run.name}, in {folders}, and {state.run.scan.root} is "
+            "neither's folder. Choose a save with `ckptflow restore --version`, or stop one job "
+            f"and run `ckptflow finish {state.run.name}`."
+        )
+    return group
+
+
+def _to_fetch(state: RunState, group: Group) -> list[Version]:
+    history, here = state.history, state.here
     absent = [row for row in group if row.id not in here]
-    pointers = dict(scan.pointers)
+    on_disk = [row for row in history.versions if row.id in here]
+    whole = {row.name for row in on_disk if row.status == "complete"}
+    parts = [row for row in companions(history, group) if row.id not in here]
+    parts = [row for row in parts if row.name not in whole or _is_newer_part(row, on_disk, absent)]
+    best = trainers_best(history, group) if absent else []
+    return [*absent, *parts, *(row for row in best if row.name not in {v.name for v in on_disk})]
+
+
+def _is_newer_part(row: Version, on_disk: Sequence[Version], absent: Sequence[Version]) -> bool:
+    """Whether the disk holds that part of an earlier attempt, beside a save that is fetched."""
+    return bool(absent) and all(is_newer(row, other) for other in on_disk if other.name == row.name)
+
+
+def _say_choice(state: RunState, group: Group, wanted: Sequence[Version]) -> None:
+    run, first, history = state.run, group[0], state.history
+    warn_of_hidden_saves(history, run.scan.problems, state.archive)
+    for finding in history.open_findings:
+        if finding.kind == "run_replaced" and finding.version in state.here:
+            log.warning(f"{finding.kind}: {finding.message}.")
+    explain_choice(history, group, state.here, fetches=True)
+    kind = "epoch" if first.save.step_kind == "epoch" else "step"
+    step = "" if first.save.step is None else f" ({kind} {first.save.step})"
+    why = "the newest save that can be resumed"
+    if any(f.kind == "rolled_back" and f.name == first.name for f in history.open_findings):
+        why = "the save that the run was rolled back to"
+    elif first.name in history.pointers:
+        why = "the save that the pointer file names"
+    archive = run.workspace.archive.uri()
+    where = f"It is on disk, and {'also' if first.restorable else 'not yet'} in {archive}"
+    where = f"It comes from {archive}" if first in wanted else where
+    log.info(f"Resuming {run.name} from {first.name}{step}, {why}. {where}.")
+
+
+def _prepare(
+    state: RunState, group: Group, wanted: Sequence[Version], root: Path, lock: FolderLock
+) -> tuple[list[Version], bool]:
+    pointers = dict(state.run.scan.pointers)
     misled = any(pointers.get(at) != row.name for row in group if (at := pointer_path(row.save)))
-    if not absent and not misled:
-        return Restored(run_name, path)
-    if absent:
-        taken = {save.name for save in scan.saves if not save.listed}
-        extras = [*companions(history, group), *trainers_best(history, group)]
-        absent += [row for row in extras if row.name not in taken]
-    with folder_lock(prepare_folder(root, workspace.settings.archive)):
-        fetched = fetch(state, absent, root, "set aside")
+    fetched = []
+    if wanted or misled:
+        prepare_folder(root, state.run.settings.archive)
+        fetched = fetch(state, wanted, root, lock, "set aside")
         point_at(state, group, root, redirect=True)
-    record_restore(state, root, fetched)
-    return Restored(run_name, path, fetched)
+    is_archived = any(row.stored for row in state.history.versions)
+    return fetched, is_archived and record_restore(state, root, group, fetched)
 
 
 def _look(workspace: Workspace, location: str, name: str | None) -> RunFolder:
@@ -91,51 +185,13 @@ def _look(workspace: Workspace, location: str, name: str | None) -> RunFolder:
     return folder_of(scan, location, workspace.settings, name=name and name.strip("/"))
 
 
-def _refuse_a_silent_fresh_start(
-    workspace: Workspace, registry: Registry, folder: RunFolder
-) -> None:
-    archive, root = workspace.settings.archive, folder.scan.root
-    if "://" not in archive and kind_at(LOCAL, os.path.dirname(archive), follow=True) != "folder":
-        raise StoreError(
-            f"Neither the archive {archive} nor the folder above it exists. Is its disk mounted? "
-            "For a first start, create the folder."
-        )
-
-    def has_saves(run: str) -> bool:
-        return run in registry.runs and bool(Ledger(workspace.archive, run).names(MANIFESTS))
-
-    known = folder.name or registry.by_place().get(Place(workspace.host, root))
-    if known and has_saves(known):
-        return
-    if folder.name:
-        suspects = [
-            run
-            for run, places in registry.runs.items()
-            if run.startswith(f"{folder.name}/")
-            or (run.endswith(f"/{folder.name}") and root in {place.path for place in places})
-        ]
-    else:
-        suspects = [
-            run
-            for run, places in registry.runs.items()
-            if any(Path(place.path).is_relative_to(root) for place in places)
-            or (
-                folder.scan.name in (run, run.rpartition("/")[2], registry.wanted.get(run))
-                and any(place.host != workspace.host for place in places)
-            )
-        ]
-    if suspects := list(filter(has_saves, suspects)):
-        raise UsageError(
-            f"{root} is empty, and the archive has saves of {some(suspects)}. Say "
-            f"which run this is with --name {suspects[0]}, or give a new --name to start afresh."
-        )
-
-
-def _name(workspace: Workspace, registry: Registry, folder: RunFolder) -> str:
+def _name(workspace: Workspace, registry: Registry, folder: RunFolder) -> tuple[str, Registry]:
     """A name given once is remembered, so that the exit hook and later passes need none."""
     if folder.name:
         try:
-            return name_runs(workspace, registry, [folder], record=True)[0][0]
+            [name], registry = name_runs(workspace, registry, [folder], record=True)
+            return name, registry
         except AccessDeniedError as error:
             log.info(f"The archive was not told of this folder: {error}")
-    return name_runs(workspace, registry, [folder], record=False)[0][0]
+    [name], registry = name_runs(workspace, registry, [folder], record=False)
+    return name, registry

@@ -9,6 +9,7 @@ from functools import partial
 
 from ckptflow.archive.ledger import STATE_FILES, Ledger
 from ckptflow.archive.records import DAMAGED, MANIFESTS, SNAPSHOTS
+from ckptflow.archive.recovery import completed
 from ckptflow.archive.snapshots import fetch_state_files
 from ckptflow.catalog.last_pass import LastPass
 from ckptflow.commands.steps import DIRECT, Steps
@@ -58,6 +59,8 @@ def verify(
 ) -> Verified:
     """The named runs, or all."""
     registry = workspace.require_archive()
+    if not registry.runs.keys() >= set(names) or not names:  # the list may have lost some
+        registry = completed(registry, workspace.archive)
     for name in names:
         registry.require(name, workspace.archive.uri())
     runs = [

@@ -23,6 +23,7 @@ from ckptflow.lifecycle.backlog import (
 from ckptflow.log import log
 from ckptflow.model.versions import Version
 from ckptflow.runs.loading import after_writing, refreshed
+from ckptflow.runs.reporting import report_folder
 from ckptflow.runs.state import RunState
 from ckptflow.stores.base import Lock
 from ckptflow.transfer.objects import StoredObject
@@ -39,6 +40,7 @@ class Archived:
 
 
 def archive_run(state: RunState) -> Archived:
+    state = report_folder(state)
     if not (backlog_of(state) or _snapshot_is_due(state) or state.ledger.names(INTENTS)):
         return Archived(state)
     run, stored = state.run, []

@@ -6,6 +6,7 @@ from ckptflow.catalog.last_pass import write_last_pass
 from ckptflow.errors import CkptflowError, Errors, collecting
 from ckptflow.log import log
 from ckptflow.runs.loading import load, refreshed, scanned_again
+from ckptflow.runs.reporting import report_folder
 from ckptflow.runs.skipping import note_of_pass
 from ckptflow.runs.state import Run, RunState
 from ckptflow.stores.base import Lock
@@ -43,6 +44,7 @@ def write_catalog(
 ) -> RunState:
     if state.catalog_damage:  # only `rebuild` may write over what someone might still recover
         raise state.catalog_damage
+    state = report_folder(state)
     note = note_of_pass(state, finished=finished, retained=retained)
     lock.check()
     state.run.tables.write(state.history)

@@ -5,16 +5,20 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from ckptflow.archive.records import ROLLBACKS, RollbackRecord
+from ckptflow.archive.registry import Registry
+from ckptflow.archive.view import write_rollback
 from ckptflow.errors import CkptflowError, StoreError
 from ckptflow.formats import rules
-from ckptflow.lifecycle.catalog import catalog_if_possible
+from ckptflow.history.folders import is_same_directory
 from ckptflow.log import log
 from ckptflow.model.history import Rollback
-from ckptflow.model.versions import Place, Version
-from ckptflow.runs.state import RunState
+from ckptflow.model.versions import Group, Place, Version
+from ckptflow.runs.reporting import report_prepared
+from ckptflow.runs.state import Run, RunState
+from ckptflow.sources.locations import open_source
 from ckptflow.text import some
 from ckptflow.transfer.download import download
+from ckptflow.workdir.locking import FolderLock
 from ckptflow.workdir.pointers import mark_rollback
 from ckptflow.workdir.restoring import Conflict, clear_staging, clear_strays, move_in, survey
 
@@ -24,17 +28,19 @@ class Restored:
     run: str
     path: Path | None  # to resume from; None if the run never saved
     checkpoints: Sequence[Version] = ()  # those that had to be fetched
+    rollback: str | None = None  # in words, if the run is rolled back to it
 
 
 def fetch(
     state: RunState,
     rows: Sequence[Version],
     root: Path,
+    lock: FolderLock,
     conflict: Conflict,
     *,
     weights_only: bool = False,
 ) -> list[Version]:
-    """Returns those that were not there yet. `root` is a real path, and its folder is locked."""
+    """Returns those that were not there yet. `root` is a real path."""
     workspace = state.run.workspace
     # A name holds one version; the first that asks for it gets it.
     rows = list({row.name: row for row in reversed(rows)}.values())[::-1]
@@ -62,6 +68,7 @@ def fetch(
             if error:
                 errors.append(error)
             else:
+                lock.check()
                 move_in(placements[index], root, conflict)
                 placed.append(placements[index].version)
     clear_staging(root, [] if errors else surveyed)
@@ -73,25 +80,39 @@ def fetch(
 def record_restore(
     state: RunState,
     root: Path,
+    chosen: Group | None,
     fetched: Sequence[Version],
     rollback: Rollback | None = None,
-    *,
-    continues: bool = True,
-) -> None:
-    """Tell the archive what happened, if the credentials allow it."""
-    run, workspace = state.run, state.run.workspace
-    here = Place(workspace.host, str(root))
+) -> bool:
+    """Tell the archive, if it may be written. With `chosen`, the folder continues the run."""
+    workspace = state.run.workspace
     try:
         if rollback:
-            state.ledger.append(ROLLBACKS, "to", RollbackRecord(*rollback))
-        if continues and workspace.registry().by_place().get(here) != run.name:
-            workspace.update_registry(lambda old: old.with_places({here: run.name}, as_home=False))
+            write_rollback(state.ledger, rollback)
+        if chosen is not None:
+            _bind(state.run, str(root))
+            report_prepared(state, str(root), chosen, fetched)
         for row in fetched:
             state.ledger.log(workspace.event("restored", row))
     except StoreError as error:
         if rollback:
             mark_rollback(root, rollback)
-        log.info(f"The archive was not told of this restore: {error}")
-        return
-    if fetched or rollback:
-        catalog_if_possible(run)
+        log.info(f"The archive was not told of this folder: {error}")
+        return False
+    return True
+
+
+def _bind(run: Run, root: str) -> None:
+    here, folder_id = Place(run.workspace.host, root), open_source(root).folder_id(root)
+
+    def bound(registry: Registry) -> Registry:
+        if registry.by_place().get(here) != run.name:
+            registry = registry.with_places({here: run.name}, as_home=False)
+        if folder_id is None or is_same_directory(
+            registry.directory_at(here, run.name), folder_id, True
+        ):
+            return registry
+        return registry.with_directories([(run.name, here, folder_id)])
+
+    if bound(registry := run.workspace.registry()) is not registry:
+        run.workspace.update_registry(bound)

@@ -1,6 +1,7 @@
 """The first stage: find the runs, skip those that are unchanged, check and merge the rest."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -8,7 +9,7 @@ from typing import Literal
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.records import MANIFESTS
 from ckptflow.catalog.last_pass import LastPass, read_last_pass
-from ckptflow.errors import CkptflowError, Errors, collecting
+from ckptflow.errors import CkptflowError, Errors, LockError, collecting
 from ckptflow.log import log
 from ckptflow.runs.loading import load, scanned_again
 from ckptflow.runs.naming import name_runs
@@ -16,10 +17,12 @@ from ckptflow.runs.search import SearchResult, distinct_folders, search, within
 from ckptflow.runs.skipping import unchanged_since
 from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.workspace import Workspace
+from ckptflow.workdir.locking import folder_lock
 from ckptflow.workdir.pruning import has_leftovers, put_back
 
 # pass: everything follows. upload: only the archive is written. look: nothing is written.
 Purpose = Literal["pass", "upload", "look"]
+_PATIENCE = 10.0  # seconds
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,15 +85,21 @@ def _parse_run(run: Run, writes: bool, is_cataloged: bool) -> ParsedRun:
     errors: list[CkptflowError] = []
     with collecting(errors, run.name):
         if writes and has_leftovers(run.scan.root):
-            with run.workspace.lock(run.name):
-                put_back(Path(run.scan.root))
-            run = scanned_again(run)
+            run = _with_leftovers_put_back(run)
         ledger = run.open_ledger()
         if is_cataloged and (last_pass := unchanged_since(run, ledger)):
             return ParsedRun(run, unchanged_since=last_pass)
         state = load(run, ledger)
         return ParsedRun(state.run, state, errors=state.record_errors)
     return ParsedRun(run, errors=tuple(errors))
+
+
+def _with_leftovers_put_back(run: Run) -> Run:
+    """Unless a prune is at work in the folder, which nobody has to wait for."""
+    root = Path(run.scan.root)
+    with suppress(LockError), folder_lock(root, 0), run.workspace.lock(run.name, _PATIENCE):
+        put_back(root)
+    return scanned_again(run)
 
 
 def _judge_absences(

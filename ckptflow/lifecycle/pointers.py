@@ -6,10 +6,13 @@ from ckptflow.archive.records import SNAPSHOTS, SnapshotRecord
 from ckptflow.archive.snapshots import fetch_state_files
 from ckptflow.errors import DamagedObjectError
 from ckptflow.formats.rules import is_last_name, is_needed_state_file, pointer_files, pointer_path
+from ckptflow.history.latest import is_newer
+from ckptflow.history.pointers import rollback_in_force
+from ckptflow.history.rollbacks import is_saved_since, make_rollback
 from ckptflow.log import log
 from ckptflow.model.history import History, Rollback
 from ckptflow.model.saves import StateFile
-from ckptflow.model.versions import Group
+from ckptflow.model.versions import Group, Place
 from ckptflow.runs.disk_only import disk_history
 from ckptflow.runs.identify import read_rollback
 from ckptflow.runs.search import empty_scan, folder_at
@@ -30,8 +33,8 @@ def _look(run: Run, root: Path) -> tuple[RunScan, History]:
     return scan, disk_history(scan, run.settings, run.workspace.now())
 
 
-def point_at(state: RunState, group: Group, root: Path, *, redirect: bool) -> None:
-    """Point at `group` where no pointer works yet or, with `redirect`, in any case."""
+def point_at(state: RunState, group: Group, root: Path, *, redirect: bool | None) -> None:
+    """Point at `group` where no pointer works. By default also where one names an older save."""
     if not (any(pointer_path(row.save) for row in group) or state.ledger.names(SNAPSHOTS)):
         return
     scan, disk = _look(state.run, root)
@@ -40,8 +43,15 @@ def point_at(state: RunState, group: Group, root: Path, *, redirect: bool) -> No
     on_disk = [(v, times.get(v.name, v.saved_at)) for v in disk.versions if v.on_disk]
     usable = {row.name: at or 0 for row, at in on_disk if row.can_resume}
     # Bringing an old checkpoint back beside newer ones is no request to resume from it.
+    known = {row.name: row for row in state.history.versions if row.stored}
     others = usable.keys() - {row.name for row in group}
-    redirect = redirect or all(usable[name] <= (group[0].saved_at or 0) for name in others)
+    if redirect is None:
+        redirect = all(
+            not is_newer(known[name], group[0])
+            if name in known
+            else usable[name] <= (group[0].saved_at or 0)
+            for name in others
+        )
     snapshot, archived = _archived_state(state)
     current = dict(scan.pointers)
     beside = [(row.save, at) for row, at in on_disk if row.status == "complete"]
@@ -81,11 +91,17 @@ def roll_back(state: RunState, group: Group, root: Path) -> Rollback | None:
     if marked and {name for name, _ in marked.versions} != names:
         mark_rollback(root, None)
     _, disk = _look(state.run, root)
-    newest = max(row.saved_at or 0 for row in [*state.history.versions, *disk.versions])
-    rollback = Rollback(tuple((row.name, row.id) for row in group), newest, str(root))
+    workspace, versions = state.run.workspace, state.history.versions
+    place = Place(workspace.host, str(root))
+    unarchived = [row._replace(arrival=0, job=group[0].job) for row in disk.versions]
+    rollback = make_rollback(group, [*versions, *unarchived], state.archive, place, workspace.now())
     if {row.name for row in disk.latest} != names:  # newer saves are here, and no pointer file
         mark_rollback(root, rollback)
-    standing = state.archive.rollback
-    if standing == rollback or (standing is None and all(row.is_latest for row in group)):
-        return None
-    return rollback
+    standing = rollback_in_force(versions, state.archive, None)
+    if standing and any(is_saved_since(row, standing) for row in versions):
+        standing = None
+    if standing is None:
+        has_newer = {row.name for row in disk.latest} != names
+        return rollback if has_newer or not all(row.is_latest for row in group) else None
+    is_repeated = (standing.versions, standing.path) == (rollback.versions, rollback.path)
+    return None if is_repeated and standing.newest == rollback.newest else rollback

@@ -19,7 +19,7 @@ from ckptflow.runs.workspace import require_exclusive
 from ckptflow.settings import Policy
 from ckptflow.stores.base import Lock
 from ckptflow.transfer.confirm import confirm
-from ckptflow.workdir.moving import folder_lock
+from ckptflow.workdir.locking import folder_lock
 from ckptflow.workdir.pruning import deleting, share_a_file_system, unarchived_entries
 
 

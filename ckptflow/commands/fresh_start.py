@@ -1,0 +1,79 @@
+"""When `resume` may let a job start from scratch."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from ckptflow.archive.ledger import Ledger
+from ckptflow.archive.records import MANIFESTS
+from ckptflow.archive.registry import Registry
+from ckptflow.errors import CkptflowError, StoreError, UsageError
+from ckptflow.lifecycle.explaining import warn_of_hidden_saves
+from ckptflow.log import log
+from ckptflow.model.versions import Place
+from ckptflow.runs.disk_only import nothing_resumable
+from ckptflow.runs.search import scan_options
+from ckptflow.runs.state import Run, RunState
+from ckptflow.runs.workspace import Workspace
+from ckptflow.scan.unknown import possible_saves
+from ckptflow.sources.base import kind_at
+from ckptflow.sources.locations import LOCAL
+from ckptflow.text import near_names, some
+
+
+def require_reachable_archive(archive: str) -> None:
+    if "://" not in archive and kind_at(LOCAL, os.path.dirname(archive), follow=True) != "folder":
+        raise StoreError(
+            f"Neither the archive {archive} nor the folder above it exists. Is its disk mounted? "
+            "For a first start, create the folder."
+        )
+
+
+def refuse_a_fresh_start(state: RunState, registry: Registry) -> None:
+    """Raises unless folder and archive are plainly without a save."""
+    scan, workspace = state.run.scan, state.run.workspace
+    problems = [problem.message for problem in scan.problems]
+    problems += [message for each in state.archive.damage.values() for _, message in each]
+    if state.history.versions or problems or scan.pointers:
+        error = nothing_resumable(scan.root, state.history, state.here, problems)
+        raise CkptflowError(f"{error} To start from scratch, give --fresh.")
+    if unknown := possible_saves(scan.source, scan.root, scan_options(workspace.settings)):
+        raise CkptflowError(
+            f"{scan.root} holds no save that ckptflow knows, but this may be one: "
+            f"{some((f'{path} ({why})' for path, why in unknown), 4)}. Set `patterns` in the "
+            "config for your trainer's names or, to start from scratch, give --fresh."
+        )
+    if runs := _runs_that_may_be_meant(workspace, registry, state.run):
+        raise UsageError(
+            f"{scan.root} is empty, and the archive has saves of {some(runs)}. Say "
+            f"which run this is with --name {runs[0]}, or give a new --name to start afresh."
+        )
+
+
+def _runs_that_may_be_meant(workspace: Workspace, registry: Registry, run: Run) -> list[str]:
+    root, own_name, given = run.scan.root, run.scan.name, run.folder and run.folder.name
+
+    def fits(name: str, places: Sequence[Place]) -> bool:
+        if given:
+            was_here = root in {place.path for place in places}
+            return name.startswith(f"{given}/") or (name.endswith(f"/{given}") and was_here)
+        is_namesake = own_name in (name, name.rpartition("/")[2], registry.wanted.get(name))
+        return any(
+            Path(place.path).is_relative_to(root) or (is_namesake and place.host != workspace.host)
+            for place in places
+        )
+
+    fitting = (name for name, places in registry.runs.items() if fits(name, places))
+    return [name for name in fitting if Ledger(workspace.archive, name).names(MANIFESTS)]
+
+
+def announce_fresh_start(state: RunState, registry: Registry) -> None:
+    run = state.run
+    warn_of_hidden_saves(state.history, run.scan.problems, state.archive)
+    wanted = run.wanted_name or run.name
+    others = set(registry.runs) - {run.name}
+    hint = f" {near_names(wanted, others)}" if others else ""
+    what = "no resumable saves" if state.history.versions else "no saves"
+    log.warning(
+        f"{what} of {run.name} in {run.workspace.archive.uri()}: starting from scratch.{hint}"
+    )

@@ -1,0 +1,40 @@
+"""Says on the log why a save that looks newer was not chosen, and what may hide one."""
+
+from collections.abc import Collection, Sequence
+
+from ckptflow.history.folders import newest_arrival
+from ckptflow.history.passed_over import describe_passed_over, passed_over
+from ckptflow.log import log
+from ckptflow.model.history import ArchiveView, History
+from ckptflow.model.saves import RunProblem
+from ckptflow.model.versions import Group
+from ckptflow.text import some
+
+_BEAR_ON_THE_CHOICE = ("two_writers", "rolled_back")
+
+
+def explain_choice(history: History, group: Group, here: Collection[str], *, fetches: bool) -> None:
+    for finding in history.open_findings:
+        if finding.kind in _BEAR_ON_THE_CHOICE and finding.name in (None, *(v.name for v in group)):
+            log.warning(f"{finding.kind}: {finding.message}")
+    for line in describe_passed_over(passed_over(history, group, here, fetches=fetches)):
+        log.warning(line)
+
+
+def warn_of_hidden_saves(
+    history: History, problems: Sequence[RunProblem], archive: ArchiveView | None = None
+) -> None:
+    """Of these, not even the step is known."""
+    causes = [problem.message for problem in problems]
+    if archive:
+        known, newest = {row.id for row in history.versions}, newest_arrival(history.versions)
+        unread = (each for version, each in archive.damage.items() if version not in known)
+        causes += [message for each in unread for _, message in each]
+        causes += archive.unreadable.values()
+        causes += [
+            f"{each.place.path} on {each.place.host} had a save that never reached the archive"
+            for each in archive.folders
+            if each.seen > newest
+        ]
+    if causes:
+        log.warning(f"A newer save may be hidden: {some(causes, 3)}")
