@@ -78,6 +78,9 @@ class Store(Protocol):
     def delete(self, keys: Iterable[str]) -> None:
         """Absent keys count as deleted."""
 
+    def age(self, key: str) -> float:
+        """Seconds since a small object was written, by the store's own clock; 0 if it is absent."""
+
     def lock(self, name: str, timeout: float) -> AbstractContextManager[Lock]:
         """Exclude other threads, processes and hosts. A killed holder does not keep it."""
 

@@ -3,6 +3,7 @@
 import errno
 import os
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,6 +16,10 @@ _PASSING = (errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN)
 WriteLock = threading.Lock
 
 
+class DiskFullError(StoreError):
+    """No space or no quota is left."""
+
+
 @contextmanager
 def explained(action: str, path: str | Path) -> Iterator[None]:
     """Turn an `OSError` into a `StoreError` that gives the remedy."""
@@ -23,7 +28,7 @@ def explained(action: str, path: str | Path) -> Iterator[None]:
     except OSError as error:
         failure = f"Cannot {action} {path}: {error.strerror or error}."
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise StoreError(f"{failure} The disk is full: free space and run again.") from error
+            raise DiskFullError(f"{failure} The disk is full: free space and run again.") from error
         if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
             raise AccessDeniedError(f"{failure} Check the permissions and the mount.") from error
         if error.errno in (errno.ENOTDIR, errno.EEXIST):
@@ -72,6 +77,15 @@ def release_cache(descriptor: int, start: int, size: int) -> None:
     if hasattr(os, "posix_fadvise"):
         with suppress(OSError):
             os.posix_fadvise(descriptor, start, size, os.POSIX_FADV_DONTNEED)
+
+
+def time_in(folder: Path) -> float:
+    """The time by the clock that stamps a folder's files, which may be a file server's."""
+    import tempfile
+
+    with suppress(OSError), tempfile.TemporaryFile(dir=folder) as probe:
+        return os.fstat(probe.fileno()).st_mtime
+    return time.time()
 
 
 def sync_folder(folder: Path) -> None:

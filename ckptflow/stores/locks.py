@@ -2,35 +2,71 @@
 
 import errno
 import fcntl
+import json
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from ckptflow.errors import LockError
+from ckptflow.log import log
 from ckptflow.stores import disk
+from ckptflow.stores.s3.holder import Holder, is_dead, this_process
+from ckptflow.text import human_duration
 
 _NO_LOCKING = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP)
+_QUIET_SECONDS = 1.0
 _thread_locks: dict[str, threading.Lock] = {}
 os.register_at_fork(after_in_child=_thread_locks.clear)
 
 
-def busy(uri: str, holder: str) -> LockError:
-    return LockError(f"{uri} is held by {holder}. Run again when it has finished.")
+def uptime() -> float:
+    """Unlike `time.monotonic`, this goes on while the machine is suspended."""
+    return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
+
+
+class BusyError(LockError):
+    """Someone else held a lock for as long as the caller would wait."""
+
+
+class Wait:
+    """One wait for a lock. It has a limit, and says once what it waits for."""
+
+    def __init__(self, uri: str, timeout: float) -> None:
+        self._uri, self._timeout = uri, timeout
+        self._began = time.monotonic()
+        self._said = False
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self._began
+
+    @property
+    def left(self) -> float:
+        return max(0, self._timeout - self.elapsed)
+
+    def go_on(self, holder: Callable[[], object]) -> None:
+        """Call it after each try that failed. Raises when the time is up."""
+        if not self.left:
+            raise BusyError(f"{self._uri} is held by {holder()}. Run again when it has finished.")
+        if not self._said and self.elapsed >= _QUIET_SECONDS:
+            self._said = True
+            limit = human_duration(self._timeout)
+            log.info(f"Waiting up to {limit} for the lock {self._uri}, which {holder()} holds.")
 
 
 @contextmanager
-def thread_lock(uri: str, timeout: float) -> Iterator[float]:
-    """Holds whatever the store can do. Yields the monotonic time at which `timeout` is up."""
-    deadline = time.monotonic() + timeout
+def thread_lock(uri: str, timeout: float) -> Iterator[Wait]:
+    """Holds whatever the store can do. Yields the wait, for the store's own lock to go on with."""
+    wait = Wait(uri, timeout)
     lock = _thread_locks.setdefault(uri, threading.Lock())
-    if not lock.acquire(timeout=min(max(timeout, 0), threading.TIMEOUT_MAX)):
-        raise busy(uri, "another pass in this process")
+    while not lock.acquire(timeout=min(wait.left, _QUIET_SECONDS)):
+        wait.go_on(lambda: "another pass in this process")
     try:
-        yield deadline
+        yield wait
     finally:
         lock.release()
 
@@ -53,29 +89,45 @@ class FileLock:
 @contextmanager
 def file_lock(path: Path, timeout: float) -> Iterator[FileLock]:
     """The kernel frees it when its holder dies. The file stays: removing it would be a race."""
-    with thread_lock(str(path), timeout) as deadline:
+    with thread_lock(str(path), timeout) as wait:
         with disk.explained("lock", path):
             descriptor = disk.create(path)
         try:
             with disk.explained("lock", path):
-                lock = FileLock(path, os.fstat(descriptor), _flock(descriptor, path, deadline))
+                lock = FileLock(path, os.fstat(descriptor), _flock(descriptor, wait))
             try:
+                _sign(descriptor, json.dumps(this_process()).encode())
                 yield lock
             finally:
                 lock.released = True
+                _sign(descriptor, b"")
                 with suppress(OSError):  # closing is not enough if a child was forked meanwhile
                     fcntl.flock(descriptor, fcntl.LOCK_UN)
         finally:
             os.close(descriptor)
 
 
-def _flock(descriptor: int, path: Path, deadline: float) -> bool:
+def _sign(descriptor: int, holder: bytes) -> None:
+    """Only tells those who wait whom they wait for, so a full disk may refuse it."""
+    with suppress(OSError):
+        os.ftruncate(descriptor, 0)
+        disk.write_at(descriptor, holder, 0)
+
+
+def _signer(descriptor: int) -> object:
+    with suppress(OSError, ValueError, TypeError):
+        holder = Holder(*json.loads(os.pread(descriptor, 4096, 0)))
+        if not is_dead(holder):
+            return holder
+    return "another ckptflow process"
+
+
+def _flock(descriptor: int, wait: Wait) -> bool:
     while True:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError):  # SMB says EACCES
-            if time.monotonic() >= deadline:
-                raise busy(str(path), "another ckptflow process") from None
+            wait.go_on(lambda: _signer(descriptor))
             time.sleep(0.02)
         except OSError as error:
             if error.errno not in _NO_LOCKING:

@@ -6,12 +6,23 @@ from typing import Literal
 
 from ckptflow.errors import CkptflowError, ColdObjectError, DamagedObjectError
 from ckptflow.stores.base import Store
+from ckptflow.stores.parallel import in_parallel
 from ckptflow.transfer.objects import Progress, StoredObject, TransferOptions
 from ckptflow.transfer.pacing import Pace
 from ckptflow.transfer.pool import Job, run_jobs
 from ckptflow.transfer.reading import Reader
 
 Level = Literal["quick", "sure", "deep"]
+
+
+def absent_keys(store: Store, objects: Sequence[StoredObject]) -> set[str]:
+    """Which objects are not there with their size. No byte is read, so it suits a short lock."""
+    heads = in_parallel(store.head, [stored.key for stored in objects])
+    return {
+        stored.key
+        for stored, head in zip(objects, heads, strict=True)
+        if head is None or head.size != stored.size
+    }
 
 
 def confirm(

@@ -12,6 +12,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
@@ -24,19 +25,24 @@ Job: TypeAlias = Generator[Sequence["Callable[[], Any] | Job[Any]"], list[Any], 
 
 # A thread that is stuck in a system call is left behind. It stops before its next chunk.
 _GRACE_SECONDS = 1.0
+_TICK_SECONDS = 0.1
 
 
 def run_jobs(
-    jobs: Iterable[Job[T]], threads: int, store: Store | None = None
+    jobs: Iterable[Job[T]],
+    threads: int,
+    store: Store | None = None,
+    tick: Callable[[], None] | None = None,
 ) -> Generator[tuple[int, T | CkptflowError]]:
     """Yield each job's index and outcome as it ends. Earlier jobs get the threads first.
 
     When a job fails and `store` turns out to be out of order, the rest fail at once.
+    `tick` is called in the caller's thread before each outcome, and often while none comes.
     """
     pool = _Pool(threads, store)
     try:
         for _ in range(pool.start(jobs)):
-            index, outcome = pool.finished.get()
+            index, outcome = pool.next_finished(tick)
             if isinstance(outcome, BaseException) and not isinstance(outcome, CkptflowError):
                 raise outcome
             yield index, outcome
@@ -72,6 +78,13 @@ class _Pool:
         nodes = [_Node(job, None, index, (index, 0)) for index, job in enumerate(jobs)]
         self._schedule(nodes)
         return len(nodes)
+
+    def next_finished(self, tick: Callable[[], None] | None) -> tuple[int, Any]:
+        while tick:
+            tick()
+            with suppress(queue.Empty):
+                return self.finished.get(timeout=_TICK_SECONDS)
+        return self.finished.get()
 
     def stop(self) -> None:
         self._fail_all(stopping.StoppedError("The transfer was stopped."))

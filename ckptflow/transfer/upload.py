@@ -1,7 +1,7 @@
 """Sends checkpoints to a store. A batch is reported only when all of it is confirmed."""
 
 import threading
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
@@ -32,13 +32,14 @@ def upload(
     batches: Sequence[Sequence[Upload]],
     options: TransferOptions,
     progress: Progress,
+    tick: Callable[[], None] | None = None,
 ) -> Generator[tuple[int, list[StoredObject] | CkptflowError]]:
     """Yield each batch's index and its objects, or its error, as it ends. Earlier batches go first.
 
     A batch succeeds when its bytes are confirmed and durable, and its files are still as seen.
     """
     uploader = _Uploader(store, options, progress)
-    return run_jobs(map(uploader.batch, batches), uploader.pace.jobs, store)
+    return run_jobs(map(uploader.batch, batches), uploader.pace.jobs, store, tick)
 
 
 class _Uploader:

@@ -64,6 +64,12 @@ class FolderStore:
             # A manifest must not come back after a power cut when its data has gone.
             self._sync(folder)
 
+    def age(self, key: str) -> float:
+        path = self._path(key)
+        with disk.explained("read", path), suppress(FileNotFoundError):
+            return disk.time_in(self._root) - path.stat().st_mtime
+        return 0
+
     @contextmanager
     def lock(self, name: str, timeout: float) -> Iterator[Lock]:
         with file_lock(self._path(lock_key(name)), timeout) as lock:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from ckptflow.errors import DamagedObjectError
 from ckptflow.stores import disk
 from ckptflow.stores.base import Part
 from ckptflow.stores.keys import checked_key
@@ -34,10 +35,11 @@ class FolderWriter:
         self._turn = disk.WriteLock()
         with disk.explained("write", path):
             if resume and (left := next(path.parent.glob(f"{stem}-*.tmp"), None)):
-                left.rename(self._hidden)
-                self._size = self._hidden.stat().st_size
-            else:
-                os.close(disk.create(self._hidden, os.O_EXCL))
+                with suppress(FileNotFoundError):  # another writer was quicker
+                    left.rename(self._hidden)
+                    self._size = self._hidden.stat().st_size
+                    return
+            os.close(disk.create(self._hidden, os.O_EXCL))
 
     def write_whole(self, data: bytes) -> None:
         with self._opened() as descriptor:
@@ -85,8 +87,15 @@ class FolderWriter:
     @contextmanager
     def _opened(self) -> Iterator[int]:
         with disk.explained("write", self._path):
-            descriptor = os.open(self._hidden, os.O_RDWR)
             try:
-                yield descriptor
-            finally:
-                os.close(descriptor)
+                descriptor = os.open(self._hidden, os.O_RDWR)
+                try:
+                    yield descriptor
+                finally:
+                    os.close(descriptor)
+            except FileNotFoundError:
+                if self._hidden.exists():
+                    raise
+                # As S3 answers for an aborted upload, so that the file is sent again.
+                message = f"Cannot write {self._path}: another process cleared it away. Run again."
+                raise DamagedObjectError(message, "missing_file") from None

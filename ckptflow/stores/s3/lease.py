@@ -12,11 +12,12 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
+from functools import partial
 from typing import NamedTuple, Protocol
 
 from ckptflow.errors import CkptflowError, DamagedObjectError, LockError, StoreError
 from ckptflow.stores import stopping
-from ckptflow.stores.locks import busy, thread_lock
+from ckptflow.stores.locks import Wait, thread_lock, uptime
 from ckptflow.stores.s3.client import Reply
 from ckptflow.stores.s3.errors import RefusedError
 from ckptflow.stores.s3.holder import Holder, is_dead, this_process
@@ -41,10 +42,10 @@ class _Claim(NamedTuple):
 
 @contextmanager
 def leased(objects: Objects, key: str, timeout: float) -> Iterator["Lease"]:
-    with thread_lock(objects.uri(key), timeout) as deadline:
+    with thread_lock(objects.uri(key), timeout) as wait:
         lease = Lease(objects, key)
         try:
-            lease.acquire(deadline)
+            lease.acquire(wait)
             yield lease
         finally:
             lease.release()
@@ -65,7 +66,7 @@ class Lease:
     def exclusive(self) -> bool:
         return bool(self._objects.honours_conditions)
 
-    def acquire(self, deadline: float) -> None:
+    def acquire(self, wait: Wait) -> None:
         watched, since, delay = "", 0.0, 0.02
         while True:
             current = self._objects.fetch(self._key)
@@ -81,12 +82,10 @@ class Lease:
                 current = self._objects.fetch(self._key)
                 if current and self._is_mine(current):
                     break
-            left = deadline - time.monotonic()
-            if left <= 0:
-                holder = _claim_in(current).holder if current else None
-                raise busy(self._objects.uri(self._key), str(holder or "another process"))
-            time.sleep(min(left, delay * random.uniform(0.5, 1)))
-            delay = min(2 * delay, 1)
+            wait.go_on(partial(_holder_of, current))
+            time.sleep(min(wait.left, delay * random.uniform(0.5, 1)))
+            # Often enough at first to get in between two turns of a busy holder.
+            delay = min(2 * delay, 0.15 if wait.elapsed < 20 else 1)
         if self._objects.honours_conditions is None and current:
             self._objects.honours_conditions = self._probe(current)
         self._renewer.start()
@@ -126,7 +125,9 @@ class Lease:
                 self.check()
 
     def _is_fresh(self) -> bool:
-        return self._written_at is not None and _now() - self._written_at < self._claim.seconds / 4
+        return (
+            self._written_at is not None and uptime() - self._written_at < self._claim.seconds / 4
+        )
 
     def _is_mine(self, current: Reply) -> bool:
         return _claim_in(current).token == self._claim.token
@@ -139,7 +140,7 @@ class Lease:
         return (
             not current.body
             or (claim.holder is not None and is_dead(claim.holder))
-            or max(watched_for, _age(current) - _ROUNDING_SECONDS) > claim.seconds
+            or max(watched_for, age_of(current) - _ROUNDING_SECONDS) > claim.seconds
         )
 
     def _body(self) -> bytes:
@@ -150,7 +151,7 @@ class Lease:
         conditions = {"If-Match": current.etag} if current else {"If-None-Match": "*"}
         if self._objects.honours_conditions is False:
             conditions = {}
-        began, self._tried = _now(), True
+        began, self._tried = uptime(), True
         try:
             self._objects.write(self._key, body, conditions)
         except DamagedObjectError:  # how AWS answers If-Match on a missing object
@@ -192,15 +193,14 @@ def _claim_in(reply: Reply) -> _Claim:
         return _Claim("", None, LEASE_SECONDS)
 
 
-def _age(reply: Reply) -> float:
+def _holder_of(reply: Reply | None) -> object:
+    return (reply and _claim_in(reply).holder) or "another process"
+
+
+def age_of(reply: Reply) -> float:
     """By the store's clock alone."""
     try:
         now, written = (parsedate_to_datetime(reply.headers[h]) for h in ("date", "last-modified"))
         return (now - written).total_seconds()
     except (KeyError, ValueError, TypeError):
         return 0
-
-
-def _now() -> float:
-    """Unlike `time.monotonic`, this goes on while the machine is suspended."""
-    return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))

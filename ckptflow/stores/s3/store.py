@@ -22,7 +22,7 @@ from ckptflow.stores.s3 import uploads as s3_uploads
 from ckptflow.stores.s3.checks import Checks, checksum_header, probe
 from ckptflow.stores.s3.client import ATTEMPTS, Reply, S3Client
 from ckptflow.stores.s3.errors import GarbledError, RefusedError
-from ckptflow.stores.s3.lease import leased
+from ckptflow.stores.s3.lease import age_of, leased
 from ckptflow.stores.s3.shared_call import SharedCall
 from ckptflow.stores.s3.writer import MultipartWriter, SingleWriter
 
@@ -58,6 +58,10 @@ class S3Store:
 
     def delete(self, keys: Iterable[str]) -> None:
         s3_listing.delete_keys(self._client, [checked_key(key) for key in keys])
+
+    def age(self, key: str) -> float:
+        reply = self.fetch(checked_key(key))
+        return age_of(reply) if reply else 0
 
     def lock(self, name: str, timeout: float) -> AbstractContextManager[Lock]:
         return leased(self, lock_key(name), timeout)
