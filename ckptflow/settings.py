@@ -70,9 +70,10 @@ class Policy(_Section):
     mode: Mode | None = None
     min_keep: int = 2
     allow_same_disk: bool = False
+    grace: Duration | None = None  # for the archive only
 
     def __post_init__(self) -> None:
-        self._require_at_least(keep_last=0, keep_every=1, keep_best=1, min_keep=1)
+        self._require_at_least(keep_last=0, keep_every=1, keep_best=1, min_keep=1, grace=0)
         if (self.keep_best is None) != (self.metric is None):
             raise ValueError("keep_best and metric go together: give both or neither")
 
@@ -80,6 +81,15 @@ class Policy(_Section):
     def has_rules(self) -> bool:
         rules = (self.keep_last, self.keep_every, self.keep_within, self.keep_best)
         return any(rule is not None for rule in rules)
+
+    def with_grace_of(self, other: "Policy | None") -> "Policy":
+        """Other rules do not switch a grace off: only a grace of their own does."""
+        return replace(self, grace=other.grace) if other and self.grace is None else self
+
+
+def refuse_grace(prune: Policy | None) -> None:
+    if prune and prune.grace is not None:
+        raise ValueError("grace belongs under expire, not prune: what is pruned stays restorable")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,6 +111,7 @@ class Source(_Section):
 
     def __post_init__(self) -> None:
         self._require_at_least(every=1)
+        refuse_grace(self.prune)
         if not self.path:
             raise ValueError("path is empty")
         if self.every is not None and self.cron is not None:
@@ -135,6 +146,7 @@ class Settings(_Section):
 
     def __post_init__(self) -> None:
         self._require_at_least(jobs=1, verify_every=1, s3_timeout=0.001)
+        refuse_grace(self.prune)
         if not self.archive:
             raise ValueError("archive is empty; give a folder or s3://bucket/prefix")
 
@@ -157,7 +169,7 @@ class Settings(_Section):
             thresholds=replace(self.thresholds, **source.thresholds.given()),
             severities={**self.severities, **source.severities},
             prune=source.prune or self.prune,
-            expire=source.expire or self.expire,
+            expire=source.expire.with_grace_of(self.expire) if source.expire else self.expire,
         )
 
     def overridden(self, values: Mapping[str, Any]) -> "Settings":

@@ -3,9 +3,10 @@
 from typing import Any
 
 from ckptflow.commands.retention import retain_sources
+from ckptflow.errors import UsageError
 from ckptflow.flows.job import conclude, job, open_workspace, sources_of
 from ckptflow.flows.parameters import Location, Locations
-from ckptflow.settings import Policy
+from ckptflow.settings import Policy, refuse_grace
 from ckptflow.tasks.artifacts import plan_section
 from ckptflow.tasks.sdk import flow
 from ckptflow.tasks.stages import Tasks
@@ -35,19 +36,24 @@ def retention(
         config: The path of a ckptflow.toml.
     """
     with job():
+        try:
+            refuse_grace(prune)
+        except ValueError as error:
+            raise UsageError(f"{error}.") from None
         workspace = open_workspace(config, archive, catalog)
         result = retain_sources(
             workspace,
             sources_of(workspace, sources),
             name,
             prune=lambda configured: prune or configured,
-            expire=lambda configured: expire or configured,
+            expire=lambda configured: expire.with_grace_of(configured) if expire else configured,
             apply=apply,
             steps=Tasks(workspace),
         )
     rows = [
         {"run": plan.run, "name": row.name, "version": row.id, "policy": plan.policy}
         | {"action": "keep" if keep else "delete", "reason": reason}
+        | {"goes_after": plan.goes_after(row.id)}
         for plan in result.plans
         for row, keep, reason in plan.decisions
     ]

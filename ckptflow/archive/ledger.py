@@ -24,25 +24,57 @@ from ckptflow.stores.base import Store
 
 T = TypeVar("T")
 STATE_FILES = "state-files"  # stands in for a version when the newest snapshot is damaged
+# Claims lie among the intents, under an ending for which releases that know none pass them over.
+CLAIMS_FOLDER = "claims"
+_STORED_AS = {CLAIMS_FOLDER: ("intents", ".claim")}
+_KIND_AT = {stored: folder for folder, stored in _STORED_AS.items()}
+
+
+def _stored_as(folder: str) -> tuple[str, str]:
+    return _STORED_AS.get(folder, (folder, ".json"))
 
 
 class Ledger:
     def __init__(self, store: Store, run: str) -> None:
         self.store, self.run = store, run
         self.prefix = f"{run_prefix(run)}{META}/"
-        self._sizes: dict[str, dict[str, int]] = {}
+        self._sizes = self._list(self.prefix)
         self._manifests: dict[str, Manifest] = {}
-        for key, size in store.list(self.prefix).items():
+        self.overtaken = False  # a later listing showed that someone else has written
+
+    def _list(self, prefix: str) -> dict[str, dict[str, int]]:
+        sizes: dict[str, dict[str, int]] = {}
+        for key, size in self.store.list(prefix).items():
             folder, _, file = key.removeprefix(self.prefix).partition("/")
-            if file.endswith(".json"):
-                self._sizes.setdefault(folder, {})[file.removesuffix(".json")] = size
+            name, dot, ending = file.rpartition(".")
+            kind = _KIND_AT.get((folder, dot + ending), folder)
+            if _stored_as(kind) == (folder, dot + ending):
+                sizes.setdefault(kind, {})[name] = size
+        return sizes
+
+    def list_again(self, kind: Kind[T] | None = None) -> None:
+        """Learn which records, or which of one kind, exist now."""
+        found = self._list(f"{self.prefix}{_stored_as(kind.folder)[0]}/" if kind else self.prefix)
+        for folder in [kind.folder] if kind else [*found.keys() | self._sizes.keys()]:
+            if found.get(folder, {}) != self._sizes.get(folder, {}):
+                self._sizes[folder] = found.get(folder, {})
+                if folder != CLAIMS_FOLDER:
+                    self.overtaken = True
+                    self._manifests.clear()
 
     @property
     def digest(self) -> str:
-        return short_hash(sorted((k, sorted(v.items())) for k, v in self._sizes.items() if v))
+        """Once overtaken it equals no new ledger's, so that what was loaded is loaded again."""
+        listing = sorted((k, sorted(v.items())) for k, v in self._sizes.items() if v)
+        return short_hash(listing, "overtaken") if self.overtaken else short_hash(listing)
 
     def key(self, kind: Kind[T], name: str) -> str:
-        return f"{self.prefix}{kind.folder}/{name}.json"
+        folder, ending = _stored_as(kind.folder)
+        return f"{self.prefix}{folder}/{name}{ending}"
+
+    def age(self, kind: Kind[T], name: str) -> float:
+        """By the store's clock."""
+        return self.store.age(self.key(kind, name))
 
     def names(self, kind: Kind[T]) -> list[str]:
         return sorted(self._sizes.get(kind.folder, ()))
@@ -82,7 +114,7 @@ class Ledger:
         if present := [name for name in names if self.has(kind, name)]:
             self.store.delete(self.key(kind, name) for name in present)
         for name in present:
-            del self._sizes[kind.folder][name]
+            self._sizes[kind.folder].pop(name, None)
 
     def log(self, event: Event) -> None:
         if not self.has(EVENTS, event.id):

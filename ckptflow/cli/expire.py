@@ -1,10 +1,23 @@
 """`ckptflow expire`."""
 
-from ckptflow.cli.options import COMMON, RULES, Apply, Common, Rules, Run
+from functools import partial
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from ckptflow.cli.options import COMMON, RULES, Apply, Common, Duration, Rules, Run
 
 
 def expire(
-    run: Run, /, *, apply: Apply = False, rules: Rules = RULES, common: Common = COMMON
+    run: Run,
+    /,
+    *,
+    apply: Apply = False,
+    grace: Annotated[
+        Duration, Parameter(help="Mark versions first, and delete those marked this long ago.")
+    ] = None,
+    rules: Rules = RULES,
+    common: Common = COMMON,
 ) -> int:
     """Delete versions from the archive. Whatever is still on disk stays.
 
@@ -13,4 +26,5 @@ def expire(
     from ckptflow.cli.output.plans import print_plans
     from ckptflow.commands.retention import expire_run
 
-    return print_plans(expire_run(common.workspace(), run, rules.policy, apply=apply), common.json)
+    policy = partial(rules.policy, grace=grace)
+    return print_plans(expire_run(common.workspace(), run, policy, apply=apply), common.json)

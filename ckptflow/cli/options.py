@@ -98,17 +98,20 @@ class Rules:
     mode: Mode = None
     min_keep: Annotated[int | None, Parameter(help="The newest N always stay (2).")] = None
 
-    def policy(self, configured: "Policy | None") -> "Policy":
-        """Rules on the command line replace the config's as a whole."""
+    def policy(self, configured: "Policy | None", grace: float | None = None) -> "Policy":
+        """Rules on the command line replace the config's as a whole, but not its grace."""
         from dataclasses import replace
 
         from ckptflow.errors import UsageError
         from ckptflow.settings import Policy
 
-        given = {name: value for name, value in vars(self).items() if value is not None}
+        flags: dict[str, Any] = vars(self) | {"grace": grace}
+        given = {name: value for name, value in flags.items() if value is not None}
         base = configured or Policy()
         if any(name.startswith("keep_") for name in given):
-            base = Policy(min_keep=base.min_keep, allow_same_disk=base.allow_same_disk)
+            base = Policy(
+                min_keep=base.min_keep, allow_same_disk=base.allow_same_disk, grace=base.grace
+            )
         try:
             return replace(base, **given)
         except ValueError as error:

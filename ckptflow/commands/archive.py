@@ -1,7 +1,7 @@
 """File checks and upload only, for a job that is about to lose its machine."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from ckptflow.commands.results import PassResult, RunResult
@@ -9,21 +9,29 @@ from ckptflow.commands.run import archive_step, parse_step
 from ckptflow.commands.steps import DIRECT, Steps
 from ckptflow.errors import CkptflowError, Errors
 from ckptflow.history.latest import newest_group
+from ckptflow.lifecycle.archive import archive_run
 from ckptflow.model.versions import Version
+from ckptflow.runs.state import RunState
 from ckptflow.runs.workspace import Workspace
 
 _POLL = 1.0  # seconds
 
 
 def upload(
-    workspace: Workspace, sources: Sequence[str], name: str | None = None, steps: Steps = DIRECT
+    workspace: Workspace,
+    sources: Sequence[str],
+    name: str | None = None,
+    steps: Steps = DIRECT,
+    *,
+    in_a_hurry: bool = False,
 ) -> PassResult:
-    """Upload what is whole, once."""
+    """Upload what is whole, once. In a hurry, it waits for no other process's uploads."""
     parsed, results = parse_step(workspace, sources, name, "upload", steps), []
     for each in parsed.runs:
         result = RunResult.of(each)
         if each.state:
-            done = archive_step(each.state, steps)
+            state = each.state
+            done = archive_run(state, _urgent) if in_a_hurry else archive_step(state, steps)
             result = RunResult.of(each, done.state)
             result = replace(result, uploaded=done.versions, errors=each.errors + done.errors)
         results.append(result)
@@ -37,7 +45,7 @@ def archive(
     deadline = time.monotonic() + wait
     sent: dict[str, list[Version]] = {}
     while True:
-        result = upload(workspace, sources, name)
+        result = upload(workspace, sources, name, in_a_hurry=True)
         for run in result.runs:
             sent.setdefault(run.name, []).extend(run.uploaded)
         unsafe = [row for run in result.runs for row in _unsafe_newest(run)]
@@ -57,10 +65,20 @@ def _errors(result: RunResult, alone: bool) -> Errors:
     return errors
 
 
+def _urgent(state: RunState) -> set[str]:
+    """The newest save, and the newest that training can resume from."""
+    here, history = state.here, state.history
+    resumable = newest_group([v] for v in history.versions if v.id in here and v.can_resume)
+    return {row.id for row in [*_unsafe(history.versions, here), *resumable, *history.latest]}
+
+
 def _unsafe_newest(result: RunResult) -> list[Version]:
+    return _unsafe(result.history.versions if result.history else (), result.here)
+
+
+def _unsafe(versions: Sequence[Version], here: Collection[str]) -> list[Version]:
     """The newest save, if it is not stored on every rank, and any that is still being written."""
-    versions = result.history.versions if result.history else ()
-    on_disk = [row for row in versions if row.id in result.here]
+    on_disk = [row for row in versions if row.id in here]
     if not (newest := newest_group([row] for row in on_disk)):
         return []
     last = {row.save.series: row for row in on_disk}.values()

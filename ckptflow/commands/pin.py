@@ -1,7 +1,11 @@
 """Exempts a save from retention. A pin lives in the archive, so it outlasts the catalog."""
 
-from ckptflow.archive.records import PINS, PinRecord
-from ckptflow.errors import UsageError
+from ckptflow.archive.claims import live_claims
+from ckptflow.archive.intents import adopt_intents
+from ckptflow.archive.ledger import Ledger
+from ckptflow.archive.marks import MARKS
+from ckptflow.archive.records import MANIFESTS, PINS, PinRecord
+from ckptflow.errors import CkptflowError, UsageError
 from ckptflow.history.selection import Selection, companions, select
 from ckptflow.lifecycle.catalog import write_catalog
 from ckptflow.model.versions import Version
@@ -23,13 +27,31 @@ def set_pin(workspace: Workspace, name: str, selection: Selection, pinned: bool)
         if not pinned and selection.version is None:  # the pin may be on an older version
             names = {row.name for row in rows}
             rows = [v for v in history.versions if v.pinned and v.name in names] or rows
+        lock.check()
+        if pinned:
+            if lock.exclusive:  # an older release would finish its expiry, pinned or not
+                adopt_intents(ledger)
+            _pin(ledger, rows)
+        else:
+            ledger.remove(PINS, [row.id for row in rows])
         for row in rows:
-            if row.pinned == pinned:
-                continue
-            if pinned:
-                ledger.write(PINS, row.id, PinRecord(row.name))
-            else:
-                ledger.remove(PINS, [row.id])
-            ledger.log(workspace.event("pinned" if pinned else "unpinned", row))
+            if row.pinned != pinned:
+                ledger.log(workspace.event("pinned" if pinned else "unpinned", row))
         write_catalog(after_writing(state), lock)
     return rows
+
+
+def _pin(ledger: Ledger, rows: list[Version]) -> None:
+    """An expiry lists the pins after it has removed a manifest. So if the manifest is still there
+    once the pin is written, the version stays, whatever became of either's lease.
+    """
+    new = [row for row in rows if not row.pinned]
+    for row in new:
+        ledger.write(PINS, row.id, PinRecord(row.name))
+    deleting = {v for claim in live_claims(ledger) for v in claim.record.deleting}
+    for row in rows:
+        is_needed = row.stored or row.id in deleting
+        if is_needed and ledger.store.head(ledger.key(MANIFESTS, row.id)) is None:
+            ledger.remove(PINS, [each.id for each in new])
+            raise CkptflowError(f"{row.name} was not pinned: another process has just expired it.")
+    ledger.remove(MARKS, [row.id for row in rows])

@@ -1,7 +1,8 @@
 """`prune`, `expire` and the retention flow: a plan for each run, carried out only with `apply`."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from functools import partial
 from typing import Literal
 
@@ -28,6 +29,11 @@ class Plan:
     run: str
     policy: Literal["prune", "expire"]
     decisions: Sequence[Decision]
+    due: Mapping[str, float] = field(default_factory=dict)  # when each marked version may go
+
+    def goes_after(self, version_id: str) -> str | None:
+        at = self.due.get(version_id)
+        return None if at is None else datetime.fromtimestamp(at, UTC).isoformat()
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +82,7 @@ def _decide(
         return Plans([], apply, ())
     done = retain_run(run, state, prune, expire) if apply else _plan(run, state, prune, expire)
     plans = [Plan(run.name, "prune", done.pruned)] if prune else []
-    plans += [Plan(run.name, "expire", done.expired)] if expire else []
+    plans += [Plan(run.name, "expire", done.expired, done.due)] if expire else []
     return Plans([plan for plan in plans if plan.decisions or not done.errors], apply, done.errors)
 
 
@@ -92,6 +98,8 @@ def _plan(
                 refuse_same_disk(run, prune)
         except UsageError as refusal:
             log.warning(f"--apply would be refused. {refusal}")
-        expired = plan_expiry(state, expire) if expire else ()
-        return Retained(state, pruned, expired, state.record_errors)
+        if not expire:
+            return Retained(state, pruned, errors=state.record_errors)
+        expired = plan_expiry(state, expire)
+        return Retained(state, pruned, expired.decisions, state.record_errors, expired.due)
     return Retained(state, errors=tuple(errors))

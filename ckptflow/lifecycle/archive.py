@@ -1,34 +1,48 @@
 """The archive stage: upload what is complete and new, data first and manifest last."""
 
-import math
+import random
 import time
-from collections.abc import Collection, Generator, Iterator, Sequence
-from contextlib import closing
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass, replace
 
-from ckptflow.archive.intents import declare, read_intents, sweep
-from ckptflow.archive.ledger import STATE_FILES
-from ckptflow.archive.manifest import Manifest
-from ckptflow.archive.records import DAMAGED, EXPIRED, INTENTS, MANIFESTS, SNAPSHOTS
-from ckptflow.archive.snapshots import archive_snapshot, is_archived
-from ckptflow.errors import CkptflowError, Errors, SourceChangedError, collecting, distinct_errors
-from ckptflow.lifecycle.backlog import (
-    Relatives,
-    backlog_of,
-    in_rounds,
-    manifest_to_repair,
-    object_key,
-    uploads_of,
+from ckptflow.archive.claims import (
+    Claim,
+    OwnClaim,
+    UploadRecord,
+    claiming,
+    files_stamp,
+    obstacle,
+    read_claims,
 )
+from ckptflow.archive.intents import intended_versions
+from ckptflow.archive.layout import run_token
+from ckptflow.archive.ledger import STATE_FILES
+from ckptflow.archive.records import DAMAGED, SNAPSHOTS
+from ckptflow.archive.snapshots import archive_snapshot, is_archived
+from ckptflow.errors import (
+    CkptflowError,
+    Errors,
+    SourceChangedError,
+    TransientStoreError,
+    collecting,
+    distinct_errors,
+)
+from ckptflow.lifecycle.backlog import Relatives, backlog_of, in_rounds, object_key, uploads_of
+from ckptflow.lifecycle.commit import Committer
+from ckptflow.lifecycle.sweep import sweep
 from ckptflow.log import log
 from ckptflow.model.versions import Version
-from ckptflow.runs.loading import after_writing, refreshed
-from ckptflow.runs.state import RunState
+from ckptflow.runs.loading import after_writing, load, refreshed
+from ckptflow.runs.state import Run, RunState
 from ckptflow.stores.base import Lock
-from ckptflow.transfer.objects import StoredObject
+from ckptflow.stores.locks import BusyError
+from ckptflow.text import some
 from ckptflow.transfer.upload import upload
 
-_CHECK_EVERY = 1.0  # seconds
+# The versions that an exit hook must see stored.
+Urgent = Callable[[RunState], Collection[str]]
+_TRIES = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,24 +52,194 @@ class Archived:
     errors: Errors = ()
 
 
-def archive_run(state: RunState) -> Archived:
-    if not (backlog_of(state) or _snapshot_is_due(state) or state.ledger.names(INTENTS)):
-        return Archived(state)
-    run, stored = state.run, []
-    errors: list[CkptflowError] = []
-    with collecting(errors, run.name), run.workspace.lock(run.name) as lock:
-        state = refreshed(state)
+def archive_run(state: RunState, urgent: Urgent | None = None) -> Archived:
+    """With `urgent` it waits for no other upload, and leaves that the saves which can wait."""
+    stage = _Stage(state, urgent)
+    with collecting(stage.errors, state.run.name):
         try:
-            for row, error in _archive(state, lock):
-                if error is None:
-                    stored.append(row)
-                elif isinstance(error, SourceChangedError):
-                    log.warning(f"{run.name}: {row.name} was not archived: {error}")
-                else:
-                    errors.append(error)
+            stage.carry_out()
         finally:
-            state = after_writing(state)
-    return Archived(state, stored, distinct_errors(errors))
+            if stage.state.ledger.digest != stage.state.ledger_digest or stage.stored:
+                stage.state = after_writing(stage.state)
+    return Archived(stage.state, stage.stored, distinct_errors(stage.errors))
+
+
+class _Stage:
+    def __init__(self, state: RunState, urgent: Urgent | None) -> None:
+        self.state = state
+        self.stored: list[Version] = []
+        self.errors: list[CkptflowError] = []
+        self._urgent = urgent
+        self._settled: set[str] = set()  # stored, failed, or left to another process
+        self._has_backlog_lock = False
+        self._has_described_folder = False
+
+    def carry_out(self) -> None:
+        run = self.state.run
+        if backlog_of(self.state):
+            with _backlog_lock(run, wait=not self._urgent) as self._has_backlog_lock:
+                self.state = refreshed(self.state)
+                if not self._urgent:  # first, since it may make room
+                    self._sweep()
+                self._send_backlog()
+        # Nothing was uploaded.
+        if not self._has_described_folder and _snapshot_is_due(self.state):
+            with run.workspace.lock(run.name) as lock:
+                self.state = self._describe_folder(self.state, lock)
+        self._sweep()
+
+    def _sweep(self) -> None:
+        resuming = {row.id for row in backlog_of(self.state)}
+        with suppress(BusyError) if self._urgent else ExitStack():
+            self.state = sweep(self.state, resuming=resuming, timeout=0 if self._urgent else None)
+
+    def _describe_folder(self, state: RunState, lock: Lock) -> RunState:
+        """Under the lock, before the first manifest."""
+        self._has_described_folder = True
+        try:
+            state = refreshed(state)  # another process may have stored newer state files
+        except SourceChangedError:  # the folder is gone, but what was sent is good
+            state.ledger.list_again()
+            return state
+        # Pointers first: one that names a save not stored yet is passed over, an old one is not.
+        if state.snapshot and _snapshot_is_due(state):
+            lock.check()
+            archive_snapshot(state.ledger, state.snapshot, anew=_snapshot_is_unreadable(state))
+            state.ledger.remove(DAMAGED, [STATE_FILES])
+        return state
+
+    def _unsettled(self) -> list[Version]:
+        return [row for row in backlog_of(self.state) if row.id not in self._settled]
+
+    def _send_backlog(self) -> None:
+        """Another try follows only if a rival got in the way."""
+        for left in reversed(range(_TRIES)):
+            claims = read_claims(self.state.ledger)
+            if not (rows := self._choose(self._unsettled(), claims)):
+                break
+            if self._send(rows, claims):
+                break
+            time.sleep(random.uniform(0, 0.2))  # the rival may have backed off too
+            self.state = load(self.state.run, None, self.state.verdicts)
+            if not left and (names := some(v.name for v in rows if v.id not in self._settled)):
+                message = f"{self.state.run.name}: other processes kept {names} from being stored."
+                self.errors.append(TransientStoreError(f"{message} Run again."))
+        self._say_what_is_blocked()
+
+    def _choose(self, rows: list[Version], claims: list[Claim]) -> list[Version]:
+        rows = [row for row in rows if not _obstacle(claims, row)]
+        if self._has_backlog_lock or not self._urgent:
+            return rows
+        urgent = self._urgent(self.state)
+        for claim in (each for each in claims if each.is_live and each.record.holder):
+            theirs = claim.record.uploading.keys() - urgent - self._settled
+            if left := [row for row in rows if row.id in theirs]:
+                names = some(row.name for row in left)
+                log.info(f"{self.state.run.name}: {claim.holder} is uploading {names}.")
+                self._settled.update(row.id for row in left)
+        return [row for row in rows if row.id not in self._settled]
+
+    def _say_what_is_blocked(self) -> None:
+        rows = self._unsettled()
+        claims = read_claims(self.state.ledger) if rows else []
+        urgent = self._urgent(self.state) if self._urgent and claims else ()
+        for row in rows:
+            if claim := _obstacle(claims, row):
+                action = "deleting" if row.id in claim.record.deleting else "uploading"
+                message = (
+                    f"{self.state.run.name}: {row.name} was not archived, since {claim.holder} is "
+                    f"{action} a version with its id. Run again when that has finished."
+                )
+                if row.id in urgent:
+                    self.errors.append(TransientStoreError(message))
+                else:
+                    log.warning(message)
+
+    def _send(self, rows: list[Version], earlier: list[Claim]) -> bool:
+        """Whether all of them are settled."""
+        state = self.state
+        assert state.disk
+        uploading = {row.id: _upload_record(state.run, row) for row in rows}
+        with claiming(state.ledger, state.disk.place) as claim:
+            claim.write(uploading=uploading, has_backlog_lock=self._has_backlog_lock)
+            rivals = claim.rivals()
+            # After the claims, since an upload writes its manifest before it removes its claim.
+            self.state = refreshed(replace(state, ledger_digest=state.ledger.digest))
+            claim.ledger = self.state.ledger
+            wanted = self._unsettled()
+            rows = [
+                row
+                for row in self._choose(wanted, rivals)
+                if row.id in uploading and uploading[row.id].files == files_stamp(row.save)
+            ]
+            if len(rows) < len(uploading):
+                claim.write(uploading={row.id: uploading[row.id] for row in rows})
+            self._upload(rows, claim, self._interrupted(earlier, rivals))
+        return all(row.id in self._settled or _obstacle(earlier, row) for row in wanted)
+
+    def _interrupted(self, earlier: list[Claim], rivals: list[Claim]) -> set[str]:
+        """Versions whose parts may be taken over, since nobody seems to be at work on them."""
+        begun = {v for claim in [*earlier, *rivals] for v in claim.record.uploading}
+        return (begun | intended_versions(self.state.ledger)).difference(
+            version_id
+            for _, record, _ in rivals
+            if record.holder and not (record.has_backlog_lock and self._has_backlog_lock)
+            for version_id in record.uploading
+        )
+
+    def _upload(self, backlog: list[Version], claim: OwnClaim, interrupted: set[str]) -> None:
+        run, total = self.state.run, sum(row.size or 0 for row in backlog)
+        store, options = run.workspace.archive, run.workspace.transfer
+        committer = Committer(self.state, claim, self._describe_folder)
+        try:
+            with run.workspace.meter(f"archive {run.name}", total) as progress:
+                for rows in in_rounds(backlog):
+                    state, relatives = committer.state, Relatives(committer.state)
+                    batches = [uploads_of(state, v, relatives, v.id in interrupted) for v in rows]
+                    with closing(upload(store, batches, options, progress, committer.tick)) as ends:
+                        for index, result in ends:
+                            if isinstance(result, CkptflowError):
+                                self._fail(rows[index], result)
+                            else:
+                                committer.add(rows[index], result)
+                    committer.finish()
+        finally:
+            self.state = committer.state
+            self.stored += committer.stored
+            self._settled.update(row.id for row in committer.stored)
+
+    def _fail(self, row: Version, error: CkptflowError) -> None:
+        self._settled.add(row.id)
+        if isinstance(error, SourceChangedError):
+            log.warning(f"{self.state.run.name}: {row.name} was not archived: {error}")
+        else:
+            self.errors.append(error)
+
+
+@contextmanager
+def _backlog_lock(run: Run, *, wait: bool) -> Iterator[bool]:
+    """Only keeps two passes from sending the same bytes, so losing it does no harm."""
+    name, timeout = f"{run_token(run.name)}.uploads", run.settings.lock_timeout if wait else 0
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(run.workspace.archive.lock(name, timeout))
+        except BusyError:
+            if wait:
+                raise
+            is_held = False
+        else:
+            is_held = True
+        yield is_held
+
+
+def _obstacle(claims: list[Claim], row: Version) -> Claim | None:
+    return obstacle(claims, row.id, files_stamp(row.save)) if claims else None
+
+
+def _upload_record(run: Run, row: Version) -> UploadRecord:
+    keys = [object_key(run, row, file) for file in row.save.files]
+    is_new = row.archived_at is None or row.expired_at is not None
+    return UploadRecord(keys, files_stamp(row.save), is_new)
 
 
 def _snapshot_is_due(state: RunState) -> bool:
@@ -67,66 +251,3 @@ def _snapshot_is_due(state: RunState) -> bool:
 
 def _snapshot_is_unreadable(state: RunState) -> bool:
     return SNAPSHOTS.folder in state.archive.unreadable
-
-
-def _archive(state: RunState, lock: Lock) -> Iterator[tuple[Version, CkptflowError | None]]:
-    run, ledger, backlog = state.run, state.ledger, backlog_of(state)
-    # Pointers first: one that names a save which is not stored yet is passed over, an old one not.
-    if state.snapshot and _snapshot_is_due(state):
-        archive_snapshot(ledger, state.snapshot, anew=_snapshot_is_unreadable(state))
-        ledger.remove(DAMAGED, [STATE_FILES])
-    interrupted = read_intents(ledger)
-    if not backlog and not ledger.names(INTENTS):
-        return
-    keys = {row.id: [object_key(run, row, file) for file in row.save.files] for row in backlog}
-    lock.check()
-    # A version whose manifest was lost is left out: a sweep must never take its data.
-    new = {row.id: keys[row.id] for row in backlog if row.archived_at is None or row.expired_at}
-    intent = declare(ledger, new)
-    if lock.exclusive:  # otherwise what looks abandoned may be another pass's
-        sweep(ledger, interrupted, resuming=keys, current=intent)
-    failed, checked_at = False, -math.inf
-    with closing(_upload(state, backlog, interrupted)) as results:
-        for row, result in results:
-            if isinstance(result, CkptflowError):
-                failed = True
-                yield row, result
-                continue
-            # A lease outlasts a check by far more, and each check costs a request.
-            if time.monotonic() - checked_at > _CHECK_EVERY:
-                lock.check()
-                checked_at = time.monotonic()
-            _commit(state, row, result)
-            yield row, None
-    if intent and not failed:
-        ledger.remove(INTENTS, [intent])
-
-
-def _upload(
-    state: RunState, backlog: list[Version], interrupted: Collection[str]
-) -> Generator[tuple[Version, list[StoredObject] | CkptflowError]]:
-    workspace, total = state.run.workspace, sum(row.size or 0 for row in backlog)
-    with workspace.meter(f"archive {state.run.name}", total) as progress:
-        for rows in in_rounds(backlog):
-            relatives = Relatives(state)
-            batches = [uploads_of(state, row, relatives, row.id in interrupted) for row in rows]
-            with closing(upload(workspace.archive, batches, workspace.transfer, progress)) as ends:
-                yield from ((rows[index], result) for index, result in ends)
-
-
-def _commit(state: RunState, row: Version, objects: list[StoredObject]) -> None:
-    ledger, workspace = state.ledger, state.run.workspace
-    is_repair = ledger.has(MANIFESTS, row.id)
-    if manifest_to_repair(ledger, row) is None:
-        manifest = Manifest(
-            run=state.run.name,
-            version=row,
-            objects=tuple(objects),
-            archived_at=workspace.now(),
-            flow_run_id=workspace.flow_run_id,
-        )
-        ledger.commit(manifest)
-    if is_repair:
-        ledger.log(workspace.event("repaired", row))
-    ledger.remove(DAMAGED, [row.id])
-    ledger.remove(EXPIRED, [row.id])

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from ckptflow.archive.claims import CLAIMS
 from ckptflow.catalog.last_pass import write_last_pass
 from ckptflow.errors import CkptflowError, Errors, collecting
 from ckptflow.log import log
@@ -39,11 +40,21 @@ def catalog_if_possible(run: Run) -> RunState | None:
 
 
 def write_catalog(
-    state: RunState, lock: Lock, *, finished: bool = True, retained: str | None = None
+    state: RunState,
+    lock: Lock,
+    *,
+    finished: bool = True,
+    retained: str | None = None,
+    due_at: float | None = None,
 ) -> RunState:
+    """From `due_at` on, passes do not skip the run even if nothing has changed."""
     if state.catalog_damage:  # only `rebuild` may write over what someone might still recover
         raise state.catalog_damage
+    # A claim can end without a change to the listing, and then there is something to sweep.
+    finished = finished and not state.ledger.names(CLAIMS)
     note = note_of_pass(state, finished=finished, retained=retained)
+    if due_at is not None:
+        note = replace(note, due_at=min(due_at, note.due_at or due_at))
     lock.check()
     state.run.tables.write(state.history)
     write_last_pass(state.run.workspace.catalog, state.run.name, note)

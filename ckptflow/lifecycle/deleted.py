@@ -1,7 +1,7 @@
 """The result that pruning and expiring share."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from ckptflow.errors import Errors
 from ckptflow.history.retention import Decision
@@ -14,6 +14,8 @@ class Deleted:
     state: RunState
     decisions: Sequence[Decision]  # what really happened to each version
     errors: Errors = ()
+    due: Mapping[str, float] = field(default_factory=dict)  # when each marked version may go
+    is_final: bool = True  # False if something stayed only because another process was in the way
 
     @property
     def versions(self) -> list[Version]:

@@ -1,8 +1,13 @@
 """Deletes local checkpoints, each only once it is proved that the archive can give it back."""
 
+import time
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from ckptflow.archive.claims import live_claims
+from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.manifest import Manifest
+from ckptflow.archive.records import MANIFESTS, PINS
 from ckptflow.errors import (
     CkptflowError,
     DamagedObjectError,
@@ -12,15 +17,25 @@ from ckptflow.errors import (
 )
 from ckptflow.history.retention import Decision, plan
 from ckptflow.lifecycle.deleted import Deleted
+from ckptflow.log import log
+from ckptflow.model.history import Event
 from ckptflow.model.versions import Version
-from ckptflow.runs.loading import without_saves
+from ckptflow.runs.loading import after_writing, refreshed, without_saves
 from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.workspace import require_exclusive
 from ckptflow.settings import Policy
-from ckptflow.stores.base import Lock
+from ckptflow.stores.disk import DiskFullError
+from ckptflow.stores.locks import BusyError
 from ckptflow.transfer.confirm import confirm
 from ckptflow.workdir.moving import folder_lock
-from ckptflow.workdir.pruning import deleting, share_a_file_system, unarchived_entries
+from ckptflow.workdir.pruning import (
+    deleting,
+    has_leftovers,
+    share_a_file_system,
+    unarchived_entries,
+)
+
+_PATIENCE = 10.0  # seconds that a save stays set aside while the run's lock is awaited
 
 
 def plan_prune(state: RunState, policy: Policy) -> list[Decision]:
@@ -43,37 +58,120 @@ def refuse_same_disk(run: Run, policy: Policy) -> None:
         )
 
 
-def prune(state: RunState, policy: Policy, lock: Lock) -> Deleted:
-    """Carry out the plan. The state is current, and of a scan made under the lock."""
-    run, decisions = state.run, plan_prune(state, policy)
+def prune(state: RunState, policy: Policy) -> Deleted:
+    """Scan the folder again, and carry out the plan for what it holds then."""
+    if all(decision.keep for decision in plan_prune(state, policy)):
+        state = refreshed(state, scan_again=True)
+    decisions = plan_prune(state, policy)
     if policy.has_rules:
-        refuse_same_disk(run, policy)
+        refuse_same_disk(state.run, policy)
     if all(decision.keep for decision in decisions):
         return Deleted(state, decisions)
-    require_exclusive(lock, run.workspace)
-    total = sum(decision.version.size or 0 for decision in decisions if not decision.keep)
-    errors: list[CkptflowError] = []
-    root = Path(run.scan.root)
-    with folder_lock(root), run.workspace.meter(f"prune {run.name}", total) as progress:
-        for index, decision in enumerate(decisions):
-            if not decision.keep:
-                decisions[index] = Decision(decision.version, True, "could not be deleted")
-                with collecting(errors, run.name):
-                    _delete(state, decision.version, lock)
-                    decisions[index] = decision
-                progress(decision.version.size or 0)
-    pruned = [decision.version for decision in decisions if not decision.keep]
-    return Deleted(without_saves(state, pruned), decisions, distinct_errors(errors))
+    return _Pruning(state, policy).carry_out()
 
 
-def _delete(state: RunState, row: Version, lock: Lock) -> None:
-    restores = sum(e.action == "restored" and e.version == row.id for e in state.history.events)
-    identities = [state.run.scan.source.identity(file.token) for file in row.save.files]
-    with deleting(Path(state.run.scan.root), row, _confirmed_manifest(state, row)):
-        lock.check()
+class _SparedError(CkptflowError):
+    """A reason to keep a save that came up after the plan."""
+
+
+class _Pruning:
+    def __init__(self, state: RunState, policy: Policy) -> None:
+        self._state, self._policy = state, policy
+        self._decisions: dict[str, Decision] = {}
+        self._errors: list[CkptflowError] = []
+        self._unlogged: list[Event] = []
+        self._is_final = self._can_lock = True
+
+    def carry_out(self) -> Deleted:
+        run = self._state.run
+        deadline = time.monotonic() + run.settings.lock_timeout
+        with collecting(self._errors, run.name):
+            # Releases that take the run's lock first would wait for the folder's for ever.
+            while not self._try_with_folder():
+                with run.workspace.lock(run.name, max(0, deadline - time.monotonic())):
+                    pass
+        try:
+            for event in self._unlogged:
+                self._state.ledger.log(event)
+        except DiskFullError as error:
+            log.warning(f"What was pruned is missing from the log. {error}")
+        decisions, errors = list(self._decisions.values()), distinct_errors(self._errors)
+        if not decisions and errors:  # the folder was not even scanned
+            raise errors[0]
+        return Deleted(after_writing(self._state), decisions, errors, is_final=self._is_final)
+
+    def _try_with_folder(self) -> bool:
+        """False if it stopped since someone kept the run's lock."""
+        run = self._state.run
+        with folder_lock(Path(run.scan.root)):
+            self._state = refreshed(self._state, scan_again=True)
+            self._state.require_sound()
+            decisions = plan_prune(self._state, self._policy)
+            doomed = [decision for decision in decisions if not decision.keep]
+            self._decisions |= {decision.version.id: decision for decision in decisions}
+            self._decisions |= {v.id: Decision(v, True, "could not be deleted") for v, *_ in doomed}
+            total = sum(decision.version.size or 0 for decision in doomed)
+            try:
+                with run.workspace.meter(f"prune {run.name}", total) as progress:
+                    for decision in doomed:
+                        self._try_one(decision)
+                        progress(decision.version.size or 0)
+            except BusyError:
+                return False
+            finally:
+                if pruned := [row for row, *_ in doomed if not self._decisions[row.id].keep]:
+                    self._state = without_saves(self._state, pruned)
+        return True
+
+    def _try_one(self, decision: Decision) -> None:
+        row, errors = decision.version, list[CkptflowError]()
+        with collecting(errors, self._state.run.name):
+            self._delete(row)
+            self._decisions[row.id] = decision
+        for error in errors:
+            if isinstance(error, BusyError) or not self._can_lock:
+                raise error
+            if isinstance(error, _SparedError):
+                self._decisions[row.id], self._is_final = Decision(row, True, str(error)), False
+            else:
+                self._errors.append(error)
+
+    def _delete(self, row: Version) -> None:
+        run, ledger, events = self._state.run, self._state.ledger, self._state.history.events
+        restores = sum(e.action == "restored" and e.version == row.id for e in events)
+        identities = [run.scan.source.identity(file.token) for file in row.save.files]
         # The same files after a crash are the same event; copied back, they are other files.
-        state.ledger.log(state.run.workspace.event("pruned", row, once_for=(identities, restores)))
-        lock.check()
+        event = run.workspace.event("pruned", row, once_for=(identities, restores))
+        manifest, root = _confirmed_manifest(self._state, row), Path(run.scan.root)
+        # The run's lock is taken once the save is hashed, and kept until it is gone.
+        with ExitStack() as locked, deleting(root, row, manifest):
+            lock = None
+            # On a full disk the lock's file may not exist, and then nobody holds it.
+            with suppress(DiskFullError):
+                patience = min(_PATIENCE, run.settings.lock_timeout)
+                lock = locked.enter_context(run.workspace.lock(run.name, patience))
+                self._can_lock = lock.exclusive
+                require_exclusive(lock, run.workspace)
+            _take_last_look(ledger, row, root)
+            try:
+                ledger.log(event)
+            except DiskFullError:
+                self._unlogged.append(event)
+            if lock:
+                lock.check()
+
+
+def _take_last_look(ledger: Ledger, row: Version, root: Path) -> None:
+    if not has_leftovers(str(root)):
+        raise _SparedError("another process put it back")
+    for claim in live_claims(ledger):
+        if row.id in claim.record.deleting:
+            raise _SparedError(f"{claim.holder} is deleting its archived copy")
+    if ledger.store.head(ledger.key(MANIFESTS, row.id)) is None:
+        raise _SparedError("no longer archived")
+    ledger.list_again(PINS)
+    if ledger.has(PINS, row.id):
+        raise _SparedError("pinned")
 
 
 def _confirmed_manifest(state: RunState, row: Version) -> Manifest:
@@ -86,5 +184,7 @@ def _confirmed_manifest(state: RunState, row: Version) -> Manifest:
         wrong = confirm(ledger.store, manifest.objects, options, lambda done: None, level="sure")
         if not (errors := [error for _, error in wrong]):
             return manifest
-    ledger.mark_damaged(row.id, errors)
+    ledger.list_again(MANIFESTS)  # an expiry may have run meanwhile
+    if ledger.has(MANIFESTS, row.id):
+        ledger.mark_damaged(row.id, errors)
     raise CkptflowError(f"{row.name} was not pruned: {errors[0]}")

@@ -1,18 +1,21 @@
 """The last stage: apply a run's policies for the disk and for the archive."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from ckptflow.archive.layout import short_hash
 from ckptflow.catalog.last_pass import LastPass
 from ckptflow.errors import CkptflowError, Errors, collecting, distinct_errors
 from ckptflow.history.retention import Decision
 from ckptflow.lifecycle.catalog import write_catalog
+from ckptflow.lifecycle.deleted import Deleted
 from ckptflow.lifecycle.expire import expire
 from ckptflow.lifecycle.prune import prune
-from ckptflow.runs.loading import after_writing, load, refreshed, scanned_again
+from ckptflow.log import log
+from ckptflow.runs.loading import load, refreshed
 from ckptflow.runs.state import Run, RunState
 from ckptflow.settings import Policy, Settings
+from ckptflow.stores.disk import DiskFullError
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +24,7 @@ class Retained:
     pruned: Sequence[Decision] = ()
     expired: Sequence[Decision] = ()
     errors: Errors = ()
+    due: Mapping[str, float] = field(default_factory=dict)  # when each marked version may go
 
 
 def _policies_digest(settings: Settings) -> str:
@@ -29,7 +33,8 @@ def _policies_digest(settings: Settings) -> str:
 
 def needs_retention(run: Run, unchanged_since: LastPass | None) -> bool:
     """Not if the same policies already ran on this very state."""
-    if not (run.settings.prune or run.settings.expire) or run.scan.only:
+    policies = (run.settings.prune, run.settings.expire)
+    if not any(policy and policy.has_rules for policy in policies) or run.scan.only:
         return False
     return not (unchanged_since and unchanged_since.retained == _policies_digest(run.settings))
 
@@ -38,18 +43,51 @@ def retain_run(
     run: Run, state: RunState | None, on_disk: Policy | None, in_archive: Policy | None
 ) -> Retained:
     errors: list[CkptflowError] = []
-    decided: dict[object, Sequence[Decision]] = {prune: (), expire: ()}
-    with collecting(errors, run.name), run.workspace.lock(run.name) as lock:
-        # The one scan that deleting needs: the pass's own may be older than a long upload.
-        state = refreshed(state, scan_again=True) if state else load(scanned_again(run))
+    pruned = expired = None
+    with collecting(errors, run.name):
+        state = state or load(run)
         state.require_sound()
-        for delete, policy in ((prune, on_disk), (expire, in_archive)):
-            with collecting(errors, run.name):
-                if policy:
-                    done = delete(state, policy, lock)
-                    state, decided[delete] = done.state, done.decisions
-                    errors += done.errors
-        state = after_writing(state) if errors else state
-        retained = _policies_digest(run.settings) if run.in_full_pass and not errors else None
-        state = write_catalog(state, lock, finished=not errors, retained=retained)
-    return Retained(state, decided[prune], decided[expire], distinct_errors(errors))
+        # Deleting needs one scan of its own: the pass's may be older than a long upload.
+        with collecting(errors, run.name):
+            if on_disk:
+                pruned = prune(state, on_disk)
+                state, errors[:] = pruned.state, pruned.errors
+        with collecting(errors, run.name):
+            if in_archive:
+                state = state if pruned else refreshed(state, scan_again=True)
+                state.require_sound()
+                expired = expire(state, in_archive)
+                state = expired.state
+                errors += expired.errors
+        state = _record(state, pruned, expired, finished=not errors)
+    return Retained(
+        state,
+        pruned.decisions if pruned else (),
+        expired.decisions if expired else (),
+        distinct_errors(errors),
+        expired.due if expired else {},
+    )
+
+
+def _record(
+    state: RunState, pruned: Deleted | None, expired: Deleted | None, *, finished: bool
+) -> RunState:
+    run = state.run
+    try:
+        with run.workspace.lock(run.name) as lock:
+            current = refreshed(state)
+            # If others wrote meanwhile, the policies have yet to see that.
+            is_final = finished and current is state
+            is_final = is_final and all(each.is_final for each in (pruned, expired) if each)
+            return write_catalog(
+                current,
+                lock,
+                finished=finished,
+                retained=_policies_digest(run.settings) if run.in_full_pass and is_final else None,
+                due_at=min(expired.due.values(), default=None) if expired else None,
+            )
+    except DiskFullError as error:
+        if not (pruned and pruned.versions):
+            raise
+        log.warning(f"The next pass will catalog what was pruned. {error}")
+        return state

@@ -3,7 +3,7 @@
 from ckptflow.cli.output.summary import exit_status
 from ckptflow.cli.output.terminal import print_json, styled
 from ckptflow.commands.retention import Plans
-from ckptflow.text import count, human_size, printable
+from ckptflow.text import count, human_size, human_time, printable
 
 
 def print_plans(result: Plans, as_json: bool) -> int:
@@ -12,6 +12,7 @@ def print_plans(result: Plans, as_json: bool) -> int:
         rows = [
             {"run": plan.run, "name": row.name, "version": row.id, "step": row.save.step}
             | {"size_bytes": row.size, "action": "keep" if keep else "delete", "reason": reason}
+            | {"goes_after": plan.goes_after(row.id)}
             for plan in plans
             for row, keep, reason in plan.decisions
         ]
@@ -23,6 +24,7 @@ def print_plans(result: Plans, as_json: bool) -> int:
         width = min(max((len(each.version.name) for each in plan.decisions), default=0), 44)
         for row, keep, reason in plan.decisions:
             action = styled("keep  ", "good") if keep else styled("delete", "warning")
+            action = styled("mark  ", "warning") if row.id in plan.due else action
             size = human_size(row.size or 0)
             print(f"  {action} {printable(row.name):{width}} {size:>8}  {printable(reason)}")
     dropped = [each.version for plan in plans for each in plan.decisions if not each.keep]
@@ -31,4 +33,10 @@ def print_plans(result: Plans, as_json: bool) -> int:
         print(f"Deleted {amount}.")
     elif plans:
         print(f"Would delete {amount}; --apply does it." if dropped else "Nothing to delete.")
+    if due := [at for plan in plans for at in plan.due.values()]:
+        marked = "Marked" if result.applied else "Marked, or to be marked by --apply"
+        print(
+            f"{marked}: {count(len(due), 'checkpoint')}, still restorable. The first goes when "
+            f"these rules are applied after {human_time(min(due))}."
+        )
     return exit_status(result.errors)
