@@ -3,6 +3,7 @@
 proxy.inject("503", times=2, method="PUT", match="model.bin")
 proxy.inject("read_only", times=None)
 proxy.latency = 0.05
+gate = proxy.hold(method="PUT", match="/manifests/")
 """
 
 import re
@@ -11,7 +12,7 @@ import struct
 import threading
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from http.client import HTTPConnection, HTTPException
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
@@ -82,6 +83,14 @@ class Fault:
         return True
 
 
+@dataclass
+class Gate(Fault):
+    """Keeps requests back until it is opened. They then land, even if their sender has gone."""
+
+    reached: threading.Event = field(default_factory=threading.Event)
+    opened: threading.Event = field(default_factory=threading.Event)
+
+
 class Proxy(ThreadingHTTPServer):
     request_queue_size = 256
 
@@ -94,6 +103,7 @@ class Proxy(ThreadingHTTPServer):
         self.requests = []
         self.closing = threading.Event()
         self._faults = []
+        self._gates = []
         self._mutex = threading.Lock()
 
     def inject(self, kind, times=1, *, method=None, match="", skip=0):
@@ -102,6 +112,17 @@ class Proxy(ThreadingHTTPServer):
         fault = Fault(kind, times, method, match, skip)
         self._faults.append(fault)
         return fault
+
+    def hold(self, times=1, *, method=None, match="", skip=0):
+        self._gates.append(gate := Gate("hold", times, method, match, skip))
+        return gate
+
+    def pass_gates(self, request):
+        with self._mutex:
+            gates = [gate for gate in self._gates if gate.strikes(request)]
+        for gate in gates:
+            gate.reached.set()
+            gate.opened.wait()
 
     def heal(self):
         self._faults = []
@@ -120,6 +141,8 @@ class Proxy(ThreadingHTTPServer):
 
     def __exit__(self, *_):
         self.closing.set()
+        for gate in self._gates:
+            gate.opened.set()
         self.shutdown()
         self.server_close()
 
@@ -140,7 +163,9 @@ class _Handler(BaseHTTPRequestHandler):
     def relay(self):
         headers = {name.lower(): value for name, value in self.headers.items()}
         size = int(headers.get("content-length", 0))
-        faults = self.server.faults_for(Request(self.command, unquote(self.path), headers, size))
+        request = Request(self.command, unquote(self.path), headers, size)
+        faults = self.server.faults_for(request)
+        self.server.pass_gates(request)
         time.sleep(self.server.latency)
         if "stall" in faults:
             self.server.closing.wait()
