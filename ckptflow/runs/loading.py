@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
+from ckptflow.archive.claims import reserved_ids
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.snapshots import take_snapshot
 from ckptflow.archive.view import read_archive
@@ -47,7 +48,14 @@ def load(
         with suppress(SourceChangedError):
             snapshot = take_snapshot(run.scan, Place(host, run.scan.origin))
         disk = view_disk(
-            run.scan, host, run.scanned_at, rows, ledger, reports=archive.folders, deep=run.deep
+            run.scan,
+            host,
+            run.scanned_at,
+            rows,
+            ledger,
+            reports=archive.folders,
+            reserved=reserved_ids(ledger, Place(host, run.scan.root), run.scan.saves),
+            deep=run.deep,
         )
         disk = replace(disk, report=own_report(disk, rows, archive.folders))
     state = RunState(

@@ -150,7 +150,7 @@ def has_leftovers(root: str) -> bool:
 
 
 def put_back(root: Path) -> None:
-    """Undo what a prune did not finish, and finish what it had proved. Needs the run's lock."""
+    """Undo what a prune did not finish, and finish what it had proved. Needs the folder's lock."""
     in_place.settle(root)
     clear_dead_lock(root)
     if (root / PRUNED).is_dir() and not (root / PRUNED).is_symlink():
