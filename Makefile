@@ -6,7 +6,7 @@ INSTALL = -m pip install --quiet --disable-pip-version-check
 # An editable install compiles nothing, and where Python may not cache bytecode every start would.
 COMPILE = $(BIN)/python -m compileall -q ckptflow deployments expectations flows tasks
 
-.PHONY: run test lint test-trainers bench tools lock clean
+.PHONY: run test soak lint test-trainers bench tools lock clean
 
 run: $(VENV)/.run ## The main job on examples/, or on SOURCE=..., then the report
 	$(BIN)/ckptflow run "$(SOURCE)"
@@ -14,6 +14,10 @@ run: $(VENV)/.run ## The main job on examples/, or on SOURCE=..., then the repor
 
 test: $(VENV)/.dev ## The quick tests
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+soak: $(VENV)/.dev ## 10,000 faults in simulated worlds; SOAK="--help" lists the options
+	@$(COMPILE)
+	$(BIN)/python -m tests.simulation $(SOAK)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

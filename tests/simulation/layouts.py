@@ -1,0 +1,81 @@
+"""The bytes that three kinds of trainer write. No two saves have a file in common."""
+
+import io
+import json
+import pickle
+import struct
+import zipfile
+
+METRIC = "eval_loss"
+_OPTIMIZER = {"state": {}, "param_groups": [{"lr": 0.1}]}
+
+
+def safetensors(serial):
+    data = b"weights of save %08d" % serial
+    tensor = {"dtype": "U8", "shape": [len(data)], "data_offsets": [0, len(data)]}
+    header = json.dumps({"weight": tensor}).encode()
+    return struct.pack("<Q", len(header)) + header + data
+
+
+def _torch_file(serial, **content):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        archive.writestr(zipfile.ZipInfo("archive/data.pkl"), pickle.dumps(content, 2))
+        archive.writestr(zipfile.ZipInfo("archive/data/0"), f"{serial:08d}")
+        archive.writestr(zipfile.ZipInfo("archive/version"), "3\n")
+    return buffer.getvalue()
+
+
+def name_of(path):
+    """The checkpoint that a path within a run folder belongs to."""
+    return path.partition("/")[0]
+
+
+class HuggingFace:
+    name = "huggingface"
+    pointer = None
+    has_metric = True
+    cut_at = 0  # the file at which a dying trainer stops
+
+    def files(self, serial, step, loss):
+        state = {"global_step": step, "log_history": [{"step": step, METRIC: loss}]}
+        files = {
+            "model.safetensors": safetensors(serial),
+            "optimizer.pt": _torch_file(serial, **_OPTIMIZER),
+            "scheduler.pt": _torch_file(serial, last_epoch=step),
+            "trainer_state.json": json.dumps(state).encode(),
+        }
+        return {f"checkpoint-{step}/{name}": data for name, data in files.items()}
+
+
+class GeneratorAndDiscriminator:
+    name = "gan"
+    pointer = None
+    has_metric = True
+    cut_at = 1
+
+    def files(self, serial, step, loss):
+        state = {"step": step, "model": {"fc.weight": [0.5]}, "optimizer": _OPTIMIZER}
+        return {
+            f"generator_{step}.pt": _torch_file(serial, **state, **{METRIC: loss}),
+            f"discriminator_{step}.pt": _torch_file(serial, **state),
+        }
+
+
+class DeepSpeed:
+    name = "deepspeed"
+    pointer = "latest"
+    has_metric = False
+    cut_at = 0
+
+    def files(self, serial, step, loss):
+        engine = {"global_steps": step, "dp_world_size": 1, "mp_world_size": 1}
+        engine["ds_config"] = {"zero_optimization": {"stage": 2}}
+        files = {
+            "mp_rank_00_model_states.pt": _torch_file(serial, **engine),
+            "zero_pp_rank_0_mp_rank_00_optim_states.pt": _torch_file(serial),
+        }
+        return {f"global_step{step}/{name}": data for name, data in files.items()}
+
+
+HUGGING_FACE, GAN, DEEPSPEED = HuggingFace(), GeneratorAndDiscriminator(), DeepSpeed()

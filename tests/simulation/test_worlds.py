@@ -1,0 +1,27 @@
+"""A few worlds on every run of the tests. `make soak` plays a thousand more."""
+
+from collections import Counter
+
+from tests.simulation import mishaps, product
+from tests.simulation.archives import BUCKET
+from tests.simulation.playing import Options, play
+
+
+def test_the_promises_hold_through_every_kind_of_fault(minio_server):
+    product.load()
+    minio_server.client().create_bucket(Bucket=BUCKET)
+    options = Options(steps=8, server=minio_server)
+    faults, counts = Counter(), Counter()
+
+    for seed in range(1, len(mishaps.ALL) + 1):  # each has one kind as its main one
+        outcome = play(seed, options)
+        replay = f"python -m tests.simulation --steps {options.steps} --seed {seed}"
+        assert not outcome.violations, "\n".join([*outcome.story, f"To replay it: {replay}"])
+        faults.update(outcome.faults)
+        counts.update(outcome.counts)
+
+    assert [kind for kind in mishaps.ALL if not faults[kind]] == []
+    # A product that deletes nothing and refuses everything would break no promise.
+    for work in ("versions expired", "saves taken", "saves fetched", "worlds on MinIO"):
+        assert counts[work], work
+    assert counts["choices with one right answer"] >= len(mishaps.ALL)
