@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ckptflow.formats.base import Evidence, Format, Layout, PointerRule, Verdict
@@ -92,6 +92,18 @@ class Tag:
         ]:
             yield missing(names, "experts are numbered from 0 without a hole")
 
+    def last_experts_missing(self, counts: Sequence[int | None]) -> list[str]:
+        """`counts` has one number for each MoE layer, or one for all."""
+        layers = sorted({head for head, _ in self.experts}, key=lambda h: int(h.split("_")[1]))
+        if len(counts) != len(layers):
+            counts = counts[:1] * len(layers) if len(set(counts)) == 1 else []
+        count_of = dict(zip(layers, counts, strict=False))
+        return [
+            f"{self.folder}{head}{expert}{tail}"
+            for (head, tail), experts in self.experts.items()
+            for expert in range(max(experts) + 1, min(count_of.get(head) or 0, 100_000))
+        ]
+
 
 def tags_in(paths: Iterable[str]) -> list[Tag]:
     tags: dict[str, Tag] = {}
@@ -147,18 +159,23 @@ class _Engine(NamedTuple):
     zero_stage: int | None
     has_optimizer: bool
     lacks_scheduler: bool
+    shard_group: int | None  # under MiCS only the first group of ranks writes
+    experts: list[int | None]  # of each MoE layer
 
 
 def _read_engine(content: Content) -> _Engine:
     state = fields_of(content.value)
-    config = fields_of(state.get("ds_config"))
+    zero = fields_of(fields_of(state.get("ds_config")).get("zero_optimization"))
+    experts = state.get("num_experts")
     return _Engine(
         as_count(state.get("global_steps")),
         as_count(state.get("dp_world_size")),
         as_count(state.get("mp_world_size")),
-        as_count(fields_of(config.get("zero_optimization")).get("stage")),
+        as_count(zero.get("stage")),
         state.get("optimizer") is not None,
         state.get("lr_scheduler", ...) is None,
+        as_count(zero.get("mics_shard_size")),
+        list(map(as_count, experts)) if isinstance(experts, list) else [],
     )
 
 
@@ -185,7 +202,10 @@ def _inspect_tag(reader: Reader, save: Save, tag: Tag, engine: _Engine) -> Save:
     """The names cannot show that the last ranks are missing; the engine's own count does."""
     data_parallel = engine.data_parallel or tag.data_parallel
     model_parallel = max(engine.model_parallel or 1, tag.model_parallel)
-    reader.report(*tag.holes(data_parallel, model_parallel))
+    writers = max(min(engine.shard_group or data_parallel, data_parallel), tag.data_parallel)
+    reader.report(*tag.holes(min(writers, data_parallel), model_parallel))
+    if names := tag.last_experts_missing(engine.experts):
+        reader.report(missing(names, "the model's state counts more experts"))
     if tag.data_parallel > data_parallel:
         surplus = some(range(data_parallel, tag.data_parallel))
         cause = f"saved by {data_parallel} ranks, but files of rank {surplus} are there too"

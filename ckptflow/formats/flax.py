@@ -4,6 +4,7 @@ import re
 from typing import BinaryIO
 
 from ckptflow.formats.base import Format
+from ckptflow.formats.common.damage import corrupt
 from ckptflow.formats.common.draft import RunDraft
 from ckptflow.formats.common.loose_files import likely_checkpoints
 from ckptflow.formats.common.names import parse_name
@@ -23,7 +24,10 @@ def claim(draft: RunDraft) -> None:
 
 def inspect(reader: Reader, save: Save) -> Save:
     def check(file: BinaryIO, size: int) -> set[bytes]:
-        return check_msgpack(file, size) if is_msgpack_map(file.read(1)) else set()
+        head = file.read(4096)
+        if not any(head):
+            raise corrupt("it begins with nothing but zeros: its content was never written")
+        return check_msgpack(file, size) if is_msgpack_map(head) else set()
 
     keys = reader.read(save.name, check)
     if not keys:

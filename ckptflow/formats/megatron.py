@@ -5,6 +5,7 @@ import posixpath
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice, product
+from typing import BinaryIO
 
 from ckptflow.formats.base import Evidence, Format, Layout, PointerRule, TimedSave, Verdict
 from ckptflow.formats.common.damage import MAX_RANKS, MIB, DamageError, missing
@@ -26,6 +27,8 @@ _RANK_FILE = (
     r"mp_rank_(\d{2,3}(?:_\d{3}){0,2})/((?:model_optim_rng|model_rng|distrib_optim|optim)\.pt)"
 )
 _RELEASE = "release"
+_COMMON = "common.pt"
+_FOLDER = r"iter_\d{7}"
 
 
 def recognise(folder: Folder) -> Evidence:
@@ -35,11 +38,23 @@ def recognise(folder: Folder) -> Evidence:
         and not {"model_optim_rng.pt", "model_rng.pt"}.isdisjoint(rank.files)
         for name, rank in folder.subfolders.items()
     )
-    parts = sum(name in folder.files for name in ("common.pt", "metadata.json", ".metadata"))
-    is_distributed = parts > 1 or (is_ours and "common.pt" in folder.files)
+    has_index, has_description = (name in folder.files for name in (".metadata", "metadata.json"))
+    if _COMMON in folder.files:
+        is_distributed = is_ours or has_index or has_description
+    elif has_description:  # any script may keep a file of that name
+        is_named = has_index and re.fullmatch(_FOLDER, folder.name) is not None
+        is_distributed = is_named or b"sharded_backend" in folder.peek("metadata.json", 4096)
+    else:
+        is_distributed = (
+            is_ours and has_index and _mentions_common_state(folder.peek(".metadata", MIB))
+        )
     if has_ranks or is_distributed:
         return Evidence.CERTAIN if is_ours else Evidence.TRAINING_STATE
     return Evidence.NONE
+
+
+def _mentions_common_state(data: bytes) -> bool:
+    return b"common_state/shard" in data
 
 
 def _rank_files(paths: Iterable[str]) -> dict[str, set[tuple[int, ...]]]:
@@ -51,20 +66,33 @@ def _rank_files(paths: Iterable[str]) -> dict[str, set[tuple[int, ...]]]:
     return files
 
 
-def _grid_problems(paths: Iterable[str], least: tuple[int, ...] = ()) -> Iterator[Problem]:
+def _grid_problems(paths: Iterable[str], arguments: Mapping[str, int]) -> Iterator[Problem]:
     files = _rank_files(paths)
     ranks = {rank for present in files.values() for rank in present}
+    tensor, pipeline, experts = (
+        arguments.get(f"{axis}_model_parallel_size", 1) for axis in ("tensor", "pipeline", "expert")
+    )
     axes = max(map(len, ranks), default=0)
+    least = [tensor, *(size for size in (pipeline, experts) if size > 1)]
+    has_expert_axis = experts > 1 and len(least) == axes
+    least = least if has_expert_axis else [tensor, pipeline]
     sizes = [
         max([*least[axis : axis + 1], *(rank[axis] + 1 for rank in ranks if len(rank) > axis)])
         for axis in range(axes)
     ]
+    expected = list(islice(product(*(range(min(size, 1000)) for size in sizes)), MAX_RANKS))
+    if has_expert_axis:
+        # Experts are spread over the same processes as the tensors, so not every pair occurs.
+        split = arguments.get("expert_tensor_parallel_size", tensor)
+        writers = range(min(max(tensor, split * experts), MAX_RANKS))
+        pairs = {(rank % tensor, rank // split % experts) for rank in writers}
+        expected = [rank for rank in expected if (rank[0], rank[-1]) in pairs]
     if files and "model_rng.pt" not in files:
         files.setdefault("model_optim_rng.pt", set())
     for name, present in files.items():
         if absent := [
             "_".join([f"mp_rank_{rank[0]:02d}", *(f"{part:03d}" for part in rank[1:])]) + f"/{name}"
-            for rank in islice(product(*(range(min(size, 1000)) for size in sizes)), MAX_RANKS)
+            for rank in expected
             if rank not in present
         ]:
             yield missing(absent, f"the model is split over {' x '.join(map(str, sizes))} ranks")
@@ -72,20 +100,44 @@ def _grid_problems(paths: Iterable[str], least: tuple[int, ...] = ()) -> Iterato
 
 def check_layout(layout: Layout) -> Verdict:
     if _rank_files(layout.paths):
-        return Verdict(list(_grid_problems(layout.paths)))
+        # On disk, only the arguments inside tell which ranks there should be.
+        return Verdict(list(_grid_problems(layout.paths, {})) if layout.listed else [])
     return check_distributed(layout, "")
 
 
 def check_distributed(layout: Layout, folder: str) -> Verdict:
     if layout.listed:
         return Verdict()
-    needed = [f"{folder}common.pt", f"{folder}metadata.json"]
+    needed = [f"{folder}metadata.json"]
+    if f"{folder}.metadata" not in layout.paths and not _has_dcp_data(layout.paths):
+        needed.insert(0, folder + _COMMON)
     problems = []
     if absent := [name for name in needed if name not in layout.paths]:
         problems.append(missing(absent, "a distributed checkpoint cannot be loaded without it"))
     if not any(path.endswith((".distcp", ".metadata", ".zarray")) for path in layout.paths):
         problems.append(missing([f"{folder}*.distcp"], "no weights are there"))
-    return Verdict(problems, written_last=needed[1])
+    return Verdict(problems, written_last=needed[-1])
+
+
+def _has_dcp_data(paths: Iterable[str]) -> bool:
+    return any(path.endswith(".distcp") for path in paths)
+
+
+def check_common_state(reader: Reader, folder: str) -> None:
+    """It lies in common.pt or, since megatron-core 0.19, among the distributed files."""
+
+    def is_named(file: BinaryIO, size: int) -> bool:
+        data = b""
+        while more := file.read(MIB):
+            if _mentions_common_state(data := data[-32:] + more):
+                return True
+        return False
+
+    if folder + _COMMON in reader.files:
+        return
+    if reader.read(f"{folder}.metadata", is_named) is False:
+        cause = "a distributed checkpoint cannot be loaded without it"
+        reader.report(missing([folder + _COMMON], cause))
 
 
 def claim(draft: RunDraft) -> None:
@@ -134,15 +186,14 @@ def _read_state(content: Content) -> tuple[Facts, dict[str, int]]:
 def inspect(reader: Reader, save: Save) -> Save:
     states = [path for path in reader.files if path.endswith(("_rng.pt", "common.pt"))]
     found = check_file(reader, states[0], _read_state) if states else None
+    if files := _rank_files(reader.files):
+        reader.report(*_grid_problems(reader.files, found[1] if found else {}))
+    else:
+        check_common_state(reader, "")
     if found is None:
         return save
     facts, arguments = found
-    if files := _rank_files(reader.files):
-        # The folders' names cannot show that the last rank is missing.
-        least = tuple(
-            arguments.get(f"{axis}_model_parallel_size", 1) for axis in ("tensor", "pipeline")
-        )
-        reader.report(*_grid_problems(reader.files, least))
+    if files:
         has_shards = "distrib_optim.pt" in files or "optim.pt" in files
         if facts.resumable and arguments.get("use_distributed_optimizer") and not has_shards:
             reader.report(missing(["mp_rank_*/distrib_optim.pt"], "the optimizer is distributed"))
@@ -171,7 +222,7 @@ FORMAT = Format(
     recognise,
     check_layout,
     claim,
-    folder_pattern=r"iter_\d{7}",
+    folder_pattern=_FOLDER,
     folder_number="step",
     pointer=PointerRule(_TRACKER, _render_tracker, companions=_train_state),
 )

@@ -1,11 +1,14 @@
 """NeMo: Lightning's files under names of its own, distributed folders, and `-unfinished` marks."""
 
+from collections.abc import Iterable
+
 from ckptflow.formats import dcp, lightning, megatron
 from ckptflow.formats.base import Evidence, Format, Layout, Verdict
 from ckptflow.formats.common.draft import RunDraft
 from ckptflow.formats.common.folders import Folder
 from ckptflow.formats.common.names import parse_name
-from ckptflow.model.saves import Problem
+from ckptflow.formats.common.reader import Reader
+from ckptflow.model.saves import Problem, Save
 
 NAME = "nemo"
 _MARKER = "-unfinished"
@@ -55,19 +58,31 @@ def recognise(folder: Folder) -> Evidence:
     has_weights = weights and ("common.pt" in weights.files or dcp.is_dcp_folder(weights))
     if has_weights and ("context" in folder.subfolders or "=" in folder.name):
         return Evidence.TRAINING_STATE
-    if ("=" in folder.name or _is_nemo_name(folder.name)) and "common.pt" in folder.files:
+    if ("=" in folder.name or _is_nemo_name(folder.name)) and (
+        "common.pt" in folder.files
+        or ("metadata.json" in folder.files and megatron.recognise(folder))
+    ):
         return Evidence.CERTAIN
     return Evidence.NONE
 
 
 def check_layout(layout: Layout) -> Verdict:
-    folder = "weights/" if any(path.startswith("weights/") for path in layout.paths) else ""
-    return megatron.check_distributed(layout, folder)
+    return megatron.check_distributed(layout, _weights_folder(layout.paths))
+
+
+def _weights_folder(paths: Iterable[str]) -> str:
+    return "weights/" if any(path.startswith("weights/") for path in paths) else ""
+
+
+def inspect(reader: Reader, save: Save) -> Save:
+    if save.is_folder:
+        megatron.check_common_state(reader, _weights_folder(reader.files))
+    return lightning.inspect(reader, save)
 
 
 FORMAT = Format(
     NAME,
-    lightning.inspect,
+    inspect,
     recognise,
     check_layout,
     claim,

@@ -8,11 +8,17 @@ from collections.abc import Sequence
 
 from ckptflow.formats.common.draft import RunDraft
 from ckptflow.formats.common.folders import Folder
+from ckptflow.formats.common.hints import (
+    is_plain_file,
+    says_checkpoint,
+    says_data,
+    says_input,
+    says_step,
+)
 from ckptflow.formats.common.loose_files import is_data_name
 from ckptflow.formats.common.names import is_numbered_save_name, is_save_name, parse_name
 from ckptflow.formats.common.roles import role_of
 from ckptflow.scan.folder_saves import holds_checkpoints
-from ckptflow.scan.hints import is_plain_file, says_checkpoint, says_data, says_input, says_step
 from ckptflow.scan.patterns import Pattern
 
 MAX_LINKS = 1000  # a folder with more links than this is a data set

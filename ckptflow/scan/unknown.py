@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterator
 from typing import Literal
 
+from ckptflow.formats.common import hints
 from ckptflow.formats.common.decoding import escape_non_utf8, is_lfs_pointer
 from ckptflow.formats.common.folders import describe_os_error
 from ckptflow.formats.containers.hdf5 import HDF5_MAGIC
 from ckptflow.formats.containers.zips import ZIP_MAGIC
 from ckptflow.model.saves import OWN_PREFIX
-from ckptflow.scan import hints
 from ckptflow.scan.patterns import compile_pattern
 from ckptflow.scan.result import ScanOptions
 from ckptflow.sources.base import FileSource, Kind, kind_at

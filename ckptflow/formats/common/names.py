@@ -14,10 +14,26 @@ _NUMBER = r"\d{1,18}(?!\d)"
 _FLOAT = r"\d+\.\d+(?:e[-+]?\d+)?"
 _STEP_WORD = r"(?:global_?)?steps?|iter(?:ation)?s?|itr?|updates?|ba"
 _SCORE_WORD = r"loss|acc(?:uracy)?|auc|f1|m?iou|dice|psnr|bleu|wer|cer|ppl|map|mae|r?mse|reward"
+_MONTH, _DAY = r"(?:0[1-9]|1[0-2])", r"(?:0[1-9]|[12]\d|3[01])"
+_HOUR, _MINUTE = r"(?:[01]\d|2[0-3])", r"[0-5]\d"
+_TIME = rf"{_HOUR} [-_:.h] {_MINUTE} (?: [-_:.m] {_MINUTE} (?: \.\d{{1,9}} | s )? )?"
+_PACKED_TIME = rf"{_HOUR} {_MINUTE} (?:{_MINUTE})?"
+_MONTH_NAME = r"(?<![a-z]) (?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
+# After a date with dashes, `_1500` is more often a step than three in the afternoon.
+_DATE = rf"""
+    (?: (?:19|20)\d\d [-_.] [01]\d [-_.] [0-3]\d | [0-3]\d [-_.] [0-3]\d [-_.] 20[12]\d
+        | {_MONTH_NAME} [-_]? {_DAY} (?: [-_] 20[12]\d | (?= [-_] {_TIME} ) ) )
+      (?: (?:[ _T-]|--|__) {_TIME} (?!\d) | \( {_TIME} \) | [ T] \d{{4,6}}
+        | [-_] (?!\d\d00(?!\d)|\d+000(?!\d)) {_PACKED_TIME} )?
+  | 20[1-3]\d {_MONTH} {_DAY} (?: [-_T ]? {_PACKED_TIME} (?:\.\d{{1,9}})? | [-_T ] {_TIME} )?
+  | [12]\d {_MONTH} {_DAY} [-_T] {_PACKED_TIME}
+  | {_HOUR} : {_MINUTE} (?: : {_MINUTE} )? | {_HOUR} - {_MINUTE} - {_MINUTE}
+  | 1[5-9]\d{{8}} (?<!000) (?: \.\d{{1,9}} | \d{{3}} )?
+"""
+DATE = rf"(?ix) (?<!\d) (?:{_DATE}) (?!\d)"
 _TOKEN = rf"""(?ix)
-    (?P<literal> \{{[^{{}}]*\}} | \([^()]*\) | \[[^\[\]]*\] )
-  | (?<!\d) (?P<date> (?:19|20)\d\d[-_.][01]\d[-_.][0-3]\d (?:[ _T-]\d\d(?:[-_:.]\d\d){{1,2}}
-        | [ T]\d{{4,6}})? | 20\d\d[01]\d[0-3]\d[-_T]\d{{6}} ) (?!\d)
+    (?P<literal> \{{[^{{}}]*\}} | \([^()]*\) | \[[^\[\]]*\] | ^\d+\.[ ] )
+  | (?<!\d) (?P<date>{_DATE}) (?! \d | [-_]?(?:steps?|iters?)(?![-_=]?[a-z\d]) )
   | (?<![a-z]) (?:{_STEP_WORD}) [-_=. ]{{0,2}} (?P<step>{_NUMBER}) (?P<thousands>k(?![a-z]))?
   | (?<![a-z]) (?:epochs?[-_=. ]{{0,2}} | ep[-_=]? | (?<!\d)e) (?P<epoch>{_NUMBER})
   | (?<![a-z]) rank [-_=]? (?P<rank>\d{{1,6}}) (?!\d)
@@ -29,6 +45,7 @@ _TOKEN = rf"""(?ix)
   | (?<![a-z\d]) (?P<counted>{_NUMBER}) (?=[-_]?(?P<unit>steps?|iters?|epochs?)(?![-_=]?[a-z\d]))
   | (?: (?<![a-z\d]) | (?<=ckpt) | (?<=checkpoint) | (?<=model) | (?<=weights) )
         (?P<bare>{_NUMBER}) (?![a-z])
+  | (?<![a-z\d.]) (?P<kilo>\d{{1,9}}) k (?=(?:[-_]?(?:steps?|iters?))?$)
 """
 _SETTINGS = frozenset({"seed", "fold", "lr", "bs", "batch_size", "wd", "trial", "version"})
 _SETTING_BEFORE = r"(?i)(?:seed|fold|version|trial|(?<![a-z])(?:run|bs|v))[-_]$"
@@ -66,7 +83,7 @@ def parse_name(name: str, unlabelled: StepKind = "unknown") -> Name:
     if len(name) > 255:
         return Name(name)
     simple = re.fullmatch(r"checkpoint-([0-9]{1,18})", name)
-    if simple:
+    if simple and not (len(simple[1]) > 7 and re.fullmatch(DATE, simple[1])):
         return Name("checkpoint-{step}", int(simple[1]), unlabelled, step_span=simple.span(1))
 
     stem = re.sub(_EXTENSION, "", name)
@@ -116,6 +133,9 @@ def parse_name(name: str, unlabelled: StepKind = "unknown") -> Name:
         elif floats and re.fullmatch(r"[1-9]\d{0,15}\.0", floats[-1][0]):
             whole = floats.pop()
             numbers[field] = int(whole[0][:-2]), whole.span()
+        elif tokens and tokens[-1]["kilo"]:
+            numbers["step"] = int(tokens[-1]["kilo"]) * 1000, tokens[-1].span("kilo")
+            step_kind = "step"
 
     for token in floats:
         if "e-" not in token[0] or "." in token[0]:  # `1e-4` is a learning rate

@@ -20,7 +20,9 @@ def shard_problems(paths: Iterable[str]) -> Iterator[Problem]:
     sets: dict[tuple[str, str, str], list[str]] = {}
     for path in paths:
         if "-of-" in path and (shard := re.fullmatch(_SHARD, path)):
-            sets.setdefault((shard[1], shard[3], shard[4]), []).append(shard[2])
+            # Each pipeline stage puts its own number before the shards that it holds.
+            head = re.sub(r"(?<![^/])shard-\d+-(?=[^/]+$)", "shard-*-", shard[1])
+            sets.setdefault((head, shard[3], shard[4]), []).append(shard[2])
     for (head, total, tail), digits in sets.items():
         numbers, width = [int(number) for number in digits], min(map(len, digits))
         if absent := holes(numbers, int(total), first=0 if 0 in numbers else 1):

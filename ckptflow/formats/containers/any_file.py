@@ -1,8 +1,11 @@
 """Checks any one file by what it starts with, since extensions are used freely."""
 
+import re
 from collections.abc import Callable
 from typing import BinaryIO, TypeVar
 
+from ckptflow.formats.common import hints
+from ckptflow.formats.common.content import is_pickle, is_text
 from ckptflow.formats.common.damage import LimitError, corrupt, truncated
 from ckptflow.formats.common.reader import Reader, read_json
 from ckptflow.formats.containers import hdf5, msgpack, safetensors, tars, tf_index, wire
@@ -36,9 +39,13 @@ def check_file(
                     reader.notes.append(Problem(error.kind, f"{path}: {error.cause}"))
                     return None
                 return extract(content) if extract and content else None
+        if is_text(head) and _may_be_text(reader, path):
+            return None
         if path.endswith(".safetensors"):
             content = Content(dict.fromkeys(safetensors.check_safetensors(file, size), ...))
-        elif head[:1] == b"\x80" and head[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):
+            if not content.value and _is_the_only_data(reader, path):
+                raise corrupt("it holds no tensor")
+        elif is_pickle(head):
             content = _read_pickles(reader, path, file, size, LEGACY_MAGIC in head[:20])
         else:
             content = None
@@ -52,6 +59,20 @@ def check_file(
         return extract(content) if extract and content else None
 
     return reader.read(path, check)
+
+
+def _is_the_only_data(reader: Reader, path: str) -> bool:
+    """ZeRO-3 leaves an empty export beside the files that do hold the weights."""
+    return all(other == path for other, file in reader.files.items() if file.role == "weights")
+
+
+def _may_be_text(reader: Reader, path: str) -> bool:
+    """Such as `vocab.pt` in Portuguese, of which only the suffix speaks of a model."""
+    name = path.rpartition("/")[2]
+    if reader.files[path].role != "weights" or not name.endswith(_KNOWN_CONTENT):
+        return False
+    is_named = hints.says_model(name.partition(".")[0]) or re.search(r"\d", name)
+    return not (is_named or _is_the_only_data(reader, path))
 
 
 def _read_pickles(
