@@ -6,7 +6,7 @@ from typing import BinaryIO
 from ckptflow.formats.base import Format
 from ckptflow.formats.common.damage import corrupt
 from ckptflow.formats.common.draft import RunDraft
-from ckptflow.formats.common.loose_files import likely_checkpoints
+from ckptflow.formats.common.loose_files import likely_checkpoints, without_text
 from ckptflow.formats.common.names import parse_name
 from ckptflow.formats.common.reader import Reader
 from ckptflow.formats.containers.any_file import check_file
@@ -18,7 +18,7 @@ NAME = "flax"
 
 def claim(draft: RunDraft) -> None:
     names = [name for name in draft.unclaimed_files if re.fullmatch(r"checkpoint_\d+", name)]
-    for name in sorted(names) + likely_checkpoints(draft, (".msgpack",)):
+    for name in without_text(draft, sorted(names)) + likely_checkpoints(draft, (".msgpack",)):
         draft.add(parse_name(name, "step").as_save(name, NAME), {name: "weights"})
 
 

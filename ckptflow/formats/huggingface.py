@@ -3,10 +3,10 @@
 import math
 import posixpath
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
-from ckptflow.formats import deepspeed
+from ckptflow.formats import deepspeed, generic
 from ckptflow.formats.base import Evidence, Format, Layout, Verdict
 from ckptflow.formats.common import numbered
 from ckptflow.formats.common.damage import missing
@@ -56,7 +56,7 @@ def recognise(folder: Folder) -> Evidence:
     if re.fullmatch(_TRAINER_FOLDER, final_name(folder.name)):
         # What a Trainer has written by the time that it gets to the weights.
         has_begun = any(role_of(name) == "config" for name in files)
-        has_other_weights = any(role_of(name) == "weights" for name in files)
+        has_other_weights = any(generic.role_of(name) == "weights" for name in files)
         has_parts = "pytorch_model_fsdp_0" in folder.subfolders or (folder.listed and has_begun)
         if (has_begun and not has_other_weights) or has_parts:
             return Evidence.WEIGHTS
@@ -65,6 +65,16 @@ def recognise(folder: Folder) -> Evidence:
 
 def _weights_in(names: Collection[str]) -> list[str]:
     return [n for n in names if ("model" in n or "lora" in n) and re.fullmatch(_WEIGHTS, n)]
+
+
+def is_trainers_name(name: str) -> bool:
+    return bool(re.fullmatch(_TRAINER_FOLDER, name))
+
+
+def is_scripted(paths: Iterable[str]) -> bool:
+    """Whether none of these files is one that the Trainer or Accelerate adds to a model."""
+    marks = (STATE, _ARGUMENTS, *_TRAINER_RNG, *_ACCELERATE_RNG)
+    return not any(path.rpartition("/")[2] in marks for path in paths)
 
 
 def check_layout(layout: Layout) -> Verdict:

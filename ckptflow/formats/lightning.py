@@ -9,6 +9,7 @@ from ckptflow.formats.common.damage import missing
 from ckptflow.formats.common.decoding import base_name, escape_non_utf8
 from ckptflow.formats.common.draft import RunDraft
 from ckptflow.formats.common.folders import Folder
+from ckptflow.formats.common.loose_files import without_text
 from ckptflow.formats.common.names import parse_name
 from ckptflow.formats.common.reader import Reader
 from ckptflow.formats.containers.any_file import check_file
@@ -22,9 +23,9 @@ _SHARDED_STATE = "meta.pt"
 
 
 def claim(draft: RunDraft) -> None:
-    for name in sorted(draft.unclaimed_files):
-        if name.endswith(".ckpt") and not name.startswith("."):
-            draft.add(parse_name(name).as_save(name, NAME), {name: "weights"})
+    names = [name for name in draft.unclaimed_files if name.endswith(".ckpt") and name[0] != "."]
+    for name in without_text(draft, sorted(names)):
+        draft.add(parse_name(name).as_save(name, NAME), {name: "weights"})
 
 
 def recognise(folder: Folder) -> Evidence:

@@ -135,6 +135,10 @@ def check_common_state(reader: Reader, folder: str) -> None:
 
     if folder + _COMMON in reader.files:
         return
+    # Releases that write the file also say how it is stored.
+    backends = reader.json_object(f"{folder}metadata.json") or {}
+    if "sharded_backend" in backends and "common_backend" not in backends:
+        return
     if reader.read(f"{folder}.metadata", is_named) is False:
         cause = "a distributed checkpoint cannot be loaded without it"
         reader.report(missing([folder + _COMMON], cause))

@@ -5,6 +5,7 @@ from ckptflow.formats import (
     dcp,
     deepspeed,
     flax,
+    generic,
     huggingface,
     keras,
     lightning,
@@ -30,6 +31,7 @@ FORMATS = {
         keras.FORMAT,
         flax.FORMAT,
         torch_save.FORMAT,
+        generic.FORMAT,
         custom.FORMAT,
     )
 }

@@ -2,6 +2,7 @@
 
 import re
 
+from ckptflow.formats import generic
 from ckptflow.formats.base import Evidence, Format, Layout, Verdict
 from ckptflow.formats.common.damage import missing
 from ckptflow.formats.common.draft import RunDraft
@@ -12,13 +13,14 @@ from ckptflow.formats.common.numbered import shard_problems
 from ckptflow.formats.common.reader import Reader
 from ckptflow.formats.common.roles import role_of
 from ckptflow.formats.containers.any_file import check_file
-from ckptflow.formats.containers.state_keys import read_facts
+from ckptflow.formats.containers.state_keys import facts_of_folder, read_facts
 from ckptflow.model.saves import Pointer, Role, Save
 
 NAME = "torch"
 _EXTENSIONS = (".pt", ".pth", ".pth.tar", ".pt.tar", ".safetensors")
 _POINTER = "last_checkpoint"  # MMEngine's and Detectron2's
 _COMPANIONS = ("optimizer", "scheduler")
+_FILES_READ = 4  # of a folder, for its step and its optimizer
 
 
 def claim(draft: RunDraft) -> None:
@@ -63,13 +65,19 @@ def recognise(folder: Folder) -> Evidence:
         for part in (folder, *folder.subfolders.values())
         for name in part.files
         if role_of(name) in ("weights", "optimizer") and not is_data_name(name)
+        if name not in generic.ARRAY_FILES
     ]
+    if not any(role_of(name) == "weights" for name in names) and any(
+        generic.role_of(name) == "weights" for name in folder.files if role_of(name) == "other"
+    ):
+        return Evidence.NONE  # the model is a pickle or a zip
     steps = {parsed.step for parsed in map(parse_name, names) if parsed.step_kind != "unknown"}
     return Evidence.WEIGHTS if names and len(steps) < 2 else Evidence.NONE
 
 
 def check_layout(layout: Layout) -> Verdict:
-    roles = {role_of(path) for path in layout.paths}
+    # A data loader's state is all that some trainers leave of a save that they rotate away.
+    roles = {role_of(path) for path in layout.paths if path not in ("data.pt", "dataloader.pt")}
     if "weights" not in roles and not layout.listed:
         return Verdict([missing(["the weights"], "the folder holds no file with a model")])
     return Verdict(resumable="optimizer" in roles or None)
@@ -78,10 +86,10 @@ def check_layout(layout: Layout) -> Verdict:
 def inspect(reader: Reader, save: Save) -> Save:
     weights = [path for path, file in reader.files.items() if file.role == "weights"]
     if save.is_folder:
-        # Which of several files speaks for the folder is the script's secret.
-        facts = check_file(reader, weights[0], read_facts) if len(weights) == 1 else None
-    else:
-        facts = check_file(reader, save.name, read_facts)
+        is_needed = len(weights) == 1 or save.step is None or save.resumable is None
+        models = [check_file(reader, p, read_facts) for p in weights[:_FILES_READ] if is_needed]
+        return facts_of_folder(reader, save, models).applied_to(save)
+    facts = check_file(reader, save.name, read_facts)
     return facts.applied_to(save) if facts else save
 
 

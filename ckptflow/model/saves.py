@@ -15,6 +15,8 @@ NO_TOKEN: ChangeToken = (0, 0)
 FINAL_MODEL = "."
 # Whatever ckptflow itself keeps in a run folder starts with this, and no scan looks inside.
 OWN_PREFIX = ".ckptflow-"
+# Says that a folder's sub-folders are saves, once too few are left for their likeness to show it.
+SAVES_MARKER = f"{OWN_PREFIX}saves"
 
 
 class FolderId(NamedTuple):
@@ -71,6 +73,14 @@ class Save(NamedTuple):
     written_last: str | None = None  # the file that the format writes after the weights
     notes: tuple[Problem, ...] = ()  # findings that leave it whole, such as nonfinite_metric
     source_changed_at: float | None = None  # its files' last change, by the file system's clock
+
+    @property
+    def outer_files(self) -> tuple[FileEntry, ...] | None:
+        """Of a save that is a folder and some files beside it, those files."""
+        if self.is_folder:
+            return None
+        outer = tuple(file for file in self.files if not file.path.startswith(f"{self.name}/"))
+        return outer if len(outer) < len(self.files) else None
 
 
 class Pointer(NamedTuple):

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from ckptflow.errors import UsageError
 from ckptflow.formats.base import HistoryFile
+from ckptflow.formats.common import hints
 from ckptflow.formats.common.decoding import LFS_CAUSE, decode, escape_non_utf8, is_lfs_pointer
 from ckptflow.formats.common.draft import RunDraft
 from ckptflow.formats.common.folders import Folder, describe_os_error
@@ -163,7 +164,8 @@ class _Scanner:
         if holds_checkpoints(folder):
             return False
         is_hollow_step = folder.is_empty and name[-1:].isdecimal()
-        return is_save_name(name) or is_hollow_step or recognise(folder)[0] is not None
+        is_named = is_save_name(name) or hints.is_plain_save_name(name)
+        return is_named or is_hollow_step or recognise(folder)[0] is not None
 
     def _scan_one(self, location: str) -> RunScan | None:
         """The parent as a run, if it takes this file, folder or prefix for one of its saves."""

@@ -3,7 +3,9 @@
 import re
 from collections.abc import Sequence
 
+from ckptflow.formats import generic, huggingface
 from ckptflow.formats.base import Evidence, Layout
+from ckptflow.formats.common import hints
 from ckptflow.formats.common.draft import RunDraft, size_problems
 from ckptflow.formats.common.folders import Folder, describe_os_error
 from ckptflow.formats.common.names import (
@@ -17,7 +19,7 @@ from ckptflow.formats.common.names import (
 )
 from ckptflow.formats.common.roles import role_of
 from ckptflow.formats.table import FORMATS, LIKELIEST, USER_NAMED
-from ckptflow.model.saves import FINAL_MODEL, Problem, Save
+from ckptflow.model.saves import FINAL_MODEL, SAVES_MARKER, Problem, Save
 from ckptflow.scan.layouts import check_layout
 from ckptflow.scan.patterns import Pattern
 from ckptflow.text import some
@@ -66,7 +68,8 @@ def claim_folders(draft: RunDraft, patterns: Sequence[Pattern]) -> None:
         final = final_name(name)
         parsed = _parse(final, format_name)
         # `step-100.backup` and `old-step-100` are somebody's copies, not the trainer's saves.
-        is_copy = is_backup_name(final) or (has_plain_names and _contains_save_name(final))
+        is_foreign = _contains_save_name(final) and not hints.is_plain_save_name(final)
+        is_copy = is_backup_name(final) or (has_plain_names and is_foreign)
         if is_copy and parsed.step is not None:
             del draft.unclaimed_folders[name]
         elif evidence is Evidence.CERTAIN or (
@@ -79,8 +82,29 @@ def claim_folders(draft: RunDraft, patterns: Sequence[Pattern]) -> None:
         if format_name := _format_by_context(draft.unclaimed_folders[name], formats):
             chosen[name] = format_name, _parse(final_name(name), format_name)
 
+    scripted = _saved_by_a_script(draft, [n for n in chosen if chosen[n][0] == huggingface.NAME])
     for name, (format_name, parsed) in chosen.items():
-        draft.saves.append(describe(draft.unclaimed_folders.pop(name), name, format_name, parsed))
+        folder = draft.unclaimed_folders.pop(name)
+        draft.saves.append(describe(folder, name, format_name, parsed, by_name=not scripted))
+
+
+def _saved_by_a_script(draft: RunDraft, names: Sequence[str]) -> bool:
+    """One `checkpoint-N` without the Trainer's files was cut short. Several are a script's own."""
+    folders = [draft.unclaimed_folders[n] for n in names if huggingface.is_trainers_name(n)]
+    if not folders or not all(huggingface.is_scripted(folder.files) for folder in folders):
+        return False
+    with_weights = sum(any(role_of(n) == "weights" for n in folder.files) for folder in folders)
+    return with_weights > 1 or draft.folder.holds(SAVES_MARKER)
+
+
+def is_taken_by_name(name: str, save: Save) -> bool:
+    """Whether `claim_folders` takes this save for one even if it has no siblings."""
+    if save.format in (LIKELIEST.name, generic.NAME):
+        return is_numbered_save_name(name)
+    is_certain = save.format in ("deepspeed", "megatron", "lightning", "nemo")
+    if is_certain or is_save_name(name):
+        return True
+    return save.resumable is not False and _is_numbered(name, parse_name(name), save.format)
 
 
 def _parse(name: str, format_name: str) -> Name:
@@ -118,7 +142,10 @@ def _format_by_context(folder: Folder, formats: dict[str, str]) -> str | None:
     return LIKELIEST.name if folder.error and is_numbered_save_name(name) else None
 
 
-def describe(folder: Folder, name: str, format_name: str, parsed: Name) -> Save:
+def describe(
+    folder: Folder, name: str, format_name: str, parsed: Name, *, by_name: bool = True
+) -> Save:
+    """Unless `by_name`, its name does not say which files it should hold."""
     own = FORMATS[format_name]
     parts = folder.descend()
     prefix = "" if name == FINAL_MODEL else f"{name}/"
@@ -133,7 +160,9 @@ def describe(folder: Folder, name: str, format_name: str, parsed: Name) -> Save:
     files.sort()
     cut = len(prefix)
     paths = tuple([file.path[cut:] for file in files])
-    verdict = check_layout(format_name, Layout(parsed.series, paths, folder.listed))
+    verdict = check_layout(
+        format_name, Layout(parsed.series if by_name else "", paths, folder.listed)
+    )
 
     problems = _access_problems(parts, name)
     if not any(part.error for _, part in parts):

@@ -3,12 +3,13 @@
 import math
 
 from ckptflow.formats.base import Layout
-from ckptflow.formats.common import numbered
+from ckptflow.formats.common import hints, numbered
 from ckptflow.formats.common.damage import MissingRanks
 from ckptflow.formats.common.reader import Reader
 from ckptflow.formats.containers.any_file import check_file
+from ckptflow.formats.generic import check_container
 from ckptflow.formats.table import FORMATS, nested_in
-from ckptflow.model.saves import Problem, Save
+from ckptflow.model.saves import FileEntry, Problem, Save
 from ckptflow.scan.layouts import check_layout
 from ckptflow.scan.result import RunScan
 from ckptflow.text import some
@@ -21,6 +22,8 @@ def inspect(run: RunScan, save: Save, *, deep: bool = False) -> Save:
     """
     if save.listed:
         return save
+    if outer := save.outer_files:
+        return _inspect_with(run, save, outer, deep=deep)
     reader = Reader(run.source, run.root, save, run.saves, deep=deep)
     own = FORMATS[save.format]
     for entry in nested_in(own) if save.is_folder else ():
@@ -37,6 +40,20 @@ def inspect(run: RunScan, save: Save, *, deep: bool = False) -> Save:
     )
 
 
+def _inspect_with(run: RunScan, save: Save, outer: tuple[FileEntry, ...], *, deep: bool) -> Save:
+    """A folder, and the training state that lies beside it."""
+    inner = tuple(file for file in save.files if file not in outer)
+    found = inspect(run, save._replace(files=inner, is_folder=True), deep=deep)
+    reader = Reader(run.source, run.root, save._replace(files=outer), (), deep=deep)
+    _check_remaining_files(reader, save)
+    return found._replace(
+        files=save.files,
+        is_folder=False,
+        problems=tuple(dict.fromkeys([*found.problems, *reader.problems()])),
+        checkable=found.checkable and not reader.unchecked,
+    )
+
+
 def _check_remaining_files(reader: Reader, save: Save) -> None:
     for path, file in reader.files.items():
         if path in reader.opened:
@@ -46,6 +63,8 @@ def _check_remaining_files(reader: Reader, save: Save) -> None:
             reader.check_access(path)
         elif path.endswith((".index.json", ".weights.json")):
             numbered.check_shard_index(reader, path)
+        elif file.role == "state" and hints.is_container(path):  # such as a replay buffer
+            check_container(reader, path)
         else:
             check_file(reader, path, strict=FORMATS[save.format].known_content)
 

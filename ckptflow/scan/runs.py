@@ -7,11 +7,14 @@ from ckptflow.formats.base import Evidence
 from ckptflow.formats.common.draft import RunDraft
 from ckptflow.formats.common.folders import Folder, describe_os_error
 from ckptflow.formats.common.names import Name
+from ckptflow.formats.pointer_text import claim_pointers
 from ckptflow.formats.table import FORMATS, USER_NAMED
 from ckptflow.model.saves import FINAL_MODEL, Pointer, Problem, RunProblem, Save
 from ckptflow.scan.folder_saves import claim_folders, describe, holds_checkpoints, recognise
 from ckptflow.scan.linked_saves import drop_unclaimed, follow_files, follow_links
 from ckptflow.scan.patterns import Pattern
+from ckptflow.scan.resemblance import claim_alike
+from ckptflow.scan.sisters import attach_training_state, sister_folders
 
 _NEVER_RUNS = frozenset(
     {"__pycache__", "__MACOSX", "node_modules", "site-packages", "dist-packages", "lost+found"}
@@ -61,9 +64,16 @@ def read_folder(
     for entry in FORMATS.values():
         if entry.claim and (draft.unclaimed_files or draft.saves):
             entry.claim(draft)
+    claim_alike(draft)
     drop_unclaimed(draft)
     _drop_namesakes(draft)
+    claim_pointers(draft)
     _merge_ranks(draft, patterns)
+    sisters = sister_folders(draft, lambda child: read_folder(child, patterns, root=root))
+    attach_training_state(draft)
+    for name, inner in sisters.items():
+        draft.saves += [relocate(save, f"{name}/") for save in inner.saves]
+        _absorb(draft, name, inner)
     for entry in FORMATS.values():
         if entry.after_claims:
             entry.after_claims(draft)
@@ -120,20 +130,23 @@ def _merge_ranks(draft: RunDraft, patterns: Sequence[Pattern]) -> None:
             draft.saves.append(
                 moved._replace(rank=rank, family=f"{family}/{save.family or save.series}")
             )
-        draft.pointers += [Pointer(f"{name}/{path}", f"{name}/{to}") for path, to in inner.pointers]
-        draft.state_files += [
-            file._replace(path=f"{name}/{file.path}") for file in inner.state_files
-        ]
-        draft.problems += [
-            RunProblem(f"{name}/{path}", kind, f"{name}/{message}")
-            for path, kind, message in inner.problems
-        ]
-        del draft.unclaimed_folders[name]
-        draft.unclaimed_folders.update(
-            {f"{name}/{n}": child for n, child in inner.unclaimed_folders.items()}
-        )
-        draft.links += [f"{name}/{link}" for link in inner.links]
-        draft.followed.update({f"{name}/{link}": to for link, to in inner.followed.items()})
+        _absorb(draft, name, inner)
+
+
+def _absorb(draft: RunDraft, name: str, inner: RunDraft) -> None:
+    """Takes over all but the saves of the sub-folder `name`."""
+    draft.pointers += [Pointer(f"{name}/{path}", f"{name}/{to}") for path, to in inner.pointers]
+    draft.state_files += [file._replace(path=f"{name}/{file.path}") for file in inner.state_files]
+    draft.problems += [
+        RunProblem(f"{name}/{path}", kind, f"{name}/{message}")
+        for path, kind, message in inner.problems
+    ]
+    del draft.unclaimed_folders[name]
+    draft.unclaimed_folders.update(
+        {f"{name}/{n}": child for n, child in inner.unclaimed_folders.items()}
+    )
+    draft.links += [f"{name}/{link}" for link in inner.links]
+    draft.followed.update({f"{name}/{link}": to for link, to in inner.followed.items()})
 
 
 def relocate(save: Save, prefix: str) -> Save:

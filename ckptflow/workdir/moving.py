@@ -17,6 +17,8 @@ def units(save: Save) -> list[str]:
     """What is renamed to move a checkpoint, first the one by which a trainer would notice it."""
     if save.is_folder and save.name != FINAL_MODEL:
         return [save.name]
+    if outer := save.outer_files:
+        return [save.name, *(file.path for file in outer)]
     return move_order([file.path for file in save.files], save)
 
 

@@ -1,5 +1,6 @@
 """What holds for every format."""
 
+import pickle
 import shutil
 import subprocess
 import sys
@@ -55,6 +56,9 @@ LAYOUTS = {
     "torch": single("ckpt_{}.pt", b.training_state),
     "torch legacy": single("net_{}.pth", lambda _: b.legacy_torch_file()),
     "torch folder": single("step_{}/model.pt", b.training_state),
+    "generic zip": single("rl_model_{}_steps.zip", lambda _: b.zipped({"policy.pth": b.PAYLOAD})),
+    "generic pickle": single("agent_{}.pkl", lambda step: pickle.dumps({"step": step})),
+    "generic folder": single("checkpoint_{}/state.pkl", lambda step: pickle.dumps({"a": step})),
     "custom": single("snap@{}.dat", b.training_state),
 }
 OPTIONAL = ("config.json", "training_args.bin", "model.yaml", "process_0")

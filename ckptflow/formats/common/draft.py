@@ -27,6 +27,7 @@ class RunDraft:
         self.pointers: list[Pointer] = []
         self.state_files: list[FileEntry] = []
         self.problems: list[RunProblem] = []
+        self.notes: list[str] = []  # on readings of its sub-folders that could have gone otherwise
 
     def add(self, save: Save, roles: Mapping[str, Role]) -> None:
         """Add a save that is made of these files of the folder, unless all have vanished."""

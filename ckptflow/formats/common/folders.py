@@ -2,7 +2,7 @@
 
 import io
 import posixpath
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cached_property
 
 from ckptflow.formats.common.damage import DamageError, LimitError
@@ -103,6 +103,21 @@ class Folder:
             for child in listed
             if not child.is_archive and not isinstance(child.error, FileNotFoundError)
         }
+
+    @property
+    def source(self) -> FileSource | None:
+        return self._source
+
+    @property
+    def folder_names(self) -> Collection[str]:
+        """Unlike `subfolders`, it lists none of them."""
+        return self.subfolders.keys() if self._source is None else self._children.keys()
+
+    def forget(self, names: Iterable[str]) -> None:
+        """From now on these sub-folders are not there."""
+        for name in list(names):
+            del self._children[name]
+            self.__dict__.get("subfolders", {}).pop(name, None)
 
     @property
     def is_archive(self) -> bool:

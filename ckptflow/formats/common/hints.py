@@ -2,38 +2,36 @@
 
 import re
 
-from ckptflow.formats.common.names import is_save_name, words_of
+from ckptflow.formats.common.content import is_pickle, is_text
+from ckptflow.formats.common.names import DATE, is_save_name, word_set, words_of
 
-
-def _set(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-_CHECKPOINT_WORDS = _set("checkpoint checkpoints ckpt ckpts chkpt chkpts snapshot snapshots snap")
-_MODEL_WORDS = _CHECKPOINT_WORDS | _set(
+_CHECKPOINT_WORDS = word_set(
+    "checkpoint checkpoints ckpt ckpts chkpt chkpts snapshot snapshots snap"
+)
+_MODEL_WORDS = _CHECKPOINT_WORDS | word_set(
     "model models weights params optimizer optim state states policy agent actor critic "
     "generator discriminator net network ema lora adapter save saves saved best last latest final"
 )
-_SPLIT_WORDS = _set("train training val valid validation test dev eval")
-_DATA_WORDS = _set(
+_SPLIT_WORDS = word_set("train training val valid validation test dev eval")
+_DATA_WORDS = word_set(
     "data dataset datasets corpus tokens tokenized document shard shards chunk chunks split splits "
     "images imgs audio videos features feats embeddings latents labels targets annotations "
     "samples preds predictions logits stats mean std indices indexmap"
 )
-_SIDE_WORDS = _set(
+_SIDE_WORDS = word_set(
     "tokenizer tokenizers vocab spm spiece sentencepiece bpe config configs cfg args hparams "
     "hyperparameters opts meta code src source log events trace profile metrics cache cached"
 )
-_INPUT_WORDS = _set("pretrained base init initial teacher ref reference backbone production")
-_TOOL_FOLDERS = _set(
+_INPUT_WORDS = word_set("pretrained base init initial teacher ref reference backbone production")
+_TOOL_FOLDERS = word_set(
     "__pycache__ __MACOSX node_modules site-packages dist-packages lost+found .ipynb_checkpoints "
     ".snapshot .snapshots wandb swanlog triton"
 )
-_MODEL_SUFFIXES = _set(
+_MODEL_SUFFIXES = word_set(
     "pt pth ckpt safetensors h5 hdf5 keras msgpack nemo distcp onnx gguf ggml pdparams pdopt "
     "tflite caffemodel solverstate weights params eqx jld2 cbm ubj ocdbt"
 )
-_PLAIN_SUFFIXES = _set(
+_PLAIN_SUFFIXES = word_set(
     "log out err txt md rst json yaml yml toml ini cfg conf gin xml html css js lock pid "
     "py pyc pyi ipynb sh sbatch slurm c cc cpp h cu o a so whl jar sif sqsh patch diff jinja "
     "tiktoken spm csv tsv jsonl ndjson parquet arrow feather avro orc tfrecord tfrecords mds idx "
@@ -42,6 +40,33 @@ _PLAIN_SUFFIXES = _set(
 )
 _WRAPPERS = r"(?:\.(?:gz|bz2|xz|zst|lz4|tmp|part|partial|bak|old|\d+))+$"
 _STEP = r"(?i)(?<![a-z])(?:steps?|iter(?:ation)?|epoch|ep|update)[-_=. ]?\d|\d[-_]?(?:steps|epoch)"
+_COUNTER_WORDS = word_set(
+    "checkpoint ckpt chkpt snapshot snap step steps iter iteration epoch ep update ba"
+)
+_ROLE_WORDS = word_set("best last latest final")
+_SAVE_NAME_WORDS = (
+    _COUNTER_WORDS
+    | _ROLE_WORDS
+    | word_set("global model state save hf ema zarr val valid eval loss acc t k e interrupted")
+)
+_MARKER_WORDS = word_set(
+    "commit committed success done complete completed finished ok ready marker meta metadata"
+)
+_EXPERIMENT = (
+    r"(?i)(?<![a-z])(?:run|exp|experiment|job|version|v|seed|fold|trial|split|lr|bs|wd|sweep|task"
+    r"|config|cfg|rank|worker|node|gpu|train|dim|layers|size|alpha|beta|dropout)[-_=]?\d"
+    r"|(?<![a-z])(?:run|exp|experiment|trial|sweep)[-_]|\de-\d|\d[bm](?![a-z\d])"
+)
+_ID = (
+    r"(?i)(?<![a-z\d])(?:[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+    r"|(?!(?:ba|e)\d+(?![a-z\d]))(?=\d*[a-f])(?=[a-f]*\d)[0-9a-f]{6,}"
+    r"|(?![a-z\d]*(?:step|iter|ep)|\d+t\d+(?![a-z]))(?=[a-z]*\d+[a-z]+\d)[a-z\d]{6,})(?![a-z\d])"
+)
+# Of files that hold a model in a form which no format of a known trainer claims.
+_CONTAINER = (
+    r"(?i).*\.(?:zip|pkl|pickle|dill|joblib|npz|state|pdparams|pdopt|eqx|jld2|chkpt|cpt|tar"
+    r"|pth?\.(?:lora|adapter|ema)\w*)"
+)
 
 
 def suffix_of(name: str) -> str:
@@ -52,6 +77,51 @@ def suffix_of(name: str) -> str:
 
 def has_model_suffix(name: str) -> bool:
     return suffix_of(name) in _MODEL_SUFFIXES
+
+
+def is_container(name: str) -> bool:
+    return bool(re.fullmatch(_CONTAINER, name)) and not name.endswith((".pth.tar", ".pt.tar"))
+
+
+def is_container_content(name: str, head: bytes) -> bool:
+    """By its first bytes, or by a suffix that only models have."""
+    if head.startswith(b"PK\x03\x04") or is_pickle(head):
+        return True
+    return name.endswith((".pdparams", ".eqx", ".jld2", ".joblib")) and not is_text(head)
+
+
+def is_marker(name: str) -> bool:
+    """Of a file that a trainer writes to say that a save is finished, such as `_SUCCESS`."""
+    words = words_of(name) - {"json", "txt", "yaml", "is", "checkpoint", "ckpt", "save"}
+    return bool(words) and words <= _MARKER_WORDS and name != ".metadata"
+
+
+def dates_in(name: str) -> tuple[str, ...]:
+    return tuple(re.findall(DATE, name))
+
+
+def without_ids(name: str) -> str:
+    return re.sub(_ID, "*", name)
+
+
+def is_plain_save_name(name: str) -> bool:
+    """A word for a save with a number, a date or an id, and nothing that names an experiment."""
+    masked = without_ids(re.sub(DATE, "0", name))
+    words = words_of(masked)
+    is_numbered = bool(re.search(r"[\d*]", masked))
+    return is_numbered and bool(words & _COUNTER_WORDS) and words <= _SAVE_NAME_WORDS
+
+
+def is_save_word_name(name: str) -> bool:
+    """Such as `final` or `best_checkpoint`."""
+    words = words_of(name)
+    return bool(words & (_COUNTER_WORDS | _ROLE_WORDS)) and words <= _SAVE_NAME_WORDS
+
+
+def says_experiment(name: str) -> bool:
+    """It holds a setting or a run's number. A step in it outranks that."""
+    masked = without_ids(re.sub(DATE, "0", name))
+    return bool(re.search(_EXPERIMENT, masked)) and not (says_step(name) or says_checkpoint(name))
 
 
 def is_plain_file(name: str) -> bool:

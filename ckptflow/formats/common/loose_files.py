@@ -2,7 +2,9 @@
 
 import re
 
+from ckptflow.formats.common.content import HEAD_BYTES, is_text
 from ckptflow.formats.common.draft import RunDraft
+from ckptflow.formats.common.folders import Folder
 from ckptflow.formats.common.names import parse_name, words_of
 
 _SAVE_WORDS = {
@@ -30,6 +32,11 @@ def is_data_name(name: str) -> bool:
     return bool(words & _DATA_WORDS) and not words & _SAVE_WORDS
 
 
+def has_weight_marks(folder: Folder, name: str) -> bool:
+    head = folder.peek(name, _SNIFF_BYTES)
+    return any(mark in head for mark in _WEIGHT_MARKS)
+
+
 def likely_checkpoints(draft: RunDraft, extensions: tuple[str, ...]) -> list[str]:
     """The free files with these extensions whose name, folder or first bytes speak for it."""
     folder_words = words_of(draft.folder.name)
@@ -48,8 +55,7 @@ def likely_checkpoints(draft: RunDraft, extensions: tuple[str, ...]) -> list[str
             continue
         is_likely = is_save_folder or bool(words & _HINT_WORDS)
         if not is_likely and failures < _MAX_FAILED_SNIFFS:
-            head = draft.folder.peek(name, _SNIFF_BYTES)
-            is_likely = any(mark in head for mark in _WEIGHT_MARKS)
+            is_likely = has_weight_marks(draft.folder, name)
             failures += not is_likely
         if is_likely or (draft.folder.listed and not folder_words & _DATA_WORDS):
             verdicts[pattern] = True
@@ -60,4 +66,18 @@ def likely_checkpoints(draft: RunDraft, extensions: tuple[str, ...]) -> list[str
     if series:
         rest = (n for n in draft.unclaimed_files if n.endswith(extensions) and n not in chosen)
         found += [name for name in rest if parse_name(name).series in series]
-    return found
+    return without_text(draft, found)
+
+
+def without_text(draft: RunDraft, names: list[str]) -> list[str]:
+    """Text is no model, whatever its suffix, unless it stands in a series of models."""
+    alike: dict[str, list[str]] = {}
+    for name in names:
+        alike.setdefault(parse_name(name).series, []).append(name)
+    texts = {
+        name
+        for members in alike.values()
+        if all(n != draft.named_file and is_text(draft.folder.peek(n, HEAD_BYTES)) for n in members)
+        for name in members
+    }
+    return [name for name in names if name not in texts]

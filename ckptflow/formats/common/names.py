@@ -8,7 +8,8 @@ from ckptflow.model.saves import Save, StepKind
 
 # Patterns stay strings, so that a scan compiles only those that it needs.
 _EXTENSION = (
-    r"(?:\.(?:pth|pt|ckpt|cptk|tar|weights|h5|hdf5|keras|safetensors|bin|nemo|msgpack|pkl|json))+$"
+    r"(?:\.(?:pth|pt|ckpt|cptk|tar|weights|h5|hdf5|keras|safetensors|bin|nemo|msgpack|pkl|json"
+    r"|zip|npz|pickle|state|joblib))+$"
 )
 _NUMBER = r"\d{1,18}(?!\d)"
 _FLOAT = r"\d+\.\d+(?:e[-+]?\d+)?"
@@ -203,6 +204,10 @@ def final_name(name: str) -> str:
     if name.startswith("tmp-checkpoint-"):
         return name.removeprefix("tmp-")
     return re.sub(r"(?<=.)(?:\.orbax-checkpoint-tmp(?:-\d+)?|[-_.]tmp)$", "", name)
+
+
+def word_set(text: str) -> frozenset[str]:
+    return frozenset(text.split())
 
 
 def words_of(name: str) -> set[str]:

@@ -1,9 +1,12 @@
 """What the keys of a saved dictionary tell: step, epoch, metrics, and whether it can resume."""
 
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from ckptflow.formats.common import hints
 from ckptflow.formats.common.decoding import as_count, escape_non_utf8
+from ckptflow.formats.common.reader import Reader, read_json
 from ckptflow.formats.containers.pickles import Call, fields_of
 from ckptflow.formats.containers.torch_file import Content
 from ckptflow.model.saves import FINAL_MODEL, Save
@@ -70,6 +73,34 @@ def read_facts(content: Content) -> Facts:
         resumable=_is_resumable(state),
         metrics=tuple(metrics),
     )
+
+
+def facts_of_folder(reader: Reader, save: Save, models: Sequence[Facts | None]) -> Facts:
+    """Which of several files speaks for a folder is the script's secret, so its name leads."""
+    known = [facts for facts in models if facts]
+    if len(models) == 1 and known:
+        found = known[0]
+        if found.resumable is False and _may_hold_more_state(reader):
+            found = found._replace(resumable=None)
+    else:
+        found = Facts(resumable=any(facts.resumable for facts in known) or None)
+    if save.step is not None or found.step is not None:
+        return found
+    described = (reader.read(path, read_json) for path in reader.files if _is_description(path))
+    known += [read_facts(Content(each)) for each in described]
+    return found._replace(
+        step=next((facts.step for facts in known if facts.step is not None), None),
+        epoch=next((facts.epoch for facts in known if facts.epoch is not None), None),
+    )
+
+
+def _may_hold_more_state(reader: Reader) -> bool:
+    names = (path for path, file in reader.files.items() if file.role == "other")
+    return any(hints.is_container(name) and not hints.says_side_file(name) for name in names)
+
+
+def _is_description(path: str) -> bool:
+    return bool(re.fullmatch(r"(?:meta(?:data)?|(?:\w+_)?state|progress)\.json", path))
 
 
 def _is_resumable(state: dict[Any, Any]) -> bool | None:

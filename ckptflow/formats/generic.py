@@ -1,0 +1,244 @@
+"""Saves of no known trainer that are zips, pickles or zarr arrays: files, or folders of them."""
+
+import math
+import re
+from typing import BinaryIO
+
+from ckptflow.formats.base import Format, Layout, Verdict
+from ckptflow.formats.common import hints, roles
+from ckptflow.formats.common.content import HEAD_BYTES, is_pickle
+from ckptflow.formats.common.damage import (
+    MIB,
+    DamageError,
+    corrupt,
+    missing,
+    require_size,
+    truncated,
+)
+from ckptflow.formats.common.decoding import as_count
+from ckptflow.formats.common.draft import RunDraft, with_files
+from ckptflow.formats.common.names import parse_name, word_set, words_of
+from ckptflow.formats.common.reader import Reader
+from ckptflow.formats.containers.pickles import Outline
+from ckptflow.formats.containers.state_keys import OPTIMIZER_KEY, Facts, facts_of_folder, read_facts
+from ckptflow.formats.containers.torch_file import LEGACY_MAGIC, Content, read_legacy, read_zipped
+from ckptflow.formats.containers.zips import ZIP_MAGIC, open_zip
+from ckptflow.model.saves import Role, Save
+
+NAME = "generic"
+ARRAY_FILES = (".zarray", "zarr.json")
+_CHUNK = r"(?:.*/)?\d+(?:\.\d+)*"
+_MODEL_MEMBER = (
+    rb"(?i)/data\.pkl|(?:policy|model|weights|param|optim|actor)\w*\.(?:pth?|pkl|np|safe|bin|h5)"
+)
+_COMPANION_WORDS = word_set(
+    "replay buffer vecnormalize normalize normalizer optimizer optim opt scheduler rng scaler "
+    "state states trainer pdopt"
+)
+_MAX_WALKED_PICKLE = 64 * MIB  # a replay buffer is judged by its last byte
+_MAX_FAILED_SNIFFS = 8
+
+
+def role_of(path: str) -> Role:
+    role, name = roles.role_of(path), path.rpartition("/")[2]
+    is_array = name in ARRAY_FILES or re.fullmatch(_CHUNK, path)
+    if is_array or (role == "other" and hints.is_container(name) and not _is_side_file(name)):
+        return "optimizer" if re.search(OPTIMIZER_KEY, path) or ".pdopt" in name else "weights"
+    return role
+
+
+def _is_side_file(name: str) -> bool:
+    return name.startswith(".") or hints.says_side_file(name.partition(".")[0])
+
+
+def claim(draft: RunDraft) -> None:
+    names = [n for n in draft.unclaimed_files if hints.is_container(n) and n[0] != "."]
+    if not names or draft.folder.listed:
+        return
+    names.sort()
+    has_others = bool(draft.saves)
+    known = {_bare_series(save.series) for save in draft.saves}
+    owned = {parse_name(save.name).step for save in draft.saves}
+    for name in _likely_saves(draft, [n for n in names if not _is_companion(n)]):
+        parsed = parse_name(name)
+        # Beside a trainer's own saves, `final.zip` and `checkpoint-500.zip` are somebody's exports.
+        is_export = parsed.step in owned or parsed.step is None
+        if not (has_others and (is_export or _bare_series(parsed.series) in known)):
+            draft.add(parsed.as_save(name, NAME), {name: "weights"})
+    _add_companions(draft, [n for n in names if n in draft.unclaimed_files and _is_companion(n)])
+    # A file such as `state_100.pkl` that accompanies nothing is the save itself.
+    rest = [n for n in names if n in draft.unclaimed_files and _is_companion(n)]
+    if not draft.saves:
+        for name in _likely_saves(draft, rest):
+            draft.add(parse_name(name).as_save(name, NAME), {name: "weights"})
+        _add_companions(draft, [name for name in rest if name in draft.unclaimed_files])
+
+
+def _bare_series(series: str) -> str:
+    return series.partition(".")[0]
+
+
+def _is_companion(name: str) -> bool:
+    return bool(words_of(name) & _COMPANION_WORDS)
+
+
+def _likely_saves(draft: RunDraft, names: list[str]) -> list[str]:
+    """A series counts as a whole, so that a member which is cut short is not overlooked."""
+    alike: dict[str, list[str]] = {}
+    for name in names:
+        alike.setdefault(re.sub(r"\d+", "0", name), []).append(name)
+    found, failures = [], 0
+    for members in alike.values():
+        if _is_something_else(draft, members[0]) and draft.named_file not in members:
+            continue
+        is_named = draft.named_file in members or _is_named_like_a_save(draft, members[0])
+        if is_named or failures < _MAX_FAILED_SNIFFS:
+            if any(_holds_a_model(draft, name, is_named) for name in members[:3]):
+                found += members
+            else:
+                failures += not is_named
+    return found
+
+
+def _is_something_else(draft: RunDraft, name: str) -> bool:
+    stem = name.rpartition(".")[0]
+    is_settings = f"{stem}.json" in draft.folder.files and stem == "params"  # a Ray trial's
+    is_accessory = words_of(name) & _COMPANION_WORDS - {"state", "states", "trainer"}
+    return bool(is_settings or is_accessory or hints.says_data(stem) or _is_side_file(name))
+
+
+def _is_named_like_a_save(draft: RunDraft, name: str) -> bool:
+    stem, folder = name.rpartition(".")[0], draft.folder.name
+    if hints.says_data_folder(folder) and not hints.says_checkpoint(stem):
+        return False
+    is_numbered = parse_name(name).step is not None
+    if hints.says_checkpoint(stem) or (is_numbered and hints.says_checkpoint(folder)):
+        return True
+    if hints.says_model(stem):
+        return hints.says_save(stem)
+    # `step_100.pkl` is a save, while `rollout_step_100.pkl` may be anything.
+    return is_numbered and hints.is_plain_save_name(stem)
+
+
+def _holds_a_model(draft: RunDraft, name: str, is_named: bool) -> bool:
+    head = draft.folder.peek(name, HEAD_BYTES)
+    if not head.startswith(ZIP_MAGIC) or (is_named and name.endswith(".npz")):
+        return is_named and hints.is_container_content(name, head)
+    tail = draft.folder.peek(name, -65536) or draft.folder.peek(name, 65536)
+    if b"PK\x05\x06" not in tail:
+        return is_named or hints.says_step(name)  # cut short, so its members are unknown
+    if b"/data.pkl" in tail and not is_named:  # torch.save, which data sets use too
+        return b"optimizer" in draft.folder.peek(name, 16384)
+    return bool(re.search(_MODEL_MEMBER, tail))
+
+
+def _add_companions(draft: RunDraft, names: list[str]) -> None:
+    """`replay_buffer_100.pkl` is a part of `model_100.zip`, unless several models could own it."""
+    owners: dict[tuple[object, ...], list[int]] = {}
+
+    def number_of(name: str) -> tuple[object, ...]:
+        parsed = parse_name(name)
+        return parsed.step, parsed.rank, parsed.step is None and hints.dates_in(name)
+
+    for index, save in enumerate(draft.saves if names else ()):
+        if not save.is_folder and any(file.path == save.name for file in save.files):
+            owners.setdefault(number_of(save.name), []).append(index)
+    for name in names:
+        indexes = owners.get(number_of(name), [])
+        if len(indexes) != 1 or words_of(name) & {"eval", "stats", "results"}:
+            continue
+        role: Role = "optimizer" if role_of(name) == "optimizer" else "state"
+        if entry := draft.folder.entry(name, role):
+            save = draft.saves[indexes[0]]
+            save = save._replace(resumable=True) if role == "optimizer" else save
+            whole = with_files(save, [*save.files, entry], listed=False)
+            draft.saves[indexes[0]] = whole._replace(problems=tuple(dict.fromkeys(whole.problems)))
+            draft.unclaimed_files.discard(name)
+
+
+def check_layout(layout: Layout) -> Verdict:
+    found = {role_of(path) for path in layout.paths}
+    if "weights" not in found and not layout.listed:
+        return Verdict([missing(["the weights"], "the folder holds no file with a model")])
+    return Verdict(resumable="optimizer" in found or None)
+
+
+def inspect(reader: Reader, save: Save) -> Save:
+    facts = {}
+    for path, file in reader.files.items():
+        if path.rpartition("/")[2] in ARRAY_FILES:
+            _check_array(reader, path)
+        elif re.fullmatch(_CHUNK, path):
+            continue
+        elif hints.is_container(path) and file.role != "other":
+            facts[path] = check_container(reader, path)
+    for path in reader.files:
+        if path not in reader.opened and re.fullmatch(_CHUNK, path):
+            reader.check_access(path)
+            reader.unchecked.add(path)
+    if save.is_folder:
+        if _is_committed(reader):
+            reader.unchecked.clear()
+        models = [each for path, each in facts.items() if reader.files[path].role == "weights"]
+        return facts_of_folder(reader, save, models).applied_to(save)
+    return (facts.get(save.name) or Facts()).applied_to(save)
+
+
+def _is_committed(reader: Reader) -> bool:
+    """A marker that was written after all the data vouches for what cannot be checked."""
+    data = (f.mtime_ns for f in reader.files.values() if f.role in ("weights", "optimizer"))
+    markers = (f.mtime_ns for p, f in reader.files.items() if "/" not in p and hints.is_marker(p))
+    return max(markers, default=-1) >= max(data, default=0)
+
+
+def check_container(reader: Reader, path: str) -> Facts | None:
+    """Content of an unknown kind is left unchecked: many libraries share these suffixes."""
+
+    def check(file: BinaryIO, size: int) -> Facts | None:
+        head = file.read(HEAD_BYTES)
+        file.seek(0)
+        if head.startswith(ZIP_MAGIC):
+            return _check_zip(file, deep=reader.deep)
+        if is_pickle(head) and size <= _MAX_WALKED_PICKLE:
+            try:
+                if LEGACY_MAGIC in head[:20]:
+                    return read_facts(read_legacy(file, size)[0])
+                return read_facts(Content(Outline(file, size).value))
+            except DamageError as error:
+                # joblib puts raw arrays between the opcodes, so only the end can tell.
+                if error.kind == "truncated" and not path.endswith(".joblib"):
+                    raise
+        elif not any(head) or (path.endswith((".zip", ".npz")) and not is_pickle(head)):
+            raise corrupt(f"not a checkpoint of a known kind: it starts with {head[:8]!r}")
+        file.seek(size - 1)
+        if is_pickle(head) and LEGACY_MAGIC not in head[:20] and file.read(1) != b".":
+            raise truncated("the pickle breaks off")
+        reader.unchecked.add(path)
+        return None
+
+    return reader.read(path, check)
+
+
+def _check_zip(file: BinaryIO, *, deep: bool) -> Facts:
+    with open_zip(file, deep=deep) as archive:
+        if content := read_zipped(archive):
+            return read_facts(content)
+        has_optimizer = any(re.search(OPTIMIZER_KEY, name) for name in archive.namelist())
+        return Facts(resumable=has_optimizer or None)
+
+
+def _check_array(reader: Reader, path: str) -> None:
+    """Zarr records neither its chunks nor their sizes, but an uncompressed one has a known size."""
+    array = reader.json_object(path) or {}
+    reader.unchecked.add(path)
+    shape, item = array.get("chunks"), re.fullmatch(r"[<>|][biufc](\d\d?)", str(array.get("dtype")))
+    if not (item and isinstance(shape, list)) or array.get("compressor") or array.get("filters"):
+        return
+    expected = math.prod(as_count(length) or 0 for length in shape) * int(item[1])
+    folder = path[: path.rfind("/") + 1]
+    for chunk in reader.files if expected else ():
+        if chunk.startswith(folder) and re.fullmatch(r"\d+(?:[./]\d+)*", chunk[len(folder) :]):
+            reader.read(chunk, lambda _, size: require_size(size, expected, path))
+
+
+FORMAT = Format(NAME, inspect, None, check_layout, claim, role_of=role_of, saved_in_parts=True)

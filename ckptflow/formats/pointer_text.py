@@ -1,0 +1,145 @@
+"""Pointer files of any trainer: one line, or JSON, that names the save to resume from."""
+
+import json
+import posixpath
+import re
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from typing import Any
+
+from ckptflow.formats.common.damage import MIB, DamageError
+from ckptflow.formats.common.decoding import base_name
+from ckptflow.formats.common.draft import MAX_POINTER_BYTES, RunDraft, parse_pointer
+from ckptflow.formats.common.names import parse_name, word_set, words_of
+from ckptflow.model.saves import FINAL_MODEL, Pointer
+
+_NEWEST = word_set("latest last newest current resume tracker")
+_NOUNS = word_set("checkpoint checkpoints checkpointed ckpt ckpts save saves saved snapshot")
+_FILLERS = word_set(
+    "step global iteration iter epoch model path dir name file from manager state index info "
+    "list manifest txt json"
+)
+
+
+def claim_pointers(draft: RunDraft) -> None:
+    """Those that no format has taken."""
+    names = [save.name for save in draft.saves if save.name != FINAL_MODEL and not save.listed]
+    for name in sorted(filter(_may_point, draft.unclaimed_files)) if names else ():
+        with suppress(DamageError, ValueError, RecursionError):
+            if name.endswith(".json"):
+                content = json.loads(draft.folder.read(name, 4 * MIB))
+                values = list(_newest_values(content, bool(words_of(name) & _NEWEST)))
+                is_list = any(base_name(str(each)) in names for each in _leaves(content))
+            else:
+                values, is_list = [parse_pointer(draft.folder.read(name, MAX_POINTER_BYTES))], False
+            target = next(filter(None, (_save_named(value, names) for value in values)), None)
+            if target or is_list:
+                draft.take_state_file(name)
+            if target:
+                draft.pointers.append(Pointer(name, target))
+
+
+def _may_point(name: str) -> bool:
+    if len(name) > 64 or not (name.islower() or name.isupper()) or re.search(r"\d", name):
+        return False
+    words = words_of(name)
+    return bool(words & (_NEWEST | _NOUNS)) and words <= _NEWEST | _NOUNS | _FILLERS
+
+
+def _is_newest_key(key: str) -> bool:
+    words = words_of(key)
+    return bool(words & _NEWEST) and not words & {"best", "loss", "lr", "time", "eval"}
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, dict | list):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(each)
+    else:
+        yield value
+
+
+def _newest_values(content: Any, is_about_newest: bool) -> Iterator[str]:
+    """Names first. A number counts only under a key that calls it a step."""
+    items = content.items() if isinstance(content, dict) else ()
+    chosen = [(key, value) for key, value in items if _is_newest_key(key)]
+    if is_about_newest and not chosen:
+        chosen = [(k, v) for k, v in items if "best" not in k and not isinstance(v, list)]
+    yield from (leaf for _, value in chosen for leaf in _leaves(value) if isinstance(leaf, str))
+    yield from (str(value) for key, value in chosen if type(value) is int and _counts_steps(key))
+
+
+def _counts_steps(key: str) -> bool:
+    return bool(words_of(key) & {"step", "iteration", "iter", "checkpoint"}) or key in _NEWEST
+
+
+def _save_named(text: str, names: Collection[str]) -> str | None:
+    if re.fullmatch(r"[0-9]{1,18}", text) and text not in names:
+        return next((name for name in sorted(names) if parse_name(name).step == int(text)), None)
+    parts = text.replace("\\", "/").split("/")
+    if found := next((part for part in reversed(parts) if part in names), None):
+        return found
+    parsed = parse_name(base_name(text))  # it may be gone from the disk
+    is_alike = parsed.step is not None and any(parse_name(n).series == parsed.series for n in names)
+    return base_name(text) if is_alike else None
+
+
+def redirected(
+    data: bytes, old: str | None, new: str, folder: str, is_absent: Callable[[str], bool]
+) -> bytes:
+    """The file as its trainer would have written it for the save `new` in `folder`.
+
+    `old` is the save that it names now. Saves that are absent leave its lists.
+    """
+    numbers = parse_name(old or "").step, parse_name(new).step
+
+    def moved(text: str, was: str, now: str) -> str:
+        found = re.search(rf"(?:^|(?<=/)){re.escape(was)}(?=/|$)", text)
+        if found is None:
+            return text
+        head = posixpath.join(folder, "") if text.startswith("/") else text[: found.start()]
+        return head + now + text[found.end() :]
+
+    def renamed(value: Any, key: str = "step") -> Any:
+        if isinstance(value, dict):
+            return {inner: renamed(each, inner) for inner, each in value.items()}
+        is_number = None not in numbers and _counts_steps(key)
+        if isinstance(value, str) and old:
+            if is_number and value.isdecimal() and value != old and int(value) == numbers[0]:
+                return str(numbers[1]).zfill(len(value) if value[0] == "0" else 0)
+            return moved(value, old, new)
+        return numbers[1] if is_number and type(value) is int and value == numbers[0] else value
+
+    def names_in(value: Any) -> set[str]:
+        return {base_name(leaf) for leaf in _leaves(value) if isinstance(leaf, str)}
+
+    text = data.decode(errors="surrogateescape")
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError):
+        content = None
+    if not isinstance(content, dict | list):
+        line = text.strip()
+        return text.replace(line, renamed(line)).encode(errors="surrogateescape")
+
+    def present(items: list[Any]) -> list[Any]:
+        return [item for item in items if not any(map(is_absent, names_in(item)))]
+
+    if isinstance(content, list):
+        result: Any = present(content)
+    else:
+        lists = {key: present(value) for key, value in content.items() if isinstance(value, list)}
+        has_key = any(map(_is_newest_key, content))
+        result = content | lists
+        for key, value in content.items():
+            if key in lists or "best" in key or (has_key and not _is_newest_key(key)):
+                continue
+            # An entry of a list describes the new save better than the old entry, renamed, does.
+            entries = (each for items in lists.values() for each in items if new in names_in(each))
+            alike = (e for e in entries if isinstance(e, dict) and isinstance(value, dict))
+            result[key] = next(alike, None) or renamed(value, "step" if key in _NEWEST else key)
+        for key, items in lists.items():
+            earlier = [item for item in content[key] if old in names_in(item)]
+            if earlier and not any(new in names_in(item) for item in items):
+                items.append(renamed(earlier[-1]))
+    return data if result == content else json.dumps(result, indent=1).encode()

@@ -1,0 +1,129 @@
+"""One save across places: sister folders that share steps, and training state that lies apart."""
+
+import re
+from collections.abc import Callable
+
+from ckptflow.formats.common import hints
+from ckptflow.formats.common.draft import RunDraft, size_problems
+from ckptflow.formats.common.folders import Folder
+from ckptflow.formats.common.names import parse_name, word_set, words_of
+from ckptflow.model.saves import FINAL_MODEL, FileEntry, Save
+
+# The runs of a sweep share steps too, so only the folders' names can tell that they are parts.
+_ROLES = word_set(
+    "actor critic policy value generator discriminator gen disc g d encoder decoder student "
+    "teacher unet vae ema"
+)
+_STATE = word_set(
+    "state states optim optims optimizer optimizers scheduler schedulers replay buffer"
+)
+_MODELS = word_set("model models weights net nets checkpoint checkpoints ckpt ckpts")
+_FILLERS = word_set("training train trainer recipe saved")
+_KNOWN = _ROLES | _STATE | _MODELS | _FILLERS
+_TRAINING_STATE = ("optimizer", "scheduler")
+
+
+def sister_folders(draft: RunDraft, read: Callable[[Folder], RunDraft]) -> dict[str, RunDraft]:
+    """The sub-folders whose numbered saves are parts of this folder's."""
+    groups: dict[object, list[str]] = {}
+    for name in sorted(draft.unclaimed_folders):
+        if (words := words_of(name)) & _KNOWN - _FILLERS and "/" not in name:
+            rest = frozenset(words - _KNOWN), *re.findall(r"\d+", name)
+            groups.setdefault(rest, []).append(name)
+    joined: dict[str, RunDraft] = {}
+    own = _steps_of(draft)
+    for names in groups.values():
+        if not _are_parts(names, beside_saves=bool(own)):
+            continue
+        inner = {name: read(draft.unclaimed_folders[name]) for name in names}
+        steps = {name: found for name, each in inner.items() if (found := _steps_of(each))}
+        sharing = [
+            name
+            for name, found in steps.items()
+            if found & own or any(_overlap(found, steps[n]) for n in steps if n != name)
+        ]
+        if _are_parts(sharing, beside_saves=bool(own)):
+            joined |= {name: inner[name] for name in sharing}
+    return joined
+
+
+def _are_parts(names: list[str], *, beside_saves: bool) -> bool:
+    roles = {frozenset(words_of(name) & _ROLES) for name in names} - {frozenset()}
+    has_state = any(words_of(name) & _STATE for name in names)
+    return len(roles) > 1 or (has_state and (len(names) > 1 or beside_saves))
+
+
+def _steps_of(draft: RunDraft) -> set[int]:
+    steps = (parse_name(save.name).step for save in draft.saves if save.rank is None)
+    return {step for step in steps if step is not None}
+
+
+def _overlap(a: set[int], b: set[int]) -> bool:
+    """Where each role keeps only its newest save, a crash between them leaves no step in common."""
+    return bool(a & b) or len(a) == len(b) == 1
+
+
+def attach_training_state(draft: RunDraft) -> None:
+    """An optimizer that lies apart from the weights belongs to the save it was written with."""
+    models = [
+        save
+        for save in draft.saves
+        if save.step is not None and save.rank is None and not save.listed
+        if any(f.role == "weights" for f in save.files) and save.format != "tensorflow"
+        if save.resumable is not True
+    ]
+    if not models:
+        return
+    extra: dict[str, list[FileEntry]] = {}
+    for state in [save for save in draft.saves if _is_bare_state(save)]:
+        if state.step is None:
+            owners = [_nearest(models, state.files[0])]
+        else:
+            owners = [save for save in models if save.step == state.step]
+        if len(owners) == 1:
+            extra.setdefault(owners[0].name, []).extend(state.files)
+            draft.saves.remove(state)
+    for name, folder in list(draft.unclaimed_folders.items()):
+        if files := _state_in(name, folder):
+            extra.setdefault(_nearest(models, files[0]).name, []).extend(files)
+            del draft.unclaimed_folders[name]
+    draft.saves = [_with(s, extra[s.name]) if s.name in extra else s for s in draft.saves]
+
+
+def _is_bare_state(save: Save) -> bool:
+    if save.is_folder or save.listed or save.name == FINAL_MODEL or save.rank is not None:
+        return False
+    if "/" in save.name or hints.dates_in(save.name) or "best" in save.name:
+        return False
+    return bool(save.files) and all(file.role in _TRAINING_STATE for file in save.files)
+
+
+def _state_in(name: str, folder: Folder) -> list[FileEntry]:
+    """The files of a folder such as `recipe_state`, which is written over with each save."""
+    words = words_of(name)
+    if not words & _STATE or words - _STATE - _FILLERS or re.search(r"\d", name):
+        return []
+    if folder.folder_names or folder.listed or len(folder.files) > 8:
+        return []
+    names = [each for each in folder.files if each.endswith((".pt", ".pth", ".bin", ".pkl"))]
+    if any(not words_of(each) & _STATE or re.search(r"\d", each) for each in names):
+        return []
+    entries = (folder.entry(each, "optimizer", f"{name}/{each}") for each in sorted(names))
+    return [entry for entry in entries if entry]
+
+
+def _nearest(saves: list[Save], file: FileEntry) -> Save:
+    def distance(save: Save) -> tuple[int, int]:
+        times = (each.mtime_ns for each in save.files if each.role == "weights")
+        return min(abs(time - file.mtime_ns) for time in times), -(save.step or 0)
+
+    return min(saves, key=distance)
+
+
+def _with(save: Save, files: list[FileEntry]) -> Save:
+    return save._replace(
+        files=tuple(sorted([*save.files, *files])),
+        problems=(*save.problems, *size_problems(files)),
+        is_folder=False,
+        resumable=any(file.role == "optimizer" for file in files) or save.resumable,
+    )
