@@ -72,8 +72,12 @@ class Witnesses:
         return [a for a in saves if all(self.may_follow(a, b) for b in saves)]
 
     def speak_for(self, a, others):
-        """Whether one and the same witness puts `a` after all that it does not outvote."""
-        return any(
-            all(witness(a, b) == {1} or self.outvotes(a, b) for b in others)
-            for witness in (self.arrival, self.step, self.time)
-        )
+        """Whether the order of some one witness puts `a` after the other candidates."""
+        rivals = [b for b in self.candidates([a, *others]) if b is not a]
+
+        def prefers(witness, b):
+            votes = witness(a, b)
+            return votes == {1} or (-1 not in votes and self.outvotes(a, b))
+
+        witnesses = (self.arrival, self.step, self.time)
+        return any(all(prefers(witness, b) for b in rivals) for witness in witnesses)
