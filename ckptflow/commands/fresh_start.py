@@ -21,8 +21,12 @@ from ckptflow.sources.locations import LOCAL
 from ckptflow.text import near_names, some
 
 
+def is_within_reach(archive: str) -> bool:
+    return "://" in archive or kind_at(LOCAL, os.path.dirname(archive), follow=True) == "folder"
+
+
 def require_reachable_archive(archive: str) -> None:
-    if "://" not in archive and kind_at(LOCAL, os.path.dirname(archive), follow=True) != "folder":
+    if not is_within_reach(archive):
         raise StoreError(
             f"Neither the archive {archive} nor the folder above it exists. Is its disk mounted? "
             "For a first start, create the folder."

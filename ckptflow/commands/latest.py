@@ -5,9 +5,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from ckptflow.errors import StoreError, UsageError
-from ckptflow.history.folders import within_reach
-from ckptflow.history.latest import choose_latest
-from ckptflow.history.pointers import rollback_in_force
+from ckptflow.history.pointers import latest_for_folder
 from ckptflow.lifecycle.explaining import explain_choice, warn_of_hidden_saves
 from ckptflow.log import log
 from ckptflow.model.history import History
@@ -80,10 +78,11 @@ def _with_the_archive(folder: RunFolder) -> tuple[History, Group, Collection[str
     history, here = state.history, state.here
     if history.latest and all(row.id in here for row in history.latest):
         return history, history.latest, here
-    reach = within_reach(history.versions, state.disk, state.rivals)
-    rollback = rollback_in_force(reach, state.archive, state.disk)
-    return (
-        history,
-        choose_latest(reach, lambda v: v.id in here, history.pointers, rollback, here),
-        here,
+    group = latest_for_folder(
+        history.versions,
+        state.archive,
+        state.disk,
+        lambda row: row.id in here,
+        lambda reach: history.pointers,
     )
+    return history, group, here

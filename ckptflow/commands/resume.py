@@ -10,9 +10,12 @@ from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
+from ckptflow.archive.ledger import Ledger
+from ckptflow.archive.records import MANIFESTS
 from ckptflow.archive.registry import Registry
 from ckptflow.commands.fresh_start import (
     announce_fresh_start,
+    is_within_reach,
     refuse_a_fresh_start,
     require_reachable_archive,
 )
@@ -25,7 +28,7 @@ from ckptflow.lifecycle.explaining import explain_choice, warn_of_hidden_saves
 from ckptflow.lifecycle.fetch import Restored, fetch, record_restore
 from ckptflow.lifecycle.pointers import point_at
 from ckptflow.log import log
-from ckptflow.model.versions import Group, Version
+from ckptflow.model.versions import Group, Place, Version
 from ckptflow.runs.disk_only import path_of
 from ckptflow.runs.loading import load
 from ckptflow.runs.naming import name_runs
@@ -78,7 +81,7 @@ def resume(
                 continue  # a trainer has written meanwhile
             _say_choice(state, group, wanted)
             fetched, is_recorded = _prepare(state, group, wanted, root, lock)
-        if fetched and is_recorded:
+        if is_recorded and (fetched or _has_new_arrivals(state)):
             catalog_if_possible(state.run)
         return Restored(state.run.name, path, fetched)
     raise CkptflowError(f"{root} keeps changing. Is another job still saving into it?")
@@ -163,8 +166,14 @@ def _prepare(
         prepare_folder(root, state.run.settings.archive)
         fetched = fetch(state, wanted, root, lock, "set aside")
         point_at(state, group, root, redirect=True)
-    is_archived = any(row.stored for row in state.history.versions)
-    return fetched, is_archived and record_restore(state, root, group, fetched)
+    is_reachable = is_within_reach(state.run.settings.archive)
+    return fetched, is_reachable and record_restore(state, root, group, fetched)
+
+
+def _has_new_arrivals(state: RunState) -> bool:
+    """On record, they come before what the job saves next, whatever its node's clock says."""
+    looked_at = state.run.scanned_at
+    return any(v.first_seen == looked_at and v.status == "complete" for v in state.history.versions)
 
 
 def _look(workspace: Workspace, location: str, name: str | None) -> RunFolder:
@@ -176,13 +185,23 @@ def _look(workspace: Workspace, location: str, name: str | None) -> RunFolder:
         )
     scans = discover(location, scan_options(workspace.settings)) if kind else []
     own = next((scan for scan in scans if scan.origin == root), None)
-    if not (own and own.saves) and (others := [s for s in scans if s.saves and s is not own]):
+    others = [] if own and own.saves else [s for s in scans if s.saves and s is not own]
+    if others and not _is_known_run(workspace, root, name):
         raise UsageError(
             f"{location} is not a run's own folder. Name the one that the trainer saves into: "
             f"{some(scan.root for scan in others)}."
         )
     scan = own or empty_scan(root, os.path.basename(os.path.abspath(location)))
     return folder_of(scan, location, workspace.settings, name=name and name.strip("/"))
+
+
+def _is_known_run(workspace: Workspace, root: str, name: str | None) -> bool:
+    """Then what lies below it, such as an export, is not what the user meant."""
+    registry = workspace.registry()
+    paths = {place.path for place in registry.by_place()}
+    run = registry.by_place().get(Place(workspace.host, root)) or (name or "").strip("/")
+    has_saves = run in registry.runs and Ledger(workspace.archive, run).names(MANIFESTS)
+    return bool(has_saves) and (root in paths or not any(p.startswith(f"{root}/") for p in paths))
 
 
 def _name(workspace: Workspace, registry: Registry, folder: RunFolder) -> tuple[str, Registry]:

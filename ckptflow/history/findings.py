@@ -224,7 +224,11 @@ def rollback_findings(
     history: History, archive: ArchiveView, disk: DiskView | None, undo: str
 ) -> Iterator[Finding]:
     """Also of one that holds for other folders than this. `undo` is the command that ends it."""
+    folders = set()
     for rollback in known_rollbacks(archive, disk):
+        if rollback.path in folders:
+            continue
+        folders.add(rollback.path)
         if target := rolled_back_to(history.versions, rollback):
             where = "any folder" if rollback.everywhere else f"{rollback.path} or an empty folder"
             message = (
@@ -232,5 +236,5 @@ def rollback_findings(
                 f"run saves again. To undo that: {undo}"
             )
             yield finding_on(target[0], "rolled_back", escape_non_utf8(message), "history")
-        if target or rollback.everywhere:
+        if rollback.everywhere:
             return

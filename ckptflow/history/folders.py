@@ -27,6 +27,11 @@ def newest_arrival(versions: Iterable[Version]) -> int:
     return max((v.arrival or 0 for v in versions if v.status == "complete"), default=0)
 
 
+def recency(version: Version) -> tuple[int, int]:
+    """A rough order, for versions that have not been merged."""
+    return 0 if version.outvoted else version.arrival or 0, version.save.step or 0
+
+
 def steps_go_on(earlier: Iterable[Save], later: Iterable[Save]) -> bool:
     before, after = ([s.step for s in saves if s.step is not None] for saves in (earlier, later))
     return bool(before and after) and min(after) > max(before)
@@ -37,8 +42,9 @@ def own_report(
 ) -> FolderReport:
     """What this folder should report. `versions` are those known before it was looked at."""
     place, found = disk.place, dict(disk.saves)
-    shared = [v for v in versions if v.id in found and _is_same_save(v, found[v.id])]
-    shared += [v for v in versions if v.id in disk.amended.values()] if disk.amended else []
+    telling, amended = telling_versions(versions), set(disk.amended.values())
+    shared = [v for v in telling if v.id in found and _is_same_save(v, found[v.id])]
+    shared += [version for version in telling if version.id in amended]
     last = _last_report(disk, reports)
     job = _known_job(disk, last, shared, versions, reports)
     has_saves = any(map(_is_own_save, found.values()))
@@ -60,8 +66,23 @@ def own_report(
 
 
 def _is_own_save(save: Save) -> bool:
-    """A model alone at the root may be what the job starts from."""
-    return not save.problems and not (save.name == FINAL_MODEL and save.resumable is False)
+    return not save.problems and not _may_be_a_start(save)
+
+
+def _may_be_a_start(save: Save) -> bool:
+    """A save of step 0, or a model alone at the root, may be what many jobs start from."""
+    is_untrained = save.step == 0 and save.step_kind != "epoch"
+    return is_untrained or (save.name == FINAL_MODEL and save.resumable is False)
+
+
+def telling_versions(versions: Sequence[Version]) -> Sequence[Version]:
+    """Those that only this run can have: not what was there before it trained."""
+    starts = [version for version in versions if _may_be_a_start(version.save)]
+    trained = [v.saved_at or 0 for v in versions if _is_own_save(v.save)] if starts else []
+    if not trained:
+        return versions
+    before = {v.id for v in starts if v.save.step == 0 or (v.saved_at or 0) <= min(trained)}
+    return [version for version in versions if version.id not in before]
 
 
 def _is_same_save(known: Version, save: Save) -> bool:
@@ -100,6 +121,9 @@ def _known_job(
         before = [version for version in sound if version.job == last.job]
     elif not any(report.place.path == disk.place.path for report in reports):
         before = [v for v in sound if not v.writer and v.place.path == disk.place.path]
+        born_at = disk.folder_id.born_at if disk.folder_id else None
+        if 0 < max((v.first_seen or 0 for v in before), default=0) < (born_at or 0):
+            return None  # an earlier release saw them, in a directory that was there before this
     else:
         return None
     saves = [save for _, save in disk.saves]
@@ -186,9 +210,11 @@ def _overlap(a: Sequence[Version], b: Sequence[Version]) -> bool:
         xs, ys = ([x for v in rows if (x := value(v)) is not None] for rows in (a, b))
         return bool(xs and ys) and min(xs) <= max(ys) and min(ys) <= max(xs)
 
-    witnesses = ("arrival", "time", "save.step")
+    arrivals, times, steps = (in_this(attrgetter(n)) for n in ("arrival", "time", "save.step"))
+    # What a dead host had not uploaded arrives late, all at once, amid the steps that were redone.
+    is_backlog = any(len({version.arrival for version in rows}) == 1 for rows in (a, b))
     turns = groupby(v.writer for v in sorted([*a, *b], key=lambda v: v.arrival or 0))
-    return sum(in_this(attrgetter(name)) for name in witnesses) >= 2 or len(list(turns)) >= 4
+    return arrivals + times + (steps and (times or not is_backlog)) >= 2 or len(list(turns)) >= 4
 
 
 def _has_stopped(own: Sequence[Version], saves: Sequence[Version]) -> bool:
@@ -223,8 +249,13 @@ def within_reach(
     def saves_of(job: int) -> list[Save]:
         return [version.save for version in versions if version.job == job and version.sound]
 
+    def places_of(job: int) -> set[Place]:
+        return {place for v in versions if v.job == job for place, _ in v.presence}
+
     reach = {own.job}
     for job in sorted(jobs):
-        if job > own.job and steps_go_on(saves_of(max(reach)), saves_of(job)):
+        # A job that merely took over this one's path did not go on from it.
+        is_apart = job > own.job and places_of(own.job).isdisjoint(places_of(job))
+        if is_apart and steps_go_on(saves_of(max(reach)), saves_of(job)):
             reach.add(job)
     return [version for version in versions if version.job in reach]

@@ -24,12 +24,31 @@ def choose_latest(
         named = {v.save.rank: v for v in versions if v.name in pointers and v.status == "listed"}
         return list(named.values())
     groups = resumable_groups(versions, available, here)
-    if rollback and not any(is_saved_since(version, rollback) for version in versions):
+    if rollback and not has_ended(rollback, versions):
         if target := _target_of(rollback, groups, versions):
             return target
         pointers = pointers if rollback.versions else ()  # they may still name what was undone
     pointed = [group for group in groups if any(version.name in pointers for version in group)]
     return newest_group([g for g in pointed if g[0].on_disk] or pointed or groups)
+
+
+def has_ended(rollback: Rollback, versions: Sequence[Version]) -> bool:
+    """Whether the run has gone on: an export, or one rank's file, is no save to resume from."""
+    since = {version.id for version in versions if is_saved_since(version, rollback)}
+    groups = resumable_groups(versions, lambda version: True) if since else []
+    return any(all(version.id in since for version in group) for group in groups)
+
+
+def rollback_target(
+    rollback: Rollback | None,
+    versions: Sequence[Version],
+    available: Callable[[Version], bool],
+    here: Container[str] = (),
+) -> Group:
+    """The save at which a rollback holds the run, if it still does."""
+    if rollback is None or has_ended(rollback, versions):
+        return []
+    return _target_of(rollback, resumable_groups(versions, available, here), versions)
 
 
 def resumable_groups(

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from ckptflow.history.folders import current_reports, own_report, rivals_of, within_reach
-from ckptflow.history.latest import choose_latest
+from ckptflow.history.folders import own_report
 from ckptflow.history.order import Occasion, arrange
-from ckptflow.history.pointers import pointers_in_force, rollback_in_force
+from ckptflow.history.pointers import latest_for_folder, pointers_in_force
 from ckptflow.history.presence import with_presence
 from ckptflow.history.rollbacks import known_rollbacks, predates
 from ckptflow.history.times import find_copies, quiet_for, time_of
@@ -129,6 +128,9 @@ def _with_disk(known: Rows, disk: DiskView, occasion: Occasion, settle: float) -
         rows[version_id] = row._replace(save=save)
     for row in find_copies(arrivals, [row for row in known.values() if row.status == "complete"]):
         rows[row.id] = row._replace(time_source="copied")
+    for row in arrivals:
+        if original := rows.get(disk.duplicates.get(row.id, "")):
+            rows[row.id] = _as_duplicate_of(row, original)
     return rows
 
 
@@ -136,6 +138,12 @@ def _as_version_of(row: Version, first: Version) -> Version:
     inherited = ("saved_at", "time_source", "sequence", *_SEEN_AS)
     row = row._replace(**{name: getattr(first, name) for name in inherited})
     return row._replace(save_id=first.save_key)
+
+
+def _as_duplicate_of(row: Version, original: Version) -> Version:
+    """A copy under another name is as old as the save that it copies."""
+    inherited = ("saved_at", "time_source", "arrival", "first_seen", "outvoted", "job")
+    return row._replace(**{name: getattr(original, name) for name in inherited})
 
 
 def _before_rollback(row: Version, rollback: Rollback | None) -> Version:
@@ -148,16 +156,14 @@ def _before_rollback(row: Version, rollback: Rollback | None) -> Version:
 def _with_latest(
     versions: Sequence[Version], archive: ArchiveView, disk: DiskView | None, known: History
 ) -> tuple[Version, ...]:
-    rivals = rivals_of(current_reports(archive, disk), versions, archive.finished_at)
-    reach = within_reach(versions, disk, rivals)
     here = disk.here if disk else set()
     sees_all = disk is not None and disk.only is None
-    group = choose_latest(
-        reach,
+    group = latest_for_folder(
+        versions,
+        archive,
+        disk,
         lambda v: v.restorable or (v.id in here if sees_all else v.on_disk),
-        pointers_in_force(reach, archive, disk, known),
-        rollback_in_force(reach, archive, disk),
-        here,
+        lambda reach: pointers_in_force(reach, archive, disk, known),
     )
     latest = {version.id for version in group}
     return tuple(

@@ -26,11 +26,7 @@ def passed_over(
         is_gone = not (row.on_disk or row.stored)
         if row.save_key in same or (row.name == FINAL_MODEL and not row.can_resume):
             continue
-        if row.save.family and (row.save.family, row.save.step, row.attempt) == (
-            first.save.family,
-            first.save.step,
-            first.attempt,
-        ):
+        if _is_other_rank(row, first) and (row.save.step or 0) <= (first.save.step or 0):
             continue
         if is_newer(row, first) and not _is_twin(row, first):
             why = why_unusable(row, here, fetches=fetches) or _not_wanted(
@@ -44,6 +40,11 @@ def passed_over(
             found[row.save_key] = row, why
     order = sorted(found.values(), key=lambda each: (each[0].arrival or 0, each[0].save.step or 0))
     return order[::-1]
+
+
+def _is_other_rank(row: Version, chosen: Version) -> bool:
+    is_related = row.save.family is not None and row.save.family == chosen.save.family
+    return is_related and row.save.rank != chosen.save.rank and row.attempt <= chosen.attempt
 
 
 def _is_twin(row: Version, chosen: Version) -> bool:
@@ -84,12 +85,15 @@ def _not_wanted(row: Version, chosen: Version, history: History, rolled_back: bo
 
 def _looks_newer(row: Version, chosen: Version) -> str | None:
     """For a save that one witness takes for the newer."""
-    if (row.save.series, row.save.step_kind) != (chosen.save.series, chosen.save.step_kind):
+    if row.save.step_kind != chosen.save.step_kind:
         return None
+    is_same_series = row.save.series == chosen.save.series
     if (row.save.step or 0) > (chosen.save.step or 0):
+        if row.job == chosen.job and not is_same_series:
+            return "has a higher step, but was saved earlier"
         earlier = "attempt" if row.job == chosen.job else "job"
         return f"has a higher step, but belongs to an earlier {earlier}"
-    if (row.arrival or 0) > (chosen.arrival or 0):
+    if is_same_series and (row.arrival or 0) > (chosen.arrival or 0):
         return "was seen later, but its step and its time are earlier"
     return None
 

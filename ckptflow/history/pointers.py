@@ -1,12 +1,32 @@
 """Which pointer files and which rollback still count, when a run has lived in several folders."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 
-from ckptflow.history.latest import choose_latest, is_newer, newest_group
+from ckptflow.history.folders import current_reports, rivals_of, within_reach
+from ckptflow.history.latest import choose_latest, is_newer, newest_group, rollback_target
 from ckptflow.history.rollbacks import known_rollbacks
 from ckptflow.history.times import copy_time
 from ckptflow.model.history import ArchiveView, DiskView, History, Rollback
 from ckptflow.model.versions import Group, Version
+
+
+def latest_for_folder(
+    versions: Sequence[Version],
+    archive: ArchiveView,
+    disk: DiskView | None,
+    available: Callable[[Version], bool],
+    pointers: Callable[[Sequence[Version]], Collection[str]],
+) -> Group:
+    """Among the saves that the folder may resume from. A rollback can name any job's."""
+    rivals = rivals_of(current_reports(archive, disk), versions, archive.finished_at)
+    reach = within_reach(versions, disk, rivals)
+    here = disk.here if disk else set()
+    if len(reach) < len(versions):
+        rollback = rollback_in_force(versions, archive, disk)
+        if target := rollback_target(rollback, versions, available, here):
+            return target
+    rollback = rollback_in_force(reach, archive, disk)
+    return choose_latest(reach, available, pointers(reach), rollback, here)
 
 
 def archived_pointers(versions: Sequence[Version], archive: ArchiveView) -> tuple[str, ...]:

@@ -163,6 +163,7 @@ def _last(saves: list[Version], count: int) -> Iterator[tuple[Version, str]]:
         "arrival": [version.arrival for version in of_job],
     }
     kept = {version.id for version in last}
+    yield from ((v, " by descent") for v in _line(of_job)[-count:] if v.id not in kept)
     for name, values in witnesses.items():
         if sum(value is None for value in values[-count:]) == len(values[-count:]):
             continue  # it has nothing to say of the newest saves
@@ -171,6 +172,17 @@ def _last(saves: list[Version], count: int) -> Iterator[tuple[Version, str]]:
         for value, index in order[-count:]:
             if value > lowest and of_job[index].id not in kept:
                 yield of_job[index], f" by {name}"
+
+
+def _line(saves: list[Version]) -> list[Version]:
+    """The saves that led to the last one: less those that a restart from a lower step gave up."""
+    line: list[Version] = []
+    lowest = math.inf
+    for version, step in zip(saves[::-1], comparable_steps(saves)[::-1], strict=True):
+        if step is None or step < lowest or (line and version.attempt == line[-1].attempt):
+            line.append(version)
+            lowest = lowest if step is None else min(step, lowest)
+    return line[::-1]
 
 
 def _safety_net(series: list[Version], min_keep: int, scope: Scope) -> Reasons:
@@ -199,6 +211,7 @@ def _by_rules(series: list[Version], policy: Policy, now: float) -> Reasons:
         of_job = list(rows)
         if policy.keep_every:
             milestones = _milestones(of_job, policy.keep_every)
+            milestones += _milestones(_line(of_job), policy.keep_every)
             yield from ((version, f"every {policy.keep_every:,}") for version in milestones)
         if policy.keep_best and policy.metric:
             mode = policy.mode or default_mode(policy.metric)

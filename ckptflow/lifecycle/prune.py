@@ -27,7 +27,7 @@ from ckptflow.settings import Policy
 from ckptflow.stores.disk import DiskFullError
 from ckptflow.stores.locks import BusyError
 from ckptflow.transfer.confirm import confirm
-from ckptflow.workdir.locking import folder_lock
+from ckptflow.workdir.locking import FolderLock, folder_lock
 from ckptflow.workdir.pruning import (
     deleting,
     has_leftovers,
@@ -103,7 +103,7 @@ class _Pruning:
     def _try_with_folder(self) -> bool:
         """False if it stopped since someone kept the run's lock."""
         run = self._state.run
-        with folder_lock(Path(run.scan.root), run.settings.lock_timeout):
+        with folder_lock(Path(run.scan.root), run.settings.lock_timeout) as held:
             self._state = refreshed(self._state, scan_again=True)
             self._state.require_sound()
             decisions = plan_prune(self._state, self._policy)
@@ -114,7 +114,7 @@ class _Pruning:
             try:
                 with run.workspace.meter(f"prune {run.name}", total) as progress:
                     for decision in doomed:
-                        self._try_one(decision)
+                        self._try_one(decision, held)
                         progress(decision.version.size or 0)
             except BusyError:
                 return False
@@ -123,10 +123,10 @@ class _Pruning:
                     self._state = without_saves(self._state, pruned)
         return True
 
-    def _try_one(self, decision: Decision) -> None:
+    def _try_one(self, decision: Decision, held: FolderLock) -> None:
         row, errors = decision.version, list[CkptflowError]()
         with collecting(errors, self._state.run.name):
-            self._delete(row)
+            self._delete(row, held)
             self._decisions[row.id] = decision
         for error in errors:
             if isinstance(error, BusyError) or not self._can_lock:
@@ -136,7 +136,7 @@ class _Pruning:
             else:
                 self._errors.append(error)
 
-    def _delete(self, row: Version) -> None:
+    def _delete(self, row: Version, held: FolderLock) -> None:
         run, ledger, events = self._state.run, self._state.ledger, self._state.history.events
         restores = sum(e.action == "restored" and e.version == row.id for e in events)
         identities = [run.scan.source.identity(file.token) for file in row.save.files]
@@ -159,6 +159,7 @@ class _Pruning:
                 self._unlogged.append(event)
             if lock:
                 lock.check()
+            held.check()
 
 
 def _take_last_look(ledger: Ledger, row: Version, root: Path) -> None:

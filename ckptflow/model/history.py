@@ -77,6 +77,7 @@ class DiskView:
     only: str | None = None
     elsewhere: frozenset[str] = frozenset()  # versions seen to be in another folder still
     amended: Mapping[str, str] = field(default_factory=dict)  # new version -> one of the same save
+    duplicates: Mapping[str, str] = field(default_factory=dict)  # new version -> what it copies
     folder_id: FolderId | None = None
     report: FolderReport | None = None  # how the folder stands to the run
     rollback: Rollback | None = None

@@ -23,6 +23,7 @@ class FolderId(NamedTuple):
     key: str  # survives a rename and a reboot, and is the same from every host
     machine: str  # "" on a shared file system, else the boot id: clones of a disk have equal keys
     is_sure: bool  # False: a directory that is made anew may get the same key
+    born_at: float | None = None
 
 
 class FileEntry(NamedTuple):

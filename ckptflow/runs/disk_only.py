@@ -58,7 +58,9 @@ def _contenders(scan: RunScan, count: int) -> tuple[Save, ...]:
             ),
         ):
             names |= {save.name for save in sorted(saves, key=order)[-count:]}
-    return tuple(save for save in scan.saves if save.name in names)
+    # One of them may be a copy of an old save, under another name.
+    steps = {save.step for save in scan.saves if save.name in names}
+    return tuple(save for save in scan.saves if save.name in names or save.step in steps)
 
 
 def _has_a_clear_winner(history: History) -> bool:

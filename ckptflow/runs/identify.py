@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from hashlib import blake2b
 from typing import TYPE_CHECKING, NamedTuple
 
 from ckptflow.archive.layout import short_hash
+from ckptflow.history.folders import recency, telling_versions
 from ckptflow.model.history import DiskView, FolderReport, Rollback
 from ckptflow.model.saves import FolderId, Save
 from ckptflow.model.versions import Place, Version, sizes_and_mtimes
 from ckptflow.runs.comparing import contents_of, holds, is_same_save
+from ckptflow.runs.duplicates import find_duplicates
 from ckptflow.runs.overwrites import torn_overwrite
 from ckptflow.scan.inspection import inspect
 from ckptflow.scan.result import RunScan
@@ -73,6 +75,7 @@ def view_disk(
             each for each, path in copies if path != scan.root and _is_in(scan, path, known[each])
         ),
         amended=amended,
+        duplicates=find_duplicates(scan, saves, known, ledger),
         folder_id=folder_id_of(scan),
         rollback=read_rollback(scan),
     )
@@ -225,17 +228,15 @@ def same_content(
     return None
 
 
-def shares_a_checkpoint(scan: RunScan, rows: list[Version], ledger: Ledger) -> bool:
-    """Whether a folder holds any save that a run is known to have made."""
-    by_name = _by_name(rows)
-    for save in scan.saves:
-        earlier = by_name.get(save.name, [])
-        for row in earlier:
-            if save.listed and _same_time(row.save.recorded_at, save.recorded_at):
-                return True
-            if save.files and not save.listed and row.save.files == save.files:
-                return True
-        archived = [row for row in earlier if row.has_manifest]
-        if not save.listed and same_content(scan, save, archived, ledger):
-            return True
-    return False
+def shared_versions(scan: RunScan, rows: list[Version], ledger: Ledger) -> Iterator[Version]:
+    """The saves in a folder that a run is known to have made, the run's newest first."""
+    by_name = _by_name(sorted(telling_versions(rows), key=recency))
+    saves = [save for save in scan.saves if save.name in by_name]
+    for save in sorted(saves, key=lambda save: recency(by_name[save.name][-1]), reverse=True):
+        earlier = by_name[save.name]
+        if save.listed:
+            yield from (v for v in earlier if _same_time(v.save.recorded_at, save.recorded_at))
+        elif same := [row for row in earlier if save.files and row.save.files == save.files]:
+            yield same[-1]
+        elif row := same_content(scan, save, [v for v in earlier if v.has_manifest], ledger):
+            yield row

@@ -14,10 +14,10 @@ from ckptflow.archive.registry import Registry
 from ckptflow.archive.view import read_archive
 from ckptflow.catalog.run_tables import RunTables
 from ckptflow.errors import DamagedObjectError
-from ckptflow.history.folders import is_same_directory, steps_go_on
+from ckptflow.history.folders import is_same_directory, recency, steps_go_on
 from ckptflow.model.saves import FolderId
 from ckptflow.model.versions import Place, Version
-from ckptflow.runs.identify import folder_id_of, shares_a_checkpoint, version_id_of
+from ckptflow.runs.identify import folder_id_of, shared_versions, version_id_of
 from ckptflow.runs.search import RunFolder
 from ckptflow.runs.workspace import Workspace
 from ckptflow.scan.result import RunScan
@@ -135,9 +135,16 @@ class _Search:
                 return run
         if not scan.saves:
             return None
-        return next(
-            (run for run in self._candidates(found, thorough) if self._shares(run, scan)), None
-        )
+        runs = self._candidates(found, thorough)
+        return next((run for run in runs if self._is_continued_by(run, found)), None)
+
+    def _is_continued_by(self, run: str, found: _Located) -> bool:
+        """Another host's folder may still be there, so a copy of an old save is not enough."""
+        places, scan = self._registry.runs[run], found.folder.scan
+        if any(found.place.host == host or found.place.path == path for host, path in places):
+            return self._shares(run, scan)
+        shared = self._newest_shared(run, scan)
+        return shared is not None and _holds_the_end(scan, shared, self._versions(run))
 
     def _goes_on(self, run: str, scan: RunScan) -> bool:
         whole = [save for save in scan.saves if not save.problems]
@@ -180,7 +187,19 @@ class _Search:
         return [*known.versions, *read_archive(self._ledger(run), known).uncataloged]
 
     def _shares(self, run: str, scan: RunScan) -> bool:
+        return self._newest_shared(run, scan) is not None
+
+    def _newest_shared(self, run: str, scan: RunScan) -> Version | None:
         try:
-            return shares_a_checkpoint(scan, self._versions(run), self._ledger(run))
+            return next(shared_versions(scan, self._versions(run), self._ledger(run)), None)
         except DamagedObjectError:  # that is the other run's trouble
-            return False
+            return None
+
+
+def _holds_the_end(scan: RunScan, shared: Version, versions: Sequence[Version]) -> bool:
+    """Whether the folder has the run's last save, and has not started over from it."""
+    series = [v for v in versions if v.save.series == shared.save.series and v.status == "complete"]
+    last, known = max(series, key=recency, default=shared), {v.name for v in versions}
+    new = (s for s in scan.saves if s.name not in known and s.series == shared.save.series)
+    lower = any(save.step is not None and save.step < (shared.save.step or 0) for save in new)
+    return recency(shared) >= recency(last) and not lower

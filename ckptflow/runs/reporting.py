@@ -35,9 +35,9 @@ def report_prepared(state: RunState, root: str, chosen: Group, fetched: Iterable
     if chosen and chosen[0].writer != report.writer:
         seen = [newest_arrival(state.history.versions), *(each.seen for each in reports)]
         report = report._replace(took_over=max(seen))
-    _report(
-        state, report._replace(folder_id=folder_id, job=chosen[0].job if chosen else report.job)
-    )
+    # What follows a rollback to an earlier job's save is still the newest.
+    job = max([report.job, *(row.job for row in chosen)])
+    _report(state, report._replace(folder_id=folder_id, job=job))
 
 
 def _report(state: RunState, report: FolderReport) -> RunState:

@@ -32,7 +32,7 @@ def _folder_id(descriptor: int) -> FolderId:
     marks = kernel.birth_ns(descriptor), kernel.generation(descriptor)
     key = "-".join(f"{number or 0:x}" for number in (os.fstat(descriptor).st_ino, *marks))
     machine = (kernel.boot_id() or os.uname().nodename) if kernel.is_local(descriptor) else ""
-    return FolderId(key, machine, any(marks))
+    return FolderId(key, machine, any(marks), marks[0] / 1e9 if marks[0] else None)
 
 
 class LocalSource:

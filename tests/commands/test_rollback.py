@@ -1,11 +1,21 @@
 """A rollback is loud, and can be undone."""
 
 import shlex
+import shutil
 
 import pytest
 
 from tests.runs.test_many_folders import Saver
-from tests.support import Trainer, ckptflow, contents, names
+from tests.support import (
+    LONG_AGO,
+    Trainer,
+    backdate,
+    ckptflow,
+    contents,
+    names,
+    safetensors,
+    torch_file,
+)
 
 
 def undo_in(text):
@@ -90,3 +100,65 @@ def test_wrong_usage(folder_archive, trainer, arguments):
     folder_archive.run(trainer.save(10).save(20, resumable=False).folder)
 
     folder_archive("rollback", "exp", *arguments, status=2)
+
+
+@pytest.mark.parametrize("what", ["an export", "weights only", "one part"])
+def test_only_a_whole_save_ends_a_rollback(folder_archive, tmp_path, what):
+    def save(name, step, at):
+        state = {"step": step, "model": {name: at}, "optimizer": {"param_groups": []}}
+        (tmp_path / f"exp/{name}_{step}.pt").write_bytes(torch_file(state))
+        backdate(tmp_path / f"exp/{name}_{step}.pt", LONG_AGO + at)
+
+    trainer = Trainer(tmp_path / "exp")
+    trainer.folder.mkdir()
+    for step in (100, 200, 300):
+        if what == "one part":
+            save("generator", step, step), save("discriminator", step, step)
+        else:
+            trainer.save(step)
+    folder_archive.run("exp")
+    folder_archive("rollback", "exp", "--step", 100)
+    if what == "one part":
+        save("generator", 150, 9000)
+    elif what == "weights only":
+        trainer.save(150, resumable=False)
+    else:
+        (trainer.folder / "model.safetensors").write_bytes(safetensors(b"merged"))
+        (trainer.folder / "config.json").write_text("{}")
+    folder_archive.run("exp")
+
+    assert "100" in folder_archive("resume", "exp").path.name
+
+
+def test_a_rollback_to_an_earlier_job(folder_archive, trainer):
+    old = contents(trainer.save(100, 200).path(200))
+    folder_archive.run("exp")
+    shutil.rmtree("exp")
+    folder_archive.run(Trainer("exp", seed=1, clock=trainer.clock).save(10, 20).folder)
+
+    folder_archive("rollback", "exp", "--step", 200)
+
+    assert contents(folder_archive("resume", "exp").path) == old
+    folder_archive.run(trainer.save(300, after=9000).folder)
+    for folder in ("exp", "new"):
+        assert folder_archive("resume", folder, "--name", "exp").path.name == "checkpoint-300"
+
+
+def test_a_restore_elsewhere_does_not_silence_a_rollback(folder_archive, trainer):
+    folder_archive.run(trainer.save(10, 20, 30).folder)
+    folder_archive("rollback", "exp", "--step", 10)
+    folder_archive("restore", "exp", "--step", 20, "--to", "look")
+
+    assert "rolled back to checkpoint-10" in folder_archive("resume", "exp").err
+
+
+def test_what_a_rollback_gave_up_does_not_use_up_the_rules(folder_archive, trainer):
+    folder_archive.run(trainer.save(100, 200, 900, 1000, 1100).folder)
+    folder_archive("rollback", "exp", "--step", 200)
+    folder_archive.run(trainer.save(250).folder)
+    folder_archive.prune("exp", "--keep-last", 2)
+    assert trainer.steps == [200, 250, 1000, 1100]
+
+    folder_archive.run(trainer.save(1050, 1150, 1250).folder)
+    folder_archive.prune("exp", "--keep-every", 1000)
+    assert trainer.steps == [1000, 1050, 1150, 1250]

@@ -126,3 +126,24 @@ def test_a_half_written_file_from_a_clock_that_is_ahead(folder_archive, tmp_path
     for settle, status in (("10m", "writing"), ("10m", "writing"), ("1ms", "complete")):
         [row] = folder_archive.run("exp", "--settle", settle)["checkpoints"]
         assert row["status"] == status
+
+
+@pytest.mark.parametrize("original", ["on disk", "not archived", "only archived"])
+def test_an_old_save_that_is_copied_under_another_name(folder_archive, trainer, original):
+    trainer.save(*range(100, 1300, 100))
+    if original != "not archived":
+        folder_archive.run(trainer.folder)
+    shutil.copytree(trainer.path(200), trainer.folder / "best", copy_function=shutil.copy)
+    if original == "only archived":
+        trainer.remove(200)
+
+    assert folder_archive("latest", trainer.folder).path == trainer.path(1200)
+    folder_archive.run(trainer.folder)
+    assert folder_archive("resume", "new", "--name", "exp").path.name == "checkpoint-1200"
+
+
+def test_resume_is_a_witness_though_nothing_was_archived(folder_archive, trainer):
+    folder_archive("resume", trainer.save(100, 200, 300).folder)
+    trainer.save(400, after=-3 * 3600).save(500)
+
+    assert folder_archive("resume", trainer.folder).path == trainer.path(500)

@@ -14,7 +14,7 @@ from ckptflow.lifecycle import parse
 from ckptflow.runs.workspace import Workspace
 from tests.lifecycle.crashing import start, was_killed
 from tests.proxy import TRANSIENT
-from tests.support import Archive, Trainer, contents, names, run_direct, safetensors
+from tests.support import Archive, Trainer, contents, names, run_direct
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
@@ -127,7 +127,7 @@ def test_a_file_that_moves_during_its_upload_commits_nothing(archive, trainer, m
 
     def disturbed(*arguments):
         if change == "changes":
-            trainer.path(10, "model.safetensors").write_bytes(safetensors(bytes(256)))
+            trainer.save(10)
         else:
             shutil.rmtree(trainer.path(10))
         return upload(*arguments)

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.support import LONG_AGO, Trainer, contents, names
+from tests.support import LONG_AGO, Trainer, backdate, contents, names, safetensors
 
 
 def kinds(archive):
@@ -149,3 +149,64 @@ def test_the_list_of_runs_is_recovered(archive, trainer, tmp_path, lost):
     archive("archive", Trainer(tmp_path / "other", seed=1).save(5).folder)
     archive.store.delete(lost)
     assert archive("resume", trainer.folder).path == trainer.path(20)
+
+
+def test_a_moved_folder_does_not_resume_from_the_job_that_took_its_path(folder_archive, trainer):
+    folder_archive.run(trainer.save(10, 20).folder)
+    trainer.folder.rename("exp-old")
+    folder_archive.run(Trainer("exp", seed=1, clock=trainer.clock).save(100, 200).folder)
+
+    assert folder_archive("resume", "exp-old").path.name == "checkpoint-20"
+
+
+@pytest.mark.parametrize("start", ["a base model", "step 0"])
+@pytest.mark.parametrize("second", ["exp", "other"])
+def test_a_common_start_does_not_join_two_experiments(folder_archive, tmp_path, start, second):
+    def begin(folder):
+        trainer = Trainer(tmp_path / folder).save(0, resumable=start == "step 0")
+        if start == "a base model":
+            trainer.path(0, "model.safetensors").rename(trainer.folder / "model.safetensors")
+            trainer.remove(0)
+            (trainer.folder / "config.json").write_text("{}")
+            backdate(trainer.folder, LONG_AGO)
+
+    begin("exp")
+    folder_archive.run(Trainer("exp", seed=1, clock=LONG_AGO + 600).save(100, 200).folder)
+    shutil.rmtree("exp")
+    begin(second)
+    Trainer(second, seed=2, clock=LONG_AGO + 9000).save(300, 400)
+
+    assert folder_archive.run(second)["runs"][0]["run"] == second
+    assert ("run_replaced" in kinds(folder_archive)) == (second == "exp")
+
+
+@pytest.mark.parametrize(("copied", "steps"), [(200, (210, 220)), (300, (10, 20))])
+def test_training_on_a_copy_on_another_host_is_another_run(hosts, tmp_path, copied, steps):
+    hosts("a", "archive", Trainer(tmp_path / "a/exp").save(100, 200, 300).folder)
+    hosts("b", "restore", "exp", "--to", "b/tune", "--step", copied, "--copy")
+
+    hosts("b", "archive", Trainer("b/tune", seed=1, clock=LONG_AGO + 9000).save(*steps).folder)
+
+    assert hosts("a", "resume", "a/exp").path.name == "checkpoint-300"
+
+
+def test_a_dead_hosts_backlog_is_no_second_writer(hosts, folder_archive, tmp_path):
+    a = Trainer(tmp_path / "a").save(100)
+    hosts("a", "archive", "a", "--name", "exp")
+    b = Trainer(tmp_path / "b", seed=1, clock=a.save(200, 300).clock + 600)
+    hosts("b", "resume", "b", "--name", "exp")
+    hosts("b", "archive", b.save(200, 300, 400).folder)
+    hosts("a", "archive", "a")
+    hosts("b", "run", "--direct", b.save(500).folder)
+
+    assert "two_writers" not in kinds(folder_archive)
+
+
+def test_an_export_alone_does_not_hide_the_run(folder_archive, trainer):
+    folder_archive.run(trainer.save(10).folder)
+    trainer.remove(10)
+    (trainer.folder / "merged").mkdir()
+    (trainer.folder / "merged/model.safetensors").write_bytes(safetensors(b"merged"))
+    (trainer.folder / "merged/config.json").write_text("{}")
+
+    assert folder_archive("resume", "exp").path == trainer.path(10)
