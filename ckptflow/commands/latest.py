@@ -61,6 +61,7 @@ def _with_the_archive(folder: RunFolder) -> tuple[History, Group, Collection[str
     archive = folder.settings.archive
     if "://" not in archive and kind_at(LOCAL, archive, follow=True) != "folder":
         return None
+    from ckptflow.history.selection import companions
     from ckptflow.runs.loading import load
     from ckptflow.runs.naming import known_run
     from ckptflow.runs.state import Run
@@ -76,7 +77,8 @@ def _with_the_archive(folder: RunFolder) -> tuple[History, Group, Collection[str
         log.warning(f"Judging by the disk alone: {error}")
         return None
     history, here = state.history, state.here
-    if history.latest and all(row.id in here for row in history.latest):
+    save = [*history.latest, *companions(history, history.latest)] if history.latest else []
+    if save and all(row.id in here for row in save):
         return history, history.latest, here
     group = latest_for_folder(
         history.versions,

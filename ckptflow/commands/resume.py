@@ -22,6 +22,7 @@ from ckptflow.commands.fresh_start import (
 from ckptflow.errors import AccessDeniedError, CkptflowError, UsageError
 from ckptflow.formats.rules import pointer_path
 from ckptflow.history.latest import is_newer
+from ckptflow.history.mixed_saves import without_their_parts
 from ckptflow.history.selection import companions, trainers_best
 from ckptflow.lifecycle.catalog import catalog_if_possible
 from ckptflow.lifecycle.explaining import explain_choice, warn_of_hidden_saves
@@ -124,7 +125,8 @@ def _to_fetch(state: RunState, group: Group) -> list[Version]:
     history, here = state.history, state.here
     absent = [row for row in group if row.id not in here]
     on_disk = [row for row in history.versions if row.id in here]
-    whole = {row.name for row in on_disk if row.status == "complete"}
+    mixed = without_their_parts(history.versions, lambda row: row.restorable or row.id in here)
+    whole = {row.name for row in on_disk if row.status == "complete" and row.id not in mixed}
     parts = [row for row in companions(history, group) if row.id not in here]
     parts = [row for row in parts if row.name not in whole or _is_newer_part(row, on_disk, absent)]
     best = trainers_best(history, group) if absent else []

@@ -5,6 +5,7 @@ from functools import reduce
 from itertools import chain, pairwise
 
 from ckptflow.formats.rules import is_last_name
+from ckptflow.history.mixed_saves import without_their_parts
 from ckptflow.history.parts import lacking_a_part
 from ckptflow.history.rollbacks import is_saved_since
 from ckptflow.history.times import copy_time
@@ -57,6 +58,7 @@ def resumable_groups(
     """Each save from which the run can go on, once."""
     usable = fullest_versions((v for v in versions if v.can_resume and available(v)), here)
     ids = {version.id for version in usable}
+    ids -= without_their_parts(versions, available)
     ids = ids - lacking_a_part(versions, available) or ids
     return whole_groups(versions, lambda version: version.id in ids)
 

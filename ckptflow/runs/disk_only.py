@@ -58,15 +58,17 @@ def _contenders(scan: RunScan, count: int) -> tuple[Save, ...]:
             ),
         ):
             names |= {save.name for save in sorted(saves, key=order)[-count:]}
-    # One of them may be a copy of an old save, under another name.
-    steps = {save.step for save in scan.saves if save.name in names}
-    return tuple(save for save in scan.saves if save.name in names or save.step in steps)
+    return tuple(save for save in scan.saves if save.name in names)
 
 
 def _has_a_clear_winner(history: History) -> bool:
     """Whether the saves that were left out are too far back to matter."""
     if not history.latest:
         return False
+    winner = history.latest[0].save
+    others = (v.save for v in history.versions if v.can_resume and v.save.series != winner.series)
+    if winner.rank is None and any((save.step or 0) > (winner.step or 0) for save in others):
+        return False  # it may be a copy of a save that was left out
     can_resume = {row.save.series for row in history.versions if row.can_resume}
     damaged = [row for row in history.versions if row.status in ("broken", "writing")]
     return len(damaged) < _FIRST_LOOK and all(row.save.series in can_resume for row in damaged)

@@ -186,8 +186,10 @@ def _find_version(
         others = [row for row in earlier if row.has_manifest or _sizes(row.save) != _sizes(save)]
         relatives = others[: -_VERSIONS_COMPARED - 1 : -1]
         first = next((row for row in relatives if is_same_save(scan, save, row, ledger)), None)
-        if not first and (torn := torn_overwrite(scan, save, archived, ledger, look.now)):
-            save = save._replace(problems=(torn,))
+        if not first:
+            was_broken = any(v.status == "broken" and v.save.files == save.files for v in earlier)
+            torn = torn_overwrite(scan, save, archived, ledger, look.now, was_broken=was_broken)
+            save = save._replace(problems=(torn,)) if torn else save
     for row in reversed(earlier):
         if not row.has_manifest and row.id not in reserved and _continues(row, save):
             return row.id, save, first

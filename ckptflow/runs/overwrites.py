@@ -23,12 +23,18 @@ _SIBLINGS_COMPARED = 4
 
 
 def torn_overwrite(
-    scan: RunScan, save: Save, archived: Sequence[Version], ledger: Ledger | None, now: float
+    scan: RunScan,
+    save: Save,
+    archived: Sequence[Version],
+    ledger: Ledger | None,
+    now: float,
+    *,
+    was_broken: bool,
 ) -> Problem | None:
     cause = (
         _against_archived(scan, save, archived, ledger)
         or _old_weights_with_new_state(scan, save, archived, ledger)
-        or _by_mtimes(scan, save, now)
+        or _by_mtimes(scan, save, now, was_broken)
     )
     return Problem("corrupt", cause) if cause else None
 
@@ -82,7 +88,7 @@ def _old_weights_with_new_state(
     return None
 
 
-def _by_mtimes(scan: RunScan, save: Save, now: float) -> str | None:
+def _by_mtimes(scan: RunScan, save: Save, now: float, was_broken: bool) -> str | None:
     """With nothing archived to compare, mtimes tell, unless a copy may have left them so."""
     late = _late_weights(save, now)
     if late is None:
@@ -92,7 +98,7 @@ def _by_mtimes(scan: RunScan, save: Save, now: float) -> str | None:
     siblings = [each for each in siblings if each.name != save.name and not each.problems]
     siblings = siblings[-_SIBLINGS_COMPARED:]
     alike = sum(_late_weights(each, now) is not None for each in siblings)
-    if 2 * alike > len(siblings) or (len(old) < 2 and not siblings):
+    if not was_broken and (2 * alike > len(siblings) or (len(old) < 2 and not siblings)):
         return None
     stale = save.written_last or next(file.path for file in old if file.role == "optimizer")
     return (

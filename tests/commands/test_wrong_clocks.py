@@ -6,7 +6,16 @@ import time
 
 import pytest
 
-from tests.support import Trainer, backdate, ckptflow, contents, names, safetensors
+from tests.support import (
+    LONG_AGO,
+    Trainer,
+    backdate,
+    ckptflow,
+    contents,
+    names,
+    safetensors,
+    torch_file,
+)
 
 HOUR, DAY, YEAR = 3600, 86400, 365 * 86400
 
@@ -147,3 +156,25 @@ def test_resume_is_a_witness_though_nothing_was_archived(folder_archive, trainer
     trainer.save(400, after=-3 * 3600).save(500)
 
     assert folder_archive("resume", trainer.folder).path == trainer.path(500)
+
+
+@pytest.mark.parametrize("rest", ["untouched", "cut short"])
+def test_parts_of_two_saves_of_one_step_are_not_mixed(folder_archive, tmp_path, rest):
+    def save(part, step, at):
+        path = tmp_path / f"exp/{part}_{step}.pt"
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(torch_file({"model": {part: at}, "optimizer": {"param_groups": []}}))
+        backdate(path, LONG_AGO + at)
+
+    for step in (100, 200):
+        save("generator", step, step), save("discriminator", step, step)
+    folder_archive.run("exp")
+    whole = contents("exp")
+    save("generator", 200, 900)
+    if rest == "cut short":
+        os.truncate("exp/discriminator_200.pt", 10)
+        backdate(tmp_path / "exp/discriminator_200.pt", LONG_AGO + 900)
+
+    assert folder_archive("latest", "exp").path.name.endswith("_100.pt")
+    assert folder_archive("resume", "exp").path.name.endswith("_200.pt")
+    assert whole.items() <= contents("exp").items()

@@ -119,12 +119,15 @@ class Choice:
         is_newer = chosen.serial > self.on_disk[-1].serial
         return bool(folder.job.replaces) and not ((folder.prepared or folder.known) and is_newer)
 
+    def _is_held_back(self, chosen):
+        return self._bound_rollback() and chosen not in self.order.candidates(self.due)
+
     def _unsaid(self, chosen):
         said = self.step.result.err
         if self.command == "resume":
             if not _names(said, chosen) or self.world.archive.location not in said:
                 yield Violation("12 silent", f"resume did not name {chosen} and the archive")
-            elif self._bound_rollback() and "roll" not in said.lower():
+            elif self._is_held_back(chosen) and "roll" not in said.lower():
                 yield Violation("12 silent-rollback", "resume did not mention the rollback")
         if self.command == "restore" or self.truth.rivals or self.truth.rollbacks:
             return
