@@ -12,7 +12,7 @@ OUTSIDE_THE_CORE = ("expectations", "tasks", "flows", "deployments")
 # From the ground up. A module imports only from its own place and from those before it.
 ORDER = [
     *("errors", "log", "text", "telemetry", "model", "settings", "stores", "sources", "formats"),
-    *("scan", "config", "history", "transfer", "archive", "catalog", "workdir", "runs"),
+    *("scan", "values", "config", "history", "transfer", "archive", "catalog", "workdir", "runs"),
     *("lifecycle", "report", "commands", *OUTSIDE_THE_CORE, "cli"),
 ]
 LIBRARIES = {"great_expectations": "expectations", "prefect": "tasks"}  # the lowest that may

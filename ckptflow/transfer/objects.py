@@ -60,6 +60,8 @@ class Upload:
     twins: tuple[StoredObject, ...] = ()  # they may hold the same bytes, to copy in the store
     expect: StoredObject | None = None  # for a repair: nothing is stored unless the file is this
     resume: bool = False  # an interrupted pass may have left parts, or all of it, at the key
+    # Given the offset and bytes of each chunk that is read: from any thread, perhaps twice.
+    tap: Callable[[int, bytes], None] | None = None
 
 
 class OpenTarget(Protocol):

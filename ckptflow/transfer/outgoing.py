@@ -103,6 +103,8 @@ class Block:
                 crc = crc32(chunk, crc)
             if md5:
                 md5.update(chunk)
+            if tap := self._file.upload.tap:
+                tap(self.start + position, chunk)
             position += len(chunk)
             if position == self.size:
                 self._accept(hasher.hexdigest())

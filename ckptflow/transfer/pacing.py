@@ -26,6 +26,7 @@ class Pace:
             # A server hangs up on a connection that waits too long for its turn.
             self.jobs = int(min(self.jobs, max(1, self._rate / _SMALLEST_CHUNK)))
             self.chunk_size = int(min(CHUNK_SIZE, max(_SMALLEST_CHUNK, self._rate / self.jobs / 4)))
+            self.chunk_size -= self.chunk_size % _SMALLEST_CHUNK  # a tap needs whole pages
         self._mutex = threading.Lock()
         self._busy_until = 0.0
 

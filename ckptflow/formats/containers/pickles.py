@@ -12,6 +12,7 @@ from ckptflow.formats.common.damage import (
 )
 
 MAX_OPCODES = 5_000_000
+MAX_INDEX_OPCODES = 100_000_000  # DCP's metadata grows with tensors times ranks
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _TUPLE_LENGTHS = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
 
@@ -133,7 +134,7 @@ def _set_items(target: object, items: list[Any]) -> None:
     mapping = fields_of(target)
     for key, value in zip(items[::2], items[1::2], strict=True):
         # Hashing a deeply nested tuple would overflow the C stack.
-        mapping[key if isinstance(key, str | int) else Call("")] = value
+        mapping[key if isinstance(key, str | int | Call) else Call("")] = value
 
 
 class _BoundedStream:

@@ -1,6 +1,6 @@
 """A safetensors file: a JSON header, then the tensors that it describes."""
 
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from ckptflow.formats.common.damage import (
     MAX_HEADER_BYTES,
@@ -15,6 +15,11 @@ from ckptflow.formats.common.reader import read_at
 
 def check_safetensors(file: BinaryIO, size: int) -> list[str]:
     """Returns the names of the tensors."""
+    return list(read_header(file, size)[0])
+
+
+def read_header(file: BinaryIO, size: int) -> tuple[dict[str, dict[str, Any]], int]:
+    """The tensors' entries, whose extents are sound, and the offset from which those count."""
     start = read_at(file, 0, 9, size)
     length = int.from_bytes(start[:8], "little")
     if start[8:] != b"{":
@@ -40,4 +45,4 @@ def check_safetensors(file: BinaryIO, size: int) -> list[str]:
             raise corrupt("the tensors in the header overlap or leave a hole")
         covered = end
     require_size(size, 8 + length + covered, "its header")
-    return list(header)
+    return header, 8 + length

@@ -21,6 +21,7 @@ class Tensor(NamedTuple):
     offset: int
     size: int
     crc: int
+    shape: bytes  # for `dimensions`
 
 
 class Index(NamedTuple):
@@ -47,15 +48,23 @@ def read_index(file: BinaryIO, size: int) -> Index:
     tensors = []
     for extent in _block_extents(file, size):
         for key, value in _entries(_read_block(file, size, *extent)):
-            fields = {n: v for n, v in protobuf_fields(value) if isinstance(v, int)}
+            message = dict(protobuf_fields(value))
+            fields = {n: v for n, v in message.items() if isinstance(v, int)}
             if key:
-                numbers = (fields.get(number, 0) for number in (1, 3, 4, 5, 6))
-                tensors.append(Tensor(key.decode(errors="replace"), *numbers))
+                dtype, shard, offset, length, crc = (fields.get(n, 0) for n in (1, 3, 4, 5, 6))
+                name, shape = key.decode(errors="replace"), message.get(2)
+                shape = shape if isinstance(shape, bytes) else b""
+                tensors.append(Tensor(name, dtype, shard, offset, length, crc, shape))
             else:
                 shard_count = fields.get(1, 0)
     if not 0 < shard_count < 100_000:
         raise corrupt("the index has no valid header")
     return Index(shard_count, tensors)
+
+
+def dimensions(shape: bytes) -> list[int | bytes]:
+    axes = (axis for number, axis in protobuf_fields(shape) if number == 2)
+    return [dict(protobuf_fields(axis)).get(1, 0) for axis in axes if isinstance(axis, bytes)]
 
 
 def check_tensor(file: BinaryIO, size: int, tensor: Tensor) -> None:

@@ -29,10 +29,14 @@ class Content(NamedTuple):
     number: Callable[[object], float | None] = as_number  # also reads tensors of one element
 
 
+def pickle_name(archive: "ZipFile") -> str | None:
+    names = (name for name in archive.namelist() if name.rpartition("/")[2] == "data.pkl")
+    return min(names, default=None)
+
+
 def read_zipped(archive: "ZipFile") -> Content | None:
     """The content of a zip, if torch.save wrote it. `number` works while the zip is open."""
-    names = set(archive.namelist())
-    pickled = min((name for name in names if name.rpartition("/")[2] == "data.pkl"), default=None)
+    pickled = pickle_name(archive)
     if pickled is None:
         return None
     data = read_member(archive, pickled, MAX_PICKLE_BYTES)
@@ -71,24 +75,34 @@ def _plain_number(value: object) -> float | None:
 
 
 def read_legacy(file: BinaryIO, size: int) -> tuple[Content, bool]:
-    """The format before PyTorch 1.6, and whether its length could be verified.
+    """The format before PyTorch 1.6, and whether its length could be verified."""
+    value, extents = legacy_storages(file, size)
+    return Content(value, _plain_number), extents is not None
 
-    It is five pickles, then each storage behind an 8-byte count.
+
+def legacy_storages(file: BinaryIO, size: int) -> tuple[Any, dict[str, tuple[int, int]] | None]:
+    """The content, and where each storage starts and ends unless one is of an unknown type.
+
+    The file is five pickles, then each storage behind an 8-byte count.
     """
     *_, outline, keys = [Outline(file, size) for _ in range(5)]
     if not isinstance(keys.value, list):
         raise corrupt("the list of storages is malformed")
-    content = Content(outline.value, _plain_number)
     lengths = {}
     for storage in outline.storages:
         match storage:
             case ("storage", Call() as kind, str(key), _, count, *_):
                 item_size, items = _ITEM_SIZES.get(_storage_name(kind)), as_count(count)
                 if item_size is None or items is None:
-                    return content, False
-                lengths[key] = 8 + item_size * items
-    require_size(size, file.tell() + sum(lengths.values()), "its list of tensors", exact=False)
-    return content, True
+                    return outline.value, None
+                lengths[key] = item_size * items
+    listed = [key for key in keys.value if isinstance(key, str) and key in lengths]
+    extents, end = {}, file.tell()
+    for key in dict.fromkeys([*listed, *lengths]):
+        extents[key] = (end + 8, end + 8 + lengths[key])
+        end += 8 + lengths[key]
+    require_size(size, end, "its list of tensors", exact=False)
+    return outline.value, extents
 
 
 def _storage_name(kind: Call) -> str:

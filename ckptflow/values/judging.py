@@ -1,0 +1,147 @@
+"""A save's health, from its values and those of the saves before it. Nothing here reads a file."""
+
+import math
+import re
+from collections.abc import Sequence
+
+from ckptflow.model.values import Flaw, Judgement, Shards, Values
+from ckptflow.text import count, some
+
+# A step, None where it is unknown, and the values of that save.
+Earlier = tuple[int | None, Values]
+
+NORM_GROWTH = 100
+HOLE_PAGES = 7  # 32 KiB of zeros, wherever they begin
+# Root mean squares. Parameters below the first have hardly left a start at zero, and weights
+# below the second are of a size that healthy models have.
+_UNTRAINED, _ORDINARY = 1e-3, 1.0
+
+
+def judge(
+    values: Values, step: int | None, last_good: Values | None, earlier: Sequence[Earlier] = ()
+) -> Judgement:
+    """`earlier` has the last few saves of the series, oldest first and of any health.
+
+    `last_good` is of the newest of all earlier saves that was read and is good.
+    """
+    previous = earlier[-1][1] if earlier else None
+    flaws = [flaw for flaw in values.flaws if not _is_known(flaw, last_good, previous)]
+    if bad := [flaw for flaw in flaws if _is_fatal(flaw, values, last_good)]:
+        return Judgement("bad", _describe(bad, values))
+    if growth := _growth(values, last_good):
+        return growth
+    # Without a save to compare with, infinity in what may be a buffer is taken for a mask.
+    flaws = [flaw for flaw in flaws if last_good or flaw.nan or flaw.kind != "unsure"]
+    reason = (
+        (flaws and _describe(flaws, values))
+        or (values.crc_errors and f"a checksum fails in {some(values.crc_errors)}")
+        or _hole(values, last_good, previous)
+        or (not values.unread and _standstill(values, step, earlier))
+    )
+    if reason:
+        return Judgement("suspect", reason)
+    if values.unread:
+        return Judgement(None, f"its values were not read: {values.unread}")
+    return Judgement("good")
+
+
+def pattern_of(name: str) -> str:
+    return re.sub(r"\d+", "0", name)
+
+
+def _is_known(flaw: Flaw, last_good: Values | None, previous: Values | None) -> bool:
+    """Whether the run was sound with this flaw: a person said so, or it has always been there."""
+    witness = last_good or (previous if flaw.kind in ("frozen", "unsure") else None)
+    for old in witness.flaws if witness else ():
+        if pattern_of(old.name) == pattern_of(flaw.name):
+            if flaw.kind == "unsure":
+                return bool(old.nan or not flaw.nan) and not (witness and _is_mostly_nan(witness))
+            if flaw.nan <= old.nan and flaw.inf <= old.inf:
+                return True
+    return False
+
+
+def _is_fatal(flaw: Flaw, values: Values, last_good: Values | None) -> bool:
+    if flaw.kind == "optimizer":
+        return flaw.nan > 0
+    if flaw.kind == "unsure":
+        return flaw.nan > 0 and _is_mostly_nan(values)
+    if flaw.kind == "frozen":  # it may never have been initialised, and never be used
+        return last_good is not None and all(old.kind != "frozen" for old in last_good.flaws)
+    return True
+
+
+def _is_mostly_nan(values: Values) -> bool:
+    return 2 * values.nan_parameters > (values.parameters or math.inf)
+
+
+def _describe(flaws: list[Flaw], values: Values) -> str:
+    found = ["NaN"] * any(flaw.nan for flaw in flaws) + ["infinity"] * any(f.inf for f in flaws)
+    shown = sorted(flaws, key=lambda flaw: flaw.kind == "optimizer")[:3]
+    names = [flaw.name for flaw in shown]
+    excused = sum(flaw.tensors for flaw in values.flaws if flaw not in flaws)
+    others = values.flawed - excused - len(shown)
+    rest = f" and {count(others, 'other tensor')}" if others > 0 else ""
+    return f"{' and '.join(found)} in {', '.join(names)}{rest}"
+
+
+def _growth(values: Values, last_good: Values | None) -> Judgement | None:
+    if not (values.norm and values.parameters and last_good and last_good.parameters):
+        return None
+    if not 0.5 <= values.parameters / last_good.parameters <= 2:
+        return None  # another model
+    before, root = last_good.norm or 0.0, math.sqrt(values.parameters)
+    scale = before if before >= _UNTRAINED * root else _ORDINARY * root
+    if values.norm < NORM_GROWTH * scale:
+        return None
+    reason = (
+        f"the parameters' norm is {values.norm:.3g}, and was {before:.3g} in the last good save"
+    )
+    is_sure = values.norm >= _ORDINARY * root and not values.guessed
+    return Judgement("bad" if is_sure else "suspect", reason)
+
+
+def _hole(values: Values, last_good: Values | None, previous: Values | None) -> str | None:
+    before = last_good or previous
+    # Zeros that stay where they were in the save before are pruning, not a lost write.
+    if (
+        not before
+        or before.unread
+        or values.zero_pages_mark == (previous or before).zero_pages_mark
+    ):
+        return None
+    new = values.zero_pages - before.zero_pages
+    return f"{4 * new:,} KiB of the weights have turned to zeros" if new >= HOLE_PAGES else None
+
+
+def _standstill(values: Values, step: int | None, earlier: Sequence[Earlier]) -> str | None:
+    # A copy of a save, or a save of unknown step, proves nothing.
+    older = [(at, old) for at, old in earlier if step is not None and at is not None and at < step]
+    for at, old in reversed(older):
+        if _is_same(values, old):
+            what = "weights and optimizer state" if values.optimizer_mark else "weights"
+            return f"the {what} are those of step {at}"
+        if stale := _equal(values.optimizer_shards, old.optimizer_shards):
+            return f"the optimizer state in {some(stale, 3)} is that of step {at}"
+    if len(older) >= 2:
+        # Frozen layers never change. These did until now, and other shards still do.
+        (_, first), (at, second) = older[-2:]
+        frozen = _equal(values.weight_shards, first.weight_shards)
+        equal = _equal(values.weight_shards, second.weight_shards)
+        stale = [name for name in equal if name not in frozen]
+        if stale and len(equal) < len(values.weight_shards.marks) and first.weight_shards.marks:
+            return f"the weights in {some(stale, 3)} are those of step {at}"
+    return None
+
+
+def _is_same(values: Values, old: Values) -> bool:
+    marks = values.weights_mark, values.optimizer_mark
+    return marks != (None, None) and marks == (old.weights_mark, old.optimizer_mark)
+
+
+def _equal(shards: Shards, old: Shards) -> list[str]:
+    return [
+        shards.names[index] if index < len(shards.names) else f"shard {index + 1}"
+        for index, mark in enumerate(shards.marks)
+        if mark in old.marks
+    ]

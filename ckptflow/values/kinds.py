@@ -1,0 +1,128 @@
+"""Tells parameters from optimizer state, and both from tensors that may be anything.
+
+Healthy saves hold NaN and infinity in masks, observers, metrics and best scores. A name is a first
+guess. State in the optimizer is proof.
+"""
+
+import math
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import Literal
+
+from ckptflow.model.saves import FileEntry
+from ckptflow.model.values import TensorKind
+from ckptflow.values.layout import Tensor
+
+# master: a second copy of the weights, such as an optimizer's in fp32. statistic: not trained, but
+# the model is useless without it. aside: it may hold anything.
+Guess = Literal["parameter", "master", "optimizer", "statistic", "unknown", "aside"]
+
+_FULL_SIZE_STATE = "exp_avg|exp_avg_sq|momentum_buffer|square_avg"  # shaped like its parameter
+_OPTIMIZER = re.compile(
+    r"(?i:(?:^|[./_])(?:optim|optimi[sz]ers?|opt_state)(?:[./_\d]|$))|[a-z]Optim|^optimizer"
+    rf"|[./](?:{_FULL_SIZE_STATE})$"
+    r"|/(?:Adam\w*|Momentum|RMSProp|Adagrad|Adadelta|Ftrl)(?:_\d)?$|^beta\d_power"
+)
+_MASTER = re.compile(
+    r"single_partition_of_fp32|fp32_(?:flat_)?groups|fp32_from_f|frozen_param_fragments"
+    r"|master_(?:param|weight)|[./](?:fp32_)?param(?:[./]|$)|/_trainable_variables/"
+)
+_ASIDE = re.compile(
+    r"(?i)(?:^|[./])(?:callbacks|loops|hyper_parameters|param_groups|_buffers|grads?|gradients"
+    r"|\w*(?:scheduler|scaler|loss|criterion|metric|observer|rng|replay|history)s?"
+    r"(?:_?(?:fn|fct|func|function|states?|state_dict))?)(?:[./]|$)"
+)
+_PARAMETER = re.compile(
+    r"(?i)(?:^|[./])_?(?:weight(?:_\w+)?|bias(?:_[ih]h\w+)?|(?:\w+_)?proj(?:_weight|_bias)?"
+    r"|(?:\w+_)?kernel|gamma(?:_?\d)?|beta|embeddings?|\w+_embedding|pos_embed|(?:cls|mask)_token"
+    r"|lora_\w+|w\d|a_log|dt_bias|logit_scale|flat_param(?:_\d+)?|original\d?)(?:\.default)?$"
+)
+_NOT_LEARNED = re.compile(r"(?i)[./_](?:mask|scale(?:_inv|_2)?|zero_point)$")
+_STATISTIC = re.compile(r"(?:running|moving)_(?:mean|var)")
+
+
+def guess(file: FileEntry, tensor: Tensor) -> Guess:
+    name = tensor.name
+    is_scalar = math.prod(tensor.shape) == 1
+    if tensor.is_parameter:
+        return "parameter"
+    if _ASIDE.search(name):
+        return "aside"
+    if file.role == "optimizer" or _OPTIMIZER.search(name):
+        if _MASTER.search(name):
+            return "master"
+        # Megatron pads its buckets with memory that it never initialised.
+        if ".bucket_idx_" in name:
+            return "statistic"
+        return "aside" if is_scalar else "optimizer"
+    if _MASTER.search(name):
+        return "master"
+    if _STATISTIC.search(name):
+        return "statistic"
+    is_mask = name.endswith("bias") and len(tensor.shape) > 2  # GPT-2's `attn.bias`
+    if _PARAMETER.search(name) and not is_mask and not _NOT_LEARNED.search(name):
+        return "parameter"
+    return "aside" if is_scalar else "unknown"
+
+
+def kinds_of(tensors: Sequence[tuple[FileEntry, Tensor, Guess]]) -> list[TensorKind | None]:
+    """The guesses, corrected by what the optimizer keeps state for. None: not to be judged."""
+    evidence = _Evidence(tensors)
+    kinds: list[TensorKind | None] = []
+    for _, tensor, guessed in tensors:
+        is_trained = evidence.is_trained(tensor)
+        if guessed in ("optimizer", "master"):
+            kinds.append("optimizer" if guessed == "optimizer" else "parameter")
+        elif guessed == "statistic":
+            kinds.append("unsure")
+        elif guessed == "parameter":
+            kinds.append("frozen" if is_trained is False else "parameter")
+        elif guessed == "unknown" and is_trained is not False:
+            kinds.append("parameter" if is_trained else "unsure")
+        else:
+            kinds.append(None)
+    return kinds
+
+
+class _Evidence:
+    """DCP and TensorFlow keep state under a parameter's name. Elsewhere only its shape is known."""
+
+    def __init__(self, tensors: Sequence[tuple[FileEntry, Tensor, Guess]]) -> None:
+        owners: dict[tuple[str, str], tuple[int, ...]] = {}
+        model: dict[tuple[str, str], tuple[tuple[int, ...], Guess]] = {}
+        self._names: set[str] = set()
+        for file, tensor, guessed in tensors:
+            # The ranks of a distributed checkpoint hold pieces of one tensor.
+            place = posixpath.dirname(file.path) if file.path.endswith(".distcp") else file.path
+            owner, _, last = tensor.name.rpartition(".")
+            if guessed in ("parameter", "unknown"):
+                model[place, tensor.name] = tensor.shape, guessed
+            elif re.fullmatch(_FULL_SIZE_STATE, last):
+                owners[place, owner] = tensor.shape
+                self._names.add(owner.partition("state.")[2])
+            elif guessed == "optimizer":
+                owner, is_slot, _ = tensor.name.partition("/.OPTIMIZER_SLOT/")
+                self._names.add(owner if is_slot else tensor.name.rpartition("/")[0])
+        self._names = {name for name in self._names if name and not name.isdecimal()}
+        self._states = Counter(owners.values())
+        self._all = Counter(shape for shape, _ in model.values())
+        self._named = Counter(shape for shape, guessed in model.values() if guessed == "parameter")
+        # Flat partitions, and the state of another model, say nothing about these tensors.
+        shapes = [shape for shape in self._states if math.prod(shape) > 1]
+        self._mirrors = bool(shapes) and all(shape in self._all for shape in shapes)
+
+    def is_trained(self, tensor: Tensor) -> bool | None:
+        name, shape = tensor.name, tensor.shape
+        if tensor.is_parameter:
+            return True if self._states[shape] or not self._mirrors else None
+        if self._names and not self._names.isdisjoint(name.split(".", n)[-1] for n in range(3)):
+            return True
+        if not self._mirrors:
+            return None
+        if self._states[shape] == self._all[shape]:
+            return True
+        # The tensors that are named like parameters may account for all the state of this shape.
+        is_spare = self._states[shape] == self._named[shape]
+        return False if is_spare or not self._states[shape] else None

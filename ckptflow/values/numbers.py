@@ -1,0 +1,126 @@
+"""Arithmetic on raw bytes. The only module here that needs NumPy, so it is imported late.
+
+Every pass is one NumPy call over a chunk that is still in the cache, and releases the GIL.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ckptflow.values.layout import WIDTHS, Span
+
+PAGE = 4096
+_ROW = 1024  # short enough for float32 sums to be accurate, and for BLAS to start no threads
+
+
+class _Type(NamedTuple):
+    mantissa: int  # bits
+    bias: int
+    largest: int  # the bits of the largest finite number
+    has_infinity: bool = True  # it follows `largest`; all beyond is NaN
+    nan_is_minus_zero: bool = False
+
+
+_TYPES = {
+    "float64": _Type(52, 1023, 0x7FEF_FFFF_FFFF_FFFF),
+    "float32": _Type(23, 127, 0x7F7F_FFFF),
+    "bfloat16": _Type(7, 127, 0x7F7F),
+    "float16": _Type(10, 15, 0x7BFF),
+    "float8_e5m2": _Type(2, 15, 0x7B),
+    "float8_e4m3fn": _Type(3, 7, 0x7E, has_infinity=False),
+    "float8_e5m2fnuz": _Type(2, 16, 0x7F, has_infinity=False, nan_is_minus_zero=True),
+    "float8_e4m3fnuz": _Type(3, 8, 0x7F, has_infinity=False, nan_is_minus_zero=True),
+}
+
+
+class Sums(NamedTuple):
+    nan: int = 0
+    inf: int = 0
+    squares: float = 0.0  # of the finite values, where it was asked for
+    nonzero: bool = False
+
+    def plus(self, other: "Sums") -> "Sums":
+        return Sums(
+            self.nan + other.nan,
+            self.inf + other.inf,
+            self.squares + other.squares,
+            self.nonzero or other.nonzero,
+        )
+
+
+def measure(data: memoryview, span: Span, first: int, *, with_squares: bool) -> Sums:
+    """Of whole elements, the first of which is number `first` of the span."""
+    width, kind = WIDTHS[span.dtype], _TYPES[span.dtype]
+    bits = np.frombuffer(data, f"<u{width}")
+    if span.gaps:
+        bits = bits[_covered(span, first, len(bits))]
+    elif not bits.flags.aligned:
+        bits = bits.copy()
+    if not len(bits):
+        return Sums()
+    sign = 1 << (8 * width - 1)
+    with np.errstate(all="ignore"):
+        # In these types a non-finite value shows in the sum, which spares two passes.
+        if with_squares and kind.bias >= 127 and 0 < (squares := _squares(bits, kind)) < math.inf:
+            return Sums(squares=squares, nonzero=True)
+        signed = bits.view(f"<i{width}")
+        peak = max(int(bits.max()) - sign, int(signed.max()), 0)
+        nan = inf = 0
+        if peak > kind.largest or (kind.nan_is_minus_zero and signed.min() == -sign):
+            magnitudes = bits & (sign - 1)
+            flawed = bits == sign if kind.nan_is_minus_zero else magnitudes > kind.largest
+            inf = int(np.count_nonzero(magnitudes == kind.largest + 1)) if kind.has_infinity else 0
+            nan = int(np.count_nonzero(flawed)) - inf
+            bits = bits[~flawed] if with_squares else bits
+        squares = _squares(bits, kind) if with_squares and peak else 0.0
+        if squares == math.inf:  # the values are finite, but their squares are not in float32
+            squares = _dot(_floats(bits, kind).astype(np.float64))
+    return Sums(nan, inf, squares, bool(peak or nan))
+
+
+def _covered(span: Span, first: int, count: int) -> NDArray[np.bool_]:
+    rest = np.arange(first, first + count)
+    covered = np.ones(count, np.bool_)
+    for stride, size in span.gaps:
+        index, rest = np.divmod(rest, stride)
+        covered &= index < size
+    covered &= rest == 0
+    return covered
+
+
+def _squares(bits: NDArray[Any], kind: _Type) -> float:
+    if bits.itemsize == 2 and kind.bias == 127 and len(bits) % 2 == 0 and bits.ctypes.data % 4 == 0:
+        # A bfloat16 is the upper half of a float32. Taking them in pairs spares a widening cast.
+        pairs = bits.view("<u4")
+        halves = pairs << 16
+        low = _dot(halves.view(np.float32))
+        return low + _dot(np.bitwise_and(pairs, 0xFFFF_0000, out=halves).view(np.float32))
+    return _dot(_floats(bits, kind))
+
+
+def _floats(bits: NDArray[Any], kind: _Type) -> NDArray[Any]:
+    """Signs may be lost. Shifting and scaling is several times faster than NumPy's own float16."""
+    if bits.itemsize >= 4:
+        return bits.view(f"<f{bits.itemsize}")
+    magnitudes = bits & ((1 << (8 * bits.itemsize - 1)) - 1)
+    floats: NDArray[Any] = np.left_shift(magnitudes, 23 - kind.mantissa, dtype="u4").view("f4")
+    if kind.bias != 127:
+        floats *= 2.0 ** (127 - kind.bias)
+    return floats
+
+
+def _dot(floats: NDArray[Any]) -> float:
+    whole = len(floats) - len(floats) % _ROW
+    rows, rest = floats[:whole].reshape(-1, _ROW), floats[whole:]
+    total = float(np.vecdot(rows, rows).sum(dtype=np.float64)) if whole else 0.0
+    return total + (float(np.dot(rest, rest)) if len(rest) else 0.0)
+
+
+def zero_pages(chunk: bytes) -> list[int]:
+    """The offsets of the chunk's whole pages that hold only zeros."""
+    pages = np.frombuffer(chunk, np.uint64, len(chunk) // PAGE * PAGE // 8).reshape(-1, PAGE // 8)
+    if pages[:, 0].all():
+        return []
+    return [int(page) * PAGE for page in np.flatnonzero(pages.max(axis=1) == 0)]

@@ -1,0 +1,48 @@
+"""A file, or a part of one, through nothing but a source's `read_range`."""
+
+import io
+from typing import TYPE_CHECKING, BinaryIO
+
+from ckptflow.sources.base import FileSource
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+
+def open_range(source: FileSource, location: str, start: int, size: int) -> BinaryIO:
+    return io.BufferedReader(_Range(source, location, start, size))
+
+
+class _Range(io.RawIOBase):
+    def __init__(self, source: FileSource, location: str, start: int, size: int) -> None:
+        self._source, self._location = source, location
+        self._start, self._size = start, size
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._size)[whence])
+        return self._position
+
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        view = memoryview(buffer)
+        count = min(len(view), self._size - self._position)
+        if count <= 0:
+            return 0
+        start = self._start + self._position
+        data = b"".join(self._source.read_range(self._location, start, count, count))
+        if len(data) < count:
+            raise ShrankError
+        view[:count] = data
+        self._position += count
+        return count
+
+
+class ShrankError(Exception):
+    def __str__(self) -> str:
+        return "it is shorter than when it was found"

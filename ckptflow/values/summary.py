@@ -1,0 +1,159 @@
+"""Boils the sums of every tensor of a save down to its `Values`."""
+
+import math
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from zlib_ng.zlib_ng import crc32
+
+from ckptflow.formats.common.decoding import escape_non_utf8
+from ckptflow.model.saves import FileEntry
+from ckptflow.model.values import Flaw, Shards, TensorKind, Values
+from ckptflow.values.judging import pattern_of
+from ckptflow.values.kinds import Guess, guess, kinds_of
+from ckptflow.values.layout import WIDTHS, Span, Tensor
+from ckptflow.values.numbers import Sums
+from ckptflow.values.tally import Tally
+
+_FLAWS: dict[TensorKind, int] = {"parameter": 3, "optimizer": 3, "frozen": 3, "unsure": 8}
+_NAMED_FILES = 8
+_WEIGHT_SHARDS, _OPTIMIZER_SHARDS = 32, 256
+_NAME_LENGTH = 100
+# Of several names for one tensor, the earliest guess here stands.
+_PRECEDENCE = ("parameter", "master", "statistic", "unknown", "optimizer", "aside")
+# DeepSpeed and FSDP keep their own copy of the weights beside the one that is exported.
+_ENGINE_COPY = re.compile(r"model_states\.pt$|pytorch_model_fsdp")
+_AVERAGED_COPY = re.compile(r"(?i)(?:^|[./_-])ema(?:[./_-]|$)|ExponentialMovingAverage")
+_TIED = re.compile(r"(?i)embed|wte|shared|head|output|decoder\.weight")
+
+
+class Measured(NamedTuple):
+    file: FileEntry
+    tensor: Tensor
+    guess: Guess
+    kind: TensorKind | None
+    sums: Sums
+    crc: int
+    zero_pages: tuple[int, int]
+
+
+def measured(tallies: Sequence[tuple[FileEntry, Tally]]) -> list[Measured]:
+    """Every tensor once, however many names it has."""
+    found: list[tuple[FileEntry, Tensor, Guess]] = []
+    facts = []
+    for file, tally in tallies:
+        best: dict[Span, tuple[Tensor, Guess]] = {}
+        guesses = ((tensor, guess(file, tensor)) for tensor in tally.layout.tensors)
+        for tensor, guessed in sorted(guesses, key=lambda each: _PRECEDENCE.index(each[1])):
+            best.setdefault(tensor.span, (tensor, guessed))
+        for span in sorted(best, key=lambda span: (span.start, -span.end)):
+            tensor, guessed = best[span]
+            found.append((file, tensor, guessed))
+            pages = tally.zero_pages.get(span, (0, 0))
+            facts.append((tally.sums[span], tally.crcs[tensor.member], pages))
+    rows = zip(found, kinds_of(found), facts, strict=True)
+    return [Measured(*what, kind, *fact) for what, kind, fact in rows]
+
+
+def summarise(tallies: Sequence[tuple[FileEntry, Tally]], unread: str | None) -> Values:
+    tensors = measured(tallies)
+    weights = [each for each in tensors if each.kind in ("parameter", "frozen")]
+    if guessed := not weights:
+        weights = [each for each in tensors if each.kind and each.guess == "unknown"]
+    state = [each for each in tensors if each.kind == "optimizer"]
+    damaged = [_short(file.path) for file, tally in tallies if tally.is_damaged]
+    if not weights and not state:
+        unread = unread or "no floating-point weights were found"
+    # A part of the model would pass for a change of the whole.
+    is_whole = not unread and not any(tally.layout.is_damaged for _, tally in tallies)
+    counted = _one_copy(weights) if is_whole else []
+    squares = min(sum(each.sums.squares for each in counted), sys.float_info.max)
+    flawed = [each for each in tensors if each.kind and (each.sums.nan or each.sums.inf)]
+    has_norm = counted and all(each.kind != "parameter" for each in flawed)
+    exact = [each for each in weights if WIDTHS[each.tensor.span.dtype] >= 4]
+    return Values(
+        unread=unread,
+        parameters=sum(each.tensor.span.elements for each in counted) if counted else None,
+        norm=float(f"{math.sqrt(squares):.6g}") if has_norm else None,
+        guessed=guessed and bool(counted),
+        nan_parameters=sum(each.sums.nan for each in counted),
+        flaws=_flaws(flawed),
+        flawed=len(flawed),
+        crc_errors=tuple(damaged[:_NAMED_FILES]),
+        zero_pages=sum(each.zero_pages[0] for each in weights),
+        zero_pages_mark=_mark(number for each in weights for number in each.zero_pages),
+        weights_mark=_mark(each.crc for each in weights) if weights else None,
+        optimizer_mark=_mark(each.crc for each in state) if state else None,
+        weight_shards=_shards(exact if len(exact) == len(weights) else [], _WEIGHT_SHARDS),
+        optimizer_shards=_shards(state, _OPTIMIZER_SHARDS),
+    )
+
+
+def _one_copy(weights: list[Measured]) -> list[Measured]:
+    ranks = [_copy_rank(each) for each in weights]
+    first = min(ranks, default=0)
+    counted, twins = [], set()
+    path, reached = "", 0
+    for each in (each for each, rank in zip(weights, ranks, strict=True) if rank == first):
+        span = each.tensor.span
+        if each.file.path != path:
+            path, reached = each.file.path, 0
+        if span.end <= reached:  # a view into another parameter
+            continue
+        reached = reached if span.gaps else span.end
+        # DCP writes tied weights under each of their names.
+        if path.endswith(".distcp") and each.sums.nonzero and len(each.tensor.shape) == 2:
+            twin = (each.tensor.shape, each.crc)
+            if twin in twins:
+                continue
+            twins.update([twin] if _TIED.search(each.tensor.name) else [])
+        counted.append(each)
+    return counted
+
+
+def _copy_rank(each: Measured) -> int:
+    if each.guess == "master" or "zero_pp_rank" in each.file.path:
+        return 2
+    if _AVERAGED_COPY.search(each.tensor.name):
+        return 3
+    return 1 if _ENGINE_COPY.search(each.file.path) else 0
+
+
+def _flaws(flawed: list[Measured]) -> tuple[Flaw, ...]:
+    flaws: list[Flaw] = []
+    for kind, limit in _FLAWS.items():
+        groups: dict[str, list[Measured]] = {}
+        for each in (each for each in flawed if each.kind == kind):
+            groups.setdefault(pattern_of(_name(each)), []).append(each)
+        listed = sorted(groups.values(), key=lambda group: not any(e.sums.nan for e in group))
+        for group in listed[:limit]:
+            nan, inf = sum(e.sums.nan for e in group), sum(e.sums.inf for e in group)
+            flaws.append(Flaw(_name(group[0]), kind, len(group), nan, inf))
+    return tuple(flaws)
+
+
+def _shards(tensors: list[Measured], limit: int) -> Shards:
+    files = [(path, list(group)) for path, group in groupby(tensors, lambda each: each.file.path)]
+    files = [file for file in files if any(each.sums.nonzero for each in file[1])][:limit]
+    return Shards(
+        marks=tuple(_mark(each.crc for each in group) for _, group in files),
+        names=tuple(_short(path) for path, _ in files[:_NAMED_FILES]),
+    )
+
+
+def _mark(numbers: Iterable[int]) -> int:
+    return crc32(",".join(map(str, numbers)).encode())
+
+
+def _name(each: Measured) -> str:
+    name = each.tensor.name or each.file.path
+    is_unclear = each.file.role == "optimizer" and "optim" not in name.lower()
+    return _short(f"optimizer.{name}" if is_unclear else name)
+
+
+def _short(name: str) -> str:
+    name = escape_non_utf8(name)
+    return name if len(name) <= _NAME_LENGTH else "..." + name[3 - _NAME_LENGTH :]

@@ -1,0 +1,119 @@
+"""Sums up one file from chunks that come in any order, from any thread, and perhaps twice."""
+
+import threading
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
+from typing import Generic, TypeVar
+
+from zlib_ng.zlib_ng import crc32, crc32_combine
+
+from ckptflow.values.layout import WIDTHS, Layout, Member, Span, UnreadError
+from ckptflow.values.numbers import PAGE, Sums, measure, zero_pages
+
+E = TypeVar("E", Span, Member)
+_MAX_PASSES = 64  # views that overlap are measured one by one
+
+
+class Tally:
+    def __init__(self, layout: Layout, size: int, weights: set[Span]) -> None:
+        """Only of `weights` are the squares summed and the pages of zeros counted."""
+        self.layout = layout
+        self.sums = {tensor.span: Sums() for tensor in layout.tensors}
+        self.crcs = dict.fromkeys([*layout.members, *(t.member for t in layout.tensors)], 0)
+        self.zero_pages: dict[Span, tuple[int, int]] = {}  # how many, and the sum of their offsets
+        self._size, self._weights = size, weights
+        self._spans, self._members = _Extents(self.sums), _Extents(self.crcs)
+        if self._spans.length + self._members.length > _MAX_PASSES * size:
+            raise UnreadError("too many of its tensors overlap")
+        self._mutex = threading.Lock()
+        self._taken: list[int] = []  # the sorted starts and ends of what was fed
+        self._split: dict[tuple[Span, int], bytes] = {}  # the half that came first of an element
+
+    def feed(self, offset: int, chunk: bytes) -> None:
+        """Ignores a chunk that overlaps an earlier one, or that does not hold whole pages."""
+        end = offset + len(chunk)
+        is_whole = offset % PAGE == 0 and (end == self._size or end % PAGE == 0)
+        if not (chunk and is_whole and end <= self._size and self._take(offset, end)):
+            return
+        view = memoryview(chunk)
+        for member in self._members.within(offset, end):
+            start, stop = max(member.start, offset), min(member.end, end)
+            # A CRC is linear: each part adds its own, moved on by the bytes that follow it.
+            part = crc32_combine(crc32(view[start - offset : stop - offset]), 0, member.end - stop)
+            with self._mutex:
+                self.crcs[member] ^= part
+        spans = self._spans.within(offset, end)
+        for span in spans:
+            self._measure(span, view, offset)
+        if not self._weights.isdisjoint(spans):
+            self._count_pages(offset + page for page in zero_pages(chunk))
+
+    def unfed(self) -> Iterator[tuple[int, int]]:
+        """The starts and sizes of what is still to be read."""
+        bounds = [0, *self._taken, self._size]
+        for start, end in zip(bounds[::2], bounds[1::2], strict=True):
+            if start < end and self._members.within(start, end):
+                yield start, end - start
+
+    @property
+    def is_damaged(self) -> bool:
+        wrong = (member.crc not in (0, crc) for member, crc in self.crcs.items())
+        return self.layout.is_damaged or any(wrong)
+
+    def _take(self, start: int, end: int) -> bool:
+        with self._mutex:
+            taken = self._taken
+            index = bisect_right(taken, start)
+            if index % 2 or (index < len(taken) and taken[index] < end):
+                return False
+            low = index - (index > 0 and taken[index - 1] == start)
+            high = index + (index < len(taken) and taken[index] == end)
+            taken[low:high] = [start] * (low == index) + [end] * (high == index)
+            return True
+
+    def _measure(self, span: Span, view: memoryview, offset: int) -> None:
+        width = WIDTHS[span.dtype]
+        start, stop = max(span.start, offset), min(span.end, offset + len(view))
+        data = view[start - offset : stop - offset]
+        head, tail = (span.start - start) % width, (stop - span.start) % width
+        if head:
+            self._join(span, start, after=bytes(data[:head]))
+        if tail:
+            self._join(span, stop, before=bytes(data[-tail:]))
+        self._add(span, data[head : len(data) - tail], start + head)
+
+    def _join(self, span: Span, boundary: int, before: bytes = b"", after: bytes = b"") -> None:
+        """An element that is not aligned in its file can lie in two chunks."""
+        with self._mutex:
+            other = self._split.pop((span, boundary), None)
+            if other is None:
+                self._split[span, boundary] = before or after
+                return
+        self._add(span, memoryview(before + other + after), boundary - len(before or other))
+
+    def _add(self, span: Span, data: memoryview, start: int) -> None:
+        first = (start - span.start) // WIDTHS[span.dtype]
+        sums = measure(data, span, first, with_squares=span in self._weights)
+        with self._mutex:
+            self.sums[span] = self.sums[span].plus(sums)
+
+    def _count_pages(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            spans = self._spans.within(page, page + PAGE)
+            if span := next((span for span in spans if span in self._weights), None):
+                with self._mutex:
+                    count, offsets = self.zero_pages.get(span, (0, 0))
+                    self.zero_pages[span] = count + 1, offsets + page - span.start
+
+
+class _Extents(Generic[E]):
+    def __init__(self, extents: Iterable[E]) -> None:
+        self._sorted: list[E] = sorted(each for each in extents if each.start < each.end)
+        self._starts = [each.start for each in self._sorted]
+        self._reached = list(accumulate((each.end for each in self._sorted), max))
+        self.length = sum(each.end - each.start for each in self._sorted)
+
+    def within(self, start: int, end: int) -> list[E]:
+        near = self._sorted[bisect_right(self._reached, start) : bisect_left(self._starts, end)]
+        return [each for each in near if each.end > start]
