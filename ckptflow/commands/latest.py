@@ -5,9 +5,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from ckptflow.errors import StoreError, UsageError
-from ckptflow.history.folders import within_reach
-from ckptflow.history.latest import choose_latest
-from ckptflow.history.pointers import rollback_in_force
+from ckptflow.history.pointers import latest_for_folder
 from ckptflow.lifecycle.explaining import explain_choice, warn_of_hidden_saves
 from ckptflow.log import log
 from ckptflow.model.history import History
@@ -63,6 +61,7 @@ def _with_the_archive(folder: RunFolder) -> tuple[History, Group, Collection[str
     archive = folder.settings.archive
     if "://" not in archive and kind_at(LOCAL, archive, follow=True) != "folder":
         return None
+    from ckptflow.history.selection import companions
     from ckptflow.runs.loading import load
     from ckptflow.runs.naming import known_run
     from ckptflow.runs.state import Run
@@ -78,12 +77,14 @@ def _with_the_archive(folder: RunFolder) -> tuple[History, Group, Collection[str
         log.warning(f"Judging by the disk alone: {error}")
         return None
     history, here = state.history, state.here
-    if history.latest and all(row.id in here for row in history.latest):
+    save = [*history.latest, *companions(history, history.latest)] if history.latest else []
+    if save and all(row.id in here for row in save):
         return history, history.latest, here
-    reach = within_reach(history.versions, state.disk, state.rivals)
-    rollback = rollback_in_force(reach, state.archive, state.disk)
-    return (
-        history,
-        choose_latest(reach, lambda v: v.id in here, history.pointers, rollback, here),
-        here,
+    group = latest_for_folder(
+        history.versions,
+        state.archive,
+        state.disk,
+        lambda row: row.id in here,
+        lambda reach: history.pointers,
     )
+    return history, group, here

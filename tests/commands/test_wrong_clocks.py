@@ -6,7 +6,16 @@ import time
 
 import pytest
 
-from tests.support import Trainer, backdate, ckptflow, contents, names, safetensors
+from tests.support import (
+    LONG_AGO,
+    Trainer,
+    backdate,
+    ckptflow,
+    contents,
+    names,
+    safetensors,
+    torch_file,
+)
 
 HOUR, DAY, YEAR = 3600, 86400, 365 * 86400
 
@@ -126,3 +135,46 @@ def test_a_half_written_file_from_a_clock_that_is_ahead(folder_archive, tmp_path
     for settle, status in (("10m", "writing"), ("10m", "writing"), ("1ms", "complete")):
         [row] = folder_archive.run("exp", "--settle", settle)["checkpoints"]
         assert row["status"] == status
+
+
+@pytest.mark.parametrize("original", ["on disk", "not archived", "only archived"])
+def test_an_old_save_that_is_copied_under_another_name(folder_archive, trainer, original):
+    trainer.save(*range(100, 1300, 100))
+    if original != "not archived":
+        folder_archive.run(trainer.folder)
+    shutil.copytree(trainer.path(200), trainer.folder / "best", copy_function=shutil.copy)
+    if original == "only archived":
+        trainer.remove(200)
+
+    assert folder_archive("latest", trainer.folder).path == trainer.path(1200)
+    folder_archive.run(trainer.folder)
+    assert folder_archive("resume", "new", "--name", "exp").path.name == "checkpoint-1200"
+
+
+def test_resume_is_a_witness_though_nothing_was_archived(folder_archive, trainer):
+    folder_archive("resume", trainer.save(100, 200, 300).folder)
+    trainer.save(400, after=-3 * 3600).save(500)
+
+    assert folder_archive("resume", trainer.folder).path == trainer.path(500)
+
+
+@pytest.mark.parametrize("rest", ["untouched", "cut short"])
+def test_parts_of_two_saves_of_one_step_are_not_mixed(folder_archive, tmp_path, rest):
+    def save(part, step, at):
+        path = tmp_path / f"exp/{part}_{step}.pt"
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(torch_file({"model": {part: at}, "optimizer": {"param_groups": []}}))
+        backdate(path, LONG_AGO + at)
+
+    for step in (100, 200):
+        save("generator", step, step), save("discriminator", step, step)
+    folder_archive.run("exp")
+    whole = contents("exp")
+    save("generator", 200, 900)
+    if rest == "cut short":
+        os.truncate("exp/discriminator_200.pt", 10)
+        backdate(tmp_path / "exp/discriminator_200.pt", LONG_AGO + 900)
+
+    assert folder_archive("latest", "exp").path.name.endswith("_100.pt")
+    assert folder_archive("resume", "exp").path.name.endswith("_200.pt")
+    assert whole.items() <= contents("exp").items()
