@@ -96,7 +96,7 @@ class Tag:
         """`counts` has one number for each MoE layer, or one for all."""
         layers = sorted({head for head, _ in self.experts}, key=lambda h: int(h.split("_")[1]))
         if len(counts) != len(layers):
-            counts = counts[:1] * len(layers) if len(set(counts)) == 1 else []
+            counts = [counts[0]] * len(layers) if len(set(counts)) == 1 else []
         count_of = dict(zip(layers, counts, strict=False))
         return [
             f"{self.folder}{head}{expert}{tail}"

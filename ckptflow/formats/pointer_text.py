@@ -3,7 +3,7 @@
 import json
 import posixpath
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -85,11 +85,11 @@ def _save_named(text: str, names: Collection[str]) -> str | None:
 
 
 def redirected(
-    data: bytes, old: str | None, new: str, folder: str, is_absent: Callable[[str], bool]
+    data: bytes, old: str | None, new: str, folder: str, absent: Collection[str]
 ) -> bytes:
     """The file as its trainer would have written it for the save `new` in `folder`.
 
-    `old` is the save that it names now. Saves that are absent leave its lists.
+    `old` is the save that it names now. Saves that are `absent` leave its lists.
     """
     numbers = parse_name(old or "").step, parse_name(new).step
 
@@ -123,7 +123,7 @@ def redirected(
         return text.replace(line, renamed(line)).encode(errors="surrogateescape")
 
     def present(items: list[Any]) -> list[Any]:
-        return [item for item in items if not any(map(is_absent, names_in(item)))]
+        return [item for item in items if names_in(item).isdisjoint(absent)]
 
     if isinstance(content, list):
         result: Any = present(content)

@@ -66,6 +66,14 @@ def pointer_path(save: Save) -> str | None:
     return posixpath.join(posixpath.dirname(save.name), rule.name)
 
 
+def is_format_pointer(path: str) -> bool:
+    """Whether some format keeps this file for saves of its own."""
+    name = posixpath.basename(path)
+    return name.endswith(".pt") or any(
+        e.pointer and e.pointer.name == name for e in FORMATS.values()
+    )
+
+
 def pointer_files(
     save: Save,
     saved_at: float | None,

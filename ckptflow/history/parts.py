@@ -1,32 +1,50 @@
-"""Saves that a trainer writes as files of several series: a generator and a discriminator."""
+"""Saves that a trainer writes as several series: a generator's files and a discriminator's, or an
+actor's folders and a critic's in a sister folder."""
 
 from collections.abc import Callable, Iterable, Sequence
 
+from ckptflow.formats.common.names import parse_name
 from ckptflow.formats.rules import is_last_name, is_saved_in_parts
 from ckptflow.model.versions import Version, by_series, fullest_versions
 
 _SAVES_COMPARED = 3
 
 
-def _may_be_a_part(version: Version) -> bool:
-    return version.save.step is not None and is_saved_in_parts(version.save)
+def _is_in_a_sister_folder(version: Version) -> bool:
+    return "/" in version.name and version.save.rank is None and not version.save.listed
 
 
-def _step_of(version: Version) -> tuple[object, ...]:
+def _keys_of(version: Version, has_sisters: bool) -> list[tuple[object, ...]]:
+    """The parts of a save share one of these. A step within a file may differ from its name's."""
     save = version.save
-    return version.job, save.format, save.step, save.step_kind
+    if save.step is None or not (has_sisters or is_saved_in_parts(save)):
+        return []
+    named = parse_name(save.name.rpartition("/")[2])
+    keys: list[tuple[object, ...]] = []
+    if is_saved_in_parts(save):
+        keys.append((version.job, save.format, save.step, save.step_kind))
+        if named.step is not None:
+            keys.append((version.job, save.format, named.step, named.step_kind, "by name"))
+    if has_sisters and save.rank is None and named.step is not None:
+        keys.append((version.job, named.step))
+    return keys
 
 
 class SaveParts:
     """Finds the versions of other series that were saved with a given one."""
 
     def __init__(self, versions: Iterable[Version]) -> None:
-        self._at_step: dict[tuple[object, ...], list[Version]] = {}
-        for version in filter(_may_be_a_part, versions):
-            self._at_step.setdefault(_step_of(version), []).append(version)
+        self._versions = list(versions)
+        self._has_sisters = any(map(_is_in_a_sister_folder, self._versions))
+        self._at_step: dict[tuple[object, ...], list[int]] = {}
+        for index, version in enumerate(self._versions):
+            for key in _keys_of(version, self._has_sisters):
+                self._at_step.setdefault(key, []).append(index)
 
     def at_step_of(self, version: Version) -> list[Version]:
-        return self._at_step.get(_step_of(version), []) if _may_be_a_part(version) else []
+        keys = _keys_of(version, self._has_sisters)
+        indexes = {index for key in keys for index in self._at_step.get(key, ())}
+        return [self._versions[index] for index in sorted(indexes)]
 
     def of(self, version: Version) -> list[Version]:
         """Of each other series the one of the same attempt, else the nearest in time."""
@@ -41,7 +59,9 @@ class SaveParts:
 
 def lacking_a_part(versions: Sequence[Version], available: Callable[[Version], bool]) -> set[str]:
     """The versions without a part that the saves just before them all had."""
-    regular = [v for v in versions if v.save.rank is None and _may_be_a_part(v) and _is_regular(v)]
+    has_sisters = any(map(_is_in_a_sister_folder, versions))
+    regular = [v for v in versions if v.save.rank is None and _keys_of(v, has_sisters)]
+    regular = list(filter(_is_regular, regular))
     every_series = by_series(regular)
     if len(every_series) < 2:
         return set()

@@ -1,18 +1,30 @@
 """Decides what a restored folder's pointer files and links should name."""
 
+import posixpath
+from collections.abc import Collection, Container, Iterator, Mapping
 from pathlib import Path
 
 from ckptflow.archive.records import SNAPSHOTS, SnapshotRecord
 from ckptflow.archive.snapshots import fetch_state_files
 from ckptflow.errors import DamagedObjectError
-from ckptflow.formats.rules import is_last_name, is_needed_state_file, pointer_files, pointer_path
+from ckptflow.formats.common.names import parse_name
+from ckptflow.formats.pointer_text import redirected
+from ckptflow.formats.rules import (
+    is_format_pointer,
+    is_last_name,
+    is_needed_state_file,
+    pointer_files,
+    pointer_path,
+)
 from ckptflow.history.latest import is_newer
+from ckptflow.history.parts import SaveParts
 from ckptflow.history.pointers import rollback_in_force
 from ckptflow.history.rollbacks import is_saved_since, make_rollback
+from ckptflow.history.selection import companions
 from ckptflow.log import log
 from ckptflow.model.history import History, Rollback
-from ckptflow.model.saves import StateFile
-from ckptflow.model.versions import Group, Place
+from ckptflow.model.saves import FINAL_MODEL, PointerFile, StateFile
+from ckptflow.model.versions import Group, Place, Version
 from ckptflow.runs.disk_only import disk_history
 from ckptflow.runs.identify import read_rollback
 from ckptflow.runs.search import empty_scan, folder_at
@@ -35,7 +47,8 @@ def _look(run: Run, root: Path) -> tuple[RunScan, History]:
 
 def point_at(state: RunState, group: Group, root: Path, *, redirect: bool | None) -> None:
     """Point at `group` where no pointer works. By default also where one names an older save."""
-    if not (any(pointer_path(row.save) for row in group) or state.ledger.names(SNAPSHOTS)):
+    has_pointers = state.ledger.names(SNAPSHOTS) or (state.run.folder and state.run.scan.pointers)
+    if not (has_pointers or any(pointer_path(row.save) for row in group)):
         return
     scan, disk = _look(state.run, root)
     # A state file written anew should carry the times of the original.
@@ -44,7 +57,7 @@ def point_at(state: RunState, group: Group, root: Path, *, redirect: bool | None
     usable = {row.name: at or 0 for row, at in on_disk if row.can_resume}
     # Bringing an old checkpoint back beside newer ones is no request to resume from it.
     known = {row.name: row for row in state.history.versions if row.stored}
-    others = usable.keys() - {row.name for row in group}
+    others = usable.keys() - {row.name for row in [*group, *companions(state.history, group)]}
     if redirect is None:
         redirect = all(
             not is_newer(known[name], group[0])
@@ -55,7 +68,8 @@ def point_at(state: RunState, group: Group, root: Path, *, redirect: bool | None
     snapshot, archived = _archived_state(state)
     current = dict(scan.pointers)
     beside = [(row.save, at) for row, at in on_disk if row.status == "complete"]
-    for row in group:
+    rows = _with_parts(state, group, {row.name for row, _ in on_disk if row.status == "complete"})
+    for row in rows:
         path = pointer_path(row.save)
         if path is None or current.get(path) == row.name:
             continue
@@ -66,12 +80,100 @@ def point_at(state: RunState, group: Group, root: Path, *, redirect: bool | None
                 write_pointer_file(root, file)
     for path in filter(is_needed_state_file, archived):
         write_if_absent(root, path, *archived[path])
+    saves = {row.name: row for row in [*state.history.versions, *disk.versions]}
+    absent = saves.keys() - {save.name for save, _ in beside}
+    standing = {path for path, to in current.items() if to in usable and not redirect}
+    for file in _other_pointers(scan, snapshot, archived, rows, absent):
+        if file.path not in standing:
+            write_pointer_file(root, file)
     for link, target in snapshot.links.items() if snapshot else ():
         if any(row.name == target for row, _ in on_disk):
             link_if_absent(root, link, target)
-    for link in filter(is_last_name, scan.links) if redirect and len(group) == 1 else ():
-        if "/" not in link and scan.links[link] != group[0].name:
-            redirect_link(root, link, group[0].name)
+        elif is_last_name(link) and (heir := _heir(saves.get(target), rows)):
+            link_if_absent(root, link, heir.name)
+    links = _look(state.run, root)[0].links if snapshot and snapshot.links else scan.links
+    for link in filter(is_last_name, links) if redirect else ():
+        heir = _heir(saves.get(links[link]), rows)
+        if heir and "/" not in link and links[link] != heir.name:
+            redirect_link(root, link, heir.name)
+
+
+def is_misled(state: RunState, group: Group) -> bool:
+    """Whether the folder's pointer files would lead its trainer to another save."""
+    whole = {v.name for v in state.history.versions if v.id in state.here and v.sound}
+    rows, pointers = _with_parts(state, group, whole), dict(state.run.scan.pointers)
+    if any(pointers.get(at) != row.name for row in rows if (at := pointer_path(row.save))):
+        return True
+    wanted = ((_named_by(path, target, rows), target) for path, target in pointers.items())
+    return any(row and row.name != target for row, target in wanted)
+
+
+def _with_parts(state: RunState, group: Group, whole: Container[str]) -> Group:
+    """Each sister folder has pointer files of its own."""
+    parts = SaveParts(v for v in state.history.versions if v.name in whole and v.sound)
+    folders = {posixpath.dirname(row.name) for row in group}
+    return [*group, *(v for v in parts.of(group[0]) if posixpath.dirname(v.name) not in folders)]
+
+
+def _heir(target: Version | None, rows: Group) -> Version | None:
+    """The save that a link to `target` should now lead to. One to exports keeps to exports."""
+    if target is None:
+        return None
+    alike = [row for row in rows if row.save.series == target.save.series]
+    return next(
+        iter(alike or (rows if target.save.resumable is not False and len(rows) == 1 else ())), None
+    )
+
+
+def _named_by(path: str, target: str | None, rows: Group) -> Version | None:
+    """The save that a pointer file should name, unless its format's own rule writes that file."""
+    here = [
+        row
+        for row in rows
+        if posixpath.dirname(row.name) == posixpath.dirname(path) and row.name != FINAL_MODEL
+    ]
+    if any(pointer_path(row.save) == path for row in here):
+        return None
+    series = parse_name(posixpath.basename(target or "")).series
+    alike = [row for row in here if parse_name(posixpath.basename(row.name)).series == series]
+    if is_format_pointer(path):  # another trainer may share the name, as verl does Megatron's
+        return next((row for row in alike if pointer_path(row.save) is None), None)
+    return next(iter(alike or here), None)
+
+
+def _other_pointers(
+    scan: RunScan,
+    snapshot: SnapshotRecord | None,
+    archived: Mapping[str, StateFile],
+    rows: Group,
+    absent: Collection[str],
+) -> Iterator[PointerFile]:
+    """Those that no format can write. They are made from the ones that were there."""
+    current, earlier = dict(scan.pointers), snapshot.pointers if snapshot else {}
+    on_disk = {file.path for file in scan.state_files}
+    lists = {path for path in archived.keys() - on_disk if path.endswith(".json")}
+    for path in sorted(current.keys() | (earlier.keys() & archived.keys()) | lists):
+        target = current.get(path) or earlier.get(path)
+        row = _named_by(path, target, rows)
+        if row is None or current.get(path) == row.name:
+            continue
+        if path in current:
+            with scan.source.open(scan.locate(path)) as file:
+                data = file.read()
+        else:
+            data = archived[path].data
+        folder, name = posixpath.split(row.name)
+        data = redirected(
+            data,
+            target and posixpath.basename(target),
+            name,
+            posixpath.join(scan.root, folder),
+            {posixpath.basename(n) for n in absent if posixpath.dirname(n) == folder},
+        )
+        # Dated so that it does not pass for a decision against saves that came later.
+        is_as_it_was = path not in current and target == row.name
+        mtime_ns = archived[path].mtime_ns if is_as_it_was else round((row.saved_at or 0) * 1e9)
+        yield PointerFile(path, data, mtime_ns or None)
 
 
 def _archived_state(state: RunState) -> tuple[SnapshotRecord | None, dict[str, StateFile]]:

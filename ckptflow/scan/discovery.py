@@ -14,15 +14,17 @@ from ckptflow.formats.common.folders import Folder, describe_os_error
 from ckptflow.formats.common.names import final_name, is_save_name
 from ckptflow.formats.common.roles import role_of
 from ckptflow.formats.table import FORMATS
-from ckptflow.model.saves import Problem
+from ckptflow.model.saves import FINAL_MODEL, Problem
 from ckptflow.scan.folder_saves import holds_checkpoints, recognise
 from ckptflow.scan.lfs_listing import LISTING_FILE, looks_like_listing
 from ckptflow.scan.linked_saves import MAX_LINKS
 from ckptflow.scan.links import with_links, with_outside_links, without_borrowers
 from ckptflow.scan.listings import claim_listing
+from ckptflow.scan.nearest import leave_data_alone
 from ckptflow.scan.patterns import Pattern, compile_pattern
 from ckptflow.scan.result import RunScan, ScanOptions
 from ckptflow.scan.runs import read_folder, read_tree
+from ckptflow.scan.surroundings import with_surroundings
 from ckptflow.sources.base import FileSource, kind_at
 from ckptflow.sources.locations import open_source
 
@@ -49,7 +51,8 @@ def discover(
         raise UsageError(str(error)) from None
     given = str(location)
     source = open_source(given) if source is None else source
-    return _Scanner(source, _tidied(given), patterns, frozenset(options.exclude)).scan()
+    scanner = _Scanner(source, _tidied(given), patterns, frozenset(options.exclude))
+    return scanner.scan_nearest() if options.nearest else scanner.scan()
 
 
 def _tidied(path: str) -> str:
@@ -66,6 +69,8 @@ class _Scanner:
         self._given = given  # the location as the user wrote it
         self._patterns = patterns
         self._exclude = exclude
+        self._trusts_names: bool | None = None  # None: all is walked
+        self._has_skipped = False
 
     def _refuse(self, cause: str) -> UsageError:
         return UsageError(escape_non_utf8(f"{self._given}: {cause}"))
@@ -76,6 +81,23 @@ class _Scanner:
         if posixpath.basename(path) in (".", ".."):
             path = self._source.resolve(path)
         return escape_non_utf8(posixpath.basename(path)) or "root"
+
+    def scan_nearest(self) -> list[RunScan]:
+        """Folders named like data are entered only if there is no save elsewhere."""
+        self._trusts_names = True
+        runs = self.scan()
+        saves = [save for run in runs for save in run.saves]
+        if self._has_skipped and any(s.name == FINAL_MODEL and s.is_folder for s in saves):
+            self._trusts_names = None  # whatever lies in such a folder is a part of it
+            return self.scan()
+        if self._has_skipped and not saves:
+            self._trusts_names = False
+            return self.scan()
+        return runs
+
+    def _narrow(self, folder: Folder) -> None:
+        if self._trusts_names is not None:
+            self._has_skipped |= leave_data_alone(folder, by_name=self._trusts_names)
 
     def scan(self) -> list[RunScan]:
         location = self._source.resolve(self._given)
@@ -97,20 +119,29 @@ class _Scanner:
             raise self._refuse(describe_os_error(top.error))
         if top.is_archive or location in self._exclude:
             return []
+        self._narrow(top)
         if self._may_be_checkpoint(top) and (run := self._scan_one(location)):
             return [run]
         name = self._given_name()
         runs: list[RunScan] = []
         links: list[str] = []
-        for prefix, draft in read_tree(top, self._patterns):
+        notes: list[str] = []
+        for prefix, draft in read_tree(top, self._patterns, self._narrow):
             self._read_own_listing(draft)
+            if self._trusts_names is not None and not prefix and draft.saves:
+                # Beside a final model, the saves to resume from may lie in `checkpoints/`.
+                below = draft.unclaimed_folders.items()
+                draft.unclaimed_folders = {n: f for n, f in below if hints.is_save_holder(n)}
+            notes += () if draft.saves else draft.notes
             runs += _as_runs(self._source, draft, f"{name}/{prefix}".rstrip("/"))
             if not prefix:
                 runs += self._sniff_lone_files(draft, name)
             aliases = draft.links if len(draft.links) <= MAX_LINKS else []
             links += [f"{location}/{prefix}{link}" for link in (*aliases, *draft.followed)]
-        runs = without_borrowers(runs)
-        return sorted(with_outside_links(runs, self._source, links), key=lambda run: run.name)
+        runs = with_surroundings(without_borrowers(runs), location)
+        runs = sorted(with_outside_links(runs, self._source, links), key=lambda run: run.name)
+        # What is said of a folder that is no run goes with the first one.
+        return [replace(run, notes=(*run.notes, *notes)) for run in runs[:1]] + runs[1:]
 
     def _scan_prefix(self, location: str) -> list[RunScan]:
         """A TensorFlow checkpoint goes by a prefix, which is no file."""
@@ -266,5 +297,6 @@ def _as_runs(source: FileSource, draft: RunDraft, name: str) -> list[RunScan]:
         state_files=tuple(sorted(draft.state_files)),
         followed=draft.followed,
         problems=tuple(draft.problems),
+        notes=tuple(draft.notes),
     )
     return [with_links(run, draft.links)]

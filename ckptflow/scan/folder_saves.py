@@ -26,7 +26,7 @@ from ckptflow.text import some
 
 _BYSTANDERS = (
     r"(?:\.git|\.cache|logs?|runs|wandb|tensorboard|lightning_logs)/.*"
-    r"|[^/]*(?:\.log|\.out|\.err|\.jsonl|tfevents[^/]*)"
+    r"|[^/]*(?:\.log|\.out|\.err|\.jsonl|tfevents[^/]*)|\.env[^/]*|\.netrc"
 )
 
 

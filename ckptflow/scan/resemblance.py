@@ -23,7 +23,7 @@ from ckptflow.formats.common.names import (
     words_of,
 )
 from ckptflow.formats.common.roles import role_of
-from ckptflow.formats.table import FORMATS
+from ckptflow.formats.table import FORMATS, USER_NAMED
 from ckptflow.model.saves import FINAL_MODEL, SAVES_MARKER, Save
 from ckptflow.scan.folder_saves import describe, holds_checkpoints, is_taken_by_name, recognise
 from ckptflow.scan.inspection import inspect
@@ -52,7 +52,8 @@ def claim_alike(draft: RunDraft) -> None:
 
 def needs_company(save: Save) -> bool:
     """Whether a folder that holds only this save would no longer take it for one."""
-    if not save.is_folder or save.name == FINAL_MODEL or save.format == "custom":
+    is_folder = save.is_folder or save.outer_files is not None
+    if not is_folder or save.name == FINAL_MODEL or save.format == USER_NAMED.name:
         return False
     name = save.name.rpartition("/")[2]
     if save.format == huggingface.NAME and huggingface.is_scripted(f.path for f in save.files):

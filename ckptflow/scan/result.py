@@ -11,6 +11,7 @@ from ckptflow.sources.base import FileSource
 class ScanOptions:
     patterns: tuple[str, ...] = ()  # the user's own names, such as "snap_{step}.bin"
     exclude: tuple[str, ...] = ()  # real paths never entered: the archive and the catalog
+    nearest: bool = False  # one run is wanted: data sets, and most of what lies below it, are not
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -31,6 +32,21 @@ class RunScan:
     linked_from_outside: frozenset[str] = frozenset()
     problems: tuple[RunProblem, ...] = ()
     only: str | None = None  # set if the source was this one checkpoint: others were not looked at
+    notes: tuple[str, ...] = ()  # on readings of its folders that could have gone otherwise
+
+    # What the source around it shows. A scan of the run alone does not renew these.
+    home: str = ""  # the real path of a folder around `root` that holds the run's settings
+    neighbours: tuple[str, ...] = ()  # other runs' folders within `home` or `root`
+    unrecognised: tuple[RunProblem, ...] | None = None  # None: they were not looked for
+
+    @property
+    def owned(self) -> set[str]:
+        """The real paths of its saves, state files and links."""
+        paths = {file.path for save in self.saves if not save.is_folder for file in save.files}
+        paths |= {save.name for save in self.saves if save.name != FINAL_MODEL}
+        paths |= {f.path for save in self.saves if save.name == FINAL_MODEL for f in save.files}
+        paths |= {*(file.path for file in self.state_files), *self.links}
+        return {f"{self.root}/{path}" for path in paths}
 
     @property
     def linked(self) -> tuple[str, ...]:
@@ -41,6 +57,13 @@ class RunScan:
         """When its pointer files were last written."""
         paths = {pointer.path for pointer in self.pointers}
         return max((f.mtime_ns for f in self.state_files if f.path in paths), default=0) / 1e9
+
+    def path_to(self, location: str) -> str:
+        """From `root`, and with `../` if it lies outside."""
+        folder, way_up = self.root, ""
+        while not f"{location}/".startswith(f"{folder}/"):
+            folder, way_up = folder.rpartition("/")[0], f"{way_up}../"
+        return (way_up + location[len(folder) + 1 :]).rstrip("/") or "."
 
     def locate(self, path: str) -> str:
         """Where the source has a file or a checkpoint of this run."""

@@ -1,7 +1,7 @@
 """Reads one folder as a run: its saves, state files and per-rank sub-folders."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from ckptflow.formats.base import Evidence
 from ckptflow.formats.common.draft import RunDraft
@@ -23,13 +23,18 @@ _RANK_FOLDER = r"(?:(?:global|mp|tp)_)?rank[-_]?(\d{1,6})(?:_pp_rank_(\d{1,4}))?
 
 
 def read_tree(
-    top: Folder, patterns: Sequence[Pattern], named_file: str | None = None
+    top: Folder, patterns: Sequence[Pattern], narrow: Callable[[Folder], object] | None = None
 ) -> Iterator[tuple[str, RunDraft]]:
-    """Every folder that is not part of a checkpoint, with its path from `top` and a final slash."""
+    """Every folder that is not part of a checkpoint, with its path from `top` and a final slash.
+
+    `narrow` sees each folder first. The caller may take sub-folders out of a draft.
+    """
     pending = [("", top)]
     while pending:
         prefix, folder = pending.pop()
-        draft = read_folder(folder, patterns, None if prefix else named_file)
+        if narrow:
+            narrow(folder)
+        draft = read_folder(folder, patterns)
         yield prefix, draft
         pending += [
             (f"{prefix}{n}/", f) for n, f in sorted(draft.unclaimed_folders.items(), reverse=True)
@@ -145,6 +150,7 @@ def _absorb(draft: RunDraft, name: str, inner: RunDraft) -> None:
     draft.unclaimed_folders.update(
         {f"{name}/{n}": child for n, child in inner.unclaimed_folders.items()}
     )
+    draft.notes += inner.notes
     draft.links += [f"{name}/{link}" for link in inner.links]
     draft.followed.update({f"{name}/{link}": to for link, to in inner.followed.items()})
 

@@ -2,12 +2,14 @@
 
 import heapq
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Literal
 
 from ckptflow.formats.common import hints
+from ckptflow.formats.common.content import is_text
 from ckptflow.formats.common.decoding import escape_non_utf8, is_lfs_pointer
 from ckptflow.formats.common.folders import describe_os_error
+from ckptflow.formats.common.names import is_backup_name
 from ckptflow.formats.containers.hdf5 import HDF5_MAGIC
 from ckptflow.formats.containers.zips import ZIP_MAGIC
 from ckptflow.model.saves import OWN_PREFIX
@@ -53,9 +55,28 @@ def possible_saves(source: FileSource, root: str, options: ScanOptions) -> list[
     return sorted(found)
 
 
+def likely_saves(
+    source: FileSource, root: str, options: ScanOptions, known: Container[str]
+) -> list[tuple[str, str]]:
+    """Beside `known` locations a path must be named like a save. Reasons start with a verb."""
+    found: dict[str, tuple[str, str]] = {}
+    for path, why in _Search(source, root, options, known).run():
+        names = path.split("/")
+        is_named = any(hints.says_save(n) for n in names[-2:]) or hints.has_model_suffix(path)
+        is_other = any(hints.says_input(name) or is_backup_name(name) for name in names)
+        if is_named and not is_other and "cannot be read" not in why:  # the scan reports that
+            why = why if why.startswith(("is ", "holds ")) else f"is {why}"
+            found.setdefault(_DIGITS.sub("0", path), (escape_non_utf8(path), why))
+        if len(found) == _MAX_FOUND:
+            break
+    return sorted(found.values())
+
+
 class _Search:
-    def __init__(self, source: FileSource, root: str, options: ScanOptions) -> None:
-        self._source, self._root = source, root
+    def __init__(
+        self, source: FileSource, root: str, options: ScanOptions, known: Container[str] = ()
+    ) -> None:
+        self._source, self._root, self._known = source, root, known
         self._patterns = [compile_pattern(text) for text in options.patterns]
         self._entered = {root, *options.exclude}
         self._pending: list[tuple[int, int, str, str]] = [
@@ -85,10 +106,13 @@ class _Search:
         if setting != "data" and not _ARRAY_MARKERS.isdisjoint(kinds):
             yield path or ".", "holds zarr arrays"
             return
-        if kinds and self._is_numbered_checkpoint(path.rpartition("/")[2]):
+        if kinds and not self._known and self._is_numbered_checkpoint(path.rpartition("/")[2]):
             yield path, "is named like a checkpoint"
             return
-        for names in _alike(kinds):
+        unknown = {n: kind for n, kind in kinds.items() if f"{location}/{n}" not in self._known}
+        if self._known:  # a link is an alias or an input, or the scan would have followed it
+            unknown = {name: kind for name, kind in unknown.items() if kind != "link"}
+        for names in _alike(unknown):
             is_data_set = len(names) >= _DATA_SET_FILES and setting != "saves"
             for name in sorted(names)[-_MAX_ALIKE:]:
                 inner = f"{path}/{name}" if path else name
@@ -134,10 +158,11 @@ class _Search:
         heapq.heappush(self._pending, (_SETTINGS.index(setting), path.count("/"), path, location))
 
     def _judge_file(self, name: str, location: str, setting: _Setting) -> str | None:
-        if self._is_numbered_checkpoint(name) and hints.suffix_of(name) not in ("log", "out"):
+        is_plain = hints.is_plain_file(name)
+        is_log = is_plain if self._known else hints.suffix_of(name) in ("log", "out")
+        if self._is_numbered_checkpoint(name) and not is_log:
             return "is named like a checkpoint"
         is_named = hints.says_save(name.removesuffix(".model"))  # a tokenizer's suffix too
-        is_plain = hints.is_plain_file(name)
         if is_plain and not (is_named and name.endswith((".json", ".txt"))):
             return None
         if not is_named and (setting == "data" or self._reads >= _MAX_READS):
@@ -152,6 +177,8 @@ class _Search:
             return None if is_plain else describe_os_error(error)
         if head.startswith(_TEXT_MODELS):
             return "holds a model as text"
+        if is_text(head) and (self._known or not is_named):
+            return None
         return None if is_plain else _judge_content(name, head)
 
 

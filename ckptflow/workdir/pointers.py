@@ -1,12 +1,15 @@
 """Writes the pointer files, links and state files from which a trainer resumes unchanged."""
 
 import os
+import posixpath
+from contextlib import suppress
 from pathlib import Path
 
 from ckptflow.archive.codec import encode
 from ckptflow.archive.records import RollbackRecord, require_inside
 from ckptflow.model.history import Rollback
-from ckptflow.model.saves import PointerFile
+from ckptflow.model.saves import SAVES_MARKER, PointerFile, Save
+from ckptflow.scan.resemblance import needs_company
 from ckptflow.workdir.moving import free_place, move, require_within, write_atomically
 from ckptflow.workdir.names import ROLLBACK_FILE, TEMPORARY
 
@@ -39,6 +42,14 @@ def redirect_link(root: Path, link: str, target: str) -> None:
     (root / TEMPORARY).unlink(missing_ok=True)
     (root / TEMPORARY).symlink_to(target)
     os.replace(root / TEMPORARY, root / link)
+
+
+def keep_recognisable(root: Path, save: Save) -> None:
+    """Before a save is left alone in a folder, where only its siblings showed it to be one."""
+    marker = root / posixpath.dirname(save.name) / SAVES_MARKER
+    if needs_company(save) and not os.path.lexists(marker):
+        with suppress(OSError):  # a full disk must not keep a prune from making room
+            marker.touch()
 
 
 def mark_rollback(root: Path, rollback: Rollback | None) -> None:

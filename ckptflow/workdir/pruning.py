@@ -20,6 +20,7 @@ from ckptflow.workdir.lock_file import has_dead_holder
 from ckptflow.workdir.locking import clear_dead_lock
 from ckptflow.workdir.moving import free_place, move, remove_empty_folders, units
 from ckptflow.workdir.names import LOCK_FILE, PRUNED, PRUNING
+from ckptflow.workdir.pointers import keep_recognisable
 
 
 @contextmanager
@@ -40,6 +41,7 @@ def deleting(root: Path, row: Version, manifest: Manifest) -> Iterator[None]:
             _require_archived(_entries_of(aside), manifest, root)
             yield
             in_place.condemn(next(iter(aside.values())))
+        keep_recognisable(root, row.save)
     finally:
         put_back(root)
 
@@ -68,7 +70,7 @@ def reason_to_keep(root: Path, save: Save) -> str | None:
 
 def unarchived_entries(root: Path, save: Save) -> list[str]:
     """What deleting a save would take beside its own files: other files, and links."""
-    if (links := _links_in(root, save)) or not save.is_folder:
+    if (links := _links_in(root, save)) or not (save.is_folder or save.outer_files):
         return links
     others = _entries(root, save.name) - {file.path for file in save.files}
     return sorted(path for path in others if not path.startswith(LOCK_FILE))

@@ -9,6 +9,7 @@ from typing import Literal
 
 from ckptflow.archive.manifest import Manifest
 from ckptflow.errors import CkptflowError
+from ckptflow.formats.rules import move_order
 from ckptflow.log import log
 from ckptflow.model.saves import FINAL_MODEL, FileEntry, Save
 from ckptflow.model.versions import Version
@@ -19,6 +20,7 @@ from ckptflow.transfer.objects import Download, StoredObject
 from ckptflow.workdir.incoming import IncomingFile
 from ckptflow.workdir.moving import free_place, move, remove_empty_folders, require_within, units
 from ckptflow.workdir.names import DISPLACED, RESTORING
+from ckptflow.workdir.pointers import keep_recognisable
 from ckptflow.workdir.writers import Stamps, require_untouched, stamps_of
 
 # What to do with other content under the same name.
@@ -107,15 +109,17 @@ def move_in(placement: Placement, root: Path, conflict: Conflict) -> None:
             if os.path.lexists(root / unit):
                 move(root / unit, displaced / unit)
     is_folder = save.is_folder and save.name != FINAL_MODEL
-    if is_folder and os.path.lexists(root / save.name):
-        save = save._replace(is_folder=False)  # only some files are missing
-    for unit in reversed(units(save)):
+    moved = units(save)
+    if (is_folder or save.outer_files) and os.path.lexists(root / save.name):
+        moved = move_order([file.path for file in save.files], save)  # only some are missing
+    for unit in reversed(moved):
         if os.path.lexists(staging / unit):
             move(staging / unit, root / unit)
+    keep_recognisable(root, placement.save)
     if is_folder:  # trainers rotate by the folder's mtime
         newest = max(file.mtime_ns for file in save.files)
         os.utime(root / save.name, ns=(newest, newest))
-    for parent in {(root / unit).parent for unit in units(save)}:
+    for parent in {(root / unit).parent for unit in moved}:
         sync_folder(parent)
     if placement.different and conflict == "replace":
         shutil.rmtree(displaced)

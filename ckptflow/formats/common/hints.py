@@ -52,6 +52,7 @@ _SAVE_NAME_WORDS = (
 _MARKER_WORDS = word_set(
     "commit committed success done complete completed finished ok ready marker meta metadata"
 )
+_HOLDER_WORDS = _CHECKPOINT_WORDS | word_set("model models weights saves out output")
 _EXPERIMENT = (
     r"(?i)(?<![a-z])(?:run|exp|experiment|job|version|v|seed|fold|trial|split|lr|bs|wd|sweep|task"
     r"|config|cfg|rank|worker|node|gpu|train|dim|layers|size|alpha|beta|dropout)[-_=]?\d"
@@ -116,6 +117,12 @@ def is_save_word_name(name: str) -> bool:
     """Such as `final` or `best_checkpoint`."""
     words = words_of(name)
     return bool(words & (_COUNTER_WORDS | _ROLE_WORDS)) and words <= _SAVE_NAME_WORDS
+
+
+def is_save_holder(name: str) -> bool:
+    """Of a folder that a trainer makes for its saves alone, within the run's."""
+    words = words_of(name) - {"saved", "train", "training"}
+    return bool(words) and words <= _HOLDER_WORDS and not re.search(r"\d", name)
 
 
 def says_experiment(name: str) -> bool:

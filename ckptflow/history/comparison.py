@@ -1,0 +1,137 @@
+"""Whole by comparison: a save that lacks a part which the saves before it had is not whole.
+
+It catches what no format's rules can: a critic that was never written, or a missing marker.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Container, Iterable, Sequence
+from functools import lru_cache
+
+from ckptflow.formats.common.damage import missing
+from ckptflow.formats.common.hints import is_marker
+from ckptflow.history.times import size_of
+from ckptflow.model.saves import FINAL_MODEL, FileEntry, Save
+from ckptflow.model.versions import Version
+
+_SAVES_COMPARED = 3
+# What comes later than this after the first weights was added to a save: seconds, bytes a second.
+_SLOWEST_SAVE = (600.0, 10e6)
+_SHARDED = r"[-_]\d+-of-\d+|(?<=__)\d+_\d+(?=\.distcp)|[0-9a-f]{32}"
+
+# A kind of file: its path without numbers, and what it is for.
+_Part = tuple[str, str]
+
+
+def compared(found: Sequence[tuple[str, Save]], known: Iterable[Version]) -> list[tuple[str, Save]]:
+    """The saves on a disk, by version. What is archived was judged before, and stays as it is."""
+    rows = [row for row in known if row.status == "complete"]
+    archived = {row.id for row in rows if row.has_manifest}
+    fresh = {s.series for each, s in found if each not in archived and _is_comparable(s)}
+    if not fresh:
+        return list(found)
+    series: dict[str, dict[object, Save]] = {name: {} for name in fresh}
+    for save in [*(row.save for row in rows), *(save for _, save in found)]:
+        if save.series in fresh and _is_comparable(save):
+            other = series[save.series].get(_identity(save))
+            if other is None or len(save.files) >= len(other.files):
+                series[save.series][_identity(save)] = save  # the fullest version speaks for it
+    ordered = {name: sorted(saves.values(), key=_place) for name, saves in series.items()}
+    places = {(name, _identity(s)): i for name in ordered for i, s in enumerate(ordered[name])}
+
+    def judge(save: Save) -> Save:
+        index, saves = places[save.series, _identity(save)], ordered[save.series]
+        before = saves[max(0, index - _SAVES_COMPARED) : index]
+        return judged(save, before, saves[index + 1 : index + 1 + _SAVES_COMPARED])
+
+    return [
+        (each, save if each in archived or not _is_comparable(save) else judge(save))
+        for each, save in found
+    ]
+
+
+def judged(save: Save, before: Sequence[Save], after: Sequence[Save] = ()) -> Save:
+    """`save` given its neighbours in order. From the second such save on, a change is meant."""
+    if not before or (len(save.files) == 1 and all(len(each.files) == 1 for each in before)):
+        return save
+    has, had = _parts(save, late=True), [_parts(each) for each in before]
+    usual = had[0]
+    for each in had[1:]:
+        usual &= each
+    if len({each.world_size for each in [*before, save]}) > 1:
+        usual = Counter(usual.keys())
+    # A part under a new name, as with safetensors in place of .bin, takes the old one's place.
+    renamed = {purpose for _, purpose in has.keys() - _parts(before[-1], late=True).keys()}
+    lacking = {part for part in usual - has if part[1] not in renamed}
+    if after:
+        lacking &= {part for each in after for part in _parts(each, late=True) - has}
+    if not lacking:
+        return save
+    if all(purpose == "state" for _, purpose in lacking):
+        return save._replace(resumable=False)
+    names = _names(before[-1], save, lacking)
+    cause = f"{before[-1].name} and the saves before it have it, so this one did not finish"
+    return save._replace(problems=(missing(names, cause),))
+
+
+def _is_comparable(save: Save) -> bool:
+    return bool(save.files) and not (save.listed or save.problems or save.name == FINAL_MODEL)
+
+
+def _began(save: Save) -> int:
+    weights = [file.mtime_ns for file in save.files if file.role == "weights"]
+    return min(weights or [file.mtime_ns for file in save.files])
+
+
+def _identity(save: Save) -> tuple[str, int]:
+    return save.name, _began(save) if save.step is None else save.step
+
+
+def _place(save: Save) -> tuple[int, int, str]:
+    return save.step or 0, _began(save), save.name
+
+
+def _purpose(save: Save, file: FileEntry) -> str | None:
+    """None for side files, which may come and go."""
+    name = file.path.rpartition("/")[2]
+    if file.role == "weights":
+        return None if name.endswith(".json") and name != "zarr.json" else "weights"
+    if file.role in ("optimizer", "scheduler"):
+        return "state"
+    if not save.is_folder:
+        return "state" if file.role == "state" else None
+    # A format that knows when a save is finished needs no other witness.
+    has_own_sign = save.written_last is not None or save.recorded_at is not None
+    return "marker" if is_marker(name) and not has_own_sign else None
+
+
+@lru_cache(maxsize=8192)
+def _kind(path: str) -> str:
+    return re.sub(r"\d+(?:\.\d+)*", "0", re.sub(_SHARDED, "", path))
+
+
+def _within(save: Save, file: FileEntry) -> str:
+    """A save of loose files is known by its first, whose name may hold a score or an id."""
+    return "" if file.path == save.name else file.path.removeprefix(f"{save.name}/")
+
+
+def _parts(save: Save, *, late: bool = False) -> Counter[_Part]:
+    """Unless `late`, without exports and whatever else was added after the save."""
+    seconds, speed = _SLOWEST_SAVE
+    last = next((file.mtime_ns for file in save.files if file.path == save.written_last), None)
+    end = last or _began(save) + (seconds + size_of(save) / speed) * 1e9
+    parts: Counter[_Part] = Counter()
+    for file in save.files:
+        if (purpose := _purpose(save, file)) and (late or file.mtime_ns <= end):
+            path = _within(save, file)
+            is_counted = not re.search(_SHARDED, path)  # those have an index to count them
+            parts[_kind(path), purpose] = parts[_kind(path), purpose] * is_counted + 1
+    return parts
+
+
+def _names(earlier: Save, save: Save, lacking: Container[_Part]) -> list[str]:
+    own = {_within(save, file) for file in save.files}
+    paths = ((_within(earlier, file), _purpose(earlier, file)) for file in earlier.files)
+    return [
+        path for path, purpose in paths if (_kind(path), purpose) in lacking and path not in own
+    ]

@@ -1,0 +1,36 @@
+"""Keeps a scan for one run out of the data sets that lie in its folder."""
+
+from ckptflow.formats.common import hints
+from ckptflow.formats.common.folders import Folder
+from ckptflow.formats.common.names import words_of
+
+_MANY_FOLDERS = 200
+_MANY_NAMES = 5000
+
+
+def leave_data_alone(folder: Folder, *, by_name: bool) -> bool:
+    """Whether it has forgotten any sub-folder. With `by_name`, those are not even listed."""
+    names = [name for name in folder.folder_names if by_name and _is_named_like_data(name)]
+    folder.forget(names)
+    crowded = [name for name, child in folder.subfolders.items() if _is_crowded(child)]
+    folder.forget(crowded)
+    return bool(names or crowded)
+
+
+def _is_named_like_data(name: str) -> bool:
+    # A pipeline that is saved at the run's root has a folder for its tokenizer.
+    return hints.says_data_folder(name) and "tokenizer" not in words_of(name)
+
+
+def _is_crowded(folder: Folder) -> bool:
+    """With more than any run holds, and nothing that is named like a save."""
+    if len(folder.folder_names) < _MANY_FOLDERS and len(folder.files) < _MANY_NAMES:
+        return False
+    if hints.says_save(folder.name) or hints.dates_in(folder.name):
+        return False
+    names = [*folder.folder_names, *folder.files]
+    sample = names[:: max(1, len(names) // 50)]
+    is_counted = folder.folder_names and all(name.isdecimal() for name in sample)
+    if is_counted and not hints.says_data(folder.name):
+        return False  # Orbax's steps
+    return not any(hints.says_save(n) or n.startswith("version_") for n in sample)

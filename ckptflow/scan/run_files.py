@@ -1,0 +1,275 @@
+"""The small files that belong to no checkpoint, such as configs and tokenizers, and the rest."""
+
+import posixpath
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from ckptflow.formats.common import hints
+from ckptflow.formats.common.damage import MIB
+from ckptflow.formats.common.decoding import escape_non_utf8
+from ckptflow.formats.common.names import is_backup_name, words_of
+from ckptflow.formats.common.roles import role_of
+from ckptflow.model.saves import OWN_PREFIX, FileEntry
+from ckptflow.scan.result import RunScan
+from ckptflow.sources.base import Kind, status_at
+
+MAX_FILE_BYTES = 50 * MIB
+MAX_INCLUDED_BYTES = 1024 * MIB  # of one file that `include` names
+MAX_TOTAL_BYTES = 256 * MIB
+MAX_FILES = 1000
+_DATA_SET_FILES = 200  # so many in one folder are samples
+_MAX_FOLDERS = 500
+
+_SECRET_WORDS = frozenset(
+    {"secret", "secrets", "credential", "credentials", "creds", "password", "passwords", "passwd"}
+    | {"apikey", "kubeconfig"}
+)
+_SECRET = (
+    r"(?i)\.env.*|.*\.env|.*\.(?:pem|key|p12|pfx|jks|keystore|ppk|kdbx|gpg|tfvars|tfstate)"
+    r"|id_(?:rsa|dsa|ecdsa|ed25519).*|[._]netrc|(?:.*[-_.])?(?:token|keys?)(?:\.(?:txt|json|ya?ml))?"
+    r"|.*service[-_]?account.*|kaggle\.json|rclone\.conf|ckptflow\.toml"
+)
+_SECRET_CONTENT = (
+    rb"-----BEGIN [A-Z ]*PRIVATE KEY|(?<![A-Za-z0-9])(?:(?:AKIA|ASIA)[A-Z0-9]{16}"
+    rb"|hf_[A-Za-z0-9]{34}|gh[pos]_[A-Za-z0-9]{36})(?![A-Za-z0-9])"
+    rb"|(?i:secret_access_key|api_key|password)[\"']?\s*[:=]\s*[\"']?[A-Za-z0-9/+_-]{16}"
+)
+_SNIFFED_BYTES = 65536
+_LOG = r"(?i).*\.(?:log|out|err)(?:\.\d+)?|.*tfevents.*|.*\.(?:jsonl|wandb)|std(?:out|err).*"
+_LOG_FOLDERS = ("logs", "log", "tensorboard", "tb")
+_DATA_SUFFIXES = frozenset(
+    {"parquet", "arrow", "tfrecord", "tfrecords", "mds", "idx", "feather", "lmdb", "mdb"}
+    | {"png", "jpg", "jpeg", "gif", "webp", "wav", "flac", "mp3", "mp4"}
+)
+_FOREIGN = {
+    "pyvenv.cfg": "an environment",
+    "conda-meta": "an environment",
+    "CACHEDIR.TAG": "a cache",
+    "dataset_info.json": "data",
+    "dataset_dict.json": "data",
+}
+_KEPT_HIDDEN = (".hydra",)
+
+
+@dataclass(frozen=True, slots=True)
+class FileRules:
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    own_folders: tuple[str, ...] = ()  # real paths: the archive and the catalog
+
+
+class LeftOut(NamedTuple):
+    """A file or, with a final slash, all that is in a folder."""
+
+    path: str
+    why: str
+    files: int | None = None  # None: not counted
+    size: int | None = None
+
+
+class RunFiles(NamedTuple):
+    """Paths start at the run's folder. Those of the folders around it start with `../`."""
+
+    taken: tuple[FileEntry, ...] = ()
+    left_out: tuple[LeftOut, ...] = ()
+
+
+def matches(path: str, globs: Sequence[str]) -> bool:
+    """A glob without a slash fits a name at any depth. What fits a folder fits all within it."""
+    names = path.split("/")
+    paths = ["/".join(names[: end + 1]) for end in range(len(names))]
+    for each in (text.removeprefix("./").strip("/") for text in globs):
+        forms = {each, each.replace("**/", "")}
+        if any(fnmatchcase(p, form) for form in forms for p in (paths if "/" in form else names)):
+            return True
+    return False
+
+
+def find_run_files(scan: RunScan, rules: FileRules, *, count: bool = False) -> RunFiles:
+    """Folders that are left out are entered only to `count` what they hold."""
+    if scan.only or scan.origin != scan.root or not scan.saves:
+        return RunFiles()
+    return _Walk(scan, rules, count).run()
+
+
+class _Walk:
+    def __init__(self, scan: RunScan, rules: FileRules, count: bool) -> None:
+        self._scan, self._source, self._rules, self._count = scan, scan.source, rules, count
+        self._home = scan.home or scan.root
+        self._skipped = {*rules.own_folders, *scan.neighbours, *scan.owned}
+        self._taken: list[FileEntry] = []
+        self._left_out: list[LeftOut] = []
+        self._budget = [MAX_FILES, MAX_TOTAL_BYTES]
+
+    def run(self) -> RunFiles:
+        pending: list[tuple[str, str | None]] = [(self._home, None)]
+        for number, (folder, why) in enumerate(pending):  # the shallow ones first
+            why = why or ("too many folders" if number > _MAX_FOLDERS else None)
+            pending += self._read(folder, None if self._leads_to_run(folder) else why)
+        return RunFiles(tuple(sorted(self._taken)), tuple(sorted(self._left_out)))
+
+    def _leads_to_run(self, folder: str) -> bool:
+        return f"{self._scan.root}/".startswith(f"{folder}/")
+
+    def _path(self, location: str) -> str:
+        return escape_non_utf8(self._scan.path_to(location))
+
+    def _fits(self, location: str, globs: Sequence[str]) -> bool:
+        """From the run's folder, or from the one around it."""
+        tops = (top for top in {self._scan.root, self._home} if location.startswith(f"{top}/"))
+        return bool(globs) and any(matches(location[len(top) + 1 :], globs) for top in tops)
+
+    def _list(self, folder: str) -> dict[str, Kind]:
+        listing = self._source.list(folder)
+        return {
+            name: kind
+            for name, kind in listing
+            if not name.startswith(OWN_PREFIX) and f"{folder}/{name}" not in self._skipped
+        }
+
+    def _read(self, folder: str, why: str | None) -> Iterator[tuple[str, str | None]]:
+        """`why` says why its files are left out unless they are included."""
+        if why and not self._may_include(folder):
+            self._leave_folder(folder, why)
+            return
+        try:
+            kinds = self._list(folder)
+        except OSError:
+            self._left_out.append(LeftOut(f"{self._path(folder)}/", "unreadable"))
+            return
+        if not self._leads_to_run(folder) and not why and (why := _why_by_content(kinds)):
+            yield from self._read(folder, why)
+            return
+        for name in sorted(kinds):
+            location = f"{folder}/{name}"
+            if kinds[name] != "folder":
+                self._judge(location, kinds[name], why)
+            elif self._fits(location, self._rules.exclude) and not self._leads_to_run(location):
+                self._leave_folder(location, "excluded")
+            else:
+                yield location, why or _why_by_name(name)
+
+    def _may_include(self, folder: str) -> bool:
+        """`*.log` reaches into `logs/`, but only a glob that names a cache reaches into that."""
+        name = posixpath.basename(folder)
+        if self._fits(folder, [each for each in self._rules.include if each.strip("*/")]):
+            return True
+        if any(name in each.split("/") for each in self._rules.include):
+            return True
+        return bool(self._rules.include) and not (
+            hints.is_tool_folder(name) or hints.says_data_folder(name) or self._is_foreign(folder)
+        )
+
+    def _is_foreign(self, folder: str) -> bool:
+        return any(status_at(self._source, f"{folder}/{name}") for name in _FOREIGN)
+
+    def _leave_folder(self, folder: str, why: str) -> None:
+        if not self._count:
+            self._left_out.append(LeftOut(f"{self._path(folder)}/", why))
+            return
+        files = size = 0
+        pending = [folder]
+        for each in pending:
+            try:
+                kinds = self._list(each)
+            except OSError:
+                continue
+            pending += [f"{each}/{name}" for name, kind in kinds.items() if kind == "folder"]
+            for name in (name for name, kind in kinds.items() if kind != "folder"):
+                status = status_at(self._source, f"{each}/{name}")
+                files, size = files + 1, size + (status.size if status else 0)
+        if files:
+            self._left_out.append(LeftOut(f"{self._path(folder)}/", why, files, size))
+
+    def _judge(self, location: str, kind: Kind, why: str | None) -> None:
+        if (status := status_at(self._source, location)) is None:
+            return
+        path, name, size = self._path(location), posixpath.basename(location), status.size
+        is_included = self._fits(location, self._rules.include)
+        if self._fits(location, self._rules.exclude):
+            why = "excluded"
+        elif kind != "file":
+            why = "a link" if kind == "link" else "no regular file"
+        elif escape_non_utf8(location) != location or "\\" in path or not path.isprintable():
+            why = "an unusable name"
+        elif is_included:
+            why = "too large" if size > MAX_INCLUDED_BYTES else None
+        else:
+            why = why or _why_not(name, size) or self._spend(size)
+        if why is None and not self._is_asked_for(location):
+            why = self._why_secret(location)
+        if why:
+            self._left_out.append(LeftOut(path, why, 1, size))
+        else:
+            self._taken.append(FileEntry(path, "other", size, status.mtime_ns, status.token))
+
+    def _spend(self, size: int) -> str | None:
+        if self._budget[0] == 0 or self._budget[1] < size:
+            return "over the limit for a run"
+        self._budget = [self._budget[0] - 1, self._budget[1] - size]
+        return None
+
+    def _is_asked_for(self, location: str) -> bool:
+        """Only a glob that spells out a secret's name takes it."""
+        name = posixpath.basename(location)
+        return self._fits(location, [g for g in self._rules.include if g.split("/")[-1] == name])
+
+    def _why_secret(self, location: str) -> str | None:
+        names = location[len(self._home) + 1 :].split("/")
+        if any(map(is_secret_name, names)) and role_of(names[-1]) != "tokenizer":
+            return "may be a secret"
+        try:
+            with self._source.open(location) as file:
+                head = file.read(_SNIFFED_BYTES)
+        except OSError:
+            return "unreadable"
+        return "may be a secret" if re.search(_SECRET_CONTENT, head) else None
+
+
+def is_secret_name(name: str) -> bool:
+    is_folder = name in (".ssh", ".aws", ".gnupg", ".kube", ".docker")
+    return is_folder or bool(re.fullmatch(_SECRET, name) or words_of(name) & _SECRET_WORDS)
+
+
+def _why_by_name(folder: str) -> str | None:
+    if is_secret_name(folder):
+        return "may be a secret"
+    if hints.is_tool_folder(folder) and folder not in _KEPT_HIDDEN:
+        return "a cache or a tool's folder"
+    if is_backup_name(folder):
+        return "a copy"
+    if folder in _LOG_FOLDERS:
+        return "logs"
+    is_data = hints.says_data_folder(folder) and not words_of(folder) & {"tokenizer", "config"}
+    return "data" if is_data else None
+
+
+def _why_by_content(kinds: dict[str, Kind]) -> str | None:
+    if "ckptflow.json" in kinds and "runs" in kinds:
+        return "an archive"
+    if len(kinds) >= _DATA_SET_FILES:
+        return "data"
+    return next((why for name, why in _FOREIGN.items() if name in kinds), None)
+
+
+def _why_not(name: str, size: int) -> str | None:
+    if is_secret_name(name) and role_of(name) != "tokenizer":
+        return "may be a secret"
+    if name.startswith(".") and not hints.is_marker(name):
+        return "hidden"
+    if re.fullmatch(_LOG, name):
+        return "a log"
+    if re.fullmatch(
+        r".*(?:\.(?:tmp|temp|lock|pid|swp|pyc|part|partial)|-unfinished|\.tmp\w+|~)", name
+    ):
+        return "temporary"
+    suffix = hints.suffix_of(name)
+    is_table = suffix in ("csv", "tsv") or not hints.is_plain_file(name)
+    is_named = hints.says_data(name) and not hints.says_side_file(name)
+    is_small_part = bool(words_of(name) & {"stats", "mean", "std", "labels"}) and size < MIB
+    if suffix in _DATA_SUFFIXES or (is_table and is_named and not is_small_part):
+        return "data"
+    return "too large" if size > MAX_FILE_BYTES else None

@@ -1,0 +1,70 @@
+"""Where each run of a tree ends: the folder that its configs lie in, and the runs beside it."""
+
+import posixpath
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ckptflow.formats.common import hints
+from ckptflow.model.saves import RunProblem
+from ckptflow.scan.result import RunScan, ScanOptions
+from ckptflow.scan.unknown import likely_saves
+
+
+def with_surroundings(runs: Sequence[RunScan], top: str) -> list[RunScan]:
+    roots = {run.root for run in runs if run.origin == run.root and run.saves}
+    homes = {root: _home_of(root, top, roots) for root in roots}
+    within: dict[str, list[str]] = {home: [] for home in homes.values()}
+    for root in sorted(roots):
+        for folder in _with_parents(root, top):
+            if folder in within:
+                within[folder].append(root)
+
+    def placed(run: RunScan) -> RunScan:
+        home = homes[run.root]
+        others = (root for root in within[home] if root != run.root)
+        # Another run's own configs are its to keep, unless the two share them.
+        neighbours = (root if homes[root] == home else homes[root] for root in others)
+        inside = (each for each in neighbours if not f"{run.root}/".startswith(f"{each}/"))
+        return replace(run, home="" if home == run.root else home, neighbours=tuple(inside))
+
+    return [placed(run) if run.origin in roots else run for run in runs]
+
+
+def _with_parents(location: str, top: str) -> list[str]:
+    ends = [slash.start() for slash in re.finditer("/", f"{location}/")]
+    return [location[:end] for end in ends if end >= len(top.rstrip("/"))]
+
+
+def _home_of(root: str, top: str, roots: set[str]) -> str:
+    """`weights/` and `checkpoints/` hold a run's saves, and its settings lie one level up."""
+    while root != top and hints.is_save_holder(posixpath.basename(root)):
+        if (parent := posixpath.dirname(root)) in roots:
+            break
+        root = parent
+    return root
+
+
+def with_unrecognised(runs: Sequence[RunScan], top: str, options: ScanOptions) -> list[RunScan]:
+    """Each likely save that no run has taken is a finding of the nearest run."""
+    hosts = [run for run in runs if run.origin == run.root and run.saves and not run.only]
+    if not hosts:
+        return list(runs)
+    owned = {location for run in runs for location in run.owned}
+    found: dict[str, list[RunProblem]] = {}
+    for path, why in likely_saves(hosts[0].source, top, options, owned):
+        location = f"{top}/{path}"
+        host = min(hosts, key=lambda run: _distance(run, location))
+        name = host.path_to(location)
+        if not any(problem.path == name for problem in host.problems):
+            message = (
+                f"{name} {why}, but was not recognised as a checkpoint. If it is one, set "
+                "`patterns` in the config; if not, `exclude` silences this"
+            )
+            found.setdefault(host.origin, []).append(RunProblem(name, "unrecognised", message))
+    return [replace(run, unrecognised=tuple(found.get(run.origin, ()))) for run in runs]
+
+
+def _distance(run: RunScan, location: str) -> tuple[int, int]:
+    path = run.path_to(location)
+    return path.count("/") - path.count("../"), path.count("../")
