@@ -53,7 +53,7 @@ def _key(run: str, file: RunFileRecord) -> str:
 
 
 def changed_batches(
-    ledger: Ledger, scan: RunScan, place: Place, files: Sequence[FileEntry]
+    ledger: Ledger, scan: RunScan, place: Place, files: Sequence[FileEntry], *, anew: bool = False
 ) -> Iterator[_Batch]:
     """Those that are neither as in the newest record, nor as in the newest from this folder."""
     folder = short_hash(*place, size=4)
@@ -64,14 +64,14 @@ def changed_batches(
         names = ledger.names(kind)
         from_here = [name for name in names if f"-{folder}-" in name]
         is_known = any(name.endswith(stamp) for name in names[-1:] + from_here[-1:])
-        if (batch or from_here) and not is_known:
+        if (batch or from_here) and (anew or not is_known):
             yield kind, f"{folder}-{stamp}", batch
 
 
-def archive_batch(ledger: Ledger, scan: RunScan, batch: _Batch) -> None:
+def archive_batch(ledger: Ledger, scan: RunScan, batch: _Batch, *, anew: bool = False) -> None:
     kind, name, files = batch
     top = scan.home if kind is OUTER_FILES else scan.root
-    stored, records = ledger.store.list(f"{run_prefix(ledger.run)}_files/"), []
+    stored, records = {} if anew else ledger.store.list(f"{run_prefix(ledger.run)}_files/"), []
     for file in files:
         folder, path = scan.root, file.path
         while path.startswith("../"):
@@ -87,6 +87,13 @@ def archive_batch(ledger: Ledger, scan: RunScan, batch: _Batch) -> None:
             ledger.store.put(key, data)
         records.append(record)
     ledger.append(kind, name, RunFilesRecord(records, scan.root[len(top) + 1 :]))
+
+
+def check_run_files(ledger: Ledger) -> None:
+    """Raises `DamagedObjectError` unless the newest of them can be restored."""
+    for record in filter(None, map(ledger.newest, (OWN_FILES, OUTER_FILES))):
+        for file in record.files:
+            fetch_run_file(ledger, file)
 
 
 def fetch_run_file(ledger: Ledger, file: RunFileRecord) -> bytes:

@@ -5,6 +5,7 @@ Each folder stays a run with a name of its own. At their root they count as atte
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cmp_to_key
 from itertools import pairwise
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from typing import NamedTuple
 from ckptflow.formats.common.hints import without_ids
 from ckptflow.formats.common.names import DATE
 from ckptflow.history.times import copy_time
+from ckptflow.model.history import History
 from ckptflow.model.versions import Version
 
 _NUMBERED_START = r"(?i)(?:version|attempt|restart|retry)[-_]?\d+|v\d+[-_]\*"
@@ -21,6 +23,7 @@ class Start(NamedTuple):
     path: str  # from the root
     versions: Sequence[Version]
     settings: bytes | None = None  # its hyperparameters, if they are in sight
+    run: str | None = None
 
     @property
     def saves(self) -> list[Version]:
@@ -46,8 +49,11 @@ def shape_of(path: str) -> str:
     return re.sub(r"(?<![a-z\d.])\d{5,}(?![a-z\d.])", "*", "/".join(names))
 
 
-def _is_counted(start: Start) -> bool:
-    return any(re.fullmatch(_NUMBERED_START, _masked(name)) for name in start.path.split("/"))
+def counter_aside(path: str) -> str | None:
+    """The path without its `version_N`, if it has one. Dates and ids may as well be experiments."""
+    names = path.split("/")
+    masked = ["*" if re.fullmatch(_NUMBERED_START, _masked(name)) else name for name in names]
+    return None if masked == names else "/".join(masked)
 
 
 def in_order(starts: Sequence[Start]) -> list[Start]:
@@ -85,6 +91,10 @@ def _overlap(a: Start, b: Start) -> bool:
     return min(max(a.times) - min(b.times), max(b.times) - min(a.times)) > _margin(a, b)
 
 
+def _settings_differ(a: Start, b: Start) -> bool:
+    return None not in (a.settings, b.settings) and a.settings != b.settings
+
+
 def why_separate(starts: Sequence[Start]) -> str | None:
     """For starts in order: why they are no attempts of one run, if they are not."""
     if len({shape_of(start.path) for start in starts}) > 1:
@@ -94,9 +104,9 @@ def why_separate(starts: Sequence[Start]) -> str | None:
             return f"{a.path} and {b.path} were saved into at the same time"
         if goes_on(a, b):
             continue
-        if None not in (a.settings, b.settings) and a.settings != b.settings:
+        if _settings_differ(a, b):
             return f"{b.path} has other settings than {a.path}, and does not go on from its steps"
-        if not _is_counted(b):
+        if counter_aside(b.path) is None:
             return f"{b.path} does not go on from the steps of {a.path}"
     return None
 
@@ -106,7 +116,28 @@ def continuing(own: Start, starts: Sequence[Start]) -> list[Start]:
     ordered = in_order([own, *(start for start in starts if start.steps)])
     chain = [own]
     for start in ordered[ordered.index(own) + 1 :]:
-        if not goes_on(chain[-1], start):
+        if not goes_on(chain[-1], start) or _settings_differ(chain[-1], start):
             break
         chain.append(start)
     return chain[1:]
+
+
+def continued_by(history: History, later: Sequence[Start]) -> History:
+    """As if the later starts had saved into the same folder."""
+    rows = [row._replace(is_latest=False) for row in history.versions]
+    job = max(row.job for row in rows)
+    for start in later:
+        sequence = max(row.sequence or 0 for row in rows) + 1
+        attempt = max(row.attempt for row in rows)
+        arrival = max(row.arrival or 0 for row in rows) + 1
+        rows += [
+            row._replace(
+                sequence=sequence + (row.sequence or 0),
+                attempt=attempt + row.attempt,
+                arrival=arrival + (row.arrival or 0),
+                job=job,
+                is_latest=row.is_latest and start is later[-1],
+            )
+            for row in start.saves
+        ]
+    return replace(history, versions=tuple(rows))

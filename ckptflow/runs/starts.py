@@ -9,6 +9,7 @@ from ckptflow.errors import UsageError
 from ckptflow.history.starts import Start, goes_on, in_order, why_separate
 from ckptflow.log import log
 from ckptflow.model.saves import FINAL_MODEL
+from ckptflow.model.versions import Place
 from ckptflow.sources.base import FileSource
 from ckptflow.stores.keys import is_key
 from ckptflow.text import some
@@ -18,7 +19,7 @@ _SETTINGS = ("hparams.yaml", "args.json", "args.yaml", ".hydra/overrides.yaml")
 
 class Below(NamedTuple):
     path: str  # from the folder that was asked for
-    run: str | None  # None: the archive does not know it under another name than its folder's
+    run: str
 
 
 def runs_at(registry: Registry, folder: str, host: str | None) -> list[Below]:
@@ -35,9 +36,14 @@ def runs_named(registry: Registry, name: str) -> list[Below]:
     found = [
         Below(run[len(name) + 1 :], run) for run in registry.runs if run.startswith(f"{name}/")
     ]
-    for place in registry.runs.get(name, ()):
-        found += runs_at(registry, place.path, place.host)
-    return list({each.run: each for each in found if is_key(each.path)}.values())
+    # A start on another machine was named after the folder there, beside one that was restored.
+    tops = set(registry.runs.get(name, ()))
+    for path, run in found:
+        places = (place for place in registry.runs[run] if place.path.endswith(f"/{path}"))
+        tops |= {Place(place.host, place.path[: -len(path) - 1]) for place in places}
+    for top in sorted(tops):
+        found += runs_at(registry, top.path, top.host)
+    return list({each.run: each for each in reversed(found) if is_key(each.path)}.values())
 
 
 def settings_of(source: FileSource, root: str, path: str) -> bytes | None:
