@@ -17,6 +17,7 @@ from ckptflow.formats.common.damage import (
 )
 from ckptflow.formats.common.decoding import as_count
 from ckptflow.formats.common.draft import RunDraft, with_files
+from ckptflow.formats.common.loose_files import has_weight_marks
 from ckptflow.formats.common.names import parse_name, word_set, words_of
 from ckptflow.formats.common.reader import Reader
 from ckptflow.formats.containers.pickles import Outline
@@ -35,6 +36,7 @@ _COMPANION_WORDS = word_set(
     "replay buffer vecnormalize normalize normalizer optimizer optim opt scheduler rng scaler "
     "state states trainer pdopt"
 )
+_SIDE_SUFFIXES = (".json", ".yaml", ".yml", ".states", ".done", ".ok", ".complete")
 _MAX_WALKED_PICKLE = 64 * MIB  # a replay buffer is judged by its last byte
 _MAX_FAILED_SNIFFS = 8
 
@@ -43,7 +45,8 @@ def role_of(path: str) -> Role:
     role, name = roles.role_of(path), path.rpartition("/")[2]
     is_array = name in ARRAY_FILES or re.fullmatch(_CHUNK, path)
     if is_array or (role == "other" and hints.is_container(name) and not _is_side_file(name)):
-        return "optimizer" if re.search(OPTIMIZER_KEY, path) or ".pdopt" in name else "weights"
+        is_optimizer = re.search(OPTIMIZER_KEY, re.sub(r"[-_]?\d+", "", path)) or ".pdopt" in name
+        return "optimizer" if is_optimizer else "weights"
     return role
 
 
@@ -52,26 +55,34 @@ def _is_side_file(name: str) -> bool:
 
 
 def claim(draft: RunDraft) -> None:
-    names = [n for n in draft.unclaimed_files if hints.is_container(n) and n[0] != "."]
-    if not names or draft.folder.listed:
+    if draft.folder.listed:
         return
-    names.sort()
+    names = sorted(filter(_may_hold_a_model, draft.unclaimed_files))
     has_others = bool(draft.saves)
     known = {_bare_series(save.series) for save in draft.saves}
-    owned = {parse_name(save.name).step for save in draft.saves}
+    owned = {parse_name(save.name).step for save in draft.saves} if names else set()
+    parts = [name for name in names if _is_companion(name)]
     for name in _likely_saves(draft, [n for n in names if not _is_companion(n)]):
         parsed = parse_name(name)
         # Beside a trainer's own saves, `final.zip` and `checkpoint-500.zip` are somebody's exports.
-        is_export = parsed.step in owned or parsed.step is None
-        if not (has_others and (is_export or _bare_series(parsed.series) in known)):
+        if has_others and (parsed.step is None or _bare_series(parsed.series) in known):
+            continue
+        if parsed.step in owned:
+            parts += [] if name.endswith(".zip") else [name]
+        else:
             draft.add(parsed.as_save(name, NAME), {name: "weights"})
-    _add_companions(draft, [n for n in names if n in draft.unclaimed_files and _is_companion(n)])
-    # A file such as `state_100.pkl` that accompanies nothing is the save itself.
-    rest = [n for n in names if n in draft.unclaimed_files and _is_companion(n)]
-    if not draft.saves:
-        for name in _likely_saves(draft, rest):
+    if not draft.saves:  # a file such as `state_100.pkl` that accompanies nothing is the save
+        for name in _likely_saves(draft, parts):
             draft.add(parse_name(name).as_save(name, NAME), {name: "weights"})
-        _add_companions(draft, [name for name in rest if name in draft.unclaimed_files])
+    if any(not save.is_folder for save in draft.saves):
+        parts += sorted(name for name in draft.unclaimed_files if name.endswith(_SIDE_SUFFIXES))
+        _add_companions(draft, [name for name in parts if name in draft.unclaimed_files])
+
+
+def _may_hold_a_model(name: str) -> bool:
+    """Scripts also give torch.save a `.bin`, or a number and no suffix at all."""
+    is_bare = name.endswith(".bin") or ("." not in name and name[-1].isdecimal())
+    return name[0] != "." and (is_bare or hints.is_container(name))
 
 
 def _bare_series(series: str) -> str:
@@ -101,17 +112,19 @@ def _likely_saves(draft: RunDraft, names: list[str]) -> list[str]:
 
 
 def _is_something_else(draft: RunDraft, name: str) -> bool:
-    stem = name.rpartition(".")[0]
+    stem = name.rpartition(".")[0] or name
     is_settings = f"{stem}.json" in draft.folder.files and stem == "params"  # a Ray trial's
     is_accessory = words_of(name) & _COMPANION_WORDS - {"state", "states", "trainer"}
     return bool(is_settings or is_accessory or hints.says_data(stem) or _is_side_file(name))
 
 
 def _is_named_like_a_save(draft: RunDraft, name: str) -> bool:
-    stem, folder = name.rpartition(".")[0], draft.folder.name
+    stem, folder = name.rpartition(".")[0] or name, draft.folder.name
     if hints.says_data_folder(folder) and not hints.says_checkpoint(stem):
         return False
     is_numbered = parse_name(name).step is not None
+    if name.endswith(hints.MODEL_ONLY_SUFFIXES):
+        return True
     if hints.says_checkpoint(stem) or (is_numbered and hints.says_checkpoint(folder)):
         return True
     if hints.says_model(stem):
@@ -128,7 +141,7 @@ def _holds_a_model(draft: RunDraft, name: str, is_named: bool) -> bool:
     if b"PK\x05\x06" not in tail:
         return is_named or hints.says_step(name)  # cut short, so its members are unknown
     if b"/data.pkl" in tail and not is_named:  # torch.save, which data sets use too
-        return b"optimizer" in draft.folder.peek(name, 16384)
+        return has_weight_marks(draft.folder, name)
     return bool(re.search(_MODEL_MEMBER, tail))
 
 
@@ -145,15 +158,27 @@ def _add_companions(draft: RunDraft, names: list[str]) -> None:
             owners.setdefault(number_of(save.name), []).append(index)
     for name in names:
         indexes = owners.get(number_of(name), [])
-        if len(indexes) != 1 or words_of(name) & {"eval", "stats", "results"}:
-            continue
-        role: Role = "optimizer" if role_of(name) == "optimizer" else "state"
-        if entry := draft.folder.entry(name, role):
+        role = _role_beside(name, draft.saves[indexes[0]].name) if len(indexes) == 1 else None
+        if role and (entry := draft.folder.entry(name, role)):
             save = draft.saves[indexes[0]]
             save = save._replace(resumable=True) if role == "optimizer" else save
             whole = with_files(save, [*save.files, entry], listed=False)
             draft.saves[indexes[0]] = whole._replace(problems=tuple(dict.fromkeys(whole.problems)))
             draft.unclaimed_files.discard(name)
+
+
+def _role_beside(name: str, owner: str) -> Role | None:
+    """None if the file only happens to have the same number."""
+    words = words_of(name.rpartition(".")[0])
+    if words & {"eval", "stats", "results"}:
+        return None
+    if not name.endswith(_SIDE_SUFFIXES):
+        return "optimizer" if role_of(name) == "optimizer" else "state"
+    if parse_name(name).step is None:
+        return None
+    if name.endswith((".json", ".states")) and words_of(name) & {"meta", "state", "states"}:
+        return "state"
+    return "other" if name.startswith(f"{owner.rpartition('.')[0]}.") else None
 
 
 def check_layout(layout: Layout) -> Verdict:
@@ -170,7 +195,7 @@ def inspect(reader: Reader, save: Save) -> Save:
             _check_array(reader, path)
         elif re.fullmatch(_CHUNK, path):
             continue
-        elif hints.is_container(path) and file.role != "other":
+        elif (path == save.name or hints.is_container(path)) and file.role != "other":
             facts[path] = check_container(reader, path)
     for path in reader.files:
         if path not in reader.opened and re.fullmatch(_CHUNK, path):

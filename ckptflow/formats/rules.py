@@ -41,6 +41,16 @@ def is_saved_in_parts(save: Save) -> bool:
     return _format_of(save).saved_in_parts
 
 
+def moves_on(save: Save, file: FileEntry) -> bool:
+    """Whether it is the run's one optimizer file, which only the newest save on a disk has."""
+    is_beside = not save.is_folder and file.role == "optimizer"
+    return is_beside and _has_digit(save.name) and not _has_digit(file.path)
+
+
+def _has_digit(text: str) -> bool:
+    return any(map(str.isdecimal, text))
+
+
 def ends_training(save: Save) -> bool:
     """By its name alone, which counts under any format: a user's pattern may have claimed it."""
     base = posixpath.basename(save.name).lower()

@@ -26,7 +26,9 @@ _Part = tuple[str, str]
 def compared(found: Sequence[tuple[str, Save]], known: Iterable[Version]) -> list[tuple[str, Save]]:
     """The saves on a disk, by version. What is archived was judged before, and stays as it is."""
     rows = [row for row in known if row.status == "complete"]
-    archived = {row.id for row in rows if row.has_manifest}
+    # A release that counted no arrivals compared no saves either.
+    archived = {row.id for row in rows if row.has_manifest and row.arrival}
+    uncompared = {row.id for row in rows if row.has_manifest} - archived
     fresh = {s.series for each, s in found if each not in archived and _is_comparable(s)}
     if not fresh:
         return list(found)
@@ -39,13 +41,22 @@ def compared(found: Sequence[tuple[str, Save]], known: Iterable[Version]) -> lis
     ordered = {name: sorted(saves.values(), key=_place) for name, saves in series.items()}
     places = {(name, _identity(s)): i for name in ordered for i, s in enumerate(ordered[name])}
 
-    def judge(save: Save) -> Save:
+    full = {
+        (s.format, s.step) for s in [*(r.save for r in rows), *dict(found).values()] if s.resumable
+    }
+
+    def judge(version_id: str, save: Save) -> Save:
+        # A `best` file that shows no optimizer, beside a save of its step that does, is an export.
+        if save.resumable is None and "best" in save.name and (save.format, save.step) in full:
+            save = save._replace(resumable=False if save.step is not None else None)
         index, saves = places[save.series, _identity(save)], ordered[save.series]
         before = saves[max(0, index - _SAVES_COMPARED) : index]
-        return judged(save, before, saves[index + 1 : index + 1 + _SAVES_COMPARED])
+        result = judged(save, before, saves[index + 1 : index + 1 + _SAVES_COMPARED])
+        is_kept = result.problems and version_id in uncompared
+        return save._replace(resumable=False) if is_kept else result
 
     return [
-        (each, save if each in archived or not _is_comparable(save) else judge(save))
+        (each, save if each in archived or not _is_comparable(save) else judge(each, save))
         for each, save in found
     ]
 
@@ -99,7 +110,8 @@ def _purpose(save: Save, file: FileEntry) -> str | None:
     if file.role in ("optimizer", "scheduler"):
         return "state"
     if not save.is_folder:
-        return "state" if file.role == "state" else None
+        is_mark = name.startswith(f"{save.name}.") and is_marker(name.rpartition(".")[2])
+        return "state" if file.role == "state" else "marker" if is_mark else None
     # A format that knows when a save is finished needs no other witness.
     has_own_sign = save.written_last is not None or save.recorded_at is not None
     return "marker" if is_marker(name) and not has_own_sign else None

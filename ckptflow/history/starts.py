@@ -17,6 +17,9 @@ from ckptflow.model.history import History
 from ckptflow.model.versions import Version
 
 _NUMBERED_START = r"(?i)(?:version|attempt|restart|retry)[-_]?\d+|v\d+[-_]\*"
+_JOB_OR_LOGGER_ID = (
+    r"(?<![a-z\d.])\d{5,}(?![a-z\d.])|(?<![^/])(?=\w*\d[a-z])[a-z\d]{8}(?=/checkpoints)"
+)
 
 
 class Start(NamedTuple):
@@ -46,7 +49,7 @@ def shape_of(path: str) -> str:
     """The path without what changes from start to start: a counter, a date, an id, a job number."""
     names = [_masked(name) for name in path.split("/")]
     names = ["*" if re.fullmatch(_NUMBERED_START, name) else without_ids(name) for name in names]
-    return re.sub(r"(?<![a-z\d.])\d{5,}(?![a-z\d.])", "*", "/".join(names))
+    return re.sub(_JOB_OR_LOGGER_ID, "*", "/".join(names))
 
 
 def counter_aside(path: str) -> str | None:
@@ -60,7 +63,7 @@ def in_order(starts: Sequence[Start]) -> list[Start]:
     """Names, steps and times are the witnesses. Where they are even, times decide."""
 
     def name_of(start: Start) -> list[int]:
-        has_id = without_ids(_masked(start.path)) != _masked(start.path)
+        has_id = any(re.search(r"\d[a-z]", name) for name in _masked(start.path).split("/"))
         return [] if has_id else [int(each) for each in re.findall(r"[0-9]{1,18}", start.path)]
 
     def compare(a: Start, b: Start) -> int:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ckptflow.archive.registry import Registry
 from ckptflow.errors import UsageError
-from ckptflow.history.starts import Start, goes_on, in_order, why_separate
+from ckptflow.history.starts import Start, goes_on, in_order, shape_of, why_separate
 from ckptflow.log import log
 from ckptflow.model.saves import FINAL_MODEL
 from ckptflow.model.versions import Place
@@ -38,11 +38,14 @@ def runs_named(registry: Registry, name: str) -> list[Below]:
     ]
     # A start on another machine was named after the folder there, beside one that was restored.
     tops = set(registry.runs.get(name, ()))
+    found += [each for top in sorted(tops) for each in runs_at(registry, top.path, top.host)]
     for path, run in found:
-        places = (place for place in registry.runs[run] if place.path.endswith(f"/{path}"))
-        tops |= {Place(place.host, place.path[: -len(path) - 1]) for place in places}
-    for top in sorted(tops):
-        found += runs_at(registry, top.path, top.host)
+        for place in registry.runs[run] if shape_of(path) != path else ():
+            top = Place(place.host, place.path.removesuffix(f"/{path}"))
+            if top != place and top not in tops:
+                tops.add(top)
+                beside = runs_at(registry, top.path, top.host)
+                found += [each for each in beside if shape_of(each.path) == shape_of(path)]
     return list({each.run: each for each in reversed(found) if is_key(each.path)}.values())
 
 
@@ -67,7 +70,10 @@ def newest_start(root: str, starts: Iterable[Start], is_usable: Callable[[Start]
         return ordered[0]
     if why := why_separate(ordered):
         paths = some(f"{root}/{start.path}" for start in ordered)
-        raise UsageError(f"{root} holds {len(ordered)} runs: {paths}. Name one of them: {why}.")
+        raise UsageError(
+            f"{root} holds {len(ordered)} runs: {paths}. Name one of them: {why}. If each is a "
+            "save of one run, set `patterns` in the config."
+        )
     chosen = next(filter(is_usable, reversed(ordered)), ordered[-1])
     log.info(
         f"{some(start.path for start in ordered)} are taken for the attempts of one run. If they "

@@ -43,7 +43,7 @@ def claim_alike(draft: RunDraft) -> None:
         return
     groups: dict[str, list[str]] = {}
     for name in sorted(draft.unclaimed_folders):
-        if not hints.says_experiment(name) and (series := _series_of(name)):
+        if (series := _series_of(name)) and not _varies_a_setting(series):
             groups.setdefault(series, []).append(name)
     for series, names in groups.items():
         _claim_group(draft, series, names)
@@ -80,6 +80,11 @@ def _series_of(name: str) -> str | None:
     return series if series != final_name(name) and not hints.says_data(name) else None
 
 
+def _varies_a_setting(series: str) -> bool:
+    """`seed_{step}` does, while the 2 in `gpt_v2-{step}` is the same in every save."""
+    return hints.says_experiment(re.sub(r"\{\w+\}|\*", "0", re.sub(r"\d", "x", series)))
+
+
 def _claim_group(draft: RunDraft, series: str, names: list[str]) -> None:
     folders = draft.unclaimed_folders
     is_plain = all(hints.is_plain_save_name(final_name(name)) for name in names)
@@ -90,6 +95,8 @@ def _claim_group(draft: RunDraft, series: str, names: list[str]) -> None:
         return
     kinds = {name: _state_kinds(folders[name]) for name in names}
     usual = max(kinds.values(), key=len)
+    if not any(generic.role_of(path) == "weights" for path in usual):
+        return  # `optimizer_3/` is a part of some other save
     members = [name for name in names if kinds[name] & usual or (is_plain and kinds[name])]
     runs = [name for name in members if _holds_a_run(folders[name], by_logs=not is_plain)]
     if runs and not is_plain:
@@ -163,7 +170,7 @@ def _walk(folder: Folder) -> Iterator[tuple[str, Folder]]:
 
 
 def _kind_of(path: str) -> str:
-    return re.sub(r"[0-9a-f]{32}|\d+", "0", path)
+    return re.sub(r"\d+", "0", re.sub(r"[0-9a-f]{32}", "a" * 32, path))
 
 
 def _state_files(folder: Folder) -> Iterator[tuple[str, Folder, str]]:

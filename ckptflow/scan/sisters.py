@@ -76,22 +76,18 @@ def attach_training_state(draft: RunDraft) -> None:
         return
     extra: dict[str, list[FileEntry]] = {}
     for state in [save for save in draft.saves if _is_bare_state(save)]:
-        if state.step is None:
-            owners = [_nearest(models, state.files[0])]
-        else:
-            owners = [save for save in models if save.step == state.step]
-        if len(owners) == 1:
-            extra.setdefault(owners[0].name, []).extend(state.files)
+        if owner := _owner(models, state.name, state.files[0]):
+            extra.setdefault(owner.name, []).extend(state.files)
             draft.saves.remove(state)
     for name, folder in list(draft.unclaimed_folders.items()):
-        if files := _state_in(name, folder):
-            extra.setdefault(_nearest(models, files[0]).name, []).extend(files)
+        if (files := _state_in(name, folder)) and (owner := _owner(models, name, files[0])):
+            extra.setdefault(owner.name, []).extend(files)
             del draft.unclaimed_folders[name]
     draft.saves = [_with(s, extra[s.name]) if s.name in extra else s for s in draft.saves]
 
 
 def _is_bare_state(save: Save) -> bool:
-    if save.is_folder or save.listed or save.name == FINAL_MODEL or save.rank is not None:
+    if save.is_folder or save.listed or save.name == FINAL_MODEL:
         return False
     if "/" in save.name or hints.dates_in(save.name) or "best" in save.name:
         return False
@@ -99,25 +95,33 @@ def _is_bare_state(save: Save) -> bool:
 
 
 def _state_in(name: str, folder: Folder) -> list[FileEntry]:
-    """The files of a folder such as `recipe_state`, which is written over with each save."""
+    """The files of a folder such as `recipe_state`, or `optimizer_100`."""
     words = words_of(name)
-    if not words & _STATE or words - _STATE - _FILLERS or re.search(r"\d", name):
+    if not words & _STATE or words - _STATE - _FILLERS - {"step", "epoch"}:
         return []
-    if folder.folder_names or folder.listed or len(folder.files) > 8:
+    if folder.folder_names or folder.listed or hints.dates_in(name):
         return []
     names = [each for each in folder.files if each.endswith((".pt", ".pth", ".bin", ".pkl"))]
-    if any(not words_of(each) & _STATE or re.search(r"\d", each) for each in names):
+    if any(not words_of(each) & _STATE or parse_name(each).step is not None for each in names):
         return []
     entries = (folder.entry(each, "optimizer", f"{name}/{each}") for each in sorted(names))
     return [entry for entry in entries if entry]
 
 
-def _nearest(saves: list[Save], file: FileEntry) -> Save:
+def _owner(saves: list[Save], name: str, file: FileEntry) -> Save | None:
+    """The one of its step or, if it is written over each time, the one nearest in time."""
+
     def distance(save: Save) -> tuple[int, int]:
         times = (each.mtime_ns for each in save.files if each.role == "weights")
         return min(abs(time - file.mtime_ns) for time in times), -(save.step or 0)
 
-    return min(saves, key=distance)
+    def unlikeness(save: Save) -> tuple[bool, int, str]:
+        words = words_of(save.name)
+        return bool(words & {"ema", "best"}), -len(words & words_of(name)), save.name
+
+    step = parse_name(name).step
+    step = min(saves, key=distance).step if step is None else step
+    return min((save for save in saves if save.step == step), key=unlikeness, default=None)
 
 
 def _with(save: Save, files: list[FileEntry]) -> Save:

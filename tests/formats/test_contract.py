@@ -58,6 +58,7 @@ LAYOUTS = {
     "torch folder": single("step_{}/model.pt", b.training_state),
     "generic zip": single("rl_model_{}_steps.zip", lambda _: b.zipped({"policy.pth": b.PAYLOAD})),
     "generic pickle": single("agent_{}.pkl", lambda step: pickle.dumps({"step": step})),
+    "generic torch": single("checkpoint_{}.bin", b.training_state),
     "generic folder": single("checkpoint_{}/state.pkl", lambda step: pickle.dumps({"a": step})),
     "custom": single("snap@{}.dat", b.training_state),
 }

@@ -63,6 +63,7 @@ _ID = (
     r"|(?!(?:ba|e)\d+(?![a-z\d]))(?=\d*[a-f])(?=[a-f]*\d)[0-9a-f]{6,}"
     r"|(?![a-z\d]*(?:step|iter|ep)|\d+t\d+(?![a-z]))(?=[a-z]*\d+[a-z]+\d)[a-z\d]{6,})(?![a-z\d])"
 )
+MODEL_ONLY_SUFFIXES = (".pdparams", ".eqx")
 # Of files that hold a model in a form which no format of a known trainer claims.
 _CONTAINER = (
     r"(?i).*\.(?:zip|pkl|pickle|dill|joblib|npz|state|pdparams|pdopt|eqx|jld2|chkpt|cpt|tar"
@@ -88,7 +89,7 @@ def is_container_content(name: str, head: bytes) -> bool:
     """By its first bytes, or by a suffix that only models have."""
     if head.startswith(b"PK\x03\x04") or is_pickle(head):
         return True
-    return name.endswith((".pdparams", ".eqx", ".jld2", ".joblib")) and not is_text(head)
+    return name.endswith((*MODEL_ONLY_SUFFIXES, ".jld2", ".joblib")) and not is_text(head)
 
 
 def is_marker(name: str) -> bool:

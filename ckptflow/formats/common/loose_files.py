@@ -6,6 +6,7 @@ from ckptflow.formats.common.content import HEAD_BYTES, is_text
 from ckptflow.formats.common.draft import RunDraft
 from ckptflow.formats.common.folders import Folder
 from ckptflow.formats.common.names import parse_name, words_of
+from ckptflow.formats.common.roles import role_of
 
 _SAVE_WORDS = {
     *("checkpoint", "checkpoints", "ckpt", "ckpts", "chkpt"),
@@ -53,7 +54,7 @@ def likely_checkpoints(draft: RunDraft, extensions: tuple[str, ...]) -> list[str
         words = words_of(name.rpartition(".")[0])
         if name.startswith(".") or is_data_name(name):
             continue
-        is_likely = is_save_folder or bool(words & _HINT_WORDS)
+        is_likely = is_save_folder or bool(words & _HINT_WORDS) or role_of(name) == "optimizer"
         if not is_likely and failures < _MAX_FAILED_SNIFFS:
             is_likely = has_weight_marks(draft.folder, name)
             failures += not is_likely

@@ -9,7 +9,7 @@ from ckptflow.model.saves import Save, StepKind
 # Patterns stay strings, so that a scan compiles only those that it needs.
 _EXTENSION = (
     r"(?:\.(?:pth|pt|ckpt|cptk|tar|weights|h5|hdf5|keras|safetensors|bin|nemo|msgpack|pkl|json"
-    r"|zip|npz|pickle|state|joblib))+$"
+    r"|zip|npz|pickle|state|joblib|pdparams|pdopt))+$"
 )
 _NUMBER = r"\d{1,18}(?!\d)"
 _FLOAT = r"\d+\.\d+(?:e[-+]?\d+)?"
@@ -24,7 +24,7 @@ _MONTH_NAME = r"(?<![a-z]) (?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
 _DATE = rf"""
     (?: (?:19|20)\d\d [-_.] [01]\d [-_.] [0-3]\d | [0-3]\d [-_.] [0-3]\d [-_.] 20[12]\d
         | {_MONTH_NAME} [-_]? {_DAY} (?: [-_] 20[12]\d | (?= [-_] {_TIME} ) ) )
-      (?: (?:[ _T-]|--|__) {_TIME} (?!\d) | \( {_TIME} \) | [ T] \d{{4,6}}
+      (?: (?:[ _T+-]|--|__) {_TIME} (?!\d) | \( {_TIME} \) | [ T] \d{{4,6}}
         | [-_] (?!\d\d00(?!\d)|\d+000(?!\d)) {_PACKED_TIME} )?
   | 20[1-3]\d {_MONTH} {_DAY} (?: [-_T ]? {_PACKED_TIME} (?:\.\d{{1,9}})? | [-_T ] {_TIME} )?
   | [12]\d {_MONTH} {_DAY} [-_T] {_PACKED_TIME}
@@ -44,7 +44,8 @@ _TOKEN = rf"""(?ix)
         (?<!step) (?<!epoch) = (?P<value> -?(?:\d+(?:\.\d+)?(?:e[-+]?\d+)?|nan|inf) )
   | (?<![\d.]) (?P<float> {_FLOAT} | \d+e-\d+ | (?<![a-z])nan(?![a-z]) )
   | (?<![a-z\d]) (?P<counted>{_NUMBER}) (?=[-_]?(?P<unit>steps?|iters?|epochs?)(?![-_=]?[a-z\d]))
-  | (?: (?<![a-z\d]) | (?<=ckpt) | (?<=checkpoint) | (?<=model) | (?<=weights) )
+  | (?: (?<![a-z\d]) | (?<=ckpt) | (?<=checkpoint) | (?<=model) | (?<=weights)
+      | (?<=^opt) | (?<=optim) | (?<=optimizer) )
         (?P<bare>{_NUMBER}) (?![a-z])
   | (?<![a-z\d.]) (?P<kilo>\d{{1,9}}) k (?=(?:[-_]?(?:steps?|iters?))?$)
 """

@@ -15,7 +15,10 @@ _ROLES: tuple[tuple[Role, str], ...] = (
     ),
     ("rng", rf"(?:rng|random)_states?(?:_\d+)?{_BINARY}"),
     ("scheduler", rf"(?:.*[-_])?scheduler(?:[-_.\d].*)?{_BINARY}"),
-    ("optimizer", rf"(?!model_optim_rng)(?:.*[-_\d])?optim(?:izer)?(?:[-_.\d].*)?{_BINARY}"),
+    (
+        "optimizer",
+        rf"(?!model_optim_rng)(?:.*[-_\d])?optim(?:izer)?(?:[-_.\d].*)?{_BINARY}|opt_?\d+\.pth?",
+    ),
     (
         "tokenizer",
         r"tokenizer(?:_config)?\.json|.*\.(?:model|spm|tiktoken)|tokenizer\.model\..*|merges\.txt"

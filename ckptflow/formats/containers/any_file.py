@@ -39,7 +39,7 @@ def check_file(
                     reader.notes.append(Problem(error.kind, f"{path}: {error.cause}"))
                     return None
                 return extract(content) if extract and content else None
-        if is_text(head) and _may_be_text(reader, path):
+        if (is_text(head) or head.isdigit()) and _may_be_text(reader, path):
             return None
         if path.endswith(".safetensors"):
             content = Content(dict.fromkeys(safetensors.check_safetensors(file, size), ...))
