@@ -10,6 +10,8 @@ from functools import lru_cache
 
 from ckptflow.formats.common.damage import missing
 from ckptflow.formats.common.hints import is_marker
+from ckptflow.formats.common.loose_files import is_data_name
+from ckptflow.formats.common.names import words_of
 from ckptflow.history.times import size_of
 from ckptflow.model.saves import FINAL_MODEL, FileEntry, Save
 from ckptflow.model.versions import Version
@@ -106,7 +108,8 @@ def _purpose(save: Save, file: FileEntry) -> str | None:
     """None for side files, which may come and go."""
     name = file.path.rpartition("/")[2]
     if file.role == "weights":
-        return None if name.endswith(".json") and name != "zarr.json" else "weights"
+        is_index = name.endswith(".json") and name != "zarr.json"
+        return None if is_index or _is_a_by_product(_within(save, file)) else "weights"
     if file.role in ("optimizer", "scheduler"):
         return "state"
     if not save.is_folder:
@@ -115,6 +118,14 @@ def _purpose(save: Save, file: FileEntry) -> str | None:
     # A format that knows when a save is finished needs no other witness.
     has_own_sign = save.written_last is not None or save.recorded_at is not None
     return "marker" if is_marker(name) and not has_own_sign else None
+
+
+@lru_cache(maxsize=8192)
+def _is_a_by_product(path: str) -> bool:
+    """Predictions and the like share their suffixes with weights."""
+    words = words_of(path)
+    is_output = is_data_name(path) and not words & {"shard", "replay", "embeddings", "state"}
+    return is_output or bool(words & {"eval", "best", "metrics", "outputs", "debug", "export"})
 
 
 @lru_cache(maxsize=8192)

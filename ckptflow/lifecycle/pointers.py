@@ -7,6 +7,7 @@ from pathlib import Path
 from ckptflow.archive.records import SNAPSHOTS, SnapshotRecord
 from ckptflow.archive.snapshots import fetch_state_files
 from ckptflow.errors import DamagedObjectError
+from ckptflow.formats.common.hints import without_ids
 from ckptflow.formats.common.names import parse_name
 from ckptflow.formats.pointer_text import redirected
 from ckptflow.formats.rules import (
@@ -134,11 +135,14 @@ def _named_by(path: str, target: str | None, rows: Group) -> Version | None:
     ]
     if any(pointer_path(row.save) == path for row in here):
         return None
-    series = parse_name(posixpath.basename(target or "")).series
-    alike = [row for row in here if parse_name(posixpath.basename(row.name)).series == series]
+    alike = [row for row in here if _pattern_of(row.name) == _pattern_of(target or "")]
     if is_format_pointer(path):  # another trainer may share the name, as verl does Megatron's
         return next((row for row in alike if pointer_path(row.save) is None), None)
     return next(iter(alike or here), None)
+
+
+def _pattern_of(name: str) -> str:
+    return parse_name(without_ids(posixpath.basename(name))).series
 
 
 def _other_pointers(

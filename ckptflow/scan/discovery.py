@@ -97,7 +97,9 @@ class _Scanner:
 
     def _narrow(self, folder: Folder) -> None:
         if self._trusts_names is not None:
-            self._has_skipped |= leave_data_alone(folder, by_name=self._trusts_names)
+            self._has_skipped |= leave_data_alone(
+                folder, self._patterns, by_name=self._trusts_names
+            )
 
     def scan(self) -> list[RunScan]:
         location = self._source.resolve(self._given)

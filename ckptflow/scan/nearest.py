@@ -1,18 +1,32 @@
 """Keeps a scan for one run out of the data sets that lie in its folder."""
 
+from collections.abc import Sequence
+
 from ckptflow.formats.common import hints
 from ckptflow.formats.common.folders import Folder
-from ckptflow.formats.common.names import words_of
+from ckptflow.formats.common.names import parse_name, words_of
+from ckptflow.scan.patterns import Pattern
 
 _MANY_FOLDERS = 200
 _MANY_NAMES = 5000
 
 
-def leave_data_alone(folder: Folder, *, by_name: bool) -> bool:
+def leave_data_alone(folder: Folder, patterns: Sequence[Pattern], *, by_name: bool) -> bool:
     """Whether it has forgotten any sub-folder. With `by_name`, those are not even listed."""
+
+    def may_be_a_save(name: str) -> bool:
+        """NeMo's names, for one, count `consumed_samples`."""
+        is_counted = parse_name(name).step is not None or hints.dates_in(name)
+        return bool(is_counted) or any(pattern.parse(name) for pattern in patterns)
+
     names = [name for name in folder.folder_names if by_name and _is_named_like_data(name)]
+    names = [name for name in names if not may_be_a_save(name)]
     folder.forget(names)
-    crowded = [name for name, child in folder.subfolders.items() if _is_crowded(child)]
+    crowded = [
+        name
+        for name, child in folder.subfolders.items()
+        if _is_crowded(child) and not may_be_a_save(name)
+    ]
     folder.forget(crowded)
     return bool(names or crowded)
 
@@ -26,7 +40,7 @@ def _is_crowded(folder: Folder) -> bool:
     """With more than any run holds, and nothing that is named like a save."""
     if len(folder.folder_names) < _MANY_FOLDERS and len(folder.files) < _MANY_NAMES:
         return False
-    if hints.says_save(folder.name) or hints.dates_in(folder.name):
+    if hints.says_save(folder.name):
         return False
     names = [*folder.folder_names, *folder.files]
     sample = names[:: max(1, len(names) // 50)]

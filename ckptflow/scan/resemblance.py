@@ -77,7 +77,8 @@ def _series_of(name: str) -> str | None:
     if not (re.search(r"\d", name) or hints.says_checkpoint(name)) or is_backup_name(name):
         return None
     series = _parse(name).series
-    return series if series != final_name(name) and not hints.says_data(name) else None
+    is_data = hints.says_data(name) and not hints.says_step(name)
+    return None if is_data or series == final_name(name) else series
 
 
 def _varies_a_setting(series: str) -> bool:

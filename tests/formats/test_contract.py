@@ -4,13 +4,16 @@ import pickle
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from ckptflow.formats.table import FORMATS
+from ckptflow.scan.discovery import discover
 from ckptflow.scan.inspection import inspect
+from ckptflow.scan.result import ScanOptions
 from tests.formats import builders as b
 from tests.formats.support import DAMAGES, after_damage, kinds, run_in, runs_in, saves_in
 
@@ -104,6 +107,9 @@ def test_the_way_in_does_not_change_what_is_found(root):
     direct, from_above = run_in(root, PATTERNS), run_in(root.parent, PATTERNS)
     assert (direct.name, from_above.name) == ("exp", "tree/exp")
     assert (direct.root, direct.saves) == (from_above.root, from_above.saves)
+    b.write(root, {"final.safetensors": b.safetensors_file()})
+    options = ScanOptions(patterns=PATTERNS)
+    assert discover(root, replace(options, nearest=True)) == discover(root, options)
     save = direct.saves[0]
     alone = run_in(root / save.name, PATTERNS)
     assert (alone.name, alone.root, alone.only, alone.saves) == ("exp", root, save.name, [save])

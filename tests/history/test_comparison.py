@@ -46,6 +46,7 @@ def test_a_lasting_change_is_accepted_unless_the_part_comes_back():
     ("before", "now"),
     [
         ([save(1), save(2)], save(3, without=["eval.json"])),
+        ([save(1, *USUAL, "predictions.pt")], save(3)),
         ([save(1), save(2, *USUAL, "ema.pt")], save(3)),
         ([save(1, late=["export.safetensors"])], save(3)),
         (
@@ -54,7 +55,7 @@ def test_a_lasting_change_is_accepted_unless_the_part_comes_back():
         ),
         ([save(1, "m-1-of-2.pt", "m-2-of-2.pt")], save(3, "m-1-of-1.pt")),
     ],
-    ids=["a side file", "now and then", "added later", "renamed", "fewer shards"],
+    ids=["a side file", "predictions", "now and then", "added later", "renamed", "fewer shards"],
 )
 def test_what_comes_and_goes_is_no_damage(before, now):
     assert judged(now, before) == now
