@@ -104,6 +104,8 @@ class Source(_Section):
     pool: str | None = None
     queue: str | None = None
     settle: Duration | None = None
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
     thresholds: Thresholds = Thresholds()
     severities: dict[str, Severity] = field(default_factory=dict)
     prune: Policy | None = None
@@ -135,6 +137,8 @@ class Settings(_Section):
     s3_timeout: Duration = 30.0
     allow_same_disk: bool = False
     patterns: tuple[str, ...] = ()
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
     expectations: tuple[str, ...] = ()
     data_docs: str | None = None
     verify_every: Duration = 86400.0
@@ -166,6 +170,8 @@ class Settings(_Section):
         return replace(
             self,
             settle=self.settle if source.settle is None else source.settle,
+            include=(*self.include, *source.include),
+            exclude=(*self.exclude, *source.exclude),
             thresholds=replace(self.thresholds, **source.thresholds.given()),
             severities={**self.severities, **source.severities},
             prune=source.prune or self.prune,

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from ckptflow.formats.rules import moves_on
 from ckptflow.history.order import comparable_steps
 from ckptflow.model.versions import Version
 
@@ -17,7 +18,8 @@ METRIC_PREFIX = "metric."
 def _tensor_bytes(row: Version) -> int:
     if row.status != "complete":
         return 0
-    return sum(f.size or 0 for f in row.save.files if f.role in ("weights", "optimizer"))
+    own = (file for file in row.save.files if not moves_on(row.save, file))
+    return sum(file.size or 0 for file in own if file.role in ("weights", "optimizer"))
 
 
 def _nonfinite(row: Version) -> str | None:

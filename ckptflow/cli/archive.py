@@ -6,9 +6,11 @@ from cyclopts import Parameter
 
 from ckptflow.cli.options import (
     COMMON,
+    FILES,
     TRANSFER,
     Common,
     Duration,
+    Files,
     Name,
     Sources,
     StorageClass,
@@ -22,6 +24,7 @@ def archive(
     wait: Annotated[Duration, Parameter(help="Wait this long for a save being written.")] = None,
     storage_class: StorageClass = None,
     transfer: Transfer = TRANSFER,
+    files: Files = FILES,
     common: Common = COMMON,
 ) -> int:
     """Check files and upload, for a job's exit hook. Exit 3 unless the newest save is stored.
@@ -31,6 +34,6 @@ def archive(
     from ckptflow.cli.output.summary import conclude
     from ckptflow.commands import archive as command
 
-    workspace = common.workspace(transfer, storage_class=storage_class)
+    workspace = common.workspace(transfer, storage_class=storage_class, **files.flags())
     result = command.archive(workspace, sources, name, wait or 0)
     return conclude(result, as_json=common.json, fail_on="never")

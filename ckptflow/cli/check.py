@@ -4,7 +4,17 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from ckptflow.cli.options import COMMON, Common, DataDocs, FailOn, Name, Sources
+from ckptflow.cli.options import (
+    COMMON,
+    FILES,
+    Common,
+    DataDocs,
+    FailOn,
+    Files,
+    LeftOut,
+    Name,
+    Sources,
+)
 
 
 def check(
@@ -13,6 +23,8 @@ def check(
     deep: Annotated[bool, Parameter(help="Read every byte against the formats' CRCs.")] = False,
     fail_on: FailOn = None,
     data_docs: DataDocs = None,
+    left_out: LeftOut = False,
+    files: Files = FILES,
     common: Common = COMMON,
 ) -> int:
     """Parse and validate only; write nothing.
@@ -24,7 +36,9 @@ def check(
     from ckptflow.expectations.stage import validate
 
     # Only the flag makes `check` write Data Docs, never the config.
-    workspace = common.workspace(fail_on=fail_on, data_docs=data_docs or "")
+    workspace = common.workspace(fail_on=fail_on, data_docs=data_docs or "", **files.flags())
     result = command.check(workspace, sources, name, validate=validate, deep=deep)
     level = workspace.settings.fail_on or "error"
-    return conclude(result, as_json=common.json, fail_on=level, archives=False)
+    return conclude(
+        result, as_json=common.json, fail_on=level, archives=False, list_left_out=left_out
+    )

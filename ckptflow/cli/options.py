@@ -38,6 +38,7 @@ Sources = Annotated[
     str, Parameter(help="Run folders, trees of runs, checkpoints or names from the config.")
 ]
 Run = Annotated[str, Parameter(help="The run's name, as `status` shows it.")]
+LeftOut = Annotated[bool, Parameter(help="List what lies in a run's folder and is not archived.")]
 Apply = Annotated[bool, Parameter(help="Delete. Without it, only the plan is printed.")]
 StorageClass = Annotated[str | None, Parameter(help="For the data on S3, such as STANDARD_IA.")]
 DataDocs = Annotated[str | None, Parameter(help="Write Great Expectations' Data Docs here.")]
@@ -87,6 +88,22 @@ class Transfer:
     ] = None
 
 
+@Parameter(name="*", group="Run files")
+@dataclass(frozen=True, kw_only=True)
+class Files:
+    include: Annotated[
+        list[str] | None,
+        Parameter(negative="", metavar="GLOB", help="Also archive these, such as '*.log'."),
+    ] = None
+    exclude: Annotated[
+        list[str] | None,
+        Parameter(negative="", metavar="GLOB", help="Leave these out. Never a checkpoint's own."),
+    ] = None
+
+    def flags(self) -> dict[str, Any]:
+        return {name: tuple(globs) for name, globs in vars(self).items() if globs}
+
+
 @Parameter(name="*", group="Retention rules (whatever any rule keeps, stays)")
 @dataclass(frozen=True, kw_only=True)
 class Rules:
@@ -132,4 +149,4 @@ class Which:
     mode: Mode = None
 
 
-COMMON, TRANSFER, RULES, WHICH = Common(), Transfer(), Rules(), Which()
+COMMON, TRANSFER, FILES, RULES, WHICH = Common(), Transfer(), Files(), Rules(), Which()

@@ -5,11 +5,11 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from ckptflow.cli.options import COMMON, TRANSFER, WHICH, Common, Rank, Run, Transfer, Which
+from ckptflow.cli.options import COMMON, TRANSFER, WHICH, Common, Rank, Transfer, Which
 
 
 def restore(
-    run: Run,
+    run: Annotated[str, Parameter(help="The run's name, or the path that its folder had.")],
     /,
     *,
     to: Annotated[Path, Parameter(help="The run folder to fill.")],

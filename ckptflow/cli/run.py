@@ -6,10 +6,12 @@ from cyclopts import Parameter
 
 from ckptflow.cli.options import (
     COMMON,
+    FILES,
     TRANSFER,
     Common,
     DataDocs,
     FailOn,
+    Files,
     Name,
     Sources,
     StorageClass,
@@ -28,6 +30,7 @@ def run(
         bool, Parameter(help="Let a policy prune though the archive is on the same file system.")
     ] = False,
     transfer: Transfer = TRANSFER,
+    files: Files = FILES,
     common: Common = COMMON,
 ) -> int:
     """Parse, validate, archive and catalog checkpoints, then apply the config's policies.
@@ -42,6 +45,7 @@ def run(
         storage_class=storage_class,
         data_docs=data_docs,
         allow_same_disk=allow_same_disk or None,
+        **files.flags(),
     )
     if direct:
         from ckptflow.commands.run import run_pass

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from ckptflow.cli.options import COMMON, Common
+from ckptflow.cli.options import COMMON, FILES, Common, Files, LeftOut
 
 
 def status(
@@ -14,24 +14,34 @@ def status(
     everything: Annotated[
         bool, Parameter(name="--all", help="With RUN, on a terminal: not only the newest 20.")
     ] = False,
+    left_out: LeftOut = False,
+    files: Files = FILES,
     common: Common = COMMON,
 ) -> int:
     """Show a line per run, those that need attention first, or one run in full.
 
     Example: ckptflow status exp1/checkpoints
     """
+    from ckptflow.cli.output.left_out import left_out_json, print_left_out
     from ckptflow.cli.output.status import print_run, print_runs
     from ckptflow.cli.output.terminal import print_json
     from ckptflow.commands.status import status
 
-    found = status(common.settings(), run)
+    found = status(common.settings(**files.flags()), run)
     if common.json and run is None:
         print_json({"runs": found.runs})
     elif common.json:
         parts = {name: getattr(found, name) for name in ("attempts", "checkpoints", "findings")}
+        parts["left_out"] = (
+            None if found.left_out is None else left_out_json(found.left_out, left_out)
+        )
         print_json({"run": found.runs[0]} | parts)
     elif run is None:
         print_runs(found.runs)
     else:
         print_run(found, everything)
+        if found.left_out is not None:
+            print_left_out(found.left_out, left_out)
+        elif left_out:
+            print("What is left out is not known: the run's folder is not on this machine.")
     return 0

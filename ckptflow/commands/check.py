@@ -1,10 +1,13 @@
 """Parse and validate, and write nothing."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ckptflow.commands.results import PassResult, RunResult
 from ckptflow.commands.run import Validate
 from ckptflow.lifecycle.parse import parse
+from ckptflow.runs.search import scan_options
+from ckptflow.runs.surveying import left_out_of
 from ckptflow.runs.workspace import Workspace
 
 
@@ -17,4 +20,8 @@ def check(
     deep: bool = False,
 ) -> PassResult:
     parsed = validate(parse(workspace, sources, name, "look", deep=deep))
-    return PassResult([RunResult.of(each) for each in parsed.runs], parsed.errors)
+    options, results = scan_options(workspace.settings), []
+    for each in parsed.runs:
+        left_out = left_out_of(each.run.scan, each.run.settings, options)
+        results.append(replace(RunResult.of(each), left_out=left_out))
+    return PassResult(results, parsed.errors)

@@ -7,6 +7,7 @@ from pathlib import Path
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.records import MANIFESTS
 from ckptflow.archive.registry import Registry
+from ckptflow.commands.below import refuse_a_part_of_a_run
 from ckptflow.errors import CkptflowError, StoreError, UsageError
 from ckptflow.lifecycle.explaining import warn_of_hidden_saves
 from ckptflow.log import log
@@ -47,11 +48,19 @@ def refuse_a_fresh_start(state: RunState, registry: Registry) -> None:
             f"{some((f'{path} ({why})' for path, why in unknown), 4)}. Set `patterns` in the "
             "config for your trainer's names or, to start from scratch, give --fresh."
         )
+    refuse_a_part_of_a_run(workspace, registry, scan.root)
     if runs := _runs_that_may_be_meant(workspace, registry, state.run):
+        name = _name_for(scan.root, runs[0], registry)
         raise UsageError(
             f"{scan.root} is empty, and the archive has saves of {some(runs)}. Say "
-            f"which run this is with --name {runs[0]}, or give a new --name to start afresh."
+            f"which run this is with --name {name}, or give a new --name to start afresh."
         )
+
+
+def _name_for(root: str, run: str, registry: Registry) -> str:
+    """Of `exp/weights`, which lay below this folder, it is `exp`."""
+    below = (place.path.removeprefix(root) for place in registry.runs[run])
+    return next((run.removesuffix(path) for path in below if path and run.endswith(path)), run)
 
 
 def _runs_that_may_be_meant(workspace: Workspace, registry: Registry, run: Run) -> list[str]:
@@ -62,6 +71,7 @@ def _runs_that_may_be_meant(workspace: Workspace, registry: Registry, run: Run) 
             was_here = root in {place.path for place in places}
             return name.startswith(f"{given}/") or (name.endswith(f"/{given}") and was_here)
         is_namesake = own_name in (name, name.rpartition("/")[2], registry.wanted.get(name))
+        is_namesake = is_namesake or name.startswith(f"{own_name}/")
         return any(
             Path(place.path).is_relative_to(root) or (is_namesake and place.host != workspace.host)
             for place in places

@@ -1,17 +1,20 @@
 """The one path to resume from, among what is on disk."""
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import cache
 from pathlib import Path
 
 from ckptflow.errors import StoreError, UsageError
 from ckptflow.history.pointers import latest_for_folder
+from ckptflow.history.starts import Start, shape_of
 from ckptflow.lifecycle.explaining import explain_choice, warn_of_hidden_saves
 from ckptflow.log import log
 from ckptflow.model.history import History
 from ckptflow.model.versions import Group
 from ckptflow.runs.disk_only import contending_history, nothing_resumable, path_of
-from ckptflow.runs.search import RunFolder, scan_options, settings_for
+from ckptflow.runs.search import RunFolder, say_notes, scan_options, settings_for
+from ckptflow.runs.starts import newest_start, settings_of
 from ckptflow.scan.discovery import discover
 from ckptflow.scan.result import RunScan
 from ckptflow.settings import Settings
@@ -25,11 +28,19 @@ def latest(location: str, settings: Settings, rank: int | None = None) -> Path |
     source = open_source(location)
     if not kind_at(source, location):
         return None
-    scan = _one_run(location, source.resolve(location), discover(location, scan_options(settings)))
+    scans = discover(location, scan_options(settings, nearest=True))
+    say_notes(scans)
+
+    @cache
+    def judge(origin: str) -> tuple[History, Group, Collection[str]]:
+        found = next(scan for scan in scans if scan.origin == origin)
+        folder = RunFolder(found, location, settings_for(settings, origin))
+        return _with_the_archive(folder) or _from_disk(folder)
+
+    scan = _one_run(source.resolve(location), scans, judge)
     if scan is None or not (scan.saves or scan.problems or scan.pointers):
         return None
-    folder = RunFolder(scan, location, settings_for(settings, scan.origin))
-    history, group, here = _with_the_archive(folder) or _from_disk(folder)
+    history, group, here = judge(scan.origin)
     if not group:
         raise nothing_resumable(
             scan.root, history, here, [problem.message for problem in scan.problems]
@@ -41,14 +52,28 @@ def latest(location: str, settings: Settings, rank: int | None = None) -> Path |
     return path_of(scan.root, group, rank)
 
 
-def _one_run(location: str, real_path: str, scans: Sequence[RunScan]) -> RunScan | None:
-    """The folder's own run, else the only one below it."""
-    own = [scan for scan in scans if scan.origin == real_path and scan.saves]
-    runs = own or [scan for scan in scans if scan.saves] or scans
-    if len(runs) > 1:
-        paths = some(scan.origin for scan in runs)
-        raise UsageError(f"{location} holds {len(runs)} runs: {paths}. Name one of them.")
-    return runs[0] if runs else None
+def _one_run(
+    root: str, scans: Sequence[RunScan], judge: Callable[[str], tuple[History, Group, object]]
+) -> RunScan | None:
+    """The folder's own run, else the only one below it, else the newest of its starts."""
+    own = next((scan for scan in scans if scan.origin == root and scan.saves), None)
+    others = [scan for scan in scans if scan.saves and scan is not own]
+    if own and (judge(root)[1] or not any(s.root != root and judge(s.origin)[1] for s in others)):
+        return own
+    runs = {scan.origin.removeprefix(f"{root}/"): scan for scan in others or scans}
+    if len(runs) < 2:
+        return next(iter(runs.values()), None)
+    if len({shape_of(path) for path in runs}) > 2:  # a tree, of which no run need be opened
+        paths = some(scan.origin for scan in runs.values())
+        raise UsageError(
+            f"{root} holds {len(runs)} runs: {paths}. Name one of them or, if each is a save of "
+            "one run, set `patterns` in the config."
+        )
+    starts = (
+        Start(path, judge(scan.origin)[0].versions, settings_of(scan.source, root, path))
+        for path, scan in runs.items()
+    )
+    return runs[newest_start(root, starts, lambda s: bool(judge(runs[s.path].origin)[1])).path]
 
 
 def _from_disk(folder: RunFolder) -> tuple[History, Group, Collection[str]]:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from ckptflow.archive.registry import Registry
+from ckptflow.commands.below import run_to_restore
 from ckptflow.errors import CkptflowError
 from ckptflow.history.latest import choose_latest
 from ckptflow.history.selection import Selection, companions, select, trainers_best
@@ -10,6 +11,7 @@ from ckptflow.lifecycle.catalog import catalog_if_possible
 from ckptflow.lifecycle.explaining import explain_choice, warn_of_hidden_saves
 from ckptflow.lifecycle.fetch import Restored, fetch, record_restore
 from ckptflow.lifecycle.pointers import point_at, roll_back
+from ckptflow.lifecycle.run_files import restore_run_files
 from ckptflow.log import log
 from ckptflow.model.versions import Group, Place
 from ckptflow.runs.disk_only import path_of
@@ -36,6 +38,7 @@ def restore(
     copy: bool = False,
 ) -> Restored:
     """With `copy`, the files are fetched and nothing about the run changes."""
+    below, name = run_to_restore(workspace, name, selection)
     registry = workspace.require_run(name)
     state = load(Run.of(workspace, name))
     warn_of_hidden_saves(state.history, (), state.archive)
@@ -48,7 +51,8 @@ def restore(
         rows += {row.name: row for row in history.versions if row.restorable}.values()
     elif selection.is_default:
         rows += trainers_best(history, group)
-    root = prepare_folder(to, workspace.settings.archive)
+    top = prepare_folder(to, workspace.settings.archive)
+    root = prepare_folder(top / below, workspace.settings.archive)
     path = path_of(root, group, rank)
     only_files = copy or weights_only
     rolls_back = selection.step is not None and group[0].can_resume and not only_files
@@ -61,6 +65,7 @@ def restore(
         fetched = fetch(
             state, rows, root, lock, "replace" if force else "refuse", weights_only=weights_only
         )
+        restore_run_files(state, root, top)
         if not weights_only:
             point_at(state, group, root, redirect=False if copy else rolls_back or None)
         rollback = roll_back(state, group, root) if rolls_back else None

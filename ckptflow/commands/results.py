@@ -11,6 +11,7 @@ from ckptflow.model.findings import Finding
 from ckptflow.model.history import History
 from ckptflow.model.versions import Version
 from ckptflow.runs.state import Run, RunState
+from ckptflow.scan.run_files import LeftOut
 from ckptflow.settings import FailOn
 
 _LEVELS = ("info", "warning", "error", "never")
@@ -30,6 +31,7 @@ class RunResult:
     uploaded: Sequence[Version] = ()
     pruned: Sequence[Version] = ()
     expired: Sequence[Version] = ()
+    left_out: Sequence[LeftOut] | None = None  # only `check` counts it
 
     @classmethod
     def of(cls, parsed: ParsedRun, state: RunState | None = None) -> "RunResult":

@@ -8,35 +8,43 @@ import os
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from ckptflow.archive.ledger import Ledger
-from ckptflow.archive.records import MANIFESTS
 from ckptflow.archive.registry import Registry
+from ckptflow.commands.below import start_to_resume
 from ckptflow.commands.fresh_start import (
     announce_fresh_start,
     is_within_reach,
     refuse_a_fresh_start,
     require_reachable_archive,
 )
+from ckptflow.commands.latest import latest
 from ckptflow.errors import AccessDeniedError, CkptflowError, UsageError
-from ckptflow.formats.rules import pointer_path
 from ckptflow.history.latest import is_newer
 from ckptflow.history.mixed_saves import without_their_parts
 from ckptflow.history.selection import companions, trainers_best
 from ckptflow.lifecycle.catalog import catalog_if_possible
 from ckptflow.lifecycle.explaining import explain_choice, warn_of_hidden_saves
 from ckptflow.lifecycle.fetch import Restored, fetch, record_restore
-from ckptflow.lifecycle.pointers import point_at
+from ckptflow.lifecycle.pointers import is_misled, point_at
+from ckptflow.lifecycle.run_files import restore_run_files
 from ckptflow.log import log
-from ckptflow.model.versions import Group, Place, Version
+from ckptflow.model.versions import Group, Version
 from ckptflow.runs.disk_only import path_of
 from ckptflow.runs.loading import load
 from ckptflow.runs.naming import name_runs
-from ckptflow.runs.search import RunFolder, empty_scan, folder_of, require_usable, scan_options
+from ckptflow.runs.search import (
+    RunFolder,
+    empty_scan,
+    folder_of,
+    require_usable,
+    scan_options,
+)
 from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.workspace import Workspace
 from ckptflow.scan.discovery import discover
+from ckptflow.scan.result import RunScan
 from ckptflow.sources.base import kind_at
 from ckptflow.sources.locations import open_source
 from ckptflow.text import some
@@ -59,13 +67,23 @@ def resume(
     """With `fresh`, a job that has nothing to resume from starts from scratch in any case."""
     require_usable(name)
     source = open_source(location)
+    if scan := _less_than_a_run(workspace, location):
+        log.warning(
+            f"{location} is no run's folder, so nothing else was looked at or restored. For that, "
+            f"name the folder that the trainer saves into, such as {scan.root}."
+        )
+        return Restored(scan.name, latest(location, workspace.settings, rank))
+    top = Path(source.resolve(location))
+    below = start_to_resume(workspace, location, name, partial(_look, workspace, location))
+    given = location
+    location, name = below or (location, name)
     root = Path(source.resolve(location))
     for _ in range(_LOOKS):
         exists = kind_at(source, str(root), follow=True) == "folder"
         with (
             folder_lock(root, workspace.settings.lock_timeout) if exists else nullcontext() as lock
         ):
-            state, registry = _load(workspace, location, name, locked=exists)
+            state, registry = _load(workspace, given, location, name, locked=exists)
             group = _choose(state)
             if not group:
                 if not state.run.scan.saves:
@@ -81,6 +99,8 @@ def resume(
             if await_quiet(root, [unit for row in wanted for unit in units(row.save)]):
                 continue  # a trainer has written meanwhile
             _say_choice(state, group, wanted)
+            if wanted:  # first, since a repeat after a kill would find nothing to fetch
+                restore_run_files(state, prepare_folder(root, workspace.settings.archive), top)
             fetched, is_recorded = _prepare(state, group, wanted, root, lock)
         if is_recorded and (fetched or _has_new_arrivals(state)):
             catalog_if_possible(state.run)
@@ -88,15 +108,22 @@ def resume(
     raise CkptflowError(f"{root} keeps changing. Is another job still saving into it?")
 
 
+def _less_than_a_run(workspace: Workspace, location: str) -> RunScan | None:
+    """One checkpoint, or a state file."""
+    kind = kind_at(open_source(location), location, follow=True)
+    scans = discover(location, scan_options(workspace.settings, nearest=True)) if kind else []
+    return next((scan for scan in scans if scan.saves and (scan.only or kind == "file")), None)
+
+
 def _load(
-    workspace: Workspace, location: str, name: str | None, *, locked: bool
+    workspace: Workspace, given: str, location: str, name: str | None, *, locked: bool
 ) -> tuple[RunState, Registry]:
-    registry, folder = workspace.registry(), _look(workspace, location, name)
+    registry, folder = workspace.registry(), _look(workspace, given, location, name)[0]
     run_name, named = _name(workspace, registry, folder)
     if locked and has_leftovers(folder.scan.root):
         with workspace.lock(run_name):
             put_back(Path(folder.scan.root))
-        folder = _look(workspace, location, name)
+        folder, _ = _look(workspace, given, location, name)
     run = replace(Run.of(workspace, run_name, folder), wanted_name=named.wanted.get(run_name))
     return load(run), registry
 
@@ -161,10 +188,8 @@ def _say_choice(state: RunState, group: Group, wanted: Sequence[Version]) -> Non
 def _prepare(
     state: RunState, group: Group, wanted: Sequence[Version], root: Path, lock: FolderLock
 ) -> tuple[list[Version], bool]:
-    pointers = dict(state.run.scan.pointers)
-    misled = any(pointers.get(at) != row.name for row in group if (at := pointer_path(row.save)))
     fetched = []
-    if wanted or misled:
+    if wanted or is_misled(state, group):
         prepare_folder(root, state.run.settings.archive)
         fetched = fetch(state, wanted, root, lock, "set aside")
         point_at(state, group, root, redirect=True)
@@ -178,32 +203,24 @@ def _has_new_arrivals(state: RunState) -> bool:
     return any(v.first_seen == looked_at and v.status == "complete" for v in state.history.versions)
 
 
-def _look(workspace: Workspace, location: str, name: str | None) -> RunFolder:
+def _look(
+    workspace: Workspace, given: str, location: str, name: str | None
+) -> tuple[RunFolder, list[RunScan]]:
+    """The folder as a run, and the runs below it. It is the `given` one, or lies below that."""
     source = open_source(location)
     root = source.resolve(location)
     if (kind := kind_at(source, root, follow=True)) not in (None, "folder"):
         raise UsageError(
             f"{location} is not a folder. Name the folder that the trainer saves into."
         )
-    scans = discover(location, scan_options(workspace.settings)) if kind else []
+    scans = discover(location, scan_options(workspace.settings, nearest=True)) if kind else []
     own = next((scan for scan in scans if scan.origin == root), None)
-    others = [] if own and own.saves else [s for s in scans if s.saves and s is not own]
-    if others and not _is_known_run(workspace, root, name):
-        raise UsageError(
-            f"{location} is not a run's own folder. Name the one that the trainer saves into: "
-            f"{some(scan.root for scan in others)}."
-        )
+    below = [scan for scan in scans if scan.saves and scan.root != root]
     scan = own or empty_scan(root, os.path.basename(os.path.abspath(location)))
-    return folder_of(scan, location, workspace.settings, name=name and name.strip("/"))
-
-
-def _is_known_run(workspace: Workspace, root: str, name: str | None) -> bool:
-    """Then what lies below it, such as an export, is not what the user meant."""
-    registry = workspace.registry()
-    paths = {place.path for place in registry.by_place()}
-    run = registry.by_place().get(Place(workspace.host, root)) or (name or "").strip("/")
-    has_saves = run in registry.runs and Ledger(workspace.archive, run).names(MANIFESTS)
-    return bool(has_saves) and (root in paths or not any(p.startswith(f"{root}/") for p in paths))
+    if location != given:  # named as a pass over the given folder would name it
+        top = os.path.basename(os.path.abspath(given))
+        scan = replace(scan, name=top + location.removeprefix(source.resolve(given)))
+    return folder_of(scan, location, workspace.settings, name=name and name.strip("/")), below
 
 
 def _name(workspace: Workspace, registry: Registry, folder: RunFolder) -> tuple[str, Registry]:

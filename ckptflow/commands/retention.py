@@ -1,21 +1,25 @@
 """`prune`, `expire` and the retention flow: a plan for each run, carried out only with `apply`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import partial
 from typing import Literal
 
+from ckptflow.archive.ledger import Ledger
+from ckptflow.archive.records import MANIFESTS
 from ckptflow.commands.run import parse_step
 from ckptflow.commands.steps import DIRECT, Steps
 from ckptflow.errors import CkptflowError, Errors, UsageError, collecting, distinct_errors
 from ckptflow.history.retention import Decision
+from ckptflow.history.starts import counter_aside
 from ckptflow.lifecycle.expire import plan_expiry
 from ckptflow.lifecycle.prune import plan_prune, refuse_same_disk
 from ckptflow.lifecycle.retain import Retained, retain_run
 from ckptflow.log import log
 from ckptflow.runs.loading import load
 from ckptflow.runs.opening import open_run
+from ckptflow.runs.starts import Below, runs_named
 from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.workspace import Workspace
 from ckptflow.settings import Policy
@@ -71,8 +75,18 @@ def retain_sources(
 
 
 def expire_run(workspace: Workspace, name: str, expire: Choice, *, apply: bool) -> Plans:
-    run = open_run(workspace, workspace.require_archive(), name)
-    return _decide(run, None, None, expire(run.settings.expire), apply)
+    """`name` may also be the one above a run's starts, as `exp` is above `exp/version_0`."""
+    registry = workspace.require_archive()
+    starts = sorted(each for each in runs_named(registry, name) if counter_aside(each.path))
+    is_one_run = len({counter_aside(each.path) for each in starts}) == 1
+    if not is_one_run or Ledger(workspace.archive, name).names(MANIFESTS):
+        starts = [Below("", name)]
+    done = []
+    for path, run_name in starts:
+        run = replace(open_run(workspace, registry, run_name), path_below=path)
+        done.append(_decide(run, None, None, expire(run.settings.expire), apply))
+    errors = distinct_errors([error for each in done for error in each.errors])
+    return Plans([plan for each in done for plan in each.plans], apply, errors)
 
 
 def _decide(

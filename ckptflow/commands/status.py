@@ -1,12 +1,16 @@
 """`status`: how every run stands, or one run in full."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from ckptflow.catalog.reader import open_catalog
 from ckptflow.catalog.rows import Row, fetch_rows
 from ckptflow.errors import UsageError
 from ckptflow.report.standing import WHEREABOUTS, by_urgency, standing
+from ckptflow.runs.search import scan_options, settings_for
+from ckptflow.runs.surveying import left_out_at
+from ckptflow.scan.run_files import LeftOut
 from ckptflow.settings import Settings
 
 if TYPE_CHECKING:
@@ -30,6 +34,7 @@ class Status:
     attempts: list[Row] = field(default_factory=list)
     checkpoints: list[Row] = field(default_factory=list)
     findings: list[Row] = field(default_factory=list)  # the open ones
+    left_out: Sequence[LeftOut] | None = None  # None if the run's folder is out of sight
 
 
 def status(settings: Settings, run: str | None = None) -> Status:
@@ -40,7 +45,14 @@ def status(settings: Settings, run: str | None = None) -> Status:
     found = catalog.read(["runs", "attempts"], _in_full, run=run, load=True)
     if not found.runs:
         raise UsageError(f"The run {run!r} has no checkpoint and no finding yet.")
-    return found
+    here = [
+        row for row in found.checkpoints if row["on_disk"] and row["host"] == settings.host_name
+    ]
+    if not here:
+        return found
+    root = here[-1]["run_path"]
+    left_out = left_out_at(root, run, settings_for(settings, root), scan_options(settings))
+    return replace(found, left_out=left_out)
 
 
 def _runs(connection: "Connection") -> list[Row]:
@@ -50,4 +62,5 @@ def _runs(connection: "Connection") -> list[Row]:
 
 def _in_full(connection: "Connection") -> Status:
     queries = ("FROM attempts", _CHECKPOINTS, _OPEN_FINDINGS)
-    return Status(_runs(connection), *(fetch_rows(connection.sql(query)) for query in queries))
+    attempts, checkpoints, findings = (fetch_rows(connection.sql(query)) for query in queries)
+    return Status(_runs(connection), attempts, checkpoints, findings)

@@ -10,6 +10,7 @@ from functools import partial
 from ckptflow.archive.ledger import STATE_FILES, Ledger
 from ckptflow.archive.records import DAMAGED, MANIFESTS, SNAPSHOTS
 from ckptflow.archive.recovery import completed
+from ckptflow.archive.run_files import check_run_files
 from ckptflow.archive.snapshots import fetch_state_files
 from ckptflow.catalog.last_pass import LastPass
 from ckptflow.commands.steps import DIRECT, Steps
@@ -104,6 +105,7 @@ def _find_all_damage(run: Run, ledger: Ledger, deep: bool) -> Checked:
     try:
         if snapshot := ledger.newest(SNAPSHOTS):
             fetch_state_files(ledger, snapshot)
+        check_run_files(ledger)
     except DamagedObjectError as error:
         damaged[STATE_FILES] = [error]
     return replace(found, damaged=damaged, errors=errors)

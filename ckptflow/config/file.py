@@ -19,6 +19,7 @@ from ckptflow.model.findings import SEVERITIES
 from ckptflow.settings import DEFAULT_ARCHIVE, Policy, Settings, Source, Thresholds
 
 _SECTIONS = {"thresholds": Thresholds, "prune": Policy, "expire": Policy}
+_LISTS = ("patterns", "expectations", "include", "exclude")  # one item needs no brackets
 _ADAPTER = TypeAdapter(Settings)
 
 
@@ -70,7 +71,7 @@ def _laid_over(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, 
 
 
 def _validated(values: dict[str, Any], where: str) -> Settings:
-    lists = {k: [values[k]] for k in ("patterns", "expectations") if isinstance(values.get(k), str)}
+    lists = {k: [values[k]] for k in _LISTS if isinstance(values.get(k), str)}
     try:
         return _ADAPTER.validate_python(values | lists)
     except ValidationError as error:

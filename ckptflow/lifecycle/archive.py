@@ -30,6 +30,7 @@ from ckptflow.errors import (
 )
 from ckptflow.lifecycle.backlog import Relatives, backlog_of, in_rounds, object_key, uploads_of
 from ckptflow.lifecycle.commit import Committer
+from ckptflow.lifecycle.run_files import archive_run_files
 from ckptflow.lifecycle.sweep import sweep
 from ckptflow.log import log
 from ckptflow.model.versions import Version
@@ -78,6 +79,7 @@ class _Stage:
     def carry_out(self) -> None:
         run = self.state.run
         self.state = report_folder(self.state)
+        is_damaged = self.state.ledger.has(DAMAGED, STATE_FILES)
         if backlog_of(self.state):
             with _backlog_lock(run, wait=not self._urgent) as self._has_backlog_lock:
                 self.state = refreshed(self.state)
@@ -88,6 +90,7 @@ class _Stage:
         if not self._has_described_folder and _snapshot_is_due(self.state):
             with run.workspace.lock(run.name) as lock:
                 self.state = self._describe_folder(self.state, lock)
+        archive_run_files(self.state, anew=is_damaged)
         self._sweep()
 
     def _sweep(self) -> None:

@@ -12,6 +12,7 @@ from ckptflow.history.retention import Decision, plan
 from ckptflow.lifecycle.backlog import object_key
 from ckptflow.lifecycle.deleted import Deleted
 from ckptflow.lifecycle.grace import unmark_kept, waiting, with_grace
+from ckptflow.lifecycle.later_starts import across_starts
 from ckptflow.lifecycle.sweep import delete_data, sweep
 from ckptflow.lifecycle.turns import CHUNK, REST_SECONDS, TURN_SECONDS
 from ckptflow.lifecycle.verify import find_damage
@@ -42,7 +43,8 @@ def expire(state: RunState, policy: Policy) -> Deleted:
 
 
 def _by_rules(state: RunState, policy: Policy) -> list[Decision]:
-    return plan(state.history, policy, "archive", state.run.workspace.now())
+    now = state.run.workspace.now()
+    return across_starts(state, "archive", lambda history, _: plan(history, policy, "archive", now))
 
 
 def _doomed(decisions: Sequence[Decision]) -> list[Version]:

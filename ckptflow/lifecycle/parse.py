@@ -1,5 +1,6 @@
 """The first stage: find the runs, skip those that are unchanged, check and merge the rest."""
 
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.records import MANIFESTS
 from ckptflow.catalog.last_pass import LastPass, read_last_pass
 from ckptflow.errors import CkptflowError, Errors, LockError, collecting
+from ckptflow.history.starts import counter_aside
 from ckptflow.log import log
 from ckptflow.runs.loading import load, scanned_again
 from ckptflow.runs.naming import name_runs
@@ -57,6 +59,12 @@ def parse(
     began, results = workspace.now(), search(sources, workspace.settings, name)
     registry, folders = workspace.registry(), distinct_folders(results)
     present = {each.scan.origin for each in folders}
+    # A folder that was once a run of its own may now be a save, or a part of its parent's saves.
+    present |= {
+        each.scan.locate(top)
+        for each in folders
+        for top in {f.path.partition("/")[0] for save in each.scan.saves for f in save.files}
+    }
     unseen = {
         place.path: run
         for place, run in registry.by_place().items()
@@ -68,17 +76,24 @@ def parse(
     writes = purpose != "look"
     names, registry = name_runs(workspace, registry, folders, record=writes)
     cataloged = workspace.catalog.list("checkpoints/") if purpose == "pass" else {}
-    runs = []
+    runs, starts = [], Counter(map(counter_aside, names))
     for run_name, folder in zip(names, folders, strict=True):
         run = replace(
             Run.of(workspace, run_name, folder),
             scanned_at=began,
             wanted_name=registry.wanted.get(run_name),
+            path_below=folder.scan.name.partition("/")[2]
+            if _has_other_starts(run_name, starts)
+            else "",
             deep=deep,
             in_full_pass=purpose == "pass",
         )
         runs.append(_parse_run(run, writes, run.tables.key("checkpoints") in cataloged))
     return Parsed(runs, tuple(errors))
+
+
+def _has_other_starts(name: str, starts: Counter[str | None]) -> bool:
+    return counter_aside(name) is not None and starts[counter_aside(name)] > 1
 
 
 def _parse_run(run: Run, writes: bool, is_cataloged: bool) -> ParsedRun:

@@ -17,6 +17,7 @@ from ckptflow.errors import (
 )
 from ckptflow.history.retention import Decision, plan
 from ckptflow.lifecycle.deleted import Deleted
+from ckptflow.lifecycle.later_starts import across_starts
 from ckptflow.log import log
 from ckptflow.model.history import Event
 from ckptflow.model.versions import Version
@@ -40,7 +41,10 @@ _PATIENCE = 10.0  # seconds that a save stays set aside while the run's lock is 
 
 def plan_prune(state: RunState, policy: Policy) -> list[Decision]:
     """Decisions on what is in this folder; copies in other folders do not count toward a rule."""
-    decisions = plan(state.history, policy, "disk", state.run.workspace.now(), among=state.here)
+    now, here = state.run.workspace.now(), state.here
+    decisions = across_starts(
+        state, "disk", lambda history, more: plan(history, policy, "disk", now, {*here, *more})
+    )
     for index, (row, keep, _) in enumerate(decisions):
         if not keep and (reason := reason_to_keep(Path(state.run.scan.root), row.save)):
             decisions[index] = Decision(row, True, reason)

@@ -36,6 +36,8 @@ def needs_retention(run: Run, unchanged_since: LastPass | None) -> bool:
     policies = (run.settings.prune, run.settings.expire)
     if not any(policy and policy.has_rules for policy in policies) or run.scan.only:
         return False
+    if run.path_below:  # a later start may have saved meanwhile
+        return True
     return not (unchanged_since and unchanged_since.retained == _policies_digest(run.settings))
 
 

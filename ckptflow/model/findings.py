@@ -26,6 +26,7 @@ SEVERITIES: dict[str, Severity] = {
     "step_reset": "warning",
     "timestamp_backwards": "warning",
     "timestamp_gap": "warning",
+    "unrecognised": "warning",
     "corrupt": "error",
     "lfs_pointer": "error",
     "missing_file": "error",

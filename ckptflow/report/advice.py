@@ -72,6 +72,10 @@ ADVICE = {
         "Look at the logs and disks of those ranks. The latest checkpoint is the newest step that "
         "all ranks have.",
     ),
+    "unrecognised": Advice(
+        "A likely checkpoint was not recognised",
+        "If it is one, add its name to `patterns`. If not, add it to `exclude`.",
+    ),
     "dangling_pointer": Advice(
         "A pointer file names a missing checkpoint",
         "The trainer's own resume will fail. Give it the path that `ckptflow resume` prints.",

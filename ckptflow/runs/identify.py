@@ -8,6 +8,7 @@ from hashlib import blake2b
 from typing import TYPE_CHECKING, NamedTuple
 
 from ckptflow.archive.layout import short_hash
+from ckptflow.history.comparison import compared
 from ckptflow.history.folders import recency, telling_versions
 from ckptflow.model.history import DiskView, FolderReport, Rollback
 from ckptflow.model.saves import FolderId, Save
@@ -62,6 +63,7 @@ def view_disk(
             version_id, save, first = _identify(look, save, earlier or [])
             saves.append((version_id, save))
             amended |= {version_id: first.id} if first else {}
+    saves = compared(saves, known.values())
     copies = {(row.id, row.place.path) for row in known.values() if row.on_disk}
     copies |= {(each, r.place.path) for r in reports for each in r.versions & known.keys()}
     return DiskView(

@@ -134,6 +134,10 @@ def _merged(state: RunState) -> RunState:
     if disk:
         raised += disk_findings(history, disk, now, settings.settle)
         raised += history_findings(known, history, disk)
+    if run.folder and run.scan.unrecognised is None:  # only a scan of the whole source can tell
+        raised += [finding for finding in known.open_findings if finding.kind == "unrecognised"]
+    elif run.folder:
+        raised += [about_run(*problem, "disk") for problem in run.scan.unrecognised or ()]
     raised += identity_findings(history, state.archive, disk)
     raised += rollback_findings(history, state.archive, disk, undo_command(run))
     if run.wanted_name:

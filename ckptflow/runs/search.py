@@ -9,8 +9,12 @@ from dataclasses import dataclass, replace
 from pathlib import PurePath
 
 from ckptflow.errors import UsageError
+from ckptflow.log import log
+from ckptflow.model.saves import FileEntry
+from ckptflow.runs.surveying import run_files_of, without_excluded
 from ckptflow.scan.discovery import discover
 from ckptflow.scan.result import RunScan, ScanOptions
+from ckptflow.scan.surroundings import with_unrecognised
 from ckptflow.settings import Settings, Source
 from ckptflow.sources.base import FileSource, kind_at
 from ckptflow.sources.locations import LOCAL, open_source
@@ -25,6 +29,7 @@ class RunFolder:
     settings: Settings
     name: str | None = None  # the name that the user gave it
     scheduled: bool = False
+    run_files: tuple[FileEntry, ...] | None = None  # None: they were not looked for
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,10 +41,10 @@ class SearchResult:
     error: UsageError | None
 
 
-def scan_options(settings: Settings) -> ScanOptions:
+def scan_options(settings: Settings, *, nearest: bool = False) -> ScanOptions:
     locations = (settings.archive, settings.catalog_location, settings.data_docs)
     own = tuple(LOCAL.resolve(each) for each in locations if each and "://" not in each)
-    return ScanOptions(patterns=settings.patterns, exclude=own)
+    return ScanOptions(patterns=settings.patterns, exclude=own, nearest=nearest)
 
 
 def _is_pattern(path: str) -> bool:
@@ -82,9 +87,25 @@ def search(
             folder_of(scan, location, settings, table, name and _prefixed(name, scan, several))
             for location, scan in scans
         ]
+        folders = [_surveyed(folder) for folder in folders]
         error = error or (None if folders else _nothing_in(source, path))
         results.append(SearchResult(path, folders, error))
     return results
+
+
+def _surveyed(folder: RunFolder) -> RunFolder:
+    say_notes([folder.scan])
+    files = run_files_of(folder.scan, folder.settings, scan_options(folder.settings))
+    return replace(folder, scan=without_excluded(folder.scan, folder.settings), run_files=files)
+
+
+def say_notes(scans: Sequence[RunScan]) -> None:
+    for note in (note for scan in scans for note in scan.notes):
+        log.info(f"{note}.")
+
+
+def _discover(source: FileSource, path: str, options: ScanOptions) -> list[RunScan]:
+    return with_unrecognised(discover(path, options, source), source.resolve(path), options)
 
 
 def may_hold_runs(sources: Sequence[str], settings: Settings) -> bool:
@@ -119,11 +140,11 @@ def _scan_source(
         for match in source.match(path):
             with suppress(UsageError):
                 _refuse_own_folder(source, match, options)
-                scans += [(match, scan) for scan in discover(match, options, source)]
+                scans += [(match, scan) for scan in _discover(source, match, options)]
         return scans, None
     _refuse_own_folder(source, path, options)
     try:
-        return [(path, scan) for scan in discover(path, options, source)], None
+        return [(path, scan) for scan in _discover(source, path, options)], None
     except UsageError as error:
         return [], error
 
@@ -205,7 +226,7 @@ def distinct_folders(results: Sequence[SearchResult]) -> list[RunFolder]:
 
 def _scan_of(origin: str, location: str, settings: Settings) -> RunScan | None:
     try:
-        scans = discover(location, scan_options(settings))
+        scans = discover(location, scan_options(settings, nearest=True))
     except UsageError:
         return None
     return next((scan for scan in scans if scan.origin == origin), None)
@@ -221,8 +242,9 @@ def rescan(folder: RunFolder) -> RunScan | None:
     """The run as it is now; None if nothing is left of it."""
     scan = folder.scan
     again = _scan_of(scan.origin, folder.location if scan.only else scan.origin, folder.settings)
-    # Links from elsewhere in the source are out of this scan's sight.
-    return again and replace(again, linked_from_outside=scan.linked_from_outside)
+    # The rest of the source is out of this scan's sight.
+    around = ("name", "linked_from_outside", "notes", "home", "neighbours", "unrecognised")
+    return again and replace(again, **{field: getattr(scan, field) for field in around})
 
 
 def empty_scan(root: str, name: str = "") -> RunScan:

@@ -41,6 +41,8 @@ def _inputs(run: Run, ledger: Ledger) -> str | None:
         return None
     return short_hash(
         scan_digest(run.scan),
+        run.folder.run_files,
+        run.scan.unrecognised,
         ledger.digest,
         rules_digest(run.settings),
         run.folder.scheduled,

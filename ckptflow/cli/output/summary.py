@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ckptflow.cli.output.left_out import left_out_json, print_left_out
 from ckptflow.cli.output.terminal import complain, print_json, styled
 from ckptflow.commands.results import PassResult, RunResult, reaches
 from ckptflow.errors import CkptflowError, collecting
@@ -14,19 +15,36 @@ from ckptflow.text import abridged, count, human_size, printable
 _FINDINGS_SHOWN = 12
 
 
-def conclude(result: PassResult, *, as_json: bool, fail_on: FailOn, archives: bool = True) -> int:
+def conclude(
+    result: PassResult,
+    *,
+    as_json: bool,
+    fail_on: FailOn,
+    archives: bool = True,
+    list_left_out: bool = False,
+) -> int:
     errors, runs = result.errors, result.runs
     if as_json:
         rows = _catalog_rows(runs, errors)
-        print_json(rows | {"runs": [r.summary() for r in runs], "errors": list(map(str, errors))})
+        print_json(
+            rows
+            | {"runs": [_summary(r, list_left_out) for r in runs], "errors": list(map(str, errors))}
+        )
     else:
         quiet = [run for run in runs if _is_quiet(run)] if len(runs) > 10 else []
         for run in runs:
             if run.last_pass and not (quiet and _is_quiet(run)):
                 _print_run(run, archives)
+                print_left_out(run.left_out or (), list_left_out, indent="  ")
         if quiet:
             print(f"{count(len(quiet), 'run')} unchanged")
     return exit_status(errors, [finding for _, finding in result.findings], fail_on)
+
+
+def _summary(run: RunResult, list_left_out: bool) -> dict[str, Any]:
+    if run.left_out is None:
+        return run.summary()
+    return run.summary() | {"left_out": left_out_json(run.left_out, list_left_out)}
 
 
 def _catalog_rows(runs: Sequence[RunResult], errors: list[CkptflowError]) -> dict[str, object]:

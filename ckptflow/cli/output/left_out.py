@@ -1,0 +1,29 @@
+"""What lies in a run's folder and is not archived."""
+
+from collections.abc import Sequence
+
+from ckptflow.scan.run_files import LeftOut
+from ckptflow.text import count, human_size, printable
+
+
+def left_out_json(entries: Sequence[LeftOut], listed: bool) -> dict[str, object]:
+    totals: dict[str, object] = {
+        "files": sum(each.files or 0 for each in entries),
+        "bytes": sum(each.size or 0 for each in entries),
+    }
+    rows = [{"path": e.path, "why": e.why, "files": e.files, "bytes": e.size} for e in entries]
+    return totals | {"paths": rows} if listed else totals
+
+
+def print_left_out(entries: Sequence[LeftOut], listed: bool, indent: str = "") -> None:
+    if not entries:
+        if listed:
+            print(f"{indent}Nothing is left out.")
+        return
+    files, size = sum(e.files or 0 for e in entries), sum(e.size or 0 for e in entries)
+    ending = ":" if listed else "; --left-out lists them."
+    print(f"{indent}Left out of the archive: {count(files, 'file')}, {human_size(size)}{ending}")
+    for path, why, number, size_of_it in entries if listed else ():
+        amount = [count(number, "file")] if number and path.endswith("/") else []
+        amount += [human_size(size_of_it)] if size_of_it is not None else []
+        print(f"{indent}  {printable(path)} ({', '.join([why, *amount])})")

@@ -1,0 +1,157 @@
+"""For `resume` and `restore`: the run that is meant by the folder or the name above it."""
+
+import posixpath
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from ckptflow.archive.ledger import Ledger
+from ckptflow.archive.records import MANIFESTS
+from ckptflow.archive.registry import Registry
+from ckptflow.errors import CkptflowError, UsageError
+from ckptflow.formats.common.hints import is_plain_save_name
+from ckptflow.history.selection import Selection, select
+from ckptflow.history.starts import Start, in_order, shape_of
+from ckptflow.model.versions import Place
+from ckptflow.runs.loading import load
+from ckptflow.runs.naming import name_runs
+from ckptflow.runs.search import RunFolder, say_notes
+from ckptflow.runs.starts import Below, newest_start, runs_at, runs_named, settings_of
+from ckptflow.runs.state import Run, RunState
+from ckptflow.runs.workspace import Workspace
+from ckptflow.scan.result import RunScan
+from ckptflow.sources.base import kind_at
+from ckptflow.sources.locations import LOCAL
+
+# From a location and a name to the run folder there, and the scans of the runs below it.
+Look = Callable[[str, str | None], tuple[RunFolder, Sequence[RunScan]]]
+
+
+def start_to_resume(
+    workspace: Workspace, location: str, name: str | None, look: Look
+) -> tuple[str, str | None] | None:
+    """The folder below `location` to resume in, with its name. None for `location` itself."""
+    registry, (folder, scans) = workspace.registry(), look(location, name)
+    root = folder.scan.root
+    say_notes([folder.scan, *scans])
+    own_name = folder.name or registry.by_place().get(Place(workspace.host, root))
+    known = runs_named(registry, own_name) if own_name else []
+    if not folder.name:
+        known += [each for each in runs_at(registry, root, workspace.host) if each not in known]
+    wanted: list[tuple[str, str | None]] = [*_with_saves(workspace, known)]
+    for path in (folder.scan.path_to(scan.root) for scan in scans):
+        if not any(path == each for each, _ in wanted):
+            wanted.append((path, folder.name and f"{folder.name}/{path}"))
+    if not wanted:
+        return None
+
+    def state_of(each: RunFolder) -> RunState:
+        [run], _ = name_runs(workspace, registry, [each], record=False)
+        return load(Run.of(workspace, run, each))
+
+    own = state_of(folder)
+    # An earlier release may have taken each save, or each role's folder, for a run.
+    grouped = {row.name.partition("/")[0] for row in own.history.versions if row.stored}
+    wanted = [each for each in wanted if each[0] not in grouped]
+    if not own.history.latest and (
+        saves := [e for e in known if e in wanted and _is_a_save(root, e)]
+    ):
+        last = max(saves)
+        raise UsageError(
+            f"{root}/{last.path} is a save that was archived as a run. Bring it back with "
+            f"`ckptflow restore {last.run} --all --copy --to {root}/{last.path}`."
+        )
+    if own.history.latest:
+        # Alone in the folder, a save that only its siblings showed to be one is a run of its own.
+        shape = shape_of(own.history.latest[0].name)
+        wanted = [each for each in wanted if "*" in shape and shape_of(each[0]) == shape]
+        wanted = [each for each in wanted if not is_plain_save_name(each[0])]
+    starts, usable = [], set()
+    for path, run in wanted:
+        history = state_of(look(f"{root}/{path}", run)[0]).history
+        starts.append(
+            Start(path, history.versions, settings_of(folder.scan.source, root, path), run)
+        )
+        usable |= {(path, run)} if history.latest else set()
+    if own.history.latest:
+        since = own.history.latest[0].saved_at or 0
+        newer = [s for s in starts if (s.path, s.run) in usable and max(s.times, default=0) > since]
+        starts = in_order(newer)[-1:]
+    if not starts or (own.history.versions and not usable):
+        return None
+    chosen = newest_start(root, starts, lambda start: (start.path, start.run) in usable)
+    return f"{root}/{chosen.path}", chosen.run
+
+
+def _is_a_save(root: str, run: Below) -> bool:
+    is_absent = kind_at(LOCAL, f"{root}/{run.path}") is None
+    return is_absent and "/" not in run.path and is_plain_save_name(run.path)
+
+
+def _with_saves(workspace: Workspace, runs: Sequence[Below]) -> list[Below]:
+    return [each for each in runs if Ledger(workspace.archive, each.run).names(MANIFESTS)]
+
+
+def run_to_restore(workspace: Workspace, given: str, selection: Selection) -> Below:
+    """`given` is a run's name or folder, or the name or folder above a run's starts."""
+    registry, name = workspace.require_archive(), given.rstrip("/")
+    found = runs_named(registry, name)
+    own = next((each for each in (given, name) if each in registry.runs), None)
+    if not (own or found):
+        own, found = _at_folder(workspace, registry, LOCAL.resolve(given))
+    if own and not (found and _has_nothing_to_resume(workspace, own)):
+        return Below("", own)
+    states = {each: load(Run.of(workspace, each.run)) for each in _with_saves(workspace, found)}
+    starts = [Start(e.path, state.history.versions, run=e.run) for e, state in states.items()]
+    can_resume = any(state.history.latest for state in states.values())
+    if own and not can_resume and (_with_saves(workspace, [Below("", own)]) or not starts):
+        return Below("", own)
+    if not starts:
+        registry.require(given, workspace.archive.uri())
+
+    def has_it(start: Start) -> bool:
+        state = states[Below(start.path, start.run or "")]
+        with suppress(CkptflowError):
+            group = select(state.run.name, state.history, state.archive, selection)
+            return group[0].can_resume or not selection.is_default
+        return False
+
+    if selection.best is not None and len(starts) > 1:
+        raise UsageError(
+            f"{given} has {len(starts)} starts, and --best compares the saves of one. Name one, "
+            f"such as {in_order(starts)[-1].run}."
+        )
+    if not selection.is_default:
+        starts = [start for start in starts if has_it(start)] or starts
+    chosen = newest_start(name, starts, has_it)
+    return Below(chosen.path, chosen.run or "")
+
+
+def _has_nothing_to_resume(workspace: Workspace, run: str) -> bool:
+    return not any(v.can_resume for v in load(Run.of(workspace, run)).history.versions)
+
+
+def _at_folder(
+    workspace: Workspace, registry: Registry, folder: str
+) -> tuple[str | None, list[Below]]:
+    """This host's, else those that other hosts had at the same path."""
+    for host in (workspace.host, None):
+        places = registry.by_place().items()
+        owners = {run for at, run in places if at.path == folder and host in (None, at.host)}
+        if len(owners) > 1:
+            names = ", ".join(sorted(owners))
+            raise UsageError(f"Several hosts had a run in {folder}: {names}. Name one of them.")
+        if (below := runs_at(registry, folder, host)) or owners:
+            return next(iter(owners), None), list({each.run: each for each in below}.values())
+    return None, []
+
+
+def refuse_a_part_of_a_run(workspace: Workspace, registry: Registry, root: str) -> None:
+    """An empty `exp/actor` is no new run if the archive has its saves as those of `exp`."""
+    parent, name = posixpath.split(root)
+    for run in {run for place, run in registry.by_place().items() if place.path == parent}:
+        rows = load(Run.of(workspace, run)).history.versions
+        if any(row.stored and f"{row.name}/".startswith(f"{name}/") for row in rows):
+            raise UsageError(
+                f"{root} is archived as a part of the run {run}. Resume {parent} instead or, to "
+                "start from scratch, give --fresh."
+            )
