@@ -10,6 +10,7 @@ from ckptflow.text import parse_duration, parse_rate
 
 FailOn = Literal["info", "warning", "error", "never"]
 Mode = Literal["min", "max"]
+OnBad = Literal["fall-back", "stop", "ignore"]
 
 DEFAULT_ARCHIVE = "ckptflow-archive"
 
@@ -104,6 +105,7 @@ class Source(_Section):
     pool: str | None = None
     queue: str | None = None
     settle: Duration | None = None
+    on_bad: OnBad | None = None
     thresholds: Thresholds = Thresholds()
     severities: dict[str, Severity] = field(default_factory=dict)
     prune: Policy | None = None
@@ -128,6 +130,7 @@ class Settings(_Section):
     host: str | None = None
     settle: Duration = 600.0
     fail_on: FailOn | None = None
+    on_bad: OnBad = "fall-back"
     jobs: int | None = None
     max_bandwidth: Rate | None = None
     storage_class: str | None = None
@@ -158,6 +161,10 @@ class Settings(_Section):
     def host_name(self) -> str:
         return self.host or os.uname().nodename
 
+    @property
+    def reads_values(self) -> bool:
+        return self.on_bad != "ignore"
+
     def severity(self, kind: str, default: Severity = "warning") -> Severity:
         return self.severities.get(kind) or SEVERITIES.get(kind, default)
 
@@ -166,6 +173,7 @@ class Settings(_Section):
         return replace(
             self,
             settle=self.settle if source.settle is None else source.settle,
+            on_bad=source.on_bad or self.on_bad,
             thresholds=replace(self.thresholds, **source.thresholds.given()),
             severities={**self.severities, **source.severities},
             prune=source.prune or self.prune,
@@ -177,4 +185,6 @@ class Settings(_Section):
         sources = self.sources
         if "settle" in values:
             sources = {key: replace(source, settle=None) for key, source in sources.items()}
+        if "on_bad" in values:
+            sources = {key: replace(source, on_bad=None) for key, source in sources.items()}
         return replace(self, sources=sources, **values)

@@ -1,11 +1,11 @@
 """The rows that the suite sees: one frame for all the series that changed."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
+from ckptflow.history.health import nonfinite_metrics
 from ckptflow.history.order import comparable_steps
 from ckptflow.model.versions import Version
 
@@ -18,15 +18,6 @@ def _tensor_bytes(row: Version) -> int:
     if row.status != "complete":
         return 0
     return sum(f.size or 0 for f in row.save.files if f.role in ("weights", "optimizer"))
-
-
-def _nonfinite(row: Version) -> str | None:
-    save = row.save
-    if save.notes and (note := row.nonfinite):
-        return note
-    if not save.metrics:
-        return None
-    return ", ".join(f"{k} is {v}" for k, v in save.metrics if not math.isfinite(v)) or None
 
 
 def build_frame(series: Sequence[Series], *, for_users: bool) -> pd.DataFrame:
@@ -42,7 +33,10 @@ def build_frame(series: Sequence[Series], *, for_users: bool) -> pd.DataFrame:
             ),
             "time": np.array([row.time for row in rows], dtype=float),
             "tensor_bytes": np.array(list(map(_tensor_bytes, rows)), dtype=float),
-            "nonfinite": pd.Series(list(map(_nonfinite, rows)), dtype=object),
+            "nonfinite": pd.Series(list(map(nonfinite_metrics, rows)), dtype=object),
+            "given_up": np.array([row.diagnosis.given_up for row in rows], dtype=bool),
+            "sickness": pd.Series([row.diagnosis.kind for row in rows], dtype=object),
+            "stretch": pd.Series([row.diagnosis.finding for row in rows], dtype=object),
         }
     )
     if not for_users:

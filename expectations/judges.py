@@ -34,7 +34,7 @@ def _falls(rows: pd.DataFrame, column: str) -> tuple[Array, Array, Array]:
 
 
 def step_resets(rows: pd.DataFrame) -> pd.DataFrame:
-    index, before, after = _falls(rows, "step")
+    index, before, after = _falls(rows[~rows["given_up"]], "step")
     pairs = zip(before, after, strict=True)
     return _failures(index, (f"the step fell from {a:.0f} to {b:.0f}" for a, b in pairs))
 
@@ -130,5 +130,22 @@ def size_changes(rows: pd.DataFrame, size_change: float) -> pd.DataFrame:
 
 
 def nonfinite_metrics(rows: pd.DataFrame) -> pd.DataFrame:
-    notes = rows["nonfinite"].dropna()
+    notes = rows.loc[~rows["given_up"], "nonfinite"].dropna()
     return _failures(notes.index.to_numpy(), notes)
+
+
+def _stretches(rows: pd.DataFrame, kind: str) -> pd.DataFrame:
+    firsts = rows.loc[rows["sickness"] == kind, "stretch"].dropna()
+    return _failures(firsts.index.to_numpy(), firsts)
+
+
+def bad_values(rows: pd.DataFrame) -> pd.DataFrame:
+    return _stretches(rows, "bad_values")
+
+
+def suspect_values(rows: pd.DataFrame) -> pd.DataFrame:
+    return _stretches(rows, "suspect_values")
+
+
+def loss_spikes(rows: pd.DataFrame) -> pd.DataFrame:
+    return _stretches(rows, "loss_spike")

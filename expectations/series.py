@@ -19,6 +19,7 @@ from ckptflow.expectations import judges
 Judge = Callable[..., pd.DataFrame]
 
 _STEPS = ("series_id", "sound", "attempt", "step")
+_HEALTH = ("series_id", "sickness", "stretch")
 _JUDGES: dict[str, Judge] = {}
 
 
@@ -58,7 +59,7 @@ class ExpectStepsToNotFall(SeriesExpectation):
 
     kind = "step_reset"
     map_metric = _metric(judges.step_resets)
-    column_list: list[str] = _columns(*_STEPS)
+    column_list: list[str] = _columns(*_STEPS, "given_up")
 
 
 class ExpectTimesToNotGoBack(SeriesExpectation):
@@ -115,4 +116,28 @@ class ExpectMetricsToBeFinite(SeriesExpectation):
 
     kind = "nonfinite_metric"
     map_metric = _metric(judges.nonfinite_metrics)
-    column_list: list[str] = _columns("series_id", "nonfinite")
+    column_list: list[str] = _columns("series_id", "given_up", "nonfinite")
+
+
+class ExpectValuesToNotBeBad(SeriesExpectation):
+    """Parameters are finite and of their usual size, and the optimizer's state has no NaN."""
+
+    kind = "bad_values"
+    map_metric = _metric(judges.bad_values)
+    column_list: list[str] = _columns(*_HEALTH)
+
+
+class ExpectValuesToNotBeSuspect(SeriesExpectation):
+    """The tensors show no sign of an overflow, a lost write or a stale shard."""
+
+    kind = "suspect_values"
+    map_metric = _metric(judges.suspect_values)
+    column_list: list[str] = _columns(*_HEALTH)
+
+
+class ExpectLossToNotSpike(SeriesExpectation):
+    """No loss is several times that of the good saves before it."""
+
+    kind = "loss_spike"
+    map_metric = _metric(judges.loss_spikes)
+    column_list: list[str] = _columns(*_HEALTH)

@@ -38,5 +38,6 @@ def validate(parsed: Parsed) -> Parsed:
             verdicts.setdefault(index, {})[name] = Verdict("" if failures else digest, found)
     for index, each in enumerate(runs):
         if each.state and index in verdicts:
-            runs[index] = replace(each, state=with_verdicts(each.state, verdicts[index]))
+            judged = {**each.state.verdicts, **verdicts[index]}
+            runs[index] = replace(each, state=with_verdicts(each.state, judged))
     return Parsed(runs, tuple(errors))

@@ -26,6 +26,9 @@ DEFAULT_SUITE = (
     series.ExpectStepsToKeepTheirStride,
     series.ExpectSizesToHold,
     series.ExpectMetricsToBeFinite,
+    series.ExpectValuesToNotBeBad,
+    series.ExpectValuesToNotBeSuspect,
+    series.ExpectLossToNotSpike,
 )
 
 

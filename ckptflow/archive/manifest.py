@@ -24,7 +24,7 @@ from ckptflow.transfer.objects import Content, StoredObject
 # The fields of a Save that a manifest keeps as they are.
 _FROM_SAVE = {*ManifestRecord.__struct_fields__} & {*Save._fields} - {"files", "metrics", "notes"}
 
-_FROM_VERSION = ("outvoted", "job", "writer", "save_id")
+_FROM_VERSION = ("outvoted", "job", "writer", "save_id", "values")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -5,7 +5,9 @@ from typing import Annotated, Generic, Literal, TypeVar
 
 from msgspec import Meta, Struct
 
+from ckptflow.model.health import Stamp
 from ckptflow.model.saves import FINAL_MODEL, OWN_PREFIX, FolderId, Role, StepKind
+from ckptflow.model.values import Values
 from ckptflow.model.versions import Place, TimeSource
 from ckptflow.stores.keys import is_key
 
@@ -116,6 +118,7 @@ class ManifestRecord(Record, frozen=True, omit_defaults=True):
     job: Number = 0
     writer: Text = ""
     save_id: Text = ""
+    values: Values | None = None
     expiry: EventRecord | None = None  # only in the copy that is kept of an expired version's
 
     def __post_init__(self) -> None:
@@ -178,6 +181,19 @@ class FolderRecord(Record, frozen=True):
     took_over: Count
 
 
+class ValuesRecord(Record, frozen=True):
+    values: Values
+    stamp: Stamp | None
+
+
+class RulingRecord(Record, frozen=True):
+    accepted: bool
+    saves: tuple[str, ...]
+    reason: Text | None
+    at: Time
+    is_open_ended: bool
+
+
 class FinishedRecord(Record, frozen=True):
     at: Time
     gone: bool = False
@@ -196,6 +212,9 @@ MANIFESTS = Kind("manifests", ManifestRecord)
 EXPIRED = Kind("expired", ManifestRecord)
 PINS = Kind("pins", PinRecord)
 DAMAGED = Kind("damaged", DamageRecord)  # what `verify` found
+VALUES = Kind("values", ValuesRecord)  # those that the manifest lacks
+# Numbered.
+RULINGS = Kind("rulings", RulingRecord)
 # Numbered, and only the newest counts.
 SNAPSHOTS = Kind("state", SnapshotRecord)
 ROLLBACKS = Kind("rollbacks", RollbackRecord)

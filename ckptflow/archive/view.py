@@ -17,16 +17,19 @@ from ckptflow.archive.records import (
     MANIFESTS,
     PINS,
     ROLLBACKS,
+    RULINGS,
     SNAPSHOTS,
+    VALUES,
     FolderRecord,
     Kind,
     RollbackRecord,
 )
 from ckptflow.errors import DamagedObjectError
 from ckptflow.formats.common.decoding import escape_non_utf8
+from ckptflow.model.health import LateValues, Ruling
 from ckptflow.model.history import ArchiveView, Event, FolderReport, History, Rollback
 from ckptflow.model.saves import Problem
-from ckptflow.model.versions import Place
+from ckptflow.model.versions import Place, Version
 from ckptflow.stores.parallel import in_parallel
 
 T = TypeVar("T")
@@ -80,6 +83,7 @@ def read_archive(ledger: Ledger, known: History) -> ArchiveView:
     ]
     writers = ledger.names(FOLDERS)
     reports = zip(writers, in_parallel(lambda name: read(FOLDERS, [name]), writers), strict=True)
+    rulings = in_parallel(lambda name: read(RULINGS, [name]), ledger.names(RULINGS))
     return ArchiveView(
         stored=stored,
         uncataloged=rows,
@@ -92,9 +96,20 @@ def read_archive(ledger: Ledger, known: History) -> ArchiveView:
         linked=snapshot.linked if snapshot else (),
         rollbacks=sorted(rollbacks, key=lambda each: each.number),
         folders=[_report(writer, record) for writer, record in reports if record],
+        values=_late_values(ledger, [*known.versions, *rows]),
+        rulings=[Ruling(*astuple(record)) for record in rulings if record],
         finished_at=finished.at if finished else None,
         unreadable=unreadable,
     )
+
+
+def _late_values(ledger: Ledger, rows: Sequence[Version]) -> dict[str, LateValues]:
+    if not (names := ledger.names(VALUES)):
+        return {}
+    is_known = {row.id: not row.is_unread for row in rows}
+    names = [name for name in names if not is_known.get(name)]
+    records = zip(names, in_parallel(partial(ledger.read_or_warn, VALUES), names), strict=True)
+    return {name: LateValues(*astuple(record)) for name, record in records if record}
 
 
 def _report(writer: str, record: FolderRecord) -> FolderReport:

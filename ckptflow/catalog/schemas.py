@@ -57,6 +57,11 @@ SCHEMAS: dict[str, pa.Schema] = {
         job=_WHOLE,
         writer=_TEXT,
         save_id=_TEXT,
+        health=_TEXT,
+        health_reason=_TEXT,
+        parameter_count=_WHOLE,
+        parameter_norm=_REAL,
+        tensor_summary=_TEXT,
     ),
     "files": _schema(
         name=_TEXT,

@@ -5,13 +5,16 @@ from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter, itemgetter
 from typing import Any
 
+import msgspec
 import pyarrow as pa
 
 from ckptflow.catalog.arrays import array_of
 from ckptflow.catalog.schemas import SCHEMAS, TIME
 from ckptflow.model.findings import Finding
+from ckptflow.model.health import Diagnosis
 from ckptflow.model.history import Event, History
 from ckptflow.model.saves import FINAL_MODEL, FileEntry, Problem, Save
+from ckptflow.model.values import Values
 from ckptflow.model.versions import Place, Presence, Version
 
 _FROM_SAVE = (
@@ -49,6 +52,11 @@ _CHECKPOINT: Getters = {
     "file_count": lambda row: len(row.save.files),
     "size_bytes": attrgetter("size"),
     "nonfinite": attrgetter("nonfinite"),
+    "health": attrgetter("health"),
+    "health_reason": attrgetter("diagnosis.reason"),
+    "parameter_count": lambda row: row.values and row.values.parameters,
+    "parameter_norm": lambda row: row.values and row.values.norm,
+    "tensor_summary": lambda row: row.values and msgspec.json.encode(row.values).decode(),
 }
 
 
@@ -118,6 +126,18 @@ def _records(table: pa.Table, *names: str) -> Iterator[dict[str, Any]]:
     return (dict(zip(names, row, strict=True)) for row in _rows(table, *names))
 
 
+def _with_health(versions: list[Version], checkpoints: pa.Table) -> list[Version]:
+    if "health" not in checkpoints.column_names:
+        return versions
+    decoder, rows = msgspec.json.Decoder(Values), list(versions)
+    columns = _rows(checkpoints, "health", "health_reason", "tensor_summary")
+    for index, (health, reason, summary) in enumerate(columns):
+        if health or summary:
+            values = decoder.decode(summary) if summary else None
+            rows[index] = rows[index]._replace(values=values, diagnosis=Diagnosis(health, reason))
+    return rows
+
+
 def from_tables(tables: dict[str, pa.Table]) -> History:
     files: dict[str, list[FileEntry]] = {}
     digests: dict[str, list[str]] = {}
@@ -153,7 +173,7 @@ def from_tables(tables: dict[str, pa.Table]) -> History:
         versions.append(Version(version_id, save, presence=presence, digests=hashes, **of_version))
     finding_fields = [field.name for field in dataclasses.fields(Finding)]
     return History(
-        versions=tuple(versions),
+        versions=tuple(_with_health(versions, checkpoints)),
         findings=tuple(Finding(**each) for each in _records(tables["findings"], *finding_fields)),
         events=tuple(Event(*row) for row in _rows(tables["events"], *Event._fields)),
     )

@@ -10,7 +10,7 @@ from ckptflow.cli.options import COMMON, Common, DataDocs, FailOn, Name, Sources
 def check(
     *sources: Sources,
     name: Name = None,
-    deep: Annotated[bool, Parameter(help="Read every byte against the formats' CRCs.")] = False,
+    deep: Annotated[bool, Parameter(help="Read every byte: CRCs and tensor values.")] = False,
     fail_on: FailOn = None,
     data_docs: DataDocs = None,
     common: Common = COMMON,

@@ -13,11 +13,12 @@ from ckptflow.errors import CkptflowError, UsageError
 _COMMANDS = {
     "Keep checkpoints safe": ("run", "check", "archive", "verify"),
     "Get them back": ("latest", "resume", "restore", "rollback", "rebuild"),
+    "Judge them": ("reject", "accept"),
     "Free space": ("prune", "expire", "pin", "unpin"),
     "See what happened": ("status", "report", "query"),
     "Run unattended": ("init", "serve", "deploy", "finish"),
 }
-_MODULES = {"unpin": "pin"}
+_MODULES = {"unpin": "pin", "reject": "ruling", "accept": "ruling"}
 
 
 def _version() -> str:

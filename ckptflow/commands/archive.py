@@ -10,6 +10,7 @@ from ckptflow.commands.steps import DIRECT, Steps
 from ckptflow.errors import CkptflowError, Errors
 from ckptflow.history.latest import newest_group
 from ckptflow.lifecycle.archive import archive_run
+from ckptflow.log import log
 from ckptflow.model.versions import Version
 from ckptflow.runs.state import RunState
 from ckptflow.runs.workspace import Workspace
@@ -53,9 +54,18 @@ def archive(
         if not may_finish or (left := deadline - time.monotonic()) <= 0:
             break
         time.sleep(min(_POLL, left))
+    for run in result.runs:
+        _warn_of_sick_saves(run)
     alone = len(result.runs) == 1
     runs = [replace(r, uploaded=sent[r.name], errors=_errors(r, alone)) for r in result.runs]
     return replace(result, runs=runs)
+
+
+def _warn_of_sick_saves(result: RunResult) -> None:
+    """The suite raises the findings in the next pass, but the job's log should have it now."""
+    for row in result.history.versions if result.history else ():
+        if row.diagnosis.finding:
+            log.warning(f"{result.name}: {row.diagnosis.kind}: {row.diagnosis.finding}.")
 
 
 def _errors(result: RunResult, alone: bool) -> Errors:

@@ -5,7 +5,7 @@ from pathlib import Path
 from ckptflow.archive.registry import Registry
 from ckptflow.errors import CkptflowError
 from ckptflow.history.latest import choose_latest
-from ckptflow.history.selection import Selection, companions, select, trainers_best
+from ckptflow.history.selection import Selection, bad_but_better, companions, select, trainers_best
 from ckptflow.lifecycle.catalog import catalog_if_possible
 from ckptflow.lifecycle.explaining import explain_choice, warn_of_hidden_saves
 from ckptflow.lifecycle.fetch import Restored, fetch, record_restore
@@ -18,6 +18,7 @@ from ckptflow.runs.loading import load, undo_command
 from ckptflow.runs.search import empty_scan, folder_at
 from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.workspace import Workspace
+from ckptflow.text import some
 from ckptflow.workdir.locking import folder_lock
 from ckptflow.workdir.moving import prepare_folder, units
 from ckptflow.workdir.writers import await_quiet
@@ -41,7 +42,11 @@ def restore(
     warn_of_hidden_saves(state.history, (), state.archive)
     history = state.history
     group = select(name, history, state.archive, selection)
-    if not group[0].can_resume and not weights_only:
+    if selection.best and (better := bad_but_better(history, selection, group[0])):
+        log.warning(f"Passing over {some(row.name for row in better)}: bad, whatever the metric.")
+    if group[0].is_bad:
+        log.warning(f"{group[0].name} is bad: {group[0].diagnosis.reason}")
+    elif not group[0].can_resume and not weights_only:
         log.warning(f"{group[0].name} holds weights only; training cannot resume from it")
     rows = [*group, *companions(history, group)]
     if everything:

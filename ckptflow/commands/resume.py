@@ -4,7 +4,9 @@ All the ranks of a job may call it at once. They decide one after the other, und
 lock, so the first restores and the others find its work done.
 """
 
+import math
 import os
+import shlex
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -28,6 +30,7 @@ from ckptflow.lifecycle.catalog import catalog_if_possible
 from ckptflow.lifecycle.explaining import explain_choice, warn_of_hidden_saves
 from ckptflow.lifecycle.fetch import Restored, fetch, record_restore
 from ckptflow.lifecycle.pointers import point_at
+from ckptflow.lifecycle.values import with_sure_choice
 from ckptflow.log import log
 from ckptflow.model.versions import Group, Place, Version
 from ckptflow.runs.disk_only import path_of
@@ -66,6 +69,9 @@ def resume(
             folder_lock(root, workspace.settings.lock_timeout) if exists else nullcontext() as lock
         ):
             state, registry = _load(workspace, location, name, locked=exists)
+            is_reachable = is_within_reach(workspace.settings.archive)
+            record = is_reachable and state.run.name in registry.runs
+            state = with_sure_choice(state, lambda now: now.history.latest, record=record)
             group = _choose(state)
             if not group:
                 if not state.run.scan.saves:
@@ -82,7 +88,7 @@ def resume(
                 continue  # a trainer has written meanwhile
             _say_choice(state, group, wanted)
             fetched, is_recorded = _prepare(state, group, wanted, root, lock)
-        if is_recorded and (fetched or _has_new_arrivals(state)):
+        if is_recorded and (fetched or workspace.values_read or _has_new_arrivals(state)):
             catalog_if_possible(state.run)
         return Restored(state.run.name, path, fetched)
     raise CkptflowError(f"{root} keeps changing. Is another job still saving into it?")
@@ -105,6 +111,8 @@ def _choose(state: RunState) -> Group:
     group, here, rivals = state.history.latest, state.here, state.rivals
     if not all(row.restorable or row.id in here for row in group):
         return []
+    if group and state.run.settings.on_bad == "stop":
+        _stop_at_bad_saves(state, group)
     own = state.disk.report.writer if state.disk and state.disk.report else None
     if (
         group
@@ -119,6 +127,26 @@ def _choose(state: RunState) -> Group:
             f"and run `ckptflow finish {state.run.name}`."
         )
     return group
+
+
+def _stop_at_bad_saves(state: RunState, group: Group) -> None:
+    """Unless a person has seen them, and rejected them or rolled the run back."""
+    history, name = state.history, state.run.name
+    if any(f.kind == "rolled_back" and f.name == group[0].name for f in history.open_findings):
+        return
+    bad = [v for v in history.versions if v.is_bad and v.job == group[0].job]
+    bad = [v for v in bad if is_newer(v, group[0]) and not v.diagnosis.is_decided]
+    if first := min(bad, key=lambda row: row.save.step or math.inf, default=None):
+        step = first.save.step
+        which = ["--checkpoint", first.name] if step is None else ["--from-step", str(step)]
+        reject = ["ckptflow", "reject", name, *which, "--archive", state.run.settings.archive]
+        # So that `reject` knows the saves, even if they were never archived.
+        if state.here and record_restore(state, Path(state.run.scan.root), group, []):
+            catalog_if_possible(state.run)
+        raise CkptflowError(
+            f'{first.name} of {name} is bad ({first.diagnosis.reason}), and on_bad is "stop". '
+            f"To go on from {group[0].name}: {shlex.join(reject)}"
+        )
 
 
 def _to_fetch(state: RunState, group: Group) -> list[Version]:

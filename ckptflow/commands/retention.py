@@ -13,6 +13,7 @@ from ckptflow.history.retention import Decision
 from ckptflow.lifecycle.expire import plan_expiry
 from ckptflow.lifecycle.prune import plan_prune, refuse_same_disk
 from ckptflow.lifecycle.retain import Retained, retain_run
+from ckptflow.lifecycle.values import ready_for_retention
 from ckptflow.log import log
 from ckptflow.runs.loading import load
 from ckptflow.runs.opening import open_run
@@ -91,7 +92,7 @@ def _plan(
 ) -> Retained:
     errors: list[CkptflowError] = []
     with collecting(errors, run.name):
-        state = state or load(run)
+        state = ready_for_retention(state or load(run), record=False)
         pruned = plan_prune(state, prune) if prune else ()
         try:
             if prune and not all(decision.keep for decision in pruned):

@@ -29,6 +29,9 @@ def rollback(workspace: Workspace, name: str, selection: Selection, *, undo: boo
         state = load(scanned_again(run))
         history = state.history
         target = [] if undo else select(name, history, state.archive, selection)
+        if target and target[0].is_bad:
+            cause = f"{target[0].name} is bad ({target[0].diagnosis.reason})"
+            raise UsageError(f"{cause}. Choose another save, or `ckptflow accept` it first.")
         if target and not all(row.can_resume and row.restorable for row in target):
             raise UsageError(f"Training cannot resume from {target[0].name}. Choose another save.")
         if undo and not (state.archive.rollbacks or (state.disk and state.disk.rollback)):

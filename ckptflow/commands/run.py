@@ -13,6 +13,7 @@ from ckptflow.lifecycle.parse import Parsed, ParsedRun, Purpose, parse
 from ckptflow.lifecycle.retain import Retained, needs_retention, retain_run
 from ckptflow.model.versions import Version
 from ckptflow.runs.state import RunState
+from ckptflow.runs.verdicts import unvalidated_series
 from ckptflow.runs.workspace import Workspace
 from ckptflow.text import count, some
 
@@ -35,7 +36,7 @@ def run_pass(
     errors = parsed.errors
     with steps.batches(parsed.runs) as batches:
         for batch in batches:
-            done = {id(each): _finish_run(each, steps) for each in batch}
+            done = {id(each): _finish_run(each, validate, steps) for each in batch}
             errors += steps.announce({r.name: r.last_pass for r in done.values() if r.last_pass})
             results |= done
     return PassResult([results[id(each)] for each in parsed.runs], errors)
@@ -53,14 +54,24 @@ def archive_step(state: RunState, steps: Steps) -> Archived:
     return replace(tries[-1], versions=[row for each in tries for row in each.versions])
 
 
-def _finish_run(parsed: ParsedRun, steps: Steps) -> RunResult:
+def _finish_run(parsed: ParsedRun, validate: Validate, steps: Steps) -> RunResult:
     run, state, errors = parsed.run, parsed.state, parsed.errors
     uploaded: Sequence[Version] = ()
     retained: list[Retained] = []
     if state:
         archived = archive_step(state, steps)
         uploaded, errors = archived.versions, errors + archived.errors
-        catalog = partial(catalog_run, archived.state, finished=not errors)
+        state = archived.state
+        # The upload has read the values. After a suite that failed, the next pass judges them.
+        if (
+            uploaded
+            and unvalidated_series(state)
+            and all(v.digest for v in state.verdicts.values())
+        ):
+            again = partial(validate, Parsed([ParsedRun(run, state)]))
+            judged = steps.call("validate", f"the values of {run.name}", again)
+            state, errors = judged.states[0], errors + judged.errors
+        catalog = partial(catalog_run, state, finished=not errors)
         cataloged = steps.attempts("catalog", run.name, catalog)[-1]
         state, errors = cataloged.state, errors + cataloged.errors
     if not errors and needs_retention(run, parsed.unchanged_since):

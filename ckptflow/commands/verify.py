@@ -16,6 +16,7 @@ from ckptflow.commands.steps import DIRECT, Steps
 from ckptflow.errors import AccessDeniedError, CkptflowError, DamagedObjectError, Errors, collecting
 from ckptflow.history.findings import archive_findings, reconcile
 from ckptflow.lifecycle.catalog import catalog_if_possible
+from ckptflow.lifecycle.values import with_values_of
 from ckptflow.lifecycle.verify import Checked, find_damage
 from ckptflow.log import log
 from ckptflow.model.findings import Finding
@@ -77,7 +78,11 @@ def _verify_run(run: Run, deep: bool) -> VerifiedRun:
         ledger = run.open_ledger()
         stored = ledger.names(MANIFESTS)
         found = _find_all_damage(run, ledger, deep)
+        if deep:
+            _read_unread_values(run, ledger, found)
         state = _record(run, ledger, found) or load(run)
+        for row in (each for each in state.history.versions if deep and each.diagnosis.finding):
+            log.warning(f"{run.name}: {row.diagnosis.kind}: {row.diagnosis.finding}.")
         return VerifiedRun(
             run.name,
             len(stored),
@@ -107,6 +112,12 @@ def _find_all_damage(run: Run, ledger: Ledger, deep: bool) -> Checked:
     except DamagedObjectError as error:
         damaged[STATE_FILES] = [error]
     return replace(found, damaged=damaged, errors=errors)
+
+
+def _read_unread_values(run: Run, ledger: Ledger, found: Checked) -> None:
+    state = load(run, ledger)
+    rows = [row for row in state.history.versions if row.restorable and row.is_unread]
+    with_values_of(state, [row for row in rows if row.id not in found.damaged], record=True)
 
 
 def _record(run: Run, ledger: Ledger, found: Checked) -> RunState | None:

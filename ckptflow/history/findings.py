@@ -172,7 +172,9 @@ def history_findings(known: History, history: History, disk: DiskView) -> Iterat
     if not known.versions:
         return
     before = {row.id: row for row in known.versions}
+    given_up = {row.id for row in history.versions if row.diagnosis.given_up}
     earlier = {row.name: row for row in known.versions if row.sound}
+    earlier = {name: row for name, row in earlier.items() if row.id not in given_up}
     reported = {finding.name for finding in known.findings if finding.kind == "overwritten"}
     for row in history.versions:
         was = before.get(row.id)
@@ -184,7 +186,7 @@ def history_findings(known: History, history: History, disk: DiskView) -> Iterat
             message = f"{row.name} was saved again; the earlier version {kept}"
             yield finding_on(row, "overwritten", message, "history")
         vanished = was and was.on_disk and not row.on_disk and was.place == disk.place
-        if vanished and row.sound and row.archived_at is None:
+        if vanished and row.sound and row.archived_at is None and row.id not in given_up:
             message = f"{row.name} left the disk before it was archived"
             yield finding_on(row, "deleted_unarchived", message, "history")
 

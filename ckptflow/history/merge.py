@@ -5,11 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from ckptflow.history.folders import own_report
+from ckptflow.history.health import with_health
 from ckptflow.history.order import Occasion, arrange
 from ckptflow.history.pointers import latest_for_folder, pointers_in_force
 from ckptflow.history.presence import with_presence
 from ckptflow.history.rollbacks import known_rollbacks, predates
 from ckptflow.history.times import find_copies, quiet_for, time_of
+from ckptflow.model.health import stamp_of
 from ckptflow.model.history import ArchiveView, DiskView, History, Rollback
 from ckptflow.model.saves import Save
 from ckptflow.model.versions import Presence, Status, Version, sizes_and_mtimes
@@ -20,9 +22,15 @@ _SEEN_AS = ("arrival", "first_seen", "outvoted", "job", "writer", "save_id")
 
 
 def merge(
-    known: History, archive: ArchiveView, disk: DiskView | None, now: float, settle: float
+    known: History,
+    archive: ArchiveView,
+    disk: DiskView | None,
+    now: float,
+    settle: float,
+    *,
+    by_values: bool = True,
 ) -> History:
-    """The history with order, attempts and the latest set. The disk may be out of sight."""
+    """The history with order, attempts, health and the latest set. The disk may be out of sight."""
     rows = _with_archive({version.id: version for version in known.versions}, archive)
     occasion = Occasion(now, rollback=next(iter(known_rollbacks(archive, disk)), None))
     if disk:
@@ -34,7 +42,8 @@ def merge(
         took_over = disk.report.took_over if disk.report else 0
         occasion = replace(occasion, arrival=max(arrivals, default=0) + 1, took_over=took_over)
         rows = _with_disk(rows, disk, occasion, settle)
-    versions = arrange(with_presence(rows, archive, disk).values(), occasion)
+    rows = with_presence(_with_late_values(rows, archive), archive, disk)
+    versions = with_health(arrange(rows.values(), occasion), archive.rulings, by_values=by_values)
     pointers, linked = known.pointers, known.linked
     if disk and disk.only is None:
         pointers, linked = tuple(pointer.target for pointer in disk.pointers), disk.linked
@@ -77,6 +86,8 @@ def _with_archive(known: Rows, archive: ArchiveView) -> Rows:
                 new = new._replace(**{name: getattr(row, name) for name in _SEEN_AS})
             if row.archived_at == new.archived_at or row.save.files == new.save.files:
                 new = new._replace(save=row.save, presence=row.presence)
+            if new.is_unread and row.has_manifest and not row.is_unread:
+                new = new._replace(values=row.values)
         rows[new.id] = new
     stored, pins, damage = archive.stored, archive.pinned, archive.damage
     for key, row in rows.items():
@@ -85,6 +96,15 @@ def _with_archive(known: Rows, archive: ArchiveView) -> Rows:
         uri = (stored[key] or row.archive_uri) if key in stored else None
         if (uri, key in pins, key in damage) != (row.archive_uri, row.pinned, row.damaged):
             rows[key] = row._replace(archive_uri=uri, pinned=key in pins, damaged=key in damage)
+    return rows
+
+
+def _with_late_values(known: Rows, archive: ArchiveView) -> Rows:
+    rows = dict(known) if archive.values else known
+    for version_id, (values, stamp) in archive.values.items():
+        row = rows.get(version_id)
+        if row and row.is_unread and (stamp == stamp_of(row.save) if stamp else row.has_manifest):
+            rows[version_id] = row._replace(values=values)
     return rows
 
 
@@ -125,6 +145,8 @@ def _with_disk(known: Rows, disk: DiskView, occasion: Occasion, settle: float) -
             row = row._replace(saved_at=saved_at, time_source=source)
         elif not row.has_manifest and row.save.step != save.step:
             row = row._replace(saved_at=saved_at, time_source=source, sequence=None, **seen_as)
+        if row.values and not row.has_manifest and stamp_of(row.save) != stamp_of(save):
+            row = row._replace(values=None)
         rows[version_id] = row._replace(save=save)
     for row in find_copies(arrivals, [row for row in known.values() if row.status == "complete"]):
         rows[row.id] = row._replace(time_source="copied")

@@ -28,7 +28,7 @@ def passed_over(
             continue
         if _is_other_rank(row, first) and (row.save.step or 0) <= (first.save.step or 0):
             continue
-        if is_newer(row, first) and not _is_twin(row, first):
+        if is_newer(row, first) and (row.is_bad or not _is_twin(row, first)):
             why = why_unusable(row, here, fetches=fetches) or _not_wanted(
                 row, first, history, rolled_back
             )
@@ -58,6 +58,8 @@ def why_unusable(row: Version, here: Collection[str], *, fetches: bool) -> str |
         return ("is broken" if row.status == "broken" else "is still being written") + cause
     if row.status == "listed":
         return "was named or begun, but its files are not there"
+    if row.is_bad:
+        return f"is bad ({abridged(row.diagnosis.reason or '', 200)})"
     if not row.can_resume:
         return "holds weights only"
     if row.id in here or (row.restorable and fetches):

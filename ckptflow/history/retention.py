@@ -3,12 +3,13 @@
 import math
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, takewhile
 from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from ckptflow.errors import UsageError
 from ckptflow.history.latest import is_newer, whole_groups
+from ckptflow.history.lineage import line_of
 from ckptflow.history.order import comparable_steps
 from ckptflow.history.parts import SaveParts
 from ckptflow.model.history import History
@@ -45,8 +46,9 @@ def plan(
     whole = [v for v in held if v.status == "complete" and (scope == "disk" or not v.damaged)]
     if policy.metric and whole:
         require_metric(history.versions, policy.metric)
-    saves = fullest_versions(whole)
+    saves = fullest_versions(version for version in whole if not version.is_bad)
     kept = [
+        *_around_sick_saves(history, whole),
         *_always_kept(history, held, saves, scope),
         *_whole_steps(history, saves, policy.min_keep),
     ]
@@ -56,13 +58,15 @@ def plan(
     reasons: dict[str, list[str]] = {}
     for version, reason in kept:
         reasons.setdefault(version.id, []).append(reason)
-    reasons |= _rest_of_each_save(held, saves, reasons.keys())
+    reasons |= _rest_of_each_save(held, fullest_versions(whole), reasons.keys())
     return [
-        Decision(
-            v, v.id in reasons, ", ".join(dict.fromkeys(reasons.get(v.id, ["no rule keeps it"])))
-        )
+        Decision(v, v.id in reasons, ", ".join(dict.fromkeys(reasons.get(v.id, [_why_not(v)]))))
         for v in held
     ]
+
+
+def _why_not(version: Version) -> str:
+    return "it is bad, so no rule keeps it" if version.is_bad else "no rule keeps it"
 
 
 def _rest_of_each_save(
@@ -114,6 +118,27 @@ def _step_across_ranks(version: Version) -> tuple[str | None, int | None, int]:
     return version.save.family, version.save.step, version.attempt
 
 
+def _around_sick_saves(history: History, whole: list[Version]) -> Reasons:
+    """While a series ends in saves that are not good, both ways to go on stay open."""
+    held = {version.id for version in whole}
+    for series in by_series(v for v in history.versions if v.status == "complete").values():
+        for _, of_job in groupby(series, attrgetter("job")):
+            line = line_of(list(of_job))
+            if line[-1].counts_as_good:
+                continue
+            keys = {version.save_key for version in line}
+            saves = fullest_versions(v for v in series if v.id in held and v.save_key in keys)
+            good = [version for version in saves if version.counts_as_good]
+            resumable = [version for version in good if version.can_resume]
+            yield from ((version, "the last good save") for version in good[-1:] + resumable[-1:])
+            if line[-1].diagnosis.kind == "bad_values":
+                unread = takewhile(attrgetter("is_unread"), reversed(resumable or good))
+                read = [version for version in resumable or good if not version.is_unread]
+                yield from ((v, "may be the last good save") for v in [*unread, *read[-1:]])
+            if saves and saves[-1].is_bad:
+                yield saves[-1], "the newest bad save, until the run goes on"
+
+
 def _always_kept(
     history: History, held: list[Version], saves: list[Version], scope: Scope
 ) -> Reasons:
@@ -163,7 +188,7 @@ def _last(saves: list[Version], count: int) -> Iterator[tuple[Version, str]]:
         "arrival": [version.arrival for version in of_job],
     }
     kept = {version.id for version in last}
-    yield from ((v, " by descent") for v in _line(of_job)[-count:] if v.id not in kept)
+    yield from ((v, " by descent") for v in line_of(of_job)[-count:] if v.id not in kept)
     for name, values in witnesses.items():
         if sum(value is None for value in values[-count:]) == len(values[-count:]):
             continue  # it has nothing to say of the newest saves
@@ -172,17 +197,6 @@ def _last(saves: list[Version], count: int) -> Iterator[tuple[Version, str]]:
         for value, index in order[-count:]:
             if value > lowest and of_job[index].id not in kept:
                 yield of_job[index], f" by {name}"
-
-
-def _line(saves: list[Version]) -> list[Version]:
-    """The saves that led to the last one: less those that a restart from a lower step gave up."""
-    line: list[Version] = []
-    lowest = math.inf
-    for version, step in zip(saves[::-1], comparable_steps(saves)[::-1], strict=True):
-        if step is None or step < lowest or (line and version.attempt == line[-1].attempt):
-            line.append(version)
-            lowest = lowest if step is None else min(step, lowest)
-    return line[::-1]
 
 
 def _safety_net(series: list[Version], min_keep: int, scope: Scope) -> Reasons:
@@ -211,7 +225,7 @@ def _by_rules(series: list[Version], policy: Policy, now: float) -> Reasons:
         of_job = list(rows)
         if policy.keep_every:
             milestones = _milestones(of_job, policy.keep_every)
-            milestones += _milestones(_line(of_job), policy.keep_every)
+            milestones += _milestones(line_of(of_job), policy.keep_every)
             yield from ((version, f"every {policy.keep_every:,}") for version in milestones)
         if policy.keep_best and policy.metric:
             mode = policy.mode or default_mode(policy.metric)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 from ckptflow.errors import CkptflowError, UsageError
 from ckptflow.history.latest import choose_latest, newest_group, whole_groups
@@ -46,7 +47,7 @@ def select(run: str, history: History, archive: ArchiveView, selection: Selectio
         return _with_ranks(versions, _by_name(run, versions, selection))
     if selection.step is not None:
         return _by_step(run, versions, selection.step, selection.attempt)
-    sound = fullest_versions(row for row in stored if not row.damaged)
+    sound = fullest_versions(row for row in stored if not (row.damaged or row.is_bad))
     if selection.best is not None:
         require_metric(stored, selection.best)
         ranked = rank_by_metric(
@@ -59,9 +60,22 @@ def select(run: str, history: History, archive: ArchiveView, selection: Selectio
         lambda row: row.restorable,
         archived_pointers(versions, archive),
         rollback_in_force(versions, archive, None),
-    ) or newest_group(whole_groups(versions, lambda row: row.restorable)):
+    ) or newest_group(whole_groups(versions, lambda row: row.restorable and not row.is_bad)):
         return group
+    if bad := [row for row in stored if row.is_bad]:
+        raise CkptflowError(
+            f"No fitting checkpoint of {run} is good: {bad[-1].name} is bad "
+            f"({bad[-1].diagnosis.reason}). Name one with --checkpoint to restore it all the same."
+        )
     raise CkptflowError(f"No fitting checkpoint of {run} is whole in the archive; see `verify`.")
+
+
+def bad_but_better(history: History, selection: Selection, chosen: Version) -> list[Version]:
+    """The bad saves that `--best` would have taken by their metric."""
+    assert selection.best
+    rows = [row for row in history.versions if row.id == chosen.id or (row.stored and row.is_bad)]
+    ranked = rank_by_metric(rows, selection.best, selection.mode or default_mode(selection.best))
+    return list(takewhile(lambda row: row.is_bad, ranked))
 
 
 def _by_name(run: str, versions: Sequence[Version], selection: Selection) -> Version:
@@ -117,6 +131,13 @@ def companions(history: History, group: Group) -> list[Version]:
     parts = SaveParts(fullest_versions(row for row in history.versions if row.restorable))
     own = {row.save.series for row in group}
     return [row for row in parts.of(group[0]) if row.save.series not in own]
+
+
+def whole_save(history: History, group: Group) -> list[Version]:
+    """With its other parts, whether or not they are archived."""
+    rows = (row for row in history.versions if row.status == "complete")
+    parts = SaveParts(fullest_versions(row for row in rows if row.restorable or row.on_disk))
+    return [*group, *parts.of(group[0])] if group and group[0].save.rank is None else group
 
 
 def trainers_best(history: History, group: Group) -> list[Version]:

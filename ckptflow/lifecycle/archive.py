@@ -28,7 +28,14 @@ from ckptflow.errors import (
     collecting,
     distinct_errors,
 )
-from ckptflow.lifecycle.backlog import Relatives, backlog_of, in_rounds, object_key, uploads_of
+from ckptflow.lifecycle.backlog import (
+    Relatives,
+    backlog_of,
+    in_rounds,
+    object_key,
+    reading_of,
+    uploads_of,
+)
 from ckptflow.lifecycle.commit import Committer
 from ckptflow.lifecycle.sweep import sweep
 from ckptflow.log import log
@@ -40,6 +47,7 @@ from ckptflow.stores.base import Lock
 from ckptflow.stores.locks import BusyError
 from ckptflow.text import some
 from ckptflow.transfer.upload import upload
+from ckptflow.values.reading import Reading
 
 # The versions that an exit hook must see stored.
 Urgent = Callable[[RunState], Collection[str]]
@@ -197,13 +205,17 @@ class _Stage:
             with run.workspace.meter(f"archive {run.name}", total) as progress:
                 for rows in in_rounds(backlog):
                     state, relatives = committer.state, Relatives(committer.state)
-                    batches = [uploads_of(state, v, relatives, v.id in interrupted) for v in rows]
+                    readings = [reading_of(run, row) for row in rows]
+                    batches = [
+                        uploads_of(state, row, relatives, row.id in interrupted, reading)
+                        for row, reading in zip(rows, readings, strict=True)
+                    ]
                     with closing(upload(store, batches, options, progress, committer.tick)) as ends:
                         for index, result in ends:
                             if isinstance(result, CkptflowError):
                                 self._fail(rows[index], result)
                             else:
-                                committer.add(rows[index], result)
+                                committer.add(_with_values(rows[index], readings[index]), result)
                     committer.finish()
         finally:
             self.state = committer.state
@@ -232,6 +244,10 @@ def _backlog_lock(run: Run, *, wait: bool) -> Iterator[bool]:
         else:
             is_held = True
         yield is_held
+
+
+def _with_values(row: Version, reading: Reading | None) -> Version:
+    return row._replace(values=reading.result()) if reading else row
 
 
 def _obstacle(claims: list[Claim], row: Version) -> Claim | None:

@@ -10,6 +10,7 @@ from ckptflow.model.saves import FINAL_MODEL, FileEntry
 from ckptflow.model.versions import Version
 from ckptflow.runs.state import Run, RunState
 from ckptflow.transfer.objects import StoredObject, Upload
+from ckptflow.values.reading import Reading, begin_reading
 
 
 def backlog_of(state: RunState) -> list[Version]:
@@ -73,7 +74,14 @@ def object_key(run: Run, row: Version, file: FileEntry) -> str:
     return data_prefix(run.name, row.name, row.id) + file.path
 
 
-def uploads_of(state: RunState, row: Version, relatives: Relatives, resume: bool) -> list[Upload]:
+def reading_of(run: Run, row: Version) -> Reading | None:
+    scan = run.scan
+    return begin_reading(scan.source, scan.root, row.save) if run.settings.reads_values else None
+
+
+def uploads_of(
+    state: RunState, row: Version, relatives: Relatives, resume: bool, reading: Reading | None
+) -> list[Upload]:
     scan, expected = state.run.scan, manifest_to_repair(state.ledger, row)
     twins: dict[tuple[str, int | None], list[StoredObject]] = {}
     for manifest in [] if expected else relatives.of(row):
@@ -88,6 +96,7 @@ def uploads_of(state: RunState, row: Version, relatives: Relatives, resume: bool
             twins=tuple(twins.get(_name_and_size(row, file), ())),
             expect=expected.objects[index] if expected else None,
             resume=resume,
+            tap=reading.tap(file.path) if reading else None,
         )
         for index, file in enumerate(row.save.files)
     ]

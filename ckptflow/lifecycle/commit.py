@@ -8,7 +8,7 @@ from functools import partial
 
 from ckptflow.archive.claims import OwnClaim
 from ckptflow.archive.manifest import Manifest
-from ckptflow.archive.records import DAMAGED, EXPIRED, MANIFESTS
+from ckptflow.archive.records import DAMAGED, EXPIRED, MANIFESTS, VALUES
 from ckptflow.errors import DamagedObjectError, LockError, TransientStoreError
 from ckptflow.lifecycle.backlog import manifest_to_repair
 from ckptflow.lifecycle.turns import CHUNK, REST_SECONDS, TURN_SECONDS, take_back_if_swept
@@ -118,6 +118,9 @@ class Committer:
         ids = {row.id for row in rows}
         ledger.remove(DAMAGED, ids)
         ledger.remove(EXPIRED, ids)
+        ledger.remove(
+            VALUES, (row.id for row in rows if not row.is_unread and row.id not in self._repairs)
+        )
         self.stored += rows
         self.swept += [each.row for each in uploads if each.row.id not in ids]
         uploading = self._claim.record.uploading

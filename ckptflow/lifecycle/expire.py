@@ -14,6 +14,7 @@ from ckptflow.lifecycle.deleted import Deleted
 from ckptflow.lifecycle.grace import unmark_kept, waiting, with_grace
 from ckptflow.lifecycle.sweep import delete_data, sweep
 from ckptflow.lifecycle.turns import CHUNK, REST_SECONDS, TURN_SECONDS
+from ckptflow.lifecycle.values import ready_for_retention
 from ckptflow.lifecycle.verify import find_damage
 from ckptflow.model.versions import Version
 from ckptflow.runs.loading import after_writing, load, refreshed
@@ -38,6 +39,8 @@ def expire(state: RunState, policy: Policy) -> Deleted:
     state = sweep(state, resuming=None)
     if not policy.has_rules:  # it has no opinion, so it leaves the marks of others' rules too
         return Deleted(state, _by_rules(state, policy))
+    if _doomed(_by_rules(state, policy)):
+        state = ready_for_retention(state, record=True)
     return _Expiry(state, policy).carry_out()
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from ckptflow.history.folders import newest_arrival
+from ckptflow.history.latest import is_newer, newest_group
 from ckptflow.history.passed_over import describe_passed_over, passed_over
 from ckptflow.log import log
 from ckptflow.model.history import ArchiveView, History
@@ -19,6 +20,11 @@ def explain_choice(history: History, group: Group, here: Collection[str], *, fet
             log.warning(f"{finding.kind}: {finding.message}")
     for line in describe_passed_over(passed_over(history, group, here, fetches=fetches)):
         log.warning(line)
+    if suspect := next((row for row in group if row.health == "suspect"), None):
+        good = [v for v in history.versions if v.can_resume and v.counts_as_good]
+        last = newest_group([v] for v in good if is_newer(suspect, v) and (v.on_disk or v.stored))
+        before = f" The last good save is {last[0].name}." if last else ""
+        log.warning(f"{suspect.name} is suspect: {suspect.diagnosis.reason}.{before}")
 
 
 def warn_of_hidden_saves(

@@ -10,6 +10,7 @@ from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.records import MANIFESTS
 from ckptflow.catalog.last_pass import LastPass, read_last_pass
 from ckptflow.errors import CkptflowError, Errors, LockError, collecting
+from ckptflow.lifecycle.values import with_values_of
 from ckptflow.log import log
 from ckptflow.runs.loading import load, scanned_again
 from ckptflow.runs.naming import name_runs
@@ -90,6 +91,10 @@ def _parse_run(run: Run, writes: bool, is_cataloged: bool) -> ParsedRun:
         if is_cataloged and (last_pass := unchanged_since(run, ledger)):
             return ParsedRun(run, unchanged_since=last_pass)
         state = load(run, ledger)
+        if run.deep:
+            here = state.here
+            unread = [row for row in state.history.versions if row.id in here and row.is_unread]
+            state = with_values_of(state, unread, record=False)
         return ParsedRun(state.run, state, errors=state.record_errors)
     return ParsedRun(run, errors=tuple(errors))
 

@@ -41,6 +41,10 @@ def point_at(state: RunState, group: Group, root: Path, *, redirect: bool | None
     # A state file written anew should carry the times of the original.
     times = {row.name: row.saved_at for row in [*state.history.versions, *group] if row.stored}
     on_disk = [(v, times.get(v.name, v.saved_at)) for v in disk.versions if v.on_disk]
+    is_bad = {row.name: row.is_bad for row in [*state.history.versions, *group]}
+    on_disk = [
+        (row, at) for row, at in on_disk if not is_bad.get(row.name) or row.name == group[0].name
+    ]
     usable = {row.name: at or 0 for row, at in on_disk if row.can_resume}
     # Bringing an old checkpoint back beside newer ones is no request to resume from it.
     known = {row.name: row for row in state.history.versions if row.stored}

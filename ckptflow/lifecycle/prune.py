@@ -17,6 +17,7 @@ from ckptflow.errors import (
 )
 from ckptflow.history.retention import Decision, plan
 from ckptflow.lifecycle.deleted import Deleted
+from ckptflow.lifecycle.values import ready_for_retention
 from ckptflow.log import log
 from ckptflow.model.history import Event
 from ckptflow.model.versions import Version
@@ -106,6 +107,7 @@ class _Pruning:
         with folder_lock(Path(run.scan.root), run.settings.lock_timeout) as held:
             self._state = refreshed(self._state, scan_again=True)
             self._state.require_sound()
+            self._state = ready_for_retention(self._state, record=True)
             decisions = plan_prune(self._state, self._policy)
             doomed = [decision for decision in decisions if not decision.keep]
             self._decisions |= {decision.version.id: decision for decision in decisions}

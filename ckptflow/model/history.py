@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ckptflow.model.findings import Finding
+from ckptflow.model.health import LateValues, Ruling
 from ckptflow.model.saves import FolderId, Pointer, Problem, RunProblem, Save
 from ckptflow.model.versions import Place, Version
 
@@ -102,5 +103,7 @@ class ArchiveView:
     linked: tuple[str, ...] = ()
     rollbacks: Sequence[Rollback] = ()  # the newest, and the newest that holds everywhere
     folders: Sequence[FolderReport] = ()
+    values: Mapping[str, LateValues] = field(default_factory=dict)  # that the history lacks
+    rulings: Sequence[Ruling] = ()  # oldest first
     finished_at: float | None = None
     unreadable: Mapping[str, str] = field(default_factory=dict)  # kind of record -> the message

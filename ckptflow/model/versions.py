@@ -6,7 +6,9 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Literal, NamedTuple
 
+from ckptflow.model.health import Diagnosis
 from ckptflow.model.saves import Save
+from ckptflow.model.values import Health, Values
 
 Status = Literal["complete", "writing", "broken", "listed"]
 TimeSource = Literal["recorded", "mtime", "copied", "unknown"]
@@ -55,6 +57,25 @@ class Version(NamedTuple):
     job: int = 0  # unrelated jobs that came to share the run's name differ in this
     writer: str = ""  # the folder that it was saved into, under any of its paths; if known
     save_id: str = ""  # the same for all versions of one save; if known
+    values: Values | None = None  # None until someone has tried to read them
+    diagnosis: Diagnosis = Diagnosis()
+
+    @property
+    def health(self) -> Health | None:
+        return self.diagnosis.health
+
+    @property
+    def is_bad(self) -> bool:
+        return self.diagnosis.health == "bad"
+
+    @property
+    def counts_as_good(self) -> bool:
+        return self.status == "complete" and self.diagnosis.health in ("good", None)
+
+    @property
+    def is_unread(self) -> bool:
+        """Whether reading its values could tell something new."""
+        return self.status == "complete" and (self.values is None or self.values.retry)
 
     @property
     def save_key(self) -> str:
@@ -117,7 +138,7 @@ class Version(NamedTuple):
 
     @property
     def can_resume(self) -> bool:
-        return self.status == "complete" and self.save.resumable is not False
+        return self.status == "complete" and self.save.resumable is not False and not self.is_bad
 
     @property
     def nonfinite(self) -> str | None:

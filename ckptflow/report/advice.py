@@ -44,8 +44,23 @@ ADVICE = {
     ),
     "nonfinite_metric": Advice(
         "A metric is NaN or infinite",
-        "Training may have diverged. `ckptflow pin` the last good checkpoint, and go back to it "
-        "with `ckptflow restore --step`.",
+        "In fp16 training a NaN `grad_norm` now and then is normal. If training has diverged, "
+        "`ckptflow reject` the saves from this step on, and resume.",
+    ),
+    "bad_values": Advice(
+        "The weights went bad",
+        "Stop the job, mend the cause and start it from the path that `ckptflow resume` prints, "
+        "which is the last good save. If these saves are sound, `ckptflow accept` them.",
+    ),
+    "suspect_values": Advice(
+        "The values look odd",
+        "The last good save stays. `ckptflow reject` these saves to resume from it, or "
+        "`ckptflow accept` them if this was intended.",
+    ),
+    "loss_spike": Advice(
+        "The loss jumped",
+        "The last good save stays. If the loss does not come back, `ckptflow reject` the saves "
+        "from this step on, and resume.",
     ),
     "overwritten": Advice(
         "A checkpoint was saved over",

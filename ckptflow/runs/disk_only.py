@@ -34,7 +34,9 @@ def disk_history(scan: RunScan, settings: Settings, now: float) -> History:
     disk = view_disk(scan, settings.host_name, now)
     if disk.rollback:  # without the archive, arrivals are not known
         disk = replace(disk, rollback=disk.rollback._replace(arrival=None))
-    return merge(History(), ArchiveView(), disk, now, settings.settle)
+    return merge(
+        History(), ArchiveView(), disk, now, settings.settle, by_values=settings.reads_values
+    )
 
 
 def _contenders(scan: RunScan, count: int) -> tuple[Save, ...]:

@@ -4,7 +4,7 @@ import importlib.util
 
 from ckptflow.archive.layout import short_hash
 from ckptflow.model.history import History
-from ckptflow.model.versions import by_series
+from ckptflow.model.versions import Version, by_series
 from ckptflow.scan.result import RunScan
 from ckptflow.settings import Settings
 from ckptflow.sources.base import status_at
@@ -12,7 +12,7 @@ from ckptflow.sources.locations import LOCAL
 from ckptflow.workdir.names import ROLLBACK_FILE
 
 # Raise it when checks or expectations change, so that unchanged runs are judged again.
-_RULES_REVISION = 1
+_RULES_REVISION = 2
 
 
 def scan_digest(scan: RunScan) -> str:
@@ -32,6 +32,7 @@ def rules_digest(settings: Settings) -> str:
         settings.thresholds.given(),
         sorted(settings.severities.items()),
         settings.settle,
+        settings.reads_values,
         settings.data_docs,
         [(name, _definition(name)) for name in settings.expectations],
     )
@@ -53,7 +54,14 @@ def series_digests(history: History, settings: Settings) -> dict[str, str]:
     """What each series looks like to the expectations."""
     rules = rules_digest(settings)
     return {
-        name: short_hash(rules, "".join([f"{v.id}{v.status}{v.time_source}" for v in rows]))
+        name: short_hash(rules, "".join([_as_judged(v, settings) for v in rows]))
         for name, series in by_series(history.versions).items()
         if (rows := [row for row in series if row.status != "writing"])
     }
+
+
+def _as_judged(row: Version, settings: Settings) -> str:
+    """The default suite does not care for good values, so an upload needs no second batch."""
+    found = row.diagnosis
+    health = found if found.finding or found.given_up or settings.expectations else ""
+    return f"{row.id}{row.status}{row.time_source}{health}"

@@ -207,7 +207,7 @@ def _continues(row: Version, save: Save) -> bool:
     """Whether a row that was never archived stands for this save."""
     if row.save.listed:
         return _times_agree(row.save, save)
-    if not row.on_disk:
+    if not row.on_disk or row.health in ("bad", "suspect"):
         return sizes_and_mtimes(row.save) == sizes_and_mtimes(save)
     if row.status != "complete":
         return True

@@ -70,7 +70,7 @@ def load(
         snapshot=snapshot,
         verdicts={},
     )
-    return with_verdicts(_merged(state), verdicts or {})
+    return with_verdicts(merged_again(state), verdicts or {})
 
 
 def scanned_again(run: Run) -> Run:
@@ -102,7 +102,7 @@ def _is_same_disk(run: Run, state: RunState) -> bool:
 def after_writing(state: RunState) -> RunState:
     """With what this command has just written to the archive."""
     archive = read_archive(state.ledger, state.history)
-    return _merged(replace(state, archive=archive, ledger_digest=state.ledger.digest))
+    return merged_again(replace(state, archive=archive, ledger_digest=state.ledger.digest))
 
 
 def without_saves(state: RunState, pruned: Collection[Version]) -> RunState:
@@ -123,13 +123,17 @@ def without_folder(state: RunState) -> RunState:
     history = replace(state.history, versions=rows, pointers=(), linked=())
     settings, now = state.run.settings, state.run.workspace.now()
     history = reconcile(history, [], lambda finding: finding.origin == "disk", settings, now)
-    return _merged(replace(state, run=replace(state.run, folder=None), history=history, disk=None))
+    return merged_again(
+        replace(state, run=replace(state.run, folder=None), history=history, disk=None)
+    )
 
 
-def _merged(state: RunState) -> RunState:
+def merged_again(state: RunState) -> RunState:
     run, known, disk = state.run, state.history, state.disk
     now, settings = run.scanned_at, run.settings
-    history = merge(known, state.archive, disk, now, settings.settle)
+    values = {**state.archive.values, **run.workspace.values_read.get(run.name, {})}
+    archive = replace(state.archive, values=values)
+    history = merge(known, archive, disk, now, settings.settle, by_values=settings.reads_values)
     raised = list(archive_findings(history, state.archive))
     if disk:
         raised += disk_findings(history, disk, now, settings.settle)

@@ -10,6 +10,7 @@ from ckptflow.archive.recovery import completed
 from ckptflow.archive.registry import Registry, archive_exists, create_archive
 from ckptflow.errors import DamagedObjectError, StoreError, UsageError
 from ckptflow.log import log
+from ckptflow.model.health import LateValues
 from ckptflow.model.history import Event
 from ckptflow.model.versions import Version
 from ckptflow.settings import Settings
@@ -34,6 +35,8 @@ class Workspace:
     clock: Callable[[], float] = time.time
     archive: Store = field(init=False)
     catalog: Store = field(init=False)
+    # By run and version. They outlast a reload even where the archive cannot be written.
+    values_read: dict[str, dict[str, LateValues]] = field(init=False, default_factory=dict)
     _warned: set[str] = field(init=False, default_factory=set)
 
     def __post_init__(self) -> None:

@@ -139,9 +139,9 @@ def _print_checkpoints(rows: list[Row], limit: int | None) -> None:
 
 
 def _note(row: Row) -> str:
-    return ", ".join(
-        note for note, flag in (("latest", "is_latest"), ("pinned", "pinned")) if row[flag]
-    )
+    notes = [note for note, flag in (("latest", "is_latest"), ("pinned", "pinned")) if row[flag]]
+    health = row.get("health")  # a catalog of an earlier release has none
+    return ", ".join([*notes, health] if health in ("bad", "suspect") else notes)
 
 
 def _print_findings(findings: list[Row], limit: int | None) -> None:

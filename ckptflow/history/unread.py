@@ -1,0 +1,54 @@
+"""Whose values must be read before a choice can rest on a save."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from ckptflow.history.lineage import line_of
+from ckptflow.model.history import History
+from ckptflow.model.values import Values
+from ckptflow.model.versions import Version, by_series
+
+Readable = Callable[[Version], bool]
+
+
+def to_read(history: History, relied_on: Sequence[Version], readable: Readable) -> list[Version]:
+    """Those saves and then, if their size leaves a doubt, an early one to compare them with."""
+    if unread := [version for version in relied_on if version.is_unread and readable(version)]:
+        return unread
+    doubtful = (v for v in relied_on if v.values and may_have_blown_up(v.values))
+    references = (_reference(history, version, readable) for version in doubtful)
+    return list({version.id: version for version in references if version}.values())
+
+
+def may_have_blown_up(values: Values) -> bool:
+    """Healthy weights are mostly well below 1."""
+    return (values.norm or 0) ** 2 >= (values.parameters or math.inf)
+
+
+def _reference(history: History, version: Version, readable: Readable) -> Version | None:
+    save = version.save
+    related = [v for v in history.versions if (v.job, v.save.rank) == (version.job, save.rank)]
+    related = [v for v in related if v.status == "complete" and v.save_key != version.save_key]
+    own = [v for v in related if v.save.series == save.series]
+    earlier = [v for v in own if (v.sequence or 0) < (version.sequence or 0)]
+    earlier = earlier or [v for v in related if (v.save.step or 0) < (save.step or 0)]
+    first = min(
+        (v for v in earlier if not v.is_bad and (readable(v) or not v.is_unread)),
+        key=lambda v: v.save.step or 0,
+        default=None,
+    )
+    is_compared = version.diagnosis.is_decided or any(
+        v.values and not v.values.unread and not may_have_blown_up(v.values) for v in earlier
+    )
+    return first if first and first.is_unread and not is_compared else None
+
+
+def last_good_saves(history: History, places: Sequence[Readable]) -> list[Version]:
+    """What retention takes for each series' last good save, in each of these places."""
+    found = []
+    for series in by_series(v for v in history.versions if v.status == "complete").values():
+        good = [version for version in line_of(series) if version.counts_as_good]
+        good = [version for version in good if version.can_resume] or good
+        for is_there in places if len(series) > 1 else ():
+            found += [version for version in good if is_there(version)][-1:]
+    return found

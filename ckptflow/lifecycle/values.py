@@ -1,0 +1,87 @@
+"""Reads the values of saves that no upload has read: on the disk, else in the archive."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import cast
+
+from ckptflow.archive.layout import data_prefix
+from ckptflow.archive.records import VALUES, ValuesRecord
+from ckptflow.errors import StoreError
+from ckptflow.history.selection import whole_save
+from ckptflow.history.unread import last_good_saves, to_read
+from ckptflow.log import log
+from ckptflow.model.health import LateValues, stamp_of
+from ckptflow.model.versions import Group, Version
+from ckptflow.runs.loading import merged_again
+from ckptflow.runs.state import RunState
+from ckptflow.sources.base import FileSource
+from ckptflow.stores.base import Store
+from ckptflow.text import human_size
+from ckptflow.values.reading import read_values
+
+_WORTH_A_WORD = 100e6  # bytes
+
+
+class _ArchivedFiles:
+    """As much of a source as reading values needs."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def read_range(self, location: str, start: int, size: int, chunk_size: int) -> Iterator[bytes]:
+        yield from self._store.read(location, start, size, chunk_size) if size else ()
+
+
+def with_values_of(state: RunState, rows: Sequence[Version], *, record: bool) -> RunState:
+    """With `record`, the archive is told too, if it can be written."""
+    run, ledger, here = state.run, state.ledger, state.here
+    if not (rows and run.settings.reads_values):
+        return state
+    was_current = state.ledger_digest == ledger.digest
+    for row in rows:
+        if (row.size or 0) > _WORTH_A_WORD:
+            log.info(f"Reading the values of {row.name} ({human_size(row.size or 0)}).")
+        if row.id in here:
+            values = read_values(run.scan.source, run.scan.root, row.save)
+        else:
+            files = cast(FileSource, _ArchivedFiles(ledger.store))
+            values = read_values(files, data_prefix(run.name, row.name, row.id), row.save)
+        late = LateValues(values, None if row.has_manifest else stamp_of(row.save))
+        run.workspace.values_read.setdefault(run.name, {})[row.id] = late
+        if values.retry:
+            log.warning(f"The values of {row.name} could not be read: {values.unread}")
+        elif record:
+            with suppress(StoreError):
+                ledger.write(VALUES, row.id, ValuesRecord(*late))
+    return merged_again(replace(state, ledger_digest=ledger.digest) if was_current else state)
+
+
+def read_until_sure(
+    state: RunState, relied_on: Callable[[RunState], Sequence[Version]], *, record: bool
+) -> RunState:
+    """Each bad save that this finds makes way for an earlier one, which is read next."""
+    here, tried = state.here, set[str]()
+
+    def readable(row: Version) -> bool:
+        return row.id not in tried and (row.id in here or row.restorable)
+
+    while state.run.settings.reads_values:
+        if not (rows := to_read(state.history, relied_on(state), readable)):
+            break
+        tried.update(row.id for row in rows)
+        state = with_values_of(state, rows, record=record)
+    return state
+
+
+def with_sure_choice(
+    state: RunState, choose: Callable[[RunState], Group], *, record: bool
+) -> RunState:
+    return read_until_sure(state, lambda now: whole_save(now.history, choose(now)), record=record)
+
+
+def ready_for_retention(state: RunState, *, record: bool) -> RunState:
+    """Nothing is deleted in favour of a save that nobody has looked into."""
+    here = state.here
+    places = (lambda row: row.id in here, lambda row: row.restorable)
+    return read_until_sure(state, lambda now: last_good_saves(now.history, places), record=record)
