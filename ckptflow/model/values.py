@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 Health = Literal["good", "suspect", "bad"]
-# parameter: trained, or named like one. frozen: named like one, but the optimizer has no state for
-# it. optimizer: a moment or the like. unsure: a parameter or a buffer, or a running statistic.
+# parameter: trained, or named like one. frozen: a parameter for which the optimizer has no state,
+# or one that masks with minus infinity. optimizer: a moment or the like. unsure: a parameter or a
+# buffer, or a running statistic.
 TensorKind = Literal["parameter", "frozen", "optimizer", "unsure"]
 
 
@@ -33,14 +34,15 @@ class Values:
     unread: str | None = None  # why not all values were read; the rest is then of those that were
     retry: bool = False  # the cause was not in the files, so another reading may succeed
     parameters: int | None = None
-    norm: float | None = None  # L2; None also if a parameter is not finite
+    norm: float | None = None  # L2; None also if a parameter has a flaw
     guessed: bool = False  # nothing was sure to be a parameter, so those two may include buffers
     nan_parameters: int = 0  # how many of `parameters` are NaN
     flaws: tuple[Flaw, ...] = ()  # the first few of each kind, those with NaN first
     flawed: int = 0  # tensors with non-finite values, listed or not
     crc_errors: tuple[str, ...] = ()  # the first few files in which a zip's own checks fail
-    zero_pages: int = 0  # 4 KiB pages of parameters that hold only zeros
-    zero_pages_mark: int = 0  # a fingerprint of where they lie
+    holes: int = 0  # long runs of zeros in parameters
+    hole_bytes: int = 0
+    holes_mark: int = 0  # a fingerprint of where they lie
     weights_mark: int | None = None  # a fingerprint of all parameters
     optimizer_mark: int | None = None
     weight_shards: Shards = Shards()  # only with 32 bits or more, where updates do not round away

@@ -11,7 +11,7 @@ from ckptflow.text import count, some
 Earlier = tuple[int | None, Values]
 
 NORM_GROWTH = 100
-HOLE_PAGES = 7  # 32 KiB of zeros, wherever they begin
+_NEW_ZEROS = 16 << 10
 # Root mean squares. Parameters below the first have hardly left a start at zero, and weights
 # below the second are of a size that healthy models have.
 _UNTRAINED, _ORDINARY = 1e-3, 1.0
@@ -25,13 +25,14 @@ def judge(
     `last_good` is of the newest of all earlier saves that was read and is good.
     """
     previous = earlier[-1][1] if earlier else None
-    flaws = [flaw for flaw in values.flaws if not _is_known(flaw, last_good, previous)]
-    if bad := [flaw for flaw in flaws if _is_fatal(flaw, values, last_good)]:
+    flaws = list(values.flaws)
+    if 2 * values.nan_parameters > (values.parameters or math.inf):  # whatever they are called
+        return Judgement("bad", _describe(flaws, values))
+    flaws = [flaw for flaw in flaws if not _is_known(flaw, last_good, previous)]
+    if bad := [flaw for flaw in flaws if _is_fatal(flaw, last_good)]:
         return Judgement("bad", _describe(bad, values))
     if growth := _growth(values, last_good):
         return growth
-    # Without a save to compare with, infinity in what may be a buffer is taken for a mask.
-    flaws = [flaw for flaw in flaws if last_good or flaw.nan or flaw.kind != "unsure"]
     reason = (
         (flaws and _describe(flaws, values))
         or (values.crc_errors and f"a checksum fails in {some(values.crc_errors)}")
@@ -51,33 +52,29 @@ def pattern_of(name: str) -> str:
 
 def _is_known(flaw: Flaw, last_good: Values | None, previous: Values | None) -> bool:
     """Whether the run was sound with this flaw: a person said so, or it has always been there."""
-    witness = last_good or (previous if flaw.kind in ("frozen", "unsure") else None)
+    if flaw.kind == "unsure" and not last_good:
+        return True  # a buffer may start out as anything
+    witness = last_good or (previous if flaw.kind == "frozen" else None)
     for old in witness.flaws if witness else ():
         if pattern_of(old.name) == pattern_of(flaw.name):
             if flaw.kind == "unsure":
-                return bool(old.nan or not flaw.nan) and not (witness and _is_mostly_nan(witness))
+                return bool(old.nan or not flaw.nan)
             if flaw.nan <= old.nan and flaw.inf <= old.inf:
                 return True
     return False
 
 
-def _is_fatal(flaw: Flaw, values: Values, last_good: Values | None) -> bool:
+def _is_fatal(flaw: Flaw, last_good: Values | None) -> bool:
     if flaw.kind == "optimizer":
         return flaw.nan > 0
-    if flaw.kind == "unsure":
-        return flaw.nan > 0 and _is_mostly_nan(values)
     if flaw.kind == "frozen":  # it may never have been initialised, and never be used
         return last_good is not None and all(old.kind != "frozen" for old in last_good.flaws)
-    return True
-
-
-def _is_mostly_nan(values: Values) -> bool:
-    return 2 * values.nan_parameters > (values.parameters or math.inf)
+    return flaw.kind == "parameter"
 
 
 def _describe(flaws: list[Flaw], values: Values) -> str:
     found = ["NaN"] * any(flaw.nan for flaw in flaws) + ["infinity"] * any(f.inf for f in flaws)
-    shown = sorted(flaws, key=lambda flaw: flaw.kind == "optimizer")[:3]
+    shown = flaws[:3]
     names = [flaw.name for flaw in shown]
     excused = sum(flaw.tensors for flaw in values.flaws if flaw not in flaws)
     others = values.flawed - excused - len(shown)
@@ -104,14 +101,13 @@ def _growth(values: Values, last_good: Values | None) -> Judgement | None:
 def _hole(values: Values, last_good: Values | None, previous: Values | None) -> str | None:
     before = last_good or previous
     # Zeros that stay where they were in the save before are pruning, not a lost write.
-    if (
-        not before
-        or before.unread
-        or values.zero_pages_mark == (previous or before).zero_pages_mark
-    ):
+    if not before or before.unread or values.holes_mark == (previous or before).holes_mark:
         return None
-    new = values.zero_pages - before.zero_pages
-    return f"{4 * new:,} KiB of the weights have turned to zeros" if new >= HOLE_PAGES else None
+    new = values.hole_bytes - before.hole_bytes
+    # Zeros are counted in pages, so a hole that has only moved in its file may seem a page longer.
+    if new < _NEW_ZEROS + 4096 * before.holes:
+        return None
+    return f"{new >> 10:,} KiB of the weights have turned to zeros"
 
 
 def _standstill(values: Values, step: int | None, earlier: Sequence[Earlier]) -> str | None:

@@ -27,11 +27,11 @@ _OPTIMIZER = re.compile(
 )
 _MASTER = re.compile(
     r"single_partition_of_fp32|fp32_(?:flat_)?groups|fp32_from_f|frozen_param_fragments"
-    r"|master_(?:param|weight)|[./](?:fp32_)?param(?:[./]|$)|/_trainable_variables/"
+    r"|master_(?:param|weight)|[./](?:fp32_)?param(?:[./]|$)"
 )
 _ASIDE = re.compile(
     r"(?i)(?:^|[./])(?:callbacks|loops|hyper_parameters|param_groups|_buffers|grads?|gradients"
-    r"|\w*(?:scheduler|scaler|loss|criterion|metric|observer|rng|replay|history)s?"
+    r"|\w*(?:scheduler|scaler|loss(?:es)?|criterion|metric|observer|rng|replay|history)s?"
     r"(?:_?(?:fn|fct|func|function|states?|state_dict))?)(?:[./]|$)"
 )
 _PARAMETER = re.compile(
@@ -46,7 +46,8 @@ _STATISTIC = re.compile(r"(?:running|moving)_(?:mean|var)")
 def guess(file: FileEntry, tensor: Tensor) -> Guess:
     name = tensor.name
     is_scalar = math.prod(tensor.shape) == 1
-    if tensor.is_parameter:
+    # Keras 3 names a model's weights after the optimizer that refers to them.
+    if tensor.is_parameter or "/_trainable_variables/" in name:
         return "parameter"
     if _ASIDE.search(name):
         return "aside"
@@ -92,7 +93,7 @@ class _Evidence:
     def __init__(self, tensors: Sequence[tuple[FileEntry, Tensor, Guess]]) -> None:
         owners: dict[tuple[str, str], tuple[int, ...]] = {}
         model: dict[tuple[str, str], tuple[tuple[int, ...], Guess]] = {}
-        self._names: set[str] = set()
+        self._owners: set[tuple[str, tuple[int, ...]]] = set()
         for file, tensor, guessed in tensors:
             # The ranks of a distributed checkpoint hold pieces of one tensor.
             place = posixpath.dirname(file.path) if file.path.endswith(".distcp") else file.path
@@ -101,11 +102,12 @@ class _Evidence:
                 model[place, tensor.name] = tensor.shape, guessed
             elif re.fullmatch(_FULL_SIZE_STATE, last):
                 owners[place, owner] = tensor.shape
-                self._names.add(owner.partition("state.")[2])
+                self._owners.add((owner.partition("state.")[2], tensor.shape))
             elif guessed == "optimizer":
                 owner, is_slot, _ = tensor.name.partition("/.OPTIMIZER_SLOT/")
-                self._names.add(owner if is_slot else tensor.name.rpartition("/")[0])
-        self._names = {name for name in self._names if name and not name.isdecimal()}
+                owner = owner if is_slot else tensor.name.rpartition("/")[0]
+                self._owners.add((owner, tensor.shape))
+        self._owners = {each for each in self._owners if each[0] and not each[0].isdecimal()}
         self._states = Counter(owners.values())
         self._all = Counter(shape for shape, _ in model.values())
         self._named = Counter(shape for shape, guessed in model.values() if guessed == "parameter")
@@ -115,9 +117,7 @@ class _Evidence:
 
     def is_trained(self, tensor: Tensor) -> bool | None:
         name, shape = tensor.name, tensor.shape
-        if tensor.is_parameter:
-            return True if self._states[shape] or not self._mirrors else None
-        if self._names and not self._names.isdisjoint(name.split(".", n)[-1] for n in range(3)):
+        if any((name.split(".", prefixes)[-1], shape) in self._owners for prefixes in range(3)):
             return True
         if not self._mirrors:
             return None

@@ -40,6 +40,7 @@ class Sums(NamedTuple):
     inf: int = 0
     squares: float = 0.0  # of the finite values, where it was asked for
     nonzero: bool = False
+    plus_inf: bool = False
 
     def plus(self, other: "Sums") -> "Sums":
         return Sums(
@@ -47,6 +48,7 @@ class Sums(NamedTuple):
             self.inf + other.inf,
             self.squares + other.squares,
             self.nonzero or other.nonzero,
+            self.plus_inf or other.plus_inf,
         )
 
 
@@ -67,17 +69,18 @@ def measure(data: memoryview, span: Span, first: int, *, with_squares: bool) -> 
             return Sums(squares=squares, nonzero=True)
         signed = bits.view(f"<i{width}")
         peak = max(int(bits.max()) - sign, int(signed.max()), 0)
-        nan = inf = 0
+        nan, inf, plus_inf = 0, 0, False
         if peak > kind.largest or (kind.nan_is_minus_zero and signed.min() == -sign):
             magnitudes = bits & (sign - 1)
             flawed = bits == sign if kind.nan_is_minus_zero else magnitudes > kind.largest
             inf = int(np.count_nonzero(magnitudes == kind.largest + 1)) if kind.has_infinity else 0
             nan = int(np.count_nonzero(flawed)) - inf
+            plus_inf = inf > 0 and bool((bits == kind.largest + 1).any())
             bits = bits[~flawed] if with_squares else bits
         squares = _squares(bits, kind) if with_squares and peak else 0.0
         if squares == math.inf:  # the values are finite, but their squares are not in float32
             squares = _dot(_floats(bits, kind).astype(np.float64))
-    return Sums(nan, inf, squares, bool(peak or nan))
+    return Sums(nan, inf, squares, bool(peak or nan), plus_inf)
 
 
 def _covered(span: Span, first: int, count: int) -> NDArray[np.bool_]:
@@ -118,9 +121,11 @@ def _dot(floats: NDArray[Any]) -> float:
     return total + (float(np.dot(rest, rest)) if len(rest) else 0.0)
 
 
-def zero_pages(chunk: bytes) -> list[int]:
-    """The offsets of the chunk's whole pages that hold only zeros."""
+def zero_runs(chunk: bytes) -> list[list[int]]:
+    """The start and end of each run of whole pages that hold only zeros."""
     pages = np.frombuffer(chunk, np.uint64, len(chunk) // PAGE * PAGE // 8).reshape(-1, PAGE // 8)
     if pages[:, 0].all():
         return []
-    return [int(page) * PAGE for page in np.flatnonzero(pages.max(axis=1) == 0)]
+    edges = np.flatnonzero(np.diff(pages.max(axis=1) == 0, prepend=False, append=False))
+    runs: list[list[int]] = (edges * PAGE).reshape(-1, 2).tolist()
+    return runs

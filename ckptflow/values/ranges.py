@@ -8,6 +8,12 @@ from ckptflow.sources.base import FileSource
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
+SHRANK = "it is shorter than when it was found"
+
+
+class SourceError(Exception):
+    """No `OSError`, which zipfile would report as damage to the file."""
+
 
 def open_range(source: FileSource, location: str, start: int, size: int) -> BinaryIO:
     return io.BufferedReader(_Range(source, location, start, size))
@@ -35,14 +41,17 @@ class _Range(io.RawIOBase):
         if count <= 0:
             return 0
         start = self._start + self._position
-        data = b"".join(self._source.read_range(self._location, start, count, count))
+        try:
+            data = b"".join(self._source.read_range(self._location, start, count, count))
+        except Exception as error:
+            raise SourceError(cause_of(error)) from error
         if len(data) < count:
-            raise ShrankError
+            raise SourceError(SHRANK)
         view[:count] = data
         self._position += count
         return count
 
 
-class ShrankError(Exception):
-    def __str__(self) -> str:
-        return "it is shorter than when it was found"
+def cause_of(error: Exception) -> str:
+    text = error.strerror if isinstance(error, OSError) else None
+    return text or str(error) or type(error).__name__

@@ -15,7 +15,7 @@ from ckptflow.text import abridged
 from ckptflow.values.headers import Headers
 from ckptflow.values.kinds import guess
 from ckptflow.values.layout import UnreadError
-from ckptflow.values.ranges import ShrankError
+from ckptflow.values.ranges import SHRANK, SourceError, cause_of
 
 if TYPE_CHECKING:
     from ckptflow.values.tally import Tally
@@ -63,7 +63,7 @@ class Reading:
             failures = [(path, f.failure) for path, f in self._files.items() if f.failure]
             values = summarise(tallies, self._reason(failures))
         except Exception as error:
-            return Values(unread=_cause(error), retry=True)
+            return Values(unread=cause_of(error), retry=True)
         if any(not isinstance(error, UnreadError | DamageError) for _, error in failures):
             return Values(unread=values.unread, retry=True)
         return values
@@ -107,7 +107,7 @@ class Reading:
                     file.tally.feed(offset, chunk)
                     offset += len(chunk)
             if any(file.tally.unfed()):
-                raise ShrankError
+                raise SourceError(SHRANK)
         except Exception as error:
             file.failure = error
 
@@ -115,10 +115,5 @@ class Reading:
         if name := _UNREAD_FORMATS.get(self._save.format):
             return f"ckptflow does not read the tensors of {name} checkpoints"
         for path, error in failures:
-            return abridged(escape_non_utf8(f"{path}: {_cause(error)}"), 300)
+            return abridged(escape_non_utf8(f"{path}: {cause_of(error)}"), 300)
         return None
-
-
-def _cause(error: Exception) -> str:
-    text = error.strerror if isinstance(error, OSError) else None
-    return text or str(error) or type(error).__name__

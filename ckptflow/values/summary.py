@@ -37,7 +37,7 @@ class Measured(NamedTuple):
     kind: TensorKind | None
     sums: Sums
     crc: int
-    zero_pages: tuple[int, int]
+    holes: Sequence[tuple[int, int]]
 
 
 def measured(tallies: Sequence[tuple[FileEntry, Tally]]) -> list[Measured]:
@@ -45,6 +45,7 @@ def measured(tallies: Sequence[tuple[FileEntry, Tally]]) -> list[Measured]:
     found: list[tuple[FileEntry, Tensor, Guess]] = []
     facts = []
     for file, tally in tallies:
+        holes = tally.holes()
         best: dict[Span, tuple[Tensor, Guess]] = {}
         guesses = ((tensor, guess(file, tensor)) for tensor in tally.layout.tensors)
         for tensor, guessed in sorted(guesses, key=lambda each: _PRECEDENCE.index(each[1])):
@@ -52,10 +53,17 @@ def measured(tallies: Sequence[tuple[FileEntry, Tally]]) -> list[Measured]:
         for span in sorted(best, key=lambda span: (span.start, -span.end)):
             tensor, guessed = best[span]
             found.append((file, tensor, guessed))
-            pages = tally.zero_pages.get(span, (0, 0))
-            facts.append((tally.sums[span], tally.crcs[tensor.member], pages))
+            facts.append((tally.sums[span], tally.crcs[tensor.member], holes.get(span, ())))
     rows = zip(found, kinds_of(found), facts, strict=True)
-    return [Measured(*what, kind, *fact) for what, kind, fact in rows]
+    return [_allow_for_masks(Measured(*what, kind, *fact)) for what, kind, fact in rows]
+
+
+def _allow_for_masks(each: Measured) -> Measured:
+    """A bias, or a table of transitions, forbids a choice with minus infinity."""
+    masks = each.sums.inf and not (each.sums.nan or each.sums.plus_inf)
+    if masks and each.kind == "parameter" and not each.tensor.name.endswith(("weight", "kernel")):
+        return each._replace(kind="frozen")
+    return each
 
 
 def summarise(tallies: Sequence[tuple[FileEntry, Tally]], unread: str | None) -> Values:
@@ -73,6 +81,7 @@ def summarise(tallies: Sequence[tuple[FileEntry, Tally]], unread: str | None) ->
     squares = min(sum(each.sums.squares for each in counted), sys.float_info.max)
     flawed = [each for each in tensors if each.kind and (each.sums.nan or each.sums.inf)]
     has_norm = counted and all(each.kind != "parameter" for each in flawed)
+    holes = [(index, *hole) for index, each in enumerate(weights) for hole in each.holes]
     exact = [each for each in weights if WIDTHS[each.tensor.span.dtype] >= 4]
     return Values(
         unread=unread,
@@ -83,8 +92,10 @@ def summarise(tallies: Sequence[tuple[FileEntry, Tally]], unread: str | None) ->
         flaws=_flaws(flawed),
         flawed=len(flawed),
         crc_errors=tuple(damaged[:_NAMED_FILES]),
-        zero_pages=sum(each.zero_pages[0] for each in weights),
-        zero_pages_mark=_mark(number for each in weights for number in each.zero_pages),
+        holes=len(holes),
+        hole_bytes=sum(length for *_, length in holes),
+        # Roughly, since a longer header moves the tensors against the file's pages.
+        holes_mark=_mark(n for index, offset, _ in holes for n in (index, offset >> 16)),
         weights_mark=_mark(each.crc for each in weights) if weights else None,
         optimizer_mark=_mark(each.crc for each in state) if state else None,
         weight_shards=_shards(exact if len(exact) == len(weights) else [], _WEIGHT_SHARDS),

@@ -9,25 +9,26 @@ from typing import Generic, TypeVar
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from ckptflow.values.layout import WIDTHS, Layout, Member, Span, UnreadError
-from ckptflow.values.numbers import PAGE, Sums, measure, zero_pages
+from ckptflow.values.numbers import PAGE, Sums, measure, zero_runs
 
 E = TypeVar("E", Span, Member)
+_HOLE = 7 * PAGE  # 32 KiB of zeros, wherever they begin
 _MAX_PASSES = 64  # views that overlap are measured one by one
 
 
 class Tally:
     def __init__(self, layout: Layout, size: int, weights: set[Span]) -> None:
-        """Only of `weights` are the squares summed and the pages of zeros counted."""
+        """Only of `weights` are the squares summed and zeros looked for."""
         self.layout = layout
         self.sums = {tensor.span: Sums() for tensor in layout.tensors}
         self.crcs = dict.fromkeys([*layout.members, *(t.member for t in layout.tensors)], 0)
-        self.zero_pages: dict[Span, tuple[int, int]] = {}  # how many, and the sum of their offsets
         self._size, self._weights = size, weights
         self._spans, self._members = _Extents(self.sums), _Extents(self.crcs)
         if self._spans.length + self._members.length > _MAX_PASSES * size:
             raise UnreadError("too many of its tensors overlap")
         self._mutex = threading.Lock()
         self._taken: list[int] = []  # the sorted starts and ends of what was fed
+        self._zeros: list[tuple[int, int]] = []  # runs that are holes, or may be part of one
         self._split: dict[tuple[Span, int], bytes] = {}  # the half that came first of an element
 
     def feed(self, offset: int, chunk: bytes) -> None:
@@ -47,7 +48,9 @@ class Tally:
         for span in spans:
             self._measure(span, view, offset)
         if not self._weights.isdisjoint(spans):
-            self._count_pages(offset + page for page in zero_pages(chunk))
+            for start, stop in zero_runs(chunk):
+                if stop - start >= _HOLE or start == 0 or stop == len(chunk):
+                    self._zeros.append((offset + start, offset + stop))
 
     def unfed(self) -> Iterator[tuple[int, int]]:
         """The starts and sizes of what is still to be read."""
@@ -55,6 +58,18 @@ class Tally:
         for start, end in zip(bounds[::2], bounds[1::2], strict=True):
             if start < end and self._members.within(start, end):
                 yield start, end - start
+
+    def holes(self) -> dict[Span, list[tuple[int, int]]]:
+        """Each tensor's part in the long runs of zeros: the offset within it, and the length."""
+        runs: list[tuple[int, int]] = []
+        for start, end in sorted(self._zeros):
+            runs.append((runs.pop()[0] if runs and runs[-1][1] == start else start, end))
+        holes: dict[Span, list[tuple[int, int]]] = {}
+        for start, end in runs:
+            for span in self._spans.within(start, end) if end - start >= _HOLE else ():
+                first = max(start, span.start)
+                holes.setdefault(span, []).append((first - span.start, min(end, span.end) - first))
+        return holes
 
     @property
     def is_damaged(self) -> bool:
@@ -97,14 +112,6 @@ class Tally:
         sums = measure(data, span, first, with_squares=span in self._weights)
         with self._mutex:
             self.sums[span] = self.sums[span].plus(sums)
-
-    def _count_pages(self, pages: Iterable[int]) -> None:
-        for page in pages:
-            spans = self._spans.within(page, page + PAGE)
-            if span := next((span for span in spans if span in self._weights), None):
-                with self._mutex:
-                    count, offsets = self.zero_pages.get(span, (0, 0))
-                    self.zero_pages[span] = count + 1, offsets + page - span.start
 
 
 class _Extents(Generic[E]):

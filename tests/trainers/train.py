@@ -1,13 +1,16 @@
-"""Trains a tiny model: train.py FRAMEWORK FOLDER LAST_STEP [CHECKPOINT].
+"""Trains a tiny model: train.py FRAMEWORK FOLDER LAST_STEP [CHECKPOINT] [--diverge-at STEP].
+
+`--diverge-at` gives one step of the Hugging Face Trainer an infinite learning rate, so that
+the weights of every save from that step on are NaN.
 
 The last line printed is JSON: the first step that was trained, and the sum of the final weights.
 """
 
+import argparse
 import json
-import sys
 
 
-def huggingface(folder, last_step, checkpoint):
+def huggingface(folder, last_step, checkpoint, diverge_at=None):
     import torch
     from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback
     from transformers import TrainingArguments as Arguments
@@ -18,6 +21,10 @@ def huggingface(folder, last_step, checkpoint):
     steps = []
 
     class Watch(TrainerCallback):
+        def on_step_begin(self, args, state, control, optimizer, **kwargs):
+            for group in optimizer.param_groups if state.global_step + 1 == diverge_at else ():
+                group["lr"] = float("inf")
+
         def on_step_end(self, args, state, control, **kwargs):
             steps.append(state.global_step)
             control.should_training_stop = state.global_step >= last_step
@@ -82,5 +89,11 @@ def tensorflow(folder, last_step, checkpoint):
 
 
 if __name__ == "__main__":
-    framework, folder, last_step, *checkpoint = sys.argv[1:]
-    print("\n" + json.dumps(globals()[framework](folder, int(last_step), *checkpoint or [None])))
+    parser = argparse.ArgumentParser()
+    parser.add_argument("framework", choices=["huggingface", "lightning", "tensorflow"])
+    parser.add_argument("folder")
+    parser.add_argument("last_step", type=int)
+    parser.add_argument("checkpoint", nargs="?")
+    parser.add_argument("--diverge-at", type=int, default=argparse.SUPPRESS)
+    options = vars(parser.parse_args())
+    print("\n" + json.dumps(globals()[options.pop("framework")](**options)))

@@ -259,3 +259,14 @@ def test_jobs_limit_the_threads(folder):
     assert len(threads) <= 2
     with pytest.raises(UsageError, match="--jobs"):
         send(folder, *uploads, jobs=0)
+
+
+@pytest.mark.parametrize("resume", [False, True])
+def test_a_tap_sees_every_byte_at_its_offset(store, resume):
+    data, seen = content(BLOCK + 5, 1), {}
+    file = source("weights", data)
+    if resume:
+        send(store, file)
+    send(store, replace(file, tap=seen.__setitem__, resume=resume))
+    assert all(data.startswith(chunk, offset) for offset, chunk in seen.items())
+    assert b"".join(seen[offset] for offset in sorted(seen)) == data

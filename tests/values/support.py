@@ -1,9 +1,12 @@
 """Reading and judging a whole run, as the archive does save by save."""
 
+from pathlib import Path
+
 from ckptflow.scan.inspection import inspect
 from ckptflow.values.judging import judge
-from ckptflow.values.reading import read_values
-from tests.formats.support import runs_in
+from ckptflow.values.reading import begin_reading, read_values
+from ckptflow.values.tally import Tally
+from tests.formats.support import run_in, runs_in
 
 
 def judged(folder):
@@ -19,3 +22,30 @@ def judged(folder):
             earlier.append((save.step, values))
             results[save.name] = values, judgement
     return results
+
+
+def only_save(folder):
+    run = run_in(folder)
+    [save] = run.saves
+    return run.source, str(run.root), save
+
+
+def values_in(folder):
+    return read_values(*only_save(folder))
+
+
+def tensors_in(folder):
+    """Each tensor's elements, NaNs, infinities and sum of squares, its pieces added up."""
+    source, root, save = only_save(folder)
+    found = {}
+    for file, tally in begin_reading(source, root, save).tallies():
+        # A reading does not sum the squares of optimizer state.
+        again = Tally(tally.layout, file.size, set(tally.sums))
+        again.feed(0, Path(root, file.path).read_bytes())
+        for tensor in tally.layout.tensors:
+            sums = tally.sums[tensor.span]
+            squares = sums.squares or again.sums[tensor.span].squares
+            numbers = (tensor.span.elements, sums.nan, sums.inf, squares)
+            before = found.get(tensor.name, [0] * 4)
+            found[tensor.name] = [a + b for a, b in zip(before, numbers, strict=True)]
+    return found
