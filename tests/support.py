@@ -20,6 +20,7 @@ from ckptflow.cli.main import execute
 from ckptflow.commands.run import run_pass
 from ckptflow.expectations.stage import validate
 from ckptflow.stores.locations import open_store
+from tests.formats.builders import with_weights
 
 PROJECT = Path(__file__).resolve().parent.parent
 EXAMPLES = PROJECT / "examples"
@@ -114,7 +115,7 @@ def safetensors(data):
 def torch_file(value):
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
-        archive.writestr(zipfile.ZipInfo("archive/data.pkl"), pickle.dumps(value, 2))
+        archive.writestr(zipfile.ZipInfo("archive/data.pkl"), pickle.dumps(with_weights(value), 2))
         archive.writestr(zipfile.ZipInfo("archive/version"), "3\n")
     return buffer.getvalue()
 
