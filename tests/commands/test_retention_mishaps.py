@@ -141,9 +141,7 @@ def test_the_exit_hook_records_what_is_on_its_disk(hosts, folder_archive, tmp_pa
     assert folder_archive.stored_names() == names(50, 60)
 
 
-def test_a_folder_that_is_the_checkpoint_follows_the_rules(
-    folder_archive, trainer, tmp_path
-):
+def test_a_folder_that_is_the_checkpoint_follows_the_rules(folder_archive, trainer, tmp_path):
     for step in (10, 20, 30, 40):
         shutil.copytree(trainer.save(step).path(step), tmp_path / "out", dirs_exist_ok=True)
         folder_archive.run("out")

@@ -4,9 +4,11 @@ import codecs
 import re
 from typing import Any
 
-from ckptflow.formats.common.damage import DamageError, corrupt, truncated
+from ckptflow.formats.common.damage import DamageError, LimitError, corrupt, truncated
 
 LFS_CAUSE = "a Git LFS pointer stands in for the data; run `git lfs pull`"
+# Each becomes an object of up to 100 bytes, so the limit on a file's size does not bound memory.
+MAX_JSON_VALUES = 16_000_000
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -48,8 +50,11 @@ def parse_json(data: bytes) -> Any:
     """Parse JSON, with the bare NaN and Infinity that Python writes."""
     import json
 
+    if len(data) > MAX_JSON_VALUES and sum(map(data.count, b",[{")) > MAX_JSON_VALUES:
+        raise LimitError("the JSON", MAX_JSON_VALUES, "values")
     # A stray byte in a string does not change the structure, which is what is being judged.
     text = decode(data, "replace")
+    del data  # it may be a good part of the memory that there is
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:

@@ -61,7 +61,9 @@ class Reader:
                 file.seek(0)
                 return check(file, size)
         except DamageError as error:
-            self._damaged[path] = error
+            self._damaged[path] = DamageError(error.kind, error.cause)  # frames may hold the file
+        except MemoryError:
+            self._damaged[path] = DamageError("unreadable", "there is too little memory to read it")
         except (FileNotFoundError, NotADirectoryError):
             self._damaged[path] = DamageError("missing_file", "vanished during the scan")
         except OSError as error:

@@ -28,6 +28,9 @@ class Call:
         self.state: Any = None
 
 
+_CONTAINERS = (dict, list, tuple, Call)
+
+
 def fields_of(value: object) -> dict[Any, Any]:
     """The items of a mapping or the attributes of an object."""
     if isinstance(value, Call):
@@ -67,6 +70,8 @@ class Outline:
                 self._stack.append(Call(argument.replace(" ", "."), arguments))
             elif name not in ("PROTO", "FRAME"):
                 self._stack.append(argument)
+        if count > MAX_PICKLE_NESTING:
+            _check_nesting(self._stack[-1])
         return self._stack.pop()
 
     def _apply(self, name: str) -> None:
@@ -126,6 +131,23 @@ class Outline:
     def _pop_to_mark(self) -> list[Any]:
         items, self._stack = self._stack, self._outer_stacks.pop()
         return items
+
+
+def _check_nesting(value: object) -> None:
+    """Containers of one item are nested without a mark, so marks alone do not show the depth."""
+    level, seen = [value], set()
+    for _ in range(MAX_PICKLE_NESTING + 1):
+        below: list[Any] = []
+        for item in level:
+            if isinstance(item, _CONTAINERS) and id(item) not in seen:
+                seen.add(id(item))
+                if isinstance(item, Call):
+                    below += (item.arguments, item.state)
+                else:
+                    below += item.values() if isinstance(item, dict) else item
+        if not (level := below):
+            return
+    raise LimitError("the pickle's nesting", MAX_PICKLE_NESTING, "levels")
 
 
 def _set_items(target: object, items: list[Any]) -> None:

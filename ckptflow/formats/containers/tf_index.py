@@ -10,6 +10,7 @@ from ckptflow.formats.containers.wire import Cursor, crc32c, protobuf_fields
 TABLE_MAGIC = bytes.fromhex("57fb808b247547db")
 _FOOTER_BYTES = 48
 _MAX_KEY_BYTES = 65536
+_MAX_INDEX_BYTES, _ENTRY_BYTES = 512 * MIB, 200  # in memory
 _STRING, _VARIANT = 7, 21  # their checksums cover something else than the stored bytes
 INTEGER_TYPES = (3, 9)
 
@@ -44,10 +45,13 @@ def check_table(file: BinaryIO, size: int, *, deep: bool) -> None:
 def read_index(file: BinaryIO, size: int) -> Index:
     if size > MAX_HEADER_BYTES:
         raise LimitError("the index", MAX_HEADER_BYTES)
-    shard_count = 0
+    shard_count = names = 0
     tensors = []
     for extent in _block_extents(file, size):
         for key, value in _entries(_read_block(file, size, *extent)):
+            # A name may repeat most of the one before, so a small index can spell out a lot.
+            if (names := names + len(key) + _ENTRY_BYTES) > _MAX_INDEX_BYTES:
+                raise LimitError("the unpacked index", _MAX_INDEX_BYTES)
             message = dict(protobuf_fields(value))
             fields = {n: v for n, v in message.items() if isinstance(v, int)}
             if key:
