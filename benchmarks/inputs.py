@@ -32,6 +32,39 @@ def sharded_checkpoint(run: Path, files: int, size: int) -> Path:
     return run
 
 
+def weights_checkpoint(run: Path, dtype: str, size: int, files: int = 8) -> Path:
+    """The same with normally distributed F32 or BF16 weights, in tensors of up to 16 MiB."""
+    import numpy as np
+
+    folder = Trainer(run).save(100).path(100)
+    (folder / "model.safetensors").unlink()
+    width, shards = {"F32": 4, "BF16": 2}[dtype], {}
+    tensors = -(-size // files // _CHUNK)
+    count = size // files // tensors // width
+    generator = np.random.default_rng(0)
+    for number in range(files):
+        name = f"model-{number + 1:05d}-of-{files:05d}.safetensors"
+        entries = {
+            f"layers.{number * tensors + n}.weight": {
+                "dtype": dtype,
+                "shape": [count],
+                "data_offsets": [n * count * width, (n + 1) * count * width],
+            }
+            for n in range(tensors)
+        }
+        shards |= dict.fromkeys(entries, name)
+        header = json.dumps(entries).encode()
+        header += b" " * (-len(header) % 8)  # as the safetensors library pads it
+        with open(folder / name, "wb") as file:
+            file.write(struct.pack("<Q", len(header)) + header)
+            for _ in entries:
+                weights = 0.02 * generator.standard_normal(count, np.float32)
+                file.write(weights if width == 4 else weights.view("u2")[1::2].copy())
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    backdate(folder, LONG_AGO)
+    return run
+
+
 def plain_runs(tree: Path, runs: int, saves: int) -> Path:
     """Runs of one `torch.save` file a checkpoint."""
     for number in range(runs):
