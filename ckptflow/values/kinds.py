@@ -26,7 +26,7 @@ _OPTIMIZER = re.compile(
     r"|/(?:Adam\w*|Momentum|RMSProp|Adagrad|Adadelta|Ftrl)(?:_\d)?$|^beta\d_power"
 )
 _MASTER = re.compile(
-    r"single_partition_of_fp32|fp32_(?:flat_)?groups|fp32_from_f|frozen_param_fragments"
+    r"single_partition_of_fp32|fp32_(?:flat_)?groups|fp32_from_f"
     r"|master_(?:param|weight)|[./](?:fp32_)?param(?:[./]|$)"
 )
 _ASIDE = re.compile(
@@ -35,11 +35,10 @@ _ASIDE = re.compile(
     r"(?:_?(?:fn|fct|func|function|states?|state_dict))?)(?:[./]|$)"
 )
 _PARAMETER = re.compile(
-    r"(?i)(?:^|[./])_?(?:weight(?:_\w+)?|bias(?:_[ih]h\w+)?|(?:\w+_)?proj(?:_weight|_bias)?"
+    r"(?i)(?:^|[./])_?(?:(?:weight|bias)(?:_[gv]|_orig|_[ih][hr]\w*)?|(?:\w+_)?proj(?:_weight|_bias)?"
     r"|(?:\w+_)?kernel|gamma(?:_?\d)?|beta|embeddings?|\w+_embedding|pos_embed|(?:cls|mask)_token"
     r"|lora_\w+|w\d|a_log|dt_bias|logit_scale|flat_param(?:_\d+)?|original\d?)(?:\.default)?$"
 )
-_NOT_LEARNED = re.compile(r"(?i)[./_](?:mask|scale(?:_inv|_2)?|zero_point)$")
 _STATISTIC = re.compile(r"(?:running|moving)_(?:mean|var)")
 
 
@@ -58,12 +57,12 @@ def guess(file: FileEntry, tensor: Tensor) -> Guess:
         if ".bucket_idx_" in name:
             return "statistic"
         return "aside" if is_scalar else "optimizer"
-    if _MASTER.search(name):
+    if name.startswith("frozen_param_fragments"):  # ZeRO-3's share of what is not trained
         return "master"
     if _STATISTIC.search(name):
         return "statistic"
-    is_mask = name.endswith("bias") and len(tensor.shape) > 2  # GPT-2's `attn.bias`
-    if _PARAMETER.search(name) and not is_mask and not _NOT_LEARNED.search(name):
+    is_mask = name.endswith("bias") and len(tensor.shape) > 1  # GPT-2's `attn.bias`
+    if _PARAMETER.search(name) and not is_mask:
         return "parameter"
     return "aside" if is_scalar else "unknown"
 

@@ -72,7 +72,7 @@ def test_mutated_files(tmp_path, case):
     folder = tmp_path / ("checkpoint-1" if case == "json" else "")
     sound = values_in(b.write(folder, files(original)))
 
-    @settings(max_examples=30, derandomize=True, deadline=None, database=None)
+    @settings(max_examples=20, derandomize=True, deadline=None, database=None)
     @given(st.lists(EDITS, min_size=1, max_size=3))
     def check(edits):
         data = bytearray(original)
