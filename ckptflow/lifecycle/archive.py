@@ -216,6 +216,7 @@ class _Stage:
                                 self._fail(rows[index], result)
                             else:
                                 committer.add(_with_values(rows[index], readings[index]), result)
+                            readings[index], batches[index] = None, []
                     committer.finish()
         finally:
             self.state = committer.state

@@ -7,6 +7,7 @@ from ckptflow.formats.common import numbered
 from ckptflow.formats.common.damage import MissingRanks
 from ckptflow.formats.common.reader import Reader
 from ckptflow.formats.containers.any_file import check_file
+from ckptflow.formats.containers.empty_model import empty_model
 from ckptflow.formats.table import FORMATS, nested_in
 from ckptflow.model.saves import Problem, Save
 from ckptflow.scan.layouts import check_layout
@@ -29,6 +30,7 @@ def inspect(run: RunScan, save: Save, *, deep: bool = False) -> Save:
     if save.is_folder and save.world_size:
         reader.report(*numbered.rank_problems(reader.files, save.world_size))
     _check_remaining_files(reader, save)
+    reader.report(*empty_model(reader))
 
     return save._replace(
         problems=_merge(save, reader),

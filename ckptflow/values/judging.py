@@ -31,11 +31,12 @@ def judge(
     flaws = [flaw for flaw in flaws if not _is_known(flaw, last_good, previous)]
     if bad := [flaw for flaw in flaws if _is_fatal(flaw, last_good)]:
         return Judgement("bad", _describe(bad, values))
+    if values.crc_errors:
+        return Judgement("bad", f"a checksum fails in {some(values.crc_errors)}")
     if growth := _growth(values, last_good):
         return growth
     reason = (
         (flaws and _describe(flaws, values))
-        or (values.crc_errors and f"a checksum fails in {some(values.crc_errors)}")
         or _hole(values, last_good, previous)
         or (not values.unread and _standstill(values, step, earlier))
     )
