@@ -4,9 +4,11 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ckptflow.errors import StoreError, UsageError
 from ckptflow.history.pointers import latest_for_folder
+from ckptflow.history.selection import whole_save
 from ckptflow.history.starts import Start, shape_of
 from ckptflow.lifecycle.explaining import explain_choice, warn_of_hidden_saves
 from ckptflow.log import log
@@ -22,8 +24,15 @@ from ckptflow.sources.base import kind_at
 from ckptflow.sources.locations import LOCAL, open_source
 from ckptflow.text import some
 
+if TYPE_CHECKING:  # on a folder alone, it should not wait for the stores
+    from ckptflow.runs.state import RunState
 
-def latest(location: str, settings: Settings, rank: int | None = None) -> Path | None:
+_Choice = tuple[History, Group, Collection[str]]  # the last: the versions that are in the folder
+
+
+def latest(
+    location: str, settings: Settings, rank: int | None = None, *, deep: bool = False
+) -> Path | None:
     """None if nothing was ever saved there."""
     source = open_source(location)
     if not kind_at(source, location):
@@ -32,10 +41,10 @@ def latest(location: str, settings: Settings, rank: int | None = None) -> Path |
     say_notes(scans)
 
     @cache
-    def judge(origin: str) -> tuple[History, Group, Collection[str]]:
+    def judge(origin: str) -> _Choice:
         found = next(scan for scan in scans if scan.origin == origin)
         folder = RunFolder(found, location, settings_for(settings, origin))
-        return _with_the_archive(folder) or _from_disk(folder)
+        return _with_values(folder) if deep else _with_the_archive(folder) or _from_disk(folder)
 
     scan = _one_run(source.resolve(location), scans, judge)
     if scan is None or not (scan.saves or scan.problems or scan.pointers):
@@ -53,7 +62,7 @@ def latest(location: str, settings: Settings, rank: int | None = None) -> Path |
 
 
 def _one_run(
-    root: str, scans: Sequence[RunScan], judge: Callable[[str], tuple[History, Group, object]]
+    root: str, scans: Sequence[RunScan], judge: Callable[[str], _Choice]
 ) -> RunScan | None:
     """The folder's own run, else the only one below it, else the newest of its starts."""
     own = next((scan for scan in scans if scan.origin == root and scan.saves), None)
@@ -76,17 +85,16 @@ def _one_run(
     return runs[newest_start(root, starts, lambda s: bool(judge(runs[s.path].origin)[1])).path]
 
 
-def _from_disk(folder: RunFolder) -> tuple[History, Group, Collection[str]]:
+def _from_disk(folder: RunFolder) -> _Choice:
     history = contending_history(folder.scan, folder.settings, time.time())
     return history, history.latest, {row.id for row in history.versions if row.on_disk}
 
 
-def _with_the_archive(folder: RunFolder) -> tuple[History, Group, Collection[str]] | None:
-    """Earlier passes know what a folder cannot show: torn overwrites, and the order of copies."""
+def _with_the_archive(folder: RunFolder) -> _Choice | None:
+    """Earlier passes know what a folder cannot show: bad values, and the order of copies."""
     archive = folder.settings.archive
     if "://" not in archive and kind_at(LOCAL, archive, follow=True) != "folder":
         return None
-    from ckptflow.history.selection import companions
     from ckptflow.runs.loading import load
     from ckptflow.runs.naming import known_run
     from ckptflow.runs.state import Run
@@ -101,15 +109,30 @@ def _with_the_archive(folder: RunFolder) -> tuple[History, Group, Collection[str
     except (StoreError, UsageError) as error:
         log.warning(f"Judging by the disk alone: {error}")
         return None
+    return state.history, _latest_here(state), state.here
+
+
+def _with_values(folder: RunFolder) -> _Choice:
+    from ckptflow.lifecycle.values import with_sure_choice
+    from ckptflow.runs.loading import load
+    from ckptflow.runs.naming import name_runs
+    from ckptflow.runs.state import Run
+    from ckptflow.runs.workspace import Workspace
+
+    workspace = Workspace(folder.settings)
+    [name], _ = name_runs(workspace, workspace.registry(), [folder], record=False)
+    state = with_sure_choice(load(Run.of(workspace, name, folder)), _latest_here, record=False)
+    return state.history, _latest_here(state), state.here
+
+
+def _latest_here(state: "RunState") -> Group:
     history, here = state.history, state.here
-    save = [*history.latest, *companions(history, history.latest)] if history.latest else []
-    if save and all(row.id in here for row in save):
-        return history, history.latest, here
-    group = latest_for_folder(
+    if history.latest and all(row.id in here for row in whole_save(history, history.latest)):
+        return history.latest
+    return latest_for_folder(
         history.versions,
         state.archive,
         state.disk,
         lambda row: row.id in here,
         lambda reach: history.pointers,
     )
-    return history, group, here
