@@ -7,10 +7,13 @@ from contextlib import suppress
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.records import MANIFESTS
 from ckptflow.archive.registry import Registry
+from ckptflow.commands.stopping import stop_at_any_bad
 from ckptflow.errors import CkptflowError, UsageError
 from ckptflow.formats.common.hints import is_plain_save_name
 from ckptflow.history.selection import Selection, select
-from ckptflow.history.starts import Start, in_order, shape_of
+from ckptflow.history.starts import Start, in_order, judged_together, shape_of
+from ckptflow.history.unread import may_have_blown_up
+from ckptflow.lifecycle.values import with_sure_choice
 from ckptflow.model.versions import Place
 from ckptflow.runs.loading import load
 from ckptflow.runs.naming import name_runs
@@ -27,7 +30,7 @@ Look = Callable[[str, str | None], tuple[RunFolder, Sequence[RunScan]]]
 
 
 def start_to_resume(
-    workspace: Workspace, location: str, name: str | None, look: Look
+    workspace: Workspace, location: str, name: str | None, look: Look, *, record: bool
 ) -> tuple[str, str | None] | None:
     """The folder below `location` to resume in, with its name. None for `location` itself."""
     registry, (folder, scans) = workspace.registry(), look(location, name)
@@ -48,7 +51,11 @@ def start_to_resume(
         [run], _ = name_runs(workspace, registry, [each], record=False)
         return load(Run.of(workspace, run, each))
 
-    own = state_of(folder)
+    def sure(state: RunState) -> RunState:
+        is_known = record and state.run.name in registry.runs
+        return with_sure_choice(state, lambda now: now.history.latest, record=is_known)
+
+    own = sure(state_of(folder))
     # An earlier release may have taken each save, or each role's folder, for a run.
     grouped = {row.name.partition("/")[0] for row in own.history.versions if row.stored}
     wanted = [each for each in wanted if each[0] not in grouped]
@@ -65,13 +72,24 @@ def start_to_resume(
         shape = shape_of(own.history.latest[0].name)
         wanted = [each for each in wanted if "*" in shape and shape_of(each[0]) == shape]
         wanted = [each for each in wanted if not is_plain_save_name(each[0])]
-    starts, usable = [], set()
-    for path, run in wanted:
-        history = state_of(look(f"{root}/{path}", run)[0]).history
-        starts.append(
-            Start(path, history.versions, settings_of(folder.scan.source, root, path), run)
-        )
-        usable |= {(path, run)} if history.latest else set()
+    states = {(path, run): state_of(look(f"{root}/{path}", run)[0]) for path, run in wanted}
+
+    def all_starts() -> list[Start]:
+        return [
+            Start(path, state.history.versions, settings_of(folder.scan.source, root, path), run)
+            for (path, run), state in states.items()
+        ]
+
+    # From the newest back, until one has a save that needs no earlier one to be judged by.
+    # A lone start is read later, under its folder's lock.
+    has_choice = len(states) > 1 or own.history.versions
+    for start in reversed(in_order(all_starts())) if has_choice else ():
+        state = states[start.path, start.run] = sure(states[start.path, start.run])
+        group = state.history.latest
+        if group and not any(row.values and may_have_blown_up(row.values) for row in group):
+            break
+    starts = all_starts()
+    usable = {key for key, state in states.items() if state.history.latest}
     if own.history.latest:
         since = own.history.latest[0].saved_at or 0
         newer = [s for s in starts if (s.path, s.run) in usable and max(s.times, default=0) > since]
@@ -79,6 +97,11 @@ def start_to_resume(
     if not starts or (own.history.versions and not usable):
         return None
     chosen = newest_start(root, starts, lambda start: (start.path, start.run) in usable)
+    for start in reversed(judged_together(in_order(starts))):
+        if (start.path, start.run) == (chosen.path, chosen.run):
+            break
+        if (state := states[start.path, start.run]).run.settings.on_bad == "stop":
+            stop_at_any_bad(state, start.saves, [], chosen.path)
     return f"{root}/{chosen.path}", chosen.run
 
 

@@ -4,9 +4,7 @@ All the ranks of a job may call it at once. They decide one after the other, und
 lock, so the first restores and the others find its work done.
 """
 
-import math
 import os
-import shlex
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -22,6 +20,7 @@ from ckptflow.commands.fresh_start import (
     require_reachable_archive,
 )
 from ckptflow.commands.latest import latest
+from ckptflow.commands.stopping import stop_at_bad_saves
 from ckptflow.errors import AccessDeniedError, CkptflowError, UsageError
 from ckptflow.history.latest import is_newer
 from ckptflow.history.mixed_saves import without_their_parts
@@ -77,7 +76,9 @@ def resume(
         )
         return Restored(scan.name, latest(location, workspace.settings, rank))
     top = Path(source.resolve(location))
-    below = start_to_resume(workspace, location, name, partial(_look, workspace, location))
+    look = partial(_look, workspace, location)
+    is_reachable = is_within_reach(workspace.settings.archive)
+    below = start_to_resume(workspace, location, name, look, record=is_reachable)
     given = location
     location, name = below or (location, name)
     root = Path(source.resolve(location))
@@ -87,7 +88,6 @@ def resume(
             folder_lock(root, workspace.settings.lock_timeout) if exists else nullcontext() as lock
         ):
             state, registry = _load(workspace, given, location, name, locked=exists)
-            is_reachable = is_within_reach(workspace.settings.archive)
             record = is_reachable and state.run.name in registry.runs
             state = with_sure_choice(state, lambda now: now.history.latest, record=record)
             group = _choose(state)
@@ -139,7 +139,7 @@ def _choose(state: RunState) -> Group:
     if not all(row.restorable or row.id in here for row in group):
         return []
     if group and state.run.settings.on_bad == "stop":
-        _stop_at_bad_saves(state, group)
+        stop_at_bad_saves(state, group)
     own = state.disk.report.writer if state.disk and state.disk.report else None
     if (
         group
@@ -154,26 +154,6 @@ def _choose(state: RunState) -> Group:
             f"and run `ckptflow finish {state.run.name}`."
         )
     return group
-
-
-def _stop_at_bad_saves(state: RunState, group: Group) -> None:
-    """Unless a person has seen them, and rejected them or rolled the run back."""
-    history, name = state.history, state.run.name
-    if any(f.kind == "rolled_back" and f.name == group[0].name for f in history.open_findings):
-        return
-    bad = [v for v in history.versions if v.is_bad and v.job == group[0].job]
-    bad = [v for v in bad if is_newer(v, group[0]) and not v.diagnosis.is_decided]
-    if first := min(bad, key=lambda row: row.save.step or math.inf, default=None):
-        step = first.save.step
-        which = ["--checkpoint", first.name] if step is None else ["--from-step", str(step)]
-        reject = ["ckptflow", "reject", name, *which, "--archive", state.run.settings.archive]
-        # So that `reject` knows the saves, even if they were never archived.
-        if state.here and record_restore(state, Path(state.run.scan.root), group, []):
-            catalog_if_possible(state.run)
-        raise CkptflowError(
-            f'{first.name} of {name} is bad ({first.diagnosis.reason}), and on_bad is "stop". '
-            f"To go on from {group[0].name}: {shlex.join(reject)}"
-        )
 
 
 def _to_fetch(state: RunState, group: Group) -> list[Version]:

@@ -7,14 +7,15 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cmp_to_key
-from itertools import pairwise
 from typing import NamedTuple
 
 from ckptflow.formats.common.hints import without_ids
 from ckptflow.formats.common.names import DATE
 from ckptflow.history.times import copy_time
+from ckptflow.model.health import Diagnosis
 from ckptflow.model.history import History
 from ckptflow.model.versions import Version
+from ckptflow.values.judging import judge
 
 _NUMBERED_START = r"(?i)(?:version|attempt|restart|retry)[-_]?\d+|v\d+[-_]\*"
 _JOB_OR_LOGGER_ID = (
@@ -33,8 +34,14 @@ class Start(NamedTuple):
         return [version for version in self.versions if version.status == "complete"]
 
     @property
+    def is_bad(self) -> bool:
+        return bool(self.saves) and all(version.is_bad for version in self.saves)
+
+    @property
     def steps(self) -> list[int]:
-        return [version.save.step for version in self.saves if version.save.step is not None]
+        """A later start goes on from before the bad saves, so they do not show how far it came."""
+        saves = [version for version in self.saves if not version.is_bad] or self.saves
+        return [version.save.step for version in saves if version.save.step is not None]
 
     @property
     def times(self) -> list[float]:
@@ -102,9 +109,11 @@ def why_separate(starts: Sequence[Start]) -> str | None:
     """For starts in order: why they are no attempts of one run, if they are not."""
     if len({shape_of(start.path) for start in starts}) > 1:
         return "their folders are not named like the starts of one run"
-    for a, b in pairwise(start for start in starts if start.saves):
-        if _overlap(a, b):
+    saved = [start for start in starts if start.saves]
+    for index, b in enumerate(saved[1:]):
+        if _overlap(a := saved[index], b):
             return f"{a.path} and {b.path} were saved into at the same time"
+        a = next((start for start in saved[index::-1] if not start.is_bad), a)
         if goes_on(a, b):
             continue
         if _settings_differ(a, b):
@@ -112,6 +121,32 @@ def why_separate(starts: Sequence[Start]) -> str | None:
         if counter_aside(b.path) is None:
             return f"{b.path} does not go on from the steps of {a.path}"
     return None
+
+
+def judged_together(starts: Sequence[Start]) -> list[Start]:
+    """For starts in order. One that blew up before its first save has no good one to show it."""
+    judged: list[Start] = []
+    for start in starts:
+        before = next((each for each in reversed(judged) if each.saves and not each.is_bad), None)
+        judged.append(_judged_by(before, start) if before and goes_on(before, start) else start)
+    return judged
+
+
+def _judged_by(before: Start, start: Start) -> Start:
+    good = {(v.save.series, v.save.rank): v.values for v in before.saves if v.health == "good"}
+    found = {}
+    for row in start.saves:
+        last_good = good.get((row.save.series, row.save.rank))
+        if row.values and last_good and not row.is_bad:
+            verdict = judge(row.values, row.save.step, last_good)
+            if verdict.health != "bad" or row.diagnosis.is_decided:
+                return start  # it has a save of its own to judge the others by
+            found[row.id] = Diagnosis("bad", verdict.reason, "bad_values")
+    if not found:
+        return start
+    first = next(iter(found.values()))
+    rows = [v if v.is_bad else v._replace(diagnosis=found.get(v.id, first)) for v in start.versions]
+    return start._replace(versions=rows)
 
 
 def continuing(own: Start, starts: Sequence[Start]) -> list[Start]:

@@ -3,8 +3,16 @@
 from collections.abc import Callable, Collection
 
 from ckptflow.history.retention import Decision, Scope
-from ckptflow.history.starts import Start, continued_by, continuing, counter_aside
+from ckptflow.history.starts import (
+    Start,
+    continued_by,
+    continuing,
+    counter_aside,
+    in_order,
+    judged_together,
+)
 from ckptflow.model.history import History
+from ckptflow.model.versions import Version
 from ckptflow.runs.loading import load
 from ckptflow.runs.starts import runs_named, settings_of
 from ckptflow.runs.state import Run, RunState
@@ -49,6 +57,13 @@ def _later_starts(state: RunState) -> list[Start]:
     for other, name in runs_named(run.workspace.registry(), run.name[: -len(path) - 1]):
         if name != run.name and counter_aside(other) == counter_aside(path):
             rows = load(Run.of(run.workspace, name)).history.versions
-            # Only a save that is known to be whole, and safe, may take another's place.
-            starts.append(Start(other, [v for v in rows if v.restorable], settings(other)))
-    return continuing(Start(path, state.history.versions, settings(path)), starts)
+            starts.append(Start(other, rows, settings(other)))
+
+    def is_safe(row: Version) -> bool:
+        """Only a save that is known to be whole, good and archived may take another's place."""
+        is_unknown = row.is_unread and run.settings.reads_values
+        return row.restorable and row.counts_as_good and not is_unknown
+
+    own = Start(path, state.history.versions, settings(path))
+    others = (start for start in judged_together(in_order([own, *starts])) if start.path != path)
+    return continuing(own, [s._replace(versions=[*filter(is_safe, s.versions)]) for s in others])

@@ -6,7 +6,14 @@ from typing import NamedTuple
 
 from ckptflow.archive.registry import Registry
 from ckptflow.errors import UsageError
-from ckptflow.history.starts import Start, goes_on, in_order, shape_of, why_separate
+from ckptflow.history.starts import (
+    Start,
+    goes_on,
+    in_order,
+    judged_together,
+    shape_of,
+    why_separate,
+)
 from ckptflow.log import log
 from ckptflow.model.saves import FINAL_MODEL
 from ckptflow.model.versions import Place
@@ -65,7 +72,7 @@ def settings_of(source: FileSource, root: str, path: str) -> bytes | None:
 
 def newest_start(root: str, starts: Iterable[Start], is_usable: Callable[[Start], bool]) -> Start:
     """The newest usable one, else the newest. Raises unless they are attempts of one run."""
-    ordered = in_order(_without_exports(list(starts)))
+    ordered = judged_together(in_order(_without_exports(list(starts))))
     if len(ordered) == 1:
         return ordered[0]
     if why := why_separate(ordered):
@@ -74,7 +81,8 @@ def newest_start(root: str, starts: Iterable[Start], is_usable: Callable[[Start]
             f"{root} holds {len(ordered)} runs: {paths}. Name one of them: {why}. If each is a "
             "save of one run, set `patterns` in the config."
         )
-    chosen = next(filter(is_usable, reversed(ordered)), ordered[-1])
+    usable = (start for start in reversed(ordered) if not start.is_bad and is_usable(start))
+    chosen = next(usable, ordered[-1])
     log.info(
         f"{some(start.path for start in ordered)} are taken for the attempts of one run. If they "
         "are separate experiments, name the folder of one."
@@ -82,8 +90,10 @@ def newest_start(root: str, starts: Iterable[Start], is_usable: Callable[[Start]
     index = ordered.index(chosen)
     if later := [start.path for start in ordered[index + 1 :]]:
         log.warning(f"Passing over {some(later)}, where no save can be resumed.")
+    for start in (each for each in ordered[index + 1 :] if each.is_bad):
+        log.warning(f"The saves of {start.path} are bad: {start.saves[0].diagnosis.reason}")
     for start in ordered[:index]:
-        if chosen.steps and max(start.steps, default=0) > max(chosen.steps):
+        if chosen.steps and not start.is_bad and max(start.steps, default=0) > max(chosen.steps):
             log.warning(f"Passing over {start.path}, which has a higher step but is older.")
     if index and ordered[index - 1].steps and not goes_on(ordered[index - 1], chosen):
         log.info(f"{chosen.path} does not go on from the steps of {ordered[index - 1].path}.")

@@ -1,11 +1,15 @@
 """Restarts, run files and pointers of trainers that no format knows, through the commands."""
 
 import json
+import math
 import os
+import pickle
+import shlex
 import shutil
 
 import pytest
 
+from tests.commands.test_health import TIGHT, Floats
 from tests.formats import builders as b
 from tests.support import LONG_AGO, backdate, ckptflow, contents
 
@@ -83,6 +87,61 @@ def test_a_sweep_over_versions_stays_separate(archive, tmp_path, second):
         assert "holds 2 runs" in archive(command, root, status=2).err
     archive.prune(root, "--keep-last", 1, "--min-keep", 1)
     assert [path[-12:] for path in saves(root)] == ["step=20.ckpt"] * 2
+
+
+def floats(root, version, *steps, scale=0.02):
+    trainer = Floats(root / f"version_{version}").save(*steps, scale=scale)
+    for step in steps:
+        backdate(trainer.path(step), LONG_AGO + version * 10_000 + step * 60)
+    return trainer
+
+
+@pytest.mark.parametrize("scale", [math.nan, 500])
+def test_a_start_with_only_bad_saves_replaces_nothing(archive, tmp_path, scale):
+    root = tmp_path / "exp"
+    good = floats(root, 0, 10, 20).path(20)
+    floats(root, 1, 30, 40, 50, scale=scale)
+
+    assert archive("latest", root, "--deep").path == good
+    assert archive("resume", root).path == good
+    archive("archive", root)
+    archive.prune(root, *TIGHT)
+    archive("expire", "exp", *TIGHT, "--grace", "0s", "--apply")
+    assert archive("latest", root).path == good
+    assert archive("restore", "exp", "--to", "new", "--copy").path.name == good.name
+    shutil.rmtree(root)
+    assert archive("resume", root).path == good
+
+    newest = floats(root, 2, 30, 40).path(40)
+    archive("archive", root)
+    archive.prune(root, *TIGHT)
+    assert archive("resume", root).path == newest and not good.exists()
+
+
+@pytest.mark.parametrize("scale", [math.nan, 500])
+def test_stopping_at_a_bad_start(archive, tmp_path, monkeypatch, scale):
+    good = floats(tmp_path / "exp", 0, 10, 20).path(20)
+    floats(tmp_path / "exp", 1, 30, 40, scale=scale)
+    monkeypatch.setenv("CKPTFLOW_ON_BAD", "stop")
+
+    error = archive("resume", "exp", status=3).err
+    ckptflow(*shlex.split(error[error.index("ckptflow reject") :])[1:])
+
+    assert archive("resume", "exp").path == good
+
+
+def test_values_that_cannot_be_read_are_no_error(archive, tmp_path):
+    root = tmp_path / "exp"
+    for step in (10, 20):
+        files = {"policy.zip": b.zipped({"data": "{}"}), "params.pkl": pickle.dumps({"w": [step]})}
+        backdate(b.write(root / f"checkpoint_{step}", files), LONG_AGO + step * 600)
+
+    assert archive("resume", root).path == root / "checkpoint_20"
+    archive.run(root)
+    rows = archive.table("checkpoints")
+    assert {(row["format"], row["status"], row["health"]) for row in rows} == {
+        ("generic", "complete", None)
+    }
 
 
 def script_run(root, *steps, name="step_{}", parts=("actor.pt", "critic.pt")):

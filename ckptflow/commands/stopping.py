@@ -1,0 +1,39 @@
+"""`on_bad = "stop"`: `resume` passes over no bad save that a person has not seen."""
+
+import math
+import shlex
+from collections.abc import Iterable
+from pathlib import Path
+
+from ckptflow.errors import CkptflowError
+from ckptflow.history.latest import is_newer
+from ckptflow.lifecycle.catalog import catalog_if_possible
+from ckptflow.lifecycle.fetch import record_restore
+from ckptflow.model.versions import Group, Version
+from ckptflow.runs.state import RunState
+
+
+def stop_at_bad_saves(state: RunState, group: Group) -> None:
+    """Unless a person has seen them, and rejected them or rolled the run back."""
+    history = state.history
+    if any(f.kind == "rolled_back" and f.name == group[0].name for f in history.open_findings):
+        return
+    newer = (v for v in history.versions if v.job == group[0].job and is_newer(v, group[0]))
+    stop_at_any_bad(state, newer, group, group[0].name)
+
+
+def stop_at_any_bad(state: RunState, rows: Iterable[Version], group: Group, instead: str) -> None:
+    """`group` is empty if the save to go on from is another start's."""
+    name = state.run.name
+    bad = [row for row in rows if row.is_bad and not row.diagnosis.is_decided]
+    if first := min(bad, key=lambda row: row.save.step or math.inf, default=None):
+        step = first.save.step
+        which = ["--checkpoint", first.name] if step is None else ["--from-step", str(step)]
+        reject = ["ckptflow", "reject", name, *which, "--archive", state.run.settings.archive]
+        # So that `reject` knows the saves, even if they were never archived.
+        if state.here and record_restore(state, Path(state.run.scan.root), group, []):
+            catalog_if_possible(state.run)
+        raise CkptflowError(
+            f'{first.name} of {name} is bad ({first.diagnosis.reason}), and on_bad is "stop". '
+            f"To go on from {instead}: {shlex.join(reject)}"
+        )
