@@ -110,5 +110,5 @@ def _latest_here(state: "RunState") -> Group:
         state.archive,
         state.disk,
         lambda row: row.id in here,
-        lambda reach: history.pointers,
+        lambda reach, view: history.pointers,
     )

@@ -185,7 +185,7 @@ def _with_latest(
         archive,
         disk,
         lambda v: v.restorable or (v.id in here if sees_all else v.on_disk),
-        lambda reach: pointers_in_force(reach, archive, disk, known),
+        lambda reach, view: pointers_in_force(reach, view, disk, known),
     )
     latest = {version.id for version in group}
     return tuple(

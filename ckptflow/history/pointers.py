@@ -1,8 +1,9 @@
 """Which pointer files and which rollback still count, when a run has lived in several folders."""
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 
-from ckptflow.history.folders import current_reports, rivals_of, within_reach
+from ckptflow.history.folders import current_reports, newest_arrival, rivals_of, within_reach
 from ckptflow.history.latest import choose_latest, is_newer, newest_group, rollback_target
 from ckptflow.history.rollbacks import known_rollbacks
 from ckptflow.history.times import copy_time
@@ -15,7 +16,7 @@ def latest_for_folder(
     archive: ArchiveView,
     disk: DiskView | None,
     available: Callable[[Version], bool],
-    pointers: Callable[[Sequence[Version]], Collection[str]],
+    pointers: Callable[[Sequence[Version], ArchiveView], Collection[str]],
 ) -> Group:
     """Among the saves that the folder may resume from. A rollback can name any job's."""
     rivals = rivals_of(current_reports(archive, disk), versions, archive.finished_at)
@@ -25,8 +26,11 @@ def latest_for_folder(
         rollback = rollback_in_force(versions, archive, disk)
         if target := rollback_target(rollback, versions, available, here):
             return target
+        newest = newest_arrival(reach)
+        if any(v.place == archive.pointed_in and (v.arrival or 0) > newest for v in versions):
+            archive = replace(archive, pointers=())  # they name another job's saves
     rollback = rollback_in_force(reach, archive, disk)
-    return choose_latest(reach, available, pointers(reach), rollback, here)
+    return choose_latest(reach, available, pointers(reach, archive), rollback, here)
 
 
 def archived_pointers(versions: Sequence[Version], archive: ArchiveView) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ from hashlib import blake2b
 from typing import TYPE_CHECKING, NamedTuple
 
 from ckptflow.archive.layout import short_hash
-from ckptflow.history.folders import recency, telling_versions
+from ckptflow.history.folders import is_same_directory, recency, telling_versions
 from ckptflow.model.history import DiskView, FolderReport, Rollback
 from ckptflow.model.saves import FolderId, Save
 from ckptflow.model.versions import Place, Version, sizes_and_mtimes
@@ -34,6 +34,7 @@ class _Look(NamedTuple):
     ledger: Ledger | None
     reserved: Collection[str]  # ids that another process is at work on
     deep: bool
+    strangers: Collection[str] = ()  # the writers that are other directories than this
 
 
 def view_disk(
@@ -47,7 +48,14 @@ def view_disk(
     reserved: Collection[str] = (),
     deep: bool = False,
 ) -> DiskView:
-    place, look = Place(host, scan.root), _Look(scan, now, ledger, reserved, deep)
+    place, folder_id = Place(host, scan.root), folder_id_of(scan)
+    strangers = {
+        report.writer
+        for report in reports
+        if folder_id and report.folder_id
+        if not is_same_directory(report.folder_id, folder_id, report.place.host == host)
+    }
+    look = _Look(scan, now, ledger, reserved, deep, strangers)
     known = {row.id: row for row in rows}
     by_name = _by_name(known.values())
     saves = []
@@ -76,7 +84,7 @@ def view_disk(
         ),
         amended=amended,
         duplicates=find_duplicates(scan, saves, known, ledger),
-        folder_id=folder_id_of(scan),
+        folder_id=folder_id,
         rollback=read_rollback(scan),
     )
 
@@ -191,7 +199,8 @@ def _find_version(
             torn = torn_overwrite(scan, save, archived, ledger, look.now, was_broken=was_broken)
             save = save._replace(problems=(torn,)) if torn else save
     for row in reversed(earlier):
-        if not row.has_manifest and row.id not in reserved and _continues(row, save):
+        is_free = not row.has_manifest and row.id not in reserved
+        if is_free and _continues(row, save, row.writer in look.strangers):
             return row.id, save, first
     # Repeatable, so that a pass that was killed finds its uploads again.
     taken = {row.id for row in earlier} | set(reserved)
@@ -203,11 +212,11 @@ def version_id_of(save: Save, number: int = 0) -> str:
     return short_hash(save.name, sizes_and_mtimes(save), number)
 
 
-def _continues(row: Version, save: Save) -> bool:
+def _continues(row: Version, save: Save, is_strangers: bool) -> bool:
     """Whether a row that was never archived stands for this save."""
     if row.save.listed:
         return _times_agree(row.save, save)
-    if not row.on_disk or row.health in ("bad", "suspect"):
+    if not row.on_disk or is_strangers or row.health in ("bad", "suspect"):
         return sizes_and_mtimes(row.save) == sizes_and_mtimes(save)
     if row.status != "complete":
         return True
