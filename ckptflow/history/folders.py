@@ -32,6 +32,19 @@ def recency(version: Version) -> tuple[int, int]:
     return 0 if version.outvoted else version.arrival or 0, version.save.step or 0
 
 
+def newest_job(versions: Iterable[Version]) -> int:
+    """The one that began last, unless arrivals and times agree that another has outlasted it."""
+    ends: dict[int, tuple[int, float]] = {}
+    for version in (each for each in versions if each.sound):
+        arrival, time = ends.get(version.job, (0, 0))
+        ends[version.job] = max(arrival, version.arrival or 0), max(time, version.trusted_time or 0)
+    newest = max(ends, default=0)
+    for job in sorted(ends, reverse=True):
+        if ends[job][0] > ends[newest][0] and ends[job][1] > ends[newest][1] > 0:
+            newest = job
+    return newest
+
+
 def steps_go_on(earlier: Iterable[Save], later: Iterable[Save]) -> bool:
     before, after = ([s.step for s in saves if s.step is not None] for saves in (earlier, later))
     return bool(before and after) and min(after) > max(before)
@@ -53,7 +66,7 @@ def own_report(
         job = _new_job(disk, versions, reports)
     is_known = job is not None
     if job is None:  # an empty folder goes on with what was there before, else with the newest job
-        job = last.job if last and last.job in jobs else max(jobs, default=0)
+        job = last.job if last and last.job in jobs else newest_job(versions)
     if last is None or (is_known and last.job != job):
         last = FolderReport(_new_writer(place, job, reports), place)
     foreign = (version for version in shared if version.writer != last.writer)
@@ -234,7 +247,8 @@ def within_reach(
 ) -> Sequence[Version]:
     """The versions that a folder may resume from: not a rival's, and not an unrelated job's."""
     if disk is None or (own := disk.report) is None:
-        return versions
+        newest = newest_job(versions) if len({version.job for version in versions}) > 1 else None
+        return versions if newest is None else [v for v in versions if v.job <= newest]
     if any(rival.writer == own.writer for rival in rivals):
         here = disk.here
         versions = [

@@ -1,6 +1,6 @@
 """Merges what the archive and the disk say now into a run's history. Pure: no I/O, no clock."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -148,12 +148,32 @@ def _with_disk(known: Rows, disk: DiskView, occasion: Occasion, settle: float) -
         if row.values and not row.has_manifest and stamp_of(row.save) != stamp_of(save):
             row = row._replace(values=None)
         rows[version_id] = row._replace(save=save)
+    for row in _saved_again(known, rows, disk):
+        saved_at, source = time_of(row.save)
+        row = row._replace(saved_at=saved_at, time_source=source, sequence=None, **seen_as)
+        rows[row.id] = row._replace(outvoted=False)
     for row in find_copies(arrivals, [row for row in known.values() if row.status == "complete"]):
         rows[row.id] = row._replace(time_source="copied")
     for row in arrivals:
         if original := rows.get(disk.duplicates.get(row.id, "")):
             rows[row.id] = _as_duplicate_of(row, original)
     return rows
+
+
+def _saved_again(known: Rows, rows: Rows, disk: DiskView) -> Iterator[Version]:
+    """Unarchived rows whose new mtimes are no mere touch: other metrics, or a restart, show it."""
+    for version_id, save in disk.saves:
+        before, row = known.get(version_id), rows[version_id]
+        if before is None or before.has_manifest or not (before.status == row.status == "complete"):
+            continue
+        was, time = before.saved_at or 0, time_of(save)[0] or 0
+        if row.saved_at != was or time <= was or stamp_of(save) == stamp_of(before.save):
+            continue
+        lower = (v for v in rows.values() if v.save.series == save.series and v.sound)
+        lower = (v for v in lower if (v.save.step or 0) < (save.step or 0))
+        has_other_metrics = repr(sorted(save.metrics)) != repr(sorted(before.save.metrics))
+        if has_other_metrics or any(was < (v.time or 0) < time for v in lower):
+            yield row
 
 
 def _as_version_of(row: Version, first: Version) -> Version:

@@ -8,6 +8,7 @@ from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from ckptflow.errors import UsageError
+from ckptflow.history.folders import newest_job
 from ckptflow.history.latest import is_newer, whole_groups
 from ckptflow.history.lineage import line_of
 from ckptflow.history.order import comparable_steps
@@ -52,7 +53,9 @@ def plan(
         *_always_kept(history, held, saves, scope),
         *_whole_steps(history, saves, policy.min_keep),
     ]
+    newest = newest_job(history.versions)
     for series in by_series(saves).values():
+        series.sort(key=lambda version: version.job == newest)
         kept += _by_rules(series, policy, now)
         kept += _safety_net(series, policy.min_keep, scope)
     reasons: dict[str, list[str]] = {}

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from ckptflow.errors import CkptflowError, UsageError
-from ckptflow.history.latest import choose_latest, newest_group, whole_groups
+from ckptflow.history.latest import newest_group, whole_groups
 from ckptflow.history.parts import SaveParts
-from ckptflow.history.pointers import archived_pointers, rollback_in_force
+from ckptflow.history.pointers import archived_pointers, latest_for_folder
 from ckptflow.history.retention import best_named_by, default_mode, rank_by_metric, require_metric
 from ckptflow.model.history import ArchiveView, History
 from ckptflow.model.versions import Group, Version, fullest_versions
@@ -55,11 +55,8 @@ def select(run: str, history: History, archive: ArchiveView, selection: Selectio
         )
         if ranked:
             return _with_ranks(versions, ranked[0])
-    elif group := choose_latest(
-        versions,
-        lambda row: row.restorable,
-        archived_pointers(versions, archive),
-        rollback_in_force(versions, archive, None),
+    elif group := latest_for_folder(
+        versions, archive, None, lambda row: row.restorable, archived_pointers
     ) or newest_group(whole_groups(versions, lambda row: row.restorable and not row.is_bad)):
         return group
     if bad := [row for row in stored if row.is_bad]:

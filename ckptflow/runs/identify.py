@@ -49,14 +49,15 @@ def view_disk(
     deep: bool = False,
 ) -> DiskView:
     place, folder_id = Place(host, scan.root), folder_id_of(scan)
-    strangers = {
+    own = {
         report.writer
         for report in reports
-        if folder_id and report.folder_id
-        if not is_same_directory(report.folder_id, folder_id, report.place.host == host)
+        if not (folder_id and report.folder_id)
+        or is_same_directory(report.folder_id, folder_id, report.place.host == host)
     }
-    look = _Look(scan, now, ledger, reserved, deep, strangers)
     known = {row.id: row for row in rows}
+    strangers = {row.writer for row in known.values()} - own - {""} if reports else set()
+    look = _Look(scan, now, ledger, reserved, deep, strangers)
     by_name = _by_name(known.values())
     saves = []
     amended: dict[str, str] = {}

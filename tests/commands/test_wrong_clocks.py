@@ -178,3 +178,11 @@ def test_parts_of_two_saves_of_one_step_are_not_mixed(folder_archive, tmp_path, 
     assert folder_archive("latest", "exp").path.name.endswith("_100.pt")
     assert folder_archive("resume", "exp").path.name.endswith("_200.pt")
     assert whole.items() <= contents("exp").items()
+
+
+def test_an_unarchived_save_that_is_written_again_after_a_restart(folder_archive, trainer):
+    folder_archive("resume", trainer.save(100, 300).folder)
+
+    trainer.save(200, 300)
+
+    assert folder_archive("resume", trainer.folder).path == trainer.path(300)

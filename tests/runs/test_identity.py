@@ -210,3 +210,28 @@ def test_an_export_alone_does_not_hide_the_run(folder_archive, trainer):
     (trainer.folder / "merged/config.json").write_text("{}")
 
     assert folder_archive("resume", "exp").path == trainer.path(10)
+
+
+def test_an_unarchived_save_is_not_taken_for_another_directorys(folder_archive, trainer):
+    folder_archive("resume", trainer.save(100, 110).folder)
+    trainer.folder.rename("old")
+    new = Trainer(trainer.folder, seed=1, clock=trainer.clock).save(100)
+
+    assert folder_archive("resume", "exp").path == new.path(100)
+
+
+def test_a_job_that_outlasts_a_later_one_is_the_newest(hosts, tmp_path):
+    a = Trainer(tmp_path / "a").save(100)
+    hosts("a", "archive", "a", "--name", "exp")
+    hosts(
+        "b",
+        "archive",
+        Trainer(tmp_path / "b", seed=1, clock=a.clock).save(10).folder,
+        "--name",
+        "exp",
+    )
+    for step in (200, 300):
+        hosts("a", "archive", a.save(step).folder)
+
+    assert hosts("c", "restore", "exp", "--to", "look", "--copy").path.name == "checkpoint-300"
+    assert hosts("c", "resume", "c", "--name", "exp").path.name == "checkpoint-300"

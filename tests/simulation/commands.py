@@ -110,7 +110,9 @@ def restore_step(world, folder):
     if not (to := _a_stored_step(world, folder)):
         return
     words = ["restore", _run_name(world, folder), "--to", world.disks.path(folder), "--step", to]
-    step = world.execute(Call(words + ["--force"] * world.rng.randint(0, 1), folder.host, folder))
+    # --force is the user's word that other content may go, archived or not.
+    force = world.rng.randint(0, 1) and all(save.archived for save in world.on_disk(folder))
+    step = world.execute(Call(words + ["--force"] * force, folder.host, folder))
     _note_rollback(world, step, to, folder)
     if step.result.status == 0:
         name = os.path.basename(step.result.out.strip())
