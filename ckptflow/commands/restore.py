@@ -12,6 +12,7 @@ from ckptflow.lifecycle.explaining import explain_choice, warn_of_hidden_saves
 from ckptflow.lifecycle.fetch import Restored, fetch, record_restore
 from ckptflow.lifecycle.pointers import point_at, roll_back
 from ckptflow.lifecycle.run_files import restore_run_files
+from ckptflow.lifecycle.values import with_sure_choice
 from ckptflow.log import log
 from ckptflow.model.versions import Group, Place
 from ckptflow.runs.disk_only import path_of
@@ -43,6 +44,10 @@ def restore(
     registry = workspace.require_run(name)
     state = load(Run.of(workspace, name))
     warn_of_hidden_saves(state.history, (), state.archive)
+    if selection.is_default or selection.best:
+        state = with_sure_choice(
+            state, lambda now: select(name, now.history, now.archive, selection), record=not copy
+        )
     history = state.history
     group = select(name, history, state.archive, selection)
     if selection.best and (better := bad_but_better(history, selection, group[0])):

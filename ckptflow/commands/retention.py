@@ -106,7 +106,7 @@ def _plan(
 ) -> Retained:
     errors: list[CkptflowError] = []
     with collecting(errors, run.name):
-        state = ready_for_retention(state or load(run), record=False)
+        state = ready_for_retention(state or load(run), prune, expire, record=False)
         pruned = plan_prune(state, prune) if prune else ()
         try:
             if prune and not all(decision.keep for decision in pruned):

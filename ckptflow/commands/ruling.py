@@ -42,9 +42,12 @@ def rule(
     with workspace.lock(name) as lock:
         state = load(scanned_again(run))
         rows = _select(name, [v for v in state.history.versions if v.status == "complete"], saves)
+        if accept:  # not what an earlier attempt left at the same step
+            rows = [row for row in rows if not row.diagnosis.given_up] or rows
+        rows += _twins(rows, state.history.versions)
         keys = tuple(dict.fromkeys(key for row in rows for key in (row.save_key, row.id)))
         text = escape_non_utf8(reason) if reason else None
-        is_open_ended = saves.from_step is not None and not accept
+        is_open_ended = saves.from_step is not None and not accept and run.folder is None
         ruling = Ruling(accept, keys, text, workspace.now(), is_open_ended)
         lock.check()
         action = "accepted" if accept else "rejected"
@@ -53,6 +56,20 @@ def rule(
             state.ledger.log(workspace.event(action, row))
         history = write_catalog(after_writing(state), lock).history
     return Ruled(name, rows, history.latest)
+
+
+def _twins(rows: Sequence[Version], versions: Sequence[Version]) -> list[Version]:
+    """The same weights under another name, such as last.ckpt."""
+    steps: dict[int | None, set[int | None]] = {}
+    for row in rows:
+        steps.setdefault(row.values.weights_mark if row.values else None, set()).add(row.save.step)
+    ids = {row.id for row in rows}
+    return [
+        row
+        for row in versions
+        if row.id not in ids and row.values and (mark := row.values.weights_mark) is not None
+        if mark in steps and (row.save.step is None or {row.save.step, None} & steps[mark])
+    ]
 
 
 def _select(run: str, versions: Sequence[Version], saves: Saves) -> list[Version]:

@@ -25,7 +25,8 @@ def stop_at_bad_saves(state: RunState, group: Group) -> None:
 def stop_at_any_bad(state: RunState, rows: Iterable[Version], group: Group, instead: str) -> None:
     """`group` is empty if the save to go on from is another start's."""
     name = state.run.name
-    bad = [row for row in rows if row.is_bad and not row.diagnosis.is_decided]
+    newest_of_name = {row.name: row for row in rows if row.is_bad}
+    bad = [row for row in newest_of_name.values() if not row.diagnosis.is_decided]
     if first := min(bad, key=lambda row: row.save.step or math.inf, default=None):
         step = first.save.step
         which = ["--checkpoint", first.name] if step is None else ["--from-step", str(step)]

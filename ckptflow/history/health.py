@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from itertools import islice
 
+from ckptflow.formats.rules import is_last_name
 from ckptflow.history.latest import is_newer
 from ckptflow.history.lineage import descents
 from ckptflow.history.parts import SaveParts
@@ -51,11 +52,17 @@ def _ruled_on(versions: Sequence[Version], ruling: Ruling) -> list[Version]:
     last = {version.save.series: version for version in named} if ruling.is_open_ended else {}
 
     def was_only_seen_late(version: Version) -> bool:
+        written_at = version.save.source_changed_at or version.saved_at or math.inf
+        if version.save.step is None:
+            return any(
+                v.writer == version.writer and (v.saved_at or 0) < (version.saved_at or 0)
+                for v in last.values()
+                if written_at <= ruling.at
+            )
         before = last.get(version.save.series)
         if before is None or (version.attempt, version.writer) != (before.attempt, before.writer):
             return False
         goes_on = (version.save.step or 0) > (before.save.step or 0)
-        written_at = version.save.source_changed_at or version.saved_at or math.inf
         return goes_on and written_at <= ruling.at
 
     return [*named, *filter(was_only_seen_late, versions if last else ())]
@@ -158,7 +165,8 @@ def _spread(versions: Sequence[Version], found: dict[str, Diagnosis]) -> dict[st
         sick, save = found.get(version.id, Diagnosis()), version.save
         if sick.health not in _WORST_FIRST:
             continue
-        others = [*parts.of(version), *ranks.get((save.family, save.step, version.attempt), ())]
+        others = [v for v in parts.of(version) if _is_a_part(v) and _is_a_part(version)]
+        others += [*ranks.get((save.family, save.step, version.attempt), ())]
         for other in (each for each in others if _came_together(each, version, parts, ranks)):
             own = spread.get(other.id, Diagnosis())
             is_better = _WORST_FIRST.get(own.health or "", 2) > _WORST_FIRST[sick.health]
@@ -166,6 +174,11 @@ def _spread(versions: Sequence[Version], found: dict[str, Diagnosis]) -> dict[st
                 reason = f"{version.name} of the same save is {sick.health}"
                 spread[other.id] = Diagnosis(sick.health, reason, is_decided=sick.is_decided)
     return spread
+
+
+def _is_a_part(version: Version) -> bool:
+    """A `best` or a `last` file is a save by itself, and may be another attempt's."""
+    return "best" not in version.name.lower() and not is_last_name(version.name)
 
 
 def _came_together(

@@ -78,7 +78,10 @@ def _with_archive(known: Rows, archive: ArchiveView) -> Rows:
         early = unarchived.get(new.name)
         if row is None and early and early.id in rows and _became(early, new):
             row = rows.pop(early.id)
-        if row and row.status == "complete":
+        is_saved_again = (
+            row and 0 < (row.arrival or 0) < (new.arrival or 0) and not row.has_manifest
+        )
+        if row and row.status == "complete" and not is_saved_again:
             new = new._replace(
                 sequence=row.sequence, saved_at=row.saved_at, time_source=row.time_source
             )

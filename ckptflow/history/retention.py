@@ -132,6 +132,9 @@ def _around_sick_saves(history: History, whole: list[Version]) -> Reasons:
             keys = {version.save_key for version in line}
             saves = fullest_versions(v for v in series if v.id in held and v.save_key in keys)
             good = [version for version in saves if version.counts_as_good]
+            if not good:  # after a restart that was sick from its first save
+                good = [v for v in series if v.id in held and v.counts_as_good]
+                good = fullest_versions(v for v in good if v.job == line[-1].job)
             resumable = [version for version in good if version.can_resume]
             yield from ((version, "the last good save") for version in good[-1:] + resumable[-1:])
             if line[-1].diagnosis.kind == "bad_values":

@@ -127,7 +127,8 @@ def companions(history: History, group: Group) -> list[Version]:
     """The other parts of the same save."""
     parts = SaveParts(fullest_versions(row for row in history.versions if row.restorable))
     own = {row.save.series for row in group}
-    return [row for row in parts.of(group[0]) if row.save.series not in own]
+    others = [row for row in parts.of(group[0]) if row.save.series not in own]
+    return [row for row in others if group[0].is_bad or not row.is_bad]
 
 
 def whole_save(history: History, group: Group) -> list[Version]:

@@ -32,6 +32,13 @@ def with_stretches(
         for version in (each for each in series if each.save_key in keys):
             found[version.id] = version.diagnosis._replace(given_up=True)
         stretches += _open_stretches(line_of(series))
+    # A final model has no step for a restart to go back behind.
+    newest_good = max((v.arrival or 0 for v in versions if v.counts_as_good), default=0)
+    stretches = [
+        each
+        for each in stretches
+        if each.steps[0] != math.inf or (each.saves[-1].arrival or 0) >= newest_good
+    ]
     reported: list[_Stretch] = []
     for stretch in sorted(stretches, key=lambda each: (each.steps[0], each.saves[0].name)):
         if not any(_covers(other, stretch) for other in reported):

@@ -4,9 +4,11 @@ import math
 from collections.abc import Callable, Sequence
 
 from ckptflow.history.lineage import line_of
+from ckptflow.history.retention import default_mode, rank_by_metric
 from ckptflow.model.history import History
 from ckptflow.model.values import Values
 from ckptflow.model.versions import Version, by_series
+from ckptflow.settings import Policy
 
 Readable = Callable[[Version], bool]
 
@@ -43,12 +45,19 @@ def _reference(history: History, version: Version, readable: Readable) -> Versio
     return first if first and first.is_unread and not is_compared else None
 
 
-def last_good_saves(history: History, places: Sequence[Readable]) -> list[Version]:
-    """What retention takes for each series' last good save, in each of these places."""
-    found = []
+def relied_on_by_retention(
+    history: History, policies: Sequence[Policy | None], places: Sequence[Readable]
+) -> list[Version]:
+    """What stays in the place of others: the latest, and each series' last good and best saves."""
+    found = list(history.latest)
     for series in by_series(v for v in history.versions if v.status == "complete").values():
-        good = [version for version in line_of(series) if version.counts_as_good]
-        good = [version for version in good if version.can_resume] or good
         for is_there in places if len(series) > 1 else ():
-            found += [version for version in good if is_there(version)][-1:]
-    return found
+            for rows in (line_of(series), series):
+                good = [v for v in rows if v.counts_as_good and is_there(v)]
+                found += ([version for version in good if version.can_resume] or good)[-1:]
+            usable = [version for version in series if not version.is_bad and is_there(version)]
+            for policy in policies:
+                if policy and policy.metric:
+                    mode = policy.mode or default_mode(policy.metric)
+                    found += rank_by_metric(usable, policy.metric, mode)[: policy.keep_best]
+    return list({version.id: version for version in found}.values())

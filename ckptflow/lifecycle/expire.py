@@ -41,7 +41,7 @@ def expire(state: RunState, policy: Policy) -> Deleted:
     if not policy.has_rules:  # it has no opinion, so it leaves the marks of others' rules too
         return Deleted(state, _by_rules(state, policy))
     if _doomed(_by_rules(state, policy)):
-        state = ready_for_retention(state, record=True)
+        state = ready_for_retention(state, policy, record=True)
     return _Expiry(state, policy).carry_out()
 
 

@@ -111,7 +111,7 @@ class _Pruning:
         with folder_lock(Path(run.scan.root), run.settings.lock_timeout) as held:
             self._state = refreshed(self._state, scan_again=True)
             self._state.require_sound()
-            self._state = ready_for_retention(self._state, record=True)
+            self._state = ready_for_retention(self._state, self._policy, record=True)
             decisions = plan_prune(self._state, self._policy)
             doomed = [decision for decision in decisions if not decision.keep]
             self._decisions |= {decision.version.id: decision for decision in decisions}

@@ -9,12 +9,13 @@ from ckptflow.archive.layout import data_prefix
 from ckptflow.archive.records import VALUES, ValuesRecord
 from ckptflow.errors import StoreError
 from ckptflow.history.selection import whole_save
-from ckptflow.history.unread import last_good_saves, to_read
+from ckptflow.history.unread import relied_on_by_retention, to_read
 from ckptflow.log import log
 from ckptflow.model.health import LateValues, stamp_of
 from ckptflow.model.versions import Group, Version
 from ckptflow.runs.loading import merged_again
 from ckptflow.runs.state import RunState
+from ckptflow.settings import Policy
 from ckptflow.sources.base import FileSource
 from ckptflow.stores.base import Store
 from ckptflow.text import human_size
@@ -80,8 +81,10 @@ def with_sure_choice(
     return read_until_sure(state, lambda now: whole_save(now.history, choose(now)), record=record)
 
 
-def ready_for_retention(state: RunState, *, record: bool) -> RunState:
+def ready_for_retention(state: RunState, *policies: Policy | None, record: bool) -> RunState:
     """Nothing is deleted in favour of a save that nobody has looked into."""
     here = state.here
     places = (lambda row: row.id in here, lambda row: row.restorable)
-    return read_until_sure(state, lambda now: last_good_saves(now.history, places), record=record)
+    return read_until_sure(
+        state, lambda now: relied_on_by_retention(now.history, policies, places), record=record
+    )

@@ -247,3 +247,51 @@ def test_wrong_usage(folder_archive, trainer, arguments):
     folder_archive.run(trainer.save(10).folder)
 
     folder_archive("reject", "exp", *arguments, status=2)
+
+
+@pytest.fixture
+def unread(folder_archive, nan, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("CKPTFLOW_ON_BAD", "ignore")
+        folder_archive("archive", "exp")
+    return nan
+
+
+def test_a_sick_restart_does_not_cost_the_last_good_save(folder_archive, unread):
+    folder_archive("archive", unread.save(5, scale=math.nan).folder)
+
+    folder_archive.prune("exp", *TIGHT)
+
+    assert folder_archive("resume", "exp").path == unread.path(20)
+    assert 20 in unread.steps
+
+
+def test_an_unread_save_is_not_taken_for_the_best(folder_archive, unread):
+    folder_archive("archive", unread.save(60, loss=2.0).folder)
+
+    best = folder_archive("restore", "exp", "--to", "best", "--best", "eval_loss", "--copy")
+    folder_archive.prune("exp", "--keep-best", 1, "--metric", "eval_loss", "--min-keep", 1)
+
+    assert (best.path.name, unread.steps) == ("checkpoint-20", [20, 60])
+
+
+def test_accepting_a_step_leaves_out_what_was_given_up(folder_archive, nan):
+    folder_archive("archive", "exp")
+    folder_archive("archive", nan.save(30, loss=9.0).folder)
+
+    folder_archive("accept", "exp", "--step", 30)
+
+    assert [row["health"] for row in folder_archive.table("checkpoints", step=30)] == [
+        "bad",
+        "good",
+    ]
+
+
+def test_a_rejection_covers_a_copy_under_another_name(folder_archive, tmp_path):
+    trainer = Floats(tmp_path / "exp").save(10, 20)
+    backdate(shutil.copytree(trainer.path(20), trainer.folder / "last"), LONG_AGO + 9000)
+    folder_archive("archive", "exp")
+
+    folder_archive("reject", "exp", "--checkpoint", "checkpoint-20")
+
+    assert folder_archive("resume", "exp").path == trainer.path(10)

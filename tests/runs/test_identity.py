@@ -230,7 +230,7 @@ def test_a_job_that_outlasts_a_later_one_is_the_newest(hosts, tmp_path):
         "--name",
         "exp",
     )
-    for step in (200, 300):
+    for step in (150, 200, 300):
         hosts("a", "archive", a.save(step).folder)
 
     assert hosts("c", "restore", "exp", "--to", "look", "--copy").path.name == "checkpoint-300"
