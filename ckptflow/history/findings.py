@@ -49,7 +49,11 @@ def judged_again(
     awaited = {finding.version for finding in history.findings if finding.origin == "history"}
     safe = {v.id for v in history.versions if v.id in awaited and (v.on_disk or v.stored)}
 
+    sick = {(v.id, v.diagnosis.kind) for v in history.versions if v.diagnosis.finding}
+
     def applies(finding: Finding) -> bool:
+        if finding.kind in ("bad_values", "suspect_values", "loss_spike"):
+            return (finding.version, finding.kind) not in sick  # at once, as after `accept`
         if finding.kind == "stalled":
             overdue = stall is not None and stall.key == finding.key
             ended = (history.finished_at or 0) >= (finding.occurred_at or now)

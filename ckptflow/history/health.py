@@ -143,7 +143,7 @@ def _loss_spike(version: Version, first: Version, good: Iterable[Version]) -> st
     recent = [dict(v.save.metrics) for v in islice(good, _SAVES_COMPARED)] if losses else []
     for name, value in losses:
         before = [metrics[name] for metrics in recent if name in metrics]
-        if not before or min(before) <= 0 or "scale" in name.lower():
+        if len(before) < 2 or min(before) <= 0 or "scale" in name.lower():
             continue
         usual, start = (
             sorted(before)[len(before) // 2],

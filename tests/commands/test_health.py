@@ -200,6 +200,7 @@ def test_an_accepted_jump_is_the_new_measure(folder_archive, tmp_path):
 
     folder_archive("accept", "exp", "--step", 20)
 
+    assert kinds(folder_archive) == []
     folder_archive.run(trainer.save(40, scale=500).folder)
     assert folder_archive.names(health="good") == names(10, 20, 30, 40)
     assert kinds(folder_archive) == []

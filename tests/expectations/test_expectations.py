@@ -78,6 +78,7 @@ def test_a_suite_file_and_a_module(tmp_path, trainer):
         ("expect_column_max_to_be_between", "warning", None),
         ("expect_column_values_to_be_between", "error", 4),
         ("expect_column_values_to_be_even", "warning", 3),
+        ("loss_spike", "warning", 4),
     ]
 
 

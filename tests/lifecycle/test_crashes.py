@@ -78,7 +78,8 @@ class Scene:
 def scene(request, tmp_path):
     on_s3 = request.param.endswith("S3")
     location = request.getfixturevalue("minio_location") if on_s3 else tmp_path / "archive"
-    (tmp_path / "ckptflow.toml").write_text(CONFIG)
+    stride = "100" if request.param.startswith("folders") else "200"  # so that step 150 expires
+    (tmp_path / "ckptflow.toml").write_text(CONFIG.replace("100", stride))
     if request.param.startswith("folders"):
         template = Trainer(tmp_path / "template").save(100, 150, 200).folder
         checkpoints, marker = ["checkpoint-100", "checkpoint-150", "checkpoint-200"], ""
