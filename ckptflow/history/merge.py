@@ -43,7 +43,8 @@ def merge(
         occasion = replace(occasion, arrival=max(arrivals, default=0) + 1, took_over=took_over)
         rows = _with_disk(rows, disk, occasion, settle)
     rows = with_presence(_with_late_values(rows, archive), archive, disk)
-    versions = with_health(arrange(rows.values(), occasion), archive.rulings, by_values=by_values)
+    ordered = _as_first_reported(arrange(rows.values(), occasion), archive, occasion)
+    versions = with_health(ordered, archive.rulings, by_values=by_values)
     pointers, linked = known.pointers, known.linked
     if disk and disk.only is None:
         pointers, linked = tuple(pointer.target for pointer in disk.pointers), disk.linked
@@ -100,6 +101,19 @@ def _with_archive(known: Rows, archive: ArchiveView) -> Rows:
         if (uri, key in pins, key in damage) != (row.archive_uri, row.pinned, row.damaged):
             rows[key] = row._replace(archive_uri=uri, pinned=key in pins, damaged=key in damage)
     return rows
+
+
+def _as_first_reported(
+    versions: Sequence[Version], archive: ArchiveView, occasion: Occasion
+) -> Sequence[Version]:
+    """An upload sends the newest first. What it left when it was killed did not arrive later."""
+    reports = {report.writer: report for report in archive.folders}
+
+    def backdated(row: Version) -> Version:
+        report = reports.get(row.writer)
+        return row._replace(arrival=report.seen) if report and row.id in report.versions else row
+
+    return [backdated(v) if v.outvoted and v.arrival == occasion.arrival else v for v in versions]
 
 
 def _with_late_values(known: Rows, archive: ArchiveView) -> Rows:
