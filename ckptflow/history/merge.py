@@ -108,12 +108,15 @@ def _as_first_reported(
 ) -> Sequence[Version]:
     """An upload sends the newest first. What it left when it was killed did not arrive later."""
     reports = {report.writer: report for report in archive.folders}
+    ends = {(v.save.series, v.arrival): v.sequence or 0 for v in versions} if reports else {}
 
     def backdated(row: Version) -> Version:
-        report = reports.get(row.writer)
-        return row._replace(arrival=report.seen) if report and row.id in report.versions else row
+        if (report := reports.get(row.writer)) is None or row.id not in report.versions:
+            return row
+        is_behind = (row.sequence or 0) < ends.get((row.save.series, report.seen), 0)
+        return row._replace(arrival=report.seen) if row.outvoted or is_behind else row
 
-    return [backdated(v) if v.outvoted and v.arrival == occasion.arrival else v for v in versions]
+    return [backdated(v) if reports and v.arrival == occasion.arrival else v for v in versions]
 
 
 def _with_late_values(known: Rows, archive: ArchiveView) -> Rows:
