@@ -21,7 +21,7 @@ from ckptflow.formats.common.decoding import as_count
 from ckptflow.formats.common.folders import Folder
 from ckptflow.formats.common.names import is_save_name
 from ckptflow.formats.common.reader import Reader, read_at
-from ckptflow.formats.containers.pickles import Outline, fields_of
+from ckptflow.formats.containers.pickles import MAX_INDEX_OPCODES, Outline, fields_of
 from ckptflow.formats.containers.state_keys import OPTIMIZER_KEY, is_parameter_name
 from ckptflow.formats.containers.zips import ZIP_MAGIC, open_zip
 from ckptflow.model.saves import Problem, Save
@@ -32,7 +32,6 @@ if TYPE_CHECKING:
 NAME = "dcp"
 METADATA = ".metadata"
 _DATA = r"(.*/)?__(\d{1,6})_\d+\.distcp"
-_MAX_OPCODES = 100_000_000  # the metadata grows with tensors times ranks
 
 
 def is_dcp_folder(folder: Folder) -> bool:
@@ -88,7 +87,7 @@ class _Metadata(NamedTuple):
 def _read_metadata(file: BinaryIO, size: int) -> _Metadata:
     if size > MAX_PICKLE_BYTES:
         raise LimitError("the pickle", MAX_PICKLE_BYTES)
-    metadata = fields_of(Outline(file, size, _MAX_OPCODES).value)
+    metadata = fields_of(Outline(file, size, MAX_INDEX_OPCODES).value)
     if not isinstance(metadata.get("storage_data"), dict):
         raise corrupt("not the metadata of a distributed checkpoint")
     extents: dict[str, list[tuple[int, int]]] = {}

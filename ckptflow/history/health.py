@@ -4,10 +4,9 @@ import math
 from collections.abc import Iterable, Sequence
 from itertools import islice
 
-from ckptflow.formats.rules import is_last_name
 from ckptflow.history.latest import is_newer
 from ckptflow.history.lineage import descents
-from ckptflow.history.parts import SaveParts
+from ckptflow.history.parts import SaveParts, is_regular
 from ckptflow.history.stretches import with_stretches
 from ckptflow.model.health import Diagnosis, Ruling
 from ckptflow.model.values import Values
@@ -165,7 +164,7 @@ def _spread(versions: Sequence[Version], found: dict[str, Diagnosis]) -> dict[st
         sick, save = found.get(version.id, Diagnosis()), version.save
         if sick.health not in _WORST_FIRST:
             continue
-        others = [v for v in parts.of(version) if _is_a_part(v) and _is_a_part(version)]
+        others = [v for v in parts.of(version) if is_regular(v) and is_regular(version)]
         others += [*ranks.get((save.family, save.step, version.attempt), ())]
         for other in (each for each in others if _came_together(each, version, parts, ranks)):
             own = spread.get(other.id, Diagnosis())
@@ -174,11 +173,6 @@ def _spread(versions: Sequence[Version], found: dict[str, Diagnosis]) -> dict[st
                 reason = f"{version.name} of the same save is {sick.health}"
                 spread[other.id] = Diagnosis(sick.health, reason, is_decided=sick.is_decided)
     return spread
-
-
-def _is_a_part(version: Version) -> bool:
-    """A `best` or a `last` file is a save by itself, and may be another attempt's."""
-    return "best" not in version.name.lower() and not is_last_name(version.name)
 
 
 def _came_together(

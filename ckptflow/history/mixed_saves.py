@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from ckptflow.formats.rules import is_last_name
-from ckptflow.history.parts import SaveParts
+from ckptflow.history.parts import SaveParts, is_regular
 from ckptflow.model.versions import Version, by_series
 
 
@@ -12,7 +11,7 @@ def without_their_parts(
 ) -> set[str]:
     """The versions for which some other part is at hand only from another save of their step."""
     regular = [v for v in versions if v.status == "complete" and v.save.rank is None]
-    regular = [v for v in regular if "best" not in v.name.lower() and not is_last_name(v.name)]
+    regular = [v for v in regular if is_regular(v)]
     every_series = by_series(regular)
     if len(every_series) < 2:
         return set()

@@ -61,7 +61,7 @@ def lacking_a_part(versions: Sequence[Version], available: Callable[[Version], b
     """The versions without a part that the saves just before them all had."""
     has_sisters = any(map(_is_in_a_sister_folder, versions))
     regular = [v for v in versions if v.save.rank is None and _keys_of(v, has_sisters)]
-    regular = list(filter(_is_regular, regular))
+    regular = list(filter(is_regular, regular))
     every_series = by_series(regular)
     if len(every_series) < 2:
         return set()
@@ -86,7 +86,7 @@ def lacking_a_part(versions: Sequence[Version], available: Callable[[Version], b
     return lacking
 
 
-def _is_regular(version: Version) -> bool:
+def is_regular(version: Version) -> bool:
     """A `best` or a `last` file shares a step with the others only now and then."""
     return "best" not in version.name.lower() and not is_last_name(version.name)
 
