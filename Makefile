@@ -6,7 +6,7 @@ INSTALL = -m pip install --quiet --disable-pip-version-check
 # An editable install compiles nothing, and where Python may not cache bytecode every start would.
 COMPILE = $(BIN)/python -m compileall -q ckptflow deployments expectations flows tasks
 
-.PHONY: run test soak lint test-trainers bench tools lock clean
+.PHONY: run test soak lint test-trainers test-light bench tools lock clean
 
 run: $(VENV)/.run ## The main job on examples/, or on SOURCE=..., then the report
 	$(BIN)/ckptflow run "$(SOURCE)"
@@ -27,6 +27,13 @@ lint: $(VENV)/.dev
 
 test-trainers: $(VENV)/.dev .venv-trainers/.ready ## Real trainers resume from restored folders
 	TRAINER_PYTHON=$(CURDIR)/.venv-trainers/bin/python $(BIN)/pytest -m trainers tests/trainers
+
+test-light: $(VENV)/.dev ## The compute nodes' commands, in the light install
+	rm -rf .venv-light
+	$(PYTHON) -m venv .venv-light
+	.venv-light/bin/python $(INSTALL) --no-deps . --requirement requirements-light.txt
+	rm -rf build
+	LIGHT_INSTALL=$(CURDIR)/.venv-light $(BIN)/pytest tests/light/installed.py
 
 bench: $(VENV)/.dev .tools/bin/rclone ## Against s5cmd and rclone; BENCH="--help" lists the options
 	@$(COMPILE)
@@ -64,4 +71,4 @@ lock: $(VENV)/.dev ## Pin what is installed in .venv
 	$(BIN)/python -m pip list --format freeze --exclude ckptflow --exclude pip > constraints.txt
 
 clean:
-	rm -rf $(VENV) .venv-trainers .tools build *.egg-info
+	rm -rf $(VENV) .venv-trainers .venv-light .tools build *.egg-info

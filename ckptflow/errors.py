@@ -1,7 +1,9 @@
 """Every error that ckptflow raises on purpose. Messages name the file, the cause and the remedy."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+
+from ckptflow.text import printable, some
 
 
 class CkptflowError(Exception):
@@ -65,3 +67,12 @@ def collecting(errors: list[CkptflowError], subject: str) -> Iterator[None]:
 def distinct_errors(errors: Iterable[CkptflowError]) -> Errors:
     """A store that is down fails every object alike, which is one error."""
     return tuple({str(error): error for error in errors}.values())
+
+
+def one_error(errors: Sequence[CkptflowError | OSError]) -> CkptflowError:
+    """For callers that get an exception, with a message that the Prefect API can store too."""
+    message, first = printable(some(errors, 5)), errors[0]
+    if isinstance(first, CkptflowError) and str(first) == message:
+        return first
+    is_usage = all(isinstance(error, UsageError) for error in errors)
+    return (UsageError if is_usage else CkptflowError)(message)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, ClassVar, Literal
 
 from ckptflow.model.findings import SEVERITIES, Severity
-from ckptflow.text import parse_duration, parse_rate
+from ckptflow.text import parse_duration, parse_rate, parse_size
 
 FailOn = Literal["info", "warning", "error", "never"]
 Mode = Literal["min", "max"]
@@ -29,6 +29,7 @@ class _ParsedBy:
 
 Duration = Annotated[float, _ParsedBy(parse_duration)]
 Rate = Annotated[float, _ParsedBy(parse_rate)]
+Size = Annotated[float, _ParsedBy(parse_size)]
 
 
 class _Section:
@@ -72,23 +73,33 @@ class Policy(_Section):
     min_keep: int = 2
     allow_same_disk: bool = False
     grace: Duration | None = None  # for the archive only
+    # For the disk only. They keep the newest saves for which there is room.
+    max_size: Size | None = None
+    min_free: Size | None = None
 
     def __post_init__(self) -> None:
         self._require_at_least(keep_last=0, keep_every=1, keep_best=1, min_keep=1, grace=0)
+        self._require_at_least(max_size=0, min_free=0)
         if (self.keep_best is None) != (self.metric is None):
             raise ValueError("keep_best and metric go together: give both or neither")
 
     @property
     def has_rules(self) -> bool:
         rules = (self.keep_last, self.keep_every, self.keep_within, self.keep_best)
-        return any(rule is not None for rule in rules)
+        return self.has_budget or any(rule is not None for rule in rules)
+
+    @property
+    def has_budget(self) -> bool:
+        return self.max_size is not None or self.min_free is not None
 
     def with_grace_of(self, other: "Policy | None") -> "Policy":
         """Other rules do not switch a grace off: only a grace of their own does."""
         return replace(self, grace=other.grace) if other and self.grace is None else self
 
 
-def refuse_grace(prune: Policy | None) -> None:
+def refuse_misplaced_rules(prune: Policy | None, expire: Policy | None) -> None:
+    if expire and expire.has_budget:
+        raise ValueError("max_size and min_free belong under prune, not expire: they are a disk's")
     if prune and prune.grace is not None:
         raise ValueError("grace belongs under expire, not prune: what is pruned stays restorable")
 
@@ -108,6 +119,7 @@ class Source(_Section):
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     on_bad: OnBad | None = None
+    on_archived: tuple[str, ...] | None = None
     thresholds: Thresholds = Thresholds()
     severities: dict[str, Severity] = field(default_factory=dict)
     prune: Policy | None = None
@@ -115,7 +127,7 @@ class Source(_Section):
 
     def __post_init__(self) -> None:
         self._require_at_least(every=1)
-        refuse_grace(self.prune)
+        refuse_misplaced_rules(self.prune, self.expire)
         if not self.path:
             raise ValueError("path is empty")
         if self.every is not None and self.cron is not None:
@@ -133,6 +145,7 @@ class Settings(_Section):
     settle: Duration = 600.0
     fail_on: FailOn | None = None
     on_bad: OnBad = "fall-back"
+    on_archived: tuple[str, ...] = ()
     jobs: int | None = None
     max_bandwidth: Rate | None = None
     storage_class: str | None = None
@@ -145,6 +158,7 @@ class Settings(_Section):
     expectations: tuple[str, ...] = ()
     data_docs: str | None = None
     verify_every: Duration = 86400.0
+    monitor_every: Duration | None = None
     thresholds: Thresholds = Thresholds()
     severities: dict[str, Severity] = field(default_factory=dict)
     prune: Policy | None = None
@@ -152,8 +166,8 @@ class Settings(_Section):
     sources: dict[str, Source] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._require_at_least(jobs=1, verify_every=1, s3_timeout=0.001)
-        refuse_grace(self.prune)
+        self._require_at_least(jobs=1, verify_every=1, s3_timeout=0.001, monitor_every=1)
+        refuse_misplaced_rules(self.prune, self.expire)
         if not self.archive:
             raise ValueError("archive is empty; give a folder or s3://bucket/prefix")
 
@@ -180,6 +194,7 @@ class Settings(_Section):
             include=(*self.include, *source.include),
             exclude=(*self.exclude, *source.exclude),
             on_bad=source.on_bad or self.on_bad,
+            on_archived=self.on_archived if source.on_archived is None else source.on_archived,
             thresholds=replace(self.thresholds, **source.thresholds.given()),
             severities={**self.severities, **source.severities},
             prune=source.prune or self.prune,
@@ -188,9 +203,6 @@ class Settings(_Section):
 
     def overridden(self, values: Mapping[str, Any]) -> "Settings":
         """Flags and variables outrank the whole file, its per-source tables included."""
-        sources = self.sources
-        if "settle" in values:
-            sources = {key: replace(source, settle=None) for key, source in sources.items()}
-        if "on_bad" in values:
-            sources = {key: replace(source, on_bad=None) for key, source in sources.items()}
+        unset: dict[str, Any] = dict.fromkeys({"settle", "on_bad", "on_archived"} & values.keys())
+        sources = {key: replace(source, **unset) for key, source in self.sources.items()}
         return replace(self, sources=sources, **values)

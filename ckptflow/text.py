@@ -20,13 +20,25 @@ def parse_duration(value: object) -> float:
     return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(part, text))
 
 
+def _bytes(text: str) -> float | None:
+    if not (match := re.fullmatch(rf"{_NUMBER}\s*(?:([kKmMgGtTpP])(i?))?B?", text.strip())):
+        return None
+    power = "kmgtp".index(match[2].lower()) + 1 if match[2] else 0
+    return float(match[1]) * math.pow(1024 if match[3] else 1000, power)
+
+
+def parse_size(value: object) -> float:
+    """Bytes from a number or from text such as "500GB" or "1.5TiB"."""
+    if (size := _bytes(str(value))) is None:
+        raise ValueError(f"{value!r} is not a size in bytes; write it like 500GB or 1.5TiB")
+    return size
+
+
 def parse_rate(value: object) -> float:
     """Bytes a second from a number or from text such as "200MB/s" or "1GiB"."""
-    match = re.fullmatch(rf"{_NUMBER}\s*(?:([kKmMgG])(i?))?B?(?:/s)?", str(value).strip())
-    if not match or not float(match[1]):
+    if not (rate := _bytes(str(value).strip().removesuffix("/s"))):
         raise ValueError(f"{value!r} is not a rate in bytes a second; write it like 200MB/s")
-    power = "kmg".index(match[2].lower()) + 1 if match[2] else 0
-    return float(match[1]) * math.pow(1024 if match[3] else 1000, power)
+    return rate
 
 
 def human_duration(seconds: float) -> str:

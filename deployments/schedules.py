@@ -11,6 +11,7 @@ from prefect.client.schemas.schedules import CronSchedule, IntervalSchedule
 
 from ckptflow.errors import UsageError
 from ckptflow.flows.lifecycle import lifecycle
+from ckptflow.flows.monitor import monitor
 from ckptflow.flows.restore import restore
 from ckptflow.flows.upload import upload
 from ckptflow.flows.verify import verify
@@ -48,8 +49,11 @@ def plan(
     settings: Settings, config: Path, prefix: str = "", *, pool: str | None = None
 ) -> list[Planned]:
     """Without `pool`, for one machine. Raises on any mistake, with its key."""
-    if not settings.sources:
-        raise UsageError(f"{config}: has no [sources.NAME] table, so there is nothing to watch.")
+    if not (settings.sources or settings.monitor_every):
+        raise UsageError(
+            f"{config}: has no [sources.NAME] table, so there is nothing to watch. To watch the "
+            'archive alone, set monitor_every = "5m".'
+        )
     _require_name("--prefix", prefix or "-")
     _require_name("--pool", pool or "-")
     prefix = prefix and f"{prefix}-"
@@ -57,6 +61,8 @@ def plan(
         Planned(verify, f"{prefix}archive", schedule=_interval(settings.verify_every), pool=pool),
         Planned(restore, f"{prefix}archive", pool=pool),
     ]
+    if every := settings.monitor_every:
+        planned.append(Planned(monitor, f"{prefix}archive", schedule=_interval(every), pool=pool))
     for key, source in settings.sources.items():
         where = f"{config}: sources.{key}"
         for suffix, name in (("", key), (".pool", source.pool), (".queue", source.queue)):

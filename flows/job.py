@@ -7,19 +7,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ckptflow.commands.results import PassResult
 from ckptflow.config.loading import load_settings
-from ckptflow.errors import CkptflowError, UsageError
+from ckptflow.errors import CkptflowError, UsageError, one_error
 from ckptflow.flows.parameters import as_list
 from ckptflow.model.findings import Finding
 from ckptflow.runs.workspace import Workspace
 from ckptflow.sources.base import kind_at
 from ckptflow.sources.locations import LOCAL
-from ckptflow.tasks.artifacts import publish
+from ckptflow.tasks.artifacts import findings_section, publish, runs_section
 from ckptflow.tasks.logs import logging_to_prefect
 from ckptflow.tasks.prefect_internals import release_state_events
 from ckptflow.tasks.progress import with_artifacts
 from ckptflow.tasks.sdk import runtime
-from ckptflow.text import printable, some
 
 
 def open_workspace(
@@ -52,7 +52,7 @@ def job() -> Iterator[None]:
             yield
     except (CkptflowError, OSError) as error:
         publish([], [error])
-        raise _failure([error]) from None
+        raise one_error([error]) from None
     except Exception as error:
         publish([], [error])
         raise
@@ -62,18 +62,13 @@ def conclude(sections: Sequence[str], errors: Sequence[CkptflowError] = ()) -> N
     """Leave the artifact. Any error fails the flow run."""
     publish(sections, errors)
     if errors:
-        raise _failure(errors)
+        raise one_error(errors)
 
 
-def _failure(errors: Sequence[CkptflowError | OSError]) -> CkptflowError:
-    """One error for all, with a message that the Prefect API can store."""
-    message = printable(some(errors, 5))
-    first = errors[0]
-    if isinstance(first, CkptflowError) and str(first) == message:
-        return first
-    return (UsageError if all(isinstance(e, UsageError) for e in errors) else CkptflowError)(
-        message
-    )
+def pass_concluded(result: PassResult) -> dict[str, Any]:
+    conclude([findings_section(result.findings), runs_section(result.runs)], result.errors)
+    runs = [run.summary() for run in result.runs]
+    return {"runs": runs, "findings": plain_findings(result.findings)}
 
 
 def require_absolute(parameter: str, location: str | Path) -> str:

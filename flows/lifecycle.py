@@ -8,16 +8,14 @@ from ckptflow.commands.run import run_pass
 from ckptflow.errors import CkptflowError
 from ckptflow.expectations.stage import validate
 from ckptflow.flows.job import (
-    conclude,
     in_this_flow_run,
     job,
     open_workspace,
-    plain_findings,
+    pass_concluded,
     sources_of,
 )
 from ckptflow.flows.parameters import Location, Locations
 from ckptflow.runs.workspace import Workspace
-from ckptflow.tasks.artifacts import findings_section, runs_section
 from ckptflow.tasks.sdk import flow
 from ckptflow.tasks.stages import Tasks
 from ckptflow.text import printable
@@ -48,13 +46,7 @@ def lifecycle(
         result = run_pass(
             workspace, sources_of(workspace, sources), name, validate=validate, steps=tasks
         )
-    return _concluded(result)
-
-
-def _concluded(result: PassResult) -> dict[str, Any]:
-    conclude([findings_section(result.findings), runs_section(result.runs)], result.errors)
-    runs = [run.summary() for run in result.runs]
-    return {"runs": runs, "findings": plain_findings(result.findings)}
+    return pass_concluded(result)
 
 
 def run_as_flow(
@@ -75,7 +67,7 @@ def run_as_flow(
             tasks = Tasks(here, on_temporary_server=on_temporary_server)
             paths = [exact[source] for source in sources]
             results.append(run_pass(here, paths, name, validate=validate, steps=tasks))
-        return _concluded(results[0])
+        return pass_concluded(results[0])
 
     try:
         from_the_command_line(list(map(printable, sources)), name)

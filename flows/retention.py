@@ -6,7 +6,7 @@ from ckptflow.commands.retention import retain_sources
 from ckptflow.errors import UsageError
 from ckptflow.flows.job import conclude, job, open_workspace, sources_of
 from ckptflow.flows.parameters import Location, Locations
-from ckptflow.settings import Policy, refuse_grace
+from ckptflow.settings import Policy, refuse_misplaced_rules
 from ckptflow.tasks.artifacts import plan_section
 from ckptflow.tasks.sdk import flow
 from ckptflow.tasks.stages import Tasks
@@ -37,7 +37,7 @@ def retention(
     """
     with job():
         try:
-            refuse_grace(prune)
+            refuse_misplaced_rules(prune, expire)
         except ValueError as error:
             raise UsageError(f"{error}.") from None
         workspace = open_workspace(config, archive, catalog)

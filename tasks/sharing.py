@@ -25,17 +25,15 @@ def _backlog_size(parsed: ParsedRun) -> int:
 @contextmanager
 def shared_uploads(
     runs: Sequence[ParsedRun], deployment: str | None
-) -> Iterator[list[Sequence[ParsedRun]]]:
-    """The pass's runs in two batches: first those with nothing to upload, whose alerts can go."""
-    busy = [run for run in runs if _backlog_size(run)]
+) -> Iterator[Sequence[ParsedRun]]:
     offers: list[UUID] = []
-    if deployment and len(busy) > 1:
+    if deployment and len(runs) > 1:
         try:
-            busy = _offer(sorted(busy, key=_backlog_size, reverse=True), deployment, offers)
+            runs = _offer(sorted(runs, key=_backlog_size, reverse=True), deployment, offers)
         except (httpx.HTTPError, PrefectException) as error:
             log.warning(f"The uploads are not shared through {deployment}: {type(error).__name__}")
     try:
-        yield [[run for run in runs if not _backlog_size(run)], busy]
+        yield runs
     finally:
         _withdraw(offers)
 

@@ -10,10 +10,11 @@ from ckptflow.catalog.last_pass import LastPass
 from ckptflow.commands.steps import R, Steps, T
 from ckptflow.errors import CkptflowError, Errors, TransientStoreError, collecting
 from ckptflow.lifecycle.alerts import announce, runs_to_announce
+from ckptflow.lifecycle.handover import NewSave
 from ckptflow.lifecycle.parse import ParsedRun
 from ckptflow.runs.workspace import Workspace
 from ckptflow.stores.base import Store
-from ckptflow.tasks.events import send_alerts
+from ckptflow.tasks.events import send_alerts, send_archived
 from ckptflow.tasks.sdk import (
     NO_CACHE,
     Asset,
@@ -45,7 +46,8 @@ class Tasks(Steps):
         self, workspace: Workspace, share_with: str | None = None, on_temporary_server: bool = False
     ) -> None:
         self._workspace, self._share_with = workspace, share_with
-        self._on_temporary_server = on_temporary_server
+        # Else they stay new for a server that lasts.
+        self.has_events = bool(get_current_settings().api.url) and not on_temporary_server
         # Once a task has used up its retries the store is down, and a thousand more need not wait.
         self._given_up = False
 
@@ -96,20 +98,19 @@ class Tasks(Steps):
         return results
 
     @contextmanager
-    def batches(self, runs: Sequence[ParsedRun]) -> Iterator[list[Sequence[ParsedRun]]]:
-        with shared_uploads(runs, self._share_with) as batches:
-            yield batches
+    def sharing(self, runs: Sequence[ParsedRun]) -> Iterator[Sequence[ParsedRun]]:
+        with shared_uploads(runs, self._share_with) as in_order:
+            yield in_order
 
-    def announce(self, cataloged: Mapping[str, LastPass]) -> Errors:
-        workspace = self._workspace
-        if workspace.settings.webhook and (
-            self._on_temporary_server or not get_current_settings().api.url
-        ):
-            return ()  # it could not deliver them, so they stay new for a server that can
-        errors: list[CkptflowError] = []
+    def announce(self, workspace: Workspace, cataloged: Mapping[str, LastPass]) -> Errors:
+        errors = list(super().announce(workspace, cataloged))
         with collecting(errors, "alerts"):
-            if due := runs_to_announce(workspace, cataloged):
+            if self.has_events and (due := runs_to_announce(workspace, "announced", cataloged)):
                 subject = due[0] if len(due) == 1 else count(len(due), "run")
                 send = partial(send_alerts, workspace)
-                self.call("announce", subject, partial(announce, workspace, due, send))
+                self.call("announce", subject, partial(announce, workspace, "announced", due, send))
         return tuple(errors)
+
+    def emit_archived(self, saves: Sequence[NewSave]) -> bool:
+        send_archived(self._workspace, saves)
+        return True

@@ -11,9 +11,19 @@ PROJECT = Path(__file__).resolve().parent.parent
 OUTSIDE_THE_CORE = ("expectations", "tasks", "flows", "deployments")
 # From the ground up. A module imports only from its own place and from those before it.
 ORDER = [
-    *("errors", "log", "text", "telemetry", "model", "settings", "stores", "sources", "formats"),
-    *("scan", "values", "config", "history", "transfer", "archive", "catalog", "workdir", "runs"),
-    *("lifecycle", "report", "commands", *OUTSIDE_THE_CORE, "cli"),
+    *("text", "errors", "log", "telemetry", "installed", "model", "settings", "stores", "sources"),
+    *(
+        "formats",
+        "scan",
+        "values",
+        "config",
+        "history",
+        "transfer",
+        "archive",
+        "catalog",
+        "workdir",
+    ),
+    *("runs", "lifecycle", "report", "commands", "watching", *OUTSIDE_THE_CORE, "api", "cli"),
 ]
 LIBRARIES = {"great_expectations": "expectations", "prefect": "tasks"}  # the lowest that may
 
@@ -27,12 +37,13 @@ TOUCH_OTHER_FILES = {
     "report.page": "the page",
     "expectations.suite": "the user's expectations",
     "cli.main": "/dev/null",
+    "watching.watcher": "a byte of shared memory",
     "deployments.starter": "the config file",
     "deployments.local_server": "the server's home",
     "deployments.server_process": "the server's home",
 }
 HARMLESS = re.compile(
-    r"os\.(environ\..*|cpu_count|fspath|getpid|kill|uname|get_terminal_size)|glob\.(has_magic|escape)"
+    r"os\.(environ\..*|cpu_count|fspath|getp[a-z]*|kill|nice|uname|get_terminal_size)|glob\.(has_magic|escape)"
     r"|(os\.path|posixpath)\.(abspath|basename|dirname|expanduser|isabs|join|normpath|split|splitext)"
 )
 FILE_MODULES = ("os", "posixpath", "shutil", "glob", "fcntl", "tempfile", "mmap")
@@ -126,11 +137,11 @@ def test_only_sources_the_work_folder_and_stores_touch_run_files():
 
 def test_every_library_that_is_imported_is_declared():
     def normal(name):
-        return re.match(r"[\w.-]+", name)[0].lower().replace("_", "-")
+        return re.match(r"[\w.-]+", name)[0].lower().replace("_", "-").replace(".", "-")
 
     project = tomllib.loads((PROJECT / "pyproject.toml").read_text())["project"]
     declared, providers = set(map(normal, project["dependencies"])), packages_distributions()
     used = {name.partition(".")[0] for tree in MODULES.values() for name in imports(tree)}
 
-    libraries = used - sys.stdlib_module_names - {"ckptflow", "_typeshed"}
+    libraries = used - sys.stdlib_module_names - {"ckptflow", "_typeshed", "compression"}
     assert {n for n in libraries if declared.isdisjoint(map(normal, providers[n]))} == set()

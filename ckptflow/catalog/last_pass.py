@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from ckptflow.archive.codec import decode_or_none, encode
-from ckptflow.archive.layout import run_token
+from ckptflow.archive.layout import run_token, short_hash
 from ckptflow.model.findings import Finding
 from ckptflow.model.history import History
 from ckptflow.stores.base import Store
@@ -17,6 +17,7 @@ class Totals:
     on_disk: int = 0
     archived: int = 0
     latest: str | None = None
+    is_cleared: bool = False  # `prune` has left none of it on any disk
 
     @classmethod
     def of(cls, history: History) -> "Totals":
@@ -27,7 +28,16 @@ class Totals:
             on_disk += row.on_disk
             archived += row.archive_uri is not None
         latest = next((row.name for row in history.latest), None)
-        return cls(statuses=statuses, on_disk=on_disk, archived=archived, latest=latest)
+        is_cleared = not on_disk and any(
+            event.action == "pruned" and event.name == latest for event in history.events
+        )
+        return cls(
+            statuses=statuses,
+            on_disk=on_disk,
+            archived=archived,
+            latest=latest,
+            is_cleared=is_cleared,
+        )
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -45,6 +55,12 @@ class LastPass:
     first_seen: float | None = None
     scanned_at: float = 0.0
     revision: int = 0
+    stored: str = ""  # a digest of the versions that are archived and not bad
+    judged: str | None = None  # a digest of the archive alone, after a full pass with the suite
+
+
+def stored_digest(history: History) -> str:
+    return short_hash(sorted(v.id for v in history.versions if v.restorable and not v.is_bad))
 
 
 def _key(run: str) -> str:

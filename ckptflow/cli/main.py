@@ -4,21 +4,29 @@ import gc
 import os
 import sys
 from collections.abc import Sequence
+from itertools import takewhile
 
 from cyclopts import App, CycloptsError, Parameter
 
 from ckptflow.errors import CkptflowError, UsageError
+from ckptflow.installed import Purpose, require_libraries
 
 # By heading in the help. Each is the function of its name in the module of its name.
 _COMMANDS = {
-    "Keep checkpoints safe": ("run", "check", "archive", "verify"),
+    "Keep checkpoints safe": ("exec", "watch", "run", "check", "archive", "verify"),
     "Get them back": ("latest", "resume", "restore", "rollback", "rebuild"),
     "Judge them": ("reject", "accept"),
     "Free space": ("prune", "expire", "pin", "unpin"),
     "See what happened": ("status", "report", "query"),
     "Run unattended": ("init", "serve", "deploy", "finish"),
 }
-_MODULES = {"unpin": "pin", "reject": "ruling", "accept": "ruling"}
+_MODULES = {"unpin": "pin", "reject": "ruling", "accept": "ruling", "watch": "exec"}
+_LIBRARIES: dict[str, tuple[Purpose, ...]] = {
+    **dict.fromkeys(("run", "serve", "deploy"), ("flows", "suite")),
+    **dict.fromkeys(("status", "query"), ("queries",)),
+    "check": ("suite",),
+    "report": ("queries", "charts"),
+}
 
 
 def _version() -> str:
@@ -59,8 +67,13 @@ def execute(arguments: Sequence[str]) -> int:
     from ckptflow.cli.output.terminal import complain, print_json, show_logs
 
     show_logs()
+    own = list(takewhile(lambda word: word != "--", arguments))  # the rest may be a command
     try:
-        app = build_app(arguments[0] if arguments else None)
+        app = build_app(name := own[0] if own else None)
+        if not {"--help", "-h"} & set(own):
+            require_libraries(f"`ckptflow {name}`", *_LIBRARIES.get(name or "", ()))
+            if name == "exec":  # or the command's first word would be taken for the folder
+                app.parse_args(own, exit_on_error=False, print_error=False)
         return int(app(list(arguments), exit_on_error=False, print_error=False) or 0)
     except CycloptsError as error:
         failure: CkptflowError = UsageError(f"{error} See --help.")
@@ -75,7 +88,7 @@ def execute(arguments: Sequence[str]) -> int:
         complain("Interrupted. Nothing is lost; run the command again to finish.")
         return 130
     complain(failure)
-    if "--json" in arguments:
+    if "--json" in own:
         print_json({"errors": [str(failure)]})
     return failure.exit_status
 

@@ -23,11 +23,21 @@ def _rate(_: type, tokens: Sequence[Token]) -> float:
     return parse_rate(tokens[0].value)
 
 
+def _size(_: type, tokens: Sequence[Token]) -> float:
+    from ckptflow.text import parse_size
+
+    return parse_size(tokens[0].value)
+
+
+Size = Annotated[float | None, Parameter(converter=_size, n_tokens=1, metavar="SIZE")]
 Duration = Annotated[float | None, Parameter(converter=_duration, n_tokens=1, metavar="DURATION")]
 Mode = Annotated[Literal["min", "max"] | None, Parameter(help="Whether low or high is better.")]
 Name = Annotated[
     str | None,
     Parameter(help="Name the run (or prefix a tree's runs) and continue that history."),
+]
+Fresh = Annotated[
+    bool, Parameter(help="If nothing can be resumed, start from scratch instead of exiting 3.")
 ]
 Rank = Annotated[int | None, Parameter(help="Whose path to print, in a per-rank run.")]
 FailOn = Annotated[
@@ -115,17 +125,17 @@ class Rules:
     mode: Mode = None
     min_keep: Annotated[int | None, Parameter(help="The newest N always stay (2).")] = None
 
-    def policy(self, configured: "Policy | None", grace: float | None = None) -> "Policy":
+    def policy(self, configured: "Policy | None", **more: float | None) -> "Policy":
         """Rules on the command line replace the config's as a whole, but not its grace."""
         from dataclasses import replace
 
         from ckptflow.errors import UsageError
         from ckptflow.settings import Policy
 
-        flags: dict[str, Any] = vars(self) | {"grace": grace}
+        flags: dict[str, Any] = vars(self) | more
         given = {name: value for name, value in flags.items() if value is not None}
         base = configured or Policy()
-        if any(name.startswith("keep_") for name in given):
+        if any(name.startswith("keep_") or name in ("max_size", "min_free") for name in given):
             base = Policy(
                 min_keep=base.min_keep, allow_same_disk=base.allow_same_disk, grace=base.grace
             )

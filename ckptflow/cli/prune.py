@@ -1,5 +1,6 @@
 """`ckptflow prune`."""
 
+from dataclasses import replace
 from typing import Annotated
 
 from cyclopts import Parameter
@@ -12,6 +13,7 @@ from ckptflow.cli.options import (
     Common,
     Name,
     Rules,
+    Size,
     Sources,
     Transfer,
 )
@@ -21,6 +23,15 @@ def prune(
     *sources: Sources,
     apply: Apply = False,
     name: Name = None,
+    max_size: Annotated[
+        Size, Parameter(help="Delete the oldest, across runs, until all take at most this.")
+    ] = None,
+    min_free: Annotated[
+        Size, Parameter(help="Delete the oldest, across runs, until the disk has this free.")
+    ] = None,
+    finished: Annotated[
+        bool, Parameter(help="Delete every save of the runs that are finished and archived.")
+    ] = False,
     allow_same_disk: Annotated[
         bool, Parameter(help="Delete though the archive is on the same file system.")
     ] = False,
@@ -34,7 +45,13 @@ def prune(
     """
     from ckptflow.cli.output.plans import print_plans
     from ckptflow.commands.retention import retain_sources
+    from ckptflow.lifecycle.prune import Pruning
+    from ckptflow.settings import Policy
+
+    def choose(configured: Policy | None) -> Policy:
+        policy = rules.policy(configured, max_size=max_size, min_free=min_free)
+        return replace(Pruning.of(policy), finished=finished)
 
     workspace = common.workspace(transfer, allow_same_disk=allow_same_disk or None)
-    result = retain_sources(workspace, sources, name, prune=rules.policy, apply=apply)
+    result = retain_sources(workspace, sources, name, prune=choose, apply=apply)
     return print_plans(result, common.json)

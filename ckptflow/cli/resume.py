@@ -5,7 +5,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from ckptflow.cli.options import COMMON, TRANSFER, Common, Name, Rank, Transfer
+from ckptflow.cli.options import COMMON, TRANSFER, Common, Fresh, Name, Rank, Transfer
 
 
 def resume(
@@ -13,9 +13,7 @@ def resume(
     /,
     *,
     name: Name = None,
-    fresh: Annotated[
-        bool, Parameter(help="If nothing can be resumed, start from scratch instead of exiting 3.")
-    ] = False,
+    fresh: Fresh = False,
     rank: Rank = None,
     transfer: Transfer = TRANSFER,
     common: Common = COMMON,

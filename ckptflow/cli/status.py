@@ -22,9 +22,10 @@ def status(
 
     Example: ckptflow status exp1/checkpoints
     """
-    from ckptflow.cli.output.left_out import left_out_json, print_left_out
+    from ckptflow.cli.output.left_out import print_left_out
     from ckptflow.cli.output.status import print_run, print_runs
     from ckptflow.cli.output.terminal import print_json
+    from ckptflow.commands.rows import left_out_json
     from ckptflow.commands.status import status
 
     found = status(common.settings(**files.flags()), run)

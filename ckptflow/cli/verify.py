@@ -18,9 +18,10 @@ def verify(
 
     Example: ckptflow verify exp1 --deep
     """
-    from ckptflow.cli.output.summary import exit_status, finding_rows, print_findings
+    from ckptflow.cli.output.summary import exit_status, print_findings
     from ckptflow.cli.output.terminal import print_json, styled
     from ckptflow.commands import verify as command
+    from ckptflow.commands.rows import finding_rows
     from ckptflow.text import count, human_size
 
     workspace = common.workspace(transfer, fail_on=fail_on)

@@ -50,7 +50,7 @@ def _fail_early(workspace: Workspace, sources: Sequence[str], name: str | None) 
     """Raise the plainest mistakes without the wait for Prefect, and without a scan of the runs."""
     require_usable(name)
     if not may_hold_runs(sources, workspace.settings):
-        parse(workspace, sources, name, "look")  # it knows whether the source was known
+        parse(workspace, sources, name)  # it knows whether the source was known
     workspace.archive.reach()
     workspace.registry()
     workspace.catalog.reach()
@@ -61,23 +61,10 @@ def _run_flow(
 ) -> PassResult:
     from ckptflow.flows.lifecycle import run_as_flow
 
-    if workspace.settings.webhook and not is_temporary:
-        _install_webhook(workspace, workspace.settings.webhook)
     try:
         return run_as_flow(workspace, sources, name, on_temporary_server=is_temporary)
     finally:
         flush_to_server()
-
-
-def _install_webhook(workspace: Workspace, webhook: str) -> None:
-    """This pass marks its findings as announced, so someone has to be listening."""
-    from prefect import get_client
-
-    from ckptflow.deployments.automations import deliver_findings
-    from ckptflow.tasks.events import archive_tag
-
-    with get_client(sync_client=True) as client:
-        deliver_findings(client, archive_tag(workspace.archive.uri()), webhook)
 
 
 @contextmanager

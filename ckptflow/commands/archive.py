@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from ckptflow.commands.results import PassResult, RunResult
@@ -10,9 +11,11 @@ from ckptflow.commands.steps import DIRECT, Steps
 from ckptflow.errors import CkptflowError, Errors
 from ckptflow.history.latest import newest_group
 from ckptflow.lifecycle.archive import archive_run
+from ckptflow.lifecycle.hook import prepare_hook, run_hook
 from ckptflow.log import log
 from ckptflow.model.versions import Version
-from ckptflow.runs.state import RunState
+from ckptflow.runs.loading import load
+from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.workspace import Workspace
 
 _POLL = 1.0  # seconds
@@ -31,8 +34,8 @@ def upload(
     for each in parsed.runs:
         result = RunResult.of(each)
         if each.state:
-            state = each.state
-            done = archive_run(state, _urgent) if in_a_hurry else archive_step(state, steps)
+            prepare_hook(state := each.state)
+            done = archive_run(state, urgent_saves) if in_a_hurry else archive_step(state, steps)
             result = RunResult.of(each, done.state)
             result = replace(result, uploaded=done.versions, errors=each.errors + done.errors)
         results.append(result)
@@ -56,9 +59,18 @@ def archive(
         time.sleep(min(_POLL, left))
     for run in result.runs:
         _warn_of_sick_saves(run)
+        if run.history and run.run.settings.on_archived:
+            _run_hook(run.run)
     alone = len(result.runs) == 1
-    runs = [replace(r, uploaded=sent[r.name], errors=_errors(r, alone)) for r in result.runs]
+    runs = [
+        replace(r, uploaded=sent[r.name], errors=reasons_for_alarm(r, alone)) for r in result.runs
+    ]
     return replace(result, runs=runs)
+
+
+def _run_hook(run: Run) -> None:
+    with suppress(CkptflowError):  # it stays owed
+        run_hook(run, load(run))
 
 
 def _warn_of_sick_saves(result: RunResult) -> None:
@@ -68,14 +80,15 @@ def _warn_of_sick_saves(result: RunResult) -> None:
             log.warning(f"{result.name}: {row.diagnosis.kind}: {row.diagnosis.finding}.")
 
 
-def _errors(result: RunResult, alone: bool) -> Errors:
+def reasons_for_alarm(result: RunResult, alone: bool = False) -> Errors:
+    """None if the run's newest save is stored."""
     errors = result.errors or tuple(_not_stored(result, row) for row in _unsafe_newest(result)[:1])
     if alone and result.history and not any(row.on_disk for row in result.history.versions):
         return (*errors, CkptflowError(f"{result.run.scan.origin} holds no checkpoint's data."))
     return errors
 
 
-def _urgent(state: RunState) -> set[str]:
+def urgent_saves(state: RunState) -> set[str]:
     """The newest save, and the newest that training can resume from."""
     here, history = state.here, state.history
     resumable = newest_group([v] for v in history.versions if v.id in here and v.can_resume)

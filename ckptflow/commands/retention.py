@@ -13,6 +13,7 @@ from ckptflow.commands.steps import DIRECT, Steps
 from ckptflow.errors import CkptflowError, Errors, UsageError, collecting, distinct_errors
 from ckptflow.history.retention import Decision
 from ckptflow.history.starts import counter_aside
+from ckptflow.lifecycle.budget import within_budgets
 from ckptflow.lifecycle.expire import plan_expiry
 from ckptflow.lifecycle.prune import plan_prune, refuse_same_disk
 from ckptflow.lifecycle.retain import Retained, retain_run
@@ -65,10 +66,12 @@ def retain_sources(
     parsed = parse_step(workspace, sources, name, "upload" if apply else "look", steps)
     plans: list[Plan] = []
     errors = parsed.errors
-    for each in parsed.runs:
+    wanted = [prune(each.run.settings.prune) for each in parsed.runs]
+    on_disk = within_budgets(parsed.runs, wanted, record=apply)
+    for each, policy in zip(parsed.runs, on_disk, strict=True):
         errors += each.errors
         if each.state and not each.errors:
-            policies = prune(each.run.settings.prune), expire(each.run.settings.expire)
+            policies = policy, expire(each.run.settings.expire)
             decide = partial(_decide, each.run, each.state, *policies, apply)
             done = steps.attempts("retain" if apply else "plan", each.run.name, decide)[-1]
             plans, errors = [*plans, *done.plans], errors + done.errors

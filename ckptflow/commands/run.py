@@ -1,24 +1,32 @@
 """A pass: parse, validate, archive, catalog and retain. The flow and `--direct` both run this."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from pathlib import PurePath
 
 from ckptflow.commands.results import PassResult, RunResult
-from ckptflow.commands.steps import DIRECT, Steps
+from ckptflow.commands.steps import DIRECT, Steps, in_background
+from ckptflow.errors import CkptflowError, collecting
 from ckptflow.lifecycle.archive import Archived, archive_run
+from ckptflow.lifecycle.backlog import backlog_of
+from ckptflow.lifecycle.budget import within_budgets
 from ckptflow.lifecycle.catalog import catalog_run
+from ckptflow.lifecycle.handover import begin_handover, hand_over
+from ckptflow.lifecycle.hook import prepare_hook, run_hook
 from ckptflow.lifecycle.parse import Parsed, ParsedRun, Purpose, parse
-from ckptflow.lifecycle.retain import Retained, needs_retention, retain_run
-from ckptflow.model.versions import Version
+from ckptflow.lifecycle.retain import needs_retention, retain_run
 from ckptflow.runs.state import RunState
-from ckptflow.runs.verdicts import unvalidated_series
+from ckptflow.runs.verdicts import unvalidated_series, with_verdicts
 from ckptflow.runs.workspace import Workspace
+from ckptflow.settings import Policy
 from ckptflow.text import count, some
 
 # The suite lives above the core, which knows no Great Expectations.
 Validate = Callable[[Parsed], Parsed]
+_EVENTS_AT_ONCE = 500
 
 
 def run_pass(
@@ -30,16 +38,7 @@ def run_pass(
     steps: Steps = DIRECT,
 ) -> PassResult:
     parsed = parse_step(workspace, sources, name, "pass", steps)
-    results: dict[int, RunResult] = {}
-    if parsed.states:
-        parsed = steps.call("validate", count(len(parsed.states), "run"), partial(validate, parsed))
-    errors = parsed.errors
-    with steps.batches(parsed.runs) as batches:
-        for batch in batches:
-            done = {id(each): _finish_run(each, validate, steps) for each in batch}
-            errors += steps.announce({r.name: r.last_pass for r in done.values() if r.last_pass})
-            results |= done
-    return PassResult([results[id(each)] for each in parsed.runs], errors)
+    return Pass(workspace, validate, steps).carry_out(parsed)
 
 
 def parse_step(
@@ -54,34 +53,133 @@ def archive_step(state: RunState, steps: Steps) -> Archived:
     return replace(tries[-1], versions=[row for each in tries for row in each.versions])
 
 
-def _finish_run(parsed: ParsedRun, validate: Validate, steps: Steps) -> RunResult:
-    run, state, errors = parsed.run, parsed.state, parsed.errors
-    uploaded: Sequence[Version] = ()
-    retained: list[Retained] = []
-    if state:
-        archived = archive_step(state, steps)
-        uploaded, errors = archived.versions, errors + archived.errors
-        state = archived.state
-        # The upload has read the values. After a suite that failed, the next pass judges them.
-        if (
-            uploaded
-            and unvalidated_series(state)
-            and all(v.digest for v in state.verdicts.values())
-        ):
-            again = partial(validate, Parsed([ParsedRun(run, state)]))
-            judged = steps.call("validate", f"the values of {run.name}", again)
-            state, errors = judged.states[0], errors + judged.errors
-        catalog = partial(catalog_run, state, finished=not errors)
-        cataloged = steps.attempts("catalog", run.name, catalog)[-1]
-        state, errors = cataloged.state, errors + cataloged.errors
-    if not errors and needs_retention(run, parsed.unchanged_since):
-        retain = partial(retain_run, run, state, run.settings.prune, run.settings.expire)
-        retained = steps.attempts("retain", run.name, retain)
-        state, errors = retained[-1].state, retained[-1].errors
-    return replace(
-        RunResult.of(parsed, state),
-        errors=errors,
-        uploaded=uploaded,
-        pruned=[d.version for each in retained for d in each.pruned if not d.keep],
-        expired=[d.version for each in retained for d in each.expired if not d.keep],
-    )
+class Pass:
+    """What follows the parse stage. The uploads run beside the suite; all else waits for both."""
+
+    def __init__(self, workspace: Workspace, validate: Validate, steps: Steps = DIRECT) -> None:
+        self._workspace, self._validate, self._steps = workspace, validate, steps
+        self._results: dict[int, RunResult] = {}  # by the id of the parsed run
+        self._states: dict[int, RunState | None] = {}
+        self._judged: dict[int, RunState | None] = {}
+        self._errors: list[CkptflowError] = []
+
+    def carry_out(self, parsed: Parsed) -> PassResult:
+        for state in parsed.states:
+            prepare_hook(state)
+            if self._steps.has_events:
+                begin_handover(state, "event")
+        busy = [each for each in parsed.runs if each.state and self.has_uploads(each.state)]
+        uploading = set(map(id, busy))
+        idle = [each for each in parsed.runs if id(each) not in uploading]
+        if busy:
+            import_module("pyarrow.parquet")  # two threads must not import it and numpy at once
+            suite = in_background(partial(self._judge, parsed))
+            with self._steps.sharing(busy) as in_order:
+                self._upload(in_order, suite, in_background(partial(self._after, suite, idle)))
+        else:
+            self._judge(parsed)
+            self._finish_all(idle)
+        self._announce([*busy, *self._meet_budgets(parsed.runs)])
+        return PassResult([self._results[id(each)] for each in parsed.runs], tuple(self._errors))
+
+    def has_uploads(self, state: RunState) -> bool:
+        return bool(backlog_of(state))
+
+    def archive(self, state: RunState) -> Archived:
+        return archive_step(state, self._steps)
+
+    def hand_on(self, result: RunResult, state: RunState | None) -> None:
+        if known := state or result.last_pass:
+            if self._steps.has_events:
+                with collecting(self._errors, result.name):
+                    emit = self._steps.emit_archived
+                    hand_over(result.run, known, "event", emit, _EVENTS_AT_ONCE)
+            run_hook(result.run, known)
+
+    def _judge(self, parsed: Parsed) -> None:
+        judged = parsed
+        if parsed.states:
+            subject = count(len(parsed.states), "run")
+            judged = self._steps.call("validate", subject, partial(self._validate, parsed))
+        self._errors += judged.errors
+        self._judged = {id(a): b.state for a, b in zip(parsed.runs, judged.runs, strict=True)}
+
+    def _after(self, suite: Future[None], idle: Sequence[ParsedRun]) -> None:
+        """The alerts of runs with nothing to upload do not wait for those that have."""
+        suite.result()
+        self._finish_all(idle)
+
+    def _finish_all(self, runs: Sequence[ParsedRun]) -> None:
+        for each in runs:
+            self._finish(each, self.archive(each.state) if each.state else None)
+        self._announce(runs)
+
+    def _upload(self, runs: Sequence[ParsedRun], suite: Future[None], idle: Future[None]) -> None:
+        waiting: list[tuple[ParsedRun, Archived | None]] = []
+        try:
+            for each in runs:
+                waiting.append((each, self.archive(each.state) if each.state else None))
+                # A hook may take long, and must not hold up the next run's upload.
+                if suite.done() and not (suite.exception() or each.run.settings.on_archived):
+                    self._finish(*waiting.pop())
+            suite.result()
+            for each, archived in waiting:
+                self._finish(each, archived)
+        except Exception:
+            wait([idle])
+            raise
+        idle.result()
+
+    def _finish(self, parsed: ParsedRun, archived: Archived | None) -> None:
+        run, state, errors = parsed.run, None, parsed.errors
+        if archived and (judged := self._judged[id(parsed)]):
+            state = with_verdicts(archived.state, judged.verdicts)
+            errors += archived.errors
+            # The upload has read the values. After a suite that failed, the next pass judges them.
+            has_run = all(verdict.digest for verdict in state.verdicts.values())
+            if archived.versions and unvalidated_series(state) and has_run:
+                again = partial(self._validate, Parsed([ParsedRun(run, state)]))
+                second = self._steps.call("validate", f"the values of {run.name}", again)
+                state, errors = second.states[0], errors + second.errors
+            catalog = partial(catalog_run, state, finished=not errors)
+            cataloged = self._steps.attempts("catalog", run.name, catalog)[-1]
+            state, errors = cataloged.state, errors + cataloged.errors
+        uploaded = archived.versions if archived else ()
+        result = replace(RunResult.of(parsed, state), errors=errors, uploaded=uploaded)
+        self._results[id(parsed)], self._states[id(parsed)] = result, state
+        self.hand_on(result, state)
+        if not errors and needs_retention(run, parsed.unchanged_since):
+            on_disk = run.settings.prune
+            self._retain(parsed, None if on_disk and on_disk.has_budget else on_disk)
+
+    def _retain(self, parsed: ParsedRun, on_disk: Policy | None) -> None:
+        run, before = parsed.run, self._results[id(parsed)]
+        retain = partial(retain_run, run, self._states[id(parsed)], on_disk, run.settings.expire)
+        tries = self._steps.attempts("retain", run.name, retain)
+        self._states[id(parsed)] = tries[-1].state
+        self._results[id(parsed)] = replace(
+            RunResult.of(parsed, tries[-1].state),
+            errors=tries[-1].errors,
+            uploaded=before.uploaded,
+            pruned=[*before.pruned, *(d.version for t in tries for d in t.pruned if not d.keep)],
+            expired=[*before.expired, *(d.version for t in tries for d in t.expired if not d.keep)],
+        )
+
+    def _meet_budgets(self, runs: Sequence[ParsedRun]) -> list[ParsedRun]:
+        """Last, since a budget holds across runs. Returns the runs that it has pruned."""
+        now = [
+            replace(each, state=self._states[id(each)], errors=self._results[id(each)].errors)
+            for each in runs
+        ]
+        policies = within_budgets(now, [each.run.settings.prune for each in runs], record=True)
+        pruned = []
+        for each, policy in zip(runs, policies, strict=True):
+            if policy is not each.run.settings.prune:
+                self._retain(each, policy)
+                pruned.append(each)
+        return pruned
+
+    def _announce(self, runs: Sequence[ParsedRun]) -> None:
+        results = (self._results[id(each)] for each in runs)
+        if cataloged := {each.name: each.last_pass for each in results if each.last_pass}:
+            self._errors += self._steps.announce(self._workspace, cataloged)

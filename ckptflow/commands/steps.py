@@ -1,12 +1,18 @@
 """How a command's steps are carried out. Here they are plain calls; flows make each a task."""
 
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
+from contextvars import copy_context
 from typing import Protocol, TypeVar
 
 from ckptflow.catalog.last_pass import LastPass
-from ckptflow.errors import Errors
+from ckptflow.errors import CkptflowError, Errors, collecting
+from ckptflow.lifecycle.alerts import post_alerts
+from ckptflow.lifecycle.handover import NewSave
 from ckptflow.lifecycle.parse import ParsedRun
+from ckptflow.runs.workspace import Workspace
 
 
 class HasErrors(Protocol):
@@ -19,6 +25,8 @@ R = TypeVar("R", bound=HasErrors)
 
 
 class Steps:
+    has_events = False  # whether anyone hears of what `emit_archived` is given
+
     def call(self, stage: str, subject: str, action: Callable[[], T]) -> T:
         """A step that raises if it fails."""
         return action()
@@ -28,12 +36,32 @@ class Steps:
         return [action()]
 
     @contextmanager
-    def batches(self, runs: Sequence[ParsedRun]) -> Iterator[list[Sequence[ParsedRun]]]:
-        """The order in which a pass works on its runs. Each batch is announced as it ends."""
-        yield [runs]
+    def sharing(self, runs: Sequence[ParsedRun]) -> Iterator[Sequence[ParsedRun]]:
+        """The order in which a pass uploads these runs, of which others may take some."""
+        yield runs
 
-    def announce(self, cataloged: Mapping[str, LastPass]) -> Errors:
-        return ()
+    def announce(self, workspace: Workspace, cataloged: Mapping[str, LastPass]) -> Errors:
+        errors: list[CkptflowError] = []
+        with collecting(errors, "alerts"):
+            post_alerts(workspace, cataloged)
+        return tuple(errors)
+
+    def emit_archived(self, saves: Sequence[NewSave]) -> bool:
+        return False
 
 
 DIRECT = Steps()
+
+
+def in_background(action: Callable[[], T]) -> Future[T]:
+    """Unlike an executor's, its thread does not hold up a process that was interrupted."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(action())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=copy_context().run, args=(run,), daemon=True).start()
+    return future

@@ -69,7 +69,9 @@ def verify(
         steps.attempts("verify", name, partial(_verify_run, Run.of(workspace, name), deep))[-1]
         for name in names or sorted(registry.runs)
     ]
-    errors = steps.announce({each.run: each.last_pass for each in runs if each.last_pass})
+    errors = steps.announce(
+        workspace, {each.run: each.last_pass for each in runs if each.last_pass}
+    )
     return Verified(runs, errors + tuple(error for each in runs for error in each.errors))
 
 

@@ -81,6 +81,8 @@ def _validated(values: dict[str, Any], where: str) -> Settings:
 
 def _describe(location: tuple[int | str, ...], kind: str, message: str) -> str:
     key = ".".join(map(str, location))
+    if location[-1:] == ("on_archived",):
+        return f'{key}: is a list of arguments, such as ["sbatch", "eval.sh", "{{uri}}"].'
     if kind != "unexpected_keyword_argument":
         return f"{key}: {message.removeprefix('Value error, ')}.".removeprefix(": ")
     section: Any = Settings
@@ -106,8 +108,13 @@ def _anchored(settings: Settings, base: Path) -> Settings:
         is_pattern = glob.has_magic(path) and not os.path.exists(plain)
         return resolve_location(path, pattern_base) if is_pattern else plain
 
+    def anchor_program(command: tuple[str, ...]) -> tuple[str, ...]:
+        is_path = command and "/" in command[0]
+        return (str(base / os.path.expanduser(command[0])), *command[1:]) if is_path else command
+
     return dataclasses.replace(
         settings,
+        on_archived=anchor_program(settings.on_archived),
         archive=resolve_location(settings.archive or DEFAULT_ARCHIVE, base),
         catalog=settings.catalog and resolve_location(settings.catalog, base),
         data_docs=settings.data_docs and resolve_location(settings.data_docs, base),
@@ -116,7 +123,11 @@ def _anchored(settings: Settings, base: Path) -> Settings:
             for each in settings.expectations
         ),
         sources={
-            key: dataclasses.replace(source, path=anchor(source.path))
+            key: dataclasses.replace(
+                source,
+                path=anchor(source.path),
+                on_archived=source.on_archived and anchor_program(source.on_archived),
+            )
             for key, source in settings.sources.items()
         },
     )

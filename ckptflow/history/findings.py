@@ -57,12 +57,16 @@ def judged_again(
         if finding.kind == "stalled":
             overdue = stall is not None and stall.key == finding.key
             ended = (history.finished_at or 0) >= (finding.occurred_at or now)
-            return ended or (disk is not None and disk.only is None and not overdue)
+            if disk is None:
+                times = (version.trusted_time or 0 for version in history.versions if version.sound)
+                return ended or max(times, default=0) > (finding.occurred_at or now)
+            return ended or (disk.only is None and not overdue)
         if finding.origin == "disk":
             return disk is not None and disk.only in (None, finding.name)
         if finding.kind == "deleted_unarchived":
             return finding.version in safe
-        return finding.origin == "archive" or finding.kind in ("two_writers", "rolled_back")
+        of_any_merge = ("two_writers", "rolled_back", "saves_missed")
+        return finding.origin == "archive" or finding.kind in of_any_merge
 
     return applies
 

@@ -32,12 +32,15 @@ class Deadline:
         return finding_on(self.last_save, "stalled", message, "history")
 
 
-def next_deadline(history: History, thresholds: Thresholds, scheduled: bool) -> Deadline | None:
+def next_deadline(
+    history: History, thresholds: Thresholds, scheduled: bool, *, sees_disk: bool = True
+) -> Deadline | None:
     """When the run will count as stalled; None if it has finished or was never seen alive."""
-    saves = [
-        v for v in history.versions if v.trusted_time is not None and (v.sound or _is_settling(v))
-    ]
-    if not saves or history.first_seen is None:
+    saves = _timed_saves(history)
+    first_seen = history.first_seen
+    if not sees_disk:
+        first_seen = min(filter(None, [first_seen, *(v.first_seen for v in saves)]), default=None)
+    if not saves or first_seen is None:
         return None
     last = max(saves, key=lambda version: version.saved_at or 0)
     last_at = last.saved_at or 0
@@ -48,9 +51,28 @@ def next_deadline(history: History, thresholds: Thresholds, scheduled: bool) -> 
     allowance = max(cadence * limits["stall_factor"], cadence + limits["stall_minimum"])
     # A schedule is a request to watch, so a job that hung just before it began still counts.
     long_idle = max(allowance, _LONG_IDLE * cadence) if scheduled else allowance
-    if history.first_seen - last_at > long_idle:
+    if first_seen - last_at > long_idle:
         return None
-    return Deadline(last_at + allowance, last, cadence)
+    lag = 0 if sees_disk else _time_to_the_archive(saves, first_seen)
+    return Deadline(last_at + allowance + lag, last, cadence)
+
+
+def has_finished(history: History) -> bool:
+    """Whether its last save ended the training, or it was marked as finished since."""
+    saves = _timed_saves(history) or history.versions
+    return bool(saves) and _has_finished(history, max(saves, key=lambda v: v.saved_at or 0))
+
+
+def _timed_saves(history: History) -> list[Version]:
+    timed = (version for version in history.versions if version.trusted_time is not None)
+    return [version for version in timed if version.sound or _is_settling(version)]
+
+
+def _time_to_the_archive(saves: Sequence[Version], first_seen: float) -> float:
+    """The longest that a recent save took. Until then, the archive cannot know of the next."""
+    watched = [v for v in saves if v.archived_at and (v.saved_at or 0) > first_seen]
+    recent = sorted(watched, key=lambda version: version.saved_at or 0)[-_RECENT_SAVES:]
+    return max([0.0, *((v.archived_at or 0) - (v.saved_at or 0) for v in recent)])
 
 
 def _is_settling(version: Version) -> bool:

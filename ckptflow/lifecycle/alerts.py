@@ -4,12 +4,17 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 from uuid import NAMESPACE_URL, UUID, uuid5
 
 from ckptflow.archive.codec import decode_or_none, encode
 from ckptflow.archive.layout import run_token, short_hash
 from ckptflow.catalog.last_pass import LastPass, read_last_pass
+from ckptflow.catalog.run_tables import RunTables
+from ckptflow.history.causes import worth_telling
+from ckptflow.lifecycle.webhook import WebhookError, post_finding
+from ckptflow.log import log
+from ckptflow.model.advice import advice_for
 from ckptflow.model.findings import WORST_FIRST, Finding
 from ckptflow.runs.workspace import Workspace
 from ckptflow.stores.base import Store
@@ -23,6 +28,9 @@ MESSAGES_AT_ONCE = 10  # the rest reach the webhook as one digest
 _RECENT = 3600.0  # seconds
 _LOCK_TIMEOUT = 180.0  # seconds; longer than the lease of a killed holder
 
+# announced: as Prefect events. posted: to the webhook. A pass without Prefect does only that.
+Channel = Literal["announced", "posted"]
+
 
 class Alert(NamedTuple):
     id: UUID  # a pass that repeats a killed one repeats its ids
@@ -30,14 +38,15 @@ class Alert(NamedTuple):
     run: str | None
     payload: Mapping[str, Any]
     notify: bool = False  # it goes to the webhook
+    finding: Finding | None = None
 
 
 def _finding_id(finding: Finding) -> str:
     return short_hash(*finding.key)
 
 
-def _key(run: str) -> str:
-    return f"_passes/announced/{run_token(run)}.json"
+def _key(channel: Channel, run: str) -> str:
+    return f"_passes/{channel}/{run_token(run)}.json"
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,32 +58,66 @@ class Announced:
     revision: int = 0  # 0: nothing was ever announced
 
     @classmethod
-    def read(cls, catalog: Store, run: str) -> "Announced":
+    def read(cls, catalog: Store, channel: Channel, run: str) -> "Announced":
         """One that cannot be read counts as none, so that only recent findings are repeated."""
-        return decode_or_none(catalog.get(_key(run)), cls) or cls()
+        return decode_or_none(catalog.get(_key(channel, run)), cls) or cls()
 
     def covers(self, findings: Sequence[Finding]) -> bool:
         return self.revision > 0 and self.findings.keys() == set(map(_finding_id, findings))
 
-    def advance(self, catalog: Store, run: str, findings: Sequence[Finding]) -> None:
+    def advance(
+        self, catalog: Store, channel: Channel, run: str, findings: Sequence[Finding]
+    ) -> None:
         known = {_finding_id(f): {"kind": f.kind, "name": f.name} for f in findings}
-        catalog.put(_key(run), encode(Announced(known, self.revision + 1)))
+        catalog.put(_key(channel, run), encode(Announced(known, self.revision + 1)))
 
 
-def runs_to_announce(workspace: Workspace, cataloged: Mapping[str, LastPass]) -> list[str]:
-    said = in_parallel(partial(Announced.read, workspace.catalog), cataloged)
+def runs_to_announce(
+    workspace: Workspace, channel: Channel, cataloged: Mapping[str, LastPass]
+) -> list[str]:
+    said = in_parallel(partial(Announced.read, workspace.catalog, channel), cataloged)
     pairs = zip(cataloged.items(), said, strict=True)
     return [run for (run, note), before in pairs if not before.covers(note.findings)]
 
 
+def post_alerts(workspace: Workspace, cataloged: Mapping[str, LastPass]) -> None:
+    """What the webhook does not take stays new, for the next pass."""
+    url = workspace.settings.webhook
+
+    def send(alerts: Sequence[Alert]) -> list[Alert]:
+        messages = [alert for alert in alerts if alert.notify]
+        for index, alert in enumerate(messages):
+            try:
+                post_finding(url or "", {"run": alert.run, **alert.payload})
+            except WebhookError as error:
+                log.warning(f"{error} The next pass sends the new findings again.")
+                return [each for each in alerts if each not in messages[:index]]
+        return []
+
+    if url and (due := runs_to_announce(workspace, "posted", cataloged)):
+        announce(workspace, "posted", due, send)
+
+
 def announce(
-    workspace: Workspace, runs: Sequence[str], send: Callable[[Sequence[Alert]], None]
+    workspace: Workspace,
+    channel: Channel,
+    runs: Sequence[str],
+    send: Callable[[Sequence[Alert]], Sequence[Alert] | None],
 ) -> None:
-    """`send` returns once the alerts are delivered. If it raises, they stay new."""
+    """`send` returns the alerts that it did not deliver. They stay new, as do all if it raises."""
     catalog = workspace.catalog
 
     def read(run: str) -> tuple[str, Announced, LastPass]:
-        return run, Announced.read(catalog, run), read_last_pass(catalog, run)
+        return run, Announced.read(catalog, channel, run), read_last_pass(catalog, run)
+
+    def alerts_of(run: str, before: Announced, findings: Sequence[Finding]) -> Iterator[Alert]:
+        if channel == "posted" and not before.revision:  # an automation may have posted them
+            before = Announced.read(catalog, "announced", run)
+        return _alerts(workspace, run, before, findings)
+
+    def advance(each: tuple[str, Announced, Sequence[Finding]]) -> None:
+        run, before, findings = each
+        before.advance(catalog, channel, run, [f for f in findings if (run, f) not in unsent])
 
     with workspace.archive.lock("alerts", _LOCK_TIMEOUT) as lock:
         # Read anew: another pass may have cataloged and announced more than this one knows.
@@ -83,14 +126,15 @@ def announce(
             for run, before, note in in_parallel(read, runs)
             if note.revision and not before.covers(note.findings)
         ]
-        send(_with_messages([alert for each in due for alert in _alerts(workspace, *each)]))
+        left = send(_with_digest([alert for each in due for alert in alerts_of(*each)]))
+        unsent = {(alert.run, alert.finding) for alert in left or ()}
         lock.check()
-        in_parallel(lambda each: each[1].advance(catalog, each[0], each[2]), due)
+        in_parallel(advance, due)
 
 
 def _is_recent(finding: Finding, now: float) -> bool:
     """Whether a finding is worth announcing when its run is seen for the first time."""
-    if finding.kind == "stalled" or finding.origin == "archive":
+    if finding.kind in ("stalled", "disk_filling") or finding.origin == "archive":
         return True
     if finding.occurred_at is None:
         return finding.severity == "error"
@@ -105,27 +149,37 @@ def _alerts(
         return Alert(uuid5(NAMESPACE_URL, name), f"{what}.{payload.get('kind')}", run, payload)
 
     current, now = {_finding_id(finding): finding for finding in findings}, workspace.now()
-    for key, finding in current.items():
-        if key not in before.findings and (before.revision or _is_recent(finding, now)):
-            yield alert(FINDING, key, _payload(run, finding))
+    told = [finding for key, finding in current.items() if key in before.findings]
+    new = [finding for key, finding in current.items() if key not in before.findings]
+    new = [finding for finding in new if before.revision or _is_recent(finding, now)]
+    urgent = [finding for finding in new if finding.severity != "info"]
+    if urgent and len(findings) > 1:
+        versions = RunTables(workspace.catalog, run).read()[0].versions
+        urgent = worth_telling(urgent, told, versions)
+    notified = set(urgent)
+    for finding in new:
+        plain = alert(FINDING, _finding_id(finding), payload_of(run, finding))
+        yield plain._replace(notify=finding in notified, finding=finding)
     for key, ended in before.findings.items():
         if key not in current:
             yield alert(RESOLVED, key, ended)
 
 
-def _payload(run: str, finding: Finding) -> dict[str, object]:
-    message = abridged(finding.message)
+def payload_of(run: str, finding: Finding) -> dict[str, object]:
+    message, remedy = abridged(finding.message), advice_for(finding.kind).remedy
+    where = f"{run}, {finding.name}" if finding.name else run
     fields = ("kind", "severity", "name", "version", "step", "lost_seconds")
     return {name: getattr(finding, name) for name in fields} | {
         "message": message,
-        "text": f"{finding.severity}: {finding.kind} in {run}: {message}",
+        "remedy": remedy,
+        "text": f"{finding.severity}: {finding.kind} in {where}: {message.rstrip('.')}. {remedy}",
     }
 
 
-def _with_messages(alerts: Sequence[Alert]) -> list[Alert]:
+def _with_digest(alerts: Sequence[Alert]) -> list[Alert]:
     """The most urgent go to the webhook one by one, and the others as a digest."""
     urgent = sorted(
-        (alert for alert in alerts if alert.payload.get("severity") in ("warning", "error")),
+        (alert for alert in alerts if alert.notify),
         key=lambda a: (a.payload["kind"] != "stalled", WORST_FIRST[a.payload["severity"]]),
     )
     single, rest = {alert.id for alert in urgent[:MESSAGES_AT_ONCE]}, urgent[MESSAGES_AT_ONCE:]

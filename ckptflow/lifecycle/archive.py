@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 from ckptflow.archive.claims import (
     Claim,
@@ -31,6 +32,7 @@ from ckptflow.errors import (
 from ckptflow.lifecycle.backlog import (
     Relatives,
     backlog_of,
+    held_files,
     in_rounds,
     object_key,
     reading_of,
@@ -62,9 +64,14 @@ class Archived:
     errors: Errors = ()
 
 
-def archive_run(state: RunState, urgent: Urgent | None = None) -> Archived:
-    """With `urgent` it waits for no other upload, and leaves that the saves which can wait."""
-    stage = _Stage(state, urgent)
+def archive_run(
+    state: RunState, urgent: Urgent | None = None, *, lane: Collection[str] | None = None
+) -> Archived:
+    """With `urgent` it waits for no other upload, and leaves that the saves which can wait.
+
+    A watcher gives the versions of one `lane`. Only they are sent, each from files held open.
+    """
+    stage = _Stage(state, urgent, lane)
     with collecting(stage.errors, state.run.name):
         try:
             stage.carry_out()
@@ -75,11 +82,13 @@ def archive_run(state: RunState, urgent: Urgent | None = None) -> Archived:
 
 
 class _Stage:
-    def __init__(self, state: RunState, urgent: Urgent | None) -> None:
+    def __init__(
+        self, state: RunState, urgent: Urgent | None, lane: Collection[str] | None
+    ) -> None:
         self.state = state
         self.stored: list[Version] = []
         self.errors: list[CkptflowError] = []
-        self._urgent = urgent
+        self._urgent, self._lane = urgent, lane
         self._settled: set[str] = set()  # stored, failed, or left to another process
         self._has_backlog_lock = False
         self._has_described_folder = False
@@ -88,7 +97,7 @@ class _Stage:
         run = self.state.run
         self.state = report_folder(self.state)
         is_damaged = self.state.ledger.has(DAMAGED, STATE_FILES)
-        if backlog_of(self.state):
+        if self._unsettled():
             with _backlog_lock(run, wait=not self._urgent) as self._has_backlog_lock:
                 self.state = refreshed(self.state)
                 if not self._urgent:  # first, since it may make room
@@ -122,7 +131,8 @@ class _Stage:
         return report_folder(state)
 
     def _unsettled(self) -> list[Version]:
-        return [row for row in backlog_of(self.state) if row.id not in self._settled]
+        rows = [row for row in backlog_of(self.state) if row.id not in self._settled]
+        return rows if self._lane is None else [row for row in rows if row.id in self._lane]
 
     def _send_backlog(self) -> None:
         """Another try follows only if a rival got in the way."""
@@ -204,14 +214,16 @@ class _Stage:
         run, total = self.state.run, sum(row.size or 0 for row in backlog)
         store, options = run.workspace.archive, run.workspace.transfer
         committer = Committer(self.state, claim, self._describe_folder)
+        held = {row.id: held_files(run, row) for row in backlog if self._lane}
         try:
             with run.workspace.meter(f"archive {run.name}", total) as progress:
                 for rows in in_rounds(backlog):
                     state, relatives = committer.state, Relatives(committer.state)
-                    readings = [reading_of(run, row) for row in rows]
+                    sources = [held.get(row.id) or run.scan.source for row in rows]
+                    readings = list(map(partial(reading_of, run), rows, sources))
                     batches = [
-                        uploads_of(state, row, relatives, row.id in interrupted, reading)
-                        for row, reading in zip(rows, readings, strict=True)
+                        uploads_of(state, row, source, relatives, row.id in interrupted, reading)
+                        for row, source, reading in zip(rows, sources, readings, strict=True)
                     ]
                     with closing(upload(store, batches, options, progress, committer.tick)) as ends:
                         for index, result in ends:
@@ -220,8 +232,12 @@ class _Stage:
                             else:
                                 committer.add(_with_values(rows[index], readings[index]), result)
                             readings[index], batches[index] = None, []
+                            if files := held.get(rows[index].id):
+                                files.close()
                     committer.finish()
         finally:
+            for files in filter(None, held.values()):
+                files.close()
             self.state = committer.state
             self.stored += committer.stored
             self._settled.update(row.id for row in committer.stored)

@@ -9,6 +9,9 @@ from ckptflow.history.latest import newest_group
 from ckptflow.model.saves import FINAL_MODEL, FileEntry
 from ckptflow.model.versions import Version
 from ckptflow.runs.state import Run, RunState
+from ckptflow.sources.base import FileSource
+from ckptflow.sources.held import HeldFiles
+from ckptflow.sources.locations import LOCAL
 from ckptflow.transfer.objects import StoredObject, Upload
 from ckptflow.values.reading import Reading, begin_reading
 
@@ -74,13 +77,22 @@ def object_key(run: Run, row: Version, file: FileEntry) -> str:
     return data_prefix(run.name, row.name, row.id) + file.path
 
 
-def reading_of(run: Run, row: Version) -> Reading | None:
-    scan = run.scan
-    return begin_reading(scan.source, scan.root, row.save) if run.settings.reads_values else None
+def held_files(run: Run, row: Version) -> HeldFiles | None:
+    files = {run.scan.locate(file.path): file for file in row.save.files}
+    return HeldFiles(files) if run.scan.source is LOCAL else None
+
+
+def reading_of(run: Run, row: Version, source: FileSource) -> Reading | None:
+    return begin_reading(source, run.scan.root, row.save) if run.settings.reads_values else None
 
 
 def uploads_of(
-    state: RunState, row: Version, relatives: Relatives, resume: bool, reading: Reading | None
+    state: RunState,
+    row: Version,
+    source: FileSource,
+    relatives: Relatives,
+    resume: bool,
+    reading: Reading | None,
 ) -> list[Upload]:
     scan, expected = state.run.scan, manifest_to_repair(state.ledger, row)
     twins: dict[tuple[str, int | None], list[StoredObject]] = {}
@@ -89,7 +101,7 @@ def uploads_of(
             twins.setdefault(_name_and_size(manifest.version, file), []).append(stored)
     return [
         Upload(
-            scan.source,
+            source,
             scan.locate(file.path),
             file,
             object_key(state.run, row, file),

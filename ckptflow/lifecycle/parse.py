@@ -1,7 +1,7 @@
 """The first stage: find the runs, skip those that are unchanged, check and merge the rest."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,10 +16,12 @@ from ckptflow.lifecycle.values import with_values_of
 from ckptflow.log import log
 from ckptflow.runs.loading import load, scanned_again
 from ckptflow.runs.naming import name_runs
-from ckptflow.runs.search import SearchResult, distinct_folders, search, within
+from ckptflow.runs.search import SearchResult, distinct_folders, scan_options, search, within
 from ckptflow.runs.skipping import unchanged_since
 from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.workspace import Workspace
+from ckptflow.scan.unknown import possible_saves
+from ckptflow.sources.locations import open_source
 from ckptflow.workdir.locking import folder_lock
 from ckptflow.workdir.pruning import has_leftovers, put_back
 
@@ -55,8 +57,14 @@ def parse(
     purpose: Purpose = "pass",
     *,
     deep: bool = False,
+    only: Container[str] | None = None,
+    patient: bool = False,
 ) -> Parsed:
-    """Raises only if no source can be worked on; other errors are kept in the result."""
+    """Raises only if no source can be worked on; other errors are kept in the result.
+
+    `only` has the origins of the runs that are wanted. To the `patient`, as to a scheduled pass, a
+    source that has not saved yet is no error.
+    """
     began, results = workspace.now(), search(sources, workspace.settings, name)
     registry, folders = workspace.registry(), distinct_folders(results)
     present = {each.scan.origin for each in folders}
@@ -71,14 +79,24 @@ def parse(
         for place, run in registry.by_place().items()
         if place.host == workspace.host and place.path not in present
     }
-    errors = [error for each in results if (error := _judge_absences(workspace, each, unseen))]
-    if not folders:
+    tables = workspace.settings.sources.values()
+    scheduled = {
+        table.path for table in tables if purpose == "pass" and (table.every or table.cron)
+    }
+    errors = [
+        error
+        for each in results
+        if (error := _judge_absences(workspace, each, unseen, patient or each.path in scheduled))
+    ]
+    if not folders and errors:
         raise max(errors, key=lambda error: error.exit_status)
     writes = purpose != "look"
     names, registry = name_runs(workspace, registry, folders, record=writes)
     cataloged = workspace.catalog.list("checkpoints/") if purpose == "pass" else {}
     runs, starts = [], Counter(map(counter_aside, names))
     for run_name, folder in zip(names, folders, strict=True):
+        if only is not None and folder.scan.origin not in only:
+            continue
         run = replace(
             Run.of(workspace, run_name, folder),
             scanned_at=began,
@@ -89,7 +107,7 @@ def parse(
             deep=deep,
             in_full_pass=purpose == "pass",
         )
-        runs.append(_parse_run(run, writes, run.tables.key("checkpoints") in cataloged))
+        runs.append(parse_run(run, writes, run.tables.key("checkpoints") in cataloged))
     return Parsed(runs, tuple(errors))
 
 
@@ -97,7 +115,7 @@ def _has_other_starts(name: str, starts: Counter[str | None]) -> bool:
     return counter_aside(name) is not None and starts[counter_aside(name)] > 1
 
 
-def _parse_run(run: Run, writes: bool, is_cataloged: bool) -> ParsedRun:
+def parse_run(run: Run, writes: bool, is_cataloged: bool) -> ParsedRun:
     errors: list[CkptflowError] = []
     with collecting(errors, run.name):
         if writes and has_leftovers(run.scan.root):
@@ -123,13 +141,17 @@ def _with_leftovers_put_back(run: Run) -> Run:
 
 
 def _judge_absences(
-    workspace: Workspace, searched: SearchResult, unseen: dict[str, str]
+    workspace: Workspace, searched: SearchResult, unseen: dict[str, str], is_patient: bool
 ) -> CkptflowError | None:
     """Folders that the archive knows and the scan did not find keep their rows."""
     for path in within(searched.path, unseen):
         run = unseen[path]
         totals = read_last_pass(workspace.catalog, run).totals
-        if searched.error and (totals.statuses or Ledger(workspace.archive, run).names(MANIFESTS)):
+        if totals.is_cleared:
+            is_patient = True
+        elif searched.error and (
+            totals.statuses or Ledger(workspace.archive, run).names(MANIFESTS)
+        ):
             return CkptflowError(
                 f"{searched.path} is empty or absent, but the run {run} was there. Is its disk "
                 f"mounted? No row was changed. If it is gone for good: ckptflow finish {run} --gone"
@@ -139,4 +161,20 @@ def _judge_absences(
                 f"{path} is empty or absent, so the rows of {run} stay as they were. "
                 f"If it is gone for good: ckptflow finish {run} --gone"
             )
+    if is_patient and searched.error and _has_not_saved(workspace, searched.path):
+        log.info(f"{searched.path} holds no save at present.")
+        return None
     return searched.error
+
+
+def _has_not_saved(workspace: Workspace, path: str) -> bool:
+    """Rather than saved in a way that is not recognised, or out of this user's reach."""
+    source, options = open_source(path), scan_options(workspace.settings)
+    try:
+        if source.stat(path, follow=True).kind != "folder":
+            return False
+    except FileNotFoundError:
+        return not any(possible_saves(source, each, options) for each in source.match(path))
+    except OSError:
+        return False
+    return not possible_saves(source, path, options)

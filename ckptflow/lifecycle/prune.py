@@ -1,13 +1,16 @@
 """Deletes local checkpoints, each only once it is proved that the archive can give it back."""
 
 import time
+from collections.abc import Container
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from ckptflow.archive.claims import live_claims
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.manifest import Manifest
 from ckptflow.archive.records import MANIFESTS, PINS
+from ckptflow.archive.snapshots import is_archived
 from ckptflow.errors import (
     CkptflowError,
     DamagedObjectError,
@@ -15,6 +18,7 @@ from ckptflow.errors import (
     collecting,
     distinct_errors,
 )
+from ckptflow.history.clearing import clear_if_finished
 from ckptflow.history.retention import Decision, plan
 from ckptflow.lifecycle.deleted import Deleted
 from ckptflow.lifecycle.later_starts import across_starts
@@ -22,7 +26,7 @@ from ckptflow.lifecycle.values import ready_for_retention
 from ckptflow.log import log
 from ckptflow.model.history import Event
 from ckptflow.model.versions import Version
-from ckptflow.runs.loading import after_writing, refreshed, without_saves
+from ckptflow.runs.loading import after_writing, refreshed, without_folder, without_saves
 from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.workspace import require_exclusive
 from ckptflow.settings import Policy
@@ -30,6 +34,7 @@ from ckptflow.stores.disk import DiskFullError
 from ckptflow.stores.locks import BusyError
 from ckptflow.transfer.confirm import confirm
 from ckptflow.workdir.locking import FolderLock, folder_lock
+from ckptflow.workdir.pointers import remove_pointers
 from ckptflow.workdir.pruning import (
     deleting,
     has_leftovers,
@@ -40,16 +45,41 @@ from ckptflow.workdir.pruning import (
 _PATIENCE = 10.0  # seconds that a save stays set aside while the run's lock is awaited
 
 
+@dataclass(frozen=True, kw_only=True)
+class Pruning(Policy):
+    """A policy with what only one command, or only a look at all runs, can add to it."""
+
+    needed: frozenset[str] = frozenset()  # the versions that its budget needs gone
+    finished: bool = False  # a finished run goes altogether
+
+    @classmethod
+    def of(cls, policy: Policy) -> "Pruning":
+        return cls(**vars(policy))
+
+
 def plan_prune(state: RunState, policy: Policy) -> list[Decision]:
     """Decisions on what is in this folder; copies in other folders do not count toward a rule."""
     now, here = state.run.workspace.now(), state.here
     decisions = across_starts(
         state, "disk", lambda history, more: plan(history, policy, "disk", now, {*here, *more})
     )
+    pruning = Pruning.of(policy)
+    if pruning.has_budget:
+        decisions = [_under_budget(decision, pruning.needed) for decision in decisions]
+    if pruning.finished:
+        decisions = clear_if_finished(state.history, decisions, state.run.scan.linked_from_outside)
     for index, (row, keep, _) in enumerate(decisions):
         if not keep and (reason := reason_to_keep(Path(state.run.scan.root), row.save)):
             decisions[index] = Decision(row, True, reason)
     return decisions
+
+
+def _under_budget(decision: Decision, needed: Container[str]) -> Decision:
+    row, keep, _ = decision
+    if keep:
+        return decision
+    is_needed = row.id in needed
+    return Decision(row, not is_needed, "makes room" if is_needed else "there is room for it")
 
 
 def refuse_same_disk(run: Run, policy: Policy) -> None:
@@ -68,18 +98,18 @@ def prune(state: RunState, policy: Policy) -> Deleted:
     if all(decision.keep for decision in plan_prune(state, policy)):
         state = refreshed(state, scan_again=True)
     decisions = plan_prune(state, policy)
-    if policy.has_rules:
+    if policy.has_rules or not all(decision.keep for decision in decisions):
         refuse_same_disk(state.run, policy)
     if all(decision.keep for decision in decisions):
         return Deleted(state, decisions)
-    return _Pruning(state, policy).carry_out()
+    return _Deleting(state, policy).carry_out()
 
 
 class _SparedError(CkptflowError):
     """A reason to keep a save that came up after the plan."""
 
 
-class _Pruning:
+class _Deleting:
     def __init__(self, state: RunState, policy: Policy) -> None:
         self._state, self._policy = state, policy
         self._decisions: dict[str, Decision] = {}
@@ -127,7 +157,16 @@ class _Pruning:
             finally:
                 if pruned := [row for row, *_ in doomed if not self._decisions[row.id].keep]:
                     self._state = without_saves(self._state, pruned)
+            if pruned and not self._state.here:
+                self._remove_pointers()
         return True
+
+    def _remove_pointers(self) -> None:
+        """They would lead a trainer to a save that is gone. A restore brings them back."""
+        state = self._state
+        if state.snapshot and is_archived(state.ledger, state.snapshot):
+            remove_pointers(Path(state.run.scan.root), state.snapshot)
+            self._state = without_folder(state)
 
     def _try_one(self, decision: Decision, held: FolderLock) -> None:
         row, errors = decision.version, list[CkptflowError]()

@@ -33,8 +33,11 @@ def _policies_digest(settings: Settings) -> str:
 
 def needs_retention(run: Run, unchanged_since: LastPass | None) -> bool:
     """Not if the same policies already ran on this very state."""
-    policies = (run.settings.prune, run.settings.expire)
-    if not any(policy and policy.has_rules for policy in policies) or run.scan.only:
+    on_disk = run.settings.prune
+    policies = (None if on_disk and on_disk.has_budget else on_disk, run.settings.expire)
+    if run.folder is None or run.scan.only:
+        return False
+    if not any(policy and policy.has_rules for policy in policies):
         return False
     if run.path_below:  # a later start may have saved meanwhile
         return True

@@ -16,6 +16,7 @@ SEVERITIES: dict[str, Severity] = {
     "bad_state_file": "warning",
     "dangling_pointer": "warning",
     "deleted_unarchived": "warning",
+    "disk_filling": "warning",
     "loss_spike": "warning",
     "name_taken": "warning",
     "nonfinite_metric": "warning",
@@ -23,6 +24,7 @@ SEVERITIES: dict[str, Severity] = {
     "rank_lag": "warning",
     "rolled_back": "warning",
     "run_replaced": "warning",
+    "saves_missed": "warning",
     "size_change": "warning",
     "step_reset": "warning",
     "suspect_values": "warning",
@@ -37,6 +39,7 @@ SEVERITIES: dict[str, Severity] = {
     "truncated": "error",
     "two_writers": "error",
     "unreadable": "error",
+    "upload_failed": "error",
 }
 
 

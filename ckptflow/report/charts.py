@@ -5,9 +5,9 @@ from collections import Counter
 import numpy as np
 
 from ckptflow.catalog.rows import Row
+from ckptflow.model.advice import advice_for
 from ckptflow.report import scales
 from ckptflow.report import standing as words
-from ckptflow.report.advice import advice_for
 from ckptflow.report.histories import Array, Columns, RunHistory, where
 from ckptflow.report.plot import Note, Plot, Span
 from ckptflow.text import count

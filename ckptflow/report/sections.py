@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ckptflow.catalog.rows import Row
+from ckptflow.model.advice import advice_for
 from ckptflow.report import standing as words
-from ckptflow.report.advice import advice_for
 from ckptflow.report.charts import Charts
 from ckptflow.report.histories import RunHistory, where
 from ckptflow.text import count, human_size

@@ -21,10 +21,12 @@ from ckptflow.history.findings import (
 )
 from ckptflow.history.folders import own_report
 from ckptflow.history.merge import merge
+from ckptflow.history.missed import missed_saves
 from ckptflow.history.stall import next_deadline
 from ckptflow.model.findings import about_run
 from ckptflow.model.versions import Place, Version
 from ckptflow.runs.identify import read_rollback, view_disk
+from ckptflow.runs.room import room_findings
 from ckptflow.runs.search import rescan
 from ckptflow.runs.state import Run, RunState, Verdict
 from ckptflow.runs.verdicts import with_verdicts
@@ -142,6 +144,9 @@ def merged_again(state: RunState) -> RunState:
         raised += [finding for finding in known.open_findings if finding.kind == "unrecognised"]
     elif run.folder:
         raised += [about_run(*problem, "disk") for problem in run.scan.unrecognised or ()]
+    if run.folder and disk:
+        raised += room_findings(history, run.scan)
+    raised += missed_saves(history.versions)
     raised += identity_findings(history, state.archive, disk)
     raised += rollback_findings(history, state.archive, disk, undo_command(run))
     if run.wanted_name:
@@ -151,6 +156,8 @@ def merged_again(state: RunState) -> RunState:
     deadline = None
     if may_stall and run.folder and disk and disk.only is None:
         deadline = next_deadline(history, settings.thresholds, run.folder.scheduled)
+    elif run.in_full_pass and not run.folder:
+        deadline = next_deadline(history, settings.thresholds, True, sees_disk=False)
     stall = deadline.finding() if deadline and now >= deadline.at else None
     raised += [stall] if stall and run.in_full_pass else []
     rejudged = judged_again(history, disk, stall, now)

@@ -13,13 +13,18 @@ from ckptflow.workdir.pruning import has_leftovers
 def open_run(workspace: Workspace, registry: Registry, name: str) -> Run:
     """With its folder, if that is on this host; else as the archive and the catalog know it."""
     registry.require(name, workspace.archive.uri())
-    places, settings = registry.runs[name], workspace.settings
-    folder = None
+    run, places, folder = run_in_archive(workspace, registry, name), registry.runs[name], None
     home = places[-1] if places and places[-1].host == workspace.host else None
     if home and is_its_folder(registry, name, home) and not has_leftovers(home.path):
-        folder = folder_at(settings, home.path)
-    tables = (configured_source(settings, place.path) for place in reversed(places))
+        folder = folder_at(workspace.settings, home.path)
+    return replace(run, folder=folder, scanned_at=workspace.now())
+
+
+def run_in_archive(workspace: Workspace, registry: Registry, name: str) -> Run:
+    """Without its folder, but with the settings of the source that it came from."""
+    settings = workspace.settings
+    tables = (configured_source(settings, place.path) for place in reversed(registry.runs[name]))
     if table := next(filter(None, tables), None):
         settings = settings.for_source(table)
-    run = Run.of(workspace, name, folder)
+    run = Run.of(workspace, name)
     return replace(run, settings=settings, wanted_name=registry.wanted.get(name))

@@ -4,9 +4,10 @@ from ckptflow.archive.layout import short_hash
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.records import INTENTS
 from ckptflow.archive.snapshots import is_archived
-from ckptflow.catalog.last_pass import LastPass, Totals
+from ckptflow.catalog.last_pass import LastPass, Totals, stored_digest
 from ckptflow.model.history import History
 from ckptflow.runs.fingerprints import rules_digest, scan_digest
+from ckptflow.runs.room import room_for_saves
 from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.verdicts import unvalidated_series, validated_digests
 
@@ -15,12 +16,15 @@ def unchanged_since(run: Run, ledger: Ledger) -> LastPass | None:
     """The last pass, if disk, archive and settings are as then and no stall is due."""
     last = run.last_pass()
     overdue = last.due_at is not None and run.scanned_at >= last.due_at
-    return last if last.inputs and not overdue and last.inputs == _inputs(run, ledger) else None
+    then, now = (last.inputs, _inputs) if run.folder else (last.judged, _archive_inputs)
+    return last if then and not overdue and then == now(run, ledger) else None
 
 
 def note_of_pass(state: RunState, *, finished: bool, retained: str | None) -> LastPass:
     history = state.history
     is_settled = finished and state.run.in_full_pass and not _has_work_left(state)
+    is_judged = state.run.in_full_pass and not unvalidated_series(state)
+    is_judged = is_judged and not (state.disk and state.disk.only)
     return LastPass(
         inputs=_inputs(state.run, state.ledger) if is_settled else None,
         due_at=state.stalls_at,
@@ -33,7 +37,13 @@ def note_of_pass(state: RunState, *, finished: bool, retained: str | None) -> La
         first_seen=history.first_seen,
         scanned_at=state.run.scanned_at,
         revision=state.last_pass.revision + 1,
+        stored=stored_digest(history),
+        judged=_archive_inputs(state.run, state.ledger) if is_judged else None,
     )
+
+
+def _archive_inputs(run: Run, ledger: Ledger) -> str:
+    return short_hash(ledger.digest, run.workspace.archive.uri())
 
 
 def _inputs(run: Run, ledger: Ledger) -> str | None:
@@ -46,6 +56,7 @@ def _inputs(run: Run, ledger: Ledger) -> str | None:
         ledger.digest,
         rules_digest(run.settings),
         run.folder.scheduled,
+        room_for_saves(run.scan),
         run.workspace.host,
         run.workspace.archive.uri(),
     )

@@ -33,6 +33,7 @@ class Workspace:
     meter: Meter = no_meter
     flow_run_id: str | None = None
     clock: Callable[[], float] = time.time
+    must_give_way: Callable[[], bool] | None = None  # to another process's uploads
     archive: Store = field(init=False)
     catalog: Store = field(init=False)
     # By run and version. They outlast a reload even where the archive cannot be written.
@@ -55,6 +56,7 @@ class Workspace:
             jobs=settings.jobs,
             max_bandwidth=settings.max_bandwidth,
             storage_class=settings.storage_class,
+            must_give_way=self.must_give_way,
         )
 
     def now(self) -> float:

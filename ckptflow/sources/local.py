@@ -35,6 +35,21 @@ def _folder_id(descriptor: int) -> FolderId:
     return FolderId(key, machine, any(marks), marks[0] / 1e9 if marks[0] else None)
 
 
+def read_open_range(descriptor: int, start: int, size: int, chunk_size: int) -> Iterator[bytes]:
+    """It closes the descriptor."""
+    try:
+        for offset in range(start, start + size, chunk_size):
+            wanted, chunk = min(chunk_size, start + size - offset), b""
+            while len(chunk) < wanted:
+                if not (more := os.pread(descriptor, wanted - len(chunk), offset + len(chunk))):
+                    yield from [chunk] if chunk else ()
+                    return
+                chunk += more
+            yield chunk
+    finally:
+        os.close(descriptor)
+
+
 class LocalSource:
     def list(self, location: str) -> Listing:
         with os.scandir(location) as entries:
@@ -51,18 +66,8 @@ class LocalSource:
         return open(location, "rb", opener=_open_at_once)
 
     def read_range(self, location: str, start: int, size: int, chunk_size: int) -> Iterator[bytes]:
-        descriptor, end = os.open(location, os.O_RDONLY | os.O_NONBLOCK), start + size
-        try:
-            for offset in range(start, end, chunk_size):
-                wanted, chunk = min(chunk_size, end - offset), b""
-                while len(chunk) < wanted:
-                    if not (more := os.pread(descriptor, wanted - len(chunk), offset + len(chunk))):
-                        yield from [chunk] if chunk else ()
-                        return
-                    chunk += more
-                yield chunk
-        finally:
-            os.close(descriptor)
+        descriptor = os.open(location, os.O_RDONLY | os.O_NONBLOCK)
+        yield from read_open_range(descriptor, start, size, chunk_size)
 
     def resolve(self, location: str) -> str:
         return os.path.realpath(location)

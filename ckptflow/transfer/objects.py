@@ -105,3 +105,4 @@ class TransferOptions:
     jobs: int | None = None
     max_bandwidth: float | None = None  # bytes a second
     storage_class: str | None = None
+    must_give_way: Callable[[], bool] | None = None  # to a transfer that is more urgent

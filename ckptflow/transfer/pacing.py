@@ -11,6 +11,7 @@ DEFAULT_JOBS = 8
 # Small enough to stay in the processor's cache from the read, through two hashes, to the write.
 CHUNK_SIZE = 1 << 20
 _SMALLEST_CHUNK = 8 << 10  # S3 refuses smaller frames
+_LONGEST_YIELD = 5.0  # seconds for each chunk; a server hangs up on a connection that is silent
 
 
 class Pace:
@@ -19,7 +20,7 @@ class Pace:
     def __init__(self, options: TransferOptions) -> None:
         self.jobs = DEFAULT_JOBS if options.jobs is None else options.jobs
         self.chunk_size = CHUNK_SIZE
-        self._rate = options.max_bandwidth
+        self._rate, self._must_give_way = options.max_bandwidth, options.must_give_way
         if self.jobs < 1 or not (self._rate is None or self._rate > 0):
             raise UsageError("--jobs and --max-bandwidth must be greater than zero.")
         if self._rate:
@@ -32,6 +33,10 @@ class Pace:
 
     def spend(self, size: int) -> None:
         """Wait until `size` more bytes fit the limit. Raises if the transfer was stopped."""
+        if size and self._must_give_way:
+            deadline = time.monotonic() + _LONGEST_YIELD
+            while self._must_give_way() and time.monotonic() < deadline:
+                stopping.pause(0.1)
         wait = 0.0
         if self._rate:
             with self._mutex:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ckptflow.archive.codec import encode
 from ckptflow.archive.records import RollbackRecord, require_inside
+from ckptflow.archive.snapshots import Snapshot
 from ckptflow.model.history import Rollback
 from ckptflow.model.saves import SAVES_MARKER, PointerFile, Save
 from ckptflow.scan.resemblance import needs_company
@@ -42,6 +43,17 @@ def redirect_link(root: Path, link: str, target: str) -> None:
     (root / TEMPORARY).unlink(missing_ok=True)
     (root / TEMPORARY).symlink_to(target)
     os.replace(root / TEMPORARY, root / link)
+
+
+def remove_pointers(root: Path, snapshot: Snapshot) -> None:
+    """Those state files that are still as archived, and the links that now lead nowhere."""
+    for path, data in snapshot.contents.items():
+        with suppress(FileNotFoundError):
+            if not (root / path).is_symlink() and (root / path).read_bytes() == data:
+                (root / path).unlink()
+    for link in snapshot.record.links:
+        if (root / link).is_symlink() and not (root / link).exists():
+            (root / link).unlink()
 
 
 def keep_recognisable(root: Path, save: Save) -> None:

@@ -91,13 +91,15 @@ class Receiver(ThreadingHTTPServer):
 
     def __init__(self):
         self.messages = messages = []
+        self.refusals = []  # the statuses with which the next requests are answered
 
         class Handler(BaseHTTPRequestHandler):
             def do_POST(self):
                 body = self.rfile.read(int(self.headers["Content-Length"]))
-                if self.headers["Content-Type"] == "application/json":
+                status = self.server.refusals.pop(0) if self.server.refusals else 200
+                if status == 200 and self.headers["Content-Type"] == "application/json":
                     messages.append(json.loads(body))
-                self.send_response(200)
+                self.send_response(status)
                 self.end_headers()
 
             def log_message(self, *arguments):

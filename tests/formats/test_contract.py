@@ -198,5 +198,12 @@ def test_discovery_imports_no_parser_library(tmp_path):
         "assert len(discover(pathlib.Path('.'), r.ScanOptions())) == 2; print(*sys.modules)"
     )
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    heavy = {"google.protobuf", "google_crc32c", "pickletools", "zstandard", "numpy", "tarfile"}
+    heavy = {
+        "google.protobuf",
+        "google_crc32c",
+        "pickletools",
+        "backports.zstd",
+        "numpy",
+        "tarfile",
+    }
     assert not heavy.intersection(modules)

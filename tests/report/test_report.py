@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from ckptflow import catalog
+from ckptflow.model.advice import ADVICE
 from ckptflow.model.findings import about_run
 from ckptflow.report import page, scales
-from ckptflow.report.advice import ADVICE
 from ckptflow.report.plot import Plot
 from ckptflow.settings import SEVERITIES
 from ckptflow.text import printable

@@ -6,15 +6,6 @@ from ckptflow.scan.run_files import LeftOut
 from ckptflow.text import count, human_size, printable
 
 
-def left_out_json(entries: Sequence[LeftOut], listed: bool) -> dict[str, object]:
-    totals: dict[str, object] = {
-        "files": sum(each.files or 0 for each in entries),
-        "bytes": sum(each.size or 0 for each in entries),
-    }
-    rows = [{"path": e.path, "why": e.why, "files": e.files, "bytes": e.size} for e in entries]
-    return totals | {"paths": rows} if listed else totals
-
-
 def print_left_out(entries: Sequence[LeftOut], listed: bool, indent: str = "") -> None:
     if not entries:
         if listed:

@@ -5,11 +5,16 @@ from ckptflow.lifecycle.fetch import Restored
 from ckptflow.text import human_size, some
 
 
+def say_what_came(restored: Restored) -> None:
+    if rows := restored.checkpoints:
+        size = human_size(sum(row.size or 0 for row in rows))
+        names = some((row.name for row in rows), 4)
+        complain(f"Restored {names} of {restored.run} ({size}).", "info")
+
+
 def print_restored(restored: Restored, as_json: bool) -> int:
+    say_what_came(restored)
     names = [row.name for row in restored.checkpoints]
-    if names:
-        size = human_size(sum(row.size or 0 for row in restored.checkpoints))
-        complain(f"Restored {some(names, 4)} of {restored.run} ({size}).", "info")
     if as_json:
         print_json({"run": restored.run, "path": restored.path, "restored": names})
     elif restored.path:

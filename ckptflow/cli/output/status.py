@@ -9,8 +9,8 @@ from ckptflow.cli.output import columns
 from ckptflow.cli.output.columns import Column
 from ckptflow.cli.output.terminal import styled
 from ckptflow.commands.status import Status
+from ckptflow.model.advice import advice_for
 from ckptflow.report import standing as words
-from ckptflow.report.advice import advice_for
 from ckptflow.text import count, human_size, human_time, printable
 
 _SHOWN = 20

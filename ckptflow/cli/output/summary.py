@@ -1,14 +1,13 @@
 """How a pass ends on the terminal: a few lines a run, then the exit status."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from ckptflow.cli.output.left_out import left_out_json, print_left_out
+from ckptflow.cli.output.left_out import print_left_out
 from ckptflow.cli.output.terminal import complain, print_json, styled
 from ckptflow.commands.results import PassResult, RunResult, reaches
-from ckptflow.errors import CkptflowError, collecting
+from ckptflow.commands.rows import pass_rows
+from ckptflow.errors import CkptflowError
 from ckptflow.model.findings import WORST_FIRST, Finding
-from ckptflow.model.history import History
 from ckptflow.settings import FailOn
 from ckptflow.text import abridged, count, human_size, printable
 
@@ -25,11 +24,8 @@ def conclude(
 ) -> int:
     errors, runs = result.errors, result.runs
     if as_json:
-        rows = _catalog_rows(runs, errors)
-        print_json(
-            rows
-            | {"runs": [_summary(r, list_left_out) for r in runs], "errors": list(map(str, errors))}
-        )
+        rows = pass_rows(result, errors, list_left_out=list_left_out)
+        print_json(rows | {"errors": list(map(str, errors))})
     else:
         quiet = [run for run in runs if _is_quiet(run)] if len(runs) > 10 else []
         for run in runs:
@@ -39,33 +35,6 @@ def conclude(
         if quiet:
             print(f"{count(len(quiet), 'run')} unchanged")
     return exit_status(errors, [finding for _, finding in result.findings], fail_on)
-
-
-def _summary(run: RunResult, list_left_out: bool) -> dict[str, Any]:
-    if run.left_out is None:
-        return run.summary()
-    return run.summary() | {"left_out": left_out_json(run.left_out, list_left_out)}
-
-
-def _catalog_rows(runs: Sequence[RunResult], errors: list[CkptflowError]) -> dict[str, object]:
-    """The runs' rows in `checkpoints`, and their open ones in `findings`."""
-    from ckptflow.catalog.tables import checkpoints_table
-
-    checkpoints, findings = [], []
-    for each in {run.name: run for run in runs}.values():  # two folders can be one run
-        with collecting(errors, each.name):
-            history = each.run.tables.read()[0] if each.skipped else each.history or History()
-            checkpoints += checkpoints_table(each.name, history.versions).to_pylist()
-            findings += finding_rows(each.name, each.findings)
-    return {"checkpoints": checkpoints, "findings": findings}
-
-
-def finding_rows(run: str, findings: Sequence[Finding]) -> list[dict[str, Any]]:
-    if not findings:
-        return []
-    from ckptflow.catalog.tables import findings_table
-
-    return list(findings_table(run, findings).to_pylist())
 
 
 def exit_status(

@@ -6,7 +6,7 @@ import math
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, TextIO
 
 from ckptflow.text import printable
@@ -58,7 +58,8 @@ def print_json(value: Any) -> None:
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        complain(record.getMessage(), "warning" if record.levelno > logging.INFO else "info")
+        with suppress(OSError):  # a terminal that has hung up must not stop an upload
+            complain(record.getMessage(), "warning" if record.levelno > logging.INFO else "info")
 
 
 def show_logs() -> None:

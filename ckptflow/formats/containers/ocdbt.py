@@ -3,6 +3,8 @@
 The newest version is followed from the manifest to every byte that it refers to.
 """
 
+import io
+import sys
 from functools import partial
 from typing import BinaryIO, NamedTuple
 
@@ -134,15 +136,18 @@ def _unwrap(file: BinaryIO, size: int, offset: int, length: int, magic: bytes) -
 
 
 def _decompress(data: bytes) -> bytes:
-    import zstandard
+    if sys.version_info >= (3, 14):
+        from compression import zstd
+    else:
+        from backports import zstd
 
     body = bytearray()
     try:
-        with zstandard.ZstdDecompressor().stream_reader(data) as stream:
+        with zstd.ZstdFile(io.BytesIO(data)) as stream:
             while chunk := stream.read(MIB):
                 body += chunk
                 if len(body) > MAX_HEADER_BYTES:
                     raise LimitError("an OCDBT node", MAX_HEADER_BYTES)
-    except zstandard.ZstdError:
+    except (zstd.ZstdError, EOFError):
         raise corrupt("an OCDBT node cannot be decompressed") from None
     return bytes(body)

@@ -12,6 +12,10 @@ _DAMAGE = (
     "If it is on the disk, resume from what `ckptflow latest` prints. If it is in the archive, "
     "restore another step; `ckptflow verify --deep` checks the others."
 )
+_KEEP_UP = (
+    "Start the job with `ckptflow exec`, run `ckptflow watch` beside it, or let the trainer keep "
+    "more saves."
+)
 
 ADVICE = {
     "step_reset": Advice(
@@ -101,7 +105,16 @@ ADVICE = {
     ),
     "deleted_unarchived": Advice(
         "A checkpoint was deleted before it was archived",
-        "It cannot be recovered. Run ckptflow more often, or let the trainer keep more saves.",
+        f"It cannot be recovered. {_KEEP_UP}",
+    ),
+    "saves_missed": Advice("Saves came and went unseen", f"They cannot be recovered. {_KEEP_UP}"),
+    "disk_filling": Advice(
+        "The disk is filling up",
+        "Make room before a save is cut short. `ckptflow prune --min-free` deletes archived saves.",
+    ),
+    "upload_failed": Advice(
+        "Saves are not being archived",
+        "Check the store, the credentials and the network. The uploads are tried again.",
     ),
     "name_taken": Advice(
         "Another folder already has this run's name",

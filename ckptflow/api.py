@@ -1,0 +1,177 @@
+"""Five commands as functions. They need no Prefect, and raise where a command exits 2 or 3.
+
+Each imports what it needs when it is called, since every start of ckptflow imports this module.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
+
+if TYPE_CHECKING:
+    from ckptflow.commands.results import PassResult
+    from ckptflow.runs.workspace import Workspace
+    from ckptflow.settings import Settings
+
+Location = str | os.PathLike[str]
+
+
+class Report(TypedDict):
+    """As the command prints it with `--json`."""
+
+    checkpoints: list[dict[str, Any]]
+    findings: list[dict[str, Any]]
+    runs: list[dict[str, Any]]
+
+
+def latest(
+    source: Location,
+    *,
+    rank: int | None = None,
+    deep: bool = False,
+    archive: Location | None = None,
+    catalog: Location | None = None,
+    config: Location | None = None,
+    settle: float | None = None,
+) -> Path | None:
+    """The save on disk to resume from. None if nothing was ever saved there."""
+    from ckptflow.commands import latest as command
+
+    settings = _settings(config, archive, catalog, settle=settle)
+    return command.latest(os.fspath(source), settings, rank, deep=deep)
+
+
+def resume(
+    folder: Location,
+    *,
+    name: str | None = None,
+    fresh: bool = False,
+    rank: int | None = None,
+    archive: Location | None = None,
+    catalog: Location | None = None,
+    config: Location | None = None,
+    settle: float | None = None,
+) -> Path | None:
+    """The save to resume from, restored first if the archive is ahead. None on a first start."""
+    from ckptflow.commands import resume as command
+
+    workspace = _workspace(config, archive, catalog, settle=settle)
+    return command.resume(workspace, os.fspath(folder), name, rank, fresh=fresh).path
+
+
+def restore(
+    run: Location,
+    to: Location,
+    *,
+    step: int | None = None,
+    attempt: int | None = None,
+    checkpoint: str | None = None,
+    version: str | None = None,
+    best: str | None = None,
+    mode: Literal["min", "max"] | None = None,
+    weights_only: bool = False,
+    everything: bool = False,
+    force: bool = False,
+    copy: bool = False,
+    rank: int | None = None,
+    archive: Location | None = None,
+    catalog: Location | None = None,
+    config: Location | None = None,
+) -> Path:
+    """Fill a run folder with the latest or a chosen save. `step` without `copy` is a rollback."""
+    from ckptflow.commands import restore as command
+    from ckptflow.history.selection import Selection
+
+    restored = command.restore(
+        _workspace(config, archive, catalog),
+        os.fspath(run),
+        Path(to),
+        Selection(
+            step=step, attempt=attempt, checkpoint=checkpoint, version=version, best=best, mode=mode
+        ),
+        weights_only=weights_only,
+        everything=everything,
+        force=force,
+        rank=rank,
+        copy=copy,
+    )
+    assert restored.path
+    return restored.path
+
+
+def archive(
+    *sources: Location,
+    name: str | None = None,
+    wait: float = 0,
+    include: Sequence[str] = (),
+    exclude: Sequence[str] = (),
+    archive: Location | None = None,
+    catalog: Location | None = None,
+    config: Location | None = None,
+    settle: float | None = None,
+) -> Report:
+    """Check files and upload. Raises unless each run's newest save is stored."""
+    from ckptflow.commands import archive as command
+
+    globs = {"include": _globs(include), "exclude": _globs(exclude)}
+    workspace = _workspace(config, archive, catalog, settle=settle, **globs)
+    return _report(command.archive(workspace, [os.fspath(each) for each in sources], name, wait))
+
+
+def check(
+    *sources: Location,
+    name: str | None = None,
+    deep: bool = False,
+    include: Sequence[str] = (),
+    exclude: Sequence[str] = (),
+    archive: Location | None = None,
+    catalog: Location | None = None,
+    config: Location | None = None,
+    settle: float | None = None,
+) -> Report:
+    """Parse and validate, and write nothing. Findings are returned, not raised."""
+    from ckptflow.commands import check as command
+    from ckptflow.expectations.stage import validate
+    from ckptflow.installed import require_libraries
+
+    require_libraries("ckptflow.check", "suite")
+    globs = {"include": _globs(include), "exclude": _globs(exclude)}
+    workspace = _workspace(config, archive, catalog, settle=settle, data_docs="", **globs)
+    paths = [os.fspath(each) for each in sources]
+    return _report(command.check(workspace, paths, name, validate=validate, deep=deep))
+
+
+def _globs(given: Sequence[str]) -> tuple[str, ...] | None:
+    return (given,) if isinstance(given, str) else tuple(given) or None
+
+
+def _settings(
+    config: Location | None, archive: Location | None, catalog: Location | None, **flags: Any
+) -> Settings:
+    from ckptflow.config.loading import load_settings
+    from ckptflow.log import speak_up
+
+    speak_up()
+    given = {"archive": archive, "catalog": catalog}
+    locations = {key: os.fspath(value) for key, value in given.items() if value is not None}
+    return load_settings(Path(config) if config else None, **locations, **flags)
+
+
+def _workspace(
+    config: Location | None, archive: Location | None, catalog: Location | None, **flags: Any
+) -> Workspace:
+    from ckptflow.runs.workspace import Workspace
+
+    return Workspace(_settings(config, archive, catalog, **flags))
+
+
+def _report(result: PassResult) -> Report:
+    from ckptflow.commands.rows import pass_rows
+    from ckptflow.errors import one_error
+
+    rows = pass_rows(result, errors := result.errors, list_left_out=True)
+    if errors:
+        raise one_error(errors)
+    return Report(checkpoints=rows["checkpoints"], findings=rows["findings"], runs=rows["runs"])

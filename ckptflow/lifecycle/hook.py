@@ -1,0 +1,60 @@
+"""Runs the `on_archived` command."""
+
+import re
+import subprocess
+from collections.abc import Sequence
+from functools import partial
+
+from ckptflow.catalog.last_pass import LastPass
+from ckptflow.errors import CkptflowError
+from ckptflow.lifecycle.handover import NewSave, begin_handover, hand_over
+from ckptflow.log import log
+from ckptflow.runs.state import Run, RunState
+from ckptflow.text import human_duration
+
+TIME_LIMIT = 1800.0  # seconds
+_STANDARD_ERROR = 2  # standard output belongs to paths and JSON
+
+
+def prepare_hook(state: RunState) -> None:
+    if state.run.settings.on_archived:
+        begin_handover(state, "hook")
+
+
+def run_hook(run: Run, known: RunState | LastPass) -> bool:
+    """For each save that it is owed. False if a later pass has to try again."""
+    if not (command := run.settings.on_archived):
+        return True
+    try:
+        return hand_over(run, known, "hook", partial(_call, command))
+    except CkptflowError as error:
+        log.warning(f"{run.name}: on_archived is left to the next pass. {error}")
+        return False
+
+
+def _filled_in(argument: str, save: NewSave) -> str:
+    def value(match: re.Match[str]) -> str:
+        return "" if (found := getattr(save, match[1])) is None else str(found)
+
+    return re.sub(r"\{(run|step|uri|path)\}", value, argument)
+
+
+def _call(command: Sequence[str], saves: Sequence[NewSave]) -> bool:
+    [save] = saves
+    try:
+        status = subprocess.call(
+            [_filled_in(argument, save) for argument in command],
+            stdin=subprocess.DEVNULL,
+            stdout=_STANDARD_ERROR,
+            timeout=TIME_LIMIT,
+        )
+        cause = f"ended with status {status}" if status else None
+    except subprocess.TimeoutExpired:
+        cause = f"was stopped after {human_duration(TIME_LIMIT)}"
+    except (OSError, ValueError) as error:
+        cause = f"cannot be started: {getattr(error, 'strerror', None) or error}"
+    if cause:
+        log.warning(
+            f"{save.run}: on_archived for {save.name}: {command[0]} {cause}. It will be run again."
+        )
+    return cause is None

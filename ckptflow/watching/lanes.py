@@ -1,0 +1,66 @@
+"""One kind of a watcher's work: the runs that wait for it, and the processes that are at it."""
+
+import math
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator
+
+from ckptflow.log import log
+from ckptflow.watching.children import Child, Failure
+from ckptflow.watching.work import Done
+
+_FIRST_PAUSE = 2.0  # seconds; it doubles with each failure
+_LONGEST_PAUSE = {True: 15.0, False: 300.0}  # by whether the failure may pass by itself
+
+
+class Lane:
+    def __init__(self, work: Callable[[Collection[str]], Done]) -> None:
+        self.work = work
+        self.pending: set[str] = set()
+        self.not_before = -math.inf
+        self.children: dict[Child[Done], set[str]] = {}
+        self.failure: Failure | None = None  # of the last try
+        self.failing_since = math.inf
+        self.started_at = 0.0
+        self._pause = 0.0
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.children or self.pending)
+
+    def add(self, origins: Iterable[str]) -> None:
+        self.pending.update(origins)
+
+    def start_if_due(self, width: int = 1) -> None:
+        if self.pending and len(self.children) < width and time.monotonic() >= self.not_before:
+            origins, self.started_at = set(self.pending), time.monotonic()
+            try:
+                self.children[Child(lambda _: self.work(origins), log.log)] = origins
+            except OSError as error:
+                self._note(Done(again=origins, failures=[Failure(f"No new process: {error}")]))
+            else:
+                self.pending.clear()
+
+    def collect(self) -> Iterator[Done]:
+        for child in [child for child in self.children if child.has_ended()]:
+            origins, done = self.children.pop(child), child.outcome
+            if isinstance(done, Failure):
+                done = Done(again=origins, failures=[done], unsafe={o: [done] for o in origins})
+            self._note(done)
+            yield done
+
+    def stop(self) -> None:
+        """What was under way is pending again."""
+        while self.children:
+            child, origins = self.children.popitem()
+            child.stop()
+            self.add(origins)
+
+    def _note(self, done: Done) -> None:
+        now, self.failure = time.monotonic(), next(iter(done.failures), None)
+        for failure in done.failures:
+            log.warning(failure.message)
+        self.failing_since = min(self.failing_since, now) if self.failure else math.inf
+        self.add(done.again)
+        longest = _LONGEST_PAUSE[bool(self.failure and self.failure.may_pass)]
+        self._pause = min(max(_FIRST_PAUSE, 2 * self._pause), longest) if done.again else 0
+        self.not_before = now + self._pause

@@ -1,0 +1,195 @@
+"""Notices new saves by looking again and again, since NFS and Lustre send no events."""
+
+import math
+import posixpath
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import chain
+
+from ckptflow.errors import CkptflowError, collecting
+from ckptflow.history.times import last_activity, quiet_for
+from ckptflow.log import log
+from ckptflow.model.saves import Save
+from ckptflow.runs.search import RunFolder, distinct_folders, search
+from ckptflow.scan.inspection import inspect
+from ckptflow.settings import Settings
+from ckptflow.sources.base import status_at
+from ckptflow.sources.locations import LOCAL
+
+INTERVAL = 0.3  # seconds between two glances, and for which a save must stay unchanged
+_SCAN_INTERVAL = 2.0
+# An idle watcher spends at most this share of its time on glances, and again on scans.
+_CPU_SHARE, _WAIT_SHARE = 0.005, 0.05
+_SIDE_FILES_INTERVAL = 300.0  # a log that is a run file changes all the time
+_SAVES_INSPECTED = 8
+_FILES_GLANCED_AT = 16  # of a run's newest save
+
+
+@dataclass(slots=True)
+class Sight:
+    """Runs, by their origins."""
+
+    ripe: set[str] = field(default_factory=set)  # they seem to have something new to upload
+    changed: set[str] = field(default_factory=set)
+
+
+@dataclass(slots=True)
+class _Seen:
+    """Of one run. Saves are known by their names, and `""` is its pointers and links."""
+
+    last: dict[str, int] = field(default_factory=dict)  # as they were at the last scan
+    reported: dict[str, int] = field(default_factory=dict)
+    settling: dict[str, float] = field(default_factory=dict)  # when each will have settled
+    settles_at: float = math.inf  # for the run as a whole
+    side_files: int = 0
+    side_files_at: float = -math.inf
+
+
+class Looker:
+    """Times are `time.monotonic`'s."""
+
+    def __init__(self, settings: Settings, sources: Sequence[str], name: str | None) -> None:
+        self._settings, self._sources, self._name = settings, sources, name
+        self._runs: dict[str, _Seen] = {}
+        self._hot: list[str] = []  # where the next save will show
+        self._glimpse: int | None = None
+        self._scan_at = -math.inf
+        self.is_stirring = False  # something differed between the last two scans
+        self.stirred_at = -math.inf
+        self.due = -math.inf
+        self.without_saves: list[str] = []  # sources
+
+    @property
+    def origins(self) -> set[str]:
+        return set(self._runs)
+
+    @property
+    def has_unfinished_saves(self) -> bool:
+        return any(seen.settling for seen in self._runs.values())
+
+    def look_closely(self) -> None:
+        self.due = self._scan_at = -math.inf
+
+    def look(self) -> Sight:
+        sight, cost = Sight(), _Cost()
+        glimpse = self._glance()
+        pause = cost.pause(INTERVAL)
+        if self.is_stirring or glimpse != self._glimpse or time.monotonic() >= self._scan_at:
+            hot, cost = self._hot, _Cost()
+            self._scan(sight)
+            self._glimpse = glimpse if hot == self._hot else None
+            self._scan_at = time.monotonic() + cost.pause(_SCAN_INTERVAL)
+            pause = max(INTERVAL, 2 * cost.seconds) if self.is_stirring else pause
+        self._add_settled(sight)
+        self.due = time.monotonic() + pause
+        return sight
+
+    def _glance(self) -> int:
+        return hash(tuple(map(_glance_at, self._hot)))
+
+    def _scan(self, sight: Sight) -> None:
+        errors: list[CkptflowError] = []
+        self.is_stirring = False
+        with collecting(errors, "the sources"):
+            results = search(self._sources, self._settings, self._name)
+            folders = distinct_folders(results)
+            self.without_saves = [each.path for each in results if not each.folders]
+            hot = chain((each.path for each in results), *map(_hot_spots, folders))
+            self._hot = list(dict.fromkeys(hot))
+            known, self._runs = self._runs, {}
+            for folder in folders:
+                origin = folder.scan.origin
+                seen = self._runs[origin] = known.pop(origin, _Seen())
+                self._compare(folder, seen, sight)
+            sight.changed |= known.keys()
+        for error in errors:
+            log.warning(str(error))
+
+    def _compare(self, folder: RunFolder, seen: _Seen, sight: Sight) -> None:
+        scan, now = folder.scan, time.monotonic()
+        saves = {save.name: save for save in scan.saves if save.files}
+        stamps = {name: hash((save.files, save.problems)) for name, save in saves.items()}
+        stamps[""] = hash((scan.state_files, scan.problems, scan.linked, scan.unrecognised))
+        if stamps != seen.last:
+            self.is_stirring, self.stirred_at = True, now
+        steady = [
+            name
+            for name in reversed([*seen.reported.keys() - stamps.keys(), *stamps])
+            if seen.last.get(name) == stamps.get(name) != seen.reported.get(name)
+        ]
+        seen.last = stamps
+        for name in steady:
+            seen.settling.pop(name, None)
+            if name not in stamps:
+                del seen.reported[name]
+                continue
+            seen.reported[name] = stamps[name]
+            # Of many new saves one whole is enough: the upload looks into the others itself.
+            if wait := name and _time_to_settle(
+                folder, saves[name], len(steady) < _SAVES_INSPECTED or scan.origin not in sight.ripe
+            ):
+                seen.settling[name] = now + wait
+            else:
+                sight.ripe.add(scan.origin)
+        if steady:
+            sight.changed.add(scan.origin)
+            seen.settles_at = now + folder.settings.settle + INTERVAL
+        side_files = hash(folder.run_files)
+        is_due = side_files != seen.side_files and now - seen.side_files_at >= _SIDE_FILES_INTERVAL
+        if scan.origin in sight.ripe or (is_due and seen.reported):
+            seen.side_files, seen.side_files_at = side_files, now
+            sight.ripe.add(scan.origin)
+
+    def _add_settled(self, sight: Sight) -> None:
+        """Time alone makes a save that cannot be checked complete, and a partial one broken."""
+        now = time.monotonic()
+        for origin, seen in self._runs.items():
+            if any(at <= now for at in seen.settling.values()):
+                seen.settling = {name: at for name, at in seen.settling.items() if at > now}
+                sight.ripe.add(origin)
+                sight.changed.add(origin)
+            if seen.settles_at <= now:
+                seen.settles_at = math.inf
+                sight.changed.add(origin)
+
+
+def _time_to_settle(folder: RunFolder, save: Save, look_inside: bool) -> float:
+    """0 for a save that is whole."""
+    now = time.time()
+    if (left := folder.settings.settle - quiet_for(save, now, now)) <= 0:
+        return 0
+    save = inspect(folder.scan, save) if look_inside else save
+    return 0 if save.checkable and not save.problems else left + INTERVAL
+
+
+def _hot_spots(folder: RunFolder) -> Iterator[str]:
+    scan = folder.scan
+    yield from (scan.root, posixpath.dirname(scan.root))
+    newest = max(scan.saves, key=last_activity, default=None)
+    for file in (*(newest.files if newest else ())[:_FILES_GLANCED_AT], *scan.state_files):
+        path = file.path
+        while path:
+            yield scan.locate(path)
+            path = posixpath.dirname(path)
+
+
+def _glance_at(location: str) -> object:
+    """A folder is listed, since NFS would answer `stat` from its cache for up to a minute."""
+    with suppress(OSError):
+        return frozenset(LOCAL.list(location))
+    return status_at(LOCAL, location, follow=True)
+
+
+class _Cost:
+    def __init__(self) -> None:
+        self._began, self._cpu = time.monotonic(), time.process_time()
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._began
+
+    def pause(self, shortest: float) -> float:
+        cpu = time.process_time() - self._cpu
+        return max(shortest, cpu / _CPU_SHARE, min(self.seconds / _WAIT_SHARE, 60))

@@ -1,0 +1,261 @@
+"""Looks at the disk, and has child processes upload, run hooks and review. It only schedules."""
+
+import logging
+import math
+import mmap
+import resource
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from importlib import import_module
+from multiprocessing.connection import Connection, wait
+from typing import Literal, NamedTuple
+
+from ckptflow.log import log
+from ckptflow.runs.search import scan_options
+from ckptflow.scan.unknown import possible_saves
+from ckptflow.sources.locations import LOCAL
+from ckptflow.text import some
+from ckptflow.watching.children import Failure
+from ckptflow.watching.lanes import Lane
+from ckptflow.watching.looking import Looker
+from ckptflow.watching.work import Work, politely
+
+REVIEW_PAUSE = 5.0  # seconds at least between two reviews, and twice what the last one took
+ALARM_AFTER = 30.0  # of failing uploads
+QUIET = 3.0  # without a change, after which nobody seems to be saving any more
+_IDLE_REVIEW = 1800.0  # to notice what others did to the archive
+_REVIEW_OVERDUE = 60.0  # then it no longer waits for a pause between uploads
+_ALL = ""  # a review looks at every run
+
+
+class Hurry(NamedTuple):
+    """The job was told to stop, so its machine may soon be gone."""
+
+
+class Ending(NamedTuple):
+    """The job has ended, or the watcher is told to."""
+
+    cause: Literal["succeeded", "failed", "terminated", "interrupted"]
+    wait: float  # seconds for a store that is down, and for a save that is being written
+    may_still_save: bool = False
+
+    @property
+    def is_forced(self) -> bool:
+        return self.cause in ("terminated", "interrupted")
+
+
+class Watcher:
+    def __init__(self, work: Work, control: Connection) -> None:
+        self._control, self._flag = control, mmap.mmap(-1, 1)  # the children share it
+        self._given = work
+        self._work = replace(
+            work,
+            validate=work.validate and partial(politely, work.validate),
+            is_newest_in_flight=lambda: bool(self._flag[0]),
+        )
+        self._looker = Looker(work.settings, work.sources, work.name)
+        self._newest = Lane(lambda origins: self._work.send_newest(origins))
+        self._backlog = Lane(lambda origins: self._work.send_backlog(origins))
+        self._hooks = Lane(lambda origins: self._work.run_hooks(origins))
+        self._review = Lane(lambda origins: self._work.review(origins))
+        self._errand = Lane(self._work.mark_as_finished)
+        self._lanes = (self._newest, self._backlog, self._hooks, self._review, self._errand)
+        self._unsafe: dict[str, list[Failure]] = {}
+        self._ending: Ending | None = None
+        self._review_at = math.inf  # though nothing changes
+        self._unknown_at = -math.inf  # when sources without saves are searched for unknown ones
+        self._is_in_a_hurry = self._has_raised_alarm = False
+
+    def run(self) -> list[Failure]:
+        """Until an `Ending` comes. Returns why a newest save is not stored, if one is not."""
+        _prepare_to_fork(self._work)
+        log.addFilter(once := _OncePerHour())
+        try:
+            self._go_on(lambda: self._ending is None)
+            assert self._ending
+            return self._end(self._ending)
+        finally:
+            log.removeFilter(once)
+            for lane in self._lanes:
+                lane.stop()
+
+    def _go_on(self, condition: Callable[[], object], until: float = math.inf) -> None:
+        while condition() and time.monotonic() < until:
+            self._start_lanes()
+            pipes = [child.pipe for lane in self._lanes for child in lane.children]
+            pause = max(0, min(self._looker.due - time.monotonic(), 1))
+            if self._control in wait([self._control, *pipes], pause):
+                self._obey(self._control.recv())
+            self._collect()
+            if time.monotonic() >= self._looker.due:
+                self._look()
+
+    def _obey(self, message: Hurry | Ending) -> None:
+        self._is_in_a_hurry, self._newest.not_before = True, -math.inf
+        self._looker.look_closely()
+        if isinstance(message, Ending):
+            self._ending = self._ending or message
+
+    def _look(self) -> None:
+        sight = self._looker.look()
+        if sight.ripe:
+            self._newest.add(sight.ripe)
+            self._newest.not_before = -math.inf
+        if sight.changed or time.monotonic() >= self._review_at:
+            self._review.add([_ALL])
+            self._review_at = math.inf
+        if self._looker.without_saves and time.monotonic() >= self._unknown_at:
+            self._unknown_at = time.monotonic() + _REVIEW_OVERDUE
+            for failure in self._unknown_saves():
+                log.warning(failure.message)
+
+    def _start_lanes(self) -> None:
+        # In a hurry, a new save does not wait even for the one before it.
+        self._newest.start_if_due(2 if self._is_in_a_hurry else 1)
+        self._flag[0] = bool(self._newest.children)
+        for lane in (self._backlog, self._hooks, self._errand):
+            lane.start_if_due()
+        is_overdue = time.monotonic() > self._review.not_before + _REVIEW_OVERDUE
+        if not self._ending and (self._newest.is_idle or is_overdue):
+            self._review.start_if_due()
+
+    def _collect(self) -> None:
+        for done in self._newest.collect():
+            self._unsafe |= done.unsafe
+            self._backlog.add(done.backlog)
+            self._after_upload(done.stored, done.unsafe.keys() - done.again)
+        for done in self._backlog.collect():
+            self._after_upload(done.stored, done.stored)
+        for done in self._review.collect():
+            now = time.monotonic()
+            pause = max(REVIEW_PAUSE, 2 * (now - self._review.started_at))
+            self._review.not_before = max(self._review.not_before, now + pause)
+            due_in = math.inf if done.due_at is None else done.due_at - time.time()
+            self._review_at = now + min(due_in if due_in > 0 else _REVIEW_OVERDUE, _IDLE_REVIEW)
+            if self._newest.is_idle and self._backlog.is_idle:
+                self._newest.add(done.backlog)
+        for lane in (self._hooks, self._errand):
+            list(lane.collect())
+        self._raise_alarm_if_due(ALARM_AFTER)
+
+    def _after_upload(self, stored: set[str], may_owe_a_hook: set[str]) -> None:
+        self._review.add([_ALL] if stored else [])
+        settings = self._work.settings
+        if settings.on_archived or any(table.on_archived for table in settings.sources.values()):
+            self._hooks.add(may_owe_a_hook | stored)
+            self._hooks.not_before = -math.inf if stored else self._hooks.not_before
+
+    def _raise_alarm_if_due(self, after: float) -> None:
+        lane = min(self._newest, self._backlog, key=lambda each: each.failing_since)
+        failure, seconds = lane.failure, time.monotonic() - lane.failing_since
+        if failure is None and self._has_raised_alarm:
+            self._has_raised_alarm = False
+            log.info("Uploads work again.")
+        elif failure and seconds >= after and not self._has_raised_alarm:
+            self._has_raised_alarm = True
+            self._errand.work = partial(self._work.raise_alarm, failure=failure)
+            self._errand.add(self._looker.origins or [_ALL])
+
+    def _end(self, ending: Ending) -> list[Failure]:
+        began = time.monotonic()
+        deadline = began + (0 if ending.cause == "interrupted" else ending.wait)
+        self._review.stop()
+        self._await_the_last_save(ending, began, deadline)
+        failures = self._store_the_last_save(ending, deadline)
+        limit = deadline if ending.is_forced else math.inf
+        self._drain(self._backlog, limit, deadline)
+        self._raise_alarm_if_due(after=0)
+        self._drain(self._hooks, limit, began)
+        self._drain(self._errand, limit + QUIET, began)
+        if not (self._newest.failure and self._newest.failure.may_pass):
+            self._conclude(ending, failures)
+        for path in self._looker.without_saves:
+            log.info(f"Nothing was archived from {path}.")
+        return failures + self._unknown_saves()
+
+    def _await_the_last_save(self, ending: Ending, began: float, deadline: float) -> None:
+        looker = self._looker
+
+        def may_change() -> bool:
+            since = max(looker.stirred_at, began if ending.may_still_save else -math.inf)
+            is_awaited = ending.may_still_save or looker.has_unfinished_saves
+            return looker.is_stirring or (is_awaited and time.monotonic() < since + QUIET)
+
+        self._look()
+        self._go_on(may_change, deadline)
+
+    def _store_the_last_save(self, ending: Ending, deadline: float) -> list[Failure]:
+        if ending.cause == "succeeded" and not self._looker.is_stirring:
+            # Nothing is being written any more, so a save that cannot be checked is whole.
+            self._work = replace(self._work, settings=self._work.settings.overridden({"settle": 0}))
+        # The verdict must not be on a save that is still in flight.
+        self._go_on(lambda: self._newest.children)
+        self._newest.add(self._looker.origins)
+        self._drain(self._newest, math.inf, deadline)
+        return [
+            each for origin in sorted(self._looker.origins) for each in self._unsafe.get(origin, ())
+        ]
+
+    def _drain(self, lane: Lane, limit: float, retry_until: float) -> None:
+        """Its work is tried once more, and again while the store is down."""
+        lane.not_before = -math.inf
+
+        def has_work() -> bool:
+            is_hopeful = lane.failure and lane.failure.may_pass and time.monotonic() < retry_until
+            is_untried = lane.not_before <= time.monotonic()
+            return bool(lane.children or (lane.pending and (is_untried or is_hopeful)))
+
+        self._go_on(has_work, limit)
+        lane.stop()
+        lane.pending.clear()
+
+    def _conclude(self, ending: Ending, failures: list[Failure]) -> None:
+        """The catalog and the alerts. A job that is being stopped does not wait for the suite."""
+        origins = self._looker.origins
+        if ending.cause == "succeeded" and not failures:
+            self._errand.work = self._work.mark_as_finished
+            self._errand.add(origins)
+            self._drain(self._errand, math.inf, -math.inf)
+        work = self._given
+        self._errand.work = (replace(work, validate=None) if ending.is_forced else work).review
+        self._errand.add(origins)
+        self._drain(self._errand, math.inf, -math.inf)
+
+    def _unknown_saves(self) -> list[Failure]:
+        failures = []
+        for path in self._looker.without_saves:
+            if found := possible_saves(LOCAL, path, scan_options(self._work.settings)):
+                message = (
+                    f"{path} holds no save that ckptflow knows, so {some(p for p, _ in found)} is "
+                    "not archived. Set `patterns` in the config for your trainer's names."
+                )
+                failures.append(Failure(message, may_pass=False))
+        return failures
+
+
+def _prepare_to_fork(work: Work) -> None:
+    """What every upload needs is imported once. pyarrow is not, since it starts threads."""
+    if "://" in work.settings.archive + work.settings.catalog_location:
+        import_module("ckptflow.stores.s3.store")
+        import_module("boto3")
+    with suppress(OSError, ValueError):  # a save in flight is held open
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+class _OncePerHour(logging.Filter):
+    """Each look and each try would say the same again."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._said: dict[str, float] = {}
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        message, now = record.getMessage(), time.monotonic()
+        self._said = {text: at for text, at in self._said.items() if now - at < 3600}
+        is_new = message not in self._said
+        self._said.setdefault(message, now)
+        return is_new

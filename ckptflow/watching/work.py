@@ -1,0 +1,164 @@
+"""What a watcher's child processes do. Each is given the origins of the runs that need it."""
+
+import os
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from ckptflow.commands.archive import reasons_for_alarm, urgent_saves
+from ckptflow.commands.finish import finish
+from ckptflow.commands.results import RunResult
+from ckptflow.commands.run import Pass, Validate
+from ckptflow.commands.steps import in_background
+from ckptflow.history.stall import has_finished
+from ckptflow.lifecycle.alerts import payload_of, runs_to_announce
+from ckptflow.lifecycle.archive import Archived, archive_run
+from ckptflow.lifecycle.backlog import backlog_of
+from ckptflow.lifecycle.hook import prepare_hook, run_hook
+from ckptflow.lifecycle.parse import Parsed, Purpose, parse
+from ckptflow.lifecycle.webhook import post_finding
+from ckptflow.log import log
+from ckptflow.model.findings import about_run
+from ckptflow.runs.state import RunState
+from ckptflow.runs.workspace import Workspace
+from ckptflow.settings import Settings
+from ckptflow.text import abridged, human_size, some
+from ckptflow.watching.children import Failure
+
+_SUITE_NICENESS = 5
+
+
+@dataclass(slots=True)
+class Done:
+    """Runs are given by their origins."""
+
+    stored: set[str] = field(default_factory=set)
+    backlog: set[str] = field(default_factory=set)  # they have more to upload
+    again: set[str] = field(default_factory=set)  # the same work has to be tried again
+    failures: list[Failure] = field(default_factory=list)
+    unsafe: dict[str, list[Failure]] = field(default_factory=dict)  # why the newest is not stored
+    due_at: float | None = None  # when a pass has something to do though nothing changes
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    settings: Settings
+    sources: Sequence[str]
+    name: str | None
+    validate: Validate | None  # None where the suite is not installed
+    is_newest_in_flight: Callable[[], bool] | None = None
+
+    def _parse(
+        self, origins: Collection[str] | None, purpose: Purpose, workspace: Workspace | None = None
+    ) -> Parsed:
+        workspace = workspace or Workspace(self.settings)
+        return parse(workspace, self.sources, self.name, purpose, only=origins, patient=True)
+
+    def send_newest(self, origins: Collection[str]) -> Done:
+        def send(state: RunState) -> Archived:
+            return archive_run(state, urgent_saves, lane=urgent_saves(state))
+
+        return _upload(self._parse(origins, "upload"), send)
+
+    def send_backlog(self, origins: Collection[str]) -> Done:
+        def send(state: RunState) -> Archived:
+            return archive_run(state, lane=state.here - urgent_saves(state))
+
+        workspace = Workspace(self.settings, must_give_way=self.is_newest_in_flight)
+        return _upload(self._parse(origins, "upload", workspace), send)
+
+    def run_hooks(self, origins: Collection[str]) -> Done:
+        states = self._parse(origins, "look").states
+        return Done(again={s.run.scan.origin for s in states if not run_hook(s.run, s)})
+
+    def review(self, origins: Collection[str]) -> Done:
+        """A pass that leaves uploads and hooks to the others. It skips unchanged runs itself."""
+        workspace = Workspace(self.settings)
+        review = _Review(workspace, self.validate or (lambda parsed: parsed))
+        result = review.carry_out(self._parse(None, "pass", workspace))
+        done = Done(failures=list(map(Failure.of, result.errors)))
+        for run in result.runs:
+            _tell(run)
+            rows = run.history.versions if run.history else ()
+            if any(v.id in run.here and v.status == "complete" and not v.restorable for v in rows):
+                done.backlog.add(run.run.scan.origin)
+        notes = {run.name: run.last_pass for run in result.runs if run.last_pass}
+        done.due_at = min(filter(None, (note.due_at for note in notes.values())), default=None)
+        if done.failures or (
+            self.settings.webhook and runs_to_announce(workspace, "posted", notes)
+        ):
+            done.again = set(origins)
+        return done
+
+    def mark_as_finished(self, origins: Collection[str]) -> Done:
+        """So that a job which has ended well does not stall."""
+        for state in self._parse(origins, "look").states:
+            if not (has_finished(state.history) or state.rivals):
+                finish(state.run.workspace, state.run.name)
+        return Done()
+
+    def raise_alarm(self, origins: Collection[str], failure: Failure) -> Done:
+        """The archive is out of order, so this finding is not in the catalog."""
+        finding = about_run(None, "upload_failed", abridged(failure.message), "archive")
+        finding = replace(finding, severity=self.settings.severity(finding.kind))
+        if self.settings.webhook and finding.severity != "info":
+            run = self.name or some(sorted(origins), 3)
+            post_finding(self.settings.webhook, {"run": run, **payload_of(run, finding)})
+        return Done()
+
+
+def politely(validate: Validate, parsed: Parsed) -> Parsed:
+    """With a low priority, in a thread of its own: the others take locks that uploads wait for."""
+
+    def run() -> Parsed:
+        with suppress(OSError):
+            os.nice(_SUITE_NICENESS)
+        return validate(parsed)
+
+    return in_background(run).result()
+
+
+class _Review(Pass):
+    def has_uploads(self, state: RunState) -> bool:
+        return False
+
+    def archive(self, state: RunState) -> Archived:
+        return archive_run(state, lambda _: (), lane=())
+
+    def hand_on(self, result: RunResult, state: RunState | None) -> None:
+        pass
+
+
+def _upload(parsed: Parsed, send: Callable[[RunState], Archived]) -> Done:
+    done = Done(failures=list(map(Failure.of, parsed.errors)))
+    for each in parsed.runs:
+        origin, result = each.run.scan.origin, RunResult.of(each)
+        if each.state:
+            prepare_hook(each.state)
+            sent = send(each.state)
+            result = replace(RunResult.of(each, sent.state), errors=each.errors + sent.errors)
+            _tell(replace(result, uploaded=sent.versions))
+            done.stored |= {origin} if sent.versions else set()
+            done.backlog |= {origin} if backlog_of(sent.state) else set()
+        done.again |= {origin} if result.errors else set()
+        done.failures += map(Failure.of, result.errors)
+        done.unsafe[origin] = list(map(Failure.of, reasons_for_alarm(result)))
+    return done
+
+
+def _tell(result: RunResult) -> None:
+    if result.uploaded:
+        names = some((row.name for row in result.uploaded), 4)
+        log.info(f"{result.name}: archived {names} ({human_size(result.uploaded_bytes)}).")
+        new = {row.id for row in result.uploaded}
+        for row in result.history.versions if result.history else ():
+            if row.id in new and row.health in ("bad", "suspect"):
+                log.warning(f"{result.name}: {row.name} is {row.health}: {row.diagnosis.reason}.")
+        return
+    for verb, rows in (("pruned", result.pruned), ("expired", result.expired)):
+        if rows:
+            log.info(f"{result.name}: {verb} {some((row.name for row in rows), 4)}.")
+    for finding in result.findings:
+        if finding.severity != "info" and (finding.first_seen or 0) >= result.run.scanned_at:
+            where = f" {finding.name}" if finding.name else ""
+            log.warning(f"{result.name}: {finding.kind}{where}: {abridged(finding.message)}.")

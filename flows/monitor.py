@@ -1,0 +1,29 @@
+"""Watches an archive alone."""
+
+from typing import Any
+
+from ckptflow.commands import monitor as command
+from ckptflow.expectations.stage import validate
+from ckptflow.flows.job import job, open_workspace, pass_concluded
+from ckptflow.flows.parameters import Location
+from ckptflow.tasks.sdk import flow
+from ckptflow.tasks.stages import Tasks
+
+
+@flow(persist_result=False)
+def monitor(
+    archive: Location | None = None,
+    catalog: Location | None = None,
+    config: Location | None = None,
+) -> dict[str, Any]:
+    """Validate and catalog what other machines have archived, and notice runs that have stalled.
+
+    Args:
+        archive: A folder or s3://bucket/prefix; else the config's.
+        catalog: A folder or s3://bucket/prefix; else the config's, else ARCHIVE/catalog.
+        config: The path of a ckptflow.toml.
+    """
+    with job():
+        workspace = open_workspace(config, archive, catalog)
+        result = command.monitor(workspace, validate=validate, steps=Tasks(workspace))
+    return pass_concluded(result)

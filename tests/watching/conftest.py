@@ -1,0 +1,1 @@
+from tests.flows.conftest import receiver, start  # noqa: F401

@@ -1,0 +1,34 @@
+"""ckptflow as a process of its own, and a job that does what its script says."""
+
+import json
+import sys
+
+from tests.support import PROJECT
+
+# With short waits, and without the suite, which takes seconds to import each time.
+_QUICK = """
+import sys
+sys.modules["great_expectations"] = None
+from ckptflow.watching import lanes, supervisor, watcher
+watcher.QUIET, watcher.ALARM_AFTER, watcher.REVIEW_PAUSE = 0.7, 1, 0.2
+supervisor._PAUSE = lanes._FIRST_PAUSE = lanes._LONGEST_PAUSE[True] = 0.3
+from ckptflow.cli.main import main
+main()
+"""
+QUICK = [sys.executable, "-c", _QUICK]
+
+_PRELUDE = f"""
+import json, os, signal, sys, time
+sys.path.insert(0, {str(PROJECT)!r})
+from tests.watching.saving import await_file, save
+"""
+
+
+def job(script, *arguments):
+    return [sys.executable, "-c", _PRELUDE + script, *arguments]
+
+
+def stored(archive):
+    """The steps that have a manifest, in the order in which they got it."""
+    manifests = [json.loads(archive.store.get(key)) for key in archive.keys("/manifests/")]
+    return [each["step"] for each in sorted(manifests, key=lambda each: each["archived_at"])]

@@ -1,0 +1,192 @@
+import json
+import os
+import pty
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from ckptflow.watching.command import filled_in
+from tests.flows.support import alive, eventually
+from tests.support import Archive, ckptflow
+from tests.watching.saving import save
+from tests.watching.support import QUICK, job, stored
+
+ARCHIVE = "ckptflow-archive"
+
+
+def execute(command, *flags, **options):
+    line = [*QUICK, "exec", "out", "--name", "exp", *flags, "--", *command]
+    return subprocess.run(line, capture_output=True, text=True, timeout=170, **options)
+
+
+@pytest.fixture
+def archive(tmp_path):
+    return Archive(tmp_path / ARCHIVE)
+
+
+@pytest.mark.parametrize(
+    ("given", "first_start"),
+    [
+        ("train --resume {checkpoint} --lr 1", "train --lr 1"),
+        ("train -v --resume={checkpoint}", "train -v"),
+        ("train --fast ckpt={checkpoint}/last", "train --fast"),
+        ("train --lr=1 {checkpoint}", "train --lr=1"),
+        ("train --seed -1 {checkpoint}", "train --seed -1"),
+        ("train -- {checkpoint}", "train --"),
+        ("train -v -r {checkpoint} {checkpoint}", "train -v"),
+    ],
+)
+def test_the_placeholder(given, first_start):
+    assert filled_in(given.split(), None) == first_start.split()
+    assert filled_in(given.split(), Path("/a b"))[1:] == [
+        word.replace("{checkpoint}", "/a b") for word in given.split()[1:]
+    ]
+
+
+def test_a_job_goes_on_from_the_archive_with_its_own_streams(archive, tmp_path, monkeypatch):
+    monkeypatch.setenv("CKPTFLOW_CHECKPOINT", "of an outer job")
+    script = """
+print(json.dumps([sys.argv[1:], os.environ.get("CKPTFLOW_CHECKPOINT"), step := int(input())]))
+print("to stderr", file=sys.stderr)
+save(step)
+"""
+    command = job(script, "--resume", "{checkpoint}", "--json", "--help")
+
+    first = execute(command, input="10\n")
+    shutil.rmtree("out")
+    second = execute(command, input="20\n")
+
+    path = str(tmp_path / "out/checkpoint-10")
+    assert (first.returncode, second.returncode) == (0, 0)
+    assert json.loads(first.stdout) == [["--json", "--help"], None, 10]
+    assert json.loads(second.stdout) == [["--resume", path, "--json", "--help"], path, 20]
+    assert "starting from scratch" in first.stderr
+    assert "to stderr" in second.stderr
+    assert archive.stored_names() == ["checkpoint-10", "checkpoint-20"]
+    assert archive.table("events", action="finished")
+
+
+@pytest.mark.parametrize(
+    ("script", "status", "steps"),
+    [
+        ("pass", 0, []),
+        ("save(10); sys.exit(7)", 7, [10]),
+        ("save(10); os.kill(os.getpid(), 9)", 137, [10]),
+        ("save(10); save(20, missing=5)", 3, [10]),
+        ("os.mkdir('out'); open('out/my.model', 'wb').write(os.urandom(3_000_000))", 3, []),
+    ],
+)
+def test_the_exit_status(archive, script, status, steps):
+    assert (execute(job(script)).returncode, stored(archive)) == (status, steps)
+
+
+def test_a_save_that_cannot_be_checked_is_stored_once_the_job_has_succeeded(archive):
+    Path("ckptflow.toml").write_text('patterns = ["snap_{step}.dat"]')
+    script = "os.makedirs('out', exist_ok=True); open('out/snap_5.dat', 'w').write('x' * 99)"
+
+    assert (execute(job(script + "; sys.exit(1)")).returncode, stored(archive)) == (1, [])
+    assert (execute(job(script), "--fresh").returncode, stored(archive)) == (0, [5])
+
+
+def test_the_command_is_not_started_if_resume_fails():
+    save(10, missing=5)
+
+    done = execute(["touch", "started"])
+
+    assert (done.returncode, Path("started").exists()) == (3, False)
+    assert "--fresh" in done.stderr
+
+
+def test_wrong_usage():
+    assert "FOLDER" in ckptflow("exec", "--", "true", "x", status=2).err
+    assert "after --" in ckptflow("exec", "out", status=2).err
+    done = execute(["no-such-trainer"])
+    assert (done.returncode, "no-such-trainer cannot be started" in done.stderr) == (127, True)
+
+
+def test_restarts_resume_after_a_crash(archive):
+    script = """
+step = int(os.environ.get("CKPTFLOW_CHECKPOINT", "-0").rpartition("-")[2]) + 10
+save(step)
+sys.exit(step)
+"""
+    assert execute(job(script), "--restarts", "2").returncode == 30
+    assert sorted(stored(archive)) == [10, 20, 30]
+
+
+COUNTS_SIGNALS = """
+got = []
+for number in (signal.SIGTERM, signal.SIGUSR1):
+    signal.signal(number, lambda number, frame: got.append(number))
+print("ready", flush=True)
+while signal.SIGTERM not in got:
+    time.sleep(0.02)
+save(10)
+await_file("end")
+print("got", *got, flush=True)
+sys.exit(5)
+"""
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_a_signal_arrives_once_and_the_save_that_follows_is_stored_at_once(archive, start, send):
+    running = start(*QUICK, "exec", "out", "--restarts", "3", "--", *job(COUNTS_SIGNALS))
+    running.wait_for("ready")
+
+    send(running.process.pid, signal.SIGTERM)
+    eventually(lambda: stored(archive) == [10], "the upload while the job is alive")
+    family = running.family()
+    Path("end").touch()
+
+    assert running.process.wait() == 5
+    assert running.output.count("got") == running.output.count("got 15\n") == 1
+    assert alive(family) == []
+
+
+def test_ctrl_c_on_a_terminal(archive):
+    script = """
+print("terminal" if os.tcgetpgrp(0) == os.getpgrp() and input() == "hi" else "none", flush=True)
+try:
+    time.sleep(170)
+finally:
+    time.sleep(0.5)
+    save(10)
+"""
+    pid, terminal = pty.fork()
+    if not pid:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        os.execv(QUICK[0], [*QUICK, "exec", "out", "--", *job(script)])
+    os.write(terminal, b"hi\n")
+    seen = b""
+    while b"terminal" not in seen:
+        seen += os.read(terminal, 1000)
+
+    os.write(terminal, b"\x03")
+
+    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == -signal.SIGINT
+    assert stored(archive) == [10]
+    os.close(terminal)
+
+
+def test_a_killed_watcher_is_replaced_and_a_killed_exec_leaves_nothing(archive, start):
+    script = "print('ready', os.getpid(), flush=True); await_file('go'); save(10); time.sleep(170)"
+    running = start(*QUICK, "exec", "out", "--", *job(script))
+    running.wait_for("ready")
+    trainer = int(running.output.partition("ready")[2].split()[0])
+
+    def others():
+        return [pid for pid in running.family()[1:] if pid != trainer]
+
+    eventually(lambda: len(others()) == 2, "the watcher")
+    for pid in others():
+        os.kill(pid, signal.SIGKILL)
+    Path("go").touch()
+    eventually(lambda: stored(archive) == [10], "the next watcher's upload")
+    family = running.family()
+    running.process.kill()
+
+    assert trainer in family
+    eventually(lambda: not alive(family), "all of it to end")

@@ -1,0 +1,130 @@
+import json
+import os
+import shutil
+import signal
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from ckptflow.settings import Settings
+from ckptflow.watching.looking import Looker
+from tests.flows.support import alive, eventually
+from tests.support import PROGRAM, Archive, ckptflow, contents, names
+from tests.watching.saving import save
+from tests.watching.support import QUICK, job, stored
+
+
+@pytest.fixture
+def archive(tmp_path):
+    return Archive(tmp_path / "ckptflow-archive")
+
+
+def is_uploading(archive, step):
+    claims = (archive.store.get(key) or b"" for key in archive.keys("/intents/"))
+    is_claimed = any(f"checkpoint-{step}/".encode() in claim for claim in claims)
+    return is_claimed and archive.keys(f"checkpoint-{step}/optimizer")
+
+
+def test_it_waits_for_a_first_save_then_validates_alerts_and_prunes(archive, start, receiver):
+    hook = [sys.executable, "-c", "import sys; print(sys.argv[1], file=open('hooked', 'a'))"]
+    Path("ckptflow.toml").write_text(f"""
+        webhook = "{receiver.url}"
+        on_archived = {json.dumps([*hook, "{step}"])}
+        prune = {{ keep_last = 1, min_keep = 1, allow_same_disk = true }}
+    """)
+    watcher = start(*PROGRAM, "watch", "runs")
+    watcher.wait_for("Watching")
+    assert not os.path.exists(archive.location)
+
+    for age, step in enumerate((20, 30, 10), -3):
+        for path in save(step, "staging").iterdir():
+            os.utime(path, (time.time() + 60 * age,) * 2)
+    os.mkdir("runs")
+    os.rename("staging", "runs/exp")
+
+    assert receiver.wait_for(1) == ["step_reset"]
+    eventually(lambda: sorted(stored(archive)) == [10, 20, 30], "the uploads")
+    eventually(lambda: "checkpoint-20" not in os.listdir("runs/exp"), "the policy")
+    assert "pyarrow" not in Path(f"/proc/{watcher.process.pid}/maps").read_text()
+    family = watcher.family()
+    watcher.process.terminate()
+    assert watcher.process.wait() == 0
+    assert alive(family) == []
+    assert set(Path("hooked").read_text().split()) == {"10", "20", "30"}
+    assert sorted(archive.stored_names()) == names(10, 20, 30)
+    assert receiver.kinds == ["step_reset"]
+
+
+def test_a_save_in_flight_survives_its_rotation(archive, start, tmp_path):
+    expected = contents(save(10, size=1_500_000))
+    start(*QUICK, "watch", "out", "--max-bandwidth", "500kB/s")
+    eventually(lambda: is_uploading(archive, 10), "the upload")
+
+    save(20)
+    shutil.rmtree("out/checkpoint-10")
+
+    assert stored(archive) == []
+    eventually(lambda: stored(archive) == [10, 20], "both saves")
+    archive("restore", "out", "--step", 10, "--copy", "--to", tmp_path / "back")
+    assert contents("back/checkpoint-10") == expected
+
+
+def test_a_newer_save_overtakes_the_backlog(archive, start):
+    save(10, size=30_000_000), save(20)
+    watcher = start(*QUICK, "watch", "out", "--max-bandwidth", "200kB/s")
+    eventually(lambda: is_uploading(archive, 10), "the backlog")
+
+    save(30, size=100_000)
+
+    eventually(lambda: stored(archive) == [20, 30], "the newer save")
+    watcher.process.send_signal(signal.SIGINT)
+    assert (watcher.process.wait(), stored(archive)) == (0, [20, 30])
+
+
+def test_the_job_goes_on_while_the_store_is_down(proxy, start, receiver):
+    archive = Archive(proxy.location)
+    script = "print('ready', flush=True); await_file('go'); save(10); await_file('end'); save(20)"
+    line = ["exec", "out", "--archive", proxy.location, "--", *job(script)]
+    running = start(*QUICK, *line, CKPTFLOW_WEBHOOK=receiver.url)
+    running.wait_for("ready")
+
+    proxy.inject("reset", times=None)
+    Path("go").touch()
+    assert receiver.wait_for(1) == ["upload_failed"]
+    Path("end").touch()
+    eventually(Path("out/checkpoint-20").exists, "the job to end")
+    proxy.heal()
+
+    assert running.process.wait() == 0
+    assert archive.stored_names() == names(10, 20)
+    assert receiver.kinds == ["upload_failed"]
+
+
+def test_a_wrong_bucket_is_reported_at_once(minio_location):
+    assert "no-such" in ckptflow("watch", "out", "--archive", "s3://no-such/a", status=3).err
+
+
+def looks(looker, number=3):
+    sights = []
+    for _ in range(number):
+        looker.look_closely()
+        sights.append(looker.look())
+    return [any(each.ripe for each in sights), any(each.changed for each in sights)]
+
+
+def test_only_a_whole_save_starts_an_upload():
+    looker = Looker(Settings(), ["out"], None)
+    assert looks(looker) == [False, False]
+    save(10)
+    assert looks(looker, 1) == [False, False]  # it may still be growing
+    assert looks(looker) == [True, True]
+    Path("out/train.log").write_text("loss 1")
+    assert looks(looker) == [False, False]
+    save(20, missing=5)
+    assert (looks(looker), looker.has_unfinished_saves) == ([False, True], True)
+    save(20)
+    assert (looks(looker), looker.has_unfinished_saves) == ([True, True], False)
+    shutil.rmtree("out/checkpoint-10")
+    assert looks(looker) == [False, True]
