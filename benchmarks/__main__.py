@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import commands, health, transfers
+from benchmarks import commands, health, transfers, watching
 from benchmarks.bench import GIB, Bench
 from ckptflow.telemetry import switch_off_telemetry
 from tests.support import PROJECT
@@ -18,7 +18,7 @@ BENCHMARKS = {
         *(transfers.upload, transfers.https, transfers.latency, transfers.restore),
         *(transfers.one_file, transfers.folder, transfers.small_files, transfers.memory),
         *(commands.latest, commands.query, commands.nothing_new, commands.long_history),
-        *(commands.flow, health.values),
+        *(commands.flow, health.values, watching.watch),
     )
 }
 

@@ -16,17 +16,17 @@ def test_a_run_from_its_first_start_to_a_restore(trainer, tmp_path):
     assert ckptflow.resume(trainer.folder, name="one", **at) is None
     assert ckptflow.latest(trainer.folder) is None
 
-    trainer.save(10, loss=0.5).save(20, 5)
+    trainer.save(20, loss=0.5).save(30, 10)
     assert [finding["kind"] for finding in ckptflow.check(trainer.folder)["findings"]] == [
         "step_reset"
     ]
     [run] = ckptflow.archive(trainer.folder, **at)["runs"]
-    assert (run["run"], sorted(run["uploaded"])) == ("one", names(10, 20, 5))
-    assert ckptflow.latest(trainer.folder) == trainer.path(5)
+    assert (run["run"], sorted(run["uploaded"])) == ("one", names(10, 20, 30))
+    assert ckptflow.latest(trainer.folder) == trainer.path(10)
 
-    best = contents(trainer.path(10))
+    best = contents(trainer.path(20))
     shutil.rmtree(trainer.folder)
-    assert ckptflow.resume(str(trainer.folder), name="one", **at) == trainer.path(5)
+    assert ckptflow.resume(str(trainer.folder), name="one", **at) == trainer.path(10)
     assert contents(ckptflow.restore("one", "back", best="eval_loss", copy=True, **at)) == best
 
 

@@ -27,6 +27,7 @@ from ckptflow.log import log
 from ckptflow.model.history import Event
 from ckptflow.model.versions import Version
 from ckptflow.runs.loading import after_writing, refreshed, without_folder, without_saves
+from ckptflow.runs.reporting import report_folder
 from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.workspace import require_exclusive
 from ckptflow.settings import Policy
@@ -166,7 +167,7 @@ class _Deleting:
         state = self._state
         if state.snapshot and is_archived(state.ledger, state.snapshot):
             remove_pointers(Path(state.run.scan.root), state.snapshot)
-            self._state = without_folder(state)
+            self._state = without_folder(report_folder(state))
 
     def _try_one(self, decision: Decision, held: FolderLock) -> None:
         row, errors = decision.version, list[CkptflowError]()

@@ -5,6 +5,7 @@ import re
 import resource
 import signal
 import subprocess
+import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import pairwise
@@ -16,7 +17,8 @@ from ckptflow.watching.children import JOB_SIGNALS, die_with
 PLACEHOLDER = "{checkpoint}"
 VARIABLE = "CKPTFLOW_CHECKPOINT"
 _FLAG = re.compile(r"--?[A-Za-z_][^=\s]*")
-_SPREAD = 0.2  # seconds in which a signal to a whole job reaches all of its processes
+_SI_KERNEL = 0x80
+_SPREAD = 0.1  # seconds in which a signal to a whole job reaches all of its processes
 
 
 class NotStartedError(CkptflowError):
@@ -46,15 +48,19 @@ class Command:
 
         def prepare() -> None:
             die_with(parent)
+            if callable(signal.getsignal(signal.SIGINT)):
+                signal.signal(signal.SIGINT, signal.SIG_DFL)
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
+        self._witness = _start_witness()
         try:
             self._process = subprocess.Popen(
                 filled_in(words, checkpoint), env=environment, close_fds=False, preexec_fn=prepare
             )
         except OSError as error:
+            self._dismiss_witness()
             raise NotStartedError(words[0], error) from None
-        self._witness = _start_witness()
+        self._before_its_start: set[int] = set(signal.sigpending())
 
     def status(self) -> int | None:
         """Negative for the signal that killed it; None while it runs."""
@@ -62,26 +68,26 @@ class Command:
             self._dismiss_witness()
         return status
 
-    def pass_on(self, number: int) -> None:
+    def pass_on(self, received: signal.struct_siginfo) -> None:
         """Unless it has had the signal too: a second Ctrl-C would cut a last save short."""
+        number = received.si_signo
+        is_from_a_key = received.si_code == _SI_KERNEL and number in (signal.SIGINT, signal.SIGQUIT)
+        time.sleep(_SPREAD)
+        went_to_all = self._dismiss_witness() == -number or is_from_a_key
+        went_to_all = went_to_all and number not in self._before_its_start
+        self._before_its_start.discard(number)
+        self._witness = _start_witness()
         with suppress(ProcessLookupError):
-            if not (self._witness_got(number) and os.getpgid(self._process.pid) == os.getpgrp()):
+            if not (went_to_all and os.getpgid(self._process.pid) == os.getpgrp()):
                 self._process.send_signal(number)
 
-    def _witness_got(self, number: int) -> bool:
-        try:
-            status = self._witness.wait(_SPREAD) if self._witness else None
-        except subprocess.TimeoutExpired:
-            return False
-        self._dismiss_witness()
-        self._witness = _start_witness()
-        return status == -number
-
-    def _dismiss_witness(self) -> None:
-        if self._witness:
-            self._witness.kill()
-            self._witness.communicate()
-        self._witness = None
+    def _dismiss_witness(self) -> int | None:
+        """Its status tells the first signal that it got."""
+        witness, self._witness = self._witness, None
+        if witness:
+            witness.kill()
+            witness.communicate()
+        return witness.returncode if witness else None
 
 
 def _start_witness() -> "subprocess.Popen[bytes] | None":

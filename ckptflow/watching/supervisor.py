@@ -85,13 +85,13 @@ class Supervisor:
             self._keep_watching()
             if (status := command.status()) is not None:
                 # One that went to the whole job may have ended the command before it was read.
-                while self._next_signal(0):
-                    pass
+                while signal.sigpending() & set(_AWAITED):
+                    self._next_signal(0)
                 return status
-            if (number := self._next_signal()) and number != signal.SIGCHLD:
+            if received := self._next_signal():
                 if self._watcher:
                     self._watcher.send(Hurry())
-                command.pass_on(number)
+                command.pass_on(received)
 
     def _keep_watching(self) -> None:
         delay = 0.0
@@ -122,18 +122,19 @@ class Supervisor:
             if watcher := self._watcher:
                 watcher.send(ending)
                 while not watcher.has_ended():
-                    if self._next_signal() == signal.SIGINT and self._stopped_by == signal.SIGINT:
+                    received = self._next_signal()
+                    if received and received.si_signo == self._stopped_by == signal.SIGINT:
                         raise KeyboardInterrupt
                 if not isinstance(outcome := watcher.outcome, Failure):
                     return outcome
         assert isinstance(outcome, Failure)
         return [outcome]
 
-    def _next_signal(self, timeout: float = 1.0) -> int | None:
-        """It returns now and then without one, since a child may be waiting for its pipe."""
+    def _next_signal(self, timeout: float = 1.0) -> signal.struct_siginfo | None:
+        """None when a child has ended, and now and then, since one may be waiting for its pipe."""
         if (found := signal.sigtimedwait(_AWAITED, timeout)) is None:
             return None
         number = found.si_signo
         if number in STOP_SIGNALS and signal.getsignal(number) != signal.SIG_IGN:
             self._stopped_by = number
-        return number
+        return None if number == signal.SIGCHLD else found

@@ -88,7 +88,10 @@ def test_the_disk_is_filling(folder_archive, runs, disk):
     def warned(room):
         disk.total = (10 + room) * SAVE
         folder_archive.run("runs")
-        return [row["run"] for row in folder_archive.table("findings", resolved_at=None)]
+        return [
+            row["run"]
+            for row in folder_archive.table("findings", kind="disk_filling", resolved_at=None)
+        ]
 
     folder_archive("finish", "runs/old")
 

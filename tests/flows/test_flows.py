@@ -66,7 +66,8 @@ def announced(api, archive):
     from ckptflow.tasks.events import archive_tag
 
     events = api.events("ckptflow.", **{"ckptflow.archive": archive_tag(archive.store.uri())})
-    return [event["event"].removeprefix("ckptflow.") for event in events]
+    kinds = [event["event"].removeprefix("ckptflow.") for event in events]
+    return [kind for kind in kinds if kind != "checkpoint.archived"]
 
 
 def test_the_flow_and_direct_leave_the_same_catalog(api, trainer, tmp_path):
@@ -191,6 +192,7 @@ def test_each_new_finding_is_announced_once(api, archive, hooked, tmp_path, monk
 
     truncate(trainer.save(15), 15)
     ckptflow("run", "--direct")
+    assert hooked.kinds == ["truncated"]
     with monkeypatch.context() as killed:
         killed.setattr(Announced, "advance", lambda *arguments: None)
         ckptflow("run")
@@ -210,6 +212,25 @@ def test_each_new_finding_is_announced_once(api, archive, hooked, tmp_path, monk
     stored = [api.post(f"/{kind}/filter") for kind in ("flow_runs", "logs", "artifacts")]
     stored += [api.post("/automations/filter"), api.post("/block_documents/filter")]
     assert "very-secret-token" not in json.dumps(stored)
+
+
+def test_each_archived_save_is_an_event_whoever_uploaded_it(api, flows, archive, trainer):
+    from ckptflow.flows.monitor import monitor
+    from ckptflow.tasks.events import archive_tag
+
+    def payloads():
+        labels = {"ckptflow.archive": archive_tag(archive.store.uri())}
+        return [event["payload"] for event in api.events("ckptflow.checkpoint.archived", **labels)]
+
+    flows.lifecycle(trainer.save(10).folder)
+    archive.run(trainer.save(20).folder)
+    flows.lifecycle(trainer.folder)
+    archive("archive", trainer.save(30).folder)
+    assert monitor()["runs"][0]["archived"] == 3
+
+    eventually(lambda: sorted(each["step"] for each in payloads()) == [10, 20, 30], "the events")
+    uris = {row["archive_uri"] for row in archive.table("checkpoints")}
+    assert {(each["run"], each["uri"]) for each in payloads()} == {("exp", uri) for uri in uris}
 
 
 def test_a_stall_on_a_newer_save_is_a_new_finding(api, archive, hooked, trainer):

@@ -123,7 +123,7 @@ def test_a_hook_is_no_shell_line():
 
 
 def test_uploads_do_not_wait_for_the_suite(archive, tmp_path):
-    runs = [str(Trainer(tmp_path / name).save(10, 20, 5).folder) for name in "ab"]
+    runs = [str(Trainer(tmp_path / name).save(20, 30, 10).folder) for name in "ab"]
 
     def slow(parsed):
         eventually(lambda: len(archive.keys("/manifests/")) == 6, "the uploads")
@@ -132,7 +132,7 @@ def test_uploads_do_not_wait_for_the_suite(archive, tmp_path):
         return validate(parsed)
 
     assert run_pass(Workspace(load_settings()), runs, validate=slow).errors == []
-    assert archive.open_findings() == [("step_reset", "checkpoint-5")] * 2
+    assert archive.open_findings() == [("step_reset", "checkpoint-10")] * 2
 
 
 def test_a_scheduled_source_need_not_have_saved(tmp_path):
@@ -155,15 +155,15 @@ def test_the_monitor_notices_a_machine_that_has_vanished(archive, trainer, webho
         return [finding.kind for _, finding in result.findings], result.runs[0].skipped
 
     trainer.clock = time.time() - 2400
-    archive("archive", trainer.save(10, 20, 30, 5).folder)
-    trainer.remove(10, 20, 30, 5)
+    archive("archive", trainer.save(20, 30, 40, 10).folder)
+    trainer.remove(20, 30, 40, 10)
 
     assert look(1) == (["step_reset"], False)
     assert look(2) == (["step_reset"], True)
     assert look(60) == (["step_reset", "stalled"], False)
     assert look(61) == (["step_reset", "stalled"], True)
     assert webhook.kinds == ["step_reset", "stalled"]
-    assert archive.stored_names() == names(10, 20, 30, 5)
+    assert archive.stored_names() == names(20, 30, 40, 10)
     archive("archive", trainer.save(15, after=60).folder)
     assert "stalled" not in look(2)[0]
 

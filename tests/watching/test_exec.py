@@ -4,6 +4,7 @@ import pty
 import shutil
 import signal
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -148,8 +149,8 @@ def test_a_signal_arrives_once_and_the_save_that_follows_is_stored_at_once(archi
 
 def test_ctrl_c_on_a_terminal(archive):
     script = """
-print("terminal" if os.tcgetpgrp(0) == os.getpgrp() and input() == "hi" else "none", flush=True)
 try:
+    print("in front" if os.tcgetpgrp(0) == os.getpgrp() and input() == "hi" else "no", flush=True)
     time.sleep(170)
 finally:
     time.sleep(0.5)
@@ -161,12 +162,15 @@ finally:
         os.execv(QUICK[0], [*QUICK, "exec", "out", "--", *job(script)])
     os.write(terminal, b"hi\n")
     seen = b""
-    while b"terminal" not in seen:
+    while b"in front" not in seen:
         seen += os.read(terminal, 1000)
 
     os.write(terminal, b"\x03")
 
-    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == -signal.SIGINT
+    with suppress(OSError):  # the end of a terminal's output
+        while more := os.read(terminal, 1000):
+            seen += more
+    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == -signal.SIGINT, seen.decode()
     assert stored(archive) == [10]
     os.close(terminal)
 
