@@ -5,15 +5,20 @@ BIN := $(VENV)/bin
 INSTALL = -m pip install --quiet --disable-pip-version-check
 # An editable install compiles nothing, and where Python may not cache bytecode every start would.
 COMPILE = $(BIN)/python -m compileall -q ckptflow deployments expectations flows tasks
+# Three workers keep two cores busy, since many tests wait for a server or a lock.
+PARALLEL = --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
-.PHONY: run test soak lint test-trainers bench tools lock clean
+.PHONY: run test test-slow soak lint test-trainers bench tools lock clean
 
 run: $(VENV)/.run ## The main job on examples/, or on SOURCE=..., then the report
 	$(BIN)/ckptflow run "$(SOURCE)"
 	$(BIN)/ckptflow report --out ckptflow-report.html
 
 test: $(VENV)/.dev ## The quick tests
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest $(PARALLEL)
+
+test-slow: $(VENV)/.dev ## The quick tests without shortcuts, every crash point, and the slow tests
+	$(BIN)/pytest $(PARALLEL) --slow
 
 soak: $(VENV)/.dev ## 10,000 faults in simulated worlds; SOAK="--help" lists the options
 	@$(COMPILE)

@@ -1,14 +1,19 @@
 import os
+import shutil
 import tarfile
+import tempfile
 from pathlib import Path
 
 import pytest
 
-pytest_plugins = ["tests.servers"]
+pytest_plugins = ["tests.servers", "tests.shortcuts"]
 pytest.register_assert_rewrite("tests.support")
 
 PROJECT = Path(__file__).resolve().parent.parent
-SLOWEST = ("tests/lifecycle/test_crashes.py", "tests/flows/", "tests/deployments/")
+SLOWEST = (
+    *("tests/deployments/", "tests/flows/", "tests/simulation/", "tests/lifecycle/"),
+    *("tests/test_docs.py", "tests/test_installing.py", "tests/commands/", "tests/transfer/"),
+)
 
 for name in [name for name in os.environ if name.startswith(("CKPTFLOW_", "AWS_"))]:
     del os.environ[name]
@@ -26,9 +31,28 @@ os.environ.update(
 )
 
 
+def pytest_configure(config):
+    """Scratch folders go to memory if there is room: on a disk, every write waits for a sync."""
+    memory = "/dev/shm"
+    if config.getoption("slow") or not os.access(memory, os.W_OK):
+        return
+    if shutil.disk_usage(memory).free > 4 << 30 and not os.statvfs(memory).f_flag & os.ST_NOEXEC:
+        os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", memory)
+
+
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that parallel workers end together."""
-    items.sort(key=lambda item: not item.nodeid.startswith(SLOWEST))
+    items.sort(key=lambda item: [not item.nodeid.startswith(place) for place in SLOWEST])
+
+
+@pytest.fixture
+def tmp_path(tmp_path, request):
+    """pytest's own, unless that may be in memory and the test is marked `real_disk`."""
+    if not request.node.get_closest_marker("real_disk"):
+        yield tmp_path
+        return
+    with tempfile.TemporaryDirectory(prefix="ckptflow-test-") as folder:
+        yield Path(folder).resolve()
 
 
 @pytest.fixture(autouse=True)

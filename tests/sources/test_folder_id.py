@@ -8,6 +8,8 @@ from ckptflow.model.saves import NO_TOKEN
 from ckptflow.sources import kernel
 from ckptflow.sources.locations import LOCAL
 
+pytestmark = pytest.mark.real_disk
+
 
 def test_a_folder_keeps_its_id_when_it_is_renamed_or_written_to(tmp_path):
     os.mkdir("a")
