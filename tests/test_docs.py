@@ -30,11 +30,17 @@ def blocks(page, *languages):
     return [(language, code) for language, code in found if language in languages]
 
 
+def is_plain(line):
+    """Whether it is a command of ours in which a shell would only split the words."""
+    unquoted = re.sub(r"""'[^']*'|"[^"$`\\]*\"| #.*""", "", line)
+    return re.fullmatch(r"ckptflow [\w ./=-]*", unquoted)
+
+
 RUNNABLE = ("sh", "sql", "python", "toml")
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, *RUNNABLE)], ids=lambda p: p.name)
-def test_the_examples_run(page, tmp_path):
+def test_the_examples_run(page, tmp_path, thorough):
     shutil.copytree(EXAMPLES, "examples")
     ckptflow("run", "--direct", "examples")
     environment = os.environ | {
@@ -43,19 +49,26 @@ def test_the_examples_run(page, tmp_path):
         "PREFECT_API_URL": "",
     }
 
+    def spawn(*command):
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, f"{command[-1]}\n{done.stderr}"
+
+    def bash(script):
+        spawn("bash", "-euo", "pipefail", "-c", PRELUDE + script)
+
     for language, code in blocks(page, *RUNNABLE):
         if language == "sql":
             assert catalog.open("ckptflow-archive/catalog").sql(code).num_columns, code
         elif language == "toml":
             Path("example.toml").write_text(code)
             assert load_settings("example.toml") != Settings(), code
-        else:
-            program = ["bash", "-euo", "pipefail"] if language == "sh" else [sys.executable]
-            script = PRELUDE + code if language == "sh" else code
-            done = subprocess.run(
-                [*program, "-c", script], env=environment, capture_output=True, text=True
-            )
-            assert done.returncode == 0, f"{code}\n{done.stderr}"
+        elif language == "python":
+            spawn(sys.executable, "-c", code)
+        elif thorough or not all(map(is_plain, code.splitlines())):
+            bash(code)
+        else:  # a cold start takes up to seconds
+            for line in code.splitlines():
+                ckptflow(*shlex.split(line, comments=True)[1:])
 
 
 def parses(line):

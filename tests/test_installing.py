@@ -9,6 +9,7 @@ import venv
 
 import pytest
 
+from tests.shortcuts import sample
 from tests.support import EXAMPLES, PROJECT, Archive
 
 PACKAGES = ("ckptflow", "flows", "tasks", "expectations", "deployments")
@@ -35,7 +36,7 @@ def checkout(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", sample(["wheel", "git"], "wheel"))
 def test_the_main_job_runs_beside_a_users_own_flows_and_tasks(checkout, tmp_path, origin):
     venv.create(tmp_path / "env", symlinks=True)
     python = tmp_path / "env/bin/python"

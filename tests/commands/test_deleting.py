@@ -162,6 +162,7 @@ def test_policies_are_the_last_stage_of_a_pass(archive, trainer, tmp_path):
     assert archive.stored_names() == names(10, 40, 60, 70, 80)
 
 
+@pytest.mark.slow  # the stores' contract covers more than a page of keys too
 def test_more_than_a_thousand_objects(s3_location, trainer):
     archive = Archive(s3_location)
     trainer.save(10, 20, 30)

@@ -22,7 +22,15 @@ def mtimes(folder, paths):
     return {path: (folder / path).stat().st_mtime_ns for path in paths}
 
 
-@pytest.mark.parametrize("name", REAL_RUNS)
+SHAPES = ("hf-trainer", "tf-manager", "orbax")  # folders, bundles of files, and nested folders
+
+
+@pytest.mark.parametrize(
+    ("location", "name"),
+    [("folder", name) for name in REAL_RUNS]
+    + [pytest.param("s3", n, marks=() if n in SHAPES else pytest.mark.slow) for n in REAL_RUNS],
+    indirect=["location"],
+)
 def test_every_real_run_comes_back_identical(archive, real_run, shared, tmp_path, name):
     source = real_run(name)
     original, latest = contents(source), ckptflow("latest", source).path.relative_to(source)

@@ -1,4 +1,4 @@
-"""A pass that archives, prunes and expires is killed at every write, and at random moments."""
+"""A pass that archives, prunes and expires is killed at its writes, and at random moments."""
 
 import itertools
 import json
@@ -87,17 +87,14 @@ def scene(request, tmp_path):
         template = request.getfixturevalue("real_run")("tf1-saver")
         checkpoints, marker = [f"model.ckpt-{step}" for step in (150, 200, 250)], ".index"
     scene = Scene(location, template)
+    scene.is_on_s3 = on_s3
     scene.checkpoints = {
         name: (name + marker, [file for file in scene.original if file.startswith(name)])
         for name in checkpoints
     }
     scene.reset()
-    assert not was_killed(start(scene.make_a_pass))
+    scene.make_a_pass()
     scene.undisturbed = scene.state()
-    scene.reset()
-    began = time.monotonic()
-    was_killed(start(scene.make_a_pass))
-    scene.duration = time.monotonic() - began
     assert {action for action, _ in scene.undisturbed[3]} == {"archived", "pruned", "expired"}
     return scene
 
@@ -108,21 +105,27 @@ def recover(scene):
     assert scene.state() == scene.undisturbed
 
 
-def test_a_crash_at_every_write(scene):
-    for number in itertools.count():
+def test_a_crash_at_every_write(scene, thorough):
+    # Primes, so that the sample does not fall in step with the writes that each file repeats.
+    stride = 1 if thorough else 11 if scene.is_on_s3 else 5
+    for number in itertools.count(step=stride):
         scene.reset()
         if not was_killed(start(scene.make_a_pass, die_at=number)):
             break
         recover(scene)
-    assert number > 40
+    assert number - stride >= 40  # the last write that it died at
 
 
-def test_kills_at_random_moments(scene):
+def test_kills_at_random_moments(scene, thorough):
     rng = random.Random(1)
-    for _ in range(10):
+    scene.reset()
+    began = time.monotonic()
+    assert not was_killed(start(scene.make_a_pass))
+    duration = time.monotonic() - began
+    for _ in range(10 if thorough else 3):
         scene.reset()
         for _ in range(2):  # the pass that recovers is killed too
-            kill_after(scene.make_a_pass, rng.uniform(0, scene.duration))
+            kill_after(scene.make_a_pass, rng.uniform(0, duration))
         recover(scene)
 
 

@@ -14,11 +14,13 @@ from ckptflow.lifecycle import parse
 from ckptflow.runs.workspace import Workspace
 from tests.lifecycle.crashing import start, was_killed
 from tests.proxy import TRANSIENT
+from tests.shortcuts import sample
 from tests.support import Archive, Trainer, contents, names, run_direct
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
 
+@pytest.mark.parametrize("location", sample(["folder", "s3"], "folder"), indirect=True)
 def test_eight_passes_at_once(archive, tmp_path):
     shared = Trainer(tmp_path / "shared-run").save(20, 30, 40, 10)
     own = [Trainer(tmp_path / f"run-{n}", seed=n).save(10, 20) for n in range(8)]
@@ -64,7 +66,7 @@ def whole_life(archive, trainer, before_each=lambda: None):
     assert archive.open_findings() == []
 
 
-@pytest.mark.parametrize("fault", TRANSIENT)
+@pytest.mark.parametrize("fault", sample(TRANSIENT, "lost_reply", "flip_down"))
 def test_a_whole_life_through_a_faulty_network(proxy, trainer, monkeypatch, fault):
     monkeypatch.setenv("CKPTFLOW_S3_TIMEOUT", "1")
     faults = []

@@ -29,6 +29,7 @@ TABLE = v.noise(6, 4)
 MODEL = {"a.weight": TABLE, "b.weight": TABLE[:, 1:3], "c.bias": v.noise(3, dtype="float16")}
 STATE = {"step": 1, "model": MODEL, "optimizer": v.adam(TABLE)}
 MEMBERS = v.torch_members(STATE)
+DCP = v.dcp_files(MODEL)
 ENTRY = b"\x08\x01\x12\x04\x12\x02\x08\x04\x28\x10"  # four floats
 BUNDLE = {"ckpt-1.data-00000-of-00001": b.PAYLOAD}
 # The bytes to mutate, and the files that hold them. Checksums are made afterwards where they would
@@ -41,10 +42,7 @@ CASES = {
         lambda data: {"model_1.pt": b.zipped(MEMBERS | {"archive/data.pkl": data})},
     ),
     "legacy": (v.legacy_torch_file(STATE), lambda data: {"model_1.pt": data}),
-    **{
-        name: (data, lambda data, name=name: v.dcp_files(MODEL) | {name: data})
-        for name, data in v.dcp_files(MODEL).items()
-    },
+    **{name: (data, lambda data, name=name: DCP | {name: data}) for name, data in DCP.items()},
     "bundle": (
         ENTRY,
         lambda data: BUNDLE | {"ckpt-1.index": b.tf_table([(b"", b"\x08\x01"), (b"kernel", data)])},
