@@ -37,7 +37,10 @@ def checkout(tmp_path_factory):
 
 
 @pytest.mark.parametrize("origin", sample(["wheel", "git"], "wheel"))
-def test_the_main_job_runs_beside_a_users_own_flows_and_tasks(checkout, tmp_path, origin):
+def test_the_main_job_runs_beside_a_users_own_flows_and_tasks(
+    checkout, tmp_path, monkeypatch, origin
+):
+    monkeypatch.delenv("PYTHONPATH", raising=False)  # it could name the checkout
     venv.create(tmp_path / "env", symlinks=True)
     python = tmp_path / "env/bin/python"
     [packages] = tmp_path.glob("env/lib/*/site-packages")

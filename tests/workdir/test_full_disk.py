@@ -61,7 +61,7 @@ def test_a_late_change_is_kept(folder_archive, trainer, monkeypatch, saved_again
 
 
 @pytest.mark.parametrize("kind", ["folders", "bundles"])
-def test_a_crash_at_every_write(tmp_path, monkeypatch, request, kind):
+def test_a_crash_at_every_write(tmp_path, monkeypatch, request, kind, thorough):
     if kind == "folders":
         root, name, marker = Trainer(tmp_path / "exp").save(1, 2, 3).folder, "checkpoint-1", ""
     else:
@@ -78,7 +78,8 @@ def test_a_crash_at_every_write(tmp_path, monkeypatch, request, kind):
         fill_the_disk(monkeypatch, root)
         archive.prune(root, "--keep-last", 1)
 
-    for number in itertools.count():
+    stride = 1 if thorough else 3
+    for number in itertools.count(step=stride):
         for folder in (root, tmp_path / "archive"):
             shutil.rmtree(folder)
             shutil.copytree(f"{folder}.kept", folder)
@@ -92,4 +93,4 @@ def test_a_crash_at_every_write(tmp_path, monkeypatch, request, kind):
             pruning.put_back(root)
         assert contents(root) in (before, after)
     assert contents(root) == after
-    assert number > 5
+    assert number - stride >= 5  # the last write that it died at
