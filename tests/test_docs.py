@@ -64,11 +64,14 @@ def test_the_examples_run(page, tmp_path, thorough):
             assert load_settings("example.toml") != Settings(), code
         elif language == "python":
             spawn(sys.executable, "-c", code)
-        elif thorough or not all(map(is_plain, code.splitlines())):
+        elif thorough or not re.fullmatch(r"((ckptflow|source) .*[^\\\n]\n)+", code):
             bash(code)
-        else:  # a cold start takes up to seconds
+        else:  # the lines are independent, and a cold start takes up to seconds
             for line in code.splitlines():
-                ckptflow(*shlex.split(line, comments=True)[1:])
+                if is_plain(line):
+                    ckptflow(*shlex.split(line, comments=True)[1:])
+                else:
+                    bash(line)
 
 
 def parses(line):

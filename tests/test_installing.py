@@ -36,7 +36,7 @@ def checkout(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("origin", sample(["wheel", "git"], "wheel"))
+@pytest.mark.parametrize("origin", sample(["wheel", "git"], "git"))
 def test_the_main_job_runs_beside_a_users_own_flows_and_tasks(
     checkout, tmp_path, monkeypatch, origin
 ):

@@ -87,6 +87,8 @@ def test_runs_at_once_on_a_fresh_home_are_quiet_and_leave_no_server(start):
 
 def test_a_killed_run_takes_its_server_with_it(start):
     Trainer("exp", size=1_000_000).save(10)
+    for own in ("flows.py", "tasks.py"):  # a user's modules, which neither process may import
+        Path(own).write_text("raise RuntimeError('the wrong module was imported')")
     run = start(*PROGRAM, "run", "exp", "--max-bandwidth", "10kB/s")
     eventually(lambda: Archive("ckptflow-archive").keys("/intents/"), "the upload")
     [_, server] = run.family()
