@@ -7,11 +7,12 @@ import json
 import subprocess
 import sys
 
+import ckptflow
 from ckptflow import catalog, settings
 from ckptflow.cli.main import build_app
 from tests.support import PROJECT, Archive, Trainer
 
-FLOWS = ("lifecycle", "upload", "verify", "restore", "retention")
+FLOWS = ("lifecycle", "upload", "verify", "restore", "retention", "monitor")
 
 
 def commands():
@@ -43,6 +44,7 @@ def _signature(function):
 def python_api():
     errors = importlib.import_module("ckptflow.errors")
     return {
+        **{f"ckptflow.{name}": _signature(getattr(ckptflow, name)) for name in ckptflow.__all__},
         "ckptflow.catalog.open": _signature(catalog.open),
         "ckptflow.catalog.Catalog.sql": _signature(catalog.Catalog.sql),
         "ckptflow.catalog.Catalog.table": _signature(catalog.Catalog.table),

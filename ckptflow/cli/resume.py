@@ -22,7 +22,7 @@ def resume(
 
     Prints nothing for a run that never saved. Exit 3 rather than a silent start from scratch.
 
-    Example: C=$(ckptflow resume "$OUT" --name exp1)
+    Example: C=$(ckptflow resume "$OUT" --name exp1) || exit
     """
     from ckptflow.cli.output.restored import print_restored
     from ckptflow.commands import resume as command
