@@ -14,6 +14,7 @@ from operator import attrgetter
 from typing import Any
 
 from ckptflow.history.rollbacks import is_saved_since
+from ckptflow.history.times import progress_of
 from ckptflow.model.history import Rollback
 from ckptflow.model.versions import Presence, Version, by_series
 
@@ -87,8 +88,8 @@ def _order(series: Sequence[Version], occasion: Occasion) -> list[Version]:
     return ordered
 
 
-def _step_key(version: Version) -> tuple[int, int]:
-    return -1 if version.save.step is None else version.save.step, version.save.revision
+def _step_key(version: Version) -> tuple[float, int, int]:
+    return progress_of(version.save)
 
 
 def _is_timed(version: Version) -> bool:

@@ -104,10 +104,18 @@ def _in_one_go(moments: list[float], known: Sequence[Version]) -> bool:
     return not any(version.time and start < version.time < end for version in known)
 
 
+def progress_of(save: Save) -> tuple[float, int, int]:
+    """In a name such as `epoch1_iter50`, the step may start anew with each epoch."""
+    epoch = save.epoch if save.epoch and "{epoch}" in save.series and "{step}" in save.series else 0
+    return epoch, -1 if save.step is None else save.step, save.revision
+
+
 def _contradicts_steps(versions: Sequence[Version]) -> bool:
     numbered = [version.save for version in versions if version.save.step is not None]
     return any(
-        a.step_kind == b.step_kind and (a.step or 0, a.revision) > (b.step or 0, b.revision)
+        a.step_kind == b.step_kind
+        and (a.step or 0, a.revision) > (b.step or 0, b.revision)
+        and (a.series != b.series or progress_of(a) > progress_of(b))
         for a, b in pairwise(numbered)
         if a.rank == b.rank
     )
