@@ -4,6 +4,7 @@ Those of the run's own folder and those around it have records of their own, sin
 from further up sees the latter.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Annotated
 
@@ -16,6 +17,7 @@ from ckptflow.errors import DamagedObjectError
 from ckptflow.model.saves import FileEntry
 from ckptflow.model.versions import Place
 from ckptflow.scan.result import RunScan
+from ckptflow.scan.run_files import LeftOut
 
 
 class RunFileRecord(Record, frozen=True):
@@ -26,6 +28,13 @@ class RunFileRecord(Record, frozen=True):
 
     def __post_init__(self) -> None:
         require_inside(self.path)
+
+
+class LeftOutRecord(Record, frozen=True):
+    path: Text
+    why: Text
+    files: Count | None
+    size: Count | None
 
 
 class RunFilesRecord(Record, frozen=True):
@@ -39,6 +48,7 @@ class RunFilesRecord(Record, frozen=True):
 # Numbered, and only the newest counts.
 OWN_FILES = Kind("files", RunFilesRecord)
 OUTER_FILES = Kind("outer-files", RunFilesRecord)
+LEFT_OUT = Kind("left-out", list[LeftOutRecord])
 _Batch = tuple[Kind[RunFilesRecord], str, list[FileEntry]]  # with the record's name
 
 
@@ -52,15 +62,25 @@ def _key(run: str, file: RunFileRecord) -> str:
     return f"{run_prefix(run)}_files/{file.blake3[:16]}/{file.path}"
 
 
+def levels_up(path: str) -> int:
+    return path.split("/").count("..")
+
+
+def _levels(files: Sequence[FileEntry]) -> int:
+    return max((levels_up(file.path) for file in files), default=0)
+
+
 def changed_batches(
-    ledger: Ledger, scan: RunScan, place: Place, files: Sequence[FileEntry], *, anew: bool = False
+    ledger: Ledger, place: Place, files: Sequence[FileEntry], *, anew: bool = False
 ) -> Iterator[_Batch]:
     """Those that are neither as in the newest record, nor as in the newest from this folder."""
-    folder = short_hash(*place, size=4)
     own = [file for file in files if not file.path.startswith("../")]
     outer = [file for file in files if file.path.startswith("../")]
-    for kind, batch in [(OWN_FILES, own), *([(OUTER_FILES, outer)] if scan.home else [])]:
+    for kind, batch in [(OWN_FILES, own), *([(OUTER_FILES, outer)] if outer else [])]:
         stamp = short_hash([(file.path, file.size, file.mtime_ns) for file in batch])
+        folder = short_hash(*place, size=4) + (
+            f"-up{_levels(batch)}" if kind is OUTER_FILES else ""
+        )
         names = ledger.names(kind)
         from_here = [name for name in names if f"-{folder}-" in name]
         is_known = any(name.endswith(stamp) for name in names[-1:] + from_here[-1:])
@@ -70,7 +90,7 @@ def changed_batches(
 
 def archive_batch(ledger: Ledger, scan: RunScan, batch: _Batch, *, anew: bool = False) -> None:
     kind, name, files = batch
-    top = scan.home if kind is OUTER_FILES else scan.root
+    top = scan.root.rsplit("/", _levels(files))[0]
     stored, records = {} if anew else ledger.store.list(f"{run_prefix(ledger.run)}_files/"), []
     for file in files:
         folder, path = scan.root, file.path
@@ -89,11 +109,52 @@ def archive_batch(ledger: Ledger, scan: RunScan, batch: _Batch, *, anew: bool = 
     ledger.append(kind, name, RunFilesRecord(records, scan.root[len(top) + 1 :]))
 
 
+def note_left_out(ledger: Ledger, entries: Sequence[LeftOut]) -> None:
+    """For other machines. A log that grows changes nothing, so sizes are as first seen."""
+    stamp, before = short_hash([(each.path, each.why) for each in entries]), ledger.names(LEFT_OUT)
+    if (entries or before) and stamp not in before:
+        ledger.write(LEFT_OUT, stamp, [LeftOutRecord(*each) for each in entries])
+        ledger.remove(LEFT_OUT, before)
+
+
+def noted_left_out(ledger: Ledger) -> list[LeftOut] | None:
+    names = ledger.names(LEFT_OUT)
+    records = ledger.read_or_warn(LEFT_OUT, names[-1]) if names else None
+    return None if records is None else [LeftOut(r.path, r.why, r.files, r.size) for r in records]
+
+
+def _in_force(ledger: Ledger) -> list[tuple[Kind[RunFilesRecord], str]]:
+    """Oldest first. A pass from further down does not see all that an earlier one stored."""
+    outer = ledger.names(OUTER_FILES)
+    newest = {tuple(re.findall(r"-up\d+-", name)): name for name in outer}
+    own = [(OWN_FILES, name) for name in ledger.names(OWN_FILES)[-1:]]
+    return [*own, *((OUTER_FILES, name) for name in sorted(newest.values()))]
+
+
+def _from_below(path: str, below: str) -> str:
+    names, way = path.split("/"), below.split("/") if below else []
+    while way and way[0] == names[0] and len(names) > 1:
+        del way[0], names[0]
+    return "../" * len(way) + "/".join(names)
+
+
+def archived_run_files(ledger: Ledger) -> dict[str, RunFileRecord]:
+    """The newest of them, by their paths from the run's folder."""
+    found: dict[str, RunFileRecord] = {}
+    for kind, name in _in_force(ledger):
+        if record := ledger.read_or_warn(kind, name):
+            files = {_from_below(f.path, record.below): f for f in record.files}
+            seen = range(1, max(map(levels_up, files), default=0) + 1)
+            found = {path: f for path, f in found.items() if levels_up(path) not in seen} | files
+    return found
+
+
 def check_run_files(ledger: Ledger) -> None:
     """Raises `DamagedObjectError` unless the newest of them can be restored."""
-    for record in filter(None, map(ledger.newest, (OWN_FILES, OUTER_FILES))):
-        for file in record.files:
-            fetch_run_file(ledger, file)
+    for kind, name in _in_force(ledger):
+        ledger.read(kind, name)
+    for file in archived_run_files(ledger).values():
+        fetch_run_file(ledger, file)
 
 
 def fetch_run_file(ledger: Ledger, file: RunFileRecord) -> bytes:

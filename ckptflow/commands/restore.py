@@ -75,7 +75,7 @@ def restore(
         fetched = fetch(
             state, rows, root, lock, "replace" if force else "refuse", weights_only=weights_only
         )
-        restore_run_files(state, root, top)
+        restore_run_files(state, root, top, group)
         if not weights_only:
             point_at(state, group, root, redirect=False if copy else rolls_back or None)
         rollback = roll_back(state, group, root) if rolls_back else None

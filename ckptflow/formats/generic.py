@@ -24,7 +24,7 @@ from ckptflow.formats.containers.pickles import Outline
 from ckptflow.formats.containers.state_keys import OPTIMIZER_KEY, Facts, facts_of_folder, read_facts
 from ckptflow.formats.containers.torch_file import LEGACY_MAGIC, Content, read_legacy, read_zipped
 from ckptflow.formats.containers.zips import ZIP_MAGIC, open_zip
-from ckptflow.model.saves import Role, Save
+from ckptflow.model.saves import SAVES_MARKER, Role, Save
 
 NAME = "generic"
 ARRAY_FILES = (".zarray", "zarr.json")
@@ -34,7 +34,7 @@ _MODEL_MEMBER = (
 )
 _COMPANION_WORDS = word_set(
     "replay buffer vecnormalize normalize normalizer optimizer optim opt scheduler rng scaler "
-    "state states trainer pdopt"
+    "state states trainer pdopt memory dataloader loader sampler rms"
 )
 _SIDE_SUFFIXES = (".json", ".yaml", ".yml", ".states", ".done", ".ok", ".complete")
 _MAX_WALKED_PICKLE = 64 * MIB  # a replay buffer is judged by its last byte
@@ -57,7 +57,9 @@ def _is_side_file(name: str) -> bool:
 def claim(draft: RunDraft) -> None:
     if draft.folder.listed:
         return
-    names = sorted(filter(_may_hold_a_model, draft.unclaimed_files))
+    kinds = {name: re.sub(r"\d+", "0", name) for name in draft.unclaimed_files}
+    possible = set(filter(_may_hold_a_model, set(kinds.values())))
+    names = sorted(name for name, kind in kinds.items() if kind in possible)
     has_others = bool(draft.saves)
     known = {_bare_series(save.series) for save in draft.saves}
     owned = {parse_name(save.name).step for save in draft.saves} if names else set()
@@ -76,13 +78,23 @@ def claim(draft: RunDraft) -> None:
             draft.add(parse_name(name).as_save(name, NAME), {name: "weights"})
     if any(not save.is_folder for save in draft.saves):
         parts += sorted(name for name in draft.unclaimed_files if name.endswith(_SIDE_SUFFIXES))
-        _add_companions(draft, [name for name in parts if name in draft.unclaimed_files])
+        beside = set(filter(_may_accompany, set(kinds.values())))
+        parts += sorted(n for n, kind in kinds.items() if kind in beside and parse_name(n).step)
+        _add_companions(draft, [n for n in dict.fromkeys(parts) if n in draft.unclaimed_files])
 
 
 def _may_hold_a_model(name: str) -> bool:
     """Scripts also give torch.save a `.bin`, or a number and no suffix at all."""
     is_bare = name.endswith(".bin") or ("." not in name and name[-1].isdecimal())
-    return name[0] != "." and (is_bare or hints.is_container(name))
+    if name[0] == "." or is_bare or hints.is_container(name):
+        return name[0] != "."
+    return hints.has_an_unknown_suffix(name) and hints.says_save(name.removesuffix(".model"))
+
+
+def _may_accompany(name: str) -> bool:
+    """Training state comes in any format: `rng_state_100.pt`, `replay_buffer_100.hdf5`."""
+    is_whole = hints.has_an_unknown_suffix(name) or roles.role_of(name) != "other"
+    return is_whole and _is_companion(name) and name[0] != "." and not hints.is_plain_file(name)
 
 
 def _bare_series(series: str) -> str:
@@ -129,13 +141,15 @@ def _is_named_like_a_save(draft: RunDraft, name: str) -> bool:
         return True
     if hints.says_model(stem):
         return hints.says_save(stem)
+    if stem.isdecimal():  # restored into a folder of another name
+        return draft.folder.holds(SAVES_MARKER)
     # `step_100.pkl` is a save, while `rollout_step_100.pkl` may be anything.
     return is_numbered and hints.is_plain_save_name(stem)
 
 
 def _holds_a_model(draft: RunDraft, name: str, is_named: bool) -> bool:
     head = draft.folder.peek(name, HEAD_BYTES)
-    if not head.startswith(ZIP_MAGIC) or (is_named and name.endswith(".npz")):
+    if not head.startswith(ZIP_MAGIC) or (is_named and ".npz" in name):
         return is_named and hints.is_container_content(name, head)
     tail = draft.folder.peek(name, -65536) or draft.folder.peek(name, 65536)
     if b"PK\x05\x06" not in tail:

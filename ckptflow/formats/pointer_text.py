@@ -39,6 +39,24 @@ def claim_pointers(draft: RunDraft) -> None:
                 draft.pointers.append(Pointer(name, target))
 
 
+def pointed_from_above(name: str, data: bytes, saves: Collection[str]) -> str | None:
+    """The save that a run file names, if it is a pointer that lies above the saves' folder."""
+    if not _may_point(name) or len(data) > MAX_POINTER_BYTES:
+        return None
+    words = re.split(r"[\s/\"']+", data.decode(errors="replace"))
+    named = {word for word in words if word in saves}
+    return named.pop() if len(named) == 1 else None
+
+
+def is_pointed_at(draft: RunDraft, names: Collection[str]) -> bool:
+    """Whether a one-line pointer names one of these. A link may as well name an experiment."""
+    for name in filter(_may_point, draft.unclaimed_files):
+        with suppress(DamageError):
+            if parse_pointer(draft.folder.read(name, MAX_POINTER_BYTES)) in names:
+                return True
+    return False
+
+
 def _may_point(name: str) -> bool:
     if len(name) > 64 or not (name.islower() or name.isupper()) or re.search(r"\d", name):
         return False

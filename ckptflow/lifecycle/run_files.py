@@ -1,18 +1,22 @@
 """Archives the files that belong to no checkpoint, and brings them back with any save."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
+from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.run_files import (
-    OUTER_FILES,
-    OWN_FILES,
     archive_batch,
+    archived_run_files,
     changed_batches,
     fetch_run_file,
+    levels_up,
+    note_left_out,
 )
 from ckptflow.errors import DamagedObjectError
+from ckptflow.formats.pointer_text import pointed_from_above, redirected
 from ckptflow.log import log
-from ckptflow.model.versions import Place
+from ckptflow.model.versions import Group, Place
 from ckptflow.runs.state import RunState
 from ckptflow.sources.base import kind_at
 from ckptflow.sources.locations import LOCAL
@@ -26,31 +30,48 @@ def archive_run_files(state: RunState, *, anew: bool) -> None:
     if run.folder is None or run.folder.run_files is None:
         return
     place = Place(run.workspace.host, run.scan.origin)
-    for batch in list(changed_batches(ledger, run.scan, place, run.folder.run_files, anew=anew)):
+    for batch in list(changed_batches(ledger, place, run.folder.run_files, anew=anew)):
         archive_batch(ledger, run.scan, batch, anew=anew)
+    note_left_out(ledger, run.folder.left_out)
 
 
-def restore_run_files(state: RunState, root: Path, top: Path | None = None) -> None:
+def restore_run_files(
+    state: RunState, root: Path, top: Path | None = None, chosen: Group | None = None
+) -> None:
     """Never over a file that is there. `top` is the folder that was given, if `root` lies below."""
-    for kind in (OWN_FILES, OUTER_FILES):
-        names = state.ledger.names(kind)
-        record = state.ledger.read_or_warn(kind, names[-1]) if names else None
-        if record is None or not record.files:
-            continue
-        home = Path(str(root).removesuffix(f"/{record.below}")) if record.below else root
-        if record.below and (home == root or not home.is_relative_to(top or root)):
-            if home == root or not all(_is_there(home, file.path) for file in record.files):
-                log.info(
-                    f"{count(len(record.files), 'file')} from the folder above {record.below} "
-                    f"({some(file.path for file in record.files)}) would lie outside {root}. "
-                    "Restore or resume that folder to get them."
-                )
-            continue
-        for file in (file for file in record.files if not _is_there(home, file.path)):
+    top, chosen = top or root, chosen or state.history.latest
+    names = {row.name for row in state.history.versions}
+    outside = []
+    for ledger, folder in _ledgers_up_to(state.ledger, root, top):
+        for path, file in archived_run_files(ledger).items():
+            levels = levels_up(path)
+            home = Path(os.path.normpath(folder / ("../" * levels)))
+            if _is_there(home, inner := path[3 * levels :]):
+                continue
+            if not home.is_relative_to(top):
+                outside.append(path)
+                continue
             try:
-                write_if_absent(home, file.path, fetch_run_file(state.ledger, file), file.mtime_ns)
+                data = fetch_run_file(ledger, file)
+                if chosen and home != root and (old := pointed_from_above(inner, data, names)):
+                    data = redirected(data, old, chosen[0].name, str(root), ())
+                write_if_absent(home, inner, data, file.mtime_ns)
             except (DamagedObjectError, NotADirectoryError, FileExistsError) as error:
-                log.warning(f"{file.path} was not restored: {error}")
+                log.warning(f"{path} was not restored: {error}")
+    if outside:
+        log.info(
+            f"{count(len(outside), 'file')} from above the run's folder ({some(outside)}) would "
+            f"lie outside {top}. Restore or resume the folder above to get them."
+        )
+
+
+def _ledgers_up_to(ledger: Ledger, root: Path, top: Path) -> Iterator[tuple[Ledger, Path]]:
+    """A `best.pt` above `checkpoints/` makes a run of its folder, which then holds the configs."""
+    yield ledger, root
+    name = ledger.run
+    while root != top and root.is_relative_to(top) and name.endswith(f"/{root.name}"):
+        name, root = name.rpartition("/")[0], root.parent
+        yield Ledger(ledger.store, name), root
 
 
 def _is_there(home: Path, path: str) -> bool:

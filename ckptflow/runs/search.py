@@ -14,10 +14,13 @@ from ckptflow.model.saves import FileEntry
 from ckptflow.runs.surveying import run_files_of, without_excluded
 from ckptflow.scan.discovery import discover
 from ckptflow.scan.result import RunScan, ScanOptions
+from ckptflow.scan.run_files import LeftOut
 from ckptflow.scan.surroundings import with_unrecognised
+from ckptflow.scan.unknown import likely_saves
 from ckptflow.settings import Settings, Source
 from ckptflow.sources.base import FileSource, kind_at
 from ckptflow.sources.locations import LOCAL, open_source
+from ckptflow.text import some
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +33,7 @@ class RunFolder:
     name: str | None = None  # the name that the user gave it
     scheduled: bool = False
     run_files: tuple[FileEntry, ...] | None = None  # None: they were not looked for
+    left_out: tuple[LeftOut, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,7 +92,7 @@ def search(
             for location, scan in scans
         ]
         folders = [_surveyed(folder) for folder in folders]
-        error = error or (None if folders else _nothing_in(source, path))
+        error = error or (None if folders else _nothing_in(source, path, settings))
         results.append(SearchResult(path, folders, error))
     return results
 
@@ -96,7 +100,8 @@ def search(
 def _surveyed(folder: RunFolder) -> RunFolder:
     say_notes([folder.scan])
     files = run_files_of(folder.scan, folder.settings, scan_options(folder.settings))
-    return replace(folder, scan=without_excluded(folder.scan, folder.settings), run_files=files)
+    folder = replace(folder, scan=without_excluded(folder.scan, folder.settings))
+    return replace(folder, run_files=files.taken, left_out=files.left_out) if files else folder
 
 
 def say_notes(scans: Sequence[RunScan]) -> None:
@@ -149,7 +154,7 @@ def _scan_source(
         return [], error
 
 
-def _nothing_in(source: FileSource, path: str) -> UsageError:
+def _nothing_in(source: FileSource, path: str, settings: Settings) -> UsageError:
     if kind_at(source, path, follow=True) == "file":
         return UsageError(
             f"{path}: names no checkpoint. Comments, and patterns such as *.bin, "
@@ -157,8 +162,16 @@ def _nothing_in(source: FileSource, path: str) -> UsageError:
         )
     return UsageError(
         f"{path}: holds no checkpoint, TensorFlow state file or Git LFS listing. "
+        f"{unrecognised_in(source, path, settings)}"
         "For names that ckptflow does not know, set `patterns` in the config."
     )
+
+
+def unrecognised_in(source: FileSource, path: str, settings: Settings) -> str:
+    """A sentence on what is named like a save in a folder without a run, or nothing."""
+    root = source.resolve(path)
+    found = likely_saves(source, root, scan_options(settings), {root})
+    return f"Not recognised: {some((name for name, _ in found), 4)}. " if found else ""
 
 
 def _refuse_own_folder(source: FileSource, path: str, options: ScanOptions) -> None:
@@ -243,7 +256,7 @@ def rescan(folder: RunFolder) -> RunScan | None:
     scan = folder.scan
     again = _scan_of(scan.origin, folder.location if scan.only else scan.origin, folder.settings)
     # The rest of the source is out of this scan's sight.
-    around = ("name", "linked_from_outside", "notes", "home", "neighbours", "unrecognised")
+    around = ("name", "linked_from_outside", "notes", "home", "neighbours", "above", "unrecognised")
     return again and replace(again, **{field: getattr(scan, field) for field in around})
 
 

@@ -5,12 +5,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from ckptflow.errors import UsageError
-from ckptflow.formats.common.hints import is_save_holder
-from ckptflow.model.saves import FileEntry
+from ckptflow.errors import CkptflowError, UsageError
 from ckptflow.scan.discovery import discover
 from ckptflow.scan.result import RunScan, ScanOptions
-from ckptflow.scan.run_files import FileRules, LeftOut, find_run_files, matches
+from ckptflow.scan.run_files import FileRules, LeftOut, RunFiles, find_run_files, matches
 from ckptflow.settings import Settings
 
 
@@ -18,12 +16,10 @@ def _rules(settings: Settings, options: ScanOptions) -> FileRules:
     return FileRules(settings.include, settings.exclude, options.exclude)
 
 
-def run_files_of(
-    scan: RunScan, settings: Settings, options: ScanOptions
-) -> tuple[FileEntry, ...] | None:
+def run_files_of(scan: RunScan, settings: Settings, options: ScanOptions) -> RunFiles | None:
     """None where only a part of a run was looked at."""
     is_whole_run = scan.saves and not scan.only and scan.origin == scan.root
-    return find_run_files(scan, _rules(settings, options)).taken if is_whole_run else None
+    return find_run_files(scan, _rules(settings, options)) if is_whole_run else None
 
 
 def without_excluded(scan: RunScan, settings: Settings) -> RunScan:
@@ -45,10 +41,21 @@ def left_out_at(
     """Of a run that is known by its folder. None if that is out of sight."""
     location = root
     # A run named `exp/weights` was found from further up, with the settings that lie there.
-    while "/" in run and is_save_holder(posixpath.basename(location)):
+    while "/" in run and posixpath.basename(run) == posixpath.basename(location):
         location, run = posixpath.dirname(location), posixpath.dirname(run)
     with suppress(UsageError):
         for scan in discover(location, options):
             if scan.origin == root:
                 return left_out_of(scan, settings, options)
+    return None
+
+
+def left_out_on_record(run: str, settings: Settings) -> Sequence[LeftOut] | None:
+    """As the last upload saw it. None if the archive does not say."""
+    from ckptflow.archive.ledger import Ledger
+    from ckptflow.archive.run_files import noted_left_out
+    from ckptflow.runs.workspace import Workspace
+
+    with suppress(CkptflowError):
+        return noted_left_out(Ledger(Workspace(settings).archive, run))
     return None

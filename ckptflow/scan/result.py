@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ckptflow.model.saves import FINAL_MODEL, FileEntry, Pointer, RunProblem, Save
 from ckptflow.sources.base import FileSource
@@ -12,6 +13,14 @@ class ScanOptions:
     patterns: tuple[str, ...] = ()  # the user's own names, such as "snap_{step}.bin"
     exclude: tuple[str, ...] = ()  # real paths never entered: the archive and the catalog
     nearest: bool = False  # one run is wanted: data sets, and most of what lies below it, are not
+
+
+class Above(NamedTuple):
+    """A folder between the source and a run's home."""
+
+    location: str
+    ways: frozenset[str]  # its entries that are runs, or lead to them
+    is_shared: bool  # its settings are the run's too; otherwise the run only counts its files
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -37,6 +46,7 @@ class RunScan:
     # What the source around it shows. A scan of the run alone does not renew these.
     home: str = ""  # the real path of a folder around `root` that holds the run's settings
     neighbours: tuple[str, ...] = ()  # other runs' folders within `home` or `root`
+    above: tuple[Above, ...] = ()  # the nearest first
     unrecognised: tuple[RunProblem, ...] | None = None  # None: they were not looked for
 
     @property

@@ -11,9 +11,9 @@ from ckptflow.formats.common import hints
 from ckptflow.formats.common.damage import MIB
 from ckptflow.formats.common.decoding import escape_non_utf8
 from ckptflow.formats.common.names import is_backup_name, words_of
-from ckptflow.formats.common.roles import role_of
 from ckptflow.model.saves import OWN_PREFIX, FileEntry
 from ckptflow.scan.result import RunScan
+from ckptflow.scan.secrets import bytes_to_search, holds_a_secret, is_secret_name
 from ckptflow.sources.base import Kind, status_at
 
 MAX_FILE_BYTES = 50 * MIB
@@ -23,21 +23,6 @@ MAX_FILES = 1000
 _DATA_SET_FILES = 200  # so many in one folder are samples
 _MAX_FOLDERS = 500
 
-_SECRET_WORDS = frozenset(
-    {"secret", "secrets", "credential", "credentials", "creds", "password", "passwords", "passwd"}
-    | {"apikey", "kubeconfig"}
-)
-_SECRET = (
-    r"(?i)\.env.*|.*\.env|.*\.(?:pem|key|p12|pfx|jks|keystore|ppk|kdbx|gpg|tfvars|tfstate)"
-    r"|id_(?:rsa|dsa|ecdsa|ed25519).*|[._]netrc|(?:.*[-_.])?(?:token|keys?)(?:\.(?:txt|json|ya?ml))?"
-    r"|.*service[-_]?account.*|kaggle\.json|rclone\.conf|ckptflow\.toml"
-)
-_SECRET_CONTENT = (
-    rb"-----BEGIN [A-Z ]*PRIVATE KEY|(?<![A-Za-z0-9])(?:(?:AKIA|ASIA)[A-Z0-9]{16}"
-    rb"|hf_[A-Za-z0-9]{34}|gh[pos]_[A-Za-z0-9]{36})(?![A-Za-z0-9])"
-    rb"|(?i:secret_access_key|api_key|password)[\"']?\s*[:=]\s*[\"']?[A-Za-z0-9/+_-]{16}"
-)
-_SNIFFED_BYTES = 65536
 _LOG = r"(?i).*\.(?:log|out|err)(?:\.\d+)?|.*tfevents.*|.*\.(?:jsonl|wandb)|std(?:out|err).*"
 _LOG_FOLDERS = ("logs", "log", "tensorboard", "tb")
 _DATA_SUFFIXES = frozenset(
@@ -52,6 +37,9 @@ _FOREIGN = {
     "dataset_dict.json": "data",
 }
 _KEPT_HIDDEN = (".hydra",)
+_SETTINGS_WORDS = {"tokenizer", "vocab", "conf", "config", "configs", "cfg"}
+_CODE_WORDS = {"src", "code"}
+_OUTSIDE = "outside the run's folder"
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,15 +88,21 @@ class _Walk:
         self._scan, self._source, self._rules, self._count = scan, scan.source, rules, count
         self._home = scan.home or scan.root
         self._skipped = {*rules.own_folders, *scan.neighbours, *scan.owned}
+        self._skipped |= {f"{each.location}/{name}" for each in scan.above for name in each.ways}
+        self._above = [each.location for each in scan.above]
         self._taken: list[FileEntry] = []
         self._left_out: list[LeftOut] = []
         self._budget = [MAX_FILES, MAX_TOTAL_BYTES]
 
     def run(self) -> RunFiles:
-        pending: list[tuple[str, str | None]] = [(self._home, None)]
-        for number, (folder, why) in enumerate(pending):  # the shallow ones first
-            why = why or ("too many folders" if number > _MAX_FOLDERS else None)
-            pending += self._read(folder, None if self._leads_to_run(folder) else why)
+        above = [(at, None if is_shared else _OUTSIDE) for at, _, is_shared in self._scan.above]
+        for start in [(self._home, None), *above]:
+            pending: list[tuple[str, str | None]] = [start]
+            for number, (folder, why) in enumerate(pending):  # the shallow ones first
+                why = why or ("too many folders" if number > _MAX_FOLDERS else None)
+                pending += self._read(
+                    folder, None if number and self._leads_to_run(folder) else why
+                )
         return RunFiles(tuple(sorted(self._taken)), tuple(sorted(self._left_out)))
 
     def _leads_to_run(self, folder: str) -> bool:
@@ -118,8 +112,9 @@ class _Walk:
         return escape_non_utf8(self._scan.path_to(location))
 
     def _fits(self, location: str, globs: Sequence[str]) -> bool:
-        """From the run's folder, or from the one around it."""
-        tops = (top for top in {self._scan.root, self._home} if location.startswith(f"{top}/"))
+        """From the run's folder, or from one around it."""
+        folders = {self._scan.root, self._home, *self._above}
+        tops = (top for top in folders if location.startswith(f"{top}/"))
         return bool(globs) and any(matches(location[len(top) + 1 :], globs) for top in tops)
 
     def _list(self, folder: str) -> dict[str, Kind]:
@@ -132,7 +127,7 @@ class _Walk:
 
     def _read(self, folder: str, why: str | None) -> Iterator[tuple[str, str | None]]:
         """`why` says why its files are left out unless they are included."""
-        if why and not self._may_include(folder):
+        if why and folder not in self._above and not self._may_include(folder):
             self._leave_folder(folder, why)
             return
         try:
@@ -150,7 +145,15 @@ class _Walk:
             elif self._fits(location, self._rules.exclude) and not self._leads_to_run(location):
                 self._leave_folder(location, "excluded")
             else:
-                yield location, why or _why_by_name(name)
+                yield location, why or self._why_folder(folder, name)
+
+    def _why_folder(self, parent: str, name: str) -> str | None:
+        why = _why_by_name(name)
+        if parent in self._above:
+            return why or (None if words_of(name) & _SETTINGS_WORDS else _OUTSIDE)
+        # `configs/data/` and `src/data/` only describe data.
+        describes = words_of(posixpath.basename(parent)) & (_SETTINGS_WORDS | _CODE_WORDS)
+        return None if why == "data" and describes and not self._leads_to_run(parent) else why
 
     def _may_include(self, folder: str) -> bool:
         """`*.log` reaches into `logs/`, but only a glob that names a cache reaches into that."""
@@ -218,20 +221,15 @@ class _Walk:
         return self._fits(location, [g for g in self._rules.include if g.split("/")[-1] == name])
 
     def _why_secret(self, location: str) -> str | None:
-        names = location[len(self._home) + 1 :].split("/")
-        if any(map(is_secret_name, names)) and role_of(names[-1]) != "tokenizer":
+        names = [name for name in self._scan.path_to(location).split("/") if name != ".."]
+        if any(map(is_secret_name, names)):
             return "may be a secret"
         try:
             with self._source.open(location) as file:
-                head = file.read(_SNIFFED_BYTES)
+                head = file.read(bytes_to_search(names[-1]))
         except OSError:
             return "unreadable"
-        return "may be a secret" if re.search(_SECRET_CONTENT, head) else None
-
-
-def is_secret_name(name: str) -> bool:
-    is_folder = name in (".ssh", ".aws", ".gnupg", ".kube", ".docker")
-    return is_folder or bool(re.fullmatch(_SECRET, name) or words_of(name) & _SECRET_WORDS)
+        return "may be a secret" if holds_a_secret(head) else None
 
 
 def _why_by_name(folder: str) -> str | None:
@@ -256,7 +254,7 @@ def _why_by_content(kinds: dict[str, Kind]) -> str | None:
 
 
 def _why_not(name: str, size: int) -> str | None:
-    if is_secret_name(name) and role_of(name) != "tokenizer":
+    if is_secret_name(name):
         return "may be a secret"
     if name.startswith(".") and not hints.is_marker(name):
         return "hidden"

@@ -12,7 +12,7 @@ from ckptflow.model.saves import FINAL_MODEL, FileEntry, Save
 # The runs of a sweep share steps too, so only the folders' names can tell that they are parts.
 _ROLES = word_set(
     "actor critic policy value generator discriminator gen disc g d encoder decoder student "
-    "teacher unet vae ema"
+    "teacher unet vae ema reward"
 )
 _STATE = word_set(
     "state states optim optims optimizer optimizers scheduler schedulers replay buffer"
@@ -47,9 +47,14 @@ def sister_folders(draft: RunDraft, read: Callable[[Folder], RunDraft]) -> dict[
     return joined
 
 
+def is_a_part(name: str) -> bool:
+    """Whether a folder is named for a role or for training state, and not for a whole save."""
+    return bool(words_of(name) & (_ROLES | _STATE))
+
+
 def _are_parts(names: list[str], *, beside_saves: bool) -> bool:
     roles = {frozenset(words_of(name) & _ROLES) for name in names} - {frozenset()}
-    has_state = any(words_of(name) & _STATE for name in names)
+    has_state = any(words_of(name) & _STATE or name.lower() == "ema" for name in names)
     return len(roles) > 1 or (has_state and (len(names) > 1 or beside_saves))
 
 

@@ -189,3 +189,11 @@ def test_a_data_set_gives_no_run_and_is_not_walked_for_one(tmp_path):
 
     assert discover(tmp_path, ScanOptions(nearest=True), nearest) == runs
     assert nearest.names == 0
+
+
+def test_a_data_set_under_any_name_is_not_walked_for_a_save(tmp_path):
+    b.trainer_checkpoint(tmp_path, 10)
+    (tmp_path / "blobs/samples").mkdir(parents=True)
+    source = WithDataSet()
+    assert len(discover(tmp_path, ScanOptions(nearest=True), source)) == 1
+    assert source.names == 0

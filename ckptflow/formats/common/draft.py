@@ -21,6 +21,7 @@ class RunDraft:
         # macOS leaves a `._name` twin beside each file that it copies to another file system.
         self.unclaimed_files = {name for name in folder.files if not name.startswith("._")}
         self.unclaimed_folders = dict(folder.subfolders)
+        self.copies: dict[str, Folder] = {}  # named like somebody's copy of a save; no runs
         self.links = list(folder.links)
         self.followed = dict(folder.followed)  # links that may be saves -> target
         self.saves: list[Save] = []

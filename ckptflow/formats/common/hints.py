@@ -3,7 +3,8 @@
 import re
 
 from ckptflow.formats.common.content import is_pickle, is_text
-from ckptflow.formats.common.names import DATE, is_save_name, word_set, words_of
+from ckptflow.formats.common.names import DATE, is_backup_name, is_save_name, word_set, words_of
+from ckptflow.formats.common.roles import role_of
 
 _CHECKPOINT_WORDS = word_set(
     "checkpoint checkpoints ckpt ckpts chkpt chkpts snapshot snapshots snap"
@@ -52,10 +53,14 @@ _SAVE_NAME_WORDS = (
 _MARKER_WORDS = word_set(
     "commit committed success done complete completed finished ok ready marker meta metadata"
 )
-_HOLDER_WORDS = _CHECKPOINT_WORDS | word_set("model models weights saves out output")
+_HOLDER_WORDS = _CHECKPOINT_WORDS | word_set("model models weights save saves out output")
+_SETTING = (
+    r"run|exp|experiment|job|version|v|seed|fold|cv|trial|split|lr|bs|wd|sweep|task|config|cfg"
+    r"|dim|hidden|width|depth|layers?|size|alpha|beta|gamma|lambda|dropout|temp|k|subject|client"
+    r"|member|class"
+)
 _EXPERIMENT = (
-    r"(?i)(?<![a-z])(?:run|exp|experiment|job|version|v|seed|fold|trial|split|lr|bs|wd|sweep|task"
-    r"|config|cfg|rank|worker|node|gpu|train|dim|layers|size|alpha|beta|dropout)[-_=]?\d"
+    rf"(?i)(?<![a-z])(?:{_SETTING}|rank|worker|node|gpu|train)[-_=]?\d"
     r"|(?<![a-z])(?:run|exp|experiment|trial|sweep)[-_]|\de-\d|\d[bm](?![a-z\d])"
 )
 _ID = (
@@ -83,6 +88,12 @@ def has_model_suffix(name: str) -> bool:
 
 def is_container(name: str) -> bool:
     return bool(re.fullmatch(_CONTAINER, name)) and not name.endswith((".pth.tar", ".pt.tar"))
+
+
+def has_an_unknown_suffix(name: str) -> bool:
+    """Scripts give their zips and pickles any suffix, or none: `.th`, `.t7`, `.model`."""
+    is_copy = is_backup_name(name) or re.search(r"(?i)(?<![a-z])(?:te?mp|part|partial)", name)
+    return not (is_copy or is_plain_file(name)) and role_of(name) in ("other", "tokenizer")
 
 
 def is_container_content(name: str, head: bytes) -> bool:
@@ -130,6 +141,12 @@ def says_experiment(name: str) -> bool:
     """It holds a setting or a run's number. A step in it outranks that."""
     masked = without_ids(re.sub(DATE, "0", name))
     return bool(re.search(_EXPERIMENT, masked)) and not (says_step(name) or says_checkpoint(name))
+
+
+def settings_in(name: str) -> list[str]:
+    """Such as `fold_2` and `lr0.1`. Lightning's `-v1` only counts saves of one name."""
+    masked = without_ids(re.sub(DATE, "*", re.sub(r"-v\d+(?=\.ckpt$|$)", "", name)))
+    return re.findall(rf"(?i)(?<![a-z\d])(?:{_SETTING})[-_=]?\d+(?:\.\d+)?(?:e-\d+)?", masked)
 
 
 def is_plain_file(name: str) -> bool:

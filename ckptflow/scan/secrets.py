@@ -1,0 +1,69 @@
+"""Which files may hold a credential, by their names and their text."""
+
+import re
+
+from ckptflow.formats.common.damage import MIB
+from ckptflow.formats.common.names import word_set, words_of
+from ckptflow.formats.common.roles import role_of
+
+_FOLDERS = word_set(".ssh .aws .gnupg .kube .docker")
+_WORDS = word_set(
+    "secret secrets credential credentials creds password passwords passwd apikey kubeconfig "
+    "cookies"
+)
+_NAME = (
+    r"(?i)\.env.*|.*\.env|.*\.(?:pem|key|p12|pfx|jks|keystore|ppk|kdbx|gpg|tfvars|tfstate)"
+    r"|id_(?:rsa|dsa|ecdsa|ed25519).*|[._]netrc|(?:.*[-_.])?(?:token|keys?)(?:\.(?:txt|json|ya?ml))?"
+    r"|.*service[-_]?account.*|kaggle\.json|rclone\.conf|ckptflow\.toml"
+    r"|\.(?:s3cfg|boto|pypirc|npmrc|pgpass)"
+)
+# Each starts with plain text, which is found many times faster than a choice of words.
+_ISSUED = (
+    rb"-----BEGIN [A-Z ]*PRIVATE KEY",
+    rb"A(?<![A-Za-z0-9]A)[KS]IA[A-Z0-9]{16}(?![A-Za-z0-9])",
+    rb"hf_(?<!\whf_)[A-Za-z0-9]{34}",
+    rb"gh(?<!\wgh)[pousr]_[A-Za-z0-9]{36}",
+    rb"github_pat_\w{40}",
+    rb"glpat-[\w-]{20}",
+    rb"sk-(?<![\w-]sk-)(?=[\w-]{0,80}\d)[\w-]{40}",
+    rb"AIza[\w-]{35}",
+    rb"xox[abp]-\d+-[\w-]{16}",
+    rb"hooks\.slack\.com/services/\w+/\w+/\w{16}",
+    rb"://[^\s/:@]{0,64}:[^\s/@$<{*]{3,200}@",  # a password in an address
+)
+_IS = rb"""["']?[ \t]{0,20}[:=][ \t]{0,20}"""
+# A digit or quotes tell a value from the code that fetches one. A number alone is a token's id.
+_LONG_VALUE = rb"""(?:["']?(?=[\w/+.-]{0,60}\d)(?=[\d/.-]{0,60}[a-z])[\w/+=.-]{16,}+(?![(\[]))"""
+_ANY_VALUE = (
+    rb"""(?:["'][^\s"'$<{*]{6,200}["']|(?=\S{0,60}\d)(?!\d+\b)[^\s"'$<{(\[]{6,}+(?![(\[]))"""
+)
+_ASSIGNED = (
+    *(
+        word + _IS + _LONG_VALUE
+        for word in (
+            *(rb"api[-_]?key", rb"access_?key", rb"accountkey", rb"private_key", rb"wandb_key"),
+            *(rb"secret(?:_?key)?", rb"token(?<![a-z]token)"),
+        )
+    ),
+    rb"api[-_]?key" + _IS + rb"""["'][\w/+-]{16}""",
+    rb"passw(?:or)?d" + _IS + _ANY_VALUE,
+    rb"bearer [\w.-]{30}",
+    rb"wandb login[ \w-]{0,20} [0-9a-f]{40}",
+)
+
+
+def is_secret_name(name: str) -> bool:
+    is_named = name in _FOLDERS or re.fullmatch(_NAME, name) or words_of(name) & _WORDS
+    return bool(is_named) and role_of(name) != "tokenizer"
+
+
+def bytes_to_search(name: str) -> int:
+    """A vocabulary is long, and holds every word."""
+    return 0 if role_of(name) == "tokenizer" and "config" not in name else MIB
+
+
+def holds_a_secret(head: bytes) -> bool:
+    lower = head.lower()
+    return any(re.search(each, head) for each in _ISSUED) or any(
+        re.search(each, lower) for each in _ASSIGNED
+    )
