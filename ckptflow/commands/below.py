@@ -1,29 +1,42 @@
 """For `resume` and `restore`: the run that is meant by the folder or the name above it."""
 
 import posixpath
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.records import MANIFESTS
 from ckptflow.archive.registry import Registry
 from ckptflow.commands.stopping import stop_at_any_bad
 from ckptflow.errors import CkptflowError, UsageError
-from ckptflow.formats.common.hints import is_plain_save_name
+from ckptflow.formats.common.hints import is_plain_save_name, is_save_holder
+from ckptflow.history.retention import default_mode, rank_by_metric
 from ckptflow.history.selection import Selection, select
-from ckptflow.history.starts import Start, in_order, judged_together, shape_of
+from ckptflow.history.starts import Start, has_passed, in_order, judged_together, shape_of
 from ckptflow.history.unread import may_have_blown_up
 from ckptflow.lifecycle.values import with_sure_choice
+from ckptflow.log import log
 from ckptflow.model.versions import Place
 from ckptflow.runs.loading import load
 from ckptflow.runs.naming import name_runs
 from ckptflow.runs.search import RunFolder, say_notes
-from ckptflow.runs.starts import Below, newest_start, runs_at, runs_named, settings_of
+from ckptflow.runs.starts import (
+    Below,
+    archived_settings,
+    attempts_of_one_run,
+    newest_start,
+    runs_at,
+    runs_named,
+    settings_of,
+)
 from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.workspace import Workspace
 from ckptflow.scan.result import RunScan
+from ckptflow.settings import Mode
 from ckptflow.sources.base import kind_at
 from ckptflow.sources.locations import LOCAL
+from ckptflow.text import some
 
 # From a location and a name to the run folder there, and the scans of the runs below it.
 Look = Callable[[str, str | None], tuple[RunFolder, Sequence[RunScan]]]
@@ -69,14 +82,28 @@ def start_to_resume(
         )
     if own.history.latest:
         # Alone in the folder, a save that only its siblings showed to be one is a run of its own.
+        for path, run in wanted:
+            if is_save_holder(posixpath.basename(path)):
+                state = sure(state_of(look(f"{root}/{path}", run)[0]))
+                if has_passed(Start(path, state.history.versions), own.history.latest[0]):
+                    return f"{root}/{path}", run
+        _say_what_stays(own, [each for each in wanted if each in known])
         shape = shape_of(own.history.latest[0].name)
         wanted = [each for each in wanted if "*" in shape and shape_of(each[0]) == shape]
         wanted = [each for each in wanted if not is_plain_save_name(each[0])]
     states = {(path, run): state_of(look(f"{root}/{path}", run)[0]) for path, run in wanted}
+    regrouped = _regrouped({path: state for (path, _), state in states.items()})
+    states = {key: state for key, state in states.items() if key[0] not in regrouped}
+
+    @cache
+    def settings(path: str, run: str | None) -> bytes | None:
+        found = settings_of(folder.scan.source, root, path)
+        is_needed = found is None and len(states) > 1
+        return archived_settings(states[path, run].ledger, path) if is_needed else found
 
     def all_starts() -> list[Start]:
         return [
-            Start(path, state.history.versions, settings_of(folder.scan.source, root, path), run)
+            Start(path, state.history.versions, settings(path, run), run)
             for (path, run), state in states.items()
         ]
 
@@ -105,6 +132,25 @@ def start_to_resume(
     return f"{root}/{chosen.path}", chosen.run
 
 
+def _say_what_stays(own: RunState, others: Sequence[tuple[str, str | None]]) -> None:
+    """The trainer may need them, though nothing shows that they are parts of its save."""
+    absent = [run for path, run in others if run and not kind_at(LOCAL, own.run.scan.locate(path))]
+    if absent and own.history.latest[0].id not in own.here:
+        log.warning(f"Not restored, as runs of their own: {some(absent)}. See `ckptflow restore`.")
+
+
+def _regrouped(states: Mapping[str, RunState]) -> set[str]:
+    """A first save that had no siblings yet was a run, and is now a save of the folder above."""
+    return {
+        path
+        for path in states
+        for above, state in states.items()
+        if path.startswith(f"{above}/")
+        for row in state.history.versions
+        if row.archived_at and f"{path}/".startswith(f"{above}/{row.name}/")
+    }
+
+
 def _is_a_save(root: str, run: Below) -> bool:
     is_absent = kind_at(LOCAL, f"{root}/{run.path}") is None
     return is_absent and "/" not in run.path and is_plain_save_name(run.path)
@@ -121,10 +167,22 @@ def run_to_restore(workspace: Workspace, given: str, selection: Selection) -> Be
     own = next((each for each in (given, name) if each in registry.runs), None)
     if not (own or found):
         own, found = _at_folder(workspace, registry, LOCAL.resolve(given))
-    if own and not (found and _has_nothing_to_resume(workspace, own)):
+    versions = load(Run.of(workspace, own)).history.versions if own and found else ()
+    if own and (not found or any(row.can_resume for row in versions)):
+        newest = next((row for row in versions if row.is_latest and selection.is_default), None)
+        for each in found:
+            if newest and is_save_holder(posixpath.basename(each.path)):
+                rows = load(Run.of(workspace, each.run)).history.versions
+                if has_passed(Start(each.path, rows), newest):
+                    return each
         return Below("", own)
     states = {each: load(Run.of(workspace, each.run)) for each in _with_saves(workspace, found)}
-    starts = [Start(e.path, state.history.versions, run=e.run) for e, state in states.items()]
+    regrouped = _regrouped({each.path: state for each, state in states.items()})
+    states = {each: state for each, state in states.items() if each.path not in regrouped}
+    starts = [
+        Start(path, state.history.versions, archived_settings(state.ledger, path), run)
+        for (path, run), state in states.items()
+    ]
     can_resume = any(state.history.latest for state in states.values())
     if own and not can_resume and (_with_saves(workspace, [Below("", own)]) or not starts):
         return Below("", own)
@@ -139,18 +197,20 @@ def run_to_restore(workspace: Workspace, given: str, selection: Selection) -> Be
         return False
 
     if selection.best is not None and len(starts) > 1:
-        raise UsageError(
-            f"{given} has {len(starts)} starts, and --best compares the saves of one. Name one, "
-            f"such as {in_order(starts)[-1].run}."
-        )
+        return _with_the_best(name, starts, selection.best, selection.mode)
     if not selection.is_default:
         starts = [start for start in starts if has_it(start)] or starts
     chosen = newest_start(name, starts, has_it)
     return Below(chosen.path, chosen.run or "")
 
 
-def _has_nothing_to_resume(workspace: Workspace, run: str) -> bool:
-    return not any(v.can_resume for v in load(Run.of(workspace, run)).history.versions)
+def _with_the_best(root: str, starts: Sequence[Start], metric: str, mode: Mode | None) -> Below:
+    ordered = attempts_of_one_run(root, starts)
+    owners = {row.id: start for start in ordered for row in start.versions}
+    rows = [v for start in ordered for v in start.versions if v.restorable and not v.is_bad]
+    ranked = rank_by_metric(rows, metric, mode or default_mode(metric))
+    chosen = owners[ranked[0].id] if ranked else ordered[-1]  # which then says what it lacks
+    return Below(chosen.path, chosen.run or "")
 
 
 def _at_folder(

@@ -4,18 +4,20 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from functools import cache
 from pathlib import Path
+from posixpath import basename
 from typing import TYPE_CHECKING
 
-from ckptflow.errors import StoreError, UsageError
+from ckptflow.errors import CkptflowError, StoreError, UsageError
+from ckptflow.formats.common.hints import is_save_holder
 from ckptflow.history.pointers import latest_for_folder
 from ckptflow.history.selection import whole_save
-from ckptflow.history.starts import Start, shape_of
+from ckptflow.history.starts import Start, has_passed, is_a_side_folder, shapes_of
 from ckptflow.lifecycle.explaining import explain_choice, warn_of_hidden_saves
 from ckptflow.log import log
 from ckptflow.model.history import History
 from ckptflow.model.versions import Group
 from ckptflow.runs.disk_only import contending_history, nothing_resumable, path_of
-from ckptflow.runs.search import RunFolder, say_notes, scan_options, settings_for
+from ckptflow.runs.search import RunFolder, say_notes, scan_options, settings_for, unrecognised_in
 from ckptflow.runs.starts import newest_start, settings_of
 from ckptflow.scan.discovery import discover
 from ckptflow.scan.result import RunScan
@@ -48,6 +50,11 @@ def latest(
 
     scan = _one_run(source.resolve(location), scans, judge)
     if scan is None or not (scan.saves or scan.problems or scan.pointers):
+        if unknown := unrecognised_in(source, location, settings):
+            raise CkptflowError(
+                f"{location} holds no save that ckptflow knows. {unknown}For your trainer's "
+                "names, set `patterns` in the config."
+            )
         return None
     history, group, here = judge(scan.origin)
     if not group:
@@ -67,12 +74,21 @@ def _one_run(
     """The folder's own run, else the only one below it, else the newest of its starts."""
     own = next((scan for scan in scans if scan.origin == root and scan.saves), None)
     others = [scan for scan in scans if scan.saves and scan is not own]
-    if own and (judge(root)[1] or not any(s.root != root and judge(s.origin)[1] for s in others)):
-        return own
     runs = {scan.origin.removeprefix(f"{root}/"): scan for scan in others or scans}
+    if own and (group := judge(root)[1]):
+        below = (
+            Start(p, judge(s.origin)[0].versions)
+            for p, s in runs.items()
+            if is_save_holder(basename(p)) and s.root != root
+        )
+        return next((runs[each.path] for each in below if has_passed(each, group[0])), own)
+    if own and not any(s.root != root and judge(s.origin)[1] for s in others):
+        return own
     if len(runs) < 2:
         return next(iter(runs.values()), None)
-    if len({shape_of(path) for path in runs}) > 2:  # a tree, of which no run need be opened
+    if (
+        len(shapes_of(p for p in runs if not is_a_side_folder(p))) > 2
+    ):  # a tree, of which no run need be opened
         paths = some(scan.origin for scan in runs.values())
         raise UsageError(
             f"{root} holds {len(runs)} runs: {paths}. Name one of them or, if each is a save of "

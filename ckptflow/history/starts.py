@@ -4,13 +4,14 @@ Each folder stays a run with a name of its own. At their root they count as atte
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cmp_to_key
 from typing import NamedTuple
 
-from ckptflow.formats.common.hints import without_ids
-from ckptflow.formats.common.names import DATE
+from ckptflow.formats.common.hints import is_save_holder, is_save_word_name, without_ids
+from ckptflow.formats.common.names import DATE, words_of
+from ckptflow.history.latest import is_newer
 from ckptflow.history.times import copy_time
 from ckptflow.model.health import Diagnosis
 from ckptflow.model.history import History
@@ -59,6 +60,13 @@ def shape_of(path: str) -> str:
     return re.sub(_JOB_OR_LOGGER_ID, "*", "/".join(names))
 
 
+def shapes_of(paths: Iterable[str]) -> set[str]:
+    """Beside a logger's id, eight other letters are one too, though they may lack a digit."""
+    shapes = {shape_of(path) for path in paths}
+    loose = {shape: re.sub(r"(?<![^/])[a-z\d]{8}(?=/checkpoints)", "*", shape) for shape in shapes}
+    return {masked if masked in shapes else shape for shape, masked in loose.items()}
+
+
 def counter_aside(path: str) -> str | None:
     """The path without its `version_N`, if it has one. Dates and ids may as well be experiments."""
     names = path.split("/")
@@ -95,6 +103,25 @@ def goes_on(earlier: Start, later: Start) -> bool:
     return bool(a and b) and max(b) > max(a) and min(b) > min(a) and not _overlap(earlier, later)
 
 
+def has_passed(below: Start, own: Version) -> bool:
+    """Whether a folder such as `checkpoints/` has gone on from a save in the folder above it."""
+    if not all(map(is_save_holder, below.path.split("/"))):
+        return False
+    # The order within one run says nothing across two.
+    own = own._replace(job=0, arrival=0, save=own.save._replace(series="/"))
+    rows = (row._replace(job=0, arrival=0) for row in below.versions if row.is_latest)
+    return any(is_newer(row, own) for row in rows)
+
+
+def is_a_side_folder(path: str) -> bool:
+    """Such as `best/` or `pretrained/`, which lie beside the folder that a run goes on from."""
+    return any(
+        words_of(name) - {"model", "models", "weights"} == {"pretrained"}
+        or ("best" in words_of(name) and is_save_word_name(name))
+        for name in path.split("/")
+    )
+
+
 def _overlap(a: Start, b: Start) -> bool:
     if not (a.times and b.times):
         return False
@@ -107,7 +134,7 @@ def _settings_differ(a: Start, b: Start) -> bool:
 
 def why_separate(starts: Sequence[Start]) -> str | None:
     """For starts in order: why they are no attempts of one run, if they are not."""
-    if len({shape_of(start.path) for start in starts}) > 1:
+    if len(shapes_of(start.path for start in starts)) > 1:
         return "their folders are not named like the starts of one run"
     saved = [start for start in starts if start.saves]
     for index, b in enumerate(saved[1:]):

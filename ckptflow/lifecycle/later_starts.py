@@ -1,7 +1,12 @@
-"""Retention across restarts: a later `version_N`'s saves count toward an earlier one's rules."""
+"""Which saves may take another's place in retention.
+
+Those of a later `version_N` count toward an earlier one's rules. Those of a sweep do not.
+"""
 
 from collections.abc import Callable, Collection
+from posixpath import basename
 
+from ckptflow.history.doubts import in_doubt
 from ckptflow.history.retention import Decision, Scope
 from ckptflow.history.starts import (
     Start,
@@ -14,8 +19,9 @@ from ckptflow.history.starts import (
 from ckptflow.model.history import History
 from ckptflow.model.versions import Version
 from ckptflow.runs.loading import load
-from ckptflow.runs.starts import runs_named, settings_of
+from ckptflow.runs.starts import archived_settings, runs_named, settings_of
 from ckptflow.runs.state import Run, RunState
+from ckptflow.scan.patterns import compile_pattern
 
 # Given a history and the ids of the versions in it that are other starts'.
 Planner = Callable[[History, Collection[str]], list[Decision]]
@@ -23,6 +29,23 @@ Planner = Callable[[History, Collection[str]], list[Decision]]
 
 def across_starts(state: RunState, scope: Scope, plan: Planner) -> list[Decision]:
     """The decisions on this run's own versions."""
+    decisions = _with_later_starts(state, scope, plan)
+    if all(decision.keep for decision in decisions):
+        return decisions
+    doubts = in_doubt(state.history)
+    patterns = [compile_pattern(text) for text in state.run.settings.patterns]
+
+    def unless_in_doubt(decision: Decision) -> Decision:
+        row, keep, _ = decision
+        if keep or row.id not in doubts or any(p.parse(basename(row.name)) for p in patterns):
+            return decision
+        why = f"may be an experiment of its own ({doubts[row.id]}); `patterns` says that it is none"
+        return Decision(row, True, why)
+
+    return list(map(unless_in_doubt, decisions))
+
+
+def _with_later_starts(state: RunState, scope: Scope, plan: Planner) -> list[Decision]:
     alone = plan(state.history, ())
     if not (later := _later_starts(state)):
         return alone
@@ -48,22 +71,23 @@ def _later_starts(state: RunState) -> list[Start]:
     if not (path and counter_aside(path) and run.name.endswith(f"/{path}")):
         return []
 
-    def settings(of: str) -> bytes | None:
-        if run.folder is None or not run.scan.root.endswith(f"/{path}"):
-            return None
-        return settings_of(run.scan.source, run.scan.root[: -len(path) - 1], of)
+    def settings(of: str, known: RunState) -> bytes | None:
+        found = None
+        if run.folder and run.scan.root.endswith(f"/{path}"):
+            found = settings_of(run.scan.source, run.scan.root[: -len(path) - 1], of)
+        return archived_settings(known.ledger, of) if found is None else found
 
     starts = []
     for other, name in runs_named(run.workspace.registry(), run.name[: -len(path) - 1]):
         if name != run.name and counter_aside(other) == counter_aside(path):
-            rows = load(Run.of(run.workspace, name)).history.versions
-            starts.append(Start(other, rows, settings(other)))
+            known = load(Run.of(run.workspace, name))
+            starts.append(Start(other, known.history.versions, settings(other, known)))
 
     def is_safe(row: Version) -> bool:
         """Only a save that is known to be whole, good and archived may take another's place."""
         is_unknown = row.is_unread and run.settings.reads_values
         return row.restorable and row.counts_as_good and not is_unknown
 
-    own = Start(path, state.history.versions, settings(path))
+    own = Start(path, state.history.versions, settings(path, state))
     others = (start for start in judged_together(in_order([own, *starts])) if start.path != path)
     return continuing(own, [s._replace(versions=[*filter(is_safe, s.versions)]) for s in others])

@@ -1,15 +1,18 @@
 """The runs that lie below a folder or a name, and the one among them that stands for it."""
 
 import posixpath
+import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from contextlib import suppress
+from typing import TYPE_CHECKING, NamedTuple
 
 from ckptflow.archive.registry import Registry
-from ckptflow.errors import UsageError
+from ckptflow.errors import DamagedObjectError, UsageError
 from ckptflow.history.starts import (
     Start,
     goes_on,
     in_order,
+    is_a_side_folder,
     judged_together,
     shape_of,
     why_separate,
@@ -21,7 +24,12 @@ from ckptflow.sources.base import FileSource
 from ckptflow.stores.keys import is_key
 from ckptflow.text import some
 
+if TYPE_CHECKING:  # `latest` on a folder alone should not wait for the stores
+    from ckptflow.archive.ledger import Ledger
+
 _SETTINGS = ("hparams.yaml", "args.json", "args.yaml", ".hydra/overrides.yaml")
+_SETTINGS_BYTES = 65536
+_OF_ONE_START = rb"(?i)^\W*(?:[\w.]*resume\w*|ckpt_path|(?:output|log|logging|save|root)_?dir)\b"
 
 
 class Below(NamedTuple):
@@ -62,31 +70,59 @@ def settings_of(source: FileSource, root: str, path: str) -> bytes | None:
     for location in (f"{root}/{folder}/{name}" for folder in folders for name in _SETTINGS):
         try:
             with source.open(location) as file:
-                # Each start writes down its own folder.
-                lines = file.read(65536).splitlines()
-                return b"\n".join(line for line in lines if b"/" not in line)
+                return _comparable(file.read(_SETTINGS_BYTES), path)
         except OSError:
             continue
     return None
 
 
-def newest_start(root: str, starts: Iterable[Start], is_usable: Callable[[Start], bool]) -> Start:
-    """The newest usable one, else the newest. Raises unless they are attempts of one run."""
+def archived_settings(ledger: "Ledger", path: str) -> bytes | None:
+    """As `settings_of`, for a start whose folder is out of sight."""
+    from ckptflow.archive.run_files import archived_run_files, fetch_run_file
+
+    files = archived_run_files(ledger)
+    for way in ("", "../") if "/" in path else ("",):
+        for file in filter(None, (files.get(way + name) for name in _SETTINGS)):
+            with suppress(DamagedObjectError):
+                return _comparable(fetch_run_file(ledger, file)[:_SETTINGS_BYTES], path)
+    return None
+
+
+def _comparable(settings: bytes, path: str) -> bytes:
+    """Each start writes down its own folder, and the save that it goes on from."""
+    own = [name.encode() for name in path.split("/") if re.search(r"\d", name)]
+    return b"\n".join(
+        line
+        for line in settings.splitlines()
+        if not (re.search(_OF_ONE_START, line) or any(name in line for name in own))
+    )
+
+
+def attempts_of_one_run(root: str, starts: Iterable[Start]) -> list[Start]:
+    """The starts in order. Raises if they are separate experiments."""
     ordered = judged_together(in_order(_without_exports(list(starts))))
     if len(ordered) == 1:
-        return ordered[0]
+        return ordered
     if why := why_separate(ordered):
         paths = some(f"{root}/{start.path}" for start in ordered)
         raise UsageError(
             f"{root} holds {len(ordered)} runs: {paths}. Name one of them: {why}. If each is a "
             "save of one run, set `patterns` in the config."
         )
-    usable = (start for start in reversed(ordered) if not start.is_bad and is_usable(start))
-    chosen = next(usable, ordered[-1])
     log.info(
         f"{some(start.path for start in ordered)} are taken for the attempts of one run. If they "
         "are separate experiments, name the folder of one."
     )
+    return ordered
+
+
+def newest_start(root: str, starts: Iterable[Start], is_usable: Callable[[Start], bool]) -> Start:
+    """The newest usable one, else the newest. Raises unless they are attempts of one run."""
+    ordered = attempts_of_one_run(root, starts)
+    if len(ordered) == 1:
+        return ordered[0]
+    usable = (start for start in reversed(ordered) if not start.is_bad and is_usable(start))
+    chosen = next(usable, ordered[-1])
     index = ordered.index(chosen)
     if later := [start.path for start in ordered[index + 1 :]]:
         log.warning(f"Passing over {some(later)}, where no save can be resumed.")
@@ -104,5 +140,9 @@ def _without_exports(starts: Sequence[Start]) -> Sequence[Start]:
     def is_export(start: Start) -> bool:
         return all(v.name == FINAL_MODEL and v.save.resumable is False for v in start.versions)
 
-    trained = [start for start in starts if not is_export(start)]
-    return trained if any(v.can_resume for s in trained for v in s.versions) else starts
+    trained = [each for each in starts if not (is_export(each) or is_a_side_folder(each.path))]
+    if not any(v.can_resume for s in trained for v in s.versions):
+        return starts
+    if aside := [each.path for each in starts if is_a_side_folder(each.path)]:
+        log.info(f"Leaving {some(aside)} aside. To use that, name its folder.")
+    return trained
