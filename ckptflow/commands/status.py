@@ -9,7 +9,7 @@ from ckptflow.catalog.rows import Row, fetch_rows
 from ckptflow.errors import UsageError
 from ckptflow.report.standing import WHEREABOUTS, by_urgency, standing
 from ckptflow.runs.search import scan_options, settings_for
-from ckptflow.runs.surveying import left_out_at
+from ckptflow.runs.surveying import left_out_at, left_out_on_record
 from ckptflow.scan.run_files import LeftOut
 from ckptflow.settings import Settings
 
@@ -34,7 +34,7 @@ class Status:
     attempts: list[Row] = field(default_factory=list)
     checkpoints: list[Row] = field(default_factory=list)
     findings: list[Row] = field(default_factory=list)  # the open ones
-    left_out: Sequence[LeftOut] | None = None  # None if the run's folder is out of sight
+    left_out: Sequence[LeftOut] | None = None  # None if neither the folder nor the archive tells
 
 
 def status(settings: Settings, run: str | None = None) -> Status:
@@ -48,11 +48,13 @@ def status(settings: Settings, run: str | None = None) -> Status:
     here = [
         row for row in found.checkpoints if row["on_disk"] and row["host"] == settings.host_name
     ]
-    if not here:
-        return found
-    root = here[-1]["run_path"]
-    left_out = left_out_at(root, run, settings_for(settings, root), scan_options(settings))
-    return replace(found, left_out=left_out)
+    left_out = None
+    if here:
+        root = here[-1]["run_path"]
+        left_out = left_out_at(root, run, settings_for(settings, root), scan_options(settings))
+    return replace(
+        found, left_out=left_out_on_record(run, settings) if left_out is None else left_out
+    )
 
 
 def _runs(connection: "Connection") -> list[Row]:

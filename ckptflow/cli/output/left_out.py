@@ -22,7 +22,10 @@ def print_left_out(entries: Sequence[LeftOut], listed: bool, indent: str = "") -
         return
     files, size = sum(e.files or 0 for e in entries), sum(e.size or 0 for e in entries)
     ending = ":" if listed else "; --left-out lists them."
-    print(f"{indent}Left out of the archive: {count(files, 'file')}, {human_size(size)}{ending}")
+    amount = [count(files, "file"), human_size(size)]
+    if uncounted := sum(each.files is None for each in entries):
+        amount.append(f"and {count(uncounted, 'whole folder')}")
+    print(f"{indent}Left out of the archive: {', '.join(amount)}{ending}")
     for path, why, number, size_of_it in entries if listed else ():
         amount = [count(number, "file")] if number and path.endswith("/") else []
         amount += [human_size(size_of_it)] if size_of_it is not None else []
