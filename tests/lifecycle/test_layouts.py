@@ -42,11 +42,10 @@ def test_a_layout_is_judged_archived_resumed_and_pruned(name, shared, tmp_path):
     }
     assert [each for each in case["whole"] if rows[each].status != "complete"] == []
     assert [each for each in case["not_whole"] if each in rows and rows[each].can_resume] == []
-    if "deep" in case:  # no other command reads every byte against the format's checksums
-        return
 
     status, right = (0, case["latest"]) if case["latest"] else (3, [None])
-    latest = answer(ckptflow("latest", root, status=status), root)
+    flags = ["--deep"] if "deep" in case else []  # an upload reads every byte too
+    latest = answer(ckptflow("latest", root, *flags, status=status), root)
     assert latest in right
     original = {path: (root / path).read_bytes() for path in case["needed"]}
 
@@ -56,7 +55,7 @@ def test_a_layout_is_judged_archived_resumed_and_pruned(name, shared, tmp_path):
 
     archive.prune(root, "--keep-last", 1, "--min-keep", 1)
     assert [path for path in original if not (root / path).is_file()] == []
-    assert answer(ckptflow("latest", root, status=status), root) == latest
+    assert answer(ckptflow("latest", root, *flags, status=status), root) == latest
 
     root.rename(root.with_name("gone"))
     if not (stored or latest):
