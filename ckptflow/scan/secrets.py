@@ -6,6 +6,7 @@ from ckptflow.formats.common.damage import MIB
 from ckptflow.formats.common.names import word_set, words_of
 from ckptflow.formats.common.roles import role_of
 
+_BINARY_BYTES = 65536  # pickled arguments lie within these, and arrays behind them
 _FOLDERS = word_set(".ssh .aws .gnupg .kube .docker")
 _WORDS = word_set(
     "secret secrets credential credentials creds password passwords passwd apikey kubeconfig "
@@ -63,6 +64,7 @@ def bytes_to_search(name: str) -> int:
 
 
 def holds_a_secret(head: bytes) -> bool:
+    head = head[:_BINARY_BYTES] if b"\0" in head[:_BINARY_BYTES] else head
     lower = head.lower()
     return any(re.search(each, head) for each in _ISSUED) or any(
         re.search(each, lower) for each in _ASSIGNED
