@@ -18,7 +18,7 @@ from ckptflow.formats.common.damage import (
 from ckptflow.formats.common.decoding import as_count
 from ckptflow.formats.common.draft import RunDraft, with_files
 from ckptflow.formats.common.loose_files import has_weight_marks
-from ckptflow.formats.common.names import parse_name, word_set, words_of
+from ckptflow.formats.common.names import parse_name, unlikeness, word_set, words_of
 from ckptflow.formats.common.reader import Reader
 from ckptflow.formats.containers.pickles import Outline
 from ckptflow.formats.containers.state_keys import OPTIMIZER_KEY, Facts, facts_of_folder, read_facts
@@ -160,7 +160,7 @@ def _holds_a_model(draft: RunDraft, name: str, is_named: bool) -> bool:
 
 
 def _add_companions(draft: RunDraft, names: list[str]) -> None:
-    """`replay_buffer_100.pkl` is a part of `model_100.zip`, unless several models could own it."""
+    """`replay_buffer_100.pkl` is a part of `model_100.zip`, or of the model most like it."""
     owners: dict[tuple[object, ...], list[int]] = {}
 
     def number_of(name: str) -> tuple[object, ...]:
@@ -172,6 +172,8 @@ def _add_companions(draft: RunDraft, names: list[str]) -> None:
             owners.setdefault(number_of(save.name), []).append(index)
     for name in names:
         indexes = owners.get(number_of(name), [])
+        if len(indexes) > 1 and _is_companion(name) and parse_name(name).step is not None:
+            indexes = [min(indexes, key=lambda index: unlikeness(draft.saves[index].name, name))]
         role = _role_beside(name, draft.saves[indexes[0]].name) if len(indexes) == 1 else None
         if role and (entry := draft.folder.entry(name, role)):
             save = draft.saves[indexes[0]]
@@ -187,7 +189,8 @@ def _role_beside(name: str, owner: str) -> Role | None:
     if words & {"eval", "stats", "results"}:
         return None
     if not name.endswith(_SIDE_SUFFIXES):
-        return "optimizer" if role_of(name) == "optimizer" else "state"
+        is_optimizer = role_of(name) == "optimizer" or words_of(name) & {"optimizer", "optim"}
+        return "optimizer" if is_optimizer else "state"
     if parse_name(name).step is None:
         return None
     if name.endswith((".json", ".states")) and words_of(name) & {"meta", "state", "states"}:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from ckptflow.formats.common import hints
 from ckptflow.formats.common.draft import RunDraft, size_problems
 from ckptflow.formats.common.folders import Folder
-from ckptflow.formats.common.names import parse_name, word_set, words_of
+from ckptflow.formats.common.names import parse_name, unlikeness, word_set, words_of
 from ckptflow.model.saves import FINAL_MODEL, FileEntry, Save
 
 # The runs of a sweep share steps too, so only the folders' names can tell that they are parts.
@@ -120,13 +120,10 @@ def _owner(saves: list[Save], name: str, file: FileEntry) -> Save | None:
         times = (each.mtime_ns for each in save.files if each.role == "weights")
         return min(abs(time - file.mtime_ns) for time in times), -(save.step or 0)
 
-    def unlikeness(save: Save) -> tuple[bool, int, str]:
-        words = words_of(save.name)
-        return bool(words & {"ema", "best"}), -len(words & words_of(name)), save.name
-
     step = parse_name(name).step
     step = min(saves, key=distance).step if step is None else step
-    return min((save for save in saves if save.step == step), key=unlikeness, default=None)
+    alike = (save for save in saves if save.step == step)
+    return min(alike, key=lambda save: unlikeness(save.name, name), default=None)
 
 
 def _with(save: Save, files: list[FileEntry]) -> Save:

@@ -197,3 +197,18 @@ def test_a_data_set_under_any_name_is_not_walked_for_a_save(tmp_path):
     source = WithDataSet()
     assert len(discover(tmp_path, ScanOptions(nearest=True), source)) == 1
     assert source.names == 0
+
+
+def test_state_goes_with_the_likeliest_model_of_its_step(tmp_path):
+    b.write(tmp_path, dict.fromkeys(("actor_10.pt", "critic_10.pt"), b.torch_file({"model": {}})))
+    b.write(tmp_path, dict.fromkeys(("critic_state_10.pkl", "replay_10.pkl"), pickle.dumps([1])))
+    assert [[file.path for file in save.files] for save in saves_in(tmp_path).values()] == [
+        ["actor_10.pt", "replay_10.pkl"],
+        ["critic_10.pt", "critic_state_10.pkl"],
+    ]
+
+
+def test_an_optimizer_needs_no_suffix(tmp_path):
+    files = {"10_actor": {"model": {}}, "10_actor_optimizer": b.OPTIMIZER}
+    b.write(tmp_path, {name: b.torch_file(content) for name, content in files.items()})
+    assert [(len(s.files), s.resumable) for s in saves_in(tmp_path).values()] == [(2, True)]

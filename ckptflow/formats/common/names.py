@@ -213,3 +213,9 @@ def word_set(text: str) -> frozenset[str]:
 
 def words_of(name: str) -> set[str]:
     return {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)}
+
+
+def unlikeness(model: str, part: str) -> tuple[bool, int, str]:
+    """Least for the model that a file of training state belongs to, among those of its step."""
+    words = words_of(model)
+    return bool(words & {"ema", "best"}), -len(words & words_of(part)), model
