@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, ClassVar, Literal
 
 from ckptflow.model.findings import SEVERITIES, Severity
-from ckptflow.text import parse_duration, parse_rate
+from ckptflow.text import parse_duration, parse_rate, parse_share
 
 FailOn = Literal["info", "warning", "error", "never"]
 Mode = Literal["min", "max"]
@@ -29,6 +29,7 @@ class _ParsedBy:
 
 Duration = Annotated[float, _ParsedBy(parse_duration)]
 Rate = Annotated[float, _ParsedBy(parse_rate)]
+Share = Annotated[float, _ParsedBy(parse_share)]
 
 
 class _Section:
@@ -94,6 +95,26 @@ def refuse_grace(prune: Policy | None) -> None:
 
 
 @dataclass(frozen=True, kw_only=True)
+class S3Options(_Section):
+    """The `[s3]` table."""
+
+    sse: Literal["AES256", "aws:kms", "aws:kms:dsse"] | None = None
+    kms_key_id: str | None = None
+    requester_pays: bool = False
+    timeout: Duration | None = None  # outranks `s3_timeout`, its older name
+    tags: dict[str, str] = field(default_factory=dict)  # for checkpoint data only
+
+    def __post_init__(self) -> None:
+        self._require_at_least(timeout=0.001)
+        if self.kms_key_id and self.sse == "AES256":
+            raise ValueError('kms_key_id needs sse = "aws:kms", not "AES256"')
+        if not (self.kms_key_id or "key").isascii() or len((self.kms_key_id or "key").split()) != 1:
+            raise ValueError("kms_key_id is not a key's id, alias or ARN")
+        if len(self.tags) > 10 or any(not k or k[128:] or v[256:] for k, v in self.tags.items()):
+            raise ValueError("S3 takes 10 tags, with names of 1 to 128 letters and values of 256")
+
+
+@dataclass(frozen=True, kw_only=True)
 class Source(_Section):
     """One `[sources.NAME]` table."""
 
@@ -138,6 +159,8 @@ class Settings(_Section):
     storage_class: str | None = None
     lock_timeout: Duration = 1800.0
     s3_timeout: Duration = 30.0
+    s3: S3Options = field(default_factory=S3Options)
+    trust_mount: bool = False
     allow_same_disk: bool = False
     patterns: tuple[str, ...] = ()
     include: tuple[str, ...] = ()
@@ -145,6 +168,7 @@ class Settings(_Section):
     expectations: tuple[str, ...] = ()
     data_docs: str | None = None
     verify_every: Duration = 86400.0
+    verify_sample: Share | None = None
     thresholds: Thresholds = Thresholds()
     severities: dict[str, Severity] = field(default_factory=dict)
     prune: Policy | None = None

@@ -29,6 +29,14 @@ def parse_rate(value: object) -> float:
     return float(match[1]) * math.pow(1024 if match[3] else 1000, power)
 
 
+def parse_share(value: object) -> float:
+    """A fraction of one from text such as "1%"."""
+    match = re.fullmatch(rf"{_NUMBER}\s*%", str(value).strip())
+    if not match or not 0 < float(match[1]) <= 100:
+        raise ValueError(f"{value!r} is not a share above 0% and up to 100%; write it like 1%")
+    return float(match[1]) / 100
+
+
 def human_duration(seconds: float) -> str:
     for limit, size, unit in ((90, 1, "s"), (5400, 60, "min")):
         if abs(seconds) < limit:

@@ -27,12 +27,13 @@ class _Overtaken(Exception):
 class Catalog:
     """Holds nothing open: every call sees the catalog as it is then, from any thread."""
 
-    def __init__(self, location: str, *, s3_timeout: float | None = None) -> None:
-        from ckptflow.stores.locations import open_store
+    def __init__(
+        self, location: str, *, s3_timeout: float | None = None, settings: Settings | None = None
+    ) -> None:
+        from ckptflow.stores.locations import open_configured
 
-        if s3_timeout is None:
-            s3_timeout = (read_settings(None) if "://" in location else Settings()).s3_timeout
-        self._store = open_store(location, s3_timeout=s3_timeout)
+        settings = settings or (read_settings(None) if "://" in location else Settings())
+        self._store = open_configured(location, settings, s3_timeout)
         self.location = self._store.uri().rstrip("/") or "/"
         # DuckDB takes a backslash for a separator, and wants its paths in UTF-8.
         is_plain = "\\" not in self.location and self.location.isprintable()
@@ -40,7 +41,7 @@ class Catalog:
         # What lies above a catalog of another name is none of its business.
         above, _, name = self.location.rpartition("/")
         is_default = name == "catalog" and above not in ("", "s3:/")
-        self._archive = open_store(above, s3_timeout=s3_timeout) if is_default else None
+        self._archive = open_configured(above, settings, s3_timeout) if is_default else None
 
     def __repr__(self) -> str:
         return f"Catalog({self.location!r})"
@@ -226,6 +227,7 @@ def _explained(error: Exception, defined: bool) -> CkptflowError:
 def open_catalog(location: str | os.PathLike[str], *, s3_timeout: float | None = None) -> Catalog:
     """The catalog in a folder or at s3://bucket/prefix; by default it is `<archive>/catalog`.
 
-    Without `s3_timeout`, in seconds, CKPTFLOW_S3_TIMEOUT is taken if it is set.
+    Without `s3_timeout`, in seconds, CKPTFLOW_S3_TIMEOUT is taken if it is set. The
+    CKPTFLOW_S3__* variables apply too.
     """
     return Catalog(os.fspath(location), s3_timeout=s3_timeout)

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from ckptflow.catalog.reader import open_catalog
+from ckptflow.catalog.reader import Catalog
 from ckptflow.catalog.rows import ZONED, fetch_rows, unique_names
 from ckptflow.catalog.views import named_in
 from ckptflow.settings import Settings
@@ -45,9 +45,7 @@ def query(settings: Settings, sql: str | None = None, cells: Cells = "values") -
         rows = [tuple(row.values()) for row in fetch_rows(result)]
         return Answer(unique_names(result.columns), numeric, rows)
 
-    return open_catalog(settings.catalog_location, s3_timeout=settings.s3_timeout).read(
-        named_in(statement), answer
-    )
+    return Catalog(settings.catalog_location, settings=settings).read(named_in(statement), answer)
 
 
 def _texts(result: "Relation", exact: bool) -> list[tuple[Any, ...]]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ckptflow.catalog.reader import open_catalog
+from ckptflow.catalog.reader import Catalog
 from ckptflow.report.page import write_report
 from ckptflow.settings import Settings
 
@@ -14,5 +14,5 @@ class Report:
 
 
 def report(settings: Settings, out: Path, run: str | None = None) -> Report:
-    catalog = open_catalog(settings.catalog_location, s3_timeout=settings.s3_timeout)
+    catalog = Catalog(settings.catalog_location, settings=settings)
     return Report(write_report(catalog, out, run and run.rstrip("/")))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from ckptflow.catalog.reader import open_catalog
+from ckptflow.catalog.reader import Catalog
 from ckptflow.catalog.rows import Row, fetch_rows
 from ckptflow.errors import UsageError
 from ckptflow.report.standing import WHEREABOUTS, by_urgency, standing
@@ -38,7 +38,7 @@ class Status:
 
 
 def status(settings: Settings, run: str | None = None) -> Status:
-    catalog = open_catalog(settings.catalog_location, s3_timeout=settings.s3_timeout)
+    catalog = Catalog(settings.catalog_location, settings=settings)
     if run is None:
         return Status(catalog.read(["runs"], _runs))
     run = run.rstrip("/")

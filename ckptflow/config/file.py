@@ -4,9 +4,11 @@ import codecs
 import dataclasses
 import difflib
 import glob
+import json
 import os
 import tomllib
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +18,9 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsError
 from ckptflow.config.paths import resolve_location
 from ckptflow.errors import UsageError
 from ckptflow.model.findings import SEVERITIES
-from ckptflow.settings import DEFAULT_ARCHIVE, Policy, Settings, Source, Thresholds
+from ckptflow.settings import DEFAULT_ARCHIVE, Policy, S3Options, Settings, Source, Thresholds
 
-_SECTIONS = {"thresholds": Thresholds, "prune": Policy, "expire": Policy}
+_SECTIONS = {"thresholds": Thresholds, "prune": Policy, "expire": Policy, "s3": S3Options}
 _LISTS = ("patterns", "expectations", "include", "exclude")  # one item needs no brackets
 _ADAPTER = TypeAdapter(Settings)
 
@@ -29,6 +31,8 @@ def parse_settings(path: Path | None) -> Settings:
     if path:
         settings = _anchored(settings, path.parent)
     if variables := _read_variables():
+        if "s3_timeout" in variables:  # under either name, a variable outranks the file
+            variables = _laid_over({"s3": {"timeout": variables["s3_timeout"]}}, variables)
         merged = _validated(_laid_over(values, variables), "CKPTFLOW_* variables")
         settings = settings.overridden(
             {key: getattr(merged, key) for key in variables if key != "sources"}
@@ -57,9 +61,12 @@ def _read_variables() -> dict[str, Any]:
         model, env_prefix="CKPTFLOW_", env_nested_delimiter="__", env_ignore_empty=True
     )
     try:
-        return source()
+        variables = source()
     except SettingsError as error:
         raise UsageError(f"CKPTFLOW_* variables: {error}. Write lists as JSON.") from None
+    with suppress(KeyError, TypeError, ValueError):  # pydantic reads JSON at the top level only
+        variables["s3"]["tags"] = json.loads(variables["s3"]["tags"])
+    return variables
 
 
 def _laid_over(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:

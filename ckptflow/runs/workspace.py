@@ -15,7 +15,7 @@ from ckptflow.model.history import Event
 from ckptflow.model.versions import Version
 from ckptflow.settings import Settings
 from ckptflow.stores.base import Lock, Store
-from ckptflow.stores.locations import open_store
+from ckptflow.stores.locations import open_configured
 from ckptflow.transfer.objects import Progress, TransferOptions
 
 # Given a label and a total of bytes, shows progress for as long as it is entered.
@@ -42,7 +42,7 @@ class Workspace:
     def __post_init__(self) -> None:
         settings = self.settings
         for name, at in (("archive", settings.archive), ("catalog", settings.catalog_location)):
-            object.__setattr__(self, name, open_store(at, s3_timeout=settings.s3_timeout))
+            object.__setattr__(self, name, open_configured(at, settings))
 
     @property
     def host(self) -> str:
@@ -132,7 +132,4 @@ class Workspace:
 
 def require_exclusive(lock: Lock, workspace: Workspace) -> None:
     if not lock.exclusive:
-        raise StoreError(
-            f"{workspace.archive.uri()} ignores conditional writes, so a run cannot be locked "
-            "there and ckptflow deletes nothing. Use a store that honours If-None-Match."
-        )
+        raise StoreError(workspace.archive.doubt() or f"{workspace.archive.uri()} has no locks.")
