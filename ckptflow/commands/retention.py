@@ -35,6 +35,7 @@ class Plan:
     policy: Literal["prune", "expire"]
     decisions: Sequence[Decision]
     due: Mapping[str, float] = field(default_factory=dict)  # when each marked version may go
+    frees_space: bool = True  # False where the bucket keeps what is deleted
 
     def goes_after(self, version_id: str) -> str | None:
         at = self.due.get(version_id)
@@ -97,7 +98,12 @@ def _decide(
         return Plans([], apply, ())
     done = retain_run(run, state, prune, expire) if apply else _plan(run, state, prune, expire)
     plans = [Plan(run.name, "prune", done.pruned)] if prune else []
-    plans += [Plan(run.name, "expire", done.expired, done.due)] if expire else []
+    archive = run.workspace.archive
+    if expire:
+        frees_space = all(each.keep for each in done.expired) or not archive.keeps_deleted()
+        plans.append(Plan(run.name, "expire", done.expired, done.due, frees_space))
+    if not apply and (doubt := archive.doubt()):
+        log.warning(doubt)
     return Plans([plan for plan in plans if plan.decisions or not done.errors], apply, done.errors)
 
 

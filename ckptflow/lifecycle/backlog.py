@@ -1,10 +1,12 @@
 """What a run has yet to upload, in which order, and which files the store can copy instead."""
 
+from contextlib import suppress
+
 from ckptflow.archive.layout import data_prefix
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.manifest import Manifest
 from ckptflow.archive.records import MANIFESTS
-from ckptflow.errors import DamagedObjectError
+from ckptflow.errors import ColdObjectError, DamagedObjectError
 from ckptflow.history.latest import newest_group
 from ckptflow.model.saves import FINAL_MODEL, FileEntry
 from ckptflow.model.versions import Version
@@ -66,7 +68,10 @@ class Relatives:
         rows = [self._by_name.get(row.name), self._by_shape.get(_shape(row))]
         if row.name == FINAL_MODEL:
             rows += [*self._last, *(self._by_name.get(v.save.best or "") for v in self._last)]
-        manifests = map(self._ledger.try_manifest, dict.fromkeys(v.id for v in rows if v))
+        manifests = []
+        for version_id in dict.fromkeys(v.id for v in rows if v):
+            with suppress(ColdObjectError):  # it would only have spared some sending
+                manifests.append(self._ledger.try_manifest(version_id))
         return [manifest for manifest in manifests if isinstance(manifest, Manifest)]
 
 

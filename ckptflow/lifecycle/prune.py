@@ -11,6 +11,7 @@ from ckptflow.archive.records import MANIFESTS, PINS
 from ckptflow.errors import (
     CkptflowError,
     DamagedObjectError,
+    StoreError,
     UsageError,
     collecting,
     distinct_errors,
@@ -72,6 +73,8 @@ def prune(state: RunState, policy: Policy) -> Deleted:
         refuse_same_disk(state.run, policy)
     if all(decision.keep for decision in decisions):
         return Deleted(state, decisions)
+    if doubt := state.run.workspace.archive.doubt():
+        raise StoreError(doubt)
     return _Pruning(state, policy).carry_out()
 
 

@@ -46,6 +46,7 @@ class OutgoingFile:
         self.block_size = expect.content.block_size if expect else block_size_for(self.size)
         self.with_crc = True  # of use only to a store that keeps checksums
         self.with_md5 = False  # slow, so only where an ETag can spare a read-back
+        self.known_by: str | None = None  # the object's ETag, where no CRC vouches for it
         self.blocks = [Block(self, span, progress) for span in spans(self.size, self.block_size)]
 
     def stored(self) -> StoredObject:
@@ -53,6 +54,7 @@ class OutgoingFile:
         content = Content(self.size, self.block_size, tuple(block.digest for block in self.blocks))
         crcs = [block.crc32 for block in self.blocks]
         checksum = checksums.object_checksum(crcs) if self.with_crc else None
+        checksum = f"etag:{self.known_by}" if self.known_by else checksum
         return StoredObject(self.upload.key, content, checksum)
 
     def etag(self) -> str | None:
@@ -95,7 +97,7 @@ class Block:
 
     def _hashed(self) -> Iterator[bytes]:
         hasher, crc = blake3(), 0
-        md5 = checksums.md5() if self._file.with_md5 else None
+        md5 = checksums.md5() if self._file.with_md5 and not self.md5 else None
         position = 0
         for chunk in self._read():
             hasher.update(chunk)

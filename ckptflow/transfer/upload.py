@@ -73,15 +73,13 @@ class _Uploader:
                 yield from self._transfer(file)
             for block in file.blocks:
                 block.report_done()
-            if not expect and self._relies_on_etags() and (etag := file.etag()):
-                return replace(file.stored(), checksum=f"etag:{etag}")
             return replace(expect, key=upload.key) if expect else file.stored()
         finally:
             file.blocks.clear()  # they refer back to it
 
     def _relies_on_etags(self) -> bool:
-        """A cold object cannot be read back, so where checksums prove nothing its ETag has to."""
-        return (
+        """On a store that checks MD5 alone, and for cold objects, which cannot be read back."""
+        return self._store.verifies_only_md5() or (
             self._storage_class in _COLD_CLASSES
             and self._store.keeps_checksums
             and not self._store.verifies_checksums()
@@ -145,15 +143,17 @@ class _Uploader:
                 writer.abort()
             raise
         if not confirmed:
-            yield from self._confirm(file)
+            yield from self._confirm(file, writer.etag)
 
-    def _confirm(self, file: OutgoingFile) -> Job[None]:
+    def _confirm(self, file: OutgoingFile, vouched_etag: str | None) -> Job[None]:
         stored = file.stored()
         head = self._reader.head(stored)
-        if head.etag and head.etag == file.etag():
-            return
-        if not (head.checksum == stored.checksum and self._store.verifies_checksums()):
+        if not (
+            (head.etag and head.etag in (file.etag(), vouched_etag))
+            or (head.has_checksum(stored.checksum) and self._store.verifies_checksums())
+        ):
             yield from self._reader.read_back(stored)
+        file.known_by = head.etag if self._relies_on_etags() else None
 
     def _is_there(self, file: OutgoingFile) -> Job[bool]:
         """Whether an interrupted pass finished this very object."""
@@ -168,6 +168,7 @@ class _Uploader:
                 yield from self._reader.read_back(file.stored())
             except (DamagedObjectError, ColdObjectError):
                 return False
+        file.known_by = head.etag if self._relies_on_etags() else None
         return True
 
 

@@ -32,7 +32,7 @@ class IncomingFile:
 
     def sync(self) -> None:
         with disk.explained("write", self.path), open(self.path, "r+b", 0) as file:
-            os.fsync(file.fileno())
+            disk.sync_file(file.fileno())
 
     def sync_folder(self) -> None:
         with disk.explained("write", self.folder):

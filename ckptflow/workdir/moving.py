@@ -8,7 +8,7 @@ from pathlib import Path
 from ckptflow.errors import CkptflowError, UsageError
 from ckptflow.formats.rules import move_order
 from ckptflow.model.saves import FINAL_MODEL, Save
-from ckptflow.stores.disk import sync_folder
+from ckptflow.stores.disk import sync_file, sync_folder
 from ckptflow.workdir.locking import folder_lock as folder_lock
 from ckptflow.workdir.names import DISPLACED, TEMPORARY
 
@@ -60,7 +60,7 @@ def write_atomically(root: Path, path: str, data: bytes, mtime_ns: int | None = 
     with open(temporary, "xb") as stream:
         stream.write(data)
         stream.flush()
-        os.fsync(stream.fileno())
+        sync_file(stream.fileno())
     if mtime_ns is not None:
         os.utime(temporary, ns=(mtime_ns, mtime_ns))
     os.replace(temporary, target)

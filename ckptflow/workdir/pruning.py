@@ -82,6 +82,10 @@ def _links_in(root: Path, save: Save) -> list[str]:
     return sorted(str(path) for path in paths if path.name and (root / path).is_symlink())
 
 
+def can_delete_in(root: str) -> bool:
+    return os.access(root, os.W_OK | os.X_OK)
+
+
 def share_a_file_system(root: Path, other: str) -> bool:
     return os.path.exists(other) and os.stat(other).st_dev == root.stat().st_dev
 

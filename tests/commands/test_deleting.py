@@ -104,9 +104,10 @@ def test_a_change_at_the_last_moment_is_put_back(folder_archive, trainer, monkey
     assert trainer.steps == [10, 20, 30]
 
 
-def test_a_store_that_ignores_conditions_is_reported_and_nothing_is_deleted(proxy, trainer):
+def test_a_store_without_locks_is_reported_and_nothing_is_deleted(proxy, trainer, monkeypatch):
     archive = Archive(proxy.location)
     proxy.inject("ignore_conditions", times=None)
+    monkeypatch.setattr("ckptflow.stores.s3.ticket.list_sizes", lambda client, prefix: {})
 
     assert "conditional" in archive("run", "--direct", trainer.save(*STEPS).folder).err
     assert "conditional" in archive.prune(trainer.folder, "--keep-last", 1, status=3).err

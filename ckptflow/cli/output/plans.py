@@ -8,6 +8,8 @@ from ckptflow.text import count, human_size, human_time, printable
 
 def print_plans(result: Plans, as_json: bool) -> int:
     plans = result.plans
+    sizes = [(p, d.version.size or 0) for p in plans for d in p.decisions if not d.keep]
+    freed = sum(size for plan, size in sizes if plan.frees_space)
     if as_json:
         rows = [
             {"run": plan.run, "name": row.name, "version": row.id, "step": row.save.step}
@@ -17,7 +19,9 @@ def print_plans(result: Plans, as_json: bool) -> int:
             for row, keep, reason in plan.decisions
         ]
         errors = list(map(str, result.errors))
-        print_json({"applied": result.applied, "plan": rows, "errors": errors})
+        print_json(
+            {"applied": result.applied, "plan": rows, "freed_bytes": freed, "errors": errors}
+        )
         return exit_status(result.errors)
     for plan in plans:
         print(styled(plan.run, "title"))
@@ -33,6 +37,11 @@ def print_plans(result: Plans, as_json: bool) -> int:
         print(f"Deleted {amount}.")
     elif plans:
         print(f"Would delete {amount}; --apply does it." if dropped else "Nothing to delete.")
+    if not all(plan.frees_space for plan in plans):
+        print(
+            f"That frees {human_size(freed)}: the bucket is versioned, and keeps deleted data "
+            "until a lifecycle rule expires noncurrent versions. `ckptflow doctor` looks for one."
+        )
     if due := [at for plan in plans for at in plan.due.values()]:
         marked = "Marked" if result.applied else "Marked, or to be marked by --apply"
         print(
