@@ -3,10 +3,11 @@ SOURCE ?= examples
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALL = -m pip install --quiet --disable-pip-version-check
+APT = $(if $(filter 0,$(shell id -u)),,sudo) apt-get --yes --quiet --no-install-recommends
 # An editable install compiles nothing, and where Python may not cache bytecode every start would.
 COMPILE = $(BIN)/python -m compileall -q ckptflow deployments expectations flows tasks
 
-.PHONY: run test soak lint test-trainers bench tools lock clean
+.PHONY: run test soak lint test-stores test-trainers bench tools lock clean
 
 run: $(VENV)/.run ## The main job on examples/, or on SOURCE=..., then the report
 	$(BIN)/ckptflow run "$(SOURCE)"
@@ -25,6 +26,10 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/pytest --quiet tests/test_imports.py
 
+test-stores: $(VENV)/.dev .tools/bin/garage ## Real MinIO, SeaweedFS, Garage and Ceph, on loopback
+	command -v radosgw >/dev/null || { $(APT) update && $(APT) install radosgw ceph-mon ceph-osd; }
+	$(BIN)/pytest -m stores tests/stores/test_real_stores.py
+
 test-trainers: $(VENV)/.dev .venv-trainers/.ready ## Real trainers resume from restored folders
 	TRAINER_PYTHON=$(CURDIR)/.venv-trainers/bin/python $(BIN)/pytest -m trainers tests/trainers
 
@@ -39,6 +44,9 @@ tools: .tools/bin/minio ## MinIO for the S3 tests; needs micromamba
 
 .tools/bin/rclone: | .tools/bin/minio
 	micromamba install --yes --quiet --prefix $(CURDIR)/.tools --channel conda-forge rclone s5cmd
+
+.tools/bin/garage: | .tools/bin/minio
+	micromamba install --yes --quiet --prefix $(CURDIR)/.tools --channel conda-forge seaweedfs garage
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "ckptflow needs Python 3.11 or newer: make PYTHON=python3.11")'

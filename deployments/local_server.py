@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from http.client import HTTPConnection, HTTPException
 from typing import IO
 
+from ckptflow.deployments.server_home import local_home
 from ckptflow.errors import CkptflowError, UsageError
 from ckptflow.telemetry import switch_off_telemetry
 
@@ -81,6 +82,7 @@ def local_server(port: int = 0, *, temporary: bool = False) -> Iterator[LocalSer
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", module, str(listener.fileno())]
                 + (["--temporary"] if temporary else []),
+                env=os.environ | local_home(),
                 stdin=subprocess.PIPE,  # its end is the signal to stop, and a SIGKILL sends it too
                 stdout=output,
                 stderr=output,

@@ -9,6 +9,7 @@ from ckptflow.errors import TransientStoreError
 from ckptflow.lifecycle.alerts import Alert
 from ckptflow.runs.workspace import Workspace
 from ckptflow.tasks.prefect_internals import send_once
+from ckptflow.tasks.refusals import refusal
 from ckptflow.tasks.sdk import Event
 from ckptflow.text import printable
 
@@ -26,7 +27,7 @@ def send_alerts(workspace: Workspace, alerts: Sequence[Alert]) -> None:
         send_once([_event(workspace, alert) for alert in alerts])
     except httpx.HTTPError as error:
         raise TransientStoreError(
-            f"Prefect did not take the new findings ({type(error).__name__}). "
+            f"Prefect did not take the new findings ({refusal(error)}). "
             "The next pass announces them."
         ) from None
 

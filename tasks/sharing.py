@@ -13,6 +13,7 @@ import httpx
 from ckptflow.lifecycle.backlog import backlog_of
 from ckptflow.lifecycle.parse import ParsedRun
 from ckptflow.log import log
+from ckptflow.tasks.refusals import refusal
 from ckptflow.tasks.sdk import Cancelled, PrefectException, get_client
 
 _MOST_SHARES = 16
@@ -33,7 +34,7 @@ def shared_uploads(
         try:
             busy = _offer(sorted(busy, key=_backlog_size, reverse=True), deployment, offers)
         except (httpx.HTTPError, PrefectException) as error:
-            log.warning(f"The uploads are not shared through {deployment}: {type(error).__name__}")
+            log.warning(f"The uploads are not shared through {deployment}: {refusal(error)}")
     try:
         yield [[run for run in runs if not _backlog_size(run)], busy]
     finally:

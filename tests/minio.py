@@ -20,6 +20,7 @@ PROJECT = Path(__file__).resolve().parent.parent
 class Server:
     port: int
     ca_bundle: Path | None = None
+    keys: tuple[str, str] = (ACCESS_KEY, SECRET_KEY)
 
     @property
     def endpoint(self):
@@ -30,8 +31,8 @@ class Server:
         """The variables that point an S3 client at this server."""
         return {
             "AWS_ENDPOINT_URL": self.endpoint,
-            "AWS_ACCESS_KEY_ID": ACCESS_KEY,
-            "AWS_SECRET_ACCESS_KEY": SECRET_KEY,
+            "AWS_ACCESS_KEY_ID": self.keys[0],
+            "AWS_SECRET_ACCESS_KEY": self.keys[1],
             "AWS_DEFAULT_REGION": "us-east-1",
             "AWS_EC2_METADATA_DISABLED": "true",
             **({"AWS_CA_BUNDLE": str(self.ca_bundle)} if self.ca_bundle else {}),
@@ -40,7 +41,7 @@ class Server:
     def client(self):
         import boto3
 
-        return boto3.Session(ACCESS_KEY, SECRET_KEY, region_name="us-east-1").client(
+        return boto3.Session(*self.keys, region_name="us-east-1").client(
             "s3", endpoint_url=self.endpoint, verify=self.ca_bundle and str(self.ca_bundle)
         )
 

@@ -29,6 +29,8 @@ TOUCH_OTHER_FILES = {
     "cli.main": "/dev/null",
     "deployments.starter": "the config file",
     "deployments.local_server": "the server's home",
+    "deployments.diagnosis": "the server's home",
+    "deployments.server_home": "the server's home",
     "deployments.server_process": "the server's home",
 }
 HARMLESS = re.compile(

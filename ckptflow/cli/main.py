@@ -16,7 +16,7 @@ _COMMANDS = {
     "Judge them": ("reject", "accept"),
     "Free space": ("prune", "expire", "pin", "unpin"),
     "See what happened": ("status", "report", "query"),
-    "Run unattended": ("init", "serve", "deploy", "finish"),
+    "Run unattended": ("init", "doctor", "serve", "deploy", "finish"),
 }
 _MODULES = {"unpin": "pin", "reject": "ruling", "accept": "ruling"}
 
