@@ -1,0 +1,156 @@
+"""`ckptflow doctor`, and the `[s3]` table."""
+
+import time
+from pathlib import Path
+
+import pytest
+
+from ckptflow.cli import doctor as cli
+from ckptflow.config.loading import load_settings
+from ckptflow.stores.s3.bucket_rules import judge
+from tests.flows.support import Receiver
+from tests.stores.helpers import plain_client, unfinished
+from tests.support import ckptflow
+
+
+@pytest.fixture(autouse=True)
+def _without_prefect(monkeypatch):
+    """tests/deployments/test_cloud.py tries that part."""
+    monkeypatch.setattr(cli, "_prefect", list)
+
+
+def doctor(*arguments, status=0):
+    """The messages that are not ok, by check."""
+    result = ckptflow("doctor", "--json", *arguments, status=status).json
+    assert result["ok"] == (status == 0)
+    return {row["check"]: row["message"] for row in result["checks"] if row["status"] != "ok"}
+
+
+def test_a_sound_set_up_passes_and_is_left_as_it_was(archive, trainer, tmp_path):
+    trainer.save(10)
+    before = sorted(tmp_path.rglob("*"))
+
+    assert "1 run with 1 checkpoint" in archive("doctor", "exp").out
+    assert doctor("exp", "--archive", archive.location) == {}
+    assert (sorted(tmp_path.rglob("*")), archive.store.list("")) == (before, {})
+    assert unfinished(archive.store) == 0
+
+
+def test_each_fault_is_reported_beside_the_others(trainer):
+    trainer.save(10)
+    Path("archive").mkdir()
+    Path("file").touch()
+    Path("ckptflow.toml").write_text("""
+        archive = "archive"
+        catalog = "file/catalog"
+        sources.gone.path = "unmounted"
+        sources.here = { path = "exp", prune = { keep_last = 1 } }
+    """)
+
+    found = doctor(status=3)
+
+    assert "A file is where a folder must be" in found["access"]
+    assert "unmounted" in found["runs"]
+    assert "same file system" in found["prune"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "where", "status", "check", "remedy"),
+    [
+        ("read_only", {}, 3, "access", "Cannot write"),
+        ("forbidden", {"method": "DELETE"}, 3, "access", "Cannot delete"),
+        ("forbidden", {"method": "POST"}, 3, "access", "Cannot write"),
+        ("forbidden", {"method": "GET", "match": "uploads"}, 0, "uploads", "s3:ListBucketMulti"),
+        ("forbidden", {"match": "lifecycle"}, 0, "lifecycle", "s3:GetLifecycleConfiguration"),
+        ("ignore_checksums", {}, 0, "checksums", "neither CRC-32 nor MD5"),
+    ],
+)
+def test_what_a_bucket_lacks_is_named(proxy, fault, where, status, check, remedy):
+    proxy.inject(fault, None, **where)
+
+    assert remedy in doctor("--archive", proxy.location, status=status)[check]
+
+
+def test_a_versioned_bucket_needs_the_manuals_rule_and_keeps_no_trial(minio_location):
+    client, bucket = plain_client(), {"Bucket": minio_location.split("/")[2]}
+    client.put_bucket_versioning(**bucket, VersioningConfiguration={"Status": "Enabled"})
+    assert "NoncurrentVersionExpiration" in doctor("--archive", minio_location)["versioning"]
+
+    rule = {"ID": "old", "Status": "Enabled", "Filter": {"Prefix": "team/"}}
+    rule["NoncurrentVersionExpiration"] = {"NoncurrentDays": 7}
+    client.put_bucket_lifecycle_configuration(**bucket, LifecycleConfiguration={"Rules": [rule]})
+
+    assert doctor("--archive", minio_location) == {}
+    assert client.list_object_versions(**bucket).keys().isdisjoint({"Versions", "DeleteMarkers"})
+
+
+COLD = {"Transitions": [{"Days": 30, "StorageClass": "GLACIER"}]}
+TAGGED = {"Filter": {"And": {"Prefix": "llm/", "Tags": [{"Key": "kind", "Value": "data"}]}}}
+
+
+@pytest.mark.parametrize(
+    ("rule", "complaint"),
+    [
+        ({"Prefix": "", **COLD}, "moves manifests"),
+        ({"Filter": {"Prefix": "llm/runs/"}, **COLD}, "moves manifests"),
+        ({"Filter": {"Prefix": "logs/"}, **COLD}, None),
+        (TAGGED | COLD, None),
+        (TAGGED | {"Expiration": {"Days": 90}}, "only copy"),
+        ({"Filter": {"Tag": {"Key": "a", "Value": "b"}}, "Expiration": {"Days": 1}}, None),
+        ({"Filter": {}, "Expiration": {"ExpiredObjectDeleteMarker": True}}, None),
+    ],
+)
+def test_lifecycle_rules_are_judged_by_what_they_select(rule, complaint):
+    *found, last = judge([rule], "llm/", {"kind": "data"})
+
+    assert [complaint in each for each in found] == [True] * bool(complaint)
+    assert "AbortIncompleteMultipartUpload" in last
+
+
+def test_a_wrong_clock_is_a_warning(archive, monkeypatch):
+    now = time.time
+    for module in ("folder", "s3"):
+        clock = type("Clock", (), {"time": staticmethod(lambda: now() - 600)})
+        monkeypatch.setattr(f"ckptflow.stores.{module}.diagnosis.time", clock)
+
+    assert "10 min behind" in doctor("--archive", archive.location)["clock"]
+
+
+def test_the_webhook_is_called_only_when_asked_and_never_shown(monkeypatch):
+    assert "needs a webhook" in ckptflow("doctor", "--test-webhook", status=2).err
+    with Receiver() as receiver:
+        monkeypatch.setenv("CKPTFLOW_WEBHOOK", receiver.url)
+        unasked = ckptflow("doctor")
+        assert receiver.messages == []
+        asked = ckptflow("doctor", "--test-webhook")
+        receiver.shutdown()
+
+    assert ["ckptflow doctor" in message["text"] for message in receiver.messages] == [True]
+    assert "very-secret" not in unasked.out + asked.out + asked.err
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ('sse = "aes"', "s3.sse: Input should be 'AES256'"),
+        ('sse = "AES256"\nkms_key_id = "k"', "kms_key_id needs"),
+        ("requester_pay = true", "Did you mean requester_pays?"),
+        ('timeout = "soon"', "s3.timeout: 'soon' is not a duration"),
+        ('tags = { "" = "x" }', "S3 takes 10 tags"),
+    ],
+)
+def test_a_mistake_under_s3_is_reported_with_its_key(table, message):
+    Path("ckptflow.toml").write_text(f"[s3]\n{table}")
+
+    assert message in ckptflow("doctor", status=2).err
+
+
+@pytest.mark.parametrize("variable", ["CKPTFLOW_S3_TIMEOUT", "CKPTFLOW_S3__TIMEOUT"])
+def test_variables_outrank_the_table_key_by_key(monkeypatch, variable):
+    Path("ckptflow.toml").write_text('[s3]\ntimeout = "1m"\nsse = "AES256"')
+    monkeypatch.setenv(variable, "5s")
+    monkeypatch.setenv("CKPTFLOW_S3__TAGS", '{"Kind": "data"}')
+
+    s3 = load_settings().s3
+
+    assert (s3.timeout, s3.sse, s3.tags) == (5, "AES256", {"Kind": "data"})
