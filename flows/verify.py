@@ -3,11 +3,13 @@
 from typing import Any
 
 from ckptflow.commands import verify as command
+from ckptflow.errors import UsageError
 from ckptflow.flows.job import conclude, job, open_workspace, plain_findings
 from ckptflow.flows.parameters import Location, as_list
 from ckptflow.tasks.artifacts import findings_section, verified_section
 from ckptflow.tasks.sdk import flow
 from ckptflow.tasks.stages import Tasks
+from ckptflow.text import parse_share
 
 
 @flow(persist_result=False)
@@ -17,6 +19,7 @@ def verify(
     archive: Location | None = None,
     catalog: Location | None = None,
     config: Location | None = None,
+    sample: str | None = None,
 ) -> dict[str, Any]:
     """Check the archive against its manifests. Damage is a finding; it does not fail the run.
 
@@ -26,10 +29,18 @@ def verify(
         archive: A folder or s3://bucket/prefix; else the config's.
         catalog: A folder or s3://bucket/prefix; else the config's, else ARCHIVE/catalog.
         config: The path of a ckptflow.toml.
+        sample: Also read a rotating share such as 1%; else the config's verify_sample.
     """
     with job():
         workspace = open_workspace(config, archive, catalog)
-        result = command.verify(workspace, as_list(runs), deep=deep, steps=Tasks(workspace))
+        share = None if deep else workspace.settings.verify_sample
+        try:
+            share = parse_share(sample) if sample else share
+        except ValueError as error:
+            raise UsageError(f"sample: {error}.") from None
+        result = command.verify(
+            workspace, as_list(runs), deep=deep, sample=share, steps=Tasks(workspace)
+        )
     conclude([findings_section(result.findings), verified_section(result.runs)], result.errors)
     summaries = [run.summary() for run in result.runs]
     return {"runs": summaries, "findings": plain_findings(result.findings)}

@@ -1,15 +1,31 @@
 """`ckptflow verify`."""
 
+from collections.abc import Sequence
 from typing import Annotated
 
-from cyclopts import Parameter
+from cyclopts import Parameter, Token
 
 from ckptflow.cli.options import COMMON, TRANSFER, Common, FailOn, Transfer
+
+
+def _share(_: type, tokens: Sequence[Token]) -> float:
+    from ckptflow.text import parse_share
+
+    return parse_share(tokens[0].value)
 
 
 def verify(
     *runs: Annotated[str, Parameter(help="The runs to verify; else all.")],
     deep: Annotated[bool, Parameter(help="Read every byte.")] = False,
+    sample: Annotated[
+        float | None,
+        Parameter(
+            converter=_share,
+            n_tokens=1,
+            metavar="SHARE",
+            help="Also read a share such as 1%, going on from where the last sample ended.",
+        ),
+    ] = None,
     fail_on: FailOn = None,
     transfer: Transfer = TRANSFER,
     common: Common = COMMON,
@@ -24,7 +40,7 @@ def verify(
     from ckptflow.text import count, human_size
 
     workspace = common.workspace(transfer, fail_on=fail_on)
-    result = command.verify(workspace, runs, deep=deep)
+    result = command.verify(workspace, runs, deep=deep, sample=sample)
     if common.json:
         print_json(
             {
@@ -35,7 +51,9 @@ def verify(
         )
     for each in [] if common.json else result.runs:
         amount = f"{count(each.versions, 'version')}, {count(each.objects, 'object')}"
-        print(f"{styled(each.run, 'title')}: {amount}, {human_size(each.size)}: {each.verdict}")
+        amount += f", {human_size(each.size)}"
+        amount += "" if each.sampled is None else f", {human_size(each.sampled)} sampled"
+        print(f"{styled(each.run, 'title')}: {amount}: {each.verdict}")
         print_findings(each.findings, limit=None)
     findings = [finding for _, finding in result.findings]
     return exit_status(result.errors, findings, workspace.settings.fail_on or "error")

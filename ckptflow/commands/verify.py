@@ -14,17 +14,33 @@ from ckptflow.archive.run_files import check_run_files
 from ckptflow.archive.snapshots import fetch_state_files
 from ckptflow.catalog.last_pass import LastPass
 from ckptflow.commands.steps import DIRECT, Steps
-from ckptflow.errors import AccessDeniedError, CkptflowError, DamagedObjectError, Errors, collecting
+from ckptflow.errors import (
+    AccessDeniedError,
+    CkptflowError,
+    DamagedObjectError,
+    Errors,
+    UsageError,
+    collecting,
+)
 from ckptflow.history.findings import archive_findings, reconcile
 from ckptflow.lifecycle.catalog import catalog_if_possible
 from ckptflow.lifecycle.values import with_values_of
-from ckptflow.lifecycle.verify import Checked, find_damage
+from ckptflow.lifecycle.verify import (
+    READING,
+    READING_NAME,
+    Checked,
+    ReadingRecord,
+    find_damage,
+    reading_so_far,
+    with_sample,
+)
 from ckptflow.log import log
 from ckptflow.model.findings import Finding
 from ckptflow.model.saves import Problem
 from ckptflow.runs.loading import load
 from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.workspace import Workspace
+from ckptflow.transfer import sampling
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +52,7 @@ class VerifiedRun:
     findings: Sequence[Finding] = ()
     errors: Errors = ()
     last_pass: LastPass | None = None
+    sampled: int | None = None  # bytes
 
     @property
     def verdict(self) -> str:
@@ -43,7 +60,8 @@ class VerifiedRun:
 
     def summary(self) -> dict[str, object]:
         counts = {"versions": self.versions, "objects": self.objects, "bytes": self.size}
-        return {"run": self.run, **counts}
+        sampled = {} if self.sampled is None else {"sampled_bytes": self.sampled}
+        return {"run": self.run, **counts, **sampled}
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,28 +75,36 @@ class Verified:
 
 
 def verify(
-    workspace: Workspace, names: Sequence[str] = (), *, deep: bool = False, steps: Steps = DIRECT
+    workspace: Workspace,
+    names: Sequence[str] = (),
+    *,
+    deep: bool = False,
+    sample: float | None = None,
+    steps: Steps = DIRECT,
 ) -> Verified:
-    """The named runs, or all."""
+    """The named runs, or all. `sample` is the fraction of each that is read."""
+    if deep and sample:
+        raise UsageError("A deep check reads every byte, so it takes no sample. Give one of them.")
     registry = workspace.require_archive()
     if not registry.runs.keys() >= set(names) or not names:  # the list may have lost some
         registry = completed(registry, workspace.archive)
     for name in names:
         registry.require(name, workspace.archive.uri())
     runs = [
-        steps.attempts("verify", name, partial(_verify_run, Run.of(workspace, name), deep))[-1]
+        steps.attempts("verify", name, partial(_verify_run, workspace, name, deep, sample))[-1]
         for name in names or sorted(registry.runs)
     ]
     errors = steps.announce({each.run: each.last_pass for each in runs if each.last_pass})
     return Verified(runs, errors + tuple(error for each in runs for error in each.errors))
 
 
-def _verify_run(run: Run, deep: bool) -> VerifiedRun:
+def _verify_run(workspace: Workspace, name: str, deep: bool, sample: float | None) -> VerifiedRun:
+    run = Run.of(workspace, name)
     errors: list[CkptflowError] = []
     with collecting(errors, run.name):
         ledger = run.open_ledger()
         stored = ledger.names(MANIFESTS)
-        found = _find_all_damage(run, ledger, deep)
+        found, sampled = _find_all_damage(run, ledger, deep, sample)
         if deep:
             _read_unread_values(run, ledger, found)
         state = _record(run, ledger, found) or load(run)
@@ -87,18 +113,29 @@ def _verify_run(run: Run, deep: bool) -> VerifiedRun:
         return VerifiedRun(
             run.name,
             len(stored),
-            found.objects,
-            found.size,
+            len(found.objects),
+            sum(stored.size for stored in found.objects),
             _findings(state, found),
             found.errors + state.record_errors,
             state.last_pass,
+            sampled,
         )
     return VerifiedRun(run.name, errors=tuple(errors))
 
 
-def _find_all_damage(run: Run, ledger: Ledger, deep: bool) -> Checked:
-    stored = ledger.names(MANIFESTS)
-    found = find_damage(run, ledger, stored, deep=deep)
+def _find_all_damage(
+    run: Run, ledger: Ledger, deep: bool, sample: float | None
+) -> tuple[Checked, int | None]:
+    stored, before = ledger.names(MANIFESTS), reading_so_far(ledger)
+    etags, next_sample, sampled = dict(before.etags), before.next_sample, None
+    found = find_damage(run, ledger, stored, deep=deep, read_as=etags)
+    if sample:
+        start = _sample_start(run, ledger, before, sample)
+        blocks, next_sample = sampling.sample(found.objects, sample, start)
+        found, sampled = with_sample(run, ledger, found, blocks)
+    now = ReadingRecord({k: v for k, v in etags.items() if k in found.owners}, next_sample)
+    if now != before:
+        _note(ledger, now)
     damaged, errors = dict(found.damaged), found.errors
     # Only reading every byte can clear a mark: a quick check may not see what a deep one saw.
     doubted = [name for name in ledger.names(DAMAGED) if name in stored and name not in damaged]
@@ -113,7 +150,22 @@ def _find_all_damage(run: Run, ledger: Ledger, deep: bool) -> Checked:
         check_run_files(ledger)
     except DamagedObjectError as error:
         damaged[STATE_FILES] = [error]
-    return replace(found, damaged=damaged, errors=errors)
+    return replace(found, damaged=damaged, errors=errors), sampled
+
+
+def _sample_start(run: Run, ledger: Ledger, before: ReadingRecord, share: float) -> int:
+    """Where the last one ended. A reader who cannot note that moves on by the day."""
+    if before.next_sample is not None and _note(ledger, before):
+        return before.next_sample
+    return int(run.workspace.now() // 86400) * int(share * sampling.RING) % sampling.RING
+
+
+def _note(ledger: Ledger, record: ReadingRecord) -> bool:
+    try:
+        ledger.write(READING, READING_NAME, record)
+    except AccessDeniedError:
+        return False
+    return True
 
 
 def _read_unread_values(run: Run, ledger: Ledger, found: Checked) -> None:
