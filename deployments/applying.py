@@ -25,6 +25,7 @@ from ckptflow.settings import Settings
 from ckptflow.stores.locations import open_store
 from ckptflow.tasks.events import archive_tag
 from ckptflow.tasks.prefect_internals import send_once
+from ckptflow.tasks.refusals import refusal
 
 # A worker imports Prefect before any of ckptflow, so these must be in its environment already.
 FLOW_RUN_ENVIRONMENT = {
@@ -62,7 +63,9 @@ def apply(
             try:
                 deployment_id = register(_deployment(each, config, ["ckptflow", tag, owner]))
             except DeploymentApplyError as error:
-                raise CkptflowError(f"Prefect refused {each.full_name}: {error}") from None
+                raise CkptflowError(
+                    f"Prefect refused {each.full_name}: {refusal(error)}."
+                ) from None
             applied[UUID(str(deployment_id))] = each
         owned = DeploymentFilter(tags=DeploymentFilterTags(all_=[owner]))
         for deployment in client.read_deployments(deployment_filter=owned):

@@ -9,6 +9,7 @@ from prefect import get_client
 from prefect.settings import get_current_settings, temporary_settings
 
 from ckptflow.errors import CkptflowError
+from ckptflow.tasks.refusals import http_cause, refusal
 
 _PATIENCE = 10.0  # seconds
 
@@ -35,25 +36,32 @@ def connected(api_url: str) -> Iterator[None]:
                 temporary_settings({"client.max_retries": 0}),
                 get_client({"timeout": _PATIENCE}, sync_client=True) as client,
             ):
-                client.api_version()
+                client.hello()  # Cloud has no /admin/version
             yield
-        except (httpx.HTTPError, httpx.InvalidURL, RuntimeError) as error:
-            # Prefect's version check wraps the cause in a RuntimeError.
-            cause = error.__cause__ if isinstance(error, RuntimeError) else error
-            if not isinstance(cause, httpx.HTTPError | httpx.InvalidURL):
+        except CkptflowError:
+            raise
+        except Exception as error:
+            if (cause := http_cause(error)) is None:
                 raise
             raise CkptflowError(_explained(without_password(api_url), cause)) from None
 
 
 def _explained(url: str, error: Exception) -> str:
+    is_cloud = get_current_settings().connected_to_cloud
+    server = f"Prefect Cloud at {url}" if is_cloud else f"The Prefect server at {url}"
     if not isinstance(error, httpx.HTTPStatusError):
         return (
-            f"The Prefect server at {url} does not answer ({str(error) or type(error).__name__}). "
-            "Start it, or unset PREFECT_API_URL to use a local one."
+            f"{server} does not answer ({str(error) or type(error).__name__}). "
+            f"{'Check the network' if is_cloud else 'Start it'}, or unset PREFECT_API_URL to use "
+            "a local one."
         )
-    status = error.response.status_code
-    remedy = {
+    remedies = {
         401: "Check PREFECT_API_AUTH_STRING or PREFECT_API_KEY.",
         404: "PREFECT_API_URL must end in /api.",
-    }.get(status, "See its log.")
-    return f"The Prefect server at {url} answered {status} {error.response.reason_phrase}. {remedy}"
+    }
+    otherwise = "See its log."
+    if is_cloud:
+        remedies[404] = "Check the account and the workspace in PREFECT_API_URL."
+        otherwise = "Check the limits of the plan and the role of the key."
+    remedy = remedies.get(error.response.status_code, otherwise)
+    return f"{server} answered {refusal(error)}. {remedy}"
