@@ -3,6 +3,7 @@
 proxy.inject("503", times=2, method="PUT", match="model.bin")
 proxy.inject("read_only", times=None)
 proxy.latency = 0.05
+proxy.provider = tests.stores.providers.Gcs()
 gate = proxy.hold(method="PUT", match="/manifests/")
 """
 
@@ -30,6 +31,7 @@ REFUSALS = {
     "500": (500, "InternalError"),
     "503": (503, "SlowDown"),
     "full": (507, "XMinioStorageFull"),
+    "forbidden": (403, "AccessDenied"),
     "read_only": (403, "AccessDenied"),
     "refuse_checksums": (400, "InvalidArgument"),
     "refuse_conditions": (501, "NotImplemented"),
@@ -100,6 +102,7 @@ class Proxy(ThreadingHTTPServer):
         self.endpoint = f"http://127.0.0.1:{self.server_port}"
         self.latency = latency  # seconds added to every request
         self.domain = None  # if set, the bucket is taken from the host name, as AWS does
+        self.provider = None  # if set, the store acts like it
         self.requests = []
         self.closing = threading.Event()
         self._faults = []
@@ -177,6 +180,12 @@ class _Handler(BaseHTTPRequestHandler):
                 pass
             self.refuse(*REFUSALS[kind])
             return
+        provider = self.server.provider
+        if provider and (answer := provider.answer(request)):
+            for _ in body:
+                pass
+            self.refuse(*answer)
+            return
         # A client that takes this for its HTTP_PROXY sends a whole URL.
         target = urlsplit(self.path)._replace(scheme="", netloc="").geturl()
         if self.server.domain:
@@ -184,25 +193,37 @@ class _Handler(BaseHTTPRequestHandler):
             headers = _signed_without((), self.command, target, headers)
         for kind in faults & DROPPED_HEADERS.keys():
             headers = _signed_without(DROPPED_HEADERS[kind], self.command, target, headers)
+        if provider and provider.opaque_etags:
+            if "if-match" in headers:
+                headers = headers | {"if-match": provider.turned(headers["if-match"])}
+            if self.command == "POST" and "uploadId=" in target:
+                body = [provider.turned_in(b"".join(body))]
+        if provider and not target.endswith("?delete"):  # MinIO insists on its checksum
+            headers = _signed_without(provider.dropped, self.command, target, headers)
         self.upstream.request(self.command, target, body if size else None, headers)
         reply = self.upstream.getresponse()
         if "lost_reply" in faults:
             reply.read()
             self.reset()
-        self.pass_on(reply, faults)
+        self.pass_on(reply, faults, request)
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
 
-    def pass_on(self, reply, faults):
-        self.send_response_only(reply.status)
-        for name, value in reply.getheaders():
-            if name.lower() not in ("transfer-encoding", "connection"):
-                self.send_header(name, value)
-        if reply.length is None:
-            body = [reply.read()]
-            self.send_header("Content-Length", len(body[0]))
-        else:
+    def pass_on(self, reply, faults, request):
+        provider = self.server.provider
+        headers = {name.lower(): value for name, value in reply.getheaders()}
+        is_xml = "xml" in headers.get("content-type", "") and self.command != "HEAD"
+        whole = reply.read() if reply.length is None or (provider and is_xml) else None
+        if provider:
+            headers, whole = provider.replied(request, reply.status, headers, whole)
+        if whole is None:
             body = _chunks(reply, reply.length, flip="flip_down" in faults)
+        else:
+            body, headers["content-length"] = [whole], len(whole)
+        self.send_response_only(reply.status)
+        for name, value in headers.items():
+            if name not in ("transfer-encoding", "connection"):
+                self.send_header(name, value)
         self.end_headers()
         for chunk in body:
             if "cut_reply" in faults:
@@ -213,6 +234,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def refuse(self, status, code):
         body = f"<Error><Code>{code}</Code><Message>Injected</Message></Error>".encode()
+        body = code if isinstance(code, bytes) else body
         self.send_response_only(status)
         self.send_header("Content-Length", len(body))
         self.end_headers()
@@ -248,6 +270,8 @@ def _signed_without(prefixes, method, target, headers):
     kept = {n: v for n, v in headers.items() if not n.startswith((*prefixes, "authorization"))}
     request = AWSRequest(method, f"http://{headers['host']}{target}", kept)
     signer = S3SigV4Auth(Credentials(ACCESS_KEY, SECRET_KEY), "s3", "us-east-1")
-    signer.payload = lambda _: "UNSIGNED-PAYLOAD"
+    payload = headers.get("x-amz-content-sha256", "")
+    is_framed = payload.startswith("STREAMING") and "x-amz-trailer" in kept
+    signer.payload = lambda _: payload if is_framed else "UNSIGNED-PAYLOAD"
     signer.add_auth(request)
     return {name.lower(): value for name, value in request.headers.items()}

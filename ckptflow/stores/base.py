@@ -18,6 +18,10 @@ class Head(NamedTuple):
     checksum: str | None = None  # in the form of `checksums.object_checksum`
     etag: str | None = None
 
+    def has_checksum(self, checksum: str | None) -> bool:
+        """Garage leaves the number of parts out."""
+        return checksum is not None and self.checksum in (checksum, checksum.partition("-")[0])
+
 
 class Part(Protocol):
     """A stretch of a file, on its way into an object."""
@@ -27,6 +31,7 @@ class Part(Protocol):
     size: int
     chunk_size: int
     crc32: int  # known once the last chunk has been yielded
+    md5: bytes  # likewise, but only for a store that verifies nothing else
 
     def chunks(self, *, paced: bool = True) -> Iterator[bytes]:
         """Read it, anew each time. If the file changed, this raises instead of its last chunk.
@@ -37,6 +42,8 @@ class Part(Protocol):
 
 class Writer(Protocol):
     """One object being written, its parts in any order. Readers never see some of them only."""
+
+    etag: str | None  # of the committed object, if the store has verified the MD5 of each part
 
     def write(self, part: Part) -> None:
         """Store a part, unless an interrupted writer has. An only part may appear at once."""
@@ -95,6 +102,12 @@ class Store(Protocol):
     def warnings(self) -> Warnings:
         """What the store was found to lack, so far."""
 
+    def doubt(self) -> str | None:
+        """Why nothing may be deleted on this store's word, with the remedy; as known so far."""
+
+    def keeps_deleted(self) -> bool:
+        """Whether what is deleted goes on taking up space, as in a versioned bucket."""
+
     # The rest serves the transfers in ckptflow.transfer.
 
     def reach(self) -> None:
@@ -102,6 +115,9 @@ class Store(Protocol):
 
     def verifies_checksums(self) -> bool:
         """Whether the store is known to refuse bytes that do not match their checksum."""
+
+    def verifies_only_md5(self) -> bool:
+        """Whether it refuses bytes that do not match their MD5, but knows no CRC-32."""
 
     def head(self, key: str) -> Head | None:
         """None if the object does not exist."""

@@ -12,6 +12,10 @@ def encode_crc32(crc32: int) -> str:
     return base64.b64encode(crc32.to_bytes(4)).decode()
 
 
+def md5_header(digest: bytes) -> dict[str, str]:
+    return {"Content-MD5": base64.b64encode(digest).decode()}
+
+
 def object_checksum(crcs: Sequence[int]) -> str:
     if len(crcs) == 1:
         return f"crc32:{encode_crc32(crcs[0])}"

@@ -1,6 +1,7 @@
 """Writing files so that they survive a power cut, and saying why it failed."""
 
 import errno
+import fcntl
 import os
 import threading
 import time
@@ -79,6 +80,25 @@ def release_cache(descriptor: int, start: int, size: int) -> None:
             os.posix_fadvise(descriptor, start, size, os.POSIX_FADV_DONTNEED)
 
 
+def bypass_cache(descriptor: int) -> None:
+    """macOS cannot drop a file's pages, so they must stay out of its cache from the first write."""
+    if command := getattr(fcntl, "F_NOCACHE", None):
+        with suppress(OSError):
+            fcntl.fcntl(descriptor, command, 1)
+
+
+def sync_file(descriptor: int) -> None:
+    """On macOS, fsync leaves the bytes in the drive's own cache."""
+    if command := getattr(fcntl, "F_FULLFSYNC", None):
+        try:
+            fcntl.fcntl(descriptor, command)
+            return
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOTTY):  # as on SMB
+                raise
+    os.fsync(descriptor)
+
+
 def time_in(folder: Path) -> float:
     """The time by the clock that stamps a folder's files, which may be a file server's."""
     import tempfile
@@ -91,7 +111,7 @@ def time_in(folder: Path) -> float:
 def sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
-        os.fsync(descriptor)
+        sync_file(descriptor)
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network file systems cannot
             raise

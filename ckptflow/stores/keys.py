@@ -5,6 +5,7 @@ import re
 from ckptflow.errors import StoreError
 
 LOCKS = "locks/"
+SCRATCH = f"{LOCKS}.probe"  # how the keys of short-lived trials start
 
 
 def is_key(key: str) -> bool:

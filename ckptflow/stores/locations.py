@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from ckptflow.errors import UsageError
+from ckptflow.settings import S3Options, Settings
 from ckptflow.stores.base import Store
 from ckptflow.stores.folder.store import FolderStore
 from ckptflow.stores.keys import is_key
@@ -16,13 +17,26 @@ _BUCKET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{1,253}[A-Za-z0-9]")
 _FORMS = "Give a folder or s3://bucket/prefix."
 
 
-def open_store(location: str, *, s3_timeout: float = S3_TIMEOUT) -> Store:
+def open_configured(location: str, settings: Settings, s3_timeout: float | None = None) -> Store:
+    timeout = s3_timeout or settings.s3.timeout or settings.s3_timeout
+    return open_store(
+        location, s3_timeout=timeout, s3=settings.s3, trust_mount=settings.trust_mount
+    )
+
+
+def open_store(
+    location: str,
+    *,
+    s3_timeout: float = S3_TIMEOUT,
+    s3: S3Options | None = None,
+    trust_mount: bool = False,
+) -> Store:
     """Nothing is read or created until the store is used."""
     url = _URL.fullmatch(location)
     if url is None:
         if not location or "\0" in location or location.lower().startswith("s3:"):
             raise UsageError(f"{location!r} is not a location. {_FORMS}")
-        return FolderStore(Path(os.path.abspath(os.path.expanduser(location))))
+        return FolderStore(Path(os.path.abspath(os.path.expanduser(location))), trust_mount)
     scheme, rest = url.groups()
     if scheme.lower() != "s3":
         raise UsageError(
@@ -41,4 +55,4 @@ def open_store(location: str, *, s3_timeout: float = S3_TIMEOUT) -> Store:
 
     from ckptflow.stores.s3.store import S3Store
 
-    return S3Store(bucket, prefix, s3_timeout)
+    return S3Store(bucket, prefix, s3_timeout, s3 or S3Options())

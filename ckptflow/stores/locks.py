@@ -4,6 +4,7 @@ import errno
 import fcntl
 import json
 import os
+import random
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -39,6 +40,7 @@ class Wait:
         self._uri, self._timeout = uri, timeout
         self._began = time.monotonic()
         self._said = False
+        self._delay = 0.02
 
     @property
     def elapsed(self) -> float:
@@ -56,6 +58,11 @@ class Wait:
             self._said = True
             limit = human_duration(self._timeout)
             log.info(f"Waiting up to {limit} for the lock {self._uri}, which {holder()} holds.")
+
+    def rest(self) -> None:
+        """Between two tries. Short enough at first to get in between two turns of a busy holder."""
+        time.sleep(min(self.left, self._delay * random.uniform(0.5, 1)))
+        self._delay = min(2 * self._delay, 0.15 if self.elapsed < 20 else 1)
 
 
 @contextmanager

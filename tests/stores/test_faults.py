@@ -155,7 +155,7 @@ def test_reading_needs_no_right_to_write(proxy, proxied):
     ("kind", "warning", "reads_back"),
     [
         ("ignore_checksums", "does not verify", True),
-        ("refuse_checksums", "refuses checksums", True),
+        ("refuse_checksums", None, False),  # it still checks MD5
         ("store_framing", "read twice", False),
     ],
 )
@@ -167,7 +167,7 @@ def test_a_store_that_mishandles_checksums_keeps_no_wrong_byte(proxy, kind, warn
     store.put("manifest", b"content")
     assert all(flip.hits for flip in flips)
     assert bool(proxy.seen("GET", "data/")) == reads_back
-    assert [warning in text for text in store.warnings()] == [True]
+    assert [warning in text for text in store.warnings()] == [True] * bool(warning)
     proxy.inject("flip_down", match="manifest")
     assert store.get("manifest") == b"content"
     assert [store.get(stored.key) for stored in objects] == list(CONTENTS.values())

@@ -2,14 +2,18 @@ import json
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from datetime import timedelta
 
 import pytest
 
 from ckptflow.errors import LockError
 from ckptflow.stores.locations import open_store
-from ckptflow.stores.s3 import holder, lease
+from ckptflow.stores.s3 import holder, lease, scratch, ticket
 from ckptflow.stores.s3.client import Reply
+from ckptflow.stores.s3.conditions import Conditions
+from tests.stores import cycle
 
 HOLD = """
 import sys
@@ -126,16 +130,16 @@ def test_a_holder_renews_unasked_and_leaves_a_successor_alone(minio_location, mo
     assert store.get("locks/run") == claim(host="elsewhere")
 
 
-@pytest.mark.parametrize("skip", range(5))
+@pytest.mark.parametrize("skip", range(6))  # four of the trial, then the lease's own
 @pytest.mark.parametrize("kind", ["lost_reply", "flip_up"])
 def test_a_lease_outlasts_a_fault_in_any_of_its_writes(proxy, proxied, kind, skip):
-    fault = proxy.inject(kind, match="locks/run", method="PUT", skip=skip)
+    fault = proxy.inject(kind, match="locks/", method="PUT", skip=skip)
     for _ in range(2):
         with proxied.lock("run", 0) as lock:
             lock.check()
             assert lock.exclusive
         assert proxied.get("locks/run") == b""
-    assert fault.hits
+    assert (fault.hits, proxied.conditions()) == (1, Conditions.HONOURED)
 
 
 def test_a_lease_that_cannot_be_seen_does_not_count(proxy, proxied):
@@ -148,11 +152,77 @@ def test_a_lease_that_cannot_be_seen_does_not_count(proxy, proxied):
         lock.check()
 
 
+TICKET = "locks/.tickets/run/theirs"
+
+
+@pytest.fixture
+def unconditional(proxy, proxied):
+    proxy.inject("ignore_conditions", None)
+    return proxied
+
+
 @pytest.mark.parametrize("kind", ["ignore_conditions", "refuse_conditions"])
-def test_a_store_without_conditions_is_reported(proxy, proxied, kind):
+def test_tickets_keep_processes_apart_where_conditions_do_not(proxy, proxied, kind):
     proxy.inject(kind, None)
-    with proxied.lock("run", 0) as lock:
+
+    cycle.count_at_once(proxy.location, processes=4, turns=2)
+
+    assert proxied.list("locks/") == {"locks/run": 0}
+
+
+@pytest.mark.parametrize("key", [TICKET, "locks/run"], ids=["ticket", "lease of a release"])
+def test_without_conditions_a_live_holder_is_awaited_and_a_dead_one_is_not(unconditional, key):
+    unconditional.put(key, claim(host="elsewhere"))
+    with pytest.raises(LockError, match="on elsewhere"), unconditional.lock("run", 0.1):
+        pass
+    assert list(unconditional.list("locks/")) == [key]
+
+    for over in (claim(), claim(0.3, host="elsewhere")):
+        unconditional.put(key, over)
+        with unconditional.lock("run", 10) as lock:
+            lock.check()
+        assert unconditional.list("locks/") == {"locks/run": 0}
+
+
+def test_a_rival_that_came_while_a_ticket_was_on_its_way_wins(proxy, unconditional):
+    gate = proxy.hold(method="PUT", match="tickets")
+
+    def take():
+        with unconditional.lock("run", 0):
+            pass
+
+    with ThreadPoolExecutor(1) as pool:
+        late = pool.submit(take)
+        assert gate.reached.wait(60)
+        unconditional.put(TICKET, claim(host="elsewhere"))
+        gate.opened.set()
+        assert isinstance(late.exception(), LockError)
+    assert list(unconditional.list("locks/")) == [TICKET]
+
+
+def test_a_ticket_is_renewed_in_time_or_never(unconditional, monkeypatch):
+    with unconditional.lock("run", 0) as lock:
+        [key] = unconditional.list("locks/.tickets/")
+        first, uptime = unconditional.get(key), ticket.uptime
+        monkeypatch.setattr(ticket, "uptime", lambda: uptime() + 20)
         lock.check()
+        assert unconditional.get(key) != first
+        monkeypatch.setattr(ticket, "uptime", lambda: uptime() + 80)
+        with pytest.raises(LockError, match="was lost"):
+            lock.check()
+
+
+def test_a_store_that_lists_late_gives_no_exclusive_lock(unconditional, monkeypatch):
+    monkeypatch.setattr(ticket, "list_sizes", lambda client, prefix: {})
+    with unconditional.lock("run", 0) as lock:
         assert not lock.exclusive
-    assert ["conditional writes" in text for text in proxied.warnings()] == [True]
-    assert proxied.list("") == {"locks/run": 0}
+    assert ["lists new objects late" in text for text in unconditional.warnings()] == [True]
+
+
+def test_only_old_leftovers_of_trials_are_cleared_away(minio_location, monkeypatch):
+    open_store(minio_location).put("locks/.probe-left", b"")
+    for limit, left in ((3600, ["locks/.probe-left"]), (-10, [])):
+        monkeypatch.setattr(scratch, "_ABANDONED", timedelta(seconds=limit))
+        store = open_store(minio_location)
+        assert store.verifies_checksums()
+        assert list(store.list("")) == left

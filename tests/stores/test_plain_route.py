@@ -19,7 +19,7 @@ def sources():
 
 
 def route_of(store):
-    return type(store._client.route())
+    return type(store.client.route())
 
 
 def test_the_installed_botocore_allows_the_fast_route(minio_location):

@@ -144,6 +144,30 @@ def test_credentials_are_refreshed(minio_location, monkeypatch):
         store.get("a")
 
 
+@pytest.mark.parametrize(
+    ("helper", "cause"),
+    [
+        ("cat issued", "have expired"),
+        ("echo secret", "cannot be had"),
+        ("./absent", "cannot be had"),
+    ],
+)
+def test_a_credential_helper_that_fails_is_named(minio_location, monkeypatch, helper, cause):
+    fields = {"Version": 1, "AccessKeyId": ACCESS_KEY, "SecretAccessKey": SECRET_KEY}
+    Path("issued").write_text(json.dumps(fields | {"Expiration": "2020-01-01T00:00:00Z"}))
+    Path("config").write_text(f"[default]\ncredential_process = {helper}\n")
+    monkeypatch.setenv("AWS_CONFIG_FILE", "config")
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    with pytest.raises(AccessDeniedError, match=f"credentials {cause}.*credential_process"):
+        open_store(minio_location).get("a")
+
+
+def test_the_first_listing_gets_the_whole_timeout(proxy, monkeypatch):
+    monkeypatch.setattr("ckptflow.stores.s3.client._CONTACT_SECONDS", 0.2)
+    proxy.latency = 0.5
+    assert open_store(proxy.location).get("a") is None
+
+
 def test_temporary_credentials_work(minio_location, monkeypatch):
     role = {"RoleArn": "arn:aws:iam::123456789012:role/any", "RoleSessionName": "test"}
     issued = boto3.Session().client("sts").assume_role(**role)["Credentials"]

@@ -5,22 +5,26 @@ import os
 import stat
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 
 from ckptflow.errors import DamagedObjectError
 from ckptflow.stores import damage, disk
 from ckptflow.stores.base import Head, Lock, Warnings, Writer
+from ckptflow.stores.folder.sharing import share
 from ckptflow.stores.folder.writer import FolderWriter, is_unfinished, unfinished_stem
 from ckptflow.stores.keys import checked_key, checked_prefix, lock_key
 from ckptflow.stores.locks import file_lock
+from ckptflow.stores.mounts import Mount, mount_of
 
 
 class FolderStore:
     keeps_checksums = False
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, trust_mount: bool = False) -> None:
         self._root = root
-        self._lacks_locks = False
+        self._trust_mount = trust_mount
+        self.lacks_locks = False
 
     def uri(self, key: str = "") -> str:
         return str(self._root / key)
@@ -73,7 +77,9 @@ class FolderStore:
     @contextmanager
     def lock(self, name: str, timeout: float) -> Iterator[Lock]:
         with file_lock(self._path(lock_key(name)), timeout) as lock:
-            self._lacks_locks |= not lock.exclusive
+            share(self._root, lock.path)
+            self.lacks_locks |= not lock.exclusive
+            lock.exclusive = self.doubt() is None
             yield lock
 
     def abort_uploads(
@@ -89,18 +95,39 @@ class FolderStore:
         self.delete(left)
 
     def warnings(self) -> Warnings:
-        if not self._lacks_locks:
-            return []
-        return [
-            f"The file system of {self._root} has no file locks, so passes cannot keep each other "
-            "out and nothing will be deleted. Mount it with locking (on Lustre, -o flock)."
-        ]
+        return [doubt] if (doubt := self.doubt()) else []
+
+    def doubt(self) -> str | None:
+        if self.lacks_locks:
+            return (
+                f"The file system of {self._root} has no file locks, so passes cannot keep each "
+                "other out and nothing will be deleted. Mount it with locking "
+                "(on Lustre, -o flock)."
+            )
+        if not self._trust_mount and self.mount and self.mount.is_fuse:
+            return (
+                f"{self._root} is on a FUSE mount ({self.mount.kind}), which may confirm files "
+                "that it has yet to store and give two hosts the same lock, so nothing will be "
+                "deleted. Archive to s3:// itself; or, if the mount does neither, set "
+                "trust_mount = true (CKPTFLOW_TRUST_MOUNT=true)."
+            )
+        return None
+
+    @cached_property
+    def mount(self) -> Mount | None:
+        return mount_of(self._root)
+
+    def keeps_deleted(self) -> bool:
+        return False
 
     def reach(self) -> None:
         with disk.explained("reach", self._root), suppress(FileNotFoundError):
             os.stat(f"{self._root}/.")
 
     def verifies_checksums(self) -> bool:
+        return False
+
+    def verifies_only_md5(self) -> bool:
         return False
 
     def head(self, key: str) -> Head | None:
@@ -119,6 +146,7 @@ class FolderStore:
             try:
                 with open(path, "rb", 0) as file:
                     if uncached:
+                        disk.bypass_cache(file.fileno())
                         disk.release_cache(file.fileno(), start, size)
                     for chunk in disk.read_range(file.fileno(), start, size, chunk_size):
                         size -= len(chunk)

@@ -10,6 +10,7 @@ from pathlib import Path
 from ckptflow.errors import DamagedObjectError
 from ckptflow.stores import disk
 from ckptflow.stores.base import Part
+from ckptflow.stores.folder.sharing import share
 from ckptflow.stores.keys import checked_key
 
 _UNFINISHED = re.compile(r"\.ckptflow-[0-9a-f]{16}-[0-9a-f]{16}\.tmp")
@@ -25,6 +26,8 @@ def unfinished_stem(name: str) -> str:
 
 
 class FolderWriter:
+    etag: str | None = None
+
     def __init__(self, root: Path, path: Path, *, resume: bool = False) -> None:
         self._root = root
         self._path = path
@@ -40,6 +43,7 @@ class FolderWriter:
                     self._size = self._hidden.stat().st_size
                     return
             os.close(disk.create(self._hidden, os.O_EXCL))
+        share(root, self._hidden)
 
     def write_whole(self, data: bytes) -> None:
         with self._opened() as descriptor:
@@ -76,7 +80,7 @@ class FolderWriter:
         with self._opened() as descriptor:
             if self._size:  # what was left may be longer than the file is now
                 os.ftruncate(descriptor, max(self._ends))
-            os.fsync(descriptor)
+            disk.sync_file(descriptor)
             self._hidden.replace(self._path)
         return False
 
@@ -90,6 +94,7 @@ class FolderWriter:
             try:
                 descriptor = os.open(self._hidden, os.O_RDWR)
                 try:
+                    disk.bypass_cache(descriptor)
                     yield descriptor
                 finally:
                     os.close(descriptor)

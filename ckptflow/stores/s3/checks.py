@@ -1,23 +1,20 @@
 """Sending bytes with a checksum, and finding out whether the store does anything with it."""
 
-import base64
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
 from enum import Enum, auto
 from functools import partial
-from threading import Thread
 
 from ckptflow.errors import AccessDeniedError
-from ckptflow.stores.checksums import CRC32_HEADER, encode_crc32, md5
-from ckptflow.stores.keys import LOCKS
-from ckptflow.stores.s3.client import Reply, S3Client
+from ckptflow.stores.checksums import CRC32_HEADER, encode_crc32, md5, md5_header
+from ckptflow.stores.parallel import side_by_side
+from ckptflow.stores.s3.client import ATTEMPTS, Reply, S3Client
 from ckptflow.stores.s3.errors import GarbledError, RefusedError
 from ckptflow.stores.s3.route import PAYLOAD_HEADER, Body
+from ckptflow.stores.s3.scratch import Scratch, new_key
 
-# Always the same, so that the next probe removes what a killed one left.
-_PROBE_KEY = f"{LOCKS}.probe"
 _PROBE = b"ckptflow"
+_Way = Callable[[bytes], Reply]  # sends the probe with the checksum of these bytes
 
 
 class Checks(Enum):
@@ -25,18 +22,20 @@ class Checks(Enum):
 
     ANYWHERE = auto()  # also after the bytes, so they can be hashed as they are sent
     IN_HEADER = auto()
+    MD5 = auto()  # it verifies no CRC-32, but a Content-MD5 header
     IGNORED = auto()
     REFUSED = auto()
 
     @property
     def verified(self) -> bool:
+        """Whether CRC-32 is."""
         return self in (Checks.ANYWHERE, Checks.IN_HEADER)
 
 
 def checksum_header(checks: Checks, data: bytes) -> dict[str, str]:
     if checks.verified:
         return {CRC32_HEADER: encode_crc32(zlib.crc32(data))}
-    return {"Content-MD5": base64.b64encode(md5(data).digest()).decode()}
+    return md5_header(md5(data).digest())
 
 
 def with_trailer(
@@ -70,62 +69,55 @@ def probe(client: S3Client) -> Checks:
 
     A store that keeps the framing as data takes the wrong trailer too, so it gets none.
     """
-    right = zlib.crc32(_PROBE)
+    with Scratch(client) as scratch:
+        checks = _probe(client, scratch)
+        scratch.adopt_leftovers()
+        return checks
 
+
+def _probe(client: S3Client, scratch: Scratch) -> Checks:
     def send(headers: Mapping[str, str], body: Body) -> Reply:
-        return client.request("PUT", _PROBE_KEY, headers, body)
+        return scratch.put(new_key(), headers, body)  # some stores take one write a second to a key
 
-    def in_header(crc: int) -> Reply:
-        return send({CRC32_HEADER: encode_crc32(crc)}, _PROBE)
+    def in_header(data: bytes) -> Reply:
+        return send(checksum_header(Checks.IN_HEADER, data), _PROBE)
 
-    def in_trailer(crc: int) -> Reply:
+    def as_md5(data: bytes) -> Reply:
+        return send(checksum_header(Checks.MD5, data), _PROBE)
+
+    def in_trailer(data: bytes) -> Reply:
         if not streams:
             raise RefusedError("This route sends no trailers.")
-        return send(*with_trailer([_PROBE], len(_PROBE), len(_PROBE), lambda: crc))
+        return send(*with_trailer([_PROBE], len(_PROBE), len(_PROBE), lambda: zlib.crc32(data)))
 
-    def refuses_wrong(way: Callable[[int], Reply]) -> bool:
+    def refuses_wrong(way: _Way) -> bool:
         try:
-            way(right ^ 1)
+            way(b"other bytes")
         except (GarbledError, RefusedError):
             return True
         return False
 
+    def trials(way: _Way, attempts: int = ATTEMPTS) -> list[Callable[[], object]]:
+        both = (partial(way, _PROBE), partial(refuses_wrong, way))
+        return [partial(client.retrying, each, attempts) for each in both]
+
     streams = client.route().streams
-    took_header, checked_header, took_trailer, checked_trailer = _side_by_side(
-        partial(client.retrying, partial(in_header, right)),
-        partial(client.retrying, partial(refuses_wrong, in_header)),
-        # Stores fail at trailers in all sorts of ways, which are not worth waiting out.
-        partial(client.retrying, partial(in_trailer, right), 3),
-        partial(client.retrying, partial(refuses_wrong, in_trailer), 3),
+    # Stores fail at trailers in all sorts of ways, which are not worth waiting out.
+    took, checked, took_trailer, checked_trailer = side_by_side(
+        *trials(in_header), *trials(in_trailer, 3)
     )
-    if isinstance(took_header, BaseException) and not isinstance(took_header, RefusedError):
-        raise took_header
-    with suppress(AccessDeniedError, RefusedError):  # an archive may well forbid deleting
-        client.retrying(lambda: client.request("DELETE", _PROBE_KEY, {}))
-    if isinstance(took_header, RefusedError):
-        return Checks.REFUSED
-    if isinstance(checked_header, BaseException):
-        raise checked_header
-    if not checked_header:
-        return Checks.IGNORED
-    if isinstance(took_trailer, Reply) and checked_trailer is True:
-        return Checks.ANYWHERE
-    return Checks.IN_HEADER
+    # A store that does not know a header may well say that the signature is wrong.
+    is_refused = isinstance(took, RefusedError | AccessDeniedError)
+    if not is_refused and _holds(took, checked):
+        in_trailers = isinstance(took_trailer, Reply) and checked_trailer is True
+        return Checks.ANYWHERE if in_trailers else Checks.IN_HEADER
+    if _holds(*side_by_side(*trials(as_md5))):
+        return Checks.MD5
+    return Checks.REFUSED if is_refused else Checks.IGNORED
 
 
-def _side_by_side(*functions: Callable[[], object]) -> list[object]:
-    """Their results or errors, in one round trip's time."""
-    outcomes: list[object] = [None] * len(functions)
-
-    def run(index: int) -> None:
-        try:
-            outcomes[index] = functions[index]()
-        except BaseException as error:
-            outcomes[index] = error
-
-    threads = [Thread(target=run, args=[index], daemon=True) for index in range(len(functions))]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    return outcomes
+def _holds(took_right: object, refused_wrong: object) -> bool:
+    for outcome in (took_right, refused_wrong):
+        if isinstance(outcome, BaseException):
+            raise outcome
+    return refused_wrong is True

@@ -7,8 +7,9 @@ import random
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple, TypeVar
+from urllib.parse import quote, urlencode
 
 import boto3
 import botocore.session
@@ -18,9 +19,11 @@ from urllib3 import HTTPResponse
 from urllib3.exceptions import IncompleteRead
 
 from ckptflow.errors import StoreError, TransientStoreError
+from ckptflow.settings import S3Options
 from ckptflow.stores import stopping
-from ckptflow.stores.keys import LOCKS
+from ckptflow.stores.keys import SCRATCH
 from ckptflow.stores.s3 import errors as s3_errors
+from ckptflow.stores.s3.key_pace import KeyPace
 from ckptflow.stores.s3.plain_route import PlainRoute
 from ckptflow.stores.s3.route import MAX_CONNECTIONS, Body, Route
 from ckptflow.stores.s3.shared_call import SharedCall
@@ -28,8 +31,9 @@ from ckptflow.stores.s3.shared_call import SharedCall
 T = TypeVar("T")
 
 ATTEMPTS = 8
-_CONTACT_SECONDS = 3.0  # what a store gets that has not answered yet, or has stopped to
+_CONTACT_SECONDS = 3.0  # to connect to a store that has not answered yet, or has stopped to
 _SLOW_CALLS = ("CopyObject", "UploadPartCopy", "CompleteMultipartUpload")
+_PAYER = {"x-amz-request-payer": "requester"}
 
 
 class Reply(NamedTuple):
@@ -40,14 +44,24 @@ class Reply(NamedTuple):
     def etag(self) -> str:
         return self.headers.get("etag", "")
 
+    @property
+    def version(self) -> str | None:
+        version = self.headers.get("x-amz-version-id")
+        return None if version == "null" else version
+
 
 class S3Client:
     """Its methods take keys below the prefix."""
 
-    def __init__(self, bucket: str, prefix: str, timeout: float) -> None:
+    def __init__(self, bucket: str, prefix: str, timeout: float, options: S3Options) -> None:
+        self.options = options
+        self.tagging = urlencode(options.tags, quote_via=quote)  # for checkpoint data
         self.bucket = bucket
         self.prefix = f"{prefix}/" if prefix else ""
         self.is_minio = False
+        self.first_listing: dict[str, Any] = {}  # of the scratch objects
+        self.saw_versions = False
+        self.pace = KeyPace()
         self._timeout = timeout
         self._session: botocore.session.Session
         self._boto_session: boto3.Session
@@ -59,6 +73,12 @@ class S3Client:
 
     def uri(self, key: str = "") -> str:
         return f"s3://{self.bucket}/{self.prefix}{key}".removesuffix("" if key else "/")
+
+    def encryption(self) -> dict[str, str]:
+        """As parameters of the boto3 calls that make an object."""
+        sse, key = self.options.sse, self.options.kms_key_id
+        given = {"ServerSideEncryption": sse or (key and "aws:kms"), "SSEKMSKeyId": key}
+        return {name: value for name, value in given.items() if value}
 
     def route(self) -> Route:
         return self._route or self._contact()
@@ -93,7 +113,12 @@ class S3Client:
     ) -> Iterator[HTTPResponse]:
         route = self.route()
         action = {"PUT": "write", "DELETE": "delete"}.get(method, "read")
-        with self.explained(action, key):
+        headers = {**headers, **(_PAYER if self.options.requester_pays else {})}
+        is_whole = method == "PUT" and not query  # a part takes the encryption of its upload
+        if is_whole:
+            names = ("x-amz-server-side-encryption", "x-amz-server-side-encryption-aws-kms-key-id")
+            headers |= dict(zip(names, self.encryption().values(), strict=False))
+        with self.explained(action, key), self.pace.writing(key) if is_whole else nullcontext():
             response = route.send(method, self.prefix + key, query, headers, body)
             try:
                 if response.status >= 300:
@@ -101,6 +126,7 @@ class S3Client:
                     if method == "HEAD" and response.status == 404:
                         code = "NoSuchKey"  # or no such bucket: there is no body to tell
                     raise s3_errors.from_reply(action, self.uri(key), response.status, code, detail)
+                self.saw_versions |= Reply(response.headers, b"").version is not None
                 yield response
             finally:
                 response.close()  # keeps the connection only if the reply was read to its end
@@ -118,13 +144,17 @@ class S3Client:
     def explained(self, action: str, key: str) -> Iterator[None]:
         try:
             yield
-        except s3_errors.FAILURES as error:
-            # Not chained: botocore's messages hold the endpoint.
-            raise s3_errors.from_exception(action, self.uri(key), error) from None
         except UnicodeEncodeError:
             raise StoreError(
                 f"Cannot {action} {self.uri(key)!a}: S3 only takes names in UTF-8. Rename the file."
             ) from None
+        except Exception as error:
+            # Not chained: botocore's messages hold the endpoint.
+            if denied := s3_errors.from_credentials(action, self.uri(key), error):
+                raise denied from None
+            if isinstance(error, s3_errors.FAILURES):
+                raise s3_errors.from_exception(action, self.uri(key), error) from None
+            raise
 
     def _retrying(self, attempt: Callable[[], T], attempts: int) -> T:
         deadline = math.inf if self._answering else time.monotonic() + _CONTACT_SECONDS / 2
@@ -153,10 +183,11 @@ class S3Client:
             def attempt() -> Any:
                 with self.explained("reach", ""):
                     return self._boto.list_objects_v2(
-                        Bucket=self.bucket, Prefix=self.prefix + LOCKS, MaxKeys=1
+                        Bucket=self.bucket, Prefix=self.prefix + SCRATCH, MaxKeys=100
                     )
 
             reply = self._retrying(attempt, ATTEMPTS)
+            self.first_listing = reply
             self.is_minio = "MinIO" in reply["ResponseMetadata"]["HTTPHeaders"].get("server", "")
             self._route = self._route or self._choose_route()
             return self._route
@@ -180,7 +211,10 @@ class S3Client:
         parsers = self._session.get_component("response_parser_factory")
         parsers.set_parser_defaults(timestamp_parser=str)
         self._boto_session = boto3.Session(botocore_session=self._session)
+        self._session.get_credentials()  # here, so that its errors are not taken for the URL's
         client = self._new_client(min(self._timeout, _CONTACT_SECONDS))
+        if self.options.requester_pays:
+            client.meta.events.register("before-call.s3", _pay)
         client.meta.events.register("before-send.s3", self._before_send)
         self._boto = client
 
@@ -207,9 +241,12 @@ class S3Client:
         context = getattr(request, "context", None) or {}  # older botocore has one timeout only
         if event_name.endswith(_SLOW_CALLS):
             context["read_timeout"] = 30 * self._timeout  # some stores work on these in silence
-        elif event_name.endswith("ListObjectsV2") and "max-keys=1" in request.url:
-            context["read_timeout"] = min(self._timeout, _CONTACT_SECONDS)
+        elif event_name.endswith("ListObjectsV2") and "max-keys=" in request.url:
             self._contact_request = request
+
+
+def _pay(params: dict[str, Any], **_: object) -> None:
+    params["headers"].update(_PAYER)
 
 
 @functools.cache

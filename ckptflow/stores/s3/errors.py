@@ -1,7 +1,9 @@
 """What an S3 failure means for the user. No message holds the endpoint or a credential."""
 
+import re
 import socket
 import ssl
+import traceback
 from http.client import HTTPException
 
 import urllib3.exceptions
@@ -74,6 +76,10 @@ class GarbledError(TransientStoreError):
     """The bytes that arrived, here or there, do not match their checksum."""
 
 
+class ThrottledError(TransientStoreError):
+    """Too many requests, as to one key within a second."""
+
+
 def from_reply(action: str, uri: str, status: int, code: str, detail: str) -> StoreError:
     failure = f"Cannot {action} {uri}:"
     said = f"{code or status}: {detail}".rstrip(":. ")
@@ -99,16 +105,35 @@ def from_reply(action: str, uri: str, status: int, code: str, detail: str) -> St
     if status in (401, 403):
         return AccessDeniedError(
             f"{failure} access was denied ({code or status}). "
-            "Check the credentials and the bucket's policy."
+            "Check the credentials and the bucket's policy; it may call for sse, kms_key_id or "
+            "requester_pays under [s3]."
         )
     if code in _GARBLED:
         return GarbledError(f"{failure} the data was damaged on the way ({code}). Run again.")
     # A 404 without a code may be anyone's, and must not pass for a missing object.
     unclear = status == 404 and not code
     if code in _PASSING or status in (408, 429) or (status >= 500 and status != 501) or unclear:
-        return TransientStoreError(f"{failure} the store keeps failing ({said}). Run again later.")
+        kind = ThrottledError if status == 429 else TransientStoreError
+        return kind(f"{failure} the store keeps failing ({said}). Run again later.")
     remedy = "storage class" if code == "InvalidStorageClass" else "location and AWS_ENDPOINT_URL"
+    if re.search(r"(?i)\btag|InvalidTag|encrypt|kms", said):
+        remedy = "settings under [s3]"
     return RefusedError(f"{failure} the store refused ({said}). Check the {remedy}.", status, code)
+
+
+def from_credentials(action: str, uri: str, error: Exception) -> AccessDeniedError | None:
+    """botocore lets a helper's expired keys, bad output or absence through as builtin errors."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    if isinstance(error, boto.BotoCoreError | boto.ClientError) or not any(
+        frame.f_globals.get("__name__") == "botocore.credentials" for frame in frames
+    ):
+        return None
+    # Not its message, which may quote what the helper printed.
+    how = "have expired" if "expired" in str(error) else f"cannot be had ({type(error).__name__})"
+    return AccessDeniedError(
+        f"Cannot {action} {uri}: the credentials {how}. "
+        "Log in again, or check the profile's credential_process."
+    )
 
 
 def from_exception(action: str, uri: str, error: Exception) -> CkptflowError:

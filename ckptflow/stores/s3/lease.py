@@ -2,60 +2,104 @@
 
 Every change is a write on the condition that the object is as just read. It is never deleted,
 because stores ignore conditions on deletes: a repeated one would remove the next holder's lease.
+Where writes take no conditions, a ticket keeps others out, and the lease only serves the releases
+that know no tickets.
 """
 
-import json
-import random
+import os
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from email.utils import parsedate_to_datetime
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, Protocol
 
 from ckptflow.errors import CkptflowError, DamagedObjectError, LockError, StoreError
 from ckptflow.stores import stopping
 from ckptflow.stores.locks import Wait, thread_lock, uptime
 from ckptflow.stores.s3.client import Reply
+from ckptflow.stores.s3.conditions import Conditions
 from ckptflow.stores.s3.errors import RefusedError
-from ckptflow.stores.s3.holder import Holder, is_dead, this_process
+from ckptflow.stores.s3.holder import this_process
+from ckptflow.stores.s3.tenure import Objects, Tenure, Watch, holder_of, tenure_in
+from ckptflow.stores.s3.ticket import Ticket
 
 LEASE_SECONDS = 60.0
-_ROUNDING_SECONDS = 2  # the store's times are in whole seconds
+# Where a key takes one write a second, a lease that is no longer needed waits here for its release,
+# and serves the next turn of this process meanwhile. The thread lock of its URI guards each entry.
+_lingering: dict[str, "Lease"] = {}
+os.register_at_fork(after_in_child=_lingering.clear)
 
 
-class Objects(Protocol):
-    honours_conditions: bool | None  # None until it has been tried
+@dataclass(slots=True)
+class Turn:
+    exclusive: bool
+    uri: str
+    check_lease: Callable[[], None] | None
 
-    def uri(self, key: str = "") -> str: ...
-    def fetch(self, key: str) -> Reply | None: ...
-    def write(self, key: str, data: bytes, conditions: dict[str, str]) -> Reply: ...
-
-
-class _Claim(NamedTuple):
-    token: str
-    holder: Holder | None
-    seconds: float
+    def check(self) -> None:
+        if self.check_lease is None:
+            raise LockError(f"The lock {self.uri} was given up. Run again.")
+        self.check_lease()
 
 
 @contextmanager
-def leased(objects: Objects, key: str, timeout: float) -> Iterator["Lease"]:
-    with thread_lock(objects.uri(key), timeout) as wait:
-        lease = Lease(objects, key)
+def leased(objects: Objects, key: str, timeout: float) -> Iterator[Turn]:
+    uri = objects.client.uri(key)
+    with thread_lock(uri, timeout) as wait:
+        lease = _taken_up(uri) or _acquired(objects, key, wait)
+        turn = Turn(lease.exclusive, uri, lease.check)
         try:
-            lease.acquire(wait)
-            yield lease
+            yield turn
         finally:
+            turn.check_lease = None
+            if left := lease.next_write_in():
+                _lingering[uri] = lease
+                timer = threading.Timer(left, _release_lingering, [uri])
+                timer.daemon = False  # the exit waits for it
+                timer.start()
+            else:
+                lease.release()
+
+
+def _acquired(objects: Objects, key: str, wait: Wait) -> "Lease":
+    lease = Lease(objects, key)
+    try:
+        lease.acquire(wait)
+    except BaseException:
+        lease.release()
+        raise
+    return lease
+
+
+def _taken_up(uri: str) -> "Lease | None":
+    if lease := _lingering.pop(uri, None):
+        try:
+            lease.check()
+        except BaseException as error:
             lease.release()
+            if not isinstance(error, LockError):
+                raise
+            return None
+    return lease
+
+
+def _release_lingering(uri: str) -> None:
+    while uri in _lingering:
+        with suppress(LockError), thread_lock(uri, 0.1):
+            if lease := _lingering.pop(uri, None):
+                lease.release()
 
 
 class Lease:
     def __init__(self, objects: Objects, key: str) -> None:
         self._objects = objects
         self._key = key
-        self._claim = _Claim(uuid.uuid4().hex, this_process(), LEASE_SECONDS)
+        self._tenure = Tenure(uuid.uuid4().hex, this_process(), LEASE_SECONDS)
+        self._conditions = objects.conditions()
+        is_lacking = self._conditions is Conditions.LACKING
+        self._ticket = Ticket(objects, key, self._tenure) if is_lacking else None
         self._written_at: float | None = None  # when the last write known to have landed began
         self._tried = False
         self._mutex = threading.Lock()
@@ -64,143 +108,90 @@ class Lease:
 
     @property
     def exclusive(self) -> bool:
-        return bool(self._objects.honours_conditions)
+        return not (self._ticket and self._objects.lists_late)
+
+    def next_write_in(self) -> float:
+        return self._objects.client.pace.left(self._key)
 
     def acquire(self, wait: Wait) -> None:
-        watched, since, delay = "", 0.0, 0.02
+        watch = Watch()
         while True:
-            current = self._objects.fetch(self._key)
+            if self._ticket and not self._ticket.holds():
+                self._ticket.release()
+                self._ticket.acquire(wait)
+            asked_at, current = time.monotonic(), self._objects.fetch(self._key)
             if current and self._is_mine(current):  # the reply to the write was lost
                 break
-            if current and current.etag != watched:
-                watched, since = current.etag, time.monotonic()
-            if current is None or self._is_free(current, time.monotonic() - since):
-                if self._write(current, self._body()) and self.exclusive:
+            if current is None or watch.is_over(current, asked_at):
+                if self._write(current, self._tenure.body()) and not self._ticket:
                     break
-                if self._objects.honours_conditions is False:
-                    time.sleep(0.1)  # lets a rival's write land, to be seen by the next read
+                if self._ticket:
+                    time.sleep(0.1)  # lets a write without a ticket land, to be seen by the read
                 current = self._objects.fetch(self._key)
                 if current and self._is_mine(current):
                     break
-            wait.go_on(partial(_holder_of, current))
-            time.sleep(min(wait.left, delay * random.uniform(0.5, 1)))
-            # Often enough at first to get in between two turns of a busy holder.
-            delay = min(2 * delay, 0.15 if wait.elapsed < 20 else 1)
-        if self._objects.honours_conditions is None and current:
-            self._objects.honours_conditions = self._probe(current)
+            wait.go_on(partial(holder_of, current))
+            wait.rest()
         self._renewer.start()
 
     def check(self) -> None:
         """On return, at least three quarters of the lease's time are left."""
-        uri = self._objects.uri(self._key)
+        uri = self._objects.client.uri(self._key)
         with self._mutex:
             try:
                 for _ in range(3):
-                    current = None if self._ended.is_set() else self._objects.fetch(self._key)
+                    if self._ended.is_set() or (self._ticket and not self._ticket.holds()):
+                        break
+                    current = self._objects.fetch(self._key)
                     # Read first: MinIO lets a conditional write create a missing object.
                     if current is None or not self._is_mine(current):
                         break
-                    if self._is_fresh() or (
-                        self._write(current, self._body()) and self._is_fresh()
-                    ):
+                    if self._is_fresh():
+                        return
+                    is_renewed = self._write(current, self._tenure.body()) and self._is_fresh()
+                    if is_renewed and not self._ticket:  # which may have run out meanwhile
                         return
             except StoreError as error:
                 raise LockError(f"The lock {uri} could not be kept. {error}") from error
         raise LockError(f"The lock {uri} was lost, or could not be renewed in time. Run again.")
 
     def release(self) -> None:
+        """What cannot be released runs out by itself."""
         self._ended.set()
         if self._renewer.is_alive():
             self._renewer.join(1)
-        with suppress(StoreError):  # then it runs out by itself
+        with suppress(StoreError):
             for _ in range(3 if self._tried else 0):
                 current = self._objects.fetch(self._key)
                 if current is None or not self._is_mine(current) or self._write(current, b""):
-                    return
+                    break
+        if self._ticket:
+            with suppress(StoreError):
+                self._ticket.release()
 
     def _keep_renewing(self) -> None:
         stopping.stop_on(self._ended)
-        while not self._ended.wait(self._claim.seconds / 8):
+        while not self._ended.wait(self._tenure.seconds / 8):
             with suppress(CkptflowError):  # the holder finds out at its own next check
                 self.check()
 
     def _is_fresh(self) -> bool:
-        return (
-            self._written_at is not None and uptime() - self._written_at < self._claim.seconds / 4
-        )
+        written = self._written_at
+        return written is not None and uptime() - written < self._tenure.seconds / 4
 
     def _is_mine(self, current: Reply) -> bool:
-        return _claim_in(current).token == self._claim.token
-
-    def _is_free(self, current: Reply, watched_for: float) -> bool:
-        claim = _claim_in(current)
-        # This process's threads queue up before they come here, so its own claim is a leftover.
-        if claim.holder and claim.holder.pid_space and claim.holder == self._claim.holder:
-            return True
-        return (
-            not current.body
-            or (claim.holder is not None and is_dead(claim.holder))
-            or max(watched_for, age_of(current) - _ROUNDING_SECONDS) > claim.seconds
-        )
-
-    def _body(self) -> bytes:
-        # The nonce changes the ETag, by which others see that the holder lives.
-        return json.dumps({**self._claim._asdict(), "nonce": uuid.uuid4().hex}).encode()
+        return tenure_in(current).token == self._tenure.token
 
     def _write(self, current: Reply | None, body: bytes) -> bool:
-        conditions = {"If-Match": current.etag} if current else {"If-None-Match": "*"}
-        if self._objects.honours_conditions is False:
-            conditions = {}
+        conditions = self._conditions.unchanged(current.etag if current else None)
         began, self._tried = uptime(), True
         try:
             self._objects.write(self._key, body, conditions)
         except DamagedObjectError:  # how AWS answers If-Match on a missing object
             return False
         except RefusedError as error:
-            if error.status == 412:
-                return False
-            if self._objects.honours_conditions is not None or error.status not in (400, 501):
+            if error.status != 412:
                 raise
-            self._objects.write(self._key, body, {})
-            self._objects.honours_conditions = False
+            return False
         self._written_at = began
         return True
-
-    def _probe(self, mine: Reply) -> bool:
-        """Tried on the lease itself, with the bytes it has: that changes and leaves nothing."""
-
-        def status(condition: str, value: str) -> int:
-            try:
-                self._objects.write(self._key, mine.body, {condition: value})
-            except RefusedError as error:
-                return error.status
-            return 200
-
-        return (
-            status("If-None-Match", "*") == 412
-            and status("If-Match", f'"{"0" * 32}"') == 412
-            and status("If-Match", mine.etag) == 200
-        )
-
-
-def _claim_in(reply: Reply) -> _Claim:
-    try:
-        fields = json.loads(reply.body)
-        host, pid, pid_space, started = fields["holder"]
-        holder = Holder(host, int(pid), pid_space, started)
-        return _Claim(fields["token"], holder, float(fields["seconds"]))
-    except (ValueError, KeyError, TypeError):
-        return _Claim("", None, LEASE_SECONDS)
-
-
-def _holder_of(reply: Reply | None) -> object:
-    return (reply and _claim_in(reply).holder) or "another process"
-
-
-def age_of(reply: Reply) -> float:
-    """By the store's clock alone."""
-    try:
-        now, written = (parsedate_to_datetime(reply.headers[h]) for h in ("date", "last-modified"))
-        return (now - written).total_seconds()
-    except (KeyError, ValueError, TypeError):
-        return 0

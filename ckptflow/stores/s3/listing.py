@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from ckptflow.errors import DamagedObjectError, StoreError, TransientStoreError
 from ckptflow.stores.keys import is_key
+from ckptflow.stores.parallel import in_parallel
 from ckptflow.stores.s3.client import S3Client
 
 _DELETES_PER_CALL = 1000
@@ -27,35 +29,44 @@ def list_sizes(client: S3Client, prefix: str) -> dict[str, int]:
 
 
 def _list_once(client: S3Client, prefix: str) -> dict[str, int]:
-    sizes: dict[str, int] = {}
+    return {key: item["Size"] for key, item in list_objects(client, prefix).items()}
+
+
+def list_objects(client: S3Client, prefix: str) -> dict[str, dict[str, Any]]:
+    """As the store describes them, by key."""
+    objects: dict[str, dict[str, Any]] = {}
     query = {"Prefix": client.prefix + prefix}
 
     def read_page() -> str | None:
         try:
             page = client.call_once("list_objects_v2", "list", prefix, **query)
-            found = {item["Key"]: item["Size"] for item in page.get("Contents", ())}
+            found = {item["Key"]: item for item in page.get("Contents", ()) if item["Size"] >= 0}
             token = page["NextContinuationToken"] if page["IsTruncated"] else None
         except (KeyError, ValueError):
             raise TransientStoreError(
                 f"Cannot list {client.uri(prefix)}: the replies make no sense. "
                 "Check the network and AWS_ENDPOINT_URL."
             ) from None
-        for name, size in found.items():
+        for name, item in found.items():
             # Consoles and other tools leave "folder/" markers, which are no objects of ours.
             if is_key(key := name.removeprefix(client.prefix)):
-                sizes[key] = size
+                objects[key] = item
         return token
 
     while token := client.retrying(read_page):
         query["ContinuationToken"] = token
-    return sizes
+    return objects
 
 
 def delete_keys(client: S3Client, keys: Sequence[str]) -> None:
     for start in range(0, len(keys), _DELETES_PER_CALL):
-        for key in _left_by_bulk_delete(client, keys[start : start + _DELETES_PER_CALL]):
-            with suppress(DamagedObjectError):
-                client.retrying(partial(client.request, "DELETE", key, {}))
+        left = _left_by_bulk_delete(client, keys[start : start + _DELETES_PER_CALL])
+        in_parallel(partial(delete_key, client), left)
+
+
+def delete_key(client: S3Client, key: str, query: str = "") -> None:
+    with suppress(DamagedObjectError):
+        client.retrying(partial(client.request, "DELETE", key, {}, None, query))
 
 
 def _left_by_bulk_delete(client: S3Client, keys: Sequence[str]) -> Sequence[str]:

@@ -20,7 +20,12 @@ _PARAMETERS = {
     "partNumber": "PartNumber",
     "uploadId": "UploadId",
     "x-amz-checksum-mode": "ChecksumMode",
+    "versionId": "VersionId",
+    "x-amz-request-payer": "RequestPayer",
+    "x-amz-server-side-encryption": "ServerSideEncryption",
+    "x-amz-server-side-encryption-aws-kms-key-id": "SSEKMSKeyId",
     "x-amz-storage-class": "StorageClass",
+    "x-amz-tagging": "Tagging",
     CRC32_HEADER: "ChecksumCRC32",
 }
 _NUMBERS = ("ContentLength", "PartNumber")
@@ -41,7 +46,8 @@ class PlainRoute:
         parameters |= {name: int(parameters[name]) for name in _NUMBERS if name in parameters}
         if body is not None:
             parameters["Body"] = body
-        call = getattr(self._boto, "upload_part" if query else f"{method.lower()}_object")
+        is_part = "PartNumber" in parameters
+        call = getattr(self._boto, "upload_part" if is_part else f"{method.lower()}_object")
         try:
             reply = call(Bucket=self._bucket, Key=key, **parameters)
         except ClientError as error:

@@ -1,5 +1,7 @@
 """A store in an S3 bucket, or in anything that speaks its protocol."""
 
+import math
+import time
 import zlib
 from collections.abc import Generator, Iterable, Mapping
 from contextlib import AbstractContextManager, closing, suppress
@@ -9,42 +11,48 @@ from urllib3.exceptions import IncompleteRead
 
 from ckptflow.errors import (
     AccessDeniedError,
+    ColdObjectError,
     DamagedObjectError,
     StoreError,
     TransientStoreError,
 )
+from ckptflow.settings import S3Options
 from ckptflow.stores import damage
 from ckptflow.stores.base import Head, Lock, Warnings, Writer
 from ckptflow.stores.checksums import CRC32_HEADER, encode_crc32, md5
 from ckptflow.stores.keys import checked_key, checked_prefix, lock_key
+from ckptflow.stores.s3 import cold
 from ckptflow.stores.s3 import listing as s3_listing
 from ckptflow.stores.s3 import uploads as s3_uploads
 from ckptflow.stores.s3.checks import Checks, checksum_header, probe
 from ckptflow.stores.s3.client import ATTEMPTS, Reply, S3Client
+from ckptflow.stores.s3.conditions import Conditions, try_conditions
 from ckptflow.stores.s3.errors import GarbledError, RefusedError
-from ckptflow.stores.s3.lease import age_of, leased
+from ckptflow.stores.s3.lease import leased
 from ckptflow.stores.s3.shared_call import SharedCall
+from ckptflow.stores.s3.tenure import age_of
 from ckptflow.stores.s3.writer import MultipartWriter, SingleWriter
-
-# For a standard retrieval, by storage class or by Intelligent-Tiering's tier.
-_THAW_HOURS = {"GLACIER": 5, "DEEP_ARCHIVE": 12, "ARCHIVE_ACCESS": 5, "DEEP_ARCHIVE_ACCESS": 12}
-_THAWED_DAYS = 7
 
 
 class S3Store:
     keeps_checksums = True
 
-    def __init__(self, bucket: str, prefix: str, timeout: float) -> None:
-        self.honours_conditions: bool | None = None
-        self._client = S3Client(bucket, prefix, timeout)
+    def __init__(self, bucket: str, prefix: str, timeout: float, options: S3Options) -> None:
+        self.client = S3Client(bucket, prefix, timeout, options)
+        self.lists_late = False  # a listing has missed a ticket that was just written
         self._checks: Checks | None = None
-        self._probe = SharedCall(lambda: self._checks or probe(self._client))
+        self._probe = SharedCall(lambda: self._checks or probe(self.client))
+        self._conditions: Conditions | None = None
+        self._try_conditions = SharedCall(lambda: self._conditions or try_conditions(self.client))
+        self._thaw_records = SharedCall(lambda: cold.thaw_records(self.client))
+        self._thawing_until = -math.inf
+        self._thaw_hours = 0
         self._may_write = True
         self._asks_for_checksums = True
         self._keeps_abandoned_uploads = False
 
     def uri(self, key: str = "") -> str:
-        return self._client.uri(key)
+        return self.client.uri(key)
 
     def get(self, key: str) -> bytes | None:
         reply = self.fetch(checked_key(key))
@@ -54,10 +62,10 @@ class S3Store:
         self.write(checked_key(key), data, {})
 
     def list(self, prefix: str) -> dict[str, int]:
-        return s3_listing.list_sizes(self._client, checked_prefix(prefix))
+        return s3_listing.list_sizes(self.client, checked_prefix(prefix))
 
     def delete(self, keys: Iterable[str]) -> None:
-        s3_listing.delete_keys(self._client, [checked_key(key) for key in keys])
+        s3_listing.delete_keys(self.client, [checked_key(key) for key in keys])
 
     def age(self, key: str) -> float:
         reply = self.fetch(checked_key(key))
@@ -69,7 +77,7 @@ class S3Store:
     def abort_uploads(
         self, prefix: str, keep: Iterable[str] = (), known: Iterable[str] = ()
     ) -> None:
-        client, kept = self._client, set(keep)
+        client, kept = self.client, set(keep)
         try:
             found = set(s3_uploads.unfinished(client, checked_prefix(prefix)))
             if client.is_minio:
@@ -89,10 +97,6 @@ class S3Store:
 
     def warnings(self) -> Warnings:
         lacks = {
-            "ignores or refuses conditional writes, so passes on other machines cannot be kept "
-            "out and nothing will be deleted. Archive each run from one place at a time.": (
-                self.honours_conditions is False
-            ),
             "does not verify checksums, so everything sent to it is read back.": (
                 self._checks is Checks.IGNORED
             ),
@@ -100,29 +104,49 @@ class S3Store:
                 self._checks is Checks.REFUSED
             ),
             "mishandles checksums that follow the data, so large files are read twice.": (
-                self._checks is Checks.IN_HEADER and self._client.route().streams
+                self._checks is Checks.IN_HEADER and self.client.route().streams
             ),
             "does not let unfinished uploads be listed or aborted, and may bill their parts. "
             "Allow s3:ListBucketMultipartUploads and s3:AbortMultipartUpload.": (
                 self._keeps_abandoned_uploads
             ),
         }
-        return [f"The store of {self.uri()} {lack}" for lack, found in lacks.items() if found]
+        said = [f"The store of {self.uri()} {lack}" for lack, found in lacks.items() if found]
+        return [doubt, *said] if (doubt := self.doubt()) else said
+
+    def doubt(self) -> str | None:
+        if not self.lists_late:
+            return None
+        return (
+            f"The store of {self.uri()} has no conditional writes and lists new objects late, so "
+            "passes cannot keep each other out and nothing will be deleted. Archive each run from "
+            "one place at a time, or make the store's listings consistent."
+        )
+
+    def keeps_deleted(self) -> bool:
+        try:
+            reply = self.client.call("get_bucket_versioning", "read the versioning of", "")
+        except StoreError:  # not every user may ask, but all are told the versions of objects
+            return self.client.saw_versions
+        return reply.get("Status") in ("Enabled", "Suspended")  # the versions from before stay
 
     def reach(self) -> None:
-        self._client.reach()
+        self.client.reach()
 
     def verifies_checksums(self) -> bool:
         if self._checks is None and self._may_write:
             try:
-                self._probed()
+                self.checks()
             except AccessDeniedError:
                 self._may_write = False
         return self._checks is not None and self._checks.verified
 
+    def verifies_only_md5(self) -> bool:
+        return not self.verifies_checksums() and self._checks is Checks.MD5
+
     def head(self, key: str) -> Head | None:
         try:
-            headers = self._client.retrying(partial(self._ask, "HEAD", checked_key(key))).headers
+            headers = self.client.retrying(partial(self._ask, "HEAD", checked_key(key))).headers
         except DamagedObjectError:
             # A missing bucket gives the same reply. Only that to a GET has a body that tells.
             with suppress(DamagedObjectError), closing(self.read(key, 0, 1, 1)) as chunks:
@@ -136,7 +160,7 @@ class S3Store:
         self, key: str, start: int, size: int, chunk_size: int, *, uncached: bool = False
     ) -> Generator[bytes]:
         end, failures = start + size, 0
-        self._client.route()
+        self.client.route()
         while start < end:
             try:
                 for chunk in self._read_once(checked_key(key), start, end, chunk_size):
@@ -146,50 +170,31 @@ class S3Store:
                 failures += 1
                 if failures == ATTEMPTS:
                     raise
-                self._client.back_off(failures)
+                self.client.back_off(failures)
 
     def writer(
         self, key: str, parts: int, *, storage_class: str | None = None, resume: bool = False
     ) -> Writer:
         if parts == 1:
-            return SingleWriter(self._client, self._probed(), checked_key(key), storage_class)
-        return MultipartWriter(
-            self._client, self._probed(), checked_key(key), storage_class, resume
-        )
+            return SingleWriter(self.client, self.checks(), checked_key(key), storage_class)
+        return MultipartWriter(self.client, self.checks(), checked_key(key), storage_class, resume)
 
     def flush(self, keys: Iterable[str]) -> None:
         """An object is durable once the store has acknowledged it."""
 
     def thaw(self, key: str) -> int | None:
-        headers = self._client.retrying(partial(self._client.request, "HEAD", key, {})).headers
-        tier = headers.get("x-amz-archive-status")
-        hours = _THAW_HOURS.get(tier or headers.get("x-amz-storage-class", ""))
-        progress = headers.get("x-amz-restore")
-        if hours is None or 'ongoing-request="false"' in (progress or ""):
-            return None
-        if progress is None:
-            try:
-                self._client.call(
-                    "restore_object",
-                    "request the thaw of",
-                    key,
-                    Key=self._client.prefix + key,
-                    # Intelligent-Tiering moves the object back for good, and takes no days.
-                    RestoreRequest={} if tier else {"Days": _THAWED_DAYS},
-                )
-            except RefusedError as error:
-                if error.code != "RestoreAlreadyInProgress":
-                    raise
-        return hours
+        return cold.thaw(self.client, key)
 
     def fetch(self, key: str) -> Reply | None:
         """A whole object that matches its checksum or its ETag, or else came twice the same."""
         previous = None
         for _ in range(ATTEMPTS):
             try:
-                reply = self._client.retrying(partial(self._ask, "GET", key))
+                reply = self.client.retrying(partial(self._ask, "GET", key))
             except DamagedObjectError:
                 return None
+            except ColdObjectError:
+                raise self._frozen(key) from None
             stored = reply.headers.get(CRC32_HEADER, "-")
             if stored == encode_crc32(zlib.crc32(reply.body)) or _etag_fits(reply, reply.body):
                 return reply
@@ -204,11 +209,11 @@ class S3Store:
         )
 
     def write(self, key: str, data: bytes, conditions: Mapping[str, str]) -> Reply:
-        checks = self._probed()
+        checks = self.checks()
         headers = checksum_header(checks, data) | dict(conditions)
 
         def attempt() -> Reply:
-            reply = self._client.request("PUT", key, headers, data)
+            reply = self.client.request("PUT", key, headers, data)
             # A lease is read before every use anyway, and may have changed hands by then.
             if not (checks.verified or conditions or _etag_fits(reply, data)):
                 stored = self.fetch(key)
@@ -219,25 +224,41 @@ class S3Store:
                     )
             return reply
 
-        return self._client.retrying(attempt)
+        return self.client.retrying(attempt)
 
-    def _probed(self) -> Checks:
+    def checks(self) -> Checks:
         self._checks = self._checks or self._probe()
         return self._checks
+
+    def conditions(self) -> Conditions:
+        self._conditions = self._conditions or self._try_conditions()
+        return self._conditions
+
+    def _frozen(self, key: str) -> ColdObjectError:
+        """All frozen records are asked for at once: found one by one, each would take hours."""
+        if time.monotonic() > self._thawing_until:
+            self._thaw_hours = self._thaw_records()
+            self._thawing_until = time.monotonic() + 3600
+        hours = max(self._thaw_hours, cold.thaw(self.client, key, cold.RECORD_DAYS) or 1)
+        return ColdObjectError(
+            f"{self.uri(key)} is in cold storage. The thaw of all such records has been requested: "
+            f"run the same command again in {hours} hours. Limit the bucket's lifecycle rule to "
+            "the tags under [s3], which only checkpoint data carries."
+        )
 
     def _ask(self, method: str, key: str) -> Reply:
         """Ask for the stored checksum too, unless that is what the store objects to."""
         if not self._asks_for_checksums:
-            return self._client.request(method, key, {})
+            return self.client.request(method, key, {})
         try:
-            return self._client.request(method, key, {"x-amz-checksum-mode": "ENABLED"})
+            return self.client.request(method, key, {"x-amz-checksum-mode": "ENABLED"})
         except (RefusedError, AccessDeniedError):  # under SSE-KMS it takes kms:Decrypt
-            reply = self._client.request(method, key, {})
+            reply = self.client.request(method, key, {})
             self._asks_for_checksums = False
             return reply
 
     def _read_once(self, key: str, start: int, end: int, chunk_size: int) -> Generator[bytes]:
-        with self._client.open("GET", key, {"Range": f"bytes={start}-{end - 1}"}) as response:
+        with self.client.open("GET", key, {"Range": f"bytes={start}-{end - 1}"}) as response:
             left, offered = end - start, response.length_remaining
             if response.status != 206 and start:
                 raise StoreError(f"Cannot read {self.uri(key)}: the store ignores byte ranges.")

@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from ckptflow.errors import AccessDeniedError, CkptflowError, DamagedObjectError, StoreError
 from ckptflow.stores.base import Part
-from ckptflow.stores.checksums import CRC32_HEADER, encode_crc32, md5
+from ckptflow.stores.checksums import CRC32_HEADER, encode_crc32, md5, md5_header
 from ckptflow.stores.s3 import uploads as s3_uploads
 from ckptflow.stores.s3.checks import Checks, with_trailer
 from ckptflow.stores.s3.client import Reply, S3Client
@@ -17,11 +17,14 @@ from ckptflow.stores.s3.uploads import StoredPart, Unfinished
 
 
 class _S3Writer:
+    etag: str | None = None
+
     def __init__(self, client: S3Client, checks: Checks, key: str, storage_class: str | None):
         self._client = client
         self._checks = checks
         self._key = key
         self._storage_class = storage_class
+        self._tags = client.tagging
         self._copy_from: str | None = None  # an object to copy whole, on commit
 
     def _send(self, part: Part, headers: dict[str, str], query: str = "") -> Reply:
@@ -36,21 +39,26 @@ class _S3Writer:
         return self._client.call(operation, "write", self._key, Key=key, **parameters)
 
     def _properties(self) -> dict[str, str]:
-        properties = {"ChecksumAlgorithm": "CRC32"} if self._checks.verified else {}
-        return properties | ({"StorageClass": self._storage_class} if self._storage_class else {})
+        properties = {
+            "ChecksumAlgorithm": "CRC32" if self._checks.verified else None,
+            "StorageClass": self._storage_class,
+            "Tagging": self._tags,
+        }
+        return _given(properties) | self._client.encryption()
 
     def _located(self, key: str) -> dict[str, str]:
         return {"Bucket": self._client.bucket, "Key": self._client.prefix + key}
 
     def _copy_whole(self, source: str) -> None:
-        self._call("copy_object", CopySource=self._located(source), **self._properties())
+        tagging = {"TaggingDirective": "REPLACE"} if self._tags else {}
+        self._call("copy_object", CopySource=self._located(source), **self._properties(), **tagging)
 
 
 class SingleWriter(_S3Writer):
     _verified = False
 
     def write(self, part: Part) -> None:
-        headers = {"x-amz-storage-class": self._storage_class} if self._storage_class else {}
+        headers = _given({"x-amz-storage-class": self._storage_class, "x-amz-tagging": self._tags})
         echo = self._send(part, headers).headers.get(CRC32_HEADER)
         self._verified = self._checks.verified and echo == encode_crc32(part.crc32)
 
@@ -73,6 +81,7 @@ class MultipartWriter(_S3Writer):
         super().__init__(client, checks, key, storage_class)
         self._stored: dict[int, StoredPart] = {}
         self._done: dict[int, dict[str, Any]] = {}
+        self._has_all_md5s = checks is Checks.MD5
         self._upload = (self._adopt() if resume else None) or self._begin()
 
     def write(self, part: Part) -> None:
@@ -111,9 +120,11 @@ class MultipartWriter(_S3Writer):
         parts = {"Parts": [self._done[index] for index in sorted(self._done)]}
         # If the reply was lost, the retry finds no upload. The object itself will tell.
         with suppress(DamagedObjectError):
-            self._call(
+            reply = self._call(
                 "complete_multipart_upload", UploadId=self._upload.upload_id, MultipartUpload=parts
             )
+            # On GCS it cannot be worked out from the parts.
+            self.etag = reply.get("ETag", "").strip('"') if self._has_all_md5s else None
         return False
 
     def abort(self) -> None:
@@ -168,9 +179,15 @@ class MultipartWriter(_S3Writer):
         return stored.etag.strip('"') == hasher.hexdigest()
 
     def _record(self, part: Part, etag: str) -> None:
+        if etag.strip('"') != part.md5.hex():
+            self._has_all_md5s = False
         self._done[part.index] = {"PartNumber": part.index + 1, "ETag": etag}
         if self._checks.verified:
             self._done[part.index]["ChecksumCRC32"] = encode_crc32(part.crc32)
+
+
+def _given(values: dict[str, str | None]) -> dict[str, str]:
+    return {name: value for name, value in values.items() if value}
 
 
 def _body(part: Part, checks: Checks, streams: bool) -> tuple[dict[str, str], Body]:
@@ -180,11 +197,13 @@ def _body(part: Part, checks: Checks, streams: bool) -> tuple[dict[str, str], Bo
     elif checks is Checks.ANYWHERE:
         return with_trailer(part.chunks(), part.size, part.chunk_size, lambda: part.crc32)
     else:
-        if checks is Checks.IN_HEADER:  # a first read, for the checksum alone
+        if checks in (Checks.IN_HEADER, Checks.MD5):  # a first read, for the checksum alone
             for _ in part.chunks(paced=False):
                 pass
         body = part.chunks()
     headers = {"Content-Length": str(part.size)}
     if checks.verified:
         headers[CRC32_HEADER] = encode_crc32(part.crc32)
+    elif checks is Checks.MD5:
+        headers |= md5_header(part.md5)
     return headers, body
