@@ -1,5 +1,6 @@
 """`run`, `serve`, `deploy` and `doctor` against Prefect Cloud's routes."""
 
+import time
 from pathlib import Path
 
 import pytest
@@ -43,16 +44,16 @@ def test_a_refusal_comes_with_clouds_reason(cloud):
 
 
 def test_run_deploy_and_serve_need_no_other_routes(cloud, receiver, start):
-    trainer = Trainer("exp").save(10)
+    trainer = Trainer("exp", clock=time.time() - 7200).save(10, 20, 30, 40)
     assert "takes the credentials" in ckptflow("doctor").out
 
     ckptflow("run")
     assert receiver.wait_for(1) == ["stalled"]
     assert "lifecycle/exp" in ckptflow("deploy").out
-    trainer.save(20)
+    trainer.save(50)
     server = start(*PROGRAM, "serve")
     server.wait_for("PREFECT_API_URL=")
     eventually(lambda: cloud.api.runs_of("lifecycle/exp", "COMPLETED"), "the first pass")
 
-    assert Archive("ckptflow-archive").stored_names() == names(10, 20)
+    assert Archive("ckptflow-archive").stored_names() == names(10, 20, 30, 40, 50)
     assert cloud.not_found == []

@@ -1,3 +1,4 @@
+import os
 import random
 from functools import lru_cache, partial
 from pathlib import Path
@@ -68,7 +69,10 @@ def address(store, key):
 
 
 def plain_client():
-    return _SESSION.client("s3")
+    keys = {
+        name.lower(): os.environ[name] for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
+    }
+    return _SESSION.client("s3", **keys)
 
 
 def unfinished(store):

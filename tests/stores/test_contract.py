@@ -37,13 +37,18 @@ def test_objects_are_put_replaced_listed_and_deleted(store):
 
 def test_awkward_names_survive(store):
     names = ["epoch=1-loss=0.5.ckpt", "a b+c", "100%25", "ü/模型", "q?x#y&z", "<a>'\"", "x" * 255]
-    keys = [f"run/{name}" for name in [*names, "back\\slash", "line\nbreak", ".hidden", "~:*"]]
+    keys = [f"run/{name}" for name in [*names, "line\nbreak", ".hidden", "~:*"]]
     for key in keys:
         store.put(key, key.encode())
     assert store.list("run/") == {key: len(key.encode()) for key in keys}
     assert [store.get(key) for key in keys] == [key.encode() for key in keys]
     store.delete(keys)
     assert store.list("") == {}
+
+
+def test_a_backslash_is_no_separator(store):
+    store.put("back\\slash", b"x")
+    assert (store.get("back\\slash"), store.list("")) == (b"x", {"back\\slash": 1})
 
 
 @pytest.mark.parametrize("key", ["../x", "/x", "a/../../x", "a//b", "", "a/", ".", "a\0"])

@@ -26,7 +26,9 @@ def server(request):
 
 
 @pytest.fixture
-def place(server, monkeypatch):
+def place(server, monkeypatch, request):
+    if request.node.name == "test_a_backslash_is_no_separator[seaweedfs]":
+        request.applymarker(pytest.mark.xfail(strict=True, reason="it turns them into slashes"))
     return fresh_location(server, monkeypatch)
 
 

@@ -195,6 +195,8 @@ class S3Store:
                 return None
             except ColdObjectError:
                 raise self._frozen(key) from None
+            if reply.etag == '""' and not reply.body:  # how SeaweedFS answers for a folder
+                return None
             stored = reply.headers.get(CRC32_HEADER, "-")
             if stored == encode_crc32(zlib.crc32(reply.body)) or _etag_fits(reply, reply.body):
                 return reply
