@@ -9,6 +9,7 @@ import venv
 
 import pytest
 
+from tests.shortcuts import sample
 from tests.support import EXAMPLES, PROJECT, Archive
 
 PACKAGES = ("ckptflow", "flows", "tasks", "expectations", "deployments")
@@ -35,8 +36,11 @@ def checkout(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_the_main_job_runs_beside_a_users_own_flows_and_tasks(checkout, tmp_path, origin):
+@pytest.mark.parametrize("origin", sample(["wheel", "git"], "git"))
+def test_the_main_job_runs_beside_a_users_own_flows_and_tasks(
+    checkout, tmp_path, monkeypatch, origin
+):
+    monkeypatch.delenv("PYTHONPATH", raising=False)  # it could name the checkout
     venv.create(tmp_path / "env", symlinks=True)
     python = tmp_path / "env/bin/python"
     [packages] = tmp_path.glob("env/lib/*/site-packages")

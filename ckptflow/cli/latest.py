@@ -18,7 +18,7 @@ def latest(
 ) -> int:
     """Print the path to resume from. Exit 1 if nothing was saved, 3 if no save can be resumed.
 
-    Example: python train.py --resume "$(ckptflow latest /scratch/runs/exp1)"
+    Example: C=$(ckptflow latest /scratch/runs/exp1) || exit
     """
     from ckptflow.cli.output.terminal import complain, print_json, print_path
     from ckptflow.commands import latest as command
