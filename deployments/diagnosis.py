@@ -3,15 +3,15 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from importlib.util import find_spec
 
 from ckptflow.deployments.server_home import prefect_home, substitute_home
+from ckptflow.installed import has_libraries
 from ckptflow.stores.diagnosis import Check
 from ckptflow.telemetry import switch_off_telemetry
 
 
 def diagnose() -> Iterator[Check]:
-    if find_spec("prefect") is None:
+    if not has_libraries("flows"):
         yield Check("api", "ok", "Prefect is not installed. Only flows and deployments need it.")
         return
     home = prefect_home()

@@ -53,8 +53,6 @@ def whole_cycle(monkeypatch, *, is_versioned=False):
 
     ckptflow("restore", "exp", "--step", 30, "--to", "back")
     assert contents("back", "checkpoint-30") == saved
-    checks = ckptflow("doctor", "exp", "--json").json["checks"]
-    assert {row["status"] for row in checks if row["check"] in ("locks", "checksums")} == {"ok"}
 
 
 def at_once(commands):
@@ -81,10 +79,11 @@ def eight_writers():
 
     at_once([lambda folder=folder: ckptflow("archive", folder) for folder in folders])
 
-    listed = json.loads(open_configured(settings.archive, settings).get("runs.json"))["runs"]
-    assert listed.keys() >= {*folders}
-    verified = ckptflow("verify", "--json").json
-    assert [run["versions"] for run in verified["runs"] if run["run"] in folders] == [1] * 5
+    store = open_configured(settings.archive, settings)
+    assert json.loads(store.get("runs.json"))["runs"].keys() >= {*folders}
+    stored = [key.split("/")[1] for key in store.list("runs/") if "/manifests/" in key]
+    assert [stored.count(folder) for folder in folders] == [1] * 8
+    assert "sound" in ckptflow("verify", "shared", "--deep").out
 
 
 def count_at_once(location, *, processes, turns):

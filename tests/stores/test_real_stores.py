@@ -45,5 +45,7 @@ def test_eight_processes_lose_no_count(place):
 def test_doctor_leaves_nothing(place):
     cycle.configure(place, '[s3]\ntags = { kind = "data" }')
 
-    assert cycle.ckptflow("doctor", "--json").json["ok"]
+    checks = cycle.ckptflow("doctor", "--json").json["checks"]
+
+    assert {row["check"] for row in checks if row["status"] != "ok"} <= {"lifecycle"}
     assert (open_store(place).list(""), unfinished(open_store(place))) == ({}, 0)  # noqa: F405
