@@ -15,7 +15,7 @@ from tests.support import ckptflow
 
 @pytest.fixture(autouse=True)
 def _without_prefect(monkeypatch):
-    """tests/deployments/test_cloud.py tries that part."""
+    """tests/flows/on_cloud.py tries that part."""
     monkeypatch.setattr(cli, "_prefect", list)
 
 

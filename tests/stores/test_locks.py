@@ -13,6 +13,7 @@ from ckptflow.stores.locations import open_store
 from ckptflow.stores.s3 import holder, lease, scratch, ticket
 from ckptflow.stores.s3.client import Reply
 from ckptflow.stores.s3.conditions import Conditions
+from tests.shortcuts import sample
 from tests.stores import cycle
 
 HOLD = """
@@ -161,7 +162,9 @@ def unconditional(proxy, proxied):
     return proxied
 
 
-@pytest.mark.parametrize("kind", ["ignore_conditions", "refuse_conditions"])
+@pytest.mark.parametrize(
+    "kind", sample(["ignore_conditions", "refuse_conditions"], "ignore_conditions")
+)
 def test_tickets_keep_processes_apart_where_conditions_do_not(proxy, proxied, kind):
     proxy.inject(kind, None)
 

@@ -9,6 +9,7 @@ from ckptflow.settings import S3Options
 from ckptflow.stores.locations import open_store
 from ckptflow.stores.s3 import key_pace
 from tests.lifecycle.rivals import eventually
+from tests.shortcuts import sample
 from tests.stores import cycle
 from tests.stores.helpers import (
     BLOCK,
@@ -46,6 +47,11 @@ def play(proxy, monkeypatch):
 @pytest.mark.parametrize("name", PROVIDERS)
 def test_the_whole_cycle(play, monkeypatch, name):
     cycle.whole_cycle(monkeypatch, is_versioned=play(name).is_versioned)
+
+
+@pytest.mark.parametrize("name", sample(PROVIDERS, "gcs", "ceph"))
+def test_eight_writers_at_once(play, name):
+    play(name)
     cycle.eight_writers()
 
 
@@ -83,6 +89,7 @@ def test_tags_that_a_store_refuses_are_blamed(play, proxy):
         send(open_store(proxy.location, s3=S3Options(tags={"a": "b"})), source("a", b"x"))
 
 
+@pytest.mark.slow
 def test_a_rule_on_the_tag_freezes_nothing_but_data(play):
     aws, trainer = play("aws"), Trainer("exp").save(10)
     ckptflow("archive", "exp")
@@ -125,7 +132,7 @@ def test_one_write_a_second_draws_one_refusal_and_no_warning(play, proxy, monkey
     eventually(lambda: store.get("locks/run") == b"")
 
 
-@pytest.mark.parametrize("name", ["gcs", "ceph"])
+@pytest.mark.parametrize("name", sample(["gcs", "ceph"], "gcs"))
 def test_data_goes_with_its_md5_and_a_swap_is_still_found(play, proxy, monkeypatch, name):
     play(name)
     downloads = cycle.record_downloads(monkeypatch)
@@ -163,7 +170,7 @@ def test_what_a_release_stored_without_md5_is_read_only_once(play, proxy, monkey
     assert "damaged" in ckptflow("verify", status=1).out
 
 
-@pytest.mark.parametrize("may_ask", [True, False])
+@pytest.mark.parametrize("may_ask", sample([True, False], False))
 def test_expire_claims_no_space_in_a_versioned_bucket(play, proxy, may_ask):
     play("b2")
     if not may_ask:

@@ -58,12 +58,12 @@ class _Handler(BaseHTTPRequestHandler):
         if route == self.path or _LACKING.match(route):
             cloud.not_found.append(route)
             self.refuse(404, "Not Found")
+        elif "Upgrade" in self.headers:  # a subscriber gives its key in the first message
+            self.splice(f"/api{route}")
         elif self.headers.get("Authorization", "").lower() != f"bearer {KEY}":
             self.refuse(401, "Invalid authentication credentials")
         elif self.command == "POST" and route in cloud.limits:
             self.refuse(403, cloud.limits[route])
-        elif "Upgrade" in self.headers:
-            self.splice(f"/api{route}")
         else:
             upstream = HTTPConnection("127.0.0.1", cloud.upstream, timeout=120)
             headers = {n: v for n, v in self.headers.items() if n.lower() != "accept-encoding"}
