@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 pytest_plugins = ["tests.servers", "tests.shortcuts"]
-pytest.register_assert_rewrite("tests.support")
+pytest.register_assert_rewrite("tests.support", "tests.flows.on_cloud", "tests.stores.cycle")
 
 PROJECT = Path(__file__).resolve().parent.parent
 SLOWEST = (

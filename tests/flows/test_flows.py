@@ -417,3 +417,6 @@ def test_two_workers_share_twenty_runs_and_one_is_killed(api, minio_location, st
         assert archive.contents(row) == contents(trainers[int(row["run"])].folder, row["name"])
     uploaders = [event["flow_run_id"] for event in archive.table("events", action="archived")]
     assert (len(uploaders), uploaders.count(share["id"])) == (40, 20)
+
+
+from tests.flows.on_cloud import *  # noqa: E402, F403 - last, on this module's server
