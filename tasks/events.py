@@ -12,6 +12,7 @@ from ckptflow.lifecycle.alerts import Alert
 from ckptflow.lifecycle.handover import NewSave
 from ckptflow.runs.workspace import Workspace
 from ckptflow.tasks.prefect_internals import send_once
+from ckptflow.tasks.refusals import refusal
 from ckptflow.tasks.sdk import Event
 from ckptflow.text import printable
 
@@ -42,8 +43,7 @@ def _send(workspace: Workspace, alerts: Sequence[Alert]) -> None:
         send_once([_event(workspace, alert) for alert in alerts])
     except httpx.HTTPError as error:
         raise TransientStoreError(
-            f"Prefect did not take the new events ({type(error).__name__}). "
-            "The next pass sends them."
+            f"Prefect did not take the new events ({refusal(error)}). The next pass sends them."
         ) from None
 
 
