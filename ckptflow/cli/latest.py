@@ -1,6 +1,5 @@
 """`ckptflow latest`."""
 
-from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
@@ -9,7 +8,7 @@ from ckptflow.cli.options import COMMON, Common, Rank
 
 
 def latest(
-    source: Annotated[Path, Parameter(help="A run folder.")],
+    source: Annotated[str, Parameter(help="A run folder, or s3://bucket/prefix.")],
     /,
     *,
     rank: Rank = None,
@@ -23,7 +22,7 @@ def latest(
     from ckptflow.cli.output.terminal import complain, print_json, print_path
     from ckptflow.commands import latest as command
 
-    path = command.latest(str(source), common.settings(), rank, deep=deep)
+    path = command.latest(source or ".", common.settings(), rank, deep=deep)
     if common.json:
         print_json({"path": path})
     elif path:

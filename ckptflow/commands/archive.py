@@ -58,6 +58,8 @@ def archive(
             break
         time.sleep(min(_POLL, left))
     for run in result.runs:
+        if run.run.in_place:
+            log.warning(f"{run.name} is not copied, since its source has `archive = false`.")
         _warn_of_sick_saves(run)
         if run.history and run.run.settings.on_archived:
             _run_hook(run.run)
@@ -96,6 +98,8 @@ def urgent_saves(state: RunState) -> set[str]:
 
 
 def _unsafe_newest(result: RunResult) -> list[Version]:
+    if result.run.in_place:
+        return []
     return _unsafe(result.history.versions if result.history else (), result.here)
 
 

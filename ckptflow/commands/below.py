@@ -17,7 +17,6 @@ from ckptflow.history.starts import Start, has_passed, in_order, judged_together
 from ckptflow.history.unread import may_have_blown_up
 from ckptflow.lifecycle.values import with_sure_choice
 from ckptflow.log import log
-from ckptflow.model.versions import Place
 from ckptflow.runs.loading import load
 from ckptflow.runs.naming import name_runs
 from ckptflow.runs.search import RunFolder, say_notes
@@ -35,7 +34,7 @@ from ckptflow.runs.workspace import Workspace
 from ckptflow.scan.result import RunScan
 from ckptflow.settings import Mode
 from ckptflow.sources.base import kind_at
-from ckptflow.sources.locations import LOCAL
+from ckptflow.sources.locations import real_location
 from ckptflow.text import some
 
 # From a location and a name to the run folder there, and the scans of the runs below it.
@@ -49,10 +48,11 @@ def start_to_resume(
     registry, (folder, scans) = workspace.registry(), look(location, name)
     root = folder.scan.root
     say_notes([folder.scan, *scans])
-    own_name = folder.name or registry.by_place().get(Place(workspace.host, root))
+    own_name = folder.name or registry.by_place().get(workspace.place(root))
     known = runs_named(registry, own_name) if own_name else []
     if not folder.name:
-        known += [each for each in runs_at(registry, root, workspace.host) if each not in known]
+        host = workspace.place(root).host
+        known += [each for each in runs_at(registry, root, host) if each not in known]
     wanted: list[tuple[str, str | None]] = [*_with_saves(workspace, known)]
     for path in (folder.scan.path_to(scan.root) for scan in scans):
         if not any(path == each for each, _ in wanted):
@@ -73,7 +73,7 @@ def start_to_resume(
     grouped = {row.name.partition("/")[0] for row in own.history.versions if row.stored}
     wanted = [each for each in wanted if each[0] not in grouped]
     if not own.history.latest and (
-        saves := [e for e in known if e in wanted and _is_a_save(root, e)]
+        saves := [e for e in known if e in wanted and _is_a_save(folder.scan, e)]
     ):
         last = max(saves)
         raise UsageError(
@@ -134,7 +134,8 @@ def start_to_resume(
 
 def _say_what_stays(own: RunState, others: Sequence[tuple[str, str | None]]) -> None:
     """The trainer may need them, though nothing shows that they are parts of its save."""
-    absent = [run for path, run in others if run and not kind_at(LOCAL, own.run.scan.locate(path))]
+    scan = own.run.scan
+    absent = [run for path, run in others if run and not kind_at(scan.source, scan.locate(path))]
     if absent and own.history.latest[0].id not in own.here:
         log.warning(f"Not restored, as runs of their own: {some(absent)}. See `ckptflow restore`.")
 
@@ -151,8 +152,8 @@ def _regrouped(states: Mapping[str, RunState]) -> set[str]:
     }
 
 
-def _is_a_save(root: str, run: Below) -> bool:
-    is_absent = kind_at(LOCAL, f"{root}/{run.path}") is None
+def _is_a_save(scan: RunScan, run: Below) -> bool:
+    is_absent = kind_at(scan.source, scan.locate(run.path)) is None
     return is_absent and "/" not in run.path and is_plain_save_name(run.path)
 
 
@@ -166,7 +167,7 @@ def run_to_restore(workspace: Workspace, given: str, selection: Selection) -> Be
     found = runs_named(registry, name)
     own = next((each for each in (given, name) if each in registry.runs), None)
     if not (own or found):
-        own, found = _at_folder(workspace, registry, LOCAL.resolve(given))
+        own, found = _at_folder(workspace, registry, real_location(given))
     versions = load(Run.of(workspace, own)).history.versions if own and found else ()
     if own and (not found or any(row.can_resume for row in versions)):
         newest = next((row for row in versions if row.is_latest and selection.is_default), None)

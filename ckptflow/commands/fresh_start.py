@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
 
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.records import MANIFESTS
@@ -19,6 +18,7 @@ from ckptflow.runs.workspace import Workspace
 from ckptflow.scan.unknown import possible_saves
 from ckptflow.sources.base import kind_at
 from ckptflow.sources.locations import LOCAL
+from ckptflow.sources.uris import lies_in
 from ckptflow.text import near_names, some
 
 
@@ -65,6 +65,7 @@ def _name_for(root: str, run: str, registry: Registry) -> str:
 
 def _runs_that_may_be_meant(workspace: Workspace, registry: Registry, run: Run) -> list[str]:
     root, own_name, given = run.scan.root, run.scan.name, run.folder and run.folder.name
+    host = workspace.place(root).host
 
     def fits(name: str, places: Sequence[Place]) -> bool:
         if given:
@@ -73,8 +74,7 @@ def _runs_that_may_be_meant(workspace: Workspace, registry: Registry, run: Run) 
         is_namesake = own_name in (name, name.rpartition("/")[2], registry.wanted.get(name))
         is_namesake = is_namesake or name.startswith(f"{own_name}/")
         return any(
-            Path(place.path).is_relative_to(root) or (is_namesake and place.host != workspace.host)
-            for place in places
+            lies_in(place.path, root) or (is_namesake and place.host != host) for place in places
         )
 
     fitting = (name for name, places in registry.runs.items() if fits(name, places))

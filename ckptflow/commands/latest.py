@@ -24,6 +24,7 @@ from ckptflow.scan.result import RunScan
 from ckptflow.settings import Settings
 from ckptflow.sources.base import kind_at
 from ckptflow.sources.locations import LOCAL, open_source
+from ckptflow.sources.uris import as_location
 from ckptflow.text import some
 
 if TYPE_CHECKING:  # on a folder alone, it should not wait for the stores
@@ -34,12 +35,13 @@ _Choice = tuple[History, Group, Collection[str]]  # the last: the versions that 
 
 def latest(
     location: str, settings: Settings, rank: int | None = None, *, deep: bool = False
-) -> Path | None:
-    """None if nothing was ever saved there."""
-    source = open_source(location)
+) -> Path | str | None:
+    """None if nothing was ever saved there. In a bucket, a URI."""
+    location = as_location(location)
+    source = open_source(location, settings)
     if not kind_at(source, location):
         return None
-    scans = discover(location, scan_options(settings, nearest=True))
+    scans = discover(location, scan_options(settings, nearest=True), source)
     say_notes(scans)
 
     @cache

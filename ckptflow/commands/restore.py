@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ckptflow.archive.registry import Registry
 from ckptflow.commands.below import run_to_restore
-from ckptflow.errors import CkptflowError
+from ckptflow.errors import CkptflowError, UsageError
 from ckptflow.history.latest import choose_latest
 from ckptflow.history.selection import Selection, bad_but_better, companions, select, trainers_best
 from ckptflow.lifecycle.catalog import catalog_if_possible
@@ -21,6 +21,7 @@ from ckptflow.runs.loading import load, undo_command
 from ckptflow.runs.search import empty_scan, folder_at
 from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.workspace import Workspace
+from ckptflow.sources.uris import as_location, is_uri
 from ckptflow.text import some
 from ckptflow.workdir.locking import folder_lock
 from ckptflow.workdir.moving import prepare_folder, units
@@ -40,6 +41,11 @@ def restore(
     copy: bool = False,
 ) -> Restored:
     """With `copy`, the files are fetched and nothing about the run changes."""
+    if is_uri(target := as_location(str(to))):
+        raise UsageError(
+            f"--to {target}: ckptflow restores into folders, not into buckets. Restore into a "
+            f"folder with --copy, then upload that, as with `aws s3 sync FOLDER {target}`."
+        )
     below, name = run_to_restore(workspace, name, selection)
     registry = workspace.require_run(name)
     state = load(Run.of(workspace, name))

@@ -5,7 +5,8 @@ lock, so the first restores and the others find its work done.
 """
 
 import os
-from collections.abc import Sequence
+import shlex
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -47,8 +48,9 @@ from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.workspace import Workspace
 from ckptflow.scan.discovery import discover
 from ckptflow.scan.result import RunScan
-from ckptflow.sources.base import kind_at
+from ckptflow.sources.base import FileSource, kind_at
 from ckptflow.sources.locations import open_source
+from ckptflow.sources.uris import as_location, is_uri
 from ckptflow.text import some
 from ckptflow.workdir.locking import FolderLock, folder_lock
 from ckptflow.workdir.moving import prepare_folder, units
@@ -68,36 +70,33 @@ def resume(
 ) -> Restored:
     """With `fresh`, a job that has nothing to resume from starts from scratch in any case."""
     require_usable(name)
-    source = open_source(location)
-    if scan := _less_than_a_run(workspace, location):
+    location = as_location(location)
+    source = open_source(location, workspace.settings)
+    if scan := _less_than_a_run(workspace, source, location):
         log.warning(
             f"{location} is no run's folder, so nothing else was looked at or restored. For that, "
             f"name the folder that the trainer saves into, such as {scan.root}."
         )
         return Restored(scan.name, latest(location, workspace.settings, rank))
     top = Path(source.resolve(location))
-    look = partial(_look, workspace, location)
+    look = partial(_look, workspace, source, location)
     is_reachable = is_within_reach(workspace.settings.archive)
     below = start_to_resume(workspace, location, name, look, record=is_reachable)
-    given = location
     location, name = below or (location, name)
+    if is_uri(location):
+        return _resume_in_bucket(workspace, look(location, name)[0], rank, fresh=fresh)
     root = Path(source.resolve(location))
     for _ in range(_LOOKS):
         exists = kind_at(source, str(root), follow=True) == "folder"
         with (
             folder_lock(root, workspace.settings.lock_timeout) if exists else nullcontext() as lock
         ):
-            state, registry = _load(workspace, given, location, name, locked=exists)
+            state, registry = _load(workspace, partial(look, location, name), locked=exists)
             record = is_reachable and state.run.name in registry.runs
             state = with_sure_choice(state, lambda now: now.history.latest, record=record)
             group = _choose(state)
             if not group:
-                if not state.run.scan.saves:
-                    require_reachable_archive(workspace.settings.archive)
-                if not fresh:
-                    refuse_a_fresh_start(state, registry)
-                announce_fresh_start(state, registry)
-                return Restored(state.run.name, None)
+                return _from_scratch(state, registry, fresh=fresh)
             path, wanted = path_of(root, group, rank), _to_fetch(state, group)
             if lock is None:
                 prepare_folder(root, workspace.settings.archive)
@@ -114,22 +113,61 @@ def resume(
     raise CkptflowError(f"{root} keeps changing. Is another job still saving into it?")
 
 
-def _less_than_a_run(workspace: Workspace, location: str) -> RunScan | None:
+def _from_scratch(state: RunState, registry: Registry, *, fresh: bool) -> Restored:
+    if not state.run.scan.saves:
+        require_reachable_archive(state.run.workspace.settings.archive)
+    if not fresh:
+        refuse_a_fresh_start(state, registry)
+    announce_fresh_start(state, registry)
+    return Restored(state.run.name, None)
+
+
+def _resume_in_bucket(
+    workspace: Workspace, folder: RunFolder, rank: int | None, *, fresh: bool
+) -> Restored:
+    """Nothing is written there, so what a folder would be given is an error or a warning."""
+    state, registry = _load(workspace, lambda: (folder, ()), locked=False)
+    is_reachable, root = is_within_reach(workspace.settings.archive), folder.scan.root
+    record = is_reachable and state.run.name in registry.runs
+    state = with_sure_choice(state, lambda now: now.history.latest, record=record)
+    if not (group := _choose(state)):
+        return _from_scratch(state, registry, fresh=fresh)
+    if wanted := _to_fetch(state, group):
+        name, archive = state.run.name, workspace.settings.archive
+        command = shlex.join(["ckptflow", "restore", name, "--archive", archive, "--copy", "--to"])
+        raise CkptflowError(
+            f"{name} goes on from {group[0].name}, but {root} lacks "
+            f"{some(row.name for row in wanted)} as the archive has it, and ckptflow writes no "
+            f"save into a bucket. Run `{command} FOLDER` and upload that folder there, or resume "
+            f"in a folder with --name {name}."
+        )
+    _say_choice(state, group, wanted)
+    if state.run.scan.pointers and is_misled(state, group):
+        pointers = some(pointer.path for pointer in state.run.scan.pointers)
+        log.warning(f"{pointers} in {root} may name another save. Give the trainer this URI.")
+    is_recorded = is_reachable and record_restore(state, root, group, [])
+    if is_recorded and (workspace.values_read or _has_new_arrivals(state)):
+        catalog_if_possible(state.run)
+    return Restored(state.run.name, path_of(root, group, rank))
+
+
+def _less_than_a_run(workspace: Workspace, source: FileSource, location: str) -> RunScan | None:
     """One checkpoint, or a state file."""
-    kind = kind_at(open_source(location), location, follow=True)
-    scans = discover(location, scan_options(workspace.settings, nearest=True)) if kind else []
+    kind = kind_at(source, location, follow=True)
+    options = scan_options(workspace.settings, nearest=True)
+    scans = discover(location, options, source) if kind else []
     return next((scan for scan in scans if scan.saves and (scan.only or kind == "file")), None)
 
 
 def _load(
-    workspace: Workspace, given: str, location: str, name: str | None, *, locked: bool
+    workspace: Workspace, look: Callable[[], tuple[RunFolder, object]], *, locked: bool
 ) -> tuple[RunState, Registry]:
-    registry, folder = workspace.registry(), _look(workspace, given, location, name)[0]
+    registry, folder = workspace.registry(), look()[0]
     run_name, named = _name(workspace, registry, folder)
     if locked and has_leftovers(folder.scan.root):
         with workspace.lock(run_name):
             put_back(Path(folder.scan.root))
-        folder, _ = _look(workspace, given, location, name)
+        folder, _ = look()
     run = replace(Run.of(workspace, run_name, folder), wanted_name=named.wanted.get(run_name))
     return load(run), registry
 
@@ -188,7 +226,9 @@ def _say_choice(state: RunState, group: Group, wanted: Sequence[Version]) -> Non
     elif first.name in history.pointers:
         why = "the save that the pointer file names"
     archive = run.workspace.archive.uri()
-    where = f"It is on disk, and {'also' if first.restorable else 'not yet'} in {archive}"
+    place = "in the bucket" if is_uri(run.scan.root) else "on disk"
+    where = f"It is {place}, and {'also' if first.restorable else 'not yet'} in {archive}"
+    where = f"It is {place} only" if run.in_place and not first.restorable else where
     where = f"It comes from {archive}" if first in wanted else where
     log.info(f"Resuming {run.name} from {first.name}{step}, {why}. {where}.")
 
@@ -212,19 +252,19 @@ def _has_new_arrivals(state: RunState) -> bool:
 
 
 def _look(
-    workspace: Workspace, given: str, location: str, name: str | None
+    workspace: Workspace, source: FileSource, given: str, location: str, name: str | None
 ) -> tuple[RunFolder, list[RunScan]]:
     """The folder as a run, and the runs below it. It is the `given` one, or lies below that."""
-    source = open_source(location)
     root = source.resolve(location)
     if (kind := kind_at(source, root, follow=True)) not in (None, "folder"):
         raise UsageError(
             f"{location} is not a folder. Name the folder that the trainer saves into."
         )
-    scans = discover(location, scan_options(workspace.settings, nearest=True)) if kind else []
+    options = scan_options(workspace.settings, nearest=True)
+    scans = discover(location, options, source) if kind else []
     own = next((scan for scan in scans if scan.origin == root), None)
     below = [scan for scan in scans if scan.saves and scan.root != root]
-    scan = own or empty_scan(root, os.path.basename(os.path.abspath(location)))
+    scan = own or empty_scan(root, os.path.basename(os.path.abspath(location)), source)
     if location != given:  # named as a pass over the given folder would name it
         top = os.path.basename(os.path.abspath(given))
         scan = replace(scan, name=top + location.removeprefix(source.resolve(given)))

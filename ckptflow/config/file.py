@@ -6,6 +6,7 @@ import difflib
 import glob
 import json
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from contextlib import suppress
@@ -19,6 +20,7 @@ from ckptflow.config.paths import resolve_location
 from ckptflow.errors import UsageError
 from ckptflow.model.findings import SEVERITIES
 from ckptflow.settings import DEFAULT_ARCHIVE, Policy, S3Options, Settings, Source, Thresholds
+from ckptflow.sources.uris import as_location, is_uri
 
 _SECTIONS = {"thresholds": Thresholds, "prune": Policy, "expire": Policy, "s3": S3Options}
 _LISTS = ("patterns", "expectations", "include", "exclude")  # one item needs no brackets
@@ -90,6 +92,8 @@ def _describe(location: tuple[int | str, ...], kind: str, message: str) -> str:
     key = ".".join(map(str, location))
     if location[-1:] == ("on_archived",):
         return f'{key}: is a list of arguments, such as ["sbatch", "eval.sh", "{{uri}}"].'
+    if location[:1] == ("sources",) and location[2:] == ("archive",):
+        return f"{key}: is true or false. The archive's location is set at the top of the file."
     if kind != "unexpected_keyword_argument":
         return f"{key}: {message.removeprefix('Value error, ')}.".removeprefix(": ")
     section: Any = Settings
@@ -111,6 +115,9 @@ def _anchored(settings: Settings, base: Path) -> Settings:
     pattern_base = Path(glob.escape(str(base)))
 
     def anchor(path: str) -> str:
+        with suppress(UsageError):  # it is reported with its key
+            if is_uri(uri := as_location(path)):
+                return uri
         plain = resolve_location(path, base)
         is_pattern = glob.has_magic(path) and not os.path.exists(plain)
         return resolve_location(path, pattern_base) if is_pattern else plain
@@ -161,12 +168,34 @@ def _check_values(settings: Settings, where: str) -> None:
     tables = {"severities": settings.severities}
     for key, source in settings.sources.items():
         tables[f"sources.{key}.severities"] = source.severities
-        if mistake := _schedule_mistake(source):
+        if mistake := _schedule_mistake(source) or _access_mistake(source, settings):
             raise refuse(f"sources.{key}.{mistake[0]}", mistake[1])
     for key, severities in tables.items():
         for kind in severities:
             if kind not in SEVERITIES and not kind.startswith("expect_"):
                 raise refuse(f"{key}.{kind}", f"no such finding. Known: {', '.join(SEVERITIES)}.")
+
+
+def _access_mistake(source: Source, settings: Settings) -> tuple[str, str] | None:
+    if source.path.lower().startswith("s3:"):
+        try:
+            as_location(source.path)
+        except UsageError as error:
+            return "path", str(error)
+    if not source.archive and source.prune and source.prune.has_rules:
+        return "prune", "nothing may be pruned where archive = false, since nothing is copied."
+    access = source.endpoint, source.profile
+    if not any(access):
+        return None
+    key = "endpoint" if source.endpoint else "profile"
+    if not is_uri(source.path):
+        return key, "belongs to a source whose path is s3://bucket/prefix."
+    if source.endpoint and not re.fullmatch(r"https?://[^\s/@]+(/\S*)?", source.endpoint):
+        return key, "must have the form https://host:port."
+    for name, other in settings.sources.items():
+        if other.path == source.path and (other.endpoint, other.profile) != access:
+            return key, f"sources.{name} has the same path, and a URI must name one place."
+    return None
 
 
 def _schedule_mistake(source: Source) -> tuple[str, str] | None:

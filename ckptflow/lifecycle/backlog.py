@@ -20,7 +20,7 @@ from ckptflow.values.reading import Reading, begin_reading
 
 def backlog_of(state: RunState) -> list[Version]:
     """The newest resumable save first, then those that the trainer will rotate away soonest."""
-    here = state.here
+    here = () if state.run.in_place else state.here
     rows = [
         row
         for row in state.history.versions

@@ -10,18 +10,28 @@ from typing import Literal
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.records import MANIFESTS
 from ckptflow.catalog.last_pass import LastPass, read_last_pass
-from ckptflow.errors import CkptflowError, Errors, LockError, collecting
+from ckptflow.errors import CkptflowError, Errors, LockError, StoreError, collecting
 from ckptflow.history.starts import counter_aside
 from ckptflow.lifecycle.values import with_values_of
 from ckptflow.log import log
 from ckptflow.runs.loading import load, scanned_again
 from ckptflow.runs.naming import name_runs
-from ckptflow.runs.search import SearchResult, distinct_folders, scan_options, search, within
+from ckptflow.runs.scan_memory import ScanMemory
+from ckptflow.runs.search import (
+    SearchResult,
+    configured_source,
+    distinct_folders,
+    scan_options,
+    search,
+    within,
+)
 from ckptflow.runs.skipping import unchanged_since
 from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.workspace import Workspace
 from ckptflow.scan.unknown import possible_saves
-from ckptflow.sources.locations import open_source
+from ckptflow.sources.bucket import BucketSource
+from ckptflow.sources.uris import is_uri
+from ckptflow.workdir import bucket_pruning
 from ckptflow.workdir.locking import folder_lock
 from ckptflow.workdir.pruning import has_leftovers, put_back
 
@@ -65,8 +75,15 @@ def parse(
     `only` has the origins of the runs that are wanted. To the `patient`, as to a scheduled pass, a
     source that has not saved yet is no error.
     """
-    began, results = workspace.now(), search(sources, workspace.settings, name)
+    began, memory = workspace.now(), ScanMemory(workspace.catalog, workspace.settings)
+    results = search(
+        sources, workspace.settings, name, memory=memory if purpose == "pass" else None
+    )
     registry, folders = workspace.registry(), distinct_folders(results)
+    writes = purpose != "look"
+    if writes and _finish_prunes(workspace, results):
+        results = search(sources, workspace.settings, name)
+        folders = distinct_folders(results)
     present = {each.scan.origin for each in folders}
     # A folder that was once a run of its own may now be a save, or a part of its parent's saves.
     present |= {
@@ -77,7 +94,7 @@ def parse(
     unseen = {
         place.path: run
         for place, run in registry.by_place().items()
-        if place.host == workspace.host and place.path not in present
+        if place == workspace.place(place.path) and place.path not in present
     }
     tables = workspace.settings.sources.values()
     scheduled = {
@@ -90,8 +107,8 @@ def parse(
     ]
     if not folders and errors:
         raise max(errors, key=lambda error: error.exit_status)
-    writes = purpose != "look"
     names, registry = name_runs(workspace, registry, folders, record=writes)
+    memory.write()
     cataloged = workspace.catalog.list("checkpoints/") if purpose == "pass" else {}
     runs, starts = [], Counter(map(counter_aside, names))
     for run_name, folder in zip(names, folders, strict=True):
@@ -140,10 +157,31 @@ def _with_leftovers_put_back(run: Run) -> Run:
     return scanned_again(run)
 
 
+def _finish_prunes(workspace: Workspace, results: Sequence[SearchResult]) -> bool:
+    """Those that were killed in a bucket. Whether there were any."""
+    errors: list[CkptflowError] = []
+    found = False
+    for each in results:
+        source = each.source
+        if not isinstance(source, BucketSource) or isinstance(each.error, StoreError):
+            continue
+        for leftover in source.leftovers:
+            table = configured_source(workspace.settings, source.uri_of(leftover.note))
+            if table is None or table.archive:
+                with collecting(errors, each.path), workspace.lock(leftover.doomed.run, _PATIENCE):
+                    bucket_pruning.finish(source, leftover, workspace.archive, workspace.transfer)
+                    found = True
+    for error in errors:
+        log.warning(f"A prune that was cut short could not be finished: {error}")
+    return found
+
+
 def _judge_absences(
     workspace: Workspace, searched: SearchResult, unseen: dict[str, str], is_patient: bool
 ) -> CkptflowError | None:
     """Folders that the archive knows and the scan did not find keep their rows."""
+    if isinstance(searched.error, StoreError):  # nothing is known to be absent
+        return searched.error
     for path in within(searched.path, unseen):
         run = unseen[path]
         totals = read_last_pass(workspace.catalog, run).totals
@@ -152,24 +190,25 @@ def _judge_absences(
         elif searched.error and (
             totals.statuses or Ledger(workspace.archive, run).names(MANIFESTS)
         ):
+            doubt = "Is the endpoint right" if is_uri(path) else "Is its disk mounted"
             return CkptflowError(
-                f"{searched.path} is empty or absent, but the run {run} was there. Is its disk "
-                f"mounted? No row was changed. If it is gone for good: ckptflow finish {run} --gone"
+                f"{searched.path} is empty or absent, but the run {run} was there. {doubt}? "
+                f"No row was changed. If it is gone for good: ckptflow finish {run} --gone"
             )
         if totals.on_disk:
             log.warning(
                 f"{path} is empty or absent, so the rows of {run} stay as they were. "
                 f"If it is gone for good: ckptflow finish {run} --gone"
             )
-    if is_patient and searched.error and _has_not_saved(workspace, searched.path):
+    if is_patient and searched.error and _has_not_saved(workspace, searched):
         log.info(f"{searched.path} holds no save at present.")
         return None
     return searched.error
 
 
-def _has_not_saved(workspace: Workspace, path: str) -> bool:
+def _has_not_saved(workspace: Workspace, searched: SearchResult) -> bool:
     """Rather than saved in a way that is not recognised, or out of this user's reach."""
-    source, options = open_source(path), scan_options(workspace.settings)
+    path, source, options = searched.path, searched.source, scan_options(workspace.settings)
     try:
         if source.stat(path, follow=True).kind != "folder":
             return False

@@ -14,6 +14,8 @@ from ckptflow.model.versions import Group
 from ckptflow.runs.identify import read_rollback, view_disk
 from ckptflow.scan.result import RunScan
 from ckptflow.settings import Settings
+from ckptflow.sources.locations import path_in
+from ckptflow.sources.uris import host_of
 from ckptflow.text import some
 
 _FIRST_LOOK = 8
@@ -31,7 +33,7 @@ def contending_history(scan: RunScan, settings: Settings, now: float) -> History
 
 
 def disk_history(scan: RunScan, settings: Settings, now: float) -> History:
-    disk = view_disk(scan, settings.host_name, now)
+    disk = view_disk(scan, host_of(scan.root, settings.host_name), now)
     if disk.rollback:  # without the archive, arrivals are not known
         disk = replace(disk, rollback=disk.rollback._replace(arrival=None))
     return merge(
@@ -76,13 +78,13 @@ def _has_a_clear_winner(history: History) -> bool:
     return len(damaged) < _FIRST_LOOK and all(row.save.series in can_resume for row in damaged)
 
 
-def path_of(root: str | Path, group: Group, rank: int | None = None) -> Path:
+def path_of(root: str | Path, group: Group, rank: int | None = None) -> Path | str:
     """The path to resume from: of a per-rank save, that rank's or else the first one's."""
     ranks = [row.save.rank for row in group if row.save.rank is not None]
     if rank is not None and ranks and rank not in ranks:
         raise UsageError(f"{root} has no rank {rank}. Its ranks are {some(sorted(ranks))}.")
     row = next((row for row in group if rank is not None and row.save.rank == rank), group[0])
-    return Path(root, row.name)
+    return path_in(root, row.name)
 
 
 def nothing_resumable(

@@ -12,7 +12,7 @@ from ckptflow.sources.locations import LOCAL
 from ckptflow.workdir.names import ROLLBACK_FILE
 
 # Raise it when checks or expectations change, so that unchanged runs are judged again.
-_RULES_REVISION = 2
+RULES_REVISION = 2
 
 
 def scan_digest(scan: RunScan) -> str:
@@ -28,7 +28,7 @@ def scan_digest(scan: RunScan) -> str:
 
 def rules_digest(settings: Settings) -> str:
     return short_hash(
-        _RULES_REVISION,
+        RULES_REVISION,
         settings.thresholds.given(),
         sorted(settings.severities.items()),
         settings.settle,

@@ -15,10 +15,11 @@ from ckptflow.model.saves import FolderId, Save
 from ckptflow.model.versions import Place, Version, sizes_and_mtimes
 from ckptflow.runs.comparing import contents_of, holds, is_same_save
 from ckptflow.runs.duplicates import find_duplicates
-from ckptflow.runs.overwrites import torn_overwrite
+from ckptflow.runs.overwrites import is_partly_replaced, torn_overwrite
 from ckptflow.scan.inspection import inspect
 from ckptflow.scan.result import RunScan
 from ckptflow.sources.base import kind_at
+from ckptflow.sources.uris import is_uri
 from ckptflow.workdir.names import ROLLBACK_FILE
 
 if TYPE_CHECKING:  # `latest` on a folder alone should not wait for these
@@ -178,6 +179,10 @@ def _find_version(
         row for row in earlier if row.stored or (row.has_manifest and row.id not in reserved)
     ]
     unchanged = next((row for row in archived[::-1] if row.save.files == save.files), None)
+    if is_uri(scan.root) and not unchanged:  # each look inside costs requests
+        whole = (v for v in earlier[::-1] if v.status == "complete" and not v.has_manifest)
+        alike = (row for row in whole if row.on_disk and row.save.files == save.files)
+        unchanged = next((row for row in alike if row.id not in reserved), None)
     if unchanged and not save.problems and not look.deep:
         recorded_at = unchanged.save.recorded_at or save.recorded_at
         return (
@@ -201,6 +206,8 @@ def _find_version(
             was_broken = any(v.status == "broken" and v.save.files == save.files for v in earlier)
             torn = torn_overwrite(scan, save, archived, ledger, look.now, was_broken=was_broken)
             save = save._replace(problems=(torn,)) if torn else save
+        if is_uri(scan.root) and is_partly_replaced(save, earlier):
+            save = save._replace(checkable=False)
     for row in reversed(earlier):
         is_free = not row.has_manifest and row.id not in reserved
         if is_free and _continues(row, save, row.writer in look.strangers):

@@ -21,8 +21,9 @@ from ckptflow.runs.identify import folder_id_of, shared_versions, version_id_of
 from ckptflow.runs.search import RunFolder
 from ckptflow.runs.workspace import Workspace
 from ckptflow.scan.result import RunScan
-from ckptflow.sources.base import kind_at
+from ckptflow.sources.base import FileSource, kind_at
 from ckptflow.sources.locations import open_source
+from ckptflow.sources.uris import is_uri
 from ckptflow.stores.parallel import in_parallel
 
 
@@ -36,9 +37,7 @@ def name_runs(
     workspace: Workspace, registry: Registry, folders: Sequence[RunFolder], *, record: bool
 ) -> tuple[list[str], Registry]:
     """Each folder's run. With `record`, the archive remembers the folders that are new to it."""
-    found = [
-        _Located(f, Place(workspace.host, f.scan.origin), folder_id_of(f.scan)) for f in folders
-    ]
+    found = [_Located(f, workspace.place(f.scan.origin), folder_id_of(f.scan)) for f in folders]
     known = registry.by_place()
     if unsettled := [
         each for each in found if not _is_settled(registry, known.get(each.place), each)
@@ -54,7 +53,7 @@ def name_runs(
 
 def known_run(workspace: Workspace, registry: Registry, folder: RunFolder) -> str | None:
     """Quickly: of the runs whose folders are out of sight, only the likely ones are compared."""
-    found = _Located(folder, Place(workspace.host, folder.scan.origin), folder_id_of(folder.scan))
+    found = _Located(folder, workspace.place(folder.scan.origin), folder_id_of(folder.scan))
     at_place = registry.by_place().get(found.place)
     if _is_settled(registry, at_place, found):
         return at_place
@@ -117,7 +116,7 @@ class _Search:
         self._by_place = registry.by_place()
         self._ledger = cache(partial(Ledger, workspace.archive))
         self._versions = cache(self._read_versions)
-        self._absent = cache(self._find_absent)
+        self._absent: dict[str, list[str]] = {}  # as seen from a host, or from a bucket
         self._by_key: dict[str, list[tuple[str, Place, FolderId]]] = {}
         for run, directories in registry.directories.items():
             for place, folder_id in directories:
@@ -161,7 +160,9 @@ class _Search:
             run for at, run in self._by_place.items() if at.path == place.path and at != place
         )
         others = []
-        for run in self._absent() if found.folder_id else ():
+        if found.folder_id and place.host not in self._absent:
+            self._absent[place.host] = self._find_absent(place.host, scan.source)
+        for run in self._absent[place.host] if found.folder_id else ():
             places = self._registry.runs[run]
             names = {posixpath.basename(each.path) for each in places}
             if posixpath.basename(place.path) in names or any(p.host == place.host for p in places):
@@ -174,8 +175,10 @@ class _Search:
             if any(ledger.has(MANIFESTS, each) or ledger.has(EXPIRED, each) for each in ids):
                 yield ledger.run
 
-    def _find_absent(self) -> list[str]:
+    def _find_absent(self, host: str, source: FileSource) -> list[str]:
         def is_there(run: str, place: Place) -> bool:
+            if is_uri(place.path):  # no other bucket is asked than the one that was given
+                return place.host != host or kind_at(source, place.path) is not None
             has_path = kind_at(open_source(place.path), place.path) is not None
             return has_path and is_its_folder(self._registry, run, place)
 

@@ -3,6 +3,8 @@
 from dataclasses import replace
 
 from ckptflow.archive.registry import Registry
+from ckptflow.errors import StoreError
+from ckptflow.log import log
 from ckptflow.runs.naming import is_its_folder
 from ckptflow.runs.search import configured_source, folder_at
 from ckptflow.runs.state import Run
@@ -11,12 +13,15 @@ from ckptflow.workdir.pruning import has_leftovers
 
 
 def open_run(workspace: Workspace, registry: Registry, name: str) -> Run:
-    """With its folder, if that is on this host; else as the archive and the catalog know it."""
+    """With its folder, if that is on this host or in a bucket; else as the archive knows it."""
     registry.require(name, workspace.archive.uri())
     run, places, folder = run_in_archive(workspace, registry, name), registry.runs[name], None
-    home = places[-1] if places and places[-1].host == workspace.host else None
+    home = places[-1] if places and places[-1] == workspace.place(places[-1].path) else None
     if home and is_its_folder(registry, name, home) and not has_leftovers(home.path):
-        folder = folder_at(workspace.settings, home.path)
+        try:
+            folder = folder_at(workspace.settings, home.path)
+        except StoreError as error:  # like a disk of another host
+            log.warning(f"Going by the archive alone. {error}")
     return replace(run, folder=folder, scanned_at=workspace.now())
 
 

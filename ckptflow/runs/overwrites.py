@@ -12,6 +12,7 @@ from ckptflow.model.saves import FileEntry, Problem, Save
 from ckptflow.model.versions import CLOCK_SLACK, Version, sizes_and_mtimes
 from ckptflow.runs.comparing import contents_of, holds
 from ckptflow.scan.result import RunScan
+from ckptflow.sources.uris import is_uri
 
 if TYPE_CHECKING:
     from ckptflow.archive.ledger import Ledger
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 _COPY_OF_WEIGHTS = (2.0, 20e6)
 _COPY_OF_ALL = (60.0, 2e6)
 _SIBLINGS_COMPARED = 4
+_OF_EACH_SAVE = ("weights", "optimizer", "scheduler", "rng", "state")
 
 
 def torn_overwrite(
@@ -37,6 +39,13 @@ def torn_overwrite(
         or _by_mtimes(scan, save, now, was_broken)
     )
     return Problem("corrupt", cause) if cause else None
+
+
+def is_partly_replaced(save: Save, earlier: Sequence[Version]) -> bool:
+    """Objects are replaced whole, so in a bucket nothing else shows a save that is under way."""
+    last = next((row for row in reversed(earlier) if row.status == "complete"), None)
+    before = {f.path: f for f in last.save.files if f.role in _OF_EACH_SAVE} if last else {}
+    return len({file == before[file.path] for file in save.files if file.path in before}) == 2
 
 
 def _against_archived(
@@ -84,30 +93,41 @@ def _old_weights_with_new_state(
     for file in rewritten:
         content = contents_of(row, ledger).get(file.path) if file.role == "optimizer" else None
         if content and not holds(scan, file, before[file.path], content):
+            # In a bucket, two writes within a second have one time.
+            contents, same = (
+                contents_of(row, ledger),
+                (f for f in save.files if f.role == "weights"),
+            )
+            if is_uri(scan.root) and not all(
+                holds(scan, f, before[f.path], contents.get(f.path)) for f in same
+            ):
+                return None
             return f"{file.path} was written again but the weights were not: they are of two saves"
     return None
 
 
 def _by_mtimes(scan: RunScan, save: Save, now: float, was_broken: bool) -> str | None:
     """With nothing archived to compare, mtimes tell, unless a copy may have left them so."""
-    late = _late_weights(save, now)
+    in_bucket = is_uri(scan.root)
+    late = _late_weights(save, now, in_bucket)
     if late is None:
         return None
     old = [file for file in save.files if file.mtime_ns < late.mtime_ns and file.role != "other"]
     siblings = [each for each in scan.saves if each.series == save.series and not each.listed]
     siblings = [each for each in siblings if each.name != save.name and not each.problems]
     siblings = siblings[-_SIBLINGS_COMPARED:]
-    alike = sum(_late_weights(each, now) is not None for each in siblings)
+    alike = sum(_late_weights(each, now, in_bucket) is not None for each in siblings)
     if not was_broken and (2 * alike > len(siblings) or (len(old) < 2 and not siblings)):
         return None
     stale = save.written_last or next(file.path for file in old if file.role == "optimizer")
+    remedy = f"upload {stale} again" if in_bucket else f"touch {stale}"
     return (
         f"{late.path} is much newer than {stale}: a save over this checkpoint was cut short. "
-        f"If it was only copied slowly, touch {stale}"
+        f"If it was only copied slowly, {remedy}"
     )
 
 
-def _late_weights(save: Save, now: float) -> FileEntry | None:
+def _late_weights(save: Save, now: float, in_bucket: bool) -> FileEntry | None:
     """The first of the save's own weights that were written long after the rest of it."""
     files = sorted((f for f in save.files if f.role != "other"), key=attrgetter("mtime_ns"))
     state = [f for f in files if f.path == save.written_last]
@@ -122,7 +142,9 @@ def _late_weights(save: Save, now: float) -> FileEntry | None:
         return None
     before = [file.mtime_ns for file in files if file.mtime_ns < own[0].mtime_ns]
     has_old_optimizer = any(file.role == "optimizer" for file in old)
-    seconds, speed = _COPY_OF_WEIGHTS if has_old_optimizer and save.written_last else _COPY_OF_ALL
+    # Uploads end in any order, whichever file the trainer wrote last.
+    is_ordered = has_old_optimizer and save.written_last and not in_bucket
+    seconds, speed = _COPY_OF_WEIGHTS if is_ordered else _COPY_OF_ALL
     gaps = sorted((b - a) / 1e9 for a, b in pairwise([*before, own[0].mtime_ns]))
     gap = (own[0].mtime_ns - state[-1].mtime_ns) / 1e9
     # A slow copy leaves gaps between all its files; a second save leaves one.

@@ -2,16 +2,16 @@
 
 import fnmatch
 import glob
-import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import PurePath
+from typing import TYPE_CHECKING
 
-from ckptflow.errors import UsageError
+from ckptflow.errors import CkptflowError, StoreError, UsageError
 from ckptflow.log import log
 from ckptflow.model.saves import FileEntry
-from ckptflow.runs.surveying import run_files_of, without_excluded
+from ckptflow.runs.surveying import Surveyed, run_files_of, without_excluded
 from ckptflow.scan.discovery import discover
 from ckptflow.scan.result import RunScan, ScanOptions
 from ckptflow.scan.run_files import LeftOut
@@ -19,8 +19,13 @@ from ckptflow.scan.surroundings import with_unrecognised
 from ckptflow.scan.unknown import likely_saves
 from ckptflow.settings import Settings, Source
 from ckptflow.sources.base import FileSource, kind_at
-from ckptflow.sources.locations import LOCAL, open_source
+from ckptflow.sources.bucket import BucketSource
+from ckptflow.sources.locations import LOCAL, open_source, own_folders, real_location
+from ckptflow.sources.uris import absolute, is_uri, lies_in
 from ckptflow.text import some
+
+if TYPE_CHECKING:
+    from ckptflow.runs.scan_memory import ScanMemory
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +39,7 @@ class RunFolder:
     scheduled: bool = False
     run_files: tuple[FileEntry, ...] | None = None  # None: they were not looked for
     left_out: tuple[LeftOut, ...] = ()
+    in_place: bool = False  # its table says `archive = false`
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,13 +48,12 @@ class SearchResult:
 
     path: str  # absolute; may be a pattern
     folders: Sequence[RunFolder]
-    error: UsageError | None
+    error: CkptflowError | None  # a `StoreError` if a bucket did not tell what it holds
+    source: FileSource
 
 
 def scan_options(settings: Settings, *, nearest: bool = False) -> ScanOptions:
-    locations = (settings.archive, settings.catalog_location, settings.data_docs)
-    own = tuple(LOCAL.resolve(each) for each in locations if each and "://" not in each)
-    return ScanOptions(patterns=settings.patterns, exclude=own, nearest=nearest)
+    return ScanOptions(patterns=settings.patterns, exclude=own_folders(settings), nearest=nearest)
 
 
 def _is_pattern(path: str) -> bool:
@@ -59,7 +64,7 @@ def within(source: str, real_paths: Collection[str]) -> list[str]:
     """Those that lie in a source, even in one that is absent just now."""
     if not real_paths:
         return []
-    wanted = LOCAL.resolve(source).rstrip("/") + "/"
+    wanted = real_location(source).rstrip("/") + "/"
     if not _is_pattern(source):
         return [path for path in real_paths if f"{path}/".startswith(wanted)]
     parts = wanted.split("/")[:-1]
@@ -68,8 +73,11 @@ def within(source: str, real_paths: Collection[str]) -> list[str]:
     return [
         path
         for path in real_paths
-        if path.count("/") >= len(parts) - 1
-        and all(map(fnmatch.fnmatchcase, path.split("/"), parts))
+        if lies_in(path, wanted)  # in a bucket, a name such as `exp[1]` passes for a pattern
+        or (
+            path.count("/") >= len(parts) - 1
+            and all(map(fnmatch.fnmatchcase, path.split("/"), parts))
+        )
     ]
 
 
@@ -79,29 +87,61 @@ def require_usable(name: str | None) -> None:
 
 
 def search(
-    sources: Sequence[str], settings: Settings, name: str | None = None
+    sources: Sequence[str],
+    settings: Settings,
+    name: str | None = None,
+    *,
+    memory: "ScanMemory | None" = None,
+    recent: Mapping[str, SearchResult] | None = None,
 ) -> list[SearchResult]:
-    """Scan paths, patterns or the config's source names; with none, every configured source."""
+    """Scan paths, patterns or the config's source names; with none, every configured source.
+
+    The sources that have a `recent` result, by their paths, are not looked at again.
+    """
     require_usable(name)
     wanted, results = _locate(sources, settings), []
     for source, path, table in wanted:
-        several = _is_pattern(path) or len(wanted) > 1
-        scans, error = _scan_source(source, path, scan_options(settings))
-        folders = [
-            folder_of(scan, location, settings, table, name and _prefixed(name, scan, several))
-            for location, scan in scans
-        ]
-        folders = [_surveyed(folder) for folder in folders]
-        error = error or (None if folders else _nothing_in(source, path, settings))
-        results.append(SearchResult(path, folders, error))
+        if recent and path in recent:
+            results.append(recent[path])
+            continue
+        if not _is_pattern(path):
+            _refuse_own_folder(source, path, scan_options(settings))
+        several, folders = _is_pattern(path) or len(wanted) > 1, []
+        error: CkptflowError | None
+        try:
+            found, error = _survey(source, path, settings, table, memory)
+            error = error or (None if found else _nothing_in(source, path, settings))
+        except StoreError as failure:
+            found, error = [], failure
+        for location, scan, files in found:
+            say_notes([scan])
+            own_name = name and _prefixed(name, scan, several)
+            folder = folder_of(scan, location, settings, table, own_name)
+            folder = replace(folder, scan=without_excluded(scan, folder.settings))
+            if files:
+                folder = replace(folder, run_files=files.taken, left_out=files.left_out)
+            folders.append(folder)
+        results.append(SearchResult(path, folders, error, source))
     return results
 
 
-def _surveyed(folder: RunFolder) -> RunFolder:
-    say_notes([folder.scan])
-    files = run_files_of(folder.scan, folder.settings, scan_options(folder.settings))
-    folder = replace(folder, scan=without_excluded(folder.scan, folder.settings))
-    return replace(folder, run_files=files.taken, left_out=files.left_out) if files else folder
+def _survey(
+    source: FileSource,
+    path: str,
+    settings: Settings,
+    table: Source | None,
+    memory: "ScanMemory | None",
+) -> tuple[list[Surveyed], UsageError | None]:
+    if memory and isinstance(source, BucketSource) and (known := memory.recall(source, path)):
+        return known, None
+    options, found = scan_options(settings), []
+    scans, error = _scan_source(source, path, options)
+    for location, scan in scans:
+        own = folder_of(scan, location, settings, table).settings
+        found.append(Surveyed(location, scan, run_files_of(scan, own, options)))
+    if memory and isinstance(source, BucketSource):
+        memory.note(source, path, found)
+    return found, error
 
 
 def say_notes(scans: Sequence[RunScan]) -> None:
@@ -116,6 +156,8 @@ def _discover(source: FileSource, path: str, options: ScanOptions) -> list[RunSc
 def may_hold_runs(sources: Sequence[str], settings: Settings) -> bool:
     """False if every source is plainly absent or empty. It scans none of them."""
     for source, path, _ in _locate(sources, settings):
+        if is_uri(path):  # asking would cost as much as the scan
+            return True
         for match in source.match(path) if _is_pattern(path) else [path]:
             with suppress(OSError):
                 status = source.stat(match, follow=True)
@@ -132,8 +174,8 @@ def _locate(
     located = []
     for text in sources or settings.sources:
         table = None if sources and kind_at(LOCAL, text) else settings.sources.get(text)
-        path = table.path if table else text
-        located.append((open_source(path), os.path.abspath(os.path.expanduser(path)), table))
+        path = absolute(table.path if table else text)
+        located.append((open_source(path, settings), path, table))
     return located
 
 
@@ -147,7 +189,6 @@ def _scan_source(
                 _refuse_own_folder(source, match, options)
                 scans += [(match, scan) for scan in _discover(source, match, options)]
         return scans, None
-    _refuse_own_folder(source, path, options)
     try:
         return [(path, scan) for scan in _discover(source, path, options)], None
     except UsageError as error:
@@ -175,8 +216,8 @@ def unrecognised_in(source: FileSource, path: str, settings: Settings) -> str:
 
 
 def _refuse_own_folder(source: FileSource, path: str, options: ScanOptions) -> None:
-    real = PurePath(source.resolve(path))
-    if own := next((each for each in options.exclude if real.is_relative_to(each)), None):
+    real = source.resolve(path)
+    if own := next((each for each in options.exclude if lies_in(real, each)), None):
         raise UsageError(
             f"{path}: lies in ckptflow's own folder {own}. Choose another --archive or --catalog."
         )
@@ -188,10 +229,11 @@ def _prefixed(name: str, scan: RunScan, among_others: bool) -> str:
     return f"{name.strip('/')}/{below}".strip("/")
 
 
-def _named_by_table(name: str, table_path: str, origin: PurePath) -> str:
+def _named_by_table(name: str, table_path: str, location: str) -> str:
     """A table's name counts from the table's path, however the run was reached."""
-    parts = PurePath(LOCAL.resolve(table_path)).parts
-    if not within(table_path, [str(origin)]):  # reached through a link, or as one checkpoint
+    parts = PurePath(real_location(table_path)).parts
+    origin = PurePath(location)
+    if not within(table_path, [location]):  # reached through a link, or as one checkpoint
         return f"{name}/{origin.name}" if _is_pattern(table_path) else name
     fixed = len(parts)
     if _is_pattern(table_path):
@@ -208,12 +250,11 @@ def folder_of(
 ) -> RunFolder:
     table = configured_source(settings, scan.origin) or table
     if name is None and table and table.name:
-        name = _named_by_table(table.name, table.path, PurePath(scan.origin))
+        name = _named_by_table(table.name, table.path, scan.origin)
     if table is None:
         return RunFolder(scan, location, settings, name)
-    return RunFolder(
-        scan, location, settings.for_source(table), name, bool(table.every or table.cron)
-    )
+    own, scheduled = settings.for_source(table), bool(table.every or table.cron)
+    return RunFolder(scan, location, own, name, scheduled, in_place=not table.archive)
 
 
 def configured_source(settings: Settings, real_path: str) -> Source | None:
@@ -239,7 +280,8 @@ def distinct_folders(results: Sequence[SearchResult]) -> list[RunFolder]:
 
 def _scan_of(origin: str, location: str, settings: Settings) -> RunScan | None:
     try:
-        scans = discover(location, scan_options(settings, nearest=True))
+        source = open_source(location, settings)
+        scans = discover(location, scan_options(settings, nearest=True), source)
     except UsageError:
         return None
     return next((scan for scan in scans if scan.origin == origin), None)
@@ -248,7 +290,7 @@ def _scan_of(origin: str, location: str, settings: Settings) -> RunScan | None:
 def folder_at(settings: Settings, path: str) -> RunFolder | None:
     """The run whose own folder this is, if it holds anything."""
     scan = _scan_of(path, path, settings)
-    return RunFolder(scan, path, settings_for(settings, path)) if scan else None
+    return replace(folder_of(scan, path, settings), name=None, scheduled=False) if scan else None
 
 
 def rescan(folder: RunFolder) -> RunScan | None:
@@ -260,5 +302,5 @@ def rescan(folder: RunFolder) -> RunScan | None:
     return again and replace(again, **{field: getattr(scan, field) for field in around})
 
 
-def empty_scan(root: str, name: str = "") -> RunScan:
-    return RunScan(name=name, source=open_source(root), root=root, origin=root)
+def empty_scan(root: str, name: str = "", source: FileSource | None = None) -> RunScan:
+    return RunScan(name=name, source=source or open_source(root), root=root, origin=root)

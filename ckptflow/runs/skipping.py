@@ -56,19 +56,21 @@ def _inputs(run: Run, ledger: Ledger) -> str | None:
         ledger.digest,
         rules_digest(run.settings),
         run.folder.scheduled,
+        *(["in place"] if run.in_place else []),
         room_for_saves(run.scan),
-        run.workspace.host,
+        run.workspace.place(run.scan.root).host,
         run.workspace.archive.uri(),
     )
 
 
 def _has_work_left(state: RunState) -> bool:
     versions = state.history.versions
+    is_unsent = any(v.status == "complete" and not v.restorable and v.on_disk for v in versions)
+    is_unsent = is_unsent or not (state.snapshot and is_archived(state.ledger, state.snapshot))
     return bool(
         state.ledger.names(INTENTS)
         or any(v.status == "writing" for v in versions)
-        or any(v.status == "complete" and not v.restorable and v.on_disk for v in versions)
-        or not (state.snapshot and is_archived(state.ledger, state.snapshot))
+        or (is_unsent and not state.run.in_place)
         or unvalidated_series(state)
         or _ranks_differ(state.history)
     )

@@ -27,6 +27,7 @@ from ckptflow.scan.runs import read_folder, read_tree
 from ckptflow.scan.surroundings import with_surroundings
 from ckptflow.sources.base import FileSource, kind_at
 from ckptflow.sources.locations import open_source
+from ckptflow.sources.uris import as_location, is_uri
 
 _HEAD_BYTES = 65536
 _MAX_SNIFFED_FILES = 500
@@ -49,7 +50,7 @@ def discover(
         patterns = [compile_pattern(text) for text in options.patterns]
     except ValueError as error:
         raise UsageError(str(error)) from None
-    given = str(location)
+    given = as_location(str(location))
     source = open_source(given) if source is None else source
     scanner = _Scanner(source, _tidied(given), patterns, frozenset(options.exclude))
     return scanner.scan_nearest() if options.nearest else scanner.scan()
@@ -57,6 +58,8 @@ def discover(
 
 def _tidied(path: str) -> str:
     """Unlike `normpath` it leaves `..`, whose meaning depends on links."""
+    if is_uri(path):
+        return path
     parts = "/".join(part for part in path.split("/") if part not in ("", "."))
     return f"/{parts}" if path.startswith("/") else parts or "."
 
@@ -147,9 +150,16 @@ class _Scanner:
 
     def _scan_prefix(self, location: str) -> list[RunScan]:
         """A TensorFlow checkpoint goes by a prefix, which is no file."""
+        parent, name = posixpath.split(self._given)
+        if is_uri(location):
+            # Reading the parent as a run would take a listing of each of its folders.
+            suffixes = (suffix for each in FORMATS.values() for suffix in each.index_suffixes)
+            has_files = any(kind_at(self._source, location + suffix) for suffix in suffixes)
+            if has_files and (run := self._scan_one(location)):
+                return [run]
+            raise self._refuse("no object has this prefix; check the URI and the endpoint")
         if run := self._scan_one(location):
             return [run]
-        parent, name = posixpath.split(self._given)
         if (
             kind_at(self._source, posixpath.join(self._source.resolve(parent or "."), name))
             == "link"

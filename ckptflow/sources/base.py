@@ -1,7 +1,7 @@
 """The one way in which run folders are read. Nothing here writes.
 
-A location is an absolute path with `/` between its parts. Methods raise `OSError`, and may be
-called from several threads.
+A location is an absolute path or an s3:// URI, with `/` between its parts. Methods may be called
+from several threads. They raise `OSError` for one file, and `StoreError` if a whole store fails.
 """
 
 from collections.abc import Iterator

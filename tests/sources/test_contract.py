@@ -11,36 +11,44 @@ from ckptflow.model.saves import NO_TOKEN
 from ckptflow.sources.base import NotAFileError, kind_at, status_at
 from ckptflow.sources.locations import LOCAL, open_source
 from tests.formats import builders as b
+from tests.sources.buckets import Bucket, FreshSource
 from tests.sources.memory import MemorySource
 
 
-@pytest.fixture(params=["local", "memory"])
+@pytest.fixture(params=["local", "memory", "bucket"])
 def source(request):
+    if request.param == "bucket":
+        return FreshSource(Bucket(request.getfixturevalue("s3_location")))
     return LOCAL if request.param == "local" else MemorySource()
 
 
 @pytest.fixture
-def write(source, tmp_path):
+def top(source, tmp_path):
+    return source.top if isinstance(source, FreshSource) else str(tmp_path)
+
+
+@pytest.fixture
+def write(source, top):
     def write(name, data):
+        time.sleep(0.02)  # clocks tick coarsely
         if source is LOCAL:
-            time.sleep(0.02)  # a file system's clock ticks coarsely
-            b.write(tmp_path, {name: data})
+            b.write(Path(top), {name: data})
         else:
-            source.write(f"{tmp_path}/{name}", data)
-        return f"{tmp_path}/{name}"
+            source.write(f"{top}/{name}", data)
+        return f"{top}/{name}"
 
     return write
 
 
-def test_a_listing_has_one_level_with_kinds(source, write, tmp_path):
+def test_a_listing_has_one_level_with_kinds(source, write, top):
     write("a", b"1"), write("inner/b", b"2")
-    assert sorted(source.list(str(tmp_path))) == [("a", "file"), ("inner", "folder")]
+    assert sorted(source.list(top)) == [("a", "file"), ("inner", "folder")]
     with pytest.raises(NotADirectoryError):
-        source.list(f"{tmp_path}/a")
+        source.list(f"{top}/a")
 
 
-def test_what_is_absent_is_not_found(source, tmp_path):
-    absent = f"{tmp_path}/absent"
+def test_what_is_absent_is_not_found(source, top):
+    absent = f"{top}/absent"
     for call in (
         source.list,
         source.stat,
@@ -59,15 +67,17 @@ def test_a_token_changes_with_the_file_and_only_then(source, write):
     source.open(location).close()
     assert source.stat(location) == before
     after = source.stat(write("a", b"two"))
-    assert source.changed_before(before.token, after.token)
+    assert after.token != before.token
+    is_same_second = isinstance(source, FreshSource) and after.mtime_ns == before.mtime_ns
+    assert source.changed_before(before.token, after.token) or is_same_second
     assert not source.changed_before(after.token, before.token)
 
 
-def test_only_a_file_opens_and_it_can_seek(source, write, tmp_path):
+def test_only_a_file_opens_and_it_can_seek(source, write, top):
     with source.open(write("inner/a", b"0123456789")) as file:
         assert (file.seek(-3, os.SEEK_END), file.read()) == (7, b"789")
     with pytest.raises(NotAFileError):
-        source.open(f"{tmp_path}/inner")
+        source.open(f"{top}/inner")
 
 
 @pytest.mark.parametrize(
@@ -78,9 +88,9 @@ def test_a_range_comes_in_full_chunks_and_ends_with_the_file(source, write, star
     assert list(source.read_range(write("a", b"0123456789"), start, size, 4)) == chunks
 
 
-def test_matches_are_sorted(source, write, tmp_path):
+def test_matches_are_sorted(source, write, top):
     second, first, _ = (write(name, b"x") for name in ("b.pt", "a.pt", "c.txt"))
-    assert source.match(f"{tmp_path}/*.pt") == [first, second]
+    assert source.match(f"{top}/*.pt") == [first, second]
 
 
 def test_links_and_pipes_on_a_disk_are_neither_followed_nor_awaited(tmp_path):
@@ -96,7 +106,20 @@ def test_links_and_pipes_on_a_disk_are_neither_followed_nor_awaited(tmp_path):
             LOCAL.open(location)
 
 
-def test_only_a_path_has_a_source():
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ("gs://bucket/run", "gs:// sources are not supported"),
+        ("gs:/bucket/run", "gs:// sources are not supported"),
+        ("s3://key:hunter2@host/run", "valid bucket name"),
+        ("s3://", "valid bucket name"),
+        ("s3://bucket/a//b", "empty, '.' or '..' part"),
+        ("s3://bucket/../b", "empty, '.' or '..' part"),
+        ("", "no location"),
+    ],
+)
+def test_only_a_path_or_a_bucket_has_a_source(given, cause):
     assert open_source("runs/a") is LOCAL
-    with pytest.raises(UsageError, match="mounted disk"):
-        open_source("s3://bucket/run")
+    with pytest.raises(UsageError, match=cause) as refusal:
+        open_source(given)
+    assert "hunter2" not in str(refusal.value)

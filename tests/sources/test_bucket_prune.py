@@ -1,0 +1,167 @@
+"""Promise 5 in a bucket."""
+
+import pytest
+
+from ckptflow.lifecycle import prune
+from ckptflow.sources.s3 import S3Objects
+from tests.support import contents, flip_a_byte, names
+
+RULES = ("--keep-last", 1, "--min-keep", 1)
+OLD = "exp/checkpoint-10"
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.fixture
+def uri(save, folder_archive):
+    folder_archive("archive", uri := save(10, 20))
+    return uri
+
+
+@pytest.fixture
+def kill(folder_archive, monkeypatch):
+    """Prune, and die after so many writes to the bucket."""
+
+    def kill(uri, writes, rules=RULES):
+        turns = iter(range(writes))
+
+        def mortal(real):
+            def call(*arguments):
+                if next(turns, None) is None:
+                    raise Killed
+                real(*arguments)
+
+            return call
+
+        with monkeypatch.context() as patch, pytest.raises(Killed):
+            for name in ("put", "delete"):
+                patch.setattr(S3Objects, name, mortal(getattr(S3Objects, name)))
+            folder_archive.prune(uri, *rules)
+
+    return kill
+
+
+def test_the_mark_of_a_whole_save_goes_first(uri, bucket, proxy, folder_archive, trainer):
+    for key in (f"{OLD}/", f"{OLD}.txt", f"{OLD}0.txt"):
+        bucket.put(key, b"")
+    folder_archive("prune", uri, *RULES)
+    assert not proxy.seen("DELETE") + proxy.seen("PUT")
+
+    folder_archive("prune", uri, *RULES, "--apply")
+
+    assert proxy.seen("DELETE")[0].target.endswith(f"{OLD}/trainer_state.json")
+    assert bucket.tops("exp") == ["checkpoint-10.txt", "checkpoint-100.txt", "checkpoint-20"]
+    assert folder_archive.names(on_disk=False) == names(10)
+    folder_archive("restore", "exp", "--all", "--copy", "--to", "back")
+    assert contents("back", "checkpoint-10") == contents(trainer.folder, "checkpoint-10")
+
+
+@pytest.mark.parametrize("when", ["before", "planned", "compared"])
+@pytest.mark.parametrize("change", ["replaced", "added"])
+def test_a_save_that_is_not_what_was_archived_stays(
+    when, change, uri, bucket, folder_archive, monkeypatch
+):
+    key = f"{OLD}/model.safetensors" if change == "replaced" else f"{OLD}/notes/a.txt"
+    data = flip_a_byte(bucket.get(f"{OLD}/model.safetensors"))
+    expected = bucket.contents("exp") | {key.removeprefix("exp/"): data}
+    if when == "before":
+        bucket.put(key, data)
+    else:
+        hook = "_confirmed_manifest" if when == "planned" else "_take_last_look"
+        real = getattr(prune, hook)
+        monkeypatch.setattr(prune, hook, lambda *given: (bucket.put(key, data), real(*given))[1])
+
+    folder_archive.prune(uri, *RULES, status=0 if when == "before" else 3)
+
+    assert bucket.contents("exp") == expected
+
+
+def test_an_object_replaced_amid_the_deletions_stays(uri, bucket, folder_archive, monkeypatch):
+    real = S3Objects.delete
+
+    def delete(self, seen):
+        if seen.key.endswith("trainer_state.json"):
+            bucket.put(f"{OLD}/model.safetensors", b"new")
+        real(self, seen)
+
+    monkeypatch.setattr(S3Objects, "delete", delete)
+
+    assert "saved again" in folder_archive.prune(uri, *RULES, status=3).err
+    assert bucket.get(f"{OLD}/model.safetensors") == b"new" and bucket.tops("exp") == names(10, 20)
+
+
+def _lose_the_copy(archive):
+    archive.store.delete(k for k in archive.keys("checkpoint-10/model.safetensors"))
+
+
+def test_a_save_whose_copy_is_damaged_stays(uri, bucket, folder_archive):
+    before = bucket.contents("exp")
+    _lose_the_copy(folder_archive)
+
+    assert "was not pruned" in folder_archive.prune(uri, *RULES, status=3).err
+    assert bucket.contents("exp") == before
+
+
+def test_where_deleting_is_denied_the_save_stays_in_sight(uri, proxy, folder_archive):
+    proxy.inject("forbidden", times=None, method="DELETE")
+
+    assert "delete it was denied" in folder_archive.prune(uri, *RULES, status=3).err
+    folder_archive.run(uri)
+    assert folder_archive.names(on_disk=True, status="complete") == names(10, 20)
+
+
+@pytest.mark.parametrize("writes", range(6))
+def test_a_killed_prune_is_finished_by_the_next(writes, uri, kill, bucket, folder_archive):
+    kill(uri, writes)
+
+    seen = folder_archive("check", uri, "--settle", "0s", "--json").json
+    assert {row["status"] for row in seen["checkpoints"]} == {"complete"}
+    folder_archive.prune(uri, *RULES)
+    assert bucket.tops("exp") == names(20)
+    assert folder_archive.stored_names() == names(10, 20) and folder_archive.open_findings() == []
+    assert len(folder_archive.table("events", action="pruned")) == 1
+
+
+@pytest.mark.parametrize("since", ["lost", "saved again"])
+def test_what_a_killed_prune_left_stays_if_it_is_needed(since, uri, kill, bucket, folder_archive):
+    mark = bucket.get(f"{OLD}/trainer_state.json")
+    kill(uri, 2)
+    if since == "lost":
+        _lose_the_copy(folder_archive)
+    else:
+        bucket.put(f"{OLD}/trainer_state.json", mark + b" ")
+    before = bucket.contents(OLD)
+
+    folder_archive("archive", uri)
+
+    assert bucket.contents(OLD) == before and bucket.tops("exp") == names(10, 20)
+
+
+def test_a_finished_run_goes_altogether_even_if_killed(uri, kill, bucket, folder_archive):
+    folder_archive.run(uri)
+    folder_archive("finish", "exp")
+    kill(uri, 8, ["--finished"])
+
+    folder_archive.prune(uri, "--finished", status=None)
+
+    assert bucket.keys("exp") == []
+    assert folder_archive("restore", "exp", "--to", "back").path.name == "checkpoint-20"
+
+
+@pytest.mark.parametrize(
+    ("name", "mark"), [("torch-dcp", ".metadata"), ("tf-manager", ".index"), ("orbax", "METADATA")]
+)
+def test_real_runs_lose_their_marks_first(name, mark, real_run, bucket, proxy, folder_archive):
+    folder = real_run(name)
+    uri = bucket.upload(folder, "exp")
+    latest = folder_archive("latest", uri).out
+    folder_archive("archive", uri, "--settle", "0s")
+
+    folder_archive.prune(uri, *RULES, "--settle", "0s")
+
+    assert proxy.seen("DELETE")[0].target.endswith(mark)
+    assert folder_archive("resume", uri).out == latest
+    folder_archive("restore", "exp", "--all", "--copy", "--to", "back")
+    assert contents("back").keys() | bucket.contents("exp").keys() == contents(folder).keys()
