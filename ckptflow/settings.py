@@ -131,6 +131,9 @@ class Source(_Section):
 
     path: str
     name: str | None = None
+    endpoint: str | None = None
+    profile: str | None = None
+    archive: bool = True  # False: it is cataloged and validated where it lies
     every: Duration | None = None
     cron: str | None = None
     timezone: str | None = None

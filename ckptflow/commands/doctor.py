@@ -11,6 +11,7 @@ from ckptflow.runs.search import search
 from ckptflow.runs.state import Run
 from ckptflow.runs.workspace import Workspace
 from ckptflow.settings import Policy, Settings
+from ckptflow.sources.uris import is_uri
 from ckptflow.stores.base import Store
 from ckptflow.stores.diagnosis import Check
 from ckptflow.stores.folder.store import FolderStore
@@ -88,7 +89,7 @@ def _source(workspace: Workspace, source: str) -> Iterator[Check]:
         if found.error:
             raise found.error
         saves = count(sum(len(folder.scan.saves) for folder in found.folders), "checkpoint")
-        mount = mount_of(Path(found.folders[0].scan.root))
+        mount = None if is_uri(found.path) else mount_of(Path(found.folders[0].scan.root))
         where = f", on {mount.kind}" if mount else ""
         yield Check("runs", "ok", f"{count(len(found.folders), 'run')} with {saves}{where}.")
         for folder in found.folders:
@@ -96,7 +97,7 @@ def _source(workspace: Workspace, source: str) -> Iterator[Check]:
                 errors: list[CkptflowError] = []
                 with collecting(errors, source):
                     refuse_same_disk(Run.of(workspace, source, folder), policy)
-                if not can_delete_in(root := folder.scan.root):
+                if not (is_uri(root := folder.scan.root) or can_delete_in(root)):
                     errors.append(CkptflowError(f"{root} cannot be written. Check its owner."))
                 if errors:
                     yield Check("prune", "error", str(errors[0]))

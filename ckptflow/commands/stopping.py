@@ -3,7 +3,6 @@
 import math
 import shlex
 from collections.abc import Iterable
-from pathlib import Path
 
 from ckptflow.errors import CkptflowError
 from ckptflow.history.latest import is_newer
@@ -32,7 +31,7 @@ def stop_at_any_bad(state: RunState, rows: Iterable[Version], group: Group, inst
         which = ["--checkpoint", first.name] if step is None else ["--from-step", str(step)]
         reject = ["ckptflow", "reject", name, *which, "--archive", state.run.settings.archive]
         # So that `reject` knows the saves, even if they were never archived.
-        if state.here and record_restore(state, Path(state.run.scan.root), group, []):
+        if state.here and record_restore(state, state.run.scan.root, group, []):
             catalog_if_possible(state.run)
         raise CkptflowError(
             f'{first.name} of {name} is bad ({first.diagnosis.reason}), and on_bad is "stop". '

@@ -96,6 +96,9 @@ class _Stage:
     def carry_out(self) -> None:
         run = self.state.run
         self.state = report_folder(self.state)
+        if run.in_place:
+            self._sweep()
+            return
         is_damaged = self.state.ledger.has(DAMAGED, STATE_FILES)
         if self._unsettled():
             with _backlog_lock(run, wait=not self._urgent) as self._has_backlog_lock:

@@ -12,7 +12,7 @@ from ckptflow.formats import rules
 from ckptflow.history.folders import is_same_directory
 from ckptflow.log import log
 from ckptflow.model.history import Rollback
-from ckptflow.model.versions import Group, Place, Version
+from ckptflow.model.versions import Group, Version
 from ckptflow.runs.reporting import report_prepared
 from ckptflow.runs.state import Run, RunState
 from ckptflow.sources.locations import open_source
@@ -26,7 +26,7 @@ from ckptflow.workdir.restoring import Conflict, clear_staging, clear_strays, mo
 @dataclass(frozen=True, slots=True)
 class Restored:
     run: str
-    path: Path | None  # to resume from; None if the run never saved
+    path: Path | str | None  # to resume from, a URI as a string; None if the run never saved
     checkpoints: Sequence[Version] = ()  # those that had to be fetched
     rollback: str | None = None  # in words, if the run is rolled back to it
 
@@ -79,7 +79,7 @@ def fetch(
 
 def record_restore(
     state: RunState,
-    root: Path,
+    root: Path | str,
     chosen: Group | None,
     fetched: Sequence[Version],
     rollback: Rollback | None = None,
@@ -96,14 +96,14 @@ def record_restore(
             state.ledger.log(workspace.event("restored", row))
     except StoreError as error:
         if rollback:
-            mark_rollback(root, rollback)
+            mark_rollback(Path(root), rollback)
         log.info(f"The archive was not told of this folder: {error}")
         return False
     return True
 
 
 def _bind(run: Run, root: str) -> None:
-    here, folder_id = Place(run.workspace.host, root), open_source(root).folder_id(root)
+    here, folder_id = run.workspace.place(root), open_source(root).folder_id(root)
 
     def bound(registry: Registry) -> Registry:
         if registry.by_place().get(here) != run.name:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import PurePath
 from typing import Literal
 
 from ckptflow.archive.codec import decode_or_none, encode
@@ -14,6 +13,7 @@ from ckptflow.history.whole_saves import archived_saves
 from ckptflow.model.versions import Group, Version
 from ckptflow.runs.loading import load
 from ckptflow.runs.state import Run, RunState
+from ckptflow.sources.locations import path_in
 from ckptflow.stores.locks import BusyError
 
 Receiver = Literal["hook", "event"]
@@ -98,5 +98,5 @@ def hand_over(
 
 def _described(run: Run, save: Group) -> NewSave:
     first = save[0]
-    path = str(PurePath(first.place.path, first.name))
+    path = str(path_in(first.place.path, first.name))
     return NewSave(run.name, first.name, first.id, first.save.step, first.archive_uri or "", path)

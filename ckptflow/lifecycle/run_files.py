@@ -16,7 +16,7 @@ from ckptflow.archive.run_files import (
 from ckptflow.errors import DamagedObjectError
 from ckptflow.formats.pointer_text import pointed_from_above, redirected
 from ckptflow.log import log
-from ckptflow.model.versions import Group, Place
+from ckptflow.model.versions import Group
 from ckptflow.runs.state import RunState
 from ckptflow.sources.base import kind_at
 from ckptflow.sources.locations import LOCAL
@@ -29,7 +29,7 @@ def archive_run_files(state: RunState, *, anew: bool) -> None:
     run, ledger = state.run, state.ledger
     if run.folder is None or run.folder.run_files is None:
         return
-    place = Place(run.workspace.host, run.scan.origin)
+    place = run.workspace.place(run.scan.origin)
     for batch in list(changed_batches(ledger, place, run.folder.run_files, anew=anew)):
         archive_batch(ledger, run.scan, batch, anew=anew)
     note_left_out(ledger, run.folder.left_out)

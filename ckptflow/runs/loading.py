@@ -46,7 +46,8 @@ def load(
     archive = read_archive(ledger, known)
     disk = snapshot = None
     if run.folder:
-        host, rows = run.workspace.host, [*known.versions, *archive.uncataloged]
+        host = run.workspace.place(run.scan.root).host
+        rows = [*known.versions, *archive.uncataloged]
         with suppress(SourceChangedError):
             snapshot = take_snapshot(run.scan, Place(host, run.scan.origin))
         disk = view_disk(

@@ -7,7 +7,7 @@ from ckptflow.archive.records import FOLDERS
 from ckptflow.archive.view import write_folder_report
 from ckptflow.history.folders import left_behind, newest_arrival, own_report
 from ckptflow.model.history import DiskView, FolderReport
-from ckptflow.model.versions import Group, Place, Version
+from ckptflow.model.versions import Group, Version
 from ckptflow.runs.state import RunState
 from ckptflow.sources.locations import open_source
 
@@ -23,7 +23,7 @@ def report_folder(state: RunState) -> RunState:
 
 def report_prepared(state: RunState, root: str, chosen: Group, fetched: Iterable[Version]) -> None:
     """From now on this directory continues the run, from the `chosen` save."""
-    place, reports = Place(state.run.workspace.host, root), state.archive.folders
+    place, reports = state.run.workspace.place(root), state.archive.folders
     folder_id = open_source(root).folder_id(root)
     disk = state.disk or DiskView(place=place, saves=(), folder_id=folder_id)
     report = disk.report or own_report(disk, state.history.versions, reports)

@@ -44,6 +44,11 @@ class Run:
         return self.folder.scan
 
     @property
+    def in_place(self) -> bool:
+        """Whether nothing is copied from its folder, and so nothing is pruned there."""
+        return self.folder is not None and self.folder.in_place
+
+    @property
     def tables(self) -> RunTables:
         return RunTables(self.workspace.catalog, self.name)
 

@@ -4,12 +4,19 @@ import posixpath
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 from ckptflow.errors import CkptflowError, UsageError
 from ckptflow.scan.discovery import discover
 from ckptflow.scan.result import RunScan, ScanOptions
 from ckptflow.scan.run_files import FileRules, LeftOut, RunFiles, find_run_files, matches
 from ckptflow.settings import Settings
+
+
+class Surveyed(NamedTuple):
+    location: str  # where it was found from
+    scan: RunScan
+    files: RunFiles | None
 
 
 def _rules(settings: Settings, options: ScanOptions) -> FileRules:

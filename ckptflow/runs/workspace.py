@@ -12,8 +12,9 @@ from ckptflow.errors import DamagedObjectError, StoreError, UsageError
 from ckptflow.log import log
 from ckptflow.model.health import LateValues
 from ckptflow.model.history import Event
-from ckptflow.model.versions import Version
+from ckptflow.model.versions import Place, Version
 from ckptflow.settings import Settings
+from ckptflow.sources.uris import host_of
 from ckptflow.stores.base import Lock, Store
 from ckptflow.stores.locations import open_configured
 from ckptflow.transfer.objects import Progress, TransferOptions
@@ -48,6 +49,9 @@ class Workspace:
     @property
     def host(self) -> str:
         return self.settings.host_name
+
+    def place(self, location: str) -> Place:
+        return Place(host_of(location, self.host), location)
 
     @property
     def transfer(self) -> TransferOptions:
