@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Container
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from ckptflow.archive.claims import live_claims
+from ckptflow.archive.layout import run_token
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.manifest import Manifest
 from ckptflow.archive.records import MANIFESTS, PINS
@@ -32,9 +33,13 @@ from ckptflow.runs.reporting import report_folder
 from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.workspace import require_exclusive
 from ckptflow.settings import Policy
+from ckptflow.sources.bucket import BucketSource
+from ckptflow.sources.uris import is_uri
+from ckptflow.stores.base import Lock
 from ckptflow.stores.disk import DiskFullError
 from ckptflow.stores.locks import BusyError
 from ckptflow.transfer.confirm import confirm
+from ckptflow.workdir import bucket_pruning
 from ckptflow.workdir.locking import FolderLock, folder_lock
 from ckptflow.workdir.pointers import remove_pointers
 from ckptflow.workdir.pruning import (
@@ -71,9 +76,17 @@ def plan_prune(state: RunState, policy: Policy) -> list[Decision]:
     if pruning.finished:
         decisions = clear_if_finished(state.history, decisions, state.run.scan.linked_from_outside)
     for index, (row, keep, _) in enumerate(decisions):
-        if not keep and (reason := reason_to_keep(Path(state.run.scan.root), row.save)):
+        if not keep and (reason := _reason_to_keep(state.run, row)):
             decisions[index] = Decision(row, True, reason)
     return decisions
+
+
+def _reason_to_keep(run: Run, row: Version) -> str | None:
+    if run.in_place:
+        return "its source has archive = false"
+    if isinstance(source := run.scan.source, BucketSource):
+        return bucket_pruning.reason_to_keep(source, run.scan.root, row.save)
+    return reason_to_keep(Path(run.scan.root), row.save)
 
 
 def _under_budget(decision: Decision, needed: Container[str]) -> Decision:
@@ -86,6 +99,8 @@ def _under_budget(decision: Decision, needed: Container[str]) -> Decision:
 
 def refuse_same_disk(run: Run, policy: Policy) -> None:
     archive = run.settings.archive
+    if is_uri(run.scan.root) or run.in_place:
+        return
     if "://" in archive or policy.allow_same_disk or run.settings.allow_same_disk:
         return
     if share_a_file_system(Path(run.scan.root), archive):
@@ -142,7 +157,7 @@ class _Deleting:
     def _try_with_folder(self) -> bool:
         """False if it stopped since someone kept the run's lock."""
         run = self._state.run
-        with folder_lock(Path(run.scan.root), run.settings.lock_timeout) as held:
+        with _one_prune_at_a_time(run) as held:
             self._state = refreshed(self._state, scan_again=True)
             self._state.require_sound()
             self._state = ready_for_retention(self._state, self._policy, record=True)
@@ -169,10 +184,13 @@ class _Deleting:
         """They would lead a trainer to a save that is gone. A restore brings them back."""
         state = self._state
         if state.snapshot and is_archived(state.ledger, state.snapshot):
-            remove_pointers(Path(state.run.scan.root), state.snapshot)
+            if is_uri(root := state.run.scan.root):
+                bucket_pruning.remove_pointers(root, state.run.settings, state.snapshot)
+            else:
+                remove_pointers(Path(root), state.snapshot)
             self._state = without_folder(report_folder(state))
 
-    def _try_one(self, decision: Decision, held: FolderLock) -> None:
+    def _try_one(self, decision: Decision, held: FolderLock | Lock) -> None:
         row, errors = decision.version, list[CkptflowError]()
         with collecting(errors, self._state.run.name):
             self._delete(row, held)
@@ -185,15 +203,20 @@ class _Deleting:
             else:
                 self._errors.append(error)
 
-    def _delete(self, row: Version, held: FolderLock) -> None:
+    def _delete(self, row: Version, held: FolderLock | Lock) -> None:
         run, ledger, events = self._state.run, self._state.ledger, self._state.history.events
         restores = sum(e.action == "restored" and e.version == row.id for e in events)
         identities = [run.scan.source.identity(file.token) for file in row.save.files]
         # The same files after a crash are the same event; copied back, they are other files.
         event = run.workspace.event("pruned", row, once_for=(identities, restores))
-        manifest, root = _confirmed_manifest(self._state, row), Path(run.scan.root)
+        manifest, root = _confirmed_manifest(self._state, row), run.scan.root
+        if is_uri(root):
+            save = next((each for each in run.scan.saves if each.name == row.name), row.save)
+            deletion = bucket_pruning.deleting(root, run.settings, save, manifest, ledger)
+        else:
+            deletion = deleting(Path(root), row, manifest)
         # The run's lock is taken once the save is hashed, and kept until it is gone.
-        with ExitStack() as locked, deleting(root, row, manifest):
+        with ExitStack() as locked, deletion:
             lock = None
             # On a full disk the lock's file may not exist, and then nobody holds it.
             with suppress(DiskFullError):
@@ -211,8 +234,14 @@ class _Deleting:
             held.check()
 
 
-def _take_last_look(ledger: Ledger, row: Version, root: Path) -> None:
-    if not has_leftovers(str(root)):
+def _one_prune_at_a_time(run: Run) -> AbstractContextManager[FolderLock | Lock]:
+    if is_uri(run.scan.root):
+        return run.workspace.archive.lock(f"{run_token(run.name)}.prune", run.settings.lock_timeout)
+    return folder_lock(Path(run.scan.root), run.settings.lock_timeout)
+
+
+def _take_last_look(ledger: Ledger, row: Version, root: str) -> None:
+    if not (is_uri(root) or has_leftovers(root)):
         raise _SparedError("another process put it back")
     for claim in live_claims(ledger):
         if row.id in claim.record.deleting:
