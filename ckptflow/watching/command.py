@@ -27,7 +27,7 @@ class NotStartedError(CkptflowError):
         self.exit_status = 127 if isinstance(error, FileNotFoundError) else 126  # as in a shell
 
 
-def filled_in(command: Sequence[str], checkpoint: Path | None) -> list[str]:
+def filled_in(command: Sequence[str], checkpoint: Path | str | None) -> list[str]:
     if checkpoint:
         return [word.replace(PLACEHOLDER, str(checkpoint)) for word in command]
     kept = [command[0]]
@@ -40,7 +40,9 @@ def filled_in(command: Sequence[str], checkpoint: Path | None) -> list[str]:
 
 
 class Command:
-    def __init__(self, words: Sequence[str], checkpoint: Path | None, mask: Iterable[int]) -> None:
+    def __init__(
+        self, words: Sequence[str], checkpoint: Path | str | None, mask: Iterable[int]
+    ) -> None:
         """`mask` has the signals that were blocked before `exec` blocked its own."""
         environment = {name: value for name, value in os.environ.items() if name != VARIABLE}
         environment |= {VARIABLE: str(checkpoint)} if checkpoint else {}

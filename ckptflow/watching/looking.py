@@ -8,18 +8,20 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain
 
-from ckptflow.errors import CkptflowError, collecting
+from ckptflow.errors import CkptflowError, StoreError, collecting
 from ckptflow.history.times import last_activity, quiet_for
 from ckptflow.log import log
 from ckptflow.model.saves import Save
-from ckptflow.runs.search import RunFolder, distinct_folders, search
+from ckptflow.runs.search import RunFolder, SearchResult, distinct_folders, search
 from ckptflow.scan.inspection import inspect
 from ckptflow.settings import Settings
 from ckptflow.sources.base import status_at
 from ckptflow.sources.locations import LOCAL
+from ckptflow.sources.uris import is_uri
 
 INTERVAL = 0.3  # seconds between two glances, and for which a save must stay unchanged
 _SCAN_INTERVAL = 2.0
+_BUCKET_INTERVAL = 5.0  # between two listings, each of which is billed
 # An idle watcher spends at most this share of its time on glances, and again on scans.
 _CPU_SHARE, _WAIT_SHARE = 0.005, 0.05
 _SIDE_FILES_INTERVAL = 300.0  # a log that is a run file changes all the time
@@ -56,10 +58,13 @@ class Looker:
         self._hot: list[str] = []  # where the next save will show
         self._glimpse: int | None = None
         self._scan_at = -math.inf
+        self._buckets: dict[str, SearchResult] = {}  # as they last answered
+        self._list_at = -math.inf
+        self.unreachable: list[CkptflowError] = []  # why a bucket's last listing failed
         self.is_stirring = False  # something differed between the last two scans
         self.stirred_at = -math.inf
         self.due = -math.inf
-        self.without_saves: list[str] = []  # sources
+        self.without_saves: list[SearchResult] = []
 
     @property
     def origins(self) -> set[str]:
@@ -70,7 +75,7 @@ class Looker:
         return any(seen.settling for seen in self._runs.values())
 
     def look_closely(self) -> None:
-        self.due = self._scan_at = -math.inf
+        self.due = self._scan_at = self._list_at = -math.inf
 
     def look(self) -> Sight:
         sight, cost = Sight(), _Cost()
@@ -93,19 +98,34 @@ class Looker:
         errors: list[CkptflowError] = []
         self.is_stirring = False
         with collecting(errors, "the sources"):
-            results = search(self._sources, self._settings, self._name)
+            results = self._search()
             folders = distinct_folders(results)
-            self.without_saves = [each.path for each in results if not each.folders]
+            self.without_saves = [
+                r for r in results if not (r.folders or isinstance(r.error, StoreError))
+            ]
             hot = chain((each.path for each in results), *map(_hot_spots, folders))
-            self._hot = list(dict.fromkeys(hot))
+            self._hot = [each for each in dict.fromkeys(hot) if not is_uri(each)]
             known, self._runs = self._runs, {}
             for folder in folders:
                 origin = folder.scan.origin
                 seen = self._runs[origin] = known.pop(origin, _Seen())
                 self._compare(folder, seen, sight)
             sight.changed |= known.keys()
-        for error in errors:
+        for error in [*errors, *self.unreachable]:
             log.warning(str(error))
+
+    def _search(self) -> list[SearchResult]:
+        """A bucket that is not due, or does not answer, counts as it was."""
+        is_due = time.monotonic() >= self._list_at
+        recent = {} if is_due else self._buckets
+        results = search(self._sources, self._settings, self._name, recent=recent)
+        if is_due:
+            self._list_at = time.monotonic() + _BUCKET_INTERVAL
+            self.unreachable = [r.error for r in results if isinstance(r.error, StoreError)]
+            for each in (result for result in results if is_uri(result.path)):
+                if each.error not in self.unreachable or each.path not in self._buckets:
+                    self._buckets[each.path] = each
+        return [self._buckets.get(each.path, each) for each in results]
 
     def _compare(self, folder: RunFolder, seen: _Seen, sight: Sight) -> None:
         scan, now = folder.scan, time.monotonic()

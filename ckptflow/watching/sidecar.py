@@ -3,6 +3,7 @@
 import signal
 from multiprocessing import Pipe
 
+from ckptflow.errors import StoreError
 from ckptflow.log import log
 from ckptflow.runs.search import search
 from ckptflow.runs.workspace import Workspace
@@ -26,7 +27,11 @@ def watch(work: Work, wait: float) -> list[Failure]:
         terminated = Ending("terminated", wait, may_still_save=True)
         orders.send(Ending("interrupted", wait) if number == signal.SIGINT else terminated)
 
-    paths = [each.path for each in search(work.sources, work.settings, work.name)]
+    results = search(work.sources, work.settings, work.name)
+    paths = [each.path for each in results]
+    refusals = [Failure.of(r.error) for r in results if isinstance(r.error, StoreError)]
+    if len(refusals) == len(results) and not any(each.may_pass for each in refusals):
+        return refusals
     if (failure := _try_the_archive(work)) and not failure.may_pass:
         return [failure]
     for number in STOP_SIGNALS:

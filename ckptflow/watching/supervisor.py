@@ -22,7 +22,7 @@ _LAST_WATCHERS = 3  # that may die before the last save counts as not stored
 
 
 class Supervisor:
-    def __init__(self, work: Work, resume: Callable[[], Path | None], wait: float) -> None:
+    def __init__(self, work: Work, resume: Callable[[], Path | str | None], wait: float) -> None:
         self._work, self._resume, self._wait = work, resume, wait
         self._watcher: Child[list[Failure]] | None = None
         self._stopped_by: int | None = None
@@ -65,7 +65,7 @@ class Supervisor:
             log.warning(f"The command {how}. Restart {restarts - left + 1} of {restarts}.")
         return status, []
 
-    def _find_checkpoint(self, patience: float) -> Path | Failure | None:
+    def _find_checkpoint(self, patience: float) -> Path | str | Failure | None:
         deadline = time.monotonic() + patience
         while True:
             child = Child(lambda _: self._resume())

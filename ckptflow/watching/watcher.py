@@ -13,10 +13,10 @@ from importlib import import_module
 from multiprocessing.connection import Connection, wait
 from typing import Literal, NamedTuple
 
+from ckptflow.errors import StoreError
 from ckptflow.log import log
 from ckptflow.runs.search import scan_options
 from ckptflow.scan.unknown import possible_saves
-from ckptflow.sources.locations import LOCAL
 from ckptflow.text import some
 from ckptflow.watching.children import Failure
 from ckptflow.watching.lanes import Lane
@@ -172,8 +172,9 @@ class Watcher:
         self._drain(self._errand, limit + QUIET, began)
         if not (self._newest.failure and self._newest.failure.may_pass):
             self._conclude(ending, failures)
-        for path in self._looker.without_saves:
-            log.info(f"Nothing was archived from {path}.")
+        for each in self._looker.without_saves:
+            log.info(f"Nothing was archived from {each.path}.")
+        failures += map(Failure.of, self._looker.unreachable)
         return failures + self._unknown_saves()
 
     def _await_the_last_save(self, ending: Ending, began: float, deadline: float) -> None:
@@ -226,8 +227,11 @@ class Watcher:
 
     def _unknown_saves(self) -> list[Failure]:
         failures = []
-        for path in self._looker.without_saves:
-            if found := possible_saves(LOCAL, path, scan_options(self._work.settings)):
+        for each in self._looker.without_saves:
+            path, found = each.path, []
+            with suppress(StoreError):  # the next listing reports it
+                found = possible_saves(each.source, path, scan_options(self._work.settings))
+            if found:
                 message = (
                     f"{path} holds no save that ckptflow knows, so {some(p for p, _ in found)} is "
                     "not archived. Set `patterns` in the config for your trainer's names."

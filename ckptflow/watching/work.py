@@ -80,6 +80,7 @@ class Work:
         for run in result.runs:
             _tell(run)
             rows = run.history.versions if run.history else ()
+            rows = () if run.run.in_place else rows
             if any(v.id in run.here and v.status == "complete" and not v.restorable for v in rows):
                 done.backlog.add(run.run.scan.origin)
         notes = {run.name: run.last_pass for run in result.runs if run.last_pass}
