@@ -35,8 +35,8 @@ def latest(
     catalog: Location | None = None,
     config: Location | None = None,
     settle: float | None = None,
-) -> Path | None:
-    """The save on disk to resume from. None if nothing was ever saved there."""
+) -> Path | str | None:
+    """The save to resume from; in a bucket, its URI. None if nothing was ever saved there."""
     from ckptflow.commands import latest as command
 
     settings = _settings(config, archive, catalog, settle=settle)
@@ -53,7 +53,7 @@ def resume(
     catalog: Location | None = None,
     config: Location | None = None,
     settle: float | None = None,
-) -> Path | None:
+) -> Path | str | None:
     """The save to resume from, restored first if the archive is ahead. None on a first start."""
     from ckptflow.commands import resume as command
 
@@ -97,7 +97,7 @@ def restore(
         rank=rank,
         copy=copy,
     )
-    assert restored.path
+    assert isinstance(restored.path, Path)
     return restored.path
 
 

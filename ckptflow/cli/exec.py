@@ -30,7 +30,9 @@ _WAIT = 90.0
 
 
 def exec(
-    folder: Annotated[Path, Parameter(help="The folder that the trainer saves into.")],
+    folder: Annotated[
+        str, Parameter(help="The folder or s3:// prefix that the trainer saves into.")
+    ],
     /,
     *command: Annotated[str, Parameter(help="After --. {checkpoint} is the path to resume from.")],
     name: Name = None,
@@ -51,7 +53,6 @@ def exec(
 
     Example: ckptflow exec out --name exp1 -- python train.py --resume {checkpoint}
     """
-    import os
     import signal
 
     from ckptflow.cli.output.restored import say_what_came
@@ -59,6 +60,7 @@ def exec(
     from ckptflow.commands.resume import resume
     from ckptflow.errors import UsageError
     from ckptflow.runs.workspace import Workspace
+    from ckptflow.sources.uris import absolute
     from ckptflow.watching.supervisor import Supervisor
 
     if not command:
@@ -66,11 +68,11 @@ def exec(
     if restarts < 0:
         raise UsageError(f"--restarts must be at least 0, not {restarts}.")
     # Absolute, so that it cannot be taken for the name of a source in the config.
-    work = _work([os.path.abspath(folder)], name, storage_class, transfer, files, common)
+    work = _work([absolute(folder or ".")], name, storage_class, transfer, files, common)
 
-    def find_checkpoint() -> Path | None:
+    def find_checkpoint() -> Path | str | None:
         workspace = Workspace(work.settings, meter=progress_meter)
-        restored = resume(workspace, str(folder), name, rank, fresh=fresh)
+        restored = resume(workspace, folder or ".", name, rank, fresh=fresh)
         say_what_came(restored)
         return restored.path
 

@@ -45,7 +45,7 @@ FailOn = Annotated[
     Parameter(help="Exit 1 if a finding is at least this severe."),
 ]
 Sources = Annotated[
-    str, Parameter(help="Run folders, trees of runs, checkpoints or names from the config.")
+    str, Parameter(help="Run folders, trees, checkpoints, s3:// prefixes or the config's names.")
 ]
 Run = Annotated[str, Parameter(help="The run's name, as `status` shows it.")]
 LeftOut = Annotated[bool, Parameter(help="List what lies in a run's folder and is not archived.")]

@@ -1,6 +1,5 @@
 """`ckptflow resume`."""
 
-from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
@@ -9,7 +8,9 @@ from ckptflow.cli.options import COMMON, TRANSFER, Common, Fresh, Name, Rank, Tr
 
 
 def resume(
-    folder: Annotated[Path, Parameter(help="The folder that the trainer saves into.")],
+    folder: Annotated[
+        str, Parameter(help="The folder or s3:// prefix that the trainer saves into.")
+    ],
     /,
     *,
     name: Name = None,
@@ -27,5 +28,5 @@ def resume(
     from ckptflow.cli.output.restored import print_restored
     from ckptflow.commands import resume as command
 
-    restored = command.resume(common.workspace(transfer), str(folder), name, rank, fresh=fresh)
+    restored = command.resume(common.workspace(transfer), folder or ".", name, rank, fresh=fresh)
     return print_restored(restored, common.json)
