@@ -1,5 +1,6 @@
 """`ckptflow doctor`, and the `[s3]` table."""
 
+import json
 import time
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from ckptflow.config.loading import load_settings
 from ckptflow.stores.s3.bucket_rules import judge
 from tests.flows.support import Receiver
 from tests.stores.helpers import plain_client, unfinished
-from tests.support import ckptflow
+from tests.support import PROJECT, ckptflow
 
 
 @pytest.fixture(autouse=True)
@@ -105,6 +106,13 @@ def test_lifecycle_rules_are_judged_by_what_they_select(rule, complaint):
 
     assert [complaint in each for each in found] == [True] * bool(complaint)
     assert "AbortIncompleteMultipartUpload" in last
+
+
+def test_the_manuals_rules_draw_no_complaint():
+    manual = (PROJECT / "docs/storage.md").read_text()
+    rules = json.loads(manual.partition("```json")[2].partition("```")[0])["Rules"]
+
+    assert (len(rules), list(judge(rules, "llm/", {"ckptflow": "data"}))) == (2, [])
 
 
 def test_a_wrong_clock_is_a_warning(archive, monkeypatch):
