@@ -32,7 +32,12 @@ class Catalog:
     ) -> None:
         from ckptflow.stores.locations import open_configured
 
-        settings = settings or (read_settings(None) if "://" in location else Settings())
+        try:
+            settings = settings or (read_settings(None) if "://" in location else Settings())
+        except UsageError:
+            if s3_timeout is None:  # a caller who gives it has never depended on the variables
+                raise
+            settings = Settings()
         self._store = open_configured(location, settings, s3_timeout)
         self.location = self._store.uri().rstrip("/") or "/"
         # DuckDB takes a backslash for a separator, and wants its paths in UTF-8.

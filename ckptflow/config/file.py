@@ -32,7 +32,7 @@ def parse_settings(path: Path | None) -> Settings:
         settings = _anchored(settings, path.parent)
     if variables := _read_variables():
         if "s3_timeout" in variables:  # under either name, a variable outranks the file
-            variables = _laid_over({"s3": {"timeout": variables["s3_timeout"]}}, variables)
+            variables = _laid_over({"s3": {"timeout": None}}, variables)
         merged = _validated(_laid_over(values, variables), "CKPTFLOW_* variables")
         settings = settings.overridden(
             {key: getattr(merged, key) for key in variables if key != "sources"}

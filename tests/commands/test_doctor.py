@@ -8,6 +8,7 @@ import pytest
 
 from ckptflow.cli import doctor as cli
 from ckptflow.config.loading import load_settings
+from ckptflow.stores.locations import open_configured
 from ckptflow.stores.s3.bucket_rules import judge
 from tests.flows.support import Receiver
 from tests.stores.helpers import plain_client, unfinished
@@ -159,6 +160,6 @@ def test_variables_outrank_the_table_key_by_key(monkeypatch, variable):
     monkeypatch.setenv(variable, "5s")
     monkeypatch.setenv("CKPTFLOW_S3__TAGS", '{"Kind": "data"}')
 
-    s3 = load_settings().s3
+    client = open_configured("s3://bucket", load_settings()).client
 
-    assert (s3.timeout, s3.sse, s3.tags) == (5, "AES256", {"Kind": "data"})
+    assert (client._timeout, client.options.sse, client.tagging) == (5, "AES256", "Kind=data")
