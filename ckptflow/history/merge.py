@@ -1,5 +1,6 @@
 """Merges what the archive and the disk say now into a run's history. Pure: no I/O, no clock."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -168,7 +169,7 @@ def _with_disk(known: Rows, disk: DiskView, occasion: Occasion, settle: float) -
         if row.values and not row.has_manifest and stamp_of(row.save) != stamp_of(save):
             row = row._replace(values=None)
         rows[version_id] = row._replace(save=save)
-    for row in _saved_again(known, rows, disk):
+    for row in _saved_again(known, rows, disk, occasion.rollback):
         saved_at, source = time_of(row.save)
         row = row._replace(saved_at=saved_at, time_source=source, sequence=None, **seen_as)
         rows[row.id] = row._replace(outvoted=False)
@@ -180,8 +181,16 @@ def _with_disk(known: Rows, disk: DiskView, occasion: Occasion, settle: float) -
     return rows
 
 
-def _saved_again(known: Rows, rows: Rows, disk: DiskView) -> Iterator[Version]:
+def _saved_again(
+    known: Rows, rows: Rows, disk: DiskView, rollback: Rollback | None
+) -> Iterator[Version]:
     """Unarchived rows whose new mtimes are no mere touch: other metrics, or a restart, show it."""
+    targets = dict(rollback.versions).values() if rollback else ()
+    # A touch of the whole folder would have moved the time of the save that was rolled back to.
+    untouched = [time_of(save)[0] or 0 for each, save in disk.saves if each in targets]
+    rolled_back_at = (
+        rollback.at if rollback and untouched and max(untouched) <= rollback.newest else math.inf
+    )
     for version_id, save in disk.saves:
         before, row = known.get(version_id), rows[version_id]
         if before is None or before.has_manifest or not (before.status == row.status == "complete"):
@@ -192,7 +201,8 @@ def _saved_again(known: Rows, rows: Rows, disk: DiskView) -> Iterator[Version]:
         lower = (v for v in rows.values() if v.save.series == save.series and v.sound)
         lower = (v for v in lower if (v.save.step or 0) < (save.step or 0))
         has_other_metrics = repr(sorted(save.metrics)) != repr(sorted(before.save.metrics))
-        if has_other_metrics or any(was < (v.time or 0) < time for v in lower):
+        is_redone = (save.source_changed_at or 0) >= rolled_back_at
+        if has_other_metrics or is_redone or any(was < (v.time or 0) < time for v in lower):
             yield row
 
 

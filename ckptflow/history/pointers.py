@@ -43,7 +43,17 @@ def archived_pointers(versions: Sequence[Version], archive: ArchiveView) -> tupl
     in_view = archive.pointed_in == last.place and archive.pointed_at + margin >= (
         last.saved_at or 0
     )
-    return archive.pointers if in_view else ()
+    return archive.pointers if in_view and not _may_mean_a_lost_save(versions, archive) else ()
+
+
+def _may_mean_a_lost_save(versions: Sequence[Version], archive: ArchiveView) -> bool:
+    """Pointers are stored first, so the save of that name may be one that never followed."""
+    last_of_name = {v.name: v for v in versions if v.status == "complete"}
+    known = {version.id for version in versions}
+    reports = (each for each in archive.folders if each.place == archive.pointed_in)
+    named = (last_of_name[name] for name in archive.pointers if name in last_of_name)
+    is_stored = all(version.has_manifest for version in named)
+    return not (is_stored and all(known >= report.versions for report in reports))
 
 
 def pointers_in_force(

@@ -53,7 +53,8 @@ def make_rollback(
         number=_last(archive) + 1,
         step=target[0].save.step if target else None,
         highest_step=max(steps, default=None),
-        arrival=max((v.arrival or 0 for v in versions), default=0),
+        # One more, for the saves that are on a disk by now and that nobody has seen.
+        arrival=max((v.arrival or 0 for v in versions), default=0) + 1,
         host=place.host,
         at=now,
     )

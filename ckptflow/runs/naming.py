@@ -131,7 +131,7 @@ class _Search:
         ):
             same_host = place.host == found.place.host
             is_same = is_same_directory(known, found.folder_id, same_host)
-            if is_same and ((same_host and known.is_sure) or self._goes_on(run, scan)):
+            if is_same and (known.is_sure or self._goes_on(run, scan)):
                 return run
         if not scan.saves:
             return None

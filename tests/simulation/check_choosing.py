@@ -45,7 +45,7 @@ class Choice:
         if isinstance(result.status, str):
             return
         if result.status:
-            if self.due and not self.truth.registry_lost:
+            if self.due and not (self.truth.registry_lost or self._is_the_newest_job_lost()):
                 yield Violation("10 refused", f"{self.due[-1]} was there to resume from")
         elif not result.out.strip():
             yield from self._from_scratch()
@@ -56,6 +56,11 @@ class Choice:
             yield Violation(
                 "11 not-a-whole-save", f"no trainer wrote {result.out.strip()} as it is"
             )
+
+    def _is_the_newest_job_lost(self):
+        """Then an empty folder must not be given the weights of the unrelated job before it."""
+        seen = [save for save in self.truth.saves if save.finished and save.sightings]
+        return not self.files and all(save.job is not seen[-1].job for save in self.stored)
 
     def _from_scratch(self):
         by_name = self.stored if self.world.named else []

@@ -43,7 +43,7 @@ def _on_the_disk(truth, order, step):
     for save in truth.whole(before):
         if not save.is_in(after):
             rules = Rules() if step.late else step.call.prunes
-            yield from _lost(truth, order, step, save, [before], [after], rules, "the disk")
+            yield from _lost(truth, order, step, save, [before, after], [after], rules, "the disk")
 
 
 def _lost(truth, order, step, save, held, left, rules, place):
