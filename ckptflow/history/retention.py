@@ -215,8 +215,8 @@ def _safety_net(series: list[Version], min_keep: int, scope: Scope) -> Reasons:
     if scope == "archive":
         for attempt, version in {version.attempt: version for version in resumable}.items():
             yield version, f"last resumable of attempt {attempt}"
-        for version in list({version.job: version for version in series}.values())[:-1]:
-            yield version, "the last of an earlier job"
+    for version in list({version.job: version for version in series}.values())[:-1]:
+        yield version, "the last of an earlier job"
 
 
 def _by_rules(series: list[Version], policy: Policy, now: float) -> Reasons:
