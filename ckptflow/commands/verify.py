@@ -19,6 +19,7 @@ from ckptflow.errors import (
     CkptflowError,
     DamagedObjectError,
     Errors,
+    StoreError,
     UsageError,
     collecting,
 )
@@ -165,7 +166,7 @@ def _sample_start(run: Run, ledger: Ledger, before: ReadingRecord, share: float)
 def _note(ledger: Ledger, record: ReadingRecord) -> bool:
     try:
         ledger.write(READING, READING_NAME, record)
-    except AccessDeniedError:
+    except StoreError:  # what was found matters more
         return False
     return True
 

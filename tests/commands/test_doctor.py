@@ -1,5 +1,6 @@
 """`ckptflow doctor`, and the `[s3]` table."""
 
+import json
 import time
 from pathlib import Path
 
@@ -7,10 +8,11 @@ import pytest
 
 from ckptflow.cli import doctor as cli
 from ckptflow.config.loading import load_settings
+from ckptflow.stores.locations import open_configured
 from ckptflow.stores.s3.bucket_rules import judge
 from tests.flows.support import Receiver
 from tests.stores.helpers import plain_client, unfinished
-from tests.support import ckptflow
+from tests.support import PROJECT, ckptflow
 
 
 @pytest.fixture(autouse=True)
@@ -107,6 +109,13 @@ def test_lifecycle_rules_are_judged_by_what_they_select(rule, complaint):
     assert "AbortIncompleteMultipartUpload" in last
 
 
+def test_the_manuals_rules_draw_no_complaint():
+    manual = (PROJECT / "docs/storage.md").read_text()
+    rules = json.loads(manual.partition("```json")[2].partition("```")[0])["Rules"]
+
+    assert (len(rules), list(judge(rules, "llm/", {"ckptflow": "data"}))) == (2, [])
+
+
 def test_a_wrong_clock_is_a_warning(archive, monkeypatch):
     now = time.time
     for module in ("folder", "s3"):
@@ -151,6 +160,6 @@ def test_variables_outrank_the_table_key_by_key(monkeypatch, variable):
     monkeypatch.setenv(variable, "5s")
     monkeypatch.setenv("CKPTFLOW_S3__TAGS", '{"Kind": "data"}')
 
-    s3 = load_settings().s3
+    client = open_configured("s3://bucket", load_settings()).client
 
-    assert (s3.timeout, s3.sse, s3.tags) == (5, "AES256", {"Kind": "data"})
+    assert (client._timeout, client.options.sse, client.tagging) == (5, "AES256", "Kind=data")

@@ -16,7 +16,8 @@ def is_shared(status: os.stat_result) -> bool:
 def share(root: Path, file: Path) -> None:
     """Open a new file, and the folders between it and the root, to the root's group."""
     # The default catalog is a store of its own, which is made inside the archive.
-    top = root.parent if os.path.isdir(root.parent / LOCKS) else root
+    is_catalog = root.name == "catalog" and os.path.isdir(root.parent / LOCKS)
+    top = root.parent if is_catalog else root
     try:
         model = top.stat()
     except OSError:
