@@ -37,6 +37,7 @@ class _Look(NamedTuple):
     reserved: Collection[str]  # ids that another process is at work on
     deep: bool
     strangers: Collection[str] = ()  # the writers that are other directories than this
+    in_place: bool = False
 
 
 def view_disk(
@@ -49,6 +50,7 @@ def view_disk(
     reports: Sequence[FolderReport] = (),
     reserved: Collection[str] = (),
     deep: bool = False,
+    in_place: bool = False,
 ) -> DiskView:
     place, folder_id = Place(host, scan.root), folder_id_of(scan)
     own = {
@@ -59,7 +61,7 @@ def view_disk(
     }
     known = {row.id: row for row in rows}
     strangers = {row.writer for row in known.values()} - own - {""} if reports else set()
-    look = _Look(scan, now, ledger, reserved, deep, strangers)
+    look = _Look(scan, now, ledger, reserved, deep, strangers, in_place)
     by_name = _by_name(known.values())
     saves = []
     amended: dict[str, str] = {}
@@ -179,7 +181,7 @@ def _find_version(
         row for row in earlier if row.stored or (row.has_manifest and row.id not in reserved)
     ]
     unchanged = next((row for row in archived[::-1] if row.save.files == save.files), None)
-    if is_uri(scan.root) and not unchanged:  # each look inside costs requests
+    if look.in_place and not unchanged:  # none will ever be archived, so a first check must do
         whole = (v for v in earlier[::-1] if v.status == "complete" and not v.has_manifest)
         alike = (row for row in whole if row.on_disk and row.save.files == save.files)
         unchanged = next((row for row in alike if row.id not in reserved), None)

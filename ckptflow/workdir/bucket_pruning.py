@@ -41,7 +41,7 @@ def deleting(
     root: str, settings: Settings, save: Save, manifest: Manifest, ledger: Ledger
 ) -> Iterator[None]:
     """Compare the save. It is deleted if the body ends well and nothing has changed meanwhile."""
-    source = open_bucket(root, settings)
+    source = open_bucket(_around(root, save), settings)
     present = _objects_of(source, root, save)
     _require_archived(source, root, present, manifest)
     yield
@@ -104,11 +104,17 @@ def _prefix_of(root: str) -> str:
     return f"{key}/" if key else ""
 
 
+def _around(root: str, save: Save) -> str:
+    """The least that has to be listed to see all of it."""
+    return f"{root}/{save.name}" if save.is_folder and save.name != FINAL_MODEL else root
+
+
 def _objects_of(source: BucketSource, root: str, save: Save) -> dict[str, Object]:
     """Its files and, of a folder, all else that lies in it; by their paths within the run."""
     prefix, own = _prefix_of(root), {file.path for file in save.files}
     is_folder = save.is_folder or save.outer_files is not None
-    found = {o.key[len(prefix) :]: o for o in source.listed if o.key.startswith(prefix)}
+    near = _prefix_of(_around(root, save))
+    found = {o.key[len(prefix) :]: o for o in source.listed if o.key.startswith(near)}
 
     def is_inside(path: str) -> bool:
         if save.name == FINAL_MODEL:
@@ -144,7 +150,7 @@ def _require_archived(
 def _require_as_before(
     root: str, settings: Settings, save: Save, before: Mapping[str, Object]
 ) -> None:
-    now = _objects_of(open_bucket(root, settings), root, save)
+    now = _objects_of(open_bucket(_around(root, save), settings), root, save)
     if changed := sorted(path for path in {*before, *now} if before.get(path) != now.get(path)):
         raise SourceChangedError(f"{save.name} was not pruned: {root}/{changed[0]} has changed.")
 

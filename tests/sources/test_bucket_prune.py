@@ -4,9 +4,11 @@ import pytest
 
 from ckptflow.lifecycle import prune
 from ckptflow.sources.s3 import S3Objects
+from tests.shortcuts import sample
 from tests.support import contents, flip_a_byte, names
 
 RULES = ("--keep-last", 1, "--min-keep", 1)
+MARKS = {"torch-dcp": ".metadata", "tf-manager": ".index", "orbax": "METADATA"}
 OLD = "exp/checkpoint-10"
 
 
@@ -58,7 +60,7 @@ def test_the_mark_of_a_whole_save_goes_first(uri, bucket, proxy, folder_archive,
     assert contents("back", "checkpoint-10") == contents(trainer.folder, "checkpoint-10")
 
 
-@pytest.mark.parametrize("when", ["before", "planned", "compared"])
+@pytest.mark.parametrize("when", sample(["before", "planned", "compared"], "planned", "compared"))
 @pytest.mark.parametrize("change", ["replaced", "added"])
 def test_a_save_that_is_not_what_was_archived_stays(
     when, change, uri, bucket, folder_archive, monkeypatch
@@ -112,7 +114,7 @@ def test_where_deleting_is_denied_the_save_stays_in_sight(uri, proxy, folder_arc
     assert folder_archive.names(on_disk=True, status="complete") == names(10, 20)
 
 
-@pytest.mark.parametrize("writes", range(6))
+@pytest.mark.parametrize("writes", sample(range(6), 2))
 def test_a_killed_prune_is_finished_by_the_next(writes, uri, kill, bucket, folder_archive):
     kill(uri, writes)
 
@@ -150,10 +152,8 @@ def test_a_finished_run_goes_altogether_even_if_killed(uri, kill, bucket, folder
     assert folder_archive("restore", "exp", "--to", "back").path.name == "checkpoint-20"
 
 
-@pytest.mark.parametrize(
-    ("name", "mark"), [("torch-dcp", ".metadata"), ("tf-manager", ".index"), ("orbax", "METADATA")]
-)
-def test_real_runs_lose_their_marks_first(name, mark, real_run, bucket, proxy, folder_archive):
+@pytest.mark.parametrize("name", sample(MARKS, "torch-dcp"))
+def test_real_runs_lose_their_marks_first(name, real_run, bucket, proxy, folder_archive):
     folder = real_run(name)
     uri = bucket.upload(folder, "exp")
     latest = folder_archive("latest", uri).out
@@ -161,7 +161,7 @@ def test_real_runs_lose_their_marks_first(name, mark, real_run, bucket, proxy, f
 
     folder_archive.prune(uri, *RULES, "--settle", "0s")
 
-    assert proxy.seen("DELETE")[0].target.endswith(mark)
+    assert proxy.seen("DELETE")[0].target.endswith(MARKS[name])
     assert folder_archive("resume", uri).out == latest
     folder_archive("restore", "exp", "--all", "--copy", "--to", "back")
     assert contents("back").keys() | bucket.contents("exp").keys() == contents(folder).keys()

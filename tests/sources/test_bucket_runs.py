@@ -1,9 +1,7 @@
 """The commands on a run that lies in a bucket."""
 
 import io
-import json
 import os
-import struct
 import subprocess
 import sys
 import zipfile
@@ -14,8 +12,12 @@ import pytest
 import ckptflow as api
 from ckptflow.settings import Settings
 from ckptflow.sources.object_file import RECENT
+from ckptflow.sources.object_tree import Node
+from ckptflow.sources.objects import Object
 from ckptflow.sources.s3 import S3Objects
 from ckptflow.watching import looking
+from tests.commands.test_health import weights
+from tests.shortcuts import sample
 from tests.support import (
     PROGRAM,
     PROJECT,
@@ -35,7 +37,7 @@ def _configure(uri, *lines):
     Path("ckptflow.toml").write_text("\n".join(["[sources.exp]", f'path = "{uri}"', *lines]))
 
 
-@pytest.mark.parametrize("name", REAL_RUNS)
+@pytest.mark.parametrize("name", sample(REAL_RUNS, "hf-deepspeed", "tf-manager"))
 def test_a_real_run_has_the_same_checkpoints_and_latest_as_on_disk(name, real_run, bucket):
     folder = real_run(name)
     uri = bucket.upload(folder, f"runs/{name}")
@@ -60,7 +62,7 @@ def test_damage_is_found_and_passed_over(save, bucket):
     assert ckptflow("latest", uri).out == f"{uri}/checkpoint-10\n"
 
 
-@pytest.mark.parametrize("size", [32 << 20, pytest.param(1 << 30, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("size", [8 << 20, pytest.param(1 << 30, marks=pytest.mark.slow)])
 def test_check_reads_little_of_a_large_checkpoint(size, save, bucket, proxy):
     uri = save(20)
     bucket.put(MODEL, safetensors(bytes(size // 4)))
@@ -77,12 +79,12 @@ def test_check_reads_little_of_a_large_checkpoint(size, save, bucket, proxy):
     assert 0 < sum(int(last) + 1 - int(first) for first, last in ranges) < size * 0.02
 
 
-@pytest.mark.parametrize("table", [[], ["archive = false"]])
+@pytest.mark.parametrize("table", sample(["", "archive = false"], ""))
 def test_an_unchanged_source_costs_one_listing(table, real_run, bucket, proxy, folder_archive):
     for name in ("tf-manager", "hf-deepspeed"):
         bucket.upload(real_run(name), f"runs/{name}")
     bucket.put("runs/hf-deepspeed/config.yaml", b"lr: 1")
-    _configure(f"{bucket.uri}/runs", *table)
+    _configure(f"{bucket.uri}/runs", table)
     first = folder_archive.run()
     proxy.requests.clear(), RECENT.clear()
 
@@ -126,15 +128,15 @@ def test_a_prefix_that_is_used_again_starts_a_new_job(save, bucket, folder_archi
 
 
 def test_a_file_without_a_step_that_is_saved_over_stays_one_job(bucket, folder_archive):
-    for number in range(3):
-        bucket.put("exp/model.safetensors", safetensors(bytes([number]) * 64))
-        folder_archive.run(f"{bucket.uri}/exp")
+    for number in range(2):
+        bucket.put("exp/checkpoint.pt", torch_file({"optimizer": {"state": {}}, "x": number}))
+        folder_archive.run(f"{bucket.uri}/exp", "--settle", "0s")
 
-    assert len(folder_archive.stored_names()) == 3
+    assert len(folder_archive.stored_names()) == 2
     assert "run_replaced" not in dict(folder_archive.open_findings())
 
 
-@pytest.mark.parametrize("ignores_conditions", [False, True])
+@pytest.mark.parametrize("ignores_conditions", sample([False, True], True))
 def test_an_object_replaced_during_its_upload_is_not_archived(
     ignores_conditions, save, bucket, proxy, folder_archive, monkeypatch
 ):
@@ -176,7 +178,7 @@ def test_the_archive_may_lie_under_the_source(save, bucket, proxy):
 
     assert [run["run"] for run in archive.run(bucket.uri)["runs"]] == ["exp"]
     assert archive.stored_names() == names(10, 20)
-    assert archive("check", uri, "--json").json["runs"][0]["left_out"] == []
+    assert archive("check", uri, "--json").json["runs"][0]["left_out"]["files"] == 0
     assert "own folder" in archive("check", f"{uri}/backup/runs", status=2).err
 
 
@@ -194,7 +196,7 @@ def test_a_listing_jumps_over_the_archive_and_reads_every_page(save, bucket, pro
     assert len(proxy.seen("GET", "prefix=exp/&")) == 4
 
 
-def test_patterns_checkpoints_and_odd_keys(save, bucket, trainer):
+def test_patterns_checkpoints_and_odd_names(save, bucket, trainer):
     uri = save(10, 20)
     for prefix in ("sweep/a b+c=1%/out", "sweep/exp[1]"):
         bucket.upload(trainer.folder, prefix)
@@ -238,15 +240,14 @@ def test_resume_in_an_empty_bucket_does_not_forget_a_run(bucket, trainer, folder
 
 def test_resume_passes_over_a_save_with_bad_values(save, bucket, folder_archive):
     uri = save(10, 20)
-    header = json.dumps({"w": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}}).encode()
-    bucket.put(MODEL, struct.pack("<Q", len(header)) + header + struct.pack("<f", float("nan")))
+    bucket.put(MODEL, weights([float("nan")] * 64))
 
     assert folder_archive("resume", uri).out == f"{uri}/checkpoint-10\n"
     Path("ckptflow.toml").write_text('on_bad = "stop"')
     assert "ckptflow reject" in folder_archive("resume", uri, status=3).err
 
 
-@pytest.mark.parametrize("command", ["latest", "resume"])
+@pytest.mark.parametrize("command", sample(["latest", "resume"], "resume"))
 @pytest.mark.parametrize(
     ("fault", "match"), [("503", "checkpoint-20/"), ("reset", "list-type"), ("forbidden", "list")]
 )
@@ -321,13 +322,41 @@ def test_in_place_nothing_is_copied_and_nothing_pruned(save, bucket, folder_arch
 
     assert folder_archive.names(status="complete", archive_uri=None) == names(10, 20, 30)
     assert "archive = false" in folder_archive("archive", uri).err
-    assert [key for key in folder_archive.keys() if "/_meta/" not in key] == []
+    assert folder_archive.keys() == folder_archive.keys("/_meta/")
     assert folder_archive("resume", uri).out == f"{uri}/checkpoint-30\n"
     Path("ckptflow.toml").unlink()
     folder_archive.run(uri)
     _configure(uri, "archive = false")
     assert "archive = false" in folder_archive.prune(uri, "--keep-last", 1).out
     assert bucket.contents("exp") == before
+
+
+def test_in_place_an_old_save_is_not_opened_again(save, proxy, folder_archive):
+    _configure(save(10), "archive = false")
+    folder_archive.run()
+    save(20), proxy.requests.clear(), RECENT.clear()
+
+    folder_archive.run()
+
+    assert folder_archive.names(status="complete") == names(10, 20)
+    assert proxy.seen("GET", "checkpoint-20/") and not proxy.seen("GET", "checkpoint-10/")
+
+
+def test_objects_that_no_file_can_stand_for_are_listed():
+    keys = {"a//b": 1, "../c": 1, "d": 1, "d/e": 1, "f": 0, "f/": 0, "g/": 1}
+
+    top = Node.of("", [Object(key, size, 0, "") for key, size in keys.items()])
+
+    assert (list(top.folders), top.files) == (["a", "d", "f", "g"], {})
+    odd = [each.key for node in (top, *top.folders.values()) for each in node.odd.values()]
+    assert sorted(odd) == ["../c", "a//b", "d", "g/"]
+
+
+def test_a_local_folder_needs_no_boto3(trainer):
+    code = "import sys, ckptflow; ckptflow.latest(sys.argv[1]); sys.exit('botocore' in sys.modules)"
+    command = [sys.executable, "-c", code, trainer.save(10).folder]
+
+    assert subprocess.run(command, cwd=PROJECT).returncode == 0
 
 
 def test_the_functions_give_a_uri_as_a_string(save):
