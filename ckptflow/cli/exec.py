@@ -53,6 +53,7 @@ def exec(
 
     Example: ckptflow exec out --name exp1 -- python train.py --resume {checkpoint}
     """
+    import os
     import signal
 
     from ckptflow.cli.output.restored import say_what_came
@@ -60,7 +61,7 @@ def exec(
     from ckptflow.commands.resume import resume
     from ckptflow.errors import UsageError
     from ckptflow.runs.workspace import Workspace
-    from ckptflow.sources.uris import absolute
+    from ckptflow.sources.uris import as_location, is_uri
     from ckptflow.watching.supervisor import Supervisor
 
     if not command:
@@ -68,11 +69,13 @@ def exec(
     if restarts < 0:
         raise UsageError(f"--restarts must be at least 0, not {restarts}.")
     # Absolute, so that it cannot be taken for the name of a source in the config.
-    work = _work([absolute(folder or ".")], name, storage_class, transfer, files, common)
+    folder = as_location(folder or ".")
+    source = folder if is_uri(folder) else os.path.abspath(folder)
+    work = _work([source], name, storage_class, transfer, files, common)
 
     def find_checkpoint() -> Path | str | None:
         workspace = Workspace(work.settings, meter=progress_meter)
-        restored = resume(workspace, folder or ".", name, rank, fresh=fresh)
+        restored = resume(workspace, folder, name, rank, fresh=fresh)
         say_what_came(restored)
         return restored.path
 

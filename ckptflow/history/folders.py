@@ -14,6 +14,7 @@ from ckptflow.history.times import time_of
 from ckptflow.model.history import ArchiveView, DiskView, FolderReport
 from ckptflow.model.saves import FINAL_MODEL, FolderId, Save
 from ckptflow.model.versions import Place, Version, fullest_versions, sizes_and_mtimes
+from ckptflow.sources.uris import is_uri
 
 _ACTIVE_FOLDERS = 16  # only the newest can be rivals
 _SAVES_UNTIL_STOPPED = 3
@@ -141,6 +142,9 @@ def _known_job(
         return None
     saves = [save for _, save in disk.saves]
     goes_on = disk.folder_id is None or steps_go_on((v.save for v in before), saves)
+    if is_uri(disk.place.path):  # or each save over a file without a step would be a new job
+        stepless = {version.name for version in before if version.save.step is None}
+        goes_on = goes_on or (bool(saves) and all(save.name in stepless for save in saves))
     return before[-1].job if before and goes_on else None
 
 

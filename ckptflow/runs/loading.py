@@ -59,6 +59,7 @@ def load(
             reports=archive.folders,
             reserved=reserved_ids(ledger, Place(host, run.scan.root), run.scan.saves),
             deep=run.deep,
+            in_place=run.in_place,
         )
         disk = replace(disk, report=own_report(disk, rows, archive.folders))
     state = RunState(
