@@ -16,7 +16,8 @@ from ckptflow.watching.command import Command, NotStartedError
 from ckptflow.watching.watcher import Ending, Hurry, Watcher
 from ckptflow.watching.work import Work
 
-_AWAITED = (*JOB_SIGNALS, signal.SIGCHLD)
+_WAKING = (signal.SIGCHLD, signal.SIGALRM)
+_AWAITED = (*JOB_SIGNALS, *_WAKING)
 _PAUSE = 2.0  # seconds before another try
 _LAST_WATCHERS = 3  # that may die before the last save counts as not stored
 
@@ -40,8 +41,8 @@ class Supervisor:
         finally:
             if self._watcher:
                 self._watcher.stop(patience=10)
-            while signal.sigtimedwait(_AWAITED, 0):
-                pass
+            while signal.sigpending() & set(_AWAITED):
+                signal.sigwait(_AWAITED)
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         return status or (3 if failures else 0), failures
 
@@ -86,7 +87,7 @@ class Supervisor:
             if (status := command.status()) is not None:
                 # One that went to the whole job may have ended the command before it was read.
                 while signal.sigpending() & set(_AWAITED):
-                    self._next_signal(0)
+                    self._next_signal()
                 return status
             if received := self._next_signal():
                 if self._watcher:
@@ -132,9 +133,11 @@ class Supervisor:
 
     def _next_signal(self, timeout: float = 1.0) -> signal.struct_siginfo | None:
         """None when a child has ended, and now and then, since one may be waiting for its pipe."""
-        if (found := signal.sigtimedwait(_AWAITED, timeout)) is None:
-            return None
+        # Not `sigtimedwait`: suspended past its timeout, as by Ctrl-Z, it returns a made-up signal.
+        signal.setitimer(signal.ITIMER_REAL, timeout)
+        found = signal.sigwaitinfo(_AWAITED)
+        signal.setitimer(signal.ITIMER_REAL, 0)
         number = found.si_signo
         if number in STOP_SIGNALS and signal.getsignal(number) != signal.SIG_IGN:
             self._stopped_by = number
-        return None if number == signal.SIGCHLD else found
+        return None if number in _WAKING else found

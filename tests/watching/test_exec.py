@@ -4,6 +4,7 @@ import pty
 import shutil
 import signal
 import subprocess
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -194,3 +195,18 @@ def test_a_killed_watcher_is_replaced_and_a_killed_exec_leaves_nothing(archive, 
 
     assert trainer in family
     eventually(lambda: not alive(family), "all of it to end")
+
+
+def test_a_suspended_job_goes_on(archive, start):
+    script = "print('ready', flush=True); await_file('end'); save(10)"
+    running = start(*QUICK, "exec", "out", "--", *job(script))
+    running.wait_for("ready")
+
+    for _ in range(2):
+        time.sleep(0.3)
+        os.killpg(running.process.pid, signal.SIGSTOP)
+        time.sleep(1.1)  # longer than any of its waits
+        os.killpg(running.process.pid, signal.SIGCONT)
+    Path("end").touch()
+
+    assert (running.process.wait(), stored(archive)) == (0, [10])
