@@ -10,6 +10,7 @@ from ckptflow.archive.claims import OwnClaim
 from ckptflow.archive.manifest import Manifest
 from ckptflow.archive.records import DAMAGED, EXPIRED, MANIFESTS, VALUES
 from ckptflow.errors import DamagedObjectError, LockError, TransientStoreError
+from ckptflow.history.latest import is_newer
 from ckptflow.lifecycle.backlog import manifest_to_repair
 from ckptflow.lifecycle.turns import CHUNK, REST_SECONDS, TURN_SECONDS, take_back_if_swept
 from ckptflow.model.versions import Version
@@ -44,6 +45,7 @@ class Committer:
         self._claim = claim
         self._prepare: Callable[[RunState, Lock], RunState] | None = prepare
         self._repairs = set(state.ledger.names(MANIFESTS))
+        self._unstored = {row.id: row for row in state.history.versions if not row.has_manifest}
         self._ready: list[_Upload] = []
         self._due = -math.inf
         self._seen_at = uptime()
@@ -53,6 +55,7 @@ class Committer:
         if not self._ready:
             self._due = max(self._due, time.monotonic() + _LINGER)
         self._ready.append(_Upload(row, objects))
+        self._unstored.pop(row.id, None)
 
     def tick(self) -> None:
         self._claim.keep_alive()
@@ -104,6 +107,7 @@ class Committer:
         # A release that knows no claims sweeps what it failed to upload itself.
         objects = [stored for each in uploads for stored in each.objects]
         absent = absent_keys(ledger.store, objects) if look else set()
+        self._number_like_the_others(uploads)
         lock.check()
         try:
             sound = in_parallel(partial(self._write_manifest, absent), uploads)
@@ -125,6 +129,23 @@ class Committer:
         self.swept += [each.row for each in uploads if each.row.id not in ids]
         uploading = self._claim.record.uploading
         self._claim.note(uploading={v: sent for v, sent in uploading.items() if v not in ids})
+
+    def _number_like_the_others(self, uploads: list[_Upload]) -> None:
+        """Two processes count one sighting differently, which must not reorder the saves in it."""
+        ledger = self.state.ledger
+        theirs = [row for row in self._unstored.values() if ledger.has(MANIFESTS, row.id)]
+        manifests = in_parallel(ledger.try_manifest, [row.id for row in theirs])
+        for upload in uploads:
+            row, earlier, later = upload.row, list[int](), list[int]()
+            for other, manifest in zip(theirs, manifests, strict=True):
+                is_in_line = other.save.series == row.save.series and not row.outvoted
+                is_together = other.writer == row.writer and (
+                    is_in_line or other.arrival == row.arrival
+                )
+                if is_together and isinstance(manifest, Manifest) and manifest.version.arrival:
+                    (later if is_newer(other, row) else earlier).append(manifest.version.arrival)
+            if earlier or later:
+                upload.row = row._replace(arrival=min([max([row.arrival or 0, *earlier]), *later]))
 
     def _write_manifest(self, absent: set[str], upload: _Upload) -> bool:
         """Whether the version is stored now."""
