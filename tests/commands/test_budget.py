@@ -7,7 +7,16 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support import REAL_RUNS, Trainer, ckptflow, contents, names
+from tests.support import (
+    LONG_AGO,
+    REAL_RUNS,
+    Trainer,
+    backdate,
+    ckptflow,
+    contents,
+    names,
+    torch_file,
+)
 
 SAVE = 101_000  # bytes, and a little more than a save takes
 
@@ -128,3 +137,55 @@ def test_a_cleared_run_comes_back(folder_archive, real_run, name):
     folder_archive.run(folder)
     assert "dangling_pointer" not in dict(folder_archive.open_findings())
     assert folder_archive("resume", folder, status=latest.status).out == latest.out
+
+
+def is_cleared(archive, folder):
+    archive.run(folder)
+    return "the run has finished" in archive("prune", folder, "--finished").out
+
+
+def test_a_finished_run_that_goes_on_is_not_cleared(folder_archive, trainer):
+    folder_archive.run(trainer.save(10, 20).folder)
+    folder_archive("finish", "exp")
+
+    folder_archive("resume", trainer.folder)
+    assert not is_cleared(folder_archive, trainer.folder)
+    folder_archive("finish", "exp")
+    assert is_cleared(folder_archive, trainer.folder)
+    trainer.save(30)  # by a clock that is far behind
+    assert not is_cleared(folder_archive, trainer.folder)
+
+
+@pytest.mark.parametrize(
+    ("saves", "cleared"),
+    [
+        ("final_run_1.pt final_run_2.pt final_run_3.pt", False),
+        ("model_1.pt model_2.pt model_final.pt", True),
+        ("model_1.pt model_final.pt model_2.pt model_3.pt model_final.pt", True),
+        ("model_1.pt model_final.pt model_2.pt model_final.pt", False),
+    ],
+)
+def test_a_name_that_every_save_has_ends_no_run(folder_archive, saves, cleared):
+    os.mkdir("exp")
+    for step, name in enumerate(saves.split(), 1):
+        Path("exp", name).write_bytes(torch_file({"step": step}))
+        backdate(Path("exp", name), LONG_AGO + 600 * step)
+        folder_archive("archive", "exp")
+
+    assert is_cleared(folder_archive, "exp") == cleared
+
+
+@pytest.mark.parametrize(("exports", "cleared"), [([30], True), ([10, 20, 30], False)])
+def test_a_model_that_is_exported_with_each_save_ends_no_run(
+    folder_archive, trainer, exports, cleared
+):
+    for step in (10, 20, 30):
+        trainer.save(step)
+        if step in exports:
+            shutil.copy(trainer.path(step, "model.safetensors"), trainer.folder)
+            (trainer.folder / "config.json").write_text("{}")
+            for name in ("model.safetensors", "config.json"):
+                backdate(trainer.folder / name, trainer.clock + 1)
+        folder_archive("archive", trainer.folder)
+
+    assert is_cleared(folder_archive, trainer.folder) == cleared
