@@ -6,7 +6,7 @@ lock, so the first restores and the others find its work done.
 
 import os
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -21,10 +21,12 @@ from ckptflow.commands.fresh_start import (
 )
 from ckptflow.commands.latest import latest
 from ckptflow.commands.stopping import stop_at_bad_saves
-from ckptflow.errors import AccessDeniedError, CkptflowError, UsageError
+from ckptflow.errors import AccessDeniedError, CkptflowError, StoreError, UsageError
+from ckptflow.history.clearing import RESUMED
 from ckptflow.history.latest import is_newer
 from ckptflow.history.mixed_saves import without_their_parts
 from ckptflow.history.selection import companions, trainers_best
+from ckptflow.history.stall import has_finished
 from ckptflow.lifecycle.catalog import catalog_if_possible
 from ckptflow.lifecycle.explaining import explain_choice, warn_of_hidden_saves
 from ckptflow.lifecycle.fetch import Restored, fetch, record_restore
@@ -108,6 +110,10 @@ def resume(
             if wanted:  # first, since a repeat after a kill would find nothing to fetch
                 restore_run_files(state, prepare_folder(root, workspace.settings.archive), top)
             fetched, is_recorded = _prepare(state, group, wanted, root, lock)
+            if is_recorded and has_finished(state.history):  # or `prune --finished` would clear it
+                with suppress(StoreError):
+                    once_for = [state.history.finished_at]
+                    state.ledger.log(workspace.event(RESUMED, group[0], once_for))
         if is_recorded and (fetched or workspace.values_read or _has_new_arrivals(state)):
             catalog_if_possible(state.run)
         return Restored(state.run.name, path, fetched)
