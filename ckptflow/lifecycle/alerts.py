@@ -1,14 +1,18 @@
 """Which findings are announced, once each, and which of them deserve a message."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
 from uuid import NAMESPACE_URL, UUID, uuid5
 
+from ckptflow.archive.claims import read_claims
 from ckptflow.archive.codec import decode_or_none, encode
 from ckptflow.archive.layout import run_token, short_hash
+from ckptflow.archive.ledger import Ledger
+from ckptflow.archive.records import MANIFESTS
 from ckptflow.catalog.last_pass import LastPass, read_last_pass
 from ckptflow.catalog.run_tables import RunTables
 from ckptflow.history.causes import worth_telling
@@ -108,7 +112,14 @@ def announce(
     catalog = workspace.catalog
 
     def read(run: str) -> tuple[str, Announced, LastPass]:
-        return run, Announced.read(catalog, channel, run), read_last_pass(catalog, run)
+        before, note = Announced.read(catalog, channel, run), read_last_pass(catalog, run)
+        new = [finding for finding in note.findings if _finding_id(finding) not in before.findings]
+        unsure = _losses_in_doubt(workspace, run, new, note.scanned_at or 0)
+        return (
+            run,
+            before,
+            replace(note, findings=tuple(f for f in note.findings if f not in unsure)),
+        )
 
     def alerts_of(run: str, before: Announced, findings: Sequence[Finding]) -> Iterator[Alert]:
         if channel == "posted" and not before.revision:  # an automation may have posted them
@@ -130,6 +141,27 @@ def announce(
         unsent = {(alert.run, alert.finding) for alert in left or ()}
         lock.check()
         in_parallel(advance, due)
+
+
+def _losses_in_doubt(
+    workspace: Workspace, run: str, findings: Sequence[Finding], scanned_at: float
+) -> list[Finding]:
+    """A save that left the disk in flight is not lost yet. The pass after its upload will know."""
+    if not (losses := [f for f in findings if f.kind in ("deleted_unarchived", "saves_missed")]):
+        return []
+    ledger = Ledger(workspace.archive, run)
+    begun = dict.fromkeys(ledger.names(MANIFESTS), scanned_at)
+    for claim in read_claims(ledger):
+        begun |= dict.fromkeys(claim.record.uploading if claim.is_live else (), claim.record.at)
+    for row in RunTables(workspace.catalog, run).read()[0].versions:
+        if row.on_disk or row.has_manifest:
+            begun.pop(row.id, None)
+    since = min(begun.values(), default=math.inf)
+    return [
+        f
+        for f in losses
+        if (f.version in begun if f.kind == "deleted_unarchived" else (f.first_seen or 0) >= since)
+    ]
 
 
 def _is_recent(finding: Finding, now: float) -> bool:

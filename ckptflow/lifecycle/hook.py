@@ -39,15 +39,32 @@ def _filled_in(argument: str, save: NewSave) -> str:
     return re.sub(r"\{(run|step|uri|path)\}", value, argument)
 
 
-def _call(command: Sequence[str], saves: Sequence[NewSave]) -> bool:
-    [save] = saves
+def _status_of(words: Sequence[str]) -> int:
+    """A command that is cut off takes what it has started with it, even if this process is killed.
+
+    They share a group with a guard, which kills them all when its pipe closes.
+    """
+    guard = subprocess.Popen(
+        ["/bin/sh", "-c", "read -r word || kill -s KILL 0"], stdin=subprocess.PIPE, process_group=0
+    )
     try:
         status = subprocess.call(
-            [_filled_in(argument, save) for argument in command],
+            words,
             stdin=subprocess.DEVNULL,
             stdout=_STANDARD_ERROR,
             timeout=TIME_LIMIT,
+            process_group=guard.pid,
         )
+        guard.kill()  # what it leaves in the background is meant to stay
+        return status
+    finally:
+        guard.communicate()
+
+
+def _call(command: Sequence[str], saves: Sequence[NewSave]) -> bool:
+    [save] = saves
+    try:
+        status = _status_of([_filled_in(argument, save) for argument in command])
         cause = f"ended with status {status}" if status else None
     except subprocess.TimeoutExpired:
         cause = f"was stopped after {human_duration(TIME_LIMIT)}"
