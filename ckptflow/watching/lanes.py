@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from ckptflow.log import log
 from ckptflow.watching.children import Child, Failure
@@ -16,7 +16,8 @@ class Lane:
     def __init__(self, work: Callable[[Collection[str]], Done]) -> None:
         self.work = work
         self.pending: set[str] = set()
-        self.not_before = -math.inf
+        self.not_before = -math.inf  # a rest, which its owner sets
+        self.retry_at = -math.inf
         self.children: dict[Child[Done], set[str]] = {}
         self.failure: Failure | None = None  # of the last try
         self.failing_since = math.inf
@@ -27,18 +28,20 @@ class Lane:
     def is_idle(self) -> bool:
         return not (self.children or self.pending)
 
-    def add(self, origins: Iterable[str]) -> None:
-        self.pending.update(origins)
+    def add(self, origins: Collection[str]) -> None:
+        """New work does not sit out the pause that another's failure has earned."""
+        if origins:
+            self.pending.update(origins)
+            self.retry_at = -math.inf
 
     def start_if_due(self, width: int = 1) -> None:
-        if self.pending and len(self.children) < width and time.monotonic() >= self.not_before:
-            origins, self.started_at = set(self.pending), time.monotonic()
+        is_due = time.monotonic() >= max(self.not_before, self.retry_at)
+        if self.pending and len(self.children) < width and is_due:
+            origins, self.pending, self.started_at = self.pending, set(), time.monotonic()
             try:
                 self.children[Child(lambda _: self.work(origins), log.log)] = origins
             except OSError as error:
                 self._note(Done(again=origins, failures=[Failure(f"No new process: {error}")]))
-            else:
-                self.pending.clear()
 
     def collect(self) -> Iterator[Done]:
         for child in [child for child in self.children if child.has_ended()]:
@@ -60,7 +63,7 @@ class Lane:
         for failure in done.failures:
             log.warning(failure.message)
         self.failing_since = min(self.failing_since, now) if self.failure else math.inf
-        self.add(done.again)
         longest = _LONGEST_PAUSE[bool(self.failure and self.failure.may_pass)]
         self._pause = min(max(_FIRST_PAUSE, 2 * self._pause), longest) if done.again else 0
-        self.not_before = now + self._pause
+        self.retry_at = -math.inf if self.pending else now + self._pause
+        self.pending |= done.again

@@ -111,25 +111,29 @@ class Supervisor:
         return Watcher(self._work, control).run()
 
     def _store_the_last_save(self, status: int) -> list[Failure]:
-        ending = Ending("failed" if status else "succeeded", self._wait)
-        if self._stopped_by:
-            is_by_hand = self._stopped_by in (signal.SIGINT, signal.SIGQUIT)
-            ending = Ending("interrupted" if is_by_hand else "terminated", self._wait)
-        if ending.cause == "interrupted":
+        if self._ending(status).cause == "interrupted":
             log.info("Storing the last save. Ctrl-C again gives up.")
         outcome: list[Failure] | Failure = Failure("The watcher could not be started.")
         for _ in range(_LAST_WATCHERS):
             self._keep_watching()
             if watcher := self._watcher:
-                watcher.send(ending)
+                watcher.send(self._ending(status))
                 while not watcher.has_ended():
                     received = self._next_signal()
                     if received and received.si_signo == self._stopped_by == signal.SIGINT:
                         raise KeyboardInterrupt
+                    if received:  # a TERM that comes only now limits the rest too
+                        watcher.send(self._ending(status))
                 if not isinstance(outcome := watcher.outcome, Failure):
                     return outcome
         assert isinstance(outcome, Failure)
         return [outcome]
+
+    def _ending(self, status: int) -> Ending:
+        if self._stopped_by:
+            is_by_hand = self._stopped_by in (signal.SIGINT, signal.SIGQUIT)
+            return Ending("interrupted" if is_by_hand else "terminated", self._wait)
+        return Ending("failed" if status else "succeeded", self._wait)
 
     def _next_signal(self, timeout: float = 1.0) -> signal.struct_siginfo | None:
         """None when a child has ended, and now and then, since one may be waiting for its pipe."""

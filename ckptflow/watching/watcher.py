@@ -5,7 +5,7 @@ import math
 import mmap
 import resource
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -20,8 +20,8 @@ from ckptflow.sources.locations import LOCAL
 from ckptflow.text import some
 from ckptflow.watching.children import Failure
 from ckptflow.watching.lanes import Lane
-from ckptflow.watching.looking import Looker
-from ckptflow.watching.work import Work, politely
+from ckptflow.watching.looking import INTERVAL, Looker
+from ckptflow.watching.work import Done, Work, politely
 
 REVIEW_PAUSE = 5.0  # seconds at least between two reviews, and twice what the last one took
 ALARM_AFTER = 30.0  # of failing uploads
@@ -46,6 +46,10 @@ class Ending(NamedTuple):
     def is_forced(self) -> bool:
         return self.cause in ("terminated", "interrupted")
 
+    @property
+    def patience(self) -> float:
+        return 0 if self.cause == "interrupted" else self.wait
+
 
 class Watcher:
     def __init__(self, work: Work, control: Connection) -> None:
@@ -57,7 +61,7 @@ class Watcher:
             is_newest_in_flight=lambda: bool(self._flag[0]),
         )
         self._looker = Looker(work.settings, work.sources, work.name)
-        self._newest = Lane(lambda origins: self._work.send_newest(origins))
+        self._newest = Lane(self._send_newest)
         self._backlog = Lane(lambda origins: self._work.send_backlog(origins))
         self._hooks = Lane(lambda origins: self._work.run_hooks(origins))
         self._review = Lane(lambda origins: self._work.review(origins))
@@ -67,7 +71,9 @@ class Watcher:
         self._ending: Ending | None = None
         self._review_at = math.inf  # though nothing changes
         self._unknown_at = -math.inf  # when sources without saves are searched for unknown ones
-        self._is_in_a_hurry = self._has_raised_alarm = False
+        self._stop_at = math.inf  # for all but the newest save, once it is told to stop
+        self._is_in_a_hurry = self._has_raised_alarm = self._was_signalled = False
+        self._is_looking = True
 
     def run(self) -> list[Failure]:
         """Until an `Ending` comes. Returns why a newest save is not stored, if one is not."""
@@ -82,28 +88,34 @@ class Watcher:
             for lane in self._lanes:
                 lane.stop()
 
+    def _send_newest(self, origins: Collection[str]) -> Done:
+        return self._work.send_newest(origins, has_company=bool(self._newest.children))
+
     def _go_on(self, condition: Callable[[], object], until: float = math.inf) -> None:
         while condition() and time.monotonic() < until:
             self._start_lanes()
             pipes = [child.pipe for lane in self._lanes for child in lane.children]
             pause = max(0, min(self._looker.due - time.monotonic(), 1))
+            pause = pause if self._is_looking else INTERVAL
             if self._control in wait([self._control, *pipes], pause):
                 self._obey(self._control.recv())
             self._collect()
-            if time.monotonic() >= self._looker.due:
+            if self._is_looking and time.monotonic() >= self._looker.due:
                 self._look()
 
     def _obey(self, message: Hurry | Ending) -> None:
-        self._is_in_a_hurry, self._newest.not_before = True, -math.inf
+        self._is_in_a_hurry, self._newest.retry_at = True, -math.inf
         self._looker.look_closely()
         if isinstance(message, Ending):
             self._ending = self._ending or message
+            if message.is_forced:
+                self._stop_at = min(self._stop_at, time.monotonic() + message.patience)
+        else:
+            self._was_signalled = True
 
     def _look(self) -> None:
         sight = self._looker.look()
-        if sight.ripe:
-            self._newest.add(sight.ripe)
-            self._newest.not_before = -math.inf
+        self._newest.add(sight.ripe)
         if sight.changed or time.monotonic() >= self._review_at:
             self._review.add([_ALL])
             self._review_at = math.inf
@@ -132,7 +144,7 @@ class Watcher:
         for done in self._review.collect():
             now = time.monotonic()
             pause = max(REVIEW_PAUSE, 2 * (now - self._review.started_at))
-            self._review.not_before = max(self._review.not_before, now + pause)
+            self._review.not_before = now + pause
             due_in = math.inf if done.due_at is None else done.due_at - time.time()
             self._review_at = now + min(due_in if due_in > 0 else _REVIEW_OVERDUE, _IDLE_REVIEW)
             if self._newest.is_idle and self._backlog.is_idle:
@@ -146,7 +158,6 @@ class Watcher:
         settings = self._work.settings
         if settings.on_archived or any(table.on_archived for table in settings.sources.values()):
             self._hooks.add(may_owe_a_hook | stored)
-            self._hooks.not_before = -math.inf if stored else self._hooks.not_before
 
     def _raise_alarm_if_due(self, after: float) -> None:
         lane = min(self._newest, self._backlog, key=lambda each: each.failing_since)
@@ -161,15 +172,15 @@ class Watcher:
 
     def _end(self, ending: Ending) -> list[Failure]:
         began = time.monotonic()
-        deadline = began + (0 if ending.cause == "interrupted" else ending.wait)
+        deadline = began + ending.patience
         self._review.stop()
         self._await_the_last_save(ending, began, deadline)
+        self._is_looking = False  # or a trainer that goes on saving would keep it here for ever
         failures = self._store_the_last_save(ending, deadline)
-        limit = deadline if ending.is_forced else math.inf
-        self._drain(self._backlog, limit, deadline)
+        self._drain(self._backlog, 0, deadline)
         self._raise_alarm_if_due(after=0)
-        self._drain(self._hooks, limit, began)
-        self._drain(self._errand, limit + QUIET, began)
+        self._drain(self._hooks, 0)
+        self._drain(self._errand, QUIET)
         if not (self._newest.failure and self._newest.failure.may_pass):
             self._conclude(ending, failures)
         for path in self._looker.without_saves:
@@ -193,36 +204,40 @@ class Watcher:
             self._work = replace(self._work, settings=self._work.settings.overridden({"settle": 0}))
         # The verdict must not be on a save that is still in flight.
         self._go_on(lambda: self._newest.children)
-        self._newest.add(self._looker.origins)
+        origins = sorted(self._looker.origins)
+        self._unsafe = {origin: [Failure(f"{origin} could not be archived.")] for origin in origins}
+        self._newest.add(origins)
         self._drain(self._newest, math.inf, deadline)
-        return [
-            each for origin in sorted(self._looker.origins) for each in self._unsafe.get(origin, ())
-        ]
+        return [each for origin in origins for each in self._unsafe[origin]]
 
-    def _drain(self, lane: Lane, limit: float, retry_until: float) -> None:
-        """Its work is tried once more, and again while the store is down."""
-        lane.not_before = -math.inf
+    def _drain(self, lane: Lane, overtime: float, retry_until: float = -math.inf) -> None:
+        """Its work is tried once more, and again while the store is down.
+
+        `overtime` is how long it may go on when the time to stop has come.
+        """
+        lane.retry_at = -math.inf
 
         def has_work() -> bool:
             is_hopeful = lane.failure and lane.failure.may_pass and time.monotonic() < retry_until
-            is_untried = lane.not_before <= time.monotonic()
+            is_untried = lane.retry_at <= time.monotonic()
             return bool(lane.children or (lane.pending and (is_untried or is_hopeful)))
 
-        self._go_on(has_work, limit)
+        self._go_on(lambda: has_work() and time.monotonic() < self._stop_at + overtime)
         lane.stop()
         lane.pending.clear()
 
     def _conclude(self, ending: Ending, failures: list[Failure]) -> None:
         """The catalog and the alerts. A job that is being stopped does not wait for the suite."""
         origins = self._looker.origins
-        if ending.cause == "succeeded" and not failures:
+        # A job that was warned of its time limit often saves and exits with 0.
+        if ending.cause == "succeeded" and not (failures or self._was_signalled):
             self._errand.work = self._work.mark_as_finished
             self._errand.add(origins)
-            self._drain(self._errand, math.inf, -math.inf)
-        work = self._given
-        self._errand.work = (replace(work, validate=None) if ending.is_forced else work).review
+            self._drain(self._errand, math.inf)
+        work, is_forced = self._given, self._stop_at < math.inf
+        self._errand.work = (replace(work, validate=None) if is_forced else work).review
         self._errand.add(origins)
-        self._drain(self._errand, math.inf, -math.inf)
+        self._drain(self._errand, math.inf)
 
     def _unknown_saves(self) -> list[Failure]:
         failures = []

@@ -5,12 +5,13 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
+from ckptflow.archive.claims import read_claims
 from ckptflow.commands.archive import reasons_for_alarm, urgent_saves
 from ckptflow.commands.finish import finish
 from ckptflow.commands.results import RunResult
 from ckptflow.commands.run import Pass, Validate
 from ckptflow.commands.steps import in_background
-from ckptflow.history.stall import has_finished
+from ckptflow.history.clearing import stopped_short, why_unfinished
 from ckptflow.lifecycle.alerts import payload_of, runs_to_announce
 from ckptflow.lifecycle.archive import Archived, archive_run
 from ckptflow.lifecycle.backlog import backlog_of
@@ -54,9 +55,13 @@ class Work:
         workspace = workspace or Workspace(self.settings)
         return parse(workspace, self.sources, self.name, purpose, only=origins, patient=True)
 
-    def send_newest(self, origins: Collection[str]) -> Done:
+    def send_newest(self, origins: Collection[str], *, has_company: bool = False) -> Done:
+        """In company, what the other process is sending is not sent a second time."""
+
         def send(state: RunState) -> Archived:
-            return archive_run(state, urgent_saves, lane=urgent_saves(state))
+            claims = read_claims(state.ledger) if has_company else []
+            taken = {each for claim in claims if claim.is_live for each in claim.record.uploading}
+            return archive_run(state, urgent_saves, lane=urgent_saves(state) - taken)
 
         return _upload(self._parse(origins, "upload"), send)
 
@@ -93,7 +98,8 @@ class Work:
     def mark_as_finished(self, origins: Collection[str]) -> Done:
         """So that a job which has ended well does not stall."""
         for state in self._parse(origins, "look").states:
-            if not (has_finished(state.history) or state.rivals):
+            history = state.history
+            if why_unfinished(history) and not (stopped_short(history) or state.rivals):
                 finish(state.run.workspace, state.run.name)
         return Done()
 

@@ -210,3 +210,43 @@ def test_a_suspended_job_goes_on(archive, start):
     Path("end").touch()
 
     assert (running.process.wait(), stored(archive)) == (0, [10])
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_hook_at_the_end_is_cut_off_with_all_that_it_started(archive, start, number):
+    hook = ["sh", "-c", "sleep 600 & echo hooked; wait"]
+    Path("ckptflow.toml").write_text(f"on_archived = {json.dumps(hook)}")
+    running = start(*QUICK, "exec", "out", "--wait", "0s", "--", *job("save(10)"))
+    running.wait_for("hooked")
+    family = running.family()
+
+    running.process.send_signal(number)
+
+    eventually(lambda: not alive(family), "all of it to end")
+
+
+def test_the_last_save_is_not_sent_again_beside_the_final_model(archive):
+    script = """
+import glob, shutil
+save(10, size=1_500_000)
+while not glob.glob("ckptflow-archive/**/checkpoint-10/optimizer*", recursive=True):
+    time.sleep(0.05)
+shutil.copy(save(11, "other") / "model.safetensors", "out")
+open("out/config.json", "w").write("{}")
+"""
+    done = execute(job(script), "--max-bandwidth", "300kB/s")
+
+    assert (done.returncode, done.stderr.count("checkpoint-10")) == (0, 1)
+    assert sorted(archive.stored_names()) == [".", "checkpoint-10"]
+
+
+@pytest.mark.parametrize(
+    "then",
+    [
+        "json.dump({'global_step': 10, 'max_steps': 99}, open(path / 'trainer_state.json', 'w'))",
+        "signal.signal(10, lambda *_: sys.exit()); os.kill(os.getppid(), 10); time.sleep(170)",
+    ],
+)
+def test_a_job_that_stops_at_its_time_limit_has_not_finished(archive, then):
+    assert execute(job(f"path = save(10); {then}")).returncode == 0
+    assert archive.table("events", action="finished") == []

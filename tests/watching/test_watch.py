@@ -3,13 +3,19 @@ import os
 import shutil
 import signal
 import sys
+import threading
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 
+from ckptflow.config.loading import load_settings
+from ckptflow.lifecycle.commit import Committer
 from ckptflow.settings import Settings
+from ckptflow.watching.lanes import Lane
 from ckptflow.watching.looking import Looker
+from ckptflow.watching.work import Done, Work
 from tests.flows.support import alive, eventually
 from tests.support import PROGRAM, Archive, ckptflow, contents, names
 from tests.watching.saving import save
@@ -128,3 +134,81 @@ def test_only_a_whole_save_starts_an_upload():
     assert (looks(looker), looker.has_unfinished_saves) == ([True, True], False)
     shutil.rmtree("out/checkpoint-10")
     assert looks(looker) == [False, True]
+
+
+def test_a_save_in_flight_is_not_reported_as_lost(archive, start, receiver, monkeypatch):
+    monkeypatch.setenv("CKPTFLOW_WEBHOOK", receiver.url)
+    archive.run(save(10, size=30_000_000).parent)
+    save(20, size=30_000_000)
+    watcher = start(*QUICK, "watch", "out", "--max-bandwidth", "200kB/s")
+    eventually(lambda: is_uploading(archive, 20), "the upload")
+    os.kill(watcher.process.pid, signal.SIGSTOP)  # its upload goes on, and it starts no other
+    archive("finish", "out")  # so that the catalog has the save
+
+    shutil.rmtree("out/checkpoint-20")
+    archive.run("out")
+    assert (archive.open_findings(), receiver.kinds) == (
+        [("deleted_unarchived", "checkpoint-20")],
+        [],
+    )
+
+    family = watcher.family()
+    watcher.kill_all()
+    eventually(lambda: not alive(family), "the upload to die")
+    archive.run("out")
+    assert receiver.kinds == ["deleted_unarchived"]
+
+
+def test_it_stops_though_the_trainer_saves_faster_than_it_uploads(archive, start):
+    script = """
+import shutil
+for step in range(1, 500):
+    save(step, size=300_000)
+    shutil.rmtree(f"out/checkpoint-{step - 1}", ignore_errors=True)
+    time.sleep(0.8)
+"""
+    trainer = start(*job(script))
+    watcher = start(*QUICK, "watch", "out", "--wait", "1s", "--max-bandwidth", "100kB/s")
+    eventually(lambda: archive.keys("/intents/"), "an upload")
+
+    watcher.process.terminate()
+
+    eventually(lambda: watcher.process.poll() is not None, "the watcher to end")
+    assert trainer.process.poll() is None
+
+
+def test_new_work_does_not_wait_for_the_retry_of_a_failure(monkeypatch):
+    monkeypatch.setattr("ckptflow.watching.lanes._FIRST_PAUSE", 300)
+    lane = Lane(lambda origins: Done(stored=set(origins) - {"bad"}, again={"bad"}))
+
+    def turn(*meanwhile):
+        lane.start_if_due()
+        lane.add(meanwhile)
+        return lane.children and eventually(lambda: list(lane.collect()), "its end")[0].stored
+
+    lane.add(["bad"])
+    assert (turn("a"), turn(), turn("b"), turn()) == (set(), {"a"}, {}, {"b"})
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_the_order_does_not_depend_on_which_lane_ends_first(archive, trainer, monkeypatch, first):
+    work = Work(load_settings(), [str(trainer.save(10, 20).folder)], None, None)
+    lanes, add = [], Committer.add
+    gates = [threading.Event(), threading.Event()]
+
+    def add_later(self, row, objects):
+        lanes.append(threading.current_thread())
+        gates[len(lanes) - 1].wait(170)
+        add(self, row, objects)
+
+    monkeypatch.setattr(Committer, "add", add_later)
+    monkeypatch.setattr("ckptflow.lifecycle.archive._backlog_lock", lambda *_, **__: nullcontext())
+    for send in (work.send_newest, work.send_backlog):
+        (thread := threading.Thread(target=send, args=([str(trainer.folder)],))).start()
+        eventually(lambda thread=thread: thread in lanes, "its upload")
+    for index in (first, 1 - first):
+        gates[index].set()
+        lanes[index].join()
+
+    shutil.rmtree(trainer.folder)
+    assert archive("resume", trainer.folder).path == trainer.path(20)
