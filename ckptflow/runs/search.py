@@ -3,14 +3,14 @@
 import fnmatch
 import glob
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 
 from ckptflow.errors import UsageError
 from ckptflow.log import log
-from ckptflow.model.saves import FileEntry
+from ckptflow.model.saves import FileEntry, RunProblem
 from ckptflow.runs.surveying import run_files_of, without_excluded
 from ckptflow.scan.discovery import discover
 from ckptflow.scan.result import RunScan, ScanOptions
@@ -105,7 +105,19 @@ def say_notes(scans: Sequence[RunScan]) -> None:
 
 
 def _discover(source: FileSource, path: str, options: ScanOptions) -> list[RunScan]:
-    return with_unrecognised(discover(path, options, source), source.resolve(path), options)
+    runs = with_unrecognised(discover(path, options, source), source.resolve(path), options)
+    if not any(run.unrecognised for run in runs):
+        return runs
+    # A save that appeared between the scan and that search is no stranger.
+    owned = {location for run in discover(path, options, source) for location in run.owned}
+
+    def strangers(run: RunScan) -> Iterator[RunProblem]:
+        for problem in run.unrecognised or ():
+            location = PurePath(os.path.normpath(f"{run.root}/{problem.path}"))
+            if owned.isdisjoint(map(str, [location, *location.parents])):
+                yield problem
+
+    return [replace(r, unrecognised=tuple(strangers(r))) if r.unrecognised else r for r in runs]
 
 
 def may_hold_runs(sources: Sequence[str], settings: Settings) -> bool:
