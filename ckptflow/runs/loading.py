@@ -9,7 +9,7 @@ from ckptflow.archive.claims import reserved_ids
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.snapshots import take_snapshot
 from ckptflow.archive.view import read_archive
-from ckptflow.errors import SourceChangedError
+from ckptflow.errors import CkptflowError, SourceChangedError
 from ckptflow.history.findings import (
     archive_findings,
     disk_findings,
@@ -23,7 +23,9 @@ from ckptflow.history.folders import own_report
 from ckptflow.history.merge import merge
 from ckptflow.history.missed import missed_saves
 from ckptflow.history.stall import next_deadline
+from ckptflow.history.starts import Start, counter_aside, goes_on
 from ckptflow.model.findings import about_run
+from ckptflow.model.history import History
 from ckptflow.model.versions import Place, Version
 from ckptflow.runs.identify import read_rollback, view_disk
 from ckptflow.runs.room import room_findings
@@ -158,6 +160,8 @@ def merged_again(state: RunState) -> RunState:
         deadline = next_deadline(history, settings.thresholds, run.folder.scheduled)
     elif run.in_full_pass and not run.folder:
         deadline = next_deadline(history, settings.thresholds, True, sees_disk=False)
+    if deadline and now >= deadline.at and _has_gone_on_elsewhere(run, history):
+        deadline = None
     stall = deadline.finding() if deadline and now >= deadline.at else None
     raised += [stall] if stall and run.in_full_pass else []
     rejudged = judged_again(history, disk, stall, now)
@@ -166,6 +170,19 @@ def merged_again(state: RunState) -> RunState:
         history=reconcile(history, raised, rejudged, settings, run.workspace.now()),
         stalls_at=deadline.at if deadline and not stall else None,
     )
+
+
+def _has_gone_on_elsewhere(run: Run, history: History) -> bool:
+    """After a restart into the next `version_N`, it is that one which has to save."""
+    if (shape := counter_aside(run.name)) is None:
+        return False
+    own = Start(run.name, history.versions)
+    names = (name for name in run.workspace.registry().runs if counter_aside(name) == shape)
+    for name in sorted(set(names) - {run.name}, reverse=True):
+        with suppress(CkptflowError):
+            if goes_on(own, Start(name, load(Run.of(run.workspace, name)).history.versions)):
+                return True
+    return False
 
 
 def undo_command(run: Run) -> str:

@@ -13,6 +13,7 @@ from ckptflow.commands.run import run_pass
 from ckptflow.config.loading import load_settings
 from ckptflow.expectations.stage import validate
 from ckptflow.runs.workspace import Workspace
+from ckptflow.scan.unknown import likely_saves
 from tests.commands.test_health import Floats
 from tests.flows.conftest import receiver  # noqa: F401
 from tests.flows.support import eventually
@@ -190,3 +191,27 @@ def test_saves_that_came_and_went_unseen(archive, trainer, looks, missed):
 
     found = archive.table("findings", kind="saves_missed", resolved_at=None)
     assert [finding["step"] for finding in found] == missed
+
+
+def test_a_save_that_appears_during_the_scan_is_no_stranger(archive, trainer, monkeypatch):
+    def save_first(*arguments):
+        trainer.save(20)
+        return likely_saves(*arguments)
+
+    trainer.save(10)
+    monkeypatch.setattr("ckptflow.scan.surroundings.likely_saves", save_first)
+    archive.run(trainer.folder)
+
+    assert archive.table("findings") == []
+
+
+@pytest.mark.parametrize(("steps", "stalled"), [((50, 60), [1]), ((10, 20), [0, 1])])
+def test_a_start_that_another_went_on_from_does_not_stall(archive, tmp_path, steps, stalled):
+    first = Trainer(tmp_path / "exp/version_0", clock=time.time() - 3600).save(10, 20, 30, 40)
+    Trainer(tmp_path / "exp/version_1", clock=first.clock, seed=1).save(*steps)
+    archive("archive", "exp")
+
+    workspace = Workspace(load_settings(), clock=lambda: time.time() + 3600)
+    findings = monitor(workspace, validate=validate).findings
+
+    assert [run for run, _ in findings] == [f"exp/version_{number}" for number in stalled]
