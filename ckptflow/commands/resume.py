@@ -109,14 +109,20 @@ def resume(
             if wanted:  # first, since a repeat after a kill would find nothing to fetch
                 restore_run_files(state, prepare_folder(root, workspace.settings.archive), top)
             fetched, is_recorded = _prepare(state, group, wanted, root, lock)
-            if is_recorded and has_finished(state.history):  # or `prune --finished` would clear it
-                with suppress(StoreError):
-                    once_for = [state.history.finished_at]
-                    state.ledger.log(workspace.event(RESUMED, group[0], once_for))
+            if is_recorded:
+                _reopen(state, group)
         if is_recorded and (fetched or workspace.values_read or _has_new_arrivals(state)):
             catalog_if_possible(state.run)
         return Restored(state.run.name, path, fetched)
     raise CkptflowError(f"{root} keeps changing. Is another job still saving into it?")
+
+
+def _reopen(state: RunState, group: Group) -> None:
+    """Or `prune --finished` would clear a finished run that goes on."""
+    if has_finished(state.history):
+        with suppress(StoreError):
+            once_for = [state.history.finished_at]
+            state.ledger.log(state.run.workspace.event(RESUMED, group[0], once_for))
 
 
 def _from_scratch(state: RunState, registry: Registry, *, fresh: bool) -> Restored:
@@ -151,9 +157,10 @@ def _resume_in_bucket(
     if state.run.scan.pointers and is_misled(state, group):
         pointers = some(pointer.path for pointer in state.run.scan.pointers)
         log.warning(f"{pointers} in {root} may name another save. Give the trainer this URI.")
-    is_recorded = is_reachable and record_restore(state, root, group, [])
-    if is_recorded and (workspace.values_read or _has_new_arrivals(state)):
-        catalog_if_possible(state.run)
+    if is_reachable and record_restore(state, root, group, []):
+        _reopen(state, group)
+        if workspace.values_read or _has_new_arrivals(state):
+            catalog_if_possible(state.run)
     return Restored(state.run.name, path_of(root, group, rank))
 
 

@@ -152,7 +152,7 @@ def say_notes(scans: Sequence[RunScan]) -> None:
 
 def _discover(source: FileSource, path: str, options: ScanOptions) -> list[RunScan]:
     runs = with_unrecognised(discover(path, options, source), source.resolve(path), options)
-    if not any(run.unrecognised for run in runs):
+    if is_uri(path) or not any(run.unrecognised for run in runs):  # one listing served both
         return runs
     # A save that appeared between the scan and that search is no stranger.
     owned = {location for run in discover(path, options, source) for location in run.owned}

@@ -141,6 +141,15 @@ def test_what_a_killed_prune_left_stays_if_it_is_needed(since, uri, kill, bucket
     assert bucket.contents(OLD) == before and bucket.tops("exp") == names(10, 20)
 
 
+def test_a_finished_run_that_was_resumed_stays(uri, bucket, folder_archive):
+    folder_archive("finish", "exp")
+    folder_archive("resume", uri)
+
+    folder_archive.prune(uri, "--finished")
+
+    assert bucket.tops("exp") == names(10, 20)
+
+
 def test_a_finished_run_goes_altogether_even_if_killed(uri, kill, bucket, folder_archive):
     folder_archive.run(uri)
     folder_archive("finish", "exp")
