@@ -1,7 +1,10 @@
 """A version's manifest: the record whose existence makes a checkpoint archived."""
 
 import math
-from dataclasses import dataclass
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import Any
 
 from msgspec.structs import astuple
@@ -17,7 +20,7 @@ from ckptflow.archive.records import (
 )
 from ckptflow.errors import DamagedObjectError
 from ckptflow.model.history import Event
-from ckptflow.model.saves import FileEntry, Problem, Save
+from ckptflow.model.saves import OWN_PREFIX, FileEntry, Problem, Save
 from ckptflow.model.versions import Place, Presence, Version
 from ckptflow.transfer.objects import Content, StoredObject
 
@@ -25,6 +28,12 @@ from ckptflow.transfer.objects import Content, StoredObject
 _FROM_SAVE = {*ManifestRecord.__struct_fields__} & {*Save._fields} - {"files", "metrics", "notes"}
 
 _FROM_VERSION = ("outvoted", "job", "writer", "save_id", "values")
+# Where a host's own copy of a file lies, if another host wrote other bytes under that name.
+_VARIANT = re.compile(rf"(?<=/){re.escape(OWN_PREFIX)}node-\d+/")
+
+
+def variant_path(folder: str, path: str, node: int) -> str:
+    return f"{folder}/{OWN_PREFIX}node-{node}/{path.removeprefix(f'{folder}/')}"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -35,10 +44,35 @@ class Manifest:
     archived_at: float
     flow_run_id: str | None = None
     expiry: Event | None = None
+    nodes: int = 0  # how many hosts each wrote a part of it
+    owners: tuple[int | None, ...] = ()  # with `nodes`, for each file the host that alone needs it
 
     @property
     def files(self) -> list[tuple[FileEntry, StoredObject]]:
         return list(zip(self.version.save.files, self.objects, strict=True))
+
+    @property
+    def variants(self) -> list[FileEntry]:
+        files = self.version.save.files if self.nodes else ()
+        return [file for file in files if _VARIANT.search(file.path)]
+
+    def as_seen_by(self, node: int | None) -> "Manifest":
+        """With the files that this host needs, under its paths. For None, with the union."""
+        if not self.nodes:
+            return self
+        files: dict[str, tuple[FileEntry, StoredObject]] = {}
+        for (file, stored), owner in zip(self.files, self.owners, strict=True):
+            if (path := _VARIANT.sub("", file.path)) != file.path:
+                files |= {path: (file._replace(path=path), stored)} if owner == node else {}
+            elif node is None or owner in (None, node):
+                files.setdefault(path, (file, stored))
+        return self.with_files([files[path] for path in sorted(files)])
+
+    def with_files(self, files: Sequence[tuple[FileEntry, StoredObject]]) -> "Manifest":
+        save = self.version.save._replace(files=tuple(file for file, _ in files))
+        objects = tuple(stored for _, stored in files)
+        version = self.version._replace(save=save)
+        return replace(self, version=version, objects=objects, nodes=0, owners=())
 
     def row(self, archive_uri: str | None) -> Version:
         return self.version._replace(
@@ -73,12 +107,13 @@ class Manifest:
             first_seen=row.first_seen,
             **{name: getattr(row, name) for name in _FROM_VERSION},
             notes=[NoteRecord(*note) for note in save.notes],
-            files=[_file_record(file, stored) for file, stored in self.files],
+            files=[file_record(*each, node) for each, node in zip_longest(self.files, self.owners)],
+            nodes=self.nodes,
             expiry=EventRecord(*self.expiry) if self.expiry else None,
         )
 
 
-def _file_record(file: FileEntry, stored: StoredObject) -> FileRecord:
+def file_record(file: FileEntry, stored: StoredObject, node: int | None = None) -> FileRecord:
     content = stored.content
     return FileRecord(
         file.path,
@@ -89,7 +124,18 @@ def _file_record(file: FileEntry, stored: StoredObject) -> FileRecord:
         content.block_size,
         content.blocks,
         stored.checksum,
+        node,
     )
+
+
+def entry_of(record: FileRecord) -> FileEntry:
+    token = (record.ctime_ns, record.inode)
+    return FileEntry(record.path, record.role, record.size, record.mtime_ns, token)
+
+
+def object_of(prefix: str, record: FileRecord) -> StoredObject:
+    content = Content(record.size, record.block_size, record.blake3)
+    return StoredObject(prefix + record.path, content, record.checksum)
 
 
 def decode_manifest(data: bytes, run: str, version_id: str, where: str) -> Manifest:
@@ -113,10 +159,7 @@ def _from_record(record: ManifestRecord, run: str) -> Manifest:
     save = Save(
         **{name: getattr(record, name) for name in _FROM_SAVE},
         recorded_at=record.saved_at if record.time_source == "recorded" else None,
-        files=tuple(
-            FileEntry(f.path, f.role, f.size, f.mtime_ns, (f.ctime_ns, f.inode))
-            for f in record.files
-        ),
+        files=tuple(map(entry_of, record.files)),
         metrics=tuple((name, float(value)) for name, value in record.metrics.items()),
         notes=tuple(Problem(note.kind, note.message) for note in record.notes),
     )
@@ -135,10 +178,9 @@ def _from_record(record: ManifestRecord, run: str) -> Manifest:
             first_seen=record.first_seen or record.archived_at,
             **{name: getattr(record, name) for name in _FROM_VERSION},
         ),
-        objects=tuple(
-            StoredObject(prefix + f.path, Content(f.size, f.block_size, f.blake3), f.checksum)
-            for f in record.files
-        ),
+        objects=tuple(object_of(prefix, file) for file in record.files),
+        nodes=record.nodes,
+        owners=tuple(file.node for file in record.files) if record.nodes else (),
         archived_at=record.archived_at,
         flow_run_id=record.flow_run_id,
         expiry=Event(*astuple(record.expiry)) if record.expiry else None,

@@ -61,7 +61,7 @@ class EventRecord(Record, frozen=True):
     flow_run_id: Text | None
 
 
-class FileRecord(Record, frozen=True):
+class FileRecord(Record, frozen=True, omit_defaults=True):
     path: Text
     role: Role
     size: Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -71,6 +71,7 @@ class FileRecord(Record, frozen=True):
     block_size: int
     blake3: tuple[str, ...]
     checksum: str | None
+    node: Count | None = None  # in a save from several hosts: the one that alone needs it
 
     def __post_init__(self) -> None:
         require_inside(self.path)
@@ -119,6 +120,7 @@ class ManifestRecord(Record, frozen=True, omit_defaults=True):
     writer: Text = ""
     save_id: Text = ""
     values: Values | None = None
+    nodes: Count = 0  # how many hosts each wrote a part of it
     expiry: EventRecord | None = None  # only in the copy that is kept of an expired version's
 
     def __post_init__(self) -> None:

@@ -15,6 +15,7 @@ from ckptflow.history.retention import Decision
 from ckptflow.history.starts import counter_aside
 from ckptflow.lifecycle.budget import within_budgets
 from ckptflow.lifecycle.expire import plan_expiry
+from ckptflow.lifecycle.pending import clear_hopeless
 from ckptflow.lifecycle.prune import plan_prune, refuse_same_disk
 from ckptflow.lifecycle.retain import Retained, retain_run
 from ckptflow.lifecycle.values import ready_for_retention
@@ -119,5 +120,6 @@ def _plan(
         if not expire:
             return Retained(state, pruned, errors=state.record_errors)
         expired = plan_expiry(state, expire)
-        return Retained(state, pruned, expired.decisions, state.record_errors, expired.due)
+        decisions = [*expired.decisions, *clear_hopeless(state, expire, apply=False)]
+        return Retained(state, pruned, decisions, state.record_errors, expired.due)
     return Retained(state, errors=tuple(errors))

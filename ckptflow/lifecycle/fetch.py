@@ -5,6 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
+from ckptflow.archive.manifest import Manifest
 from ckptflow.archive.registry import Registry
 from ckptflow.archive.view import write_rollback
 from ckptflow.errors import CkptflowError, StoreError
@@ -12,6 +13,7 @@ from ckptflow.formats import rules
 from ckptflow.history.folders import is_same_directory
 from ckptflow.log import log
 from ckptflow.model.history import Rollback
+from ckptflow.model.nodes import Node
 from ckptflow.model.versions import Group, Place, Version
 from ckptflow.runs.reporting import report_prepared
 from ckptflow.runs.state import Run, RunState
@@ -39,13 +41,14 @@ def fetch(
     conflict: Conflict,
     *,
     weights_only: bool = False,
+    node: Node | None = None,
 ) -> list[Version]:
-    """Returns those that were not there yet. `root` is a real path."""
+    """Returns those that were not there yet. `root` is a real path. A `node` gets its part."""
     workspace = state.run.workspace
     # A name holds one version; the first that asks for it gets it.
     rows = list({row.name: row for row in reversed(rows)}.values())[::-1]
     surveyed = []
-    for manifest in (state.ledger.manifest(row.id) for row in rows):
+    for manifest in (_part_of(state.ledger.manifest(row.id), node) for row in rows):
         save = manifest.version.save
         files = rules.weights_only(save) if weights_only else save.files
         surveyed.append(survey(root, manifest, files))
@@ -75,6 +78,19 @@ def fetch(
     if errors:
         raise errors[0]
     return placed
+
+
+def _part_of(manifest: Manifest, node: Node | None) -> Manifest:
+    """A job of another size may need any file."""
+    if node and node.total == manifest.nodes:
+        return manifest.as_seen_by(node.number)
+    if shards := [file for file in manifest.variants if file.role in ("weights", "optimizer")]:
+        log.warning(
+            f"The hosts of {manifest.version.name} wrote different tensors under one name "
+            f"({shards[0].path.rpartition('/')[2]}), and only one host's are restored. "
+            f"`ckptflow resume --node I/{manifest.nodes}` gives each host its own."
+        )
+    return manifest.as_seen_by(None)
 
 
 def record_restore(

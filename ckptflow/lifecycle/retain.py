@@ -1,7 +1,7 @@
 """The last stage: apply a run's policies for the disk and for the archive."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ckptflow.archive.layout import short_hash
 from ckptflow.catalog.last_pass import LastPass
@@ -10,6 +10,7 @@ from ckptflow.history.retention import Decision
 from ckptflow.lifecycle.catalog import write_catalog
 from ckptflow.lifecycle.deleted import Deleted
 from ckptflow.lifecycle.expire import expire
+from ckptflow.lifecycle.pending import clear_hopeless
 from ckptflow.lifecycle.prune import prune
 from ckptflow.log import log
 from ckptflow.runs.loading import load, refreshed
@@ -62,6 +63,8 @@ def retain_run(
                 state = state if pruned else refreshed(state, scan_again=True)
                 state.require_sound()
                 expired = expire(state, in_archive)
+                parts = clear_hopeless(expired.state, in_archive, apply=True)
+                expired = replace(expired, decisions=[*expired.decisions, *parts])
                 state = expired.state
                 errors += expired.errors
         state = _record(state, pruned, expired, finished=not errors)

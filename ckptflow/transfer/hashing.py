@@ -43,11 +43,22 @@ def spans(size: int, block_size: int) -> list[Span]:
 def holds_block(
     read_range: Callable[[int, int, int], Iterable[bytes]], content: Content, span: Span
 ) -> bool:
+    return _digest_of(read_range, span) == content.blocks[span.number]
+
+
+def _digest_of(read_range: Callable[[int, int, int], Iterable[bytes]], span: Span) -> str:
     hasher = blake3()
     for chunk in read_range(span.start, span.size, CHUNK_SIZE):
         stopping.pause()
         hasher.update(chunk)
-    return hasher.hexdigest() == content.blocks[span.number]
+    return hasher.hexdigest()
+
+
+def content_of(source: FileSource, location: str) -> Content:
+    size = source.stat(location, follow=True).size
+    block_size, read = block_size_for(size), partial(source.read_range, location)
+    blocks = tuple(_digest_of(read, span) for span in spans(size, block_size))
+    return Content(size, block_size, blocks)
 
 
 def matches(source: FileSource, location: str, content: Content) -> bool:

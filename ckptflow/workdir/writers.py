@@ -39,7 +39,7 @@ Stamps = Mapping[str, Stamp]  # by location
 def await_quiet(root: Path, paths: Sequence[str], *, limit: float = 60.0) -> bool:
     """Whether these files or folders had a writer, which has stopped. Raises if it goes on."""
     seen = stamps_of(root, paths)
-    if not (_changed_lately(root, seen) or _open_for_writing(seen)):
+    if not (_changed_lately(root, seen) or open_for_writing(seen)):
         return False
     subject = f"{some(paths, 3)} in {root}"
     log.info(f"Watching {subject} for {human_duration(WATCH_SECONDS)}: it may be being written.")
@@ -122,7 +122,7 @@ def _sign_of_writing(before: Stamps, after: Stamps) -> str | None:
     for location in sorted({*before, *after}):
         if not _is_same(before.get(location), after.get(location)):
             return f"{location} has changed"
-    return _open_for_writing(after)
+    return open_for_writing(after)
 
 
 def _is_same(old: Stamp | None, new: Stamp | None) -> bool:
@@ -135,7 +135,7 @@ def _is_same(old: Stamp | None, new: Stamp | None) -> bool:
     return old == new
 
 
-def _open_for_writing(stamps: Stamps) -> str | None:
+def open_for_writing(stamps: Stamps) -> str | None:
     """Only of processes that this one may see."""
     files = {(s.device, s.inode): location for location, s in stamps.items() if s.is_file}
     names = {os.path.basename(os.path.realpath(location)) for location in files.values()}

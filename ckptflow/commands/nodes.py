@@ -1,0 +1,201 @@
+"""`archive`, `resume` and `prune` for one host of several."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from msgspec import structs
+
+from ckptflow.archive.parts import Held, Host, Start
+from ckptflow.commands.fresh_start import announce_fresh_start, require_reachable_archive
+from ckptflow.commands.retention import Choice, Plan, Plans
+from ckptflow.commands.stopping import stop_at_bad_saves
+from ckptflow.errors import CkptflowError, Errors, UsageError
+from ckptflow.history.folders import newest_arrival
+from ckptflow.history.selection import companions, trainers_best
+from ckptflow.lifecycle.explaining import explain_choice
+from ckptflow.lifecycle.fetch import Restored, fetch
+from ckptflow.lifecycle.hook import prepare_hook, run_hook
+from ckptflow.lifecycle.pending import Pending, pending_saves
+from ckptflow.lifecycle.pointers import point_at
+from ckptflow.lifecycle.run_files import restore_run_files
+from ckptflow.lifecycle.values import with_sure_choice
+from ckptflow.log import log
+from ckptflow.model.nodes import Node
+from ckptflow.model.versions import Group, Version
+from ckptflow.nodes.member import Member, member_at
+from ckptflow.nodes.pruning import prune_shares
+from ckptflow.nodes.sending import Sent, send_shares
+from ckptflow.nodes.shares import Share
+from ckptflow.nodes.starts import join_start
+from ckptflow.runs.disk_only import path_of
+from ckptflow.runs.loading import load
+from ckptflow.runs.state import RunState
+from ckptflow.runs.workspace import Workspace
+from ckptflow.settings import Policy
+from ckptflow.text import some
+from ckptflow.workdir.locking import folder_lock
+from ckptflow.workdir.moving import prepare_folder, units
+from ckptflow.workdir.pruning import put_back
+from ckptflow.workdir.writers import await_quiet
+
+_POLL = 1.0  # seconds
+_STARTS_KEPT = 4  # after which a replaced host is forgotten
+
+
+@dataclass(frozen=True, slots=True)
+class ArchivedPart:
+    sent: Sent
+    pending: Sequence[Pending]
+    errors: Errors
+
+
+def one_folder(sources: Sequence[str]) -> str:
+    if len(sources) != 1:
+        raise UsageError("With --node, give the one folder that the trainer saves into.")
+    return sources[0]
+
+
+def reasons_for_alarm(sent: Sent, node: Node) -> Errors:
+    """None if this host's newest part is stored."""
+    if sent.errors or sent.newest not in sent.unsent:
+        return tuple(sent.errors)
+    reason = sent.unsent[sent.newest]
+    return (CkptflowError(f"{sent.run}: {sent.newest} of {node} was not archived: {reason}."),)
+
+
+def archive(
+    workspace: Workspace, location: str, name: str | None, node: Node, wait: float = 0
+) -> ArchivedPart:
+    """Done once this host's own part is stored."""
+    deadline, sent = time.monotonic() + wait, None
+    while sent is None or (sent.may_settle and not sent.errors and time.monotonic() < deadline):
+        time.sleep(_POLL if sent else 0)
+        member, before = member_at(workspace, location, name, node), sent
+        if not member.shares:
+            raise UsageError(f"{location}: holds no part of a checkpoint.")
+        if member.run.settings.on_archived:
+            prepare_hook(load(member.run))
+        sent = send_shares(member)
+        sent.stored |= before.stored if before else {}
+        sent.completed += before.completed if before else []
+    if sent.errors:
+        return ArchivedPart(sent, (), tuple(sent.errors))
+    state = load(member.run)
+    if sent.completed or not node.number:
+        run_hook(member.run, state)
+    return ArchivedPart(sent, pending_saves(member.parts, state.history), reasons_for_alarm(sent, node))
+
+
+def prune(
+    workspace: Workspace, location: str, name: str | None, node: Node, choose: Choice, apply: bool
+) -> Plans:
+    member = member_at(workspace, location, name, node)
+    policy = choose(member.run.settings.prune) or Policy()
+    decisions, errors = prune_shares(member, policy, apply=apply)
+    return Plans([Plan(member.run.name, "prune", decisions)], apply, errors)
+
+
+def resume(
+    workspace: Workspace,
+    location: str,
+    name: str | None,
+    node: Node,
+    rank: int | None = None,
+    *,
+    fresh: bool = False,
+) -> Restored:
+    """This host's part of the save that all hosts of this start resume from."""
+    require_reachable_archive(workspace.settings.archive)
+    found = member_at(workspace, location, name, node).folder.scan.root
+    root = prepare_folder(Path(found), workspace.settings.archive)
+    with folder_lock(root, workspace.settings.lock_timeout) as lock:
+        put_back(root)
+        member = member_at(workspace, location, name, node)
+        start, state = join_start(member, _choose)
+        group = [row for row in state.history.versions if row.id in start.versions]
+        pending = pending_saves(member.parts, state.history)
+        if not group:
+            _begin_from_scratch(member, state, pending, fresh)
+            _note_start(member, state, start, [])
+            return Restored(member.run.name, None)
+        rows = [*group, *companions(state.history, group), *trainers_best(state.history, group)]
+        rows = [row for row in rows if _is_needed(state, row, node)]
+        own = [row for row in group if row in rows] or group
+        path = path_of(root, own, rank)
+        _say_choice(member, state, own, pending)
+        await_quiet(root, [unit for row in rows for unit in units(row.save)])
+        restore_run_files(state, root, Path(location).absolute())
+        fetched = fetch(state, rows, root, lock, "set aside", node=node)
+        point_at(state, own, root, redirect=True)
+        _note_start(member_at(workspace, location, name, node), state, start, rows)
+    return Restored(member.run.name, path, fetched)
+
+
+def _choose(state: RunState) -> Group:
+    state = with_sure_choice(state, lambda now: now.history.latest, record=True)
+    group = state.history.latest if all(row.restorable for row in state.history.latest) else []
+    if group and state.run.settings.on_bad == "stop":
+        stop_at_bad_saves(state, group)
+    return group
+
+
+def _is_needed(state: RunState, row: Version, node: Node) -> bool:
+    manifest = state.ledger.manifest(row.id)
+    return manifest.nodes != node.total or bool(manifest.as_seen_by(node.number).objects)
+
+
+def _begin_from_scratch(
+    member: Member, state: RunState, pending: Sequence[Pending], fresh: bool
+) -> None:
+    reasons = [str(each) for each in pending] or [f"{s.unit} is not whole" for s in member.shares]
+    reasons += [f"{row.name} cannot be resumed from" for row in state.history.versions[-1:]]
+    if reasons and not fresh:
+        raise CkptflowError(
+            f"{member.run.name}: no save is whole in the archive: {some(reasons, 3)}. If every "
+            "host still has its part, run `ckptflow archive --node` on each. To start from "
+            "scratch, give --fresh."
+        )
+    announce_fresh_start(replace(state, run=replace(state.run, folder=member.folder)), member.run.workspace.registry())
+
+
+def _say_choice(member: Member, state: RunState, group: Group, pending: Sequence[Pending]) -> None:
+    first, run = group[0], member.run
+    explain_choice(state.history, group, (), fetches=True)
+    step = first.save.step or 0
+    newer = [each for each in pending if (each.slot.step or 0) > step]
+    for each in newer:
+        log.warning(f"Passing over a newer save: {each}.")
+    known = {each.slot.unit for each in newer} | {v.name for v in state.history.versions if v.stored}
+    for share in (s for s in member.shares if (s.step or 0) > step and s.unit not in known):
+        log.warning(f"Passing over {share.unit}, of which no part is in the archive.")
+    why = "the newest save that is whole"
+    if not first.is_latest:
+        why = "as decided for all hosts of this start, though a newer save has become whole since"
+    log.info(
+        f"Resuming {run.name} on {member.node} from {first.name}, {why}. It is in "
+        f"{run.workspace.archive.uri()}."
+    )
+
+
+def _note_start(member: Member, state: RunState, start: Start, restored: Sequence[Version]) -> None:
+    """What lies on the disk now belongs to earlier starts."""
+    ids = {row.name: row.id for row in restored}
+
+    def before_this_start(host: Host, share: Share) -> Held:
+        held = host.shares.get(share.unit)
+        held = held if held and held.stamp == share.stamp else share.noted(host.start)
+        if all(save.name in ids for save in share.saves):
+            versions = tuple(ids[save.name] for save in share.saves)
+            held = structs.replace(held, slot=None, versions=versions)
+        return held if held.until is not None else structs.replace(held, until=start.number - 1)
+
+    def joined(host: Host) -> Host:
+        shares = {share.unit: before_this_start(host, share) for share in member.shares}
+        return Host(start.number, newest_arrival(state.history.versions), host.clock_offset, shares)
+
+    member.report(state, member.update(joined))
+    prefix, parts = f"{member.node.number}-", member.parts
+    others = [name for name in parts.host_names() if name.startswith(prefix) and name != member.name]
+    parts.remove_hosts(name for name in others if parts.host(name).start < start.number - _STARTS_KEPT)

@@ -1,0 +1,187 @@
+"""Makes a version of a save's parts, once all are in and their union passes the checks."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+
+from msgspec.structs import replace
+
+from ckptflow.archive.manifest import Manifest, entry_of, object_of, variant_path
+from ckptflow.archive.parts import Part, Parts, Slot
+from ckptflow.archive.records import EXPIRED, MANIFESTS, FileRecord
+from ckptflow.errors import TransientStoreError
+from ckptflow.formats.common.damage import holes
+from ckptflow.formats.sharing import needed_by_all
+from ckptflow.history.comparison import compared
+from ckptflow.history.folders import newest_job
+from ckptflow.lifecycle.catalog import catalog_if_possible
+from ckptflow.log import log
+from ckptflow.model.saves import Save
+from ckptflow.model.versions import Place, Presence, Version
+from ckptflow.nodes.member import WRITER
+from ckptflow.nodes.union import ROOT, Union
+from ckptflow.runs.loading import load
+from ckptflow.runs.state import Run, RunState
+from ckptflow.scan.discovery import discover
+from ckptflow.scan.inspection import inspect
+from ckptflow.scan.result import RunScan, ScanOptions
+from ckptflow.stores.locks import BusyError
+from ckptflow.stores.parallel import in_parallel
+from ckptflow.text import some
+from ckptflow.values.ranges import SourceError
+
+# By path: the checkpoint's name, the file, and the node that stored it.
+_Files = Mapping[str, tuple[str, FileRecord, int]]
+
+
+class _NotWholeError(Exception):
+    pass
+
+
+def assemble(run: Run, slot: Slot, *, anew: bool = False, patience: float = 0) -> bool:
+    """Whether this call made the version. Only `anew` are parts judged again that had a flaw."""
+    parts = Parts(run.workspace.archive, run.name)
+    if slot.is_given_up or (slot.flaw and not anew):
+        return False
+    if not parts.nodes_in(slot) >= set(range(slot.nodes)):
+        return _close_if_done(run, parts, slot)
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(parts.store.lock(parts.lock_name(slot.id), patience))
+        except BusyError:
+            return False  # another host is at it
+        is_made = _assemble(run, parts, slot)
+    if is_made:
+        catalog_if_possible(run)
+    return is_made
+
+
+def _close_if_done(run: Run, parts: Parts, slot: Slot) -> bool:
+    """A kill may have left the slot of a version that was made."""
+    if parts.store.head(run.open_ledger().key(MANIFESTS, slot.version_of(slot.unit))):
+        parts.close(slot)
+    return False
+
+
+def _assemble(run: Run, parts: Parts, slot: Slot) -> bool:
+    found = in_parallel(lambda node: parts.part(slot, node), range(slot.nodes))
+    stored = [part for part in found if part]
+    if len(stored) < slot.nodes or _withdraw_incomplete(parts, slot, stored):
+        return False
+    state, flaw, manifests = load(run), None, []
+    try:
+        manifests = _manifests(state, slot, stored)
+    except _NotWholeError as error:
+        flaw = str(error)
+    except SourceError as error:
+        raise TransientStoreError(f"The parts of {slot.unit} could not be read: {error}") from None
+    with run.workspace.lock(run.name) as lock:
+        now = parts.slot(slot.id)
+        is_as_judged = now and in_parallel(lambda n: parts.part(slot, n), range(slot.nodes)) == found
+        if now is None or now.is_given_up or not is_as_judged:
+            return False
+        state.ledger.list_again()
+        lock.check()
+        if flaw:
+            parts.write_slot(replace(now, flaw=flaw))
+            log.warning(f"{run.name}: all parts of {slot.unit} are in, but not whole: {flaw}")
+            return False
+        ledger = state.ledger
+        is_new = [not any(ledger.has(k, m.version.id) for k in (MANIFESTS, EXPIRED)) for m in manifests]
+        in_parallel(ledger.commit, [m for m, new in zip(manifests, is_new, strict=True) if new])
+        lock.check()
+    parts.close(slot)
+    return True
+
+
+def _withdraw_incomplete(parts: Parts, slot: Slot, stored: Sequence[Part]) -> bool:
+    """A host whose objects are gone sends them again."""
+    prefixes = {slot.prefix_of(name) for part in stored for name, _ in part.files}
+    sizes = {k: n for each in in_parallel(parts.store.list, prefixes) for k, n in each.items()}
+    lacking = [
+        node
+        for node, part in enumerate(stored)
+        if any(sizes.get(slot.prefix_of(name) + f.path) != f.size for name, f in part.files)
+    ]
+    if lacking:
+        parts.withdraw(slot, lacking)
+    return bool(lacking)
+
+
+def _files_of(stored: Sequence[Part]) -> _Files:
+    if max(part.since for part in stored) > min(part.until for part in stored):
+        raise _NotWholeError("the job was started again between them")
+    files: dict[str, tuple[str, FileRecord, int]] = {}
+    for node, part in enumerate(stored):
+        for name, file in part.files:
+            if (first := files.setdefault(file.path, (name, file, node)))[2] != node:
+                raise _NotWholeError(
+                    f"nodes {first[2]} and {node} both wrote {file.path}. Ranks must be numbered "
+                    "across all hosts"
+                )
+    for node, part in enumerate(stored):
+        for path, digest in part.borrowed:
+            if path not in files or object_of("", files[path][1]).content.digest != digest:
+                raise _NotWholeError(f"node {node} wrote another {path} than is stored")
+    return files
+
+
+def _manifests(state: RunState, slot: Slot, stored: Sequence[Part]) -> list[Manifest]:
+    files, workspace = _files_of(stored), state.run.workspace
+    visible = {
+        path: (entry_of(file), slot.prefix_of(name) + path)
+        for path, (name, file, node) in files.items()
+        if not path.startswith(variant_path(name, "", node))
+    }
+    options = ScanOptions(patterns=state.run.settings.patterns)
+    scans = discover(ROOT, options, Union(workspace.archive, visible))
+    scan = next((each for each in scans if each.root == ROOT), None)
+    claimed = {(s.name, file.path) for s in (scan.saves if scan else ()) for file in s.files}
+    if scan is None or claimed != {(files[path][0], path) for path in visible}:
+        raise _NotWholeError("together they are no checkpoint that ckptflow knows")
+    borrowed = Counter(path for part in stored for path, _ in part.borrowed)
+    manifests = []
+    for save in _judged(state, slot, scan):
+        own = sorted((f for f in files.values() if f[0] == save.name), key=lambda f: f[1].path)
+        entries = {file.path: file for file in save.files}
+        shared = needed_by_all(scan.source, ROOT, save) | borrowed.keys()
+        row = Version(
+            slot.version_of(save.name),
+            save._replace(files=tuple(entries.get(f.path) or entry_of(f) for _, f, _ in own)),
+            "complete",
+            (Presence(Place(stored[0].host, stored[0].path), True),),
+            stored[0].saved_at,
+            "mtime",
+            arrival=slot.arrival,
+            first_seen=workspace.now(),
+            job=newest_job(state.history.versions),
+            writer=WRITER,
+            save_id=slot.version_of(save.name),
+        )
+        manifests.append(
+            Manifest(
+                run=slot.run,
+                version=row,
+                objects=tuple(object_of(slot.prefix_of(save.name), file) for _, file, _ in own),
+                archived_at=workspace.now(),
+                nodes=slot.nodes if slot.nodes > 1 else 0,
+                owners=tuple(None if f.path in shared else node for _, f, node in own if slot.nodes > 1),
+            )
+        )
+    return manifests
+
+
+def _judged(state: RunState, slot: Slot, scan: RunScan) -> list[Save]:
+    found = [(slot.version_of(save.name), inspect(scan, save)) for save in scan.saves]
+    saves = [save for _, save in compared(found, state.history.versions)]
+    if problems := [message for save in saves for _, message in save.problems]:
+        raise _NotWholeError(some(problems, 3))
+    for family in {save.family for save in saves if save.rank is not None}:
+        ranks = [save.rank or 0 for save in saves if save.family == family]
+        earlier = [v for v in state.history.latest if v.save.family == family]
+        is_same_job = earlier and state.ledger.manifest(earlier[0].id).nodes == slot.nodes
+        total = max(len(ranks), len(earlier) if is_same_job else 0)
+        total += -total % slot.nodes  # every host runs as many ranks
+        if absent := holes(ranks, total, first=min(1, *ranks)):
+            raise _NotWholeError(f"rank {some(absent)} of {family} is missing")
+    return saves

@@ -1,0 +1,313 @@
+"""Uploads one host's shares, each straight to where the whole save will lie."""
+
+import secrets
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from msgspec import structs
+
+from ckptflow.archive.manifest import Manifest, file_record, variant_path
+from ckptflow.archive.parts import Held, Host, Keeper, Part, Slot
+from ckptflow.archive.records import EXPIRED, MANIFESTS
+from ckptflow.archive.snapshots import archive_snapshot, is_archived, take_snapshot
+from ckptflow.errors import CkptflowError, SourceChangedError, collecting
+from ckptflow.history.folders import newest_arrival
+from ckptflow.lifecycle.run_files import archive_run_files
+from ckptflow.log import log
+from ckptflow.model.saves import FINAL_MODEL, FileEntry, Save
+from ckptflow.nodes.assembling import assemble
+from ckptflow.nodes.matching import Written, nearest, steady_offset, tolerance
+from ckptflow.nodes.member import Member
+from ckptflow.nodes.shares import Share, is_private, is_settling, obstacle, usual_interval
+from ckptflow.runs.loading import load
+from ckptflow.sources.base import FileSource
+from ckptflow.sources.held import HeldFiles
+from ckptflow.transfer.hashing import content_of, matches
+from ckptflow.transfer.objects import Upload
+from ckptflow.transfer.upload import upload
+
+_VERSIONS_COMPARED = 4
+
+
+@dataclass(slots=True)
+class Sent:
+    """Shares and saves are given by their units."""
+
+    run: str
+    stored: dict[str, int] = field(default_factory=dict)  # with their sizes
+    completed: list[str] = field(default_factory=list)  # whose last part this was
+    unsent: dict[str, str] = field(default_factory=dict)  # with the reason
+    newest: str | None = None
+    may_settle: bool = False  # the newest is not stored, but may be being written
+    errors: list[CkptflowError] = field(default_factory=list)
+
+
+def send_shares(member: Member, wanted: Callable[[bool], bool] = lambda is_newest: True) -> Sent:
+    """The newest first, then those that the trainer will rotate away soonest."""
+    result = Sent(member.run.name)
+    with collecting(result.errors, member.run.name):
+        _Sender(member, result).carry_out(wanted)
+    return result
+
+
+class _Sender:
+    def __init__(self, member: Member, result: Sent) -> None:
+        self._member, self._result, self._parts = member, result, member.parts
+        self._workspace, self._scan = member.run.workspace, member.folder.scan
+        self._workspace.registry()  # it refuses a newer format
+        # Slots first: one that is gone by the time of the load has left its manifests.
+        self._slots = self._parts.slots()
+        self._state = load(member.run)
+        self._host, self._start = member.host(), self._parts.last_start()
+        self._until = self._last_start_of_this_folder()
+        recent = [v.saved_at for v in self._state.history.versions[-8:] if v.saved_at]
+        own = [share.saved_at for share in member.shares]
+        self._interval = usual_interval(own) if len(own) > 2 else usual_interval(recent)
+
+    def carry_out(self, wanted: Callable[[bool], bool]) -> None:
+        shares, result = self._member.shares, self._result
+        regular = [share for share in shares if not share.is_an_export] or shares
+        newest = regular[-1] if regular else None
+        result.newest = newest.unit if newest else None
+        known = self._host
+        self._note_shares()
+        for share in sorted(shares, key=lambda each: each is not newest):
+            with collecting(result.errors, result.run):
+                before = known.shares.get(share.unit)
+                if self._is_stored(share, before):
+                    continue
+                result.unsent[share.unit] = "it is not its turn yet"
+                if wanted(share is newest):
+                    self._try(share, before)
+        if newest and newest.unit in result.unsent:
+            result.may_settle = is_settling(newest, self._member.run.settings.settle)
+        for slot in self._slots:
+            self._assemble(slot)
+        self._describe_folder()
+
+    def _last_start_of_this_folder(self) -> int:
+        """A host that has been replaced took no part in the starts since."""
+        start, host, prefix = self._start, self._host, f"{self._member.node.number}-"
+        if start is None or start.number <= host.start:
+            return host.start
+        is_replaced = any(name.startswith(prefix) for name in self._parts.joined(start))
+        return start.number - is_replaced
+
+    def _note_shares(self) -> None:
+        """Before any upload, so that nobody gives up a save that this host has yet to send."""
+        shares, arrival = self._member.shares, newest_arrival(self._state.history.versions)
+        fresh = [self._written(s) for s in shares if not self._held(s).versions]
+        within = tolerance(self._interval, 0)
+        offset = self._host.clock_offset + steady_offset(fresh, self._slots, within)
+
+        def noted(host: Host) -> Host:
+            held = {s.unit: host.shares.get(s.unit) or s.noted(host.start) for s in shares}
+            if (held, offset) == (host.shares, host.clock_offset):
+                return host
+            return Host(host.start, arrival, offset, held)
+
+        self._host = self._member.update(noted, self._host)
+
+    def _held(self, share: Share) -> Held:
+        """Files that differ from those on record were written since the host last resumed."""
+        held = self._host.shares.get(share.unit)
+        return held if held and held.stamp == share.stamp else share.noted(self._host.start)
+
+    def _written(self, share: Share) -> Written:
+        held, nodes = self._held(share), 1 if share.is_an_export else self._member.node.total
+        until = self._until if held.until is None else held.until
+        saved_at, size = share.saved_at + self._host.clock_offset, sum(f[2] for f in held.files)
+        return Written(share.unit, nodes, held.since, until, saved_at, size)
+
+    def _remember(self, share: Share, slot: Slot | None, versions: Sequence[str]) -> None:
+        held = structs.replace(self._held(share), slot=slot and slot.id, versions=tuple(versions))
+        self._host = self._member.update(
+            lambda host: structs.replace(host, shares=host.shares | {share.unit: held})
+        )
+
+    def _is_stored(self, share: Share, before: Held | None) -> bool:
+        ledger, number = self._state.ledger, self._member.node.number
+        if before and before.stamp == share.stamp and before.versions:
+            if slot := next((each for each in self._slots if each.id == before.slot), None):
+                return slot.is_given_up or self._parts.part(slot, number) is not None
+            kinds = (MANIFESTS, EXPIRED)
+            if all(any(ledger.has(kind, each) for kind in kinds) for each in before.versions):
+                return True
+            return share.unit != self._result.newest  # else it was cleared as hopeless
+        versions = [self._archived_as(save) for save in share.saves]
+        if all(versions):
+            self._remember(share, None, list(filter(None, versions)))
+        return all(versions)
+
+    def _archived_as(self, save: Save) -> str | None:
+        """After a touch or a restore, or with a side file added."""
+        rows = [row for row in self._state.history.versions if row.name == save.name and row.stored]
+        needed = [file for file in save.files if file.role != "other"] or save.files
+        for row in rows[: -_VERSIONS_COMPARED - 1 : -1]:
+            if not isinstance(manifest := self._state.ledger.try_manifest(row.id), Manifest):
+                continue
+            views = (manifest.as_seen_by(node) for node in (None, self._member.node.number))
+            stored = {file.path: each.content for view in views for file, each in view.files}
+            if all(f.path in stored and stored[f.path].size == f.size for f in needed) and all(
+                matches(self._scan.source, self._scan.locate(f.path), stored[f.path]) for f in needed
+            ):
+                return row.id
+        return None
+
+    def _try(self, share: Share, before: Held | None) -> None:
+        result, reason = self._result, obstacle(self._scan, share, self._member.run.settings.settle)
+        if before and share.is_half_saved_over(before):
+            reason = "it holds files of two saves"
+        try:
+            if reason is None:
+                self._send(share, before)
+        except SourceChangedError as error:
+            log.warning(f"{result.run}: {share.unit} was not archived: {error}")
+            reason = "it changed during the upload"
+        if reason is None:
+            del result.unsent[share.unit]
+        else:
+            result.unsent[share.unit] = reason
+
+    def _send(self, share: Share, before: Held | None) -> None:
+        number, written = self._member.node.number, self._written(share)
+        slot = self._slot_to_amend(share, before) or self._slot_for(share, written)
+        versions = [slot.version_of(save.name) for save in share.saves]
+        if (part := self._parts.part(slot, number)) is None or part.stamp != share.stamp:
+            self._parts.announce(slot, number, (save.name for save in share.saves))
+            self._parts.write_part(slot, number, self._upload(share, slot, written))
+            self._result.stored[share.unit] = written.size
+        self._remember(share, slot, versions)
+        if self._parts.slot(slot.id) is None:  # given up or finished meanwhile
+            self._parts.withdraw(slot, [number])
+        self._slots = [each for each in self._slots if each.id != slot.id]
+        self._assemble(slot, anew=True)
+
+    def _slot_to_amend(self, share: Share, before: Held | None) -> Slot | None:
+        if not (before and before.slot and before.until is None and share.continues(before)):
+            return None
+        with self._workspace.lock(self._member.run.name):  # which whoever puts it together holds
+            slot = self._parts.slot(before.slot)
+            self._state.ledger.list_again(MANIFESTS)
+            is_whole = any(self._state.ledger.has(MANIFESTS, each) for each in before.versions)
+            if slot is None or slot.is_given_up or is_whole:
+                return None
+            self._parts.withdraw(slot, [self._member.node.number])
+        return slot
+
+    def _slot_for(self, share: Share, written: Written) -> Slot:
+        parts, within = self._parts, tolerance(self._interval, written.size)
+
+        def is_free(slot: Slot) -> bool:
+            part = parts.part(slot, self._member.node.number)
+            if part is not None:
+                return part.stamp == share.stamp
+            # One that is being closed has lost its parts, but has its manifests by then.
+            key = self._state.ledger.key(MANIFESTS, slot.version_of(share.saves[0].name))
+            return parts.store.head(key) is None
+
+        def opened_at(slot: Slot) -> float:
+            return self._workspace.now() + self._host.clock_offset - parts.age_of(slot)
+
+        def find() -> Slot | None:
+            self._slots = parts.slots()
+            free = (slot for slot in self._slots if slot.unit == share.unit and is_free(slot))
+            return nearest(written, free, within, opened_at)
+
+        make = partial(self._open, share, written)
+        return parts.agree(share.unit, find, make, self._member.run.settings.lock_timeout)
+
+    def _open(self, share: Share, written: Written) -> Slot:
+        run, workspace = self._member.run.name, self._workspace
+        if run not in workspace.registry().runs:
+            workspace.update_registry(lambda old: replace(old, runs={run: (), **old.runs}))
+        opened_at = workspace.now() + self._host.clock_offset
+        slot = Slot(
+            id=secrets.token_hex(8),
+            run=run,
+            unit=share.unit,
+            step=share.step,
+            nodes=written.nodes,
+            arrival=self._arrival(share, written),
+            since=written.since,
+            until=written.until,
+            saved_at=written.saved_at,
+            opened_at=opened_at,
+        )
+        self._parts.write_slot(slot)
+        return slot
+
+    def _arrival(self, share: Share, written: Written) -> int:
+        """A save that is sent late did not arrive after those that followed it."""
+        versions, start = load(self._member.run).history.versions, self._start
+        known = [(v.arrival or 0, v.save.step, v.saved_at or 0) for v in versions]
+        known += [(slot.arrival, slot.step, slot.saved_at) for slot in self._slots]
+        later = [
+            arrival
+            for arrival, step, saved_at in known
+            if saved_at > written.saved_at and (step or 0) > (share.step or 0)
+        ]
+        later += [start.arrival] if start and written.until < start.number else []
+        highest = max([start.arrival if start else 0, *(arrival for arrival, *_ in known)])
+        return min(later, default=highest + 1)
+
+    def _upload(self, share: Share, slot: Slot, written: Written) -> Part:
+        scan, run, place = self._scan, self._member.run, self._member.place
+        sent: list[tuple[str, FileEntry, Upload]] = []
+        borrowed = []
+        with ExitStack() as stack:
+            files = {scan.locate(file.path): file for file in share.files}
+            source = stack.enter_context(closing(HeldFiles(files)))
+            for save, file in ((save, file) for save in share.saves for file in save.files):
+                path, digest = self._path_for(slot, save, file, source)
+                key = slot.prefix_of(save.name) + (path or "")
+                if path:
+                    job = Upload(source, scan.locate(file.path), file, key)
+                    sent.append((save.name, file._replace(path=path), job))
+                else:
+                    borrowed.append((file.path, digest))
+            meter = stack.enter_context(self._workspace.meter(f"archive {run.name}", written.size))
+            jobs = [job for *_, job in sent]
+            [(_, objects)] = upload(self._parts.store, [jobs], self._workspace.transfer, meter)
+        if isinstance(objects, CkptflowError):
+            raise objects
+        pairs = zip(sent, objects, strict=True)
+        records = [(name, file_record(file, stored)) for (name, file, _), stored in pairs]
+        times = written.since, written.until, written.saved_at
+        return Part(*place, *times, share.stamp, records, borrowed)
+
+    def _path_for(
+        self, slot: Slot, save: Save, file: FileEntry, source: FileSource
+    ) -> tuple[str | None, str]:
+        """Where this host stores a file, and its digest. None if another stores the same bytes."""
+        if slot.nodes == 1 or is_private(file.path):
+            return file.path, ""
+        parts, location = self._parts, self._scan.locate(file.path)
+        try:
+            mine = Keeper(self._member.node.number, content_of(source, location).digest)
+        except FileNotFoundError:
+            raise SourceChangedError(f"{location} vanished.") from None
+        find, make = partial(parts.keeper, slot, file.path), partial(parts.write_keeper, slot, file.path, mine)
+        keeper = parts.agree(slot.id + file.path, find, make, self._member.run.settings.lock_timeout)
+        if keeper.node == mine.node:
+            return file.path, (keeper if keeper == mine else make()).digest
+        if keeper.digest == mine.digest or not save.is_folder or save.name == FINAL_MODEL:
+            return None, mine.digest
+        return variant_path(save.name, file.path, mine.node), mine.digest
+
+    def _assemble(self, slot: Slot, *, anew: bool = False) -> None:
+        if assemble(self._member.run, slot, anew=anew):
+            self._result.completed.append(slot.unit)
+
+    def _describe_folder(self) -> None:
+        member, state = self._member, self._state
+        if member.node.number or not member.shares:
+            return
+        member.report(state, self._host)
+        with suppress(SourceChangedError):
+            snapshot = take_snapshot(self._scan, member.place)
+            if not is_archived(state.ledger, snapshot):
+                archive_snapshot(state.ledger, snapshot)
+        archive_run_files(replace(state, run=replace(state.run, folder=member.folder)), anew=False)

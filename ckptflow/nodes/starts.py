@@ -1,0 +1,80 @@
+"""All hosts of one start resume from the same save, whatever arrives between their calls."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from ckptflow.archive.layout import short_hash
+from ckptflow.archive.parts import Start
+from ckptflow.archive.records import ROLLBACKS, RULINGS
+from ckptflow.errors import AccessDeniedError
+from ckptflow.model.versions import Group
+from ckptflow.nodes.assembling import assemble
+from ckptflow.nodes.member import Member
+from ckptflow.runs.loading import load
+from ckptflow.runs.state import RunState
+
+_PROMPT = 120.0  # seconds after the decision, from which on a host may be of the next start
+_LATE = "-late"
+_PATIENCE = 60.0  # for another host that is putting a save together
+
+
+def join_start(member: Member, choose: Callable[[RunState], Group]) -> tuple[Start, RunState]:
+    """The first host to ask decides. One that asks again opens the next start."""
+    parts, node = member.parts, member.node
+
+    def find() -> tuple[Start, RunState] | None:
+        start = parts.last_start()
+        if start is None or any(n.startswith(f"{node.number}-") for n in parts.joined(start)):
+            return None
+        state = load(member.run)
+        if not _still_holds(start, state, member):
+            return None
+        parts.join(start, member.name + _LATE * (parts.start_age() > _PROMPT))
+        return start, state
+
+    def make() -> tuple[Start, RunState]:
+        last = parts.last_start()
+        for slot in parts.slots():
+            with suppress(AccessDeniedError):
+                assemble(member.run, slot, patience=_PATIENCE)
+        slots, state = parts.slots(), load(member.run)
+        arrivals = [v.arrival or 0 for v in state.history.versions] + [s.arrival for s in slots]
+        if last and _still_holds(last, state, member) and _may_be_under_way(last, member):
+            versions = last.versions
+        else:
+            versions = tuple(row.id for row in choose(state))
+            state = load(member.run)
+        start = Start(
+            number=last.number + 1 if last else 1,
+            nodes=node.total,
+            versions=versions,
+            arrival=max([last.arrival if last else 0, *arrivals]) + 1,
+            orders=_orders(state),
+            launch=node.launch,
+        )
+        parts.join(start, member.name)
+        parts.write_start(start)
+        return start, state
+
+    return parts.agree("start", find, make, member.run.settings.lock_timeout)
+
+
+def _orders(state: RunState) -> str:
+    return short_hash(state.ledger.names(ROLLBACKS), state.ledger.names(RULINGS))
+
+
+def _still_holds(start: Start, state: RunState, member: Member) -> bool:
+    """Not once the job has saved since, or a person has said otherwise."""
+    versions = state.history.versions
+    usable = {row.id for row in versions if row.restorable and not row.is_bad}
+    has_gone_on = any(row.can_resume and (row.arrival or 0) > start.arrival for row in versions)
+    is_same_job = (start.nodes, start.orders) == (member.node.total, _orders(state))
+    return is_same_job and usable.issuperset(start.versions) and not has_gone_on
+
+
+def _may_be_under_way(start: Start, member: Member) -> bool:
+    """Whether another host may have been given its save for the start that this call is of."""
+    joined, launch = member.parts.joined(start), member.node.launch
+    has_all = len({name.partition("-")[0] for name in joined}) >= start.nodes
+    is_same_launch = bool(launch) and launch == start.launch
+    return is_same_launch or not has_all or any(name.endswith(_LATE) for name in joined)
