@@ -14,6 +14,7 @@ from ckptflow.archive.snapshots import is_archived
 from ckptflow.errors import (
     CkptflowError,
     DamagedObjectError,
+    StoreError,
     UsageError,
     collecting,
     distinct_errors,
@@ -103,6 +104,8 @@ def prune(state: RunState, policy: Policy) -> Deleted:
         refuse_same_disk(state.run, policy)
     if all(decision.keep for decision in decisions):
         return Deleted(state, decisions)
+    if doubt := state.run.workspace.archive.doubt():
+        raise StoreError(doubt)
     return _Deleting(state, policy).carry_out()
 
 
