@@ -47,6 +47,7 @@ def resume(
     folder: Location,
     *,
     name: str | None = None,
+    node: str | None = None,
     fresh: bool = False,
     rank: int | None = None,
     archive: Location | None = None,
@@ -56,9 +57,11 @@ def resume(
 ) -> Path | None:
     """The save to resume from, restored first if the archive is ahead. None on a first start."""
     from ckptflow.commands import resume as command
+    from ckptflow.model.nodes import parse_node
 
     workspace = _workspace(config, archive, catalog, settle=settle)
-    return command.resume(workspace, os.fspath(folder), name, rank, fresh=fresh).path
+    this = None if node is None else parse_node(node, os.environ)
+    return command.resume(workspace, os.fspath(folder), name, rank, fresh=fresh, node=this).path
 
 
 def restore(

@@ -23,7 +23,17 @@ ORDER = [
         "catalog",
         "workdir",
     ),
-    *("runs", "lifecycle", "report", "commands", "watching", *OUTSIDE_THE_CORE, "api", "cli"),
+    *(
+        "runs",
+        "lifecycle",
+        "nodes",
+        "report",
+        "commands",
+        "watching",
+        *OUTSIDE_THE_CORE,
+        "api",
+        "cli",
+    ),
 ]
 LIBRARIES = {"great_expectations": "expectations", "prefect": "tasks"}  # the lowest that may
 

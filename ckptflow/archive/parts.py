@@ -141,7 +141,9 @@ class Parts:
 
     def announced(self, slot: Slot) -> set[str]:
         folder = self._folder("names", slot.id)
-        lists = in_parallel(lambda n: self._read(folder, n, list[str]), self._names("names", slot.id))
+        lists = in_parallel(
+            lambda n: self._read(folder, n, list[str]), self._names("names", slot.id)
+        )
         return {name for each in lists for name in each or ()}
 
     def nodes_in(self, slot: Slot) -> set[int]:

@@ -12,15 +12,18 @@ from ckptflow.cli.options import (
     Duration,
     Files,
     Name,
+    NodeOption,
     Sources,
     StorageClass,
     Transfer,
+    node_of,
 )
 
 
 def archive(
     *sources: Sources,
     name: Name = None,
+    node: NodeOption = None,
     wait: Annotated[Duration, Parameter(help="Wait this long for a save being written.")] = None,
     storage_class: StorageClass = None,
     transfer: Transfer = TRANSFER,
@@ -35,5 +38,11 @@ def archive(
     from ckptflow.commands import archive as command
 
     workspace = common.workspace(transfer, storage_class=storage_class, **files.flags())
+    if this := node_of(node):
+        from ckptflow.cli.output.parts import print_archived_part
+        from ckptflow.commands import nodes
+
+        part = nodes.archive(workspace, nodes.one_folder(sources), name, this, wait or 0)
+        return print_archived_part(part, this, common.json)
     result = command.archive(workspace, sources, name, wait or 0)
     return conclude(result, as_json=common.json, fail_on="never")

@@ -14,10 +14,12 @@ from ckptflow.cli.options import (
     Files,
     Fresh,
     Name,
+    NodeOption,
     Rank,
     Sources,
     StorageClass,
     Transfer,
+    node_of,
 )
 
 if TYPE_CHECKING:
@@ -34,6 +36,7 @@ def exec(
     /,
     *command: Annotated[str, Parameter(help="After --. {checkpoint} is the path to resume from.")],
     name: Name = None,
+    node: NodeOption = None,
     restarts: Annotated[int, Parameter(help="Resume this many times after a crash (0).")] = 0,
     fresh: Fresh = False,
     rank: Rank = None,
@@ -66,11 +69,11 @@ def exec(
     if restarts < 0:
         raise UsageError(f"--restarts must be at least 0, not {restarts}.")
     # Absolute, so that it cannot be taken for the name of a source in the config.
-    work = _work([os.path.abspath(folder)], name, storage_class, transfer, files, common)
+    work = _work([os.path.abspath(folder)], name, node, storage_class, transfer, files, common)
 
     def find_checkpoint() -> Path | None:
         workspace = Workspace(work.settings, meter=progress_meter)
-        restored = resume(workspace, str(folder), name, rank, fresh=fresh)
+        restored = resume(workspace, str(folder), name, rank, fresh=fresh, node=work.node)
         say_what_came(restored)
         return restored.path
 
@@ -87,6 +90,7 @@ def exec(
 def watch(
     *sources: Sources,
     name: Name = None,
+    node: NodeOption = None,
     wait: Wait = None,
     storage_class: StorageClass = None,
     transfer: Transfer = TRANSFER,
@@ -102,7 +106,7 @@ def watch(
     from ckptflow.cli.output.terminal import complain
     from ckptflow.watching import sidecar
 
-    work = _work(list(sources), name, storage_class, transfer, files, common)
+    work = _work(list(sources), name, node, storage_class, transfer, files, common)
     failures = sidecar.watch(work, _WAIT if wait is None else wait)
     for failure in failures:
         complain(failure.message)
@@ -112,6 +116,7 @@ def watch(
 def _work(
     sources: list[str],
     name: str | None,
+    node: str | None,
     storage_class: str | None,
     transfer: Transfer,
     files: Files,
@@ -125,4 +130,9 @@ def _work(
     if common.json:
         raise UsageError("This command prints no JSON. `ckptflow status --json` shows the runs.")
     settings = common.settings(**vars(transfer), storage_class=storage_class, **files.flags())
-    return Work(settings, sources, name, validate if has_libraries("suite") else None)
+    suite = validate if has_libraries("suite") else None
+    if this := node_of(node):
+        from ckptflow.watching.node_work import NodeWork
+
+        return NodeWork(settings, sources, name, suite, node=this)
+    return Work(settings, sources, name, suite)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from cyclopts import Parameter, Token
 
 if TYPE_CHECKING:
+    from ckptflow.model.nodes import Node
     from ckptflow.runs.workspace import Workspace
     from ckptflow.settings import Policy, Settings
 
@@ -36,6 +37,13 @@ Name = Annotated[
     str | None,
     Parameter(help="Name the run (or prefix a tree's runs) and continue that history."),
 ]
+NodeOption = Annotated[
+    str | None,
+    Parameter(
+        metavar="I/N",
+        help="This is host I of N, each with a disk of its own; or auto. Needs --name.",
+    ),
+]
 Fresh = Annotated[
     bool, Parameter(help="If nothing can be resumed, start from scratch instead of exiting 3.")
 ]
@@ -56,6 +64,14 @@ Config = Annotated[str | None, Parameter(help="The config file; else ./ckptflow.
 Prefix = Annotated[
     str, Parameter(help="Goes before the deployments' names, so that configs can share a server.")
 ]
+
+
+def node_of(text: str | None) -> "Node | None":
+    import os
+
+    from ckptflow.model.nodes import parse_node
+
+    return None if text is None else parse_node(text, os.environ)
 
 
 @Parameter(name="*", group="Common options")

@@ -12,10 +12,12 @@ from ckptflow.cli.options import (
     Apply,
     Common,
     Name,
+    NodeOption,
     Rules,
     Size,
     Sources,
     Transfer,
+    node_of,
 )
 
 
@@ -23,6 +25,7 @@ def prune(
     *sources: Sources,
     apply: Apply = False,
     name: Name = None,
+    node: NodeOption = None,
     max_size: Annotated[
         Size, Parameter(help="Delete the oldest, across runs, until all take at most this.")
     ] = None,
@@ -53,5 +56,10 @@ def prune(
         return replace(Pruning.of(policy), finished=finished)
 
     workspace = common.workspace(transfer, allow_same_disk=allow_same_disk or None)
+    if this := node_of(node):
+        from ckptflow.commands import nodes
+
+        plans = nodes.prune(workspace, nodes.one_folder(sources), name, this, choose, apply)
+        return print_plans(plans, common.json)
     result = retain_sources(workspace, sources, name, prune=choose, apply=apply)
     return print_plans(result, common.json)

@@ -5,7 +5,17 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from ckptflow.cli.options import COMMON, TRANSFER, Common, Fresh, Name, Rank, Transfer
+from ckptflow.cli.options import (
+    COMMON,
+    TRANSFER,
+    Common,
+    Fresh,
+    Name,
+    NodeOption,
+    Rank,
+    Transfer,
+    node_of,
+)
 
 
 def resume(
@@ -13,6 +23,7 @@ def resume(
     /,
     *,
     name: Name = None,
+    node: NodeOption = None,
     fresh: Fresh = False,
     rank: Rank = None,
     transfer: Transfer = TRANSFER,
@@ -27,5 +38,7 @@ def resume(
     from ckptflow.cli.output.restored import print_restored
     from ckptflow.commands import resume as command
 
-    restored = command.resume(common.workspace(transfer), str(folder), name, rank, fresh=fresh)
+    restored = command.resume(
+        common.workspace(transfer), str(folder), name, rank, fresh=fresh, node=node_of(node)
+    )
     return print_restored(restored, common.json)

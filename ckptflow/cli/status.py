@@ -29,14 +29,17 @@ def status(
     from ckptflow.commands.status import status
 
     found = status(common.settings(**files.flags()), run)
+    pending = {"pending": [each.summary() for each in found.pending]}
     if common.json and run is None:
-        print_json({"runs": found.runs})
+        print_json({"runs": found.runs} | pending)
     elif common.json:
         parts = {name: getattr(found, name) for name in ("attempts", "checkpoints", "findings")}
         parts["left_out"] = (
             None if found.left_out is None else left_out_json(found.left_out, left_out)
         )
-        print_json({"run": found.runs[0]} | parts)
+        print_json({"run": next(iter(found.runs), None)} | parts | pending)
+    elif not found.runs:
+        print("No save is whole yet.")
     elif run is None:
         print_runs(found.runs)
     else:
@@ -45,4 +48,9 @@ def status(
             print_left_out(found.left_out, left_out)
         elif left_out:
             print("What is left out is not known: the run's folder is not on this machine.")
+    if found.pending and not common.json:
+        from ckptflow.cli.output.parts import print_pending
+
+        print("Saves of several hosts:")
+        print_pending(found.pending)
     return 0

@@ -18,15 +18,21 @@ class _WithoutDisks(Pass):
         return Archived(state)
 
 
-def monitor(workspace: Workspace, *, validate: Validate, steps: Steps = DIRECT) -> PassResult:
+def monitor(
+    workspace: Workspace, *, validate: Validate, steps: Steps = DIRECT, only: str | None = None
+) -> PassResult:
     """Validates and catalogs what others have archived, and raises `stalled`. Deletes nothing."""
-    parsed = steps.call("parse", "the archive", partial(_parse, workspace))
+    parsed = steps.call("parse", "the archive", partial(_parse, workspace, only))
     return _WithoutDisks(workspace, validate, steps).carry_out(parsed)
 
 
-def _parse(workspace: Workspace) -> Parsed:
+def _parse(workspace: Workspace, only: str | None) -> Parsed:
     registry, cataloged = workspace.registry(), workspace.catalog.list("checkpoints/")
-    runs = (run_in_archive(workspace, registry, name) for name in sorted(registry.runs))
+    runs = (
+        run_in_archive(workspace, registry, name)
+        for name in sorted(registry.runs)
+        if only in (None, name)
+    )
     return Parsed(
         [
             parse_run(

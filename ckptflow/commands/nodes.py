@@ -34,6 +34,7 @@ from ckptflow.runs.loading import load
 from ckptflow.runs.state import RunState
 from ckptflow.runs.workspace import Workspace
 from ckptflow.settings import Policy
+from ckptflow.sources.locations import LOCAL
 from ckptflow.text import some
 from ckptflow.workdir.locking import folder_lock
 from ckptflow.workdir.moving import prepare_folder, units
@@ -85,7 +86,9 @@ def archive(
     state = load(member.run)
     if sent.completed or not node.number:
         run_hook(member.run, state)
-    return ArchivedPart(sent, pending_saves(member.parts, state.history), reasons_for_alarm(sent, node))
+    return ArchivedPart(
+        sent, pending_saves(member.parts, state.history), reasons_for_alarm(sent, node)
+    )
 
 
 def prune(
@@ -126,7 +129,7 @@ def resume(
         path = path_of(root, own, rank)
         _say_choice(member, state, own, pending)
         await_quiet(root, [unit for row in rows for unit in units(row.save)])
-        restore_run_files(state, root, Path(location).absolute())
+        restore_run_files(state, root, Path(LOCAL.resolve(location)), own)
         fetched = fetch(state, rows, root, lock, "set aside", node=node)
         point_at(state, own, root, redirect=True)
         _note_start(member_at(workspace, location, name, node), state, start, rows)
@@ -157,7 +160,10 @@ def _begin_from_scratch(
             "host still has its part, run `ckptflow archive --node` on each. To start from "
             "scratch, give --fresh."
         )
-    announce_fresh_start(replace(state, run=replace(state.run, folder=member.folder)), member.run.workspace.registry())
+    announce_fresh_start(
+        replace(state, run=replace(state.run, folder=member.folder)),
+        member.run.workspace.registry(),
+    )
 
 
 def _say_choice(member: Member, state: RunState, group: Group, pending: Sequence[Pending]) -> None:
@@ -167,7 +173,9 @@ def _say_choice(member: Member, state: RunState, group: Group, pending: Sequence
     newer = [each for each in pending if (each.slot.step or 0) > step]
     for each in newer:
         log.warning(f"Passing over a newer save: {each}.")
-    known = {each.slot.unit for each in newer} | {v.name for v in state.history.versions if v.stored}
+    known = {each.slot.unit for each in newer} | {
+        v.name for v in state.history.versions if v.stored
+    }
     for share in (s for s in member.shares if (s.step or 0) > step and s.unit not in known):
         log.warning(f"Passing over {share.unit}, of which no part is in the archive.")
     why = "the newest save that is whole"
@@ -197,5 +205,9 @@ def _note_start(member: Member, state: RunState, start: Start, restored: Sequenc
 
     member.report(state, member.update(joined))
     prefix, parts = f"{member.node.number}-", member.parts
-    others = [name for name in parts.host_names() if name.startswith(prefix) and name != member.name]
-    parts.remove_hosts(name for name in others if parts.host(name).start < start.number - _STARTS_KEPT)
+    others = [
+        name for name in parts.host_names() if name.startswith(prefix) and name != member.name
+    ]
+    parts.remove_hosts(
+        name for name in others if parts.host(name).start < start.number - _STARTS_KEPT
+    )

@@ -34,6 +34,7 @@ from ckptflow.lifecycle.pointers import is_misled, point_at
 from ckptflow.lifecycle.run_files import restore_run_files
 from ckptflow.lifecycle.values import with_sure_choice
 from ckptflow.log import log
+from ckptflow.model.nodes import Node
 from ckptflow.model.versions import Group, Version
 from ckptflow.runs.disk_only import path_of
 from ckptflow.runs.loading import load
@@ -67,8 +68,13 @@ def resume(
     rank: int | None = None,
     *,
     fresh: bool = False,
+    node: Node | None = None,
 ) -> Restored:
     """With `fresh`, a job that has nothing to resume from starts from scratch in any case."""
+    if node:
+        from ckptflow.commands import nodes
+
+        return nodes.resume(workspace, location, name, node, rank, fresh=fresh)
     require_usable(name)
     source = open_source(location)
     if scan := _less_than_a_run(workspace, location):

@@ -1,20 +1,25 @@
 """`status`: how every run stands, or one run in full."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
+from ckptflow.archive.parts import Parts, runs_with_parts
 from ckptflow.catalog.reader import Catalog
 from ckptflow.catalog.rows import Row, fetch_rows
-from ckptflow.errors import UsageError
+from ckptflow.errors import CkptflowError, UsageError
 from ckptflow.report.standing import WHEREABOUTS, by_urgency, standing
 from ckptflow.runs.search import scan_options, settings_for
 from ckptflow.runs.surveying import left_out_at, left_out_on_record
 from ckptflow.scan.run_files import LeftOut
 from ckptflow.settings import Settings
+from ckptflow.stores.locations import open_configured
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection as Connection
+
+    from ckptflow.lifecycle.pending import Pending
 
 _CHECKPOINTS = f"""
     SELECT *, {WHEREABOUTS} AS whereabouts FROM checkpoints
@@ -35,9 +40,37 @@ class Status:
     checkpoints: list[Row] = field(default_factory=list)
     findings: list[Row] = field(default_factory=list)  # the open ones
     left_out: Sequence[LeftOut] | None = None  # None if neither the folder nor the archive tells
+    pending: Sequence["Pending"] = ()  # saves of several hosts that are not whole yet
 
 
 def status(settings: Settings, run: str | None = None) -> Status:
+    pending = _pending(settings, run and run.rstrip("/"))
+    try:
+        return replace(_from_the_catalog(settings, run), pending=pending)
+    except UsageError:
+        if not pending:
+            raise
+        return Status([], pending=pending)  # no save has become whole yet
+
+
+def _pending(settings: Settings, run: str | None) -> list["Pending"]:
+    """The catalog may be all that this user can read."""
+    with suppress(CkptflowError):
+        store = open_configured(settings.archive, settings)
+        if names := [name for name in runs_with_parts(store) if run in (None, name)]:
+            from ckptflow.lifecycle.pending import pending_saves
+            from ckptflow.runs.loading import load
+            from ckptflow.runs.state import Run
+            from ckptflow.runs.workspace import Workspace
+
+            states = (load(Run.of(Workspace(settings), name)) for name in names)
+            return [
+                each for s in states for each in pending_saves(Parts(store, s.run.name), s.history)
+            ]
+    return []
+
+
+def _from_the_catalog(settings: Settings, run: str | None) -> Status:
     catalog = Catalog(settings.catalog_location, settings=settings)
     if run is None:
         return Status(catalog.read(["runs"], _runs))

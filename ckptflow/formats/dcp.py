@@ -2,8 +2,9 @@
 
 import io
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
+from math import prod
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 from ckptflow.formats.base import Evidence, Format, Layout, Verdict
@@ -21,7 +22,7 @@ from ckptflow.formats.common.decoding import as_count
 from ckptflow.formats.common.folders import Folder
 from ckptflow.formats.common.names import is_save_name
 from ckptflow.formats.common.reader import Reader, read_at
-from ckptflow.formats.containers.pickles import MAX_INDEX_OPCODES, Outline, fields_of
+from ckptflow.formats.containers.pickles import MAX_INDEX_OPCODES, Call, Outline, fields_of
 from ckptflow.formats.containers.state_keys import OPTIMIZER_KEY, is_parameter_name
 from ckptflow.formats.containers.zips import ZIP_MAGIC, open_zip
 from ckptflow.model.saves import Problem, Save
@@ -82,6 +83,8 @@ def check_layout(layout: Layout) -> Verdict:
 class _Metadata(NamedTuple):
     keys: list[str]
     extents: dict[str, list[tuple[int, int]]]
+    files_of: dict[str, set[str]]  # by key
+    tensors: dict[str, tuple[int, dict[tuple[int, ...], int]]]  # elements in all, and by chunk
 
 
 def _read_metadata(file: BinaryIO, size: int) -> _Metadata:
@@ -91,14 +94,58 @@ def _read_metadata(file: BinaryIO, size: int) -> _Metadata:
     if not isinstance(metadata.get("storage_data"), dict):
         raise corrupt("not the metadata of a distributed checkpoint")
     extents: dict[str, list[tuple[int, int]]] = {}
-    for item in map(fields_of, metadata["storage_data"].values()):
+    files_of: dict[str, set[str]] = {}
+    for index, item in ((fields_of(k), fields_of(v)) for k, v in metadata["storage_data"].items()):
         name = item.get("relative_path")
         offset, length = as_count(item.get("offset")), as_count(item.get("length"))
         if not isinstance(name, str) or offset is None or length is None:
             raise corrupt("an entry of the metadata has no file or extent")
         extents.setdefault(name, []).append((offset, length))
-    keys = [key for key in fields_of(metadata.get("state_dict_metadata")) if isinstance(key, str)]
-    return _Metadata(keys, extents)
+        files_of.setdefault(str(index.get("fqn")), set()).add(name)
+    items = fields_of(metadata.get("state_dict_metadata"))
+    items = {key: fields_of(item) for key, item in items.items() if isinstance(key, str)}
+    tensors = {
+        key: (prod(_shape(item.get("size"))), dict(map(_chunk, item["chunks"])))
+        for key, item in items.items()
+        if isinstance(item.get("chunks"), list)
+    }
+    return _Metadata(list(items), extents, files_of, tensors)
+
+
+def _shape(value: object) -> tuple[int, ...]:
+    numbers = value.arguments[0] if isinstance(value, Call) and value.arguments else value
+    return (
+        tuple(as_count(n) or 0 for n in numbers[:64]) if isinstance(numbers, tuple | list) else ()
+    )
+
+
+def _chunk(value: object) -> tuple[tuple[int, ...], int]:
+    fields = fields_of(value)
+    return _shape(fields.get("offsets")), prod(_shape(fields.get("sizes")))
+
+
+def _uncovered(of_each_rank: Iterable[_Metadata]) -> Iterator[Problem]:
+    """Without collectives no file names the ranks, but each states the tensors' whole sizes."""
+    tensors: dict[str, tuple[int, dict[tuple[int, ...], int]]] = {}
+    for metadata in of_each_rank:
+        for key, (size, chunks) in metadata.tensors.items():
+            tensors.setdefault(key, (size, {}))[1].update(chunks)
+    for key, (size, chunks) in tensors.items():
+        if (found := sum(chunks.values())) < size:
+            cause = f"those that are there hold {found:,} of the {size:,} values of {key}"
+            yield missing(["the files of some ranks"], cause)
+            return
+
+
+def replicated_files(reader: Reader) -> set[str]:
+    """Those with an item that not every rank wrote a piece of. The others load it from there."""
+    files = set()
+    for folder, ranks in _ranks_by_folder(reader.files).items():
+        metadata = reader.read(folder + METADATA, _read_metadata)
+        for names in metadata.files_of.values() if metadata else ():
+            if _ranks_by_folder(names).get("") != ranks:
+                files |= {folder + name for name in names}
+    return files
 
 
 def _check_data(file: BinaryIO, size: int, *, extents: list[tuple[int, int]], deep: bool) -> None:
@@ -140,6 +187,7 @@ def inspect(reader: Reader, save: Save) -> Save:
     folders = _ranks_by_folder(reader.files)
     keys: list[str] = []
     world_size = save.world_size or 0
+    without_collectives: dict[str, list[_Metadata]] = {}
     for path in reader.files:
         found = path.endswith(METADATA) and re.fullmatch(r"(.*/)?(?:__\d+)?\.metadata", path)
         if not found:
@@ -154,6 +202,8 @@ def inspect(reader: Reader, save: Save) -> Save:
         metadata = reader.read(path, _read_metadata) if is_ours else None
         if metadata is None:
             continue
+        if folder + METADATA not in reader.files:
+            without_collectives.setdefault(folder, []).append(metadata)
         keys += [folder + key for key in metadata.keys]
         named = [folder + name for name in metadata.extents]
         count = max((max(r) + 1 for r in _ranks_by_folder(named).values()), default=0)
@@ -162,7 +212,10 @@ def inspect(reader: Reader, save: Save) -> Save:
             reader.report(_missing_data(absent, count, path))
         for name, extents in metadata.extents.items():
             reader.read(folder + name, partial(_check_data, extents=extents, deep=reader.deep))
-    reader.opened.update(path for path in reader.files if path.endswith(".distcp") and keys)
+    for of_each_rank in without_collectives.values():
+        reader.report(*_uncovered(of_each_rank))
+    # Only the metadata can tell whether a data file is whole.
+    reader.opened.update(path for path in reader.files if path.endswith(".distcp"))
 
     if keys and save.resumable is None:
         if any(re.search(OPTIMIZER_KEY, key) for key in keys):

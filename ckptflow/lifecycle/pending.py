@@ -76,7 +76,11 @@ def clear_hopeless(state: RunState, policy: Policy, *, apply: bool) -> list[Deci
         slot = pending.slot
         goes = pending.is_hopeless and parts.age_of(slot) >= (policy.grace or 0)
         prefixes = {name: slot.prefix_of(name) for name in parts.announced(slot)}
-        objects = {k: n for each in in_parallel(parts.store.list, prefixes.values()) for k, n in each.items()}
+        objects = {
+            k: n
+            for each in in_parallel(parts.store.list, prefixes.values())
+            for k, n in each.items()
+        }
         if goes and apply:
             goes = _clear(state, parts, pending, prefixes)
         reason = str(pending).removeprefix(f"{slot.unit} ").partition(". `")[0]

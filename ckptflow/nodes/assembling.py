@@ -77,7 +77,9 @@ def _assemble(run: Run, parts: Parts, slot: Slot) -> bool:
         raise TransientStoreError(f"The parts of {slot.unit} could not be read: {error}") from None
     with run.workspace.lock(run.name) as lock:
         now = parts.slot(slot.id)
-        is_as_judged = now and in_parallel(lambda n: parts.part(slot, n), range(slot.nodes)) == found
+        is_as_judged = (
+            now and in_parallel(lambda n: parts.part(slot, n), range(slot.nodes)) == found
+        )
         if now is None or now.is_given_up or not is_as_judged:
             return False
         state.ledger.list_again()
@@ -87,7 +89,9 @@ def _assemble(run: Run, parts: Parts, slot: Slot) -> bool:
             log.warning(f"{run.name}: all parts of {slot.unit} are in, but not whole: {flaw}")
             return False
         ledger = state.ledger
-        is_new = [not any(ledger.has(k, m.version.id) for k in (MANIFESTS, EXPIRED)) for m in manifests]
+        is_new = [
+            not any(ledger.has(k, m.version.id) for k in (MANIFESTS, EXPIRED)) for m in manifests
+        ]
         in_parallel(ledger.commit, [m for m, new in zip(manifests, is_new, strict=True) if new])
         lock.check()
     parts.close(slot)
@@ -165,7 +169,9 @@ def _manifests(state: RunState, slot: Slot, stored: Sequence[Part]) -> list[Mani
                 objects=tuple(object_of(slot.prefix_of(save.name), file) for _, file, _ in own),
                 archived_at=workspace.now(),
                 nodes=slot.nodes if slot.nodes > 1 else 0,
-                owners=tuple(None if f.path in shared else node for _, f, node in own if slot.nodes > 1),
+                owners=tuple(
+                    None if f.path in shared else node for _, f, node in own if slot.nodes > 1
+                ),
             )
         )
     return manifests

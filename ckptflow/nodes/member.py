@@ -1,7 +1,7 @@
 """One host of a run: its folder, and what it has told the archive of that."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ckptflow.archive.layout import short_hash
@@ -12,13 +12,15 @@ from ckptflow.history.folders import newest_arrival, newest_job
 from ckptflow.model.history import FolderReport
 from ckptflow.model.nodes import Node
 from ckptflow.model.versions import Place
-from ckptflow.nodes.shares import Share, shares_in
+from ckptflow.nodes.shares import Share, shares_in, with_scant_shares
 from ckptflow.runs.search import RunFolder, empty_scan, require_usable, scan_options, settings_for
 from ckptflow.runs.starts import runs_named
 from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.surveying import run_files_of
 from ckptflow.runs.workspace import Workspace
 from ckptflow.scan.discovery import discover
+from ckptflow.scan.run_files import RunFiles
+from ckptflow.settings import Settings
 from ckptflow.sources.base import kind_at
 from ckptflow.sources.locations import LOCAL
 from ckptflow.text import some
@@ -74,32 +76,46 @@ class Member:
             write_folder_report(state.ledger, report._replace(seen=newest_arrival(versions)))
 
 
-def member_at(workspace: Workspace, location: str, name: str | None, node: Node) -> Member:
-    """`location` is the folder that the trainer saves into, or the one above it."""
+def require_name(name: str | None) -> str:
     if name is None:
         raise UsageError("--node needs --name, by which the hosts find each other's parts.")
     require_usable(name)
-    name, top = name.strip("/"), LOCAL.resolve(location)
+    return name.strip("/")
+
+
+def member_at(workspace: Workspace, location: str, name: str | None, node: Node) -> Member:
+    """`location` is the folder that the trainer saves into, or one above it."""
+    name, folder = require_name(name), folder_of_a_host(workspace.settings, location)
+    top = LOCAL.resolve(location)
+    if not folder.scan.saves and name not in (registry := workspace.registry()).runs:
+        below = [f"{top}/{each.path}" for each in runs_named(registry, name)]
+        folder = folder_of_a_host(workspace.settings, _only_one(location, below) or top)
+    run_name, now = name + folder.scan.root.removeprefix(top), workspace.now()
+    return Member(
+        Run(workspace=workspace, name=run_name, settings=folder.settings, scanned_at=now),
+        node,
+        folder,
+    )
+
+
+def folder_of_a_host(settings: Settings, location: str) -> RunFolder:
+    """It need not exist."""
+    top, options = LOCAL.resolve(location), scan_options(settings)
     if "://" in location or kind_at(LOCAL, top) not in (None, "folder"):
         raise UsageError(f"{location}: with --node, name the folder that the trainer saves into.")
-    options = scan_options(workspace.settings, nearest=True)
-    scans = discover(top, options) if kind_at(LOCAL, top) else []
-    scan = next((each for each in scans if each.root == top), None) or empty_scan(top)
-    if not shares_in(scan):
-        known = runs_named(registry, name) if name not in (registry := workspace.registry()).runs else []
-        below = {f"{top}/{each.path}": empty_scan(f"{top}/{each.path}") for each in known}
-        below |= {each.root: each for each in scans if each.saves and not each.only}
-        if len(below) > 1 or any(each.only for each in scans):
-            found = some(below) or "a single save"
-            raise UsageError(f"{location} is no one run's folder ({found}). --node needs that.")
-        scan = next(iter(below.values()), scan)
-    settings = settings_for(workspace.settings, scan.root)
-    files = run_files_of(scan, settings, options)
-    folder = RunFolder(scan, scan.root, settings, run_files=files)
-    run = Run(
-        workspace=workspace,
-        name=name + scan.root.removeprefix(top),
-        settings=settings,
-        scanned_at=workspace.now(),
-    )
-    return Member(run, node, folder)
+    scans = discover(top, replace(options, nearest=True)) if kind_at(LOCAL, top) else []
+    if any(each.only for each in scans):
+        raise UsageError(f"{location} is one save. With --node, name the folder above it.")
+    found = {each.root: each for each in scans}
+    scan = with_scant_shares(found.get(top) or empty_scan(top))
+    if not scan.saves and (below := _only_one(location, [r for r in found if found[r].saves])):
+        scan = with_scant_shares(found[below])
+    settings = settings_for(settings, scan.root)
+    files = run_files_of(scan, settings, options) or RunFiles()
+    return RunFolder(scan, scan.root, settings, run_files=files.taken, left_out=files.left_out)
+
+
+def _only_one(location: str, runs: Sequence[str]) -> str | None:
+    if len(runs) > 1:
+        raise UsageError(f"{location} holds several runs: {some(runs)}. --node takes one.")
+    return next(iter(runs), None)

@@ -10,7 +10,7 @@ from ckptflow.archive.manifest import Manifest
 from ckptflow.archive.records import DAMAGED, MANIFESTS, PINS
 from ckptflow.errors import CkptflowError, Errors, StoreError, UsageError, collecting
 from ckptflow.history.retention import Decision, plan
-from ckptflow.lifecycle.prune import refuse_same_disk
+from ckptflow.lifecycle.prune import Pruning, refuse_same_disk
 from ckptflow.lifecycle.values import ready_for_retention
 from ckptflow.model.saves import Save
 from ckptflow.model.versions import Presence, Version
@@ -30,8 +30,8 @@ _OBJECTS_CONFIRMED = 256
 
 def prune_shares(member: Member, policy: Policy, *, apply: bool) -> tuple[list[Decision], Errors]:
     """A decision for each checkpoint on this host's disk. Sizes are those of its share."""
-    if policy.has_budget:
-        raise UsageError("max_size and min_free do not work with --node. Use keep_last.")
+    if policy.has_budget or Pruning.of(policy).finished:
+        raise UsageError("--node takes no --max-size, --min-free or --finished. Use --keep-last.")
     state, root = load(member.run), Path(member.folder.scan.root)
     state.require_sound()
     if policy.has_rules:
@@ -82,7 +82,9 @@ def _plan(member: Member, state: RunState, policy: Policy) -> list[tuple[Share, 
 def _delete(member: Member, state: RunState, share: Share, rows: Sequence[Version]) -> None:
     ledger, root = state.ledger, Path(member.folder.scan.root)
     whole = {row.id: row for row in _whole_save(state, rows[0], member.node.total)}
-    manifests = {each: ledger.manifest(each, fresh=True) for each in [*whole, *(r.id for r in rows)]}
+    manifests = {
+        each: ledger.manifest(each, fresh=True) for each in [*whole, *(r.id for r in rows)]
+    }
     views = [_on_this_disk(manifests[row.id], row, member) for row in rows]
     _require_restorable(state, share, list(manifests.values()), views)
     if doubt := ledger.store.doubt():
@@ -90,7 +92,9 @@ def _delete(member: Member, state: RunState, share: Share, rows: Sequence[Versio
     for row, view in zip(rows, views, strict=True):
         with deleting(root, row, view):
             ledger.list_again()
-            is_going = any(each in c.record.deleting for c in live_claims(ledger) for each in manifests)
+            is_going = any(
+                each in c.record.deleting for c in live_claims(ledger) for each in manifests
+            )
             if is_going or not all(ledger.has(MANIFESTS, each) for each in manifests):
                 raise CkptflowError(f"{row.name} was not pruned: it is leaving the archive.")
             if any(ledger.has(kind, each) for kind in (PINS, DAMAGED) for each in manifests):
@@ -120,7 +124,9 @@ def _require_restorable(
     objects = [stored for manifest in manifests for stored in manifest.objects]
     if len(objects) > _OBJECTS_CONFIRMED:
         prefixes = [data_prefix(m.run, m.version.name, m.version.id) for m in manifests]
-        sizes = {key: size for each in in_parallel(store.list, prefixes) for key, size in each.items()}
+        sizes = {
+            key: size for each in in_parallel(store.list, prefixes) for key, size in each.items()
+        }
         doubted = [stored for stored in objects if sizes.get(stored.key) != stored.size]
         objects = [*doubted, *(stored for view in views for stored in view.objects)]
     if wrong := confirm(store, objects, options, lambda done: None, level="sure"):

@@ -13,6 +13,7 @@ from ckptflow.archive.parts import Held, Host, Keeper, Part, Slot
 from ckptflow.archive.records import EXPIRED, MANIFESTS
 from ckptflow.archive.snapshots import archive_snapshot, is_archived, take_snapshot
 from ckptflow.errors import CkptflowError, SourceChangedError, collecting
+from ckptflow.formats.sharing import is_private
 from ckptflow.history.folders import newest_arrival
 from ckptflow.lifecycle.run_files import archive_run_files
 from ckptflow.log import log
@@ -20,7 +21,7 @@ from ckptflow.model.saves import FINAL_MODEL, FileEntry, Save
 from ckptflow.nodes.assembling import assemble
 from ckptflow.nodes.matching import Written, nearest, steady_offset, tolerance
 from ckptflow.nodes.member import Member
-from ckptflow.nodes.shares import Share, is_private, is_settling, obstacle, usual_interval
+from ckptflow.nodes.shares import Share, is_settling, obstacle, usual_interval
 from ckptflow.runs.loading import load
 from ckptflow.sources.base import FileSource
 from ckptflow.sources.held import HeldFiles
@@ -151,7 +152,8 @@ class _Sender:
             views = (manifest.as_seen_by(node) for node in (None, self._member.node.number))
             stored = {file.path: each.content for view in views for file, each in view.files}
             if all(f.path in stored and stored[f.path].size == f.size for f in needed) and all(
-                matches(self._scan.source, self._scan.locate(f.path), stored[f.path]) for f in needed
+                matches(self._scan.source, self._scan.locate(f.path), stored[f.path])
+                for f in needed
             ):
                 return row.id
         return None
@@ -289,8 +291,13 @@ class _Sender:
             mine = Keeper(self._member.node.number, content_of(source, location).digest)
         except FileNotFoundError:
             raise SourceChangedError(f"{location} vanished.") from None
-        find, make = partial(parts.keeper, slot, file.path), partial(parts.write_keeper, slot, file.path, mine)
-        keeper = parts.agree(slot.id + file.path, find, make, self._member.run.settings.lock_timeout)
+        find, make = (
+            partial(parts.keeper, slot, file.path),
+            partial(parts.write_keeper, slot, file.path, mine),
+        )
+        keeper = parts.agree(
+            slot.id + file.path, find, make, self._member.run.settings.lock_timeout
+        )
         if keeper.node == mine.node:
             return file.path, (keeper if keeper == mine else make()).digest
         if keeper.digest == mine.digest or not save.is_folder or save.name == FINAL_MODEL:

@@ -1,9 +1,8 @@
 """What one host's folder holds of each save."""
 
-import re
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from statistics import median_low
@@ -13,6 +12,7 @@ from ckptflow.archive.layout import short_hash
 from ckptflow.archive.parts import Held
 from ckptflow.formats.common.names import is_numbered_save_name, parse_folder_name
 from ckptflow.formats.common.roles import role_of
+from ckptflow.formats.sharing import is_private
 from ckptflow.history.times import last_activity, quiet_for
 from ckptflow.model.saves import FINAL_MODEL, OWN_PREFIX, FileEntry, Save
 from ckptflow.scan.inspection import inspect
@@ -20,15 +20,6 @@ from ckptflow.scan.result import RunScan
 from ckptflow.sources.base import status_at
 from ckptflow.workdir.moving import units
 from ckptflow.workdir.writers import open_for_writing, stamps_of
-
-# Named after a process of the whole job, so that no other host has a file of that name.
-_PRIVATE = re.compile(
-    r"__\d+(_\d+\.distcp|\.metadata)$|(?<!mp_)(?<!lora_)rank[-_=]?\d|(rng_state|random_states)_\d"
-)
-
-
-def is_private(path: str) -> bool:
-    return _PRIVATE.search(path) is not None
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,7 +76,7 @@ class Share:
 def shares_in(scan: RunScan) -> list[Share]:
     """Oldest first."""
     saves: dict[str, list[Save]] = {}
-    for save in (*scan.saves, *_unrecognised_folders(scan)):
+    for save in scan.saves:
         if save.files and not (save.listed or save.staging):
             saves.setdefault(_unit_of(save), []).append(save)
     shares = (Share(unit, sorted(each)) for unit, each in saves.items())
@@ -100,8 +91,12 @@ def _unit_of(save: Save) -> str:
     return save.name if save.rank is None else save.family or save.name
 
 
+def with_scant_shares(scan: RunScan) -> RunScan:
+    """A host may have too little of a save for a scan to know it, such as one random state."""
+    return replace(scan, saves=(*scan.saves, *_unrecognised_folders(scan)))
+
+
 def _unrecognised_folders(scan: RunScan) -> Iterator[Save]:
-    """A host may have as little of a save as one random state."""
     known = {file.path.partition("/")[0] for save in scan.saves for file in save.files}
     try:
         entries = scan.source.list(scan.root)
@@ -131,8 +126,7 @@ def obstacle(scan: RunScan, share: Share, settle: float) -> str | None:
     for save in (inspect(scan, each) for each in share.saves):
         if damage := [text for kind, text in save.problems if kind != "missing_file"]:
             return "; ".join(damage)
-        has_an_index = any(file.path.endswith(".distcp") for file in save.files)
-        if not (save.checkable or has_an_index) and quiet_for(save, now, now) < settle:
+        if not save.checkable and quiet_for(save, now, now) < settle:
             return "it changed too recently"
     paths = [unit for save in share.saves for unit in units(save)]
     return open_for_writing(stamps_of(Path(scan.root), paths))

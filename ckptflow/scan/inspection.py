@@ -9,6 +9,7 @@ from ckptflow.formats.common.reader import Reader
 from ckptflow.formats.containers.any_file import check_file
 from ckptflow.formats.containers.empty_model import empty_model
 from ckptflow.formats.generic import check_container
+from ckptflow.formats.sharing import as_one_hosts_share
 from ckptflow.formats.table import FORMATS, nested_in
 from ckptflow.model.saves import FileEntry, Problem, Save
 from ckptflow.scan.layouts import check_layout
@@ -35,11 +36,12 @@ def inspect(run: RunScan, save: Save, *, deep: bool = False) -> Save:
     _check_remaining_files(reader, save)
     reader.report(*empty_model(reader))
 
-    return save._replace(
+    save = save._replace(
         problems=_merge(save, reader),
         checkable=save.checkable and not reader.unchecked,
         notes=tuple(dict.fromkeys([*save.notes, *_notes(reader, save)])),
     )
+    return save if run.only and save.rank is not None else as_one_hosts_share(save, run.saves)
 
 
 def _inspect_with(run: RunScan, save: Save, outer: tuple[FileEntry, ...], *, deep: bool) -> Save:

@@ -12,7 +12,8 @@ from ckptflow.errors import CkptflowError, collecting
 from ckptflow.history.times import last_activity, quiet_for
 from ckptflow.log import log
 from ckptflow.model.saves import Save
-from ckptflow.runs.search import RunFolder, distinct_folders, search
+from ckptflow.nodes.member import folder_of_a_host
+from ckptflow.runs.search import RunFolder, SearchResult, distinct_folders, search
 from ckptflow.scan.inspection import inspect
 from ckptflow.settings import Settings
 from ckptflow.sources.base import status_at
@@ -50,8 +51,16 @@ class _Seen:
 class Looker:
     """Times are `time.monotonic`'s."""
 
-    def __init__(self, settings: Settings, sources: Sequence[str], name: str | None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        sources: Sequence[str],
+        name: str | None,
+        *,
+        of_a_node: bool = False,
+    ) -> None:
         self._settings, self._sources, self._name = settings, sources, name
+        self._is_of_a_node = of_a_node
         self._runs: dict[str, _Seen] = {}
         self._hot: list[str] = []  # where the next save will show
         self._glimpse: int | None = None
@@ -93,7 +102,7 @@ class Looker:
         errors: list[CkptflowError] = []
         self.is_stirring = False
         with collecting(errors, "the sources"):
-            results = search(self._sources, self._settings, self._name)
+            results = self._search()
             folders = distinct_folders(results)
             self.without_saves = [each.path for each in results if not each.folders]
             hot = chain((each.path for each in results), *map(_hot_spots, folders))
@@ -106,6 +115,13 @@ class Looker:
             sight.changed |= known.keys()
         for error in errors:
             log.warning(str(error))
+
+    def _search(self) -> list[SearchResult]:
+        if not self._is_of_a_node:
+            return search(self._sources, self._settings, self._name)
+        path = posixpath.abspath(self._sources[0])
+        folder = folder_of_a_host(self._settings, path)
+        return [SearchResult(path, [folder] if folder.scan.saves else [], None)]
 
     def _compare(self, folder: RunFolder, seen: _Seen, sight: Sight) -> None:
         scan, now = folder.scan, time.monotonic()
@@ -127,8 +143,9 @@ class Looker:
                 continue
             seen.reported[name] = stamps[name]
             # Of many new saves one whole is enough: the upload looks into the others itself.
+            look_inside = len(steady) < _SAVES_INSPECTED or scan.origin not in sight.ripe
             if wait := name and _time_to_settle(
-                folder, saves[name], len(steady) < _SAVES_INSPECTED or scan.origin not in sight.ripe
+                folder, saves[name], look_inside, self._is_of_a_node
             ):
                 seen.settling[name] = now + wait
             else:
@@ -155,13 +172,14 @@ class Looker:
                 sight.changed.add(origin)
 
 
-def _time_to_settle(folder: RunFolder, save: Save, look_inside: bool) -> float:
+def _time_to_settle(folder: RunFolder, save: Save, look_inside: bool, is_a_share: bool) -> float:
     """0 for a save that is whole."""
     now = time.time()
     if (left := folder.settings.settle - quiet_for(save, now, now)) <= 0:
         return 0
     save = inspect(folder.scan, save) if look_inside else save
-    return 0 if save.checkable and not save.problems else left + INTERVAL
+    flaws = [kind for kind, _ in save.problems if not (is_a_share and kind == "missing_file")]
+    return 0 if save.checkable and not flaws else left + INTERVAL
 
 
 def _hot_spots(folder: RunFolder) -> Iterator[str]:

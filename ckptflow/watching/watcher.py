@@ -60,7 +60,7 @@ class Watcher:
             validate=work.validate and partial(politely, work.validate),
             is_newest_in_flight=lambda: bool(self._flag[0]),
         )
-        self._looker = Looker(work.settings, work.sources, work.name)
+        self._looker = Looker(work.settings, work.sources, work.name, of_a_node=bool(work.node))
         self._newest = Lane(self._send_newest)
         self._backlog = Lane(lambda origins: self._work.send_backlog(origins))
         self._hooks = Lane(lambda origins: self._work.run_hooks(origins))

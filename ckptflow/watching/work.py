@@ -20,6 +20,7 @@ from ckptflow.lifecycle.parse import Parsed, Purpose, parse
 from ckptflow.lifecycle.webhook import post_finding
 from ckptflow.log import log
 from ckptflow.model.findings import about_run
+from ckptflow.model.nodes import Node
 from ckptflow.runs.state import RunState
 from ckptflow.runs.workspace import Workspace
 from ckptflow.settings import Settings
@@ -41,13 +42,14 @@ class Done:
     due_at: float | None = None  # when a pass has something to do though nothing changes
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Work:
     settings: Settings
     sources: Sequence[str]
     name: str | None
     validate: Validate | None  # None where the suite is not installed
     is_newest_in_flight: Callable[[], bool] | None = None
+    node: Node | None = None
 
     def _parse(
         self, origins: Collection[str] | None, purpose: Purpose, workspace: Workspace | None = None
@@ -83,7 +85,7 @@ class Work:
         result = review.carry_out(self._parse(None, "pass", workspace))
         done = Done(failures=list(map(Failure.of, result.errors)))
         for run in result.runs:
-            _tell(run)
+            tell(run)
             rows = run.history.versions if run.history else ()
             if any(v.id in run.here and v.status == "complete" and not v.restorable for v in rows):
                 done.backlog.add(run.run.scan.origin)
@@ -143,7 +145,7 @@ def _upload(parsed: Parsed, send: Callable[[RunState], Archived]) -> Done:
             prepare_hook(each.state)
             sent = send(each.state)
             result = replace(RunResult.of(each, sent.state), errors=each.errors + sent.errors)
-            _tell(replace(result, uploaded=sent.versions))
+            tell(replace(result, uploaded=sent.versions))
             done.stored |= {origin} if sent.versions else set()
             done.backlog |= {origin} if backlog_of(sent.state) else set()
         done.again |= {origin} if result.errors else set()
@@ -152,7 +154,7 @@ def _upload(parsed: Parsed, send: Callable[[RunState], Archived]) -> Done:
     return done
 
 
-def _tell(result: RunResult) -> None:
+def tell(result: RunResult) -> None:
     if result.uploaded:
         names = some((row.name for row in result.uploaded), 4)
         log.info(f"{result.name}: archived {names} ({human_size(result.uploaded_bytes)}).")

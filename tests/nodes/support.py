@@ -1,0 +1,93 @@
+"""Hosts with a disk each, and what the trainers leave on them."""
+
+import json
+import os
+import random
+from pathlib import Path
+
+from tests.support import LONG_AGO, safetensors, torch_file
+
+
+def _state(mark, **more):
+    return torch_file({"mark": mark, "state": {}, "param_groups": [], **more})
+
+
+def per_rank_files(step, node, nodes, mark):
+    return {f"ckpt_step{step}_rank{node}.pt": _state(mark, optimizer={}, step=step)}
+
+
+def per_rank_folder(step, node, nodes, mark):
+    return {f"step_{step}/rank{node}.pt": _state(mark, optimizer={}, step=step)}
+
+
+def deepspeed(step, node, nodes, mark):
+    tag, zero = f"global_step{step}", {"zero_optimization": {"stage": 2}}
+    engine = _state(mark, global_steps=step, dp_world_size=nodes, ds_config=zero)
+    own = {f"{tag}/zero_pp_rank_{node}_mp_rank_00_optim_states.pt": _state(mark)}
+    return own | (
+        {} if node else {f"{tag}/mp_rank_00_model_states.pt": engine, "latest": tag.encode()}
+    )
+
+
+def megatron(step, node, nodes, mark):
+    state = _state(mark, optimizer={}, iteration=step, args={"tensor_model_parallel_size": nodes})
+    tracker = {} if node else {"latest_checkpointed_iteration.txt": str(step).encode()}
+    return {f"iter_{step:07d}/mp_rank_{node:02d}/model_optim_rng.pt": state} | tracker
+
+
+def trainer(step, node, nodes, mark):
+    """With `save_on_each_node`: the same weights everywhere, and a state file that differs."""
+    files = {
+        "model.safetensors": safetensors(random.Random(f"{step}{mark}").randbytes(500)),
+        "optimizer.pt": _state(mark),
+        "scheduler.pt": _state(mark),
+        f"rng_state_{node}.pth": _state(mark),
+        "trainer_state.json": json.dumps({"global_step": step, "total_flos": node}).encode(),
+    }
+    return {f"checkpoint-{step}/{name}": data for name, data in files.items()}
+
+
+def trainer_on_first_node(step, node, nodes, mark):
+    files = trainer(step, node, nodes, mark)
+    return {path: data for path, data in files.items() if not node or "rng_state" in path}
+
+
+LAYOUTS = [per_rank_files, per_rank_folder, deepspeed, megatron, trainer, trainer_on_first_node]
+
+
+class Cluster:
+    def __init__(self, archive, layout=per_rank_folder, nodes=2):
+        self.archive, self.layout, self.nodes, self.clock = archive, layout, nodes, LONG_AGO
+        self.disks = [Path(f"host{node}/out").absolute() for node in range(nodes)]
+
+    def save(self, *steps, on=None, mark="first", after=600, skew=0):
+        for step in steps:
+            self.clock += after
+            for node in range(self.nodes) if on is None else on:
+                for name, data in self.layout(step, node, self.nodes, mark).items():
+                    path = self.disks[node] / name
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    path.write_bytes(data)
+                    for each in (path, path.parent):
+                        os.utime(each, (self.clock + skew * node,) * 2)
+        return self
+
+    def __call__(self, node, command, *flags, status=0):
+        where = ["--name", "exp", "--node", f"{node}/{self.nodes}"]
+        return self.archive(command, self.disks[node], *where, *flags, status=status)
+
+    def on_all(self, command, *flags):
+        return [self(node, command, *flags) for node in range(self.nodes)]
+
+    def replace(self, node):
+        """Returns the folder of the host that was replaced."""
+        old = self.disks[node]
+        self.disks[node] = Path(f"{old.parent}-next/out")
+        return old
+
+    def steps(self):
+        manifests = (self.archive.store.get(key) for key in self.archive.keys("/manifests/"))
+        return sorted({json.loads(manifest)["step"] for manifest in manifests})
+
+    def pending(self):
+        return {each["step"]: each for each in self.archive("status", "--json").json["pending"]}
