@@ -107,7 +107,10 @@ class Manifest:
             first_seen=row.first_seen,
             **{name: getattr(row, name) for name in _FROM_VERSION},
             notes=[NoteRecord(*note) for note in save.notes],
-            files=[file_record(*each, node) for each, node in zip_longest(self.files, self.owners)],
+            files=[
+                file_record(f, stored, node)
+                for (f, stored), node in zip_longest(self.files, self.owners)
+            ],
             nodes=self.nodes,
             expiry=EventRecord(*self.expiry) if self.expiry else None,
         )

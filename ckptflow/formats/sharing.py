@@ -46,7 +46,7 @@ def as_one_hosts_share(save: Save, siblings: Sequence[Save]) -> Save:
         is_alone = ranks == {0} and (has_own_index or save.format == torch_save.NAME)
         return save._replace(resumable=None) if is_alone and save.resumable else save
     names_ranks = any("rank" in save.problems[index].message for index in lacks)
-    if not (ranks and (min(ranks) or names_ranks) and max(ranks) - min(ranks) < len(ranks)):
+    if not (ranks and (0 not in ranks or names_ranks) and max(ranks) - min(ranks) < len(ranks)):
         return save
     problems = list(save.problems)
     problems[lacks[-1]] = Problem("missing_file", f"{problems[lacks[-1]].message}. {_HINT}")

@@ -70,6 +70,9 @@ class Member:
             return
         versions = state.history.versions
         held = frozenset(each for share in host.shares.values() for each in share.versions)
+        # Per-rank files are a version each, and this host has only its own ranks'.
+        saves = {(row.arrival, row.save.step) for row in versions if row.id in held}
+        held |= {row.id for row in versions if (row.arrival, row.save.step) in saves}
         others = newest_arrival(version for version in versions if version.writer != WRITER)
         report = FolderReport(WRITER, self.place, None, newest_job(versions), held, 0, others)
         if report not in (each._replace(seen=0) for each in state.archive.folders):

@@ -97,7 +97,7 @@ def _delete(member: Member, state: RunState, share: Share, rows: Sequence[Versio
             )
             if is_going or not all(ledger.has(MANIFESTS, each) for each in manifests):
                 raise CkptflowError(f"{row.name} was not pruned: it is leaving the archive.")
-            if any(ledger.has(kind, each) for kind in (PINS, DAMAGED) for each in manifests):
+            if any(ledger.has(PINS, each) or ledger.has(DAMAGED, each) for each in manifests):
                 raise CkptflowError(f"{row.name} was not pruned: it is pinned, or damaged.")
 
 

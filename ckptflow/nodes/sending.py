@@ -8,7 +8,7 @@ from functools import partial
 
 from msgspec import structs
 
-from ckptflow.archive.manifest import Manifest, file_record, variant_path
+from ckptflow.archive.manifest import Manifest, entry_of, file_record, object_of, variant_path
 from ckptflow.archive.parts import Held, Host, Keeper, Part, Slot
 from ckptflow.archive.records import EXPIRED, MANIFESTS
 from ckptflow.archive.snapshots import archive_snapshot, is_archived, take_snapshot
@@ -25,7 +25,7 @@ from ckptflow.nodes.shares import Share, is_settling, obstacle, usual_interval
 from ckptflow.runs.loading import load
 from ckptflow.sources.base import FileSource
 from ckptflow.sources.held import HeldFiles
-from ckptflow.transfer.hashing import content_of, matches
+from ckptflow.transfer.hashing import content_of, holds_block, matches, spans
 from ckptflow.transfer.objects import Upload
 from ckptflow.transfer.upload import upload
 
@@ -190,6 +190,10 @@ class _Sender:
     def _slot_to_amend(self, share: Share, before: Held | None) -> Slot | None:
         if not (before and before.slot and before.until is None and share.continues(before)):
             return None
+        slot = self._parts.slot(before.slot)
+        part = slot and self._parts.part(slot, self._member.node.number)
+        if not (part and self._has_only_grown(share, part)):
+            return None
         with self._workspace.lock(self._member.run.name):  # which whoever puts it together holds
             slot = self._parts.slot(before.slot)
             self._state.ledger.list_again(MANIFESTS)
@@ -198,6 +202,18 @@ class _Sender:
                 return None
             self._parts.withdraw(slot, [self._member.node.number])
         return slot
+
+    def _has_only_grown(self, share: Share, part: Part) -> bool:
+        """Another attempt's file may be a little longer too."""
+        now = {file.path: file for file in share.files}
+        for _, sent in part.files:
+            file, content = now.get(sent.path), object_of("", sent).content
+            if file and file.role != "other" and file.token != entry_of(sent).token:
+                read = partial(self._scan.source.read_range, self._scan.locate(file.path))
+                blocks = spans(content.size, content.block_size)
+                if not all(holds_block(read, content, block) for block in blocks):
+                    return False
+        return True
 
     def _slot_for(self, share: Share, written: Written) -> Slot:
         parts, within = self._parts, tolerance(self._interval, written.size)
@@ -262,7 +278,7 @@ class _Sender:
         with ExitStack() as stack:
             files = {scan.locate(file.path): file for file in share.files}
             source = stack.enter_context(closing(HeldFiles(files)))
-            for save, file in ((save, file) for save in share.saves for file in save.files):
+            for save, file in ((each, file) for each in share.saves for file in each.files):
                 path, digest = self._path_for(slot, save, file, source)
                 key = slot.prefix_of(save.name) + (path or "")
                 if path:
@@ -277,8 +293,8 @@ class _Sender:
             raise objects
         pairs = zip(sent, objects, strict=True)
         records = [(name, file_record(file, stored)) for (name, file, _), stored in pairs]
-        times = written.since, written.until, written.saved_at
-        return Part(*place, *times, share.stamp, records, borrowed)
+        _, _, since, until, saved_at, _ = written
+        return Part(place.host, place.path, since, until, saved_at, share.stamp, records, borrowed)
 
     def _path_for(
         self, slot: Slot, save: Save, file: FileEntry, source: FileSource

@@ -60,7 +60,7 @@ class Share:
         """Whether it has only grown since, as a save does that was caught early."""
         now = {file.path: (file.size or 0, file.mtime_ns) for file in self.files}
         return all(
-            now[path] == (size, mtime) or now[path][0] > size if path in now else role == "other"
+            path in now and (now[path] == (size, mtime) or now[path][0] > size)
             for path, role, size, mtime in held.files
             if role != "other"
         )

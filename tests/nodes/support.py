@@ -7,17 +7,19 @@ from pathlib import Path
 
 from tests.support import LONG_AGO, safetensors, torch_file
 
+_OPTIMIZER = {"state": {0: {"step": 1}}, "param_groups": [{"lr": 0.1}]}
+
 
 def _state(mark, **more):
-    return torch_file({"mark": mark, "state": {}, "param_groups": [], **more})
+    return torch_file({"mark": mark, **more})
 
 
 def per_rank_files(step, node, nodes, mark):
-    return {f"ckpt_step{step}_rank{node}.pt": _state(mark, optimizer={}, step=step)}
+    return {f"ckpt_step{step}_rank{node}.pt": _state(mark, optimizer=_OPTIMIZER, step=step)}
 
 
 def per_rank_folder(step, node, nodes, mark):
-    return {f"step_{step}/rank{node}.pt": _state(mark, optimizer={}, step=step)}
+    return {f"step_{step}/rank{node}.pt": _state(mark, optimizer=_OPTIMIZER, step=step)}
 
 
 def deepspeed(step, node, nodes, mark):
@@ -30,7 +32,9 @@ def deepspeed(step, node, nodes, mark):
 
 
 def megatron(step, node, nodes, mark):
-    state = _state(mark, optimizer={}, iteration=step, args={"tensor_model_parallel_size": nodes})
+    state = _state(
+        mark, optimizer=_OPTIMIZER, iteration=step, args={"tensor_model_parallel_size": nodes}
+    )
     tracker = {} if node else {"latest_checkpointed_iteration.txt": str(step).encode()}
     return {f"iter_{step:07d}/mp_rank_{node:02d}/model_optim_rng.pt": state} | tracker
 

@@ -149,7 +149,8 @@ class Job:
             assert max(before, key=self.saves.index) in self.whole_saves(), "the last save is gone"
 
     def rotate(self):
-        disk = self.cluster.disks[self.rng.choice(self.nodes)]
+        disk = self.cluster.disks[node := self.rng.choice(self.nodes)]
+        self.tell("rotate", node)
         saves = [path for path in disk.glob("*") if path.name not in _POINTERS]
         for path in sorted(saves, key=lambda path: path.stat().st_mtime)[:-2]:
             shutil.rmtree(path) if path.is_dir() else path.unlink()
@@ -161,6 +162,7 @@ class Job:
         for action in self.rng.choices(actions, k=steps):
             action()
             self.whole_saves()
+        self.restart()
         self.save()
         self.cluster.on_all("archive")
         assert self.saves[-1] in self.whole_saves(), "the last save did not become whole"
