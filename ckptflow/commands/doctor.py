@@ -108,10 +108,10 @@ def _webhook(url: str | None, post: bool) -> Check:
         return Check("delivery", "ok", "None is configured, so no alerts are sent.")
     if not post:
         return Check("delivery", "unknown", "Nothing was sent. --test-webhook posts a message.")
-    from ckptflow.lifecycle import webhook
+    from ckptflow.lifecycle.webhook import post as send
 
     try:
-        webhook.post(url, {"text": "This is a test from `ckptflow doctor`.", "mrkdwn": False})
+        send(url, {"text": "This is a test from `ckptflow doctor`.", "mrkdwn": False})
     except CkptflowError as error:
         return Check("delivery", "warning", f"{error} Check its URL.")
     return Check("delivery", "ok", "It took a test message from this machine.")
