@@ -95,6 +95,7 @@ class Start(Record, frozen=True):
     arrival: Count  # what was saved before it arrives no later than this
     orders: str  # a digest of the rollbacks and rulings at the time
     launch: str
+    at: float  # by the clock of the host that decided
 
 
 class Parts:

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 
 from msgspec import structs
 
@@ -30,6 +30,7 @@ from ckptflow.transfer.objects import Upload
 from ckptflow.transfer.upload import upload
 
 _VERSIONS_COMPARED = 4
+_STORE_CLOCK_STEP = 3.0  # seconds
 
 
 @dataclass(slots=True)
@@ -62,7 +63,6 @@ class _Sender:
         self._slots = self._parts.slots()
         self._state = load(member.run)
         self._host, self._start = member.host(), self._parts.last_start()
-        self._until = self._last_start_of_this_folder()
         recent = [v.saved_at for v in self._state.history.versions[-8:] if v.saved_at]
         own = [share.saved_at for share in member.shares]
         self._interval = usual_interval(own) if len(own) > 2 else usual_interval(recent)
@@ -88,13 +88,26 @@ class _Sender:
             self._assemble(slot)
         self._describe_folder()
 
-    def _last_start_of_this_folder(self) -> int:
-        """A host that has been replaced took no part in the starts since."""
-        start, host, prefix = self._start, self._host, f"{self._member.node.number}-"
-        if start is None or start.number <= host.start:
-            return host.start
-        is_replaced = any(name.startswith(prefix) for name in self._parts.joined(start))
-        return start.number - is_replaced
+    @cached_property
+    def _is_replaced(self) -> bool:
+        joined = self._parts.joined(self._start) if self._start else []
+        return any(name.startswith(f"{self._member.node.number}-") for name in joined)
+
+    @cached_property
+    def _started_at(self) -> float:
+        """By this host's clock, through the store's."""
+        return self._workspace.now() - self._parts.start_age()
+
+    def _last_start_of(self, share: Share) -> int:
+        """A host may be in a start that it has not joined, if another asked a second time."""
+        start, joined = self._start, self._host.start
+        if start is None or start.number <= joined:
+            return joined
+        changed_at = max(self._scan.source.changed_at(file.token) or 0 for file in share.files)
+        # The store's clock tells only seconds. Within that, the hosts' own are taken to agree.
+        agrees = abs(self._started_at - start.at) < _STORE_CLOCK_STEP
+        is_older = changed_at < (start.at if agrees else self._started_at)
+        return start.number - (is_older or self._is_replaced)
 
     def _note_shares(self) -> None:
         """Before any upload, so that nobody gives up a save that this host has yet to send."""
@@ -118,7 +131,7 @@ class _Sender:
 
     def _written(self, share: Share) -> Written:
         held, nodes = self._held(share), 1 if share.is_an_export else self._member.node.total
-        until = self._until if held.until is None else held.until
+        until = self._last_start_of(share) if held.until is None else held.until
         saved_at, size = share.saved_at + self._host.clock_offset, sum(f[2] for f in held.files)
         return Written(share.unit, nodes, held.since, until, saved_at, size)
 

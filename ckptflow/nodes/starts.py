@@ -51,6 +51,7 @@ def join_start(member: Member, choose: Callable[[RunState], Group]) -> tuple[Sta
             arrival=max([last.arrival if last else 0, *arrivals]) + 1,
             orders=_orders(state),
             launch=node.launch,
+            at=member.run.workspace.now(),
         )
         parts.join(start, member.name)
         parts.write_start(start)

@@ -110,14 +110,15 @@ class Job:
             self.dead_hosts.append((node, self.cluster.replace(node)))
             self.fault("host replaced", node)
         self.fault("restart")
-        before, found = self.whole_saves(), set()
+        before, found = None, set()
         for node in self.rng.sample(self.nodes, len(self.nodes)):
             out = self.cluster(node, "resume", "--fresh").out
             self.tell("resume", node, out)
+            before = self.whole_saves() if before is None else before
             on_disk = contents(self.cluster.disks[node]).items()
             name = Path(out.strip()).name
             held = [s for s in self.saves if self.files(s, node).items() <= on_disk]
-            fits = [s for s in held if any(name in path for path in self.files(s, node))]
+            fits = [s for s in held if any(name in path.split("/") for path in self.files(s, node))]
             assert fits or not out, f"node {node} was not given its part"
             found.add(fits[-1] if out else None)
             if self.rng.random() < 0.5:
