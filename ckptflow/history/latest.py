@@ -30,7 +30,10 @@ def choose_latest(
             return target
         pointers = pointers if rollback.versions else ()  # they may still name what was undone
     pointed = [group for group in groups if any(version.name in pointers for version in group)]
-    return newest_group([g for g in pointed if g[0].on_disk] or pointed or groups)
+    # A name means the version on disk, unless another folder has saved under it since.
+    writers = {version.writer for version in newest_group(pointed)}
+    on_disk = [group for group in pointed if group[0].on_disk and group[0].writer in writers]
+    return newest_group(on_disk or pointed or groups)
 
 
 def has_ended(rollback: Rollback, versions: Sequence[Version]) -> bool:

@@ -38,7 +38,7 @@ def merge(
         if disk.report is None:
             disk = replace(disk, report=own_report(disk, list(rows.values()), archive.folders))
         arrivals = [row.arrival or 0 for row in rows.values()]
-        arrivals += [each.arrival or 0 for each in archive.rollbacks]
+        arrivals += [each.arrival or 0 for each in known_rollbacks(archive, disk)]
         arrivals += [each.seen for each in archive.folders]
         took_over = disk.report.took_over if disk.report else 0
         occasion = replace(occasion, arrival=max(arrivals, default=0) + 1, took_over=took_over)
@@ -198,11 +198,13 @@ def _saved_again(
         was, time = before.saved_at or 0, time_of(save)[0] or 0
         if row.saved_at != was or time <= was or stamp_of(save) == stamp_of(before.save):
             continue
-        lower = (v for v in rows.values() if v.save.series == save.series and v.sound)
-        lower = (v for v in lower if (v.save.step or 0) < (save.step or 0))
+        others = [v for v in rows.values() if v.save.series == save.series and v.sound]
+        between = [v.time for v in others if (v.save.step or 0) < (save.step or 0)]
+        if any(pointer.target == save.name for pointer in disk.pointers):  # it has returned here
+            between += [time_of(v.save)[0] for v in others if (v.save.step or 0) > (save.step or 0)]
         has_other_metrics = repr(sorted(save.metrics)) != repr(sorted(before.save.metrics))
         is_redone = (save.source_changed_at or 0) >= rolled_back_at
-        if has_other_metrics or is_redone or any(was < (v.time or 0) < time for v in lower):
+        if has_other_metrics or is_redone or any(was < (at or 0) < time for at in between):
             yield row
 
 

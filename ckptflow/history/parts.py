@@ -47,18 +47,23 @@ class SaveParts:
         return [self._versions[index] for index in sorted(indexes)]
 
     def of(self, version: Version) -> list[Version]:
-        """Of each other series the one of the same attempt, else the nearest in time."""
+        """Of each other series the one that came with it, else of its attempt, else the nearest."""
 
-        def distance(other: Version) -> tuple[bool, bool, float]:
+        def distance(other: Version) -> tuple[bool, bool, bool, float]:
             apart = abs((other.saved_at or 0) - (version.saved_at or 0))
-            return other.attempt != version.attempt, other.writer != version.writer, apart
+            return (
+                other.arrival != version.arrival,
+                other.attempt != version.attempt,
+                other.writer != version.writer,
+                apart,
+            )
 
         others = [v for v in self.at_step_of(version) if v.save.series != version.save.series]
         return list({v.save.series: v for v in sorted(others, key=distance, reverse=True)}.values())
 
 
 def lacking_a_part(versions: Sequence[Version], available: Callable[[Version], bool]) -> set[str]:
-    """The versions without a part that the saves just before them all had."""
+    """The versions with a part cut short, or without one that the saves before them all had."""
     has_sisters = any(map(_is_in_a_sister_folder, versions))
     regular = [v for v in versions if v.save.rank is None and _keys_of(v, has_sisters)]
     regular = list(filter(is_regular, regular))
@@ -72,16 +77,18 @@ def lacking_a_part(versions: Sequence[Version], available: Callable[[Version], b
             before = [
                 v for v in saves[max(0, index - _SAVES_COMPARED) : index] if v.job == version.job
             ]
-            if not before:
-                continue
-            had = [{part.save.series for part in parts.at_step_of(v) if part.sound} for v in before]
+            at_step = parts.at_step_of(version)
+            cut_short = {p.save.series for p in at_step if p.on_disk and not p.sound}
+            # A part that was cut short shows too that the trainer writes it.
+            had = [{part.save.series for part in parts.at_step_of(v)} for v in before]
             has = {
                 part.save.series
-                for part in parts.at_step_of(version)
+                for part in at_step
                 if part.status == "complete" and available(part)
-                if part.attempt == version.attempt or not _is_older(part, before[-1])
+                if part.attempt == version.attempt or not (before and _is_older(part, before[-1]))
             }
-            if set.intersection(*had) - has - {version.save.series}:
+            usual = set.intersection(*had) if had else set()
+            if (usual | cut_short) - has - {version.save.series}:
                 lacking.add(version.id)
     return lacking
 

@@ -11,7 +11,7 @@ from ckptflow.archive.layout import short_hash
 from ckptflow.history.comparison import compared
 from ckptflow.history.folders import is_same_directory, recency, telling_versions
 from ckptflow.model.history import DiskView, FolderReport, Rollback
-from ckptflow.model.saves import FolderId, Save
+from ckptflow.model.saves import FileEntry, FolderId, Save
 from ckptflow.model.versions import Place, Version, sizes_and_mtimes
 from ckptflow.runs.comparing import contents_of, holds, is_same_save
 from ckptflow.runs.duplicates import find_duplicates
@@ -36,6 +36,7 @@ class _Look(NamedTuple):
     reserved: Collection[str]  # ids that another process is at work on
     deep: bool
     strangers: Collection[str] = ()  # the writers that are other directories than this
+    broken: Collection[tuple[FileEntry, ...]] = ()  # the files of saves that were found broken
 
 
 def view_disk(
@@ -58,7 +59,8 @@ def view_disk(
     }
     known = {row.id: row for row in rows}
     strangers = {row.writer for row in known.values()} - own - {""} if reports else set()
-    look = _Look(scan, now, ledger, reserved, deep, strangers)
+    broken = {row.save.files for row in known.values() if row.status == "broken"}
+    look = _Look(scan, now, ledger, reserved, deep, strangers, broken)
     by_name = _by_name(known.values())
     saves = []
     amended: dict[str, str] = {}
@@ -198,8 +200,7 @@ def _find_version(
         relatives = others[: -_VERSIONS_COMPARED - 1 : -1]
         first = next((row for row in relatives if is_same_save(scan, save, row, ledger)), None)
         if not first:
-            was_broken = any(v.status == "broken" and v.save.files == save.files for v in earlier)
-            torn = torn_overwrite(scan, save, archived, ledger, look.now, was_broken=was_broken)
+            torn = torn_overwrite(scan, save, archived, ledger, look.now, broken=look.broken)
             save = save._replace(problems=(torn,)) if torn else save
     for row in reversed(earlier):
         is_free = not row.has_manifest and row.id not in reserved

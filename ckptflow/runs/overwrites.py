@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from itertools import pairwise
 from operator import attrgetter
 from typing import TYPE_CHECKING
@@ -29,12 +29,12 @@ def torn_overwrite(
     ledger: Ledger | None,
     now: float,
     *,
-    was_broken: bool,
+    broken: Container[tuple[FileEntry, ...]],
 ) -> Problem | None:
     cause = (
         _against_archived(scan, save, archived, ledger)
         or _old_weights_with_new_state(scan, save, archived, ledger)
-        or _by_mtimes(scan, save, now, was_broken)
+        or _by_mtimes(scan, save, now, broken)
     )
     return Problem("corrupt", cause) if cause else None
 
@@ -52,7 +52,10 @@ def _against_archived(
     before = {file.path: file for file in row.save.files}
     if not holds(scan, last, before[last.path], contents.get(last.path)):
         return None
-    for file in save.files:
+    weights = [file for file in row.save.files if file.role == "weights"]
+    own = [file for file in weights if file.mtime_ns <= last.mtime_ns]
+    exports = {f.path for f in weights if f not in own and not _own_weights([f], own)}
+    for file in (each for each in save.files if each.path not in exports):
         # After a restore or a chmod, only the times show that it was not written again, alike.
         is_later = file.mtime_ns > last.mtime_ns
         is_later = is_later and not scan.source.changed_before(file.token, last.token)
@@ -88,7 +91,9 @@ def _old_weights_with_new_state(
     return None
 
 
-def _by_mtimes(scan: RunScan, save: Save, now: float, was_broken: bool) -> str | None:
+def _by_mtimes(
+    scan: RunScan, save: Save, now: float, broken: Container[tuple[FileEntry, ...]]
+) -> str | None:
     """With nothing archived to compare, mtimes tell, unless a copy may have left them so."""
     late = _late_weights(save, now)
     if late is None:
@@ -96,9 +101,11 @@ def _by_mtimes(scan: RunScan, save: Save, now: float, was_broken: bool) -> str |
     old = [file for file in save.files if file.mtime_ns < late.mtime_ns and file.role != "other"]
     siblings = [each for each in scan.saves if each.series == save.series and not each.listed]
     siblings = [each for each in siblings if each.name != save.name and not each.problems]
-    siblings = siblings[-_SIBLINGS_COMPARED:]
-    alike = sum(_late_weights(each, now) is not None for each in siblings)
-    if not was_broken and (2 * alike > len(siblings) or (len(old) < 2 and not siblings)):
+    siblings = [each for each in siblings if each.files not in broken][-_SIBLINGS_COMPARED:]
+    # A sibling whose late weights have another size was cut short itself.
+    others = (_late_weights(each, now) for each in siblings)
+    alike = sum(file is not None and file.size == late.size for file in others)
+    if save.files not in broken and (2 * alike > len(siblings) or (len(old) < 2 and not siblings)):
         return None
     stale = save.written_last or next(file.path for file in old if file.role == "optimizer")
     return (

@@ -111,7 +111,9 @@ def restore_step(world, folder):
         return
     words = ["restore", _run_name(world, folder), "--to", world.disks.path(folder), "--step", to]
     # --force is the user's word that other content may go, archived or not.
-    force = world.rng.randint(0, 1) and all(save.archived for save in world.on_disk(folder))
+    written = world.disks.read(folder).files.items() & world.truth.written.keys()
+    stored = {item for files in world.contents.versions.values() for item in files.items()}
+    force = world.rng.randint(0, 1) and written <= stored
     step = world.execute(Call(words + ["--force"] * force, folder.host, folder))
     _note_rollback(world, step, to, folder)
     if step.result.status == 0:

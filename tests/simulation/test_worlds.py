@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+import pytest
+
 from tests.simulation import mishaps, product
 from tests.simulation.archives import BUCKET
 from tests.simulation.playing import Options, play
@@ -25,3 +27,15 @@ def test_the_promises_hold_through_every_kind_of_fault(minio_server):
     for work in ("versions expired", "saves taken", "saves fetched", "worlds on MinIO"):
         assert counts[work], work
     assert counts["choices with one right answer"] >= len(mishaps.ALL)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "seed", [399, 446, 461, 532, 569, 1048, 1260, 1324, 1378, 1392, 1412, 1436, 1539]
+)
+def test_worlds_with_rare_coincidences(seed):
+    product.load()
+
+    outcome = play(seed, Options())
+
+    assert not outcome.violations, "\n".join(outcome.story)
