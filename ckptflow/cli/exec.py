@@ -14,10 +14,12 @@ from ckptflow.cli.options import (
     Files,
     Fresh,
     Name,
+    NodeOption,
     Rank,
     Sources,
     StorageClass,
     Transfer,
+    node_of,
 )
 
 if TYPE_CHECKING:
@@ -36,6 +38,7 @@ def exec(
     /,
     *command: Annotated[str, Parameter(help="After --. {checkpoint} is the path to resume from.")],
     name: Name = None,
+    node: NodeOption = None,
     restarts: Annotated[int, Parameter(help="Resume this many times after a crash (0).")] = 0,
     fresh: Fresh = False,
     rank: Rank = None,
@@ -71,11 +74,11 @@ def exec(
     # Absolute, so that it cannot be taken for the name of a source in the config.
     folder = as_location(folder or ".")
     source = folder if is_uri(folder) else os.path.abspath(folder)
-    work = _work([source], name, storage_class, transfer, files, common)
+    work = _work([source], name, node, storage_class, transfer, files, common)
 
     def find_checkpoint() -> Path | str | None:
         workspace = Workspace(work.settings, meter=progress_meter)
-        restored = resume(workspace, folder, name, rank, fresh=fresh)
+        restored = resume(workspace, folder, name, rank, fresh=fresh, node=work.node)
         say_what_came(restored)
         return restored.path
 
@@ -92,6 +95,7 @@ def exec(
 def watch(
     *sources: Sources,
     name: Name = None,
+    node: NodeOption = None,
     wait: Wait = None,
     storage_class: StorageClass = None,
     transfer: Transfer = TRANSFER,
@@ -107,7 +111,7 @@ def watch(
     from ckptflow.cli.output.terminal import complain
     from ckptflow.watching import sidecar
 
-    work = _work(list(sources), name, storage_class, transfer, files, common)
+    work = _work(list(sources), name, node, storage_class, transfer, files, common)
     failures = sidecar.watch(work, _WAIT if wait is None else wait)
     for failure in failures:
         complain(failure.message)
@@ -117,6 +121,7 @@ def watch(
 def _work(
     sources: list[str],
     name: str | None,
+    node: str | None,
     storage_class: str | None,
     transfer: Transfer,
     files: Files,
@@ -130,4 +135,9 @@ def _work(
     if common.json:
         raise UsageError("This command prints no JSON. `ckptflow status --json` shows the runs.")
     settings = common.settings(**vars(transfer), storage_class=storage_class, **files.flags())
-    return Work(settings, sources, name, validate if has_libraries("suite") else None)
+    suite = validate if has_libraries("suite") else None
+    if this := node_of(node):
+        from ckptflow.watching.node_work import NodeWork
+
+        return NodeWork(settings, sources, name, suite, node=this)
+    return Work(settings, sources, name, suite)

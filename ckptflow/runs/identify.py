@@ -11,7 +11,7 @@ from ckptflow.archive.layout import short_hash
 from ckptflow.history.comparison import compared
 from ckptflow.history.folders import is_same_directory, recency, telling_versions
 from ckptflow.model.history import DiskView, FolderReport, Rollback
-from ckptflow.model.saves import FolderId, Save
+from ckptflow.model.saves import FileEntry, FolderId, Save
 from ckptflow.model.versions import Place, Version, sizes_and_mtimes
 from ckptflow.runs.comparing import contents_of, holds, is_same_save
 from ckptflow.runs.duplicates import find_duplicates
@@ -37,6 +37,7 @@ class _Look(NamedTuple):
     reserved: Collection[str]  # ids that another process is at work on
     deep: bool
     strangers: Collection[str] = ()  # the writers that are other directories than this
+    broken: Collection[tuple[FileEntry, ...]] = ()  # the files of saves that were found broken
     in_place: bool = False
 
 
@@ -61,7 +62,8 @@ def view_disk(
     }
     known = {row.id: row for row in rows}
     strangers = {row.writer for row in known.values()} - own - {""} if reports else set()
-    look = _Look(scan, now, ledger, reserved, deep, strangers, in_place)
+    broken = {row.save.files for row in known.values() if row.status == "broken"}
+    look = _Look(scan, now, ledger, reserved, deep, strangers, broken, in_place)
     by_name = _by_name(known.values())
     saves = []
     amended: dict[str, str] = {}
@@ -205,8 +207,7 @@ def _find_version(
         relatives = others[: -_VERSIONS_COMPARED - 1 : -1]
         first = next((row for row in relatives if is_same_save(scan, save, row, ledger)), None)
         if not first:
-            was_broken = any(v.status == "broken" and v.save.files == save.files for v in earlier)
-            torn = torn_overwrite(scan, save, archived, ledger, look.now, was_broken=was_broken)
+            torn = torn_overwrite(scan, save, archived, ledger, look.now, broken=look.broken)
             save = save._replace(problems=(torn,)) if torn else save
         if is_uri(scan.root) and is_partly_replaced(save, earlier):
             save = save._replace(checkable=False)

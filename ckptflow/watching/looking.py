@@ -12,6 +12,7 @@ from ckptflow.errors import CkptflowError, StoreError, collecting
 from ckptflow.history.times import last_activity, quiet_for
 from ckptflow.log import log
 from ckptflow.model.saves import Save
+from ckptflow.nodes.member import folder_of_a_host
 from ckptflow.runs.search import RunFolder, SearchResult, distinct_folders, search
 from ckptflow.scan.inspection import inspect
 from ckptflow.settings import Settings
@@ -52,8 +53,16 @@ class _Seen:
 class Looker:
     """Times are `time.monotonic`'s."""
 
-    def __init__(self, settings: Settings, sources: Sequence[str], name: str | None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        sources: Sequence[str],
+        name: str | None,
+        *,
+        of_a_node: bool = False,
+    ) -> None:
         self._settings, self._sources, self._name = settings, sources, name
+        self._is_of_a_node = of_a_node
         self._runs: dict[str, _Seen] = {}
         self._hot: list[str] = []  # where the next save will show
         self._glimpse: int | None = None
@@ -115,7 +124,11 @@ class Looker:
             log.warning(str(error))
 
     def _search(self) -> list[SearchResult]:
-        """A bucket that is not due, or does not answer, counts as it was."""
+        if self._is_of_a_node:
+            path = posixpath.abspath(self._sources[0])
+            folder = folder_of_a_host(self._settings, path)
+            return [SearchResult(path, [folder] if folder.scan.saves else [], None, LOCAL)]
+        # A bucket that is not due, or does not answer, counts as it was.
         is_due = time.monotonic() >= self._list_at
         recent = {} if is_due else self._buckets
         results = search(self._sources, self._settings, self._name, recent=recent)
@@ -147,8 +160,9 @@ class Looker:
                 continue
             seen.reported[name] = stamps[name]
             # Of many new saves one whole is enough: the upload looks into the others itself.
+            look_inside = len(steady) < _SAVES_INSPECTED or scan.origin not in sight.ripe
             if wait := name and _time_to_settle(
-                folder, saves[name], len(steady) < _SAVES_INSPECTED or scan.origin not in sight.ripe
+                folder, saves[name], look_inside, self._is_of_a_node
             ):
                 seen.settling[name] = now + wait
             else:
@@ -175,13 +189,14 @@ class Looker:
                 sight.changed.add(origin)
 
 
-def _time_to_settle(folder: RunFolder, save: Save, look_inside: bool) -> float:
+def _time_to_settle(folder: RunFolder, save: Save, look_inside: bool, is_a_share: bool) -> float:
     """0 for a save that is whole."""
     now = time.time()
     if (left := folder.settings.settle - quiet_for(save, now, now)) <= 0:
         return 0
     save = inspect(folder.scan, save) if look_inside else save
-    return 0 if save.checkable and not save.problems else left + INTERVAL
+    flaws = [kind for kind, _ in save.problems if not (is_a_share and kind == "missing_file")]
+    return 0 if save.checkable and not flaws else left + INTERVAL
 
 
 def _hot_spots(folder: RunFolder) -> Iterator[str]:

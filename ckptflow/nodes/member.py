@@ -1,0 +1,124 @@
+"""One host of a run: its folder, and what it has told the archive of that."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from ckptflow.archive.layout import short_hash
+from ckptflow.archive.parts import Host, Parts
+from ckptflow.archive.view import write_folder_report
+from ckptflow.errors import UsageError
+from ckptflow.history.folders import newest_arrival, newest_job
+from ckptflow.model.history import FolderReport
+from ckptflow.model.nodes import Node
+from ckptflow.model.versions import Place
+from ckptflow.nodes.shares import Share, shares_in, with_scant_shares
+from ckptflow.runs.search import RunFolder, empty_scan, require_usable, scan_options, settings_for
+from ckptflow.runs.starts import runs_named
+from ckptflow.runs.state import Run, RunState
+from ckptflow.runs.surveying import run_files_of
+from ckptflow.runs.workspace import Workspace
+from ckptflow.scan.discovery import discover
+from ckptflow.scan.run_files import RunFiles
+from ckptflow.settings import Settings
+from ckptflow.sources.base import kind_at
+from ckptflow.sources.locations import LOCAL
+from ckptflow.text import some
+
+WRITER = "nodes"  # all hosts together are one folder of the run
+
+
+@dataclass(frozen=True)
+class Member:
+    run: Run  # without a folder: no one host's disk shows the run
+    node: Node
+    folder: RunFolder
+
+    @property
+    def place(self) -> Place:
+        return Place(self.run.workspace.host, self.folder.scan.root)
+
+    @property
+    def name(self) -> str:
+        return f"{self.node.number}-{short_hash(*self.place, size=6)}"
+
+    @cached_property
+    def parts(self) -> Parts:
+        return Parts(self.run.workspace.archive, self.run.name)
+
+    @cached_property
+    def shares(self) -> list[Share]:
+        """Only the first host answers for an export."""
+        found = shares_in(self.folder.scan)
+        return [share for share in found if not (self.node.number and share.is_an_export)]
+
+    def host(self) -> Host:
+        return self.parts.host(self.name)
+
+    def update(self, change: Callable[[Host], Host], known: Host | None = None) -> Host:
+        """With what is `known`, nothing is locked unless there is something to change."""
+        if known is not None and change(known) == known:
+            return known
+        store, timeout = self.parts.store, self.run.settings.lock_timeout
+        with store.lock(self.parts.lock_name(self.name), timeout):
+            self.parts.write_host(self.name, host := change(self.host()))
+        return host
+
+    def report(self, state: RunState, host: Host) -> None:
+        """The first host says for all which versions are on disk."""
+        if self.node.number:
+            return
+        versions = state.history.versions
+        held = frozenset(each for share in host.shares.values() for each in share.versions)
+        # Per-rank files are a version each, and this host has only its own ranks'.
+        saves = {(row.arrival, row.save.step) for row in versions if row.id in held}
+        held |= {row.id for row in versions if (row.arrival, row.save.step) in saves}
+        others = newest_arrival(version for version in versions if version.writer != WRITER)
+        report = FolderReport(WRITER, self.place, None, newest_job(versions), held, 0, others)
+        if report not in (each._replace(seen=0) for each in state.archive.folders):
+            write_folder_report(state.ledger, report._replace(seen=newest_arrival(versions)))
+
+
+def require_name(name: str | None) -> str:
+    if name is None:
+        raise UsageError("--node needs --name, by which the hosts find each other's parts.")
+    require_usable(name)
+    return name.strip("/")
+
+
+def member_at(workspace: Workspace, location: str, name: str | None, node: Node) -> Member:
+    """`location` is the folder that the trainer saves into, or one above it."""
+    name, folder = require_name(name), folder_of_a_host(workspace.settings, location)
+    top = LOCAL.resolve(location)
+    if not folder.scan.saves and name not in (registry := workspace.registry()).runs:
+        below = [f"{top}/{each.path}" for each in runs_named(registry, name)]
+        folder = folder_of_a_host(workspace.settings, _only_one(location, below) or top)
+    run_name, now = name + folder.scan.root.removeprefix(top), workspace.now()
+    return Member(
+        Run(workspace=workspace, name=run_name, settings=folder.settings, scanned_at=now),
+        node,
+        folder,
+    )
+
+
+def folder_of_a_host(settings: Settings, location: str) -> RunFolder:
+    """It need not exist."""
+    top, options = LOCAL.resolve(location), scan_options(settings)
+    if "://" in location or kind_at(LOCAL, top) not in (None, "folder"):
+        raise UsageError(f"{location}: with --node, name the folder that the trainer saves into.")
+    scans = discover(top, replace(options, nearest=True)) if kind_at(LOCAL, top) else []
+    if any(each.only for each in scans):
+        raise UsageError(f"{location} is one save. With --node, name the folder above it.")
+    found = {each.root: each for each in scans}
+    scan = with_scant_shares(found.get(top) or empty_scan(top))
+    if not scan.saves and (below := _only_one(location, [r for r in found if found[r].saves])):
+        scan = with_scant_shares(found[below])
+    settings = settings_for(settings, scan.root)
+    files = run_files_of(scan, settings, options) or RunFiles()
+    return RunFolder(scan, scan.root, settings, run_files=files.taken, left_out=files.left_out)
+
+
+def _only_one(location: str, runs: Sequence[str]) -> str | None:
+    if len(runs) > 1:
+        raise UsageError(f"{location} holds several runs: {some(runs)}. --node takes one.")
+    return next(iter(runs), None)
