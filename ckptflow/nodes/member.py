@@ -13,7 +13,14 @@ from ckptflow.model.history import FolderReport
 from ckptflow.model.nodes import Node
 from ckptflow.model.versions import Place
 from ckptflow.nodes.shares import Share, shares_in, with_scant_shares
-from ckptflow.runs.search import RunFolder, empty_scan, require_usable, scan_options, settings_for
+from ckptflow.runs.search import (
+    RunFolder,
+    configured_source,
+    empty_scan,
+    require_usable,
+    scan_options,
+    settings_for,
+)
 from ckptflow.runs.starts import runs_named
 from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.surveying import run_files_of
@@ -23,6 +30,7 @@ from ckptflow.scan.run_files import RunFiles
 from ckptflow.settings import Settings
 from ckptflow.sources.base import kind_at
 from ckptflow.sources.locations import LOCAL
+from ckptflow.sources.uris import as_location, is_uri
 from ckptflow.text import some
 
 WRITER = "nodes"  # all hosts together are one folder of the run
@@ -104,7 +112,9 @@ def member_at(workspace: Workspace, location: str, name: str | None, node: Node)
 def folder_of_a_host(settings: Settings, location: str) -> RunFolder:
     """It need not exist."""
     top, options = LOCAL.resolve(location), scan_options(settings)
-    if "://" in location or kind_at(LOCAL, top) not in (None, "folder"):
+    if is_uri(as_location(location)):
+        raise UsageError(f"{location}: all hosts see the same bucket, so leave out --node.")
+    if kind_at(LOCAL, top) not in (None, "folder"):
         raise UsageError(f"{location}: with --node, name the folder that the trainer saves into.")
     scans = discover(top, replace(options, nearest=True)) if kind_at(LOCAL, top) else []
     if any(each.only for each in scans):
@@ -113,6 +123,8 @@ def folder_of_a_host(settings: Settings, location: str) -> RunFolder:
     scan = with_scant_shares(found.get(top) or empty_scan(top))
     if not scan.saves and (below := _only_one(location, [r for r in found if found[r].saves])):
         scan = with_scant_shares(found[below])
+    if (table := configured_source(settings, scan.root)) and not table.archive:
+        raise UsageError(f"{location} has archive = false, but parts only meet in the archive.")
     settings = settings_for(settings, scan.root)
     files = run_files_of(scan, settings, options) or RunFiles()
     return RunFolder(scan, scan.root, settings, run_files=files.taken, left_out=files.left_out)

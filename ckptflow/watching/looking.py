@@ -125,8 +125,8 @@ class Looker:
 
     def _search(self) -> list[SearchResult]:
         if self._is_of_a_node:
+            folder = folder_of_a_host(self._settings, self._sources[0])
             path = posixpath.abspath(self._sources[0])
-            folder = folder_of_a_host(self._settings, path)
             return [SearchResult(path, [folder] if folder.scan.saves else [], None, LOCAL)]
         # A bucket that is not due, or does not answer, counts as it was.
         is_due = time.monotonic() >= self._list_at

@@ -359,6 +359,15 @@ def test_a_local_folder_needs_no_boto3(trainer):
     assert subprocess.run(command, cwd=PROJECT).returncode == 0
 
 
+@pytest.mark.parametrize("command", ["archive", "resume", "prune"])
+def test_node_is_refused_for_a_bucket_and_in_place(command, trainer):
+    flags = ("--node", "0/2", "--name", "exp")
+    _configure(trainer.save(10).folder, "archive = false")
+
+    assert "leave out --node" in ckptflow(command, "s3://bucket/exp", *flags, status=2).err
+    assert "archive = false" in ckptflow(command, trainer.folder, *flags, status=2).err
+
+
 def test_the_functions_give_a_uri_as_a_string(save):
     uri = save(10)
 
