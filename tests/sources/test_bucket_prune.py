@@ -61,7 +61,7 @@ def test_the_mark_of_a_whole_save_goes_first(uri, bucket, proxy, folder_archive,
 
 
 @pytest.mark.parametrize("when", sample(["before", "planned", "compared"], "planned", "compared"))
-@pytest.mark.parametrize("change", ["replaced", "added"])
+@pytest.mark.parametrize("change", sample(["replaced", "added"], "replaced"))
 def test_a_save_that_is_not_what_was_archived_stays(
     when, change, uri, bucket, folder_archive, monkeypatch
 ):
@@ -126,7 +126,7 @@ def test_a_killed_prune_is_finished_by_the_next(writes, uri, kill, bucket, folde
     assert len(folder_archive.table("events", action="pruned")) == 1
 
 
-@pytest.mark.parametrize("since", ["lost", "saved again"])
+@pytest.mark.parametrize("since", sample(["lost", "saved again"], "lost"))
 def test_what_a_killed_prune_left_stays_if_it_is_needed(since, uri, kill, bucket, folder_archive):
     mark = bucket.get(f"{OLD}/trainer_state.json")
     kill(uri, 2)
@@ -150,6 +150,7 @@ def test_a_finished_run_that_was_resumed_stays(uri, bucket, folder_archive):
     assert bucket.tops("exp") == names(10, 20)
 
 
+@pytest.mark.slow
 def test_a_finished_run_goes_altogether_even_if_killed(uri, kill, bucket, folder_archive):
     folder_archive.run(uri)
     folder_archive("finish", "exp")

@@ -127,6 +127,7 @@ def test_a_prefix_that_is_used_again_starts_a_new_job(save, bucket, folder_archi
     assert folder_archive("resume", uri).out == f"{uri}/checkpoint-10\n"
 
 
+@pytest.mark.slow
 def test_a_file_without_a_step_that_is_saved_over_stays_one_job(bucket, folder_archive):
     for number in range(2):
         bucket.put("exp/checkpoint.pt", torch_file({"optimizer": {"state": {}}, "x": number}))
@@ -196,6 +197,7 @@ def test_a_listing_jumps_over_the_archive_and_reads_every_page(save, bucket, pro
     assert len(proxy.seen("GET", "prefix=exp/&")) == 4
 
 
+@pytest.mark.slow
 def test_patterns_checkpoints_and_odd_names(save, bucket, trainer):
     uri = save(10, 20)
     for prefix in ("sweep/a b+c=1%/out", "sweep/exp[1]"):
@@ -278,7 +280,7 @@ def test_passing_faults_are_retried_and_a_missing_bucket_stops_no_other_source(
     assert folder_archive.contents(row) == contents(trainer.folder)
 
 
-@pytest.mark.parametrize("by_profile", [False, True])
+@pytest.mark.parametrize("by_profile", sample([False, True], False))
 def test_a_source_may_have_its_own_endpoint_or_profile(
     by_profile, save, proxy, folder_archive, monkeypatch
 ):
@@ -331,6 +333,7 @@ def test_in_place_nothing_is_copied_and_nothing_pruned(save, bucket, folder_arch
     assert bucket.contents("exp") == before
 
 
+@pytest.mark.slow
 def test_in_place_an_old_save_is_not_opened_again(save, proxy, folder_archive):
     _configure(save(10), "archive = false")
     folder_archive.run()
@@ -352,6 +355,7 @@ def test_objects_that_no_file_can_stand_for_are_listed():
     assert sorted(odd) == ["../c", "a//b", "d", "g/"]
 
 
+@pytest.mark.slow
 def test_a_local_folder_needs_no_boto3(trainer):
     code = "import sys, ckptflow; ckptflow.latest(sys.argv[1]); sys.exit('botocore' in sys.modules)"
     command = [sys.executable, "-c", code, trainer.save(10).folder]
@@ -359,7 +363,7 @@ def test_a_local_folder_needs_no_boto3(trainer):
     assert subprocess.run(command, cwd=PROJECT).returncode == 0
 
 
-@pytest.mark.parametrize("command", ["archive", "resume", "prune"])
+@pytest.mark.parametrize("command", sample(["archive", "resume", "prune"], "prune"))
 def test_node_is_refused_for_a_bucket_and_in_place(command, trainer):
     flags = ("--node", "0/2", "--name", "exp")
     _configure(trainer.save(10).folder, "archive = false")
