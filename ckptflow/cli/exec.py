@@ -137,7 +137,11 @@ def _work(
     settings = common.settings(**vars(transfer), storage_class=storage_class, **files.flags())
     suite = validate if has_libraries("suite") else None
     if this := node_of(node):
+        from ckptflow.nodes.member import folder_of_a_host
+        from ckptflow.sources.uris import as_location, is_uri
         from ckptflow.watching.node_work import NodeWork
 
+        for uri in filter(is_uri, map(as_location, sources)):
+            folder_of_a_host(settings, uri)  # refuses it now, rather than at each look
         return NodeWork(settings, sources, name, suite, node=this)
     return Work(settings, sources, name, suite)
