@@ -31,7 +31,7 @@ def test_the_promises_hold_through_every_kind_of_fault(minio_server):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "seed", [399, 446, 461, 532, 569, 1048, 1260, 1324, 1378, 1392, 1412, 1436, 1539]
+    "seed", [399, 446, 461, 532, 569, 1048, 1260, 1324, 1378, 1392, 1412, 1436, 1539, 1559]
 )
 def test_worlds_with_rare_coincidences(seed):
     product.load()
