@@ -129,8 +129,10 @@ class _Search:
             self._by_key.get(found.folder_id.key, ()) if found.folder_id else ()
         ):
             same_host = place.host == found.place.host
-            is_same = is_same_directory(known, found.folder_id, same_host)
-            if is_same and (known.is_sure or self._goes_on(run, scan)):
+            if not is_same_directory(known, found.folder_id, same_host):
+                continue
+            is_sure = known.is_sure and (same_host or not self._starts_over(run, scan))
+            if is_sure or self._goes_on(run, scan):
                 return run
         if not scan.saves:
             return None
@@ -144,6 +146,13 @@ class _Search:
             return self._shares(run, scan)
         shared = self._newest_shared(run, scan)
         return shared is not None and _holds_the_end(scan, shared, self._versions(run))
+
+    def _starts_over(self, run: str, scan: RunScan) -> bool:
+        past = (version.save for version in self._versions(run))
+        before, now = (
+            [s.step for s in saves if s.step is not None] for saves in (past, scan.saves)
+        )
+        return bool(before and now) and min(now) <= min(before)
 
     def _goes_on(self, run: str, scan: RunScan) -> bool:
         whole = [save for save in scan.saves if not save.problems]
