@@ -109,15 +109,25 @@ def _as_first_reported(
 ) -> Sequence[Version]:
     """An upload sends the newest first. What it left when it was killed did not arrive later."""
     reports = {report.writer: report for report in archive.folders}
-    ends = {(v.save.series, v.arrival): v.sequence or 0 for v in versions} if reports else {}
+    ends = {(v.save.series, v.arrival): v for v in versions} if reports else {}
 
     def backdated(row: Version) -> Version:
         if (report := reports.get(row.writer)) is None or row.id not in report.versions:
             return row
-        is_behind = (row.sequence or 0) < ends.get((row.save.series, report.seen), 0)
-        return row._replace(arrival=report.seen) if row.outvoted or is_behind else row
+        end = ends.get((row.save.series, report.seen))
+        if row.outvoted or (end and (row.sequence or 0) < (end.sequence or 0)):
+            return row._replace(arrival=report.seen)
+        # After a restart from a lower step, the newest is not the one with the highest step.
+        if end and end.writer == row.writer and row.save.checkable and _is_earlier(row, end):
+            return row._replace(arrival=report.seen, sequence=None)
+        return row
 
-    return [backdated(v) if reports and v.arrival == occasion.arrival else v for v in versions]
+    rows = [backdated(v) if reports and v.arrival == occasion.arrival else v for v in versions]
+    return arrange(rows, occasion) if any(row.sequence is None for row in rows) else rows
+
+
+def _is_earlier(a: Version, b: Version) -> bool:
+    return a.sound and a.time is not None and b.time is not None and a.time < b.time
 
 
 def _with_late_values(known: Rows, archive: ArchiveView) -> Rows:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from ckptflow.archive.ledger import Ledger
 from ckptflow.config.loading import load_settings
 from ckptflow.expectations import stage
 from ckptflow.lifecycle import archive as archiving
@@ -33,6 +34,27 @@ def test_eight_passes_at_once(archive, tmp_path):
     assert len(archive.stored_names()) == 20
     assert [finding["kind"] for finding in archive.table("findings")] == ["step_reset"]
     archive("verify", "--deep")
+
+
+@pytest.mark.parametrize("stored", [(10,), (10, 30), (40,), (20, 40)])
+def test_a_restart_keeps_its_place_when_only_some_manifests_were_written(
+    folder_archive, trainer, monkeypatch, stored
+):
+    trainer.save(20, 30, 40, 10)
+    commit = Ledger.commit
+
+    def commit_some(ledger, manifest):
+        if manifest.version.save.step in stored:
+            commit(ledger, manifest)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Ledger, "commit", commit_some)
+        folder_archive("archive", trainer.folder, status=None)
+    shutil.rmtree(f"{folder_archive.location}/catalog", ignore_errors=True)
+    folder_archive.run(trainer.folder)
+
+    assert folder_archive.names(is_latest=True) == names(10)
+    assert [finding["kind"] for finding in folder_archive.table("findings")] == ["step_reset"]
 
 
 @pytest.mark.parametrize(("module", "step"), [(parse, "name_runs"), (stage, "validate")])
