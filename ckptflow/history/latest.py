@@ -10,6 +10,7 @@ from ckptflow.history.parts import lacking_a_part
 from ckptflow.history.rollbacks import is_saved_since
 from ckptflow.history.times import copy_time
 from ckptflow.model.history import Rollback
+from ckptflow.model.nodes import WRITER
 from ckptflow.model.versions import Group, Version, by_family, by_series, fullest_versions
 
 
@@ -111,10 +112,13 @@ def _across_ranks(family: Sequence[Version], usable: Callable[[Version], bool]) 
     groups = []
     for first in (v for v in family if v.save.rank == ranks[0] and usable(v)):
         group = [first]
-        for rank in chain(ranks[1:], retired):
+        # A save that was put together from hosts' parts knows how many ranks it has.
+        count = first.save.world_size if first.writer == WRITER else None
+        needed = range(ranks[0], ranks[0] + count) if count else ranks
+        for rank in chain(needed[1:], () if count else retired):
             options = at_step.get((rank, first.save.step), [])
             if not (options := [other for other in options if belong_together(first, other)]):
-                if rank in ranks:
+                if rank in needed:
                     break
                 continue
             group.append(([v for v in options if v.attempt == first.attempt] or options)[-1])

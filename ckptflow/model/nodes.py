@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ckptflow.errors import UsageError
 
+WRITER = "nodes"  # all hosts together are one folder of the run
 # A host's number and the number of hosts: torchrun's, then Slurm's, then other launchers'.
 _VARIABLES = (
     ("GROUP_RANK", "GROUP_WORLD_SIZE"),
