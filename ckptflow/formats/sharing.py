@@ -1,11 +1,12 @@
 """Saves of which each host writes a share: how one shows, and which files every host needs."""
 
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
 
-from ckptflow.formats import dcp, torch_save
+from ckptflow.formats import dcp, megatron, nemo, torch_save
 from ckptflow.formats.common.reader import Reader
-from ckptflow.model.saves import Problem, Save
+from ckptflow.model.saves import FINAL_MODEL, Problem, Save
 from ckptflow.sources.base import FileSource
 
 _OF_ONE_RANK = re.compile(
@@ -15,6 +16,8 @@ _RANK = re.compile(r"(?:/__|(?<!lora_)rank[-_=]?|rng_state_|random_states_)(\d{1
 _HINT = "If each host has a disk of its own, this looks like one host's share, which needs --node"
 # DeepSpeed's first data-parallel rank writes the model for the others too.
 _OF_ALL_REPLICAS = re.compile(r"(^|/)(?!.*zero_pp_rank)[^/]*model_states\.pt$")
+# Their formats say how many there should be.
+_COUNTED = re.compile(r"\.distcp$|\.metadata$|rng_state_\d|zero_pp_rank")
 
 
 def needed_by_all(source: FileSource, root: str, save: Save) -> set[str]:
@@ -23,7 +26,35 @@ def needed_by_all(source: FileSource, root: str, save: Save) -> set[str]:
     reader = Reader(source, root, save, (), deep=False)
     inner = {p for p in reader.files if _OF_ALL_REPLICAS.search(p) or not _OF_ONE_RANK.search(p)}
     inner |= dcp.replicated_files(reader)
+    if save.format in (megatron.NAME, nemo.NAME):
+        # Replicas each write a different piece of what they all load.
+        inner |= {path for path in reader.files if path.endswith(".distcp")}
+    # What rank 0 alone writes, it writes for all.
+    kinds = kinds_of(reader.files)
+    inner |= {p for p in reader.files if kinds[_kind(p)] == 1 and _ranks_in([p]) == {0}}
     return {file.path for path, file in reader.files.items() if path in inner}
+
+
+def _kind(path: str) -> str:
+    return re.sub(r"\d+", "0", path)
+
+
+def kinds_of(paths: Iterable[str]) -> Counter[str]:
+    """How many files there are of each name, numbers aside."""
+    return Counter(map(_kind, paths))
+
+
+def uncounted(paths: Iterable[str]) -> Counter[str]:
+    """The kinds of per-rank files of which nothing in a save tells how many there should be."""
+    return kinds_of(path for path in paths if is_private(path) and not _COUNTED.search(path))
+
+
+def _ranks_in(paths: Iterable[str]) -> set[int]:
+    return {int(found[1]) for path in paths if (found := _RANK.search(path))}
+
+
+def is_named_like_an_export(save: Save) -> bool:
+    return save.name == FINAL_MODEL or "best" in save.name
 
 
 def is_private(path: str) -> bool:
@@ -37,10 +68,13 @@ def as_one_hosts_share(save: Save, siblings: Sequence[Save]) -> Save:
         return _without_other_ranks(save, siblings) if save.format == torch_save.NAME else save
     if not save.is_folder:
         return save
-    inner = (file.path.removeprefix(save.name) for file in save.files)
-    ranks = {int(found[1]) for path in inner if (found := _RANK.search(path))}
+    inner = {file.path.removeprefix(save.name): file.role for file in save.files}
+    ranks = _ranks_in(inner)
     lacks = [index for index, (kind, _) in enumerate(save.problems) if kind == "missing_file"]
     if not lacks:
+        weights = [path for path, role in inner.items() if role == "weights"]
+        if save.format == torch_save.NAME and weights and all(map(_RANK.search, weights)):
+            save = _without_rank_0(save, ranks)
         # A lone rank 0 cannot show that no other ranks wrote, unless an index says so.
         has_own_index = any(file.path.endswith("__0.metadata") for file in save.files)
         is_alone = ranks == {0} and (has_own_index or save.format == torch_save.NAME)
@@ -60,7 +94,15 @@ def _without_other_ranks(save: Save, siblings: Sequence[Save]) -> Save:
     seen = {save.rank}
     for rank in others:
         seen.add(rank or 0)
-        if 0 in seen or {1, 2} <= seen:  # some scripts count from 1
+        if 0 in seen:
             return save
-    problem = Problem("missing_file", f"missing rank 0 beside rank {save.rank}. {_HINT}")
+    return _without_rank_0(save, seen)
+
+
+def _without_rank_0(save: Save, ranks: Collection[int]) -> Save:
+    if 0 in ranks or (1 in ranks and 2 in ranks):  # some scripts count from 1
+        return save
+    if all(rank > 2 and rank.bit_count() == 1 for rank in ranks):  # as likely a matrix's rank
+        return save._replace(resumable=None) if save.resumable else save
+    problem = Problem("missing_file", f"missing rank 0 beside rank {min(ranks)}. {_HINT}")
     return save._replace(problems=(*save.problems, problem))
