@@ -37,7 +37,10 @@ class Slot(Record, frozen=True):
     saved_at: float  # both by the opener's clock
     opened_at: float
     flaw: str | None = None  # all parts were in, and this is why they are no whole save
+    shape: str | None = None  # of its files, if the flaw is only that it seems to lack some
+    extends: str | None = None  # the slot that became a version before a host had all its files
     is_given_up: bool = False
+    is_done: bool = False  # its manifests are written
 
     def version_of(self, name: str) -> str:
         return short_hash(self.id, name)
@@ -75,6 +78,8 @@ class Held(Record, frozen=True):
     until: Count | None = None  # set when the host resumes
     slot: str | None = None  # that it was sent to
     versions: tuple[str, ...] = ()
+    is_outdated: bool = False  # the disk has other files by now, which are yet to be sent
+    leftovers: tuple[tuple[str, int], ...] = ()  # path and mtime of an earlier attempt's files
 
 
 class Host(Record, frozen=True):

@@ -27,8 +27,8 @@ from ckptflow.model.versions import Group, Version
 from ckptflow.nodes.member import Member, member_at
 from ckptflow.nodes.pruning import prune_shares
 from ckptflow.nodes.sending import Sent, send_shares
-from ckptflow.nodes.shares import Share
-from ckptflow.nodes.starts import join_start
+from ckptflow.nodes.shares import Share, shares_in
+from ckptflow.nodes.starts import call_off, join_start
 from ckptflow.runs.disk_only import path_of
 from ckptflow.runs.loading import load
 from ckptflow.runs.state import RunState
@@ -120,7 +120,7 @@ def resume(
         group = [row for row in state.history.versions if row.id in start.versions]
         pending = pending_saves(member.parts, state.history)
         if not group:
-            _begin_from_scratch(member, state, pending, fresh)
+            _begin_from_scratch(member, state, start, pending, fresh)
             _note_start(member, state, start, [])
             return Restored(member.run.name, None)
         rows = [*group, *companions(state.history, group), *trainers_best(state.history, group)]
@@ -150,11 +150,12 @@ def _is_needed(state: RunState, row: Version, node: Node) -> bool:
 
 
 def _begin_from_scratch(
-    member: Member, state: RunState, pending: Sequence[Pending], fresh: bool
+    member: Member, state: RunState, start: Start, pending: Sequence[Pending], fresh: bool
 ) -> None:
     reasons = [str(each) for each in pending] or [f"{s.unit} is not whole" for s in member.shares]
     reasons += [f"{row.name} cannot be resumed from" for row in state.history.versions[-1:]]
     if reasons and not fresh:
+        call_off(member, start)
         raise CkptflowError(
             f"{member.run.name}: no save is whole in the archive: {some(reasons, 3)}. If every "
             "host still has its part, run `ckptflow archive --node` on each. To start from "
@@ -190,6 +191,11 @@ def _say_choice(member: Member, state: RunState, group: Group, pending: Sequence
 def _note_start(member: Member, state: RunState, start: Start, restored: Sequence[Version]) -> None:
     """What lies on the disk now belongs to earlier starts."""
     ids = {row.name: row.id for row in restored}
+    # Nothing in a save that was just restored is a leftover.
+    whole = {
+        s.unit: s for s in shares_in(member.folder.scan) if all(v.name in ids for v in s.saves)
+    }
+    on_disk = [whole.get(share.unit, share) for share in member.shares]
 
     def before_this_start(host: Host, share: Share) -> Held:
         held = host.shares.get(share.unit)
@@ -200,7 +206,7 @@ def _note_start(member: Member, state: RunState, start: Start, restored: Sequenc
         return held if held.until is not None else structs.replace(held, until=start.number - 1)
 
     def joined(host: Host) -> Host:
-        shares = {share.unit: before_this_start(host, share) for share in member.shares}
+        shares = {share.unit: before_this_start(host, share) for share in on_disk}
         return Host(start.number, newest_arrival(state.history.versions), host.clock_offset, shares)
 
     member.report(state, member.update(joined))

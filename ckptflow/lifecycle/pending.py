@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from ckptflow.archive.parts import Host, Parts, Slot
 from ckptflow.archive.records import EXPIRED, MANIFESTS
+from ckptflow.formats.sharing import is_named_like_an_export
 from ckptflow.history.retention import Decision
 from ckptflow.model.history import History
 from ckptflow.model.saves import FileEntry, Save
@@ -46,6 +47,7 @@ class Pending:
 def pending_saves(parts: Parts, history: History) -> list[Pending]:
     """Oldest first. A part is given up only once the run has a newer save, and no host has it."""
     whole = [v for v in history.versions if v.restorable and v.can_resume]
+    whole = [v for v in whole if not is_named_like_an_export(v.save)]  # one host's word
     names = cache(parts.host_names)
 
     @cache
@@ -55,7 +57,7 @@ def pending_saves(parts: Parts, history: History) -> list[Pending]:
 
     def may_yet_send(node: int, slot: Slot) -> bool:
         held = current_host(node).shares.get(slot.unit)
-        return held is not None and not held.versions
+        return held is not None and (held.is_outdated or not held.versions)
 
     def judge(slot: Slot) -> Pending:
         awaited = sorted(set(range(slot.nodes)) - parts.nodes_in(slot))
@@ -66,7 +68,7 @@ def pending_saves(parts: Parts, history: History) -> list[Pending]:
         return Pending(slot, awaited, slot.is_given_up or is_dead)
 
     slots = sorted(parts.slots(), key=lambda slot: (slot.arrival, slot.step or 0))
-    return list(map(judge, slots))
+    return [judge(slot) for slot in slots if not slot.is_done]
 
 
 def clear_hopeless(state: RunState, policy: Policy, *, apply: bool) -> list[Decision]:

@@ -6,19 +6,20 @@ from contextlib import ExitStack
 
 from msgspec.structs import replace
 
+from ckptflow.archive.layout import short_hash
 from ckptflow.archive.manifest import Manifest, entry_of, object_of, variant_path
 from ckptflow.archive.parts import Part, Parts, Slot
 from ckptflow.archive.records import EXPIRED, MANIFESTS, FileRecord
 from ckptflow.errors import TransientStoreError
 from ckptflow.formats.common.damage import holes
-from ckptflow.formats.sharing import needed_by_all
+from ckptflow.formats.sharing import kinds_of, needed_by_all, uncounted
 from ckptflow.history.comparison import compared
 from ckptflow.history.folders import newest_job
 from ckptflow.lifecycle.catalog import catalog_if_possible
 from ckptflow.log import log
+from ckptflow.model.nodes import WRITER
 from ckptflow.model.saves import Save
 from ckptflow.model.versions import Place, Presence, Version
-from ckptflow.nodes.member import WRITER
 from ckptflow.nodes.union import ROOT, Union
 from ckptflow.runs.loading import load
 from ckptflow.runs.state import Run, RunState
@@ -35,16 +36,19 @@ _Files = Mapping[str, tuple[str, FileRecord, int]]
 
 
 class _NotWholeError(Exception):
-    pass
+    shape: str | None = None
 
 
 def assemble(run: Run, slot: Slot, *, anew: bool = False, patience: float = 0) -> bool:
     """Whether this call made the version. Only `anew` are parts judged again that had a flaw."""
     parts = Parts(run.workspace.archive, run.name)
+    if slot.is_done:  # a kill has left it
+        parts.close(slot)
+        return False
     if slot.is_given_up or (slot.flaw and not anew):
         return False
     if not parts.nodes_in(slot) >= set(range(slot.nodes)):
-        return _close_if_done(run, parts, slot)
+        return False
     with ExitStack() as stack:
         try:
             stack.enter_context(parts.store.lock(parts.lock_name(slot.id), patience))
@@ -53,14 +57,9 @@ def assemble(run: Run, slot: Slot, *, anew: bool = False, patience: float = 0) -
         is_made = _assemble(run, parts, slot)
     if is_made:
         catalog_if_possible(run)
+        for other in (each for each in parts.slots() if each.shape):
+            assemble(run, other, anew=True)  # this one may show that it lacks nothing
     return is_made
-
-
-def _close_if_done(run: Run, parts: Parts, slot: Slot) -> bool:
-    """A kill may have left the slot of a version that was made."""
-    if parts.store.head(run.open_ledger().key(MANIFESTS, slot.version_of(slot.unit))):
-        parts.close(slot)
-    return False
 
 
 def _assemble(run: Run, parts: Parts, slot: Slot) -> bool:
@@ -68,11 +67,11 @@ def _assemble(run: Run, parts: Parts, slot: Slot) -> bool:
     stored = [part for part in found if part]
     if len(stored) < slot.nodes or _withdraw_incomplete(parts, slot, stored):
         return False
-    state, flaw, manifests = load(run), None, []
+    state, flaw, shape, manifests = load(run), None, None, []
     try:
         manifests = _manifests(state, slot, stored)
     except _NotWholeError as error:
-        flaw = str(error)
+        flaw, shape = str(error), error.shape
     except SourceError as error:
         raise TransientStoreError(f"The parts of {slot.unit} could not be read: {error}") from None
     with run.workspace.lock(run.name) as lock:
@@ -85,7 +84,7 @@ def _assemble(run: Run, parts: Parts, slot: Slot) -> bool:
         state.ledger.list_again()
         lock.check()
         if flaw:
-            parts.write_slot(replace(now, flaw=flaw))
+            parts.write_slot(replace(now, flaw=flaw, shape=shape))
             log.warning(f"{run.name}: all parts of {slot.unit} are in, but not whole: {flaw}")
             return False
         ledger = state.ledger
@@ -94,6 +93,7 @@ def _assemble(run: Run, parts: Parts, slot: Slot) -> bool:
         ]
         in_parallel(ledger.commit, [m for m, new in zip(manifests, is_new, strict=True) if new])
         lock.check()
+        parts.write_slot(replace(now, is_done=True, shape=None))
     parts.close(slot)
     return True
 
@@ -145,7 +145,7 @@ def _manifests(state: RunState, slot: Slot, stored: Sequence[Part]) -> list[Mani
         raise _NotWholeError("together they are no checkpoint that ckptflow knows")
     borrowed = Counter(path for part in stored for path, _ in part.borrowed)
     manifests = []
-    for save in _judged(state, slot, scan):
+    for save in _judged(state, slot, scan, stored):
         own = sorted((f for f in files.values() if f[0] == save.name), key=lambda f: f[1].path)
         entries = {file.path: file for file in save.files}
         shared = needed_by_all(scan.source, ROOT, save) | borrowed.keys()
@@ -177,17 +177,50 @@ def _manifests(state: RunState, slot: Slot, stored: Sequence[Part]) -> list[Mani
     return manifests
 
 
-def _judged(state: RunState, slot: Slot, scan: RunScan) -> list[Save]:
-    found = [(slot.version_of(save.name), inspect(scan, save)) for save in scan.saves]
-    saves = [save for _, save in compared(found, state.history.versions)]
+def _judged(state: RunState, slot: Slot, scan: RunScan, stored: Sequence[Part]) -> list[Save]:
+    saves = [inspect(scan, save) for save in scan.saves]
     if problems := [message for save in saves for _, message in save.problems]:
         raise _NotWholeError(some(problems, 3))
-    for family in {save.family for save in saves if save.rank is not None}:
+    counts = Counter(save.family for save in saves if save.rank is not None)
+    for family, count in counts.items():
         ranks = [save.rank or 0 for save in saves if save.family == family]
-        earlier = [v for v in state.history.latest if v.save.family == family]
-        is_same_job = earlier and state.ledger.manifest(earlier[0].id).nodes == slot.nodes
-        total = max(len(ranks), len(earlier) if is_same_job else 0)
-        total += -total % slot.nodes  # every host runs as many ranks
-        if absent := holes(ranks, total, first=min(1, *ranks)):
+        if absent := holes(ranks, count, first=min(1, *ranks)):
             raise _NotWholeError(f"rank {some(absent)} of {family} is missing")
+    saves = [s if s.rank is None else s._replace(world_size=counts[s.family]) for s in saves]
+    try:
+        return _like_the_others(state, slot, saves, stored)
+    except _NotWholeError as error:
+        # From the second such save on, a change is meant.
+        paths = (file.path for save in saves for file in save.files if file.role != "other")
+        error.shape = short_hash(slot.nodes, sorted(kinds_of(paths).items()))
+        others = Parts(state.ledger.store, slot.run).slots()
+        if any(each.shape == error.shape and each.step != slot.step for each in others):
+            return saves
+        raise
+
+
+def _like_the_others(
+    state: RunState, slot: Slot, saves: list[Save], stored: Sequence[Part]
+) -> list[Save]:
+    """The last ranks leave no hole. The save before shows them, and so do the other hosts."""
+    series = {save.family or save.series for save in saves}
+    rows = [v for v in state.history.versions if v.stored]
+    rows = [v for v in rows if (v.save.family or v.save.series) in series]
+    last = max(rows, key=lambda v: (v.arrival or 0, v.save.step or 0), default=None)
+    usual = Counter[str]()
+    if last and (state.ledger.manifest(last.id).nodes or 1) == slot.nodes:
+        found = [(slot.version_of(save.name), save) for save in saves]
+        saves = [save for _, save in compared(found, state.history.versions)]
+        if problems := [message for save in saves for _, message in save.problems]:
+            raise _NotWholeError(some(problems, 3))
+        rows = [v for v in rows if (v.arrival, v.save.step) == (last.arrival, last.save.step)]
+        usual = uncounted({f.path for v in rows for f in v.save.files if f.role != "other"})
+    hosts = [uncounted(f.path for _, f in part.files if f.role != "other") for part in stored]
+    for kind, total in sum(hosts, Counter[str]()).items():
+        counts = [host[kind] for host in hosts]
+        if total < usual[kind]:
+            raise _NotWholeError(f"it has {total} ranks, and the save before had {usual[kind]}")
+        if total not in (1, usual[kind]) and min(counts) < max(counts):
+            node = counts.index(min(counts))
+            raise _NotWholeError(f"node {node} has {min(counts)} ranks, and another {max(counts)}")
     return saves

@@ -10,7 +10,7 @@ from ckptflow.archive.view import write_folder_report
 from ckptflow.errors import UsageError
 from ckptflow.history.folders import newest_arrival, newest_job
 from ckptflow.model.history import FolderReport
-from ckptflow.model.nodes import Node
+from ckptflow.model.nodes import WRITER, Node
 from ckptflow.model.versions import Place
 from ckptflow.nodes.shares import Share, shares_in, with_scant_shares
 from ckptflow.runs.search import RunFolder, empty_scan, require_usable, scan_options, settings_for
@@ -24,8 +24,6 @@ from ckptflow.settings import Settings
 from ckptflow.sources.base import kind_at
 from ckptflow.sources.locations import LOCAL
 from ckptflow.text import some
-
-WRITER = "nodes"  # all hosts together are one folder of the run
 
 
 @dataclass(frozen=True)
@@ -50,6 +48,8 @@ class Member:
     def shares(self) -> list[Share]:
         """Only the first host answers for an export."""
         found = shares_in(self.folder.scan)
+        held = self.host().shares if found else {}
+        found = [each for s in found if (each := s.without_leftovers(held.get(s.unit))).saves]
         return [share for share in found if not (self.node.number and share.is_an_export)]
 
     def host(self) -> Host:

@@ -118,6 +118,8 @@ class _Sender:
 
         def noted(host: Host) -> Host:
             held = {s.unit: host.shares.get(s.unit) or s.noted(host.start) for s in shares}
+            for share in (s for s in shares if s.stamp != held[s.unit].stamp):
+                held[share.unit] = structs.replace(held[share.unit], is_outdated=True)
             if (held, offset) == (host.shares, host.clock_offset):
                 return host
             return Host(host.start, arrival, offset, held)
@@ -133,10 +135,14 @@ class _Sender:
         held, nodes = self._held(share), 1 if share.is_an_export else self._member.node.total
         until = self._last_start_of(share) if held.until is None else held.until
         saved_at, size = share.saved_at + self._host.clock_offset, sum(f[2] for f in held.files)
-        return Written(share.unit, nodes, held.since, until, saved_at, size)
+        is_new = self._start and held.since < until == self._start.number
+        since = until if is_new and share.saved_at > self._started_at else held.since
+        return Written(share.unit, nodes, since, until, saved_at, size)
 
     def _remember(self, share: Share, slot: Slot | None, versions: Sequence[str]) -> None:
-        held = structs.replace(self._held(share), slot=slot and slot.id, versions=tuple(versions))
+        held = structs.replace(
+            self._held(share), slot=slot and slot.id, versions=tuple(versions), is_outdated=False
+        )
         self._host = self._member.update(
             lambda host: structs.replace(host, shares=host.shares | {share.unit: held})
         )
@@ -145,20 +151,41 @@ class _Sender:
         ledger, number = self._state.ledger, self._member.node.number
         if before and before.stamp == share.stamp and before.versions:
             if slot := next((each for each in self._slots if each.id == before.slot), None):
-                return slot.is_given_up or self._parts.part(slot, number) is not None
+                is_closed = slot.is_given_up or slot.is_done
+                return is_closed or self._parts.part(slot, number) is not None
             kinds = (MANIFESTS, EXPIRED)
             if all(any(ledger.has(kind, each) for kind in kinds) for each in before.versions):
-                return True
+                fuller = [
+                    each for each in self._slots if before.slot and each.extends == before.slot
+                ]
+                return not self._is_awaited(share, fuller)
             return share.unit != self._result.newest  # else it was cleared as hopeless
-        versions = [self._archived_as(save) for save in share.saves]
+        if self._is_awaited(share, self._slots):
+            return False
+        # The next attempt may write the same bytes on this host, and others elsewhere.
+        has_resumed = self._host.start > 0 and (before is None or before.until is not None)
+        versions = [self._archived_as(save, with_times=has_resumed) for save in share.saves]
         if all(versions):
             self._remember(share, None, list(filter(None, versions)))
         return all(versions)
 
-    def _archived_as(self, save: Save) -> str | None:
+    def _is_awaited(self, share: Share, slots: Sequence[Slot]) -> bool:
+        """Then it is sent although its bytes are archived: another host's are not."""
+        if self._held(share).until is not None:
+            return False
+        written = self._written(share)
+        within = tolerance(self._interval, written.size)
+        slots = [slot for slot in slots if not slot.is_done]
+        slot = nearest(written, slots, within, lambda slot: slot.opened_at)
+        return slot is not None and self._parts.part(slot, self._member.node.number) is None
+
+    def _archived_as(self, save: Save, *, with_times: bool) -> str | None:
         """After a touch or a restore, or with a side file added."""
         rows = [row for row in self._state.history.versions if row.name == save.name and row.stored]
         needed = [file for file in save.files if file.role != "other"] or save.files
+        if with_times:
+            times = {file.mtime_ns for file in needed}
+            rows = [row for row in rows if any(f.mtime_ns in times for f in row.save.files)]
         for row in rows[: -_VERSIONS_COMPARED - 1 : -1]:
             if not isinstance(manifest := self._state.ledger.try_manifest(row.id), Manifest):
                 continue
@@ -252,6 +279,7 @@ class _Sender:
 
     def _open(self, share: Share, written: Written) -> Slot:
         run, workspace = self._member.run.name, self._workspace
+        before = self._host.shares.get(share.unit)
         if run not in workspace.registry().runs:
             workspace.update_registry(lambda old: replace(old, runs={run: (), **old.runs}))
         opened_at = workspace.now() + self._host.clock_offset
@@ -266,6 +294,7 @@ class _Sender:
             until=written.until,
             saved_at=written.saved_at,
             opened_at=opened_at,
+            extends=before.slot if before and share.only_adds_to(before) else None,
         )
         self._parts.write_slot(slot)
         return slot

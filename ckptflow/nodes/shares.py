@@ -12,7 +12,7 @@ from ckptflow.archive.layout import short_hash
 from ckptflow.archive.parts import Held
 from ckptflow.formats.common.names import is_numbered_save_name, parse_folder_name
 from ckptflow.formats.common.roles import role_of
-from ckptflow.formats.sharing import is_private
+from ckptflow.formats.sharing import is_named_like_an_export, is_private
 from ckptflow.history.times import last_activity, quiet_for
 from ckptflow.model.saves import FINAL_MODEL, OWN_PREFIX, FileEntry, Save
 from ckptflow.scan.inspection import inspect
@@ -21,6 +21,9 @@ from ckptflow.sources.base import status_at
 from ckptflow.workdir.moving import units
 from ckptflow.workdir.writers import open_for_writing, stamps_of
 
+_TENSORS = ("weights", "optimizer", "rng")
+_STATE = (*_TENSORS, "scheduler", "state")
+
 
 @dataclass(frozen=True, slots=True)
 class Share:
@@ -28,6 +31,7 @@ class Share:
 
     unit: str
     saves: Sequence[Save]
+    leftovers: tuple[tuple[str, int], ...] = ()  # the files among them that are not of this save
 
     @property
     def files(self) -> list[FileEntry]:
@@ -43,18 +47,35 @@ class Share:
 
     @property
     def saved_at(self) -> float:
-        tensors = [file for file in self.files if file.role in ("weights", "optimizer", "rng")]
+        tensors = [file for file in self.files if file.role in _TENSORS]
         return max(file.mtime_ns for file in tensors or self.files) / 1e9
 
     @property
     def is_an_export(self) -> bool:
         """A final or best model, which the first host writes whole."""
-        is_named = all(save.name == FINAL_MODEL or "best" in save.name for save in self.saves)
+        is_named = all(is_named_like_an_export(save) for save in self.saves)
         return is_named and not any(is_private(file.path) for file in self.files)
 
     def noted(self, since: int) -> Held:
         files = [(f.path, f.role, f.size or 0, f.mtime_ns) for f in self.files]
-        return Held(self.stamp, files, since)
+        return Held(self.stamp, files, since, leftovers=self.leftovers)
+
+    def without_leftovers(self, held: Held | None) -> "Share":
+        """A save made since the host resumed has none of the training state that lay there."""
+        if held is None:
+            return self
+        old = {*held.leftovers}
+        before = old | {(path, mtime) for path, role, _, mtime in held.files if role in _STATE}
+        now = {(file.path, file.mtime_ns) for file in self.files}
+        tensors = ((f.path, f.mtime_ns) for f in self.files if f.role in _TENSORS)
+        if held.until is not None and not before.issuperset(tensors):
+            old = before
+        saves = [
+            save._replace(files=files)
+            for save in self.saves
+            if (files := tuple(f for f in save.files if (f.path, f.mtime_ns) not in old))
+        ]
+        return Share(self.unit, saves, tuple(sorted(old & now)))
 
     def continues(self, held: Held) -> bool:
         """Whether it has only grown since, as a save does that was caught early."""
@@ -64,6 +85,10 @@ class Share:
             for path, role, size, mtime in held.files
             if role != "other"
         )
+
+    def only_adds_to(self, held: Held) -> bool:
+        now = {(file.path, file.mtime_ns) for file in self.files}
+        return all((path, mtime) in now for path, role, _, mtime in held.files if role != "other")
 
     def is_half_saved_over(self, held: Held) -> bool:
         now = {(file.path, file.size or 0, file.mtime_ns) for file in self.files}

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from ckptflow.archive.layout import short_hash
 from ckptflow.archive.parts import Start
 from ckptflow.archive.records import ROLLBACKS, RULINGS
@@ -60,6 +62,14 @@ def join_start(member: Member, choose: Callable[[RunState], Group]) -> tuple[Sta
     return parts.agree("start", find, make, member.run.settings.lock_timeout)
 
 
+def call_off(member: Member, start: Start) -> None:
+    """A job cannot start without this host, so the next call decides anew."""
+    parts = member.parts
+    with parts.store.lock(parts.lock_name("start"), member.run.settings.lock_timeout):
+        if parts.last_start() == start:
+            parts.write_start(replace(start, orders=""))
+
+
 def _orders(state: RunState) -> str:
     return short_hash(state.ledger.names(ROLLBACKS), state.ledger.names(RULINGS))
 
@@ -78,4 +88,7 @@ def _may_be_under_way(start: Start, member: Member) -> bool:
     joined, launch = member.parts.joined(start), member.node.launch
     has_all = len({name.partition("-")[0] for name in joined}) >= start.nodes
     is_same_launch = bool(launch) and launch == start.launch
-    return is_same_launch or not has_all or any(name.endswith(_LATE) for name in joined)
+    is_repeated = member.name in joined and member.host().start < start.number  # after a failure
+    return (
+        is_same_launch or is_repeated or not has_all or any(name.endswith(_LATE) for name in joined)
+    )

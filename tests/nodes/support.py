@@ -2,7 +2,9 @@
 
 import json
 import os
+import pickle
 import random
+from argparse import Namespace
 from pathlib import Path
 
 from tests.support import LONG_AGO, safetensors, torch_file
@@ -57,6 +59,80 @@ def trainer_on_first_node(step, node, nodes, mark):
 
 
 LAYOUTS = [per_rank_files, per_rank_folder, deepspeed, megatron, trainer, trainer_on_first_node]
+
+
+def _dcp(folder, node, nodes, mark, key):
+    piece = _state(mark)
+    storage = {
+        Index(key, rank): Namespace(relative_path=f"__{rank}_0.distcp", offset=0, length=len(piece))
+        for rank in range(nodes)
+    }
+    index = pickle.dumps(Namespace(state_dict_metadata={key: None}, storage_data=storage))
+    return {f"{folder}/__{node}_0.distcp": piece} | ({} if node else {f"{folder}/.metadata": index})
+
+
+class Index:
+    def __init__(self, fqn, rank):
+        self.fqn, self.index = fqn, rank
+
+
+def _in_the_trainer(step, node, nodes, mark):
+    files = trainer_on_first_node(step, node, nodes, mark)
+    return {p: data for p, data in files.items() if not p.endswith(("tensors", "optimizer.pt"))}
+
+
+def fsdp_in_the_trainer(step, node, nodes, mark):
+    return (
+        _in_the_trainer(step, node, nodes, mark)
+        | _dcp(f"checkpoint-{step}/pytorch_model_fsdp_0", node, nodes, mark, "model.fc.weight")
+        | _dcp(f"checkpoint-{step}/optimizer_0", node, nodes, mark, "optimizer.state")
+    )
+
+
+def deepspeed_in_the_trainer(step, node, nodes, mark):
+    files = trainer_on_first_node(step, node, nodes, mark)
+    inner = deepspeed(step, node, nodes, mark)
+    files.pop(f"checkpoint-{step}/optimizer.pt", None)
+    return files | {f"checkpoint-{step}/{path}": data for path, data in inner.items()}
+
+
+def distributed_megatron(step, node, nodes, mark):
+    folder = f"iter_{step:07d}"
+    common = {
+        f"{folder}/common.pt": _state(mark, iteration=step),
+        f"{folder}/metadata.json": b'{"sharded_backend": "torch_dist"}',
+        "latest_checkpointed_iteration.txt": str(step).encode(),
+    }
+    return _dcp(folder, node, nodes, mark, "optimizer.state") | ({} if node else common)
+
+
+def rank_folders(step, node, nodes, mark):
+    return {f"rank_{node}/ckpt_{step}.pt": _state(mark, optimizer=_OPTIMIZER, step=step)}
+
+
+def rank_folders_within(step, node, nodes, mark):
+    return {f"step_{step}/rank_{node}/state.pt": _state(mark, optimizer=_OPTIMIZER, step=step)}
+
+
+def _one_model(model, optimizer):
+    def layout(step, node, nodes, mark):
+        own = {optimizer.format(step=step, rank=node): _state(mark, **_OPTIMIZER)}
+        return own | ({} if node else {model.format(step=step): _state(mark, model={})})
+
+    return layout
+
+
+one_model_in_a_folder = _one_model("step_{step}/model_rank0.pt", "step_{step}/optim_rank{rank}.pt")
+
+
+def with_ranks(layout, *counts):
+    """Host `n` runs `counts[n]` ranks."""
+
+    def of_a_host(step, node, nodes, mark):
+        ranks = range(sum(counts[:node]), sum(counts[: node + 1]))
+        return {p: d for r in ranks for p, d in layout(step, r, sum(counts), mark).items()}
+
+    return of_a_host
 
 
 class Cluster:
