@@ -217,10 +217,19 @@ class _Sender:
         number, written = self._member.node.number, self._written(share)
         slot = self._slot_to_amend(share, before) or self._slot_for(share, written)
         versions = [slot.version_of(save.name) for save in share.saves]
-        if (part := self._parts.part(slot, number)) is None or part.stamp != share.stamp:
-            self._parts.announce(slot, number, (save.name for save in share.saves))
-            self._parts.write_part(slot, number, self._upload(share, slot, written))
-            self._result.stored[share.unit] = written.size
+        parts, timeout = self._parts, self._member.run.settings.lock_timeout
+        # A second process under this number would write over what may be a version by then.
+        with parts.store.lock(parts.lock_name(slot.id, number), timeout):
+            part = parts.part(slot, number)
+            if part is None and (now := parts.slot(slot.id)) and not now.is_done:
+                parts.announce(slot, number, (save.name for save in share.saves))
+                parts.write_part(slot, number, self._upload(share, slot, written))
+                self._result.stored[share.unit] = written.size
+            elif part is None or part.stamp != share.stamp:
+                raise CkptflowError(
+                    f"{self._result.run}: another process has sent {share.unit} as "
+                    f"{self._member.node} meanwhile. Run again."
+                )
         self._remember(share, slot, versions)
         if self._parts.slot(slot.id) is None:  # given up or finished meanwhile
             self._parts.withdraw(slot, [number])
