@@ -10,7 +10,7 @@ from ckptflow.archive.view import write_folder_report
 from ckptflow.errors import UsageError
 from ckptflow.history.folders import newest_arrival, newest_job
 from ckptflow.model.history import FolderReport
-from ckptflow.model.nodes import Node
+from ckptflow.model.nodes import WRITER, Node
 from ckptflow.model.versions import Place
 from ckptflow.nodes.shares import Share, shares_in, with_scant_shares
 from ckptflow.runs.search import (
@@ -32,8 +32,6 @@ from ckptflow.sources.base import kind_at
 from ckptflow.sources.locations import LOCAL
 from ckptflow.sources.uris import as_location, is_uri
 from ckptflow.text import some
-
-WRITER = "nodes"  # all hosts together are one folder of the run
 
 
 @dataclass(frozen=True)
@@ -58,6 +56,8 @@ class Member:
     def shares(self) -> list[Share]:
         """Only the first host answers for an export."""
         found = shares_in(self.folder.scan)
+        held = self.host().shares if found else {}
+        found = [each for s in found if (each := s.without_leftovers(held.get(s.unit))).saves]
         return [share for share in found if not (self.node.number and share.is_an_export)]
 
     def host(self) -> Host:
