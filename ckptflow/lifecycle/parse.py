@@ -182,7 +182,7 @@ def _judge_absences(
     """Folders that the archive knows and the scan did not find keep their rows."""
     if isinstance(searched.error, StoreError):  # nothing is known to be absent
         return searched.error
-    for path in within(searched.path, unseen):
+    for path in within(searched.path, unseen, searched.source):
         run = unseen[path]
         totals = read_last_pass(workspace.catalog, run).totals
         if totals.is_cleared:

@@ -57,16 +57,16 @@ def scan_options(settings: Settings, *, nearest: bool = False) -> ScanOptions:
     return ScanOptions(patterns=settings.patterns, exclude=own_folders(settings), nearest=nearest)
 
 
-def _is_pattern(path: str) -> bool:
-    return glob.has_magic(path) and not kind_at(LOCAL, path)
+def _is_pattern(path: str, files: FileSource = LOCAL) -> bool:
+    return glob.has_magic(path) and not kind_at(files, path)
 
 
-def within(source: str, real_paths: Collection[str]) -> list[str]:
+def within(source: str, real_paths: Collection[str], files: FileSource = LOCAL) -> list[str]:
     """Those that lie in a source, even in one that is absent just now."""
     if not real_paths:
         return []
     wanted = real_location(source).rstrip("/") + "/"
-    if not _is_pattern(source):
+    if not _is_pattern(source, files):
         return [path for path in real_paths if f"{path}/".startswith(wanted)]
     parts = wanted.split("/")[:-1]
     if "**" in parts:
@@ -107,7 +107,7 @@ def search(
             continue
         if not _is_pattern(path):
             _refuse_own_folder(source, path, scan_options(settings))
-        several, folders = _is_pattern(path) or len(wanted) > 1, []
+        folders = []
         error: CkptflowError | None
         try:
             found, error = _survey(source, path, settings, table, memory)
@@ -116,7 +116,7 @@ def search(
             found, error = [], failure
         for location, scan, files in found:
             say_notes([scan])
-            own_name = name and _prefixed(name, scan, several)
+            own_name = name and _prefixed(name, scan, len(wanted) > 1 or _is_pattern(path, source))
             folder = folder_of(scan, location, settings, table, own_name)
             folder = replace(folder, scan=without_excluded(scan, folder.settings))
             if files:

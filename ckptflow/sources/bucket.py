@@ -119,10 +119,11 @@ class BucketSource:
         return location.rstrip("/")
 
     def match(self, pattern: str) -> Locations:
-        found = {pattern} if status_at(self, pattern) else set()  # a name such as `exp[1]`
+        if status_at(self, pattern):  # as on a disk, `exp[1]` is then a name, and not `exp1`
+            return [pattern]
         parts = self._key(pattern).removeprefix(self._top).strip("/").split("/")
-        found.update(self._matches(uri_of(self._bucket, self._top), self._snapshot().top, parts))
-        return sorted(found)
+        found = self._matches(uri_of(self._bucket, self._top), self._snapshot().top, parts)
+        return sorted(set(found))
 
     def changed_before(self, one: ChangeToken, other: ChangeToken) -> bool:
         return one[0] < other[0]

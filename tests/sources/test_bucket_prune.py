@@ -175,3 +175,12 @@ def test_real_runs_lose_their_marks_first(name, real_run, bucket, proxy, folder_
     assert folder_archive("resume", uri).out == latest
     folder_archive("restore", "exp", "--all", "--copy", "--to", "back")
     assert contents("back").keys() | bucket.contents("exp").keys() == contents(folder).keys()
+
+
+def test_a_name_with_brackets_is_no_pattern_for_its_sibling(bucket, trainer, folder_archive):
+    own, _ = (bucket.upload(trainer.save(10, 20).folder, f"s/{n}") for n in ("exp[1]", "exp1"))
+    folder_archive("archive", f"{bucket.uri}/s")
+
+    assert "exp1" not in folder_archive.prune(own, *RULES).err
+
+    assert (bucket.tops("s/exp[1]"), bucket.tops("s/exp1")) == (names(20), names(10, 20))
