@@ -22,7 +22,8 @@ from ckptflow.runs.starts import newest_start, settings_of
 from ckptflow.scan.discovery import discover
 from ckptflow.scan.result import RunScan
 from ckptflow.settings import Settings
-from ckptflow.sources.base import kind_at
+from ckptflow.sources.base import FileSource, kind_at
+from ckptflow.sources.bucket import BucketSource
 from ckptflow.sources.locations import LOCAL, open_source
 from ckptflow.sources.uris import as_location
 from ckptflow.text import some
@@ -43,6 +44,7 @@ def latest(
         return None
     scans = discover(location, scan_options(settings, nearest=True), source)
     say_notes(scans)
+    warn_of_odd_keys(source, location)
 
     @cache
     def judge(origin: str) -> _Choice:
@@ -68,6 +70,15 @@ def latest(
     if not group[0].on_disk:
         log.warning(f"{scan.root} holds a state file, but not the data of {group[0].name}")
     return path_of(scan.root, group, rank)
+
+
+def warn_of_odd_keys(source: FileSource, location: str) -> None:
+    """A trainer that joins `exp/` and `/checkpoint-10` saves where no scan looks."""
+    if isinstance(source, BucketSource) and (odd := source.odd_objects(location)):
+        log.warning(
+            f"A newer save may be hidden: no file could have the key of {some(odd, 3)}, so it is "
+            "not read. Copy it to a key without '//', '.' or '..' as a part."
+        )
 
 
 def _one_run(

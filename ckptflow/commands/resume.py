@@ -20,7 +20,7 @@ from ckptflow.commands.fresh_start import (
     refuse_a_fresh_start,
     require_reachable_archive,
 )
-from ckptflow.commands.latest import latest
+from ckptflow.commands.latest import latest, warn_of_odd_keys
 from ckptflow.commands.stopping import stop_at_bad_saves
 from ckptflow.errors import AccessDeniedError, CkptflowError, StoreError, UsageError
 from ckptflow.history.clearing import RESUMED
@@ -86,6 +86,7 @@ def resume(
             f"name the folder that the trainer saves into, such as {scan.root}."
         )
         return Restored(scan.name, latest(location, workspace.settings, rank))
+    warn_of_odd_keys(source, location)
     top = Path(source.resolve(location))
     look = partial(_look, workspace, source, location)
     is_reachable = is_within_reach(workspace.settings.archive)

@@ -4,6 +4,7 @@ import heapq
 import re
 from collections.abc import Container, Iterator
 from typing import Literal
+from urllib.parse import unquote
 
 from ckptflow.formats.common import hints
 from ckptflow.formats.common.content import is_text
@@ -16,6 +17,7 @@ from ckptflow.model.saves import OWN_PREFIX
 from ckptflow.scan.patterns import compile_pattern
 from ckptflow.scan.result import ScanOptions
 from ckptflow.sources.base import FileSource, Kind, kind_at
+from ckptflow.sources.uris import is_uri
 
 # What the names of the folders above say that a file is. They are searched in this order.
 _Setting = Literal["saves", "anything", "data"]
@@ -42,6 +44,7 @@ _PLAIN_MAGIC = (
     *(b"\x7fELF", b"\x89PNG", b"\xff\xd8\xff", b"%PDF", b"RIFF"),
     *(b"PAR1", b"ARROW1", b"SQLite format"),
 )
+_ODD_KEY = "is an object whose key no file could have, as with '//' or '..' in it"
 _TEXT_MODELS = (b'{"learner"', b"tree\nversion=")  # XGBoost's and LightGBM's
 
 
@@ -62,7 +65,7 @@ def likely_saves(
     found: dict[str, tuple[str, str]] = {}
     for path, why in _Search(source, root, options, known).run():
         names = path.split("/")
-        is_named = any(hints.says_save(n) for n in names[-2:]) or hints.has_model_suffix(path)
+        is_named = why == _ODD_KEY or _says_save(path)
         is_other = any(hints.says_input(name) or is_backup_name(name) for name in names)
         if is_named and not is_other and "cannot be read" not in why:  # the scan reports that
             why = why if why.startswith(("is ", "holds ")) else f"is {why}"
@@ -70,6 +73,15 @@ def likely_saves(
         if len(found) == _MAX_FOUND:
             break
     return sorted(found.values())
+
+
+def _is_odd_save(name: str) -> bool:
+    """Whether an object that no file can stand for, by its name in a listing, may be a save's."""
+    return _says_save(unquote(name))
+
+
+def _says_save(path: str) -> bool:
+    return any(map(hints.says_save, path.split("/")[-2:])) or hints.has_model_suffix(path)
 
 
 class _Search:
@@ -143,6 +155,8 @@ class _Search:
             self._enter(path, location, setting)
         elif kind == "file" and not _is_accounted_for(name, beside, setting):
             return self._judge_file(name, location, setting)
+        elif kind == "special" and is_uri(location) and _is_odd_save(name):
+            return _ODD_KEY
         return None
 
     def _enter(self, path: str, location: str, setting: _Setting) -> None:

@@ -83,6 +83,11 @@ class BucketSource:
     def uri_of(self, listed: Object) -> str:
         return uri_of(self._bucket, listed.key)
 
+    def odd_objects(self, location: str) -> Sequence[str]:
+        """The URIs of those below a listed folder that hold bytes, and that no scan can read."""
+        node = self._folder(key) if self._is_listed(key := self._key(location)) else None
+        return [self.uri_of(each) for each in node.all_odd() if each.size] if node else []
+
     def list(self, location: str) -> Listing:
         key = self._key(location)
         if (node := self._folder(key)) is None:

@@ -1,6 +1,6 @@
 """A listing's keys as folders and files."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from urllib.parse import quote
 
 from ckptflow.model.saves import NO_TOKEN
@@ -50,6 +50,11 @@ class Node:
         for name in filter(None, path.split("/")):
             node = node and node.folders.get(name)
         return node
+
+    def all_odd(self) -> Iterator[Object]:
+        yield from self.odd.values()
+        for folder in self.folders.values():
+            yield from folder.all_odd()
 
     def status_of(self, name: str) -> Status | None:
         if name in self.folders:

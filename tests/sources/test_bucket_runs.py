@@ -11,6 +11,7 @@ import pytest
 
 import ckptflow as api
 from ckptflow.settings import Settings
+from ckptflow.sources import s3
 from ckptflow.sources.object_file import RECENT
 from ckptflow.sources.object_tree import Node
 from ckptflow.sources.objects import Object
@@ -414,3 +415,22 @@ def test_exec_gives_the_uri_and_archives_what_the_job_saves(save, trainer, folde
 
     assert (done.returncode, done.stdout) == (0, f"{uri}/checkpoint-10\n"), done.stderr
     assert folder_archive.stored_names() == names(10, 20)
+
+
+def test_saves_behind_a_double_slash_are_not_passed_over_silently(
+    save, bucket, folder_archive, monkeypatch
+):
+    uri, real = save(20), s3._described
+
+    def as_aws_would(item):  # MinIO refuses such keys
+        return real(item | {"Key": item["Key"].replace("/checkpoint-20", "//checkpoint-20")})
+
+    monkeypatch.setattr(s3, "_described", as_aws_would)
+
+    for command in ("resume", "latest"):
+        assert "exp//checkpoint-20" in folder_archive(command, uri, status=3).err
+    save(10)
+    for command in ("resume", "latest"):
+        assert "exp//checkpoint-20" in folder_archive(command, uri).err
+    folder_archive.run(uri, status=None)
+    assert "unrecognised" in dict(folder_archive.open_findings())
