@@ -17,7 +17,7 @@ from hashlib import blake2b
 from itertools import takewhile
 from typing import BinaryIO, NamedTuple
 
-from ckptflow.errors import AccessDeniedError, TransientStoreError
+from ckptflow.errors import AccessDeniedError, StoreError, TransientStoreError
 from ckptflow.model.saves import ChangeToken, FolderId
 from ckptflow.sources.base import Listing, Locations, NotAFileError, Status, status_at
 from ckptflow.sources.doomed import MAX_NOTE_BYTES, NOTE_PREFIX, Doomed
@@ -203,6 +203,11 @@ class BucketSource:
                 data = b"".join(self.objects.read(note, 0, note.size, MAX_NOTE_BYTES))
             except (FileNotFoundError, ReplacedError):  # that prune has ended since the listing
                 continue
+            except OSError as error:  # as an `OSError` it would make the whole prefix look absent
+                raise StoreError(
+                    f"Cannot tell what a prune has left: {self.uri_of(note)}: {error.strerror}. "
+                    "Make that object readable."
+                ) from None
             if doomed := Doomed.decoded(data):
                 folder = note.key.removesuffix(name)
                 left = {p: by_key[folder + p] for p in doomed.tokens if folder + p in by_key}

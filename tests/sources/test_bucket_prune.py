@@ -184,3 +184,11 @@ def test_a_name_with_brackets_is_no_pattern_for_its_sibling(bucket, trainer, fol
     assert "exp1" not in folder_archive.prune(own, *RULES).err
 
     assert (bucket.tops("s/exp[1]"), bucket.tops("s/exp1")) == (names(20), names(10, 20))
+
+
+def test_a_note_that_cannot_be_read_is_no_empty_run(uri, kill, proxy, folder_archive):
+    kill(uri, 2)
+    proxy.inject("forbidden", times=None, method="GET", match="ckptflow-pruned")
+
+    for command in (["latest"], ["resume", "--fresh"]):
+        assert "ckptflow-pruned" in folder_archive(*command, uri, status=3).err
