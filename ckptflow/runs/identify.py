@@ -15,7 +15,7 @@ from ckptflow.model.saves import FileEntry, FolderId, Save
 from ckptflow.model.versions import Place, Version, sizes_and_mtimes
 from ckptflow.runs.comparing import contents_of, holds, is_same_save
 from ckptflow.runs.duplicates import find_duplicates
-from ckptflow.runs.overwrites import is_partly_replaced, torn_overwrite
+from ckptflow.runs.overwrites import is_partly_replaced, left_from_another_step, torn_overwrite
 from ckptflow.scan.inspection import inspect
 from ckptflow.scan.result import RunScan
 from ckptflow.sources.base import kind_at
@@ -210,7 +210,8 @@ def _find_version(
             torn = torn_overwrite(scan, save, archived, ledger, look.now, broken=look.broken)
             save = save._replace(problems=(torn,)) if torn else save
         if is_uri(scan.root) and is_partly_replaced(save, earlier):
-            save = save._replace(checkable=False)
+            stale = None if save.problems else left_from_another_step(save, earlier)
+            save = save._replace(checkable=False, problems=(stale,) if stale else save.problems)
     for row in reversed(earlier):
         is_free = not row.has_manifest and row.id not in reserved
         if is_free and _continues(row, save, row.writer in look.strangers):

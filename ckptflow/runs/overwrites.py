@@ -43,9 +43,30 @@ def torn_overwrite(
 
 def is_partly_replaced(save: Save, earlier: Sequence[Version]) -> bool:
     """Objects are replaced whole, so in a bucket nothing else shows a save that is under way."""
-    last = next((row for row in reversed(earlier) if row.status == "complete"), None)
-    before = {f.path: f for f in last.save.files if f.role in _OF_EACH_SAVE} if last else {}
+    last = _last_whole(earlier)
+    before = {f.path: f for f in last.files if f.role in _OF_EACH_SAVE} if last else {}
     return len({file == before[file.path] for file in save.files if file.path in before}) == 2
+
+
+def left_from_another_step(save: Save, earlier: Sequence[Version]) -> Problem | None:
+    """Uploads end in any order, so the file that tells the step can arrive without the rest."""
+    last = _last_whole(earlier)
+    if last is None or None in (last.step, save.step) or last.step == save.step:
+        return None
+    for role in ("weights", "optimizer"):
+        # All of them, since a frozen shard or an export may rightly stay as it was.
+        files = [f for f in save.files if f.role == role and not f.path.endswith(".json")]
+        if files and set(files) <= set(last.files):
+            return Problem(
+                "corrupt",
+                f"{files[0].path} is still that of step {last.step}, while the save says step "
+                f"{save.step}: a save over this checkpoint was cut short",
+            )
+    return None
+
+
+def _last_whole(earlier: Sequence[Version]) -> Save | None:
+    return next((row.save for row in reversed(earlier) if row.status == "complete"), None)
 
 
 def _against_archived(

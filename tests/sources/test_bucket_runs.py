@@ -434,3 +434,21 @@ def test_saves_behind_a_double_slash_are_not_passed_over_silently(
         assert "exp//checkpoint-20" in folder_archive(command, uri).err
     folder_archive.run(uri, status=None)
     assert "unrecognised" in dict(folder_archive.open_findings())
+
+
+@pytest.mark.parametrize("stale", ["model.safetensors", "optimizer.pt"])
+def test_a_save_over_another_that_was_cut_short_never_settles(
+    stale, bucket, trainer, folder_archive
+):
+    uri = bucket.upload(trainer.save(20, 30).path(20), "exp/last").removesuffix("/last")
+    folder_archive.run(uri)
+    for name, data in contents(trainer.path(30)).items():
+        if name not in (stale, "optimizer.pt"):
+            bucket.put(f"exp/last/{name}", data)
+
+    folder_archive.run(uri, "--settle", "0s", status=None)
+
+    assert [row["step"] for row in folder_archive.table("checkpoints", status="complete")] == [20]
+    assert folder_archive("resume", uri, "--settle", "0s", status=3).out == ""
+    bucket.upload(trainer.path(30), "exp/last")
+    assert folder_archive("resume", uri).out == f"{uri}/last\n"
