@@ -25,7 +25,9 @@ _SHARDED = r"[-_]\d+-of-\d+|(?<=__)\d+_\d+(?=\.distcp)|[0-9a-f]{32}"
 _Part = tuple[str, str]
 
 
-def compared(found: Sequence[tuple[str, Save]], known: Iterable[Version]) -> list[tuple[str, Save]]:
+def compared(
+    found: Sequence[tuple[str, Save]], known: Iterable[Version], *, in_bucket: bool = False
+) -> list[tuple[str, Save]]:
     """The saves on a disk, by version. What is archived was judged before, and stays as it is."""
     rows = [row for row in known if row.status == "complete"]
     # A release that counted no arrivals compared no saves either.
@@ -53,7 +55,8 @@ def compared(found: Sequence[tuple[str, Save]], known: Iterable[Version]) -> lis
             save = save._replace(resumable=False if save.step is not None else None)
         index, saves = places[save.series, _identity(save)], ordered[save.series]
         before = saves[max(0, index - _SAVES_COMPARED) : index]
-        result = judged(save, before, saves[index + 1 : index + 1 + _SAVES_COMPARED])
+        after = saves[index + 1 : index + 1 + _SAVES_COMPARED]
+        result = judged(save, before, after, in_bucket=in_bucket)
         is_kept = result.problems and version_id in uncompared
         return save._replace(resumable=False) if is_kept else result
 
@@ -63,11 +66,13 @@ def compared(found: Sequence[tuple[str, Save]], known: Iterable[Version]) -> lis
     ]
 
 
-def judged(save: Save, before: Sequence[Save], after: Sequence[Save] = ()) -> Save:
+def judged(
+    save: Save, before: Sequence[Save], after: Sequence[Save] = (), *, in_bucket: bool = False
+) -> Save:
     """`save` given its neighbours in order. From the second such save on, a change is meant."""
     if not before or (len(save.files) == 1 and all(len(each.files) == 1 for each in before)):
         return save
-    has, had = _parts(save, late=True), [_parts(each) for each in before]
+    has, had = _parts(save, late=True), [_parts(each, in_bucket=in_bucket) for each in before]
     usual = had[0]
     for each in had[1:]:
         usual &= each
@@ -138,11 +143,13 @@ def _within(save: Save, file: FileEntry) -> str:
     return "" if file.path == save.name else file.path.removeprefix(f"{save.name}/")
 
 
-def _parts(save: Save, *, late: bool = False) -> Counter[_Part]:
+def _parts(save: Save, *, late: bool = False, in_bucket: bool = False) -> Counter[_Part]:
     """Unless `late`, without exports and whatever else was added after the save."""
     seconds, speed = _SLOWEST_SAVE
     last = next((file.mtime_ns for file in save.files if file.path == save.written_last), None)
-    end = last or _began(save) + (seconds + size_of(save) / speed) * 1e9
+    slowest = _began(save) + (seconds + size_of(save) / speed) * 1e9
+    # Uploads end in any order, and the small file that the trainer wrote last is often the first.
+    end = max(last or 0, slowest) if in_bucket else last or slowest
     parts: Counter[_Part] = Counter()
     for file in save.files:
         if (purpose := _purpose(save, file)) and (late or file.mtime_ns <= end):

@@ -77,7 +77,7 @@ def view_disk(
             version_id, save, first = _identify(look, save, earlier or [])
             saves.append((version_id, save))
             amended |= {version_id: first.id} if first else {}
-    saves = compared(saves, known.values())
+    saves = compared(saves, known.values(), in_bucket=is_uri(scan.root))
     copies = {(row.id, row.place.path) for row in known.values() if row.on_disk}
     copies |= {(each, r.place.path) for r in reports for each in r.versions & known.keys()}
     return DiskView(

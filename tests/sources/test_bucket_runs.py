@@ -452,3 +452,14 @@ def test_a_save_over_another_that_was_cut_short_never_settles(
     assert folder_archive("resume", uri, "--settle", "0s", status=3).out == ""
     bucket.upload(trainer.path(30), "exp/last")
     assert folder_archive("resume", uri).out == f"{uri}/last\n"
+
+
+def test_a_part_that_arrives_after_the_trainers_last_file_is_awaited(save, bucket, trainer):
+    for step in (10, 20):
+        uri = save(step)
+        bucket.put(f"exp/checkpoint-{step}/critic.safetensors", safetensors(bytes(8)))
+    save(30)
+
+    assert ckptflow("latest", uri).out == f"{uri}/checkpoint-20\n"
+    bucket.put("exp/checkpoint-30/critic.safetensors", safetensors(bytes(8)))
+    assert ckptflow("latest", uri).out == f"{uri}/checkpoint-30\n"
