@@ -17,7 +17,7 @@ from hashlib import blake2b
 from itertools import takewhile
 from typing import BinaryIO, NamedTuple
 
-from ckptflow.errors import AccessDeniedError, TransientStoreError
+from ckptflow.errors import AccessDeniedError, StoreError, TransientStoreError
 from ckptflow.model.saves import ChangeToken, FolderId
 from ckptflow.sources.base import Listing, Locations, NotAFileError, Status, status_at
 from ckptflow.sources.doomed import MAX_NOTE_BYTES, NOTE_PREFIX, Doomed
@@ -83,6 +83,11 @@ class BucketSource:
     def uri_of(self, listed: Object) -> str:
         return uri_of(self._bucket, listed.key)
 
+    def odd_objects(self, location: str) -> Sequence[str]:
+        """The URIs of those below a listed folder that hold bytes, and that no scan can read."""
+        node = self._folder(key) if self._is_listed(key := self._key(location)) else None
+        return [self.uri_of(each) for each in node.all_odd() if each.size] if node else []
+
     def list(self, location: str) -> Listing:
         key = self._key(location)
         if (node := self._folder(key)) is None:
@@ -119,10 +124,11 @@ class BucketSource:
         return location.rstrip("/")
 
     def match(self, pattern: str) -> Locations:
-        found = {pattern} if status_at(self, pattern) else set()  # a name such as `exp[1]`
+        if status_at(self, pattern):  # as on a disk, `exp[1]` is then a name, and not `exp1`
+            return [pattern]
         parts = self._key(pattern).removeprefix(self._top).strip("/").split("/")
-        found.update(self._matches(uri_of(self._bucket, self._top), self._snapshot().top, parts))
-        return sorted(found)
+        found = self._matches(uri_of(self._bucket, self._top), self._snapshot().top, parts)
+        return sorted(set(found))
 
     def changed_before(self, one: ChangeToken, other: ChangeToken) -> bool:
         return one[0] < other[0]
@@ -197,6 +203,11 @@ class BucketSource:
                 data = b"".join(self.objects.read(note, 0, note.size, MAX_NOTE_BYTES))
             except (FileNotFoundError, ReplacedError):  # that prune has ended since the listing
                 continue
+            except OSError as error:  # as an `OSError` it would make the whole prefix look absent
+                raise StoreError(
+                    f"Cannot tell what a prune has left: {self.uri_of(note)}: {error.strerror}. "
+                    "Make that object readable."
+                ) from None
             if doomed := Doomed.decoded(data):
                 folder = note.key.removesuffix(name)
                 left = {p: by_key[folder + p] for p in doomed.tokens if folder + p in by_key}

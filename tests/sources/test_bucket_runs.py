@@ -11,6 +11,7 @@ import pytest
 
 import ckptflow as api
 from ckptflow.settings import Settings
+from ckptflow.sources import s3
 from ckptflow.sources.object_file import RECENT
 from ckptflow.sources.object_tree import Node
 from ckptflow.sources.objects import Object
@@ -414,3 +415,51 @@ def test_exec_gives_the_uri_and_archives_what_the_job_saves(save, trainer, folde
 
     assert (done.returncode, done.stdout) == (0, f"{uri}/checkpoint-10\n"), done.stderr
     assert folder_archive.stored_names() == names(10, 20)
+
+
+def test_saves_behind_a_double_slash_are_not_passed_over_silently(
+    save, bucket, folder_archive, monkeypatch
+):
+    uri, real = save(20), s3._described
+
+    def as_aws_would(item):  # MinIO refuses such keys
+        return real(item | {"Key": item["Key"].replace("/checkpoint-20", "//checkpoint-20")})
+
+    monkeypatch.setattr(s3, "_described", as_aws_would)
+
+    for command in ("resume", "latest"):
+        assert "exp//checkpoint-20" in folder_archive(command, uri, status=3).err
+    save(10)
+    for command in ("resume", "latest"):
+        assert "exp//checkpoint-20" in folder_archive(command, uri).err
+    folder_archive.run(uri, status=None)
+    assert "unrecognised" in dict(folder_archive.open_findings())
+
+
+@pytest.mark.parametrize("stale", ["model.safetensors", "optimizer.pt"])
+def test_a_save_over_another_that_was_cut_short_never_settles(
+    stale, bucket, trainer, folder_archive
+):
+    uri = bucket.upload(trainer.save(20, 30).path(20), "exp/last").removesuffix("/last")
+    folder_archive.run(uri)
+    for name, data in contents(trainer.path(30)).items():
+        if name not in (stale, "optimizer.pt"):
+            bucket.put(f"exp/last/{name}", data)
+
+    folder_archive.run(uri, "--settle", "0s", status=None)
+
+    assert [row["step"] for row in folder_archive.table("checkpoints", status="complete")] == [20]
+    assert folder_archive("resume", uri, "--settle", "0s", status=3).out == ""
+    bucket.upload(trainer.path(30), "exp/last")
+    assert folder_archive("resume", uri).out == f"{uri}/last\n"
+
+
+def test_a_part_that_arrives_after_the_trainers_last_file_is_awaited(save, bucket, trainer):
+    for step in (10, 20):
+        uri = save(step)
+        bucket.put(f"exp/checkpoint-{step}/critic.safetensors", safetensors(bytes(8)))
+    save(30)
+
+    assert ckptflow("latest", uri).out == f"{uri}/checkpoint-20\n"
+    bucket.put("exp/checkpoint-30/critic.safetensors", safetensors(bytes(8)))
+    assert ckptflow("latest", uri).out == f"{uri}/checkpoint-30\n"
