@@ -135,7 +135,7 @@ if os.environ.get("FATE") == "preempted":
 """
 
 
-@pytest.mark.parametrize("script", ["slurm.sbatch", "spot-instance.sh"])
+@pytest.mark.parametrize("script", sample(["slurm.sbatch", "spot-instance.sh"], "slurm.sbatch"))
 def test_a_job_survives_its_machine(s3_location, tmp_path, script):
     (tmp_path / "train.py").write_text(TRAIN)
     out = tmp_path / "scratch/my output"

@@ -381,6 +381,7 @@ def test_the_iam_policy_is_enough(minio_server, minio_location, trainer, monkeyp
     Archive(f"s3://{bucket}/outside").run(trainer.folder, status=3)
 
 
+@pytest.mark.slow
 def test_two_workers_share_twenty_runs_and_one_is_killed(api, minio_location, start, tmp_path):
     archive = Archive(minio_location)
     trainers = [Trainer(f"runs/{n:02}", seed=n, size=400_000).save(10, 20) for n in range(20)]
