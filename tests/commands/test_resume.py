@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.minio import free_port
+from tests.shortcuts import sample
 from tests.support import EXAMPLES, Archive, ckptflow, contents, names, torch_file
 
 

@@ -14,6 +14,7 @@ from ckptflow.settings import Settings
 from tests.flows.conftest import start  # noqa: F401
 from tests.flows.support import eventually
 from tests.nodes.support import LAYOUTS, Cluster, deepspeed, per_rank_files, trainer
+from tests.shortcuts import sample
 from tests.support import Archive, ckptflow, contents, flip_a_byte
 from tests.watching.support import QUICK
 
@@ -61,7 +62,16 @@ def test_without_node_a_real_part_is_not_complete(dcp, node):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_jobs_life(archive, layout):
+def test_a_jobs_life(folder_archive, layout):
+    a_jobs_life(folder_archive, layout)
+
+
+@pytest.mark.parametrize("layout", sample(LAYOUTS, deepspeed))
+def test_a_jobs_life_on_s3(s3_location, layout):
+    a_jobs_life(Archive(s3_location), layout)
+
+
+def a_jobs_life(archive, layout):
     cluster = Cluster(archive, layout).save(10, 20, 30)
     written = [layout(30, node, 2, "first") for node in range(2)]
     cluster.on_all("archive")
@@ -271,7 +281,8 @@ def requests_for(hosts, proxy, monkeypatch, tmp_path):
         return nodes.resume(workspace, str(cluster.disks[node]), "exp", Node(node, hosts)).path.name
 
     cluster.save(10)
-    before, gate = len(proxy.requests), proxy.hold(method="PUT", match="zero_pp_rank_0_")
+    # Retries are held too: on a busy machine the first request times out.
+    before, gate = len(proxy.requests), proxy.hold(100, method="PUT", match="zero_pp_rank_0_")
     with ThreadPoolExecutor(hosts) as pool:
         stuck = pool.submit(send, 0)
         try:
@@ -286,7 +297,7 @@ def requests_for(hosts, proxy, monkeypatch, tmp_path):
     return (sent - before) / hosts, (len(proxy.requests) - sent) / hosts
 
 
-@pytest.mark.parametrize("hosts", [16, pytest.param(64, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("hosts", sample([16, 64], 16))
 def test_requests_grow_with_the_hosts_and_none_waits_for_another(
     proxy, monkeypatch, tmp_path, hosts
 ):
