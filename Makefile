@@ -6,8 +6,8 @@ INSTALL = -m pip install --quiet --disable-pip-version-check
 APT = $(if $(filter 0,$(shell id -u)),,sudo) apt-get --yes --quiet --no-install-recommends
 # An editable install compiles nothing, and where Python may not cache bytecode every start would.
 COMPILE = $(BIN)/python -m compileall -q ckptflow deployments expectations flows tasks
-# Three workers keep two cores busy, since many tests wait for a server or a lock.
-PARALLEL = --numprocesses 3 --dist loadfile --no-loadscope-reorder
+# Four workers keep two cores busy, since many tests wait for a server or a lock.
+PARALLEL = --numprocesses 4 --dist loadfile --no-loadscope-reorder
 
 .PHONY: run test test-slow soak lint test-stores test-trainers test-light bench tools lock clean
 

@@ -11,6 +11,7 @@ import pytest
 
 from ckptflow import catalog
 from tests.lifecycle.crashing import kill_after, start, was_killed
+from tests.shortcuts import sample
 from tests.support import Archive, Trainer, contents
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -74,7 +75,10 @@ class Scene:
             assert rows.num_rows == len(checkpoints)
 
 
-@pytest.fixture(params=["folders to a folder", "folders to S3", "bundles to a folder"])
+SCENES = ["folders to a folder", "folders to S3", "bundles to a folder"]
+
+
+@pytest.fixture(params=sample(SCENES, *SCENES[:2]))
 def scene(request, tmp_path):
     on_s3 = request.param.endswith("S3")
     location = request.getfixturevalue("minio_location") if on_s3 else tmp_path / "archive"

@@ -297,7 +297,7 @@ def requests_for(hosts, proxy, monkeypatch, tmp_path):
     return (sent - before) / hosts, (len(proxy.requests) - sent) / hosts
 
 
-@pytest.mark.parametrize("hosts", sample([16, 64], 16))
+@pytest.mark.parametrize("hosts", sample([8, 16, 64], 8))
 def test_requests_grow_with_the_hosts_and_none_waits_for_another(
     proxy, monkeypatch, tmp_path, hosts
 ):
