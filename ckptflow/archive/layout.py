@@ -5,7 +5,8 @@ import re
 
 from ckptflow.errors import StoreError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1  # of the catalog, and of an archive until it holds what version 1 cannot say
+NEWEST_FORMAT = 2
 FORMAT_KEY = "ckptflow.json"
 REGISTRY_KEY = "runs.json"
 META = "_meta"
@@ -40,11 +41,11 @@ def data_prefix(run: str, name: str, version: str) -> str:
     return f"{run_prefix(run)}_data/{_slug(name) or 'model'}-{version}/"
 
 
-def require_known_format(found: object, where: str) -> None:
+def require_known_format(found: object, where: str, newest: int = NEWEST_FORMAT) -> None:
     if not isinstance(found, int):
         raise StoreError(f"{where}: holds no format version, so it is damaged or not ckptflow's.")
-    if found > FORMAT_VERSION:
+    if found > newest:
         raise StoreError(
-            f"{where}: has format version {found}, newer than the version {FORMAT_VERSION} that "
+            f"{where}: has format version {found}, newer than the version {newest} that "
             "this ckptflow reads. Upgrade ckptflow."
         )

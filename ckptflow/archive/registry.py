@@ -4,7 +4,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from ckptflow.archive.codec import decode_or_none, encode
-from ckptflow.archive.layout import FORMAT_KEY, FORMAT_VERSION, REGISTRY_KEY, require_known_format
+from ckptflow.archive.layout import (
+    FORMAT_KEY,
+    FORMAT_VERSION,
+    REGISTRY_KEY,
+    require_known_format,
+)
 from ckptflow.archive.records import FormatRecord, PlaceRecord, RegistryRecord, RunRecord
 from ckptflow.errors import DamagedObjectError, UsageError
 from ckptflow.model.saves import FolderId
@@ -15,17 +20,21 @@ from ckptflow.text import near_names
 _DIRECTORIES_KEPT = 16
 
 
-def archive_exists(store: Store) -> bool:
-    """Whether there is an archive yet. One of a newer format is refused."""
+def format_of(store: Store) -> int | None:
+    """None if there is no archive yet. One of a newer format is refused."""
     if (data := store.get(FORMAT_KEY)) is None:
-        return False
+        return None
     record = decode_or_none(data, FormatRecord)
     require_known_format(record and record.format_version, store.uri(FORMAT_KEY))
-    return True
+    return record.format_version if record else None
 
 
-def create_archive(store: Store) -> None:
-    store.put(FORMAT_KEY, encode(FormatRecord(FORMAT_VERSION)))
+def archive_exists(store: Store) -> bool:
+    return format_of(store) is not None
+
+
+def create_archive(store: Store, version: int = FORMAT_VERSION) -> None:
+    store.put(FORMAT_KEY, encode(FormatRecord(version)))
 
 
 @dataclass(frozen=True, slots=True)

@@ -58,7 +58,7 @@ class Parts:
                 version = min(_footers(connection, _sql_list([path]))[0], default=b"")
                 if not version.isdigit():
                     raise damaged(uri, "it holds no format version")
-                require_known_format(int(version), uri)
+                require_known_format(int(version), uri, FORMAT_VERSION)
         # Matching columns by name is slow, and needed only where releases wrote different ones.
         mixed = list(schemas.values()) != [len(self.uris)]
         # DuckDB would take `a=b` in a path for a column.

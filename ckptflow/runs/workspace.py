@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 
-from ckptflow.archive.layout import REGISTRY_KEY, run_token, short_hash
+from ckptflow.archive.layout import NEWEST_FORMAT, REGISTRY_KEY, run_token, short_hash
 from ckptflow.archive.recovery import completed
-from ckptflow.archive.registry import Registry, archive_exists, create_archive
+from ckptflow.archive.registry import Registry, archive_exists, create_archive, format_of
 from ckptflow.errors import DamagedObjectError, StoreError, UsageError
 from ckptflow.log import log
 from ckptflow.model.health import LateValues
@@ -117,6 +117,17 @@ class Workspace:
             lock.check()
             registry.write(self.archive)
             return registry
+
+    def raise_format(self) -> None:
+        """Before the first write that a release which knows only version 1 would misread."""
+        if format_of(self.archive) != NEWEST_FORMAT:
+            with self.archive.lock("registry", self.settings.lock_timeout):
+                if format_of(self.archive) != NEWEST_FORMAT:
+                    create_archive(self.archive, NEWEST_FORMAT)
+                    log.info(
+                        f"{self.archive.uri()} now has format version {NEWEST_FORMAT}, which "
+                        "earlier releases refuse. Upgrade every host that uses it."
+                    )
 
     @contextmanager
     def lock(self, run: str, timeout: float | None = None) -> Iterator[Lock]:

@@ -133,8 +133,8 @@ def test_newer_formats_are_refused(folder):
     pq.write_table(pq.read_table(path).replace_schema_metadata({FORMAT_FIELD: "12"}), path)
     with pytest.raises(StoreError, match=f"{path.name}: has format version 12.*Upgrade"):
         catalog.open(folder).table("files")
-    (folder.parent / "ckptflow.json").write_text('{"format_version": 2}')
-    with pytest.raises(StoreError, match=r"ckptflow\.json: has format version 2"):
+    (folder.parent / "ckptflow.json").write_text('{"format_version": 3}')
+    with pytest.raises(StoreError, match=r"ckptflow\.json: has format version 3"):
         catalog.open(folder).table("checkpoints")
 
 
