@@ -98,6 +98,16 @@ class Policy(_Section):
         return replace(self, grace=other.grace) if other and self.grace is None else self
 
 
+@dataclass(frozen=True, kw_only=True)
+class Slim(_Section):
+    """Older archived saves lose their optimizer state."""
+
+    keep_full: int
+
+    def __post_init__(self) -> None:
+        self._require_at_least(keep_full=1)
+
+
 def refuse_misplaced_rules(prune: Policy | None, expire: Policy | None) -> None:
     if expire and expire.has_budget:
         raise ValueError("max_size and min_free belong under prune, not expire: they are a disk's")
@@ -142,12 +152,14 @@ class Source(_Section):
     settle: Duration | None = None
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
+    compress: bool | None = None
     on_bad: OnBad | None = None
     on_archived: tuple[str, ...] | None = None
     thresholds: Thresholds = Thresholds()
     severities: dict[str, Severity] = field(default_factory=dict)
     prune: Policy | None = None
     expire: Policy | None = None
+    slim: Slim | None = None
 
     def __post_init__(self) -> None:
         self._require_at_least(every=1)
@@ -173,6 +185,7 @@ class Settings(_Section):
     jobs: int | None = None
     max_bandwidth: Rate | None = None
     storage_class: str | None = None
+    compress: bool = False
     lock_timeout: Duration = 1800.0
     s3_timeout: Duration = 30.0
     s3: S3Options = field(default_factory=S3Options)
@@ -190,6 +203,7 @@ class Settings(_Section):
     severities: dict[str, Severity] = field(default_factory=dict)
     prune: Policy | None = None
     expire: Policy | None = None
+    slim: Slim | None = None
     sources: dict[str, Source] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -220,6 +234,8 @@ class Settings(_Section):
             settle=self.settle if source.settle is None else source.settle,
             include=(*self.include, *source.include),
             exclude=(*self.exclude, *source.exclude),
+            compress=self.compress if source.compress is None else source.compress,
+            slim=source.slim or self.slim,
             on_bad=source.on_bad or self.on_bad,
             on_archived=self.on_archived if source.on_archived is None else source.on_archived,
             thresholds=replace(self.thresholds, **source.thresholds.given()),
@@ -230,6 +246,7 @@ class Settings(_Section):
 
     def overridden(self, values: Mapping[str, Any]) -> "Settings":
         """Flags and variables outrank the whole file, its per-source tables included."""
-        unset: dict[str, Any] = dict.fromkeys({"settle", "on_bad", "on_archived"} & values.keys())
+        per_source = {"settle", "on_bad", "on_archived", "compress"}
+        unset: dict[str, Any] = dict.fromkeys(per_source & values.keys())
         sources = {key: replace(source, **unset) for key, source in self.sources.items()}
         return replace(self, sources=sources, **values)

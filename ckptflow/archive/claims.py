@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from ckptflow.archive.layout import run_prefix, short_hash
+from ckptflow.archive.layout import is_piece, pieces_prefix, run_prefix, short_hash
 from ckptflow.archive.ledger import CLAIMS_FOLDER, Ledger
+from ckptflow.archive.manifest import owner_of
 from ckptflow.archive.records import Kind, Record
 from ckptflow.errors import CkptflowError, DamagedObjectError, LockError
 from ckptflow.log import log
@@ -43,6 +44,14 @@ class ClaimRecord(Record, frozen=True, omit_defaults=True):
     is_decided: bool = False  # until then its manifests may be gone, but none of its data
     has_backlog_lock: bool = False
     given_up: bool = False
+    borrowing: tuple[str, ...] = ()  # the versions whose pieces its uploads may use
+    is_slimming: bool = False  # its `deleting` versions lose only those keys
+
+    @property
+    def losing_data(self) -> set[str]:
+        """Also the versions that are long gone, but whose last pieces go only now."""
+        keys = (key for each in self.deleting.values() for key in each)
+        return {*self.deleting, *(owner_of(key) for key in keys if is_piece(key))}
 
 
 CLAIMS = Kind(CLAIMS_FOLDER, ClaimRecord)
@@ -64,13 +73,13 @@ def files_stamp(save: Save) -> str:
 
 
 def own_keys(ledger: Ledger, version_id: str, keys: Iterable[str]) -> list[str]:
-    """A record is not trusted to name only what belongs to its version."""
-    data = f"{run_prefix(ledger.run)}_data/"
+    """A record is not trusted to name only what belongs to its version, or may be shared."""
+    data, pieces = f"{run_prefix(ledger.run)}_data/", pieces_prefix(ledger.prefix)
     return [
         key
         for key in keys
         if key.startswith(data) and is_key(key)
-        if key[len(data) :].split("/")[0].endswith(f"-{version_id}")
+        if key[len(data) :].split("/")[0].endswith(f"-{version_id}") or key.startswith(pieces)
     ]
 
 
@@ -107,7 +116,7 @@ def obstacle(claims: Iterable[Claim], version_id: str, files: str) -> Claim | No
     for claim in claims:
         sent = claim.record.uploading.get(version_id)
         differs = sent is not None and sent.files not in (None, files)
-        if claim.is_live and (differs or version_id in claim.record.deleting):
+        if claim.is_live and (differs or version_id in claim.record.losing_data):
             return claim
     return None
 
@@ -120,7 +129,7 @@ def reserved_ids(ledger: Ledger, place: Place, saves: Iterable[Save] = ()) -> fr
     """
     records = [claim.record for claim in read_claims(ledger) if claim.is_live]
     stamps = {files_stamp(save) for save in saves} if records else set()
-    reserved = {version_id for record in records for version_id in record.deleting}
+    reserved = {version_id for record in records for version_id in record.losing_data}
     return frozenset(reserved).union(
         version_id
         for record in records

@@ -41,6 +41,15 @@ def data_prefix(run: str, name: str, version: str) -> str:
     return f"{run_prefix(run)}_data/{_slug(name) or 'model'}-{version}/"
 
 
+def pieces_prefix(below_run: str) -> str:
+    """Of the run that has this prefix for its records, or for a version's data."""
+    return re.split(rf"/(?:{META}|_data)/", below_run)[0] + "/_data/_pieces/"
+
+
+def is_piece(key: str) -> bool:
+    return key.partition("/_data/")[2].startswith("_pieces/")
+
+
 def require_known_format(found: object, where: str, newest: int = NEWEST_FORMAT) -> None:
     if not isinstance(found, int):
         raise StoreError(f"{where}: holds no format version, so it is damaged or not ckptflow's.")

@@ -12,9 +12,11 @@ from ckptflow.archive.records import (
     EVENTS,
     EXPIRED,
     MANIFESTS,
+    SLIMMED,
     DamageRecord,
     EventRecord,
     Kind,
+    ManifestRecord,
 )
 from ckptflow.errors import CkptflowError, DamagedObjectError
 from ckptflow.log import log
@@ -115,6 +117,8 @@ class Ledger:
             self.store.delete(self.key(kind, name) for name in present)
         for name in present:
             self._sizes[kind.folder].pop(name, None)
+            if kind is SLIMMED:
+                self._manifests.pop(name, None)
 
     def log(self, event: Event) -> None:
         if not self.has(EVENTS, event.id):
@@ -128,6 +132,10 @@ class Ledger:
         self.write(MANIFESTS, manifest.version.id, manifest.record())
         self._manifests[manifest.version.id] = manifest
 
+    def slim(self, manifest: Manifest) -> None:
+        self.write(SLIMMED, manifest.version.id, manifest.record())
+        self._manifests[manifest.version.id] = manifest
+
     def retire(self, manifest: Manifest, expiry: Event) -> None:
         """Keep the copy of a manifest that outlasts its version."""
         expired = replace(manifest, expiry=expiry)
@@ -137,13 +145,22 @@ class Ledger:
     def manifest(self, version_id: str, *, fresh: bool = False) -> Manifest:
         """A version's manifest or, once it has expired, the copy that was kept of it."""
         if fresh or version_id not in self._manifests:
-            expired = self.has(EXPIRED, version_id) and not self.has(MANIFESTS, version_id)
-            key = self.key(EXPIRED if expired else MANIFESTS, version_id)
-            where = self.store.uri(key)
-            if (data := self.store.get(key)) is None:
-                raise DamagedObjectError(f"the manifest {where} is missing", "missing_file")
-            self._manifests[version_id] = decode_manifest(data, self.run, version_id, where)
+            self._manifests[version_id] = self.read_manifest(self.kind_of(version_id), version_id)
         return self._manifests[version_id]
+
+    def kind_of(self, version_id: str) -> Kind[ManifestRecord]:
+        """Which record describes a version now."""
+        if self.has(MANIFESTS, version_id):
+            return SLIMMED if self.has(SLIMMED, version_id) else MANIFESTS
+        return EXPIRED if self.has(EXPIRED, version_id) else MANIFESTS
+
+    def read_manifest(self, kind: Kind[ManifestRecord], version_id: str) -> Manifest:
+        """It is not kept in memory."""
+        key = self.key(kind, version_id)
+        where = self.store.uri(key)
+        if (data := self.store.get(key)) is None:
+            raise DamagedObjectError(f"the manifest {where} is missing", "missing_file")
+        return decode_manifest(data, self.run, version_id, where)
 
     def try_manifest(self, version_id: str) -> Manifest | DamagedObjectError:
         try:

@@ -2,27 +2,37 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
-from itertools import zip_longest
+from itertools import compress, zip_longest
 from typing import Any
 
 from msgspec.structs import astuple
 
 from ckptflow.archive.codec import decode
-from ckptflow.archive.layout import FORMAT_VERSION, data_prefix, require_known_format
+from ckptflow.archive.layout import (
+    FORMAT_VERSION,
+    NEWEST_FORMAT,
+    data_prefix,
+    pieces_prefix,
+    require_known_format,
+    short_hash,
+)
 from ckptflow.archive.records import (
     EventRecord,
     FileRecord,
     FormatRecord,
     ManifestRecord,
     NoteRecord,
+    PieceRecord,
+    SlimRecord,
 )
 from ckptflow.errors import DamagedObjectError
 from ckptflow.model.history import Event
 from ckptflow.model.saves import OWN_PREFIX, FileEntry, Problem, Save
-from ckptflow.model.versions import Place, Presence, Version
-from ckptflow.transfer.objects import Content, StoredObject
+from ckptflow.model.versions import Place, Presence, Slimming, Version
+from ckptflow.transfer.cutting import LARGEST, covers
+from ckptflow.transfer.objects import Content, Piece, StoredObject, in_store
 
 # The fields of a Save that a manifest keeps as they are.
 _FROM_SAVE = {*ManifestRecord.__struct_fields__} & {*Save._fields} - {"files", "metrics", "notes"}
@@ -74,8 +84,38 @@ class Manifest:
         version = self.version._replace(save=save)
         return replace(self, version=version, objects=objects, nodes=0, owners=())
 
+    def without(self, paths: Container[str], at: float) -> "Manifest":
+        """Slimmed."""
+        stays = [file.path not in paths for file, _ in self.files]
+        dropped = tuple((f, each.content.digest) for f, each in self.files if f.path in paths)
+        save = self.version.save
+        save = save._replace(files=tuple(compress(save.files, stays)), resumable=False)
+        return replace(
+            self,
+            version=self.version._replace(save=save, slimming=Slimming(at, dropped)),
+            objects=tuple(compress(self.objects, stays)),
+            owners=tuple(compress(self.owners, stays)),
+        )
+
+    @property
+    def in_store(self) -> list[StoredObject]:
+        return in_store(self.objects)
+
+    @property
+    def pieces(self) -> list[StoredObject]:
+        return [each for each in self.in_store if each.planes]
+
+    @property
+    def keys(self) -> list[str]:
+        """Also where a compressed file would lie, since an earlier try may have sent it plain."""
+        return [each.key for each in (*self.objects, *self.pieces)]
+
     def row(self, archive_uri: str | None) -> Version:
+        plain, pieces = [each for each in self.objects if not each.pieces], self.pieces
+        own = [each for each in pieces if owner_of(each.key) == self.version.id]
         return self.version._replace(
+            compressed=bool(pieces),
+            added_bytes=sum(each.size for each in (*plain, *own)) if pieces else None,
             sequence=None,
             archive_uri=archive_uri,
             archived_at=self.archived_at,
@@ -91,8 +131,9 @@ class Manifest:
     def record(self) -> ManifestRecord:
         row, save = self.version, self.version.save
         metrics: dict[str, Any] = {k: v if math.isfinite(v) else str(v) for k, v in save.metrics}
+        is_plain = not (row.slimming or any(stored.pieces for stored in self.objects))
         return ManifestRecord(
-            format_version=FORMAT_VERSION,
+            format_version=FORMAT_VERSION if is_plain else NEWEST_FORMAT,
             run=self.run,
             version=row.id,
             **{name: getattr(save, name) for name in _FROM_SAVE},
@@ -112,12 +153,17 @@ class Manifest:
                 for (f, stored), node in zip_longest(self.files, self.owners)
             ],
             nodes=self.nodes,
+            slimming=SlimRecord(*row.slimming) if row.slimming else None,
             expiry=EventRecord(*self.expiry) if self.expiry else None,
         )
 
 
 def file_record(file: FileEntry, stored: StoredObject, node: int | None = None) -> FileRecord:
     content = stored.content
+    pieces = tuple(
+        PieceRecord("/".join(each.key.split("/")[-2:]), each.size, each.checksum, extents)
+        for each, extents in stored.pieces
+    )
     return FileRecord(
         file.path,
         file.role,
@@ -128,7 +174,20 @@ def file_record(file: FileEntry, stored: StoredObject, node: int | None = None) 
         content.blocks,
         stored.checksum,
         node,
+        pieces,
+        _seal(content.blocks, pieces),
     )
+
+
+def _seal(blocks: Sequence[str], pieces: Sequence[PieceRecord]) -> str:
+    """Without it, a record could be damaged although every object that it names is sound."""
+    places = (f"{each.object}{[n for extent in each.extents for n in extent]}" for each in pieces)
+    return short_hash(*blocks, *places) if pieces else ""
+
+
+def owner_of(key: str) -> str:
+    """The version that added a piece."""
+    return key.rsplit("/", 2)[-2]
 
 
 def entry_of(record: FileRecord) -> FileEntry:
@@ -138,7 +197,27 @@ def entry_of(record: FileRecord) -> FileEntry:
 
 def object_of(prefix: str, record: FileRecord) -> StoredObject:
     content = Content(record.size, record.block_size, record.blake3)
-    return StoredObject(prefix + record.path, content, record.checksum)
+    folder = pieces_prefix(prefix) if record.pieces else ""
+    pieces = tuple(_piece_of(folder, each) for each in record.pieces)
+    return StoredObject(prefix + record.path, content, record.checksum, pieces)
+
+
+def _piece_of(folder: str, record: PieceRecord) -> Piece:
+    digest, _, planes = record.object.partition("/")[2].partition(".")
+    size = sum(length for _, length in record.extents)
+    content, key = Content(size, size, (digest,)), folder + record.object
+    stored = StoredObject(key, content, record.checksum, (), int(planes), record.size)
+    return Piece(stored, record.extents)
+
+
+def _pieces_fit(record: FileRecord) -> bool:
+    if record.seal != _seal(record.blake3, record.pieces):
+        return False
+    sizes = (sum(length for _, length in each.extents) for each in record.pieces)
+    extents = (extent for each in record.pieces for extent in each.extents)
+    return not record.pieces or (
+        all(0 < n <= LARGEST for n in sizes) and covers(record.size, extents)
+    )
 
 
 def decode_manifest(data: bytes, run: str, version_id: str, where: str) -> Manifest:
@@ -153,6 +232,8 @@ def decode_manifest(data: bytes, run: str, version_id: str, where: str) -> Manif
         cause = f"it describes version {record.version!r}"
     elif uncovered := [file for file, stored in manifest.files if not stored.content.is_consistent]:
         cause = f"the hashes of {uncovered[0].path} do not cover its size"
+    elif unfit := [file for file in record.files if not _pieces_fit(file)]:
+        cause = f"the pieces of {unfit[0].path} do not fit its hashes"
     else:
         return manifest
     raise DamagedObjectError(f"{where} is not a valid manifest: {cause}")
@@ -178,6 +259,7 @@ def _from_record(record: ManifestRecord, run: str) -> Manifest:
             record.saved_at,
             record.time_source,
             arrival=record.arrival,
+            slimming=Slimming(*astuple(record.slimming)) if record.slimming else None,
             first_seen=record.first_seen or record.archived_at,
             **{name: getattr(record, name) for name in _FROM_VERSION},
         ),

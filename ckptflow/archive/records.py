@@ -6,7 +6,7 @@ from typing import Annotated, Generic, Literal, TypeVar
 from msgspec import Meta, Struct
 
 from ckptflow.model.health import Stamp
-from ckptflow.model.saves import FINAL_MODEL, OWN_PREFIX, FolderId, Role, StepKind
+from ckptflow.model.saves import FINAL_MODEL, OWN_PREFIX, FileEntry, FolderId, Role, StepKind
 from ckptflow.model.values import Values
 from ckptflow.model.versions import Place, TimeSource
 from ckptflow.stores.keys import is_key
@@ -61,6 +61,14 @@ class EventRecord(Record, frozen=True):
     flow_run_id: Text | None
 
 
+class PieceRecord(Record, frozen=True):
+    # Below the run's `_data/_pieces/`: the version that added it, its BLAKE3, and its planes.
+    object: Annotated[str, Meta(pattern=r"^[0-9a-f]+/[0-9a-f]{64}\.[14]$")]
+    size: Count  # in the store
+    checksum: str | None
+    extents: tuple[tuple[Count, Count], ...]
+
+
 class FileRecord(Record, frozen=True, omit_defaults=True):
     path: Text
     role: Role
@@ -72,12 +80,19 @@ class FileRecord(Record, frozen=True, omit_defaults=True):
     blake3: tuple[str, ...]
     checksum: str | None
     node: Count | None = None  # in a save from several hosts: the one that alone needs it
+    pieces: tuple[PieceRecord, ...] = ()  # if it is compressed
+    seal: str = ""  # a hash over `blake3` and `pieces`, which only a restore would try together
 
     def __post_init__(self) -> None:
         require_inside(self.path)
         bytes.fromhex("".join(self.blake3))
         if self.inode >> 64:
             raise ValueError("the inode has more than 64 bits")
+
+
+class SlimRecord(Record, frozen=True):
+    at: Time
+    dropped: tuple[tuple[FileEntry, str], ...]  # each with its digest
 
 
 class NoteRecord(Record, frozen=True):
@@ -121,6 +136,7 @@ class ManifestRecord(Record, frozen=True, omit_defaults=True):
     save_id: Text = ""
     values: Values | None = None
     nodes: Count = 0  # how many hosts each wrote a part of it
+    slimming: SlimRecord | None = None
     expiry: EventRecord | None = None  # only in the copy that is kept of an expired version's
 
     def __post_init__(self) -> None:
@@ -212,6 +228,7 @@ class Kind(Generic[T]):
 # Named by version.
 MANIFESTS = Kind("manifests", ManifestRecord)
 EXPIRED = Kind("expired", ManifestRecord)
+SLIMMED = Kind("slimmed", ManifestRecord)  # what is left of it; takes its manifest's place
 PINS = Kind("pins", PinRecord)
 DAMAGED = Kind("damaged", DamageRecord)  # what `verify` found
 VALUES = Kind("values", ValuesRecord)  # those that the manifest lacks
@@ -221,6 +238,7 @@ RULINGS = Kind("rulings", RulingRecord)
 SNAPSHOTS = Kind("state", SnapshotRecord)
 ROLLBACKS = Kind("rollbacks", RollbackRecord)
 FINISHED = Kind("finished", FinishedRecord)
+INHERITED = Kind("inherited", dict[str, Count])  # version -> bytes of pieces that outlived theirs
 # Named by a hash.
 FOLDERS = Kind("folders", FolderRecord)  # of the folder, which is the `writer` of its saves
 EVENTS = Kind("log", EventRecord)

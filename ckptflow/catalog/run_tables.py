@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from ckptflow.archive.layout import require_known_format, run_token
+from ckptflow.archive.layout import FORMAT_VERSION, require_known_format, run_token
 from ckptflow.errors import DamagedObjectError
 from ckptflow.model.history import History
 from ckptflow.stores.base import Store
@@ -58,7 +58,9 @@ class RunTables(NamedTuple):
             if data is None:
                 raise ValueError("it is missing")
             file = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
-            require_known_format(int((file.schema_arrow.metadata or {})[FORMAT_FIELD]), where)
+            require_known_format(
+                int((file.schema_arrow.metadata or {})[FORMAT_FIELD]), where, FORMAT_VERSION
+            )
             return file.read(use_threads=False)
         except (pa.ArrowException, OSError, ValueError, KeyError) as error:
             raise DamagedObjectError(

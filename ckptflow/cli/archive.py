@@ -7,6 +7,7 @@ from cyclopts import Parameter
 from ckptflow.cli.options import (
     COMMON,
     FILES,
+    STORAGE,
     TRANSFER,
     Common,
     Duration,
@@ -14,7 +15,7 @@ from ckptflow.cli.options import (
     Name,
     NodeOption,
     Sources,
-    StorageClass,
+    Storage,
     Transfer,
     node_of,
 )
@@ -25,7 +26,7 @@ def archive(
     name: Name = None,
     node: NodeOption = None,
     wait: Annotated[Duration, Parameter(help="Wait this long for a save being written.")] = None,
-    storage_class: StorageClass = None,
+    storage: Storage = STORAGE,
     transfer: Transfer = TRANSFER,
     files: Files = FILES,
     common: Common = COMMON,
@@ -37,7 +38,7 @@ def archive(
     from ckptflow.cli.output.summary import conclude
     from ckptflow.commands import archive as command
 
-    workspace = common.workspace(transfer, storage_class=storage_class, **files.flags())
+    workspace = common.workspace(transfer, **vars(storage), **files.flags())
     if this := node_of(node):
         from ckptflow.cli.output.parts import print_archived_part
         from ckptflow.commands import nodes

@@ -8,6 +8,7 @@ from cyclopts import Parameter
 from ckptflow.cli.options import (
     COMMON,
     FILES,
+    STORAGE,
     TRANSFER,
     Common,
     Duration,
@@ -17,7 +18,7 @@ from ckptflow.cli.options import (
     NodeOption,
     Rank,
     Sources,
-    StorageClass,
+    Storage,
     Transfer,
     node_of,
 )
@@ -43,7 +44,7 @@ def exec(
     fresh: Fresh = False,
     rank: Rank = None,
     wait: Wait = None,
-    storage_class: StorageClass = None,
+    storage: Storage = STORAGE,
     transfer: Transfer = TRANSFER,
     files: Files = FILES,
     common: Common = COMMON,
@@ -74,7 +75,7 @@ def exec(
     # Absolute, so that it cannot be taken for the name of a source in the config.
     folder = as_location(folder or ".")
     source = folder if is_uri(folder) else os.path.abspath(folder)
-    work = _work([source], name, node, storage_class, transfer, files, common)
+    work = _work([source], name, node, storage, transfer, files, common)
 
     def find_checkpoint() -> Path | str | None:
         workspace = Workspace(work.settings, meter=progress_meter)
@@ -97,7 +98,7 @@ def watch(
     name: Name = None,
     node: NodeOption = None,
     wait: Wait = None,
-    storage_class: StorageClass = None,
+    storage: Storage = STORAGE,
     transfer: Transfer = TRANSFER,
     files: Files = FILES,
     common: Common = COMMON,
@@ -111,7 +112,7 @@ def watch(
     from ckptflow.cli.output.terminal import complain
     from ckptflow.watching import sidecar
 
-    work = _work(list(sources), name, node, storage_class, transfer, files, common)
+    work = _work(list(sources), name, node, storage, transfer, files, common)
     failures = sidecar.watch(work, _WAIT if wait is None else wait)
     for failure in failures:
         complain(failure.message)
@@ -122,7 +123,7 @@ def _work(
     sources: list[str],
     name: str | None,
     node: str | None,
-    storage_class: str | None,
+    storage: Storage,
     transfer: Transfer,
     files: Files,
     common: Common,
@@ -134,7 +135,7 @@ def _work(
 
     if common.json:
         raise UsageError("This command prints no JSON. `ckptflow status --json` shows the runs.")
-    settings = common.settings(**vars(transfer), storage_class=storage_class, **files.flags())
+    settings = common.settings(**vars(transfer), **vars(storage), **files.flags())
     suite = validate if has_libraries("suite") else None
     if this := node_of(node):
         from ckptflow.nodes.member import folder_of_a_host

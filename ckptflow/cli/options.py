@@ -58,7 +58,6 @@ Sources = Annotated[
 Run = Annotated[str, Parameter(help="The run's name, as `status` shows it.")]
 LeftOut = Annotated[bool, Parameter(help="List what lies in a run's folder and is not archived.")]
 Apply = Annotated[bool, Parameter(help="Delete. Without it, only the plan is printed.")]
-StorageClass = Annotated[str | None, Parameter(help="For the data on S3, such as STANDARD_IA.")]
 DataDocs = Annotated[str | None, Parameter(help="Write Great Expectations' Data Docs here.")]
 Config = Annotated[str | None, Parameter(help="The config file; else ./ckptflow.toml.")]
 Prefix = Annotated[
@@ -111,6 +110,18 @@ class Transfer:
     max_bandwidth: Annotated[
         float | None,
         Parameter(converter=_rate, n_tokens=1, metavar="RATE", help="A limit such as 200MB/s."),
+    ] = None
+
+
+@Parameter(name="*", group="Transfer options")
+@dataclass(frozen=True, kw_only=True)
+class Storage:
+    storage_class: Annotated[
+        str | None, Parameter(help="For the data on S3, such as STANDARD_IA.")
+    ] = None
+    compress: Annotated[
+        bool | None,
+        Parameter(negative="--no-compress", help="Store new saves compressed, without loss."),
     ] = None
 
 
@@ -176,3 +187,4 @@ class Which:
 
 
 COMMON, TRANSFER, FILES, RULES, WHICH = Common(), Transfer(), Files(), Rules(), Which()
+STORAGE = Storage()

@@ -7,6 +7,7 @@ from cyclopts import Parameter
 from ckptflow.cli.options import (
     COMMON,
     FILES,
+    STORAGE,
     TRANSFER,
     Common,
     DataDocs,
@@ -14,7 +15,7 @@ from ckptflow.cli.options import (
     Files,
     Name,
     Sources,
-    StorageClass,
+    Storage,
     Transfer,
 )
 
@@ -24,7 +25,7 @@ def run(
     name: Name = None,
     direct: Annotated[bool, Parameter(help="Run the same stages without Prefect.")] = False,
     fail_on: FailOn = None,
-    storage_class: StorageClass = None,
+    storage: Storage = STORAGE,
     data_docs: DataDocs = None,
     allow_same_disk: Annotated[
         bool, Parameter(help="Let a policy prune though the archive is on the same file system.")
@@ -42,7 +43,7 @@ def run(
     workspace = common.workspace(
         transfer,
         fail_on=fail_on,
-        storage_class=storage_class,
+        **vars(storage),
         data_docs=data_docs,
         allow_same_disk=allow_same_disk or None,
         **files.flags(),

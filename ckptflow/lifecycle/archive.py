@@ -39,6 +39,7 @@ from ckptflow.lifecycle.backlog import (
     uploads_of,
 )
 from ckptflow.lifecycle.commit import Committer
+from ckptflow.lifecycle.lending import lenders_for, shelf_of
 from ckptflow.lifecycle.run_files import archive_run_files
 from ckptflow.lifecycle.sweep import sweep
 from ckptflow.log import log
@@ -49,6 +50,7 @@ from ckptflow.runs.state import Run, RunState
 from ckptflow.stores.base import Lock
 from ckptflow.stores.locks import BusyError
 from ckptflow.text import some
+from ckptflow.transfer.objects import Shelf
 from ckptflow.transfer.upload import upload
 from ckptflow.values.reading import Reading
 
@@ -171,7 +173,7 @@ class _Stage:
         urgent = self._urgent(self.state) if self._urgent and claims else ()
         for row in rows:
             if claim := _obstacle(claims, row):
-                action = "deleting" if row.id in claim.record.deleting else "uploading"
+                action = "deleting" if row.id in claim.record.losing_data else "uploading"
                 message = (
                     f"{self.state.run.name}: {row.name} was not archived, since {claim.holder} is "
                     f"{action} a version with its id. Run again when that has finished."
@@ -186,7 +188,13 @@ class _Stage:
         state = self.state
         assert state.disk
         uploading = {row.id: _upload_record(state.run, row) for row in rows}
+        lenders = []
+        if state.run.settings.compress:
+            state.run.workspace.raise_format()
+            lenders = lenders_for([row.save for row in rows], state.history.versions)
         with claiming(state.ledger, state.disk.place) as claim:
+            if state.run.settings.compress:  # they also share pieces with each other
+                claim.note(borrowing=(*lenders, *uploading))
             claim.write(uploading=uploading, has_backlog_lock=self._has_backlog_lock)
             rivals = claim.rivals()
             # After the claims, since an upload writes its manifest before it removes its claim.
@@ -200,7 +208,9 @@ class _Stage:
             ]
             if len(rows) < len(uploading):
                 claim.write(uploading={row.id: uploading[row.id] for row in rows})
-            self._upload(rows, claim, self._interrupted(earlier, rivals))
+            going = {v for each in rivals for v in each.record.deleting}
+            shelf = shelf_of(claim.ledger, set(lenders) - going) if claim.record.borrowing else None
+            self._upload(rows, claim, self._interrupted(earlier, rivals), shelf)
         return all(row.id in self._settled or _obstacle(earlier, row) for row in wanted)
 
     def _interrupted(self, earlier: list[Claim], rivals: list[Claim]) -> set[str]:
@@ -213,7 +223,9 @@ class _Stage:
             for version_id in record.uploading
         )
 
-    def _upload(self, backlog: list[Version], claim: OwnClaim, interrupted: set[str]) -> None:
+    def _upload(
+        self, backlog: list[Version], claim: OwnClaim, interrupted: set[str], shelf: Shelf | None
+    ) -> None:
         run, total = self.state.run, sum(row.size or 0 for row in backlog)
         store, options = run.workspace.archive, run.workspace.transfer
         committer = Committer(self.state, claim, self._describe_folder)
@@ -225,7 +237,9 @@ class _Stage:
                     sources = [held.get(row.id) or run.scan.source for row in rows]
                     readings = list(map(partial(reading_of, run), rows, sources))
                     batches = [
-                        uploads_of(state, row, source, relatives, row.id in interrupted, reading)
+                        uploads_of(
+                            state, row, source, relatives, row.id in interrupted, reading, shelf
+                        )
                         for row, source, reading in zip(rows, sources, readings, strict=True)
                     ]
                     with closing(upload(store, batches, options, progress, committer.tick)) as ends:

@@ -1,6 +1,7 @@
 """What a run has yet to upload, in which order, and which files the store can copy instead."""
 
 from contextlib import suppress
+from functools import partial
 
 from ckptflow.archive.layout import data_prefix
 from ckptflow.archive.ledger import Ledger
@@ -8,13 +9,15 @@ from ckptflow.archive.manifest import Manifest
 from ckptflow.archive.records import MANIFESTS
 from ckptflow.errors import ColdObjectError, DamagedObjectError
 from ckptflow.history.latest import newest_group
+from ckptflow.lifecycle.lending import packing_of
 from ckptflow.model.saves import FINAL_MODEL, FileEntry
 from ckptflow.model.versions import Version
 from ckptflow.runs.state import Run, RunState
 from ckptflow.sources.base import FileSource
 from ckptflow.sources.held import HeldFiles
 from ckptflow.sources.locations import LOCAL
-from ckptflow.transfer.objects import StoredObject, Upload
+from ckptflow.transfer.objects import Shelf, StoredObject, Upload
+from ckptflow.values.headers import Headers
 from ckptflow.values.reading import Reading, begin_reading
 
 
@@ -98,12 +101,16 @@ def uploads_of(
     relatives: Relatives,
     resume: bool,
     reading: Reading | None,
+    shelf: Shelf | None,
 ) -> list[Upload]:
+    """With a `shelf`, they are compressed."""
     scan, expected = state.run.scan, manifest_to_repair(state.ledger, row)
     twins: dict[tuple[str, int | None], list[StoredObject]] = {}
     for manifest in [] if expected else relatives.of(row):
         for file, stored in manifest.files:
             twins.setdefault(_name_and_size(manifest.version, file), []).append(stored)
+    packing = partial(packing_of, state.ledger, row.id)
+    headers = Headers(source, scan.root, row.save) if shelf else None
     return [
         Upload(
             source,
@@ -114,6 +121,7 @@ def uploads_of(
             expect=expected.objects[index] if expected else None,
             resume=resume,
             tap=reading.tap(file.path) if reading else None,
+            packing=packing(shelf, headers, file) if shelf and headers else None,
         )
         for index, file in enumerate(row.save.files)
     ]

@@ -8,7 +8,7 @@ from functools import partial
 
 from ckptflow.archive.claims import OwnClaim
 from ckptflow.archive.manifest import Manifest
-from ckptflow.archive.records import DAMAGED, EXPIRED, MANIFESTS, VALUES
+from ckptflow.archive.records import DAMAGED, EXPIRED, MANIFESTS, SLIMMED, VALUES
 from ckptflow.errors import DamagedObjectError, LockError, TransientStoreError
 from ckptflow.history.latest import is_newer
 from ckptflow.lifecycle.backlog import manifest_to_repair
@@ -19,7 +19,7 @@ from ckptflow.stores.base import Lock
 from ckptflow.stores.locks import BusyError, uptime
 from ckptflow.stores.parallel import in_parallel
 from ckptflow.transfer.confirm import absent_keys
-from ckptflow.transfer.objects import StoredObject
+from ckptflow.transfer.objects import StoredObject, in_store
 
 _LINGER = 0.2  # seconds that an upload waits for others to share a turn with
 _UNWATCHED = 3.0  # seconds between two turns, in which others can come and go without a trace
@@ -150,7 +150,7 @@ class Committer:
     def _write_manifest(self, absent: set[str], upload: _Upload) -> bool:
         """Whether the version is stored now."""
         run, ledger, row = self.state.run, self.state.ledger, upload.row
-        is_whole = absent.isdisjoint(stored.key for stored in upload.objects)
+        is_whole = absent.isdisjoint(stored.key for stored in in_store(upload.objects))
         if upload.written and not is_whole:
             ledger.remove(MANIFESTS, [row.id])
         elif theirs := manifest_to_repair(ledger, row):
@@ -167,6 +167,7 @@ class Committer:
                 archived_at=run.workspace.now(),
                 flow_run_id=run.workspace.flow_run_id,
             )
+            ledger.remove(SLIMMED, [row.id])  # of an earlier life, or damaged
             ledger.commit(upload.written)
         return is_whole
 

@@ -20,11 +20,11 @@ from ckptflow.archive.claims import (
     read_claims,
 )
 from ckptflow.archive.intents import adopt_intents
-from ckptflow.archive.layout import run_prefix
+from ckptflow.archive.layout import is_piece, pieces_prefix, run_prefix
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.manifest import Manifest
-from ckptflow.archive.marks import MARKS
-from ckptflow.archive.records import EXPIRED, INTENTS, MANIFESTS, PINS
+from ckptflow.archive.records import EXPIRED, INTENTS, MANIFESTS, PINS, SLIMMED
+from ckptflow.lifecycle.freeing import delete_data
 from ckptflow.lifecycle.turns import take_back_if_swept
 from ckptflow.log import log
 from ckptflow.runs.loading import after_writing
@@ -63,16 +63,6 @@ def sweep(
     return after_writing(state)
 
 
-def delete_data(claim: OwnClaim) -> None:
-    """Of the versions that a claim has decided to delete. It needs no lock."""
-    ledger, deleting = claim.ledger, claim.record.deleting
-    claim.keep_alive()
-    ledger.remove(MARKS, deleting)
-    if keys := sorted(key for each in deleting.values() for key in each):
-        ledger.store.delete(keys)
-    claim.note(deleting={})
-
-
 def _decide(claim: OwnClaim, lock: Lock, resuming: Collection[str] | None) -> _Work:
     ledger = claim.ledger
     ledger.list_again()
@@ -105,8 +95,15 @@ def _decide(claim: OwnClaim, lock: Lock, resuming: Collection[str] | None) -> _W
     ledger.remove(
         EXPIRED, [v for v in named if ledger.has(MANIFESTS, v) and not ledger.has(PINS, v)]
     )
+    ledger.remove(SLIMMED, _called_off(work.done))
     _shorten(ledger, [each for each in read_claims(ledger) if each not in work.done])
     return work
+
+
+def _called_off(claims: Iterable[Claim]) -> list[str]:
+    """The versions whose slimming was never decided, so that they still have all their data."""
+    records = (each.record for each in claims if each.record.is_slimming)
+    return [v for record in records if not record.is_decided for v in record.deleting]
 
 
 def _versions(claim: Claim) -> set[str]:
@@ -135,12 +132,18 @@ def _find_work(ledger: Ledger, claims: Sequence[Claim], resuming: Collection[str
             is_wanted = version_id in returning or (not sent and ledger.has(PINS, version_id))
             if not (is_stored or is_wanted) and _may_go(ledger, claim, version_id):
                 delete.setdefault(version_id, []).extend(keys)
+            elif is_stored and not sent and record.is_decided:
+                is_slimmed = record.is_slimming and ledger.has(SLIMMED, version_id)
+                if keys := [key for key in keys if is_slimmed or is_piece(key)]:
+                    delete.setdefault(version_id, []).extend(keys)
         done += [] if waiting else [claim]
     return _Work(put_back, delete, abort, done)
 
 
 def _may_go(ledger: Ledger, claim: Claim, version_id: str) -> bool:
     sent = claim.record.uploading.get(version_id)
+    if claim.record.is_slimming:
+        return ledger.has(EXPIRED, version_id)
     return sent.is_new if sent else claim.record.is_decided
 
 
@@ -151,7 +154,8 @@ def _to_put_back(ledger: Ledger, claims: Sequence[Claim]) -> list[Manifest]:
     undecided knows that it never will be, even if its process lives.
     """
     wanted = set(ledger.names(PINS))
-    wanted.update(v for each in claims if not each.record.is_decided for v in each.record.deleting)
+    undecided = (c.record for c in claims if not (c.record.is_decided or c.record.is_slimming))
+    wanted.update(v for record in undecided for v in record.deleting)
     for each in claims:
         if each.is_live and each.record.is_decided:
             wanted -= each.record.deleting.keys()
@@ -160,7 +164,7 @@ def _to_put_back(ledger: Ledger, claims: Sequence[Claim]) -> list[Manifest]:
     expired = [v for v in sorted(wanted) if ledger.has(EXPIRED, v) and not ledger.has(MANIFESTS, v)]
     copies = [m for m in in_parallel(ledger.try_manifest, expired) if isinstance(m, Manifest)]
     absent = absent_keys(ledger.store, [stored for each in copies for stored in each.objects])
-    return [each for each in copies if absent.isdisjoint(stored.key for stored in each.objects)]
+    return [each for each in copies if absent.isdisjoint(stored.key for stored in each.in_store)]
 
 
 def _put_back(ledger: Ledger, lock: Lock, copies: Sequence[Manifest]) -> None:
@@ -190,3 +194,5 @@ def _abort_uploads(ledger: Ledger, keys: list[str]) -> None:
     data = f"{run_prefix(ledger.run)}_data/"
     for folder in {key.removeprefix(data).partition("/")[0] for key in keys}:
         ledger.store.abort_uploads(f"{data}{folder}/", known=keys)
+        if not ledger.store.keeps_checksums:  # in S3 a piece is one request, which leaves nothing
+            ledger.store.abort_uploads(f"{pieces_prefix(data)}{folder.rpartition('-')[2]}/")

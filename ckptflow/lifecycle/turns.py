@@ -22,6 +22,6 @@ def take_back_if_swept(ledger: Ledger, manifests: Sequence[Manifest]) -> Iterato
     except CkptflowError:
         with suppress(CkptflowError):
             absent = absent_keys(ledger.store, [o for each in manifests for o in each.objects])
-            swept = [each for each in manifests if any(o.key in absent for o in each.objects)]
+            swept = [each for each in manifests if any(o.key in absent for o in each.in_store)]
             ledger.remove(MANIFESTS, [each.version.id for each in swept])
         raise

@@ -7,7 +7,7 @@ from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from ckptflow.model.health import Diagnosis
-from ckptflow.model.saves import Save
+from ckptflow.model.saves import FileEntry, Save
 from ckptflow.model.values import Health, Values
 
 Status = Literal["complete", "writing", "broken", "listed"]
@@ -29,6 +29,13 @@ class Presence(NamedTuple):
 
     place: Place
     on_disk: bool
+
+
+class Slimming(NamedTuple):
+    """What was taken out of an archived version."""
+
+    at: float
+    dropped: tuple[tuple[FileEntry, str], ...]  # each with its digest
 
 
 class Version(NamedTuple):
@@ -59,6 +66,10 @@ class Version(NamedTuple):
     save_id: str = ""  # the same for all versions of one save; if known
     values: Values | None = None  # None until someone has tried to read them
     diagnosis: Diagnosis = Diagnosis()
+    compressed: bool = False
+    added_bytes: int | None = None  # in the archive, if that is not its size
+    inherited_bytes: int = 0  # of shared pieces that count for it, since their version is gone
+    slimming: Slimming | None = None
 
     @property
     def health(self) -> Health | None:
@@ -117,6 +128,12 @@ class Version(NamedTuple):
     def size(self) -> int | None:
         sizes = [file.size for file in self.save.files if file.size is not None]
         return sum(sizes) if sizes else None
+
+    @property
+    def stored_bytes(self) -> int | None:
+        """Each object in the archive counts for one version."""
+        own = (self.size or 0) if self.added_bytes is None else self.added_bytes
+        return own + self.inherited_bytes if self.stored else None
 
     @property
     def stored(self) -> bool:

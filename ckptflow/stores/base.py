@@ -8,6 +8,7 @@ from collections.abc import Generator, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
+COLD_CLASSES = ("GLACIER", "DEEP_ARCHIVE")
 Warnings = list[str]  # inside a store, `list` is the method
 
 
@@ -17,6 +18,7 @@ class Head(NamedTuple):
     size: int
     checksum: str | None = None  # in the form of `checksums.object_checksum`
     etag: str | None = None
+    is_cold: bool = False  # it needs a thaw, now or once the last one has run out
 
     def has_checksum(self, checksum: str | None) -> bool:
         """Garage leaves the number of parts out."""

@@ -6,9 +6,9 @@ from functools import partial
 from typing import Literal
 
 from ckptflow.errors import CkptflowError, ColdObjectError, DamagedObjectError
-from ckptflow.stores.base import Store
+from ckptflow.stores.base import Head, Store
 from ckptflow.stores.parallel import in_parallel
-from ckptflow.transfer.objects import Progress, StoredObject, TransferOptions
+from ckptflow.transfer.objects import Progress, StoredObject, TransferOptions, in_store
 from ckptflow.transfer.pacing import Pace
 from ckptflow.transfer.pool import Job, run_jobs
 from ckptflow.transfer.reading import Reader
@@ -20,11 +20,12 @@ Faults = list[tuple[StoredObject, CkptflowError]]
 
 def absent_keys(store: Store, objects: Sequence[StoredObject]) -> set[str]:
     """Which objects are not there with their size. No byte is read, so it suits a short lock."""
+    objects = in_store(objects)
     heads = in_parallel(store.head, [stored.key for stored in objects])
     return {
         stored.key
         for stored, head in zip(objects, heads, strict=True)
-        if head is None or head.size != stored.size
+        if head is None or (head.size != stored.size and not stored.planes)
     }
 
 
@@ -47,28 +48,32 @@ def confirm(
     right. A quick check takes its word, and what is read now is added to it.
     """
     reader = Reader(store, Pace(options), progress, uncached=True)
+    objects = in_store(objects)
+    return _faults(objects, (confirm_one(reader, each, level, read_as) for each in objects), reader)
 
-    def check(stored: StoredObject) -> Job[None]:
-        head = reader.head(stored)
-        # Another checksum condemns nothing: a copy by another tool has parts of another size.
-        agrees = head.has_checksum(stored.checksum)
-        # Such an ETag is recorded only of bytes that the store verified, or that were read back.
-        has_etag = stored.checksum == f"etag:{head.etag}"
-        if level == "quick":
-            is_as_read = head.etag is not None and noted.get(stored.key) == head.etag
-            settled = agrees or has_etag or is_as_read or not store.keeps_checksums
-        else:
-            settled = level == "sure" and (has_etag or (agrees and store.verifies_checksums()))
-        if settled:
-            progress(stored.size)
-            return
-        noted.pop(stored.key, None)
-        yield from reader.read_back(stored)
-        if head.etag and not (agrees or has_etag):
-            noted[stored.key] = head.etag
 
-    noted = {} if read_as is None else read_as
-    return _faults(objects, map(check, objects), reader)
+def confirm_one(
+    reader: Reader, stored: StoredObject, level: Level, read_as: dict[str, str] | None = None
+) -> Job[Head]:
+    store, head, noted = reader.store, reader.head(stored), {} if read_as is None else read_as
+    # Another checksum condemns nothing: a copy by another tool has parts of another size.
+    agrees = head.has_checksum(stored.checksum) and head.size == stored.size
+    # Such an ETag is recorded only of bytes that the store verified, or that were read back.
+    has_etag = stored.checksum == f"etag:{head.etag}" and head.size == stored.size
+    if level == "quick":
+        is_as_read = head.etag is not None and noted.get(stored.key) == head.etag
+        is_all_that_shows = not store.keeps_checksums and head.size == stored.size
+        settled = agrees or has_etag or is_as_read or is_all_that_shows
+    else:
+        settled = level == "sure" and (has_etag or (agrees and store.verifies_checksums()))
+    if settled:
+        reader.progress(stored.size)
+        return head
+    noted.pop(stored.key, None)
+    yield from reader.read_back(stored)
+    if head.etag and not (agrees or has_etag):
+        noted[stored.key] = head.etag
+    return head
 
 
 def confirm_blocks(
@@ -87,12 +92,12 @@ def confirm_blocks(
     return _faults([*objects.values()], map(check, objects), reader)
 
 
-def _faults(objects: Sequence[StoredObject], jobs: Iterable[Job[None]], reader: Reader) -> Faults:
+def _faults(objects: Sequence[StoredObject], jobs: Iterable[Job[object]], reader: Reader) -> Faults:
     wrong: dict[int, CkptflowError] = {}
     with closing(run_jobs(jobs, reader.pace.jobs)) as outcomes:
         for index, error in outcomes:
             if isinstance(error, DamagedObjectError | ColdObjectError):
                 wrong[index] = error
-            elif error is not None:
+            elif isinstance(error, CkptflowError):
                 raise error
     return [(objects[index], wrong[index]) for index in sorted(wrong)]

@@ -6,8 +6,9 @@ from functools import partial
 
 from ckptflow.errors import CkptflowError, ColdObjectError
 from ckptflow.stores.base import Store
+from ckptflow.transfer.decompressing import fetch_pieces
 from ckptflow.transfer.hashing import Span, holds_block
-from ckptflow.transfer.objects import Download, Progress, TransferOptions
+from ckptflow.transfer.objects import Download, Progress, TransferOptions, in_store
 from ckptflow.transfer.pacing import Pace
 from ckptflow.transfer.pool import Job, run_jobs
 from ckptflow.transfer.reading import Reader
@@ -38,9 +39,9 @@ def download(
 
 def _batch(reader: Reader, downloads: Sequence[Download]) -> Job[None]:
     try:
-        yield [_file(reader, download) for download in downloads]
+        yield [(fetch_pieces if d.stored.pieces else _file)(reader, d) for d in downloads]
     except ColdObjectError as error:
-        keys = [download.stored.key for download in downloads]
+        keys = [stored.key for stored in in_store(each.stored for each in downloads)]
         hours = yield [partial(reader.store.thaw, key) for key in keys]
         waits = {key: wait for key, wait in zip(keys, hours, strict=True) if wait}
         if not waits:

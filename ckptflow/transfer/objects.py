@@ -1,15 +1,17 @@
 """The values that pass between the archive's bookkeeping and its transfers."""
 
-from collections.abc import Callable, Hashable, Iterator
+import threading
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from ckptflow.model.saves import FileEntry
 from ckptflow.sources.base import FileSource
 
 # Called from any thread with the number of bytes just done.
 Progress = Callable[[int], None]
+Extents = tuple[tuple[int, int], ...]  # the starts and sizes of stretches of a file, in order
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,14 +43,52 @@ class Content:
 
 @dataclass(frozen=True, slots=True)
 class StoredObject:
+    """A file in the archive, or one piece of a compressed file."""
+
     key: str
     content: Content
     checksum: str | None = None  # what S3 should report for the object, with its algorithm
+    pieces: "tuple[Piece, ...]" = ()  # if it has any, they lie in the store instead of it
+    planes: int = 0  # of a piece; see `packing`
+    packed_size: int = 0  # of a piece, when it was stored. A repair may compress it differently.
 
     @property
     def size(self) -> int:
         """Of the bytes in the store."""
-        return self.content.size
+        return self.packed_size if self.planes else self.content.size
+
+
+class Piece(NamedTuple):
+    stored: StoredObject
+    extents: Extents  # where its bytes belong in the file
+
+
+def in_store(files: Iterable[StoredObject]) -> list[StoredObject]:
+    """The objects that hold these files, each once."""
+    objects = (each for file in files for each in [p.stored for p in file.pieces] or [file])
+    return list({each.key: each for each in objects}.values())
+
+
+class Shelf:
+    """The pieces that need not be stored again, by the hash of their bytes."""
+
+    def __init__(self, lent: Iterable[StoredObject] = ()) -> None:
+        self.unconfirmed = {each.content.digest: each for each in lent if each.planes}
+        self.confirmed: dict[str, StoredObject] = {}
+        self._turns = [threading.Lock() for _ in range(256)]
+
+    def turn(self, digest: str) -> threading.Lock:
+        """Two threads with the same bytes must not both store them."""
+        return self._turns[int(digest[:2], 16)]
+
+
+@dataclass(frozen=True, slots=True)
+class Packing:
+    """How a file is to be compressed."""
+
+    folder: str  # for the keys of its new pieces
+    boundaries: Callable[[], Sequence[int]]  # where its tensors start and end, as far as is known
+    shelf: Shelf
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +102,7 @@ class Upload:
     resume: bool = False  # an interrupted pass may have left parts, or all of it, at the key
     # Given the offset and bytes of each chunk that is read: from any thread, perhaps twice.
     tap: Callable[[int, bytes], None] | None = None
+    packing: Packing | None = None
 
 
 class OpenTarget(Protocol):

@@ -57,6 +57,25 @@ class OutgoingFile:
         checksum = f"etag:{self.known_by}" if self.known_by else checksum
         return StoredObject(self.upload.key, content, checksum)
 
+    def read(self, start: int, size: int) -> Iterator[bytes]:
+        """Full chunks and then the rest; one empty chunk for an empty file."""
+        upload, left = self.upload, size
+        try:
+            for chunk in upload.source.read_range(
+                upload.location, start, left, self.pace.chunk_size
+            ):
+                if len(chunk) < min(self.pace.chunk_size, left):
+                    break
+                left -= len(chunk)
+                yield chunk
+        except OSError as error:
+            check_unchanged(upload)
+            raise _unreadable(upload, error) from error
+        if left:
+            raise changed(upload, "shrank")
+        if not size:
+            yield b""
+
     def etag(self) -> str | None:
         md5s = [block.md5 for block in self.blocks]
         return checksums.object_etag(md5s) if all(md5s) else None
@@ -99,7 +118,7 @@ class Block:
         hasher, crc = blake3(), 0
         md5 = checksums.md5() if self._file.with_md5 and not self.md5 else None
         position = 0
-        for chunk in self._read():
+        for chunk in self._file.read(self.start, self.size):
             hasher.update(chunk)
             if self._file.with_crc:
                 crc = crc32(chunk, crc)
@@ -120,25 +139,6 @@ class Block:
         if self.digest not in ("", digest):
             raise changed(upload)
         self.digest = digest
-
-    def _read(self) -> Iterator[bytes]:
-        """Full chunks and then the rest; one empty chunk for an empty file."""
-        upload, left = self._file.upload, self.size
-        try:
-            for chunk in upload.source.read_range(
-                upload.location, self.start, left, self.chunk_size
-            ):
-                if len(chunk) < min(self.chunk_size, left):
-                    break
-                left -= len(chunk)
-                yield chunk
-        except OSError as error:
-            check_unchanged(upload)
-            raise _unreadable(upload, error) from error
-        if left:
-            raise changed(upload, "shrank")
-        if not self.size:
-            yield b""
 
 
 def differs_from_archived(upload: Upload) -> SourceChangedError:

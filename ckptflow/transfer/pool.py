@@ -14,7 +14,8 @@ import time
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+from functools import partial
+from typing import Any, TypeAlias, TypeVar, cast
 
 from ckptflow.errors import CkptflowError, ColdObjectError, DamagedObjectError, StoreError
 from ckptflow.stores import stopping
@@ -48,6 +49,20 @@ def run_jobs(
             yield index, outcome
     finally:
         pool.stop()
+
+
+def run_here(job: Job[T]) -> T:
+    """Step by step in this thread, for a job within a step of another."""
+    advance: Callable[[], Sequence[Any]] = job.__next__
+    while True:
+        try:
+            steps = advance()
+        except StopIteration as end:
+            return cast(T, end.value)
+        try:
+            advance = partial(job.send, [s() if callable(s) else run_here(s) for s in steps])
+        except BaseException as error:
+            advance = partial(job.throw, error)
 
 
 @dataclass(slots=True, eq=False)

@@ -1,7 +1,7 @@
 """Reading an object block by block, each against its hash."""
 
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -27,11 +27,11 @@ class Reader:
     uncached: bool = False
 
     def head(self, stored: StoredObject) -> Head:
-        """Raises unless the object is there, with the right size."""
+        """Raises unless the object is there, with the right size if it has only one."""
         head = self.store.head(stored.key)
         if head is None:
             raise damage.missing(self.store.uri(stored.key))
-        if head.size != stored.size:
+        if head.size != stored.size and not stored.planes:
             raise damage.wrong_size(self.store.uri(stored.key), head.size, stored.size)
         return head
 
@@ -50,6 +50,10 @@ class Reader:
         self, stored: StoredObject, span: Span, sink: Callable[[bytes, int], None] | None = None
     ) -> None:
         """`sink` gets each chunk and its offset. Only on return is what it last got right."""
+        if stored.planes:
+            self.read_piece(stored)
+            self.progress(stored.size)
+            return
         meter = Meter(self.progress)
         for _ in range(_READS):
             hasher, position = blake3(), 0
@@ -67,3 +71,30 @@ class Reader:
             if hasher.hexdigest() == stored.content.blocks[span.number]:
                 return
         raise damage.wrong_bytes(self.store.uri(stored.key), span.start, span.size)
+
+    def read_piece(self, stored: StoredObject) -> list[bytes]:
+        """Its bytes, unpacked and right."""
+        from ckptflow.transfer.packing import UnpackError, unpack  # it needs numpy
+
+        size, content = stored.size, stored.content
+        for _ in range(_READS):
+            with suppress(UnpackError, DamagedObjectError):
+                hasher, stretches = blake3(), []
+                for stretch in unpack(self._read(stored.key, size), stored.planes, content.size):
+                    hasher.update(stretch)
+                    stretches.append(stretch)
+                if hasher.hexdigest() == content.digest:
+                    return stretches
+            size = min(self.head(stored).size, 2 * content.size + (1 << 10))
+        if size < stored.size:
+            raise damage.truncated(self.store.uri(stored.key))
+        raise damage.wrong_bytes(self.store.uri(stored.key), 0, size)
+
+    def _read(self, key: str, size: int) -> bytes:
+        parts = []
+        chunks = self.store.read(key, 0, size, self.pace.chunk_size, uncached=self.uncached)
+        with closing(chunks):
+            for chunk in chunks:
+                self.pace.spend(len(chunk))
+                parts.append(chunk)
+        return b"".join(parts)

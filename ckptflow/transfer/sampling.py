@@ -20,9 +20,9 @@ def sample(objects: Sequence[StoredObject], share: float, start: int) -> tuple[B
     blocks = [
         ((_place(stored.key, span.number) - start) % RING, stored, span)
         for stored in objects
-        for span in spans(stored.size, stored.content.block_size)
+        for span in spans(stored.content.size, stored.content.block_size)
     ]
-    reach, wanted = int(share * RING) + 1, share * sum(stored.size for stored in objects)
+    reach, wanted = int(share * RING) + 1, share * sum(stored.content.size for stored in objects)
     chosen: Blocks = []
     for distance, stored, span in sorted(blocks, key=lambda block: block[0]):
         if distance >= reach and wanted <= 0:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 from ckptflow.errors import (
     CkptflowError,
@@ -13,18 +14,28 @@ from ckptflow.errors import (
     StoreError,
     TransientStoreError,
 )
-from ckptflow.stores.base import Store
+from ckptflow.stores.base import COLD_CLASSES, Store
 from ckptflow.stores.stopping import StoppedError
+from ckptflow.transfer.cutting import SMALLEST
 from ckptflow.transfer.hashing import MismatchError
-from ckptflow.transfer.objects import Content, Progress, StoredObject, TransferOptions, Upload
+from ckptflow.transfer.objects import (
+    Content,
+    Progress,
+    StoredObject,
+    TransferOptions,
+    Upload,
+    in_store,
+)
 from ckptflow.transfer.outgoing import Block, OutgoingFile, check_unchanged, differs_from_archived
 from ckptflow.transfer.pacing import CHUNK_SIZE, Pace, unreported
 from ckptflow.transfer.pool import Job, run_jobs
 from ckptflow.transfer.reading import Reader
 
+if TYPE_CHECKING:
+    from ckptflow.transfer.compressing import Compressor
+
 _SENDS = 3
 _HELD_BLOCKS = 6  # in memory at once, however many jobs there are
-_COLD_CLASSES = ("GLACIER", "DEEP_ARCHIVE")
 
 
 def upload(
@@ -54,22 +65,26 @@ class _Uploader:
         self._holding = threading.Semaphore(_HELD_BLOCKS)
 
     def batch(self, uploads: Sequence[Upload]) -> Job[list[StoredObject]]:
-        objects = yield [self._file(upload) for upload in uploads]
-        self._store.flush(upload.key for upload in uploads)
+        objects = yield [self._file(upload, self._progress) for upload in uploads]
+        self._store.flush(stored.key for stored in in_store(objects))
         for upload in uploads:
             check_unchanged(upload)
         return objects
 
-    def _file(self, upload: Upload) -> Job[StoredObject]:
+    def _file(self, upload: Upload, progress: Progress) -> Job[StoredObject]:
         expect = upload.expect
         if expect and not (
             expect.content.size == upload.seen.size and expect.content.is_consistent
         ):
             raise differs_from_archived(upload)
-        file = OutgoingFile(upload, self.pace, self._progress)
+        file = OutgoingFile(upload, self.pace, progress)
         file.with_crc = self._store.keeps_checksums
         try:
-            if not (upload.resume and (yield from self._is_there(file))):
+            if expect and expect.pieces:
+                yield from self._compressor().repair(file, expect)
+            elif upload.packing and not expect and file.size >= SMALLEST:
+                return (yield from self._compressor().store(file, upload.packing))
+            elif not (upload.resume and (yield from self._is_there(file))):
                 yield from self._transfer(file)
             for block in file.blocks:
                 block.report_done()
@@ -77,10 +92,16 @@ class _Uploader:
         finally:
             file.blocks.clear()  # they refer back to it
 
+    def _compressor(self) -> "Compressor":
+        from ckptflow.transfer.compressing import Compressor  # it needs numpy
+
+        send = partial(self._file, progress=unreported)
+        return Compressor(send, self._reader, self._storage_class in COLD_CLASSES)
+
     def _relies_on_etags(self) -> bool:
         """On a store that checks MD5 alone, and for cold objects, which cannot be read back."""
         return self._store.verifies_only_md5() or (
-            self._storage_class in _COLD_CLASSES
+            self._storage_class in COLD_CLASSES
             and self._store.keeps_checksums
             and not self._store.verifies_checksums()
         )
@@ -178,6 +199,7 @@ def _possible_twins(file: OutgoingFile) -> list[StoredObject]:
     return [
         twin
         for twin in file.upload.twins
+        if not twin.pieces
         if (twin.content.size, twin.content.block_size) == (file.size, file.block_size)
         and twin.content.is_consistent
         and twin.key != file.upload.key

@@ -87,6 +87,15 @@ class Headers:
                 return legacy_layout(file, size)
         raise UnreadError("the values of this kind of file are not read")
 
+    def boundaries(self, entry: FileEntry) -> list[int]:
+        """Where the file's tensors start and end. None are known of a file that cannot be read."""
+        try:
+            layout = self.layout(entry._replace(role="weights"))
+        except Exception:  # whatever a file holds, it must be archived
+            return []
+        members = [*layout.members, *layout.unjudged, *(each.member for each in layout.tensors)]
+        return [edge for member in members for edge in (member.start, member.end)]
+
     def _open(self, path: str, start: int, size: int) -> BinaryIO:
         return open_range(self._source, posixpath.join(self._root, path), start, size)
 
@@ -152,6 +161,8 @@ def _safetensors_layout(file: BinaryIO, size: int) -> Layout:
             if math.prod(shape) * WIDTHS[dtype] != end - start:
                 raise corrupt(f"the shape of tensor {name[:80]} does not fit its bytes")
             layout.tensors.append(_dense(name, shape, dtype, base + start, end - start))
+        else:
+            layout.unjudged.append(Member(base + start, base + end))
     return layout
 
 

@@ -57,6 +57,7 @@ class Layout:
     tensors: list[Tensor] = field(default_factory=list)  # of floating-point types, and not empty
     members: list[Member] = field(default_factory=list)  # those that have a CRC to check
     is_damaged: bool = False  # a zip's own headers are wrong
+    unjudged: list[Member] = field(default_factory=list)  # tensors of other types, without a CRC
 
 
 def as_sizes(value: object) -> tuple[int, ...]:

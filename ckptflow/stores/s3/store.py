@@ -18,7 +18,7 @@ from ckptflow.errors import (
 )
 from ckptflow.settings import S3Options
 from ckptflow.stores import damage
-from ckptflow.stores.base import Head, Lock, Warnings, Writer
+from ckptflow.stores.base import COLD_CLASSES, Head, Lock, Warnings, Writer
 from ckptflow.stores.checksums import CRC32_HEADER, encode_crc32, md5
 from ckptflow.stores.keys import checked_key, checked_prefix, lock_key
 from ckptflow.stores.s3 import cold
@@ -154,7 +154,11 @@ class S3Store:
             return None
         crc32 = headers.get(CRC32_HEADER)
         etag = headers.get("etag", "").strip('"')
-        return Head(int(headers.get("content-length", 0)), crc32 and f"crc32:{crc32}", etag or None)
+        size = int(headers.get("content-length", 0))
+        is_cold = (
+            headers.get("x-amz-storage-class") in COLD_CLASSES or "x-amz-archive-status" in headers
+        )
+        return Head(size, crc32 and f"crc32:{crc32}", etag or None, is_cold)
 
     def read(
         self, key: str, start: int, size: int, chunk_size: int, *, uncached: bool = False

@@ -1,0 +1,49 @@
+"""Which stored versions lend their pieces to new ones."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+
+from ckptflow.archive.layout import pieces_prefix
+from ckptflow.archive.ledger import Ledger
+from ckptflow.archive.records import MANIFESTS
+from ckptflow.errors import ColdObjectError, DamagedObjectError
+from ckptflow.model.saves import FileEntry, Save
+from ckptflow.model.versions import Version
+from ckptflow.transfer.objects import Packing, Shelf, StoredObject
+from ckptflow.values.headers import Headers
+
+
+def lenders_for(saves: Sequence[Save], known: Iterable[Version]) -> list[str]:
+    """A tensor that did not change is in the save before, or in the one that this is a copy of.
+
+    They are few, since they do not expire while an upload may use them.
+    """
+    rows = [row for row in known if row.compressed and row.restorable]
+    rows.sort(key=lambda row: (row.arrival or 0, row.sequence or 0))
+    families = {save.family or save.series for save in saves}
+    names, steps = {save.name for save in saves}, {save.step for save in saves} - {None}
+    latest = [row for row in rows if row.is_latest] + rows[-1:]
+    names |= {row.save.best or "" for row in latest}
+    lenders = [
+        *latest,
+        *{v.save.series: v for v in rows if (v.save.family or v.save.series) in families}.values(),
+        *{v.name: v for v in rows if v.name in names or v.save.step in steps}.values(),
+    ]
+    return sorted({row.id for row in lenders})
+
+
+def shelf_of(ledger: Ledger, lenders: Iterable[str]) -> Shelf:
+    def pieces() -> Iterator[StoredObject]:
+        for version_id in (each for each in lenders if ledger.has(MANIFESTS, each)):
+            with suppress(DamagedObjectError, ColdObjectError):  # it would only have spared bytes
+                yield from ledger.read_manifest(ledger.kind_of(version_id), version_id).pieces
+
+    return Shelf(pieces())
+
+
+def packing_of(
+    ledger: Ledger, version_id: str, shelf: Shelf, headers: Headers, file: FileEntry
+) -> Packing:
+    folder = f"{pieces_prefix(ledger.prefix)}{version_id}/"
+    return Packing(folder, partial(headers.boundaries, file), shelf)
