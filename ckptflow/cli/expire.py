@@ -5,11 +5,11 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from ckptflow.cli.options import COMMON, RULES, Apply, Common, Duration, Rules, Run
+from ckptflow.cli.options import COMMON, RULES, Apply, Common, Duration, Rules, Runs
 
 
 def expire(
-    run: Run,
+    run: Runs,
     /,
     *,
     apply: Apply = False,

@@ -4,11 +4,11 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from ckptflow.cli.options import COMMON, Common, Run
+from ckptflow.cli.options import COMMON, Common, Runs
 
 
 def finish(
-    run: Run,
+    run: Runs,
     /,
     *,
     gone: Annotated[
@@ -20,13 +20,15 @@ def finish(
 
     Example: ckptflow finish exp1
     """
+    from ckptflow.cli.output.summary import exit_status
     from ckptflow.cli.output.terminal import print_json
     from ckptflow.commands import finish as command
     from ckptflow.text import printable
 
-    mark = command.finish(common.workspace(), run, gone=gone)
+    names, errors = command.finish_runs(common.workspace(), run, gone=gone)
     if common.json:
-        print_json({"run": run, "finished": True, "gone": mark.gone})
-    else:
-        print(printable(f"{run} is marked as finished."))
-    return 0
+        done = {"run": run, "finished": not errors, "gone": gone, "runs": names}
+        print_json(done | {"errors": list(map(str, errors))})
+    for name in [] if common.json else names:
+        print(printable(f"{name} is marked as finished."))
+    return exit_status(errors)

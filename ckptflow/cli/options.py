@@ -56,6 +56,7 @@ Sources = Annotated[
     str, Parameter(help="Run folders, trees, checkpoints, s3:// prefixes or the config's names.")
 ]
 Run = Annotated[str, Parameter(help="The run's name, as `status` shows it.")]
+Runs = Annotated[str, Parameter(help="A run's name, a tree's name, or a pattern like 'sweep/*'.")]
 LeftOut = Annotated[bool, Parameter(help="List what lies in a run's folder and is not archived.")]
 Apply = Annotated[bool, Parameter(help="Delete. Without it, only the plan is printed.")]
 StorageClass = Annotated[str | None, Parameter(help="For the data on S3, such as STANDARD_IA.")]

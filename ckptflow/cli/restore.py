@@ -9,7 +9,10 @@ from ckptflow.cli.options import COMMON, TRANSFER, WHICH, Common, Rank, Transfer
 
 
 def restore(
-    run: Annotated[str, Parameter(help="The run's name, or the path that its folder had.")],
+    run: Annotated[
+        str,
+        Parameter(help="The run's name or former folder; with --best, also a tree or a pattern."),
+    ],
     /,
     *,
     to: Annotated[Path, Parameter(help="The run folder to fill.")],

@@ -8,7 +8,9 @@ from ckptflow.cli.options import COMMON, FILES, Common, Files, LeftOut
 
 
 def status(
-    run: Annotated[str | None, Parameter(help="List this run's checkpoints and findings.")] = None,
+    run: Annotated[
+        str | None, Parameter(help="One run in full, or a line for each run of a tree or pattern.")
+    ] = None,
     /,
     *,
     everything: Annotated[
@@ -24,11 +26,12 @@ def status(
     """
     from ckptflow.cli.output.left_out import print_left_out
     from ckptflow.cli.output.status import print_run, print_runs
+    from ckptflow.cli.output.summary import exit_status
     from ckptflow.cli.output.terminal import print_json
     from ckptflow.commands.rows import left_out_json
-    from ckptflow.commands.status import status
+    from ckptflow.commands.status_of_several import status_of
 
-    found = status(common.settings(**files.flags()), run)
+    found, run, errors = status_of(common.settings(**files.flags()), run)
     pending = {"pending": [each.summary() for each in found.pending]}
     if common.json and run is None:
         print_json({"runs": found.runs} | pending)
@@ -53,4 +56,4 @@ def status(
 
         print("Saves of several hosts:")
         print_pending(found.pending)
-    return 0
+    return exit_status(errors)

@@ -15,7 +15,7 @@ def _share(_: type, tokens: Sequence[Token]) -> float:
 
 
 def verify(
-    *runs: Annotated[str, Parameter(help="The runs to verify; else all.")],
+    *runs: Annotated[str, Parameter(help="Runs, trees or patterns; else all.")],
     deep: Annotated[bool, Parameter(help="Read every byte.")] = False,
     sample: Annotated[
         float | None,

@@ -8,6 +8,7 @@ from functools import cache
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.records import MANIFESTS
 from ckptflow.archive.registry import Registry
+from ckptflow.commands.best_of_sweep import only_run, readable_runs, run_with_the_best
 from ckptflow.commands.stopping import stop_at_any_bad
 from ckptflow.errors import CkptflowError, UsageError
 from ckptflow.formats.common.hints import is_plain_save_name, is_save_holder
@@ -18,6 +19,7 @@ from ckptflow.history.unread import may_have_blown_up
 from ckptflow.lifecycle.values import with_sure_choice
 from ckptflow.log import log
 from ckptflow.runs.loading import load
+from ckptflow.runs.matching import runs_meant
 from ckptflow.runs.naming import name_runs
 from ckptflow.runs.search import RunFolder, say_notes
 from ckptflow.runs.starts import (
@@ -168,6 +170,11 @@ def run_to_restore(workspace: Workspace, given: str, selection: Selection) -> Be
     own = next((each for each in (given, name) if each in registry.runs), None)
     if not (own or found):
         own, found = _at_folder(workspace, registry, real_location(given))
+    if not (own or found):
+        names = runs_meant(given, registry.runs, workspace.archive.uri())
+        if selection.best is None:
+            return Below("", only_run(given, names))
+        return Below("", run_with_the_best(readable_runs(workspace, names), selection))
     versions = load(Run.of(workspace, own)).history.versions if own and found else ()
     if own and (not found or any(row.can_resume for row in versions)):
         newest = next((row for row in versions if row.is_latest and selection.is_default), None)
@@ -177,7 +184,7 @@ def run_to_restore(workspace: Workspace, given: str, selection: Selection) -> Be
                 if has_passed(Start(each.path, rows), newest):
                     return each
         return Below("", own)
-    states = {each: load(Run.of(workspace, each.run)) for each in _with_saves(workspace, found)}
+    states = _readable(workspace, _with_saves(workspace, found), selection)
     regrouped = _regrouped({each.path: state for each, state in states.items()})
     states = {each: state for each, state in states.items() if each.path not in regrouped}
     starts = [
@@ -198,11 +205,23 @@ def run_to_restore(workspace: Workspace, given: str, selection: Selection) -> Be
         return False
 
     if selection.best is not None and len(starts) > 1:
-        return _with_the_best(name, starts, selection.best, selection.mode)
+        with suppress(UsageError):  # they are separate experiments
+            return _with_the_best(name, starts, selection.best, selection.mode)
+        return Below("", run_with_the_best({b.run: s for b, s in states.items()}, selection))
     if not selection.is_default:
         starts = [start for start in starts if has_it(start)] or starts
     chosen = newest_start(name, starts, has_it)
     return Below(chosen.path, chosen.run or "")
+
+
+def _readable(
+    workspace: Workspace, runs: Sequence[Below], selection: Selection
+) -> dict[Below, RunState]:
+    """The best is looked for among the others. The latest is not: that would be a step back."""
+    if selection.best is None:
+        return {each: load(Run.of(workspace, each.run)) for each in runs}
+    states = readable_runs(workspace, [each.run for each in runs])
+    return {each: states[each.run] for each in runs if each.run in states}
 
 
 def _with_the_best(root: str, starts: Sequence[Start], metric: str, mode: Mode | None) -> Below:

@@ -8,7 +8,9 @@ from typing import Literal
 
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.records import MANIFESTS
+from ckptflow.archive.registry import Registry
 from ckptflow.commands.run import parse_step
+from ckptflow.commands.several import for_each_run, naming
 from ckptflow.commands.steps import DIRECT, Steps
 from ckptflow.errors import CkptflowError, Errors, UsageError, collecting, distinct_errors
 from ckptflow.history.retention import Decision
@@ -21,8 +23,9 @@ from ckptflow.lifecycle.retain import Retained, retain_run
 from ckptflow.lifecycle.values import ready_for_retention
 from ckptflow.log import log
 from ckptflow.runs.loading import load
+from ckptflow.runs.matching import runs_meant
 from ckptflow.runs.opening import open_run
-from ckptflow.runs.starts import Below, runs_named
+from ckptflow.runs.starts import runs_named
 from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.workspace import Workspace
 from ckptflow.settings import Policy
@@ -81,18 +84,36 @@ def retain_sources(
 
 
 def expire_run(workspace: Workspace, name: str, expire: Choice, *, apply: bool) -> Plans:
-    """`name` may also be the one above a run's starts, as `exp` is above `exp/version_0`."""
+    """`name` may also be a tree's or a pattern."""
     registry = workspace.require_archive()
-    starts = sorted(each for each in runs_named(registry, name) if counter_aside(each.path))
-    is_one_run = len({counter_aside(each.path) for each in starts}) == 1
-    if not is_one_run or Ledger(workspace.archive, name).names(MANIFESTS):
-        starts = [Below("", name)]
-    done = []
-    for path, run_name in starts:
-        run = replace(open_run(workspace, registry, run_name), path_below=path)
-        done.append(_decide(run, None, None, expire(run.settings.expire), apply))
-    errors = distinct_errors([error for each in done for error in each.errors])
-    return Plans([plan for each in done for plan in each.plans], apply, errors)
+    paths = runs_with_paths(workspace, registry, name)
+
+    def decide(run_name: str) -> Plans:
+        run = replace(open_run(workspace, registry, run_name), path_below=paths[run_name])
+        return _decide(run, None, None, expire(run.settings.expire), apply)
+
+    done, errors = for_each_run(list(paths), decide)
+    for run, each in done.items():
+        errors += tuple(naming(run, error) if len(paths) > 1 else error for error in each.errors)
+    plans = [plan for each in done.values() for plan in each.plans]
+    return Plans(plans, apply, distinct_errors(errors))
+
+
+def runs_with_paths(workspace: Workspace, registry: Registry, given: str) -> dict[str, str]:
+    """The runs that are meant, each with its `path_below` if it may be one of a run's starts.
+
+    A run without saves that lies above starts, as `exp` is above `exp/version_0`, stands for them.
+    """
+    top = given if given in registry.runs else given.rstrip("/")
+    starts = {run: path for path, run in sorted(runs_named(registry, top)) if counter_aside(path)}
+    is_one_run = len(set(map(counter_aside, starts.values()))) == 1
+    if top in registry.runs:
+        has_saves = Ledger(workspace.archive, top).names(MANIFESTS)
+        return starts if is_one_run and not has_saves else {top: ""}
+    names = runs_meant(given, registry.runs, workspace.archive.uri())
+    paths = {run: starts.get(run, run.partition("/")[2]) for run in names}
+    paths = {run: path if counter_aside(path) else "" for run, path in paths.items()}
+    return paths | starts if is_one_run else paths
 
 
 def _decide(

@@ -39,6 +39,7 @@ from ckptflow.log import log
 from ckptflow.model.findings import Finding
 from ckptflow.model.saves import Problem
 from ckptflow.runs.loading import load
+from ckptflow.runs.matching import runs_meant
 from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.workspace import Workspace
 from ckptflow.transfer import sampling
@@ -89,8 +90,8 @@ def verify(
     registry = workspace.require_archive()
     if not registry.runs.keys() >= set(names) or not names:  # the list may have lost some
         registry = completed(registry, workspace.archive)
-    for name in names:
-        registry.require(name, workspace.archive.uri())
+    where = workspace.archive.uri()
+    names = [*dict.fromkeys(run for each in names for run in runs_meant(each, registry.runs, where))]
     runs = [
         steps.attempts("verify", name, partial(_verify_run, workspace, name, deep, sample))[-1]
         for name in names or sorted(registry.runs)

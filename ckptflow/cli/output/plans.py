@@ -1,5 +1,6 @@
 """How `prune` and `expire` print their plans."""
 
+from ckptflow.cli.output.plan_summary import print_plan_summary
 from ckptflow.cli.output.summary import exit_status
 from ckptflow.cli.output.terminal import print_json, styled
 from ckptflow.commands.retention import Plans
@@ -31,6 +32,7 @@ def print_plans(result: Plans, as_json: bool) -> int:
             action = styled("mark  ", "warning") if row.id in plan.due else action
             size = human_size(row.size or 0)
             print(f"  {action} {printable(row.name):{width}} {size:>8}  {printable(reason)}")
+    print_plan_summary(plans)
     dropped = [each.version for plan in plans for each in plan.decisions if not each.keep]
     amount = f"{count(len(dropped), 'checkpoint')}, {human_size(sum(v.size or 0 for v in dropped))}"
     if plans and result.applied:
