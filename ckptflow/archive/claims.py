@@ -43,6 +43,7 @@ class ClaimRecord(Record, frozen=True, omit_defaults=True):
     is_decided: bool = False  # until then its manifests may be gone, but none of its data
     has_backlog_lock: bool = False
     given_up: bool = False
+    forgets: bool = False  # the whole run is being deleted
 
 
 CLAIMS = Kind(CLAIMS_FOLDER, ClaimRecord)
@@ -65,7 +66,7 @@ def files_stamp(save: Save) -> str:
 
 def own_keys(ledger: Ledger, version_id: str, keys: Iterable[str]) -> list[str]:
     """A record is not trusted to name only what belongs to its version."""
-    data = f"{run_prefix(ledger.run)}_data/"
+    data = f"{run_prefix(ledger.home)}_data/"
     return [
         key
         for key in keys
@@ -107,7 +108,9 @@ def obstacle(claims: Iterable[Claim], version_id: str, files: str) -> Claim | No
     for claim in claims:
         sent = claim.record.uploading.get(version_id)
         differs = sent is not None and sent.files not in (None, files)
-        if claim.is_live and (differs or version_id in claim.record.deleting):
+        if claim.is_live and (
+            differs or claim.record.forgets or version_id in claim.record.deleting
+        ):
             return claim
     return None
 

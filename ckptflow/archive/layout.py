@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from typing import NewType
 
 from ckptflow.errors import StoreError
 
@@ -10,6 +11,9 @@ NEWEST_FORMAT = 2
 FORMAT_KEY = "ckptflow.json"
 REGISTRY_KEY = "runs.json"
 META = "_meta"
+
+# What a run's keys are made from: the name that it had first, unless another run's keys have that.
+Home = NewType("Home", str)
 
 
 def short_hash(*parts: object, size: int = 8) -> str:
@@ -21,7 +25,7 @@ def _slug(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9._-]+", "-", text)[:80].strip("._-")
 
 
-def run_prefix(run: str) -> str:
+def run_prefix(run: Home) -> str:
     """No part starts with an underscore, so runs `a` and `a/b` cannot collide."""
     parts = [
         part
@@ -37,7 +41,7 @@ def run_token(run: str) -> str:
     return f"{_slug(run) or 'run'}-{short_hash(run, size=6)}"
 
 
-def data_prefix(run: str, name: str, version: str) -> str:
+def data_prefix(run: Home, name: str, version: str) -> str:
     return f"{run_prefix(run)}_data/{_slug(name) or 'model'}-{version}/"
 
 

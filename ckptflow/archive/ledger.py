@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from ckptflow.archive.codec import decode, encode
-from ckptflow.archive.layout import META, data_prefix, run_prefix, short_hash
+from ckptflow.archive.layout import META, Home, data_prefix, run_prefix, short_hash
 from ckptflow.archive.manifest import Manifest, decode_manifest
 from ckptflow.archive.records import (
     DAMAGED,
@@ -35,9 +35,10 @@ def _stored_as(folder: str) -> tuple[str, str]:
 
 
 class Ledger:
-    def __init__(self, store: Store, run: str) -> None:
-        self.store, self.run = store, run
-        self.prefix = f"{run_prefix(run)}{META}/"
+    def __init__(self, store: Store, run: str, home: Home | None = None) -> None:
+        """Commands take it from `Workspace.ledger`, which knows the home of a renamed run."""
+        self.store, self.run, self.home = store, run, home or Home(run)
+        self.prefix = f"{run_prefix(self.home)}{META}/"
         self._sizes = self._list(self.prefix)
         self._manifests: dict[str, Manifest] = {}
         self.overtaken = False  # a later listing showed that someone else has written
@@ -67,6 +68,11 @@ class Ledger:
         """Once overtaken it equals no new ledger's, so that what was loaded is loaded again."""
         listing = sorted((k, sorted(v.items())) for k, v in self._sizes.items() if v)
         return short_hash(listing, "overtaken") if self.overtaken else short_hash(listing)
+
+    @property
+    def is_in_use(self) -> bool:
+        """Whether the run has any record but claims."""
+        return any(names for folder, names in self._sizes.items() if folder != CLAIMS_FOLDER)
 
     def key(self, kind: Kind[T], name: str) -> str:
         folder, ending = _stored_as(kind.folder)
@@ -142,7 +148,7 @@ class Ledger:
             where = self.store.uri(key)
             if (data := self.store.get(key)) is None:
                 raise DamagedObjectError(f"the manifest {where} is missing", "missing_file")
-            self._manifests[version_id] = decode_manifest(data, self.run, version_id, where)
+            self._manifests[version_id] = decode_manifest(data, self.home, version_id, where)
         return self._manifests[version_id]
 
     def try_manifest(self, version_id: str) -> Manifest | DamagedObjectError:
@@ -152,4 +158,4 @@ class Ledger:
             return error
 
     def data_uri(self, row: Version) -> str:
-        return self.store.uri(data_prefix(self.run, row.name, row.id).rstrip("/"))
+        return self.store.uri(data_prefix(self.home, row.name, row.id).rstrip("/"))

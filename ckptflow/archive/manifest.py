@@ -10,7 +10,7 @@ from typing import Any
 from msgspec.structs import astuple
 
 from ckptflow.archive.codec import decode
-from ckptflow.archive.layout import FORMAT_VERSION, data_prefix, require_known_format
+from ckptflow.archive.layout import FORMAT_VERSION, Home, data_prefix, require_known_format
 from ckptflow.archive.records import (
     EventRecord,
     FileRecord,
@@ -38,7 +38,7 @@ def variant_path(folder: str, path: str, node: int) -> str:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Manifest:
-    run: str
+    run: Home
     version: Version  # as it was when it was archived
     objects: tuple[StoredObject, ...]  # one per file
     archived_at: float
@@ -141,7 +141,7 @@ def object_of(prefix: str, record: FileRecord) -> StoredObject:
     return StoredObject(prefix + record.path, content, record.checksum)
 
 
-def decode_manifest(data: bytes, run: str, version_id: str, where: str) -> Manifest:
+def decode_manifest(data: bytes, run: Home, version_id: str, where: str) -> Manifest:
     try:
         record = decode(data, ManifestRecord, where, "manifest")
     except DamagedObjectError:  # unless a later release wrote it
@@ -158,7 +158,7 @@ def decode_manifest(data: bytes, run: str, version_id: str, where: str) -> Manif
     raise DamagedObjectError(f"{where} is not a valid manifest: {cause}")
 
 
-def _from_record(record: ManifestRecord, run: str) -> Manifest:
+def _from_record(record: ManifestRecord, run: Home) -> Manifest:
     save = Save(
         **{name: getattr(record, name) for name in _FROM_SAVE},
         recorded_at=record.saved_at if record.time_source == "recorded" else None,

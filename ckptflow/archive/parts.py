@@ -9,10 +9,13 @@ from contextlib import ExitStack
 from typing import Annotated, TypeVar
 
 from msgspec import Meta
+from msgspec.structs import replace
 
 from ckptflow.archive.codec import decode_or_none, encode
-from ckptflow.archive.layout import data_prefix, run_token, short_hash
+from ckptflow.archive.layout import Home, data_prefix, run_token, short_hash
+from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.records import Count, FileRecord, Record, Text
+from ckptflow.archive.registry import Registry
 from ckptflow.model.saves import Role
 from ckptflow.stores.base import Store
 from ckptflow.stores.locks import BusyError
@@ -20,6 +23,7 @@ from ckptflow.stores.parallel import in_parallel
 
 T = TypeVar("T")
 _OPEN = "parts/open/"
+_KINDS = ("open", "stored", "keepers", "names", "hosts", "starts", "joined")
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 3.0  # seconds
 
 
@@ -41,12 +45,17 @@ class Slot(Record, frozen=True):
     extends: str | None = None  # the slot that became a version before a host had all its files
     is_given_up: bool = False
     is_done: bool = False  # its manifests are written
+    stored_as: Text | None = None  # the run's home; else that is `run`
+
+    @property
+    def home(self) -> Home:
+        return Home(self.stored_as or self.run)
 
     def version_of(self, name: str) -> str:
         return short_hash(self.id, name)
 
     def prefix_of(self, name: str) -> str:
-        return data_prefix(self.run, name, self.version_of(name))
+        return data_prefix(self.home, name, self.version_of(name))
 
 
 class Part(Record, frozen=True):
@@ -106,8 +115,17 @@ class Start(Record, frozen=True):
 class Parts:
     """One run's records."""
 
-    def __init__(self, store: Store, run: str) -> None:
-        self.store, self.run, self._token = store, run, run_token(run)
+    def __init__(self, store: Store, run: str, home: Home) -> None:
+        self.store, self.run, self.home, self._token = store, run, home, run_token(home)
+
+    @classmethod
+    def of(cls, ledger: Ledger) -> "Parts":
+        return cls(ledger.store, ledger.run, ledger.home)
+
+    def everything(self) -> dict[str, int]:
+        """Sizes by key, the slots first."""
+        listings = in_parallel(self.store.list, [self._folder(kind) for kind in _KINDS])
+        return {key: size for each in listings for key, size in each.items()}
 
     def _folder(self, kind: str, *below: object) -> str:
         return "".join(f"{name}/" for name in ("parts", kind, self._token, *below))
@@ -124,7 +142,9 @@ class Parts:
 
     def slot(self, slot_id: str) -> Slot | None:
         slot = self._read(self._folder("open"), slot_id, Slot)
-        return slot if slot and (slot.id, slot.run) == (slot_id, self.run) else None
+        if slot is None or (slot.id, slot.home) != (slot_id, self.home):
+            return None
+        return replace(slot, run=self.run, stored_as=self.home)  # it may have been renamed
 
     def slots(self) -> list[Slot]:
         return [slot for slot in in_parallel(self.slot, self._names("open")) if slot]
@@ -227,4 +247,6 @@ def runs_with_parts(store: Store) -> list[str]:
     """From one listing, and one record of each such run."""
     keys = {key.removeprefix(_OPEN).partition("/")[0]: key for key in store.list(_OPEN)}
     slots = in_parallel(lambda key: decode_or_none(store.get(key), Slot), keys.values())
-    return sorted(slot.run for slot in slots if slot)
+    homes = [slot.home for slot in slots if slot]
+    registry = (Registry.read(store) if homes else None) or Registry()
+    return sorted(map(registry.run_at, homes))

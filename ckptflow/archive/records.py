@@ -45,6 +45,9 @@ class RunRecord(Record, frozen=True):
     places: list[PlaceRecord]
     wanted: Text | None = None
     directories: tuple[tuple[Place, FolderId], ...] = ()  # those that it was seen in, oldest first
+    home: Text | None = None  # what its keys are made from, if that is not its name
+    formerly: tuple[Text, ...] = ()
+    cataloged_as: Text | None = None  # until a rename has moved its catalog
 
 
 class RegistryRecord(Record, frozen=True):

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ckptflow.archive.codec import decode_or_none
-from ckptflow.archive.layout import META, run_prefix
+from ckptflow.archive.layout import META, Home, run_prefix, short_hash
 from ckptflow.archive.ledger import Ledger
+from ckptflow.archive.names import NAMES, read_name
 from ckptflow.archive.records import ManifestRecord
 from ckptflow.archive.registry import Registry
 from ckptflow.archive.view import read_reports
@@ -16,12 +17,22 @@ from ckptflow.stores.parallel import in_parallel
 
 def completed(registry: Registry, store: Store) -> Registry:
     """With the runs that it lacks, and their folders as far as no other run has them."""
-    for run, keys in _runs(store):
-        if run in registry.runs:
+    listed, recovered = {run_prefix(registry.home_of(run)) for run in registry.runs}, []
+    for home, keys, has_name in _runs(store):
+        if run_prefix(home) in listed or home in registry.homes.values():
             continue
+        named = read_name(store, home) if has_name else None
+        run = named.name if named else home
+        if run in registry.runs:  # a rename was killed, and another run took the name
+            run = f"{run}-{short_hash(home, size=3)}"
+        if run != home:
+            registry = replace(registry, homes={**registry.homes, run: home})
+        if named and named.formerly:
+            registry = replace(registry, formerly={**registry.formerly, run: named.formerly})
+            recovered.append(run)
         records = in_parallel(lambda key: decode_or_none(store.get(key), ManifestRecord), keys)
         manifests = sorted(filter(None, records), key=lambda each: (each.arrival, each.archived_at))
-        reports = sorted(read_reports(Ledger(store, run)), key=lambda report: report.seen)
+        reports = sorted(read_reports(Ledger(store, run, home)), key=lambda report: report.seen)
         places = [Place(each.host, each.run_path) for each in manifests]
         places += [report.place for report in reports]
         taken = registry.by_place()
@@ -30,18 +41,28 @@ def completed(registry: Registry, store: Store) -> Registry:
         registry = registry.with_directories(
             (run, report.place, report.folder_id) for report in reports if report.folder_id
         )
-    return registry
+    # A rename may have been killed before it had moved the catalog.
+    moves = {registry.formerly[run][-1]: run for run in recovered}
+    unsure = {run: old for old, run in moves.items() if old not in registry.runs}
+    return replace(registry, cataloged_as={**registry.cataloged_as, **unsure})
 
 
-def _runs(store: Store) -> Iterator[tuple[str, list[str]]]:
-    """Each run, with the keys of its manifests."""
+def _runs(store: Store) -> Iterator[tuple[Home, list[str], bool]]:
+    """Each run's home, the keys of its manifests, and whether it has a record of its name."""
     records: dict[str, list[str]] = {}
+    with_name = set()
     for key in store.list("runs/"):
         prefix, _, rest = key.partition(f"/{META}/")
-        if rest.startswith(("manifests/", "expired/")) and "/_data/" not in prefix:
+        if "/_" in prefix:  # a file of a run
+            continue
+        if rest.startswith(("manifests/", "expired/")):
             records.setdefault(f"{prefix}/", []).append(key)
+        elif rest.startswith(f"{NAMES.folder}/"):
+            records.setdefault(f"{prefix}/", [])
+            with_name.add(f"{prefix}/")
     for prefix, keys in records.items():
         named = (decode_or_none(store.get(key), ManifestRecord) for key in keys)
-        run = next((each.run for each in named if each and run_prefix(each.run) == prefix), None)
+        homes = (Home(each.run) for each in named if each)
+        home = next((each for each in homes if run_prefix(each) == prefix), None)
         # A name that is safe in a key is its own prefix.
-        yield run or prefix.removeprefix("runs/").rstrip("/"), keys
+        yield home or Home(prefix.removeprefix("runs/").rstrip("/")), keys, prefix in with_name

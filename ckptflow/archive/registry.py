@@ -2,21 +2,28 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import count
+from typing import TypeVar
 
 from ckptflow.archive.codec import decode_or_none, encode
 from ckptflow.archive.layout import (
     FORMAT_KEY,
     FORMAT_VERSION,
     REGISTRY_KEY,
+    Home,
     require_known_format,
+    run_prefix,
+    short_hash,
 )
 from ckptflow.archive.records import FormatRecord, PlaceRecord, RegistryRecord, RunRecord
 from ckptflow.errors import DamagedObjectError, UsageError
 from ckptflow.model.saves import FolderId
 from ckptflow.model.versions import Place
 from ckptflow.stores.base import Store
-from ckptflow.text import near_names
+from ckptflow.text import near_names, some
 
+T = TypeVar("T")
 _DIRECTORIES_KEPT = 16
 
 
@@ -37,12 +44,15 @@ def create_archive(store: Store, version: int = FORMAT_VERSION) -> None:
     store.put(FORMAT_KEY, encode(FormatRecord(version)))
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Registry:
     runs: Mapping[str, tuple[Place, ...]] = field(default_factory=dict)  # the last is its home
     wanted: Mapping[str, str] = field(default_factory=dict)  # run -> the name it could not have
     # The directories that each run was seen in, oldest first; also those that were replaced.
     directories: Mapping[str, tuple[tuple[Place, FolderId], ...]] = field(default_factory=dict)
+    homes: Mapping[str, Home] = field(default_factory=dict)  # those that are not the run's name
+    formerly: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # oldest first
+    cataloged_as: Mapping[str, str] = field(default_factory=dict)  # while a rename is unfinished
 
     @classmethod
     def read(cls, store: Store) -> "Registry | None":
@@ -57,6 +67,9 @@ class Registry:
             {name: tuple(Place(p.host, p.path) for p in run.places) for name, run in runs},
             {name: run.wanted for name, run in runs if run.wanted},
             {name: run.directories for name, run in runs},
+            {name: Home(run.home) for name, run in runs if run.home},
+            {name: run.formerly for name, run in runs if run.formerly},
+            {name: run.cataloged_as for name, run in runs if run.cataloged_as},
         )
 
     def write(self, store: Store) -> None:
@@ -65,10 +78,63 @@ class Registry:
                 [PlaceRecord(*place) for place in places],
                 self.wanted.get(name),
                 self.directories.get(name, ()),
+                self.homes.get(name),
+                self.formerly.get(name, ()),
+                self.cataloged_as.get(name),
             )
             for name, places in sorted(self.runs.items())
         }
         store.put(REGISTRY_KEY, encode(RegistryRecord(runs)))
+
+    def home_of(self, run: str) -> Home:
+        """Also for a new run, which must stay clear of the keys of one that was renamed."""
+        if run in self.runs or not self.homes:
+            return self.homes.get(run, Home(run))
+        home, others = Home(run), (Home(f"{run}-{short_hash(run, n, size=4)}") for n in count())
+        while run_prefix(home) in self._prefixes:
+            home = next(others)
+        return home
+
+    def run_at(self, home: Home) -> str:
+        return next((run for run, own in self.homes.items() if own == home), home)
+
+    @cached_property
+    def _prefixes(self) -> set[str]:
+        return {run_prefix(self.home_of(run)) for run in self.runs}
+
+    def with_homes_from(self, before: "Registry") -> "Registry":
+        """Each run that is new gets the home which the list had ready for it."""
+        new = self.runs.keys() - before.runs.keys() - self.formerly.keys() - self.homes.keys()
+        homes = {run: home for run in new if (home := before.home_of(run)) != run}
+        return replace(self, homes={**self.homes, **homes})
+
+    def once_named(self, name: str) -> list[str]:
+        return sorted(run for run, names in self.formerly.items() if name in names)
+
+    def without(self, run: str) -> "Registry":
+        def rest(entries: Mapping[str, T]) -> dict[str, T]:
+            return {name: each for name, each in entries.items() if name != run}
+
+        return Registry(
+            rest(self.runs),
+            rest(self.wanted),
+            rest(self.directories),
+            rest(self.homes),
+            rest(self.formerly),
+            rest(self.cataloged_as),
+        )
+
+    def renamed(self, old: str, new: str) -> "Registry":
+        rest, home = self.without(old), self.home_of(old)
+        earlier = (name for name in self.formerly.get(old, ()) if name != new)
+        return Registry(
+            {**rest.runs, new: self.runs[old]},
+            rest.wanted,
+            {**rest.directories, new: self.directories.get(old, ())},
+            {**rest.homes, new: home} if home != new else rest.homes,
+            {**rest.formerly, new: (*earlier, old)},
+            {**rest.cataloged_as, new: old},
+        )
 
     def by_place(self) -> dict[Place, str]:
         return {place: name for name, places in self.runs.items() for place in places}
@@ -99,4 +165,9 @@ class Registry:
 
     def require(self, run: str, archive: str) -> None:
         if run not in self.runs:
-            raise UsageError(f"{archive} has no run {run!r}. {near_names(run, self.runs)}")
+            raise self.lack_of(run, archive)
+
+    def lack_of(self, run: str, archive: str) -> UsageError:
+        renamed = self.once_named(run)
+        hint = f"It was renamed to {some(renamed)}." if renamed else near_names(run, self.runs)
+        return UsageError(f"{archive} has no run {run!r}. {hint}")

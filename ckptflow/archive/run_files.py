@@ -10,7 +10,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from ckptflow.archive.layout import run_prefix, short_hash
+from ckptflow.archive.layout import Home, run_prefix, short_hash
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.records import Count, Kind, Number, Record, Text, require_inside
 from ckptflow.errors import DamagedObjectError
@@ -58,7 +58,7 @@ def _hash(data: bytes) -> str:
     return blake3(data).hexdigest()
 
 
-def _key(run: str, file: RunFileRecord) -> str:
+def _key(run: Home, file: RunFileRecord) -> str:
     return f"{run_prefix(run)}_files/{file.blake3[:16]}/{file.path}"
 
 
@@ -91,7 +91,7 @@ def changed_batches(
 def archive_batch(ledger: Ledger, scan: RunScan, batch: _Batch, *, anew: bool = False) -> None:
     kind, name, files = batch
     top = scan.root.rsplit("/", _levels(files))[0]
-    stored, records = {} if anew else ledger.store.list(f"{run_prefix(ledger.run)}_files/"), []
+    stored, records = {} if anew else ledger.store.list(f"{run_prefix(ledger.home)}_files/"), []
     for file in files:
         folder, path = scan.root, file.path
         while path.startswith("../"):
@@ -103,7 +103,7 @@ def archive_batch(ledger: Ledger, scan: RunScan, batch: _Batch, *, anew: bool = 
         except OSError:
             continue  # the next scan finds it gone, or counts it as unreadable
         record = RunFileRecord(location[len(top) + 1 :], len(data), file.mtime_ns, _hash(data))
-        if stored.get(key := _key(ledger.run, record)) != len(data):
+        if stored.get(key := _key(ledger.home, record)) != len(data):
             ledger.store.put(key, data)
         records.append(record)
     ledger.append(kind, name, RunFilesRecord(records, scan.root[len(top) + 1 :]))
@@ -158,7 +158,7 @@ def check_run_files(ledger: Ledger) -> None:
 
 
 def fetch_run_file(ledger: Ledger, file: RunFileRecord) -> bytes:
-    key = _key(ledger.run, file)
+    key = _key(ledger.home, file)
     data = ledger.store.get(key)
     if data is None:
         raise DamagedObjectError(f"{ledger.store.uri(key)} is missing", "missing_file")

@@ -87,6 +87,7 @@ SCHEMAS: dict[str, pa.Schema] = {
         first_seen=TIME,
         resolved_at=TIME,
         origin=_TEXT,
+        acknowledged_at=TIME,
     ),
     "metrics": _schema(name=_TEXT, version=_TEXT, step=_WHOLE, metric=_TEXT, value=_REAL),
     "events": _schema(

@@ -84,7 +84,18 @@ def checkpoints_table(run: str, versions: Sequence[Version]) -> pa.Table:
 
 
 def findings_table(run: str, findings: Sequence[Finding]) -> pa.Table:
-    return _table("findings", run, findings, _by_name("findings"))
+    """To queries, one that is acknowledged is closed."""
+    closed: Getters = {"resolved_at": lambda each: each.resolved_at or each.acknowledged_at}
+    return _table("findings", run, findings, _by_name("findings") | closed)
+
+
+def _findings_in(table: pa.Table) -> Iterator[Finding]:
+    names = [field.name for field in dataclasses.fields(Finding)]
+    if "acknowledged_at" not in table.column_names:  # the first release had none
+        names.remove("acknowledged_at")
+    for each in _records(table, *names):
+        still_holds = each["resolved_at"] == each.get("acknowledged_at")
+        yield Finding(**each | {"resolved_at": None} if still_holds else each)
 
 
 def to_tables(run: str, history: History) -> dict[str, pa.Table]:
@@ -171,9 +182,8 @@ def from_tables(tables: dict[str, pa.Table]) -> History:
         of_version.setdefault("arrival", None)
         hashes = tuple(digests.get(version_id, ()))
         versions.append(Version(version_id, save, presence=presence, digests=hashes, **of_version))
-    finding_fields = [field.name for field in dataclasses.fields(Finding)]
     return History(
         versions=tuple(_with_health(versions, checkpoints)),
-        findings=tuple(Finding(**each) for each in _records(tables["findings"], *finding_fields)),
+        findings=tuple(_findings_in(tables["findings"])),
         events=tuple(Event(*row) for row in _rows(tables["events"], *Event._fields)),
     )

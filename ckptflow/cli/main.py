@@ -15,9 +15,9 @@ from ckptflow.installed import Purpose, require_libraries
 _COMMANDS = {
     "Keep checkpoints safe": ("exec", "watch", "run", "check", "archive", "verify"),
     "Get them back": ("latest", "resume", "restore", "rollback", "rebuild"),
-    "Judge them": ("reject", "accept"),
-    "Free space": ("prune", "expire", "pin", "unpin"),
-    "See what happened": ("status", "report", "query"),
+    "Judge them": ("reject", "accept", "ack"),
+    "Free space": ("prune", "expire", "pin", "unpin", "forget"),
+    "See what happened": ("status", "report", "query", "rename"),
     "Run unattended": ("init", "doctor", "serve", "deploy", "finish"),
 }
 _MODULES = {"unpin": "pin", "reject": "ruling", "accept": "ruling", "watch": "exec"}

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 
-from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.records import MANIFESTS
 from ckptflow.archive.registry import Registry
 from ckptflow.commands.best_of_sweep import only_run, readable_runs, run_with_the_best
@@ -20,7 +19,8 @@ from ckptflow.lifecycle.values import with_sure_choice
 from ckptflow.log import log
 from ckptflow.runs.loading import load
 from ckptflow.runs.matching import runs_meant
-from ckptflow.runs.naming import name_runs
+from ckptflow.runs.naming import name_runs, name_to_go_by
+from ckptflow.runs.renames import refuse_a_former_name
 from ckptflow.runs.search import RunFolder, say_notes
 from ckptflow.runs.starts import (
     Below,
@@ -44,7 +44,7 @@ Look = Callable[[str, str | None], tuple[RunFolder, Sequence[RunScan]]]
 
 
 def start_to_resume(
-    workspace: Workspace, location: str, name: str | None, look: Look, *, record: bool
+    workspace: Workspace, location: str, name: str | None, look: Look, *, record: bool, fresh: bool
 ) -> tuple[str, str | None] | None:
     """The folder below `location` to resume in, with its name. None for `location` itself."""
     registry, (folder, scans) = workspace.registry(), look(location, name)
@@ -55,6 +55,13 @@ def start_to_resume(
     if not folder.name:
         host = workspace.place(root).host
         known += [each for each in runs_at(registry, root, host) if each not in known]
+    else:  # the runs in this very folder that were renamed since
+        here = dict.fromkeys(runs_at(registry, root, None))
+        renamed = (e for e in here if e.run in registry.once_named(f"{folder.name}/{e.path}"))
+        known += [each for each in renamed if each.path not in {path for path, _ in known}]
+    if folder.name and not (fresh or folder.scan.saves or any(scan.saves for scan in scans)):
+        meant = name_to_go_by(workspace, registry, folder) or folder.name
+        refuse_a_former_name(workspace, registry, meant, root, [each.run for each in known])
     wanted: list[tuple[str, str | None]] = [*_with_saves(workspace, known)]
     for path in (folder.scan.path_to(scan.root) for scan in scans):
         if not any(path == each for each, _ in wanted):
@@ -160,7 +167,7 @@ def _is_a_save(scan: RunScan, run: Below) -> bool:
 
 
 def _with_saves(workspace: Workspace, runs: Sequence[Below]) -> list[Below]:
-    return [each for each in runs if Ledger(workspace.archive, each.run).names(MANIFESTS)]
+    return [each for each in runs if workspace.ledger(each.run).names(MANIFESTS)]
 
 
 def run_to_restore(workspace: Workspace, given: str, selection: Selection) -> Below:

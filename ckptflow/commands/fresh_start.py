@@ -3,7 +3,6 @@
 import os
 from collections.abc import Sequence
 
-from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.records import MANIFESTS
 from ckptflow.archive.registry import Registry
 from ckptflow.commands.below import refuse_a_part_of_a_run
@@ -72,13 +71,14 @@ def _runs_that_may_be_meant(workspace: Workspace, registry: Registry, run: Run) 
             was_here = root in {place.path for place in places}
             return name.startswith(f"{given}/") or (name.endswith(f"/{given}") and was_here)
         is_namesake = own_name in (name, name.rpartition("/")[2], registry.wanted.get(name))
-        is_namesake = is_namesake or name.startswith(f"{own_name}/")
+        names = (name, *registry.formerly.get(name, ()))
+        is_namesake = is_namesake or any(f"{each}/".startswith(f"{own_name}/") for each in names)
         return any(
             lies_in(place.path, root) or (is_namesake and place.host != host) for place in places
         )
 
     fitting = (name for name, places in registry.runs.items() if fits(name, places))
-    return [name for name in fitting if Ledger(workspace.archive, name).names(MANIFESTS)]
+    return [name for name in fitting if workspace.ledger(name).names(MANIFESTS)]
 
 
 def announce_fresh_start(state: RunState, registry: Registry) -> None:

@@ -31,6 +31,7 @@ from ckptflow.nodes.shares import Share, shares_in
 from ckptflow.nodes.starts import call_off, join_start
 from ckptflow.runs.disk_only import path_of
 from ckptflow.runs.loading import load
+from ckptflow.runs.renames import refuse_a_former_name
 from ckptflow.runs.state import RunState
 from ckptflow.runs.workspace import Workspace
 from ckptflow.settings import Policy
@@ -111,7 +112,10 @@ def resume(
 ) -> Restored:
     """This host's part of the save that all hosts of this start resume from."""
     require_reachable_archive(workspace.settings.archive)
-    found = member_at(workspace, location, name, node).folder.scan.root
+    member = member_at(workspace, location, name, node)
+    found = member.folder.scan.root
+    if not (fresh or member.shares):
+        refuse_a_former_name(workspace, workspace.registry(), member.run.name, found)
     root = prepare_folder(Path(found), workspace.settings.archive)
     with folder_lock(root, workspace.settings.lock_timeout) as lock:
         put_back(root)

@@ -12,6 +12,7 @@ from ckptflow.lifecycle.catalog import catalog_run, write_catalog
 from ckptflow.lifecycle.parse import Parsed, ParsedRun
 from ckptflow.runs.loading import load, scanned_again, without_folder
 from ckptflow.runs.opening import open_run
+from ckptflow.runs.renames import finish_renames
 from ckptflow.runs.state import Run
 from ckptflow.runs.workspace import Workspace
 
@@ -20,6 +21,7 @@ def rebuild(workspace: Workspace, *, validate: Validate) -> PassResult:
     with suppress(DamagedObjectError):
         workspace.require_archive()
     registry = workspace.update_registry(partial(completed, store=workspace.archive), salvage=True)
+    registry = finish_renames(workspace, registry)
     runs = [_reload(open_run(workspace, registry, name)) for name in sorted(registry.runs)]
     parsed, results = validate(Parsed(runs)), []
     for each in parsed.runs:

@@ -55,7 +55,7 @@ class RunResult:
     def findings(self) -> list[Finding]:
         """The open ones."""
         known = self.last_pass or LastPass()
-        findings = self.history.open_findings if self.history else known.findings
+        findings = self.history.unacknowledged if self.history else known.findings
         only = self.run.folder and self.run.scan.only
         return [finding for finding in findings if not only or finding.name == only]
 

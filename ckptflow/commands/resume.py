@@ -90,7 +90,7 @@ def resume(
     top = Path(source.resolve(location))
     look = partial(_look, workspace, source, location)
     is_reachable = is_within_reach(workspace.settings.archive)
-    below = start_to_resume(workspace, location, name, look, record=is_reachable)
+    below = start_to_resume(workspace, location, name, look, record=is_reachable, fresh=fresh)
     location, name = below or (location, name)
     if is_uri(location):
         return _resume_in_bucket(workspace, look(location, name)[0], rank, fresh=fresh)

@@ -6,7 +6,6 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Literal
 
-from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.records import MANIFESTS
 from ckptflow.archive.registry import Registry
 from ckptflow.commands.run import parse_step
@@ -108,7 +107,7 @@ def runs_with_paths(workspace: Workspace, registry: Registry, given: str) -> dic
     starts = {run: path for path, run in sorted(runs_named(registry, top)) if counter_aside(path)}
     is_one_run = len(set(map(counter_aside, starts.values()))) == 1
     if top in registry.runs:
-        has_saves = Ledger(workspace.archive, top).names(MANIFESTS)
+        has_saves = workspace.ledger(top).names(MANIFESTS)
         return starts if is_one_run and not has_saves else {top: ""}
     names = runs_meant(given, registry.runs, workspace.archive.uri())
     paths = {run: starts.get(run, run.partition("/")[2]) for run in names}

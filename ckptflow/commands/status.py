@@ -64,9 +64,7 @@ def _pending(settings: Settings, run: str | None) -> list["Pending"]:
             from ckptflow.runs.workspace import Workspace
 
             states = (load(Run.of(Workspace(settings), name)) for name in names)
-            return [
-                each for s in states for each in pending_saves(Parts(store, s.run.name), s.history)
-            ]
+            return [each for s in states for each in pending_saves(Parts.of(s.ledger), s.history)]
     return []
 
 

@@ -183,7 +183,7 @@ def history_findings(known: History, history: History, disk: DiskView) -> Iterat
     given_up = {row.id for row in history.versions if row.diagnosis.given_up}
     earlier = {row.name: row for row in known.versions if row.sound}
     earlier = {name: row for name, row in earlier.items() if row.id not in given_up}
-    reported = {finding.name for finding in known.findings if finding.kind == "overwritten"}
+    reported = {f.name for f in known.findings if f.kind == "overwritten" and not f.acknowledged_at}
     for row in history.versions:
         was = before.get(row.id)
         old = earlier.get(row.name)

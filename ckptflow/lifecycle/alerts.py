@@ -11,7 +11,6 @@ from uuid import NAMESPACE_URL, UUID, uuid5
 from ckptflow.archive.claims import read_claims
 from ckptflow.archive.codec import decode_or_none, encode
 from ckptflow.archive.layout import run_token, short_hash
-from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.records import MANIFESTS
 from ckptflow.catalog.last_pass import LastPass, read_last_pass
 from ckptflow.catalog.run_tables import RunTables
@@ -149,7 +148,7 @@ def _losses_in_doubt(
     """A save that left the disk in flight is not lost yet. The pass after its upload will know."""
     if not (losses := [f for f in findings if f.kind in ("deleted_unarchived", "saves_missed")]):
         return []
-    ledger = Ledger(workspace.archive, run)
+    ledger = workspace.ledger(run)
     begun = dict.fromkeys(ledger.names(MANIFESTS), scanned_at)
     for claim in read_claims(ledger):
         begun |= dict.fromkeys(claim.record.uploading if claim.is_live else (), claim.record.at)

@@ -79,7 +79,7 @@ class Relatives:
 
 
 def object_key(run: Run, row: Version, file: FileEntry) -> str:
-    return data_prefix(run.name, row.name, row.id) + file.path
+    return data_prefix(run.home, row.name, row.id) + file.path
 
 
 def held_files(run: Run, row: Version) -> HeldFiles | None:

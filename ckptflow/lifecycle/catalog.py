@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from ckptflow.archive.acks import remove_spent_acks
 from ckptflow.archive.claims import CLAIMS
 from ckptflow.catalog.last_pass import write_last_pass
 from ckptflow.errors import CkptflowError, Errors, collecting
@@ -54,6 +55,7 @@ def write_catalog(
     # A claim can end without a change to the listing, and then there is something to sweep.
     finished = finished and not state.ledger.names(CLAIMS)
     state = report_folder(state)
+    remove_spent_acks(state.history, state.ledger)
     note = note_of_pass(state, finished=finished, retained=retained)
     if due_at is not None:
         note = replace(note, due_at=min(due_at, note.due_at or due_at))

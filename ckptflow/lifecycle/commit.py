@@ -161,7 +161,7 @@ class Committer:
             return False
         elif is_whole:
             upload.written = Manifest(
-                run=run.name,
+                run=run.home,
                 version=row,
                 objects=tuple(upload.objects),
                 archived_at=run.workspace.now(),

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from ckptflow.archive.ledger import Ledger
+from ckptflow.archive.layout import Home
 from ckptflow.archive.records import MANIFESTS
 from ckptflow.catalog.last_pass import LastPass, read_last_pass
 from ckptflow.errors import CkptflowError, Errors, LockError, StoreError, collecting
@@ -168,7 +168,8 @@ def _finish_prunes(workspace: Workspace, results: Sequence[SearchResult]) -> boo
         for leftover in source.leftovers:
             table = configured_source(workspace.settings, source.uri_of(leftover.note))
             if table is None or table.archive:
-                with collecting(errors, each.path), workspace.lock(leftover.doomed.run, _PATIENCE):
+                run = workspace.registry().run_at(Home(leftover.doomed.run))
+                with collecting(errors, each.path), workspace.lock(run, _PATIENCE):
                     bucket_pruning.finish(source, leftover, workspace.archive, workspace.transfer)
                     found = True
     for error in errors:
@@ -187,9 +188,7 @@ def _judge_absences(
         totals = read_last_pass(workspace.catalog, run).totals
         if totals.is_cleared:
             is_patient = True
-        elif searched.error and (
-            totals.statuses or Ledger(workspace.archive, run).names(MANIFESTS)
-        ):
+        elif searched.error and (totals.statuses or workspace.ledger(run).names(MANIFESTS)):
             doubt = "Is the endpoint right" if is_uri(path) else "Is its disk mounted"
             return CkptflowError(
                 f"{searched.path} is empty or absent, but the run {run} was there. {doubt}? "

@@ -73,7 +73,7 @@ def pending_saves(parts: Parts, history: History) -> list[Pending]:
 
 def clear_hopeless(state: RunState, policy: Policy, *, apply: bool) -> list[Decision]:
     """For `expire`. Its grace counts from when the first part came."""
-    parts, decisions = Parts(state.ledger.store, state.run.name), []
+    parts, decisions = Parts.of(state.ledger), []
     for pending in pending_saves(parts, state.history):
         slot = pending.slot
         goes = pending.is_hopeless and parts.age_of(slot) >= (policy.grace or 0)

@@ -42,7 +42,7 @@ def restore_run_files(
     top, chosen = top or root, chosen or state.history.latest
     names = {row.name for row in state.history.versions}
     outside = []
-    for ledger, folder in _ledgers_up_to(state.ledger, root, top):
+    for ledger, folder in _ledgers_up_to(state, root, top):
         for path, file in archived_run_files(ledger).items():
             levels = levels_up(path)
             home = Path(os.path.normpath(folder / ("../" * levels)))
@@ -65,13 +65,13 @@ def restore_run_files(
         )
 
 
-def _ledgers_up_to(ledger: Ledger, root: Path, top: Path) -> Iterator[tuple[Ledger, Path]]:
+def _ledgers_up_to(state: RunState, root: Path, top: Path) -> Iterator[tuple[Ledger, Path]]:
     """A `best.pt` above `checkpoints/` makes a run of its folder, which then holds the configs."""
-    yield ledger, root
-    name = ledger.run
+    yield state.ledger, root
+    name = state.run.name
     while root != top and root.is_relative_to(top) and name.endswith(f"/{root.name}"):
         name, root = name.rpartition("/")[0], root.parent
-        yield Ledger(ledger.store, name), root
+        yield state.run.workspace.ledger(name), root
 
 
 def _is_there(home: Path, path: str) -> bool:

@@ -187,6 +187,6 @@ def _shorten(ledger: Ledger, claims: Iterable[Claim]) -> None:
 
 def _abort_uploads(ledger: Ledger, keys: list[str]) -> None:
     """Only below the version's own prefix: others may be uploading beside it."""
-    data = f"{run_prefix(ledger.run)}_data/"
+    data = f"{run_prefix(ledger.home)}_data/"
     for folder in {key.removeprefix(data).partition("/")[0] for key in keys}:
         ledger.store.abort_uploads(f"{data}{folder}/", known=keys)

@@ -47,7 +47,7 @@ def with_values_of(state: RunState, rows: Sequence[Version], *, record: bool) ->
             values = read_values(run.scan.source, run.scan.root, row.save)
         else:
             files = cast(FileSource, _ArchivedFiles(ledger.store))
-            values = read_values(files, data_prefix(run.name, row.name, row.id), row.save)
+            values = read_values(files, data_prefix(run.home, row.name, row.id), row.save)
         late = LateValues(values, None if row.has_manifest else stamp_of(row.save))
         run.workspace.values_read.setdefault(run.name, {})[row.id] = late
         if values.retry:

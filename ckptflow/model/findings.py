@@ -57,6 +57,7 @@ class Finding:
     occurred_at: float | None = None
     first_seen: float | None = None
     resolved_at: float | None = None
+    acknowledged_at: float | None = None  # people are no longer told of it, but it still holds
 
     @property
     def key(self) -> tuple[str | None, str, str | None, str | None]:

@@ -65,6 +65,11 @@ class History:
     def open_findings(self) -> tuple[Finding, ...]:
         return tuple(finding for finding in self.findings if finding.resolved_at is None)
 
+    @property
+    def unacknowledged(self) -> tuple[Finding, ...]:
+        """The open findings that people are told of. Rules go by all open ones."""
+        return tuple(finding for finding in self.open_findings if not finding.acknowledged_at)
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DiskView:

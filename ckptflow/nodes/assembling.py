@@ -41,7 +41,7 @@ class _NotWholeError(Exception):
 
 def assemble(run: Run, slot: Slot, *, anew: bool = False, patience: float = 0) -> bool:
     """Whether this call made the version. Only `anew` are parts judged again that had a flaw."""
-    parts = Parts(run.workspace.archive, run.name)
+    parts = Parts(run.workspace.archive, run.name, run.home)
     if slot.is_done:  # a kill has left it
         parts.close(slot)
         return False
@@ -164,7 +164,7 @@ def _manifests(state: RunState, slot: Slot, stored: Sequence[Part]) -> list[Mani
         )
         manifests.append(
             Manifest(
-                run=slot.run,
+                run=slot.home,
                 version=row,
                 objects=tuple(object_of(slot.prefix_of(save.name), file) for _, file, _ in own),
                 archived_at=workspace.now(),
@@ -193,7 +193,7 @@ def _judged(state: RunState, slot: Slot, scan: RunScan, stored: Sequence[Part]) 
         # From the second such save on, a change is meant.
         paths = (file.path for save in saves for file in save.files if file.role != "other")
         error.shape = short_hash(slot.nodes, sorted(kinds_of(paths).items()))
-        others = Parts(state.ledger.store, slot.run).slots()
+        others = Parts.of(state.ledger).slots()
         if any(each.shape == error.shape and each.step != slot.step for each in others):
             return saves
         raise

@@ -6,13 +6,15 @@ from functools import cached_property
 
 from ckptflow.archive.layout import short_hash
 from ckptflow.archive.parts import Host, Parts
-from ckptflow.archive.view import write_folder_report
+from ckptflow.archive.records import FINISHED
+from ckptflow.archive.view import read_reports, write_folder_report
 from ckptflow.errors import UsageError
 from ckptflow.history.folders import newest_arrival, newest_job
 from ckptflow.model.history import FolderReport
 from ckptflow.model.nodes import WRITER, Node
 from ckptflow.model.versions import Place
 from ckptflow.nodes.shares import Share, shares_in, with_scant_shares
+from ckptflow.runs.renames import name_now
 from ckptflow.runs.search import (
     RunFolder,
     configured_source,
@@ -50,7 +52,7 @@ class Member:
 
     @cached_property
     def parts(self) -> Parts:
-        return Parts(self.run.workspace.archive, self.run.name)
+        return Parts(self.run.workspace.archive, self.run.name, self.run.home)
 
     @cached_property
     def shares(self) -> list[Share]:
@@ -98,15 +100,26 @@ def member_at(workspace: Workspace, location: str, name: str | None, node: Node)
     """`location` is the folder that the trainer saves into, or one above it."""
     name, folder = require_name(name), folder_of_a_host(workspace.settings, location)
     top = LOCAL.resolve(location)
-    if not folder.scan.saves and name not in (registry := workspace.registry()).runs:
+    registry = workspace.registry()
+    if not folder.scan.saves and name not in registry.runs:
         below = [f"{top}/{each.path}" for each in runs_named(registry, name)]
         folder = folder_of_a_host(workspace.settings, _only_one(location, below) or top)
     run_name, now = name + folder.scan.root.removeprefix(top), workspace.now()
-    return Member(
-        Run(workspace=workspace, name=run_name, settings=folder.settings, scanned_at=now),
-        node,
-        folder,
-    )
+
+    def member_of(run: str) -> Member:
+        own = Run(workspace=workspace, name=run, settings=folder.settings, scanned_at=now)
+        return Member(own, node, folder)
+
+    return member_of(name_now(workspace, registry, run_name, lambda n: _belongs(member_of(n))))
+
+
+def _belongs(member: Member) -> bool:
+    """Whether the run has had this host, or another with the same path, and is not gone."""
+    ledger = member.run.open_ledger()
+    paths = {report.place.path for report in read_reports(ledger)}
+    if not paths and ledger.names(FINISHED):
+        return False
+    return member.place.path in paths or member.name in member.parts.host_names()
 
 
 def folder_of_a_host(settings: Settings, location: str) -> RunFolder:

@@ -23,6 +23,7 @@ from ckptflow.nodes.matching import Written, nearest, steady_offset, tolerance
 from ckptflow.nodes.member import Member
 from ckptflow.nodes.shares import Share, is_settling, obstacle, usual_interval
 from ckptflow.runs.loading import load
+from ckptflow.runs.renames import finish_renames
 from ckptflow.sources.base import FileSource
 from ckptflow.sources.held import HeldFiles
 from ckptflow.transfer.hashing import content_of, holds_block, matches, spans
@@ -290,11 +291,13 @@ class _Sender:
         run, workspace = self._member.run.name, self._workspace
         before = self._host.shares.get(share.unit)
         if run not in workspace.registry().runs:
+            finish_renames(workspace, workspace.registry())
             workspace.update_registry(lambda old: replace(old, runs={run: (), **old.runs}))
         opened_at = workspace.now() + self._host.clock_offset
         slot = Slot(
             id=secrets.token_hex(8),
             run=run,
+            stored_as=self._parts.home,
             unit=share.unit,
             step=share.step,
             nodes=written.nodes,

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
+from ckptflow.archive.acks import with_acks
 from ckptflow.archive.claims import reserved_ids
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.snapshots import take_snapshot
@@ -92,6 +93,8 @@ def refreshed(state: RunState, *, scan_again: bool = False) -> RunState:
     """Call it on taking the run's lock. It loads anew only if something has changed."""
     run, ledger = state.run, state.run.open_ledger()
     others_wrote = ledger.digest != state.ledger_digest or run.last_pass() != state.last_pass
+    if state.ledger.is_in_use and not ledger.is_in_use:
+        run.workspace.refuse_if_forgotten(run.name)
     if others_wrote or scan_again:
         run = scanned_again(run)
     if others_wrote or (scan_again and not _is_same_disk(run, state)):
@@ -167,9 +170,10 @@ def merged_again(state: RunState) -> RunState:
     stall = deadline.finding() if deadline and now >= deadline.at else None
     raised += [stall] if stall and run.in_full_pass else []
     rejudged = judged_again(history, disk, stall, now)
+    history = reconcile(history, raised, rejudged, settings, run.workspace.now())
     return replace(
         state,
-        history=reconcile(history, raised, rejudged, settings, run.workspace.now()),
+        history=with_acks(history, state.ledger),
         stalls_at=deadline.at if deadline and not stall else None,
     )
 

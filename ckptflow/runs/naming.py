@@ -8,7 +8,6 @@ from itertools import count
 from typing import NamedTuple
 
 from ckptflow.archive.layout import short_hash
-from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.records import EXPIRED, MANIFESTS
 from ckptflow.archive.registry import Registry
 from ckptflow.archive.view import read_archive
@@ -18,6 +17,7 @@ from ckptflow.history.folders import is_same_directory, recency, steps_go_on
 from ckptflow.model.saves import FolderId
 from ckptflow.model.versions import Place, Version
 from ckptflow.runs.identify import folder_id_of, shared_versions, version_id_of
+from ckptflow.runs.renames import finish_renames, name_now
 from ckptflow.runs.search import RunFolder
 from ckptflow.runs.workspace import Workspace
 from ckptflow.scan.result import RunScan
@@ -37,7 +37,9 @@ def name_runs(
     workspace: Workspace, registry: Registry, folders: Sequence[RunFolder], *, record: bool
 ) -> tuple[list[str], Registry]:
     """Each folder's run. With `record`, the archive remembers the folders that are new to it."""
+    registry = finish_renames(workspace, registry) if record else registry
     found = [_Located(f, workspace.place(f.scan.origin), folder_id_of(f.scan)) for f in folders]
+    found = [_under_its_new_name(workspace, registry, each) for each in found]
     known = registry.by_place()
     if unsettled := [
         each for each in found if not _is_settled(registry, known.get(each.place), each)
@@ -49,6 +51,32 @@ def name_runs(
         registry = workspace.update_registry(assign) if record else assign(registry)
         known = registry.by_place()
     return [known[each.place] for each in found], registry
+
+
+def _under_its_new_name(workspace: Workspace, registry: Registry, found: _Located) -> _Located:
+    """A job that still gives a run's former name stays with that run. Another job gets the name."""
+    folder, place = found.folder, found.place
+    if folder.name is None or not registry.once_named(folder.name):
+        return found
+    at_place = registry.by_place().get(place)
+    is_known = _is_settled(registry, at_place, found._replace(folder=replace(folder, name=None)))
+    continued = at_place if is_known else _Search(workspace, registry).run_of(found)
+
+    def fits(run: str) -> bool:
+        if continued:
+            return run == continued
+        if folder.scan.saves:  # a directory that was made after its job had given the name
+            return run == at_place and registry.directory_at(place, run) is None
+        return any(each.path == place.path for each in registry.runs[run])
+
+    name = name_now(workspace, registry, folder.name, fits)
+    return found._replace(folder=replace(folder, name=name))
+
+
+def name_to_go_by(workspace: Workspace, registry: Registry, folder: RunFolder) -> str | None:
+    """The name that the user gave, or what that run is called now."""
+    found = _Located(folder, workspace.place(folder.scan.origin), folder_id_of(folder.scan))
+    return _under_its_new_name(workspace, registry, found).folder.name
 
 
 def known_run(workspace: Workspace, registry: Registry, folder: RunFolder) -> str | None:
@@ -114,7 +142,7 @@ class _Search:
     def __init__(self, workspace: Workspace, registry: Registry) -> None:
         self._workspace, self._registry = workspace, registry
         self._by_place = registry.by_place()
-        self._ledger = cache(partial(Ledger, workspace.archive))
+        self._ledger = cache(workspace.ledger)
         self._versions = cache(self._read_versions)
         self._absent: dict[str, list[str]] = {}  # as seen from a host, or from a bucket
         self._by_key: dict[str, list[tuple[str, Place, FolderId]]] = {}

@@ -58,6 +58,15 @@ class ScanMemory:
         return short_hash(rules, [tuple(each) for each in source.listed], size=16)
 
 
+def forget_scans(catalog: Store, folders: Sequence[str]) -> None:
+    """Those of the sources in which one of these folders was found."""
+    for key in catalog.list("_scans/") if folders else ():
+        with suppress(msgspec.MsgspecError):
+            _, runs = msgspec.msgpack.decode(catalog.get(key) or b"", type=_Record)
+            if any(scan.get("origin") in folders for _, scan, _ in runs):
+                catalog.delete([key])
+
+
 def _key(path: str) -> str:
     return f"_scans/{short_hash(path)}"
 

@@ -31,7 +31,7 @@ def note_of_pass(state: RunState, *, finished: bool, retained: str | None) -> La
         retained=retained,
         validated=validated_digests(state),
         totals=Totals.of(history),
-        findings=history.open_findings,
+        findings=history.unacknowledged,
         pointers=history.pointers,
         linked=history.linked,
         first_seen=history.first_seen,

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ckptflow.archive.layout import Home
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.snapshots import Snapshot
 from ckptflow.catalog.last_pass import LastPass, read_last_pass
@@ -56,7 +57,11 @@ class Run:
         return read_last_pass(self.workspace.catalog, self.name)
 
     def open_ledger(self) -> Ledger:
-        return Ledger(self.workspace.archive, self.name)
+        return self.workspace.ledger(self.name)
+
+    @property
+    def home(self) -> Home:
+        return self.workspace.home_of(self.name)
 
 
 class Verdict(NamedTuple):

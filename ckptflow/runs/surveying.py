@@ -59,10 +59,9 @@ def left_out_at(
 
 def left_out_on_record(run: str, settings: Settings) -> Sequence[LeftOut] | None:
     """As the last upload saw it. None if the archive does not say."""
-    from ckptflow.archive.ledger import Ledger
     from ckptflow.archive.run_files import noted_left_out
     from ckptflow.runs.workspace import Workspace
 
     with suppress(CkptflowError):
-        return noted_left_out(Ledger(Workspace(settings).archive, run))
+        return noted_left_out(Workspace(settings).ledger(run))
     return None

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from ckptflow.archive.acks import with_acks
 from ckptflow.history.findings import reconcile
 from ckptflow.model.findings import Finding
 from ckptflow.runs.fingerprints import series_digests
@@ -38,4 +39,4 @@ def with_verdicts(state: RunState, verdicts: Mapping[str, Verdict]) -> RunState:
         return finding.origin == "suite" and (finding.series is None or finding.series in intact)
 
     history = reconcile(state.history, raised, rejudged, run.settings, run.workspace.now())
-    return replace(state, history=history, verdicts=verdicts)
+    return replace(state, history=with_acks(history, state.ledger), verdicts=verdicts)

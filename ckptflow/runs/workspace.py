@@ -1,14 +1,17 @@
 """The stores and settings that one command works with."""
 
+import shlex
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from ckptflow.archive.layout import NEWEST_FORMAT, REGISTRY_KEY, run_token, short_hash
+from ckptflow.archive.layout import NEWEST_FORMAT, REGISTRY_KEY, Home, run_token, short_hash
+from ckptflow.archive.ledger import Ledger
+from ckptflow.archive.names import NAMES, NameRecord, ending_of, write_name
 from ckptflow.archive.recovery import completed
 from ckptflow.archive.registry import Registry, archive_exists, create_archive, format_of
-from ckptflow.errors import DamagedObjectError, StoreError, UsageError
+from ckptflow.errors import CkptflowError, DamagedObjectError, StoreError, UsageError
 from ckptflow.log import log
 from ckptflow.model.health import LateValues
 from ckptflow.model.history import Event
@@ -40,6 +43,8 @@ class Workspace:
     # By run and version. They outlast a reload even where the archive cannot be written.
     values_read: dict[str, dict[str, LateValues]] = field(init=False, default_factory=dict)
     _warned: set[str] = field(init=False, default_factory=set)
+    _last_read: list[Registry] = field(init=False, default_factory=list)  # none or one
+    _homes: dict[str, Home] = field(init=False, default_factory=dict)  # as first looked up
 
     def __post_init__(self) -> None:
         settings = self.settings
@@ -81,16 +86,48 @@ class Workspace:
         """A list of runs that was deleted is told from the manifests."""
         has_format = archive_exists(self.archive)
         if (registry := Registry.read(self.archive)) is not None:
+            self._last_read[:] = [registry]
             return registry
         registry = completed(Registry(), self.archive)
+        self._last_read[:] = [registry]
         if registry.runs:
-            self._warn_once(
+            self.warn_once(
                 f"{self.archive.uri(REGISTRY_KEY)} is missing, so the runs are told from their "
                 "manifests. `ckptflow rebuild` writes it anew."
             )
         return registry if registry.runs or has_format else None
 
-    def _warn_once(self, warning: str) -> None:
+    def home_of(self, run: str) -> Home:
+        """A name stands for the same keys throughout a command, or the command ends."""
+        home = (self._last_read or [self.registry()])[0].home_of(run)
+        if self._homes.setdefault(run, home) != home:
+            raise CkptflowError(f"{run} was renamed or forgotten meanwhile. Run again.")
+        return home
+
+    def ledger(self, run: str) -> Ledger:
+        ledger = Ledger(self.archive, run, self.home_of(run))
+        if (names := ledger.names(NAMES)) and not names[-1].endswith(ending_of(run)):
+            self.registry()  # which decides whether that rename has taken place
+            self.home_of(run)
+        return ledger
+
+    def refuse_if_forgotten(self, run: str) -> None:
+        if run not in self.registry().runs:
+            raise CkptflowError(f"{run} was forgotten meanwhile. The next pass starts it anew.")
+
+    def anew(self) -> "Workspace":
+        """The same, but it has looked up no name yet."""
+        return replace(self)
+
+    def command(self, name: str, *words: str) -> str:
+        """For a person to paste into a shell. The first word is the run or the folder."""
+        settings, where = self.settings, ["--archive", self.settings.archive]
+        where += ["--catalog", settings.catalog] if settings.catalog else []
+        if words and words[0].startswith("-"):
+            return shlex.join(["ckptflow", name, *words[1:], *where, "--", words[0]])
+        return shlex.join(["ckptflow", name, *words, *where])
+
+    def warn_once(self, warning: str) -> None:
         if warning not in self._warned:
             self._warned.add(warning)
             log.warning(warning)
@@ -113,9 +150,15 @@ class Workspace:
                 if not salvage:
                     raise
                 registry = Registry()
-            registry = change(registry)
+            before, registry = registry, change(registry).with_homes_from(registry)
             lock.check()
+            for run in registry.runs.keys() - before.runs.keys():
+                if run in registry.homes or run in registry.formerly:
+                    record = NameRecord(run, registry.formerly.get(run, ()))
+                    write_name(self.archive, registry.home_of(run), record)
+                    lock.check()
             registry.write(self.archive)
+            self._last_read[:] = [registry]
             return registry
 
     def raise_format(self) -> None:
@@ -132,9 +175,9 @@ class Workspace:
     @contextmanager
     def lock(self, run: str, timeout: float | None = None) -> Iterator[Lock]:
         wait = self.settings.lock_timeout if timeout is None else timeout
-        with self.archive.lock(run_token(run), wait) as lock:
+        with self.archive.lock(run_token(self.home_of(run)), wait) as lock:
             for warning in self.archive.warnings():
-                self._warn_once(warning)
+                self.warn_once(warning)
             yield lock
 
     def event(self, action: str, row: Version | None = None, once_for: object = None) -> Event:

@@ -14,7 +14,7 @@ class Doomed(NamedTuple):
     """These objects were proved to be archived. While they are as they were, they count as gone."""
 
     archive: str
-    run: str
+    run: str  # its home, which a rename does not change
     version: str
     tokens: Mapping[str, ChangeToken]  # by the path from the note's folder, in the order to delete
 

@@ -50,7 +50,7 @@ def deleting(
     if needs_company(save):
         source.objects.put(prefix + posixpath.join(posixpath.dirname(save.name), SAVES_MARKER), b"")
     order = _deletion_order(present, save)
-    doomed = Doomed(ledger.store.uri(), ledger.run, version, {p: present[p].token for p in order})
+    doomed = Doomed(ledger.store.uri(), ledger.home, version, {p: present[p].token for p in order})
     note = f"{prefix}{NOTE_PREFIX}{version}-{short_hash(doomed, size=4)}"
     source.objects.put(note, doomed.encoded())
     try:

@@ -1,0 +1,34 @@
+"""All that a catalog holds of one run."""
+
+from dataclasses import replace
+
+from ckptflow.archive.layout import run_token
+from ckptflow.catalog.last_pass import read_last_pass, write_last_pass
+from ckptflow.catalog.run_tables import TABLES, RunTables
+from ckptflow.stores.base import Store
+
+_RECEIVERS = ("announced", "posted", "hook", "event")  # each keeps a note of what it was told
+
+
+def _notes(run: str) -> list[str]:
+    return [f"_passes/{receiver}/{run_token(run)}.json" for receiver in _RECEIVERS]
+
+
+def remove_run(catalog: Store, run: str) -> None:
+    """`checkpoints` goes first: without it, readers miss none of the other files."""
+    first, *others = map(RunTables(catalog, run).key, TABLES)
+    catalog.delete([first])
+    catalog.delete([*others, f"_passes/{run_token(run)}.json", *_notes(run)])
+
+
+def move_run(catalog: Store, old: str, new: str) -> None:
+    """It may be repeated. Damaged tables are left for the next pass to fill from the archive."""
+    for source, target in zip(_notes(old), _notes(new), strict=True):
+        if (data := catalog.get(source)) is not None:
+            catalog.put(target, data)
+    tables = RunTables(catalog, old)
+    if catalog.head(tables.key("checkpoints")):
+        RunTables(catalog, new).write(tables.read()[0])
+        note = replace(read_last_pass(catalog, old), inputs=None, judged=None)
+        write_last_pass(catalog, new, note)
+    remove_run(catalog, old)

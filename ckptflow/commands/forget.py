@@ -1,0 +1,97 @@
+"""Removes a run from archive and catalog: a plan, carried out only with `apply`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ckptflow.archive.ledger import Ledger
+from ckptflow.archive.registry import Registry
+from ckptflow.errors import CkptflowError, UsageError
+from ckptflow.lifecycle.forget import Holdings, delete_run, refuse_pins
+from ckptflow.log import log
+from ckptflow.model.versions import Place, Version
+from ckptflow.runs.loading import load, scanned_again
+from ckptflow.runs.opening import open_run
+from ckptflow.runs.renames import finish_renames
+from ckptflow.runs.state import Run
+from ckptflow.runs.workspace import Workspace
+from ckptflow.text import some
+
+
+@dataclass(frozen=True, slots=True)
+class Doomed:
+    """An archived version, and where else it is."""
+
+    version: Version
+    copy: Place | None
+    is_seen: bool  # that copy was seen just now, and not only when its host last reported
+
+
+@dataclass(frozen=True, slots=True)
+class Forgetting:
+    run: str
+    versions: Sequence[Doomed]
+    holdings: Holdings
+    folders: Sequence[Place]  # those from which a pass could archive it again
+    nested: Sequence[str]  # the runs below its name, which stay
+    applied: bool = False
+
+
+def forget(workspace: Workspace, name: str, *, apply: bool) -> Forgetting:
+    registry = workspace.require_archive()
+    registry = finish_renames(workspace, registry) if apply else registry
+    run = _open(workspace, registry, name if name in registry.runs else name.rstrip("/"))
+    if not apply:
+        if doubt := workspace.archive.doubt():
+            log.warning(doubt)
+        return _plan(run, registry)
+    with workspace.lock(run.name) as lock:
+        plan = _plan(run, registry)
+        return replace(plan, holdings=delete_run(run, lock), applied=True)
+
+
+def _open(workspace: Workspace, registry: Registry, name: str) -> Run:
+    if name in registry.runs:
+        return open_run(workspace, registry, name)
+    run = Run.of(workspace, name)
+    # The list of runs may have lost it, or a pass may have written to it as it was forgotten.
+    if run.open_ledger().is_in_use or run.tables.store.head(run.tables.key("checkpoints")):
+        return run
+    if nested := _nested(registry, name):
+        raise UsageError(f"{name} is a tree, and `forget` takes one run. It has {some(nested)}.")
+    raise registry.lack_of(name, workspace.archive.uri())
+
+
+def _nested(registry: Registry, name: str) -> list[str]:
+    return sorted(run for run in registry.runs if run.startswith(f"{name}/"))
+
+
+def _plan(run: Run, registry: Registry) -> Forgetting:
+    ledger = run.open_ledger()
+    refuse_pins(run, ledger)
+    try:
+        run = scanned_again(run)
+    except CkptflowError:  # its folder has gone meanwhile
+        run = replace(run, folder=None)
+    places = registry.runs.get(run.name, ())
+    # Of its folders on this host only the last is looked at.
+    folders = [place for place in places if run.folder or not _is_home(run, registry, place)]
+    versions = _doomed(run, ledger, folders)
+    return Forgetting(run.name, versions, Holdings.of(ledger), folders, _nested(registry, run.name))
+
+
+def _is_home(run: Run, registry: Registry, place: Place) -> bool:
+    return place == registry.runs[run.name][-1] == run.workspace.place(place.path)
+
+
+def _doomed(run: Run, ledger: Ledger, folders: Sequence[Place]) -> list[Doomed]:
+    state = load(run, ledger)
+    here = state.here
+    gone = set(run.workspace.registry().runs.get(run.name, ())) - set(folders)
+
+    def doomed(row: Version) -> Doomed:
+        if state.disk and row.id in here:
+            return Doomed(row, state.disk.place, True)
+        copies = (each.place for each in row.presence if each.on_disk and each.place not in gone)
+        return Doomed(row, next(copies, None), False)
+
+    return [doomed(row) for row in state.history.versions if row.stored]

@@ -1,0 +1,136 @@
+"""Deletes all that archive and catalog hold of a run: the manifests first, then the data.
+
+It holds the run's lock throughout, so no manifest is written and no save is pruned meanwhile.
+Its claim keeps uploads from beginning. The run stays listed until nothing else is left of it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ckptflow.archive.claims import CLAIMS, Claim, OwnClaim, claiming, read_claims
+from ckptflow.archive.layout import META, run_prefix
+from ckptflow.archive.ledger import Ledger
+from ckptflow.archive.names import NAMES
+from ckptflow.archive.parts import Parts
+from ckptflow.archive.records import EXPIRED, INTENTS, MANIFESTS, PINS
+from ckptflow.catalog.run_keys import remove_run
+from ckptflow.errors import CkptflowError, UsageError
+from ckptflow.runs.scan_memory import forget_scans
+from ckptflow.runs.state import Run
+from ckptflow.runs.workspace import require_exclusive
+from ckptflow.stores.base import Lock
+from ckptflow.stores.keys import is_key
+from ckptflow.text import count
+
+# What lies beside these, under a name without an underscore, is another run.
+_FOLDERS = ("_data", "_files", "_state", META)
+_BATCH = 1000  # keys between two looks at the lease
+
+
+@dataclass(frozen=True, slots=True)
+class Holdings:
+    """Sizes by key."""
+
+    data: dict[str, int]
+    records: dict[str, int]
+
+    @classmethod
+    def of(cls, ledger: Ledger) -> "Holdings":
+        *data, records = map(ledger.store.list, _prefixes(ledger))
+        joined = {key: size for each in data for key, size in each.items()}
+        return cls(joined, records | Parts.of(ledger).everything())
+
+    @property
+    def objects(self) -> int:
+        return len(self.data) + len(self.records)
+
+    @property
+    def size(self) -> int:
+        return sum(self.data.values()) + sum(self.records.values())
+
+
+def _prefixes(ledger: Ledger) -> list[str]:
+    return [f"{run_prefix(ledger.home)}{folder}/" for folder in _FOLDERS]
+
+
+def refuse_pins(run: Run, ledger: Ledger) -> None:
+    if pins := ledger.names(PINS):
+        commands = [run.workspace.command("unpin", run.name, "--version", each) for each in pins]
+        raise UsageError(
+            f"{run.name} has {count(len(pins), 'pinned version')}, so it is not forgotten. "
+            "To take the pins off:\n" + "\n".join(commands)
+        )
+
+
+def delete_run(run: Run, lock: Lock) -> Holdings:
+    """Returns what it has deleted."""
+    workspace, ledger = run.workspace, run.open_ledger()
+    require_exclusive(lock, workspace)
+    refuse_pins(run, ledger)
+    places = workspace.registry().runs.get(run.name, ())
+    with claiming(ledger) as claim:
+        # Undecided and without keys, it leaves nothing for a sweep to do on its own.
+        claim.write(deleting={each: [] for each in ledger.names(MANIFESTS)}, forgets=True)
+        try:
+            # Listed before the claims are: whoever wrote one of these keys had claimed it by then.
+            held = Holdings.of(ledger)
+            _refuse_rivals(run, claim.rivals())
+            _delete(run, claim, held, lock)
+        finally:
+            claim.note(deleting={})
+    forget_scans(workspace.catalog, [place.path for place in places])
+    lock.check()
+    # Last of its records, since it alone ties a renamed run's keys to the name.
+    ledger.remove(NAMES, ledger.names(NAMES))
+    ledger.store.abort_uploads(ledger.prefix)
+    workspace.update_registry(lambda registry: registry.without(run.name))
+    return held
+
+
+def _refuse_rivals(run: Run, rivals: Sequence[Claim]) -> None:
+    """A claim without a holder stands for a request that may yet land, a manifest perhaps."""
+    if rivals:
+        action = "uploading to" if rivals[0].record.uploading else "at work on"
+        raise CkptflowError(
+            f"{run.name} was not forgotten, since {rivals[0].holder} is {action} it. Stop its job "
+            "and its watcher or let them finish; the claim of a host that is gone lapses after "
+            f"two days. Then: {run.workspace.command('forget', run.name, '--apply')}"
+        )
+
+
+def _delete(run: Run, claim: OwnClaim, held: Holdings, lock: Lock) -> None:
+    ledger, store = claim.ledger, claim.ledger.store
+
+    def delete(keys: Sequence[str]) -> None:
+        for start in range(0, len(keys), _BATCH):
+            claim.keep_alive()
+            lock.check()
+            store.delete(keys[start : start + _BATCH])
+
+    begun = _begun_uploads(ledger)
+    lock.check()
+    remove_run(run.workspace.catalog, run.name)  # or it would show saves that are gone
+    # A slot could become a manifest, and the copy of an expired one could be put back.
+    delete([key for key in held.records if key.startswith("parts/")])
+    for kind in (EXPIRED, MANIFESTS):
+        delete([ledger.key(kind, name) for name in ledger.names(kind)])
+    ledger.list_again()
+    if ledger.names(MANIFESTS) or ledger.names(PINS):
+        raise CkptflowError(f"Another process has written to {run.name} meanwhile. Run again.")
+    delete(sorted(held.data))
+    for prefix in _prefixes(ledger)[:-1]:
+        lock.check()
+        store.abort_uploads(prefix, known=begun)
+    last = {ledger.key(CLAIMS, claim.name), *(ledger.key(NAMES, n) for n in ledger.names(NAMES))}
+    delete([key for key in held.records if key.startswith(ledger.prefix) and key not in last])
+
+
+def _begun_uploads(ledger: Ledger) -> list[str]:
+    """Some stores find an unfinished upload only by its whole key."""
+    claims = (claim.record.uploading.values() for claim in read_claims(ledger))
+    keys = [key for uploads in claims for upload in uploads for key in upload.keys]
+    for name in ledger.names(INTENTS):
+        keys += [
+            key for each in (ledger.read_or_warn(INTENTS, name) or {}).values() for key in each
+        ]
+    return list(filter(is_key, keys))
