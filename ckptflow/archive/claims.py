@@ -108,9 +108,7 @@ def obstacle(claims: Iterable[Claim], version_id: str, files: str) -> Claim | No
     for claim in claims:
         sent = claim.record.uploading.get(version_id)
         differs = sent is not None and sent.files not in (None, files)
-        if claim.is_live and (
-            differs or claim.record.forgets or version_id in claim.record.deleting
-        ):
+        if claim.is_live and (differs or version_id in claim.record.deleting):
             return claim
     return None
 

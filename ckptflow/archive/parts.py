@@ -172,6 +172,10 @@ class Parts:
         )
         return {name for each in lists for name in each or ()}
 
+    def senders(self, slot: Slot) -> set[int]:
+        """The nodes that have begun to send."""
+        return {int(name) for name in self._names("names", slot.id) if name.isdecimal()}
+
     def nodes_in(self, slot: Slot) -> set[int]:
         return {int(name) for name in self._names("stored", slot.id) if name.isdecimal()}
 

@@ -1,4 +1,4 @@
-"""Closes findings that a person has dealt with. What is kept, chosen or held back stays as it is."""
+"""Closes findings that a person has dealt with. No rule on keeping or choosing changes."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass

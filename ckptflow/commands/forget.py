@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from ckptflow.archive.layout import run_prefix
 from ckptflow.archive.ledger import Ledger
+from ckptflow.archive.names import NAMES, ending_of
 from ckptflow.archive.registry import Registry
 from ckptflow.errors import CkptflowError, UsageError
 from ckptflow.lifecycle.forget import Holdings, delete_run, refuse_pins
@@ -53,12 +55,24 @@ def _open(workspace: Workspace, registry: Registry, name: str) -> Run:
     if name in registry.runs:
         return open_run(workspace, registry, name)
     run = Run.of(workspace, name)
-    # The list of runs may have lost it, or a pass may have written to it as it was forgotten.
-    if run.open_ledger().is_in_use or run.tables.store.head(run.tables.key("checkpoints")):
+    if _has_remains(run, registry):
         return run
     if nested := _nested(registry, name):
         raise UsageError(f"{name} is a tree, and `forget` takes one run. It has {some(nested)}.")
     raise registry.lack_of(name, workspace.archive.uri())
+
+
+def _has_remains(run: Run, registry: Registry) -> bool:
+    """The list of runs may have lost it, or a pass may have written to it as it was forgotten."""
+    ledger = run.open_ledger()
+    # Another name can lead to a listed run's keys, as on a disk that ignores case.
+    listed = {run_prefix(registry.home_of(name)).casefold() for name in registry.runs}
+    has_other_name = any(
+        not each.endswith(ending_of(run.name)) for each in ledger.names(NAMES)[-1:]
+    )
+    if has_other_name or run_prefix(ledger.home).casefold() in listed:
+        return False
+    return bool(Holdings.of(ledger).objects or run.tables.store.head(run.tables.key("checkpoints")))
 
 
 def _nested(registry: Registry, name: str) -> list[str]:

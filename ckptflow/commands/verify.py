@@ -9,7 +9,6 @@ from functools import partial
 
 from ckptflow.archive.ledger import STATE_FILES, Ledger
 from ckptflow.archive.records import DAMAGED, MANIFESTS, SNAPSHOTS
-from ckptflow.archive.recovery import completed
 from ckptflow.archive.run_files import check_run_files
 from ckptflow.archive.snapshots import fetch_state_files
 from ckptflow.catalog.last_pass import LastPass
@@ -89,11 +88,10 @@ def verify(
         raise UsageError("A deep check reads every byte, so it takes no sample. Give one of them.")
     registry = workspace.require_archive()
     if not registry.runs.keys() >= set(names) or not names:  # the list may have lost some
-        registry = completed(registry, workspace.archive)
+        registry = workspace.with_unlisted_runs(registry)
     where = workspace.archive.uri()
-    names = [
-        *dict.fromkeys(run for each in names for run in runs_meant(each, registry.runs, where))
-    ]
+    meant = (run for each in names for run in runs_meant(each, registry.runs, where))
+    names = list(dict.fromkeys(meant))
     runs = [
         steps.attempts("verify", name, partial(_verify_run, workspace, name, deep, sample))[-1]
         for name in names or sorted(registry.runs)

@@ -1,7 +1,7 @@
 """Deletes all that archive and catalog hold of a run: the manifests first, then the data.
 
 It holds the run's lock throughout, so no manifest is written and no save is pruned meanwhile.
-Its claim keeps uploads from beginning. The run stays listed until nothing else is left of it.
+Its claim keeps uploads off the keys. The run stays listed until nothing else is left of it.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from ckptflow.archive.layout import META, run_prefix
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.names import NAMES
 from ckptflow.archive.parts import Parts
-from ckptflow.archive.records import EXPIRED, INTENTS, MANIFESTS, PINS
+from ckptflow.archive.records import EXPIRED, FINISHED, INTENTS, MANIFESTS, PINS
 from ckptflow.catalog.run_keys import remove_run
 from ckptflow.errors import CkptflowError, UsageError
 from ckptflow.runs.scan_memory import forget_scans
@@ -20,6 +20,7 @@ from ckptflow.runs.state import Run
 from ckptflow.runs.workspace import require_exclusive
 from ckptflow.stores.base import Lock
 from ckptflow.stores.keys import is_key
+from ckptflow.stores.locks import BusyError
 from ckptflow.text import count
 
 # What lies beside these, under a name without an underscore, is another run.
@@ -69,13 +70,17 @@ def delete_run(run: Run, lock: Lock) -> Holdings:
     refuse_pins(run, ledger)
     places = workspace.registry().runs.get(run.name, ())
     with claiming(ledger) as claim:
+        # Listed before the claims are: whoever wrote one of these keys had claimed it by then.
+        held = Holdings.of(ledger)
         # Undecided and without keys, it leaves nothing for a sweep to do on its own.
-        claim.write(deleting={each: [] for each in ledger.names(MANIFESTS)}, forgets=True)
+        claim.write(deleting={each: [] for each in _versions(ledger, held)}, forgets=True)
         try:
-            # Listed before the claims are: whoever wrote one of these keys had claimed it by then.
-            held = Holdings.of(ledger)
-            _refuse_rivals(run, claim.rivals())
-            _delete(run, claim, held, lock)
+            rivals = claim.rivals()
+            _refuse_rivals(run, ledger, rivals)
+            _refuse_sending_hosts(run, Parts.of(ledger))
+            # Another host's, which was killed or has lost the lock: it may yet delete something.
+            spared = [claim.name, *(each.name for each in rivals if each.record.forgets)]
+            _delete(run, claim, held, lock, spared)
         finally:
             claim.note(deleting={})
     forget_scans(workspace.catalog, [place.path for place in places])
@@ -87,18 +92,46 @@ def delete_run(run: Run, lock: Lock) -> Holdings:
     return held
 
 
-def _refuse_rivals(run: Run, rivals: Sequence[Claim]) -> None:
+def _versions(ledger: Ledger, held: Holdings) -> set[str]:
+    data = _prefixes(ledger)[0]
+    folders = {key[len(data) :].partition("/")[0] for key in held.data if key.startswith(data)}
+    return {*ledger.names(MANIFESTS), *(folder.rpartition("-")[2] for folder in folders)}
+
+
+def _refuse_rivals(run: Run, ledger: Ledger, rivals: Sequence[Claim]) -> None:
     """A claim without a holder stands for a request that may yet land, a manifest perhaps."""
-    if rivals:
-        action = "uploading to" if rivals[0].record.uploading else "at work on"
+    marks = (ledger.read_or_warn(FINISHED, name) for name in ledger.names(FINISHED)[-1:])
+    gone_at = max((mark.at for mark in marks if mark and mark.gone), default=0)
+    command = run.workspace.command
+    for rival in rivals:
+        record = rival.record
+        if record.forgets or (record.holder and record.at < gone_at):
+            continue
+        action = "uploading to" if record.uploading else "at work on"
+        remedy = "Stop its job and its watcher, or let them finish. If that machine is gone: "
+        remedy += command("finish", run.name, "--gone")
         raise CkptflowError(
-            f"{run.name} was not forgotten, since {rivals[0].holder} is {action} it. Stop its job "
-            "and its watcher or let them finish; the claim of a host that is gone lapses after "
-            f"two days. Then: {run.workspace.command('forget', run.name, '--apply')}"
+            f"{run.name} was not forgotten, since {rival.holder} is {action} it. "
+            + (remedy if record.holder else "Its claim lapses within two days.")
         )
 
 
-def _delete(run: Run, claim: OwnClaim, held: Holdings, lock: Lock) -> None:
+def _refuse_sending_hosts(run: Run, parts: Parts) -> None:
+    """They write no claim, but each holds a lock while it sends its part."""
+    for slot in parts.slots():
+        for node in sorted(parts.senders(slot) - parts.nodes_in(slot)):
+            try:
+                with parts.store.lock(parts.lock_name(slot.id, node), 0):
+                    pass
+            except BusyError:
+                raise CkptflowError(
+                    f"{run.name} was not forgotten, since node {node} is uploading its part of "
+                    f"{slot.unit}. Stop the job or let it finish. Then: "
+                    f"{run.workspace.command('forget', run.name, '--apply')}"
+                ) from None
+
+
+def _delete(run: Run, claim: OwnClaim, held: Holdings, lock: Lock, spared: Sequence[str]) -> None:
     ledger, store = claim.ledger, claim.ledger.store
 
     def delete(keys: Sequence[str]) -> None:
@@ -121,7 +154,8 @@ def _delete(run: Run, claim: OwnClaim, held: Holdings, lock: Lock) -> None:
     for prefix in _prefixes(ledger)[:-1]:
         lock.check()
         store.abort_uploads(prefix, known=begun)
-    last = {ledger.key(CLAIMS, claim.name), *(ledger.key(NAMES, n) for n in ledger.names(NAMES))}
+    last = {ledger.key(CLAIMS, name) for name in spared}
+    last |= {ledger.key(NAMES, name) for name in ledger.names(NAMES)}
     delete([key for key in held.records if key.startswith(ledger.prefix) and key not in last])
 
 
@@ -130,7 +164,6 @@ def _begun_uploads(ledger: Ledger) -> list[str]:
     claims = (claim.record.uploading.values() for claim in read_claims(ledger))
     keys = [key for uploads in claims for upload in uploads for key in upload.keys]
     for name in ledger.names(INTENTS):
-        keys += [
-            key for each in (ledger.read_or_warn(INTENTS, name) or {}).values() for key in each
-        ]
+        intent = ledger.read_or_warn(INTENTS, name) or {}
+        keys += [key for each in intent.values() for key in each]
     return list(filter(is_key, keys))

@@ -88,14 +88,17 @@ class Workspace:
         if (registry := Registry.read(self.archive)) is not None:
             self._last_read[:] = [registry]
             return registry
-        registry = completed(Registry(), self.archive)
-        self._last_read[:] = [registry]
+        registry = self.with_unlisted_runs(Registry())
         if registry.runs:
             self.warn_once(
                 f"{self.archive.uri(REGISTRY_KEY)} is missing, so the runs are told from their "
                 "manifests. `ckptflow rebuild` writes it anew."
             )
         return registry if registry.runs or has_format else None
+
+    def with_unlisted_runs(self, registry: Registry) -> Registry:
+        self._last_read[:] = [completed(registry, self.archive)]
+        return self._last_read[0]
 
     def home_of(self, run: str) -> Home:
         """A name stands for the same keys throughout a command, or the command ends."""
@@ -153,7 +156,9 @@ class Workspace:
             before, registry = registry, change(registry).with_homes_from(registry)
             lock.check()
             for run in registry.runs.keys() - before.runs.keys():
-                if run in registry.homes or run in registry.formerly:
+                if run in before.cataloged_as.values():
+                    raise CkptflowError(f"Another run named {run} is being renamed. Run again.")
+                if run in registry.homes or run in registry.formerly or registry.once_named(run):
                     record = NameRecord(run, registry.formerly.get(run, ()))
                     write_name(self.archive, registry.home_of(run), record)
                     lock.check()

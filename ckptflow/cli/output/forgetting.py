@@ -10,9 +10,9 @@ def print_forgetting(result: Forgetting, workspace: Workspace, as_json: bool) ->
     held, archive = result.holdings, workspace.archive
     if as_json:
         done = {"run": result.run, "applied": result.applied, "objects": held.objects}
-        folders = [{"host": place.host, "path": place.path} for place in result.folders]
+        places = [{"host": place.host, "path": place.path} for place in result.folders]
         rows = list(map(_as_row, result.versions))
-        print_json(done | {"bytes": held.size, "plan": rows, "folders": folders, "errors": []})
+        print_json(done | {"bytes": held.size, "plan": rows, "folders": places, "errors": []})
         return
     print(styled(result.run, "title"))
     width = min(max((len(each.version.name) for each in result.versions), default=0), 44)

@@ -1,0 +1,129 @@
+"""`rename` changes what a run is called, and none of its keys."""
+
+import itertools
+import json
+import shlex
+import shutil
+
+import pytest
+
+from tests.lifecycle.crashing import start, was_killed
+from tests.lifecycle.rivals import manifests, stopped_at
+from tests.lifecycle.test_rivals import s3  # noqa: F401
+from tests.nodes.support import Cluster
+from tests.support import Archive, Trainer, ckptflow, contents, names
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+
+
+def saves(archive):
+    return sorted((row["run"], row["step"]) for row in archive.table("checkpoints"))
+
+
+def lose_the_lists(archive):
+    archive.store.delete(["runs.json", *archive.store.list("catalog/")])
+    archive("rebuild")
+
+
+def test_all_know_the_new_name_and_a_new_run_may_take_the_old(archive, trainer, tmp_path):
+    archive.run(trainer.save(10, 20).folder)
+    original, data = contents(trainer.folder), archive.keys("/_data/")
+
+    archive("rename", "exp", "best one")
+
+    assert archive.keys("/_data/") == data
+    assert json.loads(archive.store.get("ckptflow.json")) == {"format_version": 2}
+    assert "renamed to best one" in archive("pin", "exp", "--step", 10, status=2).err
+    other = Trainer(tmp_path / "elsewhere/exp", seed=1).save(7)
+    archive.run(trainer.save(30).folder, other.folder)
+    expected = [("best one", 10), ("best one", 20), ("best one", 30), ("exp", 7)]
+    assert saves(archive) == expected
+    assert "already has a run" in archive("rename", "exp", "best one", status=2).err
+    lose_the_lists(archive)
+    archive.run(trainer.folder, "--name", "exp")
+    assert (saves(archive), archive.open_findings()) == (expected, [])
+    archive("forget", "exp", "--apply")
+    archive("verify", "best one", "--deep")
+    archive("restore", "best one", "--all", "--copy", "--to", "out")
+    assert original.items() < contents("out").items()
+
+
+def test_names_can_be_swapped(folder_archive, tmp_path):
+    jobs = [Trainer(tmp_path / name, seed=name).save(ord(name)) for name in "ab"]
+    folder_archive.run("a", "b")
+
+    for old, new in ("at", "ba", "tb"):
+        folder_archive("rename", old, new)
+    lose_the_lists(folder_archive)
+    jobs[0].save(200)
+    folder_archive.run("a", "b")
+
+    assert saves(folder_archive) == [("a", 98), ("b", 97), ("b", 200)]
+    folder_archive("forget", "a", "--apply")
+    assert folder_archive("restore", "b", "--to", "out").path.name == "checkpoint-200"
+
+
+@pytest.mark.parametrize("below", ["", "/checkpoints"])
+def test_a_script_with_the_old_name_never_starts_from_scratch(folder_archive, below, tmp_path):
+    archive, job = folder_archive, Trainer(f"{tmp_path}/out{below}").save(10)
+    archive("archive", "out", "--name", "old")
+    archive("rename", f"old{below}", "new")
+    shutil.rmtree("out")
+
+    assert archive("resume", "out", "--name", "old").path == job.path(10)
+    job.save(20)
+    assert "was renamed" in archive("archive", "out", "--name", "old").err
+    refusal = archive("resume", "far", "--name", "old", status=2).err
+    advice = shlex.split(refusal.partition("that run: ckptflow ")[2].splitlines()[0])
+    assert ckptflow(*advice).path.name == "checkpoint-20"
+    assert "from scratch" in archive("resume", "fresh", "--name", "old", "--fresh").err
+    Trainer(f"{tmp_path}/fresh{below}", seed=1).save(5)
+    archive.run("fresh")
+    assert saves(archive) == [("new", 10), ("new", 20), (f"old{below}", 5)]
+
+
+def test_hosts_complete_a_save_across_it(folder_archive):
+    cluster = Cluster(folder_archive)
+    cluster.save(10).on_all("archive")
+    cluster.save(20)(0, "archive")
+
+    folder_archive("rename", "exp", "new")
+
+    assert cluster.pending()[20]["run"] == "new"
+    assert "now whole: step_20" in cluster(1, "archive").out
+    assert saves(folder_archive) == [("new", 10), ("new", 20)]
+    shutil.rmtree(cluster.disks[1])
+    assert [each.path.name for each in cluster.on_all("resume")] == ["step_20"] * 2
+    cluster.replace(1)
+    assert "renamed to new" in cluster(1, "resume", status=2).err
+    folder_archive("verify", "new", "--deep")
+
+
+def test_it_can_be_killed_at_any_write(folder_archive, trainer, tmp_path, thorough):
+    folder_archive.run(trainer.save(10, 20).folder)
+    trainer.remove(10)
+    other = Trainer(tmp_path / "other", seed=1).save(5)
+    for number in itertools.count(0, 1 if thorough else 9):
+        archive = Archive(shutil.copytree(folder_archive.location, f"copy{number}"))
+        if not was_killed(start(lambda a=archive: a("rename", "exp", "new"), die_at=number)):
+            break
+        assert archive("resume", "exp", "--name", "exp").path.name == "checkpoint-20"
+        archive("rename", "exp", "new")
+        archive("archive", other.folder, "--name", "exp")
+        archive("verify")
+        assert saves(archive) == [("exp", 5), ("new", 10), ("new", 20)]
+    assert number > 20
+
+
+def test_an_upload_that_it_overtakes_is_not_lost(proxy, s3, trainer):  # noqa: F811
+    s3.run(trainer.save(10).folder)
+    trainer.save(20)
+    upload, gate = stopped_at(proxy, s3, "PUT", "model.safetensors", "run", "--direct", "exp")
+
+    s3("rename", "exp", "new")
+    gate.opened.set()
+
+    assert "renamed or forgotten meanwhile" in upload.result().err
+    s3.run("exp")
+    assert (manifests(s3), saves(s3)) == (names(10, 20), [("new", 10), ("new", 20)])
+    s3("verify", "--deep")
