@@ -44,6 +44,7 @@ class ClaimRecord(Record, frozen=True, omit_defaults=True):
     is_decided: bool = False  # until then its manifests may be gone, but none of its data
     has_backlog_lock: bool = False
     given_up: bool = False
+    forgets: bool = False  # the whole run is being deleted
     borrowing: tuple[str, ...] = ()  # the versions whose pieces its uploads may use
     is_slimming: bool = False  # its `deleting` versions lose only those keys
 
@@ -74,7 +75,7 @@ def files_stamp(save: Save) -> str:
 
 def own_keys(ledger: Ledger, version_id: str, keys: Iterable[str]) -> list[str]:
     """A record is not trusted to name only what belongs to its version, or may be shared."""
-    data, pieces = f"{run_prefix(ledger.run)}_data/", pieces_prefix(ledger.prefix)
+    data, pieces = f"{run_prefix(ledger.home)}_data/", pieces_prefix(ledger.prefix)
     return [
         key
         for key in keys

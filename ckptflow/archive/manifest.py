@@ -13,6 +13,7 @@ from ckptflow.archive.codec import decode
 from ckptflow.archive.layout import (
     FORMAT_VERSION,
     NEWEST_FORMAT,
+    Home,
     data_prefix,
     pieces_prefix,
     require_known_format,
@@ -48,7 +49,7 @@ def variant_path(folder: str, path: str, node: int) -> str:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Manifest:
-    run: str
+    run: Home
     version: Version  # as it was when it was archived
     objects: tuple[StoredObject, ...]  # one per file
     archived_at: float
@@ -220,7 +221,7 @@ def _pieces_fit(record: FileRecord) -> bool:
     )
 
 
-def decode_manifest(data: bytes, run: str, version_id: str, where: str) -> Manifest:
+def decode_manifest(data: bytes, run: Home, version_id: str, where: str) -> Manifest:
     try:
         record = decode(data, ManifestRecord, where, "manifest")
     except DamagedObjectError:  # unless a later release wrote it
@@ -239,7 +240,7 @@ def decode_manifest(data: bytes, run: str, version_id: str, where: str) -> Manif
     raise DamagedObjectError(f"{where} is not a valid manifest: {cause}")
 
 
-def _from_record(record: ManifestRecord, run: str) -> Manifest:
+def _from_record(record: ManifestRecord, run: Home) -> Manifest:
     save = Save(
         **{name: getattr(record, name) for name in _FROM_SAVE},
         recorded_at=record.saved_at if record.time_source == "recorded" else None,

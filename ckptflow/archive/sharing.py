@@ -31,7 +31,7 @@ def usage_of(stale: Ledger, keys: set[str], own_claim: str) -> Usage:
     A new version gets its pieces only from stored ones, which stay until it has a manifest. So
     once a look shows no version that has not been read, every user of these pieces is known.
     """
-    ledger, usage, seen = Ledger(stale.store, stale.run), Usage(), set[_Holder]()
+    ledger, usage, seen = Ledger(stale.store, stale.run, stale.home), Usage(), set[_Holder]()
     heirs = _Heirs()
     while new := _holders(ledger, own_claim) - seen:
         seen |= new

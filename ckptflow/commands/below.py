@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 
-from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.records import MANIFESTS
 from ckptflow.archive.registry import Registry
+from ckptflow.commands.best_of_sweep import only_run, readable_runs, run_with_the_best
 from ckptflow.commands.stopping import stop_at_any_bad
 from ckptflow.errors import CkptflowError, UsageError
 from ckptflow.formats.common.hints import is_plain_save_name, is_save_holder
@@ -18,7 +18,9 @@ from ckptflow.history.unread import may_have_blown_up
 from ckptflow.lifecycle.values import with_sure_choice
 from ckptflow.log import log
 from ckptflow.runs.loading import load
-from ckptflow.runs.naming import name_runs
+from ckptflow.runs.matching import runs_meant
+from ckptflow.runs.naming import name_runs, name_to_go_by
+from ckptflow.runs.renames import refuse_a_former_name
 from ckptflow.runs.search import RunFolder, say_notes
 from ckptflow.runs.starts import (
     Below,
@@ -42,7 +44,7 @@ Look = Callable[[str, str | None], tuple[RunFolder, Sequence[RunScan]]]
 
 
 def start_to_resume(
-    workspace: Workspace, location: str, name: str | None, look: Look, *, record: bool
+    workspace: Workspace, location: str, name: str | None, look: Look, *, record: bool, fresh: bool
 ) -> tuple[str, str | None] | None:
     """The folder below `location` to resume in, with its name. None for `location` itself."""
     registry, (folder, scans) = workspace.registry(), look(location, name)
@@ -53,6 +55,13 @@ def start_to_resume(
     if not folder.name:
         host = workspace.place(root).host
         known += [each for each in runs_at(registry, root, host) if each not in known]
+    else:  # the runs in this very folder that were renamed since
+        here = dict.fromkeys(runs_at(registry, root, None))
+        renamed = (e for e in here if e.run in registry.once_named(f"{folder.name}/{e.path}"))
+        known += [each for each in renamed if each.path not in {path for path, _ in known}]
+    if folder.name and not (fresh or folder.scan.saves or any(scan.saves for scan in scans)):
+        meant = name_to_go_by(workspace, registry, folder) or folder.name
+        refuse_a_former_name(workspace, registry, meant, root, [each.run for each in known])
     wanted: list[tuple[str, str | None]] = [*_with_saves(workspace, known)]
     for path in (folder.scan.path_to(scan.root) for scan in scans):
         if not any(path == each for each, _ in wanted):
@@ -158,7 +167,7 @@ def _is_a_save(scan: RunScan, run: Below) -> bool:
 
 
 def _with_saves(workspace: Workspace, runs: Sequence[Below]) -> list[Below]:
-    return [each for each in runs if Ledger(workspace.archive, each.run).names(MANIFESTS)]
+    return [each for each in runs if workspace.ledger(each.run).names(MANIFESTS)]
 
 
 def run_to_restore(workspace: Workspace, given: str, selection: Selection) -> Below:
@@ -168,6 +177,11 @@ def run_to_restore(workspace: Workspace, given: str, selection: Selection) -> Be
     own = next((each for each in (given, name) if each in registry.runs), None)
     if not (own or found):
         own, found = _at_folder(workspace, registry, real_location(given))
+    if not (own or found):
+        names = runs_meant(given, registry.runs, workspace.archive.uri())
+        if selection.best is None:
+            return Below("", only_run(given, names))
+        return Below("", run_with_the_best(readable_runs(workspace, names), selection))
     versions = load(Run.of(workspace, own)).history.versions if own and found else ()
     if own and (not found or any(row.can_resume for row in versions)):
         newest = next((row for row in versions if row.is_latest and selection.is_default), None)
@@ -177,7 +191,7 @@ def run_to_restore(workspace: Workspace, given: str, selection: Selection) -> Be
                 if has_passed(Start(each.path, rows), newest):
                     return each
         return Below("", own)
-    states = {each: load(Run.of(workspace, each.run)) for each in _with_saves(workspace, found)}
+    states = _readable(workspace, _with_saves(workspace, found), selection)
     regrouped = _regrouped({each.path: state for each, state in states.items()})
     states = {each: state for each, state in states.items() if each.path not in regrouped}
     starts = [
@@ -198,11 +212,23 @@ def run_to_restore(workspace: Workspace, given: str, selection: Selection) -> Be
         return False
 
     if selection.best is not None and len(starts) > 1:
-        return _with_the_best(name, starts, selection.best, selection.mode)
+        with suppress(UsageError):  # they are separate experiments
+            return _with_the_best(name, starts, selection.best, selection.mode)
+        return Below("", run_with_the_best({b.run: s for b, s in states.items()}, selection))
     if not selection.is_default:
         starts = [start for start in starts if has_it(start)] or starts
     chosen = newest_start(name, starts, has_it)
     return Below(chosen.path, chosen.run or "")
+
+
+def _readable(
+    workspace: Workspace, runs: Sequence[Below], selection: Selection
+) -> dict[Below, RunState]:
+    """The best is looked for among the others. The latest is not: that would be a step back."""
+    if selection.best is None:
+        return {each: load(Run.of(workspace, each.run)) for each in runs}
+    states = readable_runs(workspace, [each.run for each in runs])
+    return {each: states[each.run] for each in runs if each.run in states}
 
 
 def _with_the_best(root: str, starts: Sequence[Start], metric: str, mode: Mode | None) -> Below:
