@@ -12,13 +12,16 @@ from benchmarks.bench import GIB, Bench
 from ckptflow.telemetry import switch_off_telemetry
 from tests.support import PROJECT
 
+# A benchmark is a function of a `Bench` that hands its commands to `measuring.race`.
 BENCHMARKS = {
     function.__name__.replace("_", "-"): function
     for function in (
         *(transfers.upload, transfers.https, transfers.latency, transfers.restore),
         *(transfers.one_file, transfers.folder, transfers.small_files, transfers.memory),
-        *(commands.latest, commands.query, commands.nothing_new, commands.long_history),
-        *(commands.flow, health.values, watching.watch),
+        *(commands.latest, commands.query, commands.first_pass, commands.nothing_new),
+        commands.flow,
+        health.values,
+        watching.watch,
     )
 }
 
@@ -31,7 +34,7 @@ def _roomy_memory_disk() -> str | None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"of {', '.join(BENCHMARKS)}; else all")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5, help="rounds, in turning order")
     parser.add_argument("--scale", type=float, default=1, help="multiplies every size")
     parser.add_argument("--scratch", help="a folder on a disk with 30 GB free")
     parser.add_argument("--server-scratch", default=_roomy_memory_disk(), help="for MinIO's data")

@@ -1,4 +1,4 @@
-"""The commands that move no data, against the least that their work could cost."""
+"""The commands that move little data, against the least that their work could cost."""
 
 import shlex
 
@@ -17,7 +17,7 @@ def latest(bench: Bench) -> None:
     baseline = Entrant('python -c "import boto3"')
     for title, command in ((f"latest, {count:,} saves", f"latest {run}"), ("--help", "--help")):
         entrants = {f"ckptflow {command.split()[0]}": Entrant(f"ckptflow {command}")}
-        race(title, entrants | {"import boto3": baseline}, 5 * bench.repeats)
+        race(title, entrants | {"import boto3": baseline}, 3 * bench.repeats)
 
 
 def query(bench: Bench) -> None:
@@ -35,6 +35,19 @@ def query(bench: Bench) -> None:
     remove(folder)
 
 
+def first_pass(bench: Bench) -> None:
+    runs = bench.scaled(100)
+    tree = inputs.plain_runs(bench.scratch / "tree", runs, 100)
+    with bench.minio() as buckets:
+        commands = {
+            "ckptflow run --direct": f"ckptflow run --direct {tree} --archive s3://bench/archive",
+            "rclone copy": f"rclone copy {tree} s3:bench/plain",
+        }
+        entrants = {name: Entrant(command, buckets.empty) for name, command in commands.items()}
+        race(f"First pass over {runs:,} runs of 100 tiny saves", entrants, bench.repeats)
+    remove(tree)
+
+
 def nothing_new(bench: Bench) -> None:
     runs = bench.scaled(100)
     tree = inputs.plain_runs(bench.scratch / "tree", runs, 100)
@@ -49,22 +62,10 @@ def nothing_new(bench: Bench) -> None:
                 ),
                 "rclone copy": Entrant(f"rclone copy {tree} {copy}"),
             }
-            first = [once(entrant.command).wall for entrant in entrants.values()]
+            for entrant in entrants.values():
+                once(entrant.command)
             race(f"Nothing new in {runs:,} runs of 100 saves, to {where}", entrants, bench.repeats)
-            print("  the first pass and the first copy took {:.0f} s and {:.0f} s".format(*first))
     remove(tree, bench.server_scratch / "archive", bench.server_scratch / "plain")
-
-
-def long_history(bench: Bench) -> None:
-    count = bench.scaled(1_000_000)
-    entrants = {
-        f"{saves:,} saves": Entrant(
-            f"ckptflow check {inputs.state_file(bench.scratch / f'{saves}.txt', saves)}"
-        )
-        for saves in (count, count // 10)
-    }
-    entrants["217 saves"] = Entrant(f"ckptflow check {EXAMPLES / 'tf-state.txt'}")
-    race("check on a long history", entrants, bench.repeats)
 
 
 def flow(bench: Bench) -> None:

@@ -1,4 +1,4 @@
-"""Valid checkpoints, histories and catalogs of any size."""
+"""Valid checkpoints and catalogs of any size."""
 
 import json
 import os
@@ -74,20 +74,6 @@ def plain_runs(tree: Path, runs: int, saves: int) -> Path:
             path.write_bytes(torch_file({"model": {}, "optimizer": {"param_groups": [number]}}))
             os.utime(path, (LONG_AGO + 600 * step,) * 2)
     return tree
-
-
-def state_file(path: Path, saves: int) -> Path:
-    """A TensorFlow history with a pause every 50,000 saves."""
-    with open(path, "w") as file:
-        file.write(f'model_checkpoint_path: "ckpt-{saves * 500}"\n')
-        file.writelines(
-            f'all_model_checkpoint_paths: "ckpt-{n * 500}"\n' for n in range(1, saves + 1)
-        )
-        file.writelines(
-            f"all_model_checkpoint_timestamps: {LONG_AGO + n * 60.25 + n // 50_000 * 9000}\n"
-            for n in range(saves)
-        )
-    return path
 
 
 def catalog(folder: Path, runs: int, rows: int) -> Path:

@@ -1,12 +1,11 @@
-"""Times whole commands in turn, and prints medians and ratios."""
+"""Times whole commands in turn, and prints medians, ratios and their ranges."""
 
 import json
 import os
-import random
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -46,33 +45,35 @@ def once(command: str) -> Cost:
 
 
 def race(title: str, entrants: dict[str, Entrant], repeats: int) -> dict[str, Cost]:
-    """Each round is in a new order. Ratios are of the first entrant to each of the others."""
-    costs: dict[str, list[Cost]] = {name: [] for name in entrants}
+    """Runs every entrant once a round, each round starting with the next. Returns the medians."""
+    names = list(entrants)
+    costs: dict[str, list[Cost]] = {name: [] for name in names}
     for number in range(repeats):
-        for name in random.Random(number).sample(list(entrants), len(entrants)):
+        turn = number % len(names)
+        for name in names[turn:] + names[:turn]:
             entrants[name].before()
             os.sync()
             costs[name].append(once(entrants[name].command))
             if number == 0:
                 entrants[name].check()
-    medians = {
-        name: Cost(*map(statistics.median, zip(*runs, strict=True))) for name, runs in costs.items()
-    }
-    first = next(iter(medians.values()))
-    print(f"\n{title} (median of {repeats})")
-    print(
-        f"  {'':30}{'wall s':>8}{'range':>15}{'CPU s':>8}{'MiB':>7}   first / this: wall, CPU, MiB"
-    )
-    for name, cost in medians.items():
-        walls = [run.wall for run in costs[name]]
-        ratios = (
-            ""
-            if cost is first
-            else "  ".join(f"{a / b:.2f}" for a, b in zip(first, cost, strict=True))
-        )
-        spread = f"{min(walls):.2f}-{max(walls):.2f}"
-        print(
-            f"  {name:30}{cost.wall:8.2f}{spread:>15}{cost.cpu:8.2f}{cost.memory:7.0f}   {ratios}"
-        )
-    sys.stdout.flush()
-    return medians
+    _print(f"{title} ({repeats} rounds)", costs)
+    return {name: _median(runs) for name, runs in costs.items()}
+
+
+def spread(values: Sequence[float]) -> str:
+    return f"{statistics.median(values):.2f} ({min(values):.2f}-{max(values):.2f})"
+
+
+def _median(runs: list[Cost]) -> Cost:
+    return Cost(*map(statistics.median, zip(*runs, strict=True)))
+
+
+def _print(title: str, costs: dict[str, list[Cost]]) -> None:
+    """A ratio is taken within each round, since the machine's speed drifts between them."""
+    first = next(iter(costs.values()))
+    print(f"\n{title}\n  {'':30}{'wall s':>24}{'CPU s':>8}{'MiB':>7}   wall, first / this")
+    for name, runs in costs.items():
+        walls, median = spread([run.wall for run in runs]), _median(runs)
+        ratios = [ours.wall / theirs.wall for ours, theirs in zip(first, runs, strict=True)]
+        against = "" if runs is first else f"   {spread(ratios)}"
+        print(f"  {name:30}{walls:>24}{median.cpu:8.2f}{median.memory:7.0f}{against}", flush=True)

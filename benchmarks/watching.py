@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks.bench import Bench, remove
 from benchmarks.inputs import weights_checkpoint
-from benchmarks.measuring import once
+from benchmarks.measuring import once, spread
 from tests.proxy import Proxy
 from tests.support import Archive
 
@@ -86,16 +86,12 @@ def _manifest_times() -> dict[int, float]:
     return {manifest["step"]: manifest["archived_at"] for manifest in manifests}
 
 
-def _spread(values: list[float]) -> str:
-    return f"{statistics.median(values):.2f} s ({min(values):.2f}-{max(values):.2f})"
-
-
 def _print_delays(delays: list[float], alone: list[float]) -> None:
     more = statistics.median(delays) - statistics.median(alone)
     print(f"\n`watch`, a save every {EVERY:g} s, of which the trainer keeps one")
     print(f"  archived: {len(delays)} of {SAVES}")
-    print(f"  last byte to manifest: {_spread(delays)}")
-    print(f"  the upload alone: {_spread(alone)}; watching adds {more:.2f} s", flush=True)
+    print(f"  last byte to manifest: {spread(delays)} s")
+    print(f"  the upload alone: {spread(alone)} s; watching adds {more:.2f} s", flush=True)
 
 
 def _cpu_seconds(pid: int) -> float:
