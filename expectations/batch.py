@@ -18,7 +18,8 @@ METRIC_PREFIX = "metric."
 def _tensor_bytes(row: Version) -> int:
     if row.status != "complete":
         return 0
-    own = (file for file in row.save.files if not moves_on(row.save, file))
+    dropped = (file for file, _ in row.slimming.dropped) if row.slimming else ()
+    own = (file for file in (*row.save.files, *dropped) if not moves_on(row.save, file))
     return sum(file.size or 0 for file in own if file.role in ("weights", "optimizer"))
 
 

@@ -124,10 +124,13 @@ class Manifest:
             digests=tuple(stored.content.digest for stored in self.objects),
         )
 
-    def event(self) -> Event:
+    def events(self) -> list[Event]:
         row, at = self.version, self.archived_at
-        event_id = f"archived-{row.id}-{at:.6f}"
-        return Event(event_id, "archived", at, row.name, row.id, row.place.host, self.flow_run_id)
+        about = row.name, row.id, row.place.host, self.flow_run_id
+        events = [Event(f"archived-{row.id}-{at:.6f}", "archived", at, *about)]
+        if row.slimming:
+            events.append(Event(f"slimmed-{row.id}", "slimmed", row.slimming.at, row.name, row.id))
+        return events
 
     def record(self) -> ManifestRecord:
         row, save = self.version, self.version.save
@@ -196,11 +199,14 @@ def entry_of(record: FileRecord) -> FileEntry:
     return FileEntry(record.path, record.role, record.size, record.mtime_ns, token)
 
 
+def content_in(record: FileRecord) -> Content:
+    return Content(record.size, record.block_size, record.blake3)
+
+
 def object_of(prefix: str, record: FileRecord) -> StoredObject:
-    content = Content(record.size, record.block_size, record.blake3)
     folder = pieces_prefix(prefix) if record.pieces else ""
     pieces = tuple(_piece_of(folder, each) for each in record.pieces)
-    return StoredObject(prefix + record.path, content, record.checksum, pieces)
+    return StoredObject(prefix + record.path, content_in(record), record.checksum, pieces)
 
 
 def _piece_of(folder: str, record: PieceRecord) -> Piece:

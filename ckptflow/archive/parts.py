@@ -12,7 +12,7 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from ckptflow.archive.codec import decode_or_none, encode
-from ckptflow.archive.layout import Home, data_prefix, run_token, short_hash
+from ckptflow.archive.layout import Home, data_prefix, pieces_prefix, run_token, short_hash
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.records import Count, FileRecord, Record, Text
 from ckptflow.archive.registry import Registry
@@ -45,6 +45,7 @@ class Slot(Record, frozen=True):
     extends: str | None = None  # the slot that became a version before a host had all its files
     is_given_up: bool = False
     is_done: bool = False  # its manifests are written
+    lenders: tuple[str, ...] = ()  # the versions whose pieces its parts may use
     stored_as: Text | None = None  # the run's home; else that is `run`
 
     @property
@@ -56,6 +57,12 @@ class Slot(Record, frozen=True):
 
     def prefix_of(self, name: str) -> str:
         return data_prefix(self.home, name, self.version_of(name))
+
+    def prefixes_of(self, name: str) -> tuple[str, str]:
+        """Of its files and of its pieces."""
+        return self.prefix_of(
+            name
+        ), f"{pieces_prefix(self.prefix_of(name))}{self.version_of(name)}/"
 
 
 class Part(Record, frozen=True):
@@ -69,6 +76,7 @@ class Part(Record, frozen=True):
     stamp: str  # of the host's files
     files: list[tuple[Text, FileRecord]]  # those that it stored, each with its checkpoint's name
     borrowed: list[tuple[Text, str]]  # path and digest of those that another host stores
+    lenders: tuple[str, ...] = ()  # those of the slot's that it may have used
 
 
 class Keeper(Record, frozen=True):

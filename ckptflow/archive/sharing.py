@@ -109,6 +109,11 @@ class _Heirs:
         return sizes
 
 
+def read_inherited(ledger: Ledger) -> dict[str, int]:
+    names = ledger.names(INHERITED)
+    return (ledger.read_or_warn(INHERITED, names[-1]) if names else None) or {}
+
+
 def note_inherited(ledger: Ledger, sizes: Mapping[str, int]) -> None:
     """Under a name that changes with it, so that a listing shows the change."""
     names, digest = ledger.names(INHERITED), short_hash(sorted(sizes.items()))

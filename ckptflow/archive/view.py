@@ -18,12 +18,14 @@ from ckptflow.archive.records import (
     PINS,
     ROLLBACKS,
     RULINGS,
+    SLIMMED,
     SNAPSHOTS,
     VALUES,
     FolderRecord,
     Kind,
     RollbackRecord,
 )
+from ckptflow.archive.sharing import read_inherited
 from ckptflow.errors import DamagedObjectError
 from ckptflow.formats.common.decoding import escape_non_utf8
 from ckptflow.model.health import LateValues, Ruling
@@ -41,7 +43,9 @@ def read_archive(ledger: Ledger, known: History) -> ArchiveView:
     damage = {name: _damage(ledger, name) for name in marked}
     # A catalog from before arrivals were counted lacks what the manifests may say of them.
     cataloged = [row for row in known.versions if row.arrival is not None]
-    as_stored = {row.id: row for row in cataloged if row.stored}
+    as_stored = {
+        v.id: v for v in cataloged if v.stored and bool(v.slimming) == ledger.has(SLIMMED, v.id)
+    }
     as_expired = {row.id for row in cataloged if row.expired_at is not None}
     unread = [name for name in stored if name not in as_stored]
     unread += [n for n in ledger.names(EXPIRED) if n not in stored and n not in as_expired]
@@ -51,7 +55,7 @@ def read_archive(ledger: Ledger, known: History) -> ArchiveView:
             if name in stored:
                 damage[name] = [Problem(manifest.kind, str(manifest))]
             continue
-        events.append(manifest.event())
+        events += manifest.events()
         if name in stored:
             stored[name] = ledger.data_uri(manifest.version)
             rows.append(manifest.row(stored[name]))
@@ -100,6 +104,7 @@ def read_archive(ledger: Ledger, known: History) -> ArchiveView:
         rulings=[Ruling(*astuple(record)) for record in rulings if record],
         finished_at=finished.at if finished else None,
         unreadable=unreadable,
+        inherited=read_inherited(ledger),
     )
 
 

@@ -62,6 +62,10 @@ SCHEMAS: dict[str, pa.Schema] = {
         parameter_count=_WHOLE,
         parameter_norm=_REAL,
         tensor_summary=_TEXT,
+        compressed=_FLAG,
+        stored_bytes=_WHOLE,
+        inherited_bytes=_WHOLE,
+        slimmed_at=TIME,
     ),
     "files": _schema(
         name=_TEXT,
@@ -73,6 +77,7 @@ SCHEMAS: dict[str, pa.Schema] = {
         mtime_ns=_WHOLE,
         ctime_ns=_WHOLE,
         inode=pa.uint64(),
+        dropped=_FLAG,
     ),
     "findings": _schema(
         series=_TEXT,

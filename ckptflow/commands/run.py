@@ -154,7 +154,14 @@ class Pass:
 
     def _retain(self, parsed: ParsedRun, on_disk: Policy | None) -> None:
         run, before = parsed.run, self._results[id(parsed)]
-        retain = partial(retain_run, run, self._states[id(parsed)], on_disk, run.settings.expire)
+        retain = partial(
+            retain_run,
+            run,
+            self._states[id(parsed)],
+            on_disk,
+            run.settings.expire,
+            run.settings.slim,
+        )
         tries = self._steps.attempts("retain", run.name, retain)
         self._states[id(parsed)] = tries[-1].state
         self._results[id(parsed)] = replace(

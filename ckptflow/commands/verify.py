@@ -137,7 +137,7 @@ def _find_all_damage(
         start = _sample_start(run, ledger, before, sample)
         blocks, next_sample = sampling.sample(found.objects, sample, start)
         found, sampled = with_sample(run, ledger, found, blocks)
-    now = ReadingRecord({k: v for k, v in etags.items() if k in found.owners}, next_sample)
+    now = ReadingRecord({k: v for k, v in etags.items() if k in found.users}, next_sample)
     if now != before:
         _note(ledger, now)
     damaged, errors = dict(found.damaged), found.errors
@@ -146,8 +146,12 @@ def _find_all_damage(
     if doubted and not deep:
         again = find_damage(run, ledger, doubted, deep=True)
         damaged, errors = damaged | dict(again.damaged), errors + again.errors
-    still_there = run.open_ledger()  # an expiry may have run meanwhile
-    damaged = {name: each for name, each in damaged.items() if still_there.has(MANIFESTS, name)}
+    still_there = run.open_ledger()  # an expiry or a slimming may have run meanwhile
+    damaged = {
+        name: each
+        for name, each in damaged.items()
+        if still_there.has(MANIFESTS, name) and still_there.kind_of(name) is ledger.kind_of(name)
+    }
     try:
         if snapshot := ledger.newest(SNAPSHOTS):
             fetch_state_files(ledger, snapshot)

@@ -90,7 +90,8 @@ def _with_archive(known: Rows, archive: ArchiveView) -> Rows:
             if not new.arrival and row.arrival:  # an earlier release wrote the manifest
                 new = new._replace(**{name: getattr(row, name) for name in _SEEN_AS})
             if row.archived_at == new.archived_at or row.save.files == new.save.files:
-                new = new._replace(save=row.save, presence=row.presence)
+                save = row.save if row.slimming == new.slimming else new.save
+                new = new._replace(save=save, presence=row.presence)
             if new.is_unread and row.has_manifest and not row.is_unread:
                 new = new._replace(values=row.values)
         rows[new.id] = new
@@ -100,7 +101,11 @@ def _with_archive(known: Rows, archive: ArchiveView) -> Rows:
             row = rows[key] = row._replace(arrival=0)
         uri = (stored[key] or row.archive_uri) if key in stored else None
         if (uri, key in pins, key in damage) != (row.archive_uri, row.pinned, row.damaged):
-            rows[key] = row._replace(archive_uri=uri, pinned=key in pins, damaged=key in damage)
+            row = rows[key] = row._replace(
+                archive_uri=uri, pinned=key in pins, damaged=key in damage
+            )
+        if (inherited := archive.inherited.get(key, 0) if uri else 0) != row.inherited_bytes:
+            rows[key] = row._replace(inherited_bytes=inherited)
     return rows
 
 
@@ -178,7 +183,9 @@ def _with_disk(known: Rows, disk: DiskView, occasion: Occasion, settle: float) -
             row = row._replace(saved_at=saved_at, time_source=source, sequence=None, **seen_as)
         if row.values and not row.has_manifest and stamp_of(row.save) != stamp_of(save):
             row = row._replace(values=None)
-        rows[version_id] = row._replace(save=save)
+        rows[version_id] = row._replace(
+            save=save._replace(resumable=False) if row.slimming else save
+        )
     for row in _saved_again(known, rows, disk, occasion.rollback):
         saved_at, source = time_of(row.save)
         row = row._replace(saved_at=saved_at, time_source=source, sequence=None, **seen_as)

@@ -39,7 +39,7 @@ from ckptflow.lifecycle.backlog import (
     uploads_of,
 )
 from ckptflow.lifecycle.commit import Committer
-from ckptflow.lifecycle.lending import lenders_for, shelf_of
+from ckptflow.lifecycle.lending import able_to_lend, lenders_for, shelf_of
 from ckptflow.lifecycle.run_files import archive_run_files
 from ckptflow.lifecycle.sweep import sweep
 from ckptflow.log import log
@@ -209,7 +209,10 @@ class _Stage:
             if len(rows) < len(uploading):
                 claim.write(uploading={row.id: uploading[row.id] for row in rows})
             going = {v for each in rivals for v in each.record.deleting}
-            shelf = shelf_of(claim.ledger, set(lenders) - going) if claim.record.borrowing else None
+            shelf = None
+            if claim.record.borrowing:
+                lenders = able_to_lend(claim.ledger, [v for v in lenders if v not in going])
+                shelf = shelf_of(claim.ledger, lenders)
             self._upload(rows, claim, self._interrupted(earlier, rivals), shelf)
         return all(row.id in self._settled or _obstacle(earlier, row) for row in wanted)
 

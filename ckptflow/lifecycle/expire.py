@@ -1,19 +1,23 @@
 """Deletes versions from the archive: the manifest first, then the data."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 
 from ckptflow.archive.claims import OwnClaim, claiming
 from ckptflow.archive.manifest import Manifest
+from ckptflow.archive.parts import Parts
 from ckptflow.archive.records import MANIFESTS, PINS
-from ckptflow.errors import CkptflowError, LockError, collecting
+from ckptflow.archive.sharing import freed_bytes
+from ckptflow.errors import CkptflowError, DamagedObjectError, LockError, collecting
 from ckptflow.history.retention import Decision, plan
 from ckptflow.lifecycle.backlog import object_key
 from ckptflow.lifecycle.deleted import Deleted
+from ckptflow.lifecycle.freeing import delete_data
 from ckptflow.lifecycle.grace import unmark_kept, waiting, with_grace
 from ckptflow.lifecycle.later_starts import across_starts
-from ckptflow.lifecycle.sweep import delete_data, sweep
+from ckptflow.lifecycle.sweep import sweep
 from ckptflow.lifecycle.turns import CHUNK, REST_SECONDS, TURN_SECONDS
 from ckptflow.lifecycle.values import ready_for_retention
 from ckptflow.lifecycle.verify import find_damage
@@ -29,9 +33,30 @@ from ckptflow.stores.parallel import in_parallel
 
 def plan_expiry(state: RunState, policy: Policy) -> Deleted:
     """What `expire` would do now. Nothing is written."""
-    decisions = _by_rules(state, policy)
-    due = waiting(state, _doomed(decisions), policy.grace, mark=False)
-    return Deleted(state, with_grace(state, decisions, due), due=due)
+    decisions = by_rules(state, policy)
+    due = waiting(state, doomed(decisions), policy.grace, mark=False)
+    decisions = with_grace(state, decisions, due)
+    return Deleted(state, decisions, due=due, freed=would_free(state, doomed(decisions)))
+
+
+def would_free(
+    state: RunState,
+    rows: Sequence[Version],
+    what_stays: Callable[[Manifest], Iterable[Manifest]] = lambda manifest: (),
+) -> int | None:
+    """None if no row is compressed, since their sizes tell it then."""
+    if not any(row.compressed for row in rows):
+        return None
+    ledger, ids = state.ledger, {row.id for row in rows}
+
+    def manifests(versions: Iterable[str]) -> Iterator[Manifest]:
+        for version_id in versions:
+            with suppress(DamagedObjectError):
+                yield ledger.read_manifest(ledger.kind_of(version_id), version_id)
+
+    others = (v.id for v in state.history.versions if v.stored and v.compressed and v.id not in ids)
+    rests = (rest for each in manifests(ids) for rest in what_stays(each))
+    return freed_bytes(manifests(ids), chain(manifests(others), rests))
 
 
 def expire(state: RunState, policy: Policy) -> Deleted:
@@ -39,22 +64,24 @@ def expire(state: RunState, policy: Policy) -> Deleted:
     # Uploads that were cut short stay for the next pass to resume.
     state = sweep(state, resuming=None)
     if not policy.has_rules:  # it has no opinion, so it leaves the marks of others' rules too
-        return Deleted(state, _by_rules(state, policy))
-    if _doomed(_by_rules(state, policy)):
+        return Deleted(state, by_rules(state, policy))
+    if doomed(by_rules(state, policy)):
         state = ready_for_retention(state, policy, record=True)
-    return _Expiry(state, policy).carry_out()
+    return Expiry(state, policy).carry_out()
 
 
-def _by_rules(state: RunState, policy: Policy) -> list[Decision]:
+def by_rules(state: RunState, policy: Policy) -> list[Decision]:
     now = state.run.workspace.now()
     return across_starts(state, "archive", lambda history, _: plan(history, policy, "archive", now))
 
 
-def _doomed(decisions: Sequence[Decision]) -> list[Version]:
+def doomed(decisions: Sequence[Decision]) -> list[Version]:
     return [decision.version for decision in decisions if not decision.keep]
 
 
-class _Expiry:
+class Expiry:
+    """`slim` takes the same steps, with other decisions and another way to take files away."""
+
     def __init__(self, state: RunState, policy: Policy) -> None:
         self._state, self._policy = state, policy
         self._errors: list[CkptflowError] = []
@@ -64,12 +91,14 @@ class _Expiry:
         self._open: set[str] = set()  # the versions that are yet to be deleted or spared
         self._spared: dict[str, str] = {}  # with the reason
         self._gone: set[str] = set()
+        self._before = state.history.versions
+        self._has_leftovers = False  # shared pieces, for a later sweep
 
     def carry_out(self) -> Deleted:
         decisions = self._plan_on_sound_copies()
-        unmark_kept(self._state, decisions)
-        self._due = waiting(self._state, _doomed(decisions), self._policy.grace, mark=True)
-        self._open = {row.id for row in _doomed(decisions)} - self._due.keys()
+        self._unmark(decisions)
+        self._due = waiting(self._state, doomed(decisions), self._policy.grace, mark=True)
+        self._open = {row.id for row in doomed(decisions)} - self._due.keys()
         self._catch_up()
         with collecting(self._errors, self._state.run.name):
             while self._open:
@@ -94,20 +123,33 @@ class _Expiry:
             if row.id in self._gone or self._state.ledger.has(MANIFESTS, row.id)
         ]
         decisions = with_grace(self._state, decisions, due)
-        is_final = not self._spared and all(
+        is_final = not (self._spared or self._has_leftovers) and all(
             each.keep or v in self._gone or v in due for v, each in self._planned.items()
         )
-        return Deleted(self._state, decisions, tuple(self._errors), due, is_final)
+        return Deleted(self._state, decisions, tuple(self._errors), due, is_final, self._freed())
+
+    def _freed(self) -> int | None:
+        if not any(row.compressed and row.id in self._gone for row in self._before):
+            return None
+        after = {row.id: row.stored_bytes or 0 for row in self._state.history.versions}
+        rows = (v for v in self._before if v.stored and (v.id in self._gone or after.get(v.id)))
+        return max(0, sum((row.stored_bytes or 0) - after.get(row.id, 0) for row in rows))
+
+    def _decisions(self) -> list[Decision]:
+        return by_rules(self._state, self._policy)
+
+    def _unmark(self, decisions: Sequence[Decision]) -> None:
+        unmark_kept(self._state, decisions)
 
     def _plan(self) -> list[Decision]:
-        decisions = _by_rules(self._state, self._policy)
-        self._planned |= {decision.version.id: decision for decision in decisions}
+        decisions = self._decisions()
+        self._planned |= {d.version.id: d for d in decisions if d.version.id not in self._gone}
         return decisions
 
     def _unchecked(self, decisions: Sequence[Decision]) -> set[str]:
         """Older versions go only if the newest ones that stay in their place are really there."""
         kept: dict[str, list[str]] = {}
-        for row, keep, _ in decisions if _doomed(decisions) else ():
+        for row, keep, _ in decisions if doomed(decisions) else ():
             if keep and row.restorable and row.can_resume:
                 kept.setdefault(row.save.series, []).append(row.id)
         return {v for ids in kept.values() for v in ids[-self._policy.min_keep :]} - self._checked
@@ -135,6 +177,7 @@ class _Expiry:
                     self._remove_manifests(claim, lock)
                 self._gone.update(claim.record.deleting)
                 delete_data(claim)
+                self._has_leftovers |= bool(claim.record.deleting)
         except LockError as error:
             if not isinstance(error, BusyError):
                 with suppress(CkptflowError):  # or else the next pass puts the manifests back
@@ -152,27 +195,38 @@ class _Expiry:
         claim.ledger = ledger
         state.require_sound()
         decisions = self._plan()
-        unmark_kept(state, decisions)
-        rows = [row for row in _doomed(decisions) if row.id in self._open]
+        self._unmark(decisions)
+        rows = [row for row in doomed(decisions) if row.id in self._open]
         self._open = {row.id for row in rows}
         if not rows or self._unchecked(decisions):
             return
         pins = set(ledger.names(PINS))
-        claim.write(
-            deleting={v.id: [object_key(state.run, v, f) for f in v.save.files] for v in rows}
-        )
+        self._claim(claim, rows)
         for rival in claim.rivals():
-            for version_id in self._open & {*rival.record.uploading, *rival.record.deleting}:
+            record = rival.record
+            for version_id in self._open & {*record.uploading, *record.deleting, *record.borrowing}:
                 self._spare(version_id, f"{rival.holder} is at work on it")
+        for slot in Parts.of(ledger).slots() if any(row.compressed for row in rows) else ():
+            for version_id in self._open.intersection(slot.lenders):
+                self._spare(version_id, f"the parts of {slot.unit} may share its tensors")
         rows = [row for row in rows if row.id in self._open]
         removed: dict[str, list[str]] = {}
         deadline = time.monotonic() + TURN_SECONDS
         while rows and time.monotonic() < deadline:
-            manifests, rows = self._retire(rows[:CHUNK], lock), rows[CHUNK:]
-            lock.check()
-            ledger.remove(MANIFESTS, [each.version.id for each in manifests])
-            removed |= {m.version.id: [stored.key for stored in m.objects] for m in manifests}
+            removed |= self._take_away(rows[:CHUNK], lock)
+            del rows[:CHUNK]
         _decide(claim, lock, removed, pins)
+
+    def _claim(self, claim: OwnClaim, rows: Sequence[Version]) -> None:
+        run = self._state.run
+        claim.write(deleting={v.id: [object_key(run, v, f) for f in v.save.files] for v in rows})
+
+    def _take_away(self, rows: list[Version], lock: Lock) -> dict[str, list[str]]:
+        """The keys that each version no longer needs."""
+        manifests = self._retire(rows, lock)
+        lock.check()
+        self._state.ledger.remove(MANIFESTS, [each.version.id for each in manifests])
+        return {each.version.id: each.keys for each in manifests}
 
     def _spare(self, version_id: str, reason: str) -> None:
         self._spared[version_id] = reason

@@ -4,9 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 
+from ckptflow.archive.claims import read_claims
 from ckptflow.archive.layout import pieces_prefix
 from ckptflow.archive.ledger import Ledger
-from ckptflow.archive.records import MANIFESTS
+from ckptflow.archive.records import MANIFESTS, SLIMMED
 from ckptflow.errors import ColdObjectError, DamagedObjectError
 from ckptflow.model.saves import FileEntry, Save
 from ckptflow.model.versions import Version
@@ -19,7 +20,7 @@ def lenders_for(saves: Sequence[Save], known: Iterable[Version]) -> list[str]:
 
     They are few, since they do not expire while an upload may use them.
     """
-    rows = [row for row in known if row.compressed and row.restorable]
+    rows = [row for row in known if row.compressed and row.restorable and not row.slimming]
     rows.sort(key=lambda row: (row.arrival or 0, row.sequence or 0))
     families = {save.family or save.series for save in saves}
     names, steps = {save.name for save in saves}, {save.step for save in saves} - {None}
@@ -33,11 +34,18 @@ def lenders_for(saves: Sequence[Save], known: Iterable[Version]) -> list[str]:
     return sorted({row.id for row in lenders})
 
 
+def able_to_lend(ledger: Ledger, lenders: Sequence[str]) -> list[str]:
+    """Those that have all their data, and are not about to lose it."""
+    claims = read_claims(ledger) if lenders else []
+    going = {*ledger.names(SLIMMED), *(v for each in claims for v in each.record.deleting)}
+    return [each for each in lenders if ledger.has(MANIFESTS, each) and each not in going]
+
+
 def shelf_of(ledger: Ledger, lenders: Iterable[str]) -> Shelf:
     def pieces() -> Iterator[StoredObject]:
-        for version_id in (each for each in lenders if ledger.has(MANIFESTS, each)):
+        for version_id in lenders:
             with suppress(DamagedObjectError, ColdObjectError):  # it would only have spared bytes
-                yield from ledger.read_manifest(ledger.kind_of(version_id), version_id).pieces
+                yield from ledger.read_manifest(MANIFESTS, version_id).pieces
 
     return Shelf(pieces())
 

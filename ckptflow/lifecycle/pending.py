@@ -77,11 +77,9 @@ def clear_hopeless(state: RunState, policy: Policy, *, apply: bool) -> list[Deci
     for pending in pending_saves(parts, state.history):
         slot = pending.slot
         goes = pending.is_hopeless and parts.age_of(slot) >= (policy.grace or 0)
-        prefixes = {name: slot.prefix_of(name) for name in parts.announced(slot)}
+        prefixes = {each: name for name in parts.announced(slot) for each in slot.prefixes_of(name)}
         objects = {
-            k: n
-            for each in in_parallel(parts.store.list, prefixes.values())
-            for k, n in each.items()
+            k: n for each in in_parallel(parts.store.list, prefixes) for k, n in each.items()
         }
         if goes and apply:
             goes = _clear(state, parts, pending, prefixes)
@@ -95,7 +93,7 @@ def _clear(state: RunState, parts: Parts, pending: Pending, prefixes: dict[str, 
     with workspace.lock(slot.run) as lock:
         require_exclusive(lock, workspace)
         ledger.list_again()
-        versions = [slot.version_of(name) for name in prefixes]
+        versions = [slot.version_of(name) for name in prefixes.values()]
         if any(ledger.has(kind, each) for each in versions for kind in (MANIFESTS, EXPIRED)):
             return False  # it has become whole after all, or is being put together
         now = parts.slot(slot.id)
@@ -104,7 +102,7 @@ def _clear(state: RunState, parts: Parts, pending: Pending, prefixes: dict[str, 
         lock.check()
         parts.write_slot(replace(now, is_given_up=True))
         lock.check()
-    for prefix in prefixes.values():
+    for prefix in prefixes:
         parts.store.abort_uploads(prefix)
         parts.store.delete(parts.store.list(prefix))
     parts.close(slot)

@@ -10,7 +10,7 @@ from ckptflow.archive.claims import live_claims
 from ckptflow.archive.layout import run_token
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.manifest import Manifest
-from ckptflow.archive.records import MANIFESTS, PINS
+from ckptflow.archive.records import MANIFESTS, PINS, SLIMMED
 from ckptflow.archive.snapshots import is_archived
 from ckptflow.errors import (
     CkptflowError,
@@ -248,6 +248,8 @@ def _take_last_look(ledger: Ledger, row: Version, root: str) -> None:
             raise _SparedError(f"{claim.holder} is deleting its archived copy")
     if ledger.store.head(ledger.key(MANIFESTS, row.id)) is None:
         raise _SparedError("no longer archived")
+    if not row.slimming and ledger.store.head(ledger.key(SLIMMED, row.id)):
+        raise _SparedError("its archived copy was slimmed")
     ledger.list_again(PINS)
     if ledger.has(PINS, row.id):
         raise _SparedError("pinned")

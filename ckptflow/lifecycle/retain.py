@@ -12,10 +12,11 @@ from ckptflow.lifecycle.deleted import Deleted
 from ckptflow.lifecycle.expire import expire
 from ckptflow.lifecycle.pending import clear_hopeless
 from ckptflow.lifecycle.prune import prune
+from ckptflow.lifecycle.slim import slim
 from ckptflow.log import log
 from ckptflow.runs.loading import load, refreshed
 from ckptflow.runs.state import Run, RunState
-from ckptflow.settings import Policy, Settings
+from ckptflow.settings import Policy, Settings, Slim
 from ckptflow.stores.disk import DiskFullError
 
 
@@ -26,10 +27,12 @@ class Retained:
     expired: Sequence[Decision] = ()
     errors: Errors = ()
     due: Mapping[str, float] = field(default_factory=dict)  # when each marked version may go
+    slimmed: Sequence[Decision] = ()
+    freed: Mapping[str, int | None] = field(default_factory=dict)  # see `Deleted`; by policy
 
 
 def _policies_digest(settings: Settings) -> str:
-    return short_hash(settings.prune, settings.expire)
+    return short_hash(settings.prune, settings.expire, *filter(None, [settings.slim]))
 
 
 def needs_retention(run: Run, unchanged_since: LastPass | None) -> bool:
@@ -38,7 +41,7 @@ def needs_retention(run: Run, unchanged_since: LastPass | None) -> bool:
     policies = (None if on_disk and on_disk.has_budget else on_disk, run.settings.expire)
     if run.folder is None or run.scan.only:
         return False
-    if not any(policy and policy.has_rules for policy in policies):
+    if not (run.settings.slim or any(policy and policy.has_rules for policy in policies)):
         return False
     if run.path_below:  # a later start may have saved meanwhile
         return True
@@ -46,10 +49,14 @@ def needs_retention(run: Run, unchanged_since: LastPass | None) -> bool:
 
 
 def retain_run(
-    run: Run, state: RunState | None, on_disk: Policy | None, in_archive: Policy | None
+    run: Run,
+    state: RunState | None,
+    on_disk: Policy | None,
+    in_archive: Policy | None,
+    slimming: Slim | None = None,
 ) -> Retained:
     errors: list[CkptflowError] = []
-    pruned = expired = None
+    pruned = expired = slimmed = None
     with collecting(errors, run.name):
         state = state or load(run)
         state.require_sound()
@@ -67,32 +74,41 @@ def retain_run(
                 expired = replace(expired, decisions=[*expired.decisions, *parts])
                 state = expired.state
                 errors += expired.errors
-        state = _record(state, pruned, expired, finished=not errors)
+        with collecting(errors, run.name):
+            if slimming:
+                state = state if pruned or expired else refreshed(state, scan_again=True)
+                state.require_sound()
+                slimmed = slim(state, slimming)
+                state = slimmed.state
+                errors += slimmed.errors
+        state = _record(state, pruned, [expired, slimmed], finished=not errors)
     return Retained(
         state,
         pruned.decisions if pruned else (),
         expired.decisions if expired else (),
         distinct_errors(errors),
         expired.due if expired else {},
+        slimmed.decisions if slimmed else (),
+        {"expire": expired and expired.freed, "slim": slimmed and slimmed.freed},
     )
 
 
 def _record(
-    state: RunState, pruned: Deleted | None, expired: Deleted | None, *, finished: bool
+    state: RunState, pruned: Deleted | None, in_archive: list[Deleted | None], *, finished: bool
 ) -> RunState:
-    run = state.run
+    run, done = state.run, [each for each in (pruned, *in_archive) if each]
     try:
         with run.workspace.lock(run.name) as lock:
             current = refreshed(state)
             # If others wrote meanwhile, the policies have yet to see that.
             is_final = finished and current is state
-            is_final = is_final and all(each.is_final for each in (pruned, expired) if each)
+            is_final = is_final and all(each.is_final for each in done)
             return write_catalog(
                 current,
                 lock,
                 finished=finished,
                 retained=_policies_digest(run.settings) if run.in_full_pass and is_final else None,
-                due_at=min(expired.due.values(), default=None) if expired else None,
+                due_at=min((at for each in done for at in each.due.values()), default=None),
             )
     except DiskFullError as error:
         if not (pruned and pruned.versions):

@@ -1,37 +1,28 @@
 """Reads the values of saves that no upload has read: on the disk, else in the archive."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import cast
 
-from ckptflow.archive.layout import data_prefix
+from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.records import VALUES, ValuesRecord
 from ckptflow.errors import StoreError
 from ckptflow.history.selection import whole_save
 from ckptflow.history.unread import relied_on_by_retention, to_read
 from ckptflow.log import log
 from ckptflow.model.health import LateValues, stamp_of
+from ckptflow.model.values import Values
 from ckptflow.model.versions import Group, Version
 from ckptflow.runs.loading import merged_again
 from ckptflow.runs.state import RunState
 from ckptflow.settings import Policy
 from ckptflow.sources.base import FileSource
-from ckptflow.stores.base import Store
 from ckptflow.text import human_size
+from ckptflow.transfer.decompressing import StoredFiles
 from ckptflow.values.reading import read_values
 
 _WORTH_A_WORD = 100e6  # bytes
-
-
-class _ArchivedFiles:
-    """As much of a source as reading values needs."""
-
-    def __init__(self, store: Store) -> None:
-        self._store = store
-
-    def read_range(self, location: str, start: int, size: int, chunk_size: int) -> Iterator[bytes]:
-        yield from self._store.read(location, start, size, chunk_size) if size else ()
 
 
 def with_values_of(state: RunState, rows: Sequence[Version], *, record: bool) -> RunState:
@@ -46,8 +37,7 @@ def with_values_of(state: RunState, rows: Sequence[Version], *, record: bool) ->
         if row.id in here:
             values = read_values(run.scan.source, run.scan.root, row.save)
         else:
-            files = cast(FileSource, _ArchivedFiles(ledger.store))
-            values = read_values(files, data_prefix(run.home, row.name, row.id), row.save)
+            values = _read_in_archive(ledger, row)
         late = LateValues(values, None if row.has_manifest else stamp_of(row.save))
         run.workspace.values_read.setdefault(run.name, {})[row.id] = late
         if values.retry:
@@ -56,6 +46,14 @@ def with_values_of(state: RunState, rows: Sequence[Version], *, record: bool) ->
             with suppress(StoreError):
                 ledger.write(VALUES, row.id, ValuesRecord(*late))
     return merged_again(replace(state, ledger_digest=ledger.digest) if was_current else state)
+
+
+def _read_in_archive(ledger: Ledger, row: Version) -> Values:
+    try:
+        files = {file.path: stored for file, stored in ledger.manifest(row.id).files}
+    except StoreError as error:
+        return Values(unread=str(error), retry=True)
+    return read_values(cast(FileSource, StoredFiles(ledger.store, files)), "", row.save)
 
 
 def read_until_sure(

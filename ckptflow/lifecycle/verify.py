@@ -30,7 +30,7 @@ READING_NAME = "verify"
 @dataclass(frozen=True, slots=True)
 class Checked:
     objects: Sequence[StoredObject]
-    owners: Mapping[str, str]  # the version of each key
+    users: Mapping[str, Sequence[str]]  # the versions that need each key
     damaged: Mapping[str, Sequence[DamagedObjectError]]  # by version
     errors: Errors  # objects of which nothing can be said, such as cold ones
 
@@ -49,16 +49,18 @@ def find_damage(
     read_as: dict[str, str] | None = None,
 ) -> Checked:
     damaged: dict[str, list[DamagedObjectError]] = {}
-    owners: dict[str, str] = {}
-    objects: list[StoredObject] = []
+    users: dict[str, list[str]] = {}
+    found: dict[str, StoredObject] = {}
     errors = []
     manifests = in_parallel(ledger.try_manifest, version_ids)
     for version_id, manifest in zip(version_ids, manifests, strict=True):
         if isinstance(manifest, Manifest):
-            objects += manifest.objects
-            owners |= {stored.key: version_id for stored in manifest.objects}
+            for stored in manifest.in_store:
+                found[stored.key] = stored
+                users.setdefault(stored.key, []).append(version_id)
         else:
             damaged[version_id] = [manifest]
+    objects = list(found.values())
     size, options = sum(stored.size for stored in objects), run.workspace.transfer
     read_as = reading_so_far(ledger).etags if read_as is None else read_as
     with run.workspace.meter(f"verify {run.name}", size) as progress:
@@ -66,25 +68,27 @@ def find_damage(
         wrong = confirm(ledger.store, objects, options, progress, level=level, read_as=read_as)
     for stored, error in wrong:
         if isinstance(error, DamagedObjectError):
-            damaged.setdefault(owners[stored.key], []).append(error)
+            for version_id in users[stored.key]:
+                damaged.setdefault(version_id, []).append(error)
         else:
             errors.append(error)
-    return Checked(objects, owners, damaged, distinct_errors(errors))
+    return Checked(objects, users, damaged, distinct_errors(errors))
 
 
 def with_sample(run: Run, ledger: Ledger, found: Checked, blocks: Blocks) -> tuple[Checked, int]:
     """With the damage in these blocks, and how many bytes were read. Cold ones are passed over."""
-    blocks = [block for block in blocks if found.owners[block[0].key] not in found.damaged]
-    with run.workspace.meter(f"sample {run.name}", sum(s.size for _, s in blocks)) as progress:
+    blocks = [block for block in blocks if {*found.users[block[0].key]} - {*found.damaged}]
+    sizes = [(each.key, each.size if each.planes else span.size) for each, span in blocks]
+    with run.workspace.meter(f"sample {run.name}", sum(size for _, size in sizes)) as progress:
         wrong = confirm_blocks(ledger.store, blocks, run.workspace.transfer, progress)
     damaged, cold = dict(found.damaged), set()
     for stored, error in wrong:
         if isinstance(error, DamagedObjectError):
-            version_id = found.owners[stored.key]
-            damaged[version_id] = [*damaged.get(version_id, ()), error]
+            for version_id in found.users[stored.key]:
+                damaged[version_id] = [*damaged.get(version_id, ()), error]
         else:
             cold.add(stored.key)
     if cold:
         log.info(f"{run.name}: the sample passes over {count(len(cold), 'cold object')}.")
-    read = sum(span.size for stored, span in blocks if stored.key not in cold)
+    read = sum(size for key, size in sizes if key not in cold)
     return replace(found, damaged=damaged), read

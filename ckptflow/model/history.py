@@ -111,4 +111,5 @@ class ArchiveView:
     values: Mapping[str, LateValues] = field(default_factory=dict)  # that the history lacks
     rulings: Sequence[Ruling] = ()  # oldest first
     finished_at: float | None = None
+    inherited: Mapping[str, int] = field(default_factory=dict)  # `inherited_bytes` by version
     unreadable: Mapping[str, str] = field(default_factory=dict)  # kind of record -> the message

@@ -7,7 +7,8 @@ from contextlib import ExitStack
 from msgspec.structs import replace
 
 from ckptflow.archive.layout import short_hash
-from ckptflow.archive.manifest import Manifest, entry_of, object_of, variant_path
+from ckptflow.archive.ledger import Ledger
+from ckptflow.archive.manifest import Manifest, content_in, entry_of, object_of, variant_path
 from ckptflow.archive.parts import Part, Parts, Slot
 from ckptflow.archive.records import EXPIRED, MANIFESTS, FileRecord
 from ckptflow.errors import TransientStoreError
@@ -16,6 +17,7 @@ from ckptflow.formats.sharing import kinds_of, needed_by_all, uncounted
 from ckptflow.history.comparison import compared
 from ckptflow.history.folders import newest_job
 from ckptflow.lifecycle.catalog import catalog_if_possible
+from ckptflow.lifecycle.lending import able_to_lend
 from ckptflow.log import log
 from ckptflow.model.nodes import WRITER
 from ckptflow.model.saves import Save
@@ -29,6 +31,8 @@ from ckptflow.scan.result import RunScan, ScanOptions
 from ckptflow.stores.locks import BusyError
 from ckptflow.stores.parallel import in_parallel
 from ckptflow.text import some
+from ckptflow.transfer.confirm import absent_keys
+from ckptflow.transfer.objects import in_store
 from ckptflow.values.ranges import SourceError
 
 # By path: the checkpoint's name, the file, and the node that stored it.
@@ -88,6 +92,9 @@ def _assemble(run: Run, parts: Parts, slot: Slot) -> bool:
             log.warning(f"{run.name}: all parts of {slot.unit} are in, but not whole: {flaw}")
             return False
         ledger = state.ledger
+        if stale := [n for n, part in enumerate(stored) if not _may_borrow(ledger, part)]:
+            parts.withdraw(slot, stale)
+            return False
         is_new = [
             not any(ledger.has(k, m.version.id) for k in (MANIFESTS, EXPIRED)) for m in manifests
         ]
@@ -98,15 +105,23 @@ def _assemble(run: Run, parts: Parts, slot: Slot) -> bool:
     return True
 
 
+def _may_borrow(ledger: Ledger, part: Part) -> bool:
+    """An expiry spares a slot's lenders, unless it looked just before the slot was opened."""
+    return len(able_to_lend(ledger, part.lenders)) == len(part.lenders)
+
+
 def _withdraw_incomplete(parts: Parts, slot: Slot, stored: Sequence[Part]) -> bool:
     """A host whose objects are gone sends them again."""
-    prefixes = {slot.prefix_of(name) for part in stored for name, _ in part.files}
+    prefixes = {
+        slot.prefixes_of(name)[bool(file.pieces)] for part in stored for name, file in part.files
+    }
     sizes = {k: n for each in in_parallel(parts.store.list, prefixes) for k, n in each.items()}
-    lacking = [
-        node
-        for node, part in enumerate(stored)
-        if any(sizes.get(slot.prefix_of(name) + f.path) != f.size for name, f in part.files)
-    ]
+
+    def is_lacking(part: Part) -> bool:
+        objects = in_store(object_of(slot.prefix_of(name), file) for name, file in part.files)
+        return bool(absent_keys(parts.store, [o for o in objects if sizes.get(o.key) != o.size]))
+
+    lacking = [node for node, part in enumerate(stored) if is_lacking(part)]
     if lacking:
         parts.withdraw(slot, lacking)
     return bool(lacking)
@@ -125,7 +140,7 @@ def _files_of(stored: Sequence[Part]) -> _Files:
                 )
     for node, part in enumerate(stored):
         for path, digest in part.borrowed:
-            if path not in files or object_of("", files[path][1]).content.digest != digest:
+            if path not in files or content_in(files[path][1]).digest != digest:
                 raise _NotWholeError(f"node {node} wrote another {path} than is stored")
     return files
 
@@ -133,7 +148,7 @@ def _files_of(stored: Sequence[Part]) -> _Files:
 def _manifests(state: RunState, slot: Slot, stored: Sequence[Part]) -> list[Manifest]:
     files, workspace = _files_of(stored), state.run.workspace
     visible = {
-        path: (entry_of(file), slot.prefix_of(name) + path)
+        path: (entry_of(file), object_of(slot.prefix_of(name), file))
         for path, (name, file, node) in files.items()
         if not path.startswith(variant_path(name, "", node))
     }

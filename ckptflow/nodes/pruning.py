@@ -121,9 +121,10 @@ def _require_restorable(
     state: RunState, share: Share, manifests: Sequence[Manifest], views: Sequence[Manifest]
 ) -> None:
     store, options = state.ledger.store, state.run.workspace.transfer
-    objects = [stored for manifest in manifests for stored in manifest.objects]
+    objects = [stored for manifest in manifests for stored in manifest.in_store]
     if len(objects) > _OBJECTS_CONFIRMED:
         prefixes = [data_prefix(m.run, m.version.name, m.version.id) for m in manifests]
+        prefixes += {stored.key.rpartition("/")[0] + "/" for stored in objects if stored.planes}
         sizes = {
             key: size for each in in_parallel(store.list, prefixes) for key, size in each.items()
         }
@@ -131,6 +132,6 @@ def _require_restorable(
         objects = [*doubted, *(stored for view in views for stored in view.objects)]
     if wrong := confirm(store, objects, options, lambda done: None, level="sure"):
         stored, error = wrong[0]
-        damaged = next(manifest for manifest in manifests if stored in manifest.objects)
+        damaged = next(manifest for manifest in manifests if stored in manifest.in_store)
         state.ledger.mark_damaged(damaged.version.id, [error])
         raise CkptflowError(f"{share.unit} was not pruned: {error}")

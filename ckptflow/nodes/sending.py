@@ -8,13 +8,14 @@ from functools import cached_property, partial
 
 from msgspec import structs
 
-from ckptflow.archive.manifest import Manifest, entry_of, file_record, object_of, variant_path
+from ckptflow.archive.manifest import Manifest, content_in, entry_of, file_record, variant_path
 from ckptflow.archive.parts import Held, Host, Keeper, Part, Slot
 from ckptflow.archive.records import EXPIRED, MANIFESTS
 from ckptflow.archive.snapshots import archive_snapshot, is_archived, take_snapshot
 from ckptflow.errors import CkptflowError, SourceChangedError, collecting
 from ckptflow.formats.sharing import is_private
 from ckptflow.history.folders import newest_arrival
+from ckptflow.lifecycle.lending import able_to_lend, lenders_for, shelf_of
 from ckptflow.lifecycle.run_files import archive_run_files
 from ckptflow.log import log
 from ckptflow.model.saves import FINAL_MODEL, FileEntry, Save
@@ -27,8 +28,9 @@ from ckptflow.runs.renames import finish_renames
 from ckptflow.sources.base import FileSource
 from ckptflow.sources.held import HeldFiles
 from ckptflow.transfer.hashing import content_of, holds_block, matches, spans
-from ckptflow.transfer.objects import Upload
+from ckptflow.transfer.objects import Packing, Upload
 from ckptflow.transfer.upload import upload
+from ckptflow.values.headers import Headers
 
 _VERSIONS_COMPARED = 4
 _STORE_CLOCK_STEP = 3.0  # seconds
@@ -257,7 +259,7 @@ class _Sender:
         """Another attempt's file may be a little longer too."""
         now = {file.path: file for file in share.files}
         for _, sent in part.files:
-            file, content = now.get(sent.path), object_of("", sent).content
+            file, content = now.get(sent.path), content_in(sent)
             if file and file.role != "other" and file.token != entry_of(sent).token:
                 read = partial(self._scan.source.read_range, self._scan.locate(file.path))
                 blocks = spans(content.size, content.block_size)
@@ -306,6 +308,9 @@ class _Sender:
             until=written.until,
             saved_at=written.saved_at,
             opened_at=opened_at,
+            lenders=tuple(lenders_for(share.saves, self._state.history.versions))
+            if self._member.run.settings.compress
+            else (),
             extends=before.slot if before and share.only_adds_to(before) else None,
         )
         self._parts.write_slot(slot)
@@ -328,15 +333,25 @@ class _Sender:
     def _upload(self, share: Share, slot: Slot, written: Written) -> Part:
         scan, run, place = self._scan, self._member.run, self._member.place
         sent: list[tuple[str, FileEntry, Upload]] = []
-        borrowed = []
+        borrowed, lenders, shelf = [], [], None
+        if run.settings.compress:
+            self._workspace.raise_format()
+            ledger = run.open_ledger()
+            lenders = able_to_lend(ledger, slot.lenders)
+            shelf = shelf_of(ledger, lenders)
         with ExitStack() as stack:
             files = {scan.locate(file.path): file for file in share.files}
             source = stack.enter_context(closing(HeldFiles(files)))
+            headers = {save.name: Headers(source, scan.root, save) for save in share.saves}
             for save, file in ((each, file) for each in share.saves for file in each.files):
                 path, digest = self._path_for(slot, save, file, source)
                 key = slot.prefix_of(save.name) + (path or "")
                 if path:
                     job = Upload(source, scan.locate(file.path), file, key)
+                    if shelf:
+                        boundaries = partial(headers[save.name].boundaries, file)
+                        packing = Packing(slot.prefixes_of(save.name)[1], boundaries, shelf)
+                        job = replace(job, packing=packing)
                     sent.append((save.name, file._replace(path=path), job))
                 else:
                     borrowed.append((file.path, digest))
@@ -348,7 +363,8 @@ class _Sender:
         pairs = zip(sent, objects, strict=True)
         records = [(name, file_record(file, stored)) for (name, file, _), stored in pairs]
         _, _, since, until, saved_at, _ = written
-        return Part(place.host, place.path, since, until, saved_at, share.stamp, records, borrowed)
+        times = since, until, saved_at
+        return Part(place.host, place.path, *times, share.stamp, records, borrowed, tuple(lenders))
 
     def _path_for(
         self, slot: Slot, save: Save, file: FileEntry, source: FileSource

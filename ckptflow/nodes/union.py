@@ -8,17 +8,19 @@ from typing import BinaryIO
 from ckptflow.model.saves import ChangeToken, FileEntry
 from ckptflow.sources.base import Kind, Listing, Locations, Status
 from ckptflow.stores.base import Store
+from ckptflow.transfer.decompressing import StoredFiles
+from ckptflow.transfer.objects import StoredObject
 from ckptflow.values.ranges import open_range
 
 ROOT = "/parts"
 
 
 class Union:
-    """A `FileSource`. `files` has each file with its key, by its path within the run."""
+    """A `FileSource`. `files` has each file with its object, by its path within the run."""
 
-    def __init__(self, store: Store, files: Mapping[str, tuple[FileEntry, str]]) -> None:
-        self._store = store
+    def __init__(self, store: Store, files: Mapping[str, tuple[FileEntry, StoredObject]]) -> None:
         self._files = {f"{ROOT}/{path}": each for path, each in files.items()}
+        self._stored = StoredFiles(store, {at: stored for at, (_, stored) in self._files.items()})
         self._folders: dict[str, dict[str, Kind]] = {}
         for location in self._files:
             kind: Kind = "file"
@@ -41,11 +43,10 @@ class Union:
         return open_range(self, location, 0, self._file(location)[0].size or 0)
 
     def read_range(self, location: str, start: int, size: int, chunk_size: int) -> Iterator[bytes]:
-        file, key = self._file(location)
-        if (size := min(size, (file.size or 0) - start)) > 0:
-            yield from self._store.read(key, start, size, chunk_size)
+        self._file(location)
+        yield from self._stored.read_range(location, start, size, chunk_size)
 
-    def _file(self, location: str) -> tuple[FileEntry, str]:
+    def _file(self, location: str) -> tuple[FileEntry, StoredObject]:
         if location not in self._files:
             raise FileNotFoundError(errno.ENOENT, "No such file or directory", location)
         return self._files[location]

@@ -81,12 +81,12 @@ def fetch_pieces(reader: Reader, download: Download) -> Job[None]:
 
 
 class StoredFiles:
-    """Ranges of archived files, by their keys, in whichever form they are stored."""
+    """Ranges of archived files, in whichever form they are stored."""
 
     def __init__(self, store: Store, files: Mapping[str, StoredObject]) -> None:
         self._store, self._files = store, files
         reader = Reader(store, Pace(TransferOptions()), unreported)
-        self._map = lru_cache(16)(lambda key: _Map(files[key]))
+        self._map = lru_cache(16)(lambda location: _Map(files[location]))
         # Headers are read a few bytes at a time.
         self._piece = lru_cache(4)(lambda piece: memoryview(b"".join(reader.read_piece(piece))))
 
@@ -95,7 +95,7 @@ class StoredFiles:
         if (size := min(size, stored.content.size - start)) <= 0:
             return
         if not stored.pieces:
-            yield from self._store.read(location, start, size, chunk_size)
+            yield from self._store.read(stored.key, start, size, chunk_size)
             return
         pending = bytearray()
         for number, first, end in self._map(location).within(start, size):

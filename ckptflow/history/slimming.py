@@ -1,0 +1,42 @@
+"""Which archived saves lose their optimizer state. Pure, like `retention`."""
+
+from collections.abc import Sequence
+
+from ckptflow.formats.rules import weights_only
+from ckptflow.history.retention import Decision
+from ckptflow.model.saves import FileEntry, Save
+from ckptflow.settings import Policy, Slim
+
+
+def policy_for(slim: Slim, expire: Policy | None) -> Policy:
+    """A save may be slimmed where these rules would let it expire."""
+    return Policy(keep_last=0, min_keep=max(slim.keep_full, (expire or Policy()).min_keep))
+
+
+def droppable(save: Save) -> list[FileEntry]:
+    """What only a resume needs; nothing unless the optimizer's state is among it."""
+    needed = {file.path for file in weights_only(save)}
+    files = [
+        f
+        for f in save.files
+        if f.path not in needed and f.role in ("optimizer", "scheduler", "rng")
+    ]
+    return files if any(file.role == "optimizer" for file in files) else []
+
+
+def to_slim(by_policy: Sequence[Decision]) -> list[Decision]:
+    """From the decisions of `policy_for`."""
+
+    def decide(decision: Decision) -> Decision:
+        row, keep, _ = decision
+        if row.slimming:
+            return Decision(row, True, "slimmed already")
+        if keep:
+            return decision
+        if droppable(row.save):
+            return Decision(row, False, "keeps its weights, and can no longer be resumed from")
+        if row.save.resumable is False:
+            return Decision(row, True, "it holds weights only")
+        return Decision(row, True, "it has no optimizer files that its weights can do without")
+
+    return list(map(decide, by_policy))

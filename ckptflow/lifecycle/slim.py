@@ -1,0 +1,77 @@
+"""Takes the optimizer state out of archived versions: a new manifest first, then the data."""
+
+from collections.abc import Sequence
+
+from ckptflow.archive.claims import OwnClaim, read_claims
+from ckptflow.archive.manifest import Manifest
+from ckptflow.errors import CkptflowError
+from ckptflow.history.retention import Decision
+from ckptflow.history.slimming import droppable, policy_for, to_slim
+from ckptflow.lifecycle.backlog import object_key
+from ckptflow.lifecycle.deleted import Deleted
+from ckptflow.lifecycle.expire import Expiry, by_rules, doomed, would_free
+from ckptflow.lifecycle.sweep import sweep
+from ckptflow.lifecycle.values import ready_for_retention
+from ckptflow.model.versions import Version
+from ckptflow.runs.state import RunState
+from ckptflow.settings import Slim
+from ckptflow.stores.base import Lock
+from ckptflow.stores.parallel import in_parallel
+
+
+def plan_slimming(state: RunState, rule: Slim) -> Deleted:
+    """What `slim` would do now. Nothing is written."""
+    policy = policy_for(rule, state.run.settings.expire)
+    state = ready_for_retention(state, policy, record=False)
+    decisions = to_slim(by_rules(state, policy))
+    freed = would_free(state, doomed(decisions), lambda manifest: [_slimmed(manifest, 0)])
+    return Deleted(state, decisions, freed=freed)
+
+
+def slim(state: RunState, rule: Slim) -> Deleted:
+    """Carry out the plan. The state is of a recent scan."""
+    state, policy = sweep(state, resuming=None), policy_for(rule, state.run.settings.expire)
+    if doomed(to_slim(by_rules(state, policy))):
+        state = ready_for_retention(state, policy, record=True)
+    if doomed(to_slim(by_rules(state, policy))):
+        state.run.workspace.raise_format()
+    return _Slimming(state, policy).carry_out()
+
+
+def _slimmed(manifest: Manifest, at: float) -> Manifest:
+    return manifest.without({file.path for file in droppable(manifest.version.save)}, at)
+
+
+class _Slimming(Expiry):
+    def _decisions(self) -> list[Decision]:
+        return to_slim(super()._decisions())
+
+    def _unmark(self, decisions: Sequence[Decision]) -> None:
+        """The marks are those of `expire`."""
+
+    def _claim(self, claim: OwnClaim, rows: Sequence[Version]) -> None:
+        run = self._state.run
+        keys = {v.id: [object_key(run, v, file) for file in droppable(v.save)] for v in rows}
+        claim.write(deleting=keys, is_slimming=True)
+        # A sweep would undo this slimming, taking it for the one that a dead claim had begun.
+        for other in read_claims(claim.ledger, but=claim.name):
+            for version_id in self._open & other.record.deleting.keys():
+                self._spare(version_id, f"{other.holder} has not finished with it")
+
+    def _take_away(self, rows: list[Version], lock: Lock) -> dict[str, list[str]]:
+        ledger, now = self._state.ledger, self._state.run.workspace.now()
+        self._open -= {row.id for row in rows}
+
+        def replace_manifest(row: Version) -> list[str]:
+            full = ledger.try_manifest(row.id)
+            if not isinstance(full, Manifest):
+                self._errors.append(CkptflowError(f"{row.name} was not slimmed: {full}"))
+                return []
+            rest = _slimmed(full, now)
+            if keys := sorted({*full.keys} - {*rest.keys}):
+                ledger.slim(rest)
+            return keys
+
+        lock.check()
+        dropped = zip(rows, in_parallel(replace_manifest, rows), strict=True)
+        return {row.id: keys for row, keys in dropped if keys}
