@@ -81,6 +81,7 @@ def catalog(folder: Path, runs: int, rows: int) -> Path:
     import pyarrow.parquet as pq
 
     from ckptflow.catalog.run_tables import RunTables
+    from ckptflow.catalog.schemas import SCHEMAS
     from ckptflow.catalog.tables import to_tables
     from ckptflow.model.history import History
     from ckptflow.model.saves import Save
@@ -98,7 +99,8 @@ def catalog(folder: Path, runs: int, rows: int) -> Path:
         )
         for n in range(rows)
     ]
-    for name, table in to_tables("", History(versions=tuple(versions))).items():
+    tables = to_tables("", History(versions=tuple(versions)))
+    for name, table in (tables | {"files": SCHEMAS["files"].empty_table()}).items():
         (folder / name).mkdir(parents=True)
         for run in (f"run-{number}" for number in range(runs)):
             named = table.set_column(0, "run", pa.array([run] * len(table), pa.string()))

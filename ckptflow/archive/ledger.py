@@ -151,5 +151,12 @@ class Ledger:
         except DamagedObjectError as error:
             return error
 
+    def release(self, version_id: str) -> None:
+        """Free the memory of a manifest that was read."""
+        self._manifests.pop(version_id, None)
+
+    def size_of(self, kind: Kind[T], name: str) -> int:
+        return self._sizes.get(kind.folder, {}).get(name, 0)
+
     def data_uri(self, row: Version) -> str:
         return self.store.uri(data_prefix(self.run, row.name, row.id).rstrip("/"))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from ckptflow.archive.codec import decode_or_none
 from ckptflow.archive.layout import META, run_prefix
@@ -19,10 +20,9 @@ def completed(registry: Registry, store: Store) -> Registry:
     for run, keys in _runs(store):
         if run in registry.runs:
             continue
-        records = in_parallel(lambda key: decode_or_none(store.get(key), ManifestRecord), keys)
-        manifests = sorted(filter(None, records), key=lambda each: (each.arrival, each.archived_at))
+        records = in_parallel(partial(_origin, store), keys)
         reports = sorted(read_reports(Ledger(store, run)), key=lambda report: report.seen)
-        places = [Place(each.host, each.run_path) for each in manifests]
+        places = [place for _, _, place in sorted(filter(None, records), key=lambda each: each[:2])]
         places += [report.place for report in reports]
         taken = registry.by_place()
         own = [place for place in dict.fromkeys(reversed(places)) if place not in taken]
@@ -31,6 +31,12 @@ def completed(registry: Registry, store: Store) -> Registry:
             (run, report.place, report.folder_id) for report in reports if report.folder_id
         )
     return registry
+
+
+def _origin(store: Store, key: str) -> tuple[int, float, Place] | None:
+    if (record := decode_or_none(store.get(key), ManifestRecord)) is None:
+        return None
+    return record.arrival, record.archived_at, Place(record.host, record.run_path)
 
 
 def _runs(store: Store) -> Iterator[tuple[str, list[str]]]:

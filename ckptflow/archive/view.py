@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import compress
 from typing import TypeVar
 
+import msgspec
 from msgspec.structs import astuple
 
 from ckptflow.archive.ledger import STATE_FILES, Ledger
@@ -22,10 +24,13 @@ from ckptflow.archive.records import (
     VALUES,
     FolderRecord,
     Kind,
+    Record,
     RollbackRecord,
 )
+from ckptflow.archive.shelving import with_files_set_aside
 from ckptflow.errors import DamagedObjectError
 from ckptflow.formats.common.decoding import escape_non_utf8
+from ckptflow.model import shelved
 from ckptflow.model.health import LateValues, Ruling
 from ckptflow.model.history import ArchiveView, Event, FolderReport, History, Rollback
 from ckptflow.model.saves import Problem
@@ -33,6 +38,7 @@ from ckptflow.model.versions import Place, Version
 from ckptflow.stores.parallel import in_parallel
 
 T = TypeVar("T")
+_BYTES_A_FILE = 250  # in a manifest, roughly
 
 
 def read_archive(ledger: Ledger, known: History) -> ArchiveView:
@@ -43,22 +49,25 @@ def read_archive(ledger: Ledger, known: History) -> ArchiveView:
     cataloged = [row for row in known.versions if row.arrival is not None]
     as_stored = {row.id: row for row in cataloged if row.stored}
     as_expired = {row.id for row in cataloged if row.expired_at is not None}
+    uncounted = [row.id for row in known.versions if row.arrival is None and row.expired_at]
+    uncounted = [name for name in uncounted if ledger.has(EXPIRED, name)]
+    is_silent = in_parallel(partial(_says_no_arrival, ledger), uncounted)
+    as_expired.update(compress(uncounted, is_silent))
     unread = [name for name in stored if name not in as_stored]
     unread += [n for n in ledger.names(EXPIRED) if n not in stored and n not in as_expired]
     rows, events = [], _new_events(ledger, known)
-    for name, manifest in zip(unread, in_parallel(ledger.try_manifest, unread), strict=True):
-        if not isinstance(manifest, Manifest):
+    size = sum(ledger.size_of(MANIFESTS, n) or ledger.size_of(EXPIRED, n) for n in unread)
+    read_row = partial(_read_row, ledger, size > shelved.MANY_FILES * _BYTES_A_FILE)
+    for name, found in zip(unread, in_parallel(read_row, unread), strict=True):
+        if isinstance(found, DamagedObjectError):
             if name in stored:
-                damage[name] = [Problem(manifest.kind, str(manifest))]
+                damage[name] = [Problem(found.kind, str(found))]
             continue
-        events.append(manifest.event())
-        if name in stored:
-            stored[name] = ledger.data_uri(manifest.version)
-            rows.append(manifest.row(stored[name]))
-        else:
-            expired_at = manifest.expiry.occurred_at if manifest.expiry else manifest.archived_at
-            rows.append(manifest.row(None).off_every_disk()._replace(expired_at=expired_at))
-            events += [manifest.expiry] if manifest.expiry else []
+        row, own_events = found
+        rows.append(row)
+        events += own_events
+        if row.archive_uri:
+            stored[name] = row.archive_uri
     # Anew each time, since the archive may have moved.
     stored |= {name: ledger.data_uri(row) for name, row in as_stored.items() if name in stored}
     unreadable = {}
@@ -101,6 +110,38 @@ def read_archive(ledger: Ledger, known: History) -> ArchiveView:
         finished_at=finished.at if finished else None,
         unreadable=unreadable,
     )
+
+
+class _Arrival(Record, frozen=True):
+    arrival: int = 0
+
+
+def _says_no_arrival(ledger: Ledger, name: str) -> bool:
+    """Far quicker than reading the manifest with all its files."""
+    try:
+        data = ledger.store.get(ledger.key(EXPIRED, name))
+        return not msgspec.json.decode(data or b"", type=_Arrival).arrival
+    except (ValueError, RecursionError, msgspec.DecodeError, DamagedObjectError):
+        return False
+
+
+def _read_row(
+    ledger: Ledger, is_one_of_many: bool, name: str
+) -> tuple[Version, list[Event]] | DamagedObjectError:
+    manifest = ledger.try_manifest(name)
+    if not isinstance(manifest, Manifest):
+        return manifest
+    events = [manifest.event()]
+    if ledger.has(MANIFESTS, name):
+        row = manifest.row(ledger.data_uri(manifest.version))
+    else:
+        expired_at = manifest.expiry.occurred_at if manifest.expiry else manifest.archived_at
+        row = manifest.row(None).off_every_disk()._replace(expired_at=expired_at)
+        events += [manifest.expiry] if manifest.expiry else []
+    if is_one_of_many and len(row.save.files) > shelved.FEW_FILES:
+        ledger.release(name)
+        row = with_files_set_aside(row)
+    return row, events
 
 
 def _late_values(ledger: Ledger, rows: Sequence[Version]) -> dict[str, LateValues]:

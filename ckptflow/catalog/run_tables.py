@@ -1,15 +1,24 @@
 """One run's Parquet file in each table. Writers hold the run's lock, and replace files whole."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from io import BytesIO
 from typing import TYPE_CHECKING, NamedTuple
 
 from ckptflow.archive.layout import require_known_format, run_token
 from ckptflow.errors import DamagedObjectError
+from ckptflow.model import shelved
 from ckptflow.model.history import History
 from ckptflow.stores.base import Store
+from ckptflow.stores.spilling import fetch_file, holds_file, spilled
 
 if TYPE_CHECKING:
     import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    from ckptflow.catalog.file_lists import FileList
 
 TABLES = ("checkpoints", "files", "findings", "metrics", "events")
 
@@ -32,13 +41,17 @@ class RunTables(NamedTuple):
         from ckptflow.catalog.tables import from_tables
 
         tables, damage = {}, None
-        for name in TABLES:
+        for name in (each for each in TABLES if each != "files"):
             data = checkpoints if name == "checkpoints" else self.store.get(self.key(name))
             try:
                 tables[name] = self._decode(name, data)
             except DamagedObjectError as error:
                 tables[name], damage = pa.Table.from_batches([], SCHEMAS[name]), error
-        history = from_tables(tables)
+        try:
+            lists = self._file_lists(tables["checkpoints"])
+        except DamagedObjectError as error:
+            lists, damage = {}, error
+        history = from_tables(tables, lists)
         if damage:
             rows = (
                 row._replace(archive_uri=None, archived_at=None, expired_at=None)
@@ -47,19 +60,44 @@ class RunTables(NamedTuple):
             history = replace(history, versions=tuple(rows))
         return history, damage
 
+    def _file_lists(self, checkpoints: "pa.Table") -> dict[str, "FileList"]:
+        from ckptflow.catalog.file_lists import open_table, read_file_lists
+
+        key, source = self.key("files"), None
+        if sum(filter(None, checkpoints["file_count"].to_pylist())) > shelved.MANY_FILES:
+            source = fetch_file(self.store, key)
+        elif (data := self.store.get(key)) is not None:
+            source = BytesIO(data)
+        with self._decoding("files"):
+            if source is None:
+                raise ValueError("it is missing")
+            with source:
+                return read_file_lists(self._known("files", open_table(source)))
+
     def _decode(self, table: str, data: bytes | None) -> "pa.Table":
         import pyarrow as pa
         import pyarrow.parquet as pq
 
-        from ckptflow.catalog.schemas import FORMAT_FIELD
-
-        where = self.store.uri(self.key(table))
-        try:
+        with self._decoding(table):
             if data is None:
                 raise ValueError("it is missing")
             file = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
-            require_known_format(int((file.schema_arrow.metadata or {})[FORMAT_FIELD]), where)
-            return file.read(use_threads=False)
+            return self._known(table, file).read(use_threads=False)
+
+    def _known(self, table: str, file: "pq.ParquetFile") -> "pq.ParquetFile":
+        from ckptflow.catalog.schemas import FORMAT_FIELD
+
+        where = self.store.uri(self.key(table))
+        require_known_format(int((file.schema_arrow.metadata or {})[FORMAT_FIELD]), where)
+        return file
+
+    @contextmanager
+    def _decoding(self, table: str) -> Iterator[None]:
+        import pyarrow as pa
+
+        where = self.store.uri(self.key(table))
+        try:
+            yield
         except (pa.ArrowException, OSError, ValueError, KeyError) as error:
             raise DamagedObjectError(
                 f"{where} cannot be read: {error}. `ckptflow rebuild` recreates it."
@@ -70,11 +108,23 @@ class RunTables(NamedTuple):
         import pyarrow as pa
         import pyarrow.parquet as pq
 
+        from ckptflow.catalog.file_lists import write_file_lists
         from ckptflow.catalog.tables import to_tables
 
-        for name, table in to_tables(self.run, history).items():
+        tables, key = to_tables(self.run, history), self.key("files")
+        write_files = partial(write_file_lists, self.run, history.versions)
+        if sum(len(row.save.files) for row in history.versions) > shelved.MANY_FILES:
+            with spilled(write_files) as file:
+                if not holds_file(self.store, key, file):
+                    self.store.put_file(key, file)
+        else:
+            write_files(buffer := BytesIO())
+            self._replace_file("files", buffer.getvalue())
+        for name, table in tables.items():
             sink = pa.BufferOutputStream()
             pq.write_table(table, sink, compression="zstd", write_page_checksum=True)
-            data = sink.getvalue().to_pybytes()
-            if self.store.get(self.key(name)) != data:
-                self.store.put(self.key(name), data)
+            self._replace_file(name, sink.getvalue().to_pybytes())
+
+    def _replace_file(self, table: str, data: bytes) -> None:
+        if self.store.get(self.key(table)) != data:
+            self.store.put(self.key(table), data)

@@ -1,7 +1,7 @@
 """A run's history as Arrow tables, and back."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -9,11 +9,12 @@ import msgspec
 import pyarrow as pa
 
 from ckptflow.catalog.arrays import array_of
+from ckptflow.catalog.file_lists import FileList
 from ckptflow.catalog.schemas import SCHEMAS, TIME
 from ckptflow.model.findings import Finding
 from ckptflow.model.health import Diagnosis
 from ckptflow.model.history import Event, History
-from ckptflow.model.saves import FINAL_MODEL, FileEntry, Problem, Save
+from ckptflow.model.saves import FINAL_MODEL, Problem, Save
 from ckptflow.model.values import Values
 from ckptflow.model.versions import Place, Presence, Version
 
@@ -88,19 +89,13 @@ def findings_table(run: str, findings: Sequence[Finding]) -> pa.Table:
 
 
 def to_tables(run: str, history: History) -> dict[str, pa.Table]:
-    """In the order to write them: a checkpoint's row appears after the rows that describe it."""
-    files = [
-        (row.name, row.id, path, role, size, row.digests[i] if row.digests else None, mtime, *token)
-        for row in history.versions
-        for i, (path, role, size, mtime, token) in enumerate(row.save.files)
-    ]
+    """All but `files`, in the order to write them: a checkpoint's row comes after the others."""
     metrics = [
         (row.name, row.id, row.save.step, *metric)
         for row in history.versions
         for metric in row.save.metrics
     ]
     return {
-        "files": _table("files", run, files, _by_position("files")),
         "metrics": _table("metrics", run, metrics, _by_position("metrics")),
         "findings": findings_table(run, history.findings),
         "events": _table("events", run, history.events, _by_name("events")),
@@ -138,16 +133,7 @@ def _with_health(versions: list[Version], checkpoints: pa.Table) -> list[Version
     return rows
 
 
-def from_tables(tables: dict[str, pa.Table]) -> History:
-    files: dict[str, list[FileEntry]] = {}
-    digests: dict[str, list[str]] = {}
-    columns = ("version", "digest", "path", "role", "size_bytes", "mtime_ns", "ctime_ns", "inode")
-    for version_id, digest, path, role, size, mtime, ctime, inode in _rows(
-        tables["files"], *columns
-    ):
-        files.setdefault(version_id, []).append(FileEntry(path, role, size, mtime, (ctime, inode)))
-        if digest:
-            digests.setdefault(version_id, []).append(digest)
+def from_tables(tables: dict[str, pa.Table], lists: Mapping[str, FileList]) -> History:
     metrics: dict[str, list[tuple[str, float]]] = {}
     for version_id, metric, value in _rows(tables["metrics"], "version", "metric", "value"):
         metrics.setdefault(version_id, []).append((metric, value))
@@ -160,16 +146,16 @@ def from_tables(tables: dict[str, pa.Table]) -> History:
         _records(checkpoints, *_FROM_VERSION, *added),
         strict=True,
     ):
+        files, hashes = lists.get(version_id, FileList())
         save = Save(
             **of_save,
             recorded_at=of_version["saved_at"] if of_version["time_source"] == "recorded" else None,
-            files=tuple(files.get(version_id, ())),
+            files=files,
             metrics=tuple(metrics.get(version_id, ())),
             notes=(Problem("nonfinite_metric", nonfinite),) if nonfinite else (),
         )
         presence = (Presence(Place(host, path), on_disk),)
         of_version.setdefault("arrival", None)
-        hashes = tuple(digests.get(version_id, ()))
         versions.append(Version(version_id, save, presence=presence, digests=hashes, **of_version))
     finding_fields = [field.name for field in dataclasses.fields(Finding)]
     return History(

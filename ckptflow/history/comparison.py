@@ -42,7 +42,7 @@ def compared(
             other = series[save.series].get(_identity(save))
             if other is None or len(save.files) >= len(other.files):
                 series[save.series][_identity(save)] = save  # the fullest version speaks for it
-    ordered = {name: sorted(saves.values(), key=_place) for name, saves in series.items()}
+    ordered = {name: _in_order(saves.values()) for name, saves in series.items()}
     places = {(name, _identity(s)): i for name in ordered for i, s in enumerate(ordered[name])}
 
     full = {
@@ -105,8 +105,14 @@ def _identity(save: Save) -> tuple[str, int]:
     return save.name, _began(save) if save.step is None else save.step
 
 
-def _place(save: Save) -> tuple[int, int, str]:
-    return save.step or 0, _began(save), save.name
+def _in_order(saves: Iterable[Save]) -> list[Save]:
+    """Files are looked at only where steps do not decide: a long history's are not in memory."""
+    by_step: dict[int, list[Save]] = {}
+    for save in saves:
+        by_step.setdefault(save.step or 0, []).append(save)
+    for alike in (each for each in by_step.values() if len(each) > 1):
+        alike.sort(key=lambda save: (_began(save), save.name))
+    return [save for step in sorted(by_step) for save in by_step[step]]
 
 
 def _purpose(save: Save, file: FileEntry) -> str | None:

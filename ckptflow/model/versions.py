@@ -115,6 +115,8 @@ class Version(NamedTuple):
 
     @property
     def size(self) -> int | None:
+        if size := getattr(self.save.files, "size", None):  # they are shelved
+            return int(size)
         sizes = [file.size for file in self.save.files if file.size is not None]
         return sum(sizes) if sizes else None
 

@@ -191,7 +191,9 @@ def _find_version(
         recorded_at = unchanged.save.recorded_at or save.recorded_at
         return (
             unchanged.id,
-            unchanged.save._replace(position=save.position, recorded_at=recorded_at),
+            unchanged.save._replace(
+                files=save.files, position=save.position, recorded_at=recorded_at
+            ),
             None,
         )
     save = _storable(inspect(scan, save, deep=look.deep))

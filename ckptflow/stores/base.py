@@ -6,7 +6,7 @@ Every method may be called from several threads, and again after a failure. Erro
 
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import AbstractContextManager
-from typing import NamedTuple, Protocol
+from typing import BinaryIO, NamedTuple, Protocol
 
 Warnings = list[str]  # inside a store, `list` is the method
 
@@ -78,6 +78,12 @@ class Store(Protocol):
 
     def put(self, key: str, data: bytes) -> None:
         """Write a small object durably. Readers see the old content or the new, never a part."""
+
+    def put_file(self, key: str, file: BinaryIO) -> None:
+        """As `put`, for content that should not be in memory all at once."""
+
+    def glance(self, prefix: str) -> dict[str, int]:
+        """As `list`, unchecked. It proves something only if it is just what was expected."""
 
     def list(self, prefix: str) -> dict[str, int]:
         """The size of every object below a prefix that ends in a slash, by key."""

@@ -7,6 +7,7 @@ from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
+from typing import BinaryIO
 
 from ckptflow.errors import DamagedObjectError
 from ckptflow.stores import damage, disk
@@ -16,6 +17,7 @@ from ckptflow.stores.folder.writer import FolderWriter, is_unfinished, unfinishe
 from ckptflow.stores.keys import checked_key, checked_prefix, lock_key
 from ckptflow.stores.locks import file_lock
 from ckptflow.stores.mounts import Mount, mount_of
+from ckptflow.stores.spilling import chunks_of
 
 
 class FolderStore:
@@ -44,6 +46,19 @@ class FolderStore:
             writer.abort()
             raise
         self.flush([key])
+
+    def put_file(self, key: str, file: BinaryIO) -> None:
+        writer = FolderWriter(self._root, self._path(key))
+        try:
+            writer.write_chunks(chunks_of(file))
+            writer.commit()
+        except BaseException:
+            writer.abort()
+            raise
+        self.flush([key])
+
+    def glance(self, prefix: str) -> dict[str, int]:
+        return self.list(prefix)
 
     def list(self, prefix: str) -> dict[str, int]:
         sizes = {}

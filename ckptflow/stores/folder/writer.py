@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -48,6 +48,13 @@ class FolderWriter:
     def write_whole(self, data: bytes) -> None:
         with self._opened() as descriptor:
             disk.write_at(descriptor, data, 0)
+
+    def write_chunks(self, chunks: Iterable[bytes]) -> None:
+        with self._opened() as descriptor:
+            offset = 0
+            for chunk in chunks:
+                disk.write_at(descriptor, chunk, offset)
+                offset += len(chunk)
 
     def write(self, part: Part) -> None:
         with self._opened() as descriptor:

@@ -15,11 +15,11 @@ _DELETES_PER_CALL = 1000
 
 def list_sizes(client: S3Client, prefix: str) -> dict[str, int]:
     """A listing has no checksum, so where TLS does not protect it, it is asked for again."""
-    first = _list_once(client, prefix)
-    if client.route().encrypted or (second := _list_once(client, prefix)) == first:
+    first = list_once(client, prefix)
+    if client.route().encrypted or (second := list_once(client, prefix)) == first:
         return first
     # Damage, or someone is writing. Either way, what stayed put is right in two of three.
-    third = _list_once(client, prefix)
+    third = list_once(client, prefix)
     sizes = {}
     for key in sorted(first.keys() | second.keys()):
         seen = [listing[key] for listing in (third, second, first) if key in listing]
@@ -28,7 +28,7 @@ def list_sizes(client: S3Client, prefix: str) -> dict[str, int]:
     return sizes
 
 
-def _list_once(client: S3Client, prefix: str) -> dict[str, int]:
+def list_once(client: S3Client, prefix: str) -> dict[str, int]:
     return {key: item["Size"] for key, item in list_objects(client, prefix).items()}
 
 

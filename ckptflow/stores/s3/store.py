@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Generator, Iterable, Mapping
 from contextlib import AbstractContextManager, closing, suppress
 from functools import partial
+from typing import BinaryIO
 
 from urllib3.exceptions import IncompleteRead
 
@@ -19,7 +20,7 @@ from ckptflow.errors import (
 from ckptflow.settings import S3Options
 from ckptflow.stores import damage
 from ckptflow.stores.base import Head, Lock, Warnings, Writer
-from ckptflow.stores.checksums import CRC32_HEADER, encode_crc32, md5
+from ckptflow.stores.checksums import CRC32_HEADER, encode_crc32, md5, md5_header
 from ckptflow.stores.keys import checked_key, checked_prefix, lock_key
 from ckptflow.stores.s3 import cold
 from ckptflow.stores.s3 import listing as s3_listing
@@ -32,6 +33,7 @@ from ckptflow.stores.s3.lease import leased
 from ckptflow.stores.s3.shared_call import SharedCall
 from ckptflow.stores.s3.tenure import age_of
 from ckptflow.stores.s3.writer import MultipartWriter, SingleWriter
+from ckptflow.stores.spilling import chunks_of, sums_of
 
 
 class S3Store:
@@ -60,6 +62,18 @@ class S3Store:
 
     def put(self, key: str, data: bytes) -> None:
         self.write(checked_key(key), data, {})
+
+    def put_file(self, key: str, file: BinaryIO) -> None:
+        checks, client = self.checks(), self.client
+        if not (client.route().streams and (checks.verified or checks is Checks.MD5)):
+            return self.put(key, b"".join(chunks_of(file)))  # which reads it back
+        size, crc32, digest = sums_of(file)
+        headers = {CRC32_HEADER: encode_crc32(crc32)} if checks.verified else md5_header(digest)
+        headers["Content-Length"] = str(size)
+        client.retrying(lambda: client.request("PUT", checked_key(key), headers, chunks_of(file)))
+
+    def glance(self, prefix: str) -> dict[str, int]:
+        return s3_listing.list_once(self.client, checked_prefix(prefix))
 
     def list(self, prefix: str) -> dict[str, int]:
         return s3_listing.list_sizes(self.client, checked_prefix(prefix))

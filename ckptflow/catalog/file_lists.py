@@ -1,0 +1,165 @@
+"""The `files` table, which can be far larger than memory should be. It is handled in pieces."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
+from itertools import chain, groupby, pairwise, repeat
+from operator import attrgetter, itemgetter
+from typing import Any, BinaryIO, NamedTuple, cast
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ckptflow.catalog.arrays import array_of
+from ckptflow.catalog.schemas import SCHEMAS
+from ckptflow.model import shelved
+from ckptflow.model.saves import FileEntry
+from ckptflow.model.shelved import Shelved
+from ckptflow.model.versions import Version
+from ckptflow.stores.spilling import set_aside
+
+_ROWS_AT_ONCE = 8192
+_SCHEMA = SCHEMAS["files"]
+_OF_A_FILE = pa.schema(list(_SCHEMA)[3:])  # after the run, the name and the version
+_PACKING = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
+
+
+class FileList(NamedTuple):
+    files: tuple[FileEntry, ...] = ()
+    digests: tuple[str, ...] = ()
+
+
+def _list_of(rows: Iterable[Sequence[Any]]) -> FileList:
+    files, digests = [], []
+    for path, role, size, digest, mtime, ctime, inode in rows:
+        files.append(FileEntry(path, role, size, mtime, (ctime, inode)))
+        if digest:
+            digests.append(digest)
+    return FileList(tuple(files), tuple(digests))
+
+
+def _rows(piece: pa.Table | pa.RecordBatch, *first: str) -> Iterator[tuple[Any, ...]]:
+    return zip(*(piece[name].to_pylist() for name in (*first, *_OF_A_FILE.names)), strict=True)
+
+
+@lru_cache(maxsize=8)
+def _unpacked(fetch: Callable[[], bytes]) -> FileList:
+    return _list_of(_rows(_table_in(fetch)))
+
+
+def _table_in(fetch: Callable[[], bytes]) -> pa.Table:
+    return pa.ipc.open_stream(fetch(), options=pa.ipc.IpcReadOptions(use_threads=False)).read_all()
+
+
+class _FromCatalog(Shelved[FileEntry]):
+    """Its rows go back into the catalog without becoming Python objects."""
+
+    __slots__ = ("digests", "fetch")
+
+    def __init__(self, piece: pa.Table) -> None:
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, piece.schema, options=_PACKING) as writer:
+            writer.write_table(piece)
+        self.fetch = fetch = set_aside(sink.getvalue().to_pybytes())
+        sizes, hashed = piece["size_bytes"], len(piece) - piece["digest"].null_count
+        size = None if sizes.null_count else sum(sum(_numbers(c).tolist()) for c in sizes.chunks)
+        super().__init__(lambda: _unpacked(fetch).files, len(piece), size)
+        self.digests = Shelved(lambda: _unpacked(fetch).digests, hashed).as_tuple()
+
+
+def _numbers(array: pa.Array) -> Any:
+    """`to_numpy` would import pandas."""
+    whole = np.frombuffer(array.buffers()[1], f"i{array.type.byte_width}")
+    return whole[array.offset : array.offset + len(array)]
+
+
+def open_table(source: BinaryIO) -> pq.ParquetFile:
+    return pq.ParquetFile(
+        source,
+        page_checksum_verification=True,
+        read_dictionary=["version"],
+        buffer_size=1 << 16,
+        pre_buffer=False,
+    )
+
+
+def read_file_lists(table: pq.ParquetFile) -> dict[str, FileList]:
+    """By version."""
+    lists: dict[str, FileList] = {}
+    is_long = table.metadata.num_rows > shelved.MANY_FILES
+    for version_id, group in groupby(_pieces(table, is_long), itemgetter(0)):
+        pieces = [piece for _, piece in group]
+        if version_id in lists or any(isinstance(piece, FileList) for piece in pieces):
+            parts = [
+                each if isinstance(each, FileList) else _list_of(_rows(each)) for each in pieces
+            ]
+            files, digests = zip(lists.get(version_id, FileList()), *parts, strict=True)
+            lists[version_id] = FileList(sum(files, ()), sum(digests, ()))
+        else:
+            aside = _FromCatalog(pa.Table.from_batches(pieces))
+            lists[version_id] = FileList(aside.as_tuple(), aside.digests)
+    return lists
+
+
+def _pieces(
+    table: pq.ParquetFile, is_long: bool
+) -> Iterator[tuple[str, FileList | pa.RecordBatch]]:
+    """Runs of rows of one version. They stay in Arrow's form if they are worth setting aside."""
+    columns = ["version", *_OF_A_FILE.names]
+    for batch in table.iter_batches(_ROWS_AT_ONCE, columns=columns, use_threads=False):
+        versions = batch["version"]
+        if versions.null_count:
+            raise ValueError("a row has no version")
+        numbers = _numbers(versions.indices)
+        edges = [0, *(np.flatnonzero(numbers[1:] != numbers[:-1]) + 1).tolist(), len(batch)]
+        if is_long and len(batch) > shelved.FEW_FILES * (len(edges) - 1):
+            batch = batch.select(_OF_A_FILE.names)
+            for start, end in pairwise(edges):
+                yield versions[start].as_py(), batch.slice(start, end - start)
+        else:
+            rows = list(_rows(batch))
+            for start, end in pairwise(edges):
+                yield versions[start].as_py(), _list_of(rows[start:end])
+
+
+def write_file_lists(run: str, versions: Iterable[Version], sink: BinaryIO) -> None:
+    repeated = ["run", "name", "version", "role"]
+    with pq.ParquetWriter(
+        sink, _SCHEMA, compression="zstd", use_dictionary=repeated, write_page_checksum=True
+    ) as writer:
+        group: list[Version] = []
+        rows = 0
+        for version in versions:
+            group.append(version)
+            if (rows := rows + len(version.save.files)) >= _ROWS_AT_ONCE:
+                writer.write_table(_table_of(run, group))
+                group, rows = [], 0
+        if rows:
+            writer.write_table(_table_of(run, group))
+
+
+def _is_as_cataloged(version: Version) -> bool:
+    files: object = version.save.files
+    return isinstance(files, _FromCatalog) and files.digests is version.digests
+
+
+def _table_of(run: str, versions: Sequence[Version]) -> pa.Table:
+    pieces = []
+    for is_as_cataloged, group in groupby(versions, _is_as_cataloged):
+        if is_as_cataloged:
+            pieces += [_table_in(cast(_FromCatalog, v.save.files).fetch) for v in group]
+        elif rows := [row for version in group for row in _rows_of(version)]:
+            columns = map(array_of, map(list, zip(*rows, strict=True)), _OF_A_FILE.types)
+            pieces.append(pa.Table.from_arrays(list(columns), schema=_OF_A_FILE))
+    owners = [
+        array_of([text for v in versions for text in [of(v)] * len(v.save.files)], pa.string())
+        for of in (lambda _: run, attrgetter("name"), attrgetter("id"))
+    ]
+    # In one chunk, so that equal rows give equal bytes however they came.
+    columns = (pa.concat_arrays([c for p in pieces for c in p[n].chunks]) for n in _OF_A_FILE.names)
+    return pa.Table.from_arrays([*owners, *columns], schema=_SCHEMA)
+
+
+def _rows_of(version: Version) -> Iterator[tuple[Any, ...]]:
+    for file, digest in zip(version.save.files, chain(version.digests, repeat(None)), strict=False):
+        yield file.path, file.role, file.size, digest, file.mtime_ns, *file.token
