@@ -89,7 +89,7 @@ def retain_run(
         distinct_errors(errors),
         expired.due if expired else {},
         slimmed.decisions if slimmed else (),
-        {"expire": expired and expired.freed, "slim": slimmed and slimmed.freed},
+        {name: done.freed for name, done in (("expire", expired), ("slim", slimmed)) if done},
     )
 
 

@@ -1,0 +1,34 @@
+"""`ckptflow slim`."""
+
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from ckptflow.cli.options import COMMON, Apply, Common, Runs
+
+
+def slim(
+    run: Runs,
+    /,
+    *,
+    keep_full: Annotated[
+        int | None, Parameter(help="The newest N resumable saves keep their optimizer state.")
+    ] = None,
+    apply: Apply = False,
+    common: Common = COMMON,
+) -> int:
+    """Drop the optimizer state of older archived saves. Their weights stay.
+
+    A slimmed save can be restored, but not resumed from. Saves that are on disk are left whole.
+
+    Example: ckptflow slim exp1 --keep-full 3 --apply
+    """
+    from ckptflow.cli.output.plans import print_plans
+    from ckptflow.commands.retention import slim_run
+    from ckptflow.errors import UsageError
+    from ckptflow.settings import Slim
+
+    if keep_full is not None and keep_full < 1:
+        raise UsageError(f"--keep-full must be at least 1, not {keep_full}.")
+    rule = None if keep_full is None else Slim(keep_full=keep_full)
+    return print_plans(slim_run(common.workspace(), run, rule, apply=apply), common.json)
