@@ -42,6 +42,13 @@ class DamagedObjectError(StoreError):
         self.kind = kind  # a finding kind: missing_file, truncated or corrupt
 
 
+class RebuildableError(DamagedObjectError):
+    """The list of runs or a file of the catalog, which the manifests can replace."""
+
+    def with_remedy(self, hint: str) -> DamagedObjectError:
+        return DamagedObjectError(f"{self} {hint} recreates it.")
+
+
 class ColdObjectError(StoreError):
     """An object is in cold storage; the message says when the thaw should be done."""
 

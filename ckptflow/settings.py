@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, ClassVar, Literal
 
+from ckptflow.model.command_lines import CommandLines
 from ckptflow.model.findings import SEVERITIES, Severity
 from ckptflow.text import parse_duration, parse_rate, parse_share, parse_size
 
@@ -203,6 +204,10 @@ class Settings(_Section):
         return self.catalog or f"{self.archive.rstrip('/')}/catalog"
 
     @property
+    def commands(self) -> CommandLines:
+        return CommandLines(self.archive, self.catalog_location)
+
+    @property
     def host_name(self) -> str:
         return self.host or os.uname().nodename
 
@@ -233,3 +238,14 @@ class Settings(_Section):
         unset: dict[str, Any] = dict.fromkeys({"settle", "on_bad", "on_archived"} & values.keys())
         sources = {key: replace(source, **unset) for key, source in self.sources.items()}
         return replace(self, sources=sources, **values)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SettingsOfFile(Settings):
+    """Where they came from is no key of the file."""
+
+    file: str
+
+    @property
+    def commands(self) -> CommandLines:
+        return CommandLines(self.archive, self.catalog_location, self.file, self.s3 != S3Options())

@@ -56,7 +56,7 @@ def _forget_interrupted(client: SyncPrefectClient, deployment_id: UUID) -> None:
         }
     )
     for run in client.read_flow_runs(flow_run_filter=unfinished):
-        reason = "`ckptflow serve` was killed during this run."
+        reason = "The process that served this deployment was killed during this run."
         client.set_flow_run_state(run.id, Crashed(message=reason), force=True)
     limit = client.read_deployment(deployment_id).global_concurrency_limit
     if limit and limit.active_slots:

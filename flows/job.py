@@ -11,11 +11,12 @@ from ckptflow.commands.results import PassResult
 from ckptflow.config.loading import load_settings
 from ckptflow.errors import CkptflowError, UsageError, one_error
 from ckptflow.flows.parameters import as_list
+from ckptflow.model.command_lines import WITHOUT_AN_ARCHIVE
 from ckptflow.model.findings import Finding
 from ckptflow.runs.workspace import Workspace
 from ckptflow.sources.base import kind_at
 from ckptflow.sources.locations import LOCAL
-from ckptflow.tasks.artifacts import findings_section, publish, runs_section
+from ckptflow.tasks.artifacts import advice_section, findings_section, publish, runs_section
 from ckptflow.tasks.logs import logging_to_prefect
 from ckptflow.tasks.prefect_internals import release_state_events
 from ckptflow.tasks.progress import with_artifacts
@@ -66,7 +67,9 @@ def conclude(sections: Sequence[str], errors: Sequence[CkptflowError] = ()) -> N
 
 
 def pass_concluded(result: PassResult) -> dict[str, Any]:
-    conclude([findings_section(result.findings), runs_section(result.runs)], result.errors)
+    commands = result.runs[0].run.settings.commands if result.runs else WITHOUT_AN_ARCHIVE
+    advice = advice_section(commands, result.runs)
+    conclude([findings_section(result.findings), advice, runs_section(result.runs)], result.errors)
     runs = [run.summary() for run in result.runs]
     return {"runs": runs, "findings": plain_findings(result.findings)}
 

@@ -6,7 +6,7 @@ from ckptflow.commands import verify as command
 from ckptflow.errors import UsageError
 from ckptflow.flows.job import conclude, job, open_workspace, plain_findings
 from ckptflow.flows.parameters import Location, as_list
-from ckptflow.tasks.artifacts import findings_section, verified_section
+from ckptflow.tasks.artifacts import advice_section, findings_section, verified_section
 from ckptflow.tasks.sdk import flow
 from ckptflow.tasks.stages import Tasks
 from ckptflow.text import parse_share
@@ -41,6 +41,9 @@ def verify(
         result = command.verify(
             workspace, as_list(runs), deep=deep, sample=share, steps=Tasks(workspace)
         )
-    conclude([findings_section(result.findings), verified_section(result.runs)], result.errors)
+    advice = advice_section(workspace.settings.commands, result.runs)
+    conclude(
+        [findings_section(result.findings), advice, verified_section(result.runs)], result.errors
+    )
     summaries = [run.summary() for run in result.runs]
     return {"runs": summaries, "findings": plain_findings(result.findings)}

@@ -6,9 +6,12 @@ from typing import Any
 
 from ckptflow.commands.results import RunResult
 from ckptflow.commands.verify import VerifiedRun
+from ckptflow.history.cases import case_of
 from ckptflow.lifecycle.fetch import Restored
+from ckptflow.model.advice import actions_for, advice_for
+from ckptflow.model.command_lines import CommandLines
 from ckptflow.model.findings import WORST_FIRST, Finding
-from ckptflow.tasks.markup import as_markdown, bullets, table
+from ckptflow.tasks.markup import as_markdown, bullets, steps_to_take, table
 from ckptflow.tasks.sdk import create_markdown_artifact, runtime
 from ckptflow.text import human_size
 
@@ -30,11 +33,31 @@ def findings_section(findings: Sequence[tuple[str, Finding]]) -> str:
     return bullets("Findings", items) or "### Findings\n\nNone.\n\n"
 
 
+def advice_section(commands: CommandLines, runs: Sequence[RunResult | VerifiedRun]) -> str:
+    """Once for each run and kind, the gravest first."""
+    cases = {}
+    for run in runs:
+        name, history = (run.name, run.history) if isinstance(run, RunResult) else (run.run, None)
+        folder, versions = (
+            run.last_pass and run.last_pass.totals.folder,
+            history and history.versions,
+        )
+        for finding in sorted(run.findings, key=lambda each: each.occurred_at or 0):
+            if finding.severity != "info":
+                key = WORST_FIRST[finding.severity], name, finding.kind
+                cases[key] = case_of(commands, name, folder, finding, versions or ())
+    items = [
+        (f"{case.run}, {case.kind}", advice_for(case.kind).remedy, actions_for(case))
+        for _, case in sorted(cases.items())
+    ]
+    return steps_to_take("What to do", items)
+
+
 def runs_section(runs: Sequence[RunResult]) -> str:
     rows = [
         [
             run.name,
-            ", ".join(f"{n:,} {status}" for status, n in sorted(run.totals.statuses.items())),
+            run.totals.in_words,
             run.totals.latest,
             run.totals.archived,
             _changes(run),

@@ -4,6 +4,8 @@ import html
 import re
 from collections.abc import Sequence
 
+from ckptflow.model.advice import Action
+from ckptflow.model.command_lines import HINT
 from ckptflow.text import abridged, printable
 
 _ROWS_SHOWN = 200
@@ -12,7 +14,20 @@ _SPECIAL = re.compile(r"[\\`*\[\]|~$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)
 
 
 def as_markdown(value: object) -> str:
-    text = "" if value is None else abridged(printable(str(value)))
+    return _escaped("" if value is None else abridged(printable(str(value))))
+
+
+def _sentence(value: object) -> str:
+    """Its commands are never cut, and are shown as code."""
+    text = printable(str(value))
+    parts = HINT.split(text)
+    return "".join(
+        f"`{part}`" if index % 2 else _escaped(part if "ckptflow " in part else abridged(part))
+        for index, part in enumerate(parts)
+    )
+
+
+def _escaped(text: str) -> str:
     return _SPECIAL.sub(r"\\\g<0>", html.escape(text, quote=False))
 
 
@@ -27,7 +42,16 @@ def table(title: str, columns: Sequence[str], rows: Sequence[Sequence[object]]) 
 
 def bullets(title: str, items: Sequence[tuple[str, object]]) -> str:
     """Like `table`, for a label and a sentence each: the UI does not wrap a table's cells."""
-    lines = (f"- **{as_markdown(a)}**: {as_markdown(b)}\n" for a, b in items[:_ROWS_SHOWN])
+    lines = (f"- **{as_markdown(a)}**: {_sentence(b)}\n" for a, b in items[:_ROWS_SHOWN])
+    return _section(title, "".join(lines), len(items)) if items else ""
+
+
+def steps_to_take(title: str, items: Sequence[tuple[str, str, Sequence[Action]]]) -> str:
+    """For each a label, a sentence and commands."""
+    lines = []
+    for label, sentence, actions in items[:_ROWS_SHOWN]:
+        lines.append(f"**{as_markdown(label)}**: {as_markdown(sentence.replace('`', ''))}\n\n")
+        lines += [f"{as_markdown(why)}:\n\n```sh\n{command}\n```\n\n" for why, command in actions]
     return _section(title, "".join(lines), len(items)) if items else ""
 
 

@@ -58,6 +58,7 @@ def tmp_path(tmp_path, request):
 @pytest.fixture(autouse=True)
 def _in_scratch_folder(tmp_path, monkeypatch):
     """The default archive and config file are relative to the working directory."""
+    monkeypatch.setenv("XDG_STATE_HOME", f"{tmp_path}-state")
     monkeypatch.chdir(tmp_path)
 
 

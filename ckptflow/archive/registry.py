@@ -11,7 +11,7 @@ from ckptflow.archive.layout import (
     require_known_format,
 )
 from ckptflow.archive.records import FormatRecord, PlaceRecord, RegistryRecord, RunRecord
-from ckptflow.errors import DamagedObjectError, UsageError
+from ckptflow.errors import RebuildableError, UsageError
 from ckptflow.model.saves import FolderId
 from ckptflow.model.versions import Place
 from ckptflow.stores.base import Store
@@ -49,9 +49,7 @@ class Registry:
         if (data := store.get(REGISTRY_KEY)) is None:
             return None
         if (record := decode_or_none(data, RegistryRecord)) is None:
-            raise DamagedObjectError(
-                f"{store.uri(REGISTRY_KEY)} is damaged. `ckptflow rebuild` writes it anew."
-            )
+            raise RebuildableError(f"{store.uri(REGISTRY_KEY)} is damaged.")
         runs = record.runs.items()
         return cls(
             {name: tuple(Place(p.host, p.path) for p in run.places) for name, run in runs},

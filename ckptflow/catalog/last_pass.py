@@ -1,11 +1,14 @@
 """The note that a pass leaves of each run. Writers hold the run's lock, and write it last."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 from ckptflow.archive.codec import decode_or_none, encode
 from ckptflow.archive.layout import run_token, short_hash
+from ckptflow.history.cases import home_of
 from ckptflow.model.findings import Finding
 from ckptflow.model.history import History
+from ckptflow.model.versions import Place
 from ckptflow.stores.base import Store
 
 
@@ -18,6 +21,10 @@ class Totals:
     archived: int = 0
     latest: str | None = None
     is_cleared: bool = False  # `prune` has left none of it on any disk
+    # By status, those that are neither on a disk nor in the archive.
+    nowhere: dict[str, int] = field(default_factory=dict)
+    expired: int = 0  # of those
+    folder: Place | None = None
 
     @classmethod
     def of(cls, history: History) -> "Totals":
@@ -31,13 +38,28 @@ class Totals:
         is_cleared = not on_disk and any(
             event.action == "pruned" and event.name == latest for event in history.events
         )
+        nowhere = [v for v in history.versions if not (v.on_disk or v.stored or v.save.listed)]
         return cls(
             statuses=statuses,
             on_disk=on_disk,
             archived=archived,
             latest=latest,
             is_cleared=is_cleared,
+            nowhere=dict(Counter(row.status for row in nowhere)),
+            expired=sum(row.expired_at is not None for row in nowhere),
+            folder=home_of(history.versions),
         )
+
+    @property
+    def in_words(self) -> str:
+        """Only what is somewhere counts under its status."""
+        counts = {s: n - self.nowhere.get(s, 0) for s, n in sorted(self.statuses.items())}
+        counts |= {"expired": self.expired, "gone": self.gone}
+        return ", ".join(f"{number:,} {word}" for word, number in counts.items() if number)
+
+    @property
+    def gone(self) -> int:
+        return sum(self.nowhere.values()) - self.expired
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -57,6 +79,13 @@ class LastPass:
     revision: int = 0
     stored: str = ""  # a digest of the versions that are archived and not bad
     judged: str | None = None  # a digest of the archive alone, after a full pass with the suite
+    reflects: str | None = None  # the same digest, after whatever wrote the tables
+    seen_at: float | None = None  # when the last look at the folder that was recorded began
+
+    @property
+    def last_seen(self) -> float | None:
+        """Notes of earlier releases do not tell whether their pass saw the folder."""
+        return self.seen_at if self.reflects else self.scanned_at or None
 
 
 def stored_digest(history: History) -> str:

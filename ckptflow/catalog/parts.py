@@ -2,13 +2,14 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ckptflow.archive.layout import FORMAT_VERSION, require_known_format, run_token
-from ckptflow.errors import DamagedObjectError
+from ckptflow.errors import RebuildableError
+from ckptflow.model.history import History
 from ckptflow.stores.base import Store
 
 if TYPE_CHECKING:
@@ -25,10 +26,8 @@ def _stamp(status: os.stat_result) -> Stamp:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def damaged(where: str, cause: object) -> DamagedObjectError:
-    return DamagedObjectError(
-        f"{where} cannot be read: {str(cause).rstrip('. ')}. `ckptflow rebuild` recreates it."
-    )
+def damaged(where: str, cause: object) -> RebuildableError:
+    return RebuildableError(f"{where} cannot be read: {str(cause).rstrip('. ')}.")
 
 
 @dataclass
@@ -140,3 +139,21 @@ def copied(store: Store, keys: list[str], folder: Path) -> Parts:
     finally:
         pool.shutdown(cancel_futures=True)
     return parts
+
+
+def written(
+    histories: Mapping[str, History], tables: Iterable[str], folder: Path
+) -> list[tuple[str, str]]:
+    """Private files for runs that the catalog lags behind: each table's name, and a path."""
+    if not histories:
+        return []
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    from ckptflow.catalog.tables import to_tables
+
+    of_runs = [to_tables(run, history) for run, history in histories.items()]
+    files = [(table, str(folder / f"newer-{table}.parquet")) for table in tables]
+    for table, path in files:
+        pq.write_table(pa.concat_tables(each[table] for each in of_runs), path)
+    return files

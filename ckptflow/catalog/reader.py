@@ -3,12 +3,17 @@
 import os
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ckptflow.config.loading import read_settings
-from ckptflow.errors import CkptflowError, UsageError
-from ckptflow.settings import Settings
+from ckptflow.errors import CkptflowError, RebuildableError, UsageError
+from ckptflow.model.command_lines import CommandLines
+from ckptflow.model.history import History
+from ckptflow.settings import DEFAULT_ARCHIVE, Settings
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -22,6 +27,14 @@ Parameters = Sequence[Any] | Mapping[str, Any]
 
 class _Overtaken(Exception):
     """A pass replaced a file while it was being read."""
+
+
+class _NoCatalog(CkptflowError):
+    pass
+
+
+class _BadQuery(CkptflowError):
+    pass
 
 
 class Catalog:
@@ -38,7 +51,8 @@ class Catalog:
             if s3_timeout is None:  # a caller who gives it has never depended on the variables
                 raise
             settings = Settings()
-        self._store = open_configured(location, settings, s3_timeout)
+        self._store, self._settings = open_configured(location, settings, s3_timeout), settings
+        self.newer: Mapping[str, History] = {}  # by run; they are read in place of its files
         self.location = self._store.uri().rstrip("/") or "/"
         # DuckDB takes a backslash for a separator, and wants its paths in UTF-8.
         is_plain = "\\" not in self.location and self.location.isprintable()
@@ -50,6 +64,26 @@ class Catalog:
 
     def __repr__(self) -> str:
         return f"Catalog({self.location!r})"
+
+    @cached_property
+    def commands(self) -> CommandLines:
+        """Whoever names only a catalog means the archive that it describes."""
+        commands = replace(self._settings.commands, catalog=self.location)
+        is_named = commands.archive not in (DEFAULT_ARCHIVE, os.path.abspath(DEFAULT_ARCHIVE))
+        if is_named:
+            return commands
+        with suppress(CkptflowError):
+            if self._archive and self._has_archive():
+                return replace(commands, archive=self._archive.uri().rstrip("/"))
+            return replace(commands, archive=self._archive_in_the_rows() or commands.archive)
+        return commands
+
+    def _archive_in_the_rows(self) -> str | None:
+        from ckptflow.archive.layout import run_prefix
+
+        query = "SELECT run, archive_uri FROM checkpoints WHERE archive_uri IS NOT NULL LIMIT 1"
+        rows = self._read(["checkpoints"], lambda each: each.sql(query).fetchall(), None, False)
+        return next((uri.rpartition(f"/{run_prefix(run)}")[0] for run, uri in rows), None)
 
     def sql(self, query: str, parameters: Parameters | None = None) -> "pa.Table":
         """Run DuckDB SQL. `parameters` fill its `?` or `$name` placeholders."""
@@ -85,42 +119,70 @@ class Catalog:
         With `run`, only that run's rows are read. With `load`, tables and views are computed
         once and held in memory, for work that asks them many questions.
         """
+        try:
+            return self._read(names, work, run, load)
+        except RebuildableError as error:
+            raise error.with_remedy(self.commands.hint("rebuild")) from None
+        except _NoCatalog:
+            raise self._absence() from None
+        except _BadQuery as error:
+            listing = self.commands.hint("query")
+            raise UsageError(f"{error}\n{listing} lists the tables and their columns.") from None
+
+    def _read(
+        self,
+        names: Collection[str],
+        work: Callable[["Connection"], Result],
+        run: str | None,
+        load: bool,
+    ) -> Result:
         from tempfile import TemporaryDirectory
 
-        from ckptflow.catalog.parts import copied, in_place
+        from ckptflow.catalog.parts import copied, in_place, written
 
         keys = self._find(names, run)
         with TemporaryDirectory(prefix="ckptflow-") as scratch:
+            newer = {name: each for name, each in self.newer.items() if run in (None, name)}
+            files = written(newer, keys, Path(scratch))
+
+            def answer(tables: Mapping[str, "Parts"]) -> Result:
+                for table, path in files:
+                    tables[table].add(path, path)
+                return _answer(tables, names, work, scratch, load)
+
             # DuckDB opens a file more than once, so it could mix two states of it. Most queries
             # meet no pass, and only those that did pay for copies.
             if self._can_read_in_place:
                 try:
-                    tables = {name: in_place(self._store, keys[name]) for name in keys}
-                    return _answer(tables, names, work, scratch, load)
+                    return answer({name: in_place(self._store, keys[name]) for name in keys})
                 except (_Overtaken, FileNotFoundError):
                     pass
-            tables = {name: copied(self._store, keys[name], Path(scratch, name)) for name in keys}
-            return _answer(tables, names, work, scratch, load)
+            return answer({t: copied(self._store, keys[t], Path(scratch, t)) for t in keys})
 
     def _find(self, names: Collection[str], run: str | None) -> dict[str, list[str]]:
         """The keys of each table that is needed, after checking that this is a usable catalog."""
+        from ckptflow.archive.layout import run_token
         from ckptflow.catalog.parts import damaged, list_keys
         from ckptflow.catalog.views import tables_behind
 
-        has_archive = self._has_archive()
-        cataloged = list_keys(self._store, "checkpoints", run)
-        if not cataloged and run is not None:
+        self._has_archive()
+        replaced = {f"{run_token(name)}.parquet" for name in self.newer if run in (None, name)}
+
+        def keys_of(table: str) -> list[str]:
+            found = list_keys(self._store, table, run)
+            return [key for key in found if key.rpartition("/")[2] not in replaced]
+
+        cataloged = keys_of("checkpoints")
+        if not (cataloged or replaced) and run is not None:
             from ckptflow.text import near_names
 
             runs = self.read(["checkpoints"], _run_names)
             raise UsageError(f"{self.location} has no run {run!r}. {near_names(run, runs)}")
-        if not cataloged:
-            raise self._absence(has_archive)
+        if not (cataloged or replaced):
+            raise _NoCatalog
         keys = {}
         for table in tables_behind(names):
-            keys[table] = (
-                cataloged if table == "checkpoints" else list_keys(self._store, table, run)
-            )
+            keys[table] = cataloged if table == "checkpoints" else keys_of(table)
             due = {table + key.removeprefix("checkpoints") for key in cataloged}
             if lost := due.difference(keys[table]):
                 raise damaged(self._store.uri(min(lost)), "it is missing")
@@ -136,10 +198,10 @@ class Catalog:
         except AccessDeniedError:  # analysts may be allowed the catalog and nothing else
             return False
 
-    def _absence(self, has_archive: bool) -> UsageError:
-        remedy = "`ckptflow run SOURCE` makes one; --archive or --catalog names another."
-        if has_archive:
-            remedy = "`ckptflow rebuild` makes it from the archive."
+    def _absence(self) -> UsageError:
+        remedy = "The first pass over a run makes one; --archive or --catalog names another."
+        if self._has_archive():
+            remedy = f"{self.commands.hint('rebuild')} makes it from the archive."
         elif self._store.list("catalog/checkpoints/"):
             remedy = f"That is an archive; its catalog is {self.location}/catalog."
         return UsageError(f"There is no catalog at {self.location}. {remedy}")
@@ -226,7 +288,7 @@ def _explained(error: Exception, defined: bool) -> CkptflowError:
     if unknown := re.match(r"Catalog Error: Table with name (.+) does not exist", message):
         known = ", ".join([*TABLES, *VIEWS])
         return UsageError(f"The catalog has no table {unknown[1]}. It has {known}.")
-    return UsageError(f"{message}\n`ckptflow query` lists the tables and their columns.")
+    return _BadQuery(message)
 
 
 def open_catalog(location: str | os.PathLike[str], *, s3_timeout: float | None = None) -> Catalog:

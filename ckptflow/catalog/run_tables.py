@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from ckptflow.archive.layout import require_known_format, run_token
-from ckptflow.errors import DamagedObjectError
+from ckptflow.errors import RebuildableError
 from ckptflow.model.history import History
 from ckptflow.stores.base import Store
 
@@ -21,7 +21,7 @@ class RunTables(NamedTuple):
     def key(self, table: str) -> str:
         return f"{table}/{run_token(self.run)}.parquet"
 
-    def read(self) -> tuple[History, DamagedObjectError | None]:
+    def read(self) -> tuple[History, RebuildableError | None]:
         """The rows of a damaged table are left for the archive and the disk to fill in again."""
         # Checkpoints first: they are written last, so the other files are at least as new.
         if (checkpoints := self.store.get(self.key("checkpoints"))) is None:
@@ -36,7 +36,7 @@ class RunTables(NamedTuple):
             data = checkpoints if name == "checkpoints" else self.store.get(self.key(name))
             try:
                 tables[name] = self._decode(name, data)
-            except DamagedObjectError as error:
+            except RebuildableError as error:
                 tables[name], damage = pa.Table.from_batches([], SCHEMAS[name]), error
         history = from_tables(tables)
         if damage:
@@ -61,9 +61,7 @@ class RunTables(NamedTuple):
             require_known_format(int((file.schema_arrow.metadata or {})[FORMAT_FIELD]), where)
             return file.read(use_threads=False)
         except (pa.ArrowException, OSError, ValueError, KeyError) as error:
-            raise DamagedObjectError(
-                f"{where} cannot be read: {error}. `ckptflow rebuild` recreates it."
-            ) from None
+            raise RebuildableError(f"{where} cannot be read: {error}.") from None
 
     def write(self, history: History) -> None:
         """Replace the files whose rows changed. Empty ones are written too, for their columns."""

@@ -43,6 +43,6 @@ def archive(
         from ckptflow.commands import nodes
 
         part = nodes.archive(workspace, nodes.one_folder(sources), name, this, wait or 0)
-        return print_archived_part(part, this, common.json)
+        return print_archived_part(part, this, common.json, workspace.settings.commands)
     result = command.archive(workspace, sources, name, wait or 0)
     return conclude(result, as_json=common.json, fail_on="never")

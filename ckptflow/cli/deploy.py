@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from cyclopts import Parameter
 
 from ckptflow.cli.options import Config, Prefix
+from ckptflow.model.command_lines import WITHOUT_AN_ARCHIVE
 
 if TYPE_CHECKING:
     from ckptflow.deployments.schedules import Planned
@@ -36,9 +37,8 @@ def deploy(
 
     planned = schedules.plan(settings, path, prefix, pool=pool)
     if (api_url := connection.configured_api()) is None:
-        raise UsageError(
-            "No Prefect server is configured. Set PREFECT_API_URL, or use `ckptflow serve`."
-        )
+        serve = WITHOUT_AN_ARCHIVE.hint("serve", config=path, prefix=prefix or None)
+        raise UsageError(f"No Prefect server is configured. Set PREFECT_API_URL, or use {serve}.")
     with connection.connected(api_url):
         applying.apply(planned, settings, path, prefix)
     print_deployments(planned)
@@ -57,7 +57,8 @@ def load_for_deploying(config: str | None) -> "tuple[Path, Settings]":
 
     switch_off_telemetry()
     if (path := find_config(config)) is None:
-        raise UsageError(f"There is no {CONFIG_NAME} here. `ckptflow init` writes one.")
+        init = WITHOUT_AN_ARCHIVE.hint("init")
+        raise UsageError(f"There is no {CONFIG_NAME} here. {init} writes one.")
     return path, load_settings(path)
 
 

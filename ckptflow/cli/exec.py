@@ -68,7 +68,7 @@ def exec(
     from ckptflow.watching.supervisor import Supervisor
 
     if not command:
-        raise UsageError("Give the command after --, as in: ckptflow exec out -- python train.py")
+        raise UsageError("Give the job's command last, after --, as in: -- python train.py")
     if restarts < 0:
         raise UsageError(f"--restarts must be at least 0, not {restarts}.")
     # Absolute, so that it cannot be taken for the name of a source in the config.
@@ -133,7 +133,8 @@ def _work(
     from ckptflow.watching.work import Work
 
     if common.json:
-        raise UsageError("This command prints no JSON. `ckptflow status --json` shows the runs.")
+        status = common.settings().commands.hint("status", json=True)
+        raise UsageError(f"This command prints no JSON. {status} shows the runs.")
     settings = common.settings(**vars(transfer), storage_class=storage_class, **files.flags())
     suite = validate if has_libraries("suite") else None
     if this := node_of(node):

@@ -26,5 +26,6 @@ def expire(
     from ckptflow.cli.output.plans import print_plans
     from ckptflow.commands.retention import expire_run
 
-    policy = partial(rules.policy, grace=grace)
-    return print_plans(expire_run(common.workspace(), run, policy, apply=apply), common.json)
+    policy, workspace = partial(rules.policy, grace=grace), common.workspace()
+    plans = expire_run(workspace, run, policy, apply=apply)
+    return print_plans(plans, common.json, workspace.settings.commands)

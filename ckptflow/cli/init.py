@@ -21,8 +21,10 @@ def init(
     from ckptflow.cli.output.terminal import complain
     from ckptflow.config.loading import CONFIG_NAME, named_config
     from ckptflow.deployments.starter import write_starter
+    from ckptflow.model.command_lines import WITHOUT_AN_ARCHIVE
 
     path = Path(named_config(config) or CONFIG_NAME).expanduser()
     write_starter(path, archive, source)
-    complain(f"Wrote {path}. Check its archive and its sources, then run `ckptflow serve`.", "info")
+    serve = WITHOUT_AN_ARCHIVE.hint("serve", config=path.absolute())
+    complain(f"Wrote {path}. Check its archive and its sources, then run {serve}.", "info")
     return 0

@@ -71,7 +71,7 @@ def execute(arguments: Sequence[str]) -> int:
     try:
         app = build_app(name := own[0] if own else None)
         if not {"--help", "-h"} & set(own):
-            require_libraries(f"`ckptflow {name}`", *_LIBRARIES.get(name or "", ()))
+            require_libraries(f"The command `{name}`", *_LIBRARIES.get(name or "", ()))
             if name == "exec":  # or the command's first word would be taken for the folder
                 app.parse_args(own, exit_on_error=False, print_error=False)
         return int(app(list(arguments), exit_on_error=False, print_error=False) or 0)

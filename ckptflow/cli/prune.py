@@ -60,6 +60,6 @@ def prune(
         from ckptflow.commands import nodes
 
         plans = nodes.prune(workspace, nodes.one_folder(sources), name, this, choose, apply)
-        return print_plans(plans, common.json)
+        return print_plans(plans, common.json, workspace.settings.commands)
     result = retain_sources(workspace, sources, name, prune=choose, apply=apply)
-    return print_plans(result, common.json)
+    return print_plans(result, common.json, workspace.settings.commands)

@@ -28,14 +28,15 @@ def query(
     if common.json and format not in (None, "json"):
         raise UsageError(f"--json and --format {format} contradict each other. Give one.")
     if sql is not None and not sql.strip():
-        raise UsageError("The SQL is empty. `ckptflow query` lists the tables and some questions.")
+        listing = common.settings().commands.hint("query")
+        raise UsageError(f"The SQL is empty. {listing} lists the tables and some questions.")
     if sql and sql.startswith("-") and "\n" not in sql:  # SQL is more than one comment
         raise UsageError(f"Unknown option: {sql}. See --help.")
     chosen = "json" if common.json else format or "table"
     cells: dict[str, Cells] = {"json": "values", "csv": "exact", "table": "rounded"}
-    answer = query(common.settings(), sql, cells[chosen])
+    answer = query(settings := common.settings(), sql, cells[chosen])
     if sql is None and chosen == "table":
-        print_contents(answer)
+        print_contents(answer, settings.commands)
     else:
         print_answer(answer, chosen)
     return 0

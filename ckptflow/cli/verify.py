@@ -34,7 +34,7 @@ def verify(
 
     Example: ckptflow verify exp1 --deep
     """
-    from ckptflow.cli.output.summary import exit_status, print_findings
+    from ckptflow.cli.output.summary import exit_status, print_findings, print_where_to_look
     from ckptflow.cli.output.terminal import print_json, styled
     from ckptflow.commands import verify as command
     from ckptflow.commands.rows import finding_rows
@@ -56,5 +56,6 @@ def verify(
         amount += "" if each.sampled is None else f", {human_size(each.sampled)} sampled"
         print(f"{styled(each.run, 'title')}: {amount}: {each.verdict}")
         print_findings(each.findings, limit=None)
+        print_where_to_look(workspace.settings.commands, each.run, each.findings)
     findings = [finding for _, finding in result.findings]
     return exit_status(result.errors, findings, workspace.settings.fail_on or "error")

@@ -78,9 +78,10 @@ def start_to_resume(
         saves := [e for e in known if e in wanted and _is_a_save(folder.scan, e)]
     ):
         last = max(saves)
+        to = f"{root}/{last.path}"
+        restore = workspace.settings.commands.hint("restore", last.run, all=True, copy=True, to=to)
         raise UsageError(
-            f"{root}/{last.path} is a save that was archived as a run. Bring it back with "
-            f"`ckptflow restore {last.run} --all --copy --to {root}/{last.path}`."
+            f"{to} is a save that was archived as a run. Bring it back with {restore}."
         )
     if own.history.latest:
         # Alone in the folder, a save that only its siblings showed to be one is a run of its own.
@@ -137,9 +138,12 @@ def start_to_resume(
 def _say_what_stays(own: RunState, others: Sequence[tuple[str, str | None]]) -> None:
     """The trainer may need them, though nothing shows that they are parts of its save."""
     scan = own.run.scan
-    absent = [run for path, run in others if run and not kind_at(scan.source, scan.locate(path))]
+    places = {run: scan.locate(path) for path, run in others if run}
+    absent = {run: path for run, path in places.items() if not kind_at(scan.source, path)}
     if absent and own.history.latest[0].id not in own.here:
-        log.warning(f"Not restored, as runs of their own: {some(absent)}. See `ckptflow restore`.")
+        commands = own.run.settings.commands
+        hints = some((commands.hint("restore", run, to=path) for run, path in absent.items()), 3)
+        log.warning(f"Not restored, as runs of their own: {some(absent)}. To fetch them: {hints}")
 
 
 def _regrouped(states: Mapping[str, RunState]) -> set[str]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ckptflow.commands.latest import latest_here
 from ckptflow.commands.results import PassResult, RunResult
 from ckptflow.commands.run import Validate
 from ckptflow.lifecycle.parse import parse
@@ -23,5 +24,6 @@ def check(
     options, results = scan_options(workspace.settings), []
     for each in parsed.runs:
         left_out = left_out_of(each.run.scan, each.run.settings, options)
-        results.append(replace(RunResult.of(each), left_out=left_out))
+        here = each.state and latest_here(each.state)
+        results.append(replace(RunResult.of(each), left_out=left_out, latest_here=here))
     return PassResult(results, parsed.errors)

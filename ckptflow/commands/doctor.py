@@ -112,7 +112,7 @@ def _webhook(url: str | None, post: bool) -> Check:
     from ckptflow.lifecycle.webhook import post as send
 
     try:
-        send(url, {"text": "This is a test from `ckptflow doctor`.", "mrkdwn": False})
+        send(url, {"text": "This is a test from ckptflow doctor.", "mrkdwn": False})
     except CkptflowError as error:
         return Check("delivery", "warning", f"{error} Check its URL.")
     return Check("delivery", "ok", "It took a test message from this machine.")

@@ -10,6 +10,7 @@ from ckptflow.commands.below import refuse_a_part_of_a_run
 from ckptflow.errors import CkptflowError, StoreError, UsageError
 from ckptflow.lifecycle.explaining import warn_of_hidden_saves
 from ckptflow.log import log
+from ckptflow.model.command_lines import quoted
 from ckptflow.model.versions import Place
 from ckptflow.runs.disk_only import nothing_resumable
 from ckptflow.runs.search import scan_options
@@ -40,7 +41,9 @@ def refuse_a_fresh_start(state: RunState, registry: Registry) -> None:
     problems = [problem.message for problem in scan.problems]
     problems += [message for each in state.archive.damage.values() for _, message in each]
     if state.history.versions or problems or scan.pointers:
-        error = nothing_resumable(scan.root, state.history, state.here, problems)
+        error = nothing_resumable(
+            scan.root, state.history, state.here, problems, state.run.settings
+        )
         raise CkptflowError(f"{error} To start from scratch, give --fresh.")
     if unknown := possible_saves(scan.source, scan.root, scan_options(workspace.settings)):
         raise CkptflowError(
@@ -53,7 +56,7 @@ def refuse_a_fresh_start(state: RunState, registry: Registry) -> None:
         name = _name_for(scan.root, runs[0], registry)
         raise UsageError(
             f"{scan.root} is empty, and the archive has saves of {some(runs)}. Say "
-            f"which run this is with --name {name}, or give a new --name to start afresh."
+            f"which run this is with --name {quoted(name)}, or give a new --name to start afresh."
         )
 
 

@@ -5,14 +5,14 @@ from collections.abc import Callable, Collection, Sequence
 from functools import cache
 from pathlib import Path
 from posixpath import basename
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ckptflow.errors import CkptflowError, StoreError, UsageError
 from ckptflow.formats.common.hints import is_save_holder
 from ckptflow.history.pointers import latest_for_folder
 from ckptflow.history.selection import whole_save
 from ckptflow.history.starts import Start, has_passed, is_a_side_folder, shapes_of
-from ckptflow.lifecycle.explaining import explain_choice, warn_of_hidden_saves
+from ckptflow.lifecycle.explaining import explain_choice, resume_command, warn_of_hidden_saves
 from ckptflow.log import log
 from ckptflow.model.history import History
 from ckptflow.model.versions import Group
@@ -29,9 +29,14 @@ from ckptflow.sources.uris import as_location
 from ckptflow.text import some
 
 if TYPE_CHECKING:  # on a folder alone, it should not wait for the stores
-    from ckptflow.runs.state import RunState
+    from ckptflow.runs.state import Run, RunState
 
-_Choice = tuple[History, Group, Collection[str]]  # the last: the versions that are in the folder
+
+class _Choice(NamedTuple):
+    history: History
+    group: Group
+    here: Collection[str]  # the versions that are in the folder
+    run: "Run | None" = None  # None if no archive knows the folder
 
 
 def latest(
@@ -60,13 +65,15 @@ def latest(
                 "names, set `patterns` in the config."
             )
         return None
-    history, group, here = judge(scan.origin)
+    history, group, here, run = judge(scan.origin)
     if not group:
-        raise nothing_resumable(
-            scan.root, history, here, [problem.message for problem in scan.problems]
-        )
+        problems = [problem.message for problem in scan.problems]
+        error = nothing_resumable(scan.root, history, here, problems, settings)
+        if run and history.latest and all(row.restorable for row in history.latest):
+            raise CkptflowError(f"{error} To fetch {history.latest[0].name}: {resume_command(run)}")
+        raise error
     warn_of_hidden_saves(history, scan.problems)
-    explain_choice(history, group, here, fetches=False)
+    explain_choice(run, history, group, here, fetches=False)
     if not group[0].on_disk:
         log.warning(f"{scan.root} holds a state file, but not the data of {group[0].name}")
     return path_of(scan.root, group, rank)
@@ -116,7 +123,7 @@ def _one_run(
 
 def _from_disk(folder: RunFolder) -> _Choice:
     history = contending_history(folder.scan, folder.settings, time.time())
-    return history, history.latest, {row.id for row in history.versions if row.on_disk}
+    return _Choice(history, history.latest, {row.id for row in history.versions if row.on_disk})
 
 
 def _with_the_archive(folder: RunFolder) -> _Choice | None:
@@ -138,7 +145,7 @@ def _with_the_archive(folder: RunFolder) -> _Choice | None:
     except (StoreError, UsageError) as error:
         log.warning(f"Judging by the disk alone: {error}")
         return None
-    return state.history, _latest_here(state), state.here
+    return _Choice(state.history, latest_here(state), state.here, state.run)
 
 
 def _with_values(folder: RunFolder) -> _Choice:
@@ -150,11 +157,11 @@ def _with_values(folder: RunFolder) -> _Choice:
 
     workspace = Workspace(folder.settings)
     [name], _ = name_runs(workspace, workspace.registry(), [folder], record=False)
-    state = with_sure_choice(load(Run.of(workspace, name, folder)), _latest_here, record=False)
-    return state.history, _latest_here(state), state.here
+    state = with_sure_choice(load(Run.of(workspace, name, folder)), latest_here, record=False)
+    return _Choice(state.history, latest_here(state), state.here, state.run)
 
 
-def _latest_here(state: "RunState") -> Group:
+def latest_here(state: "RunState") -> Group:
     history, here = state.history, state.here
     if history.latest and all(row.id in here for row in whole_save(history, history.latest)):
         return history.latest

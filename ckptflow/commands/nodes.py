@@ -156,10 +156,12 @@ def _begin_from_scratch(
     reasons += [f"{row.name} cannot be resumed from" for row in state.history.versions[-1:]]
     if reasons and not fresh:
         call_off(member, start)
+        node, root = f"{member.node.number}/{member.node.total}", member.folder.scan.root
+        send = member.run.settings.commands.hint("archive", root, name=member.run.name, node=node)
         raise CkptflowError(
             f"{member.run.name}: no save is whole in the archive: {some(reasons, 3)}. If every "
-            "host still has its part, run `ckptflow archive --node` on each. To start from "
-            "scratch, give --fresh."
+            f"host still has its part, run {send} here, and the same with its own number on each "
+            "other host. To start from scratch, give --fresh."
         )
     announce_fresh_start(
         replace(state, run=replace(state.run, folder=member.folder)),
@@ -169,7 +171,7 @@ def _begin_from_scratch(
 
 def _say_choice(member: Member, state: RunState, group: Group, pending: Sequence[Pending]) -> None:
     first, run = group[0], member.run
-    explain_choice(state.history, group, (), fetches=True)
+    explain_choice(state.run, state.history, group, (), fetches=True)
     step = first.save.step or 0
     newer = [each for each in pending if (each.slot.step or 0) > step]
     for each in newer:

@@ -1,5 +1,6 @@
 """Fills a run folder from the archive."""
 
+from dataclasses import asdict
 from pathlib import Path
 
 from ckptflow.archive.registry import Registry
@@ -14,6 +15,7 @@ from ckptflow.lifecycle.pointers import point_at, roll_back
 from ckptflow.lifecycle.run_files import restore_run_files
 from ckptflow.lifecycle.values import with_sure_choice
 from ckptflow.log import log
+from ckptflow.model.command_lines import folder_for_a_copy, quoted
 from ckptflow.model.versions import Group, Place
 from ckptflow.runs.disk_only import path_of
 from ckptflow.runs.identify import read_rollback
@@ -42,9 +44,12 @@ def restore(
 ) -> Restored:
     """With `copy`, the files are fetched and nothing about the run changes."""
     if is_uri(target := as_location(str(to))):
+        folder, which = folder_for_a_copy(name), asdict(selection)
+        flags = {"weights_only": weights_only, "all": everything, "copy": True, "to": folder}
         raise UsageError(
-            f"--to {target}: ckptflow restores into folders, not into buckets. Restore into a "
-            f"folder with --copy, then upload that, as with `aws s3 sync FOLDER {target}`."
+            f"--to {target}: ckptflow restores into folders, not into buckets. Run "
+            f"{workspace.settings.commands.hint('restore', name, **which, **flags)}, then upload "
+            f"that folder, as with `aws s3 sync {quoted(folder)} {quoted(target)}`."
         )
     below, name = run_to_restore(workspace, name, selection)
     registry = workspace.require_run(name)
@@ -73,7 +78,7 @@ def restore(
     only_files = copy or weights_only
     rolls_back = selection.step is not None and group[0].can_resume and not only_files
     if selection.is_default:
-        explain_choice(history, group, (), fetches=True)
+        explain_choice(state.run, history, group, (), fetches=True)
     with folder_lock(root, workspace.settings.lock_timeout) as lock:
         continues = not only_files and _may_continue(state, registry, str(root), selection)
         if force and await_quiet(root, [unit for row in rows for unit in units(row.save)]):

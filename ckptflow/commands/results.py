@@ -32,6 +32,7 @@ class RunResult:
     pruned: Sequence[Version] = ()
     expired: Sequence[Version] = ()
     left_out: Sequence[LeftOut] | None = None  # only `check` counts it
+    latest_here: Sequence[Version] | None = None  # what `latest` would print; only `check` tells
 
     @classmethod
     def of(cls, parsed: ParsedRun, state: RunState | None = None) -> "RunResult":
@@ -64,6 +65,12 @@ class RunResult:
         return Totals.of(self.history) if self.history else (self.last_pass or LastPass()).totals
 
     @property
+    def latest(self) -> str | None:
+        if self.latest_here is None:
+            return self.totals.latest
+        return next((row.name for row in self.latest_here), None)
+
+    @property
     def uploaded_bytes(self) -> int:
         return sum(row.size or 0 for row in self.uploaded)
 
@@ -72,7 +79,8 @@ class RunResult:
         return {
             "run": self.name,
             "checkpoints": totals.statuses,
-            "latest": totals.latest,
+            "gone": totals.gone,
+            "latest": self.latest,
             "archived": totals.archived,
             "uploaded": [row.name for row in self.uploaded],
             "uploaded_bytes": self.uploaded_bytes,

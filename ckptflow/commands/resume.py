@@ -5,7 +5,6 @@ lock, so the first restores and the others find its work done.
 """
 
 import os
-import shlex
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
@@ -35,6 +34,7 @@ from ckptflow.lifecycle.pointers import is_misled, point_at
 from ckptflow.lifecycle.run_files import restore_run_files
 from ckptflow.lifecycle.values import with_sure_choice
 from ckptflow.log import log
+from ckptflow.model.command_lines import folder_for_a_copy, quoted
 from ckptflow.model.nodes import Node
 from ckptflow.model.versions import Group, Version
 from ckptflow.runs.disk_only import path_of
@@ -152,13 +152,13 @@ def _resume_in_bucket(
     if not (group := _choose(state)):
         return _from_scratch(state, registry, fresh=fresh)
     if wanted := _to_fetch(state, group):
-        name, archive = state.run.name, workspace.settings.archive
-        command = shlex.join(["ckptflow", "restore", name, "--archive", archive, "--copy", "--to"])
+        name, commands = state.run.name, workspace.settings.commands
+        fetching = commands.hint("restore", name, copy=True, to=folder_for_a_copy(name))
         raise CkptflowError(
             f"{name} goes on from {group[0].name}, but {root} lacks "
             f"{some(row.name for row in wanted)} as the archive has it, and ckptflow writes no "
-            f"save into a bucket. Run `{command} FOLDER` and upload that folder there, or resume "
-            f"in a folder with --name {name}."
+            f"save into a bucket. Run {fetching} and upload that folder there, or resume "
+            f"in a folder with --name {quoted(name)}."
         )
     _say_choice(state, group, wanted)
     if state.run.scan.pointers and is_misled(state, group):
@@ -206,10 +206,13 @@ def _choose(state: RunState) -> Group:
         and group[0].id not in here
     ):
         folders = some(f"{rival.place.path} on {rival.place.host}" for rival in rivals)
+        name, commands, newest = state.run.name, state.run.settings.commands, group[0]
+        to = state.run.scan.root
+        restore = commands.hint("restore", name, checkpoint=newest.name, version=newest.id, to=to)
         raise CkptflowError(
             f"Two jobs save into {state.run.name}, in {folders}, and {state.run.scan.root} is "
-            "neither's folder. Choose a save with `ckptflow restore --version`, or stop one job "
-            f"and run `ckptflow finish {state.run.name}`."
+            f"neither's folder. Choose a save, such as the newest with {restore}, or stop one job "
+            f"and run {commands.hint('finish', name)}."
         )
     return group
 
@@ -237,7 +240,7 @@ def _say_choice(state: RunState, group: Group, wanted: Sequence[Version]) -> Non
     for finding in history.open_findings:
         if finding.kind == "run_replaced" and finding.version in state.here:
             log.warning(f"{finding.kind}: {finding.message}.")
-    explain_choice(history, group, state.here, fetches=True)
+    explain_choice(state.run, history, group, state.here, fetches=True)
     kind = "epoch" if first.save.step_kind == "epoch" else "step"
     step = "" if first.save.step is None else f" ({kind} {first.save.step})"
     why = "the newest save that can be resumed"

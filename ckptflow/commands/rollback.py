@@ -31,7 +31,10 @@ def rollback(workspace: Workspace, name: str, selection: Selection, *, undo: boo
         target = [] if undo else select(name, history, state.archive, selection)
         if target and target[0].is_bad:
             cause = f"{target[0].name} is bad ({target[0].diagnosis.reason})"
-            raise UsageError(f"{cause}. Choose another save, or `ckptflow accept` it first.")
+            step = target[0].save.step
+            which = {"checkpoint": target[0].name} if step is None else {"step": step}
+            accept = run.settings.commands.hint("accept", name, **which)
+            raise UsageError(f"{cause}. Choose another save, or first run {accept}.")
         if target and not all(row.can_resume and row.restorable for row in target):
             raise UsageError(f"Training cannot resume from {target[0].name}. Choose another save.")
         if undo and not (state.archive.rollbacks or (state.disk and state.disk.rollback)):

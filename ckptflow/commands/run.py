@@ -79,8 +79,10 @@ class Pass:
         else:
             self._judge(parsed)
             self._finish_all(idle)
-        self._announce([*busy, *self._meet_budgets(parsed.runs)])
-        return PassResult([self._results[id(each)] for each in parsed.runs], tuple(self._errors))
+        self._results |= {id(each): RunResult.of(each) for each in parsed.absent}
+        self._announce([*busy, *self._meet_budgets(parsed.runs), *parsed.absent])
+        runs = [self._results[id(each)] for each in [*parsed.runs, *parsed.absent]]
+        return PassResult(runs, tuple(self._errors))
 
     def has_uploads(self, state: RunState) -> bool:
         return bool(backlog_of(state))

@@ -26,6 +26,7 @@ R = TypeVar("R", bound=HasErrors)
 
 class Steps:
     has_events = False  # whether anyone hears of what `emit_archived` is given
+    posted_apart: str | None = None  # a kind of finding that the caller posts by itself
 
     def call(self, stage: str, subject: str, action: Callable[[], T]) -> T:
         """A step that raises if it fails."""
@@ -43,7 +44,7 @@ class Steps:
     def announce(self, workspace: Workspace, cataloged: Mapping[str, LastPass]) -> Errors:
         errors: list[CkptflowError] = []
         with collecting(errors, "alerts"):
-            post_alerts(workspace, cataloged)
+            post_alerts(workspace, cataloged, but=self.posted_apart)
         return tuple(errors)
 
     def emit_archived(self, saves: Sequence[NewSave]) -> bool:

@@ -1,7 +1,6 @@
 """`on_bad = "stop"`: `resume` passes over no bad save that a person has not seen."""
 
 import math
-import shlex
 from collections.abc import Iterable
 
 from ckptflow.errors import CkptflowError
@@ -28,12 +27,12 @@ def stop_at_any_bad(state: RunState, rows: Iterable[Version], group: Group, inst
     bad = [row for row in newest_of_name.values() if not row.diagnosis.is_decided]
     if first := min(bad, key=lambda row: row.save.step or math.inf, default=None):
         step = first.save.step
-        which = ["--checkpoint", first.name] if step is None else ["--from-step", str(step)]
-        reject = ["ckptflow", "reject", name, *which, "--archive", state.run.settings.archive]
+        which = {"checkpoint": first.name} if step is None else {"from_step": step}
+        reject = state.run.settings.commands.line("reject", name, **which)
         # So that `reject` knows the saves, even if they were never archived.
         if state.here and record_restore(state, state.run.scan.root, group, []):
             catalog_if_possible(state.run)
         raise CkptflowError(
             f'{first.name} of {name} is bad ({first.diagnosis.reason}), and on_bad is "stop". '
-            f"To go on from {instead}: {shlex.join(reject)}"
+            f"To go on from {instead}: {reject}"
         )

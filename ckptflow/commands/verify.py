@@ -91,7 +91,9 @@ def verify(
     if not registry.runs.keys() >= set(names) or not names:  # the list may have lost some
         registry = completed(registry, workspace.archive)
     where = workspace.archive.uri()
-    names = [*dict.fromkeys(run for each in names for run in runs_meant(each, registry.runs, where))]
+    names = [
+        *dict.fromkeys(run for each in names for run in runs_meant(each, registry.runs, where))
+    ]
     runs = [
         steps.attempts("verify", name, partial(_verify_run, workspace, name, deep, sample))[-1]
         for name in names or sorted(registry.runs)

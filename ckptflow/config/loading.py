@@ -7,7 +7,8 @@ from typing import Any
 
 from ckptflow.config.paths import resolve_location
 from ckptflow.errors import UsageError
-from ckptflow.settings import Settings
+from ckptflow.model.command_lines import WITHOUT_AN_ARCHIVE
+from ckptflow.settings import Settings, SettingsOfFile
 
 CONFIG_NAME = "ckptflow.toml"
 
@@ -22,7 +23,8 @@ def find_config(config: str | Path | None = None) -> Path | None:
         return Path(CONFIG_NAME).absolute() if os.path.isfile(CONFIG_NAME) else None
     path = Path(named).expanduser().absolute()
     if not path.is_file():
-        raise UsageError(f"{path}: no such config file. `ckptflow init` writes one.")
+        init = WITHOUT_AN_ARCHIVE.hint("init", config=path)
+        raise UsageError(f"{path}: no such config file. {init} writes one.")
     return path
 
 
@@ -38,7 +40,8 @@ def read_settings(path: Path | None) -> Settings:
 
 def load_settings(config: str | Path | None = None, **flags: Any) -> Settings:
     """Settings with absolute paths. Flags that are None count as not given."""
-    settings = read_settings(find_config(config))
+    settings = read_settings(path := find_config(config))
+    settings = SettingsOfFile(**vars(settings), file=str(path)) if path else settings
     try:
         settings = settings.overridden({k: v for k, v in flags.items() if v is not None})
     except ValueError as error:

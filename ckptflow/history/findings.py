@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ckptflow.formats.common.decoding import escape_non_utf8
 from ckptflow.formats.rules import is_last_name
+from ckptflow.history.exposure import is_back
 from ckptflow.history.folders import current_reports, rivals_of
 from ckptflow.history.latest import expected_ranks
 from ckptflow.history.pointers import rolled_back_to
@@ -61,11 +62,13 @@ def judged_again(
                 times = (version.trusted_time or 0 for version in history.versions if version.sound)
                 return ended or max(times, default=0) > (finding.occurred_at or now)
             return ended or (disk.only is None and not overdue)
+        if finding.kind == "source_absent" and disk is None:
+            return is_back(history, finding)
         if finding.origin == "disk":
             return disk is not None and disk.only in (None, finding.name)
         if finding.kind == "deleted_unarchived":
             return finding.version in safe
-        of_any_merge = ("two_writers", "rolled_back", "saves_missed")
+        of_any_merge = ("two_writers", "rolled_back", "saves_missed", "upload_failed")
         return finding.origin == "archive" or finding.kind in of_any_merge
 
     return applies
@@ -231,9 +234,9 @@ def identity_findings(
 
 
 def rollback_findings(
-    history: History, archive: ArchiveView, disk: DiskView | None, undo: str
+    history: History, archive: ArchiveView, disk: DiskView | None
 ) -> Iterator[Finding]:
-    """Also of one that holds for other folders than this. `undo` is the command that ends it."""
+    """Also of one that holds for other folders than this."""
     folders = set()
     for rollback in known_rollbacks(archive, disk):
         if rollback.path in folders:
@@ -243,7 +246,7 @@ def rollback_findings(
             where = "any folder" if rollback.everywhere else f"{rollback.path} or an empty folder"
             message = (
                 f"the run is rolled back to {target[0].name}: {where} resumes from it until the "
-                f"run saves again. To undo that: {undo}"
+                "run saves again"
             )
             yield finding_on(target[0], "rolled_back", escape_non_utf8(message), "history")
         if rollback.everywhere:

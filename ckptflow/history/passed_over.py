@@ -9,6 +9,8 @@ from ckptflow.model.saves import FINAL_MODEL
 from ckptflow.model.versions import Group, Version
 from ckptflow.text import abridged, some
 
+ONLY_IN_THE_ARCHIVE = "is only in the archive"
+
 
 def passed_over(
     history: History, chosen: Group, here: Collection[str], *, fetches: bool
@@ -65,7 +67,7 @@ def why_unusable(row: Version, here: Collection[str], *, fetches: bool) -> str |
     if row.id in here or (row.restorable and fetches):
         return None
     if row.restorable:
-        return "is only in the archive; `ckptflow resume` would fetch it"
+        return ONLY_IN_THE_ARCHIVE
     if row.damaged:
         return "is damaged in the archive"
     if row.expired_at:

@@ -64,7 +64,7 @@ def select(run: str, history: History, archive: ArchiveView, selection: Selectio
             f"No fitting checkpoint of {run} is good: {bad[-1].name} is bad "
             f"({bad[-1].diagnosis.reason}). Name one with --checkpoint to restore it all the same."
         )
-    raise CkptflowError(f"No fitting checkpoint of {run} is whole in the archive; see `verify`.")
+    raise CkptflowError(f"No fitting checkpoint of {run} is whole in the archive.")
 
 
 def bad_but_better(history: History, selection: Selection, chosen: Version) -> list[Version]:

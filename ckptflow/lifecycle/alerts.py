@@ -15,10 +15,12 @@ from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.records import MANIFESTS
 from ckptflow.catalog.last_pass import LastPass, read_last_pass
 from ckptflow.catalog.run_tables import RunTables
+from ckptflow.history.cases import case_of, home_of
 from ckptflow.history.causes import worth_telling
 from ckptflow.lifecycle.webhook import WebhookError, post_finding
 from ckptflow.log import log
-from ckptflow.model.advice import advice_for
+from ckptflow.model.advice import Case, actions_for, remedy_in_full
+from ckptflow.model.command_lines import CommandLines
 from ckptflow.model.findings import WORST_FIRST, Finding
 from ckptflow.runs.workspace import Workspace
 from ckptflow.stores.base import Store
@@ -30,6 +32,7 @@ RESOLVED = "ckptflow.resolved"  # likewise
 DIGEST = "ckptflow.digest"
 MESSAGES_AT_ONCE = 10  # the rest reach the webhook as one digest
 _RECENT = 3600.0  # seconds
+_STILL_TRUE = ("stalled", "disk_filling", "upload_failed", "source_absent")  # however old
 _LOCK_TIMEOUT = 180.0  # seconds; longer than the lease of a killed holder
 
 # announced: as Prefect events. posted: to the webhook. A pass without Prefect does only that.
@@ -84,12 +87,14 @@ def runs_to_announce(
     return [run for (run, note), before in pairs if not before.covers(note.findings)]
 
 
-def post_alerts(workspace: Workspace, cataloged: Mapping[str, LastPass]) -> None:
-    """What the webhook does not take stays new, for the next pass."""
+def post_alerts(
+    workspace: Workspace, cataloged: Mapping[str, LastPass], *, but: str | None = None
+) -> None:
+    """What the webhook does not take stays new. Findings of the kind `but` count as posted."""
     url = workspace.settings.webhook
 
     def send(alerts: Sequence[Alert]) -> list[Alert]:
-        messages = [alert for alert in alerts if alert.notify]
+        messages = [each for each in alerts if each.notify and each.payload["kind"] != but]
         for index, alert in enumerate(messages):
             try:
                 post_finding(url or "", {"run": alert.run, **alert.payload})
@@ -137,7 +142,9 @@ def announce(
             for run, before, note in in_parallel(read, runs)
             if note.revision and not before.covers(note.findings)
         ]
-        left = send(_with_digest([alert for each in due for alert in alerts_of(*each)]))
+        left = send(
+            _with_digest([a for each in due for a in alerts_of(*each)], workspace.settings.commands)
+        )
         unsent = {(alert.run, alert.finding) for alert in left or ()}
         lock.check()
         in_parallel(advance, due)
@@ -166,7 +173,7 @@ def _losses_in_doubt(
 
 def _is_recent(finding: Finding, now: float) -> bool:
     """Whether a finding is worth announcing when its run is seen for the first time."""
-    if finding.kind in ("stalled", "disk_filling") or finding.origin == "archive":
+    if finding.kind in _STILL_TRUE or finding.origin == "archive":
         return True
     if finding.occurred_at is None:
         return finding.severity == "error"
@@ -185,45 +192,48 @@ def _alerts(
     new = [finding for key, finding in current.items() if key not in before.findings]
     new = [finding for finding in new if before.revision or _is_recent(finding, now)]
     urgent = [finding for finding in new if finding.severity != "info"]
+    versions = RunTables(workspace.catalog, run).read()[0].versions if new else ()
     if urgent and len(findings) > 1:
-        versions = RunTables(workspace.catalog, run).read()[0].versions
         urgent = worth_telling(urgent, told, versions)
-    notified = set(urgent)
+    notified, folder = set(urgent), home_of(versions)
     for finding in new:
-        plain = alert(FINDING, _finding_id(finding), payload_of(run, finding))
+        case = case_of(workspace.settings.commands, run, folder, finding, versions)
+        plain = alert(FINDING, _finding_id(finding), payload_of(finding, case))
         yield plain._replace(notify=finding in notified, finding=finding)
     for key, ended in before.findings.items():
         if key not in current:
             yield alert(RESOLVED, key, ended)
 
 
-def payload_of(run: str, finding: Finding) -> dict[str, object]:
-    message, remedy = abridged(finding.message), advice_for(finding.kind).remedy
+def payload_of(finding: Finding, case: Case) -> dict[str, object]:
+    run, message, remedy = case.run, abridged(finding.message), remedy_in_full(case)
     where = f"{run}, {finding.name}" if finding.name else run
     fields = ("kind", "severity", "name", "version", "step", "lost_seconds")
     return {name: getattr(finding, name) for name in fields} | {
         "message": message,
         "remedy": remedy,
+        "commands": [action.command for action in actions_for(case)],
         "text": f"{finding.severity}: {finding.kind} in {where}: {message.rstrip('.')}. {remedy}",
     }
 
 
-def _with_digest(alerts: Sequence[Alert]) -> list[Alert]:
+def _with_digest(alerts: Sequence[Alert], commands: CommandLines) -> list[Alert]:
     """The most urgent go to the webhook one by one, and the others as a digest."""
     urgent = sorted(
         (alert for alert in alerts if alert.notify),
         key=lambda a: (a.payload["kind"] != "stalled", WORST_FIRST[a.payload["severity"]]),
     )
     single, rest = {alert.id for alert in urgent[:MESSAGES_AT_ONCE]}, urgent[MESSAGES_AT_ONCE:]
-    digests = [_digest(rest)] if rest else []
+    digests = [_digest(rest, commands)] if rest else []
     return [alert._replace(notify=alert.id in single) for alert in alerts] + digests
 
 
-def _digest(alerts: Sequence[Alert]) -> Alert:
+def _digest(alerts: Sequence[Alert], commands: CommandLines) -> Alert:
     kinds = Counter(alert.payload["kind"] for alert in alerts)
     text = (
         f"{count(len(alerts), 'more finding')} ({some(f'{n} {k}' for k, n in kinds.items())}) "
-        f"in {some(dict.fromkeys(alert.run for alert in alerts))}. `ckptflow status` lists them."
+        f"in {some(dict.fromkeys(alert.run for alert in alerts))}. "
+        f"{commands.hint('status')} lists them."
     )
     severity = min((alert.payload["severity"] for alert in alerts), key=WORST_FIRST.__getitem__)
     alert_id = uuid5(NAMESPACE_URL, "".join(str(alert.id) for alert in alerts))

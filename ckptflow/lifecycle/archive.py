@@ -39,6 +39,7 @@ from ckptflow.lifecycle.backlog import (
     uploads_of,
 )
 from ckptflow.lifecycle.commit import Committer
+from ckptflow.lifecycle.failures import with_outcome
 from ckptflow.lifecycle.run_files import archive_run_files
 from ckptflow.lifecycle.sweep import sweep
 from ckptflow.log import log
@@ -78,7 +79,9 @@ def archive_run(
         finally:
             if stage.state.ledger.digest != stage.state.ledger_digest or stage.stored:
                 stage.state = after_writing(stage.state)
-    return Archived(stage.state, stage.stored, distinct_errors(stage.errors))
+    return Archived(
+        with_outcome(stage.state, stage.errors), stage.stored, distinct_errors(stage.errors)
+    )
 
 
 class _Stage:

@@ -1,30 +1,51 @@
 """Says on the log why a save that looks newer was not chosen, and what may hide one."""
 
 from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING
 
+from ckptflow.history.cases import case_of
 from ckptflow.history.folders import newest_arrival
 from ckptflow.history.latest import is_newer, newest_group
-from ckptflow.history.passed_over import describe_passed_over, passed_over
+from ckptflow.history.passed_over import ONLY_IN_THE_ARCHIVE, describe_passed_over, passed_over
 from ckptflow.log import log
+from ckptflow.model.advice import actions_for
+from ckptflow.model.command_lines import name_flag
 from ckptflow.model.history import ArchiveView, History
 from ckptflow.model.saves import RunProblem
 from ckptflow.model.versions import Group
 from ckptflow.text import some
 
+if TYPE_CHECKING:  # `latest` on a folder alone should not wait for the stores
+    from ckptflow.runs.state import Run
+
 _BEAR_ON_THE_CHOICE = ("two_writers", "rolled_back")
 
 
-def explain_choice(history: History, group: Group, here: Collection[str], *, fetches: bool) -> None:
+def explain_choice(
+    run: "Run | None", history: History, group: Group, here: Collection[str], *, fetches: bool
+) -> None:
+    """`run` is None where no archive knows the folder."""
     for finding in history.open_findings:
         if finding.kind in _BEAR_ON_THE_CHOICE and finding.name in (None, *(v.name for v in group)):
-            log.warning(f"{finding.kind}: {finding.message}")
-    for line in describe_passed_over(passed_over(history, group, here, fetches=fetches)):
+            actions = (
+                actions_for(case_of(run.settings.commands, run.name, None, finding)) if run else []
+            )
+            advice = "".join(f". {purpose}: {command}" for purpose, command in actions)
+            log.warning(f"{finding.kind}: {finding.message}{advice}")
+    passed = passed_over(history, group, here, fetches=fetches)
+    for line in describe_passed_over(passed):
         log.warning(line)
+    if run and not fetches and any(why == ONLY_IN_THE_ARCHIVE for _, why in passed):
+        log.warning(f"To fetch it: {resume_command(run)}")
     if suspect := next((row for row in group if row.health == "suspect"), None):
         good = [v for v in history.versions if v.can_resume and v.counts_as_good]
         last = newest_group([v] for v in good if is_newer(suspect, v) and (v.on_disk or v.stored))
         before = f" The last good save is {last[0].name}." if last else ""
         log.warning(f"{suspect.name} is suspect: {suspect.diagnosis.reason}.{before}")
+
+
+def resume_command(run: "Run") -> str:
+    return run.settings.commands.line("resume", run.scan.root, name=name_flag(run.name))
 
 
 def warn_of_hidden_saves(

@@ -43,12 +43,15 @@ def fetch(
     weights_only: bool = False,
     node: Node | None = None,
 ) -> list[Version]:
-    """Returns those that were not there yet. `root` is a real path. A `node` gets its part."""
+    """Returns those that were not there yet, each with the files that were wanted.
+
+    `root` is a real path. A `node` gets its part.
+    """
     workspace = state.run.workspace
     # A name holds one version; the first that asks for it gets it.
     rows = list({row.name: row for row in reversed(rows)}.values())[::-1]
     surveyed = []
-    for manifest in (_part_of(state.ledger.manifest(row.id), node) for row in rows):
+    for manifest in (_part_of(state, row, root, node) for row in rows):
         save = manifest.version.save
         files = rules.weights_only(save) if weights_only else save.files
         surveyed.append(survey(root, manifest, files))
@@ -73,22 +76,26 @@ def fetch(
             else:
                 lock.check()
                 move_in(placements[index], root, conflict)
-                placed.append(placements[index].version)
+                placed.append(placements[index].version._replace(save=placements[index].save))
     clear_staging(root, [] if errors else surveyed)
     if errors:
         raise errors[0]
     return placed
 
 
-def _part_of(manifest: Manifest, node: Node | None) -> Manifest:
+def _part_of(state: RunState, row: Version, root: Path, node: Node | None) -> Manifest:
     """A job of another size may need any file."""
+    run, manifest = state.run, state.ledger.manifest(row.id)
     if node and node.total == manifest.nodes:
         return manifest.as_seen_by(node.number)
     if shards := [file for file in manifest.variants if file.role in ("weights", "optimizer")]:
+        first = run.settings.commands.hint(
+            "resume", root, name=run.name, node=f"0/{manifest.nodes}"
+        )
         log.warning(
             f"The hosts of {manifest.version.name} wrote different tensors under one name "
             f"({shards[0].path.rpartition('/')[2]}), and only one host's are restored. "
-            f"`ckptflow resume --node I/{manifest.nodes}` gives each host its own."
+            f"{first} gives the first host its own; each other host gives its own number."
         )
     return manifest.as_seen_by(None)
 

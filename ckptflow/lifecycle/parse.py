@@ -9,13 +9,17 @@ from typing import Literal
 
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.records import MANIFESTS
+from ckptflow.archive.registry import Registry
 from ckptflow.catalog.last_pass import LastPass, read_last_pass
 from ckptflow.errors import CkptflowError, Errors, LockError, StoreError, collecting
 from ckptflow.history.starts import counter_aside
+from ckptflow.lifecycle.absence import record_absence
+from ckptflow.lifecycle.failures import note_outage
 from ckptflow.lifecycle.values import with_values_of
 from ckptflow.log import log
 from ckptflow.runs.loading import load, scanned_again
 from ckptflow.runs.naming import name_runs
+from ckptflow.runs.opening import run_in_archive
 from ckptflow.runs.scan_memory import ScanMemory
 from ckptflow.runs.search import (
     SearchResult,
@@ -54,6 +58,7 @@ class ParsedRun:
 class Parsed:
     runs: Sequence[ParsedRun]
     errors: Errors = ()  # those of no one run
+    absent: Sequence[ParsedRun] = ()  # a pass did not find their folders, and has recorded that
 
     @property
     def states(self) -> list[RunState]:
@@ -79,8 +84,12 @@ def parse(
     results = search(
         sources, workspace.settings, name, memory=memory if purpose == "pass" else None
     )
-    registry, folders = workspace.registry(), distinct_folders(results)
-    writes = purpose != "look"
+    folders, writes = distinct_folders(results), purpose != "look"
+    try:
+        registry = workspace.registry()
+    except StoreError as outage:
+        note_outage(workspace, folders if writes else (), outage)
+        raise
     if writes and _finish_prunes(workspace, results):
         results = search(sources, workspace.settings, name)
         folders = distinct_folders(results)
@@ -105,9 +114,11 @@ def parse(
         for each in results
         if (error := _judge_absences(workspace, each, unseen, patient or each.path in scheduled))
     ]
-    if not folders and errors:
-        raise max(errors, key=lambda error: error.exit_status)
     names, registry = name_runs(workspace, registry, folders, record=writes)
+    unseen = {path: run for path, run in unseen.items() if purpose == "pass" and run not in names}
+    absent = _record_absences(workspace, registry, results, unseen)
+    if not (folders or absent) and errors:
+        raise max(errors, key=lambda error: error.exit_status)
     memory.write()
     cataloged = workspace.catalog.list("checkpoints/") if purpose == "pass" else {}
     runs, starts = [], Counter(map(counter_aside, names))
@@ -125,7 +136,27 @@ def parse(
             in_full_pass=purpose == "pass",
         )
         runs.append(parse_run(run, writes, run.tables.key("checkpoints") in cataloged))
-    return Parsed(runs, tuple(errors))
+    return Parsed(runs, tuple(errors), absent)
+
+
+def _record_absences(
+    workspace: Workspace,
+    registry: Registry,
+    results: Sequence[SearchResult],
+    unseen: dict[str, str],
+) -> list[ParsedRun]:
+    answered = (each for each in results if not isinstance(each.error, StoreError))
+    found = {}
+    for path in sorted({p for each in answered for p in within(each.path, unseen, each.source)}):
+        run = run_in_archive(workspace, registry, unseen[path])
+        run, errors = replace(run, absent=workspace.place(path)), list[CkptflowError]()
+        with collecting(errors, run.name):
+            note = record_absence(run) if run.last_pass().totals.on_disk else LastPass()
+            if any(finding.kind == "source_absent" for finding in note.findings):
+                found[run.name] = ParsedRun(run, unchanged_since=note)
+        for error in errors:
+            log.warning(f"That {path} is absent could not be recorded: {error}")
+    return list(found.values())
 
 
 def _has_other_starts(name: str, starts: Counter[str | None]) -> bool:
@@ -185,6 +216,7 @@ def _judge_absences(
     for path in within(searched.path, unseen, searched.source):
         run = unseen[path]
         totals = read_last_pass(workspace.catalog, run).totals
+        finish = workspace.settings.commands.line("finish", run, gone=True)
         if totals.is_cleared:
             is_patient = True
         elif searched.error and (
@@ -193,12 +225,12 @@ def _judge_absences(
             doubt = "Is the endpoint right" if is_uri(path) else "Is its disk mounted"
             return CkptflowError(
                 f"{searched.path} is empty or absent, but the run {run} was there. {doubt}? "
-                f"No row was changed. If it is gone for good: ckptflow finish {run} --gone"
+                f"No row was changed. If it is gone for good: {finish}"
             )
         if totals.on_disk:
             log.warning(
                 f"{path} is empty or absent, so the rows of {run} stay as they were. "
-                f"If it is gone for good: ckptflow finish {run} --gone"
+                f"If it is gone for good: {finish}"
             )
     if is_patient and searched.error and _has_not_saved(workspace, searched):
         log.info(f"{searched.path} holds no save at present.")

@@ -31,7 +31,7 @@ class Pending:
         nodes = f"node{plural} {some(self.awaited)} of {slot.nodes}"
         if self.is_hopeless:
             cause = slot.flaw or f"no part came from {nodes}"
-            return f"{slot.unit} can never become whole: {cause}. `ckptflow expire` clears it"
+            return f"{slot.unit} can never become whole: {cause}"
         if self.awaited:
             return f"{slot.unit} awaits {nodes}"
         if slot.flaw:
@@ -85,7 +85,7 @@ def clear_hopeless(state: RunState, policy: Policy, *, apply: bool) -> list[Deci
         }
         if goes and apply:
             goes = _clear(state, parts, pending, prefixes)
-        reason = str(pending).removeprefix(f"{slot.unit} ").partition(". `")[0]
+        reason = str(pending).removeprefix(f"{slot.unit} ")
         decisions.append(Decision(_as_row(slot, sum(objects.values())), not goes, reason))
     return decisions
 

@@ -26,6 +26,7 @@ SEVERITIES: dict[str, Severity] = {
     "run_replaced": "warning",
     "saves_missed": "warning",
     "size_change": "warning",
+    "source_absent": "warning",
     "step_reset": "warning",
     "suspect_values": "warning",
     "timestamp_backwards": "warning",

@@ -48,6 +48,16 @@ class FolderReport(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class UploadFailure:
+    run: str
+    host: str
+    saves: dict[str, str]  # the names of the versions that were left unsent
+    error: str
+    since: float  # the first of the tries that failed
+    at: float  # the last
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class History:
     versions: tuple[Version, ...] = ()  # by series, then oldest first
     findings: tuple[Finding, ...] = ()

@@ -88,12 +88,17 @@ def path_of(root: str | Path, group: Group, rank: int | None = None) -> Path | s
 
 
 def nothing_resumable(
-    root: str | Path, history: History, here: Collection[str], reasons: list[str]
+    root: str | Path,
+    history: History,
+    here: Collection[str],
+    reasons: list[str],
+    settings: Settings,
 ) -> CkptflowError:
     states = [
         f"{row.name} {why}"
         for row in reversed(history.versions)
-        if (why := why_unusable(row, here, fetches=True))
+        if (why := why_unusable(row, here, fetches=False))
     ]
     details = some(reasons + states, 4) or "no step is whole on every rank and within reach"
-    return CkptflowError(f"{root}: no save can be resumed: {details}. See `ckptflow check`.")
+    check = settings.commands.hint("check", root)
+    return CkptflowError(f"{root}: no save can be resumed: {details}. See {check}.")

@@ -1,6 +1,5 @@
 """Reads a run's state from catalog, archive and disk, and brings it up to date."""
 
-import shlex
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -9,7 +8,9 @@ from ckptflow.archive.claims import reserved_ids
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.snapshots import take_snapshot
 from ckptflow.archive.view import read_archive
+from ckptflow.catalog.failures import FailureNotes
 from ckptflow.errors import CkptflowError, SourceChangedError
+from ckptflow.history.exposure import absence_findings, failure_findings
 from ckptflow.history.findings import (
     archive_findings,
     disk_findings,
@@ -68,13 +69,14 @@ def load(
         run=run,
         history=known,
         last_pass=last_pass,
-        catalog_damage=damage,
+        catalog_damage=damage and damage.with_remedy(run.settings.commands.hint("rebuild")),
         ledger=ledger,
         ledger_digest=ledger.digest,
         archive=archive,
         disk=disk,
         snapshot=snapshot,
         verdicts={},
+        failure=FailureNotes(run.workspace.catalog).read(run.name),
     )
     return with_verdicts(merged_again(state), verdicts or {})
 
@@ -151,8 +153,9 @@ def merged_again(state: RunState) -> RunState:
     if run.folder and disk:
         raised += room_findings(history, run.scan)
     raised += missed_saves(history.versions)
+    raised += [*failure_findings(history, state.failure), *absence_findings(history, run.absent)]
     raised += identity_findings(history, state.archive, disk)
-    raised += rollback_findings(history, state.archive, disk, undo_command(run))
+    raised += rollback_findings(history, state.archive, disk)
     if run.wanted_name:
         message = f"another folder is the run {run.wanted_name}, so this one is {run.name}"
         raised.append(about_run(None, "name_taken", message, "history"))
@@ -188,6 +191,4 @@ def _has_gone_on_elsewhere(run: Run, history: History) -> bool:
 
 
 def undo_command(run: Run) -> str:
-    return shlex.join(
-        ["ckptflow", "rollback", run.name, "--undo", "--archive", run.settings.archive]
-    )
+    return run.settings.commands.line("rollback", run.name, undo=True)

@@ -16,7 +16,7 @@ def unchanged_since(run: Run, ledger: Ledger) -> LastPass | None:
     """The last pass, if disk, archive and settings are as then and no stall is due."""
     last = run.last_pass()
     overdue = last.due_at is not None and run.scanned_at >= last.due_at
-    then, now = (last.inputs, _inputs) if run.folder else (last.judged, _archive_inputs)
+    then, now = (last.inputs, _inputs) if run.folder else (last.judged, archive_inputs)
     return last if then and not overdue and then == now(run, ledger) else None
 
 
@@ -38,11 +38,13 @@ def note_of_pass(state: RunState, *, finished: bool, retained: str | None) -> La
         scanned_at=state.run.scanned_at,
         revision=state.last_pass.revision + 1,
         stored=stored_digest(history),
-        judged=_archive_inputs(state.run, state.ledger) if is_judged else None,
+        judged=archive_inputs(state.run, state.ledger) if is_judged else None,
+        reflects=archive_inputs(state.run, state.ledger),
+        seen_at=state.run.scanned_at if state.disk else state.last_pass.last_seen,
     )
 
 
-def _archive_inputs(run: Run, ledger: Ledger) -> str:
+def archive_inputs(run: Run, ledger: Ledger) -> str:
     return short_hash(ledger.digest, run.workspace.archive.uri())
 
 

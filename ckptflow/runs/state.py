@@ -11,7 +11,8 @@ from ckptflow.catalog.run_tables import RunTables
 from ckptflow.errors import DamagedObjectError, Errors
 from ckptflow.history.folders import current_reports, rivals_of
 from ckptflow.model.findings import Finding
-from ckptflow.model.history import ArchiveView, DiskView, FolderReport, History
+from ckptflow.model.history import ArchiveView, DiskView, FolderReport, History, UploadFailure
+from ckptflow.model.versions import Place
 from ckptflow.runs.search import RunFolder
 from ckptflow.runs.workspace import Workspace
 from ckptflow.scan.result import RunScan
@@ -32,6 +33,7 @@ class Run:
     path_below: str = ""  # from the folder or name that was given, if that has other starts too
     deep: bool = False  # read every byte of the saves
     in_full_pass: bool = False  # only a pass that keeps its findings raises `stalled`
+    absent: Place | None = None  # its folder, if that was looked for and not found
 
     @classmethod
     def of(cls, workspace: Workspace, name: str, folder: RunFolder | None = None) -> "Run":
@@ -81,6 +83,7 @@ class RunState:
     snapshot: Snapshot | None  # None also if the state files changed while they were read
     verdicts: Mapping[str, Verdict]  # by series
     stalls_at: float | None = None  # when the run counts as stalled, unless it saves
+    failure: UploadFailure | None = None
 
     @property
     def here(self) -> set[str]:

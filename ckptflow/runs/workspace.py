@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from ckptflow.archive.layout import NEWEST_FORMAT, REGISTRY_KEY, run_token, short_hash
 from ckptflow.archive.recovery import completed
 from ckptflow.archive.registry import Registry, archive_exists, create_archive, format_of
-from ckptflow.errors import DamagedObjectError, StoreError, UsageError
+from ckptflow.errors import DamagedObjectError, RebuildableError, StoreError, UsageError
 from ckptflow.log import log
 from ckptflow.model.health import LateValues
 from ckptflow.model.history import Event
@@ -80,13 +80,17 @@ class Workspace:
     def _read_registry(self) -> Registry | None:
         """A list of runs that was deleted is told from the manifests."""
         has_format = archive_exists(self.archive)
-        if (registry := Registry.read(self.archive)) is not None:
-            return registry
+        rebuild = self.settings.commands.hint("rebuild")
+        try:
+            if (registry := Registry.read(self.archive)) is not None:
+                return registry
+        except RebuildableError as error:
+            raise error.with_remedy(rebuild) from None
         registry = completed(Registry(), self.archive)
         if registry.runs:
             self._warn_once(
                 f"{self.archive.uri(REGISTRY_KEY)} is missing, so the runs are told from their "
-                "manifests. `ckptflow rebuild` writes it anew."
+                f"manifests. {rebuild} writes it anew."
             )
         return registry if registry.runs or has_format else None
 

@@ -10,7 +10,8 @@ from ckptflow.commands.archive import reasons_for_alarm, urgent_saves
 from ckptflow.commands.finish import finish
 from ckptflow.commands.results import RunResult
 from ckptflow.commands.run import Pass, Validate
-from ckptflow.commands.steps import in_background
+from ckptflow.commands.steps import Steps, in_background
+from ckptflow.history.cases import case_of
 from ckptflow.history.clearing import stopped_short, why_unfinished
 from ckptflow.lifecycle.alerts import payload_of, runs_to_announce
 from ckptflow.lifecycle.archive import Archived, archive_run
@@ -81,7 +82,7 @@ class Work:
     def review(self, origins: Collection[str]) -> Done:
         """A pass that leaves uploads and hooks to the others. It skips unchanged runs itself."""
         workspace = Workspace(self.settings)
-        review = _Review(workspace, self.validate or (lambda parsed: parsed))
+        review = _Review(workspace, self.validate or (lambda parsed: parsed), _WatcherSteps())
         result = review.carry_out(self._parse(None, "pass", workspace))
         done = Done(failures=list(map(Failure.of, result.errors)))
         for run in result.runs:
@@ -107,12 +108,16 @@ class Work:
         return Done()
 
     def raise_alarm(self, origins: Collection[str], failure: Failure) -> Done:
-        """The archive is out of order, so this finding is not in the catalog."""
+        """The archive may be out of order, so this does not wait for the catalog."""
         finding = about_run(None, "upload_failed", abridged(failure.message), "archive")
         finding = replace(finding, severity=self.settings.severity(finding.kind))
         if self.settings.webhook and finding.severity != "info":
             run = self.name or some(sorted(origins), 3)
-            post_finding(self.settings.webhook, {"run": run, **payload_of(run, finding)})
+            is_one = len(origins) == 1 and all(origins) and not self.node
+            folder = Workspace(self.settings).place(*origins) if is_one else None
+            case = case_of(self.settings.commands, run, folder, finding)
+            case = case._replace(is_named=bool(self.name))
+            post_finding(self.settings.webhook, {"run": run, **payload_of(finding, case)})
         return Done()
 
 
@@ -125,6 +130,10 @@ def politely(validate: Validate, parsed: Parsed) -> Parsed:
         return validate(parsed)
 
     return in_background(run).result()
+
+
+class _WatcherSteps(Steps):
+    posted_apart = "upload_failed"  # only once the failure has lasted
 
 
 class _Review(Pass):

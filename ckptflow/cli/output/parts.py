@@ -6,11 +6,14 @@ from ckptflow.cli.output.summary import exit_status
 from ckptflow.cli.output.terminal import print_json, styled
 from ckptflow.commands.nodes import ArchivedPart
 from ckptflow.lifecycle.pending import Pending
+from ckptflow.model.command_lines import CommandLines
 from ckptflow.model.nodes import Node
 from ckptflow.text import human_size, printable, some
 
 
-def print_archived_part(part: ArchivedPart, node: Node, as_json: bool) -> int:
+def print_archived_part(
+    part: ArchivedPart, node: Node, as_json: bool, commands: CommandLines
+) -> int:
     sent, size = part.sent, sum(part.sent.stored.values())
     if as_json:
         run = {"run": sent.run, "uploaded": list(sent.stored), "uploaded_bytes": size}
@@ -27,10 +30,12 @@ def print_archived_part(part: ArchivedPart, node: Node, as_json: bool) -> int:
     print(f"{styled(sent.run, 'title')}, {node}: {printable('; '.join(words))}")
     for unit, reason in sent.unsent.items():
         print(f"  {printable(f'{unit} was not stored: {reason}')}")
-    print_pending(part.pending)
+    print_pending(part.pending, commands)
     return exit_status(part.errors)
 
 
-def print_pending(pending: Sequence[Pending]) -> None:
+def print_pending(pending: Sequence[Pending], commands: CommandLines) -> None:
     for each in pending:
         print(f"  {printable(f'{each.slot.run}: {each}')}")
+    for run in dict.fromkeys(each.slot.run for each in pending if each.is_hopeless):
+        print(f"  To clear such parts: {commands.line('expire', run, apply=True)}")

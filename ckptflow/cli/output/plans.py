@@ -4,10 +4,11 @@ from ckptflow.cli.output.plan_summary import print_plan_summary
 from ckptflow.cli.output.summary import exit_status
 from ckptflow.cli.output.terminal import print_json, styled
 from ckptflow.commands.retention import Plans
+from ckptflow.model.command_lines import CommandLines
 from ckptflow.text import count, human_size, human_time, printable
 
 
-def print_plans(result: Plans, as_json: bool) -> int:
+def print_plans(result: Plans, as_json: bool, commands: CommandLines) -> int:
     plans = result.plans
     sizes = [(p, d.version.size or 0) for p in plans for d in p.decisions if not d.keep]
     freed = sum(size for plan, size in sizes if plan.frees_space)
@@ -42,7 +43,8 @@ def print_plans(result: Plans, as_json: bool) -> int:
     if not all(plan.frees_space for plan in plans):
         print(
             f"That frees {human_size(freed)}: the bucket is versioned, and keeps deleted data "
-            "until a lifecycle rule expires noncurrent versions. `ckptflow doctor` looks for one."
+            "until a lifecycle rule expires noncurrent versions. "
+            f"{commands.hint('doctor')} looks for one."
         )
     if due := [at for plan in plans for at in plan.due.values()]:
         marked = "Marked" if result.applied else "Marked, or to be marked by --apply"

@@ -11,6 +11,7 @@ from ckptflow.cli.output import columns
 from ckptflow.cli.output.columns import Column
 from ckptflow.cli.output.terminal import print_json, styled
 from ckptflow.commands.query import Answer
+from ckptflow.model.command_lines import CommandLines
 from ckptflow.text import count, printable
 
 _NARROWEST_TEXT = 20
@@ -103,7 +104,7 @@ def _print_records(table: list[Column], room: int) -> None:
             print(columns.hanging(columns.padded(name, widest) + columns.GAP, cell, room))
 
 
-def print_contents(listing: Answer) -> None:
+def print_contents(listing: Answer, commands: CommandLines) -> None:
     """The tables, their columns and some questions to ask."""
     room = min(columns.terminal_width() or 80, 100)
     for name, meaning in (VIEWS | TABLES).items():
@@ -112,5 +113,6 @@ def print_contents(listing: Answer) -> None:
         print(columns.hanging("  ", names, room))
     for question, query in EXAMPLES.items():
         print(f"\n{styled(question, 'title')}")
-        print(f'  ckptflow query "{query}"'.replace("\n", "\n    "))
-    print('\n`ckptflow query "DESCRIBE runs"` gives the types. Times are in UTC.')
+        print(f"  {commands.line('query', query)}")
+    print("\nTimes are in UTC. To see the types:")
+    print(f"  {commands.line('query', 'DESCRIBE runs')}")

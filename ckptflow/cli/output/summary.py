@@ -7,6 +7,8 @@ from ckptflow.cli.output.terminal import complain, print_json, styled
 from ckptflow.commands.results import PassResult, RunResult, reaches
 from ckptflow.commands.rows import pass_rows
 from ckptflow.errors import CkptflowError
+from ckptflow.lifecycle.explaining import resume_command
+from ckptflow.model.command_lines import CommandLines
 from ckptflow.model.findings import WORST_FIRST, Finding
 from ckptflow.settings import FailOn
 from ckptflow.text import abridged, count, human_size, printable
@@ -51,12 +53,9 @@ def _is_quiet(run: RunResult) -> bool:
 
 def _print_run(run: RunResult, archives: bool) -> None:
     totals = run.totals
-    statuses = ", ".join(
-        f"{number:,} {status}" for status, number in sorted(totals.statuses.items())
-    )
-    parts = [statuses or "no checkpoint"]
+    parts = [totals.in_words or "no checkpoint"]
     if totals.latest:
-        parts.append(f"latest {totals.latest}")
+        parts.append(f"latest {run.latest}" if run.latest else "none here can be resumed")
     if archives and totals.archived:
         sent = f"{len(run.uploaded):,} new, {human_size(run.uploaded_bytes)}"
         parts.append(f"{totals.archived:,} archived ({sent if run.uploaded else 'nothing new'})")
@@ -64,6 +63,15 @@ def _print_run(run: RunResult, archives: bool) -> None:
     parts += [f"{len(rows):,} {verb}" for verb, rows in deletions.items() if rows]
     print(f"{styled(run.name, 'title')}: {printable('; '.join(parts))}")
     print_findings(run.findings)
+    if totals.latest != run.latest and not run.run.scan.only:
+        print(f"  To fetch {printable(totals.latest or '')}: {resume_command(run.run)}")
+    if archives:
+        print_where_to_look(run.run.settings.commands, run.name, run.findings)
+
+
+def print_where_to_look(commands: CommandLines, run: str, findings: Sequence[Finding]) -> None:
+    if reaches(findings, "warning"):
+        print(f"  What to do: {commands.line('status', run)}")
 
 
 def print_findings(findings: Sequence[Finding], limit: int | None = _FINDINGS_SHOWN) -> None:

@@ -62,7 +62,7 @@ def judge(
         if rule.get("Expiration", {}).keys() & {"Days", "Date"} and wanted.items() <= tags.items():
             yield (
                 f"{name} deletes archived objects by their age, even a run's only copy. "
-                "Take the archive out of it, and use `ckptflow expire`."
+                "Take the archive out of it, and set `expire` rules in the config instead."
             )
         cold = [t for t in rule.get("Transitions", ()) if t.get("StorageClass") in THAW_HOURS]
         if cold and not wanted and "/_data/" not in start:

@@ -93,7 +93,7 @@ def from_reply(action: str, uri: str, status: int, code: str, detail: str) -> St
     if status == 416:
         return damage.truncated(uri)
     if code == "InvalidObjectState":
-        return ColdObjectError(f"{uri} is in cold storage. `ckptflow restore` requests its thaw.")
+        return ColdObjectError(f"{uri} is in cold storage. Restoring it requests its thaw.")
     if code in _FULL or status == 507:
         return StoreError(f"{failure} the store is full ({code or status}). Free space there.")
     if code in _BAD_CREDENTIALS:

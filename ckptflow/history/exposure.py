@@ -1,0 +1,47 @@
+"""The findings that say why saves are at risk: an upload failed, or a folder is gone."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ckptflow.formats.common.decoding import escape_non_utf8
+from ckptflow.model.findings import Finding, about_run
+from ckptflow.model.history import History, UploadFailure
+from ckptflow.model.versions import Place
+from ckptflow.text import count, some
+
+
+def still_unsent(history: History, failure: UploadFailure) -> list[str]:
+    """The names of the saves that the failure still keeps out of the archive."""
+    rows = {row.id: row for row in history.versions}
+    # Of a save that no pass has cataloged, only a later upload or `finish` can tell.
+    since = [history.finished_at or 0, *(row.archived_at or 0 for row in history.versions)]
+    is_overtaken = max(since) > failure.at
+    return [
+        name
+        for version, name in failure.saves.items()
+        if (row.on_disk and not row.restorable if (row := rows.get(version)) else not is_overtaken)
+    ]
+
+
+def failure_findings(history: History, failure: UploadFailure | None) -> Iterator[Finding]:
+    if failure and (names := still_unsent(history, failure)):
+        message = f"{some(names, 4)} could not be archived from {failure.host}: {failure.error}"
+        finding = about_run(None, "upload_failed", escape_non_utf8(message), "history")
+        yield replace(finding, occurred_at=failure.since)
+
+
+def absence_findings(history: History, folder: Place | None) -> Iterator[Finding]:
+    """The rows of its saves stay as they were, since its disk may only be unmounted."""
+    rows = [row for row in history.versions if row.on_disk and row.place == folder]
+    if folder and rows:
+        unsafe = [row.name for row in rows if row.status == "complete" and not row.restorable]
+        message = f"it is empty or absent on {folder.host}, and held {count(len(rows), 'save')}"
+        message += f"; the archive lacks {some(unsafe, 4)}" if unsafe else ""
+        yield about_run(escape_non_utf8(folder.path), "source_absent", message, "disk")
+
+
+def is_back(history: History, finding: Finding) -> bool:
+    """Without a look at the disk: the run has been saved since, or has no saves there any more."""
+    if any((row.archived_at or 0) > (finding.first_seen or 0) for row in history.versions):
+        return True
+    return not any(row.on_disk and row.place.path == finding.name for row in history.versions)

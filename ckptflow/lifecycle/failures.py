@@ -1,0 +1,76 @@
+"""Keeps the note from which `upload_failed` is raised."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from ckptflow.catalog.failures import FailureNotes
+from ckptflow.catalog.last_pass import read_last_pass
+from ckptflow.errors import CkptflowError, StoreError, TransientStoreError
+from ckptflow.history.exposure import still_unsent
+from ckptflow.lifecycle.backlog import backlog_of
+from ckptflow.model.history import UploadFailure
+from ckptflow.runs.identify import version_id_of
+from ckptflow.runs.loading import merged_again
+from ckptflow.runs.search import RunFolder
+from ckptflow.runs.state import RunState
+from ckptflow.runs.workspace import Workspace
+from ckptflow.text import abridged
+
+
+def with_outcome(state: RunState, errors: Sequence[CkptflowError]) -> RunState:
+    """After the archive stage, with the finding raised or closed."""
+    run, before = state.run, state.failure
+    if not (errors or before) or run.folder is None:
+        return state
+    unsent = {row.id: row.name for row in backlog_of(state)}
+    if errors and unsent:
+        failure = _note(run.workspace, run.name, run.scan.root, unsent, errors[0], before)
+        return merged_again(replace(state, failure=failure))
+    is_own = before and before.host == run.workspace.place(run.scan.root).host
+    if before and ((is_own and not unsent) or not still_unsent(state.history, before)):
+        FailureNotes(run.workspace.catalog).remove(run.name)
+        return merged_again(replace(state, failure=None))
+    return state
+
+
+def note_outage(workspace: Workspace, folders: Iterable[RunFolder], error: StoreError) -> None:
+    """The archive cannot even tell which runs these are. A catalog that lies elsewhere may."""
+    if _shares_the_archive(workspace):
+        return
+    for folder in (each for each in folders if not each.in_place):
+        scan, name = folder.scan, folder.name or folder.scan.name
+        with suppress(CkptflowError):
+            home = read_last_pass(workspace.catalog, name).totals.folder
+            if folder.name or home == workspace.place(scan.root):
+                whole = (save for save in scan.saves if not (save.listed or save.problems))
+                saves = {version_id_of(save): save.name for save in whole}
+                before = FailureNotes(workspace.catalog).read(name)
+                _note(workspace, name, scan.root, saves, error, before)
+
+
+def _shares_the_archive(workspace: Workspace) -> bool:
+    return workspace.catalog.uri().startswith(f"{workspace.archive.uri().rstrip('/')}/")
+
+
+def _note(
+    workspace: Workspace,
+    run: str,
+    root: str,
+    saves: Mapping[str, str],
+    error: CkptflowError,
+    before: UploadFailure | None,
+) -> UploadFailure:
+    now = workspace.now()
+    failure = UploadFailure(
+        run=run,
+        host=workspace.place(root).host,
+        saves=dict(saves),
+        error=abridged(str(error).rstrip("."), 400),
+        since=before.since if before else now,
+        at=now,
+    )
+    # A job that is about to be killed must not wait for the same silent store once more.
+    is_silent = isinstance(error, TransientStoreError) and _shares_the_archive(workspace)
+    FailureNotes(workspace.catalog).write(failure, only_here=is_silent)
+    return failure

@@ -1,0 +1,185 @@
+"""Each run's row with what the view `runs` lacks: why it needs attention, its best, its folder."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING
+
+from ckptflow.catalog.rows import Row, fetch_rows
+from ckptflow.history.best import choose_best, mode_of
+from ckptflow.model.advice import (
+    NOT_SAFE,
+    Action,
+    Advice,
+    Case,
+    actions_for,
+    advice_for,
+    fetch_a_copy,
+)
+from ckptflow.model.command_lines import CommandLines
+from ckptflow.model.nodes import WRITER
+from ckptflow.model.versions import Place
+from ckptflow.report.freshness import Fresh
+from ckptflow.report.standing import WHEREABOUTS, by_urgency, reasons, standing
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection as Connection
+
+TABLES = ("runs", "metrics")  # what `run_rows` needs
+# The first release's catalogs lack these.
+_ADDED = {"health": "VARCHAR", "arrival": "BIGINT", "writer": "VARCHAR", "job": "BIGINT"}
+_ADDED |= {"first_seen": "TIMESTAMPTZ"}
+_NEWNESS = "(coalesce(job, 0), coalesce(arrival, 0), attempt, coalesce(step, -1), sequence)"
+_CANDIDATES = """
+    SELECT * FROM saves
+    WHERE status = 'complete' AND health IS DISTINCT FROM 'bad'
+        AND whereabouts NOT IN ('gone', 'expired', 'disk absent')
+        AND (on_disk OR NOT damaged)
+"""
+_FACTS = """
+    SELECT
+        run,
+        arg_max({'host': host, 'path': run_path, 'writer': writer}, (newness, on_disk))
+            FILTER (NOT listed) AS home,
+        arg_max(best, newness) FILTER (status = 'complete') AS trainers_best,
+        epoch(greatest(max(archived_at), max(first_seen))) AS seen_at,
+        count(*) FILTER (whereabouts LIKE '%disk absent') AS absent,
+        count(*) FILTER (whereabouts IN ('gone', 'expired')) AS nowhere
+    FROM saves GROUP BY run
+"""
+_LAST_GOOD = f"""
+    SELECT run, name, version, step FROM ({_CANDIDATES})
+    WHERE health IS DISTINCT FROM 'suspect' AND resumable IS NOT false
+    QUALIFY row_number() OVER (PARTITION BY run ORDER BY is_latest DESC, newness DESC) = 1
+"""
+# Of equals the later one is better, and one that can be fetched before one that cannot.
+_LEADERS = f"""
+    SELECT run, metric,
+        arg_max(version, (-value, archive_uri IS NOT NULL, newness)) AS min,
+        arg_max(version, (value, archive_uri IS NOT NULL, newness)) AS max
+    FROM metrics JOIN ({_CANDIDATES}) USING (run, version)
+    WHERE isfinite(value) GROUP BY run, metric
+"""
+_NAMED_BEST = f"""
+    SELECT run, arg_max(version, newness) AS version
+    FROM ({_CANDIDATES}) JOIN ({_FACTS}) USING (run)
+    WHERE name = trainers_best GROUP BY run
+"""
+_BEST = """
+    SELECT s.run, s.name, s.version, s.step, b.metric, value, whereabouts,
+        coalesce(archive_uri, concat_ws(':', host, source_path)) AS address,
+        archive_uri IS NOT NULL AND NOT damaged AS is_safe
+    FROM (VALUES {}) b (run, version, metric)
+    JOIN saves s USING (run, version)
+    LEFT JOIN metrics m ON m.run = b.run AND m.version = b.version AND m.metric = b.metric
+"""
+_OPEN_KINDS = """
+    SELECT run, kind, severity, count(*) AS count,
+        arg_max(message, coalesce(occurred_at, first_seen, 'epoch')) AS message
+    FROM findings WHERE resolved_at IS NULL GROUP BY ALL ORDER BY run, kind
+"""
+
+
+def run_rows(
+    connection: "Connection", commands: CommandLines, fresh: Mapping[str, Fresh]
+) -> list[Row]:
+    """The most urgent first. It leaves the view `saves`: `checkpoints` with their `whereabouts`."""
+    has = connection.sql("FROM checkpoints").columns
+    added = "".join(f", NULL::{kind} AS {name}" for name, kind in _ADDED.items() if name not in has)
+    connection.execute(
+        f"CREATE VIEW saves AS SELECT *, {WHEREABOUTS} AS whereabouts, {_NEWNESS} AS newness "
+        f"FROM (SELECT *{added} FROM checkpoints) checkpoints"
+    )
+    facts, good = (_by_run(connection, query) for query in (_FACTS, _LAST_GOOD))
+    kinds, best = _by_run(connection, _OPEN_KINDS), _best_saves(connection, commands, fresh)
+    rows = []
+    for run in fetch_rows(connection.sql("FROM runs")):
+        name, known = run["run"], fresh.get(run["run"], Fresh())
+        own, found = next(iter(facts.get(name, ())), {}), kinds.get(name, [])
+        seen_at = max(filter(None, (known.seen_at, own.get("seen_at"))), default=None)
+        folder = _folder(own["home"]) if own else known.folder
+        run |= {
+            "state": standing(run).label,
+            "why": reasons(run, found),
+            "open_kinds": [{k: each[k] for k in ("kind", "severity", "count")} for each in found],
+            "last_seen_at": seen_at and datetime.fromtimestamp(seen_at, UTC),
+            "uncataloged": known.uncataloged,
+            "absent": own.get("absent", 0),
+            "nowhere": own.get("nowhere", 0),
+            "host": folder and folder.host,
+            "folder": folder and folder.path,
+            "best": best.get(name),
+            "last_good": next(iter(good.get(name, ())), None),
+        }
+        rows.append(run)
+    return by_urgency(rows)
+
+
+def _by_run(connection: "Connection", query: str) -> dict[str, list[Row]]:
+    runs: dict[str, list[Row]] = {}
+    for row in fetch_rows(connection.sql(query)):
+        runs.setdefault(row.pop("run"), []).append(row)
+    return runs
+
+
+def _folder(home: Row | None) -> Place | None:
+    return Place(home["host"], home["path"]) if home and home["writer"] != WRITER else None
+
+
+def _best_saves(
+    connection: "Connection", commands: CommandLines, fresh: Mapping[str, Fresh]
+) -> dict[str, Row]:
+    leaders, named, chosen = _by_run(connection, _LEADERS), _by_run(connection, _NAMED_BEST), {}
+    for run in leaders.keys() | named.keys():
+        policy = fresh.get(run, Fresh()).policy
+        own = {row["metric"]: row[mode_of(row["metric"], policy)] for row in leaders.get(run, ())}
+        trainers = named[run][0]["version"] if run in named else None
+        if best := choose_best(own, trainers, policy):
+            chosen[run] = best
+    if not chosen:
+        return {}
+    # As a literal: DuckDB imports pandas and numpy to bind a parameter.
+    values = ", ".join(
+        f"({_text(run)}, {_text(best.version)}, {_text(best.metric)})"
+        for run, best in chosen.items()
+    )
+    found = {run: rows[0] for run, rows in _by_run(connection, _BEST.format(values)).items()}
+    for run, row in found.items():
+        can_be_fetched = row.pop("is_safe")
+        row["named_by_trainer"] = chosen[run].is_the_trainers
+        copy = fetch_a_copy(commands, run, row["name"], row["version"])
+        row["command"] = copy if can_be_fetched else None
+    return found
+
+
+def _text(value: str | None) -> str:
+    return "NULL::VARCHAR" if value is None else f"decode(unhex('{value.encode().hex()}'))"
+
+
+def advice_on(
+    commands: CommandLines, run: Row, findings: Sequence[Row], saves: Iterable[Row] = ()
+) -> tuple[Advice, list[Action]]:
+    """For the open `findings` of one kind, oldest first. `saves` are in their order too."""
+    good_step = (run["last_good"] or {}).get("step") or -1
+    since_good = (each for each in findings if (each["step"] or -1) > good_step)
+    finding = next(since_good, findings[-1])
+    kind, name, earlier = finding["kind"], finding["name"], None
+    for row in saves if kind == "overwritten" else ():
+        if row["version"] == finding["version"]:
+            break
+        earlier = row["version"] if row["name"] == name and row["archive_uri"] else earlier
+    case = Case(
+        commands, run["run"], folder_of(run), kind, finding["origin"], name, finding["step"]
+    )
+    return advice_for(kind), actions_for(case._replace(earlier=earlier))
+
+
+def advice_on_unsafe_saves(commands: CommandLines, run: Row) -> tuple[Advice, list[Action]] | None:
+    """Unless a finding says why they are not safe."""
+    explained = ("upload_failed", "source_absent", "corrupt", "missing_file", "truncated")
+    if not run["not_safe"] or any(each["kind"] in explained for each in run["open_kinds"]):
+        return None
+    return NOT_SAFE, actions_for(Case(commands, run["run"], folder_of(run), "not_safe"), NOT_SAFE)
+
+
+def folder_of(run: Row) -> Place | None:
+    return Place(run["host"], run["folder"]) if run["folder"] else None
