@@ -87,7 +87,22 @@ def printable(text: str) -> str:
     """Spell out control characters, so that a name cannot steer a terminal."""
     if text.isprintable():
         return text
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    return "".join(
+        char if char.isprintable() or _is_spelling(text, index) else ascii(char)[1:-1]
+        for index, char in enumerate(text)
+    )
+
+
+def _is_spelling(text: str, index: int) -> bool:
+    """Japanese has a space of its own, and Persian and Indic words need their joiners."""
+    if text[index] in "\N{ZERO WIDTH NON-JOINER}\N{ZERO WIDTH JOINER}":
+        beside = text[max(index - 1, 0) : index + 2]
+        return any(char.isprintable() and not char.isascii() for char in beside)
+    return text[index] == "\N{IDEOGRAPHIC SPACE}"
+
+
+def is_printable(text: str) -> bool:
+    return printable(text) == text
 
 
 def near_names(name: str, known: Iterable[str]) -> str:

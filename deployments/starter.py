@@ -9,6 +9,7 @@ from pathlib import Path
 from ckptflow.config.paths import resolve_location
 from ckptflow.errors import UsageError
 from ckptflow.stores.locations import open_store
+from ckptflow.text import is_printable
 
 
 def write_starter(path: Path, archive: str | None = None, source: str | None = None) -> None:
@@ -26,7 +27,7 @@ def write_starter(path: Path, archive: str | None = None, source: str | None = N
 
 
 def _with_value(text: str, key: str, location: str, folder: Path) -> str:
-    if not location or not location.isprintable():
+    if not location or not is_printable(location):
         raise UsageError(f"{location!r} cannot be written into a config file.")
     if os.path.realpath(folder) != os.getcwd():  # in the file it would start at the file's folder
         location = resolve_location(location, Path.cwd())

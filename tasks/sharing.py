@@ -15,6 +15,7 @@ from ckptflow.lifecycle.parse import ParsedRun
 from ckptflow.log import log
 from ckptflow.tasks.refusals import refusal
 from ckptflow.tasks.sdk import Cancelled, PrefectException, get_client
+from ckptflow.text import is_printable
 
 _MOST_SHARES = 16
 
@@ -50,7 +51,7 @@ def _offer(runs: Sequence[ParsedRun], name: str, offers: list[UUID]) -> list[Par
             paths = [each.run.scan.origin for each in runs[number::shares]]
             parameters = {
                 # A path that JSON cannot carry stays with this pass.
-                "sources": [path for path in paths if path.isprintable()],
+                "sources": [path for path in paths if is_printable(path)],
                 "host": runs[0].run.workspace.host,
             }
             offer = client.create_flow_run_from_deployment(deployment.id, parameters=parameters)

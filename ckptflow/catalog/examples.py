@@ -3,7 +3,8 @@
 EXAMPLES = {
     "Where would each run resume?": "SELECT run, latest_step, latest_name FROM runs",
     "Which runs lost the most time?": (
-        "SELECT run, lost_hours, goodput, discarded_hours FROM runs\nORDER BY lost_hours DESC"
+        "SELECT run, down_hours, redone_hours, useful_share FROM runs\n"
+        "ORDER BY down_hours + redone_hours DESC"
     ),
     "What is not yet safe?": "SELECT run, bytes_not_safe FROM runs WHERE not_safe > 0",
     "What is wrong now?": (

@@ -1,4 +1,4 @@
--- The steps behind the views runs, attempts and pauses; each view selects from its namesake.
+-- The steps behind the views runs, attempts, pauses and restarts; each view selects from its namesake.
 -- docs/report.md states the method.
 WITH
 _rows AS (
@@ -99,6 +99,8 @@ _stretches AS (
         count(seconds) AS timed_intervals,
         median(seconds) FILTER (seconds > 0) AS cadence_seconds,
         quantile_disc(stride, 0.5) FILTER (stride > 0) AS stride,
+        median((seconds - coalesce(lost_seconds, 0)) / stride)
+            FILTER (seconds > 0 AND stride > 0) AS pace,
         count(lost_seconds) AS pauses,
         coalesce(sum(lost_seconds), 0) AS lost_seconds
     FROM _main_saves
@@ -139,6 +141,74 @@ _discarded AS (
     WHERE s.step > k.kept_step AND s.stride > 0 AND s.seconds IS NOT NULL
     GROUP BY s.run, s.attempt
 ),
+_usual AS (
+    SELECT
+        run,
+        median((seconds - coalesce(lost_seconds, 0)) / stride) AS pace,
+        quantile_disc(stride, 0.5) AS stride
+    FROM _main_saves
+    WHERE seconds > 0 AND stride > 0
+    GROUP BY run
+),
+-- The intervals that cross a reset, or end in the step that they began with.
+_crossings AS (
+    SELECT
+        run, series, attempt, version, step,
+        lag(saved_at) OVER in_run AS started_at,
+        saved_at AS ended_at,
+        greatest(epoch(ended_at) - epoch(started_at), 0) AS seconds,
+        lag(step) OVER in_run AS step_before,
+        attempt != lag(attempt) OVER in_run AS is_reset
+    FROM _main_saves
+    WHERE saved_at IS NOT NULL
+    WINDOW in_run AS (PARTITION BY run ORDER BY sequence)
+    QUALIFY is_reset OR step = step_before
+),
+-- Part of such an interval went into the steps up to the save that ends it.
+_restart_work AS (
+    SELECT
+        c.*,
+        if(is_reset, step - least(k.start_step, step_before), coalesce(k.stride, u.stride))
+            AS steps,
+        steps * coalesce(if(k.timed_intervals > 1, k.pace, NULL), u.pace) AS usual_seconds,
+        if(usual_seconds IS NULL, NULL, least(usual_seconds, seconds)) AS work_seconds,
+        if(is_reset, least(greatest(step - k.kept_step, 0) / greatest(steps, 1), 1), 1)
+            AS redone_share
+    FROM _crossings c
+    JOIN _kept k USING (run, attempt)
+    LEFT JOIN _usual u USING (run)
+    -- Trainers also save a step twice with no restart between.
+    WHERE is_reset OR seconds > 3 * usual_seconds
+),
+-- A series whose step did not go back has the same outage on record as a pause.
+_restart_pauses AS (
+    SELECT r.run, r.version, sum(least(
+        p.lost_seconds,
+        epoch(least(p.ended_at, r.ended_at)) - epoch(greatest(p.started_at, r.started_at))
+    )) AS paused_seconds
+    FROM _restart_work r
+    JOIN _pauses p ON p.run = r.run AND p.started_at < r.ended_at AND r.started_at < p.ended_at
+    WHERE r.seconds > 0
+    GROUP BY r.run, r.version
+),
+_restarts AS (
+    SELECT
+        run, series, attempt, version, step, started_at, ended_at,
+        seconds - work_seconds - least(coalesce(paused_seconds, 0), seconds - work_seconds)
+            AS down_seconds,
+        work_seconds * redone_share AS redone_seconds
+    FROM _restart_work
+    LEFT JOIN _restart_pauses USING (run, version)
+    ORDER BY run, ended_at
+),
+_restarted AS (
+    SELECT
+        run, attempt,
+        sum(down_seconds) / 3600 AS down,
+        sum(redone_seconds) / 3600 AS redone
+    FROM _restarts
+    GROUP BY run, attempt
+),
 _attempts AS (
     SELECT
         k.run, k.attempt, series, saves, start_step, first_step, last_step,
@@ -150,9 +220,12 @@ _attempts AS (
         CASE WHEN timed_intervals > 1 THEN lost_seconds / 3600 END AS lost_hours,
         restart_hours,
         last_step - kept_step AS discarded_steps,
-        CASE WHEN last_step = kept_step THEN 0 ELSE d.seconds / 3600 END AS discarded_hours
+        CASE WHEN last_step = kept_step THEN 0 ELSE d.seconds / 3600 END AS discarded_hours,
+        coalesce(lost_hours + r.down, lost_hours, r.down) AS down_hours,
+        coalesce(discarded_hours + r.redone, discarded_hours, r.redone) AS redone_hours
     FROM _kept k
     LEFT JOIN _discarded d ON d.run = k.run AND d.attempt = k.attempt
+    LEFT JOIN _restarted r ON r.run = k.run AND r.attempt = k.attempt
     ORDER BY k.run, k.attempt
 ),
 
@@ -205,13 +278,15 @@ _totals AS (
         count(*) AS attempts,
         count(lost_hours) > 0 AS is_timed,
         sum(discarded_steps)::BIGINT AS discarded_steps,
-        sum(discarded_hours) FILTER (discarded_steps > 0) AS discarded_hours
+        sum(discarded_hours) FILTER (discarded_steps > 0) AS discarded_hours,
+        sum(redone_hours) FILTER (discarded_steps > 0 OR redone_hours > 0) AS redone_hours
     FROM _attempts
     GROUP BY run
 ),
 _paused AS (
     SELECT run, count(*) AS pauses, sum(lost_seconds) / 3600 AS hours FROM _pauses GROUP BY run
 ),
+_down AS (SELECT run, sum(down) AS hours FROM _restarted GROUP BY run),
 _runs AS (
     SELECT
         run, latest_name, latest_step,
@@ -238,7 +313,13 @@ _runs AS (
             AS goodput,
         coalesce(_totals.discarded_steps, 0) AS discarded_steps,
         CASE WHEN _totals.discarded_steps > 0 THEN _totals.discarded_hours ELSE 0 END
-            AS discarded_hours
+            AS discarded_hours,
+        coalesce(lost_hours + _down.hours, lost_hours, _down.hours) AS down_hours,
+        coalesce(_totals.redone_hours, if(_totals.discarded_steps > 0, NULL, 0))
+            AS redone_hours,
+        CASE WHEN down_hours IS NOT NULL AND elapsed_hours IS NOT NULL THEN
+            greatest(1 - (down_hours + coalesce(_totals.redone_hours, 0)) / elapsed_hours, 0)
+        END AS useful_share
     -- A run can have a finding, such as a bad state file, and no checkpoint.
     FROM (SELECT run FROM _holdings UNION SELECT run FROM _open)
     LEFT JOIN _holdings USING (run)
@@ -248,5 +329,6 @@ _runs AS (
     LEFT JOIN _recent USING (run)
     LEFT JOIN _totals USING (run)
     LEFT JOIN _paused USING (run)
+    LEFT JOIN _down USING (run)
     ORDER BY run
 )

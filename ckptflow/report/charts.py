@@ -1,25 +1,30 @@
 """The charts of one run."""
 
+import textwrap
 from collections import Counter
 
 import numpy as np
 
 from ckptflow.catalog.rows import Row
 from ckptflow.model.advice import advice_for
-from ckptflow.report import scales
+from ckptflow.report import labels, metrics, scales
 from ckptflow.report import standing as words
 from ckptflow.report.histories import Array, Columns, RunHistory, where
 from ckptflow.report.plot import Note, Plot, Span
 from ckptflow.text import count
 
-_ATTEMPT_COLOURS = ("#2563c9", "#0d8a7d", "#7c4dc4")
-_COLOURS = {"error": "#c9302c", "warning": "#d98a0b", "info": "#8792a2", "good": "#2f9461"}
-_PAUSE, _OTHER_SERIES = "#fdeac4", "#b9c1cc"
+# Colours are names of the page's CSS variables.
+_ATTEMPT_COLOURS = ("first", "second", "third")
+_COLOURS = {style: f"{style}-mark" for style in ("error", "warning", "info", "good")}
+_PAUSE, _OTHER_SERIES = "pause", "axis"
 _MOST_NOTES = 4
 _MOST_ATTEMPTS = 60  # more than this are drawn as one line
+_MOST_DESCRIBED = 8  # attempts in the legend
 _MOST_METRICS = 8
 _MOST_KINDS = 12
-_LANE = 38  # pixels
+_LANE, _LANE_LINE = 22, 16  # pixels for its marks, and for each line of its heading
+_LANE_LETTERS = 30  # in a line on a phone
+_LARGEST = 1e300  # a scale up to this can still be computed
 _DOTTED = 60  # a line of up to this many saves shows each
 
 
@@ -50,10 +55,10 @@ def _label_pauses(plot: Plot, pauses: Columns) -> None:
         line = float(plot.y(pauses["step"][index]))
         up = min(max(line - 0.25 if line > 0.5 else line + 0.25, 0.1), 0.9)
         across, anchor = (left, 1.0) if left > 0.5 else (right, 0.0)
-        if is_wide := right - left > 0.12:
+        if right - left > 0.12:
             across, anchor = (left + right) / 2, 0.5
-        text = f"paused {words.duration(lost)}"
-        plot.note(Note(across, up, text, "warning", anchor, wide_only=not is_wide))
+        text = f"{pauses['word'][index]} {words.duration(lost)}"
+        plot.note(Note(float(across), up, text, "warning", anchor))
 
 
 class Charts:
@@ -73,9 +78,10 @@ class Charts:
         self._steps = where(self._saves, np.isfinite(self._saves["step"]))
         places = self._rows["x"][placed] if placed.any() else np.ones(1)
         self._x = scales.times(places) if self.by_time else scales.linear(places, whole=True)
+        self._gutter = labels.gutter_for([scales.Tick(0, "10 min")])
 
     def _plot(self, title: str, caption: str, y: scales.Scale, height: int) -> Plot:
-        return Plot(title, caption, self._x, y, height, self._most_points)
+        return Plot(title, caption, self._x, y, height, self._most_points, self._gutter)
 
     def along_the_run(self) -> list[Plot]:
         plots = (self._progress(), self._intervals(), self._finding_lanes(), self._place_lanes())
@@ -92,11 +98,14 @@ class Charts:
         if not self.by_time:
             caption = f"{self._unit} against the order of the saves, whose times are unknown"
         plot = self._plot("Progress", caption + "; other series in grey" * bool(others), y, 230)
+        self._gutter = plot.gutter  # so that the charts below line up with this one
         if self.by_time:
             plot.bands(pauses["time"] - pauses["lost_seconds"], pauses["time"], _PAUSE)
         plot.lines(others, _OTHER_SERIES, 1.5)
         self._mark_resets(plot)
         _draw_by_attempt(plot, saves["x"], saves["step"], saves["attempt"])
+        numbered = where(self._rows, np.isfinite(self._rows["step"]) & self._rows["is_save"])
+        plot.mark_health(numbered["x"], numbered["step"], numbered["health"])
         if self.by_time:
             _label_pauses(plot, pauses)
         plot.spans = self._attempt_headings()
@@ -124,16 +133,16 @@ class Charts:
 
     def _attempt_headings(self) -> list[Span]:
         spans, before, attempts = [], None, self._history.attempts
+        described = {each["attempt"] for each in (*attempts[:1], *attempts[1 - _MOST_DESCRIBED :])}
         for attempt in attempts if 1 < len(attempts) <= _MOST_ATTEMPTS else ():
             own = where(self._steps, self._steps["attempt"] == attempt["attempt"])
             if len(own["x"]):
                 left, right = self._x([own["x"].min(), own["x"].max()])
                 pace = _pace(own) if self.by_time else None
                 text = _describe(attempt, pace and before and pace / before)
-                title, colour = f"Attempt {attempt['attempt']}", _colour(attempt["attempt"])
-                if right - left < 0.15:
-                    title, text = f"#{attempt['attempt']}" if right - left > 0.04 else "", ""
-                spans.append(Span(left, right, title, text, colour))
+                number = attempt["attempt"]
+                text = text if number in described else ""
+                spans.append(Span(left, right, str(number), text, _colour(number)))
                 before = pace
         return spans
 
@@ -150,6 +159,7 @@ class Charts:
         for number, colour in enumerate(_ATTEMPT_COLOURS):
             own = (ends["attempt"] - 1) % len(_ATTEMPT_COLOURS) == number
             plot.dots(ends["x"][own], seconds[own], colour, 6 if len(seconds) <= _DOTTED else 4)
+        pauses = where(pauses, pauses["word"] == "paused")
         paused = set(zip(pauses["attempt"], pauses["step"], strict=True))
         late = np.array(
             [each in paused for each in zip(ends["attempt"], ends["step"], strict=True)]
@@ -160,12 +170,14 @@ class Charts:
     def _lanes(self, title: str, caption: str, lanes: list[tuple[str, str, Array]]) -> Plot | None:
         if not lanes:
             return None
-        plot = self._plot(title, caption, scales.Scale(), _LANE * len(lanes))
-        for number, (label, style, x) in enumerate(lanes):
-            bottom, unit = 1 - (number + 1) / len(lanes), 1 / plot.height
+        lines = [len(textwrap.wrap(label, _LANE_LETTERS)) for label, _, _ in lanes]
+        tops = np.cumsum([_LANE + _LANE_LINE * each for each in lines])
+        plot = self._plot(title, caption, scales.Scale(), int(tops[-1]))
+        for (label, style, x), below in zip(lanes, tops, strict=True):
+            bottom, unit = 1 - below / plot.height, 1 / plot.height
             plot.rule(bottom + 9 * unit)
             plot.ticks(x, bottom + 9 * unit, _COLOURS[style], tall=12)
-            plot.note(Note(0, bottom + 25 * unit, label, "lane", anchor=0))
+            plot.lanes.append(scales.Tick(bottom + 17 * unit, label))
         return plot
 
     def _place_lanes(self) -> Plot | None:
@@ -190,12 +202,15 @@ class Charts:
 
     def by_step(self) -> tuple[list[Plot], list[str]]:
         """Small charts of the metrics and the size; and the metrics that got none."""
-        metrics, plots = self._history.metrics, []
-        names = sorted(set(metrics["metric"]), key=_metric_order)
+        every, plots = self._history.metrics, []
+        plottable = Counter(every["metric"][np.abs(every["value"]) < _LARGEST])
+        rows_of = Counter(every["metric"])
+        names = metrics.by_importance(name for name in plottable if rows_of[name] > 1)
         for name in names[:_MOST_METRICS]:
-            rows = where(metrics, metrics["metric"] == name)
-            rows = where(rows, rows["series"] == Counter(rows["series"]).most_common(1)[0][0])
-            plots.append(self._small(name, rows, rows["value"], scales.linear(rows["value"])))
+            rows = where(every, every["metric"] == name)
+            series = Counter(rows["series"][np.abs(rows["value"]) < _LARGEST]).most_common(1)[0][0]
+            rows = where(rows, rows["series"] == series)
+            plots.append(self._small(name, rows, rows["value"], _metric_scale(rows)))
         saves = where(self._steps, self._steps["size"] > 0)
         if len(saves["size"]) > 1:
             plots.append(self._small("Size", saves, saves["size"], scales.sizes(saves["size"])))
@@ -204,13 +219,17 @@ class Charts:
     def _small(self, title: str, rows: Columns, values: Array, y: scales.Scale) -> Plot:
         x = scales.linear(rows["step"], whole=True)
         plot = Plot(title, f"by {self._unit}", x, y, 100, self._most_points // 3)
-        _draw_by_attempt(plot, rows["step"], values, rows["attempt"])
+        inside = (y.low <= values) & (values <= y.high)
+        _draw_by_attempt(plot, rows["step"][inside], values[inside], rows["attempt"][inside])
+        plot.mark_health(rows["step"], np.clip(values, y.low, y.high), rows["health"])
         return plot
 
 
-def _metric_order(name: str) -> tuple[bool, bool, str]:
-    """Losses first, timings of the evaluation last."""
-    return "loss" not in name.lower(), name.endswith(("runtime", "per_second")), name
+def _metric_scale(rows: Columns) -> scales.Scale:
+    """Without the bad saves, whose values would flatten the line of all others."""
+    plottable = np.abs(rows["value"]) < _LARGEST
+    sound = plottable & (rows["health"] != "bad")
+    return scales.linear(rows["value"][sound if sound.sum() > 1 else plottable])
 
 
 def _pace(saves: Columns) -> float | None:

@@ -17,10 +17,17 @@ if TYPE_CHECKING:
 Array = NDArray[Any]
 Columns = dict[str, Array]
 
+# With the columns that a catalog of an earlier release lacks.
+_CHECKPOINTS = """(
+    FROM checkpoints UNION ALL BY NAME
+    SELECT '' AS health, '' AS health_reason, 0 AS job WHERE false
+)"""
 # Numbers are doubles, so that a missing one is NaN. Times are in seconds since 1970.
 _QUERIES = {
     "checkpoints": f"""
         SELECT run, series, name, version, attempt, sequence, is_latest, pinned,
+            health, health_reason, best, coalesce(job, 0) AS job,
+            status = 'complete' AND (on_disk OR archive_uri IS NOT NULL AND NOT damaged) AS is_held,
             coalesce(family, series) AS track,
             step::DOUBLE AS step,
             size_bytes::DOUBLE AS size,
@@ -28,13 +35,13 @@ _QUERIES = {
             status IN ('complete', 'listed') AS is_save,
             coalesce(archive_uri, if(on_disk, concat_ws(':', host, source_path), '')) AS address,
             {WHEREABOUTS} AS whereabouts
-        FROM checkpoints ORDER BY run, series, sequence
+        FROM {_CHECKPOINTS} ORDER BY run, series, sequence
     """,
-    "metrics": """
-        SELECT run, metric, series, attempt, coalesce(c.step, sequence)::DOUBLE AS step, value
-        FROM metrics JOIN checkpoints c USING (run, version)
-        WHERE abs(value) < 1e300
-        QUALIFY count(*) OVER (PARTITION BY run, metric) > 1
+    "metrics": f"""
+        SELECT run, metric, version, series, attempt, health, value,
+            coalesce(c.step, sequence)::DOUBLE AS step
+        FROM metrics JOIN {_CHECKPOINTS} c USING (run, version)
+        WHERE value IS NOT NULL
         ORDER BY run, metric, series, sequence
     """,
     "findings": """
@@ -46,8 +53,12 @@ _QUERIES = {
         SELECT * EXCLUDE (first_saved_at, last_saved_at) FROM attempts ORDER BY run, attempt
     """,
     "pauses": """
-        SELECT run, version, attempt, step, epoch(ended_at) AS time, lost_seconds
-        FROM pauses ORDER BY run, ended_at
+        SELECT run, attempt, step, epoch(ended_at) AS time, lost_seconds, 'paused' AS word
+        FROM pauses
+        UNION ALL
+        SELECT run, attempt, step, epoch(started_at) + down_seconds, down_seconds, 'down'
+        FROM restarts WHERE down_seconds >= 60
+        ORDER BY run, time
     """,
 }
 
@@ -57,7 +68,7 @@ class RunHistory:
     summary: Row  # its row of the view `runs`
     checkpoints: Columns
     metrics: Columns
-    pauses: Columns
+    pauses: Columns  # and the time down before each restart
     findings: list[Row]
     attempts: list[Row]
 
@@ -70,7 +81,8 @@ class Histories:
 
     @classmethod
     def read(cls, catalog: Catalog, run: str | None) -> "Histories":
-        return catalog.read(["runs", "attempts", "pauses", "metrics"], cls, run=run, load=True)
+        names = ["runs", "attempts", "pauses", "restarts", "metrics"]
+        return catalog.read(names, cls, run=run, load=True)
 
     def of(self, summary: Row) -> RunHistory:
         rows = {

@@ -1,18 +1,17 @@
 """The report: one HTML file with no script and nothing to fetch."""
 
 import os
-import re
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import jinja2
-from markupsafe import Markup, escape
+from markupsafe import Markup
 
 from ckptflow import text
 from ckptflow.catalog.reader import Catalog
 from ckptflow.errors import UsageError
-from ckptflow.report import sections, standing
+from ckptflow.report import markup, sections, standing
 from ckptflow.report.histories import Histories
 from ckptflow.report.plot import default_style
 
@@ -73,27 +72,22 @@ def _sections(histories: Histories, template: jinja2.Template) -> Iterator[Marku
         yield Markup(html)
 
 
-def _with_code(advice: str) -> Markup:
-    return Markup(re.sub("`(.+?)`", r"<code>\1</code>", str(escape(advice))))
-
-
-def _shown(value: object) -> object:
-    """Control characters and undecodable bytes in a name are spelled out."""
-    is_plain_text = isinstance(value, str) and not isinstance(value, Markup)
-    return text.printable(str(value)) if is_plain_text else value
-
-
 def _templates() -> jinja2.Environment:
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
-        finalize=_shown,
+        finalize=markup.shown,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
     templates.globals.update(words=standing, count=text.count, some=text.some)
     templates.filters.update(
-        moment=sections.moment, with_code=_with_code, percent=lambda share: f"{share:.1%}"
+        moment=sections.moment,
+        name=markup.name,
+        command=markup.command,
+        with_code=markup.with_code,
+        printable=text.printable,
+        percent=lambda share: f"{share:.1%}",
     )
     return templates

@@ -16,14 +16,16 @@ from matplotlib.figure import Figure
 from matplotlib.patches import PathPatch
 from matplotlib.path import Path
 
+from ckptflow.report import labels
 from ckptflow.report.histories import Array
-from ckptflow.report.scales import Scale
+from ckptflow.report.scales import Scale, Tick
 
 _WIDTH, _HEIGHT = 1000, 400  # of the SVG's own grid, which the page stretches
 _MOST_WIDENED = 40
-_GRID = "#e8ebef"
-_WIDE, _NARROW = 900, 270  # pixels of a full-width chart on a desktop and on a phone
-_LETTER, _LINE = 7.2, 19  # pixels
+# Colours are names of the page's CSS variables, so that they follow its theme. Matplotlib draws
+# all in this one.
+_STAND_IN = "#010203"
+_RINGS = {"suspect": "warning-mark", "bad": "error-mark"}
 
 
 class Note(NamedTuple):
@@ -34,11 +36,11 @@ class Note(NamedTuple):
     text: str
     style: str
     anchor: float  # the share of the text that lies left of x
-    wide_only: bool = False
+    hidden: str = ""  # CSS classes, for the screens on which there is no room for it
 
 
 class Span(NamedTuple):
-    """A heading above a stretch of a chart."""
+    """A stretch of a chart, with its line in the legend if it has a text."""
 
     left: float
     right: float
@@ -55,22 +57,39 @@ class Plot:
     y: Scale
     height: int  # pixels
     most_points: int
+    gutter: int = 0  # pixels left of the chart, if its own labels need fewer
     notes: list[Note] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
+    lanes: list[Tick] = field(default_factory=list)  # headings, by their height
+    rings: list[str] = field(default_factory=list)  # the healths that are marked
     _marks: list[PathPatch] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        across = [((0, tick.at), (1, tick.at)) for tick in self.y.ticks]
-        self._segments(np.array(across), _GRID, 1)
+        self.gutter = max(self.gutter, labels.gutter_for(self.y.ticks))
+        for_labels = [((0, tick.at), (1, tick.at)) for tick in self.y_labels()]
+        self._segments(np.array(for_labels), "grid", 1)
 
-    def _add(self, path: Path, **style: Any) -> None:
+    def y_labels(self) -> list[Tick]:
+        return labels.in_a_column(self.y.ticks, self.height)
+
+    def x_labels(self) -> list[labels.Label]:
+        return labels.in_a_row(self.x.ticks, self.gutter, evenly=True)
+
+    def span_labels(self) -> list[labels.Label]:
+        middles = [Tick((span.left + span.right) / 2, f"#{span.title}") for span in self.spans]
+        return labels.in_a_row(sorted(middles), self.gutter, evenly=False)
+
+    def _add(self, path: Path, colour: str, *, fill: bool = False, **style: Any) -> None:
         path.should_simplify = False
-        self._marks.append(PathPatch(path, snap=False, joinstyle="round", **style))
+        style |= {"facecolor": _STAND_IN, "edgecolor": "none" if fill else _STAND_IN}
+        patch = PathPatch(path, fill=fill, snap=False, joinstyle="round", **style)
+        patch.set_gid(f"colour:{colour}")
+        self._marks.append(patch)
 
     def _segments(self, ends: Array, colour: str, width: float, **style: Any) -> None:
         if len(ends):
             path = Path(ends.reshape(-1, 2), [Path.MOVETO, Path.LINETO] * len(ends))
-            self._add(path, edgecolor=colour, linewidth=width, fill=False, **style)
+            self._add(path, colour, linewidth=width, **style)
 
     def lines(self, stretches: list[tuple[Array, Array]], colour: str, width: float = 2) -> None:
         total = sum(len(x) for x, _ in stretches)
@@ -80,12 +99,22 @@ class Plot:
             paths.append(Path(np.column_stack([self.x(x[kept]), self.y(y[kept])])))
         if paths:
             path = Path.make_compound_path(*paths)
-            self._add(path, edgecolor=colour, linewidth=width, fill=False)
+            self._add(path, colour, linewidth=width)
 
     def dots(self, x: Array, y: Array, colour: str, size: float = 5) -> None:
         # A stroke of no length stays round when the SVG is stretched; a circle would not.
         points = _distinct(np.column_stack([self.x(x), self.y(y)]), self.most_points)
         self._segments(np.stack([points, points], axis=1), colour, size, capstyle="round")
+
+    def mark_health(self, x: Array, y: Array, health: Array) -> None:
+        """A ring on each sick save. One whose value is off the scale, or NaN, is at the edge."""
+        places = np.column_stack([self.x(x), np.clip(np.nan_to_num(self.y(y), nan=1), 0, 1)])
+        for sickness, colour in _RINGS.items():
+            if len(points := _distinct(places[health == sickness], self.most_points)):
+                ends = np.stack([points, points], axis=1)
+                self._segments(ends, colour, 12, capstyle="round")
+                self._segments(ends, "paper", 5, capstyle="round")
+                self.rings.append(sickness)
 
     def drops(self, x0: Array, y0: Array, x1: Array, y1: Array, colour: str) -> None:
         ends = np.column_stack([self.x(x0), self.y(y0), self.x(x1), self.y(y1)])
@@ -106,7 +135,7 @@ class Plot:
         self._segments(np.array(bars), colour, tall)
 
     def rule(self, y: float) -> None:
-        self._segments(np.array([((0, y), (1, y))]), _GRID, 1)
+        self._segments(np.array([((0, y), (1, y))]), "grid", 1)
 
     def bands(self, starts: Array, ends: Array, colour: str) -> None:
         """Each at least wide enough to see; those that touch become one."""
@@ -118,27 +147,35 @@ class Plot:
             covered[max(min(left, right - 2), 0) + 1 : right + 1] = 1
         edges = np.flatnonzero(np.diff(covered)).reshape(-1, 2) / _WIDTH
         if boxes := [Path([(a, 0), (b, 0), (b, 1), (a, 1)]) for a, b in edges]:
-            self._add(Path.make_compound_path(*boxes), facecolor=colour, edgecolor="none")
+            self._add(Path.make_compound_path(*boxes), colour, fill=True)
 
     def note(self, note: Note) -> None:
-        """Move it a little if it would cover an earlier one; failing that, leave it out."""
-        moves = (0, -1.1 * _LINE / self.height, 1.1 * _LINE / self.height)
-        for moved in (note._replace(y=note.y + by) for by in moves if 0 < note.y + by < 1):
-            if not any(
-                self._collide(moved, other, _WIDE if note.wide_only or other.wide_only else _NARROW)
-                for other in self.notes
-            ):
-                self.notes.append(moved)
-                return
+        """Move it a little if it would cover an earlier one; where that fails, leave it out."""
+        charts, width = labels.chart_widths(self.gutter), labels.width_of(note.text, bold=True)
+        note = note._replace(anchor=labels.anchored(note.x, note.anchor, width, charts["s"]))
+        line = 1.1 * labels.LINE / self.height
+        up = min(max(note.y, line / 2), 1 - line / 2)
+        heights = [y for y in (up, up - line, up + line) if line / 2 <= y <= 1 - line / 2]
+        crowded = {y: self._crowded(note._replace(y=y), charts) for y in heights}
+        best = min(heights, key=lambda y: len(crowded[y]))
+        if len(crowded[best]) < len(charts):
+            self.notes.append(note._replace(y=best, hidden=labels.hidden_on(crowded[best])))
 
-    def _collide(self, a: Note, b: Note, pixels: int) -> bool:
-        def extent(note: Note) -> tuple[float, float]:
-            width = len(note.text) * _LETTER + 8
-            left = note.x * pixels - note.anchor * width
+    def _crowded(self, note: Note, charts: dict[str, int]) -> list[str]:
+        """The screens on which it would cover another."""
+
+        def extent(each: Note, pixels: int) -> tuple[float, float]:
+            width = labels.width_of(each.text, bold=True)
+            left = each.x * pixels - each.anchor * width
             return left, left + width
 
-        (a_left, a_right), (b_left, b_right) = extent(a), extent(b)
-        return abs(a.y - b.y) * self.height < _LINE and a_left < b_right and b_left < a_right
+        def collide(other: Note, least: int) -> bool:
+            # On a wider chart the two move apart, unless they have to pass each other first.
+            first, second = sorted((note, other), key=lambda each: each.x)
+            return extent(first, least)[1] > extent(second, least)[0]
+
+        near = [each for each in self.notes if abs(each.y - note.y) * self.height < labels.LINE]
+        return [s for s, pixels in charts.items() if any(collide(each, pixels) for each in near)]
 
     def svg(self) -> str:
         """Only the paths: matplotlib's prologue, ids and styles would repeat in every chart."""
@@ -150,8 +187,11 @@ class Plot:
         FigureCanvasSVG(figure).print_svg(output)  # type: ignore[no-untyped-call]
         box = {"viewBox": f"0 0 {_WIDTH} {_HEIGHT}", "preserveAspectRatio": "none"}
         svg = ElementTree.Element("svg", box | {"aria-hidden": "true"})
-        for path in ElementTree.fromstring(output.getvalue()).iterfind(".//{*}path"):
-            ElementTree.SubElement(svg, "path", path.attrib, d=_compact(path.get("d", "")))
+        for group in ElementTree.fromstring(output.getvalue()).iterfind(".//{*}g"):
+            colour = f"var(--{group.get('id', '').removeprefix('colour:')})"
+            for path in group.iterfind("{*}path"):
+                style = path.get("style", "").replace(_STAND_IN, colour)
+                ElementTree.SubElement(svg, "path", style=style, d=_compact(path.get("d", "")))
         return ElementTree.tostring(svg, encoding="unicode")
 
 

@@ -8,9 +8,10 @@ import numpy as np
 
 from ckptflow.catalog.rows import Row
 from ckptflow.model.advice import advice_for
+from ckptflow.report import listing
 from ckptflow.report import standing as words
 from ckptflow.report.charts import Charts
-from ckptflow.report.histories import RunHistory, where
+from ckptflow.report.histories import RunHistory
 from ckptflow.text import count, human_size
 
 _LONGEST_MESSAGE = 400
@@ -34,6 +35,7 @@ def moment(time: datetime | float | None) -> str:
 def section(history: RunHistory, most_points: int, most_rows: int) -> dict[str, Any]:
     run, charts = history.summary, Charts(history, most_points)
     small, undrawn = charts.by_step()
+    metric = listing.leading_metric(history)
     kinds = words.by_kind(finding for finding in history.findings if finding["is_open"])
     groups = [
         _group(kind, found, min(most_rows // 2, _MOST_FINDINGS)) for kind, found in kinds.items()
@@ -48,7 +50,8 @@ def section(history: RunHistory, most_points: int, most_rows: int) -> dict[str, 
         "groups": groups[:_MOST_KINDS],
         "other_findings": sum(group["count"] for group in groups[_MOST_KINDS:]),
         "resolved": Counter(each["kind"] for each in history.findings if not each["is_open"]),
-        "checkpoints": _newest(history, most_rows),
+        "checkpoints": listing.rows(history, metric, most_rows),
+        "metric": metric,
     }
 
 
@@ -59,24 +62,16 @@ def _run_tiles(run: Row) -> list[Tile]:
         step = run["latest_step"]
         value = run["latest_name"] if step is None else f"{unit} {step:,}"
         latest = Tile("Resume from", value, run["latest_name"])
-    lost = Tile("Lost in pauses", words.UNKNOWN, "too few timed saves")
-    if run["lost_hours"] is not None:
-        note = f"of {words.span(run['elapsed_hours'])}"
-        note += f", in {count(run['pauses'], 'pause')}" if run["pauses"] else ""
-        lost = Tile(
-            "Lost in pauses", words.hours(run["lost_hours"]), note, "warning" * bool(run["pauses"])
-        )
-    thrown = Tile("Thrown away", "none", "the step never went back")
-    if steps := run["discarded_steps"]:
-        cost = run["discarded_hours"]
-        note = f"at least {words.span(cost)} of work" if cost else "in an unknown time"
-        thrown = Tile("Thrown away", count(steps, unit), note, "error")
-    return [latest, lost, _goodput(run["goodput"]), thrown, _safety([run])]
-
-
-def _goodput(share: float | None) -> Tile:
-    note = "" if share is None else "of the time not paused"
-    return Tile("Goodput", words.share(share), note)
+    down, redone = run["down_hours"], run["redone_hours"]
+    why = "too few timed saves" if down is None else words.down_causes(run)
+    useful = "" if run["useful_share"] is None else words.useful_of(run)
+    return [
+        latest,
+        Tile("Time down", words.hours(down), why, "warning" * bool(down)),
+        Tile("Done twice", words.hours(redone), words.redone_steps(run), "error" * bool(redone)),
+        Tile("Useful time", words.share(run["useful_share"]), useful),
+        _safety([run]),
+    ]
 
 
 def _safety(runs: list[Row]) -> Tile:
@@ -94,10 +89,16 @@ def _safety(runs: list[Row]) -> Tile:
 
 def overview_tiles(runs: list[Row]) -> list[Tile]:
     states = Counter(words.standing(run).style for run in runs)
-    timed = [run for run in runs if run["goodput"] is not None]
-    lost = sum(run["lost_hours"] for run in timed) if timed else None
-    goodput = None if lost is None else max(1 - lost / sum(r["elapsed_hours"] for r in timed), 0)
-    known = f"in {count(len(timed), 'timed run')}" if timed else "no times are known"
+    timed = [run for run in runs if run["useful_share"] is not None]
+    down = redone = useful = None
+    known, of_all = "no times are known", ""
+    if timed:
+        down, redone, elapsed = (
+            sum(run[column] or 0 for run in timed)
+            for column in ("down_hours", "redone_hours", "elapsed_hours")
+        )
+        useful = max(1 - (down + redone) / elapsed, 0)
+        known, of_all = f"in {count(len(timed), 'timed run')}", f"of {words.span(elapsed)}"
     saves = count(sum(run["checkpoints"] for run in runs), "checkpoint")
     return [
         Tile("Runs", f"{len(runs):,}", saves),
@@ -107,8 +108,9 @@ def overview_tiles(runs: list[Row]) -> list[Tile]:
             f"and {states['warning']:,} with warnings",
             "error" * bool(states["error"]),
         ),
-        Tile("Lost in pauses", words.hours(lost), known, "warning" * bool(lost)),
-        _goodput(goodput),
+        Tile("Time down", words.hours(down), known, "warning" * bool(down)),
+        Tile("Done twice", words.hours(redone), known, "error" * bool(redone)),
+        Tile("Useful time", words.share(useful), of_all),
         _safety(runs),
     ]
 
@@ -128,14 +130,3 @@ def _group(kind: str, findings: list[Row], most_rows: int) -> dict[str, Any]:
 
 def _cut(message: str) -> str:
     return message if len(message) <= _LONGEST_MESSAGE else f"{message[:_LONGEST_MESSAGE]}..."
-
-
-def _newest(history: RunHistory, most_rows: int) -> list[Row]:
-    rows = history.checkpoints
-    keys = (rows["step"], rows["attempt"], np.nan_to_num(rows["time"]), rows["is_latest"])
-    newest = where(rows, np.lexsort(keys)[::-1][:most_rows])
-    listed = [dict(zip(newest, row, strict=True)) for row in zip(*newest.values(), strict=True)]
-    for row in listed:
-        for name in ("step", "size"):
-            row[name] = int(row[name]) if np.isfinite(row[name]) else None
-    return listed

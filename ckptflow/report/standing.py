@@ -105,21 +105,39 @@ def step_word(run: Row) -> str:
     return "epoch" if run["step_kind"] == "epoch" else "step"
 
 
-def lost_time(run: Row) -> str:
-    if run["lost_hours"] is None:
+def time_down(run: Row) -> str:
+    if run["down_hours"] is None:
         if run["last_saved_at"] is None:
             return "unknown, since the times of its saves are not known"
         return "unknown, since too few saves have a known time"
-    if not run["pauses"]:
-        return f"no pause in {span(run['elapsed_hours'])}"
-    return (
-        f"{hours(run['lost_hours'])} of {span(run['elapsed_hours'])} in "
-        f"{count(run['pauses'], 'pause')}; goodput {share(run['goodput'])}"
-    )
+    if not run["down_hours"]:
+        return f"none in {span(run['elapsed_hours'])}"
+    return f"{span(run['down_hours'])}: {down_causes(run)}"
 
 
-def thrown_away(run: Row) -> str:
-    steps = count(run["discarded_steps"], step_word(run))
-    if not run["discarded_hours"]:
-        return f"{steps}; the time they had cost is unknown"
-    return f"{steps}, which had cost at least {span(run['discarded_hours'])}"
+def down_causes(run: Row) -> str:
+    paused = run["lost_hours"] or 0
+    causes = [f"{span(paused)} in {count(run['pauses'], 'pause')}"] if paused else []
+    if run["down_hours"] > paused:
+        causes.append(f"{span(run['down_hours'] - paused)} until it restarted")
+    return ", ".join(causes)
+
+
+def redone_steps(run: Row) -> str:
+    if not run["discarded_steps"]:
+        return "a save was made again" if run["redone_hours"] else "the step never went back"
+    return f"{count(run['discarded_steps'], step_word(run))} thrown away"
+
+
+def done_twice(run: Row) -> str:
+    if not run["redone_hours"]:
+        return f"{redone_steps(run)}; the time they had cost is unknown"
+    return f"at least {span(run['redone_hours'])}; {redone_steps(run)}"
+
+
+def useful_of(run: Row) -> str:
+    """What `useful_share` is a share of; and the goodput, where it says something else."""
+    text = f"of {span(run['elapsed_hours'])}"
+    if run["pauses"] and share(run["goodput"]) != share(run["useful_share"]):
+        text += f"; goodput {share(run['goodput'])}, which counts pauses only"
+    return text

@@ -23,7 +23,7 @@ from ckptflow.sources.base import FileSource, kind_at
 from ckptflow.sources.bucket import BucketSource
 from ckptflow.sources.locations import LOCAL, open_source, own_folders, real_location
 from ckptflow.sources.uris import absolute, is_uri, lies_in
-from ckptflow.text import some
+from ckptflow.text import is_printable, some
 
 if TYPE_CHECKING:
     from ckptflow.runs.scan_memory import ScanMemory
@@ -83,7 +83,7 @@ def within(source: str, real_paths: Collection[str], files: FileSource = LOCAL) 
 
 
 def require_usable(name: str | None) -> None:
-    if name is not None and not (name.strip("/ ") and name.isprintable()):
+    if name is not None and not (name.strip("/ ") and is_printable(name)):
         raise UsageError(f"--name {name!r} is not a usable name for a run.")
 
 

@@ -15,6 +15,7 @@ from ckptflow.model.saves import OWN_PREFIX, FileEntry
 from ckptflow.scan.result import RunScan
 from ckptflow.scan.secrets import bytes_to_search, holds_a_secret, is_secret_name
 from ckptflow.sources.base import Kind, status_at
+from ckptflow.text import is_printable
 
 MAX_FILE_BYTES = 50 * MIB
 MAX_INCLUDED_BYTES = 1024 * MIB  # of one file that `include` names
@@ -196,7 +197,7 @@ class _Walk:
             why = "excluded"
         elif kind != "file":
             why = "a link" if kind == "link" else "no regular file"
-        elif escape_non_utf8(location) != location or "\\" in path or not path.isprintable():
+        elif escape_non_utf8(location) != location or "\\" in path or not is_printable(path):
             why = "an unusable name"
         elif is_included:
             why = "too large" if size > MAX_INCLUDED_BYTES else None

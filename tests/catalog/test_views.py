@@ -91,6 +91,7 @@ def test_a_resolved_gap_was_no_pause(summary):
 def test_unknown_times_are_not_zero(summary, row):
     run = summary(saves([10, 20, 30, 20], **row))
     unknown = ("lost_hours", "pauses", "goodput", "elapsed_hours", "discarded_hours")
+    unknown += ("down_hours", "redone_hours", "useful_share")
     assert {run[name] for name in (*unknown, "last_saved_at", "cadence_seconds")} == {None}
     assert run["discarded_steps"] == 20
 
@@ -107,6 +108,36 @@ def test_each_step_is_thrown_away_once(summary, folder):
     assert attempts["discarded_steps"] == [40, 30, 0]
     assert attempts["restart_hours"] == [None, approx(1 / 6), approx(1 / 6)]
     assert (run["discarded_steps"], run["discarded_hours"]) == (70, approx(1))
+
+
+@pytest.mark.parametrize(
+    ("steps", "redone_minutes"),
+    [([10, 20, 30, 40, 20, 30], 30), ([10, 20, 30, 40, 10], 30), ([10, 20, 30, 40, 40, 50], 10)],
+)
+def test_an_outage_that_ends_in_a_restart_is_time_down(summary, steps, redone_minutes):
+    run = summary(saves(steps, [600, 600, 600, 600 + 48 * HOUR, 600][: len(steps) - 1]))
+    assert (run["lost_hours"], run["goodput"]) == (0, 1)
+    assert (run["down_hours"], run["redone_hours"]) == approx((48, redone_minutes / 60))
+    useful_minutes = 10 * (len(steps) - 1) - redone_minutes
+    assert run["useful_share"] == approx(useful_minutes / 60 / run["elapsed_hours"])
+
+
+def test_a_crash_loop_does_no_useful_work(summary):
+    run = summary(saves([10, 20, 30, 20, 10, 20, 10], [600, 600, HOUR, HOUR, 600, HOUR]))
+    assert run["down_hours"] == approx(2.5)
+    assert run["useful_share"] * run["elapsed_hours"] == approx(1 / 6)
+
+
+def test_an_outage_counts_once_if_another_series_saw_it_as_a_pause(summary):
+    main = saves([1, 2, 3, 2, 3, 4], PAUSED)
+    other = saves([1, 4], [3000 + 2 * HOUR], series="other")
+    run = summary(main + other, [finding(other[1], "timestamp_gap", 2 * HOUR)])
+    assert (run["lost_hours"], run["down_hours"]) == (2, 2)
+
+
+def test_a_step_that_is_saved_twice_at_once_is_no_restart(summary):
+    run = summary(saves([1, 2, 3, 3], [600, 600, 5]))
+    assert (run["down_hours"], run["redone_hours"], run["useful_share"]) == (0, 0, 1)
 
 
 def test_broken_saves_and_one_wrong_clock_do_not_stretch_the_run(summary):

@@ -41,9 +41,12 @@ def on_a_terminal(*arguments, **environment):
 
 def test_status_of_the_sample(ckptflow, sample):
     _, output, _ = ckptflow("status", "--catalog", sample)
-    assert re.fullmatch(r"tf-state +4 warnings +17,000 .* 23\.5 h +66%", output.splitlines()[1])
+    assert re.fullmatch(
+        r"tf-state +4 warnings +17,000 .* 28\.6 h +23\.5 h +24%", output.splitlines()[1]
+    )
     _, output, _ = ckptflow("status", "tf-state", "--catalog", sample)
-    assert "23.5 h of 68.5 h in 3 pauses; goodput 66%" in output
+    assert "23.5 h in 3 pauses" in output
+    assert "24% of 68.5 h; goodput 66%" in output
     assert output.count("listed only") == 217
     assert "the step fell from 274500 to 500" in output
     _, output, _ = ckptflow("status", "tf-state", "--catalog", sample, "--json")

@@ -42,7 +42,9 @@ class Browser:
     def _seen(self, *methods):
         return [event["params"] for event in self.events if event["method"] in methods]
 
-    def open(self, path, width):
+    def open(self, path, width, theme="light"):
+        features = [{"name": "prefers-color-scheme", "value": theme}]
+        self._call("Emulation.setEmulatedMedia", features=features)
         screen = {"width": width, "height": 900, "deviceScaleFactor": 1, "mobile": False}
         self._call("Emulation.setDeviceMetricsOverride", **screen)
         self.events.clear()

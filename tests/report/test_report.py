@@ -9,12 +9,15 @@ import pytest
 from ckptflow import catalog
 from ckptflow.model.advice import ADVICE
 from ckptflow.model.findings import about_run
-from ckptflow.report import page, scales
+from ckptflow.report import listing, markup, metrics, page, scales
+from ckptflow.report.histories import Histories
 from ckptflow.report.plot import Plot
 from ckptflow.settings import SEVERITIES
 from ckptflow.text import printable
 from tests.catalog.catalogs import HOSTILE, START, finding, saves, write_hostile_runs, write_run
 from tests.report.browser import running_browser
+from tests.report.layout import LAYOUT_FAULTS, PALE_TEXT
+from tests.report.runs import NAMES, write_crowded_runs, write_foreign_runs
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
 
@@ -33,24 +36,26 @@ def report(tmp_path):
     return lambda location: page.write_report(catalog.open(location), tmp_path / "report.html")
 
 
-def shown(browser, path, width):
-    """The visible text of a page that loaded cleanly and fits its window."""
-    browser.open(path, width)
+def shown(browser, path, width, theme="light"):
+    """The text of a page that loaded cleanly, and of which nothing is cut off or overprinted."""
+    browser.open(path, width, theme)
+    browser.evaluate("[...document.querySelectorAll('details')].map(d => d.open = true)")
     browser.evaluate(
         "[...document.querySelectorAll('.run')].map(s => s.style.contentVisibility = 'visible')"
     )
     text = browser.evaluate("document.body.innerText")
     assert browser.evaluate("document.documentElement.scrollWidth") <= width
+    assert browser.evaluate(LAYOUT_FAULTS) == []
     assert browser.console == []
     assert browser.requests == [path.as_uri()]
     return text
 
 
-@pytest.mark.parametrize("width", [1200, 375])
+@pytest.mark.parametrize("width", [1200, 360])
 def test_the_sample_tells_its_story(browser, report, sample, width):
     text = shown(browser, report(sample), width)
     story = ("paused 22.3 h", "reset to 500", "Attempt 2", "3.1\N{MULTIPLICATION SIGN} slower")
-    figures = ("23.5 h", "of 68.5 h, in 3 pauses", "66%", "274,500 steps")
+    figures = ("23.5 h in 3 pauses", "28.6 h", "24%", "goodput 66%", "274,500 steps")
     assert [
         part for part in (*story, *figures, "eval_loss", "What to do") if part not in text
     ] == []
@@ -60,7 +65,7 @@ def test_the_sample_tells_its_story(browser, report, sample, width):
 
 def test_names_stay_text(browser, report, folder):
     write_hostile_runs(folder)
-    text = shown(browser, report(folder), 375)
+    text = shown(browser, report(folder), 360)
     assert browser.evaluate("document.querySelectorAll('script, img').length") == 0
     # In the overview, the heading, the latest, the metric, and the finding's kind and message.
     assert all(text.count(printable(name)) >= 6 for name in HOSTILE)
@@ -68,10 +73,78 @@ def test_names_stay_text(browser, report, folder):
 
 def test_the_browser_would_notice_a_fault(browser, tmp_path):
     path = tmp_path / "faulty.html"
-    path.write_text("<img src='absent.png'><script>fail()</script>")
+    path.write_text(
+        "<img src='absent.png'><script>fail()</script><section style='width:50px'>"
+        "<p style='position:absolute;color:#eee'>over</p><p>overlong_and_overprinted</p>"
+    )
     browser.open(path, 800)
     assert len(browser.requests) == 2
     assert browser.console
+    faults = browser.evaluate(LAYOUT_FAULTS)
+    assert {fault.split(":")[0] for fault in faults} == {"cut off", "overprinted"}
+    assert browser.evaluate(PALE_TEXT) == ["over"]
+
+
+@pytest.fixture(scope="module")
+def crowded(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("crowded")
+    write_crowded_runs(folder / "catalog")
+    return page.write_report(catalog.open(folder / "catalog"), folder / "report.html")
+
+
+@pytest.mark.parametrize(("width", "theme"), [(360, "dark"), (700, "light"), (1010, "dark")])
+def test_a_crowded_page_is_legible(browser, crowded, width, theme):
+    text = shown(browser, crowded, width, theme)
+    assert all(f"Attempt {number} a save every" in text for number in range(1, 6))
+    assert "down 48.0 h" in text
+    assert "bad save" in text
+    assert browser.evaluate(PALE_TEXT) == []
+    grid = browser.evaluate("getComputedStyle(document.querySelector('.plot path')).stroke")
+    assert (int(re.search(r"\d+", grid)[0]) < 128) == (theme == "dark")
+
+
+def test_names_in_other_scripts_are_copied_as_typed(browser, report, folder):
+    write_foreign_runs(folder)
+    shown(browser, report(folder), 360)
+    copied = browser.evaluate(
+        """[...document.querySelectorAll('h2 bdi')].map(
+            name => (getSelection().selectAllChildren(name), getSelection().toString()))"""
+    )
+    assert sorted(copied) == sorted([*NAMES, r"a\u202eb\u200cc\u2066"])
+
+
+@pytest.mark.parametrize(
+    ("text", "html"),
+    [
+        ("{0} {1}: 5 <b>", "<bdi>{0} {1}</bdi>: 5 &lt;b&gt;"),
+        ("over {0}, {1} 12 ({0}).", "over <bdi>{0}</bdi>, <bdi>{1}</bdi> 12 (<bdi>{0}</bdi>)."),
+        ("`x {0} {1}`", '<code class="command">x <bdi>{0}</bdi> <bdi>{1}</bdi></code>'),
+    ],
+)
+def test_names_in_a_sentence_keep_their_places(text, html):
+    words = NAMES[0].split()
+    assert markup.with_code(text.format(*words)) == html.format(*words)
+
+
+def test_the_list_has_the_best_the_pinned_and_the_last_good(crowded):
+    histories = Histories.read(catalog.open(crowded.with_name("catalog")), "diverged")
+    history = histories.of(histories.runs[0])
+    rows = listing.rows(history, listing.leading_metric(history), most=2)
+    assert [(row["step"], row["health"], row["value"], row["marks"]) for row in rows] == [
+        (26, "suspect", "0.9", ["latest"]),
+        (30, "bad", "NaN", []),
+        (24, "good", "1.14", ["last good"]),
+        (10, "good", "0.5", ["best"]),
+        (5, "good", "1.05", ["trainer's best"]),
+        (2, "good", "1.08", ["pinned"]),
+    ]
+
+
+def test_throughput_is_left_out_first():
+    losses = ["val/loss", "train_loss", "nll"]
+    rest = ["eval_accuracy", "grad_norm", "loss_scale"]
+    speeds = ["a_tokens_per_sec", "eval_runtime", "it/s", "mfu", "perf/TFLOPs", "stepTime"]
+    assert metrics.by_importance(sorted(speeds + rest + losses))[:6] == losses + rest
 
 
 def test_odd_histories_are_drawn(browser, report, folder):

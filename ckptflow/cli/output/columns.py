@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from typing import NamedTuple
-from unicodedata import combining, east_asian_width
+from unicodedata import category, east_asian_width
 
 from ckptflow.cli.output.terminal import styled
 
@@ -34,7 +34,8 @@ def terminal_width() -> int | None:
 def width_of(text: str) -> int:
     if text.isascii():
         return len(text)
-    return sum(1 + (east_asian_width(char) in "WF") for char in text if not combining(char))
+    spacing = (char for char in text if category(char) not in ("Mn", "Me", "Cf"))
+    return sum(1 + (east_asian_width(char) in "WF") for char in spacing)
 
 
 def padded(text: str, width: int, right: bool = False) -> str:

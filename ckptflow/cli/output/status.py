@@ -56,8 +56,9 @@ def print_runs(runs: list[Row]) -> None:
             Column("ON DISK", [words.size(run["bytes_on_disk"]) for run in runs], spare=7),
             Column("ARCHIVED", [words.size(run["bytes_archived"]) for run in runs], spare=5),
             Column("UNSAFE", [words.size(run["bytes_not_safe"]) for run in runs], spare=2),
-            Column("LOST", [words.hours(run["lost_hours"]) for run in runs], spare=3),
-            Column("GOODPUT", [words.share(run["goodput"]) for run in runs], spare=4),
+            Column("REDONE", [words.hours(run["redone_hours"]) for run in runs], spare=4),
+            Column("DOWN", [words.hours(run["down_hours"]) for run in runs], spare=3),
+            Column("USEFUL", [words.share(run["useful_share"]) for run in runs], spare=2),
         ]
     )
     if sys.stdout.isatty():
@@ -98,10 +99,12 @@ def _print_facts(run: Row) -> None:
         "Checkpoints": "; ".join(
             [f"{run['checkpoints']:,} in {count(run['attempts'], 'attempt')}", *held]
         ),
-        "Lost time": words.lost_time(run),
+        "Time down": words.time_down(run),
     }
-    if run["discarded_steps"]:
-        facts["Thrown away"] = words.thrown_away(run)
+    if run["discarded_steps"] or run["redone_hours"]:
+        facts["Done twice"] = words.done_twice(run)
+    if run["useful_share"] is not None:
+        facts["Useful time"] = f"{words.share(run['useful_share'])} {words.useful_of(run)}"
     for label, text in facts.items():
         print(columns.hanging(f"  {label:13}", printable(text), room))
 

@@ -7,7 +7,7 @@ from ckptflow.formats.common.decoding import LFS_CAUSE, base_name, decode, is_lf
 from ckptflow.formats.common.folders import Folder
 from ckptflow.formats.common.roles import may_be_empty
 from ckptflow.model.saves import NO_TOKEN, FileEntry, Pointer, Problem, Role, RunProblem, Save
-from ckptflow.text import some
+from ckptflow.text import is_printable, some
 
 MAX_POINTER_BYTES = 4096
 
@@ -64,7 +64,7 @@ def parse_pointer(data: bytes) -> str:
     text = decode(data).strip()
     if not text:
         raise DamageError("truncated", "line 1: the file is empty; it should name a checkpoint")
-    if not text.isprintable() or base_name(text) in ("", ".", ".."):
+    if not is_printable(text) or base_name(text) in ("", ".", ".."):
         raise DamageError("corrupt", f"line 1: {text[:40]!r} is not the name of a checkpoint")
     return base_name(text)
 

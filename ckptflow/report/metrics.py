@@ -1,0 +1,42 @@
+"""Which of a run's metrics matter most, going by their names."""
+
+import re
+from collections.abc import Iterable
+
+from ckptflow.history.retention import default_mode
+
+_LOSS = re.compile(r"loss|\b(nll|ppl|perplexity|mse|rmse|mae|wer|cer|bpb|bpc|error)\b")
+_THROUGHPUT = re.compile(
+    r"\bper (s|sec|secs|second|seconds|min|minute|hour|gpu|device)\b|\w s$|throughput|flop"
+    r"|\b(runtime|time|timing|duration|elapsed|speed|seconds|secs?|ms|eta|[fstw]ps|[mh]fu)\b"
+    r"|\b(mem|memory)\b"
+)
+_HELD_OUT = re.compile(r"\b(eval|val|valid|validation|dev|test)\b")
+LOSS, SCORE, OTHER, THROUGHPUT = range(4)
+
+
+def _words(name: str) -> str:
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
+    return re.sub(r"[\W_]+", " ", spaced.lower()).strip()
+
+
+def kind_of(name: str) -> int:
+    words = _words(name)
+    if _THROUGHPUT.search(words) and not words.endswith("loss"):
+        return THROUGHPUT
+    if _LOSS.search(words):
+        return OTHER if re.search(r"\bscal(e|er|ing)\b", words) else LOSS
+    return SCORE if default_mode(name) == "max" else OTHER
+
+
+def is_held_out(name: str) -> bool:
+    return bool(_HELD_OUT.search(_words(name)))
+
+
+def by_importance(names: Iterable[str]) -> list[str]:
+    """Losses, then scores, then the rest. Throughput is last, so it is the first to be left out."""
+
+    def rank(name: str) -> tuple[int, bool, bool, int, str]:
+        return kind_of(name), not is_held_out(name), "loss" not in name.lower(), len(name), name
+
+    return sorted(set(names), key=rank)
