@@ -31,4 +31,6 @@ def slim(
     if keep_full is not None and keep_full < 1:
         raise UsageError(f"--keep-full must be at least 1, not {keep_full}.")
     rule = None if keep_full is None else Slim(keep_full=keep_full)
-    return print_plans(slim_run(common.workspace(), run, rule, apply=apply), common.json)
+    workspace = common.workspace()
+    plans = slim_run(workspace, run, rule, apply=apply)
+    return print_plans(plans, common.json, workspace.settings.commands)

@@ -11,7 +11,13 @@ from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.names import NAMES, NameRecord, ending_of, write_name
 from ckptflow.archive.recovery import completed
 from ckptflow.archive.registry import Registry, archive_exists, create_archive, format_of
-from ckptflow.errors import CkptflowError, DamagedObjectError, StoreError, UsageError
+from ckptflow.errors import (
+    CkptflowError,
+    DamagedObjectError,
+    RebuildableError,
+    StoreError,
+    UsageError,
+)
 from ckptflow.log import log
 from ckptflow.model.health import LateValues
 from ckptflow.model.history import Event
@@ -85,14 +91,18 @@ class Workspace:
     def _read_registry(self) -> Registry | None:
         """A list of runs that was deleted is told from the manifests."""
         has_format = archive_exists(self.archive)
-        if (registry := Registry.read(self.archive)) is not None:
-            self._last_read[:] = [registry]
-            return registry
+        rebuild = self.settings.commands.hint("rebuild")
+        try:
+            if (registry := Registry.read(self.archive)) is not None:
+                self._last_read[:] = [registry]
+                return registry
+        except RebuildableError as error:
+            raise error.with_remedy(rebuild) from None
         registry = self.with_unlisted_runs(Registry())
         if registry.runs:
             self.warn_once(
                 f"{self.archive.uri(REGISTRY_KEY)} is missing, so the runs are told from their "
-                "manifests. `ckptflow rebuild` writes it anew."
+                f"manifests. {rebuild} writes it anew."
             )
         return registry if registry.runs or has_format else None
 

@@ -58,8 +58,9 @@ class NodeWork(Work):
             for each in result.runs:
                 tell(each)
                 done.due_at = each.last_pass.due_at if each.last_pass else None
-            if settings.expire and settings.expire.has_rules and result.runs and not errors:
-                errors += retain_run(run, None, None, settings.expire).errors
+            expire = settings.expire if settings.expire and settings.expire.has_rules else None
+            if (expire or settings.slim) and result.runs and not errors:
+                errors += retain_run(run, None, None, expire, settings.slim).errors
             if member.parts.slots():  # the last part may come from any host
                 done.due_at = run.workspace.now() + _LOOK_AGAIN
         if settings.prune and settings.prune.has_rules:
