@@ -68,6 +68,15 @@ def human_time(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
 
 
+def figure(value: float | None) -> str:
+    """A metric's value."""
+    if value is None:
+        return "-"
+    if math.isfinite(value):
+        return f"{value:.5g}"
+    return "NaN" if math.isnan(value) else "-" * bool(value < 0) + "\N{INFINITY}"
+
+
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + ("" if number == 1 else "s")
 

@@ -51,7 +51,7 @@ class Catalog:
             if s3_timeout is None:  # a caller who gives it has never depended on the variables
                 raise
             settings = Settings()
-        self._store, self._settings = open_configured(location, settings, s3_timeout), settings
+        self._store, self.settings = open_configured(location, settings, s3_timeout), settings
         self.newer: Mapping[str, History] = {}  # by run; they are read in place of its files
         self.location = self._store.uri().rstrip("/") or "/"
         # DuckDB takes a backslash for a separator, and wants its paths in UTF-8.
@@ -68,7 +68,7 @@ class Catalog:
     @cached_property
     def commands(self) -> CommandLines:
         """Whoever names only a catalog means the archive that it describes."""
-        commands = replace(self._settings.commands, catalog=self.location)
+        commands = replace(self.settings.commands, catalog=self.location)
         is_named = commands.archive not in (DEFAULT_ARCHIVE, os.path.abspath(DEFAULT_ARCHIVE))
         if is_named:
             return commands

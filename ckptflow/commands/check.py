@@ -24,6 +24,6 @@ def check(
     options, results = scan_options(workspace.settings), []
     for each in parsed.runs:
         left_out = left_out_of(each.run.scan, each.run.settings, options)
-        here = each.state and latest_here(each.state)
+        here = latest_here(each.state) if each.state else None
         results.append(replace(RunResult.of(each), left_out=left_out, latest_here=here))
     return PassResult(results, parsed.errors)

@@ -4,15 +4,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
-from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.records import MANIFESTS
 from ckptflow.archive.registry import Registry
 from ckptflow.commands.run import parse_step
 from ckptflow.commands.several import for_each_run, naming
 from ckptflow.commands.steps import DIRECT, Steps
 from ckptflow.errors import CkptflowError, Errors, UsageError, collecting, distinct_errors
+from ckptflow.history.best import Best, best_of
 from ckptflow.history.retention import Decision
 from ckptflow.history.starts import counter_aside
 from ckptflow.lifecycle.budget import within_budgets
@@ -22,6 +22,7 @@ from ckptflow.lifecycle.prune import plan_prune, refuse_same_disk
 from ckptflow.lifecycle.retain import Retained, retain_run
 from ckptflow.lifecycle.values import ready_for_retention
 from ckptflow.log import log
+from ckptflow.model.versions import Version
 from ckptflow.runs.loading import load
 from ckptflow.runs.matching import runs_meant
 from ckptflow.runs.opening import open_run
@@ -41,6 +42,18 @@ class Plan:
     decisions: Sequence[Decision]
     due: Mapping[str, float] = field(default_factory=dict)  # when each marked version may go
     frees_space: bool = True  # False where the bucket keeps what is deleted
+    best: Best | None = None  # among all the run's saves that are somewhere
+
+    def facts_of(self, row: Version) -> dict[str, Any]:
+        """What a person needs to judge a decision."""
+        metric = self.best and self.best.metric
+        return {
+            "attempt": row.attempt,
+            "health": row.health,
+            "metric": metric,
+            "metric_value": dict(row.save.metrics).get(metric or ""),
+            "is_best": bool(self.best and self.best.version == row.id),
+        }
 
     def goes_after(self, version_id: str) -> str | None:
         at = self.due.get(version_id)
@@ -108,7 +121,7 @@ def runs_with_paths(workspace: Workspace, registry: Registry, given: str) -> dic
     starts = {run: path for path, run in sorted(runs_named(registry, top)) if counter_aside(path)}
     is_one_run = len(set(map(counter_aside, starts.values()))) == 1
     if top in registry.runs:
-        has_saves = Ledger(workspace.archive, top).names(MANIFESTS)
+        has_saves = workspace.ledger(top).names(MANIFESTS)
         return starts if is_one_run and not has_saves else {top: ""}
     names = runs_meant(given, registry.runs, workspace.archive.uri())
     paths = {run: starts.get(run, run.partition("/")[2]) for run in names}
@@ -122,11 +135,16 @@ def _decide(
     if not (prune or expire):
         return Plans([], apply, ())
     done = retain_run(run, state, prune, expire) if apply else _plan(run, state, prune, expire)
-    plans = [Plan(run.name, "prune", done.pruned)] if prune else []
+    history = done.state.history.versions if done.state else ()
+    judged = {each.version.id for each in [*done.pruned, *done.expired]}
+    saves = [row for row in history if row.id in judged or row.on_disk or row.restorable]
+    plans = [Plan(run.name, "prune", done.pruned, best=best_of(saves, prune))] if prune else []
     archive = run.workspace.archive
     if expire:
         frees_space = all(each.keep for each in done.expired) or not archive.keeps_deleted()
-        plans.append(Plan(run.name, "expire", done.expired, done.due, frees_space))
+        plans.append(
+            Plan(run.name, "expire", done.expired, done.due, frees_space, best_of(saves, expire))
+        )
     if not apply and (doubt := archive.doubt()):
         log.warning(doubt)
     return Plans([plan for plan in plans if plan.decisions or not done.errors], apply, done.errors)

@@ -45,4 +45,5 @@ def _one_by_one(
         raise as_one_run
     found, errors = for_each_run(names, lambda name: status(settings, name))
     runs = by_urgency(row for each in found.values() for row in each.runs)
-    return Status(runs, pending=[p for each in found.values() for p in each.pending]), None, errors
+    pending = [save for each in found.values() for save in each.pending]
+    return Status(runs, settings.commands, pending=pending), None, errors

@@ -1,35 +1,20 @@
 """Which save is a run's best, and by which metric, where nobody has asked for one."""
 
 import math
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ckptflow.history.latest import newest_group
+from ckptflow.history.metrics import telling_metrics
 from ckptflow.history.retention import best_named_by, default_mode, rank_by_metric
 from ckptflow.model.versions import Version, fullest_versions
 from ckptflow.settings import Mode, Policy
-
-_HELD_OUT = {"eval", "val", "valid", "validation", "dev", "test"}
-_LOWER_IS_BETTER = {"loss", "error", "perplexity", "ppl", "wer", "cer", "mse", "rmse", "mae", "fid"}
 
 
 class Best(NamedTuple):
     version: str
     metric: str | None  # None if the trainer named it, and no metric says why
     is_the_trainers: bool = False
-
-
-def telling_metrics(names: Iterable[str]) -> list[str]:
-    """Those that say how good a model is: held-out data first, then losses before scores."""
-
-    def rank(name: str) -> tuple[bool, bool, int, str] | None:
-        words = set(re.split(r"[^a-z0-9]+", name.lower()))
-        if "scale" in words or not (words & _LOWER_IS_BETTER or default_mode(name) == "max"):
-            return None
-        return not words & _HELD_OUT, "loss" not in words, len(name), name
-
-    return [place[-1] for place in sorted(filter(None, map(rank, names)))]
 
 
 def mode_of(metric: str, policy: Policy | None) -> Mode:
@@ -39,8 +24,8 @@ def mode_of(metric: str, policy: Policy | None) -> Mode:
 def choose_best(
     leaders: Mapping[str, str], trainers: str | None, policy: Policy | None
 ) -> Best | None:
-    """`leaders` has the best version by each metric. A rule's metric outranks the trainer's word."""
-    if policy and policy.metric in leaders:
+    """`leaders` has the best version by each metric. A rule outranks the trainer's word."""
+    if policy and policy.metric and policy.metric in leaders:
         return Best(leaders[policy.metric], policy.metric)
     metrics = telling_metrics(leaders)
     if trainers:

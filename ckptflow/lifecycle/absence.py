@@ -18,6 +18,6 @@ def record_absence(run: Run) -> LastPass:
         return note
     with run.workspace.lock(run.name, _PATIENCE) as lock:
         state = load(replace(run, scanned_at=run.workspace.now()))
-        if not any(finding.kind == "source_absent" for finding in state.history.open_findings):
+        if not any(finding.kind == "source_absent" for finding in state.history.unacknowledged):
             return note
         return write_catalog(state, lock).last_pass

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from ckptflow.text import printable
+from ckptflow.text import is_printable
 
 # They depend on the config wherever they run. The others should also work on a machine without it.
 _NEED_THE_CONFIG = ("archive", "check", "doctor", "latest", "prune", "resume", "run", "watch")
@@ -17,12 +17,12 @@ Value = object  # None and False leave a flag out, and True gives it without a v
 
 def quoted(word: str, in_backticks: bool = False) -> str:
     """One word for a shell, with no control character in it."""
-    if printable(word) == word and not (in_backticks and "`" in word):
+    if is_printable(word) and not (in_backticks and "`" in word):
         is_plainer_in_double = "'" in word and not set(word) & set('"$`\\!')
         return f'"{word}"' if is_plainer_in_double else shlex.quote(word)
 
     def spelled(char: str) -> str:
-        if printable(char) == char and char not in "`'\\":
+        if char.isprintable() and char not in "`'\\":
             return char
         return "".join(f"\\{byte:03o}" for byte in char.encode(errors="surrogateescape"))
 
@@ -73,7 +73,7 @@ WITHOUT_AN_ARCHIVE = CommandLines()
 
 def name_flag(run: str) -> str | None:
     """The value for `--name`. A name that it refuses came from the folder, which gives it again."""
-    return run if run.isprintable() else None
+    return run if is_printable(run) else None
 
 
 def folder_for_a_copy(run: str, version: str = "") -> str:

@@ -6,8 +6,9 @@ from collections import Counter
 import numpy as np
 
 from ckptflow.catalog.rows import Row
+from ckptflow.history import metrics
 from ckptflow.model.advice import advice_for
-from ckptflow.report import labels, metrics, scales
+from ckptflow.report import labels, scales
 from ckptflow.report import standing as words
 from ckptflow.report.histories import Array, Columns, RunHistory, where
 from ckptflow.report.plot import Note, Plot, Span

@@ -1,14 +1,19 @@
 """The catalog's rows as the report needs them: read once, then taken a run at a time."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ckptflow.catalog.reader import Catalog
-from ckptflow.catalog.rows import Row, fetch_rows
-from ckptflow.report.standing import WHEREABOUTS, by_urgency
+from ckptflow.catalog.rows import Row
+from ckptflow.model.command_lines import CommandLines
+from ckptflow.report.freshness import Fresh, bring_up_to_date
+from ckptflow.report.overview import run_rows
+from ckptflow.report.standing import WHEREABOUTS
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -45,7 +50,7 @@ _QUERIES = {
         ORDER BY run, metric, series, sequence
     """,
     "findings": """
-        SELECT run, kind, severity, name, version, message, lost_seconds,
+        SELECT run, kind, severity, name, version, step, origin, message, lost_seconds,
             epoch(occurred_at) AS time, resolved_at IS NULL AS is_open
         FROM findings ORDER BY run, occurred_at, step, name
     """,
@@ -71,18 +76,22 @@ class RunHistory:
     pauses: Columns  # and the time down before each restart
     findings: list[Row]
     attempts: list[Row]
+    commands: CommandLines
 
 
 class Histories:
-    def __init__(self, connection: "Connection") -> None:
-        self.runs = by_urgency(fetch_rows(connection.sql("FROM runs")))
+    def __init__(
+        self, commands: CommandLines, fresh: Mapping[str, Fresh], connection: "Connection"
+    ) -> None:
+        self.commands, self.runs = commands, run_rows(connection, commands, fresh)
         self._tables = {name: connection.sql(q).to_arrow_table() for name, q in _QUERIES.items()}
         self._ranges = {name: _ranges(table) for name, table in self._tables.items()}
 
     @classmethod
     def read(cls, catalog: Catalog, run: str | None) -> "Histories":
         names = ["runs", "attempts", "pauses", "restarts", "metrics"]
-        return catalog.read(names, cls, run=run, load=True)
+        fresh = bring_up_to_date(catalog, run)
+        return catalog.read(names, partial(cls, catalog.commands, fresh), run=run, load=True)
 
     def of(self, summary: Row) -> RunHistory:
         rows = {
@@ -96,6 +105,7 @@ class Histories:
             pauses=_columns(rows["pauses"]),
             findings=rows["findings"].to_pylist(),
             attempts=rows["attempts"].to_pylist(),
+            commands=self.commands,
         )
 
 

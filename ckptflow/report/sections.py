@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ckptflow.catalog.rows import Row
-from ckptflow.model.advice import advice_for
 from ckptflow.report import listing
 from ckptflow.report import standing as words
+from ckptflow.report.advising import UNSAFE, Advised, advice_by_kind
 from ckptflow.report.charts import Charts
 from ckptflow.report.histories import RunHistory
 from ckptflow.text import count, human_size
@@ -36,12 +36,18 @@ def section(history: RunHistory, most_points: int, most_rows: int) -> dict[str, 
     run, charts = history.summary, Charts(history, most_points)
     small, undrawn = charts.by_step()
     metric = listing.leading_metric(history)
-    kinds = words.by_kind(finding for finding in history.findings if finding["is_open"])
+    findings = [finding for finding in history.findings if finding["is_open"]]
+    columns = {name: history.checkpoints[name] for name in ("name", "version", "whereabouts")}
+    saves = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+    kinds, advice = words.by_kind(findings), advice_by_kind(history.commands, run, findings, saves)
     groups = [
-        _group(kind, found, min(most_rows // 2, _MOST_FINDINGS)) for kind, found in kinds.items()
+        _group(kind, found, advice[kind], min(most_rows // 2, _MOST_FINDINGS))
+        for kind, found in kinds.items()
     ]
     return {
         "run": run,
+        "commands": history.commands,
+        "unsafe": advice.get(UNSAFE),
         "tiles": _run_tiles(run),
         "plots": charts.along_the_run(),
         "small_plots": small,
@@ -115,14 +121,14 @@ def overview_tiles(runs: list[Row]) -> list[Tile]:
     ]
 
 
-def _group(kind: str, findings: list[Row], most_rows: int) -> dict[str, Any]:
+def _group(kind: str, findings: list[Row], advice: Advised, most_rows: int) -> dict[str, Any]:
     """Of too many findings, the costliest pauses or the newest of another kind."""
     ranked = sorted(range(len(findings)), key=lambda i: (findings[i]["lost_seconds"] or 0, i))
     shown = [findings[index] for index in sorted(ranked[-most_rows:])]
     return {
         "kind": kind,
         "severity": findings[0]["severity"],
-        "advice": advice_for(kind),
+        "advice": advice,
         "count": len(findings),
         "rows": [each | {"message": _cut(each["message"] or "")} for each in shown],
     }

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 from ckptflow import catalog
+from ckptflow.history import metrics
 from ckptflow.model.advice import ADVICE
 from ckptflow.model.findings import about_run
-from ckptflow.report import listing, markup, metrics, page, scales
+from ckptflow.report import listing, markup, page, scales
 from ckptflow.report.histories import Histories
 from ckptflow.report.plot import Plot
 from ckptflow.settings import SEVERITIES

@@ -8,8 +8,10 @@ from typing import NamedTuple
 from unicodedata import category, east_asian_width
 
 from ckptflow.cli.output.terminal import styled
+from ckptflow.text import printable
 
 GAP = "  "
+_NAME_ROOM = 30  # other columns give way until a name has this much
 _HEAD_SHARES = (0.5, 0.7, 0.3, 0.9, 0.1)
 
 
@@ -19,6 +21,7 @@ class Column(NamedTuple):
     right: bool = True
     spare: int = 0  # the higher, the sooner it is left out for lack of room
     styles: Sequence[str] = ()  # one for each cell, or none
+    least: int = 0  # if set, its cells are cut to this before any other column is left out
 
 
 def terminal_width() -> int | None:
@@ -88,9 +91,43 @@ def total_width(widths: Sequence[int]) -> int:
     return sum(widths) + len(GAP) * (len(widths) - 1)
 
 
-def print_table(table: Sequence[Column], widths: Sequence[int], *, ruled: bool = False) -> None:
+def print_command(purpose: str, command: str, indent: str = "") -> None:
+    """The command has a line to itself, which is never broken, so that it can be pasted."""
+    print(hanging(indent, printable(f"{purpose}:"), terminal_width()))
+    print(f"{indent}  {command}")
+
+
+def print_fitted(table: list[Column], notes: Sequence[str]) -> None:
+    """The first column holds names. They are cut only for a terminal, never for a pipe.
+
+    A row's note ends its line or, where the terminal has no room for that, goes below it.
+    """
+    room = terminal_width()
+
+    def fits(table: list[Column], room: int) -> bool:
+        name, *rest = natural_widths(table)
+        return total_width([min(name, _NAME_ROOM), *rest]) <= room
+
+    if room and not fits(table, room):
+        table = [c._replace(cells=[each[: c.least or None] for each in c.cells]) for c in table]
+    while (spare := max(table, key=lambda c: c.spare)).spare and not fits(table, room or 120):
+        table = [column for column in table if column is not spare]
+    name, *rest = natural_widths(table)
+    if room:
+        name = min(name, max(room - total_width([0, *rest]), 10))
+    table = [table[0]._replace(cells=all_shortened(table[0].cells, name)), *table[1:]]
+    print_table(table, [name, *rest], notes=notes)
+
+
+def print_table(
+    table: Sequence[Column],
+    widths: Sequence[int],
+    *,
+    ruled: bool = False,
+    notes: Sequence[str] = (),
+) -> None:
     """Text that is wider than its column is wrapped."""
-    rights = [column.right for column in table]
+    room, rights = terminal_width(), [column.right for column in table]
 
     def lines(cells: Sequence[str]) -> Iterator[list[str]]:
         for parts in zip_longest(*map(wrapped, cells, widths), fillvalue=""):
@@ -102,8 +139,13 @@ def print_table(table: Sequence[Column], widths: Sequence[int], *, ruled: bool =
         print(GAP.join("-" * width for width in widths))
     styles = [(place, column.styles) for place, column in enumerate(table) if column.styles]
     for row, cells in enumerate(zip(*(column.cells for column in table), strict=True)):
+        note = notes[row] if notes else ""
+        is_beside = not room or total_width([*widths, width_of(note)]) <= room
         for line in lines(cells):
             for place, by_row in styles:
                 text = line[place].strip()
                 line[place] = line[place].replace(text, styled(text, by_row[row]), 1)
-            print(GAP.join(line).rstrip())
+            print(GAP.join([*line, note if is_beside else ""]).rstrip())
+        if note and not is_beside:
+            for text in wrapped(note, max((room or 0) - 4, 10)):
+                print(f"    {styled(text, 'info')}")

@@ -40,3 +40,9 @@ def by_importance(names: Iterable[str]) -> list[str]:
         return kind_of(name), not is_held_out(name), "loss" not in name.lower(), len(name), name
 
     return sorted(set(names), key=rank)
+
+
+def telling_metrics(names: Iterable[str]) -> list[str]:
+    """Those that say how good a model is: on held-out data first, then losses before scores."""
+    judging = [name for name in by_importance(names) if kind_of(name) <= SCORE]
+    return sorted(judging, key=lambda name: not is_held_out(name))
