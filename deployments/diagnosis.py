@@ -33,7 +33,7 @@ def diagnose() -> Iterator[Check]:
     folder = substitute_home() or home
     nearest = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-        remedy = "Set PREFECT_HOME or PREFECT_API_URL, or use `run --direct`."
+        remedy = "Set PREFECT_HOME or PREFECT_API_URL, or give --direct to each pass."
         yield Check(
             "api", "error", f"A local server cannot keep its database in {folder}. {remedy}"
         )

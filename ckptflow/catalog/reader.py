@@ -199,11 +199,15 @@ class Catalog:
             return False
 
     def _absence(self) -> UsageError:
+        from ckptflow.archive.registry import archive_exists
+        from ckptflow.stores.locations import open_configured
+
         remedy = "The first pass over a run makes one; --archive or --catalog names another."
-        if self._has_archive():
-            remedy = f"{self.commands.hint('rebuild')} makes it from the archive."
-        elif self._store.list("catalog/checkpoints/"):
+        named = self.settings.catalog and open_configured(self.settings.archive, self.settings)
+        if self._store.list("catalog/checkpoints/"):
             remedy = f"That is an archive; its catalog is {self.location}/catalog."
+        elif self._has_archive() or (named and archive_exists(named)):
+            remedy = f"{self.commands.hint('rebuild')} makes it from the archive."
         return UsageError(f"There is no catalog at {self.location}. {remedy}")
 
 

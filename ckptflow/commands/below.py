@@ -17,6 +17,7 @@ from ckptflow.history.starts import Start, has_passed, in_order, judged_together
 from ckptflow.history.unread import may_have_blown_up
 from ckptflow.lifecycle.values import with_sure_choice
 from ckptflow.log import log
+from ckptflow.model.command_lines import name_flag
 from ckptflow.runs.loading import load
 from ckptflow.runs.matching import runs_meant
 from ckptflow.runs.naming import name_runs, name_to_go_by
@@ -265,7 +266,8 @@ def refuse_a_part_of_a_run(workspace: Workspace, registry: Registry, root: str) 
     for run in {run for place, run in registry.by_place().items() if place.path == parent}:
         rows = load(Run.of(workspace, run)).history.versions
         if any(row.stored and f"{row.name}/".startswith(f"{name}/") for row in rows):
+            resume = workspace.settings.commands.hint("resume", parent, name=name_flag(run))
             raise UsageError(
-                f"{root} is archived as a part of the run {run}. Resume {parent} instead or, to "
+                f"{root} is archived as a part of the run {run}. Run {resume} instead or, to "
                 "start from scratch, give --fresh."
             )

@@ -45,10 +45,10 @@ def restore(
     """With `copy`, the files are fetched and nothing about the run changes."""
     if is_uri(target := as_location(str(to))):
         folder, which = folder_for_a_copy(name), asdict(selection)
-        flags = {"weights_only": weights_only, "all": everything, "copy": True, "to": folder}
+        which |= {"weights_only": weights_only, "all": everything}
         raise UsageError(
             f"--to {target}: ckptflow restores into folders, not into buckets. Run "
-            f"{workspace.settings.commands.hint('restore', name, **which, **flags)}, then upload "
+            f"{workspace.settings.commands.hint('restore', name, **which, copy=True, to=folder)}, then upload "
             f"that folder, as with `aws s3 sync {quoted(folder)} {quoted(target)}`."
         )
     below, name = run_to_restore(workspace, name, selection)

@@ -102,14 +102,13 @@ def _refuse_rivals(run: Run, ledger: Ledger, rivals: Sequence[Claim]) -> None:
     """A claim without a holder stands for a request that may yet land, a manifest perhaps."""
     marks = (ledger.read_or_warn(FINISHED, name) for name in ledger.names(FINISHED)[-1:])
     gone_at = max((mark.at for mark in marks if mark and mark.gone), default=0)
-    command = run.workspace.command
     for rival in rivals:
         record = rival.record
         if record.forgets or (record.holder and record.at < gone_at):
             continue
         action = "uploading to" if record.uploading else "at work on"
         remedy = "Stop its job and its watcher, or let them finish. If that machine is gone: "
-        remedy += command("finish", run.name, "--gone")
+        remedy += run.settings.commands.line("finish", run.name, gone=True)
         raise CkptflowError(
             f"{run.name} was not forgotten, since {rival.holder} is {action} it. "
             + (remedy if record.holder else "Its claim lapses within two days.")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from ckptflow.archive.claims import read_claims
 from ckptflow.commands.archive import reasons_for_alarm, urgent_saves
 from ckptflow.commands.finish import finish
-from ckptflow.commands.results import RunResult
+from ckptflow.commands.results import RunResult, reaches
 from ckptflow.commands.run import Pass, Validate
 from ckptflow.commands.steps import Steps, in_background
 from ckptflow.history.cases import case_of
@@ -176,7 +176,9 @@ def tell(result: RunResult) -> None:
     for verb, rows in (("pruned", result.pruned), ("expired", result.expired)):
         if rows:
             log.info(f"{result.name}: {verb} {some((row.name for row in rows), 4)}.")
-    for finding in result.findings:
-        if finding.severity != "info" and (finding.first_seen or 0) >= result.run.scanned_at:
-            where = f" {finding.name}" if finding.name else ""
-            log.warning(f"{result.name}: {finding.kind}{where}: {abridged(finding.message)}.")
+    new_findings = [f for f in result.findings if (f.first_seen or 0) >= result.run.scanned_at]
+    for finding in (each for each in new_findings if each.severity != "info"):
+        where = f" {finding.name}" if finding.name else ""
+        log.warning(f"{result.name}: {finding.kind}{where}: {abridged(finding.message)}.")
+    if reaches(new_findings, "warning"):
+        log.info(f"What to do: {result.run.settings.commands.line('status', result.name)}")

@@ -17,9 +17,9 @@ from ckptflow.model.advice import ADVICE, NOT_SAFE, Case, actions_for
 from ckptflow.model.command_lines import HINT, CommandLines
 from ckptflow.model.versions import Place
 from ckptflow.runs.workspace import Workspace
+from tests.flows.support import eventually
 from tests.support import PROGRAM, Trainer, ckptflow
 from tests.test_imports import MODULES
-from tests.watching.support import eventually
 
 NAME = '-it\'s a "run" $(touch x) `touch y` *; مدل\N{ZERO WIDTH NON-JOINER}ها 訓練'
 VERBS = "|".join(name for name in build_app() if not name.startswith("-"))
@@ -201,6 +201,7 @@ def test_no_message_spells_out_a_command_by_itself():
     pages = Path(__file__).parents[2].glob("ckptflow/report/*.html")
     found += [(page.name, each[0]) for page in pages for each in spelled.finditer(page.read_text())]
     assert [(where, text) for where, text in found if text.strip() != "ckptflow"] == []
+    # These make titles and keys of the name.
     assert {where for where, text in found if text == "ckptflow "} <= {
         "tasks.stages",
         "tasks.artifacts",

@@ -82,7 +82,7 @@ def test_a_failed_upload_is_a_finding_with_its_error_until_it_succeeds(folder_ar
 def test_a_store_that_takes_no_write_cannot_hide_the_failure(proxy, trainer):
     archive = Archive(proxy.location)
     archive.run(trainer.save(10).folder)
-    proxy.inject("denied", method="PUT", times=None)
+    proxy.inject("read_only", times=None)
     archive("archive", trainer.save(20).folder, status=3)
     proxy.heal()
 
