@@ -55,6 +55,7 @@ def retention(
         {"run": plan.run, "name": row.name, "version": row.id, "policy": plan.policy}
         | {"action": plan.action(keep), "reason": reason}
         | {"goes_after": plan.goes_after(row.id)}
+        | plan.facts_of(row)
         for plan in result.plans
         for row, keep, reason in plan.decisions
     ]

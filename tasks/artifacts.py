@@ -13,7 +13,7 @@ from ckptflow.model.command_lines import CommandLines
 from ckptflow.model.findings import WORST_FIRST, Finding
 from ckptflow.tasks.markup import as_markdown, bullets, steps_to_take, table
 from ckptflow.tasks.sdk import create_markdown_artifact, runtime
-from ckptflow.text import human_size
+from ckptflow.text import figure, human_size
 
 
 def publish(sections: Sequence[str], errors: Sequence[BaseException]) -> None:
@@ -39,7 +39,7 @@ def advice_section(commands: CommandLines, runs: Sequence[RunResult | VerifiedRu
     for run in runs:
         name, history = (run.name, run.history) if isinstance(run, RunResult) else (run.run, None)
         folder, versions = (
-            run.last_pass and run.last_pass.totals.folder,
+            run.last_pass.totals.folder if run.last_pass else None,
             history and history.versions,
         )
         for finding in sorted(run.findings, key=lambda each: each.occurred_at or 0):
@@ -89,9 +89,27 @@ def restored_section(restored: Restored) -> str:
     return f"{notice}{fetched}Resume from {as_markdown(restored.path)}\n"
 
 
+def _stands_out(row: Mapping[str, Any]) -> bool:
+    return row["is_best"] or any(word in row["reason"] for word in ("pinned", "last good"))
+
+
 def plan_section(plan: Sequence[Mapping[str, Any]], *, applied: bool) -> str:
-    columns = ["run", "name", "policy", "action", "reason"]
-    ordered = sorted(plan, key=lambda row: row["action"] == "keep")
+    columns = [
+        "run",
+        "name",
+        "version",
+        "attempt",
+        "health",
+        "metric",
+        "policy",
+        "action",
+        "reason",
+    ]
+    # A long table is cut, but not before the saves that people look for.
+    ordered = [
+        {**row, "metric": row["metric"] and f"{row['metric']} {figure(row['metric_value'])}"}
+        for row in sorted(plan, key=lambda row: (not _stands_out(row), row["action"] == "keep"))
+    ]
     return table(
         "Done" if applied else "Plan (nothing was deleted)",
         [column.capitalize() for column in columns],

@@ -62,6 +62,8 @@ def test_the_examples_run(page, tmp_path, thorough):
         elif language == "toml":
             Path("example.toml").write_text(code)
             assert load_settings("example.toml") != Settings(), code
+        elif language == "python" and (script := re.match(r"# (\w+\.py)", code)):
+            Path(script[1]).write_text(code)
         elif language == "python":
             spawn(sys.executable, "-c", code)
         elif thorough or not re.fullmatch(r"((ckptflow|source) .*[^\\\n]\n)+", code):

@@ -40,12 +40,14 @@ class FailureNotes:
     def write(self, failure: UploadFailure, *, only_here: bool = False) -> None:
         for store in [self._local] if only_here else self._stores:
             with suppress(CkptflowError, OSError):
-                return store.put(_key(failure.run), encode(failure))
+                store.put(_key(failure.run), encode(failure))
+                return
 
     def remove(self, run: str) -> None:
         for store in self._stores:
             with suppress(CkptflowError, OSError):
-                store.delete([_key(run)])
+                if store.head(_key(run)):
+                    store.delete([_key(run)])
 
 
 def _key(run: str) -> str:

@@ -51,7 +51,7 @@ class Catalog:
             if s3_timeout is None:  # a caller who gives it has never depended on the variables
                 raise
             settings = Settings()
-        self._store, self._settings = open_configured(location, settings, s3_timeout), settings
+        self._store, self.settings = open_configured(location, settings, s3_timeout), settings
         self.newer: Mapping[str, History] = {}  # by run; they are read in place of its files
         self.location = self._store.uri().rstrip("/") or "/"
         # DuckDB takes a backslash for a separator, and wants its paths in UTF-8.
@@ -68,7 +68,7 @@ class Catalog:
     @cached_property
     def commands(self) -> CommandLines:
         """Whoever names only a catalog means the archive that it describes."""
-        commands = replace(self._settings.commands, catalog=self.location)
+        commands = replace(self.settings.commands, catalog=self.location)
         is_named = commands.archive not in (DEFAULT_ARCHIVE, os.path.abspath(DEFAULT_ARCHIVE))
         if is_named:
             return commands
@@ -199,11 +199,15 @@ class Catalog:
             return False
 
     def _absence(self) -> UsageError:
+        from ckptflow.archive.registry import archive_exists
+        from ckptflow.stores.locations import open_configured
+
         remedy = "The first pass over a run makes one; --archive or --catalog names another."
-        if self._has_archive():
-            remedy = f"{self.commands.hint('rebuild')} makes it from the archive."
-        elif self._store.list("catalog/checkpoints/"):
+        named = self.settings.catalog and open_configured(self.settings.archive, self.settings)
+        if self._store.list("catalog/checkpoints/"):
             remedy = f"That is an archive; its catalog is {self.location}/catalog."
+        elif self._has_archive() or (named and archive_exists(named)):
+            remedy = f"{self.commands.hint('rebuild')} makes it from the archive."
         return UsageError(f"There is no catalog at {self.location}. {remedy}")
 
 

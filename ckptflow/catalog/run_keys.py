@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from ckptflow.archive.layout import run_token
+from ckptflow.catalog.failures import FailureNotes
 from ckptflow.catalog.last_pass import read_last_pass, write_last_pass
 from ckptflow.catalog.run_tables import TABLES, RunTables
 from ckptflow.stores.base import Store
@@ -19,6 +20,7 @@ def remove_run(catalog: Store, run: str) -> None:
     first, *others = map(RunTables(catalog, run).key, TABLES)
     catalog.delete([first])
     catalog.delete([*others, f"_passes/{run_token(run)}.json", *_notes(run)])
+    FailureNotes(catalog).remove(run)
 
 
 def move_run(catalog: Store, old: str, new: str) -> None:

@@ -59,11 +59,11 @@ def _ack(run: Run, kinds: Collection[str]) -> Acknowledged:
 def _why_it_stays_open(run: Run, finding: Finding, shown: Collection[str]) -> str | None:
     """A rule that is in force stays in sight, and nobody has dealt with what nobody was shown."""
     if finding.kind == "two_writers":
-        command = run.workspace.command("finish", run.name)
+        command = run.settings.commands.line("finish", run.name)
         return f"it holds back expiry. Once one job is stopped, this ends it: {command}"
     if finding.kind == "rolled_back":
         return f"it decides where the run resumes. The next save ends it, or: {undo_command(run)}"
     if occurrence_of(finding) not in shown:
-        command = run.workspace.command("ack", run.name, "--kind", finding.kind)
+        command = run.settings.commands.line("ack", run.name, kind=finding.kind)
         return f"it is new ({finding.message.rstrip('.')}). To close it too: {command}"
     return None

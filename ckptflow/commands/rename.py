@@ -27,7 +27,7 @@ def rename(workspace: Workspace, old: str, new: str) -> bool:
     if (ledger := workspace.ledger(new)).is_in_use or Parts.of(ledger).slots():
         raise UsageError(
             f"{workspace.archive.uri()} holds a run {new!r} that its list of runs lacks. "
-            f"This lists it again: {workspace.command('rebuild')}"
+            f"This lists it again: {workspace.settings.commands.line('rebuild')}"
         )
     with workspace.lock(old) as lock:
         load(run).require_sound()

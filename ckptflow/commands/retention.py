@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 from ckptflow.archive.records import MANIFESTS
 from ckptflow.archive.registry import Registry
@@ -12,6 +12,7 @@ from ckptflow.commands.run import parse_step
 from ckptflow.commands.several import for_each_run, naming
 from ckptflow.commands.steps import DIRECT, Steps
 from ckptflow.errors import CkptflowError, Errors, UsageError, collecting, distinct_errors
+from ckptflow.history.best import Best, best_of
 from ckptflow.history.retention import Decision
 from ckptflow.history.slimming import droppable
 from ckptflow.history.starts import counter_aside
@@ -43,6 +44,7 @@ class Plan:
     decisions: Sequence[Decision]
     due: Mapping[str, float] = field(default_factory=dict)  # when each marked version may go
     frees_space: bool = True  # False where the bucket keeps what is deleted
+    best: Best | None = None  # among all the run's saves that are somewhere
     exactly_freed: int | None = None  # bytes, where compressed versions go
 
     def action(self, keep: bool) -> str:
@@ -58,6 +60,17 @@ class Plan:
     def freed(self) -> int:
         sizes = sum(self.size_of(each.version) for each in self.decisions if not each.keep)
         return (sizes if self.exactly_freed is None else self.exactly_freed) * self.frees_space
+
+    def facts_of(self, row: Version) -> dict[str, Any]:
+        """What a person needs to judge a decision."""
+        metric = self.best and self.best.metric
+        return {
+            "attempt": row.attempt,
+            "health": row.health,
+            "metric": metric,
+            "metric_value": dict(row.save.metrics).get(metric or ""),
+            "is_best": bool(self.best and self.best.version == row.id),
+        }
 
     def goes_after(self, version_id: str) -> str | None:
         at = self.due.get(version_id)
@@ -164,13 +177,16 @@ def _decide(
     if not (prune or expire or slim):
         return Plans([], apply, ())
     done = (retain_run if apply else _plan)(run, state, prune, expire, slim)
-    plans = [Plan(run.name, "prune", done.pruned)] if prune else []
+    history = done.state.history.versions if done.state else ()
+    judged = {each.version.id for each in [*done.pruned, *done.expired]}
+    saves = [row for row in history if row.id in judged or row.on_disk or row.restorable]
+    plans = [Plan(run.name, "prune", done.pruned, best=best_of(saves, prune))] if prune else []
     archive = run.workspace.archive
     in_archive = [Plan(run.name, "expire", done.expired, done.due)] if expire else []
     for plan in in_archive + ([Plan(run.name, "slim", done.slimmed)] if slim else []):
         frees_space = all(each.keep for each in plan.decisions) or not archive.keeps_deleted()
-        freed = done.freed.get(plan.policy)
-        plans.append(replace(plan, frees_space=frees_space, exactly_freed=freed))
+        best, freed = best_of(saves, expire or run.settings.expire), done.freed.get(plan.policy)
+        plans.append(replace(plan, frees_space=frees_space, best=best, exactly_freed=freed))
     if not apply and (doubt := archive.doubt()):
         log.warning(doubt)
     return Plans([plan for plan in plans if plan.decisions or not done.errors], apply, done.errors)

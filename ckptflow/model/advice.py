@@ -251,6 +251,12 @@ _CUSTOM = Advice(
     "One of your own expectations failed",
     "It comes from `expectations` in the configuration. Check the save, or adjust the rule.",
 )
+# No later save closes these, so a person does.
+_OF_THE_PAST = (
+    *("step_reset", "timestamp_gap", "timestamp_backwards", "cadence_change", "off_cadence"),
+    *("size_change", "nonfinite_metric", "overwritten", "run_replaced", "name_taken"),
+    *("deleted_unarchived", "saves_missed"),
+)
 # Not a finding: no upload has failed, but none has stored these saves either.
 NOT_SAFE = Advice(
     "Saves have no sound copy in the archive",
@@ -265,7 +271,11 @@ def advice_for(kind: str) -> Advice:
 
 def actions_for(case: Case, advice: Advice | None = None) -> list[Action]:
     proposed = (propose(case) for propose in (advice or advice_for(case.kind)).proposals)
-    return [action for action in proposed if action]
+    actions = [action for action in proposed if action]
+    if case.kind in _OF_THE_PAST or (advice is None and case.kind not in ADVICE):
+        closing = case.commands.line("ack", case.run, kind=case.kind)
+        actions.append(Action("To close this finding", closing))
+    return actions
 
 
 def remedy_in_full(case: Case) -> str:

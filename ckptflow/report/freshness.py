@@ -20,7 +20,7 @@ from ckptflow.runs.opening import run_in_archive
 from ckptflow.runs.skipping import archive_inputs
 from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.workspace import Workspace
-from ckptflow.settings import Policy, Settings
+from ckptflow.settings import Policy
 from ckptflow.sources.base import kind_at
 from ckptflow.sources.locations import LOCAL
 from ckptflow.sources.uris import is_uri
@@ -37,9 +37,11 @@ class Fresh:
     policy: Policy | None = None  # one that says by which metric a save is the best
 
 
-def bring_up_to_date(catalog: Catalog, settings: Settings, only: str | None) -> dict[str, Fresh]:
+def bring_up_to_date(catalog: Catalog, only: str | None) -> dict[str, Fresh]:
     """From then on, queries on `catalog` count what no pass has cataloged."""
-    settings = replace(settings, archive=catalog.commands.archive or "", catalog=catalog.location)
+    settings = replace(
+        catalog.settings, archive=catalog.commands.archive or "", catalog=catalog.location
+    )
     workspace = Workspace(settings)
     failed = FailureNotes(workspace.catalog).runs()
     try:
@@ -108,6 +110,8 @@ def _with(fresh: Fresh, state: RunState) -> Fresh:
         for row in history.versions
         if (kind := row.diagnosis.kind) and (message := row.diagnosis.finding)
     ]
+    known = {finding.key for finding in history.open_findings}
+    sick = [finding for finding in sick if finding.key not in known]
     history = reconcile(history, sick, lambda finding: False, run.settings, run.scanned_at)
     times = [fresh.seen_at, *(row.archived_at for row in new)]
     seen_at = max(filter(None, times), default=None)

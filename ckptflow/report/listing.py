@@ -1,25 +1,25 @@
 """The rows of a run's list of checkpoints: the newest, and those that people look for."""
 
-import math
 from collections import defaultdict
 
 import numpy as np
 
 from ckptflow.catalog.rows import Row
-from ckptflow.history.retention import default_mode
-from ckptflow.report import metrics
+from ckptflow.history import metrics
 from ckptflow.report.histories import Array, Columns, RunHistory, where
+from ckptflow.text import figure
 
 _MOST_PINNED = 5000  # more would not fit the page's size
 
 
 def leading_metric(history: RunHistory) -> str | None:
-    """A loss or a score, on held-out data if there is one."""
+    """The one by which the best is chosen; else a loss or a score, else any other."""
+    if (best := history.summary["best"]) and best["metric"]:
+        return str(best["metric"])
     names = metrics.by_importance(history.metrics["metric"])
-    judging = [name for name in names if metrics.kind_of(name) <= metrics.SCORE]
     finite = set(history.metrics["metric"][np.isfinite(history.metrics["value"])])
     others = [name for name in names if name in finite and metrics.kind_of(name) == metrics.OTHER]
-    return next(iter([*filter(metrics.is_held_out, judging), *judging, *others]), None)
+    return next(iter([*metrics.telling_metrics(names), *others]), None)
 
 
 def rows(history: RunHistory, metric: str | None, most: int) -> list[Row]:
@@ -29,28 +29,26 @@ def rows(history: RunHistory, metric: str | None, most: int) -> list[Row]:
     every = where(every, np.lexsort((every["sequence"], *keys))[::-1])
     scored = where(history.metrics, history.metrics["metric"] == metric)
     values = dict(zip(scored["version"], scored["value"], strict=True))
-    marks = _marks(every, metric, np.array([values.get(v, np.nan) for v in every["version"]]))
+    marks = _marks(every, history.summary)
     listed = []
     for index in sorted({*range(min(most, len(every["name"]))), *marks}):
         row = {name: column[index] for name, column in every.items()}
         for name in ("step", "size"):
             row[name] = int(row[name]) if np.isfinite(row[name]) else None
         row["marks"] = ["latest"] * bool(row["is_latest"]) + marks.get(index, [])
-        row["value"] = _figure(values.get(row["version"]))
+        row["value"] = figure(values.get(row["version"]))
         listed.append(row)
     return listed
 
 
-def _marks(every: Columns, metric: str | None, values: Array) -> dict[int, list[str]]:
-    """By row. Only a save that can still be had is the best or the last good one."""
+def _marks(every: Columns, run: Row) -> dict[int, list[str]]:
+    """By row."""
+
+    def row_of(save: Row | None) -> Array:
+        return np.flatnonzero(every["version"] == (save and save["version"]))
+
+    good, best = row_of(run["last_good"]), row_of(run["best"])
     usable = every["is_held"] & (every["health"] != "bad")
-    good = np.flatnonzero(usable & (every["health"] != "suspect"))[:1]
-    best = np.flatnonzero(usable & np.isfinite(values))
-    if metric and metrics.kind_of(metric) <= metrics.SCORE:
-        sign = 1 if default_mode(metric) == "min" else -1
-        best = best[np.argsort(sign * values[best], kind="stable")[:1]]
-    else:
-        best = best[:0]
     found = {
         "last good": good[~every["is_latest"][good]],
         "best": best,
@@ -68,11 +66,3 @@ def _trainers_best(every: Columns, usable: Array) -> Array:
     naming = where(every, np.flatnonzero(every["best"].astype(bool))[:1])
     named = np.isin(every["name"], naming["best"]) & np.isin(every["job"], naming["job"])
     return np.flatnonzero(usable & named)[:1]
-
-
-def _figure(value: float | None) -> str:
-    if value is None:
-        return "-"
-    if math.isfinite(value):
-        return f"{value:.5g}"
-    return "NaN" if math.isnan(value) else "-" * bool(value < 0) + "\N{INFINITY}"

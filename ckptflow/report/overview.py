@@ -1,18 +1,12 @@
 """Each run's row with what the view `runs` lacks: why it needs attention, its best, its folder."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
 from ckptflow.catalog.rows import Row, fetch_rows
 from ckptflow.history.best import choose_best, mode_of
 from ckptflow.model.advice import (
-    NOT_SAFE,
-    Action,
-    Advice,
-    Case,
-    actions_for,
-    advice_for,
     fetch_a_copy,
 )
 from ckptflow.model.command_lines import CommandLines
@@ -42,8 +36,9 @@ _FACTS = """
             FILTER (NOT listed) AS home,
         arg_max(best, newness) FILTER (status = 'complete') AS trainers_best,
         epoch(greatest(max(archived_at), max(first_seen))) AS seen_at,
-        count(*) FILTER (whereabouts LIKE '%disk absent') AS absent,
-        count(*) FILTER (whereabouts IN ('gone', 'expired')) AS nowhere
+        count(*) FILTER (on_disk AND whereabouts IN ('disk absent', 'archive only')) AS absent,
+        count(*) FILTER (whereabouts = 'expired') AS expired,
+        count(*) FILTER (whereabouts = 'gone') AS gone
     FROM saves GROUP BY run
 """
 _LAST_GOOD = f"""
@@ -103,8 +98,7 @@ def run_rows(
             "open_kinds": [{k: each[k] for k in ("kind", "severity", "count")} for each in found],
             "last_seen_at": seen_at and datetime.fromtimestamp(seen_at, UTC),
             "uncataloged": known.uncataloged,
-            "absent": own.get("absent", 0),
-            "nowhere": own.get("nowhere", 0),
+            **{count: own.get(count, 0) for count in ("absent", "expired", "gone")},
             "host": folder and folder.host,
             "folder": folder and folder.path,
             "best": best.get(name),
@@ -137,9 +131,8 @@ def _best_saves(
             chosen[run] = best
     if not chosen:
         return {}
-    # As a literal: DuckDB imports pandas and numpy to bind a parameter.
     values = ", ".join(
-        f"({_text(run)}, {_text(best.version)}, {_text(best.metric)})"
+        f"({sql_text(run)}, {sql_text(best.version)}, {sql_text(best.metric)})"
         for run, best in chosen.items()
     )
     found = {run: rows[0] for run, rows in _by_run(connection, _BEST.format(values)).items()}
@@ -151,35 +144,6 @@ def _best_saves(
     return found
 
 
-def _text(value: str | None) -> str:
+def sql_text(value: str | None) -> str:
+    """As a literal, since DuckDB imports pandas to bind a parameter."""
     return "NULL::VARCHAR" if value is None else f"decode(unhex('{value.encode().hex()}'))"
-
-
-def advice_on(
-    commands: CommandLines, run: Row, findings: Sequence[Row], saves: Iterable[Row] = ()
-) -> tuple[Advice, list[Action]]:
-    """For the open `findings` of one kind, oldest first. `saves` are in their order too."""
-    good_step = (run["last_good"] or {}).get("step") or -1
-    since_good = (each for each in findings if (each["step"] or -1) > good_step)
-    finding = next(since_good, findings[-1])
-    kind, name, earlier = finding["kind"], finding["name"], None
-    for row in saves if kind == "overwritten" else ():
-        if row["version"] == finding["version"]:
-            break
-        earlier = row["version"] if row["name"] == name and row["archive_uri"] else earlier
-    case = Case(
-        commands, run["run"], folder_of(run), kind, finding["origin"], name, finding["step"]
-    )
-    return advice_for(kind), actions_for(case._replace(earlier=earlier))
-
-
-def advice_on_unsafe_saves(commands: CommandLines, run: Row) -> tuple[Advice, list[Action]] | None:
-    """Unless a finding says why they are not safe."""
-    explained = ("upload_failed", "source_absent", "corrupt", "missing_file", "truncated")
-    if not run["not_safe"] or any(each["kind"] in explained for each in run["open_kinds"]):
-        return None
-    return NOT_SAFE, actions_for(Case(commands, run["run"], folder_of(run), "not_safe"), NOT_SAFE)
-
-
-def folder_of(run: Row) -> Place | None:
-    return Place(run["host"], run["folder"]) if run["folder"] else None

@@ -55,6 +55,7 @@ def render(histories: Histories, location: str) -> str:
         tiles=sections.overview_tiles(runs),
         drawn=drawn,
         location=location,
+        commands=histories.commands,
         written_at=time.time(),
     )
 

@@ -57,6 +57,6 @@ def refuse_a_former_name(
                 folder = root + old.removeprefix(name)
                 raise UsageError(
                     f"{root} is empty, and {old} was renamed to {run}. To go on with that run: "
-                    f"{workspace.command('resume', folder, '--name', run)}\n"
+                    f"{workspace.settings.commands.line('resume', folder, name=run)}\n"
                     f"To start a new run as {name}, give --fresh."
                 )

@@ -1,6 +1,5 @@
 """The stores and settings that one command works with."""
 
-import shlex
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -93,11 +92,12 @@ class Workspace:
         has_format = archive_exists(self.archive)
         rebuild = self.settings.commands.hint("rebuild")
         try:
-            if (registry := Registry.read(self.archive)) is not None:
-                self._last_read[:] = [registry]
-                return registry
+            registry = Registry.read(self.archive)
         except RebuildableError as error:
             raise error.with_remedy(rebuild) from None
+        if registry is not None:
+            self._last_read[:] = [registry]
+            return registry
         registry = self.with_unlisted_runs(Registry())
         if registry.runs:
             self.warn_once(
@@ -131,14 +131,6 @@ class Workspace:
     def anew(self) -> "Workspace":
         """The same, but it has looked up no name yet."""
         return replace(self)
-
-    def command(self, name: str, *words: str) -> str:
-        """For a person to paste into a shell. The first word is the run or the folder."""
-        settings, where = self.settings, ["--archive", self.settings.archive]
-        where += ["--catalog", settings.catalog] if settings.catalog else []
-        if words and words[0].startswith("-"):
-            return shlex.join(["ckptflow", name, *words[1:], *where, "--", words[0]])
-        return shlex.join(["ckptflow", name, *words, *where])
 
     def warn_once(self, warning: str) -> None:
         if warning not in self._warned:

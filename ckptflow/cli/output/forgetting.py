@@ -35,7 +35,7 @@ def print_forgetting(result: Forgetting, workspace: Workspace, as_json: bool) ->
         )
     amount = f"{count(len(result.versions), 'checkpoint')} and all else of {result.run}"
     amount += f" ({count(held.objects, 'object')}, {human_size(held.size)})"
-    command = workspace.command("forget", result.run, "--apply")
+    command = workspace.settings.commands.line("forget", result.run, apply=True)
     lines.append(
         f"Deleted {amount}." if result.applied else f"Would delete {amount}. To do it: {command}"
     )

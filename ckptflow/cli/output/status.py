@@ -6,15 +6,16 @@ from datetime import datetime
 
 from ckptflow.catalog.rows import Row
 from ckptflow.cli.output import columns
-from ckptflow.cli.output.columns import Column
+from ckptflow.cli.output.checkpoints import print_checkpoints
+from ckptflow.cli.output.columns import Column, print_command
 from ckptflow.cli.output.terminal import styled
 from ckptflow.commands.status import Status
-from ckptflow.model.advice import advice_for
+from ckptflow.model.command_lines import CommandLines
 from ckptflow.report import standing as words
-from ckptflow.text import count, human_size, human_time, printable
+from ckptflow.text import count, figure, human_size, human_time, printable
 
 _SHOWN = 20
-_NAME_ROOM = 30  # other columns give way until a name has this much
+_REASONS_SHOWN = 3
 _AGES = (("y", 31557600, 2), ("mo", 2629800, 3), ("d", 86400, 2), ("h", 3600, 2), ("min", 60, 1))
 
 
@@ -29,49 +30,64 @@ def age(moment: datetime | None, now: float) -> str:
     return "just now"
 
 
-def _print_columns(table: list[Column]) -> None:
-    """The first column holds names. They are cut only for a terminal, never for a pipe."""
-    room = columns.terminal_width()
-    while True:
-        name, *rest = columns.natural_widths(table)
-        spare = max(table, key=lambda column: column.spare)
-        if not spare.spare or columns.total_width([min(name, _NAME_ROOM), *rest]) <= (room or 80):
-            break
-        table = [column for column in table if column is not spare]
-    if room:
-        name = min(name, max(room - columns.total_width([0, *rest]), 10))
-    table = [table[0]._replace(cells=columns.all_shortened(table[0].cells, name)), *table[1:]]
-    columns.print_table(table, [name, *rest])
+def _why(run: Row) -> str:
+    reasons = [
+        reason[0].lower() + reason[1:] if reason[1].islower() else reason for reason in run["why"]
+    ]
+    reasons += [f"{run['uncataloged']:,} not cataloged yet"] if run["uncataloged"] else []
+    rest = [f"and {more:,} more"] if (more := len(reasons[_REASONS_SHOWN:])) else []
+    return printable("; ".join([*reasons[:_REASONS_SHOWN], *rest]))
 
 
-def print_runs(runs: list[Row]) -> None:
+def _on_disk(run: Row) -> str:
+    return "absent" if run["absent"] else words.size(run["bytes_on_disk"])
+
+
+def print_runs(runs: list[Row], commands: CommandLines) -> None:
     states, now = [words.standing(run) for run in runs], time.time()
-    _print_columns(
+    columns.print_fitted(
         [
             Column("RUN", [printable(run["run"]) for run in runs], right=False),
             Column("STATE", [s.label for s in states], False, styles=[s.style for s in states]),
             Column("STEP", [words.number(run["latest_step"]) for run in runs]),
             Column("SAVED", [age(run["last_saved_at"], now) for run in runs], spare=1),
+            Column("SEEN", [age(run["last_seen_at"], now) for run in runs], spare=1),
             Column("EVERY", [words.duration(run["cadence_seconds"]) for run in runs], spare=6),
-            Column("ON DISK", [words.size(run["bytes_on_disk"]) for run in runs], spare=7),
+            Column("ON DISK", [_on_disk(run) for run in runs], spare=7),
+            Column("BEST", [figure((run["best"] or {}).get("value")) for run in runs], spare=8),
             Column("ARCHIVED", [words.size(run["bytes_archived"]) for run in runs], spare=5),
             Column("UNSAFE", [words.size(run["bytes_not_safe"]) for run in runs], spare=2),
             Column("REDONE", [words.hours(run["redone_hours"]) for run in runs], spare=4),
             Column("DOWN", [words.hours(run["down_hours"]) for run in runs], spare=3),
             Column("USEFUL", [words.share(run["useful_share"]) for run in runs], spare=2),
-        ]
+        ],
+        list(map(_why, runs)),
     )
     if sys.stdout.isatty():
         urgent = sum(state.style != "good" for state in states)
         note = f"{count(len(runs), 'run')}, {urgent or 'none'} to look at."
-        print(styled(f"{note} `ckptflow status RUN` has the details.", "info"))
+        for line in columns.wrapped(f"{note} SEEN is {words.LAST_SEEN}.", columns.terminal_width()):
+            print(styled(line, "info"))
+        print_command("For the first in full", commands.line("status", runs[0]["run"]))
+
+
+def _limit(everything: bool) -> int | None:
+    return None if everything or not sys.stdout.isatty() else _SHOWN
 
 
 def print_run(found: Status, everything: bool) -> None:
-    limit = None if everything or not sys.stdout.isatty() else _SHOWN
-    _print_facts(found.runs[0])
-    _print_checkpoints(found.checkpoints, limit)
-    _print_findings(found.findings, limit)
+    run, limit = found.runs[0], _limit(everything)
+    _print_facts(run)
+    if run["best"] and run["best"]["command"]:
+        print_command("To fetch a copy of the best", run["best"]["command"], indent="  ")
+    left_out = {}
+    if found.checkpoints:
+        print()
+        left_out["checkpoint"] = print_checkpoints(run, found.checkpoints, limit)
+    left_out["finding"] = _print_findings(found, limit)
+    if earlier := " and ".join(count(n, f"earlier {noun}") for noun, n in left_out.items() if n):
+        print()
+        print_command(f"To list {earlier} too", found.commands.line("status", run["run"], all=True))
 
 
 def _print_facts(run: Row) -> None:
@@ -91,11 +107,18 @@ def _print_facts(run: Row) -> None:
             ("archived", "archived"),
             ("not_safe", "not safe"),
         )
-        if run[number]
+        if run[number] and not (number == "on_disk" and run["absent"])
     ]
+    labels = {"absent": "in a folder that is absent", "expired": "expired", "gone": "gone"}
+    held += [f"{run[number]:,} {label}" for number, label in labels.items() if run[number]]
+    seen = words.UNKNOWN
+    if at := run["last_seen_at"]:
+        seen = f"{human_time(at.timestamp())}, {age(at, time.time())} ({words.LAST_SEEN})"
     facts = {
         "Resume from": latest,
         "Last save": saved,
+        "Last seen": seen,
+        "Uncataloged": run["uncataloged"] and words.not_cataloged(run),
         "Checkpoints": "; ".join(
             [f"{run['checkpoints']:,} in {count(run['attempts'], 'attempt')}", *held]
         ),
@@ -105,59 +128,29 @@ def _print_facts(run: Row) -> None:
         facts["Done twice"] = words.done_twice(run)
     if run["useful_share"] is not None:
         facts["Useful time"] = f"{words.share(run['useful_share'])} {words.useful_of(run)}"
+    if best := run["best"]:
+        where = f"{best['whereabouts']}, at {best['address']}"
+        facts["Best"] = f"{best['name']} ({words.best_in_words(best)}); {where}"
     for label, text in facts.items():
-        print(columns.hanging(f"  {label:13}", printable(text), room))
+        if text:
+            print(columns.hanging(f"  {label:13}", printable(text), room))
 
 
-def _print_checkpoints(rows: list[Row], limit: int | None) -> None:
-    if not rows:
-        return
-    first = len(rows) - (limit or len(rows))
-    shown = [
-        row
-        for index, row in enumerate(rows)
-        if index >= first or row["is_latest"] or words.PLACES[row["whereabouts"]][0] == "error"
-    ]
-    places = [row["whereabouts"] for row in shown]
-    times = [
-        f"{row['saved_at']:%Y-%m-%d %H:%M}"
-        if row["saved_at"] and row["time_source"] != "copied"
-        else words.UNKNOWN
-        for row in shown
-    ]
-    table = [
-        Column("CHECKPOINT", [printable(row["name"]) for row in shown], right=False),
-        Column("VERSION", [printable(row["version"]) for row in shown], right=False, spare=4),
-        Column("ATTEMPT", [words.number(row["attempt"]) for row in shown], spare=3),
-        Column("STEP", [words.number(row["step"]) for row in shown]),
-        Column("SAVED (UTC)", times, right=False, spare=1),
-        Column("SIZE", [words.size(row["size_bytes"]) for row in shown], spare=2),
-        Column("WHERE", places, right=False, styles=[words.PLACES[each][0] for each in places]),
-        Column("", [_note(row) for row in shown], right=False),
-    ]
-    print()
-    _print_columns(table)
-    if len(shown) < len(rows):
-        print(styled(f"and {len(rows) - len(shown):,} earlier; --all lists them", "info"))
-
-
-def _note(row: Row) -> str:
-    notes = [note for note, flag in (("latest", "is_latest"), ("pinned", "pinned")) if row[flag]]
-    health = row.get("health")  # a catalog of an earlier release has none
-    return ", ".join([*notes, health] if health in ("bad", "suspect") else notes)
-
-
-def _print_findings(findings: list[Row], limit: int | None) -> None:
-    room = columns.terminal_width()
-    if not findings:
+def _print_findings(found: Status, limit: int | None) -> int:
+    """Returns how many were left out."""
+    room, kinds, left_out = columns.terminal_width(), words.by_kind(found.findings), 0
+    if not found.findings:
         print("\nNo open findings.")
-    for kind, alike in words.by_kind(findings).items():
-        severity = alike[0]["severity"]
-        print(f"\n{styled(severity, severity)} {styled(kind, 'title')}")
+    for kind, advised in found.advice.items():
+        alike = kinds.get(kind, [])
+        severity = alike[0]["severity"] if alike else "warning"
+        print(f"\n{styled(severity, severity)} {styled(kind if alike else advised.title, 'title')}")
         for finding in alike[-(limit or 0) :]:
             text = ": ".join(filter(None, (finding["name"], finding["message"])))
             print(columns.hanging("  - ", printable(text), room))
-        if limit and len(alike) > limit:
-            print(f"  and {len(alike) - limit:,} earlier; --all lists them")
-        for line in columns.wrapped(advice_for(kind).remedy, (room or 80) - 2):
+        left_out += max(len(alike) - (limit or len(alike)), 0)
+        for line in columns.wrapped(advised.remedy, (room or 80) - 2):
             print(f"  {styled(line, 'info')}")
+        for purpose, command in advised.actions:
+            print_command(purpose, command, indent="  ")
+    return left_out
