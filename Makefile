@@ -45,7 +45,7 @@ test-light: $(VENV)/.dev ## The compute nodes' commands, in the light install
 	rm -rf build
 	LIGHT_INSTALL=$(CURDIR)/.venv-light $(BIN)/pytest tests/light/installed.py
 
-bench: $(VENV)/.dev .tools/bin/rclone ## Against s5cmd and rclone; BENCH="--help" lists the options
+bench: $(VENV)/.dev .tools/bin/restic .real-runs/.ready ## Against s5cmd, rclone and restic; BENCH="--help" lists the options
 	@$(COMPILE)
 	$(BIN)/python -m benchmarks $(BENCH)
 
@@ -54,8 +54,8 @@ tools: .tools/bin/minio ## MinIO for the S3 tests; needs micromamba
 .tools/bin/minio:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.tools --channel conda-forge minio-server
 
-.tools/bin/rclone: | .tools/bin/minio
-	micromamba install --yes --quiet --prefix $(CURDIR)/.tools --channel conda-forge rclone s5cmd
+.tools/bin/restic: | .tools/bin/minio
+	micromamba install --yes --quiet --prefix $(CURDIR)/.tools --channel conda-forge rclone restic s5cmd
 
 .tools/bin/garage: | .tools/bin/minio
 	micromamba install --yes --quiet --prefix $(CURDIR)/.tools --channel conda-forge seaweedfs garage
@@ -80,8 +80,13 @@ $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	.venv-trainers/bin/python $(INSTALL) --requirement $<
 	@touch $@
 
+.real-runs/.ready: | .venv-trainers/.ready
+	@echo "Training four small models on a copy of all-MiniLM-L6-v2; this takes a few minutes, once."
+	HF_HUB_DISABLE_TELEMETRY=1 .venv-trainers/bin/python benchmarks/real_runs.py $(@D)
+	@touch $@
+
 lock: $(VENV)/.dev ## Pin what is installed in .venv
 	$(BIN)/python -m pip list --format freeze --exclude ckptflow --exclude pip > constraints.txt
 
 clean:
-	rm -rf $(VENV) .venv-trainers .venv-light .tools build *.egg-info
+	rm -rf $(VENV) .venv-trainers .venv-light .real-runs .tools build *.egg-info

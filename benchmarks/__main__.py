@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import commands, health, transfers, watching
+from benchmarks import commands, compression, health, transfers, watching
 from benchmarks.bench import GIB, Bench
 from ckptflow.telemetry import switch_off_telemetry
 from tests.support import PROJECT
@@ -20,6 +20,7 @@ BENCHMARKS = {
         *(transfers.one_file, transfers.folder, transfers.small_files, transfers.memory),
         *(commands.latest, commands.query, commands.first_pass, commands.nothing_new),
         commands.flow,
+        *(compression.stored, compression.compressed, compression.link),
         health.values,
         watching.watch,
     )

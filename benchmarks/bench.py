@@ -56,8 +56,13 @@ class Buckets:
     NAME = "bench"
 
     def __init__(self, client, data: Path) -> None:
-        self._data = data
+        self._client, self._data = client, data
         client.create_bucket(Bucket=self.NAME)
+
+    def size(self, prefix: str) -> int:
+        pages = self._client.get_paginator("list_objects_v2")
+        found = pages.paginate(Bucket=self.NAME, Prefix=f"{prefix}/")
+        return sum(found.search("Contents[].Size"))
 
     def empty(self) -> None:
         """On MinIO's disk: deleting through it would leave it busy during the next timing."""

@@ -212,11 +212,11 @@ class _Stage:
             if len(rows) < len(uploading):
                 claim.write(uploading={row.id: uploading[row.id] for row in rows})
             going = {v for each in rivals for v in each.record.deleting}
-            shelf = None
+            shelf, interrupted = None, self._interrupted(earlier, rivals)
             if claim.record.borrowing:
                 lenders = able_to_lend(claim.ledger, [v for v in lenders if v not in going])
-                shelf = shelf_of(claim.ledger, lenders)
-            self._upload(rows, claim, self._interrupted(earlier, rivals), shelf)
+                shelf = shelf_of(claim.ledger, lenders, interrupted & {row.id for row in rows})
+            self._upload(rows, claim, interrupted, shelf)
         return all(row.id in self._settled or _obstacle(earlier, row) for row in wanted)
 
     def _interrupted(self, earlier: list[Claim], rivals: list[Claim]) -> set[str]:

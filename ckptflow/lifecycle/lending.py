@@ -11,6 +11,7 @@ from ckptflow.archive.records import MANIFESTS, SLIMMED
 from ckptflow.errors import ColdObjectError, DamagedObjectError
 from ckptflow.model.saves import FileEntry, Save
 from ckptflow.model.versions import Version
+from ckptflow.stores.parallel import in_parallel
 from ckptflow.transfer.objects import Packing, Shelf, StoredObject
 from ckptflow.values.headers import Headers
 
@@ -41,13 +42,16 @@ def able_to_lend(ledger: Ledger, lenders: Sequence[str]) -> list[str]:
     return [each for each in lenders if ledger.has(MANIFESTS, each) and each not in going]
 
 
-def shelf_of(ledger: Ledger, lenders: Iterable[str]) -> Shelf:
+def shelf_of(ledger: Ledger, lenders: Iterable[str], interrupted: Iterable[str] = ()) -> Shelf:
     def pieces() -> Iterator[StoredObject]:
         for version_id in lenders:
             with suppress(DamagedObjectError, ColdObjectError):  # it would only have spared bytes
                 yield from ledger.read_manifest(MANIFESTS, version_id).pieces
 
-    return Shelf(pieces())
+    folders = (f"{pieces_prefix(ledger.prefix)}{version_id}/" for version_id in interrupted)
+    return Shelf(
+        pieces(), (key for each in in_parallel(ledger.store.list, folders) for key in each)
+    )
 
 
 def packing_of(

@@ -68,8 +68,9 @@ class Compressor:
                 stored = shelf.unconfirmed.pop(digest, None)
                 if not (stored and self._is_usable(stored)):
                     planes, content = best_planes(data), Content(len(data), len(data), (digest,))
-                    key = f"{packing.folder}{digest}.{planes}"
-                    stored = self._write(key, data, content, planes, file.upload.resume)
+                    name = f"{digest}.{planes}"
+                    key = shelf.begun.get(name, packing.folder + name)
+                    stored = self._write(key, data, content, planes, name in shelf.begun)
                 shelf.confirmed[digest] = stored
             return shelf.confirmed[digest]
 

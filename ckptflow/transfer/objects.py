@@ -72,7 +72,9 @@ def in_store(files: Iterable[StoredObject]) -> list[StoredObject]:
 class Shelf:
     """The pieces that need not be stored again, by the hash of their bytes."""
 
-    def __init__(self, lent: Iterable[StoredObject] = ()) -> None:
+    def __init__(self, lent: Iterable[StoredObject] = (), begun: Iterable[str] = ()) -> None:
+        """`begun` are the keys of pieces that an interrupted upload has left."""
+        self.begun = {key.rpartition("/")[2]: key for key in begun}
         self.unconfirmed = {each.content.digest: each for each in lent if each.planes}
         self.confirmed: dict[str, StoredObject] = {}
         self._turns = [threading.Lock() for _ in range(256)]

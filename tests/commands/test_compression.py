@@ -233,6 +233,8 @@ def test_hosts_share_pieces_with_their_earlier_saves(folder_archive, tuner):
     for step in (10, 20, 30):
         cluster.save(step).on_all("archive")
     cluster.on_all("prune", "--keep-last", 1, "--min-keep", 1, "--apply", "--allow-same-disk")
+    assert [path.name for disk in cluster.disks for path in disk.glob("step*")] == ["step_30"] * 2
+    cluster.on_all("archive")
     folder_archive(*EXPIRE)
 
     assert [row["step"] for row in folder_archive.table("checkpoints") if row["archive_uri"]] == [

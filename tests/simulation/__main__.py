@@ -30,6 +30,7 @@ def parse_arguments():
     add("--only", nargs="+", default=(), choices=mishaps.ALL, metavar="KIND", help="of mishap")
     add("--ignore", nargs="+", default=(), metavar="RULE", help="such as: silent")
     add("--keep-going", action="store_true", help="play on in a world after a violation")
+    add("--compress", action="store_true", help="with saves that share compressed tensors")
     add("--stories", type=int, default=3, help="how many failing seeds to print in full")
     add("--code", metavar="FOLDER", help="another checkout of ckptflow, to try in this one's place")
     return parser.parse_args()
@@ -109,7 +110,12 @@ def main():
     stories, began = arguments.stories, time.monotonic()
     with minio(arguments.seed) as server:
         options = Options(
-            arguments.steps, arguments.only, arguments.ignore, arguments.keep_going, server
+            arguments.steps,
+            arguments.only,
+            arguments.ignore,
+            arguments.keep_going,
+            arguments.compress,
+            server,
         )
         wanted = arguments.seed or itertools.count(arguments.first)
         workers = 1 if arguments.seed else arguments.workers

@@ -1,5 +1,6 @@
 """An archive as its documented layout shows it, in a folder or on MinIO."""
 
+import io
 import json
 import re
 from dataclasses import dataclass, field
@@ -30,6 +31,20 @@ class Contents:
     pinned: set = field(default_factory=set)
 
 
+def _unpacked(file, prefix, objects):
+    from ckptflow.transfer.packing import unpack  # not every release has it
+
+    whole = bytearray(file["size"])
+    for piece in file["pieces"]:
+        if (packed := objects.get(f"{prefix}_data/_pieces/{piece['object']}")) is None:
+            return None
+        size = sum(length for _, length in piece["extents"])
+        data = io.BytesIO(b"".join(unpack(packed, int(piece["object"][-1]), size)))
+        for start, length in piece["extents"]:
+            whole[start : start + length] = data.read(length)
+    return bytes(whole)
+
+
 def read_contents(objects):
     contents = Contents()
     data = {match.groups(): body for key, body in objects.items() if (match := _DATA.match(key))}
@@ -41,6 +56,8 @@ def read_contents(objects):
         key = VersionKey(manifest["run"], manifest["name"], version)
         hashes = {file["path"]: file["blake3"] for file in manifest["files"]}
         files = {path: data.get((prefix, version, path)) for path in hashes}
+        packed = (file for file in manifest["files"] if "pieces" in file)
+        files |= {file["path"]: _unpacked(file, prefix, objects) for file in packed}
         if wrong := [p for p, b in files.items() if not b or [blake3(b).hexdigest()] != hashes[p]]:
             contents.unsound[key] = wrong
         else:
@@ -84,7 +101,7 @@ class S3Archive:
         objects = {}
         for key, etag in self._list("runs/"):
             within = key.removeprefix(self._prefix)
-            if _DATA.match(within) or _RECORD.fullmatch(within):
+            if "/_data/" in within or _RECORD.fullmatch(within):
                 if etag not in self._bodies:
                     reply = self._client.get_object(Bucket=BUCKET, Key=key)
                     self._bodies[etag] = reply["Body"].read()

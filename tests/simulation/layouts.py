@@ -7,14 +7,23 @@ import struct
 import zipfile
 
 METRIC = "eval_loss"
+FROZEN_BYTES = 0  # a world that compresses sets it
 _OPTIMIZER = {"state": {}, "param_groups": [{"lr": 0.1}]}
 
 
+def _frozen(serial):
+    """A tensor that three saves in a row share."""
+    return b"%08d" % (serial // 3) * (FROZEN_BYTES // 8)
+
+
 def safetensors(serial):
-    data = b"weights of save %08d" % serial
-    tensor = {"dtype": "U8", "shape": [len(data)], "data_offsets": [0, len(data)]}
-    header = json.dumps({"weight": tensor}).encode()
-    return struct.pack("<Q", len(header)) + header + data
+    tensors = {"weight": b"weights of save %08d" % serial, "frozen": _frozen(serial)}
+    entries, end = {}, 0
+    for name, data in filter(lambda item: item[1], tensors.items()):
+        offsets = [end, end := end + len(data)]
+        entries[name] = {"dtype": "U8", "shape": [len(data)], "data_offsets": offsets}
+    header = json.dumps(entries).encode()
+    return struct.pack("<Q", len(header)) + header + b"".join(tensors.values())
 
 
 def _torch_file(serial, **content):
@@ -22,6 +31,8 @@ def _torch_file(serial, **content):
     with zipfile.ZipFile(buffer, "w") as archive:
         archive.writestr(zipfile.ZipInfo("archive/data.pkl"), pickle.dumps(content, 2))
         archive.writestr(zipfile.ZipInfo("archive/data/0"), f"{serial:08d}")
+        if FROZEN_BYTES:
+            archive.writestr(zipfile.ZipInfo("archive/data/1"), _frozen(serial))
         archive.writestr(zipfile.ZipInfo("archive/version"), "3\n")
     return buffer.getvalue()
 

@@ -45,6 +45,7 @@ class Options(NamedTuple):
     only: tuple = ()  # kinds of mishap
     ignore: tuple = ()  # rules
     keep_going: bool = False
+    compress: bool = False
     server: object = None  # MinIO; without it every archive is a folder
 
 
@@ -109,6 +110,9 @@ def play(seed, options):
         root = Path(stack.enter_context(scratch)).resolve()
         stack.enter_context(contextlib.chdir(root))
         stack.enter_context(product.short_waits())
+        if options.compress:
+            stack.enter_context(mock.patch.dict(os.environ, CKPTFLOW_COMPRESS="true"))
+            stack.enter_context(mock.patch("tests.simulation.layouts.FROZEN_BYTES", 64 << 10))
         archive = FolderArchive(root / "archive")
         if options.server and is_on_s3(seed):
             stack.enter_context(mock.patch.dict(os.environ, options.server.environment))

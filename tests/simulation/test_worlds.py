@@ -29,6 +29,16 @@ def test_the_promises_hold_through_every_kind_of_fault(minio_server):
     assert counts["choices with one right answer"] >= len(mishaps.ALL)
 
 
+def test_they_hold_for_saves_that_share_compressed_tensors(thorough):
+    product.load()
+    options = Options(steps=12, only=("kill", "lost_lease"), compress=True)
+
+    outcomes = [play(seed, options) for seed in range(1, 13 if thorough else 3)]
+
+    assert [each.story for each in outcomes if each.violations] == []
+    assert any(each.counts["versions expired"] for each in outcomes)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "seed", [399, 446, 461, 532, 569, 1048, 1260, 1324, 1378, 1392, 1412, 1436, 1539, 1559]
