@@ -46,9 +46,10 @@ def restore(
     if is_uri(target := as_location(str(to))):
         folder, which = folder_for_a_copy(name), asdict(selection)
         which |= {"weights_only": weights_only, "all": everything}
+        fetching = workspace.settings.commands.hint("restore", name, **which, copy=True, to=folder)
         raise UsageError(
             f"--to {target}: ckptflow restores into folders, not into buckets. Run "
-            f"{workspace.settings.commands.hint('restore', name, **which, copy=True, to=folder)}, then upload "
+            f"{fetching}, then upload "
             f"that folder, as with `aws s3 sync {quoted(folder)} {quoted(target)}`."
         )
     below, name = run_to_restore(workspace, name, selection)

@@ -32,4 +32,7 @@ def case_of(
         lambda row: row.id != finding.version, versions if kind == "overwritten" else ()
     )
     earlier = [None, *(row.id for row in before if row.name == name and row.restorable)][-1]
-    return Case(commands, run, folder, kind, finding.origin, name, finding.step, earlier)
+    can_resume = not versions or any(row.is_latest for row in versions)
+    return Case(
+        commands, run, folder, kind, finding.origin, name, finding.step, earlier, can_resume
+    )

@@ -1,6 +1,6 @@
 """Keeps the note from which `upload_failed` is raised."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -13,7 +13,7 @@ from ckptflow.model.history import UploadFailure
 from ckptflow.runs.identify import version_id_of
 from ckptflow.runs.loading import merged_again
 from ckptflow.runs.search import RunFolder
-from ckptflow.runs.state import RunState
+from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.workspace import Workspace
 from ckptflow.text import abridged
 
@@ -32,6 +32,16 @@ def with_outcome(state: RunState, errors: Sequence[CkptflowError]) -> RunState:
         FailureNotes(run.workspace.catalog).remove(run.name)
         return merged_again(replace(state, failure=None))
     return state
+
+
+def note_parts(
+    run: Run, unsent: Collection[str], errors: Sequence[CkptflowError], before: UploadFailure | None
+) -> None:
+    """For one of several hosts. A part is no version, so its note holds until this host sends."""
+    if errors and (saves := {name: name for name in unsent}):
+        _note(run.workspace, run.name, "/", saves, errors[0], before)
+    elif before and before.host == run.workspace.host and before.saves.keys().isdisjoint(unsent):
+        FailureNotes(run.workspace.catalog).remove(run.name)
 
 
 def note_outage(workspace: Workspace, folders: Iterable[RunFolder], error: StoreError) -> None:

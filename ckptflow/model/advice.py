@@ -19,6 +19,7 @@ class Case(NamedTuple):
     name: str | None = None
     step: int | None = None
     earlier: str | None = None  # the archived version that had this name before
+    can_resume: bool = True  # False if the run has no save to resume from
     is_named: bool = True  # False if `run` only describes the run
 
 
@@ -46,6 +47,9 @@ def _in_the_folder(purpose: str, verb: str, **flags: object) -> Proposal:
         if case.folder is None:
             return None
         host, path = case.folder
+        cannot_be_filled = "://" in path and case.kind == "source_absent"
+        if verb == "resume" and (cannot_be_filled or not case.can_resume):
+            return None
         name = name_flag(case.run) if case.is_named else None
         where = "" if "://" in path else f", on {host}"
         return Action(purpose + where, case.commands.line(verb, path, name=name, **flags))
@@ -63,6 +67,10 @@ def _on_the_saves(purpose: str, verb: str) -> Proposal:
 
 def _only_if_from(origin: str, proposal: Proposal) -> Proposal:
     return lambda case: proposal(case) if case.origin == origin else None
+
+
+def _close(case: Case) -> Action:
+    return Action("To close this finding", case.commands.line("ack", case.run, kind=case.kind))
 
 
 def fetch_a_copy(commands: CommandLines, run: str, name: str, version: str) -> str:
@@ -86,8 +94,9 @@ _KEEP_UP = "Keep a watcher beside the job, or let the trainer keep more saves."
 _DAMAGE = "Resume from another save. A pass repairs an archived copy that is still on the disk."
 _AFTER_DAMAGE = (
     _only_if_from("disk", _RESUME),
+    _only_if_from("disk", _close),
     _only_if_from("archive", _on_the_run("To check the other saves", "verify", deep=True)),
-    _only_if_from("archive", _in_the_folder("To repair it", "run", direct=True)),
+    _only_if_from("archive", _in_the_folder("To repair it", "archive")),
 )
 
 ADVICE = {
@@ -203,7 +212,7 @@ ADVICE = {
         "Check the store, the credentials and the network. Each pass tries the uploads again.",
         [
             lambda case: Action("To try the store", case.commands.line("doctor")),
-            _in_the_folder("To upload now", "run", direct=True),
+            _in_the_folder("To upload now", "archive"),
         ],
     ),
     "source_absent": Advice(
@@ -261,7 +270,7 @@ _OF_THE_PAST = (
 NOT_SAFE = Advice(
     "Saves have no sound copy in the archive",
     "The next pass uploads them, unless their source has `archive = false`.",
-    [_in_the_folder("To upload now", "run", direct=True)],
+    [_in_the_folder("To upload now", "archive")],
 )
 
 
@@ -273,8 +282,7 @@ def actions_for(case: Case, advice: Advice | None = None) -> list[Action]:
     proposed = (propose(case) for propose in (advice or advice_for(case.kind)).proposals)
     actions = [action for action in proposed if action]
     if case.kind in _OF_THE_PAST or (advice is None and case.kind not in ADVICE):
-        closing = case.commands.line("ack", case.run, kind=case.kind)
-        actions.append(Action("To close this finding", closing))
+        actions.append(_close(case))
     return actions
 
 

@@ -15,6 +15,7 @@ from ckptflow.archive.snapshots import archive_snapshot, is_archived, take_snaps
 from ckptflow.errors import CkptflowError, SourceChangedError, collecting
 from ckptflow.formats.sharing import is_private
 from ckptflow.history.folders import newest_arrival
+from ckptflow.lifecycle.failures import note_parts
 from ckptflow.lifecycle.run_files import archive_run_files
 from ckptflow.log import log
 from ckptflow.model.saves import FINAL_MODEL, FileEntry, Save
@@ -51,7 +52,10 @@ def send_shares(member: Member, wanted: Callable[[bool], bool] = lambda is_newes
     """The newest first, then those that the trainer will rotate away soonest."""
     result = Sent(member.run.name)
     with collecting(result.errors, member.run.name):
-        _Sender(member, result).carry_out(wanted)
+        sender = _Sender(member, result)
+        with collecting(result.errors, member.run.name):
+            sender.carry_out(wanted)
+        note_parts(member.run, result.unsent, result.errors, sender.earlier_failure)
     return result
 
 
@@ -63,6 +67,7 @@ class _Sender:
         # Slots first: one that is gone by the time of the load has left its manifests.
         self._slots = self._parts.slots()
         self._state = load(member.run)
+        self.earlier_failure = self._state.failure
         self._host, self._start = member.host(), self._parts.last_start()
         recent = [v.saved_at for v in self._state.history.versions[-8:] if v.saved_at]
         own = [share.saved_at for share in member.shares]

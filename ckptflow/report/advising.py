@@ -25,12 +25,12 @@ def advice_by_kind(
 ) -> dict[str, Advised]:
     """`findings` are the open ones. They and the `saves` come oldest first."""
     folder = Place(run["host"], run["folder"]) if run["folder"] else None
-    advised = {}
+    advised, can_resume = {}, run["latest_name"] is not None
     for kind, alike in by_kind(findings).items():
         finding, advice = _the_one_to_act_on(run, alike), advice_for(kind)
         earlier = _earlier_version(finding, saves) if kind == "overwritten" else None
         about = finding["origin"], finding["name"], finding["step"], earlier
-        actions = actions_for(Case(commands, run["run"], folder, kind, *about))
+        actions = actions_for(Case(commands, run["run"], folder, kind, *about, can_resume))
         advised[kind] = Advised(advice.title, advice.remedy, actions)
     is_explained = any(
         f["kind"] in _EXPLAIN_UNSAFE_SAVES or f["origin"] == "archive" for f in findings

@@ -21,7 +21,7 @@ from tests.flows.support import eventually
 from tests.support import PROGRAM, Trainer, ckptflow
 from tests.test_imports import MODULES
 
-NAME = '-it\'s a "run" $(touch x) `touch y` *; مدل\N{ZERO WIDTH NON-JOINER}ها 訓練'
+NAME = '-it\'s a "run" $(touch x) `touch y` *; مدل\N{ZERO WIDTH NON-JOINER}سازی 訓練'
 VERBS = "|".join(name for name in build_app() if not name.startswith("-"))
 
 
@@ -33,7 +33,7 @@ def words_of(*commands):
 
 def commands_in(text):
     """Those that end a line, and those between backticks."""
-    at_the_end = re.findall(r"(?:^ +|: )(ckptflow [a-z].*)$", text, re.MULTILINE)
+    at_the_end = re.findall(rf"(?:^ +|: )(ckptflow (?:{VERBS}) .*)$", text, re.MULTILINE)
     return at_the_end or HINT.findall(text)
 
 

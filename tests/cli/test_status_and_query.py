@@ -42,7 +42,8 @@ def on_a_terminal(*arguments, **environment):
 def test_status_of_the_sample(ckptflow, sample):
     _, output, _ = ckptflow("status", "--catalog", sample)
     assert re.fullmatch(
-        r"tf-state +4 warnings +17,000 .* 28\.6 h +23\.5 h +24%", output.splitlines()[1]
+        r"tf-state +4 warnings +17,000 .* 28\.6 h +23\.5 h +24%  the step went back.*",
+        output.splitlines()[1],
     )
     _, output, _ = ckptflow("status", "tf-state", "--catalog", sample)
     assert "23.5 h in 3 pauses" in output
@@ -100,7 +101,10 @@ def test_a_terminal_gets_80_columns_and_no_codes_from_names(folder, arguments):
     coloured = on_a_terminal(*arguments)
     plain = COLOUR.sub("", coloured)
     assert plain != coloured
-    assert all(line.isprintable() and width_of(line) <= 80 for line in plain.split("\n"))
+    assert all(line.isprintable() for line in plain.split("\n"))
+    # A command is never broken, so that it can be pasted.
+    prose = (line for line in plain.split("\n") if not line.lstrip().startswith("ckptflow "))
+    assert [line for line in prose if width_of(line) > 80] == []
 
 
 def test_a_terminal_gets_the_newest_checkpoints_or_all_and_can_refuse_colour(sample):

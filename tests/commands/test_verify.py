@@ -51,7 +51,7 @@ def test_a_lost_manifest_is_reported_and_its_data_left_alone(folder_archive, tra
     data = folder_archive.keys("/_data/")
     folder_archive.store.delete(folder_archive.keys("/manifests/"))
 
-    assert folder_archive("verify", status=1).out.count("manifest") == 2
+    assert folder_archive("verify", status=1).out.count("the manifest") == 2
     folder_archive.run(trainer.folder)
 
     assert folder_archive.stored_names() == names(20)

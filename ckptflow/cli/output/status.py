@@ -31,9 +31,7 @@ def age(moment: datetime | None, now: float) -> str:
 
 
 def _why(run: Row) -> str:
-    reasons = [
-        reason[0].lower() + reason[1:] if reason[1].islower() else reason for reason in run["why"]
-    ]
+    reasons = [reason[0].lower() + reason[1:] for reason in run["why"]]
     reasons += [f"{run['uncataloged']:,} not cataloged yet"] if run["uncataloged"] else []
     rest = [f"and {more:,} more"] if (more := len(reasons[_REASONS_SHOWN:])) else []
     return printable("; ".join([*reasons[:_REASONS_SHOWN], *rest]))
@@ -77,25 +75,25 @@ def _limit(everything: bool) -> int | None:
 
 def print_run(found: Status, everything: bool) -> None:
     run, limit = found.runs[0], _limit(everything)
-    _print_facts(run)
+    _print_facts(run, found.checkpoints)
     if run["best"] and run["best"]["command"]:
         print_command("To fetch a copy of the best", run["best"]["command"], indent="  ")
-    left_out = {}
+    listing = found.commands.line("status", run["run"], all=True)
     if found.checkpoints:
         print()
-        left_out["checkpoint"] = print_checkpoints(run, found.checkpoints, limit)
-    left_out["finding"] = _print_findings(found, limit)
-    if earlier := " and ".join(count(n, f"earlier {noun}") for noun, n in left_out.items() if n):
-        print()
-        print_command(f"To list {earlier} too", found.commands.line("status", run["run"], all=True))
+        if earlier := print_checkpoints(run, found.checkpoints, limit):
+            print_command(f"and {earlier:,} earlier; to list them", listing)
+    _print_findings(found, limit, listing)
 
 
-def _print_facts(run: Row) -> None:
+def _print_facts(run: Row, checkpoints: list[Row]) -> None:
     state, room = words.standing(run), columns.terminal_width()
     print(f"{styled(run['run'], 'title')}: {styled(state.label, state.style)}")
     latest, saved = run["latest_name"] or "none", words.UNKNOWN
     if run["latest_step"] is not None:
         latest += f" ({words.step_word(run)} {run['latest_step']:,})"
+    if any(row["is_latest"] and row["whereabouts"] == "disk absent" for row in checkpoints):
+        latest += ", but only if its folder comes back"
     if last := run["last_saved_at"]:
         saved = f"{human_time(last.timestamp())}, {age(last, time.time())}"
     if run["cadence_seconds"]:
@@ -136,9 +134,8 @@ def _print_facts(run: Row) -> None:
             print(columns.hanging(f"  {label:13}", printable(text), room))
 
 
-def _print_findings(found: Status, limit: int | None) -> int:
-    """Returns how many were left out."""
-    room, kinds, left_out = columns.terminal_width(), words.by_kind(found.findings), 0
+def _print_findings(found: Status, limit: int | None, listing: str) -> None:
+    room, kinds = columns.terminal_width(), words.by_kind(found.findings)
     if not found.findings:
         print("\nNo open findings.")
     for kind, advised in found.advice.items():
@@ -148,9 +145,9 @@ def _print_findings(found: Status, limit: int | None) -> int:
         for finding in alike[-(limit or 0) :]:
             text = ": ".join(filter(None, (finding["name"], finding["message"])))
             print(columns.hanging("  - ", printable(text), room))
-        left_out += max(len(alike) - (limit or len(alike)), 0)
+        if limit and len(alike) > limit:
+            print_command(f"and {len(alike) - limit:,} earlier; to list them", listing, indent="  ")
         for line in columns.wrapped(advised.remedy, (room or 80) - 2):
             print(f"  {styled(line, 'info')}")
         for purpose, command in advised.actions:
             print_command(purpose, command, indent="  ")
-    return left_out
