@@ -102,6 +102,7 @@ def _ensure_pool(client: SyncPrefectClient, name: str) -> None:
 
 
 def _deployment(planned: Planned, config: Path, tags: list[str]) -> RunnerDeployment:
+    summary = (planned.flow.description or "").partition("\n")[0]
     deployment = RunnerDeployment.from_flow(
         planned.flow,
         planned.name,
@@ -110,8 +111,8 @@ def _deployment(planned: Planned, config: Path, tags: list[str]) -> RunnerDeploy
         # Restores and shares differ from run to run, so none of them may be dropped.
         concurrency_limit=None if planned.flow in (restore, upload) else _ONE_AT_A_TIME,
         parameters={**planned.parameters, "config": str(config)},
-        description=(planned.flow.description or "").partition("\n")[0],
-        tags=tags,
+        description=f"### {planned.title}\n\n{summary}",
+        tags=[planned.title, *tags],  # Prefect has no titles, but its lists show tags
         version=version("ckptflow"),
         job_variables={"env": FLOW_RUN_ENVIRONMENT} if planned.pool else None,
         entrypoint_type=EntrypointType.MODULE_PATH,

@@ -25,6 +25,7 @@ definitions:
 deployments:
   - name: all-sources
     entrypoint: ckptflow.flows.lifecycle.lifecycle
+    tags: [Archive new checkpoints]
     work_pool: *pool
     parameters:
       <<: *parameters
@@ -35,11 +36,13 @@ deployments:
 
   - name: all-sources
     entrypoint: ckptflow.flows.upload.upload
+    tags: [Help with uploads]
     work_pool: *pool
     parameters: *parameters
 
   - name: all-sources
     entrypoint: ckptflow.flows.verify.verify
+    tags: [Check the archive for damage]
     work_pool: *pool
     parameters: *parameters
     concurrency_limit: *one_at_a_time
@@ -49,10 +52,12 @@ deployments:
 
   - name: all-sources
     entrypoint: ckptflow.flows.restore.restore
+    tags: [Copy or restore a checkpoint]
     work_pool: *pool
     parameters: *parameters
 
   - name: all-sources
     entrypoint: ckptflow.flows.retention.retention
+    tags: [Plan or apply deletions]
     work_pool: *pool
     parameters: *parameters

@@ -21,6 +21,13 @@ from ckptflow.text import human_duration
 Schedule = IntervalSchedule | CronSchedule
 # Intervals count from here, not from the last start: daily restarts must not put off a daily job.
 _ANCHOR = datetime(2020, 1, 1, tzinfo=UTC)
+_TITLES = {
+    lifecycle.name: "Archive new checkpoints",
+    monitor.name: "Watch for stalled runs",
+    restore.name: "Copy or restore a checkpoint",
+    upload.name: "Help with uploads",
+    verify.name: "Check the archive for damage",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +38,12 @@ class Planned:
     schedule: Schedule | None = None
     pool: str | None = None
     queue: str | None = None
+    source: str | None = None  # its key
+
+    @property
+    def title(self) -> str:
+        """What it does. The name cannot say so, since users' scripts rely on it."""
+        return _TITLES[self.flow.name] + (f": {self.source}" if self.source else "")
 
     @property
     def full_name(self) -> str:
@@ -71,10 +84,10 @@ def plan(
         place = (source.pool or pool, source.queue) if pool else (None, None)
         if pool:
             parameters["share_with"] = f"{upload.name}/{name}"
-            planned.append(Planned(upload, name, {}, None, *place))
+            planned.append(Planned(upload, name, {}, None, *place, key))
         if place != (pool, None):  # only its own workers can write to its disk
-            planned.append(Planned(restore, name, {}, None, *place))
-        planned.append(Planned(lifecycle, name, parameters, _schedule(source, where), *place))
+            planned.append(Planned(restore, name, {}, None, *place, key))
+        planned.append(Planned(lifecycle, name, parameters, _schedule(source, where), *place, key))
     return sorted(planned, key=lambda each: each.full_name)
 
 

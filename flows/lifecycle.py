@@ -14,7 +14,7 @@ from ckptflow.flows.job import (
     pass_concluded,
     sources_of,
 )
-from ckptflow.flows.parameters import Location, Locations
+from ckptflow.flows.parameters import Line, Location, Locations
 from ckptflow.runs.workspace import Workspace
 from ckptflow.tasks.sdk import flow
 from ckptflow.tasks.stages import Tasks
@@ -26,9 +26,9 @@ def lifecycle(
     sources: Locations | None = None,
     archive: Location | None = None,
     catalog: Location | None = None,
-    name: str | None = None,
+    name: Line | None = None,
     config: Location | None = None,
-    share_with: str | None = None,
+    share_with: Line | None = None,
 ) -> dict[str, Any]:
     """Parse, validate, archive and catalog checkpoints, then apply the config's policies.
 

@@ -1,13 +1,28 @@
 """The parameter types that the flows share. Python callers may pass a Path; the UI shows text."""
 
+import inspect
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Annotated, Any
 
+from pydantic import AfterValidator, Field
 from pydantic.json_schema import SkipJsonSchema
 
-Location = str | SkipJsonSchema[Path]
+# The UI's fields keep the newline of a pasted line, or of a press of Enter. A Path stays exact.
+Line = Annotated[str, AfterValidator(lambda text: text.rstrip("\r\n"))]
+Location = Line | SkipJsonSchema[Path]
 Locations = list[Location] | Location
+
+
+def offer_first(flow: Callable[..., Any], name: str) -> None:
+    """Put a parameter at the top of the UI's form, and leave its position in a call as it is."""
+    signature = inspect.signature(flow)
+    parameters = dict(signature.parameters)
+    on_top = Field(parameters[name].default, json_schema_extra={"position": -1})
+    parameters[name] = parameters[name].replace(default=on_top)
+    # Prefect makes the form from the flow's signature, and calls the function by its own.
+    vars(flow)["__signature__"] = signature.replace(parameters=list(parameters.values()))
 
 
 def as_list(values: Sequence[str | Path] | str | Path | None) -> list[str]:

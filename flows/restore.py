@@ -1,28 +1,32 @@
 """Fills a run folder from the archive."""
 
+import warnings
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ckptflow.commands import restore as command
 from ckptflow.flows.job import conclude, job, open_workspace, require_absolute
-from ckptflow.flows.parameters import Location
+from ckptflow.flows.parameters import Line, Location, offer_first
 from ckptflow.history.selection import Selection
 from ckptflow.settings import Mode
 from ckptflow.tasks.artifacts import restored_section
 from ckptflow.tasks.sdk import flow
 from ckptflow.tasks.stages import Tasks
 
+# Prefect checks the parameters with a pydantic model, whose own `copy` it never calls.
+warnings.filterwarnings("ignore", 'Field name "copy" in "RestoreModel" shadows', UserWarning)
+
 
 @flow(persist_result=False)
 def restore(
-    run: str,
+    run: Line,
     to: Location,
     step: int | None = None,
     attempt: int | None = None,
-    checkpoint: str | None = None,
-    version: str | None = None,
-    best: str | None = None,
+    checkpoint: Line | None = None,
+    version: Line | None = None,
+    best: Line | None = None,
     mode: Mode | None = None,
     rank: int | None = None,
     weights_only: bool = False,
@@ -33,12 +37,14 @@ def restore(
     config: Location | None = None,
     copy: bool = False,
 ) -> dict[str, Any]:
-    """Fill a run folder with the latest checkpoint and the trainer's best, or with a chosen one.
+    """Fetch a copy of a checkpoint, or fill a run folder to resume from.
+
+    Unless one is chosen, it takes the latest checkpoint and the trainer's best.
 
     Args:
         run: The run's name, as `ckptflow status` shows it.
-        to: The run folder to fill.
-        step: The save at this step. It is the latest until the run saves again.
+        to: The folder to fill.
+        step: The save at this step. Without copy, this rolls the run back to it.
         attempt: With step; else the newest attempt.
         checkpoint: The save of this name.
         version: With checkpoint; else the newest version.
@@ -51,7 +57,8 @@ def restore(
         archive: A folder or s3://bucket/prefix; else the config's.
         catalog: A folder or s3://bucket/prefix; else the config's, else ARCHIVE/catalog.
         config: The path of a ckptflow.toml.
-        copy: Only fetch the files, and change nothing about the run.
+        copy: A plain copy, to evaluate or to look at: it changes nothing about the run. Leave it
+            off only to resume training from the folder.
     """
     with job():
         workspace = open_workspace(config, archive, catalog)
@@ -65,3 +72,6 @@ def restore(
     conclude([restored_section(restored)])
     names = [row.name for row in restored.checkpoints]
     return {"run": run, "path": str(restored.path), "restored": names}
+
+
+offer_first(restore, "copy")

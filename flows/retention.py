@@ -5,7 +5,7 @@ from typing import Any
 from ckptflow.commands.retention import retain_sources
 from ckptflow.errors import UsageError
 from ckptflow.flows.job import conclude, job, open_workspace, sources_of
-from ckptflow.flows.parameters import Location, Locations
+from ckptflow.flows.parameters import Line, Location, Locations
 from ckptflow.settings import Policy, refuse_misplaced_rules
 from ckptflow.tasks.artifacts import plan_section
 from ckptflow.tasks.sdk import flow
@@ -20,7 +20,7 @@ def retention(
     expire: Policy | None = None,
     archive: Location | None = None,
     catalog: Location | None = None,
-    name: str | None = None,
+    name: Line | None = None,
     config: Location | None = None,
 ) -> dict[str, Any]:
     """Plan what the policies delete from the disk and from the archive; with apply, delete it.

@@ -4,7 +4,7 @@ from typing import Any
 
 from ckptflow.commands import archive as command
 from ckptflow.flows.job import conclude, job, open_workspace, sources_of
-from ckptflow.flows.parameters import Location, Locations
+from ckptflow.flows.parameters import Line, Location, Locations
 from ckptflow.tasks.artifacts import runs_section
 from ckptflow.tasks.sdk import flow
 from ckptflow.tasks.stages import Tasks
@@ -15,7 +15,7 @@ def upload(
     sources: Locations | None = None,
     archive: Location | None = None,
     catalog: Location | None = None,
-    host: str | None = None,
+    host: Line | None = None,
     config: Location | None = None,
 ) -> dict[str, Any]:
     """Check files and upload. The lifecycle flow starts it, and catalogs what it stored.

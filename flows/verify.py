@@ -5,7 +5,7 @@ from typing import Any
 from ckptflow.commands import verify as command
 from ckptflow.errors import UsageError
 from ckptflow.flows.job import conclude, job, open_workspace, plain_findings
-from ckptflow.flows.parameters import Location, as_list
+from ckptflow.flows.parameters import Line, Location, as_list
 from ckptflow.tasks.artifacts import findings_section, verified_section
 from ckptflow.tasks.sdk import flow
 from ckptflow.tasks.stages import Tasks
@@ -14,12 +14,12 @@ from ckptflow.text import parse_share
 
 @flow(persist_result=False)
 def verify(
-    runs: list[str] | str | None = None,
+    runs: list[Line] | Line | None = None,
     deep: bool = False,
     archive: Location | None = None,
     catalog: Location | None = None,
     config: Location | None = None,
-    sample: str | None = None,
+    sample: Line | None = None,
 ) -> dict[str, Any]:
     """Check the archive against its manifests. Damage is a finding; it does not fail the run.
 

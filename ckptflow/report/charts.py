@@ -47,9 +47,9 @@ def _draw_by_attempt(plot: Plot, x: Array, y: Array, attempts: Array) -> None:
             plot.dots(across, up, colour, 6)
 
 
-def _label_pauses(plot: Plot, pauses: Columns) -> None:
+def _label_pauses(plot: Plot, pauses: Columns, longest: slice) -> None:
     """The longest ones, clear of the line: inside a wide band, beside a narrow one."""
-    for index in np.argsort(-pauses["lost_seconds"])[:_MOST_NOTES]:
+    for index in np.argsort(-pauses["lost_seconds"])[longest]:
         lost, end = pauses["lost_seconds"][index], pauses["time"][index]
         left, right = np.clip(plot.x([end - lost, end]), 0, 1)
         line = float(plot.y(pauses["step"][index]))
@@ -101,13 +101,14 @@ class Charts:
         self._gutter = plot.gutter  # so that the charts below line up with this one
         if self.by_time:
             plot.bands(pauses["time"] - pauses["lost_seconds"], pauses["time"], _PAUSE)
+            _label_pauses(plot, pauses, slice(1))  # the longest gets its place first
         plot.lines(others, _OTHER_SERIES, 1.5)
         self._mark_resets(plot)
         _draw_by_attempt(plot, saves["x"], saves["step"], saves["attempt"])
         numbered = where(self._rows, np.isfinite(self._rows["step"]) & self._rows["is_save"])
         plot.mark_health(numbered["x"], numbered["step"], numbered["health"])
         if self.by_time:
-            _label_pauses(plot, pauses)
+            _label_pauses(plot, pauses, slice(1, _MOST_NOTES))
         plot.spans = self._attempt_headings()
         return plot
 

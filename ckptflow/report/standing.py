@@ -112,15 +112,17 @@ def time_down(run: Row) -> str:
         return "unknown, since too few saves have a known time"
     if not run["down_hours"]:
         return f"none in {span(run['elapsed_hours'])}"
-    return f"{span(run['down_hours'])}: {down_causes(run)}"
+    return f"{span(run['down_hours'])} {down_causes(run)}"
 
 
 def down_causes(run: Row) -> str:
-    paused = run["lost_hours"] or 0
-    causes = [f"{span(paused)} in {count(run['pauses'], 'pause')}"] if paused else []
-    if run["down_hours"] > paused:
-        causes.append(f"{span(run['down_hours'] - paused)} until it restarted")
-    return ", ".join(causes)
+    paused, down = run["lost_hours"] or 0, run["down_hours"]
+    if not paused:
+        return "before restarting" if down else ""
+    pauses = f"in {count(run['pauses'], 'pause')}"
+    if span(paused) == span(down):
+        return pauses
+    return f"in all: {span(paused)} {pauses}, {span(down - paused)} before restarting"
 
 
 def redone_steps(run: Row) -> str:

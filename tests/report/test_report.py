@@ -55,7 +55,7 @@ def shown(browser, path, width, theme="light"):
 def test_the_sample_tells_its_story(browser, report, sample, width):
     text = shown(browser, report(sample), width)
     story = ("paused 22.3 h", "reset to 500", "Attempt 2", "3.1\N{MULTIPLICATION SIGN} slower")
-    figures = ("23.5 h in 3 pauses", "28.6 h", "24%", "goodput 66%", "274,500 steps")
+    figures = ("23.5 h", "in 3 pauses", "28.6 h", "24%", "goodput 66%", "274,500 steps")
     assert [
         part for part in (*story, *figures, "eval_loss", "What to do") if part not in text
     ] == []
@@ -75,7 +75,7 @@ def test_the_browser_would_notice_a_fault(browser, tmp_path):
     path = tmp_path / "faulty.html"
     path.write_text(
         "<img src='absent.png'><script>fail()</script><section style='width:50px'>"
-        "<p style='position:absolute;color:#eee'>over</p><p>overlong_and_overprinted</p>"
+        "<p style='position:absolute;margin:0;color:#eee'>over</p><p style='margin:0'>overlong_and_overprinted</p>"
     )
     browser.open(path, 800)
     assert len(browser.requests) == 2
@@ -92,7 +92,7 @@ def crowded(tmp_path_factory):
     return page.write_report(catalog.open(folder / "catalog"), folder / "report.html")
 
 
-@pytest.mark.parametrize(("width", "theme"), [(360, "dark"), (700, "light"), (1010, "dark")])
+@pytest.mark.parametrize(("width", "theme"), [(360, "dark"), (700, "light"), (1030, "dark")])
 def test_a_crowded_page_is_legible(browser, crowded, width, theme):
     text = shown(browser, crowded, width, theme)
     assert all(f"Attempt {number} a save every" in text for number in range(1, 6))

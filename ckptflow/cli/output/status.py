@@ -58,7 +58,7 @@ def print_runs(runs: list[Row]) -> None:
             Column("UNSAFE", [words.size(run["bytes_not_safe"]) for run in runs], spare=2),
             Column("REDONE", [words.hours(run["redone_hours"]) for run in runs], spare=4),
             Column("DOWN", [words.hours(run["down_hours"]) for run in runs], spare=3),
-            Column("USEFUL", [words.share(run["useful_share"]) for run in runs], spare=2),
+            Column("USEFUL", [words.share(run["useful_share"]) for run in runs], spare=3),
         ]
     )
     if sys.stdout.isatty():
