@@ -18,7 +18,7 @@ VIEWS = {
     "runs": "a run",
     "attempts": "a stretch of a run between two step resets",
     "pauses": "a pause, once however many ranks or series saw it",
-    "restarts": "a restart from an earlier step, and the time down before it",
+    "restarts": "a restart from an earlier step, and the time it cost",
 }
 _UNDER_THE_VIEWS = ("checkpoints", "findings")
 _ASKS_WHAT_EXISTS = re.compile(

@@ -18,6 +18,8 @@ from ckptflow.catalog.examples import EXAMPLES
 from ckptflow.cli.output.columns import width_of
 from ckptflow.cli.output.status import age
 from tests.catalog.catalogs import HOSTILE, START, finding, saves, write_hostile_runs, write_run
+from tests.report.runs import NAMES
+from tests.support import Trainer
 
 COLOUR = re.compile(r"\x1b\[\d+m")
 
@@ -53,6 +55,16 @@ def test_status_of_the_sample(ckptflow, sample):
     found = json.loads(output)
     assert found["run"]["latest_step"] == found["checkpoints"][-1]["step"] == 17000
     assert [len(found[part]) for part in ("attempts", "checkpoints", "findings")] == [2, 217, 6]
+
+
+def test_names_in_other_scripts_can_be_pasted_from_the_terminal(ckptflow, tmp_path):
+    for number, name in enumerate(NAMES):
+        source = Trainer(tmp_path / f"job-{number}").save(10).folder
+        assert ckptflow("run", "--direct", source, "--name", name)[0] == 0
+    lines = ckptflow("status")[1].splitlines()
+    assert sorted(line.split("  ")[0] for line in lines[1:]) == sorted(NAMES)
+    assert len(set(map(width_of, lines))) == 1
+    assert width_of(NAMES[1]) == len(NAMES[1]) - 1  # its joiner takes no room
 
 
 def test_runs_that_need_attention_come_first(ckptflow, folder):

@@ -166,10 +166,10 @@ def test_restore_verify_and_retention_are_flows(api, flows, archive, trainer, tm
     assert [row["name"] for row in plan if row["action"] == "delete"] == names(10, 20)
     assert trainer.steps == [10, 20, 30, 40]
     original = contents(trainer.folder, "checkpoint-10")
-    flows.retention(trainer.folder, apply=True, prune=policy)
+    flows.retention([f"{trainer.folder}\n"], apply=True, prune=policy)
     assert trainer.steps == [30, 40]
 
-    restored = flows.restore("exp", tmp_path / "back", checkpoint="checkpoint-10")
+    restored = flows.restore("exp\n", f"{tmp_path}/back\r\n", None, None, "checkpoint-10")
     assert restored["path"] == str(tmp_path / "back/checkpoint-10")
     assert contents(tmp_path / "back") == original
     with pytest.raises(UsageError, match="Did you mean exp"):
@@ -352,6 +352,12 @@ def test_prefect_deploys_the_yaml_file(api, hooked, tmp_path):
             config,
         )
         assert deployment["parameter_openapi_schema"]["properties"]["archive"]["description"]
+    for name in ("restore/all-sources", "restore/yaml-archive"):
+        deployment = api.deployment(name)
+        assert "Copy or restore a checkpoint" in deployment["tags"]
+        form = deployment["parameter_openapi_schema"]["properties"]
+        assert sorted(form, key=lambda name: form[name]["position"])[:3] == ["copy", "run", "to"]
+        assert form["copy"]["default"] is False
 
 
 def test_the_iam_policy_is_enough(minio_server, minio_location, trainer, monkeypatch):

@@ -75,7 +75,8 @@ def test_the_browser_would_notice_a_fault(browser, tmp_path):
     path = tmp_path / "faulty.html"
     path.write_text(
         "<img src='absent.png'><script>fail()</script><section style='width:50px'>"
-        "<p style='position:absolute;margin:0;color:#eee'>over</p><p style='margin:0'>overlong_and_overprinted</p>"
+        "<p style='position:absolute;margin:0;color:#eee'>over</p>"
+        "<p style='margin:0'>overlong_and_overprinted</p>"
     )
     browser.open(path, 800)
     assert len(browser.requests) == 2
