@@ -23,7 +23,6 @@ _MOST_DESCRIBED = 8  # attempts in the legend
 _MOST_METRICS = 8
 _MOST_KINDS = 12
 _LANE, _LANE_LINE = 22, 16  # pixels for its marks, and for each line of its heading
-_LANE_LETTERS = 30  # in a line on a phone
 _LARGEST = 1e300  # a scale up to this can still be computed
 _DOTTED = 60  # a line of up to this many saves shows each
 
@@ -171,7 +170,8 @@ class Charts:
     def _lanes(self, title: str, caption: str, lanes: list[tuple[str, str, Array]]) -> Plot | None:
         if not lanes:
             return None
-        lines = [len(textwrap.wrap(label, _LANE_LETTERS)) for label, _, _ in lanes]
+        letters = labels.letters_on_a_phone(self._gutter)
+        lines = [len(textwrap.wrap(label, letters)) for label, _, _ in lanes]
         tops = np.cumsum([_LANE + _LANE_LINE * each for each in lines])
         plot = self._plot(title, caption, scales.Scale(), int(tops[-1]))
         for (label, style, x), below in zip(lanes, tops, strict=True):

@@ -35,6 +35,10 @@ def chart_widths(gutter: int) -> dict[str, int]:
     return {screen: width - gutter - MARGIN for screen, width in WIDTHS.items()}
 
 
+def letters_on_a_phone(gutter: int) -> int:
+    return int(chart_widths(gutter)["s"] / _LETTER)
+
+
 def anchored(at: float, anchor: float, width: float, pixels: int) -> float:
     """The nearest anchor that keeps the text within a chart of that many pixels."""
     return min(max(anchor, 1 - ((1 - at) * pixels + MARGIN) / width), (at * pixels + 4) / width)
