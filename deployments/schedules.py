@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -82,12 +83,14 @@ def plan(
             _require_name(where + suffix, "-" if name is None else name)
         name, parameters = prefix + key, dict[str, Any](sources=[key])
         place = (source.pool or pool, source.queue) if pool else (None, None)
+        for_source = partial(Planned, name=name, pool=place[0], queue=place[1], source=key)
         if pool:
             parameters["share_with"] = f"{upload.name}/{name}"
-            planned.append(Planned(upload, name, {}, None, *place, key))
+            planned.append(for_source(upload))
         if place != (pool, None):  # only its own workers can write to its disk
-            planned.append(Planned(restore, name, {}, None, *place, key))
-        planned.append(Planned(lifecycle, name, parameters, _schedule(source, where), *place, key))
+            planned.append(for_source(restore))
+        schedule = _schedule(source, where)
+        planned.append(for_source(lifecycle, parameters=parameters, schedule=schedule))
     return sorted(planned, key=lambda each: each.full_name)
 
 

@@ -187,7 +187,8 @@ _restart_pauses AS (
         epoch(least(p.ended_at, r.ended_at)) - epoch(greatest(p.started_at, r.started_at))
     )) AS paused_seconds
     FROM _restart_work r
-    JOIN _pauses p ON p.run = r.run AND p.started_at < r.ended_at AND r.started_at < p.ended_at
+    JOIN (FROM _pauses ANTI JOIN _main USING (run, series)) p
+        ON p.run = r.run AND p.started_at < r.ended_at AND r.started_at < p.ended_at
     WHERE r.seconds > 0
     GROUP BY r.run, r.version
 ),

@@ -36,7 +36,7 @@ def is_held_out(name: str) -> bool:
 def by_importance(names: Iterable[str]) -> list[str]:
     """Losses, then scores, then the rest. Throughput is last, so it is the first to be left out."""
 
-    def rank(name: str) -> tuple[int, bool, int, str]:
-        return kind_of(name), not is_held_out(name), len(name), name
+    def rank(name: str) -> tuple[int, bool, bool, int, str]:
+        return kind_of(name), not is_held_out(name), "loss" not in name.lower(), len(name), name
 
     return sorted(set(names), key=rank)

@@ -143,7 +143,7 @@ def test_the_list_has_the_best_the_pinned_and_the_last_good(crowded):
 
 def test_throughput_is_left_out_first():
     losses = ["val/loss", "train_loss", "nll"]
-    rest = ["eval_accuracy", "grad_norm", "loss_scale"]
+    rest = ["eval_accuracy", "loss_scale", "grad_norm"]
     speeds = ["a_tokens_per_sec", "eval_runtime", "it/s", "mfu", "perf/TFLOPs", "stepTime"]
     assert metrics.by_importance(sorted(speeds + rest + losses))[:6] == losses + rest
 
