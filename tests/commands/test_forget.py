@@ -11,8 +11,8 @@ from ckptflow.archive.layout import run_prefix, run_token
 from tests.lifecycle.crashing import start, was_killed
 from tests.lifecycle.rivals import end_leases, manifests, stopped_at
 from tests.lifecycle.test_rivals import PRUNE, s3  # noqa: F401
-from tests.minio import client_of
 from tests.nodes.support import Cluster
+from tests.servers import client_of
 from tests.support import Archive, Trainer, ckptflow, contents, names
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -34,7 +34,7 @@ def test_it_takes_all_of_the_run_and_nothing_of_others(archive, trainer, tmp_pat
         )
     others = everything(archive)
     (trainer.save(10, 20).folder / "config.yaml").write_text("lr: 1")
-    (tmp_path / "ckptflow.toml").write_text('on_archived = "true"')
+    (tmp_path / "ckptflow.toml").write_text('on_archived = ["true"]')
     archive.run("exp")
     trainer.remove(10)
     before = everything(archive)
@@ -129,7 +129,7 @@ def test_a_prune_that_it_overtakes_keeps_the_save(proxy, s3, trainer):  # noqa: 
 def test_a_late_delete_hits_no_new_upload(proxy, s3, trainer):  # noqa: F811
     s3.run(trainer.save(10).folder)
     late, gate = stopped_at(
-        proxy, s3, "POST", "delete", "forget", "exp", "--apply", skip=3, host="a"
+        proxy, s3, "POST", "delete", "forget", "exp", "--apply", skip=1, host="a"
     )
     assert manifests(s3) == [] != s3.keys("/_data/")
 

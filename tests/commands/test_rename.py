@@ -78,7 +78,7 @@ def test_a_script_with_the_old_name_never_starts_from_scratch(folder_archive, be
     assert ckptflow(*advice).path.name == "checkpoint-20"
     assert "from scratch" in archive("resume", "fresh", "--name", "old", "--fresh").err
     Trainer(f"{tmp_path}/fresh{below}", seed=1).save(5)
-    archive.run("fresh")
+    archive.run("fresh", "--name", "old")
     assert saves(archive) == [("new", 10), ("new", 20), (f"old{below}", 5)]
 
 
