@@ -18,7 +18,8 @@ def remove_run(catalog: Store, run: str) -> None:
     """`checkpoints` goes first: without it, readers miss none of the other files."""
     first, *others = map(RunTables(catalog, run).key, TABLES)
     catalog.delete([first])
-    catalog.delete([*others, f"_passes/{run_token(run)}.json", *_notes(run)])
+    notes = [key for key in catalog.list("_passes/") if key.endswith(f"/{run_token(run)}.json")]
+    catalog.delete([*others, *notes])
 
 
 def move_run(catalog: Store, old: str, new: str) -> None:

@@ -93,8 +93,10 @@ def delete_run(run: Run, lock: Lock) -> Holdings:
 
 
 def _versions(ledger: Ledger, held: Holdings) -> set[str]:
+    """Also those that have data but no manifest. A version's id ends a folder's name."""
     data = _prefixes(ledger)[0]
-    folders = {key[len(data) :].partition("/")[0] for key in held.data if key.startswith(data)}
+    paths = (key[len(data) :].split("/") for key in held.data if key.startswith(data))
+    folders = {name for path in paths for name in path[: 2 if path[0].startswith("_") else 1]}
     return {*ledger.names(MANIFESTS), *(folder.rpartition("-")[2] for folder in folders)}
 
 
@@ -150,13 +152,17 @@ def _delete(run: Run, claim: OwnClaim, held: Holdings, lock: Lock, spared: Seque
     ledger.list_again()
     if ledger.names(MANIFESTS) or ledger.names(PINS):
         raise CkptflowError(f"Another process has written to {run.name} meanwhile. Run again.")
+    # Records that name data go before it. A repeat needs those that tell of uploads.
+    last = {ledger.key(CLAIMS, name) for name in spared}
+    last |= {ledger.key(NAMES, name) for name in ledger.names(NAMES)}
+    records = [key for key in held.records if key.startswith(ledger.prefix) and key not in last]
+    late = tuple(f"{ledger.prefix}{kind.folder}/" for kind in (INTENTS, FINISHED))
+    delete([key for key in records if not key.startswith(late)])
     delete(sorted(held.data))
     for prefix in _prefixes(ledger)[:-1]:
         lock.check()
         store.abort_uploads(prefix, known=begun)
-    last = {ledger.key(CLAIMS, name) for name in spared}
-    last |= {ledger.key(NAMES, name) for name in ledger.names(NAMES)}
-    delete([key for key in held.records if key.startswith(ledger.prefix) and key not in last])
+    delete([key for key in records if key.startswith(late)])
 
 
 def _begun_uploads(ledger: Ledger) -> list[str]:

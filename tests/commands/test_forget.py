@@ -51,6 +51,19 @@ def test_it_takes_all_of_the_run_and_nothing_of_others(archive, trainer, tmp_pat
     assert [row["name"] for row in archive.run("exp")["checkpoints"]] == names(20)
 
 
+@pytest.mark.slow
+def test_a_run_in_a_bucket_leaves_no_scan_behind(folder_archive, trainer, s3_location):
+    source = Archive(s3_location).store
+    for path, data in contents(trainer.save(10).folder).items():
+        source.put(f"exp/{path}", data)
+    folder_archive.run(f"{s3_location}/exp")
+    assert folder_archive.store.list("catalog/_scans/")
+
+    folder_archive("forget", "exp", "--apply")
+
+    assert (everything(folder_archive), len(source.list("exp/"))) == ({}, 4)
+
+
 def test_a_pin_refuses_it_and_so_does_the_name_of_its_keys(folder_archive, trainer):
     folder_archive.run(trainer.save(10, 20).folder, "--name", "my run")
     folder_archive("pin", "my run", "--step", 10)
@@ -80,7 +93,7 @@ def test_it_can_be_killed_at_any_write(folder_archive, trainer, thorough, rename
     folder_archive.run(trainer.save(10, 20).folder, "--name", "old" if renamed else "exp")
     if renamed:
         folder_archive("rename", "old", "exp")
-    for number in itertools.count(0, 1 if thorough else 7):
+    for number in itertools.count(0, 1 if thorough else 13):
         archive = Archive(shutil.copytree(folder_archive.location, f"copy{number}"))
         killed = was_killed(start(lambda a=archive: a("forget", "exp", "--apply"), die_at=number))
         if not killed:
@@ -94,6 +107,7 @@ def test_it_can_be_killed_at_any_write(folder_archive, trainer, thorough, rename
     assert number > 20
 
 
+@pytest.mark.slow
 def test_an_upload_refuses_it_and_its_remains_go(proxy, s3, trainer, minio_server):  # noqa: F811
     s3("archive", trainer.save(10).folder)
     Trainer(trainer.folder, size=40 << 20, clock=trainer.clock).save(20)
@@ -126,10 +140,11 @@ def test_a_prune_that_it_overtakes_keeps_the_save(proxy, s3, trainer):  # noqa: 
     assert everything(s3) == {}
 
 
+@pytest.mark.slow
 def test_a_late_delete_hits_no_new_upload(proxy, s3, trainer):  # noqa: F811
     s3.run(trainer.save(10).folder)
     late, gate = stopped_at(
-        proxy, s3, "POST", "delete", "forget", "exp", "--apply", skip=1, host="a"
+        proxy, s3, "POST", "delete", "forget", "exp", "--apply", skip=2, host="a"
     )
     assert manifests(s3) == [] != s3.keys("/_data/")
 

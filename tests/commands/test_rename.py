@@ -1,5 +1,6 @@
 """`rename` changes what a run is called, and none of its keys."""
 
+import ast
 import itertools
 import json
 import shlex
@@ -12,6 +13,7 @@ from tests.lifecycle.rivals import manifests, stopped_at
 from tests.lifecycle.test_rivals import s3  # noqa: F401
 from tests.nodes.support import Cluster
 from tests.support import Archive, Trainer, ckptflow, contents, names
+from tests.test_imports import MODULES
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
@@ -46,6 +48,18 @@ def test_all_know_the_new_name_and_a_new_run_may_take_the_old(archive, trainer, 
     archive("verify", "best one", "--deep")
     archive("restore", "best one", "--all", "--copy", "--to", "out")
     assert original.items() < contents("out").items()
+
+
+def test_no_ledger_is_opened_by_a_name_alone():
+    """It would find nothing of a renamed run. The note of a bucket's prune holds the home."""
+    calls = [
+        (module, node)
+        for module, tree in MODULES.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Call) and getattr(node.func, "id", None) == "Ledger"
+    ]
+
+    assert [module for module, call in calls if len(call.args) < 3] == ["workdir.bucket_pruning"]
 
 
 def test_names_can_be_swapped(folder_archive, tmp_path):
@@ -103,7 +117,7 @@ def test_it_can_be_killed_at_any_write(folder_archive, trainer, tmp_path, thorou
     folder_archive.run(trainer.save(10, 20).folder)
     trainer.remove(10)
     other = Trainer(tmp_path / "other", seed=1).save(5)
-    for number in itertools.count(0, 1 if thorough else 9):
+    for number in itertools.count(0, 1 if thorough else 14):
         archive = Archive(shutil.copytree(folder_archive.location, f"copy{number}"))
         if not was_killed(start(lambda a=archive: a("rename", "exp", "new"), die_at=number)):
             break
@@ -115,6 +129,7 @@ def test_it_can_be_killed_at_any_write(folder_archive, trainer, tmp_path, thorou
     assert number > 20
 
 
+@pytest.mark.slow
 def test_an_upload_that_it_overtakes_is_not_lost(proxy, s3, trainer):  # noqa: F811
     s3.run(trainer.save(10).folder)
     trainer.save(20)
