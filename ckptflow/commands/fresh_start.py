@@ -87,6 +87,8 @@ def announce_fresh_start(state: RunState, registry: Registry) -> None:
     wanted = run.wanted_name or run.name
     others = set(registry.runs) - {run.name}
     hint = f" {near_names(wanted, others)}" if others else ""
+    if renamed := registry.once_named(wanted):
+        hint = f" An earlier run of that name was renamed to {some(renamed)}."
     what = "no resumable saves" if state.history.versions else "no saves"
     log.warning(
         f"{what} of {run.name} in {run.workspace.archive.uri()}: starting from scratch.{hint}"
