@@ -22,7 +22,7 @@ def rename(
     from ckptflow.commands import rename as command
     from ckptflow.text import printable
 
-    is_new = command.rename(common.workspace(), old, new)
+    is_new = command.rename_run(common.workspace(), old, new)
     new = new.strip("/")
     if common.json:
         print_json({"run": new, "formerly": old, "renamed": is_new})

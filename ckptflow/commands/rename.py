@@ -14,7 +14,7 @@ from ckptflow.runs.renames import finish_renames, move_catalog
 from ckptflow.runs.workspace import Workspace
 
 
-def rename(workspace: Workspace, old: str, new: str) -> bool:
+def rename_run(workspace: Workspace, old: str, new: str) -> bool:
     """False if the run had been renamed before."""
     if not (new.strip("/ ") and new.isprintable()) or "" in new.strip("/").split("/"):
         raise UsageError(f"{new!r} is not a usable name for a run.")
