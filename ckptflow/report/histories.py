@@ -25,14 +25,13 @@ Columns = dict[str, Array]
 # With the columns that a catalog of an earlier release lacks.
 _CHECKPOINTS = """(
     FROM checkpoints UNION ALL BY NAME
-    SELECT '' AS health, '' AS health_reason, 0 AS job WHERE false
+    SELECT '' AS health, '' AS health_reason WHERE false
 )"""
 # Numbers are doubles, so that a missing one is NaN. Times are in seconds since 1970.
 _QUERIES = {
     "checkpoints": f"""
         SELECT run, series, name, version, attempt, sequence, is_latest, pinned,
-            health, health_reason, best, coalesce(job, 0) AS job,
-            status = 'complete' AND (on_disk OR archive_uri IS NOT NULL AND NOT damaged) AS is_held,
+            health, health_reason,
             coalesce(family, series) AS track,
             step::DOUBLE AS step,
             size_bytes::DOUBLE AS size,

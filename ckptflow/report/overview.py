@@ -123,12 +123,16 @@ def _best_saves(
     connection: "Connection", commands: CommandLines, fresh: Mapping[str, Fresh]
 ) -> dict[str, Row]:
     leaders, named, chosen = _by_run(connection, _LEADERS), _by_run(connection, _NAMED_BEST), {}
+    rivals = {}  # where the trainer's choice is not the best by the metric
     for run in leaders.keys() | named.keys():
         policy = fresh.get(run, Fresh()).policy
         own = {row["metric"]: row[mode_of(row["metric"], policy)] for row in leaders.get(run, ())}
         trainers = named[run][0]["version"] if run in named else None
         if best := choose_best(own, trainers, policy):
             chosen[run] = best
+            if best.metric and own[best.metric] != best.version:
+                extreme = "lowest" if mode_of(best.metric, policy) == "min" else "highest"
+                rivals[run] = {"version": own[best.metric], "mark": f"{extreme} {best.metric}"}
     if not chosen:
         return {}
     values = ", ".join(
@@ -139,6 +143,7 @@ def _best_saves(
     for run, row in found.items():
         can_be_fetched = row.pop("is_safe")
         row["named_by_trainer"] = chosen[run].is_the_trainers
+        row["by_metric"] = rivals.get(run)
         copy = fetch_a_copy(commands, run, row["name"], row["version"])
         row["command"] = copy if can_be_fetched else None
     return found

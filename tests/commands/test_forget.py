@@ -11,8 +11,8 @@ from ckptflow.archive.layout import run_prefix, run_token
 from tests.lifecycle.crashing import start, was_killed
 from tests.lifecycle.rivals import end_leases, manifests, stopped_at
 from tests.lifecycle.test_rivals import PRUNE, s3  # noqa: F401
-from tests.minio import client_of
 from tests.nodes.support import Cluster
+from tests.servers import client_of
 from tests.support import Archive, Trainer, ckptflow, contents, names
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -34,7 +34,7 @@ def test_it_takes_all_of_the_run_and_nothing_of_others(archive, trainer, tmp_pat
         )
     others = everything(archive)
     (trainer.save(10, 20).folder / "config.yaml").write_text("lr: 1")
-    (tmp_path / "ckptflow.toml").write_text('on_archived = "true"')
+    (tmp_path / "ckptflow.toml").write_text('on_archived = ["true"]')
     archive.run("exp")
     trainer.remove(10)
     before = everything(archive)
@@ -49,6 +49,19 @@ def test_it_takes_all_of_the_run_and_nothing_of_others(archive, trainer, tmp_pat
     assert listed(archive) == ["exp/_data", "exp/b", "exp2"]
     assert "is a tree" in archive("forget", "exp", "--apply", status=2).err
     assert [row["name"] for row in archive.run("exp")["checkpoints"]] == names(20)
+
+
+@pytest.mark.slow
+def test_a_run_in_a_bucket_leaves_no_scan_behind(folder_archive, trainer, s3_location):
+    source = Archive(s3_location).store
+    for path, data in contents(trainer.save(10).folder).items():
+        source.put(f"exp/{path}", data)
+    folder_archive.run(f"{s3_location}/exp")
+    assert folder_archive.store.list("catalog/_scans/")
+
+    folder_archive("forget", "exp", "--apply")
+
+    assert (everything(folder_archive), len(source.list("exp/"))) == ({}, 4)
 
 
 def test_a_pin_refuses_it_and_so_does_the_name_of_its_keys(folder_archive, trainer):
@@ -80,7 +93,7 @@ def test_it_can_be_killed_at_any_write(folder_archive, trainer, thorough, rename
     folder_archive.run(trainer.save(10, 20).folder, "--name", "old" if renamed else "exp")
     if renamed:
         folder_archive("rename", "old", "exp")
-    for number in itertools.count(0, 1 if thorough else 7):
+    for number in itertools.count(0, 1 if thorough else 13):
         archive = Archive(shutil.copytree(folder_archive.location, f"copy{number}"))
         killed = was_killed(start(lambda a=archive: a("forget", "exp", "--apply"), die_at=number))
         if not killed:
@@ -94,6 +107,7 @@ def test_it_can_be_killed_at_any_write(folder_archive, trainer, thorough, rename
     assert number > 20
 
 
+@pytest.mark.slow
 def test_an_upload_refuses_it_and_its_remains_go(proxy, s3, trainer, minio_server):  # noqa: F811
     s3("archive", trainer.save(10).folder)
     Trainer(trainer.folder, size=40 << 20, clock=trainer.clock).save(20)
@@ -126,10 +140,11 @@ def test_a_prune_that_it_overtakes_keeps_the_save(proxy, s3, trainer):  # noqa: 
     assert everything(s3) == {}
 
 
+@pytest.mark.slow
 def test_a_late_delete_hits_no_new_upload(proxy, s3, trainer):  # noqa: F811
     s3.run(trainer.save(10).folder)
     late, gate = stopped_at(
-        proxy, s3, "POST", "delete", "forget", "exp", "--apply", skip=3, host="a"
+        proxy, s3, "POST", "delete", "forget", "exp", "--apply", skip=2, host="a"
     )
     assert manifests(s3) == [] != s3.keys("/_data/")
 

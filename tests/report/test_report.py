@@ -136,8 +136,8 @@ def test_the_list_has_the_best_the_pinned_and_the_last_good(crowded):
         (26, "suspect", "0.9", ["latest"]),
         (30, "bad", "NaN", []),
         (24, "good", "1.14", ["last good"]),
-        (10, "good", "0.5", ["best"]),
-        (5, "good", "1.05", ["trainer's best"]),
+        (10, "good", "0.5", ["lowest eval_loss"]),
+        (5, "good", "1.05", ["best"]),
         (2, "good", "1.08", ["pinned"]),
     ]
 

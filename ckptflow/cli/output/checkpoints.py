@@ -19,6 +19,8 @@ def _marks(row: Row, run: Row) -> list[str]:
         "last good": is_("last_good") and not row["is_latest"],
         "pinned": row["pinned"],
     }
+    if rival := run["best"] and run["best"]["by_metric"]:
+        marks[printable(rival["mark"])] = rival["version"] == row["version"]
     return [mark for mark, applies in marks.items() if applies]
 
 
