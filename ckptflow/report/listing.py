@@ -47,12 +47,11 @@ def _marks(every: Columns, run: Row) -> dict[int, list[str]]:
     def row_of(save: Row | None) -> Array:
         return np.flatnonzero(every["version"] == (save and save["version"]))
 
-    good, best = row_of(run["last_good"]), row_of(run["best"])
-    usable = every["is_held"] & (every["health"] != "bad")
+    good, rival = row_of(run["last_good"]), run["best"] and run["best"]["by_metric"]
     found = {
         "last good": good[~every["is_latest"][good]],
-        "best": best,
-        "trainer's best": np.setdiff1d(_trainers_best(every, usable), best),
+        "best": row_of(run["best"]),
+        **({rival["mark"]: row_of(rival)} if rival else {}),
         "pinned": np.flatnonzero(every["pinned"])[:_MOST_PINNED],
     }
     marks = defaultdict(list)
@@ -60,9 +59,3 @@ def _marks(every: Columns, run: Row) -> dict[int, list[str]]:
         for index in indexes.tolist():
             marks[index].append(mark)
     return marks
-
-
-def _trainers_best(every: Columns, usable: Array) -> Array:
-    naming = where(every, np.flatnonzero(every["best"].astype(bool))[:1])
-    named = np.isin(every["name"], naming["best"]) & np.isin(every["job"], naming["job"])
-    return np.flatnonzero(usable & named)[:1]

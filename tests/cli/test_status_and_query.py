@@ -18,6 +18,8 @@ from ckptflow.catalog.examples import EXAMPLES
 from ckptflow.cli.output.columns import width_of
 from ckptflow.cli.output.status import age
 from tests.catalog.catalogs import HOSTILE, START, finding, saves, write_hostile_runs, write_run
+from tests.report.runs import NAMES
+from tests.support import Trainer
 
 COLOUR = re.compile(r"\x1b\[\d+m")
 
@@ -42,7 +44,8 @@ def on_a_terminal(*arguments, **environment):
 def test_status_of_the_sample(ckptflow, sample):
     _, output, _ = ckptflow("status", "--catalog", sample)
     assert re.fullmatch(
-        r"tf-state +4 warnings +17,000 .* 28\.6 h +23\.5 h +24%", output.splitlines()[1]
+        r"tf-state +4 warnings +17,000 .* 28\.6 h +23\.5 h +24%  the step went back.*",
+        output.splitlines()[1],
     )
     _, output, _ = ckptflow("status", "tf-state", "--catalog", sample)
     assert "23.5 h in 3 pauses" in output
@@ -53,6 +56,16 @@ def test_status_of_the_sample(ckptflow, sample):
     found = json.loads(output)
     assert found["run"]["latest_step"] == found["checkpoints"][-1]["step"] == 17000
     assert [len(found[part]) for part in ("attempts", "checkpoints", "findings")] == [2, 217, 6]
+
+
+def test_names_in_other_scripts_can_be_pasted_from_the_terminal(ckptflow, tmp_path):
+    for number, name in enumerate(NAMES):
+        source = Trainer(tmp_path / f"job-{number}").save(10).folder
+        assert ckptflow("run", "--direct", source, "--name", name)[0] == 0
+    lines = ckptflow("status")[1].splitlines()
+    assert sorted(line.split("  ")[0] for line in lines[1:]) == sorted(NAMES)
+    assert len(set(map(width_of, lines))) == 1
+    assert width_of(NAMES[1]) == len(NAMES[1]) - 1  # its joiner takes no room
 
 
 def test_runs_that_need_attention_come_first(ckptflow, folder):
@@ -100,7 +113,10 @@ def test_a_terminal_gets_80_columns_and_no_codes_from_names(folder, arguments):
     coloured = on_a_terminal(*arguments)
     plain = COLOUR.sub("", coloured)
     assert plain != coloured
-    assert all(line.isprintable() and width_of(line) <= 80 for line in plain.split("\n"))
+    assert all(line.isprintable() for line in plain.split("\n"))
+    # A command is never broken, so that it can be pasted.
+    prose = (line for line in plain.split("\n") if not line.lstrip().startswith("ckptflow "))
+    assert [line for line in prose if width_of(line) > 80] == []
 
 
 def test_a_terminal_gets_the_newest_checkpoints_or_all_and_can_refuse_colour(sample):
