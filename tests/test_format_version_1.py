@@ -6,6 +6,7 @@ import pytest
 from blake3 import blake3
 
 from ckptflow import catalog
+from ckptflow.catalog.schemas import SCHEMAS
 from tests.support import PROJECT, Archive, Trainer, contents, names
 
 ROWS = {"checkpoints": 11, "files": 36, "findings": 3, "metrics": 7, "events": 18}
@@ -25,6 +26,10 @@ def test_the_catalog_opens_whole(old):
     assert {name: tables.table(name).num_rows for name in ROWS} == ROWS
     assert tables.table("runs").num_rows == 2
     assert "exp" in old("status").out
+    for name in ROWS:
+        assert tables.table(name).schema.names == SCHEMAS[name].names
+    sums = "SELECT sum(bytes_archived) = sum(bytes_stored) AS same FROM runs"
+    assert tables.sql(sums).to_pylist() == [{"same": True}]
 
 
 @pytest.mark.parametrize("rebuilt", [False, True])

@@ -2,12 +2,14 @@
 
 import os
 import re
+from base64 import b64decode
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ckptflow.archive.layout import FORMAT_VERSION, require_known_format, run_token
+from ckptflow.catalog.added_columns import with_added_columns
 from ckptflow.errors import RebuildableError
 from ckptflow.model.history import History
 from ckptflow.stores.base import Store
@@ -45,7 +47,7 @@ class Parts:
                 raise damaged(uri, "it is cut short or is not Parquet")
         self.uris[path], self.stamps[path] = uri, _stamp(status)
 
-    def checked_query(self, connection: "Connection") -> str:
+    def checked_query(self, table: str, connection: "Connection") -> str:
         """The SQL that reads them all. Raises if one has no format version, or a newer one."""
         paths = _sql_list(self.uris)
         versions, schemas = _footers(connection, paths)
@@ -61,7 +63,8 @@ class Parts:
         # Matching columns by name is slow, and needed only where releases wrote different ones.
         mixed = list(schemas.values()) != [len(self.uris)]
         # DuckDB would take `a=b` in a path for a column.
-        return f"FROM read_parquet({paths}, hive_partitioning = false, union_by_name = {mixed})"
+        query = f"FROM read_parquet({paths}, hive_partitioning = false, union_by_name = {mixed})"
+        return with_added_columns(table, query, [b64decode(schema) for schema in schemas])
 
     def were_replaced(self) -> bool:
         try:

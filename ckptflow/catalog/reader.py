@@ -248,7 +248,7 @@ def _answer(
 
     def ask() -> Result:
         nonlocal defined
-        queries = {name: parts.checked_query(connection) for name, parts in tables.items()}
+        queries = {name: parts.checked_query(name, connection) for name, parts in tables.items()}
         queries |= {name: view_query(name) for name in VIEWS if name in names}
         for name, query in queries.items():
             connection.execute(f"CREATE {'TABLE' if load else 'VIEW'} {name} AS {query}")

@@ -4,7 +4,7 @@ WITH
 _rows AS (
     SELECT
         run, series, name, version, step, step_kind, attempt, sequence, status, is_latest,
-        on_disk, size_bytes, expired_at, damaged,
+        on_disk, size_bytes, stored_bytes, expired_at, damaged,
         coalesce(family, series) AS track,  -- the ranks of one save share it
         status IN ('complete', 'listed') AS is_save,
         archive_uri IS NOT NULL AND NOT damaged AS is_safe,
@@ -242,6 +242,7 @@ _holdings AS (
         count(*) FILTER (is_exposed) AS not_safe,
         coalesce(sum(size_bytes) FILTER (on_disk), 0)::BIGINT AS bytes_on_disk,
         coalesce(sum(size_bytes) FILTER (is_safe), 0)::BIGINT AS bytes_archived,
+        coalesce(sum(stored_bytes), 0)::BIGINT AS bytes_stored,
         coalesce(sum(size_bytes) FILTER (is_exposed), 0)::BIGINT AS bytes_not_safe
     FROM (
         SELECT *, status = 'complete' AND NOT is_safe AND (on_disk OR damaged)
@@ -321,7 +322,8 @@ _runs AS (
             AS redone_hours,
         CASE WHEN down_hours IS NOT NULL AND elapsed_hours IS NOT NULL THEN
             greatest(1 - (down_hours + coalesce(_totals.redone_hours, 0)) / elapsed_hours, 0)
-        END AS useful_share
+        END AS useful_share,
+        coalesce(_holdings.bytes_stored, 0) AS bytes_stored
     -- A run can have a finding, such as a bad state file, and no checkpoint.
     FROM (SELECT run FROM _holdings UNION SELECT run FROM _open)
     LEFT JOIN _holdings USING (run)

@@ -22,11 +22,6 @@ if TYPE_CHECKING:
 Array = NDArray[Any]
 Columns = dict[str, Array]
 
-# With the columns that a catalog of an earlier release lacks.
-_CHECKPOINTS = """(
-    FROM checkpoints UNION ALL BY NAME
-    SELECT '' AS health, '' AS health_reason WHERE false
-)"""
 # Numbers are doubles, so that a missing one is NaN. Times are in seconds since 1970.
 _QUERIES = {
     "checkpoints": f"""
@@ -39,12 +34,12 @@ _QUERIES = {
             status IN ('complete', 'listed') AS is_save,
             coalesce(archive_uri, if(on_disk, concat_ws(':', host, source_path), '')) AS address,
             {WHEREABOUTS} AS whereabouts
-        FROM {_CHECKPOINTS} ORDER BY run, series, sequence
+        FROM checkpoints ORDER BY run, series, sequence
     """,
-    "metrics": f"""
+    "metrics": """
         SELECT run, metric, version, series, attempt, health, value,
             coalesce(c.step, sequence)::DOUBLE AS step
-        FROM metrics JOIN {_CHECKPOINTS} c USING (run, version)
+        FROM metrics JOIN checkpoints c USING (run, version)
         WHERE value IS NOT NULL
         ORDER BY run, metric, series, sequence
     """,

@@ -19,9 +19,6 @@ if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection as Connection
 
 TABLES = ("runs", "metrics")  # what `run_rows` needs
-# The first release's catalogs lack these.
-_ADDED = {"health": "VARCHAR", "arrival": "BIGINT", "writer": "VARCHAR", "job": "BIGINT"}
-_ADDED |= {"first_seen": "TIMESTAMPTZ"}
 _NEWNESS = "(coalesce(job, 0), coalesce(arrival, 0), attempt, coalesce(step, -1), sequence)"
 _CANDIDATES = """
     SELECT * FROM saves
@@ -78,11 +75,9 @@ def run_rows(
     connection: "Connection", commands: CommandLines, fresh: Mapping[str, Fresh]
 ) -> list[Row]:
     """The most urgent first. It leaves the view `saves`: `checkpoints` with their `whereabouts`."""
-    has = connection.sql("FROM checkpoints").columns
-    added = "".join(f", NULL::{kind} AS {name}" for name, kind in _ADDED.items() if name not in has)
     connection.execute(
         f"CREATE VIEW saves AS SELECT *, {WHEREABOUTS} AS whereabouts, {_NEWNESS} AS newness "
-        f"FROM (SELECT *{added} FROM checkpoints) checkpoints"
+        "FROM checkpoints"
     )
     facts, good = (_by_run(connection, query) for query in (_FACTS, _LAST_GOOD))
     kinds, best = _by_run(connection, _OPEN_KINDS), _best_saves(connection, commands, fresh)

@@ -89,6 +89,8 @@ def _safety(runs: list[Row]) -> Tile:
         return Tile("Not yet safe", human_size(total("bytes_not_safe")), note, "warning")
     if archived := total("archived"):
         note = f"in {count(archived, 'checkpoint')}"
+        if (stored := total("bytes_stored")) < total("bytes_archived"):
+            note += f", stored in {human_size(stored)}"
         return Tile("Archived", human_size(total("bytes_archived")), note)
     return Tile("Archived", "none", "nothing is waiting")
 

@@ -217,3 +217,8 @@ def useful_of(run: Row) -> str:
     if run["pauses"] and share(run["goodput"]) != share(run["useful_share"]):
         text += f"; goodput {share(run['goodput'])}, which counts pauses only"
     return text
+
+
+def raw_and_stored(raw: int, stored: int) -> str:
+    share = f" ({stored / raw:.0%})" if stored < raw else ""
+    return f"{human_size(raw)} raw, {human_size(stored)} stored{share}"

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from ckptflow.text import human_size
 from tests.lifecycle.crashing import start, was_killed
 from tests.lifecycle.rivals import end_leases, manifests, stopped_at
 from tests.lifecycle.test_rivals import s3  # noqa: F401
@@ -62,6 +63,9 @@ def test_an_unchanged_tensor_is_stored_once_and_forms_mix(archive, tuner):
     archive.prune("exp", "--keep-last", 1)
     assert tuner.steps == [30, 40]
     assert "sound" in archive("verify", "--deep").out
+    stored = human_size(sum(row["stored_bytes"] for row in rows))
+    assert f"raw, {stored} stored" in archive("status").out
+    assert f"raw, {stored} stored" in archive("status", "exp").out
 
 
 def test_a_file_of_several_blocks_and_a_restore_that_goes_on(folder_archive, tuner):

@@ -41,6 +41,7 @@ _GAUGES: dict[str, tuple[str, Reading]] = {
     "uncataloged_checkpoints": ("Archived since the last pass.", _column("uncataloged")),
     "disk_bytes": ("The size of the versions on disk when last seen.", _column("bytes_on_disk")),
     "archived_bytes": ("The size of the archived versions.", _column("bytes_archived")),
+    "stored_bytes": ("What they take up in the archive.", _column("bytes_stored")),
     "unsafe_bytes": ("The size of the versions that are not safe.", _column("bytes_not_safe")),
     "lost_seconds": ("The time lost in pauses.", _column("lost_hours", 3600)),
     "goodput_ratio": ("The share of the time that was not paused.", _column("goodput")),

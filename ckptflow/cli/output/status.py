@@ -43,6 +43,8 @@ def _on_disk(run: Row) -> str:
 
 def print_runs(runs: list[Row], commands: CommandLines) -> None:
     states, now = [words.standing(run) for run in runs], time.time()
+    raw, stored = (sum(run[name] for run in runs) for name in ("bytes_archived", "bytes_stored"))
+    as_stored = Column("STORED", [words.size(run["bytes_stored"]) for run in runs], spare=5)
     columns.print_fitted(
         [
             Column("RUN", [printable(run["run"]) for run in runs], right=False),
@@ -54,6 +56,7 @@ def print_runs(runs: list[Row], commands: CommandLines) -> None:
             Column("ON DISK", [_on_disk(run) for run in runs], spare=7),
             Column("BEST", [figure((run["best"] or {}).get("value")) for run in runs], spare=8),
             Column("ARCHIVED", [words.size(run["bytes_archived"]) for run in runs], spare=5),
+            *[as_stored] * (stored != raw),
             Column("UNSAFE", [words.size(run["bytes_not_safe"]) for run in runs], spare=2),
             Column("REDONE", [words.hours(run["redone_hours"]) for run in runs], spare=4),
             Column("DOWN", [words.hours(run["down_hours"]) for run in runs], spare=3),
@@ -61,6 +64,8 @@ def print_runs(runs: list[Row], commands: CommandLines) -> None:
         ],
         list(map(_why, runs)),
     )
+    if stored != raw:
+        print(f"Archived in all: {words.raw_and_stored(raw, stored)}.")
     if sys.stdout.isatty():
         urgent = sum(state.style != "good" for state in states)
         note = f"{count(len(runs), 'run')}, {urgent or 'none'} to look at."
@@ -120,6 +125,8 @@ def _print_facts(run: Row, checkpoints: list[Row]) -> None:
         "Checkpoints": "; ".join(
             [f"{run['checkpoints']:,} in {count(run['attempts'], 'attempt')}", *held]
         ),
+        "Archive size": run["bytes_stored"]
+        and words.raw_and_stored(run["bytes_archived"], run["bytes_stored"]),
         "Time down": words.time_down(run),
     }
     if run["discarded_steps"] or run["redone_hours"]:
