@@ -49,7 +49,7 @@ _gaps AS (
         s.saved_at AS ended_at,
         coalesce(s.previous_at, s.saved_at - to_seconds(f.lost_seconds)) AS started_at
     -- An acknowledged pause still took its time. Older catalogs lack that column.
-    FROM (FROM findings UNION ALL BY NAME SELECT NULL::TIMESTAMPTZ AS acknowledged_at WHERE false) f
+    FROM findings f
     JOIN _saves s ON s.run = f.run AND s.version = f.version
     WHERE f.kind = 'timestamp_gap' AND (f.resolved_at IS NULL OR f.resolved_at = f.acknowledged_at)
         AND f.lost_seconds IS NOT NULL AND s.saved_at IS NOT NULL
