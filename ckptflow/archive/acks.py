@@ -10,8 +10,8 @@ from ckptflow.model.findings import Finding
 from ckptflow.model.history import History
 from ckptflow.stores.parallel import in_parallel
 
-# Their message changes when there is more harm: another bad save, another damaged file.
-_GROWING = ("bad_values", "corrupt", "missing_file", "truncated", "unreadable")
+# Their message changes when there is more harm: another bad or unsent save, or damaged file.
+_GROWING = ("bad_values", "corrupt", "missing_file", "truncated", "unreadable", "upload_failed")
 
 
 class AckRecord(Record, frozen=True):

@@ -29,6 +29,8 @@ def move_run(catalog: Store, old: str, new: str) -> None:
     for source, target in zip(_notes(old), _notes(new), strict=True):
         if (data := catalog.get(source)) is not None:
             catalog.put(target, data)
+    if failure := FailureNotes(catalog).read(old):
+        FailureNotes(catalog).write(replace(failure, run=new))
     tables = RunTables(catalog, old)
     if catalog.head(tables.key("checkpoints")):
         RunTables(catalog, new).write(tables.read()[0])

@@ -63,7 +63,8 @@ def _why_it_stays_open(run: Run, finding: Finding, shown: Collection[str]) -> st
         return f"it holds back expiry. Once one job is stopped, this ends it: {command}"
     if finding.kind == "rolled_back":
         return f"it decides where the run resumes. The next save ends it, or: {undo_command(run)}"
-    if occurrence_of(finding) not in shown:
+    # `status` shows a failed upload from its note, before any pass has cataloged it.
+    if occurrence_of(finding) not in shown and finding.kind != "upload_failed":
         command = run.settings.commands.line("ack", run.name, kind=finding.kind)
         return f"it is new ({finding.message.rstrip('.')}). To close it too: {command}"
     return None

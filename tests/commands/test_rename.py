@@ -5,6 +5,7 @@ import itertools
 import json
 import shlex
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -27,6 +28,9 @@ def lose_the_lists(archive):
     archive("rebuild")
 
 
+@pytest.mark.parametrize(
+    "location", ["folder", pytest.param("s3", marks=pytest.mark.slow)], indirect=True
+)
 def test_all_know_the_new_name_and_a_new_run_may_take_the_old(archive, trainer, tmp_path):
     archive.run(trainer.save(10, 20).folder)
     original, data = contents(trainer.folder), archive.keys("/_data/")
@@ -60,6 +64,25 @@ def test_no_ledger_is_opened_by_a_name_alone():
     ]
 
     assert [module for module, call in calls if len(call.args) < 3] == ["workdir.bucket_pruning"]
+
+
+def test_a_failed_upload_stays_in_sight_until_it_is_acknowledged(folder_archive, trainer):
+    def shown():
+        return [each["kind"] for each in folder_archive("status", "new", "--json").json["findings"]]
+
+    folder_archive.run(trainer.save(10).folder)
+    data = Path(folder_archive.store.uri("runs/exp/_data"))
+    data.rename("aside")
+    data.write_text("in the way")
+    folder_archive("archive", trainer.save(20).folder, status=3)
+
+    folder_archive("rename", "exp", "new")
+
+    assert shown() == ["upload_failed"]
+    folder_archive("ack", "new")
+    assert shown() == []
+    folder_archive("archive", trainer.save(30).folder, status=3)
+    assert shown() == ["upload_failed"]
 
 
 def test_names_can_be_swapped(folder_archive, tmp_path):
