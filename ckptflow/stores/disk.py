@@ -58,7 +58,7 @@ def _make_folder(folder: Path) -> None:
         sync_folder(folder.parent)
 
 
-def write_at(descriptor: int, data: bytes, offset: int) -> None:
+def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
     rest = memoryview(data)
     while rest:
         written = os.pwrite(descriptor, rest, offset)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ckptflow.stores import disk
 from ckptflow.transfer.objects import OpenTarget
+from ckptflow.workdir.direct import DirectWriter, direct_writer
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +27,10 @@ class IncomingFile:
                 file = _OpenFile(descriptor)
                 if file.found_size > size:
                     os.ftruncate(descriptor, size)
-                yield file
+                # A file that holds something is read too, which goes through the cache.
+                new_size = 0 if file.found_size else size
+                with direct_writer(self.path, descriptor, new_size) as file.direct:
+                    yield file
             finally:
                 os.close(descriptor)
 
@@ -43,11 +47,15 @@ class _OpenFile:
     def __init__(self, descriptor: int) -> None:
         self._descriptor, self._writing = descriptor, disk.WriteLock()
         self.found_size = os.fstat(descriptor).st_size
+        self.direct: DirectWriter | None = None
 
     def read_range(self, start: int, size: int, chunk_size: int) -> Iterator[bytes]:
         return disk.read_range(self._descriptor, start, size, chunk_size)
 
     def write(self, chunk: bytes, offset: int) -> None:
+        if self.direct:
+            self.direct.write(chunk, offset)
+            return
         with self._writing:
             disk.write_at(self._descriptor, chunk, offset)
 

@@ -3,7 +3,6 @@
 import re
 
 import pytest
-from botocore.auth import SigV4Auth
 
 from ckptflow.errors import DamagedObjectError
 from ckptflow.stores.locations import open_store
@@ -29,10 +28,9 @@ def test_the_installed_botocore_allows_the_fast_route(minio_location):
 @pytest.mark.parametrize(
     ("owner", "name", "value"),
     [
-        (fast_route._Signer, "payload", lambda self: "takes other arguments"),
-        (fast_route._Signer, "canonical_headers", lambda self, headers: "signs differently"),
-        (fast_route._Signer, "canonical_headers", SigV4Auth.canonical_headers),
-        (fast_route, "URLLib3Session", lambda: "takes other arguments"),
+        (fast_route, "S3SigV4Auth", lambda: "takes other arguments"),
+        (fast_route, "signed", lambda *_: {"Authorization": "signs differently"}),
+        (fast_route, "Wire", lambda: "takes other arguments"),
         (fast_route, "_SCOPE", re.compile("another kind of signature")),
     ],
 )

@@ -15,7 +15,6 @@ import boto3
 import botocore.session
 from botocore.config import Config
 from botocore.loaders import Loader, create_loader
-from urllib3 import HTTPResponse
 from urllib3.exceptions import IncompleteRead
 
 from ckptflow.errors import StoreError, TransientStoreError
@@ -25,7 +24,7 @@ from ckptflow.stores.keys import SCRATCH
 from ckptflow.stores.s3 import errors as s3_errors
 from ckptflow.stores.s3.key_pace import KeyPace
 from ckptflow.stores.s3.plain_route import PlainRoute
-from ckptflow.stores.s3.route import MAX_CONNECTIONS, Body, Route
+from ckptflow.stores.s3.route import MAX_CONNECTIONS, Body, Response, Route
 from ckptflow.stores.s3.shared_call import SharedCall
 
 T = TypeVar("T")
@@ -110,7 +109,7 @@ class S3Client:
     @contextmanager
     def open(
         self, method: str, key: str, headers: Mapping[str, str], body: Body = None, query: str = ""
-    ) -> Iterator[HTTPResponse]:
+    ) -> Iterator[Response]:
         route = self.route()
         action = {"PUT": "write", "DELETE": "delete"}.get(method, "read")
         headers = {**headers, **(_PAYER if self.options.requester_pays else {})}
@@ -131,6 +130,20 @@ class S3Client:
             finally:
                 response.close()  # keeps the connection only if the reply was read to its end
                 response.release_conn()
+
+    def list_as_xml(self, prefix: str, query: str) -> bytes:
+        """One attempt at a page of a listing, by a route that `lists`."""
+        route, headers = self.route(), _PAYER if self.options.requester_pays else {}
+        with self.explained("list", prefix):
+            response = route.send("GET", "", query, headers, None)
+            try:
+                body = response.read()
+            finally:
+                response.close()
+                response.release_conn()
+        if response.status >= 300:
+            raise s3_errors.from_reply("list", self.uri(prefix), response.status, *_error_in(body))
+        return body
 
     def retrying(self, attempt: Callable[[], T], attempts: int = ATTEMPTS) -> T:
         self.route()

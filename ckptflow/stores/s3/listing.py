@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
+from urllib.parse import quote, unquote_plus, urlencode
+from xml.etree import ElementTree
 
 from ckptflow.errors import DamagedObjectError, StoreError, TransientStoreError
 from ckptflow.stores.keys import is_key
@@ -11,6 +13,7 @@ from ckptflow.stores.parallel import in_parallel
 from ckptflow.stores.s3.client import S3Client
 
 _DELETES_PER_CALL = 1000
+_IN_QUERY = {"Prefix": "prefix", "ContinuationToken": "continuation-token"}
 
 
 def list_sizes(client: S3Client, prefix: str) -> dict[str, int]:
@@ -33,16 +36,16 @@ def _list_once(client: S3Client, prefix: str) -> dict[str, int]:
 
 
 def list_objects(client: S3Client, prefix: str) -> dict[str, dict[str, Any]]:
-    """As the store describes them, by key."""
+    """The `Size` and, if the store tells it, the `StorageClass` of each, by key."""
     objects: dict[str, dict[str, Any]] = {}
     query = {"Prefix": client.prefix + prefix}
 
     def read_page() -> str | None:
         try:
-            page = client.call_once("list_objects_v2", "list", prefix, **query)
+            page = _page(client, prefix, query)
             found = {item["Key"]: item for item in page.get("Contents", ()) if item["Size"] >= 0}
             token = page["NextContinuationToken"] if page["IsTruncated"] else None
-        except (KeyError, ValueError):
+        except (KeyError, ValueError, ElementTree.ParseError):
             raise TransientStoreError(
                 f"Cannot list {client.uri(prefix)}: the replies make no sense. "
                 "Check the network and AWS_ENDPOINT_URL."
@@ -56,6 +59,28 @@ def list_objects(client: S3Client, prefix: str) -> dict[str, dict[str, Any]]:
     while token := client.retrying(read_page):
         query["ContinuationToken"] = token
     return objects
+
+
+def _page(client: S3Client, prefix: str, query: dict[str, str]) -> dict[str, Any]:
+    """In boto3's form, though it takes ten times as long to make it."""
+    if not client.route().lists:
+        return client.call_once("list_objects_v2", "list", prefix, **query)
+    asked = {_IN_QUERY[name]: value for name, value in query.items()}
+    with client.explained("list", prefix):
+        text = urlencode({"list-type": "2", **asked, "encoding-type": "url"}, quote_via=quote)
+    root = ElementTree.fromstring(client.list_as_xml(prefix, f"?{text}"))
+    page = _fields(root)
+    page["IsTruncated"] = {"true": True, "false": False}[page["IsTruncated"]]
+    page["Contents"] = [_fields(each) for each in root.iterfind("{*}Contents")]
+    for item in page["Contents"]:
+        item["Size"] = int(item["Size"])
+        if page.get("EncodingType") == "url":
+            item["Key"] = unquote_plus(item["Key"])
+    return page
+
+
+def _fields(element: ElementTree.Element) -> dict[str, Any]:
+    return {child.tag.rpartition("}")[2]: child.text or "" for child in element}
 
 
 def delete_keys(client: S3Client, keys: Sequence[str]) -> None:

@@ -33,6 +33,7 @@ _NUMBERS = ("ContentLength", "PartNumber")
 
 class PlainRoute:
     streams = False  # boto3 goes over a body more than once
+    lists = False
 
     def __init__(self, boto: Any, bucket: str) -> None:
         self._boto, self._bucket = boto, bucket
