@@ -5,10 +5,11 @@ from concurrent.futures import Future, wait
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
+from itertools import groupby
 from pathlib import PurePath
 
 from ckptflow.commands.results import PassResult, RunResult
-from ckptflow.commands.steps import DIRECT, Steps, in_background
+from ckptflow.commands.steps import DIRECT, Steps, in_background, in_lanes
 from ckptflow.errors import CkptflowError, collecting
 from ckptflow.lifecycle.archive import Archived, archive_run
 from ckptflow.lifecycle.backlog import backlog_of
@@ -27,6 +28,8 @@ from ckptflow.text import count, some
 # The suite lives above the core, which knows no Great Expectations.
 Validate = Callable[[Parsed], Parsed]
 _EVENTS_AT_ONCE = 500
+_SMALL_BACKLOG = 16 << 20  # bytes
+_SMALL_AT_ONCE = 2
 
 
 def run_pass(
@@ -51,6 +54,13 @@ def parse_step(
 def archive_step(state: RunState, steps: Steps) -> Archived:
     tries = steps.attempts("archive", state.run.name, partial(archive_run, state))
     return replace(tries[-1], versions=[row for each in tries for row in each.versions])
+
+
+def _is_small(parsed: ParsedRun) -> bool:
+    """Its time goes into waiting for replies, so others may go beside it, unless limits are set."""
+    settings = parsed.run.workspace.settings
+    size = sum(row.size or 0 for row in backlog_of(parsed.state)) if parsed.state else 0
+    return size <= _SMALL_BACKLOG and not (settings.jobs or settings.max_bandwidth)
 
 
 class Pass:
@@ -116,12 +126,18 @@ class Pass:
 
     def _upload(self, runs: Sequence[ParsedRun], suite: Future[None], idle: Future[None]) -> None:
         waiting: list[tuple[ParsedRun, Archived | None]] = []
+
+        def send(each: ParsedRun) -> None:
+            archived = self.archive(each.state) if each.state else None
+            # A hook may take long, and must not hold up the next run's upload.
+            if suite.done() and not (suite.exception() or each.run.settings.on_archived):
+                self._finish(each, archived)
+            else:
+                waiting.append((each, archived))
+
         try:
-            for each in runs:
-                waiting.append((each, self.archive(each.state) if each.state else None))
-                # A hook may take long, and must not hold up the next run's upload.
-                if suite.done() and not (suite.exception() or each.run.settings.on_archived):
-                    self._finish(*waiting.pop())
+            for are_small, alike in groupby(runs, _is_small):
+                in_lanes(send, [*alike], _SMALL_AT_ONCE if are_small else 1)
             suite.result()
             for each, archived in waiting:
                 self._finish(each, archived)

@@ -1,8 +1,9 @@
 """How a command's steps are carried out. Here they are plain calls; flows make each a task."""
 
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from contextvars import copy_context
 from typing import Protocol, TypeVar
@@ -65,3 +66,30 @@ def in_background(action: Callable[[], T]) -> Future[T]:
 
     threading.Thread(target=copy_context().run, args=(run,), daemon=True).start()
     return future
+
+
+def in_lanes(action: Callable[[T], None], items: Sequence[T], lanes: int) -> None:
+    """Begins the items in order, `lanes` at a time. None is begun once one has raised."""
+    left, taking = deque(items), threading.Lock()
+
+    def work() -> None:
+        try:
+            while True:
+                with taking:
+                    if not left:
+                        return
+                    item = left.popleft()
+                action(item)
+        finally:
+            with taking:
+                left.clear()
+
+    others = [in_background(work) for _ in range(min(lanes, len(items)) - 1)]
+    try:
+        work()
+    except Exception:
+        wait(others)
+        raise
+    wait(others)
+    for other in others:
+        other.result()

@@ -24,6 +24,7 @@ from ckptflow.transfer.objects import StoredObject
 _LINGER = 0.2  # seconds that an upload waits for others to share a turn with
 _UNWATCHED = 3.0  # seconds between two turns, in which others can come and go without a trace
 _LEASES = 3
+_LONGEST_TURN = 10  # in ordinary turns
 
 
 @dataclass(slots=True, eq=False)
@@ -88,6 +89,7 @@ class Committer:
     def _commit_some(self, lock: Lock) -> None:
         self._is_alone &= uptime() - self._seen_at < _UNWATCHED
         self._claim.keep_alive()
+        began = time.monotonic()
         if self._prepare:
             self.state, self._prepare = self._prepare(self.state, lock), None
             self._is_alone &= self.state.ledger is self._claim.ledger
@@ -97,7 +99,9 @@ class Committer:
         self._is_alone &= not self.state.ledger.overtaken
         # Looking at every object would double the requests for thousands of tiny saves.
         look = not self._is_alone or len(self._ready) < CHUNK // 2
-        deadline = time.monotonic() + TURN_SECONDS
+        # The listing grows with the run. Turns of one length would make the whole quadratic.
+        now = time.monotonic()
+        deadline = now + TURN_SECONDS * min(max(1, 2 * (now - began)), _LONGEST_TURN)
         while self._ready and time.monotonic() < deadline:
             self._commit(self._ready[:CHUNK], lock, look)
             del self._ready[:CHUNK]

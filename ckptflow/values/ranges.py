@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
 SHRANK = "it is shorter than when it was found"
+_READ_WHOLE = 1 << 16  # in one read, where seeking about in a zip would take several
 
 
 class SourceError(Exception):
@@ -16,7 +17,8 @@ class SourceError(Exception):
 
 
 def open_range(source: FileSource, location: str, start: int, size: int) -> BinaryIO:
-    return io.BufferedReader(_Range(source, location, start, size))
+    file = io.BufferedReader(_Range(source, location, start, size))
+    return io.BytesIO(file.read(size)) if size <= _READ_WHOLE else file
 
 
 class _Range(io.RawIOBase):

@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, TextIO
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from ckptflow.transfer.objects import Progress
 
 _COLOURS = {"error": "31", "warning": "33", "info": "2", "good": "32", "title": "1"}
+_has_bar = threading.Lock()  # small runs are uploaded side by side, and two bars would mix
 
 
 def styled(text: str, style: str, stream: TextIO | None = None) -> str:
@@ -70,9 +72,16 @@ def show_logs() -> None:
 
 @contextmanager
 def progress_meter(label: str, total: int) -> Iterator["Progress"]:
-    if not total or not sys.stderr.isatty():
+    if not total or not sys.stderr.isatty() or not _has_bar.acquire(blocking=False):
         yield lambda done: None
         return
+    try:
+        yield from _bar(label, total)
+    finally:
+        _has_bar.release()
+
+
+def _bar(label: str, total: int) -> Iterator["Progress"]:
     from rich import progress
     from rich.console import Console
 
