@@ -5,7 +5,7 @@ from typing import Any
 from ckptflow.commands.retention import retain_sources
 from ckptflow.errors import UsageError
 from ckptflow.flows.job import conclude, job, open_workspace, sources_of
-from ckptflow.flows.parameters import Location, Locations
+from ckptflow.flows.parameters import Line, Location, Locations
 from ckptflow.settings import Policy, refuse_misplaced_rules
 from ckptflow.tasks.artifacts import plan_section
 from ckptflow.tasks.sdk import flow
@@ -20,7 +20,7 @@ def retention(
     expire: Policy | None = None,
     archive: Location | None = None,
     catalog: Location | None = None,
-    name: str | None = None,
+    name: Line | None = None,
     config: Location | None = None,
 ) -> dict[str, Any]:
     """Plan what the policies delete from the disk and from the archive; with apply, delete it.
@@ -47,13 +47,15 @@ def retention(
             name,
             prune=lambda configured: prune or configured,
             expire=lambda configured: expire.with_grace_of(configured) if expire else configured,
+            slims=True,
             apply=apply,
             steps=Tasks(workspace),
         )
     rows = [
         {"run": plan.run, "name": row.name, "version": row.id, "policy": plan.policy}
-        | {"action": "keep" if keep else "delete", "reason": reason}
+        | {"action": plan.action(keep), "reason": reason}
         | {"goes_after": plan.goes_after(row.id)}
+        | plan.facts_of(row)
         for plan in result.plans
         for row, keep, reason in plan.decisions
     ]

@@ -5,16 +5,18 @@ from dataclasses import replace
 from typing import TypeVar
 
 from ckptflow.archive.codec import decode, encode
-from ckptflow.archive.layout import META, data_prefix, run_prefix, short_hash
+from ckptflow.archive.layout import META, Home, data_prefix, run_prefix, short_hash
 from ckptflow.archive.manifest import Manifest, decode_manifest
 from ckptflow.archive.records import (
     DAMAGED,
     EVENTS,
     EXPIRED,
     MANIFESTS,
+    SLIMMED,
     DamageRecord,
     EventRecord,
     Kind,
+    ManifestRecord,
 )
 from ckptflow.errors import CkptflowError, DamagedObjectError
 from ckptflow.log import log
@@ -35,9 +37,10 @@ def _stored_as(folder: str) -> tuple[str, str]:
 
 
 class Ledger:
-    def __init__(self, store: Store, run: str) -> None:
-        self.store, self.run = store, run
-        self.prefix = f"{run_prefix(run)}{META}/"
+    def __init__(self, store: Store, run: str, home: Home | None = None) -> None:
+        """Commands take it from `Workspace.ledger`, which knows the home of a renamed run."""
+        self.store, self.run, self.home = store, run, home or Home(run)
+        self.prefix = f"{run_prefix(self.home)}{META}/"
         self._sizes = self._list(self.prefix)
         self._manifests: dict[str, Manifest] = {}
         self.overtaken = False  # a later listing showed that someone else has written
@@ -67,6 +70,11 @@ class Ledger:
         """Once overtaken it equals no new ledger's, so that what was loaded is loaded again."""
         listing = sorted((k, sorted(v.items())) for k, v in self._sizes.items() if v)
         return short_hash(listing, "overtaken") if self.overtaken else short_hash(listing)
+
+    @property
+    def is_in_use(self) -> bool:
+        """Whether the run has any record but claims."""
+        return any(names for folder, names in self._sizes.items() if folder != CLAIMS_FOLDER)
 
     def key(self, kind: Kind[T], name: str) -> str:
         folder, ending = _stored_as(kind.folder)
@@ -115,6 +123,8 @@ class Ledger:
             self.store.delete(self.key(kind, name) for name in present)
         for name in present:
             self._sizes[kind.folder].pop(name, None)
+            if kind is SLIMMED:
+                self._manifests.pop(name, None)
 
     def log(self, event: Event) -> None:
         if not self.has(EVENTS, event.id):
@@ -128,6 +138,10 @@ class Ledger:
         self.write(MANIFESTS, manifest.version.id, manifest.record())
         self._manifests[manifest.version.id] = manifest
 
+    def slim(self, manifest: Manifest) -> None:
+        self.write(SLIMMED, manifest.version.id, manifest.record())
+        self._manifests[manifest.version.id] = manifest
+
     def retire(self, manifest: Manifest, expiry: Event) -> None:
         """Keep the copy of a manifest that outlasts its version."""
         expired = replace(manifest, expiry=expiry)
@@ -137,13 +151,22 @@ class Ledger:
     def manifest(self, version_id: str, *, fresh: bool = False) -> Manifest:
         """A version's manifest or, once it has expired, the copy that was kept of it."""
         if fresh or version_id not in self._manifests:
-            expired = self.has(EXPIRED, version_id) and not self.has(MANIFESTS, version_id)
-            key = self.key(EXPIRED if expired else MANIFESTS, version_id)
-            where = self.store.uri(key)
-            if (data := self.store.get(key)) is None:
-                raise DamagedObjectError(f"the manifest {where} is missing", "missing_file")
-            self._manifests[version_id] = decode_manifest(data, self.run, version_id, where)
+            self._manifests[version_id] = self.read_manifest(self.kind_of(version_id), version_id)
         return self._manifests[version_id]
+
+    def kind_of(self, version_id: str) -> Kind[ManifestRecord]:
+        """Which record describes a version now."""
+        if self.has(MANIFESTS, version_id):
+            return SLIMMED if self.has(SLIMMED, version_id) else MANIFESTS
+        return EXPIRED if self.has(EXPIRED, version_id) else MANIFESTS
+
+    def read_manifest(self, kind: Kind[ManifestRecord], version_id: str) -> Manifest:
+        """It is not kept in memory."""
+        key = self.key(kind, version_id)
+        where = self.store.uri(key)
+        if (data := self.store.get(key)) is None:
+            raise DamagedObjectError(f"the manifest {where} is missing", "missing_file")
+        return decode_manifest(data, self.home, version_id, where)
 
     def try_manifest(self, version_id: str) -> Manifest | DamagedObjectError:
         try:
@@ -151,5 +174,12 @@ class Ledger:
         except DamagedObjectError as error:
             return error
 
+    def release(self, version_id: str) -> None:
+        """Free the memory of a manifest that was read."""
+        self._manifests.pop(version_id, None)
+
+    def size_of(self, kind: Kind[T], name: str) -> int:
+        return self._sizes.get(kind.folder, {}).get(name, 0)
+
     def data_uri(self, row: Version) -> str:
-        return self.store.uri(data_prefix(self.run, row.name, row.id).rstrip("/"))
+        return self.store.uri(data_prefix(self.home, row.name, row.id).rstrip("/"))

@@ -2,27 +2,38 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
-from itertools import zip_longest
+from itertools import compress, zip_longest
 from typing import Any
 
 from msgspec.structs import astuple
 
 from ckptflow.archive.codec import decode
-from ckptflow.archive.layout import FORMAT_VERSION, data_prefix, require_known_format
+from ckptflow.archive.layout import (
+    FORMAT_VERSION,
+    NEWEST_FORMAT,
+    Home,
+    data_prefix,
+    pieces_prefix,
+    require_known_format,
+    short_hash,
+)
 from ckptflow.archive.records import (
     EventRecord,
     FileRecord,
     FormatRecord,
     ManifestRecord,
     NoteRecord,
+    PieceRecord,
+    SlimRecord,
 )
 from ckptflow.errors import DamagedObjectError
 from ckptflow.model.history import Event
 from ckptflow.model.saves import OWN_PREFIX, FileEntry, Problem, Save
-from ckptflow.model.versions import Place, Presence, Version
-from ckptflow.transfer.objects import Content, StoredObject
+from ckptflow.model.versions import Place, Presence, Slimming, Version
+from ckptflow.transfer.cutting import LARGEST, covers
+from ckptflow.transfer.objects import Content, Piece, StoredObject, in_store
 
 # The fields of a Save that a manifest keeps as they are.
 _FROM_SAVE = {*ManifestRecord.__struct_fields__} & {*Save._fields} - {"files", "metrics", "notes"}
@@ -38,7 +49,7 @@ def variant_path(folder: str, path: str, node: int) -> str:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Manifest:
-    run: str
+    run: Home
     version: Version  # as it was when it was archived
     objects: tuple[StoredObject, ...]  # one per file
     archived_at: float
@@ -74,8 +85,38 @@ class Manifest:
         version = self.version._replace(save=save)
         return replace(self, version=version, objects=objects, nodes=0, owners=())
 
+    def without(self, paths: Container[str], at: float) -> "Manifest":
+        """Slimmed."""
+        stays = [file.path not in paths for file, _ in self.files]
+        dropped = tuple((f, each.content.digest) for f, each in self.files if f.path in paths)
+        save = self.version.save
+        save = save._replace(files=tuple(compress(save.files, stays)), resumable=False)
+        return replace(
+            self,
+            version=self.version._replace(save=save, slimming=Slimming(at, dropped)),
+            objects=tuple(compress(self.objects, stays)),
+            owners=tuple(compress(self.owners, stays)),
+        )
+
+    @property
+    def in_store(self) -> list[StoredObject]:
+        return in_store(self.objects)
+
+    @property
+    def pieces(self) -> list[StoredObject]:
+        return [each for each in self.in_store if each.planes]
+
+    @property
+    def keys(self) -> list[str]:
+        """Also where a compressed file would lie, since an earlier try may have sent it plain."""
+        return [each.key for each in (*self.objects, *self.pieces)]
+
     def row(self, archive_uri: str | None) -> Version:
+        plain, pieces = [each for each in self.objects if not each.pieces], self.pieces
+        own = [each for each in pieces if owner_of(each.key) == self.version.id]
         return self.version._replace(
+            compressed=bool(pieces),
+            added_bytes=sum(each.size for each in (*plain, *own)) if pieces else None,
             sequence=None,
             archive_uri=archive_uri,
             archived_at=self.archived_at,
@@ -83,16 +124,20 @@ class Manifest:
             digests=tuple(stored.content.digest for stored in self.objects),
         )
 
-    def event(self) -> Event:
+    def events(self) -> list[Event]:
         row, at = self.version, self.archived_at
-        event_id = f"archived-{row.id}-{at:.6f}"
-        return Event(event_id, "archived", at, row.name, row.id, row.place.host, self.flow_run_id)
+        about = row.name, row.id, row.place.host, self.flow_run_id
+        events = [Event(f"archived-{row.id}-{at:.6f}", "archived", at, *about)]
+        if row.slimming:
+            events.append(Event(f"slimmed-{row.id}", "slimmed", row.slimming.at, row.name, row.id))
+        return events
 
     def record(self) -> ManifestRecord:
         row, save = self.version, self.version.save
         metrics: dict[str, Any] = {k: v if math.isfinite(v) else str(v) for k, v in save.metrics}
+        is_plain = not (row.slimming or any(stored.pieces for stored in self.objects))
         return ManifestRecord(
-            format_version=FORMAT_VERSION,
+            format_version=FORMAT_VERSION if is_plain else NEWEST_FORMAT,
             run=self.run,
             version=row.id,
             **{name: getattr(save, name) for name in _FROM_SAVE},
@@ -112,12 +157,17 @@ class Manifest:
                 for (f, stored), node in zip_longest(self.files, self.owners)
             ],
             nodes=self.nodes,
+            slimming=SlimRecord(*row.slimming) if row.slimming else None,
             expiry=EventRecord(*self.expiry) if self.expiry else None,
         )
 
 
 def file_record(file: FileEntry, stored: StoredObject, node: int | None = None) -> FileRecord:
     content = stored.content
+    pieces = tuple(
+        PieceRecord("/".join(each.key.split("/")[-2:]), each.size, each.checksum, extents)
+        for each, extents in stored.pieces
+    )
     return FileRecord(
         file.path,
         file.role,
@@ -128,7 +178,20 @@ def file_record(file: FileEntry, stored: StoredObject, node: int | None = None) 
         content.blocks,
         stored.checksum,
         node,
+        pieces,
+        _seal(content.blocks, pieces),
     )
+
+
+def _seal(blocks: Sequence[str], pieces: Sequence[PieceRecord]) -> str:
+    """Without it, a record could be damaged although every object that it names is sound."""
+    places = (f"{each.object}{[n for extent in each.extents for n in extent]}" for each in pieces)
+    return short_hash(*blocks, *places) if pieces else ""
+
+
+def owner_of(key: str) -> str:
+    """The version that added a piece."""
+    return key.rsplit("/", 2)[-2]
 
 
 def entry_of(record: FileRecord) -> FileEntry:
@@ -136,12 +199,35 @@ def entry_of(record: FileRecord) -> FileEntry:
     return FileEntry(record.path, record.role, record.size, record.mtime_ns, token)
 
 
+def content_in(record: FileRecord) -> Content:
+    return Content(record.size, record.block_size, record.blake3)
+
+
 def object_of(prefix: str, record: FileRecord) -> StoredObject:
-    content = Content(record.size, record.block_size, record.blake3)
-    return StoredObject(prefix + record.path, content, record.checksum)
+    folder = pieces_prefix(prefix) if record.pieces else ""
+    pieces = tuple(_piece_of(folder, each) for each in record.pieces)
+    return StoredObject(prefix + record.path, content_in(record), record.checksum, pieces)
 
 
-def decode_manifest(data: bytes, run: str, version_id: str, where: str) -> Manifest:
+def _piece_of(folder: str, record: PieceRecord) -> Piece:
+    digest, _, planes = record.object.partition("/")[2].partition(".")
+    size = sum(length for _, length in record.extents)
+    content, key = Content(size, size, (digest,)), folder + record.object
+    stored = StoredObject(key, content, record.checksum, (), int(planes), record.size)
+    return Piece(stored, record.extents)
+
+
+def _pieces_fit(record: FileRecord) -> bool:
+    if record.seal != _seal(record.blake3, record.pieces):
+        return False
+    sizes = (sum(length for _, length in each.extents) for each in record.pieces)
+    extents = (extent for each in record.pieces for extent in each.extents)
+    return not record.pieces or (
+        all(0 < n <= LARGEST for n in sizes) and covers(record.size, extents)
+    )
+
+
+def decode_manifest(data: bytes, run: Home, version_id: str, where: str) -> Manifest:
     try:
         record = decode(data, ManifestRecord, where, "manifest")
     except DamagedObjectError:  # unless a later release wrote it
@@ -153,12 +239,14 @@ def decode_manifest(data: bytes, run: str, version_id: str, where: str) -> Manif
         cause = f"it describes version {record.version!r}"
     elif uncovered := [file for file, stored in manifest.files if not stored.content.is_consistent]:
         cause = f"the hashes of {uncovered[0].path} do not cover its size"
+    elif unfit := [file for file in record.files if not _pieces_fit(file)]:
+        cause = f"the pieces of {unfit[0].path} do not fit its hashes"
     else:
         return manifest
     raise DamagedObjectError(f"{where} is not a valid manifest: {cause}")
 
 
-def _from_record(record: ManifestRecord, run: str) -> Manifest:
+def _from_record(record: ManifestRecord, run: Home) -> Manifest:
     save = Save(
         **{name: getattr(record, name) for name in _FROM_SAVE},
         recorded_at=record.saved_at if record.time_source == "recorded" else None,
@@ -178,6 +266,7 @@ def _from_record(record: ManifestRecord, run: str) -> Manifest:
             record.saved_at,
             record.time_source,
             arrival=record.arrival,
+            slimming=Slimming(*astuple(record.slimming)) if record.slimming else None,
             first_seen=record.first_seen or record.archived_at,
             **{name: getattr(record, name) for name in _FROM_VERSION},
         ),

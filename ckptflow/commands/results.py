@@ -31,7 +31,9 @@ class RunResult:
     uploaded: Sequence[Version] = ()
     pruned: Sequence[Version] = ()
     expired: Sequence[Version] = ()
+    slimmed: Sequence[Version] = ()
     left_out: Sequence[LeftOut] | None = None  # only `check` counts it
+    latest_here: Sequence[Version] | None = None  # what `latest` would print; only `check` tells
 
     @classmethod
     def of(cls, parsed: ParsedRun, state: RunState | None = None) -> "RunResult":
@@ -55,13 +57,19 @@ class RunResult:
     def findings(self) -> list[Finding]:
         """The open ones."""
         known = self.last_pass or LastPass()
-        findings = self.history.open_findings if self.history else known.findings
+        findings = self.history.unacknowledged if self.history else known.findings
         only = self.run.folder and self.run.scan.only
         return [finding for finding in findings if not only or finding.name == only]
 
     @property
     def totals(self) -> Totals:
         return Totals.of(self.history) if self.history else (self.last_pass or LastPass()).totals
+
+    @property
+    def latest(self) -> str | None:
+        if self.latest_here is None:
+            return self.totals.latest
+        return next((row.name for row in self.latest_here), None)
 
     @property
     def uploaded_bytes(self) -> int:
@@ -72,12 +80,14 @@ class RunResult:
         return {
             "run": self.name,
             "checkpoints": totals.statuses,
-            "latest": totals.latest,
+            "gone": totals.gone,
+            "latest": self.latest,
             "archived": totals.archived,
             "uploaded": [row.name for row in self.uploaded],
             "uploaded_bytes": self.uploaded_bytes,
             "pruned": [row.name for row in self.pruned],
             "expired": [row.name for row in self.expired],
+            "slimmed": [row.name for row in self.slimmed],
         }
 
 

@@ -89,8 +89,10 @@ class Pass:
         else:
             self._judge(parsed)
             self._finish_all(idle)
-        self._announce([*busy, *self._meet_budgets(parsed.runs)])
-        return PassResult([self._results[id(each)] for each in parsed.runs], tuple(self._errors))
+        self._results |= {id(each): RunResult.of(each) for each in parsed.absent}
+        self._announce([*busy, *self._meet_budgets(parsed.runs), *parsed.absent])
+        runs = [self._results[id(each)] for each in [*parsed.runs, *parsed.absent]]
+        return PassResult(runs, tuple(self._errors))
 
     def has_uploads(self, state: RunState) -> bool:
         return bool(backlog_of(state))
@@ -170,7 +172,14 @@ class Pass:
 
     def _retain(self, parsed: ParsedRun, on_disk: Policy | None) -> None:
         run, before = parsed.run, self._results[id(parsed)]
-        retain = partial(retain_run, run, self._states[id(parsed)], on_disk, run.settings.expire)
+        retain = partial(
+            retain_run,
+            run,
+            self._states[id(parsed)],
+            on_disk,
+            run.settings.expire,
+            run.settings.slim,
+        )
         tries = self._steps.attempts("retain", run.name, retain)
         self._states[id(parsed)] = tries[-1].state
         self._results[id(parsed)] = replace(
@@ -179,6 +188,7 @@ class Pass:
             uploaded=before.uploaded,
             pruned=[*before.pruned, *(d.version for t in tries for d in t.pruned if not d.keep)],
             expired=[*before.expired, *(d.version for t in tries for d in t.expired if not d.keep)],
+            slimmed=[*before.slimmed, *(d.version for t in tries for d in t.slimmed if not d.keep)],
         )
 
     def _meet_budgets(self, runs: Sequence[ParsedRun]) -> list[ParsedRun]:

@@ -1,15 +1,19 @@
 """`status`: how every run stands, or one run in full."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from ckptflow.archive.parts import Parts, runs_with_parts
 from ckptflow.catalog.reader import Catalog
 from ckptflow.catalog.rows import Row, fetch_rows
 from ckptflow.errors import CkptflowError, UsageError
-from ckptflow.report.standing import WHEREABOUTS, by_urgency, standing
+from ckptflow.model.command_lines import CommandLines
+from ckptflow.report.advising import Advised, advice_by_kind
+from ckptflow.report.freshness import Fresh, bring_up_to_date
+from ckptflow.report.overview import TABLES, run_rows, sql_text
 from ckptflow.runs.search import scan_options, settings_for
 from ckptflow.runs.surveying import left_out_at, left_out_on_record
 from ckptflow.scan.run_files import LeftOut
@@ -21,8 +25,9 @@ if TYPE_CHECKING:
 
     from ckptflow.lifecycle.pending import Pending
 
-_CHECKPOINTS = f"""
-    SELECT *, {WHEREABOUTS} AS whereabouts FROM checkpoints
+_CHECKPOINTS = """
+    SELECT saves.* EXCLUDE (newness), value AS metric_value FROM saves
+    LEFT JOIN (SELECT version, value FROM metrics WHERE metric = {}) USING (version)
     -- Series take turns by time, but each keeps its own order whatever the clock did.
     ORDER BY max(saved_at) FILTER (time_source != 'copied') OVER (
         PARTITION BY series ORDER BY sequence
@@ -36,9 +41,11 @@ class Status:
     """Rows of the catalog's tables and views. All but `runs` are empty unless a run was named."""
 
     runs: list[Row]  # each with its `state`, the most urgent first
+    commands: CommandLines
     attempts: list[Row] = field(default_factory=list)
     checkpoints: list[Row] = field(default_factory=list)
     findings: list[Row] = field(default_factory=list)  # the open ones
+    advice: Mapping[str, Advised] = field(default_factory=dict)  # by kind of finding
     left_out: Sequence[LeftOut] | None = None  # None if neither the folder nor the archive tells
     pending: Sequence["Pending"] = ()  # saves of several hosts that are not whole yet
 
@@ -50,7 +57,7 @@ def status(settings: Settings, run: str | None = None) -> Status:
     except UsageError:
         if not pending:
             raise
-        return Status([], pending=pending)  # no save has become whole yet
+        return Status([], settings.commands, pending=pending)  # no save has become whole yet
 
 
 def _pending(settings: Settings, run: str | None) -> list["Pending"]:
@@ -64,18 +71,18 @@ def _pending(settings: Settings, run: str | None) -> list["Pending"]:
             from ckptflow.runs.workspace import Workspace
 
             states = (load(Run.of(Workspace(settings), name)) for name in names)
-            return [
-                each for s in states for each in pending_saves(Parts(store, s.run.name), s.history)
-            ]
+            return [each for s in states for each in pending_saves(Parts.of(s.ledger), s.history)]
     return []
 
 
 def _from_the_catalog(settings: Settings, run: str | None) -> Status:
     catalog = Catalog(settings.catalog_location, settings=settings)
+    run = run and run.rstrip("/")
+    fresh, commands = bring_up_to_date(catalog, run), catalog.commands
     if run is None:
-        return Status(catalog.read(["runs"], _runs))
-    run = run.rstrip("/")
-    found = catalog.read(["runs", "attempts"], _in_full, run=run, load=True)
+        return Status(catalog.read(TABLES, lambda c: run_rows(c, commands, fresh)), commands)
+    in_full = partial(_in_full, commands, fresh)
+    found = catalog.read([*TABLES, "attempts"], in_full, run=run, load=True)
     if not found.runs:
         raise UsageError(f"The run {run!r} has no checkpoint and no finding yet.")
     here = [
@@ -90,12 +97,13 @@ def _from_the_catalog(settings: Settings, run: str | None) -> Status:
     )
 
 
-def _runs(connection: "Connection") -> list[Row]:
-    runs = by_urgency(fetch_rows(connection.sql("FROM runs")))
-    return [run | {"state": standing(run).label} for run in runs]
-
-
-def _in_full(connection: "Connection") -> Status:
-    queries = ("FROM attempts", _CHECKPOINTS, _OPEN_FINDINGS)
+def _in_full(
+    commands: CommandLines, fresh: Mapping[str, Fresh], connection: "Connection"
+) -> Status:
+    if not (runs := run_rows(connection, commands, fresh)):
+        return Status([], commands)
+    metric = sql_text((runs[0]["best"] or {}).get("metric"))
+    queries = ("FROM attempts", _CHECKPOINTS.format(metric), _OPEN_FINDINGS)
     attempts, checkpoints, findings = (fetch_rows(connection.sql(query)) for query in queries)
-    return Status(_runs(connection), attempts, checkpoints, findings)
+    advice = advice_by_kind(commands, runs[0], findings, checkpoints)
+    return Status(runs, commands, attempts, checkpoints, findings, advice)

@@ -48,6 +48,16 @@ class FolderReport(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class UploadFailure:
+    run: str
+    host: str
+    saves: dict[str, str]  # the names of the versions that were left unsent
+    error: str
+    since: float  # the first of the tries that failed
+    at: float  # the last
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class History:
     versions: tuple[Version, ...] = ()  # by series, then oldest first
     findings: tuple[Finding, ...] = ()
@@ -64,6 +74,11 @@ class History:
     @property
     def open_findings(self) -> tuple[Finding, ...]:
         return tuple(finding for finding in self.findings if finding.resolved_at is None)
+
+    @property
+    def unacknowledged(self) -> tuple[Finding, ...]:
+        """The open findings that people are told of. Rules go by all open ones."""
+        return tuple(finding for finding in self.open_findings if not finding.acknowledged_at)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -106,4 +121,5 @@ class ArchiveView:
     values: Mapping[str, LateValues] = field(default_factory=dict)  # that the history lacks
     rulings: Sequence[Ruling] = ()  # oldest first
     finished_at: float | None = None
+    inherited: Mapping[str, int] = field(default_factory=dict)  # `inherited_bytes` by version
     unreadable: Mapping[str, str] = field(default_factory=dict)  # kind of record -> the message

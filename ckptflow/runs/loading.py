@@ -1,15 +1,17 @@
 """Reads a run's state from catalog, archive and disk, and brings it up to date."""
 
-import shlex
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
+from ckptflow.archive.acks import with_acks
 from ckptflow.archive.claims import reserved_ids
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.snapshots import take_snapshot
 from ckptflow.archive.view import read_archive
+from ckptflow.catalog.failures import FailureNotes
 from ckptflow.errors import CkptflowError, SourceChangedError
+from ckptflow.history.exposure import absence_findings, failure_findings
 from ckptflow.history.findings import (
     archive_findings,
     disk_findings,
@@ -68,13 +70,14 @@ def load(
         run=run,
         history=known,
         last_pass=last_pass,
-        catalog_damage=damage,
+        catalog_damage=damage and damage.with_remedy(run.settings.commands.hint("rebuild")),
         ledger=ledger,
         ledger_digest=ledger.digest,
         archive=archive,
         disk=disk,
         snapshot=snapshot,
         verdicts={},
+        failure=FailureNotes(run.workspace.catalog).read(run.name),
     )
     return with_verdicts(merged_again(state), verdicts or {})
 
@@ -92,6 +95,8 @@ def refreshed(state: RunState, *, scan_again: bool = False) -> RunState:
     """Call it on taking the run's lock. It loads anew only if something has changed."""
     run, ledger = state.run, state.run.open_ledger()
     others_wrote = ledger.digest != state.ledger_digest or run.last_pass() != state.last_pass
+    if state.ledger.is_in_use and not ledger.is_in_use:
+        run.workspace.refuse_if_forgotten(run.name)
     if others_wrote or scan_again:
         run = scanned_again(run)
     if others_wrote or (scan_again and not _is_same_disk(run, state)):
@@ -151,8 +156,9 @@ def merged_again(state: RunState) -> RunState:
     if run.folder and disk:
         raised += room_findings(history, run.scan)
     raised += missed_saves(history.versions)
+    raised += [*failure_findings(history, state.failure), *absence_findings(history, run.absent)]
     raised += identity_findings(history, state.archive, disk)
-    raised += rollback_findings(history, state.archive, disk, undo_command(run))
+    raised += rollback_findings(history, state.archive, disk)
     if run.wanted_name:
         message = f"another folder is the run {run.wanted_name}, so this one is {run.name}"
         raised.append(about_run(None, "name_taken", message, "history"))
@@ -167,9 +173,10 @@ def merged_again(state: RunState) -> RunState:
     stall = deadline.finding() if deadline and now >= deadline.at else None
     raised += [stall] if stall and run.in_full_pass else []
     rejudged = judged_again(history, disk, stall, now)
+    history = reconcile(history, raised, rejudged, settings, run.workspace.now())
     return replace(
         state,
-        history=reconcile(history, raised, rejudged, settings, run.workspace.now()),
+        history=with_acks(history, state.ledger),
         stalls_at=deadline.at if deadline and not stall else None,
     )
 
@@ -188,6 +195,4 @@ def _has_gone_on_elsewhere(run: Run, history: History) -> bool:
 
 
 def undo_command(run: Run) -> str:
-    return shlex.join(
-        ["ckptflow", "rollback", run.name, "--undo", "--archive", run.settings.archive]
-    )
+    return run.settings.commands.line("rollback", run.name, undo=True)
