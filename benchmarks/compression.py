@@ -70,20 +70,19 @@ def stored(bench: Bench) -> None:
             )
 
 
-def _downloads(bench: Bench, source: Path) -> dict[str, Entrant]:
-    out, newest = bench.scratch / "out", max(source.iterdir(), key=os.path.getmtime)
-    is_folder = newest.is_dir()
+def _downloads(bench: Bench, source: Path, only: str = "") -> dict[str, Entrant]:
+    """All saves, or `only` one folder."""
+    out = bench.scratch / "out"
 
     def check() -> None:
-        wanted = {k: v for k, v in digests(source).items() if str(k).startswith(newest.name)}
-        if not wanted or not wanted.items() <= digests(out).items():
-            raise SystemExit(f"{out} differs from {newest}")
+        if digests(out / only) != digests(source / only):
+            raise SystemExit(f"{out} differs from {source}")
 
     commands = {
-        "ckptflow restore": f"ckptflow restore {source.name} {ARCHIVE} --to {out}",
-        "restic restore": f"restic restore latest --include /{newest.name} --target {out}",
-        "s5cmd": f"s5cmd cp 's3://bench/plain/{newest.name}{'/*' * is_folder}' "
-        f"{out}/{f'{newest.name}/' * is_folder}",
+        "ckptflow restore": f"ckptflow restore {source.name} {ARCHIVE} --to {out} "
+        + (f"--checkpoint {only}" if only else "--all"),
+        "restic restore": f"restic restore latest:/{only} --target {out / only}",
+        "s5cmd": f"s5cmd cp 's3://bench/plain/{Path(only, '*')}' {out / only}/",
     }
     return {
         name: Entrant(f"{c} && sync", lambda: remove(out), check) for name, c in commands.items()
@@ -95,9 +94,10 @@ def compressed(bench: Bench) -> None:
         for source in map(_real_run, RUNS):
             race(f"Upload {source.name}, five saves", _uploads(buckets, source), bench.repeats)
             _store_with_all(buckets, source)
-            race(
-                f"Restore the last save of {source.name}", _downloads(bench, source), bench.repeats
-            )
+            race("Restore them, then sync", _downloads(bench, source), bench.repeats)
+            if source.name == RUNS[0]:
+                entrants = _downloads(bench, source, "checkpoint-200")
+                race("Restore the last one alone, then sync", entrants, bench.repeats)
     remove(bench.scratch / "out")
 
 

@@ -14,7 +14,7 @@ from ckptflow.transfer.confirm import confirm_one
 from ckptflow.transfer.cutting import cut
 from ckptflow.transfer.objects import Content, Extents, Packing, Piece, StoredObject, Upload
 from ckptflow.transfer.outgoing import Block, OutgoingFile, changed, differs_from_archived
-from ckptflow.transfer.packing import UnpackError, best_planes, pack, unpack
+from ckptflow.transfer.packing import UnpackError, best_planes, pack
 from ckptflow.transfer.pool import Job, run_here
 from ckptflow.transfer.reading import Reader
 
@@ -85,27 +85,17 @@ class Compressor:
     def _write(
         self, key: str, data: bytes, content: Content, planes: int, resume: bool
     ) -> StoredObject:
-        packed = pack(data, planes)
-        if not _unpacks_to(packed, planes, data):  # the store's checksum cannot tell
+        try:
+            packed = pack(data, planes)
+        except UnpackError:
             raise StoreError(
                 f"{self._reader.store.uri(key)} was compressed wrongly, and was not stored. "
                 "Check this machine's memory."
-            )
+            ) from None
         source = cast(FileSource, _Bytes(packed))
         seen = FileEntry(key, "other", len(packed), 0, (0, 0))
         sent = run_here(self._send(Upload(source, key, seen, key, resume=resume)))
         return StoredObject(key, content, sent.checksum, planes=planes, packed_size=len(packed))
-
-
-def _unpacks_to(packed: bytes, planes: int, data: bytes) -> bool:
-    position = 0
-    with suppress(UnpackError):
-        for stretch in unpack(packed, planes, len(data)):
-            if not data.startswith(stretch, position):
-                return False
-            position += len(stretch)
-        return True
-    return False
 
 
 def _filled(

@@ -10,6 +10,7 @@ from blake3 import blake3
 from ckptflow.errors import DamagedObjectError
 from ckptflow.stores import damage
 from ckptflow.stores.base import Head, Store
+from ckptflow.transfer.cutting import LARGEST
 from ckptflow.transfer.hashing import Span, spans
 from ckptflow.transfer.objects import Progress, StoredObject
 from ckptflow.transfer.pacing import Meter, Pace
@@ -17,6 +18,7 @@ from ckptflow.transfer.pool import Job
 
 # Damage in transit passes and damage in the store stays: only reading again tells them apart.
 _READS = 3
+_LARGEST_OBJECT = 2 * LARGEST  # of a piece, whatever a damaged record says
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,29 +74,26 @@ class Reader:
                 return
         raise damage.wrong_bytes(self.store.uri(stored.key), span.start, span.size)
 
-    def read_piece(self, stored: StoredObject) -> list[bytes]:
-        """Its bytes, unpacked and right."""
+    def read_piece(self, stored: StoredObject, *, checked: bool = True) -> memoryview:
+        """Its bytes, unpacked. Unless they are `checked`, the caller has to hash them."""
         from ckptflow.transfer.packing import UnpackError, unpack  # it needs numpy
 
         size, content = stored.size, stored.content
         for _ in range(_READS):
             with suppress(UnpackError, DamagedObjectError):
-                hasher, stretches = blake3(), []
-                for stretch in unpack(self._read(stored.key, size), stored.planes, content.size):
-                    hasher.update(stretch)
-                    stretches.append(stretch)
-                if hasher.hexdigest() == content.digest:
-                    return stretches
-            size = min(self.head(stored).size, 2 * content.size + (1 << 10))
+                data = unpack(self._read(stored.key, size), stored.planes, content.size)
+                if not checked or blake3(data).hexdigest() == content.digest:
+                    return data
+            size = self.head(stored).size
         if size < stored.size:
             raise damage.truncated(self.store.uri(stored.key))
         raise damage.wrong_bytes(self.store.uri(stored.key), 0, size)
 
-    def _read(self, key: str, size: int) -> bytes:
-        parts = []
-        chunks = self.store.read(key, 0, size, self.pace.chunk_size, uncached=self.uncached)
+    def _read(self, key: str, size: int) -> bytearray:
+        data, position = bytearray(min(size, _LARGEST_OBJECT)), 0
+        chunks = self.store.read(key, 0, len(data), self.pace.chunk_size, uncached=self.uncached)
         with closing(chunks):
             for chunk in chunks:
                 self.pace.spend(len(chunk))
-                parts.append(chunk)
-        return b"".join(parts)
+                data[position : (position := position + len(chunk))] = chunk
+        return data

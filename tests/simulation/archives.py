@@ -39,7 +39,7 @@ def _unpacked(file, prefix, objects):
         if (packed := objects.get(f"{prefix}_data/_pieces/{piece['object']}")) is None:
             return None
         size = sum(length for _, length in piece["extents"])
-        data = io.BytesIO(b"".join(unpack(packed, int(piece["object"][-1]), size)))
+        data = io.BytesIO(unpack(packed, int(piece["object"][-1]), size))
         for start, length in piece["extents"]:
             whole[start : start + length] = data.read(length)
     return bytes(whole)

@@ -12,10 +12,12 @@ from ckptflow.transfer.packing import STRETCH, UnpackError, best_planes, pack, u
 
 
 @pytest.mark.parametrize("planes", [1, 4])
-@pytest.mark.parametrize("size", [1, 3, 4, 5, STRETCH - 1, STRETCH, STRETCH + 2, 2 * STRETCH + 7])
+@pytest.mark.parametrize(
+    "size", [1, 3, 4, 5, 7, 8, 11, STRETCH - 1, STRETCH, STRETCH + 2, 2 * STRETCH + 7]
+)
 def test_any_bytes_come_back(size, planes):
     data = random.Random(size).randbytes(size)
-    assert b"".join(unpack(pack(data, planes), planes, size)) == data
+    assert unpack(pack(data, planes), planes, size) == data
 
 
 def test_floats_and_text_each_get_the_planes_that_suit_them():
@@ -29,7 +31,7 @@ def test_other_bytes_than_were_packed_are_refused():
     packed = pack(bytes(5000), 4)
     for wrong in (b"", packed[:-1], packed + packed, pack(bytes(1 << 20), 4), b"x" * 40):
         with pytest.raises(UnpackError):
-            list(unpack(wrong, 4, 5000))
+            unpack(wrong, 4, 5000)
 
 
 @settings(max_examples=100, deadline=None)
