@@ -7,7 +7,7 @@ from itertools import pairwise
 from ckptflow.transfer.objects import Extents
 
 SMALLEST = 64 << 10  # less is not worth a request of its own
-LARGEST = 8 << 20
+LARGEST = 4 << 20  # each job holds a few in memory
 
 
 def cut(size: int, boundaries: Iterable[int], block_size: int) -> list[Extents]:

@@ -27,7 +27,7 @@ Buffer = bytes | bytearray | memoryview
 
 # Once glibc has seen a block this large freed, it reuses the memory of smaller ones. Until then
 # it gets fresh pages from the kernel for every piece, which costs as much as compressing it.
-np.empty(16 << 20, np.uint8)
+np.empty(12 << 20, np.uint8)
 
 
 class UnpackError(Exception):
