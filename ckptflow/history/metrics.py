@@ -44,5 +44,6 @@ def by_importance(names: Iterable[str]) -> list[str]:
 
 def telling_metrics(names: Iterable[str]) -> list[str]:
     """Those that say how good a model is: on held-out data first, then losses before scores."""
-    judging = [name for name in by_importance(names) if kind_of(name) <= SCORE]
+    # A bare number in a file's name is called `score`, though it may be a loss.
+    judging = [n for n in by_importance(names) if kind_of(n) <= SCORE and n != "score"]
     return sorted(judging, key=lambda name: not is_held_out(name))
