@@ -3,12 +3,14 @@
 import gc
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
 
 from ckptflow.commands.results import PassResult
+from ckptflow.errors import CkptflowError, StoreError
+from ckptflow.lifecycle.failures import note_outage
 from ckptflow.lifecycle.parse import parse
-from ckptflow.runs.search import may_hold_runs, require_usable
+from ckptflow.runs.search import distinct_folders, may_hold_runs, require_usable, search
 from ckptflow.runs.workspace import Workspace
 from ckptflow.tasks.prefect_internals import flush_to_server, quiet_console
 from ckptflow.telemetry import switch_off_telemetry
@@ -51,8 +53,14 @@ def _fail_early(workspace: Workspace, sources: Sequence[str], name: str | None) 
     require_usable(name)
     if not may_hold_runs(sources, workspace.settings):
         parse(workspace, sources, name)  # it knows whether the source was known
-    workspace.archive.reach()
-    workspace.registry()
+    try:
+        workspace.archive.reach()
+        workspace.registry()
+    except StoreError as outage:
+        with suppress(CkptflowError):
+            folders = distinct_folders(search(sources, workspace.settings, name))
+            note_outage(workspace, folders, outage)
+        raise
     workspace.catalog.reach()
 
 

@@ -80,7 +80,9 @@ def _from_the_catalog(settings: Settings, run: str | None) -> Status:
     run = run and run.rstrip("/")
     fresh, commands = bring_up_to_date(catalog, run), catalog.commands
     if run is None:
-        return Status(catalog.read(TABLES, lambda c: run_rows(c, commands, fresh)), commands)
+        return Status(
+            catalog.read(TABLES, lambda c: run_rows(c, commands, fresh), load=True), commands
+        )
     in_full = partial(_in_full, commands, fresh)
     found = catalog.read([*TABLES, "attempts"], in_full, run=run, load=True)
     if not found.runs:

@@ -1,16 +1,13 @@
 """Keeps the note from which `upload_failed` is raised."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 
 from ckptflow.catalog.failures import FailureNotes
-from ckptflow.catalog.last_pass import read_last_pass
 from ckptflow.errors import CkptflowError, StoreError, TransientStoreError
-from ckptflow.history.exposure import still_unsent
+from ckptflow.history.exposure import sighting_of, still_unsent
 from ckptflow.lifecycle.backlog import backlog_of
 from ckptflow.model.history import UploadFailure
-from ckptflow.runs.identify import version_id_of
 from ckptflow.runs.loading import merged_again
 from ckptflow.runs.search import RunFolder
 from ckptflow.runs.state import Run, RunState
@@ -45,18 +42,23 @@ def note_parts(
 
 
 def note_outage(workspace: Workspace, folders: Iterable[RunFolder], error: StoreError) -> None:
-    """The archive cannot even tell which runs these are. A catalog that lies elsewhere may."""
-    if _shares_the_archive(workspace):
-        return
+    """The archive cannot even tell which runs these are, or which saves it has."""
     for folder in (each for each in folders if not each.in_place):
-        scan, name = folder.scan, folder.name or folder.scan.name
-        with suppress(CkptflowError):
-            home = read_last_pass(workspace.catalog, name).totals.folder
-            if folder.name or home == workspace.place(scan.root):
-                whole = (save for save in scan.saves if not (save.listed or save.problems))
-                saves = {version_id_of(save): save.name for save in whole}
-                before = FailureNotes(workspace.catalog).read(name)
-                _note(workspace, name, scan.root, saves, error, before)
+        scan, now = folder.scan, workspace.now()
+        failure = UploadFailure(
+            run=folder.name or scan.name,
+            host=workspace.place(scan.root).host,
+            saves={sighting_of(s): s.name for s in scan.saves if not (s.listed or s.problems)},
+            error=_text_of(error),
+            since=now,
+            at=now,
+            only_for=None if folder.name else scan.root,
+        )
+        FailureNotes(workspace.catalog).write(failure, only_here=_shares_the_archive(workspace))
+
+
+def _text_of(error: CkptflowError) -> str:
+    return abridged(str(error).rstrip("."), 400)
 
 
 def _shares_the_archive(workspace: Workspace) -> bool:
@@ -76,7 +78,7 @@ def _note(
         run=run,
         host=workspace.place(root).host,
         saves=dict(saves),
-        error=abridged(str(error).rstrip("."), 400),
+        error=_text_of(error),
         since=before.since if before else now,
         at=now,
     )

@@ -51,10 +51,11 @@ class FolderReport(NamedTuple):
 class UploadFailure:
     run: str
     host: str
-    saves: dict[str, str]  # the names of the versions that were left unsent
+    saves: dict[str, str]  # the names of those left unsent, by version or by sighting
     error: str
     since: float  # the first of the tries that failed
     at: float  # the last
+    only_for: str | None = None  # the run's name is a guess, which holds if this is its folder
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

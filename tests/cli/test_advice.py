@@ -86,7 +86,7 @@ def test_any_word_comes_through_a_shell_unchanged():
         assert parsed["common"].archive == "s3://b/p"
 
 
-def test_the_advice_for_every_kind_of_finding_runs(site, tmp_path, thorough):
+def test_the_advice_for_every_kind_of_finding_runs(site, thorough):
     site.trainer.save(10, 20, 30)
     site.look()
     version = site.status("--json").json["checkpoints"][0]["version"]
@@ -114,7 +114,7 @@ def test_the_advice_for_every_kind_of_finding_runs(site, tmp_path, thorough):
                 shutil.rmtree(site.trainer.folder)
             ckptflow(*line)
     assert [run["run"] for run in site("status", "--json").json["runs"]] == [NAME]
-    assert sorted(path.name for path in tmp_path.iterdir() if path.name in "xy") == []
+    assert not (Path("x").exists() or Path("y").exists())
 
 
 def test_the_terminal_the_page_the_artifact_and_the_alert_give_the_same_commands(site):
@@ -170,7 +170,7 @@ def test_the_commands_in_errors_mend_them(site):
     follow(site("rollback", "--step", 20, "--", NAME, status=2))
     trainer.remove(20)
     assert follow(site("latest", trainer.folder)).path == trainer.path(20)
-    copy = follow(site("restore", "--to", "s3://b/p", "--step", 10, "--", NAME, status=2))
+    copy = follow(site("restore", "--to", "s3://bucket/p", "--step", 10, "--", NAME, status=2))
     assert copy.path.name == "checkpoint-10"
 
     shutil.rmtree(trainer.folder)

@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from ckptflow.text import human_size
 from tests.catalog.catalogs import HOSTILE, finding, saves, write_hostile_runs, write_run
-from tests.support import Archive, Trainer, ckptflow, contents
+from tests.support import Archive, Trainer, backdate, ckptflow, contents
 
 
 def the_run(archive, *flags):
@@ -101,6 +101,19 @@ def test_a_catalog_elsewhere_hears_of_an_archive_that_is_out_of_order(folder_arc
     found = archive("status", *catalog)
     assert "checkpoint-20 could not be archived" in found.out and "checkpoint-10" not in found.out
     assert "Going by the catalog alone" in found.err
+
+
+def test_an_outage_is_told_afterwards_only_if_a_save_was_waiting(folder_archive, trainer):
+    archive, marker = folder_archive, Path(folder_archive.location, "ckptflow.json")
+    archive.run(trainer.save(10).folder)
+    backdate(trainer.path(10), trainer.clock + 5)  # its files no longer give its version's id
+    archive.run(trainer.folder)
+    sound = marker.read_text()
+    for steps, state in (((), "ok"), ((20,), "1 error")):
+        marker.write_text("junk")
+        archive("archive", trainer.save(*steps).folder, status=3)
+        marker.write_text(sound)
+        assert the_run(archive)["state"] == state
 
 
 def test_counts_and_sizes_are_of_what_happened(folder_archive, trainer, tmp_path):

@@ -42,6 +42,9 @@ _GAUGES: dict[str, tuple[str, Reading]] = {
     "disk_bytes": ("The size of the versions on disk when last seen.", _column("bytes_on_disk")),
     "archived_bytes": ("The size of the archived versions.", _column("bytes_archived")),
     "unsafe_bytes": ("The size of the versions that are not safe.", _column("bytes_not_safe")),
+    "down_seconds": ("The time in pauses and before restarts.", _column("down_hours", 3600)),
+    "redone_seconds": ("The time of the work that was done twice.", _column("redone_hours", 3600)),
+    "useful_ratio": ("The share of the time neither down nor redone.", _column("useful_share")),
     "lost_seconds": ("The time lost in pauses.", _column("lost_hours", 3600)),
     "goodput_ratio": ("The share of the time that was not paused.", _column("goodput")),
 }
