@@ -107,8 +107,10 @@ def by_kind(findings: Iterable[Row]) -> dict[str, list[Row]]:
 WHEREABOUTS = """CASE
     WHEN damaged THEN 'archive damaged'
     WHEN on_disk AND list_contains((
-        SELECT list([f.run, f.name]) FROM findings f
-        WHERE f.kind = 'source_absent' AND f.resolved_at IS NULL
+        SELECT list([f.run, f.name])
+        -- An acknowledged folder is still absent. Older catalogs lack that column.
+        FROM (FROM findings UNION ALL BY NAME SELECT NULL::TIMESTAMPTZ AS acknowledged_at) f
+        WHERE f.kind = 'source_absent' AND f.resolved_at IS NOT DISTINCT FROM f.acknowledged_at
     ), [run, run_path]) THEN if(archive_uri IS NULL, 'disk absent', 'archive only')
     WHEN status IN ('broken', 'writing') AND on_disk THEN status
     WHEN archive_uri IS NOT NULL THEN if(on_disk, 'disk + archive', 'archive only')

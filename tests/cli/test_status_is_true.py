@@ -53,9 +53,13 @@ def test_a_folder_that_vanished_is_a_finding_until_it_is_back(folder_archive, tm
     archive.run(tree)
     assert stamps == {path: path.stat().st_mtime_ns for path in stamps}
 
+    archive("ack", "t/a")
+    shown = archive("status", "t/a").out
+    assert shown.startswith("t/a: ok") and "disk + archive" not in shown
+
     (tmp_path / "away").rename(tree / "a")
     archive.run(tree)
-    assert archive.open_findings() == []
+    assert "disk + archive" in archive("status", "t/a").out
     (tree / "b").rename(tree / "moved")
     archive.run(tree)
     assert archive.open_findings() == []
