@@ -1,4 +1,4 @@
-"""Valid checkpoints, histories and catalogs of any size."""
+"""Valid checkpoints and catalogs of any size."""
 
 import json
 import os
@@ -76,25 +76,12 @@ def plain_runs(tree: Path, runs: int, saves: int) -> Path:
     return tree
 
 
-def state_file(path: Path, saves: int) -> Path:
-    """A TensorFlow history with a pause every 50,000 saves."""
-    with open(path, "w") as file:
-        file.write(f'model_checkpoint_path: "ckpt-{saves * 500}"\n')
-        file.writelines(
-            f'all_model_checkpoint_paths: "ckpt-{n * 500}"\n' for n in range(1, saves + 1)
-        )
-        file.writelines(
-            f"all_model_checkpoint_timestamps: {LONG_AGO + n * 60.25 + n // 50_000 * 9000}\n"
-            for n in range(saves)
-        )
-    return path
-
-
 def catalog(folder: Path, runs: int, rows: int) -> Path:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     from ckptflow.catalog.run_tables import RunTables
+    from ckptflow.catalog.schemas import SCHEMAS
     from ckptflow.catalog.tables import to_tables
     from ckptflow.model.history import History
     from ckptflow.model.saves import Save
@@ -112,7 +99,8 @@ def catalog(folder: Path, runs: int, rows: int) -> Path:
         )
         for n in range(rows)
     ]
-    for name, table in to_tables("", History(versions=tuple(versions))).items():
+    tables = to_tables("", History(versions=tuple(versions)))
+    for name, table in (tables | {"files": SCHEMAS["files"].empty_table()}).items():
         (folder / name).mkdir(parents=True)
         for run in (f"run-{number}" for number in range(runs)):
             named = table.set_column(0, "run", pa.array([run] * len(table), pa.string()))

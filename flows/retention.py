@@ -47,12 +47,13 @@ def retention(
             name,
             prune=lambda configured: prune or configured,
             expire=lambda configured: expire.with_grace_of(configured) if expire else configured,
+            slims=True,
             apply=apply,
             steps=Tasks(workspace),
         )
     rows = [
         {"run": plan.run, "name": row.name, "version": row.id, "policy": plan.policy}
-        | {"action": "keep" if keep else "delete", "reason": reason}
+        | {"action": plan.action(keep), "reason": reason}
         | {"goes_after": plan.goes_after(row.id)}
         | plan.facts_of(row)
         for plan in result.plans

@@ -72,6 +72,7 @@ def _changes(run: RunResult) -> str:
         f"uploaded ({human_size(run.uploaded_bytes)})": run.uploaded,
         "pruned": run.pruned,
         "expired": run.expired,
+        "slimmed": run.slimmed,
     }
     return ", ".join(f"{len(names):,} {verb}" for verb, names in changes.items() if names)
 

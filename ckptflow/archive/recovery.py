@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from ckptflow.archive.codec import decode_or_none
 from ckptflow.archive.layout import META, Home, run_prefix, short_hash
@@ -30,10 +31,9 @@ def completed(registry: Registry, store: Store) -> Registry:
         if named and named.formerly:
             registry = replace(registry, formerly={**registry.formerly, run: named.formerly})
             recovered.append(run)
-        records = in_parallel(lambda key: decode_or_none(store.get(key), ManifestRecord), keys)
-        manifests = sorted(filter(None, records), key=lambda each: (each.arrival, each.archived_at))
+        records = in_parallel(partial(_origin, store), keys)
         reports = sorted(read_reports(Ledger(store, run, home)), key=lambda report: report.seen)
-        places = [Place(each.host, each.run_path) for each in manifests]
+        places = [place for _, _, place in sorted(filter(None, records), key=lambda each: each[:2])]
         places += [report.place for report in reports]
         taken = registry.by_place()
         own = [place for place in dict.fromkeys(reversed(places)) if place not in taken]
@@ -45,6 +45,12 @@ def completed(registry: Registry, store: Store) -> Registry:
     moves = {registry.formerly[run][-1]: run for run in recovered}
     unsure = {run: old for old, run in moves.items() if old not in registry.runs}
     return replace(registry, cataloged_as={**registry.cataloged_as, **unsure})
+
+
+def _origin(store: Store, key: str) -> tuple[int, float, Place] | None:
+    if (record := decode_or_none(store.get(key), ManifestRecord)) is None:
+        return None
+    return record.arrival, record.archived_at, Place(record.host, record.run_path)
 
 
 def _runs(store: Store) -> Iterator[tuple[Home, list[str], bool]]:

@@ -1,7 +1,7 @@
 """A run's history as Arrow tables, and back."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -9,11 +9,12 @@ import msgspec
 import pyarrow as pa
 
 from ckptflow.catalog.arrays import array_of
+from ckptflow.catalog.file_lists import FileList, as_slimmed
 from ckptflow.catalog.schemas import SCHEMAS, TIME
 from ckptflow.model.findings import Finding
 from ckptflow.model.health import Diagnosis
 from ckptflow.model.history import Event, History
-from ckptflow.model.saves import FINAL_MODEL, FileEntry, Problem, Save
+from ckptflow.model.saves import FINAL_MODEL, Problem, Save
 from ckptflow.model.values import Values
 from ckptflow.model.versions import Place, Presence, Version
 
@@ -57,6 +58,9 @@ _CHECKPOINT: Getters = {
     "parameter_count": lambda row: row.values and row.values.parameters,
     "parameter_norm": lambda row: row.values and row.values.norm,
     "tensor_summary": lambda row: row.values and msgspec.json.encode(row.values).decode(),
+    **{name: attrgetter(name) for name in ("compressed", "stored_bytes")},
+    "inherited_bytes": lambda row: row.inherited_bytes if row.stored else None,
+    "slimmed_at": lambda row: row.slimming and row.slimming.at,
 }
 
 
@@ -99,19 +103,13 @@ def _findings_in(table: pa.Table) -> Iterator[Finding]:
 
 
 def to_tables(run: str, history: History) -> dict[str, pa.Table]:
-    """In the order to write them: a checkpoint's row appears after the rows that describe it."""
-    files = [
-        (row.name, row.id, path, role, size, row.digests[i] if row.digests else None, mtime, *token)
-        for row in history.versions
-        for i, (path, role, size, mtime, token) in enumerate(row.save.files)
-    ]
+    """All but `files`, in the order to write them: a checkpoint's row comes after the others."""
     metrics = [
         (row.name, row.id, row.save.step, *metric)
         for row in history.versions
         for metric in row.save.metrics
     ]
     return {
-        "files": _table("files", run, files, _by_position("files")),
         "metrics": _table("metrics", run, metrics, _by_position("metrics")),
         "findings": findings_table(run, history.findings),
         "events": _table("events", run, history.events, _by_name("events")),
@@ -149,16 +147,30 @@ def _with_health(versions: list[Version], checkpoints: pa.Table) -> list[Version
     return rows
 
 
-def from_tables(tables: dict[str, pa.Table]) -> History:
-    files: dict[str, list[FileEntry]] = {}
-    digests: dict[str, list[str]] = {}
-    columns = ("version", "digest", "path", "role", "size_bytes", "mtime_ns", "ctime_ns", "inode")
-    for version_id, digest, path, role, size, mtime, ctime, inode in _rows(
-        tables["files"], *columns
-    ):
-        files.setdefault(version_id, []).append(FileEntry(path, role, size, mtime, (ctime, inode)))
-        if digest:
-            digests.setdefault(version_id, []).append(digest)
+def _with_storage(versions: list[Version], checkpoints: pa.Table) -> list[Version]:
+    if "compressed" not in checkpoints.column_names:
+        return versions
+    rows = list(versions)
+    names = (
+        "compressed",
+        "stored_bytes",
+        "inherited_bytes",
+        "slimmed_at",
+        "file_count",
+        "size_bytes",
+    )
+    for index, (compressed, stored, inherited, at, *left) in enumerate(_rows(checkpoints, *names)):
+        if compressed:
+            added = None if stored is None else stored - inherited
+            rows[index] = rows[index]._replace(
+                compressed=True, added_bytes=added, inherited_bytes=inherited or 0
+            )
+        if at is not None:
+            rows[index] = as_slimmed(rows[index], at, *left)
+    return rows
+
+
+def from_tables(tables: dict[str, pa.Table], lists: Mapping[str, FileList]) -> History:
     metrics: dict[str, list[tuple[str, float]]] = {}
     for version_id, metric, value in _rows(tables["metrics"], "version", "metric", "value"):
         metrics.setdefault(version_id, []).append((metric, value))
@@ -171,19 +183,19 @@ def from_tables(tables: dict[str, pa.Table]) -> History:
         _records(checkpoints, *_FROM_VERSION, *added),
         strict=True,
     ):
+        files, hashes = lists.get(version_id, FileList())
         save = Save(
             **of_save,
             recorded_at=of_version["saved_at"] if of_version["time_source"] == "recorded" else None,
-            files=tuple(files.get(version_id, ())),
+            files=files,
             metrics=tuple(metrics.get(version_id, ())),
             notes=(Problem("nonfinite_metric", nonfinite),) if nonfinite else (),
         )
         presence = (Presence(Place(host, path), on_disk),)
         of_version.setdefault("arrival", None)
-        hashes = tuple(digests.get(version_id, ()))
         versions.append(Version(version_id, save, presence=presence, digests=hashes, **of_version))
     return History(
-        versions=tuple(_with_health(versions, checkpoints)),
+        versions=tuple(_with_health(_with_storage(versions, checkpoints), checkpoints)),
         findings=tuple(_findings_in(tables["findings"])),
         events=tuple(Event(*row) for row in _rows(tables["events"], *Event._fields)),
     )

@@ -16,7 +16,7 @@ _COMMANDS = {
     "Keep checkpoints safe": ("exec", "watch", "run", "check", "archive", "verify"),
     "Get them back": ("latest", "resume", "restore", "rollback", "rebuild"),
     "Judge them": ("reject", "accept", "ack"),
-    "Free space": ("prune", "expire", "pin", "unpin", "forget"),
+    "Free space": ("prune", "expire", "slim", "pin", "unpin", "forget"),
     "See what happened": ("status", "report", "query", "rename"),
     "Run unattended": ("init", "doctor", "serve", "deploy", "finish"),
 }

@@ -31,6 +31,7 @@ class RunResult:
     uploaded: Sequence[Version] = ()
     pruned: Sequence[Version] = ()
     expired: Sequence[Version] = ()
+    slimmed: Sequence[Version] = ()
     left_out: Sequence[LeftOut] | None = None  # only `check` counts it
     latest_here: Sequence[Version] | None = None  # what `latest` would print; only `check` tells
 
@@ -86,6 +87,7 @@ class RunResult:
             "uploaded_bytes": self.uploaded_bytes,
             "pruned": [row.name for row in self.pruned],
             "expired": [row.name for row in self.expired],
+            "slimmed": [row.name for row in self.slimmed],
         }
 
 

@@ -14,12 +14,14 @@ from ckptflow.commands.steps import DIRECT, Steps
 from ckptflow.errors import CkptflowError, Errors, UsageError, collecting, distinct_errors
 from ckptflow.history.best import Best, best_of
 from ckptflow.history.retention import Decision
+from ckptflow.history.slimming import droppable
 from ckptflow.history.starts import counter_aside
 from ckptflow.lifecycle.budget import within_budgets
 from ckptflow.lifecycle.expire import plan_expiry
 from ckptflow.lifecycle.pending import clear_hopeless
 from ckptflow.lifecycle.prune import plan_prune, refuse_same_disk
 from ckptflow.lifecycle.retain import Retained, retain_run
+from ckptflow.lifecycle.slim import plan_slimming
 from ckptflow.lifecycle.values import ready_for_retention
 from ckptflow.log import log
 from ckptflow.model.versions import Version
@@ -29,7 +31,7 @@ from ckptflow.runs.opening import open_run
 from ckptflow.runs.starts import runs_named
 from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.workspace import Workspace
-from ckptflow.settings import Policy
+from ckptflow.settings import Policy, Slim
 
 # From the policy that the config gives a run to the one that applies; None for none at all.
 Choice = Callable[[Policy | None], Policy | None]
@@ -38,11 +40,26 @@ Choice = Callable[[Policy | None], Policy | None]
 @dataclass(frozen=True, slots=True)
 class Plan:
     run: str
-    policy: Literal["prune", "expire"]
+    policy: Literal["prune", "expire", "slim"]
     decisions: Sequence[Decision]
     due: Mapping[str, float] = field(default_factory=dict)  # when each marked version may go
     frees_space: bool = True  # False where the bucket keeps what is deleted
     best: Best | None = None  # among all the run's saves that are somewhere
+    exactly_freed: int | None = None  # bytes, where compressed versions go
+
+    def action(self, keep: bool) -> str:
+        return "keep" if keep else "slim" if self.policy == "slim" else "delete"
+
+    def size_of(self, row: Version) -> int:
+        """What deleting it, or slimming it, takes away, before compression."""
+        if self.policy == "slim":
+            return sum(file.size or 0 for file in droppable(row.save))
+        return row.size or 0
+
+    @property
+    def freed(self) -> int:
+        sizes = sum(self.size_of(each.version) for each in self.decisions if not each.keep)
+        return (sizes if self.exactly_freed is None else self.exactly_freed) * self.frees_space
 
     def facts_of(self, row: Version) -> dict[str, Any]:
         """What a person needs to judge a decision."""
@@ -78,6 +95,7 @@ def retain_sources(
     *,
     prune: Choice = _none,
     expire: Choice = _none,
+    slims: bool = False,
     apply: bool,
     steps: Steps = DIRECT,
 ) -> Plans:
@@ -89,7 +107,8 @@ def retain_sources(
     for each, policy in zip(parsed.runs, on_disk, strict=True):
         errors += each.errors
         if each.state and not each.errors:
-            policies = policy, expire(each.run.settings.expire)
+            settings = each.run.settings
+            policies = policy, expire(settings.expire), settings.slim if slims else None
             decide = partial(_decide, each.run, each.state, *policies, apply)
             done = steps.attempts("retain" if apply else "plan", each.run.name, decide)[-1]
             plans, errors = [*plans, *done.plans], errors + done.errors
@@ -97,13 +116,31 @@ def retain_sources(
 
 
 def expire_run(workspace: Workspace, name: str, expire: Choice, *, apply: bool) -> Plans:
+    return _in_archive(workspace, name, apply, lambda run: (expire(run.settings.expire), None))
+
+
+def slim_run(workspace: Workspace, name: str, rule: Slim | None, *, apply: bool) -> Plans:
+    def rules_for(run: Run) -> tuple[None, Slim]:
+        if chosen := rule or run.settings.slim:
+            return None, chosen
+        raise UsageError("Say with --keep-full N how many of the newest saves stay resumable.")
+
+    return _in_archive(workspace, name, apply, rules_for)
+
+
+def _in_archive(
+    workspace: Workspace,
+    name: str,
+    apply: bool,
+    rules_for: Callable[[Run], tuple[Policy | None, Slim | None]],
+) -> Plans:
     """`name` may also be a tree's or a pattern."""
     registry = workspace.require_archive()
     paths = runs_with_paths(workspace, registry, name)
 
     def decide(run_name: str) -> Plans:
         run = replace(open_run(workspace, registry, run_name), path_below=paths[run_name])
-        return _decide(run, None, None, expire(run.settings.expire), apply)
+        return _decide(run, None, None, *rules_for(run), apply)
 
     done, errors = for_each_run(list(paths), decide)
     for run, each in done.items():
@@ -130,28 +167,33 @@ def runs_with_paths(workspace: Workspace, registry: Registry, given: str) -> dic
 
 
 def _decide(
-    run: Run, state: RunState | None, prune: Policy | None, expire: Policy | None, apply: bool
+    run: Run,
+    state: RunState | None,
+    prune: Policy | None,
+    expire: Policy | None,
+    slim: Slim | None,
+    apply: bool,
 ) -> Plans:
-    if not (prune or expire):
+    if not (prune or expire or slim):
         return Plans([], apply, ())
-    done = retain_run(run, state, prune, expire) if apply else _plan(run, state, prune, expire)
+    done = (retain_run if apply else _plan)(run, state, prune, expire, slim)
     history = done.state.history.versions if done.state else ()
     judged = {each.version.id for each in [*done.pruned, *done.expired]}
     saves = [row for row in history if row.id in judged or row.on_disk or row.restorable]
     plans = [Plan(run.name, "prune", done.pruned, best=best_of(saves, prune))] if prune else []
     archive = run.workspace.archive
-    if expire:
-        frees_space = all(each.keep for each in done.expired) or not archive.keeps_deleted()
-        plans.append(
-            Plan(run.name, "expire", done.expired, done.due, frees_space, best_of(saves, expire))
-        )
+    in_archive = [Plan(run.name, "expire", done.expired, done.due)] if expire else []
+    for plan in in_archive + ([Plan(run.name, "slim", done.slimmed)] if slim else []):
+        frees_space = all(each.keep for each in plan.decisions) or not archive.keeps_deleted()
+        best, freed = best_of(saves, expire or run.settings.expire), done.freed.get(plan.policy)
+        plans.append(replace(plan, frees_space=frees_space, best=best, exactly_freed=freed))
     if not apply and (doubt := archive.doubt()):
         log.warning(doubt)
     return Plans([plan for plan in plans if plan.decisions or not done.errors], apply, done.errors)
 
 
 def _plan(
-    run: Run, state: RunState | None, prune: Policy | None, expire: Policy | None
+    run: Run, state: RunState | None, prune: Policy | None, expire: Policy | None, slim: Slim | None
 ) -> Retained:
     errors: list[CkptflowError] = []
     with collecting(errors, run.name):
@@ -162,9 +204,17 @@ def _plan(
                 refuse_same_disk(run, prune)
         except UsageError as refusal:
             log.warning(f"--apply would be refused. {refusal}")
-        if not expire:
-            return Retained(state, pruned, errors=state.record_errors)
-        expired = plan_expiry(state, expire)
-        decisions = [*expired.decisions, *clear_hopeless(state, expire, apply=False)]
-        return Retained(state, pruned, decisions, state.record_errors, expired.due)
+        done = Retained(state, pruned, errors=state.record_errors)
+        if expire:
+            expired = plan_expiry(state, expire)
+            decisions = [*expired.decisions, *clear_hopeless(state, expire, apply=False)]
+            done = replace(
+                done, expired=decisions, due=expired.due, freed={"expire": expired.freed}
+            )
+        if slim:
+            slimmed = plan_slimming(state, slim)
+            gone = {each.version.id for each in done.expired if not each.keep}
+            decisions = [each for each in slimmed.decisions if each.version.id not in gone]
+            done = replace(done, slimmed=decisions, freed={**done.freed, "slim": slimmed.freed})
+        return done
     return Retained(state, errors=tuple(errors))

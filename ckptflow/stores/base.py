@@ -6,8 +6,9 @@ Every method may be called from several threads, and again after a failure. Erro
 
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import AbstractContextManager
-from typing import NamedTuple, Protocol
+from typing import BinaryIO, NamedTuple, Protocol
 
+COLD_CLASSES = ("GLACIER", "DEEP_ARCHIVE")
 Warnings = list[str]  # inside a store, `list` is the method
 
 
@@ -17,6 +18,7 @@ class Head(NamedTuple):
     size: int
     checksum: str | None = None  # in the form of `checksums.object_checksum`
     etag: str | None = None
+    is_cold: bool = False  # it needs a thaw, now or once the last one has run out
 
     def has_checksum(self, checksum: str | None) -> bool:
         """Garage leaves the number of parts out."""
@@ -78,6 +80,12 @@ class Store(Protocol):
 
     def put(self, key: str, data: bytes) -> None:
         """Write a small object durably. Readers see the old content or the new, never a part."""
+
+    def put_file(self, key: str, file: BinaryIO) -> None:
+        """As `put`, for content that should not be in memory all at once."""
+
+    def glance(self, prefix: str) -> dict[str, int]:
+        """As `list`, unchecked. It proves something only if it is just what was expected."""
 
     def list(self, prefix: str) -> dict[str, int]:
         """The size of every object below a prefix that ends in a slash, by key."""

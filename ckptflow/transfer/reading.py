@@ -1,7 +1,7 @@
 """Reading an object block by block, each against its hash."""
 
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,6 +10,7 @@ from blake3 import blake3
 from ckptflow.errors import DamagedObjectError
 from ckptflow.stores import damage
 from ckptflow.stores.base import Head, Store
+from ckptflow.transfer.cutting import LARGEST
 from ckptflow.transfer.hashing import Span, spans
 from ckptflow.transfer.objects import Progress, StoredObject
 from ckptflow.transfer.pacing import Meter, Pace
@@ -17,6 +18,7 @@ from ckptflow.transfer.pool import Job
 
 # Damage in transit passes and damage in the store stays: only reading again tells them apart.
 _READS = 3
+_LARGEST_OBJECT = 2 * LARGEST  # of a piece, whatever a damaged record says
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,11 +29,11 @@ class Reader:
     uncached: bool = False
 
     def head(self, stored: StoredObject) -> Head:
-        """Raises unless the object is there, with the right size."""
+        """Raises unless the object is there, with the right size if it has only one."""
         head = self.store.head(stored.key)
         if head is None:
             raise damage.missing(self.store.uri(stored.key))
-        if head.size != stored.size:
+        if head.size != stored.size and not stored.planes:
             raise damage.wrong_size(self.store.uri(stored.key), head.size, stored.size)
         return head
 
@@ -50,6 +52,10 @@ class Reader:
         self, stored: StoredObject, span: Span, sink: Callable[[bytes, int], None] | None = None
     ) -> None:
         """`sink` gets each chunk and its offset. Only on return is what it last got right."""
+        if stored.planes:
+            self.read_piece(stored)
+            self.progress(stored.size)
+            return
         meter = Meter(self.progress)
         for _ in range(_READS):
             hasher, position = blake3(), 0
@@ -67,3 +73,27 @@ class Reader:
             if hasher.hexdigest() == stored.content.blocks[span.number]:
                 return
         raise damage.wrong_bytes(self.store.uri(stored.key), span.start, span.size)
+
+    def read_piece(self, stored: StoredObject, *, checked: bool = True) -> memoryview:
+        """Its bytes, unpacked. Unless they are `checked`, the caller has to hash them."""
+        from ckptflow.transfer.packing import UnpackError, unpack  # it needs numpy
+
+        size, content = stored.size, stored.content
+        for _ in range(_READS):
+            with suppress(UnpackError, DamagedObjectError):
+                data = unpack(self._read(stored.key, size), stored.planes, content.size)
+                if not checked or blake3(data).hexdigest() == content.digest:
+                    return data
+            size = self.head(stored).size
+        if size < stored.size:
+            raise damage.truncated(self.store.uri(stored.key))
+        raise damage.wrong_bytes(self.store.uri(stored.key), 0, size)
+
+    def _read(self, key: str, size: int) -> bytearray:
+        data, position = bytearray(min(size, _LARGEST_OBJECT)), 0
+        chunks = self.store.read(key, 0, len(data), self.pace.chunk_size, uncached=self.uncached)
+        with closing(chunks):
+            for chunk in chunks:
+                self.pace.spend(len(chunk))
+                data[position : (position := position + len(chunk))] = chunk
+        return data

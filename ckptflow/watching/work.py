@@ -173,7 +173,11 @@ def tell(result: RunResult) -> None:
             if row.id in new and row.health in ("bad", "suspect"):
                 log.warning(f"{result.name}: {row.name} is {row.health}: {row.diagnosis.reason}.")
         return
-    for verb, rows in (("pruned", result.pruned), ("expired", result.expired)):
+    for verb, rows in (
+        ("pruned", result.pruned),
+        ("expired", result.expired),
+        ("slimmed", result.slimmed),
+    ):
         if rows:
             log.info(f"{result.name}: {verb} {some((row.name for row in rows), 4)}.")
     new_findings = [f for f in result.findings if (f.first_seen or 0) >= result.run.scanned_at]

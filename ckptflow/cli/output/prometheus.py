@@ -41,6 +41,7 @@ _GAUGES: dict[str, tuple[str, Reading]] = {
     "uncataloged_checkpoints": ("Archived since the last pass.", _column("uncataloged")),
     "disk_bytes": ("The size of the versions on disk when last seen.", _column("bytes_on_disk")),
     "archived_bytes": ("The size of the archived versions.", _column("bytes_archived")),
+    "stored_bytes": ("What they take up in the archive.", _column("bytes_stored")),
     "unsafe_bytes": ("The size of the versions that are not safe.", _column("bytes_not_safe")),
     "down_seconds": ("The time in pauses and before restarts.", _column("down_hours", 3600)),
     "redone_seconds": ("The time of the work that was done twice.", _column("redone_hours", 3600)),

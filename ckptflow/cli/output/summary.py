@@ -59,7 +59,7 @@ def _print_run(run: RunResult, archives: bool) -> None:
     if archives and totals.archived:
         sent = f"{len(run.uploaded):,} new, {human_size(run.uploaded_bytes)}"
         parts.append(f"{totals.archived:,} archived ({sent if run.uploaded else 'nothing new'})")
-    deletions = {"pruned": run.pruned, "expired": run.expired}
+    deletions = {"pruned": run.pruned, "expired": run.expired, "slimmed": run.slimmed}
     parts += [f"{len(rows):,} {verb}" for verb, rows in deletions.items() if rows]
     print(f"{styled(run.name, 'title')}: {printable('; '.join(parts))}")
     print_findings(run.findings)
