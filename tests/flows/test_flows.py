@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -114,6 +115,8 @@ def test_a_flow_run_shows_its_tasks_findings_and_assets(api, flows, archive, tmp
     eventually(lambda: api.tasks(run) == done, "the task runs")
     [markdown] = api.artifacts(run, "markdown")
     assert r"truncated**: &lt;script&gt;{x}\|\[a\](b) \*c\*, checkpoint-20: " in markdown
+    assert "```sh\nckptflow resume " in markdown
+    markdown = re.sub(r"^```sh\nckptflow .*\n```$", "", markdown, flags=re.MULTILINE)
     assert "<" not in markdown
     for uri in (f"file://{archive.location}", f"file://{archive.location}/catalog"):
         labels = {"prefect.resource.id": uri}
