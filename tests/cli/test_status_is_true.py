@@ -83,6 +83,7 @@ def test_a_failed_upload_is_a_finding_with_its_error_until_it_succeeds(folder_ar
     assert archive.store.list("catalog/_passes/failed/") == {}
 
 
+@pytest.mark.slow
 def test_a_store_that_takes_no_write_cannot_hide_the_failure(proxy, trainer):
     archive = Archive(proxy.location)
     archive.run(trainer.save(10).folder)
@@ -96,6 +97,7 @@ def test_a_store_that_takes_no_write_cannot_hide_the_failure(proxy, trainer):
     assert the_run(archive)["why"] == []
 
 
+@pytest.mark.slow
 def test_a_catalog_elsewhere_hears_of_an_archive_that_is_out_of_order(folder_archive, trainer):
     archive, catalog = folder_archive, ("--catalog", "elsewhere")
     archive.run(trainer.save(10).folder, *catalog)
