@@ -67,7 +67,7 @@ class Wire:
     def __init__(self, url: str, timeout: float, ca_bundle: str | None) -> None:
         address = urlsplit(url)
         self._host, self._port = address.hostname or "", address.port
-        self._authorities = get_cert_path(ca_bundle or True) if address.scheme == "https" else None
+        self._authorities = address.scheme == "https" and (ca_bundle or get_cert_path(True))
         self._timeout = timeout
         self._idle: deque[_Connection] = deque()
         weakref.finalize(self, _close_all, self._idle)
