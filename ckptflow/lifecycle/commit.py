@@ -24,7 +24,7 @@ from ckptflow.transfer.objects import StoredObject, in_store
 _LINGER = 0.2  # seconds that an upload waits for others to share a turn with
 _UNWATCHED = 3.0  # seconds between two turns, in which others can come and go without a trace
 _LEASES = 3
-_LONGEST_TURN = 10  # in ordinary turns
+_LONGEST_TURN = 15.0  # seconds
 
 
 @dataclass(slots=True, eq=False)
@@ -101,7 +101,7 @@ class Committer:
         look = not self._is_alone or len(self._ready) < CHUNK // 2
         # The listing grows with the run. Turns of one length would make the whole quadratic.
         now = time.monotonic()
-        deadline = now + TURN_SECONDS * min(max(1, 2 * (now - began)), _LONGEST_TURN)
+        deadline = now + min(max(TURN_SECONDS, now - began), _LONGEST_TURN)
         while self._ready and time.monotonic() < deadline:
             self._commit(self._ready[:CHUNK], lock, look)
             del self._ready[:CHUNK]
