@@ -48,8 +48,8 @@ class DirectWriter:
                 disk.write_at(self._cached, rest, offset)
 
     def _write_directly(self, data: memoryview, offset: int) -> int:
-        if not hasattr(_own, "buffer"):  # it must begin at a page
-            _own.buffer = memoryview(mmap.mmap(-1, _LARGEST_WRITE, mmap.MAP_PRIVATE))
+        if not hasattr(_own, "buffer"):
+            _own.buffer = _aligned_buffer()
         _own.buffer[: len(data)] = data
         with self._turn:
             self._allocate(offset + len(data))
@@ -73,6 +73,13 @@ class DirectWriter:
             start, self._allocated = self._allocated, min(self._size, end + _AHEAD)
             with suppress(OSError):  # if the disk is full, a write will say so
                 os.posix_fallocate(self._cached, start, self._allocated - start)
+
+
+def _aligned_buffer() -> memoryview:
+    memory = mmap.mmap(-1, _LARGEST_WRITE, mmap.MAP_PRIVATE)
+    with suppress(OSError, AttributeError):  # each write then pins one page, not hundreds
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(memory)
 
 
 @contextmanager
