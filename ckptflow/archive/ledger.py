@@ -1,8 +1,8 @@
 """Reads and writes the records of one run. Which ones exist is known from one listing."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ckptflow.archive.codec import decode, encode
 from ckptflow.archive.layout import META, data_prefix, run_prefix, short_hash
@@ -26,6 +26,7 @@ T = TypeVar("T")
 STATE_FILES = "state-files"  # stands in for a version when the newest snapshot is damaged
 # Claims lie among the intents, under an ending for which releases that know none pass them over.
 CLAIMS_FOLDER = "claims"
+UPLOADED_FOLDER = "uploaded"  # notes that only save work, so they count as no change
 _STORED_AS = {CLAIMS_FOLDER: ("intents", ".claim")}
 _KIND_AT = {stored: folder for folder, stored in _STORED_AS.items()}
 
@@ -35,16 +36,17 @@ def _stored_as(folder: str) -> tuple[str, str]:
 
 
 class Ledger:
-    def __init__(self, store: Store, run: str) -> None:
+    def __init__(self, store: Store, run: str, *, glance: bool = False) -> None:
+        """A `glance` is unchecked: it serves only to see that nothing has changed."""
         self.store, self.run = store, run
         self.prefix = f"{run_prefix(run)}{META}/"
-        self._sizes = self._list(self.prefix)
+        self._sizes = self._list(self.prefix, glance)
         self._manifests: dict[str, Manifest] = {}
         self.overtaken = False  # a later listing showed that someone else has written
 
-    def _list(self, prefix: str) -> dict[str, dict[str, int]]:
+    def _list(self, prefix: str, glance: bool = False) -> dict[str, dict[str, int]]:
         sizes: dict[str, dict[str, int]] = {}
-        for key, size in self.store.list(prefix).items():
+        for key, size in (self.store.glance if glance else self.store.list)(prefix).items():
             folder, _, file = key.removeprefix(self.prefix).partition("/")
             name, dot, ending = file.rpartition(".")
             kind = _KIND_AT.get((folder, dot + ending), folder)
@@ -58,14 +60,18 @@ class Ledger:
         for folder in [kind.folder] if kind else [*found.keys() | self._sizes.keys()]:
             if found.get(folder, {}) != self._sizes.get(folder, {}):
                 self._sizes[folder] = found.get(folder, {})
-                if folder != CLAIMS_FOLDER:
+                if folder not in (CLAIMS_FOLDER, UPLOADED_FOLDER):
                     self.overtaken = True
                     self._manifests.clear()
 
     @property
     def digest(self) -> str:
         """Once overtaken it equals no new ledger's, so that what was loaded is loaded again."""
-        listing = sorted((k, sorted(v.items())) for k, v in self._sizes.items() if v)
+        return self.digest_without()
+
+    def digest_without(self, *folders: str) -> str:
+        kinds = self._sizes.keys() - {UPLOADED_FOLDER, *folders}
+        listing = sorted((k, sorted(self._sizes[k].items())) for k in kinds if self._sizes[k])
         return short_hash(listing, "overtaken") if self.overtaken else short_hash(listing)
 
     def key(self, kind: Kind[T], name: str) -> str:
@@ -98,7 +104,11 @@ class Ledger:
 
     def newest(self, kind: Kind[T]) -> T | None:
         names = self.names(kind)
-        return self.read(kind, names[-1]) if names else None
+        if names and (record := self.read(kind, names[-1])) is not None:
+            return record
+        if names:  # it has been tidied away since the listing, so there are newer ones
+            self.list_again(kind)
+        return self.newest(kind) if self.names(kind) != names else None
 
     def write(self, kind: Kind[T], name: str, record: T) -> None:
         data = encode(record)
@@ -111,9 +121,13 @@ class Ledger:
         self.write(kind, f"{max(numbers, default=0) + 1:08d}-{suffix}", record)
 
     def remove(self, kind: Kind[T], names: Iterable[str]) -> None:
-        if present := [name for name in names if self.has(kind, name)]:
-            self.store.delete(self.key(kind, name) for name in present)
-        for name in present:
+        self.remove_all({kind: names})
+
+    def remove_all(self, names: Mapping[Kind[Any], Iterable[str]]) -> None:
+        present = [(kind, name) for kind in names for name in names[kind] if self.has(kind, name)]
+        if present:
+            self.store.delete(self.key(kind, name) for kind, name in present)
+        for kind, name in present:
             self._sizes[kind.folder].pop(name, None)
 
     def log(self, event: Event) -> None:

@@ -15,6 +15,7 @@ from ckptflow.archive.layout import data_prefix, run_token, short_hash
 from ckptflow.archive.records import Count, FileRecord, Record, Text
 from ckptflow.model.saves import Role
 from ckptflow.stores.base import Store
+from ckptflow.stores.keys import lock_key
 from ckptflow.stores.locks import BusyError
 from ckptflow.stores.parallel import in_parallel
 
@@ -137,6 +138,10 @@ class Parts:
 
     def close(self, slot: Slot) -> None:
         """The slot goes last, so that what a kill leaves is found again."""
+        keepers = [slot.id + name for name in self._names("keepers", slot.id)]
+        locks = [self.lock_name(about) for about in (slot.id, *keepers)]
+        locks += [self.lock_name(slot.id, node) for node in range(slot.nodes)]
+        self.store.delete(map(lock_key, locks))  # what they guard is over, so none must hold
         for kind in ("stored", "keepers", "names"):
             self.store.delete(self.store.list(self._folder(kind, slot.id)))
         self.store.delete([f"{self._folder('open')}{slot.id}.json"])
@@ -166,6 +171,10 @@ class Parts:
 
     def keeper(self, slot: Slot, path: str) -> Keeper | None:
         return self._read(self._folder("keepers", slot.id), short_hash(path), Keeper)
+
+    def about_keeper(self, slot: Slot, path: str) -> str:
+        """For `agree`."""
+        return slot.id + short_hash(path)
 
     def write_keeper(self, slot: Slot, path: str, keeper: Keeper) -> Keeper:
         self._write(self._folder("keepers", slot.id), short_hash(path), keeper)

@@ -6,11 +6,12 @@ from further up sees the latter.
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Annotated
 
 from msgspec import Meta
 
-from ckptflow.archive.layout import run_prefix, short_hash
+from ckptflow.archive.layout import META, short_hash
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.records import Count, Kind, Number, Record, Text, require_inside
 from ckptflow.errors import DamagedObjectError
@@ -18,6 +19,7 @@ from ckptflow.model.saves import FileEntry
 from ckptflow.model.versions import Place
 from ckptflow.scan.result import RunScan
 from ckptflow.scan.run_files import LeftOut
+from ckptflow.stores.base import Lock
 
 
 class RunFileRecord(Record, frozen=True):
@@ -58,8 +60,12 @@ def _hash(data: bytes) -> str:
     return blake3(data).hexdigest()
 
 
-def _key(run: str, file: RunFileRecord) -> str:
-    return f"{run_prefix(run)}_files/{file.blake3[:16]}/{file.path}"
+def files_prefix(ledger: Ledger) -> str:
+    return f"{ledger.prefix.removesuffix(f'{META}/')}_files/"
+
+
+def key_of(ledger: Ledger, file: RunFileRecord) -> str:
+    return f"{files_prefix(ledger)}{file.blake3[:16]}/{file.path}"
 
 
 def levels_up(path: str) -> int:
@@ -88,10 +94,31 @@ def changed_batches(
             yield kind, f"{folder}-{stamp}", batch
 
 
-def archive_batch(ledger: Ledger, scan: RunScan, batch: _Batch, *, anew: bool = False) -> None:
+def archive_batch(
+    ledger: Ledger,
+    scan: RunScan,
+    batch: _Batch,
+    turn: AbstractContextManager[Lock],
+    *,
+    anew: bool = False,
+) -> None:
+    """Files are sent before the `turn` under the run's lock, in which none can be tidied away."""
     kind, name, files = batch
+    record = _store_files(ledger, scan, files, anew)
+    with turn as lock:
+        stored = ledger.store.list(files_prefix(ledger))
+        if any(key_of(ledger, file) not in stored for file in record.files):
+            record = _store_files(ledger, scan, files, False)
+        ledger.list_again(kind)
+        lock.check()
+        ledger.append(kind, name, record)
+
+
+def _store_files(
+    ledger: Ledger, scan: RunScan, files: Sequence[FileEntry], anew: bool
+) -> RunFilesRecord:
     top = scan.root.rsplit("/", _levels(files))[0]
-    stored, records = {} if anew else ledger.store.list(f"{run_prefix(ledger.run)}_files/"), []
+    stored, records = {} if anew else ledger.store.list(files_prefix(ledger)), []
     for file in files:
         folder, path = scan.root, file.path
         while path.startswith("../"):
@@ -103,10 +130,10 @@ def archive_batch(ledger: Ledger, scan: RunScan, batch: _Batch, *, anew: bool = 
         except OSError:
             continue  # the next scan finds it gone, or counts it as unreadable
         record = RunFileRecord(location[len(top) + 1 :], len(data), file.mtime_ns, _hash(data))
-        if stored.get(key := _key(ledger.run, record)) != len(data):
+        if stored.get(key := key_of(ledger, record)) != len(data):
             ledger.store.put(key, data)
         records.append(record)
-    ledger.append(kind, name, RunFilesRecord(records, scan.root[len(top) + 1 :]))
+    return RunFilesRecord(records, scan.root[len(top) + 1 :])
 
 
 def note_left_out(ledger: Ledger, entries: Sequence[LeftOut]) -> None:
@@ -123,7 +150,7 @@ def noted_left_out(ledger: Ledger) -> list[LeftOut] | None:
     return None if records is None else [LeftOut(r.path, r.why, r.files, r.size) for r in records]
 
 
-def _in_force(ledger: Ledger) -> list[tuple[Kind[RunFilesRecord], str]]:
+def in_force(ledger: Ledger) -> list[tuple[Kind[RunFilesRecord], str]]:
     """Oldest first. A pass from further down does not see all that an earlier one stored."""
     outer = ledger.names(OUTER_FILES)
     newest = {tuple(re.findall(r"-up\d+-", name)): name for name in outer}
@@ -141,8 +168,12 @@ def _from_below(path: str, below: str) -> str:
 def archived_run_files(ledger: Ledger) -> dict[str, RunFileRecord]:
     """The newest of them, by their paths from the run's folder."""
     found: dict[str, RunFileRecord] = {}
-    for kind, name in _in_force(ledger):
-        if record := ledger.read_or_warn(kind, name):
+    for kind, name in in_force(ledger):
+        if not (record := ledger.read_or_warn(kind, name)):
+            ledger.list_again(kind)
+            if not ledger.has(kind, name):  # it has been tidied away, so there are newer ones
+                return archived_run_files(ledger)
+        else:
             files = {_from_below(f.path, record.below): f for f in record.files}
             seen = range(1, max(map(levels_up, files), default=0) + 1)
             found = {path: f for path, f in found.items() if levels_up(path) not in seen} | files
@@ -151,14 +182,14 @@ def archived_run_files(ledger: Ledger) -> dict[str, RunFileRecord]:
 
 def check_run_files(ledger: Ledger) -> None:
     """Raises `DamagedObjectError` unless the newest of them can be restored."""
-    for kind, name in _in_force(ledger):
+    for kind, name in in_force(ledger):
         ledger.read(kind, name)
     for file in archived_run_files(ledger).values():
         fetch_run_file(ledger, file)
 
 
 def fetch_run_file(ledger: Ledger, file: RunFileRecord) -> bytes:
-    key = _key(ledger.run, file)
+    key = key_of(ledger, file)
     data = ledger.store.get(key)
     if data is None:
         raise DamagedObjectError(f"{ledger.store.uri(key)} is missing", "missing_file")

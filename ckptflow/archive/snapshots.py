@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ckptflow.archive.layout import run_prefix, short_hash
+from ckptflow.archive.layout import META, short_hash
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.records import SNAPSHOTS, SnapshotRecord, StateFileRecord
 from ckptflow.errors import DamagedObjectError, SourceChangedError
@@ -68,14 +68,18 @@ def is_archived(ledger: Ledger, snapshot: Snapshot) -> bool:
     return any(name.endswith(snapshot.record.digest) for name in names[-1:] + from_here[-1:])
 
 
-def _key(run: str, digest: str, path: str) -> str:
-    return f"{run_prefix(run)}_state/{digest}/{path}"
+def files_prefix(ledger: Ledger) -> str:
+    return f"{ledger.prefix.removesuffix(f'{META}/')}_state/"
+
+
+def _key(ledger: Ledger, digest: str, path: str) -> str:
+    return f"{files_prefix(ledger)}{digest}/{path}"
 
 
 def archive_snapshot(ledger: Ledger, snapshot: Snapshot, *, anew: bool = False) -> None:
     digest = snapshot.record.digest
     for path, data in snapshot.contents.items():
-        ledger.store.put(_key(ledger.run, digest, path), data)
+        ledger.store.put(_key(ledger, digest, path), data)
     if anew or not is_archived(ledger, snapshot):
         ledger.append(SNAPSHOTS, f"{snapshot.folder}-{digest}", snapshot.record)
 
@@ -84,7 +88,7 @@ def fetch_state_files(ledger: Ledger, record: SnapshotRecord) -> dict[str, State
     """A snapshot's files, checked against their hashes."""
     fetched = {}
     for file in record.files:
-        key = _key(ledger.run, record.digest, file.path)
+        key = _key(ledger, record.digest, file.path)
         data = ledger.store.get(key)
         if data is None:
             raise DamagedObjectError(f"{ledger.store.uri(key)} is missing", "missing_file")

@@ -1,6 +1,7 @@
 """The `files` table, which can be far larger than memory should be. It is handled in pieces."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from itertools import chain, groupby, pairwise, repeat
 from operator import attrgetter, itemgetter
@@ -71,6 +72,18 @@ def _numbers(array: pa.Array) -> Any:
     """`to_numpy` would import pandas."""
     whole = np.frombuffer(array.buffers()[1], f"i{array.type.byte_width}")
     return whole[array.offset : array.offset + len(array)]
+
+
+@contextmanager
+def frugally() -> Iterator[None]:
+    """Arrow's own allocator holds on to some 50 MB more than the system's."""
+    before, system = pa.default_memory_pool(), pa.system_memory_pool()
+    pa.set_memory_pool(system)
+    try:
+        yield
+    finally:
+        if before.backend_name != system.backend_name:  # else another thread puts it back
+            pa.set_memory_pool(before)
 
 
 def open_table(source: BinaryIO) -> pq.ParquetFile:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from ckptflow.archive.codec import decode_or_none, encode
 from ckptflow.archive.layout import run_token, short_hash
+from ckptflow.history.exit_hook import Outcome
 from ckptflow.model.findings import Finding
 from ckptflow.model.history import History
 from ckptflow.stores.base import Store
@@ -41,10 +42,25 @@ class Totals:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class FolderPass:
+    """The part of a note that differs between the folders of one run."""
+
+    inputs: str  # a digest of the disk and the settings
+    due_at: float | None = None
+    retained: str | None = None
+    latest: str | None = None
+    outcome: Outcome = field(default_factory=Outcome)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class LastPass:
     """Enough of the last pass to skip a run that has not changed without opening its tables."""
 
-    inputs: str | None = None  # a digest of disk, archive and settings; None if work is left
+    inputs: str | None = None  # a digest of the archive; None if work is left
+    # By a hash of their places, the folders that have nothing to add to that.
+    folders: dict[str, FolderPass] = field(default_factory=dict)
+    records: str = ""  # a digest of the archive without what folders report of themselves
+    outcome: Outcome = field(default_factory=Outcome)
     due_at: float | None = None  # when the run stalls if nothing changes
     retained: str | None = None  # a digest of the policies that were applied to this state
     validated: dict[str, str] = field(default_factory=dict)  # series -> digest

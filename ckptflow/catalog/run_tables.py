@@ -1,11 +1,11 @@
 """One run's Parquet file in each table. Writers hold the run's lock, and replace files whole."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from io import BytesIO
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckptflow.archive.layout import require_known_format, run_token
 from ckptflow.errors import DamagedObjectError
@@ -60,8 +60,19 @@ class RunTables(NamedTuple):
             history = replace(history, versions=tuple(rows))
         return history, damage
 
+    def checkpoint_rows(self) -> list[dict[str, Any]]:
+        """With one request, if this release has written them."""
+        from ckptflow.catalog.schemas import SCHEMAS
+        from ckptflow.catalog.tables import checkpoints_table
+
+        with suppress(DamagedObjectError):
+            table = self._decode("checkpoints", self.store.get(self.key("checkpoints")))
+            if table.schema == SCHEMAS["checkpoints"]:
+                return list(table.to_pylist())
+        return list(checkpoints_table(self.run, self.read()[0].versions).to_pylist())
+
     def _file_lists(self, checkpoints: "pa.Table") -> dict[str, "FileList"]:
-        from ckptflow.catalog.file_lists import open_table, read_file_lists
+        from ckptflow.catalog.file_lists import frugally, open_table, read_file_lists
 
         key, source = self.key("files"), None
         if sum(filter(None, checkpoints["file_count"].to_pylist())) > shelved.MANY_FILES:
@@ -71,7 +82,7 @@ class RunTables(NamedTuple):
         with self._decoding("files"):
             if source is None:
                 raise ValueError("it is missing")
-            with source:
+            with source, frugally():
                 return read_file_lists(self._known("files", open_table(source)))
 
     def _decode(self, table: str, data: bytes | None) -> "pa.Table":
@@ -108,13 +119,13 @@ class RunTables(NamedTuple):
         import pyarrow as pa
         import pyarrow.parquet as pq
 
-        from ckptflow.catalog.file_lists import write_file_lists
+        from ckptflow.catalog.file_lists import frugally, write_file_lists
         from ckptflow.catalog.tables import to_tables
 
         tables, key = to_tables(self.run, history), self.key("files")
         write_files = partial(write_file_lists, self.run, history.versions)
         if sum(len(row.save.files) for row in history.versions) > shelved.MANY_FILES:
-            with spilled(write_files) as file:
+            with frugally(), spilled(write_files) as file:
                 if not holds_file(self.store, key, file):
                     self.store.put_file(key, file)
         else:

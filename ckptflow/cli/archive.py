@@ -44,5 +44,5 @@ def archive(
 
         part = nodes.archive(workspace, nodes.one_folder(sources), name, this, wait or 0)
         return print_archived_part(part, this, common.json)
-    result = command.archive(workspace, sources, name, wait or 0)
+    result = command.archive(workspace, sources, name, wait or 0, with_rows=common.json)
     return conclude(result, as_json=common.json, fail_on="never")

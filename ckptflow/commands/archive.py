@@ -1,7 +1,7 @@
 """File checks and upload only, for a job that is about to lose its machine."""
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -9,13 +9,17 @@ from ckptflow.commands.results import PassResult, RunResult
 from ckptflow.commands.run import archive_step, parse_step
 from ckptflow.commands.steps import DIRECT, Steps
 from ckptflow.errors import CkptflowError, Errors
+from ckptflow.history.exit_hook import Outcome, outcome_of, unsafe_saves
 from ckptflow.history.latest import newest_group
 from ckptflow.lifecycle.archive import archive_run
 from ckptflow.lifecycle.hook import prepare_hook, run_hook
+from ckptflow.lifecycle.parse import Purpose
+from ckptflow.lifecycle.told import Told
 from ckptflow.log import log
 from ckptflow.model.versions import Version
 from ckptflow.runs.loading import load
-from ckptflow.runs.state import Run, RunState
+from ckptflow.runs.skipping import note_upload
+from ckptflow.runs.state import RunState
 from ckptflow.runs.workspace import Workspace
 
 _POLL = 1.0  # seconds
@@ -27,10 +31,11 @@ def upload(
     name: str | None = None,
     steps: Steps = DIRECT,
     *,
-    in_a_hurry: bool = False,
+    purpose: Purpose = "upload",
 ) -> PassResult:
-    """Upload what is whole, once. In a hurry, it waits for no other process's uploads."""
-    parsed, results = parse_step(workspace, sources, name, "upload", steps), []
+    """Upload what is whole, once. At a job's exit, it waits for no other process's uploads."""
+    parsed, results = parse_step(workspace, sources, name, purpose, steps), []
+    in_a_hurry = purpose != "upload"
     for each in parsed.runs:
         result = RunResult.of(each)
         if each.state:
@@ -38,31 +43,41 @@ def upload(
             done = archive_run(state, urgent_saves) if in_a_hurry else archive_step(state, steps)
             result = RunResult.of(each, done.state)
             result = replace(result, uploaded=done.versions, errors=each.errors + done.errors)
+            if in_a_hurry and not result.errors:
+                note_upload(done.state)
         results.append(result)
     return PassResult(results, parsed.errors)
 
 
 def archive(
-    workspace: Workspace, sources: Sequence[str], name: str | None = None, wait: float = 0
+    workspace: Workspace,
+    sources: Sequence[str],
+    name: str | None = None,
+    wait: float = 0,
+    *,
+    with_rows: bool = True,
 ) -> PassResult:
-    """Upload what is whole; an error in the result says if a run's newest save is not stored."""
+    """Upload what is whole; an error in the result says if a run's newest save is not stored.
+
+    Without `with_rows`, a run that was skipped may have saves which its catalog lacks.
+    """
     deadline = time.monotonic() + wait
     sent: dict[str, list[Version]] = {}
     while True:
-        result = upload(workspace, sources, name, in_a_hurry=True)
+        result = upload(workspace, sources, name, purpose="exit" if with_rows else "brief exit")
         for run in result.runs:
             sent.setdefault(run.name, []).extend(run.uploaded)
-        unsafe = [row for run in result.runs for row in _unsafe_newest(run)]
-        may_finish = any(row.status != "broken" for row in unsafe) and not result.errors
+        may_finish = any(_outcome(run).may_finish for run in result.runs) and not result.errors
         if not may_finish or (left := deadline - time.monotonic()) <= 0:
             break
         time.sleep(min(_POLL, left))
     for run in result.runs:
         if run.run.in_place:
             log.warning(f"{run.name} is not copied, since its source has `archive = false`.")
-        _warn_of_sick_saves(run)
-        if run.history and run.run.settings.on_archived:
-            _run_hook(run.run)
+        # The suite raises the findings in the next pass, but the job's log should have it now.
+        for warning in _outcome(run).warnings:
+            log.warning(f"{run.name}: {warning}")
+    _run_hooks(workspace, result.runs)
     alone = len(result.runs) == 1
     runs = [
         replace(r, uploaded=sent[r.name], errors=reasons_for_alarm(r, alone)) for r in result.runs
@@ -70,22 +85,22 @@ def archive(
     return replace(result, runs=runs)
 
 
-def _run_hook(run: Run) -> None:
-    with suppress(CkptflowError):  # it stays owed
-        run_hook(run, load(run))
-
-
-def _warn_of_sick_saves(result: RunResult) -> None:
-    """The suite raises the findings in the next pass, but the job's log should have it now."""
-    for row in result.history.versions if result.history else ():
-        if row.diagnosis.finding:
-            log.warning(f"{result.name}: {row.diagnosis.kind}: {row.diagnosis.finding}.")
+def _run_hooks(workspace: Workspace, results: Sequence[RunResult]) -> None:
+    told = Told(workspace.catalog)
+    for each in (each for each in results if each.run.settings.on_archived and each.last_pass):
+        assert each.last_pass
+        with suppress(CkptflowError):  # it stays owed
+            if not each.skipped:
+                run_hook(each.run, load(each.run))
+            elif not told.knows("hook", each.name, each.last_pass):
+                run_hook(each.run, each.last_pass)
 
 
 def reasons_for_alarm(result: RunResult, alone: bool = False) -> Errors:
     """None if the run's newest save is stored."""
-    errors = result.errors or tuple(_not_stored(result, row) for row in _unsafe_newest(result)[:1])
-    if alone and result.history and not any(row.on_disk for row in result.history.versions):
+    alarm = _outcome(result).alarm
+    errors = result.errors or ((CkptflowError(f"{result.name}: {alarm}"),) if alarm else ())
+    if alone and result.last_pass and not result.totals.on_disk:
         return (*errors, CkptflowError(f"{result.run.scan.origin} holds no checkpoint's data."))
     return errors
 
@@ -94,34 +109,10 @@ def urgent_saves(state: RunState) -> set[str]:
     """The newest save, and the newest that training can resume from."""
     here, history = state.here, state.history
     resumable = newest_group([v] for v in history.versions if v.id in here and v.can_resume)
-    return {row.id for row in [*_unsafe(history.versions, here), *resumable, *history.latest]}
+    return {row.id for row in [*unsafe_saves(history.versions, here), *resumable, *history.latest]}
 
 
-def _unsafe_newest(result: RunResult) -> list[Version]:
-    if result.run.in_place:
-        return []
-    return _unsafe(result.history.versions if result.history else (), result.here)
-
-
-def _unsafe(versions: Sequence[Version], here: Collection[str]) -> list[Version]:
-    """The newest save, if it is not stored on every rank, and any that is still being written."""
-    on_disk = [row for row in versions if row.id in here]
-    if not (newest := newest_group([row] for row in on_disk)):
-        return []
-    last = {row.save.series: row for row in on_disk}.values()
-    ranks = [row for row in last if row.save.rank is not None]
-    writing = [row for row in last if row.status == "writing"]
-    numbered = newest_group([row] for row in on_disk if row.save.step is not None)
-    rows = {row.id: row for row in [*newest, *numbered, *ranks, *writing] if not row.restorable}
-    top = max(ranks, key=lambda row: (row.attempt, row.save.step or 0), default=None)
-    lagging = [row for row in ranks if top and row.save.step != top.save.step]
-    return list(rows.values()) or lagging[:1]
-
-
-def _not_stored(run: RunResult, row: Version) -> CkptflowError:
-    if row.restorable:
-        return CkptflowError(f"{run.name}: rank {row.save.rank} has not made the newest save.")
-    why = "; ".join(message for _, message in row.save.problems) or "it changed too recently"
-    remedy = " --wait DURATION waits for it." if row.status != "broken" else ""
-    state = "is broken" if row.status == "broken" else "is still being written"
-    return CkptflowError(f"{run.name}: {row.name} {state} and was not archived: {why}.{remedy}")
+def _outcome(result: RunResult) -> Outcome:
+    if result.history:
+        return outcome_of(result.history.versions, () if result.run.in_place else result.here)
+    return result.last_pass.outcome if result.last_pass else Outcome()

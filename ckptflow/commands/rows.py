@@ -19,8 +19,11 @@ def pass_rows(
     checkpoints, findings = [], []
     for each in {run.name: run for run in result.runs}.values():  # two folders can be one run
         with collecting(errors, each.name):
-            history = each.run.tables.read()[0] if each.skipped else each.history or History()
-            checkpoints += checkpoints_table(each.name, history.versions).to_pylist()
+            if each.skipped:
+                checkpoints += each.run.tables.checkpoint_rows()
+            else:
+                history = each.history or History()
+                checkpoints += checkpoints_table(each.name, history.versions).to_pylist()
             findings += finding_rows(each.name, each.findings)
     runs = [_summary(run, list_left_out) for run in result.runs]
     return {"checkpoints": checkpoints, "findings": findings, "runs": runs}

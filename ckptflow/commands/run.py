@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from pathlib import PurePath
+from typing import get_args
 
 from ckptflow.commands.results import PassResult, RunResult
 from ckptflow.commands.steps import DIRECT, Steps, in_background
@@ -18,6 +19,7 @@ from ckptflow.lifecycle.handover import begin_handover, hand_over
 from ckptflow.lifecycle.hook import prepare_hook, run_hook
 from ckptflow.lifecycle.parse import Parsed, ParsedRun, Purpose, parse
 from ckptflow.lifecycle.retain import needs_retention, retain_run
+from ckptflow.lifecycle.told import Receiver, Told
 from ckptflow.runs.state import RunState
 from ckptflow.runs.verdicts import unvalidated_series, with_verdicts
 from ckptflow.runs.workspace import Workspace
@@ -62,6 +64,8 @@ class Pass:
         self._states: dict[int, RunState | None] = {}
         self._judged: dict[int, RunState | None] = {}
         self._errors: list[CkptflowError] = []
+        self._refused: set[str] = set()  # runs whose saves a receiver has not taken
+        self._told = Told(workspace.catalog)
 
     def carry_out(self, parsed: Parsed) -> PassResult:
         for state in parsed.states:
@@ -80,6 +84,8 @@ class Pass:
             self._judge(parsed)
             self._finish_all(idle)
         self._announce([*busy, *self._meet_budgets(parsed.runs)])
+        if any(self._states.values()):
+            self._note_what_is_told()
         return PassResult([self._results[id(each)] for each in parsed.runs], tuple(self._errors))
 
     def has_uploads(self, state: RunState) -> bool:
@@ -90,11 +96,34 @@ class Pass:
 
     def hand_on(self, result: RunResult, state: RunState | None) -> None:
         if known := state or result.last_pass:
-            if self._steps.has_events:
+            if self._owes("event", result):
+                emit, is_taken = self._steps.emit_archived, False
                 with collecting(self._errors, result.name):
-                    emit = self._steps.emit_archived
-                    hand_over(result.run, known, "event", emit, _EVENTS_AT_ONCE)
-            run_hook(result.run, known)
+                    is_taken = hand_over(result.run, known, "event", emit, _EVENTS_AT_ONCE)
+                self._refused |= set() if is_taken else {result.name}
+            if self._owes("hook", result) and not run_hook(result.run, known):
+                self._refused.add(result.name)
+
+    def _listens(self, receiver: Receiver, result: RunResult) -> bool:
+        wanted = {
+            "hook": result.run.settings.on_archived,
+            "posted": self._workspace.settings.webhook,
+        }
+        return bool(wanted.get(receiver, self._steps.has_events))
+
+    def _owes(self, receiver: Receiver, result: RunResult) -> bool:
+        """Whether it may."""
+        if not (result.last_pass and self._listens(receiver, result)):
+            return False
+        return not (result.skipped and self._told.knows(receiver, result.name, result.last_pass))
+
+    def _note_what_is_told(self) -> None:
+        results = sorted(
+            self._results.values(), key=lambda r: r.last_pass.revision if r.last_pass else 0
+        )
+        for receiver in get_args(Receiver):
+            heard = (each for each in results if self._listens(receiver, each))
+            self._told.record(receiver, {r.name: r.last_pass for r in heard if r.last_pass})
 
     def _judge(self, parsed: Parsed) -> None:
         judged = parsed
@@ -164,6 +193,9 @@ class Pass:
             pruned=[*before.pruned, *(d.version for t in tries for d in t.pruned if not d.keep)],
             expired=[*before.expired, *(d.version for t in tries for d in t.expired if not d.keep)],
         )
+        # Or the next pass would have to tell the receivers' notes of it.
+        if self._results[id(parsed)].expired and run.name not in self._refused:
+            self.hand_on(self._results[id(parsed)], tries[-1].state)
 
     def _meet_budgets(self, runs: Sequence[ParsedRun]) -> list[ParsedRun]:
         """Last, since a budget holds across runs. Returns the runs that it has pruned."""
@@ -180,6 +212,7 @@ class Pass:
         return pruned
 
     def _announce(self, runs: Sequence[ParsedRun]) -> None:
-        results = (self._results[id(each)] for each in runs)
+        results = [self._results[id(each)] for each in runs]
+        results = [r for r in results if self._owes("posted", r) or self._owes("announced", r)]
         if cataloged := {each.name: each.last_pass for each in results if each.last_pass}:
             self._errors += self._steps.announce(self._workspace, cataloged)

@@ -50,6 +50,8 @@ def judged_again(
     safe = {v.id for v in history.versions if v.id in awaited and (v.on_disk or v.stored)}
 
     sick = {(v.id, v.diagnosis.kind) for v in history.versions if v.diagnosis.finding}
+    broken_elsewhere = {v.id for v in history.versions if v.status == "broken" and v.on_disk}
+    broken_elsewhere -= disk.here if disk else set()
 
     def applies(finding: Finding) -> bool:
         if finding.kind in ("bad_values", "suspect_values", "loss_spike"):
@@ -62,7 +64,8 @@ def judged_again(
                 return ended or max(times, default=0) > (finding.occurred_at or now)
             return ended or (disk.only is None and not overdue)
         if finding.origin == "disk":
-            return disk is not None and disk.only in (None, finding.name)
+            is_in_sight = finding.version not in broken_elsewhere
+            return disk is not None and disk.only in (None, finding.name) and is_in_sight
         if finding.kind == "deleted_unarchived":
             return finding.version in safe
         of_any_merge = ("two_writers", "rolled_back", "saves_missed")

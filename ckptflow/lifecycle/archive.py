@@ -41,6 +41,7 @@ from ckptflow.lifecycle.backlog import (
 from ckptflow.lifecycle.commit import Committer
 from ckptflow.lifecycle.run_files import archive_run_files
 from ckptflow.lifecycle.sweep import sweep
+from ckptflow.lifecycle.tidying import tidy_after_uploading
 from ckptflow.log import log
 from ckptflow.model.versions import Version
 from ckptflow.runs.loading import after_writing, load, refreshed
@@ -112,6 +113,8 @@ class _Stage:
                 self.state = self._describe_folder(self.state, lock)
         archive_run_files(self.state, anew=is_damaged)
         self._sweep()
+        if not run.in_full_pass:
+            tidy_after_uploading(self.state)
 
     def _sweep(self) -> None:
         resuming = {row.id for row in backlog_of(self.state)}

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from ckptflow.archive.claims import CLAIMS
 from ckptflow.catalog.last_pass import write_last_pass
 from ckptflow.errors import CkptflowError, Errors, collecting
+from ckptflow.lifecycle.tidying import tidy_after_cataloging
 from ckptflow.log import log
 from ckptflow.runs.loading import load, refreshed, scanned_again
 from ckptflow.runs.reporting import report_folder
@@ -54,10 +55,9 @@ def write_catalog(
     # A claim can end without a change to the listing, and then there is something to sweep.
     finished = finished and not state.ledger.names(CLAIMS)
     state = report_folder(state)
-    note = note_of_pass(state, finished=finished, retained=retained)
-    if due_at is not None:
-        note = replace(note, due_at=min(due_at, note.due_at or due_at))
     lock.check()
     state.run.tables.write(state.history)
+    state = tidy_after_cataloging(state, lock)
+    note = note_of_pass(state, finished=finished, retained=retained, due_at=due_at)
     write_last_pass(state.run.workspace.catalog, state.run.name, note)
     return replace(state, last_pass=note)

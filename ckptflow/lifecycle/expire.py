@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from ckptflow.archive.claims import OwnClaim, claiming
 from ckptflow.archive.manifest import Manifest
@@ -190,6 +191,8 @@ class _Expiry:
             if not isinstance(manifest, Manifest):
                 self._errors.append(CkptflowError(f"{row.name} was not expired: {manifest}"))
                 return None
+            if manifest.version.is_unread and not row.is_unread:  # their own record will go
+                manifest = replace(manifest, version=manifest.version._replace(values=row.values))
             ledger.retire(manifest, workspace.event("expired", row, once_for=manifest.archived_at))
             return manifest
 

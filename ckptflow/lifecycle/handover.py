@@ -14,6 +14,7 @@ from ckptflow.model.versions import Group, Version
 from ckptflow.runs.loading import load
 from ckptflow.runs.state import Run, RunState
 from ckptflow.sources.locations import path_in
+from ckptflow.stores.base import Store
 from ckptflow.stores.locks import BusyError
 
 Receiver = Literal["hook", "event"]
@@ -41,6 +42,11 @@ def _key(receiver: Receiver, run: str) -> str:
 
 def _read(run: Run, receiver: Receiver) -> _Handed | None:
     return decode_or_none(run.workspace.catalog.get(_key(receiver, run.name)), _Handed)
+
+
+def has_handed_over(catalog: Store, receiver: Receiver, run: str, stored: str) -> bool:
+    handed = decode_or_none(catalog.get(_key(receiver, run)), _Handed)
+    return handed is not None and handed.stored == stored
 
 
 def _write(run: Run, receiver: Receiver, handed: _Handed) -> None:
@@ -74,7 +80,7 @@ def hand_over(
 ) -> bool:
     """Whether nothing is owed any more. `deliver` says whether it has succeeded."""
     stored = known.stored if isinstance(known, LastPass) else stored_digest(known.history)
-    if (handed := _read(run, receiver)) and handed.stored == stored:
+    if has_handed_over(run.workspace.catalog, receiver, run.name, stored):
         return True
     with suppress(BusyError), run.workspace.archive.lock(f"{run_token(run.name)}.{receiver}", 0):
         state = load(run) if isinstance(known, LastPass) else known

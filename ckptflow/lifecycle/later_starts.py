@@ -6,6 +6,10 @@ Those of a later `version_N` count toward an earlier one's rules. Those of a swe
 from collections.abc import Callable, Collection
 from posixpath import basename
 
+from ckptflow.archive.layout import short_hash
+from ckptflow.archive.ledger import Ledger
+from ckptflow.archive.records import EVENTS, FOLDERS
+from ckptflow.archive.registry import Registry
 from ckptflow.history.doubts import in_doubt
 from ckptflow.history.retention import Decision, Scope
 from ckptflow.history.starts import (
@@ -19,7 +23,7 @@ from ckptflow.history.starts import (
 from ckptflow.model.history import History
 from ckptflow.model.versions import Version
 from ckptflow.runs.loading import load
-from ckptflow.runs.starts import archived_settings, runs_named, settings_of
+from ckptflow.runs.starts import Below, archived_settings, runs_named, settings_of
 from ckptflow.runs.state import Run, RunState
 from ckptflow.scan.patterns import compile_pattern
 
@@ -66,9 +70,26 @@ def _with_later_starts(state: RunState, scope: Scope, plan: Planner) -> list[Dec
     return list(map(final, alone))
 
 
+def _may_have_other_starts(run: Run) -> bool:
+    path = run.path_below
+    return bool(path and counter_aside(path) and run.name.endswith(f"/{path}"))
+
+
+def _other_starts(run: Run, registry: Registry) -> list[Below]:
+    path = run.path_below
+    found = runs_named(registry, run.name[: -len(path) - 1]) if _may_have_other_starts(run) else ()
+    return [e for e in found if e.run != run.name and counter_aside(e.path) == counter_aside(path)]
+
+
+def digest_of_other_starts(run: Run, registry: Registry, ledger_of: Callable[[str], Ledger]) -> str:
+    """While it stays the same, they give no reason to apply the policies again."""
+    names = sorted(each.run for each in _other_starts(run, registry))
+    return short_hash([ledger_of(n).digest_without(FOLDERS.folder, EVENTS.folder) for n in names])
+
+
 def _later_starts(state: RunState) -> list[Start]:
     run, path = state.run, state.run.path_below
-    if not (path and counter_aside(path) and run.name.endswith(f"/{path}")):
+    if not _may_have_other_starts(run):
         return []
 
     def settings(of: str, known: RunState) -> bytes | None:
@@ -78,10 +99,9 @@ def _later_starts(state: RunState) -> list[Start]:
         return archived_settings(known.ledger, of) if found is None else found
 
     starts = []
-    for other, name in runs_named(run.workspace.registry(), run.name[: -len(path) - 1]):
-        if name != run.name and counter_aside(other) == counter_aside(path):
-            known = load(Run.of(run.workspace, name))
-            starts.append(Start(other, known.history.versions, settings(other, known)))
+    for other, name in _other_starts(run, run.workspace.registry()):
+        known = load(Run.of(run.workspace, name))
+        starts.append(Start(other, known.history.versions, settings(other, known)))
 
     def is_safe(row: Version) -> bool:
         """Only a save that is known to be whole, good and archived may take another's place."""

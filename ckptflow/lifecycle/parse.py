@@ -12,6 +12,7 @@ from ckptflow.archive.records import MANIFESTS
 from ckptflow.catalog.last_pass import LastPass, read_last_pass
 from ckptflow.errors import CkptflowError, Errors, LockError, StoreError, collecting
 from ckptflow.history.starts import counter_aside
+from ckptflow.lifecycle.later_starts import digest_of_other_starts
 from ckptflow.lifecycle.values import with_values_of
 from ckptflow.log import log
 from ckptflow.runs.loading import load, scanned_again
@@ -25,7 +26,7 @@ from ckptflow.runs.search import (
     search,
     within,
 )
-from ckptflow.runs.skipping import unchanged_since
+from ckptflow.runs.skipping import Glances, unchanged_since, unchanged_since_upload
 from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.workspace import Workspace
 from ckptflow.scan.unknown import possible_saves
@@ -36,7 +37,8 @@ from ckptflow.workdir.locking import folder_lock
 from ckptflow.workdir.pruning import has_leftovers, put_back
 
 # pass: everything follows. upload: only the archive is written. look: nothing is written.
-Purpose = Literal["pass", "upload", "look"]
+# exit: as upload, but a run that is as a pass left it is skipped. brief exit: or as an exit did.
+Purpose = Literal["pass", "upload", "look", "exit", "brief exit"]
 _PATIENCE = 10.0  # seconds
 
 
@@ -109,7 +111,8 @@ def parse(
         raise max(errors, key=lambda error: error.exit_status)
     names, registry = name_runs(workspace, registry, folders, record=writes)
     memory.write()
-    cataloged = workspace.catalog.list("checkpoints/") if purpose == "pass" else {}
+    cataloged = workspace.catalog.list("checkpoints/") if purpose in ("pass", "exit") else {}
+    glances = Glances(workspace)
     runs, starts = [], Counter(map(counter_aside, names))
     for run_name, folder in zip(names, folders, strict=True):
         if only is not None and folder.scan.origin not in only:
@@ -124,7 +127,14 @@ def parse(
             deep=deep,
             in_full_pass=purpose == "pass",
         )
-        runs.append(parse_run(run, writes, run.tables.key("checkpoints") in cataloged))
+        is_brief = purpose == "brief exit"
+        may_skip = is_brief or run.tables.key("checkpoints") in cataloged
+        parsed = parse_run(run, writes, may_skip, glances, is_brief=is_brief)
+        if parsed.unchanged_since and parsed.unchanged_since.retained and run.path_below:
+            with suppress(StoreError):
+                digest = digest_of_other_starts(run, registry, glances.ledger)
+                parsed = replace(parsed, run=replace(parsed.run, other_starts=digest))
+        runs.append(parsed)
     return Parsed(runs, tuple(errors))
 
 
@@ -132,15 +142,23 @@ def _has_other_starts(name: str, starts: Counter[str | None]) -> bool:
     return counter_aside(name) is not None and starts[counter_aside(name)] > 1
 
 
-def parse_run(run: Run, writes: bool, is_cataloged: bool) -> ParsedRun:
+def parse_run(
+    run: Run,
+    writes: bool,
+    may_skip: bool,
+    glances: Glances | None = None,
+    *,
+    is_brief: bool = False,
+) -> ParsedRun:
     errors: list[CkptflowError] = []
     with collecting(errors, run.name):
         if writes and has_leftovers(run.scan.root):
             run = _with_leftovers_put_back(run)
-        ledger = run.open_ledger()
-        if is_cataloged and (last_pass := unchanged_since(run, ledger)):
-            return ParsedRun(run, unchanged_since=last_pass)
-        state = load(run, ledger)
+        glances = glances or Glances(run.workspace)
+        note = unchanged_since_upload(run, glances) if is_brief else None
+        if may_skip and (note := note or unchanged_since(run, glances)):
+            return ParsedRun(run, unchanged_since=note)
+        state = load(run, run.open_ledger())
         if run.deep:
             here = state.here
             unread = [row for row in state.history.versions if row.id in here and row.is_unread]

@@ -10,12 +10,14 @@ from ckptflow.history.retention import Decision
 from ckptflow.lifecycle.catalog import write_catalog
 from ckptflow.lifecycle.deleted import Deleted
 from ckptflow.lifecycle.expire import expire
+from ckptflow.lifecycle.later_starts import digest_of_other_starts
 from ckptflow.lifecycle.pending import clear_hopeless
 from ckptflow.lifecycle.prune import prune
 from ckptflow.log import log
 from ckptflow.runs.loading import load, refreshed
+from ckptflow.runs.skipping import Glances
 from ckptflow.runs.state import Run, RunState
-from ckptflow.settings import Policy, Settings
+from ckptflow.settings import Policy
 from ckptflow.stores.disk import DiskFullError
 
 
@@ -28,8 +30,8 @@ class Retained:
     due: Mapping[str, float] = field(default_factory=dict)  # when each marked version may go
 
 
-def _policies_digest(settings: Settings) -> str:
-    return short_hash(settings.prune, settings.expire)
+def _policies_digest(run: Run) -> str:
+    return short_hash(run.settings.prune, run.settings.expire, run.other_starts)
 
 
 def needs_retention(run: Run, unchanged_since: LastPass | None) -> bool:
@@ -40,9 +42,7 @@ def needs_retention(run: Run, unchanged_since: LastPass | None) -> bool:
         return False
     if not any(policy and policy.has_rules for policy in policies):
         return False
-    if run.path_below:  # a later start may have saved meanwhile
-        return True
-    return not (unchanged_since and unchanged_since.retained == _policies_digest(run.settings))
+    return not (unchanged_since and unchanged_since.retained == _policies_digest(run))
 
 
 def retain_run(
@@ -51,6 +51,10 @@ def retain_run(
     errors: list[CkptflowError] = []
     pruned = expired = None
     with collecting(errors, run.name):
+        if run.path_below:  # before the plans, since a later start may save meanwhile
+            ledgers = Glances(run.workspace).ledger
+            digest = digest_of_other_starts(run, run.workspace.registry(), ledgers)
+            run = replace(run, other_starts=digest)
         state = state or load(run)
         state.require_sound()
         # Deleting needs one scan of its own: the pass's may be older than a long upload.
@@ -67,7 +71,7 @@ def retain_run(
                 expired = replace(expired, decisions=[*expired.decisions, *parts])
                 state = expired.state
                 errors += expired.errors
-        state = _record(state, pruned, expired, finished=not errors)
+        state = _record(state, pruned, expired, _policies_digest(run), finished=not errors)
     return Retained(
         state,
         pruned.decisions if pruned else (),
@@ -78,7 +82,12 @@ def retain_run(
 
 
 def _record(
-    state: RunState, pruned: Deleted | None, expired: Deleted | None, *, finished: bool
+    state: RunState,
+    pruned: Deleted | None,
+    expired: Deleted | None,
+    policies: str,
+    *,
+    finished: bool,
 ) -> RunState:
     run = state.run
     try:
@@ -91,7 +100,7 @@ def _record(
                 current,
                 lock,
                 finished=finished,
-                retained=_policies_digest(run.settings) if run.in_full_pass and is_final else None,
+                retained=policies if run.in_full_pass and is_final else None,
                 due_at=min(expired.due.values(), default=None) if expired else None,
             )
     except DiskFullError as error:

@@ -31,7 +31,7 @@ def archive_run_files(state: RunState, *, anew: bool) -> None:
         return
     place = run.workspace.place(run.scan.origin)
     for batch in list(changed_batches(ledger, place, run.folder.run_files, anew=anew)):
-        archive_batch(ledger, run.scan, batch, anew=anew)
+        archive_batch(ledger, run.scan, batch, run.workspace.lock(run.name), anew=anew)
     note_left_out(ledger, run.folder.left_out)
 
 

@@ -284,7 +284,7 @@ class _Sender:
             return nearest(written, free, within, opened_at)
 
         make = partial(self._open, share, written)
-        return parts.agree(share.unit, find, make, self._member.run.settings.lock_timeout)
+        return parts.agree("slot", find, make, self._member.run.settings.lock_timeout)
 
     def _open(self, share: Share, written: Written) -> Slot:
         run, workspace = self._member.run.name, self._workspace
@@ -363,7 +363,7 @@ class _Sender:
             partial(parts.write_keeper, slot, file.path, mine),
         )
         keeper = parts.agree(
-            slot.id + file.path, find, make, self._member.run.settings.lock_timeout
+            parts.about_keeper(slot, file.path), find, make, self._member.run.settings.lock_timeout
         )
         if keeper.node == mine.node:
             return file.path, (keeper if keeper == mine else make()).digest
@@ -383,5 +383,6 @@ class _Sender:
         with suppress(SourceChangedError):
             snapshot = take_snapshot(self._scan, member.place)
             if not is_archived(state.ledger, snapshot):
-                archive_snapshot(state.ledger, snapshot)
+                with self._workspace.lock(member.run.name):  # or its files might be tidied away
+                    archive_snapshot(state.ledger, snapshot)
         archive_run_files(replace(state, run=replace(state.run, folder=member.folder)), anew=False)

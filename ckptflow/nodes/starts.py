@@ -71,7 +71,7 @@ def call_off(member: Member, start: Start) -> None:
 
 
 def _orders(state: RunState) -> str:
-    return short_hash(state.ledger.names(ROLLBACKS), state.ledger.names(RULINGS))
+    return short_hash(state.ledger.names(ROLLBACKS)[-1:], state.ledger.names(RULINGS))
 
 
 def _still_holds(start: Start, state: RunState, member: Member) -> bool:

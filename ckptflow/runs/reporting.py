@@ -11,7 +11,7 @@ from ckptflow.model.versions import Group, Version
 from ckptflow.runs.state import RunState
 from ckptflow.sources.locations import open_source
 
-_REPORTS_KEPT = 32  # beyond that, those of folders that were left behind go
+_REPORTS_KEPT = 32  # beyond that, those of folders that were left behind or never used go
 
 
 def report_folder(state: RunState) -> RunState:
@@ -51,7 +51,9 @@ def _report(state: RunState, report: FolderReport) -> RunState:
     digest = ledger.digest
     write_folder_report(ledger, report)
     oldest = sorted(others, key=lambda each: -each.seen)[_REPORTS_KEPT:]
-    dropped = {*replaced, *(each.writer for each in oldest if each.writer in behind)}
+    writers = {version.writer for version in versions}
+    unused = {each.writer for each in oldest if not (each.versions or each.writer in writers)}
+    dropped = {*replaced, *unused, *(each.writer for each in oldest if each.writer in behind)}
     ledger.remove(FOLDERS, dropped)
     folders = [*(each for each in others if each.writer not in dropped), report]
     was_current = state.ledger_digest == digest

@@ -1,33 +1,98 @@
 """How a pass knows that a run is as the last pass left it."""
 
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, partial
+
+from ckptflow.archive.claims import CLAIMS
+from ckptflow.archive.codec import decode_or_none
 from ckptflow.archive.layout import short_hash
-from ckptflow.archive.ledger import Ledger
-from ckptflow.archive.records import INTENTS
+from ckptflow.archive.ledger import UPLOADED_FOLDER, Ledger
+from ckptflow.archive.records import FOLDERS, INTENTS, Kind
 from ckptflow.archive.snapshots import is_archived
-from ckptflow.catalog.last_pass import LastPass, Totals, stored_digest
+from ckptflow.catalog.last_pass import FolderPass, LastPass, Totals, read_last_pass, stored_digest
+from ckptflow.errors import StoreError
+from ckptflow.history.exit_hook import Outcome, outcome_of
+from ckptflow.history.times import last_activity
 from ckptflow.model.history import History
 from ckptflow.runs.fingerprints import rules_digest, scan_digest
 from ckptflow.runs.room import room_for_saves
 from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.verdicts import unvalidated_series, validated_digests
+from ckptflow.runs.workspace import Workspace
+
+# What `archive` leaves where no pass has cataloged its work. Named by the folder and its inputs.
+UPLOADED = Kind(UPLOADED_FOLDER, LastPass)
+_FOLDERS_KEPT = 16
 
 
-def unchanged_since(run: Run, ledger: Ledger) -> LastPass | None:
-    """The last pass, if disk, archive and settings are as then and no stall is due."""
-    last = run.last_pass()
-    overdue = last.due_at is not None and run.scanned_at >= last.due_at
-    then, now = (last.inputs, _inputs) if run.folder else (last.judged, _archive_inputs)
-    return last if then and not overdue and then == now(run, ledger) else None
+class Glances:
+    """One listing and one note for each run, however many of its folders a command looks at."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self.ledger = cache(partial(Ledger, workspace.archive, glance=True))
+        self.last_pass = cache(partial(read_last_pass, workspace.catalog))
 
 
-def note_of_pass(state: RunState, *, finished: bool, retained: str | None) -> LastPass:
+def unchanged_since(run: Run, glances: Glances) -> LastPass | None:
+    """The last pass, if disk, archive and settings are as then and nothing is due."""
+    last = glances.last_pass(run.name)
+    if run.folder is None:
+        then = last.judged
+    elif (own := last.folders.get(_folder(run))) and own.inputs == _inputs(run):
+        then, totals = last.inputs, replace(last.totals, latest=own.latest)
+        last = replace(
+            last, due_at=own.due_at, retained=own.retained, totals=totals, outcome=own.outcome
+        )
+    else:
+        return None
+    is_alike = then and then == _archive_inputs(run, glances.ledger(run.name))
+    return last if is_alike and not _is_due(run, last) else None
+
+
+def unchanged_since_upload(run: Run, glances: Glances) -> LastPass | None:
+    ledger = glances.ledger(run.name)
+    if not ledger.has(UPLOADED, name := _upload_name(run, ledger)):
+        return None
+    note = decode_or_none(ledger.store.get(ledger.key(UPLOADED, name)), LastPass)
+    return note if note and not _is_due(run, note) else None
+
+
+def note_upload(state: RunState) -> None:
+    """If there is nothing left for `archive` to do, so that the next one need not load the run."""
+    run, ledger, history = state.run, state.ledger, state.history
+    if run.scan.only or ledger.overtaken or ledger.names(CLAIMS) or _has_uploads_left(state):
+        return
+    name = _upload_name(run, ledger)
+    note = LastPass(
+        due_at=_lag_due_at(state),
+        outcome=_outcome(state),
+        totals=Totals.of(history),
+        findings=history.open_findings,
+        scanned_at=run.scanned_at,
+        stored=stored_digest(history),
+    )
+    folder, archive, _ = name.split("-")
+    stale = [n for n in ledger.names(UPLOADED) if n.startswith(folder) or f"-{archive}-" not in n]
+    with suppress(StoreError):
+        known = ledger.read_or_warn(UPLOADED, name) if ledger.has(UPLOADED, name) else None
+        if known is None or _is_due(run, known):
+            ledger.write(UPLOADED, name, note)
+            ledger.remove(UPLOADED, set(stale) - {name})
+
+
+def note_of_pass(
+    state: RunState, *, finished: bool, retained: str | None, due_at: float | None = None
+) -> LastPass:
     history = state.history
     is_settled = finished and state.run.in_full_pass and not _has_work_left(state)
     is_judged = state.run.in_full_pass and not unvalidated_series(state)
     is_judged = is_judged and not (state.disk and state.disk.only)
-    return LastPass(
-        inputs=_inputs(state.run, state.ledger) if is_settled else None,
-        due_at=state.stalls_at,
+    times = (due_at, state.stalls_at, _lag_due_at(state))
+    note = LastPass(
+        records=state.ledger.digest_without(FOLDERS.folder),
+        outcome=_outcome(state),
+        due_at=min((at for at in times if at is not None), default=None),
         retained=retained,
         validated=validated_digests(state),
         totals=Totals.of(history),
@@ -40,44 +105,93 @@ def note_of_pass(state: RunState, *, finished: bool, retained: str | None) -> La
         stored=stored_digest(history),
         judged=_archive_inputs(state.run, state.ledger) if is_judged else None,
     )
+    return _settled(state, note) if is_settled else note
+
+
+def _settled(state: RunState, note: LastPass) -> LastPass:
+    """The run's other folders stay settled if this one has changed nothing for them."""
+    run, last = state.run, state.last_pass
+    if (inputs := _inputs(run)) is None:
+        return note
+
+    def essence(of: LastPass) -> object:
+        return of.records, replace(of.totals, latest=None), {each.key for each in of.findings}
+
+    others = last.folders if last.inputs and essence(last) == essence(note) else {}
+    own = FolderPass(
+        inputs=inputs,
+        due_at=note.due_at,
+        retained=note.retained,
+        latest=note.totals.latest,
+        outcome=note.outcome,
+    )
+    folders = dict([*others.items()][-_FOLDERS_KEPT:]) | {_folder(run): own}
+    return replace(note, inputs=_archive_inputs(run, state.ledger), folders=folders)
+
+
+def _is_due(run: Run, note: LastPass) -> bool:
+    return note.due_at is not None and run.scanned_at >= note.due_at
+
+
+def _outcome(state: RunState) -> Outcome:
+    return outcome_of(state.history.versions, () if state.run.in_place else state.here)
+
+
+def _folder(run: Run) -> str:
+    return short_hash(*run.workspace.place(run.scan.origin))
+
+
+def _upload_name(run: Run, ledger: Ledger) -> str:
+    inputs = short_hash(_inputs(run), run.workspace.catalog.uri())
+    return f"{_folder(run)}-{_archive_inputs(run, ledger)}-{inputs}"
 
 
 def _archive_inputs(run: Run, ledger: Ledger) -> str:
     return short_hash(ledger.digest, run.workspace.archive.uri())
 
 
-def _inputs(run: Run, ledger: Ledger) -> str | None:
+def _inputs(run: Run) -> str | None:
     if run.folder is None or run.scan.only:
         return None
     return short_hash(
         scan_digest(run.scan),
         run.folder.run_files,
         run.scan.unrecognised,
-        ledger.digest,
         rules_digest(run.settings),
         run.folder.scheduled,
         *(["in place"] if run.in_place else []),
         room_for_saves(run.scan),
-        run.workspace.place(run.scan.root).host,
-        run.workspace.archive.uri(),
     )
 
 
 def _has_work_left(state: RunState) -> bool:
-    versions = state.history.versions
-    is_unsent = any(v.status == "complete" and not v.restorable and v.on_disk for v in versions)
+    return _has_uploads_left(state) or bool(unvalidated_series(state))
+
+
+def _has_uploads_left(state: RunState) -> bool:
+    """Of this folder. What another one holds, only a pass over that one can send."""
+    here = state.here
+    versions = [row for row in state.history.versions if row.id in here]
+    is_unsent = any(v.status == "complete" and not v.restorable for v in versions)
     is_unsent = is_unsent or not (state.snapshot and is_archived(state.ledger, state.snapshot))
     return bool(
         state.ledger.names(INTENTS)
         or any(v.status == "writing" for v in versions)
         or (is_unsent and not state.run.in_place)
-        or unvalidated_series(state)
-        or _ranks_differ(state.history)
     )
 
 
+def _lag_due_at(state: RunState) -> float | None:
+    """A lag becomes a finding by time alone, once the save that a rank has missed has settled."""
+    if not (state.disk and _ranks_differ(state.history)):
+        return None
+    now, settle = state.run.scanned_at, state.run.settings.settle
+    saves = (save for _, save in state.disk.saves if save.rank is not None)
+    times = (last_activity(save) + side for save in saves for side in (-settle, settle))
+    return min((at for at in times if at > now), default=None)
+
+
 def _ranks_differ(history: History) -> bool:
-    """A lag becomes a finding by time alone, so such a run is not skipped."""
     newest = {v.save.series: v for v in history.versions if v.save.rank is not None and v.on_disk}
     return len({(v.save.family, v.save.step) for v in newest.values()}) > len(
         {v.save.family for v in newest.values()}

@@ -66,7 +66,8 @@ class S3Store:
     def put_file(self, key: str, file: BinaryIO) -> None:
         checks, client = self.checks(), self.client
         if not (client.route().streams and (checks.verified or checks is Checks.MD5)):
-            return self.put(key, b"".join(chunks_of(file)))  # which reads it back
+            self.put(key, b"".join(chunks_of(file)))  # which reads it back
+            return
         size, crc32, digest = sums_of(file)
         headers = {CRC32_HEADER: encode_crc32(crc32)} if checks.verified else md5_header(digest)
         headers["Content-Length"] = str(size)
