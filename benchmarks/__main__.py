@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import commands, health, transfers, watching
+from benchmarks import commands, health, histories, transfers, watching
 from benchmarks.bench import GIB, Bench
 from ckptflow.telemetry import switch_off_telemetry
 from tests.support import PROJECT
@@ -21,6 +21,7 @@ BENCHMARKS = {
         *(commands.latest, commands.query, commands.first_pass, commands.nothing_new),
         commands.flow,
         health.values,
+        *(histories.long_history, histories.idle_requests),
         watching.watch,
     )
 }
