@@ -27,7 +27,7 @@ def save(trainer, step, config=None):
 
 
 def census(archive):
-    folders = (key.split("/")[2:4] for key in archive.keys())
+    folders = (key.split("/")[2:4] for key in archive.keys("/"))
     return Counter(second if first == "_meta" else first for first, second in folders)
 
 
@@ -106,7 +106,8 @@ def test_a_deletion_that_lands_after_another_writer_is_noticed_and_mended(
     [key] = folder_archive.keys("_meta/files/")
 
     def late(self, keys):
-        if any("/_files/" in each for each in (keys := list(keys))):
+        keys = list(keys)
+        if any("/_files/" in each for each in keys):
             store.put(key.replace("00000001", "00000003"), store.get(key))
         delete(self, keys)
 
