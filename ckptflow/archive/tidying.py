@@ -37,6 +37,8 @@ AT_ONCE = 8  # fewer are not worth the requests
 _FOLDERS_KEPT = 32
 _ABANDONED = 2 * 86400.0  # seconds after which no writer will name a file that it has stored
 _RUN_FILES = (OWN_FILES, OUTER_FILES)
+_OF_A_FOLDER: tuple[Kind[Any], ...] = (SNAPSHOTS, *_RUN_FILES)
+_OF_A_VERSION: tuple[Kind[Any], ...] = (VALUES, MARKS, DAMAGED)
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +55,7 @@ def clutter_in(ledger: Ledger, cataloged: History | None = None) -> Clutter:
         ROLLBACKS: _superseded(ledger.names(ROLLBACKS), lambda name: name[9:]),
         FINISHED: _superseded(ledger.names(FINISHED), lambda _: ""),
     }
-    for kind in (SNAPSHOTS, *_RUN_FILES):
+    for kind in _OF_A_FOLDER:
         # A folder whose newest is gone would store it again, as if it were news.
         names[kind] = _superseded(ledger.names(kind), lambda name: name[9:].rpartition("-")[0])
     names[OUTER_FILES] -= {name for _, name in run_files.in_force(ledger)}
@@ -63,7 +65,7 @@ def clutter_in(ledger: Ledger, cataloged: History | None = None) -> Clutter:
         gone = {row.id for row in cataloged.versions if row.expired_at is not None}
         gone = {v for v in gone if ledger.has(EXPIRED, v) and not ledger.has(MANIFESTS, v)}
         gone -= set(ledger.names(PINS))  # a sweep may yet bring those back
-        names |= {kind: gone.intersection(ledger.names(kind)) for kind in (VALUES, MARKS, DAMAGED)}
+        names |= {kind: gone.intersection(ledger.names(kind)) for kind in _OF_A_VERSION}
     return Clutter(names)
 
 

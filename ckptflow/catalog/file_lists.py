@@ -162,8 +162,8 @@ def _table_of(run: str, versions: Sequence[Version]) -> pa.Table:
         if is_as_cataloged:
             pieces += [_table_in(cast(_FromCatalog, v.save.files).fetch) for v in group]
         elif rows := [row for version in group for row in _rows_of(version)]:
-            columns = map(array_of, map(list, zip(*rows, strict=True)), _OF_A_FILE.types)
-            pieces.append(pa.Table.from_arrays(list(columns), schema=_OF_A_FILE))
+            arrays = map(array_of, map(list, zip(*rows, strict=True)), _OF_A_FILE.types)
+            pieces.append(pa.Table.from_arrays(list(arrays), schema=_OF_A_FILE))
     owners = [
         array_of([text for v in versions for text in [of(v)] * len(v.save.files)], pa.string())
         for of in (lambda _: run, attrgetter("name"), attrgetter("id"))

@@ -2,6 +2,7 @@
 
 import tempfile
 import tracemalloc
+from functools import partial
 
 import pytest
 
@@ -34,6 +35,9 @@ def held_by(run):
     return state.history.versions, size
 
 
+@pytest.mark.parametrize(
+    "location", ["s3", pytest.param("folder", marks=pytest.mark.slow)], indirect=True
+)
 def test_the_history_is_the_same_in_less_memory(long_run, archive, trainer, monkeypatch):
     for is_cataloged in (False, True):
         if is_cataloged:
@@ -56,7 +60,7 @@ def test_the_history_is_the_same_in_less_memory(long_run, archive, trainer, monk
 
 @pytest.mark.parametrize("location", ["folder"], indirect=True)
 def test_without_temporary_files_and_with_damage(long_run, archive, trainer, monkeypatch):
-    monkeypatch.setattr(tempfile, "tempdir", "/no/such/folder")
+    monkeypatch.setattr(tempfile, "TemporaryFile", partial(tempfile.TemporaryFile, dir="absent"))
     archive("rebuild")
     archive("pin", "exp", "--step", FIRST_STEP)
     before = archive.table("files")
