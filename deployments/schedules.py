@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,13 @@ from ckptflow.text import human_duration
 Schedule = IntervalSchedule | CronSchedule
 # Intervals count from here, not from the last start: daily restarts must not put off a daily job.
 _ANCHOR = datetime(2020, 1, 1, tzinfo=UTC)
+_TITLES = {
+    lifecycle.name: "Archive new checkpoints",
+    monitor.name: "Watch for stalled runs",
+    restore.name: "Copy or restore a checkpoint",
+    upload.name: "Help with uploads",
+    verify.name: "Check the archive for damage",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +39,12 @@ class Planned:
     schedule: Schedule | None = None
     pool: str | None = None
     queue: str | None = None
+    source: str | None = None  # its key
+
+    @property
+    def title(self) -> str:
+        """What it does. The name cannot say so, since users' scripts rely on it."""
+        return _TITLES[self.flow.name] + (f": {self.source}" if self.source else "")
 
     @property
     def full_name(self) -> str:
@@ -69,12 +83,14 @@ def plan(
             _require_name(where + suffix, "-" if name is None else name)
         name, parameters = prefix + key, dict[str, Any](sources=[key])
         place = (source.pool or pool, source.queue) if pool else (None, None)
+        for_source = partial(Planned, name=name, pool=place[0], queue=place[1], source=key)
         if pool:
             parameters["share_with"] = f"{upload.name}/{name}"
-            planned.append(Planned(upload, name, {}, None, *place))
+            planned.append(for_source(upload))
         if place != (pool, None):  # only its own workers can write to its disk
-            planned.append(Planned(restore, name, {}, None, *place))
-        planned.append(Planned(lifecycle, name, parameters, _schedule(source, where), *place))
+            planned.append(for_source(restore))
+        schedule = _schedule(source, where)
+        planned.append(for_source(lifecycle, parameters=parameters, schedule=schedule))
     return sorted(planned, key=lambda each: each.full_name)
 
 

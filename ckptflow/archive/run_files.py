@@ -11,7 +11,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from ckptflow.archive.layout import META, short_hash
+from ckptflow.archive.layout import run_prefix, short_hash
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.records import Count, Kind, Number, Record, Text, require_inside
 from ckptflow.errors import DamagedObjectError
@@ -61,7 +61,7 @@ def _hash(data: bytes) -> str:
 
 
 def files_prefix(ledger: Ledger) -> str:
-    return f"{ledger.prefix.removesuffix(f'{META}/')}_files/"
+    return f"{run_prefix(ledger.home)}_files/"
 
 
 def key_of(ledger: Ledger, file: RunFileRecord) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ckptflow.archive.layout import META, short_hash
+from ckptflow.archive.layout import run_prefix, short_hash
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.records import SNAPSHOTS, SnapshotRecord, StateFileRecord
 from ckptflow.errors import DamagedObjectError, SourceChangedError
@@ -69,7 +69,7 @@ def is_archived(ledger: Ledger, snapshot: Snapshot) -> bool:
 
 
 def files_prefix(ledger: Ledger) -> str:
-    return f"{ledger.prefix.removesuffix(f'{META}/')}_state/"
+    return f"{run_prefix(ledger.home)}_state/"
 
 
 def _key(ledger: Ledger, digest: str, path: str) -> str:

@@ -20,6 +20,7 @@ from ckptflow.archive.records import (
     PINS,
     ROLLBACKS,
     RULINGS,
+    SLIMMED,
     SNAPSHOTS,
     VALUES,
     FolderRecord,
@@ -27,6 +28,7 @@ from ckptflow.archive.records import (
     Record,
     RollbackRecord,
 )
+from ckptflow.archive.sharing import read_inherited
 from ckptflow.archive.shelving import with_files_set_aside
 from ckptflow.errors import DamagedObjectError
 from ckptflow.formats.common.decoding import escape_non_utf8
@@ -47,7 +49,9 @@ def read_archive(ledger: Ledger, known: History) -> ArchiveView:
     damage = {name: _damage(ledger, name) for name in marked}
     # A catalog from before arrivals were counted lacks what the manifests may say of them.
     cataloged = [row for row in known.versions if row.arrival is not None]
-    as_stored = {row.id: row for row in cataloged if row.stored}
+    as_stored = {
+        v.id: v for v in cataloged if v.stored and bool(v.slimming) == ledger.has(SLIMMED, v.id)
+    }
     as_expired = {row.id for row in cataloged if row.expired_at is not None}
     uncounted = [row.id for row in known.versions if row.arrival is None and row.expired_at]
     uncounted = [name for name in uncounted if ledger.has(EXPIRED, name)]
@@ -109,6 +113,7 @@ def read_archive(ledger: Ledger, known: History) -> ArchiveView:
         rulings=[Ruling(*astuple(record)) for record in rulings if record],
         finished_at=finished.at if finished else None,
         unreadable=unreadable,
+        inherited=read_inherited(ledger),
     )
 
 
@@ -131,7 +136,7 @@ def _read_row(
     manifest = ledger.try_manifest(name)
     if not isinstance(manifest, Manifest):
         return manifest
-    events = [manifest.event()]
+    events = manifest.events()
     if ledger.has(MANIFESTS, name):
         row = manifest.row(ledger.data_uri(manifest.version))
     else:

@@ -16,12 +16,12 @@ from ckptflow.catalog.schemas import SCHEMAS
 from ckptflow.model import shelved
 from ckptflow.model.saves import FileEntry
 from ckptflow.model.shelved import Shelved
-from ckptflow.model.versions import Version
+from ckptflow.model.versions import Slimming, Version
 from ckptflow.stores.spilling import set_aside
 
 _ROWS_AT_ONCE = 8192
 _SCHEMA = SCHEMAS["files"]
-_OF_A_FILE = pa.schema(list(_SCHEMA)[3:])  # after the run, the name and the version
+_OF_A_FILE = pa.schema(list(_SCHEMA)[3:-1])  # between those that are worked out from the version
 _PACKING = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
 
 
@@ -144,11 +144,29 @@ def write_file_lists(run: str, versions: Iterable[Version], sink: BinaryIO) -> N
         rows = 0
         for version in versions:
             group.append(version)
-            if (rows := rows + len(version.save.files)) >= _ROWS_AT_ONCE:
+            if (rows := rows + _row_count(version)) >= _ROWS_AT_ONCE:
                 writer.write_table(_table_of(run, group))
                 group, rows = [], 0
         if rows:
             writer.write_table(_table_of(run, group))
+
+
+def _row_count(version: Version) -> int:
+    return len(version.save.files) + (len(version.slimming.dropped) if version.slimming else 0)
+
+
+def as_slimmed(row: Version, at: float, kept: int, size: int | None) -> Version:
+    """The rows of the files that it lost follow those of the `kept` ones."""
+    files, digests = row.save.files, row.digests
+    dropped = Shelved(
+        lambda: tuple(zip(files[kept:], digests[kept:], strict=False)), max(0, len(files) - kept)
+    )
+    kept = min(kept, len(files))
+    return row._replace(
+        save=row.save._replace(files=Shelved(lambda: files[:kept], kept, size).as_tuple()),
+        digests=Shelved(lambda: digests[:kept], kept).as_tuple(),
+        slimming=Slimming(at, dropped.as_tuple()),
+    )
 
 
 def _is_as_cataloged(version: Version) -> bool:
@@ -165,14 +183,16 @@ def _table_of(run: str, versions: Sequence[Version]) -> pa.Table:
             arrays = map(array_of, map(list, zip(*rows, strict=True)), _OF_A_FILE.types)
             pieces.append(pa.Table.from_arrays(list(arrays), schema=_OF_A_FILE))
     owners = [
-        array_of([text for v in versions for text in [of(v)] * len(v.save.files)], pa.string())
+        array_of([text for v in versions for text in [of(v)] * _row_count(v)], pa.string())
         for of in (lambda _: run, attrgetter("name"), attrgetter("id"))
     ]
+    dropped = [n >= len(v.save.files) for v in versions for n in range(_row_count(v))]
     # In one chunk, so that equal rows give equal bytes however they came.
     columns = (pa.concat_arrays([c for p in pieces for c in p[n].chunks]) for n in _OF_A_FILE.names)
-    return pa.Table.from_arrays([*owners, *columns], schema=_SCHEMA)
+    return pa.Table.from_arrays([*owners, *columns, array_of(dropped, pa.bool_())], schema=_SCHEMA)
 
 
 def _rows_of(version: Version) -> Iterator[tuple[Any, ...]]:
-    for file, digest in zip(version.save.files, chain(version.digests, repeat(None)), strict=False):
+    kept = zip(version.save.files, chain(version.digests, repeat(None)), strict=False)
+    for file, digest in chain(kept, version.slimming.dropped if version.slimming else ()):
         yield file.path, file.role, file.size, digest, file.mtime_ns, *file.token

@@ -2,13 +2,16 @@
 
 import os
 import re
-from collections.abc import Iterable
+from base64 import b64decode
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ckptflow.archive.layout import FORMAT_VERSION, require_known_format, run_token
-from ckptflow.errors import DamagedObjectError
+from ckptflow.catalog.added_columns import with_added_columns
+from ckptflow.errors import RebuildableError
+from ckptflow.model.history import History
 from ckptflow.stores.base import Store
 
 if TYPE_CHECKING:
@@ -25,10 +28,8 @@ def _stamp(status: os.stat_result) -> Stamp:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def damaged(where: str, cause: object) -> DamagedObjectError:
-    return DamagedObjectError(
-        f"{where} cannot be read: {str(cause).rstrip('. ')}. `ckptflow rebuild` recreates it."
-    )
+def damaged(where: str, cause: object) -> RebuildableError:
+    return RebuildableError(f"{where} cannot be read: {str(cause).rstrip('. ')}.")
 
 
 @dataclass
@@ -46,7 +47,7 @@ class Parts:
                 raise damaged(uri, "it is cut short or is not Parquet")
         self.uris[path], self.stamps[path] = uri, _stamp(status)
 
-    def checked_query(self, connection: "Connection") -> str:
+    def checked_query(self, table: str, connection: "Connection") -> str:
         """The SQL that reads them all. Raises if one has no format version, or a newer one."""
         paths = _sql_list(self.uris)
         versions, schemas = _footers(connection, paths)
@@ -62,7 +63,8 @@ class Parts:
         # Matching columns by name is slow, and needed only where releases wrote different ones.
         mixed = list(schemas.values()) != [len(self.uris)]
         # DuckDB would take `a=b` in a path for a column.
-        return f"FROM read_parquet({paths}, hive_partitioning = false, union_by_name = {mixed})"
+        query = f"FROM read_parquet({paths}, hive_partitioning = false, union_by_name = {mixed})"
+        return with_added_columns(table, query, [b64decode(schema) for schema in schemas])
 
     def were_replaced(self) -> bool:
         try:
@@ -140,3 +142,21 @@ def copied(store: Store, keys: list[str], folder: Path) -> Parts:
     finally:
         pool.shutdown(cancel_futures=True)
     return parts
+
+
+def written(
+    histories: Mapping[str, History], tables: Iterable[str], folder: Path
+) -> list[tuple[str, str]]:
+    """Private files for runs that the catalog lags behind: each table's name, and a path."""
+    if not histories:
+        return []
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    from ckptflow.catalog.tables import to_tables
+
+    of_runs = [to_tables(run, history) for run, history in histories.items()]
+    files = [(table, str(folder / f"newer-{table}.parquet")) for table in tables]
+    for table, path in files:
+        pq.write_table(pa.concat_tables(each[table] for each in of_runs), path)
+    return files

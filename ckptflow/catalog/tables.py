@@ -9,7 +9,7 @@ import msgspec
 import pyarrow as pa
 
 from ckptflow.catalog.arrays import array_of
-from ckptflow.catalog.file_lists import FileList
+from ckptflow.catalog.file_lists import FileList, as_slimmed
 from ckptflow.catalog.schemas import SCHEMAS, TIME
 from ckptflow.model.findings import Finding
 from ckptflow.model.health import Diagnosis
@@ -58,6 +58,9 @@ _CHECKPOINT: Getters = {
     "parameter_count": lambda row: row.values and row.values.parameters,
     "parameter_norm": lambda row: row.values and row.values.norm,
     "tensor_summary": lambda row: row.values and msgspec.json.encode(row.values).decode(),
+    **{name: attrgetter(name) for name in ("compressed", "stored_bytes")},
+    "inherited_bytes": lambda row: row.inherited_bytes if row.stored else None,
+    "slimmed_at": lambda row: row.slimming and row.slimming.at,
 }
 
 
@@ -85,7 +88,18 @@ def checkpoints_table(run: str, versions: Sequence[Version]) -> pa.Table:
 
 
 def findings_table(run: str, findings: Sequence[Finding]) -> pa.Table:
-    return _table("findings", run, findings, _by_name("findings"))
+    """To queries, one that is acknowledged is closed."""
+    closed: Getters = {"resolved_at": lambda each: each.resolved_at or each.acknowledged_at}
+    return _table("findings", run, findings, _by_name("findings") | closed)
+
+
+def _findings_in(table: pa.Table) -> Iterator[Finding]:
+    names = [field.name for field in dataclasses.fields(Finding)]
+    if "acknowledged_at" not in table.column_names:  # the first release had none
+        names.remove("acknowledged_at")
+    for each in _records(table, *names):
+        still_holds = each["resolved_at"] == each.get("acknowledged_at")
+        yield Finding(**each | {"resolved_at": None} if still_holds else each)
 
 
 def to_tables(run: str, history: History) -> dict[str, pa.Table]:
@@ -133,6 +147,29 @@ def _with_health(versions: list[Version], checkpoints: pa.Table) -> list[Version
     return rows
 
 
+def _with_storage(versions: list[Version], checkpoints: pa.Table) -> list[Version]:
+    if "compressed" not in checkpoints.column_names:
+        return versions
+    rows = list(versions)
+    names = (
+        "compressed",
+        "stored_bytes",
+        "inherited_bytes",
+        "slimmed_at",
+        "file_count",
+        "size_bytes",
+    )
+    for index, (compressed, stored, inherited, at, *left) in enumerate(_rows(checkpoints, *names)):
+        if compressed:
+            added = None if stored is None else stored - inherited
+            rows[index] = rows[index]._replace(
+                compressed=True, added_bytes=added, inherited_bytes=inherited or 0
+            )
+        if at is not None:
+            rows[index] = as_slimmed(rows[index], at, *left)
+    return rows
+
+
 def from_tables(tables: dict[str, pa.Table], lists: Mapping[str, FileList]) -> History:
     metrics: dict[str, list[tuple[str, float]]] = {}
     for version_id, metric, value in _rows(tables["metrics"], "version", "metric", "value"):
@@ -157,9 +194,8 @@ def from_tables(tables: dict[str, pa.Table], lists: Mapping[str, FileList]) -> H
         presence = (Presence(Place(host, path), on_disk),)
         of_version.setdefault("arrival", None)
         versions.append(Version(version_id, save, presence=presence, digests=hashes, **of_version))
-    finding_fields = [field.name for field in dataclasses.fields(Finding)]
     return History(
-        versions=tuple(_with_health(versions, checkpoints)),
-        findings=tuple(Finding(**each) for each in _records(tables["findings"], *finding_fields)),
+        versions=tuple(_with_health(_with_storage(versions, checkpoints), checkpoints)),
+        findings=tuple(_findings_in(tables["findings"])),
         events=tuple(Event(*row) for row in _rows(tables["events"], *Event._fields)),
     )

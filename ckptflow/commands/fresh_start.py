@@ -3,13 +3,13 @@
 import os
 from collections.abc import Sequence
 
-from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.records import MANIFESTS
 from ckptflow.archive.registry import Registry
 from ckptflow.commands.below import refuse_a_part_of_a_run
 from ckptflow.errors import CkptflowError, StoreError, UsageError
 from ckptflow.lifecycle.explaining import warn_of_hidden_saves
 from ckptflow.log import log
+from ckptflow.model.command_lines import quoted
 from ckptflow.model.versions import Place
 from ckptflow.runs.disk_only import nothing_resumable
 from ckptflow.runs.search import scan_options
@@ -40,7 +40,9 @@ def refuse_a_fresh_start(state: RunState, registry: Registry) -> None:
     problems = [problem.message for problem in scan.problems]
     problems += [message for each in state.archive.damage.values() for _, message in each]
     if state.history.versions or problems or scan.pointers:
-        error = nothing_resumable(scan.root, state.history, state.here, problems)
+        error = nothing_resumable(
+            scan.root, state.history, state.here, problems, state.run.settings
+        )
         raise CkptflowError(f"{error} To start from scratch, give --fresh.")
     if unknown := possible_saves(scan.source, scan.root, scan_options(workspace.settings)):
         raise CkptflowError(
@@ -53,7 +55,7 @@ def refuse_a_fresh_start(state: RunState, registry: Registry) -> None:
         name = _name_for(scan.root, runs[0], registry)
         raise UsageError(
             f"{scan.root} is empty, and the archive has saves of {some(runs)}. Say "
-            f"which run this is with --name {name}, or give a new --name to start afresh."
+            f"which run this is with --name {quoted(name)}, or give a new --name to start afresh."
         )
 
 
@@ -72,13 +74,14 @@ def _runs_that_may_be_meant(workspace: Workspace, registry: Registry, run: Run) 
             was_here = root in {place.path for place in places}
             return name.startswith(f"{given}/") or (name.endswith(f"/{given}") and was_here)
         is_namesake = own_name in (name, name.rpartition("/")[2], registry.wanted.get(name))
-        is_namesake = is_namesake or name.startswith(f"{own_name}/")
+        names = (name, *registry.formerly.get(name, ()))
+        is_namesake = is_namesake or any(f"{each}/".startswith(f"{own_name}/") for each in names)
         return any(
             lies_in(place.path, root) or (is_namesake and place.host != host) for place in places
         )
 
     fitting = (name for name, places in registry.runs.items() if fits(name, places))
-    return [name for name in fitting if Ledger(workspace.archive, name).names(MANIFESTS)]
+    return [name for name in fitting if workspace.ledger(name).names(MANIFESTS)]
 
 
 def announce_fresh_start(state: RunState, registry: Registry) -> None:
@@ -87,6 +90,8 @@ def announce_fresh_start(state: RunState, registry: Registry) -> None:
     wanted = run.wanted_name or run.name
     others = set(registry.runs) - {run.name}
     hint = f" {near_names(wanted, others)}" if others else ""
+    if renamed := registry.once_named(wanted):
+        hint = f" An earlier run of that name was renamed to {some(renamed)}."
     what = "no resumable saves" if state.history.versions else "no saves"
     log.warning(
         f"{what} of {run.name} in {run.workspace.archive.uri()}: starting from scratch.{hint}"

@@ -31,6 +31,7 @@ from ckptflow.nodes.shares import Share, shares_in
 from ckptflow.nodes.starts import call_off, join_start
 from ckptflow.runs.disk_only import path_of
 from ckptflow.runs.loading import load
+from ckptflow.runs.renames import refuse_a_former_name
 from ckptflow.runs.state import RunState
 from ckptflow.runs.workspace import Workspace
 from ckptflow.settings import Policy
@@ -111,7 +112,10 @@ def resume(
 ) -> Restored:
     """This host's part of the save that all hosts of this start resume from."""
     require_reachable_archive(workspace.settings.archive)
-    found = member_at(workspace, location, name, node).folder.scan.root
+    member = member_at(workspace, location, name, node)
+    found = member.folder.scan.root
+    if not (fresh or member.shares):
+        refuse_a_former_name(workspace, workspace.registry(), member.run.name, found)
     root = prepare_folder(Path(found), workspace.settings.archive)
     with folder_lock(root, workspace.settings.lock_timeout) as lock:
         put_back(root)
@@ -156,10 +160,12 @@ def _begin_from_scratch(
     reasons += [f"{row.name} cannot be resumed from" for row in state.history.versions[-1:]]
     if reasons and not fresh:
         call_off(member, start)
+        node, root = f"{member.node.number}/{member.node.total}", member.folder.scan.root
+        send = member.run.settings.commands.hint("archive", root, name=member.run.name, node=node)
         raise CkptflowError(
             f"{member.run.name}: no save is whole in the archive: {some(reasons, 3)}. If every "
-            "host still has its part, run `ckptflow archive --node` on each. To start from "
-            "scratch, give --fresh."
+            f"host still has its part, run {send} here, and the same with its own number on each "
+            "other host. To start from scratch, give --fresh."
         )
     announce_fresh_start(
         replace(state, run=replace(state.run, folder=member.folder)),
@@ -169,7 +175,7 @@ def _begin_from_scratch(
 
 def _say_choice(member: Member, state: RunState, group: Group, pending: Sequence[Pending]) -> None:
     first, run = group[0], member.run
-    explain_choice(state.history, group, (), fetches=True)
+    explain_choice(state.run, state.history, group, (), fetches=True)
     step = first.save.step or 0
     newer = [each for each in pending if (each.slot.step or 0) > step]
     for each in newer:

@@ -9,7 +9,6 @@ from functools import partial
 
 from ckptflow.archive.ledger import STATE_FILES, Ledger
 from ckptflow.archive.records import DAMAGED, MANIFESTS, SNAPSHOTS
-from ckptflow.archive.recovery import completed
 from ckptflow.archive.run_files import check_run_files
 from ckptflow.archive.snapshots import fetch_state_files
 from ckptflow.catalog.last_pass import LastPass
@@ -39,6 +38,7 @@ from ckptflow.log import log
 from ckptflow.model.findings import Finding
 from ckptflow.model.saves import Problem
 from ckptflow.runs.loading import load
+from ckptflow.runs.matching import runs_meant
 from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.workspace import Workspace
 from ckptflow.transfer import sampling
@@ -88,9 +88,10 @@ def verify(
         raise UsageError("A deep check reads every byte, so it takes no sample. Give one of them.")
     registry = workspace.require_archive()
     if not registry.runs.keys() >= set(names) or not names:  # the list may have lost some
-        registry = completed(registry, workspace.archive)
-    for name in names:
-        registry.require(name, workspace.archive.uri())
+        registry = workspace.with_unlisted_runs(registry)
+    where = workspace.archive.uri()
+    meant = (run for each in names for run in runs_meant(each, registry.runs, where))
+    names = list(dict.fromkeys(meant))
     runs = [
         steps.attempts("verify", name, partial(_verify_run, workspace, name, deep, sample))[-1]
         for name in names or sorted(registry.runs)
@@ -136,7 +137,7 @@ def _find_all_damage(
         start = _sample_start(run, ledger, before, sample)
         blocks, next_sample = sampling.sample(found.objects, sample, start)
         found, sampled = with_sample(run, ledger, found, blocks)
-    now = ReadingRecord({k: v for k, v in etags.items() if k in found.owners}, next_sample)
+    now = ReadingRecord({k: v for k, v in etags.items() if k in found.users}, next_sample)
     if now != before:
         _note(ledger, now)
     damaged, errors = dict(found.damaged), found.errors
@@ -145,8 +146,12 @@ def _find_all_damage(
     if doubted and not deep:
         again = find_damage(run, ledger, doubted, deep=True)
         damaged, errors = damaged | dict(again.damaged), errors + again.errors
-    still_there = run.open_ledger()  # an expiry may have run meanwhile
-    damaged = {name: each for name, each in damaged.items() if still_there.has(MANIFESTS, name)}
+    still_there = run.open_ledger()  # an expiry or a slimming may have run meanwhile
+    damaged = {
+        name: each
+        for name, each in damaged.items()
+        if still_there.has(MANIFESTS, name) and still_there.kind_of(name) is ledger.kind_of(name)
+    }
     try:
         if snapshot := ledger.newest(SNAPSHOTS):
             fetch_state_files(ledger, snapshot)

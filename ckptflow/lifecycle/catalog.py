@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from ckptflow.archive.acks import remove_spent_acks
 from ckptflow.archive.claims import CLAIMS
 from ckptflow.catalog.last_pass import write_last_pass
 from ckptflow.errors import CkptflowError, Errors, collecting
@@ -55,6 +56,7 @@ def write_catalog(
     # A claim can end without a change to the listing, and then there is something to sweep.
     finished = finished and not state.ledger.names(CLAIMS)
     state = report_folder(state)
+    remove_spent_acks(state.history, state.ledger)
     lock.check()
     state.run.tables.write(state.history)
     state = tidy_after_cataloging(state, lock)

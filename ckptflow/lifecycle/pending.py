@@ -31,7 +31,7 @@ class Pending:
         nodes = f"node{plural} {some(self.awaited)} of {slot.nodes}"
         if self.is_hopeless:
             cause = slot.flaw or f"no part came from {nodes}"
-            return f"{slot.unit} can never become whole: {cause}. `ckptflow expire` clears it"
+            return f"{slot.unit} can never become whole: {cause}"
         if self.awaited:
             return f"{slot.unit} awaits {nodes}"
         if slot.flaw:
@@ -73,19 +73,17 @@ def pending_saves(parts: Parts, history: History) -> list[Pending]:
 
 def clear_hopeless(state: RunState, policy: Policy, *, apply: bool) -> list[Decision]:
     """For `expire`. Its grace counts from when the first part came."""
-    parts, decisions = Parts(state.ledger.store, state.run.name), []
+    parts, decisions = Parts.of(state.ledger), []
     for pending in pending_saves(parts, state.history):
         slot = pending.slot
         goes = pending.is_hopeless and parts.age_of(slot) >= (policy.grace or 0)
-        prefixes = {name: slot.prefix_of(name) for name in parts.announced(slot)}
+        prefixes = {each: name for name in parts.announced(slot) for each in slot.prefixes_of(name)}
         objects = {
-            k: n
-            for each in in_parallel(parts.store.list, prefixes.values())
-            for k, n in each.items()
+            k: n for each in in_parallel(parts.store.list, prefixes) for k, n in each.items()
         }
         if goes and apply:
             goes = _clear(state, parts, pending, prefixes)
-        reason = str(pending).removeprefix(f"{slot.unit} ").partition(". `")[0]
+        reason = str(pending).removeprefix(f"{slot.unit} ")
         decisions.append(Decision(_as_row(slot, sum(objects.values())), not goes, reason))
     return decisions
 
@@ -95,7 +93,7 @@ def _clear(state: RunState, parts: Parts, pending: Pending, prefixes: dict[str, 
     with workspace.lock(slot.run) as lock:
         require_exclusive(lock, workspace)
         ledger.list_again()
-        versions = [slot.version_of(name) for name in prefixes]
+        versions = [slot.version_of(name) for name in prefixes.values()]
         if any(ledger.has(kind, each) for each in versions for kind in (MANIFESTS, EXPIRED)):
             return False  # it has become whole after all, or is being put together
         now = parts.slot(slot.id)
@@ -104,7 +102,7 @@ def _clear(state: RunState, parts: Parts, pending: Pending, prefixes: dict[str, 
         lock.check()
         parts.write_slot(replace(now, is_given_up=True))
         lock.check()
-    for prefix in prefixes.values():
+    for prefix in prefixes:
         parts.store.abort_uploads(prefix)
         parts.store.delete(parts.store.list(prefix))
     parts.close(slot)

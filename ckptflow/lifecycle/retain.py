@@ -13,11 +13,12 @@ from ckptflow.lifecycle.expire import expire
 from ckptflow.lifecycle.later_starts import digest_of_other_starts
 from ckptflow.lifecycle.pending import clear_hopeless
 from ckptflow.lifecycle.prune import prune
+from ckptflow.lifecycle.slim import slim
 from ckptflow.log import log
 from ckptflow.runs.loading import load, refreshed
 from ckptflow.runs.skipping import Glances
 from ckptflow.runs.state import Run, RunState
-from ckptflow.settings import Policy
+from ckptflow.settings import Policy, Slim
 from ckptflow.stores.disk import DiskFullError
 
 
@@ -28,10 +29,13 @@ class Retained:
     expired: Sequence[Decision] = ()
     errors: Errors = ()
     due: Mapping[str, float] = field(default_factory=dict)  # when each marked version may go
+    slimmed: Sequence[Decision] = ()
+    freed: Mapping[str, int | None] = field(default_factory=dict)  # see `Deleted`; by policy
 
 
 def _policies_digest(run: Run) -> str:
-    return short_hash(run.settings.prune, run.settings.expire, run.other_starts)
+    settings = run.settings
+    return short_hash(settings.prune, settings.expire, settings.slim, run.other_starts)
 
 
 def needs_retention(run: Run, unchanged_since: LastPass | None) -> bool:
@@ -40,16 +44,20 @@ def needs_retention(run: Run, unchanged_since: LastPass | None) -> bool:
     policies = (None if on_disk and on_disk.has_budget else on_disk, run.settings.expire)
     if run.folder is None or run.scan.only:
         return False
-    if not any(policy and policy.has_rules for policy in policies):
+    if not (run.settings.slim or any(policy and policy.has_rules for policy in policies)):
         return False
     return not (unchanged_since and unchanged_since.retained == _policies_digest(run))
 
 
 def retain_run(
-    run: Run, state: RunState | None, on_disk: Policy | None, in_archive: Policy | None
+    run: Run,
+    state: RunState | None,
+    on_disk: Policy | None,
+    in_archive: Policy | None,
+    slimming: Slim | None = None,
 ) -> Retained:
     errors: list[CkptflowError] = []
-    pruned = expired = None
+    pruned = expired = slimmed = None
     with collecting(errors, run.name):
         if run.path_below:  # before the plans, since a later start may save meanwhile
             ledgers = Glances(run.workspace).ledger
@@ -71,37 +79,48 @@ def retain_run(
                 expired = replace(expired, decisions=[*expired.decisions, *parts])
                 state = expired.state
                 errors += expired.errors
-        state = _record(state, pruned, expired, _policies_digest(run), finished=not errors)
+        with collecting(errors, run.name):
+            if slimming:
+                state = state if pruned or expired else refreshed(state, scan_again=True)
+                state.require_sound()
+                slimmed = slim(state, slimming)
+                state = slimmed.state
+                errors += slimmed.errors
+        state = _record(
+            state, pruned, [expired, slimmed], _policies_digest(run), finished=not errors
+        )
     return Retained(
         state,
         pruned.decisions if pruned else (),
         expired.decisions if expired else (),
         distinct_errors(errors),
         expired.due if expired else {},
+        slimmed.decisions if slimmed else (),
+        {name: done.freed for name, done in (("expire", expired), ("slim", slimmed)) if done},
     )
 
 
 def _record(
     state: RunState,
     pruned: Deleted | None,
-    expired: Deleted | None,
+    in_archive: list[Deleted | None],
     policies: str,
     *,
     finished: bool,
 ) -> RunState:
-    run = state.run
+    run, done = state.run, [each for each in (pruned, *in_archive) if each]
     try:
         with run.workspace.lock(run.name) as lock:
             current = refreshed(state)
             # If others wrote meanwhile, the policies have yet to see that.
             is_final = finished and current is state
-            is_final = is_final and all(each.is_final for each in (pruned, expired) if each)
+            is_final = is_final and all(each.is_final for each in done)
             return write_catalog(
                 current,
                 lock,
                 finished=finished,
                 retained=policies if run.in_full_pass and is_final else None,
-                due_at=min(expired.due.values(), default=None) if expired else None,
+                due_at=min((at for each in done for at in each.due.values()), default=None),
             )
     except DiskFullError as error:
         if not (pruned and pruned.versions):

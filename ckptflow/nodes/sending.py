@@ -8,13 +8,15 @@ from functools import cached_property, partial
 
 from msgspec import structs
 
-from ckptflow.archive.manifest import Manifest, entry_of, file_record, object_of, variant_path
+from ckptflow.archive.manifest import Manifest, content_in, entry_of, file_record, variant_path
 from ckptflow.archive.parts import Held, Host, Keeper, Part, Slot
 from ckptflow.archive.records import EXPIRED, MANIFESTS
 from ckptflow.archive.snapshots import archive_snapshot, is_archived, take_snapshot
 from ckptflow.errors import CkptflowError, SourceChangedError, collecting
 from ckptflow.formats.sharing import is_private
 from ckptflow.history.folders import newest_arrival
+from ckptflow.lifecycle.failures import note_parts
+from ckptflow.lifecycle.lending import able_to_lend, lenders_for, shelf_of
 from ckptflow.lifecycle.run_files import archive_run_files
 from ckptflow.log import log
 from ckptflow.model.saves import FINAL_MODEL, FileEntry, Save
@@ -23,11 +25,13 @@ from ckptflow.nodes.matching import Written, nearest, steady_offset, tolerance
 from ckptflow.nodes.member import Member
 from ckptflow.nodes.shares import Share, is_settling, obstacle, usual_interval
 from ckptflow.runs.loading import load
+from ckptflow.runs.renames import finish_renames
 from ckptflow.sources.base import FileSource
 from ckptflow.sources.held import HeldFiles
 from ckptflow.transfer.hashing import content_of, holds_block, matches, spans
-from ckptflow.transfer.objects import Upload
+from ckptflow.transfer.objects import Packing, Upload
 from ckptflow.transfer.upload import upload
+from ckptflow.values.headers import Headers
 
 _VERSIONS_COMPARED = 4
 _STORE_CLOCK_STEP = 3.0  # seconds
@@ -50,7 +54,10 @@ def send_shares(member: Member, wanted: Callable[[bool], bool] = lambda is_newes
     """The newest first, then those that the trainer will rotate away soonest."""
     result = Sent(member.run.name)
     with collecting(result.errors, member.run.name):
-        _Sender(member, result).carry_out(wanted)
+        sender = _Sender(member, result)
+        with collecting(result.errors, member.run.name):
+            sender.carry_out(wanted)
+        note_parts(member.run, result.unsent, result.errors, sender.earlier_failure)
     return result
 
 
@@ -62,6 +69,7 @@ class _Sender:
         # Slots first: one that is gone by the time of the load has left its manifests.
         self._slots = self._parts.slots()
         self._state = load(member.run)
+        self.earlier_failure = self._state.failure
         self._host, self._start = member.host(), self._parts.last_start()
         recent = [v.saved_at for v in self._state.history.versions[-8:] if v.saved_at]
         own = [share.saved_at for share in member.shares]
@@ -256,7 +264,7 @@ class _Sender:
         """Another attempt's file may be a little longer too."""
         now = {file.path: file for file in share.files}
         for _, sent in part.files:
-            file, content = now.get(sent.path), object_of("", sent).content
+            file, content = now.get(sent.path), content_in(sent)
             if file and file.role != "other" and file.token != entry_of(sent).token:
                 read = partial(self._scan.source.read_range, self._scan.locate(file.path))
                 blocks = spans(content.size, content.block_size)
@@ -290,11 +298,13 @@ class _Sender:
         run, workspace = self._member.run.name, self._workspace
         before = self._host.shares.get(share.unit)
         if run not in workspace.registry().runs:
+            finish_renames(workspace, workspace.registry())
             workspace.update_registry(lambda old: replace(old, runs={run: (), **old.runs}))
         opened_at = workspace.now() + self._host.clock_offset
         slot = Slot(
             id=secrets.token_hex(8),
             run=run,
+            stored_as=self._parts.home,
             unit=share.unit,
             step=share.step,
             nodes=written.nodes,
@@ -303,6 +313,9 @@ class _Sender:
             until=written.until,
             saved_at=written.saved_at,
             opened_at=opened_at,
+            lenders=tuple(lenders_for(share.saves, self._state.history.versions))
+            if self._member.run.settings.compress
+            else (),
             extends=before.slot if before and share.only_adds_to(before) else None,
         )
         self._parts.write_slot(slot)
@@ -325,15 +338,25 @@ class _Sender:
     def _upload(self, share: Share, slot: Slot, written: Written) -> Part:
         scan, run, place = self._scan, self._member.run, self._member.place
         sent: list[tuple[str, FileEntry, Upload]] = []
-        borrowed = []
+        borrowed, lenders, shelf = [], [], None
+        if run.settings.compress:
+            self._workspace.raise_format()
+            ledger = run.open_ledger()
+            lenders = able_to_lend(ledger, slot.lenders)
+            shelf = shelf_of(ledger, lenders)
         with ExitStack() as stack:
             files = {scan.locate(file.path): file for file in share.files}
             source = stack.enter_context(closing(HeldFiles(files)))
+            headers = {save.name: Headers(source, scan.root, save) for save in share.saves}
             for save, file in ((each, file) for each in share.saves for file in each.files):
                 path, digest = self._path_for(slot, save, file, source)
                 key = slot.prefix_of(save.name) + (path or "")
                 if path:
                     job = Upload(source, scan.locate(file.path), file, key)
+                    if shelf:
+                        boundaries = partial(headers[save.name].boundaries, file)
+                        packing = Packing(slot.prefixes_of(save.name)[1], boundaries, shelf)
+                        job = replace(job, packing=packing)
                     sent.append((save.name, file._replace(path=path), job))
                 else:
                     borrowed.append((file.path, digest))
@@ -345,7 +368,8 @@ class _Sender:
         pairs = zip(sent, objects, strict=True)
         records = [(name, file_record(file, stored)) for (name, file, _), stored in pairs]
         _, _, since, until, saved_at, _ = written
-        return Part(place.host, place.path, since, until, saved_at, share.stamp, records, borrowed)
+        times = since, until, saved_at
+        return Part(place.host, place.path, *times, share.stamp, records, borrowed, tuple(lenders))
 
     def _path_for(
         self, slot: Slot, save: Save, file: FileEntry, source: FileSource

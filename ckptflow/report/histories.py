@@ -1,14 +1,19 @@
 """The catalog's rows as the report needs them: read once, then taken a run at a time."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ckptflow.catalog.reader import Catalog
-from ckptflow.catalog.rows import Row, fetch_rows
-from ckptflow.report.standing import WHEREABOUTS, by_urgency
+from ckptflow.catalog.rows import Row
+from ckptflow.model.command_lines import CommandLines
+from ckptflow.report.freshness import Fresh, bring_up_to_date
+from ckptflow.report.overview import run_rows
+from ckptflow.report.standing import WHEREABOUTS
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -21,6 +26,7 @@ Columns = dict[str, Array]
 _QUERIES = {
     "checkpoints": f"""
         SELECT run, series, name, version, attempt, sequence, is_latest, pinned,
+            health, health_reason,
             coalesce(family, series) AS track,
             step::DOUBLE AS step,
             size_bytes::DOUBLE AS size,
@@ -31,14 +37,14 @@ _QUERIES = {
         FROM checkpoints ORDER BY run, series, sequence
     """,
     "metrics": """
-        SELECT run, metric, series, attempt, coalesce(c.step, sequence)::DOUBLE AS step, value
+        SELECT run, metric, version, series, attempt, health, value,
+            coalesce(c.step, sequence)::DOUBLE AS step
         FROM metrics JOIN checkpoints c USING (run, version)
-        WHERE abs(value) < 1e300
-        QUALIFY count(*) OVER (PARTITION BY run, metric) > 1
+        WHERE value IS NOT NULL
         ORDER BY run, metric, series, sequence
     """,
     "findings": """
-        SELECT run, kind, severity, name, version, message, lost_seconds,
+        SELECT run, kind, severity, name, version, step, origin, message, lost_seconds,
             epoch(occurred_at) AS time, resolved_at IS NULL AS is_open
         FROM findings ORDER BY run, occurred_at, step, name
     """,
@@ -46,8 +52,12 @@ _QUERIES = {
         SELECT * EXCLUDE (first_saved_at, last_saved_at) FROM attempts ORDER BY run, attempt
     """,
     "pauses": """
-        SELECT run, version, attempt, step, epoch(ended_at) AS time, lost_seconds
-        FROM pauses ORDER BY run, ended_at
+        SELECT run, attempt, step, epoch(ended_at) AS time, lost_seconds, 'paused' AS word
+        FROM pauses
+        UNION ALL
+        SELECT run, attempt, step, epoch(started_at) + down_seconds, down_seconds, 'down'
+        FROM restarts WHERE down_seconds >= 60
+        ORDER BY run, time
     """,
 }
 
@@ -57,20 +67,25 @@ class RunHistory:
     summary: Row  # its row of the view `runs`
     checkpoints: Columns
     metrics: Columns
-    pauses: Columns
+    pauses: Columns  # and the time down before each restart
     findings: list[Row]
     attempts: list[Row]
+    commands: CommandLines
 
 
 class Histories:
-    def __init__(self, connection: "Connection") -> None:
-        self.runs = by_urgency(fetch_rows(connection.sql("FROM runs")))
+    def __init__(
+        self, commands: CommandLines, fresh: Mapping[str, Fresh], connection: "Connection"
+    ) -> None:
+        self.commands, self.runs = commands, run_rows(connection, commands, fresh)
         self._tables = {name: connection.sql(q).to_arrow_table() for name, q in _QUERIES.items()}
         self._ranges = {name: _ranges(table) for name, table in self._tables.items()}
 
     @classmethod
     def read(cls, catalog: Catalog, run: str | None) -> "Histories":
-        return catalog.read(["runs", "attempts", "pauses", "metrics"], cls, run=run, load=True)
+        names = ["runs", "attempts", "pauses", "restarts", "metrics"]
+        fresh = bring_up_to_date(catalog, run)
+        return catalog.read(names, partial(cls, catalog.commands, fresh), run=run, load=True)
 
     def of(self, summary: Row) -> RunHistory:
         rows = {
@@ -84,6 +99,7 @@ class Histories:
             pauses=_columns(rows["pauses"]),
             findings=rows["findings"].to_pylist(),
             attempts=rows["attempts"].to_pylist(),
+            commands=self.commands,
         )
 
 

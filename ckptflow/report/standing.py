@@ -1,13 +1,19 @@
 """How a run or a checkpoint stands, in the words that `status` and the report share."""
 
+import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from ckptflow.catalog.rows import Row
+from ckptflow.model.advice import ADVICE
 from ckptflow.model.findings import WORST_FIRST
-from ckptflow.text import count, human_duration, human_size
+from ckptflow.text import abridged, count, figure, human_duration, human_size
 
 UNKNOWN = "unknown"
+LEVELS = (None, "info", "warning", "error")
+LAST_SEEN = "when a command last recorded a change; a pass that finds none writes nothing"
+_OK = 4
+_SPEAK_FOR_THEMSELVES = ("upload_failed", "stalled", "disk_filling", "bad_values")
 
 
 class Standing(NamedTuple):
@@ -28,11 +34,65 @@ def standing(run: Row) -> Standing:
         return Standing(2, "not safe", "warning")
     if run["open_warnings"]:
         return Standing(3, count(run["open_warnings"], "warning"), "warning")
-    return Standing(4, "ok", "good")
+    return Standing(_OK, "ok", "good")
 
 
 def by_urgency(runs: Iterable[Row]) -> list[Row]:
-    return sorted(runs, key=lambda run: (standing(run).urgency, run["run"]))
+    """The worst first and, of equally bad ones, that with the most at risk, then the most lost."""
+
+    def place(run: Row) -> tuple[int, int, float, str]:
+        urgency = standing(run).urgency
+        hours_lost = _hours_lost(run) if urgency < _OK else 0
+        return urgency, -run["bytes_not_safe"], -hours_lost, run["run"]
+
+    return sorted(runs, key=place)
+
+
+def _hours_lost(run: Row) -> float:
+    """A run that is stalled has been losing time since its last save."""
+    idle = (
+        time.time() - run["last_saved_at"].timestamp()
+        if run["stalled"] and run["last_saved_at"]
+        else 0
+    )
+    return float((run["down_hours"] or 0) + (run["redone_hours"] or 0) + idle // 60 / 60)
+
+
+def level_of(run: Row) -> str | None:
+    """The gravest severity among its open findings. Saves that are not safe count as a warning."""
+    found = [each["severity"] for each in run["open_kinds"]] + ["warning"] * bool(run["not_safe"])
+    return max(found, key=LEVELS.index, default=None)
+
+
+def reasons(run: Row, kinds: Iterable[Row]) -> list[str]:
+    """Why it needs attention, the worst and costliest first. `kinds` count its open findings."""
+    found = []
+    for each in (each for each in kinds if each["severity"] != "info"):
+        kind, cost = each["kind"], _cost(run, each["kind"])
+        title = ADVICE[kind].title if kind in ADVICE else f"The expectation {kind} failed"
+        detail = cost.words or (f"{each['count']:,} times" if each["count"] > 1 else "")
+        detail = each["message"] if kind in _SPEAK_FOR_THEMSELVES else detail
+        text = f"{title} ({abridged(detail, 300)})" if detail else title
+        found.append((WORST_FIRST.get(each["severity"], 1), kind != "stalled", -cost.hours, text))
+    if run["not_safe"]:
+        amount = f"{count(run['not_safe'], 'save')}, {human_size(run['bytes_not_safe'])}"
+        found.append((WORST_FIRST["warning"], False, 0, f"No sound copy in the archive ({amount})"))
+    return [each[-1] for each in sorted(found)]
+
+
+class _Cost(NamedTuple):
+    hours: float = 0
+    words: str = ""
+
+
+def _cost(run: Row, kind: str) -> _Cost:
+    if kind == "timestamp_gap" and run["lost_hours"]:
+        return _Cost(run["lost_hours"], f"{span(run['lost_hours'])} lost")
+    if kind == "step_reset" and run["discarded_steps"]:
+        down = max((run["down_hours"] or 0) - (run["lost_hours"] or 0), 0)
+        spent = down + (run["redone_hours"] or 0)
+        return _Cost(spent, f"{span(spent)} lost" if spent else redone_steps(run))
+    return _Cost()
 
 
 def by_kind(findings: Iterable[Row]) -> dict[str, list[Row]]:
@@ -43,9 +103,13 @@ def by_kind(findings: Iterable[Row]) -> dict[str, list[Row]]:
     return kinds
 
 
-# Where a checkpoint lives, as SQL over `checkpoints`.
+# Where a checkpoint lives, as SQL over `checkpoints` beside `findings`.
 WHEREABOUTS = """CASE
     WHEN damaged THEN 'archive damaged'
+    WHEN on_disk AND list_contains((
+        SELECT list([f.run, f.name]) FROM findings f
+        WHERE f.kind = 'source_absent' AND f.resolved_at IS NULL
+    ), [run, run_path]) THEN if(archive_uri IS NULL, 'disk absent', 'archive only')
     WHEN status IN ('broken', 'writing') AND on_disk THEN status
     WHEN archive_uri IS NOT NULL THEN if(on_disk, 'disk + archive', 'archive only')
     WHEN on_disk THEN 'disk only'
@@ -58,6 +122,7 @@ PLACES = {
     "disk + archive": ("good", "on the training disk, with a confirmed copy in the archive"),
     "archive only": ("good", "no longer on the disk; it can be restored"),
     "disk only": ("warning", "whole, but with no copy in the archive"),
+    "disk absent": ("error", "not in the archive, and in a folder that is no longer found"),
     "writing": ("info", "still being written"),
     "broken": ("error", "not whole, so never archived"),
     "archive damaged": ("error", "in the archive, but failed verification there"),
@@ -101,25 +166,59 @@ def number(value: int | None) -> str:
     return "-" if value is None else f"{value:,}"
 
 
+def best_in_words(best: Row) -> str:
+    value = f"{best['metric']} {figure(best['value'])}" if best["value"] is not None else ""
+    return ", ".join(filter(None, (value, "the trainer's choice" * best["named_by_trainer"])))
+
+
+def not_cataloged(run: Row) -> str:
+    return f"{count(run['uncataloged'], 'archived save')}, counted here; no pass has validated them"
+
+
 def step_word(run: Row) -> str:
     return "epoch" if run["step_kind"] == "epoch" else "step"
 
 
-def lost_time(run: Row) -> str:
-    if run["lost_hours"] is None:
+def time_down(run: Row) -> str:
+    if run["down_hours"] is None:
         if run["last_saved_at"] is None:
             return "unknown, since the times of its saves are not known"
         return "unknown, since too few saves have a known time"
-    if not run["pauses"]:
-        return f"no pause in {span(run['elapsed_hours'])}"
-    return (
-        f"{hours(run['lost_hours'])} of {span(run['elapsed_hours'])} in "
-        f"{count(run['pauses'], 'pause')}; goodput {share(run['goodput'])}"
-    )
+    if not run["down_hours"]:
+        return f"none in {span(run['elapsed_hours'])}"
+    return f"{span(run['down_hours'])} {down_causes(run)}"
 
 
-def thrown_away(run: Row) -> str:
-    steps = count(run["discarded_steps"], step_word(run))
-    if not run["discarded_hours"]:
-        return f"{steps}; the time they had cost is unknown"
-    return f"{steps}, which had cost at least {span(run['discarded_hours'])}"
+def down_causes(run: Row) -> str:
+    paused, down = run["lost_hours"] or 0, run["down_hours"]
+    if not paused:
+        return "before restarting" if down else ""
+    pauses = f"in {count(run['pauses'], 'pause')}"
+    if span(paused) == span(down):
+        return pauses
+    return f"in all: {span(paused)} {pauses}, {span(down - paused)} before restarting"
+
+
+def redone_steps(run: Row) -> str:
+    if not run["discarded_steps"]:
+        return "a save was made again" if run["redone_hours"] else "the step never went back"
+    return f"{count(run['discarded_steps'], step_word(run))} thrown away"
+
+
+def done_twice(run: Row) -> str:
+    if not run["redone_hours"]:
+        return f"{redone_steps(run)}; the time they had cost is unknown"
+    return f"at least {span(run['redone_hours'])}; {redone_steps(run)}"
+
+
+def useful_of(run: Row) -> str:
+    """What `useful_share` is a share of; and the goodput, where it says something else."""
+    text = f"of {span(run['elapsed_hours'])}"
+    if run["pauses"] and share(run["goodput"]) != share(run["useful_share"]):
+        text += f"; goodput {share(run['goodput'])}, which counts pauses only"
+    return text
+
+
+def raw_and_stored(raw: int, stored: int) -> str:
+    share = f" ({stored / raw:.0%})" if stored < raw else ""
+    return f"{human_size(raw)} raw, {human_size(stored)} stored{share}"

@@ -30,7 +30,7 @@ class Glances:
     """One listing and one note for each run, however many of its folders a command looks at."""
 
     def __init__(self, workspace: Workspace) -> None:
-        self.ledger = cache(partial(Ledger, workspace.archive, glance=True))
+        self.ledger = cache(partial(workspace.ledger, glance=True))
         self.last_pass = cache(partial(read_last_pass, workspace.catalog))
 
 
@@ -46,7 +46,7 @@ def unchanged_since(run: Run, glances: Glances) -> LastPass | None:
         )
     else:
         return None
-    is_alike = then and then == _archive_inputs(run, glances.ledger(run.name))
+    is_alike = then and then == archive_inputs(run, glances.ledger(run.name))
     return last if is_alike and not _is_due(run, last) else None
 
 
@@ -68,7 +68,7 @@ def note_upload(state: RunState) -> None:
         due_at=_lag_due_at(state),
         outcome=_outcome(state),
         totals=Totals.of(history),
-        findings=history.open_findings,
+        findings=history.unacknowledged,
         scanned_at=run.scanned_at,
         stored=stored_digest(history),
     )
@@ -96,14 +96,16 @@ def note_of_pass(
         retained=retained,
         validated=validated_digests(state),
         totals=Totals.of(history),
-        findings=history.open_findings,
+        findings=history.unacknowledged,
         pointers=history.pointers,
         linked=history.linked,
         first_seen=history.first_seen,
         scanned_at=state.run.scanned_at,
         revision=state.last_pass.revision + 1,
         stored=stored_digest(history),
-        judged=_archive_inputs(state.run, state.ledger) if is_judged else None,
+        judged=archive_inputs(state.run, state.ledger) if is_judged else None,
+        reflects=archive_inputs(state.run, state.ledger),
+        seen_at=state.run.scanned_at if state.disk else state.last_pass.last_seen,
     )
     return _settled(state, note) if is_settled else note
 
@@ -115,7 +117,8 @@ def _settled(state: RunState, note: LastPass) -> LastPass:
         return note
 
     def essence(of: LastPass) -> object:
-        return of.records, replace(of.totals, latest=None), {each.key for each in of.findings}
+        totals = replace(of.totals, latest=None, folder=None)
+        return of.records, totals, {each.key for each in of.findings}
 
     others = last.folders if last.inputs and essence(last) == essence(note) else {}
     own = FolderPass(
@@ -126,7 +129,7 @@ def _settled(state: RunState, note: LastPass) -> LastPass:
         outcome=note.outcome,
     )
     folders = dict([*others.items()][-_FOLDERS_KEPT:]) | {_folder(run): own}
-    return replace(note, inputs=_archive_inputs(run, state.ledger), folders=folders)
+    return replace(note, inputs=archive_inputs(run, state.ledger), folders=folders)
 
 
 def _is_due(run: Run, note: LastPass) -> bool:
@@ -143,10 +146,10 @@ def _folder(run: Run) -> str:
 
 def _upload_name(run: Run, ledger: Ledger) -> str:
     inputs = short_hash(_inputs(run), run.workspace.catalog.uri())
-    return f"{_folder(run)}-{_archive_inputs(run, ledger)}-{inputs}"
+    return f"{_folder(run)}-{archive_inputs(run, ledger)}-{inputs}"
 
 
-def _archive_inputs(run: Run, ledger: Ledger) -> str:
+def archive_inputs(run: Run, ledger: Ledger) -> str:
     return short_hash(ledger.digest, run.workspace.archive.uri())
 
 

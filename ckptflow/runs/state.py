@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ckptflow.archive.layout import Home
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.snapshots import Snapshot
 from ckptflow.catalog.last_pass import LastPass, read_last_pass
@@ -11,7 +12,8 @@ from ckptflow.catalog.run_tables import RunTables
 from ckptflow.errors import DamagedObjectError, Errors
 from ckptflow.history.folders import current_reports, rivals_of
 from ckptflow.model.findings import Finding
-from ckptflow.model.history import ArchiveView, DiskView, FolderReport, History
+from ckptflow.model.history import ArchiveView, DiskView, FolderReport, History, UploadFailure
+from ckptflow.model.versions import Place
 from ckptflow.runs.search import RunFolder
 from ckptflow.runs.workspace import Workspace
 from ckptflow.scan.result import RunScan
@@ -33,6 +35,7 @@ class Run:
     other_starts: str = ""  # a digest of their archives, if its retention depends on them
     deep: bool = False  # read every byte of the saves
     in_full_pass: bool = False  # only a pass that keeps its findings raises `stalled`
+    absent: Place | None = None  # its folder, if that was looked for and not found
 
     @classmethod
     def of(cls, workspace: Workspace, name: str, folder: RunFolder | None = None) -> "Run":
@@ -57,7 +60,11 @@ class Run:
         return read_last_pass(self.workspace.catalog, self.name)
 
     def open_ledger(self) -> Ledger:
-        return Ledger(self.workspace.archive, self.name)
+        return self.workspace.ledger(self.name)
+
+    @property
+    def home(self) -> Home:
+        return self.workspace.home_of(self.name)
 
 
 class Verdict(NamedTuple):
@@ -82,6 +89,7 @@ class RunState:
     snapshot: Snapshot | None  # None also if the state files changed while they were read
     verdicts: Mapping[str, Verdict]  # by series
     stalls_at: float | None = None  # when the run counts as stalled, unless it saves
+    failure: UploadFailure | None = None
 
     @property
     def here(self) -> set[str]:

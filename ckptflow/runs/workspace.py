@@ -3,12 +3,20 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from ckptflow.archive.layout import NEWEST_FORMAT, REGISTRY_KEY, run_token, short_hash
+from ckptflow.archive.layout import NEWEST_FORMAT, REGISTRY_KEY, Home, run_token, short_hash
+from ckptflow.archive.ledger import Ledger
+from ckptflow.archive.names import NAMES, NameRecord, ending_of, write_name
 from ckptflow.archive.recovery import completed
 from ckptflow.archive.registry import Registry, archive_exists, create_archive, format_of
-from ckptflow.errors import DamagedObjectError, StoreError, UsageError
+from ckptflow.errors import (
+    CkptflowError,
+    DamagedObjectError,
+    RebuildableError,
+    StoreError,
+    UsageError,
+)
 from ckptflow.log import log
 from ckptflow.model.health import LateValues
 from ckptflow.model.history import Event
@@ -40,6 +48,8 @@ class Workspace:
     # By run and version. They outlast a reload even where the archive cannot be written.
     values_read: dict[str, dict[str, LateValues]] = field(init=False, default_factory=dict)
     _warned: set[str] = field(init=False, default_factory=set)
+    _last_read: list[Registry] = field(init=False, default_factory=list)  # none or one
+    _homes: dict[str, Home] = field(init=False, default_factory=dict)  # as first looked up
 
     def __post_init__(self) -> None:
         settings = self.settings
@@ -80,17 +90,49 @@ class Workspace:
     def _read_registry(self) -> Registry | None:
         """A list of runs that was deleted is told from the manifests."""
         has_format = archive_exists(self.archive)
-        if (registry := Registry.read(self.archive)) is not None:
+        rebuild = self.settings.commands.hint("rebuild")
+        try:
+            registry = Registry.read(self.archive)
+        except RebuildableError as error:
+            raise error.with_remedy(rebuild) from None
+        if registry is not None:
+            self._last_read[:] = [registry]
             return registry
-        registry = completed(Registry(), self.archive)
+        registry = self.with_unlisted_runs(Registry())
         if registry.runs:
-            self._warn_once(
+            self.warn_once(
                 f"{self.archive.uri(REGISTRY_KEY)} is missing, so the runs are told from their "
-                "manifests. `ckptflow rebuild` writes it anew."
+                f"manifests. {rebuild} writes it anew."
             )
         return registry if registry.runs or has_format else None
 
-    def _warn_once(self, warning: str) -> None:
+    def with_unlisted_runs(self, registry: Registry) -> Registry:
+        self._last_read[:] = [completed(registry, self.archive)]
+        return self._last_read[0]
+
+    def home_of(self, run: str) -> Home:
+        """A name stands for the same keys throughout a command, or the command ends."""
+        home = (self._last_read or [self.registry()])[0].home_of(run)
+        if self._homes.setdefault(run, home) != home:
+            raise CkptflowError(f"{run} was renamed or forgotten meanwhile. Run again.")
+        return home
+
+    def ledger(self, run: str, *, glance: bool = False) -> Ledger:
+        ledger = Ledger(self.archive, run, self.home_of(run), glance=glance)
+        if (names := ledger.names(NAMES)) and not names[-1].endswith(ending_of(run)):
+            self.registry()  # which decides whether that rename has taken place
+            self.home_of(run)
+        return ledger
+
+    def refuse_if_forgotten(self, run: str) -> None:
+        if run not in self.registry().runs:
+            raise CkptflowError(f"{run} was forgotten meanwhile. The next pass starts it anew.")
+
+    def anew(self) -> "Workspace":
+        """The same, but it has looked up no name yet."""
+        return replace(self)
+
+    def warn_once(self, warning: str) -> None:
         if warning not in self._warned:
             self._warned.add(warning)
             log.warning(warning)
@@ -113,9 +155,17 @@ class Workspace:
                 if not salvage:
                     raise
                 registry = Registry()
-            registry = change(registry)
+            before, registry = registry, change(registry).with_homes_from(registry)
             lock.check()
+            for run in registry.runs.keys() - before.runs.keys():
+                if run in before.cataloged_as.values():
+                    raise CkptflowError(f"Another run named {run} is being renamed. Run again.")
+                if run in registry.homes or run in registry.formerly or registry.once_named(run):
+                    record = NameRecord(run, registry.formerly.get(run, ()))
+                    write_name(self.archive, registry.home_of(run), record)
+                    lock.check()
             registry.write(self.archive)
+            self._last_read[:] = [registry]
             return registry
 
     def raise_format(self) -> None:
@@ -132,9 +182,9 @@ class Workspace:
     @contextmanager
     def lock(self, run: str, timeout: float | None = None) -> Iterator[Lock]:
         wait = self.settings.lock_timeout if timeout is None else timeout
-        with self.archive.lock(run_token(run), wait) as lock:
+        with self.archive.lock(run_token(self.home_of(run)), wait) as lock:
             for warning in self.archive.warnings():
-                self._warn_once(warning)
+                self.warn_once(warning)
             yield lock
 
     def event(self, action: str, row: Version | None = None, once_for: object = None) -> Event:

@@ -1,20 +1,23 @@
-"""How `prune` and `expire` print their plans."""
+"""How `prune`, `expire` and `slim` print their plans."""
 
+from ckptflow.cli.output.columns import padded, width_of
+from ckptflow.cli.output.plan_summary import print_plan_summary
 from ckptflow.cli.output.summary import exit_status
 from ckptflow.cli.output.terminal import print_json, styled
-from ckptflow.commands.retention import Plans
-from ckptflow.text import count, human_size, human_time, printable
+from ckptflow.commands.retention import Plan, Plans
+from ckptflow.model.command_lines import CommandLines
+from ckptflow.text import count, figure, human_size, human_time, printable
 
 
-def print_plans(result: Plans, as_json: bool) -> int:
+def print_plans(result: Plans, as_json: bool, commands: CommandLines) -> int:
     plans = result.plans
-    sizes = [(p, d.version.size or 0) for p in plans for d in p.decisions if not d.keep]
-    freed = sum(size for plan, size in sizes if plan.frees_space)
+    freed = sum(plan.freed for plan in plans)
     if as_json:
         rows = [
             {"run": plan.run, "name": row.name, "version": row.id, "step": row.save.step}
-            | {"size_bytes": row.size, "action": "keep" if keep else "delete", "reason": reason}
+            | {"size_bytes": row.size, "action": plan.action(keep), "reason": reason}
             | {"goes_after": plan.goes_after(row.id)}
+            | plan.facts_of(row)
             for plan in plans
             for row, keep, reason in plan.decisions
         ]
@@ -24,23 +27,14 @@ def print_plans(result: Plans, as_json: bool) -> int:
         )
         return exit_status(result.errors)
     for plan in plans:
-        print(styled(plan.run, "title"))
-        width = min(max((len(each.version.name) for each in plan.decisions), default=0), 44)
-        for row, keep, reason in plan.decisions:
-            action = styled("keep  ", "good") if keep else styled("delete", "warning")
-            action = styled("mark  ", "warning") if row.id in plan.due else action
-            size = human_size(row.size or 0)
-            print(f"  {action} {printable(row.name):{width}} {size:>8}  {printable(reason)}")
-    dropped = [each.version for plan in plans for each in plan.decisions if not each.keep]
-    amount = f"{count(len(dropped), 'checkpoint')}, {human_size(sum(v.size or 0 for v in dropped))}"
-    if plans and result.applied:
-        print(f"Deleted {amount}.")
-    elif plans:
-        print(f"Would delete {amount}; --apply does it." if dropped else "Nothing to delete.")
+        _print_plan(plan)
+    print_plan_summary(plans)
+    _print_total(result)
     if not all(plan.frees_space for plan in plans):
         print(
             f"That frees {human_size(freed)}: the bucket is versioned, and keeps deleted data "
-            "until a lifecycle rule expires noncurrent versions. `ckptflow doctor` looks for one."
+            "until a lifecycle rule expires noncurrent versions. "
+            f"{commands.hint('doctor')} looks for one."
         )
     if due := [at for plan in plans for at in plan.due.values()]:
         marked = "Marked" if result.applied else "Marked, or to be marked by --apply"
@@ -49,3 +43,42 @@ def print_plans(result: Plans, as_json: bool) -> int:
             f"these rules are applied after {human_time(min(due))}."
         )
     return exit_status(result.errors)
+
+
+def _print_total(result: Plans) -> None:
+    if not (plans := result.plans):
+        return
+    sizes = [plan.size_of(d.version) for plan in plans for d in plan.decisions if not d.keep]
+    is_slim, freed = plans[0].policy == "slim", sum(plan.freed for plan in plans)
+    verb, done, by = ("slim", "Slimmed", " by") if is_slim else ("delete", "Deleted", ",")
+    amount = f"{count(len(sizes), 'checkpoint')}{by} {human_size(sum(sizes))}"
+    if freed != sum(sizes) and all(plan.frees_space for plan in plans):
+        amount += f" ({human_size(freed)} as stored)"
+    if result.applied:
+        print(f"{done} {amount}.")
+    else:
+        print(f"Would {verb} {amount}; --apply does it." if sizes else f"Nothing to {verb}.")
+
+
+def _print_plan(plan: Plan) -> None:
+    """Every version that the rules judged, and so also the best, the pinned and the last good."""
+    print(styled(plan.run, "title"))
+    metric = plan.best and plan.best.metric
+    lines = []
+    for row, keep, _ in plan.decisions:
+        size = (row.size or 0) if keep else plan.size_of(row)
+        facts = plan.facts_of(row)
+        value = [f"{printable(metric)} {figure(facts['metric_value'])}"] if metric else []
+        about = [
+            f"version {row.id[:8]}",
+            f"attempt {row.attempt}",
+            row.health or "not read",
+            *value,
+        ]
+        lines.append([printable(row.name), f"{human_size(size):>8}", *about])
+    widths = [min(max(map(width_of, cells)), 44) for cells in zip(*lines, strict=True)]
+    for (row, keep, reason), cells in zip(plan.decisions, lines, strict=True):
+        action = styled(f"{plan.action(keep):6}", "good" if keep else "warning")
+        action = styled("mark  ", "warning") if row.id in plan.due else action
+        mark = "[best] " if plan.best and plan.best.version == row.id else ""
+        print(f"  {action} {'  '.join(map(padded, cells, widths))}  {mark}{printable(reason)}")

@@ -1,0 +1,61 @@
+"""The rows of a run's list of checkpoints: the newest, and those that people look for."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from ckptflow.catalog.rows import Row
+from ckptflow.history import metrics
+from ckptflow.report.histories import Array, Columns, RunHistory, where
+from ckptflow.text import figure
+
+_MOST_PINNED = 5000  # more would not fit the page's size
+
+
+def leading_metric(history: RunHistory) -> str | None:
+    """The one by which the best is chosen; else a loss or a score, else any other."""
+    if (best := history.summary["best"]) and best["metric"]:
+        return str(best["metric"])
+    names = metrics.by_importance(history.metrics["metric"])
+    finite = set(history.metrics["metric"][np.isfinite(history.metrics["value"])])
+    others = [name for name in names if name in finite and metrics.kind_of(name) == metrics.OTHER]
+    return next(iter([*metrics.telling_metrics(names), *others]), None)
+
+
+def rows(history: RunHistory, metric: str | None, most: int) -> list[Row]:
+    """Newest first. Beyond the `most` newest come only those that have a mark."""
+    every = history.checkpoints
+    keys = (every["step"], every["attempt"], np.nan_to_num(every["time"]), every["is_latest"])
+    every = where(every, np.lexsort((every["sequence"], *keys))[::-1])
+    scored = where(history.metrics, history.metrics["metric"] == metric)
+    values = dict(zip(scored["version"], scored["value"], strict=True))
+    marks = _marks(every, history.summary)
+    listed = []
+    for index in sorted({*range(min(most, len(every["name"]))), *marks}):
+        row = {name: column[index] for name, column in every.items()}
+        for name in ("step", "size"):
+            row[name] = int(row[name]) if np.isfinite(row[name]) else None
+        row["marks"] = ["latest"] * bool(row["is_latest"]) + marks.get(index, [])
+        row["value"] = figure(values.get(row["version"]))
+        listed.append(row)
+    return listed
+
+
+def _marks(every: Columns, run: Row) -> dict[int, list[str]]:
+    """By row."""
+
+    def row_of(save: Row | None) -> Array:
+        return np.flatnonzero(every["version"] == (save and save["version"]))
+
+    good, rival = row_of(run["last_good"]), run["best"] and run["best"]["by_metric"]
+    found = {
+        "last good": good[~every["is_latest"][good]],
+        "best": row_of(run["best"]),
+        **({rival["mark"]: row_of(rival)} if rival else {}),
+        "pinned": np.flatnonzero(every["pinned"])[:_MOST_PINNED],
+    }
+    marks = defaultdict(list)
+    for mark, indexes in found.items():
+        for index in indexes.tolist():
+            marks[index].append(mark)
+    return marks
