@@ -65,7 +65,7 @@ class RunTables(NamedTuple):
         from ckptflow.catalog.schemas import SCHEMAS
         from ckptflow.catalog.tables import checkpoints_table
 
-        with suppress(DamagedObjectError):
+        with suppress(RebuildableError):
             table = self._decode("checkpoints", self.store.get(self.key("checkpoints")))
             if table.schema == SCHEMAS["checkpoints"]:
                 return list(table.to_pylist())

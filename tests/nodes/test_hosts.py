@@ -43,6 +43,7 @@ def test_real_parts_of_dcp(dcp, folder_archive):
 
     assert folder_archive.names(status="complete", resumable=True) == [f"step_{n}00" for n in "123"]
     assert folder_archive.store.list("parts/open/") == {}
+    assert len(folder_archive.store.list("locks/")) <= 5  # none is left of a save
     folder_archive("verify", "--deep")
     folder_archive("restore", "exp", "--to", "union")
     assert contents("union") == own[0] | own[1]
