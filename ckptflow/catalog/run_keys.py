@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
-from ckptflow.archive.layout import run_token
+from ckptflow.archive.layout import run_token, short_hash
 from ckptflow.catalog.failures import FailureNotes
 from ckptflow.catalog.last_pass import read_last_pass, write_last_pass
 from ckptflow.catalog.run_tables import TABLES, RunTables
+from ckptflow.catalog.told_notes import read_told, write_told
 from ckptflow.stores.base import Store
 
 _RECEIVERS = ("announced", "posted", "hook", "event")  # each keeps a note of what it was told
@@ -22,6 +23,9 @@ def remove_run(catalog: Store, run: str) -> None:
     notes = [key for key in catalog.list("_passes/") if key.endswith(f"/{run_token(run)}.json")]
     catalog.delete([*others, *notes])
     FailureNotes(catalog).remove(run)
+    for receiver in _RECEIVERS:
+        if (stamps := read_told(catalog, receiver)).pop(short_hash(run), None):
+            write_told(catalog, receiver, stamps)
 
 
 def move_run(catalog: Store, old: str, new: str) -> None:

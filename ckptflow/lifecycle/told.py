@@ -8,9 +8,9 @@ from contextlib import suppress
 from functools import cache, partial
 from typing import Literal
 
-from ckptflow.archive.codec import decode_or_none, encode
 from ckptflow.archive.layout import short_hash
 from ckptflow.catalog.last_pass import LastPass
+from ckptflow.catalog.told_notes import read_told, write_told
 from ckptflow.errors import StoreError
 from ckptflow.lifecycle.alerts import Announced
 from ckptflow.lifecycle.handover import has_handed_over
@@ -20,16 +20,6 @@ from ckptflow.stores.parallel import in_parallel
 Receiver = Literal["announced", "posted", "hook", "event"]
 
 
-def _key(receiver: Receiver) -> str:
-    return f"_passes/{receiver}/all.json"
-
-
-def _read(catalog: Store, receiver: Receiver) -> dict[str, str]:
-    with suppress(StoreError):
-        return decode_or_none(catalog.get(_key(receiver)), dict[str, str]) or {}
-    return {}
-
-
 def _stamp(note: LastPass) -> str:
     """Any later write of the run's catalog changes it."""
     return short_hash(note.revision, note.scanned_at, note.stored)
@@ -37,7 +27,7 @@ def _stamp(note: LastPass) -> str:
 
 class Told:
     def __init__(self, catalog: Store) -> None:
-        self._catalog, self._stamps = catalog, cache(partial(_read, catalog))
+        self._catalog, self._stamps = catalog, cache(partial(read_told, catalog))
 
     def knows(self, receiver: Receiver, run: str, note: LastPass) -> bool:
         return self._stamps(receiver).get(short_hash(run)) == _stamp(note)
@@ -54,4 +44,4 @@ class Told:
         with suppress(StoreError):
             pairs = zip(unknown, in_parallel(owes_nothing, unknown), strict=True)
             if new := {short_hash(run): _stamp(notes[run]) for run, is_done in pairs if is_done}:
-                self._catalog.put(_key(receiver), encode(_read(self._catalog, receiver) | new))
+                write_told(self._catalog, receiver, read_told(self._catalog, receiver) | new)

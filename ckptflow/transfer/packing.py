@@ -80,7 +80,9 @@ def _split(stretch: memoryview, planes: int) -> Iterator[Buffer]:
         # word would reach beyond the stretch.
         words = np.frombuffer(stretch[plane:], "<u4", max(0, count - 1))
         last = stretch[4 * count - 4 + plane :][:1] if count else b""
-        yield b"".join([words.astype(np.uint8).data, last, stretch[4 * count :] if plane == 3 else b""])
+        yield b"".join(
+            [words.astype(np.uint8).data, last, stretch[4 * count :] if plane == 3 else b""]
+        )
 
 
 def _unpacked(frame: Buffer, length: int) -> bytes:
