@@ -10,13 +10,15 @@ from ckptflow.history.retention import Decision
 from ckptflow.lifecycle.catalog import write_catalog
 from ckptflow.lifecycle.deleted import Deleted
 from ckptflow.lifecycle.expire import expire
+from ckptflow.lifecycle.later_starts import digest_of_other_starts
 from ckptflow.lifecycle.pending import clear_hopeless
 from ckptflow.lifecycle.prune import prune
 from ckptflow.lifecycle.slim import slim
 from ckptflow.log import log
 from ckptflow.runs.loading import load, refreshed
+from ckptflow.runs.skipping import Glances
 from ckptflow.runs.state import Run, RunState
-from ckptflow.settings import Policy, Settings, Slim
+from ckptflow.settings import Policy, Slim
 from ckptflow.stores.disk import DiskFullError
 
 
@@ -31,8 +33,9 @@ class Retained:
     freed: Mapping[str, int | None] = field(default_factory=dict)  # see `Deleted`; by policy
 
 
-def _policies_digest(settings: Settings) -> str:
-    return short_hash(settings.prune, settings.expire, *filter(None, [settings.slim]))
+def _policies_digest(run: Run) -> str:
+    settings = run.settings
+    return short_hash(settings.prune, settings.expire, settings.slim, run.other_starts)
 
 
 def needs_retention(run: Run, unchanged_since: LastPass | None) -> bool:
@@ -43,9 +46,7 @@ def needs_retention(run: Run, unchanged_since: LastPass | None) -> bool:
         return False
     if not (run.settings.slim or any(policy and policy.has_rules for policy in policies)):
         return False
-    if run.path_below:  # a later start may have saved meanwhile
-        return True
-    return not (unchanged_since and unchanged_since.retained == _policies_digest(run.settings))
+    return not (unchanged_since and unchanged_since.retained == _policies_digest(run))
 
 
 def retain_run(
@@ -58,6 +59,10 @@ def retain_run(
     errors: list[CkptflowError] = []
     pruned = expired = slimmed = None
     with collecting(errors, run.name):
+        if run.path_below:  # before the plans, since a later start may save meanwhile
+            ledgers = Glances(run.workspace).ledger
+            digest = digest_of_other_starts(run, run.workspace.registry(), ledgers)
+            run = replace(run, other_starts=digest)
         state = state or load(run)
         state.require_sound()
         # Deleting needs one scan of its own: the pass's may be older than a long upload.
@@ -81,7 +86,9 @@ def retain_run(
                 slimmed = slim(state, slimming)
                 state = slimmed.state
                 errors += slimmed.errors
-        state = _record(state, pruned, [expired, slimmed], finished=not errors)
+        state = _record(
+            state, pruned, [expired, slimmed], _policies_digest(run), finished=not errors
+        )
     return Retained(
         state,
         pruned.decisions if pruned else (),
@@ -94,7 +101,12 @@ def retain_run(
 
 
 def _record(
-    state: RunState, pruned: Deleted | None, in_archive: list[Deleted | None], *, finished: bool
+    state: RunState,
+    pruned: Deleted | None,
+    in_archive: list[Deleted | None],
+    policies: str,
+    *,
+    finished: bool,
 ) -> RunState:
     run, done = state.run, [each for each in (pruned, *in_archive) if each]
     try:
@@ -107,7 +119,7 @@ def _record(
                 current,
                 lock,
                 finished=finished,
-                retained=_policies_digest(run.settings) if run.in_full_pass and is_final else None,
+                retained=policies if run.in_full_pass and is_final else None,
                 due_at=min((at for each in done for at in each.due.values()), default=None),
             )
     except DiskFullError as error:
