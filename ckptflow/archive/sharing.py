@@ -93,7 +93,7 @@ class _Heirs:
 
     def add(self, manifest: Manifest) -> None:
         row = manifest.version
-        self._whole.update([] if row.slimming else [row.id])
+        self._whole.update([row.id] if manifest.pieces and not row.slimming else [])
         for piece in manifest.pieces:
             if owner_of(piece.key) != row.id:
                 user = (row.saved_at or manifest.archived_at, row.id, piece.size)
@@ -120,6 +120,15 @@ def note_inherited(ledger: Ledger, sizes: Mapping[str, int]) -> None:
     if (names or sizes) and not (names and names[-1].endswith(digest)):
         ledger.append(INHERITED, digest, dict(sizes))
         ledger.remove(INHERITED, names)
+
+
+def recount_inherited(ledger: Ledger, own_claim: str) -> None:
+    """A version that is archived again takes back the pieces that it once added."""
+    if (
+        ledger.names(INHERITED)
+        and (sizes := usage_of(ledger, set(), own_claim).inherited) is not None
+    ):
+        note_inherited(ledger, sizes)
 
 
 def freed_bytes(going: Iterable[Manifest], staying: Iterable[Manifest]) -> int:

@@ -8,10 +8,12 @@ from ckptflow.archive.records import MANIFESTS, PINS, PinRecord
 from ckptflow.errors import CkptflowError, UsageError
 from ckptflow.history.selection import Selection, companions, select
 from ckptflow.lifecycle.catalog import write_catalog
+from ckptflow.log import log
 from ckptflow.model.versions import Version
 from ckptflow.runs.loading import after_writing, load, scanned_again
 from ckptflow.runs.opening import open_run
 from ckptflow.runs.workspace import Workspace
+from ckptflow.text import some
 
 
 def set_pin(workspace: Workspace, name: str, selection: Selection, pinned: bool) -> list[Version]:
@@ -38,6 +40,8 @@ def set_pin(workspace: Workspace, name: str, selection: Selection, pinned: bool)
             if row.pinned != pinned:
                 ledger.log(workspace.event("pinned" if pinned else "unpinned", row))
         write_catalog(after_writing(state), lock)
+    if pinned and (slimmed := some(row.name for row in rows if row.slimming)):
+        log.warning(f"{slimmed} was slimmed already, so training cannot resume from it.")
     return rows
 
 

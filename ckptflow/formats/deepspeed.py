@@ -231,9 +231,13 @@ def model_states(save: Save) -> list[str]:
     return [f.path for f in save.files if f.role == "weights" and f.path.endswith(_STATES)]
 
 
+def is_stage_3(save: Save) -> bool:
+    return any("zero_pp_rank" in path for path in model_states(save))
+
+
 def _weights_only(save: Save) -> tuple[FileEntry, ...] | None:
     """ZeRO-3 keeps the parameters in its optimizer files."""
-    return save.files if any("zero_pp_rank" in path for path in model_states(save)) else None
+    return save.files if is_stage_3(save) else None
 
 
 FORMAT = Format(

@@ -259,6 +259,9 @@ def _nonfinite_notes(entries: list[dict[str, Any]], since: int, step: int) -> It
         yield Problem("nonfinite_metric", f"{STATE}: {some(found)}")
 
 
+_MOST_STATE = 16  # bytes for each byte of the model. With Adam and 16-bit weights it is 6.
+
+
 def _weights_only(save: Save) -> tuple[FileEntry, ...] | None:
     """DeepSpeed's tag folder is not needed where the Trainer has written the model out as well."""
     in_tag = deepspeed.model_states(save)
@@ -266,7 +269,11 @@ def _weights_only(save: Save) -> tuple[FileEntry, ...] | None:
         return None
     pointer = posixpath.join(save.name, deepspeed.POINTER).removeprefix("./")
     tag = f"{posixpath.dirname(in_tag[0])}/"
-    return without_training_state(f for f in save.files if not f.path.startswith((tag, pointer)))
+    rest = without_training_state(f for f in save.files if not f.path.startswith((tag, pointer)))
+    # Under ZeRO-3, a model that was not gathered is written out with empty tensors.
+    written = sum(f.size or 0 for f in rest if f.role == "weights")
+    sharded = sum(f.size or 0 for f in save.files if f.role == "optimizer")
+    return None if deepspeed.is_stage_3(save) and written * _MOST_STATE < sharded else rest
 
 
 FORMAT = Format(

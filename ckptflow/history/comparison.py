@@ -33,12 +33,15 @@ def compared(
     # A release that counted no arrivals compared no saves either.
     archived = {row.id for row in rows if row.has_manifest and row.arrival}
     uncompared = {row.id for row in rows if row.has_manifest} - archived
+    # What was taken out of a save says nothing of what the trainer writes.
+    slimmed = {row.id for row in rows if row.slimming}
+    archived |= slimmed
     fresh = {s.series for each, s in found if each not in archived and _is_comparable(s)}
     if not fresh:
         return list(found)
     series: dict[str, dict[object, Save]] = {name: {} for name in fresh}
-    for save in [*(row.save for row in rows), *(save for _, save in found)]:
-        if save.series in fresh and _is_comparable(save):
+    for each, save in [*((row.id, row.save) for row in rows), *found]:
+        if save.series in fresh and each not in slimmed and _is_comparable(save):
             other = series[save.series].get(_identity(save))
             if other is None or len(save.files) >= len(other.files):
                 series[save.series][_identity(save)] = save  # the fullest version speaks for it

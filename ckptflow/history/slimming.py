@@ -1,11 +1,16 @@
 """Which archived saves lose their optimizer state. Pure, like `retention`."""
 
+import re
 from collections.abc import Sequence
 
 from ckptflow.formats.rules import weights_only
 from ckptflow.history.retention import Decision
 from ckptflow.model.saves import FileEntry, Save
 from ckptflow.settings import Policy, Slim
+
+_MORE_THAN_STATE = re.compile(
+    r"(?:model|weights|net).*[-_](?:and|with)[-_]|[-_]and[-_](?:model|weights)"
+)
 
 
 def policy_for(slim: Slim, expire: Policy | None) -> Policy:
@@ -20,6 +25,7 @@ def droppable(save: Save) -> list[FileEntry]:
         f
         for f in save.files
         if f.path not in needed and f.role in ("optimizer", "scheduler", "rng")
+        if not _MORE_THAN_STATE.search(f.path.rpartition("/")[2])
     ]
     return files if any(file.role == "optimizer" for file in files) else []
 

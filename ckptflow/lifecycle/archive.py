@@ -20,6 +20,7 @@ from ckptflow.archive.intents import intended_versions
 from ckptflow.archive.layout import run_token
 from ckptflow.archive.ledger import STATE_FILES
 from ckptflow.archive.records import DAMAGED, SNAPSHOTS
+from ckptflow.archive.sharing import recount_inherited
 from ckptflow.archive.snapshots import archive_snapshot, is_archived
 from ckptflow.errors import (
     CkptflowError,
@@ -258,6 +259,8 @@ class _Stage:
                             if files := held.get(rows[index].id):
                                 files.close()
                     committer.finish()
+            if any(row.expired_at is not None for row in committer.stored):
+                recount_inherited(committer.state.ledger, claim.name)
         finally:
             for files in filter(None, held.values()):
                 files.close()

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from ckptflow.archive.claims import OwnClaim, read_claims
 from ckptflow.archive.manifest import Manifest
+from ckptflow.archive.parts import Parts
 from ckptflow.errors import CkptflowError
 from ckptflow.history.retention import Decision
 from ckptflow.history.slimming import droppable, policy_for, to_slim
@@ -12,9 +13,10 @@ from ckptflow.lifecycle.deleted import Deleted
 from ckptflow.lifecycle.expire import Expiry, by_rules, doomed, would_free
 from ckptflow.lifecycle.sweep import sweep
 from ckptflow.lifecycle.values import ready_for_retention
+from ckptflow.model.nodes import WRITER
 from ckptflow.model.versions import Version
 from ckptflow.runs.state import RunState
-from ckptflow.settings import Slim
+from ckptflow.settings import Policy, Slim
 from ckptflow.stores.base import Lock
 from ckptflow.stores.parallel import in_parallel
 
@@ -23,7 +25,7 @@ def plan_slimming(state: RunState, rule: Slim) -> Deleted:
     """What `slim` would do now. Nothing is written."""
     policy = policy_for(rule, state.run.settings.expire)
     state = ready_for_retention(state, policy, record=False)
-    decisions = to_slim(by_rules(state, policy))
+    decisions = _decide(state, policy)
     freed = would_free(state, doomed(decisions), lambda manifest: [_slimmed(manifest, 0)])
     return Deleted(state, decisions, freed=freed)
 
@@ -31,11 +33,33 @@ def plan_slimming(state: RunState, rule: Slim) -> Deleted:
 def slim(state: RunState, rule: Slim) -> Deleted:
     """Carry out the plan. The state is of a recent scan."""
     state, policy = sweep(state, resuming=None), policy_for(rule, state.run.settings.expire)
-    if doomed(to_slim(by_rules(state, policy))):
+    if doomed(_decide(state, policy)):
         state = ready_for_retention(state, policy, record=True)
-    if doomed(to_slim(by_rules(state, policy))):
+    if doomed(_decide(state, policy)):
         state.run.workspace.raise_format()
     return _Slimming(state, policy).carry_out()
+
+
+def _decide(state: RunState, policy: Policy) -> list[Decision]:
+    decisions = to_slim(by_rules(state, policy))
+    held = _held_by_hosts(state) if doomed(decisions) else set()
+    return [
+        Decision(row, True, "still on a host's disk")
+        if row.id in held and not keep
+        else Decision(row, keep, reason)
+        for row, keep, reason in decisions
+    ]
+
+
+def _held_by_hosts(state: RunState) -> set[str]:
+    """The history knows only the first host's disk. Another could never prune a slimmed save."""
+    if not any(row.writer == WRITER and row.on_disk for row in state.history.versions):
+        return set()
+    parts = Parts.of(state.ledger)
+    hosts = in_parallel(parts.host, parts.host_names())
+    last_start = max((host.start for host in hosts), default=0)
+    shares = (held for host in hosts if host.start == last_start for held in host.shares.values())
+    return {version_id for held in shares for version_id in held.versions}
 
 
 def _slimmed(manifest: Manifest, at: float) -> Manifest:
@@ -44,7 +68,7 @@ def _slimmed(manifest: Manifest, at: float) -> Manifest:
 
 class _Slimming(Expiry):
     def _decisions(self) -> list[Decision]:
-        return to_slim(super()._decisions())
+        return _decide(self._state, self._policy)
 
     def _unmark(self, decisions: Sequence[Decision]) -> None:
         """The marks are those of `expire`."""

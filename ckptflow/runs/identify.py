@@ -200,7 +200,11 @@ def _find_version(
     changes = (scan.source.changed_at(file.token) or 0 for file in save.files)
     save = save._replace(source_changed_at=max(changes, default=0) or None)
     first = None
-    if not save.problems:
+    if {problem.kind for problem in save.problems} == {"missing_file"}:
+        # Its format misses what `slim` has taken.
+        if same := same_content(scan, save, [row for row in archived if row.slimming], ledger):
+            return same.id, same.save._replace(files=save.files, position=save.position), None
+    elif not save.problems:
         if same := unchanged or same_content(scan, save, archived, ledger):
             # What was recorded first holds: the same bytes listed anew are no new save.
             recorded_at = same.save.recorded_at or save.recorded_at

@@ -7,6 +7,7 @@ from functools import lru_cache
 from ckptflow.model.saves import FileEntry, Role
 
 _BINARY = r"\.(?:pt|pth|bin|ckpt|pkl|safetensors)"
+_OPTIMIZER_FOLDER = r"optim(?!i[sz]ed|al|um)"
 _ROLES: tuple[tuple[Role, str], ...] = (
     (
         "state",
@@ -47,7 +48,7 @@ def role_of(path: str) -> Role:
         return "other"  # macOS's resource forks, and caches such as .git
     for role, pattern in _ROLES:
         if re.fullmatch(pattern, name):
-            in_optimizer_folder = folder.rpartition("/")[2].startswith("optim")
+            in_optimizer_folder = re.match(_OPTIMIZER_FOLDER, folder.rpartition("/")[2])
             return "optimizer" if role == "weights" and in_optimizer_folder else role
     return "other"
 
