@@ -95,7 +95,14 @@ class FileRecord(Record, frozen=True, omit_defaults=True):
 
 class SlimRecord(Record, frozen=True):
     at: Time
-    dropped: tuple[tuple[FileEntry, str], ...]  # each with its digest
+    dropped: tuple[tuple[FileEntry, Text], ...]  # each with its digest
+
+    def __post_init__(self) -> None:
+        for file, _ in self.dropped:
+            ctime_ns, inode = file.token
+            numbers = (file.size or 0, file.mtime_ns, ctime_ns)
+            if inode >> 64 or any(not -(2**63) <= number < 2**63 for number in numbers):
+                raise ValueError(f"a number of {file.path!r} has more than 64 bits")
 
 
 class NoteRecord(Record, frozen=True):

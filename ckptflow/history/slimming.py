@@ -2,10 +2,13 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ckptflow.formats.rules import weights_only
 from ckptflow.history.retention import Decision
+from ckptflow.model.history import History
 from ckptflow.model.saves import FileEntry, Save
+from ckptflow.model.versions import Version
 from ckptflow.settings import Policy, Slim
 
 _MORE_THAN_STATE = re.compile(
@@ -28,6 +31,26 @@ def droppable(save: Save) -> list[FileEntry]:
         if not _MORE_THAN_STATE.search(f.path.rpartition("/")[2])
     ]
     return files if any(file.role == "optimizer" for file in files) else []
+
+
+def strictly_resumable(history: History) -> History:
+    """A trainer may write its optimizer only now and then. The saves between replace none."""
+
+    def has_optimizer(row: Version) -> bool:
+        return any(file.role == "optimizer" for file in row.save.files)
+
+    rows = [row for row in history.versions if row.stored]
+    lacking = {row.id for row in rows if row.save.resumable is None and not has_optimizer(row)}
+    if not lacking:
+        return history
+    series = {row.save.series for row in rows if has_optimizer(row)}
+    versions = (
+        row._replace(save=row.save._replace(resumable=False))
+        if row.id in lacking and row.save.series in series
+        else row
+        for row in history.versions
+    )
+    return replace(history, versions=tuple(versions))
 
 
 def to_slim(by_policy: Sequence[Decision]) -> list[Decision]:

@@ -1,18 +1,20 @@
 """Takes the optimizer state out of archived versions: a new manifest first, then the data."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from ckptflow.archive.claims import OwnClaim, read_claims
 from ckptflow.archive.manifest import Manifest
 from ckptflow.archive.parts import Parts
 from ckptflow.errors import CkptflowError
-from ckptflow.history.retention import Decision
-from ckptflow.history.slimming import droppable, policy_for, to_slim
+from ckptflow.history.retention import Decision, plan
+from ckptflow.history.slimming import droppable, policy_for, strictly_resumable, to_slim
 from ckptflow.lifecycle.backlog import object_key
 from ckptflow.lifecycle.deleted import Deleted
-from ckptflow.lifecycle.expire import Expiry, by_rules, doomed, would_free
+from ckptflow.lifecycle.expire import Expiry, doomed, would_free
+from ckptflow.lifecycle.later_starts import across_starts
 from ckptflow.lifecycle.sweep import sweep
 from ckptflow.lifecycle.values import ready_for_retention
+from ckptflow.model.history import History
 from ckptflow.model.nodes import WRITER
 from ckptflow.model.versions import Version
 from ckptflow.runs.state import RunState
@@ -41,7 +43,10 @@ def slim(state: RunState, rule: Slim) -> Deleted:
 
 
 def _decide(state: RunState, policy: Policy) -> list[Decision]:
-    decisions = to_slim(by_rules(state, policy))
+    def by_policy(history: History, others: Collection[str]) -> list[Decision]:
+        return plan(strictly_resumable(history), policy, "archive", state.run.workspace.now())
+
+    decisions = to_slim(across_starts(state, "archive", by_policy))
     held = _held_by_hosts(state) if doomed(decisions) else set()
     return [
         Decision(row, True, "still on a host's disk")

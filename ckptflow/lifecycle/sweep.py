@@ -24,6 +24,7 @@ from ckptflow.archive.layout import is_piece, pieces_prefix, run_prefix
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.manifest import Manifest
 from ckptflow.archive.records import EXPIRED, INTENTS, MANIFESTS, PINS, SLIMMED
+from ckptflow.errors import DamagedObjectError
 from ckptflow.lifecycle.freeing import delete_data
 from ckptflow.lifecycle.turns import take_back_if_swept
 from ckptflow.log import log
@@ -95,15 +96,29 @@ def _decide(claim: OwnClaim, lock: Lock, resuming: Collection[str] | None) -> _W
     ledger.remove(
         EXPIRED, [v for v in named if ledger.has(MANIFESTS, v) and not ledger.has(PINS, v)]
     )
-    ledger.remove(SLIMMED, _called_off(work.done))
+    ledger.remove(SLIMMED, _called_off(ledger, work.done))
     _shorten(ledger, [each for each in read_claims(ledger) if each not in work.done])
     return work
 
 
-def _called_off(claims: Iterable[Claim]) -> list[str]:
-    """The versions whose slimming was never decided, so that they still have all their data."""
+def _called_off(ledger: Ledger, claims: Iterable[Claim]) -> list[str]:
+    """The versions whose slimming was never decided, so that they still have all their data.
+
+    A claim that was written late may name one that another process has slimmed meanwhile.
+    """
     records = (each.record for each in claims if each.record.is_slimming)
-    return [v for record in records if not record.is_decided for v in record.deleting]
+    named = {v for record in records if not record.is_decided for v in record.deleting}
+    for each in read_claims(ledger) if named else ():
+        named -= each.record.deleting.keys() if each.record.is_decided else set()
+
+    def has_lost_data(version_id: str) -> bool:
+        try:
+            full = ledger.read_manifest(MANIFESTS, version_id)
+        except DamagedObjectError:
+            return True
+        return bool(absent_keys(ledger.store, full.objects))
+
+    return [v for v in sorted(named) if ledger.has(SLIMMED, v) and not has_lost_data(v)]
 
 
 def _versions(claim: Claim) -> set[str]:

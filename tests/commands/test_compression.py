@@ -251,8 +251,21 @@ def test_the_manuals_script_recovers_a_checkpoint(archive, tuner):
     tuner.base = (1 << 19) + 3
     archive("archive", tuner.save(10, 20).folder)
 
+    archive.store.put("runs/exp/_meta/manifests/0.json", b"{")
     arguments = [f"{archive.location}/runs/exp", "checkpoint-10", "out"]
     subprocess.run([sys.executable, "-c", script, *arguments], check=True)
 
     assert "ckptflow" not in script
     assert contents("out") == contents(tuner.folder, "checkpoint-10")
+
+
+def test_a_version_that_is_archived_again_takes_its_pieces_back(folder_archive, tuner):
+    folder_archive("archive", tuner.save(10).folder)
+    folder_archive("archive", tuner.save(20).folder)
+    tuner.path(10).rename("aside")
+    folder_archive("archive", "exp")
+    folder_archive(*EXPIRE)
+    Path("aside").rename(tuner.path(10))
+
+    assert folder_archive.run("exp")["runs"][0]["uploaded"] == names(10)
+    assert_tidy(folder_archive)

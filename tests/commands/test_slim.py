@@ -1,16 +1,19 @@
 """`slim` drops the optimizer state of older archived saves, and of no others."""
 
 import itertools
+import json
 import shutil
 from pathlib import Path
 
 import pytest
 
+from tests.formats.builders import deepspeed_checkpoint, trainer_checkpoint, write
 from tests.lifecycle.crashing import start, was_killed
 from tests.lifecycle.rivals import end_leases, stopped_at
 from tests.lifecycle.test_rivals import s3  # noqa: F401
+from tests.nodes.support import Cluster, deepspeed
 from tests.shortcuts import sample
-from tests.support import REAL_RUNS, contents, names
+from tests.support import LONG_AGO, REAL_RUNS, backdate, contents, names, safetensors, torch_file
 from tests.tuning import Tuner, assert_tidy, data_keys, needed_keys
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -144,3 +147,102 @@ def test_what_is_left_of_real_saves_is_what_weights_only_brings(folder_archive, 
         type(folder_archive)("whole")(*wanted, "weights", "--weights-only")
         assert contents("weights").items() <= contents("slim").items()
     folder_archive("verify", "--deep")
+
+
+def test_a_slimming_that_wakes_late_does_not_undo_anothers(s3, proxy, trainer):  # noqa: F811
+    s3("archive", trainer.save(10, 20, 30).folder)
+    trainer.remove(10)
+    s3("archive", "exp")
+    late, gate = stopped_at(proxy, s3, "PUT", ".claim", *SLIM, host="far")
+    end_leases(s3)
+    s3(*SLIM)
+    gate.opened.set()
+
+    assert late.result().status == 3
+    s3("verify")
+    assert s3.names(resumable=False) == names(10)
+
+
+def save_in_files(step, *files):
+    """In no format that says which files a resume needs."""
+    folder = Path(f"exp/step_{step}")
+    write(folder, {name: torch_file({"step": step}) for name in ("model.pt", *files)})
+    backdate(folder, LONG_AGO + 60 * step)
+
+
+def archive_and_remove(archive, *steps):
+    archive("archive", "exp")
+    for step in steps:
+        shutil.rmtree(f"exp/step_{step}")
+    archive("archive", "exp")
+
+
+def test_saves_without_an_optimizer_do_not_count_as_full(folder_archive):
+    for step in range(10, 100, 10):
+        save_in_files(step, *["optimizer.pt"] * (step % 30 == 10))
+    archive_and_remove(folder_archive, *range(10, 90, 10))
+
+    folder_archive(*SLIM)
+
+    dropped = [row["path"] for row in folder_archive.table("files", dropped=True)]
+    assert dropped == ["step_10/optimizer.pt"]
+
+
+def test_names_that_mislead_and_a_later_save_that_is_cut_short(folder_archive):
+    for step in (10, 20, 30):
+        save_in_files(step, "optimizer.pt", "model_and_optimizer.pt", "optimized/model.pt")
+    archive_and_remove(folder_archive, 10)
+    folder_archive(*SLIM)
+    save_in_files(40, "model_and_optimizer.pt", "optimized/model.pt")
+
+    dropped = [row["path"] for row in folder_archive.table("files", dropped=True)]
+    assert dropped == ["step_10/optimizer.pt"]
+    assert folder_archive("latest", "exp").path.name == "step_30"
+    assert "was slimmed" in folder_archive("pin", "exp", "--step", 10).err
+
+
+@pytest.mark.parametrize(("stage", "model", "slimmed"), [(2, 8, 1), (3, 8000, 1), (3, 0, 0)])
+def test_deepspeed_in_the_trainer(folder_archive, stage, model, slimmed):
+    """Under ZeRO-3, a model that was not gathered has its only copy in the optimizer's files."""
+    for step in (10, 20, 30):
+        trainer_checkpoint(Path("exp"), step)
+        folder = Path(f"exp/checkpoint-{step}")
+        (folder / "optimizer.pt").unlink()
+        deepspeed_checkpoint(folder, step, stage=stage, ranks=4)
+        (folder / "model.safetensors").write_bytes(safetensors(b"w" * model))
+        backdate(folder, LONG_AGO + 60 * step)
+    folder_archive("archive", "exp")
+    shutil.rmtree("exp/checkpoint-10")
+    folder_archive("archive", "exp")
+
+    folder_archive(*SLIM)
+    folder_archive("restore", "exp", "--to", "exp", "--step", 10, "--copy")
+
+    assert len(folder_archive.keys("/slimmed/")) == slimmed
+    folder_archive("check", "exp")
+    assert len(folder_archive.run("exp")["findings"]) == 0
+
+
+def test_a_save_stays_whole_while_any_host_has_it(folder_archive):
+    cluster = Cluster(folder_archive, deepspeed)
+    cluster.on_all("resume")
+    cluster.save(10, 20, 30).on_all("archive")
+    for node, slimmed in enumerate([[], ["global_step10"]]):
+        cluster(node, "prune", "--keep-last", 1, "--apply", "--allow-same-disk")
+        cluster(node, "archive")
+        folder_archive(*SLIM)
+        assert folder_archive.names(resumable=False) == slimmed
+
+
+def test_a_malformed_record_of_what_was_dropped(folder_archive):
+    for step in (10, 20, 30):
+        save_in_files(step, "optimizer.pt")
+    archive_and_remove(folder_archive, 10)
+    folder_archive(*SLIM)
+    (key,) = folder_archive.keys("/slimmed/")
+    record = json.loads(folder_archive.store.get(key))
+    record["slimming"]["dropped"][0][0][2] = 2**70
+    folder_archive.store.put(key, json.dumps(record).encode())
+    shutil.rmtree("archive/catalog")
+
+    assert key in folder_archive("verify", status=1).out
