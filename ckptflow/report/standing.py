@@ -107,8 +107,10 @@ def by_kind(findings: Iterable[Row]) -> dict[str, list[Row]]:
 WHEREABOUTS = """CASE
     WHEN damaged THEN 'archive damaged'
     WHEN on_disk AND list_contains((
-        SELECT list([f.run, f.name]) FROM findings f
-        WHERE f.kind = 'source_absent' AND f.resolved_at IS NULL
+        SELECT list([f.run, f.name])
+        -- An acknowledged folder is still absent. Older catalogs lack that column.
+        FROM (FROM findings UNION ALL BY NAME SELECT NULL::TIMESTAMPTZ AS acknowledged_at) f
+        WHERE f.kind = 'source_absent' AND f.resolved_at IS NOT DISTINCT FROM f.acknowledged_at
     ), [run, run_path]) THEN if(archive_uri IS NULL, 'disk absent', 'archive only')
     WHEN status IN ('broken', 'writing') AND on_disk THEN status
     WHEN archive_uri IS NOT NULL THEN if(on_disk, 'disk + archive', 'archive only')
@@ -217,3 +219,8 @@ def useful_of(run: Row) -> str:
     if run["pauses"] and share(run["goodput"]) != share(run["useful_share"]):
         text += f"; goodput {share(run['goodput'])}, which counts pauses only"
     return text
+
+
+def raw_and_stored(raw: int, stored: int) -> str:
+    share = f" ({stored / raw:.0%})" if stored < raw else ""
+    return f"{human_size(raw)} raw, {human_size(stored)} stored{share}"
