@@ -11,6 +11,7 @@ from ckptflow.history.order import Occasion, arrange
 from ckptflow.history.pointers import latest_for_folder, pointers_in_force
 from ckptflow.history.presence import with_presence
 from ckptflow.history.rollbacks import known_rollbacks, predates
+from ckptflow.history.slimming import with_rest_of_slimmed_saves
 from ckptflow.history.times import find_copies, quiet_for, time_of
 from ckptflow.model.health import stamp_of
 from ckptflow.model.history import ArchiveView, DiskView, History, Rollback
@@ -45,7 +46,9 @@ def merge(
         rows = _with_disk(rows, disk, occasion, settle)
     rows = with_presence(_with_late_values(rows, archive), archive, disk)
     ordered = _as_first_reported(arrange(rows.values(), occasion), archive, occasion)
-    versions = with_health(ordered, archive.rulings, by_values=by_values)
+    versions = with_health(
+        with_rest_of_slimmed_saves(ordered), archive.rulings, by_values=by_values
+    )
     pointers, linked = known.pointers, known.linked
     if disk and disk.only is None:
         pointers, linked = tuple(pointer.target for pointer in disk.pointers), disk.linked

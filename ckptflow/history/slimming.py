@@ -1,10 +1,11 @@
 """Which archived saves lose their optimizer state. Pure, like `retention`."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from ckptflow.formats.rules import weights_only
+from ckptflow.history.parts import SaveParts
 from ckptflow.history.retention import Decision
 from ckptflow.model.history import History
 from ckptflow.model.saves import FileEntry, Save
@@ -35,22 +36,38 @@ def droppable(save: Save) -> list[FileEntry]:
 
 def strictly_resumable(history: History) -> History:
     """A trainer may write its optimizer only now and then. The saves between replace none."""
-
-    def has_optimizer(row: Version) -> bool:
-        return any(file.role == "optimizer" for file in row.save.files)
-
     rows = [row for row in history.versions if row.stored]
-    lacking = {row.id for row in rows if row.save.resumable is None and not has_optimizer(row)}
-    if not lacking:
+    if not (lacking := list(filter(_shows_no_optimizer, rows))):
         return history
-    series = {row.save.series for row in rows if has_optimizer(row)}
-    versions = (
-        row._replace(save=row.save._replace(resumable=False))
-        if row.id in lacking and row.save.series in series
-        else row
-        for row in history.versions
+    series = {row.save.series for row in rows if _has_optimizer(row)}
+    between = {row.id for row in lacking if row.save.series in series}
+    return replace(history, versions=_as_weights_only(history.versions, between))
+
+
+def with_rest_of_slimmed_saves(versions: Sequence[Version]) -> Sequence[Version]:
+    """An EMA file, or a version that lacks the optimizer, must not stand in for a slimmed one."""
+    slimmed = [row for row in versions if row.slimming]
+    if not slimmed or all(row.save.resumable is not None for row in versions):
+        return versions
+    parts, saves = SaveParts(versions), {row.save_key for row in slimmed}
+    saves |= {part.save_key for row in slimmed for part in parts.of(row)}
+    rest = {row.id for row in versions if row.save_key in saves and _shows_no_optimizer(row)}
+    return _as_weights_only(versions, rest)
+
+
+def _has_optimizer(row: Version) -> bool:
+    return any(file.role == "optimizer" for file in row.save.files)
+
+
+def _shows_no_optimizer(row: Version) -> bool:
+    return row.save.resumable is None and not _has_optimizer(row)
+
+
+def _as_weights_only(versions: Sequence[Version], ids: Container[str]) -> tuple[Version, ...]:
+    return tuple(
+        row._replace(save=row.save._replace(resumable=False)) if row.id in ids else row
+        for row in versions
     )
-    return replace(history, versions=tuple(versions))
 
 
 def to_slim(by_policy: Sequence[Decision]) -> list[Decision]:

@@ -246,3 +246,22 @@ def test_a_malformed_record_of_what_was_dropped(folder_archive):
     shutil.rmtree("archive/catalog")
 
     assert key in folder_archive("verify", status=1).out
+
+
+@pytest.mark.parametrize(
+    "files", [("model{}.pt", "ema_0.99_{}.pt", "opt{}.pt"), ("model_{}.pt", "optimizer.pt")]
+)
+def test_no_other_part_or_version_stands_in_for_a_slimmed_save(folder_archive, files):
+    for step in (10, 20, 30):
+        for name in (each.format(step) for each in files):
+            state = {"state": {}, "param_groups": []} if name.startswith("opt") else {}
+            write(Path("exp"), {name: torch_file({**state, "mark": step})})
+            backdate(Path("exp", name), LONG_AGO + 60 * step)
+        folder_archive("archive", "exp")
+    shutil.rmtree("exp")
+    folder_archive("finish", "exp", "--gone")
+
+    folder_archive(*SLIM)
+
+    assert {row["resumable"] for row in folder_archive.table("checkpoints", step=10)} == {False}
+    assert folder_archive.table("checkpoints", step=20, resumable=True)
