@@ -117,8 +117,8 @@ class Workspace:
             raise CkptflowError(f"{run} was renamed or forgotten meanwhile. Run again.")
         return home
 
-    def ledger(self, run: str) -> Ledger:
-        ledger = Ledger(self.archive, run, self.home_of(run))
+    def ledger(self, run: str, *, glance: bool = False) -> Ledger:
+        ledger = Ledger(self.archive, run, self.home_of(run), glance=glance)
         if (names := ledger.names(NAMES)) and not names[-1].endswith(ending_of(run)):
             self.registry()  # which decides whether that rename has taken place
             self.home_of(run)
