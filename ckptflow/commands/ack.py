@@ -9,7 +9,7 @@ from ckptflow.errors import Errors, UsageError
 from ckptflow.lifecycle.catalog import write_catalog
 from ckptflow.model.findings import SEVERITIES, Finding
 from ckptflow.runs.loading import after_writing, load, scanned_again, undo_command
-from ckptflow.runs.matching import runs_meant
+from ckptflow.runs.matching import archived_runs_meant
 from ckptflow.runs.opening import open_run
 from ckptflow.runs.state import Run
 from ckptflow.runs.workspace import Workspace
@@ -28,7 +28,7 @@ def ack(
     workspace: Workspace, given: str, kinds: Collection[str] = ()
 ) -> tuple[list[Acknowledged], Errors]:
     registry = workspace.require_archive()
-    names = runs_meant(given, registry.runs, workspace.archive.uri())
+    names = archived_runs_meant(given, registry, workspace.archive.uri())
     done, errors = for_each_run(names, lambda n: _ack(open_run(workspace, registry, n), kinds))
     known = {*SEVERITIES, *(kind for each in done.values() for kind in each.kinds)}
     errors += tuple(

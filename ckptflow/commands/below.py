@@ -11,7 +11,6 @@ from ckptflow.commands.best_of_sweep import only_run, readable_runs, run_with_th
 from ckptflow.commands.stopping import stop_at_any_bad
 from ckptflow.errors import CkptflowError, UsageError
 from ckptflow.formats.common.hints import is_plain_save_name, is_save_holder
-from ckptflow.history.retention import default_mode, rank_by_metric
 from ckptflow.history.selection import Selection, select
 from ckptflow.history.starts import Start, has_passed, in_order, judged_together, shape_of
 from ckptflow.history.unread import may_have_blown_up
@@ -19,7 +18,7 @@ from ckptflow.lifecycle.values import with_sure_choice
 from ckptflow.log import log
 from ckptflow.model.command_lines import name_flag
 from ckptflow.runs.loading import load
-from ckptflow.runs.matching import runs_meant
+from ckptflow.runs.matching import archived_runs_meant, runs_in_tree
 from ckptflow.runs.naming import name_runs, name_to_go_by
 from ckptflow.runs.renames import refuse_a_former_name
 from ckptflow.runs.search import RunFolder, say_notes
@@ -28,6 +27,7 @@ from ckptflow.runs.starts import (
     archived_settings,
     attempts_of_one_run,
     newest_start,
+    renamed_away,
     runs_at,
     runs_named,
     settings_of,
@@ -35,7 +35,6 @@ from ckptflow.runs.starts import (
 from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.workspace import Workspace
 from ckptflow.scan.result import RunScan
-from ckptflow.settings import Mode
 from ckptflow.sources.base import kind_at
 from ckptflow.sources.locations import real_location
 from ckptflow.text import some
@@ -180,10 +179,15 @@ def run_to_restore(workspace: Workspace, given: str, selection: Selection) -> Be
     registry, name = workspace.require_archive(), given.rstrip("/")
     found = runs_named(registry, name)
     own = next((each for each in (given, name) if each in registry.runs), None)
-    if not (own or found):
+    tree = runs_in_tree(name, registry.runs)
+    if not (own or found or tree) and given:  # an empty string would be the current folder
         own, found = _at_folder(workspace, registry, real_location(given))
-    if not (own or found):
-        names = runs_meant(given, registry.runs, workspace.archive.uri())
+    # After a rename the tree has other runs than its folders show, and then the names count.
+    shown, left = {each.run for each in found}, renamed_away(registry, name, found)
+    differs = tree and (not shown.issuperset(tree) or (left and selection.best))
+    if not (own or found) or (differs and not (own and _with_saves(workspace, [Below("", own)]))):
+        names = sorted({*tree, *shown} - left)
+        names = names or archived_runs_meant(given, registry, workspace.archive.uri())
         if selection.best is None:
             return Below("", only_run(given, names))
         return Below("", run_with_the_best(readable_runs(workspace, names), selection))
@@ -217,9 +221,12 @@ def run_to_restore(workspace: Workspace, given: str, selection: Selection) -> Be
         return False
 
     if selection.best is not None and len(starts) > 1:
+        paths = {each.run: "" for each in states}
         with suppress(UsageError):  # they are separate experiments
-            return _with_the_best(name, starts, selection.best, selection.mode)
-        return Below("", run_with_the_best({b.run: s for b, s in states.items()}, selection))
+            paths = {start.run or "": start.path for start in attempts_of_one_run(name, starts)}
+        rivals = {each.run: state for each, state in states.items() if each.run in paths}
+        best = run_with_the_best(rivals, selection)
+        return Below(paths[best], best)
     if not selection.is_default:
         starts = [start for start in starts if has_it(start)] or starts
     chosen = newest_start(name, starts, has_it)
@@ -234,15 +241,6 @@ def _readable(
         return {each: load(Run.of(workspace, each.run)) for each in runs}
     states = readable_runs(workspace, [each.run for each in runs])
     return {each: states[each.run] for each in runs if each.run in states}
-
-
-def _with_the_best(root: str, starts: Sequence[Start], metric: str, mode: Mode | None) -> Below:
-    ordered = attempts_of_one_run(root, starts)
-    owners = {row.id: start for start in ordered for row in start.versions}
-    rows = [v for start in ordered for v in start.versions if v.restorable and not v.is_bad]
-    ranked = rank_by_metric(rows, metric, mode or default_mode(metric))
-    chosen = owners[ranked[0].id] if ranked else ordered[-1]  # which then says what it lacks
-    return Below(chosen.path, chosen.run or "")
 
 
 def _at_folder(

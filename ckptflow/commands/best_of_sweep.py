@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from ckptflow.commands.several import for_each_run
 from ckptflow.errors import CkptflowError, UsageError, one_error
 from ckptflow.history.retention import default_mode, rank_by_metric, require_metric
-from ckptflow.history.selection import Selection, select
+from ckptflow.history.selection import Selection, better_but_unfit, select
 from ckptflow.lifecycle.values import with_sure_choice
 from ckptflow.log import log
 from ckptflow.model.versions import Group, Version
 from ckptflow.runs.loading import load
 from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.workspace import Workspace
-from ckptflow.text import count, some
+from ckptflow.text import count, figure, some
 
 
 def readable_runs(workspace: Workspace, names: Sequence[str]) -> dict[str, RunState]:
@@ -35,13 +35,14 @@ def run_with_the_best(states: Mapping[str, RunState], selection: Selection) -> s
     def choose(state: RunState) -> Group:
         return select(state.run.name, state.history, state.archive, selection)
 
-    bests: dict[str, Version] = {}
+    known, bests = dict(states), dict[str, Version]()
 
     def enter(name: str, *, sure: bool) -> None:
         bests.pop(name, None)
         try:
-            state = with_sure_choice(states[name], choose, record=False) if sure else states[name]
-            bests[name] = choose(state)[0]
+            if sure:
+                known[name] = with_sure_choice(known[name], choose, record=False)
+            bests[name] = choose(known[name])[0]
         except CkptflowError as error:
             log.warning(f"Passing over {name}: {error}")
 
@@ -52,13 +53,29 @@ def run_with_the_best(states: Mapping[str, RunState], selection: Selection) -> s
     while ranked := rank_by_metric(list(bests.values()), metric, mode):
         name = next(name for name, row in bests.items() if row is ranked[0])
         if name in read:
-            value = dict(ranked[0].save.metrics)[metric]
-            among = count(len(bests), "run")
-            log.info(f"The best of {among} is {ranked[0].name} of {name}, with {metric} {value:g}.")
+            for other in sorted(bests.keys() - {name}):
+                _warn_of_better_saves(known[other], selection, ranked[0], f" of {other}")
+            log.info(f"The best of {count(len(bests), 'run')} is {ranked[0].name} of {name}.")
             return name
         read.add(name)
         enter(name, sure=True)
     raise CkptflowError(f"No good save with {metric} is whole in the archive for {some(states)}.")
+
+
+def explain_best(state: RunState, selection: Selection, chosen: Version) -> None:
+    """The direction may be a guess from the metric's name, so it is said."""
+    assert selection.best is not None
+    _warn_of_better_saves(state, selection, chosen)
+    extreme = "lowest" if (selection.mode or default_mode(selection.best)) == "min" else "highest"
+    value = figure(dict(chosen.save.metrics)[selection.best])
+    log.info(f"Going by the {extreme} {selection.best}: {chosen.name} has {value}.")
+
+
+def _warn_of_better_saves(
+    state: RunState, selection: Selection, chosen: Version, of_run: str = ""
+) -> None:
+    for why, rows in better_but_unfit(state.history, selection, chosen).items():
+        log.warning(f"Passing over {some(row.name for row in rows)}{of_run}: {why}.")
 
 
 def only_run(given: str, names: Sequence[str]) -> str:

@@ -7,14 +7,14 @@ from ckptflow.commands.several import for_each_run
 from ckptflow.errors import Errors, UsageError
 from ckptflow.lifecycle.catalog import write_catalog
 from ckptflow.runs.loading import after_writing, load, scanned_again, without_folder
-from ckptflow.runs.matching import runs_meant
+from ckptflow.runs.matching import archived_runs_meant
 from ckptflow.runs.opening import open_run
 from ckptflow.runs.workspace import Workspace
 
 
 def finish_runs(workspace: Workspace, given: str, *, gone: bool) -> tuple[list[str], Errors]:
     """Those runs of a name, a tree or a pattern that it has marked."""
-    names = runs_meant(given, workspace.require_archive().runs, workspace.archive.uri())
+    names = archived_runs_meant(given, workspace.require_archive(), workspace.archive.uri())
     done, errors = for_each_run(names, lambda name: finish(workspace, name, gone=gone))
     return list(done), errors
 

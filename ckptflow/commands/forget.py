@@ -12,6 +12,7 @@ from ckptflow.lifecycle.forget import Holdings, delete_run, refuse_pins
 from ckptflow.log import log
 from ckptflow.model.versions import Place, Version
 from ckptflow.runs.loading import load, scanned_again
+from ckptflow.runs.matching import runs_in_tree
 from ckptflow.runs.opening import open_run
 from ckptflow.runs.renames import finish_renames
 from ckptflow.runs.state import Run
@@ -41,7 +42,9 @@ class Forgetting:
 def forget(workspace: Workspace, name: str, *, apply: bool) -> Forgetting:
     registry = workspace.require_archive()
     registry = finish_renames(workspace, registry) if apply else registry
-    run = _open(workspace, registry, name if name in registry.runs else name.rstrip("/"))
+    # `exp/` may be what is left of `exp/$NAME`, so it is no name for `exp` if that is a tree too.
+    is_exact = name in registry.runs or _nested(registry, name)
+    run = _open(workspace, registry, name if is_exact else name.rstrip("/"))
     if not apply:
         if doubt := workspace.archive.doubt():
             log.warning(doubt)
@@ -55,7 +58,7 @@ def _open(workspace: Workspace, registry: Registry, name: str) -> Run:
     if name in registry.runs:
         return open_run(workspace, registry, name)
     run = Run.of(workspace, name)
-    if _has_remains(run, registry):
+    if not name.endswith("/") and _has_remains(run, registry):
         return run
     if nested := _nested(registry, name):
         raise UsageError(f"{name} is a tree, and `forget` takes one run. It has {some(nested)}.")
@@ -76,7 +79,7 @@ def _has_remains(run: Run, registry: Registry) -> bool:
 
 
 def _nested(registry: Registry, name: str) -> list[str]:
-    return sorted(run for run in registry.runs if run.startswith(f"{name}/"))
+    return sorted(runs_in_tree(name.rstrip("/"), registry.runs))
 
 
 def _plan(run: Run, registry: Registry) -> Forgetting:

@@ -62,7 +62,10 @@ def refuse_a_fresh_start(state: RunState, registry: Registry) -> None:
 def _name_for(root: str, run: str, registry: Registry) -> str:
     """Of `exp/weights`, which lay below this folder, it is `exp`."""
     below = (place.path.removeprefix(root) for place in registry.runs[run])
-    return next((run.removesuffix(path) for path in below if path and run.endswith(path)), run)
+    # On another host the path may differ. The name of one start would pass over the later ones.
+    top = os.path.basename(root)
+    name = top if run.startswith(f"{top}/") else run
+    return next((run.removesuffix(path) for path in below if path and run.endswith(path)), name)
 
 
 def _runs_that_may_be_meant(workspace: Workspace, registry: Registry, run: Run) -> list[str]:

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from ckptflow.archive.registry import Registry
 from ckptflow.commands.below import run_to_restore
+from ckptflow.commands.best_of_sweep import explain_best
 from ckptflow.errors import CkptflowError, UsageError
 from ckptflow.history.latest import choose_latest
-from ckptflow.history.selection import Selection, bad_but_better, companions, select, trainers_best
+from ckptflow.history.selection import Selection, companions, select, trainers_best
 from ckptflow.lifecycle.catalog import catalog_if_possible
 from ckptflow.lifecycle.explaining import explain_choice, warn_of_hidden_saves
 from ckptflow.lifecycle.fetch import Restored, fetch, record_restore
@@ -24,7 +25,6 @@ from ckptflow.runs.search import empty_scan, folder_at
 from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.workspace import Workspace
 from ckptflow.sources.uris import as_location, is_uri
-from ckptflow.text import some
 from ckptflow.workdir.locking import folder_lock
 from ckptflow.workdir.moving import prepare_folder, units
 from ckptflow.workdir.writers import await_quiet
@@ -62,8 +62,8 @@ def restore(
         )
     history = state.history
     group = select(name, history, state.archive, selection)
-    if selection.best and (better := bad_but_better(history, selection, group[0])):
-        log.warning(f"Passing over {some(row.name for row in better)}: bad, whatever the metric.")
+    if selection.best:
+        explain_best(state, selection, group[0])
     if group[0].is_bad:
         log.warning(f"{group[0].name} is bad: {group[0].diagnosis.reason}")
     elif not group[0].can_resume and not weights_only:

@@ -26,9 +26,9 @@ from ckptflow.lifecycle.values import ready_for_retention
 from ckptflow.log import log
 from ckptflow.model.versions import Version
 from ckptflow.runs.loading import load
-from ckptflow.runs.matching import runs_meant
+from ckptflow.runs.matching import archived_runs_meant
 from ckptflow.runs.opening import open_run
-from ckptflow.runs.starts import runs_named
+from ckptflow.runs.starts import renamed_away, runs_named
 from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.workspace import Workspace
 from ckptflow.settings import Policy, Slim
@@ -155,15 +155,16 @@ def runs_with_paths(workspace: Workspace, registry: Registry, given: str) -> dic
     A run without saves that lies above starts, as `exp` is above `exp/version_0`, stands for them.
     """
     top = given if given in registry.runs else given.rstrip("/")
-    starts = {run: path for path, run in sorted(runs_named(registry, top)) if counter_aside(path)}
+    below = sorted(runs_named(registry, top))
+    left = renamed_away(registry, top, below)
+    starts = {run: path for path, run in below if counter_aside(path) and run not in left}
     is_one_run = len(set(map(counter_aside, starts.values()))) == 1
     if top in registry.runs:
         has_saves = workspace.ledger(top).names(MANIFESTS)
         return starts if is_one_run and not has_saves else {top: ""}
-    names = runs_meant(given, registry.runs, workspace.archive.uri())
+    names = archived_runs_meant(given, registry, workspace.archive.uri())
     paths = {run: starts.get(run, run.partition("/")[2]) for run in names}
-    paths = {run: path if counter_aside(path) else "" for run, path in paths.items()}
-    return paths | starts if is_one_run else paths
+    return {run: path if counter_aside(path) else "" for run, path in paths.items()}
 
 
 def _decide(

@@ -38,7 +38,7 @@ from ckptflow.log import log
 from ckptflow.model.findings import Finding
 from ckptflow.model.saves import Problem
 from ckptflow.runs.loading import load
-from ckptflow.runs.matching import runs_meant
+from ckptflow.runs.matching import archived_runs_meant
 from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.workspace import Workspace
 from ckptflow.transfer import sampling
@@ -90,7 +90,7 @@ def verify(
     if not registry.runs.keys() >= set(names) or not names:  # the list may have lost some
         registry = workspace.with_unlisted_runs(registry)
     where = workspace.archive.uri()
-    meant = (run for each in names for run in runs_meant(each, registry.runs, where))
+    meant = (run for each in names for run in archived_runs_meant(each, registry, where))
     names = list(dict.fromkeys(meant))
     runs = [
         steps.attempts("verify", name, partial(_verify_run, workspace, name, deep, sample))[-1]

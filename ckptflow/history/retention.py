@@ -23,9 +23,11 @@ Scope = Literal["disk", "archive"]
 Reasons = Iterator[tuple[Version, str]]
 
 _HIGHER_IS_BETTER = (
-    r"acc|accuracy|f1|auc|auroc|bleu|rouge\w*|precision|recall|map\d*|m?iou|dice|psnr|ssim|"
-    r"reward|return|score"
+    r"acc\d*|accuracy|f1|auc|auroc|bleu|rouge\w*|precision|recall|map\d*|m?iou|dice|psnr|ssim|"
+    r"reward|return|score|top\d|exact|pearsonr?|spearmanr?|matthews|mcc|r2|ndcg|mrr|meteor|chrf"
 )
+# These decide even beside such a word, as in `top1_err` or `fid_score`.
+_LOWER_IS_BETTER = {"loss", "error", "err", "fid", "brier", "wer", "cer", "ppl", "perplexity"}
 
 
 class Decision(NamedTuple):
@@ -263,7 +265,7 @@ def _milestones(series: list[Version], stride: int) -> list[Version]:
 def default_mode(metric: str) -> Mode:
     words = re.split(r"[^a-z0-9]+", metric.lower())
     is_score = any(re.fullmatch(_HIGHER_IS_BETTER, word) for word in words)
-    return "max" if is_score and not {"loss", "error"} & set(words) else "min"
+    return "max" if is_score and not _LOWER_IS_BETTER & set(words) else "min"
 
 
 def require_metric(versions: Sequence[Version], metric: str) -> None:

@@ -67,12 +67,28 @@ def select(run: str, history: History, archive: ArchiveView, selection: Selectio
     raise CkptflowError(f"No fitting checkpoint of {run} is whole in the archive.")
 
 
-def bad_but_better(history: History, selection: Selection, chosen: Version) -> list[Version]:
-    """The bad saves that `--best` would have taken by their metric."""
+def better_but_unfit(
+    history: History, selection: Selection, chosen: Version
+) -> dict[str, list[Version]]:
+    """By reason, the saves that `--best` would have taken by their metric."""
     assert selection.best
-    rows = [row for row in history.versions if row.id == chosen.id or (row.stored and row.is_bad)]
-    ranked = rank_by_metric(rows, selection.best, selection.mode or default_mode(selection.best))
-    return list(takewhile(lambda row: row.is_bad, ranked))
+    rows = [row for row in history.versions if row is not chosen and _why_unfit(row)]
+    mode = selection.mode or default_mode(selection.best)
+    ranked = rank_by_metric([*rows, chosen], selection.best, mode)
+    found: dict[str, list[Version]] = {}
+    for row in takewhile(lambda row: row is not chosen, ranked):
+        found.setdefault(_why_unfit(row), []).append(row)
+    return found
+
+
+def _why_unfit(row: Version) -> str:
+    if row.is_bad:
+        return "bad, whatever the metric" if row.stored else ""
+    if row.stored:
+        return "better, but damaged in the archive" if row.damaged else ""
+    if row.expired_at:
+        return "better, but expired"
+    return "better, but not archived" if row.on_disk and row.status == "complete" else ""
 
 
 def _by_name(run: str, versions: Sequence[Version], selection: Selection) -> Version:

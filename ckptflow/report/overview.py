@@ -58,7 +58,7 @@ _NAMED_BEST = f"""
 """
 _BEST = """
     SELECT s.run, s.name, s.version, s.step, b.metric, value, whereabouts,
-        coalesce(archive_uri, concat_ws(':', host, source_path)) AS address,
+        coalesce(if(damaged, NULL, archive_uri), concat_ws(':', host, source_path)) AS address,
         archive_uri IS NOT NULL AND NOT damaged AS is_safe
     FROM (VALUES {}) b (run, version, metric)
     JOIN saves s USING (run, version)

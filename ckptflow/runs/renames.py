@@ -9,6 +9,7 @@ from ckptflow.catalog.run_keys import move_run
 from ckptflow.errors import UsageError
 from ckptflow.runs.workspace import Workspace
 from ckptflow.stores.base import Lock
+from ckptflow.text import some
 
 
 def move_catalog(workspace: Workspace, run: str, lock: Lock) -> Registry:
@@ -60,3 +61,9 @@ def refuse_a_former_name(
                     f"{workspace.settings.commands.line('resume', folder, name=run)}\n"
                     f"To start a new run as {name}, give --fresh."
                 )
+    places = registry.runs.get(name, ())
+    if (renamed := registry.once_named(name)) and places and root not in {p.path for p in places}:
+        workspace.warn_once(
+            f"{root} is taken for the run that is now called {name}. An earlier run of that name "
+            f"was renamed to {some(renamed)}: a job of that one must give the new name."
+        )

@@ -20,6 +20,7 @@ from ckptflow.history.starts import (
 from ckptflow.log import log
 from ckptflow.model.saves import FINAL_MODEL
 from ckptflow.model.versions import Place
+from ckptflow.runs.matching import runs_in_tree
 from ckptflow.sources.base import FileSource
 from ckptflow.stores.keys import is_key
 from ckptflow.text import some
@@ -48,9 +49,8 @@ def runs_at(registry: Registry, folder: str, host: str | None) -> list[Below]:
 
 def runs_named(registry: Registry, name: str) -> list[Below]:
     """`exp/weights` for `exp`. A name that was given to the folder above them counts too."""
-    found = [
-        Below(run[len(name) + 1 :], run) for run in registry.runs if run.startswith(f"{name}/")
-    ]
+    found = [Below(run[len(name) + 1 :], run) for run in runs_in_tree(name, registry.runs)]
+    found = [each for each in found if _tells_its_folder(registry, each)]
     # A start on another machine was named after the folder there, beside one that was restored.
     tops = set(registry.runs.get(name, ()))
     found += [each for top in sorted(tops) for each in runs_at(registry, top.path, top.host)]
@@ -62,6 +62,19 @@ def runs_named(registry: Registry, name: str) -> list[Below]:
                 beside = runs_at(registry, top.path, top.host)
                 found += [each for each in beside if shape_of(each.path) == shape_of(path)]
     return list({each.run: each for each in reversed(found) if is_key(each.path)}.values())
+
+
+def _tells_its_folder(registry: Registry, below: Below) -> bool:
+    """A run that was renamed to `exp/old` was not saved into a folder `old` by the job `exp`."""
+    names = (registry.home_of(below.run), *registry.formerly.get(below.run, ()))
+    has_first_name = below.run not in registry.formerly or names[0].startswith(below.run)
+    return has_first_name or any(name.endswith(f"/{below.path}") for name in names)
+
+
+def renamed_away(registry: Registry, name: str, runs: Iterable[Below]) -> set[str]:
+    """Their folders still lie there, but the name no longer stands for them."""
+    renamed = {each.run for each in runs if each.run in registry.formerly}
+    return renamed.difference(runs_in_tree(name, renamed))
 
 
 def settings_of(source: FileSource, root: str, path: str) -> bytes | None:

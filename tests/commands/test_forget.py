@@ -27,6 +27,9 @@ def listed(archive):
     return sorted(json.loads(archive.store.get("runs.json"))["runs"])
 
 
+@pytest.mark.parametrize(
+    "location", ["folder", pytest.param("s3", marks=pytest.mark.slow)], indirect=True
+)
 def test_it_takes_all_of_the_run_and_nothing_of_others(archive, trainer, tmp_path):
     for name in ("exp/b", "exp2", "exp/_data"):
         archive(
@@ -39,6 +42,7 @@ def test_it_takes_all_of_the_run_and_nothing_of_others(archive, trainer, tmp_pat
     trainer.remove(10)
     before = everything(archive)
 
+    assert "is a tree" in archive("forget", "exp/", "--apply", status=2).err
     plan = archive("forget", "exp").out
     assert everything(archive) == before
     assert "lost for good: 1 checkpoint that exists nowhere else (checkpoint-10)" in plan

@@ -6,6 +6,7 @@ import pytest
 
 from ckptflow.archive.layout import run_token
 from ckptflow.errors import UsageError
+from ckptflow.history.retention import default_mode
 from ckptflow.runs.matching import runs_meant
 from tests.commands.test_health import Floats
 from tests.support import Trainer, contents, names
@@ -77,3 +78,31 @@ def test_one_bad_run_does_not_stop_the_others(sweep, tmp_path):
     assert [r["name"] for r in sweep("status", "sweep2", "--json").json["checkpoints"]] == names(
         10, 20
     )
+
+
+def test_an_empty_name_is_not_the_current_folder(folder_archive, trainer):
+    folder_archive("archive", trainer.save(10).folder)
+
+    assert "has no run" in folder_archive("restore", "", "--to", "out", status=2).err
+
+
+def test_a_better_save_that_cannot_be_fetched_is_named(folder_archive, tmp_path):
+    for name, loss in (("a", 1.0), ("b", 2.0)):
+        Trainer(tmp_path / "sweep" / name, seed=name).save(10, loss=loss).save(20, loss=3.0)
+    folder_archive("archive", "sweep")
+    folder_archive.store.delete(folder_archive.keys("sweep/a/_data/checkpoint-10")[:1])
+    folder_archive("verify", "sweep/a", status=1)
+
+    said = folder_archive("restore", "sweep", "--best", "eval_loss", "--copy", "--to", "out").err
+    best = folder_archive("status", "sweep/a", "--json").json["run"]["best"]
+
+    assert "checkpoint-10 of sweep/a: better, but damaged" in said
+    assert "lowest eval_loss: checkpoint-10 has 2" in said
+    assert best["address"].endswith(f":{tmp_path}/sweep/a/checkpoint-10")
+
+
+def test_the_direction_of_common_metrics():
+    higher = ["eval_exact_match", "eval_matthews_correlation", "val_acc1", "val/top5", "r2"]
+    lower = ["top1_err", "fid_score", "val_loss", "eval_wer"]
+
+    assert list(map(default_mode, higher + lower)) == ["max"] * 5 + ["min"] * 4

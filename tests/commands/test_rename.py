@@ -40,6 +40,7 @@ def test_all_know_the_new_name_and_a_new_run_may_take_the_old(archive, trainer, 
     assert archive.keys("/_data/") == data
     assert json.loads(archive.store.get("ckptflow.json")) == {"format_version": 2}
     assert "renamed to best one" in archive("pin", "exp", "--step", 10, status=2).err
+    assert "renamed to best one" in archive("expire", "exp", "--keep-last", 1, status=2).err
     other = Trainer(tmp_path / "elsewhere/exp", seed=1).save(7)
     archive.run(trainer.save(30).folder, other.folder)
     expected = [("best one", 10), ("best one", 20), ("best one", 30), ("exp", 7)]
@@ -66,6 +67,7 @@ def test_no_ledger_is_opened_by_a_name_alone():
     assert [module for module, call in calls if len(call.args) < 3] == ["workdir.bucket_pruning"]
 
 
+@pytest.mark.slow
 def test_a_failed_upload_stays_in_sight_until_it_is_acknowledged(folder_archive, trainer):
     def shown():
         return [each["kind"] for each in folder_archive("status", "new", "--json").json["findings"]]
@@ -85,6 +87,7 @@ def test_a_failed_upload_stays_in_sight_until_it_is_acknowledged(folder_archive,
     assert shown() == ["upload_failed"]
 
 
+@pytest.mark.slow
 def test_names_can_be_swapped(folder_archive, tmp_path):
     jobs = [Trainer(tmp_path / name, seed=name).save(ord(name)) for name in "ab"]
     folder_archive.run("a", "b")
@@ -100,7 +103,7 @@ def test_names_can_be_swapped(folder_archive, tmp_path):
     assert folder_archive("restore", "b", "--to", "out").path.name == "checkpoint-200"
 
 
-@pytest.mark.parametrize("below", ["", "/checkpoints"])
+@pytest.mark.parametrize("below", ["", pytest.param("/checkpoints", marks=pytest.mark.slow)])
 def test_a_script_with_the_old_name_never_starts_from_scratch(folder_archive, below, tmp_path):
     archive, job = folder_archive, Trainer(f"{tmp_path}/out{below}").save(10)
     archive("archive", "out", "--name", "old")
@@ -165,3 +168,45 @@ def test_an_upload_that_it_overtakes_is_not_lost(proxy, s3, trainer):  # noqa: F
     s3.run("exp")
     assert (manifests(s3), saves(s3)) == (names(10, 20), [("new", 10), ("new", 20)])
     s3("verify", "--deep")
+
+
+@pytest.fixture
+def starts(folder_archive, tmp_path):
+    first = Trainer(tmp_path / "exp/version_0").save(10, loss=2.0)
+    Trainer(tmp_path / "exp/version_1", seed=1, clock=first.clock).save(20)
+    folder_archive("archive", "exp")
+    shutil.rmtree("exp")
+    return folder_archive
+
+
+def test_a_start_that_is_renamed_in_its_tree_is_still_gone_on_from(starts, monkeypatch):
+    starts("rename", "exp/version_1", "exp/best")
+    monkeypatch.setenv("CKPTFLOW_HOST", "other")
+
+    assert "--name exp," in starts("resume", "far/exp", status=2).err
+    assert starts("resume", "far/exp", "--name", "exp").path.match("version_1/checkpoint-20")
+
+
+def test_a_tree_has_the_runs_that_bear_its_name(starts):
+    def best(to):
+        return starts("restore", "exp", "--best", "eval_loss", "--copy", "--to", to).path.name
+
+    starts("rename", "exp/version_1", "aside")
+    plan = starts("expire", "exp", "--keep-last", 1, "--json").json["plan"]
+    assert {row["run"] for row in plan} == {"exp/version_0"}
+    assert best("without") == "checkpoint-10"
+    starts("archive", Trainer("other", seed=2).save(5, loss=0.1).folder)
+    starts("rename", "other", "exp/best")
+    assert best("with") == "checkpoint-5"
+
+
+def test_a_run_that_is_put_below_a_name_is_not_resumed_by_it(folder_archive, trainer):
+    folder_archive("archive", trainer.save(10).folder)
+    folder_archive("rename", "exp", "exp/old")
+
+    assert "--fresh" in folder_archive("resume", "new", "--name", "exp", status=2).err
+    assert "from scratch" in folder_archive("resume", "new", "--name", "exp", "--fresh").err
+    assert (
+        "must give the new name"
+        in folder_archive("resume", "far", "--name", "exp", status=None).err
+    )
