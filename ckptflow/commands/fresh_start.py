@@ -53,6 +53,9 @@ def refuse_a_fresh_start(state: RunState, registry: Registry) -> None:
     refuse_a_part_of_a_run(workspace, registry, scan.root)
     if runs := _runs_that_may_be_meant(workspace, registry, state.run):
         name = _name_for(scan.root, runs[0], registry)
+        # On another host the path may differ. The name of one start would pass over later ones.
+        if name.startswith(f"{scan.name}/") and not (state.run.folder and state.run.folder.name):
+            name = scan.name
         raise UsageError(
             f"{scan.root} is empty, and the archive has saves of {some(runs)}. Say "
             f"which run this is with --name {quoted(name)}, or give a new --name to start afresh."
@@ -62,10 +65,7 @@ def refuse_a_fresh_start(state: RunState, registry: Registry) -> None:
 def _name_for(root: str, run: str, registry: Registry) -> str:
     """Of `exp/weights`, which lay below this folder, it is `exp`."""
     below = (place.path.removeprefix(root) for place in registry.runs[run])
-    # On another host the path may differ. The name of one start would pass over the later ones.
-    top = os.path.basename(root)
-    name = top if run.startswith(f"{top}/") else run
-    return next((run.removesuffix(path) for path in below if path and run.endswith(path)), name)
+    return next((run.removesuffix(path) for path in below if path and run.endswith(path)), run)
 
 
 def _runs_that_may_be_meant(workspace: Workspace, registry: Registry, run: Run) -> list[str]:

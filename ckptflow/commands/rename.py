@@ -4,9 +4,12 @@ One write of the list of runs decides it. Before that the run's own record gets 
 `rebuild`; after it the catalog follows, which the next pass does if this process is killed.
 """
 
+from dataclasses import replace
+
 from ckptflow.archive.parts import Parts
 from ckptflow.archive.registry import Registry
 from ckptflow.errors import UsageError
+from ckptflow.history.findings import reconcile
 from ckptflow.lifecycle.catalog import write_catalog
 from ckptflow.runs.loading import load
 from ckptflow.runs.opening import run_in_archive
@@ -42,7 +45,11 @@ def rename_run(workspace: Workspace, old: str, new: str) -> bool:
         after = workspace.anew()  # to which `new` has meant nothing else
         run = run_in_archive(after, move_catalog(after, new, lock), new)
         run.open_ledger().log(after.event("renamed"))
-        write_catalog(load(run), lock)
+        state = load(run)
+        history = reconcile(
+            state.history, [], lambda each: each.kind == "name_taken", run.settings, after.now()
+        )
+        write_catalog(replace(state, history=history), lock)
     return True
 
 

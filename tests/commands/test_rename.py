@@ -210,3 +210,12 @@ def test_a_run_that_is_put_below_a_name_is_not_resumed_by_it(folder_archive, tra
         "must give the new name"
         in folder_archive("resume", "far", "--name", "exp", status=None).err
     )
+
+
+def test_it_ends_the_warning_of_a_taken_name(folder_archive, tmp_path):
+    folder_archive.run(*(Trainer(tmp_path / top / "exp", seed=top).save(1).folder for top in "ab"))
+    [warning] = folder_archive.table("findings", kind="name_taken")
+
+    folder_archive("rename", warning["run"], "second")
+
+    assert folder_archive.open_findings() == []
