@@ -6,6 +6,7 @@ from ckptflow.archive.acks import remove_spent_acks
 from ckptflow.archive.claims import CLAIMS
 from ckptflow.catalog.last_pass import write_last_pass
 from ckptflow.errors import CkptflowError, Errors, collecting
+from ckptflow.lifecycle.tidying import tidy_after_cataloging
 from ckptflow.log import log
 from ckptflow.runs.loading import load, refreshed, scanned_again
 from ckptflow.runs.reporting import report_folder
@@ -56,10 +57,9 @@ def write_catalog(
     finished = finished and not state.ledger.names(CLAIMS)
     state = report_folder(state)
     remove_spent_acks(state.history, state.ledger)
-    note = note_of_pass(state, finished=finished, retained=retained)
-    if due_at is not None:
-        note = replace(note, due_at=min(due_at, note.due_at or due_at))
     lock.check()
     state.run.tables.write(state.history)
+    state = tidy_after_cataloging(state, lock)
+    note = note_of_pass(state, finished=finished, retained=retained, due_at=due_at)
     write_last_pass(state.run.workspace.catalog, state.run.name, note)
     return replace(state, last_pass=note)
