@@ -53,6 +53,9 @@ def refuse_a_fresh_start(state: RunState, registry: Registry) -> None:
     refuse_a_part_of_a_run(workspace, registry, scan.root)
     if runs := _runs_that_may_be_meant(workspace, registry, state.run):
         name = _name_for(scan.root, runs[0], registry)
+        # On another host the path may differ. The name of one start would pass over later ones.
+        if name.startswith(f"{scan.name}/") and not (state.run.folder and state.run.folder.name):
+            name = scan.name
         raise UsageError(
             f"{scan.root} is empty, and the archive has saves of {some(runs)}. Say "
             f"which run this is with --name {quoted(name)}, or give a new --name to start afresh."
