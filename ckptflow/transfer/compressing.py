@@ -50,8 +50,7 @@ class Compressor:
 
         def mend(piece: Piece) -> None:
             with suppress(DamagedObjectError, ColdObjectError):
-                self._reader.head(piece.stored)
-                self._reader.read_piece(piece.stored)
+                run_here(confirm_one(self._reader, piece.stored, "deep"))
                 return
             data = b"".join(chunk for at in piece.extents for chunk in file.read(*at))
             if blake3(data).hexdigest() != piece.stored.content.digest:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from typing import Literal
 
@@ -70,7 +71,7 @@ def confirm_one(
         reader.progress(stored.size)
         return head
     noted.pop(stored.key, None)
-    yield from reader.read_back(stored)
+    yield from reader.read_back(replace(stored, packed_size=head.size))
     if head.etag and not (agrees or has_etag):
         noted[stored.key] = head.etag
     return head

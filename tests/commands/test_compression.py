@@ -1,5 +1,6 @@
 """Compressed saves share their pieces, and every command still works on them."""
 
+import io
 import itertools
 import json
 import shutil
@@ -8,8 +9,10 @@ import sys
 from pathlib import Path
 
 import pytest
+from blake3 import blake3
 
 from ckptflow.text import human_size
+from ckptflow.transfer.packing import zstd
 from tests.lifecycle.crashing import start, was_killed
 from tests.lifecycle.rivals import end_leases, manifests, stopped_at
 from tests.lifecycle.test_rivals import s3  # noqa: F401
@@ -169,6 +172,21 @@ def test_verify_names_every_user_of_a_damaged_piece_and_one_save_repairs_all(arc
     archive("verify")
     assert archive.names(damaged=True) == []
     assert_restores(archive, written, 20)
+
+
+def test_a_piece_is_judged_by_what_it_unpacks_to(folder_archive, tuner):
+    folder_archive("archive", tuner.save(10).folder)
+    key = next(k for k in folder_archive.keys("/_pieces/") if blake3(floats(0)).hexdigest() in k)
+    packed, store = folder_archive.store.get(key), folder_archive.store
+    data, frames = io.BytesIO(zstd.decompress(packed)), []
+    while plane := data.read(len(data.getvalue()) // 4):
+        frames.append(zstd.compress(plane, 5))  # as another version of zstd might
+
+    store.put(key, b"".join(frames))
+    folder_archive("verify")
+    assert_restores(folder_archive, contents(tuner.folder), 10)
+    store.put(key, packed + b"more")
+    folder_archive("verify", status=1)
 
 
 def test_a_new_save_inherits_no_damage_and_prune_sees_it(folder_archive, tuner):
