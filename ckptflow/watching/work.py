@@ -64,7 +64,12 @@ class Work:
         def send(state: RunState) -> Archived:
             claims = read_claims(state.ledger) if has_company else []
             taken = {each for claim in claims if claim.is_live for each in claim.record.uploading}
-            return archive_run(state, urgent_saves, lane=urgent_saves(state) - taken)
+            sent = archive_run(state, urgent_saves, lane=urgent_saves(state) - taken)
+            # An upload can show that a save is bad, and then the one before it is the urgent one.
+            if sent.errors or not sent.versions or urgent_saves(sent.state) <= urgent_saves(state):
+                return sent
+            rest = send(sent.state)
+            return replace(rest, versions=[*sent.versions, *rest.versions])
 
         return _upload(self._parse(origins, "upload"), send)
 

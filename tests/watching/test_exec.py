@@ -4,6 +4,7 @@ import pty
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -12,7 +13,7 @@ import pytest
 
 from ckptflow.watching.command import filled_in
 from tests.flows.support import alive, eventually
-from tests.support import Archive, ckptflow
+from tests.support import EXAMPLES, Archive, ckptflow
 from tests.watching.saving import save
 from tests.watching.support import QUICK, job, stored
 
@@ -250,3 +251,10 @@ open("out/config.json", "w").write("{}")
 def test_a_job_that_stops_at_its_time_limit_has_not_finished(archive, then):
     assert execute(job(f"path = save(10); {then}")).returncode == 0
     assert archive.table("events", action="finished") == []
+
+
+def test_the_saves_before_a_bad_one_are_stored_too(archive):
+    train = [sys.executable, EXAMPLES / "train.py", "--seconds_per_step", "0", "--nan_at", "25"]
+
+    assert execute(train).returncode == 0
+    assert stored(archive) == [50, 40, 30, 20, 10]
