@@ -61,7 +61,7 @@ def main() -> None:
     parser.add_argument("--max_steps", type=int, default=50)
     parser.add_argument("--learning_rate", type=float, default=0.02)
     parser.add_argument("--seconds_per_step", type=float, default=0.01)
-    parser.add_argument("--stop_at", type=int, metavar="STEP", help="die of SIGTERM at this step")
+    parser.add_argument("--die_at", type=int, metavar="STEP", help="die of SIGTERM at this step")
     parser.add_argument("--nan_at", type=int, metavar="STEP", help="go NaN at this step")
     options = parser.parse_args()
 
@@ -72,7 +72,7 @@ def main() -> None:
 
     for step in range(start + 1, options.max_steps + 1):
         time.sleep(options.seconds_per_step)
-        if step == options.stop_at:
+        if step == options.die_at:
             signal.raise_signal(signal.SIGTERM)
         rate = math.nan if step == options.nan_at else options.learning_rate
         weights = [w - rate * (w - t) for w, t in zip(weights, TARGET, strict=True)]

@@ -1,4 +1,7 @@
-"""The manual's sh, sql, python and toml blocks run as written; text blocks need a server."""
+"""The manual's sh, sql, python and toml blocks run as written; text blocks need a server.
+
+The recipes must also print what they show.
+"""
 
 import os
 import re
@@ -15,36 +18,68 @@ from ckptflow.cli.main import build_app
 from ckptflow.config.loading import load_settings
 from ckptflow.settings import Settings
 from tests.support import EXAMPLES, PROJECT, ckptflow
+from tests.watching.support import QUICK
 
 PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]
 COMMANDS = [name for name in build_app() if not name.startswith("-")]
+RUNNABLE = ("sh", "sql", "python", "toml")
 # Installing is tested in test_installing.py; here make only has to know its targets.
+# On a busy machine, a process may not be ready for TERM by the time that a recipe sends it.
 PRELUDE = f"""
 make() {{ command make --dry-run --directory {shlex.quote(str(PROJECT))} "$@"; }}
 source() {{ [ "$1" = .venv/bin/activate ]; }}
+kill() {{
+    while [ -d /proc/$1 ] && ! grep -qE '^Sig(Blk|Cgt).*[4-7c-f]...$' /proc/$1/status; do
+        sleep 0.2
+    done
+    command kill "$1"
+}}
+"""
+# Importing the suite is most of what a short job costs.
+JOBS_WITHOUT_THE_SUITE = f"""#!/bin/sh
+case $1 in exec|watch) exec {shlex.join(QUICK)} "$@";; esac
+exec {shlex.quote(str(Path(sys.executable).with_name("ckptflow")))} "$@"
 """
 
 
 def blocks(page, *languages):
-    found = re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-    return [(language, code) for language, code in found if language in languages]
+    """Each with the text block that directly follows it, which shows what it prints."""
+    block = r"^```(\w+)\n(.*?)^```(?=(?:\n\n```text\n(.*?)^```)?)"
+    found = re.findall(block, page.read_text(), re.DOTALL | re.MULTILINE)
+    return [each for each in found if each[0] in languages]
 
 
 def is_plain(line):
     """Whether it is a command of ours in which a shell would only split the words."""
     unquoted = re.sub(r"""'[^']*'|"[^"$`\\]*\"| #.*""", "", line)
-    return re.fullmatch(r"ckptflow [\w ./=-]*", unquoted)
+    return re.fullmatch(r"ckptflow (?!exec|watch)[\w ./=-]*", unquoted)
 
 
-RUNNABLE = ("sh", "sql", "python", "toml")
+def are_independent(lines):
+    return all(
+        re.match(r"ckptflow |source |python |(rm|cp|ls) |CKPTFLOW_\w+=\S+ \w", line)
+        and not line.endswith(("&", "|"))
+        for line in lines
+    )
+
+
+def not_printed(shown, output):
+    """The lines that are missing from the output. `...` stands for any text."""
+    patterns = {line: ".*".join(map(re.escape, line.split("..."))) for line in shown.splitlines()}
+    return [line for line in patterns if not re.search(f"^{patterns[line]}$", output, re.MULTILINE)]
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, *RUNNABLE)], ids=lambda p: p.name)
 def test_the_examples_run(page, tmp_path, thorough):
     shutil.copytree(EXAMPLES, "examples")
     ckptflow("run", "--direct", "examples")
+    programs = tmp_path / "bin"
+    if not thorough:
+        programs.mkdir()
+        (programs / "ckptflow").write_text(JOBS_WITHOUT_THE_SUITE)
+        (programs / "ckptflow").chmod(0o755)
     environment = os.environ | {
-        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "PATH": f"{programs}:{Path(sys.executable).parent}:{os.environ['PATH']}",
         "PREFECT_HOME": str(tmp_path / "prefect"),
         "PREFECT_API_URL": "",
     }
@@ -52,11 +87,19 @@ def test_the_examples_run(page, tmp_path, thorough):
     def spawn(*command):
         done = subprocess.run(command, env=environment, capture_output=True, text=True)
         assert done.returncode == 0, f"{command[-1]}\n{done.stderr}"
+        return done.stdout + done.stderr
 
     def bash(script):
-        spawn("bash", "-euo", "pipefail", "-c", PRELUDE + script)
+        return spawn("bash", "-euo", "pipefail", "-c", PRELUDE + script)
 
-    for language, code in blocks(page, *RUNNABLE):
+    def run_line(line):
+        """A cold start takes up to seconds."""
+        if not is_plain(line):
+            return bash(line)
+        result = ckptflow(*shlex.split(line, comments=True)[1:])
+        return result.out + result.err
+
+    for language, code, shown in blocks(page, *RUNNABLE):
         if language == "sql":
             assert catalog.open("ckptflow-archive/catalog").sql(code).num_columns, code
         elif language == "toml":
@@ -66,14 +109,14 @@ def test_the_examples_run(page, tmp_path, thorough):
             Path(script[1]).write_text(code)
         elif language == "python":
             spawn(sys.executable, "-c", code)
-        elif thorough or not re.fullmatch(r"((ckptflow|source) .*[^\\\n]\n)+", code):
-            bash(code)
-        else:  # the lines are independent, and a cold start takes up to seconds
-            for line in code.splitlines():
-                if is_plain(line):
-                    ckptflow(*shlex.split(line, comments=True)[1:])
-                else:
-                    bash(line)
+        else:
+            lines = code.replace("\\\n", "").splitlines()
+            by_line = are_independent(lines) and not thorough
+            output = "".join(map(run_line, lines)) if by_line else bash(code)
+            if lines[-1].startswith("cd "):
+                os.chdir(lines[-1].removeprefix("cd "))
+            if page.name == "recipes.md":
+                assert not_printed(shown, output) == [], output
 
 
 def parses(line):
@@ -83,15 +126,24 @@ def parses(line):
     return True
 
 
+def leads_somewhere(page, link):
+    path, _, anchor = link.partition("#")
+    target = page.parent / (path or page.name)
+    if not (anchor and target.exists()):
+        return target.exists()
+    headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+    return anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere_and_other_commands_parse(page):
-    links = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    text = "".join(code for _, code in blocks(page, "text"))
+    links = re.findall(r"\]\((?!https?:)([^)]+)", page.read_text())
+    text = "".join(code for _, code, _ in blocks(page, "text")).replace("\\\n", "")
     commands = re.findall(
         rf"(?:^|\(|\$ )ckptflow ((?:{'|'.join(COMMANDS)})\b.*)", text, re.MULTILINE
     )
 
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    assert [link for link in links if not leads_somewhere(page, link)] == []
     assert all(map(parses, commands))
 
 
