@@ -114,7 +114,12 @@ def is_printable(text: str) -> bool:
     return printable(text) == text
 
 
-def near_names(name: str, known: Iterable[str]) -> str:
+def said_of(name: str | None, message: str) -> str:
+    """The message with the name of its subject before it, unless it begins with that."""
+    return message if not name or message.startswith(f"{name} ") else f"{name}: {message}"
+
+
+def near_names(name: str, known: Iterable[str], label: str = "Known") -> str:
     """A sentence that helps with a name that was not found."""
     import difflib
 
@@ -123,4 +128,4 @@ def near_names(name: str, known: Iterable[str]) -> str:
     near += [other for other in difflib.get_close_matches(name, names) if other not in near]
     if near:
         return f"Did you mean {some(near, 5)}?"
-    return f"Known: {some(names)}." if names else "There is none yet."
+    return f"{label}: {some(names)}." if names else "There is none yet."

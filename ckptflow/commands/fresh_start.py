@@ -89,7 +89,7 @@ def announce_fresh_start(state: RunState, registry: Registry) -> None:
     warn_of_hidden_saves(state.history, run.scan.problems, state.archive)
     wanted = run.wanted_name or run.name
     others = set(registry.runs) - {run.name}
-    hint = f" {near_names(wanted, others)}" if others else ""
+    hint = f" {near_names(wanted, others, 'Other runs there')}" if others else ""
     if renamed := registry.once_named(wanted):
         hint = f" An earlier run of that name was renamed to {some(renamed)}."
     what = "no resumable saves" if state.history.versions else "no saves"

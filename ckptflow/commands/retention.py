@@ -24,6 +24,7 @@ from ckptflow.lifecycle.retain import Retained, retain_run
 from ckptflow.lifecycle.slim import plan_slimming
 from ckptflow.lifecycle.values import ready_for_retention
 from ckptflow.log import log
+from ckptflow.model.command_lines import name_flag
 from ckptflow.model.versions import Version
 from ckptflow.runs.loading import load
 from ckptflow.runs.matching import runs_meant
@@ -46,6 +47,7 @@ class Plan:
     frees_space: bool = True  # False where the bucket keeps what is deleted
     best: Best | None = None  # among all the run's saves that are somewhere
     exactly_freed: int | None = None  # bytes, where compressed versions go
+    to_archive: str | None = None  # the command, if saves stay on disk for lack of a copy
 
     def action(self, keep: bool) -> str:
         return "keep" if keep else "slim" if self.policy == "slim" else "delete"
@@ -180,7 +182,8 @@ def _decide(
     history = done.state.history.versions if done.state else ()
     judged = {each.version.id for each in [*done.pruned, *done.expired]}
     saves = [row for row in history if row.id in judged or row.on_disk or row.restorable]
-    plans = [Plan(run.name, "prune", done.pruned, best=best_of(saves, prune))] if prune else []
+    on_disk = Plan(run.name, "prune", done.pruned, to_archive=_to_archive(run, done.pruned))
+    plans = [replace(on_disk, best=best_of(saves, prune))] if prune else []
     archive = run.workspace.archive
     in_archive = [Plan(run.name, "expire", done.expired, done.due)] if expire else []
     for plan in in_archive + ([Plan(run.name, "slim", done.slimmed)] if slim else []):
@@ -190,6 +193,13 @@ def _decide(
     if not apply and (doubt := archive.doubt()):
         log.warning(doubt)
     return Plans([plan for plan in plans if plan.decisions or not done.errors], apply, done.errors)
+
+
+def _to_archive(run: Run, decisions: Sequence[Decision]) -> str | None:
+    rows = (each.version for each in decisions)
+    if run.in_place or not any(row.status == "complete" and not row.stored for row in rows):
+        return None
+    return run.settings.commands.line("archive", run.scan.origin, name=name_flag(run.name))
 
 
 def _plan(

@@ -92,7 +92,7 @@ def _send(member: Member, *, newest: bool) -> Done:
             f"{run.name}: archived the part of {some(sent.stored, 4)} on {member.node} ({size})."
         )
     if sent.completed:
-        log.info(f"{run.name}: {some(sent.completed, 4)} is whole.")
+        log.info(f"{run.name}: all parts of {some(sent.completed, 4)} have arrived.")
     unsafe = list(map(Failure.of, reasons_for_alarm(sent, member.node)))
     return Done(
         stored=origin if sent.stored or sent.completed else set(),

@@ -25,7 +25,7 @@ from ckptflow.model.nodes import Node
 from ckptflow.runs.state import RunState
 from ckptflow.runs.workspace import Workspace
 from ckptflow.settings import Settings
-from ckptflow.text import abridged, human_size, some
+from ckptflow.text import abridged, human_size, said_of, some
 from ckptflow.watching.children import Failure
 
 _SUITE_NICENESS = 5
@@ -187,7 +187,7 @@ def tell(result: RunResult) -> None:
             log.info(f"{result.name}: {verb} {some((row.name for row in rows), 4)}.")
     new_findings = [f for f in result.findings if (f.first_seen or 0) >= result.run.scanned_at]
     for finding in (each for each in new_findings if each.severity != "info"):
-        where = f" {finding.name}" if finding.name else ""
-        log.warning(f"{result.name}: {finding.kind}{where}: {abridged(finding.message)}.")
+        kind = finding.kind if finding.name else f"{finding.kind}:"
+        log.warning(f"{result.name}: {kind} {said_of(finding.name, abridged(finding.message))}.")
     if reaches(new_findings, "warning"):
         log.info(f"What to do: {result.run.settings.commands.line('status', result.name)}")

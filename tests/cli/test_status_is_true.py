@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 from pathlib import Path
@@ -179,3 +180,14 @@ def test_the_metrics_pass_promtool(folder):
     assert values["ckptflow_run_unsafe_bytes"] == 2000
     assert (values["ckptflow_run_level"], values["ckptflow_run_best_value"]) == (2, 0.25)
     assert len({each.labels.get("run") for each in samples} - {None}) == len(HOSTILE) + 1
+
+
+def test_a_plan_fits_the_terminal_and_says_how_to_archive(folder_archive, trainer, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    prune = ("prune", trainer.save(10, 20, 30).folder, "--keep-last", 1, "--allow-same-disk")
+
+    *plan, advised = folder_archive(*prune).out.splitlines()
+    ckptflow(*shlex.split(advised)[1:])
+
+    assert max(map(len, plan)) <= 80
+    assert folder_archive(*prune).out.endswith("--apply does it.\n")

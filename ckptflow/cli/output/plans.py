@@ -1,12 +1,14 @@
 """How `prune`, `expire` and `slim` print their plans."""
 
-from ckptflow.cli.output.columns import padded, width_of
+from ckptflow.cli.output.columns import hanging, padded, print_command, terminal_width, width_of
 from ckptflow.cli.output.plan_summary import print_plan_summary
 from ckptflow.cli.output.summary import exit_status
 from ckptflow.cli.output.terminal import print_json, styled
 from ckptflow.commands.retention import Plan, Plans
 from ckptflow.model.command_lines import CommandLines
 from ckptflow.text import count, figure, human_size, human_time, printable
+
+_REASON_ROOM = 24  # columns, or the facts about a save get a line of their own
 
 
 def print_plans(result: Plans, as_json: bool, commands: CommandLines) -> int:
@@ -30,6 +32,11 @@ def print_plans(result: Plans, as_json: bool, commands: CommandLines) -> int:
         _print_plan(plan)
     print_plan_summary(plans)
     _print_total(result)
+    if waiting := [plan.to_archive for plan in plans if plan.to_archive]:
+        others = f", and likewise for {count(len(waiting) - 1, 'other run')}" * (len(waiting) > 1)
+        print_command(
+            f"Saves that are not archived always stay. To archive them{others}", waiting[0]
+        )
     if not all(plan.frees_space for plan in plans):
         print(
             f"That frees {human_size(freed)}: the bucket is versioned, and keeps deleted data "
@@ -77,8 +84,14 @@ def _print_plan(plan: Plan) -> None:
         ]
         lines.append([printable(row.name), f"{human_size(size):>8}", *about])
     widths = [min(max(map(width_of, cells)), 44) for cells in zip(*lines, strict=True)]
+    room = terminal_width()
+    is_narrow = room and 9 + sum(widths) + 2 * len(widths) + _REASON_ROOM > room
     for (row, keep, reason), cells in zip(plan.decisions, lines, strict=True):
-        action = styled(f"{plan.action(keep):6}", "good" if keep else "warning")
-        action = styled("mark  ", "warning") if row.id in plan.due else action
+        action = "mark" if row.id in plan.due else plan.action(keep)
         mark = "[best] " if plan.best and plan.best.version == row.id else ""
-        print(f"  {action} {'  '.join(map(padded, cells, widths))}  {mark}{printable(reason)}")
+        cells = list(map(padded, cells, widths))
+        head = f"  {action:6} {'  '.join(cells[:2] if is_narrow else cells)}  "
+        line = hanging(head, mark + printable(reason), room)
+        print(line.replace(action, styled(action, "good" if action == "keep" else "warning"), 1))
+        if is_narrow:
+            print(styled(f"{'':11}{'  '.join(cells[2:]).rstrip()}", "info"))

@@ -12,7 +12,7 @@ from ckptflow.cli.output.terminal import styled
 from ckptflow.commands.status import Status
 from ckptflow.model.command_lines import CommandLines
 from ckptflow.report import standing as words
-from ckptflow.text import count, figure, human_size, human_time, printable
+from ckptflow.text import count, figure, human_size, human_time, printable, said_of
 
 _SHOWN = 20
 _REASONS_SHOWN = 3
@@ -150,7 +150,7 @@ def _print_findings(found: Status, limit: int | None, listing: str) -> None:
         severity = alike[0]["severity"] if alike else "warning"
         print(f"\n{styled(severity, severity)} {styled(kind if alike else advised.title, 'title')}")
         for finding in alike[-(limit or 0) :]:
-            text = ": ".join(filter(None, (finding["name"], finding["message"])))
+            text = said_of(finding["name"], finding["message"])
             print(columns.hanging("  - ", printable(text), room))
         if limit and len(alike) > limit:
             print_command(f"and {len(alike) - limit:,} earlier; to list them", listing, indent="  ")

@@ -11,7 +11,7 @@ from ckptflow.lifecycle.explaining import resume_command
 from ckptflow.model.command_lines import CommandLines
 from ckptflow.model.findings import WORST_FIRST, Finding
 from ckptflow.settings import FailOn
-from ckptflow.text import abridged, count, human_size, printable
+from ckptflow.text import abridged, count, human_size, printable, said_of
 
 _FINDINGS_SHOWN = 12
 
@@ -80,8 +80,8 @@ def print_findings(findings: Sequence[Finding], limit: int | None = _FINDINGS_SH
     )
     for finding in ordered[:limit]:
         message = abridged(finding.message) if limit else finding.message
-        where = f" {finding.name}" if finding.name else ""
+        kind = finding.kind if finding.name else f"{finding.kind}:"
         severity = styled(f"{finding.severity:7}", finding.severity)
-        print(f"  {severity} {printable(f'{finding.kind}{where}: {message}')}")
+        print(f"  {severity} {printable(f'{kind} {said_of(finding.name, message)}')}")
     if limit and len(ordered) > limit:
         print(f"  and {len(ordered) - limit:,} more findings; --json lists them all")
