@@ -103,7 +103,11 @@ def _looks_newer(row: Version, chosen: Version) -> str | None:
 
 
 def describe_passed_over(saves: Sequence[tuple[Version, str]], limit: int = 3) -> list[str]:
-    lines = [f"Passing over {row.name}, which {why}." for row, why in saves[:limit]]
-    if rest := saves[limit:]:
-        lines.append(f"Also passing over {some((row.name for row, _ in rest), 5)}.")
+    reasons: dict[str, str] = {}
+    for row, why in saves:  # a name that was saved over is told once, by its newest save
+        reasons.setdefault(row.name, why)
+    names = list(reasons)
+    lines = [f"Passing over {name}, which {reasons[name]}." for name in names[:limit]]
+    if rest := names[limit:]:
+        lines.append(f"Also passing over {some(rest, 5)}.")
     return lines

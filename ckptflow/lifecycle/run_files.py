@@ -60,8 +60,8 @@ def restore_run_files(
                 log.warning(f"{path} was not restored: {error}")
     if outside:
         log.info(
-            f"{count(len(outside), 'file')} from above the run's folder ({some(outside)}) would "
-            f"lie outside {top}. Restore or resume the folder above to get them."
+            f"Left out {count(len(outside), 'file')} that lay above the run's folder and that no "
+            f"checkpoint holds: {some(outside)}. Restore or resume the folder above to get them."
         )
 
 

@@ -134,11 +134,12 @@ def _print_facts(run: Row, checkpoints: list[Row]) -> None:
     if run["useful_share"] is not None:
         facts["Useful time"] = f"{words.share(run['useful_share'])} {words.useful_of(run)}"
     if best := run["best"]:
-        where = f"{best['whereabouts']}, at {best['address']}"
-        facts["Best"] = f"{best['name']} ({words.best_in_words(best)}); {where}"
+        facts["Best"] = f"{best['name']} ({words.best_in_words(best)}); {best['whereabouts']}, at"
     for label, text in facts.items():
         if text:
             print(columns.hanging(f"  {label:13}", printable(text), room))
+    if best:  # never broken, so that it can be pasted
+        print(f"{'':15}{printable(str(best['address']))}")
 
 
 def _print_findings(found: Status, limit: int | None, listing: str) -> None:
