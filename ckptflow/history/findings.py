@@ -51,6 +51,8 @@ def judged_again(
     safe = {v.id for v in history.versions if v.id in awaited and (v.on_disk or v.stored)}
 
     sick = {(v.id, v.diagnosis.kind) for v in history.versions if v.diagnosis.finding}
+    broken_elsewhere = {v.id for v in history.versions if v.status == "broken" and v.on_disk}
+    broken_elsewhere -= disk.here if disk else set()
 
     def applies(finding: Finding) -> bool:
         if finding.kind in ("bad_values", "suspect_values", "loss_spike"):
@@ -65,7 +67,8 @@ def judged_again(
         if finding.kind == "source_absent" and disk is None:
             return is_back(history, finding)
         if finding.origin == "disk":
-            return disk is not None and disk.only in (None, finding.name)
+            is_in_sight = finding.version not in broken_elsewhere
+            return disk is not None and disk.only in (None, finding.name) and is_in_sight
         if finding.kind == "deleted_unarchived":
             return finding.version in safe
         of_any_merge = ("two_writers", "rolled_back", "saves_missed", "upload_failed")
