@@ -66,7 +66,8 @@ class Work:
             taken = {each for claim in claims if claim.is_live for each in claim.record.uploading}
             sent = archive_run(state, urgent_saves, lane=urgent_saves(state) - taken)
             # An upload can show that a save is bad, and then the one before it is the urgent one.
-            if sent.errors or not sent.versions or urgent_saves(sent.state) <= urgent_saves(state):
+            new = {row.id for row in sent.versions}
+            if sent.errors or not any(v.is_bad for v in sent.state.history.versions if v.id in new):
                 return sent
             rest = send(sent.state)
             return replace(rest, versions=[*sent.versions, *rest.versions])
