@@ -25,7 +25,7 @@ from ckptflow.model.nodes import Node
 from ckptflow.runs.state import RunState
 from ckptflow.runs.workspace import Workspace
 from ckptflow.settings import Settings
-from ckptflow.text import abridged, human_size, some
+from ckptflow.text import abridged, human_size, said_of, some
 from ckptflow.watching.children import Failure
 
 _SUITE_NICENESS = 5
@@ -64,7 +64,13 @@ class Work:
         def send(state: RunState) -> Archived:
             claims = read_claims(state.ledger) if has_company else []
             taken = {each for claim in claims if claim.is_live for each in claim.record.uploading}
-            return archive_run(state, urgent_saves, lane=urgent_saves(state) - taken)
+            sent = archive_run(state, urgent_saves, lane=urgent_saves(state) - taken)
+            # An upload can show that a save is bad, and then the one before it is the urgent one.
+            new = {row.id for row in sent.versions}
+            if sent.errors or not any(v.is_bad for v in sent.state.history.versions if v.id in new):
+                return sent
+            rest = send(sent.state)
+            return replace(rest, versions=[*sent.versions, *rest.versions])
 
         return _upload(self._parse(origins, "upload"), send)
 
@@ -182,7 +188,7 @@ def tell(result: RunResult) -> None:
             log.info(f"{result.name}: {verb} {some((row.name for row in rows), 4)}.")
     new_findings = [f for f in result.findings if (f.first_seen or 0) >= result.run.scanned_at]
     for finding in (each for each in new_findings if each.severity != "info"):
-        where = f" {finding.name}" if finding.name else ""
-        log.warning(f"{result.name}: {finding.kind}{where}: {abridged(finding.message)}.")
+        kind = finding.kind if finding.name else f"{finding.kind}:"
+        log.warning(f"{result.name}: {kind} {said_of(finding.name, abridged(finding.message))}.")
     if reaches(new_findings, "warning"):
         log.info(f"What to do: {result.run.settings.commands.line('status', result.name)}")
