@@ -94,7 +94,9 @@ class Pass:
             self._judge(parsed)
             self._finish_all(idle)
         self._results |= {id(each): RunResult.of(each) for each in parsed.absent}
-        self._announce([*busy, *self._meet_budgets(parsed.runs), *parsed.absent])
+        # A flow that fails for an absent source is announced as a failure, and one alert is enough.
+        absent = () if parsed.errors and self._steps.has_events else parsed.absent
+        self._announce([*busy, *self._meet_budgets(parsed.runs), *absent])
         if any(self._states.values()):
             self._note_what_is_told()
         runs = [self._results[id(each)] for each in [*parsed.runs, *parsed.absent]]
