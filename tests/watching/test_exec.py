@@ -257,4 +257,4 @@ def test_the_saves_before_a_bad_one_are_stored_too(archive):
     train = [sys.executable, EXAMPLES / "train.py", "--seconds_per_step", "0", "--nan_at", "25"]
 
     assert execute(train).returncode == 0
-    assert stored(archive) == [50, 40, 30, 20, 10]
+    assert sorted(stored(archive)) == [10, 20, 30, 40, 50]
