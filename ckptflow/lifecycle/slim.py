@@ -1,20 +1,24 @@
 """Takes the optimizer state out of archived versions: a new manifest first, then the data."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from ckptflow.archive.claims import OwnClaim, read_claims
 from ckptflow.archive.manifest import Manifest
+from ckptflow.archive.parts import Parts
 from ckptflow.errors import CkptflowError
-from ckptflow.history.retention import Decision
-from ckptflow.history.slimming import droppable, policy_for, to_slim
+from ckptflow.history.retention import Decision, plan
+from ckptflow.history.slimming import droppable, policy_for, strictly_resumable, to_slim
 from ckptflow.lifecycle.backlog import object_key
 from ckptflow.lifecycle.deleted import Deleted
-from ckptflow.lifecycle.expire import Expiry, by_rules, doomed, would_free
+from ckptflow.lifecycle.expire import Expiry, doomed, would_free
+from ckptflow.lifecycle.later_starts import across_starts
 from ckptflow.lifecycle.sweep import sweep
 from ckptflow.lifecycle.values import ready_for_retention
+from ckptflow.model.history import History
+from ckptflow.model.nodes import WRITER
 from ckptflow.model.versions import Version
 from ckptflow.runs.state import RunState
-from ckptflow.settings import Slim
+from ckptflow.settings import Policy, Slim
 from ckptflow.stores.base import Lock
 from ckptflow.stores.parallel import in_parallel
 
@@ -23,7 +27,7 @@ def plan_slimming(state: RunState, rule: Slim) -> Deleted:
     """What `slim` would do now. Nothing is written."""
     policy = policy_for(rule, state.run.settings.expire)
     state = ready_for_retention(state, policy, record=False)
-    decisions = to_slim(by_rules(state, policy))
+    decisions = _decide(state, policy)
     freed = would_free(state, doomed(decisions), lambda manifest: [_slimmed(manifest, 0)])
     return Deleted(state, decisions, freed=freed)
 
@@ -31,11 +35,36 @@ def plan_slimming(state: RunState, rule: Slim) -> Deleted:
 def slim(state: RunState, rule: Slim) -> Deleted:
     """Carry out the plan. The state is of a recent scan."""
     state, policy = sweep(state, resuming=None), policy_for(rule, state.run.settings.expire)
-    if doomed(to_slim(by_rules(state, policy))):
+    if doomed(_decide(state, policy)):
         state = ready_for_retention(state, policy, record=True)
-    if doomed(to_slim(by_rules(state, policy))):
+    if doomed(_decide(state, policy)):
         state.run.workspace.raise_format()
     return _Slimming(state, policy).carry_out()
+
+
+def _decide(state: RunState, policy: Policy) -> list[Decision]:
+    def by_policy(history: History, others: Collection[str]) -> list[Decision]:
+        return plan(strictly_resumable(history), policy, "archive", state.run.workspace.now())
+
+    decisions = to_slim(across_starts(state, "archive", by_policy))
+    held = _held_by_hosts(state) if doomed(decisions) else set()
+    return [
+        Decision(row, True, "still on a host's disk")
+        if row.id in held and not keep
+        else Decision(row, keep, reason)
+        for row, keep, reason in decisions
+    ]
+
+
+def _held_by_hosts(state: RunState) -> set[str]:
+    """The history knows only the first host's disk. Another could never prune a slimmed save."""
+    if not any(row.writer == WRITER and row.on_disk for row in state.history.versions):
+        return set()
+    parts = Parts.of(state.ledger)
+    hosts = in_parallel(parts.host, parts.host_names())
+    last_start = max((host.start for host in hosts), default=0)
+    shares = (held for host in hosts if host.start == last_start for held in host.shares.values())
+    return {version_id for held in shares for version_id in held.versions}
 
 
 def _slimmed(manifest: Manifest, at: float) -> Manifest:
@@ -44,7 +73,7 @@ def _slimmed(manifest: Manifest, at: float) -> Manifest:
 
 class _Slimming(Expiry):
     def _decisions(self) -> list[Decision]:
-        return to_slim(super()._decisions())
+        return _decide(self._state, self._policy)
 
     def _unmark(self, decisions: Sequence[Decision]) -> None:
         """The marks are those of `expire`."""
