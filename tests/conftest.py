@@ -59,6 +59,7 @@ def tmp_path(tmp_path, request):
 def _in_scratch_folder(tmp_path, monkeypatch):
     """The default archive and config file are relative to the working directory."""
     monkeypatch.setenv("XDG_STATE_HOME", f"{tmp_path}-state")
+    monkeypatch.delenv("COLUMNS", raising=False)  # xdist sets it
     monkeypatch.chdir(tmp_path)
 
 

@@ -1,6 +1,7 @@
 """What keeps `make test` quick, and the option `--slow`, which leaves nothing out."""
 
 import gc
+from itertools import groupby
 
 import pytest
 
@@ -9,11 +10,23 @@ def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="add the slow tests; take no shortcuts")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("slow"):
-        slow = [item for item in items if item.get_closest_marker("slow")]
-        config.hook.pytest_deselected(items=slow)
-        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+        slow = {item for item in items if item.get_closest_marker("slow")}
+        slow.update(_repeats([item for item in items if item not in slow]))
+        config.hook.pytest_deselected(items=list(slow))
+        items[:] = [item for item in items if item not in slow]
+
+
+def _repeats(items):
+    """The cases that the marker `quick_cases` leaves out. Those that stay are evenly spread."""
+    for _, group in groupby(items, lambda item: item.nodeid.partition("[")[0]):
+        cases = list(group)
+        if marker := cases[0].get_closest_marker("quick_cases"):
+            (count,) = marker.args
+            kept = {(number + 1) * len(cases) // count - 1 for number in range(count)}
+            yield from (case for index, case in enumerate(cases) if index not in kept)
 
 
 def sample(cases, *quick):

@@ -18,7 +18,7 @@ from ckptflow.cli.main import build_app
 from ckptflow.config.loading import load_settings
 from ckptflow.settings import Settings
 from tests.support import EXAMPLES, PROJECT, ckptflow
-from tests.watching.support import QUICK
+from tests.watching.support import path_to_the_command
 
 PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]
 COMMANDS = [name for name in build_app() if not name.startswith("-")]
@@ -34,11 +34,6 @@ kill() {{
     done
     command kill "$1"
 }}
-"""
-# Importing the suite is most of what a short job costs.
-JOBS_WITHOUT_THE_SUITE = f"""#!/bin/sh
-case $1 in exec|watch) exec {shlex.join(QUICK)} "$@";; esac
-exec {shlex.quote(str(Path(sys.executable).with_name("ckptflow")))} "$@"
 """
 
 
@@ -73,13 +68,8 @@ def not_printed(shown, output):
 def test_the_examples_run(page, tmp_path, thorough):
     shutil.copytree(EXAMPLES, "examples")
     ckptflow("run", "--direct", "examples")
-    programs = tmp_path / "bin"
-    if not thorough:
-        programs.mkdir()
-        (programs / "ckptflow").write_text(JOBS_WITHOUT_THE_SUITE)
-        (programs / "ckptflow").chmod(0o755)
     environment = os.environ | {
-        "PATH": f"{programs}:{Path(sys.executable).parent}:{os.environ['PATH']}",
+        "PATH": path_to_the_command(tmp_path, thorough),
         "PREFECT_HOME": str(tmp_path / "prefect"),
         "PREFECT_API_URL": "",
     }
@@ -107,6 +97,8 @@ def test_the_examples_run(page, tmp_path, thorough):
             assert load_settings("example.toml") != Settings(), code
         elif language == "python" and (script := re.match(r"# (\w+\.py)", code)):
             Path(script[1]).write_text(code)
+        elif language == "python" and "ckptflow.flows" in code and not thorough:
+            compile(code, page.name, "exec")  # it would start a Prefect server of its own
         elif language == "python":
             spawn(sys.executable, "-c", code)
         else:

@@ -125,6 +125,7 @@ def test_only_a_finished_and_archived_run_is_cleared(folder_archive, runs, tmp_p
 
 
 @pytest.mark.parametrize("name", REAL_RUNS)
+@pytest.mark.quick_cases(3)
 def test_a_cleared_run_comes_back(folder_archive, real_run, name):
     folder = real_run(name)
     latest = folder_archive("latest", folder, status=None)

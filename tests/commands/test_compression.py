@@ -85,6 +85,7 @@ def test_a_file_of_several_blocks_and_a_restore_that_goes_on(folder_archive, tun
 
 
 @pytest.mark.parametrize("name", sample(REAL_RUNS, "hf-trainer", "torch-dcp"))
+@pytest.mark.quick_cases(1)
 def test_real_runs_come_back_and_their_values_are_read_in_the_archive(
     folder_archive, real_run, name, monkeypatch
 ):
@@ -107,6 +108,7 @@ def test_real_runs_come_back_and_their_values_are_read_in_the_archive(
     assert contents("a") == contents("b") and folder_archive.keys("/_pieces/")
 
 
+@pytest.mark.quick_cases(1)
 def test_expiry_frees_what_only_the_expired_used_and_says_how_much(archive, tuner):
     written = archived_and_gone(archive, tuner, 10, 20, 30, 40)
     before = archive.store.list("runs/exp/_data/")
@@ -130,7 +132,7 @@ def test_killed_at_any_write(folder_archive, tuner, command, thorough):
     archived_and_gone(folder_archive, tuner, 10, 20, 30)
     tuner.save(*[40, 50] * (command != EXPIRE))
     shutil.copytree("archive", "before")
-    for number in itertools.count(0, 1 if thorough else 4):
+    for number in itertools.count(0, 1 if thorough else 7):
         shutil.rmtree("archive")
         shutil.copytree("before", "archive")
         if not was_killed(start(lambda: folder_archive(*command), die_at=number)):
@@ -269,7 +271,7 @@ def test_hosts_share_pieces_with_their_earlier_saves(folder_archive, tuner):
 
 
 def test_the_manuals_script_recovers_a_checkpoint(archive, tuner):
-    ((_, script),) = blocks(PROJECT / "docs/compression.md", "python")
+    ((_, script, _),) = blocks(PROJECT / "docs/compression.md", "python")
     tuner.base = (1 << 19) + 3
     archive("archive", tuner.save(10, 20).folder)
 

@@ -11,6 +11,7 @@ from tests.support import Archive, contents, flip_a_byte, names, safetensors
 STEPS = range(10, 70, 10)
 
 
+@pytest.mark.quick_cases(1)
 def test_prune_prints_its_plan_and_acts_only_with_apply(archive, trainer):
     archive.run(trainer.save(*STEPS).folder)
     shutil.copytree(trainer.path(10), trainer.folder / "checkpoint-10.backup")
@@ -58,6 +59,7 @@ def test_prune_refuses_an_archive_on_the_same_disk(folder_archive, trainer):
 
 
 @pytest.mark.parametrize("harm", ["flipped", "deleted", "manifest"])
+@pytest.mark.quick_cases(3)
 def test_what_the_archive_cannot_give_back_is_not_pruned(archive, trainer, harm):
     archive.run(trainer.save(10, 20, 30, 40).folder)
     [row] = archive.table("checkpoints", step=10)
@@ -114,6 +116,7 @@ def test_a_store_without_locks_is_reported_and_nothing_is_deleted(proxy, trainer
     assert archive.stored_names() == names(*trainer.steps) == names(*STEPS)
 
 
+@pytest.mark.quick_cases(1)
 def test_expire_spares_the_disk_and_pins_and_survives_a_rebuild(archive, trainer):
     archive.run(trainer.save(*STEPS).folder)
     archive("pin", "exp", "--step", 20)
@@ -147,6 +150,7 @@ def test_expire_does_not_trust_a_newest_version_that_is_gone(folder_archive, tra
     assert folder_archive.stored_names() == names(20, 30, 40)
 
 
+@pytest.mark.quick_cases(1)
 def test_policies_are_the_last_stage_of_a_pass(archive, trainer, tmp_path):
     (tmp_path / "ckptflow.toml").write_text(
         'allow_same_disk = true\n[sources.a]\npath = "ex*"\nprune = { keep_last = 3 }\n'

@@ -51,6 +51,7 @@ def kinds(archive):
 
 
 @pytest.mark.parametrize("name", HEALTH_RUNS)
+@pytest.mark.quick_cases(5)
 def test_runs_of_real_trainers(folder_archive, shared, tmp_path, name):
     expected = json.loads((shared / "health/expected.json").read_text())[name]
     with tarfile.open(shared / f"health/{name}.tar.gz") as tar:
@@ -119,6 +120,7 @@ def test_values_that_nobody_has_read(folder_archive, diverged):
 
 
 @pytest.mark.parametrize("first", ["verify", "resume", "expire", "prune"])
+@pytest.mark.quick_cases(4)
 def test_saves_that_were_archived_without_their_values(
     folder_archive, diverged, monkeypatch, first
 ):

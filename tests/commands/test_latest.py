@@ -45,6 +45,7 @@ def expectation(shared, name):
 
 
 @pytest.mark.parametrize("name", REAL_RUNS)
+@pytest.mark.quick_cases(4)
 def test_the_latest_survives_any_copy(real_run, shared, tmp_path, name):
     original, (_, latest) = real_run(name), expectation(shared, name)
     subprocess.run(["cp", "-r", original, tmp_path / "copy"], check=True)
@@ -60,6 +61,7 @@ def test_the_latest_survives_any_copy(real_run, shared, tmp_path, name):
 
 
 @pytest.mark.parametrize("name", REAL_RUNS)
+@pytest.mark.quick_cases(5)
 def test_damage_to_the_latest_falls_back_to_the_save_before(real_run, shared, name):
     folder, (expected, latest) = real_run(name), expectation(shared, name)
     patterns, before = NEEDED[name]

@@ -31,6 +31,7 @@ SHAPES = ("hf-trainer", "tf-manager", "orbax")  # folders, bundles of files, and
     + [pytest.param("s3", n, marks=() if n in SHAPES else pytest.mark.slow) for n in REAL_RUNS],
     indirect=["location"],
 )
+@pytest.mark.quick_cases(5)
 def test_every_real_run_comes_back_identical(archive, real_run, shared, tmp_path, name):
     source = real_run(name)
     original, latest = contents(source), ckptflow("latest", source).path.relative_to(source)
@@ -264,6 +265,7 @@ def test_glacier_is_thawed_first(moto_location, moto_server, trainer):
 
 
 @pytest.mark.parametrize("name", REAL_RUNS)
+@pytest.mark.quick_cases(4)
 def test_weights_only_leaves_what_loads(folder_archive, real_run, name):
     folder_archive.run(real_run(name))
 

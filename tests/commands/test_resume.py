@@ -4,15 +4,14 @@ import os
 import shutil
 import signal
 import subprocess
-import sys
 import threading
-from pathlib import Path
 
 import pytest
 
 from tests.minio import free_port
 from tests.shortcuts import sample
 from tests.support import EXAMPLES, Archive, ckptflow, contents, names, torch_file
+from tests.watching.support import path_to_the_command
 
 
 def test_a_run_that_never_saved_prints_nothing(archive):
@@ -137,13 +136,13 @@ if os.environ.get("FATE") == "preempted":
 
 
 @pytest.mark.parametrize("script", sample(["slurm.sbatch", "spot-instance.sh"], "slurm.sbatch"))
-def test_a_job_survives_its_machine(s3_location, tmp_path, script):
+def test_a_job_survives_its_machine(s3_location, tmp_path, script, thorough):
     (tmp_path / "train.py").write_text(TRAIN)
-    out = tmp_path / "scratch/my output"
+    out, path = tmp_path / "scratch/my output", path_to_the_command(tmp_path, thorough)
 
     def job(**variables):
         environment = os.environ | {
-            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+            "PATH": path,
             "PYTHONPATH": str(EXAMPLES.parent),
             "CKPTFLOW_ARCHIVE": s3_location,
             "OUT": str(out),

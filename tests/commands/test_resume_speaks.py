@@ -110,6 +110,7 @@ def test_a_save_that_is_being_written_is_not_moved(folder_archive, trainer, monk
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize("can_lock", [True, False])
+@pytest.mark.quick_cases(1)
 def test_eight_ranks_at_once(archive, tmp_path, monkeypatch, can_lock):
     trainer = Trainer(tmp_path / "exp", size=1 << 20).save(10, 20)
     archive("archive", trainer.folder)

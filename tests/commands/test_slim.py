@@ -82,6 +82,7 @@ def test_a_whole_copy_that_turns_up_is_archived_before_it_is_pruned(folder_archi
     assert folder_archive("resume", "new", "--name", "exp").path.name == "checkpoint-30"
 
 
+@pytest.mark.quick_cases(1)
 def test_as_a_policy(archive, trainer):
     Path("ckptflow.toml").write_text(
         "allow_same_disk = true\n[prune]\nkeep_last = 2\n[slim]\nkeep_full = 3"
@@ -93,13 +94,14 @@ def test_as_a_policy(archive, trainer):
     assert "--keep-full must be" in archive("slim", "exp", "--keep-full", 0, status=2).err
 
 
+@pytest.mark.quick_cases(1)
 def test_killed_at_any_write(folder_archive, tuner, thorough):
     folder_archive("archive", tuner.save(10, 20, 30, 40).folder)
     tuner.remove(10, 20)
     folder_archive("archive", "exp")
     shutil.copytree("archive", "before")
     expire = ("expire", "exp", "--keep-last", 3, "--apply")
-    for number in itertools.count(0, 1 if thorough else 5):
+    for number in itertools.count(0, 1 if thorough else 7):
         for commands in ([SLIM], [expire, SLIM]):
             shutil.rmtree("archive")
             shutil.copytree("before", "archive")
@@ -149,6 +151,7 @@ def test_what_is_left_of_real_saves_is_what_weights_only_brings(folder_archive, 
     folder_archive("verify", "--deep")
 
 
+@pytest.mark.slow
 def test_a_slimming_that_wakes_late_does_not_undo_anothers(s3, proxy, trainer):  # noqa: F811
     s3("archive", trainer.save(10, 20, 30).folder)
     trainer.remove(10)

@@ -22,6 +22,7 @@ HOUR, DAY, YEAR = 3600, 86400, 365 * 86400
 
 @pytest.mark.parametrize("command", [("archive",), ("run", "--direct")])
 @pytest.mark.parametrize(("first", "second"), [(DAY, -DAY), (-2 * HOUR, -5 * HOUR)])
+@pytest.mark.quick_cases(2)
 def test_the_next_node_has_another_clock(hosts, folder_archive, tmp_path, command, first, second):
     Trainer(tmp_path / "a", clock=time.time() + first).save(100, 200, 300)
     hosts("a", *command, "a", "--name", "exp")
@@ -42,6 +43,7 @@ def test_the_next_node_has_another_clock(hosts, folder_archive, tmp_path, comman
 @pytest.mark.parametrize("seen_first", [False, True])
 @pytest.mark.parametrize("step", [200, 300])
 @pytest.mark.parametrize("file", ["", "model.safetensors"])
+@pytest.mark.quick_cases(3)
 def test_one_mtime_a_year_ahead(folder_archive, trainer, seen_first, step, file):
     backdate(trainer.save(100, 200, 300).path(step, file), time.time() + YEAR)
     if seen_first:

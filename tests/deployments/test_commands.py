@@ -74,6 +74,7 @@ def test_bad_input_gives_one_message_and_opens_no_database(tmp_path, minio_locat
     assert not (tmp_path / "home/prefect.db").exists()
 
 
+@pytest.mark.slow
 def test_runs_at_once_on_a_fresh_home_are_quiet_and_leave_no_server(start):
     runs = [start(*PROGRAM, "run", EXAMPLES, "--json") for _ in range(2)]
     families = [eventually(lambda run=run: run.family()[1:], "the server") for run in runs]

@@ -236,6 +236,7 @@ def test_each_archived_save_is_an_event_whoever_uploaded_it(api, flows, archive,
     assert {(each["run"], each["uri"]) for each in payloads()} == {("exp", uri) for uri in uris}
 
 
+@pytest.mark.slow
 def test_a_stall_on_a_newer_save_is_a_new_finding(api, archive, hooked, trainer):
     from ckptflow.cli.with_prefect import run_with_prefect
     from ckptflow.config.loading import load_settings
@@ -305,6 +306,7 @@ def test_an_idle_pass_reads_no_checkpoint_and_still_notices_a_stall(api, flows, 
     assert (table.stat().st_ino, table.stat().st_mtime_ns) == (written.st_ino, written.st_mtime_ns)
 
 
+@pytest.mark.slow
 def test_deploying_again_follows_the_config(api, hooked, monkeypatch):
     def deployed():
         found = api.post("/deployments/filter", deployments={"name": {"like_": "again-"}})

@@ -55,6 +55,7 @@ def simulate(rng):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.quick_cases(1)
 def test_precision_and_recall(seed):
     rng = random.Random(seed)
     simulated = [simulate(rng) for _ in range(400)]

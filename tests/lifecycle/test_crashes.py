@@ -111,7 +111,7 @@ def recover(scene):
 
 def test_a_crash_at_every_write(scene, thorough):
     # Primes, so that the sample does not fall in step with the writes that each file repeats.
-    stride = 1 if thorough else 11 if scene.is_on_s3 else 5
+    stride = 1 if thorough else 17 if scene.is_on_s3 else 7
     for number in itertools.count(step=stride):
         scene.reset()
         if not was_killed(start(scene.make_a_pass, die_at=number)):
@@ -120,6 +120,7 @@ def test_a_crash_at_every_write(scene, thorough):
     assert number - stride >= 40  # the last write that it died at
 
 
+@pytest.mark.quick_cases(1)
 def test_kills_at_random_moments(scene, thorough):
     rng = random.Random(1)
     scene.reset()

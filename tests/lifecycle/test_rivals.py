@@ -112,6 +112,7 @@ def test_data_stays_while_its_manifest_may_yet_land(proxy, s3, trainer, monkeypa
 @pytest.mark.parametrize(
     "request_", [("PUT", r"\.claim"), ("PUT", "/expired/"), ("DELETE", "/manifests/")], ids="-".join
 )
+@pytest.mark.quick_cases(2)
 def test_a_pin_beats_an_expiry_that_lost_its_lease(proxy, s3, trainer, request_, fate):
     original = with_one_to_expire(s3, trainer)
     sweeper, gate = stopped_at(proxy, s3, *request_, *EXPIRE, host="a")

@@ -117,6 +117,7 @@ class World:
 
 
 @pytest.mark.parametrize("seed", sample(range(3), 0))
+@pytest.mark.quick_cases(1)
 def test_nothing_is_deleted_that_was_not_restorable(archive, tmp_path, seed):
     on_s3 = archive.location.startswith("s3:")
     world = World(archive, tmp_path / "exp", seed + 100 * on_s3)

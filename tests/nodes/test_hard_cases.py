@@ -44,6 +44,7 @@ def restored(cluster, *flags):
         (support.one_model_in_a_folder, ["model_rank0.pt"]),
     ],
 )
+@pytest.mark.quick_cases(2)
 def test_more_layouts(folder_archive, layout, foreign):
     cluster = Cluster(folder_archive, layout, nodes=3).save(10, 20)
     [row, *_] = ckptflow("check", cluster.disks[1], "--json", status=None).json["checkpoints"]
@@ -96,6 +97,7 @@ def test_from_the_second_such_save_on_fewer_ranks_are_meant(folder_archive, layo
 
 @pytest.mark.parametrize("layout", [*PER_RANK, deepspeed])
 @pytest.mark.parametrize(("before", "after"), [(3, 2), (2, 3)])
+@pytest.mark.quick_cases(2)
 def test_another_number_of_hosts(folder_archive, layout, before, after):
     old = Cluster(folder_archive, layout, before).save(10)
     old.on_all("archive")
@@ -149,6 +151,7 @@ def test_a_host_writes_the_same_bytes_in_the_next_attempt(folder_archive, order)
 
 
 @pytest.mark.parametrize("layout", [deepspeed, support.distributed_megatron])
+@pytest.mark.quick_cases(1)
 def test_a_save_over_the_one_that_was_resumed_from(folder_archive, layout):
     """Host 1 still has the files of host 0 that `resume` brought."""
     cluster = Cluster(folder_archive, layout).save(10)
@@ -204,7 +207,7 @@ def test_two_folders_under_one_number_do_not_write_over_each_other(folder_archiv
 
 def test_after_a_refusal_the_advice_works(folder_archive):
     cluster = Cluster(folder_archive).save(10)
-    assert "archive --node" in cluster(0, "resume", status=3).err
+    assert "--node 0/2" in cluster(0, "resume", status=3).err
 
     cluster.on_all("archive")
 

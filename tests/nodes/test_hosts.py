@@ -63,6 +63,7 @@ def test_without_node_a_real_part_is_not_complete(dcp, node):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.quick_cases(3)
 def test_a_jobs_life(folder_archive, layout):
     a_jobs_life(folder_archive, layout)
 

@@ -168,6 +168,7 @@ def test_odd_histories_are_drawn(browser, report, folder):
     assert not re.search(r"\b(None|nan|inf)\b", path.read_text())
 
 
+@pytest.mark.slow
 def test_100_000_checkpoints_fit_and_every_finding_is_counted(report, folder):
     steps = [index % 40 for index in range(100_000)]
     versions = saves(steps, [600.0 + index % 97 for index in range(99_999)])

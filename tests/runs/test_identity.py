@@ -91,6 +91,7 @@ def test_a_copy_of_a_folder_that_is_still_there_is_a_run_of_its_own(folder_archi
 
 @pytest.mark.parametrize("skew", [30, -86400])
 @pytest.mark.parametrize("start", ["apart", "from one save"])
+@pytest.mark.quick_cases(2)
 def test_two_live_jobs_with_one_name(hosts, folder_archive, tmp_path, start, skew):
     a = Trainer(tmp_path / "a").save(10)
     b = Trainer(tmp_path / "b", seed=1, clock=a.clock + skew)
@@ -140,6 +141,7 @@ def test_a_shared_folder_that_is_requeued_on_three_nodes(hosts, folder_archive, 
 
 
 @pytest.mark.parametrize("lost", [["runs.json"], ["ckptflow.json"], ["runs.json", "ckptflow.json"]])
+@pytest.mark.quick_cases(3)
 def test_the_list_of_runs_is_recovered(archive, trainer, tmp_path, lost):
     archive("archive", trainer.save(10, 20).folder, "--name", "big model")
     shutil.rmtree(trainer.folder)

@@ -50,6 +50,7 @@ def test_the_whole_cycle(play, monkeypatch, name):
 
 
 @pytest.mark.parametrize("name", sample(PROVIDERS, "gcs", "ceph"))
+@pytest.mark.quick_cases(1)
 def test_eight_writers_at_once(play, name):
     play(name)
     cycle.eight_writers()

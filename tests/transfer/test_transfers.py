@@ -119,6 +119,7 @@ def test_closing_stops_the_work(location):
 
 
 @pytest.mark.parametrize("size", [LARGE, LARGE - 100, BLOCK + 5])
+@pytest.mark.quick_cases(6)
 def test_an_upload_resumes_rightly_when_the_file_is_another_by_now(store, size):
     old = content(LARGE)
     interrupt(store, source("model", old))
@@ -129,6 +130,7 @@ def test_an_upload_resumes_rightly_when_the_file_is_another_by_now(store, size):
 
 
 @each_size
+@pytest.mark.quick_cases(6)
 def test_a_finished_object_of_other_bytes_is_not_taken_for_the_file(store, size):
     send(store, source("model", content(size)))
     send(store, source("model", content(size, 1), resume=True))

@@ -1,7 +1,10 @@
 """ckptflow as a process of its own, and a job that does what its script says."""
 
 import json
+import os
+import shlex
 import sys
+from pathlib import Path
 
 from tests.support import PROJECT
 
@@ -32,3 +35,18 @@ def stored(archive):
     """The steps that have a manifest, in the order in which they got it."""
     manifests = [json.loads(archive.store.get(key)) for key in archive.keys("/manifests/")]
     return [each["step"] for each in sorted(manifests, key=lambda each: each["archived_at"])]
+
+
+def path_to_the_command(folder, thorough):
+    """A PATH. Unless `thorough`, jobs run without the suite, whose import is most of their cost."""
+    installed, programs = Path(sys.executable).parent, folder / "bin"
+    if not thorough:
+        programs.mkdir()
+        (programs / "ckptflow").write_text(
+            f"""#!/bin/sh
+case $1 in exec|watch) exec {shlex.join(QUICK)} "$@";; esac
+exec {shlex.quote(str(installed / "ckptflow"))} "$@"
+"""
+        )
+        (programs / "ckptflow").chmod(0o755)
+    return f"{programs}:{installed}:{os.environ['PATH']}"
