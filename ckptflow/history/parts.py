@@ -85,12 +85,19 @@ def lacking_a_part(versions: Sequence[Version], available: Callable[[Version], b
                 part.save.series
                 for part in at_step
                 if part.status == "complete" and available(part)
+                if part.save.series not in cut_short or _may_stand_in(part, version)
+                if version.save.series not in cut_short or _may_stand_in(version, part)
                 if part.attempt == version.attempt or not (before and _is_older(part, before[-1]))
             }
             usual = set.intersection(*had) if had else set()
             if (usual | cut_short) - has - {version.save.series}:
                 lacking.add(version.id)
     return lacking
+
+
+def _may_stand_in(whole: Version, beside: Version) -> bool:
+    """For a part that is cut short on disk, unless the save that was cut short wrote `beside`."""
+    return beside.has_manifest or (beside.arrival or 0) <= (whole.arrival or 0)
 
 
 def is_regular(version: Version) -> bool:

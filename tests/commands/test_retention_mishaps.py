@@ -85,6 +85,17 @@ def test_a_save_in_parts_stays_whole(folder_archive, tmp_path):
     assert "generator_500.pt" in resumed.err
 
 
+def test_an_archived_part_is_not_paired_with_one_of_a_later_try(folder_archive, tmp_path):
+    save_gan(tmp_path / "exp", 100)
+    save_gan(tmp_path / "exp", 200, parts=["discriminator"])
+    folder_archive("archive", "exp", status=None)
+    save_gan(tmp_path / "exp", 200, 0.3, parts=["generator"])
+    (tmp_path / "exp/discriminator_200.pt").write_bytes(b"PK\x03\x04 cut short")
+    backdate(tmp_path / "exp/discriminator_200.pt", LONG_AGO + 2100)
+
+    assert folder_archive("resume", "exp").path.stem.endswith("_100")
+
+
 def test_keep_every_leaves_one_in_every_stride(folder_archive, trainer):
     steps = [*range(1000, 10_001, 500), *range(10_700, 15_000, 500)]
     folder_archive("archive", trainer.save(*steps).folder)
