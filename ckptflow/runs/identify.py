@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from hashlib import blake2b
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -39,6 +39,7 @@ class _Look(NamedTuple):
     strangers: Collection[str] = ()  # the writers that are other directories than this
     broken: Collection[tuple[FileEntry, ...]] = ()  # the files of saves that were found broken
     in_place: bool = False
+    by_name: Mapping[str, Sequence[Version]] = {}
 
 
 def view_disk(
@@ -63,8 +64,8 @@ def view_disk(
     known = {row.id: row for row in rows}
     strangers = {row.writer for row in known.values()} - own - {""} if reports else set()
     broken = {row.save.files for row in known.values() if row.status == "broken"}
-    look = _Look(scan, now, ledger, reserved, deep, strangers, broken, in_place)
     by_name = _by_name(known.values())
+    look = _Look(scan, now, ledger, reserved, deep, strangers, broken, in_place, by_name)
     saves = []
     amended: dict[str, str] = {}
     for save in scan.saves:
@@ -213,7 +214,9 @@ def _find_version(
         relatives = others[: -_VERSIONS_COMPARED - 1 : -1]
         first = next((row for row in relatives if is_same_save(scan, save, row, ledger)), None)
         if not first:
-            torn = torn_overwrite(scan, save, archived, ledger, look.now, broken=look.broken)
+            torn = torn_overwrite(
+                scan, save, archived, ledger, look.now, broken=look.broken, by_name=look.by_name
+            )
             save = save._replace(problems=(torn,)) if torn else save
         if is_uri(scan.root) and is_partly_replaced(save, earlier):
             stale = None if save.problems else left_from_another_step(save, earlier)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from itertools import pairwise
 from operator import attrgetter
 from typing import TYPE_CHECKING
@@ -32,11 +32,16 @@ def torn_overwrite(
     now: float,
     *,
     broken: Container[tuple[FileEntry, ...]],
+    by_name: Mapping[str, Sequence[Version]],
 ) -> Problem | None:
+    def is_torn(sibling: Save) -> bool:
+        own = [row for row in by_name.get(sibling.name, ()) if row.has_manifest]
+        return _against_archived(scan, sibling, own, ledger) is not None
+
     cause = (
         _against_archived(scan, save, archived, ledger)
         or _old_weights_with_new_state(scan, save, archived, ledger)
-        or _by_mtimes(scan, save, now, broken)
+        or _by_mtimes(scan, save, now, broken, is_torn)
     )
     return Problem("corrupt", cause) if cause else None
 
@@ -131,7 +136,11 @@ def _old_weights_with_new_state(
 
 
 def _by_mtimes(
-    scan: RunScan, save: Save, now: float, broken: Container[tuple[FileEntry, ...]]
+    scan: RunScan,
+    save: Save,
+    now: float,
+    broken: Container[tuple[FileEntry, ...]],
+    is_torn: Callable[[Save], bool],
 ) -> str | None:
     """With nothing archived to compare, mtimes tell, unless a copy may have left them so."""
     in_bucket = is_uri(scan.root)
@@ -142,6 +151,7 @@ def _by_mtimes(
     siblings = [each for each in scan.saves if each.series == save.series and not each.listed]
     siblings = [each for each in siblings if each.name != save.name and not each.problems]
     siblings = [each for each in siblings if each.files not in broken][-_SIBLINGS_COMPARED:]
+    siblings = [each for each in siblings if not is_torn(each)]
     # A sibling whose late weights have another size was cut short itself.
     others = (_late_weights(each, now, in_bucket) for each in siblings)
     alike = sum(file is not None and file.size == late.size for file in others)
