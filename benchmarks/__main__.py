@@ -21,7 +21,7 @@ BENCHMARKS = {
         *(commands.latest, commands.query, commands.first_pass, commands.nothing_new),
         commands.flow,
         *(compression.stored, compression.compressed, compression.link),
-        health.values,
+        *(health.values, health.values_bf16),
         *(histories.long_history, histories.idle_requests),
         watching.watch,
     )
