@@ -53,6 +53,11 @@ def arrange(versions: Iterable[Version], occasion: Occasion | None = None) -> tu
     return tuple(arranged)
 
 
+def is_plainly_earlier(a: Version, b: Version) -> bool:
+    """Whether steps and times both say so."""
+    return bool(_step_vote(b, a) and _time_vote(b, a, math.inf))
+
+
 def name_numbers(version: Version) -> list[int]:
     return [int(number) for number in re.findall("[0-9]{1,18}", version.name)]
 

@@ -11,6 +11,7 @@ from ckptflow.archive.manifest import Manifest
 from ckptflow.archive.records import DAMAGED, EXPIRED, MANIFESTS, SLIMMED, VALUES
 from ckptflow.errors import DamagedObjectError, LockError, TransientStoreError
 from ckptflow.history.latest import is_newer
+from ckptflow.history.order import is_plainly_earlier
 from ckptflow.lifecycle.backlog import manifest_to_repair
 from ckptflow.lifecycle.turns import CHUNK, REST_SECONDS, TURN_SECONDS, take_back_if_swept
 from ckptflow.model.versions import Version
@@ -46,7 +47,7 @@ class Committer:
         self._claim = claim
         self._prepare: Callable[[RunState, Lock], RunState] | None = prepare
         self._repairs = set(state.ledger.names(MANIFESTS))
-        self._unstored = {row.id: row for row in state.history.versions if not row.has_manifest}
+        self._seen = {row.id: row for row in state.history.versions if row.status == "complete"}
         self._ready: list[_Upload] = []
         self._due = -math.inf
         self._seen_at = uptime()
@@ -56,7 +57,6 @@ class Committer:
         if not self._ready:
             self._due = max(self._due, time.monotonic() + _LINGER)
         self._ready.append(_Upload(row, objects))
-        self._unstored.pop(row.id, None)
 
     def tick(self) -> None:
         self._claim.keep_alive()
@@ -102,7 +102,9 @@ class Committer:
         # The listing grows with the run. Turns of one length would make the whole quadratic.
         now = time.monotonic()
         deadline = now + min(max(TURN_SECONDS, now - began), _LONGEST_TURN)
+        theirs = self._stored_by_others()
         while self._ready and time.monotonic() < deadline:
+            self._number_like(theirs, self._ready[:CHUNK])
             self._commit(self._ready[:CHUNK], lock, look)
             del self._ready[:CHUNK]
 
@@ -111,7 +113,6 @@ class Committer:
         # A release that knows no claims sweeps what it failed to upload itself.
         objects = [stored for each in uploads for stored in each.objects]
         absent = absent_keys(ledger.store, objects) if look else set()
-        self._number_like_the_others(uploads)
         lock.check()
         try:
             sound = in_parallel(partial(self._write_manifest, absent), uploads)
@@ -134,20 +135,26 @@ class Committer:
         uploading = self._claim.record.uploading
         self._claim.note(uploading={v: sent for v, sent in uploading.items() if v not in ids})
 
-    def _number_like_the_others(self, uploads: list[_Upload]) -> None:
-        """Two processes count one sighting differently, which must not reorder the saves in it."""
-        ledger = self.state.ledger
-        theirs = [row for row in self._unstored.values() if ledger.has(MANIFESTS, row.id)]
-        manifests = in_parallel(ledger.try_manifest, [row.id for row in theirs])
+    def _stored_by_others(self) -> list[Version]:
+        """Since the saves were put in order."""
+        ledger, own = self.state.ledger, {row.id for row in self.stored}
+        new = [v for v in ledger.names(MANIFESTS) if v not in self._repairs and v not in own]
+        manifests = in_parallel(ledger.try_manifest, new)
+        return [each.version for each in manifests if isinstance(each, Manifest)]
+
+    def _number_like(self, theirs: Sequence[Version], uploads: list[_Upload]) -> None:
+        """Processes count arrivals apart, which must not reorder the saves of one folder."""
         for upload in uploads:
             row, earlier, later = upload.row, list[int](), list[int]()
-            for other, manifest in zip(theirs, manifests, strict=True):
+            for other in theirs:
+                if not other.arrival or other.writer != row.writer or other.id == row.id:
+                    continue
                 is_in_line = other.save.series == row.save.series and not row.outvoted
-                is_together = other.writer == row.writer and (
-                    is_in_line or other.arrival == row.arrival
-                )
-                if is_together and isinstance(manifest, Manifest) and manifest.version.arrival:
-                    (later if is_newer(other, row) else earlier).append(manifest.version.arrival)
+                if seen := self._seen.get(other.id):
+                    if is_in_line or seen.arrival == row.arrival:
+                        (later if is_newer(seen, row) else earlier).append(other.arrival)
+                elif is_in_line:  # it came after this process's scan, or was gone before it
+                    (earlier if is_plainly_earlier(other, row) else later).append(other.arrival)
             if earlier or later:
                 upload.row = row._replace(arrival=min([max([row.arrival or 0, *earlier]), *later]))
 

@@ -220,6 +220,30 @@ def test_two_processes_send_one_version_at_once(archive, tmp_path):
     assert archive.keys("/intents/") == []
 
 
+@pytest.mark.parametrize("stale_ends_first", [False, True])
+def test_a_scan_that_waited_for_the_store_reorders_nothing(proxy, s3, trainer, stale_ends_first):
+    def send_only_the_newest():
+        backlog_of = archiving.backlog_of
+        archiving.backlog_of = lambda state: [v for v in backlog_of(state) if v.save.step == 20]
+
+    trainer.save(10)
+    stale, scanned = stopped_at(proxy, s3, "GET", "ckptflow.json", "archive", "exp")
+    trainer.save(20)
+    fresh = stopped_at(
+        proxy, s3, "PUT", "checkpoint-20/model", "archive", "exp", prepare=send_only_the_newest
+    )
+    sending = proxy.hold(1, method="PUT", match="checkpoint-10/model")
+    scanned.opened.set()
+    assert sending.reached.wait(60)
+
+    for rival, gate in [fresh, (stale, sending)][:: -1 if stale_ends_first else 1]:
+        gate.opened.set()
+        assert rival.result().status == 0
+
+    assert manifests(s3) == names(10, 20)
+    assert s3("resume", "elsewhere", "--name", "exp").path.name == "checkpoint-20"
+
+
 def test_a_file_that_an_older_release_cleared_away_is_sent_again(
     folder_archive, trainer, monkeypatch
 ):
