@@ -12,12 +12,16 @@ from typing import NamedTuple
 # A process inherits its parent's peak memory, so commands start from this small one.
 _LAUNCHER = """
 import json, os, sys, time
-began = time.perf_counter()
+def busy():
+    user, nice, system, _, _, irq, soft = map(int, open("/proc/stat").readline().split()[1:8])
+    return (user + nice + system + irq + soft) / os.sysconf("SC_CLK_TCK")
+before, began = busy(), time.perf_counter()
 quiet = [(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)]
 pid = os.posix_spawnp("sh", ["sh", "-c", sys.argv[1]], os.environ, file_actions=quiet)
 _, status, usage = os.wait4(pid, 0)
 wall = time.perf_counter() - began
-print(json.dumps([status, wall, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024]))
+cpu = usage.ru_utime + usage.ru_stime
+print(json.dumps([status, wall, cpu, usage.ru_maxrss / 1024, max(0, busy() - before - cpu)]))
 """
 
 
@@ -25,6 +29,7 @@ class Cost(NamedTuple):
     wall: float
     cpu: float  # of the client alone
     memory: float  # MiB at the peak
+    other_cpu: float  # of the rest of the machine, which is mostly the server
 
 
 @dataclass
@@ -71,9 +76,11 @@ def _median(runs: list[Cost]) -> Cost:
 def _print(title: str, costs: dict[str, list[Cost]]) -> None:
     """A ratio is taken within each round, since the machine's speed drifts between them."""
     first = next(iter(costs.values()))
-    print(f"\n{title}\n  {'':30}{'wall s':>24}{'CPU s':>8}{'MiB':>7}   wall, first / this")
+    heads = f"{'wall s':>24}{'CPU s':>8}{'server':>8}{'MiB':>7}"
+    print(f"\n{title}\n  {'':30}{heads}   wall, first / this")
     for name, runs in costs.items():
         walls, median = spread([run.wall for run in runs]), _median(runs)
         ratios = [ours.wall / theirs.wall for ours, theirs in zip(first, runs, strict=True)]
         against = "" if runs is first else f"   {spread(ratios)}"
-        print(f"  {name:30}{walls:>24}{median.cpu:8.2f}{median.memory:7.0f}{against}", flush=True)
+        used = f"{median.cpu:8.2f}{median.other_cpu:8.2f}{median.memory:7.0f}"
+        print(f"  {name:30}{walls:>24}{used}{against}", flush=True)

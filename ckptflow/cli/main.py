@@ -96,6 +96,9 @@ def execute(arguments: Sequence[str]) -> int:
 def main() -> None:
     # Long histories are millions of objects without cycles, which the collector would keep walking.
     gc.set_threshold(100_000, 50, 100)
+    # Or importing numpy starts a thread for each core, which spins for a while beside the training.
+    # It stays out of `os.environ`, which is what the user's commands get.
+    os.putenv("OPENBLAS_NUM_THREADS", "1")
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace" if stream.isatty() else "surrogateescape")

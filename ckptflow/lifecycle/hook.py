@@ -1,5 +1,6 @@
 """Runs the `on_archived` command."""
 
+import os
 import re
 import subprocess
 from collections.abc import Sequence
@@ -50,6 +51,7 @@ def _status_of(words: Sequence[str]) -> int:
     try:
         status = subprocess.call(
             words,
+            env=os.environ,  # without what this process has set for its own libraries
             stdin=subprocess.DEVNULL,
             stdout=_STANDARD_ERROR,
             timeout=TIME_LIMIT,

@@ -94,6 +94,19 @@ def test_a_save_that_cannot_be_checked_is_stored_once_the_job_has_succeeded(arch
     assert (execute(job(script), "--fresh").returncode, stored(archive)) == (0, [5])
 
 
+@pytest.mark.parametrize("threads", [None, "7"])
+def test_the_job_and_the_hook_get_the_users_thread_count(monkeypatch, threads):
+    monkeypatch.delenv("OPENBLAS_NUM_THREADS", raising=False)
+    if threads:
+        monkeypatch.setenv("OPENBLAS_NUM_THREADS", threads)
+    hook = ["sh", "-c", "echo ${OPENBLAS_NUM_THREADS-None} > hooked"]
+    Path("ckptflow.toml").write_text(f"on_archived = {json.dumps(hook)}")
+
+    done = execute(job("save(10); print(os.environ.get('OPENBLAS_NUM_THREADS'))"))
+
+    assert done.stdout == Path("hooked").read_text() == f"{threads}\n"
+
+
 def test_the_command_is_not_started_if_resume_fails():
     save(10, missing=5)
 
