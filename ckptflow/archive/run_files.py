@@ -1,9 +1,11 @@
 """A run's configs, tokenizers and other small files, stored again whenever they change.
 
 Those of the run's own folder and those around it have records of their own, since only a scan
-from further up sees the latter.
+from further up sees the latter. A record's name says after which arrival it was made, and whether
+the folder held a save then. That ties it to a job and an attempt without a clock.
 """
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -13,10 +15,11 @@ from msgspec import Meta
 
 from ckptflow.archive.layout import run_prefix, short_hash
 from ckptflow.archive.ledger import Ledger
-from ckptflow.archive.records import Count, Kind, Number, Record, Text, require_inside
+from ckptflow.archive.records import MANIFESTS, Count, Kind, Number, Record, Text, require_inside
+from ckptflow.archive.view import read_reports
 from ckptflow.errors import DamagedObjectError
 from ckptflow.model.saves import FileEntry
-from ckptflow.model.versions import Place
+from ckptflow.model.versions import Place, Version
 from ckptflow.scan.result import RunScan
 from ckptflow.scan.run_files import LeftOut
 from ckptflow.stores.base import Lock
@@ -47,11 +50,12 @@ class RunFilesRecord(Record, frozen=True):
         require_inside(self.below or "run")
 
 
-# Numbered, and only the newest counts.
+# Numbered. Of those that were made during an attempt, only the newest counts.
 OWN_FILES = Kind("files", RunFilesRecord)
 OUTER_FILES = Kind("outer-files", RunFilesRecord)
 LEFT_OUT = Kind("left-out", list[LeftOutRecord])
 _Batch = tuple[Kind[RunFilesRecord], str, list[FileEntry]]  # with the record's name
+_OCCASION = re.compile(r"-(?P<how>with|after)(?P<seen>\d+)")
 
 
 def _hash(data: bytes) -> str:
@@ -105,6 +109,8 @@ def archive_batch(
     """Files are sent before the `turn` under the run's lock, in which none can be tidied away."""
     kind, name, files = batch
     record = _store_files(ledger, scan, files, anew)
+    folder, _, stamp = name.rpartition("-")
+    name = f"{folder}-{_occasion(ledger, scan, folder)}-{stamp}"
     with turn as lock:
         stored = ledger.store.list(files_prefix(ledger))
         if any(key_of(ledger, file) not in stored for file in record.files):
@@ -112,6 +118,15 @@ def archive_batch(
         ledger.list_again(kind)
         lock.check()
         ledger.append(kind, name, record)
+
+
+def _occasion(ledger: Ledger, scan: RunScan, folder: str) -> str:
+    """A save that is not archived may be the next job's first, so it does not count."""
+    reports = read_reports(ledger)
+    own = [each for each in reports if folder.startswith(short_hash(*each.place, size=4))]
+    has_save = any(ledger.has(MANIFESTS, v) for each in own for v in each.versions)
+    how = "with" if (has_save if own else scan.saves) else "after"
+    return f"{how}{max((each.seen for each in reports), default=0)}"
 
 
 def _store_files(
@@ -150,12 +165,45 @@ def noted_left_out(ledger: Ledger) -> list[LeftOut] | None:
     return None if records is None else [LeftOut(r.path, r.why, r.files, r.size) for r in records]
 
 
-def in_force(ledger: Ledger) -> list[tuple[Kind[RunFilesRecord], str]]:
-    """Oldest first. A pass from further down does not see all that an earlier one stored."""
-    outer = ledger.names(OUTER_FILES)
+def folder_of(name: str) -> str:
+    """Of a record, with how far up it looked."""
+    return _OCCASION.sub("", name[9:].rpartition("-")[0])
+
+
+def in_force(
+    ledger: Ledger, save: Version | None = None, versions: Sequence[Version] = ()
+) -> list[tuple[Kind[RunFilesRecord], str]]:
+    """Oldest first. A pass from further down does not see all that an earlier one stored.
+
+    With a `save` and the run's `versions`, those of its attempt, if there are any.
+    """
+    own, outer = ledger.names(OWN_FILES), ledger.names(OUTER_FILES)
+    if save:
+        own, outer = (_of_attempt(names, save, versions) or names for names in (own, outer))
     newest = {tuple(re.findall(r"-up\d+-", name)): name for name in outer}
-    own = [(OWN_FILES, name) for name in ledger.names(OWN_FILES)[-1:]]
-    return [*own, *((OUTER_FILES, name) for name in sorted(newest.values()))]
+    return [
+        *((OWN_FILES, name) for name in own[-1:]),
+        *((OUTER_FILES, name) for name in sorted(newest.values())),
+    ]
+
+
+def _of_attempt(names: list[str], save: Version, versions: Sequence[Version]) -> list[str]:
+    """Those made before the run went on otherwise. An emptied folder speaks for no earlier save."""
+    job = [v for v in versions if v.job == save.job and v.sound]
+    others = [v for v in versions if v.job != save.job and v.sound]
+    series = [v for v in job if v.save.series == save.save.series]
+    last = max((v.arrival or 0 for v in series if v.attempt == save.attempt), default=0)
+    arrivals = (v.arrival or 0 for v in [*others, *series])
+    end = min((arrival for arrival in arrivals if arrival > last), default=math.inf)
+
+    def is_in_time(name: str) -> bool:
+        made = _OCCASION.search(name)
+        return made is None or int(made["seen"]) < (end if made["how"] == "with" else last)
+
+    names = list(filter(is_in_time, names))
+    places = {place for v in job for place, _ in v.presence} if others else ()
+    folders = tuple(short_hash(*place, size=4) for place in places)
+    return [name for name in names if folder_of(name).startswith(folders)] or names
 
 
 def _from_below(path: str, below: str) -> str:
@@ -165,14 +213,16 @@ def _from_below(path: str, below: str) -> str:
     return "../" * len(way) + "/".join(names)
 
 
-def archived_run_files(ledger: Ledger) -> dict[str, RunFileRecord]:
-    """The newest of them, by their paths from the run's folder."""
+def archived_run_files(
+    ledger: Ledger, save: Version | None = None, versions: Sequence[Version] = ()
+) -> dict[str, RunFileRecord]:
+    """Those in force, by their paths from the run's folder."""
     found: dict[str, RunFileRecord] = {}
-    for kind, name in in_force(ledger):
+    for kind, name in in_force(ledger, save, versions):
         if not (record := ledger.read_or_warn(kind, name)):
             ledger.list_again(kind)
             if not ledger.has(kind, name):  # it has been tidied away, so there are newer ones
-                return archived_run_files(ledger)
+                return archived_run_files(ledger, save, versions)
         else:
             files = {_from_below(f.path, record.below): f for f in record.files}
             seen = range(1, max(map(levels_up, files), default=0) + 1)

@@ -1,10 +1,10 @@
 """Removes the records of a run that nothing needs any more. docs/archive.md states the rule.
 
-Only the newest of a numbered kind is ever read, so an older one may outlast its files. They go
+A superseded record of a numbered kind is never read, so it may outlast its files. They go
 first: a record that a kill leaves then leads the next turn to what is left of them.
 """
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +28,7 @@ from ckptflow.archive.records import (
 from ckptflow.archive.run_files import OUTER_FILES, OWN_FILES
 from ckptflow.errors import DamagedObjectError
 from ckptflow.model.history import History
+from ckptflow.model.versions import Version
 from ckptflow.stores.base import Lock
 from ckptflow.stores.parallel import in_parallel
 
@@ -49,7 +50,9 @@ class Clutter:
         return sum(map(len, self.names.values())) >= AT_ONCE
 
 
-def clutter_in(ledger: Ledger, cataloged: History | None = None) -> Clutter:
+def clutter_in(
+    ledger: Ledger, versions: Sequence[Version], cataloged: History | None = None
+) -> Clutter:
     """Without the history that the catalog holds, only what needs no catalog to be superfluous."""
     names: dict[Kind[Any], set[str]] = {
         ROLLBACKS: _superseded(ledger.names(ROLLBACKS), lambda name: name[9:]),
@@ -57,8 +60,13 @@ def clutter_in(ledger: Ledger, cataloged: History | None = None) -> Clutter:
     }
     for kind in _OF_A_FOLDER:
         # A folder whose newest is gone would store it again, as if it were news.
-        names[kind] = _superseded(ledger.names(kind), lambda name: name[9:].rpartition("-")[0])
-    names[OUTER_FILES] -= {name for _, name in run_files.in_force(ledger)}
+        names[kind] = _superseded(ledger.names(kind), run_files.folder_of)
+    stored = sorted((v for v in versions if v.stored), key=lambda v: -(v.save.rank or 0))
+    attempts = {(v.job, v.save.family or v.save.series, v.attempt): v for v in stored}
+    for save in (None, *attempts.values()):
+        if any(names[kind] for kind in _RUN_FILES):
+            for kind, name in run_files.in_force(ledger, save, versions):
+                names[kind].discard(name)
     if cataloged:
         names[EVENTS] = _old_events(ledger, cataloged)
     if cataloged and not (ledger.names(CLAIMS) or ledger.names(INTENTS)):  # no expiry is under way

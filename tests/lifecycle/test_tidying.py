@@ -7,9 +7,13 @@ from collections import Counter
 import pytest
 
 from ckptflow.archive import run_files, tidying
+from ckptflow.runs.loading import load
+from ckptflow.runs.state import Run
+from ckptflow.runs.workspace import Workspace
+from ckptflow.settings import Settings
 from ckptflow.stores.folder.store import FolderStore
 from tests.lifecycle.crashing import start, was_killed
-from tests.support import Archive, contents
+from tests.support import Archive, Trainer, contents
 
 
 @pytest.fixture(autouse=True)
@@ -119,3 +123,48 @@ def test_a_deletion_that_lands_after_another_writer_is_noticed_and_mended(
     assert folder_archive.keys("/damaged/")
     folder_archive("archive", trainer.folder)
     assert_restores(folder_archive, trainer, tmp_path / "new")
+
+
+def config_of(archive, step):
+    state = load(Run.of(Workspace(Settings(archive=archive.location)), "exp"))
+    versions = state.history.versions
+    [row] = (each for each in versions if each.save.step == step)
+    file = run_files.archived_run_files(state.ledger, row, versions)["config.yaml"]
+    return run_files.fetch_run_file(state.ledger, file).decode()
+
+
+@pytest.mark.parametrize("then", ["made anew", "emptied", "another folder"])
+def test_run_files_stay_as_long_as_a_save_of_their_attempt(folder_archive, trainer, then):
+    for step in (40, 50):
+        save(trainer, step)
+        folder_archive("archive", trainer.folder)
+    second = Trainer("other" if then == "another folder" else "exp", seed=1, clock=trainer.clock)
+    if then == "made anew":
+        shutil.rmtree(trainer.folder)
+    elif then == "emptied":
+        trainer.remove(40, 50)
+    second.path(1).mkdir(parents=True)
+    second.path(1, "model.safetensors").write_bytes(b"cut short")
+    (second.folder / "config.yaml").write_text("before its first save")
+    folder_archive("archive", second.folder, "--name", "exp", status=None)
+
+    for step in (1, 2, 3):
+        save(second, step)
+        folder_archive("archive", second.folder, "--name", "exp")
+    folder_archive("rebuild")
+
+    assert [config_of(folder_archive, step) for step in (50, 3)] == ["step: 50", "step: 3"]
+    assert census(folder_archive)["files"] == 2
+
+    folder_archive("verify")
+
+
+def test_a_folder_that_was_wiped_takes_no_run_files_from_its_saves(folder_archive, trainer):
+    save(trainer, 1)
+    folder_archive("archive", trainer.folder)
+    trainer.remove(1)
+    for name in ("config.yaml", "last_checkpoint"):
+        (trainer.folder / name).unlink()
+    folder_archive.run(trainer.folder, status=None)
+
+    assert config_of(folder_archive, 1) == "step: 1"
