@@ -7,6 +7,7 @@ import shutil
 import socket
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -407,3 +408,103 @@ def test_an_archive_on_the_same_full_disk_does_not_stop_a_prune(
 
     assert trainer.steps == [30, 40]
     assert len(folder_archive.table("events", action="pruned")) == (0 if stays_full else 2)
+
+
+def send_only(archive, step, monkeypatch):
+    """As a watcher's lane does, or an upload that is killed after that save."""
+    backlog_of = archiving.backlog_of
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            archiving, "backlog_of", lambda s: [v for v in backlog_of(s) if v.save.step == step]
+        )
+        archive("archive", "exp", status=None)
+
+
+def resumed_elsewhere(archive):
+    return archive("resume", "elsewhere", "--name", "exp").path.name
+
+
+def test_a_save_left_over_from_before_a_restart_stays_old(folder_archive, trainer, monkeypatch):
+    trainer.save(50, 60, 20)
+    for step in (None, 20):  # the second look counts them anew
+        send_only(folder_archive, step, monkeypatch)
+    folder_archive("archive", "exp")
+
+    assert manifests(folder_archive) == names(20, 50, 60)
+    assert resumed_elsewhere(folder_archive) == "checkpoint-20"
+
+
+def test_a_save_left_over_from_before_a_clock_went_back_stays_old(
+    folder_archive, trainer, monkeypatch
+):
+    trainer.save(10, 20)
+    send_only(folder_archive, 20, monkeypatch)
+    trainer.save(30, after=-9000)
+    send_only(folder_archive, 30, monkeypatch)
+    folder_archive("archive", "exp")
+
+    assert manifests(folder_archive) == names(10, 20, 30)
+    assert resumed_elsewhere(folder_archive) == "checkpoint-30"
+
+
+def lane_of(step):
+    def prepare():
+        backlog_of = archiving.backlog_of
+        archiving.backlog_of = lambda state: [v for v in backlog_of(state) if v.save.step == step]
+
+    return prepare
+
+
+@pytest.mark.parametrize("is_rotated", [False, True])
+@pytest.mark.parametrize("older_ends_first", [False, True])
+def test_a_clock_that_goes_back_during_an_upload_reorders_nothing(
+    proxy, s3, trainer, is_rotated, older_ends_first
+):
+    def wait_before_the_manifest():
+        add = commit.Committer.add
+
+        def later(*arguments):
+            Path("sent").touch()
+            eventually(Path("go").exists)
+            add(*arguments)
+
+        commit.Committer.add = later
+
+    trainer.save(10)
+    older = Rival(s3, "archive", "exp", prepare=wait_before_the_manifest)
+    eventually(Path("sent").exists)
+    trainer.save(20, after=-9000)
+    if is_rotated:
+        trainer.remove(10)
+    newer, gate = stopped_at(
+        proxy, s3, "PUT", "checkpoint-20/model", "archive", "exp", prepare=lane_of(20)
+    )
+
+    ends = [(newer, gate.opened.set), (older, Path("go").touch)]
+    for rival, let_go in ends[:: -1 if older_ends_first else 1]:
+        let_go()
+        rival.result()
+
+    assert manifests(s3) == names(10, 20)
+    assert resumed_elsewhere(s3) == "checkpoint-20"
+
+
+def test_a_save_that_is_counted_anew_during_its_upload_stays_the_newest(proxy, s3, trainer):
+    s3("archive", trainer.save(1).folder)
+    trainer.save(60)
+    stale, scanned = stopped_at(
+        proxy, s3, "GET", "ckptflow.json", "archive", "exp", prepare=lane_of(None)
+    )
+    trainer.save(20)
+    fresh, sending = stopped_at(
+        proxy, s3, "PUT", "checkpoint-20/model", "archive", "exp", prepare=lane_of(20)
+    )
+    for rival, gate in ((stale, scanned), (fresh, sending)):
+        gate.opened.set()
+        rival.result()
+    s3("archive", "exp")
+
+    assert manifests(s3) == names(1, 20, 60)
+    assert resumed_elsewhere(s3) == "checkpoint-20"
+    s3(*EXPIRE)
+    assert "checkpoint-20" in manifests(s3)
