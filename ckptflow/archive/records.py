@@ -207,6 +207,7 @@ class FolderRecord(Record, frozen=True):
     versions: list[str]
     seen: Count
     took_over: Count
+    sightings: list[tuple[str, Stamp, Count, bool]] = []
 
 
 class ValuesRecord(Record, frozen=True):

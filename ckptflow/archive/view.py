@@ -34,7 +34,7 @@ from ckptflow.errors import DamagedObjectError
 from ckptflow.formats.common.decoding import escape_non_utf8
 from ckptflow.model import shelved
 from ckptflow.model.health import LateValues, Ruling
-from ckptflow.model.history import ArchiveView, Event, FolderReport, History, Rollback
+from ckptflow.model.history import ArchiveView, Event, FolderReport, History, Rollback, Sighting
 from ckptflow.model.saves import Problem
 from ckptflow.model.versions import Place, Version
 from ckptflow.stores.parallel import in_parallel
@@ -159,22 +159,26 @@ def _late_values(ledger: Ledger, rows: Sequence[Version]) -> dict[str, LateValue
 
 
 def _report(writer: str, record: FolderRecord) -> FolderReport:
-    host, path, folder_id, job, versions, seen, took_over = astuple(record)
-    place = Place(host, path)
-    return FolderReport(writer, place, folder_id, job, frozenset(versions), seen, took_over)
+    host, path, folder_id, job, versions, seen, took_over, sighted = astuple(record)
+    place, held = Place(host, path), frozenset(versions)
+    sightings = frozenset(map(Sighting._make, sighted))
+    return FolderReport(writer, place, folder_id, job, held, seen, took_over, sightings)
+
+
+def read_report(ledger: Ledger, writer: str) -> FolderReport | None:
+    record = ledger.read_or_warn(FOLDERS, writer)
+    return _report(writer, record) if record else None
 
 
 def read_reports(ledger: Ledger) -> list[FolderReport]:
-    records = ((name, ledger.read_or_warn(FOLDERS, name)) for name in ledger.names(FOLDERS))
-    return [_report(name, record) for name, record in records if record]
+    return [report for name in ledger.names(FOLDERS) if (report := read_report(ledger, name))]
 
 
 def write_folder_report(ledger: Ledger, report: FolderReport) -> None:
     place, held = report.place, sorted(report.versions)
-    path = escape_non_utf8(place.path)
-    record = FolderRecord(
-        place.host, path, report.folder_id, report.job, held, report.seen, report.took_over
-    )
+    where = place.host, escape_non_utf8(place.path), report.folder_id
+    counts = report.seen, report.took_over
+    record = FolderRecord(*where, report.job, held, *counts, [*sorted(report.sightings)])
     ledger.write(FOLDERS, report.writer, record)
 
 

@@ -11,7 +11,8 @@ from itertools import combinations, groupby, pairwise
 from operator import attrgetter
 
 from ckptflow.history.times import time_of
-from ckptflow.model.history import ArchiveView, DiskView, FolderReport
+from ckptflow.model.health import stamp_of
+from ckptflow.model.history import ArchiveView, DiskView, FolderReport, Sighting
 from ckptflow.model.saves import FINAL_MODEL, FolderId, Save
 from ckptflow.model.versions import Place, Version, fullest_versions, sizes_and_mtimes
 from ckptflow.sources.uris import is_uri
@@ -76,7 +77,24 @@ def own_report(
         held |= last.versions - {v.id for v in versions if v.name == disk.only}
     took_over = max(last.took_over, newest_arrival(foreign))
     folder_id = disk.folder_id if is_known else None
-    return FolderReport(last.writer, place, folder_id, job, held, last.seen, took_over)
+    return last._replace(
+        place=place, folder_id=folder_id, job=job, versions=held, took_over=took_over
+    )
+
+
+def with_sightings(report: FolderReport, versions: Iterable[Version]) -> FolderReport:
+    """So that every process, also after a kill, gives a save that is not stored one arrival."""
+    held = [v for v in versions if v.id in report.versions and v.status == "complete"]
+    sightings = {
+        v.id: Sighting(v.id, stamp_of(v.save), v.arrival, v.outvoted)
+        for v in held
+        if v.arrival and v.writer == report.writer and not v.has_manifest
+    }
+    # The later ones are from a process that has scanned since this one did.
+    newest = newest_arrival(held)
+    kept = (s for s in report.sightings if s.version in report.versions or s.arrival >= newest > 0)
+    sightings = {each.version: each for each in kept} | sightings
+    return report._replace(sightings=frozenset(sightings.values()))
 
 
 def _is_own_save(save: Save) -> bool:

@@ -3,18 +3,19 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from ckptflow.history.folders import own_report
 from ckptflow.history.health import with_health
-from ckptflow.history.order import Occasion, arrange, is_plainly_earlier
+from ckptflow.history.order import Occasion, arrange
 from ckptflow.history.pointers import latest_for_folder, pointers_in_force
 from ckptflow.history.presence import with_presence
 from ckptflow.history.rollbacks import known_rollbacks, predates
 from ckptflow.history.slimming import with_rest_of_slimmed_saves
 from ckptflow.history.times import find_copies, quiet_for, time_of
 from ckptflow.model.health import stamp_of
-from ckptflow.model.history import ArchiveView, DiskView, FolderReport, History, Rollback
+from ckptflow.model.history import ArchiveView, DiskView, History, Rollback, Sighting
 from ckptflow.model.saves import Save
 from ckptflow.model.versions import Presence, Status, Version, sizes_and_mtimes
 
@@ -46,9 +47,6 @@ def merge(
         rows = _with_disk(rows, disk, occasion, settle)
     rows = with_presence(_with_late_values(rows, archive), archive, disk)
     ordered = _as_first_reported(arrange(rows.values(), occasion), archive, occasion)
-    if disk and (report := _last_report(archive, disk)):
-        ordered = _despite_a_stale_report(ordered, report, disk, occasion)
-        ordered = _with_reported_arrival(ordered, report, occasion)
     versions = with_health(
         with_rest_of_slimmed_saves(ordered), archive.rulings, by_values=by_values
     )
@@ -118,82 +116,23 @@ def _with_archive(known: Rows, archive: ArchiveView) -> Rows:
 def _as_first_reported(
     versions: Sequence[Version], archive: ArchiveView, occasion: Occasion
 ) -> Sequence[Version]:
-    """An upload sends the newest first. What it left when it was killed did not arrive later."""
+    """What an upload left when it was killed did not arrive later, even if it was touched since."""
     reports = {report.writer: report for report in archive.folders}
-    counted = [v for v in versions if v.writer in reports and v.arrival != occasion.arrival]
-    # Each load counts anew what has no manifest, so a save may be stored with a later number.
-    since = (v for v in counted if (v.arrival or 0) >= reports[v.writer].seen)
-    ends = {(v.save.series, v.writer): v for v in since}
-    by_time = sorted((v for v in counted if v.sound), key=lambda v: v.trusted_time or 0)
-    peaks = {(v.save.series, v.writer): v for v in by_time}
-    lasts = {(v.save.series, v.arrival): v for v in versions} if reports else {}
+    ends = {(v.save.series, v.arrival): v for v in versions} if reports else {}
 
     def backdated(row: Version) -> Version:
         if (report := reports.get(row.writer)) is None or row.id not in report.versions:
             return row
-        own = ends.get((row.save.series, row.writer))
-        end = own or lasts.get((row.save.series, report.seen))
+        end = ends.get((row.save.series, report.seen))
         if row.outvoted or (end and (row.sequence or 0) < (end.sequence or 0)):
             return row._replace(arrival=report.seen)
         # After a restart from a lower step, the newest is not the one with the highest step.
-        if own and row.save.checkable and _is_earlier(row, own):
-            return row._replace(arrival=own.arrival, sequence=None)
-        # After a clock went back, the newest is not the one with the latest time.
-        peak = peaks.get((row.save.series, row.writer))
-        if peak and (own or not occasion.rollback) and is_plainly_earlier(row, peak):
-            return row._replace(arrival=peak.arrival, sequence=None)
+        if end and end.writer == row.writer and row.save.checkable and _is_earlier(row, end):
+            return row._replace(arrival=report.seen, sequence=None)
         return row
 
     rows = [backdated(v) if reports and v.arrival == occasion.arrival else v for v in versions]
     return arrange(rows, occasion) if any(row.sequence is None for row in rows) else rows
-
-
-def _last_report(archive: ArchiveView, disk: DiskView) -> FolderReport | None:
-    assert disk.report
-    return next((each for each in archive.folders if each.writer == disk.report.writer), None)
-
-
-def _despite_a_stale_report(
-    versions: Sequence[Version], report: FolderReport, disk: DiskView, occasion: Occasion
-) -> Sequence[Version]:
-    """One that lacks the folder's last save is from an older scan, and cannot tell what is new."""
-    lasts = {v.save.series: v for v in versions if v.sound and v.arrival != occasion.arrival}
-    unreported = disk.here - report.versions
-    missed = {s: v for s, v in lasts.items() if v.writer == report.writer and v.id in unreported}
-    rows = [
-        v._replace(arrival=last.arrival, sequence=None)
-        if v.arrival == occasion.arrival
-        and (last := missed.get(v.save.series))
-        and not v.outvoted
-        and v.save.checkable
-        and _is_earlier(v, last)
-        else v
-        for v in (versions if missed else ())
-    ]
-    return arrange(rows, occasion) if any(row.sequence is None for row in rows) else versions
-
-
-def _with_reported_arrival(
-    versions: Sequence[Version], report: FolderReport, occasion: Occasion
-) -> Sequence[Version]:
-    """A save on its way up does not arrive again with each look, nor together with the next."""
-    new = [v for v in versions if v.arrival == occasion.arrival and v.status == "complete"]
-    waiting = [v for v in new if v.id in report.versions and v.save.checkable]
-    if not waiting:
-        return versions
-    counted = (v for v in versions if v.arrival != occasion.arrival)
-    since = [v for v in counted if (v.arrival or 0) >= report.seen]
-    rollback = occasion.rollback
-    turned_at = max(occasion.took_over, (rollback.arrival or 0) if rollback else 0)
-    if turned_at >= report.seen or any(v.writer != report.writer for v in since):
-        return versions  # it may have been saved again since, under the same id
-    arrival = max([report.seen, *(v.arrival or 0 for v in since)])
-    rows = {v.id: v._replace(arrival=arrival) for v in waiting}
-    series = {v.save.series for v in waiting}
-    later = [v for v in new if v.id not in report.versions and v.save.series in series]
-    rows |= {v.id: v._replace(sequence=None, outvoted=False) for v in later}
-    versions = [rows.get(v.id, v) for v in versions]
-    return arrange(versions, occasion) if later else versions
 
 
 def _is_earlier(a: Version, b: Version) -> bool:
@@ -217,10 +156,12 @@ def _became(early: Version, archived: Version) -> bool:
 
 def _with_disk(known: Rows, disk: DiskView, occasion: Occasion, settle: float) -> Rows:
     assert disk.report
-    rows, arrivals, now = dict(known), [], occasion.now
+    rows, now = dict(known), occasion.now
+    arrivals: dict[int, list[Version]] = {}  # those that came together
     present, named_only = (Presence(disk.place, True),), (Presence(disk.place, False),)
     seen_as: dict[str, Any] = {"job": disk.report.job, "writer": disk.report.writer}
     seen_as |= {"arrival": occasion.arrival, "first_seen": now}
+    sightings = {each.version: each for each in disk.report.sightings}
     for version_id, save in disk.saves:
         row = rows.get(version_id)
         if row is None and save.listed and not save.problems:  # the bulk of a long history
@@ -241,7 +182,9 @@ def _with_disk(known: Rows, disk: DiskView, occasion: Occasion, settle: float) -
             if status == "complete" and (first := known.get(disk.amended.get(version_id, ""))):
                 row = _as_version_of(row, first)
             elif not save.listed:
-                arrivals.append(row := _before_rollback(row, occasion.rollback))
+                row = _as_sighted(row, sightings.get(version_id))
+                together = arrivals.setdefault(row.arrival or 0, [])
+                together.append(row := _before_rollback(row, occasion.rollback))
         elif source == "recorded" and row.time_source != "recorded":
             row = row._replace(saved_at=saved_at, time_source=source)
         elif not row.has_manifest and row.save.step != save.step:
@@ -255,12 +198,20 @@ def _with_disk(known: Rows, disk: DiskView, occasion: Occasion, settle: float) -
         saved_at, source = time_of(row.save)
         row = row._replace(saved_at=saved_at, time_source=source, sequence=None, **seen_as)
         rows[row.id] = row._replace(outvoted=False)
-    for row in find_copies(arrivals, [row for row in known.values() if row.status == "complete"]):
-        rows[row.id] = row._replace(time_source="copied")
-    for row in arrivals:
+    before = [row for row in known.values() if row.status == "complete"]
+    for _, together in sorted(arrivals.items()):
+        rows |= {v.id: v._replace(time_source="copied") for v in find_copies(together, before)}
+        before += [rows[v.id] for v in together if v.status == "complete"]
+    for row in chain(*arrivals.values()):
         if original := rows.get(disk.duplicates.get(row.id, "")):
             rows[row.id] = _as_duplicate_of(row, original)
     return rows
+
+
+def _as_sighted(row: Version, sighting: Sighting | None) -> Version:
+    if sighting and row.status == "complete" and sighting.stamp == stamp_of(row.save):
+        return row._replace(arrival=sighting.arrival, outvoted=sighting.outvoted)
+    return row
 
 
 def _saved_again(

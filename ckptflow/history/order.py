@@ -58,10 +58,6 @@ def is_plainly_earlier(a: Version, b: Version) -> bool:
     return bool(_step_vote(b, a) and _time_vote(b, a, math.inf))
 
 
-def has_lower_step(a: Version, b: Version) -> bool:
-    return bool(_step_vote(b, a))
-
-
 def name_numbers(version: Version) -> list[int]:
     return [int(number) for number in re.findall("[0-9]{1,18}", version.name)]
 

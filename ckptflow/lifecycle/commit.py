@@ -11,12 +11,11 @@ from ckptflow.archive.manifest import Manifest
 from ckptflow.archive.records import DAMAGED, EXPIRED, MANIFESTS, SLIMMED, VALUES
 from ckptflow.errors import DamagedObjectError, LockError, TransientStoreError
 from ckptflow.history.latest import is_newer
-from ckptflow.history.order import has_lower_step, is_plainly_earlier
+from ckptflow.history.order import is_plainly_earlier
 from ckptflow.lifecycle.backlog import manifest_to_repair
 from ckptflow.lifecycle.turns import CHUNK, REST_SECONDS, TURN_SECONDS, take_back_if_swept
 from ckptflow.model.versions import Version
 from ckptflow.runs.state import RunState
-from ckptflow.sources.base import kind_at
 from ckptflow.stores.base import Lock
 from ckptflow.stores.locks import BusyError, uptime
 from ckptflow.stores.parallel import in_parallel
@@ -103,7 +102,6 @@ class Committer:
         # The listing grows with the run. Turns of one length would make the whole quadratic.
         now = time.monotonic()
         deadline = now + min(max(TURN_SECONDS, now - began), _LONGEST_TURN)
-        self._number_as_last_loaded()
         theirs = self._stored_by_others()
         while self._ready and time.monotonic() < deadline:
             self._number_like(theirs, self._ready[:CHUNK])
@@ -137,16 +135,6 @@ class Committer:
         uploading = self._claim.record.uploading
         self._claim.note(uploading={v: sent for v, sent in uploading.items() if v not in ids})
 
-    def _number_as_last_loaded(self) -> None:
-        """If the newest save was counted anew, so were the older ones that others will send."""
-        complete = [row for row in self.state.history.versions if row.status == "complete"]
-        gone_on = {row.save.series for row in complete if row.id not in self._seen}
-        lasts = {row.save.series: row for row in complete if row.save.series not in gone_on}
-        for upload in self._ready:
-            row, last = upload.row, lasts.get(upload.row.save.series)
-            if last and last.id == row.id and not (last.has_manifest or row.outvoted):
-                upload.row = row._replace(arrival=max(row.arrival or 0, last.arrival or 0))
-
     def _stored_by_others(self) -> list[Version]:
         """Since the saves were put in order."""
         ledger, own = self.state.ledger, {row.id for row in self.stored}
@@ -165,18 +153,13 @@ class Committer:
                 if seen := self._seen.get(other.id):
                     if is_in_line or seen.arrival == row.arrival:
                         (later if is_newer(seen, row) else earlier).append(other.arrival)
-                elif is_in_line:  # it came after this process's scan, or was gone before it
-                    was_first = is_plainly_earlier(other, row) or self._made_way(other, row)
-                    (earlier if was_first else later).append(other.arrival)
+                # It came after this process's scan, or was gone before it.
+                elif is_in_line and is_plainly_earlier(row, other):
+                    later.append(other.arrival)
+                elif is_in_line and is_plainly_earlier(other, row):
+                    earlier.append(other.arrival)
             if earlier or later:
                 upload.row = row._replace(arrival=min([max([row.arrival or 0, *earlier]), *later]))
-
-    def _made_way(self, other: Version, row: Version) -> bool:
-        """Whatever the clock said: it was counted first, has a lower step and was rotated away."""
-        if (other.arrival or 0) >= (row.arrival or 0) or not has_lower_step(other, row):
-            return False
-        scan = self.state.run.scan
-        return kind_at(scan.source, scan.locate(other.name)) is None
 
     def _write_manifest(self, absent: set[str], upload: _Upload) -> bool:
         """Whether the version is stored now."""

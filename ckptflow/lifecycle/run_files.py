@@ -43,7 +43,8 @@ def restore_run_files(
     names = {row.name for row in state.history.versions}
     outside = []
     for ledger, folder in _ledgers_up_to(state, root, top):
-        for path, file in archived_run_files(ledger).items():
+        save = chosen[0] if chosen and ledger is state.ledger else None
+        for path, file in archived_run_files(ledger, save, state.history.versions).items():
             levels = levels_up(path)
             home = Path(os.path.normpath(folder / ("../" * levels)))
             if _is_there(home, inner := path[3 * levels :]):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ckptflow.model.findings import Finding
-from ckptflow.model.health import LateValues, Ruling
+from ckptflow.model.health import LateValues, Ruling, Stamp
 from ckptflow.model.saves import FolderId, Pointer, Problem, RunProblem, Save
 from ckptflow.model.versions import Place, Version
 
@@ -35,6 +35,15 @@ class Rollback(NamedTuple):
     at: float = 0.0
 
 
+class Sighting(NamedTuple):
+    """A save's place in the order, from when it was first seen. A manifest has it only later."""
+
+    version: str
+    stamp: Stamp
+    arrival: int
+    outvoted: bool
+
+
 class FolderReport(NamedTuple):
     """What a run folder last told the archive of itself."""
 
@@ -45,6 +54,7 @@ class FolderReport(NamedTuple):
     versions: frozenset[str] = frozenset()  # those on its disk
     seen: int = 0  # the arrival of the run's newest save at the time
     took_over: int = 0  # it went on from other folders' saves up to this arrival
+    sightings: frozenset[Sighting] = frozenset()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

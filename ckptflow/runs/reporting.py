@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from ckptflow.archive.records import FOLDERS
-from ckptflow.archive.view import write_folder_report
-from ckptflow.history.folders import left_behind, newest_arrival, own_report
+from ckptflow.archive.view import read_report, write_folder_report
+from ckptflow.history.folders import left_behind, newest_arrival, own_report, with_sightings
 from ckptflow.model.history import DiskView, FolderReport
 from ckptflow.model.versions import Group, Version
 from ckptflow.runs.state import RunState
@@ -42,12 +42,17 @@ def report_prepared(state: RunState, root: str, chosen: Group, fetched: Iterable
 
 def _report(state: RunState, report: FolderReport) -> RunState:
     versions, ledger = state.history.versions, state.ledger
+    report = with_sightings(report, versions)
     others = [each for each in state.archive.folders if each.writer != report.writer]
     behind = left_behind([*others, report], versions)
     replaced = [each.writer for each in others if each.place == report.place]
     if report in state.archive.folders and report.writer not in behind and not replaced:
         return state
-    report = report._replace(seen=newest_arrival(versions))
+    # This takes no lock, and another process may have seen newer saves since this one loaded.
+    if (current := read_report(ledger, report.writer)) and current not in state.archive.folders:
+        report = with_sightings(report._replace(sightings=current.sightings), versions)
+    arrivals = [newest_arrival(versions), *(each.arrival for each in report.sightings)]
+    report = report._replace(seen=max(arrivals))
     digest = ledger.digest
     write_folder_report(ledger, report)
     oldest = sorted(others, key=lambda each: -each.seen)[_REPORTS_KEPT:]

@@ -1,7 +1,7 @@
 import pytest
 
 from ckptflow.history.merge import merge
-from ckptflow.model.history import ArchiveView, DiskView, FolderReport, History
+from ckptflow.model.history import ArchiveView, DiskView, History
 from ckptflow.model.saves import Pointer, Problem
 from tests.history.builders import HERE, START, THERE, save, steps, version, version_id
 
@@ -102,27 +102,3 @@ def test_merging_again_changes_nothing_and_the_known_history_is_left_alone():
 
     assert repr(known) == before
     assert merge(history, archive(), disk(save(2)), NOW, SETTLE) == history
-
-
-def seen_again(on_disk, reported, stored=()):
-    """The folder's report and its stored saves date from the first arrival."""
-    report = FolderReport("w", HERE, versions=frozenset(map(version_id, reported)), seen=1)
-    rows = [version(each, stored=True, arrival=1, writer="w") for each in stored]
-    view = ArchiveView(stored={row.id: "s" for row in rows}, uncataloged=rows, folders=[report])
-    return merge(History(), view, disk(*on_disk, report=report), NOW, SETTLE)
-
-
-def test_a_reported_save_keeps_its_arrival_when_a_clock_goes_back():
-    first, second = save(1, 500), save(2, 100)
-
-    history = seen_again([first, second], reported=[first])
-
-    assert [(row.save.step, row.arrival) for row in history.versions] == [(1, 1), (2, 2)]
-
-
-def test_a_report_from_an_older_scan_makes_no_save_new():
-    first, left_over, restarted = save(5, 100), save(6, 200), save(2, 300)
-
-    history = seen_again([first, left_over, restarted], reported=[first], stored=[restarted])
-
-    assert steps(history.versions) == [5, 6, 2]

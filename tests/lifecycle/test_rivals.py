@@ -508,3 +508,41 @@ def test_a_save_that_is_counted_anew_during_its_upload_stays_the_newest(proxy, s
     assert resumed_elsewhere(s3) == "checkpoint-20"
     s3(*EXPIRE)
     assert "checkpoint-20" in manifests(s3)
+
+
+@pytest.mark.parametrize("then", [(20, -9000), (5, 600)])
+def test_saves_keep_their_order_through_uploads_that_stored_nothing(
+    folder_archive, trainer, monkeypatch, then
+):
+    trainer.save(10)
+    send_only(folder_archive, None, monkeypatch)
+    step, after = then
+    trainer.save(step, after=after)
+    for each in (None, step, 10):
+        send_only(folder_archive, each, monkeypatch)
+
+    assert resumed_elsewhere(folder_archive) == f"checkpoint-{step}"
+
+
+def test_a_report_from_an_older_scan_makes_no_save_new(folder_archive, trainer, monkeypatch):
+    def wait_before_the_report():
+        report_folder = archiving.report_folder
+
+        def later(state):
+            Path("loaded").touch()
+            eventually(Path("go").exists)
+            report_folder(state)
+            os._exit(0)
+
+        archiving.report_folder = later
+
+    trainer.save(50)
+    stale = Rival(folder_archive, "archive", "exp", prepare=wait_before_the_report)
+    eventually(Path("loaded").exists)
+    trainer.save(60, 20)
+    send_only(folder_archive, 20, monkeypatch)
+    Path("go").touch()
+    assert stale.result().status == 0
+    folder_archive("archive", "exp")
+
+    assert resumed_elsewhere(folder_archive) == "checkpoint-20"

@@ -3,14 +3,11 @@
 import itertools
 import shutil
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
 from ckptflow.archive import run_files, tidying
-from ckptflow.runs.loading import load
-from ckptflow.runs.state import Run
-from ckptflow.runs.workspace import Workspace
-from ckptflow.settings import Settings
 from ckptflow.stores.folder.store import FolderStore
 from tests.lifecycle.crashing import start, was_killed
 from tests.support import Archive, Trainer, contents
@@ -126,11 +123,8 @@ def test_a_deletion_that_lands_after_another_writer_is_noticed_and_mended(
 
 
 def config_of(archive, step):
-    state = load(Run.of(Workspace(Settings(archive=archive.location)), "exp"))
-    versions = state.history.versions
-    [row] = (each for each in versions if each.save.step == step)
-    file = run_files.archived_run_files(state.ledger, row, versions)["config.yaml"]
-    return run_files.fetch_run_file(state.ledger, file).decode()
+    archive("restore", "exp", "--step", step, "--copy", "--to", f"copy-{step}")
+    return Path(f"copy-{step}/config.yaml").read_text()
 
 
 @pytest.mark.parametrize("then", ["made anew", "emptied", "another folder"])
