@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from ckptflow.history.folders import own_report
@@ -14,7 +15,7 @@ from ckptflow.history.rollbacks import known_rollbacks, predates
 from ckptflow.history.slimming import with_rest_of_slimmed_saves
 from ckptflow.history.times import find_copies, quiet_for, time_of
 from ckptflow.model.health import stamp_of
-from ckptflow.model.history import ArchiveView, DiskView, History, Rollback
+from ckptflow.model.history import ArchiveView, DiskView, History, Rollback, Sighting
 from ckptflow.model.saves import Save
 from ckptflow.model.versions import Presence, Status, Version, sizes_and_mtimes
 
@@ -115,7 +116,7 @@ def _with_archive(known: Rows, archive: ArchiveView) -> Rows:
 def _as_first_reported(
     versions: Sequence[Version], archive: ArchiveView, occasion: Occasion
 ) -> Sequence[Version]:
-    """An upload sends the newest first. What it left when it was killed did not arrive later."""
+    """What an upload left when it was killed did not arrive later, even if it was touched since."""
     reports = {report.writer: report for report in archive.folders}
     ends = {(v.save.series, v.arrival): v for v in versions} if reports else {}
 
@@ -155,10 +156,12 @@ def _became(early: Version, archived: Version) -> bool:
 
 def _with_disk(known: Rows, disk: DiskView, occasion: Occasion, settle: float) -> Rows:
     assert disk.report
-    rows, arrivals, now = dict(known), [], occasion.now
+    rows, now = dict(known), occasion.now
+    arrivals: dict[int, list[Version]] = {}  # those that came together
     present, named_only = (Presence(disk.place, True),), (Presence(disk.place, False),)
     seen_as: dict[str, Any] = {"job": disk.report.job, "writer": disk.report.writer}
     seen_as |= {"arrival": occasion.arrival, "first_seen": now}
+    sightings = {each.version: each for each in disk.report.sightings}
     for version_id, save in disk.saves:
         row = rows.get(version_id)
         if row is None and save.listed and not save.problems:  # the bulk of a long history
@@ -179,7 +182,9 @@ def _with_disk(known: Rows, disk: DiskView, occasion: Occasion, settle: float) -
             if status == "complete" and (first := known.get(disk.amended.get(version_id, ""))):
                 row = _as_version_of(row, first)
             elif not save.listed:
-                arrivals.append(row := _before_rollback(row, occasion.rollback))
+                row = _as_sighted(row, sightings.get(version_id))
+                together = arrivals.setdefault(row.arrival or 0, [])
+                together.append(row := _before_rollback(row, occasion.rollback))
         elif source == "recorded" and row.time_source != "recorded":
             row = row._replace(saved_at=saved_at, time_source=source)
         elif not row.has_manifest and row.save.step != save.step:
@@ -193,12 +198,20 @@ def _with_disk(known: Rows, disk: DiskView, occasion: Occasion, settle: float) -
         saved_at, source = time_of(row.save)
         row = row._replace(saved_at=saved_at, time_source=source, sequence=None, **seen_as)
         rows[row.id] = row._replace(outvoted=False)
-    for row in find_copies(arrivals, [row for row in known.values() if row.status == "complete"]):
-        rows[row.id] = row._replace(time_source="copied")
-    for row in arrivals:
+    before = [row for row in known.values() if row.status == "complete"]
+    for _, together in sorted(arrivals.items()):
+        rows |= {v.id: v._replace(time_source="copied") for v in find_copies(together, before)}
+        before += [rows[v.id] for v in together if v.status == "complete"]
+    for row in chain(*arrivals.values()):
         if original := rows.get(disk.duplicates.get(row.id, "")):
             rows[row.id] = _as_duplicate_of(row, original)
     return rows
+
+
+def _as_sighted(row: Version, sighting: Sighting | None) -> Version:
+    if sighting and row.status == "complete" and sighting.stamp == stamp_of(row.save):
+        return row._replace(arrival=sighting.arrival, outvoted=sighting.outvoted)
+    return row
 
 
 def _saved_again(

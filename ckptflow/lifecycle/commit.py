@@ -153,8 +153,11 @@ class Committer:
                 if seen := self._seen.get(other.id):
                     if is_in_line or seen.arrival == row.arrival:
                         (later if is_newer(seen, row) else earlier).append(other.arrival)
-                elif is_in_line:  # it came after this process's scan, or was gone before it
-                    (earlier if is_plainly_earlier(other, row) else later).append(other.arrival)
+                # It came after this process's scan, or was gone before it.
+                elif is_in_line and is_plainly_earlier(row, other):
+                    later.append(other.arrival)
+                elif is_in_line and is_plainly_earlier(other, row):
+                    earlier.append(other.arrival)
             if earlier or later:
                 upload.row = row._replace(arrival=min([max([row.arrival or 0, *earlier]), *later]))
 

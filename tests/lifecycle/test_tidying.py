@@ -3,13 +3,14 @@
 import itertools
 import shutil
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
 from ckptflow.archive import run_files, tidying
 from ckptflow.stores.folder.store import FolderStore
 from tests.lifecycle.crashing import start, was_killed
-from tests.support import Archive, contents
+from tests.support import Archive, Trainer, contents
 
 
 @pytest.fixture(autouse=True)
@@ -119,3 +120,45 @@ def test_a_deletion_that_lands_after_another_writer_is_noticed_and_mended(
     assert folder_archive.keys("/damaged/")
     folder_archive("archive", trainer.folder)
     assert_restores(folder_archive, trainer, tmp_path / "new")
+
+
+def config_of(archive, step):
+    archive("restore", "exp", "--step", step, "--copy", "--to", f"copy-{step}")
+    return Path(f"copy-{step}/config.yaml").read_text()
+
+
+@pytest.mark.parametrize("then", ["made anew", "emptied", "another folder"])
+def test_run_files_stay_as_long_as_a_save_of_their_attempt(folder_archive, trainer, then):
+    for step in (40, 50):
+        save(trainer, step)
+        folder_archive("archive", trainer.folder)
+    second = Trainer("other" if then == "another folder" else "exp", seed=1, clock=trainer.clock)
+    if then == "made anew":
+        shutil.rmtree(trainer.folder)
+    elif then == "emptied":
+        trainer.remove(40, 50)
+    second.path(1).mkdir(parents=True)
+    second.path(1, "model.safetensors").write_bytes(b"cut short")
+    (second.folder / "config.yaml").write_text("before its first save")
+    folder_archive("archive", second.folder, "--name", "exp", status=None)
+
+    for step in (1, 2, 3):
+        save(second, step)
+        folder_archive("archive", second.folder, "--name", "exp")
+    folder_archive("rebuild")
+
+    assert [config_of(folder_archive, step) for step in (50, 3)] == ["step: 50", "step: 3"]
+    assert census(folder_archive)["files"] == 2
+
+    folder_archive("verify")
+
+
+def test_a_folder_that_was_wiped_takes_no_run_files_from_its_saves(folder_archive, trainer):
+    save(trainer, 1)
+    folder_archive("archive", trainer.folder)
+    trainer.remove(1)
+    for name in ("config.yaml", "last_checkpoint"):
+        (trainer.folder / name).unlink()
+    folder_archive.run(trainer.folder, status=None)
+
+    assert config_of(folder_archive, 1) == "step: 1"
