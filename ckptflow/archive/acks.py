@@ -6,12 +6,12 @@ from dataclasses import replace
 from ckptflow.archive.layout import short_hash
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.records import Kind, Record
-from ckptflow.model.findings import Finding
+from ckptflow.model.findings import OF_HEALTH, Finding
 from ckptflow.model.history import History
 from ckptflow.stores.parallel import in_parallel
 
-# Their message changes when there is more harm: another bad or unsent save, or damaged file.
-_GROWING = ("bad_values", "corrupt", "missing_file", "truncated", "unreadable", "upload_failed")
+# Their message changes when there is more harm: another sick or unsent save, or damaged file.
+_GROWING = (*OF_HEALTH, "corrupt", "missing_file", "truncated", "unreadable", "upload_failed")
 
 
 class AckRecord(Record, frozen=True):

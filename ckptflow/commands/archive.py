@@ -114,5 +114,5 @@ def urgent_saves(state: RunState) -> set[str]:
 
 def _outcome(result: RunResult) -> Outcome:
     if result.history:
-        return outcome_of(result.history.versions, () if result.run.in_place else result.here)
+        return outcome_of(result.history, () if result.run.in_place else result.here)
     return result.last_pass.outcome if result.last_pass else Outcome()

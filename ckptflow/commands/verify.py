@@ -112,7 +112,7 @@ def _verify_run(workspace: Workspace, name: str, deep: bool, sample: float | Non
         if deep:
             _read_unread_values(run, ledger, found)
         state = _record(run, ledger, found) or load(run)
-        for row in (each for each in state.history.versions if deep and each.diagnosis.finding):
+        for row in state.history.unacknowledged_stretches if deep else ():
             log.warning(f"{run.name}: {row.diagnosis.kind}: {row.diagnosis.finding}.")
         return VerifiedRun(
             run.name,

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from ckptflow.history.latest import newest_group
+from ckptflow.model.history import History
 from ckptflow.model.versions import Version
 
 
@@ -13,9 +14,9 @@ class Outcome(NamedTuple):
     warnings: tuple[str, ...] = ()  # of sick saves
 
 
-def outcome_of(versions: Sequence[Version], here: Collection[str]) -> Outcome:
-    unsafe = unsafe_saves(versions, here)
-    sick = (row.diagnosis for row in versions if row.diagnosis.finding)
+def outcome_of(history: History, here: Collection[str]) -> Outcome:
+    unsafe = unsafe_saves(history.versions, here)
+    sick = (row.diagnosis for row in history.unacknowledged_stretches)
     return Outcome(
         _not_stored(unsafe[0]) if unsafe else None,
         any(row.status != "broken" for row in unsafe),

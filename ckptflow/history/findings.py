@@ -11,7 +11,7 @@ from ckptflow.history.latest import expected_ranks
 from ckptflow.history.pointers import rolled_back_to
 from ckptflow.history.rollbacks import known_rollbacks
 from ckptflow.history.times import last_activity
-from ckptflow.model.findings import SEVERITIES, Finding, Origin, about_run, finding_on
+from ckptflow.model.findings import OF_HEALTH, SEVERITIES, Finding, Origin, about_run, finding_on
 from ckptflow.model.history import ArchiveView, DiskView, History
 from ckptflow.model.saves import Problem
 from ckptflow.model.versions import Version, by_family
@@ -55,7 +55,7 @@ def judged_again(
     broken_elsewhere -= disk.here if disk else set()
 
     def applies(finding: Finding) -> bool:
-        if finding.kind in ("bad_values", "suspect_values", "loss_spike"):
+        if finding.kind in OF_HEALTH:
             return (finding.version, finding.kind) not in sick  # at once, as after `accept`
         if finding.kind == "stalled":
             overdue = stall is not None and stall.key == finding.key

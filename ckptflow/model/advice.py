@@ -148,8 +148,8 @@ ADVICE = {
     "loss_spike": Advice(
         "The loss jumped",
         "The last good save stays. If the loss does not come back, give up the saves from this "
-        "one on, and resume.",
-        [_REJECT, _RESUME],
+        "one on, and resume. If it is the new normal, accept them.",
+        [_REJECT, _RESUME, _ACCEPT],
     ),
     "overwritten": Advice(
         "A checkpoint was saved over",

@@ -10,6 +10,7 @@ Severity = Literal["info", "warning", "error"]
 Origin = Literal["disk", "archive", "history", "suite"]
 
 WORST_FIRST = {"error": 0, "warning": 1, "info": 2}
+OF_HEALTH = ("bad_values", "suspect_values", "loss_spike")  # one for each stretch of sick saves
 SEVERITIES: dict[str, Severity] = {
     "cadence_change": "info",
     "off_cadence": "info",

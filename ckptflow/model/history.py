@@ -81,6 +81,13 @@ class History:
         """The open findings that people are told of. Rules go by all open ones."""
         return tuple(finding for finding in self.open_findings if not finding.acknowledged_at)
 
+    @property
+    def unacknowledged_stretches(self) -> list[Version]:
+        """The first save of each stretch of sick ones, even before the suite has raised it."""
+        closed = {(f.version, f.message) for f in self.open_findings if f.acknowledged_at}
+        firsts = (row for row in self.versions if row.diagnosis.finding)
+        return [row for row in firsts if (row.id, row.diagnosis.finding) not in closed]
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DiskView:

@@ -107,10 +107,10 @@ def _with(fresh: Fresh, state: RunState) -> Fresh:
     new = [row for row in state.archive.uncataloged if row.stored]
     sick = [
         finding_on(row, kind, message, "suite")
-        for row in history.versions
+        for row in history.unacknowledged_stretches
         if (kind := row.diagnosis.kind) and (message := row.diagnosis.finding)
     ]
-    known = {finding.key for finding in history.open_findings}
+    known = {finding.key for finding in history.unacknowledged}
     sick = [finding for finding in sick if finding.key not in known]
     history = reconcile(history, sick, lambda finding: False, run.settings, run.scanned_at)
     times = [fresh.seen_at, *(row.archived_at for row in new)]

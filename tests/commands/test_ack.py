@@ -79,3 +79,24 @@ def test_two_writers_go_on_holding_back_expiry(folder_archive, tmp_path):
     assert "two_writers stays open" in folder_archive("ack", "exp").out
     assert "two_writers" in kinds(folder_archive)
     assert "Nothing to delete" in folder_archive("expire", "exp", "--keep-last", 1).out
+
+
+def test_a_spike_is_told_again_only_when_it_has_grown(folder_archive, tmp_path):
+    archive, trainer = folder_archive, Floats(tmp_path / "exp").save(10, 20, 30).save(40, loss=50)
+    archive.run("exp")
+    assert "loss_spike" in archive("verify", "--deep").err
+    archive("ack", "exp")
+
+    assert "loss_spike" not in archive("verify", "--deep").err + archive("archive", "exp").err
+    archive("status", "--fail-on", "warning")
+
+    archive("archive", trainer.save(50, loss=50).folder)
+    assert (
+        "and so is 1 later save" in archive("status", "exp", "--fail-on", "warning", status=1).out
+    )
+    archive.run("exp")
+    assert kinds(archive) == ["loss_spike"]
+
+    archive("ack", "exp")
+    archive("archive", trainer.save(60).folder)
+    archive("status", "--fail-on", "warning")
