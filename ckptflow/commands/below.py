@@ -11,7 +11,7 @@ from ckptflow.commands.best_of_sweep import only_run, readable_runs, run_with_th
 from ckptflow.commands.stopping import stop_at_any_bad
 from ckptflow.errors import CkptflowError, UsageError
 from ckptflow.formats.common.hints import is_plain_save_name, is_save_holder
-from ckptflow.history.selection import Selection, select
+from ckptflow.history.selection import Selection
 from ckptflow.history.starts import Start, has_passed, in_order, judged_together, shape_of
 from ckptflow.history.unread import may_have_blown_up
 from ckptflow.lifecycle.values import with_sure_choice
@@ -216,7 +216,7 @@ def run_to_restore(workspace: Workspace, given: str, selection: Selection) -> Be
     def has_it(start: Start) -> bool:
         state = states[Below(start.path, start.run or "")]
         with suppress(CkptflowError):
-            group = select(state.run.name, state.history, state.archive, selection)
+            group = state.select(selection)
             return group[0].can_resume or not selection.is_default
         return False
 

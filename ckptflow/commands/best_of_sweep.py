@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from ckptflow.commands.several import for_each_run
 from ckptflow.errors import CkptflowError, UsageError, one_error
 from ckptflow.history.retention import default_mode, rank_by_metric, require_metric
-from ckptflow.history.selection import Selection, better_but_unfit, select
+from ckptflow.history.selection import Selection, better_but_unfit
 from ckptflow.lifecycle.values import with_sure_choice
 from ckptflow.log import log
 from ckptflow.model.versions import Group, Version
@@ -33,7 +33,7 @@ def run_with_the_best(states: Mapping[str, RunState], selection: Selection) -> s
         log.info(f"No archived save has {metric} in {some(without)}.")
 
     def choose(state: RunState) -> Group:
-        return select(state.run.name, state.history, state.archive, selection)
+        return state.select(selection)
 
     known, bests = dict(states), dict[str, Version]()
 
@@ -59,7 +59,9 @@ def run_with_the_best(states: Mapping[str, RunState], selection: Selection) -> s
             return name
         read.add(name)
         enter(name, sure=True)
-    raise CkptflowError(f"No good save with {metric} is whole in the archive for {some(states)}.")
+    raise CkptflowError(
+        f"No good save with a finite {metric} is whole in the archive for {some(states)}."
+    )
 
 
 def explain_best(state: RunState, selection: Selection, chosen: Version) -> None:

@@ -6,7 +6,7 @@ from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.marks import MARKS
 from ckptflow.archive.records import MANIFESTS, PINS, PinRecord
 from ckptflow.errors import CkptflowError, UsageError
-from ckptflow.history.selection import Selection, companions, select
+from ckptflow.history.selection import Selection, companions
 from ckptflow.lifecycle.catalog import write_catalog
 from ckptflow.log import log
 from ckptflow.model.versions import Version
@@ -24,7 +24,7 @@ def set_pin(workspace: Workspace, name: str, selection: Selection, pinned: bool)
     with workspace.lock(name) as lock:
         state = load(scanned_again(run))
         history, ledger = state.history, state.ledger
-        group = select(name, history, state.archive, selection)
+        group = state.select(selection)
         rows = [*group, *(companions(history, group) if selection.step is not None else ())]
         if not pinned and selection.version is None:  # the pin may be on an older version
             names = {row.name for row in rows}

@@ -8,7 +8,7 @@ from ckptflow.commands.below import run_to_restore
 from ckptflow.commands.best_of_sweep import explain_best
 from ckptflow.errors import CkptflowError, UsageError
 from ckptflow.history.latest import choose_latest
-from ckptflow.history.selection import Selection, companions, select, trainers_best
+from ckptflow.history.selection import Selection, companions, trainers_best
 from ckptflow.lifecycle.catalog import catalog_if_possible
 from ckptflow.lifecycle.explaining import explain_choice, warn_of_hidden_saves
 from ckptflow.lifecycle.fetch import Restored, fetch, record_restore
@@ -57,11 +57,9 @@ def restore(
     state = load(Run.of(workspace, name))
     warn_of_hidden_saves(state.history, (), state.archive)
     if selection.is_default or selection.best:
-        state = with_sure_choice(
-            state, lambda now: select(name, now.history, now.archive, selection), record=not copy
-        )
+        state = with_sure_choice(state, lambda now: now.select(selection), record=not copy)
     history = state.history
-    group = select(name, history, state.archive, selection)
+    group = state.select(selection)
     if selection.best:
         explain_best(state, selection, group[0])
     if group[0].is_bad:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ckptflow.archive.view import write_rollback
 from ckptflow.errors import UsageError
 from ckptflow.history.rollbacks import make_rollback
-from ckptflow.history.selection import Selection, select
+from ckptflow.history.selection import Selection
 from ckptflow.lifecycle.catalog import write_catalog
 from ckptflow.model.versions import Place, Version
 from ckptflow.runs.loading import after_writing, load, scanned_again, undo_command
@@ -28,7 +28,7 @@ def rollback(workspace: Workspace, name: str, selection: Selection, *, undo: boo
     with workspace.lock(name) as lock:
         state = load(scanned_again(run))
         history = state.history
-        target = [] if undo else select(name, history, state.archive, selection)
+        target = [] if undo else state.select(selection)
         if target and target[0].is_bad:
             cause = f"{target[0].name} is bad ({target[0].diagnosis.reason})"
             step = target[0].save.step

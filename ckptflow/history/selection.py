@@ -1,7 +1,8 @@
 """Which archived versions a request means."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from ckptflow.errors import CkptflowError, UsageError
@@ -9,6 +10,8 @@ from ckptflow.history.latest import newest_group, whole_groups
 from ckptflow.history.parts import SaveParts
 from ckptflow.history.pointers import archived_pointers, latest_for_folder
 from ckptflow.history.retention import best_named_by, default_mode, rank_by_metric, require_metric
+from ckptflow.model.advice import fetch_a_copy
+from ckptflow.model.command_lines import CommandLines
 from ckptflow.model.history import ArchiveView, History
 from ckptflow.model.versions import Group, Version, fullest_versions
 from ckptflow.settings import Mode
@@ -37,12 +40,15 @@ class Selection:
         return self == Selection()
 
 
-def select(run: str, history: History, archive: ArchiveView, selection: Selection) -> Group:
+def select(
+    run: str, history: History, archive: ArchiveView, selection: Selection, commands: CommandLines
+) -> Group:
     """One save with all its ranks, from what is in the archive."""
     versions = history.versions
     stored = [row for row in versions if row.stored]
+    see_why = f"{commands.hint('status', run)} says why, and what to do."
     if not stored:
-        raise CkptflowError(f"No checkpoint of {run} is in the archive.")
+        raise CkptflowError(f"No checkpoint of {run} is in the archive. {see_why}")
     if selection.checkpoint is not None or selection.version is not None:
         return _with_ranks(versions, _by_name(run, versions, selection))
     if selection.step is not None:
@@ -53,18 +59,24 @@ def select(run: str, history: History, archive: ArchiveView, selection: Selectio
         ranked = rank_by_metric(
             sound, selection.best, selection.mode or default_mode(selection.best)
         )
-        if ranked:
+        if ranked and math.isfinite(dict(ranked[0].save.metrics)[selection.best]):
             return _with_ranks(versions, ranked[0])
+        if ranked:
+            raise CkptflowError(
+                f"No checkpoint of {run} is the best: {selection.best} is NaN or infinite in all "
+                f"that could be restored. {commands.hint('status', run)} lists them."
+            )
     elif group := latest_for_folder(
         versions, archive, None, lambda row: row.restorable, archived_pointers
     ) or newest_group(whole_groups(versions, lambda row: row.restorable and not row.is_bad)):
         return group
     if bad := [row for row in stored if row.is_bad]:
+        last, in_a_sentence = bad[-1], replace(commands, in_backticks=True)
         raise CkptflowError(
-            f"No fitting checkpoint of {run} is good: {bad[-1].name} is bad "
-            f"({bad[-1].diagnosis.reason}). Name one with --checkpoint to restore it all the same."
+            f"No fitting checkpoint of {run} is good: {last.name} is bad ({last.diagnosis.reason})."
+            f" `{fetch_a_copy(in_a_sentence, run, last.name, last.id)}` fetches it all the same."
         )
-    raise CkptflowError(f"No fitting checkpoint of {run} is whole in the archive.")
+    raise CkptflowError(f"No fitting checkpoint of {run} is whole in the archive. {see_why}")
 
 
 def better_but_unfit(

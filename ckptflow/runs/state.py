@@ -11,9 +11,10 @@ from ckptflow.catalog.last_pass import LastPass, read_last_pass
 from ckptflow.catalog.run_tables import RunTables
 from ckptflow.errors import DamagedObjectError, Errors
 from ckptflow.history.folders import current_reports, rivals_of
+from ckptflow.history.selection import Selection, select
 from ckptflow.model.findings import Finding
 from ckptflow.model.history import ArchiveView, DiskView, FolderReport, History, UploadFailure
-from ckptflow.model.versions import Place
+from ckptflow.model.versions import Group, Place
 from ckptflow.runs.search import RunFolder
 from ckptflow.runs.workspace import Workspace
 from ckptflow.scan.result import RunScan
@@ -104,6 +105,10 @@ class RunState:
     @property
     def record_errors(self) -> Errors:
         return tuple(map(DamagedObjectError, self.archive.unreadable.values()))
+
+    def select(self, selection: Selection) -> Group:
+        run = self.run
+        return select(run.name, self.history, self.archive, selection, run.settings.commands)
 
     def require_sound(self) -> None:
         """Nothing is deleted on the word of a history with holes in it."""

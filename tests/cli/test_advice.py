@@ -223,3 +223,26 @@ def test_every_command_that_the_source_builds_has_its_arguments_and_real_flags()
                 assert len(needed) <= len(call.args[1:]), (module, verb)
                 checked += 1
     assert checked > 30
+
+
+def test_a_refusal_to_choose_leads_on(site):
+    site.trainer.save(10, 20, loss=float("nan"))
+    site.look()
+    restore = "restore", "--to", "out"
+    refused = site(*restore, "--best", "eval_loss", "--", NAME, status=3)
+    assert "eval_loss is NaN or infinite" in refused.err and not Path("out").exists()
+    assert "checkpoint-20" in follow(refused).out
+
+    for path in site.stores[1].glob("runs/*/_data/*/*/model.safetensors"):
+        path.write_text("junk")
+    site("verify", status=1)
+    refused = site(*restore, "--", NAME, status=3)
+    assert "is whole in the archive" in refused.err and "To repair it" in follow(refused).out
+    site.look()
+
+    site("reject", "--from-step", 10, "--", NAME)
+    assert follow(site(*restore, "--", NAME, status=3)).path.name == "checkpoint-20"
+
+    site("rename", "--", NAME, "new")
+    refused = site("status", "--", NAME, status=2)
+    assert "It was renamed to new." in refused.err and follow(refused).out.startswith("new: ")
