@@ -12,6 +12,7 @@ import sys
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -50,8 +51,10 @@ class Result:
 def ckptflow(*arguments, status=0):
     """Run a command in this process and check its exit status, unless that is None."""
     out, err = io.StringIO(), io.StringIO()
-    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
-        result = Result(execute([str(each) for each in arguments]), out.getvalue(), err.getvalue())
+    words = [str(each) for each in arguments]
+    typed = mock.patch.object(sys, "argv", ["ckptflow", *words])
+    with typed, contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        result = Result(execute(words), out.getvalue(), err.getvalue())
     assert status in (None, result.status), result
     return result
 

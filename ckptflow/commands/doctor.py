@@ -40,7 +40,7 @@ def examine(
             _tried("runs", partial(_source, workspace, source)),
         )
     yield "prefect", None, _tried("api", prefect)
-    yield "webhook", None, [_webhook(settings.webhook, post)]
+    yield "webhook", None, [_webhook(settings, post)]
 
 
 def _tried(name: str, trial: Trial) -> list[Check]:
@@ -104,11 +104,12 @@ def _source(workspace: Workspace, source: str) -> Iterator[Check]:
                     break
 
 
-def _webhook(url: str | None, post: bool) -> Check:
-    if url is None:
+def _webhook(settings: Settings, post: bool) -> Check:
+    if (url := settings.webhook) is None:
         return Check("delivery", "ok", "None is configured, so no alerts are sent.")
     if not post:
-        return Check("delivery", "unknown", "Nothing was sent. --test-webhook posts a message.")
+        test = settings.commands.hint("doctor", test_webhook=True)
+        return Check("delivery", "unknown", f"Nothing was sent. {test} posts a message.")
     from ckptflow.lifecycle.webhook import post as send
 
     try:

@@ -16,6 +16,7 @@ from ckptflow.commands.steps import DIRECT, Steps
 from ckptflow.errors import (
     AccessDeniedError,
     CkptflowError,
+    ColdObjectError,
     DamagedObjectError,
     Errors,
     StoreError,
@@ -35,12 +36,14 @@ from ckptflow.lifecycle.verify import (
     with_sample,
 )
 from ckptflow.log import log
+from ckptflow.model.advice import fetch_a_copy
 from ckptflow.model.findings import Finding
 from ckptflow.model.saves import Problem
 from ckptflow.runs.loading import load
 from ckptflow.runs.matching import archived_runs_meant
 from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.workspace import Workspace
+from ckptflow.text import some
 from ckptflow.transfer import sampling
 
 
@@ -120,11 +123,24 @@ def _verify_run(workspace: Workspace, name: str, deep: bool, sample: float | Non
             len(found.objects),
             sum(stored.size for stored in found.objects),
             _findings(state, found),
-            found.errors + state.record_errors,
+            _with_thaws(state, found) + state.record_errors,
             state.last_pass,
             sampled,
         )
     return VerifiedRun(run.name, errors=tuple(errors))
+
+
+def _with_thaws(state: RunState, found: Checked) -> Errors:
+    """The errors, with one for all cold data. Only a restore asks for it back."""
+    run, others = state.run, tuple(e for e in found.errors if not isinstance(e, ColdObjectError))
+    if not (cold := [row for row in state.history.versions if row.id in found.cold]):
+        return found.errors
+    thaw = fetch_a_copy(run.settings.commands, run.name, cold[-1].name, cold[-1].id)
+    message = (
+        f"{run.name}: data of {some(row.name for row in cold)} is in cold storage, and was not "
+        f"read. A restore requests a save's thaw, and says how long it takes: {thaw}"
+    )
+    return (*others, ColdObjectError(message))
 
 
 def _find_all_damage(
@@ -146,6 +162,7 @@ def _find_all_damage(
     if doubted and not deep:
         again = find_damage(run, ledger, doubted, deep=True)
         damaged, errors = damaged | dict(again.damaged), errors + again.errors
+        found = replace(found, cold=again.cold)
     still_there = run.open_ledger()  # an expiry or a slimming may have run meanwhile
     damaged = {
         name: each

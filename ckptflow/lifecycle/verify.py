@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.manifest import Manifest
 from ckptflow.archive.records import Kind, Record
-from ckptflow.errors import DamagedObjectError, Errors, distinct_errors
+from ckptflow.errors import ColdObjectError, DamagedObjectError, Errors, distinct_errors
 from ckptflow.log import log
 from ckptflow.runs.state import Run
 from ckptflow.stores.parallel import in_parallel
@@ -33,6 +33,7 @@ class Checked:
     users: Mapping[str, Sequence[str]]  # the versions that need each key
     damaged: Mapping[str, Sequence[DamagedObjectError]]  # by version
     errors: Errors  # objects of which nothing can be said, such as cold ones
+    cold: frozenset[str] = frozenset()  # the versions that need those
 
 
 def reading_so_far(ledger: Ledger) -> ReadingRecord:
@@ -72,7 +73,8 @@ def find_damage(
                 damaged.setdefault(version_id, []).append(error)
         else:
             errors.append(error)
-    return Checked(objects, users, damaged, distinct_errors(errors))
+    cold = (users[each.key] for each, error in wrong if isinstance(error, ColdObjectError))
+    return Checked(objects, users, damaged, distinct_errors(errors), frozenset().union(*cold))
 
 
 def with_sample(run: Run, ledger: Ledger, found: Checked, blocks: Blocks) -> tuple[Checked, int]:

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ckptflow.text import is_printable
@@ -39,6 +39,12 @@ def _words(subjects: Iterable[object], flags: Mapping[str, Value]) -> list[str]:
             options += [f"{flag}={text}"] if text.startswith("-") else [flag, text]
     looks_like_a_flag = any(each.startswith("-") for each in given)
     return [*options, "--", *given] if looks_like_a_flag else [*given, *options]
+
+
+def with_flags(typed: Sequence[str], *flags: str) -> str:
+    """A command as it was typed, but for these."""
+    end = typed.index("--") if "--" in typed else len(typed)
+    return " ".join(map(quoted, ["ckptflow", *typed[:end], *flags, *typed[end:]]))
 
 
 @dataclass(frozen=True, slots=True)

@@ -150,9 +150,9 @@ def test_the_terminal_the_page_the_artifact_and_the_alert_give_the_same_commands
     assert ckptflow(*words_of(best)[0]).path.name == "checkpoint-10"
 
 
-def follow(result):
-    (line,) = words_of(*set(commands_in(result.err)))
-    return ckptflow(*line)
+def follow(result, status=0):
+    (line,) = words_of(*set(commands_in(result.err or result.out)))
+    return ckptflow(*line, status=status)
 
 
 def test_the_commands_in_errors_mend_them(site):
@@ -246,3 +246,19 @@ def test_a_refusal_to_choose_leads_on(site):
     site("rename", "--", NAME, "new")
     refused = site("status", "--", NAME, status=2)
     assert "It was renamed to new." in refused.err and follow(refused).out.startswith("new: ")
+
+
+def test_a_flag_that_is_advised_comes_in_the_command_as_it_was_typed(site):
+    trainer = site.trainer.save(10, 20, 30)
+    (trainer.folder / "core.bin").write_text("junk")
+    site.look()
+    assert "core.bin" in follow(site("check", "--exclude", "core.bin", trainer.folder)).out
+
+    follow(follow(site("prune", trainer.folder, "--keep-last", 2), status=2))
+    assert trainer.steps == [20, 30]
+
+    Trainer("taken", seed=1).save(30)
+    assert follow(site("restore", "--copy", "--to", "taken", "--", NAME, status=3)).path.is_dir()
+
+    Trainer("weights", seed=2).save(10, resumable=False)
+    assert follow(site("resume", "weights", status=3)).out == ""

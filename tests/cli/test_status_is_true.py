@@ -209,4 +209,4 @@ def test_a_plan_fits_the_terminal_and_says_how_to_archive(folder_archive, traine
     ckptflow(*shlex.split(advised)[1:])
 
     assert max(map(len, plan)) <= 80
-    assert folder_archive(*prune).out.endswith("--apply does it.\n")
+    assert folder_archive(*prune).out.endswith(" --apply\n")

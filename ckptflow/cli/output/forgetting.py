@@ -31,7 +31,7 @@ def print_forgetting(result: Forgetting, workspace: Workspace, as_json: bool) ->
     if archive.keeps_deleted():
         lines.append(
             "The bucket is versioned, and keeps deleted data until a lifecycle rule expires "
-            "noncurrent versions."
+            f"noncurrent versions. {workspace.settings.commands.hint('doctor')} looks for one."
         )
     amount = f"{count(len(result.versions), 'checkpoint')} and all else of {result.run}"
     amount += f" ({count(held.objects, 'object')}, {human_size(held.size)})"

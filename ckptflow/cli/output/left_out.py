@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ckptflow.cli.output.terminal import again
 from ckptflow.scan.run_files import LeftOut
 from ckptflow.text import count, human_size, printable
 
@@ -12,7 +13,7 @@ def print_left_out(entries: Sequence[LeftOut], listed: bool, indent: str = "") -
             print(f"{indent}Nothing is left out.")
         return
     files, size = sum(e.files or 0 for e in entries), sum(e.size or 0 for e in entries)
-    ending = ":" if listed else "; --left-out lists them."
+    ending = ":" if listed else f". To list them: {again('--left-out')}"
     amount = [count(files, "file"), human_size(size)]
     if uncounted := sum(each.files is None for each in entries):
         amount.append(f"and {count(uncounted, 'whole folder')}")

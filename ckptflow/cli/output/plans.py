@@ -3,7 +3,7 @@
 from ckptflow.cli.output.columns import hanging, padded, print_command, terminal_width, width_of
 from ckptflow.cli.output.plan_summary import print_plan_summary
 from ckptflow.cli.output.summary import exit_status
-from ckptflow.cli.output.terminal import print_json, styled
+from ckptflow.cli.output.terminal import again, print_json, styled
 from ckptflow.commands.retention import Plan, Plans
 from ckptflow.model.command_lines import CommandLines
 from ckptflow.text import count, figure, human_size, human_time, printable
@@ -63,8 +63,10 @@ def _print_total(result: Plans) -> None:
         amount += f" ({human_size(freed)} as stored)"
     if result.applied:
         print(f"{done} {amount}.")
+    elif sizes:
+        print(f"Would {verb} {amount}. To do it: {again('--apply')}")
     else:
-        print(f"Would {verb} {amount}; --apply does it." if sizes else f"Nothing to {verb}.")
+        print(f"Nothing to {verb}.")
 
 
 def _print_plan(plan: Plan) -> None:

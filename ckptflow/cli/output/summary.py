@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ckptflow.cli.output.left_out import print_left_out
-from ckptflow.cli.output.terminal import complain, print_json, styled
+from ckptflow.cli.output.terminal import again, complain, print_json, styled
 from ckptflow.commands.results import PassResult, RunResult, reaches
 from ckptflow.commands.rows import pass_rows
 from ckptflow.errors import CkptflowError
@@ -84,4 +84,4 @@ def print_findings(findings: Sequence[Finding], limit: int | None = _FINDINGS_SH
         severity = styled(f"{finding.severity:7}", finding.severity)
         print(f"  {severity} {printable(f'{kind} {said_of(finding.name, message)}')}")
     if limit and len(ordered) > limit:
-        print(f"  and {len(ordered) - limit:,} more findings; --json lists them all")
+        print(f"  and {len(ordered) - limit:,} more findings. To list all: {again('--json')}")

@@ -4,18 +4,27 @@ import json
 import logging
 import math
 import os
+import re
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, TextIO
 
+from ckptflow.model.command_lines import with_flags
 from ckptflow.text import printable
 
 if TYPE_CHECKING:
     from ckptflow.transfer.objects import Progress
 
 _COLOURS = {"error": "31", "warning": "33", "info": "2", "good": "32", "title": "1"}
+# What gets a command past a refusal. Not `exec`: its job's arguments may hold secrets.
+_WAYS_ON = {
+    "archive": ["--wait", "2m"],
+    "prune": ["--allow-same-disk"],
+    "restore": ["--force"],
+    "resume": ["--fresh"],
+}
 _has_bar = threading.Lock()  # small runs are uploaded side by side, and two bars would mix
 
 
@@ -27,8 +36,23 @@ def styled(text: str, style: str, stream: TextIO | None = None) -> str:
     return f"\x1b[{_COLOURS[style]}m{text}\x1b[0m"
 
 
+def again(*flags: str) -> str:
+    """The command that is running, with more flags."""
+    return with_flags(sys.argv[1:], *flags)
+
+
+def _way_on(error: str) -> list[str]:
+    """Errors also reach Python and Prefect, so only here is the command known that they mean."""
+    verb = "".join(sys.argv[1:2])
+    flag, *value = _WAYS_ON.get(verb, [""])
+    if flag and flag not in sys.argv and re.search(rf" {flag}\b", error):
+        return [f"With {flag}: {again(flag, *value)}"]
+    return [f"That is: {again()}"] if "the same command again" in error and verb != "exec" else []
+
+
 def complain(message: object, level: str = "error") -> None:
-    lines = map(printable, str(message).split("\n"))
+    way_on = _way_on(str(message)) if level == "error" else []
+    lines = map(printable, [*str(message).split("\n"), *way_on])
     print(f"{styled(level, level, sys.stderr)}:", "\n  ".join(lines), file=sys.stderr)
 
 

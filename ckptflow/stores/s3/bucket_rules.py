@@ -15,6 +15,9 @@ Rule = Mapping[str, Any]
 def rule_checks(store: S3Store) -> Iterator[Check]:
     client = store.client
     rules = _read_rules(store)
+    show = (
+        f"`aws s3api get-bucket-lifecycle-configuration --bucket {client.bucket}` shows the rules."
+    )
     is_versioned = store.keeps_deleted()
     if not is_versioned:
         yield Check("versioning", "ok", "Off, so `expire` frees space at once.")
@@ -25,7 +28,7 @@ def rule_checks(store: S3Store) -> Iterator[Check]:
             "versioning",
             "unknown" if rules is None else "warning",
             "On, so deleted data and old locks are kept and billed. The archive's prefix needs a "
-            "lifecycle rule with NoncurrentVersionExpiration.",
+            f"lifecycle rule with NoncurrentVersionExpiration. {show}",
         )
     if rules is None:
         yield Check(
@@ -37,7 +40,7 @@ def rule_checks(store: S3Store) -> Iterator[Check]:
         return
     # MinIO clears unfinished uploads away by itself, and takes no such rule.
     found = list(judge(rules, client.prefix, client.options.tags, aborts_itself=client.is_minio))
-    yield from [Check("lifecycle", "warning", message) for message in found] or [
+    yield from [Check("lifecycle", "warning", f"{message} {show}") for message in found] or [
         Check("lifecycle", "ok", "No rule deletes checkpoints or freezes their records.")
     ]
 
