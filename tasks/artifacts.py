@@ -11,6 +11,7 @@ from ckptflow.lifecycle.fetch import Restored
 from ckptflow.model.advice import actions_for, advice_for
 from ckptflow.model.command_lines import CommandLines
 from ckptflow.model.findings import WORST_FIRST, Finding
+from ckptflow.runs.homes import site_of
 from ckptflow.tasks.markup import as_markdown, bullets, steps_to_take, table
 from ckptflow.tasks.sdk import create_markdown_artifact, runtime
 from ckptflow.text import figure, human_size
@@ -42,10 +43,14 @@ def advice_section(commands: CommandLines, runs: Sequence[RunResult | VerifiedRu
             run.last_pass.totals.folder if run.last_pass else None,
             history and history.versions,
         )
+        node = None
+        if isinstance(run, RunResult) and run.findings and versions and not folder:
+            folder, node = site_of(run.run, versions)
         for finding in sorted(run.findings, key=lambda each: each.occurred_at or 0):
             if finding.severity != "info":
                 key = WORST_FIRST[finding.severity], name, finding.kind
-                cases[key] = case_of(commands, name, folder, finding, versions or ())
+                case = case_of(commands, name, folder, finding, versions or ())
+                cases[key] = case._replace(node=node)
     items = [
         (f"{case.run}, {case.kind}", advice_for(case.kind).remedy, actions_for(case))
         for _, case in sorted(cases.items())

@@ -160,7 +160,7 @@ def _begin_from_scratch(
     reasons += [f"{row.name} cannot be resumed from" for row in state.history.versions[-1:]]
     if reasons and not fresh:
         call_off(member, start)
-        node, root = f"{member.node.number}/{member.node.total}", member.folder.scan.root
+        node, root = member.node.flag, member.folder.scan.root
         send = member.run.settings.commands.hint("archive", root, name=member.run.name, node=node)
         raise CkptflowError(
             f"{member.run.name}: no save is whole in the archive: {some(reasons, 3)}. If every "

@@ -71,8 +71,19 @@ def _pending(settings: Settings, run: str | None) -> list["Pending"]:
             from ckptflow.runs.workspace import Workspace
 
             states = (load(Run.of(Workspace(settings), name)) for name in names)
-            return [each for s in states for each in pending_saves(Parts.of(s.ledger), s.history)]
+            runs = ((Parts.of(each.ledger), each.history) for each in states)
+            return [
+                _with_folder(parts, each)
+                for parts, history in runs
+                for each in pending_saves(parts, history)
+            ]
     return []
+
+
+def _with_folder(parts: Parts, pending: "Pending") -> "Pending":
+    came = set(range(pending.slot.nodes)).difference(pending.awaited)
+    part = parts.part(pending.slot, min(came)) if came and not pending.is_hopeless else None
+    return replace(pending, folder=part.path) if part else pending
 
 
 def _from_the_catalog(settings: Settings, run: str | None) -> Status:

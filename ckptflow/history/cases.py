@@ -12,12 +12,16 @@ from ckptflow.model.versions import Place, Version
 
 def home_of(versions: Sequence[Version]) -> Place | None:
     """The folder that the run saved into last. None for a listing, and for several hosts' saves."""
-    newest = max(
+    newest = last_saved(versions)
+    return None if newest is None or newest.writer == WRITER else newest.place
+
+
+def last_saved(versions: Sequence[Version]) -> Version | None:
+    return max(
         (row for row in versions if not row.save.listed),
         key=lambda row: (row.arrival or 0, row.on_disk, row.saved_at or 0),
         default=None,
     )
-    return None if newest is None or newest.writer == WRITER else newest.place
 
 
 def case_of(

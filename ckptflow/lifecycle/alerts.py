@@ -14,13 +14,15 @@ from ckptflow.archive.layout import run_token, short_hash
 from ckptflow.archive.records import MANIFESTS
 from ckptflow.catalog.last_pass import LastPass, read_last_pass
 from ckptflow.catalog.run_tables import RunTables
-from ckptflow.history.cases import case_of, home_of
+from ckptflow.history.cases import case_of
 from ckptflow.history.causes import worth_telling
 from ckptflow.lifecycle.webhook import WebhookError, post_finding
 from ckptflow.log import log
 from ckptflow.model.advice import Case, actions_for, remedy_in_full
 from ckptflow.model.command_lines import CommandLines
 from ckptflow.model.findings import WORST_FIRST, Finding
+from ckptflow.runs.homes import site_of
+from ckptflow.runs.state import Run
 from ckptflow.runs.workspace import Workspace
 from ckptflow.stores.base import Store
 from ckptflow.stores.parallel import in_parallel
@@ -194,9 +196,11 @@ def _alerts(
     versions = RunTables(workspace.catalog, run).read()[0].versions if new else ()
     if urgent and len(findings) > 1:
         urgent = worth_telling(urgent, told, versions)
-    notified, folder = set(urgent), home_of(versions)
+    notified, (folder, node) = set(urgent), site_of(Run.of(workspace, run), versions)
     for finding in new:
-        case = case_of(workspace.settings.commands, run, folder, finding, versions)
+        case = case_of(workspace.settings.commands, run, folder, finding, versions)._replace(
+            node=node
+        )
         plain = alert(FINDING, _finding_id(finding), payload_of(finding, case))
         yield plain._replace(notify=finding in notified, finding=finding)
     for key, ended in before.findings.items():

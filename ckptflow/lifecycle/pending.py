@@ -25,6 +25,7 @@ class Pending:
     slot: Slot
     awaited: Sequence[int]
     is_hopeless: bool = False
+    folder: str | None = None  # of a part that has come, where someone has looked it up
 
     def __str__(self) -> str:
         slot, plural = self.slot, "s" * (len(self.awaited) > 1)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ckptflow.model.command_lines import CommandLines, folder_for_a_copy, name_flag
+from ckptflow.model.nodes import Node
 from ckptflow.model.versions import Place
 
 
@@ -13,7 +14,7 @@ class Case(NamedTuple):
 
     commands: CommandLines
     run: str
-    folder: Place | None  # None if no one folder holds the run's saves
+    folder: Place | None  # None if no folder is known to hold the run's saves
     kind: str
     origin: str = "history"
     name: str | None = None
@@ -21,6 +22,7 @@ class Case(NamedTuple):
     earlier: str | None = None  # the archived version that had this name before
     can_resume: bool = True  # False if the run has no save to resume from
     is_named: bool = True  # False if `run` only describes the run
+    node: Node | None = None  # that of `folder`, if each of several hosts has a share of a save
 
 
 class Action(NamedTuple):
@@ -52,7 +54,12 @@ def _in_the_folder(purpose: str, verb: str, **flags: object) -> Proposal:
             return None
         name = name_flag(case.run) if case.is_named else None
         where = "" if "://" in path else f", on {host}"
-        return Action(purpose + where, case.commands.line(verb, path, name=name, **flags))
+        if case.node and verb == "check":  # it would call one host's share broken
+            return None
+        where += " and with its own number on each other host" if case.node else ""
+        node = case.node and case.node.flag
+        line = case.commands.line(verb, path, name=name, node=node, **flags)
+        return Action(purpose + where, line)
 
     return propose
 

@@ -26,6 +26,11 @@ class Node(NamedTuple):
     def __str__(self) -> str:
         return f"node {self.number} of {self.total}"
 
+    @property
+    def flag(self) -> str:
+        """The value for `--node`."""
+        return f"{self.number}/{self.total}"
+
 
 def parse_node(text: str, environment: Mapping[str, str]) -> Node | None:
     """From `I/N` or `auto`. None for a job of one host, whose saves are whole."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ckptflow.catalog.rows import Row
 from ckptflow.model.advice import NOT_SAFE, Action, Case, actions_for, advice_for
 from ckptflow.model.command_lines import CommandLines
+from ckptflow.model.nodes import Node
 from ckptflow.model.versions import Place
 from ckptflow.report.standing import by_kind
 
@@ -25,18 +26,21 @@ def advice_by_kind(
 ) -> dict[str, Advised]:
     """`findings` are the open ones. They and the `saves` come oldest first."""
     folder = Place(run["host"], run["folder"]) if run["folder"] else None
+    node = Node(0, run["nodes"]) if run["nodes"] else None
     advised, can_resume = {}, run["latest_name"] is not None
     for kind, alike in by_kind(findings).items():
         finding, advice = _the_one_to_act_on(run, alike), advice_for(kind)
         earlier = _earlier_version(finding, saves) if kind == "overwritten" else None
         about = finding["origin"], finding["name"], finding["step"], earlier
-        actions = actions_for(Case(commands, run["run"], folder, kind, *about, can_resume))
+        actions = actions_for(
+            Case(commands, run["run"], folder, kind, *about, can_resume, node=node)
+        )
         advised[kind] = Advised(advice.title, advice.remedy, actions)
     is_explained = any(
         f["kind"] in _EXPLAIN_UNSAFE_SAVES or f["origin"] == "archive" for f in findings
     )
     if run["not_safe"] and not is_explained:
-        actions = actions_for(Case(commands, run["run"], folder, UNSAFE), NOT_SAFE)
+        actions = actions_for(Case(commands, run["run"], folder, UNSAFE, node=node), NOT_SAFE)
         advised[UNSAFE] = Advised(NOT_SAFE.title, NOT_SAFE.remedy, actions)
     return advised
 

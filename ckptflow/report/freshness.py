@@ -35,6 +35,7 @@ class Fresh:
     seen_at: float | None = None
     folder: Place | None = None  # for a run without a save
     policy: Policy | None = None  # one that says by which metric a save is the best
+    run: Run | None = None  # None if the archive is out of reach
 
 
 def bring_up_to_date(catalog: Catalog, only: str | None) -> dict[str, Fresh]:
@@ -67,7 +68,7 @@ def _from_the_archive(runs: Sequence[Run], failed: set[str]) -> dict[str, Fresh]
     for run, (note, to_load) in zip(runs, looks, strict=True):
         policies = (run.settings.expire, run.settings.prune)
         policy = next((each for each in policies if each and each.metric), None)
-        found[run.name] = Fresh(seen_at=note.last_seen, policy=policy)
+        found[run.name] = Fresh(seen_at=note.last_seen, policy=policy, run=run)
         try:
             # One at a time: loading imports pyarrow, which two threads must not do at once.
             if to_load and (state := load(to_load)).catalog_damage is None:

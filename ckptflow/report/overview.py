@@ -10,10 +10,10 @@ from ckptflow.model.advice import (
     fetch_a_copy,
 )
 from ckptflow.model.command_lines import CommandLines
-from ckptflow.model.nodes import WRITER
 from ckptflow.model.versions import Place
 from ckptflow.report.freshness import Fresh
 from ckptflow.report.standing import WHEREABOUTS, by_urgency, reasons, standing
+from ckptflow.runs.homes import Site, site_of_a_save
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection as Connection
@@ -29,8 +29,8 @@ _CANDIDATES = """
 _FACTS = """
     SELECT
         run,
-        arg_max({'host': host, 'path': run_path, 'writer': writer}, (newness, on_disk))
-            FILTER (NOT listed) AS home,
+        arg_max({'host': host, 'path': run_path, 'writer': writer, 'version': version},
+            (newness, on_disk)) FILTER (NOT listed) AS home,
         arg_max(best, newness) FILTER (status = 'complete') AS trainers_best,
         epoch(greatest(max(archived_at), max(first_seen))) AS seen_at,
         count(*) FILTER (on_disk AND whereabouts IN ('disk absent', 'archive only')) AS absent,
@@ -86,7 +86,7 @@ def run_rows(
         name, known = run["run"], fresh.get(run["run"], Fresh())
         own, found = next(iter(facts.get(name, ())), {}), kinds.get(name, [])
         seen_at = max(filter(None, (known.seen_at, own.get("seen_at"))), default=None)
-        folder = _folder(own["home"]) if own else known.folder
+        folder, node = _site(own["home"], known) if own else (known.folder, None)
         run |= {
             "state": standing(run).label,
             "why": reasons(run, found),
@@ -96,6 +96,7 @@ def run_rows(
             **{count: own.get(count, 0) for count in ("absent", "expired", "gone")},
             "host": folder and folder.host,
             "folder": folder and folder.path,
+            "nodes": node and node.total,
             "best": best.get(name),
             "last_good": next(iter(good.get(name, ())), None),
         }
@@ -110,8 +111,11 @@ def _by_run(connection: "Connection", query: str) -> dict[str, list[Row]]:
     return runs
 
 
-def _folder(home: Row | None) -> Place | None:
-    return Place(home["host"], home["path"]) if home and home["writer"] != WRITER else None
+def _site(home: Row | None, known: Fresh) -> Site:
+    if home is None:
+        return None, None
+    place = Place(home["host"], home["path"])
+    return site_of_a_save(known.run, home["version"], place, home["writer"])
 
 
 def _best_saves(

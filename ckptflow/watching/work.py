@@ -119,10 +119,10 @@ class Work:
         finding = replace(finding, severity=self.settings.severity(finding.kind))
         if self.settings.webhook and finding.severity != "info":
             run = self.name or some(sorted(origins), 3)
-            is_one = len(origins) == 1 and all(origins) and not self.node
+            is_one = len(origins) == 1 and all(origins)
             folder = Workspace(self.settings).place(*origins) if is_one else None
             case = case_of(self.settings.commands, run, folder, finding)
-            case = case._replace(is_named=bool(self.name))
+            case = case._replace(is_named=bool(self.name), node=self.node)
             post_finding(self.settings.webhook, {"run": run, **payload_of(finding, case)})
         return Done()
 

@@ -18,6 +18,7 @@ from ckptflow.model.command_lines import HINT, CommandLines
 from ckptflow.model.versions import Place
 from ckptflow.runs.workspace import Workspace
 from tests.flows.support import eventually
+from tests.nodes.support import Cluster
 from tests.support import PROGRAM, Trainer, ckptflow
 from tests.test_imports import MODULES
 
@@ -262,3 +263,24 @@ def test_a_flag_that_is_advised_comes_in_the_command_as_it_was_typed(site):
 
     Trainer("weights", seed=2).save(10, resumable=False)
     assert follow(site("resume", "weights", status=3)).out == ""
+
+
+def test_advice_for_several_hosts_names_a_node(folder_archive):
+    cluster, alerts = Cluster(folder_archive).save(10, 20), []
+    cluster.on_all("archive")
+    cluster.save(30)(0, "archive")
+    (send,) = words_of(*commands_in(folder_archive("status").out))
+    assert send[:6] == ["archive", str(cluster.disks[0]), "--name", "exp", "--node", "1/2"]
+    assert "now whole: step_30" in ckptflow("archive", cluster.disks[1], *send[2:]).out
+
+    (key, *_) = folder_archive.keys("step_30/rank0.pt")
+    folder_archive.store.put(key, b"junk")
+    folder_archive("verify", status=1)
+    workspace = Workspace(load_settings(archive=folder_archive.location))
+    announce(workspace, "announced", ["exp"], alerts.extend)
+    advised = commands_in(folder_archive("status", "exp").out)
+    assert advised == alerts[0].payload["commands"]
+    repair = words_of(*advised)[-1]
+    assert repair[:6] == [*send[:5], "0/2"]
+    ckptflow(*repair)
+    folder_archive("verify")

@@ -37,5 +37,9 @@ def print_archived_part(
 def print_pending(pending: Sequence[Pending], commands: CommandLines) -> None:
     for each in pending:
         print(f"  {printable(f'{each.slot.run}: {each}')}")
+    for run, each in {each.slot.run: each for each in pending if each.folder}.items():
+        node = Node(next(iter(each.awaited), 0), each.slot.nodes)
+        send = commands.line("archive", each.folder, name=run, node=node.flag)
+        print(f"  If no job is sending it, on {node} and with that host's folder: {send}")
     for run in dict.fromkeys(each.slot.run for each in pending if each.is_hopeless):
         print(f"  To clear such parts: {commands.line('expire', run, apply=True)}")
