@@ -24,7 +24,7 @@ from ckptflow.lifecycle.values import with_sure_choice
 from ckptflow.log import log
 from ckptflow.model.nodes import Node
 from ckptflow.model.versions import Group, Version
-from ckptflow.nodes.member import Member, member_at
+from ckptflow.nodes.member import Member, member_at, sender_at
 from ckptflow.nodes.pruning import prune_shares
 from ckptflow.nodes.sending import Sent, send_shares
 from ckptflow.nodes.shares import Share, shares_in
@@ -74,7 +74,7 @@ def archive(
     deadline, sent = time.monotonic() + wait, None
     while sent is None or (sent.may_settle and not sent.errors and time.monotonic() < deadline):
         time.sleep(_POLL if sent else 0)
-        member, before = member_at(workspace, location, name, node), sent
+        member, before = sender_at(workspace, location, name, node), sent
         if not member.shares:
             raise UsageError(f"{location}: holds no part of a checkpoint.")
         if member.run.settings.on_archived:

@@ -7,6 +7,7 @@ from ckptflow.formats.common.decoding import escape_non_utf8
 from ckptflow.model.findings import Finding, about_run
 from ckptflow.model.health import stamp_of
 from ckptflow.model.history import History, UploadFailure
+from ckptflow.model.nodes import WRITER
 from ckptflow.model.saves import Save
 from ckptflow.model.versions import Place
 from ckptflow.text import count, some
@@ -17,11 +18,17 @@ def sighting_of(save: Save) -> str:
     return f"{save.name}@{stamp_of(save)}"
 
 
+def sighting_of_a_part(save: Save) -> str:
+    """One host sees too little of a save to tell its versions apart."""
+    return f"{save.name}@{WRITER}"
+
+
 def still_unsent(history: History, failure: UploadFailure) -> list[str]:
     """The names of the saves that the failure still keeps out of the archive."""
     if failure.only_for and all(row.place.path != failure.only_for for row in history.versions):
         return []
     rows = {key: row for row in history.versions for key in (row.id, sighting_of(row.save))}
+    rows |= {sighting_of_a_part(row.save): row for row in history.versions if row.writer == WRITER}
     # Of a save that no pass has cataloged, only a later upload or `finish` can tell.
     since = [history.finished_at or 0, *(row.archived_at or 0 for row in history.versions)]
     is_overtaken = max(since) > failure.at

@@ -5,9 +5,10 @@ from dataclasses import replace
 
 from ckptflow.catalog.failures import FailureNotes
 from ckptflow.errors import CkptflowError, StoreError, TransientStoreError
-from ckptflow.history.exposure import sighting_of, still_unsent
+from ckptflow.history.exposure import sighting_of, sighting_of_a_part, still_unsent
 from ckptflow.lifecycle.backlog import backlog_of
 from ckptflow.model.history import UploadFailure
+from ckptflow.model.saves import Save
 from ckptflow.runs.loading import merged_again
 from ckptflow.runs.search import RunFolder
 from ckptflow.runs.state import Run, RunState
@@ -37,7 +38,11 @@ def note_parts(
     """For one of several hosts. A part is no version, so its note holds until this host sends."""
     if errors and (saves := {name: name for name in unsent}):
         _note(run.workspace, run.name, "/", saves, errors[0], before)
-    elif before and before.host == run.workspace.host and before.saves.keys().isdisjoint(unsent):
+    elif (
+        before
+        and before.host == run.workspace.host
+        and set(unsent).isdisjoint(before.saves.values())
+    ):
         FailureNotes(run.workspace.catalog).remove(run.name)
 
 
@@ -55,6 +60,13 @@ def note_outage(workspace: Workspace, folders: Iterable[RunFolder], error: Store
             only_for=None if folder.name else scan.root,
         )
         FailureNotes(workspace.catalog).write(failure, only_here=_shares_the_archive(workspace))
+
+
+def note_outage_of_a_host(
+    workspace: Workspace, run: str, unit: str, save: Save, error: CkptflowError
+) -> None:
+    """The archive cannot tell which parts it has, so the newest is taken to be at risk."""
+    _note(workspace, run, "/", {sighting_of_a_part(save): unit}, error, None)
 
 
 def _text_of(error: CkptflowError) -> str:

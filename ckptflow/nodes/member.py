@@ -8,8 +8,9 @@ from ckptflow.archive.layout import short_hash
 from ckptflow.archive.parts import Host, Parts
 from ckptflow.archive.records import FINISHED
 from ckptflow.archive.view import read_reports, write_folder_report
-from ckptflow.errors import UsageError
+from ckptflow.errors import CkptflowError, StoreError, UsageError
 from ckptflow.history.folders import newest_arrival, newest_job
+from ckptflow.lifecycle.failures import note_outage_of_a_host
 from ckptflow.model.history import FolderReport
 from ckptflow.model.nodes import WRITER, Node
 from ckptflow.model.versions import Place
@@ -111,6 +112,24 @@ def member_at(workspace: Workspace, location: str, name: str | None, node: Node)
         return Member(own, node, folder)
 
     return member_of(name_now(workspace, registry, run_name, lambda n: _belongs(member_of(n))))
+
+
+def sender_at(workspace: Workspace, location: str, name: str | None, node: Node) -> Member:
+    """`member_at` for an upload, whose failure `status` must show."""
+    try:
+        member = member_at(workspace, location, name, node)
+        member.shares  # noqa: B018 - it reads the host's record, which may fail too
+    except StoreError as outage:
+        folder = folder_of_a_host(workspace.settings, location)
+        run = require_name(name) + folder.scan.root.removeprefix(LOCAL.resolve(location))
+        note_outage(workspace, run, folder, outage)
+        raise
+    return member
+
+
+def note_outage(workspace: Workspace, run: str, folder: RunFolder, error: CkptflowError) -> None:
+    for share in [each for each in shares_in(folder.scan) if not each.is_an_export][-1:]:
+        note_outage_of_a_host(workspace, run, share.unit, share.saves[0], error)
 
 
 def _belongs(member: Member) -> bool:

@@ -22,7 +22,7 @@ from ckptflow.log import log
 from ckptflow.model.saves import FINAL_MODEL, FileEntry, Save
 from ckptflow.nodes.assembling import assemble
 from ckptflow.nodes.matching import Written, nearest, steady_offset, tolerance
-from ckptflow.nodes.member import Member
+from ckptflow.nodes.member import Member, note_outage
 from ckptflow.nodes.shares import Share, is_settling, obstacle, usual_interval
 from ckptflow.runs.loading import load
 from ckptflow.runs.renames import finish_renames
@@ -58,6 +58,8 @@ def send_shares(member: Member, wanted: Callable[[bool], bool] = lambda is_newes
         with collecting(result.errors, member.run.name):
             sender.carry_out(wanted)
         note_parts(member.run, result.unsent, result.errors, sender.earlier_failure)
+    if result.errors and not (result.unsent or result.stored):
+        note_outage(member.run.workspace, result.run, member.folder, result.errors[0])
     return result
 
 

@@ -11,7 +11,7 @@ from ckptflow.history.clearing import stopped_short, why_unfinished
 from ckptflow.lifecycle.hook import prepare_hook, run_hook
 from ckptflow.lifecycle.retain import retain_run
 from ckptflow.log import log
-from ckptflow.nodes.member import Member, member_at, require_name
+from ckptflow.nodes.member import Member, member_at, require_name, sender_at
 from ckptflow.nodes.pruning import prune_shares
 from ckptflow.nodes.sending import send_shares
 from ckptflow.runs.loading import load
@@ -31,17 +31,20 @@ class NodeWork(Work):
         one_folder(self.sources)
         require_name(self.name)
 
-    def _member(self, workspace: Workspace | None = None) -> Member:
+    def _member(self) -> Member:
         assert self.node
-        workspace = workspace or Workspace(self.settings)
-        return member_at(workspace, self.sources[0], self.name, self.node)
+        return member_at(Workspace(self.settings), self.sources[0], self.name, self.node)
+
+    def _sender(self, workspace: Workspace) -> Member:
+        assert self.node
+        return sender_at(workspace, self.sources[0], self.name, self.node)
 
     def send_newest(self, origins: Collection[str], *, has_company: bool = False) -> Done:
-        return _send(self._member(), newest=True)
+        return _send(self._sender(Workspace(self.settings)), newest=True)
 
     def send_backlog(self, origins: Collection[str]) -> Done:
         workspace = Workspace(self.settings, must_give_way=self.is_newest_in_flight)
-        return _send(self._member(workspace), newest=False)
+        return _send(self._sender(workspace), newest=False)
 
     def run_hooks(self, origins: Collection[str]) -> Done:
         run = self._member().run

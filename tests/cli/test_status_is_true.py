@@ -12,6 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from ckptflow.text import human_size
 from tests.catalog.catalogs import HOSTILE, finding, saves, write_hostile_runs, write_run
+from tests.nodes.support import Cluster
 from tests.support import Archive, Trainer, backdate, ckptflow, contents
 
 
@@ -210,3 +211,29 @@ def test_a_plan_fits_the_terminal_and_says_how_to_archive(folder_archive, traine
 
     assert max(map(len, plan)) <= 80
     assert folder_archive(*prune).out.endswith(" --apply\n")
+
+
+@pytest.mark.parametrize("fault", ["ckptflow.json", "runs/exp/_data"])
+def test_a_host_whose_part_cannot_be_sent_is_not_ok(folder_archive, fault):
+    archive, cluster = folder_archive, Cluster(folder_archive).save(10)
+    cluster.on_all("archive")
+    path, aside = Path(archive.location, fault), Path("aside")
+
+    def fail():
+        path.rename(aside)
+        path.write_text("junk")
+        cluster(1, "archive", status=3)
+        path.unlink()
+        aside.rename(path)
+
+    if fault == "ckptflow.json":
+        fail()
+        assert the_run(archive)["why"] == []  # nothing was waiting
+    cluster.save(20)
+    fail()
+    cluster(0, "archive")
+    shown = archive("status", "exp", "--fail-on", "error", status=1).out
+    assert "step_20 could not be archived" in shown and "--node 0/2" in shown
+
+    cluster(1, "archive")
+    assert (the_run(archive)["state"], cluster.steps()) == ("ok", [10, 20])

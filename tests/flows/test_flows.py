@@ -161,6 +161,22 @@ def test_only_what_can_pass_is_retried_and_one_run_does_not_stop_another(
     eventually(lambda: wanted.items() <= api.tasks(run).items(), "the task runs")
 
 
+def test_a_flow_in_an_outage_leaves_upload_failed(api, flows, archive, trainer, monkeypatch):
+    def unreachable(workspace):
+        raise TransientStoreError("The store does not answer.")
+
+    archive.run(trainer.save(10).folder)
+    with monkeypatch.context() as patch, pytest.raises(TransientStoreError):
+        patch.setattr("ckptflow.tasks.stages.RETRY_DELAYS", [0.01])
+        patch.setattr("ckptflow.runs.workspace.Workspace.registry", unreachable)
+        flows.lifecycle(trainer.save(20).folder)
+
+    assert "does not answer" in api.artifacts(api.last_run(), "markdown")[0]
+    (why,) = archive("status", "exp", "--json").json["run"]["why"]
+    assert "checkpoint-20 could not be archived" in why and "does not answer" in why
+    assert flows.lifecycle(trainer.folder)["findings"] == []
+
+
 def test_restore_verify_and_retention_are_flows(api, flows, archive, trainer, tmp_path):
     archive.run(trainer.save(10, 20, 30, 40).folder)
     policy = Policy(keep_last=2, allow_same_disk=True)
