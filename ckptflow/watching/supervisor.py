@@ -113,6 +113,8 @@ class Supervisor:
     def _store_the_last_save(self, status: int) -> list[Failure]:
         if self._ending(status).cause == "interrupted":
             log.info("Storing the last save. Ctrl-C again gives up.")
+        else:
+            log.info("The command has ended. Waiting until its last save is stored and cataloged.")
         outcome: list[Failure] | Failure = Failure("The watcher could not be started.")
         for _ in range(_LAST_WATCHERS):
             self._keep_watching()

@@ -172,10 +172,15 @@ def _upload(parsed: Parsed, send: Callable[[RunState], Archived]) -> Done:
 
 def tell(result: RunResult) -> None:
     if result.uploaded:
-        names = some((row.name for row in result.uploaded), 4)
-        log.info(f"{result.name}: archived {names} ({human_size(result.uploaded_bytes)}).")
         new = {row.id for row in result.uploaded}
-        for row in result.history.versions if result.history else ():
+        versions = result.history.versions if result.history else ()
+        earlier = {row.name for row in versions if row.stored and row.id not in new}
+        # Two lanes may both have sent a save. On a line of its own, the watcher says it once.
+        for sent in [[r] for r in result.uploaded] if len(new) <= 4 else [list(result.uploaded)]:
+            names = some((r.name + " anew" * (r.name in earlier) for r in sent), 4)
+            size = human_size(sum(row.size or 0 for row in sent))
+            log.info(f"{result.name}: archived {names} ({size}).")
+        for row in versions:
             if row.id in new and row.health in ("bad", "suspect"):
                 log.warning(f"{result.name}: {row.name} is {row.health}: {row.diagnosis.reason}.")
         return

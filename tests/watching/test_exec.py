@@ -68,6 +68,7 @@ save(step)
     assert json.loads(second.stdout) == [["--resume", path, "--json", "--help"], path, 20]
     assert "starting from scratch" in first.stderr
     assert "to stderr" in second.stderr
+    assert second.stderr.count("Waiting until its last save is stored") == 1
     assert archive.stored_names() == ["checkpoint-10", "checkpoint-20"]
     assert archive.table("events", action="finished")
 

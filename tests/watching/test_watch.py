@@ -6,18 +6,22 @@ import sys
 import threading
 import time
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from ckptflow.config.loading import load_settings
 from ckptflow.lifecycle.commit import Committer
+from ckptflow.log import log
+from ckptflow.runs.workspace import Workspace
 from ckptflow.settings import Settings
 from ckptflow.watching.lanes import Lane
 from ckptflow.watching.looking import Looker
-from ckptflow.watching.work import Done, Work
+from ckptflow.watching.watcher import _OncePerHour
+from ckptflow.watching.work import Done, Work, tell
 from tests.flows.support import alive, eventually
-from tests.support import PROGRAM, Archive, ckptflow, contents, names
+from tests.support import PROGRAM, Archive, Trainer, ckptflow, contents, names, run_direct
 from tests.watching.saving import save
 from tests.watching.support import QUICK, job, stored
 
@@ -212,3 +216,20 @@ def test_the_order_does_not_depend_on_which_lane_ends_first(archive, trainer, mo
 
     shutil.rmtree(trainer.folder)
     assert archive("resume", trainer.folder).path == trainer.path(20)
+
+
+def test_a_save_that_two_lanes_sent_is_told_once(tmp_path, caplog):
+    caplog.set_level("INFO", "ckptflow")
+    trainer, told = Trainer(tmp_path / "exp").save(10, 20), []
+    workspace = Workspace(load_settings())
+    (both,) = run_direct(workspace, [str(trainer.folder)]).runs
+    (over,) = run_direct(workspace, [str(trainer.save(20).folder)]).runs
+    log.addFilter(once := _OncePerHour())
+    log.addFilter(note := lambda record: told.append(record.getMessage().partition(" (")[0]))
+    try:
+        for result in (both, replace(both, uploaded=both.uploaded[:1]), over):
+            tell(result)
+    finally:
+        log.removeFilter(once)
+        log.removeFilter(note)
+    assert sorted(told) == [f"exp: archived checkpoint-{step}" for step in (10, 20, "20 anew")]
