@@ -112,7 +112,7 @@ def _deployment(planned: Planned, config: Path, tags: list[str]) -> RunnerDeploy
         concurrency_limit=None if planned.flow in (restore, upload) else _ONE_AT_A_TIME,
         parameters={**planned.parameters, "config": str(config)},
         description=f"### {planned.title}\n\n{summary}",
-        tags=[planned.title, *tags],  # Prefect has no titles, but its lists show tags
+        tags=[planned.title, *tags],  # Prefect has no titles
         version=version("ckptflow"),
         job_variables={"env": FLOW_RUN_ENVIRONMENT} if planned.pool else None,
         entrypoint_type=EntrypointType.MODULE_PATH,

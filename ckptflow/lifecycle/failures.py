@@ -8,6 +8,7 @@ from ckptflow.errors import CkptflowError, StoreError, TransientStoreError
 from ckptflow.history.exposure import sighting_of, sighting_of_a_part, still_unsent
 from ckptflow.lifecycle.backlog import backlog_of
 from ckptflow.model.history import UploadFailure
+from ckptflow.model.nodes import Node
 from ckptflow.model.saves import Save
 from ckptflow.runs.loading import merged_again
 from ckptflow.runs.search import RunFolder
@@ -22,10 +23,11 @@ def with_outcome(state: RunState, errors: Sequence[CkptflowError]) -> RunState:
     if not (errors or before) or run.folder is None:
         return state
     unsent = {row.id: row.name for row in backlog_of(state)}
+    host = run.workspace.place(run.scan.root).host
     if errors and unsent:
-        failure = _note(run.workspace, run.name, run.scan.root, unsent, errors[0], before)
+        failure = _note(run.workspace, run.name, host, unsent, errors[0], before)
         return merged_again(replace(state, failure=failure))
-    is_own = before and before.host == run.workspace.place(run.scan.root).host
+    is_own = before and before.host == host
     if before and ((is_own and not unsent) or not still_unsent(state.history, before)):
         FailureNotes(run.workspace.catalog).remove(run.name)
         return merged_again(replace(state, failure=None))
@@ -33,16 +35,17 @@ def with_outcome(state: RunState, errors: Sequence[CkptflowError]) -> RunState:
 
 
 def note_parts(
-    run: Run, unsent: Collection[str], errors: Sequence[CkptflowError], before: UploadFailure | None
+    run: Run,
+    node: Node,
+    unsent: Collection[str],
+    errors: Sequence[CkptflowError],
+    before: UploadFailure | None,
 ) -> None:
     """For one of several hosts. A part is no version, so its note holds until this host sends."""
+    host = _host_of(run.workspace, node)
     if errors and (saves := {name: name for name in unsent}):
-        _note(run.workspace, run.name, "/", saves, errors[0], before)
-    elif (
-        before
-        and before.host == run.workspace.host
-        and set(unsent).isdisjoint(before.saves.values())
-    ):
+        _note(run.workspace, run.name, host, saves, errors[0], before)
+    elif before and before.host == host and set(unsent).isdisjoint(before.saves.values()):
         FailureNotes(run.workspace.catalog).remove(run.name)
 
 
@@ -63,10 +66,15 @@ def note_outage(workspace: Workspace, folders: Iterable[RunFolder], error: Store
 
 
 def note_outage_of_a_host(
-    workspace: Workspace, run: str, unit: str, save: Save, error: CkptflowError
+    workspace: Workspace, run: str, node: Node, unit: str, save: Save, error: CkptflowError
 ) -> None:
     """The archive cannot tell which parts it has, so the newest is taken to be at risk."""
-    _note(workspace, run, "/", {sighting_of_a_part(save): unit}, error, None)
+    _note(workspace, run, _host_of(workspace, node), {sighting_of_a_part(save): unit}, error, None)
+
+
+def _host_of(workspace: Workspace, node: Node) -> str:
+    """Containers may share a host name, and one node's success says nothing of another's."""
+    return f"{workspace.host} ({node})"
 
 
 def _text_of(error: CkptflowError) -> str:
@@ -80,7 +88,7 @@ def _shares_the_archive(workspace: Workspace) -> bool:
 def _note(
     workspace: Workspace,
     run: str,
-    root: str,
+    host: str,
     saves: Mapping[str, str],
     error: CkptflowError,
     before: UploadFailure | None,
@@ -88,7 +96,7 @@ def _note(
     now = workspace.now()
     failure = UploadFailure(
         run=run,
-        host=workspace.place(root).host,
+        host=host,
         saves=dict(saves),
         error=_text_of(error),
         since=before.since if before else now,

@@ -76,6 +76,10 @@ def _only_if_from(origin: str, proposal: Proposal) -> Proposal:
     return lambda case: proposal(case) if case.origin == origin else None
 
 
+def _repair(case: Case) -> Action | None:
+    return None if case.node else _in_the_folder("To repair it", "archive")(case)
+
+
 def _close(case: Case) -> Action:
     return Action("To close this finding", case.commands.line("ack", case.run, kind=case.kind))
 
@@ -98,12 +102,14 @@ _REJECT = _on_the_saves("To give up these saves", "reject")
 _ACCEPT = _on_the_saves("If they are sound", "accept")
 _FINISH = _on_the_run("If the run is done", "finish")
 _KEEP_UP = "Keep a watcher beside the job, or let the trainer keep more saves."
-_DAMAGE = "Resume from another save. A pass repairs an archived copy that is still on the disk."
+_DAMAGE = (
+    "Resume from another save. A pass repairs an archived copy from a disk that has the whole save."
+)
 _AFTER_DAMAGE = (
     _only_if_from("disk", _RESUME),
     _only_if_from("disk", _close),
     _only_if_from("archive", _on_the_run("To check the other saves", "verify", deep=True)),
-    _only_if_from("archive", _in_the_folder("To repair it", "archive")),
+    _only_if_from("archive", _repair),
 )
 
 ADVICE = {

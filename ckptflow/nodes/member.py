@@ -118,18 +118,20 @@ def sender_at(workspace: Workspace, location: str, name: str | None, node: Node)
     """`member_at` for an upload, whose failure `status` must show."""
     try:
         member = member_at(workspace, location, name, node)
-        member.shares  # noqa: B018 - it reads the host's record, which may fail too
+        _ = member.shares  # it reads the host's record, which may fail too
     except StoreError as outage:
         folder = folder_of_a_host(workspace.settings, location)
         run = require_name(name) + folder.scan.root.removeprefix(LOCAL.resolve(location))
-        note_outage(workspace, run, folder, outage)
+        note_outage(workspace, run, node, folder, outage)
         raise
     return member
 
 
-def note_outage(workspace: Workspace, run: str, folder: RunFolder, error: CkptflowError) -> None:
+def note_outage(
+    workspace: Workspace, run: str, node: Node, folder: RunFolder, error: CkptflowError
+) -> None:
     for share in [each for each in shares_in(folder.scan) if not each.is_an_export][-1:]:
-        note_outage_of_a_host(workspace, run, share.unit, share.saves[0], error)
+        note_outage_of_a_host(workspace, run, node, share.unit, share.saves[0], error)
 
 
 def _belongs(member: Member) -> bool:

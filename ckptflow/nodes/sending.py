@@ -57,9 +57,9 @@ def send_shares(member: Member, wanted: Callable[[bool], bool] = lambda is_newes
         sender = _Sender(member, result)
         with collecting(result.errors, member.run.name):
             sender.carry_out(wanted)
-        note_parts(member.run, result.unsent, result.errors, sender.earlier_failure)
+        note_parts(member.run, member.node, result.unsent, result.errors, sender.earlier_failure)
     if result.errors and not (result.unsent or result.stored):
-        note_outage(member.run.workspace, result.run, member.folder, result.errors[0])
+        note_outage(member.run.workspace, result.run, member.node, member.folder, result.errors[0])
     return result
 
 

@@ -152,7 +152,7 @@ def test_the_terminal_the_page_the_artifact_and_the_alert_give_the_same_commands
 
 
 def follow(result, status=0):
-    (line,) = words_of(*set(commands_in(result.err or result.out)))
+    (line,) = words_of(*set(commands_in(result.err + result.out)))
     return ckptflow(*line, status=status)
 
 
@@ -273,14 +273,18 @@ def test_advice_for_several_hosts_names_a_node(folder_archive):
     assert send[:6] == ["archive", str(cluster.disks[0]), "--name", "exp", "--node", "1/2"]
     assert "now whole: step_30" in ckptflow("archive", cluster.disks[1], *send[2:]).out
 
-    (key, *_) = folder_archive.keys("step_30/rank0.pt")
-    folder_archive.store.put(key, b"junk")
-    folder_archive("verify", status=1)
+    cluster.save(40)
+    (obstacle := Path(folder_archive.location, "runs/exp/_data")).rename("aside")
+    obstacle.write_text("a file where a folder should be")
+    cluster(0, "archive", status=3)
+    obstacle.unlink()
+    Path("aside").rename(obstacle)
+    folder_archive("rebuild")
     workspace = Workspace(load_settings(archive=folder_archive.location))
     announce(workspace, "announced", ["exp"], alerts.extend)
-    advised = commands_in(folder_archive("status", "exp").out)
+    (advice,) = folder_archive("status", "exp", "--json").json["advice"]
+    advised = [each["command"] for each in advice["commands"]]
     assert advised == alerts[0].payload["commands"]
-    repair = words_of(*advised)[-1]
-    assert repair[:6] == [*send[:5], "0/2"]
-    ckptflow(*repair)
-    folder_archive("verify")
+    upload = words_of(*advised)[-1]
+    assert upload[:6] == [*send[:5], "0/2"]
+    assert "stored step_40" in ckptflow(*upload).out

@@ -233,7 +233,7 @@ def test_a_host_whose_part_cannot_be_sent_is_not_ok(folder_archive, fault):
     fail()
     cluster(0, "archive")
     shown = archive("status", "exp", "--fail-on", "error", status=1).out
-    assert "step_20 could not be archived" in shown and "--node 0/2" in shown
+    assert "step_20 could not be archived" in shown and "(node 1 of 2)" in shown
 
     cluster(1, "archive")
     assert (the_run(archive)["state"], cluster.steps()) == ("ok", [10, 20])

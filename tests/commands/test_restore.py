@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import shlex
 import shutil
 
 import pytest
@@ -257,10 +258,12 @@ def test_glacier_is_thawed_first(moto_location, moto_server, trainer):
         (False, "STANDARD"),
     }
 
-    first = archive("restore", "exp", "--to", "out", status=None)
+    (error,) = archive("verify", "--deep", "--json", status=3).json["errors"]
+    assert "data of checkpoint-10 is in cold storage" in error
+    first = ckptflow(*shlex.split(error.partition(": ckptflow ")[2]), status=None)
     archive("restore", "exp", "--to", "out")  # moto thaws at once
 
-    assert first.status == 0 or "hours" in first.err
+    assert first.status == 0 or "That is: ckptflow restore exp " in first.err
     assert contents("out") == contents(trainer.folder)
 
 
