@@ -56,9 +56,10 @@ def refuse_a_fresh_start(state: RunState, registry: Registry) -> None:
         # On another host the path may differ. The name of one start would pass over later ones.
         if name.startswith(f"{scan.name}/") and not (state.run.folder and state.run.folder.name):
             name = scan.name
+        resume = workspace.settings.commands.hint("resume", scan.root, name=name)
         raise UsageError(
-            f"{scan.root} is empty, and the archive has saves of {some(runs)}. Say "
-            f"which run this is with --name {quoted(name)}, or give a new --name to start afresh."
+            f"{scan.root} is empty, and the archive has saves of {some(runs)}. Say which run this "
+            f"is with --name {quoted(name)}, as in {resume}, or give a new --name to start afresh."
         )
 
 

@@ -12,7 +12,7 @@ from ckptflow.report import standing as words
 from ckptflow.report.advising import UNSAFE, Advised, advice_by_kind
 from ckptflow.report.charts import Charts
 from ckptflow.report.histories import RunHistory
-from ckptflow.text import count, human_size
+from ckptflow.text import count, human_size, said_of
 
 _LONGEST_MESSAGE = 400
 _MOST_KINDS = 40
@@ -132,7 +132,16 @@ def _group(kind: str, findings: list[Row], advice: Advised, most_rows: int) -> d
         "severity": findings[0]["severity"],
         "advice": advice,
         "count": len(findings),
-        "rows": [each | {"message": _cut(each["message"] or "")} for each in shown],
+        "rows": list(map(_as_told, shown)),
+    }
+
+
+def _as_told(finding: Row) -> Row:
+    """Without the name, if the message begins with that."""
+    name, message = finding["name"], _cut(finding["message"] or "")
+    return finding | {
+        "name": None if said_of(name, message) == message else name,
+        "message": message,
     }
 
 

@@ -106,3 +106,11 @@ def test_the_direction_of_common_metrics():
     lower = ["top1_err", "fid_score", "val_loss", "eval_wer"]
 
     assert list(map(default_mode, higher + lower)) == ["max"] * 5 + ["min"] * 4
+
+
+def test_a_summary_lines_up_names_of_wide_letters(folder_archive, tmp_path):
+    for name in ("訓練", "abcd"):
+        Trainer(tmp_path / "wide" / name).save(10)
+    folder_archive("archive", "wide")
+    shown = folder_archive("expire", "wide", "--keep-last", 1).out
+    assert "  wide/訓練  keep 1" in shown and "  wide/abcd  keep 1" in shown

@@ -1,5 +1,6 @@
 """How `forget` prints its plan."""
 
+from ckptflow.cli.output.columns import padded, width_of
 from ckptflow.cli.output.terminal import print_json, styled
 from ckptflow.commands.forget import Doomed, Forgetting
 from ckptflow.runs.workspace import Workspace
@@ -15,10 +16,13 @@ def print_forgetting(result: Forgetting, workspace: Workspace, as_json: bool) ->
         print_json(done | {"bytes": held.size, "plan": rows, "folders": places, "errors": []})
         return
     print(styled(result.run, "title"))
-    width = min(max((len(each.version.name) for each in result.versions), default=0), 44)
+    width = min(
+        max((width_of(printable(each.version.name)) for each in result.versions), default=0), 44
+    )
     for each in result.versions:
-        name, size = printable(each.version.name), human_size(each.version.size or 0)
-        print(f"  {styled('delete', 'warning')} {name:{width}} {size:>8}  {_whereabouts(each)}")
+        name = padded(printable(each.version.name), width)
+        size = human_size(each.version.size or 0)
+        print(f"  {styled('delete', 'warning')} {name} {size:>8}  {_whereabouts(each)}")
     lines = [*_losses(result)]
     if result.nested:
         lines.append(f"Other runs below its name stay: {some(result.nested)}.")
