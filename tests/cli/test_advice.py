@@ -152,7 +152,7 @@ def test_the_terminal_the_page_the_artifact_and_the_alert_give_the_same_commands
 
 
 def follow(result, status=0):
-    (line,) = words_of(*set(commands_in(result.err + result.out)))
+    (line,) = words_of(*set(commands_in(result.err) or commands_in(result.out)))
     return ckptflow(*line, status=status)
 
 
