@@ -24,7 +24,7 @@ from ckptflow.lifecycle.values import with_sure_choice
 from ckptflow.log import log
 from ckptflow.model.nodes import Node
 from ckptflow.model.versions import Group, Version
-from ckptflow.nodes.member import Member, member_at
+from ckptflow.nodes.member import Member, member_at, sender_at
 from ckptflow.nodes.pruning import prune_shares
 from ckptflow.nodes.sending import Sent, send_shares
 from ckptflow.nodes.shares import Share, shares_in
@@ -74,7 +74,7 @@ def archive(
     deadline, sent = time.monotonic() + wait, None
     while sent is None or (sent.may_settle and not sent.errors and time.monotonic() < deadline):
         time.sleep(_POLL if sent else 0)
-        member, before = member_at(workspace, location, name, node), sent
+        member, before = sender_at(workspace, location, name, node), sent
         if not member.shares:
             raise UsageError(f"{location}: holds no part of a checkpoint.")
         if member.run.settings.on_archived:
@@ -160,7 +160,7 @@ def _begin_from_scratch(
     reasons += [f"{row.name} cannot be resumed from" for row in state.history.versions[-1:]]
     if reasons and not fresh:
         call_off(member, start)
-        node, root = f"{member.node.number}/{member.node.total}", member.folder.scan.root
+        node, root = member.node.flag, member.folder.scan.root
         send = member.run.settings.commands.hint("archive", root, name=member.run.name, node=node)
         raise CkptflowError(
             f"{member.run.name}: no save is whole in the archive: {some(reasons, 3)}. If every "

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ckptflow.model.command_lines import CommandLines, folder_for_a_copy, name_flag
+from ckptflow.model.nodes import Node
 from ckptflow.model.versions import Place
 
 
@@ -13,7 +14,7 @@ class Case(NamedTuple):
 
     commands: CommandLines
     run: str
-    folder: Place | None  # None if no one folder holds the run's saves
+    folder: Place | None  # None if no folder is known to hold the run's saves
     kind: str
     origin: str = "history"
     name: str | None = None
@@ -21,6 +22,7 @@ class Case(NamedTuple):
     earlier: str | None = None  # the archived version that had this name before
     can_resume: bool = True  # False if the run has no save to resume from
     is_named: bool = True  # False if `run` only describes the run
+    node: Node | None = None  # that of `folder`, if each of several hosts has a share of a save
 
 
 class Action(NamedTuple):
@@ -52,7 +54,12 @@ def _in_the_folder(purpose: str, verb: str, **flags: object) -> Proposal:
             return None
         name = name_flag(case.run) if case.is_named else None
         where = "" if "://" in path else f", on {host}"
-        return Action(purpose + where, case.commands.line(verb, path, name=name, **flags))
+        if case.node and verb == "check":  # it would call one host's share broken
+            return None
+        where += " and with its own number on each other host" if case.node else ""
+        node = case.node and case.node.flag
+        line = case.commands.line(verb, path, name=name, node=node, **flags)
+        return Action(purpose + where, line)
 
     return propose
 
@@ -67,6 +74,10 @@ def _on_the_saves(purpose: str, verb: str) -> Proposal:
 
 def _only_if_from(origin: str, proposal: Proposal) -> Proposal:
     return lambda case: proposal(case) if case.origin == origin else None
+
+
+def _repair(case: Case) -> Action | None:
+    return None if case.node else _in_the_folder("To repair it", "archive")(case)
 
 
 def _close(case: Case) -> Action:
@@ -91,12 +102,14 @@ _REJECT = _on_the_saves("To give up these saves", "reject")
 _ACCEPT = _on_the_saves("If they are sound", "accept")
 _FINISH = _on_the_run("If the run is done", "finish")
 _KEEP_UP = "Keep a watcher beside the job, or let the trainer keep more saves."
-_DAMAGE = "Resume from another save. A pass repairs an archived copy that is still on the disk."
+_DAMAGE = (
+    "Resume from another save. A pass repairs an archived copy from a disk that has the whole save."
+)
 _AFTER_DAMAGE = (
     _only_if_from("disk", _RESUME),
     _only_if_from("disk", _close),
     _only_if_from("archive", _on_the_run("To check the other saves", "verify", deep=True)),
-    _only_if_from("archive", _in_the_folder("To repair it", "archive")),
+    _only_if_from("archive", _repair),
 )
 
 ADVICE = {
@@ -148,8 +161,8 @@ ADVICE = {
     "loss_spike": Advice(
         "The loss jumped",
         "The last good save stays. If the loss does not come back, give up the saves from this "
-        "one on, and resume.",
-        [_REJECT, _RESUME],
+        "one on, and resume. If it is the new normal, accept them.",
+        [_REJECT, _RESUME, _ACCEPT],
     ),
     "overwritten": Advice(
         "A checkpoint was saved over",

@@ -18,6 +18,7 @@ from ckptflow.model.command_lines import HINT, CommandLines
 from ckptflow.model.versions import Place
 from ckptflow.runs.workspace import Workspace
 from tests.flows.support import eventually
+from tests.nodes.support import Cluster
 from tests.support import PROGRAM, Trainer, ckptflow
 from tests.test_imports import MODULES
 
@@ -150,9 +151,9 @@ def test_the_terminal_the_page_the_artifact_and_the_alert_give_the_same_commands
     assert ckptflow(*words_of(best)[0]).path.name == "checkpoint-10"
 
 
-def follow(result):
-    (line,) = words_of(*set(commands_in(result.err)))
-    return ckptflow(*line)
+def follow(result, status=0):
+    (line,) = words_of(*set(commands_in(result.err) or commands_in(result.out)))
+    return ckptflow(*line, status=status)
 
 
 def test_the_commands_in_errors_mend_them(site):
@@ -223,3 +224,67 @@ def test_every_command_that_the_source_builds_has_its_arguments_and_real_flags()
                 assert len(needed) <= len(call.args[1:]), (module, verb)
                 checked += 1
     assert checked > 30
+
+
+def test_a_refusal_to_choose_leads_on(site):
+    site.trainer.save(10, 20, loss=float("nan"))
+    site.look()
+    restore = "restore", "--to", "out"
+    refused = site(*restore, "--best", "eval_loss", "--", NAME, status=3)
+    assert "eval_loss is NaN or infinite" in refused.err and not Path("out").exists()
+    assert "checkpoint-20" in follow(refused).out
+
+    for path in site.stores[1].glob("runs/*/_data/*/*/model.safetensors"):
+        path.write_text("junk")
+    site("verify", status=1)
+    refused = site(*restore, "--", NAME, status=3)
+    assert "is whole in the archive" in refused.err and "To repair it" in follow(refused).out
+    site.look()
+
+    site("reject", "--from-step", 10, "--", NAME)
+    assert follow(site(*restore, "--", NAME, status=3)).path.name == "checkpoint-20"
+
+    site("rename", "--", NAME, "new")
+    refused = site("status", "--", NAME, status=2)
+    assert "It was renamed to new." in refused.err and follow(refused).out.startswith("new: ")
+
+
+def test_a_flag_that_is_advised_comes_in_the_command_as_it_was_typed(site):
+    trainer = site.trainer.save(10, 20, 30)
+    (trainer.folder / "core.bin").write_text("junk")
+    site.look()
+    assert "core.bin" in follow(site("check", "--exclude", "core.bin", trainer.folder)).out
+
+    follow(follow(site("prune", trainer.folder, "--keep-last", 2), status=2))
+    assert trainer.steps == [20, 30]
+
+    Trainer("taken", seed=1).save(30)
+    assert follow(site("restore", "--copy", "--to", "taken", "--", NAME, status=3)).path.is_dir()
+
+    Trainer("weights", seed=2).save(10, resumable=False)
+    assert follow(site("resume", "weights", status=3)).out == ""
+
+
+def test_advice_for_several_hosts_names_a_node(folder_archive):
+    cluster, alerts = Cluster(folder_archive).save(10, 20), []
+    cluster.on_all("archive")
+    cluster.save(30)(0, "archive")
+    (send,) = words_of(*commands_in(folder_archive("status").out))
+    assert send[:6] == ["archive", str(cluster.disks[0]), "--name", "exp", "--node", "1/2"]
+    assert "now whole: step_30" in ckptflow("archive", cluster.disks[1], *send[2:]).out
+
+    cluster.save(40)
+    (obstacle := Path(folder_archive.location, "runs/exp/_data")).rename("aside")
+    obstacle.write_text("a file where a folder should be")
+    cluster(0, "archive", status=3)
+    obstacle.unlink()
+    Path("aside").rename(obstacle)
+    folder_archive("rebuild")
+    workspace = Workspace(load_settings(archive=folder_archive.location))
+    announce(workspace, "announced", ["exp"], alerts.extend)
+    (advice,) = folder_archive("status", "exp", "--json").json["advice"]
+    advised = [each["command"] for each in advice["commands"]]
+    assert advised == alerts[0].payload["commands"]
+    upload = words_of(*advised)[-1]
+    assert upload[:6] == [*send[:5], "0/2"]
+    assert "stored step_40" in ckptflow(*upload).out
