@@ -119,6 +119,7 @@ class Start(Record, frozen=True):
     orders: str  # a digest of the rollbacks and rulings at the time
     launch: str
     at: float  # by the clock of the host that decided
+    full: tuple[Count, ...] = ()  # the last of the earlier starts that every node joined
 
 
 class Parts:

@@ -113,6 +113,8 @@ class _Sender:
         start, joined = self._start, self._host.start
         if start is None or start.number <= joined:
             return joined
+        if joined and (without_it := [number for number in start.full if number > joined]):
+            return without_it[0] - 1  # another host has had its number since
         changed_at = max(self._scan.source.changed_at(file.token) or 0 for file in share.files)
         # The store's clock tells only seconds. Within that, the hosts' own are taken to agree.
         agrees = abs(self._started_at - start.at) < _STORE_CLOCK_STEP

@@ -1,6 +1,6 @@
 """All hosts of one start resume from the same save, whatever arrives between their calls."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -17,6 +17,7 @@ from ckptflow.runs.state import RunState
 
 _PROMPT = 120.0  # seconds after the decision, from which on a host may be of the next start
 _LATE = "-late"
+_FULL_STARTS_KEPT = 100
 _PATIENCE = 60.0  # for another host that is putting a save together
 
 
@@ -54,6 +55,7 @@ def join_start(member: Member, choose: Callable[[RunState], Group]) -> tuple[Sta
             orders=_orders(state),
             launch=node.launch,
             at=member.run.workspace.now(),
+            full=_full_starts(last, member) if last else (),
         )
         parts.join(start, member.name)
         parts.write_start(start)
@@ -68,6 +70,15 @@ def call_off(member: Member, start: Start) -> None:
     with parts.store.lock(parts.lock_name("start"), member.run.settings.lock_timeout):
         if parts.last_start() == start:
             parts.write_start(replace(start, orders=""))
+
+
+def _has_all(start: Start, joined: Sequence[str]) -> bool:
+    return len({name.partition("-")[0] for name in joined}) >= start.nodes
+
+
+def _full_starts(last: Start, member: Member) -> tuple[int, ...]:
+    is_full = _has_all(last, member.parts.joined(last))
+    return (*last.full, last.number)[-_FULL_STARTS_KEPT:] if is_full else last.full
 
 
 def _orders(state: RunState) -> str:
@@ -86,7 +97,7 @@ def _still_holds(start: Start, state: RunState, member: Member) -> bool:
 def _may_be_under_way(start: Start, member: Member) -> bool:
     """Whether another host may have been given its save for the start that this call is of."""
     joined, launch = member.parts.joined(start), member.node.launch
-    has_all = len({name.partition("-")[0] for name in joined}) >= start.nodes
+    has_all = _has_all(start, joined)
     is_same_launch = bool(launch) and launch == start.launch
     is_repeated = member.name in joined and member.host().start < start.number  # after a failure
     return (

@@ -62,8 +62,9 @@ def test_a_slow_pass_does_not_undo_a_faster_one(folder_archive, trainer, monkeyp
     original = getattr(module, step)
 
     def overtaken(*arguments, **options):
-        monkeypatch.setattr(module, step, original)
-        folder_archive.run(trainer.save(20).folder)
+        if getattr(module, step) is overtaken:  # a pass may call what it was given twice
+            monkeypatch.setattr(module, step, original)
+            folder_archive.run(trainer.save(20).folder)
         return original(*arguments, **options)
 
     monkeypatch.setattr(module, step, overtaken)

@@ -26,7 +26,7 @@ def test_an_idle_pass_writes_nothing_and_asks_twice_a_run(proxy, tmp_path, runs)
     tree = make_runs(tmp_path, proxy.location, runs)
 
     ckptflow("run", "--direct", status=None)
-    asked, idle = requests_of(proxy, lambda: ckptflow("run", "--direct", status=None))
+    asked, idle = requests_of(proxy, lambda: ckptflow("run", "--direct", "--json", status=None))
     assert asked <= 2 * runs + FIXED
     assert "rank_lag" in idle.out
     asked, exit_hook = requests_of(proxy, lambda: ckptflow("archive", tree, status=3))

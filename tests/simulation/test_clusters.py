@@ -2,9 +2,11 @@ import pytest
 
 from tests.simulation.clusters import Job
 
+QUICK = (0, 1, 2, 7)  # in 7, a host that was replaced sends its part three starts later
+
 
 @pytest.mark.parametrize(
-    "seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 100))]
+    "seed", [s if s in QUICK else pytest.param(s, marks=pytest.mark.slow) for s in range(100)]
 )
 def test_a_job_on_several_hosts(seed):
     job = Job(seed)
