@@ -26,9 +26,9 @@ def test_an_idle_pass_writes_nothing_and_asks_twice_a_run(proxy, tmp_path, runs)
     tree = make_runs(tmp_path, proxy.location, runs)
 
     ckptflow("run", "--direct", status=None)
-    asked, idle = requests_of(proxy, lambda: ckptflow("run", "--direct", "--json", status=None))
+    asked, idle = requests_of(proxy, lambda: ckptflow("run", "--direct", status=None))
     assert asked <= 2 * runs + FIXED
-    assert "rank_lag" in idle.out
+    assert ("rank_lag" in idle.out) == (runs <= 10)  # of more, only those with errors are listed
     asked, exit_hook = requests_of(proxy, lambda: ckptflow("archive", tree, status=3))
     assert asked <= 2 * runs + FIXED
     assert "rank 1 has not made the newest save" in exit_hook.err
