@@ -6,7 +6,7 @@ from itertools import chain, pairwise
 
 from ckptflow.formats.rules import is_last_name
 from ckptflow.history.mixed_saves import without_their_parts
-from ckptflow.history.parts import lacking_a_part
+from ckptflow.history.parts import SaveParts, lacking_a_part
 from ckptflow.history.rollbacks import is_saved_since
 from ckptflow.history.times import copy_time
 from ckptflow.model.history import Rollback
@@ -63,7 +63,11 @@ def resumable_groups(
     usable = fullest_versions((v for v in versions if v.can_resume and available(v)), here)
     ids = {version.id for version in usable}
     ids -= without_their_parts(versions, available)
-    ids = ids - lacking_a_part(versions, available) or ids
+    # If all lack a part, it may be none. One that lies there cut short leaves no doubt.
+    if ids <= (lacking := lacking_a_part(versions, available)):
+        parts = SaveParts(versions)
+        lacking = {v.id for v in usable if v.id in lacking and parts.is_cut_short(v)}
+    ids -= lacking
     return whole_groups(versions, lambda version: version.id in ids)
 
 

@@ -10,8 +10,9 @@ def without_their_parts(
     versions: Sequence[Version], available: Callable[[Version], bool]
 ) -> set[str]:
     """The versions for which some other part is at hand only from another save of their step."""
-    regular = [v for v in versions if v.status == "complete" and v.save.rank is None]
-    regular = [v for v in regular if is_regular(v)]
+    regular = [v for v in versions if v.save.rank is None and is_regular(v)]
+    cut_short = {(v.job, v.save.step) for v in regular if v.on_disk and not v.sound}
+    regular = [v for v in regular if v.status == "complete"]
     every_series = by_series(regular)
     if len(every_series) < 2:
         return set()
@@ -30,7 +31,8 @@ def without_their_parts(
         was_alone = False
         for version in series:
             # From the second such save on, the trainer simply writes that part no longer.
-            if not was_alone and is_alone(version, available):
+            has_tried = (version.job, version.save.step) in cut_short
+            if (has_tried or not was_alone) and is_alone(version, available):
                 found.add(version.id)
             was_alone = is_alone(version, lambda other: True)
     return found

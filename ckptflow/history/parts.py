@@ -46,6 +46,10 @@ class SaveParts:
         indexes = {index for key in keys for index in self._at_step.get(key, ())}
         return [self._versions[index] for index in sorted(indexes)]
 
+    def is_cut_short(self, version: Version) -> bool:
+        others = (v for v in self.at_step_of(version) if v.save.series != version.save.series)
+        return any(v.on_disk and not v.sound and is_regular(v) for v in others)
+
     def of(self, version: Version) -> list[Version]:
         """Of each other series the one that came with it, else of its attempt, else the nearest."""
 

@@ -96,6 +96,31 @@ def test_an_archived_part_is_not_paired_with_one_of_a_later_try(folder_archive, 
     assert folder_archive("resume", "exp").path.stem.endswith("_100")
 
 
+def cut_short_gan(folder, step):
+    save_gan(folder, step, 0.3, parts=["generator"])
+    (folder / f"discriminator_{step}.pt").write_bytes(b"PK\x03\x04 cut short")
+    for path in folder.glob(f"*_{step}.pt"):
+        backdate(path, LONG_AGO + 5000 + step)
+
+
+def test_two_tries_that_were_cut_short_mix_no_parts(folder_archive, tmp_path):
+    for step in (100, 200):
+        save_gan(tmp_path / "exp", step)
+    folder_archive("archive", "exp")
+    original = (tmp_path / "exp/generator_200.pt").read_bytes()
+    for step in (100, 200):
+        cut_short_gan(tmp_path / "exp", step)
+
+    assert folder_archive("resume", "exp").path.stem.endswith("_200")
+    assert (tmp_path / "exp/generator_200.pt").read_bytes() == original
+
+
+def test_a_first_save_with_a_part_cut_short_is_not_resumed_from(folder_archive, tmp_path):
+    cut_short_gan(tmp_path / "exp", 100)
+
+    assert "discriminator_100.pt" in folder_archive("resume", "exp", status=3).err
+
+
 def test_keep_every_leaves_one_in_every_stride(folder_archive, trainer):
     steps = [*range(1000, 10_001, 500), *range(10_700, 15_000, 500)]
     folder_archive("archive", trainer.save(*steps).folder)

@@ -156,5 +156,8 @@ def check_fetched(truth, files, name, wanted_step):
     """What `restore --step` printed is some archived version of that step, and all of it."""
     fetched = {path: data for path, data in files.items() if path.partition("/")[0] == name}
     saves = truth.touched(fetched)
-    if fetched not in truth.versions.values() or {save.step for save in saves} != {wanted_step}:
+    # A side file that was added to the folder, and not archived yet, stays where it is.
+    bare = {path: data for path, data in fetched.items() if not path.endswith("/eval_results.json")}
+    is_a_version = fetched in truth.versions.values() or bare in truth.versions.values()
+    if not is_a_version or {save.step for save in saves} != {wanted_step}:
         yield Violation("4 restored-other-bytes", f"{name} is no version of step {wanted_step}")
