@@ -60,7 +60,7 @@ def main() -> None:
     parser.add_argument("--resume_from_checkpoint", type=Path, metavar="PATH")
     parser.add_argument("--max_steps", type=int, default=50)
     parser.add_argument("--learning_rate", type=float, default=0.02)
-    parser.add_argument("--seconds_per_step", type=float, default=0.01)
+    parser.add_argument("--seconds_per_step", type=float, default=0.015)
     parser.add_argument("--die_at", type=int, metavar="STEP", help="die of SIGTERM at this step")
     parser.add_argument("--nan_at", type=int, metavar="STEP", help="go NaN at this step")
     options = parser.parse_args()

@@ -97,11 +97,13 @@ def _cadence(saves: Sequence[Version]) -> float | None:
 def _has_finished(history: History, last: Version) -> bool:
     if history.finished_at is not None and history.finished_at >= (last.saved_at or 0):
         return True
-    save = last.save
-    if save.final_step and save.step is not None and save.step >= save.final_step:
-        return True
+    # The latest may have been copied here, and then has no time of its own.
+    since = (v for v in history.latest if (v.saved_at or 0) >= (last.saved_at or 0))
+    for save in (version.save for version in (last, *since)):
+        if save.final_step and save.step is not None and save.step >= save.final_step:
+            return True
     has_final_model = any(
         v.name == FINAL_MODEL and not v.save.resumable and (v.saved_at or 0) >= (last.saved_at or 0)
         for v in history.versions
     )
-    return has_final_model or ends_training(save)
+    return has_final_model or ends_training(last.save)

@@ -145,6 +145,17 @@ def is_cleared(archive, folder):
     return "the run has finished" in archive("prune", folder, "--finished").out
 
 
+def test_a_run_whose_last_saves_were_copied_has_finished(folder_archive, trainer):
+    trainer.save(10, 20, 30).save(40, after=0.01)
+    state = trainer.path(40, "trainer_state.json")
+    state.write_text(state.read_text().replace("{", '{"max_steps": 40, ', 1))
+    backdate(trainer.path(40), trainer.clock)
+    folder_archive.run(trainer.folder)
+
+    assert folder_archive.names(time_source="copied") == ["checkpoint-30", "checkpoint-40"]
+    assert is_cleared(folder_archive, trainer.folder)
+
+
 def test_a_finished_run_that_goes_on_is_not_cleared(folder_archive, trainer):
     folder_archive.run(trainer.save(10, 20).folder)
     folder_archive("finish", "exp")
