@@ -122,3 +122,11 @@ def hosts(folder_archive, tmp_path, monkeypatch):
                 folder.with_suffix(".hidden").rename(folder)
 
     return run
+
+
+@pytest.fixture
+def s3(proxy, monkeypatch):
+    from tests.support import Archive
+
+    monkeypatch.setenv("CKPTFLOW_S3_TIMEOUT", "60")  # a request that is kept back is not repeated
+    return Archive(proxy.location)

@@ -15,7 +15,6 @@ from ckptflow.text import human_size
 from ckptflow.transfer.packing import zstd
 from tests.lifecycle.crashing import start, was_killed
 from tests.lifecycle.rivals import end_leases, manifests, stopped_at
-from tests.lifecycle.test_rivals import s3  # noqa: F401
 from tests.nodes.support import Cluster
 from tests.shortcuts import sample
 from tests.support import PROJECT, REAL_RUNS, Archive, contents, flip_a_byte, names
@@ -220,7 +219,7 @@ def test_a_manifest_that_cannot_be_read_keeps_the_pieces_until_it_is_mended(fold
     assert_tidy(folder_archive)
 
 
-def test_a_version_stays_while_a_paused_upload_may_use_its_pieces(s3, proxy, tuner):  # noqa: F811
+def test_a_version_stays_while_a_paused_upload_may_use_its_pieces(s3, proxy, tuner):
     archived_and_gone(s3, tuner, 20)
     tuner.remove(20), tuner.save(30)
     upload, gate = stopped_at(proxy, s3, "PUT", "/manifests/", "archive", "exp", host="far")

@@ -10,7 +10,7 @@ import pytest
 from ckptflow.archive.layout import run_prefix, run_token
 from tests.lifecycle.crashing import start, was_killed
 from tests.lifecycle.rivals import end_leases, manifests, stopped_at
-from tests.lifecycle.test_rivals import PRUNE, s3  # noqa: F401
+from tests.lifecycle.test_rivals import PRUNE
 from tests.nodes.support import Cluster
 from tests.servers import client_of
 from tests.support import Archive, Trainer, ckptflow, contents, names
@@ -112,7 +112,7 @@ def test_it_can_be_killed_at_any_write(folder_archive, trainer, thorough, rename
 
 
 @pytest.mark.slow
-def test_an_upload_refuses_it_and_its_remains_go(proxy, s3, trainer, minio_server):  # noqa: F811
+def test_an_upload_refuses_it_and_its_remains_go(proxy, s3, trainer, minio_server):
     s3("archive", trainer.save(10).folder)
     Trainer(trainer.folder, size=40 << 20, clock=trainer.clock).save(20)
     upload, gate = stopped_at(proxy, s3, "POST", "uploadId", "archive", "exp", host="far")
@@ -131,7 +131,7 @@ def test_an_upload_refuses_it_and_its_remains_go(proxy, s3, trainer, minio_serve
     gate.opened.set()
 
 
-def test_a_prune_that_it_overtakes_keeps_the_save(proxy, s3, trainer):  # noqa: F811
+def test_a_prune_that_it_overtakes_keeps_the_save(proxy, s3, trainer):
     s3.run(trainer.save(10, 20, 30).folder)
     original = contents(trainer.folder)
     prune, gate = stopped_at(proxy, s3, "PUT", f"locks/{run_token('exp')}", *PRUNE)
@@ -145,7 +145,7 @@ def test_a_prune_that_it_overtakes_keeps_the_save(proxy, s3, trainer):  # noqa: 
 
 
 @pytest.mark.slow
-def test_a_late_delete_hits_no_new_upload(proxy, s3, trainer):  # noqa: F811
+def test_a_late_delete_hits_no_new_upload(proxy, s3, trainer):
     s3.run(trainer.save(10).folder)
     late, gate = stopped_at(
         proxy, s3, "POST", "delete", "forget", "exp", "--apply", skip=2, host="a"

@@ -11,7 +11,6 @@ import pytest
 
 from tests.lifecycle.crashing import start, was_killed
 from tests.lifecycle.rivals import manifests, stopped_at
-from tests.lifecycle.test_rivals import s3  # noqa: F401
 from tests.nodes.support import Cluster
 from tests.support import Archive, Trainer, ckptflow, contents, names
 from tests.test_imports import MODULES
@@ -156,7 +155,7 @@ def test_it_can_be_killed_at_any_write(folder_archive, trainer, tmp_path, thorou
 
 
 @pytest.mark.slow
-def test_an_upload_that_it_overtakes_is_not_lost(proxy, s3, trainer):  # noqa: F811
+def test_an_upload_that_it_overtakes_is_not_lost(proxy, s3, trainer):
     s3.run(trainer.save(10).folder)
     trainer.save(20)
     upload, gate = stopped_at(proxy, s3, "PUT", "model.safetensors", "run", "--direct", "exp")

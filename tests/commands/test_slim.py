@@ -10,7 +10,6 @@ import pytest
 from tests.formats.builders import deepspeed_checkpoint, trainer_checkpoint, write
 from tests.lifecycle.crashing import start, was_killed
 from tests.lifecycle.rivals import end_leases, stopped_at
-from tests.lifecycle.test_rivals import s3  # noqa: F401
 from tests.nodes.support import Cluster, deepspeed
 from tests.shortcuts import sample
 from tests.support import LONG_AGO, REAL_RUNS, backdate, contents, names, safetensors, torch_file
@@ -116,7 +115,7 @@ def test_killed_at_any_write(folder_archive, tuner, thorough):
     assert number > 8
 
 
-def test_a_pin_wins_against_a_slimming_that_lost_its_lease(s3, proxy, trainer):  # noqa: F811
+def test_a_pin_wins_against_a_slimming_that_lost_its_lease(s3, proxy, trainer):
     s3("archive", trainer.save(10, 20, 30).folder)
     written = contents(trainer.folder, "checkpoint-10")
     trainer.remove(10)
@@ -152,7 +151,7 @@ def test_what_is_left_of_real_saves_is_what_weights_only_brings(folder_archive, 
 
 
 @pytest.mark.slow
-def test_a_slimming_that_wakes_late_does_not_undo_anothers(s3, proxy, trainer):  # noqa: F811
+def test_a_slimming_that_wakes_late_does_not_undo_anothers(s3, proxy, trainer):
     s3("archive", trainer.save(10, 20, 30).folder)
     trainer.remove(10)
     s3("archive", "exp")

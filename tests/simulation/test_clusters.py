@@ -2,7 +2,7 @@ import pytest
 
 from tests.simulation.clusters import Job
 
-QUICK = (0, 1, 2, 7)  # in 7, a host that was replaced sends its part three starts later
+QUICK = (0, 1, 2, 3, 7)  # in 7, a host that was replaced sends its part three starts later
 
 
 @pytest.mark.parametrize(
