@@ -49,8 +49,7 @@ def advice_section(commands: CommandLines, runs: Sequence[RunResult | VerifiedRu
         for finding in sorted(run.findings, key=lambda each: each.occurred_at or 0):
             if finding.severity != "info":
                 key = WORST_FIRST[finding.severity], name, finding.kind
-                case = case_of(commands, name, folder, finding, versions or ())
-                cases[key] = case._replace(node=node)
+                cases[key] = case_of(commands, name, folder, finding, versions or (), node)
     items = [
         (f"{case.run}, {case.kind}", advice_for(case.kind).remedy, actions_for(case))
         for _, case in sorted(cases.items())

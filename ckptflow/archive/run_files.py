@@ -80,6 +80,11 @@ def _levels(files: Sequence[FileEntry]) -> int:
     return max((levels_up(file.path) for file in files), default=0)
 
 
+def _token_of(place: Place) -> str:
+    """How a record's name says which folder it is from."""
+    return short_hash(*place, size=4)
+
+
 def changed_batches(
     ledger: Ledger, place: Place, files: Sequence[FileEntry], *, anew: bool = False
 ) -> Iterator[_Batch]:
@@ -88,9 +93,7 @@ def changed_batches(
     outer = [file for file in files if file.path.startswith("../")]
     for kind, batch in [(OWN_FILES, own), *([(OUTER_FILES, outer)] if outer else [])]:
         stamp = short_hash([(file.path, file.size, file.mtime_ns) for file in batch])
-        folder = short_hash(*place, size=4) + (
-            f"-up{_levels(batch)}" if kind is OUTER_FILES else ""
-        )
+        folder = _token_of(place) + (f"-up{_levels(batch)}" if kind is OUTER_FILES else "")
         names = ledger.names(kind)
         from_here = [name for name in names if f"-{folder}-" in name]
         is_known = any(name.endswith(stamp) for name in names[-1:] + from_here[-1:])
@@ -123,7 +126,7 @@ def archive_batch(
 def _occasion(ledger: Ledger, scan: RunScan, folder: str) -> str:
     """A save that is not archived may be the next job's first, so it does not count."""
     reports = read_reports(ledger)
-    own = [each for each in reports if folder.startswith(short_hash(*each.place, size=4))]
+    own = [each for each in reports if folder.startswith(_token_of(each.place))]
     has_save = any(ledger.has(MANIFESTS, v) for each in own for v in each.versions)
     how = "with" if (has_save if own else scan.saves) else "after"
     return f"{how}{max((each.seen for each in reports), default=0)}"
@@ -202,7 +205,7 @@ def _of_attempt(names: list[str], save: Version, versions: Sequence[Version]) ->
 
     names = list(filter(is_in_time, names))
     places = {place for v in job for place, _ in v.presence} if others else ()
-    folders = tuple(short_hash(*place, size=4) for place in places)
+    folders = tuple(map(_token_of, places))
     return [name for name in names if folder_of(name).startswith(folders)] or names
 
 

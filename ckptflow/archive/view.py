@@ -176,9 +176,16 @@ def read_reports(ledger: Ledger) -> list[FolderReport]:
 
 def write_folder_report(ledger: Ledger, report: FolderReport) -> None:
     place, held = report.place, sorted(report.versions)
-    where = place.host, escape_non_utf8(place.path), report.folder_id
-    counts = report.seen, report.took_over
-    record = FolderRecord(*where, report.job, held, *counts, [*sorted(report.sightings)])
+    record = FolderRecord(
+        host=place.host,
+        path=escape_non_utf8(place.path),
+        folder_id=report.folder_id,
+        job=report.job,
+        versions=held,
+        seen=report.seen,
+        took_over=report.took_over,
+        sightings=sorted(report.sightings),
+    )
     ledger.write(FOLDERS, report.writer, record)
 
 

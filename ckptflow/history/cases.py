@@ -6,7 +6,7 @@ from itertools import takewhile
 from ckptflow.model.advice import Case
 from ckptflow.model.command_lines import CommandLines
 from ckptflow.model.findings import Finding
-from ckptflow.model.nodes import WRITER
+from ckptflow.model.nodes import WRITER, Node
 from ckptflow.model.versions import Place, Version
 
 
@@ -30,6 +30,7 @@ def case_of(
     folder: Place | None,
     finding: Finding,
     versions: Sequence[Version] = (),
+    node: Node | None = None,
 ) -> Case:
     kind, name = finding.kind, finding.name
     before = takewhile(
@@ -38,5 +39,14 @@ def case_of(
     earlier = [None, *(row.id for row in before if row.name == name and row.restorable)][-1]
     can_resume = not versions or any(row.is_latest for row in versions)
     return Case(
-        commands, run, folder, kind, finding.origin, name, finding.step, earlier, can_resume
+        commands,
+        run,
+        folder,
+        kind,
+        finding.origin,
+        name,
+        finding.step,
+        earlier,
+        can_resume,
+        node=node,
     )

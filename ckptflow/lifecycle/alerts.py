@@ -198,9 +198,7 @@ def _alerts(
         urgent = worth_telling(urgent, told, versions)
     notified, (folder, node) = set(urgent), site_of(Run.of(workspace, run), versions)
     for finding in new:
-        case = case_of(workspace.settings.commands, run, folder, finding, versions)._replace(
-            node=node
-        )
+        case = case_of(workspace.settings.commands, run, folder, finding, versions, node)
         plain = alert(FINDING, _finding_id(finding), payload_of(finding, case))
         yield plain._replace(notify=finding in notified, finding=finding)
     for key, ended in before.findings.items():

@@ -121,8 +121,8 @@ class Work:
             run = self.name or some(sorted(origins), 3)
             is_one = len(origins) == 1 and all(origins)
             folder = Workspace(self.settings).place(*origins) if is_one else None
-            case = case_of(self.settings.commands, run, folder, finding)
-            case = case._replace(is_named=bool(self.name), node=self.node)
+            case = case_of(self.settings.commands, run, folder, finding, node=self.node)
+            case = case._replace(is_named=bool(self.name))
             post_finding(self.settings.webhook, {"run": run, **payload_of(finding, case)})
         return Done()
 

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 from unicodedata import category, east_asian_width
@@ -39,6 +39,11 @@ def width_of(text: str) -> int:
         return len(text)
     spacing = (char for char in text if category(char) not in ("Mn", "Me", "Cf"))
     return sum(1 + (east_asian_width(char) in "WF") for char in spacing)
+
+
+def plan_width(cells: Iterable[str]) -> int:
+    """Of a plan's column. One very long name does not push all the other lines aside."""
+    return min(max(map(width_of, cells), default=0), 44)
 
 
 def padded(text: str, width: int, right: bool = False) -> str:

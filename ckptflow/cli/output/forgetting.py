@@ -1,6 +1,6 @@
 """How `forget` prints its plan."""
 
-from ckptflow.cli.output.columns import padded, width_of
+from ckptflow.cli.output.columns import padded, plan_width
 from ckptflow.cli.output.terminal import print_json, styled
 from ckptflow.commands.forget import Doomed, Forgetting
 from ckptflow.runs.workspace import Workspace
@@ -16,9 +16,7 @@ def print_forgetting(result: Forgetting, workspace: Workspace, as_json: bool) ->
         print_json(done | {"bytes": held.size, "plan": rows, "folders": places, "errors": []})
         return
     print(styled(result.run, "title"))
-    width = min(
-        max((width_of(printable(each.version.name)) for each in result.versions), default=0), 44
-    )
+    width = plan_width(printable(each.version.name) for each in result.versions)
     for each in result.versions:
         name = padded(printable(each.version.name), width)
         size = human_size(each.version.size or 0)

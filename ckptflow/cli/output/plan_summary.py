@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ckptflow.cli.output.columns import padded, width_of
+from ckptflow.cli.output.columns import padded, plan_width
 from ckptflow.cli.output.terminal import styled
 from ckptflow.commands.retention import Plan
 from ckptflow.text import count, human_size, printable
@@ -21,7 +21,7 @@ def print_plan_summary(plans: Sequence[Plan]) -> None:
     print(styled(f"Summary of {count(len(runs), 'run')}: {_in_short(plans)}", "title"))
     names = sorted(runs, key=lambda run: (-sum(_losses(runs[run])), run))
     shown, rest = names[:_RUNS_SHOWN] if len(runs) > 1 else [], names[_RUNS_SHOWN:]
-    width = min(max((width_of(printable(run)) for run in shown), default=0), 44)
+    width = plan_width(map(printable, shown))
     for run in shown:
         print(f"  {padded(printable(run), width)}  {_in_short(runs[run])}")
     if rest:

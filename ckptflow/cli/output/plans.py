@@ -1,6 +1,6 @@
 """How `prune`, `expire` and `slim` print their plans."""
 
-from ckptflow.cli.output.columns import hanging, padded, print_command, terminal_width, width_of
+from ckptflow.cli.output.columns import hanging, padded, plan_width, print_command, terminal_width
 from ckptflow.cli.output.plan_summary import print_plan_summary
 from ckptflow.cli.output.summary import exit_status
 from ckptflow.cli.output.terminal import again, print_json, styled
@@ -85,7 +85,7 @@ def _print_plan(plan: Plan) -> None:
             *value,
         ]
         lines.append([printable(row.name), f"{human_size(size):>8}", *about])
-    widths = [min(max(map(width_of, cells)), 44) for cells in zip(*lines, strict=True)]
+    widths = [plan_width(cells) for cells in zip(*lines, strict=True)]
     room = terminal_width()
     is_narrow = room and 9 + sum(widths) + 2 * len(widths) + _REASON_ROOM > room
     for (row, keep, reason), cells in zip(plan.decisions, lines, strict=True):
