@@ -109,6 +109,21 @@ class Slim(_Section):
         self._require_at_least(keep_full=1)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Timers(_Section):
+    """The `[timers]` table."""
+
+    quiet: Duration = 3.0  # without a change, after which a job that ends has no save to come
+    writer: Duration = 5.0  # for which files are watched before they are moved
+    review: Duration = 5.0  # at least between two passes of a watcher
+    retry: Duration = 2.0  # before a second try; it doubles with each failure
+    longest_retry: Duration = 15.0  # while the store is down
+    alarm: Duration = 30.0  # of failing uploads before `upload_failed`
+
+    def __post_init__(self) -> None:
+        self._require_at_least(**dict.fromkeys(vars(self), 0.001))
+
+
 def refuse_misplaced_rules(prune: Policy | None, expire: Policy | None) -> None:
     if expire and expire.has_budget:
         raise ValueError("max_size and min_free belong under prune, not expire: they are a disk's")
@@ -190,6 +205,7 @@ class Settings(_Section):
     lock_timeout: Duration = 1800.0
     s3_timeout: Duration = 30.0
     s3: S3Options = field(default_factory=S3Options)
+    timers: Timers = Timers()
     trust_mount: bool = False
     allow_same_disk: bool = False
     patterns: tuple[str, ...] = ()

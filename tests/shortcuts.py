@@ -66,12 +66,11 @@ def _once_for_each_input(validate, default_suite):
 @pytest.fixture(scope="session", autouse=True)
 def _shortcuts(thorough):
     from ckptflow.expectations import runner, suite
-    from ckptflow.workdir import writers
 
     gc.freeze()  # or each full collection would walk, and each fork copy, all that was imported
     with pytest.MonkeyPatch.context() as patch:
         if not thorough:
             remembering = _once_for_each_input(runner._validate, suite.DEFAULT_SUITE)
             patch.setattr(runner, "_validate", remembering)
-            patch.setattr(writers, "WATCH_SECONDS", 0.3)
+            patch.setenv("CKPTFLOW_TIMERS__WRITER", "0.3s")
         yield

@@ -132,7 +132,8 @@ def resume(
         own = [row for row in group if row in rows] or group
         path = path_of(root, own, rank)
         _say_choice(member, state, own, pending)
-        await_quiet(root, [unit for row in rows for unit in units(row.save)])
+        moving = [unit for row in rows for unit in units(row.save)]
+        await_quiet(root, moving, workspace.settings.timers.writer)
         restore_run_files(state, root, Path(LOCAL.resolve(location)), own)
         fetched = fetch(state, rows, root, lock, "set aside", node=node)
         point_at(state, own, root, redirect=True)

@@ -110,7 +110,8 @@ def resume(
             if lock is None:
                 prepare_folder(root, workspace.settings.archive)
                 continue
-            if await_quiet(root, [unit for row in wanted for unit in units(row.save)]):
+            moving = [unit for row in wanted for unit in units(row.save)]
+            if await_quiet(root, moving, workspace.settings.timers.writer):
                 continue  # a trainer has written meanwhile
             _say_choice(state, group, wanted)
             if wanted:  # first, since a repeat after a kill would find nothing to fetch

@@ -19,7 +19,16 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsError
 from ckptflow.config.paths import resolve_location
 from ckptflow.errors import UsageError
 from ckptflow.model.findings import SEVERITIES
-from ckptflow.settings import DEFAULT_ARCHIVE, Policy, S3Options, Settings, Slim, Source, Thresholds
+from ckptflow.settings import (
+    DEFAULT_ARCHIVE,
+    Policy,
+    S3Options,
+    Settings,
+    Slim,
+    Source,
+    Thresholds,
+    Timers,
+)
 from ckptflow.sources.uris import as_location, is_uri
 
 _SECTIONS = {
@@ -28,6 +37,7 @@ _SECTIONS = {
     "expire": Policy,
     "slim": Slim,
     "s3": S3Options,
+    "timers": Timers,
 }
 _LISTS = ("patterns", "expectations", "include", "exclude")  # one item needs no brackets
 _ADAPTER = TypeAdapter(Settings)

@@ -5,16 +5,16 @@ import time
 from collections.abc import Callable, Collection, Iterator
 
 from ckptflow.log import log
+from ckptflow.settings import Timers
 from ckptflow.watching.children import Child, Failure
 from ckptflow.watching.work import Done
 
-_FIRST_PAUSE = 2.0  # seconds; it doubles with each failure
-_LONGEST_PAUSE = {True: 15.0, False: 300.0}  # by whether the failure may pass by itself
+_LONGEST_PAUSE = 300.0  # seconds, after a failure that will not pass by itself
 
 
 class Lane:
-    def __init__(self, work: Callable[[Collection[str]], Done]) -> None:
-        self.work = work
+    def __init__(self, work: Callable[[Collection[str]], Done], timers: Timers) -> None:
+        self.work, self._timers = work, timers
         self.pending: set[str] = set()
         self.not_before = -math.inf  # a rest, which its owner sets
         self.retry_at = -math.inf
@@ -63,7 +63,8 @@ class Lane:
         for failure in done.failures:
             log.warning(failure.message)
         self.failing_since = min(self.failing_since, now) if self.failure else math.inf
-        longest = _LONGEST_PAUSE[bool(self.failure and self.failure.may_pass)]
-        self._pause = min(max(_FIRST_PAUSE, 2 * self._pause), longest) if done.again else 0
+        may_pass = self.failure and self.failure.may_pass
+        longest = self._timers.longest_retry if may_pass else _LONGEST_PAUSE
+        self._pause = min(max(self._timers.retry, 2 * self._pause), longest) if done.again else 0
         self.retry_at = -math.inf if self.pending else now + self._pause
         self.pending |= done.again

@@ -18,7 +18,6 @@ from ckptflow.watching.work import Work
 
 _WAKING = (signal.SIGCHLD, signal.SIGALRM)
 _AWAITED = (*JOB_SIGNALS, *_WAKING)
-_PAUSE = 2.0  # seconds before another try
 _LAST_WATCHERS = 3  # that may die before the last save counts as not stored
 
 
@@ -79,7 +78,7 @@ class Supervisor:
             if (left := deadline - time.monotonic()) <= 0:
                 return found
             log.warning(f"{found.message} Trying for another {human_duration(left)}.")
-            self._next_signal(_PAUSE)
+            self._next_signal(self._work.settings.timers.retry)
 
     def _see_through(self, command: Command) -> int:
         while True:
@@ -99,7 +98,7 @@ class Supervisor:
         if self._watcher and self._watcher.has_ended():
             cause = self._watcher.outcome
             log.warning(f"The watcher starts again. {getattr(cause, 'message', '')}".strip())
-            self._watcher, delay = None, _PAUSE
+            self._watcher, delay = None, self._work.settings.timers.retry
         if self._watcher is None:
             try:
                 self._watcher = Child(lambda pipe: self._watch(pipe, delay))

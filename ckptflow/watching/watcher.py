@@ -23,10 +23,7 @@ from ckptflow.watching.lanes import Lane
 from ckptflow.watching.looking import INTERVAL, Looker
 from ckptflow.watching.work import Done, Work, politely
 
-REVIEW_PAUSE = 5.0  # seconds at least between two reviews, and twice what the last one took
-ALARM_AFTER = 30.0  # of failing uploads
-QUIET = 3.0  # without a change, after which nobody seems to be saving any more
-_IDLE_REVIEW = 1800.0  # to notice what others did to the archive
+_IDLE_REVIEW = 1800.0  # seconds, to notice what others did to the archive
 _REVIEW_OVERDUE = 60.0  # then it no longer waits for a pause between uploads
 _ALL = ""  # a review looks at every run
 
@@ -54,18 +51,18 @@ class Ending(NamedTuple):
 class Watcher:
     def __init__(self, work: Work, control: Connection) -> None:
         self._control, self._flag = control, mmap.mmap(-1, 1)  # the children share it
-        self._given = work
+        self._given, self._timers = work, work.settings.timers
         self._work = replace(
             work,
             validate=work.validate and partial(politely, work.validate),
             is_newest_in_flight=lambda: bool(self._flag[0]),
         )
         self._looker = Looker(work.settings, work.sources, work.name, of_a_node=bool(work.node))
-        self._newest = Lane(self._send_newest)
-        self._backlog = Lane(lambda origins: self._work.send_backlog(origins))
-        self._hooks = Lane(lambda origins: self._work.run_hooks(origins))
-        self._review = Lane(lambda origins: self._work.review(origins))
-        self._errand = Lane(self._work.mark_as_finished)
+        self._newest = Lane(self._send_newest, self._timers)
+        self._backlog = Lane(lambda origins: self._work.send_backlog(origins), self._timers)
+        self._hooks = Lane(lambda origins: self._work.run_hooks(origins), self._timers)
+        self._review = Lane(lambda origins: self._work.review(origins), self._timers)
+        self._errand = Lane(self._work.mark_as_finished, self._timers)
         self._lanes = (self._newest, self._backlog, self._hooks, self._review, self._errand)
         self._unsafe: dict[str, list[Failure]] = {}
         self._ending: Ending | None = None
@@ -143,7 +140,7 @@ class Watcher:
             self._after_upload(done.stored, done.stored)
         for done in self._review.collect():
             now = time.monotonic()
-            pause = max(REVIEW_PAUSE, 2 * (now - self._review.started_at))
+            pause = max(self._timers.review, 2 * (now - self._review.started_at))
             self._review.not_before = now + pause
             due_in = math.inf if done.due_at is None else done.due_at - time.time()
             self._review_at = now + min(due_in if due_in > 0 else _REVIEW_OVERDUE, _IDLE_REVIEW)
@@ -151,7 +148,7 @@ class Watcher:
                 self._newest.add(done.backlog)
         for lane in (self._hooks, self._errand):
             list(lane.collect())
-        self._raise_alarm_if_due(ALARM_AFTER)
+        self._raise_alarm_if_due(self._timers.alarm)
 
     def _after_upload(self, stored: set[str], may_owe_a_hook: set[str]) -> None:
         self._review.add([_ALL] if stored else [])
@@ -180,7 +177,7 @@ class Watcher:
         self._drain(self._backlog, 0, deadline)
         self._raise_alarm_if_due(after=0)
         self._drain(self._hooks, 0)
-        self._drain(self._errand, QUIET)
+        self._drain(self._errand, self._timers.quiet)
         if not (self._newest.failure and self._newest.failure.may_pass):
             self._conclude(ending, failures)
         for each in self._looker.without_saves:
@@ -194,7 +191,9 @@ class Watcher:
         def may_change() -> bool:
             since = max(looker.stirred_at, began if ending.may_still_save else -math.inf)
             is_awaited = ending.may_still_save or looker.has_unfinished_saves
-            return looker.is_stirring or (is_awaited and time.monotonic() < since + QUIET)
+            return looker.is_stirring or (
+                is_awaited and time.monotonic() < since + self._timers.quiet
+            )
 
         self._look()
         self._go_on(may_change, deadline)

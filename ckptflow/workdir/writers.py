@@ -15,8 +15,6 @@ from ckptflow.model.saves import OWN_PREFIX
 from ckptflow.text import human_duration, some
 from ckptflow.workdir.names import LOCK_FILE
 
-WATCH_SECONDS = 5.0
-
 _LATELY_SECONDS = 600
 _LOOKS_PER_WATCH = 10
 # A job keeps these open from its first line, and no resume reads them.
@@ -36,13 +34,13 @@ class Stamp(NamedTuple):
 Stamps = Mapping[str, Stamp]  # by location
 
 
-def await_quiet(root: Path, paths: Sequence[str], *, limit: float = 60.0) -> bool:
+def await_quiet(root: Path, paths: Sequence[str], watch: float, *, limit: float = 60.0) -> bool:
     """Whether these files or folders had a writer, which has stopped. Raises if it goes on."""
     seen = stamps_of(root, paths)
     if not (_changed_lately(root, seen) or open_for_writing(seen)):
         return False
     subject = f"{some(paths, 3)} in {root}"
-    log.info(f"Watching {subject} for {human_duration(WATCH_SECONDS)}: it may be being written.")
+    log.info(f"Watching {subject} for {human_duration(watch)}: it may be being written.")
     began = quiet_since = time.monotonic()
     had_writer = False
     while True:
@@ -56,9 +54,9 @@ def await_quiet(root: Path, paths: Sequence[str], *, limit: float = 60.0) -> boo
             if not had_writer:
                 log.info(f"Waiting up to {human_duration(limit)} for a writer to finish: {sign}.")
             had_writer, quiet_since = True, now
-        elif now - quiet_since >= WATCH_SECONDS:
+        elif now - quiet_since >= watch:
             return had_writer
-        time.sleep(WATCH_SECONDS / _LOOKS_PER_WATCH)
+        time.sleep(watch / _LOOKS_PER_WATCH)
 
 
 def require_untouched(root: Path, paths: Sequence[str], before: Stamps) -> None:

@@ -77,8 +77,7 @@ def offers(command, flag):
 
 def short_waits():
     """No trainer here writes while a command runs, so watching for one only costs time."""
-    module = _module("ckptflow.workdir.writers")
-    return mock.patch.object(module, "WATCH_SECONDS", 0.01) if module else contextlib.nullcontext()
+    return mock.patch.dict(os.environ, CKPTFLOW_TIMERS__WRITER="10ms")
 
 
 def run(words, environment):

@@ -10,11 +10,10 @@ from tests.support import PROJECT
 
 # With short waits, and without the suite, which takes seconds to import each time.
 _QUICK = """
-import sys
+import os, sys
+os.environ["CKPTFLOW_TIMERS"] = '{"quiet": 0.7, "alarm": 1, "review": 0.2, "retry": 0.3}'
+os.environ["CKPTFLOW_TIMERS__LONGEST_RETRY"] = "0.3s"
 sys.modules["great_expectations"] = None
-from ckptflow.watching import lanes, supervisor, watcher
-watcher.QUIET, watcher.ALARM_AFTER, watcher.REVIEW_PAUSE = 0.7, 1, 0.2
-supervisor._PAUSE = lanes._FIRST_PAUSE = lanes._LONGEST_PAUSE[True] = 0.3
 from ckptflow.cli.main import main
 main()
 """

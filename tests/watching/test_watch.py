@@ -15,7 +15,7 @@ from ckptflow.config.loading import load_settings
 from ckptflow.lifecycle.commit import Committer
 from ckptflow.log import log
 from ckptflow.runs.workspace import Workspace
-from ckptflow.settings import Settings
+from ckptflow.settings import Settings, Timers
 from ckptflow.watching.lanes import Lane
 from ckptflow.watching.looking import Looker
 from ckptflow.watching.watcher import _OncePerHour
@@ -181,9 +181,8 @@ for step in range(1, 500):
     assert trainer.process.poll() is None
 
 
-def test_new_work_does_not_wait_for_the_retry_of_a_failure(monkeypatch):
-    monkeypatch.setattr("ckptflow.watching.lanes._FIRST_PAUSE", 300)
-    lane = Lane(lambda origins: Done(stored=set(origins) - {"bad"}, again={"bad"}))
+def test_new_work_does_not_wait_for_the_retry_of_a_failure():
+    lane = Lane(lambda given: Done(stored=set(given) - {"bad"}, again={"bad"}), Timers(retry=300))
 
     def turn(*meanwhile):
         lane.start_if_due()

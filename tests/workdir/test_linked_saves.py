@@ -9,14 +9,13 @@ import pytest
 from ckptflow.errors import CkptflowError
 from ckptflow.scan.discovery import discover
 from ckptflow.scan.result import ScanOptions
-from ckptflow.workdir import writers
 from ckptflow.workdir.pruning import deleting, reason_to_keep
 from tests.support import Trainer, contents, names, torch_file
 
 
 @pytest.fixture(autouse=True)
 def _short_watch(monkeypatch):
-    monkeypatch.setattr(writers, "WATCH_SECONDS", 0.05)
+    monkeypatch.setenv("CKPTFLOW_TIMERS__WRITER", "50ms")
 
 
 @pytest.fixture

@@ -11,11 +11,7 @@ from ckptflow.workdir.writers import await_quiet
 from tests.support import contents
 
 NAME = "checkpoint-10"
-
-
-@pytest.fixture(autouse=True)
-def _short_watch(monkeypatch):
-    monkeypatch.setattr(writers, "WATCH_SECONDS", 0.3)
+WATCH = 0.3
 
 
 def between_looks(monkeypatch, *actions):
@@ -33,20 +29,20 @@ def test_what_is_old_or_absent_is_not_watched(trainer, monkeypatch):
     trainer.save(10)
     monkeypatch.setattr(writers, "_LATELY_SECONDS", -1)
     monkeypatch.setattr(time, "sleep", pytest.fail)
-    assert not await_quiet(trainer.folder, [NAME, "absent"])
+    assert not await_quiet(trainer.folder, [NAME, "absent"], WATCH)
 
 
 def test_readers_and_logs_are_no_writers(trainer):
     trainer.save(10)
     with open(trainer.path(10, "optimizer.pt"), "rb"), open(trainer.path(10, "job.log"), "w"):
-        assert not await_quiet(trainer.folder, [NAME])
+        assert not await_quiet(trainer.folder, [NAME], WATCH)
 
 
 @pytest.mark.parametrize("name", ["optimizer.pt", "new.pt"])
 def test_a_writer_that_finishes_is_reported(trainer, monkeypatch, name):
     trainer.save(10)
     between_looks(monkeypatch, lambda: trainer.path(10, name).write_text("new"))
-    assert await_quiet(trainer.folder, [NAME])
+    assert await_quiet(trainer.folder, [NAME], WATCH)
 
 
 def test_a_writer_that_keeps_a_file_open_outlasts_the_limit(trainer, monkeypatch):
@@ -55,7 +51,7 @@ def test_a_writer_that_keeps_a_file_open_outlasts_the_limit(trainer, monkeypatch
         open(trainer.save(10).path(10, "optimizer.pt"), "ab"),
         pytest.raises(CkptflowError, match=f"process {os.getpid()} has .* Stop the job"),
     ):
-        await_quiet(trainer.folder, [NAME], limit=0.1)
+        await_quiet(trainer.folder, [NAME], WATCH, limit=0.1)
 
 
 @pytest.mark.parametrize("was", ["absent", "partial", "different"])
