@@ -5,6 +5,15 @@ from itertools import groupby
 
 import pytest
 
+SHORT_TIMERS = {
+    "quiet": 0.7,
+    "writer": 0.3,
+    "review": 0.2,
+    "retry": 0.3,
+    "longest_retry": 0.3,
+    "alarm": 1,
+}
+
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="add the slow tests; take no shortcuts")
@@ -41,36 +50,10 @@ def thorough(pytestconfig):
     return pytestconfig.getoption("slow")
 
 
-def _once_for_each_input(validate, default_suite):
-    """Great Expectations is most of a small pass's time, and many tests make the same saves.
-
-    An expectation of the default suite sees only its own columns, so they decide its result.
-    """
-    known = {}
-
-    def remembering(context, frame, expectations, data_docs):
-        if data_docs or tuple(map(type, expectations)) != default_suite:
-            return validate(context, frame, expectations, data_docs)
-        columns = frame.to_dict("list")
-        inputs = {
-            repr((type(each), vars(each), [columns[name] for name in each.column_list])): each
-            for each in expectations
-        }
-        if new := {key: each for key, each in inputs.items() if key not in known}:
-            known.update(zip(new, validate(context, frame, [*new.values()], None), strict=True))
-        return [known[key] for key in inputs]
-
-    return remembering
-
-
 @pytest.fixture(scope="session", autouse=True)
-def _shortcuts(thorough):
-    from ckptflow.expectations import runner, suite
-
+def _short_timers(thorough):
     gc.freeze()  # or each full collection would walk, and each fork copy, all that was imported
     with pytest.MonkeyPatch.context() as patch:
-        if not thorough:
-            remembering = _once_for_each_input(runner._validate, suite.DEFAULT_SUITE)
-            patch.setattr(runner, "_validate", remembering)
-            patch.setenv("CKPTFLOW_TIMERS__WRITER", "0.3s")
+        for name, seconds in {} if thorough else SHORT_TIMERS.items():
+            patch.setenv(f"CKPTFLOW_TIMERS__{name.upper()}", f"{seconds}s")
         yield

@@ -69,7 +69,7 @@ def test_the_examples_run(page, tmp_path, thorough):
     shutil.copytree(EXAMPLES, "examples")
     ckptflow("run", "--direct", "examples")
     environment = os.environ | {
-        "PATH": path_to_the_command(tmp_path, thorough),
+        "PATH": path_to_the_command(),
         "PREFECT_HOME": str(tmp_path / "prefect"),
         "PREFECT_API_URL": "",
     }

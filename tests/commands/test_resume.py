@@ -136,9 +136,9 @@ if os.environ.get("FATE") == "preempted":
 
 
 @pytest.mark.parametrize("script", sample(["slurm.sbatch", "spot-instance.sh"], "slurm.sbatch"))
-def test_a_job_survives_its_machine(s3_location, tmp_path, script, thorough):
+def test_a_job_survives_its_machine(s3_location, tmp_path, script):
     (tmp_path / "train.py").write_text(TRAIN)
-    out, path = tmp_path / "scratch/my output", path_to_the_command(tmp_path, thorough)
+    out, path = tmp_path / "scratch/my output", path_to_the_command()
 
     def job(**variables):
         environment = os.environ | {

@@ -16,7 +16,7 @@ from tests.flows.support import eventually
 from tests.nodes.support import LAYOUTS, Cluster, deepspeed, per_rank_files, trainer
 from tests.shortcuts import sample
 from tests.support import Archive, ckptflow, contents, flip_a_byte
-from tests.watching.support import QUICK
+from tests.watching.support import PROGRAM
 
 
 @pytest.fixture
@@ -233,7 +233,7 @@ def test_two_watchers(cluster, start, folder_archive):  # noqa: F811
     )
     common = ["--name", "exp", "--node", "auto", "--archive", folder_archive.location]
     watchers = [
-        start(*QUICK, "watch", disk, *common, SLURM_NODEID=str(node), SLURM_NNODES="2")
+        start(*PROGRAM, "watch", disk, *common, SLURM_NODEID=str(node), SLURM_NNODES="2")
         for node, disk in enumerate(cluster.disks)
     ]
     for step in (10, 20):

@@ -2,22 +2,11 @@
 
 import json
 import os
-import shlex
 import sys
 from pathlib import Path
 
+from tests.support import PROGRAM as PROGRAM
 from tests.support import PROJECT
-
-# With short waits, and without the suite, which takes seconds to import each time.
-_QUICK = """
-import os, sys
-os.environ["CKPTFLOW_TIMERS"] = '{"quiet": 0.7, "alarm": 1, "review": 0.2, "retry": 0.3}'
-os.environ["CKPTFLOW_TIMERS__LONGEST_RETRY"] = "0.3s"
-sys.modules["great_expectations"] = None
-from ckptflow.cli.main import main
-main()
-"""
-QUICK = [sys.executable, "-c", _QUICK]
 
 _PRELUDE = f"""
 import json, os, signal, sys, time
@@ -36,16 +25,6 @@ def stored(archive):
     return [each["step"] for each in sorted(manifests, key=lambda each: each["archived_at"])]
 
 
-def path_to_the_command(folder, thorough):
-    """A PATH. Unless `thorough`, jobs run without the suite, whose import is most of their cost."""
-    installed, programs = Path(sys.executable).parent, folder / "bin"
-    if not thorough:
-        programs.mkdir()
-        (programs / "ckptflow").write_text(
-            f"""#!/bin/sh
-case $1 in exec|watch) exec {shlex.join(QUICK)} "$@";; esac
-exec {shlex.quote(str(installed / "ckptflow"))} "$@"
-"""
-        )
-        (programs / "ckptflow").chmod(0o755)
-    return f"{programs}:{installed}:{os.environ['PATH']}"
+def path_to_the_command():
+    """A PATH on which `ckptflow` is the installed program."""
+    return f"{Path(sys.executable).parent}:{os.environ['PATH']}"

@@ -15,13 +15,13 @@ from ckptflow.watching.command import filled_in
 from tests.flows.support import alive, eventually
 from tests.support import EXAMPLES, Archive, ckptflow
 from tests.watching.saving import save
-from tests.watching.support import QUICK, job, stored
+from tests.watching.support import PROGRAM, job, stored
 
 ARCHIVE = "ckptflow-archive"
 
 
 def execute(command, *flags, **options):
-    line = [*QUICK, "exec", "out", "--name", "exp", *flags, "--", *command]
+    line = [*PROGRAM, "exec", "out", "--name", "exp", *flags, "--", *command]
     return subprocess.run(line, capture_output=True, text=True, timeout=170, **options)
 
 
@@ -150,7 +150,7 @@ sys.exit(5)
 
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
 def test_a_signal_arrives_once_and_the_save_that_follows_is_stored_at_once(archive, start, send):
-    running = start(*QUICK, "exec", "out", "--restarts", "3", "--", *job(COUNTS_SIGNALS))
+    running = start(*PROGRAM, "exec", "out", "--restarts", "3", "--", *job(COUNTS_SIGNALS))
     running.wait_for("ready")
 
     send(running.process.pid, signal.SIGTERM)
@@ -175,7 +175,7 @@ finally:
     pid, terminal = pty.fork()
     if not pid:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-        os.execv(QUICK[0], [*QUICK, "exec", "out", "--", *job(script)])
+        os.execv(PROGRAM[0], [*PROGRAM, "exec", "out", "--", *job(script)])
     os.write(terminal, b"hi\n")
     seen = b""
     while b"in front" not in seen:
@@ -193,7 +193,7 @@ finally:
 
 def test_a_killed_watcher_is_replaced_and_a_killed_exec_leaves_nothing(archive, start):
     script = "print('ready', os.getpid(), flush=True); await_file('go'); save(10); time.sleep(170)"
-    running = start(*QUICK, "exec", "out", "--", *job(script))
+    running = start(*PROGRAM, "exec", "out", "--", *job(script))
     running.wait_for("ready")
     trainer = int(running.output.partition("ready")[2].split()[0])
 
@@ -214,7 +214,7 @@ def test_a_killed_watcher_is_replaced_and_a_killed_exec_leaves_nothing(archive, 
 
 def test_a_suspended_job_goes_on(archive, start):
     script = "print('ready', flush=True); await_file('end'); save(10)"
-    running = start(*QUICK, "exec", "out", "--", *job(script))
+    running = start(*PROGRAM, "exec", "out", "--", *job(script))
     running.wait_for("ready")
 
     for _ in range(2):
@@ -231,7 +231,7 @@ def test_a_suspended_job_goes_on(archive, start):
 def test_a_hook_at_the_end_is_cut_off_with_all_that_it_started(archive, start, number):
     hook = ["sh", "-c", "sleep 600 & echo hooked; wait"]
     Path("ckptflow.toml").write_text(f"on_archived = {json.dumps(hook)}")
-    running = start(*QUICK, "exec", "out", "--wait", "0s", "--", *job("save(10)"))
+    running = start(*PROGRAM, "exec", "out", "--wait", "0s", "--", *job("save(10)"))
     running.wait_for("hooked")
     family = running.family()
 

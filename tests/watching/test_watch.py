@@ -21,9 +21,9 @@ from ckptflow.watching.looking import Looker
 from ckptflow.watching.watcher import _OncePerHour
 from ckptflow.watching.work import Done, Work, tell
 from tests.flows.support import alive, eventually
-from tests.support import PROGRAM, Archive, Trainer, ckptflow, contents, names, run_direct
+from tests.support import Archive, Trainer, ckptflow, contents, names, run_direct
 from tests.watching.saving import save
-from tests.watching.support import QUICK, job, stored
+from tests.watching.support import PROGRAM, job, stored
 
 
 @pytest.fixture
@@ -69,7 +69,7 @@ def test_it_waits_for_a_first_save_then_validates_alerts_and_prunes(archive, sta
 
 def test_a_save_in_flight_survives_its_rotation(archive, start, tmp_path):
     expected = contents(save(10, size=1_500_000))
-    start(*QUICK, "watch", "out", "--max-bandwidth", "500kB/s")
+    start(*PROGRAM, "watch", "out", "--max-bandwidth", "500kB/s")
     eventually(lambda: is_uploading(archive, 10), "the upload")
 
     save(20)
@@ -83,7 +83,7 @@ def test_a_save_in_flight_survives_its_rotation(archive, start, tmp_path):
 
 def test_a_newer_save_overtakes_the_backlog(archive, start):
     save(10, size=30_000_000), save(20)
-    watcher = start(*QUICK, "watch", "out", "--max-bandwidth", "200kB/s")
+    watcher = start(*PROGRAM, "watch", "out", "--max-bandwidth", "200kB/s")
     eventually(lambda: is_uploading(archive, 10), "the backlog")
 
     save(30, size=100_000)
@@ -97,7 +97,7 @@ def test_the_job_goes_on_while_the_store_is_down(proxy, start, receiver):
     archive = Archive(proxy.location)
     script = "print('ready', flush=True); await_file('go'); save(10); await_file('end'); save(20)"
     line = ["exec", "out", "--archive", proxy.location, "--", *job(script)]
-    running = start(*QUICK, *line, CKPTFLOW_WEBHOOK=receiver.url)
+    running = start(*PROGRAM, *line, CKPTFLOW_WEBHOOK=receiver.url)
     running.wait_for("ready")
 
     proxy.inject("reset", times=None)
@@ -144,7 +144,7 @@ def test_a_save_in_flight_is_not_reported_as_lost(archive, start, receiver, monk
     monkeypatch.setenv("CKPTFLOW_WEBHOOK", receiver.url)
     archive.run(save(10, size=30_000_000).parent)
     save(20, size=30_000_000)
-    watcher = start(*QUICK, "watch", "out", "--max-bandwidth", "200kB/s")
+    watcher = start(*PROGRAM, "watch", "out", "--max-bandwidth", "200kB/s")
     eventually(lambda: is_uploading(archive, 20), "the upload")
     os.kill(watcher.process.pid, signal.SIGSTOP)  # its upload goes on, and it starts no other
     archive("finish", "out")  # so that the catalog has the save
@@ -172,7 +172,7 @@ for step in range(1, 500):
     time.sleep(0.8)
 """
     trainer = start(*job(script))
-    watcher = start(*QUICK, "watch", "out", "--wait", "1s", "--max-bandwidth", "100kB/s")
+    watcher = start(*PROGRAM, "watch", "out", "--wait", "1s", "--max-bandwidth", "100kB/s")
     eventually(lambda: archive.keys("/intents/"), "an upload")
 
     watcher.process.terminate()
