@@ -45,6 +45,15 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: [not item.nodeid.startswith(place) for place in SLOWEST])
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """CI installs all that tests need, so a skip there would hide a test that never runs."""
+    report = yield
+    if report.skipped and not hasattr(report, "wasxfail") and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"{report.longrepr[2]}, though CI is set"
+    return report
+
+
 @pytest.fixture
 def tmp_path(tmp_path, request):
     """pytest's own, unless that may be in memory and the test is marked `real_disk`."""
@@ -64,20 +73,20 @@ def _in_scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def shared():
-    """The folder of real runs and public files that lies beside the checkout."""
-    folder = PROJECT.parent / "shared"
+def corpus():
+    """Public files that are not ours to pass on. They are read where they lie."""
+    folder = PROJECT.parent / "shared/corpus"
     if not folder.is_dir():
-        pytest.skip(f"no test data in {folder}")
+        pytest.skip("no shared/corpus beside the checkout")
     return folder
 
 
 @pytest.fixture
-def real_run(shared, tmp_path):
+def real_run(tmp_path):
     """Unpack a run that a real framework wrote, with its mtimes."""
 
     def unpack(name, into=tmp_path / "src"):
-        with tarfile.open(shared / "runs" / f"{name}.tar.gz") as tar:
+        with tarfile.open(PROJECT / "tests/data/runs" / f"{name}.tar.gz") as tar:
             tar.extractall(into, filter="tar")
         return into / name
 

@@ -25,6 +25,7 @@ from tests.formats.builders import with_weights
 
 PROJECT = Path(__file__).resolve().parent.parent
 EXAMPLES = PROJECT / "examples"
+DATA = PROJECT / "tests/data"
 PROGRAM = [sys.executable, "-m", "ckptflow"]
 LONG_AGO = 1_700_000_000
 REAL_RUNS = (

@@ -10,7 +10,7 @@ import tarfile
 import pytest
 
 from tests.runs.test_many_folders import Saver
-from tests.support import LONG_AGO, Trainer, backdate, ckptflow, names
+from tests.support import DATA, LONG_AGO, Trainer, backdate, ckptflow, names
 
 HEALTH_RUNS = (
     *("healthy-dcp", "healthy-late-inf", "healthy-lightning-inf", "healthy-lora"),
@@ -52,9 +52,9 @@ def kinds(archive):
 
 @pytest.mark.parametrize("name", HEALTH_RUNS)
 @pytest.mark.quick_cases(5)
-def test_runs_of_real_trainers(folder_archive, shared, tmp_path, name):
-    expected = json.loads((shared / "health/expected.json").read_text())[name]
-    with tarfile.open(shared / f"health/{name}.tar.gz") as tar:
+def test_runs_of_real_trainers(folder_archive, tmp_path, name):
+    expected = json.loads((DATA / "health/expected.json").read_text())[name]
+    with tarfile.open(DATA / f"health/{name}.tar.gz") as tar:
         tar.extractall(tmp_path, filter="tar")
 
     folder_archive("archive", name)

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from tests.support import LONG_AGO, PROGRAM, REAL_RUNS, backdate, ckptflow
+from tests.support import DATA, LONG_AGO, PROGRAM, REAL_RUNS, backdate, ckptflow
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 9\n"
 DAMAGE = {
@@ -38,16 +38,16 @@ NEEDED = {
 }
 
 
-def expectation(shared, name):
-    expected = json.loads((shared / f"runs/{name}.expected.json").read_text())
+def expectation(name):
+    expected = json.loads((DATA / f"runs/{name}.expected.json").read_text())
     latest = expected["latest"] or "model-03-5.57.keras"  # Keras has no answer of its own
     return expected, list(latest.values()) if isinstance(latest, dict) else [latest]
 
 
 @pytest.mark.parametrize("name", REAL_RUNS)
 @pytest.mark.quick_cases(4)
-def test_the_latest_survives_any_copy(real_run, shared, tmp_path, name):
-    original, (_, latest) = real_run(name), expectation(shared, name)
+def test_the_latest_survives_any_copy(real_run, tmp_path, name):
+    original, (_, latest) = real_run(name), expectation(name)
     subprocess.run(["cp", "-r", original, tmp_path / "copy"], check=True)
     slow = shutil.copytree(original, tmp_path / "slow")
     for number, path in enumerate(sorted(map(str, slow.rglob("*")))):
@@ -62,8 +62,8 @@ def test_the_latest_survives_any_copy(real_run, shared, tmp_path, name):
 
 @pytest.mark.parametrize("name", REAL_RUNS)
 @pytest.mark.quick_cases(5)
-def test_damage_to_the_latest_falls_back_to_the_save_before(real_run, shared, name):
-    folder, (expected, latest) = real_run(name), expectation(shared, name)
+def test_damage_to_the_latest_falls_back_to_the_save_before(real_run, name):
+    folder, (expected, latest) = real_run(name), expectation(name)
     patterns, before = NEEDED[name]
     files = [folder / f for c in expected["checkpoints"] if c["name"] in latest for f in c["files"]]
     needed = [file for file in files if any(map(file.match, patterns))]

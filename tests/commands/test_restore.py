@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from tests.support import (
+    DATA,
     LONG_AGO,
     REAL_RUNS,
     Archive,
@@ -33,7 +34,7 @@ SHAPES = ("hf-trainer", "tf-manager", "orbax")  # folders, bundles of files, and
     indirect=["location"],
 )
 @pytest.mark.quick_cases(5)
-def test_every_real_run_comes_back_identical(archive, real_run, shared, tmp_path, name):
+def test_every_real_run_comes_back_identical(archive, real_run, tmp_path, name):
     source = real_run(name)
     original, latest = contents(source), ckptflow("latest", source).path.relative_to(source)
     times = mtimes(source, original)
@@ -46,7 +47,7 @@ def test_every_real_run_comes_back_identical(archive, real_run, shared, tmp_path
     assert contents("all") == original
     assert mtimes(tmp_path / "all", original) == times
     assert ckptflow("latest", "some").path == tmp_path / "some" / latest
-    expected = json.loads((shared / f"runs/{name}.expected.json").read_text())
+    expected = json.loads((DATA / f"runs/{name}.expected.json").read_text())
     assert (
         not expected["best"] or name == "orbax" or (tmp_path / "some" / expected["best"]).exists()
     )

@@ -9,16 +9,17 @@ from ckptflow.formats.containers.tf_state import parse_state
 from ckptflow.scan.lfs_listing import parse_listing
 from tests.formats import builders as b
 from tests.formats.support import kinds, messages, run_in, runs_in, saves_in
+from tests.support import DATA
 
 
-def cases(shared, group):
-    folders = sorted((shared / "corpus" / group).iterdir())
+def cases(corpus, group):
+    folders = sorted((corpus / group).iterdir())
     assert folders
     return [(folder, json.loads((folder / "expected.json").read_text())) for folder in folders]
 
 
-def test_state_files(shared):
-    for case, expected in cases(shared, "tf-state"):
+def test_state_files(corpus):
+    for case, expected in cases(corpus, "tf-state"):
         runs = runs_in(case)
         assert runs == runs_in(case / "checkpoint")
         if "error" in expected:
@@ -40,8 +41,8 @@ def test_state_files(shared):
         assert (latest.step_kind == "epoch") == (expected["number_means"] == "epoch"), case
 
 
-def test_gitattributes(shared):
-    for case, expected in cases(shared, "gitattributes"):
+def test_gitattributes(corpus):
+    for case, expected in cases(corpus, "gitattributes"):
         if expected.get("is_lfs_pointer"):
             assert kinds(saves_in(case)["."]) == {"lfs_pointer"}
             continue
@@ -54,8 +55,8 @@ def test_gitattributes(shared):
         assert all(save.listed and not save.problems for save in saves)
 
 
-def test_trainer_states(shared, tmp_path):
-    for case, expected in cases(shared, "trainer-state"):
+def test_trainer_states(corpus, tmp_path):
+    for case, expected in cases(corpus, "trainer-state"):
         folder = b.trainer_checkpoint(tmp_path / case.name, expected.get("global_step", 1))
         b.write(folder, {"trainer_state.json": (case / "trainer_state.json").read_bytes()})
         [save] = saves_in(folder).values()
@@ -71,8 +72,8 @@ def test_trainer_states(shared, tmp_path):
             assert f"at step {entry['step']}" in save.notes[0].message
 
 
-def test_folder_listings(shared, tmp_path):
-    for case, expected in cases(shared, "listings"):
+def test_folder_listings(corpus, tmp_path):
+    for case, expected in cases(corpus, "listings"):
         root = tmp_path / case.name
         with (case / "listing.tsv").open() as listing:
             for row in csv.DictReader(listing, delimiter="\t"):
@@ -99,12 +100,12 @@ def test_folder_listings(shared, tmp_path):
                 assert "lfs_pointer" in kinds(saves_in(root)[name])
 
 
-def test_the_sample_state_file(shared):
-    run = run_in(shared / "samples/tf-state.txt")
+def test_the_sample_state_file():
+    run = run_in(DATA / "samples/tf-state.txt")
     assert (run.name, run.origin.name, len(run.saves)) == ("tf-state", "tf-state.txt", 217)
     assert {(save.rank, save.listed) for save in run.saves} == {(4, True)}
     assert run.pointers[0].target == "iter_ckpt_rank_04-17000"
-    names = [run.name for run in runs_in(shared / "samples")]
+    names = [run.name for run in runs_in(DATA / "samples")]
     assert names == ["samples/lfs-listing", "samples/tf-state"]
 
 
@@ -117,8 +118,8 @@ def test_the_sample_state_file(shared):
         ("5000/pytorch_model-00002", "missing shard 2 of 2: pytorch_model-00002-of-00002.bin"),
     ],
 )
-def test_the_sample_listing(shared, tmp_path, dropped, complaint):
-    lines = (shared / "samples/lfs-listing.txt").read_text().splitlines(keepends=True)
+def test_the_sample_listing(tmp_path, dropped, complaint):
+    lines = (DATA / "samples/lfs-listing.txt").read_text().splitlines(keepends=True)
     b.write(tmp_path, {"pasted.md": "".join(line for line in lines if dropped not in line)})
     saves = saves_in(tmp_path / "pasted.md")
     save = saves["checkpoint-5000"]

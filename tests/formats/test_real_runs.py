@@ -6,6 +6,7 @@ import re
 import pytest
 
 from tests.formats.support import DAMAGES, after_damage, messages, run_in, saves_in
+from tests.support import DATA
 
 RUNS = [
     *("hf-deepspeed", "hf-lora", "hf-sharded", "hf-trainer", "keras", "lightning", "orbax"),
@@ -19,8 +20,8 @@ OPTIONAL = (
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_a_real_run_matches_its_expected_file(name, real_run, shared):
-    expected = json.loads((shared / "runs" / f"{name}.expected.json").read_text())
+def test_a_real_run_matches_its_expected_file(name, real_run):
+    expected = json.loads((DATA / "runs" / f"{name}.expected.json").read_text())
     root = real_run(name)
     run, saves = run_in(root), saves_in(root, deep=True)
     assert not run.problems

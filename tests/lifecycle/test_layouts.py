@@ -9,10 +9,9 @@ import pytest
 from ckptflow.lifecycle.parse import parse
 from ckptflow.runs.workspace import Workspace
 from ckptflow.settings import Settings
-from tests.support import PROJECT, Archive, ckptflow
+from tests.support import DATA, Archive, ckptflow
 
-FOLDER = PROJECT.parent / "shared" / "layouts"
-CASES = json.loads((FOLDER / "expected.json").read_text()) if FOLDER.is_dir() else {"absent": None}
+CASES = json.loads((DATA / "layouts/expected.json").read_text())
 
 
 def answer(result, root):
@@ -28,9 +27,9 @@ def holds(root, path, original):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_layout_is_judged_archived_resumed_and_pruned(name, shared, tmp_path):
+def test_a_layout_is_judged_archived_resumed_and_pruned(name, tmp_path):
     case, root, empty = CASES[name], tmp_path / name / "run", tmp_path / "new" / "run"
-    with tarfile.open(shared / "layouts" / f"{name}.tar.gz") as tar:
+    with tarfile.open(DATA / "layouts" / f"{name}.tar.gz") as tar:
         tar.extractall(tmp_path, filter="fully_trusted")
     archive = Archive(tmp_path / "archive")
 

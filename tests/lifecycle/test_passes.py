@@ -8,17 +8,17 @@ import subprocess
 import pyarrow.dataset
 import pytest
 
-from tests.support import PROGRAM, Trainer, ckptflow, contents, names, safetensors
+from tests.support import DATA, PROGRAM, Trainer, ckptflow, contents, names, safetensors
 
 
 @pytest.mark.parametrize("name", ["tf-manager", "hf-trainer", "hf-deepspeed"])
-def test_real_runs_lie_in_the_archive_byte_for_byte(archive, real_run, shared, name):
+def test_real_runs_lie_in_the_archive_byte_for_byte(archive, real_run, name):
     source = real_run(name)
     before = {path: path.stat().st_ctime_ns for path in [source, *source.rglob("*")]}
 
     archive.run(source)
 
-    for expected in json.loads((shared / f"runs/{name}.expected.json").read_text())["checkpoints"]:
+    for expected in json.loads((DATA / f"runs/{name}.expected.json").read_text())["checkpoints"]:
         [row] = archive.table("checkpoints", name=expected["name"])
         assert row["status"] == "complete"
         assert archive.contents(row) == {f: (source / f).read_bytes() for f in expected["files"]}

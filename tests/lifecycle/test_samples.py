@@ -62,8 +62,8 @@ def test_a_hole_in_the_listing_is_named(tmp_path, line, named):
     }
 
 
-def test_public_state_files_have_their_latest_and_only_real_gaps(shared):
-    cases = shared / "corpus" / "tf-state"
+def test_public_state_files_have_their_latest_and_only_real_gaps(corpus):
+    cases = corpus / "tf-state"
     result = ckptflow("check", cases, "--json", "--fail-on", "never").json
 
     gaps = [f["run"] for f in result["findings"] if f["kind"] == "timestamp_gap"]

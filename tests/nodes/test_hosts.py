@@ -15,7 +15,7 @@ from tests.flows.conftest import start  # noqa: F401
 from tests.flows.support import eventually
 from tests.nodes.support import LAYOUTS, Cluster, deepspeed, per_rank_files, trainer
 from tests.shortcuts import sample
-from tests.support import Archive, ckptflow, contents, flip_a_byte
+from tests.support import DATA, Archive, ckptflow, contents, flip_a_byte
 from tests.watching.support import PROGRAM
 
 
@@ -25,8 +25,8 @@ def cluster(folder_archive):
 
 
 @pytest.fixture(params=["dcp", "dcp-no-collectives"])
-def dcp(request, shared, folder_archive, tmp_path):
-    with tarfile.open(shared / f"hosts/{request.param}.tar.gz") as tar:
+def dcp(request, folder_archive, tmp_path):
+    with tarfile.open(DATA / f"hosts/{request.param}.tar.gz") as tar:
         tar.extractall(tmp_path, filter="tar")
     cluster = Cluster(folder_archive)
     cluster.disks = [tmp_path / request.param / f"node{node}" for node in range(2)]

@@ -9,16 +9,16 @@ import pytest
 from ckptflow.model.values import Values
 from ckptflow.values.judging import judge
 from tests.formats import builders as b
-from tests.support import REAL_RUNS
+from tests.support import DATA, REAL_RUNS
 from tests.values import builders as v
 from tests.values.support import judged, values_in
 
 NAN, INF = float("nan"), float("inf")
 
 
-def test_real_sick_and_healthy_runs(shared, tmp_path):
-    for name, expected in json.loads((shared / "health/expected.json").read_text()).items():
-        with tarfile.open(shared / "health" / f"{name}.tar.gz") as tar:
+def test_real_sick_and_healthy_runs(tmp_path):
+    for name, expected in json.loads((DATA / "health/expected.json").read_text()).items():
+        with tarfile.open(DATA / "health" / f"{name}.tar.gz") as tar:
             tar.extractall(tmp_path, filter="tar")
         found = {"good": [], "suspect": [], "bad": []}
         for save, (_, judgement) in judged(tmp_path / name).items():
