@@ -11,7 +11,18 @@ PROJECT = Path(__file__).resolve().parent.parent
 OUTSIDE_THE_CORE = ("expectations", "tasks", "flows", "deployments")
 # From the ground up. A module imports only from its own place and from those before it.
 ORDER = [
-    *("text", "errors", "log", "telemetry", "installed", "model", "settings", "stores", "sources"),
+    *(
+        "text",
+        "errors",
+        "log",
+        "pulse",
+        "telemetry",
+        "installed",
+        "model",
+        "settings",
+        "stores",
+        "sources",
+    ),
     *(
         "formats",
         "scan",
@@ -47,6 +58,9 @@ TOUCH_OTHER_FILES = {
     "report.page": "the page",
     "expectations.suite": "the user's expectations",
     "cli.main": "/dev/null",
+    "watching.children": "a byte of shared memory",
+    "watching.guard": "processes",
+    "watching.job": "processes",
     "watching.watcher": "a byte of shared memory",
     "deployments.starter": "the config file",
     "deployments.local_server": "the server's home",

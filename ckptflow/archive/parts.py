@@ -11,6 +11,7 @@ from typing import Annotated, TypeVar
 from msgspec import Meta
 from msgspec.structs import replace
 
+from ckptflow import pulse
 from ckptflow.archive.codec import decode_or_none, encode
 from ckptflow.archive.layout import Home, data_prefix, pieces_prefix, run_token, short_hash
 from ckptflow.archive.ledger import Ledger
@@ -260,6 +261,7 @@ class Parts:
                         raise
                 else:
                     return make() if (found := find()) is None else found
+            pulse.beat(waiting=True)
             time.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
         return found

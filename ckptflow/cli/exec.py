@@ -1,6 +1,5 @@
 """`ckptflow exec` and `ckptflow watch`."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
@@ -24,10 +23,20 @@ from ckptflow.cli.options import (
 )
 
 if TYPE_CHECKING:
+    from ckptflow.lifecycle.fetch import Restored
     from ckptflow.watching.work import Work
 
 Wait = Annotated[
-    Duration, Parameter(help="At the end, wait this long for the store or for a save (90s).")
+    Duration, Parameter(help="At the end, wait this long for the job, and for the store (90s).")
+]
+OnResume = Annotated[
+    list[str] | None,
+    Parameter(
+        negative="",
+        allow_leading_hyphen=True,
+        metavar="WORDS",
+        help="Added to the command only if there is a save, as in '--resume {checkpoint}'.",
+    ),
 ]
 _WAIT = 90.0
 
@@ -37,10 +46,16 @@ def exec(
         str, Parameter(help="The folder or s3:// prefix that the trainer saves into.")
     ],
     /,
-    *command: Annotated[str, Parameter(help="After --. {checkpoint} is the path to resume from.")],
+    *command: Annotated[str, Parameter(help="The training command, after --.")],
     name: Name = None,
     node: NodeOption = None,
-    restarts: Annotated[int, Parameter(help="Resume this many times after a crash (0).")] = 0,
+    on_resume: OnResume = None,
+    restarts: Annotated[
+        int, Parameter(help="Resume this many times after a crash, a NaN or a hang (0).")
+    ] = 0,
+    save_timeout: Annotated[
+        Duration, Parameter(help="Stop a job that has not saved for this long.")
+    ] = None,
     fresh: Fresh = False,
     rank: Rank = None,
     wait: Wait = None,
@@ -51,9 +66,9 @@ def exec(
 ) -> int:
     """Resume a job, run it, and archive each save as it appears. Exits as the command does.
 
-    On a first start, an argument with {checkpoint} is dropped, and so is its flag.
+    {checkpoint} and {step} stand for the save to resume from. A first start drops that argument.
 
-    Exit 3 if the command succeeded but its newest save is not stored.
+    Exit 3 if the job had to be stopped, or if it succeeded but its last save is bad or not stored.
 
     Example: ckptflow exec out --name exp1 -- python train.py --resume {checkpoint}
     """
@@ -66,25 +81,29 @@ def exec(
     from ckptflow.errors import UsageError
     from ckptflow.runs.workspace import Workspace
     from ckptflow.sources.uris import as_location, is_uri
-    from ckptflow.watching.supervisor import Supervisor
+    from ckptflow.watching.arguments import Arguments
+    from ckptflow.watching.supervisor import Limits, Supervisor
 
-    if not command:
-        raise UsageError("Give the job's command last, after --, as in: -- python train.py")
+    arguments = Arguments.parse(command, on_resume or ())
     if restarts < 0:
         raise UsageError(f"--restarts must be at least 0, not {restarts}.")
+    if save_timeout == 0:
+        raise UsageError("--save-timeout must be longer than 0s.")
     # Absolute, so that it cannot be taken for the name of a source in the config.
     folder = as_location(folder or ".")
     source = folder if is_uri(folder) else os.path.abspath(folder)
     work = _work([source], name, node, storage, transfer, files, common)
 
-    def find_checkpoint() -> Path | str | None:
+    def find_checkpoint(before: frozenset[str]) -> "Restored":
         workspace = Workspace(work.settings, meter=progress_meter)
-        restored = resume(workspace, folder, name, rank, fresh=fresh, node=work.node)
+        restored = resume(
+            workspace, folder, name, rank, fresh=fresh, node=work.node, before=before, frees=True
+        )
         say_what_came(restored)
-        return restored.path
+        return restored
 
-    supervisor = Supervisor(work, find_checkpoint, _WAIT if wait is None else wait)
-    status, failures = supervisor.run(command, restarts)
+    limits = Limits(restarts, _WAIT if wait is None else wait, save_timeout)
+    status, failures = Supervisor(work, find_checkpoint, limits).run(arguments)
     for failure in failures:
         complain(failure.message)
     if status == -signal.SIGINT:  # only then does a shell stop its script too

@@ -107,12 +107,12 @@ def reasons_for_alarm(result: RunResult, alone: bool = False) -> Errors:
 
 def urgent_saves(state: RunState) -> set[str]:
     """The newest save, and the newest that training can resume from."""
-    here, history = state.here, state.history
+    here, history = state.in_sight, state.history
     resumable = newest_group([v] for v in history.versions if v.id in here and v.can_resume)
     return {row.id for row in [*unsafe_saves(history.versions, here), *resumable, *history.latest]}
 
 
 def _outcome(result: RunResult) -> Outcome:
     if result.history:
-        return outcome_of(result.history, () if result.run.in_place else result.here)
+        return outcome_of(result.history, () if result.run.in_place else result.in_sight)
     return result.last_pass.outcome if result.last_pass else Outcome()

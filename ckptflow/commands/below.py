@@ -12,7 +12,14 @@ from ckptflow.commands.stopping import stop_at_any_bad
 from ckptflow.errors import CkptflowError, UsageError
 from ckptflow.formats.common.hints import is_plain_save_name, is_save_holder
 from ckptflow.history.selection import Selection
-from ckptflow.history.starts import Start, has_passed, in_order, judged_together, shape_of
+from ckptflow.history.starts import (
+    Start,
+    has_passed,
+    in_order,
+    is_a_side_folder,
+    judged_together,
+    shape_of,
+)
 from ckptflow.history.unread import may_have_blown_up
 from ckptflow.lifecycle.values import with_sure_choice
 from ckptflow.log import log
@@ -41,12 +48,16 @@ from ckptflow.text import some
 
 # From a location and a name to the run folder there, and the scans of the runs below it.
 Look = Callable[[str, str | None], tuple[RunFolder, Sequence[RunScan]]]
+Named = tuple[str, str | None]  # a folder, and its run's name
 
 
 def start_to_resume(
     workspace: Workspace, location: str, name: str | None, look: Look, *, record: bool, fresh: bool
-) -> tuple[str, str | None] | None:
-    """The folder below `location` to resume in, with its name. None for `location` itself."""
+) -> tuple[Named, list[Named]] | None:
+    """The folder below `location` to resume in, and those of the starts that are passed over.
+
+    None for `location` itself.
+    """
     registry, (folder, scans) = workspace.registry(), look(location, name)
     root = folder.scan.root
     say_notes([folder.scan, *scans])
@@ -96,7 +107,7 @@ def start_to_resume(
             if is_save_holder(posixpath.basename(path)):
                 state = sure(state_of(look(f"{root}/{path}", run)[0]))
                 if has_passed(Start(path, state.history.versions), own.history.latest[0]):
-                    return f"{root}/{path}", run
+                    return (f"{root}/{path}", run), []
         _say_what_stays(own, [each for each in wanted if each in known])
         shape = shape_of(own.history.latest[0].name)
         wanted = [each for each in wanted if "*" in shape and shape_of(each[0]) == shape]
@@ -139,7 +150,13 @@ def start_to_resume(
             break
         if (state := states[start.path, start.run]).run.settings.on_bad == "stop":
             stop_at_any_bad(state, start.saves, [], chosen.path)
-    return f"{root}/{chosen.path}", chosen.run
+    ordered = [
+        (each.path, each.run) for each in in_order(starts) if not is_a_side_folder(each.path)
+    ]
+    key = chosen.path, chosen.run
+    later = ordered[ordered.index(key) + 1 :] if key in usable and key in ordered else ordered
+    passed = [(f"{root}/{path}", run) for path, run in later if (path, run) != key]
+    return (f"{root}/{chosen.path}", chosen.run), passed
 
 
 def _say_what_stays(own: RunState, others: Sequence[tuple[str, str | None]]) -> None:

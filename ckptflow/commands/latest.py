@@ -145,7 +145,7 @@ def _with_the_archive(folder: RunFolder) -> _Choice | None:
     except (StoreError, UsageError) as error:
         log.warning(f"Judging by the disk alone: {error}")
         return None
-    return _Choice(state.history, latest_here(state), state.here, state.run)
+    return _Choice(state.history, latest_here(state), state.in_sight, state.run)
 
 
 def _with_values(folder: RunFolder) -> _Choice:
@@ -158,11 +158,11 @@ def _with_values(folder: RunFolder) -> _Choice:
     workspace = Workspace(folder.settings)
     [name], _ = name_runs(workspace, workspace.registry(), [folder], record=False)
     state = with_sure_choice(load(Run.of(workspace, name, folder)), latest_here, record=False)
-    return _Choice(state.history, latest_here(state), state.here, state.run)
+    return _Choice(state.history, latest_here(state), state.in_sight, state.run)
 
 
 def latest_here(state: "RunState") -> Group:
-    history, here = state.history, state.here
+    history, here = state.history, state.in_sight
     if history.latest and all(row.id in here for row in whole_save(history, history.latest)):
         return history.latest
     return latest_for_folder(

@@ -138,7 +138,7 @@ def resume(
         fetched = fetch(state, rows, root, lock, "set aside", node=node)
         point_at(state, own, root, redirect=True)
         _note_start(member_at(workspace, location, name, node), state, start, rows)
-    return Restored(member.run.name, path, fetched)
+    return Restored(member.run.name, path, fetched, chosen=own)
 
 
 def _choose(state: RunState) -> Group:

@@ -27,6 +27,7 @@ class RunResult:
     history: History | None = None  # None if the run was skipped, or could not be read
     last_pass: LastPass | None  # None if it could not be read
     here: Collection[str] = ()  # the versions in the folder that was scanned
+    in_sight: Collection[str] = ()  # those of them that are not set aside
     errors: Errors = ()
     uploaded: Sequence[Version] = ()
     pruned: Sequence[Version] = ()
@@ -40,9 +41,8 @@ class RunResult:
         """With the run's `state`, if that has moved on since it was parsed."""
         result = cls(run=parsed.run, last_pass=parsed.unchanged_since, errors=parsed.errors)
         if state := state or parsed.state:
-            return replace(
-                result, history=state.history, last_pass=state.last_pass, here=state.here
-            )
+            result = replace(result, history=state.history, last_pass=state.last_pass)
+            return replace(result, here=state.here, in_sight=state.in_sight)
         return result
 
     @property

@@ -10,6 +10,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from ckptflow.archive.registry import Registry
 from ckptflow.commands.below import start_to_resume
@@ -23,22 +24,25 @@ from ckptflow.commands.latest import latest, warn_of_odd_keys
 from ckptflow.commands.stopping import stop_at_bad_saves
 from ckptflow.errors import AccessDeniedError, CkptflowError, StoreError, UsageError
 from ckptflow.history.clearing import RESUMED
-from ckptflow.history.latest import is_newer
+from ckptflow.history.in_the_way import in_the_way, saved_before
+from ckptflow.history.latest import is_newer, newest_group, resumable_groups
 from ckptflow.history.mixed_saves import without_their_parts
 from ckptflow.history.selection import companions, trainers_best
 from ckptflow.history.stall import has_finished
 from ckptflow.lifecycle.catalog import catalog_if_possible
 from ckptflow.lifecycle.explaining import explain_choice, warn_of_hidden_saves
 from ckptflow.lifecycle.fetch import Restored, fetch, record_restore
+from ckptflow.lifecycle.making_room import lacks_room, make_room
 from ckptflow.lifecycle.pointers import is_misled, point_at
 from ckptflow.lifecycle.run_files import restore_run_files
+from ckptflow.lifecycle.setting_aside import carry_out, fill_last_name, has_changed, plan_moves
 from ckptflow.lifecycle.values import with_sure_choice
 from ckptflow.log import log
 from ckptflow.model.command_lines import folder_for_a_copy, quoted
 from ckptflow.model.nodes import Node
 from ckptflow.model.versions import Group, Version
 from ckptflow.runs.disk_only import path_of
-from ckptflow.runs.loading import load
+from ckptflow.runs.loading import load, scanned_again
 from ckptflow.runs.naming import name_runs
 from ckptflow.runs.search import (
     RunFolder,
@@ -52,15 +56,15 @@ from ckptflow.runs.workspace import Workspace
 from ckptflow.scan.discovery import discover
 from ckptflow.scan.result import RunScan
 from ckptflow.sources.base import FileSource, kind_at
-from ckptflow.sources.locations import open_source
+from ckptflow.sources.locations import LOCAL, open_source
 from ckptflow.sources.uris import as_location, is_uri
 from ckptflow.text import some
 from ckptflow.workdir.locking import FolderLock, folder_lock
-from ckptflow.workdir.moving import prepare_folder, units
+from ckptflow.workdir.moving import prepare_folder
 from ckptflow.workdir.pruning import has_leftovers, put_back
-from ckptflow.workdir.writers import await_quiet
 
-_LOOKS = 5
+_LOOKS = 7
+_Look = Callable[[], tuple[RunFolder, object]]
 
 
 def resume(
@@ -71,8 +75,14 @@ def resume(
     *,
     fresh: bool = False,
     node: Node | None = None,
+    before: frozenset[str] = frozenset(),
+    frees: bool = False,
 ) -> Restored:
-    """With `fresh`, a job that has nothing to resume from starts from scratch in any case."""
+    """With `fresh`, a job that has nothing to resume from starts from scratch in any case.
+
+    If the latest has the versions `before`, the save before it is taken, and nothing records that.
+    With `frees`, archived saves that are set aside are deleted if the job needs their room.
+    """
     if node:
         from ckptflow.commands import nodes
 
@@ -91,38 +101,124 @@ def resume(
     look = partial(_look, workspace, source, location)
     is_reachable = is_within_reach(workspace.settings.archive)
     below = start_to_resume(workspace, location, name, look, record=is_reachable, fresh=fresh)
-    location, name = below or (location, name)
-    if is_uri(location):
-        return _resume_in_bucket(workspace, look(location, name)[0], rank, fresh=fresh)
-    root = Path(source.resolve(location))
+    start, passed = below or ((location, name), [])
+    request = _Request(workspace, top, rank, fresh, before, frees)
+    if is_uri(start[0]):
+        return _resume_in_bucket(request, look(*start)[0])
+    restored = _resume_in_folder(request, partial(look, *start), Path(source.resolve(start[0])))
+    for each in passed:
+        _clear_folder(request, partial(look, *each), Path(source.resolve(each[0])))
+    return restored
+
+
+class _Request(NamedTuple):
+    workspace: Workspace
+    top: Path  # the folder that was given
+    rank: int | None
+    fresh: bool
+    before: frozenset[str]
+    frees: bool
+
+    def choice(self, state: RunState) -> Group:
+        latest, here = state.history.latest, state.here
+        if not latest or {row.id for row in latest} != self.before:
+            return latest
+
+        def is_candidate(row: Version) -> bool:
+            return (row.restorable or row.id in here) and saved_before(row, latest[0])
+
+        groups = resumable_groups(state.history.versions, is_candidate, here)
+        return newest_group(each for each in groups if each[0].job == latest[0].job) or latest
+
+
+def _resume_in_folder(request: _Request, look: _Look, root: Path) -> Restored:
+    workspace, settings = request.workspace, request.workspace.settings
+    has_moved, may_free = False, request.frees
     for _ in range(_LOOKS):
-        exists = kind_at(source, str(root), follow=True) == "folder"
-        with (
-            folder_lock(root, workspace.settings.lock_timeout) if exists else nullcontext() as lock
-        ):
-            state, registry = _load(workspace, partial(look, location, name), locked=exists)
-            record = is_reachable and state.run.name in registry.runs
-            state = with_sure_choice(state, lambda now: now.history.latest, record=record)
-            group = _choose(state)
-            if not group:
-                return _from_scratch(state, registry, fresh=fresh)
-            path, wanted = path_of(root, group, rank), _to_fetch(state, group)
-            if lock is None:
-                prepare_folder(root, workspace.settings.archive)
+        exists = kind_at(LOCAL, str(root), follow=True) == "folder"
+        with folder_lock(root, settings.lock_timeout) if exists else nullcontext() as lock:
+            state, registry = _sure_state(request, look, locked=exists)
+            if not (group := _choose(state, request)):
+                _require_a_fresh_start(state, registry, fresh=request.fresh)
+            path = path_of(root, group, request.rank) if group else None
+            wanted = _to_fetch(state, group) if group else []
+            if lock is None and group:
+                prepare_folder(root, settings.archive)
                 continue
-            moving = [unit for row in wanted for unit in units(row.save)]
-            if await_quiet(root, moving, workspace.settings.timers.writer):
-                continue  # a trainer has written meanwhile
-            _say_choice(state, group, wanted)
-            if wanted:  # first, since a repeat after a kill would find nothing to fetch
-                restore_run_files(state, prepare_folder(root, workspace.settings.archive), top)
-            fetched, is_recorded = _prepare(state, group, wanted, root, lock)
-            if is_recorded:
-                _reopen(state, group)
-        if is_recorded and (fetched or workspace.values_read or _has_new_arrivals(state)):
-            catalog_if_possible(state.run)
-        return Restored(state.run.name, path, fetched)
-    raise CkptflowError(f"{root} keeps changing. Is another job still saving into it?")
+            moves = plan_moves(state, group, wanted)
+            if lock and has_changed(state, moves, wanted, request.top):
+                continue
+            if lock and (group or moves.out or state.run.scan.pointers):
+                carry_out(state, moves, group, lock)
+                has_moved |= bool(moves.out or moves.back)
+            needs_room = may_free and bool(moves.out or state.run.scan.aside)
+            needs_room = needs_room and lacks_room(state, wanted)
+            if not (moves.back or needs_room):  # else it looks again at what is there then
+                fetched, is_recorded = _start_from(state, registry, group, wanted, request, lock)
+                break
+        if needs_room:
+            may_free = False
+            make_room(load(scanned_again(state.run)), wanted)
+    else:
+        raise CkptflowError(f"{root} keeps changing. Is another job still saving into it?")
+    has_news = fetched or has_moved or workspace.values_read or _has_new_arrivals(state)
+    if is_recorded and has_news:
+        catalog_if_possible(state.run)
+    is_fallback = group != state.history.latest
+    return Restored(state.run.name, path, fetched, chosen=group, is_fallback=is_fallback)
+
+
+def _start_from(
+    state: RunState,
+    registry: Registry,
+    group: Group,
+    wanted: Sequence[Version],
+    request: _Request,
+    lock: FolderLock | None,
+) -> tuple[list[Version], bool]:
+    """What was fetched, and whether the archive was told."""
+    run, fetched = state.run, []
+    if not (group and lock):
+        announce_fresh_start(state, registry)
+        return [], bool(state.here) and _record(state, [], [])
+    _say_choice(state, group, wanted)
+    if wanted or is_misled(state, group):
+        prepare_folder(lock.root, run.settings.archive)
+        if wanted:  # first, since a repeat after a kill would find nothing to fetch
+            restore_run_files(state, lock.root, request.top, group)
+        fetched = fetch(state, wanted, lock.root, lock, "set aside")
+        point_at(state, group, lock.root, redirect=True)
+    fill_last_name(state, group, lock.root)
+    if is_recorded := _record(state, group, fetched):
+        _reopen(state, group)
+    return fetched, is_recorded
+
+
+def _record(state: RunState, group: Group, fetched: Sequence[Version]) -> bool:
+    run = state.run
+    return is_within_reach(run.settings.archive) and record_restore(
+        state, run.scan.root, group, fetched
+    )
+
+
+def _clear_folder(request: _Request, look: _Look, root: Path) -> None:
+    """Of a later start, none of whose saves is any good. A script may look into them all."""
+    for _ in range(_LOOKS if kind_at(LOCAL, str(root), follow=True) == "folder" else 0):
+        with folder_lock(root, request.workspace.settings.lock_timeout) as lock:
+            state, _ = _load(request.workspace, look, locked=True)
+            moves = plan_moves(state, [])
+            if not has_changed(state, moves, [], request.top):
+                return carry_out(state, moves, [], lock)
+    return None
+
+
+def _sure_state(request: _Request, look: _Look, *, locked: bool) -> tuple[RunState, Registry]:
+    state, registry = _load(request.workspace, look, locked=locked)
+    record = is_within_reach(state.run.settings.archive) and state.run.name in registry.runs
+    state = with_sure_choice(state, lambda now: now.history.latest, record=record)
+    return with_sure_choice(
+        state, request.choice, record=record
+    ) if request.before else state, registry
 
 
 def _reopen(state: RunState, group: Group) -> None:
@@ -133,25 +229,21 @@ def _reopen(state: RunState, group: Group) -> None:
             state.ledger.log(state.run.workspace.event(RESUMED, group[0], once_for))
 
 
-def _from_scratch(state: RunState, registry: Registry, *, fresh: bool) -> Restored:
+def _require_a_fresh_start(state: RunState, registry: Registry, *, fresh: bool) -> None:
     if not state.run.scan.saves:
         require_reachable_archive(state.run.workspace.settings.archive)
     if not fresh:
         refuse_a_fresh_start(state, registry)
-    announce_fresh_start(state, registry)
-    return Restored(state.run.name, None)
 
 
-def _resume_in_bucket(
-    workspace: Workspace, folder: RunFolder, rank: int | None, *, fresh: bool
-) -> Restored:
+def _resume_in_bucket(request: _Request, folder: RunFolder) -> Restored:
     """Nothing is written there, so what a folder would be given is an error or a warning."""
-    state, registry = _load(workspace, lambda: (folder, ()), locked=False)
-    is_reachable, root = is_within_reach(workspace.settings.archive), folder.scan.root
-    record = is_reachable and state.run.name in registry.runs
-    state = with_sure_choice(state, lambda now: now.history.latest, record=record)
-    if not (group := _choose(state)):
-        return _from_scratch(state, registry, fresh=fresh)
+    workspace, root = request.workspace, folder.scan.root
+    state, registry = _sure_state(request, lambda: (folder, ()), locked=False)
+    if not (group := _choose(state, request)):
+        _require_a_fresh_start(state, registry, fresh=request.fresh)
+        announce_fresh_start(state, registry)
+        return Restored(state.run.name, None)
     if wanted := _to_fetch(state, group):
         name, commands = state.run.name, workspace.settings.commands
         fetching = commands.hint("restore", name, copy=True, to=folder_for_a_copy(name))
@@ -165,11 +257,17 @@ def _resume_in_bucket(
     if state.run.scan.pointers and is_misled(state, group):
         pointers = some(pointer.path for pointer in state.run.scan.pointers)
         log.warning(f"{pointers} in {root} may name another save. Give the trainer this URI.")
-    if is_reachable and record_restore(state, root, group, []):
+    elif later := in_the_way(state.history, group, state.here):
+        names = some(row.name for row in later)
+        log.warning(
+            f"Nothing is set aside in a bucket, so {names} stays. Give the trainer this URI."
+        )
+    if _record(state, group, []):
         _reopen(state, group)
         if workspace.values_read or _has_new_arrivals(state):
             catalog_if_possible(state.run)
-    return Restored(state.run.name, path_of(root, group, rank))
+    path, is_fallback = path_of(root, group, request.rank), group != state.history.latest
+    return Restored(state.run.name, path, chosen=group, is_fallback=is_fallback)
 
 
 def _less_than_a_run(workspace: Workspace, source: FileSource, location: str) -> RunScan | None:
@@ -180,9 +278,7 @@ def _less_than_a_run(workspace: Workspace, source: FileSource, location: str) ->
     return next((scan for scan in scans if scan.saves and (scan.only or kind == "file")), None)
 
 
-def _load(
-    workspace: Workspace, look: Callable[[], tuple[RunFolder, object]], *, locked: bool
-) -> tuple[RunState, Registry]:
+def _load(workspace: Workspace, look: _Look, *, locked: bool) -> tuple[RunState, Registry]:
     registry, folder = workspace.registry(), look()[0]
     run_name, named = _name(workspace, registry, folder)
     if locked and has_leftovers(folder.scan.root):
@@ -193,8 +289,8 @@ def _load(
     return load(run), registry
 
 
-def _choose(state: RunState) -> Group:
-    group, here, rivals = state.history.latest, state.here, state.rivals
+def _choose(state: RunState, request: _Request) -> Group:
+    group, here, rivals = request.choice(state), state.here, state.rivals
     if not all(row.restorable or row.id in here for row in group):
         return []
     if group and state.run.settings.on_bad == "stop":
@@ -221,12 +317,14 @@ def _choose(state: RunState) -> Group:
 def _to_fetch(state: RunState, group: Group) -> list[Version]:
     history, here = state.history, state.here
     absent = [row for row in group if row.id not in here]
-    on_disk = [row for row in history.versions if row.id in here]
+    in_sight = state.in_sight
+    on_disk = [row for row in history.versions if row.id in in_sight]
     mixed = without_their_parts(history.versions, lambda row: row.restorable or row.id in here)
     whole = {row.name for row in on_disk if row.status == "complete" and row.id not in mixed}
     parts = [row for row in companions(history, group) if row.id not in here]
     parts = [row for row in parts if row.name not in whole or _is_newer_part(row, on_disk, absent)]
     best = trainers_best(history, group) if absent else []
+    best = [row for row in best if row.id not in here]
     return [*absent, *parts, *(row for row in best if row.name not in {v.name for v in on_disk})]
 
 
@@ -241,11 +339,14 @@ def _say_choice(state: RunState, group: Group, wanted: Sequence[Version]) -> Non
     for finding in history.open_findings:
         if finding.kind == "run_replaced" and finding.version in state.here:
             log.warning(f"{finding.kind}: {finding.message}.")
-    explain_choice(state.run, history, group, state.here, fetches=True)
+    if group == history.latest:
+        explain_choice(state.run, history, group, state.here, fetches=True)
     kind = "epoch" if first.save.step_kind == "epoch" else "step"
     step = "" if first.save.step is None else f" ({kind} {first.save.step})"
     why = "the newest save that can be resumed"
-    if any(f.kind == "rolled_back" and f.name == first.name for f in history.open_findings):
+    if group != history.latest:
+        why = f"the save before {history.latest[0].name}"
+    elif any(f.kind == "rolled_back" and f.name == first.name for f in history.open_findings):
         why = "the save that the run was rolled back to"
     elif first.name in history.pointers:
         why = "the save that the pointer file names"
@@ -255,18 +356,6 @@ def _say_choice(state: RunState, group: Group, wanted: Sequence[Version]) -> Non
     where = f"It is {place} only" if run.in_place and not first.restorable else where
     where = f"It comes from {archive}" if first in wanted else where
     log.info(f"Resuming {run.name} from {first.name}{step}, {why}. {where}.")
-
-
-def _prepare(
-    state: RunState, group: Group, wanted: Sequence[Version], root: Path, lock: FolderLock
-) -> tuple[list[Version], bool]:
-    fetched = []
-    if wanted or is_misled(state, group):
-        prepare_folder(root, state.run.settings.archive)
-        fetched = fetch(state, wanted, root, lock, "set aside")
-        point_at(state, group, root, redirect=True)
-    is_reachable = is_within_reach(state.run.settings.archive)
-    return fetched, is_reachable and record_restore(state, root, group, fetched)
 
 
 def _has_new_arrivals(state: RunState) -> bool:
@@ -287,7 +376,7 @@ def _look(
     options = scan_options(workspace.settings, nearest=True)
     scans = discover(location, options, source) if kind else []
     own = next((scan for scan in scans if scan.origin == root), None)
-    below = [scan for scan in scans if scan.saves and scan.root != root]
+    below = [scan for scan in scans if (scan.saves or scan.aside) and scan.root != root]
     scan = own or empty_scan(root, os.path.basename(os.path.abspath(location)), source)
     if location != given:  # named as a pass over the given folder would name it
         top = os.path.basename(os.path.abspath(given))

@@ -122,7 +122,7 @@ def disk_findings(history: History, disk: DiskView, now: float, settle: float) -
         yield about_run(path, kind, message, "disk")
     flawed = {version_id: save for version_id, save in disk.saves if save.problems or save.notes}
     for row in history.versions if flawed else ():
-        if save := flawed.get(row.id):
+        if (save := flawed.get(row.id)) and row.id not in disk.aside:
             if row.status == "broken":
                 yield from _from_problems(row, save.problems, "disk")
             # A whole save is not opened again, so these are raised once and stay.

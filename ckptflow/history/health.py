@@ -117,7 +117,7 @@ class _Diagnoses:
             second = judge(values, version.save.step, other.values) if other else verdict
             verdict = second if second.health == "bad" else verdict
         kind = f"{verdict.health}_values" if verdict.health in _WORST_FIRST else None
-        return Diagnosis(verdict.health, verdict.reason, kind)
+        return Diagnosis(verdict.health, verdict.reason, kind, is_nonfinite=verdict.is_nonfinite)
 
 
 def _model_of(version: Version) -> tuple[object, ...]:

@@ -64,7 +64,7 @@ def pointers_in_force(
         has_new_saves = any(version.can_resume and version.id not in had for version in versions)
         as_before = tuple(v.name for v in known.latest if v.name in known.pointers)
         return archived_pointers(versions, archive) if has_new_saves or not as_before else as_before
-    own = tuple(pointer.target for pointer in disk.pointers)
+    own = _own_pointers(versions, disk)
     archived = newest_group([v] for v in versions if v.restorable and v.can_resume)
     if not archived:
         return own
@@ -73,6 +73,17 @@ def pointers_in_force(
     if local and not is_newer(archived[0], local[0]):
         return own
     return archived_pointers(versions, archive)  # the run went on beyond this folder
+
+
+def _own_pointers(versions: Sequence[Version], disk: DiskView) -> tuple[str, ...]:
+    """That `resume` has turned them away from a save is no decision against it."""
+    names = tuple(pointer.target for pointer in disk.pointers)
+    if not disk.named_before:
+        return names
+    in_sight = disk.here - disk.aside
+    named = newest_arrival(v for v in versions if v.name in names and v.id in in_sight)
+    before = (v for v in versions if v.id in disk.named_before and (v.arrival or 0) >= named)
+    return tuple(version.name for version in before) or names
 
 
 def rollback_in_force(

@@ -239,12 +239,13 @@ class _Stage:
         run, total = self.state.run, sum(row.size or 0 for row in backlog)
         store, options = run.workspace.archive, run.workspace.transfer
         committer = Committer(self.state, claim, self._describe_folder)
-        held = {row.id: held_files(run, row) for row in backlog if self._lane}
+        rotating = [row for row in backlog if self._lane and row.id not in self.state.aside]
+        held = {row.id: held_files(run, row) for row in rotating}
         try:
             with run.workspace.meter(f"archive {run.name}", total) as progress:
                 for rows in in_rounds(backlog):
                     state, relatives = committer.state, Relatives(committer.state)
-                    sources = [held.get(row.id) or run.scan.source for row in rows]
+                    sources = [held.get(row.id) or self.state.source_of(row) for row in rows]
                     readings = list(map(partial(reading_of, run), rows, sources))
                     batches = [
                         uploads_of(

@@ -19,7 +19,7 @@ from ckptflow.runs.search import configured_source
 from ckptflow.runs.state import Run
 from ckptflow.settings import Policy
 from ckptflow.text import human_size
-from ckptflow.workdir.space import disk_of
+from ckptflow.workdir.space import disk_of, size_at
 
 
 class _Limit(NamedTuple):
@@ -78,6 +78,9 @@ def _note_excess(run: Run, policy: Policy, excess: Counter[_Limit]) -> list[_Lim
         limits.append(limit := _Limit(f"A size of at most {human_size(policy.max_size)}", scope))
         excess.setdefault(limit, -int(policy.max_size))
         excess[limit] += sum(size_of(save) for save in scan.saves if save.name not in scan.followed)
+        excess[limit] += sum(
+            size_at(scan.locate(at)) for each in scan.aside for _, at in each.places
+        )
     if policy.min_free is not None and (disk := disk_of(scan.root)):
         scope = policy.min_free, str(disk.device)
         limits.append(limit := _Limit(f"Free space of {human_size(policy.min_free)}", scope))

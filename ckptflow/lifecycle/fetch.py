@@ -31,6 +31,8 @@ class Restored:
     path: Path | str | None  # to resume from, a URI as a string; None if the run never saved
     checkpoints: Sequence[Version] = ()  # those that had to be fetched
     rollback: str | None = None  # in words, if the run is rolled back to it
+    chosen: Sequence[Version] = ()  # the save at `path`, if it is known
+    is_fallback: bool = False  # it is not the latest, but the one before
 
 
 def fetch(

@@ -105,12 +105,27 @@ def point_at(state: RunState, group: Group, root: Path, *, redirect: bool | None
 
 def is_misled(state: RunState, group: Group) -> bool:
     """Whether the folder's pointer files would lead its trainer to another save."""
-    whole = {v.name for v in state.history.versions if v.id in state.here and v.sound}
+    if last_links(state, group):
+        return True
+    in_sight = state.in_sight
+    whole = {v.name for v in state.history.versions if v.id in in_sight and v.sound}
     rows, pointers = _with_parts(state, group, whole), dict(state.run.scan.pointers)
     if any(pointers.get(at) != row.name for row in rows if (at := pointer_path(row.save))):
         return True
     wanted = ((_named_by(path, target, rows), target) for path, target in pointers.items())
     return any(row and row.name != target for row, target in wanted)
+
+
+def last_links(state: RunState, group: Group) -> dict[str, str]:
+    """The links such as `last.ckpt` that lead to another save, each with its heir."""
+    saves, links = {row.name: row for row in state.history.versions}, state.run.scan.links
+    rows = group and _with_parts(state, group, saves)
+    heirs = ((link, _heir(saves.get(to), rows)) for link, to in links.items() if is_last_name(link))
+    return {
+        link: heir.name
+        for link, heir in heirs
+        if heir and "/" not in link and links[link] != heir.name
+    }
 
 
 def _with_parts(state: RunState, group: Group, whole: Container[str]) -> Group:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Container
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -44,6 +44,7 @@ from ckptflow.workdir.locking import FolderLock, folder_lock
 from ckptflow.workdir.pointers import remove_pointers
 from ckptflow.workdir.pruning import (
     deleting,
+    deleting_aside,
     has_leftovers,
     reason_to_keep,
     share_a_file_system,
@@ -58,6 +59,7 @@ class Pruning(Policy):
 
     needed: frozenset[str] = frozenset()  # the versions that its budget needs gone
     finished: bool = False  # a finished run goes altogether
+    aside: frozenset[str] = frozenset()  # only what is set aside of these goes, whatever the rules
 
     @classmethod
     def of(cls, policy: Policy) -> "Pruning":
@@ -67,23 +69,29 @@ class Pruning(Policy):
 def plan_prune(state: RunState, policy: Policy) -> list[Decision]:
     """Decisions on what is in this folder; copies in other folders do not count toward a rule."""
     now, here = state.run.workspace.now(), state.here
+    pruning = Pruning.of(policy)
+    if pruning.aside:
+        wanted = pruning.aside & {each.version for each in state.run.scan.aside}
+        rows = (row for row in state.history.versions if row.id in wanted and row.restorable)
+        return [Decision(row, False, "makes room") for row in rows]
     decisions = across_starts(
         state, "disk", lambda history, more: plan(history, policy, "disk", now, {*here, *more})
     )
-    pruning = Pruning.of(policy)
     if pruning.has_budget:
         decisions = [_under_budget(decision, pruning.needed) for decision in decisions]
     if pruning.finished:
         decisions = clear_if_finished(state.history, decisions, state.run.scan.linked_from_outside)
     for index, (row, keep, _) in enumerate(decisions):
-        if not keep and (reason := _reason_to_keep(state.run, row)):
+        if not keep and (reason := _reason_to_keep(state, row)):
             decisions[index] = Decision(row, True, reason)
     return decisions
 
 
-def _reason_to_keep(run: Run, row: Version) -> str | None:
-    if run.in_place:
+def _reason_to_keep(state: RunState, row: Version) -> str | None:
+    if (run := state.run).in_place:
         return "its source has archive = false"
+    if row.id in state.aside:
+        return None
     if isinstance(source := run.scan.source, BucketSource):
         return bucket_pruning.reason_to_keep(source, run.scan.root, row.save)
     return reason_to_keep(Path(run.scan.root), row.save)
@@ -174,11 +182,16 @@ class _Deleting:
             except BusyError:
                 return False
             finally:
-                if pruned := [row for row, *_ in doomed if not self._decisions[row.id].keep]:
+                pruned = [row for row, *_ in doomed if not self._decisions[row.id].keep]
+                if pruned := [row for row in pruned if self._goes_altogether(row)]:
                     self._state = without_saves(self._state, pruned)
-            if pruned and not self._state.here:
+            if pruned and not self._state.in_sight:
                 self._remove_pointers()
         return True
+
+    def _goes_altogether(self, row: Version) -> bool:
+        """A job that redoes a save to the bit leaves one version both in sight and set aside."""
+        return row.id in self._state.aside or not Pruning.of(self._policy).aside
 
     def _remove_pointers(self) -> None:
         """They would lead a trainer to a save that is gone. A restore brings them back."""
@@ -210,13 +223,16 @@ class _Deleting:
         # The same files after a crash are the same event; copied back, they are other files.
         event = run.workspace.event("pruned", row, once_for=(identities, restores))
         manifest, root = _confirmed_manifest(self._state, row), run.scan.root
+        aside = [each for each in run.scan.aside if each.version == row.id]
+        in_sight = row.id not in self._state.aside and self._goes_altogether(row)
+        deletion: AbstractContextManager[None] = nullcontext()
         if is_uri(root):
             save = next((each for each in run.scan.saves if each.name == row.name), row.save)
             deletion = bucket_pruning.deleting(root, run.settings, save, manifest, ledger)
-        else:
+        elif in_sight:
             deletion = deleting(Path(root), row, manifest)
         # The run's lock is taken once the save is hashed, and kept until it is gone.
-        with ExitStack() as locked, deletion:
+        with ExitStack() as locked, deleting_aside(Path(root), aside, manifest), deletion:
             lock = None
             # On a full disk the lock's file may not exist, and then nobody holds it.
             with suppress(DiskFullError):
@@ -224,7 +240,9 @@ class _Deleting:
                 lock = locked.enter_context(run.workspace.lock(run.name, patience))
                 self._can_lock = lock.exclusive
                 require_exclusive(lock, run.workspace)
-            _take_last_look(ledger, row, root)
+            if in_sight and not (is_uri(root) or has_leftovers(root)):
+                raise _SparedError("another process put it back")
+            _take_last_look(ledger, row)
             try:
                 ledger.log(event)
             except DiskFullError:
@@ -240,9 +258,7 @@ def _one_prune_at_a_time(run: Run) -> AbstractContextManager[FolderLock | Lock]:
     return folder_lock(Path(run.scan.root), run.settings.lock_timeout)
 
 
-def _take_last_look(ledger: Ledger, row: Version, root: str) -> None:
-    if not (is_uri(root) or has_leftovers(root)):
-        raise _SparedError("another process put it back")
+def _take_last_look(ledger: Ledger, row: Version) -> None:
     for claim in live_claims(ledger):
         if row.id in claim.record.deleting:
             raise _SparedError(f"{claim.holder} is deleting its archived copy")

@@ -35,7 +35,7 @@ def with_values_of(state: RunState, rows: Sequence[Version], *, record: bool) ->
         if (row.size or 0) > _WORTH_A_WORD:
             log.info(f"Reading the values of {row.name} ({human_size(row.size or 0)}).")
         if row.id in here:
-            values = read_values(run.scan.source, run.scan.root, row.save)
+            values = read_values(state.source_of(row), run.scan.root, row.save)
         else:
             values = _read_in_archive(ledger, row)
         late = LateValues(values, None if row.has_manifest else stamp_of(row.save))

@@ -15,6 +15,7 @@ class Diagnosis(NamedTuple):
     finding: str | None = None  # the message, on the first save of a stretch that is still open
     given_up: bool = False  # it is not good, and the run has gone on from an earlier save
     is_decided: bool = False  # by a person
+    is_nonfinite: bool = False
 
 
 class LateValues(NamedTuple):

@@ -113,6 +113,8 @@ class DiskView:
     amended: Mapping[str, str] = field(default_factory=dict)  # new version -> one of the same save
     duplicates: Mapping[str, str] = field(default_factory=dict)  # new version -> what it copies
     folder_id: FolderId | None = None
+    aside: frozenset[str] = frozenset()  # those of `saves` that are out of the trainer's sight
+    named_before: frozenset[str] = frozenset()  # those, that the pointers named until `resume`
     report: FolderReport | None = None  # how the folder stands to the run
     rollback: Rollback | None = None
 

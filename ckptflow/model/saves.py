@@ -84,6 +84,17 @@ class Save(NamedTuple):
         return outer if len(outer) < len(self.files) else None
 
 
+class Aside(NamedTuple):
+    """A save that `resume` has moved to where no trainer looks."""
+
+    version: str
+    places: tuple[tuple[str, str], ...]  # each file or folder: the path that it had, and has now
+    was_named: bool  # by a pointer file
+
+    def holds(self, path: str) -> bool:
+        return any(f"{path}/".startswith(f"{unit}/") for unit, _ in self.places)
+
+
 class Pointer(NamedTuple):
     """A file that tells the trainer where to resume."""
 

@@ -23,7 +23,8 @@ def scan_digest(scan: RunScan) -> str:
     ]
     rolled_back = status_at(scan.source, scan.locate(ROLLBACK_FILE))
     links = sorted(scan.links.items()), scan.linked
-    return short_hash(scan.origin, saves, scan.state_files, links, scan.problems, rolled_back)
+    found = saves, scan.state_files, links, scan.problems, rolled_back, *scan.aside
+    return short_hash(scan.origin, *found)
 
 
 def rules_digest(settings: Settings) -> str:

@@ -221,12 +221,13 @@ def _find_version(
         if is_uri(scan.root) and is_partly_replaced(save, earlier):
             stale = None if save.problems else left_from_another_step(save, earlier)
             save = save._replace(checkable=False, problems=(stale,) if stale else save.problems)
+    reserved = {*reserved, *(each.version for each in scan.aside)}
     for row in reversed(earlier):
         is_free = not row.has_manifest and row.id not in reserved
         if is_free and _continues(row, save, row.writer in look.strangers):
             return row.id, save, first
     # Repeatable, so that a pass that was killed finds its uploads again.
-    taken = {row.id for row in earlier} | set(reserved)
+    taken = {row.id for row in earlier} | reserved
     ids = (version_id_of(save, number) for number in itertools.count())
     return next(each for each in ids if each not in taken), save, first
 

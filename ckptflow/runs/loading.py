@@ -29,9 +29,10 @@ from ckptflow.history.starts import Start, counter_aside, goes_on
 from ckptflow.model.findings import about_run
 from ckptflow.model.history import History
 from ckptflow.model.versions import Place, Version
+from ckptflow.runs.aside import with_saves_aside
 from ckptflow.runs.identify import read_rollback, view_disk
 from ckptflow.runs.room import room_findings
-from ckptflow.runs.search import rescan
+from ckptflow.runs.search import rescan, scan_options
 from ckptflow.runs.state import Run, RunState, Verdict
 from ckptflow.runs.verdicts import with_verdicts
 
@@ -65,6 +66,8 @@ def load(
             deep=run.deep,
             in_place=run.in_place,
         )
+        if run.scan.aside:
+            disk = with_saves_aside(disk, run.scan, rows, scan_options(run.settings, nearest=True))
         disk = replace(disk, report=own_report(disk, rows, archive.folders))
     state = RunState(
         run=run,
@@ -118,12 +121,16 @@ def after_writing(state: RunState) -> RunState:
 
 def without_saves(state: RunState, pruned: Collection[Version]) -> RunState:
     """After a prune, which knows what it deleted and so needs no scan."""
-    run, disk, names = state.run, state.disk, {row.name for row in pruned}
+    run, disk, ids = state.run, state.disk, {row.id for row in pruned}
+    names = {row.name for row in pruned if row.id not in state.aside}
     assert run.folder and disk and disk.report
     report = disk.report
     scan = replace(run.scan, saves=tuple(s for s in run.scan.saves if s.name not in names))
-    disk = replace(disk, saves=[each for each in disk.saves if each[1].name not in names])
-    disk = replace(disk, report=report._replace(versions=report.versions - {v.id for v in pruned}))
+    scan = replace(scan, aside=tuple(each for each in scan.aside if each.version not in ids))
+    disk = replace(disk, saves=[each for each in disk.saves if each[0] not in ids])
+    disk = replace(
+        disk, aside=disk.aside - ids, report=report._replace(versions=report.versions - ids)
+    )
     run = replace(run, folder=replace(run.folder, scan=scan))
     return after_writing(replace(state, run=run, disk=disk))
 

@@ -17,7 +17,7 @@ _PLENTY = _SAVES_WANTED + 1  # a finding ends only here, or each rotation would 
 _LONG_IDLE = 7 * 86400.0  # seconds
 
 
-def _size_of_a_save(scan: RunScan) -> int:
+def _size_of_a_save(scan: RunScan, *, is_running: bool = False) -> int:
     """With all ranks and parts. The newest may be half written, so the one before counts too."""
     saves = sorted((save for save in scan.saves if save.files), key=last_activity, reverse=True)
     sizes: dict[object, int] = {}
@@ -26,7 +26,7 @@ def _size_of_a_save(scan: RunScan) -> int:
         sizes[key] = sizes.get(key, 0) + size_of(save)
     changes = (scan.source.changed_at(file.token) for save in saves[:1] for file in save.files)
     is_idle = all(at is not None and time.time() - at > _LONG_IDLE for at in changes)
-    return 0 if is_idle else max(list(sizes.values())[:2], default=0)
+    return 0 if is_idle and not is_running else max(list(sizes.values())[:2], default=0)
 
 
 def room_for_saves(scan: RunScan) -> int:
@@ -34,6 +34,12 @@ def room_for_saves(scan: RunScan) -> int:
     disk = None if scan.only else disk_of(scan.root)
     size = _size_of_a_save(scan) if disk else 0
     return min(disk.free // size, _PLENTY) if disk and size else _PLENTY
+
+
+def room_lacking(scan: RunScan, size: int = 0) -> int:
+    """Bytes, for the next save and for one more, which may begin before anything is deleted."""
+    disk = disk_of(scan.root)
+    return 2 * max(size, _size_of_a_save(scan, is_running=True)) - disk.free if disk else 0
 
 
 def room_findings(history: History, scan: RunScan) -> Iterator[Finding]:

@@ -137,7 +137,7 @@ def _is_due(run: Run, note: LastPass) -> bool:
 
 
 def _outcome(state: RunState) -> Outcome:
-    return outcome_of(state.history, () if state.run.in_place else state.here)
+    return outcome_of(state.history, () if state.run.in_place else state.in_sight)
 
 
 def _folder(run: Run) -> str:

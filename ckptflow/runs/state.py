@@ -14,11 +14,13 @@ from ckptflow.history.folders import current_reports, rivals_of
 from ckptflow.history.selection import Selection, select
 from ckptflow.model.findings import Finding
 from ckptflow.model.history import ArchiveView, DiskView, FolderReport, History, UploadFailure
-from ckptflow.model.versions import Group, Place
+from ckptflow.model.versions import Group, Place, Version
 from ckptflow.runs.search import RunFolder
 from ckptflow.runs.workspace import Workspace
 from ckptflow.scan.result import RunScan
 from ckptflow.settings import Settings
+from ckptflow.sources.aside import AsIfBack
+from ckptflow.sources.base import FileSource
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -96,6 +98,23 @@ class RunState:
     def here(self) -> set[str]:
         """The versions whose files the scan found. `on_disk` covers other folders too."""
         return self.disk.here if self.disk else set()
+
+    @property
+    def aside(self) -> frozenset[str]:
+        """Those of `here` that `resume` has set aside."""
+        return self.disk.aside if self.disk else frozenset()
+
+    @property
+    def in_sight(self) -> set[str]:
+        """Those of `here` that a trainer would find."""
+        return self.here - self.aside
+
+    def source_of(self, row: Version) -> FileSource:
+        """Through which its files are found under their own paths."""
+        scan = self.run.scan
+        if row.id not in self.aside:
+            return scan.source
+        return AsIfBack(scan.root, [each for each in scan.aside if each.version == row.id][-1:])
 
     @property
     def rivals(self) -> list[FolderReport]:

@@ -25,6 +25,7 @@ from ckptflow.scan.patterns import Pattern, compile_pattern
 from ckptflow.scan.result import RunScan, ScanOptions
 from ckptflow.scan.runs import read_folder, read_tree
 from ckptflow.scan.surroundings import with_surroundings
+from ckptflow.sources.aside import saves_aside
 from ckptflow.sources.base import FileSource, kind_at
 from ckptflow.sources.locations import open_source
 from ckptflow.sources.uris import as_location, is_uri
@@ -229,6 +230,7 @@ class _Scanner:
                     pointers=tuple(p for p in run.pointers if p.target == save.name),
                     links={link: to for link, to in run.links.items() if to == save.name},
                     problems=(),
+                    aside=(),
                     only=save.name,
                 )
         return None
@@ -273,7 +275,7 @@ class _Scanner:
         else:
             claim_listing(draft, name, self._patterns, in_clone=False)
         runs = _as_runs(self._source, draft, run_name)
-        return [replace(run, origin=posixpath.join(run.root, name)) for run in runs]
+        return [replace(run, origin=posixpath.join(run.root, name), aside=()) for run in runs]
 
 
 def _history_files() -> list[HistoryFile]:
@@ -290,7 +292,9 @@ def _stem(name: str) -> str:
 
 def _as_runs(source: FileSource, draft: RunDraft, name: str) -> list[RunScan]:
     """The draft as a run, if there is anything to say about it."""
-    if not draft.saves and not draft.problems and not draft.pointers:
+    location = draft.folder.location
+    aside = () if is_uri(location) else saves_aside(source, location, draft.folder.own)
+    if not (draft.saves or draft.problems or draft.pointers or aside):
         return []
     root = escape_non_utf8(draft.folder.location)
     saves = draft.saves
@@ -305,6 +309,7 @@ def _as_runs(source: FileSource, draft: RunDraft, name: str) -> list[RunScan]:
         root=root,
         origin=root,
         saves=tuple(saves),
+        aside=aside,
         pointers=tuple(draft.pointers),
         state_files=tuple(sorted(draft.state_files)),
         followed=draft.followed,

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ckptflow.model.saves import FINAL_MODEL, FileEntry, Pointer, RunProblem, Save
+from ckptflow.model.saves import FINAL_MODEL, Aside, FileEntry, Pointer, RunProblem, Save
 from ckptflow.sources.base import FileSource
 
 
@@ -32,6 +32,7 @@ class RunScan:
     root: str  # the real path of the folder that names and paths are relative to
     origin: str  # what identifies it: `root`, or a lone file with a name of its own
     saves: tuple[Save, ...] = ()
+    aside: tuple[Aside, ...] = ()  # they are not among `saves`
     pointers: tuple[Pointer, ...] = ()
     state_files: tuple[FileEntry, ...] = ()  # pointer files among them
     links: Mapping[str, str] = field(default_factory=dict)  # link -> the checkpoint it leads into

@@ -11,6 +11,7 @@ from ckptflow.sources.objects import Access
 from ckptflow.sources.uris import as_location, is_uri, lies_in
 
 LOCAL: FileSource = LocalSource()
+_remembered: dict[str, str] = {}
 
 
 def open_source(location: str, settings: Settings | None = None) -> FileSource:
@@ -40,9 +41,18 @@ def own_folders(settings: Settings) -> tuple[str, ...]:
     """Where ckptflow itself writes, which no scan enters."""
     given = filter(None, (settings.archive, settings.catalog_location, settings.data_docs))
     return tuple(
-        f"s3{each[2:]}".rstrip("/") if is_uri(each.lower()) else LOCAL.resolve(each)
-        for each in given
+        f"s3{each[2:]}".rstrip("/") if is_uri(each.lower()) else _real_path(each) for each in given
     )
+
+
+def remember_own_folders(settings: Settings) -> None:
+    """From now on a scan does not touch them, and so goes on if their mount hangs."""
+    given = filter(None, (settings.archive, settings.catalog_location, settings.data_docs))
+    _remembered.update(zip(given, own_folders(settings), strict=True))
+
+
+def _real_path(folder: str) -> str:
+    return _remembered.get(folder) or LOCAL.resolve(folder)
 
 
 def real_location(location: str) -> str:

@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from ckptflow import pulse
 from ckptflow.errors import LockError
 from ckptflow.log import log
 from ckptflow.stores import disk
@@ -61,6 +62,7 @@ class Wait:
 
     def rest(self) -> None:
         """Between two tries. Short enough at first to get in between two turns of a busy holder."""
+        pulse.beat(waiting=True)
         time.sleep(min(self.left, self._delay * random.uniform(0.5, 1)))
         self._delay = min(2 * self._delay, 0.15 if self.elapsed < 20 else 1)
 

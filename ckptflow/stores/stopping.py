@@ -2,6 +2,7 @@
 
 import threading
 
+from ckptflow import pulse
 from ckptflow.errors import CkptflowError
 
 
@@ -23,5 +24,6 @@ def stop_on(stop: threading.Event) -> None:
 
 
 def pause(seconds: float = 0) -> None:
+    pulse.beat()  # every transfer comes by here for each chunk
     if _local.stop.is_set() or (seconds > 0 and _local.stop.wait(seconds)):
         raise StoppedError("The transfer was stopped.")

@@ -27,10 +27,10 @@ def judge(
     previous = earlier[-1][1] if earlier else None
     flaws = list(values.flaws)
     if 2 * values.nan_parameters > (values.parameters or math.inf):  # whatever they are called
-        return Judgement("bad", _describe(flaws, values))
+        return Judgement("bad", _describe(flaws, values), True)
     flaws = [flaw for flaw in flaws if not _is_known(flaw, last_good, previous)]
     if bad := [flaw for flaw in flaws if _is_fatal(flaw, last_good)]:
-        return Judgement("bad", _describe(bad, values))
+        return Judgement("bad", _describe(bad, values), True)
     if values.crc_errors:
         return Judgement("bad", f"a checksum fails in {some(values.crc_errors)}")
     if growth := _growth(values, last_good):

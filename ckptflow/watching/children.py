@@ -1,27 +1,34 @@
 """Work in a forked process, which gives all its memory back and cannot take its parent down."""
 
 import logging
-import multiprocessing
+import mmap
 import os
 import signal
 import sys
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from multiprocessing import Pipe
 from multiprocessing.connection import Connection
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, NoReturn, TypeVar
 
+from ckptflow import pulse
 from ckptflow.errors import CkptflowError, TransientStoreError, collecting
 from ckptflow.log import log
+from ckptflow.sources.processes import child_with
 
 T = TypeVar("T")
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 # What terminals and schedulers send to a whole job. The parent alone decides what follows.
 JOB_SIGNALS = (*STOP_SIGNALS, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
+PATIENCE = 3.0  # seconds for a child to let go of its locks
+SHORTEST_HANG = 5.0  # a busy machine can hold a process up for a while
 _INTERRUPT = signal.SIGALRM
-_PR_SET_PDEATHSIG = 1
-_FORK = multiprocessing.get_context("fork")
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_BUSY = 0.03  # of a core. A process that only polls uses less.
+_LONGEST_TICK = 2.0  # seconds
 
 
 class Failure(NamedTuple):
@@ -34,66 +41,149 @@ class Failure(NamedTuple):
         return cls(str(error), error.exit_status, isinstance(error, TransientStoreError))
 
 
+class News(NamedTuple):
+    """What a child tells its parent before it has ended."""
+
+    content: object
+
+
 class _Said(NamedTuple):
     level: int
     message: str
+
+
+class Stopwatch:
+    """It has to be read often. A long gap is time in which the whole job was suspended."""
+
+    def __init__(self) -> None:
+        self._seconds, self._read_at = 0.0, time.monotonic()
+
+    def read(self) -> float:
+        before, self._read_at = self._read_at, time.monotonic()
+        self._seconds += min(self._read_at - before, _LONGEST_TICK)
+        return self._seconds
 
 
 class Child(Generic[T]):
     """`work` is given its end of a pipe. With `hear`, the parent gets its log instead of stderr."""
 
     def __init__(
-        self, work: Callable[[Connection], T], hear: Callable[[int, str], None] | None = None
+        self,
+        work: Callable[[Connection], T],
+        hear: Callable[[int, str], None] | None = None,
+        *,
+        may_wait: bool = False,
     ) -> None:
-        self.pipe, theirs = _FORK.Pipe()
+        """With `may_wait`, a wait for another process's lock is no silence."""
+        self.pipe, theirs = Pipe()
         self.outcome: T | Failure = Failure("A process of ckptflow's was killed.")
-        self._hear = hear
-        self._process = _FORK.Process(target=_main, args=(work, theirs, os.getpid(), bool(hear)))
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [*JOB_SIGNALS, _INTERRUPT])
-        try:
-            self._process.start()
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            theirs.close()
+        self.news: list[object] = []
+        self._hear, self._is_reaped = hear, False
+        self._beat, self._silence = mmap.mmap(-1, 1), Stopwatch()
+        self._cpu = time.monotonic(), 0.0
+
+        def note_beat(is_waiting: bool) -> None:
+            self._beat[0] |= may_wait or not is_waiting
+
+        def main() -> None:
+            pulse.listen(note_beat)
+            _main(work, theirs, parent, bool(hear))
+
+        parent = os.getpid()
+        with theirs:
+            self.pid = fork(main)
 
     def has_ended(self) -> bool:
         """Takes what it has sent so far."""
-        is_alive = self._process.is_alive()
+        is_alive = not self._reap()
         try:
             while not self.pipe.closed and self.pipe.poll():
-                if not isinstance(sent := self.pipe.recv(), _Said):
+                if isinstance(sent := self.pipe.recv(), News):
+                    self.news.append(sent.content)
+                elif not isinstance(sent, _Said):
                     self.outcome = sent
                 elif self._hear:
                     self._hear(*sent)
         except (EOFError, OSError):
             is_alive = False
         if not is_alive:
-            self._process.join()
-            self.pipe.close()
+            self.stop(patience=0)
         return not is_alive
+
+    def silent_for(self) -> float:
+        """Seconds since it last moved a byte or did some computing, as on a mount that hangs."""
+        now, (then, before) = time.monotonic(), self._cpu
+        if now - then >= 1 and (found := child_with(self.pid)):
+            self._cpu = now, found.cpu
+            self._beat[0] |= found.cpu - before > _BUSY * (now - then)
+        if self._beat[0]:
+            self._beat[0], self._silence = 0, Stopwatch()
+        return self._silence.read()
 
     def send(self, message: object) -> None:
         with suppress(OSError):
             self.pipe.send(message)
 
-    def stop(self, patience: float = 3.0) -> None:
-        """It gets a moment to let go of its locks."""
-        if self._process.is_alive() and self._process.pid:
-            os.kill(self._process.pid, _INTERRUPT)
-            self._process.join(patience)
-            self._process.kill()
-        self._process.join()
+    def stop(self, patience: float = PATIENCE) -> None:
+        """One that the kernel cannot end is left."""
+        for number, seconds in ((_INTERRUPT, patience), (signal.SIGKILL, 1.0)):
+            if seconds and not self._reap():
+                os.kill(self.pid, number)
+                deadline = time.monotonic() + seconds
+                while not self._reap() and time.monotonic() < deadline:
+                    time.sleep(0.002)
+        self._is_reaped = True
         self.pipe.close()
+
+    def _reap(self) -> bool:
+        try:
+            self._is_reaped = self._is_reaped or bool(os.waitpid(self.pid, os.WNOHANG)[0])
+        except ChildProcessError:
+            self._is_reaped = True
+        return self._is_reaped
+
+
+def fork(main: Callable[[], object]) -> int:
+    """`main` begins with the job's signals blocked."""
+    _flush()
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [*JOB_SIGNALS, _INTERRUPT])
+    try:
+        return os.fork() or _run_and_exit(main)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _run_and_exit(main: Callable[[], object]) -> NoReturn:
+    try:
+        main()
+        _flush()
+    finally:
+        os._exit(0)
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(AttributeError, OSError, ValueError):
+            stream.flush()
 
 
 def die_with(parent: int) -> None:
     """So that not even a `kill -9` of the parent leaves this process behind."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def adopt_orphans() -> None:
+    """From now on, a descendant whose parent dies becomes a child of this process."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def _prctl(option: int, value: int) -> None:
     if sys.platform == "linux":
         import ctypes
 
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:
-        os.kill(os.getpid(), signal.SIGKILL)
+        ctypes.CDLL(None).prctl(option, value)
 
 
 class _ToParent(logging.Handler):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 
 from ckptflow.log import log
 from ckptflow.settings import Timers
-from ckptflow.watching.children import Child, Failure
+from ckptflow.watching.children import PATIENCE, Child, Failure
 from ckptflow.watching.work import Done
 
 _LONGEST_PAUSE = 300.0  # seconds, after a failure that will not pass by itself
@@ -27,6 +27,10 @@ class Lane:
     @property
     def is_idle(self) -> bool:
         return not (self.children or self.pending)
+
+    def silent_for(self) -> float:
+        """Seconds for which none of its processes has got on."""
+        return min((child.silent_for() for child in self.children), default=0)
 
     def add(self, origins: Collection[str]) -> None:
         """New work does not sit out the pause that another's failure has earned."""
@@ -51,11 +55,14 @@ class Lane:
             self._note(done)
             yield done
 
-    def stop(self) -> None:
+    def fail(self, failure: Failure) -> None:
+        self.failure, self.failing_since = failure, min(self.failing_since, time.monotonic())
+
+    def stop(self, patience: float = PATIENCE) -> None:
         """What was under way is pending again."""
         while self.children:
             child, origins = self.children.popitem()
-            child.stop()
+            child.stop(patience)
             self.add(origins)
 
     def _note(self, done: Done) -> None:

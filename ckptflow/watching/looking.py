@@ -15,6 +15,7 @@ from ckptflow.model.saves import Save
 from ckptflow.nodes.member import folder_of_a_host
 from ckptflow.runs.search import RunFolder, SearchResult, distinct_folders, search
 from ckptflow.scan.inspection import inspect
+from ckptflow.scan.result import RunScan
 from ckptflow.settings import Settings
 from ckptflow.sources.base import status_at
 from ckptflow.sources.locations import LOCAL
@@ -74,6 +75,7 @@ class Looker:
         self.stirred_at = -math.inf
         self.due = -math.inf
         self.without_saves: list[SearchResult] = []
+        self.scans: list[RunScan] = []  # of the runs that have saves set aside
 
     @property
     def origins(self) -> set[str]:
@@ -109,6 +111,7 @@ class Looker:
         with collecting(errors, "the sources"):
             results = self._search()
             folders = distinct_folders(results)
+            self.scans = [folder.scan for folder in folders if folder.scan.aside]
             self.without_saves = [
                 r for r in results if not (r.folders or isinstance(r.error, StoreError))
             ]

@@ -10,18 +10,24 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
+from itertools import chain
 from multiprocessing.connection import Connection, wait
 from typing import Literal, NamedTuple
 
+from ckptflow import pulse
 from ckptflow.errors import StoreError
 from ckptflow.log import log
+from ckptflow.runs.room import room_lacking
 from ckptflow.runs.search import scan_options
 from ckptflow.scan.unknown import possible_saves
+from ckptflow.sources.locations import remember_own_folders
 from ckptflow.text import some
-from ckptflow.watching.children import Failure
+from ckptflow.watching.children import PATIENCE, SHORTEST_HANG, Failure, News
+from ckptflow.watching.healing import BadSave
 from ckptflow.watching.lanes import Lane
 from ckptflow.watching.looking import INTERVAL, Looker
 from ckptflow.watching.work import Done, Work, politely
+from ckptflow.workdir.occupancy import Occupancy
 
 _IDLE_REVIEW = 1800.0  # seconds, to notice what others did to the archive
 _REVIEW_OVERDUE = 60.0  # then it no longer waits for a pause between uploads
@@ -48,8 +54,15 @@ class Ending(NamedTuple):
         return 0 if self.cause == "interrupted" else self.wait
 
 
+class Saved(NamedTuple):
+    """News for `exec`: the job has written to a save."""
+
+
 class Watcher:
-    def __init__(self, work: Work, control: Connection) -> None:
+    def __init__(self, work: Work, control: Connection, *, has_job: bool = False) -> None:
+        """With `has_job`, it sends `Saved`, and the list of bad saves, back through `control`."""
+        self._has_job, self._occupancy = has_job, Occupancy()
+        self._stirred_at = self._ending_at = -math.inf
         self._control, self._flag = control, mmap.mmap(-1, 1)  # the children share it
         self._given, self._timers = work, work.settings.timers
         self._work = replace(
@@ -63,14 +76,18 @@ class Watcher:
         self._hooks = Lane(lambda origins: self._work.run_hooks(origins), self._timers)
         self._review = Lane(lambda origins: self._work.review(origins), self._timers)
         self._errand = Lane(self._work.mark_as_finished, self._timers)
-        self._lanes = (self._newest, self._backlog, self._hooks, self._review, self._errand)
+        self._room = Lane(work.make_room, self._timers)
+        self._lanes = (
+            *(self._newest, self._backlog, self._hooks, self._review, self._errand, self._room),
+        )
         self._unsafe: dict[str, list[Failure]] = {}
+        self._bad: dict[str, list[BadSave]] = {}
         self._ending: Ending | None = None
         self._review_at = math.inf  # though nothing changes
         self._unknown_at = -math.inf  # when sources without saves are searched for unknown ones
         self._stop_at = math.inf  # for all but the newest save, once it is told to stop
         self._is_in_a_hurry = self._has_raised_alarm = self._was_signalled = False
-        self._is_looking = True
+        self._is_looking, self._is_given_up = True, False
 
     def run(self) -> list[Failure]:
         """Until an `Ending` comes. Returns why a newest save is not stored, if one is not."""
@@ -90,6 +107,7 @@ class Watcher:
 
     def _go_on(self, condition: Callable[[], object], until: float = math.inf) -> None:
         while condition() and time.monotonic() < until:
+            pulse.beat()
             self._start_lanes()
             pipes = [child.pipe for lane in self._lanes for child in lane.children]
             pause = max(0, min(self._looker.due - time.monotonic(), 1))
@@ -105,6 +123,7 @@ class Watcher:
         self._looker.look_closely()
         if isinstance(message, Ending):
             self._ending = self._ending or message
+            self._occupancy.leave()
             if message.is_forced:
                 self._stop_at = min(self._stop_at, time.monotonic() + message.patience)
         else:
@@ -120,12 +139,22 @@ class Watcher:
             self._unknown_at = time.monotonic() + _REVIEW_OVERDUE
             for failure in self._unknown_saves():
                 log.warning(failure.message)
+        if self._has_job and not self._ending:
+            self._look_after_the_job()
+
+    def _look_after_the_job(self) -> None:
+        self._occupancy.hold(self._work.sources[0])
+        if self._looker.stirred_at > self._stirred_at:
+            self._stirred_at = self._looker.stirred_at
+            self._control.send(News(Saved()))
+        if self._room.is_idle and not self._work.node:
+            self._room.add([scan.origin for scan in self._looker.scans if room_lacking(scan) > 0])
 
     def _start_lanes(self) -> None:
         # In a hurry, a new save does not wait even for the one before it.
         self._newest.start_if_due(2 if self._is_in_a_hurry else 1)
         self._flag[0] = bool(self._newest.children)
-        for lane in (self._backlog, self._hooks, self._errand):
+        for lane in (self._backlog, self._hooks, self._errand, self._room):
             lane.start_if_due()
         is_overdue = time.monotonic() > self._review.not_before + _REVIEW_OVERDUE
         if not self._ending and (self._newest.is_idle or is_overdue):
@@ -134,6 +163,9 @@ class Watcher:
     def _collect(self) -> None:
         for done in self._newest.collect():
             self._unsafe |= done.unsafe
+            self._bad |= done.bad
+            if self._has_job:
+                self._control.send(News([*chain(*self._bad.values())]))
             self._backlog.add(done.backlog)
             self._after_upload(done.stored, done.unsafe.keys() - done.again)
         for done in self._backlog.collect():
@@ -146,12 +178,15 @@ class Watcher:
             self._review_at = now + min(due_in if due_in > 0 else _REVIEW_OVERDUE, _IDLE_REVIEW)
             if self._newest.is_idle and self._backlog.is_idle:
                 self._newest.add(done.backlog)
+        for _ in self._room.collect():  # or until the next upload
+            self._room.not_before = time.monotonic() + _REVIEW_OVERDUE
         for lane in (self._hooks, self._errand):
             list(lane.collect())
         self._raise_alarm_if_due(self._timers.alarm)
 
     def _after_upload(self, stored: set[str], may_owe_a_hook: set[str]) -> None:
         self._review.add([_ALL] if stored else [])
+        self._room.not_before = -math.inf if stored else self._room.not_before
         settings = self._work.settings
         if settings.on_archived or any(table.on_archived for table in settings.sources.values()):
             self._hooks.add(may_owe_a_hook | stored)
@@ -159,6 +194,9 @@ class Watcher:
     def _raise_alarm_if_due(self, after: float) -> None:
         lane = min(self._newest, self._backlog, key=lambda each: each.failing_since)
         failure, seconds = lane.failure, time.monotonic() - lane.failing_since
+        if (silence := self._newest.silent_for()) >= self._timers.alarm and not self._ending:
+            failure, seconds = self._hanging(), silence
+            log.warning(failure.message)
         if failure is None and self._has_raised_alarm:
             self._has_raised_alarm = False
             log.info("Uploads work again.")
@@ -167,13 +205,28 @@ class Watcher:
             self._errand.work = partial(self._work.raise_alarm, failure=failure)
             self._errand.add(self._looker.origins or [_ALL])
 
+    def _hanging(self) -> Failure:
+        return Failure(f"The upload to {self._work.settings.archive} hangs. Is its mount alive?")
+
+    def _hangs(self, lane: Lane) -> bool:
+        """For longer than the end may wait."""
+        assert self._ending
+        silence = min(lane.silent_for(), time.monotonic() - self._ending_at)
+        return lane is not self._hooks and silence >= max(self._ending.patience, SHORTEST_HANG)
+
     def _end(self, ending: Ending) -> list[Failure]:
-        began = time.monotonic()
+        began = self._ending_at = time.monotonic()
         deadline = began + ending.patience
-        self._review.stop()
+        for lane in (self._review, self._room):
+            lane.stop()
+            lane.pending.clear()
         self._await_the_last_save(ending, began, deadline)
         self._is_looking = False  # or a trainer that goes on saving would keep it here for ever
         failures = self._store_the_last_save(ending, deadline)
+        if self._is_given_up:
+            for lane in (self._backlog, self._hooks):
+                lane.stop(patience=0)
+                lane.pending.clear()
         self._drain(self._backlog, 0, deadline)
         self._raise_alarm_if_due(after=0)
         self._drain(self._hooks, 0)
@@ -203,11 +256,13 @@ class Watcher:
             # Nothing is being written any more, so a save that cannot be checked is whole.
             self._work = replace(self._work, settings=self._work.settings.overridden({"settle": 0}))
         # The verdict must not be on a save that is still in flight.
-        self._go_on(lambda: self._newest.children)
+        self._go_on(lambda: self._newest.children and not self._hangs(self._newest))
         origins = sorted(self._looker.origins)
         self._unsafe = {origin: [Failure(f"{origin} could not be archived.")] for origin in origins}
         self._newest.add(origins)
         self._drain(self._newest, math.inf, deadline)
+        if self._is_given_up:
+            return [self._hanging()]
         return [each for origin in origins for each in self._unsafe[origin]]
 
     def _drain(self, lane: Lane, overtime: float, retry_until: float = -math.inf) -> None:
@@ -222,8 +277,14 @@ class Watcher:
             is_untried = lane.retry_at <= time.monotonic()
             return bool(lane.children or (lane.pending and (is_untried or is_hopeful)))
 
-        self._go_on(lambda: has_work() and time.monotonic() < self._stop_at + overtime)
-        lane.stop()
+        def has_time() -> bool:
+            return time.monotonic() < self._stop_at + overtime and not self._hangs(lane)
+
+        self._go_on(lambda: has_work() and has_time())
+        if hangs := self._hangs(lane):
+            lane.fail(self._hanging())
+            self._is_given_up |= lane is self._newest
+        lane.stop(patience=0 if hangs else PATIENCE)
         lane.pending.clear()
 
     def _conclude(self, ending: Ending, failures: list[Failure]) -> None:
@@ -232,7 +293,7 @@ class Watcher:
         # A job that was warned of its time limit often saves and exits with 0.
         if ending.cause == "succeeded" and not (failures or self._was_signalled):
             self._errand.work = self._work.mark_as_finished
-            self._errand.add(origins)
+            self._errand.add([origin for origin in origins if not self._bad.get(origin)])
             self._drain(self._errand, math.inf)
         work, is_forced = self._given, self._stop_at < math.inf
         self._errand.work = (replace(work, validate=None) if is_forced else work).review
@@ -256,6 +317,7 @@ class Watcher:
 
 def _prepare_to_fork(work: Work) -> None:
     """What every upload needs is imported once. pyarrow is not, since it starts threads."""
+    remember_own_folders(work.settings)
     if "://" in work.settings.archive + work.settings.catalog_location:
         import_module("ckptflow.stores.s3.store")
         import_module("boto3")

@@ -17,6 +17,7 @@ from ckptflow.lifecycle.alerts import payload_of, runs_to_announce
 from ckptflow.lifecycle.archive import Archived, archive_run
 from ckptflow.lifecycle.backlog import backlog_of
 from ckptflow.lifecycle.hook import prepare_hook, run_hook
+from ckptflow.lifecycle.making_room import make_room
 from ckptflow.lifecycle.parse import Parsed, Purpose, parse
 from ckptflow.lifecycle.webhook import post_finding
 from ckptflow.log import log
@@ -27,6 +28,7 @@ from ckptflow.runs.workspace import Workspace
 from ckptflow.settings import Settings
 from ckptflow.text import abridged, human_size, said_of, some
 from ckptflow.watching.children import Failure
+from ckptflow.watching.healing import BadSave, last_bad_saves
 
 _SUITE_NICENESS = 5
 
@@ -40,6 +42,7 @@ class Done:
     again: set[str] = field(default_factory=set)  # the same work has to be tried again
     failures: list[Failure] = field(default_factory=list)
     unsafe: dict[str, list[Failure]] = field(default_factory=dict)  # why the newest is not stored
+    bad: dict[str, list[BadSave]] = field(default_factory=dict)  # that no sound save has followed
     due_at: float | None = None  # when a pass has something to do though nothing changes
 
 
@@ -80,6 +83,11 @@ class Work:
 
         workspace = Workspace(self.settings, must_give_way=self.is_newest_in_flight)
         return _upload(self._parse(origins, "upload", workspace), send)
+
+    def make_room(self, origins: Collection[str]) -> Done:
+        for state in self._parse(origins, "upload").states:
+            make_room(state)
+        return Done()
 
     def run_hooks(self, origins: Collection[str]) -> Done:
         states = self._parse(origins, "look").states
@@ -164,6 +172,7 @@ def _upload(parsed: Parsed, send: Callable[[RunState], Archived]) -> Done:
             tell(replace(result, uploaded=sent.versions))
             done.stored |= {origin} if sent.versions else set()
             done.backlog |= {origin} if backlog_of(sent.state) else set()
+            done.bad[origin] = last_bad_saves(sent.state)
         done.again |= {origin} if result.errors else set()
         done.failures += map(Failure.of, result.errors)
         done.unsafe[origin] = list(map(Failure.of, reasons_for_alarm(result)))

@@ -1,53 +1,123 @@
-"""Sets a save aside on a full disk, where no folder can be made: by renaming alone.
+"""Moves a save out of sight, and back, by renaming alone. `sources/aside.py` has the names.
 
-Each of its files, or its folder, becomes `.ckptflow-<version>-<path>.aside` in the run folder,
-a name that no trainer's pattern matches. Renaming one of them to `.gone` condemns them all.
+A save may be several files, so one rename decides for all. After a crash, one that is `gone`
+deletes them all, else one that is `kept` sets them all aside, and else all go back.
 """
 
+import errno
 import os
-import re
 import shutil
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-from urllib.parse import unquote
 
 from ckptflow.formats.rules import move_order
 from ckptflow.log import log
-from ckptflow.model.saves import OWN_PREFIX
-from ckptflow.workdir.moving import move
+from ckptflow.model.saves import OWN_PREFIX, Aside
+from ckptflow.sources.aside import (
+    COPY_DIGITS,
+    FOLDER,
+    SET_ASIDE,
+    Entry,
+    State,
+    entries_by_key,
+    entry_name,
+)
+from ckptflow.sources.locations import LOCAL
+from ckptflow.stores.disk import sync_folder
+from ckptflow.workdir.moving import free_place, move, require_within
 from ckptflow.workdir.names import DISPLACED
 
-_NAME = re.compile(rf"{re.escape(OWN_PREFIX)}([0-9a-f]+)-(.+)\.(aside|gone)", re.DOTALL)
+_LONGEST_NAME = 255  # bytes
 
 
 def aside_path(root: Path, version_id: str, unit: str) -> Path:
     """Short, since a folder whose names outgrow its blocks needs another."""
-    flat = unit.replace("%", "%25").replace("/", "%2F")
-    return root / f"{OWN_PREFIX}{version_id[:6]}-{flat}.aside"
+    return root / entry_name(version_id[:6], unit, "aside")
 
 
 def condemn(aside: Path) -> None:
     move(aside, aside.with_suffix(".gone"))
 
 
-def leftovers(root: Path) -> list[re.Match[str]]:
+def set_aside(root: Path, version_id: str, units: Sequence[str], *, was_named: bool) -> None:
+    """Needs the folder's lock, as all of these do."""
+    taken = _entries(root)
+    keys = (f"{version_id}{number:0{COPY_DIGITS}x}" for number in range(16**COPY_DIGITS))
+    key = next((each for each in keys if each not in taken), "")
+    paths = {u: root / entry_name(key, u, "aside") for u in units if os.path.lexists(root / u)}
+    if not key or any(len(os.fsencode(path.name)) > _LONGEST_NAME for path in paths.values()):
+        place = free_place(root, version_id)
+        paths = {unit: place / unit for unit in paths}
+        log.warning(f"{units[0]} will be in {place}, from where only you can move it back.")
     try:
-        names = os.listdir(root)
+        for unit, path in paths.items():
+            move(root / unit, path)
+        if (first := next(iter(paths.values()), None)) and first.parent == root:
+            move(first, first.with_suffix(".named" if was_named else ".kept"))
+    finally:
+        settle(root)
+    for unit in paths:  # a trainer may take an empty `step_40/` for a save
+        for parent in Path(unit).parents[:-1]:
+            with suppress(OSError):
+                (root / parent).rmdir()
+    sync_folder(root)
+
+
+def bring_back(root: Path, save: Aside) -> None:
+    for unit, path in save.places:
+        require_within(root, unit)
+        move(root / path, (root / path).with_suffix(".aside"))
+    settle(root)
+    sync_folder(root)
+
+
+def _entries(root: Path) -> dict[str, list[Entry]]:
+    try:
+        return entries_by_key(LOCAL, str(root), os.listdir(root))
     except OSError:
-        return []
-    return [match for name in names if name[0] == "." and (match := _NAME.fullmatch(name))]
+        return {}
+
+
+def leftovers(root: Path) -> list[str]:
+    """The keys of the saves that are on their way."""
+    entries = _entries(root).items()
+    return [key for key, parts in entries if any(part.state not in SET_ASIDE for part in parts)]
 
 
 def settle(root: Path) -> None:
-    """Delete what was condemned, and put back the rest."""
-    saves: dict[str, list[re.Match[str]]] = {}
-    for match in leftovers(root):
-        saves.setdefault(match[1], []).append(match)
-    for version, parts in saves.items():
-        if any(part[3] == "gone" for part in parts):
-            for part in sorted(parts, key=lambda part: part[3] == "gone"):  # the verdict goes last
-                _remove(root / part[0])
+    """Finishes what was begun."""
+    for key, parts in (entries := _entries(root)).items():
+        states = {part.state for part in parts}
+        if "gone" in states:
+            for part in sorted(parts, key=lambda part: part.state == "gone"):  # the verdict last
+                _remove(root / part.path)
+        elif states == {"aside"}:
+            _put_back(root, key, {part.unit: root / part.path for part in parts})
         else:
-            _put_back(root, version, {unquote(part[2]): root / part[0] for part in parts})
+            _keep(root, key, parts, "named" if "named" in states else "kept")
+    with suppress(OSError):
+        if entries:
+            os.utime(root / FOLDER, (0, 0), follow_symlinks=False)  # some take the newest folder
+            (root / FOLDER).rmdir()
+
+
+def _keep(root: Path, key: str, parts: Sequence[Entry], state: State) -> None:
+    for part in parts:
+        source, name = root / part.path, entry_name(key, part.unit, state)
+        if part.state == state and (part.path != name or _has_links(source)):
+            continue
+        try:
+            if (root / FOLDER).is_symlink() or _has_links(source):
+                raise OSError(errno.ELOOP, "relative links would break one level down")
+            move(source, root / FOLDER / name)
+        except OSError:
+            if source != root / name:
+                move(source, root / name)
+
+
+def _has_links(path: Path) -> bool:
+    return path.is_symlink() or any(each.is_symlink() for each in path.rglob("*"))
 
 
 def _remove(path: Path) -> None:
@@ -57,23 +127,21 @@ def _remove(path: Path) -> None:
         path.unlink()
 
 
-def _put_back(root: Path, version: str, aside: dict[str, Path]) -> None:
-    # A name is no proof that ckptflow gave it.
-    units = [unit for unit in aside if unit[0] != "/" and ".." not in unit.split("/")]
-    taken = {unit for unit in units if os.path.lexists(root / unit)}
+def _put_back(root: Path, key: str, aside: dict[str, Path]) -> None:
+    taken = {unit for unit in aside if os.path.lexists(root / unit)}
     if not taken:
-        for unit in reversed(move_order(units)):
+        for unit in reversed(move_order(aside)):
             move(aside[unit], root / unit)
         return
     # The trainer saved under this name meanwhile. Old and new files must not mix, so those that
     # show it go last: after a crash they still do.
-    for unit in sorted(units, key=lambda unit: unit in taken):
+    for unit in sorted(aside, key=lambda unit: unit in taken):
         name = aside[unit].stem.removeprefix(OWN_PREFIX)
         number = 1
         while os.path.lexists(place := root / f"{DISPLACED}-{number}-{name}"):
             number += 1
         move(aside[unit], place)
     log.warning(
-        "A checkpoint that was being pruned was saved again; the old one is in "
-        f"{root / DISPLACED}-*-{version}-*"
+        "A checkpoint that was being moved was saved again; the old one is in "
+        f"{root / DISPLACED}-*-{key}-*"
     )

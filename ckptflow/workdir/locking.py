@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from ckptflow import pulse
 from ckptflow.errors import LockError
 from ckptflow.log import log
 from ckptflow.sources import kernel
@@ -73,6 +74,7 @@ class _Wait:
             limit = human_duration(self._timeout)
             log.info(f"Waiting up to {limit} for {holder()}, which has locked {self._root}.")
         self._pause = min(self._pause + 0.01, _LONGEST_PAUSE)
+        pulse.beat(waiting=True)
         time.sleep(min(self._pause, left))
 
 

@@ -3,7 +3,7 @@
 import errno
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from ckptflow.archive.manifest import Manifest
 from ckptflow.errors import CkptflowError, SourceChangedError
 from ckptflow.formats.rules import move_order
 from ckptflow.log import log
-from ckptflow.model.saves import Save
+from ckptflow.model.saves import Aside, Save
 from ckptflow.model.versions import Version
 from ckptflow.sources.locations import LOCAL
 from ckptflow.transfer.hashing import matches
@@ -44,6 +44,22 @@ def deleting(root: Path, row: Version, manifest: Manifest) -> Iterator[None]:
         keep_recognisable(root, row.save)
     finally:
         put_back(root)
+
+
+@contextmanager
+def deleting_aside(root: Path, copies: Sequence[Aside], manifest: Manifest) -> Iterator[None]:
+    """The same for a save that `resume` has set aside. The links that led to it go with it."""
+    for copy in copies:
+        places = {unit: root / path for unit, path in copy.places}
+        own = [file.path for file, _ in manifest.files]
+        for unit in [unit for unit, path in places.items() if path.is_symlink()]:
+            if not any(f"{path}/".startswith(f"{unit}/") for path in own):
+                del places[unit]
+        _require_archived(_entries_of(places), manifest, root)
+    yield
+    for copy in copies:
+        in_place.condemn(root / copy.places[0][1])
+        in_place.settle(root)
 
 
 def _moved_aside(root: Path, save: Save, folder: Path) -> bool:

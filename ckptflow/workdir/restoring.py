@@ -97,6 +97,23 @@ def clear_strays(placement: Placement) -> None:
                 os.unlink(path)
 
 
+def copy_save(root: Path, name: str, to: str) -> None:
+    """With its mtimes, so that it passes for no newer save."""
+    staged = root / RESTORING / "copy"
+    require_within(root, f"{RESTORING}/copy/{to}")
+    require_within(root, to)
+    shutil.rmtree(staged, ignore_errors=True)
+    try:
+        (staged / to).parent.mkdir(parents=True)
+        (shutil.copytree if (root / name).is_dir() else shutil.copy2)(root / name, staged / to)
+        for path in (each for each in staged.rglob("*") if each.is_file()):
+            IncomingFile(path).sync()
+        move(staged / to, root / to)
+    finally:
+        shutil.rmtree(staged, ignore_errors=True)
+        remove_empty_folders(root / RESTORING)
+
+
 def move_in(placement: Placement, root: Path, conflict: Conflict) -> None:
     save, staging = placement.save, placement.staging
     for file, _ in placement.missing:

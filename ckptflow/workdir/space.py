@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from contextlib import suppress
 from typing import NamedTuple
 
 
@@ -17,3 +18,13 @@ def disk_of(folder: str) -> Disk | None:
         return Disk(os.stat(folder).st_dev, usage.free) if usage.total else None
     except OSError:
         return None
+
+
+def size_at(location: str) -> int:
+    """Of a file, or of all files in a folder."""
+    total = 0
+    inner = [] if os.path.islink(location) else os.walk(location)
+    for path in [location, *(f"{at}/{name}" for at, _, names in inner for name in names)]:
+        with suppress(OSError):
+            total += 0 if os.path.isdir(path) else os.lstat(path).st_size
+    return total

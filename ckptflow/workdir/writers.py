@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from ckptflow import pulse
 from ckptflow.errors import CkptflowError, SourceChangedError
 from ckptflow.log import log
 from ckptflow.model.saves import OWN_PREFIX
@@ -56,6 +57,7 @@ def await_quiet(root: Path, paths: Sequence[str], watch: float, *, limit: float 
             had_writer, quiet_since = True, now
         elif now - quiet_since >= watch:
             return had_writer
+        pulse.beat(waiting=True)
         time.sleep(watch / _LOOKS_PER_WATCH)
 
 

@@ -11,11 +11,15 @@ import zipfile
 from pathlib import Path
 
 
-def save(step, folder="out", size=1000, missing=0):
+def save(step, folder="out", size=1000, missing=0, weight=None):
     """As the Hugging Face Trainer does, but all at once."""
     tensor = {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}
+    data = random.Random(step).randbytes(size - missing)
+    if weight is not None:
+        tensor = {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}
+        data = struct.pack("<f", weight)
     header = json.dumps({"weight": tensor}).encode()
-    data = struct.pack("<Q", len(header)) + header + random.Random(step).randbytes(size - missing)
+    data = struct.pack("<Q", len(header)) + header + data
     staged, path = Path("staged"), Path(folder, f"checkpoint-{step}")
     staged.mkdir()
     (staged / "model.safetensors").write_bytes(data)

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import pytest
 
-from ckptflow.watching.command import filled_in
 from tests.flows.support import alive, eventually
 from tests.support import EXAMPLES, Archive, ckptflow
 from tests.watching.saving import save
@@ -28,25 +27,6 @@ def execute(command, *flags, **options):
 @pytest.fixture
 def archive(tmp_path):
     return Archive(tmp_path / ARCHIVE)
-
-
-@pytest.mark.parametrize(
-    ("given", "first_start"),
-    [
-        ("train --resume {checkpoint} --lr 1", "train --lr 1"),
-        ("train -v --resume={checkpoint}", "train -v"),
-        ("train --fast ckpt={checkpoint}/last", "train --fast"),
-        ("train --lr=1 {checkpoint}", "train --lr=1"),
-        ("train --seed -1 {checkpoint}", "train --seed -1"),
-        ("train -- {checkpoint}", "train --"),
-        ("train -v -r {checkpoint} {checkpoint}", "train -v"),
-    ],
-)
-def test_the_placeholder(given, first_start):
-    assert filled_in(given.split(), None) == first_start.split()
-    assert filled_in(given.split(), Path("/a b"))[1:] == [
-        word.replace("{checkpoint}", "/a b") for word in given.split()[1:]
-    ]
 
 
 def test_a_job_goes_on_from_the_archive_with_its_own_streams(archive, tmp_path, monkeypatch):
@@ -200,7 +180,7 @@ def test_a_killed_watcher_is_replaced_and_a_killed_exec_leaves_nothing(archive, 
     def others():
         return [pid for pid in running.family()[1:] if pid != trainer]
 
-    eventually(lambda: len(others()) == 2, "the watcher")
+    eventually(lambda: len(others()) == 3, "the watcher")
     for pid in others():
         os.kill(pid, signal.SIGKILL)
     Path("go").touch()
@@ -270,5 +250,5 @@ def test_a_job_that_stops_at_its_time_limit_has_not_finished(archive, then):
 def test_the_saves_before_a_bad_one_are_stored_too(archive):
     train = [sys.executable, EXAMPLES / "train.py", "--seconds_per_step", "0", "--nan_at", "25"]
 
-    assert execute(train).returncode == 0
+    assert execute(train).returncode == 3
     assert sorted(stored(archive)) == [10, 20, 30, 40, 50]

@@ -35,6 +35,7 @@ class Folder:
         self.followed: dict[str, str] = {}  # links that count as files or folders -> target
         self.specials: list[str] = []  # pipes, sockets and devices
         self.garbled: list[str] = []  # escaped forms of the names that are not UTF-8
+        self.own: list[str] = []  # what ckptflow keeps there
         self.error: OSError | None = None
         self._source = source
         self._exclude = exclude
@@ -62,6 +63,7 @@ class Folder:
         prefix = self.location.removesuffix("/") + "/"
         for name, kind in source.list(self.location):
             if name[0] == "." and name.startswith(OWN_PREFIX):
+                self.own.append(name)
                 continue
             location = prefix + name
             if not name.isascii() and (shown := escape_non_utf8(name)) != name:
