@@ -29,9 +29,9 @@ def _lacking(state: RunState, wanted: Sequence[Version]) -> int:
 def make_room(state: RunState, wanted: Sequence[Version] = ()) -> None:
     """`wanted` have to fit as well. A failure stops no job."""
     run, errors, deleted = state.run, list[CkptflowError](), list[str]()
-    aside = {each.version for each in run.scan.aside}
+    aside = {each.version for each in run.scan.whole_aside()}
     rows = [row for row in state.history.versions if row.id in aside and row.status == "complete"]
-    if not aside or run.in_place or (lacking := _lacking(state, wanted)) <= 0:
+    if not run.scan.aside or run.in_place or (lacking := _lacking(state, wanted)) <= 0:
         return
     # Those that cost no upload go first, then the bad ones, then the oldest.
     rows.sort(key=lambda row: (not row.restorable, not row.is_bad, row.saved_at or 0))

@@ -71,7 +71,7 @@ def plan_prune(state: RunState, policy: Policy) -> list[Decision]:
     now, here = state.run.workspace.now(), state.here
     pruning = Pruning.of(policy)
     if pruning.aside:
-        wanted = pruning.aside & {each.version for each in state.run.scan.aside}
+        wanted = pruning.aside & {each.version for each in state.run.scan.whole_aside()}
         rows = (row for row in state.history.versions if row.id in wanted and row.restorable)
         return [Decision(row, False, "makes room") for row in rows]
     decisions = across_starts(
@@ -91,7 +91,7 @@ def _reason_to_keep(state: RunState, row: Version) -> str | None:
     if (run := state.run).in_place:
         return "its source has archive = false"
     if row.id in state.aside:
-        return None
+        return None if run.scan.whole_aside(row.id) else "it was not whole when it was set aside"
     if isinstance(source := run.scan.source, BucketSource):
         return bucket_pruning.reason_to_keep(source, run.scan.root, row.save)
     return reason_to_keep(Path(run.scan.root), row.save)
@@ -223,7 +223,7 @@ class _Deleting:
         # The same files after a crash are the same event; copied back, they are other files.
         event = run.workspace.event("pruned", row, once_for=(identities, restores))
         manifest, root = _confirmed_manifest(self._state, row), run.scan.root
-        aside = [each for each in run.scan.aside if each.version == row.id]
+        aside = run.scan.whole_aside(row.id)
         in_sight = row.id not in self._state.aside and self._goes_altogether(row)
         deletion: AbstractContextManager[None] = nullcontext()
         if is_uri(root):

@@ -9,9 +9,9 @@ from ckptflow.errors import CkptflowError
 from ckptflow.history.in_the_way import coming_back, in_the_way, last_name_for
 from ckptflow.history.selection import trainers_best, whole_save
 from ckptflow.history.times import last_activity
-from ckptflow.lifecycle.pointers import last_links
+from ckptflow.lifecycle.pointers import last_links, point_at
 from ckptflow.log import log
-from ckptflow.model.saves import PointerFile
+from ckptflow.model.saves import AsideKind, PointerFile
 from ckptflow.model.versions import Group, Version
 from ckptflow.runs.search import rescan
 from ckptflow.runs.state import RunState
@@ -24,7 +24,7 @@ from ckptflow.workdir.moving import units
 from ckptflow.workdir.occupancy import other_job
 from ckptflow.workdir.pointers import keep_recognisable, redirect_link, write_pointer_file
 from ckptflow.workdir.pruning import can_delete_in
-from ckptflow.workdir.restoring import copy_save
+from ckptflow.workdir.restoring import copy_save, remove_copy
 from ckptflow.workdir.writers import await_quiet
 
 
@@ -36,9 +36,11 @@ class Moves(NamedTuple):
 def plan_moves(state: RunState, chosen: Group, wanted: Sequence[Version] = ()) -> Moves:
     """`wanted` will be fetched, which also mends a flawed copy under the same name."""
     history, in_sight = state.history, state.in_sight
-    fetched = {row.name for row in wanted}
+    fetched, saves = {row.name for row in wanted}, {row.save_key for row in wanted}
     out = in_the_way(history, chosen, in_sight)
-    out = [row for row in out if row.sound or row.name not in fetched]
+    out = [
+        row for row in out if row.name not in fetched or (row.sound and row.save_key not in saves)
+    ]
     if not (chosen and state.aside):
         return Moves(out, [])
     needed = [*whole_save(history, chosen), *trainers_best(history, chosen)]
@@ -73,6 +75,9 @@ def has_changed(state: RunState, moves: Moves, wanted: Sequence[Version], top: P
 def carry_out(state: RunState, moves: Moves, chosen: Group, lock: FolderLock) -> None:
     scan, root = state.run.scan, lock.root
     try:
+        for name, original in scan.copies.items():
+            if not chosen or original != chosen[0].name or chosen[0].id not in state.in_sight:
+                remove_copy(root, name)
         heirs = last_links(state, chosen) if moves.out else {}
         for link, heir in heirs.items():  # first, since a link to nothing tells nothing
             redirect_link(root, link, heir)
@@ -81,8 +86,9 @@ def carry_out(state: RunState, moves: Moves, chosen: Group, lock: FolderLock) ->
         for row in reversed(moves.out):
             links = [k for k, to in scan.links.items() if to == row.name and k not in heirs]
             was_named = row.name in {pointer.target for pointer in scan.pointers}
+            kind: AsideKind = "cut" if row.save.problems else "named" if was_named else "kept"
             lock.check()
-            in_place.set_aside(root, row.id, [*units(row.save), *links], was_named=was_named)
+            in_place.set_aside(root, row.id, [*units(row.save), *links], kind)
         for pointer in () if chosen else scan.pointers:
             write_pointer_file(root, PointerFile(pointer.path, None))
     except OSError as error:
@@ -94,6 +100,8 @@ def carry_out(state: RunState, moves: Moves, chosen: Group, lock: FolderLock) ->
         names = some((row.name for row in moves.out), 5)
         log.info(f"Set aside {names}, in {root / FOLDER}.")
     places = {each.version: each for each in scan.aside}
+    if any(row in moves.back for row in chosen):  # first, or the old pointers would outrank it
+        point_at(state, chosen, root, redirect=True)
     for row in moves.back:
         lock.check()
         in_place.bring_back(root, places[row.id])

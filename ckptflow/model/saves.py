@@ -6,6 +6,8 @@ Paths and names are POSIX paths within the run. Times are seconds since the epoc
 from typing import Literal, NamedTuple
 
 StepKind = Literal["step", "epoch", "unknown"]
+# kept: a whole save. named: one that the run's pointer file had named. cut: one that is not whole.
+AsideKind = Literal["kept", "named", "cut"]
 Role = Literal["weights", "optimizer", "scheduler", "rng", "config", "tokenizer", "state", "other"]
 
 # It differs after any change to a file. Only the source that made it knows what its numbers mean.
@@ -89,7 +91,7 @@ class Aside(NamedTuple):
 
     version: str
     places: tuple[tuple[str, str], ...]  # each file or folder: the path that it had, and has now
-    was_named: bool  # by a pointer file
+    kind: AsideKind
 
     def holds(self, path: str) -> bool:
         return any(f"{path}/".startswith(f"{unit}/") for unit, _ in self.places)

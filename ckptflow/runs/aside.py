@@ -7,13 +7,14 @@ from dataclasses import replace
 from ckptflow.errors import UsageError
 from ckptflow.history.times import last_activity
 from ckptflow.model.history import DiskView
-from ckptflow.model.saves import Aside, Save
+from ckptflow.model.saves import Aside, Problem, Save
 from ckptflow.model.versions import Version
 from ckptflow.scan.discovery import discover
 from ckptflow.scan.inspection import inspect
 from ckptflow.scan.result import RunScan, ScanOptions
 from ckptflow.sources.aside import AsIfBack
 from ckptflow.sources.base import status_at
+from ckptflow.sources.locations import LOCAL
 
 
 def with_saves_aside(
@@ -21,18 +22,17 @@ def with_saves_aside(
 ) -> DiskView:
     """They count like those in sight. One that was cut short does until the job saves again."""
     known, in_sight = {row.id: row for row in rows}, disk.here
-    entries = {each.version: each for each in scan.aside if each.version not in in_sight}
-    saves = {v: save for v, each in entries.items() if (save := _as_known(scan, each, known))}
+    redone = {row.id for row in rows if row.status == "complete"}
+    cut = [each for each in scan.aside if each.kind == "cut" and each.version not in redone]
+    cut = [each for each in cut if not _is_left_behind(scan, each)]
+    entries = {e.version: e for e in [*cut, *scan.whole_aside()] if e.version not in in_sight}
+    saves = {v: save for v, each in entries.items() if (save := _as_archived(scan, each, known))}
     saves |= _scanned(scan, [each for v, each in entries.items() if v not in saves], options)
-    newest = max((last_activity(save) for save in scan.saves if save.files), default=0)
-    names = {save.name for save in scan.saves if save.files}
-    saves = {
-        version: save._replace(position=None)
-        for version, save in saves.items()
-        if not (save.problems and (save.name in names or last_activity(save) < newest))
-    }
+    saves = {version: save._replace(position=None) for version, save in saves.items()}
     # ckptflow dates a pointer file like the save that it names; a person or a trainer does not.
-    named = (v for v in saves if entries[v].was_named and scan.pointed_at < last_activity(saves[v]))
+    named = (
+        v for v in saves if entries[v].kind == "named" and scan.pointed_at < last_activity(saves[v])
+    )
     return replace(
         disk,
         saves=[*disk.saves, *saves.items()],
@@ -41,8 +41,15 @@ def with_saves_aside(
     )
 
 
-def _as_known(scan: RunScan, entry: Aside, known: Mapping[str, Version]) -> Save | None:
-    if (row := known.get(entry.version)) is None or not row.save.files or row.slimming:
+def _is_left_behind(scan: RunScan, entry: Aside) -> bool:
+    found = (status_at(scan.source, scan.locate(path)) for _, path in entry.places)
+    written_ns = max((status.mtime_ns for status in found if status), default=0)
+    files = (file for save in scan.saves for file in save.files)
+    return any(entry.holds(file.path) or file.mtime_ns > written_ns for file in files)
+
+
+def _as_archived(scan: RunScan, entry: Aside, known: Mapping[str, Version]) -> Save | None:
+    if (row := known.get(entry.version)) is None or not row.has_manifest or row.slimming:
         return None
     source, files = AsIfBack(scan.root, [entry]), []
     for file in row.save.files:
@@ -68,7 +75,7 @@ def _scanned(
             for run in discover(scan.root, options, AsIfBack(scan.root, turn)):
                 for entry in turn if run.origin == scan.root else ():
                     if save := next((s for s in run.saves if _is_in(entry, s)), None):
-                        yield entry.version, inspect(run, _without_others(entry, save))
+                        yield entry.version, _as_judged(run, entry, save)
 
 
 def _is_in(entry: Aside, save: Save) -> bool:
@@ -76,6 +83,25 @@ def _is_in(entry: Aside, save: Save) -> bool:
     return not save.listed and any(map(entry.holds, [save.name, *weights]))
 
 
-def _without_others(entry: Aside, save: Save) -> Save:
+def _as_judged(run: RunScan, entry: Aside, save: Save) -> Save:
     """A file that the job has written since is no part of it."""
-    return save._replace(files=tuple(file for file in save.files if entry.holds(file.path)))
+    save = inspect(run, save._replace(files=tuple(f for f in save.files if entry.holds(f.path))))
+    if entry.kind == "cut" and not (save.problems or _was_touched(run, entry)):
+        # Only the saves around it showed that, as when new weights lay beside an old state.
+        cause = f"{save.name} was not whole when it was set aside, as {entry.places[0][1]}"
+        return save._replace(problems=(Problem("truncated", cause),))
+    return save
+
+
+def _was_touched(scan: RunScan, entry: Aside) -> bool:
+    """Since it was moved. That is how a person vouches for a save that only looks cut short."""
+    for _, path in entry.places:
+        location = f"{scan.root}/{path}"
+        with suppress(OSError):
+            own = LOCAL.stat(location)
+            names = LOCAL.list(location) if own.kind == "folder" else []
+            inner = [LOCAL.stat(f"{location}/{name}") for name, kind in names if kind == "file"]
+            moved_ns = own.token[0]
+            if any(f.mtime_ns == f.token[0] >= moved_ns for f in inner or [own]):
+                return True
+    return False

@@ -221,7 +221,7 @@ def _find_version(
         if is_uri(scan.root) and is_partly_replaced(save, earlier):
             stale = None if save.problems else left_from_another_step(save, earlier)
             save = save._replace(checkable=False, problems=(stale,) if stale else save.problems)
-    reserved = {*reserved, *(each.version for each in scan.aside)}
+    reserved = {*reserved, *(each.version for each in scan.whole_aside())}
     for row in reversed(earlier):
         is_free = not row.has_manifest and row.id not in reserved
         if is_free and _continues(row, save, row.writer in look.strangers):

@@ -126,7 +126,8 @@ def without_saves(state: RunState, pruned: Collection[Version]) -> RunState:
     assert run.folder and disk and disk.report
     report = disk.report
     scan = replace(run.scan, saves=tuple(s for s in run.scan.saves if s.name not in names))
-    scan = replace(scan, aside=tuple(each for each in scan.aside if each.version not in ids))
+    gone = [each for each in scan.whole_aside() if each.version in ids]
+    scan = replace(scan, aside=tuple(each for each in scan.aside if each not in gone))
     disk = replace(disk, saves=[each for each in disk.saves if each[0] not in ids])
     disk = replace(
         disk, aside=disk.aside - ids, report=report._replace(versions=report.versions - ids)

@@ -21,6 +21,7 @@ from ckptflow.scan.linked_saves import MAX_LINKS
 from ckptflow.scan.links import with_links, with_outside_links, without_borrowers
 from ckptflow.scan.listings import claim_listing
 from ckptflow.scan.nearest import leave_data_alone
+from ckptflow.scan.own_copies import without_own_copies
 from ckptflow.scan.patterns import Pattern, compile_pattern
 from ckptflow.scan.result import RunScan, ScanOptions
 from ckptflow.scan.runs import read_folder, read_tree
@@ -316,4 +317,4 @@ def _as_runs(source: FileSource, draft: RunDraft, name: str) -> list[RunScan]:
         problems=tuple(draft.problems),
         notes=tuple(draft.notes),
     )
-    return [with_links(run, draft.links)]
+    return [with_links(without_own_copies(run), draft.links)]

@@ -33,6 +33,7 @@ class RunScan:
     origin: str  # what identifies it: `root`, or a lone file with a name of its own
     saves: tuple[Save, ...] = ()
     aside: tuple[Aside, ...] = ()  # they are not among `saves`
+    copies: Mapping[str, str] = field(default_factory=dict)  # `resume`'s own -> the original
     pointers: tuple[Pointer, ...] = ()
     state_files: tuple[FileEntry, ...] = ()  # pointer files among them
     links: Mapping[str, str] = field(default_factory=dict)  # link -> the checkpoint it leads into
@@ -56,8 +57,12 @@ class RunScan:
         paths = {file.path for save in self.saves if not save.is_folder for file in save.files}
         paths |= {save.name for save in self.saves if save.name != FINAL_MODEL}
         paths |= {f.path for save in self.saves if save.name == FINAL_MODEL for f in save.files}
-        paths |= {*(file.path for file in self.state_files), *self.links}
+        paths |= {*(file.path for file in self.state_files), *self.links, *self.copies}
         return {f"{self.root}/{path}" for path in paths}
+
+    def whole_aside(self, version: str | None = None) -> list[Aside]:
+        """One that was cut short leaves its id to the save that the job makes in its place."""
+        return [e for e in self.aside if e.kind != "cut" and version in (None, e.version)]
 
     @property
     def linked(self) -> tuple[str, ...]:

@@ -11,18 +11,16 @@ from contextlib import suppress
 from typing import BinaryIO, Literal, NamedTuple, cast
 from urllib.parse import unquote
 
-from ckptflow.model.saves import OWN_PREFIX, Aside
+from ckptflow.model.saves import OWN_PREFIX, Aside, AsideKind
 from ckptflow.sources.base import FileSource, Listing, Status
 from ckptflow.sources.local import LocalSource
 
 # Some trainers sort all that lies beside their saves by a number in its name, and fail without.
 FOLDER = f"{OWN_PREFIX}aside-0"
-# aside: on its way, and goes back after a crash. gone: is being deleted. kept: set aside.
-# named: set aside, and the run's pointer file had named it.
-State = Literal["aside", "gone", "kept", "named"]
-SET_ASIDE = ("kept", "named")
+# aside: on its way, and goes back after a crash. gone: is being deleted.
+State = Literal["aside", "gone"] | AsideKind
 COPY_DIGITS = 2  # end the key of a save that is set aside, since one version can be that twice
-_NAME = re.compile(rf"{re.escape(OWN_PREFIX)}([0-9a-f]+)-(.+)\.(aside|gone|kept|named)", re.DOTALL)
+_NAME = re.compile(rf"{re.escape(OWN_PREFIX)}([0-9a-f]+)-(.+)\.(aside|gone|kept|named|cut)", re.S)
 
 
 class Entry(NamedTuple):
@@ -50,11 +48,16 @@ def entries_by_key(source: FileSource, root: str, names: Collection[str]) -> dic
     return found
 
 
+def kind_of(parts: Iterable[Entry]) -> AsideKind | None:
+    """None unless one of them is set aside for good."""
+    return next((e.state for e in parts if e.state != "aside" and e.state != "gone"), None)
+
+
 def saves_aside(source: FileSource, root: str, names: Collection[str]) -> tuple[Aside, ...]:
     return tuple(
-        Aside(key[:-COPY_DIGITS], tuple((e.unit, e.path) for e in parts), parts[0].state == "named")
+        Aside(key[:-COPY_DIGITS], tuple((entry.unit, entry.path) for entry in parts), kind)
         for key, parts in entries_by_key(source, root, names).items()
-        if all(entry.state in SET_ASIDE for entry in parts)
+        if (kind := kind_of(parts)) and all(entry.state == kind for entry in parts)
     )
 
 

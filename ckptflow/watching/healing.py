@@ -73,6 +73,14 @@ def _follows(sound: Version, bad: Version) -> bool:
 
 def has_unknown_saves_since(seconds: float, sources: Sequence[str], settings: Settings) -> bool:
     """A job that saves in a way that ckptflow does not know is no job that hangs."""
+    for pause in (0, 0.1, 0.4):  # a file that is being written anew is empty for a moment
+        time.sleep(pause)
+        if _has_unknown_saves_since(seconds, sources, settings):
+            return True
+    return False
+
+
+def _has_unknown_saves_since(seconds: float, sources: Sequence[str], settings: Settings) -> bool:
     for each in search(sources, settings):
         found = possible_saves(each.source, each.path, scan_options(settings))
         for path in (each.path, *(f"{each.path}/{path}" for path, _ in found)):

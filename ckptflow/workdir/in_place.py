@@ -1,7 +1,7 @@
 """Moves a save out of sight, and back, by renaming alone. `sources/aside.py` has the names.
 
 A save may be several files, so one rename decides for all. After a crash, one that is `gone`
-deletes them all, else one that is `kept` sets them all aside, and else all go back.
+deletes them all, else one that is set aside takes all along, and else all go back.
 """
 
 import errno
@@ -13,15 +13,15 @@ from pathlib import Path
 
 from ckptflow.formats.rules import move_order
 from ckptflow.log import log
-from ckptflow.model.saves import OWN_PREFIX, Aside
+from ckptflow.model.saves import OWN_PREFIX, Aside, AsideKind
 from ckptflow.sources.aside import (
     COPY_DIGITS,
     FOLDER,
-    SET_ASIDE,
     Entry,
     State,
     entries_by_key,
     entry_name,
+    kind_of,
 )
 from ckptflow.sources.locations import LOCAL
 from ckptflow.stores.disk import sync_folder
@@ -40,7 +40,7 @@ def condemn(aside: Path) -> None:
     move(aside, aside.with_suffix(".gone"))
 
 
-def set_aside(root: Path, version_id: str, units: Sequence[str], *, was_named: bool) -> None:
+def set_aside(root: Path, version_id: str, units: Sequence[str], kind: AsideKind) -> None:
     """Needs the folder's lock, as all of these do."""
     taken = _entries(root)
     keys = (f"{version_id}{number:0{COPY_DIGITS}x}" for number in range(16**COPY_DIGITS))
@@ -54,7 +54,7 @@ def set_aside(root: Path, version_id: str, units: Sequence[str], *, was_named: b
         for unit, path in paths.items():
             move(root / unit, path)
         if (first := next(iter(paths.values()), None)) and first.parent == root:
-            move(first, first.with_suffix(".named" if was_named else ".kept"))
+            move(first, first.with_suffix(f".{kind}"))
     finally:
         settle(root)
     for unit in paths:  # a trainer may take an empty `step_40/` for a save
@@ -82,20 +82,19 @@ def _entries(root: Path) -> dict[str, list[Entry]]:
 def leftovers(root: Path) -> list[str]:
     """The keys of the saves that are on their way."""
     entries = _entries(root).items()
-    return [key for key, parts in entries if any(part.state not in SET_ASIDE for part in parts)]
+    return [key for key, parts in entries if any(part.state in ("aside", "gone") for part in parts)]
 
 
 def settle(root: Path) -> None:
     """Finishes what was begun."""
     for key, parts in (entries := _entries(root)).items():
-        states = {part.state for part in parts}
-        if "gone" in states:
+        if any(part.state == "gone" for part in parts):
             for part in sorted(parts, key=lambda part: part.state == "gone"):  # the verdict last
                 _remove(root / part.path)
-        elif states == {"aside"}:
-            _put_back(root, key, {part.unit: root / part.path for part in parts})
+        elif kind := kind_of(parts):
+            _keep(root, key, parts, kind)
         else:
-            _keep(root, key, parts, "named" if "named" in states else "kept")
+            _put_back(root, key, {part.unit: root / part.path for part in parts})
     with suppress(OSError):
         if entries:
             os.utime(root / FOLDER, (0, 0), follow_symlinks=False)  # some take the newest folder

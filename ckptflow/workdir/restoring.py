@@ -13,6 +13,7 @@ from ckptflow.formats.rules import move_order
 from ckptflow.log import log
 from ckptflow.model.saves import FINAL_MODEL, FileEntry, Save
 from ckptflow.model.versions import Version
+from ckptflow.scan.own_copies import COPY_DELAY_NS
 from ckptflow.sources.locations import LOCAL
 from ckptflow.stores.disk import sync_folder
 from ckptflow.transfer.hashing import matches
@@ -98,7 +99,7 @@ def clear_strays(placement: Placement) -> None:
 
 
 def copy_save(root: Path, name: str, to: str) -> None:
-    """With its mtimes, so that it passes for no newer save."""
+    """Dated so that scans know it for a copy."""
     staged = root / RESTORING / "copy"
     require_within(root, f"{RESTORING}/copy/{to}")
     require_within(root, to)
@@ -107,11 +108,22 @@ def copy_save(root: Path, name: str, to: str) -> None:
         (staged / to).parent.mkdir(parents=True)
         (shutil.copytree if (root / name).is_dir() else shutil.copy2)(root / name, staged / to)
         for path in (each for each in staged.rglob("*") if each.is_file()):
+            os.utime(path, ns=(path.stat().st_mtime_ns + COPY_DELAY_NS,) * 2)
             IncomingFile(path).sync()
         move(staged / to, root / to)
     finally:
         shutil.rmtree(staged, ignore_errors=True)
         remove_empty_folders(root / RESTORING)
+
+
+def remove_copy(root: Path, name: str) -> None:
+    """In one step, since half a copy would pass for a broken save."""
+    staged = root / RESTORING / "copy"
+    require_within(root, f"{RESTORING}/copy/{name}")
+    shutil.rmtree(staged, ignore_errors=True)
+    move(root / name, staged / name)
+    shutil.rmtree(staged)
+    remove_empty_folders(root / RESTORING)
 
 
 def move_in(placement: Placement, root: Path, conflict: Conflict) -> None:

@@ -105,7 +105,7 @@ def test_every_choice_passes_over_bad_saves(folder_archive, nan):
     assert "is bad" in folder_archive("restore", "exp", "--to", "c", "--step", 40, "--copy").err
     folder_archive("rollback", "exp", "--step", 40, status=2)
     folder_archive.prune("exp", "--keep-best", 1, "--metric", "eval_loss", "--min-keep", 1)
-    assert nan.steps == [20, 50]
+    assert [row["step"] for row in folder_archive.table("checkpoints", on_disk=True)] == [20, 50]
 
 
 def test_values_that_nobody_has_read(folder_archive, diverged):

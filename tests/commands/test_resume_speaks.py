@@ -15,13 +15,14 @@ def test_it_says_what_it_chose_and_what_it_passed_over(folder_archive, trainer):
     folder_archive("archive", trainer.save(10, 20).folder)
     trainer.save(30, resumable=False).save(40).path(40, "trainer_state.json").unlink()
 
+    assert "checkpoint-40, which is still being written" in ckptflow("latest", trainer.folder).err
     said = folder_archive("resume", trainer.folder, "--settle", 0).err
 
     assert "Resuming exp from checkpoint-20 (step 20)" in said
     assert folder_archive.location in said
     assert "checkpoint-30, which holds weights only" in said
     assert "checkpoint-40, which is broken (missing trainer_state.json" in said
-    assert "checkpoint-40, which is still being written" in ckptflow("latest", trainer.folder).err
+    assert "Set aside checkpoint-30, checkpoint-40" in said
 
 
 def test_latest_names_a_newer_save_in_the_archive(folder_archive, trainer):
@@ -85,12 +86,12 @@ def test_a_checkpoint_that_is_a_link_to_another_disk(folder_archive, trainer, tm
 
 
 def test_a_save_that_is_being_written_is_not_moved(folder_archive, trainer, monkeypatch):
-    from ckptflow.commands import resume
+    from ckptflow.lifecycle import setting_aside
 
     folder_archive("archive", trainer.save(10, 20).folder)
     trainer.path(20, "model.safetensors").write_bytes(safetensors(bytes(256)))
     weights = trainer.path(20, "model.safetensors").open("r+b")
-    await_quiet = resume.await_quiet
+    await_quiet = setting_aside.await_quiet
 
     def finish_the_save():
         trainer.save(20)
@@ -101,7 +102,7 @@ def test_a_save_that_is_being_written_is_not_moved(folder_archive, trainer, monk
             threading.Timer(0.2, finish_the_save).start()
         return await_quiet(*arguments)
 
-    monkeypatch.setattr(resume, "await_quiet", with_a_writer)
+    monkeypatch.setattr(setting_aside, "await_quiet", with_a_writer)
     result = folder_archive("resume", trainer.folder)
 
     assert (result.path, "Restored" in result.err) == (trainer.path(20), False)

@@ -139,8 +139,8 @@ def test_models_stay(folder_archive, real_run):
 
     assert folder_archive("resume", run).path.name == "checkpoint-50"
     assert contents(run) == before
-    folder_archive("reject", run.name, "--from-step", 0)
-    folder_archive("accept", run.name, "--checkpoint", "pretrained.pt")
+    for step in (20, 40, 50):
+        folder_archive("reject", run.name, "--step", step)
     assert folder_archive("resume", run, "--fresh").out == ""
     assert in_sight(run) == sorted({path for path in before if "/" not in path})
 
@@ -169,9 +169,7 @@ def test_the_pointer_that_resume_wrote_does_not_outrank_accept(folder_archive, t
     folder_archive("reject", "exp", "--step", 30)
 
     assert folder_archive("resume", run).path.name == "ckpt-20"
-    assert "30" not in " ".join(
-        [*in_sight(run), *(run / "checkpoint").read_text().split('"')[1::2]]
-    )
+    assert "ckpt-30" not in " ".join([*in_sight(run), (run / "checkpoint").read_text()])
     folder_archive("accept", "exp", "--step", 30)
     assert folder_archive("resume", run).path.name == "ckpt-30"
     assert (run / "checkpoint").read_text().startswith('model_checkpoint_path: "ckpt-30"')
@@ -206,10 +204,15 @@ def test_last_ckpt_holds_the_chosen_save(folder_archive, last):
         cut_short(Path("exp/epoch=0-step=30.ckpt"))
 
     for _ in range(2):
-        path = folder_archive("resume", "exp", "--name", "exp").path
-        assert path.read_bytes() == Path("exp/last.ckpt").read_bytes() == lightning_file(20)
-        folder_archive("archive", "exp")
+        assert folder_archive("resume", "exp", "--name", "exp").path.name == "epoch=0-step=20.ckpt"
+        assert Path("exp/last.ckpt").read_bytes() == lightning_file(20)
+        folder_archive.run("exp")
     assert not list(Path("exp").rglob("*30.ckpt"))
+    assert "unrecognised" not in dict(folder_archive.open_findings())
+
+    folder_archive("rollback", "exp", "--step", 10)
+    assert folder_archive("resume", "exp").path.read_bytes() == lightning_file(10)
+    assert Path("exp/last.ckpt").read_bytes() == lightning_file(10)
 
 
 def test_a_later_start_without_a_good_save_is_emptied(folder_archive):

@@ -108,7 +108,8 @@ def test_weights_saved_over_a_checkpoint_that_was_never_archived(
     assert "cut short" in result.err
     folder_archive.run(trainer.folder)
     assert folder_archive.names(status="broken") == names(200)
-    os.utime(trainer.path(200, "trainer_state.json"))  # as the message says, for a slow copy
+    [state] = trainer.folder.rglob("*checkpoint-200*/trainer_state.json")
+    os.utime(state)  # as the message says, for a slow copy
     assert folder_archive("resume", trainer.folder).path == trainer.path(200)
 
 

@@ -20,7 +20,8 @@ class Choice:
         self.order = Witnesses(self.truth)
         self.command, self.folder = step.call.command, step.call.folder
         self.files = step.files(step.before)
-        self.on_disk = self.truth.whole(self.files)
+        aside = step.before.disks[self.folder].set_aside() if self.command == "resume" else []
+        self.on_disk = self.truth.whole(self.files, *aside)
         self.stored = self.truth.whole(*step.before.stored())
         self.due = self._due()
 
@@ -52,10 +53,17 @@ class Choice:
         elif chosen := printed_save(self.truth, self.step):
             wrong = list(self._wrong(chosen))
             yield from wrong or self._unsaid(chosen)
+            yield from self._found_instead(chosen) if self.command == "resume" else ()
         else:
             yield Violation(
                 "11 not-a-whole-save", f"no trainer wrote {result.out.strip()} as it is"
             )
+
+    def _found_instead(self, chosen):
+        """By a trainer that takes the highest step, even of a save that is cut short."""
+        for save in self.truth.touched(self.step.files(self.step.after)):
+            if save.step > chosen.step and not self.step.late:
+                yield Violation("12 another-save-found", f"{save} lies beside {chosen}")
 
     def _is_the_newest_job_lost(self):
         """Then an empty folder must not be given the weights of the unrelated job before it."""

@@ -39,11 +39,12 @@ def _in_the_archive(truth, order, step):
 
 
 def _on_the_disk(truth, order, step):
-    before, after = step.files(step.before), step.files(step.after)
-    for save in truth.whole(before):
-        if not save.is_in(after):
+    listings = (view.disks[step.call.folder] for view in (step.before, step.after))
+    before, after = ([each.files, *each.set_aside()] for each in listings)
+    for save in truth.whole(*before):
+        if not save.is_in(*after):
             rules = Rules() if step.late else step.call.prunes
-            yield from _lost(truth, order, step, save, [before, after], [after], rules, "the disk")
+            yield from _lost(truth, order, step, save, before + after, after, rules, "the disk")
 
 
 def _lost(truth, order, step, save, held, left, rules, place):

@@ -36,6 +36,9 @@ def _settles(truth, step):
 
 def _disk(truth, step, folder, before, after):
     puts_back = any(path.startswith(".ckptflow-pruning") for path in before.mtimes)
+    puts_back |= any(
+        path.startswith((".ckptflow-aside/", ".ckptflow-gone/")) for path in before.hidden
+    )
     may_write = puts_back or (folder is step.call.folder and step.call.may_write)
     if before != after and not may_write:
         yield Violation("1 source-changed", f"{folder} was written to")
@@ -52,7 +55,8 @@ def _disk(truth, step, folder, before, after):
     lost = [path for path, data in aside if not kept(path, data, truth.versions.values())]
     lost += [
         path
-        for path, data in before.files.items()
+        for files in (before.files, *before.set_aside())
+        for path, data in files.items()
         if (path, data) in truth.written and not kept(path, data, step.after.stored())
     ]
     if lost:

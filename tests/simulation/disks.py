@@ -1,13 +1,20 @@
 """The hosts' disks. One at a time is at the path that all hosts use, and the rest out of sight."""
 
 import os
+import re
 import shutil
 from dataclasses import dataclass
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from tests.simulation.layouts import name_of
 
 OWN_FILES = ".ckptflow-"
+_ASIDE = re.compile(r"^(?:[^/]+/)?\.ckptflow-([0-9a-f]+)-([^/]+)\.(aside|gone|kept|named|cut)\b")
+
+
+def _as_a_folder(match):
+    return f"{OWN_FILES}{match[3]}/{match[1]}/{unquote(match[2])}"
 
 
 @dataclass(eq=False)
@@ -34,6 +41,15 @@ class Listing(NamedTuple):
     hidden: dict  # what lies in ckptflow's own folders
     mtimes: dict
 
+    def set_aside(self):
+        """The files of each whole save that `resume` has moved away."""
+        saves = {}
+        for path, data in self.hidden.items():
+            if path.startswith((f"{OWN_FILES}kept/", f"{OWN_FILES}named/")):
+                _, key, inner = path.split("/", 2)
+                saves.setdefault(key, {})[inner] = data
+        return list(saves.values())
+
 
 def read_folder(root):
     listing = Listing({}, {}, {})
@@ -43,7 +59,7 @@ def read_folder(root):
         for path in (os.path.join(below, name) for name in names):
             with open(os.path.join(root, path), "rb") as file:
                 place = listing.hidden if path.startswith(OWN_FILES) else listing.files
-                place[path] = file.read()
+                place[_ASIDE.sub(_as_a_folder, path)] = file.read()
                 listing.mtimes[path] = os.fstat(file.fileno()).st_mtime_ns
     return listing
 

@@ -118,7 +118,10 @@ class World:
 
     def _in_sight(self, call, view):
         folders = [call.folder] if call.folder else view.disks
-        return self.truth.touched(*(view.disks[folder].files for folder in folders))
+        listings = [view.disks[folder] for folder in folders]
+        return self.truth.touched(
+            *(f for each in listings for f in (each.files, *each.set_aside()))
+        )
 
     def _watch(self, call, action, first_half=None):
         truth = self.truth

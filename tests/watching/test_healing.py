@@ -23,7 +23,8 @@ def once(name):
 steps = [int(path.rpartition("-")[2]) for path in glob.glob("out/checkpoint-*")]
 first, weight = max(steps, default=0), 0.0
 if first:
-    [weight] = struct.unpack("f", open(f"out/checkpoint-{first}/model.safetensors", "rb").read()[-4:])
+    data = open(f"out/checkpoint-{first}/model.safetensors", "rb").read()
+    [weight] = struct.unpack("f", data[-4:])
 print("from", first, flush=True)
 for step in range(first + 10, 50, 10):
     weight += math.nan if step == 30 and once("nan") else 10

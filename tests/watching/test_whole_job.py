@@ -125,14 +125,14 @@ def test_nothing_outlives_a_killed_exec(start, send):
 
 def test_nothing_runs_beside_a_restart(start):
     script = f"""
-if [ -e first ]; then kill -0 $(cat first) && echo beside; exit 9; fi
+if [ -e first ]; then kill -0 $(cat first) && echo ALIVE; exit 9; fi
 {shlex.join(job(DEAF))} > said & echo $! > first
 until [ -s said ]; do sleep 0.1; done
 exit 1"""
     flags = ["--restarts", "1", "--wait", "1s"]
     running = start(*PROGRAM, "exec", "out", *flags, "--", "sh", "-c", script)
 
-    assert (running.process.wait(), "beside" in running.output) == (9, False)
+    assert (running.process.wait(), "ALIVE" in running.output) == (9, False)
 
 
 @pytest.mark.slow

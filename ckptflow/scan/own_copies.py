@@ -1,0 +1,24 @@
+"""The copy of a save that `resume` puts under a name such as `last.ckpt` is no save itself."""
+
+from dataclasses import replace
+
+from ckptflow.formats.rules import is_last_name
+from ckptflow.model.saves import Save
+from ckptflow.scan.result import RunScan
+
+# Its files are dated exactly this much after the original's, until the trainer writes them anew.
+COPY_DELAY_NS = 1000
+
+
+def without_own_copies(run: RunScan) -> RunScan:
+    suspects = [save for save in run.saves if save.files and is_last_name(save.name)]
+    if not suspects:
+        return run
+    originals = {_stamps(save, COPY_DELAY_NS): save.name for save in run.saves if save.files}
+    copies = {s.name: name for s in suspects if (name := originals.get(_stamps(s, 0)))}
+    saves = tuple(save for save in run.saves if save.name not in copies)
+    return replace(run, saves=saves, copies=copies) if copies else run
+
+
+def _stamps(save: Save, delay: int) -> tuple[tuple[int | None, int], ...]:
+    return tuple((file.size, file.mtime_ns + delay) for file in save.files)
