@@ -76,6 +76,7 @@ def main() -> None:
             signal.raise_signal(signal.SIGTERM)
         rate = math.nan if step == options.nan_at else options.learning_rate
         weights = [w - rate * (w - t) for w, t in zip(weights, TARGET, strict=True)]
+        weights = list(VALUES.unpack(VALUES.pack(*weights)))  # as saved, so that a resume is exact
         if step % 10 == 0:
             name = f"step-{step}" if IS_SHARDED else f"checkpoint-{step}"
             save(options.output_dir / name, step, weights, options)

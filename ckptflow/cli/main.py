@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from itertools import takewhile
@@ -94,6 +95,8 @@ def execute(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
+    if os.getpid() == 1:  # a container's first process would ignore it
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     # Long histories are millions of objects without cycles, which the collector would keep walking.
     gc.set_threshold(100_000, 50, 100)
     # Or importing numpy starts a thread for each core, which spins for a while beside the training.

@@ -156,6 +156,7 @@ def start_to_resume(
     key = chosen.path, chosen.run
     later = ordered[ordered.index(key) + 1 :] if key in usable and key in ordered else ordered
     passed = [(f"{root}/{path}", run) for path, run in later if (path, run) != key]
+    passed += [(location, name)] if own.history.versions and not own.history.latest else []
     return (f"{root}/{chosen.path}", chosen.run), passed
 
 

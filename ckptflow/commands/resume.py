@@ -35,7 +35,13 @@ from ckptflow.lifecycle.fetch import Restored, fetch, record_restore
 from ckptflow.lifecycle.making_room import lacks_room, make_room
 from ckptflow.lifecycle.pointers import is_misled, point_at
 from ckptflow.lifecycle.run_files import restore_run_files
-from ckptflow.lifecycle.setting_aside import carry_out, fill_last_name, has_changed, plan_moves
+from ckptflow.lifecycle.setting_aside import (
+    Moves,
+    carry_out,
+    fill_fixed_name,
+    has_changed,
+    plan_moves,
+)
 from ckptflow.lifecycle.values import with_sure_choice
 from ckptflow.log import log
 from ckptflow.model.command_lines import folder_for_a_copy, quoted
@@ -107,7 +113,8 @@ def resume(
         return _resume_in_bucket(request, look(*start)[0])
     restored = _resume_in_folder(request, partial(look, *start), Path(source.resolve(start[0])))
     for each in passed:
-        _clear_folder(request, partial(look, *each), Path(source.resolve(each[0])))
+        root = Path(source.resolve(each[0]))
+        _clear_folder(request, partial(look, *each), root, is_fresh=not restored.path)
     return restored
 
 
@@ -155,6 +162,8 @@ def _resume_in_folder(request: _Request, look: _Look, root: Path) -> Restored:
             needs_room = needs_room and lacks_room(state, wanted)
             if not (moves.back or needs_room):  # else it looks again at what is there then
                 fetched, is_recorded = _start_from(state, registry, group, wanted, request, lock)
+                if group:
+                    fill_fixed_name(state, group, moves, root)
                 break
         if needs_room:
             may_free = False
@@ -188,7 +197,6 @@ def _start_from(
             restore_run_files(state, lock.root, request.top, group)
         fetched = fetch(state, wanted, lock.root, lock, "set aside")
         point_at(state, group, lock.root, redirect=True)
-    fill_last_name(state, group, lock.root)
     if is_recorded := _record(state, group, fetched):
         _reopen(state, group)
     return fetched, is_recorded
@@ -201,14 +209,16 @@ def _record(state: RunState, group: Group, fetched: Sequence[Version]) -> bool:
     )
 
 
-def _clear_folder(request: _Request, look: _Look, root: Path) -> None:
-    """Of a later start, none of whose saves is any good. A script may look into them all."""
+def _clear_folder(request: _Request, look: _Look, root: Path, *, is_fresh: bool) -> None:
+    """Of a start that was passed over. A script may look for saves in all of them."""
     for _ in range(_LOOKS if kind_at(LOCAL, str(root), follow=True) == "folder" else 0):
         with folder_lock(root, request.workspace.settings.lock_timeout) as lock:
             state, _ = _load(request.workspace, look, locked=True)
             moves = plan_moves(state, [])
+            if not (is_fresh or state.history.latest):  # with one, an earlier start showed it bad
+                moves = Moves([row for row in moves.out if row.is_bad or row.save.problems], [])
             if not has_changed(state, moves, [], request.top):
-                return carry_out(state, moves, [], lock)
+                return carry_out(state, moves, [], lock) if moves.out else None
     return None
 
 

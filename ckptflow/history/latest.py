@@ -29,7 +29,9 @@ def choose_latest(
     if rollback and not has_ended(rollback, versions):
         if target := _target_of(rollback, groups, versions):
             return target
-        pointers = pointers if rollback.versions else ()  # they may still name what was undone
+        if not rollback.versions:  # they may still name what was undone
+            highest = {v.name for v in versions if v.save.step == rollback.highest_step is not None}
+            pointers = highest.intersection(pointers)
     pointed = [group for group in groups if any(version.name in pointers for version in group)]
     # A name means the version on disk, unless another folder has saved under it since.
     writers = {version.writer for version in newest_group(pointed)}

@@ -11,11 +11,13 @@ from ckptflow.formats.common.hints import without_ids
 from ckptflow.formats.common.names import parse_name
 from ckptflow.formats.pointer_text import redirected
 from ckptflow.formats.rules import (
+    is_fixed_name,
     is_format_pointer,
     is_last_name,
     is_needed_state_file,
     pointer_files,
     pointer_path,
+    says_newest,
 )
 from ckptflow.history.latest import is_newer
 from ckptflow.history.parts import SaveParts
@@ -46,7 +48,14 @@ def _look(run: Run, root: Path) -> tuple[RunScan, History]:
     return scan, disk_history(scan, run.settings, run.workspace.now())
 
 
-def point_at(state: RunState, group: Group, root: Path, *, redirect: bool | None) -> None:
+def point_at(
+    state: RunState,
+    group: Group,
+    root: Path,
+    *,
+    redirect: bool | None,
+    leaving: Container[str] = (),
+) -> None:
     """Point at `group` where no pointer works. By default also where one names an older save."""
     has_pointers = state.ledger.names(SNAPSHOTS) or (state.run.folder and state.run.scan.pointers)
     if not (has_pointers or any(pointer_path(row.save) for row in group)):
@@ -55,6 +64,7 @@ def point_at(state: RunState, group: Group, root: Path, *, redirect: bool | None
     # A state file written anew should carry the times of the original.
     times = {row.name: row.saved_at for row in [*state.history.versions, *group] if row.stored}
     on_disk = [(v, times.get(v.name, v.saved_at)) for v in disk.versions if v.on_disk]
+    on_disk = [(row, at) for row, at in on_disk if row.name not in leaving]
     is_bad = {row.name: row.is_bad for row in [*state.history.versions, *group]}
     on_disk = [
         (row, at) for row, at in on_disk if not is_bad.get(row.name) or row.name == group[0].name
@@ -105,8 +115,6 @@ def point_at(state: RunState, group: Group, root: Path, *, redirect: bool | None
 
 def is_misled(state: RunState, group: Group) -> bool:
     """Whether the folder's pointer files would lead its trainer to another save."""
-    if last_links(state, group):
-        return True
     in_sight = state.in_sight
     whole = {v.name for v in state.history.versions if v.id in in_sight and v.sound}
     rows, pointers = _with_parts(state, group, whole), dict(state.run.scan.pointers)
@@ -116,16 +124,15 @@ def is_misled(state: RunState, group: Group) -> bool:
     return any(row and row.name != target for row, target in wanted)
 
 
-def last_links(state: RunState, group: Group) -> dict[str, str]:
-    """The links such as `last.ckpt` that lead to another save, each with its heir."""
-    saves, links = {row.name: row for row in state.history.versions}, state.run.scan.links
+def links_to_turn(state: RunState, group: Group, leaving: Container[str]) -> dict[str, str]:
+    """The links by which a trainer would find another save, each with its heir."""
+    saves, turned = {row.name: row for row in state.history.versions}, dict[str, str]()
     rows = group and _with_parts(state, group, saves)
-    heirs = ((link, _heir(saves.get(to), rows)) for link, to in links.items() if is_last_name(link))
-    return {
-        link: heir.name
-        for link, heir in heirs
-        if heir and "/" not in link and links[link] != heir.name
-    }
+    for link, target in state.run.scan.links.items():
+        is_meant = says_newest(link) or (target in leaving and is_fixed_name(link))
+        heir = _heir(saves.get(target), rows) if is_meant and "/" not in link else None
+        turned |= {link: heir.name} if heir and heir.name != target else {}
+    return turned
 
 
 def _with_parts(state: RunState, group: Group, whole: Container[str]) -> Group:

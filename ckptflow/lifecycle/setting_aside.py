@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckptflow.errors import CkptflowError
-from ckptflow.history.in_the_way import coming_back, in_the_way, last_name_for
+from ckptflow.history.in_the_way import coming_back, fixed_name_for, in_the_way
 from ckptflow.history.selection import trainers_best, whole_save
 from ckptflow.history.times import last_activity
-from ckptflow.lifecycle.pointers import last_links, point_at
+from ckptflow.lifecycle.pointers import is_misled, links_to_turn, point_at
 from ckptflow.log import log
 from ckptflow.model.saves import AsideKind, PointerFile
 from ckptflow.model.versions import Group, Version
@@ -78,9 +78,12 @@ def carry_out(state: RunState, moves: Moves, chosen: Group, lock: FolderLock) ->
         for name, original in scan.copies.items():
             if not chosen or original != chosen[0].name or chosen[0].id not in state.in_sight:
                 remove_copy(root, name)
-        heirs = last_links(state, chosen) if moves.out else {}
-        for link, heir in heirs.items():  # first, since a link to nothing tells nothing
+        # Links and pointer files first: one that leads to nothing no longer shows what it is.
+        leaving = {row.name for row in moves.out}
+        for link, heir in (heirs := links_to_turn(state, chosen, leaving)).items():
             redirect_link(root, link, heir)
+        if chosen and (moves.back or (moves.out and is_misled(state, chosen))):
+            point_at(state, chosen, root, redirect=True, leaving=leaving)
         for row in (*chosen, *moves.out) if moves.out else ():
             keep_recognisable(root, row.save)
         for row in reversed(moves.out):
@@ -100,8 +103,6 @@ def carry_out(state: RunState, moves: Moves, chosen: Group, lock: FolderLock) ->
         names = some((row.name for row in moves.out), 5)
         log.info(f"Set aside {names}, in {root / FOLDER}.")
     places = {each.version: each for each in scan.aside}
-    if any(row in moves.back for row in chosen):  # first, or the old pointers would outrank it
-        point_at(state, chosen, root, redirect=True)
     for row in moves.back:
         lock.check()
         in_place.bring_back(root, places[row.id])
@@ -109,9 +110,9 @@ def carry_out(state: RunState, moves: Moves, chosen: Group, lock: FolderLock) ->
         log.info(f"Brought back {some((row.name for row in moves.back), 5)}.")
 
 
-def fill_last_name(state: RunState, chosen: Group, root: Path) -> None:
+def fill_fixed_name(state: RunState, chosen: Group, moves: Moves, root: Path) -> None:
     """A script that asks for `last.ckpt` and finds none starts from scratch."""
-    name = last_name_for(state.history, chosen)
+    name = fixed_name_for(state.history, chosen, {*state.aside, *(v.id for v in moves.out)})
     if name and not kind_at(state.run.scan.source, str(root / name)):
         try:
             copy_save(root, chosen[0].name, name)

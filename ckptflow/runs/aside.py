@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ckptflow.errors import UsageError
+from ckptflow.history.comparison import compared
 from ckptflow.history.times import last_activity
 from ckptflow.model.history import DiskView
 from ckptflow.model.saves import Aside, Problem, Save
@@ -28,7 +29,8 @@ def with_saves_aside(
     entries = {e.version: e for e in [*cut, *scan.whole_aside()] if e.version not in in_sight}
     saves = {v: save for v, each in entries.items() if (save := _as_archived(scan, each, known))}
     saves |= _scanned(scan, [each for v, each in entries.items() if v not in saves], options)
-    saves = {version: save._replace(position=None) for version, save in saves.items()}
+    found = compared([*disk.saves, *saves.items()], rows)[len(disk.saves) :]
+    saves = {version: save._replace(position=None) for version, save in found}
     # ckptflow dates a pointer file like the save that it names; a person or a trainer does not.
     named = (
         v for v in saves if entries[v].kind == "named" and scan.pointed_at < last_activity(saves[v])

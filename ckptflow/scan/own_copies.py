@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ckptflow.formats.rules import is_last_name
+from ckptflow.formats.rules import is_fixed_name
 from ckptflow.model.saves import Save
 from ckptflow.scan.result import RunScan
 
@@ -11,10 +11,12 @@ COPY_DELAY_NS = 1000
 
 
 def without_own_copies(run: RunScan) -> RunScan:
-    suspects = [save for save in run.saves if save.files and is_last_name(save.name)]
+    suspects = [save for save in run.saves if save.files and is_fixed_name(save.name)]
     if not suspects:
         return run
-    originals = {_stamps(save, COPY_DELAY_NS): save.name for save in run.saves if save.files}
+    firsts = {save.files[0].mtime_ns - COPY_DELAY_NS for save in suspects}
+    alike = (save for save in run.saves if save.files and save.files[0].mtime_ns in firsts)
+    originals = {_stamps(save, COPY_DELAY_NS): save.name for save in alike}
     copies = {s.name: name for s in suspects if (name := originals.get(_stamps(s, 0)))}
     saves = tuple(save for save in run.saves if save.name not in copies)
     return replace(run, saves=saves, copies=copies) if copies else run

@@ -27,7 +27,9 @@ _MAY_STAND_BESIDE = {
     *("from", "at", "path", "dir", "folder", "file", "name", "model", "weights", "state", "run"),
     *("train", "training", "trainer", "fit", "initial", "start", "last", "global"),
 }
-_TAKES_A_SETTING = re.compile(r"-[oDsp]|--(?:[\w-]+[-_])?(?:set|opts?|options?|overrides?|params?)")
+_TAKES_A_SETTING = re.compile(
+    r"-[oDspe]|--(?:[\w-]+[-_])?(?:set|opts?|options?|overrides?|h?params?|env|export|cfg|config)"
+)
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
 
 
@@ -124,7 +126,9 @@ def _resume_argument(words: Sequence[str], index: int) -> list[int]:
         is_step, has_flag = "{step}" in word, index > 1 and _FLAG.fullmatch(before)
         subject = [before, word] if has_flag else subject
         if key := found["key"]:
-            is_owed = key[0] != "-" and _TAKES_A_SETTING.fullmatch(before) and index > 1
+            # If it is the value of the flag before it, that flag would take the next word instead.
+            is_bare = after[:1] != "-" and "=" not in after
+            is_owed = key[0] != "-" and has_flag and (is_bare or _TAKES_A_SETTING.fullmatch(before))
             if not is_owed and (not is_step or _names_the_save(key, is_step)):
                 return [index]
         elif has_flag:
@@ -132,7 +136,7 @@ def _resume_argument(words: Sequence[str], index: int) -> list[int]:
                 return [index - 1, index]
         # Another positional argument would take its place, and a key would lose its value.
         elif (after[:1] == "-" or _has_placeholder(words, index + 1)) and not (
-            is_step or re.fullmatch(r"[A-Z_]+(\.[A-Z_]+)+|(?i:resume)", before)
+            is_step or (index > 1 and _is_a_key(before))
         ):
             return [index]
     shown = " ".join(map(quoted, subject))
@@ -144,6 +148,13 @@ def _resume_argument(words: Sequence[str], index: int) -> list[int]:
         f"There is no save to resume from, and it is not clear what to leave out of {shown}. "
         f"Give the words that only a restart needs with --on-resume, {advice}.{literal}"
     )
+
+
+def _is_a_key(word: str) -> bool:
+    """As in `--opts MODEL.WEIGHTS PATH`. A file's suffix makes no such word."""
+    last = word.rpartition(".")[2].lower()
+    is_name = re.fullmatch(r"[A-Za-z_][\w.]*", word)
+    return bool(is_name) and (last == "weights" or _names_the_save(last, is_step=False))
 
 
 def _names_the_save(flag: str, is_step: bool) -> bool:

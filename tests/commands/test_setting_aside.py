@@ -7,15 +7,25 @@ import os
 import shutil
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
 
 from ckptflow.sources.aside import FOLDER
 from tests.commands.test_health import TIGHT, Floats
-from tests.formats.builders import deepspeed_checkpoint, lightning_file, tf_run
+from tests.formats.builders import OPTIMIZER, deepspeed_checkpoint, lightning_file, tf_run, write
 from tests.lifecycle import crashing
-from tests.support import LONG_AGO, Archive, backdate, contents, names, torch_file
+from tests.support import (
+    DATA,
+    LONG_AGO,
+    Archive,
+    backdate,
+    contents,
+    names,
+    safetensors,
+    torch_file,
+)
 
 
 @pytest.fixture
@@ -133,7 +143,7 @@ def test_higher_steps_of_an_earlier_attempt_go_too(folder_archive, trainer):
 
 def test_models_stay(folder_archive, real_run):
     run = real_run("hf-trainer")
-    (run / "pretrained.pt").write_bytes(torch_file({}))
+    (run / "llama-2-7b.safetensors").write_bytes(safetensors(bytes(99)))
     before = contents(run)
     folder_archive("archive", run)
 
@@ -223,6 +233,44 @@ def test_a_later_start_without_a_good_save_is_emptied(folder_archive):
     for _ in range(2):
         path = folder_archive("resume", "logs").path
         assert [each.resolve() for each in Path("logs").rglob("*.ckpt")] == [path]
+
+
+@pytest.mark.parametrize(
+    ("layout", "step"),
+    [("verl-ok", 20), ("mmengine-ok", 500), ("fairseq-ok", None), ("kohya-cut", 1)],
+)
+@pytest.mark.quick_cases(2)
+def test_a_rollback_leaves_no_trace_once_it_is_undone(folder_archive, layout, step):
+    with tarfile.open(DATA / f"layouts/{layout}.tar.gz") as tar:
+        tar.extractall(filter="tar")
+    run = Path(layout, "run")
+
+    def resume():
+        path = folder_archive("resume", run, "--name", "exp").path
+        files = {name: data for name, data in contents(run).items() if name[0] != "."}
+        return path, {name: data.split(b"/")[-1].strip() for name, data in files.items()}
+
+    before = resume()
+    folder_archive("archive", run)
+    step = step or min(row["step"] for row in folder_archive.table("checkpoints"))
+    folder_archive("rollback", "exp", "--step", step)
+    rolled_back = resume()
+    folder_archive("rollback", "exp", "--undo")
+
+    for name in (name for name in before[1] if "last" in name or "latest" in name):
+        assert rolled_back[1][name] != before[1][name]
+    assert rolled_back != before == resume() == resume()
+
+
+def test_a_save_that_only_its_neighbours_show_to_be_cut_short_stays_so(folder_archive):
+    for step in (100, 200, 300):
+        parts = {f"step_{step}/model.pt": torch_file({"model": {"fc.weight": [step]}})}
+        parts |= {f"step_{step}/optimizer.pt": torch_file(OPTIMIZER)} if step < 300 else {}
+        backdate(write(Path("exp"), parts) / f"step_{step}", LONG_AGO + 60 * step)
+
+    for _ in range(3):
+        assert folder_archive("resume", "exp").path.name == "step_200"
+        folder_archive("archive", "exp")
 
 
 def test_it_works_where_no_folder_can_be_made(folder_archive, nan, monkeypatch):
