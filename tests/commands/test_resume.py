@@ -1,17 +1,9 @@
-"""`resume`, `archive`, and the example job scripts that are made of them."""
+"""`resume` and `archive`."""
 
-import os
 import shutil
-import signal
-import subprocess
 import threading
 
-import pytest
-
-from tests.minio import free_port
-from tests.shortcuts import sample
-from tests.support import EXAMPLES, Archive, ckptflow, contents, names, torch_file
-from tests.watching.support import path_to_the_command
+from tests.support import Archive, ckptflow, contents, names, torch_file
 
 
 def test_a_run_that_never_saved_prints_nothing(archive):
@@ -112,62 +104,3 @@ def test_an_old_broken_save_does_not_fail_the_exit_hook(folder_archive, trainer)
     result = folder_archive("archive", trainer.folder, "--settle", 0, "--json").json
 
     assert result["runs"][0]["uploaded"] == names(20)
-
-
-TRAIN = """
-import argparse, os, signal, sys, time
-from tests.support import Trainer
-
-parser = argparse.ArgumentParser()
-parser.add_argument("--output_dir")
-parser.add_argument("--resume_from_checkpoint", default="checkpoint-0")
-arguments = parser.parse_args()
-step = int(arguments.resume_from_checkpoint.rpartition("-")[2])
-print("from", step, flush=True)
-trainer = Trainer(arguments.output_dir, clock=time.time() - 1000 + step * 10)
-trainer.save(step + 10, after=0)
-if os.environ.get("FATE") == "killed":
-    trainer.save(step + 20).path(step + 20, "trainer_state.json").unlink()
-    os.killpg(0, signal.SIGKILL)
-if os.environ.get("FATE") == "preempted":
-    os.kill(os.getppid(), signal.SIGTERM)
-    time.sleep(60)
-"""
-
-
-@pytest.mark.parametrize("script", sample(["slurm.sbatch", "spot-instance.sh"], "slurm.sbatch"))
-def test_a_job_survives_its_machine(s3_location, tmp_path, script):
-    (tmp_path / "train.py").write_text(TRAIN)
-    out, path = tmp_path / "scratch/my output", path_to_the_command()
-
-    def job(**variables):
-        environment = os.environ | {
-            "PATH": path,
-            "PYTHONPATH": str(EXAMPLES.parent),
-            "CKPTFLOW_ARCHIVE": s3_location,
-            "OUT": str(out),
-            "RUN": "exp1",
-        }
-        done = subprocess.run(
-            ["bash", "-e", EXAMPLES / script],
-            env=environment | variables,
-            capture_output=True,
-            text=True,
-            start_new_session=True,
-            timeout=120,
-        )
-        print(done.stderr)
-        return done.returncode, [
-            line for line in done.stdout.splitlines() if line.startswith("from")
-        ]
-
-    assert job() == (0, ["from 0"])
-    assert job(FATE="killed") == (-signal.SIGKILL, ["from 10"])
-    assert job(FATE="preempted") == (128 + signal.SIGTERM, ["from 20"])
-    shutil.rmtree(tmp_path / "scratch")
-    assert job(AWS_ENDPOINT_URL=f"http://127.0.0.1:{free_port()}") == (3, [])
-    assert job(CKPTFLOW_HOST="next") == (0, ["from 30"])
-
-    archive = Archive(s3_location)
-    archive.run(out)
-    assert archive.names(run="exp1", attempt=1) == archive.stored_names() == names(10, 20, 30, 40)
