@@ -44,6 +44,7 @@ def save(folder, step, *rest, save=train.save):
     if manner:
         sys.exit(1 if manner == "crashes" else 0)
 
+signal.alarm(300)  # a test that fails may leave it held
 train.save = save
 train.main()
 """
@@ -307,7 +308,8 @@ def test_slurm_does_not_requeue_a_crash(slurm):
     assert not slurm.starts_again(1)
 
 
-@pytest.mark.parametrize("manner", sample(["saves", "dies"], "dies"))
+@pytest.mark.slow
+@pytest.mark.parametrize("manner", ["saves", "dies"])
 def test_the_unit_goes_on_after_a_shutdown(systemd, manner, unbroken):
     systemd.stop(job := systemd.start_and_hold(manner))
     ended(job)
