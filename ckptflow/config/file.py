@@ -3,6 +3,7 @@
 import codecs
 import dataclasses
 import difflib
+import functools
 import glob
 import json
 import os
@@ -72,11 +73,18 @@ def _read_file(path: Path) -> dict[str, Any]:
         raise UsageError(f"{path}: is not valid TOML: {error}.") from None
 
 
-def _read_variables() -> dict[str, Any]:
+@functools.cache
+def _variables_model() -> type[BaseSettings]:
+    """Only its fields are read, so it needs no validator, which is slow to build."""
     fields: dict[str, Any] = {each.name: (each.type, None) for each in dataclasses.fields(Settings)}
-    model = create_model("Variables", __base__=BaseSettings, **fields)
+    return create_model(
+        "Variables", __base__=BaseSettings, __cls_kwargs__={"defer_build": True}, **fields
+    )
+
+
+def _read_variables() -> dict[str, Any]:
     source = EnvSettingsSource(
-        model, env_prefix="CKPTFLOW_", env_nested_delimiter="__", env_ignore_empty=True
+        _variables_model(), env_prefix="CKPTFLOW_", env_nested_delimiter="__", env_ignore_empty=True
     )
     try:
         variables = source()
