@@ -16,7 +16,9 @@ SHORT_TIMERS = {
 
 
 def pytest_addoption(parser):
-    parser.addoption("--slow", action="store_true", help="add the slow tests; take no shortcuts")
+    parser.addoption(
+        "--slow", action="store_true", help="add the slow tests; shorten nothing"
+    )
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -44,6 +46,10 @@ def sample(cases, *quick):
     return [pytest.param(case, marks=() if case in quick else pytest.mark.slow) for case in cases]
 
 
+# For a test with `archive` or `location` whose S3 case mostly repeats the folder's.
+s3_is_slow = pytest.mark.parametrize("location", sample(["folder", "s3"], "folder"), indirect=True)
+
+
 @pytest.fixture(scope="session")
 def thorough(pytestconfig):
     """Whether a sweep takes all its cases, rather than a fixed sample."""
@@ -51,9 +57,21 @@ def thorough(pytestconfig):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _short_timers(thorough):
+def _frozen_imports():
+    import ckptflow.expectations.runner  # noqa: F401  once, not in each forked child
+
     gc.freeze()  # or each full collection would walk, and each fork copy, all that was imported
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _short_timers(thorough):
     with pytest.MonkeyPatch.context() as patch:
         for name, seconds in {} if thorough else SHORT_TIMERS.items():
             patch.setenv(f"CKPTFLOW_TIMERS__{name.upper()}", f"{seconds}s")
         yield
+
+
+@pytest.fixture
+def default_timers(monkeypatch):
+    for name in SHORT_TIMERS:
+        monkeypatch.delenv(f"CKPTFLOW_TIMERS__{name.upper()}", raising=False)

@@ -15,8 +15,8 @@ import pytest
 
 from ckptflow import catalog
 from ckptflow.cli.main import build_app
-from ckptflow.config.loading import load_settings
-from ckptflow.settings import Settings
+from ckptflow.config.loading import read_settings
+from tests.shortcuts import sample
 from tests.support import EXAMPLES, PROJECT, ckptflow
 from tests.watching.support import path_to_the_command
 
@@ -64,7 +64,11 @@ def not_printed(shown, output):
     return [line for line in patterns if not re.search(f"^{patterns[line]}$", output, re.MULTILINE)]
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, *RUNNABLE)], ids=lambda p: p.name)
+WITH_EXAMPLES = [page for page in PAGES if blocks(page, *RUNNABLE)]
+QUICK = [page for page in WITH_EXAMPLES if page.name != "recipes.md"]  # it runs many whole jobs
+
+
+@pytest.mark.parametrize("page", sample(WITH_EXAMPLES, *QUICK), ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path, thorough):
     shutil.copytree(EXAMPLES, "examples")
     ckptflow("run", "--direct", "examples")
@@ -94,7 +98,9 @@ def test_the_examples_run(page, tmp_path, thorough):
             assert catalog.open("ckptflow-archive/catalog").sql(code).num_columns, code
         elif language == "toml":
             Path("example.toml").write_text(code)
-            assert load_settings("example.toml") != Settings(), code
+            Path("empty.toml").touch()
+            given, default = (read_settings(Path(f"{n}.toml")) for n in ("example", "empty"))
+            assert given != default, code
         elif language == "python" and (script := re.match(r"# (\w+\.py)", code)):
             Path(script[1]).write_text(code)
         elif language == "python" and "ckptflow.flows" in code and not thorough:

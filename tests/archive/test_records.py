@@ -28,6 +28,7 @@ def runs(folder_archive, tmp_path):
     ],
     ids=lambda value: value[:24],
 )
+@pytest.mark.quick_cases(3)
 def test_a_record_that_steers_decisions(folder_archive, runs, kind, data):
     key = f"runs/runs/a/_meta/{kind}/{NUMBERED}.json"
     folder_archive.store.put(key, data)
@@ -62,13 +63,14 @@ def test_a_record_that_decides_nothing_is_passed_over(folder_archive, runs, kind
     assert folder_archive.stored_names() == names(10, 20, 10, 20)
 
 
-def test_any_wrong_field_of_a_manifest_is_a_finding(folder_archive, runs):
+def test_any_wrong_field_of_a_manifest_is_a_finding(folder_archive, runs, thorough):
     runs[0].remove(10)
     key = folder_archive.keys("/a/_meta/manifests/")[0]
     manifest = json.loads(folder_archive.store.get(key))
+    values = ([7], 1e300, "\ud800")
 
-    for field in manifest:
-        for value in ([7], 1e300, "\ud800"):
+    for number, field in enumerate(manifest):
+        for value in values if thorough else [values[number % len(values)]]:
             if (field, value) in (("epoch", 1e300), ("run", "\ud800")):
                 continue  # odd, but harmless
             folder_archive.store.put(key, json.dumps(manifest | {field: value}).encode())

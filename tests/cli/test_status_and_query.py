@@ -106,6 +106,7 @@ def test_status_and_report_of_one_run_work_in_any_store(ckptflow, location, tmp_
         ["query", "FROM checkpoints WHERE step = 1"],
     ],
 )
+@pytest.mark.quick_cases(3)
 def test_a_terminal_gets_80_columns_and_no_codes_from_names(folder, arguments):
     write_hostile_runs(folder)
     write_run(folder, "模型/" * 40, saves([10**12], size=10**15))

@@ -16,7 +16,7 @@ from ckptflow.transfer.packing import zstd
 from tests.lifecycle.crashing import start, was_killed
 from tests.lifecycle.rivals import end_leases, manifests, stopped_at
 from tests.nodes.support import Cluster
-from tests.shortcuts import sample
+from tests.shortcuts import s3_is_slow, sample
 from tests.support import PROJECT, REAL_RUNS, Archive, contents, flip_a_byte, names
 from tests.test_docs import blocks
 from tests.tuning import TENSOR, Tuner, assert_tidy, data_keys, floats, needed_keys, torch_file_of
@@ -108,6 +108,7 @@ def test_real_runs_come_back_and_their_values_are_read_in_the_archive(
 
 
 @pytest.mark.quick_cases(1)
+@s3_is_slow
 def test_expiry_frees_what_only_the_expired_used_and_says_how_much(archive, tuner):
     written = archived_and_gone(archive, tuner, 10, 20, 30, 40)
     before = archive.store.list("runs/exp/_data/")
@@ -159,6 +160,7 @@ def test_an_upload_that_is_never_finished_leaves_only_what_others_use(folder_arc
     assert_restores(folder_archive, contents(tuner.folder), 10)
 
 
+@s3_is_slow
 def test_verify_names_every_user_of_a_damaged_piece_and_one_save_repairs_all(archive, tuner):
     written = archived_and_gone(archive, tuner, 10, 20, 30)
     needed = needed_keys(archive)

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from ckptflow.workdir import pruning
+from tests.shortcuts import s3_is_slow
 from tests.support import Archive, contents, flip_a_byte, names, safetensors
 
 STEPS = range(10, 70, 10)
@@ -117,6 +118,7 @@ def test_a_store_without_locks_is_reported_and_nothing_is_deleted(proxy, trainer
 
 
 @pytest.mark.quick_cases(1)
+@s3_is_slow
 def test_expire_spares_the_disk_and_pins_and_survives_a_rebuild(archive, trainer):
     archive.run(trainer.save(*STEPS).folder)
     archive("pin", "exp", "--step", 20)
@@ -151,6 +153,7 @@ def test_expire_does_not_trust_a_newest_version_that_is_gone(folder_archive, tra
 
 
 @pytest.mark.quick_cases(1)
+@s3_is_slow
 def test_policies_are_the_last_stage_of_a_pass(archive, trainer, tmp_path):
     (tmp_path / "ckptflow.toml").write_text(
         'allow_same_disk = true\n[sources.a]\npath = "ex*"\nprune = { keep_last = 3 }\n'

@@ -11,6 +11,7 @@ from ckptflow.config.loading import load_settings
 from ckptflow.stores.locations import open_configured
 from ckptflow.stores.s3.bucket_rules import judge
 from tests.flows.support import Receiver
+from tests.minio import find_minio
 from tests.stores.helpers import plain_client, unfinished
 from tests.support import PROJECT, ckptflow
 
@@ -29,11 +30,14 @@ def doctor(*arguments, status=0):
 
 
 def test_a_sound_set_up_passes_and_is_left_as_it_was(archive, trainer, tmp_path):
+    # moto verifies no checksum, and never clears away unfinished uploads.
+    is_moto = archive.location.startswith("s3:") and not find_minio()
     trainer.save(10)
     before = sorted(tmp_path.rglob("*"))
 
     assert "1 run with 1 checkpoint" in archive("doctor", "exp").out
-    assert doctor("exp", "--archive", archive.location) == {}
+    found = doctor("exp", "--archive", archive.location)
+    assert found.keys() == ({"checksums", "lifecycle"} if is_moto else set()), found
     assert (sorted(tmp_path.rglob("*")), archive.store.list("")) == (before, {})
     assert unfinished(archive.store) == 0
 

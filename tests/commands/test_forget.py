@@ -112,7 +112,7 @@ def test_it_can_be_killed_at_any_write(folder_archive, trainer, thorough, rename
 
 
 @pytest.mark.slow
-def test_an_upload_refuses_it_and_its_remains_go(proxy, s3, trainer, minio_server):
+def test_an_upload_refuses_it_and_its_remains_go(proxy, s3, trainer, s3_server):
     s3("archive", trainer.save(10).folder)
     Trainer(trainer.folder, size=40 << 20, clock=trainer.clock).save(20)
     upload, gate = stopped_at(proxy, s3, "POST", "uploadId", "archive", "exp", host="far")
@@ -122,7 +122,7 @@ def test_an_upload_refuses_it_and_its_remains_go(proxy, s3, trainer, minio_serve
     upload.kill()
     shutil.rmtree(trainer.folder)
     ckptflow(*shlex.split(refusal.partition("is gone: ckptflow ")[2]))
-    client, bucket = client_of(minio_server), s3.location.split("/")[2]
+    client, bucket = client_of(s3_server), s3.location.split("/")[2]
     assert client.list_multipart_uploads(Bucket=bucket).get("Uploads")
     s3("forget", "exp", "--apply")
 

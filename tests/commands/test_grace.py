@@ -65,8 +65,8 @@ def test_one_clock_is_not_enough(archive, later, clock):
     assert manifests(archive) == names(10, 20, 30, 40)
 
 
-def test_s3_tells_a_marks_age_itself(minio_location, trainer, later):
-    archive = Archive(minio_location)
+def test_s3_tells_a_marks_age_itself(s3_location, trainer, later):
+    archive = Archive(s3_location)
     archive("archive", trainer.save(10, 30, 40).folder)
     trainer.remove(10)
     archive(*EXPIRE, "--apply")

@@ -10,6 +10,7 @@ import tarfile
 import pytest
 
 from tests.runs.test_many_folders import Saver
+from tests.shortcuts import s3_is_slow
 from tests.support import DATA, LONG_AGO, Trainer, backdate, ckptflow, names
 
 HEALTH_RUNS = (
@@ -72,6 +73,7 @@ def test_runs_of_real_trainers(folder_archive, tmp_path, name):
     assert expected["last_good"] in folder_archive.stored_names()
 
 
+@s3_is_slow
 def test_the_pass_that_warns_keeps_the_good_saves(archive, diverged, tmp_path):
     (tmp_path / "ckptflow.toml").write_text(
         "allow_same_disk = true\nprune = { keep_last = 1, min_keep = 1 }\n"

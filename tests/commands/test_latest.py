@@ -126,7 +126,7 @@ def test_a_long_run_falls_back_past_many_broken_saves(trainer):
 
 
 @pytest.mark.parametrize("arguments", [("latest", "exp"), ("--help",)])
-def test_light_commands_import_no_heavy_library(trainer, arguments):
+def test_light_commands_import_no_heavy_library(trainer, arguments, default_timers):
     trainer.save(1)
     profiled = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
 

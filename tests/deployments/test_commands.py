@@ -62,7 +62,7 @@ def test_a_mistake_is_reported_with_its_key(table, message):
     assert message in ckptflow("deploy", status=2).err
 
 
-def test_bad_input_gives_one_message_and_opens_no_database(tmp_path, minio_location):
+def test_bad_input_gives_one_message_and_opens_no_database(tmp_path, s3_location):
     home = {"PREFECT_HOME": str(tmp_path / "home")}
 
     status, message = fails("run", "nowhere", **home)
@@ -128,6 +128,7 @@ def serve(start):
     return server, Api(re.search(r"PREFECT_API_URL=(\S+)", server.output)[1])
 
 
+@pytest.mark.slow
 def test_serve_looks_after_a_run_and_speaks_up_once(start, receiver, minio_location, tmp_path):
     archive = Archive(minio_location)
     Path("ckptflow.toml").write_text(f"""

@@ -81,7 +81,7 @@ SCENES = ["folders to a folder", "folders to S3", "bundles to a folder"]
 @pytest.fixture(params=sample(SCENES, *SCENES[:2]))
 def scene(request, tmp_path):
     on_s3 = request.param.endswith("S3")
-    location = request.getfixturevalue("minio_location") if on_s3 else tmp_path / "archive"
+    location = request.getfixturevalue("s3_location") if on_s3 else tmp_path / "archive"
     stride = "100" if request.param.startswith("folders") else "200"  # so that step 150 expires
     (tmp_path / "ckptflow.toml").write_text(CONFIG.replace("100", stride))
     if request.param.startswith("folders"):
@@ -120,7 +120,7 @@ def test_a_crash_at_every_write(scene, thorough):
     assert number - stride >= 40  # the last write that it died at
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize("scene", sample(SCENES, SCENES[0]), indirect=True)
 def test_kills_at_random_moments(scene, thorough):
     rng = random.Random(1)
     scene.reset()

@@ -36,6 +36,7 @@ def resumed_elsewhere(archive):
 
 
 @pytest.mark.parametrize("stale_ends_first", [False, True])
+@pytest.mark.quick_cases(1)
 def test_a_scan_that_waited_for_the_store_reorders_nothing(proxy, s3, trainer, stale_ends_first):
     trainer.save(10)
     stale, scanned = stopped_at(proxy, s3, "GET", "ckptflow.json", "archive", "exp")
@@ -80,6 +81,7 @@ def test_a_save_left_over_from_before_a_clock_went_back_stays_old(
 
 @pytest.mark.parametrize("is_rotated", [False, True])
 @pytest.mark.parametrize("older_ends_first", [False, True])
+@pytest.mark.quick_cases(1)
 def test_a_clock_that_goes_back_during_an_upload_reorders_nothing(
     proxy, s3, trainer, is_rotated, older_ends_first
 ):

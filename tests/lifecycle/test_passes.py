@@ -8,6 +8,7 @@ import subprocess
 import pyarrow.dataset
 import pytest
 
+from tests.shortcuts import s3_is_slow
 from tests.support import DATA, PROGRAM, Trainer, ckptflow, contents, names, safetensors
 
 
@@ -30,6 +31,7 @@ def test_real_runs_lie_in_the_archive_byte_for_byte(archive, real_run, name):
     assert (archive.keys(), archive.table("checkpoints")) == (objects, rows)
 
 
+@s3_is_slow
 def test_a_rotated_save_keeps_its_row(archive, trainer):
     archive.run(trainer.save(10, 20).folder)
     trainer.save(30).remove(10)
@@ -62,6 +64,7 @@ def test_a_gap_that_proves_to_be_a_new_cadence_is_resolved(folder_archive, train
     assert folder_archive.open_findings() == [("cadence_change", "checkpoint-9")]
 
 
+@s3_is_slow
 def test_touching_or_copying_makes_no_version_and_saving_over_does(archive, trainer, tmp_path):
     archive.run(trainer.save(10, 20).folder)
     rows = archive.table("checkpoints")

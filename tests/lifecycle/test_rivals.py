@@ -69,6 +69,7 @@ def test_a_manifest_that_lands_after_the_lease_finds_its_data(proxy, s3, trainer
 
 @pytest.mark.parametrize("is_still_on_disk", [True, False])
 @pytest.mark.parametrize("moment", ["before the lock", "at the manifest"])
+@pytest.mark.quick_cases(2)
 def test_data_that_an_older_release_swept_gets_no_manifest(
     proxy, s3, trainer, moment, is_still_on_disk
 ):

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.shortcuts import sample
+from tests.shortcuts import s3_is_slow, sample
 from tests.support import Trainer, contents
 
 
@@ -118,6 +118,7 @@ class World:
 
 @pytest.mark.parametrize("seed", sample(range(3), 0))
 @pytest.mark.quick_cases(1)
+@s3_is_slow
 def test_nothing_is_deleted_that_was_not_restorable(archive, tmp_path, seed):
     on_s3 = archive.location.startswith("s3:")
     world = World(archive, tmp_path / "exp", seed + 100 * on_s3)

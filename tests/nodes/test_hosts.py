@@ -299,7 +299,8 @@ def requests_for(hosts, proxy, monkeypatch, tmp_path):
     return (sent - before) / hosts, (len(proxy.requests) - sent) / hosts
 
 
-@pytest.mark.parametrize("hosts", sample([8, 16, 64], 8))
+@pytest.mark.slow
+@pytest.mark.parametrize("hosts", [8, 16, 64])
 def test_requests_grow_with_the_hosts_and_none_waits_for_another(
     proxy, monkeypatch, tmp_path, hosts
 ):

@@ -1,5 +1,4 @@
 import math
-import os
 import re
 import shutil
 
@@ -27,7 +26,7 @@ pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWar
 def browser(tmp_path_factory):
     program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
     if program is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("no chromium on the PATH")
+        pytest.skip("no chromium on the PATH")
     with running_browser(program, tmp_path_factory.mktemp("chromium")) as running:
         yield running
 

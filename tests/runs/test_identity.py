@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from tests.shortcuts import s3_is_slow
 from tests.support import LONG_AGO, Trainer, backdate, contents, names, safetensors
 
 
@@ -13,6 +14,7 @@ def kinds(archive):
 
 @pytest.mark.parametrize("steps", [(10, 20, 30), (100, 200, 300), (900, 1000, 1100)])
 @pytest.mark.parametrize("clock", [LONG_AGO - 9000, LONG_AGO + 9000])
+@pytest.mark.quick_cases(3)
 def test_an_unrelated_job_at_the_same_path(folder_archive, trainer, steps, clock):
     trainer.save(100, loss=0.9).save(200, loss=0.5).save(300, 400, 500, best=200)
     folder_archive.run(trainer.folder)
@@ -142,6 +144,7 @@ def test_a_shared_folder_that_is_requeued_on_three_nodes(hosts, folder_archive, 
 
 @pytest.mark.parametrize("lost", [["runs.json"], ["ckptflow.json"], ["runs.json", "ckptflow.json"]])
 @pytest.mark.quick_cases(3)
+@s3_is_slow
 def test_the_list_of_runs_is_recovered(archive, trainer, tmp_path, lost):
     archive("archive", trainer.save(10, 20).folder, "--name", "big model")
     shutil.rmtree(trainer.folder)

@@ -9,10 +9,10 @@ from tests.simulation.archives import BUCKET
 from tests.simulation.playing import Options, play
 
 
-def test_the_promises_hold_through_every_kind_of_fault(minio_server):
+def test_the_promises_hold_through_every_kind_of_fault(s3_server):
     product.load()
-    minio_server.client().create_bucket(Bucket=BUCKET)
-    options = Options(steps=8, server=minio_server)
+    s3_server.client().create_bucket(Bucket=BUCKET)
+    options = Options(steps=8, server=s3_server)
     faults, counts = Counter(), Counter()
 
     for seed in range(1, len(mishaps.ALL) + 1):  # each has one kind as its main one

@@ -4,9 +4,9 @@ from tests.sources.buckets import Bucket
 
 
 @pytest.fixture
-def bucket(proxy, minio_server):
+def bucket(proxy, s3_server):
     """Its own requests go past the proxy, which so sees only ckptflow's."""
-    return Bucket(proxy.location, minio_server)
+    return Bucket(proxy.location, s3_server)
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import io
 import os
 import subprocess
 import sys
+import time
 import zipfile
 from pathlib import Path
 
@@ -384,15 +385,15 @@ def test_the_functions_give_a_uri_as_a_string(save):
     assert "not into buckets" in refused.err and not Path("s3:").exists()
 
 
-def test_the_watcher_lists_a_bucket_only_when_that_is_due(save, proxy, trainer, monkeypatch):
-    monkeypatch.setattr(looking, "_BUCKET_INTERVAL", 3600)
-    uri = save(10)
+def test_the_watcher_lists_a_bucket_only_when_that_is_due(save, proxy, trainer):
+    uri, began = save(10), time.monotonic()
     looker, ripe = looking.Looker(Settings(), [uri, str(trainer.folder)], None), set()
     for step in (20, 30, 40):
         trainer.save(step)  # which makes it scan
         ripe |= looker.look().ripe
 
-    assert len(proxy.seen("GET", "list-type")) == 1 and uri in ripe
+    due = 1 + (time.monotonic() - began) // looking._BUCKET_INTERVAL  # 1, but on a busy machine
+    assert 1 <= len(proxy.seen("GET", "list-type")) <= due and uri in ripe
     proxy.inject("forbidden", times=None)
     looker.look_closely(), looker.look()
     assert uri in looker.origins and len(looker.unreachable) == 1

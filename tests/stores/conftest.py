@@ -34,8 +34,8 @@ def store(place):
 
 
 @pytest.fixture
-def proxied(proxy):
-    """A store behind the proxy, past its first contact and its probe."""
+def proxied(minio_server, proxy):
+    """A store behind the proxy, past its first contact and its probe, which moto fails."""
     store = open_store(proxy.location, s3_timeout=2)
     assert store.verifies_checksums()
     proxy.requests.clear()

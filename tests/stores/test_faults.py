@@ -95,6 +95,7 @@ def test_the_first_contact_outlasts_a_fault(proxy, impatient, kind):
 
 
 @pytest.mark.parametrize("kind", ["500", "reset", "flip_up"])
+@pytest.mark.usefixtures("minio_server")
 def test_a_lasting_fault_fails_only_its_batch(proxy, impatient, kind):
     proxy.inject(kind, None, match="cursed")
     batches = [[source("cursed", content(STREAMED))], [source("fine", b"x")]]
@@ -159,6 +160,7 @@ def test_reading_needs_no_right_to_write(proxy, proxied):
         ("store_framing", "read twice", False),
     ],
 )
+@pytest.mark.usefixtures("minio_server")
 def test_a_store_that_mishandles_checksums_keeps_no_wrong_byte(proxy, kind, warning, reads_back):
     proxy.inject(kind, None)
     flips = [proxy.inject("flip_up", match=name) for name in [*CONTENTS, "manifest"]]

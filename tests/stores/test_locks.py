@@ -80,8 +80,8 @@ def test_processes_take_turns(location):
     [claim(host="elsewhere"), claim(pid_space="a container"), claim(pid_space=None), b"garbage"],
     ids=["other host", "same host name", "unknown", "unreadable"],
 )
-def test_a_holder_that_cannot_be_seen_keeps_the_lease(minio_location, theirs):
-    store = open_store(minio_location)
+def test_a_holder_that_cannot_be_seen_keeps_the_lease(s3_location, theirs):
+    store = open_store(s3_location)
     store.put("locks/run", theirs)
     with pytest.raises(LockError, match="is held by"), store.lock("run", 0.1):
         pass
@@ -95,15 +95,15 @@ def test_a_reused_pid_is_not_the_holder():
     assert holder.is_dead(me._replace(started="1"))
 
 
-def test_a_lease_that_is_not_renewed_runs_out(minio_location):
-    store = open_store(minio_location)
+def test_a_lease_that_is_not_renewed_runs_out(s3_location):
+    store = open_store(s3_location)
     store.put("locks/run", claim(0.3, host="elsewhere"))
     with store.lock("run", 10) as lock:
         lock.check()
 
 
-def test_a_lease_long_dead_by_the_stores_clock_needs_no_waiting(minio_location, monkeypatch):
-    store = open_store(minio_location)
+def test_a_lease_long_dead_by_the_stores_clock_needs_no_waiting(s3_location, monkeypatch):
+    store = open_store(s3_location)
     store.put("locks/run", claim(host="elsewhere"))
     fetch = store.fetch
 
@@ -117,9 +117,9 @@ def test_a_lease_long_dead_by_the_stores_clock_needs_no_waiting(minio_location, 
         lock.check()
 
 
-def test_a_holder_renews_unasked_and_leaves_a_successor_alone(minio_location, monkeypatch):
+def test_a_holder_renews_unasked_and_leaves_a_successor_alone(s3_location, monkeypatch):
     monkeypatch.setattr(lease, "LEASE_SECONDS", 1.0)
-    store = open_store(minio_location)
+    store = open_store(s3_location)
     with store.lock("run", 1) as lock:
         first, deadline = store.get("locks/run"), time.monotonic() + 20
         while store.get("locks/run") == first:

@@ -26,7 +26,8 @@ from tests.support import Trainer, ckptflow, contents
 
 
 @pytest.fixture
-def play(proxy, monkeypatch):
+def play(minio_server, proxy, monkeypatch):
+    """Each stand-in is told by how it differs from MinIO."""
     monkeypatch.setattr(key_pace, "INTERVAL", 0.05)
     monkeypatch.setenv("CKPTFLOW_S3_TIMEOUT", "10")
 

@@ -110,6 +110,7 @@ def test_the_buckets_region_is_followed(minio_server, tmp_path, monkeypatch):
         assert fetch(store, *send(store, source("model", content(LARGE)))) == [content(LARGE)]
 
 
+@pytest.mark.usefixtures("minio_server")
 def test_the_environments_proxy_and_the_addressing_style_are_used(proxy, monkeypatch):
     bucket = address(open_store(proxy.location), "a")["Bucket"]
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://localhost:{free_port()}")
