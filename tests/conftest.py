@@ -14,6 +14,7 @@ SLOWEST = (
     *("tests/deployments/", "tests/flows/", "tests/simulation/", "tests/lifecycle/"),
     *("tests/test_docs.py", "tests/test_installing.py", "tests/commands/", "tests/transfer/"),
 )
+ON_DISK_IF_SLOW = ("tests/transfer/", "tests/workdir/", "tests/commands/test_restore.py")
 
 for name in [name for name in os.environ if name.startswith(("CKPTFLOW_", "AWS_"))]:
     del os.environ[name]
@@ -31,10 +32,10 @@ os.environ.update(
 )
 
 
-def pytest_configure(config):
+def pytest_configure():
     """Scratch folders go to memory if there is room: on a disk, every write waits for a sync."""
     memory = "/dev/shm"
-    if config.getoption("slow") or not os.access(memory, os.W_OK):
+    if not os.access(memory, os.W_OK):
         return
     if shutil.disk_usage(memory).free > 4 << 30 and not os.statvfs(memory).f_flag & os.ST_NOEXEC:
         os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", memory)
@@ -55,13 +56,15 @@ def pytest_runtest_makereport():
 
 
 @pytest.fixture
-def tmp_path(tmp_path, request):
-    """pytest's own, unless that may be in memory and the test is marked `real_disk`."""
-    if not request.node.get_closest_marker("real_disk"):
+def tmp_path(tmp_path, request, thorough):
+    """pytest's own, which may be in memory, unless the test is to meet a real disk."""
+    moves_files = request.node.nodeid.startswith(ON_DISK_IF_SLOW)
+    if not (request.node.get_closest_marker("real_disk") or (thorough and moves_files)):
         yield tmp_path
         return
     with tempfile.TemporaryDirectory(prefix="ckptflow-test-") as folder:
-        yield Path(folder).resolve()
+        (own := Path(folder, "test").resolve()).mkdir()  # what is put beside it goes too
+        yield own
 
 
 @pytest.fixture(autouse=True)

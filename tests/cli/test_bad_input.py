@@ -38,13 +38,15 @@ def test_a_bad_source_does_not_stop_a_good_one(folder_archive, trainer):
 
 
 @pytest.mark.parametrize("fault", ["bucket", "credentials", "endpoint"])
-def test_a_store_that_cannot_be_used(minio_location, trainer, monkeypatch, fault):
+def test_a_store_that_cannot_be_used(request, trainer, monkeypatch, fault):
+    # moto takes any key.
+    sound = request.getfixturevalue("minio_location" if fault == "credentials" else "s3_location")
     before = contents(trainer.save(10).folder)
     if fault == "credentials":
         monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "not-the-secret")
     if fault == "endpoint":
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{free_port()}")
-    location = "s3://no-such-bucket/x" if fault == "bucket" else minio_location
+    location = "s3://no-such-bucket/x" if fault == "bucket" else sound
 
     result = ckptflow("run", "--direct", trainer.folder, "--archive", location, status=3)
 

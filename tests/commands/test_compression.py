@@ -107,7 +107,6 @@ def test_real_runs_come_back_and_their_values_are_read_in_the_archive(
     assert contents("a") == contents("b") and folder_archive.keys("/_pieces/")
 
 
-@pytest.mark.quick_cases(1)
 @s3_is_slow
 def test_expiry_frees_what_only_the_expired_used_and_says_how_much(archive, tuner):
     written = archived_and_gone(archive, tuner, 10, 20, 30, 40)

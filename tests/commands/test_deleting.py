@@ -117,7 +117,6 @@ def test_a_store_without_locks_is_reported_and_nothing_is_deleted(proxy, trainer
     assert archive.stored_names() == names(*trainer.steps) == names(*STEPS)
 
 
-@pytest.mark.quick_cases(1)
 @s3_is_slow
 def test_expire_spares_the_disk_and_pins_and_survives_a_rebuild(archive, trainer):
     archive.run(trainer.save(*STEPS).folder)
@@ -152,7 +151,6 @@ def test_expire_does_not_trust_a_newest_version_that_is_gone(folder_archive, tra
     assert folder_archive.stored_names() == names(20, 30, 40)
 
 
-@pytest.mark.quick_cases(1)
 @s3_is_slow
 def test_policies_are_the_last_stage_of_a_pass(archive, trainer, tmp_path):
     (tmp_path / "ckptflow.toml").write_text(

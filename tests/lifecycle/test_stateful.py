@@ -117,7 +117,6 @@ class World:
 
 
 @pytest.mark.parametrize("seed", sample(range(3), 0))
-@pytest.mark.quick_cases(1)
 @s3_is_slow
 def test_nothing_is_deleted_that_was_not_restorable(archive, tmp_path, seed):
     on_s3 = archive.location.startswith("s3:")

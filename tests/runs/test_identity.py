@@ -143,7 +143,6 @@ def test_a_shared_folder_that_is_requeued_on_three_nodes(hosts, folder_archive, 
 
 
 @pytest.mark.parametrize("lost", [["runs.json"], ["ckptflow.json"], ["runs.json", "ckptflow.json"]])
-@pytest.mark.quick_cases(3)
 @s3_is_slow
 def test_the_list_of_runs_is_recovered(archive, trainer, tmp_path, lost):
     archive("archive", trainer.save(10, 20).folder, "--name", "big model")

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.simulation.clusters import Job
+from tests.simulation.product import short_waits
 
 QUICK = (0, 1, 2, 3, 7)  # in 7, a host that was replaced sends its part three starts later
 
@@ -11,6 +12,7 @@ QUICK = (0, 1, 2, 3, 7)  # in 7, a host that was replaced sends its part three s
 def test_a_job_on_several_hosts(seed):
     job = Job(seed)
     try:
-        job.play(steps=25)
+        with short_waits():
+            job.play(steps=25)
     finally:
         print(job.cluster.layout.__name__, *job.story, job.faults, sep="\n")

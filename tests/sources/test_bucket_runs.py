@@ -34,6 +34,9 @@ from tests.support import (
 
 MODEL = "exp/checkpoint-20/model.safetensors"
 
+# They write an object twice in quick succession, and moto lists whole seconds.
+within_a_second = pytest.mark.usefixtures("minio_server")
+
 
 def _configure(uri, *lines):
     Path("ckptflow.toml").write_text("\n".join(["[sources.exp]", f'path = "{uri}"', *lines]))
@@ -116,6 +119,7 @@ def test_it_is_one_run_from_every_host_and_comes_back_on_a_disk(save, hosts, tra
     assert contents("back") == contents(trainer.folder)
 
 
+@within_a_second
 def test_a_prefix_that_is_used_again_starts_a_new_job(save, bucket, folder_archive):
     uri = save(10, 20)
     folder_archive.run(uri)
@@ -164,6 +168,7 @@ def test_an_object_replaced_during_its_upload_is_not_archived(
     assert folder_archive.contents(row)["checkpoint-20/model.safetensors"] == new
 
 
+@within_a_second
 def test_a_save_that_is_replaced_object_by_object_waits(save, bucket, folder_archive, trainer):
     uri = save(20)
     folder_archive.run(uri)
@@ -438,6 +443,7 @@ def test_saves_behind_a_double_slash_are_not_passed_over_silently(
 
 
 @pytest.mark.parametrize("stale", ["model.safetensors", "optimizer.pt"])
+@within_a_second
 def test_a_save_over_another_that_was_cut_short_never_settles(
     stale, bucket, trainer, folder_archive
 ):
