@@ -18,7 +18,7 @@ run: $(VENV)/.run ## The main job on examples/, or on SOURCE=..., then the repor
 test: $(VENV)/.dev ## The quick tests
 	$(BIN)/pytest $(PARALLEL)
 
-test-slow: $(VENV)/.dev ## The quick tests without shortcuts, every crash point, and the slow tests
+test-slow: $(VENV)/.dev ## All tests, with the default timers and every crash point
 	$(BIN)/pytest $(PARALLEL) --slow
 
 soak: $(VENV)/.dev ## 10,000 faults in simulated worlds; SOAK="--help" lists the options
