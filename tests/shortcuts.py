@@ -16,9 +16,7 @@ SHORT_TIMERS = {
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--slow", action="store_true", help="add the slow tests; shorten nothing"
-    )
+    parser.addoption("--slow", action="store_true", help="add the slow tests; shorten nothing")
 
 
 @pytest.hookimpl(tryfirst=True)
