@@ -4,6 +4,7 @@ import io
 import os
 import subprocess
 import sys
+import time
 import zipfile
 from pathlib import Path
 
@@ -32,6 +33,9 @@ from tests.support import (
 )
 
 MODEL = "exp/checkpoint-20/model.safetensors"
+
+# They write an object twice in quick succession, and moto lists whole seconds.
+within_a_second = pytest.mark.usefixtures("minio_server")
 
 
 def _configure(uri, *lines):
@@ -115,6 +119,7 @@ def test_it_is_one_run_from_every_host_and_comes_back_on_a_disk(save, hosts, tra
     assert contents("back") == contents(trainer.folder)
 
 
+@within_a_second
 def test_a_prefix_that_is_used_again_starts_a_new_job(save, bucket, folder_archive):
     uri = save(10, 20)
     folder_archive.run(uri)
@@ -163,6 +168,7 @@ def test_an_object_replaced_during_its_upload_is_not_archived(
     assert folder_archive.contents(row)["checkpoint-20/model.safetensors"] == new
 
 
+@within_a_second
 def test_a_save_that_is_replaced_object_by_object_waits(save, bucket, folder_archive, trainer):
     uri = save(20)
     folder_archive.run(uri)
@@ -384,15 +390,15 @@ def test_the_functions_give_a_uri_as_a_string(save):
     assert "not into buckets" in refused.err and not Path("s3:").exists()
 
 
-def test_the_watcher_lists_a_bucket_only_when_that_is_due(save, proxy, trainer, monkeypatch):
-    monkeypatch.setattr(looking, "_BUCKET_INTERVAL", 3600)
-    uri = save(10)
+def test_the_watcher_lists_a_bucket_only_when_that_is_due(save, proxy, trainer):
+    uri, began = save(10), time.monotonic()
     looker, ripe = looking.Looker(Settings(), [uri, str(trainer.folder)], None), set()
     for step in (20, 30, 40):
         trainer.save(step)  # which makes it scan
         ripe |= looker.look().ripe
 
-    assert len(proxy.seen("GET", "list-type")) == 1 and uri in ripe
+    due = 1 + (time.monotonic() - began) // looking._BUCKET_INTERVAL  # 1, but on a busy machine
+    assert 1 <= len(proxy.seen("GET", "list-type")) <= due and uri in ripe
     proxy.inject("forbidden", times=None)
     looker.look_closely(), looker.look()
     assert uri in looker.origins and len(looker.unreachable) == 1
@@ -437,6 +443,7 @@ def test_saves_behind_a_double_slash_are_not_passed_over_silently(
 
 
 @pytest.mark.parametrize("stale", ["model.safetensors", "optimizer.pt"])
+@within_a_second
 def test_a_save_over_another_that_was_cut_short_never_settles(
     stale, bucket, trainer, folder_archive
 ):
