@@ -38,7 +38,7 @@ from ckptflow.lifecycle.run_files import restore_run_files
 from ckptflow.lifecycle.setting_aside import (
     Moves,
     carry_out,
-    fill_fixed_name,
+    fill_fixed_names,
     has_changed,
     plan_moves,
 )
@@ -163,7 +163,7 @@ def _resume_in_folder(request: _Request, look: _Look, root: Path) -> Restored:
             if not (moves.back or needs_room):  # else it looks again at what is there then
                 fetched, is_recorded = _start_from(state, registry, group, wanted, request, lock)
                 if group:
-                    fill_fixed_name(state, group, moves, root)
+                    fill_fixed_names(state, group, moves, root)
                 break
         if needs_room:
             may_free = False

@@ -4,17 +4,13 @@ A save may come from a manifest, so its format may be unknown; it then gets the 
 """
 
 import posixpath
-import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from ckptflow.formats.base import Format, TimedSave
-from ckptflow.formats.common.names import word_set, words_of
 from ckptflow.formats.common.roles import without_training_state
 from ckptflow.formats.table import FORMATS, nested_in
 from ckptflow.model.saves import FINAL_MODEL, FileEntry, PointerFile, Save, StateFile
 
-_NEWEST_WORDS = word_set("last latest current newest recent")
-_FIXED_WORDS = word_set("checkpoint ckpt snapshot model state train training resume")
 _UNKNOWN = Format("unknown", lambda reader, save: save)
 
 
@@ -65,23 +61,6 @@ def is_last_name(name: str) -> bool:
     """Whether it is a name that trainers keep for their newest save."""
     base = posixpath.basename(name).lower()
     return base.startswith(("last", "latest")) or base.removesuffix(".ckpt").endswith("last")
-
-
-def says_newest(name: str) -> bool:
-    """As `last.ckpt`, `checkpoint_last.pt` and `current` do."""
-    return is_fixed_name(name) and bool(_words_in(name) & _NEWEST_WORDS)
-
-
-def is_fixed_name(name: str) -> bool:
-    """Whether a trainer may keep its newest save under it, as under `snapshot.pt`."""
-    words = _words_in(name)
-    is_plain = words & _NEWEST_WORDS or (words and words <= _FIXED_WORDS)
-    is_numbered = _has_digit(re.sub(r"-v\d+", "", posixpath.basename(name).partition(".")[0]))
-    return bool(is_plain) and not is_numbered and "best" not in words
-
-
-def _words_in(name: str) -> set[str]:
-    return words_of(posixpath.basename(name).partition(".")[0])
 
 
 def is_needed_state_file(path: str) -> bool:

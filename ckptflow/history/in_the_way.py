@@ -1,12 +1,12 @@
 """Which saves a trainer must not find, if it is to go on from the chosen one. Pure."""
 
-import posixpath
 from collections.abc import Collection, Container, Sequence
 
 from ckptflow.formats.common.hints import is_plain_save_name
-from ckptflow.formats.rules import is_fixed_name, says_newest
+from ckptflow.formats.fixed_names import is_fixed_name, is_named_for, says_newest
 from ckptflow.history.latest import is_newer
 from ckptflow.history.parts import SaveParts, is_regular
+from ckptflow.history.selection import whole_save
 from ckptflow.history.times import progress_of
 from ckptflow.model.history import History
 from ckptflow.model.saves import FINAL_MODEL
@@ -30,8 +30,9 @@ def in_the_way(history: History, chosen: Group, in_sight: Container[str]) -> lis
     saves = [v for v in later if not _is_a_model(v) or v.save.series == first.save.series]
     steps = {row.save.step for row in saves} - {None}
     found = [v for v in later if v in saves or (v.save.step in steps and is_regular(v))]
-    last = fixed_name_for(history, chosen)
-    return found + [v for v in rows if v.name == last and v not in found and _lags(v, first)]
+    fixed = fixed_names(history, chosen)
+    others = (row for row in rows if row.name in fixed and row not in found)
+    return found + [row for row in others if _is_stale(row, fixed[row.name])]
 
 
 def _is_a_model(row: Version) -> bool:
@@ -75,6 +76,12 @@ def _is_later(row: Version, chosen: Version, own: Collection[Version], series: s
         ahead = _steps_ahead(row, chosen)
         if ahead > 0 or row.save.series != chosen.save.series:
             return ahead > 0 or (ahead == 0 and is_flawed)
+    if (
+        says_newest(chosen.name)
+        and says_newest(row.name)
+        and not is_named_for(row.name, chosen.name)
+    ):
+        return False  # another part of it: without that, a trainer might go on in silence
     is_recent = says_newest(row.name) or (row.saved_at or 0) > (chosen.saved_at or 0)
     is_rival = row.save.series != chosen.save.series or row.save.step is None
     return is_newer(row, chosen) or (is_flawed and is_recent and is_rival)
@@ -93,24 +100,36 @@ def _lags(row: Version, chosen: Version) -> bool:
     return _has_step_of_its_kind(row, chosen) and _steps_ahead(row, chosen) < 0
 
 
-def fixed_name_for(history: History, chosen: Group, moved: Container[str] = ()) -> str | None:
-    """A name such as `last.ckpt`, under which the trainer keeps a copy of each save like this.
+def fixed_names(history: History, chosen: Group, moved: Container[str] = ()) -> dict[str, Version]:
+    """Names such as `last.ckpt`, each with the part of `chosen` that the trainer keeps there too.
 
     One such as `model.pt` may be an old save on purpose, so it counts only if it was `moved`.
     """
-    first, save = chosen[0], chosen[0].save
-    if len(chosen) > 1 or not (save.resumable and _is_single(first)) or says_newest(first.name):
-        return None
-    copies = [
+    parts = [row for row in whole_save(history, chosen) if _is_single(row)]
+    fixed = [
         row
         for row in history.versions
         if says_newest(row.name) or (row.id in moved and is_fixed_name(row.name))
-        if row.job == first.job and row.save.resumable is not False and _is_single(row)
-        if (row.save.format, row.save.is_folder) == (save.format, save.is_folder)
-        if posixpath.dirname(row.name) == posixpath.dirname(first.name)
     ]
-    newest = max(copies, key=lambda row: row.saved_at or 0, default=None)
-    return newest and newest.name
+    names = {}
+    for row in sorted(fixed, key=lambda row: row.saved_at or 0):
+        originals = [part for part in parts if _may_hold(row, part)]
+        if len(originals) == 1 and not says_newest(originals[0].name):
+            names[originals[0].id] = row.name, originals[0]
+    return dict(names.values())
+
+
+def _may_hold(fixed: Version, part: Version) -> bool:
+    a, b = fixed.save, part.save
+    is_alike = (a.format, a.is_folder, a.rank) == (b.format, b.is_folder, b.rank)
+    is_as_full = a.resumable == b.resumable or (b.resumable and not fixed.sound)
+    return bool(is_alike and is_as_full and _is_single(fixed)) and is_named_for(a.name, b.name)
+
+
+def _is_stale(fixed: Version, part: Version) -> bool:
+    """Files and names may count epochs, or steps, one apart."""
+    are_steps = fixed.save.step_kind == "step" and part.save.step_kind != "epoch"
+    return are_steps and _lags(fixed, part) and _steps_ahead(fixed, part) < -1
 
 
 def _is_single(row: Version) -> bool:

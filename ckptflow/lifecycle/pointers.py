@@ -9,15 +9,14 @@ from ckptflow.archive.snapshots import fetch_state_files
 from ckptflow.errors import DamagedObjectError
 from ckptflow.formats.common.hints import without_ids
 from ckptflow.formats.common.names import parse_name
+from ckptflow.formats.fixed_names import is_fixed_name, says_newest
 from ckptflow.formats.pointer_text import redirected
 from ckptflow.formats.rules import (
-    is_fixed_name,
     is_format_pointer,
     is_last_name,
     is_needed_state_file,
     pointer_files,
     pointer_path,
-    says_newest,
 )
 from ckptflow.history.latest import is_newer
 from ckptflow.history.parts import SaveParts

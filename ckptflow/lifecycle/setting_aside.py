@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckptflow.errors import CkptflowError
-from ckptflow.history.in_the_way import coming_back, fixed_name_for, in_the_way
+from ckptflow.history.in_the_way import coming_back, fixed_names, in_the_way
 from ckptflow.history.selection import trainers_best, whole_save
 from ckptflow.history.times import last_activity
 from ckptflow.lifecycle.pointers import is_misled, links_to_turn, point_at
@@ -75,8 +75,10 @@ def has_changed(state: RunState, moves: Moves, wanted: Sequence[Version], top: P
 def carry_out(state: RunState, moves: Moves, chosen: Group, lock: FolderLock) -> None:
     scan, root = state.run.scan, lock.root
     try:
+        in_sight = state.in_sight
+        parts = {row.name for row in whole_save(state.history, chosen) if row.id in in_sight}
         for name, original in scan.copies.items():
-            if not chosen or original != chosen[0].name or chosen[0].id not in state.in_sight:
+            if original not in parts:
                 remove_copy(root, name)
         # Links and pointer files first: one that leads to nothing no longer shows what it is.
         leaving = {row.name for row in moves.out}
@@ -88,8 +90,9 @@ def carry_out(state: RunState, moves: Moves, chosen: Group, lock: FolderLock) ->
             keep_recognisable(root, row.save)
         for row in reversed(moves.out):
             links = [k for k, to in scan.links.items() if to == row.name and k not in heirs]
-            was_named = row.name in {pointer.target for pointer in scan.pointers}
-            kind: AsideKind = "cut" if row.save.problems else "named" if was_named else "kept"
+            pointers = [path for path, target in scan.pointers if target == row.name]
+            links += [] if chosen else pointers
+            kind: AsideKind = "cut" if row.save.problems else "named" if pointers else "kept"
             lock.check()
             in_place.set_aside(root, row.id, [*units(row.save), *links], kind)
         for pointer in () if chosen else scan.pointers:
@@ -105,18 +108,20 @@ def carry_out(state: RunState, moves: Moves, chosen: Group, lock: FolderLock) ->
     places = {each.version: each for each in scan.aside}
     for row in moves.back:
         lock.check()
-        in_place.bring_back(root, places[row.id])
+        in_place.bring_back(root, places[row.id], units(row.save))
     if moves.back:
         log.info(f"Brought back {some((row.name for row in moves.back), 5)}.")
 
 
-def fill_fixed_name(state: RunState, chosen: Group, moves: Moves, root: Path) -> None:
+def fill_fixed_names(state: RunState, chosen: Group, moves: Moves, root: Path) -> None:
     """A script that asks for `last.ckpt` and finds none starts from scratch."""
-    name = fixed_name_for(state.history, chosen, {*state.aside, *(v.id for v in moves.out)})
-    if name and not kind_at(state.run.scan.source, str(root / name)):
+    moved = {*state.aside, *(row.id for row in moves.out)}
+    for name, part in fixed_names(state.history, chosen, moved).items():
+        if kind_at(state.run.scan.source, str(root / name)):
+            continue
         try:
-            copy_save(root, chosen[0].name, name)
+            copy_save(root, part.name, name)
         except OSError as error:
-            log.warning(f"{name} could not be made a copy of {chosen[0].name}: {error.strerror}.")
+            log.warning(f"{name} could not be made a copy of {part.name}: {error.strerror}.")
         else:
-            log.info(f"{name} is now a copy of {chosen[0].name}.")
+            log.info(f"{name} is now a copy of {part.name}.")

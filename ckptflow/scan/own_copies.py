@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ckptflow.formats.rules import is_fixed_name
+from ckptflow.formats.fixed_names import is_fixed_name
 from ckptflow.model.saves import Save
 from ckptflow.scan.result import RunScan
 

@@ -24,6 +24,7 @@ from ckptflow.workdir.occupancy import JOB_MARK
 _SI_KERNEL = 0x80
 _SPREAD = 0.1  # seconds in which a signal to a whole job reaches all of its processes
 _LAST_WARNING = 3.0  # seconds between TERM and KILL, for a process that has had no signal
+_AT_WORK = 0.25  # of a core, which a forgotten TensorBoard does not use
 _UNKILLABLE = 10.0  # seconds after KILL; then it is stuck in the kernel
 
 
@@ -60,7 +61,9 @@ class Job:
         self._strangers = {each.identity for each in self._descendants(lambda _: True)}
         self._told: set[Identity] = set()  # to stop
         self._left_to_parents: dict[Process, int] = {}
-        self._deadline, self._has_waited = math.inf, False
+        self._deadline, self._idle_cpu = math.inf, 0.0
+        self.outlives_the_command = self.is_out_of_time = False
+        self.was_at_work = False  # when the time after a successful command was up
         self.survivors: list[Process] = []  # of KILL
         self._guard, self._witness = Guard(self._strangers), Witness()
         try:
@@ -92,14 +95,19 @@ class Job:
                 return None
             self.stop()  # what a crashed launcher leaves behind will not end by itself
         self._deadline = min(self._deadline, time.monotonic() + self._wait)
-        if status is not None and not self._has_waited:
-            self._has_waited = True
+        if status is not None and not self.outlives_the_command:
+            self.outlives_the_command = True
+            self._idle_cpu = sum(each.cpu for each in members) + _AT_WORK * self._wait
             left = human_duration(max(0, self._deadline - time.monotonic()))
             log.info(f"Waiting up to {left} for the rest of the job: {_named(members)}.")
         self._signal_the_orphaned(members)
-        if time.monotonic() >= self._deadline:
-            return self.kill()
         if time.monotonic() >= self._deadline - min(_LAST_WARNING, self._wait / 2):
+            if not self.is_out_of_time and status == 0 and not self._told:
+                log.warning(f"Stopping the rest of the job after --wait: {_named(members)}.")
+                self.was_at_work = sum(each.cpu for each in members) > self._idle_cpu
+            self.is_out_of_time = True
+            if time.monotonic() >= self._deadline:
+                return self.kill()
             self.stop()
         return None
 

@@ -35,6 +35,7 @@ Resume = Callable[[frozenset[str]], Restored]
 _WAKING = (signal.SIGCHLD, signal.SIGALRM)
 _AWAITED = (*JOB_SIGNALS, *_WAKING)
 _TICK = 0.25  # seconds
+_STILL_AT_WORK = "it was still at work in the background when --wait was over"
 _LAST_WATCHERS = 3  # that may die before the last save counts as not stored
 
 
@@ -70,7 +71,7 @@ class Supervisor:
         self._fallback = Fallback()
         self._earlier_saves: frozenset[str] = frozenset()  # marks
         self._bad: list[BadSave] = []  # of this start
-        self._unsaved = Stopwatch()
+        self._unsaved, self._saved_at = Stopwatch(), 0.0
 
     def run(self, arguments: Arguments) -> tuple[int, list[Failure]]:
         """The status is the command's, and negative for the signal that ended it."""
@@ -186,13 +187,20 @@ class Supervisor:
     def _see_through(self, job: Job) -> _End:
         self._read_news()
         self._bad, self._unsaved, fault = [], Stopwatch(), None
+        command_seen_at = time.monotonic()
         while True:
             self._keep_watching()
             if (status := job.status()) is not None:
                 # One that went to the whole job may have ended the command before it was read.
                 while signal.sigpending() & set(_AWAITED):
                     self._next_signal()
+                # The watcher may see the command's own last save a moment late.
+                has_saved = self._saved_at > command_seen_at + self._work.settings.timers.quiet
+                if not (status or self._stopped_by) and job.is_out_of_time:
+                    is_at_work = job.was_at_work or has_saved
+                    fault = fault or (_STILL_AT_WORK if is_at_work else None)
                 return _End(3, f"The job was stopped: {fault}.") if fault else _End(status)
+            command_seen_at = command_seen_at if job.outlives_the_command else time.monotonic()
             if not job.is_ending and (fault := self._reason_to_stop()):
                 log.warning(f"Stopping the job: {fault}.")
                 job.stop()
@@ -236,7 +244,7 @@ class Supervisor:
             watcher.has_ended()
             for news in watcher.news:
                 if isinstance(news, Saved):
-                    self._unsaved = Stopwatch()
+                    self._unsaved, self._saved_at = Stopwatch(), time.monotonic()
                     if search := self._search:  # its answer would be stale when it is next asked
                         search.stop(patience=0)
                         self._search = None

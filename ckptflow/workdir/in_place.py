@@ -7,7 +7,7 @@ deletes them all, else one that is set aside takes all along, and else all go ba
 import errno
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -64,10 +64,14 @@ def set_aside(root: Path, version_id: str, units: Sequence[str], kind: AsideKind
     sync_folder(root)
 
 
-def bring_back(root: Path, save: Aside) -> None:
+def bring_back(root: Path, save: Aside, own: Container[str]) -> None:
+    """Beside its `own` files it may have links and pointer files, which give way to newer ones."""
     for unit, path in save.places:
         require_within(root, unit)
-        move(root / path, (root / path).with_suffix(".aside"))
+        if unit not in own and os.path.lexists(root / unit):
+            move(root / path, free_place(root, "tracker") / unit)
+        else:
+            move(root / path, (root / path).with_suffix(".aside"))
     settle(root)
     sync_folder(root)
 

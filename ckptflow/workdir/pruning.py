@@ -48,18 +48,20 @@ def deleting(root: Path, row: Version, manifest: Manifest) -> Iterator[None]:
 
 @contextmanager
 def deleting_aside(root: Path, copies: Sequence[Aside], manifest: Manifest) -> Iterator[None]:
-    """The same for a save that `resume` has set aside. The links that led to it go with it."""
+    """The same for a save that `resume` has set aside. What pointed at it goes with it."""
+    own = units(manifest.version.save)
     for copy in copies:
         places = {unit: root / path for unit, path in copy.places}
-        own = [file.path for file, _ in manifest.files]
-        for unit in [unit for unit, path in places.items() if path.is_symlink()]:
-            if not any(f"{path}/".startswith(f"{unit}/") for path in own):
-                del places[unit]
+        places = {u: p for u, p in places.items() if u in own or not _is_a_pointer(p)}
         _require_archived(_entries_of(places), manifest, root)
     yield
     for copy in copies:
         in_place.condemn(root / copy.places[0][1])
         in_place.settle(root)
+
+
+def _is_a_pointer(path: Path) -> bool:
+    return path.is_symlink() or (path.is_file() and path.stat().st_size < 1 << 20)
 
 
 def _moved_aside(root: Path, save: Save, folder: Path) -> bool:

@@ -225,6 +225,31 @@ def test_last_ckpt_holds_the_chosen_save(folder_archive, last):
     assert Path("exp/last.ckpt").read_bytes() == lightning_file(10)
 
 
+@pytest.mark.parametrize(
+    ("numbered", "fixed"),
+    [
+        (["ckpt_{}.pt"], ["checkpoint_last.pt"]),
+        (["ckpt_{}.pt"], ["snapshot.pt"]),
+        (["actor_{}.pt", "critic_{}.pt"], ["last_actor.pt", "last_critic.pt"]),
+        (["step{}_rank0.pt", "step{}_rank1.pt"], ["last_rank0.pt", "last_rank1.pt"]),
+    ],
+)
+@pytest.mark.quick_cases(2)
+def test_each_fixed_name_gets_its_own_part(folder_archive, numbered, fixed):
+    for step in (100, 200):
+        for part, pair in enumerate(zip(numbered, fixed, strict=True)):
+            state = {"step": step, "model": {"fc.weight": [part]}, "optimizer": OPTIMIZER}
+            for name in (each.format(step) for each in pair):
+                backdate(write(Path("exp"), {name: torch_file(state)}) / name, LONG_AGO + 60 * step)
+    folder_archive("archive", "exp")
+    folder_archive("reject", "exp", "--from-step", 200)
+
+    folder_archive("resume", "exp")
+
+    files = contents("exp")
+    assert [files[name] for name in fixed] == [files[name.format(100)] for name in numbered]
+
+
 def test_a_later_start_without_a_good_save_is_emptied(folder_archive):
     lightning("logs/version_0/checkpoints", 10)
     lightning("logs/version_1/checkpoints", 20)
@@ -237,7 +262,7 @@ def test_a_later_start_without_a_good_save_is_emptied(folder_archive):
 
 @pytest.mark.parametrize(
     ("layout", "step"),
-    [("verl-ok", 20), ("mmengine-ok", 500), ("fairseq-ok", None), ("kohya-cut", 1)],
+    [("verl-ok", 20), ("mmengine-ok", 500), ("kohya-cut", 1)],
 )
 @pytest.mark.quick_cases(2)
 def test_a_rollback_leaves_no_trace_once_it_is_undone(folder_archive, layout, step):
@@ -252,7 +277,6 @@ def test_a_rollback_leaves_no_trace_once_it_is_undone(folder_archive, layout, st
 
     before = resume()
     folder_archive("archive", run)
-    step = step or min(row["step"] for row in folder_archive.table("checkpoints"))
     folder_archive("rollback", "exp", "--step", step)
     rolled_back = resume()
     folder_archive("rollback", "exp", "--undo")

@@ -150,6 +150,17 @@ def test_a_save_from_the_background_is_waited_for_and_other_processes_are_left(a
         os.kill(pid, signal.SIGKILL)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("rest", "status"), [("time.sleep(170)", 0), ("while time.sleep(0.5) or save(10): pass", 3)]
+)
+def test_a_job_that_is_cut_off_in_the_background_is_no_success(start, rest, status):
+    script = f"{shlex.join(job(rest))} &"
+    running = start(*PROGRAM, "exec", "out", "--wait", "12s", "--", "sh", "-c", script)
+
+    assert (running.process.wait(), "Stopping the rest" in running.output) == (status, True)
+
+
 @pytest.mark.parametrize("own_proc", sample([True, False], False))
 def test_as_pid_1_it_reaps_orphans_and_passes_signals_on(archive, start, own_proc):
     unshare = ["unshare", "--map-root-user", "--pid", "--fork", *["--mount-proc"] * own_proc]
