@@ -30,8 +30,8 @@ def choose_latest(
         if target := _target_of(rollback, groups, versions):
             return target
         if not rollback.versions:  # they may still name what was undone
-            highest = {v.name for v in versions if v.save.step == rollback.highest_step is not None}
-            pointers = highest.intersection(pointers)
+            step = next((row.save.step for row in newest_group(groups)), None)
+            pointers = {v.name for v in versions if v.save.step == step is not None} & {*pointers}
     pointed = [group for group in groups if any(version.name in pointers for version in group)]
     # A name means the version on disk, unless another folder has saved under it since.
     writers = {version.writer for version in newest_group(pointed)}
