@@ -78,7 +78,8 @@ def status_of(save: Save, quiet: float, settle: float) -> Status:
 
 def _with_archive(known: Rows, archive: ArchiveView) -> Rows:
     rows = dict(known)
-    unarchived = {row.name: row for row in rows.values() if not row.has_manifest}
+    coming = {row.id for row in archive.uncataloged}  # each is its own row's manifest
+    unarchived = {v.name: v for v in rows.values() if not v.has_manifest and v.id not in coming}
     for new in archive.uncataloged:
         row = rows.get(new.id)
         early = unarchived.get(new.name)

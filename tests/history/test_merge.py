@@ -102,3 +102,15 @@ def test_merging_again_changes_nothing_and_the_known_history_is_left_alone():
 
     assert repr(known) == before
     assert merge(history, archive(), disk(save(2)), NOW, SETTLE) == history
+
+
+def test_a_glimpse_that_was_archived_stays_when_its_name_is_saved_again():
+    first, second = (save(step, 990 + step, name="last.pt", series="last.pt") for step in (1, 2))
+    known = merged(disk(first._replace(problems=CUT)))
+
+    history = merge(known, archive(first, second), None, NOW, SETTLE)
+
+    assert [(row.save.step, row.saved_at) for row in history.versions] == [
+        (1, START + 991),
+        (2, START + 992),
+    ]
