@@ -189,6 +189,7 @@ def history_findings(known: History, history: History, disk: DiskView) -> Iterat
     given_up = {row.id for row in history.versions if row.diagnosis.given_up}
     earlier = {row.name: row for row in known.versions if row.sound}
     earlier = {name: row for name, row in earlier.items() if row.id not in given_up}
+    names_here = {save.name for _, save in disk.saves}
     reported = {f.name for f in known.findings if f.kind == "overwritten" and not f.acknowledged_at}
     for row in history.versions:
         was = before.get(row.id)
@@ -200,7 +201,8 @@ def history_findings(known: History, history: History, disk: DiskView) -> Iterat
             message = f"{row.name} was saved again; the earlier version {kept}"
             yield finding_on(row, "overwritten", message, "history")
         vanished = was and was.on_disk and not row.on_disk and was.place == disk.place
-        if vanished and row.sound and row.archived_at is None and row.id not in given_up:
+        is_gone = vanished and not (row.name in names_here and _is_meant_to_be_overwritten(row))
+        if is_gone and row.sound and row.archived_at is None and row.id not in given_up:
             message = f"{row.name} left the disk before it was archived"
             yield finding_on(row, "deleted_unarchived", message, "history")
 
