@@ -11,14 +11,14 @@ from typing import Any, TypeVar
 
 import botocore.session
 from botocore.config import Config
-from botocore.exceptions import ClientError
+from botocore.exceptions import ClientError, NoCredentialsError
 from botocore.loaders import create_loader
 from urllib3.exceptions import IncompleteRead
 
 from ckptflow.errors import StoreError, TransientStoreError
 from ckptflow.sources.objects import Access, Listed, Object, ReplacedError
 from ckptflow.sources.uris import uri_of
-from ckptflow.stores import stopping
+from ckptflow.stores import proven, stopping
 from ckptflow.stores.s3 import errors as s3_errors
 from ckptflow.stores.s3.route import MAX_CONNECTIONS
 
@@ -36,7 +36,8 @@ def _client(access: Access, process: int, variables: frozenset[tuple[str, str]])
     session.register_component("data_loader", _loader())
     # The variables are the archive's, so a source's own profile outranks them.
     profile = session.get_scoped_config() if access.profile else {}
-    session.get_credentials()
+    if session.get_credentials() is None:  # raised, so that the next call asks again
+        raise NoCredentialsError
     config = Config(
         signature_version="s3v4",
         connect_timeout=min(access.timeout, 5),
@@ -146,12 +147,14 @@ class S3Objects:
                 yield chunk
 
     def _call(self, operation: str, **parameters: Any) -> Any:
-        if self._boto is None:
+        if is_first := self._boto is None:
             variables = frozenset(each for each in os.environ.items() if each[0][:4] == "AWS_")
             self._boto = _client(self._access, os.getpid(), variables)
         payer = {"RequestPayer": "requester"} if self._access.requester_pays else {}
         reply = getattr(self._boto, operation)(Bucket=self._bucket, **parameters, **payer)
         self._attempts = _ATTEMPTS
+        if is_first:
+            proven.note_opened(self._bucket)
         return reply
 
     def _retrying(self, action: str, key: str, attempt: Callable[[], T]) -> T:
@@ -185,7 +188,9 @@ class S3Objects:
                 if own := _of_one_object(error, action, uri):
                     raise own from None
             # Not chained: botocore's messages hold the endpoint.
-            failure: Exception | None = s3_errors.from_credentials(action, uri, error)
+            worked = proven.was_opened(self._bucket)
+            failure: Exception | None
+            failure = s3_errors.from_credentials(action, uri, error, worked=worked)
             if failure is None and isinstance(error, s3_errors.FAILURES):
                 failure = s3_errors.from_exception(action, uri, error)
             if failure is None:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ckptflow.errors import UsageError
 from ckptflow.settings import S3Options, Settings
+from ckptflow.stores import proven  # noqa: F401 - its memory must exist before the first fork
 from ckptflow.stores.base import Store
 from ckptflow.stores.folder.store import FolderStore
 from ckptflow.stores.keys import is_key

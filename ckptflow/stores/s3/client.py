@@ -14,12 +14,14 @@ from urllib.parse import quote, urlencode
 import boto3
 import botocore.session
 from botocore.config import Config
+from botocore.credentials import RefreshableCredentials
+from botocore.exceptions import NoCredentialsError
 from botocore.loaders import Loader, create_loader
 from urllib3.exceptions import IncompleteRead
 
 from ckptflow.errors import StoreError, TransientStoreError
 from ckptflow.settings import S3Options
-from ckptflow.stores import stopping
+from ckptflow.stores import proven, stopping
 from ckptflow.stores.keys import SCRATCH
 from ckptflow.stores.s3 import errors as s3_errors
 from ckptflow.stores.s3.key_pace import KeyPace
@@ -65,6 +67,7 @@ class S3Client:
         self._session: botocore.session.Session
         self._boto_session: boto3.Session
         self._boto: Any = None
+        self._credentials: object = None
         self._contact_request: Any
         self._contact = SharedCall(self._make_contact)
         self._route: Route | None = None
@@ -162,12 +165,22 @@ class S3Client:
                 f"Cannot {action} {self.uri(key)!a}: S3 only takes names in UTF-8. Rename the file."
             ) from None
         except Exception as error:
-            # Not chained: botocore's messages hold the endpoint.
-            if denied := s3_errors.from_credentials(action, self.uri(key), error):
-                raise denied from None
-            if isinstance(error, s3_errors.FAILURES):
-                raise s3_errors.from_exception(action, self.uri(key), error) from None
-            raise
+            uri, worked = self.uri(key), proven.was_opened(self.bucket)
+            failure = s3_errors.from_credentials(action, uri, error, worked=worked) or (
+                s3_errors.from_exception(action, uri, error)
+                if isinstance(error, s3_errors.FAILURES)
+                else error
+            )
+            if worked and s3_errors.may_be_for_old_keys(failure) and self._is_overdue():
+                failure = s3_errors.credentials_outage(action, uri)
+            if failure is error:
+                raise
+            raise failure from None  # botocore's messages hold the endpoint
+
+    def _is_overdue(self) -> bool:
+        """While it cannot renew credentials, botocore goes on signing with the old ones."""
+        found = self._credentials
+        return isinstance(found, RefreshableCredentials) and found.refresh_needed(0)
 
     def _retrying(self, attempt: Callable[[], T], attempts: int) -> T:
         deadline = math.inf if self._answering else time.monotonic() + _CONTACT_SECONDS / 2
@@ -189,17 +202,18 @@ class S3Client:
     def _make_contact(self) -> Route:
         """The one call that fails in the same clear way for every fault of the set-up."""
         with self.explained("reach", ""):
-            if self._boto is None:
-                self._connect()
             self._answering = False
 
             def attempt() -> Any:
                 with self.explained("reach", ""):
+                    if self._boto is None:
+                        self._connect()
                     return self._boto.list_objects_v2(
                         Bucket=self.bucket, Prefix=self.prefix + SCRATCH, MaxKeys=100
                     )
 
             reply = self._retrying(attempt, ATTEMPTS)
+            proven.note_opened(self.bucket)
             self.first_listing = reply
             self.is_minio = "MinIO" in reply["ResponseMetadata"]["HTTPHeaders"].get("server", "")
             self._route = self._route or self._choose_route()
@@ -224,7 +238,10 @@ class S3Client:
         parsers = self._session.get_component("response_parser_factory")
         parsers.set_parser_defaults(timestamp_parser=str)
         self._boto_session = boto3.Session(botocore_session=self._session)
-        self._session.get_credentials()  # here, so that its errors are not taken for the URL's
+        # Here, so that its errors are not taken for the URL's, and the next attempt asks again.
+        self._credentials = self._session.get_credentials()
+        if self._credentials is None:
+            raise NoCredentialsError
         client = self._new_client(min(self._timeout, _CONTACT_SECONDS))
         if self.options.requester_pays:
             client.meta.events.register("before-call.s3", _pay)

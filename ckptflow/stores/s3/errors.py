@@ -121,18 +121,48 @@ def from_reply(action: str, uri: str, status: int, code: str, detail: str) -> St
     return RefusedError(f"{failure} the store refused ({said}). Check the {remedy}.", status, code)
 
 
-def from_credentials(action: str, uri: str, error: Exception) -> AccessDeniedError | None:
-    """botocore lets a helper's expired keys, bad output or absence through as builtin errors."""
+def from_credentials(action: str, uri: str, error: Exception, *, worked: bool) -> StoreError | None:
+    """None unless it is about getting credentials. If they `worked` before, that is an outage."""
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-    if isinstance(error, boto.BotoCoreError | boto.ClientError) or not any(
+    if not isinstance(error, _NO_CREDENTIALS) and not any(
         frame.f_globals.get("__name__") == "botocore.credentials" for frame in frames
     ):
         return None
+    if worked or _is_outage(error):
+        return credentials_outage(action, uri)
+    if isinstance(error, _NO_CREDENTIALS):
+        why = f" ({error})" if isinstance(error, boto.ProfileNotFound) else ""
+        return AccessDeniedError(
+            f"Cannot {action} {uri}: no usable credentials were found{why}. "
+            f"Set {_CREDENTIALS}, or log in again."
+        )
+    if isinstance(error, boto.BotoCoreError | boto.ClientError):
+        return None
+    # botocore lets a helper's expired keys, bad output or absence through as builtin errors.
     # Not its message, which may quote what the helper printed.
     how = "have expired" if "expired" in str(error) else f"cannot be had ({type(error).__name__})"
     return AccessDeniedError(
         f"Cannot {action} {uri}: the credentials {how}. "
         "Log in again, or check the profile's credential_process."
+    )
+
+
+def _is_outage(error: Exception) -> bool:
+    """botocore tells only in words why a container's service gave nothing."""
+    is_service = _caused_by(error, boto.MetadataRetrievalError)
+    return is_service and not re.search(r"response 4(?!08|29)", str(error))
+
+
+def may_be_for_old_keys(error: Exception) -> bool:
+    """The reply to a HEAD has no body to tell."""
+    is_unexplained = isinstance(error, RefusedError) and (error.status, error.code) == (400, "")
+    return is_unexplained or isinstance(error, AccessDeniedError)
+
+
+def credentials_outage(action: str, uri: str) -> TransientStoreError:
+    return TransientStoreError(
+        f"Cannot {action} {uri}: the credential service gives no valid credentials at present. "
+        "Run again later, or log in again."
     )
 
 
@@ -145,11 +175,6 @@ def from_exception(action: str, uri: str, error: Exception) -> CkptflowError:
     cause = getattr(error, "kwargs", {}).get("error")
     if isinstance(cause, CkptflowError):  # raised by the body while it was being sent
         return cause
-    if isinstance(error, _NO_CREDENTIALS):
-        why = f" ({error})" if isinstance(error, boto.ProfileNotFound) else ""
-        return AccessDeniedError(
-            f"{failure} no usable credentials were found{why}. Set {_CREDENTIALS}, or log in again."
-        )
     if _caused_by(error, ssl.SSLCertVerificationError):
         return StoreError(
             f"{failure} the endpoint's certificate is not trusted. "
