@@ -18,8 +18,8 @@ from ckptflow.archive.claims import (
 )
 from ckptflow.archive.intents import intended_versions
 from ckptflow.archive.layout import run_token
-from ckptflow.archive.ledger import STATE_FILES
-from ckptflow.archive.records import DAMAGED, SNAPSHOTS
+from ckptflow.archive.ledger import STATE_FILES, Ledger
+from ckptflow.archive.records import DAMAGED, MANIFESTS, SNAPSHOTS
 from ckptflow.archive.sharing import recount_inherited
 from ckptflow.archive.snapshots import archive_snapshot, is_archived
 from ckptflow.errors import (
@@ -30,6 +30,7 @@ from ckptflow.errors import (
     collecting,
     distinct_errors,
 )
+from ckptflow.history.exit_hook import unsafe_saves
 from ckptflow.lifecycle.backlog import (
     Relatives,
     backlog_of,
@@ -39,6 +40,7 @@ from ckptflow.lifecycle.backlog import (
     reading_of,
     uploads_of,
 )
+from ckptflow.lifecycle.catching import Caught, catching, say_lost, starved
 from ckptflow.lifecycle.commit import Committer
 from ckptflow.lifecycle.failures import with_outcome
 from ckptflow.lifecycle.lending import able_to_lend, lenders_for, shelf_of
@@ -49,7 +51,13 @@ from ckptflow.log import log
 from ckptflow.model.versions import Version
 from ckptflow.runs.loading import after_writing, load, refreshed
 from ckptflow.runs.reporting import report_folder
+from ckptflow.runs.resting import STEADY, Lookout, changed_at
+from ckptflow.runs.search import rescan
 from ckptflow.runs.state import Run, RunState
+from ckptflow.scan.result import RunScan
+from ckptflow.sources.held import CopiedFiles, is_copied
+from ckptflow.sources.locations import LOCAL
+from ckptflow.sources.room import reserve_for
 from ckptflow.stores.base import Lock
 from ckptflow.stores.locks import BusyError
 from ckptflow.text import some
@@ -75,6 +83,7 @@ def archive_run(
     """With `urgent` it waits for no other upload, and leaves that the saves which can wait.
 
     A watcher gives the versions of one `lane`. Only they are sent, each from files held open.
+    A newest save that is replaced during its upload is followed by the next, from a local copy.
     """
     stage = _Stage(state, urgent, lane)
     with collecting(stage.errors, state.run.name):
@@ -97,6 +106,8 @@ class _Stage:
         self.errors: list[CkptflowError] = []
         self._urgent, self._lane = urgent, lane
         self._settled: set[str] = set()  # stored, failed, or left to another process
+        self._lost: dict[str, tuple[Version, SourceChangedError]] = {}
+        self._copy: CopiedFiles | None = None
         self._has_backlog_lock = False
         self._has_described_folder = False
 
@@ -107,12 +118,19 @@ class _Stage:
             self._sweep()
             return
         is_damaged = self.state.ledger.has(DAMAGED, STATE_FILES)
+        newest = self._newest()
         if self._unsettled():
             with _backlog_lock(run, wait=not self._urgent) as self._has_backlog_lock:
                 self.state = refreshed(self.state)
                 if not self._urgent:  # first, since it may make room
                     self._sweep()
                 self._send_backlog()
+            self._has_backlog_lock = False
+        with collecting(self.errors, run.name):
+            self._follow(newest)
+        now = rescan(run.folder) if run.folder and self._lost else None
+        for row, error in self._lost.values():
+            say_lost(run.name, row.name, [row.save], error, now)
         # Nothing was uploaded.
         if not self._has_described_folder and _snapshot_is_due(self.state):
             with run.workspace.lock(run.name) as lock:
@@ -121,6 +139,56 @@ class _Stage:
         self._sweep()
         if not run.in_full_pass:
             tidy_after_uploading(self.state)
+
+    def _newest(self) -> list[Version]:
+        """The saves on a disk that this call must not let slip."""
+        state, lane = self.state, self._lane
+        if not (state.run.folder and state.run.scan.source is LOCAL):
+            return []
+        if lane is not None and not self._urgent:
+            return []
+        rows = unsafe_saves(state.history.versions, state.here)
+        return [row for row in rows if lane is None or row.id in lane]
+
+    def _follow(self, rows: list[Version]) -> None:
+        """While the newest saves are replaced before they are stored, it sends the next ones."""
+        run, lacks_room = self.state.run, False
+        for left in reversed(range(_TRIES + 1)):
+            ledger, here = self.state.ledger, self.state.here
+            rows = [row for row in rows if not ledger.has(MANIFESTS, row.id)]
+            lost = [row.save for row in rows if row.id in self._lost or row.id not in here]
+            if lost and lacks_room:
+                raise starved(run.name)
+            # One that is written again and again may never be whole when a watcher looks.
+            is_idle = self._lane is not None and not self.stored
+            saves = lost or [row.save for row in rows if row.status == "writing" and is_idle]
+            if self.errors or not (saves and left and run.folder):
+                return
+            lookout = Lookout(partial(rescan, run.folder), saves, run.settings.timers.quiet)
+            with_copy = bool(lost or self.state.failure)
+            # Before the look, so that a newer save which another process stores is noticed.
+            ledger = run.open_ledger()
+            with catching(run, lookout, with_copy=with_copy) as caught:
+                if caught is None:
+                    return
+                rows, lacks_room = self._adopt(caught, ledger), with_copy and not caught.copy
+                self._send_backlog()
+
+    def _adopt(self, caught: Caught, ledger: Ledger) -> list[Version]:
+        """Loads the run as it was caught. Returns the rows of those saves."""
+        run = replace(self.state.run, scanned_at=self.state.run.workspace.now())
+        state = load(_with_scan(run, caught.scan), ledger, self.state.verdicts)
+        self.state = replace(
+            state, run=_with_scan(state.run, replace(state.run.scan, source=LOCAL))
+        )
+        files, here = {save.files for save in caught.saves}, state.here
+        rows = [row for row in state.history.versions if row.id in here and row.save.files in files]
+        for row in rows:  # a version that was never stored keeps its id when it is overwritten
+            self._settled.discard(row.id)
+            self._lost.pop(row.id, None)
+        self._copy = caught.copy
+        self._lane = None if self._lane is None else {row.id for row in rows}
+        return rows
 
     def _sweep(self) -> None:
         resuming = {row.id for row in backlog_of(self.state)}
@@ -239,13 +307,19 @@ class _Stage:
         run, total = self.state.run, sum(row.size or 0 for row in backlog)
         store, options = run.workspace.archive, run.workspace.transfer
         committer = Committer(self.state, claim, self._describe_folder)
-        rotating = [row for row in backlog if self._lane and row.id not in self.state.aside]
-        held = {row.id: held_files(run, row) for row in rotating}
+        copied = {row.id: self._copy for row in backlog if is_copied(self._copy, row.save.files)}
+        fixed, reserve = {*copied, *self.state.aside}, reserve_for(run.scan.saves)
+        rotating = [row for row in backlog if self._lane and row.id not in fixed]
+        held = {row.id: held_files(run, row, reserve) for row in rotating}
+        kept = {**copied, **held}
+        if rotating and self._urgent:  # a watcher also comes for saves that were never steady
+            age = time.time() - changed_at(run.scan, (f for v in rotating for f in v.save.files))
+            time.sleep(STEADY - age if 0 <= age < STEADY else 0)
         try:
             with run.workspace.meter(f"archive {run.name}", total) as progress:
                 for rows in in_rounds(backlog):
                     state, relatives = committer.state, Relatives(committer.state)
-                    sources = [held.get(row.id) or self.state.source_of(row) for row in rows]
+                    sources = [kept.get(row.id) or self.state.source_of(row) for row in rows]
                     readings = list(map(partial(reading_of, run), rows, sources))
                     batches = [
                         uploads_of(
@@ -275,7 +349,7 @@ class _Stage:
     def _fail(self, row: Version, error: CkptflowError) -> None:
         self._settled.add(row.id)
         if isinstance(error, SourceChangedError):
-            log.warning(f"{self.state.run.name}: {row.name} was not archived: {error}")
+            self._lost[row.id] = row, error
         else:
             self.errors.append(error)
 
@@ -294,6 +368,11 @@ def _backlog_lock(run: Run, *, wait: bool) -> Iterator[bool]:
         else:
             is_held = True
         yield is_held
+
+
+def _with_scan(run: Run, scan: RunScan) -> Run:
+    assert run.folder
+    return replace(run, folder=replace(run.folder, scan=scan))
 
 
 def _with_values(row: Version, reading: Reading | None) -> Version:

@@ -85,9 +85,11 @@ def object_key(run: Run, row: Version, file: FileEntry) -> str:
     return data_prefix(run.home, row.name, row.id) + file.path
 
 
-def held_files(run: Run, row: Version) -> HeldFiles | None:
+def held_files(run: Run, row: Version, reserve: int) -> HeldFiles | None:
+    """The backlog is the first to let go."""
     files = {run.scan.locate(file.path): file for file in row.save.files}
-    return HeldFiles(files) if run.scan.source is LOCAL else None
+    patient = run.workspace.must_give_way is None
+    return HeldFiles(files, reserve, patient=patient) if run.scan.source is LOCAL else None
 
 
 def reading_of(run: Run, row: Version, source: FileSource) -> Reading | None:

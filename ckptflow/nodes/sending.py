@@ -15,19 +15,22 @@ from ckptflow.archive.snapshots import archive_snapshot, is_archived, take_snaps
 from ckptflow.errors import CkptflowError, SourceChangedError, collecting
 from ckptflow.formats.sharing import is_private
 from ckptflow.history.folders import newest_arrival
+from ckptflow.lifecycle.catching import catching, say_lost, starved
 from ckptflow.lifecycle.failures import note_parts
 from ckptflow.lifecycle.lending import able_to_lend, lenders_for, shelf_of
 from ckptflow.lifecycle.run_files import archive_run_files
-from ckptflow.log import log
 from ckptflow.model.saves import FINAL_MODEL, FileEntry, Save
 from ckptflow.nodes.assembling import assemble
 from ckptflow.nodes.matching import Written, nearest, steady_offset, tolerance
-from ckptflow.nodes.member import Member, note_outage
+from ckptflow.nodes.member import Member, folder_of_a_host, note_outage
 from ckptflow.nodes.shares import Share, is_settling, obstacle, usual_interval
 from ckptflow.runs.loading import load
 from ckptflow.runs.renames import finish_renames
+from ckptflow.runs.resting import Lookout
+from ckptflow.scan.result import RunScan
 from ckptflow.sources.base import FileSource
-from ckptflow.sources.held import HeldFiles
+from ckptflow.sources.held import HeldFiles, is_copied
+from ckptflow.sources.room import reserve_for
 from ckptflow.transfer.hashing import content_of, holds_block, matches, spans
 from ckptflow.transfer.objects import Packing, Upload
 from ckptflow.transfer.upload import upload
@@ -57,10 +60,32 @@ def send_shares(member: Member, wanted: Callable[[bool], bool] = lambda is_newes
         sender = _Sender(member, result)
         with collecting(result.errors, member.run.name):
             sender.carry_out(wanted)
+            if sender.lost and not result.errors:
+                _send_the_next(member, sender.lost, result)
         note_parts(member.run, member.node, result.unsent, result.errors, sender.earlier_failure)
     if result.errors and not (result.unsent or result.stored):
         note_outage(member.run.workspace, result.run, member.node, member.folder, result.errors[0])
     return result
+
+
+def _send_the_next(member: Member, lost: Share, result: Sent) -> None:
+    """The hosts lose a save at the same moment, and so they catch the same one after it."""
+    quiet = member.run.settings.timers.quiet
+    lookout = Lookout(partial(_scan_again, member), lost.saves, quiet, of_a_node=True)
+    with catching(member.run, lookout, with_copy=True) as caught:
+        if caught:
+            result.unsent.clear()
+            result.may_settle = False
+            sender = _Sender(
+                replace(member, folder=replace(member.folder, scan=caught.scan)), result
+            )
+            sender.carry_out(lambda is_newest: is_newest)
+            if sender.lost:
+                raise starved(result.run)
+
+
+def _scan_again(member: Member) -> RunScan:
+    return folder_of_a_host(member.run.settings, member.folder.scan.root).scan
 
 
 class _Sender:
@@ -72,6 +97,7 @@ class _Sender:
         self._slots = self._parts.slots()
         self._state = load(member.run)
         self.earlier_failure = self._state.failure
+        self.lost: Share | None = None  # the newest, if it changed during its upload
         self._host, self._start = member.host(), self._parts.last_start()
         recent = [v.saved_at for v in self._state.history.versions[-8:] if v.saved_at]
         own = [share.saved_at for share in member.shares]
@@ -218,7 +244,8 @@ class _Sender:
             if reason is None:
                 self._send(share, before)
         except SourceChangedError as error:
-            log.warning(f"{result.run}: {share.unit} was not archived: {error}")
+            say_lost(result.run, share.unit, share.saves, error, _scan_again(self._member))
+            self.lost = share if share.unit == result.newest else self.lost
             reason = "it changed during the upload"
         if reason is None:
             del result.unsent[share.unit]
@@ -350,7 +377,11 @@ class _Sender:
             shelf = shelf_of(ledger, lenders)
         with ExitStack() as stack:
             files = {scan.locate(file.path): file for file in share.files}
-            source = stack.enter_context(closing(HeldFiles(files)))
+            source = scan.source
+            if not is_copied(source, share.files):
+                patient = self._workspace.must_give_way is None
+                held = HeldFiles(files, reserve_for(scan.saves), patient=patient)
+                source = stack.enter_context(closing(held))
             headers = {save.name: Headers(source, scan.root, save) for save in share.saves}
             for save, file in ((each, file) for each in share.saves for file in each.files):
                 path, digest = self._path_for(slot, save, file, source)

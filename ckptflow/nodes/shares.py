@@ -18,6 +18,7 @@ from ckptflow.model.saves import FINAL_MODEL, OWN_PREFIX, FileEntry, Save
 from ckptflow.scan.inspection import inspect
 from ckptflow.scan.result import RunScan
 from ckptflow.sources.base import status_at
+from ckptflow.sources.held import is_copied
 from ckptflow.workdir.moving import units
 from ckptflow.workdir.writers import open_for_writing, stamps_of
 
@@ -153,6 +154,8 @@ def obstacle(scan: RunScan, share: Share, settle: float) -> str | None:
             return "; ".join(damage)
         if not save.checkable and quiet_for(save, now, now) < settle:
             return "it changed too recently"
+    if is_copied(scan.source, share.files):
+        return None
     paths = [unit for save in share.saves for unit in units(save)]
     return open_for_writing(stamps_of(Path(scan.root), paths))
 

@@ -27,6 +27,10 @@ _LOCAL_FILE_SYSTEMS = {
     0x2011BAB0: "exfat",
     0x7366746E: "ntfs3",
 }
+_MEMORY_FILES = {  # by the controller's name, which version 2 leaves out
+    "": ("memory.max", "memory.current"),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes"),
+}
 _AT_EMPTY_PATH = 0x1000
 _STATX_BTIME = 0x800
 _BTIME_OFFSET = 80
@@ -51,10 +55,35 @@ def _call(name: str, *arguments: object) -> bytes | None:
     return None
 
 
+def _local_kind(descriptor: int) -> str | None:
+    found = _call("fstatfs", descriptor)
+    return _LOCAL_FILE_SYSTEMS.get(struct.unpack_from("I", found)[0]) if found else None
+
+
 def is_local(descriptor: int) -> bool:
     """Whether it is certain that the file system is this host's own."""
-    found = _call("fstatfs", descriptor)
-    return found is not None and struct.unpack_from("I", found)[0] in _LOCAL_FILE_SYSTEMS
+    return _local_kind(descriptor) is not None
+
+
+def is_in_memory(descriptor: int) -> bool:
+    return _local_kind(descriptor) in ("tmpfs", "ramfs")
+
+
+def spare_memory() -> int | None:
+    """The bytes that the machine has, or fewer if a control group of this process is limited."""
+    spare = []
+    with suppress(OSError, ValueError, IndexError):
+        available = Path("/proc/meminfo").read_text().partition("MemAvailable:")[2]
+        spare.append(1024 * int(available.split()[0]))
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controller, path = line.split(":", 2)
+            group = Path(path.lstrip("/"))
+            for each in (group, *group.parents) if controller in _MEMORY_FILES else ():
+                folder = Path("/sys/fs/cgroup", controller, each)
+                with suppress(OSError, ValueError):  # no limit
+                    limit, used = (int((folder / n).read_text()) for n in _MEMORY_FILES[controller])
+                    spare.append(limit - used)
+    return min(spare, default=None)
 
 
 def birth_ns(descriptor: int) -> int | None:

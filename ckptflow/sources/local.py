@@ -12,6 +12,7 @@ from ckptflow.sources import kernel
 from ckptflow.sources.base import Kind, Listing, Locations, NotAFileError, Status
 
 _KINDS: dict[int, Kind] = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
+_READ_AT_ONCE = 1 << 20
 
 
 def _kind_of(entry: os.DirEntry[str]) -> Kind:
@@ -35,17 +36,12 @@ def _folder_id(descriptor: int) -> FolderId:
     return FolderId(key, machine, any(marks), marks[0] / 1e9 if marks[0] else None)
 
 
-def read_open_range(descriptor: int, start: int, size: int, chunk_size: int) -> Iterator[bytes]:
-    """It closes the descriptor."""
+def _read_and_close(descriptor: int, start: int, size: int) -> bytes:
     try:
-        for offset in range(start, start + size, chunk_size):
-            wanted, chunk = min(chunk_size, start + size - offset), b""
-            while len(chunk) < wanted:
-                if not (more := os.pread(descriptor, wanted - len(chunk), offset + len(chunk))):
-                    yield from [chunk] if chunk else ()
-                    return
-                chunk += more
-            yield chunk
+        data = b""
+        while len(data) < size and (more := os.pread(descriptor, size - len(data), start)):
+            data, start = data + more, start + len(more)
+        return data
     finally:
         os.close(descriptor)
 
@@ -66,8 +62,21 @@ class LocalSource:
         return open(location, "rb", opener=_open_at_once)
 
     def read_range(self, location: str, start: int, size: int, chunk_size: int) -> Iterator[bytes]:
-        descriptor = os.open(location, os.O_RDONLY | os.O_NONBLOCK)
-        yield from read_open_range(descriptor, start, size, chunk_size)
+        """The file is never open while the caller has a chunk, which it may take long to send.
+
+        If the trainer deleted it then, its space would stay taken, and NFS would leave a stand-in
+        on which the deletion of its folder fails.
+        """
+        step, end = chunk_size * max(1, _READ_AT_ONCE // chunk_size), start + size
+        for offset in range(start, end, step):
+            wanted = min(step, end - offset)
+            data = _read_and_close(self._descriptor(location), offset, wanted)
+            yield from (data[at : at + chunk_size] for at in range(0, len(data), chunk_size))
+            if len(data) < wanted:
+                return
+
+    def _descriptor(self, location: str) -> int:
+        return os.open(location, os.O_RDONLY | os.O_NONBLOCK)
 
     def resolve(self, location: str) -> str:
         return os.path.realpath(location)

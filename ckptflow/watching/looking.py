@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 from ckptflow.errors import CkptflowError, StoreError, collecting
-from ckptflow.history.times import last_activity, quiet_for
+from ckptflow.history.times import last_activity, quiet_for, size_of
 from ckptflow.log import log
 from ckptflow.model.saves import Save
 from ckptflow.nodes.member import folder_of_a_host
+from ckptflow.runs.resting import STEADY
 from ckptflow.runs.search import RunFolder, SearchResult, distinct_folders, search
 from ckptflow.scan.inspection import inspect
 from ckptflow.scan.result import RunScan
@@ -21,7 +22,7 @@ from ckptflow.sources.base import status_at
 from ckptflow.sources.locations import LOCAL
 from ckptflow.sources.uris import is_uri
 
-INTERVAL = 0.3  # seconds between two glances, and for which a save must stay unchanged
+INTERVAL = STEADY  # seconds between two glances
 _SCAN_INTERVAL = 2.0
 _BUCKET_INTERVAL = 5.0  # between two listings, each of which is billed
 # An idle watcher spends at most this share of its time on glances, and again on scans.
@@ -47,6 +48,8 @@ class _Seen:
     reported: dict[str, int] = field(default_factory=dict)
     settling: dict[str, float] = field(default_factory=dict)  # when each will have settled
     settles_at: float = math.inf  # for the run as a whole
+    # By series: since when no new save of it has been steady, and the size of its newest.
+    unsteady: dict[str, tuple[float, int]] = field(default_factory=dict)
     side_files: int = 0
     side_files_at: float = -math.inf
 
@@ -155,6 +158,10 @@ class Looker:
             for name in reversed([*seen.reported.keys() - stamps.keys(), *stamps])
             if seen.last.get(name) == stamps.get(name) != seen.reported.get(name)
         ]
+        stirring = [save for name, save in saves.items() if stamps[name] != seen.last.get(name)]
+        rested = {saves[name].series for name in steady if name in saves}
+        if _is_restless(folder, seen, stirring, rested):
+            sight.ripe.add(scan.origin)
         seen.last = stamps
         for name in steady:
             seen.settling.pop(name, None)
@@ -190,6 +197,19 @@ class Looker:
             if seen.settles_at <= now:
                 seen.settles_at = math.inf
                 sight.changed.add(origin)
+
+
+def _is_restless(folder: RunFolder, seen: _Seen, stirring: list[Save], rested: set[str]) -> bool:
+    """Whether saves follow each other too closely for one to be seen twice."""
+    now, is_restless = time.monotonic(), False
+    seen.unsteady = {series: each for series, each in seen.unsteady.items() if series not in rested}
+    for save in {each.series: each for each in sorted(stirring, key=last_activity)}.values():
+        since, size = seen.unsteady.get(save.series, (now, 0))
+        seen.unsteady[save.series] = since, size_of(save)
+        # One save that takes long is not whole meanwhile, and only grows.
+        if now - since >= folder.settings.timers.quiet and not (is_restless or save.staging):
+            is_restless = size_of(save) < size or not _time_to_settle(folder, save, True, False)
+    return is_restless
 
 
 def _time_to_settle(folder: RunFolder, save: Save, look_inside: bool, is_a_share: bool) -> float:
