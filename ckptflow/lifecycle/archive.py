@@ -48,14 +48,15 @@ from ckptflow.lifecycle.run_files import archive_run_files
 from ckptflow.lifecycle.sweep import sweep
 from ckptflow.lifecycle.tidying import tidy_after_uploading
 from ckptflow.log import log
+from ckptflow.model.saves import FileEntry, Save
 from ckptflow.model.versions import Version
 from ckptflow.runs.loading import after_writing, load, refreshed
 from ckptflow.runs.reporting import report_folder
-from ckptflow.runs.resting import STEADY, Lookout, changed_at
+from ckptflow.runs.resting import Lookout, unsteady_among
 from ckptflow.runs.search import rescan
 from ckptflow.runs.state import Run, RunState
 from ckptflow.scan.result import RunScan
-from ckptflow.sources.held import CopiedFiles, is_copied
+from ckptflow.sources.held import CopiedFiles
 from ckptflow.sources.locations import LOCAL
 from ckptflow.sources.room import reserve_for
 from ckptflow.stores.base import Lock
@@ -108,6 +109,7 @@ class _Stage:
         self._settled: set[str] = set()  # stored, failed, or left to another process
         self._lost: dict[str, tuple[Version, SourceChangedError]] = {}
         self._copy: CopiedFiles | None = None
+        self._caught: dict[tuple[FileEntry, ...], Save] = {}  # the saves in the copy
         self._has_backlog_lock = False
         self._has_described_folder = False
 
@@ -187,6 +189,7 @@ class _Stage:
             self._settled.discard(row.id)
             self._lost.pop(row.id, None)
         self._copy = caught.copy
+        self._caught = {row.save.files: row.save for row in rows if caught.copy}
         self._lane = None if self._lane is None else {row.id for row in rows}
         return rows
 
@@ -288,8 +291,24 @@ class _Stage:
             if claim.record.borrowing:
                 lenders = able_to_lend(claim.ledger, [v for v in lenders if v not in going])
                 shelf = shelf_of(claim.ledger, lenders, interrupted & {row.id for row in rows})
-            self._upload(rows, claim, interrupted, shelf)
+            self._upload(self._vouched_for(rows), claim, interrupted, shelf)
         return all(row.id in self._settled or _obstacle(earlier, row) for row in wanted)
+
+    def _vouched_for(self, rows: list[Version]) -> list[Version]:
+        """A watcher also comes for saves that were never steady, and may see a part of one."""
+        run, caught, aside = self.state.run, self._caught, self.state.aside
+        others = [v.save for v in rows if v.save.files not in caught and v.id not in aside]
+        unsteady = []
+        if self._lane and run.folder and run.scan.source is LOCAL:
+            unsteady = unsteady_among(run.folder, others, run.scanned_at)
+        for row in (row for row in rows if row.save in unsteady):
+            self._fail(row, SourceChangedError("it changed as its upload began."))
+        # A copy was inspected itself. A later load may have looked into the next save instead.
+        return [
+            row._replace(save=caught.get(row.save.files, row.save))
+            for row in rows
+            if row.save not in unsteady
+        ]
 
     def _interrupted(self, earlier: list[Claim], rivals: list[Claim]) -> set[str]:
         """Versions whose parts may be taken over, since nobody seems to be at work on them."""
@@ -307,14 +326,11 @@ class _Stage:
         run, total = self.state.run, sum(row.size or 0 for row in backlog)
         store, options = run.workspace.archive, run.workspace.transfer
         committer = Committer(self.state, claim, self._describe_folder)
-        copied = {row.id: self._copy for row in backlog if is_copied(self._copy, row.save.files)}
+        copied = {row.id: self._copy for row in backlog if row.save.files in self._caught}
         fixed, reserve = {*copied, *self.state.aside}, reserve_for(run.scan.saves)
         rotating = [row for row in backlog if self._lane and row.id not in fixed]
         held = {row.id: held_files(run, row, reserve) for row in rotating}
         kept = {**copied, **held}
-        if rotating and self._urgent:  # a watcher also comes for saves that were never steady
-            age = time.time() - changed_at(run.scan, (f for v in rotating for f in v.save.files))
-            time.sleep(STEADY - age if 0 <= age < STEADY else 0)
         try:
             with run.workspace.meter(f"archive {run.name}", total) as progress:
                 for rows in in_rounds(backlog):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ckptflow.history.times import last_activity, size_of, writing_time
 from ckptflow.model.saves import FileEntry, Save
+from ckptflow.runs.search import RunFolder, rescan
 from ckptflow.scan.inspection import inspect
 from ckptflow.scan.result import RunScan
 from ckptflow.workdir.writers import open_for_writing, stamps_of
@@ -23,6 +24,17 @@ _Key = tuple[str, str]  # a series, and a file's path within each of its saves
 
 def changed_at(scan: RunScan, files: Iterable[FileEntry]) -> float:
     return max((scan.source.changed_at(file.token) or 0 for file in files), default=0)
+
+
+def unsteady_among(folder: RunFolder, saves: Sequence[Save], scanned_at: float) -> list[Save]:
+    """Those that were new when they were scanned, and do not stay as they were for a moment."""
+    new = [save for save in saves if scanned_at - changed_at(folder.scan, save.files) < STEADY]
+    if not new:
+        return []
+    age = time.time() - max(changed_at(folder.scan, save.files) for save in new)
+    time.sleep(min(max(STEADY - age, 0), STEADY))
+    steady = {save.files for save in scan.saves} if (scan := rescan(folder)) else set()
+    return [save for save in new if save.files not in steady]
 
 
 class Lookout:
