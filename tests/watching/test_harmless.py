@@ -110,7 +110,6 @@ def stop(running):
         (2.5, 1, []),
         pytest.param(1.5, 0, [], marks=slow),  # it deletes a save before it writes the next
         pytest.param(3.5, 2, ["--compress"], marks=slow),
-        pytest.param(2.5, 1, ["--name", "exp", "--node", "0/1"], marks=slow),
     ],
 )
 def test_held_files_are_let_go_before_the_disk_is_full(disk, start, saves, keep, flags):
@@ -163,23 +162,44 @@ def test_saves_get_through_a_tight_disk(disk, start, archive, monkeypatch, has_a
 
 @slow
 @pytest.mark.parametrize(
-    ("call", "flags"),
+    "call",
     [
-        (f"rotate('disk/out', {4 * MB}, keep=1, every=0.8)", []),
-        (f"rotate('disk/out', {4 * MB}, keep=1, every=0.8)", ["--name", "exp", "--node", "0/1"]),
-        (f"overwrite(['disk/out/last.pt'], {4 * MB}, every=0.8, replace=True)", []),
-        (f"overwrite(['disk/out/last.pt'], {5 * MB}, every=0.1)", []),
+        f"rotate('disk/out', {4 * MB}, keep=1, every=0.8)",
+        f"overwrite(['disk/out/last.pt'], {4 * MB}, every=0.8, replace=True)",
+        f"overwrite(['disk/out/last.pt'], {5 * MB}, every=0.1)",
     ],
 )
-def test_it_is_an_error_if_none_can_get_through(disk, start, receiver, call, flags):
+def test_it_is_an_error_if_none_can_get_through(disk, start, receiver, call):
     disk(10 * MB)
-    line = ["exec", "disk/out", "--max-bandwidth", "500kB/s", *flags, "--", *trainer(call)]
+    line = ["exec", "disk/out", "--max-bandwidth", "500kB/s", "--", *trainer(call)]
     running = start(*PROGRAM, *line, CKPTFLOW_WEBHOOK=receiver.url)
 
     eventually(lambda: "upload_failed" in receiver.kinds or "Error" in running.output, "the alarm")
 
     stop(running)
     assert "no room for a copy" in running.output
+
+
+@slow
+@pytest.mark.parametrize(
+    ("call", "has_room"),
+    [
+        (f"rotate('disk/out', {4 * MB}, keep=1, every=0.8)", False),
+        (f"rotate('disk/out', {4 * MB}, keep=1, every=0.8)", True),
+        (f"overwrite_folder('disk/out/last', {2 * MB}, 0.8, pause=0, anew=False)", True),
+    ],
+)
+def test_one_of_several_hosts_does_the_same(disk, start, monkeypatch, call, has_room):
+    disk(10 * MB)
+    if has_room:
+        monkeypatch.delenv("TMPDIR")
+    flags = ["--name", "exp", "--node", "0/2", "--max-bandwidth", "1MB/s"]
+    watcher, running = start(*PROGRAM, "watch", "disk/out", *flags), start(*trainer(call))
+
+    said = "exp: archived" if has_room else "no room for a copy"
+    eventually(lambda: said in watcher.output, said)
+
+    stop(running)
 
 
 # A shared file system
@@ -190,7 +210,7 @@ def test_it_is_an_error_if_none_can_get_through(disk, start, receiver, call, fla
     [
         ["watch"],
         pytest.param(["watch", "--compress"], marks=slow),
-        pytest.param(["watch", "--name", "exp", "--node", "0/1"], marks=slow),
+        pytest.param(["watch", "--name", "exp", "--node", "0/2"], marks=slow),
         pytest.param(["archive"], marks=slow),
         pytest.param(["run", "--direct"], marks=slow),
     ],
@@ -367,7 +387,7 @@ def test_saves_that_are_overwritten_get_through_whole(archive, start, paths, how
 
 @slow
 @pytest.mark.parametrize("anew", [False, True])
-@pytest.mark.parametrize("flags", [[], ["--compress"], ["--name", "out", "--node", "0/1"]])
+@pytest.mark.parametrize("flags", [[], ["--compress"]])
 def test_a_folder_that_is_overwritten_gets_through_whole(archive, start, anew, flags):
     script = trainer(f"overwrite_folder('out/last', {2 * MB}, 0.25, pause=0.04, anew={anew})")
     running = start(*PROGRAM, "exec", "out", "--max-bandwidth", "1MB/s", *flags, "--", *script)
