@@ -130,7 +130,8 @@ class _Stage:
             self._has_backlog_lock = False
         with collecting(self.errors, run.name):
             self._follow(newest)
-        now = rescan(run.folder) if run.folder and self._lost else None
+        # A save in a bucket is not followed by the next, so its loss stays a warning.
+        now = rescan(run.folder) if self._lost and run.folder and run.scan.source is LOCAL else None
         for row, error in self._lost.values():
             say_lost(run.name, row.name, [row.save], error, now)
         # Nothing was uploaded.
