@@ -1,33 +1,37 @@
 """A real two-process FSDP job loses a host between a save and its upload."""
 
 import itertools
+import json
 import shutil
 import signal
 from pathlib import Path
 
 import pytest
 
-from tests.flows.conftest import start  # noqa: F401
 from tests.flows.support import eventually
 from tests.nodes.support import Cluster
 from tests.support import PROGRAM, Archive
-from tests.trainers.test_exec import TRAIN, result_of
+from tests.trainers.support import ON_THIS_MACHINE, PYTHON, SCRIPTS
 
 pytestmark = pytest.mark.trainers
 
-SCRIPT = [TRAIN[0], Path(__file__).with_name("train_on_hosts.py")]
+SCRIPT = [PYTHON, SCRIPTS / "train_on_hosts.py"]
+
+
+def result_of(job):
+    assert job.process.wait() == 0, job.output
+    return json.loads(job.output.rpartition("\nresult ")[2].partition("\n")[0])
 
 
 @pytest.mark.parametrize("mode", ["collectives", "no-collectives", "per-rank"])
-def test_both_hosts_go_on_from_the_last_whole_save(minio_location, start, tmp_path, mode):  # noqa: F811
+def test_both_hosts_go_on_from_the_last_whole_save(minio_location, start, tmp_path, mode):
     cluster, starts = Cluster(Archive(minio_location)), itertools.count()
 
     def launch(line_of, **of_node_1):
-        common = {
+        common = ON_THIS_MACHINE | {
             "RENDEZVOUS": f"file://{tmp_path}/start-{next(starts)}",
-            "GLOO_SOCKET_IFNAME": "lo",
+            "GO": str(tmp_path / "go"),
         }
-        common |= {"OMP_NUM_THREADS": "1", "GO": str(tmp_path / "go")}
         return [
             start(*line_of(node), RANK=str(node), **common, **(of_node_1 if node else {}))
             for node in range(2)

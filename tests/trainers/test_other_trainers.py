@@ -1,27 +1,15 @@
 """Real trainers lose their disk twice, go on from the archive alone, and end as an unbroken run."""
 
-import json
-import os
 import shutil
-import subprocess
-import sys
-from pathlib import Path
+from functools import partial
 
 import pytest
 
+from tests.trainers.support import result_of
+
 pytestmark = pytest.mark.trainers
 
-
-def train(trainer, *arguments):
-    python = os.environ.get("TRAINER_PYTHON", sys.executable)
-    done = subprocess.run(
-        [python, Path(__file__).with_name("train_others.py"), trainer, *map(str, arguments)],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout.splitlines()[-1])
+train = partial(result_of, "train_others.py")
 
 
 @pytest.mark.parametrize("trainer", ["lightning", "stable_baselines", "script", "megatron"])

@@ -1,30 +1,16 @@
 """Real trainers resume from restored folders and end with the weights of an unbroken run."""
 
-import json
-import os
 import shutil
-import subprocess
-import sys
-from pathlib import Path
+from functools import partial
 
 import pytest
 
 from tests.support import Archive
+from tests.trainers.support import result_of
 
 pytestmark = pytest.mark.trainers
 
-
-def train(framework, *arguments):
-    python = os.environ.get("TRAINER_PYTHON", sys.executable)
-    offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-    done = subprocess.run(
-        [python, Path(__file__).with_name("train.py"), framework, *map(str, arguments)],
-        env=os.environ | offline,
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout.splitlines()[-1])
+train = partial(result_of, "train.py")
 
 
 @pytest.mark.parametrize("framework", ["huggingface", "lightning", "tensorflow"])

@@ -1,25 +1,14 @@
 """The readers agree with the real frameworks, and the rules tell their sick runs from the sound."""
 
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
+from tests.trainers.support import output_of, result_of
 from tests.trainers.test_real_trainers import train
 from tests.values.support import judged, tensors_in
 
 pytestmark = pytest.mark.trainers
-
-
-def script(*arguments):
-    arguments = (Path(__file__).with_name("value_cases.py"), *arguments)
-    program = os.environ.get("TRAINER_PYTHON", sys.executable)
-    done = subprocess.run([program, *map(str, arguments)], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
 
 
 def approximately(facts):
@@ -29,7 +18,7 @@ def approximately(facts):
 @pytest.fixture(scope="module", params=["torch", "tensorflow"])
 def cases(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
-    script(request.param, folder)
+    output_of("value_cases.py", request.param, folder)
     return folder, json.loads((folder / "facts.json").read_text())
 
 
@@ -58,7 +47,7 @@ def test_runs_are_judged_as_they_are_named(cases):
 def test_every_tensor_of_a_trainers_save_reads_as_the_framework_has_it(tmp_path, framework):
     train(framework, tmp_path / "exp", 2)
     (tmp_path / "exp/last.ckpt").unlink(missing_ok=True)
-    facts = json.loads(script("load", tmp_path / "exp").splitlines()[-1])
+    facts = result_of("value_cases.py", "load", tmp_path / "exp")
     # Only the frameworks know what the tensors inside an optimizer are called.
     found = sorted(tensors_in(tmp_path / "exp").values())
     assert facts

@@ -9,15 +9,14 @@ The last line printed is JSON: the first step that was trained, and the sum of t
 import argparse
 import json
 
+import toys
+
 
 def huggingface(folder, last_step, checkpoint, diverge_at=None):
-    import torch
-    from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback
+    from transformers import Trainer, TrainerCallback
     from transformers import TrainingArguments as Arguments
 
-    torch.manual_seed(0)
-    model = GPT2LMHeadModel(GPT2Config(vocab_size=32, n_positions=8, n_embd=8, n_layer=1, n_head=1))
-    data = [{"input_ids": row, "labels": row} for row in torch.randint(32, (64, 8))]
+    model, data = toys.language_model()
     steps = []
 
     class Watch(TrainerCallback):
@@ -44,31 +43,15 @@ def huggingface(folder, last_step, checkpoint, diverge_at=None):
 
 def lightning(folder, last_step, checkpoint):
     import lightning
-    import torch
     from lightning.pytorch.callbacks import ModelCheckpoint
 
-    steps = []
-
-    class Model(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.layer = torch.nn.Linear(4, 1)
-
-        def training_step(self, batch, index):
-            steps.append(self.global_step + 1)
-            return (self.layer(batch) - 1).square().mean()
-
-        def configure_optimizers(self):
-            return torch.optim.Adam(self.parameters(), lr=0.1)
-
-    torch.manual_seed(0)
-    model, data = Model(), torch.utils.data.DataLoader(torch.randn(8, 4), batch_size=4)
+    model, data = toys.lightning_model()
     saving = ModelCheckpoint(folder, save_top_k=-1, save_last=True)
     trainer = lightning.Trainer(
         max_epochs=last_step // 2, callbacks=[saving], logger=False, enable_progress_bar=False
     )
     trainer.fit(model, data, ckpt_path=checkpoint)
-    return steps[0], sum(float(weight.detach().sum()) for weight in model.parameters())
+    return model.steps[0], sum(float(weight.detach().sum()) for weight in model.parameters())
 
 
 def tensorflow(folder, last_step, checkpoint):

@@ -8,32 +8,19 @@ import sys
 from pathlib import Path
 
 import torch
+import toys
 
 
 def lightning(folder, last_step, checkpoint):
     """With its default folders: each start saves into a new lightning_logs/version_N."""
     import lightning
 
-    steps = []
-
-    class Model(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.layer = torch.nn.Linear(4, 1)
-
-        def training_step(self, batch, index):
-            steps.append(self.global_step + 1)
-            return (self.layer(batch) - 1).square().mean()
-
-        def configure_optimizers(self):
-            return torch.optim.Adam(self.parameters(), lr=0.1)
-
-    model, data = Model(), torch.utils.data.DataLoader(torch.randn(8, 4), batch_size=4)
+    model, data = toys.lightning_model()
     trainer = lightning.Trainer(
         default_root_dir=folder, max_epochs=last_step // 2, enable_progress_bar=False
     )
     trainer.fit(model, data, ckpt_path=checkpoint)
-    return steps[0], sum(float(weight.detach().sum()) for weight in model.parameters())
+    return model.steps[0], sum(float(weight.detach().sum()) for weight in model.parameters())
 
 
 def stable_baselines(folder, last_step, checkpoint):
