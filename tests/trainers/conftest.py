@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import os
 import time
 from typing import NamedTuple
 
@@ -13,6 +14,13 @@ from tests.trainers.gauntlet import ALL_STEPS, Job, status_of
 class Unbroken(NamedTuple):
     weights: str
     seconds: float
+
+
+@pytest.fixture(autouse=True)
+def _default_timers(monkeypatch):
+    """Other tests shorten them, but docs/trainers.md speaks of the defaults."""
+    for name in [name for name in os.environ if name.startswith("CKPTFLOW_TIMERS__")]:
+        monkeypatch.delenv(name)
 
 
 @pytest.fixture(scope="session")
