@@ -150,7 +150,7 @@ class _Stage:
             return []
         if lane is not None and not self._urgent:
             return []
-        rows = unsafe_saves(state.history.versions, state.here)
+        rows = unsafe_saves(state.history.versions, state.in_sight)
         return [row for row in rows if lane is None or row.id in lane]
 
     def _follow(self, rows: list[Version]) -> None:

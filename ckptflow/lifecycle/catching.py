@@ -39,7 +39,7 @@ def catching(run: Run, lookout: Lookout, *, with_copy: bool) -> Iterator[Caught 
 
 def _catch(run: Run, lookout: Lookout, with_copy: bool) -> Caught | None:
     with run.workspace.meter(f"copy {run.name}", sum(map(size_of, lookout.earlier))) as progress:
-        for scan, saves in lookout.rests(lambda: progress(0), patient=with_copy):
+        for scan, saves in lookout.rests(patient=with_copy):
             files = {scan.locate(file.path): file for save in saves for file in save.files}
             with ExitStack() as stack:
                 copy = CopiedFiles(files, reserve_for(scan.saves), patient=True)

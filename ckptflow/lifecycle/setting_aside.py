@@ -54,7 +54,7 @@ def plan_moves(state: RunState, chosen: Group, wanted: Sequence[Version] = ()) -
 def has_changed(state: RunState, moves: Moves, wanted: Sequence[Version], top: Path) -> bool:
     """Whether a trainer has saved while it was watched. Raises if a job is at work there."""
     run, root = state.run, Path(state.run.scan.root)
-    paths = [unit for row in [*wanted, *moves.out] for unit in units(row.save)]
+    paths = list({unit: None for row in [*wanted, *moves.out] for unit in units(row.save)})
     if await_quiet(root, paths, run.settings.timers.writer):
         return True
     if not (moves.out or moves.back):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
 
+from ckptflow import pulse
 from ckptflow.history.times import last_activity, size_of, writing_time
 from ckptflow.model.saves import FileEntry, Save
 from ckptflow.runs.search import RunFolder, rescan
@@ -67,14 +68,12 @@ class Lookout:
         """Whether saves came and went while it waited, rather than one being written slowly."""
         return max(self._rewrites.values(), default=0) > _SIGNS_OF_TWO_SAVES
 
-    def rests(
-        self, on_look: Callable[[], None], *, patient: bool
-    ) -> Iterator[tuple[RunScan, list[Save]]]:
+    def rests(self, *, patient: bool) -> Iterator[tuple[RunScan, list[Save]]]:
         """If `patient`, it waits for one that is being written, and else only for a moment."""
         began = since = self._began = time.monotonic()
         before = first = {save.files for save in self.earlier}
         while True:
-            on_look()
+            pulse.beat()
             looked_at, scan = time.monotonic(), self._look()
             now = time.monotonic()
             present = list(filter(self._is_wanted, scan.saves if scan else ()))

@@ -7,6 +7,7 @@ import stat
 from collections.abc import Iterator
 from typing import BinaryIO
 
+from ckptflow import pulse
 from ckptflow.model.saves import ChangeToken, FolderId
 from ckptflow.sources import kernel
 from ckptflow.sources.base import Kind, Listing, Locations, NotAFileError, Status
@@ -71,6 +72,7 @@ class LocalSource:
         for offset in range(start, end, step):
             wanted = min(step, end - offset)
             data = _read_and_close(self._descriptor(location), offset, wanted)
+            pulse.beat()
             yield from (data[at : at + chunk_size] for at in range(0, len(data), chunk_size))
             if len(data) < wanted:
                 return

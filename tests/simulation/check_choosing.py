@@ -1,4 +1,4 @@
-"""Promises 11 and 12 for `resume`, `latest` and `restore`: the right save, and said aloud."""
+"""Promises 11 to 13 for `resume`, `latest` and `restore`: the right save, and said aloud."""
 
 import os
 
@@ -63,7 +63,7 @@ class Choice:
         """By a trainer that takes the highest step, even of a save that is cut short."""
         for save in self.truth.touched(self.step.files(self.step.after)):
             if save.step > chosen.step and not self.step.late:
-                yield Violation("12 another-save-found", f"{save} lies beside {chosen}")
+                yield Violation("13 another-save-found", f"{save} lies beside {chosen}")
 
     def _is_the_newest_job_lost(self):
         """Then an empty folder must not be given the weights of the unrelated job before it."""
