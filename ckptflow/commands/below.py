@@ -155,7 +155,9 @@ def start_to_resume(
     ]
     key = chosen.path, chosen.run
     later = ordered[ordered.index(key) + 1 :] if key in usable and key in ordered else ordered
-    passed = [(f"{root}/{path}", run) for path, run in later if (path, run) != key]
+    bad = {(each.path, each.run) for each in judged_together(in_order(starts)) if each.is_bad}
+    later = [each for each in later if each != key and (each in bad or each not in usable)]
+    passed = [(f"{root}/{path}", run) for path, run in later]
     passed += [(location, name)] if own.history.versions and not own.history.latest else []
     return (f"{root}/{chosen.path}", chosen.run), passed
 

@@ -35,6 +35,7 @@ Resume = Callable[[frozenset[str]], Restored]
 _WAKING = (signal.SIGCHLD, signal.SIGALRM)
 _AWAITED = (*JOB_SIGNALS, *_WAKING)
 _TICK = 0.25  # seconds
+_LONGEST_LOOK = 30.0  # of a watcher at its folder; it ends a hanging upload itself
 _STILL_AT_WORK = "it was still at work in the background when --wait was over"
 _LAST_WATCHERS = 3  # that may die before the last save counts as not stored
 
@@ -84,9 +85,8 @@ class Supervisor:
                 failures += self._store_the_last_save(end.status)
                 end = self._judged(end)
             if self._fallback.before and end.status and not self._stopped_by:
-                self._in_a_child(
-                    lambda: Choice.of(self._resume(frozenset()))
-                )  # the folder is as it was
+                # The latest returns, so that the folder is as it was.
+                self._in_a_child(lambda: Choice.of(self._resume(frozenset())))
         except KeyboardInterrupt:
             return -signal.SIGINT, [Failure("Interrupted: the newest save may not be stored.")]
         finally:
@@ -168,15 +168,15 @@ class Supervisor:
         child = Child(marked, may_wait=True)
         while not (child.has_ended() or self._stopped_by):
             self._read_news()
-            if self._hangs(child):
+            if self._hangs(child, SHORTEST_HANG):
                 return self._no_answer()
             self._next_signal()
         child.stop()
         return child.outcome
 
-    def _hangs(self, child: Child[Any]) -> bool:
+    def _hangs(self, child: Child[Any], at_least: float) -> bool:
         """Then it is killed."""
-        if hangs := child.silent_for() >= max(self._limits.wait, SHORTEST_HANG):
+        if hangs := child.silent_for() >= max(self._limits.wait, at_least):
             child.stop(patience=0)
         return hangs
 
@@ -194,11 +194,10 @@ class Supervisor:
                 # One that went to the whole job may have ended the command before it was read.
                 while signal.sigpending() & set(_AWAITED):
                     self._next_signal()
-                # The watcher may see the command's own last save a moment late.
-                has_saved = self._saved_at > command_seen_at + self._work.settings.timers.quiet
-                if not (status or self._stopped_by) and job.is_out_of_time:
-                    is_at_work = job.was_at_work or has_saved
-                    fault = fault or (_STILL_AT_WORK if is_at_work else None)
+                if not (status or fault or self._stopped_by) and job.is_out_of_time:
+                    # The watcher may see the command's own last save a moment late.
+                    has_saved = self._saved_at > command_seen_at + self._work.settings.timers.quiet
+                    fault = _STILL_AT_WORK if job.was_at_work or has_saved else None
                 return _End(3, f"The job was stopped: {fault}.") if fault else _End(status)
             command_seen_at = command_seen_at if job.outlives_the_command else time.monotonic()
             if not job.is_ending and (fault := self._reason_to_stop()):
@@ -220,7 +219,7 @@ class Supervisor:
         if timeout is None or self._unsaved.read() < timeout:
             return None
         # A watcher that is held up has not seen the saves.
-        if not self._watcher or self._watcher.silent_for() > 2:
+        if not self._watcher or self._watcher.silent_for() > SHORTEST_HANG / 2:
             return None
         if self._search is None:
             self._search = Child(
@@ -284,7 +283,7 @@ class Supervisor:
             if watcher := self._watcher:
                 watcher.send(self._ending(status))
                 while not watcher.has_ended():
-                    if self._hangs(watcher):
+                    if self._hangs(watcher, _LONGEST_LOOK):
                         self._watcher = None
                         return [self._no_answer()]
                     received = self._next_signal()

@@ -38,14 +38,18 @@ save(step)
 """
     command = job(script, "--resume", "{checkpoint}", "--json", "--help")
 
-    first = execute(command, input="10\n")
+    first = execute(command, "--on-resume", "--at {step}", input="10\n")
     shutil.rmtree("out")
-    second = execute(command, input="20\n")
+    second = execute(command, "--on-resume", "--at {step}", input="20\n")
 
     path = str(tmp_path / "out/checkpoint-10")
     assert (first.returncode, second.returncode) == (0, 0)
     assert json.loads(first.stdout) == [["--json", "--help"], None, 10]
-    assert json.loads(second.stdout) == [["--resume", path, "--json", "--help"], path, 20]
+    assert json.loads(second.stdout) == [
+        ["--resume", path, "--json", "--help", "--at", "10"],
+        path,
+        20,
+    ]
     assert "starting from scratch" in first.stderr
     assert "to stderr" in second.stderr
     assert second.stderr.count("Waiting until its last save is stored") == 1
