@@ -11,7 +11,7 @@ from ckptflow.history.stretches import with_stretches
 from ckptflow.model.health import Diagnosis, Ruling
 from ckptflow.model.values import Values
 from ckptflow.model.versions import Version, by_series
-from ckptflow.values.judging import judge
+from ckptflow.values.judging import fatal_flaws, judge
 
 _SAVES_COMPARED = 5
 _SPIKE_FACTOR = 3
@@ -117,7 +117,8 @@ class _Diagnoses:
             second = judge(values, version.save.step, other.values) if other else verdict
             verdict = second if second.health == "bad" else verdict
         kind = f"{verdict.health}_values" if verdict.health in _WORST_FIRST else None
-        return Diagnosis(verdict.health, verdict.reason, kind, is_nonfinite=verdict.is_nonfinite)
+        fatal = values.flaws and fatal_flaws(values, last_good, earlier[-1][1] if earlier else None)
+        return Diagnosis(verdict.health, verdict.reason, kind, is_nonfinite=bool(fatal))
 
 
 def _model_of(version: Version) -> tuple[object, ...]:

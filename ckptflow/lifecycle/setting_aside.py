@@ -11,8 +11,9 @@ from ckptflow.history.selection import trainers_best, whole_save
 from ckptflow.history.times import last_activity
 from ckptflow.lifecycle.pointers import is_misled, links_to_turn, point_at
 from ckptflow.log import log
-from ckptflow.model.saves import AsideKind, PointerFile
+from ckptflow.model.saves import PointerFile
 from ckptflow.model.versions import Group, Version
+from ckptflow.runs.aside import kind_for
 from ckptflow.runs.search import rescan
 from ckptflow.runs.state import RunState
 from ckptflow.sources.aside import FOLDER
@@ -90,11 +91,9 @@ def carry_out(state: RunState, moves: Moves, chosen: Group, lock: FolderLock) ->
             keep_recognisable(root, row.save)
         for row in reversed(moves.out):
             links = [k for k, to in scan.links.items() if to == row.name and k not in heirs]
-            pointers = [path for path, target in scan.pointers if target == row.name]
-            links += [] if chosen else pointers
-            kind: AsideKind = "cut" if row.save.problems else "named" if pointers else "kept"
+            links += [path for path, to in scan.pointers if to == row.name and not chosen]
             lock.check()
-            in_place.set_aside(root, row.id, [*units(row.save), *links], kind)
+            in_place.set_aside(root, row.id, [*units(row.save), *links], kind_for(scan, row))
         for pointer in () if chosen else scan.pointers:
             write_pointer_file(root, PointerFile(pointer.path, None))
     except OSError as error:

@@ -52,4 +52,3 @@ class Values:
 class Judgement(NamedTuple):
     health: Health | None  # None: the values were not read
     reason: str | None = None  # one sentence without its full stop; None if good
-    is_nonfinite: bool = False  # it is bad for NaN or infinity, from which no training recovers

@@ -2,13 +2,10 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 
 from ckptflow.errors import UsageError
-from ckptflow.history.comparison import compared
 from ckptflow.history.times import last_activity
-from ckptflow.model.history import DiskView
-from ckptflow.model.saves import Aside, Problem, Save
+from ckptflow.model.saves import Aside, AsideKind, Problem, Save
 from ckptflow.model.versions import Version
 from ckptflow.scan.discovery import discover
 from ckptflow.scan.inspection import inspect
@@ -18,29 +15,34 @@ from ckptflow.sources.base import status_at
 from ckptflow.sources.locations import LOCAL
 
 
-def with_saves_aside(
-    disk: DiskView, scan: RunScan, rows: Sequence[Version], options: ScanOptions
-) -> DiskView:
-    """They count like those in sight. One that was cut short does until the job saves again."""
-    known, in_sight = {row.id: row for row in rows}, disk.here
+def saves_set_aside(
+    scan: RunScan, rows: Sequence[Version], options: ScanOptions
+) -> dict[str, Save]:
+    """By version. They count like those in sight; one that is cut short, until the job saves."""
+    known = {row.id: row for row in rows}
     redone = {row.id for row in rows if row.status == "complete"}
     cut = [each for each in scan.aside if each.kind == "cut" and each.version not in redone]
     cut = [each for each in cut if not _is_left_behind(scan, each)]
-    entries = {e.version: e for e in [*cut, *scan.whole_aside()] if e.version not in in_sight}
+    entries = {each.version: each for each in [*cut, *scan.whole_aside()]}
     saves = {v: save for v, each in entries.items() if (save := _as_archived(scan, each, known))}
     saves |= _scanned(scan, [each for v, each in entries.items() if v not in saves], options)
-    found = compared([*disk.saves, *saves.items()], rows)[len(disk.saves) :]
-    saves = {version: save._replace(position=None) for version, save in found}
-    # ckptflow dates a pointer file like the save that it names; a person or a trainer does not.
-    named = (
-        v for v in saves if entries[v].kind == "named" and scan.pointed_at < last_activity(saves[v])
-    )
-    return replace(
-        disk,
-        saves=[*disk.saves, *saves.items()],
-        aside=frozenset(saves),
-        named_before=frozenset(named),
-    )
+    return {version: save._replace(position=None) for version, save in saves.items()}
+
+
+def named_before(scan: RunScan, aside: Mapping[str, Save]) -> frozenset[str]:
+    """ckptflow dates a pointer file like the save that it names; a person or a trainer does not."""
+    named = (each.version for each in scan.aside if each.kind == "named" and each.version in aside)
+    return frozenset(each for each in named if scan.pointed_at < last_activity(aside[each]))
+
+
+def kind_for(scan: RunScan, row: Version) -> AsideKind:
+    """A part that only the saves around it miss is no lasting flaw: the next may lack it too."""
+    if problems := row.save.problems:
+        as_scanned = (save for save in scan.saves if save.name == row.name)
+        is_own = any(inspect(scan, save).problems for save in as_scanned)
+        if is_own or any(problem.kind != "missing_file" for problem in problems):
+            return "cut"
+    return "named" if any(target == row.name for _, target in scan.pointers) else "kept"
 
 
 def _is_left_behind(scan: RunScan, entry: Aside) -> bool:

@@ -53,6 +53,7 @@ def view_disk(
     reserved: Collection[str] = (),
     deep: bool = False,
     in_place: bool = False,
+    aside: Mapping[str, Save] | None = None,
 ) -> DiskView:
     place, folder_id = Place(host, scan.root), folder_id_of(scan)
     own = {
@@ -78,12 +79,17 @@ def view_disk(
             version_id, save, first = _identify(look, save, earlier or [])
             saves.append((version_id, save))
             amended |= {version_id: first.id} if first else {}
-    saves = compared(saves, known.values(), in_bucket=is_uri(scan.root))
+    ids, names = (dict(saves), {save.name for save in scan.saves}) if aside else ((), ())
+    others = [each for each in (aside or {}).items() if each[0] not in ids]
+    judged = compared([*saves, *others], known.values(), in_bucket=is_uri(scan.root))
+    saves, others = judged[: len(saves)], judged[len(saves) :]
+    others = [(each, save) for each, save in others if not (save.problems and save.name in names)]
     copies = {(row.id, row.place.path) for row in known.values() if row.on_disk}
     copies |= {(each, r.place.path) for r in reports for each in r.versions & known.keys()}
     return DiskView(
         place=place,
-        saves=saves,
+        saves=[*saves, *others] if others else saves,
+        aside=frozenset(each for each, _ in others),
         pointers=scan.pointers,
         linked=scan.linked,
         problems=scan.problems,

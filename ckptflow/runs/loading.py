@@ -29,7 +29,7 @@ from ckptflow.history.starts import Start, counter_aside, goes_on
 from ckptflow.model.findings import about_run
 from ckptflow.model.history import History
 from ckptflow.model.versions import Place, Version
-from ckptflow.runs.aside import with_saves_aside
+from ckptflow.runs.aside import named_before, saves_set_aside
 from ckptflow.runs.identify import read_rollback, view_disk
 from ckptflow.runs.room import room_findings
 from ckptflow.runs.search import rescan, scan_options
@@ -55,6 +55,9 @@ def load(
         rows = [*known.versions, *archive.uncataloged]
         with suppress(SourceChangedError):
             snapshot = take_snapshot(run.scan, Place(host, run.scan.origin))
+        aside = {}
+        if run.scan.aside:
+            aside = saves_set_aside(run.scan, rows, scan_options(run.settings, nearest=True))
         disk = view_disk(
             run.scan,
             host,
@@ -65,9 +68,9 @@ def load(
             reserved=reserved_ids(ledger, Place(host, run.scan.root), run.scan.saves),
             deep=run.deep,
             in_place=run.in_place,
+            aside=aside,
         )
-        if run.scan.aside:
-            disk = with_saves_aside(disk, run.scan, rows, scan_options(run.settings, nearest=True))
+        disk = replace(disk, named_before=named_before(run.scan, aside) & disk.aside)
         disk = replace(disk, report=own_report(disk, rows, archive.folders))
     state = RunState(
         run=run,

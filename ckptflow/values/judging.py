@@ -25,12 +25,9 @@ def judge(
     `last_good` is of the newest of all earlier saves that was read and is good.
     """
     previous = earlier[-1][1] if earlier else None
-    flaws = list(values.flaws)
-    if 2 * values.nan_parameters > (values.parameters or math.inf):  # whatever they are called
-        return Judgement("bad", _describe(flaws, values), True)
-    flaws = [flaw for flaw in flaws if not _is_known(flaw, last_good, previous)]
-    if bad := [flaw for flaw in flaws if _is_fatal(flaw, last_good)]:
-        return Judgement("bad", _describe(bad, values), True)
+    if fatal := fatal_flaws(values, last_good, previous):
+        return Judgement("bad", _describe(fatal, values))
+    flaws = [flaw for flaw in values.flaws if not _is_known(flaw, last_good, previous)]
     if values.crc_errors:
         return Judgement("bad", f"a checksum fails in {some(values.crc_errors)}")
     if growth := _growth(values, last_good):
@@ -45,6 +42,14 @@ def judge(
     if values.unread:
         return Judgement(None, f"its values were not read: {values.unread}")
     return Judgement("good")
+
+
+def fatal_flaws(values: Values, last_good: Values | None, previous: Values | None) -> list[Flaw]:
+    """The NaN and infinity from which no training recovers."""
+    if 2 * values.nan_parameters > (values.parameters or math.inf):  # whatever they are called
+        return list(values.flaws)
+    new = (flaw for flaw in values.flaws if not _is_known(flaw, last_good, previous))
+    return [flaw for flaw in new if _is_fatal(flaw, last_good)]
 
 
 def pattern_of(name: str) -> str:
