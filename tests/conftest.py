@@ -11,6 +11,7 @@ pytest.register_assert_rewrite("tests.support", "tests.flows.on_cloud", "tests.s
 
 PROJECT = Path(__file__).resolve().parent.parent
 SLOWEST = (
+    "tests/watching/test_harmless.py",
     *("tests/deployments/", "tests/flows/", "tests/simulation/", "tests/lifecycle/"),
     *("tests/test_docs.py", "tests/test_installing.py", "tests/commands/", "tests/transfer/"),
 )

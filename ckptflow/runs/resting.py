@@ -134,9 +134,9 @@ class Lookout:
             self._rested[key] = file
         longest = min(self._patience, max(self._periods.values(), default=2 * self._patience) / 2)
         gap = max((b - a for a, b in pairwise(sorted(times.values()))), default=0)
-        if any(
-            len(save.files) < self._counts[save.series] or _is_cut(scan, save) for save in saves
-        ):
+        lacks_a_file = any(len(save.files) < self._counts[save.series] for save in saves)
+        names = {save.name for save in self.earlier}  # under a new name, no file is a leftover
+        if lacks_a_file or any(_is_cut(scan, save) for save in saves if save.name in names):
             return self._patience
         if len(files) == 1 and not any(save.is_folder for save in saves):
             return _SHORTEST_REST

@@ -194,7 +194,8 @@ class Watcher:
     def _raise_alarm_if_due(self, after: float) -> None:
         lane = min(self._newest, self._backlog, key=lambda each: each.failing_since)
         failure, seconds = lane.failure, time.monotonic() - lane.failing_since
-        if (silence := self._newest.silent_for()) >= self._timers.alarm and not self._ending:
+        silence = self._newest.silent_for()
+        if silence >= max(self._timers.alarm, SHORTEST_HANG) and not self._ending:
             failure, seconds = self._hanging(), silence
             log.warning(failure.message)
         if failure is None and self._has_raised_alarm:

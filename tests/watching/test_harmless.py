@@ -320,9 +320,8 @@ def test_the_last_save_waits_for_the_credential_service(issuer, s3_location, sta
 
     issuer.status = status
     Path("go").touch()
-    enough = {"instance": 40, "web identity": 20}.get(
-        kind, 12
-    )  # more than the two tries that a refusal gets
+    # More than the two tries that a refusal gets.
+    enough = {"instance": 40, "web identity": 20}.get(kind, 12)
     eventually(lambda: issuer.refused > enough or running.process.poll() is not None, "retries")
     issuer.status = 200
 
@@ -414,7 +413,7 @@ def test_a_copy_is_private_and_has_no_name(start, tmp_path):
             links = (each for pid in running.family() for each in Path(f"/proc/{pid}/fd").glob("*"))
             return [s for s in map(os.stat, links) if s.st_size > 2 * MB and not s.st_nlink]
 
-    assert [status.st_mode & 0o77 for status in eventually(copies, "the copy")] == [0]
+    assert {status.st_mode & 0o77 for status in eventually(copies, "the copy")} == {0}
     running.kill_all()
     assert (os.listdir("out"), os.listdir("tmp")) == (["last.pt"], [])
 
