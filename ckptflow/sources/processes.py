@@ -1,11 +1,18 @@
 """This machine's processes, as Linux shows them in /proc. Elsewhere none is seen."""
 
 import os
+import stat
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
 Identity = tuple[int, int]  # the id and the time of birth, since ids are used again
+
+
+class OpenFile(NamedTuple):
+    pid: int
+    path: str
+    link: str  # leads to the file itself, whatever its name is by now
 
 
 class Process(NamedTuple):
@@ -47,13 +54,6 @@ class Process(NamedTuple):
         """As it was started."""
         return f"{name}={value}".encode() in _read(f"{self.pid}/environ").split(b"\0")
 
-    def files_being_written(self) -> Iterator[str]:
-        with suppress(OSError):
-            for entry in os.listdir(f"/proc/{self.pid}/fd"):
-                with suppress(OSError):
-                    if os.lstat(link := f"/proc/{self.pid}/fd/{entry}").st_mode & 0o200:
-                        yield os.readlink(link)
-
     def age(self) -> float:
         """In seconds."""
         return float(_read("uptime").split()[0]) - self.born / os.sysconf("SC_CLK_TCK")
@@ -72,11 +72,17 @@ def process(pid: int | str = "self") -> Process | None:
 
 
 def all_processes() -> list[Process]:
-    try:
-        names = os.listdir("/proc") if process() else []
-    except OSError:
-        return []
-    return [found for name in names if name.isdecimal() and (found := process(name))]
+    pids = filter(str.isdecimal, _names_in("/proc") if process() else ())
+    return [found for pid in pids if (found := process(pid))]
+
+
+def files_being_written() -> Iterator[OpenFile]:
+    """Of the processes that this one may see. No file is touched, so a dead mount does no harm."""
+    for pid in filter(str.isdecimal, _names_in("/proc")):
+        for link in (f"/proc/{pid}/fd/{number}" for number in _names_in(f"/proc/{pid}/fd")):
+            with suppress(OSError):
+                if os.lstat(link).st_mode & stat.S_IWUSR:
+                    yield OpenFile(int(pid), os.readlink(link), link)
 
 
 def with_descendants(roots: Iterable[Process], table: Collection[Process]) -> list[Process]:
@@ -97,6 +103,13 @@ def child_with(local_pid: int) -> Process | None:
         return own and process(local_pid)
     children = (each for each in all_processes() if each.parent == own.pid)
     return next((each for each in children if each.local_pid() == local_pid), None)
+
+
+def _names_in(folder: str) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError:
+        return []
 
 
 def _read(path: str) -> bytes:

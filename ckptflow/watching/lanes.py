@@ -65,6 +65,10 @@ class Lane:
             child.stop(patience)
             self.add(origins)
 
+    def give_up(self, patience: float = PATIENCE) -> None:
+        self.stop(patience)
+        self.pending.clear()
+
     def _note(self, done: Done) -> None:
         now, self.failure = time.monotonic(), next(iter(done.failures), None)
         for failure in done.failures:

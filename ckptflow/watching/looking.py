@@ -78,7 +78,7 @@ class Looker:
         self.stirred_at = -math.inf
         self.due = -math.inf
         self.without_saves: list[SearchResult] = []
-        self.scans: list[RunScan] = []  # of the runs that have saves set aside
+        self.with_saves_aside: list[RunScan] = []
 
     @property
     def origins(self) -> set[str]:
@@ -114,7 +114,7 @@ class Looker:
         with collecting(errors, "the sources"):
             results = self._search()
             folders = distinct_folders(results)
-            self.scans = [folder.scan for folder in folders if folder.scan.aside]
+            self.with_saves_aside = [folder.scan for folder in folders if folder.scan.aside]
             self.without_saves = [
                 r for r in results if not (r.folders or isinstance(r.error, StoreError))
             ]

@@ -148,7 +148,8 @@ class Watcher:
             self._stirred_at = self._looker.stirred_at
             self._control.send(News(Saved()))
         if self._room.is_idle and not self._work.node:
-            self._room.add([scan.origin for scan in self._looker.scans if room_lacking(scan) > 0])
+            scans = self._looker.with_saves_aside
+            self._room.add([scan.origin for scan in scans if room_lacking(scan) > 0])
 
     def _start_lanes(self) -> None:
         # In a hurry, a new save does not wait even for the one before it.
@@ -219,15 +220,13 @@ class Watcher:
         began = self._ending_at = time.monotonic()
         deadline = began + ending.patience
         for lane in (self._review, self._room):
-            lane.stop()
-            lane.pending.clear()
+            lane.give_up()
         self._await_the_last_save(ending, began, deadline)
         self._is_looking = False  # or a trainer that goes on saving would keep it here for ever
         failures = self._store_the_last_save(ending, deadline)
         if self._is_given_up:
             for lane in (self._backlog, self._hooks):
-                lane.stop(patience=0)
-                lane.pending.clear()
+                lane.give_up(patience=0)
         self._drain(self._backlog, 0, deadline)
         self._raise_alarm_if_due(after=0)
         self._drain(self._hooks, 0)
@@ -285,8 +284,7 @@ class Watcher:
         if hangs := self._hangs(lane):
             lane.fail(self._hanging())
             self._is_given_up |= lane is self._newest
-        lane.stop(patience=0 if hangs else PATIENCE)
-        lane.pending.clear()
+        lane.give_up(patience=0 if hangs else PATIENCE)
 
     def _conclude(self, ending: Ending, failures: list[Failure]) -> None:
         """The catalog and the alerts. A job that is being stopped does not wait for the suite."""

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from ckptflow.sources.processes import all_processes, process
+from ckptflow.sources.processes import files_being_written, process
 
 JOB_MARK = "CKPTFLOW_JOB"  # a variable that all processes under one `exec` have
 _LOCK = struct.Struct("hhqqi4x")  # Linux's struct flock
@@ -49,15 +49,15 @@ class Occupancy:
 def other_job(folders: Iterable[Path], saved_at: float) -> str | None:
     """In words. `saved_at` is when the last save was written: a younger process is not its job."""
     own = process()
+    # Unlike a log, which `tee` may hold, only a trainer writes these.
+    events = [each for each in files_being_written() if "tfevents" in each.path]
     for folder in folders:
         if _is_held_by_another(folder):
             return f"a job under `exec` is running in {folder}"
-        for each in all_processes():
-            if own and each.pid != own.pid and time.time() - each.age() < saved_at:
-                # Unlike a log, which `tee` may hold, only a trainer writes these.
-                paths = (path for path in each.files_being_written() if "tfevents" in path)
-                if path := next((p for p in paths if p.startswith(f"{folder}/")), None):
-                    return f"process {each.pid} is writing {path}"
+        for pid, path, _ in (each for each in events if each.path.startswith(f"{folder}/")):
+            writer = process(pid) if own and pid != own.pid else None
+            if writer and time.time() - writer.age() < saved_at:
+                return f"process {pid} is writing {path}"
     return None
 
 

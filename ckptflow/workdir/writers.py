@@ -13,6 +13,7 @@ from ckptflow import pulse
 from ckptflow.errors import CkptflowError, SourceChangedError
 from ckptflow.log import log
 from ckptflow.model.saves import OWN_PREFIX
+from ckptflow.sources.processes import files_being_written
 from ckptflow.text import human_duration, some
 from ckptflow.workdir.names import LOCK_FILE
 
@@ -139,20 +140,11 @@ def open_for_writing(stamps: Stamps) -> str | None:
     """Only of processes that this one may see."""
     files = {(s.device, s.inode): location for location, s in stamps.items() if s.is_file}
     names = {os.path.basename(os.path.realpath(location)) for location in files.values()}
-    for pid in filter(str.isdecimal, _names_in("/proc") if files else ()):
-        for link in (f"/proc/{pid}/fd/{number}" for number in _names_in(f"/proc/{pid}/fd")):
+    for pid, path, link in files_being_written() if files else ():
+        # The name comes first: `stat` would hang on any file of a dead mount.
+        if os.path.basename(path) in names:
             with suppress(OSError):
-                # The name comes first: `stat` would hang on any file of a dead mount.
-                is_named = os.path.basename(os.readlink(link)) in names
-                if is_named and os.lstat(link).st_mode & stat.S_IWUSR:
-                    status = os.stat(link)
-                    if location := files.get((status.st_dev, status.st_ino)):
-                        return f"process {pid} has {location} open for writing"
+                status = os.stat(link)
+                if location := files.get((status.st_dev, status.st_ino)):
+                    return f"process {pid} has {location} open for writing"
     return None
-
-
-def _names_in(folder: str) -> list[str]:
-    try:
-        return os.listdir(folder)
-    except OSError:
-        return []
