@@ -40,7 +40,7 @@ def latest(
     from ckptflow.commands import latest as command
 
     settings = _settings(config, archive, catalog, settle=settle)
-    return command.latest(os.fspath(source), settings, rank, deep=deep)
+    return command.latest(os.fspath(source), settings, rank)
 
 
 def resume(

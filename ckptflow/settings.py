@@ -7,10 +7,17 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from ckptflow.model.command_lines import CommandLines
 from ckptflow.model.findings import SEVERITIES, Severity
-from ckptflow.text import parse_duration, parse_rate, parse_share, parse_size
+from ckptflow.model.saves import Mode
+from ckptflow.text import (
+    parse_duration,
+    parse_period,
+    parse_rate,
+    parse_share,
+    parse_size,
+    parse_whole,
+)
 
 FailOn = Literal["info", "warning", "error", "never"]
-Mode = Literal["min", "max"]
 OnBad = Literal["fall-back", "stop", "ignore"]
 
 DEFAULT_ARCHIVE = "ckptflow-archive"
@@ -25,13 +32,19 @@ class _ParsedBy:
     def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
         from pydantic_core import core_schema
 
-        return core_schema.no_info_before_validator_function(self.parse, handler(source))
+        # A flow's form, and the server's check of a run's parameters, must allow the text.
+        typed = core_schema.union_schema([core_schema.str_schema(), handler(source)])
+        return core_schema.no_info_before_validator_function(
+            self.parse, handler(source), json_schema_input_schema=typed
+        )
 
 
 Duration = Annotated[float, _ParsedBy(parse_duration)]
+Period = Annotated[float, _ParsedBy(parse_period)]
 Rate = Annotated[float, _ParsedBy(parse_rate)]
 Share = Annotated[float, _ParsedBy(parse_share)]
 Size = Annotated[float, _ParsedBy(parse_size)]
+Whole = Annotated[int, _ParsedBy(parse_whole)]
 
 
 class _Section:
@@ -66,15 +79,15 @@ class Thresholds(_Section):
 class Policy(_Section):
     """Retention rules. A checkpoint stays if any of them keeps it."""
 
-    keep_last: int | None = None
-    keep_every: int | None = None
-    keep_within: Duration | None = None
-    keep_best: int | None = None
+    keep_last: Whole | None = None
+    keep_every: Whole | None = None
+    keep_within: Period | None = None
+    keep_best: Whole | None = None
     metric: str | None = None
     mode: Mode | None = None
-    min_keep: int = 2
+    min_keep: Whole = 2
     allow_same_disk: bool = False
-    grace: Duration | None = None  # for the archive only
+    grace: Period | None = None  # for the archive only
     # For the disk only. They keep the newest saves for which there is room.
     max_size: Size | None = None
     min_free: Size | None = None
@@ -94,6 +107,13 @@ class Policy(_Section):
     def has_budget(self) -> bool:
         return self.max_size is not None or self.min_free is not None
 
+    def changed(self, keys: Mapping[str, Any]) -> "Policy":
+        """Each key that is given replaces only itself. A mode belongs to its metric."""
+        given = {key: value for key, value in keys.items() if value is not None}
+        if given.get("metric", self.metric) != self.metric:
+            given.setdefault("mode", None)
+        return replace(self, **given)
+
     def with_grace_of(self, other: "Policy | None") -> "Policy":
         """Other rules do not switch a grace off: only a grace of their own does."""
         return replace(self, grace=other.grace) if other and self.grace is None else self
@@ -103,7 +123,7 @@ class Policy(_Section):
 class Slim(_Section):
     """Older archived saves lose their optimizer state."""
 
-    keep_full: int
+    keep_full: Whole
 
     def __post_init__(self) -> None:
         self._require_at_least(keep_full=1)
@@ -244,6 +264,10 @@ class Settings(_Section):
     @property
     def reads_values(self) -> bool:
         return self.on_bad != "ignore"
+
+    @property
+    def policy_metrics(self) -> list[str]:
+        return sorted({each.metric for each in (self.prune, self.expire) if each and each.metric})
 
     def severity(self, kind: str, default: Severity = "warning") -> Severity:
         return self.severities.get(kind) or SEVERITIES.get(kind, default)

@@ -5,38 +5,93 @@ import re
 from collections.abc import Iterable
 from datetime import UTC, datetime
 
-_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
+# Months and years are long ones, so that a rule rather keeps a day too much.
+_SECONDS = {
+    r"ms|milliseconds?": 0.001,
+    r"s|secs?|seconds?": 1,
+    r"m|mins?|minutes?": 60,
+    r"h|hrs?|hours?": 3600,
+    r"d|days?": 86400,
+    r"w|wks?|weeks?": 7 * 86400,
+    r"mos?|months?": 31 * 86400,
+    r"y|yrs?|years?": 366 * 86400,
+}
 _NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
+_GROUPED = r"(?<![\d.,])[1-9]\d{0,2}(?:[,_'\s]\d{3})+(?!\d)"
+
+
+def _plain(value: object) -> str:
+    """Without the separators of thousands, and with a point for a decimal comma."""
+    text = re.sub(_GROUPED, lambda number: re.sub(r"\D", "", number[0]), str(value).strip())
+    return re.sub(r"(?<=\d),(?=\d\d?(?!\d))", ".", text)
+
+
+def _require_clear(value: object, example: str) -> None:
+    """What decides on deleting must have one reading."""
+    text = _plain(value)
+    if re.fullmatch(_NUMBER, text) and float(text):
+        raise ValueError(f"{value!r} needs a unit; write it like {example}")
+    if point := re.search(r"(?<![\d.])([1-9]\d{0,2})\.(\d{3})(?!\d)", text):
+        low, high = f"{float(point[0]):g}", point[1] + point[2]
+        raise ValueError(f"{value!r} may mean {low} or {high}; write it like {example}")
 
 
 def parse_duration(value: object) -> float:
-    """Seconds from a number or from text such as "90s", "10m" or "1h30m"."""
-    text = str(value).strip().lower()
+    """Seconds from a number or from text such as "90s", "1h30m" or "2 days"."""
+    text = _plain(value).lower()
     if re.fullmatch(_NUMBER, text):
         return float(text)
-    part = rf"{_NUMBER}\s*(ms|min|[smhdw])\s*"
+    part = rf"{_NUMBER}\s*({'|'.join(_SECONDS)})(?![a-z])[\s,]*"
     if not re.fullmatch(f"(?:{part})+", text):
         raise ValueError(f"{value!r} is not a duration; write it like 90s, 10m, 1h30m or 7d")
-    return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(part, text))
+    return sum(
+        float(number) * seconds
+        for number, unit in re.findall(part, text)
+        for spellings, seconds in _SECONDS.items()
+        if re.fullmatch(spellings, unit)
+    )
+
+
+def parse_period(value: object) -> float:
+    """A duration for which something is kept."""
+    _require_clear(value, "30d, 12h or 90min")
+    if re.fullmatch(r"[^hH]*\d\s*M(?![A-Za-z]).*", str(value)):
+        raise ValueError(f"{value!r} may mean months or minutes; write mo or min")
+    return parse_duration(value)
+
+
+def parse_whole(value: object) -> int:
+    """A count or a step, also from text such as "10,000", "10k" or "1e4"."""
+    text = _plain(value).lower()
+    if re.fullmatch(r"[-+]?\d{1,30}", text):
+        return int(text)
+    if scaled := re.fullmatch(r"(\d{1,18})(?:\.(\d{1,2}))?\s*(?:([km])|e\+?(\d\d?))", text):
+        whole, places, prefix, power = scaled.groups("")
+        zeros = int(power or {"k": 3, "m": 6}[prefix]) - len(places)
+        if zeros >= 0:
+            return int(whole + places + "0" * zeros)
+    raise ValueError(f"{value!r} is not a whole number; write it like 3, 10000 or 10k")
 
 
 def _bytes(text: str) -> float | None:
-    if not (match := re.fullmatch(rf"{_NUMBER}\s*(?:([kKmMgGtTpP])(i?))?B?", text.strip())):
+    if not (match := re.fullmatch(rf"(?i){_NUMBER}\s*(?:([kmgtp])(i?))?(?:b|bytes?)?", text)):
         return None
     power = "kmgtp".index(match[2].lower()) + 1 if match[2] else 0
     return float(match[1]) * math.pow(1024 if match[3] else 1000, power)
 
 
 def parse_size(value: object) -> float:
-    """Bytes from a number or from text such as "500GB" or "1.5TiB"."""
-    if (size := _bytes(str(value))) is None:
+    """Bytes from text such as "500GB", "500 gb" or "1.5TiB"."""
+    _require_clear(value, "500GB or 1.5TiB")
+    if (size := _bytes(_plain(value))) is None:
         raise ValueError(f"{value!r} is not a size in bytes; write it like 500GB or 1.5TiB")
     return size
 
 
 def parse_rate(value: object) -> float:
     """Bytes a second from a number or from text such as "200MB/s" or "1GiB"."""
-    if not (rate := _bytes(str(value).strip().removesuffix("/s"))):
+    text = _plain(value).removesuffix("/s")
+    if text.endswith("b") or not (rate := _bytes(text)):  # of a link, that means bits
         raise ValueError(f"{value!r} is not a rate in bytes a second; write it like 200MB/s")
     return rate
 

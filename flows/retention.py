@@ -1,5 +1,6 @@
 """Prunes the disk and expires the archive, outside a pass."""
 
+from functools import partial
 from typing import Any
 
 from ckptflow.commands.retention import retain_sources
@@ -10,6 +11,15 @@ from ckptflow.settings import Policy, refuse_misplaced_rules
 from ckptflow.tasks.artifacts import plan_section
 from ckptflow.tasks.sdk import flow
 from ckptflow.tasks.stages import Tasks
+
+
+def _laid_over(given: Policy | None, configured: Policy | None) -> Policy | None:
+    """As with flags. A form cannot leave `min_keep` out, so its default lowers nothing."""
+    if not (given and configured):
+        return given or configured
+    is_default = given.min_keep == Policy().min_keep
+    min_keep = max(given.min_keep, configured.min_keep) if is_default else given.min_keep
+    return configured.changed(vars(given) | {"min_keep": min_keep})
 
 
 @flow(persist_result=False)
@@ -28,8 +38,8 @@ def retention(
     Args:
         sources: Run folders, trees of runs, patterns or source keys; else the config's sources.
         apply: Delete. Without it, the plan is only returned and shown.
-        prune: What stays on the disk; else the config's policy.
-        expire: What stays in the archive; else the config's policy.
+        prune: What stays on the disk. Keys that are left out come from the config's policy.
+        expire: What stays in the archive. Keys that are left out come from the config's policy.
         archive: A folder or s3://bucket/prefix; else the config's.
         catalog: A folder or s3://bucket/prefix; else the config's, else ARCHIVE/catalog.
         name: The name that the run was archived under, if it is not the folder's own.
@@ -45,8 +55,8 @@ def retention(
             workspace,
             sources_of(workspace, sources),
             name,
-            prune=lambda configured: prune or configured,
-            expire=lambda configured: expire.with_grace_of(configured) if expire else configured,
+            prune=partial(_laid_over, prune),
+            expire=partial(_laid_over, expire),
             slims=True,
             apply=apply,
             steps=Tasks(workspace),

@@ -6,7 +6,7 @@ from typing import Annotated, Generic, Literal, TypeVar
 from msgspec import Meta, Struct
 
 from ckptflow.model.health import Stamp
-from ckptflow.model.saves import FINAL_MODEL, OWN_PREFIX, FileEntry, FolderId, Role, StepKind
+from ckptflow.model.saves import FINAL_MODEL, OWN_PREFIX, FileEntry, FolderId, Mode, Role, StepKind
 from ckptflow.model.values import Values
 from ckptflow.model.versions import Place, TimeSource
 from ckptflow.stores.keys import is_key
@@ -145,6 +145,7 @@ class ManifestRecord(Record, frozen=True, omit_defaults=True):
     writer: Text = ""
     save_id: Text = ""
     values: Values | None = None
+    modes: tuple[tuple[Text, Mode], ...] = ()
     nodes: Count = 0  # how many hosts each wrote a part of it
     slimming: SlimRecord | None = None
     expiry: EventRecord | None = None  # only in the copy that is kept of an expired version's

@@ -17,6 +17,7 @@ ADDED = {
         "slimmed_at": "TIMESTAMPTZ",
     },
     "files": {"dropped": "BOOLEAN"},
+    "metrics": {"mode": "VARCHAR"},
     "findings": {"acknowledged_at": "TIMESTAMPTZ"},
 }
 _IF_ABSENT = {

@@ -94,7 +94,9 @@ SCHEMAS: dict[str, pa.Schema] = {
         origin=_TEXT,
         acknowledged_at=TIME,
     ),
-    "metrics": _schema(name=_TEXT, version=_TEXT, step=_WHOLE, metric=_TEXT, value=_REAL),
+    "metrics": _schema(
+        name=_TEXT, version=_TEXT, step=_WHOLE, metric=_TEXT, value=_REAL, mode=_TEXT
+    ),
     "events": _schema(
         name=_TEXT,
         version=_TEXT,

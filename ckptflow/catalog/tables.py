@@ -14,7 +14,7 @@ from ckptflow.catalog.schemas import SCHEMAS, TIME
 from ckptflow.model.findings import Finding
 from ckptflow.model.health import Diagnosis
 from ckptflow.model.history import Event, History
-from ckptflow.model.saves import FINAL_MODEL, Problem, Save
+from ckptflow.model.saves import FINAL_MODEL, Mode, Problem, Save
 from ckptflow.model.values import Values
 from ckptflow.model.versions import Place, Presence, Version
 
@@ -105,9 +105,9 @@ def _findings_in(table: pa.Table) -> Iterator[Finding]:
 def to_tables(run: str, history: History) -> dict[str, pa.Table]:
     """All but `files`, in the order to write them: a checkpoint's row comes after the others."""
     metrics = [
-        (row.name, row.id, row.save.step, *metric)
+        (row.name, row.id, row.save.step, metric, value, dict(row.save.modes).get(metric))
         for row in history.versions
-        for metric in row.save.metrics
+        for metric, value in row.save.metrics
     ]
     return {
         "metrics": _table("metrics", run, metrics, _by_position("metrics")),
@@ -174,6 +174,10 @@ def from_tables(tables: dict[str, pa.Table], lists: Mapping[str, FileList]) -> H
     metrics: dict[str, list[tuple[str, float]]] = {}
     for version_id, metric, value in _rows(tables["metrics"], "version", "metric", "value"):
         metrics.setdefault(version_id, []).append((metric, value))
+    modes: dict[str, list[tuple[str, Mode]]] = {}
+    if "mode" in tables["metrics"].column_names:
+        for version_id, metric, mode in _rows(tables["metrics"], "version", "metric", "mode"):
+            modes.setdefault(version_id, []).extend([(metric, mode)] if mode else ())
     checkpoints = tables["checkpoints"]
     added = _ADDED if "arrival" in checkpoints.column_names else ()
     versions = []
@@ -189,6 +193,7 @@ def from_tables(tables: dict[str, pa.Table], lists: Mapping[str, FileList]) -> H
             recorded_at=of_version["saved_at"] if of_version["time_source"] == "recorded" else None,
             files=files,
             metrics=tuple(metrics.get(version_id, ())),
+            modes=tuple(modes.get(version_id, ())),
             notes=(Problem("nonfinite_metric", nonfinite),) if nonfinite else (),
         )
         presence = (Presence(Place(host, path), on_disk),)

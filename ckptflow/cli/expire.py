@@ -5,7 +5,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from ckptflow.cli.options import COMMON, RULES, Apply, Common, Duration, Rules, Runs
+from ckptflow.cli.options import COMMON, RULES, Apply, Common, Period, Rules, Runs
 
 
 def expire(
@@ -14,7 +14,7 @@ def expire(
     *,
     apply: Apply = False,
     grace: Annotated[
-        Duration, Parameter(help="Mark versions first, and delete those marked this long ago.")
+        Period, Parameter(help="Mark versions first, and delete those marked this long ago.")
     ] = None,
     rules: Rules = RULES,
     common: Common = COMMON,
@@ -27,5 +27,5 @@ def expire(
     from ckptflow.commands.retention import expire_run
 
     policy, workspace = partial(rules.policy, grace=grace), common.workspace()
-    plans = expire_run(workspace, run, policy, apply=apply)
+    plans = expire_run(workspace, run, policy, apply=apply, asks=bool(rules.metric))
     return print_plans(plans, common.json, workspace.settings.commands)

@@ -12,7 +12,7 @@ def latest(
     /,
     *,
     rank: Rank = None,
-    deep: Annotated[bool, Parameter(help="Read its values, and pass over a bad save.")] = False,
+    deep: Annotated[bool, Parameter(help="Changes nothing: a save is always read first.")] = False,
     common: Common = COMMON,
 ) -> int:
     """Print the path to resume from. Exit 1 if nothing was saved, 3 if no save can be resumed.
@@ -22,7 +22,7 @@ def latest(
     from ckptflow.cli.output.terminal import complain, print_json, print_path
     from ckptflow.commands import latest as command
 
-    path = command.latest(source or ".", common.settings(), rank, deep=deep)
+    path = command.latest(source or ".", common.settings(), rank)
     if common.json:
         print_json({"path": path})
     elif path:

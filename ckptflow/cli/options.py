@@ -1,10 +1,12 @@
 """The flags that several commands share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import Parameter, Token
+
+from ckptflow.text import parse_duration, parse_period, parse_rate, parse_size, parse_whole
 
 if TYPE_CHECKING:
     from ckptflow.model.nodes import Node
@@ -12,26 +14,17 @@ if TYPE_CHECKING:
     from ckptflow.settings import Policy, Settings
 
 
-def _duration(_: type, tokens: Sequence[Token]) -> float:
-    from ckptflow.text import parse_duration
+def _read_by(parse: Callable[[object], float], metavar: str) -> Parameter:
+    def convert(_: type, tokens: Sequence[Token]) -> float:
+        return parse(tokens[0].value)
 
-    return parse_duration(tokens[0].value)
-
-
-def _rate(_: type, tokens: Sequence[Token]) -> float:
-    from ckptflow.text import parse_rate
-
-    return parse_rate(tokens[0].value)
+    return Parameter(converter=convert, n_tokens=1, metavar=metavar)
 
 
-def _size(_: type, tokens: Sequence[Token]) -> float:
-    from ckptflow.text import parse_size
-
-    return parse_size(tokens[0].value)
-
-
-Size = Annotated[float | None, Parameter(converter=_size, n_tokens=1, metavar="SIZE")]
-Duration = Annotated[float | None, Parameter(converter=_duration, n_tokens=1, metavar="DURATION")]
+Size = Annotated[float | None, _read_by(parse_size, "SIZE")]
+Duration = Annotated[float | None, _read_by(parse_duration, "DURATION")]
+Period = Annotated[float | None, _read_by(parse_period, "DURATION")]
+Whole = Annotated[int | None, _read_by(parse_whole, "N")]
 Mode = Annotated[Literal["min", "max"] | None, Parameter(help="Whether low or high is better.")]
 Name = Annotated[
     str | None,
@@ -47,7 +40,7 @@ NodeOption = Annotated[
 Fresh = Annotated[
     bool, Parameter(help="If nothing can be resumed, start from scratch instead of exiting 3.")
 ]
-Rank = Annotated[int | None, Parameter(help="Whose path to print, in a per-rank run.")]
+Rank = Annotated[Whole, Parameter(help="Whose path to print, in a per-rank run.")]
 FailOn = Annotated[
     Literal["info", "warning", "error", "never"] | None,
     Parameter(help="Exit 1 if a finding is at least this severe."),
@@ -107,10 +100,9 @@ class Common:
 @Parameter(name="*", group="Transfer options")
 @dataclass(frozen=True, kw_only=True)
 class Transfer:
-    jobs: Annotated[int | None, Parameter(help="How many transfers run at once.")] = None
+    jobs: Annotated[Whole, Parameter(help="How many transfers run at once.")] = None
     max_bandwidth: Annotated[
-        float | None,
-        Parameter(converter=_rate, n_tokens=1, metavar="RATE", help="A limit such as 200MB/s."),
+        float | None, _read_by(parse_rate, "RATE"), Parameter(help="A limit such as 200MB/s.")
     ] = None
 
 
@@ -145,30 +137,20 @@ class Files:
 @Parameter(name="*", group="Retention rules (whatever any rule keeps, stays)")
 @dataclass(frozen=True, kw_only=True)
 class Rules:
-    keep_last: Annotated[int | None, Parameter(help="The last N of each series.")] = None
-    keep_every: Annotated[int | None, Parameter(help="Steps that are multiples of this.")] = None
-    keep_within: Annotated[Duration, Parameter(help="Saves this near to the newest.")] = None
-    keep_best: Annotated[int | None, Parameter(help="The best K by --metric.")] = None
+    keep_last: Annotated[Whole, Parameter(help="The last N of each series.")] = None
+    keep_every: Annotated[Whole, Parameter(help="Steps that are multiples of this.")] = None
+    keep_within: Annotated[Period, Parameter(help="Saves this near to the newest.")] = None
+    keep_best: Annotated[Whole, Parameter(help="The best K by --metric.")] = None
     metric: Annotated[str | None, Parameter(help="The metric for --keep-best.")] = None
     mode: Mode = None
-    min_keep: Annotated[int | None, Parameter(help="The newest N always stay (2).")] = None
+    min_keep: Annotated[Whole, Parameter(help="The newest N always stay (2).")] = None
 
     def policy(self, configured: "Policy | None", **more: float | None) -> "Policy":
-        """Rules on the command line replace the config's as a whole, but not its grace."""
-        from dataclasses import replace
-
         from ckptflow.errors import UsageError
         from ckptflow.settings import Policy
 
-        flags: dict[str, Any] = vars(self) | more
-        given = {name: value for name, value in flags.items() if value is not None}
-        base = configured or Policy()
-        if any(name.startswith("keep_") or name in ("max_size", "min_free") for name in given):
-            base = Policy(
-                min_keep=base.min_keep, allow_same_disk=base.allow_same_disk, grace=base.grace
-            )
         try:
-            return replace(base, **given)
+            return (configured or Policy()).changed(vars(self) | more)
         except ValueError as error:
             import re
 
@@ -179,8 +161,8 @@ class Rules:
 @Parameter(name="*", group="Which checkpoint")
 @dataclass(frozen=True, kw_only=True)
 class Which:
-    step: Annotated[int | None, Parameter(help="The save at this step.")] = None
-    attempt: Annotated[int | None, Parameter(help="With --step; else the newest.")] = None
+    step: Annotated[Whole, Parameter(help="The save at this step.")] = None
+    attempt: Annotated[Whole, Parameter(help="With --step; else the newest.")] = None
     checkpoint: Annotated[str | None, Parameter(help="The save of this name.")] = None
     version: Annotated[str | None, Parameter(help="With --checkpoint; else the newest.")] = None
     best: Annotated[str | None, Parameter(help="The best save by this metric.")] = None

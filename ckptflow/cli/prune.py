@@ -56,10 +56,11 @@ def prune(
         return replace(Pruning.of(policy), finished=finished)
 
     workspace = common.workspace(transfer, allow_same_disk=allow_same_disk or None)
+    asks = bool(rules.metric)
     if this := node_of(node):
         from ckptflow.commands import nodes
 
-        plans = nodes.prune(workspace, nodes.one_folder(sources), name, this, choose, apply)
+        plans = nodes.prune(workspace, nodes.one_folder(sources), name, this, choose, apply, asks)
         return print_plans(plans, common.json, workspace.settings.commands)
-    result = retain_sources(workspace, sources, name, prune=choose, apply=apply)
+    result = retain_sources(workspace, sources, name, prune=choose, apply=apply, asks=asks)
     return print_plans(result, common.json, workspace.settings.commands)

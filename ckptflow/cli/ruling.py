@@ -5,7 +5,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from ckptflow.cli.options import COMMON, Common, Run
+from ckptflow.cli.options import COMMON, Common, Run, Whole
 
 Reason = Annotated[str | None, Parameter(help="Why; it is shown wherever the saves are.")]
 
@@ -13,8 +13,8 @@ Reason = Annotated[str | None, Parameter(help="Why; it is shown wherever the sav
 @Parameter(name="*", group="Which saves")
 @dataclass(frozen=True, kw_only=True)
 class Saves:
-    from_step: Annotated[int | None, Parameter(help="Those at this step or beyond.")] = None
-    step: Annotated[int | None, Parameter(help="Those at this step.")] = None
+    from_step: Annotated[Whole, Parameter(help="Those at this step or beyond.")] = None
+    step: Annotated[Whole, Parameter(help="Those at this step.")] = None
     checkpoint: Annotated[str | None, Parameter(help="The newest of this name.")] = None
 
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from ckptflow.cli.options import COMMON, Apply, Common, Runs
+from ckptflow.cli.options import COMMON, Apply, Common, Runs, Whole
 
 
 def slim(
@@ -12,7 +12,7 @@ def slim(
     /,
     *,
     keep_full: Annotated[
-        int | None, Parameter(help="The newest N resumable saves keep their optimizer state.")
+        Whole, Parameter(help="The newest N resumable saves keep their optimizer state.")
     ] = None,
     apply: Apply = False,
     common: Common = COMMON,

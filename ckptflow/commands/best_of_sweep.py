@@ -1,10 +1,11 @@
 """For `restore`: the run of a tree or a pattern that has the best save."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from ckptflow.commands.several import for_each_run
 from ckptflow.errors import CkptflowError, UsageError, one_error
-from ckptflow.history.retention import default_mode, rank_by_metric, require_metric
+from ckptflow.history.ranking import rank_by_metric, require_mode, trainers_mode
 from ckptflow.history.selection import Selection, better_but_unfit
 from ckptflow.lifecycle.values import with_sure_choice
 from ckptflow.log import log
@@ -26,11 +27,18 @@ def readable_runs(workspace: Workspace, names: Sequence[str]) -> dict[str, RunSt
 
 def run_with_the_best(states: Mapping[str, RunState], selection: Selection) -> str:
     assert selection.best is not None
-    metric, mode = selection.best, selection.mode or default_mode(selection.best)
+    metric = selection.best
     stored = {name: [v for v in each.history.versions if v.stored] for name, each in states.items()}
-    require_metric([row for rows in stored.values() for row in rows], metric)
+    said = {trainers_mode(rows, metric) for rows in stored.values()}
+    if not selection.mode and {"min", "max"} <= said:
+        raise UsageError(
+            f"These runs rank {metric!r} in opposite ways. Give --mode min or --mode max."
+        )
+    mode = require_mode([row for rows in stored.values() for row in rows], metric, selection.mode)
     if without := [name for name, rows in stored.items() if not rank_by_metric(rows, metric, mode)]:
         log.info(f"No archived save has {metric} in {some(without)}.")
+
+    selection = replace(selection, mode=mode)
 
     def choose(state: RunState) -> Group:
         return state.select(selection)
@@ -65,10 +73,11 @@ def run_with_the_best(states: Mapping[str, RunState], selection: Selection) -> s
 
 
 def explain_best(state: RunState, selection: Selection, chosen: Version) -> None:
-    """The direction may be a guess from the metric's name, so it is said."""
+    """The direction may come from the metric's name, so it is said."""
     assert selection.best is not None
     _warn_of_better_saves(state, selection, chosen)
-    extreme = "lowest" if (selection.mode or default_mode(selection.best)) == "min" else "highest"
+    mode = require_mode(state.history.versions, selection.best, selection.mode)
+    extreme = "lowest" if mode == "min" else "highest"
     value = figure(dict(chosen.save.metrics)[selection.best])
     log.info(f"Going by the {extreme} {selection.best}: {chosen.name} has {value}.")
 

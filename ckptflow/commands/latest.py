@@ -16,7 +16,7 @@ from ckptflow.lifecycle.explaining import explain_choice, resume_command, warn_o
 from ckptflow.log import log
 from ckptflow.model.history import History
 from ckptflow.model.versions import Group
-from ckptflow.runs.disk_only import contending_history, nothing_resumable, path_of
+from ckptflow.runs.disk_only import nothing_resumable, path_of, sure_history
 from ckptflow.runs.search import RunFolder, say_notes, scan_options, settings_for, unrecognised_in
 from ckptflow.runs.starts import newest_start, settings_of
 from ckptflow.scan.discovery import discover
@@ -39,9 +39,7 @@ class _Choice(NamedTuple):
     run: "Run | None" = None  # None if no archive knows the folder
 
 
-def latest(
-    location: str, settings: Settings, rank: int | None = None, *, deep: bool = False
-) -> Path | str | None:
+def latest(location: str, settings: Settings, rank: int | None = None) -> Path | str | None:
     """None if nothing was ever saved there. In a bucket, a URI."""
     location = as_location(location)
     source = open_source(location, settings)
@@ -55,7 +53,7 @@ def latest(
     def judge(origin: str) -> _Choice:
         found = next(scan for scan in scans if scan.origin == origin)
         folder = RunFolder(found, location, settings_for(settings, origin))
-        return _with_values(folder) if deep else _with_the_archive(folder) or _from_disk(folder)
+        return _with_the_archive(folder) or _from_disk(folder)
 
     scan = _one_run(source.resolve(location), scans, judge)
     if scan is None or not (scan.saves or scan.problems or scan.pointers):
@@ -122,7 +120,7 @@ def _one_run(
 
 
 def _from_disk(folder: RunFolder) -> _Choice:
-    history = contending_history(folder.scan, folder.settings, time.time())
+    history = sure_history(folder.scan, folder.settings, time.time())
     return _Choice(history, history.latest, {row.id for row in history.versions if row.on_disk})
 
 
@@ -131,6 +129,7 @@ def _with_the_archive(folder: RunFolder) -> _Choice | None:
     archive = folder.settings.archive
     if "://" not in archive and kind_at(LOCAL, archive, follow=True) != "folder":
         return None
+    from ckptflow.lifecycle.values import with_sure_choice
     from ckptflow.runs.loading import load
     from ckptflow.runs.naming import known_run
     from ckptflow.runs.state import Run
@@ -141,23 +140,10 @@ def _with_the_archive(folder: RunFolder) -> _Choice | None:
         name = known_run(workspace, workspace.registry(), folder)
         if name is None:
             return None
-        state = load(Run.of(workspace, name, folder))
+        state = with_sure_choice(load(Run.of(workspace, name, folder)), latest_here, record=False)
     except (StoreError, UsageError) as error:
         log.warning(f"Judging by the disk alone: {error}")
         return None
-    return _Choice(state.history, latest_here(state), state.in_sight, state.run)
-
-
-def _with_values(folder: RunFolder) -> _Choice:
-    from ckptflow.lifecycle.values import with_sure_choice
-    from ckptflow.runs.loading import load
-    from ckptflow.runs.naming import name_runs
-    from ckptflow.runs.state import Run
-    from ckptflow.runs.workspace import Workspace
-
-    workspace = Workspace(folder.settings)
-    [name], _ = name_runs(workspace, workspace.registry(), [folder], record=False)
-    state = with_sure_choice(load(Run.of(workspace, name, folder)), latest_here, record=False)
     return _Choice(state.history, latest_here(state), state.in_sight, state.run)
 
 

@@ -9,7 +9,7 @@ from msgspec import structs
 
 from ckptflow.archive.parts import Held, Host, Start
 from ckptflow.commands.fresh_start import announce_fresh_start, require_reachable_archive
-from ckptflow.commands.retention import Choice, Plan, Plans
+from ckptflow.commands.retention import Choice, Plan, Plans, require_ranking
 from ckptflow.commands.stopping import stop_at_bad_saves
 from ckptflow.errors import CkptflowError, Errors, UsageError
 from ckptflow.history.folders import newest_arrival
@@ -93,10 +93,18 @@ def archive(
 
 
 def prune(
-    workspace: Workspace, location: str, name: str | None, node: Node, choose: Choice, apply: bool
+    workspace: Workspace,
+    location: str,
+    name: str | None,
+    node: Node,
+    choose: Choice,
+    apply: bool,
+    asks: bool = False,
 ) -> Plans:
     member = member_at(workspace, location, name, node)
     policy = choose(member.run.settings.prune) or Policy()
+    if asks:
+        require_ranking(load(member.run), policy)
     decisions, errors = prune_shares(member, policy, apply=apply)
     return Plans([Plan(member.run.name, "prune", decisions)], apply, errors)
 

@@ -13,6 +13,7 @@ from ckptflow.commands.several import for_each_run, naming
 from ckptflow.commands.steps import DIRECT, Steps
 from ckptflow.errors import CkptflowError, Errors, UsageError, collecting, distinct_errors
 from ckptflow.history.best import Best, best_of
+from ckptflow.history.ranking import require_mode
 from ckptflow.history.retention import Decision
 from ckptflow.history.slimming import droppable
 from ckptflow.history.starts import counter_aside
@@ -99,8 +100,10 @@ def retain_sources(
     expire: Choice = _none,
     slims: bool = False,
     apply: bool,
+    asks: bool = False,
     steps: Steps = DIRECT,
 ) -> Plans:
+    """With `asks`, a person has typed the metric, so one that cannot rank saves is refused."""
     parsed = parse_step(workspace, sources, name, "upload" if apply else "look", steps)
     plans: list[Plan] = []
     errors = parsed.errors
@@ -111,14 +114,18 @@ def retain_sources(
         if each.state and not each.errors:
             settings = each.run.settings
             policies = policy, expire(settings.expire), settings.slim if slims else None
-            decide = partial(_decide, each.run, each.state, *policies, apply)
+            decide = partial(_decide, each.run, each.state, *policies, apply, asks)
             done = steps.attempts("retain" if apply else "plan", each.run.name, decide)[-1]
             plans, errors = [*plans, *done.plans], errors + done.errors
     return Plans(plans, apply, distinct_errors(errors))
 
 
-def expire_run(workspace: Workspace, name: str, expire: Choice, *, apply: bool) -> Plans:
-    return _in_archive(workspace, name, apply, lambda run: (expire(run.settings.expire), None))
+def expire_run(
+    workspace: Workspace, name: str, expire: Choice, *, apply: bool, asks: bool = False
+) -> Plans:
+    return _in_archive(
+        workspace, name, apply, lambda run: (expire(run.settings.expire), None), asks
+    )
 
 
 def slim_run(workspace: Workspace, name: str, rule: Slim | None, *, apply: bool) -> Plans:
@@ -135,6 +142,7 @@ def _in_archive(
     name: str,
     apply: bool,
     rules_for: Callable[[Run], tuple[Policy | None, Slim | None]],
+    asks: bool = False,
 ) -> Plans:
     """`name` may also be a tree's or a pattern."""
     registry = workspace.require_archive()
@@ -142,7 +150,7 @@ def _in_archive(
 
     def decide(run_name: str) -> Plans:
         run = replace(open_run(workspace, registry, run_name), path_below=paths[run_name])
-        return _decide(run, None, None, *rules_for(run), apply)
+        return _decide(run, None, None, *rules_for(run), apply, asks)
 
     done, errors = for_each_run(list(paths), decide)
     for run, each in done.items():
@@ -176,9 +184,17 @@ def _decide(
     expire: Policy | None,
     slim: Slim | None,
     apply: bool,
+    asks: bool,
 ) -> Plans:
     if not (prune or expire or slim):
         return Plans([], apply, ())
+    refusals: list[CkptflowError] = []
+    if asks and (policy := prune or expire):
+        with collecting(refusals, run.name):
+            state = state or load(run)
+            require_ranking(state, policy)
+    if refusals:
+        return Plans([], apply, tuple(refusals))
     done = (retain_run if apply else _plan)(run, state, prune, expire, slim)
     history = done.state.history.versions if done.state else ()
     judged = {each.version.id for each in [*done.pruned, *done.expired]}
@@ -194,6 +210,12 @@ def _decide(
     if not apply and (doubt := archive.doubt()):
         log.warning(doubt)
     return Plans([plan for plan in plans if plan.decisions or not done.errors], apply, done.errors)
+
+
+def require_ranking(state: RunState, policy: Policy) -> None:
+    versions = state.history.versions
+    if policy.metric and any(row.status == "complete" for row in versions):
+        require_mode(versions, policy.metric, policy.mode)
 
 
 def _to_archive(run: Run, decisions: Sequence[Decision]) -> str | None:

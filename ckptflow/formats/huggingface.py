@@ -25,7 +25,7 @@ from ckptflow.formats.common.roles import role_of, without_training_state
 from ckptflow.formats.containers.any_file import check_file
 from ckptflow.formats.containers.pickles import fields_of
 from ckptflow.formats.containers.torch_file import Content
-from ckptflow.model.saves import FINAL_MODEL, FileEntry, Problem, Role, Save
+from ckptflow.model.saves import FINAL_MODEL, FileEntry, Mode, Problem, Role, Save
 from ckptflow.text import some
 
 NAME = "huggingface"
@@ -198,11 +198,13 @@ def inspect(reader: Reader, save: Save) -> Save:
     reader.notes += _nonfinite_notes(entries, since, step)
     best = state.get("best_model_checkpoint")
     epoch = as_number(state.get("epoch"))
+    metrics = _metrics_at(entries, step)
     return save._replace(
         step=step,
         step_kind="step",
         epoch=epoch if epoch is not None and math.isfinite(epoch) else None,
-        metrics=tuple(_metrics_at(entries, step).items()),
+        metrics=tuple(metrics.items()),
+        modes=tuple(_modes(entries, as_number(state.get("best_metric")), metrics)),
         best=escape_non_utf8(base_name(best)) or None if isinstance(best, str) else None,
         final_step=_final_step(state, step),
     )
@@ -214,9 +216,23 @@ def _process_count(content: Content) -> int | None:
 
 
 def _final_step(state: dict[str, Any], step: int) -> int | None:
-    control = as_dict(as_dict(state.get("stateful_callbacks")).get("TrainerControl"))
-    has_stopped = as_dict(control.get("args")).get("should_training_stop") is True
-    return step if has_stopped else as_count(state.get("max_steps")) or None
+    """A preemption sets the Trainer's stop flag too. Only spent patience says that it is done."""
+    callback = as_dict(as_dict(state.get("stateful_callbacks")).get("EarlyStoppingCallback"))
+    patience = as_count(as_dict(callback.get("args")).get("early_stopping_patience"))
+    waited = as_count(as_dict(callback.get("attributes")).get("early_stopping_patience_counter"))
+    has_stopped_early = patience and (waited or 0) >= patience
+    return step if has_stopped_early else as_count(state.get("max_steps")) or None
+
+
+def _modes(
+    entries: list[dict[str, Any]], best: float | None, names: Iterable[str]
+) -> Iterator[tuple[str, Mode]]:
+    """The state does not name the Trainer's metric, but has its best value among all the others."""
+    for name in names if best is not None else ():
+        numbers = (as_number(entry[name]) for entry in entries if name in entry)
+        values = {each for each in numbers if each is not None and math.isfinite(each)}
+        if name.startswith("eval_") and len(values) > 1 and best in (min(values), max(values)):
+            yield name, "min" if best == min(values) else "max"
 
 
 def _numbers_in(entry: dict[str, Any]) -> Iterator[tuple[str, float]]:

@@ -1,5 +1,6 @@
 """Lightning: a .ckpt file, or a .ckpt folder under the DeepSpeed and FSDP strategies."""
 
+import re
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,7 @@ from ckptflow.formats.containers.any_file import check_file
 from ckptflow.formats.containers.pickles import fields_of
 from ckptflow.formats.containers.state_keys import Facts, read_facts
 from ckptflow.formats.containers.torch_file import Content
-from ckptflow.model.saves import Save
+from ckptflow.model.saves import Mode, Save
 
 NAME = "lightning"
 _SHARDED_STATE = "meta.pt"
@@ -66,15 +67,25 @@ def _read_facts(content: Content, *, name: str) -> Facts:
     if "pytorch-lightning_version" not in state:
         return facts
     metrics = dict(facts.metrics)
+    modes: dict[str, Mode] = {}
     best = None
-    for callback in map(fields_of, fields_of(state.get("callbacks")).values()):
+    for key, value in fields_of(state.get("callbacks")).items():
+        callback = fields_of(value)
+        # The key of a callback's state spells out the arguments that tell it from others.
+        if said := re.search(r"'monitor': '([^']+)', 'mode': '(min|max)'", str(key)):
+            modes[escape_non_utf8(said[1])] = "min" if said[2] == "min" else "max"
         if isinstance(monitor := callback.get("monitor"), str):
             if (score := content.number(_own_score(callback, name, facts))) is not None:
                 metrics[escape_non_utf8(monitor)] = score
             if isinstance(path := callback.get("best_model_path"), str):
                 best = best or escape_non_utf8(base_name(path))
     resumable = bool(state.get("optimizer_states"))
-    return facts._replace(resumable=resumable, metrics=tuple(metrics.items()), best=best or None)
+    return facts._replace(
+        resumable=resumable,
+        metrics=tuple(metrics.items()),
+        best=best or None,
+        modes=tuple((name, modes[name]) for name in metrics if name in modes),
+    )
 
 
 def _own_score(callback: dict[Any, Any], name: str, facts: Facts) -> object:

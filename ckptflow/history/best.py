@@ -1,14 +1,18 @@
 """Which save is a run's best, and by which metric, where nobody has asked for one."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ckptflow.history.latest import newest_group
 from ckptflow.history.metrics import telling_metrics
-from ckptflow.history.retention import best_named_by, default_mode, rank_by_metric
+from ckptflow.history.ranking import has_metric, lacking_metric, mode_of, rank_by_metric
+from ckptflow.history.retention import best_named_by
+from ckptflow.model.findings import Finding, about_run
+from ckptflow.model.history import History
+from ckptflow.model.saves import Mode
 from ckptflow.model.versions import Version, fullest_versions
-from ckptflow.settings import Mode, Policy
+from ckptflow.settings import Policy, Settings
 
 
 class Best(NamedTuple):
@@ -17,8 +21,8 @@ class Best(NamedTuple):
     is_the_trainers: bool = False
 
 
-def mode_of(metric: str, policy: Policy | None) -> Mode:
-    return (policy.mode if policy and policy.metric == metric else None) or default_mode(metric)
+def given_mode(metric: str, policy: Policy | None) -> Mode | None:
+    return policy.mode if policy and policy.metric == metric else None
 
 
 def choose_best(
@@ -38,7 +42,17 @@ def best_of(versions: Sequence[Version], policy: Policy | None = None) -> Best |
     saves = fullest_versions(v for v in versions if v.status == "complete" and not v.is_bad)
     names = {name for row in saves for name, value in row.save.metrics if math.isfinite(value)}
     wanted = names & {*telling_metrics(names), policy and policy.metric}
-    leaders = {name: rank_by_metric(saves, name, mode_of(name, policy))[0].id for name in wanted}
+    modes = {name: mode_of(versions, name, given_mode(name, policy)) for name in wanted}
+    leaders = {n: rank_by_metric(saves, n, mode)[0].id for n, mode in modes.items() if mode}
     last = newest_group([row] for row in saves if row.save.best)
     named = best_named_by(last[0], saves) if last else []
     return choose_best(leaders, named[0].id if named else None, policy)
+
+
+def metric_findings(history: History, settings: Settings) -> Iterator[Finding]:
+    """A policy cannot keep the best of a run that lacks its metric, so it keeps all."""
+    versions = history.versions
+    for metric in settings.policy_metrics if any(v.status == "complete" for v in versions) else ():
+        if not has_metric(versions, metric):
+            message = f"The policy keeps every save, since {lacking_metric(versions, metric)}"
+            yield about_run(metric, "metric_missing", message.removesuffix("."), "disk")

@@ -4,7 +4,7 @@ from collections.abc import Container, Sequence
 
 from ckptflow.formats.rules import ends_training
 from ckptflow.history.retention import Decision
-from ckptflow.history.stall import has_finished
+from ckptflow.history.stall import has_finished, stopped_short
 from ckptflow.model.history import History
 from ckptflow.model.saves import FINAL_MODEL
 from ckptflow.model.versions import Version
@@ -62,13 +62,6 @@ def why_unfinished(history: History) -> str | None:
     return None
 
 
-def stopped_short(history: History) -> bool:
-    """Its latest save says that more steps were planned, and no final model follows it."""
-    saves = (version.save for version in history.latest)
-    is_short = any(save.step is not None and save.step < (save.final_step or 0) for save in saves)
-    return is_short and not _shows_its_end(history)
-
-
 def _is_marked(history: History) -> bool:
     """A save that was first seen after the mark undoes it, whatever time its files have."""
     if (marked_at := history.finished_at) is None:
@@ -79,6 +72,8 @@ def _is_marked(history: History) -> bool:
 
 
 def _shows_its_end(history: History) -> bool:
+    if stopped_short(history):
+        return False
     saves, latest = [version for version in history.versions if version.sound], history.latest
     last = (v for v in saves if v.is_latest or not any(_precedes(v, each) for each in latest))
     return any(

@@ -5,7 +5,7 @@ It catches what no format's rules can: a critic that was never written, or a mis
 
 import re
 from collections import Counter
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from functools import lru_cache
 
 from ckptflow.formats.common.damage import missing
@@ -19,7 +19,9 @@ from ckptflow.model.versions import Version
 _SAVES_COMPARED = 3
 # What comes later than this after the first weights was added to a save: seconds, bytes a second.
 _SLOWEST_SAVE = (600.0, 10e6)
-_SHARDED = r"[-_]\d+-of-\d+|(?<=__)\d+_\d+(?=\.distcp)|[0-9a-f]{32}"
+_HASH = r"[0-9a-f]{32}"
+_SHARDED = rf"[-_]\d+-of-\d+|(?<=__)\d+_\d+(?=\.distcp)|{_HASH}"
+_OF_A_RANK = r"(?i)(?:rank|shard|worker|process)[-_]?\d(?!.*\.(?:log|txt|out|err)$)"
 
 # A kind of file: its path without numbers, and what it is for.
 _Part = tuple[str, str]
@@ -95,6 +97,30 @@ def judged(
     return save._replace(problems=(missing(names, cause),))
 
 
+def fuller_layouts(series: Sequence[Version]) -> Iterator[tuple[Version, list[str]]]:
+    """The saves that have more ranks or parts than any later one, and the files that show it."""
+    later: dict[str, list[str]] = {}  # the most that any later save has for each purpose
+    for index, version in enumerate(reversed([v for v in series if _is_comparable(v.save)])):
+        own: dict[str, list[str]] = {}
+        for path, purpose in _counted(version.save, late=not index):
+            own.setdefault(purpose, []).append(path)
+        # By number, since files may have new names in each save.
+        more = {key: paths for key, paths in own.items() if len(paths) > len(later.get(key, ()))}
+        if more and index:
+            yield version, [p for key in more for p in sorted({*more[key]} - {*later.get(key, ())})]
+        later |= more
+
+
+def _counted(save: Save, *, late: bool) -> Iterator[tuple[str, str]]:
+    # Other ranks may end after the one that writes the last file, as uploads do.
+    for file in save.files if late else _in_time(save, in_bucket=True):
+        path, purpose = _within(save, file), _purpose(save, file)
+        if purpose is None and file.role != "weights" and re.search(_OF_A_RANK, path):
+            yield path, "rank"
+        elif purpose in ("weights", "state") and not re.search(_HASH, path):
+            yield path, purpose
+
+
 def _is_comparable(save: Save) -> bool:
     return bool(save.files) and not (save.listed or save.problems or save.name == FINAL_MODEL)
 
@@ -152,16 +178,20 @@ def _within(save: Save, file: FileEntry) -> str:
     return "" if file.path == save.name else file.path.removeprefix(f"{save.name}/")
 
 
-def _parts(save: Save, *, late: bool = False, in_bucket: bool = False) -> Counter[_Part]:
-    """Unless `late`, without exports and whatever else was added after the save."""
+def _in_time(save: Save, *, in_bucket: bool = False) -> list[FileEntry]:
+    """Without exports and whatever else was added after the save."""
     seconds, speed = _SLOWEST_SAVE
     last = next((file.mtime_ns for file in save.files if file.path == save.written_last), None)
     slowest = _began(save) + (seconds + size_of(save) / speed) * 1e9
     # Uploads end in any order, and the small file that the trainer wrote last is often the first.
     end = max(last or 0, slowest) if in_bucket else last or slowest
+    return [file for file in save.files if file.mtime_ns <= end]
+
+
+def _parts(save: Save, *, late: bool = False, in_bucket: bool = False) -> Counter[_Part]:
     parts: Counter[_Part] = Counter()
-    for file in save.files:
-        if (purpose := _purpose(save, file)) and (late or file.mtime_ns <= end):
+    for file in save.files if late else _in_time(save, in_bucket=in_bucket):
+        if purpose := _purpose(save, file):
             path = _within(save, file)
             is_counted = not re.search(_SHARDED, path)  # those have an index to count them
             parts[_kind(path), purpose] = parts[_kind(path), purpose] * is_counted + 1

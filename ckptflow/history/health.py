@@ -11,7 +11,7 @@ from ckptflow.history.stretches import with_stretches
 from ckptflow.model.health import Diagnosis, Ruling
 from ckptflow.model.values import Values
 from ckptflow.model.versions import Version, by_series
-from ckptflow.values.judging import fatal_flaws, judge
+from ckptflow.values.judging import creeping_growth, fatal_flaws, is_trained, judge
 
 _SAVES_COMPARED = 5
 _SPIKE_FACTOR = 3
@@ -72,6 +72,7 @@ class _Diagnoses:
         self._decided = decided
         self._found: dict[str, Diagnosis] = {}
         self._sound: dict[str, Values] = {}  # the values that later saves are compared with
+        self._early: dict[str, Values | None] = {}  # those, of the first save that led to each
         self._models: dict[tuple[object, ...], list[Version]] = {}  # those, of finished series
 
     def of(self, versions: Sequence[Version]) -> dict[str, Diagnosis]:
@@ -89,10 +90,15 @@ class _Diagnoses:
     def _diagnose(
         self, version: Version, line: Sequence[Version], last_good: Values | None
     ) -> Diagnosis:
-        found = self._by_values(version, line, last_good)
+        found, values = self._by_values(version, line, last_good), version.values
+        early = self._early[version.id] = self._early[line[-1].id] if line else None
+        if values and found.health == "good" and (growth := creeping_growth(values, early)):
+            found = Diagnosis("suspect", growth, "suspect_values")
         decided = self._decided.get(version.id)
-        if version.values and not version.values.unread and (decided or found).health == "good":
-            self._sound[version.id] = version.values
+        if values and not values.unread and (decided or found).health == "good":
+            self._sound[version.id] = values
+            if is_trained(values) and (decided or early is None):
+                self._early[version.id] = values
         if decided and decided.health == found.health == "bad":
             return found._replace(reason=f"{found.reason}; {decided.reason}", is_decided=True)
         if decided or found.health in _WORST_FIRST:

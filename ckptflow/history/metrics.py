@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from ckptflow.history.retention import default_mode
+from ckptflow.history.ranking import well_known_mode, words_of_metric
 
 _LOSS = re.compile(r"loss|\b(nll|ppl|perplexity|mse|rmse|mae|wer|cer|bpb|bpc|error)\b")
 _THROUGHPUT = re.compile(
@@ -15,22 +15,17 @@ _HELD_OUT = re.compile(r"\b(eval|val|valid|validation|dev|test)\b")
 LOSS, SCORE, OTHER, THROUGHPUT = range(4)
 
 
-def _words(name: str) -> str:
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
-    return re.sub(r"[\W_]+", " ", spaced.lower()).strip()
-
-
 def kind_of(name: str) -> int:
-    words = _words(name)
+    words = words_of_metric(name)
     if _THROUGHPUT.search(words) and not words.endswith("loss"):
         return THROUGHPUT
     if _LOSS.search(words):
         return OTHER if re.search(r"\bscal(e|er|ing)\b", words) else LOSS
-    return SCORE if default_mode(name) == "max" else OTHER
+    return SCORE if well_known_mode(name) == "max" else OTHER
 
 
 def is_held_out(name: str) -> bool:
-    return bool(_HELD_OUT.search(_words(name)))
+    return bool(_HELD_OUT.search(words_of_metric(name)))
 
 
 def by_importance(names: Iterable[str]) -> list[str]:
@@ -44,6 +39,5 @@ def by_importance(names: Iterable[str]) -> list[str]:
 
 def telling_metrics(names: Iterable[str]) -> list[str]:
     """Those that say how good a model is: on held-out data first, then losses before scores."""
-    # A bare number in a file's name is called `score`, though it may be a loss.
-    judging = [n for n in by_importance(names) if kind_of(n) <= SCORE and n != "score"]
+    judging = [name for name in by_importance(names) if kind_of(name) <= SCORE]
     return sorted(judging, key=lambda name: not is_held_out(name))

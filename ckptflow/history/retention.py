@@ -1,33 +1,26 @@
 """What stays and what goes, with a reason each. Pure: `prune` and `expire` carry the plan out."""
 
-import math
-import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import groupby, takewhile
 from operator import attrgetter
 from typing import Literal, NamedTuple
 
-from ckptflow.errors import UsageError
+from ckptflow.history.comparison import fuller_layouts
 from ckptflow.history.folders import newest_job
 from ckptflow.history.latest import is_newer, whole_groups
 from ckptflow.history.lineage import line_of
 from ckptflow.history.order import comparable_steps
 from ckptflow.history.parts import SaveParts
+from ckptflow.history.ranking import ends_to_keep, has_metric, rank_by_metric
+from ckptflow.model.health import Diagnosis
 from ckptflow.model.history import History
-from ckptflow.model.saves import FINAL_MODEL
+from ckptflow.model.saves import FINAL_MODEL, Mode
 from ckptflow.model.versions import Group, Version, by_series, fullest_versions
-from ckptflow.settings import Mode, Policy
-from ckptflow.text import human_duration, near_names
+from ckptflow.settings import Policy
+from ckptflow.text import human_duration, some
 
 Scope = Literal["disk", "archive"]
 Reasons = Iterator[tuple[Version, str]]
-
-_HIGHER_IS_BETTER = (
-    r"acc\d*|accuracy|f1|auc|auroc|bleu|rouge\w*|precision|recall|map\d*|m?iou|dice|psnr|ssim|"
-    r"reward|return|score|top\d|exact|pearsonr?|spearmanr?|matthews|mcc|r2|ndcg|mrr|meteor|chrf"
-)
-# These decide even beside such a word, as in `top1_err` or `fid_score`.
-_LOWER_IS_BETTER = {"loss", "error", "err", "fid", "brier", "wer", "cer", "ppl", "perplexity"}
 
 
 class Decision(NamedTuple):
@@ -47,31 +40,54 @@ def plan(
     if scope == "archive" and any(f.kind == "two_writers" for f in history.open_findings):
         return [Decision(version, True, "two folders save into this run") for version in held]
     whole = [v for v in held if v.status == "complete" and (scope == "disk" or not v.damaged)]
-    if policy.metric and whole:
-        require_metric(history.versions, policy.metric)
-    saves = fullest_versions(version for version in whole if not version.is_bad)
+    if policy.metric and whole and not has_metric(history.versions, policy.metric):
+        return [Decision(v, True, f"no checkpoint has the metric {policy.metric}") for v in held]
+    sound = [version for version in whole if not version.is_bad]
     kept = [
-        *_around_sick_saves(history, whole),
-        *_always_kept(history, held, saves, scope),
-        *_whole_steps(history, saves, policy.min_keep),
+        *_last_good_saves(history, whole),
+        *_kept(history, held, sound, policy, scope, now),
+        *_last_of_fuller_layouts(history, sound),
     ]
-    newest = newest_job(history.versions)
-    for series in by_series(saves).values():
-        series.sort(key=lambda version: version.job == newest)
-        kept += _by_rules(series, policy, now)
-        kept += _safety_net(series, policy.min_keep, scope)
+    if bad := {version.id for version in whole if version.is_bad}:
+        # A verdict may be wrong, so it takes from no save what the rules would have given it.
+        cleared = [v._replace(diagnosis=Diagnosis()) if v.id in bad else v for v in whole]
+        had_they_been_good = _kept(history, held, cleared, policy, scope, now)
+        kept += ((v, reason) for v, reason in had_they_been_good if v.id in bad)
     reasons: dict[str, list[str]] = {}
     for version, reason in kept:
         reasons.setdefault(version.id, []).append(reason)
     reasons |= _rest_of_each_save(held, fullest_versions(whole), reasons.keys())
     return [
-        Decision(v, v.id in reasons, ", ".join(dict.fromkeys(reasons.get(v.id, [_why_not(v)]))))
+        Decision(
+            v, v.id in reasons, ", ".join(dict.fromkeys(reasons.get(v.id, ["no rule keeps it"])))
+        )
         for v in held
     ]
 
 
-def _why_not(version: Version) -> str:
-    return "it is bad, so no rule keeps it" if version.is_bad else "no rule keeps it"
+def in_their_place(decisions: Sequence[Decision]) -> list[list[Version]]:
+    """Of each series, the archived saves that stay and that the run would go on from."""
+    kept = (row for row, keep, _ in decisions if keep and row.restorable and not row.is_bad)
+    return [[v for v in rows if v.can_resume] or rows for rows in by_series(kept).values()]
+
+
+def _kept(
+    history: History,
+    held: list[Version],
+    sound: list[Version],
+    policy: Policy,
+    scope: Scope,
+    now: float,
+) -> Reasons:
+    """`sound` are those of `held` that count toward the rules."""
+    saves, newest = fullest_versions(sound), newest_job(history.versions)
+    yield from _always_kept(history, held, saves, scope)
+    yield from _whole_steps(history, saves, policy.min_keep)
+    ends = ends_to_keep(history.versions, policy.metric, policy.mode) if policy.metric else []
+    for series in by_series(saves).values():
+        series.sort(key=lambda version: version.job == newest)
+        yield from _by_rules(series, policy, ends, now)
+        yield from _safety_net(series, policy.min_keep, scope)
 
 
 def _rest_of_each_save(
@@ -123,8 +139,22 @@ def _step_across_ranks(version: Version) -> tuple[str | None, int | None, int]:
     return version.save.family, version.save.step, version.attempt
 
 
-def _around_sick_saves(history: History, whole: list[Version]) -> Reasons:
-    """While a series ends in saves that are not good, both ways to go on stay open."""
+def _last_of_fuller_layouts(history: History, sound: list[Version]) -> Reasons:
+    """Only a person knows whether the saves after it can do without a rank or a part."""
+    accepted = {
+        (v.save.series, v.job): v.sequence or 0
+        for v in history.versions
+        if v.diagnosis.is_decided and not v.is_bad
+    }
+    for name, series in by_series(fullest_versions(sound)).items():
+        for job, saves in groupby(series, attrgetter("job")):
+            since = [v for v in saves if (v.sequence or 0) >= accepted.get((name, job), 0)]
+            for version, lacking in fuller_layouts(since):
+                yield version, f"the last with {some(lacking, 2)}, until you accept a later save"
+
+
+def _last_good_saves(history: History, whole: list[Version]) -> Reasons:
+    """Of each series that ends in saves that are not good."""
     held = {version.id for version in whole}
     for series in by_series(v for v in history.versions if v.status == "complete").values():
         for _, of_job in groupby(series, attrgetter("job")):
@@ -143,8 +173,6 @@ def _around_sick_saves(history: History, whole: list[Version]) -> Reasons:
                 unread = takewhile(attrgetter("is_unread"), reversed(resumable or good))
                 read = [version for version in resumable or good if not version.is_unread]
                 yield from ((v, "may be the last good save") for v in [*unread, *read[-1:]])
-            if saves and saves[-1].is_bad:
-                yield saves[-1], "the newest bad save, until the run goes on"
 
 
 def _always_kept(
@@ -221,7 +249,7 @@ def _safety_net(series: list[Version], min_keep: int, scope: Scope) -> Reasons:
         yield version, "the last of an earlier job"
 
 
-def _by_rules(series: list[Version], policy: Policy, now: float) -> Reasons:
+def _by_rules(series: list[Version], policy: Policy, ends: list[Mode], now: float) -> Reasons:
     if policy.keep_last:
         yield from (
             (v, f"last {policy.keep_last}{by}") for v, by in _last(series, policy.keep_last)
@@ -235,10 +263,10 @@ def _by_rules(series: list[Version], policy: Policy, now: float) -> Reasons:
             milestones = _milestones(of_job, policy.keep_every)
             milestones += _milestones(line_of(of_job), policy.keep_every)
             yield from ((version, f"every {policy.keep_every:,}") for version in milestones)
-        if policy.keep_best and policy.metric:
-            mode = policy.mode or default_mode(policy.metric)
-            for version in rank_by_metric(of_job, policy.metric, mode)[: policy.keep_best]:
-                yield version, f"best {policy.keep_best} by {mode} {policy.metric}"
+        unsure = " (either end may be the good one: give a mode)" * (len(ends) > 1)
+        for mode in ends:
+            for version in rank_by_metric(of_job, policy.metric or "", mode)[: policy.keep_best]:
+                yield version, f"best {policy.keep_best} by {mode} {policy.metric}{unsure}"
 
 
 def _within(series: list[Version], duration: float, now: float) -> Iterator[Version]:
@@ -260,26 +288,3 @@ def _milestones(series: list[Version], stride: int) -> list[Version]:
     covered = {0, *(step // stride for step, _ in exact)}
     firsts = {(step // stride, v.attempt): v for step, v in reversed(numbered)}
     return [v for _, v in exact] + [v for (number, _), v in firsts.items() if number not in covered]
-
-
-def default_mode(metric: str) -> Mode:
-    words = re.split(r"[^a-z0-9]+", metric.lower())
-    is_score = any(re.fullmatch(_HIGHER_IS_BETTER, word) for word in words)
-    return "max" if is_score and not _LOWER_IS_BETTER & set(words) else "min"
-
-
-def require_metric(versions: Sequence[Version], metric: str) -> None:
-    known = {name for version in versions for name, _ in version.save.metrics}
-    if metric not in known:
-        raise UsageError(f"no checkpoint has a metric {metric!r}. {near_names(metric, known)}")
-
-
-def rank_by_metric(versions: Sequence[Version], metric: str, mode: Mode) -> list[Version]:
-    """Those that have the metric, best first. NaN is worst; of equals the later one is better."""
-    sign = 1 if mode == "min" else -1
-    scored = [
-        ((not math.isfinite(value), sign * value if math.isfinite(value) else 0, -index), version)
-        for index, version in enumerate(versions)
-        if (value := dict(version.save.metrics).get(metric)) is not None
-    ]
-    return [version for _, version in sorted(scored, key=lambda pair: pair[0])]

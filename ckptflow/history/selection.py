@@ -9,12 +9,13 @@ from ckptflow.errors import CkptflowError, UsageError
 from ckptflow.history.latest import newest_group, whole_groups
 from ckptflow.history.parts import SaveParts
 from ckptflow.history.pointers import archived_pointers, latest_for_folder
-from ckptflow.history.retention import best_named_by, default_mode, rank_by_metric, require_metric
+from ckptflow.history.ranking import rank_by_metric, require_mode
+from ckptflow.history.retention import best_named_by
 from ckptflow.model.advice import fetch_a_copy
 from ckptflow.model.command_lines import CommandLines
 from ckptflow.model.history import ArchiveView, History
+from ckptflow.model.saves import Mode
 from ckptflow.model.versions import Group, Version, fullest_versions
-from ckptflow.settings import Mode
 from ckptflow.text import near_names, some
 
 
@@ -55,10 +56,8 @@ def select(
         return _by_step(run, versions, selection.step, selection.attempt)
     sound = fullest_versions(row for row in stored if not (row.damaged or row.is_bad))
     if selection.best is not None:
-        require_metric(stored, selection.best)
-        ranked = rank_by_metric(
-            sound, selection.best, selection.mode or default_mode(selection.best)
-        )
+        mode = require_mode(stored, selection.best, selection.mode)
+        ranked = rank_by_metric(sound, selection.best, mode)
         if ranked and math.isfinite(dict(ranked[0].save.metrics)[selection.best]):
             return _with_ranks(versions, ranked[0])
         if ranked:
@@ -85,7 +84,7 @@ def better_but_unfit(
     """By reason, the saves that `--best` would have taken by their metric."""
     assert selection.best
     rows = [row for row in history.versions if row is not chosen and _why_unfit(row)]
-    mode = selection.mode or default_mode(selection.best)
+    mode = require_mode(history.versions, selection.best, selection.mode)
     ranked = rank_by_metric([*rows, chosen], selection.best, mode)
     found: dict[str, list[Version]] = {}
     for row in takewhile(lambda row: row is not chosen, ranked):

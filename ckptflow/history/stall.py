@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from ckptflow.formats.rules import ends_training
+from ckptflow.history.latest import newest_group
 from ckptflow.model.findings import Finding, finding_on
 from ckptflow.model.history import History
 from ckptflow.model.saves import FINAL_MODEL
@@ -63,6 +64,13 @@ def has_finished(history: History) -> bool:
     return bool(saves) and _has_finished(history, max(saves, key=lambda v: v.saved_at or 0))
 
 
+def stopped_short(history: History) -> bool:
+    """Its last save says that more steps are planned, which outranks every sign of an end."""
+    planned = [v for v in history.versions if v.is_latest or (v.sound and v.save.final_step)]
+    last = newest_group([version] for version in planned)
+    return any(v.save.step is not None and v.save.step < (v.save.final_step or 0) for v in last)
+
+
 def _timed_saves(history: History) -> list[Version]:
     timed = (version for version in history.versions if version.trusted_time is not None)
     return [version for version in timed if version.sound or _is_settling(version)]
@@ -97,6 +105,8 @@ def _cadence(saves: Sequence[Version]) -> float | None:
 def _has_finished(history: History, last: Version) -> bool:
     if history.finished_at is not None and history.finished_at >= (last.saved_at or 0):
         return True
+    if stopped_short(history):
+        return False
     # The latest may have been copied here, and then has no time of its own.
     since = (v for v in history.latest if (v.saved_at or 0) >= (last.saved_at or 0))
     for save in (version.save for version in (last, *since)):

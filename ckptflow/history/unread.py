@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from ckptflow.history.lineage import line_of
-from ckptflow.history.retention import default_mode, rank_by_metric
+from ckptflow.history.ranking import ends_to_keep, rank_by_metric
 from ckptflow.model.history import History
 from ckptflow.model.values import Values
 from ckptflow.model.versions import Version, by_series
@@ -58,6 +58,6 @@ def relied_on_by_retention(
             usable = [version for version in series if not version.is_bad and is_there(version)]
             for policy in policies:
                 if policy and policy.metric:
-                    mode = policy.mode or default_mode(policy.metric)
-                    found += rank_by_metric(usable, policy.metric, mode)[: policy.keep_best]
+                    for mode in ends_to_keep(history.versions, policy.metric, policy.mode):
+                        found += rank_by_metric(usable, policy.metric, mode)[: policy.keep_best]
     return list({version.id: version for version in found}.values())

@@ -12,11 +12,11 @@ from ckptflow.archive.parts import Parts
 from ckptflow.archive.records import MANIFESTS, PINS
 from ckptflow.archive.sharing import freed_bytes
 from ckptflow.errors import CkptflowError, DamagedObjectError, LockError, collecting
-from ckptflow.history.retention import Decision, plan
+from ckptflow.history.retention import Decision, in_their_place, plan
 from ckptflow.lifecycle.backlog import object_key
 from ckptflow.lifecycle.deleted import Deleted
 from ckptflow.lifecycle.freeing import delete_data
-from ckptflow.lifecycle.grace import unmark_kept, waiting, with_grace
+from ckptflow.lifecycle.grace import grace_for, unmark_kept, waiting, with_grace
 from ckptflow.lifecycle.later_starts import across_starts
 from ckptflow.lifecycle.sweep import sweep
 from ckptflow.lifecycle.turns import CHUNK, REST_SECONDS, TURN_SECONDS
@@ -35,7 +35,7 @@ from ckptflow.stores.parallel import in_parallel
 def plan_expiry(state: RunState, policy: Policy) -> Deleted:
     """What `expire` would do now. Nothing is written."""
     decisions = by_rules(state, policy)
-    due = waiting(state, doomed(decisions), policy.grace, mark=False)
+    due = waiting(state, doomed(decisions), grace_for(state, policy, decisions), mark=False)
     decisions = with_grace(state, decisions, due)
     return Deleted(state, decisions, due=due, freed=would_free(state, doomed(decisions)))
 
@@ -86,7 +86,7 @@ class Expiry:
     def __init__(self, state: RunState, policy: Policy) -> None:
         self._state, self._policy = state, policy
         self._errors: list[CkptflowError] = []
-        self._checked: set[str] = set()
+        self._checked: dict[str, bool] = {}  # and whether every byte was read
         self._planned: dict[str, Decision] = {}  # the newest decision on each version
         self._due: dict[str, float] = {}
         self._open: set[str] = set()  # the versions that are yet to be deleted or spared
@@ -98,15 +98,15 @@ class Expiry:
     def carry_out(self) -> Deleted:
         decisions = self._plan_on_sound_copies()
         self._unmark(decisions)
-        self._due = waiting(self._state, doomed(decisions), self._policy.grace, mark=True)
+        self._due = waiting(self._state, doomed(decisions), self._grace(decisions), mark=True)
         self._open = {row.id for row in doomed(decisions)} - self._due.keys()
         self._catch_up()
         with collecting(self._errors, self._state.run.name):
             while self._open:
+                self._plan_on_sound_copies()
                 self._take_turn()
                 if self._open:
                     time.sleep(REST_SECONDS)
-                    self._plan_on_sound_copies()
         self._catch_up()
         return self._result()
 
@@ -147,19 +147,26 @@ class Expiry:
         self._planned |= {d.version.id: d for d in decisions if d.version.id not in self._gone}
         return decisions
 
-    def _unchecked(self, decisions: Sequence[Decision]) -> set[str]:
-        """Older versions go only if the newest ones that stay in their place are really there."""
-        kept: dict[str, list[str]] = {}
-        for row, keep, _ in decisions if doomed(decisions) else ():
-            if keep and row.restorable and row.can_resume:
-                kept.setdefault(row.save.series, []).append(row.id)
-        return {v for ids in kept.values() for v in ids[-self._policy.min_keep :]} - self._checked
+    def _grace(self, decisions: Sequence[Decision]) -> float | None:
+        return grace_for(self._state, self._policy, decisions)
+
+    def _unchecked(self, decisions: Sequence[Decision]) -> dict[str, bool]:
+        """Older versions go only if the newest ones that stay in their place are really there.
+
+        A size says little. So without checksums the newest is read, once something is due to go.
+        """
+        reads = bool(self._open) and not self._state.ledger.store.keeps_checksums
+        wanted: dict[str, bool] = {}
+        for rows in in_their_place(decisions) if doomed(decisions) else ():
+            wanted |= {row.id: reads and row is rows[-1] for row in rows[-self._policy.min_keep :]}
+        return {v: deep for v, deep in wanted.items() if self._checked.get(v) not in (deep, True)}
 
     def _plan_on_sound_copies(self) -> list[Decision]:
-        while newest := self._unchecked(decisions := self._plan()):
-            state = self._state
-            self._checked |= newest
-            found = find_damage(state.run, state.ledger, sorted(newest), deep=False)
+        while unchecked := self._unchecked(decisions := self._plan()):
+            state, deep = self._state, any(unchecked.values())
+            newest = sorted(v for v, each in unchecked.items() if each == deep)
+            self._checked |= dict.fromkeys(newest, deep)
+            found = find_damage(state.run, state.ledger, newest, deep=deep)
             self._errors += found.errors
             if found.damaged:
                 state.ledger.list_again(MANIFESTS)  # another expiry may have run meanwhile
@@ -237,7 +244,8 @@ class Expiry:
         ledger, workspace = self._state.ledger, self._state.run.workspace
         self._open -= {row.id for row in rows}
         # Another process may have taken a mark off, or set it anew.
-        self._due |= waiting(self._state, rows, self._policy.grace, mark=True)
+        grace = self._grace([*self._planned.values()])
+        self._due |= waiting(self._state, rows, grace, mark=True)
         rows = [row for row in rows if row.id not in self._due]
 
         def retire(row: Version) -> Manifest | None:

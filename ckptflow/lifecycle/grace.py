@@ -5,13 +5,31 @@ from collections.abc import Mapping, Sequence
 
 from ckptflow.archive.layout import short_hash
 from ckptflow.archive.marks import MARKS, MarkRecord
-from ckptflow.history.retention import Decision
+from ckptflow.history.retention import Decision, in_their_place
+from ckptflow.model.values import NO_FLOATS
 from ckptflow.model.versions import Version
 from ckptflow.runs.state import RunState
+from ckptflow.settings import Policy
 from ckptflow.stores.parallel import in_parallel
 from ckptflow.text import human_time
 
 _LAST_TIME = 1e11  # that can still be printed
+_UNREAD_GRACE = 7 * 86400.0
+
+
+def grace_for(state: RunState, policy: Policy, decisions: Sequence[Decision]) -> float | None:
+    """If nobody can tell that the saves which stay are good, a person needs time to notice."""
+    if policy.grace is not None or not state.run.settings.reads_values:
+        return policy.grace
+    losing = {each.version.save.series for each in decisions if not each.keep}
+    newest = (rows[-1] for rows in in_their_place(decisions) if rows[-1].save.series in losing)
+    return _UNREAD_GRACE if any(map(_is_unknown, newest)) else None
+
+
+def _is_unknown(row: Version) -> bool:
+    values, has_weights = row.values, any(file.role == "weights" for file in row.save.files)
+    is_read = values and (not values.unread or (values.unread == NO_FLOATS and has_weights))
+    return not (is_read or row.diagnosis.is_decided)
 
 
 def waiting(

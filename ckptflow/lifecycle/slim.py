@@ -75,6 +75,9 @@ class _Slimming(Expiry):
     def _decisions(self) -> list[Decision]:
         return _decide(self._state, self._policy)
 
+    def _grace(self, decisions: Sequence[Decision]) -> None:
+        return None
+
     def _unmark(self, decisions: Sequence[Decision]) -> None:
         """The marks are those of `expire`."""
 

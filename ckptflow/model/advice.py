@@ -220,6 +220,11 @@ ADVICE = {
         "Make room before a save is cut short.",
         [_in_the_folder("To see which archived saves could go", "prune", keep_last=2)],
     ),
+    "metric_missing": Advice(
+        "A policy's metric is missing",
+        "Correct `metric` in the config, or give this run a source with a policy of its own.",
+        [_on_the_run("To see the run's saves", "status")],
+    ),
     "upload_failed": Advice(
         "Saves are not being archived",
         "Check the store, the credentials and the network. Each pass tries the uploads again.",

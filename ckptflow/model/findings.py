@@ -19,6 +19,7 @@ SEVERITIES: dict[str, Severity] = {
     "deleted_unarchived": "warning",
     "disk_filling": "warning",
     "loss_spike": "warning",
+    "metric_missing": "warning",
     "name_taken": "warning",
     "nonfinite_metric": "warning",
     "overwritten": "warning",

@@ -6,6 +6,7 @@ Paths and names are POSIX paths within the run. Times are seconds since the epoc
 from typing import Literal, NamedTuple
 
 StepKind = Literal["step", "epoch", "unknown"]
+Mode = Literal["min", "max"]  # which end of a metric is the good one
 # kept: a whole save. named: one that the run's pointer file had named. cut: one that is not whole.
 AsideKind = Literal["kept", "named", "cut"]
 Role = Literal["weights", "optimizer", "scheduler", "rng", "config", "tokenizer", "state", "other"]
@@ -76,6 +77,7 @@ class Save(NamedTuple):
     written_last: str | None = None  # the file that the format writes after the weights
     notes: tuple[Problem, ...] = ()  # findings that leave it whole, such as nonfinite_metric
     source_changed_at: float | None = None  # its files' last change, by the file system's clock
+    modes: tuple[tuple[str, Mode], ...] = ()  # of the metrics by which the trainer ranks saves
 
     @property
     def outer_files(self) -> tuple[FileEntry, ...] | None:

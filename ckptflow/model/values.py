@@ -8,6 +8,8 @@ Health = Literal["good", "suspect", "bad"]
 # or one that masks with minus infinity. optimizer: a moment or the like. unsure: a parameter or a
 # buffer, or a running statistic.
 TensorKind = Literal["parameter", "frozen", "optimizer", "unsure"]
+# As `Values.unread`: every file was read, and holds nothing that could be NaN.
+NO_FLOATS = "no floating-point weights were found"
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,8 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
 from ckptflow.catalog.rows import Row, fetch_rows
-from ckptflow.history.best import choose_best, mode_of
+from ckptflow.history.best import choose_best, given_mode
+from ckptflow.history.ranking import well_known_mode
 from ckptflow.model.advice import (
     fetch_a_copy,
 )
@@ -47,7 +48,8 @@ _LAST_GOOD = f"""
 _LEADERS = f"""
     SELECT run, metric,
         arg_max(version, (-value, archive_uri IS NOT NULL, newness)) AS min,
-        arg_max(version, (value, archive_uri IS NOT NULL, newness)) AS max
+        arg_max(version, (value, archive_uri IS NOT NULL, newness)) AS max,
+        arg_max(mode, newness) AS trainers_mode
     FROM metrics JOIN ({_CANDIDATES}) USING (run, version)
     WHERE isfinite(value) GROUP BY run, metric
 """
@@ -125,12 +127,16 @@ def _best_saves(
     rivals = {}  # where the trainer's choice is not the best by the metric
     for run in leaders.keys() | named.keys():
         policy = fresh.get(run, Fresh()).policy
-        own = {row["metric"]: row[mode_of(row["metric"], policy)] for row in leaders.get(run, ())}
+        own, modes = {}, {}
+        for row in leaders.get(run, ()):
+            name = row["metric"]
+            if mode := given_mode(name, policy) or row["trainers_mode"] or well_known_mode(name):
+                own[name], modes[name] = row[mode], mode
         trainers = named[run][0]["version"] if run in named else None
         if best := choose_best(own, trainers, policy):
             chosen[run] = best
             if best.metric and own[best.metric] != best.version:
-                extreme = "lowest" if mode_of(best.metric, policy) == "min" else "highest"
+                extreme = "lowest" if modes[best.metric] == "min" else "highest"
                 rivals[run] = {"version": own[best.metric], "mark": f"{extreme} {best.metric}"}
     if not chosen:
         return {}

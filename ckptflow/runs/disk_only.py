@@ -1,44 +1,80 @@
 """The latest of a folder, judged by the folder alone."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from ckptflow.errors import CkptflowError, UsageError
 from ckptflow.history.merge import merge
 from ckptflow.history.passed_over import why_unusable
+from ckptflow.history.selection import whole_save
 from ckptflow.history.times import modified_at
-from ckptflow.model.history import ArchiveView, History
+from ckptflow.history.unread import may_have_blown_up, to_read
+from ckptflow.model.health import LateValues, stamp_of
+from ckptflow.model.history import ArchiveView, DiskView, History
 from ckptflow.model.saves import Save
-from ckptflow.model.versions import Group
+from ckptflow.model.values import Values
+from ckptflow.model.versions import Group, Version
 from ckptflow.runs.identify import read_rollback, view_disk
 from ckptflow.scan.result import RunScan
 from ckptflow.settings import Settings
 from ckptflow.sources.locations import path_in
 from ckptflow.sources.uris import host_of
 from ckptflow.text import some
+from ckptflow.values.reading import read_values
 
 _FIRST_LOOK = 8
 
 
-def contending_history(scan: RunScan, settings: Settings, now: float) -> History:
-    """The history of the saves that could be the latest; of a long run, few need to be opened."""
+def sure_history(scan: RunScan, settings: Settings, now: float) -> History:
+    """Its latest has been read. Of a long run, few saves are opened unless that one is in doubt."""
+    disk, history = _contending(scan, settings, now)
+    read: dict[str, LateValues] = {}
+
+    def is_readable(row: Version) -> bool:
+        return settings.reads_values and row.on_disk and row.id not in read
+
+    while rows := to_read(history, whole_save(history, history.latest), is_readable):
+        found = {row.id: read_values(scan.source, scan.root, row.save) for row in rows}
+        read |= {row.id: LateValues(found[row.id], stamp_of(row.save)) for row in rows}
+        if len(disk.saves) < len(scan.saves) and any(map(_is_in_doubt, found.values())):
+            disk = _view(scan, settings, now)
+        history = _merged(disk, settings, now, read)
+    return history
+
+
+def _is_in_doubt(values: Values) -> bool:
+    return bool(values.flaws or values.crc_errors) or may_have_blown_up(values)
+
+
+def _contending(scan: RunScan, settings: Settings, now: float) -> tuple[DiskView, History]:
+    """With only the saves that could be the latest."""
     count = _FIRST_LOOK
     while True:
         contenders = _contenders(scan, count)
-        history = disk_history(replace(scan, saves=contenders), settings, now)
+        disk = _view(replace(scan, saves=contenders), settings, now)
+        history = _merged(disk, settings, now, {})
         if len(contenders) == len(scan.saves) or _has_a_clear_winner(history):
-            return history
+            return disk, history
         count *= 4
 
 
 def disk_history(scan: RunScan, settings: Settings, now: float) -> History:
+    return _merged(_view(scan, settings, now), settings, now, {})
+
+
+def _view(scan: RunScan, settings: Settings, now: float) -> DiskView:
     disk = view_disk(scan, host_of(scan.root, settings.host_name), now)
     if disk.rollback:  # without the archive, arrivals are not known
         disk = replace(disk, rollback=disk.rollback._replace(arrival=None))
-    return merge(
-        History(), ArchiveView(), disk, now, settings.settle, by_values=settings.reads_values
-    )
+    return disk
+
+
+def _merged(
+    disk: DiskView, settings: Settings, now: float, values: Mapping[str, LateValues]
+) -> History:
+    known = ArchiveView(values=values)
+    return merge(History(), known, disk, now, settings.settle, by_values=settings.reads_values)
 
 
 def _contenders(scan: RunScan, count: int) -> tuple[Save, ...]:

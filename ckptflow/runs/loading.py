@@ -11,6 +11,7 @@ from ckptflow.archive.snapshots import take_snapshot
 from ckptflow.archive.view import read_archive
 from ckptflow.catalog.failures import FailureNotes
 from ckptflow.errors import CkptflowError, SourceChangedError
+from ckptflow.history.best import metric_findings
 from ckptflow.history.exposure import absence_findings, failure_findings
 from ckptflow.history.findings import (
     archive_findings,
@@ -166,6 +167,10 @@ def merged_again(state: RunState) -> RunState:
         raised += [about_run(*problem, "disk") for problem in run.scan.unrecognised or ()]
     if run.folder and disk:
         raised += room_findings(history, run.scan)
+    if disk:
+        raised += metric_findings(history, settings)
+    if not run.in_full_pass:  # another command may have been given another config
+        raised += [finding for finding in known.open_findings if finding.kind == "metric_missing"]
     raised += missed_saves(history.versions)
     raised += [*failure_findings(history, state.failure), *absence_findings(history, run.absent)]
     raised += identity_findings(history, state.archive, disk)

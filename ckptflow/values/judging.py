@@ -11,6 +11,7 @@ from ckptflow.text import count, some
 Earlier = tuple[int | None, Values]
 
 NORM_GROWTH = 100
+_SUSPECT_GROWTH = 10
 _NEW_ZEROS = 16 << 10
 # Root mean squares. Parameters below the first have hardly left a start at zero, and weights
 # below the second are of a size that healthy models have.
@@ -89,19 +90,37 @@ def _describe(flaws: list[Flaw], values: Values) -> str:
 
 
 def _growth(values: Values, last_good: Values | None) -> Judgement | None:
-    if not (values.norm and values.parameters and last_good and last_good.parameters):
-        return None
-    if not 0.5 <= values.parameters / last_good.parameters <= 2:
-        return None  # another model
-    before, root = last_good.norm or 0.0, math.sqrt(values.parameters)
-    scale = before if before >= _UNTRAINED * root else _ORDINARY * root
-    if values.norm < NORM_GROWTH * scale:
+    factor = _times_larger(values, last_good)
+    if factor < _SUSPECT_GROWTH or not (last_good and values.norm and values.parameters):
         return None
     reason = (
-        f"the parameters' norm is {values.norm:.3g}, and was {before:.3g} in the last good save"
+        f"the parameters' norm is {values.norm:.3g}, "
+        f"and was {last_good.norm or 0:.3g} in the last good save"
     )
-    is_sure = values.norm >= _ORDINARY * root and not values.guessed
-    return Judgement("bad" if is_sure else "suspect", reason)
+    is_sure = values.norm >= _ORDINARY * math.sqrt(values.parameters) and not values.guessed
+    return Judgement("bad" if is_sure and factor >= NORM_GROWTH else "suspect", reason)
+
+
+def creeping_growth(values: Values, early: Values | None) -> str | None:
+    """Small steps add up too, and each would make the next look small."""
+    if early is None or _times_larger(values, early) < NORM_GROWTH:
+        return None
+    return f"the parameters' norm is {values.norm:.3g}, and was {early.norm:.3g} early in the run"
+
+
+def is_trained(values: Values) -> bool:
+    """Whether its norm is a measure for later ones."""
+    return (values.norm or 0) >= _UNTRAINED * math.sqrt(values.parameters or math.inf)
+
+
+def _times_larger(values: Values, before: Values | None) -> float:
+    """0 if they cannot be compared."""
+    if not (values.norm and values.parameters and before and before.parameters):
+        return 0
+    if not 0.5 <= values.parameters / before.parameters <= 2:
+        return 0  # another model
+    scale = before.norm if is_trained(before) else None
+    return values.norm / (scale or _ORDINARY * math.sqrt(values.parameters))
 
 
 def _hole(values: Values, last_good: Values | None, previous: Values | None) -> str | None:

@@ -11,7 +11,7 @@ from zlib_ng.zlib_ng import crc32
 
 from ckptflow.formats.common.decoding import escape_non_utf8
 from ckptflow.model.saves import FileEntry
-from ckptflow.model.values import Flaw, Shards, TensorKind, Values
+from ckptflow.model.values import NO_FLOATS, Flaw, Shards, TensorKind, Values
 from ckptflow.values.judging import pattern_of
 from ckptflow.values.kinds import Guess, guess, kinds_of
 from ckptflow.values.layout import WIDTHS, Span, Tensor
@@ -74,7 +74,7 @@ def summarise(tallies: Sequence[tuple[FileEntry, Tally]], unread: str | None) ->
     state = [each for each in tensors if each.kind == "optimizer"]
     damaged = [_short(file.path) for file, tally in tallies if tally.is_damaged]
     if not weights and not state:
-        unread = unread or "no floating-point weights were found"
+        unread = unread or NO_FLOATS
     # A part of the model would pass for a change of the whole.
     is_whole = not unread and not any(tally.layout.is_damaged for _, tally in tallies)
     counted = _one_copy(weights) if is_whole else []

@@ -7,7 +7,8 @@ from ckptflow.commands.finish import finish
 from ckptflow.commands.monitor import monitor
 from ckptflow.commands.nodes import one_folder, reasons_for_alarm
 from ckptflow.errors import CkptflowError, collecting
-from ckptflow.history.clearing import stopped_short, why_unfinished
+from ckptflow.history.clearing import why_unfinished
+from ckptflow.history.stall import stopped_short
 from ckptflow.lifecycle.hook import prepare_hook, run_hook
 from ckptflow.lifecycle.retain import retain_run
 from ckptflow.log import log

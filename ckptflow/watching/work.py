@@ -12,7 +12,8 @@ from ckptflow.commands.results import RunResult, reaches
 from ckptflow.commands.run import Pass, Validate
 from ckptflow.commands.steps import Steps, in_background
 from ckptflow.history.cases import case_of
-from ckptflow.history.clearing import stopped_short, why_unfinished
+from ckptflow.history.clearing import why_unfinished
+from ckptflow.history.stall import stopped_short
 from ckptflow.lifecycle.alerts import payload_of, runs_to_announce
 from ckptflow.lifecycle.archive import Archived, archive_run
 from ckptflow.lifecycle.backlog import backlog_of

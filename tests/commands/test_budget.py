@@ -46,7 +46,7 @@ def disk(monkeypatch, tmp_path):
 
 
 def test_just_enough_goes_and_the_oldest_first(folder_archive, runs):
-    plan = folder_archive("prune", "runs", "--max-size", 7 * SAVE).out
+    plan = folder_archive("prune", "runs", "--max-size", f"{7 * SAVE}B").out
     assert ("Would delete 3 checkpoints" in plan, len(runs.old.steps)) == (True, 5)
 
     for _ in range(2):
@@ -66,7 +66,7 @@ def test_what_stays_outranks_the_budget(folder_archive, runs):
 
 
 def test_a_pass_keeps_space_free_across_runs_that_did_not_change(folder_archive, runs, disk):
-    Path("ckptflow.toml").write_text(f"allow_same_disk = true\nprune.min_free = {5 * SAVE}")
+    Path("ckptflow.toml").write_text(f'allow_same_disk = true\nprune.min_free = "{5 * SAVE}B"')
     disk.total = 15 * SAVE
     folder_archive.run("runs")
     assert len(runs.old.steps + runs.new.steps) == 10
@@ -79,7 +79,9 @@ def test_a_pass_keeps_space_free_across_runs_that_did_not_change(folder_archive,
 
 
 def test_each_source_has_a_budget_of_its_own(folder_archive, runs):
-    tables = (f'[sources.{n}]\npath = "runs/{n}"\nprune.max_size = {4 * SAVE}' for n in vars(runs))
+    tables = (
+        f'[sources.{n}]\npath = "runs/{n}"\nprune.max_size = "{4 * SAVE}B"' for n in vars(runs)
+    )
     Path("ckptflow.toml").write_text("\n".join(["allow_same_disk = true", *tables]))
 
     folder_archive.run()

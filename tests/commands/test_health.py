@@ -111,7 +111,7 @@ def test_every_choice_passes_over_bad_saves(folder_archive, nan):
 
 
 def test_values_that_nobody_has_read(folder_archive, diverged):
-    assert folder_archive("latest", "exp").path == diverged.path(50)
+    assert folder_archive("latest", "exp").path == diverged.path(20)
     assert folder_archive("latest", "exp", "--deep").path == diverged.path(20)
     [finding] = folder_archive("check", "exp", "--deep", "--json", status=1).json["findings"]
     assert (finding["kind"], finding["step"]) == ("bad_values", 30)
@@ -277,7 +277,7 @@ def test_an_unread_save_is_not_taken_for_the_best(folder_archive, unread):
     best = folder_archive("restore", "exp", "--to", "best", "--best", "eval_loss", "--copy")
     folder_archive.prune("exp", "--keep-best", 1, "--metric", "eval_loss", "--min-keep", 1)
 
-    assert (best.path.name, unread.steps) == ("checkpoint-20", [20, 60])
+    assert (best.path.name, unread.steps) == ("checkpoint-20", [20, 50, 60])
 
 
 def test_accepting_a_step_leaves_out_what_was_given_up(folder_archive, nan):

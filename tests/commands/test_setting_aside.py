@@ -105,7 +105,7 @@ def test_a_budget_counts_it(folder_archive, nan):
     folder_archive("archive", nan.save(30).folder)
     visible = sum(len(data) for path, data in contents("exp").items() if path[0] != ".")
 
-    folder_archive.prune("exp", "--max-size", visible + 100, "--min-keep", 3)
+    folder_archive.prune("exp", "--max-size", f"{visible + 100}B", "--min-keep", 3)
 
     assert (nan.steps, aside("exp")) == ([10, 20, 30], [])
 

@@ -1,8 +1,5 @@
 import math
 
-import pytest
-
-from ckptflow.errors import UsageError
 from ckptflow.history.order import arrange
 from ckptflow.history.retention import plan
 from ckptflow.model.history import History
@@ -81,9 +78,8 @@ def test_nan_ranks_worst_either_way():
     assert kept(saves, keep_best=1, metric="val_acc", min_keep=1) == [2, 4]
 
 
-def test_an_unknown_metric_is_an_error():
-    with pytest.raises(UsageError, match="Did you mean loss"):
-        kept(rows(loss=1.0), keep_best=1, metric="los")
+def test_without_its_metric_a_policy_keeps_all():
+    assert kept(rows(1, 2, 3, 4, loss=1.0), keep_best=1, metric="los", keep_last=1) == [1, 2, 3, 4]
 
 
 def test_what_is_named_pinned_final_or_not_archived_stays():

@@ -9,7 +9,7 @@ from ckptflow.formats.common.decoding import as_count, escape_non_utf8
 from ckptflow.formats.common.reader import Reader, read_json
 from ckptflow.formats.containers.pickles import Call, fields_of
 from ckptflow.formats.containers.torch_file import Content
-from ckptflow.model.saves import FINAL_MODEL, Save
+from ckptflow.model.saves import FINAL_MODEL, Mode, Save
 
 OPTIMIZER_KEY = r"(?i)optim|(?<![a-z])opt(?:_state|[_.]?[gd])?(?![a-z_])|exp_avg|param_groups"
 _STEP_KEYS = (
@@ -26,6 +26,7 @@ class Facts(NamedTuple):
     resumable: bool | None = None
     metrics: tuple[tuple[str, float], ...] = ()
     best: str | None = None
+    modes: tuple[tuple[str, Mode], ...] = ()
 
     def applied_to(self, save: Save) -> Save:
         """What a file holds outranks what its name says."""
@@ -44,6 +45,7 @@ class Facts(NamedTuple):
             resumable=self.resumable if save.resumable is None else save.resumable,
             metrics=tuple(dict([*named, *self.metrics]).items()),
             best=self.best,
+            modes=self.modes,
         )
 
 
