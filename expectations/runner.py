@@ -15,9 +15,10 @@ from great_expectations.data_context.types.base import ProgressBarsConfig
 from great_expectations.expectations.expectation import Expectation
 
 from ckptflow.errors import CkptflowError, UsageError
-from ckptflow.expectations.batch import METRIC_PREFIX, Series, build_frame
+from ckptflow.expectations.batch import METRIC_PREFIX, build_frame
 from ckptflow.expectations.series import SeriesExpectation
 from ckptflow.expectations.suite import default_expectations, user_expectations
+from ckptflow.lifecycle.validate import Judged, Series
 from ckptflow.model.findings import Finding, Severity, finding_on
 from ckptflow.model.versions import Version
 from ckptflow.settings import Settings
@@ -31,10 +32,7 @@ _RESULT_FORMAT = {"result_format": "COMPLETE", "return_unexpected_index_query": 
 _SEVERITIES: dict[str, Severity] = {"critical": "error", "warning": "warning", "info": "info"}
 
 
-def judge(
-    series: Sequence[Series], settings: Settings
-) -> tuple[list[list[Finding]], list[CkptflowError]]:
-    """The findings of each series, and the errors of expectations that could not be evaluated."""
+def judge(series: Sequence[Series], settings: Settings) -> Judged:
     errors: list[CkptflowError] = []
     with _ONE_AT_A_TIME, warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -113,12 +111,8 @@ def _findings(
     failed = result.result.get("unexpected_index_list")
     if isinstance(expectation, SeriesExpectation) and failed:
         series_ids = frame["series_id"]
-        explained = expectation.explain(frame[series_ids.isin(series_ids[failed])]).loc[failed]
-        for index, message, lost in zip(
-            failed, explained["message"], explained["lost_seconds"], strict=True
-        ):
-            lost = None if math.isnan(lost) else float(lost)
-            yield index, finding_on(rows[index], expectation.kind, str(message), "suite", lost)
+        for index, message, lost in expectation.explain(frame[series_ids.isin(series_ids[failed])]):
+            yield index, finding_on(rows[index], expectation.kind, message, "suite", lost)
         return
     severity = _SEVERITIES[str(getattr(expectation.severity, "value", expectation.severity))]
     title = expectation.description or _title(expectation)

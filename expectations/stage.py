@@ -1,43 +1,20 @@
-"""The validate stage. Great Expectations is imported only if some series changed."""
+"""The validate stage with the suite. Great Expectations is imported only if some series changed."""
 
-from dataclasses import replace
+from collections.abc import Sequence
 
-from ckptflow.errors import CkptflowError
+from ckptflow.installed import has_libraries
+from ckptflow.lifecycle import validate as stage
 from ckptflow.lifecycle.parse import Parsed
-from ckptflow.model.versions import Version, by_series
-from ckptflow.runs.fingerprints import rules_digest
-from ckptflow.runs.state import Verdict
-from ckptflow.runs.verdicts import unvalidated_series, with_verdicts
+from ckptflow.settings import Settings
 from ckptflow.telemetry import switch_off_telemetry
 
 
-def validate(parsed: Parsed) -> Parsed:
-    """The runs with the suite's findings. Those that share their settings are one batch."""
-    batches: dict[str, list[tuple[int, str, str, list[Version]]]] = {}
-    runs, errors = list(parsed.runs), list(parsed.errors)
-    for index, each in enumerate(runs):
-        if each.state and (changed := unvalidated_series(each.state)):
-            batch = batches.setdefault(rules_digest(each.run.settings), [])
-            for name, rows in by_series(each.state.history.versions).items():
-                if name in changed:
-                    rows = [row for row in rows if row.status != "writing"]
-                    batch.append((index, name, changed[name], rows))
-    verdicts: dict[int, dict[str, Verdict]] = {}
-    for batch in batches.values():
-        switch_off_telemetry()
-        from ckptflow.expectations.runner import judge
+def _suite(series: Sequence[stage.Series], settings: Settings) -> stage.Judged:
+    switch_off_telemetry()
+    from ckptflow.expectations.runner import judge
 
-        series = [(runs[index].run.name, rows) for index, *_, rows in batch]
-        try:
-            findings, failures = judge(series, runs[batch[0][0]].run.settings)
-        except CkptflowError as error:
-            findings, failures = [[] for _ in batch], [error]
-        errors += failures
-        for (index, name, digest, _), found in zip(batch, findings, strict=True):
-            # With a part of the suite not run, the series is judged again by the next pass.
-            verdicts.setdefault(index, {})[name] = Verdict("" if failures else digest, found)
-    for index, each in enumerate(runs):
-        if each.state and index in verdicts:
-            judged = {**each.state.verdicts, **verdicts[index]}
-            runs[index] = replace(each, state=with_verdicts(each.state, judged))
-    return Parsed(runs, tuple(errors))
+    return judge(series, settings)
+
+
+def validate(parsed: Parsed) -> Parsed:
+    return stage.validate(parsed, _suite if has_libraries("suite") else None)

@@ -149,14 +149,12 @@ def _work(
 ) -> "Work":
     from ckptflow.errors import UsageError
     from ckptflow.expectations.stage import validate
-    from ckptflow.installed import has_libraries
     from ckptflow.watching.work import Work
 
     if common.json:
         status = common.settings().commands.hint("status", json=True)
         raise UsageError(f"This command prints no JSON. {status} shows the runs.")
     settings = common.settings(**vars(transfer), **vars(storage), **files.flags())
-    suite = validate if has_libraries("suite") else None
     if this := node_of(node):
         from ckptflow.nodes.member import folder_of_a_host
         from ckptflow.sources.uris import as_location, is_uri
@@ -164,5 +162,5 @@ def _work(
 
         for uri in filter(is_uri, map(as_location, sources)):
             folder_of_a_host(settings, uri)  # refuses it now, rather than at each look
-        return NodeWork(settings, sources, name, suite, node=this)
-    return Work(settings, sources, name, suite)
+        return NodeWork(settings, sources, name, validate, node=this)
+    return Work(settings, sources, name, validate)

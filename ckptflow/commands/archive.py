@@ -12,6 +12,7 @@ from ckptflow.errors import CkptflowError, Errors
 from ckptflow.history.exit_hook import Outcome, outcome_of, unsafe_saves
 from ckptflow.history.latest import newest_group
 from ckptflow.lifecycle.archive import archive_run
+from ckptflow.lifecycle.exit_alerts import alert_at_exit
 from ckptflow.lifecycle.hook import prepare_hook, run_hook
 from ckptflow.lifecycle.parse import Purpose
 from ckptflow.lifecycle.told import Told
@@ -74,15 +75,27 @@ def archive(
     for run in result.runs:
         if run.run.in_place:
             log.warning(f"{run.name} is not copied, since its source has `archive = false`.")
-        # The suite raises the findings in the next pass, but the job's log should have it now.
         for warning in _outcome(run).warnings:
             log.warning(f"{run.name}: {warning}")
+    _send_alerts(workspace, result.runs)
     _run_hooks(workspace, result.runs)
     alone = len(result.runs) == 1
     runs = [
         replace(r, uploaded=sent[r.name], errors=reasons_for_alarm(r, alone)) for r in result.runs
     ]
     return replace(result, runs=runs)
+
+
+def _send_alerts(workspace: Workspace, results: Sequence[RunResult]) -> None:
+    """A run that was skipped can only owe what the webhook did not take."""
+
+    def may_owe(each: RunResult) -> bool:
+        return bool(not each.skipped or _outcome(each).warnings or each.run.last_pass().findings)
+
+    if workspace.settings.webhook:
+        alert_at_exit(
+            workspace, [each.run for each in results if not each.errors and may_owe(each)]
+        )
 
 
 def _run_hooks(workspace: Workspace, results: Sequence[RunResult]) -> None:

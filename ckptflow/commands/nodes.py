@@ -14,6 +14,7 @@ from ckptflow.commands.stopping import stop_at_bad_saves
 from ckptflow.errors import CkptflowError, Errors, UsageError
 from ckptflow.history.folders import newest_arrival
 from ckptflow.history.selection import companions, trainers_best
+from ckptflow.lifecycle.exit_alerts import alert_at_exit
 from ckptflow.lifecycle.explaining import explain_choice
 from ckptflow.lifecycle.fetch import Restored, fetch
 from ckptflow.lifecycle.hook import prepare_hook, run_hook
@@ -86,6 +87,7 @@ def archive(
         return ArchivedPart(sent, (), tuple(sent.errors))
     state = load(member.run)
     if sent.completed or not node.number:
+        alert_at_exit(workspace, [member.run])
         run_hook(member.run, state)
     return ArchivedPart(
         sent, pending_saves(member.parts, state.history), reasons_for_alarm(sent, node)

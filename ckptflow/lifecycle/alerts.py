@@ -33,7 +33,8 @@ RESOLVED = "ckptflow.resolved"  # likewise
 DIGEST = "ckptflow.digest"
 MESSAGES_AT_ONCE = 10  # the rest reach the webhook as one digest
 _RECENT = 3600.0  # seconds
-_STILL_TRUE = ("stalled", "disk_filling", "upload_failed", "source_absent")  # however old
+# However old they are.
+_STILL_TRUE = ("stalled", "disk_filling", "upload_failed", "source_absent", "bad_values")
 _LOCK_TIMEOUT = 180.0  # seconds; longer than the lease of a killed holder
 
 # announced: as Prefect events. posted: to the webhook. A pass without Prefect does only that.
@@ -72,6 +73,9 @@ class Announced:
 
     def covers(self, findings: Sequence[Finding]) -> bool:
         return self.revision > 0 and self.findings.keys() == set(map(_finding_id, findings))
+
+    def lacks(self, findings: Sequence[Finding]) -> bool:
+        return any(_finding_id(finding) not in self.findings for finding in findings)
 
     def advance(
         self, catalog: Store, channel: Channel, run: str, findings: Sequence[Finding]
@@ -130,7 +134,11 @@ def announce(
     def alerts_of(run: str, before: Announced, findings: Sequence[Finding]) -> Iterator[Alert]:
         if channel == "posted" and not before.revision:  # an automation may have posted them
             before = Announced.read(catalog, "announced", run)
-        return _alerts(workspace, run, before, findings)
+        # Nor is an automation to post what a machine with a webhook of its own has.
+        posted = Announced.read(catalog, "posted", run).findings if channel == "announced" else {}
+        for alert in _alerts(workspace, run, before, findings):
+            is_posted = alert.finding and _finding_id(alert.finding) in posted
+            yield alert._replace(notify=False) if is_posted else alert
 
     def advance(each: tuple[str, Announced, Sequence[Finding]]) -> None:
         run, before, findings = each

@@ -75,6 +75,7 @@ class Verdict(NamedTuple):
 
     digest: str  # of the series as it was judged; empty if a part of the suite did not run
     findings: Sequence[Finding]
+    by_suite: bool = True  # False: by the judges alone, which say nothing of a user's expectations
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

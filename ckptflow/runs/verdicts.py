@@ -5,13 +5,14 @@ from dataclasses import replace
 
 from ckptflow.archive.acks import with_acks
 from ckptflow.history.findings import reconcile
-from ckptflow.model.findings import Finding
+from ckptflow.model.findings import SEVERITIES, Finding
 from ckptflow.runs.fingerprints import series_digests
 from ckptflow.runs.state import RunState, Verdict
 
 
 def validated_digests(state: RunState) -> dict[str, str]:
-    return state.last_pass.validated | {name: each.digest for name, each in state.verdicts.items()}
+    own = {name: each.digest if each.by_suite else "" for name, each in state.verdicts.items()}
+    return state.last_pass.validated | own
 
 
 def unvalidated_series(state: RunState) -> dict[str, str]:
@@ -34,9 +35,12 @@ def with_verdicts(state: RunState, verdicts: Mapping[str, Verdict]) -> RunState:
     if len(intact) < len(verdicts):
         present = {row.id for row in state.history.versions} | {None}
         raised = [finding for finding in raised if finding.version in present]
+    by_suite = all(verdict.by_suite for verdict in verdicts.values())
 
     def rejudged(finding: Finding) -> bool:
-        return finding.origin == "suite" and (finding.series is None or finding.series in intact)
+        if finding.origin != "suite" or not (by_suite or finding.kind in SEVERITIES):
+            return False
+        return finding.series is None or finding.series in intact
 
     history = reconcile(state.history, raised, rejudged, run.settings, run.workspace.now())
     return replace(state, history=with_acks(history, state.ledger), verdicts=verdicts)

@@ -55,8 +55,7 @@ class NodeWork(Work):
         run, settings = member.run, member.run.settings
         if member.node.number == 0:
             member.report(load(run), member.host())
-            validate = self.validate or (lambda parsed: parsed)
-            result = monitor(run.workspace, validate=validate, only=run.name)
+            result = monitor(run.workspace, validate=self.validate, only=run.name)
             errors += result.errors
             for each in result.runs:
                 tell(each)

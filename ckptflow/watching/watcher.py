@@ -16,6 +16,7 @@ from typing import Literal, NamedTuple
 
 from ckptflow import pulse
 from ckptflow.errors import StoreError
+from ckptflow.lifecycle.validate import validate
 from ckptflow.log import log
 from ckptflow.runs.room import room_lacking
 from ckptflow.runs.search import scan_options
@@ -67,7 +68,7 @@ class Watcher:
         self._given, self._timers = work, work.settings.timers
         self._work = replace(
             work,
-            validate=work.validate and partial(politely, work.validate),
+            validate=partial(politely, work.validate),
             is_newest_in_flight=lambda: bool(self._flag[0]),
         )
         self._looker = Looker(work.settings, work.sources, work.name, of_a_node=bool(work.node))
@@ -295,7 +296,7 @@ class Watcher:
             self._errand.add([origin for origin in origins if not self._bad.get(origin)])
             self._drain(self._errand, math.inf)
         work, is_forced = self._given, self._stop_at < math.inf
-        self._errand.work = (replace(work, validate=None) if is_forced else work).review
+        self._errand.work = (replace(work, validate=validate) if is_forced else work).review
         self._errand.add(origins)
         self._drain(self._errand, math.inf)
 

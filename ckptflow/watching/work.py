@@ -51,7 +51,7 @@ class Work:
     settings: Settings
     sources: Sequence[str]
     name: str | None
-    validate: Validate | None  # None where the suite is not installed
+    validate: Validate
     is_newest_in_flight: Callable[[], bool] | None = None
     node: Node | None = None
 
@@ -96,7 +96,7 @@ class Work:
     def review(self, origins: Collection[str]) -> Done:
         """A pass that leaves uploads and hooks to the others. It skips unchanged runs itself."""
         workspace = Workspace(self.settings)
-        review = _Review(workspace, self.validate or (lambda parsed: parsed), _WatcherSteps())
+        review = _Review(workspace, self.validate, _WatcherSteps())
         result = review.carry_out(self._parse(None, "pass", workspace))
         done = Done(failures=list(map(Failure.of, result.errors)))
         for run in result.runs:

@@ -4,13 +4,10 @@ All series are judged at once, as arrays; rows are in order within each series.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-import pandas as pd
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+from ckptflow.history.series_rows import Array, Rows, sound_with
 
 SIDE = 5  # intervals on each side that make up the local cadence
 _LASTING = 3  # this many alike intervals in a row are a cadence, not pauses
@@ -39,8 +36,19 @@ def local_median(values: Array, groups: Array, offsets: range) -> tuple[Array, A
     return window[np.arange(len(values)), np.maximum(counts - 1, 0) // 2], counts
 
 
-def attempt_ids(saves: pd.DataFrame) -> Array:
-    series, attempt = saves["series_id"].to_numpy(), saves["attempt"].to_numpy()
+def _group_medians(values: Array, groups: Array) -> tuple[Array, Array]:
+    """For each row, the median of its group's known values, or 0, and the group's size."""
+    _, firsts, group, sizes = np.unique(
+        groups, return_index=True, return_inverse=True, return_counts=True
+    )
+    ordered = np.nan_to_num(values[np.lexsort((values, groups))])  # NaN comes last
+    known = np.bincount(group[~np.isnan(values)], minlength=len(sizes))
+    lower, upper = (ordered[firsts + np.maximum(n, 0) // 2] for n in (known - 1, known))
+    return ((lower + upper) / 2)[group], sizes[group]
+
+
+def attempt_ids(rows: Rows, saves: Array) -> Array:
+    series, attempt = rows["series_id"][saves], rows["attempt"][saves]
     starts = np.ones(len(saves), dtype=bool)
     starts[1:] = (series[1:] != series[:-1]) | (attempt[1:] != attempt[:-1])
     return np.cumsum(starts)
@@ -86,10 +94,9 @@ class Intervals:
         return np.asarray(too_long & ~lasting & ~on_time)
 
 
-def measure(rows: pd.DataFrame, factor: float) -> Intervals:
-    saves = rows[rows["sound"] & rows["time"].notna() & rows["step"].notna()]
-    attempt = attempt_ids(saves)
-    time, step = saves["time"].to_numpy(float), saves["step"].to_numpy(float)
+def measure(rows: Rows, factor: float) -> Intervals:
+    saves = sound_with(rows, "time", "step")
+    attempt, time, step = attempt_ids(rows, saves), rows["time"][saves], rows["step"][saves]
     seconds, steps = time - shifted(time, attempt, 1), step - shifted(step, attempt, 1)
     # One wrong timestamp makes the interval on its other side look long.
     beside_a_jump = (shifted(seconds, attempt, 1) < 0) | (shifted(seconds, attempt, -1) < 0)
@@ -103,8 +110,8 @@ def measure(rows: pd.DataFrame, factor: float) -> Intervals:
     after = np.where(doubtful, np.nan, after)
     expected = np.fmax(before, after) * steps
     return Intervals(
-        index=saves.index.to_numpy()[usable],
-        series=saves["series_id"].to_numpy()[usable],
+        index=saves[usable],
+        series=rows["series_id"][saves[usable]],
         attempt=attempt,
         seconds=seconds,
         steps=steps,
@@ -121,9 +128,8 @@ def _tolerance(pace: Array, before: Array, after: Array, attempt: Array, factor:
     at_a_change = np.abs(sides[0] - sides[1]) > np.log(1.5)
     to_nearer = np.abs(np.log(pace) - sides).min(axis=0)
     to_both = np.abs(np.log(pace) - sides.mean(axis=0))
-    off = pd.Series(np.where(at_a_change, to_nearer, to_both)).groupby(attempt)
-    count = off.transform("size").to_numpy()
-    sigma = 1.4826 * np.nan_to_num(off.transform("median").to_numpy())
+    off, count = _group_medians(np.where(at_a_change, to_nearer, to_both), attempt)
+    sigma = 1.4826 * off
     jitter = np.exp(np.minimum(_JITTER_SIGMAS * sigma, np.log(_ALWAYS_A_PAUSE)))
     floor = 1 + np.minimum(4 / np.maximum(count, 1), 0.5)
     tolerance = np.where(count >= SIDE, np.maximum(jitter, floor), floor)
