@@ -1,11 +1,14 @@
-"""Durations and sizes as people write them, and text from disks made safe to print."""
+"""Durations and sizes as people write them, and text from disks: read, and made safe to print."""
 
+import io
+import json
 import math
 import re
 from collections.abc import Iterable
 from datetime import UTC, datetime
 
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
+_CONTROLS = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
 
 
@@ -92,14 +95,29 @@ def abridged(text: str, limit: int = 600) -> str:
     return text if len(text) <= limit else f"{text[:limit]}..."
 
 
+def decode_text(data: bytes, errors: str = "strict") -> str:
+    """UTF-8, -16 or -32, with or without a byte-order mark, as lines that end in LF."""
+    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors).read()
+
+
 def printable(text: str) -> str:
     """Spell out control characters, so that a name cannot steer a terminal."""
     if text.isprintable():
         return text
     return "".join(
-        char if char.isprintable() or _is_spelling(text, index) else ascii(char)[1:-1]
+        char if char.isprintable() or _is_spelling(text, index) else _spelled(char)
         for index, char in enumerate(text)
     )
+
+
+def _spelled(char: str) -> str:
+    """Python holds a name's byte that is not UTF-8 as a surrogate."""
+    return f"\\x{ord(char) & 0xFF:02x}" if "\udc80" <= char <= "\udcff" else ascii(char)[1:-1]
+
+
+def without_controls(text: str) -> str:
+    """For data: of all that `printable` spells out, only what steers a terminal."""
+    return _CONTROLS.sub(lambda char: _spelled(char[0]), text)
 
 
 def _is_spelling(text: str, index: int) -> bool:
@@ -112,6 +130,11 @@ def _is_spelling(text: str, index: int) -> bool:
 
 def is_printable(text: str) -> bool:
     return printable(text) == text
+
+
+def run_name(name: str) -> str:
+    """A run's name is text that can be typed. A folder's byte that is not UTF-8 becomes `\\xe9`."""
+    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def said_of(name: str | None, message: str) -> str:

@@ -30,6 +30,7 @@ from ckptflow.tasks.refusals import refusal
 # A worker imports Prefect before any of ckptflow, so these must be in its environment already.
 FLOW_RUN_ENVIRONMENT = {
     "DO_NOT_TRACK": "1",
+    "PYTHONUTF8": "1",  # names mean the same in every locale
     "PREFECT_FLOWS_HEARTBEAT_FREQUENCY": str(automations.HEARTBEAT),
 }
 _ONE_AT_A_TIME = ConcurrencyLimitConfig(

@@ -17,7 +17,8 @@ T = TypeVar("T")
 Time = Annotated[float, Meta(ge=0, le=1e11)]
 Number = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Count = Annotated[int, Meta(ge=0, le=2**62)]
-Text = Annotated[str, Meta(pattern="^[^\ud800-\udfff]*$")]
+# The surrogates that are let through stand for the bytes of a name that is not UTF-8.
+Text = Annotated[str, Meta(pattern="^[^\ud800-\udc7f\udd00-\udfff]*$")]
 
 
 def require_inside(path: str) -> str:

@@ -18,6 +18,7 @@ from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.records import MANIFESTS, Count, Kind, Number, Record, Text, require_inside
 from ckptflow.archive.view import read_reports
 from ckptflow.errors import DamagedObjectError
+from ckptflow.formats.common.decoding import escape_non_utf8
 from ckptflow.model.saves import FileEntry
 from ckptflow.model.versions import Place, Version
 from ckptflow.scan.result import RunScan
@@ -69,7 +70,7 @@ def files_prefix(ledger: Ledger) -> str:
 
 
 def key_of(ledger: Ledger, file: RunFileRecord) -> str:
-    return f"{files_prefix(ledger)}{file.blake3[:16]}/{file.path}"
+    return f"{files_prefix(ledger)}{file.blake3[:16]}/{escape_non_utf8(file.path)}"
 
 
 def levels_up(path: str) -> int:

@@ -31,7 +31,6 @@ from ckptflow.archive.records import (
 from ckptflow.archive.sharing import read_inherited
 from ckptflow.archive.shelving import with_files_set_aside
 from ckptflow.errors import DamagedObjectError
-from ckptflow.formats.common.decoding import escape_non_utf8
 from ckptflow.model import shelved
 from ckptflow.model.health import LateValues, Ruling
 from ckptflow.model.history import ArchiveView, Event, FolderReport, History, Rollback, Sighting
@@ -178,7 +177,7 @@ def write_folder_report(ledger: Ledger, report: FolderReport) -> None:
     place, held = report.place, sorted(report.versions)
     record = FolderRecord(
         host=place.host,
-        path=escape_non_utf8(place.path),
+        path=place.path,
         folder_id=report.folder_id,
         job=report.job,
         versions=held,

@@ -9,11 +9,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from ckptflow.formats.common.decoding import escape_non_utf8
+
 _TYPE_CODES = {pa.int64(): "q", pa.uint64(): "Q", pa.float64(): "d", pa.timestamp("us", "UTC"): "q"}
 
 
 def array_of(values: list[Any], type: pa.DataType) -> pa.Array:
     """For the catalog's column types. None is null, NaN is not, and times are microseconds."""
+    if type == pa.string() and not "".join(filter(None, values)).isascii():
+        values = [text and escape_non_utf8(text) for text in values]
     if "pandas" not in sys.modules:
         with suppress(TypeError):  # pyarrow converts more, such as 5.0 to a whole number
             return _from_buffers(values, type)

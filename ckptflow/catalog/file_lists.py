@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 
 from ckptflow.catalog.arrays import array_of
 from ckptflow.catalog.schemas import SCHEMAS
+from ckptflow.catalog.spelling import exact, spelled
 from ckptflow.model import shelved
 from ckptflow.model.saves import FileEntry
 from ckptflow.model.shelved import Shelved
@@ -39,8 +40,9 @@ def _list_of(rows: Iterable[Sequence[Any]]) -> FileList:
     return FileList(tuple(files), tuple(digests))
 
 
-def _rows(piece: pa.Table | pa.RecordBatch, *first: str) -> Iterator[tuple[Any, ...]]:
-    return zip(*(piece[name].to_pylist() for name in (*first, *_OF_A_FILE.names)), strict=True)
+def _rows(piece: pa.Table | pa.RecordBatch) -> Iterator[tuple[Any, ...]]:
+    paths, *others = (piece[name].to_pylist() for name in _OF_A_FILE.names)
+    return zip(exact(paths), *others, strict=True)
 
 
 @lru_cache(maxsize=8)
@@ -180,11 +182,12 @@ def _table_of(run: str, versions: Sequence[Version]) -> pa.Table:
         if is_as_cataloged:
             pieces += [_table_in(cast(_FromCatalog, v.save.files).fetch) for v in group]
         elif rows := [row for version in group for row in _rows_of(version)]:
-            arrays = map(array_of, map(list, zip(*rows, strict=True)), _OF_A_FILE.types)
+            paths, *others = map(list, zip(*rows, strict=True))
+            arrays = map(array_of, [spelled(paths), *others], _OF_A_FILE.types)
             pieces.append(pa.Table.from_arrays(list(arrays), schema=_OF_A_FILE))
     owners = [
         array_of([text for v in versions for text in [of(v)] * _row_count(v)], pa.string())
-        for of in (lambda _: run, attrgetter("name"), attrgetter("id"))
+        for of in (lambda _: run, lambda v: spelled([v.name])[0], attrgetter("id"))
     ]
     dropped = [n >= len(v.save.files) for v in versions for n in range(_row_count(v))]
     # In one chunk, so that equal rows give equal bytes however they came.

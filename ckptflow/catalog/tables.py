@@ -11,6 +11,7 @@ import pyarrow as pa
 from ckptflow.catalog.arrays import array_of
 from ckptflow.catalog.file_lists import FileList, as_slimmed
 from ckptflow.catalog.schemas import SCHEMAS, TIME
+from ckptflow.catalog.spelling import PATH_COLUMNS, exact, spelled
 from ckptflow.model.findings import Finding
 from ckptflow.model.health import Diagnosis
 from ckptflow.model.history import Event, History
@@ -71,6 +72,8 @@ def _table(name: str, run: str, rows: Sequence[Any], getters: Getters) -> pa.Tab
         values = list(map(getters[column.name], rows))
         if column.type == TIME:
             values = [None if time is None else round(time * 1e6) for time in values]
+        elif column.name in PATH_COLUMNS:
+            values = spelled(values)
         columns.append(array_of(values, column.type))
     return pa.Table.from_arrays(columns, schema=schema)
 
@@ -126,6 +129,8 @@ def _rows(table: pa.Table, *names: str) -> Iterator[tuple[Any, ...]]:
                 time for chunk in column.chunks for time in chunk.view(pa.int64()).to_pylist()
             ]
             columns.append([None if time is None else time / 1e6 for time in micros])
+        elif name in PATH_COLUMNS:
+            columns.append(exact(column.to_pylist()))
         else:
             columns.append(column.to_pylist())
     return zip(*columns, strict=True)

@@ -5,12 +5,14 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from inspect import BoundArguments
 from itertools import takewhile
 
 from cyclopts import App, CycloptsError, Parameter
 
 from ckptflow.errors import CkptflowError, UsageError
 from ckptflow.installed import Purpose, require_libraries
+from ckptflow.text import run_name, without_controls
 
 # By heading in the help. Each is the function of its name in the module of its name.
 _COMMANDS = {
@@ -63,6 +65,15 @@ def build_app(only: str | None = None) -> App:
     return app
 
 
+def _spell_run_names(given: BoundArguments) -> None:
+    """So that a run can be given as its folder is called, whatever bytes that holds."""
+    flags = given.kwargs.keys()  # a `name` that is no flag is a checkpoint's
+    for key, value in given.arguments.items():
+        if value and (key in ("run", "runs", "old", "new") or (key == "name" and key in flags)):
+            is_one = isinstance(value, str)
+            given.arguments[key] = run_name(value) if is_one else tuple(map(run_name, value))
+
+
 def execute(arguments: Sequence[str]) -> int:
     """Run a command line and return its exit status."""
     from ckptflow.cli.output.terminal import complain, print_json, show_logs
@@ -75,7 +86,9 @@ def execute(arguments: Sequence[str]) -> int:
             require_libraries(f"The command `{name}`", *_LIBRARIES.get(name or "", ()))
             if name == "exec":  # or the command's first word would be taken for the folder
                 app.parse_args(own, exit_on_error=False, print_error=False)
-        return int(app(list(arguments), exit_on_error=False, print_error=False) or 0)
+        command, given, _ = app.parse_args(list(arguments), exit_on_error=False, print_error=False)
+        _spell_run_names(given)
+        return int(command(*given.args, **given.kwargs) or 0)
     except CycloptsError as error:
         failure: CkptflowError = UsageError(f"{error} See --help.")
     except CkptflowError as error:
@@ -95,6 +108,9 @@ def execute(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
+    if sys.getfilesystemencoding() != "utf-8" and not sys.flags.utf8_mode:
+        # A name must mean the same in every locale. A variable would reach the user's job too.
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
     if os.getpid() == 1:  # a container's first process would ignore it
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     # Long histories are millions of objects without cycles, which the collector would keep walking.
@@ -104,14 +120,14 @@ def main() -> None:
     os.putenv("OPENBLAS_NUM_THREADS", "1")
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
-            stream.reconfigure(errors="backslashreplace" if stream.isatty() else "surrogateescape")
+            stream.reconfigure(errors="backslashreplace")
     try:
         status = execute(sys.argv[1:])
     except Exception:
         # Python's own status, 1, would tell a job script that nothing was ever saved.
         import traceback
 
-        traceback.print_exc()
+        print(without_controls(traceback.format_exc()), end="", file=sys.stderr)
         status = 3
     gc.freeze()  # spares a last collection of all that was imported
     sys.exit(status)

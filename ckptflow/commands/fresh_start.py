@@ -90,7 +90,7 @@ def _runs_that_may_be_meant(workspace: Workspace, registry: Registry, run: Run) 
 
 def announce_fresh_start(state: RunState, registry: Registry) -> None:
     run = state.run
-    warn_of_hidden_saves(state.history, run.scan.problems, state.archive)
+    warn_of_hidden_saves(state.history, run.scan, state.archive)
     wanted = run.wanted_name or run.name
     others = set(registry.runs) - {run.name}
     hint = f" {near_names(wanted, others, 'Other runs there')}" if others else ""

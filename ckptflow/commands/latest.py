@@ -72,7 +72,7 @@ def latest(
         if run and history.latest and all(row.restorable for row in history.latest):
             raise CkptflowError(f"{error} To fetch {history.latest[0].name}: {resume_command(run)}")
         raise error
-    warn_of_hidden_saves(history, scan.problems)
+    warn_of_hidden_saves(history, scan)
     explain_choice(run, history, group, here, fetches=False)
     if not group[0].on_disk:
         log.warning(f"{scan.root} holds a state file, but not the data of {group[0].name}")

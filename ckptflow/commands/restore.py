@@ -55,7 +55,7 @@ def restore(
     below, name = run_to_restore(workspace, name, selection)
     registry = workspace.require_run(name)
     state = load(Run.of(workspace, name))
-    warn_of_hidden_saves(state.history, (), state.archive)
+    warn_of_hidden_saves(state.history, None, state.archive)
     if selection.is_default or selection.best:
         state = with_sure_choice(state, lambda now: now.select(selection), record=not copy)
     history = state.history

@@ -144,7 +144,7 @@ def _is_newer_part(row: Version, on_disk: Sequence[Version], absent: Sequence[Ve
 
 def say_choice(state: RunState, group: Group, wanted: Sequence[Version]) -> None:
     run, first, history = state.run, group[0], state.history
-    warn_of_hidden_saves(history, run.scan.problems, state.archive)
+    warn_of_hidden_saves(history, run.scan, state.archive)
     for finding in history.open_findings:
         if finding.kind == "run_replaced" and finding.version in state.here:
             log.warning(f"{finding.kind}: {finding.message}.")

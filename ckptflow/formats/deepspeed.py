@@ -249,6 +249,8 @@ FORMAT = Format(
     nests=True,
     folder_pattern=r"global_step\d+",
     inner_folders=("global_step",),
-    pointer=PointerRule(POINTER, lambda save, _: posixpath.basename(save.name).encode()),
+    pointer=PointerRule(
+        POINTER, lambda save, _: posixpath.basename(save.name).encode(errors="surrogateescape")
+    ),
     weights_only=_weights_only,
 )

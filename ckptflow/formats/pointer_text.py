@@ -7,12 +7,17 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import Any
 
-from ckptflow.formats.common.damage import MIB, DamageError
-from ckptflow.formats.common.decoding import base_name
-from ckptflow.formats.common.draft import MAX_POINTER_BYTES, RunDraft, parse_pointer
-from ckptflow.formats.common.names import parse_name, word_set, words_of
+from ckptflow.formats.common.content import is_pickle
+from ckptflow.formats.common.damage import MIB, DamageError, LimitError, corrupt
+from ckptflow.formats.common.decoding import as_dict, base_name, parse_json
+from ckptflow.formats.common.draft import MAX_POINTER_BYTES, RunDraft, no_name, parse_pointer
+from ckptflow.formats.common.folders import Folder
+from ckptflow.formats.common.hints import has_model_suffix, is_plain_save_name
+from ckptflow.formats.common.names import is_save_name, parse_name, word_set, words_of
 from ckptflow.model.saves import FINAL_MODEL, Pointer
+from ckptflow.text import decode_text
 
+_MAX_MALFORMED_BYTES = 65536  # a larger file is rather a save of an unknown kind
 _NEWEST = word_set("latest last newest current resume tracker")
 _NOUNS = word_set("checkpoint checkpoints checkpointed ckpt ckpts save saves saved snapshot")
 _FILLERS = word_set(
@@ -22,29 +27,81 @@ _FILLERS = word_set(
 
 
 def claim_pointers(draft: RunDraft) -> None:
-    """Those that no format has taken."""
+    """Those that no format has taken. One that is malformed is reported, whoever took it."""
     names = [save.name for save in draft.saves if save.name != FINAL_MODEL and not save.listed]
-    for name in sorted(filter(_may_point, draft.unclaimed_files)) if names else ():
-        with suppress(DamageError, ValueError, RecursionError):
-            if name.endswith(".json"):
-                content = json.loads(draft.folder.read(name, 4 * MIB))
-                values = list(_newest_values(content, bool(words_of(name) & _NEWEST)))
-                is_list = any(base_name(str(each)) in names for each in _leaves(content))
-            else:
-                values, is_list = [parse_pointer(draft.folder.read(name, MAX_POINTER_BYTES))], False
-            target = next(filter(None, (_save_named(value, names) for value in values)), None)
-            if target or is_list:
-                draft.take_state_file(name)
-            if target:
-                draft.pointers.append(Pointer(name, target))
+    if not names:
+        return
+    for taken in [each for each in draft.pointers if must_point(each.path)]:
+        if not _may_mean_a_save(taken.target, names, draft.folder):
+            draft.pointers.remove(taken)
+            draft.refuse_state_file(taken.path, no_name(taken.target).cause)
+    for name in sorted(filter(_may_point, draft.unclaimed_files)):
+        try:
+            (_claim_json if name.endswith(".json") else _claim_line)(draft, name, names)
+        except (LimitError, RecursionError):
+            continue  # it is something else
+        except DamageError as error:
+            draft.refuse_state_file(name, error.cause)
+
+
+def _claim_line(draft: RunDraft, name: str, names: Collection[str]) -> None:
+    data = draft.folder.read(name, _MAX_MALFORMED_BYTES)
+    if data.startswith((b"#!", b"PK\3\4")) or is_pickle(data):
+        return
+    try:
+        text = parse_pointer(data)
+    except DamageError:
+        # Several lines around a save's name are a trainer's own form, which is not followed.
+        if must_point(name) and (
+            "\0" in decode_text(data, "replace") or not _named_in(data, names)
+        ):
+            raise
+        return
+    if target := _save_named(text, names):
+        draft.take_state_file(name)
+        draft.pointers.append(Pointer(name, target))
+    elif must_point(name) and not _may_mean_a_save(text, names, draft.folder):
+        raise no_name(text)
+
+
+def _claim_json(draft: RunDraft, name: str, names: Collection[str]) -> None:
+    content = parse_json(draft.folder.read(name, 4 * MIB))
+    values = _newest_values(content, bool(words_of(name) & _NEWEST))
+    if target := next(filter(None, (_save_named(value, names) for value in values)), None):
+        draft.take_state_file(name)
+        draft.pointers.append(Pointer(name, target))
+        return
+    for key, value in as_dict(content).items():
+        is_meant = must_point(key) and isinstance(value, str)
+        if is_meant and not _may_mean_a_save(base_name(value), names, draft.folder):
+            raise corrupt(f"the value of {key!r} is not the name of a checkpoint")
+    if any(base_name(str(each)) in names for each in _leaves(content)):
+        draft.take_state_file(name)
+
+
+def _may_mean_a_save(text: str, names: Collection[str], folder: Folder) -> bool:
+    """It may name one that is gone, or name it in a way that only its trainer knows."""
+    if text in names or re.fullmatch(r"[0-9][-0-9.:,_ T]*", text) or folder.holds(text):
+        return True
+    steps = {parse_name(name).step for name in names} - {None}
+    if not steps:  # then any word could be a save's
+        return text.isprintable() and not any(name.startswith(text) for name in names)
+    is_named = is_save_name(text) or is_plain_save_name(text) or has_model_suffix(text)
+    is_stem = any(text == name.rpartition(".")[0] for name in names)
+    has_step = not steps.isdisjoint(map(int, re.findall(r"[0-9]{1,18}", text)))
+    return is_named or is_stem or has_step or bool(_save_named(text, names))
+
+
+def _named_in(data: bytes, saves: Collection[str]) -> set[str]:
+    words = re.split(r"[\s/\"'=,]+", decode_text(data, "replace"))
+    return {word for word in words if word in saves}
 
 
 def pointed_from_above(name: str, data: bytes, saves: Collection[str]) -> str | None:
     """The save that a run file names, if it is a pointer that lies above the saves' folder."""
     if not _may_point(name) or len(data) > MAX_POINTER_BYTES:
         return None
-    words = re.split(r"[\s/\"']+", data.decode(errors="replace"))
-    named = {word for word in words if word in saves}
+    named = _named_in(data, saves)
     return named.pop() if len(named) == 1 else None
 
 
@@ -62,6 +119,23 @@ def _may_point(name: str) -> bool:
         return False
     words = words_of(name)
     return bool(words & (_NEWEST | _NOUNS)) and words <= _NEWEST | _NOUNS | _FILLERS
+
+
+def must_point(name: str) -> bool:
+    """Unlike `last_epoch.txt` or `checkpoints.txt`, a file of this name has no other use."""
+    words = words_of(name) - {"txt", "json"}
+    is_bare = len(words) == 1 and words <= {"latest", "last", "newest"}
+    says_both = words & _NEWEST and words & (_NOUNS - {"save", "saves", "saved"})
+    return _may_point(name) and (is_bare or bool(says_both))
+
+
+def written_anew(name: str, save: str) -> bytes | None:
+    """For a one-line pointer of which no sound form is known. Its name says what it holds."""
+    if name.endswith(".json") or not must_point(name):
+        return None
+    step = parse_name(save).step
+    is_number = step is not None and words_of(name) & {"step", "iteration", "iter", "epoch"}
+    return (str(step) if is_number else save).encode(errors="surrogateescape")
 
 
 def _is_newest_key(key: str) -> bool:
@@ -131,14 +205,15 @@ def redirected(
     def names_in(value: Any) -> set[str]:
         return {base_name(leaf) for leaf in _leaves(value) if isinstance(leaf, str)}
 
-    text = data.decode(errors="surrogateescape")
+    text = decode_text(data, "surrogateescape")
     try:
         content = json.loads(text)
     except (ValueError, RecursionError):
         content = None
     if not isinstance(content, dict | list):
         line = text.strip()
-        return text.replace(line, renamed(line)).encode(errors="surrogateescape")
+        turned = text.replace(line, renamed(line))
+        return data if turned == text else turned.encode(errors="surrogateescape")
 
     def present(items: list[Any]) -> list[Any]:
         return [item for item in items if names_in(item).isdisjoint(absent)]

@@ -24,7 +24,7 @@ from ckptflow.formats.common.damage import (
     missing_numbers,
     require_size,
 )
-from ckptflow.formats.common.decoding import as_count, base_name, decode
+from ckptflow.formats.common.decoding import as_count, base_name
 from ckptflow.formats.common.draft import RunDraft
 from ckptflow.formats.common.folders import Folder
 from ckptflow.formats.common.names import Name, parse_name, words_of
@@ -39,6 +39,7 @@ from ckptflow.formats.containers.tf_state import (
     render_state,
 )
 from ckptflow.model.saves import FINAL_MODEL, Pointer, Problem, Role, Save
+from ckptflow.text import decode_text
 
 NAME = "tensorflow"
 _PART = r"(?s)(.*?)(?:\.index|\.meta|(\.data)?-(\d{5})-of-(\d{5}))"
@@ -100,7 +101,7 @@ def _take_state(draft: RunDraft, *, beside_data: bool) -> State | None:
         return None
     if not beside_data and draft.named_file != STATE_FILE:
         # Scripts and other libraries' binary files go by this name too.
-        head = decode(draft.folder.peek(STATE_FILE, 256), "replace")
+        head = decode_text(draft.folder.peek(STATE_FILE, 256), "replace")
         is_foreign = head.startswith(("#!", "�")) or "\x00" in head
         if is_foreign:
             return None

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ckptflow.formats.common.decoding import escape_non_utf8
 from ckptflow.model.findings import Finding, about_run
 from ckptflow.model.health import stamp_of
 from ckptflow.model.history import History, UploadFailure
@@ -42,7 +41,7 @@ def still_unsent(history: History, failure: UploadFailure) -> list[str]:
 def failure_findings(history: History, failure: UploadFailure | None) -> Iterator[Finding]:
     if failure and (names := still_unsent(history, failure)):
         message = f"{some(names, 4)} could not be archived from {failure.host}: {failure.error}"
-        finding = about_run(None, "upload_failed", escape_non_utf8(message), "history")
+        finding = about_run(None, "upload_failed", message, "history")
         yield replace(finding, occurred_at=failure.since)
 
 
@@ -53,7 +52,7 @@ def absence_findings(history: History, folder: Place | None) -> Iterator[Finding
         unsafe = [row.name for row in rows if row.status == "complete" and not row.restorable]
         message = f"it is empty or absent on {folder.host}, and held {count(len(rows), 'save')}"
         message += f"; the archive lacks {some(unsafe, 4)}" if unsafe else ""
-        yield about_run(escape_non_utf8(folder.path), "source_absent", message, "disk")
+        yield about_run(folder.path, "source_absent", message, "disk")
 
 
 def is_back(history: History, finding: Finding) -> bool:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
-from ckptflow.formats.common.decoding import escape_non_utf8
 from ckptflow.formats.rules import is_last_name
 from ckptflow.history.exposure import is_back
 from ckptflow.history.folders import current_reports, rivals_of
@@ -253,6 +252,6 @@ def rollback_findings(
                 f"the run is rolled back to {target[0].name}: {where} resumes from it until the "
                 "run saves again"
             )
-            yield finding_on(target[0], "rolled_back", escape_non_utf8(message), "history")
+            yield finding_on(target[0], "rolled_back", message, "history")
         if rollback.everywhere:
             return

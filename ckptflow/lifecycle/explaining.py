@@ -1,6 +1,6 @@
 """Says on the log why a save that looks newer was not chosen, and what may hide one."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from ckptflow.history.cases import case_of
@@ -11,8 +11,8 @@ from ckptflow.log import log
 from ckptflow.model.advice import actions_for
 from ckptflow.model.command_lines import name_flag
 from ckptflow.model.history import ArchiveView, History
-from ckptflow.model.saves import RunProblem
 from ckptflow.model.versions import Group
+from ckptflow.scan.result import RunScan
 from ckptflow.text import some
 
 if TYPE_CHECKING:  # `latest` on a folder alone should not wait for the stores
@@ -49,10 +49,16 @@ def resume_command(run: "Run") -> str:
 
 
 def warn_of_hidden_saves(
-    history: History, problems: Sequence[RunProblem], archive: ArchiveView | None = None
+    history: History, scan: RunScan | None, archive: ArchiveView | None = None
 ) -> None:
     """Of these, not even the step is known."""
-    causes = [problem.message for problem in problems]
+    causes = [problem.message for problem in scan.problems] if scan else []
+    names = {row.name for row in history.versions}
+    causes += [
+        f"{path} points to {target}, which is no known save"
+        for path, target in (scan.pointers if scan else ())
+        if target not in names
+    ]
     if archive:
         known, newest = {row.id for row in history.versions}, newest_arrival(history.versions)
         unread = (each for version, each in archive.damage.items() if version not in known)

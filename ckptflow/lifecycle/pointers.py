@@ -4,13 +4,15 @@ import posixpath
 from collections.abc import Collection, Container, Iterator, Mapping
 from pathlib import Path
 
+import msgspec
+
 from ckptflow.archive.records import SNAPSHOTS, SnapshotRecord
 from ckptflow.archive.snapshots import fetch_state_files
 from ckptflow.errors import DamagedObjectError
 from ckptflow.formats.common.hints import without_ids
 from ckptflow.formats.common.names import parse_name
 from ckptflow.formats.fixed_names import is_fixed_name, says_newest
-from ckptflow.formats.pointer_text import redirected
+from ckptflow.formats.pointer_text import redirected, written_anew
 from ckptflow.formats.rules import (
     is_format_pointer,
     is_last_name,
@@ -31,6 +33,7 @@ from ckptflow.runs.disk_only import disk_history
 from ckptflow.runs.identify import read_rollback
 from ckptflow.runs.search import empty_scan, folder_at
 from ckptflow.runs.state import Run, RunState
+from ckptflow.scan.lfs_listing import LISTING_FILE
 from ckptflow.scan.result import RunScan
 from ckptflow.workdir.pointers import (
     link_if_absent,
@@ -40,11 +43,16 @@ from ckptflow.workdir.pointers import (
     write_pointer_file,
 )
 
+_SNAPSHOTS_SEARCHED = 12
 
-def _look(run: Run, root: Path) -> tuple[RunScan, History]:
+
+def _scan(run: Run, root: Path) -> RunScan:
     folder = folder_at(run.workspace.settings, str(root))
-    scan = folder.scan if folder else empty_scan(str(root))
-    return scan, disk_history(scan, run.settings, run.workspace.now())
+    return folder.scan if folder else empty_scan(str(root))
+
+
+def _on_disk(run: Run, scan: RunScan) -> History:
+    return disk_history(scan, run.settings, run.workspace.now())
 
 
 def point_at(
@@ -56,10 +64,12 @@ def point_at(
     leaving: Container[str] = (),
 ) -> None:
     """Point at `group` where no pointer works. By default also where one names an older save."""
+    scan = _scan(state.run, root)
+    malformed = malformed_pointers(scan)
     has_pointers = state.ledger.names(SNAPSHOTS) or (state.run.folder and state.run.scan.pointers)
-    if not (has_pointers or any(pointer_path(row.save) for row in group)):
+    if not (has_pointers or malformed or any(pointer_path(row.save) for row in group)):
         return
-    scan, disk = _look(state.run, root)
+    disk = _on_disk(state.run, scan)
     # A state file written anew should carry the times of the original.
     times = {row.name: row.saved_at for row in [*state.history.versions, *group] if row.stored}
     on_disk = [(v, times.get(v.name, v.saved_at)) for v in disk.versions if v.on_disk]
@@ -79,17 +89,18 @@ def point_at(
             else usable[name] <= (group[0].saved_at or 0)
             for name in others
         )
-    snapshot, archived = _archived_state(state)
+    snapshot, archived = _archived_state(state, malformed)
     current = dict(scan.pointers)
     beside = [(row.save, at) for row, at in on_disk if row.status == "complete"]
     rows = _with_parts(state, group, {row.name for row, _ in on_disk if row.status == "complete"})
     for row in rows:
         path = pointer_path(row.save)
-        if path is None or current.get(path) == row.name:
+        is_doubted = posixpath.dirname(row.name) in map(posixpath.dirname, malformed)
+        if path is None or (current.get(path) == row.name and not is_doubted):
             continue
         if redirect or current.get(path) not in usable:
             as_archived = bool(snapshot and snapshot.pointers.get(path) == row.name)
-            as_archived &= path in archived
+            as_archived &= path in archived and not is_doubted
             for file in pointer_files(row.save, row.saved_at, beside, archived, as_archived):
                 write_pointer_file(root, file)
     for path in filter(is_needed_state_file, archived):
@@ -98,6 +109,8 @@ def point_at(
     absent = saves.keys() - {save.name for save, _ in beside}
     standing = {path for path, to in current.items() if to in usable and not redirect}
     for file in _other_pointers(scan, snapshot, archived, rows, absent):
+        if file.path in malformed:  # it is kept, where the trainer does not look
+            write_pointer_file(root, PointerFile(file.path, None))
         if file.path not in standing:
             write_pointer_file(root, file)
     for link, target in snapshot.links.items() if snapshot else ():
@@ -105,15 +118,23 @@ def point_at(
             link_if_absent(root, link, target)
         elif is_last_name(link) and (heir := _heir(saves.get(target), rows)):
             link_if_absent(root, link, heir.name)
-    links = _look(state.run, root)[0].links if snapshot and snapshot.links else scan.links
+    links = _scan(state.run, root).links if snapshot and snapshot.links else scan.links
     for link in filter(is_last_name, links) if redirect else ():
         heir = _heir(saves.get(links[link]), rows)
         if heir and "/" not in link and links[link] != heir.name:
             redirect_link(root, link, heir.name)
 
 
+def malformed_pointers(scan: RunScan) -> set[str]:
+    refused = {each.path for each in scan.problems if each.kind == "bad_state_file"}
+    refused -= {pointer.path for pointer in scan.pointers}
+    return {path for path in refused if posixpath.basename(path) != LISTING_FILE}
+
+
 def is_misled(state: RunState, group: Group) -> bool:
     """Whether the folder's pointer files would lead its trainer to another save."""
+    if malformed_pointers(state.run.scan):
+        return True
     in_sight = state.in_sight
     whole = {v.name for v in state.history.versions if v.id in in_sight and v.sound}
     rows, pointers = _with_parts(state, group, whole), dict(state.run.scan.pointers)
@@ -180,6 +201,13 @@ def _other_pointers(
     """Those that no format can write. They are made from the ones that were there."""
     current, earlier = dict(scan.pointers), snapshot.pointers if snapshot else {}
     on_disk = {file.path for file in scan.state_files}
+    for path in sorted(malformed_pointers(scan) - earlier.keys()):
+        beside = (
+            row.name for row in rows if posixpath.dirname(row.name) == posixpath.dirname(path)
+        )
+        row = _named_by(path, next(beside, None), rows)
+        if row and (data := written_anew(*map(posixpath.basename, (path, row.name)))):
+            yield PointerFile(path, data, round((row.saved_at or 0) * 1e9) or None)
     lists = {path for path in archived.keys() - on_disk if path.endswith(".json")}
     for path in sorted(current.keys() | (earlier.keys() & archived.keys()) | lists):
         target = current.get(path) or earlier.get(path)
@@ -205,11 +233,22 @@ def _other_pointers(
         yield PointerFile(path, data, mtime_ns or None)
 
 
-def _archived_state(state: RunState) -> tuple[SnapshotRecord | None, dict[str, StateFile]]:
-    snapshot = None
+def _archived_state(
+    state: RunState, malformed: set[str]
+) -> tuple[SnapshotRecord | None, dict[str, StateFile]]:
+    """The newest snapshot. A `malformed` pointer that it lacks is taken from an earlier one."""
+    ledger, snapshot = state.ledger, None
     try:
-        snapshot = state.ledger.newest(SNAPSHOTS)
-        return snapshot, fetch_state_files(state.ledger, snapshot) if snapshot else {}
+        if not (snapshot := ledger.newest(SNAPSHOTS)):
+            return None, {}
+        files, pointers = fetch_state_files(ledger, snapshot), dict(snapshot.pointers)
+        lacking = malformed - {pointer_path(row.save) for row in state.history.versions}
+        for name in reversed(ledger.names(SNAPSHOTS)[-_SNAPSHOTS_SEARCHED:-1]):
+            older = ledger.read_or_warn(SNAPSHOTS, name) if lacking - pointers.keys() else None
+            if older and (found := (lacking - pointers.keys()) & older.pointers.keys()):
+                files |= {p: f for p, f in fetch_state_files(ledger, older).items() if p in found}
+                pointers |= {path: older.pointers[path] for path in found}
+        return msgspec.structs.replace(snapshot, pointers=pointers), files
     except DamagedObjectError as error:
         log.warning(f"{error}; pointer files are written anew instead")
         return snapshot, {}
@@ -221,7 +260,7 @@ def roll_back(state: RunState, group: Group, root: Path) -> Rollback | None:
     marked = read_rollback(empty_scan(str(root)))
     if marked and {name for name, _ in marked.versions} != names:
         mark_rollback(root, None)
-    _, disk = _look(state.run, root)
+    disk = _on_disk(state.run, _scan(state.run, root))
     workspace, versions = state.run.workspace, state.history.versions
     place = Place(workspace.host, str(root))
     unarchived = [row._replace(arrival=0, job=group[0].job) for row in disk.versions]

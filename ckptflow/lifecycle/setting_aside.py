@@ -9,7 +9,7 @@ from ckptflow.errors import CkptflowError
 from ckptflow.history.in_the_way import coming_back, fixed_names, in_the_way
 from ckptflow.history.selection import trainers_best, whole_save
 from ckptflow.history.times import last_activity
-from ckptflow.lifecycle.pointers import is_misled, links_to_turn, point_at
+from ckptflow.lifecycle.pointers import is_misled, links_to_turn, malformed_pointers, point_at
 from ckptflow.log import log
 from ckptflow.model.saves import PointerFile
 from ckptflow.model.versions import Group, Version
@@ -94,8 +94,8 @@ def carry_out(state: RunState, moves: Moves, chosen: Group, lock: FolderLock) ->
             links += [path for path, to in scan.pointers if to == row.name and not chosen]
             lock.check()
             in_place.set_aside(root, row.id, [*units(row.save), *links], kind_for(scan, row))
-        for pointer in () if chosen else scan.pointers:
-            write_pointer_file(root, PointerFile(pointer.path, None))
+        for path in () if chosen else {*dict(scan.pointers), *malformed_pointers(scan)}:
+            write_pointer_file(root, PointerFile(path, None))
     except OSError as error:
         if error.errno != errno.EROFS and (error.errno != errno.EACCES or can_delete_in(str(root))):
             raise

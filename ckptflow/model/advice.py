@@ -203,7 +203,7 @@ ADVICE = {
         [_RESUME],
     ),
     "bad_state_file": Advice(
-        "A state file is malformed",
+        "A state or pointer file is malformed",
         "The trainer may not find its checkpoints. Give it the path of the latest.",
         [_RESUME],
     ),

@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
 from ckptflow.catalog.rows import Row, fetch_rows
+from ckptflow.catalog.spelling import exact
 from ckptflow.history.best import choose_best, mode_of
 from ckptflow.model.advice import (
     fetch_a_copy,
@@ -114,7 +115,7 @@ def _by_run(connection: "Connection", query: str) -> dict[str, list[Row]]:
 def _site(home: Row | None, known: Fresh) -> Site:
     if home is None:
         return None, None
-    place = Place(home["host"], home["path"])
+    place = Place(home["host"], *exact([home["path"]]))
     return site_of_a_save(known.run, home["version"], place, home["writer"])
 
 

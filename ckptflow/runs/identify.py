@@ -146,7 +146,7 @@ def _is_in(scan: RunScan, folder: str, row: Version) -> bool:
 
 def _listed_id(save: Save) -> str:
     text = f"{save.name}\0{float(save.recorded_at or 0).hex()}"
-    return blake2b(text.encode(), digest_size=8).hexdigest()
+    return blake2b(text.encode(errors="surrogateescape"), digest_size=8).hexdigest()
 
 
 def _listed_version(save: Save, earlier: list[Version]) -> str:

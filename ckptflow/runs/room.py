@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterator
 
-from ckptflow.formats.common.decoding import escape_non_utf8
 from ckptflow.history.stall import has_finished
 from ckptflow.history.times import last_activity, size_of
 from ckptflow.model.findings import Finding, about_run
@@ -50,4 +49,4 @@ def room_findings(history: History, scan: RunScan) -> Iterator[Finding]:
             f"the disk of {scan.root} has room for {count(room, 'more save')} of "
             f"{human_size(_size_of_a_save(scan))}"
         )
-        yield about_run(None, "disk_filling", escape_non_utf8(message), "disk")
+        yield about_run(None, "disk_filling", message, "disk")

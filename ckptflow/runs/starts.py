@@ -103,7 +103,9 @@ def archived_settings(ledger: "Ledger", path: str) -> bytes | None:
 
 def _comparable(settings: bytes, path: str) -> bytes:
     """Each start writes down its own folder, and the save that it goes on from."""
-    own = [name.encode() for name in path.split("/") if re.search(r"\d", name)]
+    own = [
+        name.encode(errors="surrogateescape") for name in path.split("/") if re.search(r"\d", name)
+    ]
     return b"\n".join(
         line
         for line in settings.splitlines()

@@ -8,13 +8,13 @@ from typing import Protocol
 from ckptflow.errors import UsageError
 from ckptflow.formats.base import HistoryFile
 from ckptflow.formats.common import hints
-from ckptflow.formats.common.decoding import LFS_CAUSE, decode, escape_non_utf8, is_lfs_pointer
+from ckptflow.formats.common.decoding import LFS_CAUSE, is_lfs_pointer
 from ckptflow.formats.common.draft import RunDraft
 from ckptflow.formats.common.folders import Folder, describe_os_error
 from ckptflow.formats.common.names import final_name, is_save_name
 from ckptflow.formats.common.roles import role_of
 from ckptflow.formats.table import FORMATS
-from ckptflow.model.saves import FINAL_MODEL, Problem
+from ckptflow.model.saves import FINAL_MODEL
 from ckptflow.scan.folder_saves import holds_checkpoints, recognise
 from ckptflow.scan.lfs_listing import LISTING_FILE, looks_like_listing
 from ckptflow.scan.linked_saves import MAX_LINKS
@@ -30,6 +30,7 @@ from ckptflow.sources.aside import saves_aside
 from ckptflow.sources.base import FileSource, kind_at
 from ckptflow.sources.locations import open_source
 from ckptflow.sources.uris import as_location, is_uri
+from ckptflow.text import decode_text
 
 _HEAD_BYTES = 65536
 _MAX_SNIFFED_FILES = 500
@@ -78,14 +79,14 @@ class _Scanner:
         self._has_skipped = False
 
     def _refuse(self, cause: str) -> UsageError:
-        return UsageError(escape_non_utf8(f"{self._given}: {cause}"))
+        return UsageError(f"{self._given}: {cause}")
 
     def _given_name(self) -> str:
         """A source that is a link is named as the user knows it."""
         path = posixpath.normpath(self._given)
         if posixpath.basename(path) in (".", ".."):
             path = self._source.resolve(path)
-        return escape_non_utf8(posixpath.basename(path)) or "root"
+        return posixpath.basename(path) or "root"
 
     def scan_nearest(self) -> list[RunScan]:
         """Folders named like data are entered only if there is no save elsewhere."""
@@ -179,8 +180,7 @@ class _Scanner:
         folder = self._open(parent)
         if folder.error:
             raise self._refuse(f"its folder {describe_os_error(folder.error)}")
-        name = escape_non_utf8(name)
-        text = decode(head, "replace")
+        text = decode_text(head, "replace")
         is_listing = looks_like_listing(text, anywhere=True)
         history = _history_like(text, anywhere=True)
         is_named_history = any(name == each.name for each in _history_files())
@@ -198,7 +198,7 @@ class _Scanner:
         raise self._refuse(f"{cause}; {_REMEDY}")
 
     def _open(self, location: str) -> Folder:
-        name = escape_non_utf8(posixpath.basename(location))
+        name = posixpath.basename(location)
         return Folder(name, self._source, location, self._exclude)
 
     def _may_be_checkpoint(self, folder: Folder) -> bool:
@@ -215,7 +215,6 @@ class _Scanner:
     def _scan_one(self, location: str) -> RunScan | None:
         """The parent as a run, if it takes this file, folder or prefix for one of its saves."""
         parent, name = posixpath.split(location)
-        name = escape_non_utf8(name)
         folder = self._open(parent)
         # A part of a checkpoint, such as its weights or its DeepSpeed tag, stands for the whole.
         exists = name and kind_at(self._source, location, follow=True)
@@ -252,11 +251,11 @@ class _Scanner:
             if not name.endswith(_NOT_STATE_FILES) and not name.startswith((".", *copies))
         ]
         names.sort(key=lambda name: (not name.endswith(".txt"), name))
-        taken = {escape_non_utf8(child) for child in draft.folder.subfolders}
+        taken = set(draft.folder.subfolders)
         for name in names[:_MAX_SNIFFED_FILES]:
             if role_of(name) != "other":
                 continue
-            head = decode(draft.folder.peek(name, 4096), "replace")
+            head = decode_text(draft.folder.peek(name, 4096), "replace")
             history = _history_like(head, anywhere=False)
             if history or looks_like_listing(head, anywhere=False):
                 stem = name if _stem(name) in taken else _stem(name)
@@ -297,18 +296,14 @@ def _as_runs(source: FileSource, draft: RunDraft, name: str) -> list[RunScan]:
     aside = () if is_uri(location) else saves_aside(source, location, draft.folder.own)
     if not (draft.saves or draft.problems or draft.pointers or aside):
         return []
-    root = escape_non_utf8(draft.folder.location)
     saves = draft.saves
-    if root != draft.folder.location:
-        problem = Problem("unreadable", f"{root}: the folder's path is not UTF-8; rename it")
-        saves = [save._replace(problems=(problem,)) for save in saves]
     if any(save.files or save.is_folder for save in saves):
         saves = sorted(saves, key=lambda save: (save.series, save.step or 0, save.name))
     run = RunScan(
         name=name,
         source=source,
-        root=root,
-        origin=root,
+        root=location,
+        origin=location,
         saves=tuple(saves),
         aside=aside,
         pointers=tuple(draft.pointers),

@@ -220,9 +220,6 @@ def _access_problems(parts: list[tuple[str, Folder]], name: str) -> list[Problem
             problems.append(
                 Problem("unreadable", f"{name}/{inner}: {describe_os_error(part.error)}")
             )
-        if part.garbled:
-            names = some([inner + garbled for garbled in part.garbled])
-            problems.append(Problem("unreadable", f"{names}: the name is not UTF-8; rename it"))
         if part.links or part.specials:
             odd = sorted(inner + n for n in part.links + part.specials if role_of(n) != "other")
             if odd:

@@ -2,7 +2,7 @@
 
 import re
 
-from ckptflow.formats.common.decoding import decode, escape_non_utf8
+from ckptflow.text import decode_text
 
 LISTING_FILE = ".gitattributes"
 _MAX_PATH_CHARS = 4096
@@ -13,7 +13,7 @@ _ESCAPES = {b"n": b"\n", b"t": b"\t", b"r": b"\r"}
 def parse_listing(data: bytes) -> list[str]:
     """The literal paths, in their order. Globs name no file, so they are left out."""
     paths: dict[str, None] = {}
-    for line in decode(data, "replace").split("\n"):
+    for line in decode_text(data, "replace").split("\n"):
         if "filter" not in line or len(line) > 2 * _MAX_PATH_CHARS:
             continue
         pattern, attributes = _split(_unwrap(line))
@@ -50,7 +50,7 @@ def _unwrap(line: str) -> str:
 def _split(line: str) -> tuple[str, list[str]]:
     if quoted := re.match(_QUOTED, line):
         raw = re.sub(rb"\\([0-3][0-7]{2}|.)", _unescape, quoted[1].encode())
-        return escape_non_utf8(raw.decode(errors="surrogateescape")), line[quoted.end() :].split()
+        return raw.decode(errors="surrogateescape"), line[quoted.end() :].split()
     pattern, *attributes = re.split(r"(?<!\\)[ \t]+", line)
     if pattern.startswith(("#", "!", "[attr]", "filter=")):
         return "", []

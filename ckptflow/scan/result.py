@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ckptflow.model.saves import FINAL_MODEL, Aside, FileEntry, Pointer, RunProblem, Save
 from ckptflow.sources.base import FileSource
+from ckptflow.text import run_name
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -50,6 +51,9 @@ class RunScan:
     neighbours: tuple[str, ...] = ()  # other runs' folders within `home` or `root`
     above: tuple[Above, ...] = ()  # the nearest first
     unrecognised: tuple[RunProblem, ...] | None = None  # None: they were not looked for
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", run_name(self.name))
 
     @property
     def owned(self) -> set[str]:

@@ -110,7 +110,7 @@ class _Walk:
         return f"{self._scan.root}/".startswith(f"{folder}/")
 
     def _path(self, location: str) -> str:
-        return escape_non_utf8(self._scan.path_to(location))
+        return self._scan.path_to(location)
 
     def _fits(self, location: str, globs: Sequence[str]) -> bool:
         """From the run's folder, or from one around it."""
@@ -197,7 +197,7 @@ class _Walk:
             why = "excluded"
         elif kind != "file":
             why = "a link" if kind == "link" else "no regular file"
-        elif escape_non_utf8(location) != location or "\\" in path or not is_printable(path):
+        elif "\\" in path or not is_printable(escape_non_utf8(path)):
             why = "an unusable name"
         elif is_included:
             why = "too large" if size > MAX_INCLUDED_BYTES else None

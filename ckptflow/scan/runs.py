@@ -9,7 +9,7 @@ from ckptflow.formats.common.folders import Folder, describe_os_error
 from ckptflow.formats.common.names import Name
 from ckptflow.formats.pointer_text import claim_pointers
 from ckptflow.formats.table import FORMATS, USER_NAMED
-from ckptflow.model.saves import FINAL_MODEL, Pointer, Problem, RunProblem, Save
+from ckptflow.model.saves import FINAL_MODEL, Pointer, RunProblem, Save
 from ckptflow.scan.folder_saves import claim_folders, describe, holds_checkpoints, recognise
 from ckptflow.scan.linked_saves import drop_unclaimed, follow_files, follow_links
 from ckptflow.scan.patterns import Pattern
@@ -84,8 +84,6 @@ def read_folder(
             entry.after_claims(draft)
     if draft.saves:
         _report_unreadable_folders(draft)
-    if folder.garbled:
-        draft.saves = [_refuse_garbled(save, folder.garbled) for save in draft.saves]
     return draft
 
 
@@ -174,11 +172,3 @@ def _report_unreadable_folders(draft: RunDraft) -> None:
             del draft.unclaimed_folders[name]
             cause = f"{name}: the folder {describe_os_error(child.error)}"
             draft.problems.append(RunProblem(name, "unreadable", cause))
-
-
-def _refuse_garbled(save: Save, garbled: list[str]) -> Save:
-    names = {save.name, *(file.path for file in save.files)}.intersection(garbled)
-    if not names:
-        return save
-    problem = Problem("unreadable", f"{min(names)}: the name is not UTF-8; rename it")
-    return save._replace(problems=(problem, *save.problems))

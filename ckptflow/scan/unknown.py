@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from ckptflow.formats.common import hints
 from ckptflow.formats.common.content import is_text
-from ckptflow.formats.common.decoding import escape_non_utf8, is_lfs_pointer
+from ckptflow.formats.common.decoding import is_lfs_pointer
 from ckptflow.formats.common.folders import describe_os_error
 from ckptflow.formats.common.names import is_backup_name
 from ckptflow.formats.containers.hdf5 import HDF5_MAGIC
@@ -52,7 +52,7 @@ def possible_saves(source: FileSource, root: str, options: ScanOptions) -> list[
     """Up to twenty paths within `root`, each with the reason. The folder need not exist."""
     found = []
     for path, why in _Search(source, source.resolve(root), options).run():
-        found.append((escape_non_utf8(path), why))
+        found.append((path, why))
         if len(found) == _MAX_FOUND:
             break
     return sorted(found)
@@ -69,7 +69,7 @@ def likely_saves(
         is_other = any(hints.says_input(name) or is_backup_name(name) for name in names)
         if is_named and not is_other and "cannot be read" not in why:  # the scan reports that
             why = why if why.startswith(("is ", "holds ")) else f"is {why}"
-            found.setdefault(_DIGITS.sub("0", path), (escape_non_utf8(path), why))
+            found.setdefault(_DIGITS.sub("0", path), (path, why))
         if len(found) == _MAX_FOUND:
             break
     return sorted(found.values())

@@ -12,10 +12,10 @@ from ckptflow.cli.output.columns import Column
 from ckptflow.cli.output.terminal import print_json, styled
 from ckptflow.commands.query import Answer
 from ckptflow.model.command_lines import CommandLines
-from ckptflow.text import count, printable
+from ckptflow.text import count, printable, without_controls
 
 _NARROWEST_TEXT = 20
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # and their full-width forms
 
 
 def print_answer(answer: Answer, format: str) -> None:
@@ -38,20 +38,14 @@ def _json_value(value: Any) -> Any:
 
 def _inert(text: str | None) -> str | None:
     """A spreadsheet runs a cell that starts like a formula, even a quoted one."""
-    if text and sys.stdout.isatty():
-        text = printable(text)
-    return f"'{text}" if text and text.startswith(_FORMULA_STARTS) else text
-
-
-class _UnixLines:
-    """csv quotes a carriage return only if its line terminator holds one."""
-
-    def write(self, line: str) -> None:
-        sys.stdout.write(line[:-2] + "\n")
+    if not text:
+        return text
+    mark = "'" if text[0] in "\t\r" or text.lstrip().startswith(_FORMULA_STARTS) else ""
+    return mark + (printable(text) if sys.stdout.isatty() else without_controls(text))
 
 
 def _print_csv(answer: Answer) -> None:
-    writer = csv.writer(_UnixLines())
+    writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(map(_inert, answer.names))
     writer.writerows(
         [

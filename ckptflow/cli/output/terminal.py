@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, TextIO
 
-from ckptflow.model.command_lines import with_flags
-from ckptflow.text import printable
+from ckptflow.model.command_lines import quoted, with_flags
+from ckptflow.text import is_printable, printable
 
 if TYPE_CHECKING:
     from ckptflow.transfer.objects import Progress
@@ -57,8 +57,15 @@ def complain(message: object, level: str = "error") -> None:
 
 
 def print_path(path: object) -> None:
-    """Exact for a script that captures it."""
-    print(printable(str(path)) if sys.stdout.isatty() else path)
+    """Its very bytes for a script that captures it. A terminal gets it as a shell would take it."""
+    text = str(path)
+    if sys.stdout.isatty():
+        print(text if is_printable(text) else quoted(text))
+    elif hasattr(sys.stdout, "buffer"):
+        sys.stdout.flush()
+        sys.stdout.buffer.write(os.fsencode(f"{text}\n"))
+    else:
+        print(text)
 
 
 def _plain(value: Any) -> Any:

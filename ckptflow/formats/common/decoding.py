@@ -1,60 +1,32 @@
-"""Text as people and tools save it: encodings, JSON and Git LFS pointers."""
+"""Text as people and tools save it: JSON and Git LFS pointers."""
 
-import codecs
+import json
 import re
 from typing import Any
 
 from ckptflow.formats.common.damage import DamageError, LimitError, corrupt, truncated
+from ckptflow.text import decode_text
 
 LFS_CAUSE = "a Git LFS pointer stands in for the data; run `git lfs pull`"
 # Each becomes an object of up to 100 bytes, so the limit on a file's size does not bound memory.
 MAX_JSON_VALUES = 16_000_000
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-
-
-def decode(data: bytes, errors: str = "strict") -> str:
-    """Decode UTF-8, -16 or -32, with or without a byte-order mark, to lines that end in LF."""
-    encoding = _encoding_of(data)
-    try:
-        text = data.decode(encoding, errors)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        name = encoding.removesuffix("-sig").upper()
-        raise corrupt(f"line {line}: not valid {name}; save the file as UTF-8") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
-
-
-def _encoding_of(data: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if data.startswith(mark):
-            return encoding
-    if len(data) >= 4 and data[1] == data[3] == 0 and data[0] and data[2]:
-        return "utf-16-le"
-    if len(data) >= 4 and data[0] == data[2] == 0 and data[1] and data[3]:
-        return "utf-16-be"
-    return "utf-8-sig"
 
 
 def is_lfs_pointer(head: bytes) -> bool:
-    return decode(head[:200], "replace").startswith(
+    return decode_text(head[:200], "replace").startswith(
         ("version https://git-lfs.github.com/spec/", "version https://hawser.github.com/spec/")
     )
 
 
 def parse_json(data: bytes) -> Any:
     """Parse JSON, with the bare NaN and Infinity that Python writes."""
-    import json
-
     if len(data) > MAX_JSON_VALUES and sum(map(data.count, b",[{")) > MAX_JSON_VALUES:
         raise LimitError("the JSON", MAX_JSON_VALUES, "values")
     # A stray byte in a string does not change the structure, which is what is being judged.
-    text = decode(data, "replace")
+    text = decode_text(data, "replace")
     del data  # it may be a good part of the memory that there is
+    if not text or text.isspace():
+        raise truncated("the file is empty, where JSON should be")
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from ckptflow.formats.common.damage import DamageError
-from ckptflow.formats.common.decoding import LFS_CAUSE, base_name, decode, is_lfs_pointer
+from ckptflow.formats.common.decoding import LFS_CAUSE, base_name, escape_non_utf8, is_lfs_pointer
 from ckptflow.formats.common.folders import Folder
 from ckptflow.formats.common.roles import may_be_empty
 from ckptflow.model.saves import NO_TOKEN, FileEntry, Pointer, Problem, Role, RunProblem, Save
-from ckptflow.text import is_printable, some
+from ckptflow.text import abridged, decode_text, is_printable, printable, some
 
 MAX_POINTER_BYTES = 4096
 
@@ -61,12 +61,20 @@ class RunDraft:
 def parse_pointer(data: bytes) -> str:
     if is_lfs_pointer(data):
         raise DamageError("lfs_pointer", LFS_CAUSE)
-    text = decode(data).strip()
+    try:
+        text = decode_text(data, "surrogateescape").strip()  # a name's bytes stay as they are
+    except UnicodeError:
+        raise DamageError("corrupt", "line 1: not text; it should name a checkpoint") from None
     if not text:
         raise DamageError("truncated", "line 1: the file is empty; it should name a checkpoint")
-    if not is_printable(text) or base_name(text) in ("", ".", ".."):
-        raise DamageError("corrupt", f"line 1: {text[:40]!r} is not the name of a checkpoint")
+    if not is_printable(escape_non_utf8(text)) or base_name(text) in ("", ".", ".."):
+        raise no_name(text)
     return base_name(text)
+
+
+def no_name(text: str) -> DamageError:
+    shown = printable(abridged(text, 40))
+    return DamageError("corrupt", f"line 1: '{shown}' is not the name of a checkpoint")
 
 
 def with_files(save: Save, files: Iterable[FileEntry], listed: bool) -> Save:

@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterable
 from functools import cached_property
 
 from ckptflow.formats.common.damage import DamageError, LimitError
-from ckptflow.formats.common.decoding import escape_non_utf8
 from ckptflow.model.saves import OWN_PREFIX, FileEntry, Role
 from ckptflow.sources.base import FileSource, Kind, NotAFileError, kind_at, status_at
 
@@ -34,7 +33,6 @@ class Folder:
         self.links: list[str] = []
         self.followed: dict[str, str] = {}  # links that count as files or folders -> target
         self.specials: list[str] = []  # pipes, sockets and devices
-        self.garbled: list[str] = []  # escaped forms of the names that are not UTF-8
         self.own: list[str] = []  # what ckptflow keeps there
         self.error: OSError | None = None
         self._source = source
@@ -66,9 +64,6 @@ class Folder:
                 self.own.append(name)
                 continue
             location = prefix + name
-            if not name.isascii() and (shown := escape_non_utf8(name)) != name:
-                name = shown
-                self.garbled.append(name)
             if kind == "file":
                 self.files[name] = location
             elif kind == "folder":

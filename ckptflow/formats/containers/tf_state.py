@@ -13,7 +13,8 @@ from ckptflow.formats.common.damage import (
     LimitError,
     corrupt,
 )
-from ckptflow.formats.common.decoding import LFS_CAUSE, decode, escape_non_utf8, is_lfs_pointer
+from ckptflow.formats.common.decoding import LFS_CAUSE, escape_non_utf8, is_lfs_pointer
+from ckptflow.text import decode_text
 
 STATE_FILE = "checkpoint"
 _LATEST = "model_checkpoint_path"
@@ -60,10 +61,11 @@ def parse_state(data: bytes, path: str) -> State:
         if is_lfs_pointer(data):
             raise corrupt(f"line 1: {LFS_CAUSE}")
         # A comment in a legacy encoding does no harm; a path in one is caught below.
-        text = decode(data, "replace")
+        text = decode_text(data, "replace")
         state = parse_canonical(text) or parse_free_form(text)
         if "\ufffd" in text and any("\ufffd" in name for name in (state.latest, *state.paths)):
-            decode(data)
+            line = len(re.split(r"(?m)^[^#\n]*\ufffd", text, maxsplit=1)[0].split("\n"))
+            raise corrupt(f"line {line}: not valid UTF-8; save the file as UTF-8")
         return state
     except DamageError as error:
         raise StateFileError(path, error.cause) from None
@@ -173,7 +175,11 @@ def render_state(latest: str, entries: Sequence[tuple[str, float | None]]) -> by
 
 
 def _quote(path: str) -> str:
-    escaped = re.sub(rb"[^ !#-\[\]-~]", lambda byte: b"\\%03o" % byte[0][0], path.encode())
+    escaped = re.sub(
+        rb"[^ !#-\[\]-~]",
+        lambda byte: b"\\%03o" % byte[0][0],
+        path.encode(errors="surrogateescape"),
+    )
     return f'"{escaped.decode()}"'
 
 
