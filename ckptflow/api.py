@@ -6,7 +6,8 @@ Each imports what it needs when it is called, since every start of ckptflow impo
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
@@ -26,6 +27,22 @@ class Report(TypedDict):
     runs: list[dict[str, Any]]
 
 
+@contextmanager
+def _needing_utf8_names() -> Iterator[None]:
+    """The command restarts itself in UTF-8 mode, which a library cannot do."""
+    try:
+        yield
+    except UnicodeEncodeError as error:
+        if error.encoding == "utf-8":
+            raise
+        from ckptflow.errors import UsageError
+
+        raise UsageError(
+            f"The locale cannot spell {error.object!a}. Start Python with PYTHONUTF8=1."
+        ) from None
+
+
+@_needing_utf8_names()
 def latest(
     source: Location,
     *,
@@ -40,9 +57,10 @@ def latest(
     from ckptflow.commands import latest as command
 
     settings = _settings(config, archive, catalog, settle=settle)
-    return command.latest(os.fspath(source), settings, rank, deep=deep)
+    return command.latest(_location(source), settings, rank, deep=deep)
 
 
+@_needing_utf8_names()
 def resume(
     folder: Location,
     *,
@@ -61,9 +79,10 @@ def resume(
 
     workspace = _workspace(config, archive, catalog, settle=settle)
     this = None if node is None else parse_node(node, os.environ)
-    return command.resume(workspace, os.fspath(folder), name, rank, fresh=fresh, node=this).path
+    return command.resume(workspace, _location(folder), name, rank, fresh=fresh, node=this).path
 
 
+@_needing_utf8_names()
 def restore(
     run: Location,
     to: Location,
@@ -104,6 +123,7 @@ def restore(
     return restored.path
 
 
+@_needing_utf8_names()
 def archive(
     *sources: Location,
     name: str | None = None,
@@ -120,9 +140,10 @@ def archive(
 
     globs = {"include": _globs(include), "exclude": _globs(exclude)}
     workspace = _workspace(config, archive, catalog, settle=settle, **globs)
-    return _report(command.archive(workspace, [os.fspath(each) for each in sources], name, wait))
+    return _report(command.archive(workspace, [_location(each) for each in sources], name, wait))
 
 
+@_needing_utf8_names()
 def check(
     *sources: Location,
     name: str | None = None,
@@ -142,8 +163,14 @@ def check(
     require_libraries("ckptflow.check", "suite")
     globs = {"include": _globs(include), "exclude": _globs(exclude)}
     workspace = _workspace(config, archive, catalog, settle=settle, data_docs="", **globs)
-    paths = [os.fspath(each) for each in sources]
+    paths = [_location(each) for each in sources]
     return _report(command.check(workspace, paths, name, validate=validate, deep=deep))
+
+
+def _location(given: Location) -> str:
+    """A path that the locale cannot spell raises here. Later it would pass for an absent one."""
+    text = os.fspath(given)
+    return text if "://" in text else os.fsdecode(os.fsencode(text))
 
 
 def _globs(given: Sequence[str]) -> tuple[str, ...] | None:
@@ -158,7 +185,7 @@ def _settings(
 
     speak_up()
     given = {"archive": archive, "catalog": catalog}
-    locations = {key: os.fspath(value) for key, value in given.items() if value is not None}
+    locations = {key: _location(value) for key, value in given.items() if value is not None}
     return load_settings(Path(config) if config else None, **locations, **flags)
 
 

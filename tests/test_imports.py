@@ -58,6 +58,7 @@ TOUCH_OTHER_FILES = {
     "report.page": "the page",
     "expectations.suite": "the user's expectations",
     "cli.main": "/dev/null",
+    "cli.output.terminal": "standard output",
     "watching.children": "a byte of shared memory",
     "watching.guard": "processes",
     "watching.job": "processes",

@@ -81,11 +81,13 @@ def _claim_json(draft: RunDraft, name: str, names: Collection[str]) -> None:
 
 def _may_mean_a_save(text: str, names: Collection[str], folder: Folder) -> bool:
     """It may name one that is gone, or name it in a way that only its trainer knows."""
-    if text in names or re.fullmatch(r"[0-9][-0-9.:,_ T]*", text) or folder.holds(text):
+    if text in names or not text.isprintable():
+        return bool(_save_named(text, names))
+    if re.fullmatch(r"[0-9][-0-9.:,_ T]*", text) or folder.holds(text):
         return True
     steps = {parse_name(name).step for name in names} - {None}
     if not steps:  # then any word could be a save's
-        return text.isprintable() and not any(name.startswith(text) for name in names)
+        return not any(name.startswith(text) for name in names)
     is_named = is_save_name(text) or is_plain_save_name(text) or has_model_suffix(text)
     is_stem = any(text == name.rpartition(".")[0] for name in names)
     has_step = not steps.isdisjoint(map(int, re.findall(r"[0-9]{1,18}", text)))

@@ -12,7 +12,7 @@ from ckptflow.errors import DamagedObjectError
 from ckptflow.formats.common.hints import without_ids
 from ckptflow.formats.common.names import parse_name
 from ckptflow.formats.fixed_names import is_fixed_name, says_newest
-from ckptflow.formats.pointer_text import redirected, written_anew
+from ckptflow.formats.pointer_text import must_point, redirected, written_anew
 from ckptflow.formats.rules import (
     is_format_pointer,
     is_last_name,
@@ -201,7 +201,8 @@ def _other_pointers(
     """Those that no format can write. They are made from the ones that were there."""
     current, earlier = dict(scan.pointers), snapshot.pointers if snapshot else {}
     on_disk = {file.path for file in scan.state_files}
-    for path in sorted(malformed_pointers(scan) - earlier.keys()):
+    unsound = malformed_pointers(scan) | (_refused_in(snapshot) - on_disk if snapshot else set())
+    for path in sorted(unsound - earlier.keys()):
         beside = (
             row.name for row in rows if posixpath.dirname(row.name) == posixpath.dirname(path)
         )
@@ -233,6 +234,11 @@ def _other_pointers(
         yield PointerFile(path, data, mtime_ns or None)
 
 
+def _refused_in(snapshot: SnapshotRecord) -> set[str]:
+    paths = {file.path for file in snapshot.files} - snapshot.pointers.keys()
+    return {path for path in paths if must_point(posixpath.basename(path))}
+
+
 def _archived_state(
     state: RunState, malformed: set[str]
 ) -> tuple[SnapshotRecord | None, dict[str, StateFile]]:
@@ -242,7 +248,8 @@ def _archived_state(
         if not (snapshot := ledger.newest(SNAPSHOTS)):
             return None, {}
         files, pointers = fetch_state_files(ledger, snapshot), dict(snapshot.pointers)
-        lacking = malformed - {pointer_path(row.save) for row in state.history.versions}
+        lacking = malformed | _refused_in(snapshot)
+        lacking -= {pointer_path(row.save) for row in state.history.versions}
         for name in reversed(ledger.names(SNAPSHOTS)[-_SNAPSHOTS_SEARCHED:-1]):
             older = ledger.read_or_warn(SNAPSHOTS, name) if lacking - pointers.keys() else None
             if older and (found := (lacking - pointers.keys()) & older.pointers.keys()):

@@ -46,7 +46,6 @@ def test_an_array_is_what_pyarrow_makes(type):
     [
         (2**63, pa.int64(), OverflowError),
         (-1, pa.uint64(), OverflowError),
-        ("caf\udce9", pa.string(), UnicodeEncodeError),
     ],
 )
 def test_a_value_that_does_not_fit_is_refused_as_by_pyarrow(value, type, error):

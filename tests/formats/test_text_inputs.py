@@ -24,6 +24,7 @@ SAVED_AS = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "powershell": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
     "blank lines": lambda text: ("\n" + text.replace("\n", "\n\n")).encode(),
     "indented": lambda text: ("  " + text.replace("\n", " \n\t")).encode(),
     "no last newline": lambda text: text.rstrip().encode(),

@@ -6,6 +6,7 @@ import random
 import pytest
 
 from ckptflow.expectations.runner import judge
+from ckptflow.history.judges import findings_of
 from ckptflow.history.order import arrange
 from ckptflow.model.saves import Save
 from ckptflow.model.versions import Place, Presence, Version
@@ -105,4 +106,5 @@ STEADY = [1000] * 6
 def test_shapes(intervals, expected):
     [findings], _ = judge([("run", from_intervals(*intervals))], Settings())
 
+    assert findings_of([from_intervals(*intervals)], Settings().thresholds) == [findings]
     assert sorted((finding.kind, int(finding.version)) for finding in findings) == expected

@@ -18,6 +18,7 @@ from tests.commands.test_health import Floats
 from tests.flows.conftest import receiver  # noqa: F401
 from tests.flows.support import eventually
 from tests.support import Archive, Trainer, ckptflow, names, torch_file
+from tests.watching.saving import save
 
 RECORD = "import json, os, sys; print(json.dumps(sys.argv[1:]), file=open('calls', 'a'))"
 
@@ -60,6 +61,34 @@ def test_a_webhook_is_retried_and_told_once(archive, trainer, webhook):
     [message] = webhook.messages
     assert "step_reset in exp, checkpoint-5: the step fell" in message["text"]
     assert message["finding"]["remedy"] in message["text"]
+
+
+def test_archive_tells_of_a_nan_once(archive, webhook):
+    save(10, weight=1.0), save(20, weight=float("nan"))
+    webhook.refusals = [503] * 3
+
+    for _ in range(3):
+        archive("archive", "out")
+    assert webhook.kinds == ["bad_values"]
+    archive.run("out")
+
+    assert webhook.kinds == ["bad_values"]
+    assert archive.open_findings() == [("bad_values", "checkpoint-20")]
+
+
+def test_archive_leaves_a_users_expectations_to_the_suite(archive, trainer, webhook):
+    kind, limits = "expect_column_values_to_be_between", {"column": "step", "min_value": 15}
+    Path("mine.json").write_text(json.dumps({"expectations": [{"type": kind, "kwargs": limits}]}))
+    Path("ckptflow.toml").write_text('expectations = "mine.json"')
+    archive.run(trainer.save(10, 20).folder)
+    both = [(kind, "checkpoint-10"), ("step_reset", "checkpoint-5")]
+
+    archive("archive", trainer.save(5).folder)
+    assert archive.open_findings() == both
+    archive.run(trainer.folder)
+
+    assert archive.open_findings() == sorted([*both, (kind, "checkpoint-5")])
+    assert webhook.kinds.count("step_reset") == 1
 
 
 def test_one_cause_is_one_message(archive, trainer, webhook):

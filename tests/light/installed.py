@@ -41,8 +41,9 @@ def test_a_job_survives_and_a_later_pass_validates(minio_location, receiver, sta
     watcher = start(LIGHT, "watch", "out", "--settle", 0)
     save(10)
     eventually(lambda: stored(archive) == [20, 10], "the upload")
+    assert receiver.wait_for(1) == ["step_reset"]
     save(30, missing=5)
-    assert receiver.wait_for(1) == ["truncated"]
+    assert receiver.wait_for(2) == ["step_reset", "truncated"]
     shutil.rmtree("out/checkpoint-30")
     watcher.process.terminate()
 
@@ -52,6 +53,32 @@ def test_a_job_survives_and_a_later_pass_validates(minio_location, receiver, sta
     assert contents(light("restore", "exp", "--to", "back").stdout.strip()) == contents(
         "out/checkpoint-10"
     )
+
+
+@pytest.mark.parametrize("command", ["exec", "watch", "archive"])
+def test_a_nan_is_announced_once(receiver, start, command):  # noqa: F811
+    archive = Archive("ckptflow-archive")
+    Path("ckptflow.toml").write_text(f'webhook = "{receiver.url}"')
+    save(10, weight=1.0)
+    light("archive", "out")
+
+    if command == "exec":
+        light("exec", "out", "--", *job("save(20, weight=float('nan')); time.sleep(60)"), status=3)
+    elif command == "watch":
+        watcher = start(LIGHT, "watch", "out")
+        save(20, weight=float("nan"))
+        receiver.wait_for(1)
+        watcher.process.terminate()
+        watcher.process.wait()
+    else:
+        save(20, weight=float("nan"))
+        light("archive", "out")
+    assert receiver.kinds == ["bad_values"]
+    light("archive", "out")
+    archive.run("out")
+
+    assert receiver.kinds == ["bad_values"]
+    assert archive.open_findings() == [("bad_values", "checkpoint-20")]
 
 
 @pytest.mark.parametrize("name", REAL_RUNS)

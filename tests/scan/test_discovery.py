@@ -190,14 +190,14 @@ def test_an_unreadable_file_costs_only_its_save(run, monkeypatch):
     assert "model.safetensors: cannot be read (Permission denied)" in messages(denied)
 
 
-def test_names_that_are_not_utf8_are_made_printable(run):
+def test_names_that_are_not_utf8_keep_their_bytes(run):
     odd = os.fsdecode(b"caf\xe9")
-    b.write(run, {f"checkpoint-20/{odd}": "x", f"{odd}_model.pt": b.training_state(1)})
+    b.write(run, {f"checkpoint-20/{odd}": "x"})
     b.trainer_checkpoint(run / odd, 30)
     saves = saves_in(run)
-    assert [name for name, save in saves.items() if not save.problems] == ["checkpoint-10"]
-    assert all("unreadable" in kinds(save) for save in saves.values() if save.problems)
-    assert "\\udc" not in ascii([runs_in(run), saves])
+    assert not any(save.problems for save in saves.values())
+    assert f"checkpoint-20/{odd}" in [file.path for file in saves["checkpoint-20"].files]
+    assert runs_in(run)[-1].name.endswith(r"/caf\xe9")
 
 
 def test_a_pattern_finds_files_and_folders_of_unknown_content(tmp_path):

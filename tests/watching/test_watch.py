@@ -13,6 +13,7 @@ import pytest
 
 from ckptflow.config.loading import load_settings
 from ckptflow.lifecycle.commit import Committer
+from ckptflow.lifecycle.validate import validate
 from ckptflow.log import log
 from ckptflow.runs.workspace import Workspace
 from ckptflow.settings import Settings, Timers
@@ -195,7 +196,7 @@ def test_new_work_does_not_wait_for_the_retry_of_a_failure():
 
 @pytest.mark.parametrize("first", [0, 1])
 def test_the_order_does_not_depend_on_which_lane_ends_first(archive, trainer, monkeypatch, first):
-    work = Work(load_settings(), [str(trainer.save(10, 20).folder)], None, None)
+    work = Work(load_settings(), [str(trainer.save(10, 20).folder)], None, validate)
     lanes, add = [], Committer.add
     gates = [threading.Event(), threading.Event()]
 

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, TextIO
 
 from ckptflow.model.command_lines import quoted, with_flags
-from ckptflow.text import is_printable, printable
+from ckptflow.text import is_printable, printable, without_controls
 
 if TYPE_CHECKING:
     from ckptflow.transfer.objects import Progress
@@ -56,10 +56,18 @@ def complain(message: object, level: str = "error") -> None:
     print(f"{styled(level, level, sys.stderr)}:", "\n  ".join(lines), file=sys.stderr)
 
 
+def _is_a_log() -> bool:
+    """Whether standard output goes where the messages go, so that no script takes it for a path."""
+    try:
+        return os.path.sameopenfile(sys.stdout.fileno(), sys.stderr.fileno())
+    except OSError:
+        return False
+
+
 def print_path(path: object) -> None:
-    """Its very bytes for a script that captures it. A terminal gets it as a shell would take it."""
+    """Its very bytes for a script that captures it. A person gets it as a shell would take it."""
     text = str(path)
-    if sys.stdout.isatty():
+    if sys.stdout.isatty() or (without_controls(text) != text and _is_a_log()):
         print(text if is_printable(text) else quoted(text))
     elif hasattr(sys.stdout, "buffer"):
         sys.stdout.flush()

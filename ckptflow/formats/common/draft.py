@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from ckptflow.formats.common.damage import DamageError
-from ckptflow.formats.common.decoding import LFS_CAUSE, base_name, escape_non_utf8, is_lfs_pointer
+from ckptflow.formats.common.decoding import LFS_CAUSE, base_name, is_lfs_pointer
 from ckptflow.formats.common.folders import Folder
 from ckptflow.formats.common.roles import may_be_empty
 from ckptflow.model.saves import NO_TOKEN, FileEntry, Pointer, Problem, Role, RunProblem, Save
-from ckptflow.text import abridged, decode_text, is_printable, printable, some
+from ckptflow.text import abridged, decode_text, printable, some
 
 MAX_POINTER_BYTES = 4096
 
@@ -67,7 +67,7 @@ def parse_pointer(data: bytes) -> str:
         raise DamageError("corrupt", "line 1: not text; it should name a checkpoint") from None
     if not text:
         raise DamageError("truncated", "line 1: the file is empty; it should name a checkpoint")
-    if not is_printable(escape_non_utf8(text)) or base_name(text) in ("", ".", ".."):
+    if not set(text).isdisjoint("\0\t\n") or base_name(text) in ("", ".", ".."):
         raise no_name(text)
     return base_name(text)
 
