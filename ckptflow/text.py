@@ -139,7 +139,8 @@ def run_name(name: str) -> str:
 
 def said_of(name: str | None, message: str) -> str:
     """The message with the name of its subject before it, unless it begins with that."""
-    return message if not name or message.startswith(f"{name} ") else f"{name}: {message}"
+    is_said = not name or message.startswith((f"{name} ", f"{name}: "))
+    return message if is_said else f"{name}: {message}"
 
 
 def near_names(name: str, known: Iterable[str], label: str = "Known") -> str:

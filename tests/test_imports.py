@@ -70,7 +70,7 @@ TOUCH_OTHER_FILES = {
     "deployments.server_process": "the server's home",
 }
 HARMLESS = re.compile(
-    r"os\.(environ\..*|cpu_count|fspath|getp[a-z]*|kill|nice|uname|get_terminal_size)|glob\.(has_magic|escape)"
+    r"os\.(environ\..*|cpu_count|fspath|fs(en|de)code|getp[a-z]*|kill|nice|uname|get_terminal_size)|glob\.(has_magic|escape)"
     r"|(os\.path|posixpath)\.(abspath|basename|dirname|expanduser|isabs|join|normpath|split|splitext)"
 )
 FILE_MODULES = ("os", "posixpath", "shutil", "glob", "fcntl", "tempfile", "mmap")

@@ -71,6 +71,11 @@ def _claim_json(draft: RunDraft, name: str, names: Collection[str]) -> None:
         draft.take_state_file(name)
         draft.pointers.append(Pointer(name, target))
         return
+    has_entries = isinstance(content, dict | list) and content
+    if must_point(name) and not (
+        has_entries or _may_mean_a_save(str(content), names, draft.folder)
+    ):
+        raise corrupt("the JSON names no checkpoint")
     for key, value in as_dict(content).items():
         is_meant = must_point(key) and isinstance(value, str)
         if is_meant and not _may_mean_a_save(base_name(value), names, draft.folder):

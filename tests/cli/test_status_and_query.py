@@ -152,8 +152,10 @@ def test_csv_holds_no_formula_and_keeps_numbers(ckptflow, folder):
         io.StringIO(ckptflow("query", query, "--format", "csv")[1], newline="")
     )
     assert header[1] == "'=n"
-    assert {row[0] for row in rows} == {"'" * name.startswith("=") + name for name in HOSTILE}
-    assert rows[0][1:] == ["-1.5", "", "'@x", "'-x", "'\r"]
+    spelled = str.maketrans({"\x1b": r"\x1b", "\x07": r"\x07", "\x9b": r"\x9b", "\r": r"\r"})
+    inert = {"'" * name.startswith("=") + name.translate(spelled) for name in HOSTILE}
+    assert {row[0] for row in rows} == inert
+    assert rows[0][1:] == ["-1.5", "", "'@x", "'-x", r"'\r"]
 
 
 def test_json_is_strict_and_loses_no_column(ckptflow, folder):

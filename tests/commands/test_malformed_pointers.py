@@ -83,6 +83,13 @@ def test_one_that_is_cut_within_its_number_is_said(trainer):
     assert "latest points to checkpoint-2, which is no known save" in result.err
 
 
+@pytest.mark.parametrize("text", ["{}", "null", '{"latest": "oops"}'])
+def test_valid_json_that_names_nothing(trainer, text):
+    folder = b.write(trainer.save(10).folder, {"latest.json": text})
+
+    assert findings(folder) == [("bad_state_file", "latest.json")]
+
+
 def test_files_of_a_like_name_are_left_alone(trainer):
     others = {
         "checkpoints.txt": "checkpoint-10\ncheckpoint-20\n",
