@@ -13,8 +13,8 @@ from ckptflow.formats.common.damage import missing
 from ckptflow.formats.common.decoding import (
     as_count,
     as_dict,
+    as_name,
     as_number,
-    base_name,
     escape_non_utf8,
 )
 from ckptflow.formats.common.draft import RunDraft
@@ -196,7 +196,6 @@ def inspect(reader: Reader, save: Save) -> Save:
     entries = [as_dict(entry) for entry in history] if isinstance(history, list) else []
     since = _previous_save(step, as_count(state.get("save_steps")), reader.previous_step)
     reader.notes += _nonfinite_notes(entries, since, step)
-    best = state.get("best_model_checkpoint")
     epoch = as_number(state.get("epoch"))
     metrics = _metrics_at(entries, step)
     return save._replace(
@@ -205,7 +204,7 @@ def inspect(reader: Reader, save: Save) -> Save:
         epoch=epoch if epoch is not None and math.isfinite(epoch) else None,
         metrics=tuple(metrics.items()),
         modes=tuple(_modes(entries, as_number(state.get("best_metric")), metrics)),
-        best=escape_non_utf8(base_name(best)) or None if isinstance(best, str) else None,
+        best=as_name(state.get("best_model_checkpoint")),
         final_step=_final_step(state, step),
     )
 

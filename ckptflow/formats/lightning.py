@@ -7,7 +7,7 @@ from typing import Any
 from ckptflow.formats import dcp, deepspeed
 from ckptflow.formats.base import Evidence, Format, Layout, Verdict
 from ckptflow.formats.common.damage import missing
-from ckptflow.formats.common.decoding import base_name, escape_non_utf8
+from ckptflow.formats.common.decoding import as_name, base_name, escape_non_utf8
 from ckptflow.formats.common.draft import RunDraft
 from ckptflow.formats.common.folders import Folder
 from ckptflow.formats.common.loose_files import without_text
@@ -77,13 +77,12 @@ def _read_facts(content: Content, *, name: str) -> Facts:
         if isinstance(monitor := callback.get("monitor"), str):
             if (score := content.number(_own_score(callback, name, facts))) is not None:
                 metrics[escape_non_utf8(monitor)] = score
-            if isinstance(path := callback.get("best_model_path"), str):
-                best = best or escape_non_utf8(base_name(path))
+            best = best or as_name(callback.get("best_model_path"))
     resumable = bool(state.get("optimizer_states"))
     return facts._replace(
         resumable=resumable,
         metrics=tuple(metrics.items()),
-        best=best or None,
+        best=best,
         modes=tuple((name, modes[name]) for name in metrics if name in modes),
     )
 
