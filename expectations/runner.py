@@ -18,6 +18,7 @@ from ckptflow.errors import CkptflowError, UsageError
 from ckptflow.expectations.batch import METRIC_PREFIX, Series, build_frame
 from ckptflow.expectations.series import SeriesExpectation
 from ckptflow.expectations.suite import default_expectations, user_expectations
+from ckptflow.model.access import PRIVATE, Access
 from ckptflow.model.findings import Finding, Severity, finding_on
 from ckptflow.model.versions import Version
 from ckptflow.settings import Settings
@@ -32,7 +33,7 @@ _SEVERITIES: dict[str, Severity] = {"critical": "error", "warning": "warning", "
 
 
 def judge(
-    series: Sequence[Series], settings: Settings
+    series: Sequence[Series], settings: Settings, access: Access = PRIVATE
 ) -> tuple[list[list[Finding]], list[CkptflowError]]:
     """The findings of each series, and the errors of expectations that could not be evaluated."""
     errors: list[CkptflowError] = []
@@ -47,7 +48,7 @@ def judge(
             own, errors = [], [error]
         frame = build_frame(series, for_users=bool(own))
         expectations += own
-        results = _validate(context, frame, expectations, settings.data_docs)
+        results = _validate(context, frame, expectations, settings.data_docs, access)
     rows = [row for _, versions in series for row in versions]
     findings: list[list[Finding]] = [[] for _ in series]
     series_ids = frame["series_id"].to_numpy()
@@ -61,7 +62,11 @@ def judge(
 
 
 def _validate(
-    context: Any, frame: pd.DataFrame, expectations: list[Expectation], data_docs: str | None
+    context: Any,
+    frame: pd.DataFrame,
+    expectations: list[Expectation],
+    data_docs: str | None,
+    access: Access,
 ) -> list[ExpectationValidationResult]:
     for number, expectation in enumerate(expectations):
         expectation.meta = {**(expectation.meta or {}), "ckptflow": number}
@@ -76,7 +81,7 @@ def _validate(
         from ckptflow.expectations.data_docs import validate_and_document
 
         outcome = validate_and_document(
-            context, definition, suite, frame, _RESULT_FORMAT, data_docs
+            context, definition, suite, frame, _RESULT_FORMAT, data_docs, access
         )
     else:
         batch = definition.get_batch({"dataframe": frame})

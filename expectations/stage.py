@@ -4,8 +4,10 @@ from dataclasses import replace
 
 from ckptflow.errors import CkptflowError
 from ckptflow.lifecycle.parse import Parsed
+from ckptflow.model.access import narrowest
 from ckptflow.model.versions import Version, by_series
 from ckptflow.runs.fingerprints import rules_digest
+from ckptflow.runs.privacy import access_of_run
 from ckptflow.runs.state import Verdict
 from ckptflow.runs.verdicts import unvalidated_series, with_verdicts
 from ckptflow.telemetry import switch_off_telemetry
@@ -28,8 +30,10 @@ def validate(parsed: Parsed) -> Parsed:
         from ckptflow.expectations.runner import judge
 
         series = [(runs[index].run.name, rows) for index, *_, rows in batch]
+        settings, states = runs[batch[0][0]].run.settings, {i: runs[i].state for i, *_ in batch}
+        shown = filter(None, states.values()) if settings.data_docs else ()
         try:
-            findings, failures = judge(series, runs[batch[0][0]].run.settings)
+            findings, failures = judge(series, settings, narrowest(map(access_of_run, shown)))
         except CkptflowError as error:
             findings, failures = [[] for _ in batch], [error]
         errors += failures

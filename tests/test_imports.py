@@ -57,6 +57,7 @@ TOUCH_OTHER_FILES = {
     "catalog.views": "views.sql",
     "report.page": "the page",
     "expectations.suite": "the user's expectations",
+    "expectations.data_docs": "the site",
     "cli.main": "/dev/null",
     "watching.children": "a byte of shared memory",
     "watching.guard": "processes",

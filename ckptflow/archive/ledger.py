@@ -20,6 +20,7 @@ from ckptflow.archive.records import (
 )
 from ckptflow.errors import CkptflowError, DamagedObjectError
 from ckptflow.log import log
+from ckptflow.model.access import OPEN, PRIVATE, Access
 from ckptflow.model.history import Event
 from ckptflow.model.versions import Version
 from ckptflow.stores.base import Store
@@ -199,6 +200,13 @@ class Ledger:
 
     def size_of(self, kind: Kind[T], name: str) -> int:
         return self._sizes.get(kind.folder, {}).get(name, 0)
+
+    def access_for_a_copy(self, key: str, recorded: Access | None) -> Access:
+        """Earlier releases recorded none. A source that was closed later shows in the store."""
+        if recorded is None:
+            return PRIVATE
+        since = self.store.access(key) or OPEN
+        return (recorded & since)._replace(mode=recorded.mode)
 
     def data_uri(self, row: Version) -> str:
         return self.store.uri(data_prefix(self.home, row.name, row.id).rstrip("/"))

@@ -29,6 +29,7 @@ from ckptflow.archive.records import (
     SlimRecord,
 )
 from ckptflow.errors import DamagedObjectError
+from ckptflow.model.access import OPEN, Access, narrowest
 from ckptflow.model.history import Event
 from ckptflow.model.saves import OWN_PREFIX, FileEntry, Problem, Save
 from ckptflow.model.versions import Place, Presence, Slimming, Version
@@ -61,6 +62,11 @@ class Manifest:
     @property
     def files(self) -> list[tuple[FileEntry, StoredObject]]:
         return list(zip(self.version.save.files, self.objects, strict=True))
+
+    @property
+    def access(self) -> Access:
+        """Of what tells of all its files, as far as that was recorded."""
+        return narrowest(each.access or OPEN for each in self.objects)
 
     @property
     def variants(self) -> list[FileEntry]:
@@ -180,6 +186,7 @@ def file_record(file: FileEntry, stored: StoredObject, node: int | None = None) 
         node,
         pieces,
         _seal(content.blocks, pieces),
+        stored.access,
     )
 
 
@@ -206,7 +213,10 @@ def content_in(record: FileRecord) -> Content:
 def object_of(prefix: str, record: FileRecord) -> StoredObject:
     folder = pieces_prefix(prefix) if record.pieces else ""
     pieces = tuple(_piece_of(folder, each) for each in record.pieces)
-    return StoredObject(prefix + record.path, content_in(record), record.checksum, pieces)
+    content = content_in(record)
+    return StoredObject(
+        prefix + record.path, content, record.checksum, pieces, access=record.access
+    )
 
 
 def _piece_of(folder: str, record: PieceRecord) -> Piece:

@@ -13,7 +13,15 @@ from msgspec.structs import replace
 
 from ckptflow import pulse
 from ckptflow.archive.codec import decode_or_none, encode
-from ckptflow.archive.layout import Home, data_prefix, pieces_prefix, run_token, short_hash
+from ckptflow.archive.layout import (
+    META,
+    Home,
+    data_prefix,
+    pieces_prefix,
+    run_prefix,
+    run_token,
+    short_hash,
+)
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.records import Count, FileRecord, Record, Text
 from ckptflow.archive.registry import Registry
@@ -149,7 +157,8 @@ class Parts:
         return decode_or_none(self.store.get(f"{folder}{name}.json"), shape)
 
     def _write(self, folder: str, name: object, record: object) -> None:
-        self.store.put(f"{folder}{name}.json", encode(record))
+        access = self.store.access(f"{run_prefix(self.home)}{META}/")
+        self.store.put(f"{folder}{name}.json", encode(record), access)
 
     def slot(self, slot_id: str) -> Slot | None:
         slot = self._read(self._folder("open"), slot_id, Slot)
@@ -270,6 +279,7 @@ class Parts:
 def runs_with_parts(store: Store) -> list[str]:
     """From one listing, and one record of each such run."""
     keys = {key.removeprefix(_OPEN).partition("/")[0]: key for key in store.list(_OPEN)}
+    keys = {token: key for token, key in keys.items() if not store.is_closed(key)}
     slots = in_parallel(lambda key: decode_or_none(store.get(key), Slot), keys.values())
     homes = [slot.home for slot in slots if slot]
     registry = (Registry.read(store) if homes else None) or Registry()

@@ -5,6 +5,7 @@ from typing import Annotated, Generic, Literal, TypeVar
 
 from msgspec import Meta, Struct
 
+from ckptflow.model.access import Access
 from ckptflow.model.health import Stamp
 from ckptflow.model.saves import FINAL_MODEL, OWN_PREFIX, FileEntry, FolderId, Role, StepKind
 from ckptflow.model.values import Values
@@ -85,6 +86,7 @@ class FileRecord(Record, frozen=True, omit_defaults=True):
     node: Count | None = None  # in a save from several hosts: the one that alone needs it
     pieces: tuple[PieceRecord, ...] = ()  # if it is compressed
     seal: str = ""  # a hash over `blake3` and `pieces`, which only a restore would try together
+    access: Access | None = None
 
     def __post_init__(self) -> None:
         require_inside(self.path)
@@ -171,6 +173,7 @@ class StateFileRecord(Record, frozen=True):
     path: str
     mtime_ns: Number
     blake3: str
+    access: Access | None = None
 
     def __post_init__(self) -> None:
         require_inside(self.path)

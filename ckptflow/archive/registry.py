@@ -10,6 +10,7 @@ from ckptflow.archive.codec import decode_or_none, encode
 from ckptflow.archive.layout import (
     FORMAT_KEY,
     FORMAT_VERSION,
+    META,
     REGISTRY_KEY,
     Home,
     require_known_format,
@@ -53,6 +54,7 @@ class Registry:
     homes: Mapping[str, Home] = field(default_factory=dict)  # those that are not the run's name
     formerly: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # oldest first
     cataloged_as: Mapping[str, str] = field(default_factory=dict)  # while a rename is unfinished
+    store: Store | None = field(default=None, compare=False, repr=False)  # that it was read from
 
     @classmethod
     def read(cls, store: Store) -> "Registry | None":
@@ -68,7 +70,17 @@ class Registry:
             {name: Home(run.home) for name, run in runs if run.home},
             {name: run.formerly for name, run in runs if run.formerly},
             {name: run.cataloged_as for name, run in runs if run.cataloged_as},
+            store,
         )
+
+    @cached_property
+    def readable(self) -> Mapping[str, tuple[Place, ...]]:
+        """The runs, without other users' private ones."""
+        return {run: places for run, places in self.runs.items() if not self._is_closed(run)}
+
+    def _is_closed(self, run: str) -> bool:
+        records = f"{run_prefix(self.home_of(run))}{META}/"
+        return self.store is not None and self.store.is_closed(records)
 
     def write(self, store: Store) -> None:
         runs = {
@@ -162,10 +174,12 @@ class Registry:
         return replace(self, directories=directories)
 
     def require(self, run: str, archive: str) -> None:
-        if run not in self.runs:
+        if run not in self.runs or self._is_closed(run):
             raise self.lack_of(run, archive)
 
     def lack_of(self, run: str, archive: str) -> UsageError:
+        if run in self.runs:
+            return UsageError(f"In {archive}, {run!r} is another user's private run.")
         renamed = self.once_named(run)
         hint = f"It was renamed to {some(renamed)}." if renamed else near_names(run, self.runs)
         return UsageError(f"{archive} has no run {run!r}. {hint}")

@@ -18,10 +18,12 @@ from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.records import MANIFESTS, Count, Kind, Number, Record, Text, require_inside
 from ckptflow.archive.view import read_reports
 from ckptflow.errors import DamagedObjectError
+from ckptflow.model.access import Access
 from ckptflow.model.saves import FileEntry
 from ckptflow.model.versions import Place, Version
 from ckptflow.scan.result import RunScan
 from ckptflow.scan.run_files import LeftOut
+from ckptflow.sources.local import access_at
 from ckptflow.stores.base import Lock
 
 
@@ -30,6 +32,7 @@ class RunFileRecord(Record, frozen=True):
     size: Count
     mtime_ns: Number
     blake3: Annotated[str, Meta(pattern="^[0-9a-f]{64}$")]
+    access: Access | None = None
 
     def __post_init__(self) -> None:
         require_inside(self.path)
@@ -86,13 +89,15 @@ def _token_of(place: Place) -> str:
 
 
 def changed_batches(
-    ledger: Ledger, place: Place, files: Sequence[FileEntry], *, anew: bool = False
+    ledger: Ledger, place: Place, scan: RunScan, files: Sequence[FileEntry], *, anew: bool = False
 ) -> Iterator[_Batch]:
     """Those that are neither as in the newest record, nor as in the newest from this folder."""
+    access_of = access_at(scan.source, scan.root)
     own = [file for file in files if not file.path.startswith("../")]
     outer = [file for file in files if file.path.startswith("../")]
     for kind, batch in [(OWN_FILES, own), *([(OUTER_FILES, outer)] if outer else [])]:
-        stamp = short_hash([(file.path, file.size, file.mtime_ns) for file in batch])
+        limits = [access_of(scan.locate(file.path)).limits for file in batch]
+        stamp = short_hash([(file.path, file.size, file.mtime_ns) for file in batch], limits)
         folder = _token_of(place) + (f"-up{_levels(batch)}" if kind is OUTER_FILES else "")
         names = ledger.names(kind)
         from_here = [name for name in names if f"-{folder}-" in name]
@@ -137,6 +142,7 @@ def _store_files(
 ) -> RunFilesRecord:
     top = scan.root.rsplit("/", _levels(files))[0]
     stored, records = {} if anew else ledger.store.list(files_prefix(ledger)), []
+    access_of = access_at(scan.source, scan.root)
     for file in files:
         folder, path = scan.root, file.path
         while path.startswith("../"):
@@ -147,9 +153,11 @@ def _store_files(
                 data = stream.read(file.size or 0)  # a log may have grown since
         except OSError:
             continue  # the next scan finds it gone, or counts it as unreadable
-        record = RunFileRecord(location[len(top) + 1 :], len(data), file.mtime_ns, _hash(data))
+        path, access = location[len(top) + 1 :], access_of(location)
+        record = RunFileRecord(path, len(data), file.mtime_ns, _hash(data), access)
         if stored.get(key := key_of(ledger, record)) != len(data):
-            ledger.store.put(key, data)
+            ledger.store.put(key, data, access)
+        ledger.store.restrict(key, access)
         records.append(record)
     return RunFilesRecord(records, scan.root[len(top) + 1 :])
 
@@ -238,7 +246,8 @@ def check_run_files(ledger: Ledger) -> None:
     for kind, name in in_force(ledger):
         ledger.read(kind, name)
     for file in archived_run_files(ledger).values():
-        fetch_run_file(ledger, file)
+        if not ledger.store.is_closed(key_of(ledger, file)):
+            fetch_run_file(ledger, file)
 
 
 def fetch_run_file(ledger: Ledger, file: RunFileRecord) -> bytes:

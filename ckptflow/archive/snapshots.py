@@ -10,6 +10,7 @@ from ckptflow.errors import DamagedObjectError, SourceChangedError
 from ckptflow.model.saves import StateFile
 from ckptflow.model.versions import Place
 from ckptflow.scan.result import RunScan
+from ckptflow.sources.local import access_at
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +34,7 @@ def take_snapshot(scan: RunScan, place: Place) -> Snapshot:
         for link, target in scan.links.items()
         if scan.source.resolve(scan.locate(link)) == scan.source.resolve(scan.locate(target))
     }
-    contents, files = {}, []
+    contents, files, access_of = {}, [], access_at(scan.source, scan.root)
     for file in scan.state_files:
         location = scan.locate(file.path)
         try:
@@ -46,7 +47,7 @@ def take_snapshot(scan: RunScan, place: Place) -> Snapshot:
         if (len(data), now.mtime_ns) != (file.size, file.mtime_ns):
             raise SourceChangedError(f"{location} changed while it was being read")
         contents[file.path] = data
-        files.append(StateFileRecord(file.path, file.mtime_ns, _hash(data)))
+        files.append(StateFileRecord(file.path, file.mtime_ns, _hash(data), access_of(location)))
     record = SnapshotRecord(
         files=files,
         pointers=dict(scan.pointers),
@@ -78,8 +79,8 @@ def _key(ledger: Ledger, digest: str, path: str) -> str:
 
 def archive_snapshot(ledger: Ledger, snapshot: Snapshot, *, anew: bool = False) -> None:
     digest = snapshot.record.digest
-    for path, data in snapshot.contents.items():
-        ledger.store.put(_key(ledger, digest, path), data)
+    for file in snapshot.record.files:
+        ledger.store.put(_key(ledger, digest, file.path), snapshot.contents[file.path], file.access)
     if anew or not is_archived(ledger, snapshot):
         ledger.append(SNAPSHOTS, f"{snapshot.folder}-{digest}", snapshot.record)
 

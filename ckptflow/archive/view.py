@@ -33,6 +33,7 @@ from ckptflow.archive.shelving import with_files_set_aside
 from ckptflow.errors import DamagedObjectError
 from ckptflow.formats.common.decoding import escape_non_utf8
 from ckptflow.model import shelved
+from ckptflow.model.access import OPEN, Access
 from ckptflow.model.health import LateValues, Ruling
 from ckptflow.model.history import ArchiveView, Event, FolderReport, History, Rollback, Sighting
 from ckptflow.model.saves import Problem
@@ -59,7 +60,7 @@ def read_archive(ledger: Ledger, known: History) -> ArchiveView:
     as_expired.update(compress(uncounted, is_silent))
     unread = [name for name in stored if name not in as_stored]
     unread += [n for n in ledger.names(EXPIRED) if n not in stored and n not in as_expired]
-    rows, events = [], _new_events(ledger, known)
+    rows, events, access = [], _new_events(ledger, known), OPEN
     size = sum(ledger.size_of(MANIFESTS, n) or ledger.size_of(EXPIRED, n) for n in unread)
     read_row = partial(_read_row, ledger, size > shelved.MANY_FILES * _BYTES_A_FILE)
     for name, found in zip(unread, in_parallel(read_row, unread), strict=True):
@@ -67,7 +68,8 @@ def read_archive(ledger: Ledger, known: History) -> ArchiveView:
             if name in stored:
                 damage[name] = [Problem(found.kind, str(found))]
             continue
-        row, own_events = found
+        row, own_events, own_access = found
+        access &= own_access
         rows.append(row)
         events += own_events
         if row.archive_uri:
@@ -114,6 +116,7 @@ def read_archive(ledger: Ledger, known: History) -> ArchiveView:
         finished_at=finished.at if finished else None,
         unreadable=unreadable,
         inherited=read_inherited(ledger),
+        access=access,
     )
 
 
@@ -132,7 +135,7 @@ def _says_no_arrival(ledger: Ledger, name: str) -> bool:
 
 def _read_row(
     ledger: Ledger, is_one_of_many: bool, name: str
-) -> tuple[Version, list[Event]] | DamagedObjectError:
+) -> tuple[Version, list[Event], Access] | DamagedObjectError:
     manifest = ledger.try_manifest(name)
     if not isinstance(manifest, Manifest):
         return manifest
@@ -146,7 +149,7 @@ def _read_row(
     if is_one_of_many and len(row.save.files) > shelved.FEW_FILES:
         ledger.release(name)
         row = with_files_set_aside(row)
-    return row, events
+    return row, events, manifest.access
 
 
 def _late_values(ledger: Ledger, rows: Sequence[Version]) -> dict[str, LateValues]:

@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from ckptflow.archive.codec import decode_or_none, encode
 from ckptflow.archive.layout import run_token, short_hash
+from ckptflow.catalog.last_pass import access_of_notes
 from ckptflow.errors import CkptflowError
 from ckptflow.model.history import UploadFailure
 from ckptflow.stores.base import Store
@@ -40,7 +41,7 @@ class FailureNotes:
     def write(self, failure: UploadFailure, *, only_here: bool = False) -> None:
         for store in [self._local] if only_here else self._stores:
             with suppress(CkptflowError, OSError):
-                store.put(_key(failure.run), encode(failure))
+                store.put(_key(failure.run), encode(failure), access_of_notes(store, failure.run))
                 return
 
     def remove(self, run: str) -> None:

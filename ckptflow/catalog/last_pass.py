@@ -7,6 +7,7 @@ from ckptflow.archive.codec import decode_or_none, encode
 from ckptflow.archive.layout import run_token, short_hash
 from ckptflow.history.cases import home_of
 from ckptflow.history.exit_hook import Outcome
+from ckptflow.model.access import PRIVATE, Access
 from ckptflow.model.findings import Finding
 from ckptflow.model.history import History
 from ckptflow.model.versions import Place
@@ -97,6 +98,7 @@ class LastPass:
     judged: str | None = None  # a digest of the archive alone, after a full pass with the suite
     reflects: str | None = None  # the same digest, after whatever wrote the tables
     seen_at: float | None = None  # when the last look at the folder that was recorded began
+    access: Access | None = None  # of the run's rows
 
     @property
     def last_seen(self) -> float | None:
@@ -118,4 +120,10 @@ def read_last_pass(store: Store, run: str) -> LastPass:
 
 
 def write_last_pass(store: Store, run: str, note: LastPass) -> None:
-    store.put(_key(run), encode(note))
+    store.put(_key(run), encode(note), note.access)
+
+
+def access_of_notes(store: Store, run: str) -> Access | None:
+    """Other notes on a run are as open as that of its last pass. Before one, they are private."""
+    access = store.access(_key(run))
+    return access if access is None or store.head(_key(run)) else PRIVATE

@@ -104,12 +104,13 @@ def _footers(connection: "Connection", paths: str) -> list[dict[bytes, int]]:
 def list_keys(store: Store, table: str, run: str | None = None) -> list[str]:
     if run is not None:
         key = f"{table}/{run_token(run)}.parquet"
-        return [key] if store.head(key) else []
+        return [key] if store.head(key) and not store.is_closed(key) else []
     return [
         key
         for key in store.list(f"{table}/")
         # Such as the ._ files that macOS adds to a copy; pyarrow.dataset passes over them too.
         if key.endswith(".parquet") and not key.rpartition("/")[2].startswith((".", "_"))
+        if not store.is_closed(key)
     ]
 
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from ckptflow.config.loading import read_settings
 from ckptflow.errors import CkptflowError, RebuildableError, UsageError
+from ckptflow.model.access import OPEN, PRIVATE, Access, narrowest
 from ckptflow.model.command_lines import CommandLines
 from ckptflow.model.history import History
 from ckptflow.settings import DEFAULT_ARCHIVE, Settings
@@ -53,6 +54,7 @@ class Catalog:
             settings = Settings()
         self._store, self.settings = open_configured(location, settings, s3_timeout), settings
         self.newer: Mapping[str, History] = {}  # by run; they are read in place of its files
+        self.newer_access: Mapping[str, Access] = {}
         self.location = self._store.uri().rstrip("/") or "/"
         # DuckDB takes a backslash for a separator, and wants its paths in UTF-8.
         is_plain = "\\" not in self.location and self.location.isprintable()
@@ -84,6 +86,20 @@ class Catalog:
         query = "SELECT run, archive_uri FROM checkpoints WHERE archive_uri IS NOT NULL LIMIT 1"
         rows = self._read(["checkpoints"], lambda each: each.sql(query).fetchall(), None, False)
         return next((uri.rpartition(f"/{run_prefix(run)}")[0] for run, uri in rows), None)
+
+    def access(self, runs: Collection[str]) -> Access:
+        """Who may read what is made of these runs' rows."""
+        from ckptflow.catalog.last_pass import read_last_pass
+        from ckptflow.catalog.run_tables import RunTables
+        from ckptflow.stores.parallel import in_parallel
+
+        def of_run(run: str) -> Access:
+            if run in self.newer_access:
+                return self.newer_access[run] & (read_last_pass(self._store, run).access or OPEN)
+            own = self._store.access(RunTables(self._store, run).key("checkpoints"))
+            return (read_last_pass(self._store, run).access or PRIVATE) & (own or OPEN)
+
+        return Access(limits=narrowest(in_parallel(of_run, runs)).limits)
 
     def sql(self, query: str, parameters: Parameters | None = None) -> "pa.Table":
         """Run DuckDB SQL. `parameters` fill its `?` or `$name` placeholders."""

@@ -7,6 +7,7 @@ from ckptflow.catalog.failures import FailureNotes
 from ckptflow.catalog.last_pass import read_last_pass, write_last_pass
 from ckptflow.catalog.run_tables import TABLES, RunTables
 from ckptflow.catalog.told_notes import read_told, write_told
+from ckptflow.model.access import OPEN
 from ckptflow.stores.base import Store
 
 _RECEIVERS = ("announced", "posted", "hook", "event")  # each keeps a note of what it was told
@@ -14,6 +15,11 @@ _RECEIVERS = ("announced", "posted", "hook", "event")  # each keeps a note of wh
 
 def _notes(run: str) -> list[str]:
     return [f"_passes/{receiver}/{run_token(run)}.json" for receiver in _RECEIVERS]
+
+
+def keys_of_run(run: str) -> list[str]:
+    tables = [f"{table}/{run_token(run)}.parquet" for table in TABLES]
+    return [*tables, f"_passes/{run_token(run)}.json", *_notes(run)]
 
 
 def remove_run(catalog: Store, run: str) -> None:
@@ -32,12 +38,13 @@ def move_run(catalog: Store, old: str, new: str) -> None:
     """It may be repeated. Damaged tables are left for the next pass to fill from the archive."""
     for source, target in zip(_notes(old), _notes(new), strict=True):
         if (data := catalog.get(source)) is not None:
-            catalog.put(target, data)
+            catalog.put(target, data, catalog.access(source))
     if failure := FailureNotes(catalog).read(old):
         FailureNotes(catalog).write(replace(failure, run=new))
     tables = RunTables(catalog, old)
     if catalog.head(tables.key("checkpoints")):
-        RunTables(catalog, new).write(tables.read()[0])
         note = replace(read_last_pass(catalog, old), inputs=None, judged=None)
+        note = replace(note, access=catalog.access(tables.key("checkpoints")) or note.access)
+        RunTables(catalog, new).write(tables.read()[0], note.access or OPEN)
         write_last_pass(catalog, new, note)
     remove_run(catalog, old)

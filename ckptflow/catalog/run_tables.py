@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ckptflow.archive.layout import FORMAT_VERSION, require_known_format, run_token
 from ckptflow.errors import RebuildableError
 from ckptflow.model import shelved
+from ckptflow.model.access import OPEN, Access
 from ckptflow.model.history import History
 from ckptflow.stores.base import Store
 from ckptflow.stores.spilling import fetch_file, holds_file, spilled
@@ -114,7 +115,7 @@ class RunTables(NamedTuple):
         except (pa.ArrowException, OSError, ValueError, KeyError) as error:
             raise RebuildableError(f"{where} cannot be read: {error}.") from None
 
-    def write(self, history: History) -> None:
+    def write(self, history: History, access: Access = OPEN) -> None:
         """Replace the files whose rows changed. Empty ones are written too, for their columns."""
         import pyarrow as pa
         import pyarrow.parquet as pq
@@ -127,15 +128,15 @@ class RunTables(NamedTuple):
         if sum(len(row.save.files) for row in history.versions) > shelved.MANY_FILES:
             with frugally(), spilled(write_files) as file:
                 if not holds_file(self.store, key, file):
-                    self.store.put_file(key, file)
+                    self.store.put_file(key, file, access)
         else:
             write_files(buffer := BytesIO())
-            self._replace_file("files", buffer.getvalue())
+            self._replace_file("files", buffer.getvalue(), access)
         for name, table in tables.items():
             sink = pa.BufferOutputStream()
             pq.write_table(table, sink, compression="zstd", write_page_checksum=True)
-            self._replace_file(name, sink.getvalue().to_pybytes())
+            self._replace_file(name, sink.getvalue().to_pybytes(), access)
 
-    def _replace_file(self, table: str, data: bytes) -> None:
+    def _replace_file(self, table: str, data: bytes, access: Access) -> None:
         if self.store.get(self.key(table)) != data:
-            self.store.put(self.key(table), data)
+            self.store.put(self.key(table), data, access)

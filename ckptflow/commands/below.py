@@ -199,7 +199,7 @@ def run_to_restore(workspace: Workspace, given: str, selection: Selection) -> Be
     registry, name = workspace.require_archive(), given.rstrip("/")
     found = runs_named(registry, name)
     own = next((each for each in (given, name) if each in registry.runs), None)
-    tree = runs_in_tree(name, registry.runs)
+    tree = runs_in_tree(name, registry.readable)
     if not (own or found or tree) and given:  # an empty string would be the current folder
         own, found = _at_folder(workspace, registry, real_location(given))
     # After a rename the tree has other runs than its folders show, and then the names count.

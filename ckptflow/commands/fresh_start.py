@@ -84,7 +84,7 @@ def _runs_that_may_be_meant(workspace: Workspace, registry: Registry, run: Run) 
             lies_in(place.path, root) or (is_namesake and place.host != host) for place in places
         )
 
-    fitting = (name for name, places in registry.runs.items() if fits(name, places))
+    fitting = (name for name, places in registry.readable.items() if fits(name, places))
     return [name for name in fitting if workspace.ledger(name).names(MANIFESTS)]
 
 

@@ -30,7 +30,7 @@ def _parse(workspace: Workspace, only: str | None) -> Parsed:
     registry, cataloged = workspace.registry(), workspace.catalog.list("checkpoints/")
     runs = (
         run_in_archive(workspace, registry, name)
-        for name in sorted(registry.runs)
+        for name in sorted(registry.readable)
         if only in (None, name)
     )
     return Parsed(

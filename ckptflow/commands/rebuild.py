@@ -22,7 +22,7 @@ def rebuild(workspace: Workspace, *, validate: Validate) -> PassResult:
         workspace.require_archive()
     registry = workspace.update_registry(partial(completed, store=workspace.archive), salvage=True)
     registry = finish_renames(workspace, registry)
-    runs = [_reload(open_run(workspace, registry, name)) for name in sorted(registry.runs)]
+    runs = [_reload(open_run(workspace, registry, name)) for name in sorted(registry.readable)]
     parsed, results = validate(Parsed(runs)), []
     for each in parsed.runs:
         if each.state:

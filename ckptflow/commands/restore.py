@@ -11,7 +11,7 @@ from ckptflow.history.latest import choose_latest
 from ckptflow.history.selection import Selection, companions, trainers_best
 from ckptflow.lifecycle.catalog import catalog_if_possible
 from ckptflow.lifecycle.explaining import explain_choice, warn_of_hidden_saves
-from ckptflow.lifecycle.fetch import Restored, fetch, record_restore
+from ckptflow.lifecycle.fetch import Restored, fetch, prepare_for, record_restore
 from ckptflow.lifecycle.pointers import point_at, roll_back
 from ckptflow.lifecycle.run_files import restore_run_files
 from ckptflow.lifecycle.values import with_sure_choice
@@ -26,7 +26,7 @@ from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.workspace import Workspace
 from ckptflow.sources.uris import as_location, is_uri
 from ckptflow.workdir.locking import folder_lock
-from ckptflow.workdir.moving import prepare_folder, units
+from ckptflow.workdir.moving import units
 from ckptflow.workdir.writers import await_quiet
 
 
@@ -71,8 +71,8 @@ def restore(
         rows += {row.name: row for row in history.versions if row.restorable}.values()
     elif selection.is_default:
         rows += trainers_best(history, group)
-    top = prepare_folder(to, workspace.settings.archive)
-    root = prepare_folder(top / below, workspace.settings.archive)
+    top = prepare_for(state, group, to)
+    root = prepare_for(state, group, top / below)
     path = path_of(root, group, rank)
     only_files = copy or weights_only
     rolls_back = selection.step is not None and group[0].can_resume and not only_files

@@ -27,7 +27,7 @@ from ckptflow.commands.resume_choice import (
 )
 from ckptflow.errors import CkptflowError
 from ckptflow.lifecycle.catalog import catalog_if_possible
-from ckptflow.lifecycle.fetch import Restored, fetch
+from ckptflow.lifecycle.fetch import Restored, fetch, prepare_for
 from ckptflow.lifecycle.making_room import lacks_room, make_room
 from ckptflow.lifecycle.pointers import is_misled, point_at
 from ckptflow.lifecycle.run_files import restore_run_files
@@ -62,7 +62,7 @@ def resume_in_folder(request: Request, look: Look, root: Path) -> Restored:
             path = path_of(root, group, request.rank) if group else None
             wanted = to_fetch(state, group) if group else []
             if lock is None and group:
-                prepare_folder(root, settings.archive)
+                prepare_for(state, group, root)
                 continue
             moves = plan_moves(state, group, wanted)
             if lock and has_changed(state, moves, wanted, request.top):

@@ -42,7 +42,7 @@ def _one_by_one(
     """One damaged file fails a query over all runs."""
     from ckptflow.runs.workspace import Workspace
 
-    names = runs_meant(given, Workspace(settings).registry().runs, settings.archive)
+    names = runs_meant(given, Workspace(settings).registry().readable, settings.archive)
     if given.rstrip("/") in names:
         raise as_one_run
     found, errors = for_each_run(names, lambda name: status(settings, name))

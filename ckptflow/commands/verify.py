@@ -97,7 +97,7 @@ def verify(
     names = list(dict.fromkeys(meant))
     runs = [
         steps.attempts("verify", name, partial(_verify_run, workspace, name, deep, sample))[-1]
-        for name in names or sorted(registry.runs)
+        for name in names or sorted(registry.readable)
     ]
     errors = steps.announce(
         workspace, {each.run: each.last_pass for each in runs if each.last_pass}

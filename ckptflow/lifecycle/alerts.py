@@ -12,7 +12,7 @@ from ckptflow.archive.claims import read_claims
 from ckptflow.archive.codec import decode_or_none, encode
 from ckptflow.archive.layout import run_token, short_hash
 from ckptflow.archive.records import MANIFESTS
-from ckptflow.catalog.last_pass import LastPass, read_last_pass
+from ckptflow.catalog.last_pass import LastPass, access_of_notes, read_last_pass
 from ckptflow.catalog.run_tables import RunTables
 from ckptflow.history.cases import case_of
 from ckptflow.history.causes import worth_telling
@@ -77,7 +77,8 @@ class Announced:
         self, catalog: Store, channel: Channel, run: str, findings: Sequence[Finding]
     ) -> None:
         known = {_finding_id(f): {"kind": f.kind, "name": f.name} for f in findings}
-        catalog.put(_key(channel, run), encode(Announced(known, self.revision + 1)))
+        said = encode(Announced(known, self.revision + 1))
+        catalog.put(_key(channel, run), said, access_of_notes(catalog, run))
 
 
 def runs_to_announce(

@@ -51,6 +51,7 @@ from ckptflow.log import log
 from ckptflow.model.saves import FileEntry, Save
 from ckptflow.model.versions import Version
 from ckptflow.runs.loading import after_writing, load, refreshed
+from ckptflow.runs.privacy import keep_private
 from ckptflow.runs.reporting import report_folder
 from ckptflow.runs.resting import Lookout, unsteady_among
 from ckptflow.runs.search import rescan
@@ -115,6 +116,7 @@ class _Stage:
 
     def carry_out(self) -> None:
         run = self.state.run
+        keep_private(self.state)
         self.state = report_folder(self.state)
         if run.in_place:
             self._sweep()

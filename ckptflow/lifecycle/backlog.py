@@ -12,9 +12,11 @@ from ckptflow.history.latest import newest_group
 from ckptflow.lifecycle.lending import packing_of
 from ckptflow.model.saves import FINAL_MODEL, FileEntry
 from ckptflow.model.versions import Version
+from ckptflow.runs.privacy import access_of_the_lost
 from ckptflow.runs.state import Run, RunState
 from ckptflow.sources.base import FileSource
 from ckptflow.sources.held import HeldFiles
+from ckptflow.sources.local import access_at
 from ckptflow.sources.locations import LOCAL
 from ckptflow.transfer.objects import Shelf, StoredObject, Upload
 from ckptflow.values.headers import Headers
@@ -113,6 +115,7 @@ def uploads_of(
             twins.setdefault(_name_and_size(manifest.version, file), []).append(stored)
     packing = partial(packing_of, state.ledger, row.id)
     headers = Headers(source, scan.root, row.save) if shelf else None
+    access_of = access_at(source, scan.root, access_of_the_lost(state))
     return [
         Upload(
             source,
@@ -124,6 +127,7 @@ def uploads_of(
             resume=resume,
             tap=reading.tap(file.path) if reading else None,
             packing=packing(shelf, headers, file) if shelf and headers else None,
+            access=access_of(scan.locate(file.path)),
         )
         for index, file in enumerate(row.save.files)
     ]

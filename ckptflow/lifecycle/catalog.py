@@ -9,6 +9,7 @@ from ckptflow.errors import CkptflowError, Errors, collecting
 from ckptflow.lifecycle.tidying import tidy_after_cataloging
 from ckptflow.log import log
 from ckptflow.runs.loading import load, refreshed, scanned_again
+from ckptflow.runs.privacy import keep_private
 from ckptflow.runs.reporting import report_folder
 from ckptflow.runs.skipping import note_of_pass
 from ckptflow.runs.state import Run, RunState
@@ -55,11 +56,13 @@ def write_catalog(
         raise state.catalog_damage
     # A claim can end without a change to the listing, and then there is something to sweep.
     finished = finished and not state.ledger.names(CLAIMS)
+    access = keep_private(state)
     state = report_folder(state)
     remove_spent_acks(state.history, state.ledger)
     lock.check()
-    state.run.tables.write(state.history)
+    state.run.tables.write(state.history, access)
     state = tidy_after_cataloging(state, lock)
     note = note_of_pass(state, finished=finished, retained=retained, due_at=due_at)
+    note = replace(note, access=access)
     write_last_pass(state.run.workspace.catalog, state.run.name, note)
     return replace(state, last_pass=note)

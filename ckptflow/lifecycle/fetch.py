@@ -1,26 +1,30 @@
 """Brings versions from the archive into a run folder, and tells the archive so."""
 
 from collections.abc import Sequence
-from contextlib import closing
-from dataclasses import dataclass
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ckptflow.archive.manifest import Manifest
 from ckptflow.archive.registry import Registry
 from ckptflow.archive.view import write_rollback
-from ckptflow.errors import CkptflowError, StoreError
+from ckptflow.errors import CkptflowError, DamagedObjectError, StoreError
 from ckptflow.formats import rules
 from ckptflow.history.folders import is_same_directory
 from ckptflow.log import log
+from ckptflow.model.access import OPEN, PRIVATE
 from ckptflow.model.history import Rollback
 from ckptflow.model.nodes import Node
 from ckptflow.model.versions import Group, Version
 from ckptflow.runs.reporting import report_prepared
 from ckptflow.runs.state import Run, RunState
-from ckptflow.sources.locations import open_source
+from ckptflow.sources.base import kind_at
+from ckptflow.sources.locations import LOCAL, open_source
 from ckptflow.text import some
 from ckptflow.transfer.download import download
+from ckptflow.transfer.objects import StoredObject, in_store
 from ckptflow.workdir.locking import FolderLock
+from ckptflow.workdir.moving import prepare_folder
 from ckptflow.workdir.pointers import mark_rollback
 from ckptflow.workdir.restoring import Conflict, clear_staging, clear_strays, move_in, survey
 
@@ -56,7 +60,7 @@ def fetch(
     for manifest in (_part_of(state, row, root, node) for row in rows):
         save = manifest.version.save
         files = rules.weights_only(save) if weights_only else save.files
-        surveyed.append(survey(root, manifest, files))
+        surveyed.append(survey(root, _for_a_copy(state, manifest), files))
     if conflict == "refuse" and (paths := [path for each in surveyed for path in each.different]):
         raise CkptflowError(
             f"{root} already holds other content as {some(paths, 4)}. Nothing was changed. "
@@ -83,6 +87,24 @@ def fetch(
     if errors:
         raise errors[0]
     return placed
+
+
+def prepare_for(state: RunState, group: Group, folder: Path) -> Path:
+    """The folder to restore into. A new one is no more open than the run's own was."""
+    access = OPEN
+    if group and group[0].stored and not kind_at(LOCAL, str(folder), follow=True):
+        with suppress(DamagedObjectError):  # fetching it will say so
+            first = state.ledger.manifest(group[0].id).objects[0]
+            access = first.access.of_run_folder if first.access else PRIVATE
+    return prepare_folder(folder, state.run.settings.archive, access)
+
+
+def _for_a_copy(state: RunState, manifest: Manifest) -> Manifest:
+    def limited(stored: StoredObject) -> StoredObject:
+        key = in_store([stored])[0].key
+        return replace(stored, access=state.ledger.access_for_a_copy(key, stored.access))
+
+    return replace(manifest, objects=tuple(map(limited, manifest.objects)))
 
 
 def _part_of(state: RunState, row: Version, root: Path, node: Node | None) -> Manifest:

@@ -24,6 +24,7 @@ from ckptflow.history.pointers import rollback_in_force
 from ckptflow.history.rollbacks import is_saved_since, make_rollback
 from ckptflow.history.selection import companions
 from ckptflow.log import log
+from ckptflow.model.access import OPEN, PRIVATE, Access
 from ckptflow.model.history import History, Rollback
 from ckptflow.model.saves import FINAL_MODEL, PointerFile, StateFile
 from ckptflow.model.versions import Group, Place, Version
@@ -32,6 +33,7 @@ from ckptflow.runs.identify import read_rollback
 from ckptflow.runs.search import empty_scan, folder_at
 from ckptflow.runs.state import Run, RunState
 from ckptflow.scan.result import RunScan
+from ckptflow.sources.local import access_at
 from ckptflow.workdir.pointers import (
     link_if_absent,
     mark_rollback,
@@ -80,7 +82,15 @@ def point_at(
             for name in others
         )
     snapshot, archived = _archived_state(state)
-    current = dict(scan.pointers)
+    current, access_of = dict(scan.pointers), access_at(scan.source, scan.root, OPEN)
+
+    recorded = {file.path: file.access or PRIVATE for file in snapshot.files} if snapshot else {}
+
+    def access_for(path: str) -> Access:
+        """That of the file which it stands for, or else of the save that it names."""
+        model = recorded.get(path) or access_of(scan.locate(group[0].save.files[0].path))
+        return model & access_of(scan.locate(path))
+
     beside = [(row.save, at) for row, at in on_disk if row.status == "complete"]
     rows = _with_parts(state, group, {row.name for row, _ in on_disk if row.status == "complete"})
     for row in rows:
@@ -91,15 +101,15 @@ def point_at(
             as_archived = bool(snapshot and snapshot.pointers.get(path) == row.name)
             as_archived &= path in archived
             for file in pointer_files(row.save, row.saved_at, beside, archived, as_archived):
-                write_pointer_file(root, file)
+                write_pointer_file(root, file, access_for(file.path))
     for path in filter(is_needed_state_file, archived):
-        write_if_absent(root, path, *archived[path])
+        write_if_absent(root, path, *archived[path], access_for(path))
     saves = {row.name: row for row in [*state.history.versions, *disk.versions]}
     absent = saves.keys() - {save.name for save, _ in beside}
     standing = {path for path, to in current.items() if to in usable and not redirect}
     for file in _other_pointers(scan, snapshot, archived, rows, absent):
         if file.path not in standing:
-            write_pointer_file(root, file)
+            write_pointer_file(root, file, access_for(file.path))
     for link, target in snapshot.links.items() if snapshot else ():
         if any(row.name == target for row, _ in on_disk):
             link_if_absent(root, link, target)

@@ -10,6 +10,7 @@ from ckptflow.archive.run_files import (
     archived_run_files,
     changed_batches,
     fetch_run_file,
+    key_of,
     levels_up,
     note_left_out,
 )
@@ -30,7 +31,7 @@ def archive_run_files(state: RunState, *, anew: bool) -> None:
     if run.folder is None or run.folder.run_files is None:
         return
     place = run.workspace.place(run.scan.origin)
-    for batch in list(changed_batches(ledger, place, run.folder.run_files, anew=anew)):
+    for batch in list(changed_batches(ledger, place, run.scan, run.folder.run_files, anew=anew)):
         archive_batch(ledger, run.scan, batch, run.workspace.lock(run.name), anew=anew)
     note_left_out(ledger, run.folder.left_out)
 
@@ -52,11 +53,15 @@ def restore_run_files(
             if not home.is_relative_to(top):
                 outside.append(path)
                 continue
+            if ledger.store.is_closed(key_of(ledger, file)):
+                log.warning(f"{path} was not restored: it is another user's private file.")
+                continue
             try:
                 data = fetch_run_file(ledger, file)
                 if chosen and home != root and (old := pointed_from_above(inner, data, names)):
                     data = redirected(data, old, chosen[0].name, str(root), ())
-                write_if_absent(home, inner, data, file.mtime_ns)
+                access = ledger.access_for_a_copy(key_of(ledger, file), file.access)
+                write_if_absent(home, inner, data, file.mtime_ns, access)
             except (DamagedObjectError, NotADirectoryError, FileExistsError) as error:
                 log.warning(f"{path} was not restored: {error}")
     if outside:

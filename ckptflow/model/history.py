@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ckptflow.model.access import OPEN, Access
 from ckptflow.model.findings import Finding
 from ckptflow.model.health import LateValues, Ruling, Stamp
 from ckptflow.model.saves import FolderId, Pointer, Problem, RunProblem, Save
@@ -142,4 +143,5 @@ class ArchiveView:
     rulings: Sequence[Ruling] = ()  # oldest first
     finished_at: float | None = None
     inherited: Mapping[str, int] = field(default_factory=dict)  # `inherited_bytes` by version
+    access: Access = OPEN  # of `uncataloged`
     unreadable: Mapping[str, str] = field(default_factory=dict)  # kind of record -> the message

@@ -25,11 +25,13 @@ from ckptflow.nodes.matching import Written, nearest, steady_offset, tolerance
 from ckptflow.nodes.member import Member, folder_of_a_host, note_outage
 from ckptflow.nodes.shares import Share, is_settling, obstacle, usual_interval
 from ckptflow.runs.loading import load
+from ckptflow.runs.privacy import access_of_the_lost, keep_private
 from ckptflow.runs.renames import finish_renames
 from ckptflow.runs.resting import Lookout
 from ckptflow.scan.result import RunScan
 from ckptflow.sources.base import FileSource
 from ckptflow.sources.held import HeldFiles, is_copied
+from ckptflow.sources.local import access_at
 from ckptflow.sources.room import reserve_for
 from ckptflow.transfer.hashing import content_of, holds_block, matches, spans
 from ckptflow.transfer.objects import Packing, Upload
@@ -109,6 +111,7 @@ class _Sender:
         newest = regular[-1] if regular else None
         result.newest = newest.unit if newest else None
         known = self._host
+        keep_private(self._state, self._scan)
         self._note_shares()
         for share in sorted(shares, key=lambda each: each is not newest):
             with collecting(result.errors, result.run):
@@ -382,12 +385,14 @@ class _Sender:
                 patient = self._workspace.must_give_way is None
                 held = HeldFiles(files, reserve_for(scan.saves), patient=patient)
                 source = stack.enter_context(closing(held))
+            access_of = access_at(source, scan.root, access_of_the_lost(self._state))
             headers = {save.name: Headers(source, scan.root, save) for save in share.saves}
             for save, file in ((each, file) for each in share.saves for file in each.files):
                 path, digest = self._path_for(slot, save, file, source)
                 key = slot.prefix_of(save.name) + (path or "")
                 if path:
-                    job = Upload(source, scan.locate(file.path), file, key)
+                    location = scan.locate(file.path)
+                    job = Upload(source, location, file, key, access=access_of(location))
                     if shelf:
                         boundaries = partial(headers[save.name].boundaries, file)
                         packing = Packing(slot.prefixes_of(save.name)[1], boundaries, shelf)

@@ -12,11 +12,13 @@ from ckptflow.errors import AccessDeniedError, CkptflowError
 from ckptflow.history.exposure import failure_findings
 from ckptflow.history.findings import reconcile
 from ckptflow.log import log
+from ckptflow.model.access import PRIVATE, Access
 from ckptflow.model.findings import finding_on
 from ckptflow.model.history import History
 from ckptflow.model.versions import Place
 from ckptflow.runs.loading import load
 from ckptflow.runs.opening import run_in_archive
+from ckptflow.runs.privacy import access_of_run
 from ckptflow.runs.skipping import archive_inputs
 from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.workspace import Workspace
@@ -36,6 +38,7 @@ class Fresh:
     folder: Place | None = None  # for a run without a save
     policy: Policy | None = None  # one that says by which metric a save is the best
     run: Run | None = None  # None if the archive is out of reach
+    access: Access = PRIVATE  # of `history`
 
 
 def bring_up_to_date(catalog: Catalog, only: str | None) -> dict[str, Fresh]:
@@ -53,12 +56,13 @@ def bring_up_to_date(catalog: Catalog, only: str | None) -> dict[str, Fresh]:
         runs = [Run.of(workspace, name) for name in failed if only in (None, name)]
         found = {run.name: _from_the_catalog(run) for run in runs}
     else:
-        names = [name for name in registry.runs if only in (None, name)]
+        names = [name for name in registry.readable if only in (None, name)]
         runs = [run_in_archive(workspace, registry, name) for name in names]
         found = _from_the_archive(runs, failed)
         for name in (name for name in names if name in found and registry.runs[name]):
             found[name] = replace(found[name], folder=registry.runs[name][-1])
     catalog.newer = {name: each.history for name, each in found.items() if each.history}
+    catalog.newer_access = {name: found[name].access for name in catalog.newer}
     return found
 
 
@@ -118,7 +122,11 @@ def _with(fresh: Fresh, state: RunState) -> Fresh:
     seen_at = max(filter(None, times), default=None)
     has_rows = history.versions or history.findings
     return replace(
-        fresh, history=history if has_rows else None, uncataloged=len(new), seen_at=seen_at
+        fresh,
+        history=history if has_rows else None,
+        uncataloged=len(new),
+        seen_at=seen_at,
+        access=access_of_run(state),
     )
 
 

@@ -14,6 +14,7 @@ from ckptflow.errors import UsageError
 from ckptflow.report import markup, sections, standing
 from ckptflow.report.histories import Histories
 from ckptflow.report.plot import default_style
+from ckptflow.stores import permissions
 
 # Together these keep the page under 10 MB, whatever the catalog holds.
 _BYTES_OF_SECTIONS = 7_500_000
@@ -27,7 +28,8 @@ def write_report(catalog: Catalog, out: Path, run: str | None = None) -> Path:
     path = Path(os.path.abspath(out.expanduser()))
     if path.is_dir():
         raise UsageError(f"{path} is a folder. Give --out a file, such as {path / 'report.html'}.")
-    page = render(Histories.read(catalog, run), catalog.location).encode()
+    histories = Histories.read(catalog, run)
+    page = render(histories, catalog.location).encode()
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.exists() and not path.is_file():  # a pipe or a device must not be renamed over
         path.write_bytes(page)
@@ -36,7 +38,9 @@ def write_report(catalog: Catalog, out: Path, run: str | None = None) -> Path:
     target = path.resolve()
     draft = target.with_name(f".ckptflow-report-{os.getpid()}")
     try:
-        draft.write_bytes(page)
+        access = catalog.access([row["run"] for row in histories.runs])
+        with open(permissions.create(draft, os.O_WRONLY | os.O_TRUNC, access), "wb") as file:
+            file.write(page)
         draft.replace(target)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None

@@ -8,6 +8,7 @@ from ckptflow.model.versions import Version, by_series
 from ckptflow.scan.result import RunScan
 from ckptflow.settings import Settings
 from ckptflow.sources.base import status_at
+from ckptflow.sources.local import access_at
 from ckptflow.sources.locations import LOCAL
 from ckptflow.workdir.names import ROLLBACK_FILE
 
@@ -24,7 +25,7 @@ def scan_digest(scan: RunScan) -> str:
     rolled_back = status_at(scan.source, scan.locate(ROLLBACK_FILE))
     links = sorted(scan.links.items()), scan.linked
     found = saves, scan.state_files, links, scan.problems, rolled_back, *scan.aside
-    return short_hash(scan.origin, *found)
+    return short_hash(scan.origin, access_at(scan.source, scan.root)(scan.root), *found)
 
 
 def rules_digest(settings: Settings) -> str:

@@ -31,6 +31,6 @@ def runs_meant(given: str, known: Collection[str], where: str) -> list[str]:
 def archived_runs_meant(given: str, registry: Registry, archive: str) -> list[str]:
     """Of a former name the error gives the new one, and not a similar run's."""
     try:
-        return runs_meant(given, registry.runs, archive)
+        return runs_meant(given, registry.readable, archive)
     except UsageError:
         raise registry.lack_of(given, archive) from None

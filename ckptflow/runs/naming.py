@@ -194,7 +194,9 @@ class _Search:
         place, scan = found.place, found.folder.scan
         yield from filter(None, [self._by_place.get(place)])
         yield from (
-            run for at, run in self._by_place.items() if at.path == place.path and at != place
+            run
+            for at, run in self._by_place.items()
+            if at.path == place.path and at != place and run in self._registry.readable
         )
         others = []
         if found.folder_id and place.host not in self._absent:
@@ -219,7 +221,7 @@ class _Search:
             has_path = kind_at(open_source(place.path), place.path) is not None
             return has_path and is_its_folder(self._registry, run, place)
 
-        runs = self._registry.runs.items()
+        runs = self._registry.readable.items()
         return [run for run, places in runs if not any(is_there(run, place) for place in places)]
 
     def _read_versions(self, run: str) -> list[Version]:

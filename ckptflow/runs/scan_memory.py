@@ -13,7 +13,8 @@ from typing import Any, get_type_hints
 import msgspec
 
 from ckptflow.archive.layout import short_hash
-from ckptflow.errors import StoreError
+from ckptflow.errors import AccessDeniedError, StoreError
+from ckptflow.model.access import PRIVATE
 from ckptflow.runs.fingerprints import RULES_REVISION
 from ckptflow.runs.surveying import Surveyed
 from ckptflow.scan.result import RunScan
@@ -48,7 +49,7 @@ class ScanMemory:
         """Without it the next pass only takes longer."""
         for path, record in self._new.items():
             with suppress(StoreError, OverflowError, TypeError, UnicodeError):
-                self._catalog.put(_key(path), msgspec.msgpack.encode(record))
+                self._catalog.put(_key(path), msgspec.msgpack.encode(record), PRIVATE)
 
     def _inputs(self, source: BucketSource) -> str:
         settings = self._settings
@@ -61,7 +62,7 @@ class ScanMemory:
 def forget_scans(catalog: Store, folders: Sequence[str]) -> None:
     """Those of the sources in which one of these folders was found."""
     for key in catalog.list("_scans/") if folders else ():
-        with suppress(msgspec.MsgspecError):
+        with suppress(msgspec.MsgspecError, AccessDeniedError):
             _, runs = msgspec.msgpack.decode(catalog.get(key) or b"", type=_Record)
             if any(scan.get("origin") in folders for _, scan, _ in runs):
                 catalog.delete([key])

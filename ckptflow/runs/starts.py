@@ -49,7 +49,7 @@ def runs_at(registry: Registry, folder: str, host: str | None) -> list[Below]:
 
 def runs_named(registry: Registry, name: str) -> list[Below]:
     """`exp/weights` for `exp`. A name that was given to the folder above them counts too."""
-    found = [Below(run[len(name) + 1 :], run) for run in runs_in_tree(name, registry.runs)]
+    found = [Below(run[len(name) + 1 :], run) for run in runs_in_tree(name, registry.readable)]
     found = [each for each in found if _tells_its_folder(registry, each)]
     # A start on another machine was named after the folder there, beside one that was restored.
     tops = set(registry.runs.get(name, ()))

@@ -6,11 +6,12 @@ pattern matches. That takes only a rename, so it works on a full disk.
 
 import posixpath
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import BinaryIO, Literal, NamedTuple, cast
 from urllib.parse import unquote
 
+from ckptflow.model.access import Access
 from ckptflow.model.saves import OWN_PREFIX, Aside, AsideKind
 from ckptflow.sources.base import FileSource, Listing, Status
 from ckptflow.sources.local import LocalSource
@@ -95,6 +96,10 @@ class AsIfBack(LocalSource):
 
     def read_range(self, location: str, start: int, size: int, chunk_size: int) -> Iterator[bytes]:
         return super().read_range(self._real(location), start, size, chunk_size)
+
+    def access_reader(self, root: str) -> Callable[[str], Access]:
+        read = super().access_reader(root)
+        return lambda location: read(self._real(location))
 
     def _real(self, location: str) -> str:
         unit = location

@@ -4,13 +4,15 @@ import errno
 import glob
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
 from ckptflow import pulse
+from ckptflow.model.access import PRIVATE, Access
 from ckptflow.model.saves import ChangeToken, FolderId
 from ckptflow.sources import kernel
-from ckptflow.sources.base import Kind, Listing, Locations, NotAFileError, Status
+from ckptflow.sources.base import FileSource, Kind, Listing, Locations, NotAFileError, Status
+from ckptflow.stores import permissions
 
 _KINDS: dict[int, Kind] = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
 _READ_AT_ONCE = 1 << 20
@@ -95,6 +97,9 @@ class LocalSource:
     def changed_at(self, token: ChangeToken) -> float | None:
         return token[0] / 1e9 or None
 
+    def access_reader(self, root: str) -> Callable[[str], Access]:
+        return permissions.access_reader(root)
+
     def folder_id(self, location: str) -> FolderId | None:
         try:
             descriptor = os.open(location, os.O_RDONLY | os.O_DIRECTORY)
@@ -104,3 +109,18 @@ class LocalSource:
                 os.close(descriptor)
         except (OSError, ValueError):
             return None
+
+
+def access_at(source: FileSource, root: str, gone: Access = PRIVATE) -> Callable[[str], Access]:
+    """For one look at the run in this folder: tells who can read a location."""
+    if not isinstance(source, LocalSource):  # nothing tells which users hold a bucket's keys
+        return lambda location: PRIVATE
+    read = source.access_reader(root)
+
+    def access_of(location: str) -> Access:
+        try:
+            return read(location)
+        except OSError:
+            return gone
+
+    return access_of

@@ -8,6 +8,8 @@ from collections.abc import Generator, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import BinaryIO, NamedTuple, Protocol
 
+from ckptflow.model.access import Access
+
 COLD_CLASSES = ("GLACIER", "DEEP_ARCHIVE")
 Warnings = list[str]  # inside a store, `list` is the method
 
@@ -78,11 +80,23 @@ class Store(Protocol):
     def get(self, key: str) -> bytes | None:
         """A small object, checked against damage in transit; None if it does not exist."""
 
-    def put(self, key: str, data: bytes) -> None:
-        """Write a small object durably. Readers see the old content or the new, never a part."""
+    def put(self, key: str, data: bytes, access: Access | None = None) -> None:
+        """Write a small object durably. Readers see the old content or the new, never a part.
 
-    def put_file(self, key: str, file: BinaryIO) -> None:
+        Without an `access`, what lies in a run's folder is as open as that is.
+        """
+
+    def put_file(self, key: str, file: BinaryIO, access: Access | None = None) -> None:
         """As `put`, for content that should not be in memory all at once."""
+
+    def access(self, key: str) -> Access | None:
+        """Whom an object or a prefix keeps out. None if the store has one policy for all."""
+
+    def restrict(self, key: str, access: Access, *, make: bool = False) -> None:
+        """Close an object or a prefix to others, and with `make` also a prefix that is to come."""
+
+    def is_closed(self, key: str) -> bool:
+        """Whether an object or a prefix is known to be another user's private one."""
 
     def glance(self, prefix: str) -> dict[str, int]:
         """As `list`, unchecked. It proves something only if it is just what was expected."""
@@ -136,7 +150,13 @@ class Store(Protocol):
         """A range, unchecked. Raises `DamagedObjectError` if the object is absent or too short."""
 
     def writer(
-        self, key: str, parts: int, *, storage_class: str | None = None, resume: bool = False
+        self,
+        key: str,
+        parts: int,
+        *,
+        storage_class: str | None = None,
+        resume: bool = False,
+        access: Access | None = None,
     ) -> Writer:
         """With `resume`, carry on from what an interrupted writer of this key left."""
 

@@ -5,11 +5,13 @@ import fcntl
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ckptflow.errors import AccessDeniedError, StoreError, TransientStoreError
+from ckptflow.model.access import Access
+from ckptflow.stores import permissions
 
 _PASSING = (errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN)
 
@@ -38,22 +40,22 @@ def explained(action: str, path: str | Path) -> Iterator[None]:
         raise kind(f"{failure} Check the path and its file system.") from error
 
 
-def create(path: Path, flags: int = 0) -> int:
+def create(path: Path, flags: int, access: Access, make: Callable[[Path], None] = os.mkdir) -> int:
     """Open a file to read and write, making it and its folders if need be."""
-    flags |= os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
+    flags |= os.O_RDWR | os.O_NOFOLLOW
     for _ in range(50):
         # A deletion that empties a folder removes it, and can do so at any point in between.
         with suppress(FileNotFoundError):
-            return os.open(path, flags, 0o666)
+            return permissions.create(path, flags, access)
         with suppress(FileNotFoundError, FileExistsError):
-            _make_folder(path.parent)
-    return os.open(path, flags, 0o666)
+            make_folder(path.parent, make)
+    return permissions.create(path, flags, access)
 
 
-def _make_folder(folder: Path) -> None:
+def make_folder(folder: Path, make: Callable[[Path], None]) -> None:
     if not os.path.lexists(folder.parent):
-        _make_folder(folder.parent)
-    os.mkdir(folder)
+        make_folder(folder.parent, make)
+    make(folder)
     with suppress(PermissionError):  # a parent that can be written but not read
         sync_folder(folder.parent)
 

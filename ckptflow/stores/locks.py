@@ -15,6 +15,7 @@ from pathlib import Path
 from ckptflow import pulse
 from ckptflow.errors import LockError
 from ckptflow.log import log
+from ckptflow.model.access import OPEN
 from ckptflow.stores import disk
 from ckptflow.stores.s3.holder import Holder, is_dead, this_process
 from ckptflow.text import human_duration
@@ -100,7 +101,7 @@ def file_lock(path: Path, timeout: float) -> Iterator[FileLock]:
     """The kernel frees it when its holder dies. The file stays: removing it would be a race."""
     with thread_lock(str(path), timeout) as wait:
         with disk.explained("lock", path):
-            descriptor = disk.create(path)
+            descriptor = disk.create(path, 0, OPEN)
         try:
             with disk.explained("lock", path):
                 lock = FileLock(path, os.fstat(descriptor), _flock(descriptor, wait))

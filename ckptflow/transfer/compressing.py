@@ -55,7 +55,9 @@ class Compressor:
             data = b"".join(chunk for at in piece.extents for chunk in file.read(*at))
             if blake3(data).hexdigest() != piece.stored.content.digest:
                 raise differs_from_archived(file.upload)
-            self._write(piece.stored.key, data, piece.stored.content, piece.stored.planes, False)
+            self._write(
+                file, piece.stored.key, data, piece.stored.content, piece.stored.planes, False
+            )
 
         yield [block.scan for block in file.blocks]
         yield [partial(mend, piece) for piece in {p.stored.key: p for p in expect.pieces}.values()]
@@ -69,7 +71,7 @@ class Compressor:
                     planes, content = best_planes(data), Content(len(data), len(data), (digest,))
                     name = f"{digest}.{planes}"
                     key = shelf.begun.get(name, packing.folder + name)
-                    stored = self._write(key, data, content, planes, name in shelf.begun)
+                    stored = self._write(file, key, data, content, planes, name in shelf.begun)
                 shelf.confirmed[digest] = stored
             return shelf.confirmed[digest]
 
@@ -82,7 +84,7 @@ class Compressor:
         return self._may_be_cold or not head.is_cold
 
     def _write(
-        self, key: str, data: bytes, content: Content, planes: int, resume: bool
+        self, file: OutgoingFile, key: str, data: bytes, content: Content, planes: int, resume: bool
     ) -> StoredObject:
         try:
             packed = pack(data, planes)
@@ -93,7 +95,8 @@ class Compressor:
             ) from None
         source = cast(FileSource, _Bytes(packed))
         seen = FileEntry(key, "other", len(packed), 0, (0, 0))
-        sent = run_here(self._send(Upload(source, key, seen, key, resume=resume)))
+        upload = Upload(source, key, seen, key, resume=resume, access=file.upload.access)
+        sent = run_here(self._send(upload))
         return StoredObject(key, content, sent.checksum, planes=planes, packed_size=len(packed))
 
 

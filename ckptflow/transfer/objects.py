@@ -3,9 +3,10 @@
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from ckptflow.model.access import Access
 from ckptflow.model.saves import FileEntry
 from ckptflow.sources.base import FileSource
 
@@ -51,6 +52,7 @@ class StoredObject:
     pieces: "tuple[Piece, ...]" = ()  # if it has any, they lie in the store instead of it
     planes: int = 0  # of a piece; see `packing`
     packed_size: int = 0  # of a piece, when it was stored. A repair may compress it differently.
+    access: Access | None = field(default=None, compare=False)  # of its source, if that is known
 
     @property
     def size(self) -> int:
@@ -105,6 +107,7 @@ class Upload:
     # Given the offset and bytes of each chunk that is read: from any thread, perhaps twice.
     tap: Callable[[int, bytes], None] | None = None
     packing: Packing | None = None
+    access: Access | None = None
 
 
 class OpenTarget(Protocol):

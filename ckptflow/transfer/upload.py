@@ -69,7 +69,8 @@ class _Uploader:
         self._store.flush(stored.key for stored in in_store(objects))
         for upload in uploads:
             check_unchanged(upload)
-        return objects
+        pairs = zip(objects, uploads, strict=True)
+        return [replace(stored, access=upload.access) for stored, upload in pairs]
 
     def _file(self, upload: Upload, progress: Progress) -> Job[StoredObject]:
         expect = upload.expect
@@ -144,7 +145,11 @@ class _Uploader:
     def _write(self, file: OutgoingFile, twin: str | None = None) -> Job[None]:
         upload = file.upload
         writer = self._store.writer(
-            upload.key, len(file.blocks), storage_class=self._storage_class, resume=upload.resume
+            upload.key,
+            len(file.blocks),
+            storage_class=self._storage_class,
+            resume=upload.resume,
+            access=upload.access,
         )
 
         def fill(block: Block) -> None:

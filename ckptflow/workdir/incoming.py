@@ -6,14 +6,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from ckptflow.stores import disk
+from ckptflow.model.access import OPEN, PRIVATE, Access
+from ckptflow.stores import disk, permissions
 from ckptflow.transfer.objects import OpenTarget
 from ckptflow.workdir.direct import DirectWriter, direct_writer
+from ckptflow.workdir.names import RESTORING
 
 
 @dataclass(frozen=True, slots=True)
 class IncomingFile:
     path: Path
+    access: Access = PRIVATE
 
     @property
     def folder(self) -> Path:
@@ -22,7 +25,7 @@ class IncomingFile:
     @contextmanager
     def open(self, size: int) -> Iterator[OpenTarget]:
         with disk.explained("write", self.path):
-            descriptor = disk.create(self.path)
+            descriptor = disk.create(self.path, 0, self.access, self._make_folder)
             try:
                 file = _OpenFile(descriptor)
                 if file.found_size > size:
@@ -33,6 +36,10 @@ class IncomingFile:
                     yield file
             finally:
                 os.close(descriptor)
+
+    def _make_folder(self, folder: Path) -> None:
+        is_everyones = folder.name == RESTORING
+        permissions.make_folder(folder, OPEN if is_everyones else self.access.of_folders)
 
     def sync(self) -> None:
         with disk.explained("write", self.path), open(self.path, "r+b", 0) as file:

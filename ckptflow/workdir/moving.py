@@ -7,7 +7,9 @@ from pathlib import Path
 
 from ckptflow.errors import CkptflowError, UsageError
 from ckptflow.formats.rules import move_order
-from ckptflow.model.saves import FINAL_MODEL, Save
+from ckptflow.model.access import OPEN, Access
+from ckptflow.model.saves import FINAL_MODEL, OWN_PREFIX, Save
+from ckptflow.stores import permissions
 from ckptflow.stores.disk import sync_file, sync_folder
 from ckptflow.workdir.locking import folder_lock as folder_lock
 from ckptflow.workdir.names import DISPLACED, TEMPORARY
@@ -23,10 +25,13 @@ def units(save: Save) -> list[str]:
 
 
 def move(source: Path, target: Path) -> None:
-    """Rename, overwriting nothing."""
-    target.parent.mkdir(parents=True, exist_ok=True)
+    """Rename, overwriting nothing. What leaves a folder that kept others out does so itself."""
+    above = permissions.access_reader()(source.parent)
+    permissions.make_folders(target.parent, OPEN if OWN_PREFIX in str(target.parent) else above)
     if os.path.lexists(target):
         raise FileExistsError(errno.EEXIST, "already exists", str(target))
+    if OWN_PREFIX not in str(source):
+        permissions.restrict(source, above, bound_for=target)
     os.rename(source, target)
 
 
@@ -51,13 +56,15 @@ def require_within(root: Path, path: str) -> None:
         raise CkptflowError(f"{root / path} would be written to {parent}, outside {root}.")
 
 
-def write_atomically(root: Path, path: str, data: bytes, mtime_ns: int | None = None) -> None:
+def write_atomically(
+    root: Path, path: str, data: bytes, access: Access, mtime_ns: int | None = None
+) -> None:
     require_within(root, path)
     target = root / path
-    target.parent.mkdir(parents=True, exist_ok=True)
+    permissions.make_folders(target.parent, access.of_folders)
     temporary = target.with_name(TEMPORARY)
     temporary.unlink(missing_ok=True)
-    with open(temporary, "xb") as stream:
+    with open(permissions.create(temporary, os.O_WRONLY | os.O_EXCL, access), "wb") as stream:
         stream.write(data)
         stream.flush()
         sync_file(stream.fileno())
@@ -67,13 +74,14 @@ def write_atomically(root: Path, path: str, data: bytes, mtime_ns: int | None = 
     sync_folder(target.parent)
 
 
-def prepare_folder(folder: Path, archive: str) -> Path:
+def prepare_folder(folder: Path, archive: str, access: Access = OPEN) -> Path:
     """The real path of a folder to restore into, which is made if need be."""
     root = Path(os.path.realpath(folder))
     if "://" not in archive and root.is_relative_to(os.path.realpath(archive)):
         raise UsageError(f"{folder} lies inside the archive. Choose another folder.")
     try:
-        root.mkdir(parents=True, exist_ok=True)
+        root.parent.mkdir(parents=True, exist_ok=True)
+        permissions.make_folders(root, access)
     except OSError as error:
         raise CkptflowError(f"{folder} cannot be made a folder: {error.strerror}.") from None
     return root

@@ -8,25 +8,28 @@ from pathlib import Path
 from ckptflow.archive.codec import encode
 from ckptflow.archive.records import RollbackRecord, require_inside
 from ckptflow.archive.snapshots import Snapshot
+from ckptflow.model.access import OPEN, PRIVATE, Access
 from ckptflow.model.history import Rollback
 from ckptflow.model.saves import SAVES_MARKER, PointerFile, Save
 from ckptflow.scan.resemblance import needs_company
+from ckptflow.stores import permissions
 from ckptflow.workdir.moving import free_place, move, require_within, write_atomically
 from ckptflow.workdir.names import ROLLBACK_FILE, TEMPORARY
 
 
-def write_pointer_file(root: Path, file: PointerFile) -> None:
+def write_pointer_file(root: Path, file: PointerFile, access: Access = PRIVATE) -> None:
     if file.data is not None:
-        write_atomically(root, file.path, file.data, file.mtime_ns)
+        write_atomically(root, file.path, file.data, access, file.mtime_ns)
     elif os.path.lexists(root / file.path):
         move(root / file.path, free_place(root, "tracker") / file.path)
         if file.copy_of and (root / file.copy_of).is_file():
-            write_atomically(root, file.path, (root / file.copy_of).read_bytes())
+            access = permissions.access_reader(str(root))(original := root / file.copy_of)
+            write_atomically(root, file.path, original.read_bytes(), access)
 
 
-def write_if_absent(root: Path, path: str, data: bytes, mtime_ns: int) -> None:
+def write_if_absent(root: Path, path: str, data: bytes, mtime_ns: int, access: Access) -> None:
     if not os.path.lexists(root / path):
-        write_atomically(root, path, data, mtime_ns)
+        write_atomically(root, path, data, access, mtime_ns)
 
 
 def link_if_absent(root: Path, link: str, target: str) -> None:
@@ -66,6 +69,6 @@ def keep_recognisable(root: Path, save: Save) -> None:
 
 def mark_rollback(root: Path, rollback: Rollback | None) -> None:
     if rollback:
-        write_atomically(root, ROLLBACK_FILE, encode(RollbackRecord(*rollback)))
+        write_atomically(root, ROLLBACK_FILE, encode(RollbackRecord(*rollback)), OPEN)
     else:
         (root / ROLLBACK_FILE).unlink(missing_ok=True)

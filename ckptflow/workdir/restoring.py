@@ -11,10 +11,12 @@ from ckptflow.archive.manifest import Manifest
 from ckptflow.errors import CkptflowError
 from ckptflow.formats.rules import move_order
 from ckptflow.log import log
+from ckptflow.model.access import PRIVATE
 from ckptflow.model.saves import FINAL_MODEL, FileEntry, Save
 from ckptflow.model.versions import Version
 from ckptflow.scan.own_copies import COPY_DELAY_NS
 from ckptflow.sources.locations import LOCAL
+from ckptflow.stores import permissions
 from ckptflow.stores.disk import sync_folder
 from ckptflow.transfer.hashing import matches
 from ckptflow.transfer.objects import Download, StoredObject
@@ -41,7 +43,10 @@ class Placement:
 
     @property
     def downloads(self) -> list[Download]:
-        return [Download(each, IncomingFile(self.staging / f.path)) for f, each in self.missing]
+        return [
+            Download(each, IncomingFile(self.staging / file.path, each.access or PRIVATE))
+            for file, each in self.missing
+        ]
 
 
 def survey(root: Path, manifest: Manifest, files: Sequence[FileEntry]) -> Placement:
@@ -105,8 +110,14 @@ def copy_save(root: Path, name: str, to: str) -> None:
     require_within(root, to)
     shutil.rmtree(staged, ignore_errors=True)
     try:
-        (staged / to).parent.mkdir(parents=True)
+        staged.parent.mkdir(exist_ok=True)
+        permissions.make_folders((staged / to).parent, PRIVATE)
         (shutil.copytree if (root / name).is_dir() else shutil.copy2)(root / name, staged / to)
+        access_of = permissions.access_reader(str(root))
+        for path in [staged / to, *(staged / to).rglob("*")]:  # they are in this user's group
+            permissions.restrict(
+                path, access_of(root / name / path.relative_to(staged / to)), regroup=True
+            )
         for path in (each for each in staged.rglob("*") if each.is_file()):
             os.utime(path, ns=(path.stat().st_mtime_ns + COPY_DELAY_NS,) * 2)
             IncomingFile(path).sync()

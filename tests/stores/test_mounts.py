@@ -90,9 +90,10 @@ def test_macos_is_told_to_reach_the_drive_and_to_cache_nothing(monkeypatch):
 def test_a_folder_of_a_group_stays_open_to_it_whatever_the_umask(trainer, mode, is_shared):
     Path("archive").mkdir()
     Path("archive").chmod(mode)
+    trainer.save(10)
     before = os.umask(0o077)
     try:
-        ckptflow("archive", trainer.save(10).folder, "--archive", "archive")
+        ckptflow("archive", trainer.folder, "--archive", "archive")
         ckptflow("verify", "--archive", "archive")  # it writes the catalog
     finally:
         os.umask(before)

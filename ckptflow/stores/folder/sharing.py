@@ -1,10 +1,17 @@
-"""A folder that its group may write to stays so throughout, whatever each user's umask is."""
+"""Who may use what a folder store makes.
+
+What all runs use is open to a group that may write to the store, whatever each user's umask is.
+What is one run's is that only as far as the group could read its source.
+"""
 
 import os
 import stat
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from ckptflow.model.access import FILE, OPEN, Access, Limit
+from ckptflow.stores import disk, permissions
 from ckptflow.stores.keys import LOCKS
 
 
@@ -13,8 +20,58 @@ def is_shared(status: os.stat_result) -> bool:
     return status.st_mode & (stat.S_IWGRP | stat.S_ISVTX) == stat.S_IWGRP
 
 
-def share(root: Path, file: Path) -> None:
-    """Open a new file, and the folders between it and the root, to the root's group."""
+def own_folders(root: Path, file: Path) -> list[Path]:
+    """Those on the way to a file that are one run's alone, from `runs/RUN/_KIND` down."""
+    names = file.relative_to(root).parts[:-1]
+    starts = (n for n, name in enumerate(names) if name[0] == "_" and names[0] == "runs")
+    return [root.joinpath(*names[: n + 1]) for n in range(next(starts, len(names)), len(names))]
+
+
+def access_at(paths: Iterable[Path]) -> Access:
+    """By their own modes. Those that are absent keep nobody out."""
+    groups = set()
+    for path in paths:
+        with suppress(OSError):
+            groups.add(permissions.limit_of(path, path.stat()))
+    return Access(limits=tuple(Limit(FILE, group) for group in groups if group is not None))
+
+
+def restrict(root: Path, path: Path, access: Access, *, make: bool) -> None:
+    if make and permissions.audience(access, path) is not True and not path.is_dir():
+        with suppress(OSError):  # the first write will say what is wrong
+            disk.make_folder(path, _maker(root, [path], access))
+    permissions.restrict(path, access)
+
+
+def create(root: Path, file: Path, access: Access | None) -> None:
+    """A new, empty file. Without an `access`, it is as open as its run's folder."""
+    own = own_folders(root, file)
+    for_folders = access.of_folders if access else access_at(own[:1])
+    access = access._replace(mode=access.mode & 0o666) if access else for_folders
+    os.close(disk.create(file, os.O_EXCL, access, _maker(root, own, for_folders)))
+    share(root, file, access)
+
+
+def _maker(root: Path, own: list[Path], access: Access) -> Callable[[Path], None]:
+    def make(folder: Path) -> None:
+        permissions.make_folder(folder, access if folder in own else OPEN)
+        if folder in own:
+            share(root, folder, access)
+            keep_owner(folder, folder.parent)
+
+    return make
+
+
+def keep_owner(new: Path, *models: Path) -> None:
+    """Or what root writes for a private run would shut its user out."""
+    for model in models if os.geteuid() == 0 else ():
+        with suppress(OSError):
+            if (status := model.stat()).st_uid and not status.st_mode & 0o077:
+                os.chown(new, status.st_uid, -1, follow_symlinks=False)
+
+
+def share(root: Path, new: Path, access: Access = OPEN) -> None:
+    """Open a new file or folder, and those above it that all runs use, to the root's group."""
     # The default catalog is a store of its own, which is made inside the archive.
     is_catalog = root.name == "catalog" and os.path.isdir(root.parent / LOCKS)
     top = root.parent if is_catalog else root
@@ -24,13 +81,18 @@ def share(root: Path, file: Path) -> None:
         return
     if not is_shared(model):
         return
-    for path in (file, *(each for each in file.parents if top in each.parents)):
+    own, readers = own_folders(root, new), permissions.audience(access, new)
+    paths = [each for each in new.parents if top in each.parents and each not in own]
+    if readers is True or (readers is not False and readers == model.st_gid):
+        paths.append(new)
+    for path in paths:
         with suppress(OSError):  # it is another user's, or gone
             status = path.lstat()
             if stat.S_ISLNK(status.st_mode):
                 continue
             if status.st_gid != model.st_gid:
                 os.chown(path, -1, model.st_gid)
-            wanted = 0o060 if path is file else model.st_mode & (stat.S_IRWXG | stat.S_ISGID)
+            is_folder = stat.S_ISDIR(status.st_mode)
+            wanted = model.st_mode & (stat.S_IRWXG | stat.S_ISGID) if is_folder else 0o060
             if wanted & ~status.st_mode:
                 path.chmod(stat.S_IMODE(status.st_mode) | wanted)

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ckptflow.errors import DamagedObjectError
+from ckptflow.model.access import Access
 from ckptflow.stores import damage, disk
 from ckptflow.stores.base import Head, Lock, Warnings, Writer
-from ckptflow.stores.folder.sharing import share
+from ckptflow.stores.folder import sharing
 from ckptflow.stores.folder.writer import FolderWriter, is_unfinished, unfinished_stem
 from ckptflow.stores.keys import checked_key, checked_prefix, lock_key
 from ckptflow.stores.locks import file_lock
@@ -37,8 +38,8 @@ class FolderStore:
             return path.read_bytes()
         return None
 
-    def put(self, key: str, data: bytes) -> None:
-        writer = FolderWriter(self._root, self._path(key))
+    def put(self, key: str, data: bytes, access: Access | None = None) -> None:
+        writer = FolderWriter(self._root, self._path(key), access)
         try:
             writer.write_whole(data)
             writer.commit()
@@ -47,8 +48,8 @@ class FolderStore:
             raise
         self.flush([key])
 
-    def put_file(self, key: str, file: BinaryIO) -> None:
-        writer = FolderWriter(self._root, self._path(key))
+    def put_file(self, key: str, file: BinaryIO, access: Access | None = None) -> None:
+        writer = FolderWriter(self._root, self._path(key), access)
         try:
             writer.write_chunks(chunks_of(file))
             writer.commit()
@@ -56,6 +57,17 @@ class FolderStore:
             writer.abort()
             raise
         self.flush([key])
+
+    def access(self, key: str) -> Access | None:
+        path = self._path(key.rstrip("/"))
+        return sharing.access_at([*sharing.own_folders(self._root, path), path])
+
+    def restrict(self, key: str, access: Access, *, make: bool = False) -> None:
+        sharing.restrict(self._root, self._path(key.rstrip("/")), access, make=make)
+
+    def is_closed(self, key: str) -> bool:
+        path = self._path(key.rstrip("/"))
+        return not os.access(path, os.R_OK) and os.path.lexists(path)
 
     def glance(self, prefix: str) -> dict[str, int]:
         return self.list(prefix)
@@ -92,7 +104,7 @@ class FolderStore:
     @contextmanager
     def lock(self, name: str, timeout: float) -> Iterator[Lock]:
         with file_lock(self._path(lock_key(name)), timeout) as lock:
-            share(self._root, lock.path)
+            sharing.share(self._root, lock.path)
             self.lacks_locks |= not lock.exclusive
             lock.exclusive = self.doubt() is None
             yield lock
@@ -176,9 +188,15 @@ class FolderStore:
             raise damage.truncated(str(path))
 
     def writer(
-        self, key: str, parts: int, *, storage_class: str | None = None, resume: bool = False
+        self,
+        key: str,
+        parts: int,
+        *,
+        storage_class: str | None = None,
+        resume: bool = False,
+        access: Access | None = None,
     ) -> Writer:
-        return FolderWriter(self._root, self._path(key), resume=resume and parts > 1)
+        return FolderWriter(self._root, self._path(key), access, resume=resume and parts > 1)
 
     def flush(self, keys: Iterable[str]) -> None:
         for folder in {self._path(key).parent for key in keys}:
@@ -201,7 +219,9 @@ class FolderStore:
             with suppress(FileNotFoundError), os.scandir(f"{self._root}/{folder}") as entries:
                 for entry in entries:
                     if entry.is_dir(follow_symlinks=False):
-                        pending.append(f"{folder}{entry.name}/")
+                        # Another user's run must not fail a listing of all runs.
+                        if entry.name[0] != "_" or prefix != "runs/" or os.access(entry, os.R_OK):
+                            pending.append(f"{folder}{entry.name}/")
                     elif entry.is_file():
                         yield folder + entry.name, entry
 

@@ -8,9 +8,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ckptflow.errors import DamagedObjectError
-from ckptflow.stores import disk
+from ckptflow.model.access import OPEN, Access
+from ckptflow.stores import disk, permissions
 from ckptflow.stores.base import Part
-from ckptflow.stores.folder.sharing import share
+from ckptflow.stores.folder import sharing
 from ckptflow.stores.keys import checked_key
 
 _UNFINISHED = re.compile(r"\.ckptflow-[0-9a-f]{16}-[0-9a-f]{16}\.tmp")
@@ -28,7 +29,9 @@ def unfinished_stem(name: str) -> str:
 class FolderWriter:
     etag: str | None = None
 
-    def __init__(self, root: Path, path: Path, *, resume: bool = False) -> None:
+    def __init__(
+        self, root: Path, path: Path, access: Access | None, *, resume: bool = False
+    ) -> None:
         self._root = root
         self._path = path
         stem = unfinished_stem(path.name)
@@ -41,9 +44,9 @@ class FolderWriter:
                 with suppress(FileNotFoundError):  # another writer was quicker
                     left.rename(self._hidden)
                     self._size = self._hidden.stat().st_size
+                    permissions.restrict(self._hidden, access or OPEN)
                     return
-            os.close(disk.create(self._hidden, os.O_EXCL))
-        share(root, self._hidden)
+            sharing.create(root, self._hidden, access)
 
     def write_whole(self, data: bytes) -> None:
         with self._opened() as descriptor:
@@ -88,6 +91,7 @@ class FolderWriter:
             if self._size:  # what was left may be longer than the file is now
                 os.ftruncate(descriptor, max(self._ends))
             disk.sync_file(descriptor)
+            sharing.keep_owner(self._hidden, self._path, self._path.parent)
             self._hidden.replace(self._path)
         return False
 

@@ -17,6 +17,7 @@ from ckptflow.errors import (
     StoreError,
     TransientStoreError,
 )
+from ckptflow.model.access import Access
 from ckptflow.settings import S3Options
 from ckptflow.stores import damage
 from ckptflow.stores.base import COLD_CLASSES, Head, Lock, Warnings, Writer
@@ -60,10 +61,10 @@ class S3Store:
         reply = self.fetch(checked_key(key))
         return None if reply is None else reply.body
 
-    def put(self, key: str, data: bytes) -> None:
+    def put(self, key: str, data: bytes, access: Access | None = None) -> None:
         self.write(checked_key(key), data, {})
 
-    def put_file(self, key: str, file: BinaryIO) -> None:
+    def put_file(self, key: str, file: BinaryIO, access: Access | None = None) -> None:
         checks, client = self.checks(), self.client
         if not (client.route().streams and (checks.verified or checks is Checks.MD5)):
             self.put(key, b"".join(chunks_of(file)))  # which reads it back
@@ -72,6 +73,15 @@ class S3Store:
         headers = {CRC32_HEADER: encode_crc32(crc32)} if checks.verified else md5_header(digest)
         headers["Content-Length"] = str(size)
         client.retrying(lambda: client.request("PUT", checked_key(key), headers, chunks_of(file)))
+
+    def access(self, key: str) -> Access | None:
+        return None
+
+    def restrict(self, key: str, access: Access, *, make: bool = False) -> None:
+        """The bucket's policy decides."""
+
+    def is_closed(self, key: str) -> bool:
+        return False
 
     def glance(self, prefix: str) -> dict[str, int]:
         return s3_listing.list_once(self.client, checked_prefix(prefix))
@@ -192,7 +202,13 @@ class S3Store:
                 self.client.back_off(failures)
 
     def writer(
-        self, key: str, parts: int, *, storage_class: str | None = None, resume: bool = False
+        self,
+        key: str,
+        parts: int,
+        *,
+        storage_class: str | None = None,
+        resume: bool = False,
+        access: Access | None = None,
     ) -> Writer:
         if parts == 1:
             return SingleWriter(self.client, self.checks(), checked_key(key), storage_class)
