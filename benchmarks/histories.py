@@ -55,7 +55,7 @@ def idle_requests(bench: Bench) -> None:
     print(
         f"\nRequests when nothing is new, and how many write\n  {'':30}{'runs':>6}{'all':>6} write"
     )
-    with bench.minio(), local_server() as prefect:
+    with bench.minio(), local_server(with_password=False) as prefect:
         prefect.proceed()
         prefect.wait_until_up()
         with Proxy(urlsplit(os.environ["AWS_ENDPOINT_URL"]).port) as proxy:

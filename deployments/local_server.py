@@ -65,8 +65,13 @@ class LocalServer:
 
 
 @contextmanager
-def local_server(port: int = 0, *, temporary: bool = False) -> Iterator[LocalServer]:
-    """Start one without waiting for it. A temporary one has neither a UI nor a scheduler."""
+def local_server(
+    port: int = 0, *, temporary: bool = False, with_password: bool = True
+) -> Iterator[LocalServer]:
+    """Start one without waiting for it. A temporary one has neither a UI nor a scheduler.
+
+    Its clients call `password.sign_in`.
+    """
     switch_off_telemetry()
     try:
         listener = socket.create_server(("127.0.0.1", port))
@@ -81,7 +86,8 @@ def local_server(port: int = 0, *, temporary: bool = False) -> Iterator[LocalSer
             module = "ckptflow.deployments.server_process"
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", module, str(listener.fileno())]
-                + (["--temporary"] if temporary else []),
+                + (["--temporary"] if temporary else [])
+                + ([] if with_password else ["--no-password"]),
                 env=os.environ | local_home(),
                 stdin=subprocess.PIPE,  # its end is the signal to stop, and a SIGKILL sends it too
                 stdout=output,

@@ -14,6 +14,7 @@ import threading
 import time
 from pathlib import Path
 
+from ckptflow.deployments.password import sign_in
 from ckptflow.tasks.prefect_internals import server_app
 
 _GRACE = 10.0  # seconds to write what is buffered
@@ -53,6 +54,8 @@ async def _serve(listener: socket.socket, lifeline: _Lifeline, temporary: bool) 
     import uvicorn
     from prefect.settings import get_current_settings
 
+    if "--no-password" not in sys.argv:
+        sign_in()
     app = server_app(temporary=temporary)
     server = uvicorn.Server(
         uvicorn.Config(app, log_level="error", lifespan="on", timeout_graceful_shutdown=2)
@@ -79,6 +82,7 @@ async def _serve(listener: socket.socket, lifeline: _Lifeline, temporary: bool) 
 def main(descriptor: int, temporary: bool) -> None:
     lifeline, listener = _Lifeline(), socket.socket(fileno=descriptor)
     lifeline.start()
+    os.umask(0o077)
     _set_defaults(listener.getsockname()[1])
     asyncio.run(_serve(listener, lifeline, temporary))
 

@@ -11,9 +11,20 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ckptflow.tasks.sdk import Event
+    from prefect.events import Event
 
 _PAGE = 50  # the most events that the API returns at once
+
+
+def use_password(password: str) -> None:
+    """As a server and as a client, in every thread, and in the processes that Prefect starts."""
+    from prefect import context
+
+    updates: dict[Any, str] = {"api.auth_string": password, "server.api.auth_string": password}
+    before = context.GLOBAL_SETTINGS_CONTEXT
+    context.GLOBAL_SETTINGS_CONTEXT = context.SettingsContext(
+        profile=before.profile, settings=before.settings.copy_with_update(updates)
+    )
 
 
 def send_once(events: Sequence["Event"]) -> None:
@@ -21,7 +32,7 @@ def send_once(events: Sequence["Event"]) -> None:
 
     The server drops an id that it saw in the last minutes. Older ones are looked up.
     """
-    from ckptflow.tasks.sdk import get_client
+    from prefect import get_client
 
     remaining = iter(events)
     with get_client(sync_client=True) as client:
@@ -40,8 +51,8 @@ def release_state_events() -> None:
     minutes of its creation, its other events wait 15 minutes for that one. So this supplies it.
     """
     import httpx
-
-    from ckptflow.tasks.sdk import Event, get_client, runtime
+    from prefect import get_client, runtime
+    from prefect.events import Event
 
     if "auto-scheduled" not in runtime.flow_run.tags:
         return

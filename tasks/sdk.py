@@ -5,6 +5,7 @@ They import it from here, so that telemetry is off first, whichever of them a us
 
 import os
 
+from ckptflow.tasks.password import guard_the_ephemeral_server
 from ckptflow.telemetry import switch_off_telemetry
 
 switch_off_telemetry()
@@ -23,6 +24,8 @@ from prefect.events import Event  # noqa: E402
 from prefect.exceptions import PrefectException  # noqa: E402
 from prefect.settings import get_current_settings  # noqa: E402
 from prefect.states import Cancelled  # noqa: E402
+
+guard_the_ephemeral_server()
 
 __all__ = [
     "NO_CACHE",

@@ -66,6 +66,7 @@ TOUCH_OTHER_FILES = {
     "deployments.starter": "the config file",
     "deployments.local_server": "the server's home",
     "deployments.diagnosis": "the server's home",
+    "deployments.password": "the server's home",
     "deployments.server_home": "the server's home",
     "deployments.server_process": "the server's home",
 }

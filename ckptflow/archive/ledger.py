@@ -124,9 +124,9 @@ class Ledger:
             self.list_again(kind)
         return self.newest(kind) if self.names(kind) != names else None
 
-    def write(self, kind: Kind[T], name: str, record: T) -> None:
+    def write(self, kind: Kind[T], name: str, record: T, access: Access | None = None) -> None:
         data = encode(record)
-        self.store.put(self.key(kind, name), data)
+        self.store.put(self.key(kind, name), data, access)
         self._sizes.setdefault(kind.folder, {})[name] = len(data)
 
     def append(self, kind: Kind[T], suffix: str, record: T) -> None:
@@ -155,18 +155,19 @@ class Ledger:
             self.write(DAMAGED, version_id, DamageRecord(problems))
 
     def commit(self, manifest: Manifest) -> None:
-        self.write(MANIFESTS, manifest.version.id, manifest.record())
-        self._manifests[manifest.version.id] = manifest
+        self._describe(MANIFESTS, manifest)
 
     def slim(self, manifest: Manifest) -> None:
-        self.write(SLIMMED, manifest.version.id, manifest.record())
-        self._manifests[manifest.version.id] = manifest
+        self._describe(SLIMMED, manifest)
 
     def retire(self, manifest: Manifest, expiry: Event) -> None:
         """Keep the copy of a manifest that outlasts its version."""
-        expired = replace(manifest, expiry=expiry)
-        self.write(EXPIRED, manifest.version.id, expired.record())
-        self._manifests[manifest.version.id] = expired
+        self._describe(EXPIRED, replace(manifest, expiry=expiry))
+
+    def _describe(self, kind: Kind[ManifestRecord], manifest: Manifest) -> None:
+        access = Access(limits=manifest.access.limits) & (self.store.access(self.prefix) or OPEN)
+        self.write(kind, manifest.version.id, manifest.record(), access)
+        self._manifests[manifest.version.id] = manifest
 
     def manifest(self, version_id: str, *, fresh: bool = False) -> Manifest:
         """A version's manifest or, once it has expired, the copy that was kept of it."""

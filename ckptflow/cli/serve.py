@@ -1,6 +1,7 @@
 """`ckptflow serve`."""
 
 import os
+import shlex
 import signal
 import sys
 import threading
@@ -20,12 +21,14 @@ def serve(
 ) -> int:
     """Watch the config's sources on their schedules, verify the archive, restore on demand.
 
-    Uses the configured Prefect server, else starts one on loopback. Ctrl-C stops it.
+    Uses the configured Prefect server, else starts one on loopback, with a password.
+    Ctrl-C stops it.
 
     Example: ckptflow serve --config /etc/ckptflow.toml
     """
     from ckptflow.cli.deploy import load_for_deploying, print_deployments
     from ckptflow.deployments.local_server import local_server
+    from ckptflow.deployments.password import sign_in
     from ckptflow.runs.workspace import Workspace
 
     path, settings = load_for_deploying(config)
@@ -35,9 +38,11 @@ def serve(
 
     planned = schedules.plan(settings, path, prefix)
     with ExitStack() as stack:
+        password_file = None
         if (api_url := connection.configured_api()) is None:
             server = stack.enter_context(local_server(port))
             print("Starting a local Prefect server.", file=sys.stderr)
+            password_file = sign_in()
             server.wait_until_up()
             api_url = server.api_url
         stack.enter_context(connection.connected(api_url))
@@ -45,7 +50,12 @@ def serve(
         def say_ready() -> None:
             print_deployments(planned)
             print(f"Prefect UI: {connection.ui_address()}")
-            print(f"To trigger runs: export PREFECT_API_URL={connection.without_password(api_url)}")
+            variables = f"PREFECT_API_URL={connection.without_password(api_url)}"
+            if password_file:
+                reading = f"cat {shlex.quote(str(password_file))}"
+                print(f"To sign in there, give the password that this prints: {reading}")
+                variables += f' PREFECT_API_AUTH_STRING="$({reading})"'
+            print(f"To trigger runs: export {variables}")
             sys.stdout.flush()
 
         serving.serve(planned, settings, path, prefix, say_ready)

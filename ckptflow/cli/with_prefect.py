@@ -20,6 +20,7 @@ def run_with_prefect(
     workspace: Workspace, sources: Sequence[str], name: str | None = None
 ) -> PassResult:
     from ckptflow.deployments.local_server import local_server
+    from ckptflow.deployments.password import sign_in
 
     switch_off_telemetry()
     with ExitStack() as stack:
@@ -42,6 +43,7 @@ def run_with_prefect(
         is_temporary = api_url is None
         if api_url is None:
             assert server is not None
+            sign_in()
             server.wait_until_up()
             api_url = server.api_url
         stack.enter_context(connected(api_url))

@@ -30,6 +30,7 @@ from ckptflow.model.history import Event
 from ckptflow.model.versions import Version
 from ckptflow.runs.loading import after_writing, refreshed, without_folder, without_saves
 from ckptflow.runs.reporting import report_folder
+from ckptflow.runs.search import scan_options
 from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.workspace import require_exclusive
 from ckptflow.settings import Policy
@@ -93,8 +94,12 @@ def _reason_to_keep(state: RunState, row: Version) -> str | None:
     if row.id in state.aside:
         return None if run.scan.whole_aside(row.id) else "it was not whole when it was set aside"
     if isinstance(source := run.scan.source, BucketSource):
-        return bucket_pruning.reason_to_keep(source, run.scan.root, row.save)
-    return reason_to_keep(Path(run.scan.root), row.save)
+        return bucket_pruning.reason_to_keep(source, run.scan.root, row.save, _secrets(run))
+    return reason_to_keep(Path(run.scan.root), row.save, scan_options(run.settings))
+
+
+def _secrets(run: Run) -> set[str]:
+    return {file.path for file in run.scan.withheld}
 
 
 def _under_budget(decision: Decision, needed: Container[str]) -> Decision:
@@ -223,16 +228,18 @@ class _Deleting:
         # The same files after a crash are the same event; copied back, they are other files.
         event = run.workspace.event("pruned", row, once_for=(identities, restores))
         manifest, root = _confirmed_manifest(self._state, row), run.scan.root
-        aside = run.scan.whole_aside(row.id)
+        aside, options = run.scan.whole_aside(row.id), scan_options(run.settings)
         in_sight = row.id not in self._state.aside and self._goes_altogether(row)
         deletion: AbstractContextManager[None] = nullcontext()
         if is_uri(root):
             save = next((each for each in run.scan.saves if each.name == row.name), row.save)
-            deletion = bucket_pruning.deleting(root, run.settings, save, manifest, ledger)
+            deletion = bucket_pruning.deleting(
+                root, run.settings, save, manifest, ledger, _secrets(run)
+            )
         elif in_sight:
-            deletion = deleting(Path(root), row, manifest)
+            deletion = deleting(Path(root), row, manifest, options)
         # The run's lock is taken once the save is hashed, and kept until it is gone.
-        with ExitStack() as locked, deleting_aside(Path(root), aside, manifest), deletion:
+        with ExitStack() as locked, deleting_aside(Path(root), aside, manifest, options), deletion:
             lock = None
             # On a full disk the lock's file may not exist, and then nobody holds it.
             with suppress(DiskFullError):

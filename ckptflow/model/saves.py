@@ -19,6 +19,8 @@ FINAL_MODEL = "."
 OWN_PREFIX = ".ckptflow-"
 # Says that a folder's sub-folders are saves, once too few are left for their likeness to show it.
 SAVES_MARKER = f"{OWN_PREFIX}saves"
+# Starts the name of a secret that lay in a save which was pruned.
+SECRET_PREFIX = f"{OWN_PREFIX}secret-"
 
 
 class FolderId(NamedTuple):

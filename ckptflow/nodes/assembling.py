@@ -152,7 +152,8 @@ def _manifests(state: RunState, slot: Slot, stored: Sequence[Part]) -> list[Mani
         for path, (name, file, node) in files.items()
         if not path.startswith(variant_path(name, "", node))
     }
-    options = ScanOptions(patterns=state.run.settings.patterns)
+    # The hosts have left their secrets out, or were told to send them.
+    options = ScanOptions(patterns=state.run.settings.patterns, secrets_wanted=("*",))
     scans = discover(ROOT, options, Union(workspace.archive, visible))
     scan = next((each for each in scans if each.root == ROOT), None)
     claimed = {(s.name, file.path) for s in (scan.saves if scan else ()) for file in s.files}

@@ -17,6 +17,7 @@ from ckptflow.model.versions import Presence, Version
 from ckptflow.nodes.member import Member
 from ckptflow.nodes.shares import Share
 from ckptflow.runs.loading import load
+from ckptflow.runs.search import scan_options
 from ckptflow.runs.state import RunState
 from ckptflow.settings import Policy
 from ckptflow.stores.parallel import in_parallel
@@ -68,7 +69,13 @@ def _plan(member: Member, state: RunState, policy: Policy) -> list[tuple[Share, 
             row = Version("", save, "writing", here)
             return Decision(row, True, "the whole save is not in the archive")
         _, keep, reason = planned[row.id]
-        obstacle = None if keep else reason_to_keep(Path(member.folder.scan.root), save)
+        obstacle = (
+            None
+            if keep
+            else reason_to_keep(
+                Path(member.folder.scan.root), save, scan_options(member.run.settings)
+            )
+        )
         return Decision(row._replace(save=save), keep or bool(obstacle), obstacle or reason)
 
     def together(decisions: list[Decision]) -> list[Decision]:
@@ -90,7 +97,7 @@ def _delete(member: Member, state: RunState, share: Share, rows: Sequence[Versio
     if doubt := ledger.store.doubt():
         raise StoreError(doubt)
     for row, view in zip(rows, views, strict=True):
-        with deleting(root, row, view):
+        with deleting(root, row, view, scan_options(member.run.settings)):
             ledger.list_again()
             is_going = any(
                 each in c.record.deleting for c in live_claims(ledger) for each in manifests

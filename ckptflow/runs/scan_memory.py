@@ -55,7 +55,7 @@ class ScanMemory:
         settings = self._settings
         tables = [(each.path, each.include, each.exclude) for each in settings.sources.values()]
         names = settings.patterns, settings.include, settings.exclude, own_folders(settings)
-        rules = _release(), RULES_REVISION, names, tables
+        rules = _release(), RULES_REVISION, names, tables, settings.webhook
         return short_hash(rules, [tuple(each) for each in source.listed], size=16)
 
 

@@ -54,7 +54,19 @@ class SearchResult:
 
 
 def scan_options(settings: Settings, *, nearest: bool = False) -> ScanOptions:
-    return ScanOptions(patterns=settings.patterns, exclude=own_folders(settings), nearest=nearest)
+    includes = [("", name) for name in settings.include]
+    includes += [(t.path, name) for t in settings.sources.values() for name in t.include]
+    return ScanOptions(
+        patterns=settings.patterns,
+        exclude=own_folders(settings),
+        nearest=nearest,
+        webhook=settings.webhook,
+        secrets_wanted=tuple(
+            f"{path and real_location(path)}*/{name.removeprefix('./')}"
+            for path, name in includes
+            if not glob.has_magic(name.rpartition("/")[2])
+        ),
+    )
 
 
 def _is_pattern(path: str, files: FileSource = LOCAL) -> bool:

@@ -20,7 +20,7 @@ class Surveyed(NamedTuple):
 
 
 def _rules(settings: Settings, options: ScanOptions) -> FileRules:
-    return FileRules(settings.include, settings.exclude, options.exclude)
+    return FileRules(settings.include, settings.exclude, options.exclude, settings.webhook)
 
 
 def run_files_of(scan: RunScan, settings: Settings, options: ScanOptions) -> RunFiles | None:

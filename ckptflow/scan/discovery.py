@@ -26,6 +26,7 @@ from ckptflow.scan.patterns import Pattern, compile_pattern
 from ckptflow.scan.result import RunScan, ScanOptions
 from ckptflow.scan.runs import read_folder, read_tree
 from ckptflow.scan.surroundings import with_surroundings
+from ckptflow.scan.withholding import without_secrets
 from ckptflow.sources.aside import saves_aside
 from ckptflow.sources.base import FileSource, kind_at
 from ckptflow.sources.locations import open_source
@@ -55,7 +56,8 @@ def discover(
     given = as_location(str(location))
     source = open_source(given) if source is None else source
     scanner = _Scanner(source, _tidied(given), patterns, frozenset(options.exclude))
-    return scanner.scan_nearest() if options.nearest else scanner.scan()
+    runs = scanner.scan_nearest() if options.nearest else scanner.scan()
+    return [without_secrets(run, options) for run in runs]
 
 
 def _tidied(path: str) -> str:

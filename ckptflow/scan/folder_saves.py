@@ -19,17 +19,15 @@ from ckptflow.formats.common.names import (
 )
 from ckptflow.formats.common.roles import role_of
 from ckptflow.formats.table import FORMATS, LIKELIEST, USER_NAMED
-from ckptflow.model.saves import FINAL_MODEL, SAVES_MARKER, FileEntry, Problem, Save
+from ckptflow.model.saves import FINAL_MODEL, SAVES_MARKER, Problem, Save
 from ckptflow.scan.layouts import check_layout
 from ckptflow.scan.patterns import Pattern
-from ckptflow.scan.secrets import bytes_to_search, holds_a_secret, is_secret_name
 from ckptflow.text import some
 
 _BYSTANDERS = (
     r"(?:\.git|\.cache|logs?|runs|wandb|tensorboard|lightning_logs)/.*"
     r"|[^/]*(?:\.log|\.out|\.err|\.jsonl|tfevents[^/]*)|\.env[^/]*|\.netrc"
 )
-_MAX_SEARCHED = 200  # more files in one folder are a data set
 
 
 def recognise(folder: Folder) -> tuple[str | None, Evidence]:
@@ -159,7 +157,6 @@ def describe(
     ]
     if name == FINAL_MODEL:  # a run's root also holds what belongs to no checkpoint
         files = [file for file in files if not re.fullmatch(_BYSTANDERS, file.path)]
-        files = _without_secrets(files, dict(parts))
     files.sort()
     cut = len(prefix)
     paths = tuple([file.path[cut:] for file in files])
@@ -199,18 +196,6 @@ def describe(
         metrics=parsed.metrics,
         written_last=prefix + verdict.written_last if verdict.written_last else None,
     )
-
-
-def _without_secrets(files: list[FileEntry], folders: dict[str, Folder]) -> list[FileEntry]:
-    def is_secret(path: str) -> bool:
-        name = path.rpartition("/")[2]
-        folder = folders[path.removesuffix(name)]
-        if any(map(is_secret_name, path.split("/"))):
-            return True
-        is_sample = len(folder.files) > _MAX_SEARCHED or folder.listed
-        return not is_sample and holds_a_secret(folder.peek(name, bytes_to_search(name)))
-
-    return [file for file in files if file.role != "other" or not is_secret(file.path)]
 
 
 def _access_problems(parts: list[tuple[str, Folder]], name: str) -> list[Problem]:

@@ -13,6 +13,8 @@ class ScanOptions:
     patterns: tuple[str, ...] = ()  # the user's own names, such as "snap_{step}.bin"
     exclude: tuple[str, ...] = ()  # real paths never entered: the archive and the catalog
     nearest: bool = False  # one run is wanted: data sets, and most of what lies below it, are not
+    webhook: str | None = field(default=None, repr=False)  # a file that holds it is a secret
+    secrets_wanted: tuple[str, ...] = ()  # patterns of the real paths that `include` spells out
 
 
 class Above(NamedTuple):
@@ -33,6 +35,7 @@ class RunScan:
     origin: str  # what identifies it: `root`, or a lone file with a name of its own
     saves: tuple[Save, ...] = ()
     aside: tuple[Aside, ...] = ()  # they are not among `saves`
+    withheld: tuple[FileEntry, ...] = ()  # secrets, which lie in saves and are no part of them
     copies: Mapping[str, str] = field(default_factory=dict)  # `resume`'s own -> the original
     pointers: tuple[Pointer, ...] = ()
     state_files: tuple[FileEntry, ...] = ()  # pointer files among them
@@ -57,6 +60,7 @@ class RunScan:
         paths = {file.path for save in self.saves if not save.is_folder for file in save.files}
         paths |= {save.name for save in self.saves if save.name != FINAL_MODEL}
         paths |= {f.path for save in self.saves if save.name == FINAL_MODEL for f in save.files}
+        paths |= {file.path for file in self.withheld}
         paths |= {*(file.path for file in self.state_files), *self.links, *self.copies}
         return {f"{self.root}/{path}" for path in paths}
 

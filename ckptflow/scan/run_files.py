@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from ckptflow.formats.common import hints
 from ckptflow.formats.common.damage import MIB
 from ckptflow.formats.common.decoding import escape_non_utf8
 from ckptflow.formats.common.names import is_backup_name, words_of
-from ckptflow.model.saves import OWN_PREFIX, FileEntry
+from ckptflow.model.saves import OWN_PREFIX, SECRET_PREFIX, FileEntry
 from ckptflow.scan.result import RunScan
 from ckptflow.scan.secrets import bytes_to_search, holds_a_secret, is_secret_name
 from ckptflow.sources.base import Kind, status_at
@@ -40,6 +40,7 @@ _FOREIGN = {
 _KEPT_HIDDEN = (".hydra",)
 _SETTINGS_WORDS = {"tokenizer", "vocab", "conf", "config", "configs", "cfg"}
 _CODE_WORDS = {"src", "code"}
+_SECRET = "may be a secret"
 _OUTSIDE = "outside the run's folder"
 
 
@@ -48,6 +49,7 @@ class FileRules:
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     own_folders: tuple[str, ...] = ()  # real paths: the archive and the catalog
+    webhook: str | None = field(default=None, repr=False)
 
 
 class LeftOut(NamedTuple):
@@ -79,9 +81,11 @@ def matches(path: str, globs: Sequence[str]) -> bool:
 
 def find_run_files(scan: RunScan, rules: FileRules, *, count: bool = False) -> RunFiles:
     """Folders that are left out are entered only to `count` what they hold."""
+    withheld = [LeftOut(file.path, _SECRET, 1, file.size) for file in scan.withheld]
     if scan.only or scan.origin != scan.root or not scan.saves:
-        return RunFiles()
-    return _Walk(scan, rules, count).run()
+        return RunFiles(left_out=tuple(withheld))
+    taken, left_out = _Walk(scan, rules, count).run()
+    return RunFiles(taken, tuple(sorted([*left_out, *withheld], key=lambda each: each.path)))
 
 
 class _Walk:
@@ -123,7 +127,8 @@ class _Walk:
         return {
             name: kind
             for name, kind in listing
-            if not name.startswith(OWN_PREFIX) and f"{folder}/{name}" not in self._skipped
+            if not name.startswith(OWN_PREFIX) or name.startswith(SECRET_PREFIX)
+            if f"{folder}/{name}" not in self._skipped
         }
 
     def _read(self, folder: str, why: str | None) -> Iterator[tuple[str, str | None]]:
@@ -193,7 +198,9 @@ class _Walk:
             return
         path, name, size = self._path(location), posixpath.basename(location), status.size
         is_included = self._fits(location, self._rules.include)
-        if self._fits(location, self._rules.exclude):
+        if name.startswith(SECRET_PREFIX):
+            why = _SECRET
+        elif self._fits(location, self._rules.exclude):
             why = "excluded"
         elif kind != "file":
             why = "a link" if kind == "link" else "no regular file"
@@ -224,18 +231,18 @@ class _Walk:
     def _why_secret(self, location: str) -> str | None:
         names = [name for name in self._scan.path_to(location).split("/") if name != ".."]
         if any(map(is_secret_name, names)):
-            return "may be a secret"
+            return _SECRET
         try:
             with self._source.open(location) as file:
                 head = file.read(bytes_to_search(names[-1]))
         except OSError:
             return "unreadable"
-        return "may be a secret" if holds_a_secret(head) else None
+        return _SECRET if holds_a_secret(head, self._rules.webhook) else None
 
 
 def _why_by_name(folder: str) -> str | None:
     if is_secret_name(folder):
-        return "may be a secret"
+        return _SECRET
     if hints.is_tool_folder(folder) and folder not in _KEPT_HIDDEN:
         return "a cache or a tool's folder"
     if is_backup_name(folder):
@@ -256,7 +263,7 @@ def _why_by_content(kinds: dict[str, Kind]) -> str | None:
 
 def _why_not(name: str, size: int) -> str | None:
     if is_secret_name(name):
-        return "may be a secret"
+        return _SECRET
     if name.startswith(".") and not hints.is_marker(name):
         return "hidden"
     if re.fullmatch(_LOG, name):

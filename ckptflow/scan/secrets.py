@@ -48,6 +48,7 @@ _ASSIGNED = (
     ),
     rb"api[-_]?key" + _IS + rb"""["'][\w/+-]{16}""",
     rb"passw(?:or)?d" + _IS + _ANY_VALUE,
+    rb"webhook(?:_?url)?" + _IS + rb"""["']?https?://[^\s/$<{]+/[^\s$<{]{8}""",
     rb"bearer [\w.-]{30}",
     rb"wandb login[ \w-]{0,20} [0-9a-f]{40}",
 )
@@ -63,7 +64,17 @@ def bytes_to_search(name: str) -> int:
     return 0 if role_of(name) == "tokenizer" and "config" not in name else MIB
 
 
-def holds_a_secret(head: bytes) -> bool:
+def _secret_part(url: str) -> bytes:
+    """A script may put the address together, so a path that is long enough counts alone."""
+    rest = url.partition("://")[2].rstrip("/")
+    path = rest.partition("/")[2]
+    is_telling = len(path) >= 16 and any(map(str.isdigit, path))
+    return (path if is_telling else rest).encode(errors="surrogateescape")
+
+
+def holds_a_secret(head: bytes, webhook: str | None = None) -> bool:
+    if webhook and _secret_part(webhook) in head.replace(b"\\/", b"/"):  # JSON may escape slashes
+        return True
     head = head[:_BINARY_BYTES] if b"\0" in head[:_BINARY_BYTES] else head
     lower = head.lower()
     return any(re.search(each, head) for each in _ISSUED) or any(

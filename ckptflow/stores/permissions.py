@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from ckptflow.model.access import FILE, INNER_FOLDER, Access, Limit
+from ckptflow.model.access import FILE, INNER_FOLDER, PRIVATE, Access, Limit
 
 _READ, _ENTER = stat.S_IROTH, stat.S_IXOTH
 _ACL, _ACL_OWNER, _ACL_OTHERS = "system.posix_acl_access", 0x01, 0x20
@@ -143,6 +143,12 @@ def restrict(
             if status.st_mode & 0o077 and not stat.S_ISLNK(status.st_mode):
                 is_kept = regroup or readers == status.st_gid or status.st_mode & stat.S_IROTH
                 _hold(path, readers if is_kept else False, status.st_mode)
+
+
+def close_own_folder(folder: Path) -> None:
+    """Not one such as /tmp, which is there for all."""
+    if not folder.stat().st_mode & stat.S_ISVTX:
+        restrict(folder.resolve(), PRIVATE)
 
 
 def _hold(target: int | Path, readers: int | bool, mode: int) -> None:

@@ -4,7 +4,7 @@ The note makes the save count as gone at once, and lets anyone finish a prune th
 """
 
 import posixpath
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 from ckptflow.archive.layout import short_hash
@@ -29,27 +29,42 @@ from ckptflow.stores.parallel import in_parallel
 from ckptflow.transfer.confirm import confirm
 from ckptflow.transfer.hashing import matches
 from ckptflow.transfer.objects import TransferOptions
+from ckptflow.workdir.secrets import name_for, say_kept
 
 
-def reason_to_keep(source: BucketSource, root: str, save: Save) -> str | None:
-    others = _unlisted(_objects_of(source, root, save), (file.path for file in save.files))
+def reason_to_keep(
+    source: BucketSource, root: str, save: Save, secrets: Collection[str]
+) -> str | None:
+    others = _unlisted(_objects_of(source, root, save), [*(f.path for f in save.files), *secrets])
     return f"{others[0]} is not archived" if others else None
 
 
 @contextmanager
 def deleting(
-    root: str, settings: Settings, save: Save, manifest: Manifest, ledger: Ledger
+    root: str,
+    settings: Settings,
+    save: Save,
+    manifest: Manifest,
+    ledger: Ledger,
+    secrets: Collection[str],
 ) -> Iterator[None]:
     """Compare the save. It is deleted if the body ends well and nothing has changed meanwhile."""
     source = open_bucket(_around(root, save), settings)
     present = _objects_of(source, root, save)
-    _require_archived(source, root, present, manifest)
+    going = {path: each for path, each in present.items() if path not in secrets}
+    _require_archived(source, root, going, manifest)
     yield
     _require_as_before(root, settings, save, present)
     prefix, version = _prefix_of(root), manifest.version.id
     if needs_company(save):
         source.objects.put(prefix + posixpath.join(posixpath.dirname(save.name), SAVES_MARKER), b"")
-    order = _deletion_order(present, save)
+    for path in sorted(present.keys() - going.keys()) if save.name != FINAL_MODEL else ():
+        seen, name = present[path], name_for(f"{version}-{path}", lambda name: False)
+        data = b"".join(source.objects.read(seen, 0, seen.size, seen.size)) if seen.size else b""
+        source.objects.put(prefix + name, data)
+        source.objects.delete(seen)
+        say_kept(path, f"{root}/{name}")
+    order = _deletion_order(going, save)
     doomed = Doomed(ledger.store.uri(), ledger.home, version, {p: present[p].token for p in order})
     note = f"{prefix}{NOTE_PREFIX}{version}-{short_hash(doomed, size=4)}"
     source.objects.put(note, doomed.encoded())

@@ -11,8 +11,10 @@ from ckptflow.archive.manifest import Manifest
 from ckptflow.errors import CkptflowError, SourceChangedError
 from ckptflow.formats.rules import move_order
 from ckptflow.log import log
-from ckptflow.model.saves import Aside, Save
+from ckptflow.model.saves import SECRET_PREFIX, Aside, Save
 from ckptflow.model.versions import Version
+from ckptflow.scan.result import ScanOptions
+from ckptflow.scan.withholding import is_withheld
 from ckptflow.sources.locations import LOCAL
 from ckptflow.transfer.hashing import matches
 from ckptflow.workdir import in_place
@@ -21,25 +23,33 @@ from ckptflow.workdir.locking import clear_dead_lock
 from ckptflow.workdir.moving import free_place, move, remove_empty_folders, units
 from ckptflow.workdir.names import LOCK_FILE, PRUNED, PRUNING
 from ckptflow.workdir.pointers import keep_recognisable
+from ckptflow.workdir.secrets import keep_secrets
+
+_DEFAULTS = ScanOptions()
 
 
 @contextmanager
-def deleting(root: Path, row: Version, manifest: Manifest) -> Iterator[None]:
+def deleting(
+    root: Path, row: Version, manifest: Manifest, options: ScanOptions = _DEFAULTS
+) -> Iterator[None]:
     """Set the save aside and compare it. It is deleted if the body ends well, else put back."""
     if _links_in(root, row.save):
         raise CkptflowError(f"{row.name} was not pruned: {reason_to_keep(root, row.save)}.")
     folder = _aside_folder(root, row.id, row.save)
     try:
         if _moved_aside(root, row.save, folder):
-            _require_equal(folder, manifest, root)
+            present = {path: folder / path for path in _entries(folder)}
+            secrets = _require_archived(present, manifest, root, options)
             yield
+            keep_secrets(root, secrets)
             move(folder, root / PRUNED / folder.name)
         else:
             aside = {unit: in_place.aside_path(root, row.id, unit) for unit in units(row.save)}
             for unit, path in aside.items():
                 move(root / unit, path)
-            _require_archived(_entries_of(aside), manifest, root)
+            secrets = _require_archived(_entries_of(aside), manifest, root, options)
             yield
+            keep_secrets(root, secrets)
             in_place.condemn(next(iter(aside.values())))
         keep_recognisable(root, row.save)
     finally:
@@ -47,15 +57,18 @@ def deleting(root: Path, row: Version, manifest: Manifest) -> Iterator[None]:
 
 
 @contextmanager
-def deleting_aside(root: Path, copies: Sequence[Aside], manifest: Manifest) -> Iterator[None]:
+def deleting_aside(
+    root: Path, copies: Sequence[Aside], manifest: Manifest, options: ScanOptions
+) -> Iterator[None]:
     """The same for a save that `resume` has set aside. What pointed at it goes with it."""
-    own = units(manifest.version.save)
+    own, secrets = units(manifest.version.save), []
     for copy in copies:
         places = {unit: root / path for unit, path in copy.places}
         places = {u: p for u, p in places.items() if u in own or not _is_a_pointer(p)}
-        _require_archived(_entries_of(places), manifest, root)
+        secrets.append(_require_archived(_entries_of(places), manifest, root, options))
     yield
-    for copy in copies:
+    for copy, of_copy in zip(copies, secrets, strict=True):
+        keep_secrets(root, of_copy)
         in_place.condemn(root / copy.places[0][1])
         in_place.settle(root)
 
@@ -78,11 +91,15 @@ def _moved_aside(root: Path, save: Save, folder: Path) -> bool:
     return True
 
 
-def reason_to_keep(root: Path, save: Save) -> str | None:
+def reason_to_keep(root: Path, save: Save, options: ScanOptions = _DEFAULTS) -> str | None:
     """Why the save cannot be deleted whatever the archive holds, if it cannot."""
     if links := _links_in(root, save):
         return f"{links[0]} is a link, and nothing is deleted through one"
-    others = unarchived_entries(root, save)
+    others = [
+        path
+        for path in unarchived_entries(root, save)
+        if not _is_secret(save, path, root / path, options)
+    ]
     return f"{others[0]} is not archived" if others else None
 
 
@@ -91,7 +108,7 @@ def unarchived_entries(root: Path, save: Save) -> list[str]:
     if (links := _links_in(root, save)) or not (save.is_folder or save.outer_files):
         return links
     others = _entries(root, save.name) - {file.path for file in save.files}
-    return sorted(path for path in others if not path.startswith(LOCK_FILE))
+    return sorted(path for path in others if not path.startswith((LOCK_FILE, SECRET_PREFIX)))
 
 
 def _links_in(root: Path, save: Save) -> list[str]:
@@ -128,14 +145,18 @@ def _entries_of(aside: Mapping[str, Path]) -> dict[str, Path]:
     return found
 
 
-def _require_equal(folder: Path, manifest: Manifest, root: Path) -> None:
-    _require_archived({path: folder / path for path in _entries(folder)}, manifest, root)
+def _is_secret(save: Save, path: str, now: Path, options: ScanOptions) -> bool:
+    return is_withheld(LOCAL, options, save.name, path, str(now))
 
 
-def _require_archived(present: Mapping[str, Path], manifest: Manifest, root: Path) -> None:
-    """Every file that is about to go is in the manifest, with that content."""
-    name = manifest.version.name
-    if unlisted := sorted(present.keys() - {file.path for file, _ in manifest.files}):
+def _require_archived(
+    present: Mapping[str, Path], manifest: Manifest, root: Path, options: ScanOptions
+) -> dict[str, Path]:
+    """Every file is in the manifest, with that content, but for the secrets that it returns."""
+    name, save = manifest.version.name, manifest.version.save
+    others = present.keys() - {file.path for file in save.files}
+    secrets = {p: present[p] for p in sorted(others) if _is_secret(save, p, present[p], options)}
+    if unlisted := sorted(others - secrets.keys()):
         raise SourceChangedError(f"{name} was not pruned: {root / unlisted[0]} is not archived.")
     stamps = {path: _stamp(at) for path, at in present.items()}
     for file, stored in manifest.files:
@@ -149,6 +170,7 @@ def _require_archived(present: Mapping[str, Path], manifest: Manifest, root: Pat
     # A trainer that holds a file open can write to it under its new name too.
     if changed := [path for path, at in present.items() if _stamp(at) != stamps[path]]:
         raise SourceChangedError(f"{name} was not pruned: {root / changed[0]} is being written.")
+    return secrets
 
 
 def _stamp(path: Path) -> tuple[int, int, int]:

@@ -125,7 +125,15 @@ class LiveTrainer(threading.Thread):
 def serve(start):
     server = start(*PROGRAM, "serve", "--port", "0")
     server.wait_for("PREFECT_API_URL=")
-    return server, Api(re.search(r"PREFECT_API_URL=(\S+)", server.output)[1])
+    variables = signed_in(server)
+    return server, Api(variables["PREFECT_API_URL"], variables["PREFECT_API_AUTH_STRING"])
+
+
+def signed_in(server):
+    """The variables that a shell has after the line that `serve` prints."""
+    line = re.search(r"To trigger runs: (.*)", server.output)[1]
+    shown = subprocess.check_output(["sh", "-c", f"{line}; env"], text=True)
+    return dict(re.findall(r"^(PREFECT_API_\w+)=(.*)", shown, re.MULTILINE))
 
 
 @pytest.mark.slow
@@ -180,7 +188,7 @@ def test_serve_looks_after_a_run_and_speaks_up_once(start, receiver, minio_locat
 
     Trainer("other").save(10)
     triggers = [
-        start(*PREFECT, "deployment", "run", *arguments, PREFECT_API_URL=api.url)
+        start(*PREFECT, "deployment", "run", *arguments, **signed_in(server))
         for arguments in (
             ["lifecycle/manual"],
             ["restore/archive", "-p", "run=exp", "-p", f"to={tmp_path}/back"],

@@ -25,7 +25,7 @@ def _own_prefect_home(tmp_path_factory):
 @pytest.fixture(scope="module")
 def api(_own_prefect_home):
     """A real server, configured for this process and for those that it starts."""
-    with local_server() as server, pytest.MonkeyPatch.context() as patch:
+    with local_server(with_password=False) as server, pytest.MonkeyPatch.context() as patch:
         server.proceed()
         from prefect.settings import temporary_settings
 

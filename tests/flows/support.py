@@ -27,9 +27,10 @@ def eventually(check, what):
 
 
 class Api:
-    def __init__(self, url):
+    def __init__(self, url, password=None):
         self.url = url
-        self.http = httpx.Client(base_url=url, timeout=60, trust_env=False)
+        auth = password and tuple(password.split(":", 1))
+        self.http = httpx.Client(base_url=url, timeout=60, trust_env=False, auth=auth)
 
     def request(self, method, path, body=None):
         def answer():
