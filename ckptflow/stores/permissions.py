@@ -141,8 +141,9 @@ def restrict(
         with suppress(OSError):
             status = path.lstat()
             if status.st_mode & 0o077 and not stat.S_ISLNK(status.st_mode):
-                is_kept = regroup or readers == status.st_gid or status.st_mode & stat.S_IROTH
-                _hold(path, readers if is_kept else False, status.st_mode)
+                # Another group than its own has had the rights of everybody.
+                mode = status.st_mode
+                _hold(path, readers, mode if regroup or readers == status.st_gid else mode << 3)
 
 
 def close_own_folder(folder: Path) -> None:

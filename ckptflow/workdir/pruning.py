@@ -38,18 +38,17 @@ def deleting(
     folder = _aside_folder(root, row.id, row.save)
     try:
         if _moved_aside(root, row.save, folder):
-            present = {path: folder / path for path in _entries(folder)}
-            secrets = _require_archived(present, manifest, root, options)
+            _require_equal(folder, manifest, root, options)
             yield
-            keep_secrets(root, secrets)
+            keep_secrets(root, _secrets(_entries_in(folder), manifest, options))
             move(folder, root / PRUNED / folder.name)
         else:
             aside = {unit: in_place.aside_path(root, row.id, unit) for unit in units(row.save)}
             for unit, path in aside.items():
                 move(root / unit, path)
-            secrets = _require_archived(_entries_of(aside), manifest, root, options)
+            _require_archived(_entries_of(aside), manifest, root, options)
             yield
-            keep_secrets(root, secrets)
+            keep_secrets(root, _secrets(_entries_of(aside), manifest, options))
             in_place.condemn(next(iter(aside.values())))
         keep_recognisable(root, row.save)
     finally:
@@ -65,7 +64,8 @@ def deleting_aside(
     for copy in copies:
         places = {unit: root / path for unit, path in copy.places}
         places = {u: p for u, p in places.items() if u in own or not _is_a_pointer(p)}
-        secrets.append(_require_archived(_entries_of(places), manifest, root, options))
+        _require_archived(present := _entries_of(places), manifest, root, options)
+        secrets.append(_secrets(present, manifest, options))
     yield
     for copy, of_copy in zip(copies, secrets, strict=True):
         keep_secrets(root, of_copy)
@@ -149,14 +149,30 @@ def _is_secret(save: Save, path: str, now: Path, options: ScanOptions) -> bool:
     return is_withheld(LOCAL, options, save.name, path, str(now))
 
 
+def _secrets(
+    present: Mapping[str, Path], manifest: Manifest, options: ScanOptions
+) -> dict[str, Path]:
+    save = manifest.version.save
+    others = sorted(present.keys() - {file.path for file in save.files})
+    return {
+        path: present[path] for path in others if _is_secret(save, path, present[path], options)
+    }
+
+
+def _entries_in(folder: Path) -> dict[str, Path]:
+    return {path: folder / path for path in _entries(folder)}
+
+
+def _require_equal(folder: Path, manifest: Manifest, root: Path, options: ScanOptions) -> None:
+    _require_archived(_entries_in(folder), manifest, root, options)
+
+
 def _require_archived(
     present: Mapping[str, Path], manifest: Manifest, root: Path, options: ScanOptions
-) -> dict[str, Path]:
-    """Every file is in the manifest, with that content, but for the secrets that it returns."""
-    name, save = manifest.version.name, manifest.version.save
-    others = present.keys() - {file.path for file in save.files}
-    secrets = {p: present[p] for p in sorted(others) if _is_secret(save, p, present[p], options)}
-    if unlisted := sorted(others - secrets.keys()):
+) -> None:
+    """Every file that is about to go is in the manifest, with that content. Secrets do not go."""
+    name, going = manifest.version.name, present.keys() - _secrets(present, manifest, options)
+    if unlisted := sorted(going - {file.path for file, _ in manifest.files}):
         raise SourceChangedError(f"{name} was not pruned: {root / unlisted[0]} is not archived.")
     stamps = {path: _stamp(at) for path, at in present.items()}
     for file, stored in manifest.files:
@@ -170,7 +186,6 @@ def _require_archived(
     # A trainer that holds a file open can write to it under its new name too.
     if changed := [path for path, at in present.items() if _stamp(at) != stamps[path]]:
         raise SourceChangedError(f"{name} was not pruned: {root / changed[0]} is being written.")
-    return secrets
 
 
 def _stamp(path: Path) -> tuple[int, int, int]:

@@ -351,10 +351,10 @@ def test_prune_lets_go_of_the_folder_while_it_waits_for_the_run(folder_archive, 
 
 @contextmanager
 def full_archive(monkeypatch, is_full):
-    def create(path, flags=0, real=disk.create):
+    def create(path, *rest, real=disk.create):
         if is_full() and not path.exists():
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        return real(path, flags)
+        return real(path, *rest)
 
     with monkeypatch.context() as patch:
         patch.setattr(disk, "create", create)
