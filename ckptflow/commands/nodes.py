@@ -15,7 +15,7 @@ from ckptflow.errors import CkptflowError, Errors, UsageError
 from ckptflow.history.folders import newest_arrival
 from ckptflow.history.selection import companions, trainers_best
 from ckptflow.lifecycle.explaining import explain_choice
-from ckptflow.lifecycle.fetch import Restored, fetch
+from ckptflow.lifecycle.fetch import Restored, access_of_folder, fetch
 from ckptflow.lifecycle.hook import prepare_hook, run_hook
 from ckptflow.lifecycle.pending import Pending, pending_saves
 from ckptflow.lifecycle.pointers import point_at
@@ -35,7 +35,9 @@ from ckptflow.runs.renames import refuse_a_former_name
 from ckptflow.runs.state import RunState
 from ckptflow.runs.workspace import Workspace
 from ckptflow.settings import Policy
+from ckptflow.sources.base import kind_at
 from ckptflow.sources.locations import LOCAL
+from ckptflow.stores.permissions import restrict
 from ckptflow.text import some
 from ckptflow.workdir.locking import folder_lock
 from ckptflow.workdir.moving import prepare_folder, units
@@ -116,6 +118,7 @@ def resume(
     found = member.folder.scan.root
     if not (fresh or member.shares):
         refuse_a_former_name(workspace, workspace.registry(), member.run.name, found)
+    is_new = not kind_at(LOCAL, found)
     root = prepare_folder(Path(found), workspace.settings.archive)
     with folder_lock(root, workspace.settings.lock_timeout) as lock:
         put_back(root)
@@ -127,6 +130,8 @@ def resume(
             _begin_from_scratch(member, state, start, pending, fresh)
             _note_start(member, state, start, [])
             return Restored(member.run.name, None)
+        if is_new:
+            restrict(root, access_of_folder(state, group))
         rows = [*group, *companions(state.history, group), *trainers_best(state.history, group)]
         rows = [row for row in rows if _is_needed(state, row, node)]
         own = [row for row in group if row in rows] or group

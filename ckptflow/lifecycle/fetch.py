@@ -12,7 +12,7 @@ from ckptflow.errors import CkptflowError, DamagedObjectError, StoreError
 from ckptflow.formats import rules
 from ckptflow.history.folders import is_same_directory
 from ckptflow.log import log
-from ckptflow.model.access import OPEN, PRIVATE
+from ckptflow.model.access import OPEN, PRIVATE, Access
 from ckptflow.model.history import Rollback
 from ckptflow.model.nodes import Node
 from ckptflow.model.versions import Group, Version
@@ -91,12 +91,17 @@ def fetch(
 
 def prepare_for(state: RunState, group: Group, folder: Path) -> Path:
     """The folder to restore into. A new one is no more open than the run's own was."""
-    access = OPEN
-    if group and group[0].stored and not kind_at(LOCAL, str(folder), follow=True):
-        with suppress(DamagedObjectError):  # fetching it will say so
-            first = state.ledger.manifest(group[0].id).objects[0]
-            access = first.access.of_run_folder if first.access else PRIVATE
+    is_new = not kind_at(LOCAL, str(folder), follow=True)
+    access = access_of_folder(state, group) if is_new else OPEN
     return prepare_folder(folder, state.run.settings.archive, access)
+
+
+def access_of_folder(state: RunState, group: Group) -> Access:
+    """Of the one in which this save was written."""
+    with suppress(DamagedObjectError):  # fetching it will say so
+        if recorded := state.ledger.manifest(group[0].id).objects[0].access:
+            return recorded.of_run_folder
+    return PRIVATE
 
 
 def _for_a_copy(state: RunState, manifest: Manifest) -> Manifest:

@@ -161,7 +161,7 @@ def test_the_parts_of_hosts(folder_archive):
     cluster = Cluster(folder_archive)
     cluster.save(10)
     for node in range(2):
-        chmod(cluster.disks[node], 0o600, 0o755)
+        chmod(cluster.disks[node], 0o644, 0o700)
 
     for node in range(2):
         cluster(node, "archive")
@@ -169,7 +169,7 @@ def test_the_parts_of_hosts(folder_archive):
 
     folder_archive("resume", "new", "--name", "exp", "--node", "1/2")
     assert contents("new")
-    assert open_files("new") == []
+    assert (open_files("new"), mode("new")) == ([], 0o700)
 
 
 def test_what_leaves_a_private_folder_stays_private(trainer):

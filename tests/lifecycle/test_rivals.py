@@ -320,8 +320,8 @@ def test_prune_hashes_without_the_lock_and_looks_again(
     folder_archive("archive", trainer.save(10, 20, 30).folder)
     compare, store = pruning._require_equal, folder_archive.store
 
-    def disturbed(folder, manifest, root):
-        compare(folder, manifest, root)
+    def disturbed(folder, manifest, root, options):
+        compare(folder, manifest, root, options)
         with store.lock(RUN_LOCK, 0):
             [key] = folder_archive.keys(f"manifests/{manifest.version.id}")
             if meanwhile == "pinned":
