@@ -19,6 +19,7 @@ from ckptflow.expectations.batch import METRIC_PREFIX, build_frame
 from ckptflow.expectations.series import SeriesExpectation
 from ckptflow.expectations.suite import default_expectations, user_expectations
 from ckptflow.lifecycle.validate import Judged, Series
+from ckptflow.model.access import PRIVATE, Access
 from ckptflow.model.findings import Finding, Severity, finding_on
 from ckptflow.model.versions import Version
 from ckptflow.settings import Settings
@@ -32,7 +33,7 @@ _RESULT_FORMAT = {"result_format": "COMPLETE", "return_unexpected_index_query": 
 _SEVERITIES: dict[str, Severity] = {"critical": "error", "warning": "warning", "info": "info"}
 
 
-def judge(series: Sequence[Series], settings: Settings) -> Judged:
+def judge(series: Sequence[Series], settings: Settings, access: Access = PRIVATE) -> Judged:
     errors: list[CkptflowError] = []
     with _ONE_AT_A_TIME, warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -45,7 +46,7 @@ def judge(series: Sequence[Series], settings: Settings) -> Judged:
             own, errors = [], [error]
         frame = build_frame(series, for_users=bool(own))
         expectations += own
-        results = _validate(context, frame, expectations, settings.data_docs)
+        results = _validate(context, frame, expectations, settings.data_docs, access)
     rows = [row for _, versions in series for row in versions]
     findings: list[list[Finding]] = [[] for _ in series]
     series_ids = frame["series_id"].to_numpy()
@@ -59,7 +60,11 @@ def judge(series: Sequence[Series], settings: Settings) -> Judged:
 
 
 def _validate(
-    context: Any, frame: pd.DataFrame, expectations: list[Expectation], data_docs: str | None
+    context: Any,
+    frame: pd.DataFrame,
+    expectations: list[Expectation],
+    data_docs: str | None,
+    access: Access,
 ) -> list[ExpectationValidationResult]:
     for number, expectation in enumerate(expectations):
         expectation.meta = {**(expectation.meta or {}), "ckptflow": number}
@@ -74,7 +79,7 @@ def _validate(
         from ckptflow.expectations.data_docs import validate_and_document
 
         outcome = validate_and_document(
-            context, definition, suite, frame, _RESULT_FORMAT, data_docs
+            context, definition, suite, frame, _RESULT_FORMAT, data_docs, access
         )
     else:
         batch = definition.get_batch({"dataframe": frame})

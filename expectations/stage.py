@@ -5,15 +5,16 @@ from collections.abc import Sequence
 from ckptflow.installed import has_libraries
 from ckptflow.lifecycle import validate as stage
 from ckptflow.lifecycle.parse import Parsed
+from ckptflow.model.access import Access
 from ckptflow.settings import Settings
 from ckptflow.telemetry import switch_off_telemetry
 
 
-def _suite(series: Sequence[stage.Series], settings: Settings) -> stage.Judged:
+def _suite(series: Sequence[stage.Series], settings: Settings, access: Access) -> stage.Judged:
     switch_off_telemetry()
     from ckptflow.expectations.runner import judge
 
-    return judge(series, settings)
+    return judge(series, settings, access)
 
 
 def validate(parsed: Parsed) -> Parsed:

@@ -57,6 +57,7 @@ TOUCH_OTHER_FILES = {
     "catalog.views": "views.sql",
     "report.page": "the page",
     "expectations.suite": "the user's expectations",
+    "expectations.data_docs": "the site",
     "cli.main": "/dev/null",
     "cli.output.terminal": "standard output",
     "watching.children": "a byte of shared memory",
@@ -66,6 +67,7 @@ TOUCH_OTHER_FILES = {
     "deployments.starter": "the config file",
     "deployments.local_server": "the server's home",
     "deployments.diagnosis": "the server's home",
+    "deployments.password": "the server's home",
     "deployments.server_home": "the server's home",
     "deployments.server_process": "the server's home",
 }

@@ -26,6 +26,7 @@ from ckptflow.history.pointers import rollback_in_force
 from ckptflow.history.rollbacks import is_saved_since, make_rollback
 from ckptflow.history.selection import companions
 from ckptflow.log import log
+from ckptflow.model.access import OPEN, PRIVATE, Access
 from ckptflow.model.history import History, Rollback
 from ckptflow.model.saves import FINAL_MODEL, PointerFile, StateFile
 from ckptflow.model.versions import Group, Place, Version
@@ -35,6 +36,7 @@ from ckptflow.runs.search import empty_scan, folder_at
 from ckptflow.runs.state import Run, RunState
 from ckptflow.scan.lfs_listing import LISTING_FILE
 from ckptflow.scan.result import RunScan
+from ckptflow.sources.local import access_at
 from ckptflow.workdir.pointers import (
     link_if_absent,
     mark_rollback,
@@ -90,7 +92,14 @@ def point_at(
             for name in others
         )
     snapshot, archived = _archived_state(state, malformed)
-    current = dict(scan.pointers)
+    current, access_of = dict(scan.pointers), access_at(scan.source, scan.root, OPEN)
+    recorded = {file.path: file.access or PRIVATE for file in snapshot.files} if snapshot else {}
+
+    def access_for(path: str) -> Access:
+        """That of the file which it stands for, or else of the save that it names."""
+        model = recorded.get(path) or access_of(scan.locate(group[0].save.files[0].path))
+        return model & access_of(scan.locate(path))
+
     beside = [(row.save, at) for row, at in on_disk if row.status == "complete"]
     rows = _with_parts(state, group, {row.name for row, _ in on_disk if row.status == "complete"})
     for row in rows:
@@ -102,9 +111,9 @@ def point_at(
             as_archived = bool(snapshot and snapshot.pointers.get(path) == row.name)
             as_archived &= path in archived and not is_doubted
             for file in pointer_files(row.save, row.saved_at, beside, archived, as_archived):
-                write_pointer_file(root, file)
+                write_pointer_file(root, file, access_for(file.path))
     for path in filter(is_needed_state_file, archived):
-        write_if_absent(root, path, *archived[path])
+        write_if_absent(root, path, *archived[path], access_for(path))
     saves = {row.name: row for row in [*state.history.versions, *disk.versions]}
     absent = saves.keys() - {save.name for save, _ in beside}
     standing = {path for path, to in current.items() if to in usable and not redirect}
@@ -112,7 +121,7 @@ def point_at(
         if file.path in malformed:  # it is kept, where the trainer does not look
             write_pointer_file(root, PointerFile(file.path, None))
         if file.path not in standing:
-            write_pointer_file(root, file)
+            write_pointer_file(root, file, access_for(file.path))
     for link, target in snapshot.links.items() if snapshot else ():
         if any(row.name == target for row, _ in on_disk):
             link_if_absent(root, link, target)

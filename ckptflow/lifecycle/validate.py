@@ -5,9 +5,11 @@ from dataclasses import replace
 
 from ckptflow.errors import CkptflowError
 from ckptflow.lifecycle.parse import Parsed
+from ckptflow.model.access import Access, narrowest
 from ckptflow.model.findings import Finding
 from ckptflow.model.versions import Version, by_series
 from ckptflow.runs.fingerprints import rules_digest
+from ckptflow.runs.privacy import access_of_run
 from ckptflow.runs.state import Verdict
 from ckptflow.runs.verdicts import unvalidated_series, with_verdicts
 from ckptflow.settings import Settings
@@ -16,10 +18,10 @@ from ckptflow.settings import Settings
 Series = tuple[str, list[Version]]
 # The findings of each series, and the errors of expectations that could not be evaluated.
 Judged = tuple[list[list[Finding]], list[CkptflowError]]
-Suite = Callable[[Sequence[Series], Settings], Judged]
+Suite = Callable[[Sequence[Series], Settings, Access], Judged]  # with who may read its Data Docs
 
 
-def _by_the_judges_alone(series: Sequence[Series], settings: Settings) -> Judged:
+def _by_the_judges_alone(series: Sequence[Series], settings: Settings, _: Access) -> Judged:
     from ckptflow.history.judges import findings_of
 
     return findings_of([rows for _, rows in series], settings.thresholds), []
@@ -43,8 +45,10 @@ def validate(parsed: Parsed, suite: Suite | None = None) -> Parsed:
     judge = suite or _by_the_judges_alone
     for batch in batches.values():
         series = [(runs[index].run.name, rows) for index, *_, rows in batch]
+        settings, states = runs[batch[0][0]].run.settings, {i: runs[i].state for i, *_ in batch}
+        shown = filter(None, states.values()) if settings.data_docs else ()
         try:
-            findings, failures = judge(series, runs[batch[0][0]].run.settings)
+            findings, failures = judge(series, settings, narrowest(map(access_of_run, shown)))
         except CkptflowError as error:
             findings, failures = [[] for _ in batch], [error]
         errors += failures

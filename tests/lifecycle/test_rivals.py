@@ -320,8 +320,8 @@ def test_prune_hashes_without_the_lock_and_looks_again(
     folder_archive("archive", trainer.save(10, 20, 30).folder)
     compare, store = pruning._require_equal, folder_archive.store
 
-    def disturbed(folder, manifest, root):
-        compare(folder, manifest, root)
+    def disturbed(folder, manifest, root, options):
+        compare(folder, manifest, root, options)
         with store.lock(RUN_LOCK, 0):
             [key] = folder_archive.keys(f"manifests/{manifest.version.id}")
             if meanwhile == "pinned":
@@ -351,10 +351,10 @@ def test_prune_lets_go_of_the_folder_while_it_waits_for_the_run(folder_archive, 
 
 @contextmanager
 def full_archive(monkeypatch, is_full):
-    def create(path, flags=0, real=disk.create):
+    def create(path, *rest, real=disk.create):
         if is_full() and not path.exists():
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        return real(path, flags)
+        return real(path, *rest)
 
     with monkeypatch.context() as patch:
         patch.setattr(disk, "create", create)
