@@ -50,7 +50,7 @@ def apply(
     owner = f"config-{short_hash(config, prefix, size=4)}"
     with get_client(sync_client=True) as client:
         for each in planned:
-            _refuse_takeover(client, each, {tag, owner})
+            _refuse_takeover(client, each, owner)
         for pool in sorted({each.pool for each in planned if each.pool}):
             _ensure_pool(client, pool)
         automations.notice_killed_runs(client, tag)
@@ -76,15 +76,15 @@ def apply(
     return applied
 
 
-def _refuse_takeover(client: SyncPrefectClient, planned: Planned, own_tags: set[str]) -> None:
+def _refuse_takeover(client: SyncPrefectClient, planned: Planned, owner: str) -> None:
     try:
         present = client.read_deployment_by_name(planned.full_name)
     except ObjectNotFound:
         return
-    if not present.paused and own_tags.isdisjoint(present.tags):
+    if not present.paused and owner not in present.tags:
         raise UsageError(
-            f"The deployment {planned.full_name} on this server belongs to another config and "
-            "archive. Keep the two apart with --prefix, or delete that one."
+            f"The deployment {planned.full_name} on this server belongs to another config. "
+            "Keep the two apart with --prefix, or delete that one."
         )
 
 

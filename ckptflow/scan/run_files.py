@@ -234,7 +234,7 @@ class _Walk:
             return _SECRET
         try:
             with self._source.open(location) as file:
-                head = file.read(bytes_to_search(names[-1]))
+                head = file.read(bytes_to_search(names[-1], MAX_FILE_BYTES))
         except OSError:
             return "unreadable"
         return _SECRET if holds_a_secret(head, self._rules.webhook) else None

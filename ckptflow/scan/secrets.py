@@ -30,7 +30,6 @@ _ISSUED = (
     rb"AIza[\w-]{35}",
     rb"xox[abp]-\d+-[\w-]{16}",
     rb"hooks\.slack\.com/services/\w+/\w+/\w{16}",
-    rb"://[^\s/:@]{0,64}:[^\s/@$<{*]{3,200}@",  # a password in an address
 )
 _IS = rb"""["']?[ \t]{0,20}[:=][ \t]{0,20}"""
 # A digit or quotes tell a value from the code that fetches one. A number alone is a token's id.
@@ -49,6 +48,7 @@ _ASSIGNED = (
     rb"api[-_]?key" + _IS + rb"""["'][\w/+-]{16}""",
     rb"passw(?:or)?d" + _IS + _ANY_VALUE,
     rb"webhook(?:_?url)?" + _IS + rb"""["']?https?://[^\s/$<{]+/[^\s$<{]{8}""",
+    rb"://[^\s/:@]{0,64}:[^\s/@$<{*]{3,200}@",  # a password in an address
     rb"bearer [\w.-]{30}",
     rb"wandb login[ \w-]{0,20} [0-9a-f]{40}",
 )
@@ -59,9 +59,9 @@ def is_secret_name(name: str) -> bool:
     return bool(is_named) and role_of(name) != "tokenizer"
 
 
-def bytes_to_search(name: str) -> int:
+def bytes_to_search(name: str, most: int = MIB) -> int:
     """A vocabulary is long, and holds every word."""
-    return 0 if role_of(name) == "tokenizer" and "config" not in name else MIB
+    return 0 if role_of(name) == "tokenizer" and "config" not in name else most
 
 
 def _secret_part(url: str) -> bytes:
@@ -75,8 +75,8 @@ def _secret_part(url: str) -> bytes:
 def holds_a_secret(head: bytes, webhook: str | None = None) -> bool:
     if webhook and _secret_part(webhook) in head.replace(b"\\/", b"/"):  # JSON may escape slashes
         return True
-    head = head[:_BINARY_BYTES] if b"\0" in head[:_BINARY_BYTES] else head
-    lower = head.lower()
+    # The bytes of an array may look like an assignment by chance, but not like an issued token.
+    lower = (head[:_BINARY_BYTES] if b"\0" in head[:_BINARY_BYTES] else head).lower()
     return any(re.search(each, head) for each in _ISSUED) or any(
         re.search(each, lower) for each in _ASSIGNED
     )

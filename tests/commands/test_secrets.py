@@ -1,5 +1,7 @@
 """Credentials stay out of the archive, wherever in a run they lie."""
 
+import pickle
+
 import pytest
 
 from ckptflow.scan import discovery
@@ -133,3 +135,15 @@ def test_hosts_leave_theirs_out(folder_archive):
     cluster.on_all("archive")
 
     assert (len(versions(folder_archive)), folder_archive.keys(".env")) == (1, [])
+
+
+def test_a_token_is_found_anywhere_in_a_run_file(folder_archive, trainer):
+    folder = trainer.save(1).folder
+    (folder / "sweep.yaml").write_text("lr: 0.1\n" * 200_000 + f"hub: {TOKEN}\n")
+    (folder / "args.pkl").write_bytes(pickle.dumps([bytes(100_000), TOKEN]))
+    (folder / "notes.txt").write_text("plain")
+    backdate(folder, trainer.clock)
+
+    folder_archive("archive", folder)
+
+    assert [key.rpartition("/")[2] for key in folder_archive.keys("/_files/")] == ["notes.txt"]

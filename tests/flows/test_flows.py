@@ -350,7 +350,7 @@ def test_deploying_again_follows_the_config(api, hooked, monkeypatch):
     assert ("lifecycle", "again-a") not in deployed()
     assert len(api.post("/automations/filter")) == automations - 2
 
-    Path("other.toml").write_text(f'archive = "elsewhere"\n{tied}')
+    Path("other.toml").write_text(tied)
     result = ckptflow("deploy", "--prefix", "again", "--config", "other.toml", status=2)
     assert "belongs to another config" in result.err
 
