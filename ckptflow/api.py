@@ -90,7 +90,7 @@ def restore(
     restored = command.restore(
         _workspace(config, archive, catalog),
         os.fspath(run),
-        Path(to),
+        to,
         Selection(
             step=step, attempt=attempt, checkpoint=checkpoint, version=version, best=best, mode=mode
         ),
@@ -159,7 +159,7 @@ def _settings(
     speak_up()
     given = {"archive": archive, "catalog": catalog}
     locations = {key: os.fspath(value) for key, value in given.items() if value is not None}
-    return load_settings(Path(config) if config else None, **locations, **flags)
+    return load_settings(os.fspath(config) if config else None, **locations, **flags)
 
 
 def _workspace(

@@ -6,16 +6,14 @@ import re
 from importlib.resources import files
 from pathlib import Path
 
-from ckptflow.config.paths import resolve_location
 from ckptflow.errors import UsageError
-from ckptflow.stores.locations import open_store
+from ckptflow.sources.uris import anchored, as_location, is_uri
 from ckptflow.text import is_printable
 
 
 def write_starter(path: Path, archive: str | None = None, source: str | None = None) -> None:
     text = files("ckptflow.deployments").joinpath("starter.toml").read_text(encoding="utf-8")
     if archive is not None:
-        open_store(archive)  # refuses what is no location
         text = _with_value(text, "archive", archive, path.parent)
     if source is not None:
         text = _with_value(text, "path", source, path.parent)
@@ -29,7 +27,9 @@ def write_starter(path: Path, archive: str | None = None, source: str | None = N
 def _with_value(text: str, key: str, location: str, folder: Path) -> str:
     if not location or not is_printable(location):
         raise UsageError(f"{location!r} cannot be written into a config file.")
-    if os.path.realpath(folder) != os.getcwd():  # in the file it would start at the file's folder
-        location = resolve_location(location, Path.cwd())
+    parsed = as_location(location, key, is_target=key == "archive")
+    # In the file it would start at the file's folder.
+    if os.path.realpath(folder) != os.getcwd() and not is_uri(parsed):
+        location = anchored(parsed)
     line = f"{key} = {json.dumps(location, ensure_ascii=False)}"
     return re.sub(rf"^{key} = .*", lambda _: line, text, flags=re.MULTILINE)

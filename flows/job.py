@@ -16,6 +16,7 @@ from ckptflow.model.findings import Finding
 from ckptflow.runs.workspace import Workspace
 from ckptflow.sources.base import kind_at
 from ckptflow.sources.locations import LOCAL
+from ckptflow.sources.uris import as_location, is_uri
 from ckptflow.tasks.artifacts import advice_section, findings_section, publish, runs_section
 from ckptflow.tasks.logs import logging_to_prefect
 from ckptflow.tasks.prefect_internals import release_state_events
@@ -76,8 +77,9 @@ def pass_concluded(result: PassResult) -> dict[str, Any]:
 
 def require_absolute(parameter: str, location: str | Path) -> str:
     """A worker runs a flow in a temporary folder, and deletes whatever was written there."""
-    text = os.path.expanduser(location)
-    if runtime.deployment.id and "://" not in text and not os.path.isabs(text):
+    text = os.fspath(location)
+    parsed = as_location(text, parameter, is_target=True)
+    if runtime.deployment.id and not (is_uri(parsed) or os.path.isabs(parsed)):
         raise UsageError(f"{parameter}: {text} is a relative path. Give a deployment a full one.")
     return text
 

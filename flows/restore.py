@@ -2,7 +2,6 @@
 
 import warnings
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from ckptflow.commands import restore as command
@@ -62,7 +61,7 @@ def restore(
     """
     with job():
         workspace = open_workspace(config, archive, catalog)
-        folder = Path(require_absolute("to", to))
+        folder = require_absolute("to", to)
         selection = Selection(
             step=step, attempt=attempt, checkpoint=checkpoint, version=version, best=best, mode=mode
         )

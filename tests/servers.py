@@ -82,6 +82,7 @@ def s3_location(s3_server, monkeypatch):
 @pytest.fixture(params=["folder", "s3"])
 def location(request, tmp_path):
     if request.param == "folder":
+        (tmp_path / "archive").mkdir(exist_ok=True)
         return str(tmp_path / "archive")
     return request.getfixturevalue("s3_location")
 

@@ -21,7 +21,7 @@ class FailureNotes:
     """No method raises: a note must not hide the error that it is about."""
 
     def __init__(self, catalog: Store) -> None:
-        home = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
+        home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
         self._local = open_store(f"{home}/ckptflow/{short_hash(catalog.uri())}")
         self._stores = (catalog, self._local)
 

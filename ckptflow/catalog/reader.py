@@ -14,6 +14,7 @@ from ckptflow.errors import CkptflowError, RebuildableError, UsageError
 from ckptflow.model.command_lines import CommandLines
 from ckptflow.model.history import History
 from ckptflow.settings import DEFAULT_ARCHIVE, Settings
+from ckptflow.sources.uris import as_location, is_uri
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -46,7 +47,7 @@ class Catalog:
         from ckptflow.stores.locations import open_configured
 
         try:
-            settings = settings or (read_settings(None) if "://" in location else Settings())
+            settings = settings or (read_settings(None) if is_uri(location) else Settings())
         except UsageError:
             if s3_timeout is None:  # a caller who gives it has never depended on the variables
                 raise
@@ -56,7 +57,7 @@ class Catalog:
         self.location = self._store.uri().rstrip("/") or "/"
         # DuckDB takes a backslash for a separator, and wants its paths in UTF-8.
         is_plain = "\\" not in self.location and self.location.isprintable()
-        self._can_read_in_place = is_plain and "://" not in location
+        self._can_read_in_place = is_plain and not is_uri(location)
         # What lies above a catalog of another name is none of its business.
         above, _, name = self.location.rpartition("/")
         is_default = name == "catalog" and above not in ("", "s3:/")
@@ -301,4 +302,4 @@ def open_catalog(location: str | os.PathLike[str], *, s3_timeout: float | None =
     Without `s3_timeout`, in seconds, CKPTFLOW_S3_TIMEOUT is taken if it is set. The
     CKPTFLOW_S3__* variables apply too.
     """
-    return Catalog(os.fspath(location), s3_timeout=s3_timeout)
+    return Catalog(as_location(location, "catalog"), s3_timeout=s3_timeout)

@@ -72,15 +72,13 @@ def exec(
 
     Example: ckptflow exec out --name exp1 -- python train.py --resume {checkpoint}
     """
-    import os
     import signal
 
     from ckptflow.cli.output.restored import say_what_came
     from ckptflow.cli.output.terminal import complain, progress_meter
     from ckptflow.commands.resume import resume
     from ckptflow.errors import UsageError
-    from ckptflow.runs.workspace import Workspace
-    from ckptflow.sources.uris import as_location, is_uri
+    from ckptflow.sources.uris import anchored, as_location, is_uri
     from ckptflow.watching.arguments import Arguments
     from ckptflow.watching.supervisor import Limits, Supervisor
 
@@ -90,12 +88,12 @@ def exec(
     if save_timeout == 0:
         raise UsageError("--save-timeout must be longer than 0s.")
     # Absolute, so that it cannot be taken for the name of a source in the config.
-    folder = as_location(folder or ".")
-    source = folder if is_uri(folder) else os.path.abspath(folder)
+    location = as_location(folder := folder or ".")
+    source = folder if is_uri(location) else anchored(location)
     work = _work([source], name, node, storage, transfer, files, common)
 
     def find_checkpoint(before: frozenset[str]) -> "Restored":
-        workspace = Workspace(work.settings, meter=progress_meter)
+        workspace = work.workspace(meter=progress_meter)
         restored = resume(
             workspace, folder, name, rank, fresh=fresh, node=work.node, before=before, frees=True
         )
@@ -162,7 +160,8 @@ def _work(
         from ckptflow.sources.uris import as_location, is_uri
         from ckptflow.watching.node_work import NodeWork
 
-        for uri in filter(is_uri, map(as_location, sources)):
+        sources = list(map(as_location, sources))
+        for uri in filter(is_uri, sources):
             folder_of_a_host(settings, uri)  # refuses it now, rather than at each look
         return NodeWork(settings, sources, name, suite, node=this)
     return Work(settings, sources, name, suite)

@@ -1,6 +1,5 @@
 """`ckptflow init`."""
 
-from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
@@ -22,9 +21,10 @@ def init(
     from ckptflow.config.loading import CONFIG_NAME, named_config
     from ckptflow.deployments.starter import write_starter
     from ckptflow.model.command_lines import WITHOUT_AN_ARCHIVE
+    from ckptflow.sources.uris import local_path
 
-    path = Path(named_config(config) or CONFIG_NAME).expanduser()
+    path = local_path(named_config(config) or CONFIG_NAME, "config", is_target=True)
     write_starter(path, archive, source)
-    serve = WITHOUT_AN_ARCHIVE.hint("serve", config=path.absolute())
+    serve = WITHOUT_AN_ARCHIVE.hint("serve", config=path)
     complain(f"Wrote {path}. Check its archive and its sources, then run {serve}.", "info")
     return 0

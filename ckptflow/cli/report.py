@@ -1,6 +1,5 @@
 """`ckptflow report`."""
 
-from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
@@ -12,9 +11,9 @@ def report(
     run: Annotated[str | None, Parameter(help="Only this run.")] = None,
     /,
     *,
-    out: Annotated[Path, Parameter(help="The file to write; else ./ckptflow-report.html.")] = Path(
-        "ckptflow-report.html"
-    ),
+    out: Annotated[
+        str, Parameter(help="The file to write; else ./ckptflow-report.html.")
+    ] = "ckptflow-report.html",
     common: Common = COMMON,
 ) -> int:
     """Write the runs' histories as one HTML page that works offline, and print its path.

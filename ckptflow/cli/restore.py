@@ -1,6 +1,5 @@
 """`ckptflow restore`."""
 
-from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
@@ -15,7 +14,7 @@ def restore(
     ],
     /,
     *,
-    to: Annotated[Path, Parameter(help="The run folder to fill.")],
+    to: Annotated[str, Parameter(help="The run folder to fill.")],
     weights_only: Annotated[bool, Parameter(help="Only weights, config and tokenizer.")] = False,
     everything: Annotated[
         bool, Parameter(name="--all", help="Also the newest version of every other name.")

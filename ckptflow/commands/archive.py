@@ -34,8 +34,8 @@ def upload(
     purpose: Purpose = "upload",
 ) -> PassResult:
     """Upload what is whole, once. At a job's exit, it waits for no other process's uploads."""
-    parsed, results = parse_step(workspace, sources, name, purpose, steps), []
-    in_a_hurry = purpose != "upload"
+    in_a_hurry = purpose != "upload"  # else it helps a pass, whose archive it must see
+    parsed, results = parse_step(workspace, sources, name, purpose, steps, creates=in_a_hurry), []
     for each in parsed.runs:
         result = RunResult.of(each)
         if each.state:

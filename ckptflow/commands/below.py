@@ -52,7 +52,7 @@ Named = tuple[str, str | None]  # a folder, and its run's name
 
 
 def start_to_resume(
-    workspace: Workspace, location: str, name: str | None, look: Look, *, record: bool, fresh: bool
+    workspace: Workspace, location: str, name: str | None, look: Look, *, fresh: bool
 ) -> tuple[Named, list[Named]] | None:
     """The folder below `location` to resume in, and those of the starts that are passed over.
 
@@ -85,7 +85,7 @@ def start_to_resume(
         return load(Run.of(workspace, run, each))
 
     def sure(state: RunState) -> RunState:
-        is_known = record and state.run.name in registry.runs
+        is_known = state.run.name in registry.runs
         return with_sure_choice(state, lambda now: now.history.latest, record=is_known)
 
     own = sure(state_of(folder))
@@ -201,7 +201,7 @@ def run_to_restore(workspace: Workspace, given: str, selection: Selection) -> Be
     own = next((each for each in (given, name) if each in registry.runs), None)
     tree = runs_in_tree(name, registry.runs)
     if not (own or found or tree) and given:  # an empty string would be the current folder
-        own, found = _at_folder(workspace, registry, real_location(given))
+        own, found = _at_folder(workspace, registry, real_location(posixpath.expanduser(given)))
     # After a rename the tree has other runs than its folders show, and then the names count.
     shown, left = {each.run for each in found}, renamed_away(registry, name, found)
     differs = tree and (not shown.issuperset(tree) or (left and selection.best))

@@ -1,12 +1,11 @@
 """When `resume` may let a job start from scratch."""
 
-import os
 from collections.abc import Sequence
 
 from ckptflow.archive.records import MANIFESTS
 from ckptflow.archive.registry import Registry
 from ckptflow.commands.below import refuse_a_part_of_a_run
-from ckptflow.errors import CkptflowError, StoreError, UsageError
+from ckptflow.errors import CkptflowError, UsageError
 from ckptflow.lifecycle.explaining import warn_of_hidden_saves
 from ckptflow.log import log
 from ckptflow.model.command_lines import quoted
@@ -16,22 +15,8 @@ from ckptflow.runs.search import scan_options
 from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.workspace import Workspace
 from ckptflow.scan.unknown import possible_saves
-from ckptflow.sources.base import kind_at
-from ckptflow.sources.locations import LOCAL
 from ckptflow.sources.uris import lies_in
 from ckptflow.text import near_names, some
-
-
-def is_within_reach(archive: str) -> bool:
-    return "://" in archive or kind_at(LOCAL, os.path.dirname(archive), follow=True) == "folder"
-
-
-def require_reachable_archive(archive: str) -> None:
-    if not is_within_reach(archive):
-        raise StoreError(
-            f"Neither the archive {archive} nor the folder above it exists. Is its disk mounted? "
-            "For a first start, create the folder."
-        )
 
 
 def refuse_a_fresh_start(state: RunState, registry: Registry) -> None:

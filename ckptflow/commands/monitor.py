@@ -27,6 +27,7 @@ def monitor(
 
 
 def _parse(workspace: Workspace, only: str | None) -> Parsed:
+    workspace.require_folders()
     registry, cataloged = workspace.registry(), workspace.catalog.list("checkpoints/")
     runs = (
         run_in_archive(workspace, registry, name)

@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec import structs
 
 from ckptflow.archive.parts import Held, Host, Start
-from ckptflow.commands.fresh_start import announce_fresh_start, require_reachable_archive
+from ckptflow.commands.fresh_start import announce_fresh_start
 from ckptflow.commands.retention import Choice, Plan, Plans
 from ckptflow.commands.stopping import stop_at_bad_saves
 from ckptflow.errors import CkptflowError, Errors, UsageError
@@ -36,6 +36,7 @@ from ckptflow.runs.state import RunState
 from ckptflow.runs.workspace import Workspace
 from ckptflow.settings import Policy
 from ckptflow.sources.locations import LOCAL
+from ckptflow.sources.uris import as_location
 from ckptflow.text import some
 from ckptflow.workdir.locking import folder_lock
 from ckptflow.workdir.moving import prepare_folder, units
@@ -56,7 +57,7 @@ class ArchivedPart:
 def one_folder(sources: Sequence[str]) -> str:
     if len(sources) != 1:
         raise UsageError("With --node, give the one folder that the trainer saves into.")
-    return sources[0]
+    return as_location(sources[0])
 
 
 def reasons_for_alarm(sent: Sent, node: Node) -> Errors:
@@ -74,7 +75,7 @@ def archive(
     deadline, sent = time.monotonic() + wait, None
     while sent is None or (sent.may_settle and not sent.errors and time.monotonic() < deadline):
         time.sleep(_POLL if sent else 0)
-        member, before = sender_at(workspace, location, name, node), sent
+        member, before = sender_at(workspace, location, name, node, creates=True), sent
         if not member.shares:
             raise UsageError(f"{location}: holds no part of a checkpoint.")
         if member.run.settings.on_archived:
@@ -111,7 +112,6 @@ def resume(
     fresh: bool = False,
 ) -> Restored:
     """This host's part of the save that all hosts of this start resume from."""
-    require_reachable_archive(workspace.settings.archive)
     member = member_at(workspace, location, name, node)
     found = member.folder.scan.root
     if not (fresh or member.shares):

@@ -20,6 +20,7 @@ from ckptflow.runs.workspace import Workspace
 def rebuild(workspace: Workspace, *, validate: Validate) -> PassResult:
     with suppress(DamagedObjectError):
         workspace.require_archive()
+    workspace.create_folders()  # the catalog's
     registry = workspace.update_registry(partial(completed, store=workspace.archive), salvage=True)
     registry = finish_renames(workspace, registry)
     runs = [_reload(open_run(workspace, registry, name)) for name in sorted(registry.runs)]

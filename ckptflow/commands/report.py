@@ -6,6 +6,7 @@ from pathlib import Path
 from ckptflow.catalog.reader import Catalog
 from ckptflow.report.page import write_report
 from ckptflow.settings import Settings
+from ckptflow.sources.uris import local_path
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,6 +14,7 @@ class Report:
     path: Path  # absolute
 
 
-def report(settings: Settings, out: Path, run: str | None = None) -> Report:
+def report(settings: Settings, out: str, run: str | None = None) -> Report:
+    path = local_path(out, "--out", is_target=True)
     catalog = Catalog(settings.catalog_location, settings=settings)
-    return Report(write_report(catalog, out, run and run.rstrip("/")))
+    return Report(write_report(catalog, path, run and run.rstrip("/")))

@@ -24,7 +24,8 @@ from ckptflow.runs.loading import load, undo_command
 from ckptflow.runs.search import empty_scan, folder_at
 from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.workspace import Workspace
-from ckptflow.sources.uris import as_location, is_uri
+from ckptflow.sources.uris import Given, as_location, is_uri
+from ckptflow.stores.mounts import require_mounted
 from ckptflow.workdir.locking import folder_lock
 from ckptflow.workdir.moving import prepare_folder, units
 from ckptflow.workdir.writers import await_quiet
@@ -33,7 +34,7 @@ from ckptflow.workdir.writers import await_quiet
 def restore(
     workspace: Workspace,
     name: str,
-    to: Path,
+    to: Given,
     selection: Selection,
     *,
     weights_only: bool = False,
@@ -43,7 +44,7 @@ def restore(
     copy: bool = False,
 ) -> Restored:
     """With `copy`, the files are fetched and nothing about the run changes."""
-    if is_uri(target := as_location(str(to))):
+    if is_uri(target := as_location(to, "--to", is_target=True)):
         folder, which = folder_for_a_copy(name), asdict(selection)
         which |= {"weights_only": weights_only, "all": everything}
         fetching = workspace.settings.commands.hint("restore", name, **which, copy=True, to=folder)
@@ -52,6 +53,7 @@ def restore(
             f"{fetching}, then upload "
             f"that folder, as with `aws s3 sync {quoted(folder)} {quoted(target)}`."
         )
+    require_mounted(Path(target))
     below, name = run_to_restore(workspace, name, selection)
     registry = workspace.require_run(name)
     state = load(Run.of(workspace, name))
@@ -71,7 +73,7 @@ def restore(
         rows += {row.name: row for row in history.versions if row.restorable}.values()
     elif selection.is_default:
         rows += trainers_best(history, group)
-    top = prepare_folder(to, workspace.settings.archive)
+    top = prepare_folder(Path(target), workspace.settings.archive)
     root = prepare_folder(top / below, workspace.settings.archive)
     path = path_of(root, group, rank)
     only_files = copy or weights_only

@@ -6,10 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from ckptflow.commands.below import start_to_resume
-from ckptflow.commands.fresh_start import (
-    announce_fresh_start,
-    is_within_reach,
-)
+from ckptflow.commands.fresh_start import announce_fresh_start, refuse_a_fresh_start
 from ckptflow.commands.latest import latest, warn_of_odd_keys
 from ckptflow.commands.resume_choice import (
     Request,
@@ -17,7 +14,6 @@ from ckptflow.commands.resume_choice import (
     has_new_arrivals,
     record_choice,
     reopen,
-    require_a_fresh_start,
     say_choice,
     sure_state,
     to_fetch,
@@ -45,6 +41,7 @@ from ckptflow.scan.result import RunScan
 from ckptflow.sources.base import FileSource, kind_at
 from ckptflow.sources.locations import open_source
 from ckptflow.sources.uris import as_location, is_uri
+from ckptflow.stores.mounts import require_mounted
 from ckptflow.text import some
 
 
@@ -64,12 +61,14 @@ def resume(
     If the latest has the versions `before`, the save before it is taken, and nothing records that.
     With `frees`, archived saves that are set aside are deleted if the job needs their room.
     """
+    require_usable(name)
+    if not is_uri(location := as_location(location)):
+        require_mounted(Path(location))
+    workspace.require_folders()
     if node:
         from ckptflow.commands import nodes
 
         return nodes.resume(workspace, location, name, node, rank, fresh=fresh)
-    require_usable(name)
-    location = as_location(location)
     source = open_source(location, workspace.settings)
     if scan := _less_than_a_run(workspace, source, location):
         log.warning(
@@ -80,8 +79,7 @@ def resume(
     warn_of_odd_keys(source, location)
     top = Path(source.resolve(location))
     look = partial(_look, workspace, source, location)
-    is_reachable = is_within_reach(workspace.settings.archive)
-    below = start_to_resume(workspace, location, name, look, record=is_reachable, fresh=fresh)
+    below = start_to_resume(workspace, location, name, look, fresh=fresh)
     start, passed = below or ((location, name), [])
     request = Request(workspace, top, rank, fresh, before, frees)
     if is_uri(start[0]):
@@ -98,7 +96,8 @@ def _resume_in_bucket(request: Request, folder: RunFolder) -> Restored:
     workspace, root = request.workspace, folder.scan.root
     state, registry = sure_state(request, lambda: (folder, ()), locked=False)
     if not (group := choose(state, request)):
-        require_a_fresh_start(state, registry, fresh=request.fresh)
+        if not request.fresh:
+            refuse_a_fresh_start(state, registry)
         announce_fresh_start(state, registry)
         return Restored(state.run.name, None)
     if wanted := to_fetch(state, group):

@@ -7,11 +7,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckptflow.archive.registry import Registry
-from ckptflow.commands.fresh_start import (
-    is_within_reach,
-    refuse_a_fresh_start,
-    require_reachable_archive,
-)
 from ckptflow.commands.stopping import stop_at_bad_saves
 from ckptflow.errors import AccessDeniedError, CkptflowError, StoreError
 from ckptflow.history.clearing import RESUMED
@@ -61,7 +56,7 @@ class Request(NamedTuple):
 
 def sure_state(request: Request, look: Look, *, locked: bool) -> tuple[RunState, Registry]:
     state, registry = load_folder(request.workspace, look, locked=locked)
-    record = is_within_reach(state.run.settings.archive) and state.run.name in registry.runs
+    record = state.run.name in registry.runs
     state = with_sure_choice(state, lambda now: now.history.latest, record=record)
     if request.before:
         state = with_sure_choice(state, request.choice, record=record)
@@ -116,13 +111,6 @@ def choose(state: RunState, request: Request) -> Group:
     return group
 
 
-def require_a_fresh_start(state: RunState, registry: Registry, *, fresh: bool) -> None:
-    if not state.run.scan.saves:
-        require_reachable_archive(state.run.workspace.settings.archive)
-    if not fresh:
-        refuse_a_fresh_start(state, registry)
-
-
 def to_fetch(state: RunState, group: Group) -> list[Version]:
     history, here = state.history, state.here
     absent = [row for row in group if row.id not in here]
@@ -168,10 +156,7 @@ def say_choice(state: RunState, group: Group, wanted: Sequence[Version]) -> None
 
 
 def record_choice(state: RunState, group: Group, fetched: Sequence[Version]) -> bool:
-    run = state.run
-    return is_within_reach(run.settings.archive) and record_restore(
-        state, run.scan.root, group, fetched
-    )
+    return record_restore(state, state.run.scan.root, group, fetched)
 
 
 def reopen(state: RunState, group: Group) -> None:

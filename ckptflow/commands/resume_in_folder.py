@@ -11,6 +11,7 @@ from pathlib import Path
 from ckptflow.archive.registry import Registry
 from ckptflow.commands.fresh_start import (
     announce_fresh_start,
+    refuse_a_fresh_start,
 )
 from ckptflow.commands.resume_choice import (
     Look,
@@ -20,7 +21,6 @@ from ckptflow.commands.resume_choice import (
     load_folder,
     record_choice,
     reopen,
-    require_a_fresh_start,
     say_choice,
     sure_state,
     to_fetch,
@@ -57,8 +57,8 @@ def resume_in_folder(request: Request, look: Look, root: Path) -> Restored:
         exists = kind_at(LOCAL, str(root), follow=True) == "folder"
         with folder_lock(root, settings.lock_timeout) if exists else nullcontext() as lock:
             state, registry = sure_state(request, look, locked=exists)
-            if not (group := choose(state, request)):
-                require_a_fresh_start(state, registry, fresh=request.fresh)
+            if not ((group := choose(state, request)) or request.fresh):
+                refuse_a_fresh_start(state, registry)
             path = path_of(root, group, request.rank) if group else None
             wanted = to_fetch(state, group) if group else []
             if lock is None and group:

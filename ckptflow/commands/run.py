@@ -42,15 +42,23 @@ def run_pass(
     validate: Validate,
     steps: Steps = DIRECT,
 ) -> PassResult:
-    parsed = parse_step(workspace, sources, name, "pass", steps)
+    parsed = parse_step(workspace, sources, name, "pass", steps, creates=True)
     return Pass(workspace, validate, steps).carry_out(parsed)
 
 
 def parse_step(
-    workspace: Workspace, sources: Sequence[str], name: str | None, purpose: Purpose, steps: Steps
+    workspace: Workspace,
+    sources: Sequence[str],
+    name: str | None,
+    purpose: Purpose,
+    steps: Steps,
+    *,
+    creates: bool = False,
 ) -> Parsed:
     subject = some([PurePath(*PurePath(source).parts[-2:]) for source in sources], 3)
-    return steps.call("parse", subject, partial(parse, workspace, sources, name, purpose))
+    return steps.call(
+        "parse", subject, partial(parse, workspace, sources, name, purpose, creates=creates)
+    )
 
 
 def archive_step(state: RunState, steps: Steps) -> Archived:

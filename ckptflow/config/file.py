@@ -17,11 +17,10 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError, create_model
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsError
 
-from ckptflow.config.paths import resolve_location
+from ckptflow.config.paths import with_targets
 from ckptflow.errors import UsageError
 from ckptflow.model.findings import SEVERITIES
 from ckptflow.settings import (
-    DEFAULT_ARCHIVE,
     Policy,
     S3Options,
     Settings,
@@ -30,7 +29,7 @@ from ckptflow.settings import (
     Thresholds,
     Timers,
 )
-from ckptflow.sources.uris import as_location, is_uri
+from ckptflow.sources.uris import absolute, is_uri, local_path
 
 _SECTIONS = {
     "thresholds": Thresholds,
@@ -48,14 +47,13 @@ def parse_settings(path: Path | None) -> Settings:
     values = _read_file(path) if path else {}
     settings = _validated(values, str(path))
     if path:
-        settings = _anchored(settings, path.parent)
+        settings = _anchored(settings, path)
     if variables := _read_variables():
         if "s3_timeout" in variables:  # under either name, a variable outranks the file
             variables = _laid_over({"s3": {"timeout": None}}, variables)
         merged = _validated(_laid_over(values, variables), "CKPTFLOW_* variables")
-        settings = settings.overridden(
-            {key: getattr(merged, key) for key in variables if key != "sources"}
-        )
+        given = {key: getattr(merged, key) for key in variables if key != "sources"}
+        settings = settings.overridden(with_targets(given, "CKPTFLOW_* variables: "))
     _check_values(settings, str(path or "CKPTFLOW_* variables"))
     return settings
 
@@ -134,36 +132,31 @@ def _is_file_name(expectations: str) -> bool:
     return expectations.endswith((".json", ".py"))
 
 
-def _anchored(settings: Settings, base: Path) -> Settings:
+def _anchored(settings: Settings, file: Path) -> Settings:
     """Relative paths in a file are relative to that file."""
-    pattern_base = Path(glob.escape(str(base)))
+    base = file.parent
 
-    def anchor(path: str) -> str:
-        with suppress(UsageError):  # it is reported with its key
-            if is_uri(uri := as_location(path)):
-                return uri
-        plain = resolve_location(path, base)
-        is_pattern = glob.has_magic(path) and not os.path.exists(plain)
-        return resolve_location(path, pattern_base) if is_pattern else plain
+    def anchor(path: str, key: str) -> str:
+        plain = absolute(path, key, base)
+        if not glob.has_magic(path) or is_uri(plain) or os.path.exists(plain):
+            return plain
+        return os.path.abspath(os.path.join(glob.escape(str(base)), os.path.expanduser(path)))
 
     def anchor_program(command: tuple[str, ...]) -> tuple[str, ...]:
         is_path = command and "/" in command[0]
         return (str(base / os.path.expanduser(command[0])), *command[1:]) if is_path else command
 
     return dataclasses.replace(
-        settings,
+        Settings(**with_targets(vars(settings), f"{file}: ", base)),
         on_archived=anchor_program(settings.on_archived),
-        archive=resolve_location(settings.archive or DEFAULT_ARCHIVE, base),
-        catalog=settings.catalog and resolve_location(settings.catalog, base),
-        data_docs=settings.data_docs and resolve_location(settings.data_docs, base),
         expectations=tuple(
-            resolve_location(each, base) if _is_file_name(each) else each
+            str(local_path(each, f"{file}: expectations", base)) if _is_file_name(each) else each
             for each in settings.expectations
         ),
         sources={
             key: dataclasses.replace(
                 source,
-                path=anchor(source.path),
+                path=anchor(source.path, f"{file}: sources.{key}.path"),
                 on_archived=source.on_archived and anchor_program(source.on_archived),
             )
             for key, source in settings.sources.items()
@@ -201,11 +194,6 @@ def _check_values(settings: Settings, where: str) -> None:
 
 
 def _access_mistake(source: Source, settings: Settings) -> tuple[str, str] | None:
-    if source.path.lower().startswith("s3:"):
-        try:
-            as_location(source.path)
-        except UsageError as error:
-            return "path", str(error)
     if not source.archive and source.prune and source.prune.has_rules:
         return "prune", "nothing may be pruned where archive = false, since nothing is copied."
     access = source.endpoint, source.profile

@@ -5,10 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ckptflow.config.paths import resolve_location
+from ckptflow.config.paths import with_targets
 from ckptflow.errors import UsageError
 from ckptflow.model.command_lines import WITHOUT_AN_ARCHIVE
-from ckptflow.settings import Settings, SettingsOfFile
+from ckptflow.settings import DEFAULT_ARCHIVE, Settings, SettingsOfFile
+from ckptflow.sources.uris import local_path
 
 CONFIG_NAME = "ckptflow.toml"
 
@@ -21,7 +22,7 @@ def find_config(config: str | Path | None = None) -> Path | None:
     """The config file in force, as an absolute path."""
     if not (named := named_config(config)):
         return Path(CONFIG_NAME).absolute() if os.path.isfile(CONFIG_NAME) else None
-    path = Path(named).expanduser().absolute()
+    path = local_path(named, "config")
     if not path.is_file():
         init = WITHOUT_AN_ARCHIVE.hint("init", config=path)
         raise UsageError(f"{path}: no such config file. {init} writes one.")
@@ -42,14 +43,10 @@ def load_settings(config: str | Path | None = None, **flags: Any) -> Settings:
     """Settings with absolute paths. Flags that are None count as not given."""
     settings = read_settings(path := find_config(config))
     settings = SettingsOfFile(**vars(settings), file=str(path)) if path else settings
+    if settings.archive == DEFAULT_ARCHIVE:
+        settings = replace(settings, archive=os.path.abspath(DEFAULT_ARCHIVE))
+    given = with_targets({k: v for k, v in flags.items() if v is not None}, "")
     try:
-        settings = settings.overridden({k: v for k, v in flags.items() if v is not None})
+        return settings.overridden(given)
     except ValueError as error:
         raise UsageError(str(error)) from None
-    here = Path.cwd()
-    return replace(
-        settings,
-        archive=resolve_location(settings.archive, here),
-        catalog=settings.catalog and resolve_location(settings.catalog, here),
-        data_docs=settings.data_docs and resolve_location(settings.data_docs, here),
-    )

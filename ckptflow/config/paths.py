@@ -1,11 +1,17 @@
-"""Paths as a config file or a flag gives them."""
+"""The settings that say where ckptflow writes."""
 
-import os
-from pathlib import Path
+from collections.abc import Mapping
+from typing import Any
+
+from ckptflow.sources.uris import Given, absolute, local_path
 
 
-def resolve_location(location: str, base: Path) -> str:
-    """A path made absolute against `base`; a URL as it is."""
-    if "://" in location or not location:
-        return location
-    return os.path.abspath(base / os.path.expanduser(location))
+def with_targets(values: Mapping[str, Any], where: str, base: Given = "") -> dict[str, Any]:
+    """With those among them made absolute. `where` goes before the key in a refusal."""
+    found = dict(values)
+    for key in ("archive", "catalog"):
+        if values.get(key):
+            found[key] = absolute(values[key], where + key, base, is_target=True)
+    if docs := values.get("data_docs"):
+        found["data_docs"] = str(local_path(docs, f"{where}data_docs", base, is_target=True))
+    return found

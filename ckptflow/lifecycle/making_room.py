@@ -45,7 +45,8 @@ def make_room(state: RunState, wanted: Sequence[Version] = ()) -> None:
             sent = archive_run(state, lambda _: unsent, lane=unsent)
             state, errors[:] = sent.state, sent.errors
         if needed:
-            policy = Pruning(aside=frozenset(needed), allow_same_disk=True)
+            is_allowed = bool(run.settings.prune and run.settings.prune.allow_same_disk)
+            policy = Pruning(aside=frozenset(needed), allow_same_disk=is_allowed)
             done = retain_run(state.run, state, policy, None)
             deleted = [each.version.name for each in done.pruned if not each.keep]
             errors += done.errors

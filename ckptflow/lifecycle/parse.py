@@ -76,18 +76,25 @@ def parse(
     deep: bool = False,
     only: Container[str] | None = None,
     patient: bool = False,
+    creates: bool = False,
 ) -> Parsed:
     """Raises only if no source can be worked on; other errors are kept in the result.
 
     `only` has the origins of the runs that are wanted. To the `patient`, as to a scheduled pass, a
-    source that has not saved yet is no error.
+    source that has not saved yet is no error. Only with `creates` is a missing archive made.
     """
     began, memory = workspace.now(), ScanMemory(workspace.catalog, workspace.settings)
     results = search(
         sources, workspace.settings, name, memory=memory if purpose == "pass" else None
     )
     folders, writes = distinct_folders(results), purpose != "look"
+    tables = workspace.settings.sources.values()
+    scheduled = {
+        table.path for table in tables if purpose == "pass" and (table.every or table.cron)
+    }
     try:
+        if creates and (folders or any(each.path in scheduled for each in results)):
+            workspace.create_folders()
         registry = workspace.registry()
     except StoreError as outage:
         note_outage(workspace, folders if writes else (), outage)
@@ -106,10 +113,6 @@ def parse(
         place.path: run
         for place, run in registry.by_place().items()
         if place == workspace.place(place.path) and place.path not in present
-    }
-    tables = workspace.settings.sources.values()
-    scheduled = {
-        table.path for table in tables if purpose == "pass" and (table.every or table.cron)
     }
     errors = [
         error

@@ -38,6 +38,7 @@ from ckptflow.sources.uris import is_uri
 from ckptflow.stores.base import Lock
 from ckptflow.stores.disk import DiskFullError
 from ckptflow.stores.locks import BusyError
+from ckptflow.stores.mounts import memory_below
 from ckptflow.transfer.confirm import confirm
 from ckptflow.workdir import bucket_pruning
 from ckptflow.workdir.locking import FolderLock, folder_lock
@@ -106,15 +107,22 @@ def _under_budget(decision: Decision, needed: Container[str]) -> Decision:
 
 
 def refuse_same_disk(run: Run, policy: Policy) -> None:
-    archive = run.settings.archive
-    if is_uri(run.scan.root) or run.in_place:
+    """Or an archive in memory: neither holds a copy that outlasts the run's disk."""
+    archive, root = run.settings.archive, run.scan.root
+    if run.in_place or is_uri(archive) or policy.allow_same_disk or run.settings.allow_same_disk:
         return
-    if "://" in archive or policy.allow_same_disk or run.settings.allow_same_disk:
-        return
-    if share_a_file_system(Path(run.scan.root), archive):
+    remedy = "Use another archive, or --allow-same-disk (allow_same_disk = true)."
+    # What is set aside makes room even there: the job would fail otherwise.
+    is_exempt = is_uri(root) or Pruning.of(policy).aside
+    if not is_exempt and share_a_file_system(Path(root), archive):
         raise UsageError(
-            f"The archive {archive} is on the same file system as {run.scan.root}, so one failure "
-            "would take both. Use another archive, or --allow-same-disk (allow_same_disk = true)."
+            f"The archive {archive} is on the same file system as {root}, so one failure "
+            f"would take both. {remedy}"
+        )
+    if memory := memory_below(Path(archive)):
+        raise UsageError(
+            f"The archive {archive} is not durable: {memory.point} ({memory.kind}) loses its "
+            f"files when the machine stops. {remedy}"
         )
 
 

@@ -33,7 +33,7 @@ from ckptflow.scan.run_files import RunFiles
 from ckptflow.settings import Settings
 from ckptflow.sources.base import kind_at
 from ckptflow.sources.locations import LOCAL
-from ckptflow.sources.uris import as_location, is_uri
+from ckptflow.sources.uris import is_uri
 from ckptflow.text import some
 
 
@@ -114,9 +114,13 @@ def member_at(workspace: Workspace, location: str, name: str | None, node: Node)
     return member_of(name_now(workspace, registry, run_name, lambda n: _belongs(member_of(n))))
 
 
-def sender_at(workspace: Workspace, location: str, name: str | None, node: Node) -> Member:
+def sender_at(
+    workspace: Workspace, location: str, name: str | None, node: Node, *, creates: bool = False
+) -> Member:
     """`member_at` for an upload, whose failure `status` must show."""
     try:
+        if creates and kind_at(LOCAL, location):
+            workspace.create_folders()
         member = member_at(workspace, location, name, node)
         _ = member.shares  # it reads the host's record, which may fail too
     except StoreError as outage:
@@ -146,7 +150,7 @@ def _belongs(member: Member) -> bool:
 def folder_of_a_host(settings: Settings, location: str) -> RunFolder:
     """It need not exist."""
     top, options = LOCAL.resolve(location), scan_options(settings)
-    if is_uri(as_location(location)):
+    if is_uri(location):
         raise UsageError(f"{location}: all hosts see the same bucket, so leave out --node.")
     if kind_at(LOCAL, top) not in (None, "folder"):
         raise UsageError(f"{location}: with --node, name the folder that the trainer saves into.")

@@ -22,9 +22,8 @@ _POINTS_IN_ALL = 40_000  # the most for one chart, times the number of runs
 _ROWS_IN_ALL = 2000  # of the runs' lists of checkpoints
 
 
-def write_report(catalog: Catalog, out: Path, run: str | None = None) -> Path:
-    """Write the page of all runs, or of one, and return its absolute path."""
-    path = Path(os.path.abspath(out.expanduser()))
+def write_report(catalog: Catalog, path: Path, run: str | None = None) -> Path:
+    """Write the page of all runs, or of one, and return its path."""
     if path.is_dir():
         raise UsageError(f"{path} is a folder. Give --out a file, such as {path / 'report.html'}.")
     page = render(Histories.read(catalog, run), catalog.location).encode()

@@ -187,7 +187,7 @@ def _locate(
     located = []
     for text in sources or settings.sources:
         table = None if sources and kind_at(LOCAL, text) else settings.sources.get(text)
-        path = absolute(table.path if table else text)
+        path = table.path if table else absolute(text)
         located.append((open_source(path, settings), path, table))
     return located
 

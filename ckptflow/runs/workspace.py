@@ -1,8 +1,9 @@
 """The stores and settings that one command works with."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 
 from ckptflow.archive.layout import NEWEST_FORMAT, REGISTRY_KEY, Home, run_token, short_hash
@@ -21,9 +22,11 @@ from ckptflow.log import log
 from ckptflow.model.health import LateValues
 from ckptflow.model.history import Event
 from ckptflow.model.versions import Place, Version
-from ckptflow.settings import Settings
+from ckptflow.settings import DEFAULT_ARCHIVE, Settings
 from ckptflow.sources.uris import host_of
 from ckptflow.stores.base import Lock, Store
+from ckptflow.stores.folder.store import FolderStore
+from ckptflow.stores.folder.top import Top
 from ckptflow.stores.locations import open_configured
 from ckptflow.transfer.objects import Progress, TransferOptions
 
@@ -43,6 +46,7 @@ class Workspace:
     flow_run_id: str | None = None
     clock: Callable[[], float] = time.time
     must_give_way: Callable[[], bool] | None = None  # to another process's uploads
+    is_in_use: bool = False  # `take_into_use` was called, perhaps by another process
     archive: Store = field(init=False)
     catalog: Store = field(init=False)
     # By run and version. They outlast a reload even where the archive cannot be written.
@@ -54,7 +58,32 @@ class Workspace:
     def __post_init__(self) -> None:
         settings = self.settings
         for name, at in (("archive", settings.archive), ("catalog", settings.catalog_location)):
-            object.__setattr__(self, name, open_configured(at, settings))
+            object.__setattr__(self, name, open_configured(at, settings, is_in_use=self.is_in_use))
+
+    def require_folders(self) -> None:
+        """Where nothing can be told from an archive that is missing."""
+        for _, top in self._folders():
+            top.require()
+
+    def create_folders(self) -> None:
+        """Only the last of each path."""
+        for store, top in self._folders():
+            # Saves are stored without a catalog too. Whoever writes to it gets the error.
+            with nullcontext() if store is self.archive else suppress(StoreError):
+                top.create()
+
+    def take_into_use(self) -> None:
+        """Marks the folders, so that a long command can tell them from what lies below a mount."""
+        self.require_folders()
+        for store, top in self._folders():
+            if not top.has_locks():
+                with store.lock("registry", self.settings.lock_timeout):
+                    pass
+
+    def _folders(self) -> list[tuple[Store, Top]]:
+        """The archive's, and that of a catalog which lies outside it."""
+        stores = (each for each in (self.archive, self.catalog) if isinstance(each, FolderStore))
+        return [(s, s.top) for s in stores if s.top and str(s.top.path) == s.uri()]
 
     @property
     def host(self) -> str:
@@ -78,7 +107,13 @@ class Workspace:
 
     def registry(self) -> Registry:
         """Raises if the archive is out of reach or of a newer format."""
-        return self._read_registry() or Registry()
+        registry, location = self._read_registry(), self.archive.uri()
+        if not (registry or self._has_a_folder() or location == os.path.abspath(DEFAULT_ARCHIVE)):
+            self.warn_once(f"The archive {location} does not exist, so it was not consulted.")
+        return registry or Registry()
+
+    def _has_a_folder(self) -> bool:
+        return all(top.exists() for store, top in self._folders() if store is self.archive)
 
     def require_archive(self) -> Registry:
         if (registry := self._read_registry()) is None:
@@ -89,6 +124,8 @@ class Workspace:
 
     def _read_registry(self) -> Registry | None:
         """A list of runs that was deleted is told from the manifests."""
+        if not self._has_a_folder():
+            return None
         has_format = archive_exists(self.archive)
         rebuild = self.settings.commands.hint("rebuild")
         try:
@@ -145,7 +182,7 @@ class Workspace:
     def update_registry(
         self, change: Callable[[Registry], Registry], *, salvage: bool = False
     ) -> Registry:
-        """Creates the archive if need be. With `salvage`, a damaged list counts as empty."""
+        """Starts the archive if need be. With `salvage`, a damaged list counts as empty."""
         with self.archive.lock("registry", self.settings.lock_timeout) as lock:
             if not archive_exists(self.archive):
                 create_archive(self.archive)

@@ -29,7 +29,7 @@ from ckptflow.scan.surroundings import with_surroundings
 from ckptflow.sources.aside import saves_aside
 from ckptflow.sources.base import FileSource, kind_at
 from ckptflow.sources.locations import open_source
-from ckptflow.sources.uris import as_location, is_uri
+from ckptflow.sources.uris import is_uri
 
 _HEAD_BYTES = 65536
 _MAX_SNIFFED_FILES = 500
@@ -52,7 +52,7 @@ def discover(
         patterns = [compile_pattern(text) for text in options.patterns]
     except ValueError as error:
         raise UsageError(str(error)) from None
-    given = as_location(str(location))
+    given = str(location)
     source = open_source(given) if source is None else source
     scanner = _Scanner(source, _tidied(given), patterns, frozenset(options.exclude))
     return scanner.scan_nearest() if options.nearest else scanner.scan()

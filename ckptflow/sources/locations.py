@@ -8,7 +8,7 @@ from ckptflow.sources.base import FileSource
 from ckptflow.sources.bucket import BucketSource
 from ckptflow.sources.local import LocalSource
 from ckptflow.sources.objects import Access
-from ckptflow.sources.uris import as_location, is_uri, lies_in
+from ckptflow.sources.uris import is_uri, lies_in
 
 LOCAL: FileSource = LocalSource()
 _remembered: dict[str, str] = {}
@@ -16,7 +16,6 @@ _remembered: dict[str, str] = {}
 
 def open_source(location: str, settings: Settings | None = None) -> FileSource:
     """Nothing is read yet. A bucket's source answers from one listing, so open it for each look."""
-    location = as_location(location)
     return open_bucket(location, settings or Settings()) if is_uri(location) else LOCAL
 
 
@@ -40,19 +39,13 @@ def open_bucket(uri: str, settings: Settings) -> BucketSource:
 def own_folders(settings: Settings) -> tuple[str, ...]:
     """Where ckptflow itself writes, which no scan enters."""
     given = filter(None, (settings.archive, settings.catalog_location, settings.data_docs))
-    return tuple(
-        f"s3{each[2:]}".rstrip("/") if is_uri(each.lower()) else _real_path(each) for each in given
-    )
+    return tuple(_remembered.get(each) or real_location(each) for each in given)
 
 
 def remember_own_folders(settings: Settings) -> None:
     """From now on a scan does not touch them, and so goes on if their mount hangs."""
     given = filter(None, (settings.archive, settings.catalog_location, settings.data_docs))
     _remembered.update(zip(given, own_folders(settings), strict=True))
-
-
-def _real_path(folder: str) -> str:
-    return _remembered.get(folder) or LOCAL.resolve(folder)
 
 
 def real_location(location: str) -> str:

@@ -53,6 +53,10 @@ def create(path: Path, flags: int = 0) -> int:
 def _make_folder(folder: Path) -> None:
     if not os.path.lexists(folder.parent):
         _make_folder(folder.parent)
+    make_folder(folder)
+
+
+def make_folder(folder: Path) -> None:
     os.mkdir(folder)
     with suppress(PermissionError):  # a parent that can be written but not read
         sync_folder(folder.parent)

@@ -33,17 +33,17 @@ class NodeWork(Work):
 
     def _member(self) -> Member:
         assert self.node
-        return member_at(Workspace(self.settings), self.sources[0], self.name, self.node)
+        return member_at(self.workspace(), self.sources[0], self.name, self.node)
 
     def _sender(self, workspace: Workspace) -> Member:
         assert self.node
         return sender_at(workspace, self.sources[0], self.name, self.node)
 
     def send_newest(self, origins: Collection[str], *, has_company: bool = False) -> Done:
-        return _send(self._sender(Workspace(self.settings)), newest=True)
+        return _send(self._sender(self.workspace()), newest=True)
 
     def send_backlog(self, origins: Collection[str]) -> Done:
-        workspace = Workspace(self.settings, must_give_way=self.is_newest_in_flight)
+        workspace = self.workspace(must_give_way=self.is_newest_in_flight)
         return _send(self._sender(workspace), newest=False)
 
     def run_hooks(self, origins: Collection[str]) -> Done:

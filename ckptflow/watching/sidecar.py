@@ -6,7 +6,6 @@ from multiprocessing import Pipe
 from ckptflow.errors import StoreError
 from ckptflow.log import log
 from ckptflow.runs.search import search
-from ckptflow.runs.workspace import Workspace
 from ckptflow.text import some
 from ckptflow.watching.children import STOP_SIGNALS, Child, Failure
 from ckptflow.watching.watcher import Ending, Watcher
@@ -45,7 +44,8 @@ def _try_the_archive(work: Work) -> Failure | None:
     """A wrong bucket or key is reported now, not at the first save."""
 
     def reach(_: object) -> None:
-        workspace = Workspace(work.settings)
+        work.open_archive()
+        workspace = work.workspace()
         workspace.archive.reach()
         workspace.registry()
 

@@ -133,7 +133,7 @@ class Supervisor:
 
     def _find_parent(self, *, is_first: bool) -> Parent | None:
         patience, fallback = 0 if is_first else self._limits.wait, self._fallback
-        choice = self._resume_within(patience)
+        choice = self._resume_within(patience, is_first=is_first)
         if fallback.has_failed and not (fallback.before or self._stopped_by or self._work.node):
             assert choice
             log.warning(f"Two starts in a row from {choice.name} have failed to save.")
@@ -141,10 +141,12 @@ class Supervisor:
             choice = self._resume_within(patience)
         return choice and choice.parent
 
-    def _resume_within(self, patience: float) -> Choice | None:
+    def _resume_within(self, patience: float, *, is_first: bool = False) -> Choice | None:
         """None if `exec` was told to stop meanwhile."""
 
         def resume() -> tuple[frozenset[str], Choice]:
+            if is_first:
+                self._work.open_archive()
             marks = marks_in(self._work.sources, self._work.settings)
             return marks, Choice.of(self._resume(self._fallback.before))
 

@@ -21,6 +21,7 @@ from ckptflow.runs.room import room_lacking
 from ckptflow.runs.search import scan_options
 from ckptflow.scan.unknown import possible_saves
 from ckptflow.sources.locations import remember_own_folders
+from ckptflow.sources.uris import is_uri
 from ckptflow.text import some
 from ckptflow.watching.children import PATIENCE, SHORTEST_HANG, Failure, News
 from ckptflow.watching.healing import BadSave
@@ -317,7 +318,7 @@ class Watcher:
 def _prepare_to_fork(work: Work) -> None:
     """What every upload needs is imported once. pyarrow is not, since it starts threads."""
     remember_own_folders(work.settings)
-    if "://" in work.settings.archive + work.settings.catalog_location:
+    if is_uri(work.settings.archive) or is_uri(work.settings.catalog_location):
         import_module("ckptflow.stores.s3.store")
         import_module("boto3")
     with suppress(OSError, ValueError):  # a save in flight is held open

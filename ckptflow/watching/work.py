@@ -24,7 +24,7 @@ from ckptflow.log import log
 from ckptflow.model.findings import about_run
 from ckptflow.model.nodes import Node
 from ckptflow.runs.state import RunState
-from ckptflow.runs.workspace import Workspace
+from ckptflow.runs.workspace import Meter, Workspace, no_meter
 from ckptflow.settings import Settings
 from ckptflow.text import abridged, human_size, said_of, some
 from ckptflow.watching.children import Failure
@@ -55,10 +55,19 @@ class Work:
     is_newest_in_flight: Callable[[], bool] | None = None
     node: Node | None = None
 
+    def open_archive(self) -> None:
+        """Once, before all else."""
+        Workspace(self.settings).take_into_use()
+
+    def workspace(
+        self, *, meter: Meter = no_meter, must_give_way: Callable[[], bool] | None = None
+    ) -> Workspace:
+        return Workspace(self.settings, meter, must_give_way=must_give_way, is_in_use=True)
+
     def _parse(
         self, origins: Collection[str] | None, purpose: Purpose, workspace: Workspace | None = None
     ) -> Parsed:
-        workspace = workspace or Workspace(self.settings)
+        workspace = workspace or self.workspace()
         return parse(workspace, self.sources, self.name, purpose, only=origins, patient=True)
 
     def send_newest(self, origins: Collection[str], *, has_company: bool = False) -> Done:
@@ -81,7 +90,7 @@ class Work:
         def send(state: RunState) -> Archived:
             return archive_run(state, lane=state.here - urgent_saves(state))
 
-        workspace = Workspace(self.settings, must_give_way=self.is_newest_in_flight)
+        workspace = self.workspace(must_give_way=self.is_newest_in_flight)
         return _upload(self._parse(origins, "upload", workspace), send)
 
     def make_room(self, origins: Collection[str]) -> Done:
@@ -95,7 +104,7 @@ class Work:
 
     def review(self, origins: Collection[str]) -> Done:
         """A pass that leaves uploads and hooks to the others. It skips unchanged runs itself."""
-        workspace = Workspace(self.settings)
+        workspace = self.workspace()
         review = _Review(workspace, self.validate or (lambda parsed: parsed), _WatcherSteps())
         result = review.carry_out(self._parse(None, "pass", workspace))
         done = Done(failures=list(map(Failure.of, result.errors)))
@@ -128,7 +137,7 @@ class Work:
         if self.settings.webhook and finding.severity != "info":
             run = self.name or some(sorted(origins), 3)
             is_one = len(origins) == 1 and all(origins)
-            folder = Workspace(self.settings).place(*origins) if is_one else None
+            folder = self.workspace().place(*origins) if is_one else None
             case = case_of(self.settings.commands, run, folder, finding, node=self.node)
             case = case._replace(is_named=bool(self.name))
             post_finding(self.settings.webhook, {"run": run, **payload_of(finding, case)})

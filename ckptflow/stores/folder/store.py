@@ -13,6 +13,7 @@ from ckptflow.errors import DamagedObjectError
 from ckptflow.stores import damage, disk
 from ckptflow.stores.base import Head, Lock, Warnings, Writer
 from ckptflow.stores.folder.sharing import share
+from ckptflow.stores.folder.top import Top
 from ckptflow.stores.folder.writer import FolderWriter, is_unfinished, unfinished_stem
 from ckptflow.stores.keys import checked_key, checked_prefix, lock_key
 from ckptflow.stores.locks import file_lock
@@ -23,8 +24,9 @@ from ckptflow.stores.spilling import chunks_of
 class FolderStore:
     keeps_checksums = False
 
-    def __init__(self, root: Path, trust_mount: bool = False) -> None:
-        self._root = root
+    def __init__(self, root: Path, trust_mount: bool = False, top: Top | None = None) -> None:
+        """Without a `top` that has to be there, a write makes all the folders that it needs."""
+        self._root, self.top = root, top
         self._trust_mount = trust_mount
         self.lacks_locks = False
 
@@ -38,7 +40,7 @@ class FolderStore:
         return None
 
     def put(self, key: str, data: bytes) -> None:
-        writer = FolderWriter(self._root, self._path(key))
+        writer = FolderWriter(self._root, self._path_to_write(key))
         try:
             writer.write_whole(data)
             writer.commit()
@@ -48,7 +50,7 @@ class FolderStore:
         self.flush([key])
 
     def put_file(self, key: str, file: BinaryIO) -> None:
-        writer = FolderWriter(self._root, self._path(key))
+        writer = FolderWriter(self._root, self._path_to_write(key))
         try:
             writer.write_chunks(chunks_of(file))
             writer.commit()
@@ -91,7 +93,9 @@ class FolderStore:
 
     @contextmanager
     def lock(self, name: str, timeout: float) -> Iterator[Lock]:
-        with file_lock(self._path(lock_key(name)), timeout) as lock:
+        with file_lock(self._path_to_write(lock_key(name)), timeout) as lock:
+            if self.top and self.top.path == self._root:
+                self.top.is_in_use = True
             share(self._root, lock.path)
             self.lacks_locks |= not lock.exclusive
             lock.exclusive = self.doubt() is None
@@ -136,6 +140,8 @@ class FolderStore:
         return False
 
     def reach(self) -> None:
+        if self.top:
+            self.top.exists()
         with disk.explained("reach", self._root), suppress(FileNotFoundError):
             os.stat(f"{self._root}/.")
 
@@ -178,7 +184,7 @@ class FolderStore:
     def writer(
         self, key: str, parts: int, *, storage_class: str | None = None, resume: bool = False
     ) -> Writer:
-        return FolderWriter(self._root, self._path(key), resume=resume and parts > 1)
+        return FolderWriter(self._root, self._path_to_write(key), resume=resume and parts > 1)
 
     def flush(self, keys: Iterable[str]) -> None:
         for folder in {self._path(key).parent for key in keys}:
@@ -189,6 +195,11 @@ class FolderStore:
 
     def _path(self, key: str) -> Path:
         return self._root / checked_key(key)
+
+    def _path_to_write(self, key: str) -> Path:
+        if self.top:
+            self.top.require()
+        return self._path(key)
 
     def _sync(self, folder: Path) -> None:
         with disk.explained("write", folder), suppress(FileNotFoundError):

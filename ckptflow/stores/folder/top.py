@@ -1,0 +1,59 @@
+"""The top folder of an archive or a catalog. If it is missing, its disk may be."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ckptflow.errors import StoreError, TransientStoreError
+from ckptflow.model.command_lines import quoted
+from ckptflow.stores import disk
+from ckptflow.stores.keys import LOCKS
+from ckptflow.stores.mounts import require_mounted
+
+
+@dataclass(slots=True)
+class Top:
+    path: Path
+    role: str  # archive or catalog
+    # A lock was taken in it. Locks stay, so a folder without any is the one below a lost mount.
+    is_in_use: bool = False
+    _is_mounted: bool = field(init=False, default=False)
+
+    def exists(self) -> bool:
+        """False only if `create` would make it. Any other absence is an error."""
+        if self.is_in_use and not self.has_locks():
+            raise TransientStoreError(
+                f"The {self.role} {self.path} has vanished. Is its disk still mounted?"
+            )
+        is_there = self._has(self.path)  # first, as it has an automounter mount it
+        if not self._is_mounted:
+            require_mounted(self.path)
+            self._is_mounted = True
+        if not is_there and (os.path.islink(self.path) or not self._has(self.path.parent)):
+            raise self._absence()
+        return is_there
+
+    def require(self) -> None:
+        if not self.exists():
+            raise self._absence()
+
+    def create(self) -> None:
+        if not self.exists():
+            with disk.explained("create", self.path), suppress(FileExistsError):
+                disk.make_folder(self.path)
+
+    def has_locks(self) -> bool:
+        return self._has(self.path / LOCKS)
+
+    def _has(self, folder: Path) -> bool:
+        with disk.explained("reach", self.path), suppress(FileNotFoundError):
+            return bool(os.stat(f"{folder}/."))
+        return False
+
+    def _absence(self) -> StoreError:
+        folder = os.path.realpath(self.path) if os.path.islink(self.path) else str(self.path)
+        return StoreError(
+            f"The {self.role} {self.path} does not exist. Is its disk mounted, and is that the "
+            f"right path? To start a new {self.role} there: `mkdir -p {quoted(folder, True)}`"
+        )
