@@ -109,7 +109,6 @@ def archive(location):
 def folder_archive(tmp_path):
     from tests.support import Archive
 
-    (tmp_path / "archive").mkdir(exist_ok=True)
     return Archive(tmp_path / "archive")
 
 

@@ -20,6 +20,7 @@ import pyarrow.parquet as pq
 from ckptflow.cli.main import execute
 from ckptflow.commands.run import run_pass
 from ckptflow.expectations.stage import validate
+from ckptflow.sources.uris import is_uri
 from ckptflow.stores.locations import open_store
 from tests.formats.builders import with_weights
 
@@ -65,10 +66,12 @@ def run_direct(workspace, sources):
 
 
 class Archive:
-    """An archive and the commands that work on it."""
+    """An archive and the commands that work on it. Its last folder is made, as a user would."""
 
     def __init__(self, location):
         self.location = str(location)
+        if not is_uri(self.location) and Path(location).parent.is_dir():
+            Path(location).mkdir(exist_ok=True)
         self.store = open_store(self.location)
 
     def __call__(self, *arguments, status=0):

@@ -36,7 +36,7 @@ def prune(
         bool, Parameter(help="Delete every save of the runs that are finished and archived.")
     ] = False,
     allow_same_disk: Annotated[
-        bool, Parameter(help="Delete though the archive is on the same file system.")
+        bool, Parameter(help="Delete though the archive is on the same disk, or in memory.")
     ] = False,
     rules: Rules = RULES,
     transfer: Transfer = TRANSFER,

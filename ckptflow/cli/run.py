@@ -28,7 +28,8 @@ def run(
     storage: Storage = STORAGE,
     data_docs: DataDocs = None,
     allow_same_disk: Annotated[
-        bool, Parameter(help="Let a policy prune though the archive is on the same file system.")
+        bool,
+        Parameter(help="Let a policy prune though the archive is on the same disk, or in memory."),
     ] = False,
     transfer: Transfer = TRANSFER,
     files: Files = FILES,

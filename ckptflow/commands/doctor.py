@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from ckptflow.archive.registry import archive_exists
-from ckptflow.errors import CkptflowError, UsageError, collecting
+from ckptflow.errors import CkptflowError, StoreError, UsageError, collecting
 from ckptflow.lifecycle.prune import refuse_same_disk
 from ckptflow.runs.search import search
 from ckptflow.runs.state import Run
@@ -68,8 +67,12 @@ def _archive(workspace: Workspace) -> Iterator[Check]:
     settings, archive = workspace.settings, workspace.archive
     yield from _store(archive, settings.storage_class)
     runs = count(len(workspace.registry().runs), "run")
-    is_there = archive_exists(archive)
-    yield Check("contents", "ok", f"{runs}." if is_there else "No archive yet; a pass starts one.")
+    try:
+        workspace.require_folders()
+    except StoreError as absence:
+        yield Check("contents", "warning", f"`exec`, `watch` and `resume` would exit 3. {absence}")
+    else:
+        yield Check("contents", "ok", f"{runs}.")
     if archive.doubt() and _deletes(settings):
         yield Check("retention", "error", "The configured rules cannot be applied; see above.")
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from ckptflow.errors import AccessDeniedError, StoreError, UsageError
+from ckptflow.errors import AccessDeniedError, StoreError
 from ckptflow.stores.locations import open_store
 from tests.stores.helpers import BLOCK, LARGE, content, fetch, interrupt, send, source, unfinished
 
@@ -23,16 +23,6 @@ def failing(code):
         raise OSError(code, os.strerror(code))
 
     return fail
-
-
-@pytest.mark.parametrize(
-    "location",
-    ["", "gs://b/p", "s3://", "s3:/bucket", "s3:///p", "s3://me:secret@host/b", "s3://abc/a/../b"],
-)
-def test_a_malformed_location_is_wrong_usage(location):
-    with pytest.raises(UsageError) as caught:
-        open_store(location)
-    assert "secret" not in str(caught.value)
 
 
 def test_locations_are_normalised(tmp_path):

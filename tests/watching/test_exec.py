@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.flows.support import alive, eventually
-from tests.support import EXAMPLES, Archive, ckptflow
+from tests.support import EXAMPLES, ckptflow
 from tests.watching.saving import save
 from tests.watching.support import PROGRAM, job, stored
 
@@ -22,11 +22,6 @@ ARCHIVE = "ckptflow-archive"
 def execute(command, *flags, **options):
     line = [*PROGRAM, "exec", "out", "--name", "exp", *flags, "--", *command]
     return subprocess.run(line, capture_output=True, text=True, timeout=170, **options)
-
-
-@pytest.fixture
-def archive(tmp_path):
-    return Archive(tmp_path / ARCHIVE)
 
 
 def test_a_job_goes_on_from_the_archive_with_its_own_streams(archive, tmp_path, monkeypatch):

@@ -34,11 +34,6 @@ def _short_waits(monkeypatch):
 
 
 @pytest.fixture
-def archive(tmp_path):
-    return Archive(tmp_path / "ckptflow-archive")
-
-
-@pytest.fixture
 def mount(tmp_path):
     """Mount something on a new folder, or skip the test."""
     points = []

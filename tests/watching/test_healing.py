@@ -12,7 +12,7 @@ import pytest
 from tests.commands.test_health import Floats
 from tests.commands.test_setting_aside import aside
 from tests.flows.support import eventually
-from tests.support import Archive, Trainer, ckptflow, contents, names
+from tests.support import Trainer, ckptflow, contents, names
 from tests.watching.support import PROGRAM, job, stored
 
 # It finds its own save, as most scripts do. Its one weight counts the steps that went into it.
@@ -40,11 +40,6 @@ print("weight", weight)
 def execute(command, *flags):
     line = [*PROGRAM, "exec", "out", *flags, "--", *command]
     return subprocess.run(line, capture_output=True, text=True, timeout=170)
-
-
-@pytest.fixture
-def archive(tmp_path):
-    return Archive(tmp_path / "ckptflow-archive")
 
 
 @pytest.mark.parametrize(
@@ -145,8 +140,9 @@ def test_resume_moves_nothing_under_another_exec(archive, start):
 
 
 @pytest.mark.parametrize("size", ["tight", pytest.param("roomy", marks=pytest.mark.slow)])
-def test_what_is_set_aside_makes_room_for_the_next_save(archive, size):
+def test_what_is_set_aside_makes_room_for_the_next_save(archive, size, monkeypatch):
     """The disk fits five saves. Three are bad, and of those the archive has none yet."""
+    monkeypatch.setenv("CKPTFLOW_ALLOW_SAME_DISK", "true")  # the archive may lie in memory
     unshare = ["unshare", "--map-root-user", "--mount"]
     if not shutil.which("unshare") or subprocess.run([*unshare, "true"]).returncode:
         pytest.skip("no small disk can be mounted here")

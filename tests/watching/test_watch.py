@@ -26,11 +26,6 @@ from tests.watching.saving import save
 from tests.watching.support import PROGRAM, job, stored
 
 
-@pytest.fixture
-def archive(tmp_path):
-    return Archive(tmp_path / "ckptflow-archive")
-
-
 def is_uploading(archive, step):
     claims = (archive.store.get(key) or b"" for key in archive.keys("/intents/"))
     is_claimed = any(f"checkpoint-{step}/".encode() in claim for claim in claims)
@@ -232,3 +227,18 @@ def test_a_save_that_two_lanes_sent_is_told_once(tmp_path, caplog):
         log.removeFilter(once)
         log.removeFilter(note)
     assert sorted(told) == [f"exp: archived checkpoint-{step}" for step in (10, 20, "20 anew")]
+
+
+def test_an_archive_that_is_unmounted_meanwhile_is_waited_for(archive, start):
+    watcher = start(*PROGRAM, "watch", "out")
+    watcher.wait_for("Watching")
+    top = Path(archive.location)
+    top.rename("away")
+    top.mkdir()  # the mount point
+
+    save(10)
+    watcher.wait_for("has vanished")
+    assert list(top.iterdir()) == []
+
+    Path("away").rename(top)
+    eventually(lambda: stored(archive) == [10], "the upload")

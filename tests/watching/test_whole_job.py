@@ -11,7 +11,6 @@ import pytest
 
 from tests.flows.support import alive, eventually
 from tests.shortcuts import sample
-from tests.support import Archive
 from tests.watching.support import PROGRAM, job, stored
 
 # The wake-up descriptor gets a byte for each delivery, which a handler in Python may not see.
@@ -48,11 +47,6 @@ signal.signal(signal.SIGTERM, signal.SIG_IGN)
 print("ready", os.getpid(), flush=True)
 time.sleep(170)
 """
-
-
-@pytest.fixture
-def archive(tmp_path):
-    return Archive(tmp_path / "ckptflow-archive")
 
 
 def pid_of(running):
