@@ -29,7 +29,7 @@ def run(
     data_docs: DataDocs = None,
     allow_same_disk: Annotated[
         bool,
-        Parameter(help="Let a policy prune though the archive is on the same disk, or in memory."),
+        Parameter(help="Prune by policy though the archive is on the same disk or in memory."),
     ] = False,
     transfer: Transfer = TRANSFER,
     files: Files = FILES,

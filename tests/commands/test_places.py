@@ -80,7 +80,7 @@ def test_every_way_to_give_a_location_refuses_it(given, trainer, monkeypatch):
             patch.setenv(f"CKPTFLOW_{name}", given)
             assert repr(given) in ckptflow("archive", "exp", status=2).err
     for call in (api.resume, catalog.open, lambda to: api.restore("exp", Path(to))):
-        with pytest.raises(UsageError, match="put ./ before"):
+        with pytest.raises(UsageError, match="really has such a name"):
             call(given)
     assert entries() == before
 

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ckptflow.errors import DamagedObjectError
+from ckptflow.model.access import Access
 from ckptflow.stores import damage, disk
 from ckptflow.stores.base import Head, Lock, Warnings, Writer
-from ckptflow.stores.folder.sharing import share
+from ckptflow.stores.folder import sharing
 from ckptflow.stores.folder.top import Top
 from ckptflow.stores.folder.writer import FolderWriter, is_unfinished, unfinished_stem
 from ckptflow.stores.keys import checked_key, checked_prefix, lock_key
@@ -39,8 +40,8 @@ class FolderStore:
             return path.read_bytes()
         return None
 
-    def put(self, key: str, data: bytes) -> None:
-        writer = FolderWriter(self._root, self._path_to_write(key))
+    def put(self, key: str, data: bytes, access: Access | None = None) -> None:
+        writer = FolderWriter(self._root, self._path(key), access, self._require_top)
         try:
             writer.write_whole(data)
             writer.commit()
@@ -49,8 +50,8 @@ class FolderStore:
             raise
         self.flush([key])
 
-    def put_file(self, key: str, file: BinaryIO) -> None:
-        writer = FolderWriter(self._root, self._path_to_write(key))
+    def put_file(self, key: str, file: BinaryIO, access: Access | None = None) -> None:
+        writer = FolderWriter(self._root, self._path(key), access, self._require_top)
         try:
             writer.write_chunks(chunks_of(file))
             writer.commit()
@@ -58,6 +59,18 @@ class FolderStore:
             writer.abort()
             raise
         self.flush([key])
+
+    def access(self, key: str) -> Access | None:
+        path = self._path(key.rstrip("/"))
+        return sharing.access_at([*sharing.own_folders(self._root, path), path])
+
+    def restrict(self, key: str, access: Access, *, make: bool = False) -> None:
+        path = self._path(key.rstrip("/"))
+        sharing.restrict(self._root, path, access, self._require_top, make=make)
+
+    def is_closed(self, key: str) -> bool:
+        path = self._path(key.rstrip("/"))
+        return not os.access(path, os.R_OK) and os.path.lexists(path)
 
     def glance(self, prefix: str) -> dict[str, int]:
         return self.list(prefix)
@@ -93,10 +106,15 @@ class FolderStore:
 
     @contextmanager
     def lock(self, name: str, timeout: float) -> Iterator[Lock]:
-        with file_lock(self._path_to_write(lock_key(name)), timeout) as lock:
+        def make(folder: Path) -> None:
+            self._require_top()
+            os.mkdir(folder)
+
+        self._require_top()
+        with file_lock(self._path(lock_key(name)), timeout, make) as lock:
             if self.top and self.top.path == self._root:
                 self.top.is_in_use = True
-            share(self._root, lock.path)
+            sharing.share(self._root, lock.path)
             self.lacks_locks |= not lock.exclusive
             lock.exclusive = self.doubt() is None
             yield lock
@@ -182,9 +200,17 @@ class FolderStore:
             raise damage.truncated(str(path))
 
     def writer(
-        self, key: str, parts: int, *, storage_class: str | None = None, resume: bool = False
+        self,
+        key: str,
+        parts: int,
+        *,
+        storage_class: str | None = None,
+        resume: bool = False,
+        access: Access | None = None,
     ) -> Writer:
-        return FolderWriter(self._root, self._path_to_write(key), resume=resume and parts > 1)
+        return FolderWriter(
+            self._root, self._path(key), access, self._require_top, resume=resume and parts > 1
+        )
 
     def flush(self, keys: Iterable[str]) -> None:
         for folder in {self._path(key).parent for key in keys}:
@@ -196,10 +222,9 @@ class FolderStore:
     def _path(self, key: str) -> Path:
         return self._root / checked_key(key)
 
-    def _path_to_write(self, key: str) -> Path:
+    def _require_top(self) -> None:
         if self.top:
             self.top.require()
-        return self._path(key)
 
     def _sync(self, folder: Path) -> None:
         with disk.explained("write", folder), suppress(FileNotFoundError):
@@ -212,7 +237,9 @@ class FolderStore:
             with suppress(FileNotFoundError), os.scandir(f"{self._root}/{folder}") as entries:
                 for entry in entries:
                     if entry.is_dir(follow_symlinks=False):
-                        pending.append(f"{folder}{entry.name}/")
+                        # Another user's run must not fail a listing of all runs.
+                        if entry.name[0] != "_" or prefix != "runs/" or os.access(entry, os.R_OK):
+                            pending.append(f"{folder}{entry.name}/")
                     elif entry.is_file():
                         yield folder + entry.name, entry
 

@@ -41,7 +41,7 @@ class Top:
     def create(self) -> None:
         if not self.exists():
             with disk.explained("create", self.path), suppress(FileExistsError):
-                disk.make_folder(self.path)
+                disk.make_folder(self.path, os.mkdir)
 
     def has_locks(self) -> bool:
         return self._has(self.path / LOCKS)
