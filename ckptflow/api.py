@@ -40,7 +40,7 @@ def latest(
     from ckptflow.commands import latest as command
 
     settings = _settings(config, archive, catalog, settle=settle)
-    return command.latest(os.fspath(source), settings, rank, deep=deep)
+    return command.latest(_source(source), settings, rank, deep=deep)
 
 
 def resume(
@@ -61,7 +61,7 @@ def resume(
 
     workspace = _workspace(config, archive, catalog, settle=settle)
     this = None if node is None else parse_node(node, os.environ)
-    return command.resume(workspace, os.fspath(folder), name, rank, fresh=fresh, node=this).path
+    return command.resume(workspace, _source(folder), name, rank, fresh=fresh, node=this).path
 
 
 def restore(
@@ -120,7 +120,7 @@ def archive(
 
     globs = {"include": _globs(include), "exclude": _globs(exclude)}
     workspace = _workspace(config, archive, catalog, settle=settle, **globs)
-    return _report(command.archive(workspace, [os.fspath(each) for each in sources], name, wait))
+    return _report(command.archive(workspace, list(map(_source, sources)), name, wait))
 
 
 def check(
@@ -142,8 +142,14 @@ def check(
     require_libraries("ckptflow.check", "suite")
     globs = {"include": _globs(include), "exclude": _globs(exclude)}
     workspace = _workspace(config, archive, catalog, settle=settle, data_docs="", **globs)
-    paths = [os.fspath(each) for each in sources]
+    paths = list(map(_source, sources))
     return _report(command.check(workspace, paths, name, validate=validate, deep=deep))
+
+
+def _source(given: Location) -> str:
+    from ckptflow.sources.uris import text_of
+
+    return text_of(given)
 
 
 def _globs(given: Sequence[str]) -> tuple[str, ...] | None:

@@ -7,7 +7,8 @@ from importlib.resources import files
 from pathlib import Path
 
 from ckptflow.errors import UsageError
-from ckptflow.sources.uris import anchored, as_location, is_uri
+from ckptflow.model.placeholders import literal
+from ckptflow.sources.uris import absolute
 from ckptflow.text import is_printable
 
 
@@ -27,9 +28,8 @@ def write_starter(path: Path, archive: str | None = None, source: str | None = N
 def _with_value(text: str, key: str, location: str, folder: Path) -> str:
     if not location or not is_printable(location):
         raise UsageError(f"{location!r} cannot be written into a config file.")
-    parsed = as_location(location, key, is_target=key == "archive")
-    # In the file it would start at the file's folder.
-    if os.path.realpath(folder) != os.getcwd() and not is_uri(parsed):
-        location = anchored(parsed)
+    full = absolute(location, key, is_target=key == "archive")
+    if os.path.realpath(folder) != os.getcwd():  # in the file it would start at the file's folder
+        location = literal(full)
     line = f"{key} = {json.dumps(location, ensure_ascii=False)}"
     return re.sub(rf"^{key} = .*", lambda _: line, text, flags=re.MULTILINE)

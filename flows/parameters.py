@@ -1,13 +1,14 @@
 """The parameter types that the flows share. Python callers may pass a Path; the UI shows text."""
 
 import inspect
-import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field
 from pydantic.json_schema import SkipJsonSchema
+
+from ckptflow.sources.uris import text_of
 
 # The UI's fields keep the newline of a pasted line, or of a press of Enter. A Path stays exact.
 Line = Annotated[str, AfterValidator(lambda text: text.rstrip("\r\n"))]
@@ -27,5 +28,5 @@ def offer_first(flow: Callable[..., Any], name: str) -> None:
 
 def as_list(values: Sequence[str | Path] | str | Path | None) -> list[str]:
     if isinstance(values, str | Path):
-        return [os.fspath(values)]
-    return [os.fspath(value) for value in values or ()]
+        return [text_of(values)]
+    return [text_of(value) for value in values or ()]

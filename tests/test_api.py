@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +14,7 @@ from tests.support import contents, names
 
 def test_a_run_from_its_first_start_to_a_restore(trainer, tmp_path):
     at = {"archive": tmp_path / "archive"}
+    at["archive"].mkdir()
     assert ckptflow.resume(trainer.folder, name="one", **at) is None
     assert ckptflow.latest(trainer.folder) is None
 
@@ -32,6 +34,7 @@ def test_a_run_from_its_first_start_to_a_restore(trainer, tmp_path):
 
 def test_they_raise_where_a_command_fails(trainer):
     trainer.save(10).path(10, "model.safetensors").write_bytes(b"cut")
+    Path("ckptflow-archive").mkdir()
 
     for function in (ckptflow.latest, ckptflow.resume, ckptflow.archive):
         with pytest.raises(CkptflowError, match="checkpoint-10"):

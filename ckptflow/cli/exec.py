@@ -78,7 +78,8 @@ def exec(
     from ckptflow.cli.output.terminal import complain, progress_meter
     from ckptflow.commands.resume import resume
     from ckptflow.errors import UsageError
-    from ckptflow.sources.uris import anchored, as_location, is_uri
+    from ckptflow.model.placeholders import literal
+    from ckptflow.sources.uris import absolute
     from ckptflow.watching.arguments import Arguments
     from ckptflow.watching.supervisor import Limits, Supervisor
 
@@ -88,8 +89,7 @@ def exec(
     if save_timeout == 0:
         raise UsageError("--save-timeout must be longer than 0s.")
     # Absolute, so that it cannot be taken for the name of a source in the config.
-    location = as_location(folder := folder or ".")
-    source = folder if is_uri(location) else anchored(location)
+    source = literal(absolute(folder := folder or "."))
     work = _work([source], name, node, storage, transfer, files, common)
 
     def find_checkpoint(before: frozenset[str]) -> "Restored":

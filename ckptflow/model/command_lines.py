@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from ckptflow.model.placeholders import literal
 from ckptflow.text import is_printable
 
 # They depend on the config wherever they run. The others should also work on a machine without it.
@@ -29,10 +30,15 @@ def quoted(word: str, in_backticks: bool = False) -> str:
     return f"$'{''.join(map(spelled, word))}'"
 
 
+def _word(value: object) -> str:
+    text = str(value)
+    return literal(text) if text.startswith(("/", "s3://")) else text
+
+
 def _words(subjects: Iterable[object], flags: Mapping[str, Value]) -> list[str]:
-    given, options = [str(each) for each in subjects], []
+    given, options = list(map(_word, subjects)), []
     for name, value in flags.items():
-        flag, text = f"--{name.replace('_', '-')}", str(value)
+        flag, text = f"--{name.replace('_', '-')}", _word(value)
         if value is True:
             options.append(flag)
         elif value is not None and value is not False:

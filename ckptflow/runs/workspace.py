@@ -113,7 +113,7 @@ class Workspace:
         return registry or Registry()
 
     def _has_a_folder(self) -> bool:
-        return all(top.exists() for store, top in self._folders() if store is self.archive)
+        return all(top.is_there() for store, top in self._folders() if store is self.archive)
 
     def require_archive(self) -> Registry:
         if (registry := self._read_registry()) is None:

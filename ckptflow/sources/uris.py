@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from ckptflow.errors import UsageError
+from ckptflow.model.placeholders import PLACEHOLDER
 from ckptflow.stores.keys import is_key
 
 SCHEME = "s3://"
@@ -20,14 +21,6 @@ _REMOTE = re.compile(
     | ([^/]*@[^/]*|[\d.]{7,}|localhost):           # a host
     | [^/:]*:(?!-?\d{1,3}(?![\da-df-z]))           # any colon, but for those of lr:0.1 and 10:30
     | .*?/[a-z][a-z0-9]+:(?=/)                     # a URL that was joined to a folder
-    """,
-    re.VERBOSE,
-)
-_VARIABLE = re.compile(
-    r"""
-      \$[A-Za-z_]\w* | \$[{(][^/})]*[})]? | `[^`]+` | (?<=/)~(?![^/])   # shells, Kubernetes
-    | %[A-Za-z_]\w*% | %[A-Za-z]\b                                      # Windows, Slurm, systemd
-    | \{\{[^/}]*\}* | \{[A-Za-z_]\w*\}                                  # templates
     """,
     re.VERBOSE,
 )
@@ -65,9 +58,9 @@ def as_location(given: Given, key: str = "", base: Given = "", *, is_target: boo
         raise refuse(f"is no location. {_FORMS}")
     if (s3 := _S3.match(text)) and s3[0] != SCHEME:
         raise refuse(f"is no bucket's address. Write s3://bucket/prefix. {_IF_MEANT}")
-    for variable in _VARIABLE.finditer(text):
-        if not is_meant(variable.start()):
-            raise refuse(f"holds {variable[0]}, which was not expanded. Write it out. {_IF_MEANT}")
+    for found in PLACEHOLDER.finditer(text):
+        if not is_meant(found.start()):
+            raise refuse(f"holds {found[0]}, which was not expanded. Write it out. {_IF_MEANT}")
     if s3:
         bucket, _, prefix = text.removeprefix(SCHEME).rstrip("/").partition("/")
         if not _BUCKET.fullmatch(bucket):  # not quoted, since it may hold a password
@@ -75,7 +68,7 @@ def as_location(given: Given, key: str = "", base: Given = "", *, is_target: boo
                 f"The s3:// location does not start with a valid bucket name. {_FORMS} "
                 "The server and the credentials go in AWS_ENDPOINT_URL and AWS_ACCESS_KEY_ID."
             )
-        if _VARIABLE.search(text):
+        if PLACEHOLDER.search(text):
             prefix = "/".join(part for part in prefix.split("/") if part != ".")
         if prefix and not is_key(prefix):
             raise refuse("has an empty, '.' or '..' part in its prefix. Remove it.")
@@ -95,10 +88,10 @@ def absolute(given: Given, key: str = "", base: Given = "", *, is_target: bool =
     return location if is_uri(location) else os.path.abspath(os.path.join(base, location))
 
 
-def anchored(path: str) -> str:
-    """Absolute, to be parsed again: an odd name keeps its `./`."""
-    is_odd = _VARIABLE.search(path) or _REMOTE.match(path)
-    return os.path.join(os.getcwd(), path) if is_odd else os.path.abspath(path)
+def text_of(source: Given) -> str:
+    """A `Path` that was made from a URI has lost a slash."""
+    text = os.fspath(source)
+    return text if isinstance(source, str) else re.sub(r"^s3:/(?!/)", SCHEME, text)
 
 
 def local_path(given: Given, key: str, base: Given = "", *, is_target: bool = False) -> Path:

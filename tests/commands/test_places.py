@@ -117,6 +117,7 @@ def test_odd_names_can_be_meant(tmp_path):
     found = ckptflow("resume", "./$new", "--name", "exp", "--archive", tmp_path / "remote:x")
 
     assert found.path == tmp_path / "$new/checkpoint-10"
+    assert "resume '/gone/./$x'" in Settings().commands.line("resume", "/gone/$x")
 
 
 NEED_THE_FOLDER = [

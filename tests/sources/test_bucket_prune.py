@@ -51,7 +51,7 @@ def test_the_mark_of_a_whole_save_goes_first(uri, bucket, proxy, folder_archive,
     folder_archive("prune", uri, *RULES)
     assert not proxy.seen("DELETE") + proxy.seen("PUT")
 
-    folder_archive("prune", uri, *RULES, "--apply")
+    folder_archive("prune", uri, *RULES, "--apply", "--allow-same-disk")  # it may lie in memory
 
     assert proxy.seen("DELETE")[0].target.endswith(f"{OLD}/trainer_state.json")
     assert bucket.tops("exp") == ["checkpoint-10.txt", "checkpoint-100.txt", "checkpoint-20"]

@@ -310,7 +310,7 @@ def test_a_source_may_have_its_own_endpoint_or_profile(
     [
         ("runs", 'profile = "lab"', "exp.profile: belongs to a source whose path is s3://"),
         ("s3://bucket/a", 'endpoint = "host:9000"', "exp.endpoint: must have the form"),
-        ("s3://bucket//a", "", "exp.path: s3://bucket//a has an empty"),
+        ("s3://bucket//a", "", "exp.path: 's3://bucket//a' has an empty"),
         ("s3://bucket/a", 'archive = "s3://b/c"', "exp.archive: is true or false"),
         ("s3://bucket/a", "archive = false\nprune.keep_last = 1", "nothing may be pruned"),
     ],

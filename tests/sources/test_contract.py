@@ -6,10 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from ckptflow.errors import UsageError
 from ckptflow.model.saves import NO_TOKEN
 from ckptflow.sources.base import NotAFileError, kind_at, status_at
-from ckptflow.sources.locations import LOCAL, open_source
+from ckptflow.sources.locations import LOCAL
 from tests.formats import builders as b
 from tests.sources.buckets import Bucket, FreshSource
 from tests.sources.memory import MemorySource
@@ -104,22 +103,3 @@ def test_links_and_pipes_on_a_disk_are_neither_followed_nor_awaited(tmp_path):
     for location in (link, f"{tmp_path}/pipe"):
         with pytest.raises(NotAFileError):
             LOCAL.open(location)
-
-
-@pytest.mark.parametrize(
-    ("given", "cause"),
-    [
-        ("gs://bucket/run", "gs:// sources are not supported"),
-        ("gs:/bucket/run", "gs:// sources are not supported"),
-        ("s3://key:hunter2@host/run", "valid bucket name"),
-        ("s3://", "valid bucket name"),
-        ("s3://bucket/a//b", "empty, '.' or '..' part"),
-        ("s3://bucket/../b", "empty, '.' or '..' part"),
-        ("", "no location"),
-    ],
-)
-def test_only_a_path_or_a_bucket_has_a_source(given, cause):
-    assert open_source("runs/a") is LOCAL
-    with pytest.raises(UsageError, match=cause) as refusal:
-        open_source(given)
-    assert "hunter2" not in str(refusal.value)

@@ -41,7 +41,7 @@ def test_it_waits_for_a_first_save_then_validates_alerts_and_prunes(archive, sta
     """)
     watcher = start(*PROGRAM, "watch", "runs")
     watcher.wait_for("Watching")
-    assert not os.path.exists(archive.location)
+    assert archive.keys() == []
 
     for age, step in enumerate((20, 30, 10), -3):
         for path in save(step, "staging").iterdir():
@@ -191,6 +191,7 @@ def test_new_work_does_not_wait_for_the_retry_of_a_failure():
 @pytest.mark.parametrize("first", [0, 1])
 def test_the_order_does_not_depend_on_which_lane_ends_first(archive, trainer, monkeypatch, first):
     work = Work(load_settings(), [str(trainer.save(10, 20).folder)], None, None)
+    work.open_archive()
     lanes, add = [], Committer.add
     gates = [threading.Event(), threading.Event()]
 

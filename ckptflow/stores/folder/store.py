@@ -159,7 +159,7 @@ class FolderStore:
 
     def reach(self) -> None:
         if self.top:
-            self.top.exists()
+            self.top.is_there()
         with disk.explained("reach", self._root), suppress(FileNotFoundError):
             os.stat(f"{self._root}/.")
 

@@ -20,26 +20,26 @@ class Top:
     is_in_use: bool = False
     _is_mounted: bool = field(init=False, default=False)
 
-    def exists(self) -> bool:
+    def is_there(self) -> bool:
         """False only if `create` would make it. Any other absence is an error."""
         if self.is_in_use and not self.has_locks():
             raise TransientStoreError(
                 f"The {self.role} {self.path} has vanished. Is its disk still mounted?"
             )
-        is_there = self._has(self.path)  # first, as it has an automounter mount it
+        is_found = self._has(self.path)  # first, as it has an automounter mount it
         if not self._is_mounted:
             require_mounted(self.path)
             self._is_mounted = True
-        if not is_there and (os.path.islink(self.path) or not self._has(self.path.parent)):
+        if not is_found and (os.path.islink(self.path) or not self._has(self.path.parent)):
             raise self._absence()
-        return is_there
+        return is_found
 
     def require(self) -> None:
-        if not self.exists():
+        if not self.is_there():
             raise self._absence()
 
     def create(self) -> None:
-        if not self.exists():
+        if not self.is_there():
             with disk.explained("create", self.path), suppress(FileExistsError):
                 disk.make_folder(self.path, os.mkdir)
 
