@@ -76,7 +76,7 @@ class Workspace:
         """Marks the folders, so that a long command can tell them from what lies below a mount."""
         self.require_folders()
         for store, top in self._folders():
-            if not top.has_locks():
+            if not top.shows_use():
                 with store.lock("registry", self.settings.lock_timeout):
                     pass
 

@@ -81,7 +81,7 @@ SCENES = ["folders to a folder", "folders to S3", "bundles to a folder"]
 @pytest.fixture(params=sample(SCENES, *SCENES[:2]))
 def scene(request, tmp_path):
     on_s3 = request.param.endswith("S3")
-    location = request.getfixturevalue("s3_location") if on_s3 else tmp_path / "archive"
+    location = request.getfixturevalue("s3_location") if on_s3 else tmp_path
     stride = "100" if request.param.startswith("folders") else "200"  # so that step 150 expires
     (tmp_path / "ckptflow.toml").write_text(CONFIG.replace("100", stride))
     if request.param.startswith("folders"):

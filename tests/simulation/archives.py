@@ -70,6 +70,7 @@ def read_contents(objects):
 class FolderArchive:
     def __init__(self, root):
         self._root, self.location = root, str(root)
+        root.mkdir(parents=True, exist_ok=True)
 
     def read(self):
         files = read_folder(self._root / "runs").files

@@ -16,13 +16,13 @@ from ckptflow.stores.mounts import require_mounted
 class Top:
     path: Path
     role: str  # archive or catalog
-    # A lock was taken in it. Locks stay, so a folder without any is the one below a lost mount.
+    # It has shown use, so a folder there that shows none is the one below a lost mount.
     is_in_use: bool = False
     _is_mounted: bool = field(init=False, default=False)
 
     def is_there(self) -> bool:
         """False only if `create` would make it. Any other absence is an error."""
-        if self.is_in_use and not self.has_locks():
+        if self.is_in_use and not self.shows_use():
             raise TransientStoreError(
                 f"The {self.role} {self.path} has vanished. Is its disk still mounted?"
             )
@@ -43,8 +43,8 @@ class Top:
             with disk.explained("create", self.path), suppress(FileExistsError):
                 disk.make_folder(self.path, os.mkdir)
 
-    def has_locks(self) -> bool:
-        return self._has(self.path / LOCKS)
+    def shows_use(self) -> bool:
+        return any(self._has(self.path / name) for name in (LOCKS, "runs"))
 
     def _has(self, folder: Path) -> bool:
         with disk.explained("reach", self.path), suppress(FileNotFoundError):
