@@ -372,6 +372,7 @@ def test_a_local_folder_needs_no_boto3(trainer):
 
 @pytest.mark.parametrize("command", sample(["archive", "resume", "prune"], "prune"))
 def test_node_is_refused_for_a_bucket_and_in_place(command, trainer):
+    Path("ckptflow-archive").mkdir()
     flags = ("--node", "0/2", "--name", "exp")
     _configure(trainer.save(10).folder, "archive = false")
 

@@ -185,7 +185,6 @@ def test_an_archive_that_hangs(archive, start, receiver):
 
 @pytest.mark.slow
 def test_an_archive_that_hangs_from_the_start(archive):
-    os.mkdir(archive.location)
     os.mkfifo(Path(archive.location, "ckptflow.json"))
 
     done = execute([sys.executable, "-c", "print('started')"], "--wait", "1s")
