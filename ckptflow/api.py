@@ -57,7 +57,7 @@ def latest(
     from ckptflow.commands import latest as command
 
     settings = _settings(config, archive, catalog, settle=settle)
-    return command.latest(_location(source), settings, rank)
+    return command.latest(_source(source), settings, rank)
 
 
 @_needing_utf8_names()
@@ -79,7 +79,7 @@ def resume(
 
     workspace = _workspace(config, archive, catalog, settle=settle)
     this = None if node is None else parse_node(node, os.environ)
-    return command.resume(workspace, _location(folder), name, rank, fresh=fresh, node=this).path
+    return command.resume(workspace, _source(folder), name, rank, fresh=fresh, node=this).path
 
 
 @_needing_utf8_names()
@@ -109,7 +109,7 @@ def restore(
     restored = command.restore(
         _workspace(config, archive, catalog),
         os.fspath(run),
-        Path(to),
+        to,
         Selection(
             step=step, attempt=attempt, checkpoint=checkpoint, version=version, best=best, mode=mode
         ),
@@ -140,7 +140,7 @@ def archive(
 
     globs = {"include": _globs(include), "exclude": _globs(exclude)}
     workspace = _workspace(config, archive, catalog, settle=settle, **globs)
-    return _report(command.archive(workspace, [_location(each) for each in sources], name, wait))
+    return _report(command.archive(workspace, list(map(_source, sources)), name, wait))
 
 
 @_needing_utf8_names()
@@ -163,13 +163,15 @@ def check(
     require_libraries("ckptflow.check", "suite")
     globs = {"include": _globs(include), "exclude": _globs(exclude)}
     workspace = _workspace(config, archive, catalog, settle=settle, data_docs="", **globs)
-    paths = [_location(each) for each in sources]
+    paths = list(map(_source, sources))
     return _report(command.check(workspace, paths, name, validate=validate, deep=deep))
 
 
-def _location(given: Location) -> str:
+def _source(given: Location) -> str:
     """A path that the locale cannot spell raises here. Later it would pass for an absent one."""
-    text = os.fspath(given)
+    from ckptflow.sources.uris import text_of
+
+    text = text_of(given)
     return text if "://" in text else os.fsdecode(os.fsencode(text))
 
 
@@ -185,8 +187,8 @@ def _settings(
 
     speak_up()
     given = {"archive": archive, "catalog": catalog}
-    locations = {key: _location(value) for key, value in given.items() if value is not None}
-    return load_settings(Path(config) if config else None, **locations, **flags)
+    locations = {key: _source(value) for key, value in given.items() if value is not None}
+    return load_settings(os.fspath(config) if config else None, **locations, **flags)
 
 
 def _workspace(

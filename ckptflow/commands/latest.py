@@ -1,5 +1,6 @@
 """The one path to resume from, among what is on disk."""
 
+import os
 import time
 from collections.abc import Callable, Collection, Sequence
 from functools import cache
@@ -21,7 +22,7 @@ from ckptflow.runs.search import RunFolder, say_notes, scan_options, settings_fo
 from ckptflow.runs.starts import newest_start, settings_of
 from ckptflow.scan.discovery import discover
 from ckptflow.scan.result import RunScan
-from ckptflow.settings import Settings
+from ckptflow.settings import DEFAULT_ARCHIVE, Settings
 from ckptflow.sources.base import FileSource, kind_at
 from ckptflow.sources.bucket import BucketSource
 from ckptflow.sources.locations import LOCAL, open_source
@@ -127,7 +128,7 @@ def _from_disk(folder: RunFolder) -> _Choice:
 def _with_the_archive(folder: RunFolder) -> _Choice | None:
     """Earlier passes know what a folder cannot show: bad values, and the order of copies."""
     archive = folder.settings.archive
-    if "://" not in archive and kind_at(LOCAL, archive, follow=True) != "folder":
+    if archive == os.path.abspath(DEFAULT_ARCHIVE) and not kind_at(LOCAL, archive):
         return None
     from ckptflow.lifecycle.values import with_sure_choice
     from ckptflow.runs.loading import load

@@ -310,7 +310,7 @@ def test_a_source_may_have_its_own_endpoint_or_profile(
     [
         ("runs", 'profile = "lab"', "exp.profile: belongs to a source whose path is s3://"),
         ("s3://bucket/a", 'endpoint = "host:9000"', "exp.endpoint: must have the form"),
-        ("s3://bucket//a", "", "exp.path: s3://bucket//a has an empty"),
+        ("s3://bucket//a", "", "exp.path: 's3://bucket//a' has an empty"),
         ("s3://bucket/a", 'archive = "s3://b/c"', "exp.archive: is true or false"),
         ("s3://bucket/a", "archive = false\nprune.keep_last = 1", "nothing may be pruned"),
     ],
@@ -372,6 +372,7 @@ def test_a_local_folder_needs_no_boto3(trainer):
 
 @pytest.mark.parametrize("command", sample(["archive", "resume", "prune"], "prune"))
 def test_node_is_refused_for_a_bucket_and_in_place(command, trainer):
+    Path("ckptflow-archive").mkdir()
     flags = ("--node", "0/2", "--name", "exp")
     _configure(trainer.save(10).folder, "archive = false")
 

@@ -61,6 +61,21 @@ def test_nothing_is_deleted_on_the_word_of_fuse_unless_it_is_trusted(mount, trai
     assert [row["name"] for row in plan if row["action"] == "delete"] == names(10, 20)
 
 
+@pytest.mark.parametrize(
+    ("options", "status"), [("nolock", 3), ("local_lock=all", 3), ("local_lock=none", 0)]
+)
+def test_nothing_is_deleted_under_locks_that_stay_on_this_host(
+    folder_archive, trainer, monkeypatch, options, status
+):
+    table = f"a / ext4 rw 0 0\nnas:/x {folder_archive.location} nfs rw,{options} 0 0"
+    monkeypatch.setattr(mounts, "_table", lambda: table)
+    folder_archive("archive", trainer.save(10, 20, 30).folder)
+
+    folder_archive.prune("exp", "--keep-last", 2, status=status)
+
+    assert trainer.steps == ([10, 20, 30] if status else [20, 30])
+
+
 def test_macos_is_told_to_reach_the_drive_and_to_cache_nothing(monkeypatch):
     calls, failure = [], []
 

@@ -27,11 +27,6 @@ from tests.watching.saving import save
 from tests.watching.support import PROGRAM, job, stored
 
 
-@pytest.fixture
-def archive(tmp_path):
-    return Archive(tmp_path / "ckptflow-archive")
-
-
 def is_uploading(archive, step):
     claims = (archive.store.get(key) or b"" for key in archive.keys("/intents/"))
     is_claimed = any(f"checkpoint-{step}/".encode() in claim for claim in claims)
@@ -47,7 +42,7 @@ def test_it_waits_for_a_first_save_then_validates_alerts_and_prunes(archive, sta
     """)
     watcher = start(*PROGRAM, "watch", "runs")
     watcher.wait_for("Watching")
-    assert not os.path.exists(archive.location)
+    assert archive.keys() == []
 
     for age, step in enumerate((20, 30, 10), -3):
         for path in save(step, "staging").iterdir():
@@ -197,6 +192,7 @@ def test_new_work_does_not_wait_for_the_retry_of_a_failure():
 @pytest.mark.parametrize("first", [0, 1])
 def test_the_order_does_not_depend_on_which_lane_ends_first(archive, trainer, monkeypatch, first):
     work = Work(load_settings(), [str(trainer.save(10, 20).folder)], None, validate)
+    work.open_archive()
     lanes, add = [], Committer.add
     gates = [threading.Event(), threading.Event()]
 
@@ -233,3 +229,18 @@ def test_a_save_that_two_lanes_sent_is_told_once(tmp_path, caplog):
         log.removeFilter(once)
         log.removeFilter(note)
     assert sorted(told) == [f"exp: archived checkpoint-{step}" for step in (10, 20, "20 anew")]
+
+
+def test_an_archive_that_is_unmounted_meanwhile_is_waited_for(archive, start):
+    watcher = start(*PROGRAM, "watch", "out")
+    watcher.wait_for("Watching")
+    top = Path(archive.location)
+    top.rename("away")
+    top.mkdir()  # the mount point
+
+    save(10)
+    watcher.wait_for("has vanished")
+    assert list(top.iterdir()) == []
+
+    Path("away").rename(top)
+    eventually(lambda: stored(archive) == [10], "the upload")

@@ -14,6 +14,8 @@ from ckptflow.model.access import FILE, OPEN, Access, Limit
 from ckptflow.stores import disk, permissions
 from ckptflow.stores.keys import LOCKS
 
+Guard = Callable[[], None]  # raises if nothing may be made, as the store's folder is gone
+
 
 def is_shared(status: os.stat_result) -> bool:
     """A sticky folder, such as /tmp, is meant to keep its users apart."""
@@ -36,24 +38,26 @@ def access_at(paths: Iterable[Path]) -> Access:
     return Access(limits=tuple(Limit(FILE, group) for group in groups if group is not None))
 
 
-def restrict(root: Path, path: Path, access: Access, *, make: bool) -> None:
+def restrict(root: Path, path: Path, access: Access, guard: Guard, *, make: bool) -> None:
     if make and permissions.audience(access, path) is not True and not path.is_dir():
         with suppress(OSError):  # the first write will say what is wrong
-            disk.make_folder(path, _maker(root, [path], access))
+            disk.make_folder(path, _maker(root, [path], access, guard))
     permissions.restrict(path, access)
 
 
-def create(root: Path, file: Path, access: Access | None) -> None:
+def create(root: Path, file: Path, access: Access | None, guard: Guard) -> None:
     """A new, empty file. Without an `access`, it is as open as its run's folder."""
+    guard()
     own = own_folders(root, file)
     for_folders = access.of_folders if access else access_at(own[:1])
     access = access._replace(mode=access.mode & 0o666) if access else for_folders
-    os.close(disk.create(file, os.O_EXCL, access, _maker(root, own, for_folders)))
+    os.close(disk.create(file, os.O_EXCL, access, _maker(root, own, for_folders, guard)))
     share(root, file, access)
 
 
-def _maker(root: Path, own: list[Path], access: Access) -> Callable[[Path], None]:
+def _maker(root: Path, own: list[Path], access: Access, guard: Guard) -> Callable[[Path], None]:
     def make(folder: Path) -> None:
+        guard()
         permissions.make_folder(folder, access if folder in own else OPEN)
         if folder in own:
             share(root, folder, access)

@@ -14,6 +14,7 @@ from ckptflow.model.access import Access
 from ckptflow.stores import damage, disk
 from ckptflow.stores.base import Head, Lock, Warnings, Writer
 from ckptflow.stores.folder import sharing
+from ckptflow.stores.folder.top import Top
 from ckptflow.stores.folder.writer import FolderWriter, is_unfinished, unfinished_stem
 from ckptflow.stores.keys import checked_key, checked_prefix, lock_key
 from ckptflow.stores.locks import file_lock
@@ -24,8 +25,9 @@ from ckptflow.stores.spilling import chunks_of
 class FolderStore:
     keeps_checksums = False
 
-    def __init__(self, root: Path, trust_mount: bool = False) -> None:
-        self._root = root
+    def __init__(self, root: Path, trust_mount: bool = False, top: Top | None = None) -> None:
+        """Without a `top` that has to be there, a write makes all the folders that it needs."""
+        self._root, self.top = root, top
         self._trust_mount = trust_mount
         self.lacks_locks = False
 
@@ -39,7 +41,7 @@ class FolderStore:
         return None
 
     def put(self, key: str, data: bytes, access: Access | None = None) -> None:
-        writer = FolderWriter(self._root, self._path(key), access)
+        writer = FolderWriter(self._root, self._path(key), access, self._require_top)
         try:
             writer.write_whole(data)
             writer.commit()
@@ -49,7 +51,7 @@ class FolderStore:
         self.flush([key])
 
     def put_file(self, key: str, file: BinaryIO, access: Access | None = None) -> None:
-        writer = FolderWriter(self._root, self._path(key), access)
+        writer = FolderWriter(self._root, self._path(key), access, self._require_top)
         try:
             writer.write_chunks(chunks_of(file))
             writer.commit()
@@ -63,7 +65,8 @@ class FolderStore:
         return sharing.access_at([*sharing.own_folders(self._root, path), path])
 
     def restrict(self, key: str, access: Access, *, make: bool = False) -> None:
-        sharing.restrict(self._root, self._path(key.rstrip("/")), access, make=make)
+        path = self._path(key.rstrip("/"))
+        sharing.restrict(self._root, path, access, self._require_top, make=make)
 
     def is_closed(self, key: str) -> bool:
         path = self._path(key.rstrip("/"))
@@ -103,7 +106,14 @@ class FolderStore:
 
     @contextmanager
     def lock(self, name: str, timeout: float) -> Iterator[Lock]:
-        with file_lock(self._path(lock_key(name)), timeout) as lock:
+        def make(folder: Path) -> None:
+            self._require_top()
+            os.mkdir(folder)
+
+        self._require_top()
+        with file_lock(self._path(lock_key(name)), timeout, make) as lock:
+            if self.top and self.top.path == self._root:
+                self.top.is_in_use = True
             sharing.share(self._root, lock.path)
             self.lacks_locks |= not lock.exclusive
             lock.exclusive = self.doubt() is None
@@ -138,6 +148,12 @@ class FolderStore:
                 "deleted. Archive to s3:// itself; or, if the mount does neither, set "
                 "trust_mount = true (CKPTFLOW_TRUST_MOUNT=true)."
             )
+        if not self._trust_mount and self.mount and (option := self.mount.option_for_local_locks):
+            return (
+                f"{self._root} is mounted with {option}, so its locks keep no other host out, and "
+                "nothing will be deleted. Mount it without that; or, if only this host uses it, "
+                "set trust_mount = true (CKPTFLOW_TRUST_MOUNT=true)."
+            )
         return None
 
     @cached_property
@@ -148,6 +164,8 @@ class FolderStore:
         return False
 
     def reach(self) -> None:
+        if self.top:
+            self.top.is_there()
         with disk.explained("reach", self._root), suppress(FileNotFoundError):
             os.stat(f"{self._root}/.")
 
@@ -196,7 +214,9 @@ class FolderStore:
         resume: bool = False,
         access: Access | None = None,
     ) -> Writer:
-        return FolderWriter(self._root, self._path(key), access, resume=resume and parts > 1)
+        return FolderWriter(
+            self._root, self._path(key), access, self._require_top, resume=resume and parts > 1
+        )
 
     def flush(self, keys: Iterable[str]) -> None:
         for folder in {self._path(key).parent for key in keys}:
@@ -207,6 +227,10 @@ class FolderStore:
 
     def _path(self, key: str) -> Path:
         return self._root / checked_key(key)
+
+    def _require_top(self) -> None:
+        if self.top:
+            self.top.require()
 
     def _sync(self, folder: Path) -> None:
         with disk.explained("write", folder), suppress(FileNotFoundError):

@@ -30,7 +30,13 @@ class FolderWriter:
     etag: str | None = None
 
     def __init__(
-        self, root: Path, path: Path, access: Access | None, *, resume: bool = False
+        self,
+        root: Path,
+        path: Path,
+        access: Access | None,
+        guard: sharing.Guard,
+        *,
+        resume: bool = False,
     ) -> None:
         self._root = root
         self._path = path
@@ -46,7 +52,7 @@ class FolderWriter:
                     self._size = self._hidden.stat().st_size
                     permissions.restrict(self._hidden, access or OPEN)
                     return
-            sharing.create(root, self._hidden, access)
+            sharing.create(root, self._hidden, access, guard)
 
     def write_whole(self, data: bytes) -> None:
         with self._opened() as descriptor:
