@@ -77,9 +77,10 @@ def exec(
     from ckptflow.cli.output.restored import say_what_came
     from ckptflow.cli.output.terminal import complain, progress_meter
     from ckptflow.commands.resume import resume
-    from ckptflow.errors import UsageError
+    from ckptflow.errors import CkptflowError, UsageError
     from ckptflow.model.placeholders import literal
     from ckptflow.sources.uris import absolute
+    from ckptflow.text import some
     from ckptflow.watching.arguments import Arguments
     from ckptflow.watching.supervisor import Limits, Supervisor
 
@@ -97,6 +98,11 @@ def exec(
         restored = resume(
             workspace, folder, name, rank, fresh=fresh, node=work.node, before=before, frees=True
         )
+        if restored.in_the_way and not arguments.names_the_save:
+            raise CkptflowError(
+                f"The job would find {some(restored.in_the_way)}, which cannot be set aside in a "
+                "bucket. Tell it where to resume with {checkpoint} or {step}, or remove those."
+            )
         say_what_came(restored)
         return restored
 

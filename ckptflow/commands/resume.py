@@ -110,10 +110,11 @@ def _resume_in_bucket(request: Request, folder: RunFolder) -> Restored:
             f"in a folder with --name {quoted(name)}."
         )
     say_choice(state, group, wanted)
+    later = in_the_way(state.history, group, state.here)
     if state.run.scan.pointers and is_misled(state, group):
         pointers = some(pointer.path for pointer in state.run.scan.pointers)
         log.warning(f"{pointers} in {root} may name another save. Give the trainer this URI.")
-    elif later := in_the_way(state.history, group, state.here):
+    elif later:
         names = some(row.name for row in later)
         log.warning(
             f"Nothing is set aside in a bucket, so {names} stays. Give the trainer this URI."
@@ -123,7 +124,8 @@ def _resume_in_bucket(request: Request, folder: RunFolder) -> Restored:
         if workspace.values_read or has_new_arrivals(state):
             catalog_if_possible(state.run)
     path, is_fallback = path_of(root, group, request.rank), group != state.history.latest
-    return Restored(state.run.name, path, chosen=group, is_fallback=is_fallback)
+    whole = [row.name for row in later if row.can_resume or row.is_bad]
+    return Restored(state.run.name, path, chosen=group, is_fallback=is_fallback, in_the_way=whole)
 
 
 def _less_than_a_run(workspace: Workspace, source: FileSource, location: str) -> RunScan | None:

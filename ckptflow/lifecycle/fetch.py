@@ -37,6 +37,7 @@ class Restored:
     rollback: str | None = None  # in words, if the run is rolled back to it
     chosen: Sequence[Version] = ()  # the save at `path`, if it is known
     is_fallback: bool = False  # it is not the latest, but the one before
+    in_the_way: Sequence[str] = ()  # whole saves that were passed over, and could not be moved
 
 
 def fetch(

@@ -60,6 +60,13 @@ class Arguments:
             )
         return cls(command, words)
 
+    @property
+    def names_the_save(self) -> bool:
+        """If not, the trainer looks for a save by itself."""
+        given = [*self.command, *self.on_resume]
+        has_variable = any(PATH_VARIABLE in word or STEP_VARIABLE in word for word in given)
+        return has_variable or any(_has_placeholder(given, index) for index in range(len(given)))
+
     def words(self, parent: Parent | None) -> list[str]:
         given = [*self.command, *self.on_resume] if parent else self.command
         has_placeholder = [_has_placeholder(given, index) for index in range(len(given))]

@@ -471,3 +471,16 @@ def test_a_part_that_arrives_after_the_trainers_last_file_is_awaited(save, bucke
     assert ckptflow("latest", uri).out == f"{uri}/checkpoint-20\n"
     bucket.put("exp/checkpoint-30/critic.safetensors", safetensors(bytes(8)))
     assert ckptflow("latest", uri).out == f"{uri}/checkpoint-30\n"
+
+
+@pytest.mark.slow
+def test_exec_starts_no_job_that_would_find_a_rejected_save(save, folder_archive):
+    folder_archive("archive", uri := save(10, 20, 30))
+    folder_archive("reject", "exp", "--step", 30)
+    command = [*PROGRAM, "exec", uri, "--archive", folder_archive.location, "--", "echo", "began"]
+
+    refused = subprocess.run(command, capture_output=True, text=True)
+    told = subprocess.run([*command, "{step}"], capture_output=True, text=True)
+
+    assert (refused.returncode, refused.stdout, "checkpoint-30" in refused.stderr) == (3, "", True)
+    assert (told.returncode, told.stdout) == (0, "began 20\n")
