@@ -52,6 +52,7 @@ TOUCH_RUN_FILES = ("sources", "workdir", "stores")
 TOUCH_OTHER_FILES = {
     "config.file": "the config file",
     "config.loading": "the config file",
+    "formats.containers.libraries": "a process",
     "catalog.parts": "the catalog's files",
     "catalog.reader": "the catalog's files",
     "catalog.views": "views.sql",

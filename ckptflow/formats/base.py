@@ -89,6 +89,8 @@ class Format(NamedTuple):
     # Inspection
     known_content: bool = True  # False: nothing says what its files should hold
     metrics_log: str | None = None  # `inspect` notes non-finite metrics from this file by itself
+    # Corrects what an earlier release recorded of a save that is not inspected any more.
+    look_again: Callable[[Reader, Save], Save] | None = None
 
     # Restoring and moving
     pointer: PointerRule | None = None

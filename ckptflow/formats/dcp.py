@@ -1,16 +1,14 @@
 """PyTorch's distributed checkpoint, as torchtitan, FSDP, Megatron and NeMo write it."""
 
-import io
 import re
 from collections.abc import Iterable, Iterator
 from functools import partial
 from math import prod
-from typing import TYPE_CHECKING, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from ckptflow.formats.base import Evidence, Format, Layout, Verdict
 from ckptflow.formats.common.damage import (
     MAX_PICKLE_BYTES,
-    MIB,
     LimitError,
     corrupt,
     holes,
@@ -23,12 +21,11 @@ from ckptflow.formats.common.folders import Folder
 from ckptflow.formats.common.names import is_save_name
 from ckptflow.formats.common.reader import Reader, read_at
 from ckptflow.formats.containers.pickles import MAX_INDEX_OPCODES, Call, Outline, fields_of
+from ckptflow.formats.containers.safetensors import check_safetensors, is_safetensors
+from ckptflow.formats.containers.slices import open_slice
 from ckptflow.formats.containers.state_keys import OPTIMIZER_KEY, is_parameter_name
 from ckptflow.formats.containers.zips import ZIP_MAGIC, open_zip
 from ckptflow.model.saves import Problem, Save
-
-if TYPE_CHECKING:
-    from _typeshed import WriteableBuffer
 
 NAME = "dcp"
 METADATA = ".metadata"
@@ -149,38 +146,16 @@ def replicated_files(reader: Reader) -> set[str]:
 
 
 def _check_data(file: BinaryIO, size: int, *, extents: list[tuple[int, int]], deep: bool) -> None:
-    is_zips = file.read(4) == ZIP_MAGIC
-    require_size(size, max(map(sum, extents)), METADATA, exact=is_zips)
+    is_zips, last = file.read(4) == ZIP_MAGIC, max(extents)[0]
+    # As safetensors, all tensors are one piece at the end, to whose start each of them points.
+    has_tail = last + 10 <= size and is_safetensors(read_at(file, last, 10, size))
+    require_size(size, max(map(sum, extents)), METADATA, exact=is_zips and not has_tail)
+    if has_tail:
+        check_safetensors(open_slice(file, last, size - last), size - last)
     for offset, length in sorted(set(extents)) if deep and is_zips else ():
         if read_at(file, offset, min(4, length), size) == ZIP_MAGIC:
-            with open_zip(io.BufferedReader(_Slice(file, offset, length), MIB), deep=True):
+            with open_zip(open_slice(file, offset, length), deep=True):
                 pass
-
-
-class _Slice(io.RawIOBase):
-    """A part of a file as a file, so that a large tensor is not read into memory."""
-
-    def __init__(self, file: BinaryIO, offset: int, length: int) -> None:
-        self._file, self._offset, self._length = file, offset, length
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = max(0, offset + (0, self._position, self._length)[whence])
-        return self._position
-
-    def readinto(self, buffer: "WriteableBuffer") -> int:
-        view = memoryview(buffer)
-        self._file.seek(self._offset + self._position)
-        data = self._file.read(max(0, min(len(view), self._length - self._position)))
-        view[: len(data)] = data
-        self._position += len(data)
-        return len(data)
 
 
 def inspect(reader: Reader, save: Save) -> Save:

@@ -1,7 +1,8 @@
 """Keras: whole models as .keras or .h5, and weights as .weights.h5, sharded or not."""
 
 import re
-from typing import BinaryIO
+from functools import partial
+from typing import IO, BinaryIO
 
 from ckptflow.formats.base import Format
 from ckptflow.formats.common.damage import MAX_JSON_BYTES, DamageError, missing
@@ -10,14 +11,18 @@ from ckptflow.formats.common.draft import RunDraft
 from ckptflow.formats.common.loose_files import likely_checkpoints
 from ckptflow.formats.common.names import parse_name
 from ckptflow.formats.common.reader import Reader
-from ckptflow.formats.containers.hdf5 import HDF5_MAGIC, check_hdf5
-from ckptflow.formats.containers.zips import ZIP_MAGIC, open_zip, read_member
+from ckptflow.formats.containers.any_file import check_file
+from ckptflow.formats.containers.hdf5 import HDF5_MAGIC, check_hdf5, datasets, has_optimizer_group
+from ckptflow.formats.containers.libraries import LibraryError
+from ckptflow.formats.containers.zips import ZIP_MAGIC, open_member, open_zip, read_member
 from ckptflow.model.saves import Role, Save
 
 NAME = "keras"
 _BACKUP_WEIGHTS = "latest.weights.h5"
 _BACKUP_STATE = "training_metadata.json"
 _SHARD_MAP = ".weights.json"
+_WEIGHTS_MEMBER = "model.weights.h5"
+_KERAS_WEIGHT = r"(?:^|/)vars/\d+$|^model_weights/|/kernel(?::0)?$"
 
 
 def claim(draft: RunDraft) -> None:
@@ -37,8 +42,7 @@ def claim(draft: RunDraft) -> None:
             and b"weight_map" not in draft.folder.peek(name, 4096)
         ):
             continue
-        resumable = None if name.endswith(".keras") else _BACKUP_STATE in roles
-        draft.add(_describe(name)._replace(resumable=resumable), roles)
+        draft.add(_describe(name)._replace(resumable=_BACKUP_STATE in roles or None), roles)
     for name in likely_checkpoints(draft, (".h5", ".hdf5")):
         draft.add(_describe(name), {name: "weights"})
 
@@ -53,20 +57,48 @@ def inspect(reader: Reader, save: Save) -> Save:
         if epoch is not None:
             save = save._replace(step=epoch, step_kind="epoch", epoch=float(epoch))
     if save.name.endswith((".weights.h5", _SHARD_MAP)):
-        return save
+        return save._replace(resumable=save.resumable or _any_shard_has_optimizer(reader))
 
     def check(file: BinaryIO, size: int) -> Save:
-        head = file.read(65536)
+        head = file.read(len(HDF5_MAGIC))
         if head.startswith(ZIP_MAGIC):
             return _inspect_zip(reader, save, file)
         if not head.startswith(HDF5_MAGIC):
             kind = "truncated" if size < len(HDF5_MAGIC) else "corrupt"
             raise DamageError(kind, f"neither a zip nor HDF5: it starts with {head[:8]!r}")
         check_hdf5(file, size)
-        # The root group's names lie in the first bytes, in plain text.
-        return save._replace(resumable=b"optimizer_weights" in head or None)
+        return save._replace(resumable=_has_optimizer(file, size))
 
     return reader.read(save.name, check) or save
+
+
+def look_again(reader: Reader, save: Save) -> Save:
+    """Earlier releases took every `.weights.h5` for weights only."""
+    if save.resumable is False and save.name.endswith((".weights.h5", _SHARD_MAP)):
+        return save._replace(resumable=_any_shard_has_optimizer(reader, quickly=True))
+    return save
+
+
+def _any_shard_has_optimizer(reader: Reader, *, quickly: bool = False) -> bool:
+    shards = sorted((path for path in reader.files if path.endswith(".h5")), reverse=True)
+    for path in shards:  # the optimizer is written last
+        check_file(reader, path)
+        if reader.read(path, partial(_has_optimizer, quickly=quickly)):
+            return True
+    return False
+
+
+def _has_optimizer(file: IO[bytes], size: int, *, quickly: bool = False) -> bool | None:
+    """None if the content does not tell, as when it is not Keras that wrote it."""
+    try:
+        if has_optimizer_group(file, size):
+            return True
+        found = [] if quickly else datasets(file, size)
+    except (DamageError, LibraryError):
+        return None
+    if any(dataset.is_of_optimizer for dataset in found):
+        return True
+    return False if any(re.search(_KERAS_WEIGHT, dataset.name) for dataset in found) else None
 
 
 def _inspect_zip(reader: Reader, save: Save, file: BinaryIO) -> Save:
@@ -74,7 +106,7 @@ def _inspect_zip(reader: Reader, save: Save, file: BinaryIO) -> Save:
         names = archive.namelist()
         absent = [name for name in ("config.json", "metadata.json") if name not in names]
         if not any(name.startswith("model.weights.") for name in names):
-            absent.append("model.weights.h5")
+            absent.append(_WEIGHTS_MEMBER)
         if absent:
             reader.report(missing(absent, f"not among the members of {save.name}"))
             return save
@@ -82,11 +114,14 @@ def _inspect_zip(reader: Reader, save: Save, file: BinaryIO) -> Save:
             as_dict(parse_json(read_member(archive, name, MAX_JSON_BYTES)))
             for name in ("config.json", "metadata.json")
         )
-    # A model with a `compile` of its own keeps its optimizers where they cannot be seen.
-    has_optimizer = bool(as_dict(config.get("compile_config")).get("optimizer"))
-    return save._replace(
-        resumable=has_optimizer or None, recorded_at=_time(metadata.get("date_saved"))
-    )
+        resumable = None
+        if _WEIGHTS_MEMBER in names:
+            entry = archive.getinfo(_WEIGHTS_MEMBER)
+            weights, is_slow = open_member(archive, entry), bool(entry.compress_type)
+            resumable = _has_optimizer(weights, entry.file_size, quickly=is_slow)
+    if resumable is None and as_dict(config.get("compile_config")).get("optimizer"):
+        resumable = True
+    return save._replace(resumable=resumable, recorded_at=_time(metadata.get("date_saved")))
 
 
 def _time(date_saved: object) -> float | None:
@@ -99,4 +134,4 @@ def _time(date_saved: object) -> float | None:
         return None
 
 
-FORMAT = Format(NAME, inspect, claim=claim)
+FORMAT = Format(NAME, inspect, claim=claim, look_again=look_again)

@@ -8,6 +8,8 @@ Health = Literal["good", "suspect", "bad"]
 # or one that masks with minus infinity. optimizer: a moment or the like. unsure: a parameter or a
 # buffer, or a running statistic.
 TensorKind = Literal["parameter", "frozen", "optimizer", "unsure"]
+# Raise it when more kinds of file can be read, so that saves which could not be are tried again.
+READERS = 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +35,7 @@ class Shards:
 class Values:
     unread: str | None = None  # why not all values were read; the rest is then of those that were
     retry: bool = False  # the cause was not in the files, so another reading may succeed
+    readers: int = 0  # with `unread`: the `READERS` that could not read them
     parameters: int | None = None
     norm: float | None = None  # L2; None also if a parameter has a flaw
     guessed: bool = False  # nothing was sure to be a parameter, so those two may include buffers
@@ -47,6 +50,11 @@ class Values:
     optimizer_mark: int | None = None
     weight_shards: Shards = Shards()  # only with 32 bits or more, where updates do not round away
     optimizer_shards: Shards = Shards()  # only those whose moments are not all zero
+
+    @property
+    def is_provisional(self) -> bool:
+        """Whether another reading could tell more."""
+        return self.retry or (self.unread is not None and self.readers < READERS)
 
 
 class Judgement(NamedTuple):

@@ -86,7 +86,7 @@ class Version(NamedTuple):
     @property
     def is_unread(self) -> bool:
         """Whether reading its values could tell something new."""
-        return self.status == "complete" and (self.values is None or self.values.retry)
+        return self.status == "complete" and (self.values is None or self.values.is_provisional)
 
     @property
     def save_key(self) -> str:

@@ -12,7 +12,7 @@ from ckptflow.sources.locations import LOCAL
 from ckptflow.workdir.names import ROLLBACK_FILE
 
 # Raise it when checks or expectations change, so that unchanged runs are judged again.
-RULES_REVISION = 2
+RULES_REVISION = 3
 
 
 def scan_digest(scan: RunScan) -> str:

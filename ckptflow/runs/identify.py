@@ -16,7 +16,7 @@ from ckptflow.model.versions import Place, Version, sizes_and_mtimes
 from ckptflow.runs.comparing import contents_of, holds, is_same_save
 from ckptflow.runs.duplicates import find_duplicates
 from ckptflow.runs.overwrites import is_partly_replaced, left_from_another_step, torn_overwrite
-from ckptflow.scan.inspection import inspect
+from ckptflow.scan.inspection import inspect, looked_at_again
 from ckptflow.scan.result import RunScan
 from ckptflow.sources.base import kind_at
 from ckptflow.sources.uris import is_uri
@@ -196,13 +196,10 @@ def _find_version(
         unchanged = next((row for row in alike if row.id not in reserved), None)
     if unchanged and not save.problems and not look.deep:
         recorded_at = unchanged.save.recorded_at or save.recorded_at
-        return (
-            unchanged.id,
-            unchanged.save._replace(
-                files=save.files, position=save.position, recorded_at=recorded_at
-            ),
-            None,
+        known = unchanged.save._replace(
+            files=save.files, position=save.position, recorded_at=recorded_at
         )
+        return unchanged.id, looked_at_again(scan, known), None
     save = _storable(inspect(scan, save, deep=look.deep))
     changes = (scan.source.changed_at(file.token) or 0 for file in save.files)
     save = save._replace(source_changed_at=max(changes, default=0) or None)

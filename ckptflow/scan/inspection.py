@@ -44,6 +44,12 @@ def inspect(run: RunScan, save: Save, *, deep: bool = False) -> Save:
     return save if run.only and save.rank is not None else as_one_hosts_share(save, run.saves)
 
 
+def looked_at_again(run: RunScan, save: Save) -> Save:
+    """For a save whose files are as they were when it was inspected."""
+    correct = FORMATS[save.format].look_again
+    return correct(Reader(run.source, run.root, save, (), deep=False), save) if correct else save
+
+
 def _inspect_with(run: RunScan, save: Save, outer: tuple[FileEntry, ...], *, deep: bool) -> Save:
     """A folder, and the training state that lies beside it."""
     inner = tuple(file for file in save.files if file not in outer)

@@ -5,19 +5,28 @@ import posixpath
 import re
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import BinaryIO, NamedTuple, TypeVar
 
-from ckptflow.formats.common.damage import corrupt
+from ckptflow.formats.common.content import HEAD_BYTES, is_pickle
+from ckptflow.formats.common.damage import DamageError, corrupt
 from ckptflow.formats.common.decoding import as_count, as_dict
 from ckptflow.formats.containers import safetensors, tf_index
+from ckptflow.formats.containers.hdf5 import HDF5_MAGIC
+from ckptflow.formats.containers.msgpack import is_msgpack_map
 from ckptflow.formats.containers.pickles import MAX_INDEX_OPCODES, Call, Outline, fields_of
 from ckptflow.formats.containers.torch_file import LEGACY_MAGIC
 from ckptflow.formats.containers.zips import ZIP_MAGIC
 from ckptflow.model.saves import FileEntry, Save
-from ckptflow.sources.base import FileSource
+from ckptflow.values import zarr_layout
+from ckptflow.values.flax_layout import flax_layout
+from ckptflow.values.hdf5_layout import add_hdf5
+from ckptflow.values.inflating import GZIP_MAGIC
 from ckptflow.values.layout import WIDTHS, Layout, Member, Span, Tensor, UnreadError, as_sizes
-from ckptflow.values.ranges import open_range
-from ckptflow.values.torch_layout import legacy_layout, zip_layout
+from ckptflow.values.members import gzip_members, is_tar, tar_members, zip_members
+from ckptflow.values.npy_layout import NPY_MAGIC, add_npy
+from ckptflow.values.ranges import Ranges, Region
+from ckptflow.values.torch_layout import add_pickle, legacy_layout, zip_layout
 
 T = TypeVar("T")
 _SAFETENSORS_TYPES = {
@@ -29,6 +38,7 @@ _SAFETENSORS_TYPES = {
     "F8_E4M3FNUZ": "float8_e4m3fnuz",
     "F8_E5M2": "float8_e5m2",
     "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
 }
 _TENSORFLOW_TYPES = {
     2: "float64",
@@ -41,11 +51,12 @@ _TENSORFLOW_TYPES = {
     28: "float8_e5m2fnuz",
 }
 _BUNDLE_DATA = r"(.*)\.data-(\d{5})-of-(\d{5})"
-_DESCRIPTIONS = (".json", ".index", ".meta", ".pb")  # they belong to the weights, but hold none
+# They belong to the weights, but hold none.
+_DESCRIPTIONS = (".json", ".index", ".meta", ".pb", "_METADATA", "_sharding")
 
 
 class _Piece(NamedTuple):
-    """One of the zips that make up a data file of a distributed checkpoint."""
+    """One of the items that make up a data file of a distributed checkpoint."""
 
     offset: int
     length: int
@@ -56,36 +67,39 @@ class _Piece(NamedTuple):
 class Headers:
     """May be used from several threads."""
 
-    def __init__(self, source: FileSource, root: str, save: Save) -> None:
-        self._source, self._root = source, root
+    def __init__(self, source: Ranges, root: str, save: Save) -> None:
+        self._source, self._root, self._save = source, root, save
         self._files = {file.path: file for file in save.files}
         self._indexing = threading.Lock()
         self._pieces: dict[str, dict[str, list[_Piece]]] = {}
         self._bundles: dict[str, tf_index.Index] = {}
+        # Zarr spreads an array over files, so all arrays together count as one more.
+        has_arrays = any(map(zarr_layout.describes_arrays, self._files))
+        self.arrays = FileEntry(save.name, "weights", 0) if has_arrays else None
 
     def layout(self, entry: FileEntry) -> Layout:
         path, size = entry.path, entry.size or 0
-        holds_tensors = entry.role in ("weights", "optimizer")
+        if entry is self.arrays:
+            return zarr_layout.zarr_layout(self._files, self._region, f"{path}/")
+        folder, name = posixpath.split(path.removeprefix(f"{self._save.name}/"))
+        # Orbax used to keep small arrays, and at first all, in one file for each item.
+        if size and self._save.format == "orbax" and name == "checkpoint":
+            return flax_layout(self._region(path), folder)
         if not size or entry.role == "other" or path.endswith(_DESCRIPTIONS):
+            return Layout()
+        if self.arrays and zarr_layout.is_part_of_arrays(name):
             return Layout()
         if path.endswith(".distcp"):
             return self._dcp_layout(entry)
         if bundle := re.fullmatch(_BUNDLE_DATA, path):
             return self._bundle_layout(size, f"{bundle[1]}.index", int(bundle[2]), int(bundle[3]))
-        with self._open(path, 0, size) as file:
-            head = file.read(20)
-            file.seek(0)
-            if head.startswith(ZIP_MAGIC):
-                layout = zip_layout(file, size)
-                # Random states and schedulers hold nothing to judge, but their CRCs count.
-                return layout if holds_tensors else Layout([], layout.members, layout.is_damaged)
-            if not holds_tensors:
-                return Layout()
-            if path.endswith(".safetensors"):
-                return _safetensors_layout(file, size)
-            if LEGACY_MAGIC in head:
-                return legacy_layout(file, size)
-        raise UnreadError("the values of this kind of file are not read")
+        region = self._region(path)
+        head = region.head(HEAD_BYTES)
+        if entry.role in ("weights", "optimizer"):
+            return _layout_by_content(region, path, head)
+        # Random states and schedulers hold nothing to judge, but their CRCs count.
+        layout = zip_layout(region) if head.startswith(ZIP_MAGIC) else Layout()
+        return Layout([], layout.members, layout.is_damaged)
 
     def boundaries(self, entry: FileEntry) -> list[int]:
         """Where the file's tensors start and end. None are known of a file that cannot be read."""
@@ -96,17 +110,17 @@ class Headers:
         members = [*layout.members, *layout.unjudged, *(each.member for each in layout.tensors)]
         return [edge for member in members for edge in (member.start, member.end)]
 
-    def _open(self, path: str, start: int, size: int) -> BinaryIO:
-        return open_range(self._source, posixpath.join(self._root, path), start, size)
+    def _region(self, path: str) -> Region:
+        if path not in self._files:
+            raise UnreadError(f"{path} is missing")
+        size = self._files[path].size or 0
+        return Region(self._source, posixpath.join(self._root, path), 0, size, is_plain=True)
 
     def _index(self, known: dict[str, T], path: str, read: Callable[[BinaryIO, int], T]) -> T:
         with self._indexing:
             if path not in known:
-                if path not in self._files:
-                    raise UnreadError(f"{path} is missing")
-                size = self._files[path].size or 0
-                with self._open(path, 0, size) as file:
-                    known[path] = read(file, size)
+                region = self._region(path)
+                known[path] = read(region.file(), region.size)
             return known[path]
 
     def _dcp_layout(self, entry: FileEntry) -> Layout:
@@ -114,20 +128,27 @@ class Headers:
         metadata = posixpath.join(folder, ".metadata")
         if metadata not in self._files:  # without collectives, each rank writes its own
             metadata = posixpath.join(folder, name.rpartition("_")[0] + ".metadata")
-        layout, reached = Layout(), 0
+        layout, reached, whole = Layout(), 0, self._region(entry.path)
         pieces = self._index(self._pieces, metadata, _read_pieces).get(name, [])
         for piece in sorted(pieces, key=lambda piece: piece.offset):
-            if piece.offset < reached or piece.offset + piece.length > (entry.size or 0):
+            if piece.offset < reached or piece.offset + piece.length > whole.size:
                 raise UnreadError("its pieces overlap, or lie outside it")
             reached = piece.offset + piece.length
-            with self._open(entry.path, piece.offset, piece.length) as file:
-                # Zeros are a lost write. Anything else is safetensors, or compressed.
-                if (head := file.read(4)) != ZIP_MAGIC and any(head):
-                    raise UnreadError("its pieces are not zips")
-                part = zip_layout(file, piece.length, piece.offset, piece.name)
+            rest = whole.part(piece.offset, whole.size - piece.offset)
+            head = rest.head(9)
+            if safetensors.is_safetensors(head):  # it has all the tensors, and ends the file
+                shapes = {each.name: each.shape for each in pieces}
+                tensors = _safetensors_layout(rest).tensors
+                layout.tensors += (t._replace(shape=shapes.get(t.name) or t.shape) for t in tensors)
+                break
+            if not head.startswith(ZIP_MAGIC) and any(head[:4]):  # zeros are a lost write
+                raise UnreadError("its pieces are compressed")
+            part = zip_layout(rest.part(0, piece.length), piece.name)
             layout.tensors += (t._replace(shape=piece.shape or t.shape) for t in part.tensors)
+            layout.packed += part.packed
             layout.members += part.members
             layout.is_damaged |= part.is_damaged
+            layout.failure = layout.failure or part.failure
         return layout
 
     def _bundle_layout(self, size: int, path: str, shard: int, shard_count: int) -> Layout:
@@ -147,12 +168,56 @@ class Headers:
         return layout
 
 
+def _layout_by_content(region: Region, path: str, head: bytes) -> Layout:
+    if head.startswith(ZIP_MAGIC):
+        return _any_zip_layout(region)
+    if path.endswith(".safetensors") or safetensors.is_safetensors(head):
+        return _safetensors_layout(region)
+    if LEGACY_MAGIC in head[:20]:
+        return legacy_layout(region)
+    layout = Layout()
+    if head.startswith(HDF5_MAGIC):
+        add_hdf5(layout, region)
+    elif head.startswith(NPY_MAGIC):
+        add_npy(layout, region, posixpath.basename(path).removesuffix(".npy"))
+    elif is_tar(head):
+        layout.inner_files = partial(tar_members, region)
+    elif head.startswith(GZIP_MAGIC):
+        layout.inner_files = partial(gzip_members, region)
+    elif is_pickle(head):
+        add_pickle(layout, region)
+    elif is_msgpack_map(head):
+        return flax_layout(region)
+    else:
+        raise UnreadError("the values of this kind of file are not read")
+    return layout
+
+
+def _any_zip_layout(region: Region) -> Layout:
+    """One of torch.save, a .keras file, an .npz, or a zip of other files of weights."""
+    layout = zip_layout(region)
+    if layout.tensors or layout.packed or layout.is_damaged or layout.failure:
+        return layout
+    members = zip_members(region)
+    try:
+        for name in [name for name in members if name.endswith((".npy", ".h5"))]:
+            if name.endswith(".npy"):
+                add_npy(layout, members.pop(name), name.removesuffix(".npy"))
+            else:
+                add_hdf5(layout, members.pop(name))
+    except DamageError as error:
+        layout.failure = error.with_traceback(None)  # the CRCs will tell if it is damage
+    layout.inner_files = members.copy
+    return layout
+
+
 def _dense(name: str, shape: tuple[int, ...], dtype: str, start: int, size: int) -> Tensor:
     return Tensor(name, shape, Span(start, start + size, dtype), Member(start, start + size))
 
 
-def _safetensors_layout(file: BinaryIO, size: int) -> Layout:
-    header, base = safetensors.read_header(file, size)
+def _safetensors_layout(region: Region) -> Layout:
+    header, base = safetensors.read_header(region.file(), region.size)
+    base += region.start
     layout = Layout()
     for name, entry in header.items():
         dtype, (start, end) = entry.get("dtype"), entry["data_offsets"]

@@ -9,15 +9,10 @@ import posixpath
 import re
 from collections import Counter
 from collections.abc import Sequence
-from typing import Literal
 
 from ckptflow.model.saves import FileEntry
 from ckptflow.model.values import TensorKind
-from ckptflow.values.layout import Tensor
-
-# master: a second copy of the weights, such as an optimizer's in fp32. statistic: not trained, but
-# the model is useless without it. aside: it may hold anything.
-Guess = Literal["parameter", "master", "optimizer", "statistic", "unknown", "aside"]
+from ckptflow.values.layout import Guess, Tensor
 
 _FULL_SIZE_STATE = "exp_avg|exp_avg_sq|momentum_buffer|square_avg"  # shaped like its parameter
 _OPTIMIZER = re.compile(
@@ -41,14 +36,36 @@ _PARAMETER = re.compile(
 )
 _STATISTIC = re.compile(r"(?:running|moving)_(?:mean|var)")
 
+# The keys of a tree of arrays.
+_TREE_WEIGHTS = re.compile(
+    r"(?!h(?:yper)?_?param)(?:\w+_)?(?:params|parameters)(?:_\w+)?|model_weights"
+)
+_TREE_OPTIMIZER = re.compile(
+    r"(?:\w+_)?(?:opt|optim|optimi[sz]er)s?(?:_?states?|_\w|_?\d+|_weights)?"
+)
+_TREE_ASIDE = re.compile(
+    r"h(?:yper)?_?param\w*|config|cfg|args|acc_grads|\w*results_?|\w*(?:loss|dynamic)_scale"
+)
+_TREE_MOMENT = re.compile(r"\.(?:mu|nu|trace|sum_of_squares)\.")
+_TREE_PARAMETER = re.compile(
+    r"(?i)(?:[wb]|weights?|bias(?:es)?)_?\d*|scale|offset|coefs?_|intercepts?_"
+)
+_TREE_RECORD = re.compile(
+    r"(?i)(?:^|_)(?:best|mask|loss|losses|metrics?|history|scores?|rewards?|acc|accuracy)(?:_|$)"
+)
+
 
 def guess(file: FileEntry, tensor: Tensor) -> Guess:
     name = tensor.name
     is_scalar = math.prod(tensor.shape) == 1
+    if tensor.said:
+        return tensor.said
+    if tensor.is_leaf:
+        return _guess_leaf(file, tensor)
     # Keras 3 names a model's weights after the optimizer that refers to them.
-    if tensor.is_parameter or "/_trainable_variables/" in name:
+    if "/_trainable_variables/" in name:
         return "parameter"
-    if _ASIDE.search(name):
+    if is_aside(name):
         return "aside"
     if file.role == "optimizer" or _OPTIMIZER.search(name):
         if _MASTER.search(name):
@@ -64,7 +81,47 @@ def guess(file: FileEntry, tensor: Tensor) -> Guess:
     is_mask = name.endswith("bias") and len(tensor.shape) > 1  # GPT-2's `attn.bias`
     if _PARAMETER.search(name) and not is_mask:
         return "parameter"
+    if tensor.span.dtype == "float8_e8m0fnu":  # the scales of quantised weights
+        return "master"
     return "aside" if is_scalar else "unknown"
+
+
+def is_aside(name: str) -> bool:
+    return bool(_ASIDE.search(name))
+
+
+def _guess_leaf(file: FileEntry, tensor: Tensor) -> Guess:
+    """The outermost key that tells decides, since an optimizer's state repeats the model's keys."""
+    keys = re.split(r"[./]", _without_box(tensor.name))
+    branch = "optimizer" if file.role == "optimizer" else None
+    for key, inner in zip(keys, [*keys[1:], ""], strict=True):
+        if branch != "weights" and (is_aside(key) or _TREE_ASIDE.fullmatch(key)):
+            return "aside"
+        if branch is None and _TREE_OPTIMIZER.fullmatch(key):
+            # The optimizers of NNX and of early Flax hold their model.
+            branch = {"model": None, "target": "weights"}.get(inner, "optimizer")
+        elif branch is None and _TREE_WEIGHTS.fullmatch(key):
+            branch = "weights"
+    last = next((key for key in reversed(keys) if not key.isdecimal()), "")
+    is_named = any(each.fullmatch(last) for each in (_PARAMETER, _TREE_PARAMETER, _TREE_WEIGHTS))
+    if not is_named and _TREE_RECORD.search(last):
+        return "aside"
+    if branch == "optimizer" or (branch is None and _TREE_MOMENT.search(tensor.name)):
+        if _MASTER.search(tensor.name):
+            return "master"
+        return "aside" if math.prod(tensor.shape) == 1 else "optimizer"
+    if "batch_stats" in keys or _STATISTIC.search(last):
+        return "statistic"
+    if not tensor.shape:  # a setting is saved like a trained number
+        return "unknown" if branch else "aside"
+    if is_named and not (last == "bias" and len(tensor.shape) > 1):
+        return "parameter"
+    return "variable" if branch else "unknown"
+
+
+def _without_box(name: str) -> str:
+    """NNX keeps each array in a variable."""
+    return re.sub(r"[./](?:raw_)?value$", "", name)
 
 
 def kinds_of(tensors: Sequence[tuple[FileEntry, Tensor, Guess]]) -> list[TensorKind | None]:
@@ -79,6 +136,10 @@ def kinds_of(tensors: Sequence[tuple[FileEntry, Tensor, Guess]]) -> list[TensorK
             kinds.append("unsure")
         elif guessed == "parameter":
             kinds.append("frozen" if is_trained is False else "parameter")
+        elif guessed == "variable" and is_trained is False:
+            kinds.append("unsure")
+        elif guessed == "variable":  # Keras does not say which variables are trained
+            kinds.append("parameter" if tensor.is_leaf else "frozen")
         elif guessed == "unknown" and is_trained is not False:
             kinds.append("parameter" if is_trained else "unsure")
         else:
@@ -87,17 +148,24 @@ def kinds_of(tensors: Sequence[tuple[FileEntry, Tensor, Guess]]) -> list[TensorK
 
 
 class _Evidence:
-    """DCP and TensorFlow keep state under a parameter's name. Elsewhere only its shape is known."""
+    """DCP, TensorFlow and Optax keep state under a parameter's name. Others show only its shape."""
 
     def __init__(self, tensors: Sequence[tuple[FileEntry, Tensor, Guess]]) -> None:
         owners: dict[tuple[str, str], tuple[int, ...]] = {}
         model: dict[tuple[str, str], tuple[tuple[int, ...], Guess]] = {}
         self._owners: set[tuple[str, tuple[int, ...]]] = set()
+        self._leaves: set[tuple[str, tuple[int, ...]]] = set()
+        self._slots: set[tuple[int, ...]] = set()  # the shapes of a Keras optimizer's variables
         for file, tensor, guessed in tensors:
             # The ranks of a distributed checkpoint hold pieces of one tensor.
             place = posixpath.dirname(file.path) if file.path.endswith(".distcp") else file.path
             owner, _, last = tensor.name.rpartition(".")
-            if guessed in ("parameter", "unknown"):
+            if tensor.is_leaf:
+                if guessed == "optimizer" and (moment := _TREE_MOMENT.search(tensor.name)):
+                    self._leaves.add((_without_box(tensor.name[moment.end() :]), tensor.shape))
+            elif tensor.said == "optimizer":
+                self._slots.add(tensor.shape)
+            elif guessed in ("parameter", "unknown"):
                 model[place, tensor.name] = tensor.shape, guessed
             elif re.fullmatch(_FULL_SIZE_STATE, last):
                 owners[place, owner] = tensor.shape
@@ -116,6 +184,11 @@ class _Evidence:
 
     def is_trained(self, tensor: Tensor) -> bool | None:
         name, shape = tensor.name, tensor.shape
+        if tensor.is_leaf:
+            tails = (_without_box(name).split(".", prefixes)[-1] for prefixes in range(5))
+            return any((tail, shape) in self._leaves for tail in tails) or None
+        if tensor.said == "variable":
+            return False if self._slots and shape not in self._slots else None
         if any((name.split(".", prefixes)[-1], shape) in self._owners for prefixes in range(3)):
             return True
         if not self._mirrors:

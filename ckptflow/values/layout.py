@@ -1,11 +1,13 @@
 """Where a file keeps its tensors. Every format's headers come down to these records."""
 
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from ckptflow.formats.common.damage import corrupt
+from ckptflow.formats.common.damage import MIB, corrupt
+from ckptflow.values.ranges import Region, open_stream
 
 WIDTHS = {
     "float64": 8,
@@ -13,8 +15,17 @@ WIDTHS = {
     "bfloat16": 2,
     "float16": 2,
     **{f"float8_{kind}": 1 for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz")},
+    **{f"float8_{kind}": 1 for kind in ("e8m0fnu", "e4m3", "e3m4", "e4m3b11fnuz")},
 }
+MAX_NAME = 400
+# NumPy cannot name bfloat16 in a file, and has no other type that it would write as two raw bytes.
+_NUMPY_TYPES = {"f8": "float64", "f4": "float32", "f2": "float16", "V2": "bfloat16"}
 _MAX_DIMENSIONS = 64
+
+# variable: in a model, where a buffer may be too. master: a second copy of the weights, such as an
+# optimizer's in fp32. statistic: not trained, but the model is useless without it. aside: it may
+# hold anything.
+Guess = Literal["parameter", "variable", "master", "optimizer", "statistic", "unknown", "aside"]
 
 
 class UnreadError(Exception):
@@ -49,7 +60,35 @@ class Tensor(NamedTuple):
     shape: tuple[int, ...]  # of the whole, if this is one rank's piece of it
     span: Span
     member: Member
-    is_parameter: bool = False  # by the file's own word
+    said: Guess | None = None  # by the file's own word
+    is_leaf: bool = False  # of a tree of arrays as JAX has them, and not of a state dict
+
+
+class Packed(NamedTuple):
+    """A tensor whose bytes do not lie in its file as they are. Its span is within its own."""
+
+    tensor: Tensor
+    chunks: Callable[[], Iterable[bytes]]  # little-endian elements in any order, cut anywhere
+    path: str = ""  # where its bytes are, if not in that file
+
+
+class Array(NamedTuple):
+    """What a file says of a dense tensor."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    is_swapped: bool = False  # big-endian
+    said: Guess | None = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * WIDTHS[self.dtype]
+
+    def at(self, start: int) -> Tensor:
+        end = start + self.size
+        span, member = Span(start, end, self.dtype), Member(start, end)
+        return Tensor(self.name[:MAX_NAME], self.shape, span, member, self.said, not self.said)
 
 
 @dataclass(slots=True)
@@ -58,6 +97,44 @@ class Layout:
     members: list[Member] = field(default_factory=list)  # those that have a CRC to check
     is_damaged: bool = False  # a zip's own headers are wrong
     unjudged: list[Member] = field(default_factory=list)  # tensors of other types, without a CRC
+    packed: list[Packed] = field(default_factory=list)
+    inner_files: Callable[[], dict[str, Region]] | None = None  # of a tar, or a zip of files
+    failure: Exception | None = None  # why it has more tensors than these
+
+    def add(self, array: Array, region: Region) -> None:
+        if array.size != region.size:
+            raise corrupt(f"the shape of tensor {array.name[:80]} does not fit its bytes")
+        if region.is_plain and array.size and not array.is_swapped:
+            self.tensors.append(array.at(region.start))
+        else:
+            self.add_packed(array, region.chunks)
+
+    def add_packed(
+        self, array: Array, chunks: Callable[[], Iterable[bytes]], path: str = ""
+    ) -> None:
+        def swapped() -> Generator[bytes]:
+            import numpy as np
+
+            stream = open_stream(chunks())
+            while data := stream.read(MIB):
+                width = WIDTHS[array.dtype]
+                yield np.frombuffer(data, f"u{width}", len(data) // width).byteswap().tobytes()
+
+        if array.size:
+            self.packed.append(Packed(array.at(0), swapped if array.is_swapped else chunks, path))
+
+
+def float_type(name: object) -> tuple[str, bool] | None:
+    """From a name such as `<f4` or `bfloat16`: the type, and whether it is big-endian."""
+    if not (isinstance(name, str) and (found := re.fullmatch(r"([<>|=]?)(\w+)", name))):
+        return None
+    dtype = _NUMPY_TYPES.get(found[2], found[2])
+    return (dtype, found[1] == ">") if dtype in WIDTHS else None
+
+
+def joined(name: str, key: str | int) -> str:
+    last = str(key)[:MAX_NAME]
+    return f"{name}.{last}"[:MAX_NAME] if name else last
 
 
 def as_sizes(value: object) -> tuple[int, ...]:

@@ -32,6 +32,9 @@ _TYPES = {
     "float8_e4m3fn": _Type(3, 7, 0x7E, has_infinity=False),
     "float8_e5m2fnuz": _Type(2, 16, 0x7F, has_infinity=False, nan_is_minus_zero=True),
     "float8_e4m3fnuz": _Type(3, 8, 0x7F, has_infinity=False, nan_is_minus_zero=True),
+    "float8_e4m3b11fnuz": _Type(3, 11, 0x7F, has_infinity=False, nan_is_minus_zero=True),
+    "float8_e4m3": _Type(3, 7, 0x77),
+    "float8_e3m4": _Type(4, 3, 0x6F),
 }
 
 
@@ -54,7 +57,7 @@ class Sums(NamedTuple):
 
 def measure(data: memoryview, span: Span, first: int, *, with_squares: bool) -> Sums:
     """Of whole elements, the first of which is number `first` of the span."""
-    width, kind = WIDTHS[span.dtype], _TYPES[span.dtype]
+    width = WIDTHS[span.dtype]
     bits = np.frombuffer(data, f"<u{width}")
     if span.gaps:
         bits = bits[_covered(span, first, len(bits))]
@@ -62,7 +65,9 @@ def measure(data: memoryview, span: Span, first: int, *, with_squares: bool) -> 
         bits = bits.copy()
     if not len(bits):
         return Sums()
-    sign = 1 << (8 * width - 1)
+    if span.dtype == "float8_e8m0fnu":
+        return _measure_scales(bits)
+    kind, sign = _TYPES[span.dtype], 1 << (8 * width - 1)
     with np.errstate(all="ignore"):
         # In these types a non-finite value shows in the sum, which spares two passes.
         if with_squares and kind.bias >= 127 and 0 < (squares := _squares(bits, kind)) < math.inf:
@@ -81,6 +86,13 @@ def measure(data: memoryview, span: Span, first: int, *, with_squares: bool) -> 
         if squares == math.inf:  # the values are finite, but their squares are not in float32
             squares = _dot(_floats(bits, kind).astype(np.float64))
     return Sums(nan, inf, squares, bool(peak or nan), plus_inf)
+
+
+def _measure_scales(bits: NDArray[Any]) -> Sums:
+    """Powers of two, without a sign, a zero or an infinity."""
+    counts = np.bincount(bits, minlength=256)
+    squares = float((counts[:255] * 4.0 ** np.arange(-127, 128)).sum())
+    return Sums(nan=int(counts[255]), squares=squares, nonzero=True)
 
 
 def _covered(span: Span, first: int, count: int) -> NDArray[np.bool_]:

@@ -1,9 +1,10 @@
 """A file, or a part of one, through nothing but a source's `read_range`."""
 
 import io
-from typing import TYPE_CHECKING, BinaryIO
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple, Protocol
 
-from ckptflow.sources.base import FileSource
+from ckptflow.formats.common.damage import MIB, DamageError, corrupt
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -16,16 +17,90 @@ class SourceError(Exception):
     """No `OSError`, which zipfile would report as damage to the file."""
 
 
-def open_range(source: FileSource, location: str, start: int, size: int) -> BinaryIO:
-    file = io.BufferedReader(_Range(source, location, start, size))
-    return io.BytesIO(file.read(size)) if size <= _READ_WHOLE else file
+class Ranges(Protocol):
+    def read_range(
+        self, location: str, start: int, size: int, chunk_size: int
+    ) -> Iterator[bytes]: ...
+
+
+class Region(NamedTuple):
+    """Bytes that can be read at any time."""
+
+    source: Ranges
+    location: str
+    start: int
+    size: int
+    is_plain: bool = False  # `start` is their place in the file whose layout is being made
+
+    def part(self, start: int, size: int) -> "Region":
+        if not 0 <= start <= start + size <= self.size:
+            raise corrupt("it refers to bytes that lie outside it")
+        return self._replace(start=self.start + start, size=size)
+
+    def file(self) -> BinaryIO:
+        return open_range(self.source, self.location, self.start, self.size)
+
+    def read(self) -> bytes:
+        return b"".join(self.chunks(self.size))
+
+    def head(self, count: int) -> bytes:
+        return self.part(0, min(count, self.size)).read()
+
+    def chunks(self, chunk_size: int = MIB) -> Iterator[bytes]:
+        left = self.size
+        try:
+            if left:
+                for chunk in self.source.read_range(self.location, self.start, left, chunk_size):
+                    left -= len(chunk)
+                    yield chunk
+        except DamageError:
+            raise
+        except Exception as error:
+            raise SourceError(cause_of(error)) from error
+        if left:
+            raise SourceError(SHRANK)
+
+
+class _Held(NamedTuple):
+    data: bytes
+
+    def read_range(self, location: str, start: int, size: int, chunk_size: int) -> Iterator[bytes]:
+        for first in range(start, start + size, chunk_size):
+            yield self.data[first : min(first + chunk_size, start + size)]
+
+
+def region_of(data: bytes) -> Region:
+    return Region(_Held(data), "", 0, len(data))
+
+
+def open_range(source: Ranges, location: str, start: int, size: int) -> BinaryIO:
+    region = Region(source, location, start, size)
+    return io.BytesIO(region.read()) if size <= _READ_WHOLE else io.BufferedReader(_Range(region))
+
+
+def open_stream(chunks: Iterable[bytes]) -> BinaryIO:
+    """To be read once, from start to end."""
+    return io.BufferedReader(_Stream(iter(chunks)))
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks, self._rest = chunks, memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        view = memoryview(buffer)
+        self._rest = self._rest or memoryview(next(filter(None, self._chunks), b""))
+        count = min(len(view), len(self._rest))
+        view[:count], self._rest = self._rest[:count], self._rest[count:]
+        return count
 
 
 class _Range(io.RawIOBase):
-    def __init__(self, source: FileSource, location: str, start: int, size: int) -> None:
-        self._source, self._location = source, location
-        self._start, self._size = start, size
-        self._position = 0
+    def __init__(self, region: Region) -> None:
+        self._region, self._size, self._position = region, region.size, 0
 
     def readable(self) -> bool:
         return True
@@ -42,14 +117,7 @@ class _Range(io.RawIOBase):
         count = min(len(view), self._size - self._position)
         if count <= 0:
             return 0
-        start = self._start + self._position
-        try:
-            data = b"".join(self._source.read_range(self._location, start, count, count))
-        except Exception as error:
-            raise SourceError(cause_of(error)) from error
-        if len(data) < count:
-            raise SourceError(SHRANK)
-        view[:count] = data
+        view[:count] = self._region.part(self._position, count).read()
         self._position += count
         return count
 

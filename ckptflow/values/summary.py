@@ -13,8 +13,8 @@ from ckptflow.formats.common.decoding import escape_non_utf8
 from ckptflow.model.saves import FileEntry
 from ckptflow.model.values import Flaw, Shards, TensorKind, Values
 from ckptflow.values.judging import pattern_of
-from ckptflow.values.kinds import Guess, guess, kinds_of
-from ckptflow.values.layout import WIDTHS, Span, Tensor
+from ckptflow.values.kinds import guess, kinds_of
+from ckptflow.values.layout import WIDTHS, Guess, Span, Tensor
 from ckptflow.values.numbers import Sums
 from ckptflow.values.tally import Tally
 
@@ -23,7 +23,7 @@ _NAMED_FILES = 8
 _WEIGHT_SHARDS, _OPTIMIZER_SHARDS = 32, 256
 _NAME_LENGTH = 100
 # Of several names for one tensor, the earliest guess here stands.
-_PRECEDENCE = ("parameter", "master", "statistic", "unknown", "optimizer", "aside")
+_PRECEDENCE = ("parameter", "variable", "master", "statistic", "unknown", "optimizer", "aside")
 # DeepSpeed and FSDP keep their own copy of the weights beside the one that is exported.
 _ENGINE_COPY = re.compile(r"model_states\.pt$|pytorch_model_fsdp")
 _AVERAGED_COPY = re.compile(r"(?i)(?:^|[./_-])ema(?:[./_-]|$)|ExponentialMovingAverage")
@@ -38,12 +38,13 @@ class Measured(NamedTuple):
     sums: Sums
     crc: int
     holes: Sequence[tuple[int, int]]
+    tally: Tally  # that its span counts from
 
 
 def measured(tallies: Sequence[tuple[FileEntry, Tally]]) -> list[Measured]:
     """Every tensor once, however many names it has."""
     found: list[tuple[FileEntry, Tensor, Guess]] = []
-    facts = []
+    facts: list[tuple[Sums, int, Sequence[tuple[int, int]], Tally]] = []
     for file, tally in tallies:
         holes = tally.holes()
         best: dict[Span, tuple[Tensor, Guess]] = {}
@@ -53,13 +54,15 @@ def measured(tallies: Sequence[tuple[FileEntry, Tally]]) -> list[Measured]:
         for span in sorted(best, key=lambda span: (span.start, -span.end)):
             tensor, guessed = best[span]
             found.append((file, tensor, guessed))
-            facts.append((tally.sums[span], tally.crcs[tensor.member], holes.get(span, ())))
+            facts.append((tally.sums[span], tally.crcs[tensor.member], holes.get(span, ()), tally))
     rows = zip(found, kinds_of(found), facts, strict=True)
     return [_allow_for_masks(Measured(*what, kind, *fact)) for what, kind, fact in rows]
 
 
 def _allow_for_masks(each: Measured) -> Measured:
     """A bias, or a table of transitions, forbids a choice with minus infinity."""
+    if each.guess == "variable" and each.kind and each.sums.inf and not each.sums.nan:
+        return each._replace(kind="unsure")  # it may as well be a bound or a record
     masks = each.sums.inf and not (each.sums.nan or each.sums.plus_inf)
     if masks and each.kind == "parameter" and not each.tensor.name.endswith(("weight", "kernel")):
         return each._replace(kind="frozen")
@@ -72,7 +75,7 @@ def summarise(tallies: Sequence[tuple[FileEntry, Tally]], unread: str | None) ->
     if guessed := not weights:
         weights = [each for each in tensors if each.kind and each.guess == "unknown"]
     state = [each for each in tensors if each.kind == "optimizer"]
-    damaged = [_short(file.path) for file, tally in tallies if tally.is_damaged]
+    damaged = list(dict.fromkeys(_short(file.path) for file, tally in tallies if tally.is_damaged))
     if not weights and not state:
         unread = unread or "no floating-point weights were found"
     # A part of the model would pass for a change of the whole.
@@ -107,16 +110,16 @@ def _one_copy(weights: list[Measured]) -> list[Measured]:
     ranks = [_copy_rank(each) for each in weights]
     first = min(ranks, default=0)
     counted, twins = [], set()
-    path, reached = "", 0
+    tally, reached = None, 0
     for each in (each for each, rank in zip(weights, ranks, strict=True) if rank == first):
         span = each.tensor.span
-        if each.file.path != path:
-            path, reached = each.file.path, 0
+        if each.tally is not tally:
+            tally, reached = each.tally, 0
         if span.end <= reached:  # a view into another parameter
             continue
         reached = reached if span.gaps else span.end
         # DCP writes tied weights under each of their names.
-        if path.endswith(".distcp") and each.sums.nonzero and len(each.tensor.shape) == 2:
+        if each.file.path.endswith(".distcp") and each.sums.nonzero and len(each.tensor.shape) == 2:
             twin = (each.tensor.shape, each.crc)
             if twin in twins:
                 continue

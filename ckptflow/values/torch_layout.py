@@ -1,19 +1,25 @@
-"""The tensors of a file that torch.save wrote, from the outline of its pickle."""
+"""The tensors of a pickle, or of a file that torch.save wrote, from the pickle's outline."""
 
-import io
-import struct
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any
 
-from ckptflow.formats.common.damage import MAX_PICKLE_BYTES, DamageError, corrupt
-from ckptflow.formats.common.reader import read_at
+from ckptflow.formats.common.damage import DamageError, corrupt
 from ckptflow.formats.containers.pickles import Call, Outline
 from ckptflow.formats.containers.torch_file import legacy_storages, pickle_name
-from ckptflow.formats.containers.zips import ZIP_MAGIC, open_zip, read_member
-from ckptflow.values.layout import WIDTHS, Layout, Member, Tensor, UnreadError, as_sizes, span_of
-
-if TYPE_CHECKING:
-    from zipfile import ZipInfo
+from ckptflow.formats.containers.zips import open_zip
+from ckptflow.values.layout import (
+    WIDTHS,
+    Layout,
+    Member,
+    Tensor,
+    UnreadError,
+    as_sizes,
+    joined,
+    span_of,
+)
+from ckptflow.values.members import zip_member
+from ckptflow.values.pickled_arrays import add_array, array_parts
+from ckptflow.values.ranges import Region
 
 _STORAGE_TYPES = {
     "DoubleStorage": "float64",
@@ -23,84 +29,95 @@ _STORAGE_TYPES = {
 }
 # Attributes of modules and of distributed tensors that are no part of a tensor's name.
 _UNNAMED = ("_modules", "_parameters", "_local_tensor", "tensor")
-_MAX_NAME = 400
 _CONTAINERS = (dict, list, tuple, Call)
 
 
-def zip_layout(file: BinaryIO, size: int, base: int = 0, name: str = "") -> Layout:
-    """Of any zip. `base` is where it starts in its file, and `name` heads its tensors' names."""
+def zip_layout(region: Region, name: str = "") -> Layout:
+    """Of any zip. `name` heads its tensors' names."""
+    members: dict[str, Member] = {}
     try:
-        with open_zip(file, deep=False) as archive:
-            stored = [entry for entry in archive.infolist() if not entry.compress_type]
-            members = {entry.filename: _member(file, size, entry, base) for entry in stored}
-            pickled = pickle_name(archive)
-            if pickled and len(stored) < len(archive.infolist()):
-                # TorchScript compresses its code, but never a storage.
-                names = set(archive.namelist()) - members.keys()
-                if any(each.startswith(pickled.removesuffix(".pkl") + "/") for each in names):
-                    raise UnreadError("its tensors are compressed")
-            data = read_member(archive, pickled, MAX_PICKLE_BYTES) if pickled else b""
+        with open_zip(region.file(), deep=False) as archive:
+            for entry in (entry for entry in archive.infolist() if not entry.compress_type):
+                start = zip_member(region, archive, entry).start
+                members[entry.filename] = Member(
+                    start, start + entry.file_size, getattr(entry, "CRC", 0)
+                )
+            pickled, compressed = pickle_name(archive), set(archive.namelist()) - members.keys()
+            content = zip_member(region, archive, archive.getinfo(pickled)) if pickled else None
     except DamageError as error:
         if error.kind == "unreadable":
             raise
         return Layout(is_damaged=True)
     layout = Layout(members=[member for member in members.values() if member.crc])
-    if pickled:
+    if pickled and content:
+        folder = pickled.removesuffix(".pkl") + "/"
+        # TorchScript compresses its code, but never a storage.
+        if any(each.startswith(folder) for each in compressed):
+            raise UnreadError("its tensors are compressed")
         order = members.get(pickled.removesuffix("data.pkl") + "byteorder")
         if order and order.end - order.start == len(b"big"):
             raise UnreadError("its tensors are big-endian")
-        folder = pickled.removesuffix(".pkl") + "/"
         storages = {key.removeprefix(folder): member for key, member in members.items()}
-        layout.tensors += _tensors(Outline(io.BytesIO(data), len(data)).value, name, storages)
+        try:
+            _add_all(layout, content, Outline(content.file(), content.size).value, name, storages)
+        except DamageError as error:
+            layout.failure = error.with_traceback(None)  # the CRCs will tell if it is damage
     return layout
 
 
-def _member(file: BinaryIO, size: int, entry: "ZipInfo", base: int) -> Member:
-    header = read_at(file, entry.header_offset, 30, size)
-    start = entry.header_offset + 30 + sum(struct.unpack("<HH", header[26:]))
-    if not header.startswith(ZIP_MAGIC) or start + entry.file_size > size:
-        raise corrupt("a member's header is damaged")
-    return Member(base + start, base + start + entry.file_size, getattr(entry, "CRC", 0))
-
-
-def legacy_layout(file: BinaryIO, size: int) -> Layout:
-    value, extents = legacy_storages(file, size)
+def legacy_layout(region: Region) -> Layout:
+    value, extents = legacy_storages(region.file(), region.size)
     if extents is None:
         raise UnreadError("it holds a storage of an unknown type")
-    storages = {key: Member(*extent) for key, extent in extents.items()}
-    return Layout(list(_tensors(value, "", storages)))
+    layout = Layout()
+    _add_all(layout, region, value, "", {key: Member(*extent) for key, extent in extents.items()})
+    return layout
 
 
-def _tensors(root: object, root_name: str, storages: dict[str, Member]) -> Iterator[Tensor]:
+def add_pickle(layout: Layout, region: Region, name: str = "") -> None:
+    _add_all(layout, region, Outline(region.file(), region.size).value, name, {})
+
+
+def _add_all(
+    layout: Layout, pickle: Region, root: object, root_name: str, storages: dict[str, Member]
+) -> None:
     pending: list[tuple[Any, str, bool]] = [(root, root_name, False)]
     seen = set()  # a pickle may refer to one container many times, or from within itself
     while pending:
         value, name, is_parameter = pending.pop()
         if arguments := _tensor_arguments(value):
-            yield from _tensor(name, arguments, storages, is_parameter)
+            layout.tensors += _tensor(name, arguments, storages, is_parameter)
         elif id(value) not in seen:
             seen.add(id(value))
+            if parts := array_parts(value):
+                add_array(layout, pickle, name, parts, seen)
+                continue
             # With `keep_vars`, and in whole modules, parameters are pickled as such.
             is_parameter = isinstance(value, Call) and "._rebuild_parameter" in value.function
             pending += reversed([(*child, is_parameter) for child in _children(value, name)])
 
 
 def _children(value: object, name: str) -> Iterator[tuple[object, str]]:
+    if _is_optimizer_state(value) and not ("optim" in name.lower() or "opt_state" in name):
+        name = joined(name, "optimizer")
     if isinstance(value, Call):
         yield from ((part, name) for part in (*value.arguments, value.state))
     elif isinstance(value, dict | list | tuple):
-        if isinstance(value, dict) and "param_groups" in value and "optim" not in name.lower():
-            name = _joined(name, "optimizer")
         items = value.items() if isinstance(value, dict) else enumerate(value)
         for index, (key, child) in enumerate(items):
             if isinstance(child, _CONTAINERS):
                 is_plain = isinstance(key, str) or (isinstance(key, int) and 0 <= key < 1 << 63)
-                yield child, name if key in _UNNAMED else _joined(name, key if is_plain else index)
+                yield child, name if key in _UNNAMED else joined(name, key if is_plain else index)
 
 
-def _joined(name: str, key: str | int) -> str:
-    last = str(key)[:_MAX_NAME]
-    return f"{name}.{last}"[:_MAX_NAME] if name else last
+def _is_optimizer_state(value: object) -> bool:
+    match value:
+        # Protocols 0 and 1 give the class as an argument.
+        case Call(function="copy_reg._reconstructor", arguments=(Call(function=kind), *_)):
+            return kind.startswith("optax.")
+        case Call(function=kind):
+            return kind.startswith("optax.")
+    return isinstance(value, dict) and "param_groups" in value
 
 
 def _tensor_arguments(value: object) -> tuple[Any, ...] | None:
@@ -127,7 +144,9 @@ def _tensor(
                 if key not in storages or len(shape) != len(steps):
                     raise corrupt(f"tensor {name} has no storage that fits it")
                 span = span_of(storages[key], dtype, offset, shape, steps)
-                yield Tensor(name, shape, span, storages[key], is_parameter)
+                yield Tensor(
+                    name, shape, span, storages[key], "parameter" if is_parameter else None
+                )
         case _:
             raise corrupt(f"tensor {name} is malformed")
 

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.formats.support import saves_in
 from tests.trainers.support import output_of, result_of
 from tests.trainers.test_real_trainers import train
 from tests.values.support import judged, tensors_in
@@ -15,17 +16,32 @@ def approximately(facts):
     return {name: pytest.approx(numbers, rel=1e-5) for name, numbers in facts.items()}
 
 
-@pytest.fixture(scope="module", params=["torch", "tensorflow"])
+SCRIPT_OF = {
+    **dict.fromkeys(("torch", "tensorflow"), "value_cases.py"),
+    **dict.fromkeys(("orbax", "flax", "keras"), "tree_cases.py"),
+}
+
+
+@pytest.fixture(scope="module", params=SCRIPT_OF)
 def cases(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
-    output_of("value_cases.py", request.param, folder)
+    output_of(SCRIPT_OF[request.param], request.param, folder)
     return folder, json.loads((folder / "facts.json").read_text())
 
 
 def test_every_type_and_view_reads_as_the_framework_has_it(cases):
     folder, facts = cases
     for case, tensors in facts["tensors"].items():
-        assert tensors_in(folder / "files" / case) == approximately(tensors), case
+        found = tensors_in(folder / "files" / case)
+        if isinstance(tensors, list):  # the file has other names for them than the framework
+            found, tensors = (
+                dict(enumerate(sorted(found.values()))),
+                dict(enumerate(sorted(tensors))),
+            )
+        assert found == approximately(tensors), case
+        [(values, _)] = judged(folder / "files" / case).values()
+        assert not (values.unread or values.crc_errors), case
+        assert not any(save.problems for save in saves_in(folder / "files" / case).values()), case
 
 
 def test_tied_weights_count_once_and_buffers_not_at_all(cases):
@@ -58,3 +74,12 @@ def test_a_trainer_that_diverges_is_bad_from_that_step(tmp_path):
     train("huggingface", tmp_path / "exp", 8, "--diverge-at", 5)
     health = [judgement.health for _, judgement in judged(tmp_path / "exp").values()]
     assert health == ["good", "good", "bad", "bad"]
+
+
+@pytest.mark.parametrize("cases", ["keras"], indirect=True)
+def test_a_keras_save_can_resume_if_it_holds_an_optimizer(cases):
+    found = {
+        case.name: [save.resumable for save in saves_in(case).values()]
+        for case in (cases[0] / "files").iterdir()
+    }
+    assert found == {name: [name.startswith("compiled")] for name in found}

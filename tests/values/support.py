@@ -1,11 +1,10 @@
 """Reading and judging a whole run, as the archive does save by save."""
 
-from pathlib import Path
+from unittest.mock import patch
 
 from ckptflow.scan.inspection import inspect
 from ckptflow.values.judging import judge
 from ckptflow.values.reading import begin_reading, read_values
-from ckptflow.values.tally import Tally
 from tests.formats.support import run_in, runs_in
 
 
@@ -36,16 +35,14 @@ def values_in(folder):
 
 def tensors_in(folder):
     """Each tensor's elements, NaNs, infinities and sum of squares, its pieces added up."""
-    source, root, save = only_save(folder)
     found = {}
-    for file, tally in begin_reading(source, root, save).tallies():
-        # A reading does not sum the squares of optimizer state.
-        again = Tally(tally.layout, file.size, set(tally.sums))
-        again.feed(0, Path(root, file.path).read_bytes())
+    # A reading does not sum the squares of optimizer state.
+    with patch("ckptflow.values.reading.guess", return_value="parameter"):
+        tallies = begin_reading(*only_save(folder)).tallies()
+    for _, tally in tallies:
         for tensor in tally.layout.tensors:
             sums = tally.sums[tensor.span]
-            squares = sums.squares or again.sums[tensor.span].squares
-            numbers = (tensor.span.elements, sums.nan, sums.inf, squares)
+            numbers = (tensor.span.elements, sums.nan, sums.inf, sums.squares)
             before = found.get(tensor.name, [0] * 4)
             found[tensor.name] = [a + b for a, b in zip(before, numbers, strict=True)]
     return found

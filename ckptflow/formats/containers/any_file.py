@@ -98,7 +98,7 @@ def _check_other(reader: Reader, path: str, file: BinaryIO, size: int, head: byt
     elif head.startswith(hdf5.HDF5_MAGIC):
         hdf5.check_hdf5(file, size)
     elif head[257:262] == b"ustar":
-        tars.check_tar(file, size)
+        tars.tar_entries(file, size)
     elif path.endswith(".msgpack"):
         msgpack.check_msgpack(file, size)
     elif tf_index.has_table_footer(file, size):

@@ -1,11 +1,15 @@
 """The outline of a pickle, from its opcodes alone: nothing that it names is imported or called."""
 
+import io
 from collections.abc import Iterator
-from typing import IO, Any, cast
+from dataclasses import dataclass
+from functools import cache
+from typing import IO, Any
 
 from ckptflow.formats.common.damage import (
     MAX_PICKLE_BYTES,
     MAX_PICKLE_NESTING,
+    MIB,
     LimitError,
     corrupt,
     truncated,
@@ -15,6 +19,26 @@ MAX_OPCODES = 5_000_000
 MAX_INDEX_OPCODES = 100_000_000  # DCP's metadata grows with tensors times ranks
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _TUPLE_LENGTHS = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
+_LONGEST_HELD = 1 << 14  # bytes of a string
+# The width of the length, and the encoding. Before protocol 3, bytes are spelt as Latin-1 text.
+_COUNTED = {
+    "BINBYTES": (4, None),
+    "BINBYTES8": (8, None),
+    "BYTEARRAY8": (8, None),
+    "BINSTRING": (4, "latin-1"),
+    "BINUNICODE": (4, "utf-8"),
+    "BINUNICODE8": (8, "utf-8"),
+}
+_LINES = {"UNICODE": (0, "raw_unicode_escape"), "STRING": (1, "unicode_escape")}  # and its quotes
+
+
+@dataclass(frozen=True, slots=True)
+class Blob:
+    """Where a long string lies, such as the values of an array. It is not read."""
+
+    start: int
+    size: int
+    encoding: str | None = None
 
 
 class Call:
@@ -53,8 +77,7 @@ class Outline:
 
     def _run(self, stream: IO[bytes], size: int, max_opcodes: int) -> Any:
         memo = self._memo
-        for count, (opcode, argument, _) in enumerate(_opcodes(stream, size)):
-            name = opcode.name
+        for count, (name, argument) in enumerate(_opcodes(stream, size)):
             if count > max_opcodes:
                 raise LimitError("the pickle", max_opcodes, "opcodes")
             if name in ("BINPUT", "LONG_BINPUT", "PUT"):
@@ -182,8 +205,40 @@ class _BoundedStream:
         self._allowed -= len(line)
         return line
 
+    def counted(self, width: int, encoding: str | None) -> bytes | str | Blob:
+        count = int.from_bytes(self.read(width), "little")
+        if count <= _LONGEST_HELD or count > self._left:
+            data = self.read(count)
+            return data.decode(encoding, "surrogatepass") if encoding else data
+        self._left -= count
+        return Blob(self._stream.seek(count, io.SEEK_CUR) - count, count, encoding)
 
-def _opcodes(stream: IO[bytes], size: int) -> Iterator[tuple[Any, Any, Any]]:
-    import pickletools
+    def line(self, quotes: int, encoding: str) -> str | Blob:
+        start, count, data = self._stream.tell(), 0, b""
+        while not data.endswith(b"\n"):
+            if not (data := self._stream.readline(max(0, min(self._left, MIB)))):
+                raise truncated("the pickle breaks off")
+            self._left, count = self._left - len(data), count + len(data)
+        if count > _LONGEST_HELD:
+            return Blob(start + quotes, count - 1 - 2 * quotes, encoding)
+        self._allowed -= count
+        return data[quotes : -1 - quotes].decode(encoding)
 
-    return pickletools.genops(cast(IO[bytes], _BoundedStream(stream, size)))
+
+def _opcodes(stream: IO[bytes], size: int) -> Iterator[tuple[str, Any]]:
+    bounded, opcodes, name = _BoundedStream(stream, size), _opcode_table(), ""
+    while name != "STOP":
+        name, read_argument = opcodes[bounded.read(1)]
+        if name in _COUNTED:
+            yield name, bounded.counted(*_COUNTED[name])
+        elif name in _LINES:
+            yield name, bounded.line(*_LINES[name])
+        else:
+            yield name, read_argument and read_argument(bounded)
+
+
+@cache
+def _opcode_table() -> dict[bytes, tuple[str, Any]]:
+    from pickletools import opcodes
+
+    return {op.code.encode("latin-1"): (op.name, op.arg and op.arg.reader) for op in opcodes}

@@ -13,6 +13,10 @@ from ckptflow.formats.common.decoding import as_count, as_dict, parse_json
 from ckptflow.formats.common.reader import read_at
 
 
+def is_safetensors(head: bytes) -> bool:
+    return head[4:9] == b"\0\0\0\0{"
+
+
 def check_safetensors(file: BinaryIO, size: int) -> list[str]:
     """Returns the names of the tensors."""
     return list(read_header(file, size)[0])

@@ -5,10 +5,10 @@ import struct
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
-from ckptflow.formats.common.damage import MAX_PICKLE_BYTES, LimitError, corrupt, require_size
+from ckptflow.formats.common.damage import MAX_PICKLE_BYTES, MIB, LimitError, corrupt, require_size
 from ckptflow.formats.common.decoding import as_count, as_number
 from ckptflow.formats.containers.pickles import Call, Outline
-from ckptflow.formats.containers.zips import read_member
+from ckptflow.formats.containers.zips import open_member, read_member
 
 if TYPE_CHECKING:
     from zipfile import ZipFile
@@ -22,6 +22,7 @@ _ITEM_SIZES = {
 }
 _STRUCT_CODES = {"Float": "<f", "Double": "<d", "Half": "<e", "Int": "<i", "Long": "<q"}
 _MAX_SCALAR_STORAGE_BYTES = 4096
+_MAX_HELD_PICKLE_BYTES = 16 * MIB  # a larger one has NumPy arrays in it, to be stepped over
 
 
 class Content(NamedTuple):
@@ -39,8 +40,12 @@ def read_zipped(archive: "ZipFile") -> Content | None:
     pickled = pickle_name(archive)
     if pickled is None:
         return None
-    data = read_member(archive, pickled, MAX_PICKLE_BYTES)
-    outline = Outline(io.BytesIO(data), len(data))
+    entry = archive.getinfo(pickled)
+    if entry.compress_type or entry.file_size <= _MAX_HELD_PICKLE_BYTES:
+        data = read_member(archive, pickled, MAX_PICKLE_BYTES)
+        outline = Outline(io.BytesIO(data), len(data))
+    else:
+        outline = Outline(open_member(archive, entry), entry.file_size)
 
     def number(value: object) -> float | None:
         match value:

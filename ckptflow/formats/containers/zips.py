@@ -1,13 +1,15 @@
 """Zip containers: torch.save files, .keras files and the pieces of a distributed checkpoint."""
 
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, TYPE_CHECKING
 
 from ckptflow.formats.common.damage import MIB, LimitError, corrupt, truncated
+from ckptflow.formats.containers.slices import open_slice
 
 if TYPE_CHECKING:
-    from zipfile import ZipFile
+    from zipfile import ZipFile, ZipInfo
 
 ZIP_MAGIC = b"PK\x03\x04"
 
@@ -16,7 +18,6 @@ ZIP_MAGIC = b"PK\x03\x04"
 def open_zip(file: IO[bytes], *, deep: bool) -> Iterator["ZipFile"]:
     """Check the directory, and with `deep` each member's CRC. Also covers the caller's reads."""
     import lzma
-    import struct
     import zipfile
     import zlib
 
@@ -47,6 +48,24 @@ def open_zip(file: IO[bytes], *, deep: bool) -> Iterator["ZipFile"]:
             yield archive
         except malformed as error:
             raise corrupt(f"a zip member is damaged ({str(error)[:200]})") from None
+
+
+def start_of(archive: "ZipFile", entry: "ZipInfo") -> int:
+    """Where a member's data begin in the file."""
+    assert archive.fp
+    archive.fp.seek(entry.header_offset)
+    header = archive.fp.read(30)
+    if len(header) < 30 or not header.startswith(ZIP_MAGIC):
+        raise corrupt("a member's header is damaged")
+    return entry.header_offset + 30 + int(sum(struct.unpack("<HH", header[26:])))
+
+
+def open_member(archive: "ZipFile", entry: "ZipInfo") -> IO[bytes]:
+    """Seeking in it is quick unless it is compressed."""
+    assert archive.fp
+    if entry.compress_type:
+        return archive.open(entry)
+    return open_slice(archive.fp, start_of(archive, entry), entry.file_size)
 
 
 def read_member(archive: "ZipFile", name: str, limit: int) -> bytes:

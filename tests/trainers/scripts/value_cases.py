@@ -7,6 +7,8 @@ tensor in FOLDER/files.
 
 import json
 import sys
+import tarfile
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -25,13 +27,14 @@ def torch_files(folder):
     import torch
     import torch.distributed.checkpoint as dcp
     from safetensors.torch import save_file
+    from torch.distributed.checkpoint.filesystem import SerializationFormat
 
     state = {}
     for name in ("float64", "float32", "bfloat16", "float16"):
         values = torch.randn(700, 801, dtype=getattr(torch, name))
         state[f"{name}.weight"] = values
         state[f"{name}_flawed.weight"] = torch.tensor([NAN, INF, -INF, 6e4, 1e-6]).to(values.dtype)
-    for name in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz"):
+    for name in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"):
         every = torch.arange(256, dtype=torch.uint8)
         state[f"{name}.weight"] = every.view(getattr(torch, f"float8_{name}"))
     wide = {name: tensor for name, tensor in state.items() if tensor.element_size() > 1}
@@ -55,8 +58,34 @@ def torch_files(folder):
     save_file(state, folder / "safetensors/model.safetensors")
     dcp.save(state, checkpoint_id=folder / "dcp/step-1")
     cases = {"zip": state | views, "legacy": wide | views, "safetensors": state, "dcp": state}
+
+    writer = dcp.FileSystemWriter(
+        folder / "dcp-safetensors/step-1", serialization_format=SerializationFormat.SAFETENSORS
+    )
+    dcp.save(state | {"step": 1}, storage_writer=writer)
+    cases["dcp-safetensors"] = state
+
+    arrays = {f"numpy_{name}": wide[name].numpy().copy() for name in wide if "bf" not in name}
+    for protocol in (2, 4):
+        for is_zip in (True, False):
+            name = f"numpy-{protocol}-{is_zip}"
+            (folder / name).mkdir()
+            options = {"pickle_protocol": protocol, "_use_new_zipfile_serialization": is_zip}
+            torch.save(wide | arrays, folder / name / "model.pt", **options)
+            cases[name] = wide | arrays
+
+    inside = {"ckpt": ("zip/model.pt", "model_weights.ckpt"), "dcp": ("dcp/step-1", "weights")}
+    for (kind, (path, member)), packing in product(inside.items(), ("", "gz")):
+        name = f"nemo-{kind}-{packing}"
+        (folder / name).mkdir()
+        with tarfile.open(folder / name / "model.nemo", f"w:{packing}") as archive:
+            archive.add(folder / path, f"./{member}")
+        cases[name] = cases[path.partition("/")[0]]
     return {
-        case: {name: facts_of(tensor.detach().double()) for name, tensor in tensors.items()}
+        case: {
+            name: facts_of(torch.as_tensor(tensor).detach().double())
+            for name, tensor in tensors.items()
+        }
         for case, tensors in cases.items()
     }
 
