@@ -21,7 +21,7 @@ from ckptflow.model.saves import FileEntry, Save
 from ckptflow.values import zarr_layout
 from ckptflow.values.flax_layout import flax_layout
 from ckptflow.values.hdf5_layout import add_hdf5
-from ckptflow.values.inflating import GZIP_MAGIC
+from ckptflow.values.inflating import GZIP_MAGIC, InflateError
 from ckptflow.values.layout import WIDTHS, Layout, Member, Span, Tensor, UnreadError, as_sizes
 from ckptflow.values.members import gzip_members, is_tar, tar_members, zip_members
 from ckptflow.values.npy_layout import NPY_MAGIC, add_npy
@@ -205,6 +205,8 @@ def _any_zip_layout(region: Region) -> Layout:
                 add_npy(layout, members.pop(name), name.removesuffix(".npy"))
             else:
                 add_hdf5(layout, members.pop(name))
+    except InflateError:
+        layout.is_damaged = True
     except DamageError as error:
         layout.failure = error.with_traceback(None)  # the CRCs will tell if it is damage
     layout.inner_files = members.copy

@@ -9,13 +9,18 @@ from typing import Any, NamedTuple
 from zlib_ng import zlib_ng
 
 from ckptflow import pulse
-from ckptflow.formats.common.damage import MIB, corrupt, truncated
+from ckptflow.formats.common.damage import MIB, DamageError
 from ckptflow.values.ranges import Region
 
 GZIP_MAGIC = b"\x1f\x8b"
 _GZIP, _RAW = 31, -15
 _STEP = 1 << 15  # of input. A copy of the inflater keeps what it has not used of it.
 _SPACED_MARKS, _RECENT_MARKS = 128, 16
+
+
+class InflateError(DamageError):
+    def __init__(self, cause: str = "its compressed data break off") -> None:
+        super().__init__("corrupt", cause)
 
 
 class _Mark(NamedTuple):
@@ -54,7 +59,7 @@ class _Inflated:
                 for number in range(first // MIB, (end - 1) // MIB + 1)
             )
             if len(data) < end - first:
-                raise truncated("its compressed data break off")
+                raise InflateError
             yield data
 
     def block(self, wanted: int) -> bytes:
@@ -68,7 +73,7 @@ class _Inflated:
             if self._expected:
                 size, crc = self._expected
                 if number == (size - 1) // MIB and crc not in (0, mark.crc):
-                    raise corrupt("a member of the zip fails its checksum")
+                    raise InflateError("a member of the zip fails its checksum")
             if len(data) < MIB:
                 return data if number == wanted else b""
             self._remember(number + 1, mark)
@@ -91,9 +96,9 @@ class _Inflated:
             try:
                 parts.append(data := inflater.decompress(given, room))
             except zlib_ng.error as error:  # type: ignore[misc]
-                raise corrupt(f"its compressed data are damaged ({error})") from None
+                raise InflateError(f"its compressed data are damaged ({error})") from None
             if not (given or data or inflater.eof):
-                raise truncated("its compressed data break off")
+                raise InflateError
             used = len(given) - len(inflater.unused_data or inflater.unconsumed_tail)
             position, ahead, room = position + used, ahead[used:], room - len(data)
             inflater = None if inflater.eof else inflater

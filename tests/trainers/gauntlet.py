@@ -60,12 +60,10 @@ FAULTS = {
 }
 DISKS = ("same", "empty")
 
-_UNREAD = "ckptflow does not read the values in this format, so it cannot see a NaN"
 _BACKUP = "ckptflow takes Keras' backup folder for a run of its own, and does not restore it"
 KNOWN_FAILURES = {
     **{("keras", fault, "empty"): _BACKUP for fault in FAULTS},
     ("keras", "midsave", "same"): _BACKUP,
-    **{(trainer, "nan", disk): _UNREAD for trainer in ("orbax", "keras") for disk in DISKS},
 }
 
 

@@ -1,11 +1,18 @@
 """Files with real tensors in them, written without any framework."""
 
+import gzip
+import io
 import json
 import pickle
 import struct
+import tarfile
+import zipfile
 from typing import NamedTuple
 
+import h5py
+import msgspec
 import numpy as np
+import pyarrow as pa
 
 from tests.formats import builders as b
 
@@ -101,3 +108,101 @@ def adam(*parameters, seed=1):
         for index, each in enumerate(parameters)
     }
     return {"state": state, "param_groups": [{"lr": 0.1}]}
+
+
+def leaves(tree, separator=".", prefix=""):
+    found = {}
+    for key, value in tree.items():
+        is_branch = isinstance(value, dict)
+        found |= (
+            leaves(value, separator, prefix + key + separator)
+            if is_branch
+            else {prefix + key: value}
+        )
+    return found
+
+
+def hdf5_file(tree, more=lambda root: None, **options):
+    buffer = io.BytesIO()
+    with h5py.File(buffer, "w") as root:
+        for name, array in leaves(tree, "/").items():
+            root.create_dataset(name, data=array, **(options if array.ndim and array.size else {}))
+        more(root)
+    return buffer.getvalue()
+
+
+def keras_file(tree, compression=zipfile.ZIP_STORED):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", compression) as archive:
+        archive.writestr("metadata.json", "{}")
+        archive.writestr("config.json", "{}")
+        archive.writestr("model.weights.h5", hdf5_file(tree))
+    return buffer.getvalue()
+
+
+def flax_file(tree):
+    def extension(array):
+        fields = array.shape, array.dtype.name, array.tobytes()
+        return msgspec.msgpack.Ext(1, msgspec.msgpack.encode(fields))
+
+    return msgspec.msgpack.encode(tree, enc_hook=extension)
+
+
+def npz_file(tree, save=np.savez):
+    save(buffer := io.BytesIO(), **leaves(tree))
+    return buffer.getvalue()
+
+
+def tar_file(files):
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
+        for name, data in files.items():
+            member = tarfile.TarInfo(f"./{name}")
+            member.size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+    return buffer.getvalue()
+
+
+def zarr_files(tree, folder):
+    """As Orbax writes them without OCDBT."""
+    files = {}
+    for name, array in leaves(tree).items():
+        metadata = {"shape": array.shape, "chunks": [size or 1 for size in array.shape]}
+        metadata |= {"dtype": array.dtype.str, "compressor": {"id": "zstd"}, "order": "C"}
+        files[f"{folder}/{name}/.zarray"] = json.dumps(metadata).encode()
+        key = ".".join("0" * array.ndim) or "0"
+        files[f"{folder}/{name}/{key}"] = pa.compress(array.tobytes(), "zstd", asbytes=True)
+    return files
+
+
+def _pickle_writer(protocol):
+    return lambda tree, n: {f"checkpoint_{n}.pkl": pickle.dumps(tree, protocol)}
+
+
+def _nemo(tree):
+    return tar_file({"model_weights.ckpt": torch_file(_copies(tree))})
+
+
+def _copies(tree):
+    return {name: array.copy() for name, array in leaves(tree).items()}
+
+
+# The files in which each format holds a tree of arrays, as the save of step `n`.
+TREES = {
+    "orbax": lambda tree, n: zarr_files(tree, n) | {f"{n}/_METADATA": b"{}"},
+    "keras": lambda tree, n: {f"model-{n}.keras": keras_file(tree)},
+    "nemo-gz": lambda tree, n: {f"model-{n}.nemo": gzip.compress(_nemo(tree), 1)},
+    "flax": lambda tree, n: {f"checkpoint_{n}": flax_file(tree)},
+    "npz-deflated": lambda tree, n: {f"checkpoint_{n}.npz": npz_file(tree, np.savez_compressed)},
+    **{f"pickle-{protocol}": _pickle_writer(protocol) for protocol in range(6)},
+    "npz": lambda tree, n: {f"checkpoint_{n}.npz": npz_file(tree)},
+    "numpy-in-torch": lambda tree, n: {
+        f"checkpoint_{n}.pt": b.zipped({"archive/data.pkl": pickle.dumps(tree, 2)})
+    },
+    "keras-deflated": lambda tree, n: {f"model-{n}.keras": keras_file(tree, zipfile.ZIP_DEFLATED)},
+    "hdf5": lambda tree, n: {f"model-{n}.h5": hdf5_file(tree)},
+    "hdf5-gzip": lambda tree, n: {f"model-{n}.hdf5": hdf5_file(tree, compression="gzip")},
+    "nemo": lambda tree, n: {f"model-{n}.nemo": _nemo(tree)},
+    "nemo-dcp": lambda tree, n: {f"model-{n}.nemo": tar_file(dcp_files(_copies(tree)))},
+    "nemo-zarr": lambda tree, n: {f"model-{n}.nemo": tar_file(zarr_files(tree, "model_weights"))},
+}

@@ -29,9 +29,9 @@ def test_real_sick_and_healthy_runs(tmp_path):
 
 
 @pytest.mark.parametrize("name", REAL_RUNS)
-def test_real_runs_are_good_or_unread(real_run, name):
+def test_real_runs_are_good(real_run, name):
     health = {judgement.health for _, judgement in judged(real_run(name)).values()}
-    assert health == {None if name in ("keras", "orbax") else "good"}
+    assert health == {"good"}
 
 
 @pytest.fixture

@@ -64,6 +64,7 @@ def test_count_norm_and_flaws(tmp_path, container, dtype):
         ("F8_E5M2", [0x7C, 0xFD, 0x7B], [1, 1, 57344**2]),
         ("F8_E4M3FNUZ", [0x80, 0xFF], [1, 0, 240**2]),
         ("F8_E5M2FNUZ", [0x80, 0x7F], [1, 0, 57344**2]),
+        ("F8_E8M0", [0xFF, 127, 129, 0], [1, 0, 1 + 16]),
     ],
 )
 def test_narrow_types(tmp_path, dtype, bits, expected):
@@ -151,10 +152,11 @@ def test_a_zips_own_checks(tmp_path, container, place):
 
 
 def test_what_is_not_read_says_why(tmp_path):
-    keras = values_in(b.write(tmp_path / "a", {"model-1.keras": b.keras_file()}))
-    assert "Keras" in keras.unread and not keras.retry
+    packed = values_in(b.write(tmp_path / "a", {"model-1.pt": b"BZh9" + bytes(99)}))
+    assert packed.unread == "model-1.pt: the values of this kind of file are not read"
     integers = values_in(b.write(tmp_path / "b", {"model.safetensors": b.safetensors_file()}))
-    assert integers == Values(unread="no floating-point weights were found")
+    assert integers.unread == "no floating-point weights were found"
+    assert not (packed.is_provisional or integers.is_provisional)
 
 
 @pytest.mark.parametrize("mishap", ["removed", "cut"])

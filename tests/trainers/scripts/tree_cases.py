@@ -18,6 +18,7 @@ import numpy as np
 from value_cases import INF, NAN, STEPS, facts_of
 
 FACTORS = {"good": 1, "bad-nan": NAN, "bad-inf": INF}
+NOT_IN_ORBAX = ("float8_e4m3",)
 
 
 def facts_of_tree(tree, prefix=""):
@@ -28,7 +29,7 @@ def facts_of_tree(tree, prefix=""):
     }
 
 
-def every_type():
+def every_type(but=()):
     random, tree = np.random.default_rng(0), {}
     for name in ("float32", "bfloat16", "float16"):
         tree[name] = {
@@ -40,6 +41,7 @@ def every_type():
         name for name in dir(ml_dtypes) if name.startswith("float8_") and hasattr(jnp, name)
     ):
         tree[name] = jnp.asarray(np.arange(256, dtype="u1").view(getattr(ml_dtypes, name)))
+    tree = {name: leaf for name, leaf in tree.items() if name not in but}
     return {"params": tree, "step": jnp.array(3), "scale": jnp.array(2.5)}
 
 
@@ -56,7 +58,7 @@ def sharded(tree):
 def orbax_files(folder):
     import orbax.checkpoint as ocp
 
-    tree, facts = every_type(), {}
+    tree, facts = every_type(but=NOT_IN_ORBAX), {}
     for ocdbt, zarr3, is_cut in product((True, False), repeat=3):
         name = f"ocdbt={ocdbt},zarr3={zarr3},cut={is_cut}"
         handler = ocp.PyTreeCheckpointHandler(use_ocdbt=ocdbt, use_zarr3=zarr3)
@@ -85,7 +87,7 @@ def one_process(folder, address, rank):
     import orbax.checkpoint as ocp
 
     with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(folder, sharded(every_type()))
+        checkpointer.save(folder, sharded(every_type(but=NOT_IN_ORBAX)))
 
 
 def healthy_extras():
