@@ -67,7 +67,7 @@ def inspect(reader: Reader, save: Save) -> Save:
             kind = "truncated" if size < len(HDF5_MAGIC) else "corrupt"
             raise DamageError(kind, f"neither a zip nor HDF5: it starts with {head[:8]!r}")
         check_hdf5(file, size)
-        return save._replace(resumable=_has_optimizer(file, size))
+        return save._replace(resumable=save.resumable or _has_optimizer(file, size))
 
     return reader.read(save.name, check) or save
 
@@ -75,30 +75,36 @@ def inspect(reader: Reader, save: Save) -> Save:
 def look_again(reader: Reader, save: Save) -> Save:
     """Earlier releases took every `.weights.h5` for weights only."""
     if save.resumable is False and save.name.endswith((".weights.h5", _SHARD_MAP)):
-        return save._replace(resumable=_any_shard_has_optimizer(reader, quickly=True))
+        return save._replace(resumable=bool(_any_shard_has_optimizer(reader, quickly=True)))
     return save
 
 
-def _any_shard_has_optimizer(reader: Reader, *, quickly: bool = False) -> bool:
-    shards = sorted((path for path in reader.files if path.endswith(".h5")), reverse=True)
-    for path in shards:  # the optimizer is written last
+def _any_shard_has_optimizer(reader: Reader, *, quickly: bool = False) -> bool | None:
+    check, found = partial(_has_optimizer, quickly=quickly, unclear=False), set()
+    # The optimizer is written last.
+    for path in sorted((path for path in reader.files if path.endswith(".h5")), reverse=True):
         check_file(reader, path)
-        if reader.read(path, partial(_has_optimizer, quickly=quickly)):
+        found.add(reader.read(path, check))
+        if True in found:
             return True
-    return False
+    return None if None in found else False
 
 
-def _has_optimizer(file: IO[bytes], size: int, *, quickly: bool = False) -> bool | None:
-    """None if the content does not tell, as when it is not Keras that wrote it."""
+def _has_optimizer(
+    file: IO[bytes], size: int, *, quickly: bool = False, unclear: bool | None = None
+) -> bool | None:
+    """`unclear` is the answer if the content does not tell, as when Keras did not write it."""
     try:
         if has_optimizer_group(file, size):
             return True
         found = [] if quickly else datasets(file, size)
-    except (DamageError, LibraryError):
+    except DamageError:
+        return unclear
+    except LibraryError:
         return None
     if any(dataset.is_of_optimizer for dataset in found):
         return True
-    return False if any(re.search(_KERAS_WEIGHT, dataset.name) for dataset in found) else None
+    return False if any(re.search(_KERAS_WEIGHT, dataset.name) for dataset in found) else unclear
 
 
 def _inspect_zip(reader: Reader, save: Save, file: BinaryIO) -> Save:
@@ -114,8 +120,8 @@ def _inspect_zip(reader: Reader, save: Save, file: BinaryIO) -> Save:
             as_dict(parse_json(read_member(archive, name, MAX_JSON_BYTES)))
             for name in ("config.json", "metadata.json")
         )
-        resumable = None
-        if _WEIGHTS_MEMBER in names:
+        resumable = save.resumable  # its optimizer may lie beside it
+        if not resumable and _WEIGHTS_MEMBER in names:
             entry = archive.getinfo(_WEIGHTS_MEMBER)
             weights, is_slow = open_member(archive, entry), bool(entry.compress_type)
             resumable = _has_optimizer(weights, entry.file_size, quickly=is_slow)

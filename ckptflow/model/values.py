@@ -38,7 +38,7 @@ class Values:
     readers: int = 0  # with `unread`: the `READERS` that could not read them
     parameters: int | None = None
     norm: float | None = None  # L2; None also if a parameter has a flaw
-    guessed: bool = False  # nothing was sure to be a parameter, so those two may include buffers
+    guessed: bool = False  # those two may be mostly of buffers, for all that is sure
     nan_parameters: int = 0  # how many of `parameters` are NaN
     flaws: tuple[Flaw, ...] = ()  # the first few of each kind, those with NaN first
     flawed: int = 0  # tensors with non-finite values, listed or not

@@ -135,7 +135,8 @@ class Headers:
                 raise UnreadError("its pieces overlap, or lie outside it")
             reached = piece.offset + piece.length
             rest = whole.part(piece.offset, whole.size - piece.offset)
-            head = rest.head(9)
+            region = rest.part(0, piece.length).at_hand()
+            head = (region if region.size >= 9 else rest).head(9)
             if safetensors.is_safetensors(head):  # it has all the tensors, and ends the file
                 shapes = {each.name: each.shape for each in pieces}
                 tensors = _safetensors_layout(rest).tensors
@@ -143,7 +144,7 @@ class Headers:
                 break
             if not head.startswith(ZIP_MAGIC) and any(head[:4]):  # zeros are a lost write
                 raise UnreadError("its pieces are compressed")
-            part = zip_layout(rest.part(0, piece.length), piece.name)
+            part = zip_layout(region, piece.name)
             layout.tensors += (t._replace(shape=piece.shape or t.shape) for t in part.tensors)
             layout.packed += part.packed
             layout.members += part.members

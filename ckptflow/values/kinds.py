@@ -41,14 +41,14 @@ _TREE_WEIGHTS = re.compile(
     r"(?!h(?:yper)?_?param)(?:\w+_)?(?:params|parameters)(?:_\w+)?|model_weights"
 )
 _TREE_OPTIMIZER = re.compile(
-    r"(?:\w+_)?(?:opt|optim|optimi[sz]er)s?(?:_?states?|_\w|_?\d+|_weights)?"
+    r"(?i)(?:\w+_)?(?:(?:opt_?state|optim|optimi[sz]er)(?:\w|_\w+)?|opt(?:_\w|_?\d+)?)"
 )
 _TREE_ASIDE = re.compile(
     r"h(?:yper)?_?param\w*|config|cfg|args|acc_grads|\w*results_?|\w*(?:loss|dynamic)_scale"
 )
 _TREE_MOMENT = re.compile(r"\.(?:mu|nu|trace|sum_of_squares)\.")
 _TREE_PARAMETER = re.compile(
-    r"(?i)(?:[wb]|weights?|bias(?:es)?)_?\d*|scale|offset|coefs?_|intercepts?_"
+    r"(?i)(?:[wb]|weights?|bias(?:es)?)_?\d*|params|scale|offset|coefs?_|intercepts?_"
 )
 _TREE_RECORD = re.compile(
     r"(?i)(?:^|_)(?:best|mask|loss|losses|metrics?|history|scores?|rewards?|acc|accuracy)(?:_|$)"
@@ -103,7 +103,7 @@ def _guess_leaf(file: FileEntry, tensor: Tensor) -> Guess:
         elif branch is None and _TREE_WEIGHTS.fullmatch(key):
             branch = "weights"
     last = next((key for key in reversed(keys) if not key.isdecimal()), "")
-    is_named = any(each.fullmatch(last) for each in (_PARAMETER, _TREE_PARAMETER, _TREE_WEIGHTS))
+    is_named = _PARAMETER.fullmatch(last) or _TREE_PARAMETER.fullmatch(last)
     if not is_named and _TREE_RECORD.search(last):
         return "aside"
     if branch == "optimizer" or (branch is None and _TREE_MOMENT.search(tensor.name)):

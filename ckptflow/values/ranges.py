@@ -43,6 +43,12 @@ class Region(NamedTuple):
     def read(self) -> bytes:
         return b"".join(self.chunks(self.size))
 
+    def at_hand(self) -> "Region":
+        """If it is small, it is read now and never again."""
+        if self.size > _READ_WHOLE:
+            return self
+        return self._replace(source=_Held(self.read(), self.start))
+
     def head(self, count: int) -> bytes:
         return self.part(0, min(count, self.size)).read()
 
@@ -63,8 +69,10 @@ class Region(NamedTuple):
 
 class _Held(NamedTuple):
     data: bytes
+    base: int = 0
 
     def read_range(self, location: str, start: int, size: int, chunk_size: int) -> Iterator[bytes]:
+        start -= self.base
         for first in range(start, start + size, chunk_size):
             yield self.data[first : min(first + chunk_size, start + size)]
 

@@ -82,6 +82,8 @@ def summarise(tallies: Sequence[tuple[FileEntry, Tally]], unread: str | None) ->
     is_whole = not unread and not any(tally.layout.is_damaged for _, tally in tallies)
     counted = _one_copy(weights) if is_whole else []
     squares = min(sum(each.sums.squares for each in counted), sys.float_info.max)
+    # A model's other variables, such as the sums of a normaliser, may grow as they like.
+    guessed |= 2 * sum(e.sums.squares for e in counted if e.guess == "variable") > squares
     flawed = [each for each in tensors if each.kind and (each.sums.nan or each.sums.inf)]
     has_norm = counted and all(each.kind != "parameter" for each in flawed)
     holes = [(index, *hole) for index, each in enumerate(weights) for hole in each.holes]

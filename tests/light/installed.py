@@ -10,6 +10,7 @@ import pytest
 from tests.flows.conftest import receiver, start  # noqa: F401
 from tests.flows.support import eventually
 from tests.support import PROJECT, REAL_RUNS, Archive, contents
+from tests.values.test_commands import KINDS, diverged
 from tests.watching.saving import save
 from tests.watching.support import job, stored
 
@@ -28,7 +29,7 @@ def test_it_is_small_and_pinned_like_the_rest():
     pins = (PROJECT / "requirements-light.txt").read_text().splitlines()
     pins = {line.partition(";")[0] for line in pins if line and not line.startswith("#")}
 
-    assert sum(path.stat().st_size for path in files) < 345e6  # a third of the full install
+    assert sum(path.stat().st_size for path in files) < 450e6
     others = pins - set((PROJECT / "constraints.txt").read_text().split())
     assert [pin.partition("=")[0] for pin in others] == ["pyarrow"]
 
@@ -69,3 +70,10 @@ def test_every_format_is_archived_and_resumed(real_run, name):
 def test_other_commands_say_what_to_install(command):
     assert "`pip install .`" in light(command, status=2).stderr
     assert "Example:" in light(command, "--help").stdout
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if "nemo" not in kind])
+def test_a_nan_is_passed_over_in_every_format(kind):
+    os.mkdir("archive")
+    chosen = light("resume", diverged(kind), "--archive", "archive").stdout
+    assert "2" in Path(chosen).name

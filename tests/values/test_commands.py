@@ -66,20 +66,20 @@ def test_in_a_bucket(folder_archive, bucket, kind):  # noqa: F811
     assert health(folder_archive) == ["good"] * 2 + ["bad"] * 3
 
 
-@pytest.mark.parametrize("command", ["resume", "verify"])
+@pytest.mark.parametrize("command", ["restore", "verify"])
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.quick_cases(4)
 def test_what_an_earlier_release_could_not_read_is_read_in_the_archive(
     folder_archive, kind, command
 ):
-    Path("ckptflow.toml").write_text(f"compress = {str(command == 'resume').lower()}")
+    Path("ckptflow.toml").write_text(f"compress = {str(command == 'restore').lower()}")
     folder_archive("archive", diverged(kind), status=None)
     as_an_earlier_release_left_it(folder_archive, values={"unread": "not read"})
     assert health(folder_archive) == [None] * 5
     shutil.rmtree("exp")
 
-    if command == "resume":
-        assert "2" in folder_archive("resume", "exp").path.name
+    if command == "restore":
+        assert "2" in folder_archive("restore", "exp", "--to", "back").path.name
     else:
         folder_archive("verify", "--deep", status=None)
         assert health(folder_archive) == ["good"] * 2 + ["bad"] * 3

@@ -138,10 +138,7 @@ def test_what_cannot_be_decompressed_is_bad(tmp_path, kind):
         tmp_path,
         files | {name: files[name][:5] + files[name][5:99] + bytes(9000) + files[name][9099:]},
     )
-    assert [judgement.health for _, judgement in judged(tmp_path).values()] in (
-        ["bad"],
-        ["suspect"],
-    )
+    assert [judgement.health for _, judgement in judged(tmp_path).values()] == ["bad"]
 
 
 def healths(folder, kind, *trees):
@@ -298,3 +295,10 @@ def test_memory_does_not_grow_with_a_tensor(tmp_path, kind):
         assert tracemalloc.get_traced_memory()[1] < 36 << 20
     finally:
         tracemalloc.stop()
+
+
+def test_a_sum_that_lies_among_the_parameters_is_no_blown_up_model(tmp_path):
+    trees = (
+        {"params": {"kernel": v.noise(9, 9, seed=n), "sums": np.full(9, 1e4**n)}} for n in (0, 1)
+    )
+    assert healths(tmp_path, "flax", *trees) == ["good", "suspect"]

@@ -14,7 +14,7 @@ from typing import IO, Any
 
 from ckptflow.formats.common.damage import DamageError
 
-_PROGRAM = os.path.join(os.path.dirname(__file__), "libraries_main.py")
+_PROGRAM = os.path.join(os.path.dirname(os.path.abspath(__file__)), "libraries_main.py")
 _ENVIRONMENT = {"HDF5_PLUGIN_PRELOAD": "::", "OPENBLAS_NUM_THREADS": "1"}  # "::" is no plugins
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGPROF)
 
@@ -38,6 +38,7 @@ class _Process:
                 stdout=DEVNULL,
                 stderr=DEVNULL,
                 env=os.environ | _ENVIRONMENT,
+                cwd="/",
                 start_new_session=True,  # signals to the job are not for it
             )
 
@@ -61,7 +62,10 @@ class _Libraries:
         with self._turn:
             if self._process is None or self._process.child.poll() is not None:
                 self.end()
-                self._process = _Process()
+                try:
+                    self._process = _Process()
+                except OSError as error:
+                    raise LibraryError(f"no process could be started: {error}") from None
             process, kind = self._process, None
             answer: bytes | None = encode((size, *request))
             try:
