@@ -26,7 +26,7 @@ NEEDED = {
     "hf-lora": (["adapter_*", "optimizer.pt", "scheduler.pt", "trainer_state*"], "checkpoint-10"),
     "hf-sharded": (["model*", "optimizer.pt", "scheduler.pt", "trainer_state*"], "checkpoint-8"),
     "hf-trainer": (["model*", "optimizer.pt", "scheduler.pt", "trainer_state*"], "checkpoint-40"),
-    "keras": (["*.keras"], "model-02-5.67.keras"),
+    "keras": (["*.keras"], "cp-0003.weights.h5"),
     "lightning": (["*.ckpt"], "epoch=3-step=20-val_loss=0.296-v1.ckpt"),
     "orbax": (["state/manifest.ocdbt", "state/d/*", "state/_METADATA", "data/metadata"], "150"),
     "tf-manager": (["*"], "ckpt-1100"),

@@ -51,6 +51,9 @@ TRAINERS = {
     ),
     "ddp": Trainer("DDP under torchrun", "with_ddp.py", ("out/snapshot.pt",)),
 }
+KERAS_IN_ONE_FOLDER = Trainer(
+    "Trainer, given its save", "with_keras_given.py", ("out/model-02.weights.h5",)
+)
 FAULTS = {
     "kill": "Kill",
     "midsave": "Kill in mid-save",
@@ -63,7 +66,7 @@ DISKS = ("same", "empty")
 _BACKUP = "ckptflow takes Keras' backup folder for a run of its own, and does not restore it"
 KNOWN_FAILURES = {
     **{("keras", fault, "empty"): _BACKUP for fault in FAULTS},
-    ("keras", "midsave", "same"): _BACKUP,
+    **{("keras", fault, "same"): _BACKUP for fault in ("midsave", "nan")},
 }
 
 

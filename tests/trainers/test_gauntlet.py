@@ -8,6 +8,7 @@ from tests.trainers.gauntlet import (
     AFTER_THE_GOOD_SAVE,
     DISKS,
     FAULTS,
+    KERAS_IN_ONE_FOLDER,
     KNOWN_FAILURES,
     TRAINERS,
     Job,
@@ -38,7 +39,16 @@ def cases():
 
 @pytest.mark.parametrize(("trainer", "fault", "disk"), list(cases()))
 def test_the_job_survives(trainer, fault, disk, start, unbroken):
-    job, (weights, seconds) = Job(TRAINERS[trainer], start), unbroken(TRAINERS[trainer])
+    survive(TRAINERS[trainer], fault, disk, start, unbroken)
+
+
+@pytest.mark.parametrize("disk", DISKS)
+def test_keras_in_one_folder_survives_a_nan(disk, start, unbroken):
+    survive(KERAS_IN_ONE_FOLDER, "nan", disk, start, unbroken)
+
+
+def survive(trainer, fault, disk, start, unbroken):
+    job, (weights, seconds) = Job(trainer, start), unbroken(trainer)
     patience = 30 + round(2 * seconds)  # a start on a busy machine must not look like a hang
     job.environment |= {"GAUNTLET_FAULT": IN_THE_SCRIPT[fault], "GAUNTLET_PATIENCE": str(patience)}
     heals = fault in ("nan", "hang")
