@@ -47,6 +47,11 @@ def claim(draft: RunDraft) -> None:
         draft.add(_describe(name), {name: "weights"})
 
 
+def is_weights_file(name: str) -> bool:
+    """Of `save_weights`, which writes no model, but may write the optimizer."""
+    return name.endswith((".weights.h5", _SHARD_MAP))
+
+
 def _describe(name: str) -> Save:
     return parse_name(name, "epoch").as_save(name, NAME)
 
@@ -56,7 +61,7 @@ def inspect(reader: Reader, save: Save) -> Save:
         epoch = as_count((reader.json_object(_BACKUP_STATE) or {}).get("epoch"))
         if epoch is not None:
             save = save._replace(step=epoch, step_kind="epoch", epoch=float(epoch))
-    if save.name.endswith((".weights.h5", _SHARD_MAP)):
+    if is_weights_file(save.name):
         return save._replace(resumable=save.resumable or _any_shard_has_optimizer(reader))
 
     def check(file: BinaryIO, size: int) -> Save:
@@ -74,7 +79,7 @@ def inspect(reader: Reader, save: Save) -> Save:
 
 def look_again(reader: Reader, save: Save) -> Save:
     """Earlier releases took every `.weights.h5` for weights only."""
-    if save.resumable is False and save.name.endswith((".weights.h5", _SHARD_MAP)):
+    if save.resumable is False and is_weights_file(save.name):
         return save._replace(resumable=bool(_any_shard_has_optimizer(reader, quickly=True)))
     return save
 

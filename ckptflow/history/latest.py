@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from functools import reduce
 from itertools import chain, pairwise
 
+from ckptflow.formats.keras import is_weights_file
 from ckptflow.formats.rules import is_last_name
 from ckptflow.history.mixed_saves import without_their_parts
 from ckptflow.history.parts import SaveParts, lacking_a_part
@@ -181,7 +182,7 @@ def _behind(later: Version, copy: Version) -> bool:
     return (later.saved_at or 0) - (copy.saved_at or 0) < 10 * copy_time(later)
 
 
-def _tie_break(version: Version, steps_compare: bool) -> tuple[float, bool, int, bool, float]:
+def _tie_break(version: Version, steps_compare: bool) -> tuple[float, ...]:
     save = version.save
     return (
         (save.step or 0) if steps_compare else 0,
@@ -189,4 +190,5 @@ def _tie_break(version: Version, steps_compare: bool) -> tuple[float, bool, int,
         save.revision,
         is_last_name(save.name),
         save.step is not None,
+        not is_weights_file(save.name),  # Keras' `load_model` takes only the other
     )

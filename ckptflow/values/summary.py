@@ -44,7 +44,7 @@ class Measured(NamedTuple):
 def measured(tallies: Sequence[tuple[FileEntry, Tally]]) -> list[Measured]:
     """Every tensor once, however many names it has."""
     found: list[tuple[FileEntry, Tensor, Guess]] = []
-    facts: list[tuple[Sums, int, Sequence[tuple[int, int]], Tally]] = []
+    facts = []
     for file, tally in tallies:
         holes = tally.holes()
         best: dict[Span, tuple[Tensor, Guess]] = {}
@@ -56,7 +56,7 @@ def measured(tallies: Sequence[tuple[FileEntry, Tally]]) -> list[Measured]:
             found.append((file, tensor, guessed))
             facts.append((tally.sums[span], tally.crcs[tensor.member], holes.get(span, ()), tally))
     rows = zip(found, kinds_of(found), facts, strict=True)
-    return [_allow_for_masks(Measured(*what, kind, *fact)) for what, kind, fact in rows]
+    return [_allow_for_masks(Measured._make((*what, kind, *fact))) for what, kind, fact in rows]
 
 
 def _allow_for_masks(each: Measured) -> Measured:

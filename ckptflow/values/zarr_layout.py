@@ -32,7 +32,9 @@ def describes_arrays(path: str) -> bool:
 
 
 def is_part_of_arrays(name: str) -> bool:
-    return name in (*ARRAY_FILES, ocdbt.MANIFEST) or bool(re.fullmatch(r"[\d.]+|[\da-f]{32}", name))
+    return name in (*ARRAY_FILES, ocdbt.MANIFEST) or bool(
+        re.fullmatch(r"c|[\d.]+|[\da-f]{32}", name)
+    )
 
 
 def zarr_layout(paths: Collection[str], region: Callable[[str], Region], prefix: str) -> Layout:

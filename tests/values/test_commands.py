@@ -85,6 +85,16 @@ def test_what_an_earlier_release_could_not_read_is_read_in_the_archive(
         assert health(folder_archive) == ["good"] * 2 + ["bad"] * 3
 
 
+def test_expiry_reads_what_an_earlier_release_could_not(folder_archive):
+    folder_archive("archive", diverged("orbax"), status=None)
+    as_an_earlier_release_left_it(folder_archive, values={"unread": "not read"})
+    shutil.rmtree("exp")
+    folder_archive("finish", "exp", "--gone")
+
+    folder_archive("expire", "exp", "--keep-last", 1, "--min-keep", 1, "--apply")
+    assert folder_archive("restore", "exp", "--to", "back").path.name == "2"
+
+
 def test_keras_weights_that_an_earlier_release_called_weights_only(folder_archive, real_run):
     folder = real_run("keras")
     for path in folder.glob("*.keras"):
