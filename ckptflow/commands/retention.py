@@ -15,7 +15,6 @@ from ckptflow.errors import CkptflowError, Errors, UsageError, collecting, disti
 from ckptflow.history.best import Best, best_of
 from ckptflow.history.ranking import require_mode
 from ckptflow.history.retention import Decision
-from ckptflow.history.slimming import droppable
 from ckptflow.history.starts import counter_aside
 from ckptflow.lifecycle.budget import within_budgets
 from ckptflow.lifecycle.expire import plan_expiry
@@ -49,15 +48,14 @@ class Plan:
     best: Best | None = None  # among all the run's saves that are somewhere
     exactly_freed: int | None = None  # bytes, where compressed versions go
     to_archive: str | None = None  # the command, if saves stay on disk for lack of a copy
+    dropped: Mapping[str, int] = field(default_factory=dict)  # by `slim`: bytes of each version
 
     def action(self, keep: bool) -> str:
         return "keep" if keep else "slim" if self.policy == "slim" else "delete"
 
     def size_of(self, row: Version) -> int:
         """What deleting it, or slimming it, takes away, before compression."""
-        if self.policy == "slim":
-            return sum(file.size or 0 for file in droppable(row.save))
-        return row.size or 0
+        return self.dropped.get(row.id, row.size or 0)
 
     @property
     def freed(self) -> int:
@@ -203,7 +201,9 @@ def _decide(
     plans = [replace(on_disk, best=best_of(saves, prune))] if prune else []
     archive = run.workspace.archive
     in_archive = [Plan(run.name, "expire", done.expired, done.due)] if expire else []
-    for plan in in_archive + ([Plan(run.name, "slim", done.slimmed)] if slim else []):
+    for plan in in_archive + (
+        [Plan(run.name, "slim", done.slimmed, dropped=done.dropped)] if slim else []
+    ):
         frees_space = all(each.keep for each in plan.decisions) or not archive.keeps_deleted()
         best, freed = best_of(saves, expire or run.settings.expire), done.freed.get(plan.policy)
         plans.append(replace(plan, frees_space=frees_space, best=best, exactly_freed=freed))
@@ -248,6 +248,11 @@ def _plan(
             slimmed = plan_slimming(state, slim)
             gone = {each.version.id for each in done.expired if not each.keep}
             decisions = [each for each in slimmed.decisions if each.version.id not in gone]
-            done = replace(done, slimmed=decisions, freed={**done.freed, "slim": slimmed.freed})
+            done = replace(
+                done,
+                slimmed=decisions,
+                freed={**done.freed, "slim": slimmed.freed},
+                dropped=slimmed.dropped,
+            )
         return done
     return Retained(state, errors=tuple(errors))

@@ -8,7 +8,6 @@ from ckptflow.formats.base import Format, Layout, Verdict
 from ckptflow.formats.common import hints, roles
 from ckptflow.formats.common.content import HEAD_BYTES, is_pickle
 from ckptflow.formats.common.damage import (
-    MIB,
     DamageError,
     corrupt,
     missing,
@@ -37,7 +36,6 @@ _COMPANION_WORDS = word_set(
     "state states trainer pdopt memory dataloader loader sampler rms"
 )
 _SIDE_SUFFIXES = (".json", ".yaml", ".yml", ".states", ".done", ".ok", ".complete")
-_MAX_WALKED_PICKLE = 64 * MIB  # a replay buffer is judged by its last byte
 _MAX_FAILED_SNIFFS = 8
 
 
@@ -241,7 +239,7 @@ def check_container(reader: Reader, path: str) -> Facts | None:
         file.seek(0)
         if head.startswith(ZIP_MAGIC):
             return _check_zip(file, deep=reader.deep)
-        if is_pickle(head) and size <= _MAX_WALKED_PICKLE:
+        if is_pickle(head):
             try:
                 if LEGACY_MAGIC in head[:20]:
                     return read_facts(read_legacy(file, size)[0])

@@ -209,6 +209,13 @@ def inspect(reader: Reader, save: Save) -> Save:
     )
 
 
+def look_again(reader: Reader, save: Save) -> Save:
+    """Earlier releases took any stop for the end of training."""
+    is_last = save.step is not None and save.step == save.final_step
+    state = reader.json_object(STATE) if is_last else None
+    return save._replace(final_step=_final_step(state, save.step or 0)) if state else save
+
+
 def _process_count(content: Content) -> int | None:
     state = fields_of(content.value).get("distributed_state")
     return as_count(fields_of(state).get("num_processes"))
@@ -301,5 +308,6 @@ FORMAT = Format(
     folder_pattern=_TRAINER_FOLDER,
     any_prefix=False,
     metrics_log=STATE,
+    look_again=look_again,
     weights_only=_weights_only,
 )

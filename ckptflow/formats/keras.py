@@ -121,7 +121,7 @@ def _inspect_zip(reader: Reader, save: Save, file: BinaryIO) -> Save:
         if absent:
             reader.report(missing(absent, f"not among the members of {save.name}"))
             return save
-        config, metadata = (
+        config, _ = (
             as_dict(parse_json(read_member(archive, name, MAX_JSON_BYTES)))
             for name in ("config.json", "metadata.json")
         )
@@ -132,17 +132,7 @@ def _inspect_zip(reader: Reader, save: Save, file: BinaryIO) -> Save:
             resumable = _has_optimizer(weights, entry.file_size, quickly=is_slow)
     if resumable is None and as_dict(config.get("compile_config")).get("optimizer"):
         resumable = True
-    return save._replace(resumable=resumable, recorded_at=_time(metadata.get("date_saved")))
-
-
-def _time(date_saved: object) -> float | None:
-    """Keras writes the local time without a zone, so it is read in this machine's."""
-    from datetime import datetime
-
-    try:
-        return datetime.strptime(str(date_saved), "%Y-%m-%d@%H:%M:%S").timestamp()
-    except (ValueError, OverflowError):
-        return None
+    return save._replace(resumable=resumable)
 
 
 FORMAT = Format(NAME, inspect, claim=claim, look_again=look_again)

@@ -1,6 +1,8 @@
 """Orbax: a folder per step with a folder per item, committed by a rename or by a marker."""
 
+import math
 import re
+from collections import Counter
 from typing import Any
 
 from ckptflow.formats.base import Evidence, Format, Layout, Verdict
@@ -84,13 +86,14 @@ def inspect(reader: Reader, save: Save) -> Save:
     for item, handler in items.items():
         _check_item(reader, item, handler)
 
-    names = list(items)
+    names, stores_every_chunk = list(items), []
     for path, file in reader.files.items():
         folder, name = path[: path.rfind("/") + 1], path.rpartition("/")[2]
         if name == _TREE_METADATA:
             tree = reader.json_object(path) or {}
             leaves = as_dict(tree.get("tree_metadata"))
             names += leaves
+            stores_every_chunk += [folder] * bool(tree.get("store_array_data_equal_to_fill_value"))
             values = (as_dict(as_dict(leaf).get("value_metadata")) for leaf in leaves.values())
             has_arrays = any("array" in str(value.get("value_type")).lower() for value in values)
             if tree.get("use_ocdbt") and has_arrays and folder + ocdbt.MANIFEST not in reader.files:
@@ -107,6 +110,8 @@ def inspect(reader: Reader, save: Save) -> Save:
     for path in reader.files:
         if path.endswith("/.zarray"):
             reader.unchecked.add(path)  # plain Zarr records neither its chunks nor their sizes
+    for item in stores_every_chunk:
+        _check_chunks(reader, item)
 
     recorded = as_dict(step.get("metrics")) | as_dict(reader.read(_METRICS, read_json))
     numbers = ((escape_non_utf8(key), as_number(value)) for key, value in recorded.items())
@@ -115,6 +120,21 @@ def inspect(reader: Reader, save: Save) -> Save:
         metrics=tuple((key, value) for key, value in numbers if value is not None) or save.metrics,
         resumable=any(re.search(OPTIMIZER_KEY, name) for name in names) or None,
     )
+
+
+def _check_chunks(reader: Reader, item: str) -> None:
+    """Of arrays that lie in folders. Zarr would read a missing chunk as zeros."""
+    paths = [path.removeprefix(item) for path in reader.files if path.startswith(item)]
+    chunks = Counter(p.partition("/")[0] for p in paths if re.fullmatch(r"[^/]+/[c\d][\d./]*", p))
+    for path in (each for each in paths if each.endswith(("/.zarray", "/zarr.json"))):
+        array, name = reader.json_object(item + path) or {}, path.partition("/")[0]
+        grid = as_dict(as_dict(array.get("chunk_grid")).get("configuration"))
+        match array.get("shape"), array.get("chunks", grid.get("chunk_shape")):
+            case list(shape), list(chunk) if all(map(as_count, [*shape, *chunk])):
+                due = math.prod(-(-size // part) for size, part in zip(shape, chunk, strict=False))
+                if chunks[name] < due:
+                    lacking = f"{due - chunks[name]:,} of the {due:,} chunks of {item}{name}"
+                    reader.report(missing([lacking], "Orbax has stored them all"))
 
 
 def _check_item(reader: Reader, item: str, handler: Any) -> None:

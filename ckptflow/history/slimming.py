@@ -1,7 +1,7 @@
 """Which archived saves lose their optimizer state. Pure, like `retention`."""
 
 import re
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 
 from ckptflow.formats.rules import weights_only
@@ -12,6 +12,7 @@ from ckptflow.model.saves import FileEntry, Save
 from ckptflow.model.versions import Version
 from ckptflow.settings import Policy, Slim
 
+_TRAINING_STATE = ("optimizer", "scheduler", "rng")
 _MORE_THAN_STATE = re.compile(
     r"(?:model|weights|net).*[-_](?:and|with)[-_]|[-_]and[-_](?:model|weights)"
 )
@@ -22,16 +23,14 @@ def policy_for(slim: Slim, expire: Policy | None) -> Policy:
     return Policy(keep_last=0, min_keep=max(slim.keep_full, (expire or Policy()).min_keep))
 
 
-def droppable(save: Save) -> list[FileEntry]:
+def droppable(save: Save, holds_no_weights: Callable[[FileEntry], bool]) -> list[FileEntry]:
     """What only a resume needs; nothing unless the optimizer's state is among it."""
     needed = {file.path for file in weights_only(save)}
-    files = [
-        f
-        for f in save.files
-        if f.path not in needed and f.role in ("optimizer", "scheduler", "rng")
-        if not _MORE_THAN_STATE.search(f.path.rpartition("/")[2])
-    ]
-    return files if any(file.role == "optimizer" for file in files) else []
+    named = [f for f in save.files if f.path not in needed and f.role in _TRAINING_STATE]
+    named = [f for f in named if not _MORE_THAN_STATE.search(f.path.rpartition("/")[2])]
+    if not (optimizers := [f for f in named if f.role == "optimizer" and holds_no_weights(f)]):
+        return []
+    return optimizers + [f for f in named if f.role != "optimizer" and holds_no_weights(f)]
 
 
 def strictly_resumable(history: History) -> History:
@@ -70,7 +69,9 @@ def _as_weights_only(versions: Sequence[Version], ids: Container[str]) -> tuple[
     )
 
 
-def to_slim(by_policy: Sequence[Decision]) -> list[Decision]:
+def to_slim(
+    by_policy: Sequence[Decision], can_lose_files: Callable[[Version], object]
+) -> list[Decision]:
     """From the decisions of `policy_for`."""
 
     def decide(decision: Decision) -> Decision:
@@ -79,10 +80,10 @@ def to_slim(by_policy: Sequence[Decision]) -> list[Decision]:
             return Decision(row, True, "slimmed already")
         if keep:
             return decision
-        if droppable(row.save):
+        if can_lose_files(row):
             return Decision(row, False, "keeps its weights, and can no longer be resumed from")
         if row.save.resumable is False:
             return Decision(row, True, "it holds weights only")
-        return Decision(row, True, "it has no optimizer files that its weights can do without")
+        return Decision(row, True, "no file shows that it holds optimizer state and no weights")
 
     return list(map(decide, by_policy))

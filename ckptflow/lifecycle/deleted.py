@@ -17,6 +17,7 @@ class Deleted:
     due: Mapping[str, float] = field(default_factory=dict)  # when each marked version may go
     is_final: bool = True  # False if something stayed only because another process was in the way
     freed: int | None = None  # bytes, where the versions' sizes do not tell
+    dropped: Mapping[str, int] = field(default_factory=dict)  # by `slim`: bytes of each version
 
     @property
     def versions(self) -> list[Version]:

@@ -31,6 +31,7 @@ class Retained:
     due: Mapping[str, float] = field(default_factory=dict)  # when each marked version may go
     slimmed: Sequence[Decision] = ()
     freed: Mapping[str, int | None] = field(default_factory=dict)  # see `Deleted`; by policy
+    dropped: Mapping[str, int] = field(default_factory=dict)  # see `Deleted`
 
 
 def _policies_digest(run: Run) -> str:
@@ -97,6 +98,7 @@ def retain_run(
         expired.due if expired else {},
         slimmed.decisions if slimmed else (),
         {name: done.freed for name, done in (("expire", expired), ("slim", slimmed)) if done},
+        slimmed.dropped if slimmed else {},
     )
 
 

@@ -1,6 +1,7 @@
 """Takes the optimizer state out of archived versions: a new manifest first, then the data."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from ckptflow.archive.claims import OwnClaim, read_claims
 from ckptflow.archive.manifest import Manifest
@@ -16,37 +17,68 @@ from ckptflow.lifecycle.sweep import sweep
 from ckptflow.lifecycle.values import ready_for_retention
 from ckptflow.model.history import History
 from ckptflow.model.nodes import WRITER
+from ckptflow.model.saves import FileEntry
 from ckptflow.model.versions import Version
 from ckptflow.runs.state import RunState
 from ckptflow.settings import Policy, Slim
 from ckptflow.stores.base import Lock
 from ckptflow.stores.parallel import in_parallel
+from ckptflow.transfer.decompressing import StoredFiles
+from ckptflow.values.state_only import StateOnly
+
+
+class _Droppable:
+    """The files that each version can lose. Their headers are read from the archive, once."""
+
+    def __init__(self, state: RunState) -> None:
+        self._ledger = state.ledger
+        self._found: dict[str, list[FileEntry]] = {}
+
+    def __call__(self, row: Version) -> list[FileEntry]:
+        if row.id not in self._found:
+            self._found[row.id] = self._read(row) if droppable(row.save, lambda _: True) else []
+        return self._found[row.id]
+
+    def _read(self, row: Version) -> list[FileEntry]:
+        manifest = self._ledger.try_manifest(row.id)
+        if not isinstance(manifest, Manifest):
+            return []
+        files = StoredFiles(self._ledger.store, {f.path: stored for f, stored in manifest.files})
+        return droppable(manifest.version.save, StateOnly(files, manifest.version.save))
+
+    def slimmed(self, manifest: Manifest, at: float) -> Manifest:
+        return manifest.without({file.path for file in self(manifest.version)}, at)
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {v: sum(file.size or 0 for file in files) for v, files in self._found.items()}
 
 
 def plan_slimming(state: RunState, rule: Slim) -> Deleted:
     """What `slim` would do now. Nothing is written."""
-    policy = policy_for(rule, state.run.settings.expire)
+    policy, files = policy_for(rule, state.run.settings.expire), _Droppable(state)
     state = ready_for_retention(state, policy, record=False)
-    decisions = _decide(state, policy)
-    freed = would_free(state, doomed(decisions), lambda manifest: [_slimmed(manifest, 0)])
-    return Deleted(state, decisions, freed=freed)
+    decisions = _decide(state, policy, files)
+    freed = would_free(state, doomed(decisions), lambda manifest: [files.slimmed(manifest, 0)])
+    return Deleted(state, decisions, freed=freed, dropped=files.sizes)
 
 
 def slim(state: RunState, rule: Slim) -> Deleted:
     """Carry out the plan. The state is of a recent scan."""
     state, policy = sweep(state, resuming=None), policy_for(rule, state.run.settings.expire)
-    if doomed(_decide(state, policy)):
+    files = _Droppable(state)
+    if doomed(_decide(state, policy, files)):
         state = ready_for_retention(state, policy, record=True)
-    if doomed(_decide(state, policy)):
+    if doomed(_decide(state, policy, files)):
         state.run.workspace.raise_format()
-    return _Slimming(state, policy).carry_out()
+    return replace(_Slimming(state, policy, files).carry_out(), dropped=files.sizes)
 
 
-def _decide(state: RunState, policy: Policy) -> list[Decision]:
+def _decide(state: RunState, policy: Policy, files: _Droppable) -> list[Decision]:
     def by_policy(history: History, others: Collection[str]) -> list[Decision]:
         return plan(strictly_resumable(history), policy, "archive", state.run.workspace.now())
 
-    decisions = to_slim(across_starts(state, "archive", by_policy))
+    decisions = to_slim(across_starts(state, "archive", by_policy), files)
     held = _held_by_hosts(state) if doomed(decisions) else set()
     return [
         Decision(row, True, "still on a host's disk")
@@ -67,13 +99,13 @@ def _held_by_hosts(state: RunState) -> set[str]:
     return {version_id for held in shares for version_id in held.versions}
 
 
-def _slimmed(manifest: Manifest, at: float) -> Manifest:
-    return manifest.without({file.path for file in droppable(manifest.version.save)}, at)
-
-
 class _Slimming(Expiry):
+    def __init__(self, state: RunState, policy: Policy, files: _Droppable) -> None:
+        super().__init__(state, policy)
+        self._files = files
+
     def _decisions(self) -> list[Decision]:
-        return _decide(self._state, self._policy)
+        return _decide(self._state, self._policy, self._files)
 
     def _grace(self, decisions: Sequence[Decision]) -> None:
         return None
@@ -83,7 +115,7 @@ class _Slimming(Expiry):
 
     def _claim(self, claim: OwnClaim, rows: Sequence[Version]) -> None:
         run = self._state.run
-        keys = {v.id: [object_key(run, v, file) for file in droppable(v.save)] for v in rows}
+        keys = {v.id: [object_key(run, v, file) for file in self._files(v)] for v in rows}
         claim.write(deleting=keys, is_slimming=True)
         # A sweep would undo this slimming, taking it for the one that a dead claim had begun.
         for other in read_claims(claim.ledger, but=claim.name):
@@ -99,7 +131,7 @@ class _Slimming(Expiry):
             if not isinstance(full, Manifest):
                 self._errors.append(CkptflowError(f"{row.name} was not slimmed: {full}"))
                 return []
-            rest = _slimmed(full, now)
+            rest = self._files.slimmed(full, now)
             if keys := sorted({*full.keys} - {*rest.keys}):
                 ledger.slim(rest)
             return keys

@@ -67,7 +67,7 @@ def guess(file: FileEntry, tensor: Tensor) -> Guess:
         return "parameter"
     if is_aside(name):
         return "aside"
-    if file.role == "optimizer" or _OPTIMIZER.search(name):
+    if file.role == "optimizer" or names_optimizer_state(name):
         if _MASTER.search(name):
             return "master"
         # Megatron pads its buckets with memory that it never initialised.
@@ -84,6 +84,10 @@ def guess(file: FileEntry, tensor: Tensor) -> Guess:
     if tensor.span.dtype == "float8_e8m0fnu":  # the scales of quantised weights
         return "master"
     return "aside" if is_scalar else "unknown"
+
+
+def names_optimizer_state(name: str) -> bool:
+    return bool(_OPTIMIZER.search(name))
 
 
 def is_aside(name: str) -> bool:

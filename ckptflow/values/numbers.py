@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ckptflow.values.layout import WIDTHS, Span
+from ckptflow.values.sums import PAGE, Sums
 
-PAGE = 4096
 _ROW = 1024  # short enough for float32 sums to be accurate, and for BLAS to start no threads
 
 
@@ -36,23 +36,6 @@ _TYPES = {
     "float8_e4m3": _Type(3, 7, 0x77),
     "float8_e3m4": _Type(4, 3, 0x6F),
 }
-
-
-class Sums(NamedTuple):
-    nan: int = 0
-    inf: int = 0
-    squares: float = 0.0  # of the finite values, where it was asked for
-    nonzero: bool = False
-    plus_inf: bool = False
-
-    def plus(self, other: "Sums") -> "Sums":
-        return Sums(
-            self.nan + other.nan,
-            self.inf + other.inf,
-            self.squares + other.squares,
-            self.nonzero or other.nonzero,
-            self.plus_inf or other.plus_inf,
-        )
 
 
 def measure(data: memoryview, span: Span, first: int, *, with_squares: bool) -> Sums:

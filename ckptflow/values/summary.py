@@ -15,7 +15,7 @@ from ckptflow.model.values import NO_FLOATS, Flaw, Shards, TensorKind, Values
 from ckptflow.values.judging import pattern_of
 from ckptflow.values.kinds import guess, kinds_of
 from ckptflow.values.layout import WIDTHS, Guess, Span, Tensor
-from ckptflow.values.numbers import Sums
+from ckptflow.values.sums import Sums
 from ckptflow.values.tally import Tally
 
 _FLAWS: dict[TensorKind, int] = {"parameter": 3, "optimizer": 3, "frozen": 3, "unsure": 8}

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from ckptflow.values.layout import WIDTHS, Layout, Member, Span, UnreadError
-from ckptflow.values.numbers import PAGE, Sums, measure, zero_runs
+from ckptflow.values.sums import PAGE, Sums
 
 E = TypeVar("E", Span, Member)
 _HOLE = 7 * PAGE  # 32 KiB of zeros, wherever they begin
@@ -48,6 +48,8 @@ class Tally:
         for span in spans:
             self._measure(span, view, offset)
         if not self._weights.isdisjoint(spans):
+            from ckptflow.values.numbers import zero_runs
+
             for start, stop in zero_runs(chunk):
                 if stop - start >= _HOLE or start == 0 or stop == len(chunk):
                     self._zeros.append((offset + start, offset + stop))
@@ -109,6 +111,8 @@ class Tally:
 
     def _add(self, span: Span, data: memoryview, start: int) -> None:
         first = (start - span.start) // WIDTHS[span.dtype]
+        from ckptflow.values.numbers import measure
+
         sums = measure(data, span, first, with_squares=span in self._weights)
         with self._mutex:
             self.sums[span] = self.sums[span].plus(sums)

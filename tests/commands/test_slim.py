@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.commands.test_health import weights
 from tests.formats.builders import deepspeed_checkpoint, trainer_checkpoint, write
 from tests.lifecycle.crashing import start, was_killed
 from tests.lifecycle.rivals import end_leases, stopped_at
@@ -28,7 +29,7 @@ def tuner(request, tmp_path, monkeypatch):
 def test_only_older_saves_lose_only_their_training_state(folder_archive, tuner):
     archive = folder_archive
     archive("archive", tuner.save(10, 20, 30, 40, 50, 60, 70, best=20).folder)
-    weights = tuner.path(10, "model.safetensors").read_bytes()
+    before_slimming = tuner.path(10, "model.safetensors").read_bytes()
     tuner.remove(10, 20, 30, 50, 60, 70)
     archive.run("exp")
     archive("pin", "exp", "--step", 30)
@@ -56,7 +57,7 @@ def test_only_older_saves_lose_only_their_training_state(folder_archive, tuner):
     assert len(archive.table("events", action="slimmed")) == 2
 
     archive("restore", "exp", "--to", "exp", "--step", 10, "--copy")
-    assert tuner.path(10, "model.safetensors").read_bytes() == weights
+    assert tuner.path(10, "model.safetensors").read_bytes() == before_slimming
     assert archive.run("exp")["runs"][0]["uploaded"] == []
     archive("rollback", "exp", "--step", 50, status=2)
     archive("expire", "exp", "--keep-last", 1, "--apply")
@@ -267,3 +268,26 @@ def test_no_other_part_or_version_stands_in_for_a_slimmed_save(folder_archive, f
 
     assert {row["resumable"] for row in folder_archive.table("checkpoints", step=10)} == {False}
     assert folder_archive.table("checkpoints", step=20, resumable=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("model_optim.pt", torch_file({"model": {}, "optimizer": {"param_groups": [1]}})),
+        ("optim_run.pt", torch_file({"state": {}, "param_groups": [1], "net": {"w": [0.5]}})),
+        ("noise_scheduler.pt", torch_file({"betas.weight": [0.5]})),
+        ("optimus/model.safetensors", safetensors(b"quantised")),
+        ("optimus/model.safetensors", weights([0.5, 1.5])),
+    ],
+    ids=range(5),
+)
+def test_a_file_that_holds_weights_stays_whatever_its_name(folder_archive, name, content):
+    for step in (10, 20, 30):
+        write(Path(f"exp/step_{step}"), {name: content})
+        save_in_files(step, "optimizer.pt")
+    archive_and_remove(folder_archive, 10)
+
+    folder_archive(*SLIM)
+
+    dropped = [row["path"] for row in folder_archive.table("files", dropped=True)]
+    assert dropped == ["step_10/optimizer.pt"]
