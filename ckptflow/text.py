@@ -58,7 +58,9 @@ def parse_duration(value: object) -> float:
 def parse_period(value: object) -> float:
     """A duration for which something is kept."""
     _require_clear(value, "30d, 12h or 90min")
-    if re.fullmatch(r"[^hH]*\d\s*M(?![A-Za-z]).*", str(value)):
+    # To restic, `1y6m` is a year and a half.
+    month_or_minute = r"[^hH]*\d\s*M(?![A-Za-z])|(?i:\d+\s*y[^h]*\dm(?![a-z])|.*\dm[\d\s]+[wdh])"
+    if re.match(month_or_minute, str(value)):
         raise ValueError(f"{value!r} may mean months or minutes; write mo or min")
     return parse_duration(value)
 

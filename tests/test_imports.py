@@ -60,7 +60,6 @@ TOUCH_OTHER_FILES = {
     "expectations.suite": "the user's expectations",
     "expectations.data_docs": "the site",
     "cli.main": "/dev/null",
-    "cli.output.terminal": "standard output",
     "watching.children": "a byte of shared memory",
     "watching.guard": "processes",
     "watching.job": "processes",

@@ -35,6 +35,8 @@ def test_spellings_with_one_reading(parse, texts, value):
         ("--keep-within", "30", "needs a unit"),
         ("--keep-within", "3M", "months or minutes"),
         ("--keep-within", "1y 3 M", "months or minutes"),
+        ("--keep-within", "1y6m", "months or minutes"),
+        ("--keep-within", "6m15d", "months or minutes"),
         ("--keep-within", "1.000h", "may mean 1 or 1000"),
         ("--max-size", "500", "needs a unit"),
         ("--min-free", "1,000", "needs a unit"),

@@ -203,7 +203,7 @@ def inspect(reader: Reader, save: Save) -> Save:
         step_kind="step",
         epoch=epoch if epoch is not None and math.isfinite(epoch) else None,
         metrics=tuple(metrics.items()),
-        modes=tuple(_modes(entries, as_number(state.get("best_metric")), metrics)),
+        modes=tuple(each for each in _modes(reader, state, entries) if each[0] in metrics),
         best=as_name(state.get("best_model_checkpoint")),
         final_step=_final_step(state, step),
     )
@@ -231,14 +231,29 @@ def _final_step(state: dict[str, Any], step: int) -> int | None:
 
 
 def _modes(
-    entries: list[dict[str, Any]], best: float | None, names: Iterable[str]
-) -> Iterator[tuple[str, Mode]]:
-    """The state does not name the Trainer's metric, but has its best value among all the others."""
-    for name in names if best is not None else ():
-        numbers = (as_number(entry[name]) for entry in entries if name in entry)
-        values = {each for each in numbers if each is not None and math.isfinite(each)}
-        if name.startswith("eval_") and len(values) > 1 and best in (min(values), max(values)):
-            yield name, "min" if best == min(values) else "max"
+    reader: Reader, state: dict[str, Any], entries: list[dict[str, Any]]
+) -> list[tuple[str, Mode]]:
+    """From the Trainer's arguments. Without them, the one metric that has its best value tells."""
+    if (best := as_number(state.get("best_metric"))) is None:
+        return []
+    if said := check_file(reader, _ARGUMENTS, _ranking):
+        return [said]
+    logged: dict[str, set[float]] = {}
+    for entry in (each for each in entries if each.get("step")):  # step 0 is never the best
+        for name, value in _numbers_in(entry):
+            if name.startswith("eval_") and math.isfinite(value):
+                logged.setdefault(name, set()).add(value)
+    match [(name, values) for name, values in logged.items() if best in values]:
+        case [(name, values)] if len(values) > 1 and best in (min(values), max(values)):
+            return [(name, "min" if best == min(values) else "max")]
+    return []
+
+
+def _ranking(content: Content) -> tuple[str, Mode] | None:
+    match fields_of(content.value):
+        case {"metric_for_best_model": str(name), "greater_is_better": bool(is_high)}:
+            return f"eval_{name.removeprefix('eval_')}", "max" if is_high else "min"
+    return None
 
 
 def _numbers_in(entry: dict[str, Any]) -> Iterator[tuple[str, float]]:

@@ -25,7 +25,7 @@ _QUALIFIER = (
 # Before it, these make it another quantity.
 _TURNED = (
     r"\b(?:neg|negative|negated|minus|non|not|false|inv|inverse|inverted|delta|diff|change|drop"
-    r"|std|var|gap|to|per|of|until)\b"
+    r"|std|var|gap|to|per|of|until|self)\b"
 )
 
 
@@ -36,16 +36,20 @@ def words_of_metric(name: str) -> str:
 
 def well_known_mode(metric: str) -> Mode | None:
     """The last word that names anything decides: `loss_scale` is no loss, `top1_err` no score."""
-    words = words_of_metric(metric[-200:])
+    words = words_of_metric(re.sub(r"(?<![a-z\d])1 ?- ?(?=\D)", "minus ", metric[-200:]))
     for mode, names in _WELL_KNOWN.items():
         if found := re.search(rf"\b(?:{names})(?: (?:{_QUALIFIER}))*$", words):
-            return None if re.search(_TURNED, words[: found.start()]) else mode
+            # `dice_loss` is a loss, but `loss_dice` is no score.
+            turned = rf"{_TURNED}|\b(?:{_WELL_KNOWN['min']})\b" if mode == "max" else _TURNED
+            return None if re.search(turned, words[: found.start()]) else mode
     return None
 
 
 def trainers_mode(versions: Sequence[Version], metric: str) -> Mode | None:
-    modes = (mode for v in reversed(versions) for name, mode in v.save.modes if name == metric)
-    return next(modes, None)
+    """By the last save of each series that has the metric."""
+    last = {v.save.series: v.save for v in versions if metric in dict(v.save.metrics)}
+    modes = {mode for save in last.values() for name, mode in save.modes if name == metric}
+    return modes.pop() if len(modes) == 1 else None
 
 
 def mode_of(versions: Sequence[Version], metric: str, given: Mode | None = None) -> Mode | None:

@@ -46,7 +46,6 @@ def plan(
     kept = [
         *_last_good_saves(history, whole),
         *_kept(history, held, sound, policy, scope, now),
-        *_last_of_fuller_layouts(history, sound),
     ]
     if bad := {version.id for version in whole if version.is_bad}:
         # A verdict may be wrong, so it takes from no save what the rules would have given it.
@@ -83,6 +82,7 @@ def _kept(
     saves, newest = fullest_versions(sound), newest_job(history.versions)
     yield from _always_kept(history, held, saves, scope)
     yield from _whole_steps(history, saves, policy.min_keep)
+    yield from _last_of_fuller_layouts(history, saves)
     ends = ends_to_keep(history.versions, policy.metric, policy.mode) if policy.metric else []
     for series in by_series(saves).values():
         series.sort(key=lambda version: version.job == newest)
@@ -139,16 +139,16 @@ def _step_across_ranks(version: Version) -> tuple[str | None, int | None, int]:
     return version.save.family, version.save.step, version.attempt
 
 
-def _last_of_fuller_layouts(history: History, sound: list[Version]) -> Reasons:
+def _last_of_fuller_layouts(history: History, saves: list[Version]) -> Reasons:
     """Only a person knows whether the saves after it can do without a rank or a part."""
     accepted = {
         (v.save.series, v.job): v.sequence or 0
         for v in history.versions
         if v.diagnosis.is_decided and not v.is_bad
     }
-    for name, series in by_series(fullest_versions(sound)).items():
-        for job, saves in groupby(series, attrgetter("job")):
-            since = [v for v in saves if (v.sequence or 0) >= accepted.get((name, job), 0)]
+    for name, series in by_series(saves).items():
+        for job, of_job in groupby(series, attrgetter("job")):
+            since = [v for v in of_job if (v.sequence or 0) >= accepted.get((name, job), 0)]
             for version, lacking in fuller_layouts(since):
                 yield version, f"the last with {some(lacking, 2)}, until you accept a later save"
 

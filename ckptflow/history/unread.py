@@ -13,10 +13,16 @@ from ckptflow.settings import Policy
 Readable = Callable[[Version], bool]
 
 
-def to_read(history: History, relied_on: Sequence[Version], readable: Readable) -> list[Version]:
+def to_read(
+    history: History, relied_on: Sequence[Version], readable: Readable, read_so_far: int = 0
+) -> list[Version]:
     """Those saves and then, if their size leaves a doubt, an early one to compare them with."""
     if unread := [version for version in relied_on if version.is_unread and readable(version)]:
-        return unread
+        # Each round judges the whole history, so in a long bad stretch the rounds grow.
+        first, more = unread[0], read_so_far // 8 if len(unread) == 1 else 0
+        series = by_series(history.versions)[first.save.series] if more else ()
+        before = [v for v in series if v.is_unread and (v.sequence or 0) < (first.sequence or 0)]
+        return [*unread, *filter(readable, before[-more:])]
     doubtful = (v for v in relied_on if v.values and may_have_blown_up(v.values))
     references = (_reference(history, version, readable) for version in doubtful)
     return list({version.id: version for version in references if version}.values())

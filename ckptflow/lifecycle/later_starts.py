@@ -20,6 +20,7 @@ from ckptflow.history.starts import (
     in_order,
     judged_together,
 )
+from ckptflow.lifecycle.rank_folders import with_the_last_shared_step
 from ckptflow.model.history import History
 from ckptflow.model.versions import Version
 from ckptflow.runs.loading import load
@@ -46,7 +47,7 @@ def across_starts(state: RunState, scope: Scope, plan: Planner) -> list[Decision
         why = f"may be an experiment of its own ({doubts[row.id]}); `patterns` says that it is none"
         return Decision(row, True, why)
 
-    return list(map(unless_in_doubt, decisions))
+    return with_the_last_shared_step(state, list(map(unless_in_doubt, decisions)))
 
 
 def _with_later_starts(state: RunState, scope: Scope, plan: Planner) -> list[Decision]:

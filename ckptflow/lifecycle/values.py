@@ -66,7 +66,7 @@ def read_until_sure(
         return row.id not in tried and (row.id in here or row.restorable)
 
     while state.run.settings.reads_values:
-        if not (rows := to_read(state.history, relied_on(state), readable)):
+        if not (rows := to_read(state.history, relied_on(state), readable, len(tried))):
             break
         tried.update(row.id for row in rows)
         state = with_values_of(state, rows, record=record)

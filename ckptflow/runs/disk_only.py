@@ -34,7 +34,7 @@ def sure_history(scan: RunScan, settings: Settings, now: float) -> History:
     def is_readable(row: Version) -> bool:
         return settings.reads_values and row.on_disk and row.id not in read
 
-    while rows := to_read(history, whole_save(history, history.latest), is_readable):
+    while rows := to_read(history, whole_save(history, history.latest), is_readable, len(read)):
         found = {row.id: read_values(scan.source, scan.root, row.save) for row in rows}
         read |= {row.id: LateValues(found[row.id], stamp_of(row.save)) for row in rows}
         if len(disk.saves) < len(scan.saves) and any(map(_is_in_doubt, found.values())):

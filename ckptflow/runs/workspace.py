@@ -51,6 +51,7 @@ class Workspace:
     catalog: Store = field(init=False)
     # By run and version. They outlast a reload even where the archive cannot be written.
     values_read: dict[str, dict[str, LateValues]] = field(init=False, default_factory=dict)
+    shared_steps: dict[str, int | None] = field(default_factory=dict, init=False, repr=False)
     _warned: set[str] = field(init=False, default_factory=set)
     _last_read: list[Registry] = field(init=False, default_factory=list)  # none or one
     _homes: dict[str, Home] = field(init=False, default_factory=dict)  # as first looked up

@@ -67,7 +67,7 @@ def guess(file: FileEntry, tensor: Tensor) -> Guess:
         return "parameter"
     if is_aside(name):
         return "aside"
-    if file.role == "optimizer" or names_optimizer_state(name):
+    if file.role == "optimizer" or _OPTIMIZER.search(name):
         if _MASTER.search(name):
             return "master"
         # Megatron pads its buckets with memory that it never initialised.
@@ -84,10 +84,6 @@ def guess(file: FileEntry, tensor: Tensor) -> Guess:
     if tensor.span.dtype == "float8_e8m0fnu":  # the scales of quantised weights
         return "master"
     return "aside" if is_scalar else "unknown"
-
-
-def names_optimizer_state(name: str) -> bool:
-    return bool(_OPTIMIZER.search(name))
 
 
 def is_aside(name: str) -> bool:
@@ -108,9 +104,11 @@ def _guess_leaf(file: FileEntry, tensor: Tensor) -> Guess:
             branch = "weights"
     last = next((key for key in reversed(keys) if not key.isdecimal()), "")
     is_named = _PARAMETER.fullmatch(last) or _TREE_PARAMETER.fullmatch(last)
-    if not is_named and _TREE_RECORD.search(last):
-        return "aside"
-    if branch == "optimizer" or (branch is None and _TREE_MOMENT.search(tensor.name)):
+    is_moment = branch != "weights" and _TREE_MOMENT.search(tensor.name)
+    if not (is_named or is_moment) and _TREE_RECORD.search(last):
+        # The optimizer will tell whether a `mask_emb` is trained.
+        return "unknown" if branch == "weights" and not last.endswith("mask") else "aside"
+    if branch == "optimizer" or is_moment:
         if _MASTER.search(tensor.name):
             return "master"
         return "aside" if math.prod(tensor.shape) == 1 else "optimizer"
@@ -123,6 +121,10 @@ def _guess_leaf(file: FileEntry, tensor: Tensor) -> Guess:
     return "variable" if branch else "unknown"
 
 
+def _is_among_weights(tensor: Tensor) -> bool:
+    return tensor.is_leaf and any(map(_TREE_WEIGHTS.fullmatch, re.split(r"[./]", tensor.name)))
+
+
 def _without_box(name: str) -> str:
     """NNX keeps each array in a variable."""
     return re.sub(r"[./](?:raw_)?value$", "", name)
@@ -132,8 +134,14 @@ def kinds_of(tensors: Sequence[tuple[FileEntry, Tensor, Guess]]) -> list[TensorK
     """The guesses, corrected by what the optimizer keeps state for. None: not to be judged."""
     evidence = _Evidence(tensors)
     kinds: list[TensorKind | None] = []
+    has_a_branch = any(
+        _is_among_weights(t) for _, t, each in tensors if each not in ("optimizer", "aside")
+    )
     for _, tensor, guessed in tensors:
         is_trained = evidence.is_trained(tensor)
+        # Beside `params`, a `weights` or a `scale` may as well be a buffer's or a normaliser's.
+        is_outside = has_a_branch and tensor.is_leaf and not _is_among_weights(tensor)
+        guessed = "unknown" if guessed == "parameter" and is_outside else guessed
         if guessed in ("optimizer", "master"):
             kinds.append("optimizer" if guessed == "optimizer" else "parameter")
         elif guessed == "statistic":

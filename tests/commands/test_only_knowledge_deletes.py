@@ -2,8 +2,10 @@
 
 import json
 import math
+import pickle
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -45,6 +47,9 @@ def only_archived(archive, folder):
         ("max", "eval_rougeLsum acc_top5 eval_exact_match Reward/mean eval_matthews_correlation"),
         ("min", "eval_loss Loss/val top1_err fid_score word_error_rate valLoss val_loss_epoch"),
         (None, "score toxicity_score loss_scale neg_log_loss accuracy_drop reward_std elo"),
+        (None, "eval_loss_dice loss/ssim mse_reward 1-ssim val/1-dice self_bleu"),
+        ("max", "val_acc1 val/top5 r2 fold_1_acc task1-accuracy"),
+        ("min", "eval_wer dice_loss"),
         (None, "steps_to_reward forward_pass false_positive_rate gradient_accumulation"),
     ],
 )
@@ -88,6 +93,17 @@ def test_a_trainer_that_contradicts_the_name_costs_neither_end(folder_archive, t
     folder_archive("archive", scored(trainer, "eval_wer", [5, 9, 1, 4, 6], max).folder)
     folder_archive.prune("exp", *BEST, "--metric", "eval_wer")
     assert trainer.steps == [2, 3, 5]
+
+
+def test_the_trainers_arguments_outrank_its_log(folder_archive, trainer):
+    arguments = torch_file({"metric_for_best_model": "elo", "greater_is_better": True})
+    for step in scored(trainer, "eval_elo", [5, 9, 1], min).steps:
+        trainer.path(step, "training_args.bin").write_bytes(arguments)
+        backdate(trainer.path(step), LONG_AGO + 600 * step)
+    folder_archive("archive", "exp")
+
+    best = folder_archive("restore", "exp", "--to", "b", "--best", "eval_elo")
+    assert best.path.name == "checkpoint-2"
 
 
 def test_lightnings_direction(folder_archive, tmp_path):
@@ -184,11 +200,25 @@ def test_the_last_save_of_a_fuller_layout_stays_until_accept(folder_archive, tmp
         plan = folder_archive("expire", "exp", "--keep-last", 2, "--apply").out
         return plan, folder_archive.stored_names()
 
+    folder_archive("reject", "exp", "--step", 3)
+    assert left()[1] == ["step_2", "step_3", "step_5", "step_6"]
+    folder_archive("accept", "exp", "--step", 3)
     plan, stored = left()
     assert stored == ["step_3", "step_5", "step_6"]
     assert file.format(3) in plan
     folder_archive("accept", "exp", "--step", 5)
     assert left()[1] == ["step_5", "step_6"]
+
+
+def test_ranks_that_look_like_runs_keep_their_last_shared_step(folder_archive, tmp_path):
+    ranks = [Floats(tmp_path / f"exp/rank_{n}", seed=n).save(1, 2, 3) for n in range(3)]
+    for rank in ranks[:2]:
+        rank.save(4, 5, 6)
+    folder_archive("archive", "exp")
+
+    folder_archive.prune("exp", "--keep-last", 1)
+
+    assert [rank.steps for rank in ranks] == [[3, 5, 6], [3, 5, 6], [2, 3]]
 
 
 @pytest.mark.parametrize("resumable", [True, False])
@@ -245,3 +275,24 @@ def test_planned_steps_outrank_a_stop_flag_and_an_export(
 def test_latest_reads_back_through_a_long_bad_stretch(tmp_path, folder_archive):
     trainer = Floats(tmp_path / "exp").save(*range(1, 4)).save(*range(4, 30), scale=500)
     assert folder_archive("latest", "exp").path == trainer.path(3)
+
+
+def test_a_stop_that_was_recorded_as_the_end_is_looked_at_again(folder_archive, trainer):
+    amend(trainer.save(10, 20, 38), 38, max_steps=1000)
+    with mock.patch("ckptflow.formats.huggingface._final_step", lambda state, step: step):
+        folder_archive.run("exp")
+
+    folder_archive.prune("exp", "--finished")
+
+    assert trainer.steps == [10, 20, 38]
+
+
+@pytest.mark.slow
+def test_a_large_pickle_that_is_cut_at_a_full_stop(folder_archive, tmp_path):
+    (run := tmp_path / "exp").mkdir()
+    for step, cut in ((1, None), (2, -100)):
+        state = {"step": step, "optimizer": {"param_groups": [1]}, "model": b"." * (65 << 20)}
+        (run / f"checkpoint_{step}.pkl").write_bytes(pickle.dumps(state)[:cut])
+        backdate(run / f"checkpoint_{step}.pkl", LONG_AGO + 600 * step)
+
+    assert folder_archive("latest", "exp", "--settle", "0s").path.name == "checkpoint_1.pkl"

@@ -6,7 +6,6 @@ import pytest
 
 from ckptflow.archive.layout import run_token
 from ckptflow.errors import UsageError
-from ckptflow.history.retention import default_mode
 from ckptflow.runs.matching import runs_meant
 from tests.commands.test_health import Floats
 from tests.support import Trainer, contents, names
@@ -99,13 +98,6 @@ def test_a_better_save_that_cannot_be_fetched_is_named(folder_archive, tmp_path)
     assert "checkpoint-10 of sweep/a: better, but damaged" in said
     assert "lowest eval_loss: checkpoint-10 has 2" in said
     assert best["address"].endswith(f":{tmp_path}/sweep/a/checkpoint-10")
-
-
-def test_the_direction_of_common_metrics():
-    higher = ["eval_exact_match", "eval_matthews_correlation", "val_acc1", "val/top5", "r2"]
-    lower = ["top1_err", "fid_score", "val_loss", "eval_wer"]
-
-    assert list(map(default_mode, higher + lower)) == ["max"] * 5 + ["min"] * 4
 
 
 def test_a_summary_lines_up_names_of_wide_letters(folder_archive, tmp_path):

@@ -86,34 +86,34 @@ def test_a_rollback_and_its_undoing(archive, trainer):
 def test_what_is_set_aside_is_archived_and_pruned_beside_its_namesake(archive, nan):
     bad = contents(nan.path(30))
     archive("resume", "exp")
-    good = contents(nan.save(30, 40, 50).path(30))
+    good = contents(nan.save(30, 35, 50, 60).path(30))
 
     archive("archive", "exp")
-    archive.prune("exp", "--keep-last", 3)
+    archive.prune("exp", "--keep-last", 4)
 
-    assert (nan.steps, aside("exp"), contents(nan.path(30))) == ([30, 40, 50], [], good)
+    assert (nan.steps, aside("exp"), contents(nan.path(30))) == ([30, 35, 50, 60], names(40), good)
     [row] = archive.table("checkpoints", name="checkpoint-30", health="bad")
     archive("restore", "exp", "--checkpoint", row["name"], "--version", row["version"], "--copy",
             "--to", "look")  # fmt: skip
     assert contents("look/checkpoint-30") == bad
-    assert archive("resume", "exp").path == nan.path(50)
+    assert archive("resume", "exp").path == nan.path(60)
 
 
 def test_a_budget_counts_it(folder_archive, nan):
     folder_archive("archive", "exp")
     folder_archive("resume", "exp")
-    folder_archive("archive", nan.save(30).folder)
+    folder_archive("archive", nan.save(50, 60).folder)
     visible = sum(len(data) for path, data in contents("exp").items() if path[0] != ".")
 
-    folder_archive.prune("exp", "--max-size", f"{visible + 100}B", "--min-keep", 3)
+    folder_archive.prune("exp", "--max-size", f"{visible + 100}B")
 
-    assert (nan.steps, aside("exp")) == ([10, 20, 30], [])
+    assert (nan.steps, aside("exp")) == ([50, 60], names(30, 40))
 
 
 def test_one_that_was_changed_there_is_not_deleted(folder_archive, nan):
     folder_archive("archive", "exp")
     folder_archive("resume", "exp")
-    folder_archive("archive", nan.save(30).folder)
+    folder_archive("archive", nan.save(50).folder)
     [place] = Path("exp", FOLDER).glob("*-40.*")
     (place / "notes.txt").write_text("mine")
 

@@ -275,15 +275,16 @@ def test_no_other_part_or_version_stands_in_for_a_slimmed_save(folder_archive, f
     [
         ("model_optim.pt", torch_file({"model": {}, "optimizer": {"param_groups": [1]}})),
         ("optim_run.pt", torch_file({"state": {}, "param_groups": [1], "net": {"w": [0.5]}})),
+        ("model_optim.pt", torch_file({"optimizer": {"model": {"fc.weight": [0.5]}}})),
         ("noise_scheduler.pt", torch_file({"betas.weight": [0.5]})),
-        ("optimus/model.safetensors", safetensors(b"quantised")),
-        ("optimus/model.safetensors", weights([0.5, 1.5])),
+        ("optim/model.safetensors", safetensors(b"quantised")),
+        ("optim/model.safetensors", None),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_file_that_holds_weights_stays_whatever_its_name(folder_archive, name, content):
     for step in (10, 20, 30):
-        write(Path(f"exp/step_{step}"), {name: content})
+        write(Path(f"exp/step_{step}"), {name: content or weights([1 + step / 100, 2.0])})
         save_in_files(step, "optimizer.pt")
     archive_and_remove(folder_archive, 10)
 

@@ -105,7 +105,9 @@ def test_a_flaw_that_a_person_accepted_is_no_news_until_it_spreads(tmp_path):
 @pytest.mark.parametrize(
     ("before", "after", "more", "health"),
     [
-        (5, 499, {}, "good"),
+        (5, 49, {}, "good"),
+        (5, 50, {}, "suspect"),
+        (5, 499, {}, "suspect"),
         (5, 500, {}, "bad"),
         (5, 500, {"guessed": True}, "suspect"),
         (5, 500, {"parameters": 1_000_000}, "good"),

@@ -154,6 +154,7 @@ def healths(folder, kind, *trees):
         ("params.Dense_0.kernel", (4, 4), INF, "bad"),
         ("params.odd_name", (4,), NAN, "bad"),
         ("params.history_encoder.score.kernel", (4, 4), NAN, "bad"),
+        ("params.head.reward_w", (4,), NAN, "suspect"),
         ("linear.w", (4, 4), NAN, "bad"),
         ("optimizer.model.norm.scale.value", (4,), INF, "bad"),
         ("optimizer.target.odd_name", (4,), NAN, "bad"),
@@ -175,6 +176,16 @@ def test_what_a_leaf_is_taken_for(tmp_path, name, shape, value, health):
         {"kernel": v.noise(9, 9, seed=n), name: v.noise(*shape, seed=n)} for n in (1, 2)
     )
     second[name] = v.with_first(second[name], value)
+    assert healths(tmp_path, "flax", first, second) == ["good", health]
+
+
+@pytest.mark.parametrize(
+    ("name", "health"), [("params.mask_emb", "bad"), ("buffer.weights", "suspect")]
+)
+def test_the_rest_of_a_tree_tells_what_is_trained(tmp_path, name, health):
+    names = ["params.kernel", "params.mask_emb", "opt_state.0.mu.mask_emb", "buffer.weights"]
+    first, second = ({each: v.noise(8, seed=n) for each in names} for n in (1, 2))
+    second[name] = v.with_first(second[name], NAN)
     assert healths(tmp_path, "flax", first, second) == ["good", health]
 
 

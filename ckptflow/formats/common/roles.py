@@ -7,7 +7,7 @@ from functools import lru_cache
 from ckptflow.model.saves import FileEntry, Role
 
 _BINARY = r"\.(?:pt|pth|bin|ckpt|pkl|safetensors)"
-_OPTIMIZER_FOLDER = r"optim(?!i[sz]ed|al|um)"
+_OPTIMIZER_FOLDER = r"optim(?:s|i[sz]ers?|_?states?)?(?![a-z])"
 _ROLES: tuple[tuple[Role, str], ...] = (
     (
         "state",
