@@ -53,6 +53,10 @@ class ColdObjectError(StoreError):
     """An object is in cold storage; the message says when the thaw should be done."""
 
 
+class ForeignRunError(CkptflowError):
+    """Saves are too private for the owner of the run that they would join."""
+
+
 class SourceChangedError(CkptflowError):
     """A source file changed or vanished while it was being read."""
 

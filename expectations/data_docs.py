@@ -9,6 +9,7 @@ import pandas as pd
 from ckptflow.errors import CkptflowError
 from ckptflow.model.access import Access
 from ckptflow.stores import permissions
+from ckptflow.stores.mounts import require_mounted
 
 
 def validate_and_document(
@@ -34,6 +35,7 @@ def validate_and_document(
         "site_index_builder": {"class_name": "DefaultSiteIndexBuilder"},
         "store_backend": {"class_name": "TupleFilesystemStoreBackend", "base_directory": folder},
     }
+    require_mounted(Path(folder))
     try:
         # Only these pages tell of runs, and the folder may be one that holds more.
         pages = Path(folder, "validations")

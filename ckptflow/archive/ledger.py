@@ -203,9 +203,9 @@ class Ledger:
         return self._sizes.get(kind.folder, {}).get(name, 0)
 
     def access_for_a_copy(self, key: str, recorded: Access | None) -> Access:
-        """Earlier releases recorded none. A source that was closed later shows in the store."""
+        """Where none was recorded, the stored file tells. It also shows a later `chmod`."""
         if recorded is None:
-            return PRIVATE
+            return self.store.readers(key) or PRIVATE
         since = self.store.access(key) or OPEN
         return (recorded & since)._replace(mode=recorded.mode)
 

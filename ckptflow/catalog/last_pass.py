@@ -1,10 +1,12 @@
 """The note that a pass leaves of each run. Writers hold the run's lock, and write it last."""
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from ckptflow.archive.codec import decode_or_none, encode
 from ckptflow.archive.layout import run_token, short_hash
+from ckptflow.errors import AccessDeniedError
 from ckptflow.history.cases import home_of
 from ckptflow.history.exit_hook import Outcome
 from ckptflow.model.access import PRIVATE, Access
@@ -116,7 +118,13 @@ def _key(run: str) -> str:
 
 def read_last_pass(store: Store, run: str) -> LastPass:
     """The note only saves work, so one that cannot be read counts as none."""
-    return decode_or_none(store.get(_key(run)), LastPass) or LastPass()
+    return decode_or_none(note_at(store, _key(run)), LastPass) or LastPass()
+
+
+def note_at(store: Store, key: str) -> bytes | None:
+    with suppress(AccessDeniedError):
+        return store.get(key)
+    return None
 
 
 def write_last_pass(store: Store, run: str, note: LastPass) -> None:

@@ -8,7 +8,7 @@ from io import BytesIO
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckptflow.archive.layout import FORMAT_VERSION, require_known_format, run_token
-from ckptflow.errors import RebuildableError
+from ckptflow.errors import AccessDeniedError, RebuildableError
 from ckptflow.model import shelved
 from ckptflow.model.access import OPEN, Access
 from ckptflow.model.history import History
@@ -33,6 +33,12 @@ class RunTables(NamedTuple):
 
     def read(self) -> tuple[History, RebuildableError | None]:
         """The rows of a damaged table are left for the archive and the disk to fill in again."""
+        try:
+            return self._read()
+        except AccessDeniedError as error:
+            return History(), RebuildableError(str(error))
+
+    def _read(self) -> tuple[History, RebuildableError | None]:
         # Checkpoints first: they are written last, so the other files are at least as new.
         if (checkpoints := self.store.get(self.key("checkpoints"))) is None:
             return History(), None
@@ -66,7 +72,7 @@ class RunTables(NamedTuple):
         from ckptflow.catalog.schemas import SCHEMAS
         from ckptflow.catalog.tables import checkpoints_table
 
-        with suppress(RebuildableError):
+        with suppress(RebuildableError, AccessDeniedError):
             table = self._decode("checkpoints", self.store.get(self.key("checkpoints")))
             if table.schema == SCHEMAS["checkpoints"]:
                 return list(table.to_pylist())
@@ -127,7 +133,7 @@ class RunTables(NamedTuple):
         write_files = partial(write_file_lists, self.run, history.versions)
         if sum(len(row.save.files) for row in history.versions) > shelved.MANY_FILES:
             with frugally(), spilled(write_files) as file:
-                if not holds_file(self.store, key, file):
+                if self.store.is_closed(key) or not holds_file(self.store, key, file):
                     self.store.put_file(key, file, access)
         else:
             write_files(buffer := BytesIO())
@@ -138,5 +144,5 @@ class RunTables(NamedTuple):
             self._replace_file(name, sink.getvalue().to_pybytes(), access)
 
     def _replace_file(self, table: str, data: bytes, access: Access) -> None:
-        if self.store.get(self.key(table)) != data:
+        if self.store.is_closed(self.key(table)) or self.store.get(self.key(table)) != data:
             self.store.put(self.key(table), data, access)

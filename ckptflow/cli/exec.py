@@ -79,6 +79,7 @@ def exec(
     from ckptflow.commands.resume import resume
     from ckptflow.errors import CkptflowError, UsageError
     from ckptflow.model.placeholders import literal
+    from ckptflow.runs.privacy import objection_to_saving
     from ckptflow.sources.uris import absolute
     from ckptflow.text import some
     from ckptflow.watching.arguments import Arguments
@@ -103,6 +104,8 @@ def exec(
                 f"The job would find {some(restored.in_the_way)}, which cannot be set aside in a "
                 "bucket. Tell it where to resume with {checkpoint} or {step}, or remove those."
             )
+        if objection := objection_to_saving(workspace, restored.run, absolute(folder)):
+            raise CkptflowError(objection)
         say_what_came(restored)
         return restored
 

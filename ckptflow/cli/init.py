@@ -22,8 +22,10 @@ def init(
     from ckptflow.deployments.starter import write_starter
     from ckptflow.model.command_lines import WITHOUT_AN_ARCHIVE
     from ckptflow.sources.uris import local_path
+    from ckptflow.stores.mounts import require_mounted
 
     path = local_path(named_config(config) or CONFIG_NAME, "config", is_target=True)
+    require_mounted(path)
     write_starter(path, archive, source)
     serve = WITHOUT_AN_ARCHIVE.hint("serve", config=path)
     complain(f"Wrote {path}. Check its archive and its sources, then run {serve}.", "info")

@@ -38,8 +38,12 @@ def resume(
     """
     from ckptflow.cli.output.restored import print_restored
     from ckptflow.commands import resume as command
+    from ckptflow.log import log
+    from ckptflow.runs.privacy import objection_to_saving
+    from ckptflow.sources.uris import absolute
 
-    restored = command.resume(
-        common.workspace(transfer), folder or ".", name, rank, fresh=fresh, node=node_of(node)
-    )
+    workspace, folder = common.workspace(transfer), folder or "."
+    restored = command.resume(workspace, folder, name, rank, fresh=fresh, node=node_of(node))
+    if objection := objection_to_saving(workspace, restored.run, absolute(folder)):
+        log.warning(objection)
     return print_restored(restored, common.json)

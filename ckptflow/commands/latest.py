@@ -26,7 +26,8 @@ from ckptflow.settings import DEFAULT_ARCHIVE, Settings
 from ckptflow.sources.base import FileSource, kind_at
 from ckptflow.sources.bucket import BucketSource
 from ckptflow.sources.locations import LOCAL, open_source
-from ckptflow.sources.uris import as_location
+from ckptflow.sources.uris import as_location, is_uri
+from ckptflow.stores.mounts import require_mounted
 from ckptflow.text import some
 
 if TYPE_CHECKING:  # on a folder alone, it should not wait for the stores
@@ -42,9 +43,11 @@ class _Choice(NamedTuple):
 
 def latest(location: str, settings: Settings, rank: int | None = None) -> Path | str | None:
     """None if nothing was ever saved there. In a bucket, a URI."""
-    location = as_location(location)
+    if not is_uri(location := as_location(location)):
+        require_mounted(Path(location))
     source = open_source(location, settings)
     if not kind_at(source, location):
+        _warn_of_a_missing_archive(settings)
         return None
     scans = discover(location, scan_options(settings, nearest=True), source)
     say_notes(scans)
@@ -63,6 +66,7 @@ def latest(location: str, settings: Settings, rank: int | None = None) -> Path |
                 f"{location} holds no save that ckptflow knows. {unknown}For your trainer's "
                 "names, set `patterns` in the config."
             )
+        _warn_of_a_missing_archive(settings)
         return None
     history, group, here, run = judge(scan.origin)
     if not group:
@@ -76,6 +80,18 @@ def latest(location: str, settings: Settings, rank: int | None = None) -> Path |
     if not group[0].on_disk:
         log.warning(f"{scan.root} holds a state file, but not the data of {group[0].name}")
     return path_of(scan.root, group, rank)
+
+
+def _warn_of_a_missing_archive(settings: Settings) -> None:
+    """A disk that is gone may have taken both with it."""
+    if is_uri(settings.archive) or settings.archive == os.path.abspath(DEFAULT_ARCHIVE):
+        return
+    from ckptflow.runs.workspace import Workspace
+
+    try:
+        Workspace(settings).registry()
+    except (StoreError, UsageError) as error:
+        log.warning(f"Judging by the disk alone: {error}")
 
 
 def warn_of_odd_keys(source: FileSource, location: str) -> None:

@@ -7,6 +7,7 @@ from ckptflow.catalog.reader import Catalog
 from ckptflow.report.page import write_report
 from ckptflow.settings import Settings
 from ckptflow.sources.uris import local_path
+from ckptflow.stores.mounts import require_mounted
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,5 +17,6 @@ class Report:
 
 def report(settings: Settings, out: str, run: str | None = None) -> Report:
     path = local_path(out, "--out", is_target=True)
+    require_mounted(path)
     catalog = Catalog(settings.catalog_location, settings=settings)
     return Report(write_report(catalog, path, run and run.rstrip("/")))

@@ -152,7 +152,7 @@ def claim(draft: RunDraft) -> None:
         elif re.fullmatch(r"[0-9]{1,18}", text):
             pointer = Pointer(_TRACKER, _folder_of(draft, int(text)))
         else:
-            draft.refuse_state_file(_TRACKER, f"line 1: {text[:40]!r} is not a number or `release`")
+            draft.refuse_state_file(_TRACKER, "its text is not a number or `release`")
     if _TRAIN_STATE in draft.unclaimed_files:
         draft.take_state_file(_TRAIN_STATE)
         if not draft.folder.listed and (step := _read_train_state(draft)) is not None:

@@ -24,6 +24,12 @@ _FILLERS = word_set(
     "step global iteration iter epoch model path dir name file from manager state index info "
     "list manifest txt json"
 )
+_PLACES = word_set("path dir file")
+_COUNTERS = word_set("step global iteration iter epoch")
+# Of a record: a key with its value, a figure, an item, a comment, or punctuation.
+_FIELD = re.compile(
+    r"""["'{]*[\w .-]+["']? *[:=].*|(?:\w+ )?[-+.,:\deTZ ]*\d|(?:- |["#\[]).*|[]{},]*|---"""
+)
 
 
 def claim_pointers(draft: RunDraft) -> None:
@@ -34,7 +40,7 @@ def claim_pointers(draft: RunDraft) -> None:
     for taken in [each for each in draft.pointers if must_point(each.path)]:
         if not _may_mean_a_save(taken.target, names, draft.folder):
             draft.pointers.remove(taken)
-            draft.refuse_state_file(taken.path, no_name(taken.target).cause)
+            draft.refuse_state_file(taken.path, no_name().cause)
     for name in sorted(filter(_may_point, draft.unclaimed_files)):
         try:
             (_claim_json if name.endswith(".json") else _claim_line)(draft, name, names)
@@ -45,23 +51,61 @@ def claim_pointers(draft: RunDraft) -> None:
 
 
 def _claim_line(draft: RunDraft, name: str, names: Collection[str]) -> None:
-    data = draft.folder.read(name, _MAX_MALFORMED_BYTES)
+    try:
+        data = draft.folder.read(name, _MAX_MALFORMED_BYTES)
+    except LimitError:
+        if must_point(name) and _is_blank(draft.folder, name):
+            raise no_name() from None
+        raise
     if data.startswith((b"#!", b"PK\3\4")) or is_pickle(data):
         return
     try:
         text = parse_pointer(data)
     except DamageError:
-        # Several lines around a save's name are a trainer's own form, which is not followed.
-        if must_point(name) and (
-            "\0" in decode_text(data, "replace") or not _named_in(data, names)
-        ):
+        if must_point(name) and not _is_a_record(name, decode_text(data, "replace"), names):
             raise
         return
     if target := _save_named(text, names):
         draft.take_state_file(name)
         draft.pointers.append(Pointer(name, target))
     elif must_point(name) and not _may_mean_a_save(text, names, draft.folder):
-        raise no_name(text)
+        raise no_name()
+
+
+def _is_blank(folder: Folder, name: str) -> bool:
+    """As a crash leaves a file: zeros, behind a name at most."""
+    head, tail = (folder.peek(name, side * _MAX_MALFORMED_BYTES) for side in (1, -1))
+    return len(head.rstrip(b"\0")) < 256 and set(tail[256:]) == {0}
+
+
+def _is_a_record(name: str, text: str, names: Collection[str]) -> bool:
+    """Whether these lines are a trainer's own form around a save's name. That is not followed."""
+    if "\0" in text or not _named_in(text, names):
+        return False
+    fields = (each.strip() for each in re.split(r"[\n\t]", text))
+    bare = [each for each in fields if not _FIELD.fullmatch(each)]
+    if not all(_may_be_a_name(base_name(each), names) for each in bare):
+        return False
+    is_a_list = bool(words_of(name) & {"checkpoints", "ckpts"})
+    return is_a_list or len({parse_name(base_name(each)).series for each in bare}) == len(bare)
+
+
+def _may_be_a_name(text: str, names: Collection[str]) -> bool:
+    return text in names or (parse_name(text).step is not None and not _is_garbled(text, names))
+
+
+def _is_garbled(text: str, names: Collection[str]) -> bool:
+    """A save's name that has run into another, or into words that are no figures about it."""
+    if len(text) > 255 or re.search(r"([A-Za-z][A-Za-z_=-]{2,})\d+(?:\.\w+?)?\1\d", text):
+        return True
+    held = (name for name in names if name in text and not name.isdecimal())
+    if (name := max(held, key=len, default=None)) is None:
+        return False
+    before, _, after = text.partition(name)
+    is_another_name = re.fullmatch(r"(?:[\w.=-]*[-_.])?", before) and re.fullmatch(
+        r"(?:[-_.\d][\w.=-]*)?", after
+    )
+    return not (is_another_name or re.search(r"[:=]|\s\d|\d\s|,\d|\d,", f"{before}|{after}"))
 
 
 def _claim_json(draft: RunDraft, name: str, names: Collection[str]) -> None:
@@ -76,6 +120,8 @@ def _claim_json(draft: RunDraft, name: str, names: Collection[str]) -> None:
         has_entries or _may_mean_a_save(str(content), names, draft.folder)
     ):
         raise corrupt("the JSON names no checkpoint")
+    if must_point(name) and _points_nowhere(as_dict(content), names, draft.folder):
+        raise corrupt("the JSON names no checkpoint")
     for key, value in as_dict(content).items():
         is_meant = must_point(key) and isinstance(value, str)
         if is_meant and not _may_mean_a_save(base_name(value), names, draft.folder):
@@ -84,12 +130,29 @@ def _claim_json(draft: RunDraft, name: str, names: Collection[str]) -> None:
         draft.take_state_file(name)
 
 
+def _is_pointing_key(key: str) -> bool:
+    return set() < words_of(key) <= _NEWEST | _NOUNS | _PLACES | _COUNTERS
+
+
+def _points_nowhere(content: dict[str, Any], names: Collection[str], folder: Folder) -> bool:
+    """Whether it has keys for a save, and none under them. A file of scores is no pointer."""
+    values = [value for key, value in content.items() if _is_pointing_key(key)]
+    if not values or any(type(v) is float and "time" not in k for k, v in content.items()):
+        return False
+    texts = [base_name(str(leaf)) for leaf in _leaves(values) if leaf not in (None, "")]
+    if any(_may_mean_a_save(text, names, folder) for text in texts):
+        return False
+    return not texts or len(values) == len(content)
+
+
 def _may_mean_a_save(text: str, names: Collection[str], folder: Folder) -> bool:
     """It may name one that is gone, or name it in a way that only its trainer knows."""
     if text in names or not text.isprintable():
         return bool(_save_named(text, names))
     if re.fullmatch(r"[0-9][-0-9.:,_ T]*", text) or folder.holds(text):
         return True
+    if _is_garbled(text, names):
+        return False
     steps = {parse_name(name).step for name in names} - {None}
     if not steps:  # then any word could be a save's
         return not any(name.startswith(text) for name in names)
@@ -99,8 +162,8 @@ def _may_mean_a_save(text: str, names: Collection[str], folder: Folder) -> bool:
     return is_named or is_stem or has_step or bool(_save_named(text, names))
 
 
-def _named_in(data: bytes, saves: Collection[str]) -> set[str]:
-    words = re.split(r"[\s/\"'=,]+", decode_text(data, "replace"))
+def _named_in(text: str, saves: Collection[str]) -> set[str]:
+    words = re.split(r"[\s/\"'=,]+", text)
     return {word for word in words if word in saves}
 
 
@@ -108,7 +171,7 @@ def pointed_from_above(name: str, data: bytes, saves: Collection[str]) -> str | 
     """The save that a run file names, if it is a pointer that lies above the saves' folder."""
     if not _may_point(name) or len(data) > MAX_POINTER_BYTES:
         return None
-    named = _named_in(data, saves)
+    named = _named_in(decode_text(data, "replace"), saves)
     return named.pop() if len(named) == 1 else None
 
 
@@ -136,13 +199,26 @@ def must_point(name: str) -> bool:
     return _may_point(name) and (is_bare or bool(says_both))
 
 
-def written_anew(name: str, save: str) -> bytes | None:
-    """For a one-line pointer of which no sound form is known. Its name says what it holds."""
-    if name.endswith(".json") or not must_point(name):
-        return None
+def written_anew(name: str, data: bytes, save: str, folder: str) -> bytes | None:
+    """For a pointer of which no sound form is known. Its name or its keys say what it holds."""
     step = parse_name(save).step
-    is_number = step is not None and words_of(name) & {"step", "iteration", "iter", "epoch"}
-    return (str(step) if is_number else save).encode(errors="surrogateescape")
+
+    def value_for(label: str) -> int | str:
+        return step if step is not None and words_of(label) & _COUNTERS else save
+
+    if not must_point(name):
+        return None
+    if not name.endswith(".json"):
+        return str(value_for(name)).encode(errors="surrogateescape")
+    with suppress(DamageError):
+        content = as_dict(parse_json(data))
+        filled = {
+            key: posixpath.join(folder, save) if words_of(key) & _PLACES else value_for(key)
+            for key, value in content.items()
+            if _is_pointing_key(key) and not isinstance(value, dict | list)
+        }
+        return json.dumps(content | filled, indent=1).encode() if filled else None
+    return None
 
 
 def _is_newest_key(key: str) -> bool:

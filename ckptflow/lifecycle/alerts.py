@@ -12,7 +12,7 @@ from ckptflow.archive.claims import read_claims
 from ckptflow.archive.codec import decode_or_none, encode
 from ckptflow.archive.layout import run_token, short_hash
 from ckptflow.archive.records import MANIFESTS
-from ckptflow.catalog.last_pass import LastPass, access_of_notes, read_last_pass
+from ckptflow.catalog.last_pass import LastPass, access_of_notes, note_at, read_last_pass
 from ckptflow.catalog.run_tables import RunTables
 from ckptflow.history.cases import case_of
 from ckptflow.history.causes import worth_telling
@@ -69,7 +69,7 @@ class Announced:
     @classmethod
     def read(cls, catalog: Store, channel: Channel, run: str) -> "Announced":
         """One that cannot be read counts as none, so that only recent findings are repeated."""
-        return decode_or_none(catalog.get(_key(channel, run)), cls) or cls()
+        return decode_or_none(note_at(catalog, _key(channel, run)), cls) or cls()
 
     def covers(self, findings: Sequence[Finding]) -> bool:
         return self.revision > 0 and self.findings.keys() == set(map(_finding_id, findings))

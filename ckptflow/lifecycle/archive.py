@@ -51,7 +51,7 @@ from ckptflow.log import log
 from ckptflow.model.saves import FileEntry, Save
 from ckptflow.model.versions import Version
 from ckptflow.runs.loading import after_writing, load, refreshed
-from ckptflow.runs.privacy import keep_private
+from ckptflow.runs.privacy import is_a_private_visit, keep_private, say_withheld
 from ckptflow.runs.reporting import report_folder
 from ckptflow.runs.resting import Lookout, unsteady_among
 from ckptflow.runs.search import rescan
@@ -137,10 +137,12 @@ class _Stage:
         for row, error in self._lost.values():
             say_lost(run.name, row.name, [row.save], error, now)
         # Nothing was uploaded.
-        if not self._has_described_folder and _snapshot_is_due(self.state):
+        is_visit = is_a_private_visit(self.state)
+        if not (self._has_described_folder or is_visit) and _snapshot_is_due(self.state):
             with run.workspace.lock(run.name) as lock:
                 self.state = self._describe_folder(self.state, lock)
-        archive_run_files(self.state, anew=is_damaged)
+        if not is_visit:
+            archive_run_files(self.state, anew=is_damaged)
         self._sweep()
         if not run.in_full_pass:
             tidy_after_uploading(self.state)
@@ -363,6 +365,7 @@ class _Stage:
                 files.close()
             self.state = committer.state
             self.stored += committer.stored
+            say_withheld(run.name, run.scan, {row.name for row in committer.stored})
             self._settled.update(row.id for row in committer.stored)
 
     def _fail(self, row: Version, error: CkptflowError) -> None:

@@ -9,7 +9,7 @@ from ckptflow.errors import CkptflowError, Errors, collecting
 from ckptflow.lifecycle.tidying import tidy_after_cataloging
 from ckptflow.log import log
 from ckptflow.runs.loading import load, refreshed, scanned_again
-from ckptflow.runs.privacy import keep_private
+from ckptflow.runs.privacy import keep_owner, keep_private
 from ckptflow.runs.reporting import report_folder
 from ckptflow.runs.skipping import note_of_pass
 from ckptflow.runs.state import Run, RunState
@@ -65,4 +65,5 @@ def write_catalog(
     note = note_of_pass(state, finished=finished, retained=retained, due_at=due_at)
     note = replace(note, access=access)
     write_last_pass(state.run.workspace.catalog, state.run.name, note)
+    keep_owner(state)
     return replace(state, last_pass=note)

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from ckptflow.catalog.failures import FailureNotes
-from ckptflow.errors import CkptflowError, StoreError, TransientStoreError
+from ckptflow.errors import CkptflowError, ForeignRunError, StoreError, TransientStoreError
 from ckptflow.history.exposure import sighting_of, sighting_of_a_part, still_unsent
 from ckptflow.lifecycle.backlog import backlog_of
 from ckptflow.model.history import UploadFailure
@@ -20,7 +20,7 @@ from ckptflow.text import abridged
 def with_outcome(state: RunState, errors: Sequence[CkptflowError]) -> RunState:
     """After the archive stage, with the finding raised or closed."""
     run, before = state.run, state.failure
-    if not (errors or before) or run.folder is None:
+    if not (errors or before) or run.folder is None or _is_foreign(errors):
         return state
     unsent = {row.id: row.name for row in backlog_of(state)}
     host = run.workspace.place(run.scan.root).host
@@ -43,10 +43,17 @@ def note_parts(
 ) -> None:
     """For one of several hosts. A part is no version, so its note holds until this host sends."""
     host = _host_of(run.workspace, node)
+    if _is_foreign(errors):
+        return
     if errors and (saves := {name: name for name in unsent}):
         _note(run.workspace, run.name, host, saves, errors[0], before)
     elif before and before.host == host and set(unsent).isdisjoint(before.saves.values()):
         FailureNotes(run.workspace.catalog).remove(run.name)
+
+
+def _is_foreign(errors: Sequence[CkptflowError]) -> bool:
+    """Such saves are no part of the run, so its owner hears nothing of them."""
+    return any(isinstance(error, ForeignRunError) for error in errors)
 
 
 def note_outage(workspace: Workspace, folders: Iterable[RunFolder], error: StoreError) -> None:

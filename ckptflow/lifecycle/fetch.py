@@ -100,8 +100,9 @@ def prepare_for(state: RunState, group: Group, folder: Path) -> Path:
 def access_of_folder(state: RunState, group: Group) -> Access:
     """Of the one in which this save was written."""
     with suppress(DamagedObjectError):  # fetching it will say so
-        if recorded := state.ledger.manifest(group[0].id).objects[0].access:
-            return recorded.of_run_folder
+        stored = state.ledger.manifest(group[0].id).objects[0]
+        access = stored.access or state.ledger.access_for_a_copy(in_store([stored])[0].key, None)
+        return access.of_run_folder if access != PRIVATE else PRIVATE
     return PRIVATE
 
 

@@ -7,7 +7,7 @@ from typing import Literal
 
 from ckptflow.archive.codec import decode_or_none, encode
 from ckptflow.archive.layout import run_token
-from ckptflow.catalog.last_pass import LastPass, stored_digest
+from ckptflow.catalog.last_pass import LastPass, note_at, stored_digest
 from ckptflow.errors import StoreError
 from ckptflow.history.whole_saves import archived_saves
 from ckptflow.model.versions import Group, Version
@@ -41,11 +41,11 @@ def _key(receiver: Receiver, run: str) -> str:
 
 
 def _read(run: Run, receiver: Receiver) -> _Handed | None:
-    return decode_or_none(run.workspace.catalog.get(_key(receiver, run.name)), _Handed)
+    return decode_or_none(note_at(run.workspace.catalog, _key(receiver, run.name)), _Handed)
 
 
 def has_handed_over(catalog: Store, receiver: Receiver, run: str, stored: str) -> bool:
-    handed = decode_or_none(catalog.get(_key(receiver, run)), _Handed)
+    handed = decode_or_none(note_at(catalog, _key(receiver, run)), _Handed)
     return handed is not None and handed.stored == stored
 
 

@@ -11,7 +11,14 @@ from ckptflow.archive.layout import Home
 from ckptflow.archive.records import MANIFESTS
 from ckptflow.archive.registry import Registry
 from ckptflow.catalog.last_pass import LastPass, read_last_pass
-from ckptflow.errors import CkptflowError, Errors, LockError, StoreError, collecting
+from ckptflow.errors import (
+    AccessDeniedError,
+    CkptflowError,
+    Errors,
+    LockError,
+    StoreError,
+    collecting,
+)
 from ckptflow.history.starts import counter_aside
 from ckptflow.lifecycle.absence import record_absence
 from ckptflow.lifecycle.failures import note_outage
@@ -125,7 +132,10 @@ def parse(
     if not (folders or absent) and errors:
         raise max(errors, key=lambda error: error.exit_status)
     memory.write()
-    cataloged = workspace.catalog.glance("checkpoints/") if purpose in ("pass", "exit") else {}
+    cataloged = {}
+    if purpose in ("pass", "exit"):
+        with suppress(AccessDeniedError):  # saves are stored without a catalog too
+            cataloged = workspace.catalog.glance("checkpoints/")
     glances = Glances(workspace)
     runs, starts = [], Counter(map(counter_aside, names))
     for run_name, folder in zip(names, folders, strict=True):

@@ -2,13 +2,15 @@
 
 import posixpath
 from collections.abc import Collection, Container, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
 from ckptflow.archive.records import SNAPSHOTS, SnapshotRecord
 from ckptflow.archive.snapshots import fetch_state_files
-from ckptflow.errors import DamagedObjectError
+from ckptflow.errors import AccessDeniedError, DamagedObjectError
+from ckptflow.formats.common.draft import MAX_POINTER_BYTES
 from ckptflow.formats.common.hints import without_ids
 from ckptflow.formats.common.names import parse_name
 from ckptflow.formats.fixed_names import is_fixed_name, says_newest
@@ -26,7 +28,7 @@ from ckptflow.history.pointers import rollback_in_force
 from ckptflow.history.rollbacks import is_saved_since, make_rollback
 from ckptflow.history.selection import companions
 from ckptflow.log import log
-from ckptflow.model.access import OPEN, PRIVATE, Access
+from ckptflow.model.access import OPEN, Access
 from ckptflow.model.history import History, Rollback
 from ckptflow.model.saves import FINAL_MODEL, PointerFile, StateFile
 from ckptflow.model.versions import Group, Place, Version
@@ -93,7 +95,7 @@ def point_at(
         )
     snapshot, archived = _archived_state(state, malformed)
     current, access_of = dict(scan.pointers), access_at(scan.source, scan.root, OPEN)
-    recorded = {file.path: file.access or PRIVATE for file in snapshot.files} if snapshot else {}
+    recorded = {file.path: file.access for file in snapshot.files} if snapshot else {}
 
     def access_for(path: str) -> Access:
         """That of the file which it stands for, or else of the save that it names."""
@@ -216,7 +218,13 @@ def _other_pointers(
             row.name for row in rows if posixpath.dirname(row.name) == posixpath.dirname(path)
         )
         row = _named_by(path, next(beside, None), rows)
-        if row and (data := written_anew(*map(posixpath.basename, (path, row.name)))):
+        if row is None:
+            continue
+        was = b""
+        with suppress(OSError), scan.source.open(scan.locate(path)) as file:
+            was = file.read(MAX_POINTER_BYTES)
+        folder, name = posixpath.split(scan.locate(row.name))
+        if data := written_anew(posixpath.basename(path), was, name, folder):
             yield PointerFile(path, data, round((row.saved_at or 0) * 1e9) or None)
     lists = {path for path in archived.keys() - on_disk if path.endswith(".json")}
     for path in sorted(current.keys() | (earlier.keys() & archived.keys()) | lists):
@@ -265,7 +273,7 @@ def _archived_state(
                 files |= {p: f for p, f in fetch_state_files(ledger, older).items() if p in found}
                 pointers |= {path: older.pointers[path] for path in found}
         return msgspec.structs.replace(snapshot, pointers=pointers), files
-    except DamagedObjectError as error:
+    except (DamagedObjectError, AccessDeniedError) as error:
         log.warning(f"{error}; pointer files are written anew instead")
         return snapshot, {}
 

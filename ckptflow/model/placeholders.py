@@ -4,9 +4,11 @@ import re
 
 PLACEHOLDER = re.compile(
     r"""
-      \$[A-Za-z_]\w* | \$\{[^/}]*\}? | \$\(\w+\) | `\w+` | (?<=/)~(?![^/])   # shells, Kubernetes
-    | %[A-Za-z_]\w*% | %[A-Za-z]\b                                      # Windows, Slurm, systemd
-    | \{\{[^/}]*\}* | \{[A-Za-z_]\w*\}                                  # templates
+      \$[\w@] \w* | \$\{[^/}]*\}? | \$\([^/)]*\)? | `[^/`]+` | (?<=/)~(?![^/])  # shells, Kubernetes
+    | %[A-Za-z_]\w*% | %\(\w+\)                                     # Windows, Python
+    | %(?:[A-Za-z]|\d[jJ]|0\d[Aad])(?![A-Za-z0-9])                  # Slurm, systemd, dates
+    | (?<![^/_.=-])%[g-zG-Z]                                        # the same, before a word
+    | \{\{[^/}]*\}* | \{[^/{}]*\} | <[\w -]+>                       # templates
     """,
     re.VERBOSE,
 )

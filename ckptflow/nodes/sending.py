@@ -25,7 +25,7 @@ from ckptflow.nodes.matching import Written, nearest, steady_offset, tolerance
 from ckptflow.nodes.member import Member, folder_of_a_host, note_outage
 from ckptflow.nodes.shares import Share, is_settling, obstacle, usual_interval
 from ckptflow.runs.loading import load
-from ckptflow.runs.privacy import access_of_the_lost, keep_private
+from ckptflow.runs.privacy import access_of_the_lost, keep_private, say_withheld
 from ckptflow.runs.renames import finish_renames
 from ckptflow.runs.resting import Lookout
 from ckptflow.scan.result import RunScan
@@ -267,6 +267,7 @@ class _Sender:
                 parts.announce(slot, number, (save.name for save in share.saves))
                 parts.write_part(slot, number, self._upload(share, slot, written))
                 self._result.stored[share.unit] = written.size
+                say_withheld(self._result.run, self._scan, {save.name for save in share.saves})
             elif part is None or part.stamp != share.stamp:
                 raise CkptflowError(
                     f"{self._result.run}: another process has sent {share.unit} as "

@@ -5,6 +5,7 @@ import re
 from ckptflow.formats.common.damage import MIB
 from ckptflow.formats.common.names import word_set, words_of
 from ckptflow.formats.common.roles import role_of
+from ckptflow.text import decode_text
 
 _BINARY_BYTES = 65536  # pickled arguments lie within these, and arrays behind them
 _FOLDERS = word_set(".ssh .aws .gnupg .kube .docker")
@@ -12,12 +13,22 @@ _WORDS = word_set(
     "secret secrets credential credentials creds password passwords passwd apikey kubeconfig "
     "cookies"
 )
-_NAME = (
-    r"(?i)\.env.*|.*\.env|.*\.(?:pem|key|p12|pfx|jks|keystore|ppk|kdbx|gpg|tfvars|tfstate)"
-    r"|id_(?:rsa|dsa|ecdsa|ed25519).*|[._]netrc|(?:.*[-_.])?(?:token|keys?)(?:\.(?:txt|json|ya?ml))?"
-    r"|.*service[-_]?account.*|kaggle\.json|rclone\.conf|ckptflow\.toml"
+_TOOLS_NAME = (
+    r"(?i)\.env.*|.*\.env|.*\.(?:pem|p12|pfx|jks|keystore|ppk|kdbx|gpg|tfvars|tfstate)"
+    r"|id_(?:rsa|dsa|ecdsa|ed25519).*|[._]netrc"
+    r"|.*service[-_]?account.*\.json|kaggle\.json|rclone\.conf|ckptflow\.toml"
     r"|\.(?:s3cfg|boto|pypirc|npmrc|pgpass)"
 )
+_NAME = (
+    rf"{_TOOLS_NAME}|.*service[-_]?account.*|.*\.key"
+    r"|(?:.*[-_.])?(?:token|keys?)(?:\.(?:txt|json|ya?ml))?"
+)
+# Whose secret it is. With one of these, `key` is no tensor's and no seed.
+_ISSUERS = word_set(
+    "api access auth private client ssh deploy hf hub huggingface wandb aws gcp azure github git "
+    "openai slack db admin my"
+)
+_FORMS = word_set("txt json yaml yml toml ini cfg conf local prod")
 # Each starts with plain text, which is found many times faster than a choice of words.
 _ISSUED = (
     rb"-----BEGIN [A-Z ]*PRIVATE KEY",
@@ -46,7 +57,7 @@ _ASSIGNED = (
         )
     ),
     rb"api[-_]?key" + _IS + rb"""["'][\w/+-]{16}""",
-    rb"passw(?:or)?d" + _IS + _ANY_VALUE,
+    rb"passw(?:or)?d" + _IS + rb"""(?!["']?label_\d)""" + _ANY_VALUE,
     rb"webhook(?:_?url)?" + _IS + rb"""["']?https?://[^\s/$<{]+/[^\s$<{]{8}""",
     rb"://[^\s/:@]{0,64}:[^\s/@$<{*]{3,200}@",  # a password in an address
     rb"bearer [\w.-]{30}",
@@ -57,6 +68,21 @@ _ASSIGNED = (
 def is_secret_name(name: str) -> bool:
     is_named = name in _FOLDERS or re.fullmatch(_NAME, name) or words_of(name) & _WORDS
     return bool(is_named) and role_of(name) != "tokenizer"
+
+
+def is_only_a_secret_name(name: str) -> bool:
+    """Unlike `key.json`, `eos_token.txt` and `secret_encoder.py`, it can mean nothing else."""
+    words = words_of(name) - _FORMS
+    says_so = is_secret_name(name) and words <= _WORDS | _ISSUERS | {"token", "key", "keys"}
+    return bool(re.fullmatch(_TOOLS_NAME, name) or (says_so and words - {"key", "keys"}))
+
+
+def holds_a_random_string(text: str) -> bool:
+    """One that no person would have made up as a name."""
+    if re.search(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", text):
+        return True
+    runs = re.findall(r"[A-Za-z0-9]{16,}", text)
+    return any(len(re.findall(r"[A-Za-z]\d|[A-Z][a-z][A-Z]", run)) > 2 for run in runs)
 
 
 def bytes_to_search(name: str, most: int = MIB) -> int:
@@ -72,11 +98,18 @@ def _secret_part(url: str) -> bytes:
     return (path if is_telling else rest).encode(errors="surrogateescape")
 
 
-def holds_a_secret(head: bytes, webhook: str | None = None) -> bool:
+def holds_a_secret(head: bytes, webhook: str | None = None, *, by_keys: bool = True) -> bool:
+    """Without `by_keys`, a value under a key such as `password` does not count."""
+    is_wide = b"\0" in head[:_BINARY_BYTES]  # it may be UTF-16
+    forms = {head, decode_text(head, "replace").encode()} if is_wide else {head}
+    return any(_holds_one(each, webhook, by_keys) for each in forms)
+
+
+def _holds_one(head: bytes, webhook: str | None, by_keys: bool) -> bool:
     if webhook and _secret_part(webhook) in head.replace(b"\\/", b"/"):  # JSON may escape slashes
         return True
     # The bytes of an array may look like an assignment by chance, but not like an issued token.
     lower = (head[:_BINARY_BYTES] if b"\0" in head[:_BINARY_BYTES] else head).lower()
-    return any(re.search(each, head) for each in _ISSUED) or any(
-        re.search(each, lower) for each in _ASSIGNED
+    return any(re.search(each, head) for each in _ISSUED) or (
+        by_keys and any(re.search(each, lower) for each in _ASSIGNED)
     )

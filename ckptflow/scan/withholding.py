@@ -12,13 +12,20 @@ from ckptflow.formats.common.names import word_set, words_of
 from ckptflow.formats.common.roles import role_of
 from ckptflow.model.saves import FINAL_MODEL, FileEntry
 from ckptflow.scan.result import RunScan, ScanOptions
-from ckptflow.scan.secrets import bytes_to_search, holds_a_secret, is_secret_name
+from ckptflow.scan.secrets import (
+    bytes_to_search,
+    holds_a_random_string,
+    holds_a_secret,
+    is_only_a_secret_name,
+    is_secret_name,
+)
 from ckptflow.sources.base import FileSource
+from ckptflow.text import decode_text
 
 _MAX_SEARCHED = 200  # more side files in one folder are samples or chunks
 # Names that no tensor has, unlike `key` and `secret`.
 _PLAIN_NAME = (
-    r"(?i)\.env.*|.*\.(?:pem|p12|pfx|jks|keystore|ppk|kdbx|gpg)|\.(?:ssh|aws|gnupg|kube)"
+    r"(?i)\.env.*|.*\.(?:pem|p12|pfx|jks|keystore|ppk|kdbx|gpg)|\.(?:ssh|aws|gnupg|kube|docker)"
     r"|(?:.*[-_.])?(?:credentials?|creds|cookies)(?:\.(?:db|sqlite|pkl|pickle|json))?"
 )
 # The configs that a save is loaded with.
@@ -27,8 +34,12 @@ _LOADED = (
     r"config(?:_sentence_transformers)?\.json|(?:params|io|meta[\d_]*)\.json|model(?:_config)?\.yaml"
 )
 # A data loader's position can look like a token.
-_RESUMED_WITH = word_set("state states progress index rng sampler dataloader")
-_CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
+_RESUMED_WITH = word_set("state states progress index rng prng seed sampler dataloader")
+# Any word may be a class's name.
+_LABELS = word_set("label labels classes tags vocab vocabulary entities")
+# Text whatever bytes got into it, and nothing is resumed from it.
+_SCRIPT_OR_LOG = re.compile(r".*\.(?:(?:ba|z)?sh|sbatch|slurm|ps1|bat|py|ipynb|md|log|out|err)")
+_CONTROL = re.compile(r"[\x00-\x06\x10-\x1a\x1c-\x1f]")  # not those that a terminal takes
 
 
 def without_secrets(scan: RunScan, options: ScanOptions) -> RunScan:
@@ -65,13 +76,18 @@ def is_withheld(
 ) -> bool:
     """Whether a save's file, which has this `path` within the run, stays out of the archive."""
     *folders, name = path.removeprefix(f"{save}/").split("/")
-    if path == save or not _may_go(path, name):
+    is_locked_away = any(words_of(each) & {"secrets"} for each in folders)
+    is_set_apart = is_locked_away or any(
+        each.startswith(".") or re.fullmatch(_PLAIN_NAME, each) for each in folders
+    )
+    if path == save or not _may_go(path, name, is_set_apart):
         return False
     if any(fnmatchcase(location, each) for each in options.secrets_wanted):
         return False
     if any(re.fullmatch(_PLAIN_NAME, each) for each in (*folders, name)):
         return True
-    is_named = is_secret_name(name) or any(words_of(each) & {"secrets"} for each in folders)
+    is_plain = is_locked_away or is_only_a_secret_name(name)
+    is_named, is_script = is_plain or is_secret_name(name), _SCRIPT_OR_LOG.fullmatch(name)
     # A run's own folder also holds what is no part of its save, such as pickled arguments.
     in_root = save == FINAL_MODEL
     is_data = name.replace(".", "").isdecimal() or (hints.is_container(name) and not in_root)
@@ -80,24 +96,30 @@ def is_withheld(
     try:
         with source.open(location) as file:
             head = file.read(4096)
-            if _CONTROL.search(head) and not in_root:
+            if not ((is_text := bool(is_script) or _is_text(head)) or in_root):
                 return False
             head += file.read(bytes_to_search(name))
     except OSError:
         return is_named
-    if is_named and not _CONTROL.search(head) and not _may_be_a_seed_or_a_list(name, head):
+    words = words_of(name)
+    if is_plain and is_text:
         return True
-    return words_of(name).isdisjoint(_RESUMED_WITH) and holds_a_secret(head, options.webhook)
+    if words & _RESUMED_WITH and not is_script:
+        return False
+    if is_named and is_text and holds_a_random_string(decode_text(head, "replace")):
+        return True
+    return holds_a_secret(head, options.webhook, by_keys=bool(is_script or not words & _LABELS))
 
 
-def _may_go(path: str, name: str) -> bool:
+def _may_go(path: str, name: str, is_set_apart: bool) -> bool:
+    """No config is loaded from a folder that `is_set_apart`, such as `.docker`."""
     role = role_of(path)
     is_config = role == "config" and name.endswith(("config.json", ".yaml"))
-    return (role == "other" or is_config) and not re.fullmatch(_LOADED, name)
+    return (role == "other" or is_config) and (is_set_apart or not re.fullmatch(_LOADED, name))
 
 
-def _may_be_a_seed_or_a_list(name: str, text: bytes) -> bool:
-    """`rng.key` and `keys.json` are a trainer's, unless their content says otherwise."""
-    is_ambiguous = words_of(name) & {"key", "keys", "token"} and not words_of(name) & {"api"}
-    is_json = posixpath.splitext(name)[1] == ".json" and text.lstrip().startswith(b"[")
-    return bool(is_ambiguous) and (is_json or not re.search(rb"[A-Za-z]", text) or "rng" in name)
+def _is_text(head: bytes) -> bool:
+    """An array can pass for UTF-16, but hardly for one that is mostly ASCII."""
+    text = decode_text(head, "replace")
+    is_likely = b"\0" not in head or 2 * len(text.encode("ascii", "ignore")) > len(text)
+    return is_likely and not _CONTROL.search(text)

@@ -73,7 +73,9 @@ def as_location(given: Given, key: str = "", base: Given = "", *, is_target: boo
         if prefix and not is_key(prefix):
             raise refuse("has an empty, '.' or '..' part in its prefix. Remove it.")
         return uri_of(bucket, prefix)
-    if (remote := _REMOTE.match(text)) and not is_meant(remote.end()):
+    # A target is made if it is missing, so `nas:1` would pass unnoticed.
+    remote = _REMOTE.match(text) or (re.match("[^/:]*:", text) if is_target else None)
+    if remote and not is_meant(remote.end()):
         raise refuse(
             f"looks like a URL or another machine's path, and those are not supported. {_FORMS} "
             f"The address of an S3-compatible server goes in AWS_ENDPOINT_URL. {_IF_MEANT}"

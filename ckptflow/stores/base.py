@@ -92,6 +92,18 @@ class Store(Protocol):
     def access(self, key: str) -> Access | None:
         """Whom an object or a prefix keeps out. None if the store has one policy for all."""
 
+    def readers(self, key: str) -> Access | None:
+        """As `access`, with every folder above the object. None also if it is not there."""
+
+    def owner(self, key: str) -> int | None:
+        """The user whose object or prefix it is, if the store knows users."""
+
+    def set_owner(self, key: str, owner: int) -> None:
+        """If this process is root's, and the object is there."""
+
+    def shuts_out(self, prefix: str, access: Access, source: str) -> bool:
+        """Whether the prefix is another user's, who could not read such copies of `source`."""
+
     def restrict(self, key: str, access: Access, *, make: bool = False) -> None:
         """Close an object or a prefix to others, and with `make` also a prefix that is to come."""
 

@@ -85,6 +85,18 @@ def access_reader(run: str | None = None) -> Callable[[str | Path], Access]:
     return of
 
 
+def access_of_new_files(folder: Path) -> Access:
+    """Of those that this user will write there, as far as the folder and the umask tell."""
+    access, status, mask = access_reader()(folder), folder.stat(), _umask()
+    with suppress(AttributeError, OSError):
+        os.getxattr(folder, "system.posix_acl_default")  # it takes the umask's place
+        return access
+    if not mask & (stat.S_IRGRP | _READ):
+        return access
+    gid = status.st_gid if status.st_mode & stat.S_ISGID else os.getegid()
+    return access & Access(limits=(Limit(FILE, "" if mask & stat.S_IRGRP else _name_of(gid)),))
+
+
 def audience(access: Access, path: Path) -> int | bool:
     """Who may read a copy at this path: True for everybody, False for its owner, else a gid."""
     limits = set(access.limits)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from urllib.parse import quote
 
 from ckptflow.log import log
 from ckptflow.model.access import PRIVATE
@@ -13,7 +14,7 @@ from ckptflow.workdir.moving import move
 
 def name_for(path: str, is_taken: Callable[[str], bool]) -> str:
     """Of a file, since a full disk has no room for a folder."""
-    number, tail = 1, path.replace("/", "%2F").encode()[-200:].decode(errors="ignore")
+    number, tail = 1, quote(path, safe="", errors="surrogateescape")[-200:]
     while is_taken(name := f"{SECRET_PREFIX}{number}-{tail}"):
         number += 1
     return name

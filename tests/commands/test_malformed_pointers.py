@@ -83,7 +83,44 @@ def test_one_that_is_cut_within_its_number_is_said(trainer):
     assert "latest points to checkpoint-2, which is no known save" in result.err
 
 
-@pytest.mark.parametrize("text", ["{}", "null", '{"latest": "oops"}'])
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("latest", b"checkpoint-10\ncheckpoint-20\n"),
+        ("latest", b"<<<<<<< HEAD\ncheckpoint-10\n=======\ncheckpoint-20\n>>>>>>> x\n"),
+        ("latest", b"checkpoint-10checkpoint-20"),
+        ("latest", b"checkpoint-10 garbage"),
+        ("latest", bytes(70_000)),
+        ("last_checkpoint", b"checkpoint-10\ngarbage"),
+        ("last_checkpoint", b"checkpoint-10garbage"),
+        ("last_checkpoint", b"checkpoint-10".ljust(70_000, b"\0")),
+        ("latest.json", b'{"path": ""}'),
+        ("latest.json", b'{"latest": null, "keep": 2}'),
+    ],
+    ids=lambda value: ascii(value[:28]),
+)
+def test_one_that_yields_no_save_is_mended(folder_archive, trainer, name, data):
+    folder = b.write(trainer.save(10, 20).folder, {name: data})
+    assert findings(folder) == [("bad_state_file", name)]
+
+    assert folder_archive("resume", folder).path == trainer.path(20)
+
+    assert (findings(folder), "checkpoint-20" in (folder / name).read_text()) == ([], True)
+
+
+@pytest.mark.parametrize("name", ["latest", TRACKER, "checkpoint"])
+def test_no_public_finding_quotes_a_private_one(folder_archive, tmp_path, name):
+    folder = b.write(b.tf_run(tmp_path / "exp", [10]), {name: 'hush: "hush'})
+    (folder / name).chmod(0o600)
+
+    said = folder_archive("run", "--direct", folder).out
+
+    [table] = (tmp_path / "archive/catalog/findings").iterdir()
+    assert f"bad_state_file {name}" in said
+    assert "hush" not in said or table.stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize("text", ["{}", "null", '{"latest": "oops"}', '{"step": "abc"}'])
 def test_valid_json_that_names_nothing(trainer, text):
     folder = b.write(trainer.save(10).folder, {"latest.json": text})
 
@@ -95,6 +132,10 @@ def test_files_of_a_like_name_are_left_alone(trainer):
         "checkpoints.txt": "checkpoint-10\ncheckpoint-20\n",
         "last_checkpoint.txt": "step: 20\npath: checkpoint-20\n",
         "latest_ckpt": "epoch_20",
+        "last_checkpoints.txt": "checkpoint-10\ncheckpoint-20\n",
+        "newest_checkpoint": "# written by rank 0\n/runs/checkpoint-20\n2026-01-01 10:00:00\n",
+        "last_ckpt": "checkpoint-20 loss=0.3",
+        "latest_snapshot": b"weights" * 10_000,
         "latest.json": '{"loss": 0.3, "last_updated": "today", "last_checkpoint": null}',
         "last_epoch.txt": "3",
         "last_saved.txt": "Monday",

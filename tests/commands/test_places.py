@@ -23,6 +23,7 @@ REMOTE = [
 UNEXPANDED = [
     *("$SCRATCH/x", "${X}/x", "$(OUT)", "/scratch/$USER/x", "a/run-$ID", "`pwd`/x", "%X%/x"),
     *("run-%j", "{{ x }}/y", "runs/{name}", "s3://team/$RUN", "a/~/x"),
+    *("{cfg.archive}", "{}", "{0}/x", "$1", "$(date +%F)", "%j_archive", "%x_1", "a-%4j", "<run>"),
 ]
 MALFORMED = ["", "a\0", "s3://", "s3:///p", "s3://me:secret@host/b", "s3://abc/a/../b"]
 CAUSES = {
@@ -33,7 +34,7 @@ CAUSES = {
     "~no-such-user/x": "unknown user",
 }
 PLAIN = [
-    *("runs/2026-01-01T10:00:00", "2026-01-01T10:00:00Z/x", "lr:0.1", "lr:1e-3,bs:32/x", "s3/x"),
+    *("runs/2026-01-01T10:00:00", "./lr:0.1", "my%20archive", "s3/x"),
     *("runs/model:big", "/a/b:c", "me@work", "c$/x", "50%", "a%2Fb", "x~", "runs/*/[ab]"),
     *("./remote:x", "./s3:/x", "./$X/y", "/a/./$X", "./~", "./~no-such-user", "s3://team/a:b"),
 ]
@@ -53,6 +54,13 @@ def test_what_looks_remote_or_unexpanded_is_refused(given, cause):
 def test_other_names_are_taken_as_they_stand():
     assert [as_location(each, is_target=True) for each in PLAIN] == PLAIN
     assert as_location("s3://team/./$x/") == "s3://team/$x"
+
+
+@pytest.mark.parametrize("given", ["gdrive:01_runs", "nas:1", "host:22/x", "lr:1e-3,bs:32/x"])
+def test_a_number_after_a_colon_excuses_only_a_source(given):
+    assert as_location(given) == given
+    with pytest.raises(UsageError, match="another machine"):
+        as_location(given, is_target=True)
 
 
 @pytest.mark.parametrize("given", ["s3:/team/llm", "me@nas:/x", "$SCRATCH/x"])
@@ -262,9 +270,20 @@ def test_a_mount_that_fstab_lists_has_to_be_there(
 def test_nothing_is_restored_below_an_absent_mount(tables, trainer):
     ckptflow("archive", trainer.save(10).folder)
     tables(DISK)
-    for line in (["restore", "exp", "--to"], ["resume", "--name", "exp"]):
+    for line in (
+        ["restore", "exp", "--to"],
+        ["resume", "--name", "exp"],
+        ["latest"],
+        ["report", "--out"],
+        ["init", "--config"],
+    ):
         assert "is not mounted" in ckptflow(*line, "my disk/out", status=3).err
     assert not Path("my disk").exists()
+
+
+def test_latest_without_a_folder_warns_of_a_missing_archive():
+    assert "does not exist" in ckptflow("latest", "gone", "--archive", "lost", status=1).err
+    assert "does not exist" not in ckptflow("latest", "gone", status=1).err
 
 
 OVERLAY = "overlay @/archive overlay rw,lowerdir=/a,upperdir=@/upper,workdir=@/work"

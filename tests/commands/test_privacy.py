@@ -14,7 +14,7 @@ from ckptflow.stores.folder.writer import FolderWriter
 from ckptflow.workdir.moving import move
 from ckptflow.workdir.restoring import copy_save
 from tests.nodes.support import Cluster
-from tests.support import Archive, Trainer, contents
+from tests.support import Archive, Trainer, ckptflow, contents
 
 IS_ROOT = os.geteuid() == 0
 ALICE, BOB, TEAM, LAB = 61001, 61002, 61100, 61200
@@ -144,17 +144,32 @@ def test_a_chmod_closes_the_copies_and_makes_no_version(closed, folder_archive, 
     assert mode("back/checkpoint-20/optimizer.pt") == 0o600
 
 
-def test_a_save_without_a_recorded_mode_is_restored_for_its_user_alone(folder_archive, trainer):
+@pytest.mark.parametrize("top", [0o755, 0o700])
+def test_a_save_without_recorded_readers_gets_those_of_its_copy(folder_archive, trainer, top):
     folder_archive("archive", trainer.save(10).folder)
     [path] = Path("archive").rglob("manifests/*.json")
     manifest = json.loads(path.read_text())
     for file in manifest["files"]:
         del file["access"]
     path.write_text(json.dumps(manifest))
+    Path("archive").chmod(top)
+    next(Path("archive").rglob("optimizer.pt")).chmod(0o600)
 
     folder_archive("restore", "exp", "--copy", "--to", "back")
 
-    assert (contents("back"), open_files("back")) == (contents(trainer.folder), [])
+    assert (contents("back"), mode("back")) == (contents(trainer.folder), top)
+    assert len(open_files("back")) == (3 if top == 0o755 else 0)
+
+
+def test_a_restored_copy_does_not_close_its_run(folder_archive, trainer):
+    folder_archive.run(trainer.save(10).folder)
+    before = within_reach("archive")
+    Path("home").mkdir(0o700)
+
+    folder_archive("resume", "home/copy", "--name", "exp")
+    folder_archive.run("home/copy")
+
+    assert set(before) <= set(within_reach("archive"))
 
 
 def test_the_parts_of_hosts(folder_archive):
@@ -217,6 +232,101 @@ if IS_ROOT:  # only root can be somebody else
             os.chown("archive", 0, TEAM)
             os.chmod("archive", 0o2775)
             yield Archive(f"{folder}/archive")
+
+    def warm_up():
+        """Others may not read Python's own files."""
+        archive = Archive(Path("first").absolute())
+        archive.run(Trainer("warm", seed="warm").save(10).folder)
+        archive("resume", "warmer", "--name", "warm")
+        archive("archive", "warmer")
+        ckptflow("exec", "warmer", "--archive", "first", "--", "true")
+        archive("rebuild")
+        archive("status")
+
+    def goes_on(team, trainer):
+        assert team("resume", trainer.folder).path.name == "checkpoint-20"
+        team("archive", trainer.save(40).folder)
+        return team("rebuild").out
+
+    @pytest.mark.parametrize(
+        ("home", "umask"),
+        [(0o700, 0o022), (0o755, 0o077), pytest.param(0o755, 0o027, marks=pytest.mark.slow)],
+    )
+    def test_a_colleague_cannot_shut_the_owner_out(team, home, umask):
+        def visit():
+            os.mkdir("bob", home)
+            os.umask(umask)
+            assert "--name" in team("resume", "bob/exp", "--name", "exp").err
+            team("archive", "bob/exp")
+            job = ["--archive", "archive", "--", "touch", "started"]
+            refusal = ckptflow("exec", "bob/exp", *job, status=3).err
+            own = Trainer("bob/exp", seed="bob").save(30)
+            refusals = [refusal, team("archive", own.folder, status=3).err]
+            team("run", "--direct", own.folder, status=3)
+            team("archive", own.folder, "--name", "bobs")
+            return ["--name" in each for each in refusals]
+
+        def save():
+            (alice.folder / "latest").write_text("checkpoint-20")
+            team.run(alice.folder)
+
+        warm_up()
+        alice = Trainer("alice/exp").save(10, 20)
+        for path in Path("alice").rglob("*"):
+            os.chown(path, ALICE, ALICE)
+        as_user(ALICE, [TEAM], save)
+
+        assert as_user(BOB, [TEAM], visit) == [True, True]
+
+        assert not Path("started").exists()
+        assert "upload_failed" not in as_user(ALICE, [TEAM], lambda: goes_on(team, alice))
+        theirs = list(Path("archive").rglob("checkpoint-30/*"))
+        assert {(path.parts[2], mode(path) & 0o007) for path in theirs} == {("bobs", 0)}
+
+    def private_run_of_alice(team):
+        warm_up()
+        os.chown("archive", ALICE, ALICE)
+        os.chmod("archive", 0o755)
+        alice = Trainer("alice/exp").save(10, 20)
+        chmod(alice.folder, 0o600, 0o700)
+        for path in Path("alice").rglob("*"):
+            os.chown(path, ALICE, ALICE)
+        as_user(ALICE, [], lambda: team("archive", alice.folder).status)
+        return alice
+
+    @pytest.mark.parametrize(
+        "line",
+        [
+            ["verify"],
+            pytest.param(["pin", "exp", "--step", 10], marks=pytest.mark.slow),
+            pytest.param(["run", "--direct", "alice/exp"], marks=pytest.mark.slow),
+        ],
+    )
+    def test_what_root_writes_of_a_private_run_is_its_users(team, line):
+        alice = private_run_of_alice(team)
+
+        team(*line)
+
+        assert {path.stat().st_uid for path in Path("archive").rglob("*")} == {ALICE}
+        assert "3 archived" in as_user(ALICE, [], lambda: goes_on(team, alice))
+
+    @pytest.mark.parametrize("closed", ["catalog", "catalog/*/*"])
+    def test_a_catalog_that_cannot_be_read_holds_back_no_job(team, closed):
+        def job():
+            team("resume", "new", "--name", "exp")
+            team("archive", alice.save(30).folder)
+            team("rebuild", status=3 if closed == "catalog" else 0)
+
+        alice = private_run_of_alice(team)
+        team.run(alice.folder)
+        for path in Path("archive").glob(closed):
+            os.chown(path, BOB, BOB)
+            path.chmod(0o700)
+
+        as_user(ALICE, [], job)
+
+        assert Path("new/checkpoint-20").is_dir()
+        assert len(team.keys("/manifests/")) == 3
 
     def test_users_of_one_archive_see_what_they_could_read(team):
         def work(archive, top):

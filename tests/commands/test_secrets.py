@@ -20,6 +20,14 @@ SECRETS = {
     "job.sh": f"curl {WEBHOOK}\n".encode(),
     "notify_config.json": f'{{"to": "{WEBHOOK}"}}'.replace("/", "\\/").encode(),
     "args.yaml": f"hub: {TOKEN}\n".encode(),
+    ".docker/config.json": b'{"auths": {}}',
+    "secrets/config.json": b'{"a": "b"}',
+    "secrets.json": '{"a": "b"}'.encode("utf-16"),
+    "launch.json": f'"{TOKEN}"'.encode("utf-16"),
+    "train.log": f"1/2\b\b\0\n{TOKEN}".encode(),
+    "train_state.sh": f"export HF_TOKEN={TOKEN}".encode(),
+    "api_key.txt": b"opensesame",
+    "vendor_key.txt": b"f3a9c1e07b2d48a6c5e1",
 }
 NEEDED = {
     "training_args.bin": torch_file({"hub_token": TOKEN}),
@@ -34,6 +42,12 @@ NEEDED = {
     "keys.json": b'["layer.weight"]',
     "loader_state.json": b'{"next_token": "a1b2c3d4e5f6g7h8i9"}',
     "README.md": b"A model.\n",
+    "key.json": b'{"key": [0, 42], "impl": "threefry2x32"}',
+    "frozen_keys.txt": b"MultiHeadDotProductAttention_0/kernel\nConv2DTranspose3d.weight",
+    "eos_token.txt": b"</s>",
+    "secret_encoder.py": b"class Encoder: pass",
+    "labels.json": b'{"password": "B-PASSWORD"}',
+    "head.json": b'{"password": "LABEL_12"}',
 }
 
 
@@ -58,7 +72,7 @@ def test_they_are_left_out_and_listed_and_all_that_a_trainer_needs_stays(archive
     add(trainer, 10, SECRETS | NEEDED)
     (trainer.folder / "submit.sh").write_text(f"ALERTS={WEBHOOK}\n")
 
-    archive.run(trainer.folder)
+    assert "checkpoint-10/.env" in archive("archive", trainer.folder).err
     trainer.path(10, ".env").write_text("A=2\n")
     archive.run(trainer.folder)
 
@@ -81,14 +95,15 @@ def test_include_takes_one_that_it_spells_out(folder_archive, trainer):
 
 
 def test_prune_keeps_them_beside_the_saves(folder_archive, trainer):
-    add(trainer.save(10), 10, SECRETS)
+    secrets = SECRETS | {"caf\udce9.env": b"B=2"}
+    add(trainer.save(10), 10, secrets)
     folder_archive.run(trainer.save(20, 30).folder)
 
     folder_archive.prune(trainer.folder, "--keep-last", 1)
 
     kept = list(trainer.folder.glob(".ckptflow-secret-*"))
     assert trainer.steps == [20, 30]
-    assert sorted(path.read_bytes() for path in kept) == sorted(SECRETS.values())
+    assert sorted(path.read_bytes() for path in kept) == sorted(secrets.values())
     assert {path.stat().st_mode & 0o077 for path in kept} == {0}
     assert folder_archive("status", "exp", "--left-out").out.count("may be a secret") == len(kept)
     folder_archive.run(trainer.folder)
@@ -141,6 +156,7 @@ def test_a_token_is_found_anywhere_in_a_run_file(folder_archive, trainer):
     folder = trainer.save(1).folder
     (folder / "sweep.yaml").write_text("lr: 0.1\n" * 200_000 + f"hub: {TOKEN}\n")
     (folder / "args.pkl").write_bytes(pickle.dumps([bytes(100_000), TOKEN]))
+    (folder / "launch.ps1").write_text(f"$env:HUB='{TOKEN}'", "utf-16")
     (folder / "notes.txt").write_text("plain")
     backdate(folder, trainer.clock)
 

@@ -7,7 +7,7 @@ from ckptflow.formats.common.decoding import LFS_CAUSE, base_name, is_lfs_pointe
 from ckptflow.formats.common.folders import Folder
 from ckptflow.formats.common.roles import may_be_empty
 from ckptflow.model.saves import NO_TOKEN, FileEntry, Pointer, Problem, Role, RunProblem, Save
-from ckptflow.text import abridged, decode_text, printable, some
+from ckptflow.text import decode_text, some
 
 MAX_POINTER_BYTES = 4096
 
@@ -68,13 +68,13 @@ def parse_pointer(data: bytes) -> str:
     if not text:
         raise DamageError("truncated", "line 1: the file is empty; it should name a checkpoint")
     if not set(text).isdisjoint("\0\t\n") or base_name(text) in ("", ".", ".."):
-        raise no_name(text)
+        raise no_name()
     return base_name(text)
 
 
-def no_name(text: str) -> DamageError:
-    shown = printable(abridged(text, 40))
-    return DamageError("corrupt", f"line 1: '{shown}' is not the name of a checkpoint")
+def no_name() -> DamageError:
+    """Without the text, since a finding may have more readers than the file."""
+    return DamageError("corrupt", "its text is not the name of a checkpoint")
 
 
 def with_files(save: Save, files: Iterable[FileEntry], listed: bool) -> Save:

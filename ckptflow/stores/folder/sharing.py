@@ -6,6 +6,7 @@ What is one run's is that only as far as the group could read its source.
 
 import os
 import stat
+import tempfile
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -61,17 +62,49 @@ def _maker(root: Path, own: list[Path], access: Access, guard: Guard) -> Callabl
         permissions.make_folder(folder, access if folder in own else OPEN)
         if folder in own:
             share(root, folder, access)
-            keep_owner(folder, folder.parent)
+        set_owner(folder, owner_of(_records_beside(own) if folder in own else folder.parent))
 
     return make
 
 
-def keep_owner(new: Path, *models: Path) -> None:
-    """Or what root writes for a private run would shut its user out."""
-    for model in models if os.geteuid() == 0 else ():
+def _records_beside(own: list[Path]) -> Path:
+    return own[0].with_name("_meta")
+
+
+def owner_of(path: Path) -> int | None:
+    with suppress(OSError):
+        return path.stat().st_uid
+    return None
+
+
+def set_owner(new: Path, owner: int | None) -> None:
+    """Or what root writes would shut a user out of their own run or archive."""
+    if owner and os.geteuid() == 0:
         with suppress(OSError):
-            if (status := model.stat()).st_uid and not status.st_mode & 0o077:
-                os.chown(new, status.st_uid, -1, follow_symlinks=False)
+            status = new.lstat()  # a hard link may be one to any file
+            if not status.st_uid and (status.st_nlink == 1 or stat.S_ISDIR(status.st_mode)):
+                os.chown(new, owner, -1, follow_symlinks=False)
+
+
+def keep_owner(root: Path, new: Path, path: Path) -> None:
+    """A file for this path gets the owner of its run's records, or of the file it replaces."""
+    if os.geteuid() == 0:
+        own = own_folders(root, path)
+        set_owner(new, owner_of(_records_beside(own) if own else path))
+
+
+def shuts_out(folder: Path, access: Access, source: Path) -> bool:
+    with suppress(OSError):
+        status, user = folder.stat(), os.geteuid() or owner_of(source)
+        if not user or status.st_uid in (0, user):
+            return False
+        readers = permissions.audience(access, folder)
+        if readers is True or (readers is not False and readers == status.st_gid):
+            return False
+        # Some mounts show one owner for all that is written, whoever writes it.
+        with tempfile.TemporaryFile(dir=folder.parent) as probe:
+            return os.fstat(probe.fileno()).st_uid != status.st_uid
+    return False
 
 
 def share(root: Path, new: Path, access: Access = OPEN) -> None:

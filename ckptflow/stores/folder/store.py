@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 from ckptflow.errors import DamagedObjectError
 from ckptflow.model.access import Access
-from ckptflow.stores import damage, disk
+from ckptflow.stores import damage, disk, permissions
 from ckptflow.stores.base import Head, Lock, Warnings, Writer
 from ckptflow.stores.folder import sharing
 from ckptflow.stores.folder.top import Top
@@ -64,6 +64,20 @@ class FolderStore:
         path = self._path(key.rstrip("/"))
         return sharing.access_at([*sharing.own_folders(self._root, path), path])
 
+    def readers(self, key: str) -> Access | None:
+        with suppress(OSError):
+            return permissions.access_reader()(self._path(key))
+        return None
+
+    def owner(self, key: str) -> int | None:
+        return sharing.owner_of(self._path(key.rstrip("/")))
+
+    def set_owner(self, key: str, owner: int) -> None:
+        sharing.set_owner(self._path(key), owner)
+
+    def shuts_out(self, prefix: str, access: Access, source: str) -> bool:
+        return sharing.shuts_out(self._path(prefix.rstrip("/")), access, Path(source))
+
     def restrict(self, key: str, access: Access, *, make: bool = False) -> None:
         path = self._path(key.rstrip("/"))
         sharing.restrict(self._root, path, access, self._require_top, make=make)
@@ -109,12 +123,14 @@ class FolderStore:
         def make(folder: Path) -> None:
             self._require_top()
             os.mkdir(folder)
+            sharing.set_owner(folder, sharing.owner_of(folder.parent))
 
         self._require_top()
         with file_lock(self._path(lock_key(name)), timeout, make) as lock:
             if self.top and self.top.path == self._root:
                 self.top.is_in_use = True
             sharing.share(self._root, lock.path)
+            sharing.set_owner(lock.path, sharing.owner_of(lock.path.parent))
             self.lacks_locks |= not lock.exclusive
             lock.exclusive = self.doubt() is None
             yield lock

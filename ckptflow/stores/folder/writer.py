@@ -97,7 +97,7 @@ class FolderWriter:
             if self._size:  # what was left may be longer than the file is now
                 os.ftruncate(descriptor, max(self._ends))
             disk.sync_file(descriptor)
-            sharing.keep_owner(self._hidden, self._path, self._path.parent)
+            sharing.keep_owner(self._root, self._hidden, self._path)
             self._hidden.replace(self._path)
         return False
 

@@ -77,6 +77,18 @@ class S3Store:
     def access(self, key: str) -> Access | None:
         return None
 
+    def readers(self, key: str) -> Access | None:
+        return None
+
+    def owner(self, key: str) -> int | None:
+        return None
+
+    def set_owner(self, key: str, owner: int) -> None:
+        """Objects have no users."""
+
+    def shuts_out(self, prefix: str, access: Access, source: str) -> bool:
+        return False
+
     def restrict(self, key: str, access: Access, *, make: bool = False) -> None:
         """The bucket's policy decides."""
 
