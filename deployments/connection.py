@@ -9,6 +9,7 @@ from prefect import get_client
 from prefect.settings import get_current_settings, temporary_settings
 
 from ckptflow.errors import CkptflowError
+from ckptflow.tasks.password import USER
 from ckptflow.tasks.refusals import http_cause, refusal
 
 _PATIENCE = 10.0  # seconds
@@ -30,7 +31,11 @@ def ui_address() -> str:
 @contextmanager
 def connected(api_url: str) -> Iterator[None]:
     """Use that server, having seen it answer."""
-    with temporary_settings({"api.url": api_url}):
+    api = get_current_settings().api
+    password = api.auth_string.get_secret_value() if api.auth_string else ""
+    # Prefect would send a local server's password in place of Cloud's key.
+    password = "" if api.key and password.startswith(f"{USER}:") else password
+    with temporary_settings({"api.url": api_url, "api.auth_string": password or None}):
         try:
             with (
                 temporary_settings({"client.max_retries": 0}),

@@ -8,9 +8,11 @@ from ckptflow.model.access import PRIVATE
 from ckptflow.stores import permissions
 from ckptflow.tasks.prefect_internals import use_password
 
+USER = "ckptflow"  # in the passwords of local servers
+
 
 def new_password() -> str:
-    return f"ckptflow:{secrets.token_urlsafe(24)}"
+    return f"{USER}:{secrets.token_urlsafe(24)}"
 
 
 _FOR_THIS_PROCESS = new_password()

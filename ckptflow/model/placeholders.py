@@ -4,7 +4,7 @@ import re
 
 PLACEHOLDER = re.compile(
     r"""
-      \$[\w@] \w* | \$\{[^/}]*\}? | \$\([^/)]*\)? | `[^/`]+` | (?<=/)~(?![^/])  # shells, Kubernetes
+      \$[\w@] \w* | \$\{[^/}]*\}? | \$\(\w+\) | `\w+` | (?<=/)~(?![^/])  # shells, Kubernetes
     | %[A-Za-z_]\w*% | %\(\w+\)                                     # Windows, Python
     | %(?:[A-Za-z]|\d[jJ]|0\d[Aad])(?![A-Za-z0-9])                  # Slurm, systemd, dates
     | (?<![^/_.=-])%[g-zG-Z]                                        # the same, before a word

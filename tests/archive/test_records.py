@@ -63,6 +63,7 @@ def test_a_record_that_decides_nothing_is_passed_over(folder_archive, runs, kind
     assert folder_archive.stored_names() == names(10, 20, 10, 20)
 
 
+@pytest.mark.slow
 def test_any_wrong_field_of_a_manifest_is_a_finding(folder_archive, runs, thorough):
     runs[0].remove(10)
     key = folder_archive.keys("/a/_meta/manifests/")[0]

@@ -14,7 +14,7 @@ from ckptflow.stores.folder.writer import FolderWriter
 from ckptflow.workdir.moving import move
 from ckptflow.workdir.restoring import copy_save
 from tests.nodes.support import Cluster
-from tests.support import Archive, Trainer, ckptflow, contents
+from tests.support import PROJECT, Archive, Trainer, ckptflow, contents
 
 IS_ROOT = os.geteuid() == 0
 ALICE, BOB, TEAM, LAB = 61001, 61002, 61100, 61200
@@ -219,7 +219,8 @@ def as_user(uid, groups, work):
     return result[0]
 
 
-if IS_ROOT:  # only root can be somebody else
+# Only root can be somebody else, who must then be able to read the code.
+if IS_ROOT and all(each.stat().st_mode & 0o001 for each in (PROJECT, *PROJECT.parents)):
 
     @pytest.fixture
     def team(monkeypatch):

@@ -86,6 +86,7 @@ def test_runs_at_once_on_a_fresh_home_are_quiet_and_leave_no_server(start):
     assert len(Archive("ckptflow-archive").table("checkpoints")) == 223
 
 
+@pytest.mark.slow
 def test_a_killed_run_takes_its_server_with_it(start):
     Trainer("exp", size=1_000_000).save(10)
     for own in ("flows.py", "tasks.py"):  # a user's modules, which neither process may import

@@ -306,6 +306,7 @@ print(json.dumps([*idle, late, read, "great_expectations" in sys.modules]))
 """
 
 
+@pytest.mark.slow
 def test_an_idle_pass_reads_no_checkpoint_and_still_notices_a_stall(api, flows, trainer, hooked):
     trainer.clock = time.time() - 1800
     trainer.save(10, 20, 30)
@@ -355,6 +356,7 @@ def test_deploying_again_follows_the_config(api, hooked, monkeypatch):
     assert "belongs to another config" in result.err
 
 
+@pytest.mark.slow
 def test_prefect_deploys_the_yaml_file(api, hooked, tmp_path):
     ckptflow("deploy", "--prefix", "yaml", "--pool", "yaml")
     config = str(tmp_path / "ckptflow.toml")

@@ -121,6 +121,7 @@ def test_a_crash_at_every_write(scene, thorough):
 
 
 @pytest.mark.parametrize("scene", sample(SCENES, SCENES[0]), indirect=True)
+@pytest.mark.slow
 def test_kills_at_random_moments(scene, thorough):
     rng = random.Random(1)
     scene.reset()

@@ -139,6 +139,7 @@ def test_a_pin_that_lands_after_the_expiry_fails(proxy, s3, trainer):
     assert s3.keys("/pins/") == s3.keys("checkpoint-10") == []
 
 
+@pytest.mark.slow
 def test_a_late_delete_hits_no_newer_upload(proxy, s3, trainer):
     s3("archive", trainer.save(10, 20, 30).folder)
     shutil.move(trainer.path(10), "aside")

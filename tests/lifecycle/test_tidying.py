@@ -40,6 +40,7 @@ def assert_restores(archive, trainer, to):
         assert restored[name] == original[name]
 
 
+@pytest.mark.slow
 def test_only_the_expired_manifests_grow(folder_archive, trainer, tmp_path):
     policy = "{ keep_last = 1, min_keep = 1 }"
     config = f"allow_same_disk = true\nprune = {policy}\nexpire = {policy}"
@@ -57,6 +58,7 @@ def test_only_the_expired_manifests_grow(folder_archive, trainer, tmp_path):
     assert_restores(folder_archive, trainer, tmp_path / "new")
 
 
+@pytest.mark.slow
 def test_archive_alone_tidies_too_and_may_be_killed(trainer, tmp_path, monkeypatch, thorough):
     template = Archive(tmp_path / "template")
     with monkeypatch.context() as patch:

@@ -168,6 +168,7 @@ for step in (20, 30, 40, 50):
     assert sorted(stored(archive)) == [10, 20, 20, 30, 30, 40, 40, 50]
 
 
+@pytest.mark.slow
 def test_an_archive_that_hangs(archive, start, receiver):
     """Opening a pipe that has no writer blocks, as opening a file on a dead mount does."""
     script = "save(10); await_file('hung'); save(20); await_file('end')"
