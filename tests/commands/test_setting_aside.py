@@ -326,6 +326,7 @@ def test_nothing_moves_under_a_trainer_that_is_between_two_saves(folder_archive,
 
 
 @pytest.mark.parametrize("direction", ["aside", "back"])
+@pytest.mark.slow
 def test_a_kill_at_any_point_tears_no_save(tmp_path, thorough, direction):
     for number in itertools.count(step=1 if thorough else 4):
         archive, run = Archive(tmp_path / f"archive{number}"), tmp_path / str(number) / "exp"

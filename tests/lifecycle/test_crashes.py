@@ -135,6 +135,7 @@ def test_kills_at_random_moments(scene, thorough):
         recover(scene)
 
 
+@pytest.mark.slow
 def test_a_crash_at_every_write_of_a_restore(folder_archive, real_run, tmp_path):
     for name, marker in (("hf-lora", "checkpoint-15"), ("tf-sharded", "ckpt-30.index")):
         folder_archive.run(source := real_run(name))

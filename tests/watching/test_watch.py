@@ -159,6 +159,7 @@ def test_a_save_in_flight_is_not_reported_as_lost(archive, start, receiver, monk
     assert receiver.kinds == ["deleted_unarchived"]
 
 
+@pytest.mark.slow
 def test_it_stops_though_the_trainer_saves_faster_than_it_uploads(archive, start):
     script = """
 import shutil
