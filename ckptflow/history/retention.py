@@ -141,11 +141,7 @@ def _step_across_ranks(version: Version) -> tuple[str | None, int | None, int]:
 
 def _last_of_fuller_layouts(history: History, saves: list[Version]) -> Reasons:
     """Only a person knows whether the saves after it can do without a rank or a part."""
-    accepted = {
-        (v.save.series, v.job): v.sequence or 0
-        for v in history.versions
-        if v.diagnosis.is_decided and not v.is_bad
-    }
+    accepted = {(v.save.series, v.job): v.sequence or 0 for v in history.versions if v.is_accepted}
     for name, series in by_series(saves).items():
         for job, of_job in groupby(series, attrgetter("job")):
             since = [v for v in of_job if (v.sequence or 0) >= accepted.get((name, job), 0)]

@@ -19,7 +19,7 @@ def with_the_last_shared_step(state: RunState, decisions: list[Decision]) -> lis
         names = [other for other in workspace.registry().readable if _family(other) == family]
         workspace.shared_steps[family] = _last_shared_step(state, names)
     step, rows = workspace.shared_steps[family], state.history.versions
-    accepted = (v.save.step or 0 for v in rows if v.diagnosis.is_decided and not v.is_bad)
+    accepted = (v.save.step or 0 for v in rows if v.is_accepted)
     if step is None or max(accepted, default=0) > step:
         return decisions
     reason = f"the last step that all of {family} have, until you accept a later save"

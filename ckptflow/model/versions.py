@@ -80,6 +80,10 @@ class Version(NamedTuple):
         return self.diagnosis.health == "bad"
 
     @property
+    def is_accepted(self) -> bool:
+        return self.diagnosis.is_decided and not self.is_bad
+
+    @property
     def counts_as_good(self) -> bool:
         return self.status == "complete" and self.diagnosis.health in ("good", None)
 

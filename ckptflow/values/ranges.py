@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple, Protocol
 
 from ckptflow.formats.common.damage import MIB, DamageError, corrupt
+from ckptflow.formats.containers.slices import Window
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -106,19 +107,10 @@ class _Stream(io.RawIOBase):
         return count
 
 
-class _Range(io.RawIOBase):
+class _Range(Window):
     def __init__(self, region: Region) -> None:
-        self._region, self._size, self._position = region, region.size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = max(0, offset + (0, self._position, self._size)[whence])
-        return self._position
+        super().__init__(region.size)
+        self._region = region
 
     def readinto(self, buffer: "WriteableBuffer") -> int:
         view = memoryview(buffer)

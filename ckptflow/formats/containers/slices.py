@@ -11,10 +11,11 @@ def open_slice(file: IO[bytes], offset: int, length: int) -> BinaryIO:
     return io.BufferedReader(_Slice(file, offset, length))
 
 
-class _Slice(io.RawIOBase):
-    def __init__(self, file: IO[bytes], offset: int, length: int) -> None:
-        self._file, self._offset, self._length = file, offset, length
-        self._position = 0
+class Window(io.RawIOBase):
+    """Keeps the position in a known number of bytes. A subclass reads them."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._position = size, 0
 
     def readable(self) -> bool:
         return True
@@ -23,13 +24,19 @@ class _Slice(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = max(0, offset + (0, self._position, self._length)[whence])
+        self._position = max(0, offset + (0, self._position, self._size)[whence])
         return self._position
+
+
+class _Slice(Window):
+    def __init__(self, file: IO[bytes], offset: int, length: int) -> None:
+        super().__init__(length)
+        self._file, self._offset = file, offset
 
     def readinto(self, buffer: "WriteableBuffer") -> int:
         view = memoryview(buffer)
         self._file.seek(self._offset + self._position)
-        data = self._file.read(max(0, min(len(view), self._length - self._position)))
+        data = self._file.read(max(0, min(len(view), self._size - self._position)))
         view[: len(data)] = data
         self._position += len(data)
         return len(data)
