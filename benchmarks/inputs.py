@@ -84,14 +84,14 @@ def catalog(folder: Path, runs: int, rows: int) -> Path:
     from ckptflow.catalog.schemas import SCHEMAS
     from ckptflow.catalog.tables import to_tables
     from ckptflow.model.history import History
-    from ckptflow.model.saves import Save
+    from ckptflow.model.saves import Checkpoint
     from ckptflow.model.versions import Place, Presence, Version
     from ckptflow.stores.locations import open_store
 
     versions = [
         Version(
             f"{n:016x}",
-            Save(f"checkpoint-{n}", "huggingface", "checkpoint-{step}", n, "step"),
+            Checkpoint(f"checkpoint-{n}", "huggingface", "checkpoint-{step}", n, "step"),
             "complete",
             (Presence(Place("host", "/runs"), False),),
             LONG_AGO + 600.0 * n,

@@ -18,7 +18,7 @@ from ckptflow.archive.manifest import owner_of
 from ckptflow.archive.records import Kind, Record
 from ckptflow.errors import CkptflowError, DamagedObjectError, LockError
 from ckptflow.log import log
-from ckptflow.model.saves import Save
+from ckptflow.model.saves import Checkpoint
 from ckptflow.model.versions import Place
 from ckptflow.stores.keys import is_key
 from ckptflow.stores.locks import uptime
@@ -68,7 +68,7 @@ class Claim(NamedTuple):
         return str(self.record.holder or "an earlier process")
 
 
-def files_stamp(save: Save) -> str:
+def files_stamp(save: Checkpoint) -> str:
     """Equal only for the very same files. One version id can stand for different bytes."""
     return short_hash([(file.path, file.size, file.mtime_ns, file.token) for file in save.files])
 
@@ -122,7 +122,7 @@ def obstacle(claims: Iterable[Claim], version_id: str, files: str) -> Claim | No
     return None
 
 
-def reserved_ids(ledger: Ledger, place: Place, saves: Iterable[Save] = ()) -> frozenset[str]:
+def reserved_ids(ledger: Ledger, place: Place, saves: Iterable[Checkpoint] = ()) -> frozenset[str]:
     """The ids that no save of this folder may be uploaded under.
 
     Given the folder's `saves`, an upload is told by its files instead of its place. Then a save

@@ -31,13 +31,17 @@ from ckptflow.archive.records import (
 from ckptflow.errors import DamagedObjectError
 from ckptflow.model.access import OPEN, Access, narrowest
 from ckptflow.model.history import Event
-from ckptflow.model.saves import OWN_PREFIX, FileEntry, Problem, Save
+from ckptflow.model.saves import OWN_PREFIX, Checkpoint, FileEntry, Problem
 from ckptflow.model.versions import Place, Presence, Slimming, Version
 from ckptflow.transfer.cutting import LARGEST, covers
 from ckptflow.transfer.objects import Content, Piece, StoredObject, in_store
 
-# The fields of a Save that a manifest keeps as they are.
-_FROM_SAVE = {*ManifestRecord.__struct_fields__} & {*Save._fields} - {"files", "metrics", "notes"}
+# The fields of a checkpoint that a manifest keeps as they are.
+_FROM_SAVE = {*ManifestRecord.__struct_fields__} & {*Checkpoint._fields} - {
+    "files",
+    "metrics",
+    "notes",
+}
 
 _FROM_VERSION = ("outvoted", "job", "writer", "save_id", "values")
 # Where a host's own copy of a file lies, if another host wrote other bytes under that name.
@@ -257,7 +261,7 @@ def decode_manifest(data: bytes, run: Home, version_id: str, where: str) -> Mani
 
 
 def _from_record(record: ManifestRecord, run: Home) -> Manifest:
-    save = Save(
+    save = Checkpoint(
         **{name: getattr(record, name) for name in _FROM_SAVE},
         recorded_at=record.saved_at if record.time_source == "recorded" else None,
         files=tuple(map(entry_of, record.files)),

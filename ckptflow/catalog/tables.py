@@ -15,7 +15,7 @@ from ckptflow.catalog.spelling import PATH_COLUMNS, exact, spelled
 from ckptflow.model.findings import Finding
 from ckptflow.model.health import Diagnosis
 from ckptflow.model.history import Event, History
-from ckptflow.model.saves import FINAL_MODEL, Mode, Problem, Save
+from ckptflow.model.saves import FINAL_MODEL, Checkpoint, Mode, Problem
 from ckptflow.model.values import Values
 from ckptflow.model.versions import Place, Presence, Version
 
@@ -193,7 +193,7 @@ def from_tables(tables: dict[str, pa.Table], lists: Mapping[str, FileList]) -> H
         strict=True,
     ):
         files, hashes = lists.get(version_id, FileList())
-        save = Save(
+        save = Checkpoint(
             **of_save,
             recorded_at=of_version["saved_at"] if of_version["time_source"] == "recorded" else None,
             files=files,

@@ -8,9 +8,17 @@ from ckptflow.formats.common.draft import RunDraft
 from ckptflow.formats.common.folders import Folder
 from ckptflow.formats.common.reader import Reader
 from ckptflow.formats.common.roles import role_of
-from ckptflow.model.saves import FileEntry, PointerFile, Problem, Role, Save, StateFile, StepKind
+from ckptflow.model.saves import (
+    Checkpoint,
+    FileEntry,
+    PointerFile,
+    Problem,
+    Role,
+    StateFile,
+    StepKind,
+)
 
-TimedSave = tuple[Save, float | None]
+TimedSave = tuple[Checkpoint, float | None]
 
 
 class Evidence(IntEnum):
@@ -44,11 +52,13 @@ class PointerRule(NamedTuple):
 
     name: str
     # Its content for a save, given the complete saves under the same pointer, with their times.
-    render: Callable[[Save, Sequence[TimedSave]], bytes]
+    render: Callable[[Checkpoint, Sequence[TimedSave]], bytes]
     # Whether archived content still works in another folder.
     is_portable: Callable[[bytes, str], bool] = lambda data, path: True
     # Files that must agree with it, given the state files archived while it named this save.
-    companions: Callable[[Save, Mapping[str, StateFile]], list[PointerFile]] = lambda save, _: []
+    companions: Callable[[Checkpoint, Mapping[str, StateFile]], list[PointerFile]] = (
+        lambda save, _: []
+    )
 
 
 class HistoryFile(NamedTuple):
@@ -66,7 +76,7 @@ class Format(NamedTuple):
     """
 
     name: str
-    inspect: Callable[[Reader, Save], Save]
+    inspect: Callable[[Reader, Checkpoint], Checkpoint]
     recognise: Callable[[Folder], Evidence] | None = None
     check_layout: Callable[[Layout], Verdict] | None = None
     claim: Callable[[RunDraft], None] | None = None  # also takes the run's state and pointer files
@@ -90,7 +100,7 @@ class Format(NamedTuple):
     known_content: bool = True  # False: nothing says what its files should hold
     metrics_log: str | None = None  # `inspect` notes non-finite metrics from this file by itself
     # Corrects what an earlier release recorded of a save that is not inspected any more.
-    look_again: Callable[[Reader, Save], Save] | None = None
+    look_again: Callable[[Reader, Checkpoint], Checkpoint] | None = None
 
     # Restoring and moving
     pointer: PointerRule | None = None
@@ -99,4 +109,4 @@ class Format(NamedTuple):
     saved_in_parts: bool = False  # a save may span series, as generator_* and discriminator_* do
     one_index: bool = False  # it covers weights and optimizer, so no file can be left out
     # The files that hold the model, or None for the usual rule: all but the training state.
-    weights_only: Callable[[Save], tuple[FileEntry, ...] | None] | None = None
+    weights_only: Callable[[Checkpoint], tuple[FileEntry, ...] | None] | None = None

@@ -4,12 +4,12 @@ from ckptflow.formats.base import Format
 from ckptflow.formats.common.reader import Reader
 from ckptflow.formats.containers.any_file import check_file
 from ckptflow.formats.containers.state_keys import read_facts
-from ckptflow.model.saves import Save
+from ckptflow.model.saves import Checkpoint
 
 NAME = "custom"
 
 
-def inspect(reader: Reader, save: Save) -> Save:
+def inspect(reader: Reader, save: Checkpoint) -> Checkpoint:
     if save.is_folder:
         # Nothing says which files such a folder should hold.
         return save._replace(checkable=False)

@@ -25,7 +25,7 @@ from ckptflow.formats.containers.safetensors import check_safetensors, is_safete
 from ckptflow.formats.containers.slices import open_slice
 from ckptflow.formats.containers.state_keys import OPTIMIZER_KEY, is_parameter_name
 from ckptflow.formats.containers.zips import ZIP_MAGIC, open_zip
-from ckptflow.model.saves import Problem, Save
+from ckptflow.model.saves import Checkpoint, Problem
 
 NAME = "dcp"
 METADATA = ".metadata"
@@ -158,7 +158,7 @@ def _check_data(file: BinaryIO, size: int, *, extents: list[tuple[int, int]], de
                 pass
 
 
-def inspect(reader: Reader, save: Save) -> Save:
+def inspect(reader: Reader, save: Checkpoint) -> Checkpoint:
     folders = _ranks_by_folder(reader.files)
     keys: list[str] = []
     world_size = save.world_size or 0

@@ -16,7 +16,7 @@ from ckptflow.formats.common.reader import Reader
 from ckptflow.formats.containers.any_file import check_file
 from ckptflow.formats.containers.pickles import fields_of
 from ckptflow.formats.containers.torch_file import Content
-from ckptflow.model.saves import FINAL_MODEL, FileEntry, Pointer, Problem, Save
+from ckptflow.model.saves import FINAL_MODEL, Checkpoint, FileEntry, Pointer, Problem
 from ckptflow.text import some
 
 NAME = "deepspeed"
@@ -179,7 +179,7 @@ def _read_engine(content: Content) -> _Engine:
     )
 
 
-def inspect(reader: Reader, save: Save) -> Save:
+def inspect(reader: Reader, save: Checkpoint) -> Checkpoint:
     tags = tags_in(reader.files)
     if any(tag.folder for tag in tags) or save.format == "huggingface":
         _check_inner_pointer(reader)
@@ -198,7 +198,7 @@ def _check_inner_pointer(reader: Reader) -> None:
         reader.report(missing([f"{target}/"], f"the file `{POINTER}` names this folder"))
 
 
-def _inspect_tag(reader: Reader, save: Save, tag: Tag, engine: _Engine) -> Save:
+def _inspect_tag(reader: Reader, save: Checkpoint, tag: Tag, engine: _Engine) -> Checkpoint:
     """The names cannot show that the last ranks are missing; the engine's own count does."""
     data_parallel = engine.data_parallel or tag.data_parallel
     model_parallel = max(engine.model_parallel or 1, tag.model_parallel)
@@ -227,15 +227,15 @@ def _inspect_tag(reader: Reader, save: Save, tag: Tag, engine: _Engine) -> Save:
     return save._replace(resumable=resumable, world_size=data_parallel * model_parallel or None)
 
 
-def model_states(save: Save) -> list[str]:
+def model_states(save: Checkpoint) -> list[str]:
     return [f.path for f in save.files if f.role == "weights" and f.path.endswith(_STATES)]
 
 
-def is_stage_3(save: Save) -> bool:
+def is_stage_3(save: Checkpoint) -> bool:
     return any("zero_pp_rank" in path for path in model_states(save))
 
 
-def _weights_only(save: Save) -> tuple[FileEntry, ...] | None:
+def _weights_only(save: Checkpoint) -> tuple[FileEntry, ...] | None:
     """ZeRO-3 keeps the parameters in its optimizer files."""
     return save.files if is_stage_3(save) else None
 

@@ -11,7 +11,7 @@ from ckptflow.formats.common.names import parse_name
 from ckptflow.formats.common.reader import Reader
 from ckptflow.formats.containers.any_file import check_file
 from ckptflow.formats.containers.msgpack import check_msgpack, is_msgpack_map
-from ckptflow.model.saves import Save
+from ckptflow.model.saves import Checkpoint
 
 NAME = "flax"
 
@@ -22,7 +22,7 @@ def claim(draft: RunDraft) -> None:
         draft.add(parse_name(name, "step").as_save(name, NAME), {name: "weights"})
 
 
-def inspect(reader: Reader, save: Save) -> Save:
+def inspect(reader: Reader, save: Checkpoint) -> Checkpoint:
     def check(file: BinaryIO, size: int) -> set[bytes]:
         head = file.read(4096)
         if not any(head):

@@ -23,7 +23,7 @@ from ckptflow.formats.containers.pickles import Outline
 from ckptflow.formats.containers.state_keys import OPTIMIZER_KEY, Facts, facts_of_folder, read_facts
 from ckptflow.formats.containers.torch_file import LEGACY_MAGIC, Content, read_legacy, read_zipped
 from ckptflow.formats.containers.zips import ZIP_MAGIC, open_zip
-from ckptflow.model.saves import SAVES_MARKER, Role, Save
+from ckptflow.model.saves import SAVES_MARKER, Checkpoint, Role
 
 NAME = "generic"
 ARRAY_FILES = (".zarray", "zarr.json")
@@ -203,7 +203,7 @@ def check_layout(layout: Layout) -> Verdict:
     return Verdict(resumable="optimizer" in found or None)
 
 
-def inspect(reader: Reader, save: Save) -> Save:
+def inspect(reader: Reader, save: Checkpoint) -> Checkpoint:
     facts = {}
     for path, file in reader.files.items():
         if path.rpartition("/")[2] in ARRAY_FILES:

@@ -25,7 +25,7 @@ from ckptflow.formats.common.roles import role_of, without_training_state
 from ckptflow.formats.containers.any_file import check_file
 from ckptflow.formats.containers.pickles import fields_of
 from ckptflow.formats.containers.torch_file import Content
-from ckptflow.model.saves import FINAL_MODEL, FileEntry, Mode, Problem, Role, Save
+from ckptflow.model.saves import FINAL_MODEL, Checkpoint, FileEntry, Mode, Problem, Role
 from ckptflow.text import some
 
 NAME = "huggingface"
@@ -173,11 +173,11 @@ def claim(draft: RunDraft) -> None:
     problems = list(numbered.shard_problems(sorted(paths)))
     if not draft.folder.listed:
         problems += _model_problems(paths, needs_weights=True)
-    save = Save(FINAL_MODEL, NAME, FINAL_MODEL, files=entries, problems=tuple(problems))
+    save = Checkpoint(FINAL_MODEL, NAME, FINAL_MODEL, files=entries, problems=tuple(problems))
     draft.add(save._replace(resumable=False), roles)
 
 
-def inspect(reader: Reader, save: Save) -> Save:
+def inspect(reader: Reader, save: Checkpoint) -> Checkpoint:
     if save.is_folder and numbered.rank_sets(reader.files):
         processes = check_file(reader, _ARGUMENTS, _process_count)
         if processes and processes > (save.world_size or 0):
@@ -209,7 +209,7 @@ def inspect(reader: Reader, save: Save) -> Save:
     )
 
 
-def look_again(reader: Reader, save: Save) -> Save:
+def look_again(reader: Reader, save: Checkpoint) -> Checkpoint:
     """Earlier releases took any stop for the end of training."""
     is_last = save.step is not None and save.step == save.final_step
     state = reader.json_object(STATE) if is_last else None
@@ -299,7 +299,7 @@ def _nonfinite_notes(entries: list[dict[str, Any]], since: int, step: int) -> It
 _MOST_STATE = 16  # bytes for each byte of the model. With Adam and 16-bit weights it is 6.
 
 
-def _weights_only(save: Save) -> tuple[FileEntry, ...] | None:
+def _weights_only(save: Checkpoint) -> tuple[FileEntry, ...] | None:
     """DeepSpeed's tag folder is not needed where the Trainer has written the model out as well."""
     in_tag = deepspeed.model_states(save)
     if not 0 < len(in_tag) < sum(file.role == "weights" for file in save.files):

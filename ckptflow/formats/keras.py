@@ -15,7 +15,7 @@ from ckptflow.formats.containers.any_file import check_file
 from ckptflow.formats.containers.hdf5 import HDF5_MAGIC, check_hdf5, datasets, has_optimizer_group
 from ckptflow.formats.containers.libraries import LibraryError
 from ckptflow.formats.containers.zips import ZIP_MAGIC, open_member, open_zip, read_member
-from ckptflow.model.saves import Role, Save
+from ckptflow.model.saves import Checkpoint, Role
 
 NAME = "keras"
 _BACKUP_WEIGHTS = "latest.weights.h5"
@@ -52,11 +52,11 @@ def is_weights_file(name: str) -> bool:
     return name.endswith((".weights.h5", _SHARD_MAP))
 
 
-def _describe(name: str) -> Save:
+def _describe(name: str) -> Checkpoint:
     return parse_name(name, "epoch").as_save(name, NAME)
 
 
-def inspect(reader: Reader, save: Save) -> Save:
+def inspect(reader: Reader, save: Checkpoint) -> Checkpoint:
     if _BACKUP_STATE in reader.files:
         epoch = as_count((reader.json_object(_BACKUP_STATE) or {}).get("epoch"))
         if epoch is not None:
@@ -64,7 +64,7 @@ def inspect(reader: Reader, save: Save) -> Save:
     if is_weights_file(save.name):
         return save._replace(resumable=save.resumable or _any_shard_has_optimizer(reader))
 
-    def check(file: BinaryIO, size: int) -> Save:
+    def check(file: BinaryIO, size: int) -> Checkpoint:
         head = file.read(len(HDF5_MAGIC))
         if head.startswith(ZIP_MAGIC):
             return _inspect_zip(reader, save, file)
@@ -77,7 +77,7 @@ def inspect(reader: Reader, save: Save) -> Save:
     return reader.read(save.name, check) or save
 
 
-def look_again(reader: Reader, save: Save) -> Save:
+def look_again(reader: Reader, save: Checkpoint) -> Checkpoint:
     """Earlier releases took every `.weights.h5` for weights only."""
     if save.resumable is False and is_weights_file(save.name):
         return save._replace(resumable=bool(_any_shard_has_optimizer(reader, quickly=True)))
@@ -112,7 +112,7 @@ def _has_optimizer(
     return False if any(re.search(_KERAS_WEIGHT, dataset.name) for dataset in found) else unclear
 
 
-def _inspect_zip(reader: Reader, save: Save, file: BinaryIO) -> Save:
+def _inspect_zip(reader: Reader, save: Checkpoint, file: BinaryIO) -> Checkpoint:
     with open_zip(file, deep=reader.deep) as archive:
         names = archive.namelist()
         absent = [name for name in ("config.json", "metadata.json") if name not in names]

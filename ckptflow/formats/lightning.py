@@ -17,7 +17,7 @@ from ckptflow.formats.containers.any_file import check_file
 from ckptflow.formats.containers.pickles import fields_of
 from ckptflow.formats.containers.state_keys import Facts, read_facts
 from ckptflow.formats.containers.torch_file import Content
-from ckptflow.model.saves import Mode, Save
+from ckptflow.model.saves import Checkpoint, Mode
 
 NAME = "lightning"
 _SHARDED_STATE = "meta.pt"
@@ -49,7 +49,7 @@ def check_layout(layout: Layout) -> Verdict:
     return Verdict(written_last=last)
 
 
-def inspect(reader: Reader, save: Save) -> Save:
+def inspect(reader: Reader, save: Checkpoint) -> Checkpoint:
     read = partial(_read_facts, name=base_name(save.name))
     if not save.is_folder:
         facts = check_file(reader, save.name, read)

@@ -18,7 +18,7 @@ from ckptflow.formats.containers.pickles import fields_of
 from ckptflow.formats.containers.state_keys import Facts, read_facts
 from ckptflow.formats.containers.torch_file import Content, read_zipped
 from ckptflow.formats.containers.zips import open_zip
-from ckptflow.model.saves import Pointer, PointerFile, Problem, Save, StateFile
+from ckptflow.model.saves import Checkpoint, Pointer, PointerFile, Problem, StateFile
 
 NAME = "megatron"
 _TRACKER = "latest_checkpointed_iteration.txt"
@@ -187,7 +187,7 @@ def _read_state(content: Content) -> tuple[Facts, dict[str, int]]:
     return read_facts(content), counts
 
 
-def inspect(reader: Reader, save: Save) -> Save:
+def inspect(reader: Reader, save: Checkpoint) -> Checkpoint:
     states = [path for path in reader.files if path.endswith(("_rng.pt", "common.pt"))]
     found = check_file(reader, states[0], _read_state) if states else None
     if files := _rank_files(reader.files):
@@ -209,11 +209,11 @@ def inspect(reader: Reader, save: Save) -> Save:
     )
 
 
-def _render_tracker(save: Save, _: Sequence[TimedSave]) -> bytes:
+def _render_tracker(save: Checkpoint, _: Sequence[TimedSave]) -> bytes:
     return (_RELEASE if posixpath.basename(save.name) == _RELEASE else str(save.step)).encode()
 
 
-def _train_state(save: Save, archived: Mapping[str, StateFile]) -> list[PointerFile]:
+def _train_state(save: Checkpoint, archived: Mapping[str, StateFile]) -> list[PointerFile]:
     """Megatron prefers this file to its tracker, and it describes one save only."""
     if _TRAIN_STATE in archived:
         return [PointerFile(_TRAIN_STATE, *archived[_TRAIN_STATE])]

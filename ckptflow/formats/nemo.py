@@ -8,7 +8,7 @@ from ckptflow.formats.common.draft import RunDraft
 from ckptflow.formats.common.folders import Folder
 from ckptflow.formats.common.names import parse_name
 from ckptflow.formats.common.reader import Reader
-from ckptflow.model.saves import Problem, Save
+from ckptflow.model.saves import Checkpoint, Problem
 
 NAME = "nemo"
 _MARKER = "-unfinished"
@@ -74,7 +74,7 @@ def _weights_folder(paths: Iterable[str]) -> str:
     return "weights/" if any(path.startswith("weights/") for path in paths) else ""
 
 
-def inspect(reader: Reader, save: Save) -> Save:
+def inspect(reader: Reader, save: Checkpoint) -> Checkpoint:
     if save.is_folder:
         megatron.check_common_state(reader, _weights_folder(reader.files))
     return lightning.inspect(reader, save)

@@ -14,7 +14,7 @@ from ckptflow.formats.common.reader import Reader, read_json
 from ckptflow.formats.containers import ocdbt
 from ckptflow.formats.containers.msgpack import check_msgpack
 from ckptflow.formats.containers.state_keys import OPTIMIZER_KEY
-from ckptflow.model.saves import Problem, Save
+from ckptflow.model.saves import Checkpoint, Problem
 from ckptflow.text import some
 
 NAME = "orbax"
@@ -77,7 +77,7 @@ def claim(draft: RunDraft) -> None:
             draft.state_files.append(entry)
 
 
-def inspect(reader: Reader, save: Save) -> Save:
+def inspect(reader: Reader, save: Checkpoint) -> Checkpoint:
     step = reader.json_object(_STEP_METADATA) or {}
     committed = as_count(step.get("commit_timestamp_nsecs"))
     if step.get("commit_timestamp_nsecs", 0) is None and _MARKER not in reader.files:

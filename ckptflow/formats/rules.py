@@ -9,16 +9,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from ckptflow.formats.base import Format, TimedSave
 from ckptflow.formats.common.roles import without_training_state
 from ckptflow.formats.table import FORMATS, nested_in
-from ckptflow.model.saves import FINAL_MODEL, FileEntry, PointerFile, Save, StateFile
+from ckptflow.model.saves import FINAL_MODEL, Checkpoint, FileEntry, PointerFile, StateFile
 
 _UNKNOWN = Format("unknown", lambda reader, save: save)
 
 
-def _format_of(save: Save) -> Format:
+def _format_of(save: Checkpoint) -> Format:
     return FORMATS.get(save.format, _UNKNOWN)
 
 
-def weights_only(save: Save) -> tuple[FileEntry, ...]:
+def weights_only(save: Checkpoint) -> tuple[FileEntry, ...]:
     """The files that are needed to load the model, though not to resume."""
     own = _format_of(save)
     if own.one_index or not any(file.role == "weights" for file in save.files):
@@ -29,19 +29,19 @@ def weights_only(save: Save) -> tuple[FileEntry, ...]:
     return without_training_state(save.files)
 
 
-def move_order(paths: Iterable[str], save: Save | None = None) -> list[str]:
+def move_order(paths: Iterable[str], save: Checkpoint | None = None) -> list[str]:
     """The files of a save that is no folder, first the one by which a trainer would notice it."""
     indexes = tuple(suffix for entry in FORMATS.values() for suffix in entry.index_suffixes)
     written_last = save.written_last if save else None
     return sorted(paths, key=lambda path: (not path.endswith(indexes), path != written_last))
 
 
-def is_saved_in_parts(save: Save) -> bool:
+def is_saved_in_parts(save: Checkpoint) -> bool:
     """Whether saves of other series at the same step may belong with it."""
     return _format_of(save).saved_in_parts
 
 
-def moves_on(save: Save, file: FileEntry) -> bool:
+def moves_on(save: Checkpoint, file: FileEntry) -> bool:
     """Whether it is the run's one optimizer file, which only the newest save on a disk has."""
     is_beside = not save.is_folder and file.role == "optimizer"
     return is_beside and _has_digit(save.name) and not _has_digit(file.path)
@@ -51,7 +51,7 @@ def _has_digit(text: str) -> bool:
     return any(map(str.isdecimal, text))
 
 
-def ends_training(save: Save) -> bool:
+def ends_training(save: Checkpoint) -> bool:
     """By its name alone, which counts under any format: a user's pattern may have claimed it."""
     base = posixpath.basename(save.name).lower()
     return "final" in base or any(base.endswith(e.final_suffixes) for e in FORMATS.values())
@@ -68,7 +68,7 @@ def is_needed_state_file(path: str) -> bool:
     return any(path.endswith(entry.needed_state_suffixes) for entry in FORMATS.values())
 
 
-def pointer_path(save: Save) -> str | None:
+def pointer_path(save: Checkpoint) -> str | None:
     """The file that would tell a trainer to resume from this save."""
     rule = _format_of(save).pointer
     if rule is None or save.name == FINAL_MODEL:
@@ -85,7 +85,7 @@ def is_format_pointer(path: str) -> bool:
 
 
 def pointer_files(
-    save: Save,
+    save: Checkpoint,
     saved_at: float | None,
     beside: Sequence[TimedSave],
     archived: Mapping[str, StateFile],

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from ckptflow.formats import dcp, megatron, nemo, torch_save
 from ckptflow.formats.common.reader import Reader
-from ckptflow.model.saves import FINAL_MODEL, Problem, Save
+from ckptflow.model.saves import FINAL_MODEL, Checkpoint, Problem
 from ckptflow.sources.base import FileSource
 
 _OF_ONE_RANK = re.compile(
@@ -20,7 +20,7 @@ _OF_ALL_REPLICAS = re.compile(r"(^|/)(?!.*zero_pp_rank)[^/]*model_states\.pt$")
 _COUNTED = re.compile(r"\.distcp$|\.metadata$|rng_state_\d|zero_pp_rank")
 
 
-def needed_by_all(source: FileSource, root: str, save: Save) -> set[str]:
+def needed_by_all(source: FileSource, root: str, save: Checkpoint) -> set[str]:
     if save.rank is not None:
         return set()
     reader = Reader(source, root, save, (), deep=False)
@@ -53,7 +53,7 @@ def _ranks_in(paths: Iterable[str]) -> set[int]:
     return {int(found[1]) for path in paths if (found := _RANK.search(path))}
 
 
-def is_named_like_an_export(save: Save) -> bool:
+def is_named_like_an_export(save: Checkpoint) -> bool:
     return save.name == FINAL_MODEL or "best" in save.name
 
 
@@ -62,7 +62,7 @@ def is_private(path: str) -> bool:
     return _OF_ONE_RANK.search(path.replace("mp_rank", "")) is not None
 
 
-def as_one_hosts_share(save: Save, siblings: Sequence[Save]) -> Save:
+def as_one_hosts_share(save: Checkpoint, siblings: Sequence[Checkpoint]) -> Checkpoint:
     """The save with what may be said of it if it is only what one host of several wrote."""
     if save.rank is not None:
         return _without_other_ranks(save, siblings) if save.format == torch_save.NAME else save
@@ -87,7 +87,7 @@ def as_one_hosts_share(save: Save, siblings: Sequence[Save]) -> Save:
     return save._replace(problems=tuple(problems))
 
 
-def _without_other_ranks(save: Save, siblings: Sequence[Save]) -> Save:
+def _without_other_ranks(save: Checkpoint, siblings: Sequence[Checkpoint]) -> Checkpoint:
     others = (each.rank for each in siblings if each.family == save.family)
     if not save.rank:
         return save._replace(resumable=None) if save.resumable and not any(others) else save
@@ -99,7 +99,7 @@ def _without_other_ranks(save: Save, siblings: Sequence[Save]) -> Save:
     return _without_rank_0(save, seen)
 
 
-def _without_rank_0(save: Save, ranks: Collection[int]) -> Save:
+def _without_rank_0(save: Checkpoint, ranks: Collection[int]) -> Checkpoint:
     if 0 in ranks or (1 in ranks and 2 in ranks):  # some scripts count from 1
         return save
     if all(rank > 2 and rank.bit_count() == 1 for rank in ranks):  # as likely a matrix's rank

@@ -38,7 +38,7 @@ from ckptflow.formats.containers.tf_state import (
     parse_state,
     render_state,
 )
-from ckptflow.model.saves import FINAL_MODEL, Pointer, Problem, Role, Save
+from ckptflow.model.saves import FINAL_MODEL, Checkpoint, Pointer, Problem, Role
 from ckptflow.text import decode_text
 
 NAME = "tensorflow"
@@ -138,7 +138,7 @@ def _save_name(path: str) -> str:
     return FINAL_MODEL if path in ("", "..") else path
 
 
-def _listed_saves(entries: dict[str, tuple[int | None, float | None]]) -> Iterator[Save]:
+def _listed_saves(entries: dict[str, tuple[int | None, float | None]]) -> Iterator[Checkpoint]:
     """A long list repeats one pattern, so a name is parsed only where the pattern changes."""
     head, tail, end = "", "", None
     shared: tuple[object, ...] | None = None
@@ -148,7 +148,7 @@ def _listed_saves(entries: dict[str, tuple[int | None, float | None]]) -> Iterat
             digits = name[len(head) : end]
             if digits.isdecimal() and len(digits) < 19:
                 fields = (name, NAME, series, int(digits), kind, time, position, *shared)
-                yield tuple.__new__(Save, fields)
+                yield tuple.__new__(Checkpoint, fields)
                 continue
         parsed = _parse(name)
         save = parsed.as_save(name, NAME)._replace(listed=True, position=position, recorded_at=time)
@@ -158,7 +158,11 @@ def _listed_saves(entries: dict[str, tuple[int | None, float | None]]) -> Iterat
         if span and parsed.step_kind != "epoch" and name[slice(*span)] == str(parsed.step):
             head, tail = name[: span[0]], name[span[1] :]
             end = -len(tail) or None
-            series, kind, shared = save.series, save.step_kind, save[Save._fields.index("rank") :]
+            series, kind, shared = (
+                save.series,
+                save.step_kind,
+                save[Checkpoint._fields.index("rank") :],
+            )
 
 
 def _parse(name: str) -> Name:
@@ -209,7 +213,7 @@ def _role(name: str) -> Role:
     return "config" if name.endswith(".meta") else "weights"
 
 
-def _bundle(name: str, prefix: str, names: list[str], listed: bool) -> Save:
+def _bundle(name: str, prefix: str, names: list[str], listed: bool) -> Checkpoint:
     save = _parse(name).as_save(name, NAME)
     index = f"{prefix}.index"
     problems = _name_problems(prefix, names, listed)
@@ -262,7 +266,7 @@ def check_layout(layout: Layout) -> Verdict:
     return Verdict(problems, written_last="saved_model.pb")
 
 
-def inspect(reader: Reader, save: Save) -> Save:
+def inspect(reader: Reader, save: Checkpoint) -> Checkpoint:
     for path in reader.files:
         if path.endswith(".index"):
             if index := reader.read(path, tf_index.read_index):
@@ -272,7 +276,9 @@ def inspect(reader: Reader, save: Save) -> Save:
     return save
 
 
-def _inspect_bundle(reader: Reader, save: Save, prefix: str, index: tf_index.Index) -> Save:
+def _inspect_bundle(
+    reader: Reader, save: Checkpoint, prefix: str, index: tf_index.Index
+) -> Checkpoint:
     by_shard: dict[int, list[tf_index.Tensor]] = {}
     for tensor in index.tensors:
         by_shard.setdefault(tensor.shard, []).append(tensor)
@@ -327,7 +333,7 @@ def _is_staging_folder(folder: Folder) -> bool:
     )
 
 
-def _render_pointer(save: Save, beside: Sequence[TimedSave]) -> bytes:
+def _render_pointer(save: Checkpoint, beside: Sequence[TimedSave]) -> bytes:
     # A manager deletes what its list holds, so nothing joins the list but the save pointed at.
     kept = [(s, time) for s, time in beside if s.position is not None or s.name == save.name]
     kept.sort(key=lambda timed: (timed[0].position is None, timed[0].position))

@@ -14,7 +14,7 @@ from ckptflow.formats.common.reader import Reader
 from ckptflow.formats.common.roles import role_of
 from ckptflow.formats.containers.any_file import check_file
 from ckptflow.formats.containers.state_keys import facts_of_folder, read_facts
-from ckptflow.model.saves import Pointer, Role, Save
+from ckptflow.model.saves import Checkpoint, Pointer, Role
 
 NAME = "torch"
 _EXTENSIONS = (".pt", ".pth", ".pth.tar", ".pt.tar", ".safetensors")
@@ -83,7 +83,7 @@ def check_layout(layout: Layout) -> Verdict:
     return Verdict(resumable="optimizer" in roles or None)
 
 
-def inspect(reader: Reader, save: Save) -> Save:
+def inspect(reader: Reader, save: Checkpoint) -> Checkpoint:
     weights = [path for path, file in reader.files.items() if file.role == "weights"]
     if save.is_folder:
         is_needed = len(weights) == 1 or save.step is None or save.resumable is None

@@ -13,7 +13,7 @@ from ckptflow.formats.common.hints import is_marker
 from ckptflow.formats.common.loose_files import is_data_name
 from ckptflow.formats.common.names import words_of
 from ckptflow.history.times import size_of
-from ckptflow.model.saves import FINAL_MODEL, FileEntry, Save
+from ckptflow.model.saves import FINAL_MODEL, Checkpoint, FileEntry
 from ckptflow.model.versions import Version
 
 _SAVES_COMPARED = 3
@@ -28,8 +28,8 @@ _Part = tuple[str, str]
 
 
 def compared(
-    found: Sequence[tuple[str, Save]], known: Iterable[Version], *, in_bucket: bool = False
-) -> list[tuple[str, Save]]:
+    found: Sequence[tuple[str, Checkpoint]], known: Iterable[Version], *, in_bucket: bool = False
+) -> list[tuple[str, Checkpoint]]:
     """The saves on a disk, by version. What is archived was judged before, and stays as it is."""
     rows = [row for row in known if row.status == "complete"]
     # A release that counted no arrivals compared no saves either.
@@ -41,7 +41,7 @@ def compared(
     fresh = {s.series for each, s in found if each not in archived and _is_comparable(s)}
     if not fresh:
         return list(found)
-    series: dict[str, dict[object, Save]] = {name: {} for name in fresh}
+    series: dict[str, dict[object, Checkpoint]] = {name: {} for name in fresh}
     for each, save in [*((row.id, row.save) for row in rows), *found]:
         if save.series in fresh and each not in slimmed and _is_comparable(save):
             other = series[save.series].get(_identity(save))
@@ -54,7 +54,7 @@ def compared(
         (s.format, s.step) for s in [*(r.save for r in rows), *dict(found).values()] if s.resumable
     }
 
-    def judge(version_id: str, save: Save) -> Save:
+    def judge(version_id: str, save: Checkpoint) -> Checkpoint:
         # A `best` file that shows no optimizer, beside a save of its step that does, is an export.
         if save.resumable is None and "best" in save.name and (save.format, save.step) in full:
             save = save._replace(resumable=False if save.step is not None else None)
@@ -72,8 +72,12 @@ def compared(
 
 
 def judged(
-    save: Save, before: Sequence[Save], after: Sequence[Save] = (), *, in_bucket: bool = False
-) -> Save:
+    save: Checkpoint,
+    before: Sequence[Checkpoint],
+    after: Sequence[Checkpoint] = (),
+    *,
+    in_bucket: bool = False,
+) -> Checkpoint:
     """`save` given its neighbours in order. From the second such save on, a change is meant."""
     if not before or (len(save.files) == 1 and all(len(each.files) == 1 for each in before)):
         return save
@@ -111,7 +115,7 @@ def fuller_layouts(series: Sequence[Version]) -> Iterator[tuple[Version, list[st
         later |= more
 
 
-def _counted(save: Save, *, late: bool) -> Iterator[tuple[str, str]]:
+def _counted(save: Checkpoint, *, late: bool) -> Iterator[tuple[str, str]]:
     # Other ranks may end after the one that writes the last file, as uploads do.
     for file in save.files if late else _in_time(save, in_bucket=True):
         path, purpose = _within(save, file), _purpose(save, file)
@@ -121,22 +125,22 @@ def _counted(save: Save, *, late: bool) -> Iterator[tuple[str, str]]:
             yield path, purpose
 
 
-def _is_comparable(save: Save) -> bool:
+def _is_comparable(save: Checkpoint) -> bool:
     return bool(save.files) and not (save.listed or save.problems or save.name == FINAL_MODEL)
 
 
-def _began(save: Save) -> int:
+def _began(save: Checkpoint) -> int:
     weights = [file.mtime_ns for file in save.files if file.role == "weights"]
     return min(weights or [file.mtime_ns for file in save.files])
 
 
-def _identity(save: Save) -> tuple[str, int]:
+def _identity(save: Checkpoint) -> tuple[str, int]:
     return save.name, _began(save) if save.step is None else save.step
 
 
-def _in_order(saves: Iterable[Save]) -> list[Save]:
+def _in_order(saves: Iterable[Checkpoint]) -> list[Checkpoint]:
     """Files are looked at only where steps do not decide: a long history's are not in memory."""
-    by_step: dict[int, list[Save]] = {}
+    by_step: dict[int, list[Checkpoint]] = {}
     for save in saves:
         by_step.setdefault(save.step or 0, []).append(save)
     for alike in (each for each in by_step.values() if len(each) > 1):
@@ -144,7 +148,7 @@ def _in_order(saves: Iterable[Save]) -> list[Save]:
     return [save for step in sorted(by_step) for save in by_step[step]]
 
 
-def _purpose(save: Save, file: FileEntry) -> str | None:
+def _purpose(save: Checkpoint, file: FileEntry) -> str | None:
     """None for side files, which may come and go."""
     name = file.path.rpartition("/")[2]
     if file.role == "weights":
@@ -173,12 +177,12 @@ def _kind(path: str) -> str:
     return re.sub(r"\d+(?:\.\d+)*", "0", re.sub(_SHARDED, "", path))
 
 
-def _within(save: Save, file: FileEntry) -> str:
+def _within(save: Checkpoint, file: FileEntry) -> str:
     """A save of loose files is known by its first, whose name may hold a score or an id."""
     return "" if file.path == save.name else file.path.removeprefix(f"{save.name}/")
 
 
-def _in_time(save: Save, *, in_bucket: bool = False) -> list[FileEntry]:
+def _in_time(save: Checkpoint, *, in_bucket: bool = False) -> list[FileEntry]:
     """Without exports and whatever else was added after the save."""
     seconds, speed = _SLOWEST_SAVE
     last = next((file.mtime_ns for file in save.files if file.path == save.written_last), None)
@@ -188,7 +192,7 @@ def _in_time(save: Save, *, in_bucket: bool = False) -> list[FileEntry]:
     return [file for file in save.files if file.mtime_ns <= end]
 
 
-def _parts(save: Save, *, late: bool = False, in_bucket: bool = False) -> Counter[_Part]:
+def _parts(save: Checkpoint, *, late: bool = False, in_bucket: bool = False) -> Counter[_Part]:
     parts: Counter[_Part] = Counter()
     for file in save.files if late else _in_time(save, in_bucket=in_bucket):
         if purpose := _purpose(save, file):
@@ -198,7 +202,7 @@ def _parts(save: Save, *, late: bool = False, in_bucket: bool = False) -> Counte
     return parts
 
 
-def _names(earlier: Save, save: Save, lacking: Container[_Part]) -> list[str]:
+def _names(earlier: Checkpoint, save: Checkpoint, lacking: Container[_Part]) -> list[str]:
     own = {_within(save, file) for file in save.files}
     paths = ((_within(earlier, file), _purpose(earlier, file)) for file in earlier.files)
     return [

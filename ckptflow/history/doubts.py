@@ -13,7 +13,7 @@ from ckptflow.formats.common import hints
 from ckptflow.formats.common.names import parse_name, word_set, words_of
 from ckptflow.formats.rules import is_saved_in_parts
 from ckptflow.model.history import History
-from ckptflow.model.saves import FINAL_MODEL, Save
+from ckptflow.model.saves import FINAL_MODEL, Checkpoint
 from ckptflow.model.versions import Version, by_series, fullest_versions
 
 _COUNTED = word_set("save round episode generation cycle")
@@ -36,11 +36,11 @@ def in_doubt(history: History) -> dict[str, str]:
     return doubts
 
 
-def _name(save: Save) -> str:
+def _name(save: Checkpoint) -> str:
     return posixpath.basename(save.name)
 
 
-def _settings_of(save: Save) -> tuple[str, ...]:
+def _settings_of(save: Checkpoint) -> tuple[str, ...]:
     """The 500 of `my_exp_500.pt` is none, while the 5 of `exp_5.pt` is, unless it is the step."""
 
     def is_step(setting: str) -> bool:

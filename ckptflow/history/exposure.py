@@ -7,17 +7,17 @@ from ckptflow.model.findings import Finding, about_run
 from ckptflow.model.health import stamp_of
 from ckptflow.model.history import History, UploadFailure
 from ckptflow.model.nodes import WRITER
-from ckptflow.model.saves import Save
+from ckptflow.model.saves import Checkpoint
 from ckptflow.model.versions import Place
 from ckptflow.text import count, some
 
 
-def sighting_of(save: Save) -> str:
+def sighting_of(save: Checkpoint) -> str:
     """Stands for a version where the archive cannot be asked for its id."""
     return f"{save.name}@{stamp_of(save)}"
 
 
-def sighting_of_a_part(save: Save) -> str:
+def sighting_of_a_part(save: Checkpoint) -> str:
     """One host sees too little of a save to tell its versions apart."""
     return f"{save.name}@{WRITER}"
 

@@ -13,7 +13,7 @@ from operator import attrgetter
 from ckptflow.history.times import time_of
 from ckptflow.model.health import stamp_of
 from ckptflow.model.history import ArchiveView, DiskView, FolderReport, Sighting
-from ckptflow.model.saves import FINAL_MODEL, FolderId, Save
+from ckptflow.model.saves import FINAL_MODEL, Checkpoint, FolderId
 from ckptflow.model.versions import Place, Version, fullest_versions, sizes_and_mtimes
 from ckptflow.sources.uris import is_uri
 
@@ -47,7 +47,7 @@ def newest_job(versions: Iterable[Version]) -> int:
     return newest
 
 
-def steps_go_on(earlier: Iterable[Save], later: Iterable[Save]) -> bool:
+def steps_go_on(earlier: Iterable[Checkpoint], later: Iterable[Checkpoint]) -> bool:
     before, after = ([s.step for s in saves if s.step is not None] for saves in (earlier, later))
     return bool(before and after) and min(after) > max(before)
 
@@ -97,11 +97,11 @@ def with_sightings(report: FolderReport, versions: Iterable[Version]) -> FolderR
     return report._replace(sightings=frozenset(sightings.values()))
 
 
-def _is_own_save(save: Save) -> bool:
+def _is_own_save(save: Checkpoint) -> bool:
     return not save.problems and not _may_be_a_start(save)
 
 
-def _may_be_a_start(save: Save) -> bool:
+def _may_be_a_start(save: Checkpoint) -> bool:
     """A save of step 0, or a model alone at the root, may be what many jobs start from."""
     is_untrained = save.step == 0 and save.step_kind != "epoch"
     return is_untrained or (save.name == FINAL_MODEL and save.resumable is False)
@@ -117,7 +117,7 @@ def telling_versions(versions: Sequence[Version]) -> Sequence[Version]:
     return [version for version in versions if version.id not in before]
 
 
-def _is_same_save(known: Version, save: Save) -> bool:
+def _is_same_save(known: Version, save: Checkpoint) -> bool:
     """Without hashes, a version stands for any save of its name and sizes."""
     stamps_agree = save.listed or sizes_and_mtimes(known.save) == sizes_and_mtimes(save)
     return known.sound and (known.has_manifest or known.save.listed or stamps_agree)
@@ -282,7 +282,7 @@ def within_reach(
     if jobs <= {own.job}:
         return versions
 
-    def saves_of(job: int) -> list[Save]:
+    def saves_of(job: int) -> list[Checkpoint]:
         return [version.save for version in versions if version.job == job and version.sound]
 
     def places_of(job: int) -> set[Place]:

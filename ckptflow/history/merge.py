@@ -16,7 +16,7 @@ from ckptflow.history.slimming import with_rest_of_slimmed_saves
 from ckptflow.history.times import find_copies, quiet_for, time_of
 from ckptflow.model.health import stamp_of
 from ckptflow.model.history import ArchiveView, DiskView, History, Rollback, Sighting
-from ckptflow.model.saves import Save
+from ckptflow.model.saves import Checkpoint
 from ckptflow.model.versions import Presence, Status, Version, sizes_and_mtimes
 
 Rows = dict[str, Version]  # by id
@@ -65,7 +65,7 @@ def merge(
     )
 
 
-def status_of(save: Save, quiet: float, settle: float) -> Status:
+def status_of(save: Checkpoint, quiet: float, settle: float) -> Status:
     """`quiet` is how long nothing has been written to it."""
     if save.listed:
         return "broken" if save.problems else "listed"

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ckptflow.model.history import ArchiveView, DiskView, Rollback
-from ckptflow.model.saves import Save
+from ckptflow.model.saves import Checkpoint
 from ckptflow.model.versions import Group, Place, Version
 
 
@@ -19,7 +19,7 @@ def is_saved_since(version: Version, rollback: Rollback) -> bool:
     return (version.arrival or 0) > rollback.arrival and (is_later or goes_on)
 
 
-def predates(save: Save, place: Place, rollback: Rollback) -> bool:
+def predates(save: Checkpoint, place: Place, rollback: Rollback) -> bool:
     """Whether its files were there before the rollback. Another host's clock needs a witness."""
     if save.source_changed_at is None or save.source_changed_at >= rollback.at:
         return False

@@ -8,7 +8,7 @@ from ckptflow.formats.rules import weights_only
 from ckptflow.history.parts import SaveParts
 from ckptflow.history.retention import Decision
 from ckptflow.model.history import History
-from ckptflow.model.saves import FileEntry, Save
+from ckptflow.model.saves import Checkpoint, FileEntry
 from ckptflow.model.versions import Version
 from ckptflow.settings import Policy, Slim
 
@@ -23,7 +23,7 @@ def policy_for(slim: Slim, expire: Policy | None) -> Policy:
     return Policy(keep_last=0, min_keep=max(slim.keep_full, (expire or Policy()).min_keep))
 
 
-def droppable(save: Save, holds_no_weights: Callable[[FileEntry], bool]) -> list[FileEntry]:
+def droppable(save: Checkpoint, holds_no_weights: Callable[[FileEntry], bool]) -> list[FileEntry]:
     """What only a resume needs; nothing unless the optimizer's state is among it."""
     needed = {file.path for file in weights_only(save)}
     named = [f for f in save.files if f.path not in needed and f.role in _TRAINING_STATE]

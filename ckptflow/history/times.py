@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from ckptflow.model.saves import Save
+from ckptflow.model.saves import Checkpoint
 from ckptflow.model.versions import TimeSource, Version, by_series
 
 _FASTEST_SAVE = 0.1  # seconds; nothing trains between two saves that are closer
@@ -13,7 +13,7 @@ _LONGEST_REST = 86400.0
 _YEAR_3000 = 32503680000.0
 
 
-def modified_at(save: Save) -> float | None:
+def modified_at(save: Checkpoint) -> float | None:
     """The mtime of the weights that a resume needs. Files added later do not move it."""
     weights = [file.mtime_ns for file in save.files if file.role == "weights"]
     newest = max(weights or [file.mtime_ns for file in save.files], default=0)
@@ -22,7 +22,7 @@ def modified_at(save: Save) -> float | None:
     return _plausible(newest / 1e9) or _plausible(save.changed_at)
 
 
-def _end_of_own_weights(save: Save, mtimes: list[int]) -> int:
+def _end_of_own_weights(save: Checkpoint, mtimes: list[int]) -> int:
     """Those written before the training state, or in one go with them; an export comes later."""
     optimizer = max((f.mtime_ns for f in save.files if f.role == "optimizer"), default=0)
     last = next((f.mtime_ns for f in save.files if f.path == save.written_last), 0)
@@ -34,23 +34,23 @@ def _end_of_own_weights(save: Save, mtimes: list[int]) -> int:
     return end
 
 
-def size_of(save: Save) -> int:
+def size_of(save: Checkpoint) -> int:
     return sum(file.size or 0 for file in save.files)
 
 
-def last_activity(save: Save) -> float:
+def last_activity(save: Checkpoint) -> float:
     newest = max((file.mtime_ns for file in save.files), default=0)
     return max(newest / 1e9, save.changed_at or 0)
 
 
-def quiet_for(save: Save, now: float, unchanged_since: float) -> float:
+def quiet_for(save: Checkpoint, now: float, unchanged_since: float) -> float:
     """How long nothing has been written. An mtime in the future cannot tell that."""
     if (activity := last_activity(save)) <= now:
         return now - activity
     return now - min(save.source_changed_at or now, unchanged_since, now)
 
 
-def time_of(save: Save) -> tuple[float | None, TimeSource]:
+def time_of(save: Checkpoint) -> tuple[float | None, TimeSource]:
     if recorded := _plausible(save.recorded_at):
         return recorded, "recorded"
     if not save.listed and (modified := modified_at(save)):
@@ -104,7 +104,7 @@ def _in_one_go(moments: list[float], known: Sequence[Version]) -> bool:
     return not any(version.time and start < version.time < end for version in known)
 
 
-def progress_of(save: Save) -> tuple[float, int, int]:
+def progress_of(save: Checkpoint) -> tuple[float, int, int]:
     """In a name such as `epoch1_iter50`, the step may start anew with each epoch."""
     epoch = save.epoch if save.epoch and "{epoch}" in save.series and "{step}" in save.series else 0
     return epoch, -1 if save.step is None else save.step, save.revision

@@ -48,7 +48,7 @@ from ckptflow.lifecycle.run_files import archive_run_files
 from ckptflow.lifecycle.sweep import sweep
 from ckptflow.lifecycle.tidying import tidy_after_uploading
 from ckptflow.log import log
-from ckptflow.model.saves import FileEntry, Save
+from ckptflow.model.saves import Checkpoint, FileEntry
 from ckptflow.model.versions import Version
 from ckptflow.runs.loading import after_writing, load, refreshed
 from ckptflow.runs.privacy import is_a_private_visit, keep_private, say_withheld
@@ -110,7 +110,7 @@ class _Stage:
         self._settled: set[str] = set()  # stored, failed, or left to another process
         self._lost: dict[str, tuple[Version, SourceChangedError]] = {}
         self._copy: CopiedFiles | None = None
-        self._caught: dict[tuple[FileEntry, ...], Save] = {}  # the saves in the copy
+        self._caught: dict[tuple[FileEntry, ...], Checkpoint] = {}  # the saves in the copy
         self._has_backlog_lock = False
         self._has_described_folder = False
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ckptflow.errors import CkptflowError, SourceChangedError
 from ckptflow.history.times import size_of
 from ckptflow.log import log
-from ckptflow.model.saves import Save
+from ckptflow.model.saves import Checkpoint
 from ckptflow.runs.resting import Lookout, changed_at
 from ckptflow.runs.state import Run
 from ckptflow.scan.result import RunScan
@@ -19,7 +19,7 @@ from ckptflow.text import some
 
 class Caught(NamedTuple):
     scan: RunScan  # its source is the copy, if there is one
-    saves: Sequence[Save]
+    saves: Sequence[Checkpoint]
     copy: CopiedFiles | None
 
 
@@ -65,7 +65,7 @@ def starved(run: str) -> CkptflowError:
 
 
 def say_lost(
-    run: str, name: str, lost: Sequence[Save], error: SourceChangedError, now: RunScan | None
+    run: str, name: str, lost: Sequence[Checkpoint], error: SourceChangedError, now: RunScan | None
 ) -> None:
     """It is no warning if the trainer has begun a newer save since."""
     names, files = {save.name for save in lost}, {file for save in lost for file in save.files}

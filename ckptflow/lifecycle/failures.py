@@ -9,7 +9,7 @@ from ckptflow.history.exposure import sighting_of, sighting_of_a_part, still_uns
 from ckptflow.lifecycle.backlog import backlog_of
 from ckptflow.model.history import UploadFailure
 from ckptflow.model.nodes import Node
-from ckptflow.model.saves import Save
+from ckptflow.model.saves import Checkpoint
 from ckptflow.runs.loading import merged_again
 from ckptflow.runs.search import RunFolder
 from ckptflow.runs.state import Run, RunState
@@ -73,7 +73,7 @@ def note_outage(workspace: Workspace, folders: Iterable[RunFolder], error: Store
 
 
 def note_outage_of_a_host(
-    workspace: Workspace, run: str, node: Node, unit: str, save: Save, error: CkptflowError
+    workspace: Workspace, run: str, node: Node, unit: str, save: Checkpoint, error: CkptflowError
 ) -> None:
     """The archive cannot tell which parts it has, so the newest is taken to be at risk."""
     _note(workspace, run, _host_of(workspace, node), {sighting_of_a_part(save): unit}, error, None)

@@ -9,14 +9,14 @@ from ckptflow.archive.layout import pieces_prefix
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.records import MANIFESTS, SLIMMED
 from ckptflow.errors import ColdObjectError, DamagedObjectError
-from ckptflow.model.saves import FileEntry, Save
+from ckptflow.model.saves import Checkpoint, FileEntry
 from ckptflow.model.versions import Version
 from ckptflow.stores.parallel import in_parallel
 from ckptflow.transfer.objects import Packing, Shelf, StoredObject
 from ckptflow.values.headers import Headers
 
 
-def lenders_for(saves: Sequence[Save], known: Iterable[Version]) -> list[str]:
+def lenders_for(saves: Sequence[Checkpoint], known: Iterable[Version]) -> list[str]:
     """A tensor that did not change is in the save before, or in the one that this is a copy of.
 
     They are few, since they do not expire while an upload may use them.

@@ -11,7 +11,7 @@ from ckptflow.archive.records import EXPIRED, MANIFESTS
 from ckptflow.formats.sharing import is_named_like_an_export
 from ckptflow.history.retention import Decision
 from ckptflow.model.history import History
-from ckptflow.model.saves import FileEntry, Save
+from ckptflow.model.saves import Checkpoint, FileEntry
 from ckptflow.model.versions import Place, Presence, Version
 from ckptflow.runs.state import RunState
 from ckptflow.runs.workspace import require_exclusive
@@ -112,5 +112,5 @@ def _clear(state: RunState, parts: Parts, pending: Pending, prefixes: dict[str, 
 
 def _as_row(slot: Slot, size: int) -> Version:
     files = (FileEntry(slot.unit, "other", size),)
-    save = Save(slot.unit, "parts", slot.unit, slot.step, files=files)
+    save = Checkpoint(slot.unit, "parts", slot.unit, slot.step, files=files)
     return Version(slot.id, save, "broken", (Presence(Place("", ""), False),))

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ckptflow.model.saves import Save
+from ckptflow.model.saves import Checkpoint
 from ckptflow.model.values import Health, Values
 
 Stamp = tuple[int, int]
@@ -36,5 +36,5 @@ class Ruling(NamedTuple):
     is_open_ended: bool = False
 
 
-def stamp_of(save: Save) -> Stamp:
+def stamp_of(save: Checkpoint) -> Stamp:
     return sum(f.size or 0 for f in save.files), max((f.mtime_ns for f in save.files), default=0)

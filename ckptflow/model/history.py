@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ckptflow.model.access import OPEN, Access
 from ckptflow.model.findings import Finding
 from ckptflow.model.health import LateValues, Ruling, Stamp
-from ckptflow.model.saves import FolderId, Pointer, Problem, RunProblem, Save
+from ckptflow.model.saves import Checkpoint, FolderId, Pointer, Problem, RunProblem
 from ckptflow.model.versions import Place, Version
 
 
@@ -105,7 +105,7 @@ class DiskView:
     """What a folder holds now, each save with the version that it was found to be."""
 
     place: Place
-    saves: Sequence[tuple[str, Save]]
+    saves: Sequence[tuple[str, Checkpoint]]
     pointers: Sequence[Pointer] = ()
     linked: tuple[str, ...] = ()
     problems: Sequence[RunProblem] = ()

@@ -50,7 +50,7 @@ class Problem(NamedTuple):
     message: str
 
 
-class Save(NamedTuple):
+class Checkpoint(NamedTuple):
     """The files of one checkpoint, and what their names and headers tell."""
 
     name: str

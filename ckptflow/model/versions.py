@@ -7,7 +7,7 @@ from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from ckptflow.model.health import Diagnosis
-from ckptflow.model.saves import FileEntry, Save
+from ckptflow.model.saves import Checkpoint, FileEntry
 from ckptflow.model.values import Health, Values
 
 Status = Literal["complete", "writing", "broken", "listed"]
@@ -42,7 +42,7 @@ class Version(NamedTuple):
     """One content of a checkpoint's name: a row of the `checkpoints` table."""
 
     id: str
-    save: Save
+    save: Checkpoint
     status: Status
     presence: tuple[Presence, ...]  # never empty; the folder where it was seen last comes last
     saved_at: float | None = None
@@ -193,7 +193,7 @@ def by_family(versions: Iterable[Version]) -> dict[str, list[Version]]:
     return families
 
 
-def sizes_and_mtimes(save: Save) -> list[tuple[str, int | None, int]]:
+def sizes_and_mtimes(save: Checkpoint) -> list[tuple[str, int | None, int]]:
     return [(file.path, file.size, file.mtime_ns) for file in save.files]
 
 

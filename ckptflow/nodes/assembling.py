@@ -20,7 +20,7 @@ from ckptflow.lifecycle.catalog import catalog_if_possible
 from ckptflow.lifecycle.lending import able_to_lend
 from ckptflow.log import log
 from ckptflow.model.nodes import WRITER
-from ckptflow.model.saves import Save
+from ckptflow.model.saves import Checkpoint
 from ckptflow.model.versions import Place, Presence, Version
 from ckptflow.nodes.union import ROOT, Union
 from ckptflow.runs.loading import load
@@ -193,7 +193,7 @@ def _manifests(state: RunState, slot: Slot, stored: Sequence[Part]) -> list[Mani
     return manifests
 
 
-def _judged(state: RunState, slot: Slot, scan: RunScan, stored: Sequence[Part]) -> list[Save]:
+def _judged(state: RunState, slot: Slot, scan: RunScan, stored: Sequence[Part]) -> list[Checkpoint]:
     saves = [inspect(scan, save) for save in scan.saves]
     if problems := [message for save in saves for _, message in save.problems]:
         raise _NotWholeError(some(problems, 3))
@@ -216,8 +216,8 @@ def _judged(state: RunState, slot: Slot, scan: RunScan, stored: Sequence[Part]) 
 
 
 def _like_the_others(
-    state: RunState, slot: Slot, saves: list[Save], stored: Sequence[Part]
-) -> list[Save]:
+    state: RunState, slot: Slot, saves: list[Checkpoint], stored: Sequence[Part]
+) -> list[Checkpoint]:
     """The last ranks leave no hole. The save before shows them, and so do the other hosts."""
     series = {save.family or save.series for save in saves}
     rows = [v for v in state.history.versions if v.stored]

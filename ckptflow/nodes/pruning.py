@@ -12,7 +12,7 @@ from ckptflow.errors import CkptflowError, Errors, StoreError, UsageError, colle
 from ckptflow.history.retention import Decision, plan
 from ckptflow.lifecycle.prune import Pruning, refuse_same_disk
 from ckptflow.lifecycle.values import ready_for_retention
-from ckptflow.model.saves import Save
+from ckptflow.model.saves import Checkpoint
 from ckptflow.model.versions import Presence, Version
 from ckptflow.nodes.member import Member
 from ckptflow.nodes.shares import Share
@@ -64,7 +64,7 @@ def _plan(member: Member, state: RunState, policy: Policy) -> list[tuple[Share, 
     history = replace(state.history, versions=versions)
     planned = {d.version.id: d for d in plan(history, policy, "disk", member.run.scanned_at, ids)}
 
-    def decide(save: Save) -> Decision:
+    def decide(save: Checkpoint) -> Decision:
         if (row := mine.get(save.name)) is None:
             row = Version("", save, "writing", here)
             return Decision(row, True, "the whole save is not in the archive")

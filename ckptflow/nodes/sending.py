@@ -19,7 +19,7 @@ from ckptflow.lifecycle.catching import catching, say_lost, starved
 from ckptflow.lifecycle.failures import note_parts
 from ckptflow.lifecycle.lending import able_to_lend, lenders_for, shelf_of
 from ckptflow.lifecycle.run_files import archive_run_files
-from ckptflow.model.saves import FINAL_MODEL, FileEntry, Save
+from ckptflow.model.saves import FINAL_MODEL, Checkpoint, FileEntry
 from ckptflow.nodes.assembling import assemble
 from ckptflow.nodes.matching import Written, nearest, steady_offset, tolerance
 from ckptflow.nodes.member import Member, folder_of_a_host, note_outage
@@ -220,7 +220,7 @@ class _Sender:
         slot = nearest(written, slots, within, lambda slot: slot.opened_at)
         return slot is not None and self._parts.part(slot, self._member.node.number) is None
 
-    def _archived_as(self, save: Save, *, with_times: bool) -> str | None:
+    def _archived_as(self, save: Checkpoint, *, with_times: bool) -> str | None:
         """After a touch or a restore, or with a side file added."""
         rows = [row for row in self._state.history.versions if row.name == save.name and row.stored]
         needed = [file for file in save.files if file.role != "other"] or save.files
@@ -413,7 +413,7 @@ class _Sender:
         return Part(place.host, place.path, *times, share.stamp, records, borrowed, tuple(lenders))
 
     def _path_for(
-        self, slot: Slot, save: Save, file: FileEntry, source: FileSource
+        self, slot: Slot, save: Checkpoint, file: FileEntry, source: FileSource
     ) -> tuple[str | None, str]:
         """Where this host stores a file, and its digest. None if another stores the same bytes."""
         if slot.nodes == 1 or is_private(file.path):

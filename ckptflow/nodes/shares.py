@@ -14,7 +14,7 @@ from ckptflow.formats.common.names import is_numbered_save_name, parse_folder_na
 from ckptflow.formats.common.roles import role_of
 from ckptflow.formats.sharing import is_named_like_an_export, is_private
 from ckptflow.history.times import last_activity, quiet_for
-from ckptflow.model.saves import FINAL_MODEL, OWN_PREFIX, FileEntry, Save
+from ckptflow.model.saves import FINAL_MODEL, OWN_PREFIX, Checkpoint, FileEntry
 from ckptflow.scan.inspection import inspect
 from ckptflow.scan.result import RunScan
 from ckptflow.sources.base import status_at
@@ -31,7 +31,7 @@ class Share:
     """A folder, or the per-rank files of one step. `unit` is the same on every host."""
 
     unit: str
-    saves: Sequence[Save]
+    saves: Sequence[Checkpoint]
     leftovers: tuple[tuple[str, int], ...] = ()  # the files among them that are not of this save
 
     @property
@@ -101,7 +101,7 @@ class Share:
 
 def shares_in(scan: RunScan) -> list[Share]:
     """Oldest first."""
-    saves: dict[str, list[Save]] = {}
+    saves: dict[str, list[Checkpoint]] = {}
     for save in scan.saves:
         if save.files and not (save.listed or save.staging):
             saves.setdefault(_unit_of(save), []).append(save)
@@ -109,7 +109,7 @@ def shares_in(scan: RunScan) -> list[Share]:
     return sorted(shares, key=lambda share: (share.saved_at, share.step or 0))
 
 
-def _unit_of(save: Save) -> str:
+def _unit_of(save: Checkpoint) -> str:
     if save.name == FINAL_MODEL or (save.rank is None and (save.is_folder or "best" in save.name)):
         return save.name
     if save.step is not None:
@@ -122,7 +122,7 @@ def with_scant_shares(scan: RunScan) -> RunScan:
     return replace(scan, saves=(*scan.saves, *_unrecognised_folders(scan)))
 
 
-def _unrecognised_folders(scan: RunScan) -> Iterator[Save]:
+def _unrecognised_folders(scan: RunScan) -> Iterator[Checkpoint]:
     known = {file.path.partition("/")[0] for save in scan.saves for file in save.files}
     try:
         entries = scan.source.list(scan.root)

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from ckptflow.errors import UsageError
 from ckptflow.history.times import last_activity
-from ckptflow.model.saves import Aside, AsideKind, Problem, Save
+from ckptflow.model.saves import Aside, AsideKind, Checkpoint, Problem
 from ckptflow.model.versions import Version
 from ckptflow.scan.discovery import discover
 from ckptflow.scan.inspection import inspect
@@ -17,7 +17,7 @@ from ckptflow.sources.locations import LOCAL
 
 def saves_set_aside(
     scan: RunScan, rows: Sequence[Version], options: ScanOptions
-) -> dict[str, Save]:
+) -> dict[str, Checkpoint]:
     """By version. They count like those in sight; one that is cut short, until the job saves."""
     known = {row.id: row for row in rows}
     redone = {row.id for row in rows if row.status == "complete"}
@@ -29,7 +29,7 @@ def saves_set_aside(
     return {version: save._replace(position=None) for version, save in saves.items()}
 
 
-def named_before(scan: RunScan, aside: Mapping[str, Save]) -> frozenset[str]:
+def named_before(scan: RunScan, aside: Mapping[str, Checkpoint]) -> frozenset[str]:
     """ckptflow dates a pointer file like the save that it names; a person or a trainer does not."""
     named = (each.version for each in scan.aside if each.kind == "named" and each.version in aside)
     return frozenset(each for each in named if scan.pointed_at < last_activity(aside[each]))
@@ -52,7 +52,7 @@ def _is_left_behind(scan: RunScan, entry: Aside) -> bool:
     return any(entry.holds(file.path) or file.mtime_ns > written_ns for file in files)
 
 
-def _as_archived(scan: RunScan, entry: Aside, known: Mapping[str, Version]) -> Save | None:
+def _as_archived(scan: RunScan, entry: Aside, known: Mapping[str, Version]) -> Checkpoint | None:
     if (row := known.get(entry.version)) is None or not row.has_manifest or row.slimming:
         return None
     source, files = AsIfBack(scan.root, [entry]), []
@@ -66,7 +66,7 @@ def _as_archived(scan: RunScan, entry: Aside, known: Mapping[str, Version]) -> S
 
 def _scanned(
     scan: RunScan, entries: list[Aside], options: ScanOptions
-) -> Iterator[tuple[str, Save]]:
+) -> Iterator[tuple[str, Checkpoint]]:
     """Only the folder around a save shows what it is. Those with one name take turns."""
     while entries:
         turn, later, taken = list[Aside](), list[Aside](), set[str]()
@@ -82,12 +82,12 @@ def _scanned(
                         yield entry.version, _as_judged(run, entry, save)
 
 
-def _is_in(entry: Aside, save: Save) -> bool:
+def _is_in(entry: Aside, save: Checkpoint) -> bool:
     weights = [file.path for file in save.files if file.role == "weights"]
     return not save.listed and any(map(entry.holds, [save.name, *weights]))
 
 
-def _as_judged(run: RunScan, entry: Aside, save: Save) -> Save:
+def _as_judged(run: RunScan, entry: Aside, save: Checkpoint) -> Checkpoint:
     """A file that the job has written since is no part of it."""
     save = inspect(run, save._replace(files=tuple(f for f in save.files if entry.holds(f.path))))
     if entry.kind == "cut" and not (save.problems or _was_touched(run, entry)):

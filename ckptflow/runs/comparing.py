@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ckptflow.errors import DamagedObjectError
-from ckptflow.model.saves import FileEntry, Save
+from ckptflow.model.saves import Checkpoint, FileEntry
 from ckptflow.model.versions import Version
 from ckptflow.scan.result import RunScan
 from ckptflow.transfer.objects import Content
@@ -37,7 +37,7 @@ def contents_of(row: Version, ledger: Ledger | None) -> dict[str, Content]:
     return {file.path: stored.content for file, stored in manifest.files}
 
 
-def is_same_save(scan: RunScan, save: Save, row: Version, ledger: Ledger | None) -> bool:
+def is_same_save(scan: RunScan, save: Checkpoint, row: Version, ledger: Ledger | None) -> bool:
     """Whether files were added, removed or edited, but none of the tensors that it had."""
     before = {file.path: file for file in row.save.files}
     common = [file for file in save.files if file.role in DATA and file.path in before]

@@ -12,7 +12,7 @@ from ckptflow.history.times import modified_at
 from ckptflow.history.unread import may_have_blown_up, to_read
 from ckptflow.model.health import LateValues, stamp_of
 from ckptflow.model.history import ArchiveView, DiskView, History
-from ckptflow.model.saves import Save
+from ckptflow.model.saves import Checkpoint
 from ckptflow.model.values import Values
 from ckptflow.model.versions import Group, Version
 from ckptflow.runs.identify import read_rollback, view_disk
@@ -77,12 +77,12 @@ def _merged(
     return merge(History(), known, disk, now, settings.settle, by_values=settings.reads_values)
 
 
-def _contenders(scan: RunScan, count: int) -> tuple[Save, ...]:
+def _contenders(scan: RunScan, count: int) -> tuple[Checkpoint, ...]:
     """Of each series the last by step, by mtime and by recorded time, and all that is named."""
     rollback = read_rollback(scan)
     names = {pointer.target for pointer in scan.pointers}
     names |= {name for name, _ in rollback.versions} if rollback else set()
-    series: dict[str, list[Save]] = {}
+    series: dict[str, list[Checkpoint]] = {}
     for save in scan.saves:
         series.setdefault(save.series, []).append(save)
     for saves in series.values():

@@ -6,7 +6,7 @@ import posixpath
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from ckptflow.model.saves import FileEntry, Save
+from ckptflow.model.saves import Checkpoint, FileEntry
 from ckptflow.model.versions import Version
 from ckptflow.runs.comparing import DATA, contents_of, holds
 from ckptflow.scan.result import RunScan
@@ -20,7 +20,7 @@ _SAMPLE_SIZE = 64 << 10
 
 def find_duplicates(
     scan: RunScan,
-    found: Sequence[tuple[str, Save]],
+    found: Sequence[tuple[str, Checkpoint]],
     known: Mapping[str, Version],
     ledger: Ledger | None,
 ) -> dict[str, str]:
@@ -48,11 +48,11 @@ def find_duplicates(
     return originals
 
 
-def _is_candidate(save: Save) -> bool:
+def _is_candidate(save: Checkpoint) -> bool:
     return not (save.listed or save.problems) and save.step is not None and save.rank is None
 
 
-def _passed_saves(saves: Mapping[str, Save]) -> dict[int | None, list[str]]:
+def _passed_saves(saves: Mapping[str, Checkpoint]) -> dict[int | None, list[str]]:
     """By step, those of numbered series that have a higher step too."""
     highest: dict[str, int] = {}
     for save in saves.values():
@@ -64,7 +64,7 @@ def _passed_saves(saves: Mapping[str, Save]) -> dict[int | None, list[str]]:
     return passed
 
 
-def _paired_files(a: Save, b: Save) -> list[tuple[FileEntry, FileEntry]]:
+def _paired_files(a: Checkpoint, b: Checkpoint) -> list[tuple[FileEntry, FileEntry]]:
     """Their tensor files side by side; none unless all have the same sizes."""
     if a.series == b.series:
         return []

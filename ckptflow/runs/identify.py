@@ -11,7 +11,7 @@ from ckptflow.archive.layout import short_hash
 from ckptflow.history.comparison import compared
 from ckptflow.history.folders import is_same_directory, recency, telling_versions
 from ckptflow.model.history import DiskView, FolderReport, Rollback
-from ckptflow.model.saves import FileEntry, FolderId, Save
+from ckptflow.model.saves import Checkpoint, FileEntry, FolderId
 from ckptflow.model.versions import Place, Version, sizes_and_mtimes
 from ckptflow.runs.comparing import contents_of, holds, is_same_save
 from ckptflow.runs.duplicates import find_duplicates
@@ -53,7 +53,7 @@ def view_disk(
     reserved: Collection[str] = (),
     deep: bool = False,
     in_place: bool = False,
-    aside: Mapping[str, Save] | None = None,
+    aside: Mapping[str, Checkpoint] | None = None,
 ) -> DiskView:
     place, folder_id = Place(host, scan.root), folder_id_of(scan)
     own = {
@@ -116,7 +116,7 @@ def _by_name(rows: Iterable[Version]) -> dict[str, list[Version]]:
     return by_name
 
 
-def _storable(save: Save) -> Save:
+def _storable(save: Checkpoint) -> Checkpoint:
     """A number too large for the catalog's columns is no step."""
     if save.step is not None and not -(2**63) <= save.step < 2**63:
         return save._replace(step=None, step_kind="unknown")
@@ -144,23 +144,25 @@ def _is_in(scan: RunScan, folder: str, row: Version) -> bool:
     return all(kind_at(scan.source, path, follow=True) for path in paths)
 
 
-def _listed_id(save: Save) -> str:
+def _listed_id(save: Checkpoint) -> str:
     text = f"{save.name}\0{float(save.recorded_at or 0).hex()}"
     return blake2b(text.encode(errors="surrogateescape"), digest_size=8).hexdigest()
 
 
-def _listed_version(save: Save, earlier: list[Version]) -> str:
+def _listed_version(save: Checkpoint, earlier: list[Version]) -> str:
     for row in reversed(earlier):
         if _times_agree(row.save, save):
             return row.id
     return _listed_id(save)
 
 
-def _sizes(save: Save) -> list[tuple[str, int | None]]:
+def _sizes(save: Checkpoint) -> list[tuple[str, int | None]]:
     return [(file.path, file.size) for file in save.files]
 
 
-def _identify(look: _Look, save: Save, earlier: list[Version]) -> tuple[str, Save, Version | None]:
+def _identify(
+    look: _Look, save: Checkpoint, earlier: list[Version]
+) -> tuple[str, Checkpoint, Version | None]:
     """Its version, what its files tell, and an earlier version of the same save if it is new."""
     version_id, save, first = _find_version(look, save, earlier)
     # A state file is rewritten after the files, so its time may still be the earlier version's.
@@ -178,13 +180,13 @@ def _same_time(a: float | None, b: float | None) -> bool:
     return a is not None and b is not None and abs(a - b) < 1e-3
 
 
-def _times_agree(a: Save, b: Save) -> bool:
+def _times_agree(a: Checkpoint, b: Checkpoint) -> bool:
     return None in (a.recorded_at, b.recorded_at) or _same_time(a.recorded_at, b.recorded_at)
 
 
 def _find_version(
-    look: _Look, save: Save, earlier: list[Version]
-) -> tuple[str, Save, Version | None]:
+    look: _Look, save: Checkpoint, earlier: list[Version]
+) -> tuple[str, Checkpoint, Version | None]:
     scan, ledger, reserved = look.scan, look.ledger, look.reserved
     archived = [
         row for row in earlier if row.stored or (row.has_manifest and row.id not in reserved)
@@ -235,11 +237,11 @@ def _find_version(
     return next(each for each in ids if each not in taken), save, first
 
 
-def version_id_of(save: Save, number: int = 0) -> str:
+def version_id_of(save: Checkpoint, number: int = 0) -> str:
     return short_hash(save.name, sizes_and_mtimes(save), number)
 
 
-def _continues(row: Version, save: Save, is_strangers: bool) -> bool:
+def _continues(row: Version, save: Checkpoint, is_strangers: bool) -> bool:
     """Whether a row that was never archived stands for this save."""
     if row.save.listed:
         return _times_agree(row.save, save)
@@ -252,7 +254,7 @@ def _continues(row: Version, save: Save, is_strangers: bool) -> bool:
 
 
 def same_content(
-    scan: RunScan, save: Save, archived: list[Version], ledger: Ledger | None
+    scan: RunScan, save: Checkpoint, archived: list[Version], ledger: Ledger | None
 ) -> Version | None:
     """The archived version that these files are, after a touch, a copy or a restore."""
     stamps = sizes_and_mtimes(save)

@@ -8,7 +8,7 @@ from itertools import pairwise
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
-from ckptflow.model.saves import FileEntry, Problem, Save
+from ckptflow.model.saves import Checkpoint, FileEntry, Problem
 from ckptflow.model.versions import CLOCK_SLACK, Version, sizes_and_mtimes
 from ckptflow.runs.comparing import contents_of, holds
 from ckptflow.scan.result import RunScan
@@ -26,7 +26,7 @@ _OF_EACH_SAVE = ("weights", "optimizer", "scheduler", "rng", "state")
 
 def torn_overwrite(
     scan: RunScan,
-    save: Save,
+    save: Checkpoint,
     archived: Sequence[Version],
     ledger: Ledger | None,
     now: float,
@@ -34,7 +34,7 @@ def torn_overwrite(
     broken: Container[tuple[FileEntry, ...]],
     by_name: Mapping[str, Sequence[Version]],
 ) -> Problem | None:
-    def is_torn(sibling: Save) -> bool:
+    def is_torn(sibling: Checkpoint) -> bool:
         own = [row for row in by_name.get(sibling.name, ()) if row.has_manifest]
         return _against_archived(scan, sibling, own, ledger) is not None
 
@@ -46,14 +46,14 @@ def torn_overwrite(
     return Problem("corrupt", cause) if cause else None
 
 
-def is_partly_replaced(save: Save, earlier: Sequence[Version]) -> bool:
+def is_partly_replaced(save: Checkpoint, earlier: Sequence[Version]) -> bool:
     """Objects are replaced whole, so in a bucket nothing else shows a save that is under way."""
     last = _last_whole(earlier)
     before = {f.path: f for f in last.files if f.role in _OF_EACH_SAVE} if last else {}
     return len({file == before[file.path] for file in save.files if file.path in before}) == 2
 
 
-def left_from_another_step(save: Save, earlier: Sequence[Version]) -> Problem | None:
+def left_from_another_step(save: Checkpoint, earlier: Sequence[Version]) -> Problem | None:
     """Uploads end in any order, so the file that tells the step can arrive without the rest."""
     last = _last_whole(earlier)
     if last is None or None in (last.step, save.step) or last.step == save.step:
@@ -70,12 +70,12 @@ def left_from_another_step(save: Save, earlier: Sequence[Version]) -> Problem | 
     return None
 
 
-def _last_whole(earlier: Sequence[Version]) -> Save | None:
+def _last_whole(earlier: Sequence[Version]) -> Checkpoint | None:
     return next((row.save for row in reversed(earlier) if row.status == "complete"), None)
 
 
 def _against_archived(
-    scan: RunScan, save: Save, archived: Sequence[Version], ledger: Ledger | None
+    scan: RunScan, save: Checkpoint, archived: Sequence[Version], ledger: Ledger | None
 ) -> str | None:
     last = next((file for file in save.files if file.path == save.written_last), None)
     if last is None:
@@ -106,7 +106,7 @@ def _against_archived(
 
 
 def _old_weights_with_new_state(
-    scan: RunScan, save: Save, archived: Sequence[Version], ledger: Ledger | None
+    scan: RunScan, save: Checkpoint, archived: Sequence[Version], ledger: Ledger | None
 ) -> str | None:
     """The weights of an archived version were put back under a trainer that then wrote the rest."""
     weights = {(f.path, f.size, f.mtime_ns) for f in save.files if f.role == "weights"}
@@ -137,10 +137,10 @@ def _old_weights_with_new_state(
 
 def _by_mtimes(
     scan: RunScan,
-    save: Save,
+    save: Checkpoint,
     now: float,
     broken: Container[tuple[FileEntry, ...]],
-    is_torn: Callable[[Save], bool],
+    is_torn: Callable[[Checkpoint], bool],
 ) -> str | None:
     """With nothing archived to compare, mtimes tell, unless a copy may have left them so."""
     in_bucket = is_uri(scan.root)
@@ -165,7 +165,7 @@ def _by_mtimes(
     )
 
 
-def _late_weights(save: Save, now: float, in_bucket: bool) -> FileEntry | None:
+def _late_weights(save: Checkpoint, now: float, in_bucket: bool) -> FileEntry | None:
     """The first of the save's own weights that were written long after the rest of it."""
     files = sorted((f for f in save.files if f.role != "other"), key=attrgetter("mtime_ns"))
     state = [f for f in files if f.path == save.written_last]

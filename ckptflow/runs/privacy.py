@@ -10,7 +10,7 @@ from ckptflow.catalog.run_keys import keys_of_run
 from ckptflow.errors import ForeignRunError
 from ckptflow.log import log
 from ckptflow.model.access import OPEN, PRIVATE, Access, narrowest
-from ckptflow.model.saves import Save
+from ckptflow.model.saves import Checkpoint
 from ckptflow.model.versions import Version
 from ckptflow.runs.state import RunState
 from ckptflow.runs.workspace import Workspace
@@ -52,7 +52,7 @@ def _stored_from(state: RunState, scan: RunScan) -> dict[str, Version]:
     }
 
 
-def _of_saves(state: RunState, scan: RunScan, saves: list[Save]) -> dict[str, Access]:
+def _of_saves(state: RunState, scan: RunScan, saves: list[Checkpoint]) -> dict[str, Access]:
     """A trainer's temporary files are private for no reason, so they do not count."""
     saving = {row.name for row in state.history.versions if row.status == "writing"}
     files = [f for s in saves for f in s.files if f.role != "other" or s.name not in saving]

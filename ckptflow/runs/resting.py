@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ckptflow import pulse
 from ckptflow.history.times import last_activity, size_of, writing_time
-from ckptflow.model.saves import FileEntry, Save
+from ckptflow.model.saves import Checkpoint, FileEntry
 from ckptflow.runs.search import RunFolder, rescan
 from ckptflow.scan.inspection import inspect
 from ckptflow.scan.result import RunScan
@@ -27,7 +27,9 @@ def changed_at(scan: RunScan, files: Iterable[FileEntry]) -> float:
     return max((scan.source.changed_at(file.token) or 0 for file in files), default=0)
 
 
-def unsteady_among(folder: RunFolder, saves: Sequence[Save], scanned_at: float) -> list[Save]:
+def unsteady_among(
+    folder: RunFolder, saves: Sequence[Checkpoint], scanned_at: float
+) -> list[Checkpoint]:
     """Those that were new when they were scanned, and do not stay as they were for a moment."""
     new = [save for save in saves if scanned_at - changed_at(folder.scan, save.files) < STEADY]
     if not new:
@@ -47,7 +49,7 @@ class Lookout:
     def __init__(
         self,
         look: Callable[[], RunScan | None],
-        earlier: Sequence[Save],
+        earlier: Sequence[Checkpoint],
         quiet: float,
         *,
         of_a_node: bool = False,
@@ -60,7 +62,7 @@ class Lookout:
         self._rested = dict(self._last)  # each file as it last lay whole
         self._periods: dict[_Key, float] = {}  # between the last two of those
         self._rewrites = Counter[_Key]()
-        self._inspected: dict[tuple[FileEntry, ...], Save] = {}
+        self._inspected: dict[tuple[FileEntry, ...], Checkpoint] = {}
         self._began, self._longest_rest = time.monotonic(), 0.0
 
     @property
@@ -68,7 +70,7 @@ class Lookout:
         """Whether saves came and went while it waited, rather than one being written slowly."""
         return max(self._rewrites.values(), default=0) > _SIGNS_OF_TWO_SAVES
 
-    def rests(self, *, patient: bool) -> Iterator[tuple[RunScan, list[Save]]]:
+    def rests(self, *, patient: bool) -> Iterator[tuple[RunScan, list[Checkpoint]]]:
         """If `patient`, it waits for one that is being written, and else only for a moment."""
         began = since = self._began = time.monotonic()
         before = first = {save.files for save in self.earlier}
@@ -94,23 +96,23 @@ class Lookout:
                 return
             time.sleep(max(_SHORTEST_REST / 2, now - looked_at, min((now - began) / 200, STEADY)))
 
-    def _is_wanted(self, save: Save) -> bool:
+    def _is_wanted(self, save: Checkpoint) -> bool:
         return any(
             save.series == each.series
             and (save.name == each.name or last_activity(save) >= last_activity(each))
             for each in self.earlier
         )
 
-    def _note(self, saves: Sequence[Save], *, are_whole: bool) -> None:
+    def _note(self, saves: Sequence[Checkpoint], *, are_whole: bool) -> None:
         for save in saves:
             self._counts[save.series] = max(self._counts[save.series], len(save.files))
         for key, file in _keyed(saves).items():
             was, self._last[key] = self._last.get(key, file), file
             self._rewrites[key] += file != was if are_whole else (file.size or 0) < (was.size or 0)
 
-    def _newest_whole(self, scan: RunScan, saves: Sequence[Save]) -> list[Save]:
+    def _newest_whole(self, scan: RunScan, saves: Sequence[Checkpoint]) -> list[Checkpoint]:
         """One of each series, or none."""
-        found: dict[str, Save] = {}
+        found: dict[str, Checkpoint] = {}
         for save in sorted(saves, key=last_activity, reverse=True):
             if save.files and not (save.staging or save.series in found):
                 if save.files not in self._inspected:
@@ -120,7 +122,7 @@ class Lookout:
                     found[save.series] = save
         return list(found.values()) if len(found) == len(self._counts) else []
 
-    def _rest(self, scan: RunScan, saves: Sequence[Save]) -> float:
+    def _rest(self, scan: RunScan, saves: Sequence[Checkpoint]) -> float:
         """Between two of its files a save looks whole too, so it must rest for longer than that.
 
         A mix of two saves has the training in between as its widest gap. That gap does not count
@@ -146,11 +148,11 @@ class Lookout:
         return max(_SHORTEST_REST, shortest, min(2 * gap, longest))
 
 
-def _keyed(saves: Iterable[Save]) -> dict[_Key, FileEntry]:
+def _keyed(saves: Iterable[Checkpoint]) -> dict[_Key, FileEntry]:
     return {(s.series, file.path.removeprefix(s.name)): file for s in saves for file in s.files}
 
 
-def _is_cut(scan: RunScan, save: Save) -> bool:
+def _is_cut(scan: RunScan, save: Checkpoint) -> bool:
     """The file that its format writes last is older than its weights."""
     last = [file for file in save.files if file.path == save.written_last]
     weights = (file for file in save.files if file.role == "weights")

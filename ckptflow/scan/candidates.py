@@ -19,7 +19,7 @@ from ckptflow.formats.common.names import (
 )
 from ckptflow.formats.common.roles import role_of
 from ckptflow.formats.table import FORMATS
-from ckptflow.model.saves import Save
+from ckptflow.model.saves import Checkpoint
 from ckptflow.scan.folder_saves import describe, holds_checkpoints, recognise
 
 _MAX_FOLDERS = 64  # of one candidate, that are searched for model state
@@ -52,19 +52,19 @@ def series_of(name: str) -> str | None:
     return None if is_data or series == final_name(name) else series
 
 
-def described(folder: Folder) -> Save:
+def described(folder: Folder) -> Checkpoint:
     format_name = format_of(folder)
     parsed = parse_candidate(folder.name, format_name) if series_of(folder.name) else Name("*")
     return describe(folder, folder.name, format_name, parsed)
 
 
-def take_folders(draft: RunDraft, saves: Sequence[Save]) -> None:
+def take_folders(draft: RunDraft, saves: Sequence[Checkpoint]) -> None:
     draft.saves += saves
     for save in saves:
         del draft.unclaimed_folders[save.name]
 
 
-def written_at(save: Save) -> int:
+def written_at(save: Checkpoint) -> int:
     return max((file.mtime_ns for file in save.files), default=0)
 
 
@@ -76,7 +76,7 @@ def outline(folder: Folder) -> frozenset[str]:
     return frozenset(map(kind_of, [*state, *folder.folder_names]))
 
 
-def kinds_in(save: Save) -> frozenset[str]:
+def kinds_in(save: Checkpoint) -> frozenset[str]:
     paths = (file.path.partition("/")[2] for file in save.files)
     return frozenset(kind_of(path) for path in paths if generic.role_of(path) in _STATE_ROLES)
 

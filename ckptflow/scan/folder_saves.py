@@ -19,7 +19,7 @@ from ckptflow.formats.common.names import (
 )
 from ckptflow.formats.common.roles import role_of
 from ckptflow.formats.table import FORMATS, LIKELIEST, USER_NAMED
-from ckptflow.model.saves import FINAL_MODEL, SAVES_MARKER, Problem, Save
+from ckptflow.model.saves import FINAL_MODEL, SAVES_MARKER, Checkpoint, Problem
 from ckptflow.scan.layouts import check_layout
 from ckptflow.scan.patterns import Pattern
 from ckptflow.text import some
@@ -97,7 +97,7 @@ def _saved_by_a_script(draft: RunDraft, names: Sequence[str]) -> bool:
     return with_weights > 1 or draft.folder.holds(SAVES_MARKER)
 
 
-def is_taken_by_name(name: str, save: Save) -> bool:
+def is_taken_by_name(name: str, save: Checkpoint) -> bool:
     """Whether `claim_folders` takes this save for one even if it has no siblings."""
     if save.format in (LIKELIEST.name, generic.NAME):
         return is_numbered_save_name(name)
@@ -144,7 +144,7 @@ def _format_by_context(folder: Folder, formats: dict[str, str]) -> str | None:
 
 def describe(
     folder: Folder, name: str, format_name: str, parsed: Name, *, by_name: bool = True
-) -> Save:
+) -> Checkpoint:
     """Unless `by_name`, its name does not say which files it should hold."""
     own = FORMATS[format_name]
     parts = folder.descend()
@@ -175,7 +175,7 @@ def describe(
     # Only a save that is not whole can be waiting for more; this spares a call for the others.
     is_unsure = problems or not own.known_content
     times = (part.modified_at() for _, part in parts) if is_unsure else ()
-    return Save(
+    return Checkpoint(
         name,
         format_name,
         parsed.series,

@@ -11,13 +11,13 @@ from ckptflow.formats.containers.empty_model import empty_model
 from ckptflow.formats.generic import check_container
 from ckptflow.formats.sharing import as_one_hosts_share
 from ckptflow.formats.table import FORMATS, nested_in
-from ckptflow.model.saves import FileEntry, Problem, Save
+from ckptflow.model.saves import Checkpoint, FileEntry, Problem
 from ckptflow.scan.layouts import check_layout
 from ckptflow.scan.result import RunScan
 from ckptflow.text import some
 
 
-def inspect(run: RunScan, save: Save, *, deep: bool = False) -> Save:
+def inspect(run: RunScan, save: Checkpoint, *, deep: bool = False) -> Checkpoint:
     """The save with all that its files tell. `deep` also reads every byte that has a checksum.
 
     Damaged and vanishing files become problems; name, series, rank and files never change.
@@ -44,13 +44,15 @@ def inspect(run: RunScan, save: Save, *, deep: bool = False) -> Save:
     return save if run.only and save.rank is not None else as_one_hosts_share(save, run.saves)
 
 
-def looked_at_again(run: RunScan, save: Save) -> Save:
+def looked_at_again(run: RunScan, save: Checkpoint) -> Checkpoint:
     """For a save whose files are as they were when it was inspected."""
     correct = FORMATS[save.format].look_again
     return correct(Reader(run.source, run.root, save, (), deep=False), save) if correct else save
 
 
-def _inspect_with(run: RunScan, save: Save, outer: tuple[FileEntry, ...], *, deep: bool) -> Save:
+def _inspect_with(
+    run: RunScan, save: Checkpoint, outer: tuple[FileEntry, ...], *, deep: bool
+) -> Checkpoint:
     """A folder, and the training state that lies beside it."""
     inner = tuple(file for file in save.files if file not in outer)
     found = inspect(run, save._replace(files=inner, is_folder=True), deep=deep)
@@ -64,7 +66,7 @@ def _inspect_with(run: RunScan, save: Save, outer: tuple[FileEntry, ...], *, dee
     )
 
 
-def _check_remaining_files(reader: Reader, save: Save) -> None:
+def _check_remaining_files(reader: Reader, save: Checkpoint) -> None:
     for path, file in reader.files.items():
         if path in reader.opened:
             continue
@@ -79,7 +81,7 @@ def _check_remaining_files(reader: Reader, save: Save) -> None:
             check_file(reader, path, strict=FORMATS[save.format].known_content)
 
 
-def _merge(save: Save, reader: Reader) -> tuple[Problem, ...]:
+def _merge(save: Checkpoint, reader: Reader) -> tuple[Problem, ...]:
     """A count read from inside may widen what the names showed: the wider report then stands."""
     kept = list(save.problems)
     if wider := [problem for problem in reader.reported if isinstance(problem, MissingRanks)]:
@@ -90,7 +92,7 @@ def _merge(save: Save, reader: Reader) -> tuple[Problem, ...]:
     return tuple(dict.fromkeys([*kept, *reader.problems()]))
 
 
-def _notes(reader: Reader, save: Save) -> list[Problem]:
+def _notes(reader: Reader, save: Checkpoint) -> list[Problem]:
     # Notes that come from a whole log do not repeat an old NaN, as its metrics would.
     if any(entry.metrics_log in reader.files for entry in FORMATS.values()):
         return reader.notes

@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 
 from ckptflow.formats.common.names import is_save_name
-from ckptflow.model.saves import FINAL_MODEL, RunProblem, Save
+from ckptflow.model.saves import FINAL_MODEL, Checkpoint, RunProblem
 from ckptflow.scan.result import RunScan
 from ckptflow.sources.base import FileSource, kind_at
 
@@ -52,7 +52,7 @@ def without_borrowers(runs: Sequence[RunScan]) -> list[RunScan]:
         return list(runs)
     by_root = {run.root: run for run in runs if run.origin == run.root}
 
-    def is_borrowed(run: RunScan, save: Save) -> bool:
+    def is_borrowed(run: RunScan, save: Checkpoint) -> bool:
         paths = [file.path for file in save.files if file.role == "weights"] or [save.name]
         target = run.source.resolve(run.locate(paths[0]))
         lender = by_root.get(_root_of(target, by_root))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ckptflow.formats.common.damage import MAX_LISTING_BYTES, DamageError
 from ckptflow.formats.common.draft import RunDraft
 from ckptflow.formats.common.folders import Folder
-from ckptflow.model.saves import FINAL_MODEL, Save
+from ckptflow.model.saves import FINAL_MODEL, Checkpoint
 from ckptflow.scan.lfs_listing import parse_listing
 from ckptflow.scan.patterns import Pattern
 from ckptflow.scan.runs import read_tree, relocate
@@ -30,7 +30,7 @@ def claim_listing(
         draft.saves += saves
 
 
-def _saves_in(paths: list[str], patterns: Sequence[Pattern]) -> list[Save]:
+def _saves_in(paths: list[str], patterns: Sequence[Pattern]) -> list[Checkpoint]:
     saves = [
         relocate(save, prefix)
         for prefix, draft in read_tree(Folder.from_paths(paths), patterns)
@@ -41,7 +41,7 @@ def _saves_in(paths: list[str], patterns: Sequence[Pattern]) -> list[Save]:
     return [save for save in saves if save.is_folder or save.name not in deeper]
 
 
-def _is_on_disk(folder: Folder, save: Save) -> bool:
+def _is_on_disk(folder: Folder, save: Checkpoint) -> bool:
     paths = (
         [save.name]
         if save.is_folder and save.name != FINAL_MODEL

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ckptflow.formats.fixed_names import is_fixed_name
-from ckptflow.model.saves import Save
+from ckptflow.model.saves import Checkpoint
 from ckptflow.scan.result import RunScan
 
 # Its files are dated exactly this much after the original's, until the trainer writes them anew.
@@ -22,5 +22,5 @@ def without_own_copies(run: RunScan) -> RunScan:
     return replace(run, saves=saves, copies=copies) if copies else run
 
 
-def _stamps(save: Save, delay: int) -> tuple[tuple[int | None, int], ...]:
+def _stamps(save: Checkpoint, delay: int) -> tuple[tuple[int | None, int], ...]:
     return tuple((file.size, file.mtime_ns + delay) for file in save.files)

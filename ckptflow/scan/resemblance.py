@@ -14,7 +14,7 @@ from ckptflow.formats.common.names import (
 )
 from ckptflow.formats.pointer_text import is_pointed_at
 from ckptflow.formats.table import USER_NAMED
-from ckptflow.model.saves import FINAL_MODEL, SAVES_MARKER, Save
+from ckptflow.model.saves import FINAL_MODEL, SAVES_MARKER, Checkpoint
 from ckptflow.scan.candidates import (
     COMPARED,
     format_of,
@@ -48,7 +48,7 @@ def claim_alike(draft: RunDraft) -> None:
         claim_named(draft, sorted(draft.unclaimed_folders.keys() - alike))
 
 
-def needs_company(save: Save) -> bool:
+def needs_company(save: Checkpoint) -> bool:
     """Whether a folder that holds only this save would no longer take it for one."""
     is_folder = save.is_folder or save.outer_files is not None
     name = save.name.rpartition("/")[2]

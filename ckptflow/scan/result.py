@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ckptflow.model.saves import FINAL_MODEL, Aside, FileEntry, Pointer, RunProblem, Save
+from ckptflow.model.saves import FINAL_MODEL, Aside, Checkpoint, FileEntry, Pointer, RunProblem
 from ckptflow.sources.base import FileSource
 from ckptflow.text import run_name
 
@@ -34,7 +34,7 @@ class RunScan:
     source: FileSource = field(compare=False, repr=False)
     root: str  # the real path of the folder that names and paths are relative to
     origin: str  # what identifies it: `root`, or a lone file with a name of its own
-    saves: tuple[Save, ...] = ()
+    saves: tuple[Checkpoint, ...] = ()
     aside: tuple[Aside, ...] = ()  # they are not among `saves`
     withheld: tuple[FileEntry, ...] = ()  # secrets, which lie in saves and are no part of them
     copies: Mapping[str, str] = field(default_factory=dict)  # `resume`'s own -> the original

@@ -9,7 +9,7 @@ from ckptflow.formats.common.folders import Folder, describe_os_error
 from ckptflow.formats.common.names import Name
 from ckptflow.formats.pointer_text import claim_pointers
 from ckptflow.formats.table import FORMATS, USER_NAMED
-from ckptflow.model.saves import FINAL_MODEL, Pointer, RunProblem, Save
+from ckptflow.model.saves import FINAL_MODEL, Checkpoint, Pointer, RunProblem
 from ckptflow.scan.folder_saves import claim_folders, describe, holds_checkpoints, recognise
 from ckptflow.scan.linked_saves import drop_unclaimed, follow_files, follow_links
 from ckptflow.scan.patterns import Pattern
@@ -153,7 +153,7 @@ def _absorb(draft: RunDraft, name: str, inner: RunDraft) -> None:
     draft.followed.update({f"{name}/{link}": to for link, to in inner.followed.items()})
 
 
-def relocate(save: Save, prefix: str) -> Save:
+def relocate(save: Checkpoint, prefix: str) -> Checkpoint:
     """The save as a folder further up sees it."""
     if not prefix:
         return save

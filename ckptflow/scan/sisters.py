@@ -7,7 +7,7 @@ from ckptflow.formats.common import hints
 from ckptflow.formats.common.draft import RunDraft, size_problems
 from ckptflow.formats.common.folders import Folder
 from ckptflow.formats.common.names import parse_name, unlikeness, word_set, words_of
-from ckptflow.model.saves import FINAL_MODEL, FileEntry, Save
+from ckptflow.model.saves import FINAL_MODEL, Checkpoint, FileEntry
 
 # The runs of a sweep share steps too, so only the folders' names can tell that they are parts.
 _ROLES = word_set(
@@ -91,7 +91,7 @@ def attach_training_state(draft: RunDraft) -> None:
     draft.saves = [_with(s, extra[s.name]) if s.name in extra else s for s in draft.saves]
 
 
-def _is_bare_state(save: Save) -> bool:
+def _is_bare_state(save: Checkpoint) -> bool:
     if save.is_folder or save.listed or save.name == FINAL_MODEL:
         return False
     if "/" in save.name or hints.dates_in(save.name) or "best" in save.name:
@@ -113,10 +113,10 @@ def _state_in(name: str, folder: Folder) -> list[FileEntry]:
     return [entry for entry in entries if entry]
 
 
-def _owner(saves: list[Save], name: str, file: FileEntry) -> Save | None:
+def _owner(saves: list[Checkpoint], name: str, file: FileEntry) -> Checkpoint | None:
     """The one of its step or, if it is written over each time, the one nearest in time."""
 
-    def distance(save: Save) -> tuple[int, int]:
+    def distance(save: Checkpoint) -> tuple[int, int]:
         times = (each.mtime_ns for each in save.files if each.role == "weights")
         return min(abs(time - file.mtime_ns) for time in times), -(save.step or 0)
 
@@ -126,7 +126,7 @@ def _owner(saves: list[Save], name: str, file: FileEntry) -> Save | None:
     return min(alike, key=lambda save: unlikeness(save.name, name), default=None)
 
 
-def _with(save: Save, files: list[FileEntry]) -> Save:
+def _with(save: Checkpoint, files: list[FileEntry]) -> Checkpoint:
     return save._replace(
         files=tuple(sorted([*save.files, *files])),
         problems=(*save.problems, *size_problems(files)),

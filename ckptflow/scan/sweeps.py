@@ -8,7 +8,7 @@ from ckptflow.formats import huggingface
 from ckptflow.formats.common import hints
 from ckptflow.formats.common.draft import RunDraft
 from ckptflow.formats.pointer_text import is_pointed_at
-from ckptflow.model.saves import SAVES_MARKER, Save
+from ckptflow.model.saves import SAVES_MARKER, Checkpoint
 from ckptflow.scan.candidates import (
     COMPARED,
     described,
@@ -33,7 +33,7 @@ _PROGRESS = (
 )
 
 
-def why_a_sweep(draft: RunDraft, saves: list[Save]) -> str | None:
+def why_a_sweep(draft: RunDraft, saves: list[Checkpoint]) -> str | None:
     if draft.folder.source is None:
         return "a listing shows no more than their names"
     if draft.folder.holds(SAVES_MARKER) or is_pointed_at(draft, [save.name for save in saves]):
@@ -67,7 +67,7 @@ def are_named_by_their_steps(draft: RunDraft, names: Sequence[str]) -> bool:
     )
 
 
-def other_settings(draft: RunDraft, saves: Sequence[Save]) -> str | None:
+def other_settings(draft: RunDraft, saves: Sequence[Checkpoint]) -> str | None:
     """The file of settings in which they differ."""
     folders = [draft.unclaimed_folders[save.name] for save in _newest(saves)]
     for name in (name for name in folders[-1].files if re.fullmatch(_SETTINGS, name)):
@@ -77,7 +77,7 @@ def other_settings(draft: RunDraft, saves: Sequence[Save]) -> str | None:
     return None
 
 
-def with_steps(draft: RunDraft, saves: Sequence[Save]) -> list[Save]:
+def with_steps(draft: RunDraft, saves: Sequence[Checkpoint]) -> list[Checkpoint]:
     """The newest ones in the order of their times, with the steps of their files or names."""
     named = {save.name: save.step for save in saves if hints.says_step(save.name)}
     named |= {s.name: s.step for s in saves if hints.says_checkpoint(s.name)}
@@ -85,7 +85,7 @@ def with_steps(draft: RunDraft, saves: Sequence[Save]) -> list[Save]:
     return [save._replace(step=save.step or named.get(save.name)) for save in read]
 
 
-def _read_newest(draft: RunDraft, saves: Sequence[Save]) -> list[Save]:
+def _read_newest(draft: RunDraft, saves: Sequence[Checkpoint]) -> list[Checkpoint]:
     """With the steps that their files hold, and not those of their names."""
     source, root = draft.folder.source, draft.folder.location
     assert source
@@ -93,7 +93,7 @@ def _read_newest(draft: RunDraft, saves: Sequence[Save]) -> list[Save]:
     return [inspect(scan, save._replace(step=None)) for save in _newest(saves)]
 
 
-def _newest(saves: Sequence[Save]) -> list[Save]:
+def _newest(saves: Sequence[Checkpoint]) -> list[Checkpoint]:
     return sorted(saves, key=lambda save: (save.step or 0, written_at(save), save.name))[-COMPARED:]
 
 

@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Iterable
 
-from ckptflow.model.saves import Save
+from ckptflow.model.saves import Checkpoint
 from ckptflow.sources import kernel
 
 _MARGIN = 1.25  # saves grow, and logs share their disk
@@ -13,7 +13,7 @@ _SHORTEST_PAUSE = 0.1  # seconds
 _SHARE_OF_MEMORY = 0.25
 
 
-def reserve_for(saves: Iterable[Save]) -> int:
+def reserve_for(saves: Iterable[Checkpoint]) -> int:
     """The bytes that the next save may need: ranks and names such as last.ckpt each take theirs."""
     largest: dict[str, int] = {}
     for save in saves:

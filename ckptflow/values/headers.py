@@ -17,7 +17,7 @@ from ckptflow.formats.containers.msgpack import is_msgpack_map
 from ckptflow.formats.containers.pickles import MAX_INDEX_OPCODES, Call, Outline, fields_of
 from ckptflow.formats.containers.torch_file import LEGACY_MAGIC
 from ckptflow.formats.containers.zips import ZIP_MAGIC
-from ckptflow.model.saves import FileEntry, Save
+from ckptflow.model.saves import Checkpoint, FileEntry
 from ckptflow.values import zarr_layout
 from ckptflow.values.flax_layout import flax_layout
 from ckptflow.values.hdf5_layout import add_hdf5
@@ -67,7 +67,7 @@ class _Piece(NamedTuple):
 class Headers:
     """May be used from several threads."""
 
-    def __init__(self, source: Ranges, root: str, save: Save) -> None:
+    def __init__(self, source: Ranges, root: str, save: Checkpoint) -> None:
         self._source, self._root, self._save = source, root, save
         self._files = {file.path: file for file in save.files}
         self._indexing = threading.Lock()

@@ -11,7 +11,7 @@ from ckptflow import pulse
 from ckptflow.formats.common.damage import MIB, DamageError, corrupt
 from ckptflow.formats.common.decoding import escape_non_utf8
 from ckptflow.formats.common.roles import role_of
-from ckptflow.model.saves import FileEntry, Save
+from ckptflow.model.saves import Checkpoint, FileEntry
 from ckptflow.model.values import READERS, Values
 from ckptflow.stores.parallel import in_parallel
 from ckptflow.text import abridged
@@ -30,12 +30,12 @@ _MAX_DEPTH = 3  # of files within files
 Tallies = list[tuple[FileEntry, "Tally"]]
 
 
-def read_values(source: Ranges, root: str, save: Save) -> Values:
+def read_values(source: Ranges, root: str, save: Checkpoint) -> Values:
     """Uses only the source's `read_range`, and the paths, roles and sizes of the save's files."""
     return begin_reading(source, root, save).result()
 
 
-def begin_reading(source: Ranges, root: str, save: Save) -> "Reading":
+def begin_reading(source: Ranges, root: str, save: Checkpoint) -> "Reading":
     """Costs nothing: a file's headers are read when its first bytes come."""
     return Reading(source, root, save)
 
@@ -51,7 +51,7 @@ class _File:
 class Reading:
     """No method raises: what goes wrong is given as the reason in `Values.unread`."""
 
-    def __init__(self, source: Ranges, root: str, save: Save, depth: int = 0) -> None:
+    def __init__(self, source: Ranges, root: str, save: Checkpoint, depth: int = 0) -> None:
         self._source, self._root, self._depth = source, root, depth
         self._headers = Headers(source, root, save)
         self._files = {entry.path: _File(entry) for entry in save.files}
@@ -149,7 +149,7 @@ class Reading:
             return self._fail(outer, error)
         files = tuple(_inner_entry(outer, path, each.size) for path, each in regions.items())
         inner = Reading(
-            Members(regions), "", Save(outer.path, "", "", files=files), self._depth + 1
+            Members(regions), "", Checkpoint(outer.path, "", "", files=files), self._depth + 1
         )
         tallies = inner.tallies()
         self._failures += inner._failures

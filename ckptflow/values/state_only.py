@@ -8,7 +8,7 @@ from ckptflow.formats.common.content import HEAD_BYTES, is_pickle
 from ckptflow.formats.containers.pickles import Blob, Call, Outline, fields_of
 from ckptflow.formats.containers.torch_file import LEGACY_MAGIC, read_legacy, read_zipped
 from ckptflow.formats.containers.zips import ZIP_MAGIC, open_zip
-from ckptflow.model.saves import FileEntry, Save
+from ckptflow.model.saves import Checkpoint, FileEntry
 from ckptflow.values.headers import Headers
 from ckptflow.values.kinds import guess
 from ckptflow.values.layout import Layout, Tensor
@@ -23,7 +23,7 @@ _OF_AN_OPTIMIZER = ("param_groups", "param_shapes", "fp32_from_fp16_params", "ds
 
 
 class StateOnly:
-    def __init__(self, source: Ranges, save: Save) -> None:
+    def __init__(self, source: Ranges, save: Checkpoint) -> None:
         self._source, self._headers = source, Headers(source, "", save)
 
     def __call__(self, file: FileEntry) -> bool:

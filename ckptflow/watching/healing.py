@@ -10,7 +10,7 @@ from ckptflow.archive.layout import short_hash
 from ckptflow.errors import CkptflowError
 from ckptflow.history.latest import is_newer
 from ckptflow.lifecycle.fetch import Restored
-from ckptflow.model.saves import Save
+from ckptflow.model.saves import Checkpoint
 from ckptflow.model.versions import Version, sizes_and_mtimes
 from ckptflow.runs.search import distinct_folders, scan_options, search
 from ckptflow.runs.state import RunState
@@ -32,7 +32,7 @@ class BadSave(NamedTuple):
         return f"{self.name} is bad ({self.reason})"
 
 
-def _mark_of(origin: str, save: Save) -> str:
+def _mark_of(origin: str, save: Checkpoint) -> str:
     return short_hash(origin, sizes_and_mtimes(save))
 
 

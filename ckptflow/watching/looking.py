@@ -11,7 +11,7 @@ from itertools import chain
 from ckptflow.errors import CkptflowError, StoreError, collecting
 from ckptflow.history.times import last_activity, quiet_for, size_of
 from ckptflow.log import log
-from ckptflow.model.saves import Save
+from ckptflow.model.saves import Checkpoint
 from ckptflow.nodes.member import folder_of_a_host
 from ckptflow.runs.resting import STEADY
 from ckptflow.runs.search import RunFolder, SearchResult, distinct_folders, search
@@ -199,7 +199,9 @@ class Looker:
                 sight.changed.add(origin)
 
 
-def _is_restless(folder: RunFolder, seen: _Seen, stirring: list[Save], rested: set[str]) -> bool:
+def _is_restless(
+    folder: RunFolder, seen: _Seen, stirring: list[Checkpoint], rested: set[str]
+) -> bool:
     """Whether saves follow each other too closely for one to be seen twice."""
     now, is_restless = time.monotonic(), False
     seen.unsteady = {series: each for series, each in seen.unsteady.items() if series not in rested}
@@ -212,7 +214,9 @@ def _is_restless(folder: RunFolder, seen: _Seen, stirring: list[Save], rested: s
     return is_restless
 
 
-def _time_to_settle(folder: RunFolder, save: Save, look_inside: bool, is_a_share: bool) -> float:
+def _time_to_settle(
+    folder: RunFolder, save: Checkpoint, look_inside: bool, is_a_share: bool
+) -> float:
     """0 for a save that is whole."""
     now = time.time()
     if (left := folder.settings.settle - quiet_for(save, now, now)) <= 0:

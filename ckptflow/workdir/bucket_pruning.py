@@ -16,7 +16,7 @@ from ckptflow.errors import SourceChangedError
 from ckptflow.formats.common.hints import is_marker
 from ckptflow.formats.rules import move_order
 from ckptflow.log import log
-from ckptflow.model.saves import FINAL_MODEL, OWN_PREFIX, SAVES_MARKER, Save
+from ckptflow.model.saves import FINAL_MODEL, OWN_PREFIX, SAVES_MARKER, Checkpoint
 from ckptflow.scan.resemblance import needs_company
 from ckptflow.settings import Settings
 from ckptflow.sources.bucket import BucketSource, Leftover
@@ -33,7 +33,7 @@ from ckptflow.workdir.secrets import name_for, say_kept
 
 
 def reason_to_keep(
-    source: BucketSource, root: str, save: Save, secrets: Collection[str]
+    source: BucketSource, root: str, save: Checkpoint, secrets: Collection[str]
 ) -> str | None:
     others = _unlisted(_objects_of(source, root, save), [*(f.path for f in save.files), *secrets])
     return f"{others[0]} is not archived" if others else None
@@ -43,7 +43,7 @@ def reason_to_keep(
 def deleting(
     root: str,
     settings: Settings,
-    save: Save,
+    save: Checkpoint,
     manifest: Manifest,
     ledger: Ledger,
     secrets: Collection[str],
@@ -119,12 +119,12 @@ def _prefix_of(root: str) -> str:
     return f"{key}/" if key else ""
 
 
-def _around(root: str, save: Save) -> str:
+def _around(root: str, save: Checkpoint) -> str:
     """The least that has to be listed to see all of it."""
     return f"{root}/{save.name}" if save.is_folder and save.name != FINAL_MODEL else root
 
 
-def _objects_of(source: BucketSource, root: str, save: Save) -> dict[str, Object]:
+def _objects_of(source: BucketSource, root: str, save: Checkpoint) -> dict[str, Object]:
     """Its files and, of a folder, all else that lies in it; by their paths within the run."""
     prefix, own = _prefix_of(root), {file.path for file in save.files}
     is_folder = save.is_folder or save.outer_files is not None
@@ -163,14 +163,14 @@ def _require_archived(
 
 
 def _require_as_before(
-    root: str, settings: Settings, save: Save, before: Mapping[str, Object]
+    root: str, settings: Settings, save: Checkpoint, before: Mapping[str, Object]
 ) -> None:
     now = _objects_of(open_bucket(_around(root, save), settings), root, save)
     if changed := sorted(path for path in {*before, *now} if before.get(path) != now.get(path)):
         raise SourceChangedError(f"{save.name} was not pruned: {root}/{changed[0]} has changed.")
 
 
-def _deletion_order(paths: Iterable[str], save: Save) -> list[str]:
+def _deletion_order(paths: Iterable[str], save: Checkpoint) -> list[str]:
     """First what marks it as whole, else its weights, so that no trainer takes the rest for it."""
     weights = {file.path for file in save.files if file.role == "weights"}
 

@@ -8,14 +8,14 @@ from pathlib import Path
 from ckptflow.errors import CkptflowError, UsageError
 from ckptflow.formats.rules import move_order
 from ckptflow.model.access import OPEN, Access
-from ckptflow.model.saves import FINAL_MODEL, OWN_PREFIX, Save
+from ckptflow.model.saves import FINAL_MODEL, OWN_PREFIX, Checkpoint
 from ckptflow.stores import permissions
 from ckptflow.stores.disk import sync_file, sync_folder
 from ckptflow.workdir.locking import folder_lock as folder_lock
 from ckptflow.workdir.names import DISPLACED, TEMPORARY
 
 
-def units(save: Save) -> list[str]:
+def units(save: Checkpoint) -> list[str]:
     """What is renamed to move a checkpoint, first the one by which a trainer would notice it."""
     if save.is_folder and save.name != FINAL_MODEL:
         return [save.name]

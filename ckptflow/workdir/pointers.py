@@ -10,7 +10,7 @@ from ckptflow.archive.records import RollbackRecord, require_inside
 from ckptflow.archive.snapshots import Snapshot
 from ckptflow.model.access import OPEN, PRIVATE, Access
 from ckptflow.model.history import Rollback
-from ckptflow.model.saves import SAVES_MARKER, PointerFile, Save
+from ckptflow.model.saves import SAVES_MARKER, Checkpoint, PointerFile
 from ckptflow.scan.resemblance import needs_company
 from ckptflow.stores import permissions
 from ckptflow.workdir.moving import free_place, move, require_within, write_atomically
@@ -59,7 +59,7 @@ def remove_pointers(root: Path, snapshot: Snapshot) -> None:
             (root / link).unlink()
 
 
-def keep_recognisable(root: Path, save: Save) -> None:
+def keep_recognisable(root: Path, save: Checkpoint) -> None:
     """Before a save is left alone in a folder, where only its siblings showed it to be one."""
     marker = root / posixpath.dirname(save.name) / SAVES_MARKER
     if needs_company(save) and not os.path.lexists(marker):

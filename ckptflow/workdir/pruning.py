@@ -11,7 +11,7 @@ from ckptflow.archive.manifest import Manifest
 from ckptflow.errors import CkptflowError, SourceChangedError
 from ckptflow.formats.rules import move_order
 from ckptflow.log import log
-from ckptflow.model.saves import SECRET_PREFIX, Aside, Save
+from ckptflow.model.saves import SECRET_PREFIX, Aside, Checkpoint
 from ckptflow.model.versions import Version
 from ckptflow.scan.result import ScanOptions
 from ckptflow.scan.withholding import is_withheld
@@ -77,7 +77,7 @@ def _is_a_pointer(path: Path) -> bool:
     return path.is_symlink() or (path.is_file() and path.stat().st_size < 1 << 20)
 
 
-def _moved_aside(root: Path, save: Save, folder: Path) -> bool:
+def _moved_aside(root: Path, save: Checkpoint, folder: Path) -> bool:
     """False, with all in its place again, if the disk is too full for the folders."""
     try:
         (root / PRUNED).mkdir(exist_ok=True)
@@ -91,7 +91,7 @@ def _moved_aside(root: Path, save: Save, folder: Path) -> bool:
     return True
 
 
-def reason_to_keep(root: Path, save: Save, options: ScanOptions = _DEFAULTS) -> str | None:
+def reason_to_keep(root: Path, save: Checkpoint, options: ScanOptions = _DEFAULTS) -> str | None:
     """Why the save cannot be deleted whatever the archive holds, if it cannot."""
     if links := _links_in(root, save):
         return f"{links[0]} is a link, and nothing is deleted through one"
@@ -103,7 +103,7 @@ def reason_to_keep(root: Path, save: Save, options: ScanOptions = _DEFAULTS) -> 
     return f"{others[0]} is not archived" if others else None
 
 
-def unarchived_entries(root: Path, save: Save) -> list[str]:
+def unarchived_entries(root: Path, save: Checkpoint) -> list[str]:
     """What deleting a save would take beside its own files: other files, and links."""
     if (links := _links_in(root, save)) or not (save.is_folder or save.outer_files):
         return links
@@ -111,7 +111,7 @@ def unarchived_entries(root: Path, save: Save) -> list[str]:
     return sorted(path for path in others if not path.startswith((LOCK_FILE, SECRET_PREFIX)))
 
 
-def _links_in(root: Path, save: Save) -> list[str]:
+def _links_in(root: Path, save: Checkpoint) -> list[str]:
     """The links on the way to its files, and those among them."""
     paths = {each for file in save.files for each in (Path(file.path), *Path(file.path).parents)}
     return sorted(str(path) for path in paths if path.name and (root / path).is_symlink())
@@ -145,7 +145,7 @@ def _entries_of(aside: Mapping[str, Path]) -> dict[str, Path]:
     return found
 
 
-def _is_secret(save: Save, path: str, now: Path, options: ScanOptions) -> bool:
+def _is_secret(save: Checkpoint, path: str, now: Path, options: ScanOptions) -> bool:
     return is_withheld(LOCAL, options, save.name, path, str(now))
 
 
@@ -197,7 +197,7 @@ def _raise(error: OSError) -> None:
     raise error
 
 
-def _aside_folder(root: Path, version_id: str, save: Save) -> Path:
+def _aside_folder(root: Path, version_id: str, save: Checkpoint) -> Path:
     """Its name tells `put_back` how many parts of a path lead to the thing that was renamed."""
     depth = units(save)[0].count("/") + 1 if save.is_folder else 0
     return root / PRUNING / f"{version_id}.{depth}"

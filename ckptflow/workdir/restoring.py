@@ -12,7 +12,7 @@ from ckptflow.errors import CkptflowError
 from ckptflow.formats.rules import move_order
 from ckptflow.log import log
 from ckptflow.model.access import PRIVATE
-from ckptflow.model.saves import FINAL_MODEL, FileEntry, Save
+from ckptflow.model.saves import FINAL_MODEL, Checkpoint, FileEntry
 from ckptflow.model.versions import Version
 from ckptflow.scan.own_copies import COPY_DELAY_NS
 from ckptflow.sources.locations import LOCAL
@@ -35,7 +35,7 @@ class Placement:
     """What a folder lacks of one version."""
 
     version: Version
-    save: Save  # with the files that are wanted
+    save: Checkpoint  # with the files that are wanted
     missing: list[tuple[FileEntry, StoredObject]]
     different: list[str]  # paths that hold other content
     staging: Path
@@ -74,7 +74,7 @@ def survey(root: Path, manifest: Manifest, files: Sequence[FileEntry]) -> Placem
     return Placement(row, save, wanted if different else missing, different, staging, seen)
 
 
-def _is_linked_folder(root: Path, save: Save) -> bool:
+def _is_linked_folder(root: Path, save: Checkpoint) -> bool:
     """A link to an empty folder is no save to set aside: somebody wants the data to go there."""
     path = root / save.name
     if not (save.is_folder and path.is_symlink()):

@@ -7,7 +7,7 @@ from ckptflow.catalog.run_tables import RunTables
 from ckptflow.history.order import arrange
 from ckptflow.model.findings import finding_on
 from ckptflow.model.history import History
-from ckptflow.model.saves import FileEntry, Save
+from ckptflow.model.saves import Checkpoint, FileEntry
 from ckptflow.model.versions import Place, Presence, Version
 from ckptflow.stores.locations import open_store
 
@@ -26,7 +26,7 @@ def saves(steps, intervals=600.0, *, series="ckpt", start=START, size=1000, save
     ):
         name = f"{series}-{step}"
         files = (FileEntry(f"{name}/model.pt", "weights", size),)
-        record = Save(name, "torch", series, step, "step", files=files, resumable=True)
+        record = Checkpoint(name, "torch", series, step, "step", files=files, resumable=True)
         fields = {
             "status": "complete",
             "saved_at": time,

@@ -5,14 +5,14 @@ import pytest
 from ckptflow.formats import rules
 from ckptflow.formats.containers.tf_state import parse_state, render_state
 from ckptflow.formats.table import FORMATS
-from ckptflow.model.saves import FileEntry, PointerFile, Save, StateFile
+from ckptflow.model.saves import Checkpoint, FileEntry, PointerFile, StateFile
 from tests.formats import builders as b
 from tests.formats import toy
 from tests.formats.support import kinds, run_in, saves_in
 
 
 def save_of(format_name, name, **fields):
-    return Save(name, format_name, "series", **fields)
+    return Checkpoint(name, format_name, "series", **fields)
 
 
 def weights_of(root):

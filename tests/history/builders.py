@@ -1,6 +1,6 @@
 """Saves and rows in a few words, for tables of cases."""
 
-from ckptflow.model.saves import FileEntry, Save
+from ckptflow.model.saves import Checkpoint, FileEntry
 from ckptflow.model.versions import Place, Presence, Version
 
 START = 1_700_000_000
@@ -12,7 +12,7 @@ def save(step, at=None, *, size=1000, **fields):
     fields = {"name": f"ckpt-{step}", "series": "ckpt-{step}", "resumable": True} | fields
     mtime_ns = round((START + (10 * step if at is None else at)) * 1e9)
     files = (FileEntry(f"{fields['name']}/model.pt", "weights", size, mtime_ns),)
-    return Save(format="torch", step=step, step_kind="step", **{"files": files} | fields)
+    return Checkpoint(format="torch", step=step, step_kind="step", **{"files": files} | fields)
 
 
 def version(save, *, on_disk=True, stored=False, place=HERE, **fields):

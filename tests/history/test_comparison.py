@@ -4,7 +4,7 @@ import pytest
 
 from ckptflow.formats.common.roles import role_of
 from ckptflow.history.comparison import judged
-from ckptflow.model.saves import FileEntry, Save
+from ckptflow.model.saves import Checkpoint, FileEntry
 
 USUAL = ("actor/model.pt", "critic/model.pt", "optimizer.pt", "_SUCCESS", "eval.json")
 
@@ -16,7 +16,7 @@ def save(step, *paths, late=(), without=()):
         for path in [*(paths or USUAL), *late]
         if path not in without
     ]
-    return Save(name, "torch", "step_{step}", step, files=tuple(files), is_folder=True)
+    return Checkpoint(name, "torch", "step_{step}", step, files=tuple(files), is_folder=True)
 
 
 @pytest.mark.parametrize("part", ["critic/model.pt", "_SUCCESS"])

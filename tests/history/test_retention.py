@@ -3,7 +3,7 @@ import math
 from ckptflow.history.order import arrange
 from ckptflow.history.retention import plan
 from ckptflow.model.history import History
-from ckptflow.model.saves import Save
+from ckptflow.model.saves import Checkpoint
 from ckptflow.model.versions import Place, Presence, Version
 from ckptflow.settings import Policy
 
@@ -13,7 +13,7 @@ def row(step, *, at=None, loss=None, status="complete", on_disk=True, pinned=Fal
     metrics = () if loss is None else (("loss", loss), ("val_acc", loss))
     return Version(
         f"{facts['name']}-{at}",
-        Save(format="torch", step=step, metrics=metrics, **facts),
+        Checkpoint(format="torch", step=step, metrics=metrics, **facts),
         status,
         (Presence(Place("host", "/run"), on_disk),),
         saved_at=3600.0 * (at or step or 99),

@@ -8,7 +8,7 @@ import pytest
 from ckptflow.expectations.runner import judge
 from ckptflow.history.judges import findings_of
 from ckptflow.history.order import arrange
-from ckptflow.model.saves import Save
+from ckptflow.model.saves import Checkpoint
 from ckptflow.model.versions import Place, Presence, Version
 from ckptflow.settings import Settings
 
@@ -18,7 +18,7 @@ def history(saves):
         [
             Version(
                 str(n),
-                Save(f"ckpt-{step}", "tensorflow", "ckpt", step, position=n, listed=True),
+                Checkpoint(f"ckpt-{step}", "tensorflow", "ckpt", step, position=n, listed=True),
                 "listed",
                 (Presence(Place("host", "/run"), False),),
                 time,

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 import pytest
 
-from ckptflow.model.saves import FileEntry, Save
+from ckptflow.model.saves import Checkpoint, FileEntry
 from ckptflow.model.values import Flaw, Values
 from ckptflow.sources.local import LocalSource
 from ckptflow.values.reading import begin_reading, read_values
@@ -174,7 +174,7 @@ def test_the_record_stays_small_and_can_be_stored(tmp_path):
     data = v.torch_file({"model": state, "optimizer": v.adam(*state.values())})
     files = {f"rank_{rank}.pt": data for rank in range(300)}
     entries = tuple(FileEntry(name, "weights", len(data)) for name in files)
-    save = Save("step-1", "torch", "", files=entries)
+    save = Checkpoint("step-1", "torch", "", files=entries)
     values = read_values(LocalSource(), str(b.write(tmp_path, files)), save)
     stored = msgspec.json.encode(values)
     assert values.flawed == 1200 and len(stored) < 5000

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from ckptflow.formats.containers import libraries
-from ckptflow.model.saves import FileEntry, Save
+from ckptflow.model.saves import Checkpoint, FileEntry
 from ckptflow.scan.inspection import inspect
 from ckptflow.sources.local import LocalSource
 from ckptflow.values.inflating import gunzipped
@@ -283,7 +283,7 @@ def test_nothing_in_a_pickle_is_run(tmp_path):
 @pytest.mark.parametrize(("signal", "is_passing"), [("SIGSEGV", False), ("SIGKILL", True)])
 def test_a_library_that_dies_costs_one_reading(tmp_path, monkeypatch, signal, is_passing):
     data = v.hdf5_file(TREE)
-    save = Save("a.h5", "keras", "", files=(FileEntry("a.h5", "weights", len(data)),))
+    save = Checkpoint("a.h5", "keras", "", files=(FileEntry("a.h5", "weights", len(data)),))
     program = f"import signal; signal.raise_signal(signal.{signal})"
     b.write(tmp_path, {"a.h5": data, "dying.py": program})
     libraries._LIBRARIES.end()

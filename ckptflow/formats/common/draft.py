@@ -6,7 +6,7 @@ from ckptflow.formats.common.damage import DamageError
 from ckptflow.formats.common.decoding import LFS_CAUSE, base_name, is_lfs_pointer
 from ckptflow.formats.common.folders import Folder
 from ckptflow.formats.common.roles import may_be_empty
-from ckptflow.model.saves import NO_TOKEN, FileEntry, Pointer, Problem, Role, RunProblem, Save
+from ckptflow.model.saves import NO_TOKEN, Checkpoint, FileEntry, Pointer, Problem, Role, RunProblem
 from ckptflow.text import decode_text, some
 
 MAX_POINTER_BYTES = 4096
@@ -24,13 +24,13 @@ class RunDraft:
         self.copies: dict[str, Folder] = {}  # named like somebody's copy of a save; no runs
         self.links = list(folder.links)
         self.followed = dict(folder.followed)  # links that may be saves -> target
-        self.saves: list[Save] = []
+        self.saves: list[Checkpoint] = []
         self.pointers: list[Pointer] = []
         self.state_files: list[FileEntry] = []
         self.problems: list[RunProblem] = []
         self.notes: list[str] = []  # on readings of its sub-folders that could have gone otherwise
 
-    def add(self, save: Save, roles: Mapping[str, Role]) -> None:
+    def add(self, save: Checkpoint, roles: Mapping[str, Role]) -> None:
         """Add a save that is made of these files of the folder, unless all have vanished."""
         self.unclaimed_files.difference_update(roles)
         entries = (self.folder.entry(name, role) for name, role in roles.items())
@@ -77,7 +77,7 @@ def no_name() -> DamageError:
     return DamageError("corrupt", "its text is not the name of a checkpoint")
 
 
-def with_files(save: Save, files: Iterable[FileEntry], listed: bool) -> Save:
+def with_files(save: Checkpoint, files: Iterable[FileEntry], listed: bool) -> Checkpoint:
     ordered = tuple(sorted(files))
     problems = (*save.problems, *size_problems(ordered))
     return save._replace(files=ordered, problems=problems, listed=listed)

@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
-from ckptflow.model.saves import Save, StepKind
+from ckptflow.model.saves import Checkpoint, StepKind
 
 # Patterns stay strings, so that a scan compiles only those that it needs.
 _EXTENSION = (
@@ -64,8 +64,8 @@ class Name(NamedTuple):
     metrics: tuple[tuple[str, float], ...] = ()
     step_span: tuple[int, int] | None = None  # where the digits of `step` stand
 
-    def as_save(self, name: str, format_name: str) -> Save:
-        return Save(
+    def as_save(self, name: str, format_name: str) -> Checkpoint:
+        return Checkpoint(
             name,
             format_name,
             self.series,

@@ -15,7 +15,7 @@ from ckptflow.formats.common.damage import (
 from ckptflow.formats.common.decoding import LFS_CAUSE, escape_non_utf8, is_lfs_pointer, parse_json
 from ckptflow.formats.common.folders import describe_os_error
 from ckptflow.formats.common.roles import may_be_empty
-from ckptflow.model.saves import FINAL_MODEL, Problem, Save
+from ckptflow.model.saves import FINAL_MODEL, Checkpoint, Problem
 from ckptflow.sources.base import FileSource, NotAFileError, status_at
 from ckptflow.text import some
 
@@ -27,7 +27,13 @@ class Reader:
     """Paths are within the checkpoint if it is a folder, and otherwise within the run."""
 
     def __init__(
-        self, source: FileSource, root: str, save: Save, siblings: Sequence[Save], *, deep: bool
+        self,
+        source: FileSource,
+        root: str,
+        save: Checkpoint,
+        siblings: Sequence[Checkpoint],
+        *,
+        deep: bool,
     ) -> None:
         prefix = f"{save.name}/" if save.is_folder and save.name != FINAL_MODEL else ""
         self.deep = deep

@@ -9,7 +9,7 @@ from ckptflow.formats.common.decoding import as_count, escape_non_utf8
 from ckptflow.formats.common.reader import Reader, read_json
 from ckptflow.formats.containers.pickles import Call, fields_of
 from ckptflow.formats.containers.torch_file import Content
-from ckptflow.model.saves import FINAL_MODEL, Mode, Save
+from ckptflow.model.saves import FINAL_MODEL, Checkpoint, Mode
 
 OPTIMIZER_KEY = r"(?i)optim|(?<![a-z])opt(?:_state|[_.]?[gd])?(?![a-z_])|exp_avg|param_groups"
 _STEP_KEYS = (
@@ -28,7 +28,7 @@ class Facts(NamedTuple):
     best: str | None = None
     modes: tuple[tuple[str, Mode], ...] = ()
 
-    def applied_to(self, save: Save) -> Save:
+    def applied_to(self, save: Checkpoint) -> Checkpoint:
         """What a file holds outranks what its name says."""
         if self.epoch is not None:
             save = save._replace(epoch=float(self.epoch))
@@ -77,7 +77,7 @@ def read_facts(content: Content) -> Facts:
     )
 
 
-def facts_of_folder(reader: Reader, save: Save, models: Sequence[Facts | None]) -> Facts:
+def facts_of_folder(reader: Reader, save: Checkpoint, models: Sequence[Facts | None]) -> Facts:
     """Which of several files speaks for a folder is the script's secret, so its name leads."""
     known = [facts for facts in models if facts]
     if len(models) == 1 and known:
