@@ -87,3 +87,7 @@ def one_error(errors: Sequence[CkptflowError | OSError]) -> CkptflowError:
         return first
     is_usage = all(isinstance(error, UsageError) for error in errors)
     return (UsageError if is_usage else CkptflowError)(message)
+
+
+class TieError(CkptflowError):
+    """Two saves may each be the latest, and only a person knows which."""

@@ -43,7 +43,7 @@ _FROM_SAVE = {*ManifestRecord.__struct_fields__} & {*Checkpoint._fields} - {
     "notes",
 }
 
-_FROM_VERSION = ("outvoted", "job", "writer", "save_id", "values")
+_FROM_VERSION = ("start", "job", "writer", "save_id", "values")
 # Where a host's own copy of a file lies, if another host wrote other bytes under that name.
 _VARIANT = re.compile(rf"(?<=/){re.escape(OWN_PREFIX)}node-\d+/")
 
@@ -127,7 +127,6 @@ class Manifest:
         return self.version._replace(
             compressed=bool(pieces),
             added_bytes=sum(each.size for each in (*plain, *own)) if pieces else None,
-            sequence=None,
             archive_uri=archive_uri,
             archived_at=self.archived_at,
             expired_at=None,
@@ -158,7 +157,7 @@ class Manifest:
             archived_at=self.archived_at,
             flow_run_id=self.flow_run_id,
             metrics=metrics,
-            arrival=row.arrival or 0,
+            arrival=row.arrival,
             first_seen=row.first_seen,
             **{name: getattr(row, name) for name in _FROM_VERSION},
             notes=[NoteRecord(*note) for note in save.notes],

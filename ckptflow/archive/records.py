@@ -143,7 +143,7 @@ class ManifestRecord(Record, frozen=True, omit_defaults=True):
     files: list[FileRecord]
     arrival: Count = 0
     first_seen: Time | None = None
-    outvoted: bool = False
+    start: Text = ""
     job: Number = 0
     writer: Text = ""
     save_id: Text = ""
@@ -191,28 +191,13 @@ class SnapshotRecord(Record, frozen=True):
     digest: Annotated[str, Meta(pattern="^[0-9a-f]+$")]
 
 
-class RollbackRecord(Record, frozen=True):
-    versions: tuple[tuple[str, str], ...]
-    newest: Time
-    path: str
-    everywhere: bool = False
-    number: Count = 0
-    step: Number | None = None
-    highest_step: Number | None = None
-    arrival: Count | None = None
-    host: str = ""
-    at: Time = 0.0
-
-
 class FolderRecord(Record, frozen=True):
     host: Text
     path: Text
     folder_id: FolderId | None
-    job: Number
     versions: list[str]
     seen: Count
-    took_over: Count
-    sightings: list[tuple[str, Stamp, Count, bool]] = []
+    sightings: list[tuple[str, Stamp, Count, str | bool]] = []  # the last is its start, if text
 
 
 class ValuesRecord(Record, frozen=True):
@@ -226,6 +211,8 @@ class RulingRecord(Record, frozen=True):
     reason: Text | None
     at: Time
     is_open_ended: bool
+    holds_on: bool = False  # for saves that are written after it, too
+    counts_anew: bool = False
 
 
 class FinishedRecord(Record, frozen=True):
@@ -252,7 +239,6 @@ VALUES = Kind("values", ValuesRecord)  # those that the manifest lacks
 RULINGS = Kind("rulings", RulingRecord)
 # Numbered, and only the newest counts.
 SNAPSHOTS = Kind("state", SnapshotRecord)
-ROLLBACKS = Kind("rollbacks", RollbackRecord)
 FINISHED = Kind("finished", FinishedRecord)
 INHERITED = Kind("inherited", dict[str, Count])  # version -> bytes of pieces that outlived theirs
 # Named by a hash.

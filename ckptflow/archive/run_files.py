@@ -204,8 +204,8 @@ def _of_attempt(names: list[str], save: Version, versions: Sequence[Version]) ->
     job = [v for v in versions if v.job == save.job and v.sound]
     others = [v for v in versions if v.job != save.job and v.sound]
     series = [v for v in job if v.save.series == save.save.series]
-    last = max((v.arrival or 0 for v in series if v.attempt == save.attempt), default=0)
-    arrivals = (v.arrival or 0 for v in [*others, *series])
+    last = max((v.arrival for v in series if v.attempt == save.attempt), default=0)
+    arrivals = (v.arrival for v in [*others, *series])
     end = min((arrival for arrival in arrivals if arrival > last), default=math.inf)
 
     def is_in_time(name: str) -> bool:

@@ -20,7 +20,6 @@ from ckptflow.archive.records import (
     INTENTS,
     MANIFESTS,
     PINS,
-    ROLLBACKS,
     SNAPSHOTS,
     VALUES,
     Kind,
@@ -55,7 +54,6 @@ def clutter_in(
 ) -> Clutter:
     """Without the history that the catalog holds, only what needs no catalog to be superfluous."""
     names: dict[Kind[Any], set[str]] = {
-        ROLLBACKS: _superseded(ledger.names(ROLLBACKS), lambda name: name[9:]),
         FINISHED: _superseded(ledger.names(FINISHED), lambda _: ""),
     }
     for kind in _OF_A_FOLDER:

@@ -2,10 +2,8 @@
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import compress
 from typing import TypeVar
 
-import msgspec
 from msgspec.structs import astuple
 
 from ckptflow.archive.ledger import STATE_FILES, Ledger
@@ -18,23 +16,22 @@ from ckptflow.archive.records import (
     FOLDERS,
     MANIFESTS,
     PINS,
-    ROLLBACKS,
     RULINGS,
     SLIMMED,
     SNAPSHOTS,
     VALUES,
     FolderRecord,
     Kind,
-    Record,
-    RollbackRecord,
+    RulingRecord,
 )
 from ckptflow.archive.sharing import read_inherited
 from ckptflow.archive.shelving import with_files_set_aside
+from ckptflow.archive.starts import read_starts
 from ckptflow.errors import DamagedObjectError
 from ckptflow.model import shelved
 from ckptflow.model.access import OPEN, Access
 from ckptflow.model.health import LateValues, Ruling
-from ckptflow.model.history import ArchiveView, Event, FolderReport, History, Rollback, Sighting
+from ckptflow.model.history import ArchiveView, Event, FolderReport, History, Sighting
 from ckptflow.model.saves import Problem
 from ckptflow.model.versions import Place, Version
 from ckptflow.stores.parallel import in_parallel
@@ -47,16 +44,9 @@ def read_archive(ledger: Ledger, known: History) -> ArchiveView:
     stored = dict.fromkeys(ledger.names(MANIFESTS), "")
     marked = [name for name in ledger.names(DAMAGED) if name in stored or name == STATE_FILES]
     damage = {name: _damage(ledger, name) for name in marked}
-    # A catalog from before arrivals were counted lacks what the manifests may say of them.
-    cataloged = [row for row in known.versions if row.arrival is not None]
-    as_stored = {
-        v.id: v for v in cataloged if v.stored and bool(v.slimming) == ledger.has(SLIMMED, v.id)
-    }
-    as_expired = {row.id for row in cataloged if row.expired_at is not None}
-    uncounted = [row.id for row in known.versions if row.arrival is None and row.expired_at]
-    uncounted = [name for name in uncounted if ledger.has(EXPIRED, name)]
-    is_silent = in_parallel(partial(_says_no_arrival, ledger), uncounted)
-    as_expired.update(compress(uncounted, is_silent))
+    rows = [v for v in known.versions if v.stored and bool(v.slimming) == ledger.has(SLIMMED, v.id)]
+    as_stored = {row.id: row for row in rows}
+    as_expired = {row.id for row in known.versions if row.expired_at is not None}
     unread = [name for name in stored if name not in as_stored]
     unread += [n for n in ledger.names(EXPIRED) if n not in stored and n not in as_expired]
     rows, events, access = [], _new_events(ledger, known), OPEN
@@ -89,12 +79,10 @@ def read_archive(ledger: Ledger, known: History) -> ArchiveView:
         read(SNAPSHOTS, ledger.names(SNAPSHOTS)),
         read(FINISHED, ledger.names(FINISHED)),
     )
-    names = ledger.names(ROLLBACKS)
-    rollbacks = [
-        Rollback(*astuple(rollback))._replace(number=int(name[:8]) if name[:8].isdecimal() else 0)
-        for name in {*names[-1:], *[name for name in names if name.endswith("-all")][-1:]}
-        if (rollback := read(ROLLBACKS, [name]))
-    ]
+    try:
+        starts = read_starts(ledger, known.starts)
+    except DamagedObjectError as error:
+        starts, unreadable["starts"] = [], f"{error}. Mend that file or delete it."
     writers = ledger.names(FOLDERS)
     reports = zip(writers, in_parallel(lambda name: read(FOLDERS, [name]), writers), strict=True)
     rulings = in_parallel(lambda name: read(RULINGS, [name]), ledger.names(RULINGS))
@@ -108,10 +96,10 @@ def read_archive(ledger: Ledger, known: History) -> ArchiveView:
         pointed_at=snapshot.pointed_at if snapshot else 0.0,
         pointed_in=Place(*snapshot.pointed_in) if snapshot else None,
         linked=snapshot.linked if snapshot else (),
-        rollbacks=sorted(rollbacks, key=lambda each: each.number),
+        starts=starts,
         folders=[_report(writer, record) for writer, record in reports if record],
         values=_late_values(ledger, [*known.versions, *rows]),
-        rulings=[Ruling(*astuple(record)) for record in rulings if record],
+        rulings=[_ruling(record) for record in rulings if record],
         finished_at=finished.at if finished else None,
         unreadable=unreadable,
         inherited=read_inherited(ledger),
@@ -119,17 +107,9 @@ def read_archive(ledger: Ledger, known: History) -> ArchiveView:
     )
 
 
-class _Arrival(Record, frozen=True):
-    arrival: int = 0
-
-
-def _says_no_arrival(ledger: Ledger, name: str) -> bool:
-    """Far quicker than reading the manifest with all its files."""
-    try:
-        data = ledger.store.get(ledger.key(EXPIRED, name))
-        return not msgspec.json.decode(data or b"", type=_Arrival).arrival
-    except (ValueError, RecursionError, msgspec.DecodeError, DamagedObjectError):
-        return False
+def _ruling(record: RulingRecord) -> Ruling:
+    *fields, holds_on, counts_anew = astuple(record)
+    return Ruling._make([*fields, None if holds_on else record.at, counts_anew])
 
 
 def _read_row(
@@ -161,10 +141,9 @@ def _late_values(ledger: Ledger, rows: Sequence[Version]) -> dict[str, LateValue
 
 
 def _report(writer: str, record: FolderRecord) -> FolderReport:
-    host, path, folder_id, job, versions, seen, took_over, sighted = astuple(record)
-    place, held = Place(host, path), frozenset(versions)
-    sightings = frozenset(map(Sighting._make, sighted))
-    return FolderReport(writer, place, folder_id, job, held, seen, took_over, sightings)
+    host, path, folder_id, versions, seen, sighted = astuple(record)
+    sightings = frozenset(Sighting(v, stamp, at, str(start)) for v, stamp, at, start in sighted)
+    return FolderReport(writer, Place(host, path), folder_id, frozenset(versions), seen, sightings)
 
 
 def read_report(ledger: Ledger, writer: str) -> FolderReport | None:
@@ -182,17 +161,11 @@ def write_folder_report(ledger: Ledger, report: FolderReport) -> None:
         host=place.host,
         path=place.path,
         folder_id=report.folder_id,
-        job=report.job,
         versions=held,
         seen=report.seen,
-        took_over=report.took_over,
         sightings=sorted(report.sightings),
     )
     ledger.write(FOLDERS, report.writer, record)
-
-
-def write_rollback(ledger: Ledger, rollback: Rollback) -> None:
-    ledger.append(ROLLBACKS, "all" if rollback.everywhere else "to", RollbackRecord(*rollback))
 
 
 def _damage(ledger: Ledger, version_id: str) -> list[Problem]:

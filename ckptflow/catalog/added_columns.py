@@ -15,6 +15,7 @@ ADDED = {
         "stored_bytes": "BIGINT",
         "inherited_bytes": "BIGINT",
         "slimmed_at": "TIMESTAMPTZ",
+        "start_id": "VARCHAR",
     },
     "files": {"dropped": "BOOLEAN"},
     "metrics": {"mode": "VARCHAR"},

@@ -12,6 +12,7 @@ from ckptflow.history.exit_hook import Outcome
 from ckptflow.model.access import PRIVATE, Access
 from ckptflow.model.findings import Finding
 from ckptflow.model.history import History
+from ckptflow.model.starts import Start
 from ckptflow.model.versions import Place
 from ckptflow.stores.base import Store
 
@@ -101,6 +102,7 @@ class LastPass:
     reflects: str | None = None  # the same digest, after whatever wrote the tables
     seen_at: float | None = None  # when the last look at the folder that was recorded began
     access: Access | None = None  # of the run's rows
+    starts: tuple[Start, ...] = ()
 
     @property
     def last_seen(self) -> float | None:

@@ -66,6 +66,7 @@ SCHEMAS: dict[str, pa.Schema] = {
         stored_bytes=_WHOLE,
         inherited_bytes=_WHOLE,
         slimmed_at=TIME,
+        start_id=_TEXT,
     ),
     "files": _schema(
         name=_TEXT,

@@ -14,7 +14,7 @@ from ckptflow.catalog.schemas import SCHEMAS, TIME
 from ckptflow.catalog.spelling import PATH_COLUMNS, exact, spelled
 from ckptflow.model.findings import Finding
 from ckptflow.model.health import Diagnosis
-from ckptflow.model.history import Event, History
+from ckptflow.model.history import Choice, Event, History
 from ckptflow.model.saves import FINAL_MODEL, Checkpoint, Mode, Problem
 from ckptflow.model.values import Values
 from ckptflow.model.versions import Place, Presence, Version
@@ -28,14 +28,7 @@ _FROM_VERSION = (
     *("status", "saved_at", "time_source", "sequence", "attempt", "is_latest"),
     *("archive_uri", "archived_at", "expired_at", "pinned", "damaged"),
 )
-_ADDED = (
-    "arrival",
-    "first_seen",
-    "outvoted",
-    "job",
-    "writer",
-    "save_id",
-)  # the first release had none
+_ADDED = ("arrival", "first_seen", "job", "writer", "save_id")  # the first release had none
 Getters = dict[str, Callable[[Any], Any]]
 
 
@@ -47,6 +40,7 @@ _CHECKPOINT: Getters = {
     **{name: attrgetter(f"save.{name}") for name in _FROM_SAVE},
     **{name: attrgetter(name) for name in (*_FROM_VERSION, *_ADDED)},
     "version": attrgetter("id"),
+    "start_id": attrgetter("start"),
     "on_disk": attrgetter("on_disk"),
     "host": attrgetter("place.host"),
     "run_path": attrgetter("place.path"),
@@ -87,7 +81,13 @@ def _by_position(table: str) -> Getters:
 
 
 def checkpoints_table(run: str, versions: Sequence[Version]) -> pa.Table:
-    return _table("checkpoints", run, versions, _CHECKPOINT)
+    late, first_after = set(), dict[str, int]()
+    for row in (each for each in reversed(versions) if each.sound):
+        arrival = first_after[row.save.series] = min(
+            row.arrival, first_after.get(row.save.series, row.arrival)
+        )
+        late |= {row.id} if arrival < row.arrival else set()
+    return _table("checkpoints", run, versions, _CHECKPOINT | {"outvoted": lambda v: v.id in late})
 
 
 def findings_table(run: str, findings: Sequence[Finding]) -> pa.Table:
@@ -184,7 +184,8 @@ def from_tables(tables: dict[str, pa.Table], lists: Mapping[str, FileList]) -> H
         for version_id, metric, mode in _rows(tables["metrics"], "version", "metric", "mode"):
             modes.setdefault(version_id, []).extend([(metric, mode)] if mode else ())
     checkpoints = tables["checkpoints"]
-    added = _ADDED if "arrival" in checkpoints.column_names else ()
+    added: tuple[str, ...] = _ADDED if "arrival" in checkpoints.column_names else ()
+    added = (*added, "start_id") if "start_id" in checkpoints.column_names else added
     versions = []
     for (version_id, host, path, on_disk, nonfinite), of_save, of_version in zip(
         _rows(checkpoints, "version", "host", "run_path", "on_disk", "nonfinite"),
@@ -202,10 +203,11 @@ def from_tables(tables: dict[str, pa.Table], lists: Mapping[str, FileList]) -> H
             notes=(Problem("nonfinite_metric", nonfinite),) if nonfinite else (),
         )
         presence = (Presence(Place(host, path), on_disk),)
-        of_version.setdefault("arrival", None)
+        of_version["start"] = of_version.pop("start_id", None) or ""
         versions.append(Version(version_id, save, presence=presence, digests=hashes, **of_version))
     return History(
         versions=tuple(_with_health(_with_storage(versions, checkpoints), checkpoints)),
         findings=tuple(_findings_in(tables["findings"])),
+        choice=Choice([row for row in versions if row.is_latest]),
         events=tuple(Event(*row) for row in _rows(tables["events"], *Event._fields)),
     )

@@ -79,6 +79,7 @@ def exec(
     from ckptflow.commands.resume import resume
     from ckptflow.errors import CkptflowError, UsageError
     from ckptflow.model.placeholders import literal
+    from ckptflow.model.starts import Launch
     from ckptflow.runs.privacy import objection_to_saving
     from ckptflow.sources.uris import absolute
     from ckptflow.text import some
@@ -97,7 +98,14 @@ def exec(
     def find_checkpoint(before: frozenset[str]) -> "Restored":
         workspace = work.workspace(meter=progress_meter)
         restored = resume(
-            workspace, folder, name, rank, fresh=fresh, node=work.node, before=before, frees=True
+            workspace,
+            folder,
+            name,
+            rank,
+            fresh=fresh,
+            node=work.node,
+            before=before,
+            launch=Launch("exec", workspace.now()),
         )
         if restored.in_the_way and not arguments.names_the_save:
             raise CkptflowError(

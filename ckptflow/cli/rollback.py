@@ -15,7 +15,7 @@ def rollback(
     which: Which = WHICH,
     common: Common = COMMON,
 ) -> int:
-    """Make every folder of a run resume from an earlier save, until the run saves again.
+    """Make every folder of a run resume from an earlier save, even while its job runs.
 
     Example: ckptflow rollback exp1 --step 5000
     """
@@ -29,7 +29,7 @@ def rollback(
     if common.json:
         print_json({"run": run, "rolled_back": result.undo is not None, "latest": latest})
     elif result.undo:
-        print(printable(f"{run} is rolled back to {latest} until it saves again."))
+        print(printable(f"{run} is rolled back to {latest}. The next start goes on from there."))
         print(printable(f"To undo that: {result.undo}"))
     else:
         print(printable(f"{run} is not rolled back. It resumes from {latest or 'no save'}."))

@@ -10,14 +10,13 @@ from ckptflow.commands.run import archive_step, parse_step
 from ckptflow.commands.steps import DIRECT, Steps
 from ckptflow.errors import CkptflowError, Errors
 from ckptflow.history.exit_hook import Outcome, outcome_of, unsafe_saves
-from ckptflow.history.latest import newest_group
 from ckptflow.lifecycle.archive import archive_run
 from ckptflow.lifecycle.exit_alerts import alert_at_exit
 from ckptflow.lifecycle.hook import prepare_hook, run_hook
 from ckptflow.lifecycle.parse import Purpose
 from ckptflow.lifecycle.told import Told
 from ckptflow.log import log
-from ckptflow.model.versions import Version
+from ckptflow.model.versions import Version, newest
 from ckptflow.runs.loading import load
 from ckptflow.runs.skipping import note_upload
 from ckptflow.runs.state import RunState
@@ -121,7 +120,7 @@ def reasons_for_alarm(result: RunResult, alone: bool = False) -> Errors:
 def urgent_saves(state: RunState) -> set[str]:
     """The newest save, and the newest that training can resume from."""
     here, history = state.in_sight, state.history
-    resumable = newest_group([v] for v in history.versions if v.id in here and v.can_resume)
+    resumable = filter(None, [newest(v for v in history.versions if v.id in here and v.can_resume)])
     return {row.id for row in [*unsafe_saves(history.versions, here), *resumable, *history.latest]}
 
 

@@ -149,7 +149,7 @@ def start_to_resume(
         if (start.path, start.run) == (chosen.path, chosen.run):
             break
         if (state := states[start.path, start.run]).run.settings.on_bad == "stop":
-            stop_at_any_bad(state, start.saves, [], chosen.path)
+            stop_at_any_bad(state, start.saves, chosen.path)
     ordered = [
         (each.path, each.run) for each in in_order(starts) if not is_a_side_folder(each.path)
     ]

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from posixpath import basename
@@ -10,12 +11,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ckptflow.errors import CkptflowError, StoreError, UsageError
 from ckptflow.formats.common.hints import is_save_holder
-from ckptflow.history.pointers import latest_for_folder
-from ckptflow.history.selection import whole_save
+from ckptflow.history.selection import untied
 from ckptflow.history.starts import Start, has_passed, is_a_side_folder, shapes_of
 from ckptflow.lifecycle.explaining import explain_choice, resume_command, warn_of_hidden_saves
+from ckptflow.lineage.latest import choose_latest
 from ckptflow.log import log
-from ckptflow.model.history import History
+from ckptflow.model.history import Choice, History
 from ckptflow.model.versions import Group
 from ckptflow.runs.disk_only import nothing_resumable, path_of, sure_history
 from ckptflow.runs.search import RunFolder, say_notes, scan_options, settings_for, unrecognised_in
@@ -75,6 +76,7 @@ def latest(location: str, settings: Settings, rank: int | None = None) -> Path |
         if run and history.latest and all(row.restorable for row in history.latest):
             raise CkptflowError(f"{error} To fetch {history.latest[0].name}: {resume_command(run)}")
         raise error
+    untied(history.choice._replace(group=group), scan.root, settings.commands)
     warn_of_hidden_saves(history, scan)
     explain_choice(run, history, group, here, fetches=False)
     if not group[0].on_disk:
@@ -161,17 +163,17 @@ def _with_the_archive(folder: RunFolder) -> _Choice | None:
     except (StoreError, UsageError) as error:
         log.warning(f"Judging by the disk alone: {error}")
         return None
-    return _Choice(state.history, latest_here(state), state.in_sight, state.run)
+    choice = _choice_here(state)
+    history = replace(state.history, choice=state.history.choice._replace(rival=choice.rival))
+    return _Choice(history, choice.group, state.in_sight, state.run)
 
 
 def latest_here(state: "RunState") -> Group:
+    return _choice_here(state).group
+
+
+def _choice_here(state: "RunState") -> Choice:
     history, here = state.history, state.in_sight
-    if history.latest and all(row.id in here for row in whole_save(history, history.latest)):
-        return history.latest
-    return latest_for_folder(
-        history.versions,
-        state.archive,
-        state.disk,
-        lambda row: row.id in here,
-        lambda reach, view: history.pointers,
-    )
+    if history.latest and all(row.id in here for row in history.latest):
+        return history.choice
+    return choose_latest(history, state.archive, state.disk, lambda row: row.id in here)

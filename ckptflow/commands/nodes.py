@@ -12,8 +12,7 @@ from ckptflow.commands.fresh_start import announce_fresh_start
 from ckptflow.commands.retention import Choice, Plan, Plans, require_ranking
 from ckptflow.commands.stopping import stop_at_bad_saves
 from ckptflow.errors import CkptflowError, Errors, UsageError
-from ckptflow.history.folders import newest_arrival
-from ckptflow.history.selection import companions, trainers_best
+from ckptflow.history.selection import trainers_best
 from ckptflow.lifecycle.exit_alerts import alert_at_exit
 from ckptflow.lifecycle.explaining import explain_choice
 from ckptflow.lifecycle.fetch import Restored, access_of_folder, fetch
@@ -24,7 +23,8 @@ from ckptflow.lifecycle.run_files import restore_run_files
 from ckptflow.lifecycle.values import with_sure_choice
 from ckptflow.log import log
 from ckptflow.model.nodes import Node
-from ckptflow.model.versions import Group, Version
+from ckptflow.model.starts import Launch
+from ckptflow.model.versions import Group, Version, newest_arrival
 from ckptflow.nodes.member import Member, member_at, sender_at
 from ckptflow.nodes.pruning import prune_shares
 from ckptflow.nodes.sending import Sent, send_shares
@@ -119,6 +119,7 @@ def resume(
     location: str,
     name: str | None,
     node: Node,
+    launch: Launch,
     rank: int | None = None,
     *,
     fresh: bool = False,
@@ -133,8 +134,8 @@ def resume(
     with folder_lock(root, workspace.settings.lock_timeout) as lock:
         put_back(root)
         member = member_at(workspace, location, name, node)
-        start, state = join_start(member, _choose)
-        group = [row for row in state.history.versions if row.id in start.versions]
+        start, state = join_start(member, _choose, launch)
+        group = [row for each in start.versions if (row := state.history.version(each))]
         pending = pending_saves(member.parts, state.history)
         if not group:
             _begin_from_scratch(member, state, start, pending, fresh)
@@ -142,7 +143,7 @@ def resume(
             return Restored(member.run.name, None)
         if is_new:
             restrict(root, access_of_folder(state, group))
-        rows = [*group, *companions(state.history, group), *trainers_best(state.history, group)]
+        rows = [*group, *trainers_best(state.history, group)]
         rows = [row for row in rows if _is_needed(state, row, node)]
         own = [row for row in group if row in rows] or group
         path = path_of(root, own, rank)

@@ -6,9 +6,10 @@ from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.marks import MARKS
 from ckptflow.archive.records import MANIFESTS, PINS, PinRecord
 from ckptflow.errors import CkptflowError, UsageError
-from ckptflow.history.selection import Selection, companions
+from ckptflow.history.selection import Selection
 from ckptflow.lifecycle.catalog import write_catalog
 from ckptflow.log import log
+from ckptflow.model.save import ranks_of
 from ckptflow.model.versions import Version
 from ckptflow.runs.loading import after_writing, load, scanned_again
 from ckptflow.runs.opening import open_run
@@ -25,7 +26,7 @@ def set_pin(workspace: Workspace, name: str, selection: Selection, pinned: bool)
         state = load(scanned_again(run))
         history, ledger = state.history, state.ledger
         group = state.select(selection)
-        rows = [*group, *(companions(history, group) if selection.step is not None else ())]
+        rows = group if selection.step is not None else ranks_of(group)
         if not pinned and selection.version is None:  # the pin may be on an older version
             names = {row.name for row in rows}
             rows = [v for v in history.versions if v.pinned and v.name in names] or rows

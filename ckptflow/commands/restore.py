@@ -1,5 +1,6 @@
 """Fills a run folder from the archive."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -7,27 +8,29 @@ from ckptflow.archive.registry import Registry
 from ckptflow.commands.below import run_to_restore
 from ckptflow.commands.best_of_sweep import explain_best
 from ckptflow.errors import CkptflowError, UsageError
-from ckptflow.history.latest import choose_latest
-from ckptflow.history.selection import Selection, companions, trainers_best
+from ckptflow.history.selection import Selection, trainers_best
 from ckptflow.lifecycle.catalog import catalog_if_possible
 from ckptflow.lifecycle.explaining import explain_choice, warn_of_hidden_saves
 from ckptflow.lifecycle.fetch import Restored, fetch, prepare_for, record_restore
-from ckptflow.lifecycle.pointers import point_at, roll_back
+from ckptflow.lifecycle.pointers import point_at
 from ckptflow.lifecycle.run_files import restore_run_files
 from ckptflow.lifecycle.values import with_sure_choice
 from ckptflow.log import log
 from ckptflow.model.command_lines import folder_for_a_copy, quoted
-from ckptflow.model.versions import Group, Place
-from ckptflow.runs.disk_only import path_of
-from ckptflow.runs.identify import read_rollback
+from ckptflow.model.history import Choice, History, RollbackNote
+from ckptflow.model.save import ranks_of
+from ckptflow.model.starts import Launch
+from ckptflow.model.versions import Group, Place, Version
+from ckptflow.runs.disk_only import disk_history, path_of
 from ckptflow.runs.loading import load, undo_command
-from ckptflow.runs.search import empty_scan, folder_at
+from ckptflow.runs.search import folder_at
 from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.workspace import Workspace
 from ckptflow.sources.uris import Given, as_location, is_uri
 from ckptflow.stores.mounts import require_mounted
 from ckptflow.workdir.locking import folder_lock
 from ckptflow.workdir.moving import units
+from ckptflow.workdir.pointers import mark_rollback
 from ckptflow.workdir.writers import await_quiet
 
 
@@ -55,7 +58,7 @@ def restore(
         )
     require_mounted(Path(target))
     below, name = run_to_restore(workspace, name, selection)
-    registry = workspace.require_run(name)
+    registry, launch = workspace.require_run(name), Launch("restore", workspace.now())
     state = load(Run.of(workspace, name))
     warn_of_hidden_saves(state.history, None, state.archive)
     if selection.is_default or selection.best:
@@ -68,7 +71,7 @@ def restore(
         log.warning(f"{group[0].name} is bad: {group[0].diagnosis.reason}")
     elif not group[0].can_resume and not weights_only:
         log.warning(f"{group[0].name} holds weights only; training cannot resume from it")
-    rows = [*group, *companions(history, group)]
+    rows = list(group)
     if everything:
         rows += {row.name: row for row in history.versions if row.restorable}.values()
     elif selection.is_default:
@@ -91,35 +94,63 @@ def restore(
         restore_run_files(state, root, top, group)
         if not weights_only:
             point_at(state, group, root, redirect=False if copy else rolls_back or None)
-        rollback = roll_back(state, group, root) if rolls_back else None
-    # An old save that is fetched for a look does not say where the folder goes on from.
-    chosen = (group if rolls_back or selection.is_default else []) if continues else None
-    rollback = rollback if continues else None
-    if (
-        not copy
-        and record_restore(state, root, chosen, fetched, rollback)
-        and (fetched or rollback)
-    ):
+        notice = None
+        if continues:
+            # An old save that is fetched for a look does not say where the folder goes on from.
+            begins = launch if rolls_back or selection.is_default else None
+            is_recorded, notice = _record(state, root, group, fetched, begins, rolls_back)
+        else:
+            is_recorded = not copy and bool(record_restore(state, fetched))
+        if rolls_back:
+            _note_rollback(state, root, group, launch, is_recorded=is_recorded and continues)
+    if is_recorded and (fetched or notice):
         catalog_if_possible(state.run)
-    notice = _rollback_notice(state, group, root) if rolls_back and continues else None
     if notice:
         log.warning(notice)
     return Restored(name, path, fetched, notice)
 
 
-def _rollback_notice(state: RunState, group: Group, root: Path) -> str | None:
-    newest = choose_latest(state.history.versions, lambda row: row.on_disk or row.restorable)
-    if (
-        newest
-        and newest[0].save_key == group[0].save_key
-        and not read_rollback(empty_scan(str(root)))
-    ):
-        return None
-    return (
-        f"{state.run.name} is rolled back to {group[0].name}: {root} or an empty folder resumes "
-        f"from it until the run saves again. (--copy fetches a save without that.) "
-        f"To undo it: {undo_command(state.run)}"
+def _record(
+    known: RunState,
+    root: Path,
+    group: Group,
+    fetched: Sequence[Version],
+    launch: Launch | None,
+    rolls_back: bool,
+) -> tuple[bool, str | None]:
+    """Whether the archive was told, and what to say of a rollback."""
+    workspace = known.run.workspace
+    # What the folder held before must be on record first, or it would count for the new start.
+    state = load(Run.of(workspace, known.run.name, folder_at(workspace.settings, str(root))))
+    latest, saved = state.history.latest, {row.writer for row in state.history.versions}
+    is_latest = bool(latest) and latest[0].save_key == group[0].save_key
+    is_own = state.disk and state.disk.report and state.disk.report.writer in saved
+    held = None if is_own else ()  # a copy made for a look should not hold back expiry
+    goes_back = rolls_back and (not is_latest or state.history.choice != Choice(latest))
+    launch = launch if rolls_back or is_latest else None
+    done = record_restore(state, fetched, launch, group, goes_back=goes_back, held=held)
+    if not goes_back:
+        return bool(done), None
+    return bool(done), (
+        f"{root} is rolled back to {group[0].name}, and resumes from it until it saves again. No "
+        "other folder is affected. (--copy fetches a save without that.) To undo it: "
+        f"{undo_command(state.run)}"
     )
+
+
+def _note_rollback(
+    state: RunState, root: Path, group: Group, launch: Launch, *, is_recorded: bool
+) -> None:
+    """In the folder too, if it or the archive would lead to another save."""
+    mark_rollback(root, None)
+    folder = folder_at(state.run.settings, str(root))
+    disk = disk_history(folder.scan, state.run.settings, launch.started_at) if folder else History()
+    is_plain = {row.name for row in disk.latest} <= {row.name for row in group}
+    if not is_plain or disk.choice.rival or not (is_recorded or group[0].is_latest):
+        rows = (row for row in (*state.history.versions, *disk.versions) if not row.is_ahead())
+        newest = max((row.saved_at or 0 for row in rows), default=0)
+        versions = tuple((row.name, row.id) for row in ranks_of(group))
+        mark_rollback(root, RollbackNote(versions, newest, launch.started_at))
 
 
 def _may_continue(state: RunState, registry: Registry, root: str, selection: Selection) -> bool:

@@ -27,6 +27,7 @@ from ckptflow.lifecycle.pointers import is_misled
 from ckptflow.log import log
 from ckptflow.model.command_lines import folder_for_a_copy, quoted
 from ckptflow.model.nodes import Node
+from ckptflow.model.starts import Launch
 from ckptflow.runs.disk_only import path_of
 from ckptflow.runs.search import (
     RunFolder,
@@ -54,21 +55,22 @@ def resume(
     fresh: bool = False,
     node: Node | None = None,
     before: frozenset[str] = frozenset(),
-    frees: bool = False,
+    launch: Launch | None = None,
 ) -> Restored:
     """With `fresh`, a job that has nothing to resume from starts from scratch in any case.
 
     If the latest has the versions `before`, the save before it is taken, and nothing records that.
-    With `frees`, archived saves that are set aside are deleted if the job needs their room.
+    For `exec`, archived saves that are set aside are deleted if the job needs their room.
     """
     require_usable(name)
+    launch = launch or Launch("resume", workspace.now())
     if not is_uri(location := as_location(location)):
         require_mounted(Path(location))
     workspace.require_folders()
     if node:
         from ckptflow.commands import nodes
 
-        return nodes.resume(workspace, location, name, node, rank, fresh=fresh)
+        return nodes.resume(workspace, location, name, node, launch, rank, fresh=fresh)
     source = open_source(location, workspace.settings)
     if scan := _less_than_a_run(workspace, source, location):
         log.warning(
@@ -81,7 +83,7 @@ def resume(
     look = partial(_look, workspace, source, location)
     below = start_to_resume(workspace, location, name, look, fresh=fresh)
     start, passed = below or ((location, name), [])
-    request = Request(workspace, top, rank, fresh, before, frees)
+    request = Request(workspace, top, rank, fresh, before, launch.by == "exec", launch)
     if is_uri(start[0]):
         return _resume_in_bucket(request, look(*start)[0])
     restored = resume_in_folder(request, partial(look, *start), Path(source.resolve(start[0])))
@@ -99,7 +101,9 @@ def _resume_in_bucket(request: Request, folder: RunFolder) -> Restored:
         if not request.fresh:
             refuse_a_fresh_start(state, registry)
         announce_fresh_start(state, registry)
-        return Restored(state.run.name, None)
+        return Restored(
+            state.run.name, None, start=record_choice(state, registry, request.launch, [], [])
+        )
     if wanted := to_fetch(state, group):
         name, commands = state.run.name, workspace.settings.commands
         fetching = commands.hint("restore", name, copy=True, to=folder_for_a_copy(name))
@@ -119,13 +123,15 @@ def _resume_in_bucket(request: Request, folder: RunFolder) -> Restored:
         log.warning(
             f"Nothing is set aside in a bucket, so {names} stays. Give the trainer this URI."
         )
-    if record_choice(state, group, []):
+    if start := record_choice(state, registry, request.launch, group, []):
         reopen(state, group)
         if workspace.values_read or has_new_arrivals(state):
             catalog_if_possible(state.run)
     path, is_fallback = path_of(root, group, request.rank), group != state.history.latest
     whole = [row.name for row in later if row.can_resume or row.is_bad]
-    return Restored(state.run.name, path, chosen=group, is_fallback=is_fallback, in_the_way=whole)
+    return Restored(
+        state.run.name, path, chosen=group, is_fallback=is_fallback, in_the_way=whole, start=start
+    )
 
 
 def _less_than_a_run(workspace: Workspace, source: FileSource, location: str) -> RunScan | None:

@@ -11,14 +11,15 @@ from ckptflow.commands.stopping import stop_at_bad_saves
 from ckptflow.errors import AccessDeniedError, CkptflowError, StoreError
 from ckptflow.history.clearing import RESUMED
 from ckptflow.history.in_the_way import saved_before
-from ckptflow.history.latest import is_newer, newest_group, resumable_groups
-from ckptflow.history.mixed_saves import without_their_parts
-from ckptflow.history.selection import companions, trainers_best
+from ckptflow.history.selection import trainers_best, untied
 from ckptflow.history.stall import has_finished
 from ckptflow.lifecycle.explaining import explain_choice, warn_of_hidden_saves
 from ckptflow.lifecycle.fetch import record_restore
 from ckptflow.lifecycle.values import with_sure_choice
+from ckptflow.lineage.grouping import is_regular
 from ckptflow.log import log
+from ckptflow.model.save import ranks_of
+from ckptflow.model.starts import Launch, Start
 from ckptflow.model.versions import Group, Version
 from ckptflow.runs.loading import load
 from ckptflow.runs.naming import name_runs
@@ -41,6 +42,7 @@ class Request(NamedTuple):
     fresh: bool
     before: frozenset[str]
     frees: bool
+    launch: Launch
 
     def choice(self, state: RunState) -> Group:
         latest, here = state.history.latest, state.here
@@ -50,8 +52,9 @@ class Request(NamedTuple):
         def is_candidate(row: Version) -> bool:
             return (row.restorable or row.id in here) and saved_before(row, latest[0])
 
-        groups = resumable_groups(state.history.versions, is_candidate, here)
-        return newest_group(each for each in groups if each[0].job == latest[0].job) or latest
+        earlier = (s.to_resume(is_candidate, here) for s in reversed(state.history.saves))
+        groups = [group for group in earlier if group and group[0].job == latest[0].job]
+        return next((group for group in groups if not group[0].standing.is_left), latest)
 
 
 def sure_state(request: Request, look: Look, *, locked: bool) -> tuple[RunState, Registry]:
@@ -86,8 +89,16 @@ def _name(workspace: Workspace, registry: Registry, folder: RunFolder) -> tuple[
     return name, registry
 
 
+def refuse_a_tie(state: RunState) -> None:
+    choice, here, run = state.history.choice, state.here, state.run
+    if choice.rival:
+        is_here = choice.rival.id in here and choice.group[0].id in here
+        untied(choice, run.scan.root if is_here else run.name, run.settings.commands)
+
+
 def choose(state: RunState, request: Request) -> Group:
-    group, here, rivals = request.choice(state), state.here, state.rivals
+    group, here, rivals = request.choice(state), state.here, state.history.rivals
+    refuse_a_tie(state)
     if not all(row.restorable or row.id in here for row in group):
         return []
     if group and state.run.settings.on_bad == "stop":
@@ -112,22 +123,13 @@ def choose(state: RunState, request: Request) -> Group:
 
 
 def to_fetch(state: RunState, group: Group) -> list[Version]:
-    history, here = state.history, state.here
-    absent = [row for row in group if row.id not in here]
-    in_sight = state.in_sight
-    on_disk = [row for row in history.versions if row.id in in_sight]
-    mixed = without_their_parts(history.versions, lambda row: row.restorable or row.id in here)
-    whole = {row.name for row in on_disk if row.status == "complete" and row.id not in mixed}
-    parts = [row for row in companions(history, group) if row.id not in here]
-    parts = [row for row in parts if row.name not in whole or _is_newer_part(row, on_disk, absent)]
-    best = trainers_best(history, group) if absent else []
-    best = [row for row in best if row.id not in here]
-    return [*absent, *parts, *(row for row in best if row.name not in {v.name for v in on_disk})]
-
-
-def _is_newer_part(row: Version, on_disk: Sequence[Version], absent: Sequence[Version]) -> bool:
-    """Whether the disk holds that part of an earlier attempt, beside a save that is fetched."""
-    return bool(absent) and all(is_newer(row, other) for other in on_disk if other.name == row.name)
+    """A file such as `best.pt` comes along only if the folder has none."""
+    here, in_sight, ranks = state.here, state.in_sight, ranks_of(group)
+    names = {row.name for row in state.history.versions if row.id in in_sight}
+    needed = [row for row in group if row.id not in here and (row in ranks or is_regular(row))]
+    extras = [*group, *(trainers_best(state.history, group) if ranks[0] in needed else ())]
+    extras = [v for v in extras if v.id not in here and v.name not in names and v not in needed]
+    return [*needed, *extras]
 
 
 def say_choice(state: RunState, group: Group, wanted: Sequence[Version]) -> None:
@@ -143,7 +145,7 @@ def say_choice(state: RunState, group: Group, wanted: Sequence[Version]) -> None
     why = "the newest save that can be resumed"
     if group != history.latest:
         why = f"the save before {history.latest[0].name}"
-    elif any(f.kind == "rolled_back" and f.name == first.name for f in history.open_findings):
+    elif history.choice.why == "rollback":
         why = "the save that the run was rolled back to"
     elif first.name in history.pointers:
         why = "the save that the pointer file names"
@@ -155,8 +157,15 @@ def say_choice(state: RunState, group: Group, wanted: Sequence[Version]) -> None
     log.info(f"Resuming {run.name} from {first.name}{step}, {why}. {where}.")
 
 
-def record_choice(state: RunState, group: Group, fetched: Sequence[Version]) -> bool:
-    return record_restore(state, state.run.scan.root, group, fetched)
+def record_choice(
+    state: RunState, registry: Registry, launch: Launch, group: Group, fetched: Sequence[Version]
+) -> Start | None:
+    """A folder without a save or a name is left for the first pass to name, unless `exec` is it."""
+    is_named = state.run.name in registry.runs or (state.run.folder and state.run.folder.name)
+    if not (group or state.here or is_named or launch.by == "exec"):
+        return None
+    start = record_restore(state, fetched, launch, group)
+    return start if isinstance(start, Start) else None
 
 
 def reopen(state: RunState, group: Group) -> None:

@@ -38,6 +38,7 @@ from ckptflow.lifecycle.setting_aside import (
     has_changed,
     plan_moves,
 )
+from ckptflow.model.starts import Start
 from ckptflow.model.versions import Group, Version
 from ckptflow.runs.disk_only import path_of
 from ckptflow.runs.loading import load, scanned_again
@@ -73,7 +74,7 @@ def resume_in_folder(request: Request, look: Look, root: Path) -> Restored:
             needs_room = may_free and bool(moves.out or state.run.scan.aside)
             needs_room = needs_room and lacks_room(state, wanted)
             if not (moves.back or needs_room):  # else it looks again at what is there then
-                fetched, is_recorded = _start_from(state, registry, group, wanted, request, lock)
+                fetched, start = _start_from(state, registry, group, wanted, request, lock)
                 if group:
                     fill_fixed_names(state, group, moves, root)
                 break
@@ -83,10 +84,12 @@ def resume_in_folder(request: Request, look: Look, root: Path) -> Restored:
     else:
         raise CkptflowError(f"{root} keeps changing. Is another job still saving into it?")
     has_news = fetched or has_moved or workspace.values_read or has_new_arrivals(state)
-    if is_recorded and has_news:
+    if start and has_news:
         catalog_if_possible(state.run)
     is_fallback = group != state.history.latest
-    return Restored(state.run.name, path, fetched, chosen=group, is_fallback=is_fallback)
+    return Restored(
+        state.run.name, path, fetched, chosen=group, is_fallback=is_fallback, start=start
+    )
 
 
 def _start_from(
@@ -96,12 +99,12 @@ def _start_from(
     wanted: Sequence[Version],
     request: Request,
     lock: FolderLock | None,
-) -> tuple[list[Version], bool]:
-    """What was fetched, and whether the archive was told."""
+) -> tuple[list[Version], Start | None]:
+    """What was fetched, and the start if the archive was told."""
     run, fetched = state.run, []
     if not (group and lock):
         announce_fresh_start(state, registry)
-        return [], bool(state.here) and record_choice(state, [], [])
+        return [], record_choice(state, registry, request.launch, [], [])
     say_choice(state, group, wanted)
     if wanted or is_misled(state, group):
         prepare_folder(lock.root, run.settings.archive)
@@ -109,9 +112,9 @@ def _start_from(
             restore_run_files(state, lock.root, request.top, group)
         fetched = fetch(state, wanted, lock.root, lock, "set aside")
         point_at(state, group, lock.root, redirect=True)
-    if is_recorded := record_choice(state, group, fetched):
+    if start := record_choice(state, registry, request.launch, group, fetched):
         reopen(state, group)
-    return fetched, is_recorded
+    return fetched, start
 
 
 def clear_folder(request: Request, look: Look, root: Path, *, is_fresh: bool) -> None:

@@ -3,15 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ckptflow.archive.view import write_rollback
 from ckptflow.errors import UsageError
-from ckptflow.history.rollbacks import make_rollback
 from ckptflow.history.selection import Selection
 from ckptflow.lifecycle.catalog import write_catalog
+from ckptflow.lineage.latest import rollback_targets
+from ckptflow.model.save import ranks_of
+from ckptflow.model.starts import Launch
 from ckptflow.model.versions import Place, Version
 from ckptflow.runs.loading import after_writing, load, scanned_again, undo_command
+from ckptflow.runs.naming import name_runs
 from ckptflow.runs.opening import open_run
+from ckptflow.runs.privacy import keep_private
+from ckptflow.runs.reporting import record_start, report_folder
+from ckptflow.runs.search import folder_at
+from ckptflow.runs.state import Run
 from ckptflow.runs.workspace import Workspace
+from ckptflow.sources.locations import real_location
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,25 +31,29 @@ class RolledBack:
 def rollback(workspace: Workspace, name: str, selection: Selection, *, undo: bool) -> RolledBack:
     if undo != selection.is_default:
         raise UsageError("Give either the save to go back to, as with --step N, or --undo.")
-    run = open_run(workspace, workspace.require_archive(), name)
+    run = _open(workspace, name)
+    name = run.name
     with workspace.lock(name) as lock:
         state = load(scanned_again(run))
         history = state.history
-        target = [] if undo else state.select(selection)
+        target = [] if undo else state.select(selection, state.here)
         if target and target[0].is_bad:
             cause = f"{target[0].name} is bad ({target[0].diagnosis.reason})"
             step = target[0].save.step
             which = {"checkpoint": target[0].name} if step is None else {"step": step}
             accept = run.settings.commands.hint("accept", name, **which)
             raise UsageError(f"{cause}. Choose another save, or first run {accept}.")
-        if target and not all(row.can_resume and row.restorable for row in target):
+        if target and not all(row.can_resume and not row.damaged for row in ranks_of(target)):
             raise UsageError(f"Training cannot resume from {target[0].name}. Choose another save.")
-        if undo and not (state.archive.rollbacks or (state.disk and state.disk.rollback)):
+        if undo and not (rollback_targets(history) or (state.disk and state.disk.rollback)):
             return RolledBack(name, history.latest, None)
-        everywhere = Place(workspace.host, "")
-        record = make_rollback(target, history.versions, state.archive, everywhere, workspace.now())
         lock.check()
-        write_rollback(state.ledger, record)
+        keep_private(state)
+        state, launch = (
+            report_folder(state),
+            Launch("undo" if undo else "rollback", workspace.now()),
+        )
+        record_start(state, launch, target, Place(workspace.host, ""), goes_back=not undo)
         event = workspace.event(
             "rollback_undone" if undo else "rolled_back", next(iter(target), None)
         )
@@ -50,3 +61,13 @@ def rollback(workspace: Workspace, name: str, selection: Selection, *, undo: boo
         history = write_catalog(after_writing(state), lock).history
     holds = any(finding.kind == "rolled_back" for finding in history.open_findings)
     return RolledBack(name, target or history.latest, undo_command(run) if holds else None)
+
+
+def _open(workspace: Workspace, given: str) -> Run:
+    """A folder will do, even one that was never archived: a tie may have to be settled there."""
+    path = real_location(given) if given.startswith(("/", "s3://")) else None
+    if path and (folder := folder_at(workspace.settings, path)):
+        workspace.create_folders()
+        [name], _ = name_runs(workspace, workspace.registry(), [folder], record=True)
+        return Run.of(workspace, name, folder)
+    return open_run(workspace, workspace.require_archive(), given)

@@ -2,15 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 from ckptflow.archive.records import RULINGS, RulingRecord
 from ckptflow.errors import UsageError
 from ckptflow.formats.common.decoding import escape_non_utf8
-from ckptflow.history.latest import is_newer
-from ckptflow.history.parts import SaveParts
 from ckptflow.lifecycle.catalog import write_catalog
-from ckptflow.model.health import Ruling
-from ckptflow.model.versions import Version
+from ckptflow.model.history import History
+from ckptflow.model.versions import Version, newest
 from ckptflow.runs.loading import after_writing, load, scanned_again
 from ckptflow.runs.opening import open_run
 from ckptflow.runs.workspace import Workspace
@@ -41,17 +40,18 @@ def rule(
     run = open_run(workspace, workspace.require_archive(), name)
     with workspace.lock(name) as lock:
         state = load(scanned_again(run))
-        rows = _select(name, [v for v in state.history.versions if v.status == "complete"], saves)
+        rows = _select(name, state.history, saves)
         if accept:  # not what an earlier attempt left at the same step
             rows = [row for row in rows if not row.diagnosis.given_up] or rows
         rows += _twins(rows, state.history.versions)
         keys = tuple(dict.fromkeys(key for row in rows for key in (row.save_key, row.id)))
         text = escape_non_utf8(reason) if reason else None
-        is_open_ended = saves.from_step is not None and not accept and run.folder is None
-        ruling = Ruling(accept, keys, text, workspace.now(), is_open_ended)
+        is_open_ended = saves.from_step is not None and not accept
+        counts_anew = accept and any(row.start in state.history.ignored for row in rows)
+        ruling = RulingRecord(accept, keys, text, workspace.now(), is_open_ended, True, counts_anew)
         lock.check()
         action = "accepted" if accept else "rejected"
-        state.ledger.append(RULINGS, action, RulingRecord(*ruling))
+        state.ledger.append(RULINGS, action, ruling)
         for row in rows:
             state.ledger.log(workspace.event(action, row))
         history = write_catalog(after_writing(state), lock).history
@@ -72,10 +72,15 @@ def _twins(rows: Sequence[Version], versions: Sequence[Version]) -> list[Version
     ]
 
 
-def _select(run: str, versions: Sequence[Version], saves: Saves) -> list[Version]:
+def _select(run: str, history: History, saves: Saves) -> list[Version]:
     """Of the newest job that has any."""
+    versions = [row for row in history.versions if row.status == "complete"]
     if saves.checkpoint is not None:
-        return _whole_save(run, versions, saves.checkpoint.rstrip("/") or saves.checkpoint)
+        name = saves.checkpoint.rstrip("/") or saves.checkpoint
+        if (last := newest(row for row in versions if row.name == name)) is None:
+            hint = near_names(name, {row.name for row in versions})
+            raise UsageError(f"{run} has no whole checkpoint {name!r}. {hint}")
+        return [last, *(v for v in history.save_of(last).versions if v.sound and v is not last)]
     numbered = [(row.save.step, row) for row in versions if row.save.step is not None]
     lowest = saves.from_step
     rows = [
@@ -85,30 +90,15 @@ def _select(run: str, versions: Sequence[Version], saves: Saves) -> list[Version
         steps = sorted({step for step, _ in numbered})[-5:]
         wanted = f"at step {saves.step}" if lowest is None else f"from step {lowest} on"
         raise UsageError(f"{run} has no save {wanted}. Its last steps: {some(steps) or 'none'}.")
-    job = max(row.job for row in rows)
+    job = max(rows, key=attrgetter("turn")).job
     rows = [row for row in rows if row.job == job]
     if lowest is None:
         return rows
     # A final model or a `last.pt` may have no step, and yet came after.
     last = max(rows, key=lambda row: (row.attempt, -(row.save.step or 0)))
     unnumbered = (v for v in versions if v.save.step is None and v.job == job)
-    return [*rows, *(row for row in unnumbered if not is_newer(last, row) or _with(row, last))]
+    return [*rows, *(row for row in unnumbered if row.turn > last.turn or _with(row, last))]
 
 
 def _with(a: Version, b: Version) -> bool:
-    return (a.saved_at or 0) >= (b.saved_at or 0) and (a.arrival or 0) >= (b.arrival or 0)
-
-
-def _whole_save(run: str, versions: Sequence[Version], name: str) -> list[Version]:
-    """The newest of that name, with its other ranks and parts."""
-    if not (named := [row for row in versions if row.name == name]):
-        hint = near_names(name, {row.name for row in versions})
-        raise UsageError(f"{run} has no whole checkpoint {name!r}. {hint}")
-    newest, save = named[-1], named[-1].save
-    ranks = {
-        row.save.rank: row
-        for row in versions
-        if save.family and (row.save.family, row.save.step) == (save.family, save.step)
-    }
-    rows = [newest, *ranks.values(), *SaveParts(versions).of(newest)]
-    return list({row.id: row for row in rows}.values())
+    return (a.saved_at or 0) >= (b.saved_at or 0) and a.arrival >= b.arrival

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable
 
 from ckptflow.errors import CkptflowError
-from ckptflow.history.latest import is_newer
 from ckptflow.lifecycle.catalog import catalog_if_possible
 from ckptflow.lifecycle.fetch import record_restore
 from ckptflow.model.versions import Group, Version
@@ -14,14 +13,13 @@ from ckptflow.runs.state import RunState
 def stop_at_bad_saves(state: RunState, group: Group) -> None:
     """Unless a person has seen them, and rejected them or rolled the run back."""
     history = state.history
-    if any(f.kind == "rolled_back" and f.name == group[0].name for f in history.open_findings):
+    if history.choice.why == "rollback":
         return
-    newer = (v for v in history.versions if v.job == group[0].job and is_newer(v, group[0]))
-    stop_at_any_bad(state, newer, group, group[0].name)
+    newer = (v for v in history.versions if v.job == group[0].job and v.turn > group[0].turn)
+    stop_at_any_bad(state, newer, group[0].name)
 
 
-def stop_at_any_bad(state: RunState, rows: Iterable[Version], group: Group, instead: str) -> None:
-    """`group` is empty if the save to go on from is another start's."""
+def stop_at_any_bad(state: RunState, rows: Iterable[Version], instead: str) -> None:
     name = state.run.name
     newest_of_name = {row.name: row for row in rows if row.is_bad}
     bad = [row for row in newest_of_name.values() if not row.diagnosis.is_decided]
@@ -30,7 +28,7 @@ def stop_at_any_bad(state: RunState, rows: Iterable[Version], group: Group, inst
         which = {"checkpoint": first.name} if step is None else {"from_step": step}
         reject = state.run.settings.commands.line("reject", name, **which)
         # So that `reject` knows the saves, even if they were never archived.
-        if state.here and record_restore(state, state.run.scan.root, group, []):
+        if state.here and record_restore(state, []):
             catalog_if_possible(state.run)
         raise CkptflowError(
             f'{first.name} of {name} is bad ({first.diagnosis.reason}), and on_bad is "stop". '

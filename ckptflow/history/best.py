@@ -4,14 +4,13 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from ckptflow.history.latest import newest_group
 from ckptflow.history.metrics import telling_metrics
 from ckptflow.history.ranking import has_metric, lacking_metric, mode_of, rank_by_metric
 from ckptflow.history.retention import best_named_by
 from ckptflow.model.findings import Finding, about_run
 from ckptflow.model.history import History
 from ckptflow.model.saves import Mode
-from ckptflow.model.versions import Version, fullest_versions
+from ckptflow.model.versions import Version, fullest_versions, newest
 from ckptflow.settings import Policy, Settings
 
 
@@ -44,8 +43,8 @@ def best_of(versions: Sequence[Version], policy: Policy | None = None) -> Best |
     wanted = names & {*telling_metrics(names), policy and policy.metric}
     modes = {name: mode_of(versions, name, given_mode(name, policy)) for name in wanted}
     leaders = {n: rank_by_metric(saves, n, mode)[0].id for n, mode in modes.items() if mode}
-    last = newest_group([row] for row in saves if row.save.best)
-    named = best_named_by(last[0], saves) if last else []
+    last = newest(row for row in saves if row.save.best)
+    named = best_named_by(last, saves) if last else []
     return choose_best(leaders, named[0].id if named else None, policy)
 
 

@@ -19,7 +19,7 @@ def home_of(versions: Sequence[Version]) -> Place | None:
 def last_saved(versions: Sequence[Version]) -> Version | None:
     return max(
         (row for row in versions if not row.save.listed),
-        key=lambda row: (row.arrival or 0, row.on_disk, row.saved_at or 0),
+        key=lambda row: (row.arrival, row.on_disk, row.saved_at or 0),
         default=None,
     )
 

@@ -41,7 +41,7 @@ def clear_if_finished(
 def _obstacle(history: History, decisions: Sequence[Decision]) -> str | None:
     if reason := why_unfinished(history):
         return reason
-    if any(finding.kind in ("two_writers", "rolled_back") for finding in history.open_findings):
+    if history.rivals or any(finding.kind == "rolled_back" for finding in history.open_findings):
         return "the run is rolled back, or has two writers"
     for row, _, _ in decisions:
         if row.status == "writing":
@@ -102,4 +102,4 @@ def _is_a_habit(final: Version, saves: Sequence[Version]) -> bool:
 
 def _precedes(a: Version, b: Version) -> bool:
     """By either witness."""
-    return (a.arrival or 0) < (b.arrival or 0) or (a.saved_at or 0) < (b.saved_at or 0)
+    return a.arrival < b.arrival or (a.saved_at or 0) < (b.saved_at or 0)

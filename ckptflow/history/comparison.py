@@ -12,7 +12,7 @@ from ckptflow.formats.common.damage import missing
 from ckptflow.formats.common.hints import is_marker
 from ckptflow.formats.common.loose_files import is_data_name
 from ckptflow.formats.common.names import words_of
-from ckptflow.history.times import size_of
+from ckptflow.lineage.times import size_of
 from ckptflow.model.saves import FINAL_MODEL, Checkpoint, FileEntry
 from ckptflow.model.versions import Version
 
@@ -32,7 +32,7 @@ def compared(
 ) -> list[tuple[str, Checkpoint]]:
     """The saves on a disk, by version. What is archived was judged before, and stays as it is."""
     rows = [row for row in known if row.status == "complete"]
-    # A release that counted no arrivals compared no saves either.
+    # Format 1 holds saves that were never compared.
     archived = {row.id for row in rows if row.has_manifest and row.arrival}
     uncompared = {row.id for row in rows if row.has_manifest} - archived
     # What was taken out of a save says nothing of what the trainer writes.

@@ -3,9 +3,8 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from ckptflow.history.latest import newest_group
 from ckptflow.model.history import History
-from ckptflow.model.versions import Version
+from ckptflow.model.versions import Version, newest
 
 
 class Outcome(NamedTuple):
@@ -27,13 +26,13 @@ def outcome_of(history: History, here: Collection[str]) -> Outcome:
 def unsafe_saves(versions: Sequence[Version], here: Collection[str]) -> list[Version]:
     """The newest save, if it is not stored on every rank, and any that is still being written."""
     on_disk = [row for row in versions if row.id in here]
-    if not (newest := newest_group([row] for row in on_disk)):
+    if not on_disk:
         return []
     last = {row.save.series: row for row in on_disk}.values()
     ranks = [row for row in last if row.save.rank is not None]
     writing = [row for row in last if row.status == "writing"]
-    numbered = newest_group([row] for row in on_disk if row.save.step is not None)
-    rows = {row.id: row for row in [*newest, *numbered, *ranks, *writing] if not row.restorable}
+    ends = filter(None, [newest(on_disk), newest(v for v in on_disk if v.save.step is not None)])
+    rows = {row.id: row for row in [*ends, *ranks, *writing] if not row.restorable}
     top = max(ranks, key=lambda row: (row.attempt, row.save.step or 0), default=None)
     lagging = [row for row in ranks if top and row.save.step != top.save.step]
     return list(rows.values()) or lagging[:1]

@@ -5,11 +5,10 @@ from dataclasses import replace
 
 from ckptflow.formats.rules import is_last_name
 from ckptflow.history.exposure import is_back
-from ckptflow.history.folders import current_reports, rivals_of
-from ckptflow.history.latest import expected_ranks
-from ckptflow.history.pointers import rolled_back_to
-from ckptflow.history.rollbacks import known_rollbacks
-from ckptflow.history.times import last_activity
+from ckptflow.lineage.grouping import expected_ranks
+from ckptflow.lineage.latest import rollbacks_in_force
+from ckptflow.lineage.times import last_activity
+from ckptflow.lineage.tree import Tree
 from ckptflow.model.findings import OF_HEALTH, SEVERITIES, Finding, Origin, about_run, finding_on
 from ckptflow.model.history import ArchiveView, DiskView, History
 from ckptflow.model.saves import Problem
@@ -70,8 +69,8 @@ def judged_again(
             return disk is not None and disk.only in (None, finding.name) and is_in_sight
         if finding.kind == "deleted_unarchived":
             return finding.version in safe
-        of_any_merge = ("two_writers", "rolled_back", "saves_missed", "upload_failed")
-        return finding.origin == "archive" or finding.kind in of_any_merge
+        of_any_merge = ("two_writers", "rolled_back", "resume_ignored", "saves_missed")
+        return finding.origin == "archive" or finding.kind in (*of_any_merge, "upload_failed")
 
     return applies
 
@@ -211,47 +210,56 @@ def _replaces(row: Version, old: Version) -> bool:
     return is_other_save and not _is_meant_to_be_overwritten(row)
 
 
-def identity_findings(
-    history: History, archive: ArchiveView, disk: DiskView | None
-) -> Iterator[Finding]:
-    if len({version.job for version in history.versions}) > 1:
-        sound = sorted((v for v in history.versions if v.sound), key=lambda v: v.arrival or 0)
-        firsts: dict[int, Version] = {}
-        for version in sound:
-            firsts.setdefault(version.job, version)
-        raised = {f.version for f in history.findings if f.kind == "run_replaced"}
-        done = {version.job for version in sound if version.id in raised}
-        for first in (each for each in list(firsts.values())[1:] if each.job not in done):
+def findings_on_starts(history: History) -> Iterator[Finding]:
+    firsts = {s.last.start: s.last for s in reversed(history.saves) if s.last.sound}
+    raised = {f.version for f in history.findings if f.kind == "run_replaced"}
+    done = {row.start for row in history.versions if row.id in raised}
+    for start in history.starts:
+        if (first := firsts.get(start.id)) and start.is_stranger and start.id not in done:
             message = (
                 f"{first.place.path} on {first.place.host} shares no save with this run and was "
                 "not prepared by `resume`, so it counts as another job. The last and the best "
                 "save of each job stay in the archive"
             )
             yield finding_on(first, "run_replaced", message, "history")
-    if rivals := rivals_of(current_reports(archive, disk), history.versions, archive.finished_at):
-        places = " and ".join(f"{each.place.path} on {each.place.host}" for each in rivals)
+    if history.rivals:
+        places = " and ".join(f"{each.place.path} on {each.place.host}" for each in history.rivals)
         message = (
             f"{places} save into this run at the same time. Nothing of it expires, and each "
             "folder resumes from its own saves"
         )
         yield about_run(None, "two_writers", message, "history")
+    if not (history.ignored or any(start.goes_back for start in history.starts)):
+        return
+    tree = Tree(history)
+    tip = tree.tip(history.starts)
+    for start_id, parent in history.ignored.items():
+        if tip is None or tree.starts[start_id].order > tip.order:
+            first = firsts[start_id]
+            yield finding_on(first, "resume_ignored", says_it_ignored(first, parent), "history")
+    # One that holds only for a folder which the run does not save into is that folder's affair.
+    writers = "", tip and tip.writer
+    rollback = next((s for s in rollbacks_in_force(history, tip) if s.writer in writers), None)
+    target = history.version(rollback.parent.version) if rollback and rollback.parent else None
+    newest = next((save for save in tree.branch(tip) if save.to_resume(_is_somewhere)), None)
+    if rollback and target and history.save_of(target) is not newest:
+        yield rollback_finding(target, rollback.place.path if rollback.writer else "any folder")
 
 
-def rollback_findings(
-    history: History, archive: ArchiveView, disk: DiskView | None
-) -> Iterator[Finding]:
-    """Also of one that holds for other folders than this."""
-    folders = set()
-    for rollback in known_rollbacks(archive, disk):
-        if rollback.path in folders:
-            continue
-        folders.add(rollback.path)
-        if target := rolled_back_to(history.versions, rollback):
-            where = "any folder" if rollback.everywhere else f"{rollback.path} or an empty folder"
-            message = (
-                f"the run is rolled back to {target[0].name}: {where} resumes from it until the "
-                "run saves again"
-            )
-            yield finding_on(target[0], "rolled_back", message, "history")
-        if rollback.everywhere:
-            return
+def _is_somewhere(row: Version) -> bool:
+    return row.on_disk or row.restorable
+
+
+def says_it_ignored(first: Version, parent: Version) -> str:
+    return (
+        f"the job had {parent.name} to go on from, but then saved {first.name}, so it has not "
+        "loaded that save"
+    )
+
+
+def rollback_finding(target: Version, where: str) -> Finding:
+    message = (
+        f"the run is rolled back to {target.name}: {where} resumes from it until a job that was "
+        "started since has saved"
+    )
+    return finding_on(target, "rolled_back", message, "history")

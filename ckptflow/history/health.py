@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from itertools import islice
+from dataclasses import replace
+from typing import NamedTuple
 
-from ckptflow.history.latest import is_newer
-from ckptflow.history.lineage import descents
-from ckptflow.history.parts import SaveParts, is_regular
 from ckptflow.history.stretches import with_stretches
+from ckptflow.lineage.grouping import is_regular
 from ckptflow.model.health import Diagnosis, Ruling
+from ckptflow.model.history import History
+from ckptflow.model.save import Save
 from ckptflow.model.values import Values
 from ckptflow.model.versions import Version, by_series
 from ckptflow.values.judging import creeping_growth, fatal_flaws, is_trained, judge
@@ -19,52 +20,67 @@ _SPIKE_SHARE = 0.25  # of the first loss. Near zero, a loss triples by chance.
 _WORST_FIRST = {"bad": 0, "suspect": 1}
 
 
-def with_health(
-    versions: Sequence[Version], rulings: Sequence[Ruling], *, by_values: bool
-) -> Sequence[Version]:
-    """`versions` are in order. Without `by_values`, only what people said counts."""
-    complete = [version for version in versions if version.status == "complete"]
-    decided = _decided(complete, rulings)
-    found = _Diagnoses(decided).of(complete) if by_values else decided
+def with_health(history: History, rulings: Sequence[Ruling], *, by_values: bool) -> History:
+    """Without `by_values`, only what people said counts."""
+    complete = [version for version in history.versions if version.status == "complete"]
+    decided = _decided(history, rulings)
+    found = _Diagnoses(decided).of(history) if by_values else decided
     if any(each.health in _WORST_FIRST for each in found.values()):
-        found = with_stretches(complete, _spread(complete, found))
+        found = with_stretches(complete, _spread(history.saves, found))
     unread = Diagnosis()
-    return [
+    rows = (
         v if (new := found.get(v.id, unread)) == v.diagnosis else v._replace(diagnosis=new)
-        for v in versions
-    ]
+        for v in history.versions
+    )
+    return replace(history, versions=tuple(rows))
 
 
-def _decided(versions: Sequence[Version], rulings: Sequence[Ruling]) -> dict[str, Diagnosis]:
+def _decided(history: History, rulings: Sequence[Ruling]) -> dict[str, Diagnosis]:
+    rows = [row for row in history.versions if row.status == "complete"] if rulings else []
     decided: dict[str, Diagnosis] = {}
+    unnamed: set[str] = set()
     for ruling in rulings:
         reason = "accepted" if ruling.accepted else "rejected"
         reason += f": {ruling.reason}" if ruling.reason else " by a person"
         diagnosis = Diagnosis("good" if ruling.accepted else "bad", reason, is_decided=True)
-        decided |= dict.fromkeys((v.id for v in _ruled_on(versions, ruling)), diagnosis)
+        keys = set(ruling.saves)
+        named = [row for row in rows if row.save_key in keys or row.id in keys]
+        later = _going_on_from(history, named, rows)
+        if ruling.accepted:  # what went on from them is no longer rejected with them
+            decided = {v: each for v, each in decided.items() if not (v in unnamed and v in later)}
+        elif ruling.is_open_ended:
+            covered = {
+                v for v, row in later.items() if row.source_time <= (ruling.until or math.inf)
+            }
+            decided |= dict.fromkeys(covered, diagnosis)
+            unnamed |= covered
+        decided |= dict.fromkeys((row.id for row in named), diagnosis)
+        unnamed -= {row.id for row in named}
     return decided
 
 
-def _ruled_on(versions: Sequence[Version], ruling: Ruling) -> list[Version]:
-    keys = set(ruling.saves)
-    named = [v for v in versions if v.save_key in keys or v.id in keys]
-    last = {version.save.series: version for version in named} if ruling.is_open_ended else {}
+def _going_on_from(
+    history: History, named: Sequence[Version], rows: Sequence[Version]
+) -> dict[str, Version]:
+    """The later saves of their starts, and of those that were inferred to continue these."""
+    after: dict[str, int] = {}
+    for row in named:
+        after[row.start] = max(row.turn, after.get(row.start, -1))
+    ids = {row.id for row in named}
+    for start in (each for each in history.starts if each.is_inferred):
+        parent = history.version(start.parent.version) if start.parent else None
+        if parent and (parent.id in ids or parent.turn > after.get(parent.start, math.inf)):
+            after.setdefault(start.id, -1)
+    return {row.id: row for row in rows if row.turn > after.get(row.start, math.inf)}
 
-    def was_only_seen_late(version: Version) -> bool:
-        written_at = version.save.source_changed_at or version.saved_at or math.inf
-        if version.save.step is None:
-            return any(
-                v.writer == version.writer and (v.saved_at or 0) < (version.saved_at or 0)
-                for v in last.values()
-                if written_at <= ruling.at
-            )
-        before = last.get(version.save.series)
-        if before is None or (version.attempt, version.writer) != (before.attempt, before.writer):
-            return False
-        goes_on = (version.save.step or 0) > (before.save.step or 0)
-        return goes_on and written_at <= ruling.at
 
-    return [*named, *filter(was_only_seen_late, versions if last else ())]
+class _Line(NamedTuple):
+    """What a save is compared with, of those that led to it."""
+
+    last_good: Values | None = None
+    first: Version | None = None
+    recent: tuple[Version, ...] = ()
+    good: tuple[Version, ...] = ()
 
 
 class _Diagnoses:
@@ -75,21 +91,29 @@ class _Diagnoses:
         self._early: dict[str, Values | None] = {}  # those, of the first save that led to each
         self._models: dict[tuple[object, ...], list[Version]] = {}  # those, of finished series
 
-    def of(self, versions: Sequence[Version]) -> dict[str, Diagnosis]:
+    def of(self, history: History) -> dict[str, Diagnosis]:
+        sound = (row for row in history.versions if row.sound)
         # Long series first: a `last.ckpt` or a final model has only them to be compared with.
-        for series in sorted(by_series(versions).values(), key=len, reverse=True):
-            references: dict[str, Values | None] = {}
-            for version, line, _ in descents(series):
-                last_good = references[line[-1].id] if line else None
-                self._found[version.id] = self._diagnose(version, line, last_good)
-                references[version.id] = self._sound.get(version.id, last_good)
+        for series in sorted(by_series(sound).values(), key=len, reverse=True):
+            lines: dict[str | None, _Line] = {}
+            for version in series:
+                line = lines.get(version.standing.previous, _Line())
+                if version.status == "complete":
+                    found = self._found[version.id] = self._diagnose(version, line)
+                    is_good = found.health not in _WORST_FIRST
+                    line = _Line(
+                        self._sound.get(version.id, line.last_good),
+                        line.first or version,
+                        (*line.recent, version)[-_SAVES_COMPARED:],
+                        (*line.good, version)[-_SAVES_COMPARED:] if is_good else line.good,
+                    )
+                lines[version.save_key] = line
             for version in (each for each in series if each.id in self._sound):
                 self._models.setdefault(_model_of(version), []).append(version)
         return self._found
 
-    def _diagnose(
-        self, version: Version, line: Sequence[Version], last_good: Values | None
-    ) -> Diagnosis:
+    def _diagnose(self, version: Version, branch: _Line) -> Diagnosis:
+        line, last_good = branch.recent, branch.last_good
         found, values = self._by_values(version, line, last_good), version.values
         early = self._early[version.id] = self._early[line[-1].id] if line else None
         if values and found.health == "good" and (growth := creeping_growth(values, early)):
@@ -105,8 +129,7 @@ class _Diagnoses:
             return decided or found
         if note := nonfinite_metrics(version):
             return Diagnosis("suspect", note)
-        good = (v for v in reversed(line) if self._found[v.id].health not in _WORST_FIRST)
-        if line and (spike := _loss_spike(version, line[0], good)):
+        if branch.first and (spike := _loss_spike(version, branch.first, branch.good[::-1])):
             return Diagnosis("suspect", spike, "loss_spike")
         return found
 
@@ -115,7 +138,7 @@ class _Diagnoses:
     ) -> Diagnosis:
         if (values := version.values) is None:
             return Diagnosis()
-        earlier = [(v.save.step, v.values) for v in line[-_SAVES_COMPARED:] if v.values]
+        earlier = [(v.save.step, v.values) for v in line if v.values]
         verdict = judge(values, version.save.step, last_good, earlier)
         if last_good is None and verdict.health != "bad":
             alike = reversed(self._models.get(_model_of(version), ()))
@@ -133,7 +156,7 @@ def _model_of(version: Version) -> tuple[object, ...]:
 
 def _is_before(a: Version, b: Version) -> bool:
     if a.save.step is None or b.save.step is None or a.save.step_kind != b.save.step_kind:
-        return not is_newer(a, b)
+        return a.turn < b.turn
     return a.save.step < b.save.step
 
 
@@ -146,7 +169,7 @@ def nonfinite_metrics(version: Version) -> str | None:
 
 def _loss_spike(version: Version, first: Version, good: Iterable[Version]) -> str | None:
     losses = [(name, value) for name, value in version.save.metrics if "loss" in name.lower()]
-    recent = [dict(v.save.metrics) for v in islice(good, _SAVES_COMPARED)] if losses else []
+    recent = [dict(v.save.metrics) for v in good] if losses else []
     for name, value in losses:
         before = [metrics[name] for metrics in recent if name in metrics]
         if len(before) < 2 or min(before) <= 0 or "scale" in name.lower():
@@ -160,37 +183,21 @@ def _loss_spike(version: Version, first: Version, good: Iterable[Version]) -> st
     return None
 
 
-def _spread(versions: Sequence[Version], found: dict[str, Diagnosis]) -> dict[str, Diagnosis]:
+def _spread(saves: Sequence[Save], found: dict[str, Diagnosis]) -> dict[str, Diagnosis]:
     """A save is judged as one: each of its ranks and parts is as sick as the sickest."""
-    parts, spread = SaveParts(versions), dict(found)
-    ranks: dict[tuple[object, ...], list[Version]] = {}
-    for version in (each for each in versions if each.save.rank is not None):
-        save = version.save
-        ranks.setdefault((save.family, save.step, version.attempt), []).append(version)
-    for version in versions:
-        sick, save = found.get(version.id, Diagnosis()), version.save
-        if sick.health not in _WORST_FIRST:
-            continue
-        others = [v for v in parts.of(version) if is_regular(v) and is_regular(version)]
-        others += [*ranks.get((save.family, save.step, version.attempt), ())]
-        for other in (each for each in others if _came_together(each, version, parts, ranks)):
-            own = spread.get(other.id, Diagnosis())
-            is_better = _WORST_FIRST.get(own.health or "", 2) > _WORST_FIRST[sick.health]
-            if is_better and not own.is_decided:
-                reason = f"{version.name} of the same save is {sick.health}"
-                spread[other.id] = Diagnosis(sick.health, reason, is_decided=sick.is_decided)
+
+    def rank(row: Version) -> int:
+        return _WORST_FIRST.get(found.get(row.id, Diagnosis()).health or "", 2)
+
+    spread = dict(found)
+    for save in (each for each in saves if len(each.versions) > 1):
+        rows = [v for v in save.versions if v.save.rank is not None or is_regular(v)]
+        rows = [row for row in rows if row.status == "complete"]
+        sickest = min(rows, key=rank, default=None)
+        for row in rows:
+            if sickest and row.part != sickest.part and rank(row) > rank(sickest):
+                sick = found[sickest.id]
+                reason = f"{sickest.name} of the same save is {sick.health}"
+                if not found.get(row.id, Diagnosis()).is_decided:
+                    spread[row.id] = Diagnosis(sick.health, reason, is_decided=sick.is_decided)
     return spread
-
-
-def _came_together(
-    other: Version,
-    version: Version,
-    parts: SaveParts,
-    ranks: dict[tuple[object, ...], list[Version]],
-) -> bool:
-    """Not if the step was saved again, and `other` belongs with that save."""
-    save = version.save
-    at_step = parts.at_step_of(version) or ranks[save.family, save.step, version.attempt]
-    namesakes = [each for each in at_step if each.save.series == save.series]
-    nearest = min(namesakes, key=lambda v: abs((v.saved_at or 0) - (other.saved_at or 0)))
-    return other.save.series != save.series and nearest.save_key == version.save_key

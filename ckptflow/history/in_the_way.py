@@ -4,10 +4,8 @@ from collections.abc import Collection, Container, Sequence
 
 from ckptflow.formats.common.hints import is_plain_save_name
 from ckptflow.formats.fixed_names import is_fixed_name, is_named_for, says_newest
-from ckptflow.history.latest import is_newer
-from ckptflow.history.parts import SaveParts, is_regular
-from ckptflow.history.selection import whole_save
-from ckptflow.history.times import progress_of
+from ckptflow.lineage.grouping import is_regular
+from ckptflow.lineage.times import progress_of
 from ckptflow.model.history import History
 from ckptflow.model.saves import FINAL_MODEL
 from ckptflow.model.versions import Group, Version
@@ -16,13 +14,13 @@ from ckptflow.model.versions import Group, Version
 def in_the_way(history: History, chosen: Group, in_sight: Container[str]) -> list[Version]:
     """Without a `chosen` save, the job starts from scratch."""
     rows = [row for row in history.versions if row.id in in_sight]
-    if not any(finding.kind == "rolled_back" for finding in history.open_findings):
+    if history.choice.why != "rollback":
         # Nothing is known against these, and the trainer's own logic may be right to take them.
         rows = [row for row in rows if row.status != "writing" or row.save.problems]
     if not chosen:
         return [row for row in rows if not _is_a_model(row) or _is_one_of_many(row, history)]
     first = chosen[0]
-    own = [*chosen, *SaveParts(v for v in history.versions if v.sound).of(first)]
+    own = [row for row in history.save_of(first).versions if row.sound]
     own += [v for v in history.versions if _is_twin(v, first)]
     ids, series = {row.id for row in chosen}, {row.save.series for row in own}
     later = [row for row in rows if row.id not in ids and _is_later(row, first, own, series)]
@@ -64,7 +62,12 @@ def _has_step_of_its_kind(row: Version, chosen: Version) -> bool:
 def _is_twin(row: Version, chosen: Version) -> bool:
     """Another rank of its step, or `last.ckpt` beside it."""
     is_at_its_step = _has_step_of_its_kind(row, chosen) and row.save.step == chosen.save.step
-    return is_at_its_step and row.save.series != chosen.save.series and row.can_resume
+    return (
+        is_at_its_step
+        and row.save.series != chosen.save.series
+        and row.can_resume
+        and (row.start == chosen.start or row.turn < chosen.turn)
+    )
 
 
 def _is_later(row: Version, chosen: Version, own: Collection[Version], series: set[str]) -> bool:
@@ -84,7 +87,7 @@ def _is_later(row: Version, chosen: Version, own: Collection[Version], series: s
         return False  # another part of it: without that, a trainer might go on in silence
     is_recent = says_newest(row.name) or (row.saved_at or 0) > (chosen.saved_at or 0)
     is_rival = row.save.series != chosen.save.series or row.save.step is None
-    return is_newer(row, chosen) or (is_flawed and is_recent and is_rival)
+    return row.turn > chosen.turn or (is_flawed and is_recent and is_rival)
 
 
 def _steps_ahead(row: Version, chosen: Version) -> float:
@@ -105,7 +108,7 @@ def fixed_names(history: History, chosen: Group, moved: Container[str] = ()) -> 
 
     One such as `model.pt` may be an old save on purpose, so it counts only if it was `moved`.
     """
-    parts = [row for row in whole_save(history, chosen) if _is_single(row)]
+    parts = [row for row in chosen if _is_single(row)]
     fixed = [
         row
         for row in history.versions
@@ -140,16 +143,15 @@ def coming_back(history: History, needed: Sequence[Version], aside: Container[st
     """The `needed` saves that are set aside, and with them those that had led up to them."""
     if not (returning := [row for row in needed if row.id in aside]):
         return []
-    attempts = {row.save.series: row.attempt for row in history.versions if row.sound}
     later = in_the_way(history, [needed[0]], aside)
     rows = [v for v in history.versions if v.id in aside and v.sound and not v.is_bad]
-    rows = [v for v in rows if v.attempt == attempts[v.save.series] and v not in later]
+    rows = [v for v in rows if not v.standing.is_left and v not in later]
     return list({row.name: row for row in [*rows, *returning]}.values())
 
 
 def saved_before(row: Version, chosen: Version) -> bool:
     """Whether it is an earlier save, and no twin or part of `chosen`."""
     if _has_step_of_its_kind(row, chosen):
-        return _lags(row, chosen) and is_newer(chosen, row)
+        return _lags(row, chosen) and chosen.turn > row.turn
     marks = [each.values and each.values.weights_mark for each in (row, chosen)]
-    return is_newer(chosen, row) and not (marks[0] and marks[0] == marks[1])
+    return chosen.turn > row.turn and not (marks[0] and marks[0] == marks[1])

@@ -14,8 +14,8 @@ _NEIGHBOURS = 4  # intervals on each side that show the stride
 def missed_saves(versions: Sequence[Version]) -> Iterator[Finding]:
     for series in by_series(versions).values():
         # What was thinned out before the first look was not missed.
-        first_look = min(version.arrival or 0 for version in series)
-        if any((version.arrival or 0) > first_look for version in series):
+        first_look = min(version.arrival for version in series)
+        if any(version.arrival > first_look for version in series):
             for _, attempt in groupby(series, attrgetter("attempt", "job")):
                 yield from _in_attempt(list(filter(_is_saved_in_turn, attempt)), first_look)
 
@@ -30,7 +30,7 @@ def _in_attempt(saves: Sequence[Version], first_look: int) -> Iterator[Finding]:
     pairs = [(a, b) for a, b in pairwise(saves) if (b.save.step or 0) > (a.save.step or 0)]
     gaps = [(b.save.step or 0) - (a.save.step or 0) for a, b in pairs]
     for index, ((earlier, later), gap) in enumerate(zip(pairs, gaps, strict=True)):
-        if (later.arrival or 0) <= first_look or (earlier.arrival or 0) > (later.arrival or 0):
+        if later.arrival <= first_look or earlier.arrival > later.arrival:
             continue
         before = gaps[max(0, index - _NEIGHBOURS) : index]
         after = gaps[index + 1 : index + 1 + _NEIGHBOURS]

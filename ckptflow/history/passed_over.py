@@ -2,8 +2,6 @@
 
 from collections.abc import Collection, Sequence
 
-from ckptflow.history.latest import is_newer
-from ckptflow.history.parts import SaveParts
 from ckptflow.model.history import History
 from ckptflow.model.saves import FINAL_MODEL
 from ckptflow.model.versions import Group, Version
@@ -16,37 +14,21 @@ def passed_over(
     history: History, chosen: Group, here: Collection[str], *, fetches: bool
 ) -> list[tuple[Version, str]]:
     """The newest first. `fetches` says whether the command could have used the archive."""
-    first, parts = chosen[0], SaveParts(history.versions)
-    same = {v.save_key for v in [*chosen, *parts.of(first)]}
-    rolled_back = any(
-        finding.kind == "rolled_back" and finding.name in {row.name for row in chosen}
-        for finding in history.open_findings
-    )
-    found = {}
+    first, found = chosen[0], {}
     why: str | None
     for row in history.versions:
-        is_gone = not (row.on_disk or row.stored)
-        if row.save_key in same or (row.name == FINAL_MODEL and not row.can_resume):
+        is_same = row.standing.save == first.standing.save and (row.sound or row.part != first.part)
+        if is_same or (row.name == FINAL_MODEL and not row.can_resume):
             continue
-        if _is_other_rank(row, first) and (row.save.step or 0) <= (first.save.step or 0):
-            continue
-        if is_newer(row, first) and (row.is_bad or not _is_twin(row, first)):
-            why = why_unusable(row, here, fetches=fetches) or _not_wanted(
-                row, first, history, rolled_back
-            )
-        elif is_gone or not row.can_resume:
-            continue
-        else:
+        if row.turn > first.turn and (row.is_bad or not _is_twin(row, first)):
+            why = why_unusable(row, here, fetches=fetches) or _not_wanted(row, first, history)
+        elif (row.on_disk or row.stored) and row.can_resume:
             why = _looks_newer(row, first)
+        else:
+            continue
         if why:
             found[row.save_key] = row, why
-    order = sorted(found.values(), key=lambda each: (each[0].arrival or 0, each[0].save.step or 0))
-    return order[::-1]
-
-
-def _is_other_rank(row: Version, chosen: Version) -> bool:
-    is_related = row.save.family is not None and row.save.family == chosen.save.family
-    return is_related and row.save.rank != chosen.save.rank and row.attempt <= chosen.attempt
+    return sorted(found.values(), key=lambda each: (each[0].arrival, each[0].save.step or 0))[::-1]
 
 
 def _is_twin(row: Version, chosen: Version) -> bool:
@@ -76,14 +58,17 @@ def why_unusable(row: Version, here: Collection[str], *, fetches: bool) -> str |
     return f"is not in the archive, and {where} {row.place.path}"
 
 
-def _not_wanted(row: Version, chosen: Version, history: History, rolled_back: bool) -> str:
-    has_rival = any(finding.kind == "two_writers" for finding in history.open_findings)
-    if rolled_back:
+def _not_wanted(row: Version, chosen: Version, history: History) -> str:
+    if history.choice.why == "rollback":
         return "was given up by a rollback"
-    if row.job != chosen.job or (has_rival and row.writer != chosen.writer):
+    if parent := history.ignored.get(row.start):
+        return f"is from a job that ignored {parent.name}"
+    if row.job != chosen.job or (history.rivals and row.writer != chosen.writer):
         return f"is another job's, from {row.place.path} on {row.place.host}"
     if chosen.name in history.pointers:
         return "is not the one that the run's pointer file names"
+    if row.standing.is_left:
+        return "is on a branch that a later start has left"
     return "is not whole on every rank or in every part, or is not what the last pointer file named"
 
 
@@ -97,7 +82,7 @@ def _looks_newer(row: Version, chosen: Version) -> str | None:
             return "has a higher step, but was saved earlier"
         earlier = "attempt" if row.job == chosen.job else "job"
         return f"has a higher step, but belongs to an earlier {earlier}"
-    if is_same_series and (row.arrival or 0) > (chosen.arrival or 0):
+    if is_same_series and row.arrival > chosen.arrival:
         return "was seen later, but its step and its time are earlier"
     return None
 

@@ -1,19 +1,18 @@
 """Which archived versions a request means."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
-from ckptflow.errors import CkptflowError, UsageError
-from ckptflow.history.latest import newest_group, whole_groups
-from ckptflow.history.parts import SaveParts
-from ckptflow.history.pointers import archived_pointers, latest_for_folder
+from ckptflow.errors import CkptflowError, TieError, UsageError
 from ckptflow.history.ranking import rank_by_metric, require_mode
 from ckptflow.history.retention import best_named_by
+from ckptflow.lineage.latest import choose_latest
 from ckptflow.model.advice import fetch_a_copy
 from ckptflow.model.command_lines import CommandLines
-from ckptflow.model.history import ArchiveView, History
+from ckptflow.model.history import ArchiveView, Choice, History
+from ckptflow.model.save import Save, saves_of
 from ckptflow.model.saves import Mode
 from ckptflow.model.versions import Group, Version, fullest_versions
 from ckptflow.text import near_names, some
@@ -42,33 +41,38 @@ class Selection:
 
 
 def select(
-    run: str, history: History, archive: ArchiveView, selection: Selection, commands: CommandLines
+    run: str,
+    history: History,
+    archive: ArchiveView,
+    selection: Selection,
+    commands: CommandLines,
+    here: Container[str] = (),
 ) -> Group:
-    """One save with all its ranks, from what is in the archive."""
-    versions = history.versions
-    stored = [row for row in versions if row.stored]
+    """One save, from what is in the archive or `here`."""
+    stored = [v for v in history.versions if v.stored or (v.id in here and v.status == "complete")]
     see_why = f"{commands.hint('status', run)} says why, and what to do."
     if not stored:
         raise CkptflowError(f"No checkpoint of {run} is in the archive. {see_why}")
     if selection.checkpoint is not None or selection.version is not None:
-        return _with_ranks(versions, _by_name(run, versions, selection))
+        return _with_its_save(history, _by_name(run, history.versions, selection, stored), stored)
     if selection.step is not None:
-        return _by_step(run, versions, selection.step, selection.attempt)
+        return _by_step(run, history, selection, stored)
     sound = fullest_versions(row for row in stored if not (row.damaged or row.is_bad))
     if selection.best is not None:
         mode = require_mode(stored, selection.best, selection.mode)
         ranked = rank_by_metric(sound, selection.best, mode)
         if ranked and math.isfinite(dict(ranked[0].save.metrics)[selection.best]):
-            return _with_ranks(versions, ranked[0])
+            return _with_its_save(history, ranked[0], stored)
         if ranked:
             raise CkptflowError(
                 f"No checkpoint of {run} is the best: {selection.best} is NaN or infinite in all "
                 f"that could be restored. {commands.hint('status', run)} lists them."
             )
-    elif group := latest_for_folder(
-        versions, archive, None, lambda row: row.restorable, archived_pointers
-    ) or newest_group(whole_groups(versions, lambda row: row.restorable and not row.is_bad)):
-        return group
+    else:
+        choice = choose_latest(history, archive, None, lambda row: row.restorable)
+        models = (s.pick(lambda v: v.restorable and not v.is_bad) for s in reversed(history.saves))
+        if group := untied(choice, run, commands) or next((each for each in models if each), []):
+            return group
     if bad := [row for row in stored if row.is_bad]:
         last, in_a_sentence = bad[-1], replace(commands, in_backticks=True)
         raise CkptflowError(
@@ -76,6 +80,22 @@ def select(
             f" `{fetch_a_copy(in_a_sentence, run, last.name, last.id)}` fetches it all the same."
         )
     raise CkptflowError(f"No fitting checkpoint of {run} is whole in the archive. {see_why}")
+
+
+def untied(choice: Choice, subject: str, commands: CommandLines) -> Group:
+    """Raises in a tie. `subject` is the run, or its folder."""
+    if (higher := choice.rival) is None:
+        return choice.group
+    newer = choice.group[0]
+    answers = (
+        f"To go on from {row.name}: {commands.line('rollback', subject, checkpoint=row.name)}"
+        for row in (newer, higher)
+    )
+    raise TieError(
+        f"{subject}: {higher.name} has the higher step, but {newer.name} the later time, and both "
+        "were first seen together. Either the job went back, or a clock or a copy has changed the "
+        "times.\n" + "\n".join(answers)
+    )
 
 
 def better_but_unfit(
@@ -102,7 +122,9 @@ def _why_unfit(row: Version) -> str:
     return "better, but not archived" if row.on_disk and row.status == "complete" else ""
 
 
-def _by_name(run: str, versions: Sequence[Version], selection: Selection) -> Version:
+def _by_name(
+    run: str, versions: Sequence[Version], selection: Selection, stored: Sequence[Version]
+) -> Version:
     name = selection.checkpoint and (selection.checkpoint.rstrip("/") or selection.checkpoint)
     named = [row for row in versions if name in (None, row.name)]
     if not named:
@@ -114,18 +136,21 @@ def _by_name(run: str, versions: Sequence[Version], selection: Selection) -> Ver
             f"{selection.version!r} is not one version of {name or run}. "
             f"Versions: {some(row.id for row in reversed(named))}."
         )
-    return fullest_versions(_require_stored(run, chosen))[-1]
+    return fullest_versions(_require_stored(run, chosen, stored))[-1]
 
 
-def _require_stored(run: str, rows: list[Version]) -> list[Version]:
-    stored = [row for row in rows if row.restorable] or [row for row in rows if row.stored]
+def _require_stored(run: str, rows: list[Version], at_hand: Sequence[Version]) -> list[Version]:
+    ids = {row.id for row in at_hand}
+    stored = [row for row in rows if row.id in ids]
+    stored = [row for row in stored if not row.damaged] or stored
     if not stored:
         why = "has expired from" if rows[-1].expired_at else f"is {rows[-1].status} and is not in"
         raise UsageError(f"{rows[-1].name} of {run} {why} the archive.")
     return stored
 
 
-def _by_step(run: str, versions: Sequence[Version], step: int, attempt: int | None) -> Group:
+def _by_step(run: str, history: History, selection: Selection, stored: Sequence[Version]) -> Group:
+    versions, step, attempt = history.versions, selection.step or 0, selection.attempt
     rows = [row for row in versions if row.save.step == step and attempt in (None, row.attempt)]
     if not rows:
         steps = {row.save.step for row in versions if row.stored and row.save.step is not None}
@@ -134,35 +159,37 @@ def _by_step(run: str, versions: Sequence[Version], step: int, attempt: int | No
         raise UsageError(
             f"{where} has no step {step}. Nearest archived: {some(nearest) or 'none'}."
         )
-    wanted = {row.id for row in fullest_versions(_require_stored(run, rows))}
-    groups = whole_groups(versions, lambda row: row.id in wanted)
+    wanted = {row.id: row for row in _require_stored(run, rows, stored)}
+    usable = {*wanted, *(row.id for row in stored if not row.damaged)}
+    saves = (history.saves[n] for n in sorted({row.standing.save for row in wanted.values()}))
+    groups = [g for save in saves if (g := save.pick(lambda v: v.id in usable, strict=False))]
     if not groups:
         raise CkptflowError(f"Step {step} of {run} is not in the archive for every rank.")
-    return newest_group([group for group in groups if group[0].can_resume] or groups)
+    return ([group for group in groups if group[0].can_resume] or groups)[-1]
 
 
-def _with_ranks(versions: Sequence[Version], chosen: Version) -> Group:
+def _with_its_save(history: History, chosen: Version, stored: Sequence[Version]) -> Group:
     """The chosen version first, so that its path is the one printed."""
-    if chosen.save.rank is None:
-        return [chosen]
-    groups = whole_groups(versions, lambda row: row.stored and row.save.step == chosen.save.step)
-    group = next((group for group in groups if any(row is chosen for row in group)), [])
-    return [chosen, *(row for row in group if row is not chosen)]
+    ids = {row.id for row in stored if not row.damaged and (chosen.is_bad or not row.is_bad)}
+    others = (v for v in history.save_of(chosen).versions if v.id in ids and v.part != chosen.part)
+    return [chosen, *fullest_versions(others)]
 
 
-def companions(history: History, group: Group) -> list[Version]:
-    """The other parts of the same save."""
-    parts = SaveParts(fullest_versions(row for row in history.versions if row.restorable))
-    own = {row.save.series for row in group}
-    others = [row for row in parts.of(group[0]) if row.save.series not in own]
-    return [row for row in others if group[0].is_bad or not row.is_bad]
+def archived_saves(versions: Sequence[Version]) -> list[Group]:
+    """Those that are not bad and have every rank and part stored, oldest first."""
+    saves = saves_of(versions)
+    return [
+        group
+        for save in saves
+        if not any(v.on_disk and v.status != "broken" and not v.has_manifest for v in _parts(save))
+        if (group := save.pick(lambda v: v.restorable and not v.is_bad, strict=save is saves[-1]))
+    ]
 
 
-def whole_save(history: History, group: Group) -> list[Version]:
-    """With its other parts, whether or not they are archived."""
-    rows = (row for row in history.versions if row.status == "complete")
-    parts = SaveParts(fullest_versions(row for row in rows if row.restorable or row.on_disk))
-    return [*group, *parts.of(group[0])] if group and group[0].save.rank is None else group
+def _parts(save: Save) -> list[Version]:
+    """Those that no archived version stands for."""
+    stored = {row.part for row in save.versions if row.restorable}
+    return [row for row in save.versions if row.part not in stored]
 
 
 def trainers_best(history: History, group: Group) -> list[Version]:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ckptflow.formats.rules import moves_on
 from ckptflow.history.health import nonfinite_metrics
-from ckptflow.history.order import comparable_steps
+from ckptflow.lineage.order import comparable_steps
 from ckptflow.model.versions import Version
 
 Array = NDArray[Any]

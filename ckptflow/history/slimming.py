@@ -5,7 +5,6 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 
 from ckptflow.formats.rules import weights_only
-from ckptflow.history.parts import SaveParts
 from ckptflow.history.retention import Decision
 from ckptflow.model.history import History
 from ckptflow.model.saves import Checkpoint, FileEntry
@@ -43,15 +42,11 @@ def strictly_resumable(history: History) -> History:
     return replace(history, versions=_as_weights_only(history.versions, between))
 
 
-def with_rest_of_slimmed_saves(versions: Sequence[Version]) -> Sequence[Version]:
+def with_rest_of_slimmed_saves(history: History) -> History:
     """An EMA file, or a version that lacks the optimizer, must not stand in for a slimmed one."""
-    slimmed = [row for row in versions if row.slimming]
-    if not slimmed or all(row.save.resumable is not None for row in versions):
-        return versions
-    parts, saves = SaveParts(versions), {row.save_key for row in slimmed}
-    saves |= {part.save_key for row in slimmed for part in parts.of(row)}
-    rest = {row.id for row in versions if row.save_key in saves and _shows_no_optimizer(row)}
-    return _as_weights_only(versions, rest)
+    slimmed = {row.standing.save for row in history.versions if row.slimming}
+    rest = {v.id for v in history.versions if v.standing.save in slimmed and _shows_no_optimizer(v)}
+    return replace(history, versions=_as_weights_only(history.versions, rest)) if rest else history
 
 
 def _has_optimizer(row: Version) -> bool:

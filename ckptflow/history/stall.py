@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from ckptflow.formats.rules import ends_training
-from ckptflow.history.latest import newest_group
 from ckptflow.model.findings import Finding, finding_on
 from ckptflow.model.history import History
 from ckptflow.model.saves import FINAL_MODEL
-from ckptflow.model.versions import Version, by_series
+from ckptflow.model.versions import Version, by_series, newest
 from ckptflow.settings import Thresholds
 from ckptflow.text import human_duration, human_time
 
@@ -67,8 +66,10 @@ def has_finished(history: History) -> bool:
 def stopped_short(history: History) -> bool:
     """Its last save says that more steps are planned, which outranks every sign of an end."""
     planned = [v for v in history.versions if v.is_latest or (v.sound and v.save.final_step)]
-    last = newest_group([version] for version in planned)
-    return any(v.save.step is not None and v.save.step < (v.save.final_step or 0) for v in last)
+    last = newest(planned)
+    return bool(
+        last and last.save.step is not None and last.save.step < (last.save.final_step or 0)
+    )
 
 
 def _timed_saves(history: History) -> list[Version]:

@@ -5,16 +5,14 @@ Each folder stays a run with a name of its own. At their root they count as atte
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from functools import cmp_to_key
 from typing import NamedTuple
 
 from ckptflow.formats.common.hints import is_save_holder, is_save_word_name, without_ids
 from ckptflow.formats.common.names import DATE, words_of
-from ckptflow.history.latest import is_newer
-from ckptflow.history.times import copy_time
+from ckptflow.lineage.order import is_later
+from ckptflow.lineage.times import copy_time
 from ckptflow.model.health import Diagnosis
-from ckptflow.model.history import History
 from ckptflow.model.versions import Version
 from ckptflow.values.judging import judge
 
@@ -107,10 +105,9 @@ def has_passed(below: Start, own: Version) -> bool:
     """Whether a folder such as `checkpoints/` has gone on from a save in the folder above it."""
     if not all(map(is_save_holder, below.path.split("/"))):
         return False
-    # The order within one run says nothing across two.
-    own = own._replace(job=0, arrival=0, save=own.save._replace(series="/"))
-    rows = (row._replace(job=0, arrival=0) for row in below.versions if row.is_latest)
-    return any(is_newer(row, own) for row in rows)
+    # Arrivals within one run say nothing across two.
+    own = own._replace(arrival=0, save=own.save._replace(series="/"))
+    return any(is_later(row._replace(arrival=0), own) for row in below.versions if row.is_latest)
 
 
 def is_a_side_folder(path: str) -> bool:
@@ -174,35 +171,3 @@ def _judged_by(before: Start, start: Start) -> Start:
     first = next(iter(found.values()))
     rows = [v if v.is_bad else v._replace(diagnosis=found.get(v.id, first)) for v in start.versions]
     return start._replace(versions=rows)
-
-
-def continuing(own: Start, starts: Sequence[Start]) -> list[Start]:
-    """The later starts that go on from this one, each from the one before."""
-    ordered = in_order([own, *(start for start in starts if start.steps)])
-    chain = [own]
-    for start in ordered[ordered.index(own) + 1 :]:
-        if not goes_on(chain[-1], start) or _settings_differ(chain[-1], start):
-            break
-        chain.append(start)
-    return chain[1:]
-
-
-def continued_by(history: History, later: Sequence[Start]) -> History:
-    """As if the later starts had saved into the same folder."""
-    rows = [row._replace(is_latest=False) for row in history.versions]
-    job = max(row.job for row in rows)
-    for start in later:
-        sequence = max(row.sequence or 0 for row in rows) + 1
-        attempt = max(row.attempt for row in rows)
-        arrival = max(row.arrival or 0 for row in rows) + 1
-        rows += [
-            row._replace(
-                sequence=sequence + (row.sequence or 0),
-                attempt=attempt + row.attempt,
-                arrival=arrival + (row.arrival or 0),
-                job=job,
-                is_latest=row.is_latest and start is later[-1],
-            )
-            for row in start.saves
-        ]
-    return replace(history, versions=tuple(rows))

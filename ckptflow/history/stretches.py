@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator, Sequence
 from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
 
-from ckptflow.history.lineage import descents, line_of
 from ckptflow.model.health import Diagnosis
-from ckptflow.model.versions import Version, by_series
+from ckptflow.model.versions import Version, branch_to, by_series
 from ckptflow.text import count
 
 
@@ -28,16 +28,16 @@ def with_stretches(
     versions = [v._replace(diagnosis=found.get(v.id, Diagnosis())) for v in versions]
     found, stretches = dict(found), list[_Stretch]()
     for series in by_series(versions).values():
-        keys = {version.save_key for version in _given_up(series)}
-        for version in (each for each in series if each.save_key in keys):
+        for version in _given_up(series):
             found[version.id] = version.diagnosis._replace(given_up=True)
-        stretches += _open_stretches(line_of(series))
+        if led := [v for v in series if not v.standing.is_left and v.job == series[-1].job]:
+            stretches += _open_stretches(branch_to(led[-1], series))
     # A final model has no step for a restart to go back behind.
-    newest_good = max((v.arrival or 0 for v in versions if v.counts_as_good), default=0)
+    newest_good = max((v.arrival for v in versions if v.counts_as_good), default=0)
     stretches = [
         each
         for each in stretches
-        if each.steps[0] != math.inf or (each.saves[-1].arrival or 0) >= newest_good
+        if each.steps[0] != math.inf or (each.saves[-1].arrival) >= newest_good
     ]
     reported: list[_Stretch] = []
     for stretch in sorted(stretches, key=lambda each: (each.steps[0], each.saves[0].name)):
@@ -52,18 +52,21 @@ def with_stretches(
 
 def _given_up(series: Sequence[Version]) -> Iterator[Version]:
     """Suspect saves only if the run went back to just the last good one, and not by accident."""
-    for _, line, given_up in descents(series):
-        is_meant = line and line[-1].counts_as_good and not any(v.counts_as_good for v in given_up)
-        yield from (version for version in given_up if version.is_bad or is_meant)
+    by_key = {version.save_key: version for version in series}
+    for (_, is_left), rows in groupby(series, attrgetter("start", "standing.is_left")):
+        left = list(rows) if is_left else []
+        before = by_key.get(left[0].standing.previous or "") if left else None
+        is_meant = before and before.counts_as_good and not any(v.counts_as_good for v in left)
+        yield from (version for version in left if version.is_bad or is_meant)
 
 
 def _open_stretches(line: Sequence[Version]) -> Iterator[_Stretch]:
     last_good = None
-    newest_good = max((v.arrival or 0 for v in line if v.counts_as_good), default=0)
+    newest_good = max((v.arrival for v in line if v.counts_as_good), default=0)
     for kind, rows in groupby(line, lambda version: version.diagnosis.kind):
         saves = list(rows)
         is_healed = kind == "bad_values" and saves[-1] is not line[-1]
-        is_healed = is_healed and newest_good > (saves[-1].arrival or 0)
+        is_healed = is_healed and newest_good > (saves[-1].arrival)
         if kind and not is_healed and any(version.on_disk or version.stored for version in saves):
             yield _Stretch(kind, saves, last_good)
         last_good = next((v for v in reversed(saves) if v.counts_as_good), last_good)

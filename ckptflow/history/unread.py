@@ -1,13 +1,12 @@
 """Whose values must be read before a choice can rest on a save."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from ckptflow.history.lineage import line_of
 from ckptflow.history.ranking import ends_to_keep, rank_by_metric
 from ckptflow.model.history import History
 from ckptflow.model.values import Values
-from ckptflow.model.versions import Version, by_series
+from ckptflow.model.versions import Version, by_line, by_series
 from ckptflow.settings import Policy
 
 Readable = Callable[[Version], bool]
@@ -51,6 +50,11 @@ def _reference(history: History, version: Version, readable: Readable) -> Versio
     return first if first and first.is_unread and not is_compared else None
 
 
+def _lines_in(series: Sequence[Version]) -> Iterator[list[Version]]:
+    for rows in by_line(series):
+        yield from (rows, [row for row in rows if not row.standing.is_left])
+
+
 def relied_on_by_retention(
     history: History, policies: Sequence[Policy | None], places: Sequence[Readable]
 ) -> list[Version]:
@@ -58,7 +62,7 @@ def relied_on_by_retention(
     found = list(history.latest)
     for series in by_series(v for v in history.versions if v.status == "complete").values():
         for is_there in places if len(series) > 1 else ():
-            for rows in (line_of(series), series):
+            for rows in _lines_in(series):
                 good = [v for v in rows if v.counts_as_good and is_there(v)]
                 found += ([version for version in good if version.can_resume] or good)[-1:]
             usable = [version for version in series if not version.is_bad and is_there(version)]

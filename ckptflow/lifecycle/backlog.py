@@ -8,10 +8,9 @@ from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.manifest import Manifest
 from ckptflow.archive.records import MANIFESTS
 from ckptflow.errors import ColdObjectError, DamagedObjectError
-from ckptflow.history.latest import newest_group
 from ckptflow.lifecycle.lending import packing_of
 from ckptflow.model.saves import FINAL_MODEL, FileEntry
-from ckptflow.model.versions import Version
+from ckptflow.model.versions import Version, newest
 from ckptflow.runs.privacy import access_of_the_lost
 from ckptflow.runs.state import Run, RunState
 from ckptflow.sources.base import FileSource
@@ -31,12 +30,12 @@ def backlog_of(state: RunState) -> list[Version]:
         for row in state.history.versions
         if row.status == "complete" and not row.restorable and row.id in here
     ]
-    newest = {row.id for row in newest_group([row] for row in rows if row.can_resume)}
+    last = newest(row for row in rows if row.can_resume)
     return sorted(
         rows,
         key=lambda row: (
             not row.is_latest,
-            row.id not in newest,
+            row is not last,
             row.name == FINAL_MODEL,
             row.sequence,
         ),
@@ -70,7 +69,7 @@ class Relatives:
         self._by_name = {row.name: row for row in stored}
         self._by_shape = {_shape(row): row for row in stored if row.save.step is not None}
         numbered = [row for row in stored if row.name != FINAL_MODEL]
-        self._last = [v for v in numbered if v.is_latest] or newest_group([v] for v in numbered)
+        self._last = [v for v in numbered if v.is_latest] or [*filter(None, [newest(numbered)])]
 
     def of(self, row: Version) -> list[Manifest]:
         rows = [self._by_name.get(row.name), self._by_shape.get(_shape(row))]

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from ckptflow.errors import CkptflowError, collecting
 from ckptflow.history.clearing import HAS_FINISHED
-from ckptflow.history.times import size_of
 from ckptflow.lifecycle.parse import ParsedRun
 from ckptflow.lifecycle.prune import Pruning, plan_prune
 from ckptflow.lifecycle.values import ready_for_retention
+from ckptflow.lineage.times import size_of
 from ckptflow.log import log
 from ckptflow.model.versions import Version
 from ckptflow.runs.loading import load

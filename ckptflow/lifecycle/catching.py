@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ckptflow.errors import CkptflowError, SourceChangedError
-from ckptflow.history.times import size_of
+from ckptflow.lineage.times import size_of
 from ckptflow.log import log
 from ckptflow.model.saves import Checkpoint
 from ckptflow.runs.resting import Lookout, changed_at

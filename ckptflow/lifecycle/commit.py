@@ -9,9 +9,8 @@ from functools import partial
 from ckptflow.archive.claims import OwnClaim
 from ckptflow.archive.manifest import Manifest
 from ckptflow.archive.records import DAMAGED, EXPIRED, MANIFESTS, SLIMMED, VALUES
+from ckptflow.archive.starts import write_starts
 from ckptflow.errors import DamagedObjectError, LockError, TransientStoreError
-from ckptflow.history.latest import is_newer
-from ckptflow.history.order import is_plainly_earlier
 from ckptflow.lifecycle.backlog import manifest_to_repair
 from ckptflow.lifecycle.turns import CHUNK, REST_SECONDS, TURN_SECONDS, take_back_if_swept
 from ckptflow.model.versions import Version
@@ -47,7 +46,7 @@ class Committer:
         self._claim = claim
         self._prepare: Callable[[RunState, Lock], RunState] | None = prepare
         self._repairs = set(state.ledger.names(MANIFESTS))
-        self._seen = {row.id: row for row in state.history.versions if row.status == "complete"}
+        self._starts = state.history.starts  # of the saves as they were when they were sent
         self._ready: list[_Upload] = []
         self._due = -math.inf
         self._seen_at = uptime()
@@ -97,14 +96,13 @@ class Committer:
         else:
             self.state.ledger.list_again()
         self._is_alone &= not self.state.ledger.overtaken
+        write_starts(self.state.ledger, self._starts)
         # Looking at every object would double the requests for thousands of tiny saves.
         look = not self._is_alone or len(self._ready) < CHUNK // 2
         # The listing grows with the run. Turns of one length would make the whole quadratic.
         now = time.monotonic()
         deadline = now + min(max(TURN_SECONDS, now - began), _LONGEST_TURN)
-        theirs = self._stored_by_others()
         while self._ready and time.monotonic() < deadline:
-            self._number_like(theirs, self._ready[:CHUNK])
             self._commit(self._ready[:CHUNK], lock, look)
             del self._ready[:CHUNK]
 
@@ -134,32 +132,6 @@ class Committer:
         self.swept += [each.row for each in uploads if each.row.id not in ids]
         uploading = self._claim.record.uploading
         self._claim.note(uploading={v: sent for v, sent in uploading.items() if v not in ids})
-
-    def _stored_by_others(self) -> list[Version]:
-        """Since the saves were put in order."""
-        ledger, own = self.state.ledger, {row.id for row in self.stored}
-        new = [v for v in ledger.names(MANIFESTS) if v not in self._repairs and v not in own]
-        manifests = in_parallel(ledger.try_manifest, new)
-        return [each.version for each in manifests if isinstance(each, Manifest)]
-
-    def _number_like(self, theirs: Sequence[Version], uploads: list[_Upload]) -> None:
-        """Processes count arrivals apart, which must not reorder the saves of one folder."""
-        for upload in uploads:
-            row, earlier, later = upload.row, list[int](), list[int]()
-            for other in theirs:
-                if not other.arrival or other.writer != row.writer or other.id == row.id:
-                    continue
-                is_in_line = other.save.series == row.save.series and not row.outvoted
-                if seen := self._seen.get(other.id):
-                    if is_in_line or seen.arrival == row.arrival:
-                        (later if is_newer(seen, row) else earlier).append(other.arrival)
-                # It came after this process's scan, or was gone before it.
-                elif is_in_line and is_plainly_earlier(row, other):
-                    later.append(other.arrival)
-                elif is_in_line and is_plainly_earlier(other, row):
-                    earlier.append(other.arrival)
-            if earlier or later:
-                upload.row = row._replace(arrival=min([max([row.arrival or 0, *earlier]), *later]))
 
     def _write_manifest(self, absent: set[str], upload: _Upload) -> bool:
         """Whether the version is stored now."""

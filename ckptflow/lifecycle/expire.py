@@ -17,7 +17,7 @@ from ckptflow.lifecycle.backlog import object_key
 from ckptflow.lifecycle.deleted import Deleted
 from ckptflow.lifecycle.freeing import delete_data
 from ckptflow.lifecycle.grace import grace_for, unmark_kept, waiting, with_grace
-from ckptflow.lifecycle.later_starts import across_starts
+from ckptflow.lifecycle.later_starts import unless_in_doubt
 from ckptflow.lifecycle.sweep import sweep
 from ckptflow.lifecycle.turns import CHUNK, REST_SECONDS, TURN_SECONDS
 from ckptflow.lifecycle.values import ready_for_retention
@@ -73,7 +73,7 @@ def expire(state: RunState, policy: Policy) -> Deleted:
 
 def by_rules(state: RunState, policy: Policy) -> list[Decision]:
     now = state.run.workspace.now()
-    return across_starts(state, "archive", lambda history, _: plan(history, policy, "archive", now))
+    return unless_in_doubt(state, plan(state.history, policy, "archive", now))
 
 
 def doomed(decisions: Sequence[Decision]) -> list[Version]:

@@ -4,34 +4,37 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from ckptflow.history.cases import case_of
-from ckptflow.history.folders import newest_arrival
-from ckptflow.history.latest import is_newer, newest_group
+from ckptflow.history.findings import rollback_finding
 from ckptflow.history.passed_over import ONLY_IN_THE_ARCHIVE, describe_passed_over, passed_over
 from ckptflow.log import log
 from ckptflow.model.advice import actions_for
 from ckptflow.model.command_lines import name_flag
 from ckptflow.model.history import ArchiveView, History
-from ckptflow.model.versions import Group
+from ckptflow.model.versions import Group, newest, newest_arrival
 from ckptflow.scan.result import RunScan
 from ckptflow.text import some
 
 if TYPE_CHECKING:  # `latest` on a folder alone should not wait for the stores
     from ckptflow.runs.state import Run
 
-_BEAR_ON_THE_CHOICE = ("two_writers", "rolled_back")
+_BEAR_ON_THE_CHOICE = ("two_writers", "resume_ignored")
 
 
 def explain_choice(
     run: "Run | None", history: History, group: Group, here: Collection[str], *, fetches: bool
 ) -> None:
     """`run` is None where no archive knows the folder."""
-    for finding in history.open_findings:
-        if finding.kind in _BEAR_ON_THE_CHOICE and finding.name in (None, *(v.name for v in group)):
-            actions = (
-                actions_for(case_of(run.settings.commands, run.name, None, finding)) if run else []
-            )
-            advice = "".join(f". {purpose}: {command}" for purpose, command in actions)
-            log.warning(f"{finding.kind}: {finding.message}{advice}")
+    findings = [each for each in history.open_findings if each.kind in _BEAR_ON_THE_CHOICE]
+    if history.choice.why == "rollback" and group == history.latest:
+        own = (each for each in history.open_findings if each.kind == "rolled_back")
+        own = (each for each in own if each.name == group[0].name)
+        findings.append(next(own, None) or rollback_finding(group[0], "this folder"))
+    for finding in findings:
+        actions = (
+            actions_for(case_of(run.settings.commands, run.name, None, finding)) if run else []
+        )
+        advice = "".join(f". {purpose}: {command}" for purpose, command in actions)
+        log.warning(f"{finding.kind}: {finding.message}{advice}")
     passed = passed_over(history, group, here, fetches=fetches)
     for line in describe_passed_over(passed):
         log.warning(line)
@@ -39,8 +42,8 @@ def explain_choice(
         log.warning(f"To fetch it: {resume_command(run)}")
     if suspect := next((row for row in group if row.health == "suspect"), None):
         good = [v for v in history.versions if v.can_resume and v.counts_as_good]
-        last = newest_group([v] for v in good if is_newer(suspect, v) and (v.on_disk or v.stored))
-        before = f" The last good save is {last[0].name}." if last else ""
+        last = newest(v for v in good if v.turn < suspect.turn and (v.on_disk or v.stored))
+        before = f" The last good save is {last.name}." if last else ""
         log.warning(f"{suspect.name} is suspect: {suspect.diagnosis.reason}.{before}")
 
 
@@ -60,14 +63,14 @@ def warn_of_hidden_saves(
         if target not in names
     ]
     if archive:
-        known, newest = {row.id for row in history.versions}, newest_arrival(history.versions)
+        known, seen = {row.id for row in history.versions}, newest_arrival(history.versions)
         unread = (each for version, each in archive.damage.items() if version not in known)
         causes += [message for each in unread for _, message in each]
         causes += archive.unreadable.values()
         causes += [
             f"{each.place.path} on {each.place.host} had a save that never reached the archive"
             for each in archive.folders
-            if each.seen > newest
+            if each.seen > seen
         ]
     if causes:
         log.warning(f"A newer save may be hidden: {some(causes, 3)}")

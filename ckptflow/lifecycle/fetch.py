@@ -1,22 +1,21 @@
 """Brings versions from the archive into a run folder, and tells the archive so."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ckptflow.archive.manifest import Manifest
 from ckptflow.archive.registry import Registry
-from ckptflow.archive.view import write_rollback
 from ckptflow.errors import CkptflowError, DamagedObjectError, StoreError
 from ckptflow.formats import rules
-from ckptflow.history.folders import is_same_directory
+from ckptflow.lineage.folders import is_same_directory
 from ckptflow.log import log
 from ckptflow.model.access import OPEN, PRIVATE, Access
-from ckptflow.model.history import Rollback
 from ckptflow.model.nodes import Node
+from ckptflow.model.starts import Launch, Start
 from ckptflow.model.versions import Group, Version
-from ckptflow.runs.reporting import report_prepared
+from ckptflow.runs.reporting import record_start, report_folder
 from ckptflow.runs.state import Run, RunState
 from ckptflow.sources.base import kind_at
 from ckptflow.sources.locations import LOCAL, open_source
@@ -25,7 +24,6 @@ from ckptflow.transfer.download import download
 from ckptflow.transfer.objects import StoredObject, in_store
 from ckptflow.workdir.locking import FolderLock
 from ckptflow.workdir.moving import prepare_folder
-from ckptflow.workdir.pointers import mark_rollback
 from ckptflow.workdir.restoring import Conflict, clear_staging, clear_strays, move_in, survey
 
 
@@ -38,6 +36,7 @@ class Restored:
     chosen: Sequence[Version] = ()  # the save at `path`, if it is known
     is_fallback: bool = False  # it is not the latest, but the one before
     in_the_way: Sequence[str] = ()  # whole saves that were passed over, and could not be moved
+    start: Start | None = None  # None if the archive could not be told
 
 
 def fetch(
@@ -133,27 +132,34 @@ def _part_of(state: RunState, row: Version, root: Path, node: Node | None) -> Ma
 
 def record_restore(
     state: RunState,
-    root: Path | str,
-    chosen: Group | None,
     fetched: Sequence[Version],
-    rollback: Rollback | None = None,
-) -> bool:
-    """Tell the archive, if it may be written. With `chosen`, the folder continues the run."""
-    workspace = state.run.workspace
+    launch: Launch | None = None,
+    parent: Group | None = None,
+    *,
+    goes_back: bool = False,
+    held: Iterable[str] | None = None,
+) -> Start | bool:
+    """Tell the archive that the state's folder continues the run. False if it cannot be written.
+
+    With a `launch`, that is a start.
+    """
+    run, start = state.run, None
     try:
-        if rollback:
-            write_rollback(state.ledger, rollback)
-        if chosen is not None:
-            _bind(state.run, str(root))
-            report_prepared(state, str(root), chosen, fetched)
+        if state.disk and state.disk.report:
+            _bind(run, run.scan.root)
+            held = {*state.here, *(row.id for row in fetched)} if held is None else held
+            writer, place = state.disk.report.writer, state.disk.place
+            state = report_folder(state, held)
+            if launch:
+                start = record_start(
+                    state, launch, parent or [], place, writer, goes_back=goes_back
+                )
         for row in fetched:
-            state.ledger.log(workspace.event("restored", row))
+            state.ledger.log(run.workspace.event("restored", row))
     except StoreError as error:
-        if rollback:
-            mark_rollback(Path(root), rollback)
         log.info(f"The archive was not told of this folder: {error}")
         return False
-    return True
+    return start or True
 
 
 def _bind(run: Run, root: str) -> None:

@@ -9,7 +9,7 @@ from ckptflow.archive.codec import decode_or_none, encode
 from ckptflow.archive.layout import run_token
 from ckptflow.catalog.last_pass import LastPass, note_at, stored_digest
 from ckptflow.errors import StoreError
-from ckptflow.history.whole_saves import archived_saves
+from ckptflow.history.selection import archived_saves
 from ckptflow.model.versions import Group, Version
 from ckptflow.runs.loading import load
 from ckptflow.runs.state import Run, RunState

@@ -22,7 +22,7 @@ def lenders_for(saves: Sequence[Checkpoint], known: Iterable[Version]) -> list[s
     They are few, since they do not expire while an upload may use them.
     """
     rows = [row for row in known if row.compressed and row.restorable and not row.slimming]
-    rows.sort(key=lambda row: (row.arrival or 0, row.sequence or 0))
+    rows.sort(key=lambda row: (row.arrival, row.sequence or 0))
     families = {save.family or save.series for save in saves}
     names, steps = {save.name for save in saves}, {save.step for save in saves} - {None}
     latest = [row for row in rows if row.is_latest] + rows[-1:]

@@ -63,7 +63,7 @@ def pending_saves(parts: Parts, history: History) -> list[Pending]:
     def judge(slot: Slot) -> Pending:
         awaited = sorted(set(range(slot.nodes)) - parts.nodes_in(slot))
         place = (slot.arrival, slot.step or 0)
-        is_passed = any(((v.arrival or 0), v.save.step or 0) > place for v in whole)
+        is_passed = any((v.arrival, v.save.step or 0) > place for v in whole)
         is_dead = not all(may_yet_send(n, slot) for n in awaited) if is_passed else False
         is_dead = is_dead or (is_passed and not awaited and slot.flaw is not None)
         return Pending(slot, awaited, slot.is_given_up or is_dead)

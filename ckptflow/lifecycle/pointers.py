@@ -22,18 +22,13 @@ from ckptflow.formats.rules import (
     pointer_files,
     pointer_path,
 )
-from ckptflow.history.latest import is_newer
-from ckptflow.history.parts import SaveParts
-from ckptflow.history.pointers import rollback_in_force
-from ckptflow.history.rollbacks import is_saved_since, make_rollback
-from ckptflow.history.selection import companions
 from ckptflow.log import log
 from ckptflow.model.access import OPEN, Access
-from ckptflow.model.history import History, Rollback
+from ckptflow.model.history import History
+from ckptflow.model.save import ranks_of
 from ckptflow.model.saves import FINAL_MODEL, PointerFile, StateFile
-from ckptflow.model.versions import Group, Place, Version
+from ckptflow.model.versions import Group, Version
 from ckptflow.runs.disk_only import disk_history
-from ckptflow.runs.identify import read_rollback
 from ckptflow.runs.search import empty_scan, folder_at
 from ckptflow.runs.state import Run, RunState
 from ckptflow.scan.lfs_listing import LISTING_FILE
@@ -41,7 +36,6 @@ from ckptflow.scan.result import RunScan
 from ckptflow.sources.local import access_at
 from ckptflow.workdir.pointers import (
     link_if_absent,
-    mark_rollback,
     redirect_link,
     write_if_absent,
     write_pointer_file,
@@ -85,10 +79,10 @@ def point_at(
     usable = {row.name: at or 0 for row, at in on_disk if row.can_resume}
     # Bringing an old checkpoint back beside newer ones is no request to resume from it.
     known = {row.name: row for row in state.history.versions if row.stored}
-    others = usable.keys() - {row.name for row in [*group, *companions(state.history, group)]}
+    others = usable.keys() - {row.name for row in group}
     if redirect is None:
         redirect = all(
-            not is_newer(known[name], group[0])
+            known[name].turn <= group[0].turn
             if name in known
             else usable[name] <= (group[0].saved_at or 0)
             for name in others
@@ -103,7 +97,7 @@ def point_at(
         return model & access_of(scan.locate(path))
 
     beside = [(row.save, at) for row, at in on_disk if row.status == "complete"]
-    rows = _with_parts(state, group, {row.name for row, _ in on_disk if row.status == "complete"})
+    rows = _with_parts(group, {row.name for row, _ in on_disk if row.status == "complete"})
     for row in rows:
         path = pointer_path(row.save)
         is_doubted = posixpath.dirname(row.name) in map(posixpath.dirname, malformed)
@@ -148,7 +142,7 @@ def is_misled(state: RunState, group: Group) -> bool:
         return True
     in_sight = state.in_sight
     whole = {v.name for v in state.history.versions if v.id in in_sight and v.sound}
-    rows, pointers = _with_parts(state, group, whole), dict(state.run.scan.pointers)
+    rows, pointers = _with_parts(group, whole), dict(state.run.scan.pointers)
     if any(pointers.get(at) != row.name for row in rows if (at := pointer_path(row.save))):
         return True
     wanted = ((_named_by(path, target, rows), target) for path, target in pointers.items())
@@ -158,7 +152,7 @@ def is_misled(state: RunState, group: Group) -> bool:
 def links_to_turn(state: RunState, group: Group, leaving: Container[str]) -> dict[str, str]:
     """The links by which a trainer would find another save, each with its heir."""
     saves, turned = {row.name: row for row in state.history.versions}, dict[str, str]()
-    rows = group and _with_parts(state, group, saves)
+    rows = group and _with_parts(group, saves)
     for link, target in state.run.scan.links.items():
         is_meant = says_newest(link) or (target in leaving and is_fixed_name(link))
         heir = _heir(saves.get(target), rows) if is_meant and "/" not in link else None
@@ -166,11 +160,12 @@ def links_to_turn(state: RunState, group: Group, leaving: Container[str]) -> dic
     return turned
 
 
-def _with_parts(state: RunState, group: Group, whole: Container[str]) -> Group:
+def _with_parts(group: Group, whole: Container[str]) -> Group:
     """Each sister folder has pointer files of its own."""
-    parts = SaveParts(v for v in state.history.versions if v.name in whole and v.sound)
-    folders = {posixpath.dirname(row.name) for row in group}
-    return [*group, *(v for v in parts.of(group[0]) if posixpath.dirname(v.name) not in folders)]
+    ranks = ranks_of(group)
+    folders = {posixpath.dirname(row.name) for row in ranks}
+    parts = (row for row in group if row.name in whole)
+    return [*ranks, *(row for row in parts if posixpath.dirname(row.name) not in folders)]
 
 
 def _heir(target: Version | None, rows: Group) -> Version | None:
@@ -276,26 +271,3 @@ def _archived_state(
     except (DamagedObjectError, AccessDeniedError) as error:
         log.warning(f"{error}; pointer files are written anew instead")
         return snapshot, {}
-
-
-def roll_back(state: RunState, group: Group, root: Path) -> Rollback | None:
-    """Make `group` the folder's latest. Returns the rollback that the archive should record."""
-    names = {row.name for row in group}
-    marked = read_rollback(empty_scan(str(root)))
-    if marked and {name for name, _ in marked.versions} != names:
-        mark_rollback(root, None)
-    disk = _on_disk(state.run, _scan(state.run, root))
-    workspace, versions = state.run.workspace, state.history.versions
-    place = Place(workspace.host, str(root))
-    unarchived = [row._replace(arrival=0, job=group[0].job) for row in disk.versions]
-    rollback = make_rollback(group, [*versions, *unarchived], state.archive, place, workspace.now())
-    if {row.name for row in disk.latest} != names:  # newer saves are here, and no pointer file
-        mark_rollback(root, rollback)
-    standing = rollback_in_force(versions, state.archive, None)
-    if standing and any(is_saved_since(row, standing) for row in versions):
-        standing = None
-    if standing is None:
-        has_newer = {row.name for row in disk.latest} != names
-        return rollback if has_newer or not all(row.is_latest for row in group) else None
-    is_repeated = (standing.versions, standing.path) == (rollback.versions, rollback.path)
-    return None if is_repeated and standing.newest == rollback.newest else rollback

@@ -23,7 +23,7 @@ from ckptflow.errors import (
 from ckptflow.history.clearing import clear_if_finished
 from ckptflow.history.retention import Decision, plan
 from ckptflow.lifecycle.deleted import Deleted
-from ckptflow.lifecycle.later_starts import across_starts
+from ckptflow.lifecycle.later_starts import unless_in_doubt
 from ckptflow.lifecycle.values import ready_for_retention
 from ckptflow.log import log
 from ckptflow.model.history import Event
@@ -76,9 +76,7 @@ def plan_prune(state: RunState, policy: Policy) -> list[Decision]:
         wanted = pruning.aside & {each.version for each in state.run.scan.whole_aside()}
         rows = (row for row in state.history.versions if row.id in wanted and row.restorable)
         return [Decision(row, False, "makes room") for row in rows]
-    decisions = across_starts(
-        state, "disk", lambda history, more: plan(history, policy, "disk", now, {*here, *more})
-    )
+    decisions = unless_in_doubt(state, plan(state.history, policy, "disk", now, here))
     if pruning.has_budget:
         decisions = [_under_budget(decision, pruning.needed) for decision in decisions]
     if pruning.finished:

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from ckptflow.errors import CkptflowError
 from ckptflow.history.in_the_way import coming_back, fixed_names, in_the_way
-from ckptflow.history.selection import trainers_best, whole_save
-from ckptflow.history.times import last_activity
+from ckptflow.history.selection import trainers_best
 from ckptflow.lifecycle.pointers import is_misled, links_to_turn, malformed_pointers, point_at
+from ckptflow.lineage.times import last_activity
 from ckptflow.log import log
 from ckptflow.model.saves import PointerFile
 from ckptflow.model.versions import Group, Version
@@ -44,7 +44,7 @@ def plan_moves(state: RunState, chosen: Group, wanted: Sequence[Version] = ()) -
     ]
     if not (chosen and state.aside):
         return Moves(out, [])
-    needed = [*whole_save(history, chosen), *trainers_best(history, chosen)]
+    needed = [*chosen, *trainers_best(history, chosen)]
     staying = {v.name: v for v in history.versions if v.id in in_sight and v not in out}
     back = coming_back(history, needed, state.aside)
     back = [row for row in back if row.name not in fetched]
@@ -77,7 +77,7 @@ def carry_out(state: RunState, moves: Moves, chosen: Group, lock: FolderLock) ->
     scan, root = state.run.scan, lock.root
     try:
         in_sight = state.in_sight
-        parts = {row.name for row in whole_save(state.history, chosen) if row.id in in_sight}
+        parts = {row.name for row in chosen if row.id in in_sight}
         for name, original in scan.copies.items():
             if original not in parts:
                 remove_copy(root, name)

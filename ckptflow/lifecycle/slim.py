@@ -1,6 +1,6 @@
 """Takes the optimizer state out of archived versions: a new manifest first, then the data."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ckptflow.archive.claims import OwnClaim, read_claims
@@ -12,10 +12,9 @@ from ckptflow.history.slimming import droppable, policy_for, strictly_resumable,
 from ckptflow.lifecycle.backlog import object_key
 from ckptflow.lifecycle.deleted import Deleted
 from ckptflow.lifecycle.expire import Expiry, doomed, would_free
-from ckptflow.lifecycle.later_starts import across_starts
+from ckptflow.lifecycle.later_starts import unless_in_doubt
 from ckptflow.lifecycle.sweep import sweep
 from ckptflow.lifecycle.values import ready_for_retention
-from ckptflow.model.history import History
 from ckptflow.model.nodes import WRITER
 from ckptflow.model.saves import FileEntry
 from ckptflow.model.versions import Version
@@ -75,10 +74,10 @@ def slim(state: RunState, rule: Slim) -> Deleted:
 
 
 def _decide(state: RunState, policy: Policy, files: _Droppable) -> list[Decision]:
-    def by_policy(history: History, others: Collection[str]) -> list[Decision]:
-        return plan(strictly_resumable(history), policy, "archive", state.run.workspace.now())
-
-    decisions = to_slim(across_starts(state, "archive", by_policy), files)
+    by_policy = plan(
+        strictly_resumable(state.history), policy, "archive", state.run.workspace.now()
+    )
+    decisions = to_slim(unless_in_doubt(state, by_policy), files)
     held = _held_by_hosts(state) if doomed(decisions) else set()
     return [
         Decision(row, True, "still on a host's disk")

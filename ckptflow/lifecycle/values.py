@@ -8,7 +8,6 @@ from typing import cast
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.records import VALUES, ValuesRecord
 from ckptflow.errors import StoreError
-from ckptflow.history.selection import whole_save
 from ckptflow.history.unread import relied_on_by_retention, to_read
 from ckptflow.log import log
 from ckptflow.model.health import LateValues, stamp_of
@@ -76,7 +75,7 @@ def read_until_sure(
 def with_sure_choice(
     state: RunState, choose: Callable[[RunState], Group], *, record: bool
 ) -> RunState:
-    return read_until_sure(state, lambda now: whole_save(now.history, choose(now)), record=record)
+    return read_until_sure(state, choose, record=record)
 
 
 def ready_for_retention(state: RunState, *policies: Policy | None, record: bool) -> RunState:

@@ -80,6 +80,11 @@ def _repair(case: Case) -> Action | None:
     return None if case.node else _in_the_folder("To repair it", "archive")(case)
 
 
+def _say_it_counts_anew(case: Case) -> Action:
+    line = case.commands.line("accept", case.run, checkpoint=case.name)
+    return Action("If it did load the save, and counts its steps anew", line)
+
+
 def _close(case: Case) -> Action:
     return Action("To close this finding", case.commands.line("ack", case.run, kind=case.kind))
 
@@ -172,8 +177,14 @@ ADVICE = {
     ),
     "rolled_back": Advice(
         "The run is rolled back",
-        "It resumes from this save, not from its newest, until it saves again.",
+        "It resumes from this save, not from its newest, until a job started since has saved.",
         [_on_the_run("To undo that", "rollback", undo=True)],
+    ),
+    "resume_ignored": Advice(
+        "The job ignored its save",
+        "The run still resumes from the save that the job was given. Mend how the trainer is told "
+        "where to resume, and start it again.",
+        [_RESUME, _say_it_counts_anew],
     ),
     "run_replaced": Advice(
         "Another job took over this run's name",

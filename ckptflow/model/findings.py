@@ -38,6 +38,7 @@ SEVERITIES: dict[str, Severity] = {
     "corrupt": "error",
     "lfs_pointer": "error",
     "missing_file": "error",
+    "resume_ignored": "error",
     "stalled": "error",
     "truncated": "error",
     "two_writers": "error",

@@ -32,8 +32,9 @@ class Ruling(NamedTuple):
     saves: tuple[str, ...]  # by `save_key`, so that it holds for all their versions
     reason: str | None = None
     at: float = 0.0
-    # With `--from-step`: also for saves that were made by then, but not seen yet.
-    is_open_ended: bool = False
+    is_open_ended: bool = False  # it covers the later saves of the same start too
+    until: float | None = None  # but only those that were written by then
+    counts_anew: bool = False  # it accepts a save that seemed to have ignored its parent
 
 
 def stamp_of(save: Checkpoint) -> Stamp:

@@ -1,14 +1,17 @@
 """A run's history: what the catalog keeps, and the views of disk and archive merged into it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import cached_property
+from typing import Literal, NamedTuple
 
 from ckptflow.model.access import OPEN, Access
 from ckptflow.model.findings import Finding
 from ckptflow.model.health import LateValues, Ruling, Stamp
+from ckptflow.model.save import Save, saves_of
 from ckptflow.model.saves import Checkpoint, FolderId, Pointer, Problem, RunProblem
-from ckptflow.model.versions import Place, Version
+from ckptflow.model.starts import Start
+from ckptflow.model.versions import Group, Place, Version
 
 
 class Event(NamedTuple):
@@ -21,28 +24,22 @@ class Event(NamedTuple):
     flow_run_id: str | None = None
 
 
-class Rollback(NamedTuple):
-    """A deliberate return to an earlier save. It holds until the run saves again."""
+@dataclass(frozen=True, slots=True)
+class RollbackNote:
+    """What `restore --step` leaves in a folder, for commands that have no record of it."""
 
-    versions: tuple[tuple[str, str], ...]  # name and version; none if it undoes a rollback
+    versions: tuple[tuple[str, str], ...]  # name and version
     newest: float  # the time of the newest save when it was made
-    path: str  # the folder that was rolled back
-    everywhere: bool = False  # also for other folders that have saves of their own
-    number: int = 0  # a higher one replaces a lower one
-    step: int | None = None
-    highest_step: int | None = None
-    arrival: int | None = None  # of the newest save when it was made, if that is known
-    host: str = ""
     at: float = 0.0
 
 
 class Sighting(NamedTuple):
-    """A save's place in the order, from when it was first seen. A manifest has it only later."""
+    """A save's start, from when it was first seen. A manifest has it only later."""
 
     version: str
     stamp: Stamp
     arrival: int
-    outvoted: bool
+    start: str
 
 
 class FolderReport(NamedTuple):
@@ -50,11 +47,9 @@ class FolderReport(NamedTuple):
 
     writer: str
     place: Place
-    folder_id: FolderId | None = None  # None until it is known to belong to `job`
-    job: int = 0
+    folder_id: FolderId | None = None
     versions: frozenset[str] = frozenset()  # those on its disk
     seen: int = 0  # the arrival of the run's newest save at the time
-    took_over: int = 0  # it went on from other folders' saves up to this arrival
     sightings: frozenset[Sighting] = frozenset()
 
 
@@ -69,7 +64,15 @@ class UploadFailure:
     only_for: str | None = None  # the run's name is a guess, which holds if this is its folder
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+class Choice(NamedTuple):
+    """The save that a folder goes on from."""
+
+    group: Group
+    why: Literal["newest", "pointer", "rollback"] = "newest"
+    rival: Version | None = None  # in a tie, the save that may as well be the latest
+
+
+@dataclass(frozen=True, kw_only=True)
 class History:
     versions: tuple[Version, ...] = ()  # by series, then oldest first
     findings: tuple[Finding, ...] = ()
@@ -78,10 +81,27 @@ class History:
     linked: tuple[str, ...] = ()  # the names that links led to when last seen
     first_seen: float | None = None
     finished_at: float | None = None  # when the user last marked the run as finished
+    starts: tuple[Start, ...] = ()  # oldest first
+    counts_anew: bool = False  # a person has said that its trainer does, at each start
+    ignored: Mapping[str, Version] = field(default_factory=dict)  # by the start that ignored it
+    rivals: tuple[Start, ...] = ()  # the starts that save at the same time
+    choice: Choice = field(default_factory=lambda: Choice([]))
 
     @property
-    def latest(self) -> list[Version]:
-        return [version for version in self.versions if version.is_latest]
+    def latest(self) -> Group:
+        return self.choice.group
+
+    @cached_property
+    def saves(self) -> list[Save]:
+        """Oldest first."""
+        return saves_of(self.versions)
+
+    @cached_property
+    def version(self) -> Callable[[str], Version | None]:
+        return {row.id: row for row in self.versions}.get
+
+    def save_of(self, row: Version) -> Save:
+        return self.saves[row.standing.save]
 
     @property
     def open_findings(self) -> tuple[Finding, ...]:
@@ -117,7 +137,8 @@ class DiskView:
     aside: frozenset[str] = frozenset()  # those of `saves` that are out of the trainer's sight
     named_before: frozenset[str] = frozenset()  # those, that the pointers named until `resume`
     report: FolderReport | None = None  # how the folder stands to the run
-    rollback: Rollback | None = None
+    rollback: RollbackNote | None = None
+    pointed_at: float = 0.0  # when the pointers were written
 
     @property
     def here(self) -> set[str]:
@@ -137,7 +158,7 @@ class ArchiveView:
     pointed_at: float = 0.0  # when they were written
     pointed_in: Place | None = None
     linked: tuple[str, ...] = ()
-    rollbacks: Sequence[Rollback] = ()  # the newest, and the newest that holds everywhere
+    starts: Sequence[Start] = ()
     folders: Sequence[FolderReport] = ()
     values: Mapping[str, LateValues] = field(default_factory=dict)  # that the history lacks
     rulings: Sequence[Ruling] = ()  # oldest first

@@ -38,6 +38,23 @@ class Slimming(NamedTuple):
     dropped: tuple[tuple[FileEntry, str], ...]  # each with its digest
 
 
+class Standing(NamedTuple):
+    """A version's place in the tree of starts. It follows from the records, and is not stored."""
+
+    turn: int = 0  # in the order of the whole run
+    save: int = 0  # the number of its save, in that order
+    needs: frozenset[str] = frozenset()  # the ranks and parts without which it is of no use
+    usual: frozenset[str] = frozenset()  # the parts that the saves before it all had
+    previous: str | None = None  # the `save_key` of the one before it, in its series and branch
+    line: int = 0  # only within a line may one save take another's place
+    is_left: bool = False  # it is off the branch on which its job has saved last
+    is_rolled_back: bool = False  # and a person has meant that
+
+
+def rank_part(family: str, rank: int) -> str:
+    return f"{family}\0{rank}"
+
+
 class Version(NamedTuple):
     """One content of a checkpoint's name: a row of the `checkpoints` table."""
 
@@ -56,11 +73,9 @@ class Version(NamedTuple):
     pinned: bool = False
     damaged: bool = False  # `verify` found its archived copy wrong
     digests: tuple[str, ...] = ()  # one per file, once it has been archived
-    # Counts the looks at the run that found new saves. 0: before ckptflow counted them.
-    # None: read from a catalog of that time, and not merged since.
-    arrival: int | None = 0
+    arrival: int = 0  # counts the looks at the run that found new saves
     first_seen: float | None = None  # by the clock of the host that saw it
-    outvoted: bool = False  # its step and its time put it before saves that arrived earlier
+    start: str = ""  # empty until it has been given one
     job: int = 0  # unrelated jobs that came to share the run's name differ in this
     writer: str = ""  # the folder that it was saved into, under any of its paths; if known
     save_id: str = ""  # the same for all versions of one save; if known
@@ -70,6 +85,22 @@ class Version(NamedTuple):
     added_bytes: int | None = None  # in the archive, if that is not its size
     inherited_bytes: int = 0  # of shared pieces that count for it, since their version is gone
     slimming: Slimming | None = None
+    standing: Standing = Standing()
+
+    @property
+    def turn(self) -> int:
+        return self.standing.turn
+
+    @property
+    def part(self) -> str:
+        """What it is within a save."""
+        save = self.save
+        return save.series if save.rank is None else rank_part(save.family or "", save.rank)
+
+    @property
+    def source_time(self) -> float:
+        """When its files were written, by the file system's own clock where that is known."""
+        return self.save.source_changed_at or self.saved_at or 0
 
     @property
     def health(self) -> Health | None:
@@ -173,8 +204,24 @@ class Version(NamedTuple):
         return None if self.time_source == "copied" else self.saved_at
 
 
-# One save of a run: a single version, or one per rank.
+# One version of each checkpoint of a save. A trainer is given the path of the first.
 Group = list[Version]
+
+
+def newest(versions: Iterable[Version]) -> Version | None:
+    return max(versions, key=attrgetter("turn"), default=None)
+
+
+def newest_arrival(versions: Iterable[Version]) -> int:
+    return max((row.arrival for row in versions if row.status == "complete"), default=0)
+
+
+def branch_to(last: Version, series: Iterable[Version]) -> list[Version]:
+    """That save after those of its series that led to it, each in its last version."""
+    by_key, line = {row.save_key: row for row in series}, [last]
+    while row := by_key.pop(line[-1].standing.previous or "", None):
+        line.append(row)
+    return line[::-1]
 
 
 def by_series(versions: Iterable[Version]) -> dict[str, list[Version]]:
@@ -210,3 +257,11 @@ def fullest_versions(versions: Iterable[Version], prefer: Container[str] = ()) -
         if other is None or fullness(version) >= fullness(other):
             saves[version.save_key] = version
     return list(saves.values())
+
+
+def by_line(versions: Iterable[Version]) -> list[list[Version]]:
+    """Each series of each line."""
+    lines: dict[tuple[str, int], list[Version]] = {}
+    for row in versions:
+        lines.setdefault((row.save.series, row.standing.line), []).append(row)
+    return list(lines.values())

@@ -15,7 +15,6 @@ from ckptflow.errors import TransientStoreError
 from ckptflow.formats.common.damage import holes
 from ckptflow.formats.sharing import kinds_of, needed_by_all, uncounted
 from ckptflow.history.comparison import compared
-from ckptflow.history.folders import newest_job
 from ckptflow.lifecycle.catalog import catalog_if_possible
 from ckptflow.lifecycle.lending import able_to_lend
 from ckptflow.log import log
@@ -174,7 +173,7 @@ def _manifests(state: RunState, slot: Slot, stored: Sequence[Part]) -> list[Mani
             "mtime",
             arrival=slot.arrival,
             first_seen=workspace.now(),
-            job=newest_job(state.history.versions),
+            job=state.history.saves[-1].last.job if state.history.saves else 0,
             writer=WRITER,
             save_id=slot.version_of(save.name),
         )
@@ -222,7 +221,7 @@ def _like_the_others(
     series = {save.family or save.series for save in saves}
     rows = [v for v in state.history.versions if v.stored]
     rows = [v for v in rows if (v.save.family or v.save.series) in series]
-    last = max(rows, key=lambda v: (v.arrival or 0, v.save.step or 0), default=None)
+    last = max(rows, key=lambda v: (v.arrival, v.save.step or 0), default=None)
     usual = Counter[str]()
     if last and (state.ledger.manifest(last.id).nodes or 1) == slot.nodes:
         found = [(slot.version_of(save.name), save) for save in saves]

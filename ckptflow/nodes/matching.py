@@ -5,7 +5,7 @@ from itertools import combinations
 from typing import NamedTuple
 
 from ckptflow.archive.parts import Slot
-from ckptflow.history.times import writing_time
+from ckptflow.lineage.times import writing_time
 
 # Another attempt needs a restart and an interval's training to reach the same step again.
 _TOLERANCE = (60.0, 1800.0)  # seconds, at least and at most

@@ -9,11 +9,10 @@ from ckptflow.archive.parts import Host, Parts
 from ckptflow.archive.records import FINISHED
 from ckptflow.archive.view import read_reports, write_folder_report
 from ckptflow.errors import CkptflowError, StoreError, UsageError
-from ckptflow.history.folders import newest_arrival, newest_job
 from ckptflow.lifecycle.failures import note_outage_of_a_host
 from ckptflow.model.history import FolderReport
 from ckptflow.model.nodes import WRITER, Node
-from ckptflow.model.versions import Place
+from ckptflow.model.versions import Place, newest_arrival
 from ckptflow.nodes.shares import Share, shares_in, with_scant_shares
 from ckptflow.runs.renames import name_now
 from ckptflow.runs.search import (
@@ -84,8 +83,7 @@ class Member:
         # Per-rank files are a version each, and this host has only its own ranks'.
         saves = {(row.arrival, row.save.step) for row in versions if row.id in held}
         held |= {row.id for row in versions if (row.arrival, row.save.step) in saves}
-        others = newest_arrival(version for version in versions if version.writer != WRITER)
-        report = FolderReport(WRITER, self.place, None, newest_job(versions), held, 0, others)
+        report = FolderReport(WRITER, self.place, None, held)
         if report not in (each._replace(seen=0) for each in state.archive.folders):
             write_folder_report(state.ledger, report._replace(seen=newest_arrival(versions)))
 

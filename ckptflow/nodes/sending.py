@@ -14,12 +14,12 @@ from ckptflow.archive.records import EXPIRED, MANIFESTS
 from ckptflow.archive.snapshots import archive_snapshot, is_archived, take_snapshot
 from ckptflow.errors import CkptflowError, SourceChangedError, collecting
 from ckptflow.formats.sharing import is_private
-from ckptflow.history.folders import newest_arrival
 from ckptflow.lifecycle.catching import catching, say_lost, starved
 from ckptflow.lifecycle.failures import note_parts
 from ckptflow.lifecycle.lending import able_to_lend, lenders_for, shelf_of
 from ckptflow.lifecycle.run_files import archive_run_files
 from ckptflow.model.saves import FINAL_MODEL, Checkpoint, FileEntry
+from ckptflow.model.versions import newest_arrival
 from ckptflow.nodes.assembling import assemble
 from ckptflow.nodes.matching import Written, nearest, steady_offset, tolerance
 from ckptflow.nodes.member import Member, folder_of_a_host, note_outage
@@ -359,7 +359,7 @@ class _Sender:
     def _arrival(self, share: Share, written: Written) -> int:
         """A save that is sent late did not arrive after those that followed it."""
         versions, start = load(self._member.run).history.versions, self._start
-        known = [(v.arrival or 0, v.save.step, v.saved_at or 0) for v in versions]
+        known = [(v.arrival, v.save.step, v.saved_at or 0) for v in versions]
         known += [(slot.arrival, slot.step, slot.saved_at) for slot in self._slots]
         later = [
             arrival

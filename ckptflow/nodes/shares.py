@@ -13,7 +13,7 @@ from ckptflow.archive.parts import Held
 from ckptflow.formats.common.names import is_numbered_save_name, parse_folder_name
 from ckptflow.formats.common.roles import role_of
 from ckptflow.formats.sharing import is_named_like_an_export, is_private
-from ckptflow.history.times import last_activity, quiet_for
+from ckptflow.lineage.times import last_activity, quiet_for
 from ckptflow.model.saves import FINAL_MODEL, OWN_PREFIX, Checkpoint, FileEntry
 from ckptflow.scan.inspection import inspect
 from ckptflow.scan.result import RunScan

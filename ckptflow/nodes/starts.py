@@ -7,12 +7,15 @@ from msgspec.structs import replace
 
 from ckptflow.archive.layout import short_hash
 from ckptflow.archive.parts import Start
-from ckptflow.archive.records import ROLLBACKS, RULINGS
+from ckptflow.archive.records import RULINGS
 from ckptflow.errors import AccessDeniedError
+from ckptflow.model.nodes import WRITER
+from ckptflow.model.starts import Launch
 from ckptflow.model.versions import Group
 from ckptflow.nodes.assembling import assemble
 from ckptflow.nodes.member import Member
 from ckptflow.runs.loading import load
+from ckptflow.runs.reporting import record_start
 from ckptflow.runs.state import RunState
 
 _PROMPT = 120.0  # seconds after the decision, from which on a host may be of the next start
@@ -21,7 +24,9 @@ _FULL_STARTS_KEPT = 100
 _PATIENCE = 60.0  # for another host that is putting a save together
 
 
-def join_start(member: Member, choose: Callable[[RunState], Group]) -> tuple[Start, RunState]:
+def join_start(
+    member: Member, choose: Callable[[RunState], Group], launch: Launch
+) -> tuple[Start, RunState]:
     """The first host to ask decides. One that asks again opens the next start."""
     parts, node = member.parts, member.node
 
@@ -41,7 +46,7 @@ def join_start(member: Member, choose: Callable[[RunState], Group]) -> tuple[Sta
             with suppress(AccessDeniedError):
                 assemble(member.run, slot, patience=_PATIENCE)
         slots, state = parts.slots(), load(member.run)
-        arrivals = [v.arrival or 0 for v in state.history.versions] + [s.arrival for s in slots]
+        arrivals = [v.arrival for v in state.history.versions] + [s.arrival for s in slots]
         if last and _still_holds(last, state, member) and _may_be_under_way(last, member):
             versions = last.versions
         else:
@@ -57,6 +62,8 @@ def join_start(member: Member, choose: Callable[[RunState], Group]) -> tuple[Sta
             at=member.run.workspace.now(),
             full=_full_starts(last, member) if last else (),
         )
+        parent = [row for each in versions if (row := state.history.version(each))]
+        record_start(state, launch, parent, member.place, WRITER, seen=start.arrival)
         parts.join(start, member.name)
         parts.write_start(start)
         return start, state
@@ -82,14 +89,17 @@ def _full_starts(last: Start, member: Member) -> tuple[int, ...]:
 
 
 def _orders(state: RunState) -> str:
-    return short_hash(state.ledger.names(ROLLBACKS)[-1:], state.ledger.names(RULINGS))
+    return short_hash(
+        [start.id for start in state.history.starts if not start.writer],
+        state.ledger.names(RULINGS),
+    )
 
 
 def _still_holds(start: Start, state: RunState, member: Member) -> bool:
     """Not once the job has saved since, or a person has said otherwise."""
     versions = state.history.versions
     usable = {row.id for row in versions if row.restorable and not row.is_bad}
-    has_gone_on = any(row.can_resume and (row.arrival or 0) > start.arrival for row in versions)
+    has_gone_on = any(row.can_resume and row.arrival > start.arrival for row in versions)
     is_same_job = (start.nodes, start.orders) == (member.node.total, _orders(state))
     return is_same_job and usable.issuperset(start.versions) and not has_gone_on
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from ckptflow.errors import UsageError
-from ckptflow.history.times import last_activity
+from ckptflow.lineage.times import last_activity
 from ckptflow.model.saves import Aside, AsideKind, Checkpoint, Problem
 from ckptflow.model.versions import Version
 from ckptflow.scan.discovery import discover

@@ -7,9 +7,8 @@ from pathlib import Path
 from ckptflow.errors import CkptflowError, UsageError
 from ckptflow.history.merge import merge
 from ckptflow.history.passed_over import why_unusable
-from ckptflow.history.selection import whole_save
-from ckptflow.history.times import modified_at
 from ckptflow.history.unread import may_have_blown_up, to_read
+from ckptflow.lineage.times import modified_at
 from ckptflow.model.health import LateValues, stamp_of
 from ckptflow.model.history import ArchiveView, DiskView, History
 from ckptflow.model.saves import Checkpoint
@@ -34,7 +33,7 @@ def sure_history(scan: RunScan, settings: Settings, now: float) -> History:
     def is_readable(row: Version) -> bool:
         return settings.reads_values and row.on_disk and row.id not in read
 
-    while rows := to_read(history, whole_save(history, history.latest), is_readable, len(read)):
+    while rows := to_read(history, history.latest, is_readable, len(read)):
         found = {row.id: read_values(scan.source, scan.root, row.save) for row in rows}
         read |= {row.id: LateValues(found[row.id], stamp_of(row.save)) for row in rows}
         if len(disk.saves) < len(scan.saves) and any(map(_is_in_doubt, found.values())):
@@ -64,10 +63,7 @@ def disk_history(scan: RunScan, settings: Settings, now: float) -> History:
 
 
 def _view(scan: RunScan, settings: Settings, now: float) -> DiskView:
-    disk = view_disk(scan, host_of(scan.root, settings.host_name), now)
-    if disk.rollback:  # without the archive, arrivals are not known
-        disk = replace(disk, rollback=disk.rollback._replace(arrival=None))
-    return disk
+    return view_disk(scan, host_of(scan.root, settings.host_name), now)
 
 
 def _merged(

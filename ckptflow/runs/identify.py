@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ckptflow.archive.layout import short_hash
 from ckptflow.history.comparison import compared
-from ckptflow.history.folders import is_same_directory, recency, telling_versions
-from ckptflow.model.history import DiskView, FolderReport, Rollback
+from ckptflow.lineage.folders import is_same_directory, recency, telling_versions
+from ckptflow.model.history import DiskView, FolderReport, RollbackNote
 from ckptflow.model.saves import Checkpoint, FileEntry, FolderId
 from ckptflow.model.versions import Place, Version, sizes_and_mtimes
 from ckptflow.runs.comparing import contents_of, holds, is_same_save
@@ -91,6 +91,7 @@ def view_disk(
         saves=[*saves, *others] if others else saves,
         aside=frozenset(each for each, _ in others),
         pointers=scan.pointers,
+        pointed_at=scan.pointed_at,
         linked=scan.linked,
         problems=scan.problems,
         only=scan.only,
@@ -123,20 +124,16 @@ def _storable(save: Checkpoint) -> Checkpoint:
     return save
 
 
-def read_rollback(scan: RunScan) -> Rollback | None:
-    """The rollback that is noted in the folder itself."""
+def read_rollback(scan: RunScan) -> RollbackNote | None:
     try:
         with scan.source.open(scan.locate(ROLLBACK_FILE)) as file:
             data = file.read()
     except OSError:
         return None
-    from msgspec.structs import astuple
-
     from ckptflow.archive.codec import decode_or_none
-    from ckptflow.archive.records import RollbackRecord
 
-    record = decode_or_none(data, RollbackRecord)
-    return Rollback(*astuple(record)) if record else None
+    note = decode_or_none(data, RollbackNote)
+    return note if note and note.versions else None
 
 
 def _is_in(scan: RunScan, folder: str, row: Version) -> bool:

@@ -8,6 +8,7 @@ from ckptflow.archive.acks import with_acks
 from ckptflow.archive.claims import reserved_ids
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.snapshots import take_snapshot
+from ckptflow.archive.starts import STARTS
 from ckptflow.archive.view import read_archive
 from ckptflow.catalog.failures import FailureNotes
 from ckptflow.errors import CkptflowError, SourceChangedError
@@ -16,22 +17,22 @@ from ckptflow.history.exposure import absence_findings, failure_findings
 from ckptflow.history.findings import (
     archive_findings,
     disk_findings,
+    findings_on_starts,
     history_findings,
-    identity_findings,
     judged_again,
     reconcile,
-    rollback_findings,
 )
-from ckptflow.history.folders import own_report
 from ckptflow.history.merge import merge
 from ckptflow.history.missed import missed_saves
 from ckptflow.history.stall import next_deadline
 from ckptflow.history.starts import Start, counter_aside, goes_on
+from ckptflow.lineage.folders import own_report
 from ckptflow.model.findings import about_run
 from ckptflow.model.history import History
 from ckptflow.model.versions import Place, Version
 from ckptflow.runs.aside import named_before, saves_set_aside
 from ckptflow.runs.identify import read_rollback, view_disk
+from ckptflow.runs.old_starts import with_old_starts
 from ckptflow.runs.room import room_findings
 from ckptflow.runs.search import rescan, scan_options
 from ckptflow.runs.state import Run, RunState, Verdict
@@ -49,7 +50,8 @@ def load(
         known, pointers=last_pass.pointers, linked=last_pass.linked, first_seen=last_pass.first_seen
     )
     ledger = ledger or run.open_ledger()
-    archive = read_archive(ledger, known)
+    known = replace(known, starts=tuple(s for s in last_pass.starts if ledger.has(STARTS, s.id)))
+    known, archive = with_old_starts(known, read_archive(ledger, known), ledger)
     disk = snapshot = None
     if run.folder:
         host = run.workspace.place(run.scan.root).host
@@ -72,7 +74,7 @@ def load(
             aside=aside,
         )
         disk = replace(disk, named_before=named_before(run.scan, aside) & disk.aside)
-        disk = replace(disk, report=own_report(disk, rows, archive.folders))
+        disk = replace(disk, report=own_report(disk, rows, archive))
     state = RunState(
         run=run,
         history=known,
@@ -173,8 +175,7 @@ def merged_again(state: RunState) -> RunState:
         raised += [finding for finding in known.open_findings if finding.kind == "metric_missing"]
     raised += missed_saves(history.versions)
     raised += [*failure_findings(history, state.failure), *absence_findings(history, run.absent)]
-    raised += identity_findings(history, state.archive, disk)
-    raised += rollback_findings(history, state.archive, disk)
+    raised += findings_on_starts(history)
     if run.wanted_name:
         message = f"another folder is the run {run.wanted_name}, so this one is {run.name}"
         raised.append(about_run(None, "name_taken", message, "history"))

@@ -13,7 +13,7 @@ from ckptflow.archive.registry import Registry
 from ckptflow.archive.view import read_archive
 from ckptflow.catalog.run_tables import RunTables
 from ckptflow.errors import DamagedObjectError
-from ckptflow.history.folders import is_same_directory, recency, steps_go_on
+from ckptflow.lineage.folders import is_same_directory, recency, steps_go_on
 from ckptflow.model.saves import FolderId
 from ckptflow.model.versions import Place, Version
 from ckptflow.runs.identify import folder_id_of, shared_versions, version_id_of
@@ -185,7 +185,7 @@ class _Search:
     def _goes_on(self, run: str, scan: RunScan) -> bool:
         whole = [save for save in scan.saves if not save.problems]
         sound = [version for version in self._versions(run) if version.sound]
-        newest = max((version.arrival or 0 for version in sound), default=0)
+        newest = max((version.arrival for version in sound), default=0)
         last = [version.save for version in sound if version.arrival == newest]
         return not (whole and sound) or steps_go_on(last, whole) or self._shares(run, scan)
 

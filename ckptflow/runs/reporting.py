@@ -1,50 +1,46 @@
-"""Tells the archive what a run folder holds, so that commands on other hosts know it too."""
+"""Tells the archive what a run folder holds, and which starts the run has had."""
 
+import getpass
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 
+from ckptflow.archive.layout import short_hash
 from ckptflow.archive.records import FOLDERS
+from ckptflow.archive.starts import write_starts
 from ckptflow.archive.view import read_report, write_folder_report
-from ckptflow.history.folders import left_behind, newest_arrival, own_report, with_sightings
-from ckptflow.model.history import DiskView, FolderReport
-from ckptflow.model.versions import Group, Version
+from ckptflow.lineage.folders import left_behind, with_sightings
+from ckptflow.lineage.inference import next_number
+from ckptflow.model.history import FolderReport
+from ckptflow.model.starts import Launch, Parent, Start
+from ckptflow.model.versions import Group, Place, Version, newest_arrival
 from ckptflow.runs.state import RunState
-from ckptflow.sources.locations import open_source
 
 _REPORTS_KEPT = 32  # beyond that, those of folders that were left behind or never used go
+_TOGETHER = 60.0  # seconds within which another rank's `resume` is of the same start
 
 
-def report_folder(state: RunState) -> RunState:
-    """Writes only if something has changed."""
-    if state.disk is None or state.disk.report is None:
-        return state
-    return _report(state, state.disk.report)
+def report_folder(state: RunState, held: Iterable[str] | None = None) -> RunState:
+    """With the starts that were inferred, which go first. Writes only what has changed.
 
-
-def report_prepared(state: RunState, root: str, chosen: Group, fetched: Iterable[Version]) -> None:
-    """From now on this directory continues the run, from the `chosen` save."""
-    place, reports = state.run.workspace.place(root), state.archive.folders
-    folder_id = open_source(root).folder_id(root)
-    disk = state.disk or DiskView(place=place, saves=(), folder_id=folder_id)
-    report = disk.report or own_report(disk, state.history.versions, reports)
-    if state.disk is None:  # a copy made for a look should not hold back expiry
-        known = (each for each in reports if each.writer == report.writer and report.folder_id)
-        report = report._replace(versions=next((each.versions for each in known), frozenset()))
-    else:
-        report = report._replace(versions=report.versions | {row.id for row in fetched})
-    if chosen and chosen[0].writer != report.writer:
-        seen = [newest_arrival(state.history.versions), *(each.seen for each in reports)]
-        report = report._replace(took_over=max(seen))
-    # What follows a rollback to an earlier job's save is still the newest.
-    job = max([report.job, *(row.job for row in chosen)])
-    _report(state, report._replace(folder_id=folder_id, job=job))
+    `held` are the versions on its disk, if those are no longer the ones that were scanned.
+    """
+    ledger, was_current = state.ledger, state.ledger_digest == state.ledger.digest
+    write_starts(ledger, state.history.starts)
+    state = replace(state, archive=replace(state.archive, starts=state.history.starts))
+    if state.disk and (report := state.disk.report):
+        state = _report(
+            state, report if held is None else report._replace(versions=frozenset(held))
+        )
+    return replace(state, ledger_digest=ledger.digest) if was_current else state
 
 
 def _report(state: RunState, report: FolderReport) -> RunState:
-    versions, ledger = state.history.versions, state.ledger
+    history, ledger = state.history, state.ledger
+    versions = history.versions
     report = with_sightings(report, versions)
     others = [each for each in state.archive.folders if each.writer != report.writer]
-    behind = left_behind([*others, report], versions)
+    behind = left_behind([*others, report], history.starts, {row.id: row for row in versions})
     replaced = [each.writer for each in others if each.place == report.place]
     if report in state.archive.folders and report.writer not in behind and not replaced:
         return state
@@ -53,7 +49,6 @@ def _report(state: RunState, report: FolderReport) -> RunState:
         report = with_sightings(report._replace(sightings=current.sightings), versions)
     arrivals = [newest_arrival(versions), *(each.arrival for each in report.sightings)]
     report = report._replace(seen=max(arrivals))
-    digest = ledger.digest
     write_folder_report(ledger, report)
     oldest = sorted(others, key=lambda each: -each.seen)[_REPORTS_KEPT:]
     writers = {version.writer for version in versions}
@@ -61,10 +56,65 @@ def _report(state: RunState, report: FolderReport) -> RunState:
     dropped = {*replaced, *unused, *(each.writer for each in oldest if each.writer in behind)}
     ledger.remove(FOLDERS, dropped)
     folders = [*(each for each in others if each.writer not in dropped), report]
-    was_current = state.ledger_digest == digest
     return replace(
         state,
         archive=replace(state.archive, folders=folders),
         disk=state.disk and replace(state.disk, report=report),
-        ledger_digest=ledger.digest if was_current else state.ledger_digest,
     )
+
+
+def record_start(
+    state: RunState,
+    launch: Launch,
+    parent: Group,
+    place: Place,
+    writer: str = "",
+    *,
+    goes_back: bool = False,
+    seen: int = 0,
+) -> Start:
+    """After all that the archive knows of, whatever the clocks say. The folder has reported."""
+    history, of = state.history, Parent.of(parent[0]) if parent else None
+    last = history.starts[-1] if history.starts else None
+    if last and _is_one_with(last, launch, writer, of, history.versions):
+        return last
+    arrivals = [row.arrival for row in history.versions]
+    arrivals += [each.seen for each in state.archive.folders] + [
+        each.seen for each in history.starts
+    ]
+    seen = max([seen, *arrivals, *(start.order[0] for start in history.starts)])
+    # Ranks that all find no folder hold no lock, and must still write one record.
+    once = "" if launch.by == "resume" else launch.started_at
+    start = Start(
+        id=short_hash(writer, last and last.id, of, once),
+        by=launch.by,
+        seen=seen,
+        order=(seen, next_number(history.starts)),
+        place=place,
+        writer=writer,
+        parent=of,
+        started_at=launch.started_at,
+        ready_at=state.run.workspace.now(),
+        user=_user(),
+        command=launch.command,
+        goes_back=goes_back,
+    )
+    write_starts(state.ledger, [*history.starts, start])
+    return start
+
+
+def _is_one_with(
+    last: Start, launch: Launch, writer: str, parent: Parent | None, rows: Iterable[Version]
+) -> bool:
+    is_alike = (last.writer, last.parent, last.end) == (writer, parent, None)
+    if not is_alike or any(row.start == last.id for row in rows):
+        return False
+    if launch.by == "resume":
+        return last.is_launch and launch.started_at < (last.ready_at or 0) + _TOGETHER
+    return launch.by == last.by != "exec"  # a command that is repeated changes nothing
+
+
+def _user() -> str | None:
+    with suppress(OSError, KeyError):  # a container's user may have no name
+        return getpass.getuser()
+    return None

@@ -7,7 +7,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from ckptflow import pulse
-from ckptflow.history.times import last_activity, size_of, writing_time
+from ckptflow.lineage.times import last_activity, size_of, writing_time
 from ckptflow.model.saves import Checkpoint, FileEntry
 from ckptflow.runs.search import RunFolder, rescan
 from ckptflow.scan.inspection import inspect

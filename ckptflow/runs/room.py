@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 
 from ckptflow.history.stall import has_finished
-from ckptflow.history.times import last_activity, size_of
+from ckptflow.lineage.times import last_activity, size_of
 from ckptflow.model.findings import Finding, about_run
 from ckptflow.model.history import History
 from ckptflow.scan.result import RunScan

@@ -13,7 +13,7 @@ from ckptflow.archive.snapshots import is_archived
 from ckptflow.catalog.last_pass import FolderPass, LastPass, Totals, read_last_pass, stored_digest
 from ckptflow.errors import StoreError
 from ckptflow.history.exit_hook import Outcome, outcome_of
-from ckptflow.history.times import last_activity
+from ckptflow.lineage.times import last_activity
 from ckptflow.model.history import History
 from ckptflow.runs.fingerprints import rules_digest, scan_digest
 from ckptflow.runs.room import room_for_saves
@@ -99,6 +99,7 @@ def note_of_pass(
         findings=history.unacknowledged,
         pointers=history.pointers,
         linked=history.linked,
+        starts=history.starts,
         first_seen=history.first_seen,
         scanned_at=state.run.scanned_at,
         revision=state.last_pass.revision + 1,

@@ -1,6 +1,6 @@
 """The two values that commands and stages work on: which run, and what is known of it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,10 +10,9 @@ from ckptflow.archive.snapshots import Snapshot
 from ckptflow.catalog.last_pass import LastPass, read_last_pass
 from ckptflow.catalog.run_tables import RunTables
 from ckptflow.errors import DamagedObjectError, Errors
-from ckptflow.history.folders import current_reports, rivals_of
 from ckptflow.history.selection import Selection, select
 from ckptflow.model.findings import Finding
-from ckptflow.model.history import ArchiveView, DiskView, FolderReport, History, UploadFailure
+from ckptflow.model.history import ArchiveView, DiskView, History, UploadFailure
 from ckptflow.model.versions import Group, Place, Version
 from ckptflow.runs.search import RunFolder
 from ckptflow.runs.workspace import Workspace
@@ -118,17 +117,12 @@ class RunState:
         return AsIfBack(scan.root, [each for each in scan.aside if each.version == row.id][-1:])
 
     @property
-    def rivals(self) -> list[FolderReport]:
-        reports = current_reports(self.archive, self.disk)
-        return rivals_of(reports, self.history.versions, self.archive.finished_at)
-
-    @property
     def record_errors(self) -> Errors:
         return tuple(map(DamagedObjectError, self.archive.unreadable.values()))
 
-    def select(self, selection: Selection) -> Group:
-        run = self.run
-        return select(run.name, self.history, self.archive, selection, run.settings.commands)
+    def select(self, selection: Selection, here: Container[str] = ()) -> Group:
+        name, commands = self.run.name, self.run.settings.commands
+        return select(name, self.history, self.archive, selection, commands, here)
 
     def require_sound(self) -> None:
         """Nothing is deleted on the word of a history with holes in it."""

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from ckptflow.archive.layout import short_hash
 from ckptflow.errors import CkptflowError
-from ckptflow.history.latest import is_newer
 from ckptflow.lifecycle.fetch import Restored
 from ckptflow.model.saves import Checkpoint
 from ckptflow.model.versions import Version, sizes_and_mtimes
@@ -65,8 +64,8 @@ def last_bad_saves(state: RunState) -> list[BadSave]:
 def _follows(sound: Version, bad: Version) -> bool:
     """A copy of an earlier save, or a model whose values were not read, shows no recovery."""
     if sound.save.series == bad.save.series:
-        return is_newer(sound, bad)
-    is_later = (sound.saved_at or 0) > (bad.saved_at or 0) and is_newer(sound, bad)
+        return sound.turn > bad.turn
+    is_later = (sound.saved_at or 0) > (bad.saved_at or 0) and sound.turn > bad.turn
     steps = sound.save.step, bad.save.step
     return is_later and sound.is_latest and (None in steps or steps[0] != steps[1])
 

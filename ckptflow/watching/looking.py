@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 from ckptflow.errors import CkptflowError, StoreError, collecting
-from ckptflow.history.times import last_activity, quiet_for, size_of
+from ckptflow.lineage.times import last_activity, quiet_for, size_of
 from ckptflow.log import log
 from ckptflow.model.saves import Checkpoint
 from ckptflow.nodes.member import folder_of_a_host

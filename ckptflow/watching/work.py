@@ -127,7 +127,7 @@ class Work:
         """So that a job which has ended well does not stall."""
         for state in self._parse(origins, "look").states:
             history = state.history
-            if why_unfinished(history) and not (stopped_short(history) or state.rivals):
+            if why_unfinished(history) and not (stopped_short(history) or history.rivals):
                 finish(state.run.workspace, state.run.name)
         return Done()
 

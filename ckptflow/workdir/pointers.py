@@ -6,10 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from ckptflow.archive.codec import encode
-from ckptflow.archive.records import RollbackRecord, require_inside
+from ckptflow.archive.records import require_inside
 from ckptflow.archive.snapshots import Snapshot
 from ckptflow.model.access import OPEN, PRIVATE, Access
-from ckptflow.model.history import Rollback
+from ckptflow.model.history import RollbackNote
 from ckptflow.model.saves import SAVES_MARKER, Checkpoint, PointerFile
 from ckptflow.scan.resemblance import needs_company
 from ckptflow.stores import permissions
@@ -67,8 +67,8 @@ def keep_recognisable(root: Path, save: Checkpoint) -> None:
             marker.touch()
 
 
-def mark_rollback(root: Path, rollback: Rollback | None) -> None:
+def mark_rollback(root: Path, rollback: RollbackNote | None) -> None:
     if rollback:
-        write_atomically(root, ROLLBACK_FILE, encode(RollbackRecord(*rollback)), OPEN)
+        write_atomically(root, ROLLBACK_FILE, encode(rollback), OPEN)
     else:
         (root / ROLLBACK_FILE).unlink(missing_ok=True)

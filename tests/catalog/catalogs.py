@@ -4,12 +4,11 @@ from dataclasses import replace
 from itertools import accumulate
 
 from ckptflow.catalog.run_tables import RunTables
-from ckptflow.history.order import arrange
 from ckptflow.model.findings import finding_on
-from ckptflow.model.history import History
 from ckptflow.model.saves import Checkpoint, FileEntry
 from ckptflow.model.versions import Place, Presence, Version
 from ckptflow.stores.locations import open_store
+from tests.history.builders import history_of
 
 START = 1_750_000_000.0  # 2025-06-15 15:06:40 UTC
 HOUR = 3600.0
@@ -49,7 +48,7 @@ def finding(version, kind, lost=None, **fields):
 def write_run(location, run, versions, findings=()):
     if versions and not any(version.is_latest for version in versions):
         versions[-1] = versions[-1]._replace(is_latest=True)
-    history = History(versions=arrange(versions), findings=list(findings))
+    history = history_of(versions, findings=list(findings))
     RunTables(open_store(str(location)), run).write(history)
     return str(location)
 

@@ -1,5 +1,8 @@
 """Saves and rows in a few words, for tables of cases."""
 
+from ckptflow.lineage.inference import Look, with_starts
+from ckptflow.lineage.tree import arranged
+from ckptflow.model.history import History
 from ckptflow.model.saves import Checkpoint, FileEntry
 from ckptflow.model.versions import Place, Presence, Version
 
@@ -32,3 +35,17 @@ def version_id(save):
 
 def steps(versions):
     return [each.save.step for each in versions]
+
+
+def history_of(*looks, **fields):
+    """Each of the `looks` is the versions that were first seen together."""
+    starts, rows = [], []
+    for arrival, new in enumerate(looks, 1):
+        new = [row._replace(arrival=arrival, writer="here") for row in new]
+        starts, new = with_starts(starts, rows, new, Look(rows))
+        rows += new
+    return arranged(History(versions=tuple(rows), starts=tuple(starts), **fields))
+
+
+def arrange(*looks):
+    return history_of(*looks).versions

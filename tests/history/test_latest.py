@@ -1,14 +1,25 @@
 import pytest
 
-from ckptflow.history.latest import choose_latest
-from ckptflow.history.order import arrange
-from ckptflow.model.history import Rollback
-from tests.history.builders import START, save, version, version_id
+from ckptflow.lineage.latest import choose_latest
+from ckptflow.model.history import ArchiveView, DiskView, RollbackNote
+from ckptflow.model.saves import Pointer
+from tests.history.builders import HERE, START, history_of, save, version, version_id
+
+
+def choice(versions, pointers=(), **options):
+    disk = DiskView(
+        place=HERE,
+        saves=[(row.id, row.save) for row in versions if row.on_disk],
+        pointers=[Pointer("latest", name) for name in pointers],
+        **options,
+    )
+    return choose_latest(
+        history_of(versions), ArchiveView(), disk, lambda v: v.on_disk or v.restorable
+    )
 
 
 def latest(versions, **options):
-    group = choose_latest(arrange(versions), lambda row: row.on_disk or row.restorable, **options)
-    return [row.name for row in group]
+    return [row.name for row in choice(versions, **options).group]
 
 
 def run(*steps, **fields):
@@ -59,6 +70,6 @@ def test_a_pointer_wins_if_it_names_a_candidate(pointer, expected):
 
 @pytest.mark.parametrize(("later", "expected"), [([], 1), ([version(save(2, 900))], 2)])
 def test_a_rollback_holds_until_the_run_saves_again(later, expected):
-    rollback = Rollback((("ckpt-1", version_id(save(1))),), START + 30, "/run")
+    rollback = RollbackNote((("ckpt-1", version_id(save(1))),), START + 30)
 
     assert latest(run(1, 3) + later, rollback=rollback) == [f"ckpt-{expected}"]

@@ -1,7 +1,6 @@
 import pytest
 
-from ckptflow.history.order import arrange
-from tests.history.builders import save, steps, version
+from tests.history.builders import arrange, save, steps, version
 
 
 def rows(*pairs, **fields):
@@ -46,15 +45,15 @@ def test_saves_that_are_first_seen_together(versions, order, attempts):
     ],
 )
 def test_a_save_that_arrives_later(new, order):
-    known = arrange(rows((10, 100), (20, 200), (30, 300)))
+    known = rows((10, 100), (20, 200), (30, 300))
 
-    assert steps(arrange([*known, *new])) == order
+    assert steps(arrange(known, new)) == order
 
 
 def test_a_save_over_a_name_follows_it_whatever_the_clock_says():
-    known = arrange([version(save(10, 500, name="last"), on_disk=False)])
+    known = [version(save(10, 500, name="last"), on_disk=False)]
 
-    assert steps(arrange([*known, version(save(9, 100, name="last"))])) == [10, 9]
+    assert steps(arrange(known, [version(save(9, 100, name="last"))])) == [10, 9]
 
 
 def test_each_series_is_counted_by_itself():

@@ -1,11 +1,10 @@
 import math
 
-from ckptflow.history.order import arrange
 from ckptflow.history.retention import plan
-from ckptflow.model.history import History
 from ckptflow.model.saves import Checkpoint
 from ckptflow.model.versions import Place, Presence, Version
 from ckptflow.settings import Policy
+from tests.history.builders import history_of
 
 
 def row(step, *, at=None, loss=None, status="complete", on_disk=True, pinned=False, **facts):
@@ -24,7 +23,7 @@ def row(step, *, at=None, loss=None, status="complete", on_disk=True, pinned=Fal
 
 
 def kept(rows, scope="disk", *, pointers=(), linked=(), **rules):
-    history = History(versions=arrange(rows), pointers=pointers, linked=linked)
+    history = history_of(rows, pointers=pointers, linked=linked)
     decisions = plan(history, Policy(**rules), scope, now=1e9)
     assert all(decision.reason for decision in decisions)
     return [each.version.save.step for each in decisions if each.keep]

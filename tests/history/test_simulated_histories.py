@@ -7,10 +7,10 @@ import pytest
 
 from ckptflow.expectations.runner import judge
 from ckptflow.history.judges import findings_of
-from ckptflow.history.order import arrange
 from ckptflow.model.saves import Checkpoint
 from ckptflow.model.versions import Place, Presence, Version
 from ckptflow.settings import Settings
+from tests.history.builders import arrange
 
 
 def history(saves):

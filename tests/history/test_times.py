@@ -1,6 +1,6 @@
 import pytest
 
-from ckptflow.history.times import find_copies, last_activity, time_of
+from ckptflow.lineage.times import find_copies, last_activity, time_of
 from ckptflow.model.saves import FileEntry
 from tests.history.builders import START, save, version
 

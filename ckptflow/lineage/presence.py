@@ -2,20 +2,24 @@
 
 from collections.abc import Container, Mapping, Sequence
 
-from ckptflow.history.folders import current_reports, left_behind
+from ckptflow.lineage.folders import current_reports, left_behind
 from ckptflow.model.history import ArchiveView, DiskView, FolderReport
+from ckptflow.model.starts import Start
 from ckptflow.model.versions import Place, Presence, Version
 
 _PLACES_KEPT = 4  # of those that no longer hold it
 
 
 def with_presence(
-    known: Mapping[str, Version], archive: ArchiveView, disk: DiskView | None
+    known: Mapping[str, Version],
+    archive: ArchiveView,
+    disk: DiskView | None,
+    starts: Sequence[Start],
 ) -> dict[str, Version]:
     if disk is None and not archive.folders:
         return dict(known)
     reports = current_reports(archive, disk)
-    holders = _holders(reports, known, disk)
+    holders = _holders(reports, left_behind(reports, starts, known), disk)
     reported = {report.place.path for report in reports}
     writers = {report.writer for report in archive.folders}
     rows, gone = dict(known), []
@@ -40,9 +44,8 @@ def with_presence(
 
 
 def _holders(
-    reports: Sequence[FolderReport], rows: Mapping[str, Version], disk: DiskView | None
+    reports: Sequence[FolderReport], behind: Container[str], disk: DiskView | None
 ) -> dict[str, list[Place]]:
-    behind = left_behind(reports, rows.values())
     holders: dict[str, list[Place]] = {}
     for report in reports:
         held = report.versions
@@ -58,7 +61,7 @@ def _holders(
 
 
 def _may_remain(row: Version, disk: DiskView | None, reported: Container[str]) -> bool:
-    """For a version whose folder has not reported: earlier releases did not."""
+    """For a version whose folder has not reported."""
     if disk and (row.id in disk.elsewhere or disk.only not in (None, row.name)):
         return True
     return disk is None and row.place.path not in reported

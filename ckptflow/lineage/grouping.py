@@ -1,0 +1,116 @@
+"""Which checkpoints are one save, and which of them it cannot do without."""
+
+from collections.abc import Iterator, Sequence
+
+from ckptflow.formats.common.names import parse_name
+from ckptflow.formats.rules import is_last_name, is_saved_in_parts
+from ckptflow.lineage.order import is_best
+from ckptflow.model.nodes import WRITER
+from ckptflow.model.versions import Standing, Version, by_family, rank_part
+
+_SAVES_COMPARED = 3
+
+
+def grouped(ordered: Sequence[Version], jobs: dict[str, int]) -> list[Version]:
+    """With its turn, its save and its needs set on each. `jobs` has the job of each start."""
+    saves = sorted(_saves_in(ordered), key=max)
+    ranks = {name: expected_ranks(rows) for name, rows in by_family(ordered).items()}
+    of_ranks: dict[tuple[str, range], frozenset[str]] = {}
+    had: dict[tuple[int, str], list[frozenset[str]]] = {}
+    rows, nothing = list(ordered), frozenset[str]()
+    for number, turns in enumerate(saves):
+        parts = [row for turn in turns if (row := ordered[turn]).save.rank is None]
+        parts = [row for row in parts if not row.save.listed and is_regular(row)]
+        has = frozenset(row.part for row in parts)
+        # A part that was cut short shows too that the trainer writes it.
+        cut_short = frozenset(row.part for row in parts if row.on_disk and not row.sound)
+        job = jobs[ordered[turns[0]].start]
+        for turn in turns:
+            row, needs, usual = ordered[turn], nothing, nothing
+            if (family := row.save.family or "") in ranks and row.save.rank is not None:
+                # A save that was put together from hosts' parts knows how many ranks it has.
+                first, count = ranks[family][0], row.save.world_size
+                own = range(first, first + count) if count and row.writer == WRITER else None
+                key = family, own or ranks[family]
+                if key not in of_ranks:
+                    of_ranks[key] = frozenset(rank_part(family, n) for n in key[1][:100_000])
+                needs = of_ranks[key]
+            elif row.part in has and is_regular(row):
+                before = had.get((job, row.part), ())
+                needs, usual = cut_short, frozenset.intersection(*before) if before else nothing
+            rows[turn] = row._replace(job=job, standing=Standing(turn, number, needs, usual))
+        for part in {row.part for row in parts if row.status == "complete"}:
+            had[job, part] = [*had.get((job, part), ())[1 - _SAVES_COMPARED :], has]
+    return rows
+
+
+def is_regular(row: Version) -> bool:
+    """A `best` or a `last` file shares a step with the others only now and then."""
+    return not (is_best(row) or is_last_name(row.name))
+
+
+def _saves_in(ordered: Sequence[Version]) -> Iterator[list[int]]:
+    """The turns of each save's versions."""
+    has_sisters = any("/" in v.name and v.save.rank is None and not v.save.listed for v in ordered)
+    found: dict[object, list[int]] = {}
+    steps: list[list[int]] = []
+    for turn, row in enumerate(ordered):
+        keys = [(row.name, row.save_key), *_keys_of(row, has_sisters)]
+        if (together := next((found[key] for key in keys if key in found), None)) is None:
+            steps.append(together := [])
+        together.append(turn)
+        for key in keys:
+            found.setdefault(key, together)
+    for turns in steps:
+        yield from _told_apart(ordered, turns) if len(turns) > 1 else [turns]
+
+
+def _keys_of(row: Version, has_sisters: bool) -> Iterator[tuple[object, ...]]:
+    """The parts of a save share one of these. A step within a file may differ from its name's."""
+    save = row.save
+    if save.rank is not None:
+        yield row.start, save.family, save.step, "ranks"
+    elif save.step is not None and ((in_parts := is_saved_in_parts(save)) or has_sisters):
+        named = parse_name(save.name.rpartition("/")[2])
+        if in_parts and named.step is not None:
+            yield row.start, save.format, named.step, named.step_kind, "by name"
+        if in_parts:
+            yield row.start, save.format, save.step, save.step_kind
+        if has_sisters and named.step is not None:
+            yield row.start, named.step, "sisters"
+
+
+def _told_apart(ordered: Sequence[Version], turns: list[int]) -> Iterator[list[int]]:
+    """Of a step that was saved several times, the last of each part go together, and so on."""
+    newer: dict[str, dict[str, int]] = {}
+    saves: dict[int, list[int]] = {}
+    for turn in reversed(turns):
+        row, age = ordered[turn], 0
+        if row.sound:
+            own = newer.setdefault(row.part, {})
+            age = own.setdefault(row.save_key, len(own))
+        saves.setdefault(age, []).append(turn)
+    return iter(saves.values())
+
+
+def expected_ranks(family: Sequence[Version]) -> range:
+    """Less the highest ones if they are off the disk and the first has saved twice without them.
+
+    Each rank's versions are in order.
+    """
+    last_saves = {version.save.rank or 0: version for version in family if version.sound}
+    ranks = sorted({version.save.rank or 0 for version in family})
+    on_disk = {version.save.rank for version in family if version.on_disk}
+    firsts = [v for v in family if v.save.rank == ranks[0] and v.status == "complete"]
+    while len(firsts) > 1 and ranks[-1] not in on_disk and ranks[-1] != ranks[0]:
+        last = last_saves.get(ranks[-1])
+        if last and any(_reaches(last, first) for first in firsts[-2:]):
+            break
+        ranks.pop()
+    return range(ranks[0], ranks[-1] + 1)
+
+
+def _reaches(a: Version, b: Version) -> bool:
+    if a.start == b.start:
+        return (a.save.step or 0) >= (b.save.step or 0)
+    return a.arrival >= b.arrival and (a.saved_at or 0) >= (b.saved_at or 0)

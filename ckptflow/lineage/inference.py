@@ -1,0 +1,319 @@
+"""Gives each save its start, once, when it is first seen. Nothing else guesses at order or descent.
+
+A save belongs to the last start of its folder while the steps rise. One that falls back and is
+dated later begins an inferred start. One that falls back and is dated earlier is an old save.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from hashlib import blake2b
+from itertools import groupby
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from ckptflow.formats.rules import is_saved_in_parts
+from ckptflow.lineage.order import comparable_steps, is_best, is_plainly_later, steps_ahead
+from ckptflow.lineage.times import progress_of
+from ckptflow.model.starts import Parent, Start
+from ckptflow.model.versions import Version, by_series
+
+_OTHER_MODEL = 1.2  # times the size of the weights
+
+
+class Look(NamedTuple):
+    """What only a look at the folder tells of its new saves."""
+
+    shared: Sequence[Version]  # the run's earlier saves that it holds
+    sees_all: bool = True
+
+
+def with_starts(
+    starts: Iterable[Start], placed: Iterable[Version], new: Iterable[Version], look: Look | None
+) -> tuple[list[Start], list[Version]]:
+    """All starts, and the `new` versions with theirs. Without a `look`, they are from records."""
+    inference = _Inference(starts, placed, look)
+    batch_of = attrgetter("arrival", "writer")
+    rows = []
+    for _, batch in groupby(sorted(new, key=batch_of), batch_of):
+        rows += inference.place(_as_saved(list(batch)))
+    return inference.starts(), rows
+
+
+def _as_saved(rows: list[Version]) -> list[Version]:
+    """Saves that are seen together go by their times, where those are real, and else by step."""
+    rows.sort(key=lambda row: (row.saved_at or 0, progress_of(row.save), row.name))
+    ordered: list[Version] = []
+    for _, alike in groupby(rows, lambda row: row.trusted_time is None):
+        ordered += sorted(alike, key=lambda row: () if row.trusted_time else progress_of(row.save))
+    # A state file's list outranks its times: that is how a clock that went back shows.
+    lists = by_series(row for row in ordered if row.save.position is not None)
+    turns = {name: iter(sorted(of, key=attrgetter("save.position"))) for name, of in lists.items()}
+    return [row if row.save.position is None else next(turns[row.save.series]) for row in ordered]
+
+
+class _Inference:
+    def __init__(self, starts: Iterable[Start], placed: Iterable[Version], look: Look | None):
+        self._starts, self._look = {start.id: start for start in starts}, look
+        self._recorded = set(self._starts)
+        self._known: dict[str, Version] = {}
+        self._rows: dict[str, list[Version]] = {}  # the sound ones, by start
+        self._tops: dict[str, dict[str, Version]] = {}  # by start and series, the highest step
+        self._firsts: dict[str, Version] = {}  # by series, the lowest
+        self._used: set[str] = set()
+        self._current: Start | None = None
+        for row in placed:
+            self._note(row)
+
+    def starts(self) -> list[Start]:
+        return [s for s in self._starts.values() if s.id in self._recorded or s.id in self._used]
+
+    def _note(self, row: Version) -> Version:
+        self._known[row.id] = row
+        self._used.add(row.start)
+        if _tells_the_step(row):
+            self._rows.setdefault(row.start, []).append(row)
+            tops, series = self._tops.setdefault(row.start, {}), row.save.series
+            top = tops.setdefault(series, row)
+            if (steps_ahead(row, top) or row.arrival - top.arrival) >= 0:
+                tops[series] = row
+            if (steps_ahead(row, self._firsts.setdefault(series, row)) or 0) < 0:
+                self._firsts[series] = row
+        return row
+
+    def place(self, batch: Sequence[Version]) -> list[Version]:
+        first = next(filter(_tells_the_step, batch), batch[0])
+        earlier = [start for start in self._starts.values() if start.seen < first.arrival]
+        own = (start for start in earlier if start.writer == first.writer)
+        self._current = max(own, key=attrgetter("order"), default=None)
+        if self._current is None:
+            self._begin_in_a_new_folder(first, batch)
+        elif base := self._copied_in(first):
+            self._current = self._starts[base.start]
+            self._begin(first, base)
+        elif self._has_ended_before(first) and _tells_the_step(first):
+            last = max(self._tops.get(self._current.id, {}).values(), key=_recency, default=None)
+            self._begin(first, last or self._parent_of(self._current))
+        return [self._note(row._replace(start=self._start_for(row).id)) for row in batch]
+
+    def _copied_in(self, row: Version) -> Version | None:
+        """A save of a later start that someone has brought here, and that this one follows."""
+        assert self._current
+        shared = (self._known.get(each.id) for each in (self._look.shared if self._look else ()))
+        base = max(filter(None, shared), key=self._order_of, default=None)
+        is_later = base and self._starts[base.start].order > self._current.order
+        return base if base and is_later and (steps_ahead(row, base) or 0) > 0 else None
+
+    def _has_ended_before(self, row: Version) -> bool:
+        """Then the job was launched again by hand."""
+        assert self._current
+        end = self._starts.get(self._current.within or "", self._current).end
+        return end is not None and end.at < row.source_time
+
+    def _begin_in_a_new_folder(self, first: Version, batch: Sequence[Version]) -> None:
+        others = [row for rows in self._rows.values() for row in rows]
+        shared = self._look.shared if self._look else [v for v in others if v.job == first.job]
+        shared = [self._known[row.id] for row in shared if row.id in self._known]
+        if base := max(shared, key=self._order_of, default=None):
+            self._current = self._starts[base.start]
+            self._begin(first, base)
+            return
+        start = self._begin(first, None, is_stranger=bool(others))
+        # It comes last, unless steps and times agree that it came before all others.
+        newest = max(batch, key=_recency)
+        if others and all((steps_ahead(v, newest) or 0) > 0 < _since(v, newest) for v in others):
+            lowest = min(each.order[0] for each in self._starts.values())
+            self._current = replace(start, order=(lowest - 1, start.order[1]))
+            self._starts[start.id] = self._current
+
+    def _order_of(self, row: Version) -> tuple[object, ...]:
+        return self._starts[row.start].order, row.save.resumable is not False, _recency(row)
+
+    def _start_for(self, row: Version) -> Start:
+        current = self._current
+        assert current
+        if not _tells_the_step(row) or (top := self._top_for(row)) is None:
+            return current
+        ahead, launch = steps_ahead(row, top), self._launch()
+        is_watched = launch is not None and launch.by == "exec"
+        is_first = current.is_launch and top.start != current.id
+        look = self._look
+        is_emptied = bool(look and look.sees_all and not look.shared) and not is_watched
+        is_emptied = is_emptied and top.arrival != row.arrival and not is_first
+        if ahead is None or ahead > 0:
+            return self._begin(row, None) if is_emptied and _is_other_model(row, top) else current
+        if ahead == 0:
+            is_saved_over = row.name == top.name and "{" in row.save.series and not is_first
+            if not is_saved_over or (is_watched and len(self._tops[top.start]) == 1):
+                return current
+        elif not self._is_later(row, top):
+            return self._start_at_the_time_of(row, top)
+        if is_first:
+            return current
+        if is_emptied:
+            return self._begin(row, None)
+        is_listed = row.save.position is not None or row.time_source == "recorded"
+        is_tied = bool(look) and top.arrival == row.arrival and not (is_watched or is_listed)
+        parent = self._save_before(row, top)
+        if launch and ahead and self._is_from_nothing(row, launch):
+            parent = top  # which it has ignored
+        elif (target := self._target_for(row)) and not is_watched:
+            parent, launch, is_tied = target, None, False
+        return self._begin(row, parent, within=launch and launch.id, is_tied=is_tied)
+
+    def _launch(self) -> Start | None:
+        """The recorded one that the folder's job is part of, as far as anybody knows."""
+        start = self._current and self._starts.get(self._current.within or "", self._current)
+        return start if start and start.is_launch and not start.end else None
+
+    def _parent_of(self, start: Start) -> Version | None:
+        return self._known.get(start.parent.version) if start.parent else None
+
+    def _top_for(self, row: Version) -> Version | None:
+        """The save that it has to get beyond."""
+        assert self._current
+        tops, parent = self._tops.get(self._current.id, {}), self._parent_of(self._current)
+        rows = [*tops.values()] or ([parent] if parent else [])
+        is_export = row.save.resumable is False and not is_saved_in_parts(row.save)
+        if is_export and any(other.save.resumable is not False for other in rows):
+            return None  # it says nothing of where the training is
+        if own := [other for other in rows if other.save.series == row.save.series]:
+            return own[0]
+        # The first of its series: a rank or a part may lag, and a copy may trail.
+        top = max((v for v in rows if steps_ahead(row, v) is not None), key=_recency, default=None)
+        if top and tops and (row.save.rank is not None or not is_plainly_later(row, top)):
+            return None
+        return top if row.save.resumable or row.save.rank is not None else None
+
+    def _is_later(self, row: Version, top: Version) -> bool:
+        """For a save with a lower step."""
+        if None not in (row.save.position, top.save.position) and (
+            (row.save.position or 0) > (top.save.position or 0)
+        ):
+            return True
+        if row.arrival != top.arrival and (row.name == top.name or self._target_for(row)):
+            return True  # it was saved over that, or since a rollback
+        if row.time is None or (row.arrival == top.arrival and row.is_ahead()):
+            return False
+        rows = self._rows.get(top.start, ()) if top.is_ahead() else [top]
+        if top.is_ahead() and row.arrival == top.arrival:
+            return False
+        return row.time > max((v.saved_at or 0 for v in rows if not v.is_ahead()), default=0)
+
+    def _start_at_the_time_of(self, row: Version, top: Version) -> Start:
+        began = {
+            start_id: rows[0].saved_at or 0
+            for start_id, rows in self._rows.items()
+            if row.time and rows[0].writer in (row.writer, top.writer) and rows[0].trusted_time
+        }
+        before = [each for each in began if began[each] <= (row.time or 0)]
+        found = max(before, key=began.__getitem__, default=None)
+        return self._starts[found or min(began, key=began.__getitem__, default=top.start)]
+
+    def _is_from_nothing(self, row: Version, launch: Start) -> bool:
+        parent, first = self._parent_of(launch), self._firsts.get(row.save.series, row)
+        is_below = parent is not None and (steps_ahead(row, parent) or 0) < 0
+        return is_below or (steps_ahead(row, first) or 0) <= 0
+
+    def _save_before(self, row: Version, top: Version | None) -> Version | None:
+        """On the branch of `top`."""
+        passed = set()
+        while top and top.start not in passed:
+            passed.add(top.start)
+            rows = (v for v in self._rows.get(top.start, ()) if (steps_ahead(v, top) or 0) <= 0)
+            if lower := [other for other in rows if (steps_ahead(row, other) or 0) > 0]:
+                return max(lower, key=lambda v: (v.save.series == row.save.series, _recency(v)))
+            top = self._parent_of(self._starts[top.start])
+        return None
+
+    def _rollback(self, row: Version) -> Start | None:
+        """One that no start of this folder has followed yet."""
+        starts = (s for s in self._starts.values() if not s.writer and s.seen < row.arrival)
+        last = max(starts, key=attrgetter("order"), default=None)
+        is_new = last and (self._current is None or last.order > self._current.order)
+        return last if last and is_new and last.parent else None
+
+    def _target_for(self, row: Version) -> Version | None:
+        """The save that the run was rolled back to, if this one can have come from it since."""
+        rollback = self._rollback(row)
+        target = rollback and _has_begun_before(rollback, row) and self._parent_of(rollback)
+        return target if target and (steps_ahead(row, target) or 0) > 0 else None
+
+    def _begin(self, row: Version, parent: Version | None, **facts: Any) -> Start:
+        before = self._current
+        # Repeatable, so that two processes which see the same infer one start.
+        text = repr((row.writer, before and before.id)).encode(errors="backslashreplace")
+        start_id = blake2b(text, digest_size=8).hexdigest()
+        turn = before.order[0] if before and not self._comes_last(row, parent) else row.arrival
+        start = Start(
+            id=start_id,
+            by="inference",
+            seen=row.arrival,
+            order=(turn, next_number(self._starts.values())),
+            place=row.place,
+            writer=row.writer,
+            parent=parent and Parent.of(parent),
+            started_at=row.time,
+            is_apart=bool(self._look and parent and parent.writer != row.writer),
+            **facts,
+        )
+        self._current = self._starts.setdefault(start_id, start)
+        return self._current
+
+    def _comes_last(self, row: Version, parent: Version | None) -> bool:
+        """Not if it is only seen late, nor if it goes on with what a rollback gave up."""
+        assert self._current
+        rollback, launch = self._rollback(row), self._launch()
+        if launch and launch.by == "exec":
+            return False
+        if rollback and parent and parent != self._parent_of(rollback):
+            return False
+        later = (s for s in self._starts.values() if s.order > self._current.order)
+        return all(_has_begun_before(start, row) for start in later if start.seen < row.arrival)
+
+
+def next_number(starts: Iterable[Start]) -> int:
+    return max((start.order[1] for start in starts), default=0) + 1
+
+
+def _tells_the_step(row: Version) -> bool:
+    """Damage changes mtimes too, and a `best` file may hold any earlier step."""
+    return not row.save.problems and (not is_best(row) or "{" in row.save.series)
+
+
+def _recency(row: Version) -> tuple[object, ...]:
+    return progress_of(row.save)[:2], row.arrival, row.saved_at or 0
+
+
+def _since(a: Version, b: Version) -> float:
+    return a.trusted_time - b.time if a.trusted_time and b.time else 0
+
+
+def _has_begun_before(start: Start, row: Version) -> bool:
+    return (start.started_at or 0) <= (row.saved_at or 0 if start.is_inferred else row.source_time)
+
+
+def _is_other_model(a: Version, b: Version) -> bool:
+    sizes = [sum(f.size or 0 for f in row.save.files if f.role == "weights") for row in (a, b)]
+    return max(sizes) > _OTHER_MODEL * min(sizes)
+
+
+def rival_in_a_tie(start: Start, chosen: Version, others: Iterable[Version]) -> Version | None:
+    """The save with a higher step that was first seen with it, and may as well be the newer."""
+    if not start.is_tied or chosen.arrival != start.seen:
+        return None
+    together = (v for v in others if (v.writer, v.arrival) == (chosen.writer, chosen.arrival))
+    higher = (row for row in together if (steps_ahead(row, chosen) or 0) > 0)
+    return max(higher, key=_recency, default=None)
+
+
+def may_be_the_last(series: Sequence[Version], count: int) -> Iterator[tuple[Version, str]]:
+    """Those that would be the last ones if an inference were wrong, and what speaks for each."""
+    signs: dict[str, Sequence[float | None]] = {
+        "step": comparable_steps(series),
+        "time": [row.time for row in series],
+        "arrival": [row.arrival for row in series],
+    }
+    for name, values in signs.items():
+        if known := [value for value in values[-count:] if value is not None]:
+            order = sorted((value, i) for i, value in enumerate(values) if value is not None)
+            yield from ((series[i], name) for value, i in order[-count:] if value > min(known))

@@ -1,0 +1,104 @@
+"""The order of a run's saves: by start, and within a start by step. It follows from the records."""
+
+import heapq
+import re
+from collections.abc import Iterable, Sequence
+from functools import cmp_to_key
+
+from ckptflow.formats.keras import is_weights_file
+from ckptflow.formats.rules import is_last_name
+from ckptflow.lineage.times import copy_time, progress_of
+from ckptflow.model.starts import Start
+from ckptflow.model.versions import Version
+
+
+def in_order(versions: Iterable[Version], starts: Sequence[Start]) -> list[Version]:
+    """`starts` are in order, and each version names one of them."""
+    found: dict[str, dict[object, list[Version]]] = {start.id: {} for start in starts}
+    for row in versions:
+        scale = row.save.series, row.save.step_kind, row.save.step is None
+        found[row.start].setdefault(scale, []).append(row)
+    ordered: list[Version] = []
+    for series in found.values():
+        # From the newest back, so that a stray time among the old saves changes no choice.
+        backwards = [sorted(rows, key=_place_in_series)[::-1] for rows in series.values()]
+        ordered += [*heapq.merge(*backwards, key=cmp_to_key(_compare), reverse=True)][::-1]
+    return ordered
+
+
+def _compare(a: Version, b: Version) -> int:
+    return 1 if is_later(a, b) else -1
+
+
+def _place_in_series(row: Version) -> tuple[object, ...]:
+    by_step = progress_of(row.save)[:2] if not is_best(row) or "{" in row.save.series else ()
+    version = row.id != row.save_key, row.archived_at or float("inf"), row.id
+    return *by_step, row.arrival, row.time or 0, row.save.revision, row.name, *version
+
+
+def is_best(row: Version) -> bool:
+    """Such a file is written now and then, and may hold any earlier step."""
+    return "best" in row.name.lower()
+
+
+def steps_ahead(a: Version, b: Version) -> float | None:
+    """Only its sign counts. None if their numbers do not count the same thing."""
+    ours, theirs = a.save, b.save
+    if ours.step is None or theirs.step is None:
+        return None
+    if (ours.family or ours.series) != (theirs.family or theirs.series):
+        return ours.step - theirs.step if ours.step_kind == theirs.step_kind != "unknown" else None
+    if ours.step_kind != theirs.step_kind:  # one's files hold the step, and names only count
+        return (_numbers_in(a) > _numbers_in(b)) - (_numbers_in(a) < _numbers_in(b)) or None
+    return progress_of(ours)[0] - progress_of(theirs)[0] or ours.step - theirs.step
+
+
+def _numbers_in(row: Version) -> list[int]:
+    return [int(number) for number in re.findall("[0-9]{1,18}", row.name)]
+
+
+def comparable_steps(series: Sequence[Version]) -> list[int | None]:
+    """A series' steps. Where files hold the step and names only count, a name's number is none."""
+    if len({version.save.step_kind for version in series}) > 1 and any(
+        v.save.step_kind == "step" and v.save.step not in _numbers_in(v) for v in series
+    ):
+        return [v.save.step if v.save.step_kind == "step" else None for v in series]
+    return [version.save.step for version in series]
+
+
+def is_later(a: Version, b: Version) -> bool:
+    """For two checkpoints of one start, which has one clock."""
+    if ahead := steps_ahead(a, b):
+        return ahead > 0
+    kinds = {a.save.step_kind, b.save.step_kind}
+    has_steps = None not in (a.save.step, b.save.step) and (len(kinds) == 1 or "epoch" not in kinds)
+    by_step = (a.save.step or 0) - (b.save.step or 0) if has_steps else 0
+    seen_later = a.arrival - b.arrival
+    if seen_later and (by_step * seen_later > 0 or a.is_ahead() or b.is_ahead()):
+        return seen_later > 0
+    if is_plainly_later(a, b) or is_plainly_later(b, a):
+        return is_plainly_later(a, b)
+    return by_step > 0 if by_step else _preference(a) > _preference(b)
+
+
+def is_plainly_later(a: Version, b: Version) -> bool:
+    """By more than one copy could have left between them."""
+    if a.trusted_time is None or b.saved_at is None or b.is_ahead():
+        return False
+    if a.time_source == b.time_source == "recorded":
+        return a.trusted_time > b.saved_at
+    # A lone file right after a copy, such as a stale last.ckpt, is the tail of that copy.
+    margin = 10 * copy_time(a) if b.time is None else copy_time(a)
+    return a.trusted_time - b.saved_at > max(margin, copy_time(b))
+
+
+def _preference(row: Version) -> tuple[object, ...]:
+    save = row.save
+    return (
+        save.resumable is True,
+        save.revision,
+        is_last_name(save.name),
+        save.step is not None,
+        not is_weights_file(save.name),  # Keras' `load_model` takes only the other
+        [-ord(char) for char in save.series],
+    )

@@ -1,0 +1,204 @@
+"""A run's history as a tree of starts: what led to each save, and which start counts last."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from ckptflow.lineage.grouping import grouped
+from ckptflow.lineage.order import comparable_steps, in_order, is_best, steps_ahead
+from ckptflow.lineage.writers import has_outlasted
+from ckptflow.model.history import History
+from ckptflow.model.save import Save
+from ckptflow.model.starts import Start
+from ckptflow.model.versions import Version, by_series
+
+_SLOTS = (
+    9  # a number up to this, if nothing says what it counts, may be a slot that is used in turn
+)
+
+
+class Tree:
+    def __init__(self, history: History) -> None:
+        self.history = history
+        self.starts = {start.id: start for start in history.starts}
+        self.saves: dict[str, list[Save]] = {start.id: [] for start in history.starts}
+        for save in history.saves:
+            self.saves[save.last.start].append(save)
+        self.jobs = jobs_of(history.starts)
+        self._last = {
+            start: last
+            for start, saves in self.saves.items()
+            if (last := next((save.last for save in reversed(saves) if save.counts), None))
+        } or {  # a run of weights alone, or a list of saves
+            row.start: row for save in history.saves for row in save.versions if row.sound
+        }
+        self._ignored = {s.id: parent for s in history.starts if (parent := self._ignored_by(s))}
+        # Those that ignored their parent, and have not got beyond it since.
+        self.held_back: dict[str, Version] = {}
+        for start_id, parent in self._ignored.items():
+            parent = self.held_back.get(parent.start, parent)
+            last = self._last[start_id]
+            if (steps_ahead(last, parent) or (last.save.step or 0) - (parent.save.step or 0)) <= 0:
+                self.held_back[start_id] = parent
+
+    def _ignored_by(self, start: Start) -> Version | None:
+        """Its parent, if a job that was given that save has begun below it."""
+        is_told = start.is_launch or start.within
+        if self.history.counts_anew or not (is_told and start.parent and start.id in self._last):
+            return None
+        if (parent := self.history.version(start.parent.version)) is None:
+            return None
+        if parent.save.step_kind == "unknown" and (parent.save.step or 0) <= _SLOTS:
+            return None
+        parts = self.history.save_of(parent).versions
+        rows = (row for save in self.saves[start.id] for row in save.versions if row.sound)
+        # Some trainers save step 0 before they load anything.
+        rows = (v for v in rows if v.save.resumable is not False and not is_best(v))
+        for row in (v for v in rows if v.save.step or v.save.step_kind == "epoch"):
+            twin = next((part for part in parts if part.part == row.part), parent)
+            if (ahead := steps_ahead(row, twin)) is not None:
+                return parent if ahead < 0 else None
+        return None
+
+    def has_saved(self, start: Start) -> bool:
+        return start.id in self._last and start.id not in self.held_back
+
+    def tip(self, starts: Iterable[Start]) -> Start | None:
+        """The last of them that has saved, unless it has stopped and an earlier one went on."""
+        saved = [start for start in starts if self.has_saved(start)]
+        if not saved:
+            return None
+        tip = saved[-1]
+        since = max((s.order for s in self.history.starts if s.by == "rollback"), default=(-1, 0))
+        for other in (each for each in reversed(saved) if each.order > since):
+            if other.writer != tip.writer and has_outlasted(
+                self.saves[other.id], tip, self.saves[tip.id], self.history.finished_at
+            ):
+                tip = other
+        return tip
+
+    def stretches(self, start: Start | None) -> Iterator[tuple[Start, int]]:
+        """It and its ancestors, each with the number of its saves that lie on this branch."""
+        count, passed = len(self.saves[start.id]) if start else 0, set[str]()
+        while start and start.id not in passed:
+            passed.add(start.id)
+            yield start, count
+            if (parent := start.parent) is None or start.id in self._ignored:
+                return
+            row = self.history.version(parent.version)
+            start = self.starts.get(row.start if row else parent.start)
+            saves = self.saves[start.id] if start else []
+            if row:
+                count = bisect_right(saves, row.standing.save, key=lambda s: s.last.standing.save)
+            else:
+                count = sum((save.last.save.step or 0) <= (parent.step or 0) for save in saves)
+
+    def branch(self, start: Start | None) -> Iterator[Save]:
+        """Its saves and those that led to them, the newest first."""
+        for each, count in self.stretches(start):
+            yield from (self.saves[each.id][index] for index in reversed(range(count)))
+
+    def lines(self) -> dict[str, int]:
+        """By start. Only within a line is it known that a later save went on from the earlier."""
+        lines: dict[str, int] = {}
+        for number, start in enumerate(self.history.starts):
+            parent = None if start.is_apart or start.id in self._ignored else start.parent
+            lines[start.id] = lines.get(parent.start, number) if parent else number
+        return lines
+
+
+def jobs_of(starts: Sequence[Start]) -> dict[str, int]:
+    """By start. A stranger brings a job of its own, until a start ties it to another."""
+    roots: dict[object, object] = {}
+
+    def root(key: object) -> object:
+        while (above := roots.get(key, key)) != key:
+            roots[key] = roots.get(above, above)
+            key = above
+        return key
+
+    for before, start in zip([None, *starts], starts, strict=False):
+        ties: list[object] = [("folder", start.writer)] if start.writer else []
+        if start.parent:
+            ties.append(start.parent.start)
+        elif before and not start.is_inferred:
+            ties.append(before.id)
+        for other in ties:
+            roots[root(other)] = root(start.id)
+    numbers: dict[object, int] = {}
+    return {start.id: numbers.setdefault(root(start.id), len(numbers)) for start in starts}
+
+
+def arranged(history: History) -> History:
+    """With all that follows from the starts set on each version."""
+    starts = tuple(sorted(history.starts, key=lambda start: (start.order, start.id)))
+    rows = grouped(in_order(history.versions, starts), jobs_of(starts))
+    tree = Tree(replace(history, versions=tuple(rows), starts=starts))
+    lines, versions = tree.lines(), list[Version]()
+    jobs = {row.job for row in rows}
+    tips = {job: tree.tip(s for s in starts if tree.jobs[s.id] == job) for job in jobs}
+    rolled_back = _rolled_back(tree, tips, lines)
+    for _, series in sorted(by_series(rows).items()):
+        descent = _Descent(tree, series)
+        led = {key for tip in tips.values() for key in descent.leading_to(tip)}
+        attempt, last, last_step = 1, None, None
+        for sequence, (row, step) in enumerate(zip(series, comparable_steps(series), strict=True)):
+            previous = descent.previous.get(row.save_key)
+            if row.sound:
+                if last and step is not None and last_step is not None and step != last_step:
+                    has_left = last.start != row.start and previous != last.save_key
+                    attempt += step < last_step or has_left
+                elif last:
+                    attempt += row.job != last.job
+                last, last_step = row, last_step if step is None else step
+            is_left = row.sound and row.save_key not in led
+            standing = row.standing._replace(
+                previous=previous,
+                line=lines[row.start],
+                is_left=is_left,
+                is_rolled_back=is_left and row.start in rolled_back,
+            )
+            versions.append(row._replace(sequence=sequence, attempt=attempt, standing=standing))
+    return replace(tree.history, versions=tuple(versions), ignored=tree.held_back)
+
+
+def _rolled_back(tree: Tree, tips: dict[int, Start | None], lines: dict[str, int]) -> set[str]:
+    """The starts before a rollback from which their line has since gone on."""
+    starts, until = tree.history.starts, dict[int, tuple[int, int]]()
+    targets = {start.parent.version: start for start in starts if start.goes_back and start.parent}
+    for start, _ in (each for tip in tips.values() if targets for each in tree.stretches(tip)):
+        back = targets.get(start.parent.version) if start.parent else None
+        if back and back.order <= start.order:
+            until.setdefault(lines[start.id], back.order)
+    return {start.id for start in starts if start.order < until.get(lines[start.id], start.order)}
+
+
+class _Descent:
+    """For each save of one series, the one before it on its branch."""
+
+    def __init__(self, tree: Tree, series: Sequence[Version]) -> None:
+        self._tree = tree
+        self._own: dict[str, list[Version]] = {}
+        self.previous: dict[str, str | None] = {}
+        for row in (each for each in series if each.sound):
+            own = self._own.setdefault(row.start, [])
+            before = own[-1] if own else self._last_on(tree.starts[row.start])
+            if before and steps_ahead(row, before) == 0:  # it was saved over
+                self.previous.setdefault(row.save_key, self.previous.get(before.save_key))
+            elif before is None or before.save_key != row.save_key:
+                self.previous.setdefault(row.save_key, before and before.save_key)
+            own.append(row)
+
+    def _last_on(self, start: Start | None) -> Version | None:
+        for each, count in self._tree.stretches(start):
+            if count and (rows := self._own.get(each.id)):
+                limit = self._tree.saves[each.id][count - 1].last.standing.save
+                if row := next((v for v in reversed(rows) if v.standing.save <= limit), None):
+                    return row
+        return None
+
+    def leading_to(self, start: Start | None) -> Iterator[str]:
+        key = last.save_key if (last := self._last_on(start)) else None
+        while key:
+            yield key
+            key = self.previous[key]
