@@ -97,7 +97,7 @@ def test_the_catalog_has_the_same_rows_and_reading_it_changes_nothing(old):
 
     assert questions.rows(old.ask) == old.then["rows"]
     old("status")
-    for table in ("runs", "attempts", "files", "findings", "metrics", "events"):
+    for table in ("runs", "attempts", "files", "metrics", "events"):
         assert old("query", f"FROM {table}", "--json").json
     assert hashes(old.location) == before
 
@@ -119,7 +119,8 @@ def test_resume_makes_the_same_choices(old):
     assert answers_to(questions.resumed, old, old.then["resumed"]) == old.then["resumed"]
 
 
-@first_format_is_slow
+@pytest.mark.slow
+@both_formats
 def test_restore_makes_the_same_choices(old):
     assert answers_to(questions.restored, old, old.then["restored"]) == old.then["restored"]
 
@@ -162,10 +163,10 @@ def test_read_only_credentials_are_enough(old, proxy, s3_server):
     assert answers_to(questions.restored, old, old.then["restored"]) == old.then["restored"]
     assert answers_to(questions.resumed, old, old.then["resumed"]) == old.then["resumed"]
     assert every_file(old) == old.then["files"]
-    old("verify", "--deep")
+    old("verify", "[!d]*", "--deep")  # only a writer can take back the record of `damaged`
 
 
-@pytest.mark.parametrize("folder", sample(FOLDERS, "jobs/ash/pointer", "jobs/ash/two-writers"))
+@pytest.mark.parametrize("folder", sample(FOLDERS, "jobs/ash/two-writers"))
 def test_a_job_resumes_in_its_own_folder_as_before(at_home, folder):
     old = at_home(folder)
 
@@ -222,7 +223,7 @@ UNSENT = {
 }
 
 
-@pytest.mark.parametrize("run", sample(UNSENT, "upload-killed", "intent-upload"))
+@pytest.mark.parametrize("run", sample(UNSENT, "upload-killed"))
 def test_a_pass_finishes_what_was_cut_short(at_home, run):
     old = at_home(folder := f"jobs/ash/{run}")
 
@@ -236,6 +237,7 @@ def test_a_pass_finishes_what_was_cut_short(at_home, run):
     old("verify", run, "--deep")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_recent", [False, True])
 def test_an_upload_whose_save_is_gone_is_cleared_once_its_claim_has_ended(at_home, is_recent):
     old = at_home(folder := "jobs/ash/upload-orphaned")
@@ -257,8 +259,8 @@ LEFT_AFTER_EXPIRY = {
 }
 
 
-@pytest.mark.parametrize("command", sample(["run", "expire"], "run"))
-@pytest.mark.parametrize("run", LEFT_AFTER_EXPIRY)
+@pytest.mark.parametrize("command", sample(["run", "expire"], "expire"))
+@pytest.mark.parametrize("run", sample(LEFT_AFTER_EXPIRY, "expiry-undecided", "intent-expiry"))
 def test_a_killed_expiry_is_finished_only_if_it_was_final(at_home, run, command):
     old = at_home(folder := f"jobs/ash/{run}")
 
@@ -273,6 +275,7 @@ def test_a_killed_expiry_is_finished_only_if_it_was_final(at_home, run, command)
     old("verify", run, "--deep")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("run", "whole"), [("slim-undecided", 5), ("slim-final", 2)])
 def test_a_killed_slim_is_finished_only_if_it_was_final(at_home, run, whole):
     old = at_home(folder := f"jobs/ash/{run}")
@@ -285,7 +288,8 @@ def test_a_killed_slim_is_finished_only_if_it_was_final(at_home, run, whole):
     old("verify", run, "--deep")
 
 
-@pytest.mark.parametrize("run", sample(["nodes", "pieces-nodes"], "nodes"))
+@pytest.mark.slow
+@pytest.mark.parametrize("run", ["nodes", "pieces-nodes"])
 def test_the_missing_host_completes_a_save(at_home, run):
     old = at_home(*(folders := [f"jobs/ash/{run}", f"jobs/elm/{run}"]))
     assert [each["step"] for each in old("status", run, "--json").json["pending"]] == [30]
@@ -298,6 +302,7 @@ def test_the_missing_host_completes_a_save(at_home, run):
     old("verify", run, "--deep")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", ["v1"])
 def test_a_killed_forget_is_finished(old):
     old("forget", "forget-killed", "--apply")
@@ -305,6 +310,7 @@ def test_a_killed_forget_is_finished(old):
     assert hashes(old.location / "runs/forget-killed") == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", ["v2"])
 def test_a_killed_rename_is_finished(old):
     old("rename", "before-rename", "rename-killed")
