@@ -80,8 +80,8 @@ def at_home(monkeypatch):
         yield lambda *folders: Frozen(FOLDERS[folders[0]], HOME, monkeypatch, folders)
 
 
-def answers_to(question, old, then):
-    return {run: question(old.ask, run) for run in then}
+def answers_to(question, old, runs):
+    return {run: question(old.ask, run) for run in runs}
 
 
 def every_file(old):
@@ -96,17 +96,17 @@ def test_the_catalog_has_the_same_rows_and_reading_it_changes_nothing(old):
     before = hashes(old.location)
 
     assert questions.rows(old.ask) == old.then["rows"]
-    old("status")
-    for table in ("runs", "attempts", "files", "metrics", "events"):
-        assert old("query", f"FROM {table}", "--json").json
     assert hashes(old.location) == before
 
 
 @pytest.mark.slow
 @both_formats
-def test_plans_and_the_report_change_nothing(old):
+def test_queries_reports_and_plans_change_nothing(old):
     before = hashes(old.location)
 
+    for table in ("runs", "attempts", "files", "metrics", "events"):
+        assert old("query", f"FROM {table}", "--json").json
+    old("status")
     old("report")
     old("expire", "*", "--keep-last", 1)
     old("slim", "*", "--keep-full", 1)
@@ -114,6 +114,14 @@ def test_plans_and_the_report_change_nothing(old):
     assert hashes(old.location) == before
 
 
+@pytest.mark.parametrize("version", ["v1"])
+def test_resume_makes_the_same_choices_in_the_hardest_histories(old):
+    runs = ("restart", "rollback", "restore-step", "replaced", "wrong-clock", "pointer", "ranks")
+
+    assert answers_to(questions.resumed, old, runs) == {r: old.then["resumed"][r] for r in runs}
+
+
+@pytest.mark.slow
 @both_formats
 def test_resume_makes_the_same_choices(old):
     assert answers_to(questions.resumed, old, old.then["resumed"]) == old.then["resumed"]
@@ -135,7 +143,8 @@ def test_every_byte_verifies(old):
     assert "sound" in old("verify", "--deep").out
 
 
-@first_format_is_slow
+@pytest.mark.slow
+@both_formats
 def test_rebuild_gives_the_same_rows(old):
     assert questions.rebuilt(old.ask) == old.then["rebuilt"]
 
@@ -260,7 +269,7 @@ LEFT_AFTER_EXPIRY = {
 
 
 @pytest.mark.parametrize("command", sample(["run", "expire"], "expire"))
-@pytest.mark.parametrize("run", sample(LEFT_AFTER_EXPIRY, "expiry-undecided", "intent-expiry"))
+@pytest.mark.parametrize("run", sample(LEFT_AFTER_EXPIRY, "intent-expiry"))
 def test_a_killed_expiry_is_finished_only_if_it_was_final(at_home, run, command):
     old = at_home(folder := f"jobs/ash/{run}")
 
