@@ -158,7 +158,7 @@ class S3Options(_Section):
     sse: Literal["AES256", "aws:kms", "aws:kms:dsse"] | None = None
     kms_key_id: str | None = None
     requester_pays: bool = False
-    timeout: Duration | None = None  # outranks `s3_timeout`, its older name
+    timeout: Duration = 30.0  # of silence, after which a request is tried again
     tags: dict[str, str] = field(default_factory=dict)  # for checkpoint data only
 
     def __post_init__(self) -> None:
@@ -223,7 +223,6 @@ class Settings(_Section):
     storage_class: str | None = None
     compress: bool = False
     lock_timeout: Duration = 1800.0
-    s3_timeout: Duration = 30.0
     s3: S3Options = field(default_factory=S3Options)
     timers: Timers = Timers()
     trust_mount: bool = False
@@ -244,7 +243,7 @@ class Settings(_Section):
     sources: dict[str, Source] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._require_at_least(jobs=1, verify_every=1, s3_timeout=0.001, monitor_every=1)
+        self._require_at_least(jobs=1, verify_every=1, monitor_every=1)
         refuse_misplaced_rules(self.prune, self.expire)
         if not self.archive:
             raise ValueError("archive is empty; give a folder or s3://bucket/prefix")

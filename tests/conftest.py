@@ -141,5 +141,5 @@ def hosts(folder_archive, tmp_path, monkeypatch):
 def s3(proxy, monkeypatch):
     from tests.support import Archive
 
-    monkeypatch.setenv("CKPTFLOW_S3_TIMEOUT", "60")  # a request that is kept back is not repeated
+    monkeypatch.setenv("CKPTFLOW_S3__TIMEOUT", "60")  # a request that is kept back is not repeated
     return Archive(proxy.location)

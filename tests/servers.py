@@ -93,5 +93,5 @@ def proxy(s3_server, s3_location, monkeypatch):
     with Proxy(s3_server.port) as proxy:
         proxy.location = s3_location
         monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
-        monkeypatch.setenv("CKPTFLOW_S3_TIMEOUT", "2")  # shortens the pauses between retries too
+        monkeypatch.setenv("CKPTFLOW_S3__TIMEOUT", "2")  # shortens the pauses between retries too
         yield proxy

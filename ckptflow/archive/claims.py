@@ -20,13 +20,14 @@ from ckptflow.errors import CkptflowError, DamagedObjectError, LockError
 from ckptflow.log import log
 from ckptflow.model.saves import Checkpoint
 from ckptflow.model.versions import Place
+from ckptflow.stores.base import Store
 from ckptflow.stores.keys import is_key
 from ckptflow.stores.locks import uptime
 from ckptflow.stores.s3.holder import Holder, is_dead, this_process
 
 LIFETIME = 2 * 86400.0  # seconds
 _REFRESH = 3600.0
-_held: set[str] = set()  # the names of the claims that this process is working on
+_held: set[str] = set()  # the keys of the claims that this process is working on
 
 
 class UploadRecord(Record, frozen=True):
@@ -90,7 +91,9 @@ def read_claims(ledger: Ledger, *, but: str | None = None) -> list[Claim]:
     for name in ledger.names(CLAIMS):
         try:
             if name != but and (record := ledger.read(CLAIMS, name)):
-                claims.append(Claim(name, record, _is_live(ledger, name, record)))
+                claims.append(
+                    Claim(name, record, is_live(ledger.store, ledger.key(CLAIMS, name), record))
+                )
         except DamagedObjectError as error:
             log.warning(f"{error}. It is passed over.")
             claims.append(Claim(name, ClaimRecord(None, None, 0), False))
@@ -103,13 +106,13 @@ def live_claims(ledger: Ledger, *, but: str | None = None) -> list[Claim]:
     return [claim for claim in read_claims(ledger, but=but) if claim.is_live]
 
 
-def _is_live(ledger: Ledger, name: str, record: ClaimRecord) -> bool:
+def is_live(store: Store, key: str, record: ClaimRecord) -> bool:
     holder = record.holder
     if record.given_up or (holder and is_dead(holder)):
         return False
     if holder and holder.pid_space and holder == this_process():
-        return name in _held
-    return abs(time.time() - record.at) < LIFETIME or ledger.age(CLAIMS, name) < LIFETIME
+        return key in _held
+    return abs(time.time() - record.at) < LIFETIME or store.age(key) < LIFETIME
 
 
 def obstacle(claims: Iterable[Claim], version_id: str, files: str) -> Claim | None:
@@ -181,7 +184,7 @@ class OwnClaim:
 def claiming(ledger: Ledger, place: Place | None = None) -> Iterator[OwnClaim]:
     """A claim that names nothing yet, and is not stored until it is written."""
     claim = OwnClaim(ledger, place)
-    _held.add(claim.name)
+    _held.add(key := ledger.key(CLAIMS, claim.name))
     try:
         yield claim
     except BaseException:
@@ -191,4 +194,4 @@ def claiming(ledger: Ledger, place: Place | None = None) -> Iterator[OwnClaim]:
     else:
         claim.end()
     finally:
-        _held.discard(claim.name)
+        _held.discard(key)

@@ -6,8 +6,8 @@ from typing import NewType
 
 from ckptflow.errors import StoreError
 
-FORMAT_VERSION = 1  # of the catalog, and of an archive until it holds what version 1 cannot say
-NEWEST_FORMAT = 2
+FORMAT_VERSION = 3
+CATALOG_FORMAT = 1  # its files only gain columns
 FORMAT_KEY = "ckptflow.json"
 REGISTRY_KEY = "runs.json"
 META = "_meta"
@@ -54,7 +54,7 @@ def is_piece(key: str) -> bool:
     return key.partition("/_data/")[2].startswith("_pieces/")
 
 
-def require_known_format(found: object, where: str, newest: int = NEWEST_FORMAT) -> None:
+def require_known_format(found: object, where: str, newest: int = FORMAT_VERSION) -> None:
     if not isinstance(found, int):
         raise StoreError(f"{where}: holds no format version, so it is damaged or not ckptflow's.")
     if found > newest:

@@ -1,6 +1,6 @@
 """Reads and writes the records of one run. Which ones exist is known from one listing."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -27,21 +27,21 @@ from ckptflow.stores.base import Store
 
 T = TypeVar("T")
 STATE_FILES = "state-files"  # stands in for a version when the newest snapshot is damaged
-# Claims lie among the intents, under an ending for which releases that know none pass them over.
 CLAIMS_FOLDER = "claims"
+OLD_CLAIMS_FOLDER = "intents"
 UPLOADED_FOLDER = "uploaded"  # notes that only save work, so they count as no change
-_PASSING = (CLAIMS_FOLDER, UPLOADED_FOLDER)
-_STORED_AS = {CLAIMS_FOLDER: ("intents", ".claim")}
-_KIND_AT = {stored: folder for folder, stored in _STORED_AS.items()}
-
-
-def _stored_as(folder: str) -> tuple[str, str]:
-    return _STORED_AS.get(folder, (folder, ".json"))
+_PASSING = (CLAIMS_FOLDER, OLD_CLAIMS_FOLDER, UPLOADED_FOLDER)
 
 
 class Ledger:
     def __init__(
-        self, store: Store, run: str, home: Home | None = None, *, glance: bool = False
+        self,
+        store: Store,
+        run: str,
+        home: Home | None = None,
+        *,
+        glance: bool = False,
+        move_old_claims: Callable[["Ledger"], None] | None = None,
     ) -> None:
         """Commands take it from `Workspace.ledger`, which knows the home of a renamed run.
 
@@ -52,20 +52,19 @@ class Ledger:
         self._sizes = self._list(self.prefix, glance)
         self._manifests: dict[str, Manifest] = {}
         self.overtaken = False  # a later listing showed that someone else has written
+        self._move_old_claims = move_old_claims
 
     def _list(self, prefix: str, glance: bool = False) -> dict[str, dict[str, int]]:
         sizes: dict[str, dict[str, int]] = {}
         for key, size in (self.store.glance if glance else self.store.list)(prefix).items():
             folder, _, file = key.removeprefix(self.prefix).partition("/")
-            name, dot, ending = file.rpartition(".")
-            kind = _KIND_AT.get((folder, dot + ending), folder)
-            if _stored_as(kind) == (folder, dot + ending):
-                sizes.setdefault(kind, {})[name] = size
+            if file.endswith(".json") or folder == OLD_CLAIMS_FOLDER:
+                sizes.setdefault(folder, {})[file.removesuffix(".json")] = size
         return sizes
 
     def list_again(self, kind: Kind[T] | None = None) -> None:
         """Learn which records, or which of one kind, exist now."""
-        found = self._list(f"{self.prefix}{_stored_as(kind.folder)[0]}/" if kind else self.prefix)
+        found = self._list(f"{self.prefix}{kind.folder}/" if kind else self.prefix)
         for folder in [kind.folder] if kind else [*found.keys() | self._sizes.keys()]:
             if found.get(folder, {}) != self._sizes.get(folder, {}):
                 self._sizes[folder] = found.get(folder, {})
@@ -88,9 +87,21 @@ class Ledger:
         """Whether the run has any record that lasts."""
         return any(names for folder, names in self._sizes.items() if folder not in _PASSING)
 
+    @property
+    def has_claims(self) -> bool:
+        return bool(self._sizes.get(CLAIMS_FOLDER) or self._sizes.get(OLD_CLAIMS_FOLDER))
+
+    def upgrade(self) -> None:
+        """Precedes every write, so whoever changes a run also sees what an old format claimed."""
+        if self._move_old_claims and (old := self._sizes.pop(OLD_CLAIMS_FOLDER, None)):
+            try:
+                self._move_old_claims(self)
+            except BaseException:
+                self._sizes[OLD_CLAIMS_FOLDER] = old
+                raise
+
     def key(self, kind: Kind[T], name: str) -> str:
-        folder, ending = _stored_as(kind.folder)
-        return f"{self.prefix}{folder}/{name}{ending}"
+        return f"{self.prefix}{kind.folder}/{name}.json"
 
     def age(self, kind: Kind[T], name: str) -> float:
         """By the store's clock."""
@@ -125,6 +136,7 @@ class Ledger:
         return self.newest(kind) if self.names(kind) != names else None
 
     def write(self, kind: Kind[T], name: str, record: T, access: Access | None = None) -> None:
+        self.upgrade()
         data = encode(record)
         self.store.put(self.key(kind, name), data, access)
         self._sizes.setdefault(kind.folder, {})[name] = len(data)
@@ -140,6 +152,7 @@ class Ledger:
     def remove_all(self, names: Mapping[Kind[Any], Iterable[str]]) -> None:
         present = [(kind, name) for kind in names for name in names[kind] if self.has(kind, name)]
         if present:
+            self.upgrade()
             self.store.delete(self.key(kind, name) for kind, name in present)
         for kind, name in present:
             self._sizes[kind.folder].pop(name, None)

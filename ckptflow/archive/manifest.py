@@ -12,7 +12,6 @@ from msgspec.structs import astuple
 from ckptflow.archive.codec import decode
 from ckptflow.archive.layout import (
     FORMAT_VERSION,
-    NEWEST_FORMAT,
     Home,
     data_prefix,
     pieces_prefix,
@@ -145,9 +144,8 @@ class Manifest:
     def record(self) -> ManifestRecord:
         row, save = self.version, self.version.save
         metrics: dict[str, Any] = {k: v if math.isfinite(v) else str(v) for k, v in save.metrics}
-        is_plain = not (row.slimming or any(stored.pieces for stored in self.objects))
         return ManifestRecord(
-            format_version=FORMAT_VERSION if is_plain else NEWEST_FORMAT,
+            format_version=FORMAT_VERSION,
             run=self.run,
             version=row.id,
             **{name: getattr(save, name) for name in _FROM_SAVE},

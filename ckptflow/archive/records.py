@@ -258,4 +258,3 @@ INHERITED = Kind("inherited", dict[str, Count])  # version -> bytes of pieces th
 # Named by a hash.
 FOLDERS = Kind("folders", FolderRecord)  # of the folder, which is the `writer` of its saves
 EVENTS = Kind("log", EventRecord)
-INTENTS = Kind("intents", dict[str, list[str]])  # version -> keys being written or deleted

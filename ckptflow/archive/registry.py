@@ -1,4 +1,4 @@
-"""The archive's format version, its list of runs, and the folders that each is saved into."""
+"""The archive's list of runs, and the folders that each is saved into."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -8,16 +8,13 @@ from typing import TypeVar
 
 from ckptflow.archive.codec import decode_or_none, encode
 from ckptflow.archive.layout import (
-    FORMAT_KEY,
-    FORMAT_VERSION,
     META,
     REGISTRY_KEY,
     Home,
-    require_known_format,
     run_prefix,
     short_hash,
 )
-from ckptflow.archive.records import FormatRecord, PlaceRecord, RegistryRecord, RunRecord
+from ckptflow.archive.records import PlaceRecord, RegistryRecord, RunRecord
 from ckptflow.errors import RebuildableError, UsageError
 from ckptflow.model.saves import FolderId
 from ckptflow.model.versions import Place
@@ -26,23 +23,6 @@ from ckptflow.text import near_names, some
 
 T = TypeVar("T")
 _DIRECTORIES_KEPT = 16
-
-
-def format_of(store: Store) -> int | None:
-    """None if there is no archive yet. One of a newer format is refused."""
-    if (data := store.get(FORMAT_KEY)) is None:
-        return None
-    record = decode_or_none(data, FormatRecord)
-    require_known_format(record and record.format_version, store.uri(FORMAT_KEY))
-    return record.format_version if record else None
-
-
-def archive_exists(store: Store) -> bool:
-    return format_of(store) is not None
-
-
-def create_archive(store: Store, version: int = FORMAT_VERSION) -> None:
-    store.put(FORMAT_KEY, encode(FormatRecord(version)))
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckptflow.archive import run_files, snapshots
-from ckptflow.archive.claims import CLAIMS
 from ckptflow.archive.ledger import STATE_FILES, Ledger
 from ckptflow.archive.marks import MARKS
 from ckptflow.archive.records import (
@@ -17,7 +16,6 @@ from ckptflow.archive.records import (
     EVENTS,
     EXPIRED,
     FINISHED,
-    INTENTS,
     MANIFESTS,
     PINS,
     ROLLBACKS,
@@ -69,7 +67,7 @@ def clutter_in(
                 names[kind].discard(name)
     if cataloged:
         names[EVENTS] = _old_events(ledger, cataloged)
-    if cataloged and not (ledger.names(CLAIMS) or ledger.names(INTENTS)):  # no expiry is under way
+    if cataloged and not ledger.has_claims:  # no expiry is under way
         gone = {row.id for row in cataloged.versions if row.expired_at is not None}
         gone = {v for v in gone if ledger.has(EXPIRED, v) and not ledger.has(MANIFESTS, v)}
         gone -= set(ledger.names(PINS))  # a sweep may yet bring those back

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ckptflow.archive.layout import FORMAT_VERSION, require_known_format, run_token
-from ckptflow.catalog.added_columns import with_added_columns
+from ckptflow.archive.layout import CATALOG_FORMAT, require_known_format, run_token
+from ckptflow.catalog.old_formats import query_with_all_columns
 from ckptflow.errors import RebuildableError
 from ckptflow.model.history import History
 from ckptflow.stores.base import Store
@@ -52,19 +52,19 @@ class Parts:
         paths = _sql_list(self.uris)
         versions, schemas = _footers(connection, paths)
         known = (
-            n for text, n in versions.items() if text.isdigit() and int(text) <= FORMAT_VERSION
+            n for text, n in versions.items() if text.isdigit() and int(text) <= CATALOG_FORMAT
         )
         if sum(known) != len(self.uris):
             for path, uri in self.uris.items():
                 version = min(_footers(connection, _sql_list([path]))[0], default=b"")
                 if not version.isdigit():
                     raise damaged(uri, "it holds no format version")
-                require_known_format(int(version), uri, FORMAT_VERSION)
+                require_known_format(int(version), uri, CATALOG_FORMAT)
         # Matching columns by name is slow, and needed only where releases wrote different ones.
         mixed = list(schemas.values()) != [len(self.uris)]
         # DuckDB would take `a=b` in a path for a column.
         query = f"FROM read_parquet({paths}, hive_partitioning = false, union_by_name = {mixed})"
-        return with_added_columns(table, query, [b64decode(schema) for schema in schemas])
+        return query_with_all_columns(table, query, [b64decode(schema) for schema in schemas])
 
     def were_replaced(self) -> bool:
         try:

@@ -42,18 +42,11 @@ class _BadQuery(CkptflowError):
 class Catalog:
     """Holds nothing open: every call sees the catalog as it is then, from any thread."""
 
-    def __init__(
-        self, location: str, *, s3_timeout: float | None = None, settings: Settings | None = None
-    ) -> None:
+    def __init__(self, location: str, *, settings: Settings | None = None) -> None:
         from ckptflow.stores.locations import open_configured
 
-        try:
-            settings = settings or (read_settings(None) if is_uri(location) else Settings())
-        except UsageError:
-            if s3_timeout is None:  # a caller who gives it has never depended on the variables
-                raise
-            settings = Settings()
-        self._store, self.settings = open_configured(location, settings, s3_timeout), settings
+        settings = settings or (read_settings(None) if is_uri(location) else Settings())
+        self._store, self.settings = open_configured(location, settings), settings
         self.newer: Mapping[str, History] = {}  # by run; they are read in place of its files
         self.newer_access: Mapping[str, Access] = {}
         self.location = self._store.uri().rstrip("/") or "/"
@@ -63,7 +56,7 @@ class Catalog:
         # What lies above a catalog of another name is none of its business.
         above, _, name = self.location.rpartition("/")
         is_default = name == "catalog" and above not in ("", "s3:/")
-        self._archive = open_configured(above, settings, s3_timeout) if is_default else None
+        self._archive = open_configured(above, settings) if is_default else None
 
     def __repr__(self) -> str:
         return f"Catalog({self.location!r})"
@@ -207,23 +200,23 @@ class Catalog:
 
     def _has_archive(self) -> bool:
         """Raises if the archive around this catalog has a newer format."""
-        from ckptflow.archive.registry import archive_exists
+        from ckptflow.archive.format_version import format_of
         from ckptflow.errors import AccessDeniedError
 
         try:
-            return self._archive is not None and archive_exists(self._archive)
+            return self._archive is not None and format_of(self._archive) is not None
         except AccessDeniedError:  # analysts may be allowed the catalog and nothing else
             return False
 
     def _absence(self) -> UsageError:
-        from ckptflow.archive.registry import archive_exists
+        from ckptflow.archive.format_version import format_of
         from ckptflow.stores.locations import open_configured
 
         remedy = "The first pass over a run makes one; --archive or --catalog names another."
         named = self.settings.catalog and open_configured(self.settings.archive, self.settings)
         if self._store.list("catalog/checkpoints/"):
             remedy = f"That is an archive; its catalog is {self.location}/catalog."
-        elif self._has_archive() or (named and archive_exists(named)):
+        elif self._has_archive() or (named and format_of(named)):
             remedy = f"{self.commands.hint('rebuild')} makes it from the archive."
         return UsageError(f"There is no catalog at {self.location}. {remedy}")
 
@@ -312,10 +305,9 @@ def _explained(error: Exception, defined: bool) -> CkptflowError:
     return _BadQuery(message)
 
 
-def open_catalog(location: str | os.PathLike[str], *, s3_timeout: float | None = None) -> Catalog:
+def open_catalog(location: str | os.PathLike[str]) -> Catalog:
     """The catalog in a folder or at s3://bucket/prefix; by default it is `<archive>/catalog`.
 
-    Without `s3_timeout`, in seconds, CKPTFLOW_S3_TIMEOUT is taken if it is set. The
-    CKPTFLOW_S3__* variables apply too.
+    The CKPTFLOW_S3__* variables apply.
     """
-    return Catalog(as_location(location, "catalog"), s3_timeout=s3_timeout)
+    return Catalog(as_location(location, "catalog"))

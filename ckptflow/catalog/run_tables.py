@@ -7,7 +7,8 @@ from functools import partial
 from io import BytesIO
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ckptflow.archive.layout import FORMAT_VERSION, require_known_format, run_token
+from ckptflow.archive.layout import CATALOG_FORMAT, require_known_format, run_token
+from ckptflow.catalog.old_formats import table_with_all_columns
 from ckptflow.errors import AccessDeniedError, RebuildableError
 from ckptflow.model import shelved
 from ckptflow.model.access import OPEN, Access
@@ -51,7 +52,7 @@ class RunTables(NamedTuple):
         for name in (each for each in TABLES if each != "files"):
             data = checkpoints if name == "checkpoints" else self.store.get(self.key(name))
             try:
-                tables[name] = self._decode(name, data)
+                tables[name] = table_with_all_columns(name, self._decode(name, data))
             except RebuildableError as error:
                 tables[name], damage = pa.Table.from_batches([], SCHEMAS[name]), error
         try:
@@ -107,7 +108,7 @@ class RunTables(NamedTuple):
 
         where = self.store.uri(self.key(table))
         require_known_format(
-            int((file.schema_arrow.metadata or {})[FORMAT_FIELD]), where, FORMAT_VERSION
+            int((file.schema_arrow.metadata or {})[FORMAT_FIELD]), where, CATALOG_FORMAT
         )
         return file
 

@@ -2,7 +2,7 @@
 
 import pyarrow as pa
 
-from ckptflow.archive.layout import FORMAT_VERSION
+from ckptflow.archive.layout import CATALOG_FORMAT
 
 FORMAT_FIELD = b"ckptflow.format_version"
 TIME = pa.timestamp("us", tz="UTC")
@@ -10,7 +10,7 @@ _TEXT, _WHOLE, _REAL, _FLAG = pa.string(), pa.int64(), pa.float64(), pa.bool_()
 
 
 def _schema(**columns: pa.DataType) -> pa.Schema:
-    return pa.schema({"run": _TEXT} | columns, metadata={FORMAT_FIELD: str(FORMAT_VERSION)})
+    return pa.schema({"run": _TEXT} | columns, metadata={FORMAT_FIELD: str(CATALOG_FORMAT)})
 
 
 SCHEMAS: dict[str, pa.Schema] = {

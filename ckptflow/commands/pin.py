@@ -1,7 +1,6 @@
 """Exempts a save from retention. A pin lives in the archive, so it outlasts the catalog."""
 
 from ckptflow.archive.claims import live_claims
-from ckptflow.archive.intents import adopt_intents
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.marks import MARKS
 from ckptflow.archive.records import MANIFESTS, PINS, PinRecord
@@ -31,8 +30,6 @@ def set_pin(workspace: Workspace, name: str, selection: Selection, pinned: bool)
             rows = [v for v in history.versions if v.pinned and v.name in names] or rows
         lock.check()
         if pinned:
-            if lock.exclusive:  # an older release would finish its expiry, pinned or not
-                adopt_intents(ledger)
             _pin(ledger, rows)
         else:
             ledger.remove(PINS, [row.id for row in rows])

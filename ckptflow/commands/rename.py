@@ -34,7 +34,6 @@ def rename_run(workspace: Workspace, old: str, new: str) -> bool:
         )
     with workspace.lock(old) as lock:
         load(run).require_sound()
-        workspace.raise_format()
 
         def renamed(now: Registry) -> Registry:
             _require_free(workspace, now, old, new)

@@ -49,8 +49,6 @@ def parse_settings(path: Path | None) -> Settings:
     if path:
         settings = _anchored(settings, path)
     if variables := _read_variables():
-        if "s3_timeout" in variables:  # under either name, a variable outranks the file
-            variables = _laid_over({"s3": {"timeout": None}}, variables)
         merged = _validated(_laid_over(values, variables), "CKPTFLOW_* variables")
         given = {key: getattr(merged, key) for key in variables if key != "sources"}
         settings = settings.overridden(with_targets(given, "CKPTFLOW_* variables: "))

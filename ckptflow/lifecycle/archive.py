@@ -16,7 +16,6 @@ from ckptflow.archive.claims import (
     obstacle,
     read_claims,
 )
-from ckptflow.archive.intents import intended_versions
 from ckptflow.archive.layout import run_token
 from ckptflow.archive.ledger import STATE_FILES, Ledger
 from ckptflow.archive.records import DAMAGED, MANIFESTS, SNAPSHOTS
@@ -273,7 +272,6 @@ class _Stage:
         uploading = {row.id: _upload_record(state.run, row) for row in rows}
         lenders = []
         if state.run.settings.compress:
-            state.run.workspace.raise_format()
             lenders = lenders_for([row.save for row in rows], state.history.versions)
         with claiming(state.ledger, state.disk.place) as claim:
             if state.run.settings.compress:  # they also share pieces with each other
@@ -318,7 +316,7 @@ class _Stage:
     def _interrupted(self, earlier: list[Claim], rivals: list[Claim]) -> set[str]:
         """Versions whose parts may be taken over, since nobody seems to be at work on them."""
         begun = {v for claim in [*earlier, *rivals] for v in claim.record.uploading}
-        return (begun | intended_versions(self.state.ledger)).difference(
+        return begun.difference(
             version_id
             for _, record, _ in rivals
             if record.holder and not (record.has_backlog_lock and self._has_backlog_lock)

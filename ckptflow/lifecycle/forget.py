@@ -12,7 +12,7 @@ from ckptflow.archive.layout import META, run_prefix
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.names import NAMES
 from ckptflow.archive.parts import Parts
-from ckptflow.archive.records import EXPIRED, FINISHED, INTENTS, MANIFESTS, PINS
+from ckptflow.archive.records import EXPIRED, FINISHED, MANIFESTS, PINS
 from ckptflow.catalog.run_keys import remove_run
 from ckptflow.errors import CkptflowError, UsageError
 from ckptflow.runs.scan_memory import forget_scans
@@ -69,6 +69,7 @@ def delete_run(run: Run, lock: Lock) -> Holdings:
     require_exclusive(lock, workspace)
     refuse_pins(run, ledger)
     places = workspace.registry().runs.get(run.name, ())
+    ledger.upgrade()  # or that would add records after they are listed
     with claiming(ledger) as claim:
         # Listed before the claims are: whoever wrote one of these keys had claimed it by then.
         held = Holdings.of(ledger)
@@ -155,7 +156,7 @@ def _delete(run: Run, claim: OwnClaim, held: Holdings, lock: Lock, spared: Seque
     last = {ledger.key(CLAIMS, name) for name in spared}
     last |= {ledger.key(NAMES, name) for name in ledger.names(NAMES)}
     records = [key for key in held.records if key.startswith(ledger.prefix) and key not in last]
-    late = tuple(f"{ledger.prefix}{kind.folder}/" for kind in (INTENTS, FINISHED))
+    late = tuple(f"{ledger.prefix}{kind.folder}/" for kind in (CLAIMS, FINISHED))
     delete([key for key in records if not key.startswith(late)])
     delete(sorted(held.data))
     for prefix in _prefixes(ledger)[:-1]:
@@ -167,8 +168,4 @@ def _delete(run: Run, claim: OwnClaim, held: Holdings, lock: Lock, spared: Seque
 def _begun_uploads(ledger: Ledger) -> list[str]:
     """Some stores find an unfinished upload only by its whole key."""
     claims = (claim.record.uploading.values() for claim in read_claims(ledger))
-    keys = [key for uploads in claims for upload in uploads for key in upload.keys]
-    for name in ledger.names(INTENTS):
-        intent = ledger.read_or_warn(INTENTS, name) or {}
-        keys += [key for each in intent.values() for key in each]
-    return list(filter(is_key, keys))
+    return [key for uploads in claims for upload in uploads for key in upload.keys if is_key(key)]

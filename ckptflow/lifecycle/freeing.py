@@ -3,11 +3,10 @@
 from collections.abc import Collection
 
 from ckptflow.archive.claims import OwnClaim
-from ckptflow.archive.layout import NEWEST_FORMAT, is_piece, pieces_prefix
+from ckptflow.archive.layout import is_piece, pieces_prefix
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.marks import MARKS
 from ckptflow.archive.records import MANIFESTS, SLIMMED
-from ckptflow.archive.registry import format_of
 from ckptflow.archive.sharing import note_inherited, usage_of
 from ckptflow.stores.parallel import in_parallel
 
@@ -35,7 +34,5 @@ def delete_data(claim: OwnClaim) -> None:
 
 def _added_pieces(ledger: Ledger, versions: Collection[str]) -> dict[str, Collection[str]]:
     """Also those that no manifest names, since their upload was cut short."""
-    if not versions or format_of(ledger.store) != NEWEST_FORMAT:
-        return {}
     folders = (f"{pieces_prefix(ledger.prefix)}{version_id}/" for version_id in versions)
     return dict(zip(versions, in_parallel(ledger.store.list, folders), strict=True))

@@ -1,6 +1,5 @@
 """Deletes local checkpoints, each only once it is proved that the archive can give it back."""
 
-import time
 from collections.abc import Container
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass
@@ -51,8 +50,6 @@ from ckptflow.workdir.pruning import (
     reason_to_keep,
     share_a_file_system,
 )
-
-_PATIENCE = 10.0  # seconds that a save stays set aside while the run's lock is awaited
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,12 +156,8 @@ class _Deleting:
 
     def carry_out(self) -> Deleted:
         run = self._state.run
-        deadline = time.monotonic() + run.settings.lock_timeout
-        with collecting(self._errors, run.name):
-            # Releases that take the run's lock first would wait for the folder's for ever.
-            while not self._try_with_folder():
-                with run.workspace.lock(run.name, max(0, deadline - time.monotonic())):
-                    pass
+        with collecting(self._errors, run.name), _one_prune_at_a_time(run) as held:
+            self._plan_and_delete(held)
         try:
             for event in self._unlogged:
                 self._state.ledger.log(event)
@@ -175,32 +168,27 @@ class _Deleting:
             raise errors[0]
         return Deleted(after_writing(self._state), decisions, errors, is_final=self._is_final)
 
-    def _try_with_folder(self) -> bool:
-        """False if it stopped since someone kept the run's lock."""
+    def _plan_and_delete(self, held: FolderLock | Lock) -> None:
         run = self._state.run
-        with _one_prune_at_a_time(run) as held:
-            self._state = refreshed(self._state, scan_again=True)
-            self._state.require_sound()
-            self._state = ready_for_retention(self._state, self._policy, record=True)
-            decisions = plan_prune(self._state, self._policy)
-            doomed = [decision for decision in decisions if not decision.keep]
-            self._decisions |= {decision.version.id: decision for decision in decisions}
-            self._decisions |= {v.id: Decision(v, True, "could not be deleted") for v, *_ in doomed}
-            total = sum(decision.version.size or 0 for decision in doomed)
-            try:
-                with run.workspace.meter(f"prune {run.name}", total) as progress:
-                    for decision in doomed:
-                        self._try_one(decision, held)
-                        progress(decision.version.size or 0)
-            except BusyError:
-                return False
-            finally:
-                pruned = [row for row, *_ in doomed if not self._decisions[row.id].keep]
-                if pruned := [row for row in pruned if self._goes_altogether(row)]:
-                    self._state = without_saves(self._state, pruned)
-            if pruned and not self._state.in_sight:
-                self._remove_pointers()
-        return True
+        self._state = refreshed(self._state, scan_again=True)
+        self._state.require_sound()
+        self._state = ready_for_retention(self._state, self._policy, record=True)
+        decisions = plan_prune(self._state, self._policy)
+        doomed = [decision for decision in decisions if not decision.keep]
+        self._decisions = {decision.version.id: decision for decision in decisions}
+        self._decisions |= {v.id: Decision(v, True, "could not be deleted") for v, *_ in doomed}
+        total = sum(decision.version.size or 0 for decision in doomed)
+        try:
+            with run.workspace.meter(f"prune {run.name}", total) as progress:
+                for decision in doomed:
+                    self._try_one(decision, held)
+                    progress(decision.version.size or 0)
+        finally:
+            pruned = [row for row, *_ in doomed if not self._decisions[row.id].keep]
+            if pruned := [row for row in pruned if self._goes_altogether(row)]:
+                self._state = without_saves(self._state, pruned)
+        if pruned and not self._state.in_sight:
+            self._remove_pointers()
 
     def _goes_altogether(self, row: Version) -> bool:
         """A job that redoes a save to the bit leaves one version both in sight and set aside."""
@@ -251,8 +239,7 @@ class _Deleting:
             lock = None
             # On a full disk the lock's file may not exist, and then nobody holds it.
             with suppress(DiskFullError):
-                patience = min(_PATIENCE, run.settings.lock_timeout)
-                lock = locked.enter_context(run.workspace.lock(run.name, patience))
+                lock = locked.enter_context(run.workspace.lock(run.name))
                 self._can_lock = lock.exclusive
                 require_exclusive(lock, run.workspace)
             if in_sight and not (is_uri(root) or has_leftovers(root)):

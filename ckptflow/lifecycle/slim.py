@@ -69,8 +69,6 @@ def slim(state: RunState, rule: Slim) -> Deleted:
     files = _Droppable(state)
     if doomed(_decide(state, policy, files)):
         state = ready_for_retention(state, policy, record=True)
-    if doomed(_decide(state, policy, files)):
-        state.run.workspace.raise_format()
     return replace(_Slimming(state, policy, files).carry_out(), dropped=files.sizes)
 
 

@@ -19,11 +19,10 @@ from ckptflow.archive.claims import (
     own_keys,
     read_claims,
 )
-from ckptflow.archive.intents import adopt_intents
 from ckptflow.archive.layout import is_piece, pieces_prefix, run_prefix
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.manifest import Manifest
-from ckptflow.archive.records import EXPIRED, INTENTS, MANIFESTS, PINS, SLIMMED
+from ckptflow.archive.records import EXPIRED, MANIFESTS, PINS, SLIMMED
 from ckptflow.errors import DamagedObjectError
 from ckptflow.lifecycle.freeing import delete_data
 from ckptflow.lifecycle.turns import take_back_if_swept
@@ -51,7 +50,8 @@ def sweep(
 ) -> RunState:
     """Uploads of the versions in `resuming` are left to be resumed; with None, all uploads are."""
     run, ledger = state.run, state.ledger
-    if not (ledger.names(INTENTS) or _find_work(ledger, read_claims(ledger), resuming)):
+    ledger.upgrade()
+    if not _find_work(ledger, read_claims(ledger), resuming):
         return state
     with claiming(ledger) as claim:
         with run.workspace.lock(run.name, timeout) as lock:
@@ -68,7 +68,6 @@ def _decide(claim: OwnClaim, lock: Lock, resuming: Collection[str] | None) -> _W
     ledger = claim.ledger
     ledger.list_again()
     lock.check()
-    adopt_intents(ledger)
     work = _find_work(ledger, read_claims(ledger), resuming)
     if work.delete or work.put_back:
         returning = {each.version.id: UploadRecord([], is_new=False) for each in work.put_back}

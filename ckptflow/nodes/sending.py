@@ -375,7 +375,6 @@ class _Sender:
         sent: list[tuple[str, FileEntry, Upload]] = []
         borrowed, lenders, shelf = [], [], None
         if run.settings.compress:
-            self._workspace.raise_format()
             ledger = run.open_ledger()
             lenders = able_to_lend(ledger, slot.lenders)
             shelf = shelf_of(ledger, lenders)

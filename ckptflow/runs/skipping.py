@@ -8,7 +8,7 @@ from ckptflow.archive.claims import CLAIMS
 from ckptflow.archive.codec import decode_or_none
 from ckptflow.archive.layout import short_hash
 from ckptflow.archive.ledger import UPLOADED_FOLDER, Ledger
-from ckptflow.archive.records import FOLDERS, INTENTS, Kind
+from ckptflow.archive.records import FOLDERS, Kind
 from ckptflow.archive.snapshots import is_archived
 from ckptflow.catalog.last_pass import FolderPass, LastPass, Totals, read_last_pass, stored_digest
 from ckptflow.errors import StoreError
@@ -178,9 +178,7 @@ def _has_uploads_left(state: RunState) -> bool:
     is_unsent = any(v.status == "complete" and not v.restorable for v in versions)
     is_unsent = is_unsent or not (state.snapshot and is_archived(state.ledger, state.snapshot))
     return bool(
-        state.ledger.names(INTENTS)
-        or any(v.status == "writing" for v in versions)
-        or (is_unsent and not state.run.in_place)
+        any(v.status == "writing" for v in versions) or (is_unsent and not state.run.in_place)
     )
 
 

@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 
-from ckptflow.archive.layout import NEWEST_FORMAT, REGISTRY_KEY, Home, run_token, short_hash
+from ckptflow.archive.format_version import FormatVersion
+from ckptflow.archive.layout import REGISTRY_KEY, Home, run_token, short_hash
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.names import NAMES, NameRecord, ending_of, write_name
 from ckptflow.archive.recovery import completed
-from ckptflow.archive.registry import Registry, archive_exists, create_archive, format_of
+from ckptflow.archive.registry import Registry
+from ckptflow.catalog.old_formats import move_old_claims
 from ckptflow.errors import (
     CkptflowError,
     DamagedObjectError,
@@ -52,6 +54,7 @@ class Workspace:
     # By run and version. They outlast a reload even where the archive cannot be written.
     values_read: dict[str, dict[str, LateValues]] = field(init=False, default_factory=dict)
     shared_steps: dict[str, int | None] = field(default_factory=dict, init=False, repr=False)
+    _format: FormatVersion = field(init=False)
     _warned: set[str] = field(init=False, default_factory=set)
     _last_read: list[Registry] = field(init=False, default_factory=list)  # none or one
     _homes: dict[str, Home] = field(init=False, default_factory=dict)  # as first looked up
@@ -60,6 +63,11 @@ class Workspace:
         settings = self.settings
         for name, at in (("archive", settings.archive), ("catalog", settings.catalog_location)):
             object.__setattr__(self, name, open_configured(at, settings, is_in_use=self.is_in_use))
+        object.__setattr__(self, "_format", FormatVersion(self.archive))
+        self.archive.before_write = self._format.make_current
+        # A catalog elsewhere must take the note of a failed upload while the archive is down.
+        if self.catalog.uri().startswith(f"{self.archive.uri().rstrip('/')}/"):
+            self.catalog.before_write = self._format.make_current
 
     def require_folders(self) -> None:
         """Where nothing can be told from an archive that is missing."""
@@ -127,7 +135,7 @@ class Workspace:
         """A list of runs that was deleted is told from the manifests."""
         if not self._has_a_folder():
             return None
-        has_format = archive_exists(self.archive)
+        has_format = self._format.read() is not None
         rebuild = self.settings.commands.hint("rebuild")
         try:
             registry = Registry.read(self.archive)
@@ -156,7 +164,9 @@ class Workspace:
         return home
 
     def ledger(self, run: str, *, glance: bool = False) -> Ledger:
-        ledger = Ledger(self.archive, run, self.home_of(run), glance=glance)
+        ledger = Ledger(
+            self.archive, run, self.home_of(run), glance=glance, move_old_claims=move_old_claims
+        )
         if (names := ledger.names(NAMES)) and not names[-1].endswith(ending_of(run)):
             self.registry()  # which decides whether that rename has taken place
             self.home_of(run)
@@ -183,10 +193,8 @@ class Workspace:
     def update_registry(
         self, change: Callable[[Registry], Registry], *, salvage: bool = False
     ) -> Registry:
-        """Starts the archive if need be. With `salvage`, a damaged list counts as empty."""
+        """With `salvage`, a damaged list counts as empty."""
         with self.archive.lock("registry", self.settings.lock_timeout) as lock:
-            if not archive_exists(self.archive):
-                create_archive(self.archive)
             try:
                 registry = self.registry()
             except DamagedObjectError:
@@ -205,17 +213,6 @@ class Workspace:
             registry.write(self.archive)
             self._last_read[:] = [registry]
             return registry
-
-    def raise_format(self) -> None:
-        """Before the first write that a release which knows only version 1 would misread."""
-        if format_of(self.archive) != NEWEST_FORMAT:
-            with self.archive.lock("registry", self.settings.lock_timeout):
-                if format_of(self.archive) != NEWEST_FORMAT:
-                    create_archive(self.archive, NEWEST_FORMAT)
-                    log.info(
-                        f"{self.archive.uri()} now has format version {NEWEST_FORMAT}, which "
-                        "earlier releases refuse. Upgrade every host that uses it."
-                    )
 
     @contextmanager
     def lock(self, run: str, timeout: float | None = None) -> Iterator[Lock]:

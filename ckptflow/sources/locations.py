@@ -30,7 +30,7 @@ def open_bucket(uri: str, settings: Settings) -> BucketSource:
     access = Access(
         table.endpoint if table else None,
         table.profile if table else None,
-        settings.s3.timeout or settings.s3_timeout,
+        settings.s3.timeout,
         settings.s3.requester_pays,
     )
     return BucketSource(uri, access, [each for each in own_folders(settings) if is_uri(each)])

@@ -4,7 +4,7 @@ Every method may be called from several threads, and again after a failure. Erro
 `StoreError`s that name the object; transient ones were already retried.
 """
 
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import BinaryIO, NamedTuple, Protocol
 
@@ -73,6 +73,7 @@ class Lock(Protocol):
 
 class Store(Protocol):
     keeps_checksums: bool
+    before_write: Callable[[], None]  # runs before anything is stored, deleted or locked
 
     def uri(self, key: str = "") -> str:
         """An absolute path, or s3://bucket/key."""

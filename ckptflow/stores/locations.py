@@ -9,18 +9,13 @@ from ckptflow.stores.base import Store
 from ckptflow.stores.folder.store import FolderStore
 from ckptflow.stores.folder.top import Top
 
-S3_TIMEOUT = 30.0  # seconds of silence after which a request is tried again
 
-
-def open_configured(
-    location: str, settings: Settings, s3_timeout: float | None = None, *, is_in_use: bool = False
-) -> Store:
+def open_configured(location: str, settings: Settings, *, is_in_use: bool = False) -> Store:
     """The archive or the catalog, whose folder no write makes. For `is_in_use`, see `Top`."""
     is_archive = f"{location}/".startswith(f"{settings.archive}/")
     role, folder = ("archive", settings.archive) if is_archive else ("catalog", location)
     return open_store(
         location,
-        s3_timeout=s3_timeout or settings.s3.timeout or settings.s3_timeout,
         s3=settings.s3,
         trust_mount=settings.trust_mount,
         top=Top(Path(os.path.abspath(folder)), role, is_in_use),
@@ -30,7 +25,6 @@ def open_configured(
 def open_store(
     location: str,
     *,
-    s3_timeout: float = S3_TIMEOUT,
     s3: S3Options | None = None,
     trust_mount: bool = False,
     top: Top | None = None,
@@ -41,4 +35,4 @@ def open_store(
     from ckptflow.stores.s3.store import S3Store
 
     bucket, _, prefix = location.removeprefix("s3://").rstrip("/").partition("/")
-    return S3Store(bucket, prefix, s3_timeout, s3 or S3Options())
+    return S3Store(bucket, prefix, s3 or S3Options())

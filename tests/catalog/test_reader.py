@@ -133,7 +133,7 @@ def test_newer_formats_are_refused(folder):
     pq.write_table(pq.read_table(path).replace_schema_metadata({FORMAT_FIELD: "12"}), path)
     with pytest.raises(StoreError, match=f"{path.name}: has format version 12.*Upgrade"):
         catalog.open(folder).table("files")
-    (folder.parent / "ckptflow.json").write_text('{"format_version": 3}')
+    (folder.parent / "ckptflow.json").write_text('{"format_version": 4}')
     with pytest.raises(StoreError, match=r"ckptflow\.json: has format version 3"):
         catalog.open(folder).table("checkpoints")
 
@@ -173,10 +173,10 @@ def test_a_damaged_file_is_named(location, damage):
     assert len(catalog.open(location).table("checkpoints")) == 2
 
 
-def test_the_timeout_is_the_callers_or_else_the_environments(monkeypatch):
-    monkeypatch.setenv("CKPTFLOW_S3_TIMEOUT", "soon")
-    assert catalog.open("folder") and catalog.open("s3://bucket/catalog", s3_timeout=5)
-    with pytest.raises(UsageError, match="s3_timeout: 'soon'"):
+def test_the_timeout_is_the_environments(monkeypatch):
+    monkeypatch.setenv("CKPTFLOW_S3__TIMEOUT", "soon")
+    assert catalog.open("folder")
+    with pytest.raises(UsageError, match="timeout: 'soon'"):
         catalog.open("s3://bucket/catalog")
 
 

@@ -110,7 +110,7 @@ def test_a_flag_outranks_a_variable_which_outranks_the_file(tmp_path, trainer, m
 
 def test_a_newer_format_is_refused(folder_archive, trainer):
     folder_archive.run(trainer.save(10).folder)
-    folder_archive.store.put("ckptflow.json", json.dumps({"format_version": 3}).encode())
+    folder_archive.store.put("ckptflow.json", json.dumps({"format_version": 4}).encode())
 
     for command in (
         ("run", "--direct", trainer.folder),

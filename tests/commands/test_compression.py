@@ -2,7 +2,6 @@
 
 import io
 import itertools
-import json
 import shutil
 import subprocess
 import sys
@@ -50,11 +49,9 @@ def archived_and_gone(archive, tuner, *steps):
 
 def test_an_unchanged_tensor_is_stored_once_and_forms_mix(archive, tuner):
     archive("archive", tuner.save(10).folder, "--no-compress")
-    assert json.loads(archive.store.get("ckptflow.json")) == {"format_version": 1}
     archive("archive", tuner.save(20, 30).folder)
     archive.run(tuner.save(40).folder)
 
-    assert json.loads(archive.store.get("ckptflow.json")) == {"format_version": 2}
     rows = archive.table("checkpoints")
     assert [row["compressed"] for row in rows] == [False, True, True, True]
     assert {row["health"] for row in rows} == {"good"}

@@ -158,10 +158,9 @@ def test_a_mistake_under_s3_is_reported_with_its_key(table, message):
     assert message in ckptflow("doctor", status=2).err
 
 
-@pytest.mark.parametrize("variable", ["CKPTFLOW_S3_TIMEOUT", "CKPTFLOW_S3__TIMEOUT"])
-def test_variables_outrank_the_table_key_by_key(monkeypatch, variable):
+def test_variables_outrank_the_table_key_by_key(monkeypatch):
     Path("ckptflow.toml").write_text('[s3]\ntimeout = "1m"\nsse = "AES256"')
-    monkeypatch.setenv(variable, "5s")
+    monkeypatch.setenv("CKPTFLOW_S3__TIMEOUT", "5s")
     monkeypatch.setenv("CKPTFLOW_S3__TAGS", '{"Kind": "data"}')
 
     client = open_configured("s3://bucket", load_settings()).client

@@ -2,7 +2,6 @@
 
 import ast
 import itertools
-import json
 import shlex
 import shutil
 from pathlib import Path
@@ -37,7 +36,6 @@ def test_all_know_the_new_name_and_a_new_run_may_take_the_old(archive, trainer, 
     archive("rename", "exp", "best one")
 
     assert archive.keys("/_data/") == data
-    assert json.loads(archive.store.get("ckptflow.json")) == {"format_version": 2}
     assert "renamed to best one" in archive("pin", "exp", "--step", 10, status=2).err
     assert "renamed to best one" in archive("expire", "exp", "--keep-last", 1, status=2).err
     other = Trainer(tmp_path / "elsewhere/exp", seed=1).save(7)

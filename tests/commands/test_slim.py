@@ -156,7 +156,7 @@ def test_a_slimming_that_wakes_late_does_not_undo_anothers(s3, proxy, trainer):
     s3("archive", trainer.save(10, 20, 30).folder)
     trainer.remove(10)
     s3("archive", "exp")
-    late, gate = stopped_at(proxy, s3, "PUT", ".claim", *SLIM, host="far")
+    late, gate = stopped_at(proxy, s3, "PUT", "/claims/", *SLIM, host="far")
     end_leases(s3)
     s3(*SLIM)
     gate.opened.set()

@@ -92,7 +92,7 @@ def test_a_killed_run_takes_its_server_with_it(start):
     for own in ("flows.py", "tasks.py"):  # a user's modules, which neither process may import
         Path(own).write_text("raise RuntimeError('the wrong module was imported')")
     run = start(*PROGRAM, "run", "exp", "--max-bandwidth", "10kB/s")
-    eventually(lambda: Archive("ckptflow-archive").keys("/intents/"), "the upload")
+    eventually(lambda: Archive("ckptflow-archive").keys("/claims/"), "the upload")
     [_, server] = run.family()
 
     run.process.kill()

@@ -91,7 +91,7 @@ def whole_life(archive, trainer, before_each=lambda: None):
 
 @pytest.mark.parametrize("fault", sample(TRANSIENT, "lost_reply", "flip_down"))
 def test_a_whole_life_through_a_faulty_network(proxy, trainer, monkeypatch, fault):
-    monkeypatch.setenv("CKPTFLOW_S3_TIMEOUT", "1")
+    monkeypatch.setenv("CKPTFLOW_S3__TIMEOUT", "1")
     faults = []
 
     def disturb():
@@ -170,4 +170,4 @@ def test_a_file_that_moves_during_its_upload_commits_nothing(archive, trainer, m
     else:
         [row] = archive.table("checkpoints", step=10)
         assert archive.contents(row) == contents(trainer.folder, "checkpoint-10")
-    assert archive.keys("/intents/") == []
+    assert archive.keys("/claims/") == []

@@ -64,7 +64,7 @@ def test_a_manifest_that_lands_after_the_lease_finds_its_data(proxy, s3, trainer
 
     assert hook.result().status == 0
     assert restored(s3, "checkpoint-10") == original
-    assert s3.keys("/intents/") == []
+    assert s3.keys("/claims/") == []
 
 
 @pytest.mark.parametrize("is_still_on_disk", [True, False])
@@ -94,7 +94,7 @@ def test_data_that_an_older_release_swept_gets_no_manifest(
 def test_data_stays_while_its_manifest_may_yet_land(proxy, s3, trainer, monkeypatch):
     proxy.inject("503", None, method="PUT", match="/manifests/")
     with monkeypatch.context() as patch:
-        patch.setenv("CKPTFLOW_S3_TIMEOUT", "1")
+        patch.setenv("CKPTFLOW_S3__TIMEOUT", "1")
         s3("archive", trainer.save(10).folder, status=3)
     proxy.heal()
 
@@ -105,7 +105,7 @@ def test_data_stays_while_its_manifest_may_yet_land(proxy, s3, trainer, monkeypa
 
 @pytest.mark.parametrize("fate", ["wakes", "is killed"])
 @pytest.mark.parametrize(
-    "request_", [("PUT", r"\.claim"), ("PUT", "/expired/"), ("DELETE", "/manifests/")], ids="-".join
+    "request_", [("PUT", "/claims/"), ("PUT", "/expired/"), ("DELETE", "/manifests/")], ids="-".join
 )
 @pytest.mark.quick_cases(2)
 def test_a_pin_beats_an_expiry_that_lost_its_lease(proxy, s3, trainer, request_, fate):
@@ -213,7 +213,7 @@ def test_two_processes_send_one_version_at_once(archive, tmp_path):
     assert first.result().status == 0
     assert restored(archive, "checkpoint-10") == original
     assert len(archive.table("events", action="archived")) == 1
-    assert archive.keys("/intents/") == []
+    assert archive.keys("/claims/") == []
 
 
 def test_a_file_that_an_older_release_cleared_away_is_sent_again(
@@ -246,7 +246,7 @@ def test_what_a_killed_upload_left_goes_once_its_claim_is_old(proxy, s3, trainer
         patch.setattr(Ledger, "age", lambda *_: 1e6)
         s3("archive", "exp")
 
-    assert s3.keys("checkpoint-10") == s3.keys("/intents/") == []
+    assert s3.keys("checkpoint-10") == s3.keys("/claims/") == []
 
 
 def test_an_older_releases_intents_are_adopted(folder_archive, trainer):
@@ -267,7 +267,7 @@ def test_an_older_releases_intents_are_adopted(folder_archive, trainer):
 
     archive("archive", "exp")
 
-    assert archive.keys("/intents/old.json") == archive.keys("checkpoint-20") == []
+    assert archive.keys("/intents/") == archive.keys("checkpoint-20") == []
     assert len(archive.keys("checkpoint-10")) == 4
     assert restored(archive, "checkpoint-30") == original
 
@@ -336,15 +336,13 @@ def test_prune_hashes_without_the_lock_and_looks_again(
     assert trainer.steps == [10, 20, 30]
 
 
-def test_prune_lets_go_of_the_folder_while_it_waits_for_the_run(folder_archive, trainer):
-    """An older release takes the two locks in the other order."""
+def test_prune_waits_for_the_lock_of_the_run(folder_archive, trainer):
     folder_archive("archive", trainer.save(10, 20, 30).folder)
 
     with folder_archive.store.lock(RUN_LOCK, 0):
-        pruner = Rival(folder_archive, *PRUNE, prepare=lambda: setattr(prune, "_PATIENCE", 0))
+        pruner = Rival(folder_archive, *PRUNE)
         assert f"process {os.getpid()}" in pruner.says("Waiting")
-        with folder_lock(trainer.folder):
-            assert trainer.steps == [10, 20, 30]
+        assert any(trainer.folder.rglob("checkpoint-10"))
 
     assert pruner.result().status == 0
     assert trainer.steps == [20, 30]

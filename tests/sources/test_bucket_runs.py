@@ -264,7 +264,7 @@ def test_a_failing_store_is_never_an_older_save_or_a_first_start(
     command, fault, match, save, proxy, folder_archive, monkeypatch
 ):
     uri = save(10, 20)
-    monkeypatch.setenv("CKPTFLOW_S3_TIMEOUT", "0.5")
+    monkeypatch.setenv("CKPTFLOW_S3__TIMEOUT", "0.5")
     monkeypatch.setattr("ckptflow.sources.s3._ATTEMPTS", 2)
     proxy.inject(fault, times=None, match=match)
 

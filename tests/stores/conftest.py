@@ -2,6 +2,7 @@ import sys
 
 import pytest
 
+from ckptflow.settings import S3Options
 from ckptflow.stores.locations import open_store
 from ckptflow.transfer import hashing
 from tests.stores.helpers import BLOCK
@@ -36,7 +37,7 @@ def store(place):
 @pytest.fixture
 def proxied(minio_server, proxy):
     """A store behind the proxy, past its first contact and its probe, which moto fails."""
-    store = open_store(proxy.location, s3_timeout=2)
+    store = open_store(proxy.location, s3=S3Options(timeout=2))
     assert store.verifies_checksums()
     proxy.requests.clear()
     return store

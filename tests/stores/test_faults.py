@@ -10,6 +10,7 @@ from ckptflow.errors import (
     StoreError,
     TransientStoreError,
 )
+from ckptflow.settings import S3Options
 from ckptflow.stores.locations import open_store
 from ckptflow.stores.s3.client import ATTEMPTS
 from ckptflow.transfer.objects import TransferOptions
@@ -38,7 +39,7 @@ CONTENTS = {"small": content(SMALL), "streamed": content(STREAMED), "large": con
 @pytest.fixture
 def impatient(proxy):
     """A store that gives up on silence soon, and hardly pauses between attempts."""
-    return open_store(proxy.location, s3_timeout=0.5)
+    return open_store(proxy.location, s3=S3Options(timeout=0.5))
 
 
 def sources():
@@ -141,7 +142,7 @@ def test_a_full_store_says_so(proxy, proxied):
 def test_reading_needs_no_right_to_write(proxy, proxied):
     objects = send(proxied, *sources())
     refusal = proxy.inject("read_only", None)
-    reader = open_store(proxy.location, s3_timeout=2)
+    reader = open_store(proxy.location, s3=S3Options(timeout=2))
     assert fetch(reader, *objects) == list(CONTENTS.values())
     assert (reader.get("data/small"), len(reader.list(""))) == (CONTENTS["small"], 3)
     assert faults(reader, objects, "quick") == faults(reader, objects, "deep") == {}
@@ -164,7 +165,7 @@ def test_reading_needs_no_right_to_write(proxy, proxied):
 def test_a_store_that_mishandles_checksums_keeps_no_wrong_byte(proxy, kind, warning, reads_back):
     proxy.inject(kind, None)
     flips = [proxy.inject("flip_up", match=name) for name in [*CONTENTS, "manifest"]]
-    store = open_store(proxy.location, s3_timeout=2)
+    store = open_store(proxy.location, s3=S3Options(timeout=2))
     objects = send(store, *sources())
     store.put("manifest", b"content")
     assert all(flip.hits for flip in flips)

@@ -170,21 +170,20 @@ def test_tickets_keep_processes_apart_where_conditions_do_not(proxy, proxied, ki
 
     cycle.count_at_once(proxy.location, processes=4, turns=2)
 
-    assert proxied.list("locks/") == {"locks/run": 0}
+    assert proxied.list("locks/") == {}
 
 
-@pytest.mark.parametrize("key", [TICKET, "locks/run"], ids=["ticket", "lease of a release"])
-def test_without_conditions_a_live_holder_is_awaited_and_a_dead_one_is_not(unconditional, key):
-    unconditional.put(key, claim(host="elsewhere"))
+def test_without_conditions_a_live_holder_is_awaited_and_a_dead_one_is_not(unconditional):
+    unconditional.put(TICKET, claim(host="elsewhere"))
     with pytest.raises(LockError, match="on elsewhere"), unconditional.lock("run", 0.1):
         pass
-    assert list(unconditional.list("locks/")) == [key]
+    assert list(unconditional.list("locks/")) == [TICKET]
 
     for over in (claim(), claim(0.3, host="elsewhere")):
-        unconditional.put(key, over)
+        unconditional.put(TICKET, over)
         with unconditional.lock("run", 10) as lock:
             lock.check()
-        assert unconditional.list("locks/") == {"locks/run": 0}
+        assert unconditional.list("locks/") == {}
 
 
 def test_a_rival_that_came_while_a_ticket_was_on_its_way_wins(proxy, unconditional):

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from ckptflow.errors import DamagedObjectError
+from ckptflow.settings import S3Options
 from ckptflow.stores.locations import open_store
 from ckptflow.stores.s3 import fast_route
 from ckptflow.stores.s3.plain_route import PlainRoute
@@ -44,7 +45,7 @@ def test_a_route_that_cannot_be_built_is_replaced(minio_location, monkeypatch, o
 @pytest.mark.usefixtures("plain_route")
 @pytest.mark.parametrize("kind", ["500", "503", "reset", "stall", "lost_reply", "flip_up"])
 def test_an_upload_outlasts_a_fault(proxy, kind):
-    store = open_store(proxy.location, s3_timeout=0.5)
+    store = open_store(proxy.location, s3=S3Options(timeout=0.5))
     injected = [proxy.inject(kind, match=target) for target in ("small", "partNumber=1")]
     objects = send(store, *sources())
     assert all(fault.hits for fault in injected)
@@ -55,7 +56,7 @@ def test_an_upload_outlasts_a_fault(proxy, kind):
 @pytest.mark.usefixtures("plain_route")
 @pytest.mark.parametrize("kind", ["500", "reset", "stall", "cut_reply", "flip_down"])
 def test_a_read_outlasts_a_fault(proxy, kind):
-    store = open_store(proxy.location, s3_timeout=0.5)
+    store = open_store(proxy.location, s3=S3Options(timeout=0.5))
     objects = send(store, *sources())
     store.put("manifest", b"content")
     injected = [proxy.inject(kind, match=name) for name in [*CONTENTS, "manifest"]]

@@ -29,7 +29,7 @@ from tests.support import Trainer, ckptflow, contents
 def play(minio_server, proxy, monkeypatch):
     """Each stand-in is told by how it differs from MinIO."""
     monkeypatch.setattr(key_pace, "INTERVAL", 0.05)
-    monkeypatch.setenv("CKPTFLOW_S3_TIMEOUT", "10")
+    monkeypatch.setenv("CKPTFLOW_S3__TIMEOUT", "10")
 
     def play(name):
         proxy.provider = None
@@ -138,7 +138,7 @@ def test_one_write_a_second_draws_one_refusal_and_no_warning(play, proxy, monkey
 def test_data_goes_with_its_md5_and_a_swap_is_still_found(play, proxy, monkeypatch, name):
     play(name)
     downloads = cycle.record_downloads(monkeypatch)
-    store, data = open_store(proxy.location, s3_timeout=2), content(BLOCK + 1)
+    store, data = open_store(proxy.location, s3=S3Options(timeout=2)), content(BLOCK + 1)
     flips = [proxy.inject("flip_up", match=target) for target in ("small", "partNumber=1")]
     interrupt(store, source("large", data), at=BLOCK)
 

@@ -14,6 +14,7 @@ from ckptflow.errors import (
     StoreError,
     TransientStoreError,
 )
+from ckptflow.settings import S3Options
 from ckptflow.stores.locations import open_store
 from ckptflow.stores.s3.fast_route import FastRoute
 from ckptflow.transfer.download import download
@@ -64,7 +65,7 @@ def routed(monkeypatch):
 def test_a_wrong_set_up_is_explained(minio_location, monkeypatch, variables, kind, message):
     for name, value in variables.items():
         monkeypatch.setenv(name, value.format(free_port()))
-    store = open_store(minio_location, s3_timeout=0.5)
+    store = open_store(minio_location, s3=S3Options(timeout=0.5))
     for use in (lambda: store.get("a"), lambda: send(store, source("a", b""))):
         with pytest.raises(StoreError, match=message) as caught:
             use()

@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 
 from ckptflow.errors import TransientStoreError
+from ckptflow.settings import S3Options
 from ckptflow.stores.locations import open_store
 from tests.flows.support import eventually
 from tests.proxy import REFUSALS
@@ -123,7 +124,7 @@ def test_they_are_let_go_while_the_store_is_silent(disk, start, proxy):
     script = trainer(f"rotate('disk/out', {4 * MB}, keep=1, every=2, steps=4)")
     line = ["exec", "disk/out", "--archive", proxy.location, "--", *script]
 
-    start(*PROGRAM, *line, CKPTFLOW_S3_TIMEOUT="60").wait_for("trained")
+    start(*PROGRAM, *line, CKPTFLOW_S3__TIMEOUT="60").wait_for("trained")
 
 
 @slow
@@ -310,7 +311,7 @@ def issuer(s3_location):
 def test_the_last_save_waits_for_the_credential_service(issuer, s3_location, start, kind, status):
     script = job("print('ready', flush=True); await_file('go'); save(10)")
     line = ["exec", "out", "--archive", s3_location, "--", *script]
-    running = start(*PROGRAM, *line, **issuer.environment(kind), CKPTFLOW_S3_TIMEOUT="1")
+    running = start(*PROGRAM, *line, **issuer.environment(kind), CKPTFLOW_S3__TIMEOUT="1")
     running.wait_for("ready")
 
     issuer.status = status
@@ -341,7 +342,7 @@ def test_keys_that_ran_out_during_an_outage_are_transient(issuer, proxy, monkeyp
     for name, value in issuer.environment("instance").items():
         monkeypatch.setenv(name, value)
     issuer.lifetime = timedelta(minutes=-1)
-    store = open_store(proxy.location, s3_timeout=1)
+    store = open_store(proxy.location, s3=S3Options(timeout=1))
     assert store.get("a") is None
 
     issuer.status = 503

@@ -28,7 +28,7 @@ from tests.watching.support import PROGRAM, job, stored
 
 
 def is_uploading(archive, step):
-    claims = (archive.store.get(key) or b"" for key in archive.keys("/intents/"))
+    claims = (archive.store.get(key) or b"" for key in archive.keys("/claims/"))
     is_claimed = any(f"checkpoint-{step}/".encode() in claim for claim in claims)
     return is_claimed and archive.keys(f"checkpoint-{step}/optimizer")
 
@@ -170,7 +170,7 @@ for step in range(1, 500):
 """
     trainer = start(*job(script))
     watcher = start(*PROGRAM, "watch", "out", "--wait", "1s", "--max-bandwidth", "100kB/s")
-    eventually(lambda: archive.keys("/intents/"), "an upload")
+    eventually(lambda: archive.keys("/claims/"), "an upload")
 
     watcher.process.terminate()
 

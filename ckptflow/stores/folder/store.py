@@ -3,7 +3,7 @@
 import errno
 import os
 import stat
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import BinaryIO
 from ckptflow.errors import DamagedObjectError
 from ckptflow.model.access import Access
 from ckptflow.stores import damage, disk, permissions
-from ckptflow.stores.base import Head, Lock, Warnings, Writer
+from ckptflow.stores.base import Head, Lock, Warnings
 from ckptflow.stores.folder import sharing
 from ckptflow.stores.folder.top import Top
 from ckptflow.stores.folder.writer import FolderWriter, is_unfinished, unfinished_stem
@@ -30,6 +30,7 @@ class FolderStore:
         self._root, self.top = root, top
         self._trust_mount = trust_mount
         self.lacks_locks = False
+        self.before_write: Callable[[], None] = lambda: None
 
     def uri(self, key: str = "") -> str:
         return str(self._root / key)
@@ -41,19 +42,18 @@ class FolderStore:
         return None
 
     def put(self, key: str, data: bytes, access: Access | None = None) -> None:
-        writer = FolderWriter(self._root, self._path(key), access, self._require_top)
-        try:
+        with self._putting(key, access) as writer:
             writer.write_whole(data)
-            writer.commit()
-        except BaseException:
-            writer.abort()
-            raise
-        self.flush([key])
 
     def put_file(self, key: str, file: BinaryIO, access: Access | None = None) -> None:
-        writer = FolderWriter(self._root, self._path(key), access, self._require_top)
-        try:
+        with self._putting(key, access) as writer:
             writer.write_chunks(chunks_of(file))
+
+    @contextmanager
+    def _putting(self, key: str, access: Access | None) -> Iterator[FolderWriter]:
+        writer = self.writer(key, 1, access=access)
+        try:
+            yield writer
             writer.commit()
         except BaseException:
             writer.abort()
@@ -101,6 +101,7 @@ class FolderStore:
     def delete(self, keys: Iterable[str]) -> None:
         paths = [self._path(key) for key in keys]
         for path in paths:
+            self.before_write()
             with disk.explained("delete", path):
                 path.unlink(missing_ok=True)
         for folder in {path.parent for path in paths}:
@@ -126,6 +127,7 @@ class FolderStore:
             sharing.set_owner(folder, sharing.owner_of(folder.parent))
 
         self._require_top()
+        self.before_write()
         with file_lock(self._path(lock_key(name)), timeout, make) as lock:
             if self.top and self.top.path == self._root:
                 self.top.is_in_use = True
@@ -229,7 +231,8 @@ class FolderStore:
         storage_class: str | None = None,
         resume: bool = False,
         access: Access | None = None,
-    ) -> Writer:
+    ) -> FolderWriter:
+        self.before_write()
         return FolderWriter(
             self._root, self._path(key), access, self._require_top, resume=resume and parts > 1
         )

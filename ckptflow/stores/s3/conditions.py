@@ -19,8 +19,6 @@ class Conditions(Enum):
 
     def unchanged(self, etag: str | None) -> dict[str, str]:
         """The headers of a write that must find this ETag, or with None no object."""
-        if self is Conditions.LACKING:
-            return {}
         if etag is None:
             return {"If-None-Match": "*"}
         return {"If-Match": etag.strip('"') if self is Conditions.UNQUOTED else etag}

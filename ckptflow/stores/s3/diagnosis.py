@@ -18,6 +18,7 @@ from ckptflow.stores.s3.conditions import Conditions
 from ckptflow.stores.s3.errors import RefusedError
 from ckptflow.stores.s3.scratch import Scratch, new_key
 from ckptflow.stores.s3.store import S3Store
+from ckptflow.stores.s3.writer import MultipartWriter
 
 _TRIAL = b"ckptflow"
 
@@ -78,7 +79,7 @@ def _uploads(store: S3Store, storage_class: str | None) -> Check:
             "Unfinished uploads cannot be listed or aborted, so they are sent anew and their parts "
             "billed. Allow s3:ListBucketMultipartUploads and s3:AbortMultipartUpload.",
         )
-    writer = store.writer(key, 2, storage_class=storage_class)
+    writer = MultipartWriter(store.client, store.checks(), key, storage_class, resume=False)
     try:
         writer.write(_TrialPart())
     finally:

@@ -2,8 +2,7 @@
 
 Every change is a write on the condition that the object is as just read. It is never deleted,
 because stores ignore conditions on deletes: a repeated one would remove the next holder's lease.
-Where writes take no conditions, a ticket keeps others out, and the lease only serves the releases
-that know no tickets.
+Where writes take no conditions, a ticket takes its place.
 """
 
 import os
@@ -48,7 +47,9 @@ class Turn:
 def leased(objects: Objects, key: str, timeout: float) -> Iterator[Turn]:
     uri = objects.client.uri(key)
     with thread_lock(uri, timeout) as wait:
-        lease = _taken_up(uri) or _acquired(objects, key, wait)
+        if (lease := _taken_up(uri)) is None:
+            lease = Lease(objects, key)
+            lease.acquire(wait)
         turn = Turn(lease.exclusive, uri, lease.check)
         try:
             yield turn
@@ -61,16 +62,6 @@ def leased(objects: Objects, key: str, timeout: float) -> Iterator[Turn]:
                 timer.start()
             else:
                 lease.release()
-
-
-def _acquired(objects: Objects, key: str, wait: Wait) -> "Lease":
-    lease = Lease(objects, key)
-    try:
-        lease.acquire(wait)
-    except BaseException:
-        lease.release()
-        raise
-    return lease
 
 
 def _taken_up(uri: str) -> "Lease | None":
@@ -93,64 +84,39 @@ def _release_lingering(uri: str) -> None:
 
 
 class Lease:
+    """Keeps the lock's object, or else a ticket, from running out."""
+
     def __init__(self, objects: Objects, key: str) -> None:
-        self._objects = objects
-        self._key = key
+        self._objects, self._key = objects, key
         self._tenure = Tenure(uuid.uuid4().hex, this_process(), LEASE_SECONDS)
-        self._conditions = objects.conditions()
-        is_lacking = self._conditions is Conditions.LACKING
-        self._ticket = Ticket(objects, key, self._tenure) if is_lacking else None
-        self._written_at: float | None = None  # when the last write known to have landed began
-        self._tried = False
+        kind = Ticket if objects.conditions() is Conditions.LACKING else _LockObject
+        self._held: Ticket | _LockObject = kind(objects, key, self._tenure)
         self._mutex = threading.Lock()
         self._ended = threading.Event()
         self._renewer = threading.Thread(target=self._keep_renewing, name="lease", daemon=True)
 
     @property
     def exclusive(self) -> bool:
-        return not (self._ticket and self._objects.lists_late)
+        return not (isinstance(self._held, Ticket) and self._objects.lists_late)
 
     def next_write_in(self) -> float:
         return self._objects.client.pace.left(self._key)
 
     def acquire(self, wait: Wait) -> None:
-        watch = Watch()
-        while True:
-            if self._ticket and not self._ticket.holds():
-                self._ticket.release()
-                self._ticket.acquire(wait)
-            asked_at, current = time.monotonic(), self._objects.fetch(self._key)
-            if current and self._is_mine(current):  # the reply to the write was lost
-                break
-            if current is None or watch.is_over(current, asked_at):
-                if self._write(current, self._tenure.body()) and not self._ticket:
-                    break
-                if self._ticket:
-                    time.sleep(0.1)  # lets a write without a ticket land, to be seen by the read
-                current = self._objects.fetch(self._key)
-                if current and self._is_mine(current):
-                    break
-            wait.go_on(partial(holder_of, current))
-            wait.rest()
-        self._renewer.start()
+        try:
+            self._held.acquire(wait)
+            self._renewer.start()
+        except BaseException:
+            self.release()
+            raise
 
     def check(self) -> None:
         """On return, at least three quarters of the lease's time are left."""
         uri = self._objects.client.uri(self._key)
         with self._mutex:
             try:
-                for _ in range(3):
-                    if self._ended.is_set() or (self._ticket and not self._ticket.holds()):
-                        break
-                    current = self._objects.fetch(self._key)
-                    # Read first: MinIO lets a conditional write create a missing object.
-                    if current is None or not self._is_mine(current):
-                        break
-                    if self._is_fresh():
-                        return
-                    is_renewed = self._write(current, self._tenure.body()) and self._is_fresh()
-                    if is_renewed and not self._ticket:  # which may have run out meanwhile
-                        return
+                if not self._ended.is_set() and self._held.holds():
+                    return
             except StoreError as error:
                 raise LockError(f"The lock {uri} could not be kept. {error}") from error
         raise LockError(f"The lock {uri} was lost, or could not be renewed in time. Run again.")
@@ -161,19 +127,51 @@ class Lease:
         if self._renewer.is_alive():
             self._renewer.join(1)
         with suppress(StoreError):
-            for _ in range(3 if self._tried else 0):
-                current = self._objects.fetch(self._key)
-                if current is None or not self._is_mine(current) or self._write(current, b""):
-                    break
-        if self._ticket:
-            with suppress(StoreError):
-                self._ticket.release()
+            self._held.release()
 
     def _keep_renewing(self) -> None:
         stopping.stop_on(self._ended)
         while not self._ended.wait(self._tenure.seconds / 8):
             with suppress(CkptflowError):  # the holder finds out at its own next check
                 self.check()
+
+
+class _LockObject:
+    def __init__(self, objects: Objects, key: str, tenure: Tenure) -> None:
+        self._objects, self._key, self._tenure = objects, key, tenure
+        self._written_at: float | None = None  # when the last write known to have landed began
+        self._tried = False
+
+    def acquire(self, wait: Wait) -> None:
+        watch = Watch()
+        while True:
+            asked_at, current = time.monotonic(), self._objects.fetch(self._key)
+            if current and self._is_mine(current):  # the reply to the write was lost
+                return
+            if current is None or watch.is_over(current, asked_at):
+                if self._write(current, self._tenure.body()):
+                    return
+                current = self._objects.fetch(self._key)
+                if current and self._is_mine(current):
+                    return
+            wait.go_on(partial(holder_of, current))
+            wait.rest()
+
+    def holds(self) -> bool:
+        for _ in range(3):
+            current = self._objects.fetch(self._key)
+            # Read first: MinIO lets a conditional write create a missing object.
+            if current is None or not self._is_mine(current):
+                break
+            if self._is_fresh() or (self._write(current, self._tenure.body()) and self._is_fresh()):
+                return True
+        return False
+
+    def release(self) -> None:
+        for _ in range(3 if self._tried else 0):
+            current = self._objects.fetch(self._key)
+            if current is None or not self._is_mine(current) or self._write(current, b""):
+                break
 
     def _is_fresh(self) -> bool:
         written = self._written_at
@@ -183,7 +181,7 @@ class Lease:
         return tenure_in(current).token == self._tenure.token
 
     def _write(self, current: Reply | None, body: bytes) -> bool:
-        conditions = self._conditions.unchanged(current.etag if current else None)
+        conditions = self._objects.conditions().unchanged(current.etag if current else None)
         began, self._tried = uptime(), True
         try:
             self._objects.write(self._key, body, conditions)

@@ -3,7 +3,7 @@
 import math
 import time
 import zlib
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import AbstractContextManager, closing, suppress
 from functools import partial
 from typing import BinaryIO
@@ -40,8 +40,9 @@ from ckptflow.stores.spilling import chunks_of, sums_of
 class S3Store:
     keeps_checksums = True
 
-    def __init__(self, bucket: str, prefix: str, timeout: float, options: S3Options) -> None:
-        self.client = S3Client(bucket, prefix, timeout, options)
+    def __init__(self, bucket: str, prefix: str, options: S3Options) -> None:
+        self.client = S3Client(bucket, prefix, options.timeout, options)
+        self.before_write: Callable[[], None] = lambda: None
         self.lists_late = False  # a listing has missed a ticket that was just written
         self._checks: Checks | None = None
         self._probe = SharedCall(lambda: self._checks or probe(self.client))
@@ -62,9 +63,11 @@ class S3Store:
         return None if reply is None else reply.body
 
     def put(self, key: str, data: bytes, access: Access | None = None) -> None:
+        self.before_write()
         self.write(checked_key(key), data, {})
 
     def put_file(self, key: str, file: BinaryIO, access: Access | None = None) -> None:
+        self.before_write()
         checks, client = self.checks(), self.client
         if not (client.route().streams and (checks.verified or checks is Checks.MD5)):
             self.put(key, b"".join(chunks_of(file)))  # which reads it back
@@ -102,13 +105,16 @@ class S3Store:
         return s3_listing.list_sizes(self.client, checked_prefix(prefix))
 
     def delete(self, keys: Iterable[str]) -> None:
-        s3_listing.delete_keys(self.client, [checked_key(key) for key in keys])
+        if keys := [checked_key(key) for key in keys]:
+            self.before_write()
+            s3_listing.delete_keys(self.client, keys)
 
     def age(self, key: str) -> float:
         reply = self.fetch(checked_key(key))
         return age_of(reply) if reply else 0
 
     def lock(self, name: str, timeout: float) -> AbstractContextManager[Lock]:
+        self.before_write()
         return leased(self, lock_key(name), timeout)
 
     def abort_uploads(
@@ -127,6 +133,7 @@ class S3Store:
                         found.update(s3_uploads.unfinished_at(client, checked_key(key)))
             for upload in found:
                 if upload.key.startswith(prefix) and upload.key not in kept:
+                    self.before_write()
                     s3_uploads.abort(client, upload)
         except (AccessDeniedError, RefusedError):
             self.reach()
@@ -222,6 +229,7 @@ class S3Store:
         resume: bool = False,
         access: Access | None = None,
     ) -> Writer:
+        self.before_write()
         if parts == 1:
             return SingleWriter(self.client, self.checks(), checked_key(key), storage_class)
         return MultipartWriter(self.client, self.checks(), checked_key(key), storage_class, resume)
