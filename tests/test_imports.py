@@ -53,7 +53,7 @@ TOUCH_OTHER_FILES = {
     "config.file": "the config file",
     "config.loading": "the config file",
     "formats.containers.libraries": "a process",
-    "catalog.parts": "the catalog's files",
+    "catalog.query_files": "the catalog's files",
     "catalog.reader": "the catalog's files",
     "catalog.views": "views.sql",
     "report.page": "the page",

@@ -3,25 +3,34 @@
 import os
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from ckptflow.archive.format_version import format_of
+from ckptflow.archive.layout import run_prefix
+from ckptflow.catalog.last_pass import read_last_pass
+from ckptflow.catalog.query_files import QueryFiles, copied, in_place, list_keys, written
+from ckptflow.catalog.run_tables import RunTables, damaged
+from ckptflow.catalog.views import TABLES, VIEWS, named_in, tables_behind, view_query
 from ckptflow.config.loading import read_settings
-from ckptflow.errors import CkptflowError, RebuildableError, UsageError
+from ckptflow.errors import AccessDeniedError, CkptflowError, RebuildableError, UsageError
 from ckptflow.model.access import OPEN, PRIVATE, Access, narrowest
 from ckptflow.model.command_lines import CommandLines
 from ckptflow.model.history import History
 from ckptflow.settings import DEFAULT_ARCHIVE, Settings
 from ckptflow.sources.uris import as_location, is_uri
+from ckptflow.stores.locations import open_configured
+from ckptflow.stores.parallel import in_parallel
+from ckptflow.text import near_names
 
 if TYPE_CHECKING:
     import pyarrow as pa
     from duckdb import DuckDBPyConnection as Connection
-
-    from ckptflow.catalog.parts import Parts
 
 Result = TypeVar("Result")
 Parameters = Sequence[Any] | Mapping[str, Any]
@@ -43,8 +52,6 @@ class Catalog:
     """Holds nothing open: every call sees the catalog as it is then, from any thread."""
 
     def __init__(self, location: str, *, settings: Settings | None = None) -> None:
-        from ckptflow.stores.locations import open_configured
-
         settings = settings or (read_settings(None) if is_uri(location) else Settings())
         self._store, self.settings = open_configured(location, settings), settings
         self.newer: Mapping[str, History] = {}  # by run; they are read in place of its files
@@ -75,17 +82,12 @@ class Catalog:
         return commands
 
     def _archive_in_the_rows(self) -> str | None:
-        from ckptflow.archive.layout import run_prefix
-
         query = "SELECT run, archive_uri FROM checkpoints WHERE archive_uri IS NOT NULL LIMIT 1"
         rows = self._read(["checkpoints"], lambda each: each.sql(query).fetchall(), None, False)
         return next((uri.rpartition(f"/{run_prefix(run)}")[0] for run, uri in rows), None)
 
     def access(self, runs: Collection[str]) -> Access:
         """Who may read what is made of these runs' rows."""
-        from ckptflow.catalog.last_pass import read_last_pass
-        from ckptflow.catalog.run_tables import RunTables
-        from ckptflow.stores.parallel import in_parallel
 
         def of_run(run: str) -> Access:
             if run in self.newer_access:
@@ -97,7 +99,6 @@ class Catalog:
 
     def sql(self, query: str, parameters: Parameters | None = None) -> "pa.Table":
         """Run DuckDB SQL. `parameters` fill its `?` or `$name` placeholders."""
-        from ckptflow.catalog.views import named_in
 
         def answer(connection: "Connection") -> "pa.Table":
             import pyarrow as pa
@@ -109,9 +110,6 @@ class Catalog:
 
     def table(self, name: str) -> "pa.Table":
         """All of a table or a view."""
-        from ckptflow.catalog.views import TABLES, VIEWS
-        from ckptflow.text import near_names
-
         if name not in (known := [*TABLES, *VIEWS]):
             raise UsageError(f"The catalog has no table {name!r}. {near_names(name, known)}")
         return self.sql(f"FROM {name}")
@@ -146,16 +144,12 @@ class Catalog:
         run: str | None,
         load: bool,
     ) -> Result:
-        from tempfile import TemporaryDirectory
-
-        from ckptflow.catalog.parts import copied, in_place, written
-
         keys = self._find(names, run)
         with TemporaryDirectory(prefix="ckptflow-") as scratch:
             newer = {name: each for name, each in self.newer.items() if run in (None, name)}
             files = written(newer, keys, Path(scratch))
 
-            def answer(tables: Mapping[str, "Parts"]) -> Result:
+            def answer(tables: Mapping[str, QueryFiles]) -> Result:
                 for table, path in files:
                     tables[table].add(path, path)
                 return _answer(tables, names, work, scratch, load)
@@ -171,25 +165,19 @@ class Catalog:
 
     def _find(self, names: Collection[str], run: str | None) -> dict[str, list[str]]:
         """The keys of each table that is needed, after checking that this is a usable catalog."""
-        from ckptflow.archive.layout import run_token
-        from ckptflow.catalog.parts import damaged, list_keys
-        from ckptflow.catalog.views import tables_behind
-
         self._has_archive()
-        replaced = {f"{run_token(name)}.parquet" for name in self.newer if run in (None, name)}
+        replaced = [RunTables(self._store, name) for name in self.newer if run in (None, name)]
 
         def keys_of(table: str) -> list[str]:
-            found = list_keys(self._store, table, run)
-            return [key for key in found if key.rpartition("/")[2] not in replaced]
+            hidden = {each.key(table) for each in replaced}
+            return [key for key in list_keys(self._store, table, run) if key not in hidden]
 
         cataloged = keys_of("checkpoints")
-        if not (cataloged or replaced) and run is not None:
-            from ckptflow.text import near_names
-
+        if not (cataloged or replaced):
+            if run is None:
+                raise _NoCatalog
             runs = self.read(["checkpoints"], _run_names)
             raise UsageError(f"{self.location} has no run {run!r}. {near_names(run, runs)}")
-        if not (cataloged or replaced):
-            raise _NoCatalog
         keys = {}
         for table in tables_behind(names):
             keys[table] = cataloged if table == "checkpoints" else keys_of(table)
@@ -200,18 +188,12 @@ class Catalog:
 
     def _has_archive(self) -> bool:
         """Raises if the archive around this catalog has a newer format."""
-        from ckptflow.archive.format_version import format_of
-        from ckptflow.errors import AccessDeniedError
-
         try:
             return self._archive is not None and format_of(self._archive) is not None
         except AccessDeniedError:  # analysts may be allowed the catalog and nothing else
             return False
 
     def _absence(self) -> UsageError:
-        from ckptflow.archive.format_version import format_of
-        from ckptflow.stores.locations import open_configured
-
         remedy = "The first pass over a run makes one; --archive or --catalog names another."
         named = self.settings.catalog and open_configured(self.settings.archive, self.settings)
         if self._store.list("catalog/checkpoints/"):
@@ -242,23 +224,19 @@ def _connect(scratch: str) -> "Connection":
 
 
 def _answer(
-    tables: Mapping[str, "Parts"],
+    tables: Mapping[str, QueryFiles],
     names: Collection[str],
     work: Callable[["Connection"], Result],
     scratch: str,
     load: bool,
 ) -> Result:
-    from concurrent.futures import ThreadPoolExecutor, wait
-
     import duckdb
-
-    from ckptflow.catalog.views import VIEWS, view_query
 
     defined = False
 
     def ask() -> Result:
         nonlocal defined
-        queries = {name: parts.checked_query(name, connection) for name, parts in tables.items()}
+        queries = {name: each.checked_query(name, connection) for name, each in tables.items()}
         queries |= {name: view_query(name) for name in VIEWS if name in names}
         for name, query in queries.items():
             connection.execute(f"CREATE {'TABLE' if load else 'VIEW'} {name} AS {query}")
@@ -275,7 +253,7 @@ def _answer(
                 connection.interrupt()
                 wait([answer], timeout=0.05)
     # Checked before the failure: two states of a file, mixed, can fail in any way.
-    if any(parts.were_replaced() for parts in tables.values()):
+    if any(each.were_replaced() for each in tables.values()):
         raise _Overtaken
     if failure is None:
         return answer.result()
@@ -283,8 +261,8 @@ def _answer(
         raise failure
     in_the_sql = duckdb.ParserException, duckdb.BinderException, duckdb.CatalogException
     if not (defined and isinstance(failure, in_the_sql)):
-        for parts in tables.values():
-            parts.raise_damage()
+        for each in tables.values():
+            each.raise_damage()
     if isinstance(failure, duckdb.Error):
         raise _explained(failure, defined) from None
     raise failure
@@ -292,8 +270,6 @@ def _answer(
 
 def _explained(error: Exception, defined: bool) -> CkptflowError:
     import duckdb
-
-    from ckptflow.catalog.views import TABLES, VIEWS
 
     message = re.sub(r"\n\s*\n", "\n", str(error).strip())
     if not defined or isinstance(error, duckdb.OutOfMemoryException | duckdb.InternalException):

@@ -5,8 +5,9 @@ from dataclasses import replace
 from ckptflow.archive.layout import run_token, short_hash
 from ckptflow.catalog.failures import FailureNotes
 from ckptflow.catalog.last_pass import read_last_pass, write_last_pass
-from ckptflow.catalog.run_tables import TABLES, RunTables
+from ckptflow.catalog.run_tables import RunTables
 from ckptflow.catalog.told_notes import read_told, write_told
+from ckptflow.catalog.views import TABLES
 from ckptflow.model.access import OPEN
 from ckptflow.stores.base import Store
 

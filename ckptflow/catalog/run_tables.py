@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckptflow.archive.layout import CATALOG_FORMAT, require_known_format, run_token
 from ckptflow.catalog.old_formats import table_with_all_columns
+from ckptflow.catalog.views import TABLES
 from ckptflow.errors import AccessDeniedError, RebuildableError
 from ckptflow.model import shelved
 from ckptflow.model.access import OPEN, Access
@@ -22,7 +23,9 @@ if TYPE_CHECKING:
 
     from ckptflow.catalog.file_lists import FileList
 
-TABLES = ("checkpoints", "files", "findings", "metrics", "events")
+
+def damaged(where: str, cause: object) -> RebuildableError:
+    return RebuildableError(f"{where} cannot be read: {str(cause).rstrip('. ')}.")
 
 
 class RunTables(NamedTuple):
@@ -116,11 +119,10 @@ class RunTables(NamedTuple):
     def _decoding(self, table: str) -> Iterator[None]:
         import pyarrow as pa
 
-        where = self.store.uri(self.key(table))
         try:
             yield
         except (pa.ArrowException, OSError, ValueError, KeyError) as error:
-            raise RebuildableError(f"{where} cannot be read: {error}.") from None
+            raise damaged(self.store.uri(self.key(table)), error) from None
 
     def write(self, history: History, access: Access = OPEN) -> None:
         """Replace the files whose rows changed. Empty ones are written too, for their columns."""

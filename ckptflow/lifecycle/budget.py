@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ckptflow.errors import CkptflowError, collecting
 from ckptflow.history.clearing import HAS_FINISHED
 from ckptflow.history.times import size_of
+from ckptflow.lifecycle.deleted import doomed
 from ckptflow.lifecycle.parse import ParsedRun
 from ckptflow.lifecycle.prune import Pruning, plan_prune
 from ckptflow.lifecycle.values import ready_for_retention
@@ -99,11 +100,11 @@ def _candidates(
     with collecting(errors, parsed.run.name):
         state = ready_for_retention(parsed.state or load(parsed.run), rules, record=record)
         state.require_sound()
-        doomed = [each for each in plan_prune(state, rules) if not each.keep]
-        if any(each.reason == HAS_FINISHED for each in doomed):  # it goes whatever the budget
-            yield _Candidate(-math.inf, index, [each.version for each in doomed])
+        decisions = plan_prune(state, rules)
+        if any(each.reason == HAS_FINISHED for each in decisions):  # it goes whatever the budget
+            yield _Candidate(-math.inf, index, doomed(decisions))
             return
-        for row, _, _ in doomed:
+        for row in doomed(decisions):
             key = row.id if row.save.step is None else (row.job, row.attempt, row.save.step)
             saves.setdefault(key, []).append(row)
     for error in errors:

@@ -1,12 +1,16 @@
 """The result that pruning and expiring share."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ckptflow.errors import Errors
 from ckptflow.history.retention import Decision
 from ckptflow.model.versions import Version
 from ckptflow.runs.state import RunState
+
+
+def doomed(decisions: Iterable[Decision]) -> list[Version]:
+    return [decision.version for decision in decisions if not decision.keep]
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,4 +25,4 @@ class Deleted:
 
     @property
     def versions(self) -> list[Version]:
-        return [decision.version for decision in self.decisions if not decision.keep]
+        return doomed(self.decisions)

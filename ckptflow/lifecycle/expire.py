@@ -14,11 +14,10 @@ from ckptflow.archive.sharing import freed_bytes
 from ckptflow.errors import CkptflowError, DamagedObjectError, LockError, collecting
 from ckptflow.history.retention import Decision, in_their_place, plan
 from ckptflow.lifecycle.backlog import object_key
-from ckptflow.lifecycle.deleted import Deleted
-from ckptflow.lifecycle.freeing import delete_data
+from ckptflow.lifecycle.deleted import Deleted, doomed
 from ckptflow.lifecycle.grace import grace_for, unmark_kept, waiting, with_grace
 from ckptflow.lifecycle.later_starts import across_starts
-from ckptflow.lifecycle.sweep import sweep
+from ckptflow.lifecycle.sweep import delete_data, sweep
 from ckptflow.lifecycle.turns import CHUNK, REST_SECONDS, TURN_SECONDS
 from ckptflow.lifecycle.values import ready_for_retention
 from ckptflow.lifecycle.verify import find_damage
@@ -76,10 +75,6 @@ def by_rules(state: RunState, policy: Policy) -> list[Decision]:
     return across_starts(state, "archive", lambda history, _: plan(history, policy, "archive", now))
 
 
-def doomed(decisions: Sequence[Decision]) -> list[Version]:
-    return [decision.version for decision in decisions if not decision.keep]
-
-
 class Expiry:
     """`slim` takes the same steps, with other decisions and another way to take files away."""
 
@@ -117,11 +112,11 @@ class Expiry:
     def _result(self) -> Deleted:
         due = {v: at for v, at in self._due.items() if not self._planned[v].keep}
         decisions = [
-            Decision(row, True, self._spared.get(row.id, "could not be deleted"))
-            if not (keep or row.id in self._gone or row.id in due)
-            else Decision(row, keep, reason)
-            for row, keep, reason in self._planned.values()
-            if row.id in self._gone or self._state.ledger.has(MANIFESTS, row.id)
+            each
+            if each.keep or v in self._gone or v in due
+            else Decision(each.version, True, self._spared.get(v, "could not be deleted"))
+            for v, each in self._planned.items()
+            if v in self._gone or self._state.ledger.has(MANIFESTS, v)
         ]
         decisions = with_grace(self._state, decisions, due)
         is_final = not (self._spared or self._has_leftovers) and all(

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from ckptflow.archive.layout import short_hash
 from ckptflow.archive.marks import MARKS, MarkRecord
 from ckptflow.history.retention import Decision, in_their_place
+from ckptflow.lifecycle.deleted import doomed
 from ckptflow.model.values import NO_FLOATS
 from ckptflow.model.versions import Version
 from ckptflow.runs.state import RunState
@@ -21,7 +22,7 @@ def grace_for(state: RunState, policy: Policy, decisions: Sequence[Decision]) ->
     """If nobody can tell that the saves which stay are good, a person needs time to notice."""
     if policy.grace is not None or not state.run.settings.reads_values:
         return policy.grace
-    losing = {each.version.save.series for each in decisions if not each.keep}
+    losing = {row.save.series for row in doomed(decisions)}
     newest = (rows[-1] for rows in in_their_place(decisions) if rows[-1].save.series in losing)
     return _UNREAD_GRACE if any(map(_is_unknown, newest)) else None
 
@@ -66,5 +67,4 @@ def with_grace(
 
 
 def unmark_kept(state: RunState, decisions: Sequence[Decision]) -> None:
-    doomed = {each.version.id for each in decisions if not each.keep}
-    state.ledger.remove(MARKS, [name for name in state.ledger.names(MARKS) if name not in doomed])
+    state.ledger.remove(MARKS, {*state.ledger.names(MARKS)} - {row.id for row in doomed(decisions)})

@@ -21,7 +21,7 @@ from ckptflow.errors import (
 )
 from ckptflow.history.clearing import clear_if_finished
 from ckptflow.history.retention import Decision, plan
-from ckptflow.lifecycle.deleted import Deleted
+from ckptflow.lifecycle.deleted import Deleted, doomed
 from ckptflow.lifecycle.later_starts import across_starts
 from ckptflow.lifecycle.values import ready_for_retention
 from ckptflow.log import log
@@ -80,10 +80,11 @@ def plan_prune(state: RunState, policy: Policy) -> list[Decision]:
         decisions = [_under_budget(decision, pruning.needed) for decision in decisions]
     if pruning.finished:
         decisions = clear_if_finished(state.history, decisions, state.run.scan.linked_from_outside)
-    for index, (row, keep, _) in enumerate(decisions):
-        if not keep and (reason := _reason_to_keep(state, row)):
-            decisions[index] = Decision(row, True, reason)
-    return decisions
+    reasons = {row.id: _reason_to_keep(state, row) for row in doomed(decisions)}
+    return [
+        Decision(each.version, True, reason) if (reason := reasons.get(each.version.id)) else each
+        for each in decisions
+    ]
 
 
 def _reason_to_keep(state: RunState, row: Version) -> str | None:
@@ -101,11 +102,11 @@ def _secrets(run: Run) -> set[str]:
 
 
 def _under_budget(decision: Decision, needed: Container[str]) -> Decision:
-    row, keep, _ = decision
-    if keep:
+    if decision.keep:
         return decision
-    is_needed = row.id in needed
-    return Decision(row, not is_needed, "makes room" if is_needed else "there is room for it")
+    if decision.version.id in needed:
+        return Decision(decision.version, False, "makes room")
+    return Decision(decision.version, True, "there is room for it")
 
 
 def refuse_same_disk(run: Run, policy: Policy) -> None:
@@ -130,12 +131,12 @@ def refuse_same_disk(run: Run, policy: Policy) -> None:
 
 def prune(state: RunState, policy: Policy) -> Deleted:
     """Scan the folder again, and carry out the plan for what it holds then."""
-    if all(decision.keep for decision in plan_prune(state, policy)):
+    if not doomed(plan_prune(state, policy)):
         state = refreshed(state, scan_again=True)
     decisions = plan_prune(state, policy)
-    if policy.has_rules or not all(decision.keep for decision in decisions):
+    if policy.has_rules or doomed(decisions):
         refuse_same_disk(state.run, policy)
-    if all(decision.keep for decision in decisions):
+    if not doomed(decisions):
         return Deleted(state, decisions)
     if doubt := state.run.workspace.archive.doubt():
         raise StoreError(doubt)
@@ -173,18 +174,17 @@ class _Deleting:
         self._state = refreshed(self._state, scan_again=True)
         self._state.require_sound()
         self._state = ready_for_retention(self._state, self._policy, record=True)
-        decisions = plan_prune(self._state, self._policy)
-        doomed = [decision for decision in decisions if not decision.keep]
-        self._decisions = {decision.version.id: decision for decision in decisions}
-        self._decisions |= {v.id: Decision(v, True, "could not be deleted") for v, *_ in doomed}
-        total = sum(decision.version.size or 0 for decision in doomed)
+        plan = {each.version.id: each for each in plan_prune(self._state, self._policy)}
+        rows = doomed(plan.values())
+        self._decisions = plan | {v.id: Decision(v, True, "could not be deleted") for v in rows}
+        total = sum(row.size or 0 for row in rows)
         try:
             with run.workspace.meter(f"prune {run.name}", total) as progress:
-                for decision in doomed:
-                    self._try_one(decision, held)
-                    progress(decision.version.size or 0)
+                for row in rows:
+                    self._try_one(plan[row.id], held)
+                    progress(row.size or 0)
         finally:
-            pruned = [row for row, *_ in doomed if not self._decisions[row.id].keep]
+            pruned = doomed(self._decisions.values())
             if pruned := [row for row in pruned if self._goes_altogether(row)]:
                 self._state = without_saves(self._state, pruned)
         if pruned and not self._state.in_sight:

@@ -10,8 +10,8 @@ from ckptflow.errors import CkptflowError
 from ckptflow.history.retention import Decision, plan
 from ckptflow.history.slimming import droppable, policy_for, strictly_resumable, to_slim
 from ckptflow.lifecycle.backlog import object_key
-from ckptflow.lifecycle.deleted import Deleted
-from ckptflow.lifecycle.expire import Expiry, doomed, would_free
+from ckptflow.lifecycle.deleted import Deleted, doomed
+from ckptflow.lifecycle.expire import Expiry, would_free
 from ckptflow.lifecycle.later_starts import across_starts
 from ckptflow.lifecycle.sweep import sweep
 from ckptflow.lifecycle.values import ready_for_retention
@@ -79,10 +79,10 @@ def _decide(state: RunState, policy: Policy, files: _Droppable) -> list[Decision
     decisions = to_slim(across_starts(state, "archive", by_policy), files)
     held = _held_by_hosts(state) if doomed(decisions) else set()
     return [
-        Decision(row, True, "still on a host's disk")
-        if row.id in held and not keep
-        else Decision(row, keep, reason)
-        for row, keep, reason in decisions
+        Decision(each.version, True, "still on a host's disk")
+        if each.version.id in held and not each.keep
+        else each
+        for each in decisions
     ]
 
 

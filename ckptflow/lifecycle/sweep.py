@@ -22,9 +22,10 @@ from ckptflow.archive.claims import (
 from ckptflow.archive.layout import is_piece, pieces_prefix, run_prefix
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.manifest import Manifest
+from ckptflow.archive.marks import MARKS
 from ckptflow.archive.records import EXPIRED, MANIFESTS, PINS, SLIMMED
+from ckptflow.archive.sharing import note_inherited, usage_of
 from ckptflow.errors import DamagedObjectError
-from ckptflow.lifecycle.freeing import delete_data
 from ckptflow.lifecycle.turns import take_back_if_swept
 from ckptflow.log import log
 from ckptflow.runs.loading import after_writing
@@ -62,6 +63,32 @@ def sweep(
         delete_data(claim)
         ledger.remove(CLAIMS, [each.name for each in work.done])
     return after_writing(state)
+
+
+def delete_data(claim: OwnClaim) -> None:
+    """What the claim has decided on, but for what other versions share. It needs no lock.
+
+    Pieces that may still be needed stay in the claim, for a later sweep.
+    """
+    ledger = claim.ledger
+    claim.keep_alive()
+    gone = [v for v in claim.record.deleting if not ledger.has(MANIFESTS, v)]
+    ledger.remove(MARKS, gone)
+    # Also the pieces that no manifest names, since their upload was cut short.
+    folders = (f"{pieces_prefix(ledger.prefix)}{version_id}/" for version_id in gone)
+    added = dict(zip(gone, in_parallel(ledger.store.list, folders), strict=True))
+    deleting = {v: {*keys, *added.get(v, ())} for v, keys in claim.record.deleting.items()}
+    keys, in_doubt = {key for each in deleting.values() for key in each}, set[str]()
+    if pieces := set(filter(is_piece, keys)):
+        usage = usage_of(ledger, pieces, claim.name)
+        keys, in_doubt = keys - usage.used - usage.in_doubt, usage.in_doubt
+        if usage.inherited is not None:
+            note_inherited(ledger, usage.inherited)
+    if keys:
+        ledger.store.delete(sorted(keys))
+    ledger.remove(SLIMMED, gone)
+    left = {v: sorted(each & in_doubt) for v, each in deleting.items() if each & in_doubt}
+    claim.note(deleting=left)
 
 
 def _decide(claim: OwnClaim, lock: Lock, resuming: Collection[str] | None) -> _Work:

@@ -55,8 +55,8 @@ def test_only_the_first_write_raises_it_and_nothing_else_comes_before(proxy, s3,
     assert "now has format version 3" in s3("archive", trainer.save(20).folder).err
     s3("pin", "exp", "--step", 10)
 
-    written = [each.path for each in proxy.seen("PUT")[before:] if ".probe" not in each.path]
-    assert [n for n, path in enumerate(written) if path.endswith("ckptflow.json")] == [0]
+    written = [each.target for each in proxy.seen("PUT")[before:] if ".probe" not in each.target]
+    assert [n for n, target in enumerate(written) if "ckptflow.json" in target] == [0]
 
 
 def test_read_only_credentials_open_an_old_archive_whole(proxy, s3, trainer):

@@ -4,13 +4,14 @@ import os
 import re
 from base64 import b64decode
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ckptflow.archive.layout import CATALOG_FORMAT, require_known_format, run_token
+from ckptflow.archive.layout import CATALOG_FORMAT, require_known_format
 from ckptflow.catalog.old_formats import query_with_all_columns
-from ckptflow.errors import RebuildableError
+from ckptflow.catalog.run_tables import RunTables, damaged
 from ckptflow.model.history import History
 from ckptflow.stores.base import Store
 
@@ -28,12 +29,8 @@ def _stamp(status: os.stat_result) -> Stamp:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def damaged(where: str, cause: object) -> RebuildableError:
-    return RebuildableError(f"{where} cannot be read: {str(cause).rstrip('. ')}.")
-
-
 @dataclass
-class Parts:
+class QueryFiles:
     """One table's files."""
 
     uris: dict[str, str] = field(default_factory=dict)  # by local path
@@ -103,7 +100,7 @@ def _footers(connection: "Connection", paths: str) -> list[dict[bytes, int]]:
 
 def list_keys(store: Store, table: str, run: str | None = None) -> list[str]:
     if run is not None:
-        key = f"{table}/{run_token(run)}.parquet"
+        key = RunTables(store, run).key(table)
         return [key] if store.head(key) and not store.is_closed(key) else []
     return [
         key
@@ -114,18 +111,17 @@ def list_keys(store: Store, table: str, run: str | None = None) -> list[str]:
     ]
 
 
-def in_place(store: Store, keys: Iterable[str]) -> Parts:
+def in_place(store: Store, keys: Iterable[str]) -> QueryFiles:
     """A folder's own files. A pass may replace them at any time: see `were_replaced`."""
-    parts, root = Parts(), store.uri()
+    files, root = QueryFiles(), store.uri()
     for key in keys:
         path = f"{root}/{key}"
-        parts.add(path, path)
-    return parts
+        files.add(path, path)
+    return files
 
 
-def copied(store: Store, keys: list[str], folder: Path) -> Parts:
+def copied(store: Store, keys: list[str], folder: Path) -> QueryFiles:
     """Private copies, each of one whole state of its file."""
-    from concurrent.futures import ThreadPoolExecutor
 
     def fetch(number: int, key: str) -> str | None:
         if (data := store.get(key)) is None:
@@ -135,14 +131,14 @@ def copied(store: Store, keys: list[str], folder: Path) -> Parts:
         return str(path)
 
     folder.mkdir()
-    parts, pool = Parts(), ThreadPoolExecutor(_FETCHERS)
+    files, pool = QueryFiles(), ThreadPoolExecutor(_FETCHERS)
     try:
         for key, path in zip(keys, pool.map(fetch, range(len(keys)), keys), strict=True):
             if path:
-                parts.add(path, store.uri(key))
+                files.add(path, store.uri(key))
     finally:
         pool.shutdown(cancel_futures=True)
-    return parts
+    return files
 
 
 def written(
