@@ -37,7 +37,8 @@ _ADDED = {
     "findings": {"acknowledged_at": "TIMESTAMPTZ"},
 }
 # What they hold then, if not null.
-_IF_ABSENT = {"outvoted": False, "job": 0, "compressed": False, "dropped": False}
+_IF_ABSENT = {"outvoted": False, "job": 0, "writer": "", "save_id": ""}
+_IF_ABSENT |= {"compressed": False, "dropped": False}
 # A history works these out by itself, so only queries need them.
 _DERIVED = {
     "stored_bytes": "if(archive_uri IS NULL, NULL, size_bytes)",
@@ -62,8 +63,8 @@ def query_with_all_columns(name: str, query: str, schemas: list[bytes]) -> str:
         return query
     nulls = ", ".join(f"NULL::{kind} AS {column}" for column, kind in columns.items())
     query = f"FROM ({query} UNION ALL BY NAME SELECT {nulls} WHERE false)"
-    values = (_IF_ABSENT | _DERIVED).items()
-    filled = [f"coalesce({n}, {value}) AS {n}" for n, value in values if n in columns]
+    values = {column: repr(value) for column, value in _IF_ABSENT.items()} | _DERIVED
+    filled = [f"coalesce({n}, {value}) AS {n}" for n, value in values.items() if n in columns]
     return f"SELECT * REPLACE ({', '.join(filled)}) {query}" if filled else query
 
 
