@@ -27,15 +27,8 @@ _FROM_SAVE = (
 _FROM_VERSION = (
     *("status", "saved_at", "time_source", "sequence", "attempt", "is_latest"),
     *("archive_uri", "archived_at", "expired_at", "pinned", "damaged"),
+    *("arrival", "first_seen", "outvoted", "job", "writer", "save_id"),
 )
-_ADDED = (
-    "arrival",
-    "first_seen",
-    "outvoted",
-    "job",
-    "writer",
-    "save_id",
-)  # the first release had none
 Getters = dict[str, Callable[[Any], Any]]
 
 
@@ -45,7 +38,7 @@ def _source_path(row: Version) -> str:
 
 _CHECKPOINT: Getters = {
     **{name: attrgetter(f"save.{name}") for name in _FROM_SAVE},
-    **{name: attrgetter(name) for name in (*_FROM_VERSION, *_ADDED)},
+    **{name: attrgetter(name) for name in _FROM_VERSION},
     "version": attrgetter("id"),
     "on_disk": attrgetter("on_disk"),
     "host": attrgetter("place.host"),
@@ -98,10 +91,8 @@ def findings_table(run: str, findings: Sequence[Finding]) -> pa.Table:
 
 def _findings_in(table: pa.Table) -> Iterator[Finding]:
     names = [field.name for field in dataclasses.fields(Finding)]
-    if "acknowledged_at" not in table.column_names:  # the first release had none
-        names.remove("acknowledged_at")
     for each in _records(table, *names):
-        still_holds = each["resolved_at"] == each.get("acknowledged_at")
+        still_holds = each["resolved_at"] == each["acknowledged_at"]
         yield Finding(**each | {"resolved_at": None} if still_holds else each)
 
 
@@ -141,8 +132,6 @@ def _records(table: pa.Table, *names: str) -> Iterator[dict[str, Any]]:
 
 
 def _with_health(versions: list[Version], checkpoints: pa.Table) -> list[Version]:
-    if "health" not in checkpoints.column_names:
-        return versions
     decoder, rows = msgspec.json.Decoder(Values), list(versions)
     columns = _rows(checkpoints, "health", "health_reason", "tensor_summary")
     for index, (health, reason, summary) in enumerate(columns):
@@ -153,8 +142,6 @@ def _with_health(versions: list[Version], checkpoints: pa.Table) -> list[Version
 
 
 def _with_storage(versions: list[Version], checkpoints: pa.Table) -> list[Version]:
-    if "compressed" not in checkpoints.column_names:
-        return versions
     rows = list(versions)
     names = (
         "compressed",
@@ -180,16 +167,14 @@ def from_tables(tables: dict[str, pa.Table], lists: Mapping[str, FileList]) -> H
     for version_id, metric, value in _rows(tables["metrics"], "version", "metric", "value"):
         metrics.setdefault(version_id, []).append((metric, value))
     modes: dict[str, list[tuple[str, Mode]]] = {}
-    if "mode" in tables["metrics"].column_names:
-        for version_id, metric, mode in _rows(tables["metrics"], "version", "metric", "mode"):
-            modes.setdefault(version_id, []).extend([(metric, mode)] if mode else ())
+    for version_id, metric, mode in _rows(tables["metrics"], "version", "metric", "mode"):
+        modes.setdefault(version_id, []).extend([(metric, mode)] if mode else ())
     checkpoints = tables["checkpoints"]
-    added = _ADDED if "arrival" in checkpoints.column_names else ()
     versions = []
     for (version_id, host, path, on_disk, nonfinite), of_save, of_version in zip(
         _rows(checkpoints, "version", "host", "run_path", "on_disk", "nonfinite"),
         _records(checkpoints, *_FROM_SAVE),
-        _records(checkpoints, *_FROM_VERSION, *added),
+        _records(checkpoints, *_FROM_VERSION),
         strict=True,
     ):
         files, hashes = lists.get(version_id, FileList())
@@ -202,7 +187,6 @@ def from_tables(tables: dict[str, pa.Table], lists: Mapping[str, FileList]) -> H
             notes=(Problem("nonfinite_metric", nonfinite),) if nonfinite else (),
         )
         presence = (Presence(Place(host, path), on_disk),)
-        of_version.setdefault("arrival", None)
         versions.append(Version(version_id, save, presence=presence, digests=hashes, **of_version))
     return History(
         versions=tuple(_with_health(_with_storage(versions, checkpoints), checkpoints)),
