@@ -119,7 +119,9 @@ def _describe(location: tuple[int | str, ...], kind: str, message: str) -> str:
         is_source = location[0] == "sources" and len(location) == 3
         section = Source if is_source else _SECTIONS[str(location[-2])]
     known = [each.name for each in dataclasses.fields(section)]
-    near = difflib.get_close_matches(str(location[-1]), known, n=1)
+    tables = ((name, _SECTIONS[name]) for name in known if name in _SECTIONS)
+    below = [f"{name}.{each.name}" for name, table in tables for each in dataclasses.fields(table)]
+    near = difflib.get_close_matches(str(location[-1]), known + below, n=1)
     hint = f"Did you mean {near[0]}?" if near else f"The keys here are {', '.join(known)}."
     return f"unknown key {key}. {hint}"
 
