@@ -134,7 +134,7 @@ def test_newer_formats_are_refused(folder):
     with pytest.raises(StoreError, match=f"{path.name}: has format version 12.*Upgrade"):
         catalog.open(folder).table("files")
     (folder.parent / "ckptflow.json").write_text('{"format_version": 4}')
-    with pytest.raises(StoreError, match=r"ckptflow\.json: has format version 3"):
+    with pytest.raises(StoreError, match=r"ckptflow\.json: has format version 4"):
         catalog.open(folder).table("checkpoints")
 
 

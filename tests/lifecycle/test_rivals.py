@@ -243,7 +243,7 @@ def test_what_a_killed_upload_left_goes_once_its_claim_is_old(proxy, s3, trainer
         patch.setattr(claims, "time", type("Clock", (), {"time": lambda: time.time() + 1e6}))
         s3("archive", "exp")
         assert len(s3.keys("checkpoint-10")) == 4
-        patch.setattr(Ledger, "age", lambda *_: 1e6)
+        patch.setattr(type(s3.store), "age", lambda *_: 1e6)
         s3("archive", "exp")
 
     assert s3.keys("checkpoint-10") == s3.keys("/claims/") == []
