@@ -7,7 +7,9 @@ from functools import partial
 from io import BytesIO
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ckptflow.archive.layout import FORMAT_VERSION, require_known_format, run_token
+from ckptflow.archive.layout import CATALOG_FORMAT, require_known_format, run_token
+from ckptflow.catalog.old_formats import table_with_all_columns
+from ckptflow.catalog.views import TABLES
 from ckptflow.errors import AccessDeniedError, RebuildableError
 from ckptflow.model import shelved
 from ckptflow.model.access import OPEN, Access
@@ -21,7 +23,9 @@ if TYPE_CHECKING:
 
     from ckptflow.catalog.file_lists import FileList
 
-TABLES = ("checkpoints", "files", "findings", "metrics", "events")
+
+def damaged(where: str, cause: object) -> RebuildableError:
+    return RebuildableError(f"{where} cannot be read: {str(cause).rstrip('. ')}.")
 
 
 class RunTables(NamedTuple):
@@ -51,7 +55,7 @@ class RunTables(NamedTuple):
         for name in (each for each in TABLES if each != "files"):
             data = checkpoints if name == "checkpoints" else self.store.get(self.key(name))
             try:
-                tables[name] = self._decode(name, data)
+                tables[name] = table_with_all_columns(name, self._decode(name, data))
             except RebuildableError as error:
                 tables[name], damage = pa.Table.from_batches([], SCHEMAS[name]), error
         try:
@@ -107,7 +111,7 @@ class RunTables(NamedTuple):
 
         where = self.store.uri(self.key(table))
         require_known_format(
-            int((file.schema_arrow.metadata or {})[FORMAT_FIELD]), where, FORMAT_VERSION
+            int((file.schema_arrow.metadata or {})[FORMAT_FIELD]), where, CATALOG_FORMAT
         )
         return file
 
@@ -115,11 +119,10 @@ class RunTables(NamedTuple):
     def _decoding(self, table: str) -> Iterator[None]:
         import pyarrow as pa
 
-        where = self.store.uri(self.key(table))
         try:
             yield
         except (pa.ArrowException, OSError, ValueError, KeyError) as error:
-            raise RebuildableError(f"{where} cannot be read: {error}.") from None
+            raise damaged(self.store.uri(self.key(table)), error) from None
 
     def write(self, history: History, access: Access = OPEN) -> None:
         """Replace the files whose rows changed. Empty ones are written too, for their columns."""

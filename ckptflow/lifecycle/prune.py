@@ -1,6 +1,5 @@
 """Deletes local checkpoints, each only once it is proved that the archive can give it back."""
 
-import time
 from collections.abc import Container
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass
@@ -22,7 +21,7 @@ from ckptflow.errors import (
 )
 from ckptflow.history.clearing import clear_if_finished
 from ckptflow.history.retention import Decision, plan
-from ckptflow.lifecycle.deleted import Deleted
+from ckptflow.lifecycle.deleted import Deleted, doomed
 from ckptflow.lifecycle.later_starts import unless_in_doubt
 from ckptflow.lifecycle.values import ready_for_retention
 from ckptflow.log import log
@@ -52,8 +51,6 @@ from ckptflow.workdir.pruning import (
     share_a_file_system,
 )
 
-_PATIENCE = 10.0  # seconds that a save stays set aside while the run's lock is awaited
-
 
 @dataclass(frozen=True, kw_only=True)
 class Pruning(Policy):
@@ -81,10 +78,11 @@ def plan_prune(state: RunState, policy: Policy) -> list[Decision]:
         decisions = [_under_budget(decision, pruning.needed) for decision in decisions]
     if pruning.finished:
         decisions = clear_if_finished(state.history, decisions, state.run.scan.linked_from_outside)
-    for index, (row, keep, _) in enumerate(decisions):
-        if not keep and (reason := _reason_to_keep(state, row)):
-            decisions[index] = Decision(row, True, reason)
-    return decisions
+    reasons = {row.id: _reason_to_keep(state, row) for row in doomed(decisions)}
+    return [
+        Decision(each.version, True, reason) if (reason := reasons.get(each.version.id)) else each
+        for each in decisions
+    ]
 
 
 def _reason_to_keep(state: RunState, row: Version) -> str | None:
@@ -102,11 +100,11 @@ def _secrets(run: Run) -> set[str]:
 
 
 def _under_budget(decision: Decision, needed: Container[str]) -> Decision:
-    row, keep, _ = decision
-    if keep:
+    if decision.keep:
         return decision
-    is_needed = row.id in needed
-    return Decision(row, not is_needed, "makes room" if is_needed else "there is room for it")
+    if decision.version.id in needed:
+        return Decision(decision.version, False, "makes room")
+    return Decision(decision.version, True, "there is room for it")
 
 
 def refuse_same_disk(run: Run, policy: Policy) -> None:
@@ -131,12 +129,12 @@ def refuse_same_disk(run: Run, policy: Policy) -> None:
 
 def prune(state: RunState, policy: Policy) -> Deleted:
     """Scan the folder again, and carry out the plan for what it holds then."""
-    if all(decision.keep for decision in plan_prune(state, policy)):
+    if not doomed(plan_prune(state, policy)):
         state = refreshed(state, scan_again=True)
     decisions = plan_prune(state, policy)
-    if policy.has_rules or not all(decision.keep for decision in decisions):
+    if policy.has_rules or doomed(decisions):
         refuse_same_disk(state.run, policy)
-    if all(decision.keep for decision in decisions):
+    if not doomed(decisions):
         return Deleted(state, decisions)
     if doubt := state.run.workspace.archive.doubt():
         raise StoreError(doubt)
@@ -157,12 +155,8 @@ class _Deleting:
 
     def carry_out(self) -> Deleted:
         run = self._state.run
-        deadline = time.monotonic() + run.settings.lock_timeout
-        with collecting(self._errors, run.name):
-            # Releases that take the run's lock first would wait for the folder's for ever.
-            while not self._try_with_folder():
-                with run.workspace.lock(run.name, max(0, deadline - time.monotonic())):
-                    pass
+        with collecting(self._errors, run.name), _one_prune_at_a_time(run) as held:
+            self._plan_and_delete(held)
         try:
             for event in self._unlogged:
                 self._state.ledger.log(event)
@@ -173,32 +167,26 @@ class _Deleting:
             raise errors[0]
         return Deleted(after_writing(self._state), decisions, errors, is_final=self._is_final)
 
-    def _try_with_folder(self) -> bool:
-        """False if it stopped since someone kept the run's lock."""
+    def _plan_and_delete(self, held: FolderLock | Lock) -> None:
         run = self._state.run
-        with _one_prune_at_a_time(run) as held:
-            self._state = refreshed(self._state, scan_again=True)
-            self._state.require_sound()
-            self._state = ready_for_retention(self._state, self._policy, record=True)
-            decisions = plan_prune(self._state, self._policy)
-            doomed = [decision for decision in decisions if not decision.keep]
-            self._decisions |= {decision.version.id: decision for decision in decisions}
-            self._decisions |= {v.id: Decision(v, True, "could not be deleted") for v, *_ in doomed}
-            total = sum(decision.version.size or 0 for decision in doomed)
-            try:
-                with run.workspace.meter(f"prune {run.name}", total) as progress:
-                    for decision in doomed:
-                        self._try_one(decision, held)
-                        progress(decision.version.size or 0)
-            except BusyError:
-                return False
-            finally:
-                pruned = [row for row, *_ in doomed if not self._decisions[row.id].keep]
-                if pruned := [row for row in pruned if self._goes_altogether(row)]:
-                    self._state = without_saves(self._state, pruned)
-            if pruned and not self._state.in_sight:
-                self._remove_pointers()
-        return True
+        self._state = refreshed(self._state, scan_again=True)
+        self._state.require_sound()
+        self._state = ready_for_retention(self._state, self._policy, record=True)
+        plan = {each.version.id: each for each in plan_prune(self._state, self._policy)}
+        rows = doomed(plan.values())
+        self._decisions = plan | {v.id: Decision(v, True, "could not be deleted") for v in rows}
+        total = sum(row.size or 0 for row in rows)
+        try:
+            with run.workspace.meter(f"prune {run.name}", total) as progress:
+                for row in rows:
+                    self._try_one(plan[row.id], held)
+                    progress(row.size or 0)
+        finally:
+            pruned = doomed(self._decisions.values())
+            if pruned := [row for row in pruned if self._goes_altogether(row)]:
+                self._state = without_saves(self._state, pruned)
+        if pruned and not self._state.in_sight:
+            self._remove_pointers()
 
     def _goes_altogether(self, row: Version) -> bool:
         """A job that redoes a save to the bit leaves one version both in sight and set aside."""
@@ -249,8 +237,7 @@ class _Deleting:
             lock = None
             # On a full disk the lock's file may not exist, and then nobody holds it.
             with suppress(DiskFullError):
-                patience = min(_PATIENCE, run.settings.lock_timeout)
-                lock = locked.enter_context(run.workspace.lock(run.name, patience))
+                lock = locked.enter_context(run.workspace.lock(run.name))
                 self._can_lock = lock.exclusive
                 require_exclusive(lock, run.workspace)
             if in_sight and not (is_uri(root) or has_leftovers(root)):
