@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 if TYPE_CHECKING:
-    from ckptflow.commands.results import PassResult
+    from ckptflow.lifecycle.results import PassResult
     from ckptflow.runs.workspace import Workspace
     from ckptflow.settings import Settings
 

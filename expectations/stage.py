@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ckptflow.installed import has_libraries
 from ckptflow.lifecycle import validate as stage
-from ckptflow.lifecycle.parse import Parsed
+from ckptflow.lifecycle.results import PassResult
 from ckptflow.model.access import Access
 from ckptflow.settings import Settings
 from ckptflow.telemetry import switch_off_telemetry
@@ -17,5 +17,5 @@ def _suite(series: Sequence[stage.Series], settings: Settings, access: Access) -
     return judge(series, settings, access)
 
 
-def validate(parsed: Parsed) -> Parsed:
+def validate(parsed: PassResult) -> PassResult:
     return stage.validate(parsed, _suite if has_libraries("suite") else None)

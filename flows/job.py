@@ -7,10 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ckptflow.commands.results import PassResult
 from ckptflow.config.loading import load_settings
 from ckptflow.errors import CkptflowError, UsageError, one_error
 from ckptflow.flows.parameters import as_list
+from ckptflow.lifecycle.results import PassResult
 from ckptflow.model.command_lines import WITHOUT_AN_ARCHIVE
 from ckptflow.model.findings import Finding
 from ckptflow.runs.workspace import Workspace

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ckptflow.commands.results import PassResult
 from ckptflow.commands.run import run_pass
 from ckptflow.errors import CkptflowError
 from ckptflow.expectations.stage import validate
@@ -15,6 +14,7 @@ from ckptflow.flows.job import (
     sources_of,
 )
 from ckptflow.flows.parameters import Line, Location, Locations
+from ckptflow.lifecycle.results import PassResult
 from ckptflow.runs.workspace import Workspace
 from ckptflow.tasks.sdk import flow
 from ckptflow.tasks.stages import Tasks

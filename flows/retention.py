@@ -1,13 +1,13 @@
 """Prunes the disk and expires the archive, outside a pass."""
 
-from functools import partial
 from typing import Any
 
 from ckptflow.commands.retention import retain_sources
 from ckptflow.errors import UsageError
 from ckptflow.flows.job import conclude, job, open_workspace, sources_of
 from ckptflow.flows.parameters import Line, Location, Locations
-from ckptflow.settings import Policy, refuse_misplaced_rules
+from ckptflow.lifecycle.retain import Policies
+from ckptflow.settings import Policy, Settings, refuse_misplaced_rules
 from ckptflow.tasks.artifacts import plan_section
 from ckptflow.tasks.sdk import flow
 from ckptflow.tasks.stages import Tasks
@@ -45,22 +45,18 @@ def retention(
         name: The name that the run was archived under, if it is not the folder's own.
         config: The path of a ckptflow.toml.
     """
+
+    def choose(own: Settings) -> Policies:
+        return Policies(_laid_over(prune, own.prune), _laid_over(expire, own.expire), own.slim)
+
     with job():
         try:
             refuse_misplaced_rules(prune, expire)
         except ValueError as error:
             raise UsageError(f"{error}.") from None
         workspace = open_workspace(config, archive, catalog)
-        result = retain_sources(
-            workspace,
-            sources_of(workspace, sources),
-            name,
-            prune=partial(_laid_over, prune),
-            expire=partial(_laid_over, expire),
-            slims=True,
-            apply=apply,
-            steps=Tasks(workspace),
-        )
+        folders, tasks = sources_of(workspace, sources), Tasks(workspace)
+        result = retain_sources(workspace, folders, name, choose, apply=apply, steps=tasks)
     rows = [
         {"run": plan.run, "name": row.name, "version": row.id, "policy": plan.policy}
         | {"action": plan.action(keep), "reason": reason}

@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ckptflow.commands.results import RunResult
 from ckptflow.commands.verify import VerifiedRun
 from ckptflow.history.cases import case_of
 from ckptflow.lifecycle.fetch import Restored
+from ckptflow.lifecycle.results import RunResult
 from ckptflow.model.advice import actions_for, advice_for
 from ckptflow.model.command_lines import CommandLines
 from ckptflow.model.findings import WORST_FIRST, Finding

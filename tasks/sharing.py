@@ -10,8 +10,8 @@ from uuid import UUID
 
 import httpx
 
-from ckptflow.lifecycle.backlog import backlog_of
-from ckptflow.lifecycle.parse import ParsedRun
+from ckptflow.lifecycle.backlog import backlog_size
+from ckptflow.lifecycle.results import RunResult
 from ckptflow.log import log
 from ckptflow.tasks.refusals import refusal
 from ckptflow.tasks.sdk import Cancelled, PrefectException, get_client
@@ -20,18 +20,14 @@ from ckptflow.text import is_printable
 _MOST_SHARES = 16
 
 
-def _backlog_size(parsed: ParsedRun) -> int:
-    return sum(row.size or 0 for row in backlog_of(parsed.state)) if parsed.state else 0
-
-
 @contextmanager
 def shared_uploads(
-    runs: Sequence[ParsedRun], deployment: str | None
-) -> Iterator[Sequence[ParsedRun]]:
+    runs: Sequence[RunResult], deployment: str | None
+) -> Iterator[Sequence[RunResult]]:
     offers: list[UUID] = []
     if deployment and len(runs) > 1:
         try:
-            runs = _offer(sorted(runs, key=_backlog_size, reverse=True), deployment, offers)
+            runs = _offer(sorted(runs, key=backlog_size, reverse=True), deployment, offers)
         except (httpx.HTTPError, PrefectException) as error:
             log.warning(f"The uploads are not shared through {deployment}: {refusal(error)}")
     try:
@@ -40,7 +36,7 @@ def shared_uploads(
         _withdraw(offers)
 
 
-def _offer(runs: Sequence[ParsedRun], name: str, offers: list[UUID]) -> list[ParsedRun]:
+def _offer(runs: Sequence[RunResult], name: str, offers: list[UUID]) -> list[RunResult]:
     """Returns the order for this pass: its own share, then the others' from their far ends."""
     with get_client(sync_client=True) as client:
         deployment = client.read_deployment_by_name(name)

@@ -11,7 +11,7 @@ from ckptflow.commands.steps import R, Steps, T
 from ckptflow.errors import CkptflowError, Errors, TransientStoreError, collecting
 from ckptflow.lifecycle.alerts import announce, runs_to_announce
 from ckptflow.lifecycle.handover import NewSave
-from ckptflow.lifecycle.parse import ParsedRun
+from ckptflow.lifecycle.results import RunResult
 from ckptflow.runs.workspace import Workspace
 from ckptflow.stores.base import Store
 from ckptflow.tasks.events import send_alerts, send_archived
@@ -98,7 +98,7 @@ class Tasks(Steps):
         return results
 
     @contextmanager
-    def sharing(self, runs: Sequence[ParsedRun]) -> Iterator[Sequence[ParsedRun]]:
+    def sharing(self, runs: Sequence[RunResult]) -> Iterator[Sequence[RunResult]]:
         with shared_uploads(runs, self._share_with) as in_order:
             yield in_order
 

@@ -75,6 +75,7 @@ class FolderPass:
     retained: str | None = None
     latest: str | None = None
     outcome: Outcome = field(default_factory=Outcome)
+    versions: tuple[str, ...] | None = None  # to keep archived; None if time alone brings it work
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -1,6 +1,5 @@
 """`ckptflow expire`."""
 
-from functools import partial
 from typing import Annotated
 
 from cyclopts import Parameter
@@ -24,8 +23,14 @@ def expire(
     Example: ckptflow expire exp1 --keep-every 10000 --keep-best 2 --metric eval_loss --apply
     """
     from ckptflow.cli.output.plans import print_plans
-    from ckptflow.commands.retention import expire_run
+    from ckptflow.commands.retention import retain_archived
+    from ckptflow.lifecycle.retain import Policies
+    from ckptflow.settings import Settings
 
-    policy, workspace = partial(rules.policy, grace=grace), common.workspace()
-    plans = expire_run(workspace, run, policy, apply=apply, asks=bool(rules.metric))
-    return print_plans(plans, common.json, workspace.settings.commands)
+    def choose(settings: Settings) -> Policies:
+        policy = rules.policy(settings.expire, grace=grace)
+        return Policies(expire=policy, is_metric_typed=bool(rules.metric))
+
+    workspace = common.workspace()
+    result = retain_archived(workspace, run, choose, apply=apply)
+    return print_plans(result, apply, common.json, workspace.settings.commands)

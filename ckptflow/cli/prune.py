@@ -49,18 +49,18 @@ def prune(
     from ckptflow.cli.output.plans import print_plans
     from ckptflow.commands.retention import retain_sources
     from ckptflow.lifecycle.prune import Pruning
-    from ckptflow.settings import Policy
+    from ckptflow.lifecycle.retain import Policies
+    from ckptflow.settings import Settings
 
-    def choose(configured: Policy | None) -> Policy:
-        policy = rules.policy(configured, max_size=max_size, min_free=min_free)
-        return replace(Pruning.of(policy), finished=finished)
+    def choose(settings: Settings) -> Policies:
+        policy = Pruning.of(rules.policy(settings.prune, max_size=max_size, min_free=min_free))
+        return Policies(replace(policy, finished=finished), is_metric_typed=bool(rules.metric))
 
     workspace = common.workspace(transfer, allow_same_disk=allow_same_disk or None)
-    asks = bool(rules.metric)
     if this := node_of(node):
         from ckptflow.commands import nodes
 
-        plans = nodes.prune(workspace, nodes.one_folder(sources), name, this, choose, apply, asks)
-        return print_plans(plans, common.json, workspace.settings.commands)
-    result = retain_sources(workspace, sources, name, prune=choose, apply=apply, asks=asks)
-    return print_plans(result, common.json, workspace.settings.commands)
+        result = nodes.prune(workspace, nodes.one_folder(sources), name, this, choose, apply)
+    else:
+        result = retain_sources(workspace, sources, name, choose, apply=apply)
+    return print_plans(result, apply, common.json, workspace.settings.commands)

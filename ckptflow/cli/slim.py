@@ -24,13 +24,18 @@ def slim(
     Example: ckptflow slim exp1 --keep-full 3 --apply
     """
     from ckptflow.cli.output.plans import print_plans
-    from ckptflow.commands.retention import slim_run
+    from ckptflow.commands.retention import retain_archived
     from ckptflow.errors import UsageError
-    from ckptflow.settings import Slim
+    from ckptflow.lifecycle.retain import Policies
+    from ckptflow.settings import Settings, Slim
+
+    def choose(settings: Settings) -> Policies:
+        if rule := Slim(keep_full=keep_full) if keep_full else settings.slim:
+            return Policies(slim=rule)
+        raise UsageError("Say with --keep-full N how many of the newest saves stay resumable.")
 
     if keep_full is not None and keep_full < 1:
         raise UsageError(f"--keep-full must be at least 1, not {keep_full}.")
-    rule = None if keep_full is None else Slim(keep_full=keep_full)
     workspace = common.workspace()
-    plans = slim_run(workspace, run, rule, apply=apply)
-    return print_plans(plans, common.json, workspace.settings.commands)
+    result = retain_archived(workspace, run, choose, apply=apply)
+    return print_plans(result, apply, common.json, workspace.settings.commands)

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
 
-from ckptflow.commands.results import PassResult
 from ckptflow.errors import CkptflowError, StoreError
 from ckptflow.lifecycle.failures import note_outage
-from ckptflow.lifecycle.parse import parse
+from ckptflow.lifecycle.parse import Scan
+from ckptflow.lifecycle.results import PassResult
 from ckptflow.runs.search import distinct_folders, may_hold_runs, require_usable, search
 from ckptflow.runs.workspace import Workspace
 from ckptflow.tasks.prefect_internals import flush_to_server, quiet_console
@@ -54,7 +54,7 @@ def _fail_early(workspace: Workspace, sources: Sequence[str], name: str | None) 
     """Raise the plainest mistakes without the wait for Prefect, and without a scan of the runs."""
     require_usable(name)
     if not may_hold_runs(sources, workspace.settings):
-        parse(workspace, sources, name)  # it knows whether the source was known
+        Scan(workspace, sources, name).for_a_pass()  # it knows whether the source was known
     try:
         workspace.archive.reach()
         workspace.registry()

@@ -4,50 +4,49 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
-from ckptflow.commands.results import PassResult, RunResult
-from ckptflow.commands.run import archive_step, parse_step
 from ckptflow.commands.steps import DIRECT, Steps
 from ckptflow.errors import CkptflowError, Errors
-from ckptflow.history.exit_hook import Outcome, outcome_of, unsafe_saves
-from ckptflow.history.latest import newest_group
-from ckptflow.lifecycle.archive import archive_run
+from ckptflow.history.exit_hook import Outcome
+from ckptflow.lifecycle.archive import archive_at_exit, archive_run, tidy
 from ckptflow.lifecycle.exit_alerts import alert_at_exit
 from ckptflow.lifecycle.hook import prepare_hook, run_hook
-from ckptflow.lifecycle.parse import Purpose
+from ckptflow.lifecycle.parse import (
+    Scan,
+    load_run,
+    parse,
+    put_back_leftovers,
+    skip_cataloged,
+    skip_uploaded,
+)
+from ckptflow.lifecycle.results import PassResult, RunResult
 from ckptflow.lifecycle.told import Told
 from ckptflow.log import log
 from ckptflow.model.versions import Version
 from ckptflow.runs.loading import load
-from ckptflow.runs.skipping import note_upload
-from ckptflow.runs.state import RunState
+from ckptflow.runs.skipping import note_upload, outcome_in
 from ckptflow.runs.workspace import Workspace
 
 _POLL = 1.0  # seconds
 
 
-def upload(
-    workspace: Workspace,
-    sources: Sequence[str],
-    name: str | None = None,
-    steps: Steps = DIRECT,
-    *,
-    purpose: Purpose = "upload",
-) -> PassResult:
-    """Upload what is whole, once. At a job's exit, it waits for no other process's uploads."""
-    in_a_hurry = purpose != "upload"  # else it helps a pass, whose archive it must see
-    parsed, results = parse_step(workspace, sources, name, purpose, steps, creates=in_a_hurry), []
-    for each in parsed.runs:
-        result = RunResult.of(each)
-        if each.state:
-            prepare_hook(state := each.state)
-            done = archive_run(state, urgent_saves) if in_a_hurry else archive_step(state, steps)
-            result = RunResult.of(each, done.state)
-            result = replace(result, uploaded=done.versions, errors=each.errors + done.errors)
-            if in_a_hurry and not result.errors:
-                note_upload(done.state)
-        results.append(result)
-    return PassResult(results, parsed.errors)
+def upload(workspace: Workspace, sources: Sequence[str], steps: Steps = DIRECT) -> PassResult:
+    """Another worker's share of a pass, whose archive it must see."""
+    parsed = steps.parse(sources, partial(parse, workspace, sources))
+    return parsed.through(before_uploading, partial(steps.stage, "archive", archive_run), tidy)
+
+
+def before_uploading(result: RunResult) -> RunResult:
+    if result.state:
+        prepare_hook(result.state)
+    return result
+
+
+def _note_upload(result: RunResult) -> RunResult:
+    if result.state and not result.errors:
+        note_upload(result.state)
+    return result
 
 
 def archive(
@@ -62,10 +61,12 @@ def archive(
 
     Without `with_rows`, a run that was skipped may have saves which its catalog lacks.
     """
-    deadline = time.monotonic() + wait
+    deadline, skip = time.monotonic() + wait, skip_cataloged if with_rows else skip_uploaded
     sent: dict[str, list[Version]] = {}
     while True:
-        result = upload(workspace, sources, name, purpose="exit" if with_rows else "brief exit")
+        found = Scan(workspace, sources, name).to_work_on(creates=True).through(put_back_leftovers)
+        result = skip(workspace, found).through(load_run)
+        result = result.through(before_uploading, archive_at_exit, tidy, _note_upload)
         for run in result.runs:
             sent.setdefault(run.name, []).extend(run.uploaded)
         may_finish = any(_outcome(run).may_finish for run in result.runs) and not result.errors
@@ -118,14 +119,7 @@ def reasons_for_alarm(result: RunResult, alone: bool = False) -> Errors:
     return errors
 
 
-def urgent_saves(state: RunState) -> set[str]:
-    """The newest save, and the newest that training can resume from."""
-    here, history = state.in_sight, state.history
-    resumable = newest_group([v] for v in history.versions if v.id in here and v.can_resume)
-    return {row.id for row in [*unsafe_saves(history.versions, here), *resumable, *history.latest]}
-
-
 def _outcome(result: RunResult) -> Outcome:
-    if result.history:
-        return outcome_of(result.history, () if result.run.in_place else result.in_sight)
+    if result.state:
+        return outcome_in(result.state)
     return result.last_pass.outcome if result.last_pass else Outcome()

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ckptflow.commands.latest import latest_here
-from ckptflow.commands.results import PassResult, RunResult
-from ckptflow.commands.run import Validate
-from ckptflow.lifecycle.parse import parse
+from ckptflow.lifecycle.parse import Scan, load_run
+from ckptflow.lifecycle.results import PassResult, RunResult
+from ckptflow.lifecycle.validate import Validate
+from ckptflow.lifecycle.values import with_values_of
 from ckptflow.runs.search import scan_options
 from ckptflow.runs.surveying import left_out_of
 from ckptflow.runs.workspace import Workspace
@@ -20,10 +21,19 @@ def check(
     validate: Validate,
     deep: bool = False,
 ) -> PassResult:
-    parsed = validate(parse(workspace, sources, name, "look", deep=deep))
-    options, results = scan_options(workspace.settings), []
-    for each in parsed.runs:
-        left_out = left_out_of(each.run.scan, each.run.settings, options)
-        here = latest_here(each.state) if each.state else None
-        results.append(replace(RunResult.of(each), left_out=left_out, latest_here=here))
-    return PassResult(results, parsed.errors)
+    found = Scan(workspace, sources, name).to_look_at()
+    return validate(found.through(_load_deeply if deep else load_run)).through(_survey)
+
+
+def _load_deeply(result: RunResult) -> RunResult:
+    result = load_run(RunResult(replace(result.run, deep=True)))
+    assert result.state
+    here = result.state.here
+    unread = [row for row in result.state.history.versions if row.id in here and row.is_unread]
+    return replace(result, state=with_values_of(result.state, unread, record=False))
+
+
+def _survey(result: RunResult) -> RunResult:
+    run, here = result.run, latest_here(result.state) if result.state else None
+    left_out = left_out_of(run.scan, run.settings, scan_options(run.workspace.settings))
+    return replace(result, left_out=left_out, latest_here=here)

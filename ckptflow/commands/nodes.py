@@ -9,7 +9,7 @@ from msgspec import structs
 
 from ckptflow.archive.parts import Held, Host, Start
 from ckptflow.commands.fresh_start import announce_fresh_start
-from ckptflow.commands.retention import Choice, Plan, Plans, require_ranking
+from ckptflow.commands.retention import Choice
 from ckptflow.commands.stopping import stop_at_bad_saves
 from ckptflow.errors import CkptflowError, Errors, UsageError
 from ckptflow.history.folders import newest_arrival
@@ -20,6 +20,7 @@ from ckptflow.lifecycle.fetch import Restored, access_of_folder, fetch
 from ckptflow.lifecycle.hook import prepare_hook, run_hook
 from ckptflow.lifecycle.pending import Pending, pending_saves
 from ckptflow.lifecycle.pointers import point_at
+from ckptflow.lifecycle.results import PassResult, Plan, RunResult
 from ckptflow.lifecycle.run_files import restore_run_files
 from ckptflow.lifecycle.values import with_sure_choice
 from ckptflow.log import log
@@ -104,14 +105,14 @@ def prune(
     node: Node,
     choose: Choice,
     apply: bool,
-    asks: bool = False,
-) -> Plans:
+) -> PassResult:
     member = member_at(workspace, location, name, node)
-    policy = choose(member.run.settings.prune) or Policy()
-    if asks:
-        require_ranking(load(member.run), policy)
-    decisions, errors = prune_shares(member, policy, apply=apply)
-    return Plans([Plan(member.run.name, "prune", decisions)], apply, errors)
+    policies = choose(member.run.settings)
+    if policies.is_metric_typed:
+        policies.require_ranking(load(member.run))
+    decisions, errors = prune_shares(member, policies.prune or Policy(), apply=apply)
+    plans = [Plan(member.run.name, "prune", decisions)]
+    return PassResult([RunResult(member.run, errors=errors, plans=plans)])
 
 
 def resume(

@@ -5,15 +5,13 @@ from dataclasses import replace
 from functools import partial
 
 from ckptflow.archive.recovery import completed
-from ckptflow.commands.results import PassResult, RunResult
-from ckptflow.commands.run import Validate
-from ckptflow.errors import CkptflowError, DamagedObjectError, collecting
+from ckptflow.errors import DamagedObjectError
 from ckptflow.lifecycle.catalog import catalog_run, write_catalog
-from ckptflow.lifecycle.parse import Parsed, ParsedRun
+from ckptflow.lifecycle.results import PassResult, RunResult
+from ckptflow.lifecycle.validate import Validate
 from ckptflow.runs.loading import load, scanned_again, without_folder
 from ckptflow.runs.opening import open_run
 from ckptflow.runs.renames import finish_renames
-from ckptflow.runs.state import Run
 from ckptflow.runs.workspace import Workspace
 
 
@@ -23,24 +21,17 @@ def rebuild(workspace: Workspace, *, validate: Validate) -> PassResult:
     workspace.create_folders()  # the catalog's
     registry = workspace.update_registry(partial(completed, store=workspace.archive), salvage=True)
     registry = finish_renames(workspace, registry)
-    runs = [_reload(open_run(workspace, registry, name)) for name in sorted(registry.readable)]
-    parsed, results = validate(Parsed(runs)), []
-    for each in parsed.runs:
-        if each.state:
-            done = catalog_run(each.state)
-            each = ParsedRun(each.run, done.state, errors=each.errors + done.errors)
-        results.append(RunResult.of(each))
-    return PassResult(results, parsed.errors)
+    runs = [RunResult(open_run(workspace, registry, name)) for name in sorted(registry.readable)]
+    return validate(PassResult(runs).through(_reload)).through(catalog_run)
 
 
-def _reload(run: Run) -> ParsedRun:
-    errors: list[CkptflowError] = []
-    with collecting(errors, run.name), run.workspace.lock(run.name) as lock:
+def _reload(result: RunResult) -> RunResult:
+    run = result.run
+    with run.workspace.lock(run.name) as lock:
         state = load(scanned_again(run))
         if run.folder is None and run.tables.store.get(run.tables.key("checkpoints")) is None:
             state = without_folder(state)
         state = replace(
             state, catalog_damage=None, last_pass=replace(state.last_pass, validated={})
         )
-        return ParsedRun(run, write_catalog(state, lock), errors=state.record_errors)
-    return ParsedRun(run, errors=tuple(errors))
+        return RunResult(run, write_catalog(state, lock), errors=state.record_errors)

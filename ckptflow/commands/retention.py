@@ -1,258 +1,109 @@
-"""`prune`, `expire` and the retention flow: a plan for each run, carried out only with `apply`."""
+"""`prune`, `expire`, `slim` and the retention flow: a plan for each run, and `apply` to do it."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any, Literal
 
 from ckptflow.archive.records import MANIFESTS
 from ckptflow.archive.registry import Registry
-from ckptflow.commands.run import parse_step
 from ckptflow.commands.several import for_each_run, naming
 from ckptflow.commands.steps import DIRECT, Steps
-from ckptflow.errors import CkptflowError, Errors, UsageError, collecting, distinct_errors
-from ckptflow.history.best import Best, best_of
-from ckptflow.history.ranking import require_mode
-from ckptflow.history.retention import Decision
+from ckptflow.history.best import best_of
 from ckptflow.history.starts import counter_aside
 from ckptflow.lifecycle.budget import within_budgets
-from ckptflow.lifecycle.expire import plan_expiry
-from ckptflow.lifecycle.pending import clear_hopeless
-from ckptflow.lifecycle.prune import plan_prune, refuse_same_disk
-from ckptflow.lifecycle.retain import Retained, retain_run
-from ckptflow.lifecycle.slim import plan_slimming
-from ckptflow.lifecycle.values import ready_for_retention
+from ckptflow.lifecycle.parse import Scan, load_run, parse
+from ckptflow.lifecycle.results import PassResult, Plan, RunResult
+from ckptflow.lifecycle.retain import Policies, plan_retention, retain_run
 from ckptflow.log import log
 from ckptflow.model.command_lines import name_flag
-from ckptflow.model.versions import Version
-from ckptflow.runs.loading import load
 from ckptflow.runs.matching import archived_runs_meant
 from ckptflow.runs.opening import open_run
 from ckptflow.runs.starts import renamed_away, runs_named
-from ckptflow.runs.state import Run, RunState
+from ckptflow.runs.state import Run
 from ckptflow.runs.workspace import Workspace
-from ckptflow.settings import Policy, Slim
+from ckptflow.settings import Settings
 
-# From the policy that the config gives a run to the one that applies; None for none at all.
-Choice = Callable[[Policy | None], Policy | None]
-
-
-@dataclass(frozen=True, slots=True)
-class Plan:
-    run: str
-    policy: Literal["prune", "expire", "slim"]
-    decisions: Sequence[Decision]
-    due: Mapping[str, float] = field(default_factory=dict)  # when each marked version may go
-    frees_space: bool = True  # False where the bucket keeps what is deleted
-    best: Best | None = None  # among all the run's saves that are somewhere
-    exactly_freed: int | None = None  # bytes, where compressed versions go
-    to_archive: str | None = None  # the command, if saves stay on disk for lack of a copy
-    dropped: Mapping[str, int] = field(default_factory=dict)  # by `slim`: bytes of each version
-
-    def action(self, keep: bool) -> str:
-        return "keep" if keep else "slim" if self.policy == "slim" else "delete"
-
-    def size_of(self, row: Version) -> int:
-        """What deleting it, or slimming it, takes away, before compression."""
-        return self.dropped.get(row.id, row.size or 0)
-
-    @property
-    def freed(self) -> int:
-        sizes = sum(self.size_of(each.version) for each in self.decisions if not each.keep)
-        return (sizes if self.exactly_freed is None else self.exactly_freed) * self.frees_space
-
-    def facts_of(self, row: Version) -> dict[str, Any]:
-        """What a person needs to judge a decision."""
-        metric = self.best and self.best.metric
-        return {
-            "attempt": row.attempt,
-            "health": row.health,
-            "metric": metric,
-            "metric_value": dict(row.save.metrics).get(metric or ""),
-            "is_best": bool(self.best and self.best.version == row.id),
-        }
-
-    def goes_after(self, version_id: str) -> str | None:
-        at = self.due.get(version_id)
-        return None if at is None else datetime.fromtimestamp(at, UTC).isoformat()
-
-
-@dataclass(frozen=True, slots=True)
-class Plans:
-    plans: Sequence[Plan]
-    applied: bool
-    errors: Errors
-
-
-def _none(configured: Policy | None) -> None:
-    return None
+Choice = Callable[[Settings], Policies]  # from a run's config to the policies that apply
 
 
 def retain_sources(
     workspace: Workspace,
     sources: Sequence[str],
-    name: str | None = None,
+    name: str | None,
+    choose: Choice,
     *,
-    prune: Choice = _none,
-    expire: Choice = _none,
-    slims: bool = False,
     apply: bool,
-    asks: bool = False,
     steps: Steps = DIRECT,
-) -> Plans:
-    """With `asks`, a person has typed the metric, so one that cannot rank saves is refused."""
-    parsed = parse_step(workspace, sources, name, "upload" if apply else "look", steps)
-    plans: list[Plan] = []
-    errors = parsed.errors
-    wanted = [prune(each.run.settings.prune) for each in parsed.runs]
-    on_disk = within_budgets(parsed.runs, wanted, record=apply)
-    for each, policy in zip(parsed.runs, on_disk, strict=True):
-        errors += each.errors
-        if each.state and not each.errors:
-            settings = each.run.settings
-            policies = policy, expire(settings.expire), settings.slim if slims else None
-            decide = partial(_decide, each.run, each.state, *policies, apply, asks)
-            done = steps.attempts("retain" if apply else "plan", each.run.name, decide)[-1]
-            plans, errors = [*plans, *done.plans], errors + done.errors
-    return Plans(plans, apply, distinct_errors(errors))
+) -> PassResult:
+    def look() -> PassResult:
+        return Scan(workspace, sources, name).to_look_at().through(load_run)
+
+    parsed = steps.parse(sources, partial(parse, workspace, sources, name) if apply else look)
+    chosen = [choose(each.run.settings) for each in parsed.runs]
+    on_disk = within_budgets(parsed.runs, [each.prune for each in chosen], record=apply)
+    runs = [
+        each if each.errors else _decide(each, policies._replace(prune=policy), apply, steps)
+        for each, policies, policy in zip(parsed.runs, chosen, on_disk, strict=True)
+    ]
+    return replace(parsed, runs=runs)
 
 
-def expire_run(
-    workspace: Workspace, name: str, expire: Choice, *, apply: bool, asks: bool = False
-) -> Plans:
-    return _in_archive(
-        workspace, name, apply, lambda run: (expire(run.settings.expire), None), asks
-    )
-
-
-def slim_run(workspace: Workspace, name: str, rule: Slim | None, *, apply: bool) -> Plans:
-    def rules_for(run: Run) -> tuple[None, Slim]:
-        if chosen := rule or run.settings.slim:
-            return None, chosen
-        raise UsageError("Say with --keep-full N how many of the newest saves stay resumable.")
-
-    return _in_archive(workspace, name, apply, rules_for)
-
-
-def _in_archive(
-    workspace: Workspace,
-    name: str,
-    apply: bool,
-    rules_for: Callable[[Run], tuple[Policy | None, Slim | None]],
-    asks: bool = False,
-) -> Plans:
+def retain_archived(workspace: Workspace, name: str, choose: Choice, *, apply: bool) -> PassResult:
     """`name` may also be a tree's or a pattern."""
     registry = workspace.require_archive()
-    paths = runs_with_paths(workspace, registry, name)
+    names = _runs_meant(workspace, registry, name)
 
-    def decide(run_name: str) -> Plans:
-        run = replace(open_run(workspace, registry, run_name), path_below=paths[run_name])
-        return _decide(run, None, None, *rules_for(run), apply, asks)
+    def decide(run_name: str) -> RunResult:
+        run = open_run(workspace, registry, run_name)
+        done = _decide(RunResult(run), choose(run.settings), apply, DIRECT)
+        errors = [naming(run_name, error) if len(names) > 1 else error for error in done.errors]
+        return replace(done, state=None, errors=tuple(errors))  # a tree's histories would add up
 
-    done, errors = for_each_run(list(paths), decide)
-    for run, each in done.items():
-        errors += tuple(naming(run, error) if len(paths) > 1 else error for error in each.errors)
-    plans = [plan for each in done.values() for plan in each.plans]
-    return Plans(plans, apply, distinct_errors(errors))
+    done, errors = for_each_run(names, decide)
+    return PassResult(list(done.values()), errors)
 
 
-def runs_with_paths(workspace: Workspace, registry: Registry, given: str) -> dict[str, str]:
-    """The runs that are meant, each with its `path_below` if it may be one of a run's starts.
-
-    A run without saves that lies above starts, as `exp` is above `exp/version_0`, stands for them.
-    """
+def _runs_meant(workspace: Workspace, registry: Registry, given: str) -> list[str]:
+    """A run without saves, as `exp` above `exp/version_0`, stands for the starts below it."""
     top = given if given in registry.runs else given.rstrip("/")
+    if top not in registry.runs:
+        return archived_runs_meant(given, registry, workspace.archive.uri())
     below = sorted(runs_named(registry, top))
     left = renamed_away(registry, top, below)
     starts = {run: path for path, run in below if counter_aside(path) and run not in left}
     is_one_run = len(set(map(counter_aside, starts.values()))) == 1
-    if top in registry.runs:
-        has_saves = workspace.ledger(top).names(MANIFESTS)
-        return starts if is_one_run and not has_saves else {top: ""}
-    names = archived_runs_meant(given, registry, workspace.archive.uri())
-    paths = {run: starts.get(run, run.partition("/")[2]) for run in names}
-    return {run: path if counter_aside(path) else "" for run, path in paths.items()}
+    return list(starts) if is_one_run and not workspace.ledger(top).names(MANIFESTS) else [top]
 
 
-def _decide(
-    run: Run,
-    state: RunState | None,
-    prune: Policy | None,
-    expire: Policy | None,
-    slim: Slim | None,
-    apply: bool,
-    asks: bool,
-) -> Plans:
-    if not (prune or expire or slim):
-        return Plans([], apply, ())
-    refusals: list[CkptflowError] = []
-    if asks and (policy := prune or expire):
-        with collecting(refusals, run.name):
-            state = state or load(run)
-            require_ranking(state, policy)
-    if refusals:
-        return Plans([], apply, tuple(refusals))
-    done = (retain_run if apply else _plan)(run, state, prune, expire, slim)
-    history = done.state.history.versions if done.state else ()
-    judged = {each.version.id for each in [*done.pruned, *done.expired]}
-    saves = [row for row in history if row.id in judged or row.on_disk or row.restorable]
-    on_disk = Plan(run.name, "prune", done.pruned, to_archive=_to_archive(run, done.pruned))
-    plans = [replace(on_disk, best=best_of(saves, prune))] if prune else []
-    archive = run.workspace.archive
-    in_archive = [Plan(run.name, "expire", done.expired, done.due)] if expire else []
-    for plan in in_archive + (
-        [Plan(run.name, "slim", done.slimmed, dropped=done.dropped)] if slim else []
-    ):
-        frees_space = all(each.keep for each in plan.decisions) or not archive.keeps_deleted()
-        best, freed = best_of(saves, expire or run.settings.expire), done.freed.get(plan.policy)
-        plans.append(replace(plan, frees_space=frees_space, best=best, exactly_freed=freed))
-    if not apply and (doubt := archive.doubt()):
+def _decide(result: RunResult, policies: Policies, apply: bool, steps: Steps) -> RunResult:
+    if not (policies.prune or policies.expire or policies.slim):
+        return result
+    name, stage = ("retain", retain_run) if apply else ("plan", plan_retention)
+    done = steps.stage(name, partial(stage, policies=policies), result)
+    if not apply and (doubt := done.run.workspace.archive.doubt()):
         log.warning(doubt)
-    return Plans([plan for plan in plans if plan.decisions or not done.errors], apply, done.errors)
+    return _explained(done, policies)
 
 
-def require_ranking(state: RunState, policy: Policy) -> None:
-    versions = state.history.versions
-    if policy.metric and any(row.status == "complete" for row in versions):
-        require_mode(versions, policy.metric, policy.mode)
+def _explained(done: RunResult, policies: Policies) -> RunResult:
+    """With what a person needs to judge the plans."""
+    run, history = done.run, done.history.versions if done.history else ()
+    judged = {each.version.id for plan in done.plans for each in plan.decisions}
+    saves = [row for row in history if row.id in judged or row.on_disk or row.restorable]
+
+    def explained(plan: Plan) -> Plan:
+        if plan.policy == "prune":
+            best = best_of(saves, policies.prune)
+            return replace(plan, best=best, to_archive=_to_archive(run, plan))
+        frees = all(d.keep for d in plan.decisions) or not run.workspace.archive.keeps_deleted()
+        best = best_of(saves, policies.expire or run.settings.expire)
+        return replace(plan, best=best, frees_space=frees)
+
+    return replace(done, plans=[explained(p) for p in done.plans if p.decisions or not done.errors])
 
 
-def _to_archive(run: Run, decisions: Sequence[Decision]) -> str | None:
-    rows = (each.version for each in decisions)
+def _to_archive(run: Run, plan: Plan) -> str | None:
+    rows = (each.version for each in plan.decisions)
     if run.in_place or not any(row.status == "complete" and not row.stored for row in rows):
         return None
     return run.settings.commands.line("archive", run.scan.origin, name=name_flag(run.name))
-
-
-def _plan(
-    run: Run, state: RunState | None, prune: Policy | None, expire: Policy | None, slim: Slim | None
-) -> Retained:
-    errors: list[CkptflowError] = []
-    with collecting(errors, run.name):
-        state = ready_for_retention(state or load(run), prune, expire, record=False)
-        pruned = plan_prune(state, prune) if prune else ()
-        try:
-            if prune and not all(decision.keep for decision in pruned):
-                refuse_same_disk(run, prune)
-        except UsageError as refusal:
-            log.warning(f"--apply would be refused. {refusal}")
-        done = Retained(state, pruned, errors=state.record_errors)
-        if expire:
-            expired = plan_expiry(state, expire)
-            decisions = [*expired.decisions, *clear_hopeless(state, expire, apply=False)]
-            done = replace(
-                done, expired=decisions, due=expired.due, freed={"expire": expired.freed}
-            )
-        if slim:
-            slimmed = plan_slimming(state, slim)
-            gone = {each.version.id for each in done.expired if not each.keep}
-            decisions = [each for each in slimmed.decisions if each.version.id not in gone]
-            done = replace(
-                done,
-                slimmed=decisions,
-                freed={**done.freed, "slim": slimmed.freed},
-                dropped=slimmed.dropped,
-            )
-        return done
-    return Retained(state, errors=tuple(errors))

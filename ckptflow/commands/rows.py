@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ckptflow.commands.results import PassResult, RunResult
 from ckptflow.errors import CkptflowError, collecting
+from ckptflow.lifecycle.results import PassResult, RunResult
 from ckptflow.model.findings import Finding
 from ckptflow.model.history import History
 from ckptflow.scan.run_files import LeftOut
@@ -17,7 +17,7 @@ def pass_rows(
     from ckptflow.catalog.tables import checkpoints_table
 
     checkpoints, findings = [], []
-    for each in {run.name: run for run in result.runs}.values():  # two folders can be one run
+    for each in result.by_name.values():
         with collecting(errors, each.name):
             if each.skipped:
                 checkpoints += each.run.tables.checkpoint_rows()

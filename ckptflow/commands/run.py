@@ -1,34 +1,30 @@
 """A pass: parse, validate, archive, catalog and retain. The flow and `--direct` both run this."""
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
-from dataclasses import replace
+from collections.abc import Sequence
+from concurrent.futures import wait
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
 from itertools import groupby
-from pathlib import PurePath
 from typing import get_args
 
-from ckptflow.commands.results import PassResult, RunResult
 from ckptflow.commands.steps import DIRECT, Steps, in_background, in_lanes
 from ckptflow.errors import CkptflowError, collecting
-from ckptflow.lifecycle.archive import Archived, archive_run
-from ckptflow.lifecycle.backlog import backlog_of
+from ckptflow.lifecycle.archive import archive_run
+from ckptflow.lifecycle.backlog import backlog_of, backlog_size
 from ckptflow.lifecycle.budget import within_budgets
 from ckptflow.lifecycle.catalog import catalog_run
 from ckptflow.lifecycle.handover import begin_handover, hand_over
 from ckptflow.lifecycle.hook import prepare_hook, run_hook
-from ckptflow.lifecycle.parse import Parsed, ParsedRun, Purpose, parse
-from ckptflow.lifecycle.retain import needs_retention, retain_run
+from ckptflow.lifecycle.parse import parse_for_a_pass
+from ckptflow.lifecycle.results import PassResult, RunResult, Stage
+from ckptflow.lifecycle.retain import Policies, due_policies, retain_run
 from ckptflow.lifecycle.told import Receiver, Told
-from ckptflow.runs.state import RunState
+from ckptflow.lifecycle.validate import Validate
 from ckptflow.runs.verdicts import unvalidated_series, with_verdicts
 from ckptflow.runs.workspace import Workspace
-from ckptflow.settings import Policy
-from ckptflow.text import count, some
+from ckptflow.text import count
 
-# The suite lives above the core, which knows no Great Expectations.
-Validate = Callable[[Parsed], Parsed]
 _EVENTS_AT_ONCE = 500
 _SMALL_BACKLOG = 16 << 20  # bytes
 _SMALL_AT_ONCE = 2
@@ -42,82 +38,134 @@ def run_pass(
     validate: Validate,
     steps: Steps = DIRECT,
 ) -> PassResult:
-    parsed = parse_step(workspace, sources, name, "pass", steps, creates=True)
-    return Pass(workspace, validate, steps).carry_out(parsed)
+    stages, messages = Stages(validate, steps), Messages(workspace, steps)
+    parsed = steps.parse(sources, partial(parse_for_a_pass, workspace, sources, name))
+    messages.prepare(parsed)
+    then = (stages.validate_values, stages.catalog, messages.hand_on, stages.retain)
+    done = _upload_beside_the_suite(parsed, stages, messages, *then, messages.hand_on_expired)
+    return messages.conclude(stages.meet_budgets(done, messages.hand_on_expired))
 
 
-def parse_step(
-    workspace: Workspace,
-    sources: Sequence[str],
-    name: str | None,
-    purpose: Purpose,
-    steps: Steps,
-    *,
-    creates: bool = False,
-) -> Parsed:
-    subject = some([PurePath(*PurePath(source).parts[-2:]) for source in sources], 3)
-    return steps.call(
-        "parse", subject, partial(parse, workspace, sources, name, purpose, creates=creates)
-    )
+@dataclass(frozen=True)
+class Stages:
+    """The stages of a pass as steps. None is begun for a run that gives it nothing to do."""
+
+    suite: Validate
+    steps: Steps = DIRECT
+
+    def validate(self, parsed: PassResult) -> PassResult:
+        if not parsed.states:
+            return parsed
+        subject = count(len(parsed.states), "run")
+        return self.steps.call("validate", subject, partial(self.suite, parsed))
+
+    def archive(self, result: RunResult) -> RunResult:
+        return self.steps.stage("archive", archive_run, result) if result.state else result
+
+    def validate_values(self, result: RunResult) -> RunResult:
+        """The upload has read them. After a suite that failed, the next pass judges them."""
+        state = result.state
+        has_run = state and all(verdict.digest for verdict in state.verdicts.values())
+        if not (state and result.uploaded and has_run and unvalidated_series(state)):
+            return result
+        again = partial(self.suite, PassResult([result]))
+        judged = self.steps.call("validate", f"the values of {result.name}", again)
+        return judged.runs[0].with_errors(judged.own_errors)
+
+    def catalog(self, result: RunResult) -> RunResult:
+        return self.steps.stage("catalog", catalog_run, result) if result.state else result
+
+    def retain(self, result: RunResult, policies: Policies | None = None) -> RunResult:
+        if policies := policies or due_policies(result):
+            return self.steps.stage("retain", partial(retain_run, policies=policies), result)
+        return result
+
+    def meet_budgets(self, done: PassResult, *then: Stage) -> PassResult:
+        """Last, since a budget holds across runs. Those that it prunes go through `then`."""
+        runs = list(done.runs)
+        wanted = [each.run.settings.prune for each in runs]
+        for index, policy in enumerate(within_budgets(runs, wanted, record=True)):
+            if policy is not (settings := runs[index].run.settings).prune:
+                policies = Policies(policy, settings.expire, settings.slim)
+                runs[index] = self.retain(runs[index], policies).through(*then)
+        return replace(done, runs=runs)
 
 
-def archive_step(state: RunState, steps: Steps) -> Archived:
-    tries = steps.attempts("archive", state.run.name, partial(archive_run, state))
-    return replace(tries[-1], versions=[row for each in tries for row in each.versions])
+def _upload_beside_the_suite(
+    parsed: PassResult, stages: Stages, messages: "Messages", *then: Stage
+) -> PassResult:
+    """A run goes on through `then` once both are done with it."""
+    runs, place = list(parsed.runs), {id(each): n for n, each in enumerate(parsed.runs)}
+    busy = [each for each in runs if each.state and backlog_of(each.state)]
+    idle = sorted(place[key] for key in place.keys() - set(map(id, busy)))
+    waiting: list[int] = []
+
+    def finish(index: int, judged: PassResult) -> None:
+        result, verdicts = runs[index], judged.runs[index].state
+        if result.state and verdicts:
+            result = replace(result, state=with_verdicts(result.state, verdicts.verdicts))
+        runs[index] = result.through(*then)
+
+    def finish_idle(judged: PassResult) -> None:
+        """Their alerts do not wait for the uploads of others."""
+        present = [index for index in idle if not runs[index].run.absent]
+        for index in present:
+            runs[index] = judged.runs[index].through(stages.archive, *then)
+        messages.announce([runs[index] for index in present])
+
+    def send(each: RunResult) -> None:
+        runs[index := place[id(each)]] = stages.archive(each)
+        # A hook may take long, and must not hold up the next run's upload.
+        if suite.done() and not (suite.exception() or each.run.settings.on_archived):
+            finish(index, suite.result())
+        else:
+            waiting.append(index)
+
+    if not busy:
+        finish_idle(judged := stages.validate(parsed))
+        return replace(judged, runs=runs)
+    import_module("pyarrow.parquet")  # two threads must not import it and numpy at once
+    suite = in_background(partial(stages.validate, parsed))
+    with stages.steps.sharing(busy) as in_order:
+        others = in_background(lambda: finish_idle(suite.result()))
+        try:
+            for are_small, alike in groupby(in_order, _is_small):
+                in_lanes(send, [*alike], _SMALL_AT_ONCE if are_small else 1)
+            for index in waiting:
+                finish(index, suite.result())
+        except Exception:
+            wait([others])
+            raise
+        others.result()
+    return replace(suite.result(), runs=runs)
 
 
-def _is_small(parsed: ParsedRun) -> bool:
+def _is_small(result: RunResult) -> bool:
     """Its time goes into waiting for replies, so others may go beside it, unless limits are set."""
-    settings = parsed.run.workspace.settings
-    size = sum(row.size or 0 for row in backlog_of(parsed.state)) if parsed.state else 0
-    return size <= _SMALL_BACKLOG and not (settings.jobs or settings.max_bandwidth)
+    settings = result.run.workspace.settings
+    return backlog_size(result) <= _SMALL_BACKLOG and not (settings.jobs or settings.max_bandwidth)
 
 
-class Pass:
-    """What follows the parse stage. The uploads run beside the suite; all else waits for both."""
+class Messages:
+    """All that a pass tells its receivers: new saves, and alerts."""
 
-    def __init__(self, workspace: Workspace, validate: Validate, steps: Steps = DIRECT) -> None:
-        self._workspace, self._validate, self._steps = workspace, validate, steps
-        self._results: dict[int, RunResult] = {}  # by the id of the parsed run
-        self._states: dict[int, RunState | None] = {}
-        self._judged: dict[int, RunState | None] = {}
+    def __init__(self, workspace: Workspace, steps: Steps) -> None:
+        self._workspace, self._steps = workspace, steps
         self._errors: list[CkptflowError] = []
         self._refused: set[str] = set()  # runs whose saves a receiver has not taken
+        self._announced: set[tuple[str, int]] = set()  # runs, with the revisions of their notes
         self._told = Told(workspace.catalog)
+        self._has_source_errors = False
 
-    def carry_out(self, parsed: Parsed) -> PassResult:
+    def prepare(self, parsed: PassResult) -> None:
+        self._has_source_errors = bool(parsed.own_errors)
         for state in parsed.states:
             prepare_hook(state)
             if self._steps.has_events:
                 begin_handover(state, "event")
-        busy = [each for each in parsed.runs if each.state and self.has_uploads(each.state)]
-        uploading = set(map(id, busy))
-        idle = [each for each in parsed.runs if id(each) not in uploading]
-        if busy:
-            import_module("pyarrow.parquet")  # two threads must not import it and numpy at once
-            suite = in_background(partial(self._judge, parsed))
-            with self._steps.sharing(busy) as in_order:
-                self._upload(in_order, suite, in_background(partial(self._after, suite, idle)))
-        else:
-            self._judge(parsed)
-            self._finish_all(idle)
-        self._results |= {id(each): RunResult.of(each) for each in parsed.absent}
-        # A flow that fails for an absent source is announced as a failure, and one alert is enough.
-        absent = () if parsed.errors and self._steps.has_events else parsed.absent
-        self._announce([*busy, *self._meet_budgets(parsed.runs), *absent])
-        if any(self._states.values()):
-            self._note_what_is_told()
-        runs = [self._results[id(each)] for each in [*parsed.runs, *parsed.absent]]
-        return PassResult(runs, tuple(self._errors))
 
-    def has_uploads(self, state: RunState) -> bool:
-        return bool(backlog_of(state))
-
-    def archive(self, state: RunState) -> Archived:
-        return archive_step(state, self._steps)
-
-    def hand_on(self, result: RunResult, state: RunState | None) -> None:
-        if known := state or result.last_pass:
+    def hand_on(self, result: RunResult) -> RunResult:
+        if known := result.state or result.last_pass:
             if self._owes("event", result):
                 emit, is_taken = self._steps.emit_archived, False
                 with collecting(self._errors, result.name):
@@ -125,6 +173,32 @@ class Pass:
                 self._refused |= set() if is_taken else {result.name}
             if self._owes("hook", result) and not run_hook(result.run, known):
                 self._refused.add(result.name)
+        return result
+
+    def hand_on_expired(self, result: RunResult) -> RunResult:
+        """Or the next pass would have to tell the receivers' notes of it."""
+        is_due = result.expired and result.name not in self._refused
+        return self.hand_on(result) if is_due else result
+
+    def announce(self, results: Sequence[RunResult]) -> None:
+        cataloged = {
+            name: note
+            for name, each in PassResult(results).by_name.items()
+            if (note := each.last_pass) and (name, note.revision) not in self._announced
+            if self._owes("posted", each) or self._owes("announced", each)
+        }
+        self._announced.update((name, note.revision) for name, note in cataloged.items())
+        if cataloged:
+            self._errors += self._steps.announce(self._workspace, cataloged)
+
+    def conclude(self, done: PassResult) -> PassResult:
+        # A flow that fails for an absent source is announced as a failure, and one alert is enough.
+        is_told = self._has_source_errors and self._steps.has_events
+        self.announce([each for each in done.runs if not (each.run.absent and is_told)])
+        for receiver in get_args(Receiver) if done.states else ():
+            heard = (each for each in done.by_name.values() if self._listens(receiver, each))
+            self._told.record(receiver, {r.name: r.last_pass for r in heard if r.last_pass})
+        return replace(done, own_errors=(*done.own_errors, *self._errors))
 
     def _listens(self, receiver: Receiver, result: RunResult) -> bool:
         wanted = {
@@ -138,117 +212,3 @@ class Pass:
         if not (result.last_pass and self._listens(receiver, result)):
             return False
         return not (result.skipped and self._told.knows(receiver, result.name, result.last_pass))
-
-    def _note_what_is_told(self) -> None:
-        results = sorted(
-            self._results.values(), key=lambda r: r.last_pass.revision if r.last_pass else 0
-        )
-        for receiver in get_args(Receiver):
-            heard = (each for each in results if self._listens(receiver, each))
-            self._told.record(receiver, {r.name: r.last_pass for r in heard if r.last_pass})
-
-    def _judge(self, parsed: Parsed) -> None:
-        judged = parsed
-        if parsed.states:
-            subject = count(len(parsed.states), "run")
-            judged = self._steps.call("validate", subject, partial(self._validate, parsed))
-        self._errors += judged.errors
-        self._judged = {id(a): b.state for a, b in zip(parsed.runs, judged.runs, strict=True)}
-
-    def _after(self, suite: Future[None], idle: Sequence[ParsedRun]) -> None:
-        """The alerts of runs with nothing to upload do not wait for those that have."""
-        suite.result()
-        self._finish_all(idle)
-
-    def _finish_all(self, runs: Sequence[ParsedRun]) -> None:
-        for each in runs:
-            self._finish(each, self.archive(each.state) if each.state else None)
-        self._announce(runs)
-
-    def _upload(self, runs: Sequence[ParsedRun], suite: Future[None], idle: Future[None]) -> None:
-        waiting: list[tuple[ParsedRun, Archived | None]] = []
-
-        def send(each: ParsedRun) -> None:
-            archived = self.archive(each.state) if each.state else None
-            # A hook may take long, and must not hold up the next run's upload.
-            if suite.done() and not (suite.exception() or each.run.settings.on_archived):
-                self._finish(each, archived)
-            else:
-                waiting.append((each, archived))
-
-        try:
-            for are_small, alike in groupby(runs, _is_small):
-                in_lanes(send, [*alike], _SMALL_AT_ONCE if are_small else 1)
-            suite.result()
-            for each, archived in waiting:
-                self._finish(each, archived)
-        except Exception:
-            wait([idle])
-            raise
-        idle.result()
-
-    def _finish(self, parsed: ParsedRun, archived: Archived | None) -> None:
-        run, state, errors = parsed.run, None, parsed.errors
-        if archived and (judged := self._judged[id(parsed)]):
-            state = with_verdicts(archived.state, judged.verdicts)
-            errors += archived.errors
-            # The upload has read the values. After a suite that failed, the next pass judges them.
-            has_run = all(verdict.digest for verdict in state.verdicts.values())
-            if archived.versions and unvalidated_series(state) and has_run:
-                again = partial(self._validate, Parsed([ParsedRun(run, state)]))
-                second = self._steps.call("validate", f"the values of {run.name}", again)
-                state, errors = second.states[0], errors + second.errors
-            catalog = partial(catalog_run, state, finished=not errors)
-            cataloged = self._steps.attempts("catalog", run.name, catalog)[-1]
-            state, errors = cataloged.state, errors + cataloged.errors
-        uploaded = archived.versions if archived else ()
-        result = replace(RunResult.of(parsed, state), errors=errors, uploaded=uploaded)
-        self._results[id(parsed)], self._states[id(parsed)] = result, state
-        self.hand_on(result, state)
-        if not errors and needs_retention(run, parsed.unchanged_since):
-            on_disk = run.settings.prune
-            self._retain(parsed, None if on_disk and on_disk.has_budget else on_disk)
-
-    def _retain(self, parsed: ParsedRun, on_disk: Policy | None) -> None:
-        run, before = parsed.run, self._results[id(parsed)]
-        retain = partial(
-            retain_run,
-            run,
-            self._states[id(parsed)],
-            on_disk,
-            run.settings.expire,
-            run.settings.slim,
-        )
-        tries = self._steps.attempts("retain", run.name, retain)
-        self._states[id(parsed)] = tries[-1].state
-        self._results[id(parsed)] = replace(
-            RunResult.of(parsed, tries[-1].state),
-            errors=tries[-1].errors,
-            uploaded=before.uploaded,
-            pruned=[*before.pruned, *(d.version for t in tries for d in t.pruned if not d.keep)],
-            expired=[*before.expired, *(d.version for t in tries for d in t.expired if not d.keep)],
-            slimmed=[*before.slimmed, *(d.version for t in tries for d in t.slimmed if not d.keep)],
-        )
-        # Or the next pass would have to tell the receivers' notes of it.
-        if self._results[id(parsed)].expired and run.name not in self._refused:
-            self.hand_on(self._results[id(parsed)], tries[-1].state)
-
-    def _meet_budgets(self, runs: Sequence[ParsedRun]) -> list[ParsedRun]:
-        """Last, since a budget holds across runs. Returns the runs that it has pruned."""
-        now = [
-            replace(each, state=self._states[id(each)], errors=self._results[id(each)].errors)
-            for each in runs
-        ]
-        policies = within_budgets(now, [each.run.settings.prune for each in runs], record=True)
-        pruned = []
-        for each, policy in zip(runs, policies, strict=True):
-            if policy is not each.run.settings.prune:
-                self._retain(each, policy)
-                pruned.append(each)
-        return pruned
-
-    def _announce(self, runs: Sequence[ParsedRun]) -> None:
-        results = [self._results[id(each)] for each in runs]
-        results = [r for r in results if self._owes("posted", r) or self._owes("announced", r)]
-        if cataloged := {each.name: each.last_pass for each in results if each.last_pass}:
-            self._errors += self._steps.announce(self._workspace, cataloged)

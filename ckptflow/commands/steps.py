@@ -6,14 +6,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from contextvars import copy_context
+from dataclasses import replace
+from pathlib import PurePath
 from typing import Protocol, TypeVar
 
 from ckptflow.catalog.last_pass import LastPass
 from ckptflow.errors import CkptflowError, Errors, collecting
 from ckptflow.lifecycle.alerts import post_alerts
 from ckptflow.lifecycle.handover import NewSave
-from ckptflow.lifecycle.parse import ParsedRun
+from ckptflow.lifecycle.results import RunResult, Stage
 from ckptflow.runs.workspace import Workspace
+from ckptflow.text import some
 
 
 class HasErrors(Protocol):
@@ -37,8 +40,24 @@ class Steps:
         """A step whose errors stay with its run. The result of each time that it was tried."""
         return [action()]
 
+    def parse(self, sources: Sequence[str], action: Callable[[], T]) -> T:
+        subject = some([PurePath(*PurePath(source).parts[-2:]) for source in sources], 3)
+        return self.call("parse", subject, action)
+
+    def stage(self, name: str, stage: Stage, result: RunResult) -> RunResult:
+        """Each try starts from the same state, and what the earlier ones did still counts."""
+        last = result
+
+        def attempt() -> RunResult:
+            nonlocal last
+            last = replace(last, state=result.state, errors=result.errors).through(stage)
+            return replace(last, errors=last.errors[len(result.errors) :])
+
+        self.attempts(name, result.name, attempt)
+        return last
+
     @contextmanager
-    def sharing(self, runs: Sequence[ParsedRun]) -> Iterator[Sequence[ParsedRun]]:
+    def sharing(self, runs: Sequence[RunResult]) -> Iterator[Sequence[RunResult]]:
         """The order in which a pass uploads these runs, of which others may take some."""
         yield runs
 

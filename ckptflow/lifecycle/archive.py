@@ -2,10 +2,11 @@
 
 import random
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
+from typing import Self
 
 from ckptflow.archive.claims import (
     Claim,
@@ -22,13 +23,13 @@ from ckptflow.archive.ledger import STATE_FILES, Ledger
 from ckptflow.archive.records import DAMAGED, MANIFESTS, SNAPSHOTS
 from ckptflow.archive.sharing import recount_inherited
 from ckptflow.archive.snapshots import archive_snapshot, is_archived
+from ckptflow.archive.tidying import clutter_in, remove_clutter
 from ckptflow.errors import (
     CkptflowError,
-    Errors,
     SourceChangedError,
+    StoreError,
     TransientStoreError,
     collecting,
-    distinct_errors,
 )
 from ckptflow.history.exit_hook import unsafe_saves
 from ckptflow.lifecycle.backlog import (
@@ -39,14 +40,15 @@ from ckptflow.lifecycle.backlog import (
     object_key,
     reading_of,
     uploads_of,
+    urgent_saves,
 )
 from ckptflow.lifecycle.catching import Caught, catching, say_lost, starved
 from ckptflow.lifecycle.commit import Committer
 from ckptflow.lifecycle.failures import with_outcome
 from ckptflow.lifecycle.lending import able_to_lend, lenders_for, shelf_of
+from ckptflow.lifecycle.results import RunResult
 from ckptflow.lifecycle.run_files import archive_run_files
 from ckptflow.lifecycle.sweep import sweep
-from ckptflow.lifecycle.tidying import tidy_after_uploading
 from ckptflow.log import log
 from ckptflow.model.saves import Checkpoint, FileEntry
 from ckptflow.model.versions import Version
@@ -67,95 +69,133 @@ from ckptflow.transfer.objects import Shelf
 from ckptflow.transfer.upload import upload
 from ckptflow.values.reading import Reading
 
-# The versions that an exit hook must see stored.
+# The versions that must not be left to another process.
 Urgent = Callable[[RunState], Collection[str]]
 _TRIES = 3
 
 
-@dataclass(frozen=True, slots=True)
-class Archived:
-    state: RunState
-    versions: Sequence[Version] = ()  # those that this call stored
-    errors: Errors = ()
+def archive_run(result: RunResult) -> RunResult:
+    """For a pass: all that is whole, once other uploads have had their turn."""
+    return _carry_out(result, _Uploads.send_in_turn, _Uploads.follow_newest)
 
 
-def archive_run(
-    state: RunState, urgent: Urgent | None = None, *, lane: Collection[str] | None = None
-) -> Archived:
-    """With `urgent` it waits for no other upload, and leaves that the saves which can wait.
+def archive_at_exit(result: RunResult) -> RunResult:
+    """It waits for no other upload, and leaves that the saves which can wait."""
+    return _carry_out(result, _Uploads.send_at_once, _Uploads.follow_newest)
 
-    A watcher gives the versions of one `lane`. Only they are sent, each from files held open.
-    A newest save that is replaced during its upload is followed by the next, from a local copy.
-    """
-    stage = _Stage(state, urgent, lane)
-    with collecting(stage.errors, state.run.name):
+
+def archive_newest(result: RunResult, ids: Collection[str]) -> RunResult:
+    """For a watcher, as the next two are. The trainer is running, so files are held open."""
+    return _carry_out(result, lambda up: up.only(ids).send_at_once(), _Uploads.follow_newest)
+
+
+def archive_backlog(result: RunResult, ids: Collection[str]) -> RunResult:
+    return _carry_out(result, lambda up: up.only(ids).send_in_turn())
+
+
+def archive_aside(result: RunResult, ids: Collection[str]) -> RunResult:
+    """Saves that were set aside, and have to go before the next save."""
+    return _carry_out(result, lambda up: up.only(ids).send_at_once(lambda _: ids))
+
+
+def archive_folder(result: RunResult) -> RunResult:
+    """No save, but what every upload ends with: the pointers and the run's other files."""
+    return _carry_out(result)
+
+
+def tidy(result: RunResult) -> RunResult:
+    """Removes superfluous records where no pass may follow. It never fails or waits."""
+    if state := result.state:
+        ledger, versions = state.ledger, state.history.versions
+        if clutter_in(ledger, versions):
+            with suppress(StoreError), state.run.workspace.lock(state.run.name, 0) as lock:
+                ledger.list_again()
+                if lock.exclusive:
+                    remove_clutter(ledger, clutter_in(ledger, versions), lock)
+    return result
+
+
+def _carry_out(result: RunResult, *steps: Callable[["_Uploads"], None]) -> RunResult:
+    if result.state is None:
+        return result
+    uploads = _Uploads(result.state)
+    with collecting(uploads.errors, result.name):
         try:
-            stage.carry_out()
+            keep_private(uploads.state)
+            uploads.state = report_folder(uploads.state)
+            for step in () if result.run.in_place else (*steps, _Uploads.store_the_rest):
+                step(uploads)
+            uploads.sweep()
         finally:
-            if stage.state.ledger.digest != stage.state.ledger_digest or stage.stored:
-                stage.state = after_writing(stage.state)
-    return Archived(
-        with_outcome(stage.state, stage.errors), stage.stored, distinct_errors(stage.errors)
+            if uploads.state.ledger.digest != uploads.state.ledger_digest or uploads.stored:
+                uploads.state = after_writing(uploads.state)
+    state, uploaded = (
+        with_outcome(uploads.state, uploads.errors),
+        [*result.uploaded, *uploads.stored],
     )
+    return replace(result, state=state, uploaded=uploaded).with_errors(uploads.errors)
 
 
-class _Stage:
-    def __init__(
-        self, state: RunState, urgent: Urgent | None, lane: Collection[str] | None
-    ) -> None:
-        self.state = state
+class _Uploads:
+    def __init__(self, state: RunState) -> None:
+        self.state = self._at_first = state
         self.stored: list[Version] = []
         self.errors: list[CkptflowError] = []
-        self._urgent, self._lane = urgent, lane
+        self._lane: Collection[str] | None = None  # the versions to send, if not all
+        self._urgent: Urgent = lambda _: ()
         self._settled: set[str] = set()  # stored, failed, or left to another process
         self._lost: dict[str, tuple[Version, SourceChangedError]] = {}
         self._copy: CopiedFiles | None = None
         self._caught: dict[tuple[FileEntry, ...], Checkpoint] = {}  # the saves in the copy
-        self._has_backlog_lock = False
-        self._has_described_folder = False
+        self._may_wait = self._has_backlog_lock = self._has_described_folder = False
+        self._was_damaged = state.ledger.has(DAMAGED, STATE_FILES)
 
-    def carry_out(self) -> None:
-        run = self.state.run
-        keep_private(self.state)
-        self.state = report_folder(self.state)
-        if run.in_place:
-            self._sweep()
-            return
-        is_damaged = self.state.ledger.has(DAMAGED, STATE_FILES)
-        newest = self._newest()
+    def only(self, ids: Collection[str]) -> Self:
+        self._lane = ids
+        return self
+
+    def send_in_turn(self) -> None:
+        self._may_wait = True
+        self._send_under_lock()
+
+    def send_at_once(self, urgent: Urgent = urgent_saves) -> None:
+        self._urgent = urgent
+        self._send_under_lock()
+
+    def _send_under_lock(self) -> None:
         if self._unsettled():
-            with _backlog_lock(run, wait=not self._urgent) as self._has_backlog_lock:
+            with _backlog_lock(self.state.run, wait=self._may_wait) as self._has_backlog_lock:
                 self.state = refreshed(self.state)
-                if not self._urgent:  # first, since it may make room
-                    self._sweep()
+                if self._may_wait:  # first, since it may make room
+                    self.sweep()
                 self._send_backlog()
             self._has_backlog_lock = False
-        with collecting(self.errors, run.name):
-            self._follow(newest)
+
+    def follow_newest(self) -> None:
+        """A newest save that was replaced during its upload is followed by the next."""
+        state, lane = self._at_first, self._lane
+        if state.run.folder and state.run.scan.source is LOCAL:
+            rows = unsafe_saves(state.history.versions, state.in_sight)
+            with collecting(self.errors, state.run.name):
+                self._follow([row for row in rows if lane is None or row.id in lane])
+
+    def store_the_rest(self) -> None:
+        run = self._at_first.run
         # A save in a bucket is not followed by the next, so its loss stays a warning.
         now = rescan(run.folder) if self._lost and run.folder and run.scan.source is LOCAL else None
         for row, error in self._lost.values():
             say_lost(run.name, row.name, [row.save], error, now)
-        # Nothing was uploaded.
-        is_visit = is_a_private_visit(self.state)
-        if not (self._has_described_folder or is_visit) and _snapshot_is_due(self.state):
+        if is_a_private_visit(self.state):
+            return
+        if not self._has_described_folder and _snapshot_is_due(self.state):  # nothing was uploaded
             with run.workspace.lock(run.name) as lock:
                 self.state = self._describe_folder(self.state, lock)
-        if not is_visit:
-            archive_run_files(self.state, anew=is_damaged)
-        self._sweep()
-        if not run.in_full_pass:
-            tidy_after_uploading(self.state)
+        archive_run_files(self.state, anew=self._was_damaged)
 
-    def _newest(self) -> list[Version]:
-        """The saves on a disk that this call must not let slip."""
-        state, lane = self.state, self._lane
-        if not (state.run.folder and state.run.scan.source is LOCAL):
-            return []
-        if lane is not None and not self._urgent:
-            return []
-        rows = unsafe_saves(state.history.versions, state.in_sight)
-        return [row for row in rows if lane is None or row.id in lane]
+    def sweep(self) -> None:
+        resuming = {row.id for row in backlog_of(self.state)}
+        with ExitStack() if self._may_wait else suppress(BusyError):
+            self.state = sweep(self.state, resuming=resuming, timeout=None if self._may_wait else 0)
 
     def _follow(self, rows: list[Version]) -> None:
         """While the newest saves are replaced before they are stored, it sends the next ones."""
@@ -198,11 +238,6 @@ class _Stage:
         self._lane = None if self._lane is None else {row.id for row in rows}
         return rows
 
-    def _sweep(self) -> None:
-        resuming = {row.id for row in backlog_of(self.state)}
-        with suppress(BusyError) if self._urgent else ExitStack():
-            self.state = sweep(self.state, resuming=resuming, timeout=0 if self._urgent else None)
-
     def _describe_folder(self, state: RunState, lock: Lock) -> RunState:
         """Under the lock, before the first manifest."""
         self._has_described_folder = True
@@ -239,7 +274,7 @@ class _Stage:
 
     def _choose(self, rows: list[Version], claims: list[Claim]) -> list[Version]:
         rows = [row for row in rows if not _obstacle(claims, row)]
-        if self._has_backlog_lock or not self._urgent:
+        if self._has_backlog_lock or self._may_wait:
             return rows
         urgent = self._urgent(self.state)
         for claim in (each for each in claims if each.is_live and each.record.holder):
@@ -253,7 +288,7 @@ class _Stage:
     def _say_what_is_blocked(self) -> None:
         rows = self._unsettled()
         claims = read_claims(self.state.ledger) if rows else []
-        urgent = self._urgent(self.state) if self._urgent and claims else ()
+        urgent = self._urgent(self.state) if claims else ()
         for row in rows:
             if claim := _obstacle(claims, row):
                 action = "deleting" if row.id in claim.record.losing_data else "uploading"

@@ -8,8 +8,10 @@ from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.manifest import Manifest
 from ckptflow.archive.records import MANIFESTS
 from ckptflow.errors import ColdObjectError, DamagedObjectError
+from ckptflow.history.exit_hook import unsafe_saves
 from ckptflow.history.latest import newest_group
 from ckptflow.lifecycle.lending import packing_of
+from ckptflow.lifecycle.results import RunResult
 from ckptflow.model.saves import FINAL_MODEL, FileEntry
 from ckptflow.model.versions import Version
 from ckptflow.runs.privacy import access_of_the_lost
@@ -41,6 +43,17 @@ def backlog_of(state: RunState) -> list[Version]:
             row.sequence,
         ),
     )
+
+
+def backlog_size(result: RunResult) -> int:
+    return sum(row.size or 0 for row in backlog_of(result.state)) if result.state else 0
+
+
+def urgent_saves(state: RunState) -> set[str]:
+    """The newest save, and the newest that training can resume from."""
+    here, history = state.in_sight, state.history
+    resumable = newest_group([v] for v in history.versions if v.id in here and v.can_resume)
+    return {row.id for row in [*unsafe_saves(history.versions, here), *resumable, *history.latest]}
 
 
 def in_rounds(backlog: list[Version]) -> list[list[Version]]:

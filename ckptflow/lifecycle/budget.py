@@ -9,8 +9,8 @@ from typing import NamedTuple
 from ckptflow.errors import CkptflowError, collecting
 from ckptflow.history.clearing import HAS_FINISHED
 from ckptflow.history.times import size_of
-from ckptflow.lifecycle.parse import ParsedRun
 from ckptflow.lifecycle.prune import Pruning, plan_prune
+from ckptflow.lifecycle.results import RunResult
 from ckptflow.lifecycle.values import ready_for_retention
 from ckptflow.log import log
 from ckptflow.model.versions import Version
@@ -36,7 +36,7 @@ class _Candidate(NamedTuple):
 
 
 def within_budgets(
-    runs: Sequence[ParsedRun], policies: Sequence[Policy | None], *, record: bool
+    runs: Sequence[RunResult], policies: Sequence[Policy | None], *, record: bool
 ) -> list[Policy | None]:
     """Each run's policy: as given, or else told which saves go. Runs with errors lose none."""
     excess: Counter[_Limit] = Counter()
@@ -91,7 +91,7 @@ def _note_excess(run: Run, policy: Policy, excess: Counter[_Limit]) -> list[_Lim
 
 
 def _candidates(
-    index: int, parsed: ParsedRun, policy: Policy, record: bool
+    index: int, parsed: RunResult, policy: Policy, record: bool
 ) -> Iterator[_Candidate]:
     rules = replace(policy, max_size=None, min_free=None, keep_last=policy.keep_last or 0)
     saves: dict[Hashable, list[Version]] = {}

@@ -6,7 +6,7 @@ from ckptflow.catalog.last_pass import LastPass
 from ckptflow.errors import CkptflowError, collecting
 from ckptflow.lifecycle.alerts import Announced, post_alerts
 from ckptflow.lifecycle.catalog import write_catalog
-from ckptflow.lifecycle.parse import Parsed, ParsedRun
+from ckptflow.lifecycle.results import PassResult, RunResult
 from ckptflow.lifecycle.validate import validate
 from ckptflow.log import log
 from ckptflow.runs.loading import load, refreshed
@@ -22,7 +22,7 @@ def alert_at_exit(workspace: Workspace, runs: Sequence[Run]) -> None:
     cataloged: dict[str, LastPass] = {}
     for run in runs if workspace.settings.webhook else ():
         with collecting(errors, run.name):
-            [state] = validate(Parsed([ParsedRun(run, load(run))])).states
+            [state] = validate(PassResult([RunResult(run, load(run))])).states
             urgent = [each for each in state.history.unacknowledged if each.severity != "info"]
             if urgent and Announced.read(workspace.catalog, "posted", run.name).lacks(urgent):
                 with workspace.lock(run.name, _PATIENCE) as lock:

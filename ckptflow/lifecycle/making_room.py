@@ -1,11 +1,12 @@
 """Saves that were set aside make way for a job's next save, once the archive has them."""
 
 from collections.abc import Sequence
+from functools import partial
 
-from ckptflow.errors import CkptflowError, collecting
-from ckptflow.lifecycle.archive import archive_run
+from ckptflow.lifecycle.archive import archive_aside
 from ckptflow.lifecycle.prune import Pruning
-from ckptflow.lifecycle.retain import retain_run
+from ckptflow.lifecycle.results import RunResult
+from ckptflow.lifecycle.retain import Policies, retain_run
 from ckptflow.log import log
 from ckptflow.model.saves import FINAL_MODEL
 from ckptflow.model.versions import Version
@@ -28,7 +29,7 @@ def _lacking(state: RunState, wanted: Sequence[Version]) -> int:
 
 def make_room(state: RunState, wanted: Sequence[Version] = ()) -> None:
     """`wanted` have to fit as well. A failure stops no job."""
-    run, errors, deleted = state.run, list[CkptflowError](), list[str]()
+    run = state.run
     aside = {each.version for each in run.scan.whole_aside()}
     rows = [row for row in state.history.versions if row.id in aside and row.status == "complete"]
     if not run.scan.aside or run.in_place or (lacking := _lacking(state, wanted)) <= 0:
@@ -40,21 +41,18 @@ def make_room(state: RunState, wanted: Sequence[Version] = ()) -> None:
         if lacking > 0:
             needed.add(row.id)
             lacking -= row.size or 0
-    with collecting(errors, run.name):
-        if unsent := needed - {row.id for row in rows if row.restorable}:
-            sent = archive_run(state, lambda _: unsent, lane=unsent)
-            state, errors[:] = sent.state, sent.errors
-        if needed:
-            is_allowed = bool(run.settings.prune and run.settings.prune.allow_same_disk)
-            policy = Pruning(aside=frozenset(needed), allow_same_disk=is_allowed)
-            done = retain_run(state.run, state, policy, None)
-            deleted = [each.version.name for each in done.pruned if not each.keep]
-            errors += done.errors
-    for error in errors:
+    done = RunResult(run, state)
+    if unsent := needed - {row.id for row in rows if row.restorable}:
+        done = done.through(partial(archive_aside, ids=unsent))
+    if needed:
+        is_allowed = bool(run.settings.prune and run.settings.prune.allow_same_disk)
+        policy = Pruning(aside=frozenset(needed), allow_same_disk=is_allowed)
+        done = done.through(partial(retain_run, policies=Policies(policy)))
+    for error in done.errors:
         log.warning(f"No room was made for the next save: {error}")
-    if deleted:
+    if deleted := [row.name for row in done.pruned]:
         log.info(f"{run.name}: deleted {some(deleted, 4)}, set aside and archived, to make room.")
-    elif not errors:
+    elif not done.errors:
         log.warning(
             f"The next save may not fit. What lies in "
             f"{run.scan.locate(FOLDER)} is cut short or pinned, so only you may delete it."

@@ -1,29 +1,20 @@
-"""The first stage: find the runs, skip those that are unchanged, check and merge the rest."""
+"""The first stages: find the runs, skip those that are unchanged, and load the rest."""
 
 from collections import Counter
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Literal
 
 from ckptflow.archive.layout import Home
 from ckptflow.archive.records import MANIFESTS
 from ckptflow.archive.registry import Registry
 from ckptflow.catalog.last_pass import LastPass, read_last_pass
-from ckptflow.errors import (
-    AccessDeniedError,
-    CkptflowError,
-    Errors,
-    LockError,
-    StoreError,
-    collecting,
-)
-from ckptflow.history.starts import counter_aside
-from ckptflow.lifecycle.absence import record_absence
+from ckptflow.errors import AccessDeniedError, CkptflowError, LockError, StoreError, collecting
+from ckptflow.lifecycle.catalog import record_absence
 from ckptflow.lifecycle.failures import note_outage
-from ckptflow.lifecycle.later_starts import digest_of_other_starts
-from ckptflow.lifecycle.values import with_values_of
+from ckptflow.lifecycle.results import PassResult, RunResult
 from ckptflow.log import log
 from ckptflow.runs.loading import load, scanned_again
 from ckptflow.runs.naming import name_runs
@@ -37,8 +28,8 @@ from ckptflow.runs.search import (
     search,
     within,
 )
-from ckptflow.runs.skipping import Glances, unchanged_since, unchanged_since_upload
-from ckptflow.runs.state import Run, RunState
+from ckptflow.runs.skipping import Glances, resting_since, unchanged_since, unchanged_since_upload
+from ckptflow.runs.state import Run
 from ckptflow.runs.workspace import Workspace
 from ckptflow.scan.unknown import possible_saves
 from ckptflow.sources.bucket import BucketSource
@@ -47,176 +38,178 @@ from ckptflow.workdir import bucket_pruning
 from ckptflow.workdir.locking import folder_lock
 from ckptflow.workdir.pruning import has_leftovers, put_back
 
-# pass: everything follows. upload: only the archive is written. look: nothing is written.
-# exit: as upload, but a run that is as a pass left it is skipped. brief exit: or as an exit did.
-Purpose = Literal["pass", "upload", "look", "exit", "brief exit"]
 _PATIENCE = 10.0  # seconds
 
 
-@dataclass(frozen=True, slots=True)
-class ParsedRun:
-    """It has a state, or it is unchanged, or it could not be read."""
+class Scan:
+    """One look at the sources, and the runs that it finds there. They are not loaded yet.
 
-    run: Run
-    state: RunState | None = None
-    unchanged_since: LastPass | None = None
-    errors: Errors = ()
-
-
-@dataclass(frozen=True, slots=True)
-class Parsed:
-    runs: Sequence[ParsedRun]
-    errors: Errors = ()  # those of no one run
-    absent: Sequence[ParsedRun] = ()  # a pass did not find their folders, and has recorded that
-
-    @property
-    def states(self) -> list[RunState]:
-        return [each.state for each in self.runs if each.state]
-
-
-def parse(
-    workspace: Workspace,
-    sources: Sequence[str],
-    name: str | None = None,
-    purpose: Purpose = "pass",
-    *,
-    deep: bool = False,
-    only: Container[str] | None = None,
-    patient: bool = False,
-    creates: bool = False,
-) -> Parsed:
-    """Raises only if no source can be worked on; other errors are kept in the result.
-
-    `only` has the origins of the runs that are wanted. To the `patient`, as to a scheduled pass, a
-    source that has not saved yet is no error. Only with `creates` is a missing archive made.
+    It raises only if no source can be worked on. To the `patient`, a source that has not saved yet
+    is no error.
     """
-    began, memory = workspace.now(), ScanMemory(workspace.catalog, workspace.settings)
-    results = search(
-        sources, workspace.settings, name, memory=memory if purpose == "pass" else None
-    )
-    folders, writes = distinct_folders(results), purpose != "look"
-    tables = workspace.settings.sources.values()
-    scheduled = {
-        table.path for table in tables if purpose == "pass" and (table.every or table.cron)
-    }
-    try:
-        if creates and (folders or any(each.path in scheduled for each in results)):
-            workspace.create_folders()
-        registry = workspace.registry()
-    except StoreError as outage:
-        note_outage(workspace, folders if writes else (), outage)
-        raise
-    if writes and _finish_prunes(workspace, results):
-        results = search(sources, workspace.settings, name)
-        folders = distinct_folders(results)
-    present = {each.scan.origin for each in folders}
-    # A folder that was once a run of its own may now be a save, or a part of its parent's saves.
-    present |= {
-        each.scan.locate(top)
-        for each in folders
-        for top in {f.path.partition("/")[0] for save in each.scan.saves for f in save.files}
-    }
-    unseen = {
-        place.path: run
-        for place, run in registry.by_place().items()
-        if place == workspace.place(place.path) and place.path not in present
-    }
-    errors = [
-        error
-        for each in results
-        if (error := _judge_absences(workspace, each, unseen, patient or each.path in scheduled))
-    ]
-    names, registry = name_runs(workspace, registry, folders, record=writes)
-    unseen = {path: run for path, run in unseen.items() if purpose == "pass" and run not in names}
-    absent = _record_absences(workspace, registry, results, unseen)
-    if not (folders or absent) and errors:
-        raise max(errors, key=lambda error: error.exit_status)
+
+    def __init__(
+        self,
+        workspace: Workspace,
+        sources: Sequence[str],
+        name: str | None = None,
+        *,
+        patient: bool = False,
+        memory: ScanMemory | None = None,
+    ) -> None:
+        self._workspace, self._began = workspace, workspace.now()
+        self._search = partial(search, sources, workspace.settings, name)
+        self._results = self._search(memory=memory)
+        self._may_be_empty = {each.path for each in self._results if patient}
+
+    def to_look_at(self) -> PassResult:
+        """It writes nothing."""
+        return _workable(self._runs(self._workspace.registry(), record=False)[0])
+
+    def to_work_on(self, *, creates: bool = False) -> PassResult:
+        """Only with `creates` is a missing archive made."""
+        registry = self._open_archive(creates and any(each.folders for each in self._results))
+        return _workable(self._runs(registry, record=True)[0])
+
+    def for_a_pass(self) -> PassResult:
+        """Also those whose folders are absent, once that is on record."""
+        workspace, tables = self._workspace, self._workspace.settings.sources.values()
+        scheduled = {table.path for table in tables if table.every or table.cron}
+        self._may_be_empty |= scheduled
+        registry = self._open_archive(any(r.folders or r.path in scheduled for r in self._results))
+        found, unseen = self._runs(registry, record=True)
+        runs = [RunResult(replace(each.run, in_full_pass=True)) for each in found.runs]
+        answered = (each for each in self._results if not isinstance(each.error, StoreError))
+        absent = {}
+        for path in sorted({p for r in answered for p in within(r.path, unseen, r.source)}):
+            run = run_in_archive(workspace, registry, unseen[path])
+            noted = RunResult(replace(run, absent=workspace.place(path))).through(record_absence)
+            if any(finding.kind == "source_absent" for finding in noted.findings):
+                absent[run.name] = noted
+            for error in noted.errors:
+                log.warning(f"That {path} is absent could not be recorded: {error}")
+        return _workable(replace(found, runs=[*runs, *absent.values()]))
+
+    def _open_archive(self, creates: bool) -> Registry:
+        try:
+            if creates:
+                self._workspace.create_folders()
+            registry = self._workspace.registry()
+        except StoreError as outage:
+            note_outage(self._workspace, distinct_folders(self._results), outage)
+            raise
+        if _finish_prunes(self._workspace, self._results):
+            self._results = self._search()
+        return registry
+
+    def _runs(self, registry: Registry, *, record: bool) -> tuple[PassResult, dict[str, str]]:
+        """And by their folders, the other runs that the archive knows on this host."""
+        workspace, folders = self._workspace, distinct_folders(self._results)
+        present = {each.scan.origin for each in folders}
+        # A folder that was once a run of its own may now be a save, or a part of its parent's.
+        present |= {
+            each.scan.locate(top)
+            for each in folders
+            for top in {f.path.partition("/")[0] for save in each.scan.saves for f in save.files}
+        }
+        unseen = {
+            place.path: run
+            for place, run in registry.by_place().items()
+            if place == workspace.place(place.path) and place.path not in present
+        }
+        errors = [
+            _judge_absences(workspace, each, unseen, each.path in self._may_be_empty)
+            for each in self._results
+        ]
+        names, registry = name_runs(workspace, registry, folders, record=record)
+        runs = [
+            replace(run, scanned_at=self._began, wanted_name=registry.wanted.get(run.name))
+            for run in map(partial(Run.of, workspace), names, folders)
+        ]
+        found = PassResult(list(map(RunResult, runs)), tuple(filter(None, errors)))
+        return found, {path: run for path, run in unseen.items() if run not in names}
+
+
+def _workable(found: PassResult) -> PassResult:
+    if found.own_errors and not found.runs:
+        raise max(found.own_errors, key=lambda error: error.exit_status)
+    return found
+
+
+def parse(workspace: Workspace, sources: Sequence[str], name: str | None = None) -> PassResult:
+    """Every run, loaded for a command that writes."""
+    return Scan(workspace, sources, name).to_work_on().through(put_back_leftovers, load_run)
+
+
+def parse_for_a_pass(
+    workspace: Workspace, sources: Sequence[str], name: str | None = None, *, patient: bool = False
+) -> PassResult:
+    memory = ScanMemory(workspace.catalog, workspace.settings)
+    found = Scan(workspace, sources, name, patient=patient, memory=memory).for_a_pass()
     memory.write()
-    cataloged = {}
-    if purpose in ("pass", "exit"):
-        with suppress(AccessDeniedError):  # saves are stored without a catalog too
-            cataloged = workspace.catalog.glance("checkpoints/")
-    glances = Glances(workspace)
-    runs, starts = [], Counter(map(counter_aside, names))
-    for run_name, folder in zip(names, folders, strict=True):
-        if only is not None and folder.scan.origin not in only:
-            continue
-        run = replace(
-            Run.of(workspace, run_name, folder),
-            scanned_at=began,
-            wanted_name=registry.wanted.get(run_name),
-            path_below=folder.scan.name.partition("/")[2]
-            if _has_other_starts(run_name, starts)
-            else "",
-            deep=deep,
-            in_full_pass=purpose == "pass",
-        )
-        is_brief = purpose == "brief exit"
-        may_skip = is_brief or run.tables.key("checkpoints") in cataloged
-        parsed = parse_run(run, writes, may_skip, glances, is_brief=is_brief)
-        if parsed.unchanged_since and parsed.unchanged_since.retained and run.path_below:
-            with suppress(StoreError):
-                digest = digest_of_other_starts(run, registry, glances.ledger)
-                parsed = replace(parsed, run=replace(parsed.run, other_starts=digest))
-        runs.append(parsed)
-    return Parsed(runs, tuple(errors), absent)
+    return skip_cataloged(workspace, found.through(put_back_leftovers)).through(load_run)
 
 
-def _record_absences(
-    workspace: Workspace,
-    registry: Registry,
-    results: Sequence[SearchResult],
-    unseen: dict[str, str],
-) -> list[ParsedRun]:
-    answered = (each for each in results if not isinstance(each.error, StoreError))
-    found = {}
-    for path in sorted({p for each in answered for p in within(each.path, unseen, each.source)}):
-        run = run_in_archive(workspace, registry, unseen[path])
-        run, errors = replace(run, absent=workspace.place(path)), list[CkptflowError]()
-        with collecting(errors, run.name):
-            note = record_absence(run) if run.last_pass().totals.on_disk else LastPass()
-            if any(finding.kind == "source_absent" for finding in note.findings):
-                found[run.name] = ParsedRun(run, unchanged_since=note)
-        for error in errors:
-            log.warning(f"That {path} is absent could not be recorded: {error}")
-    return list(found.values())
-
-
-def _has_other_starts(name: str, starts: Counter[str | None]) -> bool:
-    return counter_aside(name) is not None and starts[counter_aside(name)] > 1
-
-
-def parse_run(
-    run: Run,
-    writes: bool,
-    may_skip: bool,
-    glances: Glances | None = None,
-    *,
-    is_brief: bool = False,
-) -> ParsedRun:
-    errors: list[CkptflowError] = []
-    with collecting(errors, run.name):
-        if writes and has_leftovers(run.scan.root):
-            run = _with_leftovers_put_back(run)
-        glances = glances or Glances(run.workspace)
-        note = unchanged_since_upload(run, glances) if is_brief else None
-        if may_skip and (note := note or unchanged_since(run, glances)):
-            return ParsedRun(run, unchanged_since=note)
-        state = load(run, run.open_ledger())
-        if run.deep:
-            here = state.here
-            unread = [row for row in state.history.versions if row.id in here and row.is_unread]
-            state = with_values_of(state, unread, record=False)
-        return ParsedRun(state.run, state, errors=state.record_errors)
-    return ParsedRun(run, errors=tuple(errors))
-
-
-def _with_leftovers_put_back(run: Run) -> Run:
-    """Unless a prune is at work in the folder, which nobody has to wait for."""
+def put_back_leftovers(result: RunResult) -> RunResult:
+    """Those of a prune, unless that is at work in the folder, which nobody has to wait for."""
+    run = result.run
+    if not (run.folder and has_leftovers(run.scan.root)):
+        return result
     root = Path(run.scan.root)
     with suppress(LockError), folder_lock(root, 0), run.workspace.lock(run.name, _PATIENCE):
         put_back(root)
-    return scanned_again(run)
+    return replace(result, run=scanned_again(run))
+
+
+def skip_cataloged(workspace: Workspace, found: PassResult) -> PassResult:
+    """Notes the runs that are as a pass left them."""
+    cataloged, glances = {}, Glances(workspace)
+    with suppress(AccessDeniedError):  # saves are stored without a catalog too
+        cataloged = workspace.catalog.glance("checkpoints/")
+
+    def note_of(run: Run) -> LastPass | None:
+        return unchanged_since(run, glances) if run.tables.key("checkpoints") in cataloged else None
+
+    return _skip_resting_folders(found.through(partial(_skip, note_of)), glances)
+
+
+def skip_uploaded(workspace: Workspace, found: PassResult) -> PassResult:
+    """Also those that are as `archive` left them, whose saves the catalog may lack."""
+    glances = Glances(workspace)
+
+    def note_of(run: Run) -> LastPass | None:
+        return unchanged_since_upload(run, glances) or unchanged_since(run, glances)
+
+    return _skip_resting_folders(found.through(partial(_skip, note_of)), glances)
+
+
+def _skip(note_of: Callable[[Run], LastPass | None], result: RunResult) -> RunResult:
+    return replace(result, unchanged_since=note_of(result.run)) if _is_unread(result) else result
+
+
+def _skip_resting_folders(found: PassResult, glances: Glances) -> PassResult:
+    """For what is new in a run's archive, it is enough that one of its folders is loaded."""
+    left = Counter(
+        r.name for r in found.runs if _is_unread(r) and not (r.run.folder and r.run.scan.only)
+    )
+
+    def note_of(run: Run) -> LastPass | None:
+        note = resting_since(run, glances) if left[run.name] > 1 else None
+        left[run.name] -= note is not None
+        return note
+
+    return found.through(partial(_skip, note_of))
+
+
+def _is_unread(result: RunResult) -> bool:
+    return not (result.last_pass or result.errors)
+
+
+def load_run(result: RunResult) -> RunResult:
+    if not _is_unread(result):
+        return result
+    state = load(result.run, result.run.open_ledger())
+    return RunResult(state.run, state, errors=state.record_errors)
 
 
 def _finish_prunes(workspace: Workspace, results: Sequence[SearchResult]) -> bool:

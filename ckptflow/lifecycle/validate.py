@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ckptflow.errors import CkptflowError
-from ckptflow.lifecycle.parse import Parsed
+from ckptflow.lifecycle.results import PassResult
 from ckptflow.model.access import Access, narrowest
 from ckptflow.model.findings import Finding
 from ckptflow.model.versions import Version, by_series
@@ -19,6 +19,8 @@ Series = tuple[str, list[Version]]
 # The findings of each series, and the errors of expectations that could not be evaluated.
 Judged = tuple[list[list[Finding]], list[CkptflowError]]
 Suite = Callable[[Sequence[Series], Settings, Access], Judged]  # with who may read its Data Docs
+# This stage with a suite, which lives above the core: that knows no Great Expectations.
+Validate = Callable[[PassResult], PassResult]
 
 
 def _by_the_judges_alone(series: Sequence[Series], settings: Settings, _: Access) -> Judged:
@@ -27,13 +29,13 @@ def _by_the_judges_alone(series: Sequence[Series], settings: Settings, _: Access
     return findings_of([rows for _, rows in series], settings.thresholds), []
 
 
-def validate(parsed: Parsed, suite: Suite | None = None) -> Parsed:
+def validate(parsed: PassResult, suite: Suite | None = None) -> PassResult:
     """The runs with their findings. Those that share their settings are one batch.
 
     Without a `suite`, only the user's own expectations are left for a later pass.
     """
     batches: dict[str, list[tuple[int, str, str, list[Version]]]] = {}
-    runs, errors = list(parsed.runs), list(parsed.errors)
+    runs, errors = list(parsed.runs), list(parsed.own_errors)
     for index, each in enumerate(runs):
         if each.state and (changed := unvalidated_series(each.state)):
             batch = batches.setdefault(rules_digest(each.run.settings), [])
@@ -60,4 +62,4 @@ def validate(parsed: Parsed, suite: Suite | None = None) -> Parsed:
         if each.state and index in verdicts:
             judged = {**each.state.verdicts, **verdicts[index]}
             runs[index] = replace(each, state=with_verdicts(each.state, judged))
-    return Parsed(runs, tuple(errors))
+    return PassResult(runs, tuple(errors))

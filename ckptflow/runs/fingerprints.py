@@ -41,6 +41,10 @@ def rules_digest(settings: Settings) -> str:
     )
 
 
+def policies_digest(settings: Settings) -> str:
+    return short_hash(settings.prune, settings.expire, settings.slim)
+
+
 def _definition(name: str) -> bytes | None:
     """The text of a user's suite or module. One that is absent fails when it is loaded."""
     try:

@@ -8,14 +8,16 @@ from ckptflow.archive.claims import CLAIMS
 from ckptflow.archive.codec import decode_or_none
 from ckptflow.archive.layout import short_hash
 from ckptflow.archive.ledger import UPLOADED_FOLDER, Ledger
-from ckptflow.archive.records import FOLDERS, INTENTS, Kind
+from ckptflow.archive.records import DAMAGED, FOLDERS, INTENTS, MANIFESTS, Kind
 from ckptflow.archive.snapshots import is_archived
 from ckptflow.catalog.last_pass import FolderPass, LastPass, Totals, read_last_pass, stored_digest
 from ckptflow.errors import StoreError
 from ckptflow.history.exit_hook import Outcome, outcome_of
+from ckptflow.history.folders import left_behind
+from ckptflow.history.retention import plan
 from ckptflow.history.times import last_activity
 from ckptflow.model.history import History
-from ckptflow.runs.fingerprints import rules_digest, scan_digest
+from ckptflow.runs.fingerprints import policies_digest, rules_digest, scan_digest
 from ckptflow.runs.room import room_for_saves
 from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.verdicts import unvalidated_series, validated_digests
@@ -23,7 +25,7 @@ from ckptflow.runs.workspace import Workspace
 
 # What `archive` leaves where no pass has cataloged its work. Named by the folder and its inputs.
 UPLOADED = Kind(UPLOADED_FOLDER, LastPass)
-_FOLDERS_KEPT = 16
+_FOLDERS_KEPT = 256
 
 
 class Glances:
@@ -36,18 +38,36 @@ class Glances:
 
 def unchanged_since(run: Run, glances: Glances) -> LastPass | None:
     """The last pass, if disk, archive and settings are as then and nothing is due."""
-    last = glances.last_pass(run.name)
-    if run.folder is None:
-        then = last.judged
-    elif (own := last.folders.get(_folder(run))) and own.inputs == _inputs(run):
-        then, totals = last.inputs, replace(last.totals, latest=own.latest)
+    if (last := _seen_from(run, glances.last_pass(run.name))) is None:
+        return None
+    then = last.inputs if run.folder else last.judged
+    return last if then and then == archive_inputs(run, glances.ledger(run.name)) else None
+
+
+def resting_since(run: Run, glances: Glances) -> LastPass | None:
+    """The last pass, if this folder has nothing to add to it, whatever the run has saved since."""
+    last = _seen_from(run, glances.last_pass(run.name)) if run.folder else None
+    own = last and last.folders[_folder(run)]
+    return last if own and _is_stored(own, glances.ledger(run.name)) else None
+
+
+def _seen_from(run: Run, last: LastPass) -> LastPass | None:
+    """None if its folder or its settings have changed, or if something is due."""
+    if run.folder:
+        if (own := last.folders.get(_folder(run))) is None or own.inputs != _inputs(run):
+            return None
+        totals = replace(last.totals, latest=own.latest)
         last = replace(
             last, due_at=own.due_at, retained=own.retained, totals=totals, outcome=own.outcome
         )
-    else:
-        return None
-    is_alike = then and then == archive_inputs(run, glances.ledger(run.name))
-    return last if is_alike and not _is_due(run, last) else None
+    return None if _is_due(run, last) else last
+
+
+def _is_stored(folder: FolderPass, ledger: Ledger) -> bool:
+    """Whether it has nothing to upload or repair."""
+    if folder.versions is None or ledger.names(DAMAGED):
+        return False
+    return all(ledger.has(MANIFESTS, version_id) for version_id in folder.versions)
 
 
 def unchanged_since_upload(run: Run, glances: Glances) -> LastPass | None:
@@ -66,7 +86,7 @@ def note_upload(state: RunState) -> None:
     name = _upload_name(run, ledger)
     note = LastPass(
         due_at=_lag_due_at(state),
-        outcome=_outcome(state),
+        outcome=outcome_in(state),
         totals=Totals.of(history),
         findings=history.unacknowledged,
         scanned_at=run.scanned_at,
@@ -91,7 +111,7 @@ def note_of_pass(
     times = (due_at, state.stalls_at, _lag_due_at(state))
     note = LastPass(
         records=state.ledger.digest_without(FOLDERS.folder),
-        outcome=_outcome(state),
+        outcome=outcome_in(state),
         due_at=min((at for at in times if at is not None), default=None),
         retained=retained,
         validated=validated_digests(state),
@@ -107,36 +127,70 @@ def note_of_pass(
         reflects=archive_inputs(state.run, state.ledger),
         seen_at=state.run.scanned_at if state.disk else state.last_pass.last_seen,
     )
+    note = replace(note, folders=_other_folders(state, note))
     return _settled(state, note) if is_settled else note
 
 
 def _settled(state: RunState, note: LastPass) -> LastPass:
-    """The run's other folders stay settled if this one has changed nothing for them."""
-    run, last = state.run, state.last_pass
+    run, here = state.run, () if state.run.in_place else state.here
     if (inputs := _inputs(run)) is None:
         return note
-
-    def essence(of: LastPass) -> object:
-        totals = replace(of.totals, latest=None, folder=None)
-        return of.records, totals, {each.key for each in of.findings}
-
-    others = last.folders if last.inputs and essence(last) == essence(note) else {}
+    versions = [v.id for v in state.history.versions if v.id in here and v.status == "complete"]
     own = FolderPass(
         inputs=inputs,
         due_at=note.due_at,
         retained=note.retained,
         latest=note.totals.latest,
         outcome=note.outcome,
+        versions=None if _lag_due_at(state) else tuple(versions),
     )
-    folders = dict([*others.items()][-_FOLDERS_KEPT:]) | {_folder(run): own}
+    folders = note.folders | {_folder(run): own}
     return replace(note, inputs=archive_inputs(run, state.ledger), folders=folders)
+
+
+def _other_folders(state: RunState, note: LastPass) -> dict[str, FolderPass]:
+    """Those that stay settled, since what has happened to the run gives them no work."""
+    run, last, history = state.run, state.last_pass, state.history
+    others = dict([*last.folders.items()][-_FOLDERS_KEPT:])
+    others.pop(_folder(run) if run.folder else "", None)
+
+    def essence(of: LastPass) -> object:
+        totals = replace(of.totals, latest=None, folder=None)
+        return of.records, totals, {each.key for each in of.findings}
+
+    if not others or (last.inputs and essence(last) == essence(note)):
+        return others
+    if {each.key for each in last.findings} - {each.key for each in note.findings}:
+        return {}  # it may be one that only another folder can see
+    # One that was left behind has to report again that it is still there.
+    behind = left_behind(state.archive.folders, history.versions)
+    silent = {short_hash(*each.place) for each in state.archive.folders if each.writer in behind}
+    policy, policies = run.settings.prune, policies_digest(run.settings)
+
+    def brought_up_to_date(other: FolderPass) -> FolderPass:
+        held, now = set(other.versions or ()), run.scanned_at
+        decisions = plan(history, policy, "disk", now, held) if policy and held else []
+        is_retained = other.retained == policies and all(each.keep for each in decisions)
+        return replace(
+            other,
+            due_at=note.due_at,
+            retained=policies if is_retained else None,
+            latest=note.totals.latest,
+            outcome=other.outcome._replace(warnings=note.outcome.warnings),
+        )
+
+    return {
+        folder: brought_up_to_date(other)
+        for folder, other in others.items()
+        if folder not in silent and _is_stored(other, state.ledger)
+    }
 
 
 def _is_due(run: Run, note: LastPass) -> bool:
     return note.due_at is not None and run.scanned_at >= note.due_at
 
 
-def _outcome(state: RunState) -> Outcome:
+def outcome_in(state: RunState) -> Outcome:
     return outcome_of(state.history, () if state.run.in_place else state.in_sight)
 
 

@@ -34,8 +34,6 @@ class Run:
     scanned_at: float
     folder: RunFolder | None = None
     wanted_name: str | None = None  # the name that it would have, if another run had not
-    path_below: str = ""  # from the folder or name that was given, if that has other starts too
-    other_starts: str = ""  # a digest of their archives, if its retention depends on them
     deep: bool = False  # read every byte of the saves
     in_full_pass: bool = False  # only a pass that keeps its findings raises `stalled`
     absent: Place | None = None  # its folder, if that was looked for and not found

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import partial
 
 from ckptflow.commands.finish import finish
 from ckptflow.commands.monitor import monitor
@@ -10,7 +11,8 @@ from ckptflow.errors import CkptflowError, collecting
 from ckptflow.history.clearing import why_unfinished
 from ckptflow.history.stall import stopped_short
 from ckptflow.lifecycle.hook import prepare_hook, run_hook
-from ckptflow.lifecycle.retain import retain_run
+from ckptflow.lifecycle.results import RunResult
+from ckptflow.lifecycle.retain import Policies, retain_run
 from ckptflow.log import log
 from ckptflow.nodes.member import Member, member_at, require_name, sender_at
 from ckptflow.nodes.pruning import prune_shares
@@ -63,7 +65,8 @@ class NodeWork(Work):
                 done.due_at = each.last_pass.due_at if each.last_pass else None
             expire = settings.expire if settings.expire and settings.expire.has_rules else None
             if (expire or settings.slim) and result.runs and not errors:
-                errors += retain_run(run, None, None, expire, settings.slim).errors
+                retain = partial(retain_run, policies=Policies(None, expire, settings.slim))
+                errors += RunResult(run).through(retain).errors
             if member.parts.slots():  # the last part may come from any host
                 done.due_at = run.workspace.now() + _LOOK_AGAIN
         if settings.prune and settings.prune.has_rules:

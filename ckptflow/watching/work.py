@@ -6,20 +6,21 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from ckptflow.archive.claims import read_claims
-from ckptflow.commands.archive import reasons_for_alarm, urgent_saves
+from ckptflow.commands.archive import before_uploading, reasons_for_alarm
 from ckptflow.commands.finish import finish
-from ckptflow.commands.results import RunResult, reaches
-from ckptflow.commands.run import Pass, Validate
+from ckptflow.commands.run import Messages, Stages
 from ckptflow.commands.steps import Steps, in_background
 from ckptflow.history.cases import case_of
 from ckptflow.history.clearing import why_unfinished
 from ckptflow.history.stall import stopped_short
 from ckptflow.lifecycle.alerts import payload_of, runs_to_announce
-from ckptflow.lifecycle.archive import Archived, archive_run
-from ckptflow.lifecycle.backlog import backlog_of
-from ckptflow.lifecycle.hook import prepare_hook, run_hook
+from ckptflow.lifecycle.archive import archive_backlog, archive_folder, archive_newest, tidy
+from ckptflow.lifecycle.backlog import backlog_of, urgent_saves
+from ckptflow.lifecycle.hook import run_hook
 from ckptflow.lifecycle.making_room import make_room
-from ckptflow.lifecycle.parse import Parsed, Purpose, parse
+from ckptflow.lifecycle.parse import Scan, load_run, parse_for_a_pass, put_back_leftovers
+from ckptflow.lifecycle.results import PassResult, RunResult, Stage, reaches
+from ckptflow.lifecycle.validate import Validate
 from ckptflow.lifecycle.webhook import post_finding
 from ckptflow.log import log
 from ckptflow.model.findings import about_run
@@ -65,57 +66,63 @@ class Work:
     ) -> Workspace:
         return Workspace(self.settings, meter, must_give_way=must_give_way, is_in_use=True)
 
-    def _parse(
-        self, origins: Collection[str] | None, purpose: Purpose, workspace: Workspace | None = None
-    ) -> Parsed:
-        workspace = workspace or self.workspace()
-        return parse(workspace, self.sources, self.name, purpose, only=origins, patient=True)
+    def _scan(self, workspace: Workspace) -> Scan:
+        return Scan(workspace, self.sources, self.name, patient=True)
+
+    def _look_at(self, origins: Collection[str]) -> list[RunState]:
+        return _among(self._scan(self.workspace()).to_look_at(), origins).through(load_run).states
+
+    def _work_on(self, origins: Collection[str], workspace: Workspace) -> PassResult:
+        found = _among(self._scan(workspace).to_work_on(), origins)
+        return found.through(put_back_leftovers, load_run)
 
     def send_newest(self, origins: Collection[str], *, has_company: bool = False) -> Done:
         """In company, what the other process is sending is not sent a second time."""
 
-        def send(state: RunState) -> Archived:
-            claims = read_claims(state.ledger) if has_company else []
+        def send(result: RunResult) -> RunResult:
+            if result.state is None:
+                return result
+            claims = read_claims(result.state.ledger) if has_company else []
             taken = {each for claim in claims if claim.is_live for each in claim.record.uploading}
-            sent = archive_run(state, urgent_saves, lane=urgent_saves(state) - taken)
+            sent = archive_newest(result, urgent_saves(result.state) - taken)
             # An upload can show that a save is bad, and then the one before it is the urgent one.
-            new = {row.id for row in sent.versions}
-            if sent.errors or not any(v.is_bad for v in sent.state.history.versions if v.id in new):
-                return sent
-            rest = send(sent.state)
-            return replace(rest, versions=[*sent.versions, *rest.versions])
+            new = {row.id for row in sent.uploaded[len(result.uploaded) :]}
+            is_bad = sent.history and any(v.is_bad for v in sent.history.versions if v.id in new)
+            return send(sent) if is_bad and sent.errors == result.errors else sent
 
-        return _upload(self._parse(origins, "upload"), send)
+        return _upload(self._work_on(origins, self.workspace()), send)
 
     def send_backlog(self, origins: Collection[str]) -> Done:
-        def send(state: RunState) -> Archived:
-            return archive_run(state, lane=state.here - urgent_saves(state))
+        def send(result: RunResult) -> RunResult:
+            state = result.state
+            return archive_backlog(result, state.here - urgent_saves(state)) if state else result
 
         workspace = self.workspace(must_give_way=self.is_newest_in_flight)
-        return _upload(self._parse(origins, "upload", workspace), send)
+        return _upload(self._work_on(origins, workspace), send)
 
     def make_room(self, origins: Collection[str]) -> Done:
-        for state in self._parse(origins, "upload").states:
+        for state in self._work_on(origins, self.workspace()).states:
             make_room(state)
         return Done()
 
     def run_hooks(self, origins: Collection[str]) -> Done:
-        states = self._parse(origins, "look").states
+        states = self._look_at(origins)
         return Done(again={s.run.scan.origin for s in states if not run_hook(s.run, s)})
 
     def review(self, origins: Collection[str]) -> Done:
         """A pass that leaves uploads and hooks to the others. It skips unchanged runs itself."""
-        workspace = self.workspace()
-        review = _Review(workspace, self.validate, _WatcherSteps())
-        result = review.carry_out(self._parse(None, "pass", workspace))
+        workspace, stages = self.workspace(), Stages(self.validate)
+        messages = Messages(workspace, _WatcherSteps())
+        parsed = parse_for_a_pass(workspace, self.sources, self.name, patient=True)
+        messages.prepare(parsed)
+        result = stages.validate(parsed).through(archive_folder, stages.catalog, stages.retain)
+        result = messages.conclude(stages.meet_budgets(result))
         done = Done(failures=list(map(Failure.of, result.errors)))
         for run in result.runs:
             tell(run)
-            rows = run.history.versions if run.history else ()
-            rows = () if run.run.in_place else rows
-            if any(v.id in run.here and v.status == "complete" and not v.restorable for v in rows):
+            if run.state and backlog_of(run.state):
                 done.backlog.add(run.run.scan.origin)
-        notes = {run.name: run.last_pass for run in result.runs if run.last_pass}
+        notes = {name: run.last_pass for name, run in result.by_name.items() if run.last_pass}
         done.due_at = min(filter(None, (note.due_at for note in notes.values())), default=None)
         if done.failures or (
             self.settings.webhook and runs_to_announce(workspace, "posted", notes)
@@ -125,7 +132,7 @@ class Work:
 
     def mark_as_finished(self, origins: Collection[str]) -> Done:
         """So that a job which has ended well does not stall."""
-        for state in self._parse(origins, "look").states:
+        for state in self._look_at(origins):
             history = state.history
             if why_unfinished(history) and not (stopped_short(history) or state.rivals):
                 finish(state.run.workspace, state.run.name)
@@ -145,10 +152,10 @@ class Work:
         return Done()
 
 
-def politely(validate: Validate, parsed: Parsed) -> Parsed:
+def politely(validate: Validate, parsed: PassResult) -> PassResult:
     """With a low priority, in a thread of its own: the others take locks that uploads wait for."""
 
-    def run() -> Parsed:
+    def run() -> PassResult:
         with suppress(OSError):
             os.nice(_SUITE_NICENESS)
         return validate(parsed)
@@ -160,29 +167,19 @@ class _WatcherSteps(Steps):
     posted_apart = "upload_failed"  # only once the failure has lasted
 
 
-class _Review(Pass):
-    def has_uploads(self, state: RunState) -> bool:
-        return False
-
-    def archive(self, state: RunState) -> Archived:
-        return archive_run(state, lambda _: (), lane=())
-
-    def hand_on(self, result: RunResult, state: RunState | None) -> None:
-        pass
+def _among(found: PassResult, origins: Collection[str]) -> PassResult:
+    return replace(found, runs=[each for each in found.runs if each.run.scan.origin in origins])
 
 
-def _upload(parsed: Parsed, send: Callable[[RunState], Archived]) -> Done:
-    done = Done(failures=list(map(Failure.of, parsed.errors)))
+def _upload(parsed: PassResult, send: Stage) -> Done:
+    done = Done(failures=list(map(Failure.of, parsed.own_errors)))
     for each in parsed.runs:
-        origin, result = each.run.scan.origin, RunResult.of(each)
-        if each.state:
-            prepare_hook(each.state)
-            sent = send(each.state)
-            result = replace(RunResult.of(each, sent.state), errors=each.errors + sent.errors)
-            tell(replace(result, uploaded=sent.versions))
-            done.stored |= {origin} if sent.versions else set()
-            done.backlog |= {origin} if backlog_of(sent.state) else set()
-            done.bad[origin] = last_bad_saves(sent.state)
+        origin, result = each.run.scan.origin, each.through(before_uploading, send, tidy)
+        if result.state:
+            tell(result)
+            done.stored |= {origin} if result.uploaded else set()
+            done.backlog |= {origin} if backlog_of(result.state) else set()
+            done.bad[origin] = last_bad_saves(result.state)
         done.again |= {origin} if result.errors else set()
         done.failures += map(Failure.of, result.errors)
         done.unsafe[origin] = list(map(Failure.of, reasons_for_alarm(result)))

@@ -137,13 +137,12 @@ def test_only_what_can_pass_is_retried_and_one_run_does_not_stop_another(
     api, archive, tmp_path, monkeypatch
 ):
     from ckptflow.commands import run as stages
-    from ckptflow.lifecycle.archive import Archived
 
     faults = {"runs/flaky": [TransientStoreError("503")], "runs/denied": [CkptflowError("403")]}
 
-    def faulty(state, real=stages.archive_run):
-        left = faults[state.run.name]
-        return Archived(state, errors=(left.pop(),)) if left else real(state)
+    def faulty(result, real=stages.archive_run):
+        left = faults[result.name]
+        return result.with_errors([left.pop()]) if left else real(result)
 
     monkeypatch.setattr(stages, "archive_run", faulty)
     monkeypatch.setattr("ckptflow.tasks.stages.RETRY_DELAYS", [0.1, 0.1])

@@ -6,7 +6,8 @@ import tarfile
 
 import pytest
 
-from ckptflow.lifecycle.parse import parse
+from ckptflow.commands.check import check
+from ckptflow.lifecycle.validate import validate
 from ckptflow.runs.workspace import Workspace
 from ckptflow.settings import Settings
 from tests.support import DATA, Archive, ckptflow
@@ -36,7 +37,7 @@ def test_a_layout_is_judged_archived_resumed_and_pruned(name, tmp_path):
     workspace = Workspace(Settings(archive=archive.location))
     rows = {
         os.path.relpath(f"{state.run.scan.root}/{row.name}", root): row
-        for state in parse(workspace, [str(root)], None, "look", deep="deep" in case).states
+        for state in check(workspace, [str(root)], validate=validate, deep="deep" in case).states
         for row in state.history.versions
     }
     assert [each for each in case["whole"] if rows[each].status != "complete"] == []

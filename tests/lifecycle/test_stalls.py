@@ -5,7 +5,7 @@ import pytest
 from ckptflow.config.loading import load_settings
 from ckptflow.lifecycle.archive import archive_run
 from ckptflow.lifecycle.catalog import catalog_run
-from ckptflow.lifecycle.parse import parse
+from ckptflow.lifecycle.parse import parse_for_a_pass
 from ckptflow.runs.workspace import Workspace
 from tests.support import run_direct
 
@@ -39,10 +39,12 @@ def test_a_stall_is_raised_once_and_resolved_by_a_save(stalls, trainer, folder_a
 def test_a_slow_pass_is_no_stall(folder_archive, trainer):
     settings = load_settings(archive=folder_archive.location)
     trainer.save(10, 20, 30)
-    work = parse(Workspace(settings, clock=lambda: trainer.clock + 60), [str(trainer.folder)])
+    work = parse_for_a_pass(
+        Workspace(settings, clock=lambda: trainer.clock + 60), [str(trainer.folder)]
+    )
     trainer.save(40, 50, 60)
 
-    catalog_run(archive_run(work.states[0]).state)
+    assert work.through(archive_run, catalog_run).errors == []
 
     assert folder_archive.stored_names()
     assert folder_archive.open_findings() == []

@@ -4,14 +4,14 @@ from ckptflow.cli.output.columns import hanging, padded, plan_width, print_comma
 from ckptflow.cli.output.plan_summary import print_plan_summary
 from ckptflow.cli.output.summary import exit_status
 from ckptflow.cli.output.terminal import again, print_json, styled
-from ckptflow.commands.retention import Plan, Plans
+from ckptflow.lifecycle.results import PassResult, Plan
 from ckptflow.model.command_lines import CommandLines
 from ckptflow.text import count, figure, human_size, human_time, printable
 
 _REASON_ROOM = 24  # columns, or the facts about a save get a line of their own
 
 
-def print_plans(result: Plans, as_json: bool, commands: CommandLines) -> int:
+def print_plans(result: PassResult, applied: bool, as_json: bool, commands: CommandLines) -> int:
     plans = result.plans
     freed = sum(plan.freed for plan in plans)
     if as_json:
@@ -24,14 +24,12 @@ def print_plans(result: Plans, as_json: bool, commands: CommandLines) -> int:
             for row, keep, reason in plan.decisions
         ]
         errors = list(map(str, result.errors))
-        print_json(
-            {"applied": result.applied, "plan": rows, "freed_bytes": freed, "errors": errors}
-        )
+        print_json({"applied": applied, "plan": rows, "freed_bytes": freed, "errors": errors})
         return exit_status(result.errors)
     for plan in plans:
         _print_plan(plan)
     print_plan_summary(plans)
-    _print_total(result)
+    _print_total(plans, applied)
     if waiting := [plan.to_archive for plan in plans if plan.to_archive]:
         others = f", and likewise for {count(len(waiting) - 1, 'other run')}" * (len(waiting) > 1)
         print_command(
@@ -44,7 +42,7 @@ def print_plans(result: Plans, as_json: bool, commands: CommandLines) -> int:
             f"{commands.hint('doctor')} looks for one."
         )
     if due := [at for plan in plans for at in plan.due.values()]:
-        marked = "Marked" if result.applied else "Marked, or to be marked by --apply"
+        marked = "Marked" if applied else "Marked, or to be marked by --apply"
         print(
             f"{marked}: {count(len(due), 'checkpoint')}, still restorable. The first goes when "
             f"these rules are applied after {human_time(min(due))}."
@@ -52,8 +50,8 @@ def print_plans(result: Plans, as_json: bool, commands: CommandLines) -> int:
     return exit_status(result.errors)
 
 
-def _print_total(result: Plans) -> None:
-    if not (plans := result.plans):
+def _print_total(plans: list[Plan], applied: bool) -> None:
+    if not plans:
         return
     sizes = [plan.size_of(d.version) for plan in plans for d in plan.decisions if not d.keep]
     is_slim, freed = plans[0].policy == "slim", sum(plan.freed for plan in plans)
@@ -61,7 +59,7 @@ def _print_total(result: Plans) -> None:
     amount = f"{count(len(sizes), 'checkpoint')}{by} {human_size(sum(sizes))}"
     if freed != sum(sizes) and all(plan.frees_space for plan in plans):
         amount += f" ({human_size(freed)} as stored)"
-    if result.applied:
+    if applied:
         print(f"{done} {amount}.")
     elif sizes:
         print(f"Would {verb} {amount}. To do it: {again('--apply')}")

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from ckptflow.cli.output.left_out import print_left_out
 from ckptflow.cli.output.terminal import again, complain, print_json, styled
-from ckptflow.commands.results import PassResult, RunResult, reaches
 from ckptflow.commands.rows import pass_rows
 from ckptflow.errors import CkptflowError
 from ckptflow.lifecycle.explaining import resume_command
+from ckptflow.lifecycle.results import PassResult, RunResult, reaches
 from ckptflow.model.command_lines import CommandLines
 from ckptflow.model.findings import WORST_FIRST, Finding
 from ckptflow.settings import FailOn
