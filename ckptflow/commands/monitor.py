@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
-from ckptflow.commands.run import Messages, Stages
+from ckptflow.commands.run import Stages
 from ckptflow.commands.steps import DIRECT, Steps
 from ckptflow.lifecycle.parse import load_run, skip_cataloged
 from ckptflow.lifecycle.results import PassResult, RunResult
@@ -16,10 +16,9 @@ def monitor(
     workspace: Workspace, *, validate: Validate, steps: Steps = DIRECT, only: str | None = None
 ) -> PassResult:
     """Validates and catalogs what others have archived, and raises `stalled`. Deletes nothing."""
-    stages, messages = Stages(validate, steps), Messages(workspace, steps)
-    parsed = steps.call("parse", "the archive", partial(_parse, workspace, only))
-    messages.prepare(parsed)
-    return messages.conclude(stages.validate(parsed).through(stages.catalog, messages.hand_on))
+    stages = Stages(validate, steps.outbox(workspace), steps)
+    parsed = stages.begin(steps.call("parse", "the archive", partial(_parse, workspace, only)))
+    return stages.conclude(stages.validate(parsed).through(stages.catalog, stages.hand_over))
 
 
 def _parse(workspace: Workspace, only: str | None) -> PassResult:

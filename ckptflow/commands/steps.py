@@ -8,13 +8,16 @@ from contextlib import contextmanager
 from contextvars import copy_context
 from dataclasses import replace
 from pathlib import PurePath
-from typing import Protocol, TypeVar
+from typing import Protocol, TypeVar, get_args
 
 from ckptflow.catalog.last_pass import LastPass
 from ckptflow.errors import CkptflowError, Errors, collecting
 from ckptflow.lifecycle.alerts import post_alerts
-from ckptflow.lifecycle.handover import NewSave
-from ckptflow.lifecycle.results import RunResult, Stage
+from ckptflow.lifecycle.handover import NewSave, begin_handover, hand_over
+from ckptflow.lifecycle.hook import prepare_hook, run_hook
+from ckptflow.lifecycle.results import PassResult, RunResult, Stage
+from ckptflow.lifecycle.told import Receiver, Told
+from ckptflow.runs.state import RunState
 from ckptflow.runs.workspace import Workspace
 from ckptflow.text import some
 
@@ -26,6 +29,7 @@ class HasErrors(Protocol):
 
 T = TypeVar("T")
 R = TypeVar("R", bound=HasErrors)
+_EVENTS_AT_ONCE = 500
 
 
 class Steps:
@@ -61,6 +65,9 @@ class Steps:
         """The order in which a pass uploads these runs, of which others may take some."""
         yield runs
 
+    def outbox(self, workspace: Workspace) -> "Outbox":
+        return Outbox(workspace, self)
+
     def announce(self, workspace: Workspace, cataloged: Mapping[str, LastPass]) -> Errors:
         errors: list[CkptflowError] = []
         with collecting(errors, "alerts"):
@@ -72,6 +79,54 @@ class Steps:
 
 
 DIRECT = Steps()
+
+
+class Outbox:
+    """All that a pass tells its receivers: new saves, and alerts."""
+
+    def __init__(self, workspace: Workspace, steps: Steps) -> None:
+        self._workspace, self._steps, self._told = workspace, steps, Told(workspace.catalog)
+        self.errors: list[CkptflowError] = []
+        self._refused: set[str] = set()  # runs whose saves a receiver has not taken
+        self._has_begun = False
+
+    def begin(self, state: RunState) -> None:
+        self._has_begun = True
+        prepare_hook(state)
+        if self._steps.has_events:
+            begin_handover(state, "event")
+
+    def hand_over(self, result: RunResult) -> None:
+        if (known := result.state or result.last_pass) and result.name not in self._refused:
+            if self._owes("event", result):
+                emit, is_taken = self._steps.emit_archived, False
+                with collecting(self.errors, result.name):
+                    is_taken = hand_over(result.run, known, "event", emit, _EVENTS_AT_ONCE)
+                self._refused |= set() if is_taken else {result.name}
+            if self._owes("hook", result) and not run_hook(result.run, known):
+                self._refused.add(result.name)
+
+    def announce(self, results: Sequence[RunResult]) -> None:
+        runs = PassResult(results).by_name.values()
+        owing = [r for r in runs if self._owes("posted", r) or self._owes("announced", r)]
+        if cataloged := {each.name: each.last_pass for each in owing if each.last_pass}:
+            self.errors += self._steps.announce(self._workspace, cataloged)
+        for receiver in get_args(Receiver) if self._has_begun or any(r.state for r in runs) else ():
+            heard = (each for each in runs if self._listens(receiver, each))
+            self._told.record(receiver, {r.name: r.last_pass for r in heard if r.last_pass})
+
+    def _listens(self, receiver: Receiver, result: RunResult) -> bool:
+        wanted = {
+            "hook": result.run.settings.on_archived,
+            "posted": self._workspace.settings.webhook,
+        }
+        return bool(wanted.get(receiver, self._steps.has_events))
+
+    def _owes(self, receiver: Receiver, result: RunResult) -> bool:
+        """Whether it may."""
+        if not (result.last_pass and self._listens(receiver, result)):
+            return False
+        return not (result.skipped and self._told.knows(receiver, result.name, result.last_pass))
 
 
 def in_background(action: Callable[[], T]) -> Future[T]:

@@ -85,11 +85,12 @@ def archive_at_exit(result: RunResult) -> RunResult:
 
 
 def archive_newest(result: RunResult, ids: Collection[str]) -> RunResult:
-    """For a watcher, as the next two are. The trainer is running, so files are held open."""
+    """A watcher's first lane: these versions, without a wait."""
     return _carry_out(result, lambda up: up.only(ids).send_at_once(), _Uploads.follow_newest)
 
 
 def archive_backlog(result: RunResult, ids: Collection[str]) -> RunResult:
+    """A watcher's second lane."""
     return _carry_out(result, lambda up: up.only(ids).send_in_turn())
 
 
@@ -129,11 +130,9 @@ def _carry_out(result: RunResult, *steps: Callable[["_Uploads"], None]) -> RunRe
         finally:
             if uploads.state.ledger.digest != uploads.state.ledger_digest or uploads.stored:
                 uploads.state = after_writing(uploads.state)
-    state, uploaded = (
-        with_outcome(uploads.state, uploads.errors),
-        [*result.uploaded, *uploads.stored],
-    )
-    return replace(result, state=state, uploaded=uploaded).with_errors(uploads.errors)
+    result = replace(result, uploaded=[*result.uploaded, *uploads.stored])
+    state = with_outcome(uploads.state, uploads.errors)
+    return replace(result, state=state).with_errors(uploads.errors)
 
 
 class _Uploads:
@@ -151,6 +150,7 @@ class _Uploads:
         self._was_damaged = state.ledger.has(DAMAGED, STATE_FILES)
 
     def only(self, ids: Collection[str]) -> Self:
+        """A trainer is running beside them, so each is sent from files that are held open."""
         self._lane = ids
         return self
 

@@ -71,13 +71,13 @@ class Scan:
         registry = self._open_archive(creates and any(each.folders for each in self._results))
         return _workable(self._runs(registry, record=True)[0])
 
-    def for_a_pass(self) -> PassResult:
+    def for_a_pass(self, creates: bool = False) -> PassResult:
         """Also those whose folders are absent, once that is on record."""
         workspace, tables = self._workspace, self._workspace.settings.sources.values()
         scheduled = {table.path for table in tables if table.every or table.cron}
         self._may_be_empty |= scheduled
-        registry = self._open_archive(any(r.folders or r.path in scheduled for r in self._results))
-        found, unseen = self._runs(registry, record=True)
+        creates = creates and any(each.folders or each.path in scheduled for each in self._results)
+        found, unseen = self._runs(registry := self._open_archive(creates), record=True)
         runs = [RunResult(replace(each.run, in_full_pass=True)) for each in found.runs]
         answered = (each for each in self._results if not isinstance(each.error, StoreError))
         absent = {}
@@ -142,10 +142,15 @@ def parse(workspace: Workspace, sources: Sequence[str], name: str | None = None)
 
 
 def parse_for_a_pass(
-    workspace: Workspace, sources: Sequence[str], name: str | None = None, *, patient: bool = False
+    workspace: Workspace,
+    sources: Sequence[str],
+    name: str | None = None,
+    *,
+    patient: bool = False,
+    creates: bool = False,
 ) -> PassResult:
     memory = ScanMemory(workspace.catalog, workspace.settings)
-    found = Scan(workspace, sources, name, patient=patient, memory=memory).for_a_pass()
+    found = Scan(workspace, sources, name, patient=patient, memory=memory).for_a_pass(creates)
     memory.write()
     return skip_cataloged(workspace, found.through(put_back_leftovers)).through(load_run)
 
@@ -166,39 +171,34 @@ def skip_cataloged(workspace: Workspace, found: PassResult) -> PassResult:
     cataloged, glances = {}, Glances(workspace)
     with suppress(AccessDeniedError):  # saves are stored without a catalog too
         cataloged = workspace.catalog.glance("checkpoints/")
-
-    def note_of(run: Run) -> LastPass | None:
-        return unchanged_since(run, glances) if run.tables.key("checkpoints") in cataloged else None
-
-    return _skip_resting_folders(found.through(partial(_skip, note_of)), glances)
+    return _skip(found, glances, lambda run: run.tables.key("checkpoints") in cataloged)
 
 
 def skip_uploaded(workspace: Workspace, found: PassResult) -> PassResult:
     """Also those that are as `archive` left them, whose saves the catalog may lack."""
     glances = Glances(workspace)
-
-    def note_of(run: Run) -> LastPass | None:
-        return unchanged_since_upload(run, glances) or unchanged_since(run, glances)
-
-    return _skip_resting_folders(found.through(partial(_skip, note_of)), glances)
+    found = found.through(partial(_noted, lambda run: unchanged_since_upload(run, glances)))
+    return _skip(found, glances, lambda _: True)
 
 
-def _skip(note_of: Callable[[Run], LastPass | None], result: RunResult) -> RunResult:
-    return replace(result, unchanged_since=note_of(result.run)) if _is_unread(result) else result
+def _skip(found: PassResult, glances: Glances, may_skip: Callable[[Run], bool]) -> PassResult:
+    def unchanged(run: Run) -> LastPass | None:
+        return unchanged_since(run, glances) if may_skip(run) else None
 
-
-def _skip_resting_folders(found: PassResult, glances: Glances) -> PassResult:
-    """For what is new in a run's archive, it is enough that one of its folders is loaded."""
-    left = Counter(
-        r.name for r in found.runs if _is_unread(r) and not (r.run.folder and r.run.scan.only)
-    )
-
-    def note_of(run: Run) -> LastPass | None:
-        note = resting_since(run, glances) if left[run.name] > 1 else None
+    def resting(run: Run) -> LastPass | None:
+        """For what is new in a run's archive, it is enough that one of its folders is loaded."""
+        note = resting_since(run, glances) if left[run.name] > 1 and may_skip(run) else None
         left[run.name] -= note is not None
         return note
 
-    return found.through(partial(_skip, note_of))
+    found = found.through(partial(_noted, unchanged))
+    unread = (each.run for each in found.runs if _is_unread(each))
+    left = Counter(run.name for run in unread if run.folder and not run.scan.only)
+    return found.through(partial(_noted, resting))
+
+
+def _noted(note_of: Callable[[Run], LastPass | None], result: RunResult) -> RunResult:
+    return replace(result, unchanged_since=note_of(result.run)) if _is_unread(result) else result
 
 
 def _is_unread(result: RunResult) -> bool:

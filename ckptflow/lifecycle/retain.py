@@ -17,8 +17,8 @@ from ckptflow.lifecycle.results import Plan, PolicyName, RunResult
 from ckptflow.lifecycle.slim import plan_slimming, slim
 from ckptflow.lifecycle.values import ready_for_retention
 from ckptflow.log import log
-from ckptflow.runs.fingerprints import policies_digest
 from ckptflow.runs.loading import load, refreshed
+from ckptflow.runs.skipping import policies_digest
 from ckptflow.runs.state import RunState
 from ckptflow.settings import Policy, Slim
 from ckptflow.stores.disk import DiskFullError

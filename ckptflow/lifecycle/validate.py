@@ -8,10 +8,9 @@ from ckptflow.lifecycle.results import PassResult
 from ckptflow.model.access import Access, narrowest
 from ckptflow.model.findings import Finding
 from ckptflow.model.versions import Version, by_series
-from ckptflow.runs.fingerprints import rules_digest
 from ckptflow.runs.privacy import access_of_run
 from ckptflow.runs.state import Verdict
-from ckptflow.runs.verdicts import unvalidated_series, with_verdicts
+from ckptflow.runs.verdicts import rules_digest, unvalidated_series, with_verdicts
 from ckptflow.settings import Settings
 
 # A run's name and the rows of one of its series, in order.

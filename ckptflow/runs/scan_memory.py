@@ -15,8 +15,8 @@ import msgspec
 from ckptflow.archive.layout import short_hash
 from ckptflow.errors import AccessDeniedError, StoreError
 from ckptflow.model.access import PRIVATE
-from ckptflow.runs.fingerprints import RULES_REVISION
 from ckptflow.runs.surveying import Surveyed
+from ckptflow.runs.verdicts import RULES_REVISION
 from ckptflow.scan.result import RunScan
 from ckptflow.scan.run_files import RunFiles
 from ckptflow.settings import Settings

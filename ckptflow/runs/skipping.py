@@ -17,11 +17,15 @@ from ckptflow.history.folders import left_behind
 from ckptflow.history.retention import plan
 from ckptflow.history.times import last_activity
 from ckptflow.model.history import History
-from ckptflow.runs.fingerprints import policies_digest, rules_digest, scan_digest
 from ckptflow.runs.room import room_for_saves
 from ckptflow.runs.state import Run, RunState
-from ckptflow.runs.verdicts import unvalidated_series, validated_digests
+from ckptflow.runs.verdicts import rules_digest, unvalidated_series, validated_digests
 from ckptflow.runs.workspace import Workspace
+from ckptflow.scan.result import RunScan
+from ckptflow.settings import Settings
+from ckptflow.sources.base import status_at
+from ckptflow.sources.local import access_at
+from ckptflow.workdir.names import ROLLBACK_FILE
 
 # What `archive` leaves where no pass has cataloged its work. Named by the folder and its inputs.
 UPLOADED = Kind(UPLOADED_FOLDER, LastPass)
@@ -46,7 +50,7 @@ def unchanged_since(run: Run, glances: Glances) -> LastPass | None:
 
 def resting_since(run: Run, glances: Glances) -> LastPass | None:
     """The last pass, if this folder has nothing to add to it, whatever the run has saved since."""
-    last = _seen_from(run, glances.last_pass(run.name)) if run.folder else None
+    last = _seen_from(run, glances.last_pass(run.name))
     own = last and last.folders[_folder(run)]
     return last if own and _is_stored(own, glances.ledger(run.name)) else None
 
@@ -211,7 +215,7 @@ def _inputs(run: Run) -> str | None:
     if run.folder is None or run.scan.only:
         return None
     return short_hash(
-        scan_digest(run.scan),
+        _scan_digest(run.scan),
         run.folder.run_files,
         run.scan.unrecognised,
         rules_digest(run.settings),
@@ -219,6 +223,22 @@ def _inputs(run: Run) -> str | None:
         *(["in place"] if run.in_place else []),
         room_for_saves(run.scan),
     )
+
+
+def _scan_digest(scan: RunScan) -> str:
+    saves = [
+        (save.name, save.problems, [tuple(file) for file in save.files])
+        for save in scan.saves
+        if not save.listed  # these follow from the state files
+    ]
+    rolled_back = status_at(scan.source, scan.locate(ROLLBACK_FILE))
+    links = sorted(scan.links.items()), scan.linked
+    found = saves, scan.state_files, links, scan.problems, rolled_back, *scan.aside
+    return short_hash(scan.origin, access_at(scan.source, scan.root)(scan.root), *found)
+
+
+def policies_digest(settings: Settings) -> str:
+    return short_hash(settings.prune, settings.expire, settings.slim)
 
 
 def _has_work_left(state: RunState) -> bool:

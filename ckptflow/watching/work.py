@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from ckptflow.archive.claims import read_claims
 from ckptflow.commands.archive import before_uploading, reasons_for_alarm
 from ckptflow.commands.finish import finish
-from ckptflow.commands.run import Messages, Stages
+from ckptflow.commands.run import Stages
 from ckptflow.commands.steps import Steps, in_background
 from ckptflow.history.cases import case_of
 from ckptflow.history.clearing import why_unfinished
@@ -111,12 +111,11 @@ class Work:
 
     def review(self, origins: Collection[str]) -> Done:
         """A pass that leaves uploads and hooks to the others. It skips unchanged runs itself."""
-        workspace, stages = self.workspace(), Stages(self.validate)
-        messages = Messages(workspace, _WatcherSteps())
-        parsed = parse_for_a_pass(workspace, self.sources, self.name, patient=True)
-        messages.prepare(parsed)
+        workspace = self.workspace()
+        stages = Stages(self.validate, _WatcherSteps().outbox(workspace))
+        parsed = stages.begin(parse_for_a_pass(workspace, self.sources, self.name, patient=True))
         result = stages.validate(parsed).through(archive_folder, stages.catalog, stages.retain)
-        result = messages.conclude(stages.meet_budgets(result))
+        result = stages.conclude(stages.meet_budgets(result))
         done = Done(failures=list(map(Failure.of, result.errors)))
         for run in result.runs:
             tell(run)

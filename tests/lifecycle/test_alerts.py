@@ -122,7 +122,7 @@ def test_the_hook_runs_for_each_new_save_that_is_not_bad(archive, tmp_path):
 def test_a_hook_is_owed_until_it_has_succeeded(archive, trainer, monkeypatch):
     set_hook("{step}", then="sys.exit(sys.argv[1] == '10' and not os.path.exists('mended'))")
     with monkeypatch.context() as killed:
-        killed.setattr("ckptflow.commands.run.run_hook", lambda *arguments: False)
+        killed.setattr("ckptflow.commands.steps.run_hook", lambda *arguments: False)
         archive.run(trainer.save(10, 20).folder)
 
     assert "ended with status 1" in archive("run", "--direct", trainer.folder).err

@@ -1,9 +1,11 @@
 """What a pass asks of the store when nothing has changed, and that it still sees what has."""
 
+import os
+
 import pytest
 
 from ckptflow.runs.workspace import Workspace
-from ckptflow.settings import Settings
+from ckptflow.settings import Policy, Settings
 from tests.formats.builders import tf_run
 from tests.idle_runs import KINDS, make_runs
 from tests.support import LONG_AGO, Trainer, backdate, ckptflow, names, run_direct
@@ -70,21 +72,61 @@ def test_a_lag_that_was_skipped_still_becomes_a_finding(folder_archive, tmp_path
     assert list(map(pass_after, (10, 20, 601, 602))) == expected
 
 
-def test_an_earlier_start_is_left_alone_until_a_later_one_saves(folder_archive, tmp_path):
-    (tmp_path / "ckptflow.toml").write_text("allow_same_disk = true\nprune = { keep_last = 3 }")
-    first = Trainer(tmp_path / "exp/version_0").save(1, 2, 3)
-    second = Trainer(tmp_path / "exp/version_1", seed=1, clock=first.clock).save(4)
+class TwoFolders:
+    """Of one run, which saves in the second now."""
 
-    def two_passes():
-        runs = [run for _ in range(2) for run in folder_archive.run(tmp_path / "exp")["runs"]]
-        return [name for run in runs for name in run["pruned"]]
+    def __init__(self, archive, tree):
+        self.archive, self.tree = archive, tree
+        self.first = Trainer(tree / "first").save(1, 2, 3)
+        self.second = Trainer(tree / "second", seed=1, clock=self.first.clock)
+        self.loaded()
+        archive("resume", self.second.folder, "--name", "job/first")
+        self.second.save(4)
+        for _ in range(3):
+            self.loaded()
 
-    def notes():
-        store = folder_archive.store
-        return [store.get(key) for key in store.list("catalog/_passes/")]
+    def loaded(self, **settings):
+        """The folders that a pass does not skip."""
+        workspace = Workspace(Settings(archive=self.archive.location, **settings))
+        result = run_direct(workspace, [str(self.tree)])
+        assert result.errors == [] and {run.name for run in result.runs} == {"job/first"}
+        return [os.path.basename(run.run.scan.root) for run in result.runs if not run.skipped]
 
-    assert two_passes() == names(1)
-    before = notes()
-    assert two_passes() == [] and notes() == before
-    second.save(5)
-    assert two_passes() == names(2)
+
+@pytest.fixture
+def job(folder_archive, tmp_path):
+    return TwoFolders(folder_archive, tmp_path / "job")
+
+
+def test_a_folder_is_not_loaded_for_the_saves_of_another(job):
+    job.second.save(5)
+    assert [job.loaded(), job.loaded()] == [["second"], []]
+
+    job.archive("archive", job.second.save(6).folder)  # as a watcher's lane does
+    assert [job.loaded(), job.loaded()] == [["second"], []]
+    assert job.archive.stored_names() == names(1, 2, 3, 4, 5, 6)
+
+
+@pytest.mark.parametrize("command", [("run", "--direct"), ("archive",)])
+def test_a_resting_folder_still_repairs_the_archive(job, command):
+    [row] = job.archive.table("checkpoints", step=1)
+    job.archive.store.delete(lost := job.archive.keys(f"/manifests/{row['version']}"))
+
+    job.archive(*command, job.second.save(5).folder.parent)
+
+    assert job.archive.keys(f"/manifests/{row['version']}") == lost != []
+
+
+def test_a_resting_folder_is_loaded_only_if_it_has_something_to_prune(job):
+    def loaded():
+        return job.loaded(prune=Policy(keep_last=2), allow_same_disk=True)
+
+    job.archive("pin", "job/first", "--step", 1)
+    assert [loaded(), loaded(), loaded()][-1] == []
+    job.second.save(5)
+    assert [loaded(), loaded(), job.first.steps] == [["second"], [], [1, 2, 3]]
+
+    job.archive("unpin", "job/first", "--step", 1)
+
+    assert [loaded(), loaded(), loaded()][-1] == []
+    assert job.first.steps == [2, 3]
