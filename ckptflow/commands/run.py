@@ -106,7 +106,8 @@ class Stages:
         self._outbox.announce(list(new.values()))
 
     def conclude(self, done: PassResult) -> PassResult:
-        self.announce(r for r in done.runs if self._may_announce_absence or not r.run.absent)
+        runs = done.by_name.values()
+        self.announce(r for r in runs if self._may_announce_absence or not r.run.absent)
         return replace(done, own_errors=(*done.own_errors, *self._outbox.errors))
 
 
