@@ -31,13 +31,14 @@ _ADDED = {
         "stored_bytes": "BIGINT",
         "inherited_bytes": "BIGINT",
         "slimmed_at": "TIMESTAMPTZ",
+        "start_id": "VARCHAR",
     },
     "files": {"dropped": "BOOLEAN"},
     "metrics": {"mode": "VARCHAR"},
     "findings": {"acknowledged_at": "TIMESTAMPTZ"},
 }
 # What they hold then, if not null.
-_IF_ABSENT = {"outvoted": False, "job": 0, "writer": "", "save_id": ""}
+_IF_ABSENT = {"arrival": 0, "outvoted": False, "job": 0, "writer": "", "save_id": ""}
 _IF_ABSENT |= {"compressed": False, "dropped": False}
 # A history works these out by itself, so only queries need them.
 _DERIVED = {

@@ -23,7 +23,3 @@ def unless_in_doubt(state: RunState, decisions: list[Decision]) -> list[Decision
         return Decision(row, True, why)
 
     return with_the_last_shared_step(state, list(map(decide, decisions)))
-
-
-def digest_of_other_starts(*_: object) -> str:
-    return ""

@@ -4,14 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ckptflow.errors import CkptflowError
-from ckptflow.lifecycle.parse import Parsed
+from ckptflow.lifecycle.results import PassResult
 from ckptflow.model.access import Access, narrowest
 from ckptflow.model.findings import Finding
 from ckptflow.model.versions import Version, by_series
-from ckptflow.runs.fingerprints import rules_digest
 from ckptflow.runs.privacy import access_of_run
 from ckptflow.runs.state import Verdict
-from ckptflow.runs.verdicts import unvalidated_series, with_verdicts
+from ckptflow.runs.verdicts import rules_digest, unvalidated_series, with_verdicts
 from ckptflow.settings import Settings
 
 # A run's name and the rows of one of its series, in order.
@@ -19,6 +18,8 @@ Series = tuple[str, list[Version]]
 # The findings of each series, and the errors of expectations that could not be evaluated.
 Judged = tuple[list[list[Finding]], list[CkptflowError]]
 Suite = Callable[[Sequence[Series], Settings, Access], Judged]  # with who may read its Data Docs
+# This stage with a suite, which lives above the core: that knows no Great Expectations.
+Validate = Callable[[PassResult], PassResult]
 
 
 def _by_the_judges_alone(series: Sequence[Series], settings: Settings, _: Access) -> Judged:
@@ -27,13 +28,13 @@ def _by_the_judges_alone(series: Sequence[Series], settings: Settings, _: Access
     return findings_of([rows for _, rows in series], settings.thresholds), []
 
 
-def validate(parsed: Parsed, suite: Suite | None = None) -> Parsed:
+def validate(parsed: PassResult, suite: Suite | None = None) -> PassResult:
     """The runs with their findings. Those that share their settings are one batch.
 
     Without a `suite`, only the user's own expectations are left for a later pass.
     """
     batches: dict[str, list[tuple[int, str, str, list[Version]]]] = {}
-    runs, errors = list(parsed.runs), list(parsed.errors)
+    runs, errors = list(parsed.runs), list(parsed.own_errors)
     for index, each in enumerate(runs):
         if each.state and (changed := unvalidated_series(each.state)):
             batch = batches.setdefault(rules_digest(each.run.settings), [])
@@ -60,4 +61,4 @@ def validate(parsed: Parsed, suite: Suite | None = None) -> Parsed:
         if each.state and index in verdicts:
             judged = {**each.state.verdicts, **verdicts[index]}
             runs[index] = replace(each, state=with_verdicts(each.state, judged))
-    return Parsed(runs, tuple(errors))
+    return PassResult(runs, tuple(errors))
