@@ -1,13 +1,14 @@
 """Fills a run folder from the archive."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
 from ckptflow.archive.registry import Registry
 from ckptflow.commands.below import run_to_restore
 from ckptflow.commands.best_of_sweep import explain_best
-from ckptflow.errors import CkptflowError, UsageError
+from ckptflow.errors import CkptflowError, StoreError, UsageError
 from ckptflow.history.selection import Selection, trainers_best
 from ckptflow.lifecycle.catalog import catalog_if_possible
 from ckptflow.lifecycle.explaining import explain_choice, warn_of_hidden_saves
@@ -19,11 +20,13 @@ from ckptflow.log import log
 from ckptflow.model.command_lines import folder_for_a_copy, quoted
 from ckptflow.model.history import Choice, History, RollbackNote
 from ckptflow.model.save import ranks_of
-from ckptflow.model.starts import Launch
+from ckptflow.model.starts import Launch, Start
 from ckptflow.model.versions import Group, Place, Version
 from ckptflow.runs.disk_only import disk_history, path_of
+from ckptflow.runs.identify import read_rollback
 from ckptflow.runs.loading import load, undo_command
-from ckptflow.runs.search import folder_at
+from ckptflow.runs.reporting import report_folder
+from ckptflow.runs.search import empty_scan, folder_at
 from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.workspace import Workspace
 from ckptflow.sources.uris import Given, as_location, is_uri
@@ -94,16 +97,18 @@ def restore(
         restore_run_files(state, root, top, group)
         if not weights_only:
             point_at(state, group, root, redirect=False if copy else rolls_back or None)
-        notice = None
+        notice, is_recorded, is_new = None, False, False
         if continues:
             # An old save that is fetched for a look does not say where the folder goes on from.
             begins = launch if rolls_back or selection.is_default else None
-            is_recorded, notice = _record(state, root, group, fetched, begins, rolls_back)
-        else:
-            is_recorded = not copy and bool(record_restore(state, fetched))
+            done, notice = _record(state, root, group, fetched, begins, rolls_back)
+            is_recorded, is_new = bool(done), done not in (True, *history.starts)
+        elif not copy:
+            is_recorded = bool(record_restore(state, fetched))
+            _show_to_its_run(workspace, registry, root)
         if rolls_back:
             _note_rollback(state, root, group, launch, is_recorded=is_recorded and continues)
-    if is_recorded and (fetched or notice):
+    if is_recorded and (fetched or (notice and is_new)):
         catalog_if_possible(state.run)
     if notice:
         log.warning(notice)
@@ -117,7 +122,7 @@ def _record(
     fetched: Sequence[Version],
     launch: Launch | None,
     rolls_back: bool,
-) -> tuple[bool, str | None]:
+) -> tuple[Start | bool, str | None]:
     """Whether the archive was told, and what to say of a rollback."""
     workspace = known.run.workspace
     # What the folder held before must be on record first, or it would count for the new start.
@@ -130,27 +135,39 @@ def _record(
     launch = launch if rolls_back or is_latest else None
     done = record_restore(state, fetched, launch, group, goes_back=goes_back, held=held)
     if not goes_back:
-        return bool(done), None
-    return bool(done), (
+        return done, None
+    return done, (
         f"{root} is rolled back to {group[0].name}, and resumes from it until it saves again. No "
         "other folder is affected. (--copy fetches a save without that.) To undo it: "
         f"{undo_command(state.run)}"
     )
 
 
+def _show_to_its_run(workspace: Workspace, registry: Registry, root: Path) -> None:
+    """Or the next look would find a warm start together with the saves that came of it."""
+    if owner := registry.by_place().get(workspace.place(str(root))):
+        with suppress(StoreError):
+            report_folder(load(Run.of(workspace, owner, folder_at(workspace.settings, str(root)))))
+
+
 def _note_rollback(
     state: RunState, root: Path, group: Group, launch: Launch, *, is_recorded: bool
 ) -> None:
     """In the folder too, if it or the archive would lead to another save."""
-    mark_rollback(root, None)
+    versions = tuple((row.name, row.id) for row in ranks_of(group))
+    if (noted := read_rollback(empty_scan(str(root)))) and noted.versions != versions:
+        mark_rollback(root, None)
     folder = folder_at(state.run.settings, str(root))
     disk = disk_history(folder.scan, state.run.settings, launch.started_at) if folder else History()
     is_plain = {row.name for row in disk.latest} <= {row.name for row in group}
     if not is_plain or disk.choice.rival or not (is_recorded or group[0].is_latest):
         rows = (row for row in (*state.history.versions, *disk.versions) if not row.is_ahead())
         newest = max((row.saved_at or 0 for row in rows), default=0)
-        versions = tuple((row.name, row.id) for row in ranks_of(group))
-        mark_rollback(root, RollbackNote(versions, newest, launch.started_at))
+        is_undone = noted and any(
+            s.by == "undo" and (s.started_at or 0) > noted.at for s in state.history.starts
+        )
+        if is_undone or not noted or (noted.versions, noted.newest) != (versions, newest):
+            mark_rollback(root, RollbackNote(versions, newest, launch.started_at))
 
 
 def _may_continue(state: RunState, registry: Registry, root: str, selection: Selection) -> bool:

@@ -51,7 +51,7 @@ def backlog_size(result: RunResult) -> int:
 def urgent_saves(state: RunState) -> set[str]:
     """The newest save, and the newest that training can resume from."""
     here, history = state.in_sight, state.history
-    resumable = newest_group([v] for v in history.versions if v.id in here and v.can_resume)
+    resumable = filter(None, [newest(v for v in history.versions if v.id in here and v.can_resume)])
     return {row.id for row in [*unsafe_saves(history.versions, here), *resumable, *history.latest]}
 
 

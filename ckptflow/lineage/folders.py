@@ -1,6 +1,6 @@
 """Which folder of a run this is, and what it tells the archive of the saves that it holds."""
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Sequence
 from hashlib import blake2b
 from itertools import count
 from operator import attrgetter
@@ -58,7 +58,9 @@ def _is_of(report: FolderReport, disk: DiskView, starts: Sequence[Start]) -> boo
     own = [start for start in starts if start.writer == report.writer]
     last = max(own, key=attrgetter("order"), default=None)
     is_made_anew = last and last.by == "exec" and not last.end and report.seen <= last.seen
-    return bool(is_made_anew) or not (then and now and then.is_sure and now.is_sure)
+    return (
+        bool(is_made_anew) or not disk.saves or not (then and now and then.is_sure and now.is_sure)
+    )
 
 
 def shared_saves(disk: DiskView, versions: Sequence[Version]) -> list[Version]:
@@ -126,11 +128,12 @@ def current_reports(archive: ArchiveView, disk: DiskView | None) -> list[FolderR
 
 
 def left_behind(
-    reports: Sequence[FolderReport], starts: Iterable[Start], rows: Mapping[str, Version]
+    reports: Sequence[FolderReport], starts: Iterable[Start], versions: Iterable[Version]
 ) -> set[str]:
     """Folders that have not reported since the run was resumed elsewhere and saved again."""
     if len(reports) < 2:
         return set()
+    rows = {row.id: row for row in versions}
     saved = {row.start for row in rows.values() if row.status == "complete"}
     heirs = [(s.writer, taken_over(s, rows.get)) for s in starts if s.id in saved]
     return {

@@ -86,11 +86,18 @@ def _told_apart(ordered: Sequence[Version], turns: list[int]) -> Iterator[list[i
     saves: dict[int, list[int]] = {}
     for turn in reversed(turns):
         row, age = ordered[turn], 0
-        if row.sound:
+        if row.sound or _is_a_later_try(row, [ordered[each] for each in turns]):
             own = newer.setdefault(row.part, {})
             age = own.setdefault(row.save_key, len(own))
         saves.setdefault(age, []).append(turn)
     return iter(saves.values())
+
+
+def _is_a_later_try(cut_short: Version, rows: Sequence[Version]) -> bool:
+    """Whether the save that was cut short over a part has written another, which it lacked."""
+    before = [row.arrival for row in rows if row.part == cut_short.part and row.sound]
+    others = (row for row in rows if row.sound and not row.has_manifest)
+    return cut_short.on_disk and any(row.arrival > max(before) for row in others if before)
 
 
 def expected_ranks(family: Sequence[Version]) -> range:

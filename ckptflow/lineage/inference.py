@@ -277,7 +277,8 @@ def next_number(starts: Iterable[Start]) -> int:
 
 def _tells_the_step(row: Version) -> bool:
     """Damage changes mtimes too, and a `best` file may hold any earlier step."""
-    return not row.save.problems and (not is_best(row) or "{" in row.save.series)
+    is_whole = row.status != "broken" and not row.save.problems
+    return is_whole and (not is_best(row) or "{" in row.save.series)
 
 
 def _recency(row: Version) -> tuple[object, ...]:

@@ -19,7 +19,7 @@ def with_presence(
     if disk is None and not archive.folders:
         return dict(known)
     reports = current_reports(archive, disk)
-    holders = _holders(reports, left_behind(reports, starts, known), disk)
+    holders = _holders(reports, left_behind(reports, starts, known.values()), disk)
     reported = {report.place.path for report in reports}
     writers = {report.writer for report in archive.folders}
     rows, gone = dict(known), []

@@ -33,12 +33,12 @@ class Tree:
             row.start: row for save in history.saves for row in save.versions if row.sound
         }
         self._ignored = {s.id: parent for s in history.starts if (parent := self._ignored_by(s))}
-        # Those that ignored their parent, and have not got beyond it since.
+        # Those that ignored their parent, and have not come as far since.
         self.held_back: dict[str, Version] = {}
         for start_id, parent in self._ignored.items():
             parent = self.held_back.get(parent.start, parent)
             last = self._last[start_id]
-            if (steps_ahead(last, parent) or (last.save.step or 0) - (parent.save.step or 0)) <= 0:
+            if (steps_ahead(last, parent) or (last.save.step or 0) - (parent.save.step or 0)) < 0:
                 self.held_back[start_id] = parent
 
     def _ignored_by(self, start: Start) -> Version | None:
@@ -86,9 +86,9 @@ class Tree:
             if (parent := start.parent) is None or start.id in self._ignored:
                 return
             row = self.history.version(parent.version)
-            start = self.starts.get(row.start if row else parent.start)
+            start = self.starts.get(parent.start)
             saves = self.saves[start.id] if start else []
-            if row:
+            if row and row.start == parent.start:  # else it was saved over, or never cataloged
                 count = bisect_right(saves, row.standing.save, key=lambda s: s.last.standing.save)
             else:
                 count = sum((save.last.save.step or 0) <= (parent.step or 0) for save in saves)

@@ -40,7 +40,7 @@ def _report(state: RunState, report: FolderReport) -> RunState:
     versions = history.versions
     report = with_sightings(report, versions)
     others = [each for each in state.archive.folders if each.writer != report.writer]
-    behind = left_behind([*others, report], history.starts, {row.id: row for row in versions})
+    behind = left_behind([*others, report], history.starts, versions)
     replaced = [each.writer for each in others if each.place == report.place]
     if report in state.archive.folders and report.writer not in behind and not replaced:
         return state

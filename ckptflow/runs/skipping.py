@@ -168,7 +168,7 @@ def _other_folders(state: RunState, note: LastPass) -> dict[str, FolderPass]:
     if {each.key for each in last.findings} - {each.key for each in note.findings}:
         return {}  # it may be one that only another folder can see
     # One that was left behind has to report again that it is still there.
-    behind = left_behind(state.archive.folders, history.versions)
+    behind = left_behind(state.archive.folders, history.starts, history.versions)
     silent = {short_hash(*each.place) for each in state.archive.folders if each.writer in behind}
     policy, policies = run.settings.prune, policies_digest(run.settings)
 

@@ -157,7 +157,7 @@ def test_a_rollback_is_the_latest_until_the_run_saves_again(folder_archive, trai
     assert folder_archive.names(is_latest=True) == names(10)
     assert ckptflow("latest", trainer.folder).path == trainer.path(10)
     assert folder_archive("resume", trainer.folder).path == trainer.path(10)
-    assert folder_archive("resume", "elsewhere", "--name", "exp").path.name == "checkpoint-10"
+    assert folder_archive("resume", "elsewhere", "--name", "exp").path.name == "checkpoint-30"
     folder_archive.run(trainer.save(15).folder)
     assert folder_archive.names(is_latest=True) == folder_archive.names(attempt=2) == names(15)
     assert ckptflow("latest", trainer.folder).path == trainer.path(15)

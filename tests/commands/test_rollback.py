@@ -157,8 +157,8 @@ def test_what_a_rollback_gave_up_does_not_use_up_the_rules(folder_archive, train
     folder_archive("rollback", "exp", "--step", 200)
     folder_archive.run(trainer.save(250).folder)
     folder_archive.prune("exp", "--keep-last", 2)
-    assert trainer.steps == [200, 250, 1000, 1100]
+    assert trainer.steps == [200, 250]
 
     folder_archive.run(trainer.save(1050, 1150, 1250).folder)
     folder_archive.prune("exp", "--keep-every", 1000)
-    assert trainer.steps == [1000, 1050, 1150, 1250]
+    assert trainer.steps == [1050, 1150, 1250]

@@ -2,6 +2,7 @@ import pytest
 
 from ckptflow.lineage.latest import choose_latest
 from ckptflow.model.history import ArchiveView, DiskView, RollbackNote
+from ckptflow.model.save import ranks_of
 from ckptflow.model.saves import Pointer
 from tests.history.builders import HERE, START, history_of, save, version, version_id
 
@@ -19,7 +20,7 @@ def choice(versions, pointers=(), **options):
 
 
 def latest(versions, **options):
-    return [row.name for row in choice(versions, **options).group]
+    return [row.name for row in ranks_of(choice(versions, **options).group)]
 
 
 def run(*steps, **fields):

@@ -67,9 +67,9 @@ def test_a_save_that_vanishes_while_it_is_written(staging, left):
 
 
 def test_manifests_join_the_history_and_can_be_the_latest():
-    history = merged(disk(save(1)), stored=archive(save(2)))
+    history = merged(disk(save(1)), stored=archive(save(1), save(2)))
 
-    assert [(row.on_disk, row.stored) for row in history.versions] == [(True, False), (False, True)]
+    assert [(row.on_disk, row.stored) for row in history.versions] == [(True, True), (False, True)]
     assert steps(history.latest) == [2]
 
 

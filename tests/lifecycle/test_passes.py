@@ -116,11 +116,12 @@ def test_a_save_is_writing_then_broken_then_mended_in_one_row(folder_archive, tr
 
 
 def test_a_fresh_start_in_a_used_folder_is_a_new_attempt(folder_archive, trainer):
-    folder_archive.run(trainer.save(500, 600, 700, 100).folder)
+    folder_archive.run(trainer.save(500, 600, 700).folder)
+    folder_archive.run(trainer.save(100).folder)
 
     assert folder_archive.names(attempt=2) == folder_archive.names(is_latest=True) == names(100)
     assert folder_archive.open_findings() == [("step_reset", "checkpoint-100")]
-    assert ckptflow("latest", trainer.folder).path == trainer.path(100)
+    assert folder_archive("latest", trainer.folder).path == trainer.path(100)
 
 
 def test_two_folders_of_one_name_stay_two_runs(archive, tmp_path):
