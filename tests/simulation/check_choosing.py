@@ -1,7 +1,11 @@
 """Promises 11 to 13 for `resume`, `latest` and `restore`: the right save, and said aloud."""
 
 import os
+import re
+import shlex
+import time
 
+from tests.simulation.branches import Branches
 from tests.simulation.steps import Violation
 from tests.simulation.witnesses import Witnesses
 
@@ -17,15 +21,30 @@ class Choice:
 
     def __init__(self, world, step):
         self.world, self.truth, self.step = world, world.truth, step
-        self.order = Witnesses(self.truth)
+        self.order, self.now = Witnesses(self.truth), time.time()
         self.command, self.folder = step.call.command, step.call.folder
         self.files = step.files(step.before)
         aside = step.before.disks[self.folder].set_aside() if self.command == "resume" else []
         self.on_disk = self.truth.whole(self.files, *aside)
         self.stored = self.truth.whole(*step.before.stored())
-        self.due = self._due()
+        at_hand = self._at_hand()
+        self.branches = Branches(self.truth, at_hand)
+        good = [save for save in at_hand if not save.rejected]
+        self.due = [save for save in good if not self.branches.is_held_back(save.start)]
+        # Those that the product has no reason to pass over.
+        self.sure = [
+            save
+            for save in self.due
+            if not (save.may_be_rejected or self.branches.may_be_held_back(save.start))
+        ]
+        self.tips = list(self.branches.tips({save.job for save in at_hand}))
+        self.rollbacks, is_bound = self.branches.rollbacks_for(self.folder)
+        is_blind = self.truth.rivals or self.truth.registry_lost or self.folder.job.lost_trace
+        is_there = all(set(each.targets) <= set(self.sure) for each in self.rollbacks)
+        self.is_rolled_back = is_bound and is_there and not is_blind
+        self.answers = _answers_to_a_tie(step.result)
 
-    def _due(self):
+    def _at_hand(self):
         """The saves that the product must know to be this folder's, and to be at hand."""
         truth, folder = self.truth, self.folder
         own = [save for save in self.on_disk if save.job is folder.job]
@@ -45,9 +64,11 @@ class Choice:
         result = self.step.result
         if isinstance(result.status, str):
             return
-        if result.status:
-            if self.due and not (self.truth.registry_lost or self._is_the_newest_job_lost()):
-                yield Violation("10 refused", f"{self.due[-1]} was there to resume from")
+        if self.answers:
+            yield from self._needless_tie()
+        elif result.status:
+            if self.sure and not (self.truth.registry_lost or self._is_the_newest_job_lost()):
+                yield Violation("10 refused", f"{self.sure[-1]} was there to resume from")
         elif not result.out.strip():
             yield from self._from_scratch()
         elif chosen := printed_save(self.truth, self.step):
@@ -77,46 +98,108 @@ class Choice:
         elif "starting from scratch" not in self.step.result.err:
             yield Violation("12 silent", "resume did not say that it starts from scratch")
 
-    def _bound_rollback(self):
-        rollback = self.truth.binding_rollback
-        if not rollback or self.truth.rivals or self.truth.registry_lost:
-            return None
-        if self.folder.job.lost_trace or not set(rollback.targets) <= set(self.due):
-            return None
-        alone = self.world.folders == [self.folder] and rollback.folder is None
-        return rollback if alone or rollback.folder is self.folder or not self.files else None
-
     def _may_be_rolled_back_to(self, chosen):
         newest = self.order.candidates(self.due)
-        return any(
-            chosen in rollback.targets
-            and not (newest and all(save.serial > rollback.newest for save in newest))
-            for rollback in self.truth.rollbacks
-        )
+        for rollback in self.rollbacks:
+            jobs = {save.job for save in rollback.targets}
+            if newest and all(
+                s.job not in jobs and s.start.number > rollback.number for s in newest
+            ):
+                continue  # another job has taken the run's place
+            is_missing = not set(rollback.targets) <= set(self.sure)
+            if chosen in rollback.targets or (is_missing and chosen.step <= rollback.step):
+                return True
+        return False
 
-    def _is_pointed_at(self, chosen):
-        """A pointer file wins, unless the run has since saved in another folder."""
-        named = self.files.get(self.world.layout.pointer, b"").decode().strip()
-        return named in chosen.parts and not any(
+    def _pointed_at(self):
+        """The save that a pointer file names, unless the run has left it behind."""
+        pointer = self.world.layout.pointer
+        name = self.files.get(pointer, b"").decode().strip()
+        if not (named := next((save for save in self.on_disk[::-1] if name in save.parts), None)):
+            return None
+        written_at = self.step.before.disks[self.folder].mtimes[pointer] / 1e9
+        later = [save for save in self.truth.saves[named.serial :] if save.finished]
+        later = [s for s in later if (s.archived or s in self.due) and named in s.ancestry()]
+        later = [s for s in later if not (s.rejected or s.may_be_rejected or s.is_astray)]
+        untouched = {s.step for s in later if all(written_at < at <= self.now for at in s.times)}
+        is_elsewhere = any(
             save.writer is not self.folder and save.serial > self.folder.caught_up
             for save in self.due
             if self.order.candidates(self.due) == [save]
         )
+        is_left = len(untouched) >= 2 and not self.rollbacks
+        return None if is_left or is_elsewhere or named.rejected else named
+
+    def _by_the_records(self):
+        """The saves that can be right, if starts were recorded for all that matters."""
+        if not all(map(self.branches.is_settled, self.tips)):
+            return []
+        right = [save for tip in self.tips for save in self.branches.newest_on(tip, recorded=True)]
+        return [] if None in right else list(dict.fromkeys(right))
+
+    def _is_true(self, chosen):
+        return any(chosen in self.branches.newest_on(tip, recorded=False) for tip in self.tips)
 
     def _wrong(self, chosen):
-        if rollback := self._bound_rollback():
-            self.world.counts["choices with one right answer"] += 1
-            if chosen.step != rollback.step:
-                yield Violation("11 rollback-ignored", f"{chosen}, not step {rollback.step}")
+        counts = self.world.counts
+        if chosen.rejected and not (self.truth.registry_lost or chosen.job.lost_trace):
+            yield Violation("11 rejected-chosen", str(chosen))
+        elif self.is_rolled_back:
+            counts["choices with one right answer"] += len(self.rollbacks) == 1
+            if chosen.step not in {each.step for each in self.rollbacks}:
+                step = self.rollbacks[0].step
+                yield Violation("11 rollback-ignored", f"{chosen}, not step {step}")
+        elif self._may_be_rolled_back_to(chosen):
             return
-        if self._may_be_rolled_back_to(chosen) or self._is_pointed_at(chosen):
+        elif self.branches.is_held_back(chosen.start) and self.sure and not self.truth.rivals:
+            yield Violation("11 ignoring-job-chosen", f"{chosen}, not {self.sure[-1]}")
+        elif chosen is self._pointed_at():
             return
-        right = self.order.candidates(self.due)
-        self.world.counts["choices with one right answer"] += len(right) == 1
-        if self._is_foreign(chosen):
+        elif self._is_foreign(chosen):
             yield Violation("11 another-jobs-weights", f"{chosen} in {self.folder}")
-        elif not all(self.order.may_follow(chosen, save) for save in self.due):
-            yield Violation("11 wrong-save", f"{chosen}, not {' or '.join(map(str, right))}")
+        elif (right := self._by_the_records()) and chosen.job is right[0].job:
+            counts["choices with one right answer"] += len(right) == 1
+            counts["choices by recorded starts"] += 1
+            if chosen not in right:
+                yield Violation("11 off-the-branch", f"{chosen}, not {_either(right)}")
+        elif tie := self._sure_tie():
+            yield Violation("11 tie-unasked", f"{chosen}, though it is {_either(tie)}")
+        else:
+            right = self.order.candidates(self.sure)
+            counts["choices with one right answer"] += len(right) == 1
+            may_be = all(self.order.may_follow(chosen, save) for save in self.sure)
+            if not (may_be or self._is_true(chosen)):
+                yield Violation("11 wrong-save", f"{chosen}, not {_either(right)}")
+
+    def _sure_tie(self):
+        """The highest step is not the newest file, in the last saves that were seen together."""
+        truth, last = self.truth, self.sure[-1:]
+        if not last or truth.went_back or truth.rivals or self.world.layout.pointer:
+            return None
+        seen = [save for save in truth.saves if save.sightings]
+        batch = [save for save in seen if self.order.arrival(save, last[0]) != {-1}]
+        if not batch or any(s not in self.sure or len(s.times) > 1 for s in batch):
+            return None
+        higher = max(batch, key=lambda save: save.step)
+        newer = max(batch, key=lambda save: max(save.times))
+        earlier = (save for save in seen if save not in batch)
+        is_last = all(self.order.surely_after(newer, save) for save in earlier)
+        return (higher, newer) if is_last and self.order.are_tied(higher, newer) else None
+
+    def named(self, name):
+        return next((s for s in [*self.stored, *self.on_disk][::-1] if name in s.parts), None)
+
+    def _needless_tie(self):
+        self.world.counts["ties"] += 1
+        pair = [self.named(name) for name in self.answers]
+        if self.step.result.status != 3 or len(pair) != 2 or None in pair:
+            yield Violation("12 tie-without-answers", f"it offers {_either(self.answers)}")
+            return
+        newer, higher = sorted(pair, key=lambda save: save.step)
+        is_past = any(all(self.order.surely_after(s, each) for each in pair) for s in self.sure)
+        is_settled = self.is_rolled_back or self._by_the_records() or self._pointed_at() in pair
+        if is_past or is_settled or not self.order.may_be_tied(higher, newer):
+            yield Violation("11 needless-tie", f"it asks whether {_either(pair)}")
 
     def _is_foreign(self, chosen):
         folder = self.folder
@@ -132,15 +215,19 @@ class Choice:
         is_newer = chosen.serial > self.on_disk[-1].serial
         return bool(folder.job.replaces) and not ((folder.prepared or folder.known) and is_newer)
 
-    def _is_held_back(self, chosen):
-        return self._bound_rollback() and chosen not in self.order.candidates(self.due)
+    def _is_not_the_newest(self, chosen):
+        return chosen not in self.order.candidates(self.due) and not self._is_true(chosen)
 
     def _unsaid(self, chosen):
         said = self.step.result.err
         if self.command == "resume":
             if not _names(said, chosen) or self.world.archive.location not in said:
                 yield Violation("12 silent", f"resume did not name {chosen} and the archive")
-            elif self._is_held_back(chosen) and "roll" not in said.lower():
+            elif (
+                self.is_rolled_back
+                and self._is_not_the_newest(chosen)
+                and "roll" not in said.lower()
+            ):
                 yield Violation("12 silent-rollback", "resume did not mention the rollback")
         if self.command == "restore" or self.truth.rivals or self.truth.rollbacks:
             return
@@ -154,6 +241,16 @@ class Choice:
         if newer and not any(_names(said, save) for save in newer):
             newest = max(newer, key=lambda save: save.serial)
             yield Violation("12 silent-step-back", f"{chosen}, and no word of {newest}")
+
+
+def _answers_to_a_tie(result):
+    """The words of each command that it offers, by the name of the save."""
+    offered = re.findall(r"To go on from (\S+): ckptflow (.+)", result.err) if result.status else []
+    return {name: shlex.split(line) for name, line in offered}
+
+
+def _either(saves):
+    return " or ".join(map(str, saves))
 
 
 def _names(text, save):

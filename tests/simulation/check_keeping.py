@@ -1,5 +1,6 @@
 """Promises 10 and 11 for deletions: which saves have to stay, on a disk and in the archive."""
 
+from tests.simulation.branches import Branches, recorded_branch
 from tests.simulation.steps import Rules, Violation
 from tests.simulation.witnesses import Witnesses
 
@@ -52,13 +53,16 @@ def _lost(truth, order, step, save, held, left, rules, place):
     remains = truth.touched(*left)
     if save in remains and step.undisturbed and not truth.expiry_unfinished:
         yield Violation("10 save-torn-apart", f"only a part of {save} is left in {place}")
-    rollback = truth.binding_rollback
-    if rollback and rollback.targets == [save] and place == "the archive":
+    branches = Branches(truth, whole := truth.whole(*held))
+    rollbacks, is_bound = branches.rollbacks_for(save.writer)
+    if is_bound and [each.targets for each in rollbacks] == [[save]] and place == "the archive":
         yield Violation("10 rollback-target-lost", f"{save} left {place}")
     if any(_saved_over(save, other) for other in truth.whole(*left)):
         return  # they may count as versions of one save
     others = [other for other in truth.touched(*held) if other is not save]
-    if why := _why_it_stays(order, save, others, truth.whole(*held), rules, place):
+    if _is_recent_on_the_branch(branches, save, whole, rules):
+        yield Violation("11 branch-lost", f"{save} left {place}")
+    elif why := _why_it_stays(order, branches, save, others, whole, rules, place):
         yield Violation(why, f"{save} left {place}")
     elif rules.keep_every and (stride := save.step // rules.keep_every) and place == "the archive":
         first = min(other.step for other in truth.saves if other.job is save.job and other.arrived)
@@ -71,18 +75,27 @@ def _saved_over(save, other):
     return other.job is save.job and other.step == save.step and other.serial > save.serial
 
 
-def _why_it_stays(order, save, others, whole, rules, place):
+def _is_recent_on_the_branch(branches, save, whole, rules):
+    def recent(tip):
+        good = [each for each in recorded_branch(tip) if each in whole and not each.rejected]
+        return good[: max(rules.keep_last, rules.min_keep)]
+
+    tips = list(branches.tips({save.job}))
+    return bool(tips) and all(branches.is_settled(tip) and save in recent(tip) for tip in tips)
+
+
+def _why_it_stays(order, branches, save, others, whole, rules, place):
     own = [o for o in others if place == "the disk" or save not in (o.job.replaces or ())]
     whose = "" if own == others else "-of-replaced-run"
-    good = [other for other in own if other in whole]
-    if all(save.serial > other.serial for other in good) and order.speak_for(save, good):
-        return f"10 last-good-lost{whose}"
-    if all(order.outvotes(save, other) for other in good):
-        return "11 other-candidate-lost"
-    if sum(order.may_follow(other, save) for other in others) < max(
-        rules.keep_last, rules.min_keep
-    ):
-        return "11 recent-lost"
+    good = [other for other in own if other in whole and (save.rejected or not other.rejected)]
+    if not branches.may_be_given_up(save):
+        if all(save.serial > other.serial for other in good) and order.speak_for(save, good):
+            return f"10 last-good-lost{whose}"
+        if all(order.outvotes(save, other) for other in good):
+            return "11 other-candidate-lost"
+        later = sum(order.may_follow(other, save) for other in others)
+        if later < max(rules.keep_last, rules.min_keep):
+            return "11 recent-lost"
     if sum(other.loss < save.loss for other in others) < rules.keep_best:
         return "11 best-lost"
     if rules.keep_best and all(save.loss < other.loss for other in own):

@@ -1,5 +1,6 @@
 """Each command as a person or a job script would give it, and what it adds to the truth."""
 
+import itertools
 import os
 import shutil
 
@@ -63,47 +64,66 @@ def check(world, folder):
     _on_folder(world, folder, "check")
 
 
+def _choose(world, folder, command):
+    """In a tie, a person who knows the truth gives one of the commands, and asks again."""
+    choice = Choice(world, step := command())
+    world.report(choice.check())
+    offered = {choice.named(name): words for name, words in choice.answers.items()}
+    if not offered or None in offered:
+        return step
+    true = max(offered, key=lambda save: save.serial)
+    words = list(itertools.takewhile(lambda word: word != "--archive", offered[true]))
+    answered = world.execute(Call(words, folder.host))
+    _note_rollback(world, answered, true.step, None, [true])
+    step = command()
+    if printed_save(world.truth, step) is not true:
+        world.report([Violation("11 answer-ignored", f"the person said {true}")])
+    return step
+
+
 def latest(world, folder):
-    world.report(Choice(world, _on_folder(world, folder, "latest")).check())
+    _choose(world, folder, lambda: _on_folder(world, folder, "latest"))
 
 
-def _start_from(world, folder, step):
+def _start_from(world, folder, command):
     """Returns whether the job may start."""
-    world.report(Choice(world, step).check())
+    step = _choose(world, folder, command)
     if step.result.status == 0:
         saved = printed_save(world.truth, step)
-        go_on_from(world, folder, saved)
+        go_on_from(world, folder, saved, recorded=bool(saved) or world.named)
         folder.known |= bool(saved) and not saved.is_in(step.files(step.before))
+        folder.launch = folder.start if step.call.command == "resume" else None
     return step.result.status == 0
 
 
 def resume(world, folder):
-    return _start_from(world, folder, _on_folder(world, folder, "resume"))
+    return _start_from(world, folder, lambda: _on_folder(world, folder, "resume"))
 
 
 def restore_latest(world, folder):
     """Into an empty folder."""
     words = ["restore", _run_name(world, folder), "--to", world.disks.path(folder)]
-    return _start_from(world, folder, world.execute(Call(words, folder.host, folder)))
+    return _start_from(world, folder, lambda: world.execute(Call(words, folder.host, folder)))
 
 
 def _a_stored_step(world, folder):
-    saves = [save for save in world.stored() if save.job is folder.job]
+    rejected = {save.step for save in world.truth.saves if save.rejected or save.may_be_rejected}
+    saves = [s for s in world.stored() if s.job is folder.job and s.step not in rejected]
     # Old ones more often: they are what an expiry is after.
     return world.rng.choice(saves + saves[:2] * 2).step if saves else None
 
 
-def _note_rollback(world, step, to, folder):
+def _note_rollback(world, step, to, folder, targets=None):
     """Even one that failed or was killed may have taken hold."""
     truth = world.truth
-    targets = [save for save in truth.touched(*step.before.stored()) if save.step == to]
-    rollback = Rollback(to, targets, len(truth.saves), folder)
-    truth.rollbacks.append(rollback)
-    on_disks = [save for each in world.folders for save in world.on_disk(each)]
-    # A save that arrives later looks like the run saving again, and so ends the rollback.
-    binds = all(save.archived for save in on_disks) and set(targets) <= set(world.stored())
-    binds &= world.jobs == 1 and step.undisturbed
-    truth.binding_rollback = rollback if binds else None
+    if not targets:
+        on_disks = (each.files for each in step.before.disks.values())
+        aside = (files for each in step.before.disks.values() for files in each.set_aside())
+        held = [*step.before.stored(), *(() if folder else (*on_disks, *aside))]
+        targets = [save for save in truth.touched(*held) if save.step == to and save.finished]
+    is_sure = set(targets) <= set(world.stored()) and world.jobs == 1 and step.undisturbed
+    truth.went_back.append(number := truth.next_number())
+    truth.rollbacks.append(Rollback(to, targets, number, truth.commands, folder, is_sure))
 
 
 def restore_step(world, folder):
@@ -120,19 +140,28 @@ def restore_step(world, folder):
         name = os.path.basename(step.result.out.strip())
         world.report(check_fetched(world.truth, step.files(step.after), name, to))
         if saved := printed_save(world.truth, step):
-            go_on_from(world, folder, saved)
+            go_on_from(world, folder, saved, recorded=folder.known or written <= stored)
 
 
-def restore_copy(world, folder):
-    if not (to := _a_stored_step(world, folder)) or not product.offers("restore", "--copy"):
+def _restore_elsewhere(world, folder, host, *flags):
+    if not (to := _a_stored_step(world, folder)):
         return
-    copy = world.root / "copy"
-    words = ["restore", _run_name(world, folder), "--to", copy, "--step", to, "--copy"]
-    result = world.execute(Call(words, folder.host)).result
+    copy = world.root / f"look{len(world.story)}"
+    words = ["restore", _run_name(world, folder), "--to", copy, "--step", to, *flags]
+    result = world.execute(Call(words, host)).result
     if result.status == 0:
         name = os.path.basename(result.out.strip())
         world.report(check_fetched(world.truth, read_folder(copy).files, name, to))
     shutil.rmtree(copy, ignore_errors=True)
+
+
+def restore_copy(world, folder):
+    if product.offers("restore", "--copy"):
+        _restore_elsewhere(world, folder, folder.host, "--copy")
+
+
+def restore_for_a_look(world, folder):
+    _restore_elsewhere(world, folder, "laptop")
 
 
 def rollback(world, folder):
@@ -143,10 +172,27 @@ def rollback(world, folder):
 def undo(world, folder):
     truth = world.truth
     if truth.rollbacks and product.offers("rollback", "--undo"):
-        truth.binding_rollback = None
+        truth.doubt_rollbacks()
         if _on_run(world, folder, "rollback", "--undo").undisturbed and world.jobs == 1:
             # A folder that was restored into may hold a note of its own.
             truth.rollbacks = [each for each in truth.rollbacks if each.folder]
+
+
+def reject_from(world, folder, first):
+    """The folder's saves have just been archived."""
+    step = _on_run(world, folder, "reject", "--from-step", first.step)
+    for save in world.truth.saves:
+        if save.finished and save.job.family == first.job.family:
+            is_named = save.step >= first.step and save.job is first.job
+            save.rejected |= is_named and save.archived and step.undisturbed and world.jobs == 1
+            save.may_be_rejected |= save.step >= first.step
+    for start in world.truth.starts:
+        start.rejected |= bool(start.saves) and start.saves[-1].rejected
+
+
+def accept(world, folder, save):
+    _on_run(world, folder, "accept", "--checkpoint", next(iter(save.parts)), host=folder.host)
+    save.job.counts_anew = True
 
 
 def prune(world, folder):

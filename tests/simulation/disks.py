@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -31,6 +31,10 @@ class Folder:
     known_on: str | None = None  # and under this host name
     prepared: bool = False
     exists: bool = True
+    place: object = field(default_factory=object)  # shared with those that were deleted there
+    start: object = None  # of its trainer
+    launch: object = None  # the last start there that `resume` may have recorded
+    moves_pointer: bool = True
 
     def __str__(self):
         return f"{self.host}:{self.name}"

@@ -16,8 +16,8 @@ def _frozen(serial):
     return b"%08d" % (serial // 3) * (FROZEN_BYTES // 8)
 
 
-def safetensors(serial):
-    tensors = {"weight": b"weights of save %08d" % serial, "frozen": _frozen(serial)}
+def safetensors(serial, width=1):
+    tensors = {"weight": b"weights of save %08d" % serial * width, "frozen": _frozen(serial)}
     entries, end = {}, 0
     for name, data in filter(lambda item: item[1], tensors.items()):
         offsets = [end, end := end + len(data)]
@@ -26,11 +26,11 @@ def safetensors(serial):
     return struct.pack("<Q", len(header)) + header + b"".join(tensors.values())
 
 
-def _torch_file(serial, **content):
+def _torch_file(serial, width=1, **content):
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         archive.writestr(zipfile.ZipInfo("archive/data.pkl"), pickle.dumps(content, 2))
-        archive.writestr(zipfile.ZipInfo("archive/data/0"), f"{serial:08d}")
+        archive.writestr(zipfile.ZipInfo("archive/data/0"), f"{serial:08d}" * width)
         if FROZEN_BYTES:
             archive.writestr(zipfile.ZipInfo("archive/data/1"), _frozen(serial))
         archive.writestr(zipfile.ZipInfo("archive/version"), "3\n")
@@ -48,10 +48,10 @@ class HuggingFace:
     has_metric = True
     cut_at = 0  # the file at which a dying trainer stops
 
-    def files(self, serial, step, loss):
+    def files(self, serial, step, loss, width=1):
         state = {"global_step": step, "log_history": [{"step": step, METRIC: loss}]}
         files = {
-            "model.safetensors": safetensors(serial),
+            "model.safetensors": safetensors(serial, width),
             "optimizer.pt": _torch_file(serial, **_OPTIMIZER),
             "scheduler.pt": _torch_file(serial, last_epoch=step),
             "trainer_state.json": json.dumps(state).encode(),
@@ -65,11 +65,11 @@ class GeneratorAndDiscriminator:
     has_metric = True
     cut_at = 1
 
-    def files(self, serial, step, loss):
+    def files(self, serial, step, loss, width=1):
         state = {"step": step, "model": {"fc.weight": [0.5]}, "optimizer": _OPTIMIZER}
         return {
-            f"generator_{step}.pt": _torch_file(serial, **state, **{METRIC: loss}),
-            f"discriminator_{step}.pt": _torch_file(serial, **state),
+            f"generator_{step}.pt": _torch_file(serial, width, **state, **{METRIC: loss}),
+            f"discriminator_{step}.pt": _torch_file(serial, width, **state),
         }
 
 
@@ -79,11 +79,11 @@ class DeepSpeed:
     has_metric = False
     cut_at = 0
 
-    def files(self, serial, step, loss):
+    def files(self, serial, step, loss, width=1):
         engine = {"global_steps": step, "dp_world_size": 1, "mp_world_size": 1}
         engine["ds_config"] = {"zero_optimization": {"stage": 2}}
         files = {
-            "mp_rank_00_model_states.pt": _torch_file(serial, **engine),
+            "mp_rank_00_model_states.pt": _torch_file(serial, width, **engine),
             "zero_pp_rank_0_mp_rank_00_optim_states.pt": _torch_file(serial),
         }
         return {f"global_step{step}/{name}": data for name, data in files.items()}

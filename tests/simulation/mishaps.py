@@ -3,8 +3,9 @@
 import signal
 
 from tests.simulation import commands, training
+from tests.simulation.branches import Branches
 from tests.simulation.disks import Folder
-from tests.simulation.layouts import HUGGING_FACE, safetensors
+from tests.simulation.layouts import HUGGING_FACE, name_of, safetensors
 from tests.simulation.product import Trap
 from tests.simulation.steps import Violation
 from tests.simulation.training import STRIDE
@@ -40,7 +41,6 @@ def cut_short(world, folder):
     """In the middle of a file, of a new save or of one that is saved over."""
     step = folder.step + world.rng.choice([0, STRIDE] if folder.step >= 100 else [STRIDE])
     save = training.begin_save(world, folder, step)
-    save.finished = False
     *done, (path, data) = list(save.files.items())[: world.layout.cut_at + 1]
     half = data[: len(data) // 2] + b"%d" % save.serial
     world.truth.written[path, half] = save
@@ -55,7 +55,6 @@ def torn(world, folder):
     # Under a wrong clock nothing tells this from a stray mtime.
     if old and not folder.skew and max(old.times) <= world.clock:
         save = training.begin_save(world, folder, old.step)
-        save.finished = False
         world.disks.write(folder, dict(save.weights), *save.times)
         world.fault("torn", f"{folder} writes the weights of {save} over {old}, and dies")
         _often(world, commands.resume, folder)
@@ -109,20 +108,23 @@ def copy_back(world, folder):
         mtime = world.clock + folder.skew if plain else min(save.times)
         if not save.archived:
             save.times.add(mtime)
-            world.truth.binding_rollback = None
+            save.is_astray = True
+            world.truth.doubt_rollbacks()
         world.truth.uploaded_again.clear()
         world.disks.write(folder, save.files, mtime)
         world.fault("copy_back", f"{save} comes back to {folder} by cp -{'r' if plain else 'a'}")
 
 
 def _set_clock(world, folder, kind, skew):
-    """For a few saves; then the job gets a sound node again."""
+    """For a few saves; then the job gets a sound node again. Either start may be by hand."""
     folder.skew = skew
+    _often(world, commands.resume, folder)
     world.fault(kind, f"the clock of {folder} is off by {skew / 3600:+g} h")
     for _ in range(world.rng.randint(1, 2)):
         training.save(world, folder, world.rng.randint(1, 2))
         _often(world, commands.archive, folder)
     folder.skew = 0
+    _often(world, commands.resume, folder)
     training.save(world, folder, world.rng.randint(0, 2))
 
 
@@ -133,6 +135,97 @@ def clock_ahead(world, folder):
 
 def clock_behind(world, folder):
     _set_clock(world, folder, "clock_behind", world.rng.choice([-3 * 3600, -DAY]))
+
+
+def behind_unseen(world, folder):
+    """No command sees the saves of the sound clock before those of the other."""
+    training.save(world, folder, world.rng.randint(1, 2))
+    folder.skew = -DAY
+    world.fault("behind_unseen", f"{folder} is launched by hand, with a clock a day behind")
+    training.save(world, folder, world.rng.randint(1, 2))
+    folder.skew = 0
+    _often(world, commands.archive, folder)
+    world.rng.choice([commands.resume, commands.resume, commands.latest])(world, folder)
+
+
+def stale_pointer(world, folder):
+    training.save(world, folder)
+    _often(world, commands.archive, folder)
+    world.fault("stale_pointer", f"the trainer in {folder} stops moving its pointer")
+    folder.moves_pointer = False
+    training.save(world, folder, world.rng.randint(2, 3))
+    folder.moves_pointer = True
+    _goes_on_somewhere(world, folder)
+
+
+def _goes_on_somewhere(world, folder):
+    """After a pass and perhaps retention: in its folder, in an empty one, or on the other host."""
+    rng = world.rng
+    _often(world, commands.archive, folder)
+    for command in rng.sample(
+        [commands.prune, commands.expire, commands.latest], rng.randint(0, 2)
+    ):
+        command(world, folder)
+    if (luck := rng.random()) < 0.25:
+        world.tell(f"{folder} is gone")
+        folder = _delete(world, folder)
+    elif luck < 0.5 and world.named:
+        folder = _elsewhere(world, folder)
+    _start(world, folder)
+    training.save(world, folder, rng.randint(0, 2))
+
+
+def late_rollback(world, folder):
+    commands.archive(world, folder)
+    world.fault("late_rollback", f"the job in {folder} goes on saving after a rollback")
+    commands.rollback(world, folder)
+    training.save(world, folder, world.rng.randint(1, 2))
+    _goes_on_somewhere(world, folder)
+
+
+def late_reject(world, folder):
+    training.save(world, folder, 2)
+    if commands.archive(world, folder).undisturbed:
+        world.fault("late_reject", f"the job in {folder} goes on saving after a rejection")
+        commands.reject_from(world, folder, folder.start.saves[-1])
+        training.save(world, folder, world.rng.randint(1, 2))
+        _goes_on_somewhere(world, folder)
+
+
+def look(world, folder):
+    commands.archive(world, folder)
+    world.fault("look", "someone restores an old save on a laptop")
+    commands.restore_for_a_look(world, folder)
+    _goes_on_somewhere(world, folder)
+
+
+def ignored_save(world, folder):
+    """From the outset, or when the job's own launcher starts it again from nothing."""
+    rng, truth = world.rng, world.truth
+    training.save(world, folder, 2)
+    commands.archive(world, folder)
+    if not (commands.resume(world, folder) and folder.start.recorded and folder.step > 110):
+        return
+    given, start = folder.start.parent, folder.start
+    if rng.random() < 0.4:
+        training.save(world, folder)
+        commands.archive(world, folder)
+        given = start.saves[-1]
+    else:
+        start.parent = None
+    world.fault("ignored_save", f"the job in {folder} ignores {given}")
+    folder.step = 90
+    training.save(world, folder, rng.randint(1, 2))
+    # Only its time tells a start that nobody recorded from an old save.
+    is_dated = given.archived and all(max(save.times) <= world.clock for save in truth.saves)
+    folder.start.must_reach = max(given.step, folder.start.must_reach)
+    folder.start.has_ignored = folder.start is start or is_dated
+    said = commands.run(world, folder).result.out
+    if Branches(truth, []).is_held_back(folder.start) and "resume_ignored" not in said:
+        world.report([Violation("12 ignoring-unnoticed", "the pass has no such finding")])
+    if rng.random() < 0.4 and folder.start.has_ignored:
+        commands.accept(world, folder, folder.start.saves[-1])
+    _goes_on_somewhere(world, folder)
 
 
 def stray_mtime(world, folder):
@@ -178,6 +271,7 @@ def _delete(world, folder):
     world.disks.remove(folder, "")
     folder.exists = False
     fresh = Folder(folder.host, folder.name, folder.job, known_on=folder.known_on)
+    fresh.place, fresh.launch = folder.place, folder.launch
     world.folders[world.folders.index(folder)] = world.current = fresh
     return fresh
 
@@ -196,6 +290,20 @@ def replace(world, folder):
     fresh.step = world.rng.choice([90, 90, folder.step + 2 * STRIDE])
     world.fault("replace", f"{folder} is deleted, and job {fresh.job.number} starts there")
     training.save(world, fresh, world.rng.randint(1, 3))
+
+
+def emptied(world, folder):
+    """The directory stays, and so do its hidden files."""
+    training.save(world, folder)
+    commands.archive(world, folder)
+    world.disks.remove(folder, *{name_of(path) for path in world.disks.read(folder).files})
+    folder.job, folder.start, folder.prepared = world.new_job(folder.job.family), None, False
+    folder.job.width = 100 * world.jobs**2
+    folder.step = world.rng.choice([90, folder.step + 2 * STRIDE])
+    world.fault("emptied", f"rm -rf {folder}/*, and job {folder.job.number} trains another model")
+    training.save(world, folder, world.rng.randint(1, 3))
+    commands.archive(world, folder)
+    commands.expire(world, folder)
 
 
 def _elsewhere(world, folder):
@@ -220,6 +328,19 @@ def other_host(world, folder):
         for _ in range(3):
             commands.expire(world, other, other.host)
             commands.archive(world, folder)
+
+
+def backlog(world, folder):
+    """A host dies with saves that it has not sent, and sends them after the job has gone on."""
+    commands.archive(world, folder)
+    training.save(world, folder, world.rng.randint(1, 3))
+    other = _elsewhere(world, folder)
+    world.fault("backlog", f"{folder} is cut off, and the job moves to {other}")
+    _start(world, other)
+    training.save(world, other, world.rng.randint(1, 2))
+    _often(world, commands.archive, other)
+    commands.archive(world, folder)
+    _goes_on_somewhere(world, other)
 
 
 def requeue(world, folder):
@@ -340,14 +461,18 @@ def lost_lease(world, folder):
 ANYWHERE = (
     *(kill, lost_lease, overwrite, cut_short, restart, copy_back, clock_ahead, clock_behind),
     *(stray_mtime, move, lost_disk, replace, lost_registry, lost_format),
+    *(behind_unseen, late_rollback, late_reject, look, ignored_save, emptied),
 )
 IN_TRAINER_FOLDERS = (torn, side_file, merged_model, no_optimizer)
-WITH_A_NAME = (other_host, two_writers)
+WITH_A_NAME = (other_host, two_writers, backlog)
 WITHOUT_A_NAME = (swap, requeue)
-ALL = {f.__name__: f for f in (*ANYWHERE, *IN_TRAINER_FOLDERS, *WITH_A_NAME, *WITHOUT_A_NAME)}
+_KINDS = (*ANYWHERE, *IN_TRAINER_FOLDERS, *WITH_A_NAME, *WITHOUT_A_NAME, stale_pointer)
+ALL = {kind.__name__: kind for kind in _KINDS}
 
 
 def fits(mishap, layout, named):
+    if mishap is stale_pointer:
+        return bool(layout.pointer)
     if mishap in IN_TRAINER_FOLDERS:
         return layout is HUGGING_FACE
     return mishap not in (WITHOUT_A_NAME if named else WITH_A_NAME)

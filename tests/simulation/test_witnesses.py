@@ -17,7 +17,7 @@ CASES = {
     "a restart": ([(1, 20, PAST), (2, 10, PAST + 600)], [1]),
     "an old save that arrives late": ([(2, 10, PAST), (1, 20, PAST + 600)], [1]),
     "a restart under a clock behind": ([(1, 20, PAST), (2, 10, PAST - 600)], [0, 1]),
-    "together, a restart": ([(1, 20, PAST), (1, 10, PAST + 600)], [1]),
+    "together, a restart": ([(1, 20, PAST), (1, 10, PAST + 600)], [0, 1]),
     "together, a clock behind": ([(1, 10, PAST), (1, 20, PAST - 600)], [0, 1]),
     "together, a clock in the future": ([(1, 10, FUTURE), (1, 20, PAST)], [1]),
     "votes in a circle": ([(1, 30, PAST), (2, 10, PAST + 600), (3, 20, PAST - 600)], [0, 1, 2]),

@@ -12,6 +12,23 @@ class Job:
     prepared: bool = False  # resume or restore was there before the product saw a save of it
     replaces: set | None = None  # the saves that were archived when it turned up as a stranger
     lost_trace: bool = False  # a folder of it once had no evidence of belonging to it
+    width: int = 1  # of its model
+    counts_anew: bool = False  # a person has said so
+
+
+@dataclass(eq=False)
+class Start:
+    """One launch of a trainer, on one host with one clock. Its steps only rise."""
+
+    number: int  # the true order, among rollbacks too
+    at: int  # the number of the last command before it
+    setting: tuple  # its folder's host, name and skew
+    parent: object  # the Save that it has loaded
+    recorded: bool = False  # surely
+    must_reach: int = 0  # below this step, it may be taken for one that has ignored its save
+    has_ignored: bool = False  # and must be
+    rejected: bool = False  # from now on
+    saves: list = field(default_factory=list)  # the finished ones
 
 
 @dataclass(eq=False)
@@ -27,6 +44,12 @@ class Save:
     sightings: list = field(default_factory=list)  # commands that could note its arrival
     arrived: bool = False  # its weights have been in the archive
     archived: bool = False  # all of it has
+    met: int = 0  # the command by which it had arrived
+    start: Start | None = None
+    parent: object = None  # the Save that its trainer had written or loaded last
+    is_astray: bool = False  # it was copied in before any archive had it, so it looks new
+    rejected: bool = False
+    may_be_rejected: bool = False
 
     def __post_init__(self):
         self.parts = {}
@@ -37,6 +60,12 @@ class Save:
     def __str__(self):
         return f"#{self.serial} (step {self.step} of job {self.job.number})"
 
+    def ancestry(self):
+        save = self
+        while save:
+            yield save
+            save = save.parent
+
     def is_in(self, *holders):
         """Whole: each part lies in one of these folders or versions."""
         return self.finished and all(
@@ -44,12 +73,14 @@ class Save:
         )
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Rollback:
     step: int
     targets: list
-    newest: int  # the serial of the newest save at the time
-    folder: object = None  # the one that was restored into
+    number: int  # its place among the starts
+    at: int  # its command
+    folder: object  # the one that was restored into
+    is_sure: bool  # to have taken hold
 
 
 class Truth:
@@ -61,7 +92,8 @@ class Truth:
         self.unfinished = set()  # commands that may have noted only some of what they saw
         self.pins = {}  # the pinned version's files, by its key
         self.rollbacks = []  # all that may be in force
-        self.binding_rollback = None  # one that surely is
+        self.went_back = []  # the numbers of all that there ever were
+        self.starts = []
         self.rivals = False  # folders have saved without knowing of each other's saves
         self.two_writers = False  # and right now the product cannot have missed it
         self.registry_lost = False
@@ -71,8 +103,14 @@ class Truth:
     def add(self, save):
         self.saves.append(save)
         self.written |= dict.fromkeys(save.files.items(), save)
-        self.binding_rollback = None
         self.uploaded_again.clear()
+
+    def next_number(self):
+        return len(self.starts) + len(self.went_back) + 1
+
+    def doubt_rollbacks(self):
+        for rollback in self.rollbacks:
+            rollback.is_sure = False
 
     def touched(self, *holders):
         """The saves of which these folders or versions hold any file, oldest first."""
@@ -98,6 +136,7 @@ class Truth:
         for save in self.touched(*versions.values()):
             save.arrived |= held.issuperset(save.weights)
             save.archived |= save.is_in(*versions.values())
+            save.met = save.met or self.commands * save.archived
         families = {}
         for key, files in versions.items():
             families.setdefault(key.run, set()).update(s.job.family for s in self.touched(files))

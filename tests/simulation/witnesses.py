@@ -1,5 +1,6 @@
-"""What a product can know of the order of saves: arrival, step and time, of which two win.
+"""What a product can know of the order of saves that no start covers: arrival, step and time.
 
+Two of them win. For saves that arrive together, step against time is a tie.
 Each witness gives the set of the votes that it may have cast: 1 if the first save is the later
 one, -1 if the second is, 0 for neither. Nothing is demanded unless every possibility agrees.
 """
@@ -48,9 +49,24 @@ class Witnesses:
         for arrival, clock in itertools.product(self.arrival(a, b), self.time(a, b)):
             if not arrival and clock and max(*a.times, *b.times) > self._now:
                 continue  # seen together, a time in the future decides nothing
-            if (arrival + step + clock if arrival else clock or step) <= 0:
+            if arrival + step + clock <= 0:
                 return False
         return True
+
+    def may_be_tied(self, higher, newer):
+        is_plain = (
+            max(*higher.times, *newer.times) <= self._now or len(higher.times | newer.times) > 2
+        )
+        return (
+            higher.step > newer.step
+            and 0 in self.arrival(higher, newer)
+            and 1 in self.time(newer, higher)
+            and is_plain
+        )
+
+    def are_tied(self, higher, newer):
+        is_together = self.arrival(higher, newer) == {0} and higher.writer is newer.writer
+        return is_together and higher.step > newer.step and self.time(newer, higher) == {1}
 
     def surely_after(self, a, b):
         return a.serial > b.serial and self.outvotes(a, b)
