@@ -3,13 +3,12 @@
 from collections.abc import Container, Sequence
 
 from ckptflow.formats.rules import ends_training
-from ckptflow.history.retention import Decision
+from ckptflow.history.retention import Decision, Reason
 from ckptflow.history.stall import has_finished, stopped_short
 from ckptflow.model.history import History
 from ckptflow.model.saves import FINAL_MODEL
 from ckptflow.model.versions import Version
 
-HAS_FINISHED = "the run has finished"
 RESUMED = "resumed"  # the event of a finished run that a job went on with
 
 
@@ -22,7 +21,7 @@ def clear_if_finished(
     """
     if obstacle := _obstacle(history, decisions):
         return [
-            Decision(row, keep, obstacle if reason == "no rule was given" else reason)
+            Decision(row, keep, obstacle if reason is Reason.NO_RULE else reason)
             for row, keep, reason in decisions
         ]
     cleared = []
@@ -33,7 +32,7 @@ def clear_if_finished(
             row.status: row.status != "complete",
         }
         reasons = ", ".join(reason for reason, applies in checks.items() if applies)
-        cleared.append(Decision(row, bool(reasons), reasons or HAS_FINISHED))
+        cleared.append(Decision(row, bool(reasons), reasons or Reason.FINISHED))
     # The latest goes last, so that a prune which is killed leaves a folder that can be resumed.
     return sorted(cleared, key=lambda decision: decision.version.is_latest)
 

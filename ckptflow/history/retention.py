@@ -1,6 +1,7 @@
 """What stays and what goes, with a reason each. Pure: `prune` and `expire` carry the plan out."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from enum import StrEnum
 from itertools import takewhile
 from operator import attrgetter
 from typing import Literal, NamedTuple
@@ -20,6 +21,13 @@ Scope = Literal["disk", "archive"]
 Reasons = Iterator[tuple[Version, str]]
 
 
+class Reason(StrEnum):
+    """Those that other rules go by. Any other reason is only for people to read."""
+
+    NO_RULE = "no rule was given"
+    FINISHED = "the run has finished"
+
+
 class Decision(NamedTuple):
     version: Version
     keep: bool
@@ -33,7 +41,7 @@ def plan(
     held = [v for v in history.versions if (v.on_disk if scope == "disk" else v.stored)]
     held = [version for version in held if among is None or version.id in among]
     if not policy.has_rules:
-        return [Decision(version, True, "no rule was given") for version in held]
+        return [Decision(version, True, Reason.NO_RULE) for version in held]
     if scope == "archive" and history.rivals:
         return [Decision(version, True, "two folders save into this run") for version in held]
     whole = [v for v in held if v.status == "complete" and (scope == "disk" or not v.damaged)]

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ckptflow.errors import CkptflowError, collecting
-from ckptflow.history.clearing import HAS_FINISHED
+from ckptflow.history.retention import Reason
 from ckptflow.lifecycle.deleted import doomed
 from ckptflow.lifecycle.prune import Pruning, plan_prune
 from ckptflow.lifecycle.results import RunResult
@@ -101,7 +101,7 @@ def _candidates(
         state = ready_for_retention(parsed.state or load(parsed.run), rules, record=record)
         state.require_sound()
         decisions = plan_prune(state, rules)
-        if any(each.reason == HAS_FINISHED for each in decisions):  # it goes whatever the budget
+        if any(each.reason is Reason.FINISHED for each in decisions):  # it goes whatever the budget
             yield _Candidate(-math.inf, index, doomed(decisions))
             return
         for row in doomed(decisions):

@@ -155,7 +155,7 @@ class _Inference:
         is_tied = bool(look) and top.arrival == row.arrival and not (is_watched or is_listed)
         parent = self._save_before(row, top)
         if launch and ahead and self._is_from_nothing(row, launch):
-            parent = top  # which it has ignored
+            parent, is_tied = top, False  # which it has ignored
         elif (target := self._target_for(row)) and not is_watched:
             parent, launch, is_tied = target, None, False
         return self._begin(row, parent, within=launch and launch.id, is_tied=is_tied)

@@ -11,6 +11,7 @@ from ckptflow.archive.snapshots import take_snapshot
 from ckptflow.archive.starts import STARTS
 from ckptflow.archive.view import read_archive
 from ckptflow.catalog.failures import FailureNotes
+from ckptflow.catalog.old_formats import with_old_starts
 from ckptflow.errors import CkptflowError, SourceChangedError
 from ckptflow.history.best import metric_findings
 from ckptflow.history.exposure import absence_findings, failure_findings
@@ -32,7 +33,6 @@ from ckptflow.model.history import History
 from ckptflow.model.versions import Place, Version
 from ckptflow.runs.aside import named_before, saves_set_aside
 from ckptflow.runs.identify import read_rollback, view_disk
-from ckptflow.runs.old_starts import with_old_starts
 from ckptflow.runs.room import room_findings
 from ckptflow.runs.search import rescan, scan_options
 from ckptflow.runs.state import Run, RunState, Verdict
