@@ -2,14 +2,22 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Literal
 
 from ckptflow.text import printable, some
+
+# What gets a command past an error: a flag, or the same command once more.
+WayOn = Literal["--allow-same-disk", "--force", "--fresh", "--wait", "again"]
 
 
 class CkptflowError(Exception):
     """The work could not be finished."""
 
     exit_status = 3
+
+    def __init__(self, *args: object, way_on: WayOn | None = None) -> None:
+        super().__init__(*args)
+        self.way_on = way_on
 
 
 class UsageError(CkptflowError):

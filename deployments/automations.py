@@ -12,7 +12,7 @@ from prefect.events import Event
 from prefect.events.schemas.automations import AutomationCore
 from prefect.exceptions import ObjectNotFound
 
-from ckptflow.lifecycle.alerts import DIGEST, FINDING
+from ckptflow.notify.messages import DIGEST, FINDING
 from ckptflow.tasks.events import ARCHIVE_LABEL, NOTIFY_LABEL
 
 HEARTBEAT = 30  # seconds

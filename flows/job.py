@@ -11,7 +11,6 @@ from ckptflow.commands.results import PassResult
 from ckptflow.config.loading import load_settings
 from ckptflow.errors import CkptflowError, UsageError, one_error
 from ckptflow.flows.parameters import as_list
-from ckptflow.model.command_lines import WITHOUT_AN_ARCHIVE
 from ckptflow.model.findings import Finding
 from ckptflow.runs.workspace import Workspace
 from ckptflow.sources.base import kind_at
@@ -68,8 +67,7 @@ def conclude(sections: Sequence[str], errors: Sequence[CkptflowError] = ()) -> N
 
 
 def pass_concluded(result: PassResult) -> dict[str, Any]:
-    commands = result.runs[0].run.settings.commands if result.runs else WITHOUT_AN_ARCHIVE
-    advice = advice_section(commands, result.runs)
+    advice = advice_section(run.adviser for run in result.runs)
     conclude([findings_section(result.findings), advice, runs_section(result.runs)], result.errors)
     runs = [run.summary() for run in result.runs]
     return {"runs": runs, "findings": plain_findings(result.findings)}

@@ -69,5 +69,6 @@ def retention(
         for plan in result.plans
         for row, keep, reason in plan.decisions
     ]
-    conclude([plan_section(rows, applied=apply)], result.errors)
+    pinned = {row.id for plan in result.plans for row, _, _ in plan.decisions if row.pinned}
+    conclude([plan_section(rows, pinned, applied=apply)], result.errors)
     return {"applied": apply, "plan": rows}

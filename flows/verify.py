@@ -6,6 +6,8 @@ from ckptflow.commands import verify as command
 from ckptflow.errors import UsageError
 from ckptflow.flows.job import conclude, job, open_workspace, plain_findings
 from ckptflow.flows.parameters import Line, Location, as_list
+from ckptflow.runs.advising import adviser_of
+from ckptflow.runs.state import Run
 from ckptflow.tasks.artifacts import advice_section, findings_section, verified_section
 from ckptflow.tasks.sdk import flow
 from ckptflow.tasks.stages import Tasks
@@ -41,7 +43,11 @@ def verify(
         result = command.verify(
             workspace, as_list(runs), deep=deep, sample=share, steps=Tasks(workspace)
         )
-    advice = advice_section(workspace.settings.commands, result.runs)
+    advice = advice_section(
+        adviser_of(Run.of(workspace, each.run), each.findings, each.last_pass.totals)
+        for each in result.runs
+        if each.last_pass
+    )
     conclude(
         [findings_section(result.findings), advice, verified_section(result.runs)], result.errors
     )

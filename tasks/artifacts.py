@@ -1,17 +1,14 @@
 """The Markdown artifact that every flow run leaves."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from ckptflow.commands.results import RunResult
 from ckptflow.commands.verify import VerifiedRun
-from ckptflow.history.cases import case_of
 from ckptflow.lifecycle.fetch import Restored
-from ckptflow.model.advice import actions_for, advice_for
-from ckptflow.model.command_lines import CommandLines
+from ckptflow.model.advice import Adviser
 from ckptflow.model.findings import WORST_FIRST, Finding
-from ckptflow.runs.homes import site_of
 from ckptflow.tasks.markup import as_markdown, bullets, steps_to_take, table
 from ckptflow.tasks.sdk import create_markdown_artifact, runtime
 from ckptflow.text import figure, human_size
@@ -34,38 +31,19 @@ def findings_section(findings: Sequence[tuple[str, Finding]]) -> str:
     return bullets("Findings", items) or "### Findings\n\nNone.\n\n"
 
 
-def advice_section(commands: CommandLines, runs: Sequence[RunResult | VerifiedRun]) -> str:
+def advice_section(advisers: Iterable[Adviser]) -> str:
     """Once for each run and kind, the gravest first."""
-    cases = {}
-    for run in runs:
-        name, history = (run.name, run.history) if isinstance(run, RunResult) else (run.run, None)
-        folder, versions = (
-            run.last_pass.totals.folder if run.last_pass else None,
-            history and history.versions,
-        )
-        node = None
-        if isinstance(run, RunResult) and run.findings and versions and not folder:
-            folder, node = site_of(run.run, versions)
-        for finding in sorted(run.findings, key=lambda each: each.occurred_at or 0):
-            if finding.severity != "info":
-                key = WORST_FIRST[finding.severity], name, finding.kind
-                cases[key] = case_of(commands, name, folder, finding, versions or (), node)
-    items = [
-        (f"{case.run}, {case.kind}", advice_for(case.kind).remedy, actions_for(case))
-        for _, case in sorted(cases.items())
-    ]
-    return steps_to_take("What to do", items)
+    items = {}
+    for run in advisers:
+        gravity = {finding.kind: WORST_FIRST[finding.severity] for finding in run.findings}
+        for kind, advised in run.by_kind().items():
+            items[gravity[kind], run.run, kind] = f"{run.run}, {kind}", advised
+    return steps_to_take("What to do", [items[key] for key in sorted(items)])
 
 
 def runs_section(runs: Sequence[RunResult]) -> str:
     rows = [
-        [
-            run.name,
-            run.totals.in_words,
-            run.totals.latest,
-            run.totals.archived,
-            _changes(run),
-        ]
+        [run.name, run.totals.in_words, run.totals.latest, run.totals.archived, _changes(run)]
         for run in sorted(runs, key=lambda run: run.skipped)
     ]
     return table("Runs", ["Run", "Checkpoints", "Latest", "Archived", "This pass"], rows)
@@ -93,12 +71,19 @@ def restored_section(restored: Restored) -> str:
     return f"{notice}{fetched}Resume from {as_markdown(restored.path)}\n"
 
 
-def _stands_out(row: Mapping[str, Any]) -> bool:
-    return row["is_best"] or any(word in row["reason"] for word in ("pinned", "last good"))
+def plan_section(
+    plan: Sequence[Mapping[str, Any]], pinned: Container[str], *, applied: bool
+) -> str:
+    """`plan` has each run's versions oldest first."""
+    kept = (row for row in plan if row["action"] == "keep" and row["health"] in ("good", None))
+    last_good = set({row["run"]: row["version"] for row in kept}.values())
 
+    def place(row: Mapping[str, Any]) -> tuple[bool, bool]:
+        """A long table is cut, but not before the saves that people look for."""
+        stands_out = row["is_best"] or row["version"] in pinned or row["version"] in last_good
+        return not stands_out, row["action"] == "keep"
 
-def plan_section(plan: Sequence[Mapping[str, Any]], *, applied: bool) -> str:
-    columns = [
+    columns = (
         "run",
         "name",
         "version",
@@ -108,12 +93,11 @@ def plan_section(plan: Sequence[Mapping[str, Any]], *, applied: bool) -> str:
         "policy",
         "action",
         "reason",
-    ]
-    # A long table is cut, but not before the saves that people look for.
-    ordered = [
+    )
+    ordered = (
         {**row, "metric": row["metric"] and f"{row['metric']} {figure(row['metric_value'])}"}
-        for row in sorted(plan, key=lambda row: (not _stands_out(row), row["action"] == "keep"))
-    ]
+        for row in sorted(plan, key=place)
+    )
     return table(
         "Done" if applied else "Plan (nothing was deleted)",
         [column.capitalize() for column in columns],

@@ -4,7 +4,7 @@ import html
 import re
 from collections.abc import Sequence
 
-from ckptflow.model.advice import Action
+from ckptflow.model.advice import Advised
 from ckptflow.model.command_lines import HINT
 from ckptflow.text import abridged, printable
 
@@ -46,10 +46,9 @@ def bullets(title: str, items: Sequence[tuple[str, object]]) -> str:
     return _section(title, "".join(lines), len(items)) if items else ""
 
 
-def steps_to_take(title: str, items: Sequence[tuple[str, str, Sequence[Action]]]) -> str:
-    """For each a label, a sentence and commands."""
+def steps_to_take(title: str, items: Sequence[tuple[str, Advised]]) -> str:
     lines = []
-    for label, sentence, actions in items[:_ROWS_SHOWN]:
+    for label, (_, sentence, actions) in items[:_ROWS_SHOWN]:
         lines.append(f"**{as_markdown(label)}**: {as_markdown(sentence.replace('`', ''))}\n\n")
         lines += [f"{as_markdown(why)}:\n\n```sh\n{command}\n```\n\n" for why, command in actions]
     return _section(title, "".join(lines), len(items)) if items else ""

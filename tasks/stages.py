@@ -1,20 +1,19 @@
 """A command's steps as Prefect tasks: each with its name, its assets, and a retry if it helps."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from ckptflow.catalog.last_pass import LastPass
 from ckptflow.commands.steps import R, Steps, T
-from ckptflow.errors import CkptflowError, Errors, TransientStoreError, collecting
-from ckptflow.lifecycle.alerts import announce, runs_to_announce
-from ckptflow.lifecycle.handover import NewSave
+from ckptflow.errors import CkptflowError, TransientStoreError
 from ckptflow.lifecycle.parse import ParsedRun
+from ckptflow.notify.messages import Message, Owed
+from ckptflow.notify.outbox import Outbox
 from ckptflow.runs.workspace import Workspace
 from ckptflow.stores.base import Store
-from ckptflow.tasks.events import send_alerts, send_archived
+from ckptflow.tasks.events import send_events
 from ckptflow.tasks.sdk import (
     NO_CACHE,
     Asset,
@@ -28,6 +27,7 @@ from ckptflow.tasks.sharing import shared_uploads
 from ckptflow.text import count, printable
 
 RETRY_DELAYS = [2.0, 10.0]  # seconds; the store has already retried each request
+_SAVES_AT_ONCE = 500
 
 
 class _RunFailedError(CkptflowError):
@@ -102,15 +102,19 @@ class Tasks(Steps):
         with shared_uploads(runs, self._share_with) as in_order:
             yield in_order
 
-    def announce(self, workspace: Workspace, cataloged: Mapping[str, LastPass]) -> Errors:
-        errors = list(super().announce(workspace, cataloged))
-        with collecting(errors, "alerts"):
-            if self.has_events and (due := runs_to_announce(workspace, "announced", cataloged)):
-                subject = due[0] if len(due) == 1 else count(len(due), "run")
-                send = partial(send_alerts, workspace)
-                self.call("announce", subject, partial(announce, workspace, "announced", due, send))
-        return tuple(errors)
+    def outbox(self, workspace: Workspace) -> Outbox:
+        if not self.has_events:
+            return Outbox(workspace)
+        return Outbox(workspace, {"announced": self._emit_findings, "event": self._emit_saves})
 
-    def emit_archived(self, saves: Sequence[NewSave]) -> bool:
-        send_archived(self._workspace, saves)
-        return True
+    def _emit_findings(self, owed: Owed) -> Iterator[Sequence[Message]]:
+        """All or none, since their ids change with their run's note."""
+        if runs := list(owed.notes):
+            subject = runs[0] if len(runs) == 1 else count(len(runs), "run")
+            self.call("announce", subject, partial(send_events, self._workspace, owed.messages))
+            yield owed.messages
+
+    def _emit_saves(self, owed: Owed) -> Iterator[Sequence[Message]]:
+        for start in range(0, len(owed.messages), _SAVES_AT_ONCE):
+            send_events(self._workspace, batch := owed.messages[start : start + _SAVES_AT_ONCE])
+            yield batch

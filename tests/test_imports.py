@@ -37,6 +37,7 @@ ORDER = [
     *(
         "runs",
         "lifecycle",
+        "notify",
         "nodes",
         "report",
         "commands",

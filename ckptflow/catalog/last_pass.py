@@ -1,18 +1,19 @@
 """The note that a pass leaves of each run. Writers hold the run's lock, and write it last."""
 
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from ckptflow.archive.codec import decode_or_none, encode
 from ckptflow.archive.layout import run_token, short_hash
 from ckptflow.errors import AccessDeniedError
-from ckptflow.history.cases import home_of
 from ckptflow.history.exit_hook import Outcome
 from ckptflow.model.access import PRIVATE, Access
 from ckptflow.model.findings import Finding
 from ckptflow.model.history import History
-from ckptflow.model.versions import Place
+from ckptflow.model.nodes import WRITER
+from ckptflow.model.versions import Place, Version
 from ckptflow.stores.base import Store
 
 
@@ -28,7 +29,7 @@ class Totals:
     # By status, those that are neither on a disk nor in the archive.
     nowhere: dict[str, int] = field(default_factory=dict)
     expired: int = 0  # of those
-    folder: Place | None = None
+    folder: Place | None = None  # saved into last; None for a listing, and for several hosts
 
     @classmethod
     def of(cls, history: History) -> "Totals":
@@ -43,6 +44,7 @@ class Totals:
             event.action == "pruned" and event.name == latest for event in history.events
         )
         nowhere = [v for v in history.versions if not (v.on_disk or v.stored or v.save.listed)]
+        last = last_saved(history.versions)
         return cls(
             statuses=statuses,
             on_disk=on_disk,
@@ -51,7 +53,7 @@ class Totals:
             is_cleared=is_cleared,
             nowhere=dict(Counter(row.status for row in nowhere)),
             expired=sum(row.expired_at is not None for row in nowhere),
-            folder=home_of(history.versions),
+            folder=last.place if last and last.writer != WRITER else None,
         )
 
     @property
@@ -106,6 +108,14 @@ class LastPass:
     def last_seen(self) -> float | None:
         """Notes of earlier releases do not tell whether their pass saw the folder."""
         return self.seen_at if self.reflects else self.scanned_at or None
+
+
+def last_saved(versions: Sequence[Version]) -> Version | None:
+    return max(
+        (row for row in versions if not row.save.listed),
+        key=lambda row: (row.arrival or 0, row.on_disk, row.saved_at or 0),
+        default=None,
+    )
 
 
 def stored_digest(history: History) -> str:

@@ -1,20 +1,19 @@
 """All that a catalog holds of one run."""
 
 from dataclasses import replace
+from typing import get_args
 
 from ckptflow.archive.layout import run_token, short_hash
 from ckptflow.catalog.failures import FailureNotes
 from ckptflow.catalog.last_pass import read_last_pass, write_last_pass
 from ckptflow.catalog.run_tables import TABLES, RunTables
-from ckptflow.catalog.told_notes import read_told, write_told
+from ckptflow.catalog.told_notes import Receiver, note_key, read_stamps, write_stamps
 from ckptflow.model.access import OPEN
 from ckptflow.stores.base import Store
 
-_RECEIVERS = ("announced", "posted", "hook", "event")  # each keeps a note of what it was told
-
 
 def _notes(run: str) -> list[str]:
-    return [f"_passes/{receiver}/{run_token(run)}.json" for receiver in _RECEIVERS]
+    return [note_key(receiver, run) for receiver in get_args(Receiver)]
 
 
 def keys_of_run(run: str) -> list[str]:
@@ -29,9 +28,9 @@ def remove_run(catalog: Store, run: str) -> None:
     notes = [key for key in catalog.list("_passes/") if key.endswith(f"/{run_token(run)}.json")]
     catalog.delete([*others, *notes])
     FailureNotes(catalog).remove(run)
-    for receiver in _RECEIVERS:
-        if (stamps := read_told(catalog, receiver)).pop(short_hash(run), None):
-            write_told(catalog, receiver, stamps)
+    for receiver in get_args(Receiver):
+        if (stamps := read_stamps(catalog, receiver)).pop(short_hash(run), None):
+            write_stamps(catalog, receiver, stamps)
 
 
 def move_run(catalog: Store, old: str, new: str) -> None:

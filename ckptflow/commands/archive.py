@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 
 from ckptflow.commands.results import PassResult, RunResult
@@ -12,13 +11,11 @@ from ckptflow.errors import CkptflowError, Errors
 from ckptflow.history.exit_hook import Outcome, outcome_of, unsafe_saves
 from ckptflow.history.latest import newest_group
 from ckptflow.lifecycle.archive import archive_run
-from ckptflow.lifecycle.exit_alerts import alert_at_exit
-from ckptflow.lifecycle.hook import prepare_hook, run_hook
 from ckptflow.lifecycle.parse import Purpose
-from ckptflow.lifecycle.told import Told
 from ckptflow.log import log
 from ckptflow.model.versions import Version
-from ckptflow.runs.loading import load
+from ckptflow.notify.at_exit import announce_at_exit
+from ckptflow.notify.outbox import Outbox
 from ckptflow.runs.skipping import note_upload
 from ckptflow.runs.state import RunState
 from ckptflow.runs.workspace import Workspace
@@ -40,7 +37,7 @@ def upload(
     for each in parsed.runs:
         result = RunResult.of(each)
         if each.state:
-            prepare_hook(state := each.state)
+            Outbox(workspace).begin(state := each.state)
             done = archive_run(state, urgent_saves) if in_a_hurry else archive_step(state, steps)
             result = RunResult.of(each, done.state)
             result = replace(result, uploaded=done.versions, errors=each.errors + done.errors)
@@ -77,8 +74,10 @@ def archive(
             log.warning(f"{run.name} is not copied, since its source has `archive = false`.")
         for warning in _outcome(run).warnings:
             log.warning(f"{run.name}: {warning}")
-    _send_alerts(workspace, result.runs)
-    _run_hooks(workspace, result.runs)
+    announce_at_exit(workspace, [run for run in result.runs if not run.errors])
+    outbox = Outbox(workspace)
+    for run in result.runs:
+        outbox.hand_over(run)
     alone = len(result.runs) == 1
     runs = [
         replace(r, uploaded=sent[r.name], errors=reasons_for_alarm(r, alone)) for r in result.runs
@@ -86,33 +85,13 @@ def archive(
     return replace(result, runs=runs)
 
 
-def _send_alerts(workspace: Workspace, results: Sequence[RunResult]) -> None:
-    """A run that was skipped can only owe what the webhook did not take."""
-
-    def may_owe(each: RunResult) -> bool:
-        return bool(not each.skipped or _outcome(each).warnings or each.run.last_pass().findings)
-
-    if workspace.settings.webhook:
-        alert_at_exit(
-            workspace, [each.run for each in results if not each.errors and may_owe(each)]
-        )
-
-
-def _run_hooks(workspace: Workspace, results: Sequence[RunResult]) -> None:
-    told = Told(workspace.catalog)
-    for each in (each for each in results if each.run.settings.on_archived and each.last_pass):
-        assert each.last_pass
-        with suppress(CkptflowError):  # it stays owed
-            if not each.skipped:
-                run_hook(each.run, load(each.run))
-            elif not told.knows("hook", each.name, each.last_pass):
-                run_hook(each.run, each.last_pass)
-
-
 def reasons_for_alarm(result: RunResult, alone: bool = False) -> Errors:
     """None if the run's newest save is stored."""
-    alarm = _outcome(result).alarm
-    errors = result.errors or ((CkptflowError(f"{result.name}: {alarm}"),) if alarm else ())
+    errors, (alarm, may_finish, _) = result.errors, _outcome(result)
+    if alarm and not errors:
+        errors = (
+            CkptflowError(f"{result.name}: {alarm}", way_on="--wait" if may_finish else None),
+        )
     if alone and result.last_pass and not result.totals.on_disk:
         return (*errors, CkptflowError(f"{result.run.scan.origin} holds no checkpoint's data."))
     return errors

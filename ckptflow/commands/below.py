@@ -287,5 +287,6 @@ def refuse_a_part_of_a_run(workspace: Workspace, registry: Registry, root: str) 
             resume = workspace.settings.commands.hint("resume", parent, name=name_flag(run))
             raise UsageError(
                 f"{root} is archived as a part of the run {run}. Run {resume} instead or, to "
-                "start from scratch, give --fresh."
+                "start from scratch, give --fresh.",
+                way_on="--fresh",
             )

@@ -113,7 +113,7 @@ def _webhook(settings: Settings, post: bool) -> Check:
     if not post:
         test = settings.commands.hint("doctor", test_webhook=True)
         return Check("delivery", "unknown", f"Nothing was sent. {test} posts a message.")
-    from ckptflow.lifecycle.webhook import post as send
+    from ckptflow.notify.webhook import post as send
 
     try:
         send(url, {"text": "This is a test from ckptflow doctor.", "mrkdwn": False})

@@ -28,12 +28,13 @@ def refuse_a_fresh_start(state: RunState, registry: Registry) -> None:
         error = nothing_resumable(
             scan.root, state.history, state.here, problems, state.run.settings
         )
-        raise CkptflowError(f"{error} To start from scratch, give --fresh.")
+        raise CkptflowError(f"{error} To start from scratch, give --fresh.", way_on="--fresh")
     if unknown := possible_saves(scan.source, scan.root, scan_options(workspace.settings)):
         raise CkptflowError(
             f"{scan.root} holds no save that ckptflow knows, but this may be one: "
             f"{some((f'{path} ({why})' for path, why in unknown), 4)}. Set `patterns` in the "
-            "config for your trainer's names or, to start from scratch, give --fresh."
+            "config for your trainer's names or, to start from scratch, give --fresh.",
+            way_on="--fresh",
         )
     refuse_a_part_of_a_run(workspace, registry, scan.root)
     if runs := _runs_that_may_be_meant(workspace, registry, state.run):

@@ -14,10 +14,8 @@ from ckptflow.commands.stopping import stop_at_bad_saves
 from ckptflow.errors import CkptflowError, Errors, UsageError
 from ckptflow.history.folders import newest_arrival
 from ckptflow.history.selection import companions, trainers_best
-from ckptflow.lifecycle.exit_alerts import alert_at_exit
 from ckptflow.lifecycle.explaining import explain_choice
 from ckptflow.lifecycle.fetch import Restored, access_of_folder, fetch
-from ckptflow.lifecycle.hook import prepare_hook, run_hook
 from ckptflow.lifecycle.pending import Pending, pending_saves
 from ckptflow.lifecycle.pointers import point_at
 from ckptflow.lifecycle.run_files import restore_run_files
@@ -30,6 +28,8 @@ from ckptflow.nodes.pruning import prune_shares
 from ckptflow.nodes.sending import Sent, send_shares
 from ckptflow.nodes.shares import Share, shares_in
 from ckptflow.nodes.starts import call_off, join_start
+from ckptflow.notify.at_exit import announce_at_exit
+from ckptflow.notify.outbox import Outbox
 from ckptflow.runs.disk_only import path_of
 from ckptflow.runs.loading import load
 from ckptflow.runs.renames import refuse_a_former_name
@@ -82,7 +82,7 @@ def archive(
         if not member.shares:
             raise UsageError(f"{location}: holds no part of a checkpoint.")
         if member.run.settings.on_archived:
-            prepare_hook(load(member.run))
+            Outbox(workspace).begin(load(member.run))
         sent = send_shares(member)
         sent.stored |= before.stored if before else {}
         sent.completed += before.completed if before else []
@@ -90,8 +90,8 @@ def archive(
         return ArchivedPart(sent, (), tuple(sent.errors))
     state = load(member.run)
     if sent.completed or not node.number:
-        alert_at_exit(workspace, [member.run])
-        run_hook(member.run, state)
+        announce_at_exit(workspace, [state])
+        Outbox(workspace).hand_over(state)
     return ArchivedPart(
         sent, pending_saves(member.parts, state.history), reasons_for_alarm(sent, node)
     )
@@ -181,7 +181,8 @@ def _begin_from_scratch(
         raise CkptflowError(
             f"{member.run.name}: no save is whole in the archive: {some(reasons, 3)}. If every "
             f"host still has its part, run {send} here, and the same with its own number on each "
-            "other host. To start from scratch, give --fresh."
+            "other host. To start from scratch, give --fresh.",
+            way_on="--fresh",
         )
     announce_fresh_start(
         replace(state, run=replace(state.run, folder=member.folder)),

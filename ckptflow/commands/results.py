@@ -7,9 +7,11 @@ from typing import Any
 from ckptflow.catalog.last_pass import LastPass, Totals
 from ckptflow.errors import CkptflowError, Errors, distinct_errors
 from ckptflow.lifecycle.parse import ParsedRun
+from ckptflow.model.advice import Adviser
 from ckptflow.model.findings import Finding
 from ckptflow.model.history import History
 from ckptflow.model.versions import Version
+from ckptflow.runs.advising import adviser_of
 from ckptflow.runs.state import Run, RunState
 from ckptflow.scan.run_files import LeftOut
 from ckptflow.settings import FailOn
@@ -64,6 +66,13 @@ class RunResult:
     @property
     def totals(self) -> Totals:
         return Totals.of(self.history) if self.history else (self.last_pass or LastPass()).totals
+
+    @property
+    def adviser(self) -> Adviser:
+        """On its warnings and errors."""
+        findings = [finding for finding in self.findings if finding.severity != "info"]
+        versions = self.history.versions if self.history else ()
+        return adviser_of(self.run, findings, self.totals, versions)
 
     @property
     def latest(self) -> str | None:

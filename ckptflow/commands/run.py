@@ -7,20 +7,16 @@ from functools import partial
 from importlib import import_module
 from itertools import groupby
 from pathlib import PurePath
-from typing import get_args
 
 from ckptflow.commands.results import PassResult, RunResult
 from ckptflow.commands.steps import DIRECT, Steps, in_background, in_lanes
-from ckptflow.errors import CkptflowError, collecting
+from ckptflow.errors import CkptflowError
 from ckptflow.lifecycle.archive import Archived, archive_run
 from ckptflow.lifecycle.backlog import backlog_of
 from ckptflow.lifecycle.budget import within_budgets
 from ckptflow.lifecycle.catalog import catalog_run
-from ckptflow.lifecycle.handover import begin_handover, hand_over
-from ckptflow.lifecycle.hook import prepare_hook, run_hook
 from ckptflow.lifecycle.parse import Parsed, ParsedRun, Purpose, parse
 from ckptflow.lifecycle.retain import needs_retention, retain_run
-from ckptflow.lifecycle.told import Receiver, Told
 from ckptflow.runs.state import RunState
 from ckptflow.runs.verdicts import unvalidated_series, with_verdicts
 from ckptflow.runs.workspace import Workspace
@@ -29,7 +25,6 @@ from ckptflow.text import count, some
 
 # The suite lives above the core, which knows no Great Expectations.
 Validate = Callable[[Parsed], Parsed]
-_EVENTS_AT_ONCE = 500
 _SMALL_BACKLOG = 16 << 20  # bytes
 _SMALL_AT_ONCE = 2
 
@@ -82,14 +77,11 @@ class Pass:
         self._states: dict[int, RunState | None] = {}
         self._judged: dict[int, RunState | None] = {}
         self._errors: list[CkptflowError] = []
-        self._refused: set[str] = set()  # runs whose saves a receiver has not taken
-        self._told = Told(workspace.catalog)
+        self.outbox = steps.outbox(workspace)
 
     def carry_out(self, parsed: Parsed) -> PassResult:
         for state in parsed.states:
-            prepare_hook(state)
-            if self._steps.has_events:
-                begin_handover(state, "event")
+            self.outbox.begin(state)
         busy = [each for each in parsed.runs if each.state and self.has_uploads(each.state)]
         uploading = set(map(id, busy))
         idle = [each for each in parsed.runs if id(each) not in uploading]
@@ -105,10 +97,8 @@ class Pass:
         # A flow that fails for an absent source is announced as a failure, and one alert is enough.
         absent = () if parsed.errors and self._steps.has_events else parsed.absent
         self._announce([*busy, *self._meet_budgets(parsed.runs), *absent])
-        if any(self._states.values()):
-            self._note_what_is_told()
         runs = [self._results[id(each)] for each in [*parsed.runs, *parsed.absent]]
-        return PassResult(runs, tuple(self._errors))
+        return PassResult(runs, (*self._errors, *self.outbox.errors))
 
     def has_uploads(self, state: RunState) -> bool:
         return bool(backlog_of(state))
@@ -116,36 +106,8 @@ class Pass:
     def archive(self, state: RunState) -> Archived:
         return archive_step(state, self._steps)
 
-    def hand_on(self, result: RunResult, state: RunState | None) -> None:
-        if known := state or result.last_pass:
-            if self._owes("event", result):
-                emit, is_taken = self._steps.emit_archived, False
-                with collecting(self._errors, result.name):
-                    is_taken = hand_over(result.run, known, "event", emit, _EVENTS_AT_ONCE)
-                self._refused |= set() if is_taken else {result.name}
-            if self._owes("hook", result) and not run_hook(result.run, known):
-                self._refused.add(result.name)
-
-    def _listens(self, receiver: Receiver, result: RunResult) -> bool:
-        wanted = {
-            "hook": result.run.settings.on_archived,
-            "posted": self._workspace.settings.webhook,
-        }
-        return bool(wanted.get(receiver, self._steps.has_events))
-
-    def _owes(self, receiver: Receiver, result: RunResult) -> bool:
-        """Whether it may."""
-        if not (result.last_pass and self._listens(receiver, result)):
-            return False
-        return not (result.skipped and self._told.knows(receiver, result.name, result.last_pass))
-
-    def _note_what_is_told(self) -> None:
-        results = sorted(
-            self._results.values(), key=lambda r: r.last_pass.revision if r.last_pass else 0
-        )
-        for receiver in get_args(Receiver):
-            heard = (each for each in results if self._listens(receiver, each))
-            self._told.record(receiver, {r.name: r.last_pass for r in heard if r.last_pass})
+    def hand_on(self, result: RunResult) -> None:
+        self.outbox.hand_over(result)
 
     def _judge(self, parsed: Parsed) -> None:
         judged = parsed
@@ -204,7 +166,7 @@ class Pass:
         uploaded = archived.versions if archived else ()
         result = replace(RunResult.of(parsed, state), errors=errors, uploaded=uploaded)
         self._results[id(parsed)], self._states[id(parsed)] = result, state
-        self.hand_on(result, state)
+        self.hand_on(result)
         if not errors and needs_retention(run, parsed.unchanged_since):
             on_disk = run.settings.prune
             self._retain(parsed, None if on_disk and on_disk.has_budget else on_disk)
@@ -230,8 +192,8 @@ class Pass:
             slimmed=[*before.slimmed, *(d.version for t in tries for d in t.slimmed if not d.keep)],
         )
         # Or the next pass would have to tell the receivers' notes of it.
-        if self._results[id(parsed)].expired and run.name not in self._refused:
-            self.hand_on(self._results[id(parsed)], tries[-1].state)
+        if self._results[id(parsed)].expired:
+            self.hand_on(self._results[id(parsed)])
 
     def _meet_budgets(self, runs: Sequence[ParsedRun]) -> list[ParsedRun]:
         """Last, since a budget holds across runs. Returns the runs that it has pruned."""
@@ -248,7 +210,4 @@ class Pass:
         return pruned
 
     def _announce(self, runs: Sequence[ParsedRun]) -> None:
-        results = [self._results[id(each)] for each in runs]
-        results = [r for r in results if self._owes("posted", r) or self._owes("announced", r)]
-        if cataloged := {each.name: each.last_pass for each in results if each.last_pass}:
-            self._errors += self._steps.announce(self._workspace, cataloged)
+        self.outbox.announce([self._results[id(each)] for each in runs])

@@ -24,4 +24,4 @@ def for_each_run(names: Sequence[str], work: Callable[[str], T]) -> tuple[dict[s
 def naming(run: str, error: CkptflowError) -> CkptflowError:
     """The error, with the run that it is about."""
     kind = UsageError if isinstance(error, UsageError) else CkptflowError
-    return error if run in str(error) else kind(f"{run}: {error}")
+    return kind(f"{run}: {str(error).removeprefix(f'{run}: ')}", way_on=error.way_on)

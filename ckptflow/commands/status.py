@@ -10,10 +10,10 @@ from ckptflow.archive.parts import Parts, runs_with_parts
 from ckptflow.catalog.reader import Catalog
 from ckptflow.catalog.rows import Row, fetch_rows
 from ckptflow.errors import CkptflowError, UsageError
+from ckptflow.model.advice import Advised
 from ckptflow.model.command_lines import CommandLines
-from ckptflow.report.advising import Advised, advice_by_kind
 from ckptflow.report.freshness import Fresh, bring_up_to_date
-from ckptflow.report.overview import TABLES, run_rows, sql_text
+from ckptflow.report.overview import TABLES, advice_by_kind, run_rows, sql_text
 from ckptflow.runs.search import scan_options, settings_for
 from ckptflow.runs.surveying import left_out_at, left_out_on_record
 from ckptflow.scan.run_files import LeftOut
@@ -118,5 +118,6 @@ def _in_full(
     metric = sql_text((runs[0]["best"] or {}).get("metric"))
     queries = ("FROM attempts", _CHECKPOINTS.format(metric), _OPEN_FINDINGS)
     attempts, checkpoints, findings = (fetch_rows(connection.sql(query)) for query in queries)
-    advice = advice_by_kind(commands, runs[0], findings, checkpoints)
+    timed = [f | {"time": f["occurred_at"] and f["occurred_at"].timestamp()} for f in findings]
+    advice = advice_by_kind(commands, runs[0], timed, checkpoints)
     return Status(runs, commands, attempts, checkpoints, findings, advice)

@@ -2,17 +2,15 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from contextvars import copy_context
 from typing import Protocol, TypeVar
 
-from ckptflow.catalog.last_pass import LastPass
-from ckptflow.errors import CkptflowError, Errors, collecting
-from ckptflow.lifecycle.alerts import post_alerts
-from ckptflow.lifecycle.handover import NewSave
+from ckptflow.errors import Errors
 from ckptflow.lifecycle.parse import ParsedRun
+from ckptflow.notify.outbox import Outbox
 from ckptflow.runs.workspace import Workspace
 
 
@@ -26,8 +24,7 @@ R = TypeVar("R", bound=HasErrors)
 
 
 class Steps:
-    has_events = False  # whether anyone hears of what `emit_archived` is given
-    posted_apart: str | None = None  # a kind of finding that the caller posts by itself
+    has_events = False  # whether its outbox leads to Prefect
 
     def call(self, stage: str, subject: str, action: Callable[[], T]) -> T:
         """A step that raises if it fails."""
@@ -42,14 +39,8 @@ class Steps:
         """The order in which a pass uploads these runs, of which others may take some."""
         yield runs
 
-    def announce(self, workspace: Workspace, cataloged: Mapping[str, LastPass]) -> Errors:
-        errors: list[CkptflowError] = []
-        with collecting(errors, "alerts"):
-            post_alerts(workspace, cataloged, but=self.posted_apart)
-        return tuple(errors)
-
-    def emit_archived(self, saves: Sequence[NewSave]) -> bool:
-        return False
+    def outbox(self, workspace: Workspace) -> Outbox:
+        return Outbox(workspace)
 
 
 DIRECT = Steps()

@@ -12,6 +12,7 @@ from ckptflow.archive.records import DAMAGED, MANIFESTS, SNAPSHOTS
 from ckptflow.archive.run_files import check_run_files
 from ckptflow.archive.snapshots import fetch_state_files
 from ckptflow.catalog.last_pass import LastPass
+from ckptflow.commands.results import RunResult
 from ckptflow.commands.steps import DIRECT, Steps
 from ckptflow.errors import (
     AccessDeniedError,
@@ -99,10 +100,9 @@ def verify(
         steps.attempts("verify", name, partial(_verify_run, workspace, name, deep, sample))[-1]
         for name in names or sorted(registry.readable)
     ]
-    errors = steps.announce(
-        workspace, {each.run: each.last_pass for each in runs if each.last_pass}
-    )
-    return Verified(runs, errors + tuple(error for each in runs for error in each.errors))
+    outbox = steps.outbox(workspace)
+    outbox.announce([RunResult(run=Run.of(workspace, r.run), last_pass=r.last_pass) for r in runs])
+    return Verified(runs, (*outbox.errors, *(error for each in runs for error in each.errors)))
 
 
 def _verify_run(workspace: Workspace, name: str, deep: bool, sample: float | None) -> VerifiedRun:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import takewhile
 
 from ckptflow.errors import CkptflowError, UsageError
@@ -12,7 +12,7 @@ from ckptflow.history.pointers import archived_pointers, latest_for_folder
 from ckptflow.history.ranking import rank_by_metric, require_mode
 from ckptflow.history.retention import best_named_by
 from ckptflow.model.advice import fetch_a_copy
-from ckptflow.model.command_lines import CommandLines
+from ckptflow.model.command_lines import CommandLines, as_hint
 from ckptflow.model.history import ArchiveView, History
 from ckptflow.model.saves import Mode
 from ckptflow.model.versions import Group, Version, fullest_versions
@@ -70,10 +70,10 @@ def select(
     ) or newest_group(whole_groups(versions, lambda row: row.restorable and not row.is_bad)):
         return group
     if bad := [row for row in stored if row.is_bad]:
-        last, in_a_sentence = bad[-1], replace(commands, in_backticks=True)
+        last = bad[-1]
         raise CkptflowError(
             f"No fitting checkpoint of {run} is good: {last.name} is bad ({last.diagnosis.reason})."
-            f" `{fetch_a_copy(in_a_sentence, run, last.name, last.id)}` fetches it all the same."
+            f" {as_hint(fetch_a_copy(commands, run, last.name, last.id))} fetches it all the same."
         )
     raise CkptflowError(f"No fitting checkpoint of {run} is whole in the archive. {see_why}")
 

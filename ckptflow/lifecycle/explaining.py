@@ -3,12 +3,11 @@
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
-from ckptflow.history.cases import case_of
 from ckptflow.history.folders import newest_arrival
 from ckptflow.history.latest import is_newer, newest_group
 from ckptflow.history.passed_over import ONLY_IN_THE_ARCHIVE, describe_passed_over, passed_over
 from ckptflow.log import log
-from ckptflow.model.advice import actions_for
+from ckptflow.model.advice import Adviser
 from ckptflow.model.command_lines import name_flag
 from ckptflow.model.history import ArchiveView, History
 from ckptflow.model.versions import Group
@@ -27,9 +26,7 @@ def explain_choice(
     """`run` is None where no archive knows the folder."""
     for finding in history.open_findings:
         if finding.kind in _BEAR_ON_THE_CHOICE and finding.name in (None, *(v.name for v in group)):
-            actions = (
-                actions_for(case_of(run.settings.commands, run.name, None, finding)) if run else []
-            )
+            actions = Adviser(run.settings.commands, run.name).on(finding).actions if run else []
             advice = "".join(f". {purpose}: {command}" for purpose, command in actions)
             log.warning(f"{finding.kind}: {finding.message}{advice}")
     passed = passed_over(history, group, here, fetches=fetches)

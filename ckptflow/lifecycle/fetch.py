@@ -65,7 +65,8 @@ def fetch(
     if conflict == "refuse" and (paths := [path for each in surveyed for path in each.different]):
         raise CkptflowError(
             f"{root} already holds other content as {some(paths, 4)}. Nothing was changed. "
-            "Choose another folder, or replace it with --force."
+            "Choose another folder, or replace it with --force.",
+            way_on="--force",
         )
     placements = [placement for placement in surveyed if placement.missing]
     for placement in placements:

@@ -122,12 +122,14 @@ def refuse_same_disk(run: Run, policy: Policy) -> None:
     if not is_exempt and share_a_file_system(Path(root), archive):
         raise UsageError(
             f"The archive {archive} is on the same file system as {root}, so one failure "
-            f"would take both. {remedy}"
+            f"would take both. {remedy}",
+            way_on="--allow-same-disk",
         )
     if memory := memory_below(Path(archive)):
         raise UsageError(
             f"The archive {archive} is not durable: {memory.point} ({memory.kind}) loses its "
-            f"files when the machine stops. {remedy}"
+            f"files when the machine stops. {remedy}",
+            way_on="--allow-same-disk",
         )
 
 

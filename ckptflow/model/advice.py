@@ -1,28 +1,15 @@
 """What each kind of finding means, and what to do about it."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from ckptflow.model.command_lines import CommandLines, folder_for_a_copy, name_flag
+from ckptflow.model.findings import WORST_FIRST, Finding
 from ckptflow.model.nodes import Node
 from ckptflow.model.versions import Place
-
-
-class Case(NamedTuple):
-    """What advice is filled in with: a finding, and the run that it is about."""
-
-    commands: CommandLines
-    run: str
-    folder: Place | None  # None if no folder is known to hold the run's saves
-    kind: str
-    origin: str = "history"
-    name: str | None = None
-    step: int | None = None
-    earlier: str | None = None  # the archived version that had this name before
-    can_resume: bool = True  # False if the run has no save to resume from
-    is_named: bool = True  # False if `run` only describes the run
-    node: Node | None = None  # that of `folder`, if each of several hosts has a share of a save
 
 
 class Action(NamedTuple):
@@ -30,8 +17,117 @@ class Action(NamedTuple):
     command: str
 
 
-# It gives None where the case lacks what the command needs.
-Proposal = Callable[[Case], Action | None]
+class Advised(NamedTuple):
+    title: str
+    remedy: str
+    actions: Sequence[Action]
+
+
+class Entry(NamedTuple):
+    """A version, as far as advice goes by it."""
+
+    series: str
+    name: str
+    version: str
+    status: str
+    health: str | None
+    restorable: bool
+
+
+@dataclass(frozen=True)
+class Adviser:
+    """The advice on one run, for the terminal, the report, artifacts and alerts alike."""
+
+    commands: CommandLines
+    run: str
+    folder: Place | None = None  # None if no folder is known to hold the run's saves
+    node: Node | None = None  # that of `folder`, if each of several hosts has a share of a save
+    findings: Sequence[Finding] = ()  # the open ones
+    entries: Iterable[Entry] = ()  # each series oldest first; read only if a command needs them
+    can_resume: bool = True
+    is_named: bool = True  # False if `run` only describes the run
+
+    def on(self, finding: Finding) -> Advised:
+        title, remedy, proposals = advice_for(finding.kind)
+        if finding.kind in _OF_THE_PAST or finding.kind not in ADVICE:
+            proposals = [*proposals, _close]
+        actions = (propose(self, finding) for propose in proposals)
+        return Advised(title, remedy, [action for action in actions if action])
+
+    def by_kind(self, *, not_safe: bool = False) -> dict[str, Advised]:
+        """On the newest finding of each kind, the gravest kinds first."""
+        by_age = sorted(self.findings, key=_age)
+        newest = {finding.kind: finding for finding in by_age}.values()
+        ordered = sorted(newest, key=lambda finding: WORST_FIRST.get(finding.severity, 1))
+        advised = {finding.kind: self.on(finding) for finding in ordered}
+        is_explained = any(f.kind in _WHY_NOT_SAFE or f.origin == "archive" for f in by_age)
+        if not_safe and not is_explained:
+            upload = self.in_the_folder("To upload now", "archive")
+            advised[NOT_SAFE] = Advised(*_NOT_SAFE_IN_WORDS, [upload] if upload else [])
+        return advised
+
+    def in_the_folder(self, purpose: str, verb: str, **flags: object) -> Action | None:
+        if self.folder is None or (verb == "resume" and not self.can_resume):
+            return None
+        if self.node and verb == "check":  # it would call one host's share broken
+            return None
+        host, path = self.folder
+        name = name_flag(self.run) if self.is_named else None
+        where = "" if "://" in path else f", on {host}"
+        where += " and with its own number on each other host" if self.node else ""
+        line = self.commands.line(verb, path, name=name, node=self.node and self.node.flag, **flags)
+        return Action(purpose + where, line)
+
+    def first_of_its_stretch(self, finding: Finding) -> Finding:
+        """The first of its kind since a good save: to reject from there on spares the good ones."""
+        if self._kinds[finding.kind] < 2:
+            return finding
+        return self._firsts.get(finding, finding)
+
+    def earlier_version(self, finding: Finding) -> str | None:
+        """The last archived one that had the same name."""
+        return self._earlier.get(finding.version)
+
+    # Each is made once for all findings, since a long history may have one for each version.
+
+    @cached_property
+    def _kinds(self) -> Counter[str]:
+        return Counter(finding.kind for finding in self.findings)
+
+    @cached_property
+    def _entries(self) -> list[Entry]:
+        return list(self.entries)
+
+    @cached_property
+    def _firsts(self) -> dict[Finding, Finding]:
+        on_version: dict[str | None, dict[str, Finding]] = {}
+        for finding in self.findings:
+            on_version.setdefault(finding.version, {})[finding.kind] = finding
+        firsts, by_series = dict[Finding, Finding](), dict[str, dict[str, Finding]]()
+        for each in self._entries:
+            found, begun = on_version.get(each.version, {}), by_series.get(each.series, {})
+            if each.status == "complete" and each.health in ("good", None):
+                begun = {kind: first for kind, first in begun.items() if kind in found}
+            by_series[each.series] = begun = found | begun
+            firsts |= {finding: begun[kind] for kind, finding in found.items()}
+        return firsts
+
+    @cached_property
+    def _earlier(self) -> dict[str | None, str | None]:
+        earlier, by_name = dict[str | None, str | None](), dict[str, str]()
+        for each in self._entries:
+            earlier[each.version] = by_name.get(each.name)
+            if each.restorable:
+                by_name[each.name] = each.version
+        return earlier
+
+
+def _age(finding: Finding) -> tuple[float, int, str]:
+    return finding.occurred_at or 0, finding.step or 0, finding.name or ""
+
+
+# It gives None where the run lacks what the command needs.
+Proposal = Callable[[Adviser, Finding], Action | None]
 
 
 class Advice(NamedTuple):
@@ -41,47 +137,37 @@ class Advice(NamedTuple):
 
 
 def _on_the_run(purpose: str, verb: str, **flags: object) -> Proposal:
-    return lambda case: Action(purpose, case.commands.line(verb, case.run, **flags))
+    return lambda run, _: Action(purpose, run.commands.line(verb, run.run, **flags))
 
 
 def _in_the_folder(purpose: str, verb: str, **flags: object) -> Proposal:
-    def propose(case: Case) -> Action | None:
-        if case.folder is None:
-            return None
-        host, path = case.folder
-        cannot_be_filled = "://" in path and case.kind == "source_absent"
-        if verb == "resume" and (cannot_be_filled or not case.can_resume):
-            return None
-        name = name_flag(case.run) if case.is_named else None
-        where = "" if "://" in path else f", on {host}"
-        if case.node and verb == "check":  # it would call one host's share broken
-            return None
-        where += " and with its own number on each other host" if case.node else ""
-        node = case.node and case.node.flag
-        line = case.commands.line(verb, path, name=name, node=node, **flags)
-        return Action(purpose + where, line)
-
-    return propose
+    return lambda run, _: run.in_the_folder(purpose, verb, **flags)
 
 
 def _on_the_saves(purpose: str, verb: str) -> Proposal:
-    def propose(case: Case) -> Action | None:
-        which = {"checkpoint": case.name} if case.step is None else {"from_step": case.step}
-        return Action(purpose, case.commands.line(verb, case.run, **which)) if case.name else None
+    def propose(run: Adviser, finding: Finding) -> Action | None:
+        first = run.first_of_its_stretch(finding)
+        which = {"checkpoint": first.name} if first.step is None else {"from_step": first.step}
+        return Action(purpose, run.commands.line(verb, run.run, **which)) if first.name else None
 
     return propose
 
 
 def _only_if_from(origin: str, proposal: Proposal) -> Proposal:
-    return lambda case: proposal(case) if case.origin == origin else None
+    return lambda run, finding: proposal(run, finding) if finding.origin == origin else None
 
 
-def _repair(case: Case) -> Action | None:
-    return None if case.node else _in_the_folder("To repair it", "archive")(case)
+def _repair(run: Adviser, _: Finding) -> Action | None:
+    return None if run.node else run.in_the_folder("To repair it", "archive")
 
 
-def _close(case: Case) -> Action:
-    return Action("To close this finding", case.commands.line("ack", case.run, kind=case.kind))
+def _fill(run: Adviser, _: Finding) -> Action | None:
+    is_a_bucket = run.folder and "://" in run.folder.path
+    return None if is_a_bucket else run.in_the_folder("To fill it from the archive", "resume")
+
+
+def _close(run: Adviser, finding: Finding) -> Action:
+    return Action("To close this finding", run.commands.line("ack", run.run, kind=finding.kind))
 
 
 def fetch_a_copy(commands: CommandLines, run: str, name: str, version: str) -> str:
@@ -89,10 +175,10 @@ def fetch_a_copy(commands: CommandLines, run: str, name: str, version: str) -> s
     return commands.line("restore", run, checkpoint=name, version=version, copy=True, to=to)
 
 
-def _fetch_the_earlier_version(case: Case) -> Action | None:
-    if not (case.name and case.earlier):
+def _fetch_the_earlier_version(run: Adviser, finding: Finding) -> Action | None:
+    if not (finding.name and (earlier := run.earlier_version(finding))):
         return None
-    return Action("To fetch it", fetch_a_copy(case.commands, case.run, case.name, case.earlier))
+    return Action("To fetch it", fetch_a_copy(run.commands, run.run, finding.name, earlier))
 
 
 _RESUME = _in_the_folder("To get the path to resume from", "resume")
@@ -229,7 +315,7 @@ ADVICE = {
         "Saves are not being archived",
         "Check the store, the credentials and the network. Each pass tries the uploads again.",
         [
-            lambda case: Action("To try the store", case.commands.line("doctor")),
+            lambda run, _: Action("To try the store", run.commands.line("doctor")),
             _in_the_folder("To upload now", "archive"),
         ],
     ),
@@ -237,10 +323,7 @@ ADVICE = {
         "The run's folder is gone",
         "If its disk is not mounted, mount it. Until the folder is back, only the archived saves "
         "count.",
-        [
-            _on_the_run("If it is gone for good", "finish", gone=True),
-            _in_the_folder("To fill it from the archive", "resume"),
-        ],
+        [_on_the_run("If it is gone for good", "finish", gone=True), _fill],
     ),
     "name_taken": Advice(
         "Another folder already has this run's name",
@@ -284,28 +367,14 @@ _OF_THE_PAST = (
     *("size_change", "nonfinite_metric", "overwritten", "run_replaced", "name_taken"),
     *("deleted_unarchived", "saves_missed"),
 )
-# Not a finding: no upload has failed, but none has stored these saves either.
-NOT_SAFE = Advice(
+# Stands for a kind where no upload has failed, but none has stored some saves either.
+NOT_SAFE = "not_safe"
+_NOT_SAFE_IN_WORDS = (
     "Saves have no sound copy in the archive",
     "The next pass uploads them, unless their source has `archive = false`.",
-    [_in_the_folder("To upload now", "archive")],
 )
+_WHY_NOT_SAFE = ("upload_failed", "source_absent")
 
 
 def advice_for(kind: str) -> Advice:
     return ADVICE.get(kind, _CUSTOM)
-
-
-def actions_for(case: Case, advice: Advice | None = None) -> list[Action]:
-    proposed = (propose(case) for propose in (advice or advice_for(case.kind)).proposals)
-    actions = [action for action in proposed if action]
-    if case.kind in _OF_THE_PAST or (advice is None and case.kind not in ADVICE):
-        actions.append(_close(case))
-    return actions
-
-
-def remedy_in_full(case: Case) -> str:
-    """With its commands, on one line."""
-    case = case._replace(commands=replace(case.commands, in_backticks=True))
-    actions = (f"{purpose}: `{command}`" for purpose, command in actions_for(case))
-    return " ".join([advice_for(case.kind).remedy, "; ".join(actions)]).rstrip()

@@ -3,22 +3,22 @@
 import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ckptflow.model.placeholders import literal
 from ckptflow.text import is_printable
 
 # They depend on the config wherever they run. The others should also work on a machine without it.
 _NEED_THE_CONFIG = ("archive", "check", "doctor", "latest", "prune", "resume", "run", "watch")
-# Finds the result of `CommandLines.hint` in a message.
+# Finds the result of `as_hint` in a message.
 HINT = re.compile(r"`(ckptflow [a-z][^`\n]*)`")
 
 Value = object  # None and False leave a flag out, and True gives it without a value
 
 
-def quoted(word: str, in_backticks: bool = False) -> str:
+def quoted(word: str) -> str:
     """One word for a shell, with no control character in it."""
-    if is_printable(word) and not (in_backticks and "`" in word):
+    if is_printable(word):
         is_plainer_in_double = "'" in word and not set(word) & set('"$`\\!')
         return f'"{word}"' if is_plainer_in_double else shlex.quote(word)
 
@@ -28,6 +28,11 @@ def quoted(word: str, in_backticks: bool = False) -> str:
         return "".join(f"\\{byte:03o}" for byte in char.encode(errors="surrogateescape"))
 
     return f"$'{''.join(map(spelled, word))}'"
+
+
+def as_hint(command: str) -> str:
+    """For use within a sentence. `quoted` leaves a backtick only between single quotes."""
+    return "`{}`".format(command.replace("`", r"'$'\140''"))
 
 
 def _word(value: object) -> str:
@@ -61,7 +66,6 @@ class CommandLines:
     catalog: str | None = None
     config: str | None = None
     config_has_s3_options: bool = False
-    in_backticks: bool = False  # then none may be in a command
 
     def line(self, verb: str, /, *subjects: object, **flags: Value) -> str:
         """`from_step=5` becomes `--from-step 5`."""
@@ -73,11 +77,10 @@ class CommandLines:
             "config": self.config if needs_config else None,
         }
         words = _words(subjects, flags | {name: at for name, at in stores.items() if at})
-        return " ".join(quoted(word, self.in_backticks) for word in ["ckptflow", verb, *words])
+        return " ".join(map(quoted, ["ckptflow", verb, *words]))
 
     def hint(self, verb: str, /, *subjects: object, **flags: Value) -> str:
-        """For use within a sentence."""
-        return f"`{replace(self, in_backticks=True).line(verb, *subjects, **flags)}`"
+        return as_hint(self.line(verb, *subjects, **flags))
 
 
 WITHOUT_AN_ARCHIVE = CommandLines()

@@ -26,7 +26,7 @@ Columns = dict[str, Array]
 _QUERIES = {
     "checkpoints": f"""
         SELECT run, series, name, version, attempt, sequence, is_latest, pinned,
-            health, health_reason,
+            status, health, health_reason,
             coalesce(family, series) AS track,
             step::DOUBLE AS step,
             size_bytes::DOUBLE AS size,
@@ -44,7 +44,7 @@ _QUERIES = {
         ORDER BY run, metric, series, sequence
     """,
     "findings": """
-        SELECT run, kind, severity, name, version, step, origin, message, lost_seconds,
+        SELECT run, series, kind, severity, name, version, step, origin, message, lost_seconds,
             epoch(occurred_at) AS time, resolved_at IS NULL AS is_open
         FROM findings ORDER BY run, occurred_at, step, name
     """,

@@ -1,6 +1,6 @@
 """Each run's row with what the view `runs` lacks: why it needs attention, its best, its folder."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
@@ -8,14 +8,14 @@ from ckptflow.catalog.rows import Row, fetch_rows
 from ckptflow.catalog.spelling import exact
 from ckptflow.history.best import choose_best, given_mode
 from ckptflow.history.ranking import well_known_mode
-from ckptflow.model.advice import (
-    fetch_a_copy,
-)
+from ckptflow.model.advice import Advised, Adviser, Entry, fetch_a_copy
 from ckptflow.model.command_lines import CommandLines
+from ckptflow.model.findings import Finding
+from ckptflow.model.nodes import Node
 from ckptflow.model.versions import Place
 from ckptflow.report.freshness import Fresh
 from ckptflow.report.standing import WHEREABOUTS, by_urgency, reasons, standing
-from ckptflow.runs.homes import Site, site_of_a_save
+from ckptflow.runs.advising import folder_and_node
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection as Connection
@@ -32,7 +32,8 @@ _FACTS = """
     SELECT
         run,
         arg_max({'host': host, 'path': run_path, 'writer': writer, 'version': version},
-            (newness, on_disk)) FILTER (NOT listed) AS home,
+            (coalesce(arrival, 0), on_disk, coalesce(epoch(saved_at), 0)))
+            FILTER (NOT listed) AS last_saved,
         arg_max(best, newness) FILTER (status = 'complete') AS trainers_best,
         epoch(greatest(max(archived_at), max(first_seen))) AS seen_at,
         count(*) FILTER (on_disk AND whereabouts IN ('disk absent', 'archive only')) AS absent,
@@ -89,7 +90,10 @@ def run_rows(
         name, known = run["run"], fresh.get(run["run"], Fresh())
         own, found = next(iter(facts.get(name, ())), {}), kinds.get(name, [])
         seen_at = max(filter(None, (known.seen_at, own.get("seen_at"))), default=None)
-        folder, node = _site(own["home"], known) if own else (known.folder, None)
+        folder, node = None if own else known.folder, None
+        if last := own.get("last_saved"):
+            place = Place(last["host"], *exact([last["path"]]))
+            folder, node = folder_and_node(known.run, last["version"], place, last["writer"])
         run |= {
             "state": standing(run).label,
             "why": reasons(run, found),
@@ -107,18 +111,35 @@ def run_rows(
     return by_urgency(rows)
 
 
+def advice_by_kind(
+    commands: CommandLines, run: Row, findings: Sequence[Row], saves: Iterable[Row]
+) -> dict[str, Advised]:
+    """`findings` are the open ones, each with its `time` in seconds."""
+    fields = ("series", "name", "version", "step", "kind", "message", "origin", "severity")
+    adviser = Adviser(
+        commands,
+        run["run"],
+        Place(run["host"], run["folder"]) if run["folder"] else None,
+        Node(0, run["nodes"]) if run["nodes"] else None,
+        [Finding(**{name: f[name] for name in fields}, occurred_at=f["time"]) for f in findings],
+        map(_entry, saves),
+        can_resume=run["latest_name"] is not None,
+    )
+    return adviser.by_kind(not_safe=bool(run["not_safe"]))
+
+
+def _entry(row: Row) -> Entry:
+    is_restorable = row["whereabouts"] in ("archive only", "disk + archive")
+    return Entry(
+        row["series"], row["name"], row["version"], row["status"], row["health"], is_restorable
+    )
+
+
 def _by_run(connection: "Connection", query: str) -> dict[str, list[Row]]:
     runs: dict[str, list[Row]] = {}
     for row in fetch_rows(connection.sql(query)):
         runs.setdefault(row.pop("run"), []).append(row)
     return runs
-
-
-def _site(home: Row | None, known: Fresh) -> Site:
-    if home is None:
-        return None, None
-    place = Place(home["host"], *exact([home["path"]]))
-    return site_of_a_save(known.run, home["version"], place, home["writer"])
 
 
 def _best_saves(

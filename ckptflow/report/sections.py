@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ckptflow.catalog.rows import Row
+from ckptflow.model.advice import NOT_SAFE, Advised
 from ckptflow.report import listing
 from ckptflow.report import standing as words
-from ckptflow.report.advising import UNSAFE, Advised, advice_by_kind
 from ckptflow.report.charts import Charts
 from ckptflow.report.histories import RunHistory
+from ckptflow.report.overview import advice_by_kind
 from ckptflow.text import count, human_size, said_of
 
 _LONGEST_MESSAGE = 400
@@ -37,7 +38,7 @@ def section(history: RunHistory, most_points: int, most_rows: int) -> dict[str, 
     small, undrawn = charts.by_step()
     metric = listing.leading_metric(history)
     findings = [finding for finding in history.findings if finding["is_open"]]
-    columns = {name: history.checkpoints[name] for name in ("name", "version", "whereabouts")}
+    columns = history.checkpoints
     saves = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
     kinds, advice = words.by_kind(findings), advice_by_kind(history.commands, run, findings, saves)
     groups = [
@@ -47,7 +48,7 @@ def section(history: RunHistory, most_points: int, most_rows: int) -> dict[str, 
     return {
         "run": run,
         "commands": history.commands,
-        "unsafe": advice.get(UNSAFE),
+        "unsafe": advice.get(NOT_SAFE),
         "tiles": _run_tiles(run),
         "plots": charts.along_the_run(),
         "small_plots": small,

@@ -59,7 +59,8 @@ def refuse_a_former_name(
                 raise UsageError(
                     f"{root} is empty, and {old} was renamed to {run}. To go on with that run: "
                     f"{workspace.settings.commands.line('resume', folder, name=run)}\n"
-                    f"To start a new run as {name}, give --fresh."
+                    f"To start a new run as {name}, give --fresh.",
+                    way_on="--fresh",
                 )
     places = registry.runs.get(name, ())
     if (renamed := registry.once_named(name)) and places and root not in {p.path for p in places}:

@@ -50,7 +50,8 @@ def _batch(reader: Reader, downloads: Sequence[Download]) -> Job[None]:
         what = f"and {len(others)} more of the checkpoint's files are" if others else "is"
         raise ColdObjectError(
             f"{reader.store.uri(first)} {what} in cold storage. The thaw has been requested: "
-            f"run the same command again in {max(waits.values())} hours."
+            f"run the same command again in {max(waits.values())} hours.",
+            way_on="again",
         ) from error
     # Only now: syncing each small file as it ends would cost more than fetching it.
     yield [download.target.sync for download in downloads]

@@ -9,12 +9,12 @@ from ckptflow.commands.nodes import one_folder, reasons_for_alarm
 from ckptflow.errors import CkptflowError, collecting
 from ckptflow.history.clearing import why_unfinished
 from ckptflow.history.stall import stopped_short
-from ckptflow.lifecycle.hook import prepare_hook, run_hook
 from ckptflow.lifecycle.retain import retain_run
 from ckptflow.log import log
 from ckptflow.nodes.member import Member, member_at, require_name, sender_at
 from ckptflow.nodes.pruning import prune_shares
 from ckptflow.nodes.sending import send_shares
+from ckptflow.notify.outbox import Outbox
 from ckptflow.runs.loading import load
 from ckptflow.runs.workspace import Workspace
 from ckptflow.text import human_size, some
@@ -49,7 +49,7 @@ class NodeWork(Work):
 
     def run_hooks(self, origins: Collection[str]) -> Done:
         run = self._member().run
-        return Done(again=set() if run_hook(run, load(run)) else set(origins))
+        return Done(again=set() if Outbox(run.workspace).hand_over(load(run)) else set(origins))
 
     def review(self, origins: Collection[str]) -> Done:
         member, errors, done = self._member(), list[CkptflowError](), Done()
@@ -87,7 +87,7 @@ class NodeWork(Work):
 def _send(member: Member, *, newest: bool) -> Done:
     origin, run = {member.folder.scan.origin}, member.run
     if run.settings.on_archived:
-        prepare_hook(load(run))
+        Outbox(run.workspace).begin(load(run))
     sent = send_shares(member, lambda is_newest: is_newest == newest)
     if sent.stored:
         size = human_size(sum(sent.stored.values()))

@@ -11,19 +11,19 @@ from ckptflow.commands.finish import finish
 from ckptflow.commands.results import RunResult, reaches
 from ckptflow.commands.run import Pass, Validate
 from ckptflow.commands.steps import Steps, in_background
-from ckptflow.history.cases import case_of
 from ckptflow.history.clearing import why_unfinished
 from ckptflow.history.stall import stopped_short
-from ckptflow.lifecycle.alerts import payload_of, runs_to_announce
 from ckptflow.lifecycle.archive import Archived, archive_run
 from ckptflow.lifecycle.backlog import backlog_of
-from ckptflow.lifecycle.hook import prepare_hook, run_hook
 from ckptflow.lifecycle.making_room import make_room
 from ckptflow.lifecycle.parse import Parsed, Purpose, parse
-from ckptflow.lifecycle.webhook import post_finding
 from ckptflow.log import log
+from ckptflow.model.advice import Adviser
 from ckptflow.model.findings import about_run
 from ckptflow.model.nodes import Node
+from ckptflow.notify.findings import payload_of
+from ckptflow.notify.outbox import Outbox
+from ckptflow.notify.webhook import post_finding
 from ckptflow.runs.state import RunState
 from ckptflow.runs.workspace import Meter, Workspace, no_meter
 from ckptflow.settings import Settings
@@ -100,8 +100,8 @@ class Work:
         return Done()
 
     def run_hooks(self, origins: Collection[str]) -> Done:
-        states = self._parse(origins, "look").states
-        return Done(again={s.run.scan.origin for s in states if not run_hook(s.run, s)})
+        outbox, states = Outbox(self.workspace()), self._parse(origins, "look").states
+        return Done(again={s.run.scan.origin for s in states if not outbox.hand_over(s)})
 
     def review(self, origins: Collection[str]) -> Done:
         """A pass that leaves uploads and hooks to the others. It skips unchanged runs itself."""
@@ -117,9 +117,7 @@ class Work:
                 done.backlog.add(run.run.scan.origin)
         notes = {run.name: run.last_pass for run in result.runs if run.last_pass}
         done.due_at = min(filter(None, (note.due_at for note in notes.values())), default=None)
-        if done.failures or (
-            self.settings.webhook and runs_to_announce(workspace, "posted", notes)
-        ):
+        if done.failures or review.outbox.left:
             done.again = set(origins)
         return done
 
@@ -139,9 +137,10 @@ class Work:
             run = self.name or some(sorted(origins), 3)
             is_one = len(origins) == 1 and all(origins)
             folder = self.workspace().place(*origins) if is_one else None
-            case = case_of(self.settings.commands, run, folder, finding, node=self.node)
-            case = case._replace(is_named=bool(self.name))
-            post_finding(self.settings.webhook, {"run": run, **payload_of(finding, case)})
+            adviser = Adviser(
+                self.settings.commands, run, folder, self.node, is_named=bool(self.name)
+            )
+            post_finding(self.settings.webhook, {"run": run, **payload_of(finding, adviser)})
         return Done()
 
 
@@ -157,7 +156,8 @@ def politely(validate: Validate, parsed: Parsed) -> Parsed:
 
 
 class _WatcherSteps(Steps):
-    posted_apart = "upload_failed"  # only once the failure has lasted
+    def outbox(self, workspace: Workspace) -> Outbox:
+        return Outbox(workspace, but="upload_failed")  # `raise_alarm` posts it, once it has lasted
 
 
 class _Review(Pass):
@@ -167,7 +167,7 @@ class _Review(Pass):
     def archive(self, state: RunState) -> Archived:
         return archive_run(state, lambda _: (), lane=())
 
-    def hand_on(self, result: RunResult, state: RunState | None) -> None:
+    def hand_on(self, result: RunResult) -> None:
         pass
 
 
@@ -176,7 +176,7 @@ def _upload(parsed: Parsed, send: Callable[[RunState], Archived]) -> Done:
     for each in parsed.runs:
         origin, result = each.run.scan.origin, RunResult.of(each)
         if each.state:
-            prepare_hook(each.state)
+            Outbox(each.run.workspace).begin(each.state)
             sent = send(each.state)
             result = replace(RunResult.of(each, sent.state), errors=each.errors + sent.errors)
             tell(replace(result, uploaded=sent.versions))

@@ -6,20 +6,24 @@ import re
 import shutil
 import signal
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from ckptflow.cli.main import build_app
+from ckptflow.commands.results import RunResult
 from ckptflow.config.loading import load_settings
-from ckptflow.lifecycle.alerts import announce
-from ckptflow.model.advice import ADVICE, NOT_SAFE, Case, actions_for
+from ckptflow.model.advice import ADVICE, NOT_SAFE, Adviser, Entry
 from ckptflow.model.command_lines import HINT, CommandLines
+from ckptflow.model.findings import about_run
 from ckptflow.model.versions import Place
+from ckptflow.notify.outbox import Outbox
+from ckptflow.runs.state import Run
 from ckptflow.runs.workspace import Workspace
 from tests.flows.support import eventually
 from tests.nodes.support import Cluster
-from tests.support import PROGRAM, Trainer, ckptflow
+from tests.support import PROGRAM, Trainer, ckptflow, run_direct
 from tests.test_imports import MODULES
 
 NAME = '-it\'s a "run" $(touch x) `touch y` *; مدل\N{ZERO WIDTH NON-JOINER}سازی 訓練'
@@ -36,6 +40,26 @@ def commands_in(text):
     """Those that end a line, and those between backticks."""
     at_the_end = re.findall(rf"(?:^ +|: )(ckptflow (?:{VERBS}) .*)$", text, re.MULTILINE)
     return at_the_end or HINT.findall(text)
+
+
+def announce(workspace, name, alerts):
+    def send(owed):
+        alerts.extend(owed.messages)
+        yield owed.messages
+
+    run = Run.of(workspace, name)
+    Outbox(workspace, {"announced": send}).announce([RunResult(run=run, last_pass=run.last_pass())])
+
+
+def in_the_artifact(result):
+    from ckptflow.tasks.artifacts import advice_section
+
+    return re.findall("```sh\n(.*)\n```", advice_section(run.adviser for run in result.runs))
+
+
+def on_the_page(site):
+    page = re.findall('<code class="command">(.*?)</code>', site("report").path.read_text())
+    return {html.unescape(re.sub("<.*?>", "", each)) for each in page}
 
 
 class Site:
@@ -92,14 +116,16 @@ def test_the_advice_for_every_kind_of_finding_runs(site, thorough):
     site.look()
     version = site.status("--json").json["checkpoints"][0]["version"]
     folder = Place("node", str(site.trainer.folder))
-    cases = [
-        Case(site.settings.commands, NAME, folder, kind, origin, "checkpoint-10", step, version)
+    entries = [Entry("", "checkpoint-10", each, "complete", None, True) for each in (version, "v2")]
+    adviser = Adviser(site.settings.commands, NAME, folder, entries=entries)
+    findings = [
+        replace(about_run("checkpoint-10", kind, "", origin), step=step, version="v2")
         for kind in [*ADVICE, "expect_anything"]
         for origin, step in (("disk", 10), ("archive", None))
     ]
-    actions = [action for case in cases for action in actions_for(case)]
-    actions += actions_for(cases[0], NOT_SAFE)
-    assert [case.kind for case in cases if not actions_for(case)] == []
+    actions = [action for finding in findings for action in adviser.on(finding).actions]
+    actions += adviser.by_kind(not_safe=True)[NOT_SAFE].actions
+    assert [finding.kind for finding in findings if not adviser.on(finding).actions] == []
     lines = words_of(*dict.fromkeys(action.command for action in actions))
     for line in sorted(lines, key=lambda line: ("--gone" in line, line[0] == "reject")):
         if line[0] == "watch" and thorough:
@@ -119,27 +145,22 @@ def test_the_advice_for_every_kind_of_finding_runs(site, thorough):
 
 
 def test_the_terminal_the_page_the_artifact_and_the_alert_give_the_same_commands(site):
-    from ckptflow.tasks.artifacts import advice_section
-    from tests.support import run_direct
-
     trainer, workspace, alerts = site.trainer, Workspace(site.settings), []
     trainer.save(10, loss=0.5).save(20, 30)
     site.look()
-    announce(workspace, "announced", [NAME], alerts.extend)
+    announce(workspace, NAME, alerts)
     trainer.save(20).save(40, loss=float("nan"))
     result = run_direct(workspace, [str(trainer.folder)])
-    announce(workspace, "announced", [NAME], alerts.extend)
+    announce(workspace, NAME, alerts)
 
     best, *advised = commands_in(site.status().out)
-    page = re.findall('<code class="command">(.*?)</code>', site("report").path.read_text())
-    on_the_page = {html.unescape(re.sub("<.*?>", "", each)) for each in page}
+    page, artifact = on_the_page(site), in_the_artifact(result)
     in_alerts = [each for alert in alerts for each in alert.payload["commands"]]
     in_texts = [each for alert in alerts for each in HINT.findall(alert.payload["text"])]
-    artifact = re.findall("```sh\n(.*)\n```", advice_section(site.settings.commands, result.runs))
     assert {line[0] for line in words_of(*advised)} == {"resume", "ack", "restore", "reject"}
-    assert set(advised) == set(artifact) == set(in_alerts) < on_the_page
+    assert set(advised) == set(artifact) == set(in_alerts) < page
     assert words_of(*in_texts) == words_of(*in_alerts)
-    assert best in on_the_page
+    assert best in page
 
     printed = {line[0]: ckptflow(*line) for line in words_of(*advised)}
     earlier, now = (
@@ -149,6 +170,40 @@ def test_the_terminal_the_page_the_artifact_and_the_alert_give_the_same_commands
     assert earlier.read_bytes() != now.read_bytes()
     assert "Rejected checkpoint-40." in printed["reject"].out
     assert ckptflow(*words_of(best)[0]).path.name == "checkpoint-10"
+
+
+@pytest.mark.parametrize(
+    ("nan", "first"), [((400, 500, 600), 400), ((100, 200, 500, 600), 500)], ids=["one", "two"]
+)
+def test_all_advice_rejects_a_stretch_of_nan_losses_from_its_first_step(site, nan, first):
+    workspace, sources, alerts = Workspace(site.settings), [str(site.trainer.folder)], []
+    for step in range(100, 700, 100):
+        site.trainer.save(step, loss=float("nan") if step in nan else 1.0)
+    site.look()
+    announce(workspace, NAME, [])
+    site.trainer.save(700, loss=float("nan"))
+    fresh = run_direct(workspace, sources)
+    announce(workspace, NAME, alerts)
+    idle = run_direct(workspace, sources)
+
+    advised = [each["commands"] for each in site.status("--json").json["advice"]]
+    advised = [each["command"] for commands in advised for each in commands]
+    reject = site.settings.commands.line("reject", NAME, from_step=first)
+    assert [each for each in advised if "ckptflow reject " in each] == [reject]
+    assert set(advised) <= set(commands_in(site.status().out)) & on_the_page(site)
+    assert idle.runs[0].skipped
+    assert set(advised) == set(in_the_artifact(fresh)) == set(in_the_artifact(idle))
+    assert set(advised) == {each for alert in alerts for each in alert.payload["commands"]}
+
+
+def test_a_name_that_reads_like_a_remedy_gets_none_advised(site):
+    site.trainer.save(10)
+    site.look()
+
+    refused = site("restore", "--to", "out", "a --force, the same command again", status=2)
+
+    assert "a --force" in refused.err
+    assert "With --force" not in refused.err and "That is" not in refused.err
 
 
 def follow(result, status=0):
@@ -281,7 +336,7 @@ def test_advice_for_several_hosts_names_a_node(folder_archive):
     Path("aside").rename(obstacle)
     folder_archive("rebuild")
     workspace = Workspace(load_settings(archive=folder_archive.location))
-    announce(workspace, "announced", ["exp"], alerts.extend)
+    announce(workspace, "exp", alerts)
     (advice,) = folder_archive("status", "exp", "--json").json["advice"]
     advised = [each["command"] for each in advice["commands"]]
     assert advised == alerts[0].payload["commands"]

@@ -203,8 +203,6 @@ def test_restore_verify_and_retention_are_flows(api, flows, archive, trainer, tm
 
 
 def test_each_new_finding_is_announced_once(api, archive, hooked, tmp_path, monkeypatch):
-    from ckptflow.lifecycle.alerts import Announced
-
     name = '<!channel> "{{ 7*7 }}" & co'
     trainer = Trainer(tmp_path / "runs" / name).save(10, 20, 5)
     ckptflow("run")  # the reset is old history
@@ -213,7 +211,7 @@ def test_each_new_finding_is_announced_once(api, archive, hooked, tmp_path, monk
     ckptflow("run", "--direct")
     assert hooked.kinds == ["truncated"]
     with monkeypatch.context() as killed:
-        killed.setattr(Announced, "advance", lambda *arguments: None)
+        killed.setattr("ckptflow.notify.outbox.write_note", lambda *arguments: None)
         ckptflow("run")
     ckptflow("run")
     ckptflow("run")

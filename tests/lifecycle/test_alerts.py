@@ -31,7 +31,7 @@ def archive(tmp_path):
 @pytest.fixture
 def webhook(receiver, monkeypatch):  # noqa: F811
     monkeypatch.setenv("CKPTFLOW_WEBHOOK", receiver.url)
-    monkeypatch.setattr("ckptflow.lifecycle.webhook.RETRY_DELAYS", [0, 0])
+    monkeypatch.setattr("ckptflow.notify.webhook.RETRY_DELAYS", [0, 0])
     return receiver
 
 
@@ -122,7 +122,7 @@ def test_the_hook_runs_for_each_new_save_that_is_not_bad(archive, tmp_path):
 def test_a_hook_is_owed_until_it_has_succeeded(archive, trainer, monkeypatch):
     set_hook("{step}", then="sys.exit(sys.argv[1] == '10' and not os.path.exists('mended'))")
     with monkeypatch.context() as killed:
-        killed.setattr("ckptflow.commands.run.run_hook", lambda *arguments: False)
+        killed.setattr("ckptflow.notify.outbox.Outbox.hand_over", lambda *arguments: False)
         archive.run(trainer.save(10, 20).folder)
 
     assert "ended with status 1" in archive("run", "--direct", trainer.folder).err
@@ -131,6 +131,22 @@ def test_a_hook_is_owed_until_it_has_succeeded(archive, trainer, monkeypatch):
     archive("archive", trainer.save(30).folder)
     archive.run(trainer.folder)
     assert calls() == [["10"], ["30"]]
+
+
+def test_what_an_earlier_release_has_told_is_not_told_again(archive, trainer, webhook):
+    set_hook("{step}")
+    archive.run(trainer.save(10, 20).folder)
+    archive.run(trainer.save(5).folder)
+    assert (calls(), webhook.kinds) == ([["10"], ["20"], ["5"]], ["step_reset"])
+    for whom, fields in (("posted", ("findings", "revision")), ("hook", ("saves", "stored"))):
+        archive.store.delete([f"catalog/_passes/{whom}/all.json"])
+        [key] = archive.store.list(f"catalog/_passes/{whom}/")
+        note = json.loads(archive.store.get(key))
+        archive.store.put(key, json.dumps({name: note[name] for name in fields}).encode())
+
+    archive.run(trainer.save(15).folder)
+
+    assert (calls(), webhook.kinds) == ([["15"]], ["step_reset"])
 
 
 def test_a_save_in_parts_is_handed_over_once(archive, tmp_path):

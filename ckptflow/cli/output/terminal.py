@@ -4,14 +4,13 @@ import json
 import logging
 import math
 import os
-import re
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, TextIO
 
-from ckptflow.errors import UsageError
+from ckptflow.errors import CkptflowError, UsageError
 from ckptflow.model.command_lines import quoted, with_flags
 from ckptflow.text import is_printable, printable, without_controls
 
@@ -19,7 +18,7 @@ if TYPE_CHECKING:
     from ckptflow.transfer.objects import Progress
 
 _COLOURS = {"error": "31", "warning": "33", "info": "2", "good": "32", "title": "1"}
-# What gets a command past a refusal. Not `exec`: its job's arguments may hold secrets.
+# By command, the flag that it has for getting past a refusal.
 _WAYS_ON = {
     "archive": ["--wait", "2m"],
     "prune": ["--allow-same-disk"],
@@ -42,17 +41,18 @@ def again(*flags: str) -> str:
     return with_flags(sys.argv[1:], *flags)
 
 
-def _way_on(error: str) -> list[str]:
+def _way_on(error: CkptflowError) -> list[str]:
     """Errors also reach Python and Prefect, so only here is the command known that they mean."""
     verb = "".join(sys.argv[1:2])
     flag, *value = _WAYS_ON.get(verb, [""])
-    if flag and flag not in sys.argv and re.search(rf" {flag}\b", error):
+    if error.way_on == flag and flag not in sys.argv:
         return [f"With {flag}: {again(flag, *value)}"]
-    return [f"That is: {again()}"] if "the same command again" in error and verb != "exec" else []
+    # Not for `exec`: its job's arguments may hold secrets.
+    return [f"That is: {again()}"] if error.way_on == "again" and verb != "exec" else []
 
 
 def complain(message: object, level: str = "error") -> None:
-    way_on = _way_on(str(message)) if level == "error" else []
+    way_on = _way_on(message) if isinstance(message, CkptflowError) else []
     lines = map(printable, [*str(message).split("\n"), *way_on])
     print(f"{styled(level, level, sys.stderr)}:", "\n  ".join(lines), file=sys.stderr)
 

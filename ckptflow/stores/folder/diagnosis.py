@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from ckptflow.model.command_lines import quoted
+from ckptflow.model.command_lines import as_hint, quoted
 from ckptflow.stores import disk
 from ckptflow.stores.diagnosis import Check, clock_check
 from ckptflow.stores.folder.sharing import is_shared
@@ -48,7 +48,7 @@ def _permissions(root: Path, folder: Path) -> Check:
         return Check("permissions", "ok", f"It does not exist yet, and can be made in {folder}.")
     inside = [path for path in (*root.glob("*"), *root.glob("runs/*")) if path.is_dir()]
     inside += root.glob(f"{LOCKS}*")
-    mending = f"`chmod -R g+rwX {quoted(str(root), in_backticks=True)}`"
+    mending = as_hint(f"chmod -R g+rwX {quoted(str(root))}")
     if closed := [path for path in inside if not os.access(path, os.R_OK | os.W_OK)]:
         is_needed = any(path.parent != root / "runs" for path in closed)  # else others' runs
         return Check(

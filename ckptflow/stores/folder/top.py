@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ckptflow.errors import StoreError, TransientStoreError
-from ckptflow.model.command_lines import quoted
+from ckptflow.model.command_lines import as_hint, quoted
 from ckptflow.stores import disk
 from ckptflow.stores.keys import LOCKS
 from ckptflow.stores.mounts import require_mounted
@@ -53,7 +53,8 @@ class Top:
 
     def _absence(self) -> StoreError:
         folder = os.path.realpath(self.path) if os.path.islink(self.path) else str(self.path)
+        make = as_hint(f"mkdir -p {quoted(folder)}")
         return StoreError(
             f"The {self.role} {self.path} does not exist. Is its disk mounted, and is that the "
-            f"right path? To start a new {self.role} there: `mkdir -p {quoted(folder, True)}`"
+            f"right path? To start a new {self.role} there: {make}"
         )

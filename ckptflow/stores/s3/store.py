@@ -292,7 +292,8 @@ class S3Store:
         return ColdObjectError(
             f"{self.uri(key)} is in cold storage. The thaw of all such records has been requested: "
             f"run the same command again in {hours} hours. Limit the bucket's lifecycle rule to "
-            "the tags under [s3], which only checkpoint data carries."
+            "the tags under [s3], which only checkpoint data carries.",
+            way_on="again",
         )
 
     def _ask(self, method: str, key: str) -> Reply:

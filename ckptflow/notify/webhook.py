@@ -3,9 +3,11 @@
 import json
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from ckptflow.errors import CkptflowError
+from ckptflow.log import log
+from ckptflow.notify.messages import Message, Owed
 from ckptflow.text import printable
 
 RETRY_DELAYS = [1.0, 3.0]  # seconds
@@ -16,6 +18,19 @@ _MAY_PASS = (408, 425, 429)
 
 class WebhookError(CkptflowError):
     """The message was not taken."""
+
+
+def post_each(url: str, but: str | None, owed: Owed) -> Iterator[Sequence[Message]]:
+    """Those that need no call count as taken only after the calls that speak for them."""
+    for each in owed.messages:
+        if each.notify and each.payload["kind"] != but:
+            try:
+                post_finding(url, {"run": each.run, **each.payload})
+            except WebhookError as error:
+                log.warning(f"{error} The next pass sends the new findings again.")
+                return
+            yield [each]
+    yield owed.messages
 
 
 def post_finding(url: str, finding: Mapping[str, object]) -> None:
