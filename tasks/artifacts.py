@@ -83,17 +83,8 @@ def plan_section(
         stands_out = row["is_best"] or row["version"] in pinned or row["version"] in last_good
         return not stands_out, row["action"] == "keep"
 
-    columns = (
-        "run",
-        "name",
-        "version",
-        "attempt",
-        "health",
-        "metric",
-        "policy",
-        "action",
-        "reason",
-    )
+    columns = ["run", "name", "version", "attempt", "health", "metric", "policy"]
+    columns += ["action", "reason"]
     ordered = (
         {**row, "metric": row["metric"] and f"{row['metric']} {figure(row['metric_value'])}"}
         for row in sorted(plan, key=place)

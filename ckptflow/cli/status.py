@@ -30,12 +30,11 @@ def status(
 
     Example: ckptflow status exp1/checkpoints
     """
-    from ckptflow.cli.output.left_out import print_left_out
     from ckptflow.cli.output.status import print_run, print_runs
-    from ckptflow.cli.output.summary import exit_status
+    from ckptflow.cli.output.summary import exit_status, print_left_out
     from ckptflow.cli.output.terminal import print_json
     from ckptflow.commands.rows import left_out_json
-    from ckptflow.commands.status_of_several import status_of
+    from ckptflow.commands.status import status_of
     from ckptflow.errors import UsageError
     from ckptflow.report.standing import LEVELS, level_of
 

@@ -1,4 +1,4 @@
-"""`status`: how every run stands, or one run in full."""
+"""`status`: how every run stands, those of a tree or a pattern, or one run in full."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -9,13 +9,19 @@ from typing import TYPE_CHECKING
 from ckptflow.archive.parts import Parts, runs_with_parts
 from ckptflow.catalog.reader import Catalog
 from ckptflow.catalog.rows import Row, fetch_rows
-from ckptflow.errors import CkptflowError, UsageError
+from ckptflow.commands.several import for_each_run
+from ckptflow.errors import CkptflowError, DamagedObjectError, Errors, UsageError
 from ckptflow.model.advice import Advised
 from ckptflow.model.command_lines import CommandLines
 from ckptflow.report.freshness import Fresh, bring_up_to_date
 from ckptflow.report.overview import TABLES, advice_by_kind, run_rows, sql_text
+from ckptflow.report.standing import by_urgency
+from ckptflow.runs.loading import load
+from ckptflow.runs.matching import runs_meant
 from ckptflow.runs.search import scan_options, settings_for
+from ckptflow.runs.state import Run
 from ckptflow.runs.surveying import left_out_at, left_out_on_record
+from ckptflow.runs.workspace import Workspace
 from ckptflow.scan.run_files import LeftOut
 from ckptflow.settings import Settings
 from ckptflow.stores.locations import open_configured
@@ -50,6 +56,55 @@ class Status:
     pending: Sequence["Pending"] = ()  # saves of several hosts that are not whole yet
 
 
+def status_of(settings: Settings, given: str | None) -> tuple[Status, str | None, Errors]:
+    """With the run that is shown in full. For a tree or a pattern it is None: each has a line."""
+    if given is None:
+        return status(settings), None, ()
+    try:
+        return status(settings, given), given, ()
+    except (UsageError, DamagedObjectError) as error:
+        as_one_run = error
+    try:
+        found = status(settings)
+    except DamagedObjectError:
+        return _one_by_one(settings, given, as_one_run)
+    known = {row["run"] for row in found.runs} | {each.slot.run for each in found.pending}
+    try:
+        names = set(runs_meant(given, known, settings.catalog_location))
+    except UsageError:
+        raise _as_renamed(settings, given) or as_one_run from None
+    if given.rstrip("/") in names:
+        raise as_one_run
+    runs = [row for row in found.runs if row["run"] in names]
+    pending = [each for each in found.pending if each.slot.run in names]
+    return replace(found, runs=runs, pending=pending), None, ()
+
+
+def _one_by_one(
+    settings: Settings, given: str, as_one_run: Exception
+) -> tuple[Status, None, Errors]:
+    """One damaged file fails a query over all runs."""
+    names = runs_meant(given, Workspace(settings).registry().readable, settings.archive)
+    if given.rstrip("/") in names:
+        raise as_one_run
+    found, errors = for_each_run(names, lambda name: status(settings, name))
+    runs = by_urgency(row for each in found.values() for row in each.runs)
+    pending = [save for each in found.values() for save in each.pending]
+    return Status(runs, settings.commands, pending=pending), None, errors
+
+
+def _as_renamed(settings: Settings, given: str) -> UsageError | None:
+    """Only the archive knows former names, and this user may be allowed only the catalog."""
+    commands = Catalog(settings.catalog_location, settings=settings).commands
+    old = given.rstrip("/")
+    with suppress(CkptflowError):
+        registry = Workspace(replace(settings, archive=commands.archive or "")).registry()
+        if old not in registry.runs and (renamed := registry.once_named(old)):
+            error = registry.lack_of(old, commands.archive or "")
+            return UsageError(f"{error} To see it: {commands.line('status', renamed[0])}")
+    return None
+
+
 def status(settings: Settings, run: str | None = None) -> Status:
     pending = _pending(settings, run and run.rstrip("/"))
     try:
@@ -66,9 +121,6 @@ def _pending(settings: Settings, run: str | None) -> list["Pending"]:
         store = open_configured(settings.archive, settings)
         if names := [name for name in runs_with_parts(store) if run in (None, name)]:
             from ckptflow.lifecycle.pending import pending_saves
-            from ckptflow.runs.loading import load
-            from ckptflow.runs.state import Run
-            from ckptflow.runs.workspace import Workspace
 
             states = (load(Run.of(Workspace(settings), name)) for name in names)
             runs = ((Parts.of(each.ledger), each.history) for each in states)

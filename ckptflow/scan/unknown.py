@@ -48,6 +48,10 @@ _ODD_KEY = "is an object whose key no file could have, as with '//' or '..' in i
 _TEXT_MODELS = (b'{"learner"', b"tree\nversion=")  # XGBoost's and LightGBM's
 
 
+class _Unreadable(str):
+    """A reason that the scan reports by itself."""
+
+
 def possible_saves(source: FileSource, root: str, options: ScanOptions) -> list[tuple[str, str]]:
     """Up to twenty paths within `root`, each with the reason. The folder need not exist."""
     found = []
@@ -67,7 +71,7 @@ def likely_saves(
         names = path.split("/")
         is_named = why == _ODD_KEY or _says_save(path)
         is_other = any(hints.says_input(name) or is_backup_name(name) for name in names)
-        if is_named and not is_other and "cannot be read" not in why:  # the scan reports that
+        if is_named and not is_other and not isinstance(why, _Unreadable):
             why = why if why.startswith(("is ", "holds ")) else f"is {why}"
             found.setdefault(_DIGITS.sub("0", path), (path, why))
         if len(found) == _MAX_FOUND:
@@ -110,7 +114,7 @@ class _Search:
             return
         except OSError as error:
             if setting != "data":
-                yield path or ".", f"the folder {describe_os_error(error)}"
+                yield path or ".", _Unreadable(f"the folder {describe_os_error(error)}")
             return
         self._names += len(kinds)
         if path and _is_foreign(kinds):
@@ -188,7 +192,7 @@ class _Search:
         except FileNotFoundError:
             return None
         except OSError as error:
-            return None if is_plain else describe_os_error(error)
+            return None if is_plain else _Unreadable(describe_os_error(error))
         if head.startswith(_TEXT_MODELS):
             return "holds a model as text"
         if is_text(head) and (self._known or not is_named):

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from ckptflow.cli.output.left_out import print_left_out
 from ckptflow.cli.output.terminal import again, complain, print_json, styled
 from ckptflow.commands.results import PassResult, RunResult, reaches
 from ckptflow.commands.rows import pass_rows
@@ -10,6 +9,7 @@ from ckptflow.errors import CkptflowError
 from ckptflow.lifecycle.explaining import resume_command
 from ckptflow.model.command_lines import CommandLines
 from ckptflow.model.findings import WORST_FIRST, Finding
+from ckptflow.scan.run_files import LeftOut
 from ckptflow.settings import FailOn
 from ckptflow.text import abridged, count, human_size, printable, said_of
 
@@ -67,6 +67,23 @@ def _print_run(run: RunResult, archives: bool) -> None:
         print(f"  To fetch {printable(totals.latest or '')}: {resume_command(run.run)}")
     if archives:
         print_where_to_look(run.run.settings.commands, run.name, run.findings)
+
+
+def print_left_out(entries: Sequence[LeftOut], listed: bool, indent: str = "") -> None:
+    if not entries:
+        if listed:
+            print(f"{indent}Nothing is left out.")
+        return
+    files, size = sum(e.files or 0 for e in entries), sum(e.size or 0 for e in entries)
+    ending = ":" if listed else f". To list them: {again('--left-out')}"
+    amount = [count(files, "file"), human_size(size)]
+    if uncounted := sum(each.files is None for each in entries):
+        amount.append(f"and {count(uncounted, 'whole folder')}")
+    print(f"{indent}Left out of the archive: {', '.join(amount)}{ending}")
+    for path, why, number, size_of_it in entries if listed else ():
+        amount = [count(number, "file")] if number and path.endswith("/") else []
+        amount += [human_size(size_of_it)] if size_of_it is not None else []
+        print(f"{indent}  {printable(path)} ({', '.join([why, *amount])})")
 
 
 def print_where_to_look(commands: CommandLines, run: str, findings: Sequence[Finding]) -> None:
