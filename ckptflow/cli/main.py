@@ -14,16 +14,16 @@ from ckptflow.errors import CkptflowError, UsageError
 from ckptflow.installed import Purpose, require_libraries
 from ckptflow.text import run_name, without_controls
 
-# By heading in the help. Each is the function of its name in the module of its name.
+# By heading in the help, and by module. Each is the function of its name there.
 _COMMANDS = {
-    "Keep checkpoints safe": ("exec", "watch", "run", "check", "archive", "verify"),
-    "Get them back": ("latest", "resume", "restore", "rollback", "rebuild"),
-    "Judge them": ("reject", "accept", "ack"),
-    "Free space": ("prune", "expire", "slim", "pin", "unpin", "forget"),
-    "See what happened": ("status", "report", "query", "rename"),
-    "Run unattended": ("init", "doctor", "serve", "deploy", "finish"),
+    ("Keep checkpoints safe", "keeping"): ("exec", "watch", "run", "check", "archive", "verify"),
+    ("Get them back", "restoring"): ("latest", "resume", "restore", "rollback", "rebuild"),
+    ("Judge them", "judging"): ("reject", "accept", "ack"),
+    ("Free space", "freeing"): ("prune", "expire", "slim", "pin", "unpin", "forget"),
+    ("See what happened", "viewing"): ("status", "report", "query", "rename"),
+    ("Run unattended", "unattended"): ("init", "doctor", "serve", "deploy", "finish"),
 }
-_MODULES = {"unpin": "pin", "reject": "ruling", "accept": "ruling", "watch": "exec"}
+_MODULES = {"exec": "exec", "watch": "exec"}
 _LIBRARIES: dict[str, tuple[Purpose, ...]] = {
     **dict.fromkeys(("run", "serve", "deploy"), ("flows", "suite")),
     **dict.fromkeys(("status", "query"), ("queries",)),
@@ -53,11 +53,11 @@ def build_app(only: str | None = None) -> App:
         suppress_keyboard_interrupt=False,
         result_action="return_value",
     )
-    entries = [(title, name) for title, group in _COMMANDS.items() for name in group]
-    groups = {title: Group(title, sort_key=number) for number, title in enumerate(_COMMANDS)}
-    wanted = [entry for entry in entries if entry[1] == only]
-    for number, (title, name) in enumerate(wanted or entries):
-        command = getattr(import_module(f"ckptflow.cli.{_MODULES.get(name, name)}"), name)
+    entries = [(*where, name) for where, group in _COMMANDS.items() for name in group]
+    groups = {title: Group(title, sort_key=number) for number, (title, _) in enumerate(_COMMANDS)}
+    wanted = [entry for entry in entries if entry[-1] == only]
+    for number, (title, module, name) in enumerate(wanted or entries):
+        command = getattr(import_module(f"ckptflow.cli.{_MODULES.get(name, module)}"), name)
         # `restore --version ID` must not print ckptflow's version.
         app.command(command, group=groups[title], sort_key=number, version_flags=())
     if not wanted:

@@ -207,7 +207,7 @@ def test_commands_import_only_what_they_need(folder):
     script = """
 import sys
 from ckptflow.cli.main import execute
-import ckptflow.catalog, ckptflow.cli.query, ckptflow.cli.report, ckptflow.cli.status
+import ckptflow.catalog, ckptflow.cli.viewing
 assert "duckdb" not in sys.modules
 assert execute(["query", "FROM checkpoints", "--json"]) == execute(["status"]) == 0
 print({"pyarrow", "pandas", "numpy", "matplotlib", "boto3", "pytz"} & set(sys.modules))

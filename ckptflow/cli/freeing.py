@@ -1,0 +1,177 @@
+"""The commands that free space."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from ckptflow.cli.options import (
+    COMMON,
+    RULES,
+    TRANSFER,
+    WHICH,
+    Apply,
+    Common,
+    Name,
+    NodeOption,
+    Period,
+    Rules,
+    Run,
+    Runs,
+    Size,
+    Sources,
+    Transfer,
+    Which,
+    Whole,
+    node_of,
+)
+from ckptflow.cli.output.terminal import print_json
+from ckptflow.errors import UsageError
+from ckptflow.text import printable
+
+
+def prune(
+    *sources: Sources,
+    apply: Apply = False,
+    name: Name = None,
+    node: NodeOption = None,
+    max_size: Annotated[
+        Size, Parameter(help="Delete the oldest, across runs, until all take at most this.")
+    ] = None,
+    min_free: Annotated[
+        Size, Parameter(help="Delete the oldest, across runs, until the disk has this free.")
+    ] = None,
+    finished: Annotated[
+        bool, Parameter(help="Delete every save of the runs that are finished and archived.")
+    ] = False,
+    allow_same_disk: Annotated[
+        bool, Parameter(help="Delete though the archive is on the same disk or in memory.")
+    ] = False,
+    rules: Rules = RULES,
+    transfer: Transfer = TRANSFER,
+    common: Common = COMMON,
+) -> int:
+    """Delete archived checkpoints from the local disk.
+
+    Example: ckptflow prune /scratch/runs/exp1 --keep-last 3 --apply
+    """
+    from ckptflow.cli.output.plans import print_plans
+    from ckptflow.commands.retention import retain_sources
+    from ckptflow.lifecycle.prune import Pruning
+    from ckptflow.settings import Policy
+
+    def choose(configured: Policy | None) -> Policy:
+        policy = rules.policy(configured, max_size=max_size, min_free=min_free)
+        return replace(Pruning.of(policy), finished=finished)
+
+    workspace = common.workspace(transfer, allow_same_disk=allow_same_disk or None)
+    asks = bool(rules.metric)
+    if this := node_of(node):
+        from ckptflow.commands import nodes
+
+        plans = nodes.prune(workspace, nodes.one_folder(sources), name, this, choose, apply, asks)
+        return print_plans(plans, common.json, workspace.settings.commands)
+    result = retain_sources(workspace, sources, name, prune=choose, apply=apply, asks=asks)
+    return print_plans(result, common.json, workspace.settings.commands)
+
+
+def expire(
+    run: Runs,
+    /,
+    *,
+    apply: Apply = False,
+    grace: Annotated[
+        Period, Parameter(help="Mark versions first, and delete those marked this long ago.")
+    ] = None,
+    rules: Rules = RULES,
+    common: Common = COMMON,
+) -> int:
+    """Delete versions from the archive. Whatever is still on disk stays.
+
+    Example: ckptflow expire exp1 --keep-every 10000 --keep-best 2 --metric eval_loss --apply
+    """
+    from ckptflow.cli.output.plans import print_plans
+    from ckptflow.commands.retention import expire_run
+
+    policy, workspace = partial(rules.policy, grace=grace), common.workspace()
+    plans = expire_run(workspace, run, policy, apply=apply, asks=bool(rules.metric))
+    return print_plans(plans, common.json, workspace.settings.commands)
+
+
+def slim(
+    run: Runs,
+    /,
+    *,
+    keep_full: Annotated[
+        Whole, Parameter(help="The newest N resumable saves keep their optimizer state.")
+    ] = None,
+    apply: Apply = False,
+    common: Common = COMMON,
+) -> int:
+    """Drop the optimizer state of older archived saves. Their weights stay.
+
+    A slimmed save can be restored, but not resumed from. Saves that are on disk are left whole.
+
+    Example: ckptflow slim exp1 --keep-full 3 --apply
+    """
+    from ckptflow.cli.output.plans import print_plans
+    from ckptflow.commands.retention import slim_run
+    from ckptflow.settings import Slim
+
+    if keep_full is not None and keep_full < 1:
+        raise UsageError(f"--keep-full must be at least 1, not {keep_full}.")
+    rule = None if keep_full is None else Slim(keep_full=keep_full)
+    workspace = common.workspace()
+    plans = slim_run(workspace, run, rule, apply=apply)
+    return print_plans(plans, common.json, workspace.settings.commands)
+
+
+Checkpoint = Annotated[str | None, Parameter(help="Short for --checkpoint.", show=False)]
+
+
+def pin(
+    run: Run, name: Checkpoint = None, /, *, which: Which = WHICH, common: Common = COMMON
+) -> int:
+    """Exempt a version from prune and expire.
+
+    Example: ckptflow pin exp1 --step 5000
+    """
+    return _set_pin(run, name, which, common, pinned=True)
+
+
+def unpin(
+    run: Run, name: Checkpoint = None, /, *, which: Which = WHICH, common: Common = COMMON
+) -> int:
+    """Take a pin off.
+
+    Example: ckptflow unpin exp1 --checkpoint checkpoint-5000
+    """
+    return _set_pin(run, name, which, common, pinned=False)
+
+
+def _set_pin(run: str, name: str | None, which: Which, common: Common, *, pinned: bool) -> int:
+    from ckptflow.commands.pin import set_pin
+    from ckptflow.history.selection import Selection
+
+    selection = Selection(**vars(replace(which, checkpoint=name) if name else which))
+    rows = set_pin(common.workspace(), run, selection, pinned)
+    if common.json:
+        versions = [{"name": row.name, "version": row.id} for row in rows]
+        print_json({"run": run, "pinned": pinned, "versions": versions})
+    for row in [] if common.json else rows:
+        print(printable(f"{'Pinned' if pinned else 'Unpinned'} {row.name} (version {row.id})."))
+    return 0
+
+
+def forget(run: Run, /, *, apply: Apply = False, common: Common = COMMON) -> int:
+    """Delete a run from the archive and the catalog, for good. Its folder stays as it is.
+
+    Example: ckptflow forget exp1 --apply
+    """
+    from ckptflow.cli.output.forgetting import print_forgetting
+    from ckptflow.commands import forget as command
+
+    workspace = common.workspace()
+    print_forgetting(command.forget(workspace, run, apply=apply), workspace, common.json)
+    return 0

@@ -1,0 +1,104 @@
+"""The commands that judge saves and findings."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from ckptflow.cli.options import COMMON, Common, Run, Runs, Whole
+from ckptflow.cli.output.terminal import print_json
+from ckptflow.text import count, printable, some
+
+Reason = Annotated[str | None, Parameter(help="Why; it is shown wherever the saves are.")]
+
+
+@Parameter(name="*", group="Which saves")
+@dataclass(frozen=True, kw_only=True)
+class Saves:
+    from_step: Annotated[Whole, Parameter(help="Those at this step or beyond.")] = None
+    step: Annotated[Whole, Parameter(help="Those at this step.")] = None
+    checkpoint: Annotated[str | None, Parameter(help="The newest of this name.")] = None
+
+
+SAVES = Saves()
+
+
+def reject(
+    run: Run, /, *, saves: Saves = SAVES, reason: Reason = None, common: Common = COMMON
+) -> int:
+    """Mark saves as bad, so that no machine resumes from them. Later saves are not affected.
+
+    Example: ckptflow reject exp1 --from-step 4300 --reason "corrupt data shard"
+    """
+    return _rule(run, saves, reason, common, accept=False)
+
+
+def accept(
+    run: Run, /, *, saves: Saves = SAVES, reason: Reason = None, common: Common = COMMON
+) -> int:
+    """Mark saves as good, whatever their values show. It undoes `reject`.
+
+    Example: ckptflow accept exp1 --step 4300
+    """
+    return _rule(run, saves, reason, common, accept=True)
+
+
+def _rule(run: str, saves: Saves, reason: str | None, common: Common, *, accept: bool) -> int:
+    from ckptflow.commands import ruling
+
+    chosen = ruling.Saves(**vars(saves))
+    result = ruling.rule(common.workspace(), run, chosen, accept=accept, reason=reason)
+    latest = result.latest[0].name if result.latest else None
+    if common.json:
+        versions = [{"name": row.name, "version": row.id} for row in result.versions]
+        health = "good" if accept else "bad"
+        print_json({"run": run, "health": health, "versions": versions, "latest": latest})
+    else:
+        names = some(dict.fromkeys(row.name for row in result.versions))
+        print(printable(f"{'Accepted' if accept else 'Rejected'} {names}."))
+        print(printable(f"{run} resumes from {latest or 'no save'}."))
+    return 0
+
+
+def ack(
+    run: Runs,
+    /,
+    *,
+    kind: Annotated[
+        list[str] | None,
+        Parameter(negative="", metavar="KIND", help="Only findings of this kind. May be repeated."),
+    ] = None,
+    common: Common = COMMON,
+) -> int:
+    """Close the findings that you have dealt with. A new occurrence opens again.
+
+    It changes no save: a bad one stays bad, and a damaged one stays damaged.
+
+    Example: ckptflow ack exp1 --kind timestamp_gap
+    """
+    from ckptflow.cli.output.summary import exit_status
+    from ckptflow.commands import ack as command
+    from ckptflow.commands.rows import finding_rows
+
+    runs, errors = command.ack(common.workspace(), run, kind or ())
+    if common.json:
+        closed = [row for each in runs for row in finding_rows(each.run, each.closed)]
+        left_open = [
+            finding_rows(each.run, [finding])[0] | {"reason": reason}
+            for each in runs
+            for finding, reason in each.left_open
+        ]
+        print_json({"closed": closed, "left_open": left_open, "errors": list(map(str, errors))})
+        return exit_status(errors)
+    for each in runs:
+        if kinds := Counter(finding.kind for finding in each.closed):
+            which = some(f"{number:,} {name}" for name, number in kinds.items())
+            print(printable(f"{each.run}: closed {count(len(each.closed), 'finding')} ({which})."))
+        if "bad_values" in kinds:
+            print("  The bad saves stay bad: none of them is resumed from.")
+        for finding, reason in each.left_open:
+            print(printable(f"{each.run}: {finding.kind} stays open, since {reason}"))
+    if not (errors or any(each.closed or each.left_open for each in runs)):
+        print(printable(f"{run} has no open finding{' of that kind' if kind else ''}."))
+    return exit_status(errors)

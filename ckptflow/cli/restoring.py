@@ -1,0 +1,164 @@
+"""The commands that get checkpoints back."""
+
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from ckptflow.cli.options import (
+    COMMON,
+    TRANSFER,
+    WHICH,
+    Common,
+    Fresh,
+    Name,
+    NodeOption,
+    Rank,
+    Run,
+    Transfer,
+    Which,
+    node_of,
+)
+from ckptflow.cli.output.terminal import complain, print_json, print_path
+from ckptflow.text import printable
+
+
+def latest(
+    source: Annotated[str, Parameter(help="A run folder, or s3://bucket/prefix.")],
+    /,
+    *,
+    rank: Rank = None,
+    deep: Annotated[bool, Parameter(help="Changes nothing: a save is always read first.")] = False,
+    common: Common = COMMON,
+) -> int:
+    """Print the path to resume from. Exit 1 if nothing was saved, 3 if no save can be resumed.
+
+    Example: C=$(ckptflow latest /scratch/runs/exp1) || exit
+    """
+    from ckptflow.commands import latest as command
+
+    path = command.latest(source or ".", common.settings(), rank)
+    if common.json:
+        print_json({"path": path})
+    elif path:
+        print_path(path)
+    if path is None:
+        complain(f"Nothing was ever saved in {source}.", "info")
+    return int(path is None)
+
+
+def resume(
+    folder: Annotated[
+        str, Parameter(help="The folder or s3:// prefix that the trainer saves into.")
+    ],
+    /,
+    *,
+    name: Name = None,
+    node: NodeOption = None,
+    fresh: Fresh = False,
+    rank: Rank = None,
+    transfer: Transfer = TRANSFER,
+    common: Common = COMMON,
+) -> int:
+    """Print the path to resume from, restoring it first if the archive has a newer one.
+
+    Prints nothing for a run that never saved. Exit 3 rather than a silent start from scratch.
+
+    Example: C=$(ckptflow resume "$OUT" --name exp1) || exit
+    """
+    from ckptflow.cli.output.restored import print_restored
+    from ckptflow.commands import resume as command
+    from ckptflow.log import log
+    from ckptflow.runs.privacy import objection_to_saving
+    from ckptflow.sources.uris import absolute
+
+    workspace, folder = common.workspace(transfer), folder or "."
+    restored = command.resume(workspace, folder, name, rank, fresh=fresh, node=node_of(node))
+    if objection := objection_to_saving(workspace, restored.run, absolute(folder)):
+        log.warning(objection)
+    return print_restored(restored, common.json)
+
+
+def restore(
+    run: Annotated[
+        str,
+        Parameter(help="The run's name or former folder; with --best, also a tree or a pattern."),
+    ],
+    /,
+    *,
+    to: Annotated[str, Parameter(help="The run folder to fill.")],
+    weights_only: Annotated[bool, Parameter(help="Only weights, config and tokenizer.")] = False,
+    everything: Annotated[
+        bool, Parameter(name="--all", help="Also the newest version of every other name.")
+    ] = False,
+    force: Annotated[bool, Parameter(help="Replace a checkpoint of other content.")] = False,
+    copy: Annotated[
+        bool, Parameter(help="Only fetch the files; change nothing about the run.")
+    ] = False,
+    rank: Rank = None,
+    which: Which = WHICH,
+    transfer: Transfer = TRANSFER,
+    common: Common = COMMON,
+) -> int:
+    """Fill a run folder with the latest and the trainer's best; print the path to resume from.
+
+    With --step it is a rollback: that save is the latest until the run saves again. --copy
+    fetches it without that.
+
+    Example: ckptflow restore exp1 --to /scratch/runs/exp1
+    """
+    from ckptflow.cli.output.restored import print_restored
+    from ckptflow.commands import restore as command
+    from ckptflow.history.selection import Selection
+
+    restored = command.restore(
+        common.workspace(transfer),
+        run,
+        to,
+        Selection(**vars(which)),
+        weights_only=weights_only,
+        everything=everything,
+        force=force,
+        rank=rank,
+        copy=copy,
+    )
+    return print_restored(restored, common.json)
+
+
+def rollback(
+    run: Run,
+    /,
+    *,
+    undo: Annotated[bool, Parameter(help="Resume from the newest save again.")] = False,
+    which: Which = WHICH,
+    common: Common = COMMON,
+) -> int:
+    """Make every folder of a run resume from an earlier save, until the run saves again.
+
+    Example: ckptflow rollback exp1 --step 5000
+    """
+    from ckptflow.commands import rollback as command
+    from ckptflow.history.selection import Selection
+
+    result = command.rollback(common.workspace(), run, Selection(**vars(which)), undo=undo)
+    latest = result.latest[0].name if result.latest else None
+    if common.json:
+        print_json({"run": run, "rolled_back": result.undo is not None, "latest": latest})
+    elif result.undo:
+        print(printable(f"{run} is rolled back to {latest} until it saves again."))
+        print(printable(f"To undo that: {result.undo}"))
+    else:
+        print(printable(f"{run} is not rolled back. It resumes from {latest or 'no save'}."))
+    return 0
+
+
+def rebuild(*, common: Common = COMMON) -> int:
+    """Recreate the catalog from the archive. Rows that can still be read are kept.
+
+    Example: ckptflow rebuild --archive s3://team-checkpoints/llm
+    """
+    from ckptflow.cli.output.summary import conclude
+    from ckptflow.commands import rebuild as command
+    from ckptflow.expectations.stage import validate
+
+    result = command.rebuild(common.workspace(), validate=validate)
+    return conclude(result, as_json=common.json, fail_on="never")
