@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -10,8 +9,6 @@ from ckptflow.commands.steps import DIRECT, Steps
 from ckptflow.errors import CkptflowError, Errors
 from ckptflow.history.exit_hook import Outcome
 from ckptflow.lifecycle.archive import archive_at_exit, archive_run, tidy
-from ckptflow.lifecycle.exit_alerts import alert_at_exit
-from ckptflow.lifecycle.hook import prepare_hook, run_hook
 from ckptflow.lifecycle.parse import (
     Scan,
     load_run,
@@ -21,10 +18,10 @@ from ckptflow.lifecycle.parse import (
     skip_uploaded,
 )
 from ckptflow.lifecycle.results import PassResult, RunResult
-from ckptflow.lifecycle.told import Told
 from ckptflow.log import log
 from ckptflow.model.versions import Version
-from ckptflow.runs.loading import load
+from ckptflow.notify.at_exit import announce_at_exit
+from ckptflow.notify.outbox import Outbox
 from ckptflow.runs.skipping import note_upload, outcome_in
 from ckptflow.runs.workspace import Workspace
 
@@ -39,7 +36,7 @@ def upload(workspace: Workspace, sources: Sequence[str], steps: Steps = DIRECT) 
 
 def before_uploading(result: RunResult) -> RunResult:
     if result.state:
-        prepare_hook(result.state)
+        Outbox(result.run.workspace).begin(result.state)
     return result
 
 
@@ -78,8 +75,10 @@ def archive(
             log.warning(f"{run.name} is not copied, since its source has `archive = false`.")
         for warning in _outcome(run).warnings:
             log.warning(f"{run.name}: {warning}")
-    _send_alerts(workspace, result.runs)
-    _run_hooks(workspace, result.runs)
+    announce_at_exit(workspace, [run for run in result.runs if not run.errors])
+    outbox = Outbox(workspace)
+    for run in result.runs:
+        outbox.hand_over(run)
     alone = len(result.runs) == 1
     runs = [
         replace(r, uploaded=sent[r.name], errors=reasons_for_alarm(r, alone)) for r in result.runs
@@ -87,33 +86,13 @@ def archive(
     return replace(result, runs=runs)
 
 
-def _send_alerts(workspace: Workspace, results: Sequence[RunResult]) -> None:
-    """A run that was skipped can only owe what the webhook did not take."""
-
-    def may_owe(each: RunResult) -> bool:
-        return bool(not each.skipped or _outcome(each).warnings or each.run.last_pass().findings)
-
-    if workspace.settings.webhook:
-        alert_at_exit(
-            workspace, [each.run for each in results if not each.errors and may_owe(each)]
-        )
-
-
-def _run_hooks(workspace: Workspace, results: Sequence[RunResult]) -> None:
-    told = Told(workspace.catalog)
-    for each in (each for each in results if each.run.settings.on_archived and each.last_pass):
-        assert each.last_pass
-        with suppress(CkptflowError):  # it stays owed
-            if not each.skipped:
-                run_hook(each.run, load(each.run))
-            elif not told.knows("hook", each.name, each.last_pass):
-                run_hook(each.run, each.last_pass)
-
-
 def reasons_for_alarm(result: RunResult, alone: bool = False) -> Errors:
     """None if the run's newest save is stored."""
-    alarm = _outcome(result).alarm
-    errors = result.errors or ((CkptflowError(f"{result.name}: {alarm}"),) if alarm else ())
+    errors, (alarm, may_finish, _) = result.errors, _outcome(result)
+    if alarm and not errors:
+        errors = (
+            CkptflowError(f"{result.name}: {alarm}", way_on="--wait" if may_finish else None),
+        )
     if alone and result.last_pass and not result.totals.on_disk:
         return (*errors, CkptflowError(f"{result.run.scan.origin} holds no checkpoint's data."))
     return errors
