@@ -25,6 +25,7 @@ from ckptflow.errors import (
 )
 from ckptflow.history.findings import archive_findings, reconcile
 from ckptflow.lifecycle.catalog import catalog_if_possible
+from ckptflow.lifecycle.results import RunResult
 from ckptflow.lifecycle.values import with_values_of
 from ckptflow.lifecycle.verify import (
     READING,
@@ -99,10 +100,11 @@ def verify(
         steps.attempts("verify", name, partial(_verify_run, workspace, name, deep, sample))[-1]
         for name in names or sorted(registry.readable)
     ]
-    errors = steps.announce(
-        workspace, {each.run: each.last_pass for each in runs if each.last_pass}
+    outbox = steps.outbox(workspace)
+    outbox.announce(
+        [RunResult(run=Run.of(workspace, r.run), unchanged_since=r.last_pass) for r in runs]
     )
-    return Verified(runs, errors + tuple(error for each in runs for error in each.errors))
+    return Verified(runs, (*outbox.errors, *(error for each in runs for error in each.errors)))
 
 
 def _verify_run(workspace: Workspace, name: str, deep: bool, sample: float | None) -> VerifiedRun:
