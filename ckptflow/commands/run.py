@@ -7,7 +7,7 @@ from functools import partial
 from importlib import import_module
 from itertools import groupby
 
-from ckptflow.commands.steps import DIRECT, Outbox, Steps, in_background, in_lanes
+from ckptflow.commands.steps import DIRECT, Steps, in_background, in_lanes
 from ckptflow.errors import Errors
 from ckptflow.lifecycle.archive import archive_run
 from ckptflow.lifecycle.backlog import backlog_of, backlog_size
@@ -17,6 +17,7 @@ from ckptflow.lifecycle.parse import parse_for_a_pass
 from ckptflow.lifecycle.results import PassResult, RunResult, Stage
 from ckptflow.lifecycle.retain import Policies, due_policies, retain_run
 from ckptflow.lifecycle.validate import Validate
+from ckptflow.notify.outbox import Outbox
 from ckptflow.runs.verdicts import unvalidated_series, with_verdicts
 from ckptflow.runs.workspace import Workspace
 from ckptflow.text import count

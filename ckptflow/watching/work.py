@@ -9,22 +9,22 @@ from ckptflow.archive.claims import read_claims
 from ckptflow.commands.archive import before_uploading, reasons_for_alarm
 from ckptflow.commands.finish import finish
 from ckptflow.commands.run import Stages
-from ckptflow.commands.steps import Steps, in_background
-from ckptflow.history.cases import case_of
+from ckptflow.commands.steps import in_background
 from ckptflow.history.clearing import why_unfinished
 from ckptflow.history.stall import stopped_short
-from ckptflow.lifecycle.alerts import payload_of, runs_to_announce
 from ckptflow.lifecycle.archive import archive_backlog, archive_folder, archive_newest, tidy
 from ckptflow.lifecycle.backlog import backlog_of, urgent_saves
-from ckptflow.lifecycle.hook import run_hook
 from ckptflow.lifecycle.making_room import make_room
 from ckptflow.lifecycle.parse import Scan, load_run, parse_for_a_pass, put_back_leftovers
 from ckptflow.lifecycle.results import PassResult, RunResult, Stage, reaches
 from ckptflow.lifecycle.validate import Validate
-from ckptflow.lifecycle.webhook import post_finding
 from ckptflow.log import log
+from ckptflow.model.advice import Adviser
 from ckptflow.model.findings import about_run
 from ckptflow.model.nodes import Node
+from ckptflow.notify.findings import payload_of
+from ckptflow.notify.outbox import Outbox
+from ckptflow.notify.webhook import post_finding
 from ckptflow.runs.state import RunState
 from ckptflow.runs.workspace import Meter, Workspace, no_meter
 from ckptflow.settings import Settings
@@ -106,13 +106,16 @@ class Work:
         return Done()
 
     def run_hooks(self, origins: Collection[str]) -> Done:
-        states = self._look_at(origins)
-        return Done(again={s.run.scan.origin for s in states if not run_hook(s.run, s)})
+        outbox, states = Outbox(self.workspace()), self._look_at(origins)
+        return Done(again={s.run.scan.origin for s in states if not outbox.hand_over(s)})
 
     def review(self, origins: Collection[str]) -> Done:
         """A pass that leaves uploads and hooks to the others. It skips unchanged runs itself."""
         workspace = self.workspace()
-        stages = Stages(self.validate, _WatcherSteps().outbox(workspace))
+        outbox = Outbox(
+            workspace, but="upload_failed"
+        )  # `raise_alarm` posts it, once it has lasted
+        stages = Stages(self.validate, outbox)
         parsed = stages.begin(parse_for_a_pass(workspace, self.sources, self.name, patient=True))
         result = stages.validate(parsed).through(archive_folder, stages.catalog, stages.retain)
         result = stages.conclude(stages.meet_budgets(result))
@@ -123,9 +126,7 @@ class Work:
                 done.backlog.add(run.run.scan.origin)
         notes = {name: run.last_pass for name, run in result.by_name.items() if run.last_pass}
         done.due_at = min(filter(None, (note.due_at for note in notes.values())), default=None)
-        if done.failures or (
-            self.settings.webhook and runs_to_announce(workspace, "posted", notes)
-        ):
+        if done.failures or outbox.left:
             done.again = set(origins)
         return done
 
@@ -145,9 +146,10 @@ class Work:
             run = self.name or some(sorted(origins), 3)
             is_one = len(origins) == 1 and all(origins)
             folder = self.workspace().place(*origins) if is_one else None
-            case = case_of(self.settings.commands, run, folder, finding, node=self.node)
-            case = case._replace(is_named=bool(self.name))
-            post_finding(self.settings.webhook, {"run": run, **payload_of(finding, case)})
+            adviser = Adviser(
+                self.settings.commands, run, folder, self.node, is_named=bool(self.name)
+            )
+            post_finding(self.settings.webhook, {"run": run, **payload_of(finding, adviser)})
         return Done()
 
 
@@ -160,10 +162,6 @@ def politely(validate: Validate, parsed: PassResult) -> PassResult:
         return validate(parsed)
 
     return in_background(run).result()
-
-
-class _WatcherSteps(Steps):
-    posted_apart = "upload_failed"  # only once the failure has lasted
 
 
 def _among(found: PassResult, origins: Collection[str]) -> PassResult:
