@@ -40,7 +40,8 @@ def merge(
     if disk:
         if disk.report is None:
             disk = replace(disk, report=own_report(disk, list(rows.values()), archive))
-        look = Look(shared_saves(disk, list(rows.values())), sees_all=disk.only is None)
+        shared = shared_saves(disk, list(rows.values()))
+        look = Look(shared, disk.only is None and all(row.id in disk.aside for row in shared))
         arrivals = [row.arrival for row in rows.values()]
         arrivals += [each.seen for each in archive.folders] + [each.seen for each in starts]
         rows = _with_disk(rows, disk, max(arrivals, default=0) + 1, now, settle)

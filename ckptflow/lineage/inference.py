@@ -24,7 +24,7 @@ class Look(NamedTuple):
     """What only a look at the folder tells of its new saves."""
 
     shared: Sequence[Version]  # the run's earlier saves that it holds
-    sees_all: bool = True
+    is_emptied: bool = False  # a trainer would find none of them
 
 
 def with_starts(
@@ -137,8 +137,9 @@ class _Inference:
         is_watched = launch is not None and launch.by == "exec"
         is_first = current.is_launch and top.start != current.id
         look = self._look
-        is_emptied = bool(look and look.sees_all and not look.shared) and not is_watched
-        is_emptied = is_emptied and top.arrival != row.arrival and not is_first
+        is_emptied = (
+            bool(look and look.is_emptied) and top.arrival != row.arrival and not is_watched
+        )
         if ahead is None or ahead > 0:
             return self._begin(row, None) if is_emptied and _is_other_model(row, top) else current
         if ahead == 0:

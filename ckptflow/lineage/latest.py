@@ -66,7 +66,7 @@ def choose_latest(
     named = (save for save in reversed(history.saves) if reach and save.last.start in reach)
     named = (save for save in named if any(row.name in names for row in save.versions))
     pointed = next(filter(None, (_led_by(names, g, history, here) for g in usable(named))), None)
-    if pointed and not _is_left_behind(pointed[0], usable(tree.branch(tip)), pointers.written_at):
+    if pointed and not _is_left_behind(pointed[0], tree.branch(tip), pointers.written_at):
         return Choice(pointed, "pointer")
     start = tree.starts[newest[0].start]
     rest = (group[0] for group in usable(others())) if start.is_tied else ()
@@ -85,9 +85,10 @@ def _led_by(names: Collection[str], group: Group, history: History, here: Collec
     return [first, *(row for row in group if row is not first)]
 
 
-def _is_left_behind(named: Version, branch: Iterator[Group], written_at: float) -> bool:
-    steps = set()
-    for first, *_ in takewhile(lambda group: group[0].standing.save > named.standing.save, branch):
+def _is_left_behind(named: Version, branch: Iterator[Save], written_at: float) -> bool:
+    """Saves that have since been deleted count too, or retention would revive the pointer."""
+    steps, groups = set(), filter(None, (save.to_resume(lambda _: True) for save in branch))
+    for first, *_ in takewhile(lambda group: group[0].standing.save > named.standing.save, groups):
         steps |= {first.save.step or first.id} if (first.trusted_time or 0) > written_at else set()
         if len(steps) >= _LEFT_BEHIND:
             return True

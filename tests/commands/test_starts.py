@@ -118,6 +118,19 @@ def test_a_pointer_counts_until_two_later_saves_have_left_it(trainer, steps, cho
     assert ckptflow("latest", trainer.save(*steps).folder).path == trainer.path(chosen)
 
 
+def test_a_pointer_stays_behind_when_the_later_saves_are_pruned(folder_archive, trainer):
+    pointer = trainer.save(100).folder / "latest"
+    pointer.write_text("checkpoint-100")
+    os.utime(pointer, (trainer.clock + 1,) * 2)
+    folder_archive.run(trainer.save(200, 300).folder)
+
+    folder_archive.prune("exp", "--keep-last", 1, "--min-keep", 1)
+    folder_archive("expire", "exp", "--keep-last", 1, "--min-keep", 1, "--apply")
+
+    assert folder_archive.stored_names() == names(100, 300)
+    assert folder_archive("resume", "exp").path == trainer.path(300)
+
+
 @pytest.mark.parametrize("steps", [(100, 200), (250, 900), (600, 700)])
 @pytest.mark.quick_cases(1)
 def test_an_emptied_folder_keeps_the_old_experiments_last_and_best(folder_archive, trainer, steps):
@@ -131,6 +144,18 @@ def test_an_emptied_folder_keeps_the_old_experiments_last_and_best(folder_archiv
 
     assert folder_archive.stored_names() == names(200, 400, *steps)
     assert folder_archive("resume", "exp").path == other.path(steps[-1])
+
+
+def test_a_folder_is_emptied_though_it_hides_saves_and_has_just_resumed(folder_archive, trainer):
+    folder_archive.run(trainer.save(100, 200, 300).folder)
+    folder_archive("reject", "exp", "--step", 300)
+    folder_archive("resume", "exp")
+    trainer.remove(100, 200)
+    folder_archive.run(Trainer(trainer.folder, seed=1, size=4096, clock=LATER).save(600).folder)
+
+    folder_archive("expire", "exp", "--keep-last", 1, "--min-keep", 1, "--apply")
+
+    assert "checkpoint-200" in folder_archive.stored_names()
 
 
 def test_ranks_that_resume_together_make_one_start(folder_archive, trainer):
