@@ -80,6 +80,9 @@ def _led_by(names: Collection[str], group: Group, history: History, here: Collec
     namesakes = (v for v in history.versions if (v.name, v.writer) == (first.name, first.writer))
     if first.id not in here and any(row.id in here and row.can_resume for row in namesakes):
         return []
+    is_reused = any(v.name == first.name and v.arrival > first.arrival for v in history.versions)
+    if is_reused and first.standing.is_left and first.id not in here:
+        return []  # it means the later save of that name, though that was cut short
     if first.save.rank is not None:
         return group
     return [first, *(row for row in group if row is not first)]

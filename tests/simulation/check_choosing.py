@@ -117,7 +117,7 @@ class Choice:
         name = self.files.get(pointer, b"").decode().strip()
         if not (named := next((save for save in self.on_disk[::-1] if name in save.parts), None)):
             return None
-        written_at = self.step.before.disks[self.folder].mtimes[pointer] / 1e9
+        written_at = self._pointer_time()
         later = [save for save in self.truth.saves[named.serial :] if save.finished]
         later = [s for s in later if (s.archived or s in self.due) and named in s.ancestry()]
         later = [s for s in later if not (s.rejected or s.may_be_rejected or s.is_astray)]
@@ -129,6 +129,16 @@ class Choice:
         )
         is_left = len(untouched) >= 2 and not self.rollbacks
         return None if is_left or is_elsewhere or named.rejected else named
+
+    def _pointer_settles(self, pair):
+        """Not if, by their times, two saves have left it untouched."""
+        if self._pointed_at() not in pair:
+            return False
+        seen = (save for save in self.truth.saves if save.finished and save.sightings)
+        return sum(max(save.times) > self._pointer_time() for save in seen) < 2
+
+    def _pointer_time(self):
+        return self.step.before.disks[self.folder].mtimes[self.world.layout.pointer] / 1e9
 
     def _by_the_records(self):
         """The saves that can be right, if starts were recorded for all that matters."""
@@ -197,7 +207,7 @@ class Choice:
             return
         newer, higher = sorted(pair, key=lambda save: save.step)
         is_past = any(all(self.order.surely_after(s, each) for each in pair) for s in self.sure)
-        is_settled = self.is_rolled_back or self._by_the_records() or self._pointed_at() in pair
+        is_settled = self.is_rolled_back or self._by_the_records() or self._pointer_settles(pair)
         if is_past or is_settled or not self.order.may_be_tied(higher, newer):
             yield Violation("11 needless-tie", f"it asks whether {_either(pair)}")
 

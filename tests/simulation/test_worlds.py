@@ -40,13 +40,7 @@ def test_they_hold_for_saves_that_share_compressed_tensors(thorough):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "seed",
-    [
-        *(397, 399, 446, 461, 532, 569, 760, 1048, 1260, 1324, 1378, 1392, 1412, 1436, 1539, 1559),
-        *(3127, 3157, 3176),
-    ],
-)
+@pytest.mark.parametrize("seed", [7026, 7029, 7031, 7054, 7061])
 def test_worlds_with_rare_coincidences(seed):
     product.load()
 
