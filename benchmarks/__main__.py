@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import commands, compression, health, histories, transfers, watching
+from benchmarks import commands, compression, health, histories, scaling, transfers, watching
 from benchmarks.bench import GIB, Bench
 from ckptflow.telemetry import switch_off_telemetry
 from tests.support import PROJECT
@@ -22,7 +22,7 @@ BENCHMARKS = {
         commands.flow,
         *(compression.stored, compression.compressed, compression.link),
         *(health.values, health.values_bf16),
-        *(histories.long_history, histories.idle_requests),
+        *(histories.long_history, scaling.many_saves, histories.idle_requests),
         watching.watch,
     )
 }

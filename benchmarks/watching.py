@@ -94,7 +94,7 @@ def _print_delays(delays: list[float], alone: list[float]) -> None:
     print(f"  the upload alone: {spread(alone)} s; watching adds {more:.2f} s", flush=True)
 
 
-def _cpu_seconds(pid: int) -> float:
+def cpu_seconds(pid: int) -> float:
     """With those of the children that have ended."""
     fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
@@ -106,9 +106,9 @@ def _print_idle(pid: int, proxy: Proxy) -> None:
         if seen != (seen := len(proxy.requests)):
             quiet_since = time.monotonic()
         time.sleep(1)
-    cpu = _cpu_seconds(pid)
+    cpu = cpu_seconds(pid)
     time.sleep(IDLE)
-    share = (_cpu_seconds(pid) - cpu) / IDLE
+    share = (cpu_seconds(pid) - cpu) / IDLE
     pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
     print(
         f"  idle for {IDLE:g} s: {share:.1%} of a core, {pages * os.sysconf('SC_PAGE_SIZE') >> 20} "

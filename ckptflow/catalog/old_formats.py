@@ -130,6 +130,7 @@ class _Rollback(Record, frozen=True):
 
 
 class _Folder(Record, frozen=True):
+    path: str = ""
     took_over: Count = 0  # it went on from other folders' saves up to this arrival
 
 
@@ -196,7 +197,7 @@ def _take_overs(ledger: Ledger, usable: Sequence[Version]) -> Iterator[Start]:
 
 
 def _rollbacks(ledger: Ledger, usable: Sequence[Version]) -> Iterator[Start]:
-    """Any save ended one. That of `restore --step` now counts only for the run's own folder."""
+    """Any save ended one. That of `restore --step` held for its folder, and for empty ones."""
     names = ledger.names(_ROLLBACKS)
     for name in reversed(names[-1:] + [name for name in names if name.endswith("-all")][-1:]):
         if (old := ledger.read(_ROLLBACKS, name)) is None:
@@ -207,8 +208,12 @@ def _rollbacks(ledger: Ledger, usable: Sequence[Version]) -> Iterator[Start]:
         start = _start(name, "rollback", old.arrival or seen, Place(old.host, old.path), target)
         if target and since and old.arrival:
             yield replace(start, by="restore", writer=since[0].writer, goes_back=True)
-        elif target and not since and (old.everywhere or name == names[-1]):
-            yield replace(start, started_at=old.at, goes_back=True)
+        elif target and not since:
+            reports = ((n, ledger.read_or_warn(_FOLDERS, n)) for n in ledger.names(_FOLDERS))
+            writers = [writer for writer, each in reports if each and each.path == old.path]
+            writers += [row.writer for row in usable if row.place.path == old.path]
+            writer = "" if old.everywhere else next(iter(writers), name)
+            yield replace(start, writer=writer, started_at=old.at, goes_back=True)
 
 
 def _is_saved_since(row: Version, old: _Rollback) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from ckptflow.formats.rules import is_last_name
 from ckptflow.history.exposure import is_back
 from ckptflow.lineage.grouping import expected_ranks
-from ckptflow.lineage.latest import rollbacks_in_force
+from ckptflow.lineage.latest import rollback_for
 from ckptflow.lineage.times import last_activity
 from ckptflow.lineage.tree import Tree
 from ckptflow.model.findings import OF_HEALTH, SEVERITIES, Finding, Origin, about_run, finding_on
@@ -238,8 +238,9 @@ def findings_on_starts(history: History) -> Iterator[Finding]:
             first = firsts[start_id]
             yield finding_on(first, "resume_ignored", says_it_ignored(first, parent), "history")
     # One that holds only for a folder which the run does not save into is that folder's affair.
-    writers = "", tip and tip.writer
-    rollback = next((s for s in rollbacks_in_force(history, tip) if s.writer in writers), None)
+    rollback = rollback_for(history, tip, tip.writer if tip else None) or rollback_for(
+        history, tip, None
+    )
     target = history.version(rollback.parent.version) if rollback and rollback.parent else None
     newest = next((save for save in tree.branch(tip) if save.to_resume(_is_somewhere)), None)
     if rollback and target and history.save_of(target) is not newest:

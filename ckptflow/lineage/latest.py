@@ -54,8 +54,8 @@ def choose_latest(
     newest = first_on(tip)
     if disk and (noted := next(usable(_noted_target(history, disk)), None)):
         return Choice(noted, "rollback" if noted != newest else "newest")
-    writers = "", disk and disk.report and disk.report.writer
-    if rollback := next((s for s in rollbacks_in_force(history, tip) if s.writer in writers), None):
+    writer = disk.report.writer if disk and disk.report else None
+    if rollback := rollback_for(history, tip, writer):
         target = first_on(rollback)
         return Choice(target, "rollback" if target != newest else "newest")
     if not (newest and tip):
@@ -132,7 +132,7 @@ def _tip_for(tree: Tree, starts: Sequence[Start], disk: DiskView | None) -> Star
     return own if has_gone_on or any(each.writer == writer for each in tree.history.rivals) else tip
 
 
-def rollbacks_in_force(history: History, tip: Start | None) -> Iterator[Start]:
+def _in_force(history: History, tip: Start | None) -> Iterator[Start]:
     """Those in force, the newest first. Only a later start that has saved ends one."""
     for start in reversed(history.starts):
         if start.by == "undo" or (tip and start.order <= tip.order):
@@ -141,11 +141,20 @@ def rollbacks_in_force(history: History, tip: Start | None) -> Iterator[Start]:
             yield start
 
 
+def rollback_for(history: History, tip: Start | None, writer: str | None) -> Start | None:
+    """One of an old format may be tied to a folder, and still hold for those that never saved."""
+    found = [*_in_force(history, tip)]
+    is_new = bool(found) and all(row.writer != writer for row in history.versions)
+    return next(
+        (s for s in found if s.writer in ("", writer) or (is_new and s.by == "rollback")), None
+    )
+
+
 def rollback_targets(history: History) -> set[str]:
     """The versions that some folder would go back to."""
     if not any(start.goes_back for start in history.starts):
         return set()
-    in_force = rollbacks_in_force(history, Tree(history).tip(history.starts))
+    in_force = _in_force(history, Tree(history).tip(history.starts))
     newest = {start.writer: start.parent for start in reversed([*in_force])}
     return {parent.version for parent in newest.values() if parent}
 
