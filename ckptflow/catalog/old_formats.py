@@ -130,7 +130,6 @@ class _Rollback(Record, frozen=True):
 
 
 class _Folder(Record, frozen=True):
-    path: str = ""
     took_over: Count = 0  # it went on from other folders' saves up to this arrival
 
 
@@ -209,10 +208,7 @@ def _rollbacks(ledger: Ledger, usable: Sequence[Version]) -> Iterator[Start]:
         if target and since and old.arrival:
             yield replace(start, by="restore", writer=since[0].writer, goes_back=True)
         elif target and not since:
-            reports = ((n, ledger.read_or_warn(_FOLDERS, n)) for n in ledger.names(_FOLDERS))
-            writers = [writer for writer, each in reports if each and each.path == old.path]
-            writers += [row.writer for row in usable if row.place.path == old.path]
-            writer = "" if old.everywhere else next(iter(writers), name)
+            writer = "" if old.everywhere else short_hash(name)
             yield replace(start, writer=writer, started_at=old.at, goes_back=True)
 
 

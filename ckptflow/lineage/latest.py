@@ -55,7 +55,7 @@ def choose_latest(
     if disk and (noted := next(usable(_noted_target(history, disk)), None)):
         return Choice(noted, "rollback" if noted != newest else "newest")
     writer = disk.report.writer if disk and disk.report else None
-    if rollback := rollback_for(history, tip, writer):
+    if rollback := rollback_for(history, tip, writer, disk.place.path if disk and here else None):
         target = first_on(rollback)
         return Choice(target, "rollback" if target != newest else "newest")
     if not (newest and tip):
@@ -141,13 +141,15 @@ def _in_force(history: History, tip: Start | None) -> Iterator[Start]:
             yield start
 
 
-def rollback_for(history: History, tip: Start | None, writer: str | None) -> Start | None:
-    """One of an old format may be tied to a folder, and still hold for those that never saved."""
-    found = [*_in_force(history, tip)]
-    is_new = bool(found) and all(row.writer != writer for row in history.versions)
-    return next(
-        (s for s in found if s.writer in ("", writer) or (is_new and s.by == "rollback")), None
-    )
+def rollback_for(
+    history: History, tip: Start | None, writer: str | None, path: str | None = None
+) -> Start | None:
+    """`path` is that of a folder with saves. Old formats tied a rollback to one such folder."""
+    for start in _in_force(history, tip):
+        is_for_path = start.by == "rollback" and path in (None, start.place.path)
+        if start.writer in ("", writer) or is_for_path:
+            return start
+    return None
 
 
 def rollback_targets(history: History) -> set[str]:
