@@ -198,7 +198,11 @@ def _is_saved_again(row: Version, save: Checkpoint, known: Rows, disk: DiskView)
     was, time = row.saved_at or 0, time_of(save)[0] or 0
     if row.status != "complete" or time <= was or stamp_of(save) == stamp_of(row.save):
         return False
-    if save.step is None or repr(sorted(save.metrics)) != repr(sorted(row.save.metrics)):
+    # Only one part of a save may hold the metrics, and it speaks for all.
+    parts = ((known.get(key), each) for key, each in disk.saves if each.step == save.step)
+    if save.step is None or any(
+        old and repr(sorted(new.metrics)) != repr(sorted(old.save.metrics)) for old, new in parts
+    ):
         return True
     # A restart shows in a save between the two that has a lower step, or that a pointer has left.
     others = {v.name: (v.save, v.time) for v in known.values() if v.save.series == save.series}

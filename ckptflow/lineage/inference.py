@@ -299,6 +299,12 @@ def _is_other_model(a: Version, b: Version) -> bool:
     return max(sizes) > _OTHER_MODEL * min(sizes)
 
 
+def is_doubtful(start: Start, rows: Iterable[Version]) -> bool:
+    """Whether only times put it after saves that were first seen together with its own."""
+    together = (row for row in rows if (row.writer, row.arrival) == (start.writer, start.seen))
+    return start.is_inferred and any(row.start != start.id and row.sound for row in together)
+
+
 def rival_in_a_tie(start: Start, chosen: Version, others: Iterable[Version]) -> Version | None:
     """The save with a higher step that was first seen with it, and may as well be the newer."""
     if not start.is_tied or chosen.arrival != start.seen:

@@ -60,7 +60,9 @@ def choose_latest(
         return Choice(target, "rollback" if target != newest else "newest")
     if not (newest and tip):
         return Choice(newest)
-    pointers = _pointers(history, archive, disk, newest[0], last_followed)
+    # A pointer from before the last save is stale, even if that save is out of reach.
+    last = next(_ever_usable(tree.branch(tip)), newest)
+    pointers = _pointers(history, archive, disk, last[0], last_followed)
     names = set(pointers.names) - _undone_targets(history, tip)
     reach = {start.id for start in starts if names and start.id not in tree.held_back}
     named = (save for save in reversed(history.saves) if reach and save.last.start in reach)
@@ -88,9 +90,13 @@ def _led_by(names: Collection[str], group: Group, history: History, here: Collec
     return [first, *(row for row in group if row is not first)]
 
 
+def _ever_usable(saves: Iterator[Save]) -> Iterator[Group]:
+    """Those that were deleted too, or retention would revive a pointer that they left behind."""
+    return filter(None, (save.to_resume(lambda _: True) for save in saves))
+
+
 def _is_left_behind(named: Version, branch: Iterator[Save], written_at: float) -> bool:
-    """Saves that have since been deleted count too, or retention would revive the pointer."""
-    steps, groups = set(), filter(None, (save.to_resume(lambda _: True) for save in branch))
+    steps, groups = set(), _ever_usable(branch)
     for first, *_ in takewhile(lambda group: group[0].standing.save > named.standing.save, groups):
         steps |= {first.save.step or first.id} if (first.trusted_time or 0) > written_at else set()
         if len(steps) >= _LEFT_BEHIND:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from ckptflow.lineage.grouping import grouped
+from ckptflow.lineage.inference import is_doubtful
 from ckptflow.lineage.order import comparable_steps, in_order, is_best, steps_ahead
 from ckptflow.lineage.writers import has_outlasted
 from ckptflow.model.history import History
@@ -168,7 +169,7 @@ def _rolled_back(tree: Tree, tips: dict[int, Start | None], lines: dict[str, int
     targets = {start.parent.version: start for start in starts if start.goes_back and start.parent}
     for start, _ in (each for tip in tips.values() if targets for each in tree.stretches(tip)):
         back = targets.get(start.parent.version) if start.parent else None
-        if back and back.order <= start.order:
+        if back and back.order <= start.order and not is_doubtful(start, tree.history.versions):
             until.setdefault(lines[start.id], back.order)
     return {start.id for start in starts if start.order < until.get(lines[start.id], start.order)}
 
