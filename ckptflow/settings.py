@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from ckptflow.model.command_lines import CommandLines
 from ckptflow.model.findings import SEVERITIES, Severity
 from ckptflow.model.saves import Mode
+from ckptflow.model.starts import LEASE
 from ckptflow.text import (
     parse_duration,
     parse_period,
@@ -139,6 +140,7 @@ class Timers(_Section):
     retry: Duration = 2.0  # before a second try; it doubles with each failure
     longest_retry: Duration = 15.0  # while the store is down
     alarm: Duration = 30.0  # of failing uploads before `upload_failed`
+    lease: Duration = LEASE  # for which a job that is not heard of keeps its run
 
     def __post_init__(self) -> None:
         self._require_at_least(**dict.fromkeys(vars(self), 0.001))

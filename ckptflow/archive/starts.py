@@ -1,8 +1,9 @@
 """The records of a run's starts. None is ever changed, so each need be read only once."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from ckptflow.archive.leases import has_run_out, read_lease, subject_of
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.records import Kind
 from ckptflow.model.starts import End, Start
@@ -13,23 +14,45 @@ STARTS = Kind("starts", Start)
 ENDS = Kind("ends", End)
 
 
-def read_starts(ledger: Ledger, known: Iterable[Start]) -> list[Start]:
+def read_starts(ledger: Ledger, known: Sequence[Start]) -> list[Start]:
     """Raises `DamagedObjectError`: without one of them, a rollback could be lost."""
+    settled = {start.id: start for start in known if not _may_end(ledger, start)}
     cached = {start.id: start for start in known}
 
     def read(name: str) -> Start | None:
-        start = cached.get(name) or ledger.read(STARTS, name)
-        if start and not start.end and ledger.has(ENDS, name):
-            return replace(start, end=ledger.read_or_warn(ENDS, name))
-        return start
+        if (start := cached.get(name) or ledger.read(STARTS, name)) is None:
+            return None
+        end = ledger.read_or_warn(ENDS, name) if ledger.has(ENDS, name) else None
+        return replace(start, end=end or _presumed_end(ledger, start))
 
     names = ledger.names(STARTS)
-    unread = {n for n in names if n not in cached or (ledger.has(ENDS, n) and not cached[n].end)}
-    cached |= {start.id: start for start in in_parallel(read, unread) if start}
-    return [cached[name] for name in names if name in cached]
+    unread = [name for name in names if name not in settled]
+    settled |= {start.id: start for start in in_parallel(read, unread) if start}
+    return [settled[name] for name in names if name in settled]
+
+
+def _may_end(ledger: Ledger, start: Start) -> bool:
+    is_open = start.end is None or start.end.is_presumed
+    return is_open and bool(start.lease or ledger.has(ENDS, start.id))
+
+
+def _presumed_end(ledger: Ledger, start: Start) -> End | None:
+    """Its lease has run out. If only the store was out of its reach, it will renew that."""
+    if not start.lease:
+        return None
+    subject = subject_of(ledger.home)
+    lease = read_lease(ledger.store, subject, start.lease)
+    if lease and not has_run_out(ledger.store, subject, lease):
+        return None
+    return End(max(lease.at if lease else 0, start.ready_at or 0), "vanished", is_presumed=True)
 
 
 def write_starts(ledger: Ledger, starts: Iterable[Start]) -> None:
     """Those that the archive lacks."""
     new = [start for start in starts if not ledger.has(STARTS, start.id)]
     in_parallel(lambda start: ledger.write(STARTS, start.id, start), new)
+
+
+def write_end(ledger: Ledger, start: Start, end: End) -> None:
+    if not ledger.has(ENDS, start.id):
+        ledger.write(ENDS, start.id, replace(end, is_presumed=False))

@@ -24,6 +24,7 @@ from ckptflow.cli.options import (
 
 if TYPE_CHECKING:
     from ckptflow.lifecycle.fetch import Restored
+    from ckptflow.model.starts import Maker
     from ckptflow.watching.work import Work
 
 Wait = Annotated[
@@ -57,6 +58,9 @@ def exec(
         Duration, Parameter(help="Stop a job that has not saved for this long.")
     ] = None,
     fresh: Fresh = False,
+    take_over: Annotated[
+        bool, Parameter(negative="", help="Go on with a run that another user's command has made.")
+    ] = False,
     rank: Rank = None,
     wait: Wait = None,
     storage: Storage = STORAGE,
@@ -79,10 +83,11 @@ def exec(
     from ckptflow.commands.resume import resume
     from ckptflow.errors import CkptflowError, UsageError
     from ckptflow.model.placeholders import literal
-    from ckptflow.model.starts import Launch
     from ckptflow.runs.privacy import objection_to_saving
+    from ckptflow.runs.search import require_usable
     from ckptflow.sources.uris import absolute
     from ckptflow.text import some
+    from ckptflow.watching.admission import Admission
     from ckptflow.watching.arguments import Arguments
     from ckptflow.watching.supervisor import Limits, Supervisor
 
@@ -95,8 +100,11 @@ def exec(
     source = literal(absolute(folder := folder or "."))
     work = _work([source], name, node, storage, transfer, files, common)
 
-    def find_checkpoint(before: frozenset[str]) -> "Restored":
-        workspace = work.workspace(meter=progress_meter)
+    require_usable(name)
+    admission = Admission(work, absolute(folder), arguments.digest, take_over=take_over)
+
+    def find_checkpoint(by: "Maker", before: frozenset[str]) -> "Restored":
+        workspace = work.workspace(meter=progress_meter, admit=admission.admit)
         restored = resume(
             workspace,
             folder,
@@ -105,7 +113,7 @@ def exec(
             fresh=fresh,
             node=work.node,
             before=before,
-            launch=Launch("exec", workspace.now()),
+            launch=admission.launch(by, workspace.now()),
         )
         if restored.in_the_way and not arguments.names_the_save:
             raise CkptflowError(
@@ -118,7 +126,7 @@ def exec(
         return restored
 
     limits = Limits(restarts, _WAIT if wait is None else wait, save_timeout)
-    status, failures = Supervisor(work, find_checkpoint, limits).run(arguments)
+    status, failures = Supervisor(work, admission, find_checkpoint, limits).run(arguments)
     for failure in failures:
         complain(failure.message)
     if status == -signal.SIGINT:  # only then does a shell stop its script too

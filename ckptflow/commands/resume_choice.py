@@ -69,6 +69,7 @@ def sure_state(request: Request, look: Look, *, locked: bool) -> tuple[RunState,
 def load_folder(workspace: Workspace, look: Look, *, locked: bool) -> tuple[RunState, Registry]:
     registry, folder = workspace.registry(), look()[0]
     run_name, named = _name(workspace, registry, folder)
+    workspace.admit(run_name)
     if locked and has_leftovers(folder.scan.root):
         with workspace.lock(run_name):
             put_back(Path(folder.scan.root))

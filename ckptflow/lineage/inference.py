@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from ckptflow.formats.rules import is_saved_in_parts
 from ckptflow.lineage.order import comparable_steps, is_best, is_plainly_later, steps_ahead
 from ckptflow.lineage.times import progress_of
+from ckptflow.model.nodes import WRITER
 from ckptflow.model.starts import Parent, Start
 from ckptflow.model.versions import Version, by_series
 
@@ -107,7 +108,8 @@ class _Inference:
         """Then the job was launched again by hand."""
         assert self._current
         end = self._starts.get(self._current.within or "", self._current).end
-        return end is not None and end.at < row.source_time
+        # Each host of several has an end of its own, and only one is recorded.
+        return end is not None and end.is_before(row.source_time) and row.writer != WRITER
 
     def _begin_in_a_new_folder(self, first: Version, batch: Sequence[Version]) -> None:
         others = [row for rows in self._rows.values() for row in rows]

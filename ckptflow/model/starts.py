@@ -8,6 +8,7 @@ from ckptflow.model.versions import Place, Version
 # What made it. A rollback is a start that no folder has joined, and `undo` takes those back.
 Maker = Literal["exec", "resume", "restore", "rollback", "undo", "inference"]
 EndedBy = Literal["finished", "exit_status", "signal", "nan", "hang", "resume_ignored", "vanished"]
+LEASE = 60.0  # seconds for which a job may have lived after its last sign of life
 
 
 class Parent(NamedTuple):
@@ -32,10 +33,14 @@ def _require_storable(*times: float | None) -> None:
 class End:
     at: float
     by: EndedBy
-    exit_status: int | None = None
+    exit_status: int | None = None  # the command's, as a shell gives it
+    is_presumed: bool = False  # from a lease that has run out; the next `exec` makes it a record
 
     def __post_init__(self) -> None:
         _require_storable(self.at)
+
+    def is_before(self, at: float) -> bool:
+        return self.at + (LEASE if self.by == "vanished" else 0) < at
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -52,10 +57,11 @@ class Start:
     ready_at: float | None = None  # when its parent was on the disk, and the job could run
     user: str | None = None
     command: str | None = None  # a hash, since the text may hold secrets
+    lease: str | None = None  # of the `exec` that runs its job
     goes_back: bool = False  # a person chose its parent, so it counts before it has saved
     end: End | None = None  # a record of its own
-    # Of an inferred start:
     within: str | None = None  # the launch during which the job began again
+    # Of an inferred start:
     is_tied: bool = False  # its saves may as well have come before those that it seems to follow
     is_apart: bool = False  # its parent lies in another folder
     is_stranger: bool = False  # its folder shared no save with the run
@@ -79,3 +85,4 @@ class Launch(NamedTuple):
     by: Maker
     started_at: float
     command: str | None = None
+    lease: str | None = None

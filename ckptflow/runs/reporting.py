@@ -15,6 +15,7 @@ from ckptflow.model.history import FolderReport
 from ckptflow.model.starts import Launch, Parent, Start
 from ckptflow.model.versions import Group, Place, Version, newest_arrival
 from ckptflow.runs.state import RunState
+from ckptflow.workdir.occupancy import enclosing_job
 
 _REPORTS_KEPT = 32  # beyond that, those of folders that were left behind or never used go
 _TOGETHER = 60.0  # seconds within which another rank's `resume` is of the same start
@@ -78,6 +79,11 @@ def record_start(
     last = history.starts[-1] if history.starts else None
     if last and _is_one_with(last, launch, writer, of, history.versions):
         return last
+    if running := _running(history.starts, writer) if launch.by == "resume" else None:
+        # Its saves stay its own, unless its own script takes it back to a rollback's target.
+        is_sent_back = history.choice.why == "rollback" and running.lease == enclosing_job()
+        if not is_sent_back:
+            return running
     arrivals = [row.arrival for row in history.versions]
     arrivals += [each.seen for each in state.archive.folders] + [
         each.seen for each in history.starts
@@ -95,12 +101,20 @@ def record_start(
         parent=of,
         started_at=launch.started_at,
         ready_at=state.run.workspace.now(),
-        user=_user(),
+        user=user_name(),
         command=launch.command,
+        lease=launch.lease,
         goes_back=goes_back,
+        within=running.id if running else None,
     )
     write_starts(state.ledger, [*history.starts, start])
     return start
+
+
+def _running(starts: Iterable[Start], writer: str) -> Start | None:
+    """The start under `exec` that saves into this folder now, or that this process is part of."""
+    live = (start for start in starts if start.lease and not start.end)
+    return next((s for s in live if s.writer == writer or s.lease == enclosing_job()), None)
 
 
 def _is_one_with(
@@ -114,7 +128,7 @@ def _is_one_with(
     return launch.by == last.by != "exec"  # a command that is repeated changes nothing
 
 
-def _user() -> str | None:
+def user_name() -> str | None:
     with suppress(OSError, KeyError):  # a container's user may have no name
         return getpass.getuser()
     return None

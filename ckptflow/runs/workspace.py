@@ -49,6 +49,8 @@ class Workspace:
     clock: Callable[[], float] = time.time
     must_give_way: Callable[[], bool] | None = None  # to another process's uploads
     is_in_use: bool = False  # `take_into_use` was called, perhaps by another process
+    # `resume` calls it once it knows the run. It raises if the job may not start.
+    admit: Callable[[str], None] = lambda run: None
     archive: Store = field(init=False)
     catalog: Store = field(init=False)
     # By run and version. They outlast a reload even where the archive cannot be written.

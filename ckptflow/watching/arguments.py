@@ -1,5 +1,6 @@
 """The user's command line, for a first start and for a restart."""
 
+import hashlib
 import os
 import re
 import shlex
@@ -38,6 +39,8 @@ class Parent(NamedTuple):
 
     path: Path | str
     step: int | None
+    name: str = ""
+    versions: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +62,12 @@ class Arguments:
                 f"and `sh` after it, or use ${PATH_VARIABLE} there."
             )
         return cls(command, words)
+
+    @property
+    def digest(self) -> str:
+        """Tells two commands apart, but not a secret in one: it is slow, and has only 16 bits."""
+        text = repr(([*self.command], [*self.on_resume])).encode()
+        return hashlib.pbkdf2_hmac("sha256", text, b"ckptflow", 50_000, dklen=2).hex()
 
     @property
     def names_the_save(self) -> bool:

@@ -29,6 +29,7 @@ _INTERRUPT = signal.SIGALRM
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _BUSY = 0.03  # of a core. A process that only polls uses less.
 _LONGEST_TICK = 2.0  # seconds
+_to_parent: list[Connection] = []  # in a child
 
 
 class Failure(NamedTuple):
@@ -41,10 +42,14 @@ class Failure(NamedTuple):
         return cls(str(error), error.exit_status, isinstance(error, TransientStoreError))
 
 
-class News(NamedTuple):
-    """What a child tells its parent before it has ended."""
-
+class _News(NamedTuple):
     content: object
+
+
+def announce(news: object) -> None:
+    """Tells the parent before this child has ended."""
+    for pipe in _to_parent:
+        pipe.send(_News(news))
 
 
 class _Said(NamedTuple):
@@ -77,7 +82,7 @@ class Child(Generic[T]):
         """With `may_wait`, a wait for another process's lock is no silence."""
         self.pipe, theirs = Pipe()
         self.outcome: T | Failure = Failure("A process of ckptflow's was killed.")
-        self.news: list[object] = []
+        self._news: list[object] = []
         self._hear, self._is_reaped = hear, False
         self._beat, self._silence = mmap.mmap(-1, 1), Stopwatch()
         self._cpu = time.monotonic(), 0.0
@@ -98,8 +103,8 @@ class Child(Generic[T]):
         is_alive = not self._reap()
         try:
             while not self.pipe.closed and self.pipe.poll():
-                if isinstance(sent := self.pipe.recv(), News):
-                    self.news.append(sent.content)
+                if isinstance(sent := self.pipe.recv(), _News):
+                    self._news.append(sent.content)
                 elif not isinstance(sent, _Said):
                     self.outcome = sent
                 elif self._hear:
@@ -109,6 +114,11 @@ class Child(Generic[T]):
         if not is_alive:
             self.stop(patience=0)
         return not is_alive
+
+    def take_news(self) -> list[object]:
+        self.has_ended()
+        news, self._news = self._news, []
+        return news
 
     def silent_for(self) -> float:
         """Seconds since it last moved a byte or did some computing, as on a mount that hangs."""
@@ -197,6 +207,7 @@ class _ToParent(logging.Handler):
 
 def _main(work: Callable[[Connection], T], pipe: Connection, parent: int, is_heard: bool) -> None:
     die_with(parent)
+    _to_parent[:] = [pipe]
     for number in JOB_SIGNALS:
         signal.signal(number, lambda *_: None)  # unlike SIG_IGN, a hook does not inherit this
     if is_heard:

@@ -1,17 +1,15 @@
 """When `exec` stops a job, and from which save it starts it again."""
 
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from ckptflow.archive.layout import short_hash
-from ckptflow.errors import CkptflowError
-from ckptflow.lifecycle.fetch import Restored
-from ckptflow.model.saves import Checkpoint
-from ckptflow.model.versions import Version, sizes_and_mtimes
-from ckptflow.runs.search import distinct_folders, scan_options, search
+from ckptflow.history.findings import says_it_ignored
+from ckptflow.model.history import History
+from ckptflow.model.starts import Start
+from ckptflow.model.versions import Version
+from ckptflow.runs.search import scan_options, search
 from ckptflow.runs.state import RunState
 from ckptflow.scan.unknown import possible_saves
 from ckptflow.settings import Settings
@@ -21,44 +19,61 @@ from ckptflow.watching.arguments import Parent
 _TRIES = 2  # from one save
 
 
-class BadSave(NamedTuple):
-    name: str
-    reason: str
-    is_nonfinite: bool
-    mark: str  # differs each time that it is written
+class Fault(NamedTuple):
+    """What a job's saves show to be wrong with it."""
 
-    def __str__(self) -> str:
-        return f"{self.name} is bad ({self.reason})"
+    message: str
+    stops: Literal["nan", "resume_ignored"] | None  # None if it only makes the job no success
+    start: str | None  # under `exec`
+    saved_at: float
 
-
-def _mark_of(origin: str, save: Checkpoint) -> str:
-    return short_hash(origin, sizes_and_mtimes(save))
-
-
-def marks_in(sources: Sequence[str], settings: Settings) -> frozenset[str]:
-    """Of the saves that are there now. None of them says anything of the job that starts next."""
-    with suppress(CkptflowError):
-        scans = [folder.scan for folder in distinct_folders(search(sources, settings))]
-        return frozenset(_mark_of(scan.origin, save) for scan in scans for save in scan.saves)
-    return frozenset()
+    def is_of(self, start: str | None, began: float) -> bool:
+        """Where no start covers the save, its time has to tell."""
+        return self.start == start if self.start else self.saved_at >= began
 
 
-def last_bad_saves(state: RunState) -> list[BadSave]:
+def launch_of(history: History, row: Version) -> Start | None:
+    """The start under `exec` during which it was saved."""
+    starts = {start.id: start for start in history.starts}
+    start = starts.get(starts[row.start].within or row.start)
+    return start if start and start.lease else None
+
+
+def faults_in(state: RunState) -> list[Fault]:
+    return [*_ignoring_saves(state), *_last_bad_saves(state)]
+
+
+def _fault(
+    history: History, row: Version, message: str, stops: Literal["nan", "resume_ignored"] | None
+) -> Fault:
+    launch = launch_of(history, row)
+    return Fault(message, stops, launch.id if launch else None, row.trusted_time or 0)
+
+
+def _ignoring_saves(state: RunState) -> Iterator[Fault]:
+    """The first of each time that the last job under `exec` began from nothing."""
+    history, run = state.history, state.run
+    last = next((start for start in reversed(history.starts) if start.lease), None)
+    rows = (row for row in history.versions if row.start in history.ignored and row.sound)
+    for row in {v.start: v for v in sorted(rows, key=lambda v: -v.turn)}.values():
+        accept = run.settings.commands.line("accept", run.name, checkpoint=row.name)
+        message = (
+            f"{says_it_ignored(row, history.ignored[row.start])}. Mend how the trainer is told "
+            f"where to resume. If it did load the save, and counts its steps anew: {accept}"
+        )
+        if last and launch_of(history, row) == last:
+            yield _fault(history, row, message, "resume_ignored")
+
+
+def _last_bad_saves(state: RunState) -> Iterator[Fault]:
     """Those in the trainer's sight that no sound save has followed."""
     in_sight = state.in_sight
     rows = [v for v in state.history.versions if v.id in in_sight and v.status == "complete"]
     sound = {row.save.series: row for row in rows if not row.is_bad}.values()
-    bad = {row.save.series: row for row in rows if row.is_bad}.values()
-    return [
-        BadSave(
-            row.name,
-            row.diagnosis.reason or "",
-            row.diagnosis.is_nonfinite,
-            _mark_of(state.run.scan.origin, row.save),
-        )
-        for row in bad
-        if not any(_follows(other, row) for other in sound)
-    ]
+    for row in {row.save.series: row for row in rows if row.is_bad}.values():
+        if not any(_follows(other, row) for other in sound):
+            message = f"{row.name} is bad ({row.diagnosis.reason})."
+            yield _fault(state.history, row, message, "nan" if row.diagnosis.is_nonfinite else None)
 
 
 def _follows(sound: Version, bad: Version) -> bool:
@@ -90,41 +105,17 @@ def _has_unknown_saves_since(seconds: float, sources: Sequence[str], settings: S
     return False
 
 
-class Choice(NamedTuple):
-    """What `resume` has made ready."""
-
-    parent: Parent | None
-    name: str
-    versions: frozenset[str]
-    is_fallback: bool
-
-    @classmethod
-    def of(cls, restored: Restored) -> "Choice":
-        rows, path = restored.chosen, restored.path
-        parent = Parent(path, rows[0].save.step if rows else None) if path else None
-        name = rows[0].name if rows else ""
-        return cls(parent, name, frozenset(row.id for row in rows), restored.is_fallback)
-
-
 @dataclass(slots=True)
 class Fallback:
-    """Counts the starts in a row that failed without a good save, which `resume` then shows."""
+    """Counts the starts in a row that failed without a good save."""
 
     before: frozenset[str] = frozenset()  # the save to go behind; empty while there is none
     _given: frozenset[str] = frozenset()
     _failures: int = 0
 
-    def note(self, choice: Choice) -> None:
-        """What the next start would be given, after the last one failed."""
-        given = choice.versions
-        if not choice.is_fallback:
-            self.before = frozenset()
-        self._failures = self._failures + 1 if given == self._given and given else 0
+    def has_failed_twice(self, parent: Parent | None, has_saved: bool) -> bool:
+        given = parent.versions if parent and not has_saved else frozenset()
+        self._failures = self._failures + 1 if given == self._given else 1
         self._given = given
-
-    def go_behind(self) -> None:
-        self.before, self._given = self._given, frozenset()
-
-    @property
-    def has_failed(self) -> bool:
-        return self._failures == _TRIES
+        self.before = frozenset() if has_saved else self.before
+        return bool(given) and self._failures == _TRIES

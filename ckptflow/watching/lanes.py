@@ -22,6 +22,7 @@ class Lane:
         self.failure: Failure | None = None  # of the last try
         self.failing_since = math.inf
         self.started_at = 0.0
+        self.news: list[object] = []  # from its processes, for its owner to take
         self._pause = 0.0
 
     @property
@@ -48,7 +49,9 @@ class Lane:
                 self._note(Done(again=origins, failures=[Failure(f"No new process: {error}")]))
 
     def collect(self) -> Iterator[Done]:
-        for child in [child for child in self.children if child.has_ended()]:
+        ended = [child for child in self.children if child.has_ended()]
+        self.news += [news for child in self.children for news in child.take_news()]
+        for child in ended:
             origins, done = self.children.pop(child), child.outcome
             if isinstance(done, Failure):
                 done = Done(again=origins, failures=[done], unsafe={o: [done] for o in origins})

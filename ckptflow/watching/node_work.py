@@ -18,6 +18,7 @@ from ckptflow.nodes.member import Member, member_at, require_name, sender_at
 from ckptflow.nodes.pruning import prune_shares
 from ckptflow.nodes.sending import send_shares
 from ckptflow.runs.loading import load
+from ckptflow.runs.state import RunState
 from ckptflow.runs.workspace import Workspace
 from ckptflow.text import human_size, some
 from ckptflow.watching.children import Failure
@@ -41,6 +42,9 @@ class NodeWork(Work):
     def _sender(self, workspace: Workspace) -> Member:
         assert self.node
         return sender_at(workspace, self.sources[0], self.name, self.node)
+
+    def _states_of(self, runs: Collection[str]) -> list[RunState]:
+        return [load(self._member().run)]
 
     def send_newest(self, origins: Collection[str], *, has_company: bool = False) -> Done:
         return _send(self._sender(self.workspace()), newest=True)

@@ -3,40 +3,47 @@
 This process only waits for signals. All that can hang or crash happens in its children.
 """
 
+import math
 import signal
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from itertools import chain
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, TypeVar
 
 from ckptflow.errors import UsageError
 from ckptflow.lifecycle.fetch import Restored
 from ckptflow.log import log
+from ckptflow.model.starts import End, EndedBy, Maker
+from ckptflow.sources.uris import is_uri
 from ckptflow.text import human_duration, some
+from ckptflow.watching.admission import Admission, Admitted
 from ckptflow.watching.arguments import Arguments, Parent, variables
 from ckptflow.watching.children import (
     JOB_SIGNALS,
+    PATIENCE,
     SHORTEST_HANG,
     STOP_SIGNALS,
     Child,
     Failure,
     Stopwatch,
 )
-from ckptflow.watching.guard import job_mark, mark_hooks
-from ckptflow.watching.healing import BadSave, Choice, Fallback, has_unknown_saves_since, marks_in
+from ckptflow.watching.guard import mark_hooks
+from ckptflow.watching.healing import Fallback, Fault, has_unknown_saves_since
 from ckptflow.watching.job import Job, NotStartedError
-from ckptflow.watching.watcher import Ending, Hurry, Saved, Watcher
-from ckptflow.watching.work import Work
+from ckptflow.watching.watcher import Cause, Ending, Hurry, Saved, Secure, Watcher
+from ckptflow.watching.work import Faults, Work
 
 T = TypeVar("T")
 # Given the versions of a save to go behind, if it is still the latest.
-Resume = Callable[[frozenset[str]], Restored]
+Resume = Callable[[Maker, frozenset[str]], Restored]
 
 _WAKING = (signal.SIGCHLD, signal.SIGALRM)
 _AWAITED = (*JOB_SIGNALS, *_WAKING)
 _TICK = 0.25  # seconds
 _LONGEST_LOOK = 30.0  # of a watcher at its folder; it ends a hanging upload itself
-_STILL_AT_WORK = "it was still at work in the background when --wait was over"
+_STILL_AT_WORK = "it was still at work in the background when --wait was over."
 _LAST_WATCHERS = 3  # that may die before the last save counts as not stored
 
 
@@ -46,8 +53,8 @@ class Limits(NamedTuple):
     save_timeout: float | None
 
 
-class _End(NamedTuple):
-    """How a start ended."""
+class _Result(NamedTuple):
+    """What `exec` makes of a start."""
 
     status: int  # negative for the signal that ended the command
     fault: str | None = None  # why `exec` stopped the job, or does not count it as a success
@@ -58,121 +65,184 @@ class _End(NamedTuple):
         return self.fault or f"The command ended with status {self.status}."
 
 
+class _Ready(NamedTuple):
+    """What `resume` has done."""
+
+    parent: Parent | None
+    start: str | None
+    is_fallback: bool
+    is_stored: bool
+
+    @classmethod
+    def of(cls, restored: Restored) -> "_Ready":
+        rows, path, start = restored.chosen, restored.path, restored.start
+        parent = Parent(path, None) if path else None
+        if path and rows:
+            parent = Parent(path, rows[0].save.step, rows[0].name, frozenset(v.id for v in rows))
+        is_stored = is_uri(str(path)) or all(row.restorable for row in rows)
+        return cls(parent, start.id if start else None, restored.is_fallback, is_stored)
+
+
 class _CannotStartError(Exception):
     def __init__(self, failure: Failure) -> None:
         self.failure = failure
 
 
 class Supervisor:
-    def __init__(self, work: Work, resume: Resume, limits: Limits) -> None:
-        self._work, self._resume, self._limits = work, resume, limits
+    def __init__(self, work: Work, admission: Admission, resume: Resume, limits: Limits) -> None:
+        self._work, self._admission, self._resume, self._limits = work, admission, resume, limits
         self._watcher: Child[list[Failure]] | None = None
         self._search: Child[bool] | None = None  # for saves of an unknown kind
+        self._keeper: Child[None] | None = None  # of the lease
         self._stopped_by: int | None = None
         self._fallback = Fallback()
-        self._earlier_saves: frozenset[str] = frozenset()  # marks
-        self._bad: list[BadSave] = []  # of this start
+        self._start: str | None = None
+        self._began = 0.0
+        self._end: End | None = None
+        self._faults: dict[str, list[Fault]] = {}  # by origin
+        self._is_secured = False  # its parent was sent, or that was tried
+        self._is_stored = False  # likewise its last save
         self._unsaved, self._saved_at = Stopwatch(), 0.0
 
     def run(self, arguments: Arguments) -> tuple[int, list[Failure]]:
         """The status is the command's, and negative for the signal that ended it."""
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
-        job_mark()  # before any fork
         try:
-            end, failures = self._run_starts(arguments, mask)
+            result, failures = self._run_starts(arguments, mask)
+            self._end = self._end or _end_of(result.status)  # of one whose job never ran
             if self._watcher:
-                failures += self._store_the_last_save(end.status)
-                end = self._judged(end)
-            if self._fallback.before and end.status and not self._stopped_by:
+                failures += self._store_the_last_save(result.status)
+                result = self._judged(result)
+            elif self._admission.runs and not self._is_stored:
+                self._record_end(is_last=True)
+            if self._fallback.before and result.status and not self._stopped_by:
                 # The latest returns, so that the folder is as it was.
-                self._in_a_child(lambda: Choice.of(self._resume(frozenset())))
+                self._in_a_child(lambda: _Ready.of(self._resume("restore", frozenset())))
         except KeyboardInterrupt:
             return -signal.SIGINT, [Failure("Interrupted: the newest save may not be stored.")]
         finally:
             if self._watcher:
                 self._watcher.stop(patience=10)
+            self._give_up_the_lease()
             while signal.sigpending() & set(_AWAITED):
                 signal.sigwait(_AWAITED)
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        failures = [Failure(end.fault), *failures] if end.fault else failures
-        return end.status or (3 if failures else 0), failures
+        failures = [Failure(result.fault), *failures] if result.fault else failures
+        return result.status or (3 if failures else 0), failures
 
     def _run_starts(
         self, arguments: Arguments, mask: set[int | signal.Signals]
-    ) -> tuple[_End, list[Failure]]:
-        end, restarts = _End(0), self._limits.restarts
+    ) -> tuple[_Result, list[Failure]]:
+        result, restarts, fallback = _Result(0), self._limits.restarts, self._fallback
         for number in range(restarts + 1):
             try:
                 parent = self._find_parent(is_first=not number)
                 if self._stopped_by:
-                    return _End(-self._stopped_by), []
-                if self._fallback.has_failed and self._fallback.before:
-                    message = "Two starts from the save before it have failed too. Giving up."
-                    return end, [Failure(message)]
+                    return _Result(-self._stopped_by), []
                 if number:
                     log.warning(f"Restart {number} of {restarts}.")
                 words, wait = arguments.words(parent), self._limits.wait
                 job = Job(words, variables(parent), mask, wait, self._helpers)
             except (NotStartedError, UsageError) as error:
-                return _End(error.exit_status), [Failure.of(error)]
+                return _Result(error.exit_status), [Failure.of(error)]
             except _CannotStartError as error:
-                return _End(error.failure.exit_status), [error.failure]
-            end = self._see_through(job)
+                return _Result(error.failure.exit_status), [error.failure]
+            result = self._see_through(job)
             if job.survivors:  # no restart may run beside them
                 stuck = some(f"{each.name} ({each.pid})" for each in job.survivors)
-                return end, [Failure(f"Not even KILL has ended {stuck}.")]
+                return result, [Failure(f"Not even KILL has ended {stuck}.")]
             if number == restarts or self._stopped_by:
                 break
-            if not end.status:
+            if not result.status:
                 failures = self._store_the_last_save(0)
-                if not (end := self._judged(end)).fault or self._stopped_by:
-                    return end, failures
-            log.warning(str(end))
-        return end, []
+                if not (result := self._judged(result)).fault or self._stopped_by:
+                    return result, failures
+            has_saved = self._record_end()
+            if self._fault("resume_ignored"):  # it would do so again
+                break
+            log.warning(str(result))
+            if fallback.has_failed_twice(parent, has_saved) and parent and not self._work.node:
+                if fallback.before:
+                    message = "Two starts from the save before it have failed too. Giving up."
+                    return result, [Failure(message)]
+                log.warning(f"Two starts in a row from {parent.name} have failed to save.")
+                fallback.before = parent.versions
+        return result, []
 
     def _find_parent(self, *, is_first: bool) -> Parent | None:
-        patience, fallback = 0 if is_first else self._limits.wait, self._fallback
-        choice = self._resume_within(patience, is_first=is_first)
-        if fallback.has_failed and not (fallback.before or self._stopped_by or self._work.node):
-            assert choice
-            log.warning(f"Two starts in a row from {choice.name} have failed to save.")
-            fallback.go_behind()
-            choice = self._resume_within(patience)
-        return choice and choice.parent
+        """Also None if `exec` was told to stop meanwhile."""
 
-    def _resume_within(self, patience: float, *, is_first: bool = False) -> Choice | None:
-        """None if `exec` was told to stop meanwhile."""
-
-        def resume() -> tuple[frozenset[str], Choice]:
+        def resume() -> _Ready:
             if is_first:
                 self._work.open_archive()
-            marks = marks_in(self._work.sources, self._work.settings)
-            return marks, Choice.of(self._resume(self._fallback.before))
+            before = self._fallback.before
+            return _Ready.of(self._admission.wait_for(lambda: self._resume("exec", before)))
 
-        deadline = time.monotonic() + patience
-        while isinstance(found := self._in_a_child(resume), Failure):
+        self._end, self._is_stored = None, False
+        deadline = time.monotonic() + (0 if is_first else self._limits.wait)
+        while isinstance(ready := self._in_a_child(resume), Failure):
             if self._stopped_by:
                 return None
-            if not found.may_pass or (left := deadline - time.monotonic()) <= 0:
-                raise _CannotStartError(found)
-            log.warning(f"{found.message} Trying for another {human_duration(left)}.")
+            if not ready.may_pass or (left := deadline - time.monotonic()) <= 0:
+                raise _CannotStartError(ready)
+            log.warning(f"{ready.message} Trying for another {human_duration(left)}.")
             self._next_signal(self._work.settings.timers.retry)
-        self._earlier_saves |= found[0]
-        self._fallback.note(found[1])
+        self._start, self._began = ready.start, time.time()
+        self._fallback.before = self._fallback.before if ready.is_fallback else frozenset()
+        if not ready.is_stored:
+            self._secure_the_parent()
+        return ready.parent
+
+    def _secure_the_parent(self) -> None:
+        """A job that ignores it may save over it. If that takes too long, the job goes first."""
+        self._keep_watching()
+        self._is_secured, deadline = False, time.monotonic() + self._limits.wait
+        if watcher := self._watcher:
+            watcher.send(Secure())
+            while time.monotonic() < deadline and not (
+                self._is_secured or self._stopped_by or watcher.has_ended()
+            ):
+                self._next_signal(_TICK / 5)
+                self._read_news()
+
+    def _record_end(self, *, is_last: bool = False) -> bool:
+        """Returns whether the start may have made a good save."""
+        runs, end = self._admission.runs, self._end
+        assert end
+        found = self._in_a_child(
+            lambda: self._work.record_end(runs, end, catalog=is_last), is_last=is_last
+        )
+        if isinstance(found, Failure):
+            return True
+        self._faults = {"": found[0]}
         return found[1]
 
-    def _in_a_child(self, work: Callable[[], T]) -> T | Failure:
+    def _give_up_the_lease(self) -> None:
+        """If the store does not answer, it runs out."""
+        if keeper := self._keeper:
+            keeper.send(None)
+            deadline = time.monotonic() + PATIENCE
+            while not keeper.has_ended() and time.monotonic() < deadline:
+                self._next_signal()
+            keeper.stop(patience=0)
+
+    def _in_a_child(self, work: Callable[[], T], *, is_last: bool = False) -> T | Failure:
+        """With `is_last`, it goes on though `exec` was told to stop, but not for long."""
+
         def marked(_: Connection) -> T:
             mark_hooks()
             return work()
 
         child = Child(marked, may_wait=True)
-        while not (child.has_ended() or self._stopped_by):
-            self._read_news()
-            if self._hangs(child, SHORTEST_HANG):
+        deadline = time.monotonic() + (SHORTEST_HANG if is_last else math.inf)
+        while not (child.has_ended() or (self._stopped_by and not is_last)):
+            self._read_news(child)
+            if time.monotonic() > deadline or self._hangs(child, SHORTEST_HANG):
+                child.stop(patience=0)
                 return self._no_answer()
-            self._next_signal()
+            self._next_signal(_TICK / 5)
+        self._read_news(child)
         child.stop()
         return child.outcome
 
@@ -186,9 +256,9 @@ class Supervisor:
         places = f"{self._work.settings.archive} or {self._work.sources[0]}"
         return Failure(f"{places} does not answer. Is its mount alive?", may_pass=False)
 
-    def _see_through(self, job: Job) -> _End:
+    def _see_through(self, job: Job) -> _Result:
         self._read_news()
-        self._bad, self._unsaved, fault = [], Stopwatch(), None
+        self._unsaved, fault, cause = Stopwatch(), None, None
         command_seen_at = time.monotonic()
         while True:
             self._keep_watching()
@@ -200,10 +270,12 @@ class Supervisor:
                     # The watcher may see the command's own last save a moment late.
                     has_saved = self._saved_at > command_seen_at + self._work.settings.timers.quiet
                     fault = _STILL_AT_WORK if job.was_at_work or has_saved else None
-                return _End(3, f"The job was stopped: {fault}.") if fault else _End(status)
+                self._end = _end_of(status, cause or ("signal" if self._stopped_by else None))
+                return _Result(3, f"The job was stopped: {fault}") if fault else _Result(status)
             command_seen_at = command_seen_at if job.outlives_the_command else time.monotonic()
-            if not job.is_ending and (fault := self._reason_to_stop()):
-                log.warning(f"Stopping the job: {fault}.")
+            if not job.is_ending and (reason := self._reason_to_stop()):
+                cause, fault = reason
+                log.warning(f"Stopping the job: {fault}")
                 job.stop()
             was_interrupted = self._stopped_by == signal.SIGINT
             if received := self._next_signal():
@@ -214,9 +286,9 @@ class Supervisor:
                 else:
                     job.pass_on(received)
 
-    def _reason_to_stop(self) -> str | None:
-        if nonfinite := next((each for each in self._bad if each.is_nonfinite), None):
-            return str(nonfinite)
+    def _reason_to_stop(self) -> tuple[EndedBy, str] | None:
+        if (fault := self._fault("resume_ignored", "nan")) and fault.stops:
+            return fault.stops, fault.message
         timeout, work = self._limits.save_timeout, self._work
         if timeout is None or self._unsaved.read() < timeout:
             return None
@@ -232,29 +304,41 @@ class Supervisor:
         has_saved, self._search = self._search.outcome is True, None
         if has_saved:
             self._unsaved = Stopwatch()
-        return None if has_saved else f"it has not saved for {human_duration(timeout)}"
+        return None if has_saved else ("hang", f"it has not saved for {human_duration(timeout)}.")
 
-    def _judged(self, end: _End) -> _End:
-        """A job whose last save is bad is no success."""
-        if end.status or not self._bad:
-            return end
-        return _End(3, f"The command ended with status 0, but {self._bad[-1]}.")
+    def _fault(self, *stops: EndedBy | None) -> Fault | None:
+        """One of this start's, of the first of these kinds that it has."""
+        own = [f for f in chain(*self._faults.values()) if f.is_of(self._start, self._began)]
+        return next((fault for kind in stops for fault in own if fault.stops == kind), None)
 
-    def _read_news(self) -> None:
-        if watcher := self._watcher:
-            watcher.has_ended()
-            for news in watcher.news:
-                if isinstance(news, Saved):
-                    self._unsaved, self._saved_at = Stopwatch(), time.monotonic()
-                    if search := self._search:  # its answer would be stale when it is next asked
-                        search.stop(patience=0)
-                        self._search = None
-                elif isinstance(news, list):
-                    self._bad = [each for each in news if each.mark not in self._earlier_saves]
-            watcher.news.clear()
+    def _judged(self, result: _Result) -> _Result:
+        """A job that ignored its save, or whose last save is bad, is no success."""
+        if result.fault or (self._stopped_by and result.status):
+            return result
+        fault = self._fault("resume_ignored", *(() if result.status else ("nan", None)))
+        return _Result(3, f"{str(result)[:-1]}, but {fault.message}") if fault else result
+
+    def _read_news(self, child: Child[Any] | None = None) -> None:
+        for news in chain(*(each.take_news() for each in (child, self._watcher) if each)):
+            if isinstance(news, Saved):
+                self._unsaved, self._saved_at = Stopwatch(), time.monotonic()
+                if search := self._search:  # its answer would be stale when it is next asked
+                    search.stop(patience=0)
+                    self._search = None
+            elif isinstance(news, Faults):
+                self._faults[news.origin] = news.found
+            elif isinstance(news, Secure):
+                self._is_secured = True
+            elif isinstance(news, Admitted):
+                self._admission.note(news)
+                if self._keeper:
+                    self._keeper.send(news.lease)
+        if self._admission.lease.subjects and (not self._keeper or self._keeper.has_ended()):
+            with suppress(OSError):
+                self._keeper = Child(self._admission.keep)
 
     def _helpers(self) -> list[int]:
-        return [child.pid for child in (self._watcher, self._search) if child]
+        return [child.pid for child in (self._watcher, self._search, self._keeper) if child]
 
     def _keep_watching(self) -> None:
         delay = 0.0
@@ -275,6 +359,7 @@ class Supervisor:
         return Watcher(self._work, control, has_job=True).run()
 
     def _store_the_last_save(self, status: int) -> list[Failure]:
+        self._is_stored = True
         if self._ending(status).cause == "interrupted":
             log.info("Storing the last save. Ctrl-C again gives up.")
         else:
@@ -300,10 +385,11 @@ class Supervisor:
         return [outcome] if isinstance(outcome, Failure) else outcome
 
     def _ending(self, status: int) -> Ending:
+        cause: Cause = "failed" if status else "succeeded"
         if self._stopped_by:
             is_by_hand = self._stopped_by in (signal.SIGINT, signal.SIGQUIT)
-            return Ending("interrupted" if is_by_hand else "terminated", self._limits.wait)
-        return Ending("failed" if status else "succeeded", self._limits.wait)
+            cause = "interrupted" if is_by_hand else "terminated"
+        return Ending(cause, self._limits.wait, runs=self._admission.runs, end=self._end)
 
     def _next_signal(self, timeout: float = _TICK) -> signal.struct_siginfo | None:
         """None when a child has ended, and now and then, since one may be waiting for its pipe."""
@@ -315,3 +401,8 @@ class Supervisor:
         if number in STOP_SIGNALS and signal.getsignal(number) != signal.SIG_IGN:
             self._stopped_by = number
         return None if number in _WAKING else found
+
+
+def _end_of(status: int, cause: EndedBy | None = None) -> End:
+    by: EndedBy = "signal" if status < 0 else "exit_status" if status else "finished"
+    return End(time.time(), cause or by, 128 - status if status < 0 else status)

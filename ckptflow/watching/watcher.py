@@ -10,7 +10,6 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
-from itertools import chain
 from multiprocessing.connection import Connection, wait
 from typing import Literal, NamedTuple
 
@@ -18,34 +17,41 @@ from ckptflow import pulse
 from ckptflow.errors import StoreError
 from ckptflow.lifecycle.validate import validate
 from ckptflow.log import log
+from ckptflow.model.starts import End
 from ckptflow.runs.room import room_lacking
 from ckptflow.runs.search import scan_options
 from ckptflow.scan.unknown import possible_saves
 from ckptflow.sources.locations import remember_own_folders
 from ckptflow.sources.uris import is_uri
 from ckptflow.text import some
-from ckptflow.watching.children import PATIENCE, SHORTEST_HANG, Failure, News
-from ckptflow.watching.healing import BadSave
+from ckptflow.watching.children import PATIENCE, SHORTEST_HANG, Failure, announce
 from ckptflow.watching.lanes import Lane
 from ckptflow.watching.looking import INTERVAL, Looker
-from ckptflow.watching.work import Done, Work, politely
+from ckptflow.watching.work import Done, Faults, Work, politely
 from ckptflow.workdir.occupancy import Occupancy
 
 _IDLE_REVIEW = 1800.0  # seconds, to notice what others did to the archive
 _REVIEW_OVERDUE = 60.0  # then it no longer waits for a pause between uploads
 _ALL = ""  # a review looks at every run
+Cause = Literal["succeeded", "failed", "terminated", "interrupted"]
 
 
 class Hurry(NamedTuple):
     """The job was told to stop, so its machine may soon be gone."""
 
 
+class Secure(NamedTuple):
+    """The job waits until the newest save was sent. It comes back as news once that was tried."""
+
+
 class Ending(NamedTuple):
     """The job has ended, or the watcher is told to."""
 
-    cause: Literal["succeeded", "failed", "terminated", "interrupted"]
+    cause: Cause
     wait: float  # seconds for a store that is down, and for a save that is being written
     may_still_save: bool = False
+    runs: Collection[str] = ()  # those that `exec` holds
+    end: End | None = None  # of its start
 
     @property
     def is_forced(self) -> bool:
@@ -62,7 +68,7 @@ class Saved(NamedTuple):
 
 class Watcher:
     def __init__(self, work: Work, control: Connection, *, has_job: bool = False) -> None:
-        """With `has_job`, it sends `Saved`, and the list of bad saves, back through `control`."""
+        """With `has_job`, it announces `Saved` and `Faults`."""
         self._has_job, self._occupancy = has_job, Occupancy()
         self._stirred_at = self._ending_at = -math.inf
         self._control, self._flag = control, mmap.mmap(-1, 1)  # the children share it
@@ -83,13 +89,13 @@ class Watcher:
             *(self._newest, self._backlog, self._hooks, self._review, self._errand, self._room),
         )
         self._unsafe: dict[str, list[Failure]] = {}
-        self._bad: dict[str, list[BadSave]] = {}
+        self._faulty: dict[str, bool] = {}
         self._ending: Ending | None = None
         self._review_at = math.inf  # though nothing changes
         self._unknown_at = -math.inf  # when sources without saves are searched for unknown ones
         self._stop_at = math.inf  # for all but the newest save, once it is told to stop
         self._is_in_a_hurry = self._has_raised_alarm = self._was_signalled = False
-        self._is_looking, self._is_given_up = True, False
+        self._is_looking, self._is_given_up, self._is_awaited = True, False, False
 
     def run(self) -> list[Failure]:
         """Until an `Ending` comes. Returns why a newest save is not stored, if one is not."""
@@ -120,7 +126,13 @@ class Watcher:
             if self._is_looking and time.monotonic() >= self._looker.due:
                 self._look()
 
-    def _obey(self, message: Hurry | Ending) -> None:
+    def _obey(self, message: Secure | Hurry | Ending) -> None:
+        if isinstance(message, Secure):
+            self._looker.look_closely()
+            self._look()
+            self._newest.add(self._looker.origins or [_ALL])
+            self._is_awaited = True
+            return
         self._is_in_a_hurry, self._newest.retry_at = True, -math.inf
         self._looker.look_closely()
         if isinstance(message, Ending):
@@ -148,7 +160,7 @@ class Watcher:
         self._occupancy.hold(self._work.sources[0])
         if self._looker.stirred_at > self._stirred_at:
             self._stirred_at = self._looker.stirred_at
-            self._control.send(News(Saved()))
+            announce(Saved())
         if self._room.is_idle and not self._work.node:
             scans = self._looker.with_saves_aside
             self._room.add([scan.origin for scan in scans if room_lacking(scan) > 0])
@@ -166,11 +178,15 @@ class Watcher:
     def _collect(self) -> None:
         for done in self._newest.collect():
             self._unsafe |= done.unsafe
-            self._bad |= done.bad
-            if self._has_job:
-                self._control.send(News([*chain(*self._bad.values())]))
+            if self._is_awaited:
+                self._is_awaited = False
+                announce(Secure())
             self._backlog.add(done.backlog)
             self._after_upload(done.stored, done.unsafe.keys() - done.again)
+        while self._newest.news:
+            if isinstance(faults := self._newest.news.pop(0), Faults) and self._has_job:
+                self._faulty[faults.origin] = bool(faults.found)
+                announce(faults)
         for done in self._backlog.collect():
             self._after_upload(done.stored, done.stored)
         for done in self._review.collect():
@@ -291,15 +307,23 @@ class Watcher:
     def _conclude(self, ending: Ending, failures: list[Failure]) -> None:
         """The catalog and the alerts. A job that is being stopped does not wait for the suite."""
         origins = self._looker.origins
+        if end := ending.end:
+            self._errand.work = lambda _: self._record_end(ending.runs, end)
+            self._errand.add([_ALL])
+            self._drain(self._errand, math.inf)
         # A job that was warned of its time limit often saves and exits with 0.
         if ending.cause == "succeeded" and not (failures or self._was_signalled):
             self._errand.work = self._work.mark_as_finished
-            self._errand.add([origin for origin in origins if not self._bad.get(origin)])
+            self._errand.add([origin for origin in origins if not self._faulty.get(origin)])
             self._drain(self._errand, math.inf)
         work, is_forced = self._given, self._stop_at < math.inf
         self._errand.work = (replace(work, validate=validate) if is_forced else work).review
         self._errand.add(origins)
         self._drain(self._errand, math.inf)
+
+    def _record_end(self, runs: Collection[str], end: End) -> Done:
+        self._work.record_end(runs, end)
+        return Done()
 
     def _unknown_saves(self) -> list[Failure]:
         failures = []

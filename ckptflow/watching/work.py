@@ -4,18 +4,22 @@ import os
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from ckptflow.archive.claims import read_claims
+from ckptflow.archive.starts import write_end
 from ckptflow.commands.archive import before_uploading, reasons_for_alarm
 from ckptflow.commands.finish import finish
 from ckptflow.commands.run import Stages
 from ckptflow.commands.steps import Steps, in_background
+from ckptflow.errors import StoreError
 from ckptflow.history.cases import case_of
 from ckptflow.history.clearing import why_unfinished
 from ckptflow.history.stall import stopped_short
 from ckptflow.lifecycle.alerts import payload_of, runs_to_announce
 from ckptflow.lifecycle.archive import archive_backlog, archive_folder, archive_newest, tidy
 from ckptflow.lifecycle.backlog import backlog_of, urgent_saves
+from ckptflow.lifecycle.catalog import catalog_if_possible
 from ckptflow.lifecycle.hook import run_hook
 from ckptflow.lifecycle.making_room import make_room
 from ckptflow.lifecycle.parse import Scan, load_run, parse_for_a_pass, put_back_leftovers
@@ -25,12 +29,16 @@ from ckptflow.lifecycle.webhook import post_finding
 from ckptflow.log import log
 from ckptflow.model.findings import about_run
 from ckptflow.model.nodes import Node
-from ckptflow.runs.state import RunState
-from ckptflow.runs.workspace import Meter, Workspace, no_meter
+from ckptflow.model.starts import End
+from ckptflow.runs.loading import load
+from ckptflow.runs.reporting import report_folder
+from ckptflow.runs.state import Run, RunState
+from ckptflow.runs.workspace import Workspace
 from ckptflow.settings import Settings
 from ckptflow.text import abridged, human_size, said_of, some
-from ckptflow.watching.children import Failure
-from ckptflow.watching.healing import BadSave, last_bad_saves
+from ckptflow.watching.children import Failure, announce
+from ckptflow.watching.guard import job_mark
+from ckptflow.watching.healing import Fault, faults_in, launch_of
 
 _SUITE_NICENESS = 5
 
@@ -44,8 +52,14 @@ class Done:
     again: set[str] = field(default_factory=set)  # the same work has to be tried again
     failures: list[Failure] = field(default_factory=list)
     unsafe: dict[str, list[Failure]] = field(default_factory=dict)  # why the newest is not stored
-    bad: dict[str, list[BadSave]] = field(default_factory=dict)  # that no sound save has followed
     due_at: float | None = None  # when a pass has something to do though nothing changes
+
+
+class Faults(NamedTuple):
+    """News for `exec`: all those of one run, as it is now."""
+
+    origin: str
+    found: list[Fault]
 
 
 @dataclass(frozen=True)
@@ -61,16 +75,21 @@ class Work:
         """Once, before all else."""
         Workspace(self.settings).take_into_use()
 
-    def workspace(
-        self, *, meter: Meter = no_meter, must_give_way: Callable[[], bool] | None = None
-    ) -> Workspace:
-        return Workspace(self.settings, meter, must_give_way=must_give_way, is_in_use=True)
+    def workspace(self, **options: Any) -> Workspace:
+        return Workspace(self.settings, is_in_use=True, **options)
 
     def _scan(self, workspace: Workspace) -> Scan:
         return Scan(workspace, self.sources, self.name, patient=True)
 
     def _look_at(self, origins: Collection[str]) -> list[RunState]:
         return _among(self._scan(self.workspace()).to_look_at(), origins).through(load_run).states
+
+    def _states_of(self, runs: Collection[str]) -> list[RunState]:
+        """One for each of their folders, or the archive's if they have none."""
+        workspace = self.workspace()
+        found = [each.run for each in self._scan(workspace).to_look_at().runs if each.name in runs]
+        found += [Run.of(workspace, name) for name in {*runs} - {run.name for run in found}]
+        return list(map(load, found))
 
     def _work_on(self, origins: Collection[str], workspace: Workspace) -> PassResult:
         found = _among(self._scan(workspace).to_work_on(), origins)
@@ -82,6 +101,8 @@ class Work:
         def send(result: RunResult) -> RunResult:
             if result.state is None:
                 return result
+            if result.state.history.ignored:  # such a job is not left to run during the upload
+                _announce_faults(result.state)
             claims = read_claims(result.state.ledger) if has_company else []
             taken = {each for claim in claims if claim.is_live for each in claim.record.uploading}
             sent = archive_newest(result, urgent_saves(result.state) - taken)
@@ -90,7 +111,7 @@ class Work:
             is_bad = sent.history and any(v.is_bad for v in sent.history.versions if v.id in new)
             return send(sent) if is_bad and sent.errors == result.errors else sent
 
-        return _upload(self._work_on(origins, self.workspace()), send)
+        return _upload(self._work_on(origins, self.workspace()), send, _announce_faults)
 
     def send_backlog(self, origins: Collection[str]) -> Done:
         def send(result: RunResult) -> RunResult:
@@ -137,6 +158,29 @@ class Work:
                 finish(state.run.workspace, state.run.name)
         return Done()
 
+    def record_end(
+        self, runs: Collection[str], end: End, *, catalog: bool = False
+    ) -> tuple[list[Fault], bool]:
+        """Of the start under this `exec`. Returns its faults, and whether it made a good save."""
+        states, faults, has_saved = self._states_of(runs), list[Fault](), False
+        with suppress(StoreError):
+            for state in states:  # first, or its last saves would seem to be a later job's
+                report_folder(state)
+        for state in states:
+            history = state.history
+            if start := next((s for s in history.starts[::-1] if s.lease == job_mark()), None):
+                faults += [each for each in faults_in(state) if each.start == start.id]
+                has_saved |= any(launch_of(history, row) == start for row in history.latest)
+                cause = next((each.stops for each in faults if each.stops), None)
+                is_hidden = end.by in ("finished", "exit_status")  # it ended before it was stopped
+                with suppress(StoreError):
+                    write_end(
+                        state.ledger, start, replace(end, by=cause) if cause and is_hidden else end
+                    )
+                    if catalog and not start.end:
+                        catalog_if_possible(state.run)
+        return faults, has_saved
+
     def raise_alarm(self, origins: Collection[str], failure: Failure) -> Done:
         """The archive may be out of order, so this does not wait for the catalog."""
         finding = about_run(None, "upload_failed", abridged(failure.message), "archive")
@@ -170,7 +214,13 @@ def _among(found: PassResult, origins: Collection[str]) -> PassResult:
     return replace(found, runs=[each for each in found.runs if each.run.scan.origin in origins])
 
 
-def _upload(parsed: PassResult, send: Stage) -> Done:
+def _announce_faults(state: RunState) -> None:
+    announce(Faults(state.run.scan.origin, faults_in(state)))
+
+
+def _upload(
+    parsed: PassResult, send: Stage, then: Callable[[RunState], None] = lambda state: None
+) -> Done:
     done = Done(failures=list(map(Failure.of, parsed.own_errors)))
     for each in parsed.runs:
         origin, result = each.run.scan.origin, each.through(before_uploading, send, tidy)
@@ -178,7 +228,7 @@ def _upload(parsed: PassResult, send: Stage) -> Done:
             tell(result)
             done.stored |= {origin} if result.uploaded else set()
             done.backlog |= {origin} if backlog_of(result.state) else set()
-            done.bad[origin] = last_bad_saves(result.state)
+            then(result.state)
         done.again |= {origin} if result.errors else set()
         done.failures += map(Failure.of, result.errors)
         done.unsafe[origin] = list(map(Failure.of, reasons_for_alarm(result)))

@@ -16,9 +16,13 @@ _LOCK = struct.Struct("hhqqi4x")  # Linux's struct flock
 _HAS_LOCKS = hasattr(fcntl, "F_OFD_SETLK")
 
 
+def enclosing_job() -> str:
+    """The mark of the `exec` that this process runs under, if any."""
+    return os.environ.get(JOB_MARK, "").partition("-")[0]
+
+
 def _own_byte() -> int:
-    mark = os.environ.get(JOB_MARK, "").partition("-")[0]
-    return 1 + zlib.crc32(mark.encode(errors="replace"))
+    return 1 + zlib.crc32(enclosing_job().encode(errors="replace"))
 
 
 class Occupancy:
@@ -52,7 +56,7 @@ def other_job(folders: Iterable[Path], saved_at: float) -> str | None:
     # Unlike a log, which `tee` may hold, only a trainer writes these.
     events = [each for each in files_being_written() if "tfevents" in each.path]
     for folder in folders:
-        if _is_held_by_another(folder):
+        if is_held_by_another(folder):
             return f"a job under `exec` is running in {folder}"
         for pid, path, _ in (each for each in events if each.path.startswith(f"{folder}/")):
             writer = process(pid) if own and pid != own.pid else None
@@ -61,7 +65,7 @@ def other_job(folders: Iterable[Path], saved_at: float) -> str | None:
     return None
 
 
-def _is_held_by_another(folder: Path) -> bool:
+def is_held_by_another(folder: Path) -> bool:
     own = _own_byte()
     with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
