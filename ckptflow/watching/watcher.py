@@ -322,7 +322,9 @@ class Watcher:
         self._drain(self._errand, math.inf)
 
     def _record_end(self, runs: Collection[str], end: End) -> Done:
-        self._work.record_end(runs, end)
+        node = self._work.node
+        is_reviewed = self._looker.origins and not (node and node.number)
+        self._work.record_end(runs, end, catalog=not is_reviewed)
         return Done()
 
     def _unknown_saves(self) -> list[Failure]:

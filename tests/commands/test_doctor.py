@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from ckptflow.cli import doctor as cli
+from ckptflow.cli import unattended as cli
 from ckptflow.config.loading import load_settings
 from ckptflow.stores.locations import open_configured
 from ckptflow.stores.s3.bucket_rules import judge

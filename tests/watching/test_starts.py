@@ -125,7 +125,7 @@ def test_the_lease_is_taken_up_again_and_changes_no_record(archive, running):
 
     eventually(lambda: leases(archive) == held, "the lease")
 
-    assert not any("leases" in key for key in archive.keys())
+    assert archive.keys("leases") == []
     finish(running)
     assert ends(archive) == [("exec", "finished", 0)]
 
