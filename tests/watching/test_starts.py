@@ -131,6 +131,22 @@ def test_the_lease_is_taken_up_again_and_changes_no_record(archive, running):
 
 
 @slow
+def test_an_outage_longer_than_the_lease_stops_no_job(proxy, start):
+    archive, flags = Archive(proxy.location), ["--name", "out", "--archive", proxy.location]
+    running = start(*PROGRAM, "exec", "out", *flags, "--", *job(WAITS))
+    eventually(lambda: len(stored(archive)) == 2, "the uploads")
+    proxy.inject("reset", times=None)
+    time.sleep(4)
+    proxy.heal()
+
+    eventually(lambda: archive.store.age(leases(archive)[-1]) < 2, "a renewal")
+
+    assert execute(SAYS, *flags, folder="other").returncode == 3
+    finish(running)
+    assert (ends(archive), leases(archive)) == ([("exec", "finished", 0)], [])
+
+
+@slow
 def test_the_hosts_of_one_job_share_the_run(archive, start):
     def host(number):
         script = f"open('ran{number}', 'w'); await_file('end')"
