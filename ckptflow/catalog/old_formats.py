@@ -10,6 +10,7 @@ from ckptflow.archive.claims import CLAIMS, ClaimRecord, UploadRecord, is_live
 from ckptflow.archive.codec import decode
 from ckptflow.archive.ledger import OLD_CLAIMS_FOLDER, Ledger
 from ckptflow.archive.records import EXPIRED
+from ckptflow.catalog.views import START_COLUMNS
 from ckptflow.errors import AccessDeniedError, DamagedObjectError
 from ckptflow.log import log
 
@@ -55,6 +56,17 @@ def table_with_all_columns(name: str, table: "pa.Table") -> "pa.Table":
         field, values = SCHEMAS[name].field(column), [_IF_ABSENT.get(column)] * len(table)
         table = table.append_column(field, array_of(values, field.type))
     return table
+
+
+def may_be_missing(table: str) -> bool:
+    """A run that an old release cataloged last has no such file."""
+    return table == "starts"
+
+
+def query_without_starts() -> str:
+    columns = {"run": "VARCHAR"} | START_COLUMNS
+    nulls = ", ".join(f'NULL::{kind} AS "{name}"' for name, kind in columns.items())
+    return f"SELECT {nulls} WHERE false"
 
 
 def query_with_all_columns(name: str, query: str, schemas: list[bytes]) -> str:

@@ -10,7 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ckptflow.archive.layout import CATALOG_FORMAT, require_known_format
-from ckptflow.catalog.old_formats import query_with_all_columns
+from ckptflow.catalog.old_formats import (
+    may_be_missing,
+    query_with_all_columns,
+    query_without_starts,
+)
 from ckptflow.catalog.run_tables import RunTables, damaged
 from ckptflow.model.history import History
 from ckptflow.stores.base import Store
@@ -46,6 +50,8 @@ class QueryFiles:
 
     def checked_query(self, table: str, connection: "Connection") -> str:
         """The SQL that reads them all. Raises if one has no format version, or a newer one."""
+        if may_be_missing(table) and not self.uris:
+            return query_without_starts()
         paths = _sql_list(self.uris)
         versions, schemas = _footers(connection, paths)
         known = (

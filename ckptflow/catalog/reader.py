@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from ckptflow.archive.format_version import format_of
 from ckptflow.archive.layout import run_prefix
 from ckptflow.catalog.last_pass import read_last_pass
+from ckptflow.catalog.old_formats import may_be_missing
 from ckptflow.catalog.query_files import QueryFiles, copied, in_place, list_keys, written
 from ckptflow.catalog.run_tables import RunTables, damaged
 from ckptflow.catalog.views import TABLES, VIEWS, named_in, tables_behind, view_query
@@ -169,7 +170,9 @@ class Catalog:
         replaced = [RunTables(self._store, name) for name in self.newer if run in (None, name)]
 
         def keys_of(table: str) -> list[str]:
-            hidden = {each.key(table) for each in replaced}
+            # A history that was read from the catalog alone has no starts.
+            newer = (r for r in replaced if table != "starts" or self.newer[r.run].starts)
+            hidden = {each.key(table) for each in newer}
             return [key for key in list_keys(self._store, table, run) if key not in hidden]
 
         cataloged = keys_of("checkpoints")
@@ -182,7 +185,7 @@ class Catalog:
         for table in tables_behind(names):
             keys[table] = cataloged if table == "checkpoints" else keys_of(table)
             due = {table + key.removeprefix("checkpoints") for key in cataloged}
-            if lost := due.difference(keys[table]):
+            if (lost := due.difference(keys[table])) and not may_be_missing(table):
                 raise damaged(self._store.uri(min(lost)), "it is missing")
         return keys
 

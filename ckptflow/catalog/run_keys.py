@@ -46,5 +46,6 @@ def move_run(catalog: Store, old: str, new: str) -> None:
         note = replace(read_last_pass(catalog, old), inputs=None, judged=None)
         note = replace(note, access=catalog.access(tables.key("checkpoints")) or note.access)
         RunTables(catalog, new).write(tables.read()[0], note.access or OPEN)
+        RunTables(catalog, new).copy_starts(tables, note.access or OPEN)
         write_last_pass(catalog, new, note)
     remove_run(catalog, old)

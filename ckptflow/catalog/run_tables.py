@@ -52,7 +52,8 @@ class RunTables(NamedTuple):
         from ckptflow.catalog.tables import from_tables
 
         tables, damage = {}, None
-        for name in (each for each in TABLES if each != "files"):
+        # The rows of `starts` follow from the archive's records, and are never read back.
+        for name in (each for each in TABLES if each not in ("files", "starts")):
             data = checkpoints if name == "checkpoints" else self.store.get(self.key(name))
             try:
                 tables[name] = table_with_all_columns(name, self._decode(name, data))
@@ -126,9 +127,6 @@ class RunTables(NamedTuple):
 
     def write(self, history: History, access: Access = OPEN) -> None:
         """Replace the files whose rows changed. Empty ones are written too, for their columns."""
-        import pyarrow as pa
-        import pyarrow.parquet as pq
-
         from ckptflow.catalog.file_lists import frugally, write_file_lists
         from ckptflow.catalog.tables import to_tables
 
@@ -142,9 +140,27 @@ class RunTables(NamedTuple):
             write_files(buffer := BytesIO())
             self._replace_file("files", buffer.getvalue(), access)
         for name, table in tables.items():
-            sink = pa.BufferOutputStream()
-            pq.write_table(table, sink, compression="zstd", write_page_checksum=True)
-            self._replace_file(name, sink.getvalue().to_pybytes(), access)
+            self._write_table(name, table, access)
+
+    def copy_starts(self, source: "RunTables", access: Access) -> None:
+        """Under this run's name. If they cannot be read, the next pass writes them."""
+        from ckptflow.catalog.arrays import array_of
+
+        with suppress(RebuildableError):
+            table = source._decode("starts", self.store.get(source.key("starts")))
+            for name in ("run", "parent_run"):
+                runs = [self.run if r == source.run else r for r in table[name].to_pylist()]
+                renamed = array_of(runs, table[name].type)
+                table = table.set_column(table.column_names.index(name), name, renamed)
+            self._write_table("starts", table, access)
+
+    def _write_table(self, name: str, table: "pa.Table", access: Access) -> None:
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        sink = pa.BufferOutputStream()
+        pq.write_table(table, sink, compression="zstd", write_page_checksum=True)
+        self._replace_file(name, sink.getvalue().to_pybytes(), access)
 
     def _replace_file(self, table: str, data: bytes, access: Access) -> None:
         if self.store.is_closed(self.key(table)) or self.store.get(self.key(table)) != data:

@@ -1,12 +1,20 @@
-"""The five tables. Columns may be added, never renamed or removed."""
+"""The six tables. Columns may be added, never renamed or removed."""
 
 import pyarrow as pa
 
 from ckptflow.archive.layout import CATALOG_FORMAT
+from ckptflow.catalog.views import START_COLUMNS
 
 FORMAT_FIELD = b"ckptflow.format_version"
 TIME = pa.timestamp("us", tz="UTC")
 _TEXT, _WHOLE, _REAL, _FLAG = pa.string(), pa.int64(), pa.float64(), pa.bool_()
+_FROM_SQL = {
+    "VARCHAR": _TEXT,
+    "BIGINT": _WHOLE,
+    "DOUBLE": _REAL,
+    "BOOLEAN": _FLAG,
+    "TIMESTAMPTZ": TIME,
+}
 
 
 def _schema(**columns: pa.DataType) -> pa.Schema:
@@ -107,4 +115,5 @@ SCHEMAS: dict[str, pa.Schema] = {
         host=_TEXT,
         id=_TEXT,
     ),
+    "starts": _schema(**{name: _FROM_SQL[kind] for name, kind in START_COLUMNS.items()}),
 }

@@ -7,7 +7,7 @@ from ckptflow.formats.common.decoding import escape_non_utf8
 
 PATH_COLUMNS = frozenset(
     {"name", "series", "family", "best", "written_last", "path", "run_path", "source_path"}
-    | {"archive_uri"}
+    | {"archive_uri", "parent_name"}
 )
 _CODE = r"x(5c|[89a-f][0-9a-f])"
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from operator import attrgetter, itemgetter
+from operator import attrgetter, itemgetter, methodcaller
 from typing import Any
 
 import msgspec
@@ -12,6 +12,7 @@ from ckptflow.catalog.arrays import array_of
 from ckptflow.catalog.file_lists import FileList, as_slimmed
 from ckptflow.catalog.schemas import SCHEMAS, TIME
 from ckptflow.catalog.spelling import PATH_COLUMNS, exact, spelled
+from ckptflow.catalog.start_rows import start_rows
 from ckptflow.model.findings import Finding
 from ckptflow.model.health import Diagnosis
 from ckptflow.model.history import Choice, Event, History
@@ -110,7 +111,9 @@ def to_tables(run: str, history: History) -> dict[str, pa.Table]:
         for row in history.versions
         for metric, value in row.save.metrics
     ]
+    by_key: Getters = {name: methodcaller("get", name) for name in SCHEMAS["starts"].names}
     return {
+        "starts": _table("starts", run, start_rows(run, history), by_key),
         "metrics": _table("metrics", run, metrics, _by_position("metrics")),
         "findings": findings_table(run, history.findings),
         "events": _table("events", run, history.events, _by_name("events")),

@@ -13,6 +13,22 @@ TABLES = {
     "findings": "something that happened to a run, or is wrong with it",
     "metrics": "a metric of a version",
     "events": "something that ckptflow did",
+    "starts": "a launch of a job, how it ended, and what its time went into",
+}
+# In DuckDB's types, since a query needs them also where the catalog has no such file yet.
+START_COLUMNS = {
+    "start_id": "VARCHAR",
+    "number": "BIGINT",
+    **dict.fromkeys(("parent_run", "parent_name"), "VARCHAR"),
+    "parent_step": "BIGINT",
+    **dict.fromkeys(("parent_version", "host", "user"), "VARCHAR"),
+    **dict.fromkeys(("started_at", "ready_at", "kept_until", "ended_at"), "TIMESTAMPTZ"),
+    "exit_status": "BIGINT",
+    **dict.fromkeys(("ended_by", "made_by"), "VARCHAR"),
+    "inferred": "BOOLEAN",
+    **dict.fromkeys(("saves", "discarded_steps"), "BIGINT"),
+    **dict.fromkeys(("waiting_seconds", "resuming_seconds", "training_seconds"), "DOUBLE"),
+    **dict.fromkeys(("redone_seconds", "paused_seconds"), "DOUBLE"),
 }
 VIEWS = {
     "runs": "a run",
@@ -20,7 +36,7 @@ VIEWS = {
     "pauses": "a pause, once however many ranks or series saw it",
     "restarts": "a restart from an earlier step, and the time it cost",
 }
-_UNDER_THE_VIEWS = ("checkpoints", "findings")
+_UNDER_THE_VIEWS = ("checkpoints", "findings", "starts")
 _ASKS_WHAT_EXISTS = re.compile(
     r"\b(show|information_schema|duckdb_(tables|views|columns)|sqlite_\w+|pg_\w+)\b"
     r"|\bdescribe\s*;?\s*$|\bshow_tables"

@@ -4,7 +4,7 @@ WITH
 _rows AS (
     SELECT
         run, series, name, version, step, step_kind, attempt, sequence, status, is_latest,
-        on_disk, size_bytes, stored_bytes, expired_at, damaged,
+        on_disk, size_bytes, stored_bytes, expired_at, damaged, start_id,
         coalesce(family, series) AS track,  -- the ranks of one save share it
         status IN ('complete', 'listed') AS is_save,
         archive_uri IS NOT NULL AND NOT damaged AS is_safe,
@@ -13,7 +13,7 @@ _rows AS (
 ),
 _saves AS (
     SELECT
-        run, series, track, version, step, attempt, sequence, saved_at,
+        run, series, track, version, step, attempt, sequence, saved_at, start_id,
         lag(saved_at) OVER in_attempt AS previous_at,
         epoch(saved_at) - epoch(previous_at) AS seconds,
         step - lag(step) OVER in_attempt AS stride
@@ -48,7 +48,7 @@ _gaps AS (
         s.run, s.series, s.track, s.attempt, s.step, f.name, f.version, f.lost_seconds,
         s.saved_at AS ended_at,
         coalesce(s.previous_at, s.saved_at - to_seconds(f.lost_seconds)) AS started_at
-    -- An acknowledged pause still took its time. Older catalogs lack that column.
+    -- An acknowledged pause still took its time.
     FROM findings f
     JOIN _saves s ON s.run = f.run AND s.version = f.version
     WHERE f.kind = 'timestamp_gap' AND (f.resolved_at IS NULL OR f.resolved_at = f.acknowledged_at)
@@ -107,25 +107,40 @@ _stretches AS (
     FROM _main_saves
     GROUP BY run, series, attempt
 ),
--- An attempt began one stride before its first save.
-_starts AS (
+-- Starts have figures only in a run with a recorded launch.
+_recorded AS (
+    SELECT
+        run, attempt,
+        sum(discarded_steps)::BIGINT AS thrown_steps,
+        -- A job that saved below its parent has ignored it.
+        first(if(inferred OR parent_step > step, NULL, parent_step) ORDER BY number) AS given_step
+    FROM starts
+    JOIN (
+        SELECT run, start_id, min(attempt) AS attempt, min(step) AS step
+        FROM _main_saves GROUP BY ALL
+    ) USING (run, start_id)
+    GROUP BY run, attempt
+),
+-- Without a record, an attempt began one stride before its first save.
+_begun AS (
     SELECT
         *,
-        greatest(
+        coalesce(given_step, greatest(
             first_step - coalesce(stride, lag(stride IGNORE NULLS) OVER in_run, 0), 0
-        ) AS start_step,
+        )) AS start_step,
         (epoch(first_saved_at) - epoch(lag(last_saved_at) OVER in_run)) / 3600 AS restart_hours
     FROM _stretches
+    LEFT JOIN _recorded USING (run, attempt)
     WINDOW in_run AS (PARTITION BY run ORDER BY attempt)
 ),
--- Its steps beyond the start of any later attempt were thrown away. The first attempt answers
+-- And its steps beyond the start of any later attempt were thrown away. The first attempt answers
 -- for the steps from before the history began, too.
 _kept AS (
-    SELECT *, least(last_step, greatest(
+    SELECT *, coalesce(last_step - thrown_steps, least(last_step, greatest(
         CASE WHEN attempt > 1 THEN start_step ELSE 0 END,
         coalesce(min(start_step) OVER later, last_step)
-    )) AS kept_step
-    FROM _starts
+    ))) AS kept_step
+    FROM _begun
     WINDOW later AS (
         PARTITION BY run ORDER BY attempt ROWS BETWEEN 1 FOLLOWING AND UNBOUNDED FOLLOWING
     )
@@ -290,6 +305,20 @@ _paused AS (
     SELECT run, count(*) AS pauses, sum(lost_seconds) / 3600 AS hours FROM _pauses GROUP BY run
 ),
 _down AS (SELECT run, sum(down) AS hours FROM _restarted GROUP BY run),
+_spent AS (
+    SELECT
+        run,
+        sum(discarded_steps)::BIGINT AS steps,
+        sum(training_seconds) / 3600 AS training,
+        sum(redone_seconds) / 3600 AS redone,
+        sum(waiting_seconds) / 3600 AS waiting,
+        sum(resuming_seconds) / 3600 AS resuming,
+        sum(paused_seconds) / 3600 AS paused,
+        waiting + resuming + paused AS down,
+        training + redone + down AS whole
+    FROM starts
+    GROUP BY run
+),
 _runs AS (
     SELECT
         run, latest_name, latest_step,
@@ -309,23 +338,28 @@ _runs AS (
         coalesce(_open.warnings, 0) AS open_warnings,
         coalesce(_open.stalled, false) AS stalled,
         coalesce(_open.rolled_back, false) AS rolled_back,
-        CASE WHEN _spans.hours > 0 THEN _spans.hours END AS elapsed_hours,
+        nullif(greatest(coalesce(_spent.whole, _spans.hours), 0), 0) AS elapsed_hours,
         coalesce(_paused.pauses, CASE WHEN is_timed THEN 0 END) AS pauses,
         coalesce(_paused.hours, CASE WHEN is_timed THEN 0 END) AS lost_hours,
         CASE WHEN lost_hours > elapsed_hours THEN 0 ELSE 1 - lost_hours / elapsed_hours END
             AS goodput,
-        coalesce(_totals.discarded_steps, 0) AS discarded_steps,
+        coalesce(_spent.steps, _totals.discarded_steps, 0) AS discarded_steps,
         CASE WHEN _totals.discarded_steps > 0 THEN _totals.discarded_hours ELSE 0 END
             AS discarded_hours,
-        coalesce(lost_hours + _down.hours, lost_hours, _down.hours) AS down_hours,
-        coalesce(_totals.redone_hours, if(_totals.discarded_steps > 0, NULL, 0))
+        coalesce(_spent.down, lost_hours + _down.hours, lost_hours, _down.hours) AS down_hours,
+        coalesce(_spent.redone, _totals.redone_hours, if(_totals.discarded_steps > 0, NULL, 0))
             AS redone_hours,
         CASE WHEN down_hours IS NOT NULL AND elapsed_hours IS NOT NULL THEN
-            greatest(1 - (down_hours + coalesce(_totals.redone_hours, 0)) / elapsed_hours, 0)
+            greatest(1 - (down_hours + coalesce(_spent.redone, _totals.redone_hours, 0))
+                / elapsed_hours, 0)
         END AS useful_share,
-        coalesce(_holdings.bytes_stored, 0) AS bytes_stored
-    -- A run can have a finding, such as a bad state file, and no checkpoint.
-    FROM (SELECT run FROM _holdings UNION SELECT run FROM _open)
+        coalesce(_holdings.bytes_stored, 0) AS bytes_stored,
+        _spent.training AS training_hours,
+        _spent.waiting AS waiting_hours,
+        _spent.resuming AS resuming_hours,
+        _spent.paused AS paused_hours
+    -- A run can have a start or a finding, such as a bad state file, and no checkpoint.
+    FROM (SELECT run FROM _holdings UNION SELECT run FROM _open UNION SELECT run FROM _spent)
     LEFT JOIN _holdings USING (run)
     LEFT JOIN _open USING (run)
     LEFT JOIN _main USING (run)
@@ -334,5 +368,6 @@ _runs AS (
     LEFT JOIN _totals USING (run)
     LEFT JOIN _paused USING (run)
     LEFT JOIN _down USING (run)
+    LEFT JOIN _spent USING (run)
     ORDER BY run
 )

@@ -51,7 +51,8 @@ def status(
     elif format == "json" and run is None:
         print_json({"runs": found.runs} | pending)
     elif format == "json":
-        parts = {name: getattr(found, name) for name in ("attempts", "checkpoints", "findings")}
+        tables = ("attempts", "starts", "checkpoints", "findings")
+        parts = {name: getattr(found, name) for name in tables}
         parts["left_out"] = (
             None if found.left_out is None else left_out_json(found.left_out, left_out)
         )

@@ -52,6 +52,7 @@ class Status:
     checkpoints: list[Row] = field(default_factory=list)
     findings: list[Row] = field(default_factory=list)  # the open ones
     advice: Mapping[str, Advised] = field(default_factory=dict)  # by kind of finding
+    starts: list[Row] = field(default_factory=list)
     left_out: Sequence[LeftOut] | None = None  # None if neither the folder nor the archive tells
     pending: Sequence["Pending"] = ()  # saves of several hosts that are not whole yet
 
@@ -172,4 +173,5 @@ def _in_full(
     attempts, checkpoints, findings = (fetch_rows(connection.sql(query)) for query in queries)
     timed = [f | {"time": f["occurred_at"] and f["occurred_at"].timestamp()} for f in findings]
     advice = advice_by_kind(commands, runs[0], timed, checkpoints)
-    return Status(runs, commands, attempts, checkpoints, findings, advice)
+    starts = fetch_rows(connection.sql("FROM starts ORDER BY number"))
+    return Status(runs, commands, attempts, checkpoints, findings, advice, starts)

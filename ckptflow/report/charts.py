@@ -2,6 +2,7 @@
 
 import textwrap
 from collections import Counter
+from itertools import pairwise
 
 import numpy as np
 
@@ -18,6 +19,13 @@ from ckptflow.text import count
 _ATTEMPT_COLOURS = ("first", "second", "third")
 _COLOURS = {style: f"{style}-mark" for style in ("error", "warning", "info", "good")}
 _PAUSE, _OTHER_SERIES = "pause", "axis"
+_SPENT_COLOURS = {
+    "training": "good-mark",
+    "redone": "error-mark",
+    "waiting": "warning-mark",
+    "resuming": "first",
+}
+_START, _ALL_STARTS = 20, 320  # pixels for one, and at most for all
 _MOST_NOTES = 4
 _MOST_ATTEMPTS = 60  # more than this are drawn as one line
 _MOST_DESCRIBED = 8  # attempts in the legend
@@ -77,6 +85,9 @@ class Charts:
         self._saves = where(self._rows, in_main & placed & rows["is_save"])
         self._steps = where(self._saves, np.isfinite(self._saves["step"]))
         places = self._rows["x"][placed] if placed.any() else np.ones(1)
+        self._bars = _bars_of(history.starts)
+        if self.by_time:
+            places = np.r_[places, self._bars["waiting"], self._bars["stopped"]]
         self._x = scales.times(places) if self.by_time else scales.linear(places, whole=True)
         self._gutter = labels.gutter_for([scales.Tick(0, "10 min")])
 
@@ -84,7 +95,8 @@ class Charts:
         return Plot(title, caption, self._x, y, height, self._most_points, self._gutter)
 
     def along_the_run(self) -> list[Plot]:
-        plots = (self._progress(), self._intervals(), self._finding_lanes(), self._place_lanes())
+        plots = [self._progress(), self._starts(), self._intervals()]
+        plots += [self._finding_lanes(), self._place_lanes()]
         return [plot for plot in plots if plot]
 
     def _progress(self) -> Plot | None:
@@ -146,6 +158,27 @@ class Charts:
                 spans.append(Span(left, right, str(number), text, _colour(number)))
                 before = pace
         return spans
+
+    def _starts(self) -> Plot | None:
+        bars = self._bars
+        if not len(numbers := bars["number"]):
+            return None
+        x = self._x if self.by_time else scales.times(np.r_[bars["waiting"], bars["stopped"]])
+        rows, caption = numbers[-1], "a row for each; a dashed line leads from its parent save"
+        ticks = [scales.Tick((rows + 0.5 - n) / rows, f"#{n:.0f}") for n in numbers[::-1]]
+        y, height = scales.Scale(0, rows, ticks=ticks), int(min(_START * rows, _ALL_STARTS))
+        plot = Plot("Starts", caption, x, y, height, self._most_points, self._gutter)
+        up = rows + 0.5 - numbers
+        for part, until in pairwise(("waiting", "resuming", "training", "redone", "stopped")):
+            if (shown := bars[until] - bars[part] > 0.001).any():
+                colour, tall = _SPENT_COLOURS[part], max(0.5 * height / rows, 1)
+                tall = min(tall, 3) if part == "waiting" else tall
+                plot.bars(bars[part][shown], bars[until][shown], up[shown], colour, tall)
+                plot.keys[colour] = words.SPENT_ON[part]
+        saved, above = np.clip(bars["parent_time"], x.low, x.high), bars["parent_number"]
+        plot.drops(saved, rows + 0.5 - above, bars["resuming"], up, "ink")
+        plot.dots(saved, rows + 0.5 - above, "ink")
+        return plot
 
     def _intervals(self) -> Plot | None:
         saves, pauses = self._saves, self._history.pauses
@@ -225,6 +258,23 @@ class Charts:
         _draw_by_attempt(plot, rows["step"][inside], values[inside], rows["attempt"][inside])
         plot.mark_health(rows["step"], np.clip(values, y.low, y.high), rows["health"])
         return plot
+
+
+def _bars_of(starts: list[Row]) -> Columns:
+    """For each start that has figures, when each part of its time began."""
+
+    def column(name: str) -> Array:
+        return np.array([each[name] for each in starts if each["kept_until"]], dtype=float)
+
+    ready, ran = column("ready"), ("training_seconds", "redone_seconds", "paused_seconds")
+    began = ready - column("resuming_seconds")
+    return {name: column(name) for name in ("number", "parent_number", "parent_time")} | {
+        "waiting": began - column("waiting_seconds"),
+        "resuming": began,
+        "training": ready,
+        "redone": column("kept_until"),
+        "stopped": ready + sum(map(column, ran)),
+    }
 
 
 def _metric_scale(rows: Columns) -> scales.Scale:

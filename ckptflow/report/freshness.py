@@ -120,7 +120,7 @@ def _with(fresh: Fresh, state: RunState) -> Fresh:
     history = reconcile(history, sick, lambda finding: False, run.settings, run.scanned_at)
     times = [fresh.seen_at, *(row.archived_at for row in new)]
     seen_at = max(filter(None, times), default=None)
-    has_rows = history.versions or history.findings
+    has_rows = history.versions or history.findings or any(s.is_launch for s in history.starts)
     return replace(
         fresh,
         history=history if has_rows else None,

@@ -51,6 +51,17 @@ _QUERIES = {
     "attempts": """
         SELECT * EXCLUDE (first_saved_at, last_saved_at) FROM attempts ORDER BY run, attempt
     """,
+    "starts": """
+        SELECT s.* EXCLUDE (started_at, ready_at, kept_until, ended_at),
+            epoch(s.started_at) AS started, epoch(s.ready_at) AS ready,
+            epoch(s.kept_until) AS kept_until,
+            p.number AS parent_number, epoch(c.saved_at) AS parent_time
+        FROM starts s
+        LEFT JOIN checkpoints c ON c.run = s.parent_run AND c.version = s.parent_version
+        LEFT JOIN starts p ON p.run = s.run AND p.start_id = c.start_id
+        QUALIFY NOT bool_and(s.inferred) OVER (PARTITION BY s.run)
+        ORDER BY s.run, s.number
+    """,
     "pauses": """
         SELECT run, attempt, step, epoch(ended_at) AS time, lost_seconds, 'paused' AS word
         FROM pauses
@@ -70,6 +81,7 @@ class RunHistory:
     pauses: Columns  # and the time down before each restart
     findings: list[Row]
     attempts: list[Row]
+    starts: list[Row]  # none if all are inferred
     commands: CommandLines
 
 
@@ -99,6 +111,7 @@ class Histories:
             pauses=_columns(rows["pauses"]),
             findings=rows["findings"].to_pylist(),
             attempts=rows["attempts"].to_pylist(),
+            starts=rows["starts"].to_pylist(),
             commands=self.commands,
         )
 

@@ -62,6 +62,7 @@ class Plot:
     spans: list[Span] = field(default_factory=list)
     lanes: list[Tick] = field(default_factory=list)  # headings, by their height
     rings: list[str] = field(default_factory=list)  # the healths that are marked
+    keys: dict[str, str] = field(default_factory=dict)  # what each colour of its bars means
     _marks: list[PathPatch] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -133,6 +134,12 @@ class Plot:
         bars = [((a, y), (b, y)) for a, b in zip(lefts[is_bar], rights[is_bar], strict=True)]
         self._segments(np.array(upright), colour, 3)
         self._segments(np.array(bars), colour, tall)
+
+    def bars(self, lefts: Array, rights: Array, y: Array, colour: str, tall: float) -> None:
+        """Each at least wide enough to see."""
+        left, up = self.x(lefts), self.y(y)
+        ends = np.column_stack([left, up, np.maximum(self.x(rights), left + 2 / _WIDTH), up])
+        self._segments(_distinct(ends, self.most_points).reshape(-1, 2, 2), colour, tall)
 
     def rule(self, y: float) -> None:
         self._segments(np.array([((0, y), (1, y))]), "grid", 1)

@@ -1,7 +1,9 @@
 """How a run or a checkpoint stands, in the words that `status` and the report share."""
 
+import signal
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 from ckptflow.catalog.rows import Row
@@ -12,6 +14,15 @@ from ckptflow.text import abridged, count, figure, human_duration, human_size
 UNKNOWN = "unknown"
 LEVELS = (None, "info", "warning", "error")
 LAST_SEEN = "when a command last recorded a change; a pass that finds none writes nothing"
+# The parts of a run's time, by their names in the catalog.
+SPENT_ON = {
+    "training": "training",
+    "redone": "done twice",
+    "waiting": "waiting for a machine",
+    "resuming": "resuming",
+    "paused": "paused",
+}
+_ENDINGS = {"nan": "NaN", "resume_ignored": "ignored its save", "vanished": "machine vanished"}
 _OK = 4
 _SPEAK_FOR_THEMSELVES = ("upload_failed", "stalled", "disk_filling", "bad_values")
 
@@ -108,8 +119,7 @@ WHEREABOUTS = """CASE
     WHEN damaged THEN 'archive damaged'
     WHEN on_disk AND list_contains((
         SELECT list([f.run, f.name])
-        -- An acknowledged folder is still absent. Older catalogs lack that column.
-        FROM (FROM findings UNION ALL BY NAME SELECT NULL::TIMESTAMPTZ AS acknowledged_at) f
+        FROM findings f  -- an acknowledged folder is still absent
         WHERE f.kind = 'source_absent' AND f.resolved_at IS NOT DISTINCT FROM f.acknowledged_at
     ), [run, run_path]) THEN if(archive_uri IS NULL, 'disk absent', 'archive only')
     WHEN status IN ('broken', 'writing') AND on_disk THEN status
@@ -181,6 +191,40 @@ def step_word(run: Row) -> str:
     return "epoch" if run["step_kind"] == "epoch" else "step"
 
 
+def is_split(run: Row) -> bool:
+    """Whether recorded starts tell what its time went into."""
+    return run["training_hours"] is not None
+
+
+def time_spent(run: Row) -> str:
+    parts = (name for name in SPENT_ON if name != "paused" or run["paused_hours"])
+    return f"{hours(run['elapsed_hours'] or 0)} in all: {_spent_on(run, parts)}"
+
+
+def _spent_on(run: Row, parts: Iterable[str]) -> str:
+    return ", ".join(f"{span(run[f'{name}_hours'])} {SPENT_ON[name]}" for name in parts)
+
+
+def ending(start: Row) -> str:
+    """`start` is a row of the table `starts`."""
+    by, status = str(start["ended_by"] or ""), start["exit_status"]
+    if not by:
+        return "not yet" if start["made_by"] == "exec" else UNKNOWN
+    if by == "signal" and status:
+        with suppress(ValueError):  # a job may catch it, and exit with another status
+            return f"signal {signal.Signals(status - 128).name}"
+    return f"exit status {status}" if by == "exit_status" else _ENDINGS.get(by, by)
+
+
+def part_of(start: Row, name: str) -> str:
+    return duration(seconds) if (seconds := start[f"{name}_seconds"]) else "-"
+
+
+def parent_of(start: Row) -> str:
+    parent = start["parent_name"] or (UNKNOWN if start["inferred"] else "scratch")
+    return parent + " (inferred)" * (start["inferred"] and bool(start["parent_name"]))
+
+
 def time_down(run: Row) -> str:
     if run["down_hours"] is None:
         if run["last_saved_at"] is None:
@@ -192,6 +236,8 @@ def time_down(run: Row) -> str:
 
 
 def down_causes(run: Row) -> str:
+    if is_split(run):
+        return _spent_on(run, (n for n in ("waiting", "resuming", "paused") if run[f"{n}_hours"]))
     paused, down = run["lost_hours"] or 0, run["down_hours"]
     if not paused:
         return "before restarting" if down else ""
@@ -203,6 +249,8 @@ def down_causes(run: Row) -> str:
 
 def redone_steps(run: Row) -> str:
     if not run["discarded_steps"]:
+        if run["redone_hours"] and is_split(run):
+            return "work that was never saved"
         return "a save was made again" if run["redone_hours"] else "the step never went back"
     return f"{count(run['discarded_steps'], step_word(run))} thrown away"
 
@@ -210,7 +258,8 @@ def redone_steps(run: Row) -> str:
 def done_twice(run: Row) -> str:
     if not run["redone_hours"]:
         return f"{redone_steps(run)}; the time they had cost is unknown"
-    return f"at least {span(run['redone_hours'])}; {redone_steps(run)}"
+    bound = "" if is_split(run) else "at least "
+    return f"{bound}{span(run['redone_hours'])}; {redone_steps(run)}"
 
 
 def useful_of(run: Row) -> str:

@@ -15,6 +15,7 @@ from ckptflow.report.plot import Plot
 from ckptflow.settings import SEVERITIES
 from ckptflow.text import printable
 from tests.catalog.catalogs import HOSTILE, START, finding, saves, write_hostile_runs, write_run
+from tests.catalog.test_starts import Job, eventful
 from tests.report.browser import running_browser
 from tests.report.layout import LAYOUT_FAULTS, PALE_TEXT
 from tests.report.runs import NAMES, write_crowded_runs, write_foreign_runs
@@ -215,3 +216,13 @@ def test_the_command_prints_the_path(ckptflow, sample, tmp_path):
 
 def test_every_kind_of_finding_has_advice():
     assert ADVICE.keys() == SEVERITIES.keys()
+
+
+def test_starts_are_drawn_with_how_they_ended(browser, tmp_path, monkeypatch):
+    monkeypatch.setenv("CKPTFLOW_HOST", HOSTILE[0])
+    path = eventful(Job(tmp_path, monkeypatch)).archive("report").path.resolve()
+    for width in (1280, 360):
+        text = shown(browser, path, width)
+        for part in ("50 min waiting for a machine", "signal SIGTERM", f"#3 on {HOSTILE[0]}"):
+            assert part in text
+        assert browser.evaluate("document.querySelectorAll('.key').length") == 4

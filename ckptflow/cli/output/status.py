@@ -84,6 +84,11 @@ def print_run(found: Status, everything: bool) -> None:
     if run["best"] and run["best"]["command"]:
         print_command("To fetch a copy of the best", run["best"]["command"], indent="  ")
     listing = found.commands.line("status", run["run"], all=True)
+    if not all(start["inferred"] for start in found.starts):
+        print()
+        _print_starts(shown := found.starts[-(limit or 0) :])
+        if earlier := len(found.starts) - len(shown):
+            print_command(f"and {earlier:,} earlier; to list them", listing)
     if found.checkpoints:
         print()
         if earlier := print_checkpoints(run, found.checkpoints, limit):
@@ -127,8 +132,11 @@ def _print_facts(run: Row, checkpoints: list[Row]) -> None:
         ),
         "Archive size": run["bytes_stored"]
         and words.raw_and_stored(run["bytes_archived"], run["bytes_stored"]),
-        "Time down": words.time_down(run),
     }
+    if words.is_split(run):
+        facts["Time spent"] = words.time_spent(run)
+    else:
+        facts["Time down"] = words.time_down(run)
     if run["discarded_steps"] or run["redone_hours"]:
         facts["Done twice"] = words.done_twice(run)
     if run["useful_share"] is not None:
@@ -140,6 +148,31 @@ def _print_facts(run: Row, checkpoints: list[Row]) -> None:
             print(columns.hanging(f"  {label:13}", printable(text), room))
     if best:  # never broken, so that it can be pasted
         print(f"{'':15}{printable(str(best['address']))}")
+
+
+def _print_starts(starts: list[Row]) -> None:
+    def part(title: str, name: str, spare: int) -> Column:
+        return Column(title, [words.part_of(start, name) for start in starts], spare=spare)
+
+    now = time.time()
+    columns.print_fitted(
+        [
+            Column(
+                "START",
+                [printable(f"{s['number']} from {words.parent_of(s)}") for s in starts],
+                False,
+            ),
+            Column("HOST", [printable(start["host"]) for start in starts], False, spare=6),
+            Column("BEGAN", [age(start["started_at"], now) for start in starts], spare=3),
+            Column("SAVES", [words.number(start["saves"]) for start in starts], spare=4),
+            part("WAITED", "waiting", 2),
+            part("RESUMING", "resuming", 5),
+            part("TRAINING", "training", 1),
+            part("REDONE", "redone", 1),
+            Column("ENDED", list(map(words.ending, starts)), right=False),
+        ],
+        (),
+    )
 
 
 def _print_findings(found: Status, limit: int | None, listing: str) -> None:
