@@ -23,8 +23,8 @@ def start_rows(run: str, history: History) -> list[Row]:
         _as_recorded(run, start) | {"number": number, "saves": len(tree.saves[start.id])}
         for number, start in enumerate(starts, 1)
     ]
-    # Nothing tells yet whether a job has followed the last `resume`.
-    while starts and not (tree.saves[starts[-1].id] or starts[-1].end or starts[-1].by == "exec"):
+    # Until the last start has saved or ended, nothing tells that its job has run at all.
+    while starts and not (tree.saves[starts[-1].id] or starts[-1].end):
         starts.pop()
     if any(start.is_launch for start in starts):
         for row, figures in zip(rows, _Accounts(tree, starts).figures(), strict=False):
@@ -75,15 +75,18 @@ class _Accounts:
 
     def figures(self) -> Iterator[Row]:
         # If a job began again within its launch, the launch's end is that of its last start.
-        last_of = {start.within or start.id: start.id for start in self._starts}
+        launches: dict[str, Start] = {}
+        for start in self._starts:
+            launches[start.id] = launches.get(start.within or "", start)
+        last_of = {launch.id: start_id for start_id, launch in launches.items()}
         last_saver = max((s.order for s in self._tips.values()), default=None)
         busy_until: float | None = None
         for start in self._starts:
-            launch = self._tree.starts.get(start.within or "", start)
-            end = start.end or launch.end if last_of.get(launch.id) == start.id else None
+            launch = launches[start.id]
+            end = launch.end if last_of[launch.id] == start.id else None
             saves, kept = self._saves(start), self._saves(start, self._kept.get(start.id, 0))
             steps = self._steps(saves)
-            given = start.parent.step or 0 if start.parent else 0
+            given = (start.parent.step or 0) if start.parent else 0
             base = given if steps and given <= steps[0] else 0
             thrown = max(steps, default=0) - max(self._steps(kept), default=base)
             row: Row = {"discarded_steps": max(thrown, 0)} | _ending(end)

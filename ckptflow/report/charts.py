@@ -137,11 +137,14 @@ class Charts:
     def _mark_resets(self, plot: Plot) -> None:
         x, step = self._steps["x"], self._steps["step"]
         last = np.flatnonzero(np.diff(self._steps["attempt"]))
+        began = {each["attempt"]: each["start_step"] for each in self._history.attempts}
         plot.drops(x[last], step[last], x[last + 1], step[last + 1], _COLOURS["error"])
         for index in last[np.argsort(step[last + 1] - step[last])][:_MOST_NOTES]:
             across = float(plot.x(x[index : index + 2].mean()))
             up = float(plot.y(step[index : index + 2].mean()))
             text = f"reset to {step[index + 1]:,.0f}"
+            if step[index + 1] > step[index]:  # only the start's record shows that it went back
+                text = f"from {began[self._steps['attempt'][index + 1]]:,}"
             plot.note(Note(across, up, text, "error", anchor=1.05 if across > 0.5 else -0.05))
 
     def _attempt_headings(self) -> list[Span]:
@@ -165,7 +168,7 @@ class Charts:
             return None
         x = self._x if self.by_time else scales.times(np.r_[bars["waiting"], bars["stopped"]])
         rows, caption = numbers[-1], "a row for each; a dashed line leads from its parent save"
-        ticks = [scales.Tick((rows + 0.5 - n) / rows, f"#{n:.0f}") for n in numbers[::-1]]
+        ticks = [scales.Tick((rows + 0.5 - n) / rows, f"{n:.0f}") for n in numbers[::-1]]
         y, height = scales.Scale(0, rows, ticks=ticks), int(min(_START * rows, _ALL_STARTS))
         plot = Plot("Starts", caption, x, y, height, self._most_points, self._gutter)
         up = rows + 0.5 - numbers

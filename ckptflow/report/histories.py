@@ -64,10 +64,18 @@ _QUERIES = {
     """,
     "pauses": """
         SELECT run, attempt, step, epoch(ended_at) AS time, lost_seconds, 'paused' AS word
-        FROM pauses
+        FROM pauses p
+        -- Between two starts, their records know better.
+        ANTI JOIN (FROM starts WHERE kept_until IS NOT NULL) s
+            ON s.run = p.run AND s.ready_at > p.started_at AND s.ready_at <= p.ended_at
         UNION ALL
         SELECT run, attempt, step, epoch(started_at) + down_seconds, down_seconds, 'down'
-        FROM restarts WHERE down_seconds >= 60
+        FROM restarts ANTI JOIN (FROM starts WHERE kept_until IS NOT NULL) USING (run)
+        WHERE down_seconds >= 60
+        UNION ALL
+        SELECT run, 0, coalesce(parent_step, 0), epoch(ready_at),
+            waiting_seconds + resuming_seconds AS down, 'down'
+        FROM starts WHERE down >= 60 AND waiting_seconds > 0
         ORDER BY run, time
     """,
 }

@@ -198,7 +198,7 @@ def is_split(run: Row) -> bool:
 
 def time_spent(run: Row) -> str:
     parts = (name for name in SPENT_ON if name != "paused" or run["paused_hours"])
-    return f"{hours(run['elapsed_hours'] or 0)} in all: {_spent_on(run, parts)}"
+    return f"{span(run['elapsed_hours'] or 0)} in all: {_spent_on(run, parts)}"
 
 
 def _spent_on(run: Row, parts: Iterable[str]) -> str:

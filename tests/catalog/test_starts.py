@@ -91,6 +91,7 @@ def test_the_time_of_a_run_adds_up_and_each_start_says_how_it_ended(job):
     ]
 
 
+@pytest.mark.slow
 def test_a_branch_that_is_taken_up_again_was_not_thrown_away(job):
     job.start(100, 200, 300).archive("rollback", "exp", "--step", 100)
     job.start(150).archive("rollback", "exp", "--step", 300)
@@ -108,7 +109,7 @@ def test_a_run_may_be_partly_inferred(job):
     assert job.minutes() == {"training": 80, "resuming": 1, "paused": 100}
 
 
-@pytest.mark.parametrize("ahead", [-7200, 7200])
+@pytest.mark.parametrize("ahead", [-7200, pytest.param(7200, marks=pytest.mark.slow)])
 def test_a_wrong_clock_makes_no_time_negative(job, ahead):
     job.start(100, 200).end("vanished", after=1)
     job.ahead = ahead

@@ -218,11 +218,12 @@ def test_every_kind_of_finding_has_advice():
     assert ADVICE.keys() == SEVERITIES.keys()
 
 
+@pytest.mark.slow
 def test_starts_are_drawn_with_how_they_ended(browser, tmp_path, monkeypatch):
     monkeypatch.setenv("CKPTFLOW_HOST", HOSTILE[0])
     path = eventful(Job(tmp_path, monkeypatch)).archive("report").path.resolve()
     for width in (1280, 360):
         text = shown(browser, path, width)
-        for part in ("50 min waiting for a machine", "signal SIGTERM", f"#3 on {HOSTILE[0]}"):
+        for part in ("50 min waiting for a machine", "signal SIGTERM", f"3 on {HOSTILE[0]}"):
             assert part in text
         assert browser.evaluate("document.querySelectorAll('.key').length") == 4
