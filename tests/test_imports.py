@@ -28,6 +28,7 @@ ORDER = [
         "scan",
         "values",
         "config",
+        "lineage",
         "history",
         "transfer",
         "archive",

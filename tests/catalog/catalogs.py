@@ -32,9 +32,8 @@ def saves(steps, intervals=600.0, *, series="ckpt", start=START, size=1000, save
             "time_source": "mtime",
             "on_disk": True,
             "archive_uri": f"s3://bucket/{name}",
-            "sequence": index,
         }
-        record = record._replace(**save or {})
+        record = record._replace(position=index, **save or {})  # as a list has it
         fields |= row
         presence = (Presence(Place("node", "/runs"), fields.pop("on_disk")),)
         versions.append(Version(f"{series}.{index}", record, presence=presence, **fields))
