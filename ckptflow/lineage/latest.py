@@ -64,8 +64,9 @@ def choose_latest(
     last = next(_ever_usable(tree.branch(tip)), newest)
     pointers = _pointers(history, archive, disk, last[0], last_followed)
     names = set(pointers.names) - _undone_targets(history, tip)
-    reach = {start.id for start in starts if names and start.id not in tree.held_back}
-    named = (save for save in reversed(history.saves) if reach and save.last.start in reach)
+    reach = {start.id for start in starts if start.id not in tree.held_back}
+    own_first = chain(tree.branch(tip), reversed(history.saves)) if names else ()
+    named = (save for save in own_first if save.last.start in reach)
     named = (save for save in named if any(row.name in names for row in save.versions))
     pointed = next(filter(None, (_led_by(names, g, history, here) for g in usable(named))), None)
     if pointed and not _is_left_behind(pointed[0], tree.branch(tip), pointers.written_at):

@@ -106,6 +106,9 @@ class Choice:
                 s.job not in jobs and s.start.number > rollback.number for s in newest
             ):
                 continue  # another job has taken the run's place
+            is_given_up = all(save.start.number < rollback.number for save in self.due)
+            if self.truth.rivals and is_given_up and chosen.start.number > rollback.number:
+                return True  # it holds against this folder's job, and the other has gone on from it
             is_missing = not set(rollback.targets) <= set(self.sure)
             if chosen in rollback.targets or (is_missing and chosen.step <= rollback.step):
                 return True
