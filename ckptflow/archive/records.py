@@ -43,6 +43,15 @@ class PlaceRecord(Record, frozen=True):
     path: str
 
 
+class Top(Record, frozen=True):
+    """The folder that a run's last start was given, if its job may make a new one below that."""
+
+    place: Place
+    beside: tuple[Text, ...] = ()  # the paths below it that had saves by then, but no run
+    is_open: bool = True  # until one folder has joined the run
+    is_alone: bool = False  # `exec` was given its name, so no run of another name is its own
+
+
 class RunRecord(Record, frozen=True):
     places: list[PlaceRecord]
     wanted: Text | None = None
@@ -50,6 +59,7 @@ class RunRecord(Record, frozen=True):
     home: Text | None = None  # what its keys are made from, if that is not its name
     formerly: tuple[Text, ...] = ()
     cataloged_as: Text | None = None  # until a rename has moved its catalog
+    top: Top | None = None
 
 
 class RegistryRecord(Record, frozen=True):

@@ -14,7 +14,7 @@ from ckptflow.archive.layout import (
     run_prefix,
     short_hash,
 )
-from ckptflow.archive.records import PlaceRecord, RegistryRecord, RunRecord
+from ckptflow.archive.records import PlaceRecord, RegistryRecord, RunRecord, Top
 from ckptflow.errors import RebuildableError, UsageError
 from ckptflow.model.saves import FolderId
 from ckptflow.model.versions import Place
@@ -34,6 +34,7 @@ class Registry:
     homes: Mapping[str, Home] = field(default_factory=dict)  # those that are not the run's name
     formerly: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # oldest first
     cataloged_as: Mapping[str, str] = field(default_factory=dict)  # while a rename is unfinished
+    tops: Mapping[str, Top] = field(default_factory=dict)
     store: Store | None = field(default=None, compare=False, repr=False)  # that it was read from
 
     @classmethod
@@ -50,6 +51,7 @@ class Registry:
             {name: Home(run.home) for name, run in runs if run.home},
             {name: run.formerly for name, run in runs if run.formerly},
             {name: run.cataloged_as for name, run in runs if run.cataloged_as},
+            {name: run.top for name, run in runs if run.top},
             store,
         )
 
@@ -71,6 +73,7 @@ class Registry:
                 self.homes.get(name),
                 self.formerly.get(name, ()),
                 self.cataloged_as.get(name),
+                self.tops.get(name),
             )
             for name, places in sorted(self.runs.items())
         }
@@ -101,6 +104,12 @@ class Registry:
     def once_named(self, name: str) -> list[str]:
         return sorted(run for run, names in self.formerly.items() if name in names)
 
+    def stands_alone(self, name: str) -> bool:
+        """Whether the name stands only for the runs that bear it, and none from their folder."""
+        return any(
+            top.is_alone and f"{run}/".startswith(f"{name}/") for run, top in self.tops.items()
+        )
+
     def without(self, run: str) -> "Registry":
         def rest(entries: Mapping[str, T]) -> dict[str, T]:
             return {name: each for name, each in entries.items() if name != run}
@@ -112,6 +121,7 @@ class Registry:
             rest(self.homes),
             rest(self.formerly),
             rest(self.cataloged_as),
+            rest(self.tops),
         )
 
     def renamed(self, old: str, new: str) -> "Registry":
@@ -124,6 +134,7 @@ class Registry:
             {**rest.homes, new: home} if home != new else rest.homes,
             {**rest.formerly, new: (*earlier, old)},
             {**rest.cataloged_as, new: old},
+            {**rest.tops, new: self.tops[old]} if old in self.tops else rest.tops,
         )
 
     def by_place(self) -> dict[Place, str]:

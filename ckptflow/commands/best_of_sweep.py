@@ -7,7 +7,7 @@ from ckptflow.commands.several import for_each_run
 from ckptflow.errors import CkptflowError, UsageError, one_error
 from ckptflow.history.ranking import rank_by_metric, require_mode, trainers_mode
 from ckptflow.history.selection import Selection, better_but_unfit
-from ckptflow.lifecycle.values import with_sure_choice
+from ckptflow.lifecycle.values import read_until_sure
 from ckptflow.log import log
 from ckptflow.model.versions import Group, Version
 from ckptflow.runs.loading import load
@@ -49,7 +49,7 @@ def run_with_the_best(states: Mapping[str, RunState], selection: Selection) -> s
         bests.pop(name, None)
         try:
             if sure:
-                known[name] = with_sure_choice(known[name], choose, record=False)
+                known[name] = read_until_sure(known[name], choose, record=False)
             bests[name] = choose(known[name])[0]
         except CkptflowError as error:
             log.warning(f"Passing over {name}: {error}")

@@ -1,16 +1,18 @@
 """When `resume` may let a job start from scratch."""
 
+import posixpath
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ckptflow.archive.records import MANIFESTS
 from ckptflow.archive.registry import Registry
-from ckptflow.commands.below import refuse_a_part_of_a_run
 from ckptflow.errors import CkptflowError, UsageError
 from ckptflow.lifecycle.explaining import warn_of_hidden_saves
 from ckptflow.log import log
-from ckptflow.model.command_lines import quoted
+from ckptflow.model.command_lines import name_flag, quoted
 from ckptflow.model.versions import Place
 from ckptflow.runs.disk_only import nothing_resumable
+from ckptflow.runs.loading import load
 from ckptflow.runs.search import scan_options
 from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.workspace import Workspace
@@ -19,8 +21,8 @@ from ckptflow.sources.uris import lies_in
 from ckptflow.text import near_names, some
 
 
-def refuse_a_fresh_start(state: RunState, registry: Registry) -> None:
-    """Raises unless folder and archive are plainly without a save."""
+def refuse_a_fresh_start(state: RunState, registry: Registry, others: Sequence[str]) -> None:
+    """Raises unless folder and archive are plainly without a save, but for `others` below it."""
     scan, workspace = state.run.scan, state.run.workspace
     problems = [problem.message for problem in scan.problems]
     problems += [message for each in state.archive.damage.values() for _, message in each]
@@ -29,13 +31,15 @@ def refuse_a_fresh_start(state: RunState, registry: Registry) -> None:
             scan.root, state.history, state.here, problems, state.run.settings
         )
         raise CkptflowError(f"{error} To start from scratch, give --fresh.")
-    if unknown := possible_saves(scan.source, scan.root, scan_options(workspace.settings)):
+    options = scan_options(workspace.settings)
+    options = replace(options, exclude=(*options.exclude, *others))
+    if unknown := possible_saves(scan.source, scan.root, options):
         raise CkptflowError(
             f"{scan.root} holds no save that ckptflow knows, but this may be one: "
             f"{some((f'{path} ({why})' for path, why in unknown), 4)}. Set `patterns` in the "
             "config for your trainer's names or, to start from scratch, give --fresh."
         )
-    refuse_a_part_of_a_run(workspace, registry, scan.root)
+    _refuse_a_part_of_a_run(workspace, registry, scan.root)
     if runs := _runs_that_may_be_meant(workspace, registry, state.run):
         name = _name_for(scan.root, runs[0], registry)
         # On another host the path may differ. The name of one start would pass over later ones.
@@ -85,3 +89,16 @@ def announce_fresh_start(state: RunState, registry: Registry) -> None:
     log.warning(
         f"{what} of {run.name} in {run.workspace.archive.uri()}: starting from scratch.{hint}"
     )
+
+
+def _refuse_a_part_of_a_run(workspace: Workspace, registry: Registry, root: str) -> None:
+    """An empty `exp/actor` is no new run if the archive has its saves as those of `exp`."""
+    parent, name = posixpath.split(root)
+    for run in {run for place, run in registry.by_place().items() if place.path == parent}:
+        rows = load(Run.of(workspace, run)).history.versions
+        if any(row.stored and f"{row.name}/".startswith(f"{name}/") for row in rows):
+            resume = workspace.settings.commands.hint("resume", parent, name=name_flag(run))
+            raise UsageError(
+                f"{root} is archived as a part of the run {run}. Run {resume} instead or, to "
+                "start from scratch, give --fresh."
+            )

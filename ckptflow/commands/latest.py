@@ -2,27 +2,26 @@
 
 import os
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from posixpath import basename
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from ckptflow.errors import CkptflowError, StoreError, UsageError
-from ckptflow.formats.common.hints import is_save_holder
+from ckptflow.formats.common.start_names import shapes_of
+from ckptflow.history.restarts import is_a_side_folder
 from ckptflow.history.selection import untied
-from ckptflow.history.starts import Start, has_passed, is_a_side_folder, shapes_of
 from ckptflow.lifecycle.explaining import explain_choice, resume_command, warn_of_hidden_saves
 from ckptflow.lineage.latest import choose_latest
 from ckptflow.log import log
-from ckptflow.model.history import Choice, History
+from ckptflow.model.history import Choice
 from ckptflow.model.versions import Group
+from ckptflow.runs.below import Below
 from ckptflow.runs.disk_only import nothing_resumable, path_of, sure_history
+from ckptflow.runs.locating import Tree, View, locate, several_runs
 from ckptflow.runs.search import RunFolder, say_notes, scan_options, settings_for, unrecognised_in
-from ckptflow.runs.starts import newest_start, settings_of
 from ckptflow.scan.discovery import discover
-from ckptflow.scan.result import RunScan
 from ckptflow.settings import DEFAULT_ARCHIVE, Settings
 from ckptflow.sources.base import FileSource, kind_at
 from ckptflow.sources.bucket import BucketSource
@@ -35,41 +34,41 @@ if TYPE_CHECKING:  # on a folder alone, it should not wait for the stores
     from ckptflow.runs.state import Run, RunState
 
 
-class _Choice(NamedTuple):
-    history: History
-    group: Group
-    here: Collection[str]  # the versions that are in the folder
-    run: "Run | None" = None  # None if no archive knows the folder
-
-
 def latest(location: str, settings: Settings, rank: int | None = None) -> Path | str | None:
     """None if nothing was ever saved there. In a bucket, a URI."""
     if not is_uri(location := as_location(location)):
         require_mounted(Path(location))
     source = open_source(location, settings)
-    if not kind_at(source, location):
-        _warn_of_a_missing_archive(settings)
-        return None
-    scans = discover(location, scan_options(settings, nearest=True), source)
+    exists = kind_at(source, location)
+    scans = discover(location, scan_options(settings, nearest=True), source) if exists else []
     say_notes(scans)
     warn_of_odd_keys(source, location)
-
-    @cache
-    def judge(origin: str) -> _Choice:
-        found = next(scan for scan in scans if scan.origin == origin)
-        folder = RunFolder(found, location, settings_for(settings, origin))
-        return _with_the_archive(folder) or _from_disk(folder)
-
-    scan = _one_run(source.resolve(location), scans, judge)
-    if scan is None or not (scan.saves or scan.problems or scan.pointers):
-        if unknown := unrecognised_in(source, location, settings):
+    root = source.resolve(location)
+    scans = [scan for scan in scans if scan.saves] or scans
+    folders = {  # one checkpoint, or a state file, is found as a part of the folder above it
+        scan.origin[len(root) + 1 :]: RunFolder(scan, location, settings_for(settings, scan.origin))
+        for scan in scans
+    }
+    if not any(scan.saves or scan.problems or scan.pointers for scan in scans):
+        if unknown := exists and unrecognised_in(source, location, settings):
             raise CkptflowError(
                 f"{location} holds no save that ckptflow knows. {unknown}For your trainer's "
                 "names, set `patterns` in the config."
             )
-        _warn_of_a_missing_archive(settings)
+        _runs_of(settings, {})  # a disk that is gone may have taken the archive with it
         return None
-    history, group, here, run = judge(scan.origin)
+    view = _view_of_the_latest(root, folders, settings)
+    scan, history, group = folders[view.folder.path].scan, view.history, view.group
+    run, here = (
+        view.state.run if view.state else None,
+        {v.id for v in history.versions if v.on_disk},
+    )
+    if view.state:
+        choice, here = _choice_here(view.state), view.state.in_sight
+        history, group = (
+            replace(history, choice=history.choice._replace(rival=choice.rival)),
+            choice.group,
+        )
     if not group:
         problems = [problem.message for problem in scan.problems]
         error = nothing_resumable(scan.root, history, here, problems, settings)
@@ -84,18 +83,6 @@ def latest(location: str, settings: Settings, rank: int | None = None) -> Path |
     return path_of(scan.root, group, rank)
 
 
-def _warn_of_a_missing_archive(settings: Settings) -> None:
-    """A disk that is gone may have taken both with it."""
-    if is_uri(settings.archive) or settings.archive == os.path.abspath(DEFAULT_ARCHIVE):
-        return
-    from ckptflow.runs.workspace import Workspace
-
-    try:
-        Workspace(settings).registry()
-    except (StoreError, UsageError) as error:
-        log.warning(f"Judging by the disk alone: {error}")
-
-
 def warn_of_odd_keys(source: FileSource, location: str) -> None:
     """A trainer that joins `exp/` and `/checkpoint-10` saves where no scan looks."""
     if isinstance(source, BucketSource) and (odd := source.odd_objects(location)):
@@ -105,67 +92,66 @@ def warn_of_odd_keys(source: FileSource, location: str) -> None:
         )
 
 
-def _one_run(
-    root: str, scans: Sequence[RunScan], judge: Callable[[str], _Choice]
-) -> RunScan | None:
-    """The folder's own run, else the only one below it, else the newest of its starts."""
-    own = next((scan for scan in scans if scan.origin == root and scan.saves), None)
-    others = [scan for scan in scans if scan.saves and scan is not own]
-    runs = {scan.origin.removeprefix(f"{root}/"): scan for scan in others or scans}
-    if own and (group := judge(root)[1]):
-        below = (
-            Start(p, judge(s.origin)[0].versions)
-            for p, s in runs.items()
-            if is_save_holder(basename(p)) and s.root != root
-        )
-        return next((runs[each.path] for each in below if has_passed(each, group[0])), own)
-    if own and not any(s.root != root and judge(s.origin)[1] for s in others):
-        return own
-    if len(runs) < 2:
-        return next(iter(runs.values()), None)
-    if (
-        len(shapes_of(p for p in runs if not is_a_side_folder(p))) > 2
-    ):  # a tree, of which no run need be opened
-        paths = some(scan.origin for scan in runs.values())
-        raise UsageError(
-            f"{root} holds {len(runs)} runs: {paths}. Name one of them or, if each is a save of "
-            "one run, set `patterns` in the config."
-        )
-    starts = (
-        Start(path, judge(scan.origin)[0].versions, settings_of(scan.source, root, path))
-        for path, scan in runs.items()
-    )
-    return runs[newest_start(root, starts, lambda s: bool(judge(runs[s.path].origin)[1])).path]
+def _view_of_the_latest(root: str, folders: Mapping[str, RunFolder], settings: Settings) -> View:
+    if "" not in folders and len(shapes_of(p for p in folders if not is_a_side_folder(p))) > 2:
+        raise several_runs(root, [*folders])  # a tree, of which no run need be opened
+    runs = _runs_of(settings, folders)
+
+    @cache
+    def look(below: Below) -> View:
+        folder = folders[below.path]
+        if below.path in runs and (state := _sure_state(runs[below.path])):
+            group = state.history.latest
+            is_beside = (
+                group and group[0].on_disk and group[0].place.path in beside - {folder.scan.root}
+            )
+            return View(
+                below,
+                state.history,
+                group if is_beside else latest_here(state),
+                state.in_sight,
+                state,
+            )
+        history = sure_history(folder.scan, folder.settings, time.time())
+        return View(below, history, history.latest, {v.id for v in history.versions})
+
+    beside, scans = {f.scan.root for f in folders.values()}, {p: f.scan for p, f in folders.items()}
+    names = {path: runs[path].name if path in runs else f"/{path}" for path in folders}
+    below = [Below(path, name) for path, name in names.items() if path]
+    tree = Tree(root, names.get(""), below, scans, lambda each, _: look(each), settings.commands)
+    located = locate(tree)
+    return look(located.folder) if located.folder.path in folders else located.views[0]
 
 
-def _from_disk(folder: RunFolder) -> _Choice:
-    history = sure_history(folder.scan, folder.settings, time.time())
-    return _Choice(history, history.latest, {row.id for row in history.versions if row.on_disk})
-
-
-def _with_the_archive(folder: RunFolder) -> _Choice | None:
+def _runs_of(settings: Settings, folders: Mapping[str, RunFolder]) -> dict[str, "Run"]:
     """Earlier passes know what a folder cannot show: bad values, and the order of copies."""
-    archive = folder.settings.archive
-    if archive == os.path.abspath(DEFAULT_ARCHIVE) and not kind_at(LOCAL, archive):
-        return None
-    from ckptflow.lifecycle.values import with_sure_choice
-    from ckptflow.runs.loading import load
-    from ckptflow.runs.naming import known_run
+    archive = settings.archive
+    is_absent = archive == os.path.abspath(DEFAULT_ARCHIVE) and not kind_at(LOCAL, archive)
+    if is_absent or (is_uri(archive) and not folders):
+        return {}
+    from ckptflow.runs.naming import known_runs
     from ckptflow.runs.state import Run
     from ckptflow.runs.workspace import Workspace
 
     try:
-        workspace = Workspace(folder.settings)
-        name = known_run(workspace, workspace.registry(), folder)
-        if name is None:
-            return None
-        state = with_sure_choice(load(Run.of(workspace, name, folder)), latest_here, record=False)
+        workspace = Workspace(settings)
+        names = known_runs(workspace, workspace.registry(), [*folders.values()])
+    except (StoreError, UsageError) as error:
+        log.warning(f"Judging by the disk alone: {error}")
+        return {}
+    found = zip(folders.items(), names, strict=True)
+    return {path: Run.of(workspace, name, folder) for (path, folder), name in found if name}
+
+
+def _sure_state(run: "Run") -> "RunState | None":
+    from ckptflow.lifecycle.values import read_until_sure
+    from ckptflow.runs.loading import load
+
+    try:
+        return read_until_sure(load(run), latest_here, record=False)
     except (StoreError, UsageError) as error:
         log.warning(f"Judging by the disk alone: {error}")
         return None
-    choice = _choice_here(state)
-    history = replace(state.history, choice=state.history.choice._replace(rival=choice.rival))
-    return _Choice(history, choice.group, state.in_sight, state.run)
 
 
 def latest_here(state: "RunState") -> Group:

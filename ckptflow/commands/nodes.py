@@ -8,9 +8,9 @@ from pathlib import Path
 from msgspec import structs
 
 from ckptflow.archive.parts import Held, Host, Start
+from ckptflow.commands.choosing import choose
 from ckptflow.commands.fresh_start import announce_fresh_start
 from ckptflow.commands.retention import Choice
-from ckptflow.commands.stopping import stop_at_bad_saves
 from ckptflow.errors import CkptflowError, Errors, UsageError
 from ckptflow.history.selection import trainers_best
 from ckptflow.lifecycle.exit_alerts import alert_at_exit
@@ -21,7 +21,7 @@ from ckptflow.lifecycle.pending import Pending, pending_saves
 from ckptflow.lifecycle.pointers import point_at
 from ckptflow.lifecycle.results import PassResult, Plan, RunResult
 from ckptflow.lifecycle.run_files import restore_run_files
-from ckptflow.lifecycle.values import with_sure_choice
+from ckptflow.lifecycle.values import read_until_sure
 from ckptflow.log import log
 from ckptflow.model.nodes import Node
 from ckptflow.model.starts import Launch
@@ -103,11 +103,11 @@ def prune(
     location: str,
     name: str | None,
     node: Node,
-    choose: Choice,
+    policies_of: Choice,
     apply: bool,
 ) -> PassResult:
     member = member_at(workspace, location, name, node)
-    policies = choose(member.run.settings)
+    policies = policies_of(member.run.settings)
     if policies.is_metric_typed:
         policies.require_ranking(load(member.run))
     decisions, errors = prune_shares(member, policies.prune or Policy(), apply=apply)
@@ -159,11 +159,7 @@ def resume(
 
 
 def _choose(state: RunState) -> Group:
-    state = with_sure_choice(state, lambda now: now.history.latest, record=True)
-    group = state.history.latest if all(row.restorable for row in state.history.latest) else []
-    if group and state.run.settings.on_bad == "stop":
-        stop_at_bad_saves(state, group)
-    return group
+    return choose(read_until_sure(state, lambda now: now.history.latest, record=True))
 
 
 def _is_needed(state: RunState, row: Version, node: Node) -> bool:

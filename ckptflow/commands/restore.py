@@ -6,8 +6,8 @@ from dataclasses import asdict
 from pathlib import Path
 
 from ckptflow.archive.registry import Registry
-from ckptflow.commands.below import run_to_restore
 from ckptflow.commands.best_of_sweep import explain_best
+from ckptflow.commands.locating import run_to_restore
 from ckptflow.errors import CkptflowError, StoreError, UsageError
 from ckptflow.history.selection import Selection, trainers_best
 from ckptflow.lifecycle.catalog import catalog_if_possible
@@ -15,7 +15,6 @@ from ckptflow.lifecycle.explaining import explain_choice, warn_of_hidden_saves
 from ckptflow.lifecycle.fetch import Restored, fetch, prepare_for, record_restore
 from ckptflow.lifecycle.pointers import point_at
 from ckptflow.lifecycle.run_files import restore_run_files
-from ckptflow.lifecycle.values import with_sure_choice
 from ckptflow.log import log
 from ckptflow.model.command_lines import folder_for_a_copy, quoted
 from ckptflow.model.history import Choice, History, RollbackNote
@@ -60,12 +59,10 @@ def restore(
             f"that folder, as with `aws s3 sync {quoted(folder)} {quoted(target)}`."
         )
     require_mounted(Path(target))
-    below, name = run_to_restore(workspace, name, selection)
-    registry, launch = workspace.require_run(name), Launch("restore", workspace.now())
-    state = load(Run.of(workspace, name))
+    below, state = run_to_restore(workspace, name, selection, record=not copy)
+    name, launch = state.run.name, Launch("restore", workspace.now())
+    registry = workspace.require_run(name)
     warn_of_hidden_saves(state.history, None, state.archive)
-    if selection.is_default or selection.best:
-        state = with_sure_choice(state, lambda now: now.select(selection), record=not copy)
     history = state.history
     group = state.select(selection)
     if selection.best:
@@ -101,7 +98,7 @@ def restore(
         if continues:
             # An old save that is fetched for a look does not say where the folder goes on from.
             begins = launch if rolls_back or selection.is_default else None
-            done, notice = _record(state, root, group, fetched, begins, rolls_back)
+            done, notice = _record(state, root, top, group, fetched, begins, rolls_back)
             is_recorded, is_new = bool(done), done not in (True, *history.starts)
         elif not copy:
             is_recorded = bool(record_restore(state, fetched))
@@ -118,6 +115,7 @@ def restore(
 def _record(
     known: RunState,
     root: Path,
+    top: Path,
     group: Group,
     fetched: Sequence[Version],
     launch: Launch | None,
@@ -133,7 +131,7 @@ def _record(
     held = None if is_own else ()  # a copy made for a look should not hold back expiry
     goes_back = rolls_back and (not is_latest or state.history.choice != Choice(latest))
     launch = launch if rolls_back or is_latest else None
-    done = record_restore(state, fetched, launch, group, goes_back=goes_back, held=held)
+    done = record_restore(state, fetched, launch, group, top=top, goes_back=goes_back, held=held)
     if not goes_back:
         return done, None
     return done, (

@@ -1,49 +1,63 @@
-"""For job scripts: the path to resume from, restored first if the archive is ahead of the disk."""
+"""For job scripts: the path to resume from, restored first if the archive is ahead of the disk.
 
-import os
-from dataclasses import replace
+All the ranks of a job may call it at once. They decide one after the other, under the folder's
+lock, so the first restores and the others find its work done.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from ckptflow.commands.below import start_to_resume
+from ckptflow.archive.registry import Registry
+from ckptflow.commands.choosing import choose, latest_but, say_choice, stop_at_bad_saves, to_fetch
 from ckptflow.commands.fresh_start import announce_fresh_start, refuse_a_fresh_start
 from ckptflow.commands.latest import latest, warn_of_odd_keys
-from ckptflow.commands.resume_choice import (
-    Request,
-    choose,
-    has_new_arrivals,
-    record_choice,
-    reopen,
-    say_choice,
-    sure_state,
-    to_fetch,
-)
-from ckptflow.commands.resume_in_folder import clear_folder, resume_in_folder
-from ckptflow.errors import CkptflowError, UsageError
+from ckptflow.commands.locating import Given, Meant, run_to_resume
+from ckptflow.errors import AccessDeniedError, CkptflowError, StoreError, UsageError
+from ckptflow.formats.common.start_names import is_hpc_name
+from ckptflow.history.clearing import RESUMED
 from ckptflow.history.in_the_way import in_the_way
+from ckptflow.history.stall import has_finished
 from ckptflow.lifecycle.catalog import catalog_if_possible
-from ckptflow.lifecycle.fetch import Restored
-from ckptflow.lifecycle.pointers import is_misled
+from ckptflow.lifecycle.fetch import Restored, fetch, prepare_for, record_restore
+from ckptflow.lifecycle.making_room import lacks_room, make_room
+from ckptflow.lifecycle.pointers import is_misled, point_at
+from ckptflow.lifecycle.run_files import restore_run_files
+from ckptflow.lifecycle.setting_aside import (
+    Moves,
+    carry_out,
+    fill_fixed_names,
+    has_changed,
+    plan_moves,
+)
+from ckptflow.lifecycle.values import read_until_sure
 from ckptflow.log import log
 from ckptflow.model.command_lines import folder_for_a_copy, quoted
 from ckptflow.model.nodes import Node
-from ckptflow.model.starts import Launch
+from ckptflow.model.starts import Launch, Start
+from ckptflow.model.versions import Group, Version
+from ckptflow.runs.below import Below
 from ckptflow.runs.disk_only import path_of
-from ckptflow.runs.search import (
-    RunFolder,
-    empty_scan,
-    folder_of,
-    require_usable,
-    scan_options,
-)
+from ckptflow.runs.joining import await_a_folder
+from ckptflow.runs.loading import load, scanned_again
+from ckptflow.runs.naming import name_runs
+from ckptflow.runs.search import require_usable, say_notes, scan_options
+from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.workspace import Workspace
 from ckptflow.scan.discovery import discover
 from ckptflow.scan.result import RunScan
-from ckptflow.sources.base import FileSource, kind_at
+from ckptflow.sources.base import kind_at
 from ckptflow.sources.locations import open_source
 from ckptflow.sources.uris import as_location, is_uri
 from ckptflow.stores.mounts import require_mounted
 from ckptflow.text import some
+from ckptflow.workdir.locking import FolderLock, folder_lock
+from ckptflow.workdir.moving import prepare_folder
+from ckptflow.workdir.pruning import has_leftovers, put_back
+
+_LOOKS = 7
 
 
 def resume(
@@ -56,11 +70,13 @@ def resume(
     node: Node | None = None,
     before: frozenset[str] = frozenset(),
     launch: Launch | None = None,
+    check: Callable[[RunState], None] = lambda state: None,
 ) -> Restored:
     """With `fresh`, a job that has nothing to resume from starts from scratch in any case.
 
     If the latest has the versions `before`, the save before it is taken, and nothing records that.
     For `exec`, archived saves that are set aside are deleted if the job needs their room.
+    `check` may raise: it is called once the run is known, before anything is changed.
     """
     require_usable(name)
     launch = launch or Launch("resume", workspace.now())
@@ -71,92 +87,228 @@ def resume(
         from ckptflow.commands import nodes
 
         return nodes.resume(workspace, location, name, node, launch, rank, fresh=fresh)
-    source = open_source(location, workspace.settings)
-    if scan := _less_than_a_run(workspace, source, location):
-        log.warning(
-            f"{location} is no run's folder, so nothing else was looked at or restored. For that, "
-            f"name the folder that the trainer saves into, such as {scan.root}."
-        )
-        return Restored(scan.name, latest(location, workspace.settings, rank))
-    warn_of_odd_keys(source, location)
-    top = Path(source.resolve(location))
-    look = partial(_look, workspace, source, location)
-    below = start_to_resume(workspace, location, name, look, fresh=fresh)
-    start, passed = below or ((location, name), [])
-    request = Request(workspace, top, rank, fresh, before, launch.by == "exec", launch)
-    if is_uri(start[0]):
-        return _resume_in_bucket(request, look(*start)[0])
-    restored = resume_in_folder(request, partial(look, *start), Path(source.resolve(start[0])))
-    for each in passed:
-        root = Path(source.resolve(each[0]))
-        clear_folder(request, partial(look, *each), root, is_fresh=not restored.path)
+    given = Given(workspace, open_source(location, workspace.settings), location, name)
+    with _locked(given, "") as lock:
+        scans = _scan(given, "")
+        if part := next(
+            (s for s in scans if s.saves and (s.only or not _is_folder(given, ""))), None
+        ):
+            log.warning(
+                f"{location} is no run's folder, so nothing else was looked at or restored. For "
+                f"that, name the folder that the trainer saves into, such as {part.root}."
+            )
+            return Restored(part.name, latest(location, workspace.settings, rank))
+        if kind_at(given.source, location, follow=True) not in (None, "folder"):
+            raise UsageError(
+                f"{location} is not a folder. Name the folder that the trainer saves into."
+            )
+        warn_of_odd_keys(given.source, location)
+        say_notes(scans)
+        meant = run_to_resume(given, scans, fresh=fresh, is_exec=launch.by == "exec")
+        folder, view = meant.located.folder, meant.located.views[0]
+        assert view.state
+        check(view.state)
+        job = _Resume(given, meant, _record_the_run(given, meant), launch, rank, fresh, before)
+        is_loaded = view.folder == folder and not (folder.path or has_leftovers(given.root))
+        restored = job.attempt(view.state, lock) if is_loaded else None
+    restored = restored or job.look_until_ready()
+    for each in meant.located.passed:
+        _clear(given, each, restored)
     return restored
 
 
-def _resume_in_bucket(request: Request, folder: RunFolder) -> Restored:
-    """Nothing is written there, so what a folder would be given is an error or a warning."""
-    workspace, root = request.workspace, folder.scan.root
-    state, registry = sure_state(request, lambda: (folder, ()), locked=False)
-    if not (group := choose(state, request)):
-        if not request.fresh:
-            refuse_a_fresh_start(state, registry)
-        announce_fresh_start(state, registry)
-        return Restored(
-            state.run.name, None, start=record_choice(state, registry, request.launch, [], [])
-        )
-    if wanted := to_fetch(state, group):
-        name, commands = state.run.name, workspace.settings.commands
+def _is_folder(given: Given, path: str) -> bool:
+    return kind_at(given.source, given.place_of(path), follow=True) == "folder"
+
+
+def _locked(given: Given, path: str) -> AbstractContextManager[FolderLock | None]:
+    if is_uri(given.root) or not _is_folder(given, path):
+        return nullcontext()
+    return folder_lock(Path(given.place_of(path)), given.workspace.settings.lock_timeout)
+
+
+def _scan(given: Given, path: str) -> list[RunScan]:
+    location = given.place_of(path) if path else given.location
+    options = scan_options(given.workspace.settings, nearest=True)
+    exists = kind_at(given.source, location, follow=True)
+    return discover(location, options, given.source) if exists else []
+
+
+def _load(given: Given, folder: Below, lock: FolderLock | None) -> RunState:
+    workspace = given.workspace
+    if lock and has_leftovers(str(lock.root)):
+        with workspace.lock(folder.run):
+            put_back(lock.root)
+    return load(Run.of(workspace, folder.run, given.folder(folder.path, _scan(given, folder.path))))
+
+
+def _record_the_run(given: Given, meant: Meant) -> Registry:
+    """Its name, so that later passes need none, and what its other folders hold."""
+    workspace, located, registry = given.workspace, meant.located, meant.registry
+    for run, view in located.later:
+        assert view.state
+        stop_at_bad_saves(view.state, run.saves, located.folder.path)
+    views = (
+        view for view in located.views if view.here or view.folder.path in ("", located.folder.path)
+    )
+    folders = [view.state.run.folder for view in views if view.state and view.state.run.folder]
+    try:
+        if meant.top or any(folder.name for folder in folders):
+            _, registry = name_runs(workspace, registry, folders, record=True)
+        if meant.top:
+            await_a_folder(workspace, registry, located.folder.run, meant.top)
+    except AccessDeniedError as error:
+        log.info(f"The archive was not told of this folder: {error}")
+    # Or their saves would be taken for those of the start that is about to be recorded.
+    for state in (view.state for view in located.views if view.folder != located.folder):
+        if state and _has_new_arrivals(state) and record_restore(state, []):
+            catalog_if_possible(state.run)
+    return registry
+
+
+@dataclass
+class _Resume:
+    """Makes the folder that was located ready for its job."""
+
+    given: Given
+    meant: Meant
+    registry: Registry
+    launch: Launch
+    rank: int | None
+    fresh: bool
+    before: frozenset[str]
+    has_moved: bool = False
+    has_made_room: bool = False
+    needs_room: tuple[Run, Sequence[Version]] | None = None  # for these saves
+
+    def look_until_ready(self) -> Restored:
+        folder = self.meant.located.folder
+        for _ in range(_LOOKS):
+            if self.needs_room and not self.has_made_room:  # which takes the folder's lock itself
+                make_room(load(scanned_again(self.needs_room[0])), self.needs_room[1])
+                self.has_made_room = True
+            with _locked(self.given, folder.path) as lock:
+                if restored := self.attempt(_load(self.given, folder, lock), lock):
+                    return restored
+        root = self.given.place_of(folder.path)
+        raise CkptflowError(f"{root} keeps changing. Is another job still saving into it?")
+
+    def attempt(self, state: RunState, lock: FolderLock | None) -> Restored | None:
+        """None if the folder has to be looked at again."""
+        run, root = state.run, state.run.scan.root
+        for before in sorted({frozenset(), self.before}, key=len):
+            choice = partial(latest_but, before=before)
+            state = read_until_sure(state, choice, record=run.name in self.registry.runs)
+        if not ((group := choose(state, self.before)) or self.fresh):
+            refuse_a_fresh_start(state, self.registry, self.meant.others)
+        path = path_of(root if is_uri(root) else Path(root), group, self.rank) if group else None
+        wanted = to_fetch(state, group) if group else []
+        fetched: Sequence[Version] | None = []
+        later = []
+        if is_uri(root) and group:
+            later = _leave_the_bucket(state, group, wanted)
+        elif lock:
+            fetched = self._make_ready(state, group, wanted, lock)
+        elif group:
+            prepare_for(state, group, Path(root))
+            return None
+        if fetched is None:
+            return None
+        if not group:
+            announce_fresh_start(state, self.registry)
+        start = self._record(state, group, fetched)
+        is_fallback = group != state.history.latest
+        return Restored(run.name, path, fetched, None, group, is_fallback, later, start)
+
+    def _make_ready(
+        self, state: RunState, group: Group, wanted: Sequence[Version], lock: FolderLock
+    ) -> list[Version] | None:
+        """What was fetched, or None if it is not ready yet."""
+        run, top, moves = state.run, Path(self.given.root), plan_moves(state, group, wanted)
+        if has_changed(state, moves, wanted, top):
+            return None
+        if group or moves.out or run.scan.pointers:
+            carry_out(state, moves, group, lock)
+            self.has_moved |= bool(moves.out or moves.back)
+        may_free = self.launch.by == "exec" and not self.needs_room
+        if may_free and (moves.out or run.scan.aside) and lacks_room(state, wanted):
+            self.needs_room = run, wanted
+            return None
+        if moves.back or not group:
+            return None if moves.back else []
+        say_choice(state, group, wanted)
+        fetched = []
+        if wanted or is_misled(state, group):
+            prepare_folder(lock.root, run.settings.archive)
+            if wanted:  # first, since a repeat after a kill would find nothing to fetch
+                restore_run_files(state, lock.root, top, group)
+            fetched = fetch(state, wanted, lock.root, lock, "set aside")
+            point_at(state, group, lock.root, redirect=True)
+        fill_fixed_names(state, group, moves, lock.root)
+        return fetched
+
+    def _record(self, state: RunState, group: Group, fetched: Sequence[Version]) -> Start | None:
+        """A folder without a save or a name is left for the first pass to name."""
+        run = state.run
+        if not (group or state.here or run.name in self.registry.runs):
+            return None
+        start = record_restore(state, fetched, self.launch, group, top=self.given.root)
+        if not isinstance(start, Start):
+            return None
+        if group and has_finished(state.history):  # or `prune --finished` would clear it
+            with suppress(StoreError):
+                state.ledger.log(
+                    run.workspace.event(RESUMED, group[0], [state.history.finished_at])
+                )
+        if fetched or self.has_moved or run.workspace.values_read or _has_new_arrivals(state):
+            catalog_if_possible(run)
+        return start
+
+
+def _has_new_arrivals(state: RunState) -> bool:
+    """On record, they come before what the job saves next, whatever its node's clock says."""
+    looked_at = state.run.scanned_at
+    return any(v.first_seen == looked_at and v.status == "complete" for v in state.history.versions)
+
+
+def _leave_the_bucket(state: RunState, group: Group, wanted: Sequence[Version]) -> list[str]:
+    """What a folder would be given is an error or a warning. Returns the whole saves in the way."""
+    name, scan, commands = state.run.name, state.run.scan, state.run.settings.commands
+    if wanted:
         fetching = commands.hint("restore", name, copy=True, to=folder_for_a_copy(name))
         raise CkptflowError(
-            f"{name} goes on from {group[0].name}, but {root} lacks "
+            f"{name} goes on from {group[0].name}, but {scan.root} lacks "
             f"{some(row.name for row in wanted)} as the archive has it, and ckptflow writes no "
             f"save into a bucket. Run {fetching} and upload that folder there, or resume "
             f"in a folder with --name {quoted(name)}."
         )
     say_choice(state, group, wanted)
     later = in_the_way(state.history, group, state.here)
-    if state.run.scan.pointers and is_misled(state, group):
-        pointers = some(pointer.path for pointer in state.run.scan.pointers)
-        log.warning(f"{pointers} in {root} may name another save. Give the trainer this URI.")
+    if scan.pointers and is_misled(state, group):
+        pointers = some(pointer.path for pointer in scan.pointers)
+        log.warning(f"{pointers} in {scan.root} may name another save. Give the trainer this URI.")
     elif later:
         names = some(row.name for row in later)
         log.warning(
             f"Nothing is set aside in a bucket, so {names} stays. Give the trainer this URI."
         )
-    if start := record_choice(state, registry, request.launch, group, []):
-        reopen(state, group)
-        if workspace.values_read or has_new_arrivals(state):
-            catalog_if_possible(state.run)
-    path, is_fallback = path_of(root, group, request.rank), group != state.history.latest
-    whole = [row.name for row in later if row.can_resume or row.is_bad]
-    return Restored(
-        state.run.name, path, chosen=group, is_fallback=is_fallback, in_the_way=whole, start=start
-    )
+    return [row.name for row in later if row.can_resume or row.is_bad]
 
 
-def _less_than_a_run(workspace: Workspace, source: FileSource, location: str) -> RunScan | None:
-    """One checkpoint, or a state file."""
-    kind = kind_at(source, location, follow=True)
-    options = scan_options(workspace.settings, nearest=True)
-    scans = discover(location, options, source) if kind else []
-    return next((scan for scan in scans if scan.saves and (scan.only or kind == "file")), None)
-
-
-def _look(
-    workspace: Workspace, source: FileSource, given: str, location: str, name: str | None
-) -> tuple[RunFolder, list[RunScan]]:
-    """The folder as a run, and the runs below it. It is the `given` one, or lies below that."""
-    root = source.resolve(location)
-    if (kind := kind_at(source, root, follow=True)) not in (None, "folder"):
-        raise UsageError(
-            f"{location} is not a folder. Name the folder that the trainer saves into."
-        )
-    options = scan_options(workspace.settings, nearest=True)
-    scans = discover(location, options, source) if kind else []
-    own = next((scan for scan in scans if scan.origin == root), None)
-    below = [scan for scan in scans if (scan.saves or scan.aside) and scan.root != root]
-    scan = own or empty_scan(root, os.path.basename(os.path.abspath(location)), source)
-    if location != given:  # named as a pass over the given folder would name it
-        top = os.path.basename(os.path.abspath(given))
-        scan = replace(scan, name=top + location.removeprefix(source.resolve(given)))
-    return folder_of(scan, location, workspace.settings, name=name and name.strip("/")), below
+def _clear(given: Given, folder: Below, restored: Restored) -> None:
+    """One that was passed over. A script may look for saves in all of a job's folders."""
+    for _ in range(_LOOKS):
+        with _locked(given, folder.path) as lock:
+            if lock is None:
+                return
+            state = _load(given, folder, lock)
+            history, rows = state.history, plan_moves(state, []).out
+            chosen = [row for each in restored.chosen if (row := history.version(each.id))]
+            if chosen and folder.run == restored.run:
+                rows = plan_moves(state, chosen).out
+            elif restored.chosen and (not history.latest or not folder.path):
+                rows = [v for v in rows if v.is_bad or v.save.problems or is_hpc_name(v.name)]
+            if not has_changed(state, moves := Moves(rows, []), [], Path(given.root)):
+                if rows:
+                    carry_out(state, moves, [], lock)
+                return

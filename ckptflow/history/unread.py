@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 from ckptflow.history.ranking import ends_to_keep, rank_by_metric
 from ckptflow.model.history import History
@@ -9,11 +10,26 @@ from ckptflow.model.values import Values
 from ckptflow.model.versions import Version, by_line, by_series
 from ckptflow.settings import Policy
 
+T = TypeVar("T")
 Readable = Callable[[Version], bool]
 
 
-def to_read(
-    history: History, relied_on: Sequence[Version], readable: Readable, read_so_far: int = 0
+def until_sure(
+    known: T,
+    view: Callable[[T], tuple[History, Sequence[Version]]],
+    at_hand: Readable,
+    read: Callable[[T, list[Version]], T],
+) -> T:
+    """Each bad save among those relied on makes way for an earlier one, which is read next."""
+    tried = set[str]()
+    while rows := _to_read(*view(known), lambda v: v.id not in tried and at_hand(v), len(tried)):
+        tried.update(row.id for row in rows)
+        known = read(known, rows)
+    return known
+
+
+def _to_read(
+    history: History, relied_on: Sequence[Version], readable: Readable, read_so_far: int
 ) -> list[Version]:
     """Those saves and then, if their size leaves a doubt, an early one to compare them with."""
     if unread := [version for version in relied_on if version.is_unread and readable(version)]:

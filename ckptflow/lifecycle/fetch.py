@@ -136,19 +136,20 @@ def record_restore(
     launch: Launch | None = None,
     parent: Group | None = None,
     *,
+    top: Path | str | None = None,
     goes_back: bool = False,
     held: Iterable[str] | None = None,
 ) -> Start | bool:
     """Tell the archive that the state's folder continues the run. False if it cannot be written.
 
-    With a `launch`, that is a start.
+    With a `launch`, that is a start, which was given the folder `top`.
     """
     run, start = state.run, None
     try:
         if state.disk and state.disk.report:
             _bind(run, run.scan.root)
             held = {*state.here, *(row.id for row in fetched)} if held is None else held
-            writer, place = state.disk.report.writer, state.disk.place
+            writer, place = state.disk.report.writer, run.workspace.place(str(top or run.scan.root))
             state = report_folder(state, held)
             if launch:
                 start = record_start(

@@ -16,6 +16,7 @@ from ckptflow.lifecycle.catalog import record_absence
 from ckptflow.lifecycle.failures import note_outage
 from ckptflow.lifecycle.results import PassResult, RunResult
 from ckptflow.log import log
+from ckptflow.runs.joining import are_of_one_job
 from ckptflow.runs.loading import load, scanned_again
 from ckptflow.runs.naming import name_runs
 from ckptflow.runs.opening import run_in_archive
@@ -117,11 +118,14 @@ class Scan:
             for place, run in registry.by_place().items()
             if place == workspace.place(place.path) and place.path not in present
         }
+        names, registry = name_runs(workspace, registry, folders, record=record)
+        # The folder of an earlier start is not missed, nor is the one above them.
+        seen_in = {name: each.scan.origin for name, each in zip(names, folders, strict=True)}
+        unseen = {p: r for p, r in unseen.items() if not are_of_one_job(p, seen_in.get(r, p))}
         errors = [
             _judge_absences(workspace, each, unseen, each.path in self._may_be_empty)
             for each in self._results
         ]
-        names, registry = name_runs(workspace, registry, folders, record=record)
         runs = [
             replace(run, scanned_at=self._began, wanted_name=registry.wanted.get(run.name))
             for run in map(partial(Run.of, workspace), names, folders)

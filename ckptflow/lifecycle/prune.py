@@ -20,13 +20,14 @@ from ckptflow.errors import (
     distinct_errors,
 )
 from ckptflow.history.clearing import clear_if_finished
-from ckptflow.history.retention import Decision, plan
+from ckptflow.history.retention import Decision
 from ckptflow.lifecycle.deleted import Deleted, doomed
 from ckptflow.lifecycle.later_starts import unless_in_doubt
 from ckptflow.lifecycle.values import ready_for_retention
 from ckptflow.log import log
 from ckptflow.model.history import Event
 from ckptflow.model.versions import Version
+from ckptflow.runs.joining import plan_for_a_folder
 from ckptflow.runs.loading import after_writing, refreshed, without_folder, without_saves
 from ckptflow.runs.reporting import report_folder
 from ckptflow.runs.search import scan_options
@@ -66,14 +67,14 @@ class Pruning(Policy):
 
 
 def plan_prune(state: RunState, policy: Policy) -> list[Decision]:
-    """Decisions on what is in this folder; copies in other folders do not count toward a rule."""
+    """Decisions on what is in this folder."""
     now, here = state.run.workspace.now(), state.here
     pruning = Pruning.of(policy)
     if pruning.aside:
         wanted = pruning.aside & {each.version for each in state.run.scan.whole_aside()}
         rows = (row for row in state.history.versions if row.id in wanted and row.restorable)
         return [Decision(row, False, "makes room") for row in rows]
-    decisions = unless_in_doubt(state, plan(state.history, policy, "disk", now, here))
+    decisions = unless_in_doubt(state, plan_for_a_folder(state.history, policy, now, here))
     if pruning.has_budget:
         decisions = [_under_budget(decision, pruning.needed) for decision in decisions]
     if pruning.finished:

@@ -3,16 +3,17 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import cast
 
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.records import VALUES, ValuesRecord
 from ckptflow.errors import StoreError
-from ckptflow.history.unread import relied_on_by_retention, to_read
+from ckptflow.history.unread import relied_on_by_retention, until_sure
 from ckptflow.log import log
 from ckptflow.model.health import LateValues, stamp_of
 from ckptflow.model.values import Values
-from ckptflow.model.versions import Group, Version
+from ckptflow.model.versions import Version
 from ckptflow.runs.loading import merged_again
 from ckptflow.runs.state import RunState
 from ckptflow.settings import Policy
@@ -58,24 +59,13 @@ def _read_in_archive(ledger: Ledger, row: Version) -> Values:
 def read_until_sure(
     state: RunState, relied_on: Callable[[RunState], Sequence[Version]], *, record: bool
 ) -> RunState:
-    """Each bad save that this finds makes way for an earlier one, which is read next."""
-    here, tried = state.here, set[str]()
-
-    def readable(row: Version) -> bool:
-        return row.id not in tried and (row.id in here or row.restorable)
-
-    while state.run.settings.reads_values:
-        if not (rows := to_read(state.history, relied_on(state), readable, len(tried))):
-            break
-        tried.update(row.id for row in rows)
-        state = with_values_of(state, rows, record=record)
-    return state
-
-
-def with_sure_choice(
-    state: RunState, choose: Callable[[RunState], Group], *, record: bool
-) -> RunState:
-    return read_until_sure(state, choose, record=record)
+    here, is_wanted = state.here, state.run.settings.reads_values
+    return until_sure(
+        state,
+        lambda now: (now.history, relied_on(now) if is_wanted else ()),
+        lambda row: row.id in here or row.restorable,
+        partial(with_values_of, record=record),
+    )
 
 
 def ready_for_retention(state: RunState, *policies: Policy | None, record: bool) -> RunState:

@@ -60,6 +60,7 @@ class _Inference:
         self._tops: dict[str, dict[str, Version]] = {}  # by start and series, the highest step
         self._firsts: dict[str, Version] = {}  # by series, the lowest
         self._used: set[str] = set()
+        self._used_in: dict[str, set[str]] = {}  # by writer
         self._current: Start | None = None
         for row in placed:
             self._note(row)
@@ -70,6 +71,7 @@ class _Inference:
     def _note(self, row: Version) -> Version:
         self._known[row.id] = row
         self._used.add(row.start)
+        self._used_in.setdefault(row.writer, set()).add(row.start)
         if _tells_the_step(row):
             self._rows.setdefault(row.start, []).append(row)
             tops, series = self._tops.setdefault(row.start, {}), row.save.series
@@ -83,7 +85,7 @@ class _Inference:
     def place(self, batch: Sequence[Version]) -> list[Version]:
         first = next(filter(_tells_the_step, batch), batch[0])
         earlier = [start for start in self._starts.values() if start.seen < first.arrival]
-        own = (start for start in earlier if start.writer == first.writer)
+        own = (start for start in earlier if self._covers(start, first))
         self._current = max(own, key=attrgetter("order"), default=None)
         if self._current is None:
             self._begin_in_a_new_folder(first, batch)
@@ -94,6 +96,18 @@ class _Inference:
             last = max(self._tops.get(self._current.id, {}).values(), key=_recency, default=None)
             self._begin(first, last or self._parent_of(self._current))
         return [self._note(row._replace(start=self._start_for(row).id)) for row in batch]
+
+    def _covers(self, start: Start, row: Version) -> bool:
+        """Whether it saves into that folder. A launch may use any of the run's below its own."""
+        used = self._used_in.get(row.writer, ())
+        if start.writer == row.writer or (start.is_launch and start.id in used):
+            return True
+        if not start.is_launch or (used and start.place.host != row.place.host):
+            return False
+        top, parent = f"{start.place.path}/", self._parent_of(start)
+        if start.place == row.place:  # above the folder that it went on in
+            return bool(parent and parent.place.path.startswith(top))
+        return row.place.path.startswith(top)
 
     def _copied_in(self, row: Version) -> Version | None:
         """A save of a later start that someone has brought here, and that this one follows."""

@@ -22,13 +22,14 @@ def rivals_in(history: History) -> list[Start]:
     rows = _whole(history.saves)
     rows = [row for row in rows if (row.first_seen or 0) > (history.finished_at or 0)]
     own: dict[str, list[Version]] = {}
-    for row in rows:
-        own.setdefault(row.writer, []).append(row)
+    launched = {start.id: start.writer for start in history.starts if start.is_launch}
+    for row in rows:  # a launch may have saved into a new folder below its own
+        own.setdefault(launched.get(row.start, row.writer), []).append(row)
     active = [start for start in last.values() if start.writer in own and not start.end]
     active.sort(key=lambda start: own[start.writer][-1].arrival)
     active = [s for s in active[-_ACTIVE_FOLDERS:] if not _has_stopped(own[s.writer], rows)]
     rivals: dict[str, Start] = {}
-    for pair in combinations(active, 2):
+    for pair in (each for each in combinations(active, 2) if each[0].place != each[1].place):
         # What one had saved when the other went on from the run's saves was handed over.
         writers = {start.writer for start in pair}
         heirs = (s for s in history.starts if s.writer in writers)

@@ -14,6 +14,7 @@ from ckptflow.model.history import FolderReport
 from ckptflow.model.nodes import WRITER, Node
 from ckptflow.model.versions import Place, newest_arrival
 from ckptflow.nodes.shares import Share, shares_in, with_scant_shares
+from ckptflow.runs.below import runs_named
 from ckptflow.runs.renames import name_now
 from ckptflow.runs.search import (
     RunFolder,
@@ -23,7 +24,6 @@ from ckptflow.runs.search import (
     scan_options,
     settings_for,
 )
-from ckptflow.runs.starts import runs_named
 from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.surveying import run_files_of
 from ckptflow.runs.workspace import Workspace

@@ -7,7 +7,7 @@ from pathlib import Path
 from ckptflow.errors import CkptflowError, UsageError
 from ckptflow.history.merge import merge
 from ckptflow.history.passed_over import why_unusable
-from ckptflow.history.unread import may_have_blown_up, to_read
+from ckptflow.history.unread import may_have_blown_up, until_sure
 from ckptflow.lineage.times import modified_at
 from ckptflow.model.health import LateValues, stamp_of
 from ckptflow.model.history import ArchiveView, DiskView, History
@@ -30,16 +30,20 @@ def sure_history(scan: RunScan, settings: Settings, now: float) -> History:
     disk, history = _contending(scan, settings, now)
     read: dict[str, LateValues] = {}
 
-    def is_readable(row: Version) -> bool:
-        return settings.reads_values and row.on_disk and row.id not in read
-
-    while rows := to_read(history, history.latest, is_readable, len(read)):
+    def with_values_of(_: History, rows: list[Version]) -> History:
+        nonlocal disk
         found = {row.id: read_values(scan.source, scan.root, row.save) for row in rows}
-        read |= {row.id: LateValues(found[row.id], stamp_of(row.save)) for row in rows}
+        read.update({row.id: LateValues(found[row.id], stamp_of(row.save)) for row in rows})
         if len(disk.saves) < len(scan.saves) and any(map(_is_in_doubt, found.values())):
             disk = _view(scan, settings, now)
-        history = _merged(disk, settings, now, read)
-    return history
+        return _merged(disk, settings, now, read)
+
+    return until_sure(
+        history,
+        lambda known: (known, known.latest),
+        lambda row: settings.reads_values and row.on_disk,
+        with_values_of,
+    )
 
 
 def _is_in_doubt(values: Values) -> bool:

@@ -12,6 +12,7 @@ from ckptflow.archive.starts import STARTS
 from ckptflow.archive.view import read_archive
 from ckptflow.catalog.failures import FailureNotes
 from ckptflow.errors import CkptflowError, SourceChangedError
+from ckptflow.formats.common.start_names import counter_aside
 from ckptflow.history.best import metric_findings
 from ckptflow.history.exposure import absence_findings, failure_findings
 from ckptflow.history.findings import (
@@ -24,8 +25,8 @@ from ckptflow.history.findings import (
 )
 from ckptflow.history.merge import merge
 from ckptflow.history.missed import missed_saves
+from ckptflow.history.restarts import Candidate, goes_on
 from ckptflow.history.stall import next_deadline
-from ckptflow.history.starts import Start, counter_aside, goes_on
 from ckptflow.lineage.folders import own_report
 from ckptflow.model.findings import about_run
 from ckptflow.model.history import History
@@ -202,11 +203,11 @@ def _has_gone_on_elsewhere(run: Run, history: History) -> bool:
     """After a restart into the next `version_N`, it is that one which has to save."""
     if (shape := counter_aside(run.name)) is None:
         return False
-    own = Start(run.name, history.versions)
+    own = Candidate(run.name, history.versions)
     names = (name for name in run.workspace.registry().runs if counter_aside(name) == shape)
     for name in sorted(set(names) - {run.name}, reverse=True):
         with suppress(CkptflowError):
-            if goes_on(own, Start(name, load(Run.of(run.workspace, name)).history.versions)):
+            if goes_on(own, Candidate(name, load(Run.of(run.workspace, name)).history.versions)):
                 return True
     return False
 

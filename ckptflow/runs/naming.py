@@ -1,7 +1,7 @@
 """Which run a folder is. A path alone does not say: folders are moved, swapped and made anew."""
 
 import posixpath
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from itertools import count
@@ -17,13 +17,14 @@ from ckptflow.lineage.folders import is_same_directory, recency, steps_go_on
 from ckptflow.model.saves import FolderId
 from ckptflow.model.versions import Place, Version
 from ckptflow.runs.identify import folder_id_of, shared_versions, version_id_of
+from ckptflow.runs.joining import are_of_one_job, new_folders_of_starts, with_joined
 from ckptflow.runs.renames import finish_renames, name_now
 from ckptflow.runs.search import RunFolder
 from ckptflow.runs.workspace import Workspace
 from ckptflow.scan.result import RunScan
 from ckptflow.sources.base import FileSource, kind_at
 from ckptflow.sources.locations import open_source
-from ckptflow.sources.uris import is_uri
+from ckptflow.sources.uris import is_uri, lies_in
 from ckptflow.stores.parallel import in_parallel
 
 
@@ -40,17 +41,46 @@ def name_runs(
     registry = finish_renames(workspace, registry) if record else registry
     found = [_Located(f, workspace.place(f.scan.origin), folder_id_of(f.scan)) for f in folders]
     found = [_under_its_new_name(workspace, registry, each) for each in found]
-    known = registry.by_place()
+    known, search = registry.by_place(), cache(partial(_Search, workspace, registry))
+    found = [_without_a_name_from_above(registry, known, each, search) for each in found]
     if unsettled := [
         each for each in found if not _is_settled(registry, known.get(each.place), each)
     ]:
         # This can read whole checkpoints, so it happens before the registry is locked.
-        search = _Search(workspace, registry)
-        continued = {each.place: each.folder.name or search.run_of(each) for each in unsettled}
-        assign = partial(_assigned, found=unsettled, continued=continued)
+        continued = {each.place: each.folder.name or search().run_of(each) for each in unsettled}
+        new = [each for each in unsettled if _is_new(registry, each, continued[each.place])]
+        joining = new_folders_of_starts(workspace, registry, {e.place: e.folder.scan for e in new})
+
+        def assign(now: Registry) -> Registry:
+            now, joined = with_joined(now, joining)
+            return _assigned(now, unsettled, continued | joined)
+
         registry = workspace.update_registry(assign) if record else assign(registry)
         known = registry.by_place()
     return [known[each.place] for each in found], registry
+
+
+def _is_named_from_above(found: _Located) -> bool:
+    return (found.folder.name or "").endswith(f"/{posixpath.basename(found.place.path)}")
+
+
+def _is_new(registry: Registry, found: _Located, run: str | None) -> bool:
+    return run is None or (run not in registry.runs and _is_named_from_above(found))
+
+
+def _without_a_name_from_above(
+    registry: Registry, known: Mapping[Place, str], found: _Located, search: Callable[[], "_Search"]
+) -> _Located:
+    """It neither splits a run's folders, nor takes another run's for the one that `exec` named."""
+    run = known.get(found.place)
+    if not (registry.tops and _is_named_from_above(found)) or run == found.folder.name:
+        return found
+    nameless, path = found._replace(folder=replace(found.folder, name=None)), found.place.path
+    if not _is_settled(registry, run, nameless):
+        run = search().run_of(found, thorough=False)
+    tops = (top.place.path for top in registry.tops.values() if top.is_alone)
+    has_joined = any(are_of_one_job(path, each.path) for each in registry.runs.get(run or "", ()))
+    return nameless if run and (has_joined or any(lies_in(path, top) for top in tops)) else found
 
 
 def _under_its_new_name(workspace: Workspace, registry: Registry, found: _Located) -> _Located:
@@ -79,13 +109,30 @@ def name_to_go_by(workspace: Workspace, registry: Registry, folder: RunFolder) -
     return _under_its_new_name(workspace, registry, found).folder.name
 
 
-def known_run(workspace: Workspace, registry: Registry, folder: RunFolder) -> str | None:
+def known_runs(
+    workspace: Workspace, registry: Registry, folders: Sequence[RunFolder]
+) -> list[str | None]:
     """Quickly: of the runs whose folders are out of sight, only the likely ones are compared."""
-    found = _Located(folder, workspace.place(folder.scan.origin), folder_id_of(folder.scan))
-    at_place = registry.by_place().get(found.place)
-    if _is_settled(registry, at_place, found):
-        return at_place
-    return _Search(workspace, registry).run_of(found, thorough=False) or at_place
+    found = [_Located(f, workspace.place(f.scan.origin), folder_id_of(f.scan)) for f in folders]
+    known, search = registry.by_place(), cache(partial(_Search, workspace, registry))
+    unsettled = [each for each in found if not _is_settled(registry, known.get(each.place), each)]
+    runs = {each.place: search().run_of(each, thorough=False) for each in unsettled}
+    new = {each.place: each.folder.scan for each in unsettled if not runs[each.place]}
+    runs |= new_folders_of_starts(workspace, registry, new)
+    return [runs.get(each.place) or known.get(each.place) for each in found]
+
+
+def claiming_runs(
+    workspace: Workspace, registry: Registry, folders: Sequence[RunFolder]
+) -> list[str | None]:
+    """For each, the run that has recorded saves there. A copy or a new directory has none."""
+    known, search = registry.by_place(), _Search(workspace, registry)
+    runs = known_runs(workspace, registry, folders)
+    paths = {(place.path, run) for place, run in known.items()}
+    return [
+        run if run and (f.scan.origin, run) in paths and search.shares(run, f.scan) else None
+        for f, run in zip(folders, runs, strict=True)
+    ]
 
 
 def is_its_folder(registry: Registry, run: str, place: Place) -> bool:
@@ -171,7 +218,7 @@ class _Search:
         """Another host's folder may still be there, so a copy of an old save is not enough."""
         places, scan = self._registry.runs[run], found.folder.scan
         if any(found.place.host == host or found.place.path == path for host, path in places):
-            return self._shares(run, scan)
+            return self.shares(run, scan)
         shared = self._newest_shared(run, scan)
         return shared is not None and _holds_the_end(scan, shared, self._versions(run))
 
@@ -187,7 +234,7 @@ class _Search:
         sound = [version for version in self._versions(run) if version.sound]
         newest = max((version.arrival for version in sound), default=0)
         last = [version.save for version in sound if version.arrival == newest]
-        return not (whole and sound) or steps_go_on(last, whole) or self._shares(run, scan)
+        return not (whole and sound) or steps_go_on(last, whole) or self.shares(run, scan)
 
     def _candidates(self, found: _Located, thorough: bool) -> Iterator[str]:
         """A copy of a folder that is still there is a run of its own; one that moved is not."""
@@ -228,7 +275,7 @@ class _Search:
         known, _ = RunTables(self._workspace.catalog, run).read()
         return [*known.versions, *read_archive(self._ledger(run), known).uncataloged]
 
-    def _shares(self, run: str, scan: RunScan) -> bool:
+    def shares(self, run: str, scan: RunScan) -> bool:
         return self._newest_shared(run, scan) is not None
 
     def _newest_shared(self, run: str, scan: RunScan) -> Version | None:

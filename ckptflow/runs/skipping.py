@@ -13,10 +13,10 @@ from ckptflow.archive.snapshots import is_archived
 from ckptflow.catalog.last_pass import FolderPass, LastPass, Totals, read_last_pass, stored_digest
 from ckptflow.errors import StoreError
 from ckptflow.history.exit_hook import Outcome, outcome_of
-from ckptflow.history.retention import plan
 from ckptflow.lineage.folders import left_behind
 from ckptflow.lineage.times import last_activity
 from ckptflow.model.history import History
+from ckptflow.runs.joining import plan_for_a_folder
 from ckptflow.runs.room import room_for_saves
 from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.verdicts import rules_digest, unvalidated_series, validated_digests
@@ -174,7 +174,7 @@ def _other_folders(state: RunState, note: LastPass) -> dict[str, FolderPass]:
 
     def brought_up_to_date(other: FolderPass) -> FolderPass:
         held, now = set(other.versions or ()), run.scanned_at
-        decisions = plan(history, policy, "disk", now, held) if policy and held else []
+        decisions = plan_for_a_folder(history, policy, now, held) if policy and held else []
         is_retained = other.retained == policies and all(each.keep for each in decisions)
         return replace(
             other,

@@ -13,6 +13,7 @@ from ckptflow.formats.common.draft import RunDraft
 from ckptflow.formats.common.folders import Folder, describe_os_error
 from ckptflow.formats.common.names import final_name, is_save_name
 from ckptflow.formats.common.roles import role_of
+from ckptflow.formats.common.start_names import is_hpc_name, is_named_like_a_start
 from ckptflow.formats.table import FORMATS
 from ckptflow.model.saves import FINAL_MODEL
 from ckptflow.scan.folder_saves import holds_checkpoints, recognise
@@ -139,9 +140,8 @@ class _Scanner:
         for prefix, draft in read_tree(top, self._patterns, self._narrow):
             self._read_own_listing(draft)
             if self._trusts_names is not None and not prefix and draft.saves:
-                # Beside a final model, the saves to resume from may lie in `checkpoints/`.
                 below = draft.unclaimed_folders.items()
-                draft.unclaimed_folders = {n: f for n, f in below if hints.is_save_holder(n)}
+                draft.unclaimed_folders = {n: f for n, f in below if _may_hold_later(n, draft)}
             notes += () if draft.saves else draft.notes
             runs += _as_runs(self._source, draft, f"{name}/{prefix}".rstrip("/"))
             if not prefix:
@@ -278,6 +278,13 @@ class _Scanner:
             claim_listing(draft, name, self._patterns, in_clone=False)
         runs = _as_runs(self._source, draft, run_name)
         return [replace(run, origin=posixpath.join(run.root, name), aside=()) for run in runs]
+
+
+def _may_hold_later(name: str, top: RunDraft) -> bool:
+    """Beside a final model, the saves to resume from may lie in `checkpoints/`."""
+    # Lightning puts that one above its logger's folder, which may have any name.
+    has_hpc_save = any(is_hpc_name(save.name) for save in top.saves)
+    return has_hpc_save or hints.is_save_holder(name) or is_named_like_a_start(name)
 
 
 def _history_files() -> list[HistoryFile]:

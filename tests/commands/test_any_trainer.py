@@ -65,16 +65,29 @@ def test_a_start_on_each_of_three_machines(hosts, tmp_path):
 
 def test_retention_counts_the_saves_of_later_starts(archive, tmp_path):
     root = tmp_path / "exp"
+    start(root, 0, 10, 20), archive("resume", root), start(root, 1, 30, 40)
+    archive.run(root)
+    rules = ("--keep-last", 1, "--min-keep", 1)
+
+    archive.prune(root, *rules)
+    assert saves(root) == ["lightning_logs/version_1/checkpoints/epoch=0-step=40.ckpt"]
+    archive("expire", "exp", *rules, "--grace", "0s", "--apply")
+    assert archive.stored_names() == ["epoch=0-step=40.ckpt"]
+    assert "absent" not in archive("run", "--direct", root).err
+
+
+def test_a_longer_experiment_deletes_nothing_of_the_one_before(archive, tmp_path):
+    root = tmp_path / "exp"
     start(root, 0, 10, 20), start(root, 1, 30, 40)
     archive.run(root)
     rules = ("--keep-last", 1, "--min-keep", 1)
 
-    archive.prune(root / "lightning_logs/version_0", *rules)
-    assert len(saves(root)) == 3
     archive.prune(root, *rules)
-    assert saves(root) == ["lightning_logs/version_1/checkpoints/epoch=0-step=40.ckpt"]
     archive("expire", "exp", *rules, "--grace", "0s", "--apply")
-    assert sorted(archive.stored_names()) == [f"epoch=0-step={n}.ckpt" for n in (20, 40)]
+
+    last = [f"epoch=0-step={step}.ckpt" for step in (20, 40)]
+    assert [path.rpartition("/")[2] for path in saves(root)] == last
+    assert sorted(archive.stored_names()) == last
 
 
 @pytest.mark.parametrize("second", [{"hparams": "lr: 0.2\n"}, {"at": 30}], ids=["lr", "at once"])
@@ -100,6 +113,7 @@ def floats(root, version, *steps, scale=0.02):
 def test_a_start_with_only_bad_saves_replaces_nothing(archive, tmp_path, scale):
     root = tmp_path / "exp"
     good = floats(root, 0, 10, 20).path(20)
+    archive("resume", root)
     floats(root, 1, 30, 40, 50, scale=scale)
 
     assert archive("latest", root, "--deep").path == good

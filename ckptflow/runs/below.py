@@ -1,29 +1,18 @@
-"""The runs that lie below a folder or a name, and the one among them that stands for it."""
+"""The runs that lie below a folder or a name, and the settings that tell them apart."""
 
 import posixpath
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from ckptflow.archive.registry import Registry
-from ckptflow.errors import DamagedObjectError, UsageError
-from ckptflow.history.starts import (
-    Start,
-    goes_on,
-    in_order,
-    is_a_side_folder,
-    judged_together,
-    shape_of,
-    why_separate,
-)
-from ckptflow.log import log
-from ckptflow.model.saves import FINAL_MODEL
+from ckptflow.errors import DamagedObjectError
+from ckptflow.formats.common.start_names import are_alike, is_named_like_a_start
 from ckptflow.model.versions import Place
 from ckptflow.runs.matching import runs_in_tree
 from ckptflow.sources.base import FileSource
 from ckptflow.stores.keys import is_key
-from ckptflow.text import some
 
 if TYPE_CHECKING:  # `latest` on a folder alone should not wait for the stores
     from ckptflow.archive.ledger import Ledger
@@ -51,16 +40,20 @@ def runs_named(registry: Registry, name: str) -> list[Below]:
     """`exp/weights` for `exp`. A name that was given to the folder above them counts too."""
     found = [Below(run[len(name) + 1 :], run) for run in runs_in_tree(name, registry.readable)]
     found = [each for each in found if _tells_its_folder(registry, each)]
+    if registry.stands_alone(name):
+        return [each for each in found if is_key(each.path)]
     # A start on another machine was named after the folder there, beside one that was restored.
     tops = set(registry.runs.get(name, ()))
     found += [each for top in sorted(tops) for each in runs_at(registry, top.path, top.host)]
     for path, run in found:
-        for place in registry.runs[run] if shape_of(path) != path else ():
+        for place in registry.runs[run] if is_named_like_a_start(path) else ():
             top = Place(place.host, place.path.removesuffix(f"/{path}"))
             if top != place and top not in tops:
                 tops.add(top)
                 beside = runs_at(registry, top.path, top.host)
-                found += [each for each in beside if shape_of(each.path) == shape_of(path)]
+                found += [each for each in beside if are_alike(each.path, path)]
+    others = {run for run, top in registry.tops.items() if top.is_alone}
+    found = [each for each in found if each.run not in others]
     return list({each.run: each for each in reversed(found) if is_key(each.path)}.values())
 
 
@@ -111,53 +104,3 @@ def _comparable(settings: bytes, path: str) -> bytes:
         for line in settings.splitlines()
         if not (re.search(_OF_ONE_START, line) or any(name in line for name in own))
     )
-
-
-def attempts_of_one_run(root: str, starts: Iterable[Start]) -> list[Start]:
-    """The starts in order. Raises if they are separate experiments."""
-    ordered = judged_together(in_order(_without_exports(list(starts))))
-    if len(ordered) == 1:
-        return ordered
-    if why := why_separate(ordered):
-        paths = some(f"{root}/{start.path}" for start in ordered)
-        raise UsageError(
-            f"{root} holds {len(ordered)} runs: {paths}. Name one of them: {why}. If each is a "
-            "save of one run, set `patterns` in the config."
-        )
-    log.info(
-        f"{some(start.path for start in ordered)} are taken for the attempts of one run. If they "
-        "are separate experiments, name the folder of one."
-    )
-    return ordered
-
-
-def newest_start(root: str, starts: Iterable[Start], is_usable: Callable[[Start], bool]) -> Start:
-    """The newest usable one, else the newest. Raises unless they are attempts of one run."""
-    ordered = attempts_of_one_run(root, starts)
-    if len(ordered) == 1:
-        return ordered[0]
-    usable = (start for start in reversed(ordered) if not start.is_bad and is_usable(start))
-    chosen = next(usable, ordered[-1])
-    index = ordered.index(chosen)
-    if later := [start.path for start in ordered[index + 1 :]]:
-        log.warning(f"Passing over {some(later)}, where no save can be resumed.")
-    for start in (each for each in ordered[index + 1 :] if each.is_bad):
-        log.warning(f"The saves of {start.path} are bad: {start.saves[0].diagnosis.reason}")
-    for start in ordered[:index]:
-        if chosen.steps and not start.is_bad and max(start.steps, default=0) > max(chosen.steps):
-            log.warning(f"Passing over {start.path}, which has a higher step but is older.")
-    if index and ordered[index - 1].steps and not goes_on(ordered[index - 1], chosen):
-        log.info(f"{chosen.path} does not go on from the steps of {ordered[index - 1].path}.")
-    return chosen
-
-
-def _without_exports(starts: Sequence[Start]) -> Sequence[Start]:
-    def is_export(start: Start) -> bool:
-        return all(v.name == FINAL_MODEL and v.save.resumable is False for v in start.versions)
-
-    trained = [each for each in starts if not (is_export(each) or is_a_side_folder(each.path))]
-    if not any(v.can_resume for s in trained for v in s.versions):
-        return starts
-    if aside := [each.path for each in starts if is_a_side_folder(each.path)]:
-        log.info(f"Leaving {some(aside)} aside. To use that, name its folder.")
-    return trained

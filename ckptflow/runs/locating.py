@@ -1,0 +1,287 @@
+"""Which run a folder or a name stands for, and in which folder below it that run goes on.
+
+`latest`, `resume` and `restore` differ only in what they know of: the disk, the archive, or both.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from ckptflow.errors import TieError, UsageError
+from ckptflow.formats.common.start_names import is_hpc_name, is_named_like_a_start, shapes_of
+from ckptflow.history.in_the_way import in_the_way
+from ckptflow.history.restarts import (
+    Candidate,
+    decided_for,
+    goes_on,
+    has_passed,
+    in_order,
+    is_a_side_folder,
+    judged_together,
+    may_pass_the_top,
+    tie_among,
+    why_separate,
+)
+from ckptflow.history.unread import may_have_blown_up
+from ckptflow.lineage.times import last_activity
+from ckptflow.log import log
+from ckptflow.model.command_lines import CommandLines
+from ckptflow.model.history import History
+from ckptflow.model.saves import FINAL_MODEL
+from ckptflow.model.versions import Group, Version, sizes_and_mtimes
+from ckptflow.runs.below import Below, archived_settings, settings_of
+from ckptflow.scan.result import RunScan
+from ckptflow.text import some
+
+if TYPE_CHECKING:  # `latest` on a folder alone should not wait for the stores
+    from ckptflow.runs.state import RunState
+
+
+class View(NamedTuple):
+    """A run as one of its folders shows it."""
+
+    folder: Below
+    history: History
+    group: Group  # what the command would give
+    here: Collection[str] = ()
+    state: "RunState | None" = None  # None if no archive knows the folder
+
+    @property
+    def is_here(self) -> bool:
+        return bool(self.group) and self.group[0].id in self.here
+
+
+class Located(NamedTuple):
+    folder: Below
+    views: Sequence[View]  # of its run; the one that has the choice comes first
+    passed: Sequence[Below] = ()  # the folders in which a trainer would find another save
+    later: Sequence[tuple[Candidate, View]] = ()  # the runs that were passed over
+
+
+class Tree(NamedTuple):
+    """What a command knows of the folder or the name that it was given."""
+
+    root: str
+    own: str | None  # the run that goes by it
+    below: Sequence[Below]
+    scans: Mapping[str, RunScan]  # of the folders that hold something, by their paths
+    look: Callable[[Below, bool], View]  # and whether the choice must have been read; cached
+    commands: CommandLines
+
+
+def locate(tree: Tree) -> Located:
+    """Raises if the runs there are separate experiments, or if they are tied."""
+    paths: dict[str, list[str]] = {} if tree.own is None else {tree.own: [""]}
+    for path, run in tree.below:
+        paths.setdefault(run, []).append(path)
+    own = None if tree.own is None else _within(tree, tree.own, paths.pop(tree.own), sure=True)
+    first = next(iter(own.views[0].group), None) if own and not own.folder.path else None
+    if own:
+        # An earlier release may have taken each save, or each role's folder, for a run.
+        grouped = {v.name.partition("/")[0] for v in own.views[0].history.versions if v.stored}
+        paths = {run: each for run, each in paths.items() if each[0] not in grouped}
+        paths = {run: each for run, each in paths.items() if not first or may_pass_the_top(each[0])}
+        if not paths:
+            return own
+    found, runs = _read_from_the_newest(tree, paths, own if own and own.folder.path else None)
+    if first:
+        runs = [run for run in runs if has_passed(run, first) or not run.choice]
+    has_saves = own and not own.folder.path and own.views[0].history.versions
+    if own and not (any(run.choice for run in runs) if has_saves else runs):
+        return own
+    ordered = judged_together(in_order(_without_exports(runs)))
+    chosen = _newest(tree, ordered)
+    later = [run for run in ordered if not is_a_side_folder(run.path) and run is not chosen]
+    later = (
+        [run for run in ordered[ordered.index(chosen) :] if run in later]
+        if chosen.choice
+        else later
+    )
+    passed = [Below(run.path, run.run) for run in later if run.is_bad or not run.choice]
+    if own and has_saves and "" in tree.scans:
+        is_preferred = any(is_hpc_name(save.name) for save in tree.scans[""].saves)
+        passed += [own.folder] if is_preferred or not first else []
+    located = found[chosen.run]
+    return located._replace(
+        passed=[*located.passed, *passed], later=[(run, found[run.run].views[0]) for run in later]
+    )
+
+
+def _within(tree: Tree, run: str, paths: Sequence[str], *, sure: bool) -> Located:
+    """Among the folders of one run. Only those are loaded that may have something to add."""
+    scans = {path: tree.scans[path] for path in paths if path in tree.scans}
+    newest_first = sorted(scans, key=lambda p: -max(map(last_activity, scans[p].saves), default=0))
+    first, *others = newest_first or paths[:1]
+    views = [tree.look(Below(first, run), sure)]
+    held = _saves_in(views[0].history) if others else lambda _: []
+    for path in others:
+        best = views[0]
+        turn = (
+            row.turn if best.group and (row := views[0].history.version(best.group[0].id)) else -1
+        )
+        rows = held(scans[path])
+        if best.group and all(v and (v.restorable or v.turn < turn or not v.sound) for v in rows):
+            continue
+        view = tree.look(Below(path, run), sure)
+        before = view.history.version(best.group[0].id) if best.group else None
+        is_better = view.is_here and (
+            not best.is_here or (before and before.turn < view.group[0].turn)
+        )
+        views.insert(0 if is_better else len(views), view)
+    best = views[0]
+    path = best.folder.path
+    if best.group and not best.is_here:
+        path = _folder_of(best.group[0], best.history, tree, "" if run == tree.own else path)
+    held = _saves_in(best.history) if scans.keys() - {path} else held
+
+    def misleads(scan: RunScan) -> bool:
+        rows = held(scan)[: len(scan.saves)]
+        ids = {row.id for row in rows if row}
+        return None in rows or bool(in_the_way(best.history, best.group, ids))
+
+    passed = [Below(each, run) for each, scan in scans.items() if each != path and misleads(scan)]
+    return Located(Below(path, run), views, passed)
+
+
+def _saves_in(history: History) -> Callable[[RunScan], list[Version | None]]:
+    """Tells the versions in a folder without reading it. Those that are set aside come last."""
+    known = {(v.name, *sizes_and_mtimes(v.save)): v for v in history.versions if v.on_disk}
+    return lambda scan: [
+        *(known.get((save.name, *sizes_and_mtimes(save))) for save in scan.saves),
+        *(history.version(each.version) for each in scan.whole_aside()),
+    ]
+
+
+def _folder_of(row: Version, history: History, tree: Tree, like: str) -> str:
+    """The one that it was saved into, on whichever host. `like` is another folder of its run."""
+    folders = [place.path for place, _ in reversed(row.presence)]
+
+    def ending_like(path: str, other: str) -> str | None:
+        end = "/".join(path.split("/")[-1 - other.count("/") :])
+        return end if len(shapes_of([end, other])) == 1 else None
+
+    if like:
+        return next(filter(None, (ending_like(folder, like) for folder in folders)), like)
+    tops = [tree.root, *(start.place.path for start in history.starts if not start.is_inferred)]
+    below = (
+        f.removeprefix(f"{top}/")
+        for top in tops
+        for f in folders
+        if top and f.startswith(f"{top}/")
+    )
+    path = next(filter(is_named_like_a_start, below), "")
+    # What was given may be such a folder itself, or the name of one.
+    return (
+        ""
+        if path and any(ending_like(each, path) for each in (tree.root, tree.own or ""))
+        else path
+    )
+
+
+def _read_from_the_newest(
+    tree: Tree, paths: Mapping[str, Sequence[str]], own: Located | None
+) -> tuple[dict[str, Located], list[Candidate]]:
+    """Until one has a save that needs no earlier one to be judged by."""
+    found = {run: _within(tree, run, each, sure=False) for run, each in paths.items()}
+    found |= {own.folder.run: own} if own else {}
+    regrouped = set(_regrouped({each.folder.path: each.views[0] for each in found.values()}))
+    runs = {
+        run: candidate(tree, each.folder, each.views[0], with_settings=len(found) > 1)
+        for run, each in found.items()
+        if each.folder.path not in regrouped
+    }
+    for run in (each.run for each in reversed(in_order([*runs.values()]))):
+        if run in paths:
+            found[run] = each = _within(tree, run, paths[run], sure=True)
+            read = candidate(tree, each.folder, each.views[0], with_settings=False)
+            runs[run] = read._replace(settings=runs[run].settings)
+        group = found[run].views[0].group
+        if group and not any(row.values and may_have_blown_up(row.values) for row in group):
+            break
+    return found, [*runs.values()]
+
+
+def candidate(tree: Tree, folder: Below, view: View, *, with_settings: bool) -> Candidate:
+    (path, run), history, settings = folder, view.history, None
+    if with_settings and path in tree.scans:
+        settings = settings_of(tree.scans[path].source, tree.root, path)
+    if with_settings and settings is None and view.state:
+        settings = archived_settings(view.state.ledger, path)
+    choice = next(iter(view.group), None)
+    return Candidate(path, history.versions, run, choice, history.starts, settings)
+
+
+def _regrouped(views: Mapping[str, View]) -> Iterator[str]:
+    """A first save that had no siblings yet was a run, and is now a save of the folder above."""
+    for path in views:
+        for above in (each for each in views if path.startswith(f"{each}/")):
+            rows = (row for row in views[above].history.versions if row.archived_at)
+            if any(f"{path}/".startswith(f"{above}/{row.name}/") for row in rows):
+                yield path
+
+
+def _without_exports(runs: Sequence[Candidate]) -> Sequence[Candidate]:
+    def is_export(run: Candidate) -> bool:
+        return all(v.name == FINAL_MODEL and v.save.resumable is False for v in run.versions)
+
+    trained = [run for run in runs if not (is_export(run) or is_a_side_folder(run.path))]
+    if not any(row.can_resume for run in trained for row in run.versions):
+        return runs
+    if aside := [run.path for run in runs if is_a_side_folder(run.path)]:
+        log.info(f"Leaving {some(aside)} aside. To use that, name its folder.")
+    return trained
+
+
+def restarts_among(runs: Sequence[Candidate]) -> Sequence[Candidate]:
+    """Those that are the attempts of one run. None if they are separate experiments."""
+    ordered = judged_together(in_order(_without_exports(runs)))
+    return () if len(ordered) > 1 and why_separate(ordered) else ordered
+
+
+def _newest(tree: Tree, ordered: Sequence[Candidate]) -> Candidate:
+    """The newest usable one, else the newest. A record goes before what the folders look like."""
+    if len(ordered) == 1:
+        return ordered[0]
+    tie = tie_among(ordered)
+    if (decided := decided_for(ordered, in_a_tie=bool(tie))) and not decided.is_bad:
+        return decided
+    if tie:
+        raise _tie_error(tree, tie)
+    if why := why_separate(ordered):
+        raise several_runs(tree.root, [run.path for run in ordered], f": {why}")
+    log.info(
+        f"{some(run.path for run in ordered)} are taken for the attempts of one run. If they "
+        "are separate experiments, name the folder of one."
+    )
+    chosen = next((run for run in reversed(ordered) if run.choice and not run.is_bad), ordered[-1])
+    index = ordered.index(chosen)
+    if later := [run.path for run in ordered[index + 1 :]]:
+        log.warning(f"Passing over {some(later)}, where no save can be resumed.")
+    for run in (each for each in ordered[index + 1 :] if each.is_bad):
+        log.warning(f"The saves of {run.path} are bad: {run.saves[0].diagnosis.reason}")
+    for run in ordered[:index]:
+        if chosen.steps and not run.is_bad and max(run.steps, default=0) > max(chosen.steps):
+            log.warning(f"Passing over {run.path}, which has a higher step but is older.")
+    if index and ordered[index - 1].steps and not goes_on(ordered[index - 1], chosen):
+        log.info(f"{chosen.path} does not go on from the steps of {ordered[index - 1].path}.")
+    return chosen
+
+
+def several_runs(root: str, paths: Sequence[str], why: str = "") -> UsageError:
+    return UsageError(
+        f"{root} holds {len(paths)} runs: {some(f'{root}/{path}' for path in paths)}. Name one of "
+        f"them{why}. If each is a save of one run, set `patterns` in the config."
+    )
+
+
+def _tie_error(tree: Tree, tie: Sequence[Candidate]) -> TieError:
+    def answer(run: Candidate) -> str:
+        assert run.choice
+        subject = tree.scans[run.path].root if run.path in tree.scans else run.run
+        command = tree.commands.line("rollback", subject, checkpoint=run.choice.name)
+        return f"To go on from {run.path}/{run.choice.name}: {command}"
+
+    return TieError(
+        f"{tree.root}: {tie[1].path} has the higher step, but {tie[0].path} the later time, and no "
+        "start of either is on record. If they are separate experiments, name the folder of one.\n"
+        + "\n".join(map(answer, tie))
+    )

@@ -1,0 +1,202 @@
+"""A job that makes a folder at each start is one run. Other runs beside it stay their own."""
+
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+from ckptflow.commands import locating, resume
+from ckptflow.config.loading import load_settings
+from ckptflow.errors import UsageError
+from ckptflow.model.starts import Launch
+from ckptflow.runs.workspace import Workspace
+from tests.commands.test_any_trainer import saves, start
+from tests.formats import builders as b
+from tests.support import LONG_AGO, Trainer, backdate, ckptflow
+
+DATED = "outputs/2026-05-0{}/1{}-00-00"
+
+
+@pytest.fixture
+def archive(folder_archive, monkeypatch):
+    monkeypatch.setenv("CKPTFLOW_ARCHIVE", folder_archive.location)
+    return folder_archive
+
+
+def launch(name=None, folder="outputs"):
+    """What `exec` does before it runs the job."""
+    workspace = Workspace(load_settings())
+    return resume.resume(workspace, folder, name, launch=Launch("exec", workspace.now())).path
+
+
+def job(number, *steps, folder=DATED):
+    clock = LONG_AGO + number * 10_000
+    return Trainer(Path(folder.format(number, number)).resolve(), seed=number, clock=clock).save(
+        *steps
+    )
+
+
+def runs(archive):
+    found = {}
+    for row in archive.table("checkpoints"):
+        found.setdefault(row["run"], []).append(row["step"])
+    return {run: sorted(steps) for run, steps in found.items()}
+
+
+def three_starts(archive, folder=DATED):
+    path = None
+    for number in (1, 2, 3):
+        assert launch("exp") == path
+        path = job(number, number * 20 - 10, number * 20, folder=folder).path(number * 20)
+        archive("archive", "outputs", "--name", "exp")
+    return path
+
+
+@pytest.mark.parametrize("folder", [DATED, "outputs/version_{}", "outputs/job/41234{}"])
+@pytest.mark.quick_cases(1)
+def test_it_is_one_run_from_any_level_and_on_any_host(archive, tmp_path, monkeypatch, folder):
+    last = three_starts(archive, folder)
+    for source in ("outputs", last.parent, "."):
+        archive.run(source)
+    assert runs(archive) == {"exp": [10, 20, 30, 40, 50, 60]}
+    assert archive.open_findings() == []
+    assert archive("latest", "outputs").path == last
+
+    monkeypatch.setenv("CKPTFLOW_HOST", "other")
+    below = last.relative_to(tmp_path / "outputs")
+    assert archive("restore", "exp", "--to", "look", "--copy").path == tmp_path / "look" / below
+    assert launch("exp", "far") == tmp_path / "far" / below
+    job(4, 70, folder=folder.replace("outputs", "far"))
+    archive.run("far")
+    assert runs(archive) == {"exp": [10, 20, 30, 40, 50, 60, 70]}
+
+
+def test_a_rollback_holds_across_folders(archive):
+    last = three_starts(archive)
+    archive("rollback", "exp", "--step", 30)
+
+    assert archive("latest", "outputs").path == job(2).path(30) == launch()
+    assert sorted(path.name for path in Path("outputs").glob("*/*/checkpoint-*")) == [
+        f"checkpoint-{step}" for step in (10, 20, 30)
+    ]
+    archive("rollback", "exp", "--undo")
+    assert launch() == last and last.is_dir()
+
+
+def test_a_start_that_ignores_its_save_is_not_the_latest(archive):
+    launch("exp")
+    first = job(1, 10, 20).path(20)
+    assert launch("exp") == first
+    job(2, 10)
+    archive.run("outputs")
+
+    assert archive.open_findings() == [("resume_ignored", "checkpoint-10")]
+    assert launch("exp") == first
+
+
+def test_saves_that_no_pass_has_seen_keep_their_starts(archive):
+    path = None
+    for number in (1, 2, 3):
+        assert archive("resume", "outputs").out.strip() == str(path or "")
+        path = job(number, number * 10).path(number * 10)
+    assert archive("latest", "outputs").path == path
+    archive.run("outputs")
+
+    assert runs(archive) == {DATED.format(1, 1): [10, 20, 30]}
+    assert archive.open_findings() == []
+
+
+def test_a_resume_does_not_load_the_run_for_each_folder(archive, monkeypatch):
+    last, loaded, load = three_starts(archive), [], locating.load
+    for module in (locating, resume):
+        monkeypatch.setattr(module, "load", lambda run: loaded.append(run) or load(run))
+
+    assert launch("exp") == last
+    assert {run.scan.root for run in loaded} == {str(last.parent)}
+
+
+def test_a_start_takes_one_folder(archive):
+    launch("sweep")
+    job(1, 10, 20), job(2, 10, 30)
+    archive.run("outputs", "--name", "sweep")
+    job(3, 40)
+    archive.run("outputs", "--name", "sweep")
+
+    others = (DATED.format(n, n).replace("outputs", "sweep") for n in (2, 3))
+    assert runs(archive) == {"sweep": [10, 20], next(others): [10, 30], next(others): [40]}
+
+
+def test_another_runs_folders_are_not_its_own(archive):
+    launch("old")
+    old = job(1, 10, 20)
+    archive.run("outputs", "--name", "old")
+    job(2, 90)
+    archive.run("outputs")
+
+    assert launch("new") is None and launch("new") is None
+    new = job(3, 5)
+    archive.run("outputs", "--name", "new")
+
+    assert runs(archive) == {"old": [10, 20], DATED.format(2, 2): [90], "new": [5]}
+    assert launch("new") == new.path(5)
+    assert (launch("old"), old.steps, new.steps) == (old.path(20), [10, 20], [5])
+
+
+def test_another_runs_saves_in_the_very_folder_are_refused(archive, trainer):
+    trainer.save(10)
+    assert launch("old", "exp") == trainer.path(10)
+    archive.run("exp")
+
+    with pytest.raises(UsageError, match=r"holds saves of the run old.*--name old"):
+        launch("new", "exp")
+    assert launch(None, "exp") == trainer.path(10)
+    assert runs(archive) == {"old": [10]}
+
+
+@pytest.mark.parametrize(("steps", "at", "wins"), [((50, 60), 0, 60), ((10, 20), 50_000, 25)])
+def test_a_save_above_the_versions_counts_if_it_is_the_later(archive, tmp_path, steps, at, wins):
+    root = b.write(tmp_path / "exp", {"hpc_ckpt_1.ckpt": b.lightning_file(25)})
+    backdate(hpc := root / "hpc_ckpt_1.ckpt", LONG_AGO + at)
+    path = start(root, 1, *steps)
+    path = hpc if wins == 25 else path
+
+    assert archive("latest", root).path == path
+    archive("archive", root)
+    assert archive("restore", "exp", "--to", "new", "--copy").path.name == path.name
+    for _ in range(2):
+        assert archive("resume", root).path == path
+        assert ("hpc_ckpt_1.ckpt" in saves(root)) == (wins == 25)
+
+
+def test_a_job_that_saves_above_and_below_is_one_run(archive, tmp_path):
+    root = tmp_path / "exp"
+    launch(None, "exp")
+    start(root, 0, 10, 20)
+    archive.run(root)
+    b.write(root, {"hpc_ckpt_1.ckpt": b.lightning_file(25)})
+    backdate(hpc := root / "hpc_ckpt_1.ckpt", LONG_AGO + 5000)
+    assert launch(None, "exp") == hpc
+    last = start(root, 1, 60)
+
+    assert archive("latest", root).path == last == launch(None, "exp")
+    assert not hpc.exists()
+    archive.run(root)
+    assert (runs(archive), archive.open_findings()) == ({"exp": [10, 20, 25, 60]}, [])
+
+
+@pytest.mark.parametrize("answer", [0, 1])
+def test_steps_against_times_are_a_tie_that_a_command_settles(archive, answer):
+    paths = job(1, 10, 90).path(90), job(2, 10, 20).path(20)
+    error = archive("resume", "outputs", status=3).err
+    assert archive("latest", "outputs", status=3).err == error
+
+    line = error.splitlines()[-1 - answer]
+    ckptflow(*shlex.split(line[line.index("ckptflow rollback") :])[1:])
+
+    assert archive("resume", "outputs").path == paths[answer]
+    last = job(3, 100).path(100)
+    archive("archive", "outputs")
+    assert archive("resume", "outputs").path == last
+    shutil.rmtree("outputs")
+    assert archive("resume", "outputs").path == last
