@@ -89,7 +89,7 @@ def run_to_resume(given: Given, scans: Sequence[RunScan], *, fresh: bool, is_exe
     workspace, root = given.workspace, given.root
     registry, own = workspace.registry(), given.folder("", scans)
     on_disk = {
-        own.scan.path_to(scan.root): scan
+        scan.root[len(root) + 1 :]: scan
         for scan in scans
         if (scan.saves or scan.aside) and scan.origin == scan.root
     }

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Container, Sequence
 
 from ckptflow.formats.common.hints import is_plain_save_name
+from ckptflow.formats.common.start_names import is_hpc_name
 from ckptflow.formats.fixed_names import is_fixed_name, is_named_for, says_newest
 from ckptflow.lineage.grouping import is_regular
 from ckptflow.lineage.times import progress_of
@@ -75,6 +76,8 @@ def _is_later(row: Version, chosen: Version, own: Collection[Version], series: s
     is_flawed = row.is_bad or bool(row.save.problems)
     if not is_flawed and any(row.id == each.id for each in own):
         return False
+    if is_hpc_name(row.name) and not is_hpc_name(chosen.name):
+        return True
     if row.save.series in series and _has_step_of_its_kind(row, chosen):
         ahead = _steps_ahead(row, chosen)
         if ahead > 0 or row.save.series != chosen.save.series:

@@ -105,14 +105,11 @@ def decided_for(runs: Sequence[Candidate], *, in_a_tie: bool = False) -> Candida
                 return start.started_at or 0
         return 0
 
-    def known_since(row: Version) -> float:
-        return min(row.first_seen or math.inf, row.save.source_changed_at or math.inf)
-
     last = max((run for run in runs if run.choice), key=decided_at, default=None)
     if last is None or not (at := decided_at(last)):
         return None
     others = (row for run in runs if run is not last for row in run.saves)
-    return last if all(known_since(row) <= at for row in others) else None
+    return last if all(min(v.first_seen or math.inf, v.source_time) <= at for v in others) else None
 
 
 def tie_among(runs: Sequence[Candidate]) -> tuple[Candidate, Candidate] | None:

@@ -238,15 +238,15 @@ def restarts_among(runs: Sequence[Candidate]) -> Sequence[Candidate]:
 
 
 def _newest(tree: Tree, ordered: Sequence[Candidate]) -> Candidate:
-    """The newest usable one, else the newest. A record goes before what the folders look like."""
+    """The newest usable one, else the newest. Where the folders do not tell, a record may."""
     if len(ordered) == 1:
         return ordered[0]
-    tie = tie_among(ordered)
-    if (decided := decided_for(ordered, in_a_tie=bool(tie))) and not decided.is_bad:
+    tie, why = tie_among(ordered), why_separate(ordered)
+    if (tie or why) and (decided := decided_for(ordered, in_a_tie=bool(tie))):
         return decided
     if tie:
         raise _tie_error(tree, tie)
-    if why := why_separate(ordered):
+    if why:
         raise several_runs(tree.root, [run.path for run in ordered], f": {why}")
     log.info(
         f"{some(run.path for run in ordered)} are taken for the attempts of one run. If they "
