@@ -30,14 +30,15 @@ def refuse_a_fresh_start(state: RunState, registry: Registry, others: Sequence[s
         error = nothing_resumable(
             scan.root, state.history, state.here, problems, state.run.settings
         )
-        raise CkptflowError(f"{error} To start from scratch, give --fresh.")
+        raise CkptflowError(f"{error} To start from scratch, give --fresh.", way_on="--fresh")
     options = scan_options(workspace.settings)
     options = replace(options, exclude=(*options.exclude, *others))
     if unknown := possible_saves(scan.source, scan.root, options):
         raise CkptflowError(
             f"{scan.root} holds no save that ckptflow knows, but this may be one: "
             f"{some((f'{path} ({why})' for path, why in unknown), 4)}. Set `patterns` in the "
-            "config for your trainer's names or, to start from scratch, give --fresh."
+            "config for your trainer's names or, to start from scratch, give --fresh.",
+            way_on="--fresh",
         )
     _refuse_a_part_of_a_run(workspace, registry, scan.root)
     if runs := _runs_that_may_be_meant(workspace, registry, state.run):
@@ -100,5 +101,6 @@ def _refuse_a_part_of_a_run(workspace: Workspace, registry: Registry, root: str)
             resume = workspace.settings.commands.hint("resume", parent, name=name_flag(run))
             raise UsageError(
                 f"{root} is archived as a part of the run {run}. Run {resume} instead or, to "
-                "start from scratch, give --fresh."
+                "start from scratch, give --fresh.",
+                way_on="--fresh",
             )

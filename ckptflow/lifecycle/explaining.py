@@ -3,11 +3,10 @@
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
-from ckptflow.history.cases import case_of
 from ckptflow.history.findings import rollback_finding
 from ckptflow.history.passed_over import ONLY_IN_THE_ARCHIVE, describe_passed_over, passed_over
 from ckptflow.log import log
-from ckptflow.model.advice import actions_for
+from ckptflow.model.advice import Adviser
 from ckptflow.model.command_lines import name_flag
 from ckptflow.model.history import ArchiveView, History
 from ckptflow.model.versions import Group, newest, newest_arrival
@@ -30,9 +29,7 @@ def explain_choice(
         own = (each for each in own if each.name == group[0].name)
         findings.append(next(own, None) or rollback_finding(group[0], "this folder"))
     for finding in findings:
-        actions = (
-            actions_for(case_of(run.settings.commands, run.name, None, finding)) if run else []
-        )
+        actions = Adviser(run.settings.commands, run.name).on(finding).actions if run else []
         advice = "".join(f". {purpose}: {command}" for purpose, command in actions)
         log.warning(f"{finding.kind}: {finding.message}{advice}")
     passed = passed_over(history, group, here, fetches=fetches)
