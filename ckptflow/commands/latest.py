@@ -57,18 +57,11 @@ def latest(location: str, settings: Settings, rank: int | None = None) -> Path |
             )
         _runs_of(settings, {})  # a disk that is gone may have taken the archive with it
         return None
-    view = _view_of_the_latest(root, folders, settings)
-    scan, history, group = folders[view.folder.path].scan, view.history, view.group
-    run, here = (
-        view.state.run if view.state else None,
-        {v.id for v in history.versions if v.on_disk},
-    )
-    if view.state:
-        choice, here = _choice_here(view.state), view.state.in_sight
-        history, group = (
-            replace(history, choice=history.choice._replace(rival=choice.rival)),
-            choice.group,
-        )
+    (path, _), history, group, here, state = _view_of_the_latest(root, folders, settings)
+    scan, run = folders[path].scan, state.run if state else None
+    if state:
+        group, _, rival = _choice_here(state)
+        history = replace(history, choice=history.choice._replace(rival=rival))
     if not group:
         problems = [problem.message for problem in scan.problems]
         error = nothing_resumable(scan.root, history, here, problems, settings)
@@ -96,26 +89,20 @@ def _view_of_the_latest(root: str, folders: Mapping[str, RunFolder], settings: S
     if "" not in folders and len(shapes_of(p for p in folders if not is_a_side_folder(p))) > 2:
         raise several_runs(root, [*folders])  # a tree, of which no run need be opened
     runs = _runs_of(settings, folders)
+    scans = {path: folder.scan for path, folder in folders.items()}
+    roots = {scan.root for scan in scans.values()}
 
     @cache
     def look(below: Below) -> View:
         folder = folders[below.path]
         if below.path in runs and (state := _sure_state(runs[below.path])):
             group = state.history.latest
-            is_beside = (
-                group and group[0].on_disk and group[0].place.path in beside - {folder.scan.root}
-            )
-            return View(
-                below,
-                state.history,
-                group if is_beside else latest_here(state),
-                state.in_sight,
-                state,
-            )
+            held_in = {row.place.path for row in group if row.on_disk} - {folder.scan.root}
+            group = latest_here(state) if held_in.isdisjoint(roots) else group
+            return View(below, state.history, group, state.in_sight, state)
         history = sure_history(folder.scan, folder.settings, time.time())
-        return View(below, history, history.latest, {v.id for v in history.versions})
+        return View(below, history, history.latest, {v.id for v in history.versions if v.on_disk})
 
-    beside, scans = {f.scan.root for f in folders.values()}, {p: f.scan for p, f in folders.items()}
     names = {path: runs[path].name if path in runs else f"/{path}" for path in folders}
     below = [Below(path, name) for path, name in names.items() if path]
     tree = Tree(root, names.get(""), below, scans, lambda each, _: look(each), settings.commands)

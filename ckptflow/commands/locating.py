@@ -30,6 +30,7 @@ from ckptflow.runs.workspace import Workspace
 from ckptflow.scan.result import RunScan
 from ckptflow.sources.base import FileSource, kind_at
 from ckptflow.sources.locations import real_location
+from ckptflow.sources.uris import lies_in
 from ckptflow.text import some
 
 
@@ -53,9 +54,8 @@ class Given(NamedTuple):
         root, top = self.place_of(path), os.path.basename(os.path.abspath(self.location))
         scan = next((each for each in scans if each.origin == root), None)
         if path or scan is None:
-            scan = replace(
-                scan or empty_scan(root, "", self.source), name=f"{top}/{path}".rstrip("/")
-            )
+            scan = scan or empty_scan(root, "", self.source)
+            scan = replace(scan, name=f"{top}/{path}".rstrip("/"))
         name = self.name and f"{self.name.strip('/')}/{path}".rstrip("/")
         return folder_of(scan, root if path else self.location, self.workspace.settings, name=name)
 
@@ -88,40 +88,27 @@ def _looks(
 def run_to_resume(given: Given, scans: Sequence[RunScan], *, fresh: bool, is_exec: bool) -> Meant:
     workspace, root = given.workspace, given.root
     registry, own = workspace.registry(), given.folder("", scans)
-    on_disk = {
-        scan.root[len(root) + 1 :]: scan
-        for scan in scans
-        if (scan.saves or scan.aside) and scan.origin == scan.root
-    }
+    held = (scan for scan in scans if (scan.saves or scan.aside) and scan.origin == scan.root)
+    on_disk = {scan.root[len(root) + 1 :]: scan for scan in held}
     name = own.name or registry.by_place().get(workspace.place(root))
-    known = _known_below(workspace, registry, own, name)
+    known = dict(_known_below(workspace, registry, own, name))
     if own.name:
         name = name_to_go_by(workspace, registry, own) or own.name
         if not (fresh or any(scan.saves for scan in scans)):
-            refuse_a_former_name(workspace, registry, name, root, [each.run for each in known])
-    is_alone = bool(name and registry.stands_alone(name))
-    others = {}
-    if name and (is_alone or (is_exec and own.name)):
-        others = _of_other_runs(
-            given, registry, on_disk, {name, *(each.run for each in known)}, is_exec
-        )
-        is_alone = all(each.run == name or each.run.startswith(f"{name}/") for each in known)
+            refuse_a_former_name(workspace, registry, name, root, known.values())
+    folders = {path: given.folder(path, [scan]) for path, scan in on_disk.items()}
+    others, is_alone = [], False
+    if name and (registry.stands_alone(name) or (is_exec and own.name)):
+        others = _of_other_runs(workspace, registry, folders, {name, *known.values()}, is_exec)
+        is_alone = all(lies_in(run, name) for run in known.values())
     on_disk = {path: scan for path, scan in on_disk.items() if path not in others}
-    folders = {path: given.folder(path, scans) for path in ("", *on_disk)}
     # A run that is known below it keeps its name, whatever the given one would make of that.
-    meant = {workspace.place(given.place_of(path)): run for path, run in known}
-    meant = {at: run for at, run in meant.items() if own.name}
-    folders = {
-        path: replace(each, name=meant.get(workspace.place(each.scan.root), each.name))
-        if path
-        else each
-        for path, each in folders.items()
-    }
+    folders = {p: replace(folders[p], name=known.get(p, folders[p].name)) for p in on_disk}
+    folders[""] = own
     names, named = name_runs(workspace, registry, [*folders.values()], record=False)
     runs = dict(zip(folders, names, strict=True))
-    archived = [
-        e for e in _with_saves(workspace, known) if e.run not in names and e.path not in runs
-    ]
+    absent = {run: Below(path, run) for path, run in known.items() if run not in names}
+    archived = _with_saves(workspace, [*absent.values()])
 
     def loaded(below: Below) -> RunState:
         folder = folders.get(below.path) or replace(given.folder(below.path, ()), name=below.run)
@@ -131,17 +118,13 @@ def run_to_resume(given: Given, scans: Sequence[RunScan], *, fresh: bool, is_exe
     below = [*(Below(path, run) for path, run in runs.items() if path), *archived]
     look = _looks(loaded, lambda state: state.history.latest, registry.runs.__contains__)
     if archived:
-        _mind_old_runs(look(Below("", runs[""]), True), archived)
+        _mind_runs_of_one_save(look(Below("", runs[""]), True), own, archived)
     located = locate(Tree(root, runs[""], below, on_disk, look, workspace.settings.commands))
-    if not located.folder.path:
-        _say_what_stays(located.views[0], archived)
     top = None
     if is_exec or any(map(is_named_like_a_start, [located.folder.path, *on_disk])):
         places = registry.by_place()
-        beside = (
-            p for p in (*on_disk, *others) if p and workspace.place(given.place_of(p)) not in places
-        )
-        top = Top(workspace.place(root), tuple(sorted(beside)), is_alone=is_alone)
+        new = (p for p in on_disk if p and workspace.place(on_disk[p].root) not in places)
+        top = Top(workspace.place(root), tuple(sorted(new)), is_alone=is_alone)
     return Meant(located, registry, top, [given.place_of(path) for path in others])
 
 
@@ -159,52 +142,42 @@ def _known_below(
 
 
 def _of_other_runs(
-    given: Given, registry: Registry, on_disk: Mapping[str, RunScan], own: set[str], is_exec: bool
-) -> dict[str, str]:
-    """The folders whose saves another run has claimed. Raises if the job would find those."""
-    workspace, others = given.workspace, {}
-    folders = [replace(given.folder(path, [scan]), name=None) for path, scan in on_disk.items()]
-    for path, run in zip(on_disk, claiming_runs(workspace, registry, folders), strict=True):
-        if run and run not in own and (is_exec or path):
-            others[path] = run
-        if path in others and is_exec and all(map(is_save_holder, filter(None, path.split("/")))):
+    workspace: Workspace,
+    registry: Registry,
+    folders: Mapping[str, RunFolder],
+    own: set[str],
+    is_exec: bool,
+) -> list[str]:
+    """The paths below whose saves another run has claimed. Raises if a job would find those."""
+    runs = zip(folders, claiming_runs(workspace, registry, [*folders.values()]), strict=True)
+    others = {path: run for path, run in runs if run and run not in own}
+    for path, run in others.items():
+        if is_exec and (not path or all(map(is_save_holder, path.split("/")))):
             raise UsageError(
-                f"{given.place_of(path)} holds saves of the run {run}, and the job would go on "
+                f"{folders[path].scan.root} holds saves of the run {run}, and the job would go on "
                 "from them. Give the new run a folder of its own or, to go on with that one, give "
-                f"--name {quoted(others[path].removesuffix(f'/{path}'))}."
+                f"--name {quoted(run.removesuffix(f'/{path}'))}."
             )
-    return others
+    return [path for path in others if path]
 
 
-def _mind_old_runs(own: View, archived: Sequence[Below]) -> None:
-    """Raises if an earlier release has archived each save of an empty folder as a run."""
-    assert own.state
-    scan, commands = own.state.run.scan, own.state.run.settings.commands
+def _mind_runs_of_one_save(own: View, folder: RunFolder, archived: Sequence[Below]) -> None:
+    """An earlier release may have taken each save, or each role's folder, for a run."""
+    scan, commands = folder.scan, folder.settings.commands
     grouped = {row.name.partition("/")[0] for row in own.history.versions if row.stored}
-    saves = [e for e in archived if "/" not in e.path and is_plain_save_name(e.path)]
-    saves = [
-        e for e in saves if e.path not in grouped and not kind_at(scan.source, scan.locate(e.path))
-    ]
+    places = {each: scan.locate(each.path) for each in archived if each.path not in grouped}
+    absent = {each: to for each, to in places.items() if not kind_at(scan.source, to)}
+    saves = [each for each in absent if "/" not in each.path and is_plain_save_name(each.path)]
     if saves and not own.group:
-        to = scan.locate(max(saves).path)
-        restore = commands.hint("restore", max(saves).run, all=True, copy=True, to=to)
+        to = absent[last := max(saves)]
+        restore = commands.hint("restore", last.run, all=True, copy=True, to=to)
         raise UsageError(
             f"{to} is a save that was archived as a run. Bring it back with {restore}."
         )
-
-
-def _say_what_stays(own: View, archived: Sequence[Below]) -> None:
-    """The trainer may need them, though nothing shows that they are parts of its save."""
-    assert own.state
-    scan, commands = own.state.run.scan, own.state.run.settings.commands
-    grouped = {
-        row.name.partition("/")[0] for row in own.history.versions if archived and row.stored
-    }
-    places = {run: scan.locate(path) for path, run in archived if path not in grouped}
-    absent = {run: path for run, path in places.items() if not kind_at(scan.source, path)}
-    if absent and own.group and not own.is_here:
-        hints = some((commands.hint("restore", run, to=path) for run, path in absent.items()), 3)
-        log.warning(f"Not restored, as runs of their own: {some(absent)}. To fetch them: {hints}")
+    parts = {run: to for (path, run), to in absent.items() if not is_named_like_a_start(path)}
+    if parts and own.group and not own.is_here:
+        hints = some((commands.hint("restore", run, to=to) for run, to in parts.items()), 3)
+        log.warning(f"Not restored, as runs of their own: {some(parts)}. To fetch them: {hints}")
 
 
 def _with_saves(workspace: Workspace, runs: Sequence[Below]) -> list[Below]:

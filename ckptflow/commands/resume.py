@@ -4,6 +4,7 @@ All the ranks of a job may call it at once. They decide one after the other, und
 lock, so the first restores and the others find its work done.
 """
 
+import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
@@ -58,6 +59,7 @@ from ckptflow.workdir.moving import prepare_folder
 from ckptflow.workdir.pruning import has_leftovers, put_back
 
 _LOOKS = 7
+_AT_ONCE = 0.5  # seconds
 
 
 def resume(
@@ -70,13 +72,13 @@ def resume(
     node: Node | None = None,
     before: frozenset[str] = frozenset(),
     launch: Launch | None = None,
-    check: Callable[[RunState], None] = lambda state: None,
+    admit: Callable[[str], None] = lambda run: None,
 ) -> Restored:
     """With `fresh`, a job that has nothing to resume from starts from scratch in any case.
 
     If the latest has the versions `before`, the save before it is taken, and nothing records that.
     For `exec`, archived saves that are set aside are deleted if the job needs their room.
-    `check` may raise: it is called once the run is known, before anything is changed.
+    `admit` may wait or raise: it is given the run once that is known, before anything is changed.
     """
     require_usable(name)
     launch = launch or Launch("resume", workspace.now())
@@ -104,10 +106,13 @@ def resume(
             )
         warn_of_odd_keys(given.source, location)
         say_notes(scans)
-        meant = run_to_resume(given, scans, fresh=fresh, is_exec=launch.by == "exec")
+        find = partial(run_to_resume, given, fresh=fresh, is_exec=launch.by == "exec")
+        meant, asked_at = find(scans), time.monotonic()
+        admit(meant.located.folder.run)
+        if time.monotonic() - asked_at > _AT_ONCE:  # the job that it waited for may have saved
+            meant = find(_scan(given, ""))
         folder, view = meant.located.folder, meant.located.views[0]
         assert view.state
-        check(view.state)
         job = _Resume(given, meant, _record_the_run(given, meant), launch, rank, fresh, before)
         is_loaded = view.folder == folder and not (folder.path or has_leftovers(given.root))
         restored = job.attempt(view.state, lock) if is_loaded else None

@@ -54,23 +54,32 @@ def new_folders_of_starts(
     # Another host may see the same disk. The start that was given the nearest folder comes first.
     tops.sort(key=lambda each: (each[1].place.host not in hosts, -len(each[1].place.path)))
     for run, top in tops:
+        paths = {at: _below(at.path, top.place.path) for at in new if at not in joining}
+        paths = {at: p for at, p in paths.items() if p and p not in top.beside and new[at].saves}
+        times = {at: min(map(last_activity, new[at].saves)) for at in paths}
+        if not (
+            paths
+            and run in registry.readable
+            and _may_have_made(workspace, run, top, min(times.values()))
+        ):
+            continue
         own = {_below(place.path, top.place.path) for place in registry.runs[run]} - {""}
-        fitting = {
-            place: min(map(last_activity, scan.saves))
-            for place, scan in new.items()
-            if scan.saves and place not in joining
-            if (path := _below(place.path, top.place.path)) and path not in top.beside
-            if "*" in min(shapes := shapes_of([path, *own])) and len(shapes) == 1
-        }
-        if fitting and run in registry.readable:
-            first = min(fitting, key=lambda place: (fitting[place], place))
-            if _may_have_made_it(load(Run.of(workspace, run)).history, top, fitting[first]):
-                joining[first] = run
+        fitting = (at for at, p in paths.items() if _is_shaped_like(p, own))
+        if first := min(fitting, key=lambda at: (times[at], at), default=None):
+            joining[first] = run
+        elif top.is_alone and top.place in registry.runs[run]:  # as `exec` itself would name them
+            joining |= {at: f"{run}/{p}" for at, p in paths.items() if not is_named_like_a_start(p)}
     return joining
 
 
-def _may_have_made_it(history: History, top: Top, saved_at: float) -> bool:
+def _is_shaped_like(path: str, others: set[str]) -> bool:
+    shape, *more = shapes_of([path, *others])
+    return shape != path and not more
+
+
+def _may_have_made(workspace: Workspace, run: str, top: Top, saved_at: float) -> bool:
     """The last start there, if it has not saved. A plain `resume` from scratch names no run."""
+    history = load(Run.of(workspace, run)).history
     start = next(
         (s for s in reversed(history.starts) if s.is_launch and s.place == top.place), None
     )
@@ -88,9 +97,9 @@ def with_joined(
     joined = {
         place: run
         for place, run in joining.items()
-        if run in tops and (tops[run].is_open or known.get(place) == run)
+        if run not in tops or tops[run].is_open or known.get(place) == run
     }
-    closed = {run: _closed(tops[run]) for run in joined.values()}
+    closed = {run: _closed(tops[run]) for run in joined.values() if run in tops}
     return replace(registry, tops={**tops, **closed}), joined
 
 

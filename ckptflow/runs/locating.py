@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from ckptflow.errors import TieError, UsageError
@@ -90,12 +91,8 @@ def locate(tree: Tree) -> Located:
         return own
     ordered = judged_together(in_order(_without_exports(runs)))
     chosen = _newest(tree, ordered)
-    later = [run for run in ordered if not is_a_side_folder(run.path) and run is not chosen]
-    later = (
-        [run for run in ordered[ordered.index(chosen) :] if run in later]
-        if chosen.choice
-        else later
-    )
+    later = ordered[ordered.index(chosen) :] if chosen.choice else ordered
+    later = [run for run in later if run is not chosen and not is_a_side_folder(run.path)]
     passed = [Below(run.path, run.run) for run in later if run.is_bad or not run.choice]
     if own and has_saves and "" in tree.scans:
         is_preferred = any(is_hpc_name(save.name) for save in tree.scans[""].saves)
@@ -112,26 +109,24 @@ def _within(tree: Tree, run: str, paths: Sequence[str], *, sure: bool) -> Locate
     newest_first = sorted(scans, key=lambda p: -max(map(last_activity, scans[p].saves), default=0))
     first, *others = newest_first or paths[:1]
     views = [tree.look(Below(first, run), sure)]
-    held = _saves_in(views[0].history) if others else lambda _: []
+    held = _saves_in(views[0].history)
     for path in others:
-        best = views[0]
-        turn = (
-            row.turn if best.group and (row := views[0].history.version(best.group[0].id)) else -1
-        )
-        rows = held(scans[path])
-        if best.group and all(v and (v.restorable or v.turn < turn or not v.sound) for v in rows):
+        best, rows = views[0], held(scans[path])
+        turn = best.group[0].turn if best.group else None
+        if turn is not None and all(
+            v and (v.restorable or v.turn < turn or not v.sound) for v in rows
+        ):
             continue
         view = tree.look(Below(path, run), sure)
-        before = view.history.version(best.group[0].id) if best.group else None
-        is_better = view.is_here and (
-            not best.is_here or (before and before.turn < view.group[0].turn)
-        )
-        views.insert(0 if is_better else len(views), view)
+        if _is_better(view, best):
+            views.insert(0, view)
+            held = _saves_in(view.history)
+        else:
+            views.append(view)
     best = views[0]
     path = best.folder.path
     if best.group and not best.is_here:
         path = _folder_of(best.group[0], best.history, tree, "" if run == tree.own else path)
-    held = _saves_in(best.history) if scans.keys() - {path} else held
 
     def misleads(scan: RunScan) -> bool:
         rows = held(scan)[: len(scan.saves)]
@@ -142,11 +137,23 @@ def _within(tree: Tree, run: str, paths: Sequence[str], *, sure: bool) -> Locate
     return Located(Below(path, run), views, passed)
 
 
+def _is_better(view: View, other: View) -> bool:
+    """A folder cannot give what lies unarchived in another, so each may have its own choice."""
+    if not (view.is_here and other.is_here):
+        return view.is_here
+    row = view.history.version(other.group[0].id)
+    return row is not None and row.turn < view.group[0].turn
+
+
 def _saves_in(history: History) -> Callable[[RunScan], list[Version | None]]:
     """Tells the versions in a folder without reading it. Those that are set aside come last."""
-    known = {(v.name, *sizes_and_mtimes(v.save)): v for v in history.versions if v.on_disk}
+
+    @cache
+    def known() -> dict[tuple[object, ...], Version]:
+        return {(v.name, *sizes_and_mtimes(v.save)): v for v in history.versions if v.on_disk}
+
     return lambda scan: [
-        *(known.get((save.name, *sizes_and_mtimes(save))) for save in scan.saves),
+        *(known().get((save.name, *sizes_and_mtimes(save))) for save in scan.saves),
         *(history.version(each.version) for each in scan.whole_aside()),
     ]
 

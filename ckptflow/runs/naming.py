@@ -24,7 +24,7 @@ from ckptflow.runs.workspace import Workspace
 from ckptflow.scan.result import RunScan
 from ckptflow.sources.base import FileSource, kind_at
 from ckptflow.sources.locations import open_source
-from ckptflow.sources.uris import is_uri, lies_in
+from ckptflow.sources.uris import is_uri
 from ckptflow.stores.parallel import in_parallel
 
 
@@ -78,9 +78,9 @@ def _without_a_name_from_above(
     nameless, path = found._replace(folder=replace(found.folder, name=None)), found.place.path
     if not _is_settled(registry, run, nameless):
         run = search().run_of(found, thorough=False)
-    tops = (top.place.path for top in registry.tops.values() if top.is_alone)
+    tops = (f"{top.place.path}/" for top in registry.tops.values() if top.is_alone)
     has_joined = any(are_of_one_job(path, each.path) for each in registry.runs.get(run or "", ()))
-    return nameless if run and (has_joined or any(lies_in(path, top) for top in tops)) else found
+    return nameless if run and (has_joined or path.startswith(tuple(tops))) else found
 
 
 def _under_its_new_name(workspace: Workspace, registry: Registry, found: _Located) -> _Located:

@@ -103,7 +103,7 @@ def test_a_sweep_over_versions_stays_separate(archive, tmp_path, second):
 
 
 def floats(root, version, *steps, scale=0.02):
-    trainer = Floats(root / f"version_{version}").save(*steps, scale=scale)
+    trainer = Floats(root / f"version_{version}", seed=version).save(*steps, scale=scale)
     for step in steps:
         backdate(trainer.path(step), LONG_AGO + version * 10_000 + step * 60)
     return trainer

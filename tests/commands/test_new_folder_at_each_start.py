@@ -201,3 +201,11 @@ def test_steps_against_times_are_a_tie_that_a_command_settles(archive, answer):
     assert archive("resume", "outputs").path == last
     shutil.rmtree("outputs")
     assert archive("resume", "outputs").path == last
+
+
+def test_a_pass_without_the_name_takes_no_folder_from_a_named_job(archive):
+    launch("exp")
+    path = job(1, 10, folder="outputs/policy").path(10)
+    archive.run("outputs")
+
+    assert (launch("exp"), runs(archive)) == (path, {"exp/policy": [10]})
