@@ -8,6 +8,7 @@ from msgspec import structs
 
 from ckptflow.archive.records import Top
 from ckptflow.archive.registry import Registry
+from ckptflow.formats.common.hints import is_plain_save_name
 from ckptflow.formats.common.start_names import are_alike, is_named_like_a_start, shapes_of
 from ckptflow.history.retention import Decision, plan
 from ckptflow.lineage.times import last_activity
@@ -74,7 +75,7 @@ def new_folders_of_starts(
 
 def _is_shaped_like(path: str, others: set[str]) -> bool:
     shape, *more = shapes_of([path, *others])
-    return shape != path and not more
+    return shape != path and not (more or is_plain_save_name(path))
 
 
 def _may_have_made(workspace: Workspace, run: str, top: Top, saved_at: float) -> bool:
