@@ -196,7 +196,7 @@ def _take_overs(ledger: Ledger, usable: Sequence[Version]) -> Iterator[Start]:
 
 
 def _rollbacks(ledger: Ledger, usable: Sequence[Version]) -> Iterator[Start]:
-    """Any save ended one. That of `restore --step` now counts only for the run's own folder."""
+    """Any save ended one. That of `restore --step` held for its folder, and for empty ones."""
     names = ledger.names(_ROLLBACKS)
     for name in reversed(names[-1:] + [name for name in names if name.endswith("-all")][-1:]):
         if (old := ledger.read(_ROLLBACKS, name)) is None:
@@ -207,8 +207,9 @@ def _rollbacks(ledger: Ledger, usable: Sequence[Version]) -> Iterator[Start]:
         start = _start(name, "rollback", old.arrival or seen, Place(old.host, old.path), target)
         if target and since and old.arrival:
             yield replace(start, by="restore", writer=since[0].writer, goes_back=True)
-        elif target and not since and (old.everywhere or name == names[-1]):
-            yield replace(start, started_at=old.at, goes_back=True)
+        elif target and not since:
+            writer = "" if old.everywhere else short_hash(name)
+            yield replace(start, writer=writer, started_at=old.at, goes_back=True)
 
 
 def _is_saved_since(row: Version, old: _Rollback) -> bool:
