@@ -58,11 +58,7 @@ def new_folders_of_starts(
         paths = {at: _below(at.path, top.place.path) for at in new if at not in joining}
         paths = {at: p for at, p in paths.items() if p and p not in top.beside and new[at].saves}
         times = {at: min(map(last_activity, new[at].saves)) for at in paths}
-        if not (
-            paths
-            and run in registry.readable
-            and _may_have_made(workspace, run, top, min(times.values()))
-        ):
+        if not (paths and _may_have_made(workspace, registry, run, min(times.values()))):
             continue
         own = {_below(place.path, top.place.path) for place in registry.runs[run]} - {""}
         fitting = (at for at, p in paths.items() if _is_shaped_like(p, own))
@@ -78,28 +74,22 @@ def _is_shaped_like(path: str, others: set[str]) -> bool:
     return shape != path and not (more or is_plain_save_name(path))
 
 
-def _may_have_made(workspace: Workspace, run: str, top: Top, saved_at: float) -> bool:
+def _may_have_made(workspace: Workspace, registry: Registry, run: str, saved_at: float) -> bool:
     """The last start there, if it has not saved. A plain `resume` from scratch names no run."""
-    history = load(Run.of(workspace, run)).history
-    start = next(
-        (s for s in reversed(history.starts) if s.is_launch and s.place == top.place), None
-    )
-    if start is None or not (start.parent or start.by == "exec"):
+    history = load(Run.of(workspace, run)).history if run in registry.readable else History()
+    starts = [s for s in history.starts if s.is_launch and s.place == registry.tops[run].place]
+    if not (starts and ((start := starts[-1]).parent or start.by == "exec")):
         return False
     has_ended = start.end is not None and start.end.at + CLOCK_SLACK < saved_at
-    return not (has_ended or any(row.start == start.id for row in history.versions))
+    return not (has_ended or any(v.start == start.id and v.sound for v in history.versions))
 
 
 def with_joined(
     registry: Registry, joining: Mapping[Place, str]
 ) -> tuple[Registry, dict[Place, str]]:
-    """Those that no other process has forestalled. That one may have taken the same folder."""
-    known, tops = registry.by_place(), registry.tops
-    joined = {
-        place: run
-        for place, run in joining.items()
-        if run not in tops or tops[run].is_open or known.get(place) == run
-    }
+    """Those that no other process has forestalled."""
+    tops = registry.tops
+    joined = {at: run for at, run in joining.items() if run not in tops or tops[run].is_open}
     closed = {run: _closed(tops[run]) for run in joined.values() if run in tops}
     return replace(registry, tops={**tops, **closed}), joined
 

@@ -111,11 +111,8 @@ def _within(tree: Tree, run: str, paths: Sequence[str], *, sure: bool) -> Locate
     views = [tree.look(Below(first, run), sure)]
     held = _saves_in(views[0].history)
     for path in others:
-        best, rows = views[0], held(scans[path])
-        turn = best.group[0].turn if best.group else None
-        if turn is not None and all(
-            v and (v.restorable or v.turn < turn or not v.sound) for v in rows
-        ):
+        best = views[0]
+        if not any(_may_add(row, best) for row in held(scans[path])):
             continue
         view = tree.look(Below(path, run), sure)
         if _is_better(view, best):
@@ -137,9 +134,20 @@ def _within(tree: Tree, run: str, paths: Sequence[str], *, sure: bool) -> Locate
     return Located(Below(path, run), views, passed)
 
 
+def _is_firm(view: View) -> bool:
+    """The save of a job that ignored its parent is given only for want of another."""
+    return bool(view.group) and view.group[0].start not in view.history.ignored
+
+
+def _may_add(row: Version | None, view: View) -> bool:
+    """A folder cannot give what lies unarchived in another."""
+    if row is None or not _is_firm(view):
+        return True
+    return row.sound and not row.restorable and row.turn > view.group[0].turn
+
+
 def _is_better(view: View, other: View) -> bool:
-    """A folder cannot give what lies unarchived in another, so each may have its own choice."""
-    if not (view.is_here and other.is_here):
+    if not (view.is_here and other.is_here and _is_firm(other)):
         return view.is_here
     row = view.history.version(other.group[0].id)
     return row is not None and row.turn < view.group[0].turn

@@ -52,8 +52,10 @@ def name_runs(
         joining = new_folders_of_starts(workspace, registry, {e.place: e.folder.scan for e in new})
 
         def assign(now: Registry) -> Registry:
+            since = dict(now.by_place().items() - known.items())  # what other processes have named
+            taken = {each.place: since[each.place] for each in new if each.place in since}
             now, joined = with_joined(now, joining)
-            return _assigned(now, unsettled, continued | joined)
+            return _assigned(now, unsettled, continued | joined | taken)
 
         registry = workspace.update_registry(assign) if record else assign(registry)
         known = registry.by_place()

@@ -89,6 +89,7 @@ def test_a_start_that_ignores_its_save_is_not_the_latest(archive):
     first = job(1, 10, 20).path(20)
     assert launch("exp") == first
     job(2, 10)
+    assert archive("latest", "outputs").path == first
     archive.run("outputs")
 
     assert ("resume_ignored", "checkpoint-10") in archive.open_findings()
@@ -105,6 +106,20 @@ def test_saves_that_no_pass_has_seen_keep_their_starts(archive):
 
     assert runs(archive) == {DATED.format(1, 1): [10, 20, 30]}
     assert archive.open_findings() == []
+
+
+def test_a_start_whose_only_save_was_cut_short_does_not_end_the_run(archive):
+    launch("exp")
+    first = job(1, 10).path(10)
+    assert launch("exp") == first
+    job(2, 20).path(20, "model.safetensors").write_bytes(b"cut")
+    backdate(cut := job(2).path(20), LONG_AGO + 4000)
+    assert launch("exp") == first and not cut.exists()
+    archive("archive", "outputs", status=None)
+    last = job(3, 20).path(20)
+
+    assert launch("exp") == last
+    assert list(runs(archive)) == ["exp"]
 
 
 def test_a_resume_does_not_load_the_run_for_each_folder(archive, monkeypatch):
