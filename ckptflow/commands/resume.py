@@ -4,8 +4,7 @@ All the ranks of a job may call it at once. They decide one after the other, und
 lock, so the first restores and the others find its work done.
 """
 
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -59,7 +58,6 @@ from ckptflow.workdir.moving import prepare_folder
 from ckptflow.workdir.pruning import has_leftovers, put_back
 
 _LOOKS = 7
-_AT_ONCE = 0.5  # seconds
 
 
 def resume(
@@ -72,13 +70,11 @@ def resume(
     node: Node | None = None,
     before: frozenset[str] = frozenset(),
     launch: Launch | None = None,
-    admit: Callable[[str], None] = lambda run: None,
 ) -> Restored:
     """With `fresh`, a job that has nothing to resume from starts from scratch in any case.
 
     If the latest has the versions `before`, the save before it is taken, and nothing records that.
     For `exec`, archived saves that are set aside are deleted if the job needs their room.
-    `admit` may wait or raise: it is given the run once that is known, before anything is changed.
     """
     require_usable(name)
     launch = launch or Launch("resume", workspace.now())
@@ -106,13 +102,10 @@ def resume(
             )
         warn_of_odd_keys(given.source, location)
         say_notes(scans)
-        find = partial(run_to_resume, given, fresh=fresh, is_exec=launch.by == "exec")
-        meant, asked_at = find(scans), time.monotonic()
-        admit(meant.located.folder.run)
-        if time.monotonic() - asked_at > _AT_ONCE:  # the job that it waited for may have saved
-            meant = find(_scan(given, ""))
+        meant = run_to_resume(given, scans, fresh=fresh, is_exec=launch.by == "exec")
         folder, view = meant.located.folder, meant.located.views[0]
         assert view.state
+        workspace.admit(folder.run)  # before anything is changed
         job = _Resume(given, meant, _record_the_run(given, meant), launch, rank, fresh, before)
         is_loaded = view.folder == folder and not (folder.path or has_leftovers(given.root))
         restored = job.attempt(view.state, lock) if is_loaded else None
@@ -205,7 +198,7 @@ class _Resume:
             choice = partial(latest_but, before=before)
             state = read_until_sure(state, choice, record=run.name in self.registry.runs)
         if not ((group := choose(state, self.before)) or self.fresh):
-            refuse_a_fresh_start(state, self.registry, self.meant.others)
+            refuse_a_fresh_start(state, self.meant.registry, self.meant.others)
         path = path_of(root if is_uri(root) else Path(root), group, self.rank) if group else None
         wanted = to_fetch(state, group) if group else []
         fetched: Sequence[Version] | None = []
@@ -220,7 +213,7 @@ class _Resume:
         if fetched is None:
             return None
         if not group:
-            announce_fresh_start(state, self.registry)
+            announce_fresh_start(state, self.meant.registry)
         start = self._record(state, group, fetched)
         is_fallback = group != state.history.latest
         return Restored(run.name, path, fetched, None, group, is_fallback, later, start)

@@ -16,7 +16,7 @@ from ckptflow.history.retention import Decision, in_their_place, plan
 from ckptflow.lifecycle.backlog import object_key
 from ckptflow.lifecycle.deleted import Deleted, doomed
 from ckptflow.lifecycle.grace import grace_for, unmark_kept, waiting, with_grace
-from ckptflow.lifecycle.later_starts import unless_in_doubt
+from ckptflow.lifecycle.in_doubt import unless_in_doubt
 from ckptflow.lifecycle.sweep import delete_data, sweep
 from ckptflow.lifecycle.turns import CHUNK, REST_SECONDS, TURN_SECONDS
 from ckptflow.lifecycle.values import ready_for_retention

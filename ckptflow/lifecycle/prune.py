@@ -22,7 +22,7 @@ from ckptflow.errors import (
 from ckptflow.history.clearing import clear_if_finished
 from ckptflow.history.retention import Decision
 from ckptflow.lifecycle.deleted import Deleted, doomed
-from ckptflow.lifecycle.later_starts import unless_in_doubt
+from ckptflow.lifecycle.in_doubt import unless_in_doubt
 from ckptflow.lifecycle.values import ready_for_retention
 from ckptflow.log import log
 from ckptflow.model.history import Event
