@@ -12,7 +12,7 @@ from ckptflow.history.slimming import droppable, policy_for, strictly_resumable,
 from ckptflow.lifecycle.backlog import object_key
 from ckptflow.lifecycle.deleted import Deleted, doomed
 from ckptflow.lifecycle.expire import Expiry, would_free
-from ckptflow.lifecycle.later_starts import unless_in_doubt
+from ckptflow.lifecycle.in_doubt import unless_in_doubt
 from ckptflow.lifecycle.sweep import sweep
 from ckptflow.lifecycle.values import ready_for_retention
 from ckptflow.model.nodes import WRITER

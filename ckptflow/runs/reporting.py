@@ -79,7 +79,7 @@ def record_start(
     last = history.starts[-1] if history.starts else None
     if last and _is_one_with(last, launch, writer, of, history.versions):
         return last
-    if running := _running(history.starts, writer) if launch.by == "resume" else None:
+    if running := _running(history.starts, writer, place) if launch.by == "resume" else None:
         # Its saves stay its own, unless its own script takes it back to a rollback's target.
         is_sent_back = history.choice.why == "rollback" and running.lease == enclosing_job()
         if not is_sent_back:
@@ -111,10 +111,11 @@ def record_start(
     return start
 
 
-def _running(starts: Iterable[Start], writer: str) -> Start | None:
+def _running(starts: Iterable[Start], writer: str, place: Place) -> Start | None:
     """The start under `exec` that saves into this folder now, or that this process is part of."""
     live = (start for start in starts if start.lease and not start.end)
-    return next((s for s in live if s.writer == writer or s.lease == enclosing_job()), None)
+    own = (s for s in live if s.writer == writer or s.place == place or s.lease == enclosing_job())
+    return next(own, None)
 
 
 def _is_one_with(

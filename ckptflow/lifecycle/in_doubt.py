@@ -1,17 +1,39 @@
-"""Ranks that each save a whole checkpoint into a folder of their own look like separate runs."""
+"""Which saves may take another's place in retention. Those of a sweep may not."""
 
 import re
 from collections.abc import Sequence
+from posixpath import basename
 
+from ckptflow.history.doubts import in_doubt
 from ckptflow.history.retention import Decision
 from ckptflow.runs.loading import load
 from ckptflow.runs.state import Run, RunState
+from ckptflow.scan.patterns import compile_pattern
 
 _NUMBER = r"(?i)(?<![a-z])(rank|node|worker|host)([-_]?)\d+(?=/|$)"
 
 
-def with_the_last_shared_step(state: RunState, decisions: list[Decision]) -> list[Decision]:
-    """If one of them stops saving, no later step can stand for the last one that all have."""
+def unless_in_doubt(state: RunState, decisions: list[Decision]) -> list[Decision]:
+    if all(decision.keep for decision in decisions):
+        return decisions
+    doubts = in_doubt(state.history)
+    patterns = [compile_pattern(text) for text in state.run.settings.patterns]
+
+    def decide(decision: Decision) -> Decision:
+        row, keep, _ = decision
+        if keep or row.id not in doubts or any(p.parse(basename(row.name)) for p in patterns):
+            return decision
+        why = f"may be an experiment of its own ({doubts[row.id]}); `patterns` says that it is none"
+        return Decision(row, True, why)
+
+    return _with_the_last_shared_step(state, list(map(decide, decisions)))
+
+
+def _with_the_last_shared_step(state: RunState, decisions: list[Decision]) -> list[Decision]:
+    """Ranks that each save a whole checkpoint into a folder of their own look like separate runs.
+
+    If one of them stops saving, no later step can stand for the last one that all have.
+    """
     name, workspace = state.run.name, state.run.workspace
     if (family := _family(name)) == name:
         return decisions
