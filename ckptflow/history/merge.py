@@ -41,7 +41,12 @@ def merge(
         if disk.report is None:
             disk = replace(disk, report=own_report(disk, list(rows.values()), archive))
         shared = shared_saves(disk, list(rows.values()))
-        look = Look(shared, disk.only is None and all(row.id in disk.aside for row in shared))
+        is_emptied = disk.only is None and all(row.id in disk.aside for row in shared)
+        reports = (
+            each for each in archive.folders if disk.report and each.writer == disk.report.writer
+        )
+        held = {rows[v].save.step for each in reports for v in each.versions if v in rows}
+        look = Look(shared, is_emptied, held_one=len(held) == 1)
         arrivals = [row.arrival for row in rows.values()]
         arrivals += [each.seen for each in archive.folders] + [each.seen for each in starts]
         rows = _with_disk(rows, disk, max(arrivals, default=0) + 1, now, settle)

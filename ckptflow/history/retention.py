@@ -84,14 +84,21 @@ def _kept(
     now: float,
 ) -> Reasons:
     """`sound` are those of `held` that count toward the rules."""
-    saves = fullest_versions(sound)
+    saves, targets = fullest_versions(sound), rollback_targets(history)
     yield from _always_kept(history, held, saves, scope)
+    yield from (
+        (v, "a rollback goes back to it") for v in held if v.id in targets and not v.is_latest
+    )
     yield from _whole_steps(history, saves, policy.min_keep)
     yield from _last_of_fuller_layouts(history, saves)
     ends = ends_to_keep(history.versions, policy.metric, policy.mode) if policy.metric else []
     for series in by_line(saves):
         yield from _by_rules(series, policy, ends, now)
         yield from _safety_net(series, policy.min_keep, scope)
+        for target in (row for row in series if row.id in targets):
+            before = [row for row in _led(series) if row.turn < target.turn]
+            count = max(policy.min_keep, policy.keep_last or 0) - 1
+            yield from ((v, "before the target of a rollback") for v in before[::-1][:count])
 
 
 def _rest_of_each_save(
@@ -166,11 +173,9 @@ def _always_kept(
         yield from ((version, "the trainer's best") for version in best_named_by(last, saves))
     finals = {version.standing.line: version for version in held if version.name == FINAL_MODEL}
     yield from ((version, "the final model") for version in finals.values())
-    targets = rollback_targets(history)
     for version in held:
         checks = {
             "the latest": version.is_latest,
-            "a rollback goes back to it": version.id in targets and not version.is_latest,
             "pinned": version.pinned,
             version.status: version.status != "complete",
             "not archived": version.status == "complete" and not version.stored,

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from ckptflow.formats.common.names import parse_name
 from ckptflow.formats.rules import is_last_name, is_saved_in_parts
 from ckptflow.lineage.order import is_best
+from ckptflow.lineage.times import progress_of
 from ckptflow.model.nodes import WRITER
 from ckptflow.model.versions import Standing, Version, by_family, rank_part
 
@@ -67,17 +68,17 @@ def _saves_in(ordered: Sequence[Version]) -> Iterator[list[int]]:
 
 def _keys_of(row: Version, has_sisters: bool) -> Iterator[tuple[object, ...]]:
     """The parts of a save share one of these. A step within a file may differ from its name's."""
-    save = row.save
+    save, epoch = row.save, (row.start, progress_of(row.save)[0])
     if save.rank is not None:
-        yield row.start, save.family, save.step, "ranks"
+        yield epoch, save.family, save.step, "ranks"
     elif save.step is not None and ((in_parts := is_saved_in_parts(save)) or has_sisters):
         named = parse_name(save.name.rpartition("/")[2])
         if in_parts and named.step is not None:
-            yield row.start, save.format, named.step, named.step_kind, "by name"
+            yield epoch, save.format, named.step, named.step_kind, "by name"
         if in_parts:
-            yield row.start, save.format, save.step, save.step_kind
+            yield epoch, save.format, save.step, save.step_kind
         if has_sisters and named.step is not None:
-            yield row.start, named.step, "sisters"
+            yield epoch, named.step, "sisters"
 
 
 def _told_apart(ordered: Sequence[Version], turns: list[int]) -> Iterator[list[int]]:

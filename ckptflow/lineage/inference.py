@@ -18,6 +18,7 @@ from ckptflow.model.nodes import WRITER
 from ckptflow.model.starts import Parent, Start
 from ckptflow.model.versions import Version, by_series
 
+_SLOTS = 2
 _OTHER_MODEL = 1.2  # times the size of the weights
 
 
@@ -26,6 +27,7 @@ class Look(NamedTuple):
 
     shared: Sequence[Version]  # the run's earlier saves that it holds
     is_emptied: bool = False  # a trainer would find none of them
+    held_one: bool = False  # at the last look
 
 
 def with_starts(
@@ -151,13 +153,17 @@ class _Inference:
             return current
         ahead, launch = steps_ahead(row, top), self._launch()
         is_watched = launch is not None and launch.by == "exec"
-        is_first = current.is_launch and top.start != current.id
+        if launch and not is_watched and self._is_overruled(launch, row, top):
+            launch = None
+        is_first = current.is_launch and top.start != current.id and bool(launch or current.end)
         look = self._look
         is_emptied = (
             bool(look and look.is_emptied) and top.arrival != row.arrival and not is_watched
         )
         if ahead is None or ahead > 0:
-            return self._begin(row, None) if is_emptied and _is_other_model(row, top) else current
+            has_grown = ahead is not None and row.name == top.name
+            is_another = is_emptied and not has_grown and _is_other_model(row, top)
+            return self._begin(row, None) if is_another else current
         if ahead == 0:
             is_saved_over = row.name == top.name and "{" in row.save.series and not is_first
             if not is_saved_over or (is_watched and len(self._tops[top.start]) == 1):
@@ -166,7 +172,10 @@ class _Inference:
             return self._start_at_the_time_of(row, top)
         if is_first:
             return current
-        if is_emptied:
+        if ahead and self._is_a_slot(row):
+            return self._begin(row, top, within=launch and launch.id)
+        # Where a trainer keeps one save, the next always takes the place of all.
+        if is_emptied and not (launch and look and look.held_one and not _is_other_model(row, top)):
             return self._begin(row, None)
         is_listed = row.save.position is not None or row.time_source == "recorded"
         is_tied = bool(look) and top.arrival == row.arrival and not (is_watched or is_listed)
@@ -176,6 +185,19 @@ class _Inference:
         elif (target := self._target_for(row)) and not is_watched:
             parent, launch, is_tied = target, None, False
         return self._begin(row, parent, within=launch and launch.id, is_tied=is_tied)
+
+    def _is_overruled(self, launch: Start, row: Version, top: Version) -> bool:
+        """Nothing ends a `resume`'s start. After a person's word, a step back is no accident."""
+        rows = filter(None, (top, self._parent_of(launch)))
+        is_rejected = any(each.is_bad and each.diagnosis.is_decided for each in rows)
+        return is_rejected or self._target_for(row) is not None
+
+    def _is_a_slot(self, row: Version) -> bool:
+        """As in `ckpt_1`, `ckpt_2`, `ckpt_1`."""
+        if row.save.step_kind != "unknown" or (row.save.step or 0) > _SLOTS:
+            return False
+        steps = {v.save.step for v in self._known.values() if v.save.series == row.save.series}
+        return row.save.step in steps and all((step or 0) <= _SLOTS for step in steps)
 
     def _launch(self) -> Start | None:
         """The recorded one that the folder's job is part of, as far as anybody knows."""

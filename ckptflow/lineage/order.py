@@ -4,6 +4,7 @@ import heapq
 import re
 from collections.abc import Iterable, Sequence
 from functools import cmp_to_key
+from itertools import pairwise
 
 from ckptflow.formats.keras import is_weights_file
 from ckptflow.formats.rules import is_last_name
@@ -21,13 +22,20 @@ def in_order(versions: Iterable[Version], starts: Sequence[Start]) -> list[Versi
     ordered: list[Version] = []
     for series in found.values():
         # From the newest back, so that a stray time among the old saves changes no choice.
-        backwards = [sorted(rows, key=_place_in_series)[::-1] for rows in series.values()]
+        backwards = [_in_series_order(rows)[::-1] for rows in series.values()]
         ordered += [*heapq.merge(*backwards, key=cmp_to_key(_compare), reverse=True)][::-1]
     return ordered
 
 
 def _compare(a: Version, b: Version) -> int:
     return 1 if is_later(a, b) else -1
+
+
+def _in_series_order(rows: list[Version]) -> list[Version]:
+    rows.sort(key=_place_in_series)
+    if rows[0].save.epoch is not None and any(steps_ahead(*two) is None for two in pairwise(rows)):
+        rows.sort(key=lambda row: (row.arrival, row.time or 0))
+    return rows
 
 
 def _place_in_series(row: Version) -> tuple[object, ...]:
@@ -50,7 +58,14 @@ def steps_ahead(a: Version, b: Version) -> float | None:
         return ours.step - theirs.step if ours.step_kind == theirs.step_kind != "unknown" else None
     if ours.step_kind != theirs.step_kind:  # one's files hold the step, and names only count
         return (_numbers_in(a) > _numbers_in(b)) - (_numbers_in(a) < _numbers_in(b)) or None
-    return progress_of(ours)[0] - progress_of(theirs)[0] or ours.step - theirs.step
+    if by_name := progress_of(ours)[0] - progress_of(theirs)[0]:
+        return by_name
+    by_step = ours.step - theirs.step
+    by_epoch = (
+        ours.epoch - theirs.epoch if ours.epoch is not None and theirs.epoch is not None else 0
+    )
+    # One of the two counts anew, as a step does with each epoch.
+    return None if by_step * by_epoch < 0 else by_step or by_epoch
 
 
 def _numbers_in(row: Version) -> list[int]:

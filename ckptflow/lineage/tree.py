@@ -3,7 +3,9 @@
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 
+from ckptflow.formats.rules import ends_training
 from ckptflow.lineage.grouping import grouped
 from ckptflow.lineage.inference import is_doubtful
 from ckptflow.lineage.order import comparable_steps, in_order, is_best, steps_ahead
@@ -16,6 +18,7 @@ from ckptflow.model.versions import Version, by_series
 _SLOTS = (
     9  # a number up to this, if nothing says what it counts, may be a slot that is used in turn
 )
+_SAVES_COMPARED = 16
 
 
 class Tree:
@@ -33,32 +36,30 @@ class Tree:
         } or {  # a run of weights alone, or a list of saves
             row.start: row for save in history.saves for row in save.versions if row.sound
         }
-        self._ignored = {s.id: parent for s in history.starts if (parent := self._ignored_by(s))}
+        self._ignored: dict[str, Version] = {}
         # Those that ignored their parent, and have not come as far since.
         self.held_back: dict[str, Version] = {}
-        for start_id, parent in self._ignored.items():
-            parent = self.held_back.get(parent.start, parent)
-            last = self._last[start_id]
-            if (steps_ahead(last, parent) or (last.save.step or 0) - (parent.save.step or 0)) < 0:
-                self.held_back[start_id] = parent
+        for start in history.starts:
+            if ignored := self._ignored_by(start):
+                self._ignored[start.id] = ignored
+                ignored = self.held_back.get(ignored.start, ignored)
+                own = (v for v in _telling(self.saves[start.id]) if v.part == ignored.part)
+                if all((steps_ahead(v, ignored) or 0) < 0 for v in own if not v.is_bad):
+                    self.held_back[start.id] = ignored
 
     def _ignored_by(self, start: Start) -> Version | None:
-        """Its parent, if a job that was given that save has begun below it."""
+        """The save below which a job has begun one of the series that it was to go on with."""
         is_told = start.is_launch or start.within
         if self.history.counts_anew or not (is_told and start.parent and start.id in self._last):
             return None
-        if (parent := self.history.version(start.parent.version)) is None:
-            return None
-        if parent.save.step_kind == "unknown" and (parent.save.step or 0) <= _SLOTS:
-            return None
-        parts = self.history.save_of(parent).versions
-        rows = (row for save in self.saves[start.id] for row in save.versions if row.sound)
-        # Some trainers save step 0 before they load anything.
-        rows = (v for v in rows if v.save.resumable is not False and not is_best(v))
-        for row in (v for v in rows if v.save.step or v.save.step_kind == "epoch"):
-            twin = next((part for part in parts if part.part == row.part), parent)
-            if (ahead := steps_ahead(row, twin)) is not None:
-                return parent if ahead < 0 else None
+        own = self.saves[start.id]
+        firsts = {row.part: row for row in reversed([*_telling(own[:_SAVES_COMPARED])])}
+        before = islice(self.branch(start), len(own), len(own) + _SAVES_COMPARED)
+        for row in _telling(before):
+            first = firsts.pop(row.part, None)
+            is_a_slot = row.save.step_kind == "unknown" and (row.save.step or 0) <= _SLOTS
+            if first and not is_a_slot and (steps_ahead(first, row) or 0) < 0:
+                return row
         return None
 
     def has_saved(self, start: Start) -> bool:
@@ -106,6 +107,14 @@ class Tree:
             parent = None if start.is_apart or start.id in self._ignored else start.parent
             lines[start.id] = lines.get(parent.start, number) if parent else number
         return lines
+
+
+def _telling(saves: Iterable[Save]) -> Iterator[Version]:
+    """Not step 0, which some trainers save before they load anything, nor a model that is kept."""
+    for row in (row for save in saves for row in save.versions if row.sound):
+        is_kept = row.save.resumable is False or is_best(row) or ends_training(row.save)
+        if not is_kept and (row.save.step or row.save.step_kind == "epoch"):
+            yield row
 
 
 def jobs_of(starts: Sequence[Start]) -> dict[str, int]:

@@ -12,6 +12,7 @@ from ckptflow.history.comparison import compared
 from ckptflow.lineage.folders import is_same_directory, recency, telling_versions
 from ckptflow.model.history import DiskView, FolderReport, RollbackNote
 from ckptflow.model.saves import Checkpoint, FileEntry, FolderId
+from ckptflow.model.starts import Start
 from ckptflow.model.versions import Place, Version, sizes_and_mtimes
 from ckptflow.runs.comparing import contents_of, holds, is_same_save
 from ckptflow.runs.duplicates import find_duplicates
@@ -40,6 +41,7 @@ class _Look(NamedTuple):
     broken: Collection[tuple[FileEntry, ...]] = ()  # the files of saves that were found broken
     in_place: bool = False
     by_name: Mapping[str, Sequence[Version]] = {}
+    passed: Collection[str] = ()  # out of the job's sight, and ahead of the save that it was given
 
 
 def view_disk(
@@ -54,6 +56,7 @@ def view_disk(
     deep: bool = False,
     in_place: bool = False,
     aside: Mapping[str, Checkpoint] | None = None,
+    starts: Sequence[Start] = (),
 ) -> DiskView:
     place, folder_id = Place(host, scan.root), folder_id_of(scan)
     own = {
@@ -66,7 +69,12 @@ def view_disk(
     strangers = {row.writer for row in known.values()} - own - {""} if reports else set()
     broken = {row.save.files for row in known.values() if row.status == "broken"}
     by_name = _by_name(known.values())
-    look = _Look(scan, now, ledger, reserved, deep, strangers, broken, in_place, by_name)
+    launches = (start for start in starts if start.is_launch and start.place == place)
+    passed = _passed_by(max(launches, key=lambda start: start.order, default=None), known.values())
+    passed -= {v for each in reports if each.place == place for v in each.versions} - {
+        *(aside or ())
+    }
+    look = _Look(scan, now, ledger, reserved, deep, strangers, broken, in_place, by_name, passed)
     saves = []
     amended: dict[str, str] = {}
     for save in scan.saves:
@@ -103,6 +111,13 @@ def view_disk(
         folder_id=folder_id,
         rollback=read_rollback(scan),
     )
+
+
+def _passed_by(launch: Start | None, rows: Iterable[Version]) -> set[str]:
+    if not (launch and launch.parent) or (step := launch.parent.step) is None:
+        return set()
+    later = (v for v in rows if v.arrival <= launch.seen and (v.save.step or 0) > step)
+    return {row.id for row in later if not row.is_bad}
 
 
 def folder_id_of(scan: RunScan) -> FolderId | None:
@@ -185,6 +200,13 @@ def _find_version(
     look: _Look, save: Checkpoint, earlier: list[Version]
 ) -> tuple[str, Checkpoint, Version | None]:
     scan, ledger, reserved = look.scan, look.ledger, look.reserved
+    # A job that redoes a step to the bit has gone on with it, so that is a save of its own.
+    redone = {v.id for v in earlier if v.id in look.passed}
+    redone -= {
+        v.id for v in earlier if redone and sizes_and_mtimes(v.save) == sizes_and_mtimes(save)
+    }
+    if redone:
+        reserved, earlier = {*reserved, *redone}, [v for v in earlier if v.id not in redone]
     archived = [
         row for row in earlier if row.stored or (row.has_manifest and row.id not in reserved)
     ]

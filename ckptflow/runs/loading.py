@@ -73,6 +73,7 @@ def load(
             deep=run.deep,
             in_place=run.in_place,
             aside=aside,
+            starts=archive.starts,
         )
         disk = replace(disk, named_before=named_before(run.scan, aside) & disk.aside)
         disk = replace(disk, report=own_report(disk, rows, archive))
