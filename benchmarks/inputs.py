@@ -83,8 +83,8 @@ def catalog(folder: Path, runs: int, rows: int) -> Path:
     from ckptflow.catalog.run_tables import RunTables
     from ckptflow.catalog.schemas import SCHEMAS
     from ckptflow.catalog.tables import to_tables
+    from ckptflow.model.checkpoints import Checkpoint
     from ckptflow.model.history import History
-    from ckptflow.model.saves import Checkpoint
     from ckptflow.model.versions import Place, Presence, Version
     from ckptflow.stores.locations import open_store
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 if TYPE_CHECKING:
-    from ckptflow.lifecycle.results import PassResult
+    from ckptflow.pipeline.results import PassResult
     from ckptflow.runs.workspace import Workspace
     from ckptflow.settings import Settings
 
@@ -104,7 +104,7 @@ def restore(
 ) -> Path:
     """Fill a run folder with the latest or a chosen save. `step` without `copy` is a rollback."""
     from ckptflow.commands import restore as command
-    from ckptflow.history.selection import Selection
+    from ckptflow.rules.selection import Selection
 
     restored = command.restore(
         _workspace(config, archive, catalog),

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, ClassVar, Literal
 
+from ckptflow.model.checkpoints import Mode
 from ckptflow.model.command_lines import CommandLines
 from ckptflow.model.findings import SEVERITIES, Severity
-from ckptflow.model.saves import Mode
 from ckptflow.model.starts import LEASE
 from ckptflow.text import (
     parse_duration,

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from ckptflow.history.series_rows import rows_of
-from ckptflow.lifecycle.validate import Series
+from ckptflow.pipeline.validate import Series
+from ckptflow.rules.pace import rows_of
 
 METRIC_PREFIX = "metric."
 

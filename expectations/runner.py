@@ -18,10 +18,10 @@ from ckptflow.errors import CkptflowError, UsageError
 from ckptflow.expectations.batch import METRIC_PREFIX, build_frame
 from ckptflow.expectations.series import SeriesExpectation
 from ckptflow.expectations.suite import default_expectations, user_expectations
-from ckptflow.lifecycle.validate import Judged, Series
 from ckptflow.model.access import PRIVATE, Access
 from ckptflow.model.findings import Finding, Severity, finding_on
 from ckptflow.model.versions import Version
+from ckptflow.pipeline.validate import Judged, Series
 from ckptflow.settings import Settings
 
 # Great Expectations keeps its current project in a global, and threads mix their results.

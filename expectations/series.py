@@ -14,7 +14,7 @@ from great_expectations.expectations.metrics.map_metric_provider import (  # typ
     multicolumn_condition_partial,
 )
 
-from ckptflow.history.judges import JUDGES, THRESHOLDS, Failure
+from ckptflow.rules.judges import JUDGES, THRESHOLDS, Failure
 
 _STEPS = ("series_id", "sound", "attempt", "step")
 _HEALTH = ("series_id", "sickness", "stretch")

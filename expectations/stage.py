@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from ckptflow.installed import has_libraries
-from ckptflow.lifecycle import validate as stage
-from ckptflow.lifecycle.results import PassResult
 from ckptflow.model.access import Access
+from ckptflow.pipeline import validate as stage
+from ckptflow.pipeline.results import PassResult
 from ckptflow.settings import Settings
 from ckptflow.telemetry import switch_off_telemetry
 

@@ -10,8 +10,8 @@ from typing import Any
 from ckptflow.config.loading import load_settings
 from ckptflow.errors import CkptflowError, UsageError, one_error
 from ckptflow.flows.parameters import as_list
-from ckptflow.lifecycle.results import PassResult
 from ckptflow.model.findings import Finding
+from ckptflow.pipeline.results import PassResult
 from ckptflow.runs.workspace import Workspace
 from ckptflow.sources.base import kind_at
 from ckptflow.sources.locations import LOCAL

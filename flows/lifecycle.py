@@ -14,7 +14,7 @@ from ckptflow.flows.job import (
     sources_of,
 )
 from ckptflow.flows.parameters import Line, Location, Locations
-from ckptflow.lifecycle.results import PassResult
+from ckptflow.pipeline.results import PassResult
 from ckptflow.runs.workspace import Workspace
 from ckptflow.tasks.sdk import flow
 from ckptflow.tasks.stages import Tasks

@@ -7,8 +7,8 @@ from typing import Any
 from ckptflow.commands import restore as command
 from ckptflow.flows.job import conclude, job, open_workspace, require_absolute
 from ckptflow.flows.parameters import Line, Location, offer_first
-from ckptflow.history.selection import Selection
-from ckptflow.model.saves import Mode
+from ckptflow.model.checkpoints import Mode
+from ckptflow.rules.selection import Selection
 from ckptflow.tasks.artifacts import restored_section
 from ckptflow.tasks.sdk import flow
 from ckptflow.tasks.stages import Tasks

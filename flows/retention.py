@@ -6,7 +6,7 @@ from ckptflow.commands.retention import retain_sources
 from ckptflow.errors import UsageError
 from ckptflow.flows.job import conclude, job, open_workspace, sources_of
 from ckptflow.flows.parameters import Line, Location, Locations
-from ckptflow.lifecycle.retain import Policies
+from ckptflow.pipeline.retain import Policies
 from ckptflow.settings import Policy, Settings, refuse_misplaced_rules
 from ckptflow.tasks.artifacts import plan_section
 from ckptflow.tasks.sdk import flow

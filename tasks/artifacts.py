@@ -5,10 +5,10 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from ckptflow.commands.verify import VerifiedRun
-from ckptflow.lifecycle.fetch import Restored
-from ckptflow.lifecycle.results import RunResult
 from ckptflow.model.advice import Adviser
 from ckptflow.model.findings import WORST_FIRST, Finding
+from ckptflow.pipeline.fetch import Restored
+from ckptflow.pipeline.results import RunResult
 from ckptflow.tasks.markup import as_markdown, bullets, steps_to_take, table
 from ckptflow.tasks.sdk import create_markdown_artifact, runtime
 from ckptflow.text import figure, human_size

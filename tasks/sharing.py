@@ -10,9 +10,9 @@ from uuid import UUID
 
 import httpx
 
-from ckptflow.lifecycle.backlog import backlog_size
-from ckptflow.lifecycle.results import RunResult
 from ckptflow.log import log
+from ckptflow.pipeline.backlog import backlog_size
+from ckptflow.pipeline.results import RunResult
 from ckptflow.tasks.refusals import refusal
 from ckptflow.tasks.sdk import Cancelled, PrefectException, get_client
 from ckptflow.text import is_printable

@@ -8,9 +8,9 @@ from typing import Any
 
 from ckptflow.commands.steps import R, Steps, T
 from ckptflow.errors import CkptflowError, TransientStoreError
-from ckptflow.lifecycle.results import RunResult
 from ckptflow.notify.messages import Message, Owed
 from ckptflow.notify.outbox import Outbox
+from ckptflow.pipeline.results import RunResult
 from ckptflow.runs.workspace import Workspace
 from ckptflow.stores.base import Store
 from ckptflow.tasks.events import send_events

@@ -12,7 +12,7 @@ pytest.register_assert_rewrite("tests.support", "tests.flows.on_cloud", "tests.s
 PROJECT = Path(__file__).resolve().parent.parent
 SLOWEST = (
     "tests/watching/test_harmless.py",
-    *("tests/deployments/", "tests/flows/", "tests/simulation/", "tests/lifecycle/"),
+    *("tests/deployments/", "tests/flows/", "tests/simulation/", "tests/pipeline/"),
     *("tests/test_docs.py", "tests/test_installing.py", "tests/commands/", "tests/transfer/"),
 )
 ON_DISK_IF_SLOW = ("tests/transfer/", "tests/workdir/", "tests/commands/test_restore.py")

@@ -18,7 +18,7 @@ from ckptflow.archive.manifest import owner_of
 from ckptflow.archive.records import Kind, Record
 from ckptflow.errors import CkptflowError, DamagedObjectError, LockError
 from ckptflow.log import log
-from ckptflow.model.saves import Checkpoint
+from ckptflow.model.checkpoints import Checkpoint
 from ckptflow.model.versions import Place
 from ckptflow.stores.base import Store
 from ckptflow.stores.keys import is_key

@@ -13,8 +13,8 @@ from ckptflow.archive.codec import decode_or_none, encode
 from ckptflow.archive.layout import Home, run_token
 from ckptflow.archive.records import Record
 from ckptflow.errors import StoreError
+from ckptflow.model.checkpoints import FolderId
 from ckptflow.model.nodes import Node
-from ckptflow.model.saves import FolderId
 from ckptflow.model.versions import Place
 from ckptflow.stores.base import Store
 from ckptflow.stores.keys import LOCKS

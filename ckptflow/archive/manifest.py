@@ -29,8 +29,8 @@ from ckptflow.archive.records import (
 )
 from ckptflow.errors import DamagedObjectError
 from ckptflow.model.access import OPEN, Access, narrowest
+from ckptflow.model.checkpoints import OWN_PREFIX, Checkpoint, FileEntry, Problem
 from ckptflow.model.history import Event
-from ckptflow.model.saves import OWN_PREFIX, Checkpoint, FileEntry, Problem
 from ckptflow.model.versions import Place, Presence, Slimming, Version
 from ckptflow.transfer.cutting import LARGEST, covers
 from ckptflow.transfer.objects import Content, Piece, StoredObject, in_store

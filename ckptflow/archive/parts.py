@@ -25,7 +25,7 @@ from ckptflow.archive.layout import (
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.records import Count, FileRecord, Record, Text
 from ckptflow.archive.registry import Registry
-from ckptflow.model.saves import Role
+from ckptflow.model.checkpoints import Role
 from ckptflow.stores.base import Store
 from ckptflow.stores.keys import lock_key
 from ckptflow.stores.locks import BusyError

@@ -6,8 +6,16 @@ from typing import Annotated, Generic, Literal, TypeVar
 from msgspec import Meta, Struct
 
 from ckptflow.model.access import Access
+from ckptflow.model.checkpoints import (
+    FINAL_MODEL,
+    OWN_PREFIX,
+    FileEntry,
+    FolderId,
+    Mode,
+    Role,
+    StepKind,
+)
 from ckptflow.model.health import Stamp
-from ckptflow.model.saves import FINAL_MODEL, OWN_PREFIX, FileEntry, FolderId, Mode, Role, StepKind
 from ckptflow.model.values import Values
 from ckptflow.model.versions import Place, TimeSource
 from ckptflow.stores.keys import is_key
@@ -225,6 +233,13 @@ class RulingRecord(Record, frozen=True):
     counts_anew: bool = False
 
 
+class MarkRecord(Record, frozen=True):
+    """On a version that no rule keeps. Its grace is counted from it."""
+
+    at: Time
+    life: str  # changes when the version is archived anew, pinned or restored, which voids the mark
+
+
 class FinishedRecord(Record, frozen=True):
     at: Time
     gone: bool = False
@@ -243,6 +258,7 @@ MANIFESTS = Kind("manifests", ManifestRecord)
 EXPIRED = Kind("expired", ManifestRecord)
 SLIMMED = Kind("slimmed", ManifestRecord)  # what is left of it; takes its manifest's place
 PINS = Kind("pins", PinRecord)
+MARKS = Kind("marks", MarkRecord)
 DAMAGED = Kind("damaged", DamageRecord)  # what `verify` found
 VALUES = Kind("values", ValuesRecord)  # those that the manifest lacks
 # Numbered.

@@ -7,9 +7,8 @@ from functools import partial
 from ckptflow.archive.codec import decode_or_none
 from ckptflow.archive.layout import META, Home, run_prefix, short_hash
 from ckptflow.archive.ledger import Ledger
-from ckptflow.archive.names import NAMES, read_name
 from ckptflow.archive.records import ManifestRecord
-from ckptflow.archive.registry import Registry
+from ckptflow.archive.registry import NAMES, Registry, read_name
 from ckptflow.archive.view import read_reports
 from ckptflow.model.versions import Place
 from ckptflow.stores.base import Store

@@ -1,4 +1,4 @@
-"""The archive's list of runs, and the folders that each is saved into."""
+"""The list of runs, their names, and the folders that each is saved into."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -14,12 +14,44 @@ from ckptflow.archive.layout import (
     run_prefix,
     short_hash,
 )
-from ckptflow.archive.records import PlaceRecord, RegistryRecord, RunRecord, Top
+from ckptflow.archive.records import Kind, PlaceRecord, Record, RegistryRecord, RunRecord, Text, Top
 from ckptflow.errors import RebuildableError, UsageError
-from ckptflow.model.saves import FolderId
+from ckptflow.model.checkpoints import FolderId
 from ckptflow.model.versions import Place
 from ckptflow.stores.base import Store
 from ckptflow.text import near_names, some
+
+
+class NameRecord(Record, frozen=True):
+    name: Text
+    formerly: tuple[Text, ...] = ()  # oldest first
+
+
+NAMES = Kind("names", NameRecord)  # numbered, and only the newest counts
+
+
+def _keys(store: Store, home: Home) -> tuple[str, list[str]]:
+    folder = f"{run_prefix(home)}{META}/{NAMES.folder}/"
+    return folder, sorted(key for key in store.list(folder) if key.endswith(".json"))
+
+
+def ending_of(name: str) -> str:
+    """With it, a listing shows whether a run still has this name."""
+    return f"-{short_hash(name)}"
+
+
+def read_name(store: Store, home: Home) -> NameRecord | None:
+    _, keys = _keys(store, home)
+    return decode_or_none(store.get(keys[-1]), NameRecord) if keys else None
+
+
+def write_name(store: Store, home: Home, record: NameRecord) -> None:
+    """Needs the lock of the list of runs."""
+    folder, keys = _keys(store, home)
+    numbers = (key.removeprefix(folder)[:8] for key in keys)
+    number = max((int(each) for each in numbers if each.isdecimal()), default=0) + 1
+    store.put(f"{folder}{number:08d}{ending_of(record.name)}.json", encode(record))
+
 
 T = TypeVar("T")
 _DIRECTORIES_KEPT = 16

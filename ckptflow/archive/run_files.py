@@ -20,7 +20,7 @@ from ckptflow.archive.view import read_reports
 from ckptflow.errors import DamagedObjectError
 from ckptflow.formats.common.decoding import escape_non_utf8
 from ckptflow.model.access import Access
-from ckptflow.model.saves import FileEntry
+from ckptflow.model.checkpoints import FileEntry
 from ckptflow.model.versions import Place, Version
 from ckptflow.scan.result import RunScan
 from ckptflow.scan.run_files import LeftOut

@@ -7,7 +7,7 @@ from ckptflow.archive.layout import run_prefix, short_hash
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.records import SNAPSHOTS, SnapshotRecord, StateFileRecord
 from ckptflow.errors import DamagedObjectError, SourceChangedError
-from ckptflow.model.saves import StateFile
+from ckptflow.model.checkpoints import StateFile
 from ckptflow.model.versions import Place
 from ckptflow.scan.result import RunScan
 from ckptflow.sources.local import access_at

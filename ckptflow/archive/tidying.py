@@ -10,13 +10,13 @@ from typing import Any
 
 from ckptflow.archive import run_files, snapshots
 from ckptflow.archive.ledger import STATE_FILES, Ledger
-from ckptflow.archive.marks import MARKS
 from ckptflow.archive.records import (
     DAMAGED,
     EVENTS,
     EXPIRED,
     FINISHED,
     MANIFESTS,
+    MARKS,
     PINS,
     SNAPSHOTS,
     VALUES,

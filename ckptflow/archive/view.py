@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from msgspec.structs import astuple
 
+from ckptflow.archive.file_lists import with_files_set_aside
 from ckptflow.archive.ledger import STATE_FILES, Ledger
 from ckptflow.archive.manifest import Manifest
 from ckptflow.archive.records import (
@@ -25,14 +26,13 @@ from ckptflow.archive.records import (
     RulingRecord,
 )
 from ckptflow.archive.sharing import read_inherited
-from ckptflow.archive.shelving import with_files_set_aside
 from ckptflow.archive.starts import read_starts
 from ckptflow.errors import DamagedObjectError
 from ckptflow.model import shelved
 from ckptflow.model.access import OPEN, Access
+from ckptflow.model.checkpoints import Problem
 from ckptflow.model.health import LateValues, Ruling
 from ckptflow.model.history import ArchiveView, Event, FolderReport, History, Sighting
-from ckptflow.model.saves import Problem
 from ckptflow.model.versions import Place, Version
 from ckptflow.stores.parallel import in_parallel
 

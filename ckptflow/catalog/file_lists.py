@@ -15,7 +15,7 @@ from ckptflow.catalog.arrays import array_of
 from ckptflow.catalog.schemas import SCHEMAS
 from ckptflow.catalog.spelling import exact, spelled
 from ckptflow.model import shelved
-from ckptflow.model.saves import FileEntry
+from ckptflow.model.checkpoints import FileEntry
 from ckptflow.model.shelved import Shelved
 from ckptflow.model.versions import Slimming, Version
 from ckptflow.stores.spilling import set_aside

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from ckptflow.archive.codec import decode_or_none, encode
 from ckptflow.archive.layout import run_token, short_hash
 from ckptflow.errors import AccessDeniedError
-from ckptflow.history.exit_hook import Outcome
 from ckptflow.model.access import PRIVATE, Access
 from ckptflow.model.findings import Finding
 from ckptflow.model.history import History
 from ckptflow.model.nodes import WRITER
 from ckptflow.model.starts import Start
 from ckptflow.model.versions import Place, Version
+from ckptflow.rules.unsafe import Outcome
 from ckptflow.stores.base import Store
 
 

@@ -13,10 +13,10 @@ from ckptflow.catalog.file_lists import FileList, as_slimmed
 from ckptflow.catalog.schemas import SCHEMAS, TIME
 from ckptflow.catalog.spelling import PATH_COLUMNS, exact, spelled
 from ckptflow.catalog.start_rows import start_rows
+from ckptflow.model.checkpoints import FINAL_MODEL, Checkpoint, Mode, Problem
 from ckptflow.model.findings import Finding
 from ckptflow.model.health import Diagnosis
 from ckptflow.model.history import Choice, Event, History
-from ckptflow.model.saves import FINAL_MODEL, Checkpoint, Mode, Problem
 from ckptflow.model.values import Values
 from ckptflow.model.versions import Place, Presence, Version
 

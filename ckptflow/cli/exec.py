@@ -23,8 +23,8 @@ from ckptflow.cli.options import (
 )
 
 if TYPE_CHECKING:
-    from ckptflow.lifecycle.fetch import Restored
     from ckptflow.model.starts import Maker
+    from ckptflow.pipeline.fetch import Restored
     from ckptflow.watching.work import Work
 
 Wait = Annotated[
@@ -179,7 +179,7 @@ def _work(
         raise UsageError(f"This command prints no JSON. {status} shows the runs.")
     settings = common.settings(**vars(transfer), **vars(storage), **files.flags())
     if this := node_of(node):
-        from ckptflow.nodes.member import folder_of_a_host
+        from ckptflow.hosts.member import folder_of_a_host
         from ckptflow.sources.uris import as_location, is_uri
         from ckptflow.watching.node_work import NodeWork
 

@@ -57,8 +57,8 @@ def prune(
     """
     from ckptflow.cli.output.plans import print_plans
     from ckptflow.commands.retention import retain_sources
-    from ckptflow.lifecycle.prune import Pruning
-    from ckptflow.lifecycle.retain import Policies
+    from ckptflow.pipeline.prune import Pruning
+    from ckptflow.pipeline.retain import Policies
     from ckptflow.settings import Settings
 
     def choose(settings: Settings) -> Policies:
@@ -92,7 +92,7 @@ def expire(
     """
     from ckptflow.cli.output.plans import print_plans
     from ckptflow.commands.retention import retain_archived
-    from ckptflow.lifecycle.retain import Policies
+    from ckptflow.pipeline.retain import Policies
     from ckptflow.settings import Settings
 
     def choose(settings: Settings) -> Policies:
@@ -122,7 +122,7 @@ def slim(
     """
     from ckptflow.cli.output.plans import print_plans
     from ckptflow.commands.retention import retain_archived
-    from ckptflow.lifecycle.retain import Policies
+    from ckptflow.pipeline.retain import Policies
     from ckptflow.settings import Settings, Slim
 
     def choose(settings: Settings) -> Policies:
@@ -162,7 +162,7 @@ def unpin(
 
 def _set_pin(run: str, name: str | None, which: Which, common: Common, *, pinned: bool) -> int:
     from ckptflow.commands.pin import set_pin
-    from ckptflow.history.selection import Selection
+    from ckptflow.rules.selection import Selection
 
     selection = Selection(**vars(replace(which, checkpoint=name) if name else which))
     rows = set_pin(common.workspace(), run, selection, pinned)

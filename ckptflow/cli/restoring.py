@@ -108,7 +108,7 @@ def restore(
     """
     from ckptflow.cli.output.restored import print_restored
     from ckptflow.commands import restore as command
-    from ckptflow.history.selection import Selection
+    from ckptflow.rules.selection import Selection
 
     restored = command.restore(
         common.workspace(transfer),
@@ -137,7 +137,7 @@ def rollback(
     Example: ckptflow rollback exp1 --step 5000
     """
     from ckptflow.commands import rollback as command
-    from ckptflow.history.selection import Selection
+    from ckptflow.rules.selection import Selection
 
     result = command.rollback(common.workspace(), run, Selection(**vars(which)), undo=undo)
     latest = result.latest[0].name if result.latest else None

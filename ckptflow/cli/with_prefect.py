@@ -7,9 +7,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
 
 from ckptflow.errors import CkptflowError, StoreError
-from ckptflow.lifecycle.failures import note_outage
-from ckptflow.lifecycle.parse import Scan
-from ckptflow.lifecycle.results import PassResult
+from ckptflow.pipeline.failures import note_outage
+from ckptflow.pipeline.parse import Scan
+from ckptflow.pipeline.results import PassResult
 from ckptflow.runs.search import distinct_folders, may_hold_runs, require_usable, search
 from ckptflow.runs.workspace import Workspace
 from ckptflow.tasks.prefect_internals import flush_to_server, quiet_console

@@ -7,9 +7,12 @@ from functools import partial
 
 from ckptflow.commands.steps import DIRECT, Steps
 from ckptflow.errors import CkptflowError, Errors
-from ckptflow.history.exit_hook import Outcome
-from ckptflow.lifecycle.archive import archive_at_exit, archive_run, tidy
-from ckptflow.lifecycle.parse import (
+from ckptflow.log import log
+from ckptflow.model.versions import Version
+from ckptflow.notify.at_exit import announce_at_exit
+from ckptflow.notify.outbox import Outbox
+from ckptflow.pipeline.archive import archive_at_exit, archive_run, tidy
+from ckptflow.pipeline.parse import (
     Scan,
     load_run,
     parse,
@@ -17,11 +20,8 @@ from ckptflow.lifecycle.parse import (
     skip_cataloged,
     skip_uploaded,
 )
-from ckptflow.lifecycle.results import PassResult, RunResult
-from ckptflow.log import log
-from ckptflow.model.versions import Version
-from ckptflow.notify.at_exit import announce_at_exit
-from ckptflow.notify.outbox import Outbox
+from ckptflow.pipeline.results import PassResult, RunResult
+from ckptflow.rules.unsafe import Outcome
 from ckptflow.runs.skipping import note_upload, outcome_in
 from ckptflow.runs.workspace import Workspace
 

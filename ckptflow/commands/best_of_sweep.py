@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from ckptflow.commands.several import for_each_run
 from ckptflow.errors import CkptflowError, UsageError, one_error
-from ckptflow.history.ranking import rank_by_metric, require_mode, trainers_mode
-from ckptflow.history.selection import Selection, better_but_unfit
-from ckptflow.lifecycle.values import read_until_sure
 from ckptflow.log import log
 from ckptflow.model.versions import Group, Version
+from ckptflow.pipeline.values import read_until_sure
+from ckptflow.rules.ranking import rank_by_metric, require_mode, trainers_mode
+from ckptflow.rules.selection import Selection, better_but_unfit
 from ckptflow.runs.loading import load
 from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.workspace import Workspace

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ckptflow.commands.latest import latest_here
-from ckptflow.lifecycle.parse import Scan, load_run
-from ckptflow.lifecycle.results import PassResult, RunResult
-from ckptflow.lifecycle.validate import Validate
-from ckptflow.lifecycle.values import with_values_of
+from ckptflow.pipeline.parse import Scan, load_run
+from ckptflow.pipeline.results import PassResult, RunResult
+from ckptflow.pipeline.validate import Validate
+from ckptflow.pipeline.values import with_values_of
 from ckptflow.runs.search import scan_options
 from ckptflow.runs.surveying import left_out_of
 from ckptflow.runs.workspace import Workspace

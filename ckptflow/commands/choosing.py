@@ -4,15 +4,15 @@ import math
 from collections.abc import Iterable, Sequence
 
 from ckptflow.errors import CkptflowError
-from ckptflow.history.in_the_way import saved_before
-from ckptflow.history.selection import trainers_best, untied
-from ckptflow.lifecycle.catalog import catalog_if_possible
-from ckptflow.lifecycle.explaining import explain_choice, warn_of_hidden_saves
-from ckptflow.lifecycle.fetch import record_restore
 from ckptflow.lineage.grouping import is_regular
 from ckptflow.log import log
-from ckptflow.model.save import ranks_of
+from ckptflow.model.saves import ranks_of
 from ckptflow.model.versions import Group, Version
+from ckptflow.pipeline.catalog import catalog_if_possible
+from ckptflow.pipeline.explaining import explain_choice, warn_of_hidden_saves
+from ckptflow.pipeline.fetch import record_restore
+from ckptflow.rules.in_the_way import saved_before
+from ckptflow.rules.selection import trainers_best, untied
 from ckptflow.runs.state import RunState
 from ckptflow.sources.uris import is_uri
 from ckptflow.text import some

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from ckptflow.errors import CkptflowError, StoreError, UsageError, collecting
-from ckptflow.lifecycle.prune import refuse_same_disk
+from ckptflow.pipeline.prune import refuse_same_disk
 from ckptflow.runs.search import search
 from ckptflow.runs.state import Run
 from ckptflow.runs.workspace import Workspace

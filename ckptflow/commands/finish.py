@@ -5,10 +5,9 @@ from dataclasses import replace
 from ckptflow.archive.records import FINISHED, FOLDERS, FinishedRecord
 from ckptflow.commands.several import for_each_run
 from ckptflow.errors import Errors, UsageError
-from ckptflow.lifecycle.catalog import write_catalog
+from ckptflow.pipeline.catalog import write_catalog
 from ckptflow.runs.loading import after_writing, load, scanned_again, without_folder
-from ckptflow.runs.matching import archived_runs_meant
-from ckptflow.runs.opening import open_run
+from ckptflow.runs.opening import archived_runs_meant, open_run
 from ckptflow.runs.workspace import Workspace
 
 

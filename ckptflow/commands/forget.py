@@ -5,15 +5,13 @@ from dataclasses import dataclass, replace
 
 from ckptflow.archive.layout import run_prefix
 from ckptflow.archive.ledger import Ledger
-from ckptflow.archive.names import NAMES, ending_of
-from ckptflow.archive.registry import Registry
+from ckptflow.archive.registry import NAMES, Registry, ending_of
 from ckptflow.errors import CkptflowError, UsageError
-from ckptflow.lifecycle.forget import Holdings, delete_run, refuse_pins
 from ckptflow.log import log
 from ckptflow.model.versions import Place, Version
+from ckptflow.pipeline.forget import Holdings, delete_run, refuse_pins
 from ckptflow.runs.loading import load, scanned_again
-from ckptflow.runs.matching import runs_in_tree
-from ckptflow.runs.opening import open_run
+from ckptflow.runs.opening import open_run, runs_in_tree
 from ckptflow.runs.renames import finish_renames
 from ckptflow.runs.state import Run
 from ckptflow.runs.workspace import Workspace

@@ -7,10 +7,10 @@ from dataclasses import replace
 from ckptflow.archive.records import MANIFESTS
 from ckptflow.archive.registry import Registry
 from ckptflow.errors import CkptflowError, UsageError
-from ckptflow.lifecycle.explaining import warn_of_hidden_saves
 from ckptflow.log import log
 from ckptflow.model.command_lines import name_flag, quoted
 from ckptflow.model.versions import Place
+from ckptflow.pipeline.explaining import warn_of_hidden_saves
 from ckptflow.runs.disk_only import nothing_resumable
 from ckptflow.runs.loading import load
 from ckptflow.runs.search import scan_options

@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING
 
 from ckptflow.errors import CkptflowError, StoreError, UsageError
 from ckptflow.formats.common.start_names import shapes_of
-from ckptflow.history.restarts import is_a_side_folder
-from ckptflow.history.selection import untied
-from ckptflow.lifecycle.explaining import explain_choice, resume_command, warn_of_hidden_saves
 from ckptflow.lineage.latest import choose_latest
+from ckptflow.lineage.subfolders import is_a_side_folder
 from ckptflow.log import log
 from ckptflow.model.history import Choice
 from ckptflow.model.versions import Group
-from ckptflow.runs.below import Below
+from ckptflow.pipeline.explaining import explain_choice, resume_command, warn_of_hidden_saves
+from ckptflow.rules.selection import untied
 from ckptflow.runs.disk_only import nothing_resumable, path_of, sure_history
 from ckptflow.runs.locating import Tree, View, locate, several_runs
 from ckptflow.runs.search import RunFolder, say_notes, scan_options, settings_for, unrecognised_in
+from ckptflow.runs.subfolders import Below
 from ckptflow.scan.discovery import discover
 from ckptflow.settings import DEFAULT_ARCHIVE, Settings
 from ckptflow.sources.base import FileSource, kind_at
@@ -131,7 +131,7 @@ def _runs_of(settings: Settings, folders: Mapping[str, RunFolder]) -> dict[str, 
 
 
 def _sure_state(run: "Run") -> "RunState | None":
-    from ckptflow.lifecycle.values import read_until_sure
+    from ckptflow.pipeline.values import read_until_sure
     from ckptflow.runs.loading import load
 
     try:

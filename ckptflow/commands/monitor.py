@@ -5,9 +5,9 @@ from functools import partial
 
 from ckptflow.commands.run import Stages
 from ckptflow.commands.steps import DIRECT, Steps
-from ckptflow.lifecycle.parse import load_run, skip_cataloged
-from ckptflow.lifecycle.results import PassResult, RunResult
-from ckptflow.lifecycle.validate import Validate
+from ckptflow.pipeline.parse import load_run, skip_cataloged
+from ckptflow.pipeline.results import PassResult, RunResult
+from ckptflow.pipeline.validate import Validate
 from ckptflow.runs.opening import run_in_archive
 from ckptflow.runs.workspace import Workspace
 

@@ -12,25 +12,25 @@ from ckptflow.commands.choosing import choose
 from ckptflow.commands.fresh_start import announce_fresh_start
 from ckptflow.commands.retention import Choice
 from ckptflow.errors import CkptflowError, Errors, UsageError
-from ckptflow.history.selection import trainers_best
-from ckptflow.lifecycle.explaining import explain_choice
-from ckptflow.lifecycle.fetch import Restored, access_of_folder, fetch
-from ckptflow.lifecycle.pending import Pending, pending_saves
-from ckptflow.lifecycle.pointers import point_at
-from ckptflow.lifecycle.results import PassResult, Plan, RunResult
-from ckptflow.lifecycle.run_files import restore_run_files
-from ckptflow.lifecycle.values import read_until_sure
+from ckptflow.hosts.member import Member, member_at, sender_at
+from ckptflow.hosts.pruning import prune_shares
+from ckptflow.hosts.sending import Sent, send_shares
+from ckptflow.hosts.shares import Share, shares_in
+from ckptflow.hosts.starts import call_off, join_start
 from ckptflow.log import log
 from ckptflow.model.nodes import Node
 from ckptflow.model.starts import Launch
 from ckptflow.model.versions import Group, Version, newest_arrival
-from ckptflow.nodes.member import Member, member_at, sender_at
-from ckptflow.nodes.pruning import prune_shares
-from ckptflow.nodes.sending import Sent, send_shares
-from ckptflow.nodes.shares import Share, shares_in
-from ckptflow.nodes.starts import call_off, join_start
 from ckptflow.notify.at_exit import announce_at_exit
 from ckptflow.notify.outbox import Outbox
+from ckptflow.pipeline.explaining import explain_choice
+from ckptflow.pipeline.fetch import Restored, access_of_folder, fetch
+from ckptflow.pipeline.pending import Pending, pending_saves
+from ckptflow.pipeline.pointers import point_at
+from ckptflow.pipeline.results import PassResult, Plan, RunResult
+from ckptflow.pipeline.run_files import restore_run_files
+from ckptflow.pipeline.values import read_until_sure
+from ckptflow.rules.selection import trainers_best
 from ckptflow.runs.disk_only import path_of
 from ckptflow.runs.loading import load
 from ckptflow.runs.renames import refuse_a_former_name

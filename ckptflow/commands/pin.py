@@ -2,14 +2,13 @@
 
 from ckptflow.archive.claims import live_claims
 from ckptflow.archive.ledger import Ledger
-from ckptflow.archive.marks import MARKS
-from ckptflow.archive.records import MANIFESTS, PINS, PinRecord
+from ckptflow.archive.records import MANIFESTS, MARKS, PINS, PinRecord
 from ckptflow.errors import CkptflowError, UsageError
-from ckptflow.history.selection import Selection
-from ckptflow.lifecycle.catalog import write_catalog
 from ckptflow.log import log
-from ckptflow.model.save import ranks_of
+from ckptflow.model.saves import ranks_of
 from ckptflow.model.versions import Version
+from ckptflow.pipeline.catalog import write_catalog
+from ckptflow.rules.selection import Selection
 from ckptflow.runs.loading import after_writing, load, scanned_again
 from ckptflow.runs.opening import open_run
 from ckptflow.runs.workspace import Workspace

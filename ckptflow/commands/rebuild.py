@@ -6,9 +6,9 @@ from functools import partial
 
 from ckptflow.archive.recovery import completed
 from ckptflow.errors import DamagedObjectError
-from ckptflow.lifecycle.catalog import catalog_run, write_catalog
-from ckptflow.lifecycle.results import PassResult, RunResult
-from ckptflow.lifecycle.validate import Validate
+from ckptflow.pipeline.catalog import catalog_run, write_catalog
+from ckptflow.pipeline.results import PassResult, RunResult
+from ckptflow.pipeline.validate import Validate
 from ckptflow.runs.loading import load, scanned_again, without_folder
 from ckptflow.runs.opening import open_run
 from ckptflow.runs.renames import finish_renames

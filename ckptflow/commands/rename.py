@@ -9,8 +9,8 @@ from dataclasses import replace
 from ckptflow.archive.parts import Parts
 from ckptflow.archive.registry import Registry
 from ckptflow.errors import UsageError
-from ckptflow.history.findings import reconcile
-from ckptflow.lifecycle.catalog import write_catalog
+from ckptflow.pipeline.catalog import write_catalog
+from ckptflow.rules.findings import reconcile
 from ckptflow.runs.loading import load
 from ckptflow.runs.opening import run_in_archive
 from ckptflow.runs.renames import finish_renames, move_catalog

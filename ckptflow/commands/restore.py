@@ -9,18 +9,18 @@ from ckptflow.archive.registry import Registry
 from ckptflow.commands.best_of_sweep import explain_best
 from ckptflow.commands.locating import run_to_restore
 from ckptflow.errors import CkptflowError, StoreError, UsageError
-from ckptflow.history.selection import Selection, trainers_best
-from ckptflow.lifecycle.catalog import catalog_if_possible
-from ckptflow.lifecycle.explaining import explain_choice, warn_of_hidden_saves
-from ckptflow.lifecycle.fetch import Restored, fetch, prepare_for, record_restore
-from ckptflow.lifecycle.pointers import point_at
-from ckptflow.lifecycle.run_files import restore_run_files
 from ckptflow.log import log
 from ckptflow.model.command_lines import folder_for_a_copy, quoted
 from ckptflow.model.history import Choice, History, RollbackNote
-from ckptflow.model.save import ranks_of
+from ckptflow.model.saves import ranks_of
 from ckptflow.model.starts import Launch, Start
 from ckptflow.model.versions import Group, Place, Version
+from ckptflow.pipeline.catalog import catalog_if_possible
+from ckptflow.pipeline.explaining import explain_choice, warn_of_hidden_saves
+from ckptflow.pipeline.fetch import Restored, fetch, prepare_for, record_restore
+from ckptflow.pipeline.pointers import point_at
+from ckptflow.pipeline.run_files import restore_run_files
+from ckptflow.rules.selection import Selection, trainers_best
 from ckptflow.runs.disk_only import disk_history, path_of
 from ckptflow.runs.identify import read_rollback
 from ckptflow.runs.loading import load, undo_command

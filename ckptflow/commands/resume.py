@@ -17,34 +17,33 @@ from ckptflow.commands.latest import latest, warn_of_odd_keys
 from ckptflow.commands.locating import Given, Meant, run_to_resume
 from ckptflow.errors import AccessDeniedError, CkptflowError, StoreError, UsageError
 from ckptflow.formats.common.start_names import is_hpc_name
-from ckptflow.history.clearing import RESUMED
-from ckptflow.history.in_the_way import in_the_way
-from ckptflow.history.stall import has_finished
-from ckptflow.lifecycle.catalog import catalog_if_possible
-from ckptflow.lifecycle.fetch import Restored, fetch, prepare_for, record_restore
-from ckptflow.lifecycle.making_room import lacks_room, make_room
-from ckptflow.lifecycle.pointers import is_misled, point_at
-from ckptflow.lifecycle.run_files import restore_run_files
-from ckptflow.lifecycle.setting_aside import (
+from ckptflow.log import log
+from ckptflow.model.command_lines import folder_for_a_copy, quoted
+from ckptflow.model.nodes import Node
+from ckptflow.model.starts import Launch, Start
+from ckptflow.model.versions import Group, Version
+from ckptflow.pipeline.catalog import catalog_if_possible
+from ckptflow.pipeline.fetch import Restored, fetch, prepare_for, record_restore
+from ckptflow.pipeline.making_room import lacks_room, make_room
+from ckptflow.pipeline.pointers import is_misled, point_at
+from ckptflow.pipeline.run_files import restore_run_files
+from ckptflow.pipeline.setting_aside import (
     Moves,
     carry_out,
     fill_fixed_names,
     has_changed,
     plan_moves,
 )
-from ckptflow.lifecycle.values import read_until_sure
-from ckptflow.log import log
-from ckptflow.model.command_lines import folder_for_a_copy, quoted
-from ckptflow.model.nodes import Node
-from ckptflow.model.starts import Launch, Start
-from ckptflow.model.versions import Group, Version
-from ckptflow.runs.below import Below
+from ckptflow.pipeline.values import read_until_sure
+from ckptflow.rules.finishing import RESUMED, has_finished
+from ckptflow.rules.in_the_way import in_the_way
 from ckptflow.runs.disk_only import path_of
 from ckptflow.runs.joining import await_a_folder
 from ckptflow.runs.loading import load, scanned_again
 from ckptflow.runs.naming import name_runs
 from ckptflow.runs.search import require_usable, say_notes, scan_options
 from ckptflow.runs.state import Run, RunState
+from ckptflow.runs.subfolders import Below
 from ckptflow.runs.workspace import Workspace
 from ckptflow.scan.discovery import discover
 from ckptflow.scan.result import RunScan

@@ -9,17 +9,16 @@ from ckptflow.archive.registry import Registry
 from ckptflow.commands.several import for_each_run, naming
 from ckptflow.commands.steps import DIRECT, Steps
 from ckptflow.formats.common.start_names import counter_aside
-from ckptflow.history.best import best_of
-from ckptflow.lifecycle.budget import within_budgets
-from ckptflow.lifecycle.parse import Scan, load_run, parse
-from ckptflow.lifecycle.results import PassResult, Plan, RunResult
-from ckptflow.lifecycle.retain import Policies, plan_retention, retain_run
 from ckptflow.log import log
 from ckptflow.model.command_lines import name_flag
-from ckptflow.runs.below import renamed_away, runs_named
-from ckptflow.runs.matching import archived_runs_meant
-from ckptflow.runs.opening import open_run
+from ckptflow.pipeline.budget import within_budgets
+from ckptflow.pipeline.parse import Scan, load_run, parse
+from ckptflow.pipeline.results import PassResult, Plan, RunResult
+from ckptflow.pipeline.retain import Policies, plan_retention, retain_run
+from ckptflow.rules.best import best_of
+from ckptflow.runs.opening import archived_runs_meant, open_run
 from ckptflow.runs.state import Run
+from ckptflow.runs.subfolders import renamed_away, runs_named
 from ckptflow.runs.workspace import Workspace
 from ckptflow.settings import Settings
 

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ckptflow.errors import UsageError
-from ckptflow.history.selection import Selection
-from ckptflow.lifecycle.catalog import write_catalog
 from ckptflow.lineage.latest import rollback_targets
-from ckptflow.model.save import ranks_of
+from ckptflow.model.saves import ranks_of
 from ckptflow.model.starts import Launch
 from ckptflow.model.versions import Place, Version
+from ckptflow.pipeline.catalog import write_catalog
+from ckptflow.rules.selection import Selection
 from ckptflow.runs.loading import after_writing, load, scanned_again, undo_command
 from ckptflow.runs.naming import name_runs
 from ckptflow.runs.opening import open_run

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ckptflow.errors import CkptflowError, collecting
-from ckptflow.lifecycle.results import PassResult, RunResult
 from ckptflow.model.findings import Finding
 from ckptflow.model.history import History
+from ckptflow.pipeline.results import PassResult, RunResult
 from ckptflow.scan.run_files import LeftOut
 
 

@@ -7,9 +7,9 @@ from operator import attrgetter
 from ckptflow.archive.records import RULINGS, RulingRecord
 from ckptflow.errors import UsageError
 from ckptflow.formats.common.decoding import escape_non_utf8
-from ckptflow.lifecycle.catalog import write_catalog
 from ckptflow.model.history import History
 from ckptflow.model.versions import Version, newest
+from ckptflow.pipeline.catalog import write_catalog
 from ckptflow.runs.loading import after_writing, load, scanned_again
 from ckptflow.runs.opening import open_run
 from ckptflow.runs.workspace import Workspace

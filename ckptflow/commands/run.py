@@ -9,15 +9,15 @@ from itertools import groupby
 
 from ckptflow.commands.steps import DIRECT, Steps, in_background, in_lanes
 from ckptflow.errors import Errors
-from ckptflow.lifecycle.archive import archive_run
-from ckptflow.lifecycle.backlog import backlog_of, backlog_size
-from ckptflow.lifecycle.budget import within_budgets
-from ckptflow.lifecycle.catalog import catalog_run
-from ckptflow.lifecycle.parse import parse_for_a_pass
-from ckptflow.lifecycle.results import PassResult, RunResult, Stage
-from ckptflow.lifecycle.retain import Policies, due_policies, retain_run
-from ckptflow.lifecycle.validate import Validate
 from ckptflow.notify.outbox import Outbox
+from ckptflow.pipeline.archive import archive_run
+from ckptflow.pipeline.backlog import backlog_of, backlog_size
+from ckptflow.pipeline.budget import within_budgets
+from ckptflow.pipeline.catalog import catalog_run
+from ckptflow.pipeline.parse import parse_for_a_pass
+from ckptflow.pipeline.results import PassResult, RunResult, Stage
+from ckptflow.pipeline.retain import Policies, due_policies, retain_run
+from ckptflow.pipeline.validate import Validate
 from ckptflow.runs.verdicts import unvalidated_series, with_verdicts
 from ckptflow.runs.workspace import Workspace
 from ckptflow.text import count

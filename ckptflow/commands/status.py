@@ -17,7 +17,7 @@ from ckptflow.report.freshness import Fresh, bring_up_to_date
 from ckptflow.report.overview import TABLES, advice_by_kind, run_rows, sql_text
 from ckptflow.report.standing import by_urgency
 from ckptflow.runs.loading import load
-from ckptflow.runs.matching import runs_meant
+from ckptflow.runs.opening import runs_meant
 from ckptflow.runs.search import scan_options, settings_for
 from ckptflow.runs.state import Run
 from ckptflow.runs.surveying import left_out_at, left_out_on_record
@@ -29,7 +29,7 @@ from ckptflow.stores.locations import open_configured
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection as Connection
 
-    from ckptflow.lifecycle.pending import Pending
+    from ckptflow.pipeline.pending import Pending
 
 _CHECKPOINTS = """
     SELECT saves.* EXCLUDE (newness), value AS metric_value FROM saves
@@ -121,7 +121,7 @@ def _pending(settings: Settings, run: str | None) -> list["Pending"]:
     with suppress(CkptflowError):
         store = open_configured(settings.archive, settings)
         if names := [name for name in runs_with_parts(store) if run in (None, name)]:
-            from ckptflow.lifecycle.pending import pending_saves
+            from ckptflow.pipeline.pending import pending_saves
 
             states = (load(Run.of(Workspace(settings), name)) for name in names)
             runs = ((Parts.of(each.ledger), each.history) for each in states)

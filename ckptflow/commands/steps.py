@@ -11,8 +11,8 @@ from pathlib import PurePath
 from typing import Protocol, TypeVar
 
 from ckptflow.errors import Errors
-from ckptflow.lifecycle.results import RunResult, Stage
 from ckptflow.notify.outbox import Outbox
+from ckptflow.pipeline.results import RunResult, Stage
 from ckptflow.runs.workspace import Workspace
 from ckptflow.text import some
 

@@ -23,11 +23,14 @@ from ckptflow.errors import (
     UsageError,
     collecting,
 )
-from ckptflow.history.findings import archive_findings, reconcile
-from ckptflow.lifecycle.catalog import catalog_if_possible
-from ckptflow.lifecycle.results import RunResult
-from ckptflow.lifecycle.values import with_values_of
-from ckptflow.lifecycle.verify import (
+from ckptflow.log import log
+from ckptflow.model.advice import fetch_a_copy
+from ckptflow.model.checkpoints import Problem
+from ckptflow.model.findings import Finding
+from ckptflow.pipeline.catalog import catalog_if_possible
+from ckptflow.pipeline.results import RunResult
+from ckptflow.pipeline.values import with_values_of
+from ckptflow.pipeline.verify import (
     READING,
     READING_NAME,
     Checked,
@@ -36,12 +39,9 @@ from ckptflow.lifecycle.verify import (
     reading_so_far,
     with_sample,
 )
-from ckptflow.log import log
-from ckptflow.model.advice import fetch_a_copy
-from ckptflow.model.findings import Finding
-from ckptflow.model.saves import Problem
+from ckptflow.rules.findings import archive_findings, reconcile
 from ckptflow.runs.loading import load
-from ckptflow.runs.matching import archived_runs_meant
+from ckptflow.runs.opening import archived_runs_meant
 from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.workspace import Workspace
 from ckptflow.text import some

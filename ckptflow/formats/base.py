@@ -8,7 +8,7 @@ from ckptflow.formats.common.draft import RunDraft
 from ckptflow.formats.common.folders import Folder
 from ckptflow.formats.common.reader import Reader
 from ckptflow.formats.common.roles import role_of
-from ckptflow.model.saves import (
+from ckptflow.model.checkpoints import (
     Checkpoint,
     FileEntry,
     PointerFile,

@@ -4,7 +4,7 @@ from ckptflow.formats.base import Format
 from ckptflow.formats.common.reader import Reader
 from ckptflow.formats.containers.any_file import check_file
 from ckptflow.formats.containers.state_keys import read_facts
-from ckptflow.model.saves import Checkpoint
+from ckptflow.model.checkpoints import Checkpoint
 
 NAME = "custom"
 

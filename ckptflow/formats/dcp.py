@@ -25,7 +25,7 @@ from ckptflow.formats.containers.safetensors import check_safetensors, is_safete
 from ckptflow.formats.containers.slices import open_slice
 from ckptflow.formats.containers.state_keys import OPTIMIZER_KEY, is_parameter_name
 from ckptflow.formats.containers.zips import ZIP_MAGIC, open_zip
-from ckptflow.model.saves import Checkpoint, Problem
+from ckptflow.model.checkpoints import Checkpoint, Problem
 
 NAME = "dcp"
 METADATA = ".metadata"

@@ -16,7 +16,7 @@ from ckptflow.formats.common.reader import Reader
 from ckptflow.formats.containers.any_file import check_file
 from ckptflow.formats.containers.pickles import fields_of
 from ckptflow.formats.containers.torch_file import Content
-from ckptflow.model.saves import FINAL_MODEL, Checkpoint, FileEntry, Pointer, Problem
+from ckptflow.model.checkpoints import FINAL_MODEL, Checkpoint, FileEntry, Pointer, Problem
 from ckptflow.text import some
 
 NAME = "deepspeed"

@@ -11,7 +11,7 @@ from ckptflow.formats.common.names import parse_name
 from ckptflow.formats.common.reader import Reader
 from ckptflow.formats.containers.any_file import check_file
 from ckptflow.formats.containers.msgpack import check_msgpack, is_msgpack_map
-from ckptflow.model.saves import Checkpoint
+from ckptflow.model.checkpoints import Checkpoint
 
 NAME = "flax"
 

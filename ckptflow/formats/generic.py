@@ -23,7 +23,7 @@ from ckptflow.formats.containers.pickles import Outline
 from ckptflow.formats.containers.state_keys import OPTIMIZER_KEY, Facts, facts_of_folder, read_facts
 from ckptflow.formats.containers.torch_file import LEGACY_MAGIC, Content, read_legacy, read_zipped
 from ckptflow.formats.containers.zips import ZIP_MAGIC, open_zip
-from ckptflow.model.saves import SAVES_MARKER, Checkpoint, Role
+from ckptflow.model.checkpoints import SAVES_MARKER, Checkpoint, Role
 
 NAME = "generic"
 ARRAY_FILES = (".zarray", "zarr.json")

@@ -25,7 +25,7 @@ from ckptflow.formats.common.roles import role_of, without_training_state
 from ckptflow.formats.containers.any_file import check_file
 from ckptflow.formats.containers.pickles import fields_of
 from ckptflow.formats.containers.torch_file import Content
-from ckptflow.model.saves import FINAL_MODEL, Checkpoint, FileEntry, Mode, Problem, Role
+from ckptflow.model.checkpoints import FINAL_MODEL, Checkpoint, FileEntry, Mode, Problem, Role
 from ckptflow.text import some
 
 NAME = "huggingface"

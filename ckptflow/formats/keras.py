@@ -15,7 +15,7 @@ from ckptflow.formats.containers.any_file import check_file
 from ckptflow.formats.containers.hdf5 import HDF5_MAGIC, check_hdf5, datasets, has_optimizer_group
 from ckptflow.formats.containers.libraries import LibraryError
 from ckptflow.formats.containers.zips import ZIP_MAGIC, open_member, open_zip, read_member
-from ckptflow.model.saves import Checkpoint, Role
+from ckptflow.model.checkpoints import Checkpoint, Role
 
 NAME = "keras"
 _BACKUP_WEIGHTS = "latest.weights.h5"

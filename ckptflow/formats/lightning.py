@@ -17,7 +17,7 @@ from ckptflow.formats.containers.any_file import check_file
 from ckptflow.formats.containers.pickles import fields_of
 from ckptflow.formats.containers.state_keys import Facts, read_facts
 from ckptflow.formats.containers.torch_file import Content
-from ckptflow.model.saves import Checkpoint, Mode
+from ckptflow.model.checkpoints import Checkpoint, Mode
 
 NAME = "lightning"
 _SHARDED_STATE = "meta.pt"

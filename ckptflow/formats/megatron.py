@@ -18,7 +18,7 @@ from ckptflow.formats.containers.pickles import fields_of
 from ckptflow.formats.containers.state_keys import Facts, read_facts
 from ckptflow.formats.containers.torch_file import Content, read_zipped
 from ckptflow.formats.containers.zips import open_zip
-from ckptflow.model.saves import Checkpoint, Pointer, PointerFile, Problem, StateFile
+from ckptflow.model.checkpoints import Checkpoint, Pointer, PointerFile, Problem, StateFile
 
 NAME = "megatron"
 _TRACKER = "latest_checkpointed_iteration.txt"

@@ -8,7 +8,7 @@ from ckptflow.formats.common.draft import RunDraft
 from ckptflow.formats.common.folders import Folder
 from ckptflow.formats.common.names import parse_name
 from ckptflow.formats.common.reader import Reader
-from ckptflow.model.saves import Checkpoint, Problem
+from ckptflow.model.checkpoints import Checkpoint, Problem
 
 NAME = "nemo"
 _MARKER = "-unfinished"

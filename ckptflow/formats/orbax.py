@@ -14,7 +14,7 @@ from ckptflow.formats.common.reader import Reader, read_json
 from ckptflow.formats.containers import ocdbt
 from ckptflow.formats.containers.msgpack import check_msgpack
 from ckptflow.formats.containers.state_keys import OPTIMIZER_KEY
-from ckptflow.model.saves import Checkpoint, Problem
+from ckptflow.model.checkpoints import Checkpoint, Problem
 from ckptflow.text import some
 
 NAME = "orbax"

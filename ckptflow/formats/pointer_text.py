@@ -14,7 +14,7 @@ from ckptflow.formats.common.draft import MAX_POINTER_BYTES, RunDraft, no_name, 
 from ckptflow.formats.common.folders import Folder
 from ckptflow.formats.common.hints import has_model_suffix, is_plain_save_name
 from ckptflow.formats.common.names import is_save_name, parse_name, word_set, words_of
-from ckptflow.model.saves import FINAL_MODEL, Pointer
+from ckptflow.model.checkpoints import FINAL_MODEL, Pointer
 from ckptflow.text import decode_text
 
 _MAX_MALFORMED_BYTES = 65536  # a larger file is rather a save of an unknown kind

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from ckptflow.formats.base import Format, TimedSave
 from ckptflow.formats.common.roles import without_training_state
 from ckptflow.formats.table import FORMATS, nested_in
-from ckptflow.model.saves import FINAL_MODEL, Checkpoint, FileEntry, PointerFile, StateFile
+from ckptflow.model.checkpoints import FINAL_MODEL, Checkpoint, FileEntry, PointerFile, StateFile
 
 _UNKNOWN = Format("unknown", lambda reader, save: save)
 

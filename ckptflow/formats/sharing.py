@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from ckptflow.formats import dcp, megatron, nemo, torch_save
 from ckptflow.formats.common.reader import Reader
-from ckptflow.model.saves import FINAL_MODEL, Checkpoint, Problem
+from ckptflow.model.checkpoints import FINAL_MODEL, Checkpoint, Problem
 from ckptflow.sources.base import FileSource
 
 _OF_ONE_RANK = re.compile(

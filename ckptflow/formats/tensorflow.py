@@ -38,7 +38,7 @@ from ckptflow.formats.containers.tf_state import (
     parse_state,
     render_state,
 )
-from ckptflow.model.saves import FINAL_MODEL, Checkpoint, Pointer, Problem, Role
+from ckptflow.model.checkpoints import FINAL_MODEL, Checkpoint, Pointer, Problem, Role
 from ckptflow.text import decode_text
 
 NAME = "tensorflow"

@@ -14,7 +14,7 @@ from ckptflow.formats.common.reader import Reader
 from ckptflow.formats.common.roles import role_of
 from ckptflow.formats.containers.any_file import check_file
 from ckptflow.formats.containers.state_keys import facts_of_folder, read_facts
-from ckptflow.model.saves import Checkpoint, Pointer, Role
+from ckptflow.model.checkpoints import Checkpoint, Pointer, Role
 
 NAME = "torch"
 _EXTENSIONS = (".pt", ".pth", ".pth.tar", ".pt.tar", ".safetensors")

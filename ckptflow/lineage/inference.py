@@ -153,7 +153,7 @@ class _Inference:
             return current
         ahead, launch = steps_ahead(row, top), self._launch()
         is_watched = launch is not None and launch.by == "exec"
-        if launch and not is_watched and self._is_overruled(launch, row, top):
+        if launch and not is_watched and self._is_overruled(launch, row):
             launch = None
         is_first = current.is_launch and top.start != current.id and bool(launch or current.end)
         look = self._look
@@ -186,11 +186,10 @@ class _Inference:
             parent, launch, is_tied = target, None, False
         return self._begin(row, parent, within=launch and launch.id, is_tied=is_tied)
 
-    def _is_overruled(self, launch: Start, row: Version, top: Version) -> bool:
+    def _is_overruled(self, launch: Start, row: Version) -> bool:
         """Nothing ends a `resume`'s start. After a person's word, a step back is no accident."""
-        rows = filter(None, (top, self._parent_of(launch)))
-        is_rejected = any(each.is_bad and each.diagnosis.is_decided for each in rows)
-        return is_rejected or self._target_for(row) is not None
+        parent = self._parent_of(launch)
+        return bool(parent and parent.is_bad) or self._target_for(row) is not None
 
     def _is_a_slot(self, row: Version) -> bool:
         """As in `ckpt_1`, `ckpt_2`, `ckpt_1`."""

@@ -9,7 +9,7 @@ from ckptflow.lineage.inference import rival_in_a_tie
 from ckptflow.lineage.times import copy_time
 from ckptflow.lineage.tree import Tree
 from ckptflow.model.history import ArchiveView, Choice, DiskView, History
-from ckptflow.model.save import Available, Save
+from ckptflow.model.saves import Available, Save
 from ckptflow.model.starts import Start
 from ckptflow.model.versions import Group, Version
 

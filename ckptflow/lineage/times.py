@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from ckptflow.model.saves import Checkpoint
+from ckptflow.model.checkpoints import Checkpoint
 from ckptflow.model.versions import TimeSource, Version, by_series
 
 _FASTEST_SAVE = 0.1  # seconds; nothing trains between two saves that are closer

@@ -11,7 +11,7 @@ from ckptflow.lineage.inference import is_doubtful
 from ckptflow.lineage.order import comparable_steps, in_order, is_best, steps_ahead
 from ckptflow.lineage.writers import has_outlasted
 from ckptflow.model.history import History
-from ckptflow.model.save import Save
+from ckptflow.model.saves import Save
 from ckptflow.model.starts import Start
 from ckptflow.model.versions import Version, by_series
 

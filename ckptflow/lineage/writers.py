@@ -5,7 +5,7 @@ from itertools import combinations, groupby, pairwise
 from operator import attrgetter
 
 from ckptflow.model.history import History
-from ckptflow.model.save import Save
+from ckptflow.model.saves import Save
 from ckptflow.model.starts import Start
 from ckptflow.model.versions import Version
 

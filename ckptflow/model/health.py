@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ckptflow.model.saves import Checkpoint
+from ckptflow.model.checkpoints import Checkpoint
 from ckptflow.model.values import Health, Values
 
 Stamp = tuple[int, int]

@@ -6,10 +6,10 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from ckptflow.model.access import OPEN, Access
+from ckptflow.model.checkpoints import Checkpoint, FolderId, Pointer, Problem, RunProblem
 from ckptflow.model.findings import Finding
 from ckptflow.model.health import LateValues, Ruling, Stamp
-from ckptflow.model.save import Save, saves_of
-from ckptflow.model.saves import Checkpoint, FolderId, Pointer, Problem, RunProblem
+from ckptflow.model.saves import Save, saves_of
 from ckptflow.model.starts import Start
 from ckptflow.model.versions import Group, Place, Version
 

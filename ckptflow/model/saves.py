@@ -1,136 +1,65 @@
-"""What a scan finds on disk. Every format yields these same records.
+"""A save: all that a trainer wrote for one step, on every rank and in every part."""
 
-Paths and names are POSIX paths within the run. Times are seconds since the epoch.
-"""
+from collections.abc import Callable, Container, Iterable
+from typing import NamedTuple
 
-from typing import Literal, NamedTuple
+from ckptflow.model.versions import Group, Version, fullest_versions
 
-StepKind = Literal["step", "epoch", "unknown"]
-Mode = Literal["min", "max"]  # which end of a metric is the good one
-# kept: a whole save. named: one that the run's pointer file had named. cut: one that is not whole.
-AsideKind = Literal["kept", "named", "cut"]
-Role = Literal["weights", "optimizer", "scheduler", "rng", "config", "tokenizer", "state", "other"]
-
-# It differs after any change to a file. Only the source that made it knows what its numbers mean.
-ChangeToken = tuple[int, int]
-NO_TOKEN: ChangeToken = (0, 0)
-
-FINAL_MODEL = "."
-# Whatever ckptflow itself keeps in a run folder starts with this, and no scan looks inside.
-OWN_PREFIX = ".ckptflow-"
-# Says that a folder's sub-folders are saves, once too few are left for their likeness to show it.
-SAVES_MARKER = f"{OWN_PREFIX}saves"
-# Starts the name of a secret that lay in a save which was pruned.
-SECRET_PREFIX = f"{OWN_PREFIX}secret-"
+Available = Callable[[Version], bool]
 
 
-class FolderId(NamedTuple):
-    """Which directory a folder is, whatever its name."""
-
-    key: str  # survives a rename and a reboot, and is the same from every host
-    machine: str  # "" on a shared file system, else the boot id: clones of a disk have equal keys
-    is_sure: bool  # False: a directory that is made anew may get the same key
-    born_at: float | None = None
-
-
-class FileEntry(NamedTuple):
-    """A file as it was seen. It counts as unchanged while the whole entry is equal."""
-
-    path: str
-    role: Role
-    size: int | None = None  # None: only named by a listing
-    mtime_ns: int = 0
-    token: ChangeToken = NO_TOKEN
-
-
-class Problem(NamedTuple):
-    """A finding kind and its message, which names the files concerned."""
-
-    kind: str
-    message: str
-
-
-class Checkpoint(NamedTuple):
-    """The files of one checkpoint, and what their names and headers tell."""
-
-    name: str
-    format: str
-    series: str  # the name pattern, metrics and -vN aside; differs from rank to rank
-    step: int | None = None  # the number that orders it: the epoch where there is no step
-    step_kind: StepKind = "unknown"
-    recorded_at: float | None = None  # a time that the trainer wrote down, never an mtime
-    position: int | None = None  # its place in a state file's list
-    rank: int | None = None  # only where each rank saves a checkpoint of its own
-    listed: bool = False  # named by a state file or a listing, with no file on disk
-    files: tuple[FileEntry, ...] = ()  # sorted by path
-    problems: tuple[Problem, ...] = ()  # why it is not whole
-    epoch: float | None = None
-    revision: int = 0  # the N of -vN
-    family: str | None = None  # with a rank: the series, its rank aside
-    is_folder: bool = False  # `name` is a folder that holds exactly `files`
-    staging: bool = False  # under a temporary name that the trainer will rename
-    changed_at: float | None = None  # last activity that `files` do not show: folder, marker
-    checkable: bool = True  # False: the format cannot show whether it is whole
-    resumable: bool | None = None
-    world_size: int | None = None
-    metrics: tuple[tuple[str, float], ...] = ()
-    best: str | None = None  # the checkpoint that the trainer calls its best, as of this save
-    final_step: int | None = None  # the step at which the trainer plans to stop
-    written_last: str | None = None  # the file that the format writes after the weights
-    notes: tuple[Problem, ...] = ()  # findings that leave it whole, such as nonfinite_metric
-    source_changed_at: float | None = None  # its files' last change, by the file system's clock
-    modes: tuple[tuple[str, Mode], ...] = ()  # of the metrics by which the trainer ranks saves
+class Save(NamedTuple):
+    versions: tuple[Version, ...]  # every version of each of its checkpoints, in order
 
     @property
-    def outer_files(self) -> tuple[FileEntry, ...] | None:
-        """Of a save that is a folder and some files beside it, those files."""
-        if self.is_folder:
-            return None
-        outer = tuple(file for file in self.files if not file.path.startswith(f"{self.name}/"))
-        return outer if len(outer) < len(self.files) else None
+    def last(self) -> Version:
+        """The one by which it has its start, its step and its place in the order."""
+        return self.versions[-1]
+
+    @property
+    def counts(self) -> bool:
+        """Whether the run has gone on with it. An export has not, nor has one rank's file."""
+        whole = [row for row in self.versions if row.status == "complete"]
+        return any(row.save.resumable is not False for row in _with_their_needs(whole, True))
+
+    def pick(
+        self, available: Available, here: Container[str] = (), *, strict: bool = True
+    ) -> Group:
+        """The fullest version of each checkpoint, the one to give a trainer first. None unless
+        the save is whole with those. If not `strict`, a part that it only seems to lack is none.
+        """
+        rows = [row for row in self.versions if row.status == "complete" and available(row)]
+        rows = fullest_versions(rows, here)
+        if not (mains := _with_their_needs(rows, strict)):
+            return []
+        main = max(mains, key=lambda row: (row.can_resume, not row.is_bad, row.turn))
+        ranks = [v for v in rows if v.save.family == main.save.family and v.save.rank is not None]
+        first = sorted(ranks, key=lambda row: row.save.rank or 0) or [main]
+        ids = {row.id for row in first}
+        return [*first, *(v for v in rows if v.id not in ids and (main.is_bad or not v.is_bad))]
+
+    def to_resume(
+        self, available: Available, here: Container[str] = (), *, strict: bool = True
+    ) -> Group:
+        group = self.pick(available, here, strict=strict)
+        return group if all(row.can_resume for row in ranks_of(group)) else []
 
 
-class Aside(NamedTuple):
-    """A save that `resume` has moved to where no trainer looks."""
-
-    version: str
-    places: tuple[tuple[str, str], ...]  # each file or folder: the path that it had, and has now
-    kind: AsideKind
-
-    def holds(self, path: str) -> bool:
-        return any(f"{path}/".startswith(f"{unit}/") for unit, _ in self.places)
+def _with_their_needs(rows: list[Version], strict: bool) -> list[Version]:
+    parts = {row.part for row in rows}
+    wanted = {(row.standing.needs, row.standing.usual) for row in rows}  # all ranks share theirs
+    met = {each for each in wanted if each[0] <= parts and (not strict or each[1] <= parts)}
+    return [row for row in rows if (row.standing.needs, row.standing.usual) in met]
 
 
-class Pointer(NamedTuple):
-    """A file that tells the trainer where to resume."""
-
-    path: str
-    target: str  # a checkpoint's name; it may not exist
+def ranks_of(group: Group) -> Group:
+    """Those whose paths a trainer is given: the first, and its other ranks."""
+    return [row for row in group if row.save.rank is not None] or group[:1]
 
 
-class StateFile(NamedTuple):
-    """A state or pointer file with its content."""
-
-    data: bytes
-    mtime_ns: int
-
-
-class PointerFile(NamedTuple):
-    """A file to write so that a trainer resumes from a given save.
-
-    Without `data`, a file that is at `path` is displaced, and only then is a copy of `copy_of`
-    put in its place, if the run has that file.
-    """
-
-    path: str
-    data: bytes | None
-    mtime_ns: int | None = None
-    copy_of: str | None = None
-
-
-class RunProblem(NamedTuple):
-    """A finding about a file that belongs to no checkpoint, such as a bad state file."""
-
-    path: str
-    kind: str
-    message: str
+def saves_of(versions: Iterable[Version]) -> list[Save]:
+    """Oldest first."""
+    together: dict[int, list[Version]] = {}
+    for row in sorted(versions, key=lambda row: (row.standing.save, row.turn)):
+        together.setdefault(row.standing.save, []).append(row)
+    return [Save(tuple(rows)) for rows in together.values()]

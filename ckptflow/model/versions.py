@@ -6,8 +6,8 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Literal, NamedTuple
 
+from ckptflow.model.checkpoints import Checkpoint, FileEntry
 from ckptflow.model.health import Diagnosis
-from ckptflow.model.saves import Checkpoint, FileEntry
 from ckptflow.model.values import Health, Values
 
 Status = Literal["complete", "writing", "broken", "listed"]

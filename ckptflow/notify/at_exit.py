@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from ckptflow.catalog.told_notes import read_note
 from ckptflow.errors import collecting
-from ckptflow.lifecycle.catalog import write_catalog
-from ckptflow.lifecycle.results import PassResult, RunResult
-from ckptflow.lifecycle.validate import validate
 from ckptflow.log import log
 from ckptflow.notify.findings import finding_id
 from ckptflow.notify.outbox import Known, Outbox
+from ckptflow.pipeline.catalog import write_catalog
+from ckptflow.pipeline.results import PassResult, RunResult
+from ckptflow.pipeline.validate import validate
 from ckptflow.runs.loading import load, refreshed
 from ckptflow.runs.workspace import Workspace
 

@@ -3,10 +3,10 @@
 from uuid import NAMESPACE_URL, uuid5
 
 from ckptflow.catalog.told_notes import Told
-from ckptflow.history.selection import archived_saves
 from ckptflow.model.history import History
 from ckptflow.model.versions import Group, Version
 from ckptflow.notify.messages import ARCHIVED, Message, Owed
+from ckptflow.rules.selection import archived_saves
 from ckptflow.runs.state import RunState
 from ckptflow.sources.locations import path_in
 from ckptflow.text import printable

@@ -7,12 +7,12 @@ from itertools import pairwise
 import numpy as np
 
 from ckptflow.catalog.rows import Row
-from ckptflow.history import metrics
 from ckptflow.model.advice import advice_for
 from ckptflow.report import labels, scales
 from ckptflow.report import standing as words
 from ckptflow.report.histories import Array, Columns, RunHistory, where
 from ckptflow.report.plot import Note, Plot, Span
+from ckptflow.rules import ranking
 from ckptflow.text import count
 
 # Colours are names of the page's CSS variables.
@@ -243,7 +243,7 @@ class Charts:
         every, plots = self._history.metrics, []
         plottable = Counter(every["metric"][np.abs(every["value"]) < _LARGEST])
         rows_of = Counter(every["metric"])
-        names = metrics.by_importance(name for name in plottable if rows_of[name] > 1)
+        names = ranking.by_importance(name for name in plottable if rows_of[name] > 1)
         for name in names[:_MOST_METRICS]:
             rows = where(every, every["metric"] == name)
             series = Counter(rows["series"][np.abs(rows["value"]) < _LARGEST]).most_common(1)[0][0]

@@ -9,13 +9,13 @@ from ckptflow.catalog.failures import FailureNotes
 from ckptflow.catalog.last_pass import LastPass
 from ckptflow.catalog.reader import Catalog
 from ckptflow.errors import AccessDeniedError, CkptflowError
-from ckptflow.history.exposure import failure_findings
-from ckptflow.history.findings import reconcile
 from ckptflow.log import log
 from ckptflow.model.access import PRIVATE, Access
 from ckptflow.model.findings import finding_on
 from ckptflow.model.history import History
 from ckptflow.model.versions import Place
+from ckptflow.rules.findings import reconcile
+from ckptflow.rules.unsafe import failure_findings
 from ckptflow.runs.loading import load
 from ckptflow.runs.opening import run_in_archive
 from ckptflow.runs.privacy import access_of_run

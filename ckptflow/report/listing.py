@@ -5,8 +5,8 @@ from collections import defaultdict
 import numpy as np
 
 from ckptflow.catalog.rows import Row
-from ckptflow.history import metrics
 from ckptflow.report.histories import Array, Columns, RunHistory, where
+from ckptflow.rules import ranking
 from ckptflow.text import figure
 
 _MOST_PINNED = 5000  # more would not fit the page's size
@@ -16,10 +16,10 @@ def leading_metric(history: RunHistory) -> str | None:
     """The one by which the best is chosen; else a loss or a score, else any other."""
     if (best := history.summary["best"]) and best["metric"]:
         return str(best["metric"])
-    names = metrics.by_importance(history.metrics["metric"])
+    names = ranking.by_importance(history.metrics["metric"])
     finite = set(history.metrics["metric"][np.isfinite(history.metrics["value"])])
-    others = [name for name in names if name in finite and metrics.kind_of(name) == metrics.OTHER]
-    return next(iter([*metrics.telling_metrics(names), *others]), None)
+    others = [name for name in names if name in finite and ranking.kind_of(name) == ranking.OTHER]
+    return next(iter([*ranking.telling_metrics(names), *others]), None)
 
 
 def rows(history: RunHistory, metric: str | None, most: int) -> list[Row]:

@@ -6,8 +6,6 @@ from typing import TYPE_CHECKING
 
 from ckptflow.catalog.rows import Row, fetch_rows
 from ckptflow.catalog.spelling import exact
-from ckptflow.history.best import choose_best, given_mode
-from ckptflow.history.ranking import well_known_mode
 from ckptflow.model.advice import Advised, Adviser, Entry, fetch_a_copy
 from ckptflow.model.command_lines import CommandLines
 from ckptflow.model.findings import Finding
@@ -15,6 +13,8 @@ from ckptflow.model.nodes import Node
 from ckptflow.model.versions import Place
 from ckptflow.report.freshness import Fresh
 from ckptflow.report.standing import WHEREABOUTS, by_urgency, reasons, standing
+from ckptflow.rules.best import choose_best, given_mode
+from ckptflow.rules.ranking import well_known_mode
 from ckptflow.runs.advising import folder_and_node
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from ckptflow.errors import UsageError
 from ckptflow.lineage.times import last_activity
-from ckptflow.model.saves import Aside, AsideKind, Checkpoint, Problem
+from ckptflow.model.checkpoints import Aside, AsideKind, Checkpoint, Problem
 from ckptflow.model.versions import Version
 from ckptflow.scan.discovery import discover
 from ckptflow.scan.inspection import inspect

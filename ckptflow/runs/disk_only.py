@@ -5,15 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from ckptflow.errors import CkptflowError, UsageError
-from ckptflow.history.merge import merge
-from ckptflow.history.passed_over import why_unusable
-from ckptflow.history.unread import may_have_blown_up, until_sure
 from ckptflow.lineage.times import modified_at
+from ckptflow.model.checkpoints import Checkpoint
 from ckptflow.model.health import LateValues, stamp_of
 from ckptflow.model.history import ArchiveView, DiskView, History
-from ckptflow.model.saves import Checkpoint
 from ckptflow.model.values import Values
 from ckptflow.model.versions import Group, Version
+from ckptflow.rules.merge import merge
+from ckptflow.rules.passed_over import why_unusable
+from ckptflow.rules.unread import may_have_blown_up, until_sure
 from ckptflow.runs.identify import read_rollback, view_disk
 from ckptflow.scan.result import RunScan
 from ckptflow.settings import Settings

@@ -8,15 +8,21 @@ from hashlib import blake2b
 from typing import TYPE_CHECKING, NamedTuple
 
 from ckptflow.archive.layout import short_hash
-from ckptflow.history.comparison import compared
+from ckptflow.lineage.comparison import compared
 from ckptflow.lineage.folders import is_same_directory, recency, telling_versions
+from ckptflow.model.checkpoints import Checkpoint, FileEntry, FolderId
 from ckptflow.model.history import DiskView, FolderReport, RollbackNote
-from ckptflow.model.saves import Checkpoint, FileEntry, FolderId
 from ckptflow.model.starts import Start
 from ckptflow.model.versions import Place, Version, sizes_and_mtimes
-from ckptflow.runs.comparing import contents_of, holds, is_same_save
-from ckptflow.runs.duplicates import find_duplicates
-from ckptflow.runs.overwrites import is_partly_replaced, left_from_another_step, torn_overwrite
+from ckptflow.runs.contents import (
+    contents_of,
+    find_duplicates,
+    holds,
+    is_partly_replaced,
+    is_same_save,
+    left_from_another_step,
+    torn_overwrite,
+)
 from ckptflow.scan.inspection import inspect, looked_at_again
 from ckptflow.scan.result import RunScan
 from ckptflow.sources.base import kind_at

@@ -10,10 +10,10 @@ from ckptflow.archive.records import Top
 from ckptflow.archive.registry import Registry
 from ckptflow.formats.common.hints import is_plain_save_name
 from ckptflow.formats.common.start_names import are_alike, is_named_like_a_start, shapes_of
-from ckptflow.history.retention import Decision, plan
 from ckptflow.lineage.times import last_activity
 from ckptflow.model.history import History
 from ckptflow.model.versions import CLOCK_SLACK, Place
+from ckptflow.rules.retention import Decision, plan
 from ckptflow.runs.loading import load
 from ckptflow.runs.state import Run
 from ckptflow.runs.workspace import Workspace

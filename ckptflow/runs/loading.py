@@ -14,9 +14,13 @@ from ckptflow.catalog.failures import FailureNotes
 from ckptflow.catalog.old_formats import with_old_starts
 from ckptflow.errors import CkptflowError, SourceChangedError
 from ckptflow.formats.common.start_names import counter_aside
-from ckptflow.history.best import metric_findings
-from ckptflow.history.exposure import absence_findings, failure_findings
-from ckptflow.history.findings import (
+from ckptflow.lineage.folders import own_report
+from ckptflow.lineage.subfolders import Candidate, goes_on
+from ckptflow.model.findings import about_run
+from ckptflow.model.history import History
+from ckptflow.model.versions import Place, Version
+from ckptflow.rules.best import metric_findings
+from ckptflow.rules.findings import (
     archive_findings,
     disk_findings,
     findings_on_starts,
@@ -24,17 +28,13 @@ from ckptflow.history.findings import (
     judged_again,
     reconcile,
 )
-from ckptflow.history.merge import merge
-from ckptflow.history.missed import missed_saves
-from ckptflow.history.restarts import Candidate, goes_on
-from ckptflow.history.stall import next_deadline
-from ckptflow.lineage.folders import own_report
-from ckptflow.model.findings import about_run
-from ckptflow.model.history import History
-from ckptflow.model.versions import Place, Version
+from ckptflow.rules.finishing import next_deadline
+from ckptflow.rules.merge import merge
+from ckptflow.rules.missed import missed_saves
+from ckptflow.rules.unsafe import absence_findings, failure_findings
 from ckptflow.runs.aside import named_before, saves_set_aside
+from ckptflow.runs.disk_space import room_findings
 from ckptflow.runs.identify import read_rollback, view_disk
-from ckptflow.runs.room import room_findings
 from ckptflow.runs.search import rescan, scan_options
 from ckptflow.runs.state import Run, RunState, Verdict
 from ckptflow.runs.verdicts import with_verdicts

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ckptflow.errors import TieError, UsageError
 from ckptflow.formats.common.start_names import is_hpc_name, is_named_like_a_start, shapes_of
-from ckptflow.history.in_the_way import in_the_way
-from ckptflow.history.restarts import (
+from ckptflow.lineage.subfolders import (
     Candidate,
     decided_for,
     goes_on,
@@ -22,14 +21,15 @@ from ckptflow.history.restarts import (
     tie_among,
     why_separate,
 )
-from ckptflow.history.unread import may_have_blown_up
 from ckptflow.lineage.times import last_activity
 from ckptflow.log import log
+from ckptflow.model.checkpoints import FINAL_MODEL
 from ckptflow.model.command_lines import CommandLines
 from ckptflow.model.history import History
-from ckptflow.model.saves import FINAL_MODEL
 from ckptflow.model.versions import Group, Version, sizes_and_mtimes
-from ckptflow.runs.below import Below, archived_settings, settings_of
+from ckptflow.rules.in_the_way import in_the_way
+from ckptflow.rules.unread import may_have_blown_up
+from ckptflow.runs.subfolders import Below, archived_settings, settings_of
 from ckptflow.scan.result import RunScan
 from ckptflow.text import some
 

@@ -14,7 +14,7 @@ from ckptflow.archive.view import read_archive
 from ckptflow.catalog.run_tables import RunTables
 from ckptflow.errors import DamagedObjectError
 from ckptflow.lineage.folders import is_same_directory, recency, steps_go_on
-from ckptflow.model.saves import FolderId
+from ckptflow.model.checkpoints import FolderId
 from ckptflow.model.versions import Place, Version
 from ckptflow.runs.identify import folder_id_of, shared_versions, version_id_of
 from ckptflow.runs.joining import are_of_one_job, new_folders_of_starts, with_joined

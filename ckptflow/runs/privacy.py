@@ -10,7 +10,7 @@ from ckptflow.catalog.run_keys import keys_of_run
 from ckptflow.errors import ForeignRunError
 from ckptflow.log import log
 from ckptflow.model.access import OPEN, PRIVATE, Access, narrowest
-from ckptflow.model.saves import Checkpoint
+from ckptflow.model.checkpoints import Checkpoint
 from ckptflow.model.versions import Version
 from ckptflow.runs.state import RunState
 from ckptflow.runs.workspace import Workspace

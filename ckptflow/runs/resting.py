@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ckptflow import pulse
 from ckptflow.lineage.times import last_activity, size_of, writing_time
-from ckptflow.model.saves import Checkpoint, FileEntry
+from ckptflow.model.checkpoints import Checkpoint, FileEntry
 from ckptflow.runs.search import RunFolder, rescan
 from ckptflow.scan.inspection import inspect
 from ckptflow.scan.result import RunScan

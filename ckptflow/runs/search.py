@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from ckptflow.errors import CkptflowError, StoreError, UsageError
 from ckptflow.log import log
-from ckptflow.model.saves import FileEntry, RunProblem
+from ckptflow.model.checkpoints import FileEntry, RunProblem
 from ckptflow.runs.surveying import Surveyed, run_files_of, without_excluded
 from ckptflow.scan.discovery import discover
 from ckptflow.scan.result import RunScan, ScanOptions

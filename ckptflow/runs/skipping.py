@@ -12,12 +12,12 @@ from ckptflow.archive.records import DAMAGED, FOLDERS, MANIFESTS, Kind
 from ckptflow.archive.snapshots import is_archived
 from ckptflow.catalog.last_pass import FolderPass, LastPass, Totals, read_last_pass, stored_digest
 from ckptflow.errors import StoreError
-from ckptflow.history.exit_hook import Outcome, outcome_of
 from ckptflow.lineage.folders import left_behind
 from ckptflow.lineage.times import last_activity
 from ckptflow.model.history import History
+from ckptflow.rules.unsafe import Outcome, outcome_of
+from ckptflow.runs.disk_space import room_for_saves
 from ckptflow.runs.joining import plan_for_a_folder
-from ckptflow.runs.room import room_for_saves
 from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.verdicts import rules_digest, unvalidated_series, validated_digests
 from ckptflow.runs.workspace import Workspace

@@ -10,10 +10,10 @@ from ckptflow.archive.snapshots import Snapshot
 from ckptflow.catalog.last_pass import LastPass, read_last_pass
 from ckptflow.catalog.run_tables import RunTables
 from ckptflow.errors import DamagedObjectError, Errors
-from ckptflow.history.selection import Selection, select
 from ckptflow.model.findings import Finding
 from ckptflow.model.history import ArchiveView, DiskView, History, UploadFailure
 from ckptflow.model.versions import Group, Place, Version
+from ckptflow.rules.selection import Selection, select
 from ckptflow.runs.search import RunFolder
 from ckptflow.runs.workspace import Workspace
 from ckptflow.scan.result import RunScan

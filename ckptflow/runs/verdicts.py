@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from ckptflow.archive.acks import with_acks
 from ckptflow.archive.layout import short_hash
-from ckptflow.history.findings import reconcile
 from ckptflow.model.findings import SEVERITIES, Finding
 from ckptflow.model.history import History
 from ckptflow.model.versions import Version, by_series
+from ckptflow.rules.findings import reconcile
 from ckptflow.runs.state import RunState, Verdict
 from ckptflow.settings import Settings
 from ckptflow.sources.locations import LOCAL

@@ -9,9 +9,8 @@ from dataclasses import dataclass, field, replace
 from ckptflow.archive.format_version import FormatVersion
 from ckptflow.archive.layout import REGISTRY_KEY, Home, run_token, short_hash
 from ckptflow.archive.ledger import Ledger
-from ckptflow.archive.names import NAMES, NameRecord, ending_of, write_name
 from ckptflow.archive.recovery import completed
-from ckptflow.archive.registry import Registry
+from ckptflow.archive.registry import NAMES, NameRecord, Registry, ending_of, write_name
 from ckptflow.catalog.old_formats import move_old_claims
 from ckptflow.errors import (
     CkptflowError,

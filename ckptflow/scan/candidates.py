@@ -19,7 +19,7 @@ from ckptflow.formats.common.names import (
 )
 from ckptflow.formats.common.roles import role_of
 from ckptflow.formats.table import FORMATS
-from ckptflow.model.saves import Checkpoint
+from ckptflow.model.checkpoints import Checkpoint
 from ckptflow.scan.folder_saves import describe, holds_checkpoints, recognise
 
 _MAX_FOLDERS = 64  # of one candidate, that are searched for model state

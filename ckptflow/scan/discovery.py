@@ -15,7 +15,7 @@ from ckptflow.formats.common.names import final_name, is_save_name
 from ckptflow.formats.common.roles import role_of
 from ckptflow.formats.common.start_names import is_hpc_name, is_named_like_a_start
 from ckptflow.formats.table import FORMATS
-from ckptflow.model.saves import FINAL_MODEL
+from ckptflow.model.checkpoints import FINAL_MODEL
 from ckptflow.scan.folder_saves import holds_checkpoints, recognise
 from ckptflow.scan.lfs_listing import LISTING_FILE, looks_like_listing
 from ckptflow.scan.linked_saves import MAX_LINKS

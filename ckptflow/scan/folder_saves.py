@@ -19,7 +19,7 @@ from ckptflow.formats.common.names import (
 )
 from ckptflow.formats.common.roles import role_of
 from ckptflow.formats.table import FORMATS, LIKELIEST, USER_NAMED
-from ckptflow.model.saves import FINAL_MODEL, SAVES_MARKER, Checkpoint, Problem
+from ckptflow.model.checkpoints import FINAL_MODEL, SAVES_MARKER, Checkpoint, Problem
 from ckptflow.scan.layouts import check_layout
 from ckptflow.scan.patterns import Pattern
 from ckptflow.text import some

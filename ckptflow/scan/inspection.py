@@ -11,7 +11,7 @@ from ckptflow.formats.containers.empty_model import empty_model
 from ckptflow.formats.generic import check_container
 from ckptflow.formats.sharing import as_one_hosts_share
 from ckptflow.formats.table import FORMATS, nested_in
-from ckptflow.model.saves import Checkpoint, FileEntry, Problem
+from ckptflow.model.checkpoints import Checkpoint, FileEntry, Problem
 from ckptflow.scan.layouts import check_layout
 from ckptflow.scan.result import RunScan
 from ckptflow.text import some

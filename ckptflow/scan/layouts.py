@@ -5,7 +5,7 @@ from functools import lru_cache
 from ckptflow.formats.base import Layout, Verdict
 from ckptflow.formats.common import numbered
 from ckptflow.formats.table import FORMATS, nested_in
-from ckptflow.model.saves import Problem, Role
+from ckptflow.model.checkpoints import Problem, Role
 
 _DATA_ROLES: tuple[Role, ...] = ("weights", "optimizer")
 

@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 
 from ckptflow.formats.common.names import is_save_name
-from ckptflow.model.saves import FINAL_MODEL, Checkpoint, RunProblem
+from ckptflow.model.checkpoints import FINAL_MODEL, Checkpoint, RunProblem
 from ckptflow.scan.result import RunScan
 from ckptflow.sources.base import FileSource, kind_at
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ckptflow.formats.common.damage import MAX_LISTING_BYTES, DamageError
 from ckptflow.formats.common.draft import RunDraft
 from ckptflow.formats.common.folders import Folder
-from ckptflow.model.saves import FINAL_MODEL, Checkpoint
+from ckptflow.model.checkpoints import FINAL_MODEL, Checkpoint
 from ckptflow.scan.lfs_listing import parse_listing
 from ckptflow.scan.patterns import Pattern
 from ckptflow.scan.runs import read_tree, relocate

@@ -10,7 +10,7 @@ from ckptflow.formats.common.names import (
     is_backup_name,
 )
 from ckptflow.formats.pointer_text import is_pointed_at
-from ckptflow.model.saves import SAVES_MARKER
+from ckptflow.model.checkpoints import SAVES_MARKER
 from ckptflow.scan.candidates import (
     COMPARED,
     described,

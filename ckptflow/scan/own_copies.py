@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ckptflow.formats.fixed_names import is_fixed_name
-from ckptflow.model.saves import Checkpoint
+from ckptflow.model.checkpoints import Checkpoint
 from ckptflow.scan.result import RunScan
 
 # Its files are dated exactly this much after the original's, until the trainer writes them anew.

@@ -14,7 +14,7 @@ from ckptflow.formats.common.names import (
 )
 from ckptflow.formats.pointer_text import is_pointed_at
 from ckptflow.formats.table import USER_NAMED
-from ckptflow.model.saves import FINAL_MODEL, SAVES_MARKER, Checkpoint
+from ckptflow.model.checkpoints import FINAL_MODEL, SAVES_MARKER, Checkpoint
 from ckptflow.scan.candidates import (
     COMPARED,
     format_of,

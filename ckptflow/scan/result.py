@@ -4,7 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ckptflow.model.saves import FINAL_MODEL, Aside, Checkpoint, FileEntry, Pointer, RunProblem
+from ckptflow.model.checkpoints import (
+    FINAL_MODEL,
+    Aside,
+    Checkpoint,
+    FileEntry,
+    Pointer,
+    RunProblem,
+)
 from ckptflow.sources.base import FileSource
 from ckptflow.text import run_name
 

@@ -11,7 +11,7 @@ from ckptflow.formats.common import hints
 from ckptflow.formats.common.damage import MIB
 from ckptflow.formats.common.decoding import escape_non_utf8
 from ckptflow.formats.common.names import is_backup_name, words_of
-from ckptflow.model.saves import OWN_PREFIX, SECRET_PREFIX, FileEntry
+from ckptflow.model.checkpoints import OWN_PREFIX, SECRET_PREFIX, FileEntry
 from ckptflow.scan.result import RunScan
 from ckptflow.scan.secrets import bytes_to_search, holds_a_secret, is_secret_name
 from ckptflow.sources.base import Kind, status_at

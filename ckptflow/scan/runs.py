@@ -9,7 +9,7 @@ from ckptflow.formats.common.folders import Folder, describe_os_error
 from ckptflow.formats.common.names import Name
 from ckptflow.formats.pointer_text import claim_pointers
 from ckptflow.formats.table import FORMATS, USER_NAMED
-from ckptflow.model.saves import FINAL_MODEL, Checkpoint, Pointer, RunProblem
+from ckptflow.model.checkpoints import FINAL_MODEL, Checkpoint, Pointer, RunProblem
 from ckptflow.scan.folder_saves import claim_folders, describe, holds_checkpoints, recognise
 from ckptflow.scan.linked_saves import drop_unclaimed, follow_files, follow_links
 from ckptflow.scan.patterns import Pattern

@@ -7,7 +7,7 @@ from ckptflow.formats.common import hints
 from ckptflow.formats.common.draft import RunDraft, size_problems
 from ckptflow.formats.common.folders import Folder
 from ckptflow.formats.common.names import parse_name, unlikeness, word_set, words_of
-from ckptflow.model.saves import FINAL_MODEL, Checkpoint, FileEntry
+from ckptflow.model.checkpoints import FINAL_MODEL, Checkpoint, FileEntry
 
 # The runs of a sweep share steps too, so only the folders' names can tell that they are parts.
 _ROLES = word_set(

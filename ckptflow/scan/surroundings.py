@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ckptflow.formats.common import hints
-from ckptflow.model.saves import RunProblem
+from ckptflow.model.checkpoints import RunProblem
 from ckptflow.scan.result import Above, RunScan, ScanOptions
 from ckptflow.scan.unknown import likely_saves
 

@@ -8,7 +8,7 @@ from ckptflow.formats import huggingface
 from ckptflow.formats.common import hints
 from ckptflow.formats.common.draft import RunDraft
 from ckptflow.formats.pointer_text import is_pointed_at
-from ckptflow.model.saves import SAVES_MARKER, Checkpoint
+from ckptflow.model.checkpoints import SAVES_MARKER, Checkpoint
 from ckptflow.scan.candidates import (
     COMPARED,
     described,

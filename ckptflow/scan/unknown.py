@@ -13,7 +13,7 @@ from ckptflow.formats.common.folders import describe_os_error
 from ckptflow.formats.common.names import is_backup_name
 from ckptflow.formats.containers.hdf5 import HDF5_MAGIC
 from ckptflow.formats.containers.zips import ZIP_MAGIC
-from ckptflow.model.saves import OWN_PREFIX
+from ckptflow.model.checkpoints import OWN_PREFIX
 from ckptflow.scan.patterns import compile_pattern
 from ckptflow.scan.result import ScanOptions
 from ckptflow.sources.base import FileSource, Kind, kind_at

@@ -10,7 +10,7 @@ from functools import partial
 from ckptflow.formats.common import hints
 from ckptflow.formats.common.names import word_set, words_of
 from ckptflow.formats.common.roles import role_of
-from ckptflow.model.saves import FINAL_MODEL, FileEntry
+from ckptflow.model.checkpoints import FINAL_MODEL, FileEntry
 from ckptflow.scan.result import RunScan, ScanOptions
 from ckptflow.scan.secrets import (
     bytes_to_search,

@@ -12,7 +12,7 @@ from typing import BinaryIO, Literal, NamedTuple, cast
 from urllib.parse import unquote
 
 from ckptflow.model.access import Access
-from ckptflow.model.saves import OWN_PREFIX, Aside, AsideKind
+from ckptflow.model.checkpoints import OWN_PREFIX, Aside, AsideKind
 from ckptflow.sources.base import FileSource, Listing, Status
 from ckptflow.sources.local import LocalSource
 

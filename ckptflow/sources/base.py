@@ -7,7 +7,7 @@ from several threads. They raise `OSError` for one file, and `StoreError` if a w
 from collections.abc import Iterator
 from typing import BinaryIO, Literal, NamedTuple, Protocol
 
-from ckptflow.model.saves import ChangeToken, FolderId
+from ckptflow.model.checkpoints import ChangeToken, FolderId
 
 Kind = Literal["file", "folder", "link", "special"]  # special: a pipe, a socket or a device
 Listing = list[tuple[str, Kind]]  # inside a source, `list` is the method

@@ -18,7 +18,7 @@ from itertools import takewhile
 from typing import BinaryIO, NamedTuple
 
 from ckptflow.errors import AccessDeniedError, StoreError, TransientStoreError
-from ckptflow.model.saves import ChangeToken, FolderId
+from ckptflow.model.checkpoints import ChangeToken, FolderId
 from ckptflow.sources.base import Listing, Locations, NotAFileError, Status, status_at
 from ckptflow.sources.doomed import MAX_NOTE_BYTES, NOTE_PREFIX, Doomed
 from ckptflow.sources.object_file import ObjectFile

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ckptflow.model.saves import OWN_PREFIX, ChangeToken
+from ckptflow.model.checkpoints import OWN_PREFIX, ChangeToken
 
 NOTE_PREFIX = f"{OWN_PREFIX}pruned-"  # and a version's id
 MAX_NOTE_BYTES = 64 << 20

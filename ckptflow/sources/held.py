@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import BinaryIO
 
-from ckptflow.model.saves import FileEntry
+from ckptflow.model.checkpoints import FileEntry
 from ckptflow.sources import kernel
 from ckptflow.sources.base import FileSource, Status, status_at
 from ckptflow.sources.local import LocalSource

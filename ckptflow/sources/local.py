@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 from ckptflow import pulse
 from ckptflow.model.access import PRIVATE, Access
-from ckptflow.model.saves import ChangeToken, FolderId
+from ckptflow.model.checkpoints import ChangeToken, FolderId
 from ckptflow.sources import kernel
 from ckptflow.sources.base import FileSource, Kind, Listing, Locations, NotAFileError, Status
 from ckptflow.stores import permissions

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from urllib.parse import quote
 
-from ckptflow.model.saves import NO_TOKEN
+from ckptflow.model.checkpoints import NO_TOKEN
 from ckptflow.sources.base import Kind, Status
 from ckptflow.sources.objects import Object
 from ckptflow.stores.keys import is_key

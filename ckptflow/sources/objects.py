@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from hashlib import blake2b
 from typing import NamedTuple, Protocol
 
-from ckptflow.model.saves import ChangeToken
+from ckptflow.model.checkpoints import ChangeToken
 
 
 class Access(NamedTuple):

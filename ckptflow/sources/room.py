@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Iterable
 
-from ckptflow.model.saves import Checkpoint
+from ckptflow.model.checkpoints import Checkpoint
 from ckptflow.sources import kernel
 
 _MARGIN = 1.25  # saves grow, and logs share their disk

@@ -8,7 +8,7 @@ from typing import cast
 from blake3 import blake3
 
 from ckptflow.errors import ColdObjectError, DamagedObjectError, StoreError
-from ckptflow.model.saves import FileEntry
+from ckptflow.model.checkpoints import FileEntry
 from ckptflow.sources.base import FileSource, Status
 from ckptflow.transfer.confirm import confirm_one
 from ckptflow.transfer.cutting import cut

@@ -17,7 +17,7 @@ from ckptflow.formats.containers.msgpack import is_msgpack_map
 from ckptflow.formats.containers.pickles import MAX_INDEX_OPCODES, Call, Outline, fields_of
 from ckptflow.formats.containers.torch_file import LEGACY_MAGIC
 from ckptflow.formats.containers.zips import ZIP_MAGIC
-from ckptflow.model.saves import Checkpoint, FileEntry
+from ckptflow.model.checkpoints import Checkpoint, FileEntry
 from ckptflow.values import zarr_layout
 from ckptflow.values.flax_layout import flax_layout
 from ckptflow.values.hdf5_layout import add_hdf5

@@ -10,7 +10,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from ckptflow.model.saves import FileEntry
+from ckptflow.model.checkpoints import FileEntry
 from ckptflow.model.values import TensorKind
 from ckptflow.values.layout import Guess, Tensor
 

@@ -11,7 +11,7 @@ from ckptflow import pulse
 from ckptflow.formats.common.damage import MIB, DamageError, corrupt
 from ckptflow.formats.common.decoding import escape_non_utf8
 from ckptflow.formats.common.roles import role_of
-from ckptflow.model.saves import Checkpoint, FileEntry
+from ckptflow.model.checkpoints import Checkpoint, FileEntry
 from ckptflow.model.values import READERS, Values
 from ckptflow.stores.parallel import in_parallel
 from ckptflow.text import abridged

@@ -8,7 +8,7 @@ from ckptflow.formats.common.content import HEAD_BYTES, is_pickle
 from ckptflow.formats.containers.pickles import Blob, Call, Outline, fields_of
 from ckptflow.formats.containers.torch_file import LEGACY_MAGIC, read_legacy, read_zipped
 from ckptflow.formats.containers.zips import ZIP_MAGIC, open_zip
-from ckptflow.model.saves import Checkpoint, FileEntry
+from ckptflow.model.checkpoints import Checkpoint, FileEntry
 from ckptflow.values.headers import Headers
 from ckptflow.values.kinds import guess
 from ckptflow.values.layout import Layout, Tensor

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from zlib_ng.zlib_ng import crc32
 
 from ckptflow.formats.common.decoding import escape_non_utf8
-from ckptflow.model.saves import FileEntry
+from ckptflow.model.checkpoints import FileEntry
 from ckptflow.model.values import NO_FLOATS, Flaw, Shards, TensorKind, Values
 from ckptflow.values.judging import pattern_of
 from ckptflow.values.kinds import guess, kinds_of

@@ -22,7 +22,7 @@ from ckptflow.catalog.last_pass import read_last_pass
 from ckptflow.errors import CkptflowError, DamagedObjectError, StoreError, UsageError
 from ckptflow.lineage.folders import is_same_directory
 from ckptflow.log import log
-from ckptflow.model.saves import FolderId
+from ckptflow.model.checkpoints import FolderId
 from ckptflow.model.starts import Launch, Maker, Start
 from ckptflow.model.versions import Place
 from ckptflow.runs.reporting import user_name

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from ckptflow.history.findings import says_it_ignored
 from ckptflow.model.history import History
 from ckptflow.model.starts import Start
 from ckptflow.model.versions import Version
+from ckptflow.rules.findings import says_it_ignored
 from ckptflow.runs.search import scan_options, search
 from ckptflow.runs.state import RunState
 from ckptflow.scan.unknown import possible_saves

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 from ckptflow.errors import CkptflowError, StoreError, collecting
+from ckptflow.hosts.member import folder_of_a_host
 from ckptflow.lineage.times import last_activity, quiet_for, size_of
 from ckptflow.log import log
-from ckptflow.model.saves import Checkpoint
-from ckptflow.nodes.member import folder_of_a_host
+from ckptflow.model.checkpoints import Checkpoint
 from ckptflow.runs.resting import STEADY
 from ckptflow.runs.search import RunFolder, SearchResult, distinct_folders, search
 from ckptflow.scan.inspection import inspect

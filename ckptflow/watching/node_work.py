@@ -8,15 +8,14 @@ from ckptflow.commands.finish import finish
 from ckptflow.commands.monitor import monitor
 from ckptflow.commands.nodes import one_folder, reasons_for_alarm
 from ckptflow.errors import CkptflowError, collecting
-from ckptflow.history.clearing import why_unfinished
-from ckptflow.history.stall import stopped_short
-from ckptflow.lifecycle.results import RunResult
-from ckptflow.lifecycle.retain import Policies, retain_run
+from ckptflow.hosts.member import Member, member_at, require_name, sender_at
+from ckptflow.hosts.pruning import prune_shares
+from ckptflow.hosts.sending import send_shares
 from ckptflow.log import log
-from ckptflow.nodes.member import Member, member_at, require_name, sender_at
-from ckptflow.nodes.pruning import prune_shares
-from ckptflow.nodes.sending import send_shares
 from ckptflow.notify.outbox import Outbox
+from ckptflow.pipeline.results import RunResult
+from ckptflow.pipeline.retain import Policies, retain_run
+from ckptflow.rules.finishing import stopped_short, why_unfinished
 from ckptflow.runs.loading import load
 from ckptflow.runs.state import RunState
 from ckptflow.runs.workspace import Workspace

@@ -13,9 +13,9 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, TypeVar
 
 from ckptflow.errors import UsageError
-from ckptflow.lifecycle.fetch import Restored
 from ckptflow.log import log
 from ckptflow.model.starts import End, EndedBy, Maker
+from ckptflow.pipeline.fetch import Restored
 from ckptflow.sources.uris import is_uri
 from ckptflow.text import human_duration, some
 from ckptflow.watching.admission import Admission, Admitted

@@ -15,10 +15,10 @@ from typing import Literal, NamedTuple
 
 from ckptflow import pulse
 from ckptflow.errors import StoreError
-from ckptflow.lifecycle.validate import validate
 from ckptflow.log import log
 from ckptflow.model.starts import End
-from ckptflow.runs.room import room_lacking
+from ckptflow.pipeline.validate import validate
+from ckptflow.runs.disk_space import room_lacking
 from ckptflow.runs.search import scan_options
 from ckptflow.scan.unknown import possible_saves
 from ckptflow.sources.locations import remember_own_folders

@@ -13,15 +13,6 @@ from ckptflow.commands.finish import finish
 from ckptflow.commands.run import Stages
 from ckptflow.commands.steps import in_background
 from ckptflow.errors import StoreError
-from ckptflow.history.clearing import why_unfinished
-from ckptflow.history.stall import stopped_short
-from ckptflow.lifecycle.archive import archive_backlog, archive_folder, archive_newest, tidy
-from ckptflow.lifecycle.backlog import backlog_of, urgent_saves
-from ckptflow.lifecycle.catalog import catalog_if_possible
-from ckptflow.lifecycle.making_room import make_room
-from ckptflow.lifecycle.parse import Scan, load_run, parse_for_a_pass, put_back_leftovers
-from ckptflow.lifecycle.results import PassResult, RunResult, Stage, reaches
-from ckptflow.lifecycle.validate import Validate
 from ckptflow.log import log
 from ckptflow.model.advice import Adviser
 from ckptflow.model.findings import about_run
@@ -30,6 +21,14 @@ from ckptflow.model.starts import End
 from ckptflow.notify.findings import payload_of
 from ckptflow.notify.outbox import Outbox
 from ckptflow.notify.webhook import post_finding
+from ckptflow.pipeline.archive import archive_backlog, archive_folder, archive_newest, tidy
+from ckptflow.pipeline.backlog import backlog_of, urgent_saves
+from ckptflow.pipeline.catalog import catalog_if_possible
+from ckptflow.pipeline.making_room import make_room
+from ckptflow.pipeline.parse import Scan, load_run, parse_for_a_pass, put_back_leftovers
+from ckptflow.pipeline.results import PassResult, RunResult, Stage, reaches
+from ckptflow.pipeline.validate import Validate
+from ckptflow.rules.finishing import stopped_short, why_unfinished
 from ckptflow.runs.loading import load
 from ckptflow.runs.reporting import report_folder
 from ckptflow.runs.state import Run, RunState
@@ -155,7 +154,11 @@ class Work:
         """So that a job which has ended well does not stall."""
         for state in self._look_at(origins):
             history = state.history
-            if why_unfinished(history) and not (stopped_short(history) or history.rivals):
+            last = next((s for s in reversed(history.starts) if s.is_launch), None)
+            is_anothers = last is not None and last.lease not in (None, job_mark())
+            if why_unfinished(history) and not (
+                stopped_short(history) or history.rivals or is_anothers
+            ):
                 finish(state.run.workspace, state.run.name)
         return Done()
 

@@ -16,7 +16,7 @@ from ckptflow.errors import SourceChangedError
 from ckptflow.formats.common.hints import is_marker
 from ckptflow.formats.rules import move_order
 from ckptflow.log import log
-from ckptflow.model.saves import FINAL_MODEL, OWN_PREFIX, SAVES_MARKER, Checkpoint
+from ckptflow.model.checkpoints import FINAL_MODEL, OWN_PREFIX, SAVES_MARKER, Checkpoint
 from ckptflow.scan.resemblance import needs_company
 from ckptflow.settings import Settings
 from ckptflow.sources.bucket import BucketSource, Leftover

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ckptflow.formats.rules import move_order
 from ckptflow.log import log
-from ckptflow.model.saves import OWN_PREFIX, Aside, AsideKind
+from ckptflow.model.checkpoints import OWN_PREFIX, Aside, AsideKind
 from ckptflow.sources.aside import (
     COPY_DIGITS,
     FOLDER,

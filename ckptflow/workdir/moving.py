@@ -8,7 +8,7 @@ from pathlib import Path
 from ckptflow.errors import CkptflowError, UsageError
 from ckptflow.formats.rules import move_order
 from ckptflow.model.access import OPEN, Access
-from ckptflow.model.saves import FINAL_MODEL, OWN_PREFIX, Checkpoint
+from ckptflow.model.checkpoints import FINAL_MODEL, OWN_PREFIX, Checkpoint
 from ckptflow.stores import permissions
 from ckptflow.stores.disk import sync_file, sync_folder
 from ckptflow.workdir.locking import folder_lock as folder_lock

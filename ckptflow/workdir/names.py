@@ -1,6 +1,6 @@
 """What ckptflow itself keeps in a run folder. No scan looks inside."""
 
-from ckptflow.model.saves import OWN_PREFIX
+from ckptflow.model.checkpoints import OWN_PREFIX
 
 PRUNING = f"{OWN_PREFIX}pruning"  # not yet proved restorable: goes back after a crash
 PRUNED = f"{OWN_PREFIX}pruned"  # proved: is deleted after a crash

@@ -9,8 +9,8 @@ from ckptflow.archive.codec import encode
 from ckptflow.archive.records import require_inside
 from ckptflow.archive.snapshots import Snapshot
 from ckptflow.model.access import OPEN, PRIVATE, Access
+from ckptflow.model.checkpoints import SAVES_MARKER, Checkpoint, PointerFile
 from ckptflow.model.history import RollbackNote
-from ckptflow.model.saves import SAVES_MARKER, Checkpoint, PointerFile
 from ckptflow.scan.resemblance import needs_company
 from ckptflow.stores import permissions
 from ckptflow.workdir.moving import free_place, move, require_within, write_atomically

@@ -11,7 +11,7 @@ from ckptflow.archive.manifest import Manifest
 from ckptflow.errors import CkptflowError, SourceChangedError
 from ckptflow.formats.rules import move_order
 from ckptflow.log import log
-from ckptflow.model.saves import SECRET_PREFIX, Aside, Checkpoint
+from ckptflow.model.checkpoints import SECRET_PREFIX, Aside, Checkpoint
 from ckptflow.model.versions import Version
 from ckptflow.scan.result import ScanOptions
 from ckptflow.scan.withholding import is_withheld

@@ -12,7 +12,7 @@ from ckptflow.errors import CkptflowError
 from ckptflow.formats.rules import move_order
 from ckptflow.log import log
 from ckptflow.model.access import PRIVATE
-from ckptflow.model.saves import FINAL_MODEL, Checkpoint, FileEntry
+from ckptflow.model.checkpoints import FINAL_MODEL, Checkpoint, FileEntry
 from ckptflow.model.versions import Version
 from ckptflow.scan.own_copies import COPY_DELAY_NS
 from ckptflow.sources.locations import LOCAL

@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from ckptflow.log import log
 from ckptflow.model.access import PRIVATE
-from ckptflow.model.saves import SECRET_PREFIX
+from ckptflow.model.checkpoints import SECRET_PREFIX
 from ckptflow.stores import permissions
 from ckptflow.workdir.moving import move
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ckptflow import pulse
 from ckptflow.errors import CkptflowError, SourceChangedError
 from ckptflow.log import log
-from ckptflow.model.saves import OWN_PREFIX
+from ckptflow.model.checkpoints import OWN_PREFIX
 from ckptflow.sources.processes import files_being_written
 from ckptflow.text import human_duration, some
 from ckptflow.workdir.names import LOCK_FILE

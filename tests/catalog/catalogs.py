@@ -4,11 +4,11 @@ from dataclasses import replace
 from itertools import accumulate
 
 from ckptflow.catalog.run_tables import RunTables
+from ckptflow.model.checkpoints import Checkpoint, FileEntry
 from ckptflow.model.findings import finding_on
-from ckptflow.model.saves import Checkpoint, FileEntry
 from ckptflow.model.versions import Place, Presence, Version
 from ckptflow.stores.locations import open_store
-from tests.history.builders import history_of
+from tests.lineage.builders import history_of
 
 START = 1_750_000_000.0  # 2025-06-15 15:06:40 UTC
 HOUR = 3600.0

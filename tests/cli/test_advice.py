@@ -13,16 +13,16 @@ import pytest
 
 from ckptflow.cli.main import build_app
 from ckptflow.config.loading import load_settings
-from ckptflow.lifecycle.results import RunResult
 from ckptflow.model.advice import ADVICE, NOT_SAFE, Adviser, Entry
 from ckptflow.model.command_lines import HINT, CommandLines
 from ckptflow.model.findings import about_run
 from ckptflow.model.versions import Place
 from ckptflow.notify.outbox import Outbox
+from ckptflow.pipeline.results import RunResult
 from ckptflow.runs.state import Run
 from ckptflow.runs.workspace import Workspace
 from tests.flows.support import eventually
-from tests.nodes.support import Cluster
+from tests.hosts.support import Cluster
 from tests.support import PROGRAM, Trainer, ckptflow, run_direct
 from tests.test_imports import MODULES
 
@@ -48,7 +48,9 @@ def announce(workspace, name, alerts):
         yield owed.messages
 
     run = Run.of(workspace, name)
-    Outbox(workspace, {"announced": send}).announce([RunResult(run=run, last_pass=run.last_pass())])
+    Outbox(workspace, {"announced": send}).announce(
+        [RunResult(run=run, unchanged_since=run.last_pass())]
+    )
 
 
 def in_the_artifact(result):

@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from ckptflow.text import human_size
 from tests.catalog.catalogs import HOSTILE, finding, saves, write_hostile_runs, write_run
-from tests.nodes.support import Cluster
+from tests.hosts.support import Cluster
 from tests.shortcuts import s3_is_slow
 from tests.support import Archive, Trainer, backdate, ckptflow, contents
 

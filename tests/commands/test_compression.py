@@ -12,9 +12,9 @@ from blake3 import blake3
 
 from ckptflow.text import human_size
 from ckptflow.transfer.packing import zstd
-from tests.lifecycle.crashing import start, was_killed
-from tests.lifecycle.rivals import end_leases, manifests, stopped_at
-from tests.nodes.support import Cluster
+from tests.hosts.support import Cluster
+from tests.pipeline.crashing import start, was_killed
+from tests.pipeline.rivals import end_leases, manifests, stopped_at
 from tests.shortcuts import s3_is_slow, sample
 from tests.support import PROJECT, REAL_RUNS, Archive, contents, flip_a_byte, names
 from tests.test_docs import blocks

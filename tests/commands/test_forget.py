@@ -8,10 +8,10 @@ import shutil
 import pytest
 
 from ckptflow.archive.layout import run_prefix, run_token
-from tests.lifecycle.crashing import start, was_killed
-from tests.lifecycle.rivals import end_leases, manifests, stopped_at
-from tests.lifecycle.test_rivals import PRUNE
-from tests.nodes.support import Cluster
+from tests.hosts.support import Cluster
+from tests.pipeline.crashing import start, was_killed
+from tests.pipeline.rivals import end_leases, manifests, stopped_at
+from tests.pipeline.test_rivals import PRUNE
 from tests.servers import client_of
 from tests.support import Archive, Trainer, ckptflow, contents, names
 

@@ -9,7 +9,7 @@ import pytest
 
 from ckptflow.config.loading import load_settings
 from ckptflow.runs.workspace import Workspace
-from tests.lifecycle.rivals import manifests
+from tests.pipeline.rivals import manifests
 from tests.support import Archive, ckptflow, names
 
 DAY = 86400

@@ -9,7 +9,7 @@ from unittest import mock
 
 import pytest
 
-from ckptflow.history.ranking import well_known_mode
+from ckptflow.rules.ranking import well_known_mode
 from tests.commands.test_health import Floats, kinds, weights
 from tests.support import LONG_AGO, backdate, flip_a_byte, names, safetensors, torch_file
 

@@ -6,7 +6,7 @@ import pytest
 
 from ckptflow.archive.layout import run_token
 from ckptflow.errors import UsageError
-from ckptflow.runs.matching import runs_meant
+from ckptflow.runs.opening import runs_meant
 from tests.commands.test_health import Floats
 from tests.support import Trainer, contents, names
 

@@ -302,7 +302,7 @@ OVERLAY = "overlay @/archive overlay rw,lowerdir=/a,upperdir=@/upper,workdir=@/w
     ],
 )
 def test_nothing_is_pruned_on_the_word_of_memory(tables, trainer, monkeypatch, mounted, is_durable):
-    monkeypatch.setattr("ckptflow.lifecycle.prune.share_a_file_system", lambda *_: False)
+    monkeypatch.setattr("ckptflow.pipeline.prune.share_a_file_system", lambda *_: False)
     monkeypatch.setenv("CKPTFLOW_ARCHIVE", "link")
     for name in ("archive", "upper"):
         Path(name).mkdir()
@@ -319,7 +319,7 @@ def test_nothing_is_pruned_on_the_word_of_memory(tables, trainer, monkeypatch, m
 
 
 def test_policies_budgets_and_finished_runs_are_held_to_that_too(tables, trainer, monkeypatch):
-    monkeypatch.setattr("ckptflow.lifecycle.prune.share_a_file_system", lambda *_: False)
+    monkeypatch.setattr("ckptflow.pipeline.prune.share_a_file_system", lambda *_: False)
     tables(mounted="tmpfs @/ckptflow-archive tmpfs rw 0 0")
     ckptflow("run", "--direct", trainer.save(10, 20, 30).folder)
     ckptflow("finish", "exp")
@@ -332,7 +332,7 @@ def test_policies_budgets_and_finished_runs_are_held_to_that_too(tables, trainer
 
 
 def test_exec_makes_no_room_on_the_word_of_memory(tables, trainer, monkeypatch):
-    monkeypatch.setattr("ckptflow.lifecycle.making_room.room_lacking", lambda *_: 10**9)
+    monkeypatch.setattr("ckptflow.pipeline.making_room.room_lacking", lambda *_: 10**9)
     tables(mounted="tmpfs @/ckptflow-archive tmpfs rw 0 0")
     ckptflow("archive", trainer.save(10, 20).folder)
     ckptflow("rollback", "exp", "--step", 10)

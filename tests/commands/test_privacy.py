@@ -13,7 +13,7 @@ import pytest
 from ckptflow.stores.folder.writer import FolderWriter
 from ckptflow.workdir.moving import move
 from ckptflow.workdir.restoring import copy_save
-from tests.nodes.support import Cluster
+from tests.hosts.support import Cluster
 from tests.support import PROJECT, Archive, Trainer, ckptflow, contents
 
 IS_ROOT = os.geteuid() == 0

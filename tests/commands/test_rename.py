@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.lifecycle.crashing import start, was_killed
-from tests.lifecycle.rivals import manifests, stopped_at
-from tests.nodes.support import Cluster
+from tests.hosts.support import Cluster
+from tests.pipeline.crashing import start, was_killed
+from tests.pipeline.rivals import manifests, stopped_at
 from tests.support import Archive, Trainer, ckptflow, contents, names
 from tests.test_imports import MODULES
 

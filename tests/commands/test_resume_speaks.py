@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from tests.lifecycle.crashing import start, was_killed
+from tests.pipeline.crashing import start, was_killed
 from tests.support import Trainer, ckptflow, contents, safetensors
 
 
@@ -86,7 +86,7 @@ def test_a_checkpoint_that_is_a_link_to_another_disk(folder_archive, trainer, tm
 
 
 def test_a_save_that_is_being_written_is_not_moved(folder_archive, trainer, monkeypatch):
-    from ckptflow.lifecycle import setting_aside
+    from ckptflow.pipeline import setting_aside
 
     folder_archive("archive", trainer.save(10, 20).folder)
     trainer.path(20, "model.safetensors").write_bytes(safetensors(bytes(256)))

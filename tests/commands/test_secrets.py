@@ -5,7 +5,7 @@ import pickle
 import pytest
 
 from ckptflow.scan import discovery
-from tests.nodes.support import Cluster, trainer_on_first_node
+from tests.hosts.support import Cluster, trainer_on_first_node
 from tests.sources.buckets import Bucket
 from tests.support import backdate, contents, names, safetensors, torch_file
 

@@ -15,7 +15,7 @@ import pytest
 from ckptflow.sources.aside import FOLDER
 from tests.commands.test_health import TIGHT, Floats
 from tests.formats.builders import OPTIMIZER, deepspeed_checkpoint, lightning_file, tf_run, write
-from tests.lifecycle import crashing
+from tests.pipeline import crashing
 from tests.support import (
     DATA,
     LONG_AGO,

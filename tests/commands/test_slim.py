@@ -9,9 +9,9 @@ import pytest
 
 from tests.commands.test_health import weights
 from tests.formats.builders import deepspeed_checkpoint, trainer_checkpoint, write
-from tests.lifecycle.crashing import start, was_killed
-from tests.lifecycle.rivals import end_leases, stopped_at
-from tests.nodes.support import Cluster, deepspeed
+from tests.hosts.support import Cluster, deepspeed
+from tests.pipeline.crashing import start, was_killed
+from tests.pipeline.rivals import end_leases, stopped_at
 from tests.shortcuts import sample
 from tests.support import LONG_AGO, REAL_RUNS, backdate, contents, names, safetensors, torch_file
 from tests.tuning import Tuner, assert_tidy, data_keys, needed_keys

@@ -5,7 +5,7 @@ import pytest
 from ckptflow.formats import rules
 from ckptflow.formats.containers.tf_state import parse_state, render_state
 from ckptflow.formats.table import FORMATS
-from ckptflow.model.saves import Checkpoint, FileEntry, PointerFile, StateFile
+from ckptflow.model.checkpoints import Checkpoint, FileEntry, PointerFile, StateFile
 from tests.formats import builders as b
 from tests.formats import toy
 from tests.formats.support import kinds, run_in, saves_in

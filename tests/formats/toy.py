@@ -2,7 +2,7 @@
 
 from ckptflow.formats.base import Evidence, Format, PointerRule, Verdict
 from ckptflow.formats.common.damage import missing
-from ckptflow.model.saves import Pointer
+from ckptflow.model.checkpoints import Pointer
 
 
 def inspect(reader, save):

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from ckptflow import catalog
-from ckptflow.history import metrics
 from ckptflow.model.advice import ADVICE
 from ckptflow.model.findings import about_run
 from ckptflow.report import listing, markup, page, scales
 from ckptflow.report.histories import Histories
 from ckptflow.report.plot import Plot
+from ckptflow.rules import ranking
 from ckptflow.settings import SEVERITIES
 from ckptflow.text import printable
 from tests.catalog.catalogs import HOSTILE, START, finding, saves, write_hostile_runs, write_run
@@ -146,7 +146,7 @@ def test_throughput_is_left_out_first():
     losses = ["val/loss", "train_loss", "nll"]
     rest = ["eval_accuracy", "loss_scale", "grad_norm"]
     speeds = ["a_tokens_per_sec", "eval_runtime", "it/s", "mfu", "perf/TFLOPs", "stepTime"]
-    assert metrics.by_importance(sorted(speeds + rest + losses))[:6] == losses + rest
+    assert ranking.by_importance(sorted(speeds + rest + losses))[:6] == losses + rest
 
 
 def test_odd_histories_are_drawn(browser, report, folder):

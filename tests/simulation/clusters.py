@@ -9,7 +9,7 @@ from pathlib import Path
 from unittest import mock
 
 from ckptflow.stores.folder.store import FolderStore
-from tests.nodes.support import LAYOUTS, Cluster
+from tests.hosts.support import LAYOUTS, Cluster
 from tests.support import Archive, contents
 
 _POINTERS = ("latest", "latest_checkpointed_iteration.txt")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ckptflow.lifecycle import prune
+from ckptflow.pipeline import prune
 from ckptflow.sources.s3 import S3Objects
 from tests.shortcuts import sample
 from tests.support import contents, flip_a_byte, names

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from ckptflow.model.saves import NO_TOKEN
+from ckptflow.model.checkpoints import NO_TOKEN
 from ckptflow.sources.base import NotAFileError, kind_at, status_at
 from ckptflow.sources.locations import LOCAL
 from tests.formats import builders as b

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from ckptflow.model.saves import NO_TOKEN
+from ckptflow.model.checkpoints import NO_TOKEN
 from ckptflow.sources import kernel
 from ckptflow.sources.locations import LOCAL
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from ckptflow.config.loading import load_settings
 from ckptflow.stores.locations import open_configured, open_store
 from ckptflow.stores.s3.store import S3Store
-from tests.lifecycle import crashing
+from tests.pipeline import crashing
 from tests.stores.helpers import BLOCK
 from tests.support import Trainer, ckptflow, contents, names
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import boto3
 
-from ckptflow.model.saves import FileEntry
+from ckptflow.model.checkpoints import FileEntry
 from ckptflow.sources.locations import LOCAL
 from ckptflow.transfer.confirm import confirm
 from ckptflow.transfer.download import download

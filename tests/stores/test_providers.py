@@ -8,7 +8,7 @@ from ckptflow.errors import StoreError
 from ckptflow.settings import S3Options
 from ckptflow.stores.locations import open_store
 from ckptflow.stores.s3 import key_pace
-from tests.lifecycle.rivals import eventually
+from tests.pipeline.rivals import eventually
 from tests.shortcuts import sample
 from tests.stores import cycle
 from tests.stores.helpers import (

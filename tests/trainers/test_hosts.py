@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.flows.support import eventually
-from tests.nodes.support import Cluster
+from tests.hosts.support import Cluster
 from tests.support import PROGRAM, Archive
 from tests.trainers.support import ON_THIS_MACHINE, PYTHON, SCRIPTS
 

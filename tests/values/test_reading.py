@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 import pytest
 
-from ckptflow.model.saves import Checkpoint, FileEntry
+from ckptflow.model.checkpoints import Checkpoint, FileEntry
 from ckptflow.model.values import Flaw, Values
 from ckptflow.sources.local import LocalSource
 from ckptflow.values.reading import begin_reading, read_values

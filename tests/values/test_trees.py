@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from ckptflow.formats.containers import libraries
-from ckptflow.model.saves import Checkpoint, FileEntry
+from ckptflow.model.checkpoints import Checkpoint, FileEntry
 from ckptflow.scan.inspection import inspect
 from ckptflow.sources.local import LocalSource
 from ckptflow.values.inflating import gunzipped

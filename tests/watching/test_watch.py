@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 
 from ckptflow.config.loading import load_settings
-from ckptflow.lifecycle.commit import Committer
-from ckptflow.lifecycle.validate import validate
 from ckptflow.log import log
+from ckptflow.pipeline.commit import Committer
+from ckptflow.pipeline.validate import validate
 from ckptflow.runs.workspace import Workspace
 from ckptflow.settings import Settings, Timers
 from ckptflow.watching.lanes import Lane
@@ -203,7 +203,7 @@ def test_the_order_does_not_depend_on_which_lane_ends_first(archive, trainer, mo
         add(self, row, objects)
 
     monkeypatch.setattr(Committer, "add", add_later)
-    monkeypatch.setattr("ckptflow.lifecycle.archive._backlog_lock", lambda *_, **__: nullcontext())
+    monkeypatch.setattr("ckptflow.pipeline.archive._backlog_lock", lambda *_, **__: nullcontext())
     for send in (work.send_newest, work.send_backlog):
         (thread := threading.Thread(target=send, args=([str(trainer.folder)],))).start()
         eventually(lambda thread=thread: thread in lanes, "its upload")

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from ckptflow.workdir import pruning
-from tests.lifecycle.crashing import start, was_killed
+from tests.pipeline.crashing import start, was_killed
 from tests.support import Archive, Trainer, contents
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

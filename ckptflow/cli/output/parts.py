@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from ckptflow.cli.output.summary import exit_status
 from ckptflow.cli.output.terminal import print_json, styled
 from ckptflow.commands.nodes import ArchivedPart
-from ckptflow.lifecycle.pending import Pending
 from ckptflow.model.command_lines import CommandLines
 from ckptflow.model.nodes import Node
+from ckptflow.pipeline.pending import Pending
 from ckptflow.text import human_size, printable, some
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ckptflow.cli.output.columns import padded, plan_width
 from ckptflow.cli.output.terminal import styled
-from ckptflow.lifecycle.results import Plan
+from ckptflow.pipeline.results import Plan
 from ckptflow.text import count, human_size, printable
 
 _LONG = 20  # lines

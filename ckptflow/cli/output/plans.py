@@ -4,8 +4,8 @@ from ckptflow.cli.output.columns import hanging, padded, plan_width, print_comma
 from ckptflow.cli.output.plan_summary import print_plan_summary
 from ckptflow.cli.output.summary import exit_status
 from ckptflow.cli.output.terminal import again, print_json, styled
-from ckptflow.lifecycle.results import PassResult, Plan
 from ckptflow.model.command_lines import CommandLines
+from ckptflow.pipeline.results import PassResult, Plan
 from ckptflow.text import count, figure, human_size, human_time, printable
 
 _REASON_ROOM = 24  # columns, or the facts about a save get a line of their own

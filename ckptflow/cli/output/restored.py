@@ -1,7 +1,7 @@
 """How `restore` and `resume` end."""
 
 from ckptflow.cli.output.terminal import complain, print_json, print_path
-from ckptflow.lifecycle.fetch import Restored
+from ckptflow.pipeline.fetch import Restored
 from ckptflow.text import human_size, some
 
 

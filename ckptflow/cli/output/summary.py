@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from ckptflow.cli.output.terminal import again, complain, print_json, styled
 from ckptflow.commands.rows import pass_rows
 from ckptflow.errors import CkptflowError
-from ckptflow.lifecycle.explaining import resume_command
-from ckptflow.lifecycle.results import PassResult, RunResult, reaches
 from ckptflow.model.command_lines import CommandLines
 from ckptflow.model.findings import WORST_FIRST, Finding
+from ckptflow.pipeline.explaining import resume_command
+from ckptflow.pipeline.results import PassResult, RunResult, reaches
 from ckptflow.scan.run_files import LeftOut
 from ckptflow.settings import FailOn
 from ckptflow.text import abridged, count, human_size, printable, said_of

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from ckptflow.model.saves import Problem
+from ckptflow.model.checkpoints import Problem
 from ckptflow.text import some
 
 MIB = 1 << 20

@@ -6,7 +6,15 @@ from ckptflow.formats.common.damage import DamageError
 from ckptflow.formats.common.decoding import LFS_CAUSE, base_name, is_lfs_pointer
 from ckptflow.formats.common.folders import Folder
 from ckptflow.formats.common.roles import may_be_empty
-from ckptflow.model.saves import NO_TOKEN, Checkpoint, FileEntry, Pointer, Problem, Role, RunProblem
+from ckptflow.model.checkpoints import (
+    NO_TOKEN,
+    Checkpoint,
+    FileEntry,
+    Pointer,
+    Problem,
+    Role,
+    RunProblem,
+)
 from ckptflow.text import decode_text, some
 
 MAX_POINTER_BYTES = 4096

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from functools import cached_property
 
 from ckptflow.formats.common.damage import DamageError, LimitError
-from ckptflow.model.saves import OWN_PREFIX, FileEntry, Role
+from ckptflow.model.checkpoints import OWN_PREFIX, FileEntry, Role
 from ckptflow.sources.base import FileSource, Kind, NotAFileError, kind_at, status_at
 
 

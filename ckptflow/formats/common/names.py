@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
-from ckptflow.model.saves import Checkpoint, StepKind
+from ckptflow.model.checkpoints import Checkpoint, StepKind
 
 # Patterns stay strings, so that a scan compiles only those that it needs.
 _EXTENSION = (

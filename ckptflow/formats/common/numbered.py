@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from ckptflow.formats.common.damage import holes, missing, missing_numbers, missing_ranks
 from ckptflow.formats.common.decoding import as_dict
 from ckptflow.formats.common.reader import Reader
-from ckptflow.model.saves import Problem
+from ckptflow.model.checkpoints import Problem
 
 _SHARD = r"(.*[-_])(\d{1,6})-of-(\d{1,6})((?:\.\w+)?\.(?:safetensors|bin|h5|msgpack|pt|pth))"
 _RANK = (

@@ -15,7 +15,7 @@ from ckptflow.formats.common.damage import (
 from ckptflow.formats.common.decoding import LFS_CAUSE, escape_non_utf8, is_lfs_pointer, parse_json
 from ckptflow.formats.common.folders import describe_os_error
 from ckptflow.formats.common.roles import may_be_empty
-from ckptflow.model.saves import FINAL_MODEL, Checkpoint, Problem
+from ckptflow.model.checkpoints import FINAL_MODEL, Checkpoint, Problem
 from ckptflow.sources.base import FileSource, NotAFileError, status_at
 from ckptflow.text import some
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from functools import lru_cache
 
-from ckptflow.model.saves import FileEntry, Role
+from ckptflow.model.checkpoints import FileEntry, Role
 
 _BINARY = r"\.(?:pt|pth|bin|ckpt|pkl|safetensors)"
 _OPTIMIZER_FOLDER = r"optim(?:s|i[sz]ers?|_?states?)?(?![a-z])"

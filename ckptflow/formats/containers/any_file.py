@@ -12,7 +12,7 @@ from ckptflow.formats.containers import hdf5, msgpack, safetensors, tars, tf_ind
 from ckptflow.formats.containers.pickles import Outline
 from ckptflow.formats.containers.torch_file import LEGACY_MAGIC, Content, read_legacy, read_zipped
 from ckptflow.formats.containers.zips import ZIP_MAGIC, open_zip
-from ckptflow.model.saves import Problem
+from ckptflow.model.checkpoints import Problem
 
 T = TypeVar("T")
 _KNOWN_CONTENT = (".pt", ".pth", ".ckpt", ".tar", ".bin", ".h5", ".hdf5", ".keras", ".nemo")

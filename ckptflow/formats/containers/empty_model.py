@@ -12,7 +12,7 @@ from ckptflow.formats.containers.pickles import Call, fields_of
 from ckptflow.formats.containers.state_keys import OPTIMIZER_KEY, is_parameter_name
 from ckptflow.formats.containers.torch_file import read_zipped
 from ckptflow.formats.containers.zips import ZIP_MAGIC, open_zip
-from ckptflow.model.saves import Problem
+from ckptflow.model.checkpoints import Problem
 from ckptflow.text import some
 
 _MODEL_KEYS = ("model", "state_dict", "model_state_dict", "module")

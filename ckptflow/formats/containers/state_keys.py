@@ -9,7 +9,7 @@ from ckptflow.formats.common.decoding import as_count, escape_non_utf8
 from ckptflow.formats.common.reader import Reader, read_json
 from ckptflow.formats.containers.pickles import Call, fields_of
 from ckptflow.formats.containers.torch_file import Content
-from ckptflow.model.saves import FINAL_MODEL, Checkpoint, Mode
+from ckptflow.model.checkpoints import FINAL_MODEL, Checkpoint, Mode
 
 OPTIMIZER_KEY = r"(?i)optim|(?<![a-z])opt(?:_state|[_.]?[gd])?(?![a-z_])|exp_avg|param_groups"
 _STEP_KEYS = (

@@ -1,0 +1,241 @@
+"""Makes a version of a save's parts, once all are in and their union passes the checks."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+
+from msgspec.structs import replace
+
+from ckptflow.archive.layout import short_hash
+from ckptflow.archive.ledger import Ledger
+from ckptflow.archive.manifest import Manifest, content_in, entry_of, object_of, variant_path
+from ckptflow.archive.parts import Part, Parts, Slot
+from ckptflow.archive.records import EXPIRED, MANIFESTS, FileRecord
+from ckptflow.errors import TransientStoreError
+from ckptflow.formats.common.damage import holes
+from ckptflow.formats.sharing import kinds_of, needed_by_all, uncounted
+from ckptflow.hosts.union import ROOT, Union
+from ckptflow.lineage.comparison import compared
+from ckptflow.log import log
+from ckptflow.model.checkpoints import Checkpoint
+from ckptflow.model.nodes import WRITER
+from ckptflow.model.versions import Place, Presence, Version
+from ckptflow.pipeline.catalog import catalog_if_possible
+from ckptflow.pipeline.pieces import able_to_lend
+from ckptflow.runs.loading import load
+from ckptflow.runs.state import Run, RunState
+from ckptflow.scan.discovery import discover
+from ckptflow.scan.inspection import inspect
+from ckptflow.scan.result import RunScan, ScanOptions
+from ckptflow.stores.locks import BusyError
+from ckptflow.stores.parallel import in_parallel
+from ckptflow.text import some
+from ckptflow.transfer.confirm import absent_keys
+from ckptflow.transfer.objects import in_store
+from ckptflow.values.ranges import SourceError
+
+# By path: the checkpoint's name, the file, and the node that stored it.
+_Files = Mapping[str, tuple[str, FileRecord, int]]
+
+
+class _NotWholeError(Exception):
+    shape: str | None = None
+
+
+def assemble(run: Run, slot: Slot, *, anew: bool = False, patience: float = 0) -> bool:
+    """Whether this call made the version. Only `anew` are parts judged again that had a flaw."""
+    parts = Parts(run.workspace.archive, run.name, run.home)
+    if slot.is_done:  # a kill has left it
+        parts.close(slot)
+        return False
+    if slot.is_given_up or (slot.flaw and not anew):
+        return False
+    if not parts.nodes_in(slot) >= set(range(slot.nodes)):
+        return False
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(parts.store.lock(parts.lock_name(slot.id), patience))
+        except BusyError:
+            return False  # another host is at it
+        is_made = _assemble(run, parts, slot)
+    if is_made:
+        catalog_if_possible(run)
+        for other in (each for each in parts.slots() if each.shape):
+            assemble(run, other, anew=True)  # this one may show that it lacks nothing
+    return is_made
+
+
+def _assemble(run: Run, parts: Parts, slot: Slot) -> bool:
+    found = in_parallel(lambda node: parts.part(slot, node), range(slot.nodes))
+    stored = [part for part in found if part]
+    if len(stored) < slot.nodes or _withdraw_incomplete(parts, slot, stored):
+        return False
+    state, flaw, shape, manifests = load(run), None, None, []
+    try:
+        manifests = _manifests(state, slot, stored)
+    except _NotWholeError as error:
+        flaw, shape = str(error), error.shape
+    except SourceError as error:
+        raise TransientStoreError(f"The parts of {slot.unit} could not be read: {error}") from None
+    with run.workspace.lock(run.name) as lock:
+        now = parts.slot(slot.id)
+        is_as_judged = (
+            now and in_parallel(lambda n: parts.part(slot, n), range(slot.nodes)) == found
+        )
+        if now is None or now.is_given_up or not is_as_judged:
+            return False
+        state.ledger.list_again()
+        lock.check()
+        if flaw:
+            parts.write_slot(replace(now, flaw=flaw, shape=shape))
+            log.warning(f"{run.name}: all parts of {slot.unit} are in, but not whole: {flaw}")
+            return False
+        ledger = state.ledger
+        if stale := [n for n, part in enumerate(stored) if not _may_borrow(ledger, part)]:
+            parts.withdraw(slot, stale)
+            return False
+        is_new = [
+            not any(ledger.has(k, m.version.id) for k in (MANIFESTS, EXPIRED)) for m in manifests
+        ]
+        in_parallel(ledger.commit, [m for m, new in zip(manifests, is_new, strict=True) if new])
+        lock.check()
+        parts.write_slot(replace(now, is_done=True, shape=None))
+    parts.close(slot)
+    return True
+
+
+def _may_borrow(ledger: Ledger, part: Part) -> bool:
+    """An expiry spares a slot's lenders, unless it looked just before the slot was opened."""
+    return len(able_to_lend(ledger, part.lenders)) == len(part.lenders)
+
+
+def _withdraw_incomplete(parts: Parts, slot: Slot, stored: Sequence[Part]) -> bool:
+    """A host whose objects are gone sends them again."""
+    prefixes = {
+        slot.prefixes_of(name)[bool(file.pieces)] for part in stored for name, file in part.files
+    }
+    sizes = {k: n for each in in_parallel(parts.store.list, prefixes) for k, n in each.items()}
+
+    def is_lacking(part: Part) -> bool:
+        objects = in_store(object_of(slot.prefix_of(name), file) for name, file in part.files)
+        return bool(absent_keys(parts.store, [o for o in objects if sizes.get(o.key) != o.size]))
+
+    lacking = [node for node, part in enumerate(stored) if is_lacking(part)]
+    if lacking:
+        parts.withdraw(slot, lacking)
+    return bool(lacking)
+
+
+def _files_of(stored: Sequence[Part]) -> _Files:
+    if max(part.since for part in stored) > min(part.until for part in stored):
+        raise _NotWholeError("the job was started again between them")
+    files: dict[str, tuple[str, FileRecord, int]] = {}
+    for node, part in enumerate(stored):
+        for name, file in part.files:
+            if (first := files.setdefault(file.path, (name, file, node)))[2] != node:
+                raise _NotWholeError(
+                    f"nodes {first[2]} and {node} both wrote {file.path}. Ranks must be numbered "
+                    "across all hosts"
+                )
+    for node, part in enumerate(stored):
+        for path, digest in part.borrowed:
+            if path not in files or content_in(files[path][1]).digest != digest:
+                raise _NotWholeError(f"node {node} wrote another {path} than is stored")
+    return files
+
+
+def _manifests(state: RunState, slot: Slot, stored: Sequence[Part]) -> list[Manifest]:
+    files, workspace = _files_of(stored), state.run.workspace
+    visible = {
+        path: (entry_of(file), object_of(slot.prefix_of(name), file))
+        for path, (name, file, node) in files.items()
+        if not path.startswith(variant_path(name, "", node))
+    }
+    # The hosts have left their secrets out, or were told to send them.
+    options = ScanOptions(patterns=state.run.settings.patterns, secrets_wanted=("*",))
+    scans = discover(ROOT, options, Union(workspace.archive, visible))
+    scan = next((each for each in scans if each.root == ROOT), None)
+    claimed = {(s.name, file.path) for s in (scan.saves if scan else ()) for file in s.files}
+    if scan is None or claimed != {(files[path][0], path) for path in visible}:
+        raise _NotWholeError("together they are no checkpoint that ckptflow knows")
+    borrowed = Counter(path for part in stored for path, _ in part.borrowed)
+    manifests = []
+    for save in _judged(state, slot, scan, stored):
+        own = sorted((f for f in files.values() if f[0] == save.name), key=lambda f: f[1].path)
+        entries = {file.path: file for file in save.files}
+        shared = needed_by_all(scan.source, ROOT, save) | borrowed.keys()
+        row = Version(
+            slot.version_of(save.name),
+            save._replace(files=tuple(entries.get(f.path) or entry_of(f) for _, f, _ in own)),
+            "complete",
+            (Presence(Place(stored[0].host, stored[0].path), True),),
+            stored[0].saved_at,
+            "mtime",
+            arrival=slot.arrival,
+            first_seen=workspace.now(),
+            job=state.history.saves[-1].last.job if state.history.saves else 0,
+            writer=WRITER,
+            save_id=slot.version_of(save.name),
+        )
+        manifests.append(
+            Manifest(
+                run=slot.home,
+                version=row,
+                objects=tuple(object_of(slot.prefix_of(save.name), file) for _, file, _ in own),
+                archived_at=workspace.now(),
+                nodes=slot.nodes if slot.nodes > 1 else 0,
+                owners=tuple(
+                    None if f.path in shared else node for _, f, node in own if slot.nodes > 1
+                ),
+            )
+        )
+    return manifests
+
+
+def _judged(state: RunState, slot: Slot, scan: RunScan, stored: Sequence[Part]) -> list[Checkpoint]:
+    saves = [inspect(scan, save) for save in scan.saves]
+    if problems := [message for save in saves for _, message in save.problems]:
+        raise _NotWholeError(some(problems, 3))
+    counts = Counter(save.family for save in saves if save.rank is not None)
+    for family, count in counts.items():
+        ranks = [save.rank or 0 for save in saves if save.family == family]
+        if absent := holes(ranks, count, first=min(1, *ranks)):
+            raise _NotWholeError(f"rank {some(absent)} of {family} is missing")
+    saves = [s if s.rank is None else s._replace(world_size=counts[s.family]) for s in saves]
+    try:
+        return _like_the_others(state, slot, saves, stored)
+    except _NotWholeError as error:
+        # From the second such save on, a change is meant.
+        paths = (file.path for save in saves for file in save.files if file.role != "other")
+        error.shape = short_hash(slot.nodes, sorted(kinds_of(paths).items()))
+        others = Parts.of(state.ledger).slots()
+        if any(each.shape == error.shape and each.step != slot.step for each in others):
+            return saves
+        raise
+
+
+def _like_the_others(
+    state: RunState, slot: Slot, saves: list[Checkpoint], stored: Sequence[Part]
+) -> list[Checkpoint]:
+    """The last ranks leave no hole. The save before shows them, and so do the other hosts."""
+    series = {save.family or save.series for save in saves}
+    rows = [v for v in state.history.versions if v.stored]
+    rows = [v for v in rows if (v.save.family or v.save.series) in series]
+    last = max(rows, key=lambda v: (v.arrival, v.save.step or 0), default=None)
+    usual = Counter[str]()
+    if last and (state.ledger.manifest(last.id).nodes or 1) == slot.nodes:
+        found = [(slot.version_of(save.name), save) for save in saves]
+        saves = [save for _, save in compared(found, state.history.versions)]
+        if problems := [message for save in saves for _, message in save.problems]:
+            raise _NotWholeError(some(problems, 3))
+        rows = [v for v in rows if (v.arrival, v.save.step) == (last.arrival, last.save.step)]
+        usual = uncounted({f.path for v in rows for f in v.save.files if f.role != "other"})
+    hosts = [uncounted(f.path for _, f in part.files if f.role != "other") for part in stored]
+    for kind, total in sum(hosts, Counter[str]()).items():
+        counts = [host[kind] for host in hosts]
+        if total < usual[kind]:
+            raise _NotWholeError(f"it has {total} ranks, and the save before had {usual[kind]}")
+        if total not in (1, usual[kind]) and min(counts) < max(counts):
+            node = counts.index(min(counts))
+            raise _NotWholeError(f"node {node} has {min(counts)} ranks, and another {max(counts)}")
+    return saves
