@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 
-from tests.support import LONG_AGO, Trainer, backdate, ckptflow, names
+from tests.support import LONG_AGO, Trainer, backdate, ckptflow, contents, names, torch_file
 
 LATER = LONG_AGO + 86_400
 
@@ -166,3 +166,108 @@ def test_ranks_that_resume_together_make_one_start(folder_archive, trainer):
         folder_archive("resume", "exp")
 
     assert len(folder_archive.keys("/starts/")) == len(before) + 1
+
+
+class Script:
+    """Writes torch files with an optimizer, a minute apart."""
+
+    def __init__(self, folder):
+        self.folder, self.clock = folder, LONG_AGO
+        folder.mkdir()
+
+    def save(self, *files, **inside):
+        for name in files:
+            self.clock += 60
+            state = {"optimizer": {"state": {}, "param_groups": []}, "written": self.clock}
+            (self.folder / name).write_bytes(torch_file(state | inside))
+            backdate(self.folder / name, self.clock)
+        return self.folder
+
+
+@pytest.fixture
+def script(tmp_path):
+    return Script(tmp_path / "exp")
+
+
+def test_parts_of_two_epochs_are_not_one_save(folder_archive, script):
+    for epoch, step in ((1, 50), (1, 100), (2, 50)):
+        script.save(*(f"{part}_epoch{epoch}_iter{step}.pt" for part in "GD"))
+    folder_archive("archive", script.save("G_epoch2_iter100.pt"))
+
+    folder_archive("resume", "new", "--name", "exp")
+
+    assert sorted(contents("new")) == ["D_epoch2_iter50.pt", "G_epoch2_iter50.pt"]
+
+
+@pytest.mark.parametrize(
+    ("name", "inside"),
+    [
+        ("last.pt", {"epoch": 1, "step": 50}),
+        ("stage2_step50.pt", {"step": 50}),
+        ("final.pt", {"step": 50}),
+    ],
+)
+@pytest.mark.quick_cases(1)
+def test_a_lower_number_that_counts_something_else_ignores_nothing(
+    folder_archive, script, name, inside
+):
+    folder_archive("resume", script.save("last.pt", epoch=0, step=150))
+
+    folder_archive.run(script.save(name, **inside))
+
+    assert "resume_ignored" not in dict(folder_archive.open_findings())
+    assert folder_archive("resume", "exp").path.name == name
+    assert not (script.folder / ".ckptflow-aside-0").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("files", [("last.pt",), ("ckpt_{}.pt", "latest.pt")])
+def test_a_restart_from_nothing_shows_under_fixed_names_too(folder_archive, script, files):
+    def train(*steps):
+        for step in steps:
+            inside = {"step": step} if len(files) == 1 else {}
+            folder_archive.run(script.save(*(name.format(step) for name in files), **inside))
+
+    train(100, 200)
+    folder_archive("resume", "exp")
+    train(300)
+    before = (script.folder / files[-1]).read_bytes()
+    train(100)
+
+    assert "resume_ignored" in dict(folder_archive.open_findings())
+    assert folder_archive("resume", "exp").path.read_bytes() == before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("order", [("rollback", "--step", 100), ("reject", "--from-step", 200)])
+def test_a_job_that_is_launched_by_hand_after_a_persons_word(folder_archive, trainer, order):
+    folder_archive("resume", trainer.save(100, 200, 300).folder)
+    folder_archive("archive", trainer.save(400).folder)
+    folder_archive(order[0], "exp", *order[1:])
+
+    folder_archive.run(trainer.save(200).folder)
+
+    assert folder_archive.names(is_latest=True) == names(200)
+
+
+@pytest.mark.slow
+def test_steps_that_are_redone_to_the_bit_count_for_the_new_start(folder_archive, tmp_path):
+    folder_archive("archive", Trainer(tmp_path / "exp").save(100, 200, 300).folder)
+    folder_archive("rollback", "exp", "--step", 100)
+    folder_archive("resume", "exp")
+    again = Trainer(tmp_path / "scratch", clock=LATER).save(100)
+    again.folder = tmp_path / "exp"
+
+    folder_archive("archive", again.save(200).folder)
+
+    assert folder_archive("resume", "new", "--name", "exp").path.name == "checkpoint-200"
+
+
+@pytest.mark.slow
+def test_the_target_of_a_rollback_keeps_the_save_before_it(folder_archive, trainer):
+    folder_archive("archive", trainer.save(100, 200, 300, 400, 500, 600).folder)
+    folder_archive("rollback", "exp", "--step", 300)
+
+    folder_archive.prune("exp", "--keep-last", 2)
+
+    assert trainer.steps == [200, 300, 500, 600]
