@@ -6,8 +6,16 @@ from typing import Annotated, Generic, Literal, TypeVar
 from msgspec import Meta, Struct
 
 from ckptflow.model.access import Access
+from ckptflow.model.checkpoints import (
+    FINAL_MODEL,
+    OWN_PREFIX,
+    FileEntry,
+    FolderId,
+    Mode,
+    Role,
+    StepKind,
+)
 from ckptflow.model.health import Stamp
-from ckptflow.model.saves import FINAL_MODEL, OWN_PREFIX, FileEntry, FolderId, Mode, Role, StepKind
 from ckptflow.model.values import Values
 from ckptflow.model.versions import Place, TimeSource
 from ckptflow.stores.keys import is_key
@@ -43,6 +51,15 @@ class PlaceRecord(Record, frozen=True):
     path: str
 
 
+class Top(Record, frozen=True):
+    """The folder that a run's last start was given, if its job may make a new one below that."""
+
+    place: Place
+    beside: tuple[Text, ...] = ()  # the paths below it that had saves by then, but no run
+    is_open: bool = True  # until one folder has joined the run
+    is_alone: bool = False  # `exec` was given its name, so no run of another name is its own
+
+
 class RunRecord(Record, frozen=True):
     places: list[PlaceRecord]
     wanted: Text | None = None
@@ -50,6 +67,7 @@ class RunRecord(Record, frozen=True):
     home: Text | None = None  # what its keys are made from, if that is not its name
     formerly: tuple[Text, ...] = ()
     cataloged_as: Text | None = None  # until a rename has moved its catalog
+    top: Top | None = None
 
 
 class RegistryRecord(Record, frozen=True):
@@ -215,6 +233,13 @@ class RulingRecord(Record, frozen=True):
     counts_anew: bool = False
 
 
+class MarkRecord(Record, frozen=True):
+    """On a version that no rule keeps. Its grace is counted from it."""
+
+    at: Time
+    life: str  # changes when the version is archived anew, pinned or restored, which voids the mark
+
+
 class FinishedRecord(Record, frozen=True):
     at: Time
     gone: bool = False
@@ -233,6 +258,7 @@ MANIFESTS = Kind("manifests", ManifestRecord)
 EXPIRED = Kind("expired", ManifestRecord)
 SLIMMED = Kind("slimmed", ManifestRecord)  # what is left of it; takes its manifest's place
 PINS = Kind("pins", PinRecord)
+MARKS = Kind("marks", MarkRecord)
 DAMAGED = Kind("damaged", DamageRecord)  # what `verify` found
 VALUES = Kind("values", ValuesRecord)  # those that the manifest lacks
 # Numbered.

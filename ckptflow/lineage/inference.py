@@ -18,6 +18,7 @@ from ckptflow.model.nodes import WRITER
 from ckptflow.model.starts import Parent, Start
 from ckptflow.model.versions import Version, by_series
 
+_SLOTS = 2
 _OTHER_MODEL = 1.2  # times the size of the weights
 
 
@@ -26,6 +27,7 @@ class Look(NamedTuple):
 
     shared: Sequence[Version]  # the run's earlier saves that it holds
     is_emptied: bool = False  # a trainer would find none of them
+    held_one: bool = False  # at the last look
 
 
 def with_starts(
@@ -61,6 +63,7 @@ class _Inference:
         self._tops: dict[str, dict[str, Version]] = {}  # by start and series, the highest step
         self._firsts: dict[str, Version] = {}  # by series, the lowest
         self._used: set[str] = set()
+        self._used_in: dict[str, set[str]] = {}  # by writer
         self._current: Start | None = None
         for row in placed:
             self._note(row)
@@ -71,6 +74,7 @@ class _Inference:
     def _note(self, row: Version) -> Version:
         self._known[row.id] = row
         self._used.add(row.start)
+        self._used_in.setdefault(row.writer, set()).add(row.start)
         if _tells_the_step(row):
             self._rows.setdefault(row.start, []).append(row)
             tops, series = self._tops.setdefault(row.start, {}), row.save.series
@@ -84,7 +88,7 @@ class _Inference:
     def place(self, batch: Sequence[Version]) -> list[Version]:
         first = next(filter(_tells_the_step, batch), batch[0])
         earlier = [start for start in self._starts.values() if start.seen < first.arrival]
-        own = (start for start in earlier if start.writer == first.writer)
+        own = (start for start in earlier if self._covers(start, first))
         self._current = max(own, key=attrgetter("order"), default=None)
         if self._current is None:
             self._begin_in_a_new_folder(first, batch)
@@ -95,6 +99,18 @@ class _Inference:
             last = max(self._tops.get(self._current.id, {}).values(), key=_recency, default=None)
             self._begin(first, last or self._parent_of(self._current))
         return [self._note(row._replace(start=self._start_for(row).id)) for row in batch]
+
+    def _covers(self, start: Start, row: Version) -> bool:
+        """Whether it saves into that folder. A launch may use any of the run's below its own."""
+        used = self._used_in.get(row.writer, ())
+        if start.writer == row.writer or (start.is_launch and start.id in used):
+            return True
+        if not start.is_launch or (used and start.place.host != row.place.host):
+            return False
+        top, parent = f"{start.place.path}/", self._parent_of(start)
+        if start.place == row.place:  # above the folder that it went on in
+            return bool(parent and parent.place.path.startswith(top))
+        return row.place.path.startswith(top)
 
     def _copied_in(self, row: Version) -> Version | None:
         """A save of a later start that someone has brought here, and that this one follows."""
@@ -137,13 +153,17 @@ class _Inference:
             return current
         ahead, launch = steps_ahead(row, top), self._launch()
         is_watched = launch is not None and launch.by == "exec"
-        is_first = current.is_launch and top.start != current.id
+        if launch and not is_watched and self._is_overruled(launch, row):
+            launch = None
+        is_first = current.is_launch and top.start != current.id and bool(launch or current.end)
         look = self._look
         is_emptied = (
             bool(look and look.is_emptied) and top.arrival != row.arrival and not is_watched
         )
         if ahead is None or ahead > 0:
-            return self._begin(row, None) if is_emptied and _is_other_model(row, top) else current
+            has_grown = ahead is not None and row.name == top.name
+            is_another = is_emptied and not has_grown and _is_other_model(row, top)
+            return self._begin(row, None) if is_another else current
         if ahead == 0:
             is_saved_over = row.name == top.name and "{" in row.save.series and not is_first
             if not is_saved_over or (is_watched and len(self._tops[top.start]) == 1):
@@ -152,7 +172,10 @@ class _Inference:
             return self._start_at_the_time_of(row, top)
         if is_first:
             return current
-        if is_emptied:
+        if ahead and self._is_a_slot(row):
+            return self._begin(row, top, within=launch and launch.id)
+        # Where a trainer keeps one save, the next always takes the place of all.
+        if is_emptied and not (launch and look and look.held_one and not _is_other_model(row, top)):
             return self._begin(row, None)
         is_listed = row.save.position is not None or row.time_source == "recorded"
         is_tied = bool(look) and top.arrival == row.arrival and not (is_watched or is_listed)
@@ -162,6 +185,18 @@ class _Inference:
         elif (target := self._target_for(row)) and not is_watched:
             parent, launch, is_tied = target, None, False
         return self._begin(row, parent, within=launch and launch.id, is_tied=is_tied)
+
+    def _is_overruled(self, launch: Start, row: Version) -> bool:
+        """Nothing ends a `resume`'s start. After a person's word, a step back is no accident."""
+        parent = self._parent_of(launch)
+        return bool(parent and parent.is_bad) or self._target_for(row) is not None
+
+    def _is_a_slot(self, row: Version) -> bool:
+        """As in `ckpt_1`, `ckpt_2`, `ckpt_1`."""
+        if row.save.step_kind != "unknown" or (row.save.step or 0) > _SLOTS:
+            return False
+        steps = {v.save.step for v in self._known.values() if v.save.series == row.save.series}
+        return row.save.step in steps and all((step or 0) <= _SLOTS for step in steps)
 
     def _launch(self) -> Start | None:
         """The recorded one that the folder's job is part of, as far as anybody knows."""

@@ -13,9 +13,14 @@ from ckptflow.archive.view import read_archive
 from ckptflow.catalog.failures import FailureNotes
 from ckptflow.catalog.old_formats import with_old_starts
 from ckptflow.errors import CkptflowError, SourceChangedError
-from ckptflow.history.best import metric_findings
-from ckptflow.history.exposure import absence_findings, failure_findings
-from ckptflow.history.findings import (
+from ckptflow.formats.common.start_names import counter_aside
+from ckptflow.lineage.folders import own_report
+from ckptflow.lineage.subfolders import Candidate, goes_on
+from ckptflow.model.findings import about_run
+from ckptflow.model.history import History
+from ckptflow.model.versions import Place, Version
+from ckptflow.rules.best import metric_findings
+from ckptflow.rules.findings import (
     archive_findings,
     disk_findings,
     findings_on_starts,
@@ -23,17 +28,13 @@ from ckptflow.history.findings import (
     judged_again,
     reconcile,
 )
-from ckptflow.history.merge import merge
-from ckptflow.history.missed import missed_saves
-from ckptflow.history.stall import next_deadline
-from ckptflow.history.starts import Start, counter_aside, goes_on
-from ckptflow.lineage.folders import own_report
-from ckptflow.model.findings import about_run
-from ckptflow.model.history import History
-from ckptflow.model.versions import Place, Version
+from ckptflow.rules.finishing import next_deadline
+from ckptflow.rules.merge import merge
+from ckptflow.rules.missed import missed_saves
+from ckptflow.rules.unsafe import absence_findings, failure_findings
 from ckptflow.runs.aside import named_before, saves_set_aside
+from ckptflow.runs.disk_space import room_findings
 from ckptflow.runs.identify import read_rollback, view_disk
-from ckptflow.runs.room import room_findings
 from ckptflow.runs.search import rescan, scan_options
 from ckptflow.runs.state import Run, RunState, Verdict
 from ckptflow.runs.verdicts import with_verdicts
@@ -72,6 +73,7 @@ def load(
             deep=run.deep,
             in_place=run.in_place,
             aside=aside,
+            starts=archive.starts,
         )
         disk = replace(disk, named_before=named_before(run.scan, aside) & disk.aside)
         disk = replace(disk, report=own_report(disk, rows, archive))
@@ -202,11 +204,11 @@ def _has_gone_on_elsewhere(run: Run, history: History) -> bool:
     """After a restart into the next `version_N`, it is that one which has to save."""
     if (shape := counter_aside(run.name)) is None:
         return False
-    own = Start(run.name, history.versions)
+    own = Candidate(run.name, history.versions)
     names = (name for name in run.workspace.registry().runs if counter_aside(name) == shape)
     for name in sorted(set(names) - {run.name}, reverse=True):
         with suppress(CkptflowError):
-            if goes_on(own, Start(name, load(Run.of(run.workspace, name)).history.versions)):
+            if goes_on(own, Candidate(name, load(Run.of(run.workspace, name)).history.versions)):
                 return True
     return False
 

@@ -1,0 +1,180 @@
+"""Brings versions from the archive into a run folder, and tells the archive so."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ckptflow.archive.manifest import Manifest
+from ckptflow.archive.registry import Registry
+from ckptflow.errors import CkptflowError, DamagedObjectError, StoreError
+from ckptflow.formats import rules
+from ckptflow.lineage.folders import is_same_directory
+from ckptflow.log import log
+from ckptflow.model.access import OPEN, PRIVATE, Access
+from ckptflow.model.nodes import Node
+from ckptflow.model.starts import Launch, Start
+from ckptflow.model.versions import Group, Version
+from ckptflow.runs.reporting import record_start, report_folder
+from ckptflow.runs.state import Run, RunState
+from ckptflow.sources.base import kind_at
+from ckptflow.sources.locations import LOCAL, open_source
+from ckptflow.text import some
+from ckptflow.transfer.download import download
+from ckptflow.transfer.objects import StoredObject, in_store
+from ckptflow.workdir.locking import FolderLock
+from ckptflow.workdir.moving import prepare_folder
+from ckptflow.workdir.restoring import Conflict, clear_staging, clear_strays, move_in, survey
+
+
+@dataclass(frozen=True, slots=True)
+class Restored:
+    run: str
+    path: Path | str | None  # to resume from, a URI as a string; None if the run never saved
+    checkpoints: Sequence[Version] = ()  # those that had to be fetched
+    rollback: str | None = None  # in words, if the run is rolled back to it
+    chosen: Sequence[Version] = ()  # the save at `path`, if it is known
+    is_fallback: bool = False  # it is not the latest, but the one before
+    in_the_way: Sequence[str] = ()  # whole saves that were passed over, and could not be moved
+    start: Start | None = None  # None if the archive could not be told
+
+
+def fetch(
+    state: RunState,
+    rows: Sequence[Version],
+    root: Path,
+    lock: FolderLock,
+    conflict: Conflict,
+    *,
+    weights_only: bool = False,
+    node: Node | None = None,
+) -> list[Version]:
+    """Returns those that were not there yet, each with the files that were wanted.
+
+    `root` is a real path. A `node` gets its part.
+    """
+    workspace = state.run.workspace
+    # A name holds one version; the first that asks for it gets it.
+    rows = list({row.name: row for row in reversed(rows)}.values())[::-1]
+    surveyed = []
+    for manifest in (_part_of(state, row, root, node) for row in rows):
+        save = manifest.version.save
+        files = rules.weights_only(save) if weights_only else save.files
+        surveyed.append(survey(root, _for_a_copy(state, manifest), files))
+    if conflict == "refuse" and (paths := [path for each in surveyed for path in each.different]):
+        raise CkptflowError(
+            f"{root} already holds other content as {some(paths, 4)}. Nothing was changed. "
+            "Choose another folder, or replace it with --force.",
+            way_on="--force",
+        )
+    placements = [placement for placement in surveyed if placement.missing]
+    for placement in placements:
+        clear_strays(placement)
+    batches = [placement.downloads for placement in placements]
+    total = sum(job.stored.content.size for batch in batches for job in batch)
+    errors, placed = [], []
+    with (
+        workspace.meter(f"restore {state.run.name}", total) as progress,
+        closing(download(workspace.archive, batches, workspace.transfer, progress)) as results,
+    ):
+        for index, error in results:
+            if error:
+                errors.append(error)
+            else:
+                lock.check()
+                move_in(placements[index], root, conflict)
+                placed.append(placements[index].version._replace(save=placements[index].save))
+    clear_staging(root, [] if errors else surveyed)
+    if errors:
+        raise errors[0]
+    return placed
+
+
+def prepare_for(state: RunState, group: Group, folder: Path) -> Path:
+    """The folder to restore into. A new one is no more open than the run's own was."""
+    is_new = not kind_at(LOCAL, str(folder), follow=True)
+    access = access_of_folder(state, group) if is_new else OPEN
+    return prepare_folder(folder, state.run.settings.archive, access)
+
+
+def access_of_folder(state: RunState, group: Group) -> Access:
+    """Of the one in which this save was written."""
+    with suppress(DamagedObjectError):  # fetching it will say so
+        stored = state.ledger.manifest(group[0].id).objects[0]
+        access = stored.access or state.ledger.access_for_a_copy(in_store([stored])[0].key, None)
+        return access.of_run_folder if access != PRIVATE else PRIVATE
+    return PRIVATE
+
+
+def _for_a_copy(state: RunState, manifest: Manifest) -> Manifest:
+    def limited(stored: StoredObject) -> StoredObject:
+        key = in_store([stored])[0].key
+        return replace(stored, access=state.ledger.access_for_a_copy(key, stored.access))
+
+    return replace(manifest, objects=tuple(map(limited, manifest.objects)))
+
+
+def _part_of(state: RunState, row: Version, root: Path, node: Node | None) -> Manifest:
+    """A job of another size may need any file."""
+    run, manifest = state.run, state.ledger.manifest(row.id)
+    if node and node.total == manifest.nodes:
+        return manifest.as_seen_by(node.number)
+    if shards := [file for file in manifest.variants if file.role in ("weights", "optimizer")]:
+        first = run.settings.commands.hint(
+            "resume", root, name=run.name, node=f"0/{manifest.nodes}"
+        )
+        log.warning(
+            f"The hosts of {manifest.version.name} wrote different tensors under one name "
+            f"({shards[0].path.rpartition('/')[2]}), and only one host's are restored. "
+            f"{first} gives the first host its own; each other host gives its own number."
+        )
+    return manifest.as_seen_by(None)
+
+
+def record_restore(
+    state: RunState,
+    fetched: Sequence[Version],
+    launch: Launch | None = None,
+    parent: Group | None = None,
+    *,
+    top: Path | str | None = None,
+    goes_back: bool = False,
+    held: Iterable[str] | None = None,
+) -> Start | bool:
+    """Tell the archive that the state's folder continues the run. False if it cannot be written.
+
+    With a `launch`, that is a start, which was given the folder `top`.
+    """
+    run, start = state.run, None
+    try:
+        if state.disk and state.disk.report:
+            _bind(run, run.scan.root)
+            held = {*state.here, *(row.id for row in fetched)} if held is None else held
+            writer, place = state.disk.report.writer, run.workspace.place(str(top or run.scan.root))
+            state = report_folder(state, held)
+            if launch:
+                start = record_start(
+                    state, launch, parent or [], place, writer, goes_back=goes_back
+                )
+        for row in fetched:
+            state.ledger.log(run.workspace.event("restored", row))
+    except StoreError as error:
+        log.info(f"The archive was not told of this folder: {error}")
+        return False
+    return start or True
+
+
+def _bind(run: Run, root: str) -> None:
+    here, folder_id = run.workspace.place(root), open_source(root).folder_id(root)
+
+    def bound(registry: Registry) -> Registry:
+        if registry.by_place().get(here) != run.name:
+            registry = registry.with_places({here: run.name}, as_home=False)
+        if folder_id is None or is_same_directory(
+            registry.directory_at(here, run.name), folder_id, True
+        ):
+            return registry
+        return registry.with_directories([(run.name, here, folder_id)])
+
+    if bound(registry := run.workspace.registry()) is not registry:
+        run.workspace.update_registry(bound)
