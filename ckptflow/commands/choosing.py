@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from ckptflow.errors import CkptflowError
 from ckptflow.lineage.grouping import is_regular
 from ckptflow.log import log
+from ckptflow.model.history import FolderReport
 from ckptflow.model.saves import ranks_of
 from ckptflow.model.versions import Group, Version
 from ckptflow.pipeline.catalog import catalog_if_possible
@@ -45,8 +46,8 @@ def choose(state: RunState, before: frozenset[str] = frozenset()) -> Group:
         newer = (v for v in history.versions if v.job == group[0].job and v.turn > group[0].turn)
         stop_at_bad_saves(state, newer, group[0].name)
     own = state.disk and state.disk.report
-    if own and history.rivals and group[0].id not in here:
-        _refuse_a_third_folder(state, own.writer, group[0])
+    if own and history.rivals and group[0].id not in here and history.choice.why != "rollback":
+        _refuse_a_third_folder(state, own, group[0])
     return group
 
 
@@ -67,9 +68,9 @@ def stop_at_bad_saves(state: RunState, passed: Iterable[Version], instead: str) 
         )
 
 
-def _refuse_a_third_folder(state: RunState, writer: str, newest: Version) -> None:
+def _refuse_a_third_folder(state: RunState, own: FolderReport, newest: Version) -> None:
     rivals, name, to = state.history.rivals, state.run.name, state.run.scan.root
-    if any(rival.writer == writer for rival in rivals):
+    if any(rival.writer == own.writer or rival.place == own.place for rival in rivals):
         return
     commands = state.run.settings.commands
     folders = some(f"{rival.place.path} on {rival.place.host}" for rival in rivals)

@@ -12,14 +12,19 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from ckptflow.formats.rules import is_saved_in_parts
-from ckptflow.lineage.order import comparable_steps, is_best, is_plainly_later, steps_ahead
+from ckptflow.lineage.order import (
+    comparable_steps,
+    is_best,
+    is_other_model,
+    is_plainly_later,
+    steps_ahead,
+)
 from ckptflow.lineage.times import progress_of
 from ckptflow.model.nodes import WRITER
 from ckptflow.model.starts import Parent, Start
 from ckptflow.model.versions import Version, by_series
 
 _SLOTS = 2
-_OTHER_MODEL = 1.2  # times the size of the weights
 
 
 class Look(NamedTuple):
@@ -28,6 +33,7 @@ class Look(NamedTuple):
     shared: Sequence[Version]  # the run's earlier saves that it holds
     is_emptied: bool = False  # a trainer would find none of them
     held_one: bool = False  # at the last look
+    is_sure: bool = True  # False if it may be another folder at the same place
 
 
 def with_starts(
@@ -162,7 +168,7 @@ class _Inference:
         )
         if ahead is None or ahead > 0:
             has_grown = ahead is not None and row.name == top.name
-            is_another = is_emptied and not has_grown and _is_other_model(row, top)
+            is_another = is_emptied and not has_grown and is_other_model(row, top)
             return self._begin(row, None) if is_another else current
         if ahead == 0:
             is_saved_over = row.name == top.name and "{" in row.save.series and not is_first
@@ -175,8 +181,9 @@ class _Inference:
         if ahead and self._is_a_slot(row):
             return self._begin(row, top, within=launch and launch.id)
         # Where a trainer keeps one save, the next always takes the place of all.
-        if is_emptied and not (launch and look and look.held_one and not _is_other_model(row, top)):
-            return self._begin(row, None)
+        if is_emptied and not (launch and look and look.held_one and not is_other_model(row, top)):
+            is_stranger = bool(look and not look.is_sure) and "{" in row.save.series
+            return self._begin(row, None, is_stranger=is_stranger)
         is_listed = row.save.position is not None or row.time_source == "recorded"
         is_tied = bool(look) and top.arrival == row.arrival and not (is_watched or is_listed)
         parent = self._save_before(row, top)
@@ -329,11 +336,6 @@ def _since(a: Version, b: Version) -> float:
 
 def _has_begun_before(start: Start, row: Version) -> bool:
     return (start.started_at or 0) <= (row.saved_at or 0 if start.is_inferred else row.source_time)
-
-
-def _is_other_model(a: Version, b: Version) -> bool:
-    sizes = [sum(f.size or 0 for f in row.save.files if f.role == "weights") for row in (a, b)]
-    return max(sizes) > _OTHER_MODEL * min(sizes)
 
 
 def is_doubtful(start: Start, rows: Iterable[Version]) -> bool:

@@ -12,6 +12,8 @@ from ckptflow.lineage.times import copy_time, progress_of
 from ckptflow.model.starts import Start
 from ckptflow.model.versions import Version
 
+_OTHER_MODEL = 1.2  # times the size of the weights
+
 
 def in_order(versions: Iterable[Version], starts: Sequence[Start]) -> list[Version]:
     """`starts` are in order, and each version names one of them."""
@@ -117,3 +119,8 @@ def _preference(row: Version) -> tuple[object, ...]:
         not is_weights_file(save.name),  # Keras' `load_model` takes only the other
         [-ord(char) for char in save.series],
     )
+
+
+def is_other_model(a: Version, b: Version) -> bool:
+    sizes = [sum(f.size or 0 for f in row.save.files if f.role == "weights") for row in (a, b)]
+    return max(sizes) > _OTHER_MODEL * min(sizes)

@@ -8,7 +8,7 @@ from itertools import islice
 from ckptflow.formats.rules import ends_training
 from ckptflow.lineage.grouping import grouped
 from ckptflow.lineage.inference import is_doubtful
-from ckptflow.lineage.order import comparable_steps, in_order, is_best, steps_ahead
+from ckptflow.lineage.order import comparable_steps, in_order, is_best, is_other_model, steps_ahead
 from ckptflow.lineage.writers import has_outlasted
 from ckptflow.model.history import History
 from ckptflow.model.saves import Save
@@ -104,9 +104,17 @@ class Tree:
         """By start. Only within a line is it known that a later save went on from the earlier."""
         lines: dict[str, int] = {}
         for number, start in enumerate(self.history.starts):
-            parent = None if start.is_apart or start.id in self._ignored else start.parent
+            is_cut = start.is_apart or start.id in self._ignored or self._has_another_model(start)
+            parent = None if is_cut else start.parent
             lines[start.id] = lines.get(parent.start, number) if parent else number
         return lines
+
+    def _has_another_model(self, start: Start) -> bool:
+        """Then it has not gone on from its parent, whatever it was given."""
+        parent = self.history.version(start.parent.version) if start.parent else None
+        own = (v for v in _telling(self.saves[start.id]) if parent and v.part == parent.part)
+        first = next(own, None) if parent and not parent.slimming else None
+        return bool(parent and first and is_other_model(first, parent))
 
 
 def _telling(saves: Iterable[Save]) -> Iterator[Version]:

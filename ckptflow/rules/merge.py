@@ -45,7 +45,9 @@ def merge(
             each for each in archive.folders if disk.report and each.writer == disk.report.writer
         )
         held = {rows[v].save.step for each in reports for v in each.versions if v in rows}
-        look = Look(shared, is_emptied, held_one=len(held) == 1)
+        look = Look(
+            shared, is_emptied, len(held) == 1, bool(disk.folder_id and disk.folder_id.is_sure)
+        )
         arrivals = [row.arrival for row in rows.values()]
         arrivals += [each.seen for each in archive.folders] + [each.seen for each in starts]
         rows = _with_disk(rows, disk, max(arrivals, default=0) + 1, now, settle)

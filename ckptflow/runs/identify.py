@@ -120,7 +120,9 @@ def view_disk(
 
 
 def _passed_by(launch: Start | None, rows: Iterable[Version]) -> set[str]:
-    if not (launch and launch.parent) or (step := launch.parent.step) is None:
+    """Only under `exec`. At other times, a person may as well have copied such a save back."""
+    is_at_work = launch and launch.by == "exec" and (not launch.end or launch.end.is_presumed)
+    if not (launch and is_at_work and launch.parent) or (step := launch.parent.step) is None:
         return set()
     later = (v for v in rows if v.arrival <= launch.seen and (v.save.step or 0) > step)
     return {row.id for row in later if not row.is_bad}

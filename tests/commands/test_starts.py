@@ -4,10 +4,20 @@ import os
 import re
 import shlex
 import shutil
+import subprocess
 
 import pytest
 
-from tests.support import LONG_AGO, Trainer, backdate, ckptflow, contents, names, torch_file
+from tests.support import (
+    LONG_AGO,
+    PROGRAM,
+    Trainer,
+    backdate,
+    ckptflow,
+    contents,
+    names,
+    torch_file,
+)
 
 LATER = LONG_AGO + 86_400
 
@@ -254,11 +264,12 @@ def test_a_job_that_is_launched_by_hand_after_a_persons_word(folder_archive, tra
 def test_steps_that_are_redone_to_the_bit_count_for_the_new_start(folder_archive, tmp_path):
     folder_archive("archive", Trainer(tmp_path / "exp").save(100, 200, 300).folder)
     folder_archive("rollback", "exp", "--step", 100)
-    folder_archive("resume", "exp")
-    again = Trainer(tmp_path / "scratch", clock=LATER).save(100)
-    again.folder = tmp_path / "exp"
+    Trainer(tmp_path / "again").save(100, 200)
+    redo = ["cp", "-r", "again/checkpoint-200", "exp"]
 
-    folder_archive("archive", again.save(200).folder)
+    subprocess.run(
+        [*PROGRAM, "exec", "exp", "--archive", folder_archive.location, "--", *redo], check=True
+    )
 
     assert folder_archive("resume", "new", "--name", "exp").path.name == "checkpoint-200"
 
@@ -271,3 +282,15 @@ def test_the_target_of_a_rollback_keeps_the_save_before_it(folder_archive, train
     folder_archive.prune("exp", "--keep-last", 2)
 
     assert trainer.steps == [200, 300, 500, 600]
+
+
+@pytest.mark.slow
+def test_a_start_that_saves_another_model_replaces_nothing(folder_archive, trainer):
+    folder_archive("archive", trainer.save(100, 200, 300).folder)
+    folder_archive("resume", "exp")
+    other = Trainer(trainer.folder, seed=1, size=4096, clock=LATER).save(500, 600, 700)
+    folder_archive("archive", other.folder)
+
+    folder_archive.prune("exp", "--keep-last", 2)
+
+    assert trainer.steps == [200, 300, 600, 700]

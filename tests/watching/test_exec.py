@@ -179,7 +179,7 @@ def test_a_killed_watcher_is_replaced_and_a_killed_exec_leaves_nothing(archive, 
     def others():
         return [pid for pid in running.family()[1:] if pid != trainer]
 
-    eventually(lambda: len(others()) == 3, "the watcher")
+    eventually(lambda: len(others()) == 4, "the watcher")
     for pid in others():
         os.kill(pid, signal.SIGKILL)
     Path("go").touch()
