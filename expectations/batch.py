@@ -23,5 +23,5 @@ def build_frame(series: Sequence[Series], *, for_users: bool) -> pd.DataFrame:
     catalog = pa.concat_tables(checkpoints_table(*each) for each in series).to_pandas()
     catalog = catalog.drop(columns=frame.columns, errors="ignore")
     rows = [row for _, versions in series for row in versions]
-    metrics = pd.DataFrame([dict(row.save.metrics) for row in rows], index=frame.index)
+    metrics = pd.DataFrame([dict(row.checkpoint.metrics) for row in rows], index=frame.index)
     return pd.concat([frame, catalog, metrics.add_prefix(METRIC_PREFIX)], axis=1)

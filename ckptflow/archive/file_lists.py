@@ -21,9 +21,13 @@ def _unpacked(fetch: Callable[[], bytes]) -> _Lists:
 
 def with_files_set_aside(row: Version) -> Version:
     try:
-        fetch = set_aside(zlib.compress(msgspec.msgpack.encode((row.save.files, row.digests)), 1))
+        fetch = set_aside(
+            zlib.compress(msgspec.msgpack.encode((row.checkpoint.files, row.digests)), 1)
+        )
     except UnicodeEncodeError:  # a name that is not UTF-8
         return row
-    files = Shelved(lambda: _unpacked(fetch)[0], len(row.save.files), row.size)
+    files = Shelved(lambda: _unpacked(fetch)[0], len(row.checkpoint.files), row.size)
     digests = Shelved(lambda: _unpacked(fetch)[1], len(row.digests))
-    return row._replace(save=row.save._replace(files=files.as_tuple()), digests=digests.as_tuple())
+    return row._replace(
+        checkpoint=row.checkpoint._replace(files=files.as_tuple()), digests=digests.as_tuple()
+    )

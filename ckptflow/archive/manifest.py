@@ -64,7 +64,7 @@ class Manifest:
 
     @property
     def files(self) -> list[tuple[FileEntry, StoredObject]]:
-        return list(zip(self.version.save.files, self.objects, strict=True))
+        return list(zip(self.version.checkpoint.files, self.objects, strict=True))
 
     @property
     def access(self) -> Access:
@@ -73,7 +73,7 @@ class Manifest:
 
     @property
     def variants(self) -> list[FileEntry]:
-        files = self.version.save.files if self.nodes else ()
+        files = self.version.checkpoint.files if self.nodes else ()
         return [file for file in files if _VARIANT.search(file.path)]
 
     def as_seen_by(self, node: int | None) -> "Manifest":
@@ -89,20 +89,20 @@ class Manifest:
         return self.with_files([files[path] for path in sorted(files)])
 
     def with_files(self, files: Sequence[tuple[FileEntry, StoredObject]]) -> "Manifest":
-        save = self.version.save._replace(files=tuple(file for file, _ in files))
+        save = self.version.checkpoint._replace(files=tuple(file for file, _ in files))
         objects = tuple(stored for _, stored in files)
-        version = self.version._replace(save=save)
+        version = self.version._replace(checkpoint=save)
         return replace(self, version=version, objects=objects, nodes=0, owners=())
 
     def without(self, paths: Container[str], at: float) -> "Manifest":
         """Slimmed."""
         stays = [file.path not in paths for file, _ in self.files]
         dropped = tuple((f, each.content.digest) for f, each in self.files if f.path in paths)
-        save = self.version.save
+        save = self.version.checkpoint
         save = save._replace(files=tuple(compress(save.files, stays)), resumable=False)
         return replace(
             self,
-            version=self.version._replace(save=save, slimming=Slimming(at, dropped)),
+            version=self.version._replace(checkpoint=save, slimming=Slimming(at, dropped)),
             objects=tuple(compress(self.objects, stays)),
             owners=tuple(compress(self.owners, stays)),
         )
@@ -141,7 +141,7 @@ class Manifest:
         return events
 
     def record(self) -> ManifestRecord:
-        row, save = self.version, self.version.save
+        row, save = self.version, self.version.checkpoint
         metrics: dict[str, Any] = {k: v if math.isfinite(v) else str(v) for k, v in save.metrics}
         return ManifestRecord(
             format_version=FORMAT_VERSION,

@@ -203,7 +203,7 @@ def _of_attempt(names: list[str], save: Version, versions: Sequence[Version]) ->
     """Those made before the run went on otherwise. An emptied folder speaks for no earlier save."""
     job = [v for v in versions if v.job == save.job and v.sound]
     others = [v for v in versions if v.job != save.job and v.sound]
-    series = [v for v in job if v.save.series == save.save.series]
+    series = [v for v in job if v.series == save.series]
     last = max((v.arrival for v in series if v.attempt == save.attempt), default=0)
     arrivals = (v.arrival for v in [*others, *series])
     end = min((arrival for arrival in arrivals if arrival > last), default=math.inf)

@@ -57,8 +57,8 @@ def clutter_in(
     for kind in _OF_A_FOLDER:
         # A folder whose newest is gone would store it again, as if it were news.
         names[kind] = _superseded(ledger.names(kind), run_files.folder_of)
-    stored = sorted((v for v in versions if v.stored), key=lambda v: -(v.save.rank or 0))
-    attempts = {(v.job, v.save.family or v.save.series, v.attempt): v for v in stored}
+    stored = sorted((v for v in versions if v.stored), key=lambda v: -(v.rank or 0))
+    attempts = {(v.job, v.checkpoint.family or v.series, v.attempt): v for v in stored}
     for save in (None, *attempts.values()):
         if any(names[kind] for kind in _RUN_FILES):
             for kind, name in run_files.in_force(ledger, save, versions):

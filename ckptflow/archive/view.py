@@ -125,7 +125,7 @@ def _read_row(
         expired_at = manifest.expiry.occurred_at if manifest.expiry else manifest.archived_at
         row = manifest.row(None).off_every_disk()._replace(expired_at=expired_at)
         events += [manifest.expiry] if manifest.expiry else []
-    if is_one_of_many and len(row.save.files) > shelved.FEW_FILES:
+    if is_one_of_many and len(row.checkpoint.files) > shelved.FEW_FILES:
         ledger.release(name)
         row = with_files_set_aside(row)
     return row, events, manifest.access

@@ -154,25 +154,29 @@ def write_file_lists(run: str, versions: Iterable[Version], sink: BinaryIO) -> N
 
 
 def _row_count(version: Version) -> int:
-    return len(version.save.files) + (len(version.slimming.dropped) if version.slimming else 0)
+    return len(version.checkpoint.files) + (
+        len(version.slimming.dropped) if version.slimming else 0
+    )
 
 
 def as_slimmed(row: Version, at: float, kept: int, size: int | None) -> Version:
     """The rows of the files that it lost follow those of the `kept` ones."""
-    files, digests = row.save.files, row.digests
+    files, digests = row.checkpoint.files, row.digests
     dropped = Shelved(
         lambda: tuple(zip(files[kept:], digests[kept:], strict=False)), max(0, len(files) - kept)
     )
     kept = min(kept, len(files))
     return row._replace(
-        save=row.save._replace(files=Shelved(lambda: files[:kept], kept, size).as_tuple()),
+        checkpoint=row.checkpoint._replace(
+            files=Shelved(lambda: files[:kept], kept, size).as_tuple()
+        ),
         digests=Shelved(lambda: digests[:kept], kept).as_tuple(),
         slimming=Slimming(at, dropped.as_tuple()),
     )
 
 
 def _is_as_cataloged(version: Version) -> bool:
-    files: object = version.save.files
+    files: object = version.checkpoint.files
     return isinstance(files, _FromCatalog) and files.digests is version.digests
 
 
@@ -180,7 +184,7 @@ def _table_of(run: str, versions: Sequence[Version]) -> pa.Table:
     pieces = []
     for is_as_cataloged, group in groupby(versions, _is_as_cataloged):
         if is_as_cataloged:
-            pieces += [_table_in(cast(_FromCatalog, v.save.files).fetch) for v in group]
+            pieces += [_table_in(cast(_FromCatalog, v.checkpoint.files).fetch) for v in group]
         elif rows := [row for version in group for row in _rows_of(version)]:
             paths, *others = map(list, zip(*rows, strict=True))
             arrays = map(array_of, [spelled(paths), *others], _OF_A_FILE.types)
@@ -189,13 +193,13 @@ def _table_of(run: str, versions: Sequence[Version]) -> pa.Table:
         array_of([text for v in versions for text in [of(v)] * _row_count(v)], pa.string())
         for of in (lambda _: run, lambda v: spelled([v.name])[0], attrgetter("id"))
     ]
-    dropped = [n >= len(v.save.files) for v in versions for n in range(_row_count(v))]
+    dropped = [n >= len(v.checkpoint.files) for v in versions for n in range(_row_count(v))]
     # In one chunk, so that equal rows give equal bytes however they came.
     columns = (pa.concat_arrays([c for p in pieces for c in p[n].chunks]) for n in _OF_A_FILE.names)
     return pa.Table.from_arrays([*owners, *columns, array_of(dropped, pa.bool_())], schema=_SCHEMA)
 
 
 def _rows_of(version: Version) -> Iterator[tuple[Any, ...]]:
-    kept = zip(version.save.files, chain(version.digests, repeat(None)), strict=False)
+    kept = zip(version.checkpoint.files, chain(version.digests, repeat(None)), strict=False)
     for file, digest in chain(kept, version.slimming.dropped if version.slimming else ()):
         yield file.path, file.role, file.size, digest, file.mtime_ns, *file.token

@@ -44,7 +44,9 @@ class Totals:
         is_cleared = not on_disk and any(
             event.action == "pruned" and event.name == latest for event in history.events
         )
-        nowhere = [v for v in history.versions if not (v.on_disk or v.stored or v.save.listed)]
+        nowhere = [
+            v for v in history.versions if not (v.on_disk or v.stored or v.checkpoint.listed)
+        ]
         last = last_saved(history.versions)
         return cls(
             statuses=statuses,
@@ -115,7 +117,7 @@ class LastPass:
 
 def last_saved(versions: Sequence[Version]) -> Version | None:
     return max(
-        (row for row in versions if not row.save.listed),
+        (row for row in versions if not row.checkpoint.listed),
         key=lambda row: (row.arrival, row.on_disk, row.saved_at or 0),
         default=None,
     )

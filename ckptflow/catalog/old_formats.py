@@ -163,11 +163,15 @@ def with_old_starts(
     unreported = new_writer(max(old, key=lambda v: v.saved_at or 0).place) if old else ""
     # A catalog's order is taken as a state file's list would be.
     old = [
-        v._replace(writer=v.writer or unreported, save=v.save._replace(position=v.sequence))
+        v._replace(
+            writer=v.writer or unreported, checkpoint=v.checkpoint._replace(position=v.sequence)
+        )
         for v in old
     ]
     rows |= {row.id: row for row in old}
-    usable = [v for v in rows.values() if v.status == "complete" and v.save.resumable is not False]
+    usable = [
+        v for v in rows.values() if v.status == "complete" and v.checkpoint.resumable is not False
+    ]
     usable.sort(key=lambda row: (row.arrival, row.sequence or 0, row.saved_at or 0))
     try:
         recorded = [*_rollbacks(ledger, usable), *_take_overs(ledger, usable if old else ())]
@@ -225,7 +229,7 @@ def _rollbacks(ledger: Ledger, usable: Sequence[Version]) -> Iterator[Start]:
 
 
 def _is_saved_since(row: Version, old: _Rollback) -> bool:
-    is_later, step = (row.saved_at or 0) > old.newest, row.save.step
+    is_later, step = (row.saved_at or 0) > old.newest, row.step
     if row.start or old.arrival is None:
         return is_later and not row.start
     goes_on = step is None or old.step is None or step > old.step

@@ -132,7 +132,7 @@ class RunTables(NamedTuple):
 
         tables, key = to_tables(self.run, history), self.key("files")
         write_files = partial(write_file_lists, self.run, history.versions)
-        if sum(len(row.save.files) for row in history.versions) > shelved.MANY_FILES:
+        if sum(len(row.checkpoint.files) for row in history.versions) > shelved.MANY_FILES:
             with frugally(), spilled(write_files) as file:
                 if self.store.is_closed(key) or not holds_file(self.store, key, file):
                     self.store.put_file(key, file, access)

@@ -57,7 +57,7 @@ class _Accounts:
         self._tips = {tip.id: tip for each in jobs.values() if (tip := tree.tip(each))}
         # By start, how many of its saves lie on the branch that its job went on with.
         self._kept = {s.id: n for tip in self._tips.values() for s, n in tree.stretches(tip)}
-        kinds = Counter(v.save.step_kind for v in history.versions if v.save.step is not None)
+        kinds = Counter(v.checkpoint.step_kind for v in history.versions if v.step is not None)
         self._unit = max(kinds, key=kinds.__getitem__, default=None)
         self._pauses: dict[int, float] = {}  # by the number of the save that ends one
         for gap in (each for each in history.open_findings if each.kind == "timestamp_gap"):
@@ -70,8 +70,10 @@ class _Accounts:
         return [save.last for save in self._tree.saves[start.id][:count] if save.last.sound]
 
     def _steps(self, saves: Sequence[Version]) -> list[int]:
-        saves = [row for row in saves if row.save.step_kind == self._unit and not is_best(row)]
-        return [row.save.step for row in saves if row.save.step is not None]
+        saves = [
+            row for row in saves if row.checkpoint.step_kind == self._unit and not is_best(row)
+        ]
+        return [row.step for row in saves if row.step is not None]
 
     def figures(self) -> Iterator[Row]:
         # If a job began again within its launch, the launch's end is that of its last start.
@@ -131,11 +133,11 @@ def _paces(saves: Sequence[Version]) -> Iterator[float]:
     """Seconds a step."""
     last: dict[str, tuple[float, int]] = {}
     for row in saves:
-        if (at := row.trusted_time) and (step := row.save.step) is not None:
-            before, step_before = last.get(row.save.series, (at, step))
+        if (at := row.trusted_time) and (step := row.step) is not None:
+            before, step_before = last.get(row.series, (at, step))
             if at > before and step > step_before:
                 yield (at - before) / (step - step_before)
-            last[row.save.series] = at, step
+            last[row.series] = at, step
 
 
 def _ready_at(

@@ -38,7 +38,7 @@ def _source_path(row: Version) -> str:
 
 
 _CHECKPOINT: Getters = {
-    **{name: attrgetter(f"save.{name}") for name in _FROM_SAVE},
+    **{name: attrgetter(f"checkpoint.{name}") for name in _FROM_SAVE},
     **{name: attrgetter(name) for name in _FROM_VERSION},
     "version": attrgetter("id"),
     "start_id": attrgetter("start"),
@@ -46,7 +46,7 @@ _CHECKPOINT: Getters = {
     "host": attrgetter("place.host"),
     "run_path": attrgetter("place.path"),
     "source_path": _source_path,
-    "file_count": lambda row: len(row.save.files),
+    "file_count": lambda row: len(row.checkpoint.files),
     "size_bytes": attrgetter("size"),
     "nonfinite": attrgetter("nonfinite"),
     "health": attrgetter("health"),
@@ -84,8 +84,8 @@ def _by_position(table: str) -> Getters:
 def checkpoints_table(run: str, versions: Sequence[Version]) -> pa.Table:
     late, first_after = set(), dict[str, int]()
     for row in (each for each in reversed(versions) if each.sound):
-        arrival = first_after[row.save.series] = min(
-            row.arrival, first_after.get(row.save.series, row.arrival)
+        arrival = first_after[row.series] = min(
+            row.arrival, first_after.get(row.series, row.arrival)
         )
         late |= {row.id} if arrival < row.arrival else set()
     return _table("checkpoints", run, versions, _CHECKPOINT | {"outvoted": lambda v: v.id in late})
@@ -107,9 +107,9 @@ def _findings_in(table: pa.Table) -> Iterator[Finding]:
 def to_tables(run: str, history: History) -> dict[str, pa.Table]:
     """All but `files`, in the order to write them: a checkpoint's row comes after the others."""
     metrics = [
-        (row.name, row.id, row.save.step, metric, value, dict(row.save.modes).get(metric))
+        (row.name, row.id, row.step, metric, value, dict(row.checkpoint.modes).get(metric))
         for row in history.versions
-        for metric, value in row.save.metrics
+        for metric, value in row.checkpoint.metrics
     ]
     by_key: Getters = {name: methodcaller("get", name) for name in SCHEMAS["starts"].names}
     return {

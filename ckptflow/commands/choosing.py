@@ -56,8 +56,8 @@ def stop_at_bad_saves(state: RunState, passed: Iterable[Version], instead: str) 
     name, settings = state.run.name, state.run.settings
     newest_of_name = {row.name: row for row in passed if row.is_bad and settings.on_bad == "stop"}
     bad = [row for row in newest_of_name.values() if not row.diagnosis.is_decided]
-    if first := min(bad, key=lambda row: row.save.step or math.inf, default=None):
-        step = first.save.step
+    if first := min(bad, key=lambda row: row.step or math.inf, default=None):
+        step = first.step
         which = {"checkpoint": first.name} if step is None else {"from_step": step}
         # So that `reject` knows the saves, even if they were never archived.
         if state.here and record_restore(state, []):
@@ -100,8 +100,8 @@ def say_choice(state: RunState, group: Group, wanted: Sequence[Version]) -> None
             log.warning(f"{finding.kind}: {finding.message}.")
     if group == history.latest:
         explain_choice(state.run, history, group, state.here, fetches=True)
-    kind = "epoch" if first.save.step_kind == "epoch" else "step"
-    step = "" if first.save.step is None else f" ({kind} {first.save.step})"
+    kind = "epoch" if first.checkpoint.step_kind == "epoch" else "step"
+    step = "" if first.step is None else f" ({kind} {first.step})"
     why = "the newest save that can be resumed"
     if group != history.latest:
         why = f"the save before {history.latest[0].name}"

@@ -149,7 +149,7 @@ def resume(
         own = [row for row in group if row in rows] or group
         path = path_of(root, own, rank)
         _say_choice(member, state, own, pending)
-        moving = [unit for row in rows for unit in units(row.save)]
+        moving = [unit for row in rows for unit in units(row.checkpoint)]
         await_quiet(root, moving, workspace.settings.timers.writer)
         restore_run_files(state, root, Path(LOCAL.resolve(location)), own)
         fetched = fetch(state, rows, root, lock, "set aside", node=node)
@@ -191,7 +191,7 @@ def _begin_from_scratch(
 def _say_choice(member: Member, state: RunState, group: Group, pending: Sequence[Pending]) -> None:
     first, run = group[0], member.run
     explain_choice(state.run, state.history, group, (), fetches=True)
-    step = first.save.step or 0
+    step = first.step or 0
     newer = [each for each in pending if (each.slot.step or 0) > step]
     for each in newer:
         log.warning(f"Passing over a newer save: {each}.")

@@ -85,7 +85,7 @@ def restore(
         explain_choice(state.run, history, group, (), fetches=True)
     with folder_lock(root, workspace.settings.lock_timeout) as lock:
         continues = not only_files and _may_continue(state, registry, str(root), selection)
-        moving = [unit for row in rows for unit in units(row.save)]
+        moving = [unit for row in rows for unit in units(row.checkpoint)]
         if force and await_quiet(root, moving, workspace.settings.timers.writer):
             raise CkptflowError(f"A trainer was saving into {root} just now. Nothing was changed.")
         fetched = fetch(

@@ -304,7 +304,7 @@ def _clear(given: Given, folder: Below, restored: Restored) -> None:
             if chosen and folder.run == restored.run:
                 rows = plan_moves(state, chosen).out
             elif restored.chosen and (not history.latest or not folder.path):
-                rows = [v for v in rows if v.is_bad or v.save.problems or is_hpc_name(v.name)]
+                rows = [v for v in rows if v.is_bad or v.checkpoint.problems or is_hpc_name(v.name)]
             if not has_changed(state, moves := Moves(rows, []), [], Path(given.root)):
                 if rows:
                     carry_out(state, moves, [], lock)

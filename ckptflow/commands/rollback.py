@@ -39,7 +39,7 @@ def rollback(workspace: Workspace, name: str, selection: Selection, *, undo: boo
         target = [] if undo else state.select(selection, state.here)
         if target and target[0].is_bad:
             cause = f"{target[0].name} is bad ({target[0].diagnosis.reason})"
-            step = target[0].save.step
+            step = target[0].step
             which = {"checkpoint": target[0].name} if step is None else {"step": step}
             accept = run.settings.commands.hint("accept", name, **which)
             raise UsageError(f"{cause}. Choose another save, or first run {accept}.")

@@ -62,13 +62,13 @@ def _twins(rows: Sequence[Version], versions: Sequence[Version]) -> list[Version
     """The same weights under another name, such as last.ckpt."""
     steps: dict[int | None, set[int | None]] = {}
     for row in rows:
-        steps.setdefault(row.values.weights_mark if row.values else None, set()).add(row.save.step)
+        steps.setdefault(row.values.weights_mark if row.values else None, set()).add(row.step)
     ids = {row.id for row in rows}
     return [
         row
         for row in versions
         if row.id not in ids and row.values and (mark := row.values.weights_mark) is not None
-        if mark in steps and (row.save.step is None or {row.save.step, None} & steps[mark])
+        if mark in steps and (row.step is None or {row.step, None} & steps[mark])
     ]
 
 
@@ -81,7 +81,7 @@ def _select(run: str, history: History, saves: Saves) -> list[Version]:
             hint = near_names(name, {row.name for row in versions})
             raise UsageError(f"{run} has no whole checkpoint {name!r}. {hint}")
         return [last, *(v for v in history.save_of(last).versions if v.sound and v is not last)]
-    numbered = [(row.save.step, row) for row in versions if row.save.step is not None]
+    numbered = [(row.step, row) for row in versions if row.step is not None]
     lowest = saves.from_step
     rows = [
         v for step, v in numbered if step == saves.step or (lowest is not None and step >= lowest)
@@ -95,8 +95,8 @@ def _select(run: str, history: History, saves: Saves) -> list[Version]:
     if lowest is None:
         return rows
     # A final model or a `last.pt` may have no step, and yet came after.
-    last = max(rows, key=lambda row: (row.attempt, -(row.save.step or 0)))
-    unnumbered = (v for v in versions if v.save.step is None and v.job == job)
+    last = max(rows, key=lambda row: (row.attempt, -(row.step or 0)))
+    unnumbered = (v for v in versions if v.step is None and v.job == job)
     return [*rows, *(row for row in unnumbered if row.turn > last.turn or _with(row, last))]
 
 

@@ -220,16 +220,16 @@ def _like_the_others(
     """The last ranks leave no hole. The save before shows them, and so do the other hosts."""
     series = {save.family or save.series for save in saves}
     rows = [v for v in state.history.versions if v.stored]
-    rows = [v for v in rows if (v.save.family or v.save.series) in series]
-    last = max(rows, key=lambda v: (v.arrival, v.save.step or 0), default=None)
+    rows = [v for v in rows if (v.checkpoint.family or v.series) in series]
+    last = max(rows, key=lambda v: (v.arrival, v.step or 0), default=None)
     usual = Counter[str]()
     if last and (state.ledger.manifest(last.id).nodes or 1) == slot.nodes:
         found = [(slot.version_of(save.name), save) for save in saves]
         saves = [save for _, save in compared(found, state.history.versions)]
         if problems := [message for save in saves for _, message in save.problems]:
             raise _NotWholeError(some(problems, 3))
-        rows = [v for v in rows if (v.arrival, v.save.step) == (last.arrival, last.save.step)]
-        usual = uncounted({f.path for v in rows for f in v.save.files if f.role != "other"})
+        rows = [v for v in rows if (v.arrival, v.step) == (last.arrival, last.step)]
+        usual = uncounted({f.path for v in rows for f in v.checkpoint.files if f.role != "other"})
     hosts = [uncounted(f.path for _, f in part.files if f.role != "other") for part in stored]
     for kind, total in sum(hosts, Counter[str]()).items():
         counts = [host[kind] for host in hosts]

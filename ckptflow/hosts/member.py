@@ -81,8 +81,8 @@ class Member:
         versions = state.history.versions
         held = frozenset(each for share in host.shares.values() for each in share.versions)
         # Per-rank files are a version each, and this host has only its own ranks'.
-        saves = {(row.arrival, row.save.step) for row in versions if row.id in held}
-        held |= {row.id for row in versions if (row.arrival, row.save.step) in saves}
+        saves = {(row.arrival, row.step) for row in versions if row.id in held}
+        held |= {row.id for row in versions if (row.arrival, row.step) in saves}
         report = FolderReport(WRITER, self.place, None, held)
         if report not in (each._replace(seen=0) for each in state.archive.folders):
             write_folder_report(state.ledger, report._replace(seen=newest_arrival(versions)))

@@ -76,7 +76,7 @@ def _plan(member: Member, state: RunState, policy: Policy) -> list[tuple[Share, 
                 Path(member.folder.scan.root), save, scan_options(member.run.settings)
             )
         )
-        return Decision(row._replace(save=save), keep or bool(obstacle), obstacle or reason)
+        return Decision(row._replace(checkpoint=save), keep or bool(obstacle), obstacle or reason)
 
     def together(decisions: list[Decision]) -> list[Decision]:
         if not any(each.keep for each in decisions):
@@ -110,10 +110,10 @@ def _delete(member: Member, state: RunState, share: Share, rows: Sequence[Versio
 
 def _whole_save(state: RunState, row: Version, nodes: int) -> list[Version]:
     """Per-rank files are a version each."""
-    key = (row.arrival, row.save.step, row.writer)
-    rows = [v for v in state.history.versions if (v.arrival, v.save.step, v.writer) == key]
-    ranked = [version for version in rows if version.save.rank is not None]
-    if row.save.rank is not None and (len(ranked) < nodes or not all(v.stored for v in ranked)):
+    key = (row.arrival, row.step, row.writer)
+    rows = [v for v in state.history.versions if (v.arrival, v.step, v.writer) == key]
+    ranked = [version for version in rows if version.rank is not None]
+    if row.rank is not None and (len(ranked) < nodes or not all(v.stored for v in ranked)):
         raise CkptflowError(f"{row.name} was not pruned: not every rank of its step is archived.")
     return ranked
 
@@ -121,7 +121,7 @@ def _whole_save(state: RunState, row: Version, nodes: int) -> list[Version]:
 def _on_this_disk(manifest: Manifest, row: Version, member: Member) -> Manifest:
     views = (manifest.as_seen_by(node) for node in (None, member.node.number))
     files = {file.path: (file, stored) for view in views for file, stored in view.files}
-    return manifest.with_files([files[f.path] for f in row.save.files if f.path in files])
+    return manifest.with_files([files[f.path] for f in row.checkpoint.files if f.path in files])
 
 
 def _require_restorable(

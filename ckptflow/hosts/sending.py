@@ -226,7 +226,7 @@ class _Sender:
         needed = [file for file in save.files if file.role != "other"] or save.files
         if with_times:
             times = {file.mtime_ns for file in needed}
-            rows = [row for row in rows if any(f.mtime_ns in times for f in row.save.files)]
+            rows = [row for row in rows if any(f.mtime_ns in times for f in row.checkpoint.files)]
         for row in rows[: -_VERSIONS_COMPARED - 1 : -1]:
             if not isinstance(manifest := self._state.ledger.try_manifest(row.id), Manifest):
                 continue
@@ -359,7 +359,7 @@ class _Sender:
     def _arrival(self, share: Share, written: Written) -> int:
         """A save that is sent late did not arrive after those that followed it."""
         versions, start = load(self._member.run).history.versions, self._start
-        known = [(v.arrival, v.save.step, v.saved_at or 0) for v in versions]
+        known = [(v.arrival, v.step, v.saved_at or 0) for v in versions]
         known += [(slot.arrival, slot.step, slot.saved_at) for slot in self._slots]
         later = [
             arrival

@@ -42,7 +42,7 @@ def compared(
     if not fresh:
         return list(found)
     series: dict[str, dict[object, Checkpoint]] = {name: {} for name in fresh}
-    for each, save in [*((row.id, row.save) for row in rows), *found]:
+    for each, save in [*((row.id, row.checkpoint) for row in rows), *found]:
         if save.series in fresh and each not in slimmed and _is_comparable(save):
             other = series[save.series].get(_identity(save))
             if other is None or len(save.files) >= len(other.files):
@@ -51,7 +51,9 @@ def compared(
     places = {(name, _identity(s)): i for name in ordered for i, s in enumerate(ordered[name])}
 
     full = {
-        (s.format, s.step) for s in [*(r.save for r in rows), *dict(found).values()] if s.resumable
+        (s.format, s.step)
+        for s in [*(r.checkpoint for r in rows), *dict(found).values()]
+        if s.resumable
     }
 
     def judge(version_id: str, save: Checkpoint) -> Checkpoint:
@@ -104,9 +106,9 @@ def judged(
 def fuller_layouts(series: Sequence[Version]) -> Iterator[tuple[Version, list[str]]]:
     """The saves that have more ranks or parts than any later one, and the files that show it."""
     later: dict[str, list[str]] = {}  # the most that any later save has for each purpose
-    for index, version in enumerate(reversed([v for v in series if _is_comparable(v.save)])):
+    for index, version in enumerate(reversed([v for v in series if _is_comparable(v.checkpoint)])):
         own: dict[str, list[str]] = {}
-        for path, purpose in _counted(version.save, late=not index):
+        for path, purpose in _counted(version.checkpoint, late=not index):
             own.setdefault(purpose, []).append(path)
         # By number, since files may have new names in each save.
         more = {key: paths for key, paths in own.items() if len(paths) > len(later.get(key, ()))}

@@ -25,7 +25,7 @@ def is_same_directory(a: FolderId | None, b: FolderId | None, same_host: bool) -
 
 def recency(version: Version) -> tuple[int, int]:
     """A rough order, for versions that have not been merged."""
-    return version.arrival, version.save.step or 0
+    return version.arrival, version.step or 0
 
 
 def steps_go_on(earlier: Iterable[Checkpoint], later: Iterable[Checkpoint]) -> bool:
@@ -76,9 +76,9 @@ def shared_saves(disk: DiskView, versions: Sequence[Version]) -> list[Version]:
 
 def with_sightings(report: FolderReport, versions: Iterable[Version]) -> FolderReport:
     """So that every process, also after a kill, gives a save that is not stored one start."""
-    held = [v for v in versions if v.id in report.versions and not v.save.problems]
+    held = [v for v in versions if v.id in report.versions and not v.checkpoint.problems]
     sightings = {
-        v.id: Sighting(v.id, stamp_of(v.save), v.arrival, v.start)
+        v.id: Sighting(v.id, stamp_of(v.checkpoint), v.arrival, v.start)
         for v in held
         if v.writer == report.writer and not v.has_manifest
     }
@@ -101,18 +101,18 @@ def _may_be_a_start(save: Checkpoint) -> bool:
 
 def telling_versions(versions: Sequence[Version]) -> Sequence[Version]:
     """Those that only this run can have: not what was there before it trained."""
-    starts = [version for version in versions if _may_be_a_start(version.save)]
-    trained = [v.saved_at or 0 for v in versions if _is_own_save(v.save)] if starts else []
+    starts = [version for version in versions if _may_be_a_start(version.checkpoint)]
+    trained = [v.saved_at or 0 for v in versions if _is_own_save(v.checkpoint)] if starts else []
     if not trained:
         return versions
-    before = {v.id for v in starts if v.save.step == 0 or (v.saved_at or 0) <= min(trained)}
+    before = {v.id for v in starts if v.step == 0 or (v.saved_at or 0) <= min(trained)}
     return [version for version in versions if version.id not in before]
 
 
 def _is_same_save(known: Version, save: Checkpoint) -> bool:
     """Without hashes, a version stands for any save of its name and sizes."""
-    stamps_agree = save.listed or sizes_and_mtimes(known.save) == sizes_and_mtimes(save)
-    return known.sound and (known.has_manifest or known.save.listed or stamps_agree)
+    stamps_agree = save.listed or sizes_and_mtimes(known.checkpoint) == sizes_and_mtimes(save)
+    return known.sound and (known.has_manifest or known.checkpoint.listed or stamps_agree)
 
 
 def new_writer(place: Place, taken: Container[str] = ()) -> str:
@@ -173,7 +173,7 @@ def with_presence(
             gone += [] if places or row.status != "writing" else [rows[row.id]]
     whole_names = {row.name for row in rows.values() if row.status == "complete"} if gone else ()
     for row in gone:
-        if row.save.staging or row.name in whole_names:
+        if row.checkpoint.staging or row.name in whole_names:
             del rows[row.id]  # a glimpse of another row being renamed, copied or deleted
         else:
             rows[row.id] = row._replace(status="listed")

@@ -20,17 +20,17 @@ def grouped(ordered: Sequence[Version], jobs: dict[str, int]) -> list[Version]:
     had: dict[tuple[int, str], list[frozenset[str]]] = {}
     rows, nothing = list(ordered), frozenset[str]()
     for number, turns in enumerate(saves):
-        parts = [row for turn in turns if (row := ordered[turn]).save.rank is None]
-        parts = [row for row in parts if not row.save.listed and is_regular(row)]
+        parts = [row for turn in turns if (row := ordered[turn]).rank is None]
+        parts = [row for row in parts if not row.checkpoint.listed and is_regular(row)]
         has = frozenset(row.part for row in parts)
         # A part that was cut short shows too that the trainer writes it.
         cut_short = frozenset(row.part for row in parts if row.on_disk and not row.sound)
         job = jobs[ordered[turns[0]].start]
         for turn in turns:
             row, needs, usual = ordered[turn], nothing, nothing
-            if (family := row.save.family or "") in ranks and row.save.rank is not None:
+            if (family := row.checkpoint.family or "") in ranks and row.rank is not None:
                 # A save that was put together from hosts' parts knows how many ranks it has.
-                first, count = ranks[family][0], row.save.world_size
+                first, count = ranks[family][0], row.checkpoint.world_size
                 own = range(first, first + count) if count and row.writer == WRITER else None
                 key = family, own or ranks[family]
                 if key not in of_ranks:
@@ -52,7 +52,7 @@ def is_regular(row: Version) -> bool:
 
 def _saves_in(ordered: Sequence[Version]) -> Iterator[list[int]]:
     """The turns of each save's versions."""
-    has_sisters = any("/" in v.name and v.save.rank is None and not v.save.listed for v in ordered)
+    has_sisters = any("/" in v.name and v.rank is None and not v.checkpoint.listed for v in ordered)
     found: dict[object, list[int]] = {}
     steps: list[list[int]] = []
     for turn, row in enumerate(ordered):
@@ -68,7 +68,7 @@ def _saves_in(ordered: Sequence[Version]) -> Iterator[list[int]]:
 
 def _keys_of(row: Version, has_sisters: bool) -> Iterator[tuple[object, ...]]:
     """The parts of a save share one of these. A step within a file may differ from its name's."""
-    save, epoch = row.save, (row.start, progress_of(row.save)[0])
+    save, epoch = row.checkpoint, (row.start, progress_of(row.checkpoint)[0])
     if save.rank is not None:
         yield epoch, save.family, save.step, "ranks"
     elif save.step is not None and ((in_parts := is_saved_in_parts(save)) or has_sisters):
@@ -106,10 +106,10 @@ def expected_ranks(family: Sequence[Version]) -> range:
 
     Each rank's versions are in order.
     """
-    last_saves = {version.save.rank or 0: version for version in family if version.sound}
-    ranks = sorted({version.save.rank or 0 for version in family})
-    on_disk = {version.save.rank for version in family if version.on_disk}
-    firsts = [v for v in family if v.save.rank == ranks[0] and v.status == "complete"]
+    last_saves = {version.rank or 0: version for version in family if version.sound}
+    ranks = sorted({version.rank or 0 for version in family})
+    on_disk = {version.rank for version in family if version.on_disk}
+    firsts = [v for v in family if v.rank == ranks[0] and v.status == "complete"]
     while len(firsts) > 1 and ranks[-1] not in on_disk and ranks[-1] != ranks[0]:
         last = last_saves.get(ranks[-1])
         if last and any(_reaches(last, first) for first in firsts[-2:]):
@@ -120,5 +120,5 @@ def expected_ranks(family: Sequence[Version]) -> range:
 
 def _reaches(a: Version, b: Version) -> bool:
     if a.start == b.start:
-        return (a.save.step or 0) >= (b.save.step or 0)
+        return (a.step or 0) >= (b.step or 0)
     return a.arrival >= b.arrival and (a.saved_at or 0) >= (b.saved_at or 0)

@@ -50,14 +50,18 @@ def with_starts(
 
 def _as_saved(rows: list[Version]) -> list[Version]:
     """Saves that are seen together go by their times, where those are real, and else by step."""
-    rows.sort(key=lambda row: (row.saved_at or 0, progress_of(row.save), row.name))
+    rows.sort(key=lambda row: (row.saved_at or 0, progress_of(row.checkpoint), row.name))
     ordered: list[Version] = []
     for _, alike in groupby(rows, lambda row: row.trusted_time is None):
-        ordered += sorted(alike, key=lambda row: () if row.trusted_time else progress_of(row.save))
+        ordered += sorted(
+            alike, key=lambda row: () if row.trusted_time else progress_of(row.checkpoint)
+        )
     # A state file's list outranks its times: that is how a clock that went back shows.
-    lists = by_series(row for row in ordered if row.save.position is not None)
-    turns = {name: iter(sorted(of, key=attrgetter("save.position"))) for name, of in lists.items()}
-    return [row if row.save.position is None else next(turns[row.save.series]) for row in ordered]
+    lists = by_series(row for row in ordered if row.checkpoint.position is not None)
+    turns = {
+        name: iter(sorted(of, key=attrgetter("checkpoint.position"))) for name, of in lists.items()
+    }
+    return [row if row.checkpoint.position is None else next(turns[row.series]) for row in ordered]
 
 
 class _Inference:
@@ -83,7 +87,7 @@ class _Inference:
         self._used_in.setdefault(row.writer, set()).add(row.start)
         if _tells_the_step(row):
             self._rows.setdefault(row.start, []).append(row)
-            tops, series = self._tops.setdefault(row.start, {}), row.save.series
+            tops, series = self._tops.setdefault(row.start, {}), row.series
             top = tops.setdefault(series, row)
             if (steps_ahead(row, top) or row.arrival - top.arrival) >= 0:
                 tops[series] = row
@@ -150,7 +154,7 @@ class _Inference:
             self._starts[start.id] = self._current
 
     def _order_of(self, row: Version) -> tuple[object, ...]:
-        return self._starts[row.start].order, row.save.resumable is not False, _recency(row)
+        return self._starts[row.start].order, row.checkpoint.resumable is not False, _recency(row)
 
     def _start_for(self, row: Version) -> Start:
         current = self._current
@@ -171,7 +175,7 @@ class _Inference:
             is_another = is_emptied and not has_grown and is_other_model(row, top)
             return self._begin(row, None) if is_another else current
         if ahead == 0:
-            is_saved_over = row.name == top.name and "{" in row.save.series and not is_first
+            is_saved_over = row.name == top.name and "{" in row.series and not is_first
             if not is_saved_over or (is_watched and len(self._tops[top.start]) == 1):
                 return current
         elif not self._is_later(row, top):
@@ -182,9 +186,9 @@ class _Inference:
             return self._begin(row, top, within=launch and launch.id)
         # Where a trainer keeps one save, the next always takes the place of all.
         if is_emptied and not (launch and look and look.held_one and not is_other_model(row, top)):
-            is_stranger = bool(look and not look.is_sure) and "{" in row.save.series
+            is_stranger = bool(look and not look.is_sure) and "{" in row.series
             return self._begin(row, None, is_stranger=is_stranger)
-        is_listed = row.save.position is not None or row.time_source == "recorded"
+        is_listed = row.checkpoint.position is not None or row.time_source == "recorded"
         is_tied = bool(look) and top.arrival == row.arrival and not (is_watched or is_listed)
         parent = self._save_before(row, top)
         if launch and ahead and self._is_from_nothing(row, launch):
@@ -200,10 +204,10 @@ class _Inference:
 
     def _is_a_slot(self, row: Version) -> bool:
         """As in `ckpt_1`, `ckpt_2`, `ckpt_1`."""
-        if row.save.step_kind != "unknown" or (row.save.step or 0) > _SLOTS:
+        if row.checkpoint.step_kind != "unknown" or (row.step or 0) > _SLOTS:
             return False
-        steps = {v.save.step for v in self._known.values() if v.save.series == row.save.series}
-        return row.save.step in steps and all((step or 0) <= _SLOTS for step in steps)
+        steps = {v.step for v in self._known.values() if v.series == row.series}
+        return row.step in steps and all((step or 0) <= _SLOTS for step in steps)
 
     def _launch(self) -> Start | None:
         """The recorded one that the folder's job is part of, as far as anybody knows."""
@@ -218,21 +222,21 @@ class _Inference:
         assert self._current
         tops, parent = self._tops.get(self._current.id, {}), self._parent_of(self._current)
         rows = [*tops.values()] or ([parent] if parent else [])
-        is_export = row.save.resumable is False and not is_saved_in_parts(row.save)
-        if is_export and any(other.save.resumable is not False for other in rows):
+        is_export = row.checkpoint.resumable is False and not is_saved_in_parts(row.checkpoint)
+        if is_export and any(other.checkpoint.resumable is not False for other in rows):
             return None  # it says nothing of where the training is
-        if own := [other for other in rows if other.save.series == row.save.series]:
+        if own := [other for other in rows if other.series == row.series]:
             return own[0]
         # The first of its series: a rank or a part may lag, and a copy may trail.
         top = max((v for v in rows if steps_ahead(row, v) is not None), key=_recency, default=None)
-        if top and tops and (row.save.rank is not None or not is_plainly_later(row, top)):
+        if top and tops and (row.rank is not None or not is_plainly_later(row, top)):
             return None
-        return top if row.save.resumable or row.save.rank is not None else None
+        return top if row.checkpoint.resumable or row.rank is not None else None
 
     def _is_later(self, row: Version, top: Version) -> bool:
         """For a save with a lower step."""
-        if None not in (row.save.position, top.save.position) and (
-            (row.save.position or 0) > (top.save.position or 0)
+        if None not in (row.checkpoint.position, top.checkpoint.position) and (
+            (row.checkpoint.position or 0) > (top.checkpoint.position or 0)
         ):
             return True
         if row.arrival != top.arrival and (row.name == top.name or self._target_for(row)):
@@ -255,7 +259,7 @@ class _Inference:
         return self._starts[found or min(began, key=began.__getitem__, default=top.start)]
 
     def _is_from_nothing(self, row: Version, launch: Start) -> bool:
-        parent, first = self._parent_of(launch), self._firsts.get(row.save.series, row)
+        parent, first = self._parent_of(launch), self._firsts.get(row.series, row)
         is_below = parent is not None and (steps_ahead(row, parent) or 0) < 0
         return is_below or (steps_ahead(row, first) or 0) <= 0
 
@@ -266,7 +270,7 @@ class _Inference:
             passed.add(top.start)
             rows = (v for v in self._rows.get(top.start, ()) if (steps_ahead(v, top) or 0) <= 0)
             if lower := [other for other in rows if (steps_ahead(row, other) or 0) > 0]:
-                return max(lower, key=lambda v: (v.save.series == row.save.series, _recency(v)))
+                return max(lower, key=lambda v: (v.series == row.series, _recency(v)))
             top = self._parent_of(self._starts[top.start])
         return None
 
@@ -322,12 +326,12 @@ def next_number(starts: Iterable[Start]) -> int:
 
 def _tells_the_step(row: Version) -> bool:
     """Damage changes mtimes too, and a `best` file may hold any earlier step."""
-    is_whole = row.status != "broken" and not row.save.problems
-    return is_whole and (not is_best(row) or "{" in row.save.series)
+    is_whole = row.status != "broken" and not row.checkpoint.problems
+    return is_whole and (not is_best(row) or "{" in row.series)
 
 
 def _recency(row: Version) -> tuple[object, ...]:
-    return progress_of(row.save)[:2], row.arrival, row.saved_at or 0
+    return progress_of(row.checkpoint)[:2], row.arrival, row.saved_at or 0
 
 
 def _since(a: Version, b: Version) -> float:

@@ -30,9 +30,9 @@ def choose_latest(
 ) -> Choice:
     """For that folder, or for an empty one. `last_followed` are pointers that no scan shows now."""
     here = disk.here if disk else set()
-    if all(row.save.listed for row in history.versions):
+    if all(row.checkpoint.listed for row in history.versions):
         names = history.pointers if disk else last_followed or archive.pointers
-        listed = {v.save.rank: v for v in history.versions if v.name in names and v.sound}
+        listed = {v.rank: v for v in history.versions if v.name in names and v.sound}
         return Choice(list(listed.values()))
     tree = Tree(history)
     starts = _within_reach(tree, disk)
@@ -86,7 +86,7 @@ def _led_by(names: Collection[str], group: Group, history: History, here: Collec
     is_reused = any(v.name == first.name and v.arrival > first.arrival for v in history.versions)
     if is_reused and first.standing.is_left and first.id not in here:
         return []  # it means the later save of that name, though that was cut short
-    if first.save.rank is not None:
+    if first.rank is not None:
         return group
     return [first, *(row for row in group if row is not first)]
 
@@ -99,7 +99,7 @@ def _ever_usable(saves: Iterator[Save]) -> Iterator[Group]:
 def _is_left_behind(named: Version, branch: Iterator[Save], written_at: float) -> bool:
     steps, groups = set(), _ever_usable(branch)
     for first, *_ in takewhile(lambda group: group[0].standing.save > named.standing.save, groups):
-        steps |= {first.save.step or first.id} if (first.trusted_time or 0) > written_at else set()
+        steps |= {first.step or first.id} if (first.trusted_time or 0) > written_at else set()
         if len(steps) >= _LEFT_BEHIND:
             return True
     return False
@@ -122,7 +122,7 @@ def _within_reach(tree: Tree, disk: DiskView | None) -> Sequence[Start]:
     for start in (each for each in history.starts if each.order > since):
         if jobs[start.id] not in reach:
             before, after = (
-                [row.save for row in history.versions if row.job == job and row.sound]
+                [row.checkpoint for row in history.versions if row.job == job and row.sound]
                 for job in (reach[-1], jobs[start.id])
             )
             goes_on = start.is_stranger and start.place not in places and steps_go_on(before, after)
@@ -186,7 +186,7 @@ def _noted_target(history: History, disk: DiskView) -> Iterator[Save]:
     if any((start.started_at or 0) >= note.at for start in decided):
         return
     since = (s for s in history.saves if (s.last.saved_at or 0) > note.newest and s.counts)
-    if any((save.last.save.source_changed_at or note.at) >= note.at for save in since):
+    if any((save.last.checkpoint.source_changed_at or note.at) >= note.at for save in since):
         return
     # Without the archive a folder knows the names only, not the versions.
     name, version_id = note.versions[0]

@@ -19,7 +19,7 @@ def in_order(versions: Iterable[Version], starts: Sequence[Start]) -> list[Versi
     """`starts` are in order, and each version names one of them."""
     found: dict[str, dict[object, list[Version]]] = {start.id: {} for start in starts}
     for row in versions:
-        scale = row.save.series, row.save.step_kind, row.save.step is None
+        scale = row.series, row.checkpoint.step_kind, row.step is None
         found[row.start].setdefault(scale, []).append(row)
     ordered: list[Version] = []
     for series in found.values():
@@ -35,15 +35,17 @@ def _compare(a: Version, b: Version) -> int:
 
 def _in_series_order(rows: list[Version]) -> list[Version]:
     rows.sort(key=_place_in_series)
-    if rows[0].save.epoch is not None and any(steps_ahead(*two) is None for two in pairwise(rows)):
+    if rows[0].checkpoint.epoch is not None and any(
+        steps_ahead(*two) is None for two in pairwise(rows)
+    ):
         rows.sort(key=lambda row: (row.arrival, row.time or 0))
     return rows
 
 
 def _place_in_series(row: Version) -> tuple[object, ...]:
-    by_step = progress_of(row.save)[:2] if not is_best(row) or "{" in row.save.series else ()
+    by_step = progress_of(row.checkpoint)[:2] if not is_best(row) or "{" in row.series else ()
     version = row.id != row.save_key, row.archived_at or float("inf"), row.id
-    return *by_step, row.arrival, row.time or 0, row.save.revision, row.name, *version
+    return *by_step, row.arrival, row.time or 0, row.checkpoint.revision, row.name, *version
 
 
 def is_best(row: Version) -> bool:
@@ -53,7 +55,7 @@ def is_best(row: Version) -> bool:
 
 def steps_ahead(a: Version, b: Version) -> float | None:
     """Only its sign counts. None if their numbers do not count the same thing."""
-    ours, theirs = a.save, b.save
+    ours, theirs = a.checkpoint, b.checkpoint
     if ours.step is None or theirs.step is None:
         return None
     if (ours.family or ours.series) != (theirs.family or theirs.series):
@@ -76,20 +78,20 @@ def _numbers_in(row: Version) -> list[int]:
 
 def comparable_steps(series: Sequence[Version]) -> list[int | None]:
     """A series' steps. Where files hold the step and names only count, a name's number is none."""
-    if len({version.save.step_kind for version in series}) > 1 and any(
-        v.save.step_kind == "step" and v.save.step not in _numbers_in(v) for v in series
+    if len({version.checkpoint.step_kind for version in series}) > 1 and any(
+        v.checkpoint.step_kind == "step" and v.step not in _numbers_in(v) for v in series
     ):
-        return [v.save.step if v.save.step_kind == "step" else None for v in series]
-    return [version.save.step for version in series]
+        return [v.step if v.checkpoint.step_kind == "step" else None for v in series]
+    return [version.step for version in series]
 
 
 def is_later(a: Version, b: Version) -> bool:
     """For two checkpoints of one start, which has one clock."""
     if ahead := steps_ahead(a, b):
         return ahead > 0
-    kinds = {a.save.step_kind, b.save.step_kind}
-    has_steps = None not in (a.save.step, b.save.step) and (len(kinds) == 1 or "epoch" not in kinds)
-    by_step = (a.save.step or 0) - (b.save.step or 0) if has_steps else 0
+    kinds = {a.checkpoint.step_kind, b.checkpoint.step_kind}
+    has_steps = None not in (a.step, b.step) and (len(kinds) == 1 or "epoch" not in kinds)
+    by_step = (a.step or 0) - (b.step or 0) if has_steps else 0
     seen_later = a.arrival - b.arrival
     if seen_later and (by_step * seen_later > 0 or a.is_ahead() or b.is_ahead()):
         return seen_later > 0
@@ -110,7 +112,7 @@ def is_plainly_later(a: Version, b: Version) -> bool:
 
 
 def _preference(row: Version) -> tuple[object, ...]:
-    save = row.save
+    save = row.checkpoint
     return (
         save.resumable is True,
         save.revision,
@@ -122,5 +124,7 @@ def _preference(row: Version) -> tuple[object, ...]:
 
 
 def is_other_model(a: Version, b: Version) -> bool:
-    sizes = [sum(f.size or 0 for f in row.save.files if f.role == "weights") for row in (a, b)]
+    sizes = [
+        sum(f.size or 0 for f in row.checkpoint.files if f.role == "weights") for row in (a, b)
+    ]
     return max(sizes) > _OTHER_MODEL * min(sizes)

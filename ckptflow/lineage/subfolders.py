@@ -41,7 +41,7 @@ class Candidate(NamedTuple):
     def steps(self) -> list[int]:
         """A later start goes on from before the bad saves, so they do not show how far it came."""
         saves = [version for version in self.saves if not version.is_bad] or self.saves
-        return [version.save.step for version in saves if version.save.step is not None]
+        return [version.step for version in saves if version.step is not None]
 
     @property
     def times(self) -> list[float]:
@@ -88,7 +88,7 @@ def has_passed(below: Candidate, own: Version) -> bool:
     if is_named_like_a_start(below.path) and is_plainly_later(own, row) and not is_best(own):
         return False
     # Arrivals within one run say nothing across two.
-    own = own._replace(arrival=0, save=own.save._replace(series="/"))
+    own = own._replace(arrival=0, checkpoint=own.checkpoint._replace(series="/"))
     return is_later(row._replace(arrival=0), own)
 
 
@@ -175,12 +175,12 @@ def judged_together(runs: Sequence[Candidate]) -> list[Candidate]:
 
 
 def _judged_by(before: Candidate, run: Candidate) -> Candidate:
-    good = {(v.save.series, v.save.rank): v.values for v in before.saves if v.health == "good"}
+    good = {(v.series, v.rank): v.values for v in before.saves if v.health == "good"}
     found = {}
     for row in run.saves:
-        last_good = good.get((row.save.series, row.save.rank))
+        last_good = good.get((row.series, row.rank))
         if row.values and last_good and not row.is_bad:
-            verdict = judge(row.values, row.save.step, last_good)
+            verdict = judge(row.values, row.step, last_good)
             if verdict.health != "bad" or row.diagnosis.is_decided:
                 return run  # it has a save of its own to judge the others by
             found[row.id] = Diagnosis("bad", verdict.reason, "bad_values")

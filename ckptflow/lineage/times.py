@@ -74,16 +74,16 @@ def copy_time(version: Version) -> float:
 
 def find_copies(arrivals: Sequence[Version], known: Sequence[Version]) -> list[Version]:
     """Of saves that appeared together, those whose mtimes are a copy's or a checkout's."""
-    times = {v.id: time for v in arrivals if v.on_disk and (time := modified_at(v.save))}
+    times = {v.id: time for v in arrivals if v.on_disk and (time := modified_at(v.checkpoint))}
     ordered = sorted((v for v in arrivals if v.id in times), key=lambda v: (times[v.id], v.name))
     ordered = [version for version in ordered if version.status != "broken"]
-    in_text_order = _in_text_order([v for v in ordered if v.save.step is not None])
+    in_text_order = _in_text_order([v for v in ordered if v.step is not None])
     copied: list[Version] = []
     every_series = by_series(ordered).values()
     for series in every_series:
         in_text_order += _in_text_order(series)
         copied += _too_close(series, times)
-        positions = [v.save.position for v in series if v.save.position is not None]
+        positions = [v.checkpoint.position for v in series if v.checkpoint.position is not None]
         if positions != sorted(positions):
             copied += series
     if _in_one_go([times[version.id] for version in in_text_order], known):
@@ -111,7 +111,7 @@ def progress_of(save: Checkpoint) -> tuple[float, int, int]:
 
 
 def _contradicts_steps(versions: Sequence[Version]) -> bool:
-    numbered = [version.save for version in versions if version.save.step is not None]
+    numbered = [version.checkpoint for version in versions if version.step is not None]
     return any(
         a.step_kind == b.step_kind
         and (a.step or 0, a.revision) > (b.step or 0, b.revision)
@@ -127,8 +127,8 @@ def _in_text_order(versions: Sequence[Version]) -> list[Version]:
         (i + 1 for i, (a, b) in enumerate(pairwise(versions)) if a.name > b.name), len(versions)
     )
     copy, rest = versions[:end], versions[end:]
-    highest = max((version.save.step or 0 for version in copy), default=0)
-    went_on = not rest or (rest[0].save.step or 0) > highest
+    highest = max((version.step or 0 for version in copy), default=0)
+    went_on = not rest or (rest[0].step or 0) > highest
     return list(copy) if went_on and _contradicts_steps(copy) else []
 
 

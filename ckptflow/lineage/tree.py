@@ -57,7 +57,7 @@ class Tree:
         before = islice(self.branch(start), len(own), len(own) + _SAVES_COMPARED)
         for row in _telling(before):
             first = firsts.pop(row.part, None)
-            is_a_slot = row.save.step_kind == "unknown" and (row.save.step or 0) <= _SLOTS
+            is_a_slot = row.checkpoint.step_kind == "unknown" and (row.step or 0) <= _SLOTS
             if first and not is_a_slot and (steps_ahead(first, row) or 0) < 0:
                 return row
         return None
@@ -93,7 +93,7 @@ class Tree:
             if row and row.start == parent.start:  # else it was saved over, or never cataloged
                 count = bisect_right(saves, row.standing.save, key=lambda s: s.last.standing.save)
             else:
-                count = sum((save.last.save.step or 0) <= (parent.step or 0) for save in saves)
+                count = sum((save.last.step or 0) <= (parent.step or 0) for save in saves)
 
     def branch(self, start: Start | None) -> Iterator[Save]:
         """Its saves and those that led to them, the newest first."""
@@ -120,8 +120,8 @@ class Tree:
 def _telling(saves: Iterable[Save]) -> Iterator[Version]:
     """Not step 0, which some trainers save before they load anything, nor a model that is kept."""
     for row in (row for save in saves for row in save.versions if row.sound):
-        is_kept = row.save.resumable is False or is_best(row) or ends_training(row.save)
-        if not is_kept and (row.save.step or row.save.step_kind == "epoch"):
+        is_kept = row.checkpoint.resumable is False or is_best(row) or ends_training(row.checkpoint)
+        if not is_kept and (row.step or row.checkpoint.step_kind == "epoch"):
             yield row
 
 

@@ -75,7 +75,7 @@ def _overlap(a: Sequence[Version], b: Sequence[Version]) -> bool:
         return bool(xs and ys) and min(xs) <= max(ys) and min(ys) <= max(xs)
 
     turns = len([*groupby(v.writer for v in sorted([*a, *b], key=attrgetter("arrival")))])
-    return turns >= 4 or (in_this("time") and (turns == 3 or in_this("save.step")))
+    return turns >= 4 or (in_this("time") and (turns == 3 or in_this("checkpoint.step")))
 
 
 def _has_stopped(own: Sequence[Version], saves: Sequence[Version]) -> bool:

@@ -72,10 +72,10 @@ def finding_on(
     version: Version, kind: str, message: str, origin: Origin, lost_seconds: float | None = None
 ) -> Finding:
     return Finding(
-        series=version.save.series,
+        series=version.series,
         name=version.name,
         version=version.id,
-        step=version.save.step,
+        step=version.step,
         kind=kind,
         message=message,
         origin=origin,

@@ -20,7 +20,7 @@ class Save(NamedTuple):
     def counts(self) -> bool:
         """Whether the run has gone on with it. An export has not, nor has one rank's file."""
         whole = [row for row in self.versions if row.status == "complete"]
-        return any(row.save.resumable is not False for row in _with_their_needs(whole, True))
+        return any(row.checkpoint.resumable is not False for row in _with_their_needs(whole, True))
 
     def pick(
         self, available: Available, here: Container[str] = (), *, strict: bool = True
@@ -33,8 +33,10 @@ class Save(NamedTuple):
         if not (mains := _with_their_needs(rows, strict)):
             return []
         main = max(mains, key=lambda row: (row.can_resume, not row.is_bad, row.turn))
-        ranks = [v for v in rows if v.save.family == main.save.family and v.save.rank is not None]
-        first = sorted(ranks, key=lambda row: row.save.rank or 0) or [main]
+        ranks = [
+            v for v in rows if v.checkpoint.family == main.checkpoint.family and v.rank is not None
+        ]
+        first = sorted(ranks, key=lambda row: row.rank or 0) or [main]
         ids = {row.id for row in first}
         return [*first, *(v for v in rows if v.id not in ids and (main.is_bad or not v.is_bad))]
 
@@ -54,7 +56,7 @@ def _with_their_needs(rows: list[Version], strict: bool) -> list[Version]:
 
 def ranks_of(group: Group) -> Group:
     """Those whose paths a trainer is given: the first, and its other ranks."""
-    return [row for row in group if row.save.rank is not None] or group[:1]
+    return [row for row in group if row.rank is not None] or group[:1]
 
 
 def saves_of(versions: Iterable[Version]) -> list[Save]:

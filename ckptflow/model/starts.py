@@ -21,7 +21,7 @@ class Parent(NamedTuple):
 
     @classmethod
     def of(cls, row: Version) -> "Parent":
-        return cls(row.id, row.start, row.name, row.save.step)
+        return cls(row.id, row.start, row.name, row.step)
 
 
 def _require_storable(*times: float | None) -> None:

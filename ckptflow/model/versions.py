@@ -59,7 +59,7 @@ class Version(NamedTuple):
     """One content of a checkpoint's name: a row of the `checkpoints` table."""
 
     id: str
-    save: Checkpoint
+    checkpoint: Checkpoint
     status: Status
     presence: tuple[Presence, ...]  # never empty; the folder where it was seen last comes last
     saved_at: float | None = None
@@ -88,19 +88,31 @@ class Version(NamedTuple):
     standing: Standing = Standing()
 
     @property
+    def step(self) -> int | None:
+        return self.checkpoint.step
+
+    @property
+    def series(self) -> str:
+        return self.checkpoint.series
+
+    @property
+    def rank(self) -> int | None:
+        return self.checkpoint.rank
+
+    @property
     def turn(self) -> int:
         return self.standing.turn
 
     @property
     def part(self) -> str:
         """What it is within a save."""
-        save = self.save
+        save = self.checkpoint
         return save.series if save.rank is None else rank_part(save.family or "", save.rank)
 
     @property
     def source_time(self) -> float:
         """When its files were written, by the file system's own clock where that is known."""
-        return self.save.source_changed_at or self.saved_at or 0
+        return self.checkpoint.source_changed_at or self.saved_at or 0
 
     @property
     def health(self) -> Health | None:
@@ -157,13 +169,13 @@ class Version(NamedTuple):
 
     @property
     def name(self) -> str:
-        return self.save.name
+        return self.checkpoint.name
 
     @property
     def size(self) -> int | None:
-        if size := getattr(self.save.files, "size", None):  # they are shelved
+        if size := getattr(self.checkpoint.files, "size", None):  # they are shelved
             return int(size)
-        sizes = [file.size for file in self.save.files if file.size is not None]
+        sizes = [file.size for file in self.checkpoint.files if file.size is not None]
         return sum(sizes) if sizes else None
 
     @property
@@ -192,11 +204,15 @@ class Version(NamedTuple):
 
     @property
     def can_resume(self) -> bool:
-        return self.status == "complete" and self.save.resumable is not False and not self.is_bad
+        return (
+            self.status == "complete" and self.checkpoint.resumable is not False and not self.is_bad
+        )
 
     @property
     def nonfinite(self) -> str | None:
-        return next((text for kind, text in self.save.notes if kind == "nonfinite_metric"), None)
+        return next(
+            (text for kind, text in self.checkpoint.notes if kind == "nonfinite_metric"), None
+        )
 
     @property
     def time(self) -> float | None:
@@ -226,7 +242,7 @@ def branch_to(last: Version, series: Iterable[Version]) -> list[Version]:
 
 def by_series(versions: Iterable[Version]) -> dict[str, list[Version]]:
     series: dict[str, list[Version]] = {}
-    for name, rows in groupby(versions, attrgetter("save.series")):
+    for name, rows in groupby(versions, attrgetter("checkpoint.series")):
         series.setdefault(name, []).extend(rows)
     return series
 
@@ -235,8 +251,8 @@ def by_family(versions: Iterable[Version]) -> dict[str, list[Version]]:
     """The per-rank saves, with all the ranks of a series together."""
     families: dict[str, list[Version]] = {}
     for version in versions:
-        if version.save.rank is not None:
-            families.setdefault(version.save.family or "", []).append(version)
+        if version.rank is not None:
+            families.setdefault(version.checkpoint.family or "", []).append(version)
     return families
 
 
@@ -249,7 +265,7 @@ def fullest_versions(versions: Iterable[Version], prefer: Container[str] = ()) -
     saves: dict[str, Version] = {}
 
     def fullness(version: Version) -> tuple[bool, int, bool]:
-        needed = sum(file.role in _TRAINING_STATE for file in version.save.files)
+        needed = sum(file.role in _TRAINING_STATE for file in version.checkpoint.files)
         return version.can_resume, needed, version.id in prefer
 
     for version in versions:
@@ -263,5 +279,5 @@ def by_line(versions: Iterable[Version]) -> list[list[Version]]:
     """Each series of each line."""
     lines: dict[tuple[str, int], list[Version]] = {}
     for row in versions:
-        lines.setdefault((row.save.series, row.standing.line), []).append(row)
+        lines.setdefault((row.series, row.standing.line), []).append(row)
     return list(lines.values())

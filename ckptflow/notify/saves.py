@@ -14,7 +14,7 @@ from ckptflow.text import printable
 
 def _mark(version: Version) -> str:
     """A save that was caught before its optimizer's file is new again once it has that."""
-    return f"{version.save_key}{'' if version.save.resumable is False else '+'}"
+    return f"{version.save_key}{'' if version.checkpoint.resumable is False else '+'}"
 
 
 def first_note(state: RunState) -> Told:
@@ -38,7 +38,7 @@ def saves_owed(run: str, history: History, before: Told, stored: str) -> Owed:
 def _message(run: str, save: Group) -> Message:
     first, uri = save[0], save[0].archive_uri or ""
     path = str(path_in(first.place.path, first.name))  # it may be gone from there
-    payload = {"name": first.name, "version": first.id, "step": first.save.step}
+    payload = {"name": first.name, "version": first.id, "step": first.step}
     payload |= {"run": run, "uri": uri, "path": path}
     marks = frozenset(map(_mark, save))
     return Message(uuid5(NAMESPACE_URL, printable(uri)), ARCHIVED, run, payload, marks)

@@ -183,7 +183,7 @@ class _Uploads:
         # A save in a bucket is not followed by the next, so its loss stays a warning.
         now = rescan(run.folder) if self._lost and run.folder and run.scan.source is LOCAL else None
         for row, error in self._lost.values():
-            say_lost(run.name, row.name, [row.save], error, now)
+            say_lost(run.name, row.name, [row.checkpoint], error, now)
         if is_a_private_visit(self.state):
             return
         if not self._has_described_folder and _snapshot_is_due(self.state):  # nothing was uploaded
@@ -202,12 +202,12 @@ class _Uploads:
         for left in reversed(range(_TRIES + 1)):
             ledger, here = self.state.ledger, self.state.here
             rows = [row for row in rows if not ledger.has(MANIFESTS, row.id)]
-            lost = [row.save for row in rows if row.id in self._lost or row.id not in here]
+            lost = [row.checkpoint for row in rows if row.id in self._lost or row.id not in here]
             if lost and lacks_room:
                 raise starved(run.name)
             # One that is written again and again may never be whole when a watcher looks.
             is_idle = self._lane is not None and not self.stored
-            saves = lost or [row.save for row in rows if row.status == "writing" and is_idle]
+            saves = lost or [row.checkpoint for row in rows if row.status == "writing" and is_idle]
             if self.errors or not (saves and left and run.folder):
                 return
             lookout = Lookout(partial(rescan, run.folder), saves, run.settings.timers.quiet)
@@ -228,12 +228,16 @@ class _Uploads:
             state, run=_with_scan(state.run, replace(state.run.scan, source=LOCAL))
         )
         files, here = {save.files for save in caught.saves}, state.here
-        rows = [row for row in state.history.versions if row.id in here and row.save.files in files]
+        rows = [
+            row
+            for row in state.history.versions
+            if row.id in here and row.checkpoint.files in files
+        ]
         for row in rows:  # a version that was never stored keeps its id when it is overwritten
             self._settled.discard(row.id)
             self._lost.pop(row.id, None)
         self._copy = caught.copy
-        self._caught = {row.save.files: row.save for row in rows if caught.copy}
+        self._caught = {row.checkpoint.files: row.checkpoint for row in rows if caught.copy}
         self._lane = None if self._lane is None else {row.id for row in rows}
         return rows
 
@@ -307,7 +311,7 @@ class _Uploads:
         uploading = {row.id: _upload_record(state.run, row) for row in rows}
         lenders = []
         if state.run.settings.compress:
-            lenders = lenders_for([row.save for row in rows], state.history.versions)
+            lenders = lenders_for([row.checkpoint for row in rows], state.history.versions)
         with claiming(state.ledger, state.disk.place) as claim:
             if state.run.settings.compress:  # they also share pieces with each other
                 claim.note(borrowing=(*lenders, *uploading))
@@ -320,7 +324,7 @@ class _Uploads:
             rows = [
                 row
                 for row in self._choose(wanted, rivals)
-                if row.id in uploading and uploading[row.id].files == files_stamp(row.save)
+                if row.id in uploading and uploading[row.id].files == files_stamp(row.checkpoint)
             ]
             if len(rows) < len(uploading):
                 claim.write(uploading={row.id: uploading[row.id] for row in rows})
@@ -335,17 +339,19 @@ class _Uploads:
     def _vouched_for(self, rows: list[Version]) -> list[Version]:
         """A watcher also comes for saves that were never steady, and may see a part of one."""
         run, caught, aside = self.state.run, self._caught, self.state.aside
-        others = [v.save for v in rows if v.save.files not in caught and v.id not in aside]
+        others = [
+            v.checkpoint for v in rows if v.checkpoint.files not in caught and v.id not in aside
+        ]
         unsteady = []
         if self._lane and run.folder and run.scan.source is LOCAL:
             unsteady = unsteady_among(run.folder, others, run.scanned_at)
-        for row in (row for row in rows if row.save in unsteady):
+        for row in (row for row in rows if row.checkpoint in unsteady):
             self._fail(row, SourceChangedError("it changed as its upload began."))
         # A copy was inspected itself. A later load may have looked into the next save instead.
         return [
-            row._replace(save=caught.get(row.save.files, row.save))
+            row._replace(checkpoint=caught.get(row.checkpoint.files, row.checkpoint))
             for row in rows
-            if row.save not in unsteady
+            if row.checkpoint not in unsteady
         ]
 
     def _interrupted(self, earlier: list[Claim], rivals: list[Claim]) -> set[str]:
@@ -364,7 +370,7 @@ class _Uploads:
         run, total = self.state.run, sum(row.size or 0 for row in backlog)
         store, options = run.workspace.archive, run.workspace.transfer
         committer = Committer(self.state, claim, self._describe_folder)
-        copied = {row.id: self._copy for row in backlog if row.save.files in self._caught}
+        copied = {row.id: self._copy for row in backlog if row.checkpoint.files in self._caught}
         fixed, reserve = {*copied, *self.state.aside}, reserve_for(run.scan.saves)
         rotating = [row for row in backlog if self._lane and row.id not in fixed]
         held = {row.id: held_files(run, row, reserve) for row in rotating}
@@ -435,13 +441,13 @@ def _with_values(row: Version, reading: Reading | None) -> Version:
 
 
 def _obstacle(claims: list[Claim], row: Version) -> Claim | None:
-    return obstacle(claims, row.id, files_stamp(row.save)) if claims else None
+    return obstacle(claims, row.id, files_stamp(row.checkpoint)) if claims else None
 
 
 def _upload_record(run: Run, row: Version) -> UploadRecord:
-    keys = [object_key(run, row, file) for file in row.save.files]
+    keys = [object_key(run, row, file) for file in row.checkpoint.files]
     is_new = row.archived_at is None or row.expired_at is not None
-    return UploadRecord(keys, files_stamp(row.save), is_new)
+    return UploadRecord(keys, files_stamp(row.checkpoint), is_new)
 
 
 def _snapshot_is_due(state: RunState) -> bool:

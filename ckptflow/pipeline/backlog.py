@@ -61,14 +61,14 @@ def in_rounds(backlog: list[Version]) -> list[list[Version]]:
     second: list[Version] = []
     shapes = set()
     for row in backlog:
-        is_copy = row.name == FINAL_MODEL or (row.save.step is not None and _shape(row) in shapes)
+        is_copy = row.name == FINAL_MODEL or (row.step is not None and _shape(row) in shapes)
         (second if is_copy else first).append(row)
         shapes.add(_shape(row))
     return [rows for rows in (first, second) if rows]
 
 
 def _shape(row: Version) -> tuple[object, ...]:
-    return row.save.step, row.save.rank, *(file.size for file in row.save.files)
+    return row.step, row.rank, *(file.size for file in row.checkpoint.files)
 
 
 class Relatives:
@@ -80,14 +80,14 @@ class Relatives:
             v for v in state.history.versions if ledger.has(MANIFESTS, v.id) and not v.damaged
         ]
         self._by_name = {row.name: row for row in stored}
-        self._by_shape = {_shape(row): row for row in stored if row.save.step is not None}
+        self._by_shape = {_shape(row): row for row in stored if row.step is not None}
         numbered = [row for row in stored if row.name != FINAL_MODEL]
         self._last = [v for v in numbered if v.is_latest] or [*filter(None, [newest(numbered)])]
 
     def of(self, row: Version) -> list[Manifest]:
         rows = [self._by_name.get(row.name), self._by_shape.get(_shape(row))]
         if row.name == FINAL_MODEL:
-            rows += [*self._last, *(self._by_name.get(v.save.best or "") for v in self._last)]
+            rows += [*self._last, *(self._by_name.get(v.checkpoint.best or "") for v in self._last)]
         manifests = []
         for version_id in dict.fromkeys(v.id for v in rows if v):
             with suppress(ColdObjectError):  # it would only have spared some sending
@@ -101,13 +101,15 @@ def object_key(run: Run, row: Version, file: FileEntry) -> str:
 
 def held_files(run: Run, row: Version, reserve: int) -> HeldFiles | None:
     """The backlog is the first to let go."""
-    files = {run.scan.locate(file.path): file for file in row.save.files}
+    files = {run.scan.locate(file.path): file for file in row.checkpoint.files}
     patient = run.workspace.must_give_way is None
     return HeldFiles(files, reserve, patient=patient) if run.scan.source is LOCAL else None
 
 
 def reading_of(run: Run, row: Version, source: FileSource) -> Reading | None:
-    return begin_reading(source, run.scan.root, row.save) if run.settings.reads_values else None
+    return (
+        begin_reading(source, run.scan.root, row.checkpoint) if run.settings.reads_values else None
+    )
 
 
 def uploads_of(
@@ -126,7 +128,7 @@ def uploads_of(
         for file, stored in manifest.files:
             twins.setdefault(_name_and_size(manifest.version, file), []).append(stored)
     packing = partial(packing_of, state.ledger, row.id)
-    headers = Headers(source, scan.root, row.save) if shelf else None
+    headers = Headers(source, scan.root, row.checkpoint) if shelf else None
     access_of = access_at(source, scan.root, access_of_the_lost(state))
     return [
         Upload(
@@ -141,7 +143,7 @@ def uploads_of(
             packing=packing(shelf, headers, file) if shelf and headers else None,
             access=access_of(scan.locate(file.path)),
         )
-        for index, file in enumerate(row.save.files)
+        for index, file in enumerate(row.checkpoint.files)
     ]
 
 

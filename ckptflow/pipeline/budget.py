@@ -105,13 +105,13 @@ def _candidates(
             yield _Candidate(-math.inf, index, doomed(decisions))
             return
         for row in doomed(decisions):
-            key = row.id if row.save.step is None else (row.job, row.attempt, row.save.step)
+            key = row.id if row.step is None else (row.job, row.attempt, row.step)
             saves.setdefault(key, []).append(row)
     for error in errors:
         log.warning(f"{parsed.run.name} gives up no save for the budget: {error}")
     # A wrong clock may put one run before another, but not a run's saves out of order.
     at: dict[str, float] = {}
     for rows in saves.values():
-        series = rows[0].save.series
+        series = rows[0].series
         at[series] = max(at.get(series, 0), rows[0].trusted_time or 0)
         yield _Candidate(at[series], index, rows)

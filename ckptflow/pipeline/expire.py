@@ -221,7 +221,9 @@ class Expiry:
 
     def _claim(self, claim: OwnClaim, rows: Sequence[Version]) -> None:
         run = self._state.run
-        claim.write(deleting={v.id: [object_key(run, v, f) for f in v.save.files] for v in rows})
+        claim.write(
+            deleting={v.id: [object_key(run, v, f) for f in v.checkpoint.files] for v in rows}
+        )
 
     def _take_away(self, rows: list[Version], lock: Lock) -> dict[str, list[str]]:
         """The keys that each version no longer needs."""

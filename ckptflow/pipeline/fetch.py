@@ -58,7 +58,7 @@ def fetch(
     rows = list({row.name: row for row in reversed(rows)}.values())[::-1]
     surveyed = []
     for manifest in (_part_of(state, row, root, node) for row in rows):
-        save = manifest.version.save
+        save = manifest.version.checkpoint
         files = rules.weights_only(save) if weights_only else save.files
         surveyed.append(survey(root, _for_a_copy(state, manifest), files))
     if conflict == "refuse" and (paths := [path for each in surveyed for path in each.different]):
@@ -83,7 +83,9 @@ def fetch(
             else:
                 lock.check()
                 move_in(placements[index], root, conflict)
-                placed.append(placements[index].version._replace(save=placements[index].save))
+                placed.append(
+                    placements[index].version._replace(checkpoint=placements[index].checkpoint)
+                )
     clear_staging(root, [] if errors else surveyed)
     if errors:
         raise errors[0]

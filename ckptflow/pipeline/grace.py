@@ -22,13 +22,13 @@ def grace_for(state: RunState, policy: Policy, decisions: Sequence[Decision]) ->
     """If nobody can tell that the saves which stay are good, a person needs time to notice."""
     if policy.grace is not None or not state.run.settings.reads_values:
         return policy.grace
-    losing = {row.save.series for row in doomed(decisions)}
-    newest = (rows[-1] for rows in in_their_place(decisions) if rows[-1].save.series in losing)
+    losing = {row.series for row in doomed(decisions)}
+    newest = (rows[-1] for rows in in_their_place(decisions) if rows[-1].series in losing)
     return _UNREAD_GRACE if any(map(_is_unknown, newest)) else None
 
 
 def _is_unknown(row: Version) -> bool:
-    values, has_weights = row.values, any(file.role == "weights" for file in row.save.files)
+    values, has_weights = row.values, any(file.role == "weights" for file in row.checkpoint.files)
     is_read = values and (not values.unread or (values.unread == NO_FLOATS and has_weights))
     return not (is_read or row.diagnosis.is_decided)
 

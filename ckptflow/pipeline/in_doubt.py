@@ -41,14 +41,12 @@ def _with_the_last_shared_step(state: RunState, decisions: list[Decision]) -> li
         names = [other for other in workspace.registry().readable if _family(other) == family]
         workspace.shared_steps[family] = _last_shared_step(state, names)
     step, rows = workspace.shared_steps[family], state.history.versions
-    accepted = (v.save.step or 0 for v in rows if v.is_accepted)
+    accepted = (v.step or 0 for v in rows if v.is_accepted)
     if step is None or max(accepted, default=0) > step:
         return decisions
     reason = f"the last step that all of {family} have, until you accept a later save"
     return [
-        Decision(row, True, reason)
-        if row.save.step == step and not keep
-        else Decision(row, keep, why)
+        Decision(row, True, reason) if row.step == step and not keep else Decision(row, keep, why)
         for row, keep, why in decisions
     ]
 
@@ -59,6 +57,6 @@ def _family(name: str) -> str:
 
 def _last_shared_step(state: RunState, names: Sequence[str]) -> int | None:
     histories = (load(Run.of(state.run.workspace, name)).history for name in names)
-    steps = [{v.save.step for v in h.versions if v.restorable and not v.is_bad} for h in histories]
+    steps = [{v.step for v in h.versions if v.restorable and not v.is_bad} for h in histories]
     shared = set.intersection(*steps) if len(steps) > 1 else set()
     return max((step for step in shared if step is not None), default=None)

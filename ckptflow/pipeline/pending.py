@@ -48,7 +48,7 @@ class Pending:
 def pending_saves(parts: Parts, history: History) -> list[Pending]:
     """Oldest first. A part is given up only once the run has a newer save, and no host has it."""
     whole = [v for v in history.versions if v.restorable and v.can_resume]
-    whole = [v for v in whole if not is_named_like_an_export(v.save)]  # one host's word
+    whole = [v for v in whole if not is_named_like_an_export(v.checkpoint)]  # one host's word
     names = cache(parts.host_names)
 
     @cache
@@ -63,7 +63,7 @@ def pending_saves(parts: Parts, history: History) -> list[Pending]:
     def judge(slot: Slot) -> Pending:
         awaited = sorted(set(range(slot.nodes)) - parts.nodes_in(slot))
         place = (slot.arrival, slot.step or 0)
-        is_passed = any((v.arrival, v.save.step or 0) > place for v in whole)
+        is_passed = any((v.arrival, v.step or 0) > place for v in whole)
         is_dead = not all(may_yet_send(n, slot) for n in awaited) if is_passed else False
         is_dead = is_dead or (is_passed and not awaited and slot.flaw is not None)
         return Pending(slot, awaited, slot.is_given_up or is_dead)

@@ -26,11 +26,11 @@ def lenders_for(saves: Sequence[Checkpoint], known: Iterable[Version]) -> list[s
     families = {save.family or save.series for save in saves}
     names, steps = {save.name for save in saves}, {save.step for save in saves} - {None}
     latest = [row for row in rows if row.is_latest] + rows[-1:]
-    names |= {row.save.best or "" for row in latest}
+    names |= {row.checkpoint.best or "" for row in latest}
     lenders = [
         *latest,
-        *{v.save.series: v for v in rows if (v.save.family or v.save.series) in families}.values(),
-        *{v.name: v for v in rows if v.name in names or v.save.step in steps}.values(),
+        *{v.series: v for v in rows if (v.checkpoint.family or v.series) in families}.values(),
+        *{v.name: v for v in rows if v.name in names or v.step in steps}.values(),
     ]
     return sorted({row.id for row in lenders})
 

@@ -65,7 +65,7 @@ def point_at(
     scan = _scan(state.run, root)
     malformed = malformed_pointers(scan)
     has_pointers = state.ledger.names(SNAPSHOTS) or (state.run.folder and state.run.scan.pointers)
-    if not (has_pointers or malformed or any(pointer_path(row.save) for row in group)):
+    if not (has_pointers or malformed or any(pointer_path(row.checkpoint) for row in group)):
         return
     disk = _on_disk(state.run, scan)
     # A state file written anew should carry the times of the original.
@@ -93,20 +93,20 @@ def point_at(
 
     def access_for(path: str) -> Access:
         """That of the file which it stands for, or else of the save that it names."""
-        model = recorded.get(path) or access_of(scan.locate(group[0].save.files[0].path))
+        model = recorded.get(path) or access_of(scan.locate(group[0].checkpoint.files[0].path))
         return model & access_of(scan.locate(path))
 
-    beside = [(row.save, at) for row, at in on_disk if row.status == "complete"]
+    beside = [(row.checkpoint, at) for row, at in on_disk if row.status == "complete"]
     rows = _with_parts(group, {row.name for row, _ in on_disk if row.status == "complete"})
     for row in rows:
-        path = pointer_path(row.save)
+        path = pointer_path(row.checkpoint)
         is_doubted = posixpath.dirname(row.name) in map(posixpath.dirname, malformed)
         if path is None or (current.get(path) == row.name and not is_doubted):
             continue
         if redirect or current.get(path) not in usable:
             as_archived = bool(snapshot and snapshot.pointers.get(path) == row.name)
             as_archived &= path in archived and not is_doubted
-            for file in pointer_files(row.save, row.saved_at, beside, archived, as_archived):
+            for file in pointer_files(row.checkpoint, row.saved_at, beside, archived, as_archived):
                 write_pointer_file(root, file, access_for(file.path))
     for path in filter(is_needed_state_file, archived):
         write_if_absent(root, path, *archived[path], access_for(path))
@@ -143,7 +143,7 @@ def is_misled(state: RunState, group: Group) -> bool:
     in_sight = state.in_sight
     whole = {v.name for v in state.history.versions if v.id in in_sight and v.sound}
     rows, pointers = _with_parts(group, whole), dict(state.run.scan.pointers)
-    if any(pointers.get(at) != row.name for row in rows if (at := pointer_path(row.save))):
+    if any(pointers.get(at) != row.name for row in rows if (at := pointer_path(row.checkpoint))):
         return True
     wanted = ((_named_by(path, target, rows), target) for path, target in pointers.items())
     return any(row and row.name != target for row, target in wanted)
@@ -172,9 +172,12 @@ def _heir(target: Version | None, rows: Group) -> Version | None:
     """The save that a link to `target` should now lead to. One to exports keeps to exports."""
     if target is None:
         return None
-    alike = [row for row in rows if row.save.series == target.save.series]
+    alike = [row for row in rows if row.series == target.series]
     return next(
-        iter(alike or (rows if target.save.resumable is not False and len(rows) == 1 else ())), None
+        iter(
+            alike or (rows if target.checkpoint.resumable is not False and len(rows) == 1 else ())
+        ),
+        None,
     )
 
 
@@ -185,11 +188,11 @@ def _named_by(path: str, target: str | None, rows: Group) -> Version | None:
         for row in rows
         if posixpath.dirname(row.name) == posixpath.dirname(path) and row.name != FINAL_MODEL
     ]
-    if any(pointer_path(row.save) == path for row in here):
+    if any(pointer_path(row.checkpoint) == path for row in here):
         return None
     alike = [row for row in here if _pattern_of(row.name) == _pattern_of(target or "")]
     if is_format_pointer(path):  # another trainer may share the name, as verl does Megatron's
-        return next((row for row in alike if pointer_path(row.save) is None), None)
+        return next((row for row in alike if pointer_path(row.checkpoint) is None), None)
     return next(iter(alike or here), None)
 
 
@@ -261,7 +264,7 @@ def _archived_state(
             return None, {}
         files, pointers = fetch_state_files(ledger, snapshot), dict(snapshot.pointers)
         lacking = malformed | _refused_in(snapshot)
-        lacking -= {pointer_path(row.save) for row in state.history.versions}
+        lacking -= {pointer_path(row.checkpoint) for row in state.history.versions}
         for name in reversed(ledger.names(SNAPSHOTS)[-_SNAPSHOTS_SEARCHED:-1]):
             older = ledger.read_or_warn(SNAPSHOTS, name) if lacking - pointers.keys() else None
             if older and (found := (lacking - pointers.keys()) & older.pointers.keys()):

@@ -92,8 +92,8 @@ def _reason_to_keep(state: RunState, row: Version) -> str | None:
     if row.id in state.aside:
         return None if run.scan.whole_aside(row.id) else "it was not whole when it was set aside"
     if isinstance(source := run.scan.source, BucketSource):
-        return bucket_pruning.reason_to_keep(source, run.scan.root, row.save, _secrets(run))
-    return reason_to_keep(Path(run.scan.root), row.save, scan_options(run.settings))
+        return bucket_pruning.reason_to_keep(source, run.scan.root, row.checkpoint, _secrets(run))
+    return reason_to_keep(Path(run.scan.root), row.checkpoint, scan_options(run.settings))
 
 
 def _secrets(run: Run) -> set[str]:
@@ -221,7 +221,7 @@ class _Deleting:
     def _delete(self, row: Version, held: FolderLock | Lock) -> None:
         run, ledger, events = self._state.run, self._state.ledger, self._state.history.events
         restores = sum(e.action == "restored" and e.version == row.id for e in events)
-        identities = [run.scan.source.identity(file.token) for file in row.save.files]
+        identities = [run.scan.source.identity(file.token) for file in row.checkpoint.files]
         # The same files after a crash are the same event; copied back, they are other files.
         event = run.workspace.event("pruned", row, once_for=(identities, restores))
         manifest, root = _confirmed_manifest(self._state, row), run.scan.root
@@ -229,7 +229,7 @@ class _Deleting:
         in_sight = row.id not in self._state.aside and self._goes_altogether(row)
         deletion: AbstractContextManager[None] = nullcontext()
         if is_uri(root):
-            save = next((each for each in run.scan.saves if each.name == row.name), row.save)
+            save = next((each for each in run.scan.saves if each.name == row.name), row.checkpoint)
             deletion = bucket_pruning.deleting(
                 root, run.settings, save, manifest, ledger, _secrets(run)
             )

@@ -55,7 +55,7 @@ def plan_moves(state: RunState, chosen: Group, wanted: Sequence[Version] = ()) -
 def has_changed(state: RunState, moves: Moves, wanted: Sequence[Version], top: Path) -> bool:
     """Whether a trainer has saved while it was watched. Raises if a job is at work there."""
     run, root = state.run, Path(state.run.scan.root)
-    paths = list({unit: None for row in [*wanted, *moves.out] for unit in units(row.save)})
+    paths = list({unit: None for row in [*wanted, *moves.out] for unit in units(row.checkpoint)})
     if await_quiet(root, paths, run.settings.timers.writer):
         return True
     if not (moves.out or moves.back):
@@ -63,7 +63,7 @@ def has_changed(state: RunState, moves: Moves, wanted: Sequence[Version], top: P
     assert run.folder
     if (((again := rescan(run.folder)) and again.saves) or ()) != run.scan.saves:
         return True
-    saved_at = max((last_activity(row.save) for row in moves.out), default=0)
+    saved_at = max((last_activity(row.checkpoint) for row in moves.out), default=0)
     if job := other_job({root, top}, saved_at):
         names = some(row.name for row in moves.out or moves.back)
         raise CkptflowError(
@@ -88,12 +88,12 @@ def carry_out(state: RunState, moves: Moves, chosen: Group, lock: FolderLock) ->
         if chosen and (moves.back or (moves.out and is_misled(state, chosen))):
             point_at(state, chosen, root, redirect=True, leaving=leaving)
         for row in (*chosen, *moves.out) if moves.out else ():
-            keep_recognisable(root, row.save)
+            keep_recognisable(root, row.checkpoint)
         for row in reversed(moves.out):
             links = [k for k, to in scan.links.items() if to == row.name and k not in heirs]
             links += [path for path, to in scan.pointers if to == row.name and not chosen]
             lock.check()
-            in_place.set_aside(root, row.id, [*units(row.save), *links], kind_for(scan, row))
+            in_place.set_aside(root, row.id, [*units(row.checkpoint), *links], kind_for(scan, row))
         for path in () if chosen else {*dict(scan.pointers), *malformed_pointers(scan)}:
             write_pointer_file(root, PointerFile(path, None))
     except OSError as error:
@@ -107,7 +107,7 @@ def carry_out(state: RunState, moves: Moves, chosen: Group, lock: FolderLock) ->
     places = {each.version: each for each in scan.aside}
     for row in moves.back:
         lock.check()
-        in_place.bring_back(root, places[row.id], units(row.save))
+        in_place.bring_back(root, places[row.id], units(row.checkpoint))
     if moves.back:
         log.info(f"Brought back {some((row.name for row in moves.back), 5)}.")
 

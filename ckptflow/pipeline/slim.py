@@ -35,7 +35,9 @@ class _Droppable:
 
     def __call__(self, row: Version) -> list[FileEntry]:
         if row.id not in self._found:
-            self._found[row.id] = self._read(row) if droppable(row.save, lambda _: True) else []
+            self._found[row.id] = (
+                self._read(row) if droppable(row.checkpoint, lambda _: True) else []
+            )
         return self._found[row.id]
 
     def _read(self, row: Version) -> list[FileEntry]:
@@ -43,7 +45,7 @@ class _Droppable:
         if not isinstance(manifest, Manifest):
             return []
         files = StoredFiles(self._ledger.store, {f.path: stored for f, stored in manifest.files})
-        return droppable(manifest.version.save, StateOnly(files, manifest.version.save))
+        return droppable(manifest.version.checkpoint, StateOnly(files, manifest.version.checkpoint))
 
     def slimmed(self, manifest: Manifest, at: float) -> Manifest:
         return manifest.without({file.path for file in self(manifest.version)}, at)

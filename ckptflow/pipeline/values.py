@@ -35,10 +35,10 @@ def with_values_of(state: RunState, rows: Sequence[Version], *, record: bool) ->
         if (row.size or 0) > _WORTH_A_WORD:
             log.info(f"Reading the values of {row.name} ({human_size(row.size or 0)}).")
         if row.id in here:
-            values = read_values(state.source_of(row), run.scan.root, row.save)
+            values = read_values(state.source_of(row), run.scan.root, row.checkpoint)
         else:
             values = _read_in_archive(ledger, row)
-        late = LateValues(values, None if row.has_manifest else stamp_of(row.save))
+        late = LateValues(values, None if row.has_manifest else stamp_of(row.checkpoint))
         run.workspace.values_read.setdefault(run.name, {})[row.id] = late
         if values.retry:
             log.warning(f"The values of {row.name} could not be read: {values.unread}")
@@ -53,7 +53,7 @@ def _read_in_archive(ledger: Ledger, row: Version) -> Values:
         files = {file.path: stored for file, stored in ledger.manifest(row.id).files}
     except StoreError as error:
         return Values(unread=str(error), retry=True)
-    return read_values(cast(FileSource, StoredFiles(ledger.store, files)), "", row.save)
+    return read_values(cast(FileSource, StoredFiles(ledger.store, files)), "", row.checkpoint)
 
 
 def read_until_sure(

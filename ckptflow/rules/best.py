@@ -44,11 +44,13 @@ def choose_best(
 
 def best_of(versions: Sequence[Version], policy: Policy | None = None) -> Best | None:
     saves = fullest_versions(v for v in versions if v.status == "complete" and not v.is_bad)
-    names = {name for row in saves for name, value in row.save.metrics if math.isfinite(value)}
+    names = {
+        name for row in saves for name, value in row.checkpoint.metrics if math.isfinite(value)
+    }
     wanted = names & {*telling_metrics(names), policy and policy.metric}
     modes = {name: mode_of(versions, name, given_mode(name, policy)) for name in wanted}
     leaders = {n: rank_by_metric(saves, n, mode)[0].id for n, mode in modes.items() if mode}
-    last = newest(row for row in saves if row.save.best)
+    last = newest(row for row in saves if row.checkpoint.best)
     named = best_named_by(last, saves) if last else []
     return choose_best(leaders, named[0].id if named else None, policy)
 

@@ -28,7 +28,7 @@ def in_doubt(history: History) -> dict[str, str]:
         last_of_name = {row.name: row for row in rows}
         if len(last_of_name) < 2:
             continue
-        by_setting = {_settings_of(row.save): row for row in rows}
+        by_setting = {_settings_of(row.checkpoint): row for row in rows}
         if len(by_setting) > 1:
             doubts |= {row.id: f"the last with {' '.join(of)}" for of, row in by_setting.items()}
         elif last_of_name.keys().isdisjoint(history.pointers) and (why := _why(rows)):
@@ -53,7 +53,7 @@ def _settings_of(save: Checkpoint) -> tuple[str, ...]:
 
 
 def _why(rows: Sequence[Version]) -> str | None:
-    saves = [row.save for row in rows]
+    saves = [row.checkpoint for row in rows]
     names = [parse_name(_name(save)) for save in saves]
     if any(name.step_kind != "unknown" for name in names) or _are_spaced(n.step for n in names):
         return None

@@ -79,13 +79,13 @@ def _once_per_run(raised: list[Finding], history: History) -> list[Finding]:
     """Of the same finding on several ranks keep one: that already on record, else the first."""
     if not raised:
         return []
-    ranked = {v.id: v for v in history.versions if v.save.rank is not None}
+    ranked = {v.id: v for v in history.versions if v.rank is not None}
     on_record = {finding.key for finding in history.findings}
     groups: dict[object, list[Finding]] = {}
     for finding in raised:
         key: object = finding.key
         if row := ranked.get(finding.version or ""):
-            key = (row.save.family, finding.kind, finding.step, row.attempt)
+            key = (row.checkpoint.family, finding.kind, finding.step, row.attempt)
         groups.setdefault(key, []).append(finding)
     kept = []
     for group in groups.values():
@@ -132,7 +132,7 @@ def disk_findings(history: History, disk: DiskView, now: float, settle: float) -
 
 
 def _dangling_pointers(history: History, disk: DiskView) -> Iterator[Finding]:
-    if history.versions and all(row.save.listed for row in history.versions):
+    if history.versions and all(row.checkpoint.listed for row in history.versions):
         return  # a history without its data is normal
     present = {row.name for row in history.versions if row.on_disk}
     for path, target in disk.pointers:
@@ -145,26 +145,23 @@ def _lagging_ranks(history: History, now: float, settle: float) -> Iterator[Find
     has_data = any(row.on_disk for row in history.versions)
     for family in by_family(history.versions).values():
         saves = [row for row in family if row.sound and (row.on_disk or not has_data)]
-        newest = {row.save.rank: row for row in saves}
+        newest = {row.rank: row for row in saves}
         if not newest:
             continue
-        leader = max(newest.values(), key=lambda row: (row.attempt, row.save.step or 0))
+        leader = max(newest.values(), key=lambda row: (row.attempt, row.step or 0))
         behind = [
             rank
             for rank in expected_ranks(family)[:100_000]
-            if rank not in newest or newest[rank].save.step != leader.save.step
+            if rank not in newest or newest[rank].step != leader.step
         ]
         if not behind:
             continue
-        steps = {newest[rank].save.step for rank in behind if rank in newest}
-        led = [row for row in saves if row.save.rank == leader.save.rank]
-        shared = max((i for i, row in enumerate(led) if row.save.step in steps), default=-1)
+        steps = {newest[rank].step for rank in behind if rank in newest}
+        led = [row for row in saves if row.rank == leader.rank]
+        shared = max((i for i, row in enumerate(led) if row.step in steps), default=-1)
         missed = led[min(shared + 1, len(led) - 1) if steps else -1]
-        if abs(now - (last_activity(missed.save) or missed.saved_at or 0)) >= settle:
-            message = (
-                f"rank {some(behind)} did not save step {missed.save.step}; "
-                f"rank {leader.save.rank} did"
-            )
+        if abs(now - (last_activity(missed.checkpoint) or missed.saved_at or 0)) >= settle:
+            message = f"rank {some(behind)} did not save step {missed.step}; rank {leader.rank} did"
             # Its name stays the same while the lag lasts, however far the others get.
             last = newest.get(behind[0])
             yield (
@@ -176,7 +173,7 @@ def _lagging_ranks(history: History, now: float, settle: float) -> Iterator[Find
 
 def _is_meant_to_be_overwritten(row: Version) -> bool:
     """Names such as last.ckpt or model.pt, which hold no number."""
-    return "{" not in row.save.series or is_last_name(row.name)
+    return "{" not in row.series or is_last_name(row.name)
 
 
 def history_findings(known: History, history: History, disk: DiskView) -> Iterator[Finding]:

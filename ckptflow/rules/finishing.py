@@ -66,11 +66,9 @@ def has_finished(history: History) -> bool:
 
 def stopped_short(history: History) -> bool:
     """Its last save says that more steps are planned, which outranks every sign of an end."""
-    planned = [v for v in history.versions if v.is_latest or (v.sound and v.save.final_step)]
+    planned = [v for v in history.versions if v.is_latest or (v.sound and v.checkpoint.final_step)]
     last = newest(planned)
-    return bool(
-        last and last.save.step is not None and last.save.step < (last.save.final_step or 0)
-    )
+    return bool(last and last.step is not None and last.step < (last.checkpoint.final_step or 0))
 
 
 def _timed_saves(history: History) -> list[Version]:
@@ -86,7 +84,7 @@ def _time_to_the_archive(saves: Sequence[Version], first_seen: float) -> float:
 
 
 def _is_settling(version: Version) -> bool:
-    return version.status == "writing" and not version.save.problems
+    return version.status == "writing" and not version.checkpoint.problems
 
 
 def _cadence(saves: Sequence[Version]) -> float | None:
@@ -111,14 +109,16 @@ def _has_finished(history: History, last: Version) -> bool:
         return False
     # The latest may have been copied here, and then has no time of its own.
     since = (v for v in history.latest if (v.saved_at or 0) >= (last.saved_at or 0))
-    for save in (version.save for version in (last, *since)):
+    for save in (version.checkpoint for version in (last, *since)):
         if save.final_step and save.step is not None and save.step >= save.final_step:
             return True
     has_final_model = any(
-        v.name == FINAL_MODEL and not v.save.resumable and (v.saved_at or 0) >= (last.saved_at or 0)
+        v.name == FINAL_MODEL
+        and not v.checkpoint.resumable
+        and (v.saved_at or 0) >= (last.saved_at or 0)
         for v in history.versions
     )
-    return has_final_model or ends_training(last.save)
+    return has_final_model or ends_training(last.checkpoint)
 
 
 RESUMED = "resumed"  # the event of a finished run that a job went on with
@@ -188,27 +188,27 @@ def _shows_its_end(history: History) -> bool:
     saves, latest = [version for version in history.versions if version.sound], history.latest
     last = (v for v in saves if v.is_latest or not any(_precedes(v, each) for each in latest))
     return any(
-        (v.save.final_step and (v.save.step or 0) >= v.save.final_step)
+        (v.checkpoint.final_step and (v.step or 0) >= v.checkpoint.final_step)
         or (_looks_final(v) and not _is_a_habit(v, saves))
         for v in last
     )
 
 
 def _looks_final(version: Version) -> bool:
-    save = version.save
+    save = version.checkpoint
     return not save.resumable if save.name == FINAL_MODEL else ends_training(save)
 
 
 def _is_a_habit(final: Version, saves: Sequence[Version]) -> bool:
     """Some trainers export a model with each save, or have "final" in every name."""
-    step, at = final.save.step, final.saved_at or 0
+    step, at = final.step, final.saved_at or 0
     earlier = [v for v in saves if v.save_key != final.save_key and (v.saved_at or 0) < at]
     alike = [
         v.saved_at or 0
         for v in filter(_looks_final, earlier)
-        if v.name == final.name or (None not in (step, v.save.step) and v.save.step != step)
+        if v.name == final.name or (None not in (step, v.step) and v.step != step)
     ]
-    return bool(alike) and len({v.save.step for v in earlier if (v.saved_at or 0) > max(alike)}) < 2
+    return bool(alike) and len({v.step for v in earlier if (v.saved_at or 0) > max(alike)}) < 2
 
 
 def _precedes(a: Version, b: Version) -> bool:

@@ -143,12 +143,12 @@ class _Diagnoses:
     ) -> Diagnosis:
         if (values := version.values) is None:
             return Diagnosis()
-        earlier = [(v.save.step, v.values) for v in line if v.values]
-        verdict = judge(values, version.save.step, last_good, earlier)
+        earlier = [(v.step, v.values) for v in line if v.values]
+        verdict = judge(values, version.step, last_good, earlier)
         if last_good is None and verdict.health != "bad":
             alike = reversed(self._models.get(_model_of(version), ()))
             other = next((v for v in alike if _is_before(v, version)), None)
-            second = judge(values, version.save.step, other.values) if other else verdict
+            second = judge(values, version.step, other.values) if other else verdict
             verdict = second if second.health == "bad" else verdict
         kind = f"{verdict.health}_values" if verdict.health in _WORST_FIRST else None
         fatal = values.flaws and fatal_flaws(values, last_good, earlier[-1][1] if earlier else None)
@@ -156,32 +156,32 @@ class _Diagnoses:
 
 
 def _model_of(version: Version) -> tuple[object, ...]:
-    return version.job, version.save.rank, version.values and version.values.parameters
+    return version.job, version.rank, version.values and version.values.parameters
 
 
 def _is_before(a: Version, b: Version) -> bool:
-    if a.save.step is None or b.save.step is None or a.save.step_kind != b.save.step_kind:
+    if a.step is None or b.step is None or a.checkpoint.step_kind != b.checkpoint.step_kind:
         return a.turn < b.turn
-    return a.save.step < b.save.step
+    return a.step < b.step
 
 
 def nonfinite_metrics(version: Version) -> str | None:
-    save = version.save
+    save = version.checkpoint
     if save.notes and (note := version.nonfinite):
         return note
     return ", ".join(f"{k} is {v}" for k, v in save.metrics if not math.isfinite(v)) or None
 
 
 def _loss_spike(version: Version, first: Version, good: Iterable[Version]) -> str | None:
-    losses = [(name, value) for name, value in version.save.metrics if "loss" in name.lower()]
-    recent = [dict(v.save.metrics) for v in good] if losses else []
+    losses = [(name, value) for name, value in version.checkpoint.metrics if "loss" in name.lower()]
+    recent = [dict(v.checkpoint.metrics) for v in good] if losses else []
     for name, value in losses:
         before = [metrics[name] for metrics in recent if name in metrics]
         if len(before) < 2 or min(before) <= 0 or "scale" in name.lower():
             continue
         usual, start = (
             sorted(before)[len(before) // 2],
-            dict(first.save.metrics).get(name, max(before)),
+            dict(first.checkpoint.metrics).get(name, max(before)),
         )
         if value > max(_SPIKE_FACTOR * usual, usual + _SPIKE_SHARE * start, *before):
             return f"{name} rose from {before[0]:.4g} to {value:.4g}"
@@ -196,7 +196,7 @@ def _spread(saves: Sequence[Save], found: dict[str, Diagnosis]) -> dict[str, Dia
 
     spread = dict(found)
     for save in (each for each in saves if len(each.versions) > 1):
-        rows = [v for v in save.versions if v.save.rank is not None or is_regular(v)]
+        rows = [v for v in save.versions if v.rank is not None or is_regular(v)]
         rows = [row for row in rows if row.status == "complete"]
         sickest = min(rows, key=rank, default=None)
         for row in rows:
@@ -215,7 +215,7 @@ class _Stretch(NamedTuple):
 
     @property
     def steps(self) -> tuple[float, float]:
-        steps = [version.save.step for version in self.saves if version.save.step is not None]
+        steps = [version.step for version in self.saves if version.step is not None]
         return min(steps, default=math.inf), max(steps, default=math.inf)
 
 
@@ -271,7 +271,7 @@ def _open_stretches(line: Sequence[Version]) -> Iterator[_Stretch]:
 
 def _covers(a: _Stretch, b: _Stretch) -> bool:
     """Another series shows the same trouble: `last.ckpt`, a rank, the final model."""
-    is_other_series = a.saves[0].save.series != b.saves[0].save.series
+    is_other_series = a.saves[0].series != b.saves[0].series
     overlaps = b.steps[0] <= a.steps[1] or b.steps[0] == math.inf
     return a.kind == b.kind and is_other_series and overlaps
 
@@ -286,6 +286,6 @@ def _say(stretch: _Stretch) -> str:
 
 
 def _named(version: Version) -> str:
-    save = version.save
+    save = version.checkpoint
     kind = "epoch" if save.step_kind == "epoch" else "step"
     return version.name if save.step is None else f"{version.name} ({kind} {save.step})"

@@ -17,18 +17,18 @@ def in_the_way(history: History, chosen: Group, in_sight: Container[str]) -> lis
     rows = [row for row in history.versions if row.id in in_sight]
     if history.choice.why != "rollback":
         # Nothing is known against these, and the trainer's own logic may be right to take them.
-        rows = [row for row in rows if row.status != "writing" or row.save.problems]
+        rows = [row for row in rows if row.status != "writing" or row.checkpoint.problems]
     if not chosen:
         return [row for row in rows if not _is_a_model(row) or _is_one_of_many(row, history)]
     first = chosen[0]
     own = [row for row in history.save_of(first).versions if row.sound]
     own += [v for v in history.versions if _is_twin(v, first)]
-    ids, series = {row.id for row in chosen}, {row.save.series for row in own}
+    ids, series = {row.id for row in chosen}, {row.series for row in own}
     later = [row for row in rows if row.id not in ids and _is_later(row, first, own, series)]
     # A model of another series is no save to go on from, unless it is a part of one.
-    saves = [v for v in later if not _is_a_model(v) or v.save.series == first.save.series]
-    steps = {row.save.step for row in saves} - {None}
-    found = [v for v in later if v in saves or (v.save.step in steps and is_regular(v))]
+    saves = [v for v in later if not _is_a_model(v) or v.series == first.series]
+    steps = {row.step for row in saves} - {None}
+    found = [v for v in later if v in saves or (v.step in steps and is_regular(v))]
     fixed = fixed_names(history, chosen)
     others = (row for row in rows if row.name in fixed and row not in found)
     return found + [row for row in others if _is_stale(row, fixed[row.name])]
@@ -36,7 +36,7 @@ def in_the_way(history: History, chosen: Group, in_sight: Container[str]) -> lis
 
 def _is_a_model(row: Version) -> bool:
     """An export, or what the job is built on."""
-    save = row.save
+    save = row.checkpoint
     if row.name == FINAL_MODEL and save.resumable is False:
         return True
     is_unknown = save.resumable is None and save.step is None and not says_newest(row.name)
@@ -45,27 +45,23 @@ def _is_a_model(row: Version) -> bool:
 
 def _is_one_of_many(row: Version, history: History) -> bool:
     """A number alone does not show that: `llama-2-7b.safetensors` has one too."""
-    if row.name == FINAL_MODEL or row.save.step is None:
+    if row.name == FINAL_MODEL or row.step is None:
         return says_newest(row.name)
-    has_siblings = any(
-        v.save.series == row.save.series and v.name != row.name for v in history.versions
-    )
-    return has_siblings or row.save.step_kind != "unknown" or is_plain_save_name(row.name)
+    has_siblings = any(v.series == row.series and v.name != row.name for v in history.versions)
+    return has_siblings or row.checkpoint.step_kind != "unknown" or is_plain_save_name(row.name)
 
 
 def _has_step_of_its_kind(row: Version, chosen: Version) -> bool:
-    kinds = {row.save.step_kind, chosen.save.step_kind}
-    return None not in (row.save.step, chosen.save.step) and (
-        len(kinds) == 1 or "epoch" not in kinds
-    )
+    kinds = {row.checkpoint.step_kind, chosen.checkpoint.step_kind}
+    return None not in (row.step, chosen.step) and (len(kinds) == 1 or "epoch" not in kinds)
 
 
 def _is_twin(row: Version, chosen: Version) -> bool:
     """Another rank of its step, or `last.ckpt` beside it."""
-    is_at_its_step = _has_step_of_its_kind(row, chosen) and row.save.step == chosen.save.step
+    is_at_its_step = _has_step_of_its_kind(row, chosen) and row.step == chosen.step
     return (
         is_at_its_step
-        and row.save.series != chosen.save.series
+        and row.series != chosen.series
         and row.can_resume
         and (row.start == chosen.start or row.turn < chosen.turn)
     )
@@ -73,14 +69,14 @@ def _is_twin(row: Version, chosen: Version) -> bool:
 
 def _is_later(row: Version, chosen: Version, own: Collection[Version], series: set[str]) -> bool:
     """By any witness that a trainer might go by."""
-    is_flawed = row.is_bad or bool(row.save.problems)
+    is_flawed = row.is_bad or bool(row.checkpoint.problems)
     if not is_flawed and any(row.id == each.id for each in own):
         return False
     if is_hpc_name(row.name) and not is_hpc_name(chosen.name):
         return True
-    if row.save.series in series and _has_step_of_its_kind(row, chosen):
+    if row.series in series and _has_step_of_its_kind(row, chosen):
         ahead = _steps_ahead(row, chosen)
-        if ahead > 0 or row.save.series != chosen.save.series:
+        if ahead > 0 or row.series != chosen.series:
             return ahead > 0 or (ahead == 0 and is_flawed)
     if (
         says_newest(chosen.name)
@@ -89,17 +85,17 @@ def _is_later(row: Version, chosen: Version, own: Collection[Version], series: s
     ):
         return False  # another part of it: without that, a trainer might go on in silence
     is_recent = says_newest(row.name) or (row.saved_at or 0) > (chosen.saved_at or 0)
-    is_rival = row.save.series != chosen.save.series or row.save.step is None
+    is_rival = row.series != chosen.series or row.step is None
     return row.turn > chosen.turn or (is_flawed and is_recent and is_rival)
 
 
 def _steps_ahead(row: Version, chosen: Version) -> float:
     """Only its sign counts."""
     (epoch, step, _), (chosen_epoch, chosen_step, _) = (
-        progress_of(row.save),
-        progress_of(chosen.save),
+        progress_of(row.checkpoint),
+        progress_of(chosen.checkpoint),
     )
-    return (row.save.series == chosen.save.series and epoch - chosen_epoch) or step - chosen_step
+    return (row.series == chosen.series and epoch - chosen_epoch) or step - chosen_step
 
 
 def _lags(row: Version, chosen: Version) -> bool:
@@ -126,7 +122,7 @@ def fixed_names(history: History, chosen: Group, moved: Container[str] = ()) -> 
 
 
 def _may_hold(fixed: Version, part: Version) -> bool:
-    a, b = fixed.save, part.save
+    a, b = fixed.checkpoint, part.checkpoint
     is_alike = (a.format, a.is_folder, a.rank) == (b.format, b.is_folder, b.rank)
     is_as_full = a.resumable == b.resumable or (b.resumable and not fixed.sound)
     return bool(is_alike and is_as_full and _is_single(fixed)) and is_named_for(a.name, b.name)
@@ -134,12 +130,12 @@ def _may_hold(fixed: Version, part: Version) -> bool:
 
 def _is_stale(fixed: Version, part: Version) -> bool:
     """Files and names may count epochs, or steps, one apart."""
-    are_steps = fixed.save.step_kind == "step" and part.save.step_kind != "epoch"
+    are_steps = fixed.checkpoint.step_kind == "step" and part.checkpoint.step_kind != "epoch"
     return are_steps and _lags(fixed, part) and _steps_ahead(fixed, part) < -1
 
 
 def _is_single(row: Version) -> bool:
-    return row.save.is_folder or len(row.save.files) == 1
+    return row.checkpoint.is_folder or len(row.checkpoint.files) == 1
 
 
 def coming_back(history: History, needed: Sequence[Version], aside: Container[str]) -> Group:

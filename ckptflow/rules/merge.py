@@ -44,7 +44,7 @@ def merge(
         reports = (
             each for each in archive.folders if disk.report and each.writer == disk.report.writer
         )
-        held = {rows[v].save.step for each in reports for v in each.versions if v in rows}
+        held = {rows[v].step for each in reports for v in each.versions if v in rows}
         look = Look(
             shared, is_emptied, len(held) == 1, bool(disk.folder_id and disk.folder_id.is_sure)
         )
@@ -113,9 +113,9 @@ def _with_archive(known: Rows, archive: ArchiveView) -> Rows:
             new = new._replace(saved_at=row.saved_at, time_source=row.time_source)
             if not new.start:
                 new = new._replace(start=row.start)
-            if row.archived_at == new.archived_at or row.save.files == new.save.files:
-                save = row.save if row.slimming == new.slimming else new.save
-                new = new._replace(save=save, presence=row.presence)
+            if row.archived_at == new.archived_at or row.checkpoint.files == new.checkpoint.files:
+                save = row.checkpoint if row.slimming == new.slimming else new.checkpoint
+                new = new._replace(checkpoint=save, presence=row.presence)
             if new.is_unread and row.has_manifest and not row.is_unread:
                 new = new._replace(values=row.values)
         rows[new.id] = new
@@ -135,14 +135,18 @@ def _with_late_values(known: Rows, archive: ArchiveView) -> Rows:
     rows = dict(known) if archive.values else known
     for version_id, (values, stamp) in archive.values.items():
         row = rows.get(version_id)
-        if row and row.is_unread and (stamp == stamp_of(row.save) if stamp else row.has_manifest):
+        if (
+            row
+            and row.is_unread
+            and (stamp == stamp_of(row.checkpoint) if stamp else row.has_manifest)
+        ):
             rows[version_id] = row._replace(values=values)
     return rows
 
 
 def _became(early: Version, archived: Version) -> bool:
     """Whether a row is this same save, cataloged before something else archived it."""
-    is_alike = sizes_and_mtimes(early.save) == sizes_and_mtimes(archived.save)
+    is_alike = sizes_and_mtimes(early.checkpoint) == sizes_and_mtimes(archived.checkpoint)
     return early.status == "writing" or is_alike
 
 
@@ -160,10 +164,12 @@ def _with_disk(known: Rows, disk: DiskView, arrival: int, now: float, settle: fl
             time = time_of(save)
             rows[version_id] = Version(version_id, save, "listed", named_only, *time, **anew)
             continue
-        if row and save.listed and not row.save.listed:
-            rows[version_id] = row._replace(save=row.save._replace(position=save.position))
+        if row and save.listed and not row.checkpoint.listed:
+            rows[version_id] = row._replace(
+                checkpoint=row.checkpoint._replace(position=save.position)
+            )
             continue
-        before = row if row and row.save.files == save.files else None
+        before = row if row and row.checkpoint.files == save.files else None
         since = (before.first_seen or now) if before else now
         status = status_of(save, quiet_for(save, now, since), settle)
         status = "complete" if row and row.has_manifest else status
@@ -178,17 +184,17 @@ def _with_disk(known: Rows, disk: DiskView, arrival: int, now: float, settle: fl
             elif not save.listed:
                 if sighting and sighting.stamp == stamp_of(save):
                     row = row._replace(arrival=sighting.arrival, start=sighting.start)
-                elif before and before.status == "writing" and not before.save.problems:
+                elif before and before.status == "writing" and not before.checkpoint.problems:
                     row = row._replace(start=before.start, writer=before.writer)  # it has settled
                 together.setdefault(row.arrival, []).append(row)
         elif source == "recorded" and row.time_source != "recorded":
             row = row._replace(saved_at=saved_at, time_source=source)
         elif not row.has_manifest and _is_saved_again(row, save, known, disk):
             row = row._replace(saved_at=saved_at, time_source=source, **anew)
-        if row.values and not row.has_manifest and stamp_of(row.save) != stamp_of(save):
+        if row.values and not row.has_manifest and stamp_of(row.checkpoint) != stamp_of(save):
             row = row._replace(values=None)
         rows[version_id] = row._replace(
-            save=save._replace(resumable=False) if row.slimming else save
+            checkpoint=save._replace(resumable=False) if row.slimming else save
         )
     earlier = [row for row in known.values() if row.status == "complete"]
     for _, batch in sorted(together.items()):
@@ -199,19 +205,20 @@ def _with_disk(known: Rows, disk: DiskView, arrival: int, now: float, settle: fl
 
 def _is_saved_again(row: Version, save: Checkpoint, known: Rows, disk: DiskView) -> bool:
     """For a row without hashes: whether other files under its name are more than a touch."""
-    if row.save.step != save.step:
+    if row.step != save.step:
         return True
     was, time = row.saved_at or 0, time_of(save)[0] or 0
-    if row.status != "complete" or time <= was or stamp_of(save) == stamp_of(row.save):
+    if row.status != "complete" or time <= was or stamp_of(save) == stamp_of(row.checkpoint):
         return False
     # Only one part of a save may hold the metrics, and it speaks for all.
     parts = ((known.get(key), each) for key, each in disk.saves if each.step == save.step)
     if save.step is None or any(
-        old and repr(sorted(new.metrics)) != repr(sorted(old.save.metrics)) for old, new in parts
+        old and repr(sorted(new.metrics)) != repr(sorted(old.checkpoint.metrics))
+        for old, new in parts
     ):
         return True
     # A restart shows in a save between the two that has a lower step, or that a pointer has left.
-    others = {v.name: (v.save, v.time) for v in known.values() if v.save.series == save.series}
+    others = {v.name: (v.checkpoint, v.time) for v in known.values() if v.series == save.series}
     others |= {
         each.name: (each, time_of(each)[0])
         for version_id, each in disk.saves

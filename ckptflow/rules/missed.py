@@ -22,13 +22,13 @@ def missed_saves(versions: Sequence[Version]) -> Iterator[Finding]:
 
 def _is_saved_in_turn(version: Version) -> bool:
     """A single file with a metric is often saved only when that improves."""
-    save = version.save
+    save = version.checkpoint
     return save.step is not None and (save.is_folder or not save.metrics)
 
 
 def _in_attempt(saves: Sequence[Version], first_look: int) -> Iterator[Finding]:
-    pairs = [(a, b) for a, b in pairwise(saves) if (b.save.step or 0) > (a.save.step or 0)]
-    gaps = [(b.save.step or 0) - (a.save.step or 0) for a, b in pairs]
+    pairs = [(a, b) for a, b in pairwise(saves) if (b.step or 0) > (a.step or 0)]
+    gaps = [(b.step or 0) - (a.step or 0) for a, b in pairs]
     for index, ((earlier, later), gap) in enumerate(zip(pairs, gaps, strict=True)):
         if later.arrival <= first_look or earlier.arrival > later.arrival:
             continue

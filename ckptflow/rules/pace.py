@@ -23,7 +23,7 @@ def _tensor_bytes(row: Version) -> int:
     if row.status != "complete":
         return 0
     dropped = (file for file, _ in row.slimming.dropped) if row.slimming else ()
-    own = (file for file in (*row.save.files, *dropped) if not moves_on(row.save, file))
+    own = (file for file in (*row.checkpoint.files, *dropped) if not moves_on(row.checkpoint, file))
     return sum(file.size or 0 for file in own if file.role in ("weights", "optimizer"))
 
 

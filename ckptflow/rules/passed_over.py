@@ -28,17 +28,21 @@ def passed_over(
             continue
         if why:
             found[row.save_key] = row, why
-    return sorted(found.values(), key=lambda each: (each[0].arrival, each[0].save.step or 0))[::-1]
+    return sorted(found.values(), key=lambda each: (each[0].arrival, each[0].step or 0))[::-1]
 
 
 def _is_twin(row: Version, chosen: Version) -> bool:
     """Such as last.ckpt beside the numbered file of its step."""
-    return row.save.series != chosen.save.series and row.save.step == chosen.save.step is not None
+    return row.series != chosen.series and row.step == chosen.step is not None
 
 
 def why_unusable(row: Version, here: Collection[str], *, fetches: bool) -> str | None:
     if row.status in ("broken", "writing"):
-        cause = f" ({abridged(row.save.problems[0].message, 200)})" if row.save.problems else ""
+        cause = (
+            f" ({abridged(row.checkpoint.problems[0].message, 200)})"
+            if row.checkpoint.problems
+            else ""
+        )
         return ("is broken" if row.status == "broken" else "is still being written") + cause
     if row.status == "listed":
         return "was named or begun, but its files are not there"
@@ -74,10 +78,10 @@ def _not_wanted(row: Version, chosen: Version, history: History) -> str:
 
 def _looks_newer(row: Version, chosen: Version) -> str | None:
     """For a save that one witness takes for the newer."""
-    if row.save.step_kind != chosen.save.step_kind:
+    if row.checkpoint.step_kind != chosen.checkpoint.step_kind:
         return None
-    is_same_series = row.save.series == chosen.save.series
-    if (row.save.step or 0) > (chosen.save.step or 0):
+    is_same_series = row.series == chosen.series
+    if (row.step or 0) > (chosen.step or 0):
         if row.job == chosen.job and not is_same_series:
             return "has a higher step, but was saved earlier"
         earlier = "attempt" if row.job == chosen.job else "job"

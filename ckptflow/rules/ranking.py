@@ -47,7 +47,7 @@ def well_known_mode(metric: str) -> Mode | None:
 
 def trainers_mode(versions: Sequence[Version], metric: str) -> Mode | None:
     """By the last save of each series that has the metric."""
-    last = {v.save.series: v.save for v in versions if metric in dict(v.save.metrics)}
+    last = {v.series: v.checkpoint for v in versions if metric in dict(v.checkpoint.metrics)}
     modes = {mode for save in last.values() for name, mode in save.modes if name == metric}
     return modes.pop() if len(modes) == 1 else None
 
@@ -63,11 +63,11 @@ def ends_to_keep(versions: Sequence[Version], metric: str, given: Mode | None) -
 
 
 def has_metric(versions: Sequence[Version], metric: str) -> bool:
-    return any(name == metric for version in versions for name, _ in version.save.metrics)
+    return any(name == metric for version in versions for name, _ in version.checkpoint.metrics)
 
 
 def lacking_metric(versions: Sequence[Version], metric: str) -> str:
-    known = {name for version in versions for name, _ in version.save.metrics}
+    known = {name for version in versions for name, _ in version.checkpoint.metrics}
     return f"no checkpoint has a metric {metric!r}. {near_names(metric, known)}"
 
 
@@ -88,7 +88,7 @@ def rank_by_metric(versions: Sequence[Version], metric: str, mode: Mode) -> list
     scored = [
         ((not math.isfinite(value), sign * value if math.isfinite(value) else 0, -index), version)
         for index, version in enumerate(versions)
-        if (value := dict(version.save.metrics).get(metric)) is not None
+        if (value := dict(version.checkpoint.metrics).get(metric)) is not None
     ]
     return [version for _, version in sorted(scored, key=lambda pair: pair[0])]
 

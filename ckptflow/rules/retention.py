@@ -111,20 +111,20 @@ def _rest_of_each_save(
     for row in (v for v in held if v.standing.save in staying and v.id not in kept):
         main = fullest.get(row.save_key)
         if main and main.id != row.id:
-            paths = {file.path for file in main.save.files}
-            if any(file.path not in paths for file in row.save.files):
+            paths = {file.path for file in main.checkpoint.files}
+            if any(file.path not in paths for file in row.checkpoint.files):
                 more[row.id] = ["has files that the fullest version lacks"]
         elif row.save_key in own:
             more[row.id] = ["the fullest version of a save that stays"]
         else:
-            other = "part of this save" if row.save.rank is None else "rank of this step"
+            other = "part of this save" if row.rank is None else "rank of this step"
             more[row.id] = [f"another {other} is kept"]
     return more
 
 
 def _whole_steps(history: History, whole: list[Version], min_keep: int) -> Reasons:
     """While one rank runs ahead, its newest saves are not ones that the run can resume from."""
-    usable = {v.id: v for v in whole if v.can_resume and v.save.rank is not None}
+    usable = {v.id: v for v in whole if v.can_resume and v.rank is not None}
     groups = (save.pick(lambda row: row.id in usable) for save in history.saves if usable)
     for firsts in by_line(group[0] for group in groups if group):
         yield from ((row, f"the newest {min_keep} always stay") for row in _led(firsts)[-min_keep:])
@@ -132,9 +132,9 @@ def _whole_steps(history: History, whole: list[Version], min_keep: int) -> Reaso
 
 def _last_of_fuller_layouts(history: History, saves: list[Version]) -> Reasons:
     """Only a person knows whether the saves after it can do without a rank or a part."""
-    accepted = {(v.save.series, v.job): v.turn for v in history.versions if v.is_accepted}
+    accepted = {(v.series, v.job): v.turn for v in history.versions if v.is_accepted}
     for series in by_line(saves):
-        since = accepted.get((series[0].save.series, series[0].job), 0)
+        since = accepted.get((series[0].series, series[0].job), 0)
         for version, lacking in fuller_layouts([row for row in series if row.turn >= since]):
             yield version, f"the last with {some(lacking, 2)}, until you accept a later save"
 
@@ -187,9 +187,11 @@ def _always_kept(
 
 def best_named_by(last: Version, versions: Iterable[Version]) -> list[Version]:
     """The version that `last` calls its best: the one that had that name then, if it is known."""
-    if not last.save.best:
+    if not last.checkpoint.best:
         return []
-    named = fullest_versions(v for v in versions if (v.name, v.job) == (last.save.best, last.job))
+    named = fullest_versions(
+        v for v in versions if (v.name, v.job) == (last.checkpoint.best, last.job)
+    )
     return ([version for version in named if version.turn <= last.turn] or named)[-1:]
 
 
@@ -247,7 +249,7 @@ def _within(series: list[Version], duration: float, now: float) -> Iterator[Vers
 
 def _milestones(series: list[Version], stride: int) -> list[Version]:
     """Each multiple of the stride or, where that was not saved, the first save past it."""
-    numbered = [(v.save.step, v) for v in series if v.save.step is not None]
+    numbered = [(v.step, v) for v in series if v.step is not None]
     exact = [(step, version) for step, version in numbered if step % stride == 0]
     covered = {0, *(step // stride for step, _ in exact)}
     firsts = {(step // stride, v.attempt): v for step, v in reversed(numbered)}

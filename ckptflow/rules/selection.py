@@ -61,7 +61,7 @@ def select(
     if selection.best is not None:
         mode = require_mode(stored, selection.best, selection.mode)
         ranked = rank_by_metric(sound, selection.best, mode)
-        if ranked and math.isfinite(dict(ranked[0].save.metrics)[selection.best]):
+        if ranked and math.isfinite(dict(ranked[0].checkpoint.metrics)[selection.best]):
             return _with_its_save(history, ranked[0], stored)
         if ranked:
             raise CkptflowError(
@@ -151,9 +151,9 @@ def _require_stored(run: str, rows: list[Version], at_hand: Sequence[Version]) -
 
 def _by_step(run: str, history: History, selection: Selection, stored: Sequence[Version]) -> Group:
     versions, step, attempt = history.versions, selection.step or 0, selection.attempt
-    rows = [row for row in versions if row.save.step == step and attempt in (None, row.attempt)]
+    rows = [row for row in versions if row.step == step and attempt in (None, row.attempt)]
     if not rows:
-        steps = {row.save.step for row in versions if row.stored and row.save.step is not None}
+        steps = {row.step for row in versions if row.stored and row.step is not None}
         nearest = sorted(sorted(steps, key=lambda other: abs(other - step))[:5])
         where = run if attempt is None else f"attempt {attempt} of {run}"
         raise UsageError(
@@ -194,6 +194,6 @@ def _parts(save: Save) -> list[Version]:
 
 def trainers_best(history: History, group: Group) -> list[Version]:
     """The version that the trainer called its best when it made this save."""
-    if group[0].save.best == group[0].name:
+    if group[0].checkpoint.best == group[0].name:
         return []
     return best_named_by(group[0], [row for row in history.versions if row.restorable])

@@ -37,8 +37,8 @@ def strictly_resumable(history: History) -> History:
     rows = [row for row in history.versions if row.stored]
     if not (lacking := list(filter(_shows_no_optimizer, rows))):
         return history
-    series = {row.save.series for row in rows if _has_optimizer(row)}
-    between = {row.id for row in lacking if row.save.series in series}
+    series = {row.series for row in rows if _has_optimizer(row)}
+    between = {row.id for row in lacking if row.series in series}
     return replace(history, versions=_as_weights_only(history.versions, between))
 
 
@@ -50,16 +50,16 @@ def with_rest_of_slimmed_saves(history: History) -> History:
 
 
 def _has_optimizer(row: Version) -> bool:
-    return any(file.role == "optimizer" for file in row.save.files)
+    return any(file.role == "optimizer" for file in row.checkpoint.files)
 
 
 def _shows_no_optimizer(row: Version) -> bool:
-    return row.save.resumable is None and not _has_optimizer(row)
+    return row.checkpoint.resumable is None and not _has_optimizer(row)
 
 
 def _as_weights_only(versions: Sequence[Version], ids: Container[str]) -> tuple[Version, ...]:
     return tuple(
-        row._replace(save=row.save._replace(resumable=False)) if row.id in ids else row
+        row._replace(checkpoint=row.checkpoint._replace(resumable=False)) if row.id in ids else row
         for row in versions
     )
 
@@ -77,7 +77,7 @@ def to_slim(
             return decision
         if can_lose_files(row):
             return Decision(row, False, "keeps its weights, and can no longer be resumed from")
-        if row.save.resumable is False:
+        if row.checkpoint.resumable is False:
             return Decision(row, True, "it holds weights only")
         return Decision(row, True, "no file shows that it holds optimizer state and no weights")
 

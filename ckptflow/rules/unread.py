@@ -35,7 +35,7 @@ def _to_read(
     if unread := [version for version in relied_on if version.is_unread and readable(version)]:
         # Each round judges the whole history, so in a long bad stretch the rounds grow.
         first, more = unread[0], read_so_far // 8 if len(unread) == 1 else 0
-        series = by_series(history.versions)[first.save.series] if more else ()
+        series = by_series(history.versions)[first.series] if more else ()
         before = [v for v in series if v.is_unread and (v.sequence or 0) < (first.sequence or 0)]
         return [*unread, *filter(readable, before[-more:])]
     doubtful = (v for v in relied_on if v.values and may_have_blown_up(v.values))
@@ -49,15 +49,15 @@ def may_have_blown_up(values: Values) -> bool:
 
 
 def _reference(history: History, version: Version, readable: Readable) -> Version | None:
-    save = version.save
-    related = [v for v in history.versions if (v.job, v.save.rank) == (version.job, save.rank)]
+    save = version.checkpoint
+    related = [v for v in history.versions if (v.job, v.rank) == (version.job, save.rank)]
     related = [v for v in related if v.status == "complete" and v.save_key != version.save_key]
-    own = [v for v in related if v.save.series == save.series]
+    own = [v for v in related if v.series == save.series]
     earlier = [v for v in own if (v.sequence or 0) < (version.sequence or 0)]
-    earlier = earlier or [v for v in related if (v.save.step or 0) < (save.step or 0)]
+    earlier = earlier or [v for v in related if (v.step or 0) < (save.step or 0)]
     first = min(
         (v for v in earlier if not v.is_bad and (readable(v) or not v.is_unread)),
-        key=lambda v: v.save.step or 0,
+        key=lambda v: v.step or 0,
         default=None,
     )
     is_compared = version.diagnosis.is_decided or any(

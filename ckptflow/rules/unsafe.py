@@ -34,20 +34,20 @@ def unsafe_saves(versions: Sequence[Version], here: Collection[str]) -> list[Ver
     on_disk = [row for row in versions if row.id in here]
     if not on_disk:
         return []
-    last = {row.save.series: row for row in on_disk}.values()
-    ranks = [row for row in last if row.save.rank is not None]
+    last = {row.series: row for row in on_disk}.values()
+    ranks = [row for row in last if row.rank is not None]
     writing = [row for row in last if row.status == "writing"]
-    ends = filter(None, [newest(on_disk), newest(v for v in on_disk if v.save.step is not None)])
+    ends = filter(None, [newest(on_disk), newest(v for v in on_disk if v.step is not None)])
     rows = {row.id: row for row in [*ends, *ranks, *writing] if not row.restorable}
-    top = max(ranks, key=lambda row: (row.attempt, row.save.step or 0), default=None)
-    lagging = [row for row in ranks if top and row.save.step != top.save.step]
+    top = max(ranks, key=lambda row: (row.attempt, row.step or 0), default=None)
+    lagging = [row for row in ranks if top and row.step != top.step]
     return list(rows.values()) or lagging[:1]
 
 
 def _not_stored(row: Version) -> str:
     if row.restorable:
-        return f"rank {row.save.rank} has not made the newest save."
-    why = "; ".join(message for _, message in row.save.problems) or "it changed too recently"
+        return f"rank {row.rank} has not made the newest save."
+    why = "; ".join(message for _, message in row.checkpoint.problems) or "it changed too recently"
     remedy = " --wait DURATION waits for it." if row.status != "broken" else ""
     state = "is broken" if row.status == "broken" else "is still being written"
     return f"{row.name} {state} and was not archived: {why}.{remedy}"
@@ -67,8 +67,10 @@ def still_unsent(history: History, failure: UploadFailure) -> list[str]:
     """The names of the saves that the failure still keeps out of the archive."""
     if failure.only_for and all(row.place.path != failure.only_for for row in history.versions):
         return []
-    rows = {key: row for row in history.versions for key in (row.id, sighting_of(row.save))}
-    rows |= {sighting_of_a_part(row.save): row for row in history.versions if row.writer == WRITER}
+    rows = {key: row for row in history.versions for key in (row.id, sighting_of(row.checkpoint))}
+    rows |= {
+        sighting_of_a_part(row.checkpoint): row for row in history.versions if row.writer == WRITER
+    }
     # Of a save that no pass has cataloged, only a later upload or `finish` can tell.
     since = [history.finished_at or 0, *(row.archived_at or 0 for row in history.versions)]
     is_overtaken = max(since) > failure.at

@@ -37,7 +37,7 @@ def named_before(scan: RunScan, aside: Mapping[str, Checkpoint]) -> frozenset[st
 
 def kind_for(scan: RunScan, row: Version) -> AsideKind:
     """A part that only the saves around it miss is no lasting flaw: the next may lack it too."""
-    if problems := row.save.problems:
+    if problems := row.checkpoint.problems:
         as_scanned = (save for save in scan.saves if save.name == row.name)
         is_own = any(inspect(scan, save).problems for save in as_scanned)
         if is_own or any(problem.kind != "missing_file" for problem in problems):
@@ -56,12 +56,12 @@ def _as_archived(scan: RunScan, entry: Aside, known: Mapping[str, Version]) -> C
     if (row := known.get(entry.version)) is None or not row.has_manifest or row.slimming:
         return None
     source, files = AsIfBack(scan.root, [entry]), []
-    for file in row.save.files:
+    for file in row.checkpoint.files:
         found = entry.holds(file.path) and status_at(source, scan.locate(file.path), follow=True)
         if not found or (found.size, found.mtime_ns) != (file.size, file.mtime_ns):
             return None
         files.append(file._replace(token=found.token))
-    return row.save._replace(files=tuple(files))
+    return row.checkpoint._replace(files=tuple(files))
 
 
 def _scanned(

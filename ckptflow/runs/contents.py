@@ -45,9 +45,9 @@ def contents_of(row: Version, ledger: Ledger | None) -> dict[str, Content]:
 
 def is_same_save(scan: RunScan, save: Checkpoint, row: Version, ledger: Ledger | None) -> bool:
     """Whether files were added, removed or edited, but none of the tensors that it had."""
-    before = {file.path: file for file in row.save.files}
+    before = {file.path: file for file in row.checkpoint.files}
     common = [file for file in save.files if file.role in DATA and file.path in before]
-    if row.status != "complete" or row.save.step != save.step:
+    if row.status != "complete" or row.step != save.step:
         return False
     if not any(file.role == "weights" for file in common):
         return False
@@ -83,7 +83,7 @@ def find_duplicates(
     new = [each for each in on_disk if each not in known or known[each].status != "complete"]
     if not new:
         return {}
-    saves = {row.id: row.save for row in known.values() if row.has_manifest} | on_disk
+    saves = {row.id: row.checkpoint for row in known.values() if row.has_manifest} | on_disk
     passed = _passed_saves(saves)
     originals = {}
     for version_id in new:
@@ -203,7 +203,7 @@ def left_from_another_step(save: Checkpoint, earlier: Sequence[Version]) -> Prob
 
 
 def _last_whole(earlier: Sequence[Version]) -> Checkpoint | None:
-    return next((row.save for row in reversed(earlier) if row.status == "complete"), None)
+    return next((row.checkpoint for row in reversed(earlier) if row.status == "complete"), None)
 
 
 def _against_archived(
@@ -213,13 +213,15 @@ def _against_archived(
     if last is None:
         return None
     stamp = (last.path, last.size, last.mtime_ns)
-    row = next((row for row in reversed(archived) if stamp in sizes_and_mtimes(row.save)), None)
+    row = next(
+        (row for row in reversed(archived) if stamp in sizes_and_mtimes(row.checkpoint)), None
+    )
     if row is None or not (contents := contents_of(row, ledger)):
         return None
-    before = {file.path: file for file in row.save.files}
+    before = {file.path: file for file in row.checkpoint.files}
     if not holds(scan, last, before[last.path], contents.get(last.path)):
         return None
-    weights = [file for file in row.save.files if file.role == "weights"]
+    weights = [file for file in row.checkpoint.files if file.role == "weights"]
     own = [file for file in weights if file.mtime_ns <= last.mtime_ns]
     exports = {f.path for f in weights if f not in own and not _own_weights([f], own)}
     for file in (each for each in save.files if each.path not in exports):
@@ -242,10 +244,12 @@ def _old_weights_with_new_state(
 ) -> str | None:
     """The weights of an archived version were put back under a trainer that then wrote the rest."""
     weights = {(f.path, f.size, f.mtime_ns) for f in save.files if f.role == "weights"}
-    row = next((row for row in archived[::-1] if weights <= {*sizes_and_mtimes(row.save)}), None)
+    row = next(
+        (row for row in archived[::-1] if weights <= {*sizes_and_mtimes(row.checkpoint)}), None
+    )
     if not weights or row is None:
         return None
-    before = {file.path: file for file in row.save.files}
+    before = {file.path: file for file in row.checkpoint.files}
     rewritten = [
         f for f in save.files if f.path in before and f.mtime_ns != before[f.path].mtime_ns
     ]

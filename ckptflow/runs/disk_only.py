@@ -32,8 +32,8 @@ def sure_history(scan: RunScan, settings: Settings, now: float) -> History:
 
     def with_values_of(_: History, rows: list[Version]) -> History:
         nonlocal disk
-        found = {row.id: read_values(scan.source, scan.root, row.save) for row in rows}
-        read.update({row.id: LateValues(found[row.id], stamp_of(row.save)) for row in rows})
+        found = {row.id: read_values(scan.source, scan.root, row.checkpoint) for row in rows}
+        read.update({row.id: LateValues(found[row.id], stamp_of(row.checkpoint)) for row in rows})
         if len(disk.saves) < len(scan.saves) and any(map(_is_in_doubt, found.values())):
             disk = _view(scan, settings, now)
         return _merged(disk, settings, now, read)
@@ -105,21 +105,21 @@ def _has_a_clear_winner(history: History) -> bool:
     """Whether the saves that were left out are too far back to matter."""
     if not history.latest:
         return False
-    winner = history.latest[0].save
-    others = (v.save for v in history.versions if v.can_resume and v.save.series != winner.series)
+    winner = history.latest[0].checkpoint
+    others = (v.checkpoint for v in history.versions if v.can_resume and v.series != winner.series)
     if winner.rank is None and any((save.step or 0) > (winner.step or 0) for save in others):
         return False  # it may be a copy of a save that was left out
-    can_resume = {row.save.series for row in history.versions if row.can_resume}
+    can_resume = {row.series for row in history.versions if row.can_resume}
     damaged = [row for row in history.versions if row.status in ("broken", "writing")]
-    return len(damaged) < _FIRST_LOOK and all(row.save.series in can_resume for row in damaged)
+    return len(damaged) < _FIRST_LOOK and all(row.series in can_resume for row in damaged)
 
 
 def path_of(root: str | Path, group: Group, rank: int | None = None) -> Path | str:
     """The path to resume from: of a per-rank save, that rank's or else the first one's."""
-    ranks = [row.save.rank for row in group if row.save.rank is not None]
+    ranks = [row.rank for row in group if row.rank is not None]
     if rank is not None and ranks and rank not in ranks:
         raise UsageError(f"{root} has no rank {rank}. Its ranks are {some(sorted(ranks))}.")
-    row = next((row for row in group if rank is not None and row.save.rank == rank), group[0])
+    row = next((row for row in group if rank is not None and row.rank == rank), group[0])
     return path_in(root, row.name)
 
 

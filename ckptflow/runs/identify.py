@@ -73,7 +73,7 @@ def view_disk(
     }
     known = {row.id: row for row in rows}
     strangers = {row.writer for row in known.values()} - own - {""} if reports else set()
-    broken = {row.save.files for row in known.values() if row.status == "broken"}
+    broken = {row.checkpoint.files for row in known.values() if row.status == "broken"}
     by_name = _by_name(known.values())
     launches = (start for start in starts if start.is_launch and start.place == place)
     passed = _passed_by(max(launches, key=lambda start: start.order, default=None), known.values())
@@ -124,7 +124,7 @@ def _passed_by(launch: Start | None, rows: Iterable[Version]) -> set[str]:
     is_at_work = launch and launch.by == "exec" and (not launch.end or launch.end.is_presumed)
     if not (launch and is_at_work and launch.parent) or (step := launch.parent.step) is None:
         return set()
-    later = (v for v in rows if v.arrival <= launch.seen and (v.save.step or 0) > step)
+    later = (v for v in rows if v.arrival <= launch.seen and (v.step or 0) > step)
     return {row.id for row in later if not row.is_bad}
 
 
@@ -160,7 +160,7 @@ def read_rollback(scan: RunScan) -> RollbackNote | None:
 
 
 def _is_in(scan: RunScan, folder: str, row: Version) -> bool:
-    paths = (f"{folder}/{file.path}" for file in row.save.files[:1])
+    paths = (f"{folder}/{file.path}" for file in row.checkpoint.files[:1])
     return all(kind_at(scan.source, path, follow=True) for path in paths)
 
 
@@ -171,7 +171,7 @@ def _listed_id(save: Checkpoint) -> str:
 
 def _listed_version(save: Checkpoint, earlier: list[Version]) -> str:
     for row in reversed(earlier):
-        if _times_agree(row.save, save):
+        if _times_agree(row.checkpoint, save):
             return row.id
     return _listed_id(save)
 
@@ -186,7 +186,7 @@ def _identify(
     """Its version, what its files tell, and an earlier version of the same save if it is new."""
     version_id, save, first = _find_version(look, save, earlier)
     # A state file is rewritten after the files, so its time may still be the earlier version's.
-    others = (row.save.recorded_at for row in earlier if row.id != version_id)
+    others = (row.checkpoint.recorded_at for row in earlier if row.id != version_id)
     if (
         not first
         and save.position is not None
@@ -211,21 +211,21 @@ def _find_version(
     # A job that redoes a step to the bit has gone on with it, so that is a save of its own.
     redone = {v.id for v in earlier if v.id in look.passed}
     redone -= {
-        v.id for v in earlier if redone and sizes_and_mtimes(v.save) == sizes_and_mtimes(save)
+        v.id for v in earlier if redone and sizes_and_mtimes(v.checkpoint) == sizes_and_mtimes(save)
     }
     if redone:
         reserved, earlier = {*reserved, *redone}, [v for v in earlier if v.id not in redone]
     archived = [
         row for row in earlier if row.stored or (row.has_manifest and row.id not in reserved)
     ]
-    unchanged = next((row for row in archived[::-1] if row.save.files == save.files), None)
+    unchanged = next((row for row in archived[::-1] if row.checkpoint.files == save.files), None)
     if look.in_place and not unchanged:  # none will ever be archived, so a first check must do
         whole = (v for v in earlier[::-1] if v.status == "complete" and not v.has_manifest)
-        alike = (row for row in whole if row.on_disk and row.save.files == save.files)
+        alike = (row for row in whole if row.on_disk and row.checkpoint.files == save.files)
         unchanged = next((row for row in alike if row.id not in reserved), None)
     if unchanged and not save.problems and not look.deep:
-        recorded_at = unchanged.save.recorded_at or save.recorded_at
-        known = unchanged.save._replace(
+        recorded_at = unchanged.checkpoint.recorded_at or save.recorded_at
+        known = unchanged.checkpoint._replace(
             files=save.files, position=save.position, recorded_at=recorded_at
         )
         return unchanged.id, looked_at_again(scan, known), None
@@ -236,13 +236,15 @@ def _find_version(
     if {problem.kind for problem in save.problems} == {"missing_file"}:
         # Its format misses what `slim` has taken.
         if same := same_content(scan, save, [row for row in archived if row.slimming], ledger):
-            return same.id, same.save._replace(files=save.files, position=save.position), None
+            return same.id, same.checkpoint._replace(files=save.files, position=save.position), None
     elif not save.problems:
         if same := unchanged or same_content(scan, save, archived, ledger):
             # What was recorded first holds: the same bytes listed anew are no new save.
-            recorded_at = same.save.recorded_at or save.recorded_at
+            recorded_at = same.checkpoint.recorded_at or save.recorded_at
             return same.id, save._replace(recorded_at=recorded_at), None
-        others = [row for row in earlier if row.has_manifest or _sizes(row.save) != _sizes(save)]
+        others = [
+            row for row in earlier if row.has_manifest or _sizes(row.checkpoint) != _sizes(save)
+        ]
         relatives = others[: -_VERSIONS_COMPARED - 1 : -1]
         first = next((row for row in relatives if is_same_save(scan, save, row, ledger)), None)
         if not first:
@@ -270,14 +272,14 @@ def version_id_of(save: Checkpoint, number: int = 0) -> str:
 
 def _continues(row: Version, save: Checkpoint, is_strangers: bool) -> bool:
     """Whether a row that was never archived stands for this save."""
-    if row.save.listed:
-        return _times_agree(row.save, save)
+    if row.checkpoint.listed:
+        return _times_agree(row.checkpoint, save)
     if not row.on_disk or is_strangers or row.health in ("bad", "suspect"):
-        return sizes_and_mtimes(row.save) == sizes_and_mtimes(save)
+        return sizes_and_mtimes(row.checkpoint) == sizes_and_mtimes(save)
     if row.status != "complete":
         return True
     # Without hashes, only sizes and steps can tell a touched save from a new one.
-    return _sizes(row.save) == _sizes(save) and row.save.step == save.step and not save.problems
+    return _sizes(row.checkpoint) == _sizes(save) and row.step == save.step and not save.problems
 
 
 def same_content(
@@ -285,11 +287,13 @@ def same_content(
 ) -> Version | None:
     """The archived version that these files are, after a touch, a copy or a restore."""
     stamps = sizes_and_mtimes(save)
-    alike = [row for row in reversed(archived) if _sizes(row.save) == _sizes(save)]
-    alike.sort(key=lambda row: (sizes_and_mtimes(row.save) != stamps, not row.on_disk))
+    alike = [row for row in reversed(archived) if _sizes(row.checkpoint) == _sizes(save)]
+    alike.sort(key=lambda row: (sizes_and_mtimes(row.checkpoint) != stamps, not row.on_disk))
     for row in alike[:_VERSIONS_COMPARED]:
         contents = contents_of(row, ledger)
-        pairs = sorted(zip(save.files, row.save.files, strict=True), key=lambda p: p[0].size or 0)
+        pairs = sorted(
+            zip(save.files, row.checkpoint.files, strict=True), key=lambda p: p[0].size or 0
+        )
         if all(holds(scan, file, was, contents.get(file.path)) for file, was in pairs):
             return row
     return None
@@ -302,8 +306,10 @@ def shared_versions(scan: RunScan, rows: list[Version], ledger: Ledger) -> Itera
     for save in sorted(saves, key=lambda save: recency(by_name[save.name][-1]), reverse=True):
         earlier = by_name[save.name]
         if save.listed:
-            yield from (v for v in earlier if _same_time(v.save.recorded_at, save.recorded_at))
-        elif same := [row for row in earlier if save.files and row.save.files == save.files]:
+            yield from (
+                v for v in earlier if _same_time(v.checkpoint.recorded_at, save.recorded_at)
+            )
+        elif same := [row for row in earlier if save.files and row.checkpoint.files == save.files]:
             yield same[-1]
         elif row := same_content(scan, save, [v for v in earlier if v.has_manifest], ledger):
             yield row

@@ -158,7 +158,7 @@ def _saves_in(history: History) -> Callable[[RunScan], list[Version | None]]:
 
     @cache
     def known() -> dict[tuple[object, ...], Version]:
-        return {(v.name, *sizes_and_mtimes(v.save)): v for v in history.versions if v.on_disk}
+        return {(v.name, *sizes_and_mtimes(v.checkpoint)): v for v in history.versions if v.on_disk}
 
     return lambda scan: [
         *(known().get((save.name, *sizes_and_mtimes(save))) for save in scan.saves),
@@ -236,7 +236,7 @@ def _regrouped(views: Mapping[str, View]) -> Iterator[str]:
 
 def _without_exports(runs: Sequence[Candidate]) -> Sequence[Candidate]:
     def is_export(run: Candidate) -> bool:
-        return all(v.name == FINAL_MODEL and v.save.resumable is False for v in run.versions)
+        return all(v.name == FINAL_MODEL and v.checkpoint.resumable is False for v in run.versions)
 
     trained = [run for run in runs if not (is_export(run) or is_a_side_folder(run.path))]
     if not any(row.can_resume for run in trained for row in run.versions):

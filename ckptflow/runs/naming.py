@@ -225,7 +225,7 @@ class _Search:
         return shared is not None and _holds_the_end(scan, shared, self._versions(run))
 
     def _starts_over(self, run: str, scan: RunScan) -> bool:
-        past = (version.save for version in self._versions(run))
+        past = (version.checkpoint for version in self._versions(run))
         before, now = (
             [s.step for s in saves if s.step is not None] for saves in (past, scan.saves)
         )
@@ -235,7 +235,7 @@ class _Search:
         whole = [save for save in scan.saves if not save.problems]
         sound = [version for version in self._versions(run) if version.sound]
         newest = max((version.arrival for version in sound), default=0)
-        last = [version.save for version in sound if version.arrival == newest]
+        last = [version.checkpoint for version in sound if version.arrival == newest]
         return not (whole and sound) or steps_go_on(last, whole) or self.shares(run, scan)
 
     def _candidates(self, found: _Located, thorough: bool) -> Iterator[str]:
@@ -289,8 +289,8 @@ class _Search:
 
 def _holds_the_end(scan: RunScan, shared: Version, versions: Sequence[Version]) -> bool:
     """Whether the folder has the run's last save, and has not started over from it."""
-    series = [v for v in versions if v.save.series == shared.save.series and v.status == "complete"]
+    series = [v for v in versions if v.series == shared.series and v.status == "complete"]
     last, known = max(series, key=recency, default=shared), {v.name for v in versions}
-    new = (s for s in scan.saves if s.name not in known and s.series == shared.save.series)
-    lower = any(save.step is not None and save.step < (shared.save.step or 0) for save in new)
+    new = (s for s in scan.saves if s.name not in known and s.series == shared.series)
+    lower = any(save.step is not None and save.step < (shared.step or 0) for save in new)
     return recency(shared) >= recency(last) and not lower

@@ -48,7 +48,7 @@ def _stored_from(state: RunState, scan: RunScan) -> dict[str, Version]:
         row.name: row
         for row in rows
         if row.name in times
-        and any((f.path, f.mtime_ns) in times[row.name] for f in row.save.files)
+        and any((f.path, f.mtime_ns) in times[row.name] for f in row.checkpoint.files)
     }
 
 
@@ -131,7 +131,7 @@ def keep_private(state: RunState, scan: RunScan | None = None) -> Access:
         archive.restrict(f"{run_prefix(ledger.home)}{kind}/", widest)
     here = state.here
     for row in (each for each in state.history.versions if each.stored and each.id in here):
-        for file in row.save.files:
+        for file in row.checkpoint.files:
             if (of_file := files.get(file.path, widest)).limits != widest.limits:
                 archive.restrict(data_prefix(ledger.home, row.name, row.id) + file.path, of_file)
     return access

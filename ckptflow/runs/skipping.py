@@ -268,7 +268,7 @@ def _lag_due_at(state: RunState) -> float | None:
 
 
 def _ranks_differ(history: History) -> bool:
-    newest = {v.save.series: v for v in history.versions if v.save.rank is not None and v.on_disk}
-    return len({(v.save.family, v.save.step) for v in newest.values()}) > len(
-        {v.save.family for v in newest.values()}
+    newest = {v.series: v for v in history.versions if v.rank is not None and v.on_disk}
+    return len({(v.checkpoint.family, v.step) for v in newest.values()}) > len(
+        {v.checkpoint.family for v in newest.values()}
     )

@@ -28,7 +28,7 @@ def unvalidated_series(state: RunState) -> dict[str, str]:
     done, current = validated_digests(state), series_digests(state.history, state.run.settings)
     changed = {name for name, digest in current.items() if done.get(name) != digest}
     # Ranks share their findings, so they are judged together.
-    ranked = {v.save.series for v in state.history.versions if v.save.rank is not None}
+    ranked = {v.series for v in state.history.versions if v.rank is not None}
     changed |= ranked & current.keys() if changed & ranked else set()
     return {name: current[name] for name in changed}
 

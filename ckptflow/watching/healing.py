@@ -69,8 +69,8 @@ def _last_bad_saves(state: RunState) -> Iterator[Fault]:
     """Those in the trainer's sight that no sound save has followed."""
     in_sight = state.in_sight
     rows = [v for v in state.history.versions if v.id in in_sight and v.status == "complete"]
-    sound = {row.save.series: row for row in rows if not row.is_bad}.values()
-    for row in {row.save.series: row for row in rows if row.is_bad}.values():
+    sound = {row.series: row for row in rows if not row.is_bad}.values()
+    for row in {row.series: row for row in rows if row.is_bad}.values():
         if not any(_follows(other, row) for other in sound):
             message = f"{row.name} is bad ({row.diagnosis.reason})."
             yield _fault(state.history, row, message, "nan" if row.diagnosis.is_nonfinite else None)
@@ -78,10 +78,10 @@ def _last_bad_saves(state: RunState) -> Iterator[Fault]:
 
 def _follows(sound: Version, bad: Version) -> bool:
     """A copy of an earlier save, or a model whose values were not read, shows no recovery."""
-    if sound.save.series == bad.save.series:
+    if sound.series == bad.series:
         return sound.turn > bad.turn
     is_later = (sound.saved_at or 0) > (bad.saved_at or 0) and sound.turn > bad.turn
-    steps = sound.save.step, bad.save.step
+    steps = sound.step, bad.step
     return is_later and sound.is_latest and (None in steps or steps[0] != steps[1])
 
 

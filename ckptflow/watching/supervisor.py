@@ -78,7 +78,7 @@ class _Ready(NamedTuple):
         rows, path, start = restored.chosen, restored.path, restored.start
         parent = Parent(path, None) if path else None
         if path and rows:
-            parent = Parent(path, rows[0].save.step, rows[0].name, frozenset(v.id for v in rows))
+            parent = Parent(path, rows[0].step, rows[0].name, frozenset(v.id for v in rows))
         is_stored = is_uri(str(path)) or all(row.restorable for row in rows)
         return cls(parent, start.id if start else None, restored.is_fallback, is_stored)
 

@@ -33,24 +33,26 @@ def deleting(
     root: Path, row: Version, manifest: Manifest, options: ScanOptions = _DEFAULTS
 ) -> Iterator[None]:
     """Set the save aside and compare it. It is deleted if the body ends well, else put back."""
-    if _links_in(root, row.save):
-        raise CkptflowError(f"{row.name} was not pruned: {reason_to_keep(root, row.save)}.")
-    folder = _aside_folder(root, row.id, row.save)
+    if _links_in(root, row.checkpoint):
+        raise CkptflowError(f"{row.name} was not pruned: {reason_to_keep(root, row.checkpoint)}.")
+    folder = _aside_folder(root, row.id, row.checkpoint)
     try:
-        if _moved_aside(root, row.save, folder):
+        if _moved_aside(root, row.checkpoint, folder):
             _require_equal(folder, manifest, root, options)
             yield
             keep_secrets(root, _secrets(_entries_in(folder), manifest, options))
             move(folder, root / PRUNED / folder.name)
         else:
-            aside = {unit: in_place.aside_path(root, row.id, unit) for unit in units(row.save)}
+            aside = {
+                unit: in_place.aside_path(root, row.id, unit) for unit in units(row.checkpoint)
+            }
             for unit, path in aside.items():
                 move(root / unit, path)
             _require_archived(_entries_of(aside), manifest, root, options)
             yield
             keep_secrets(root, _secrets(_entries_of(aside), manifest, options))
             in_place.condemn(next(iter(aside.values())))
-        keep_recognisable(root, row.save)
+        keep_recognisable(root, row.checkpoint)
     finally:
         put_back(root)
 
@@ -60,7 +62,7 @@ def deleting_aside(
     root: Path, copies: Sequence[Aside], manifest: Manifest, options: ScanOptions
 ) -> Iterator[None]:
     """The same for a save that `resume` has set aside. What pointed at it goes with it."""
-    own, secrets = units(manifest.version.save), []
+    own, secrets = units(manifest.version.checkpoint), []
     for copy in copies:
         places = {unit: root / path for unit, path in copy.places}
         places = {u: p for u, p in places.items() if u in own or not _is_a_pointer(p)}
@@ -152,7 +154,7 @@ def _is_secret(save: Checkpoint, path: str, now: Path, options: ScanOptions) -> 
 def _secrets(
     present: Mapping[str, Path], manifest: Manifest, options: ScanOptions
 ) -> dict[str, Path]:
-    save = manifest.version.save
+    save = manifest.version.checkpoint
     others = sorted(present.keys() - {file.path for file in save.files})
     return {
         path: present[path] for path in others if _is_secret(save, path, present[path], options)

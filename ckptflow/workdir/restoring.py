@@ -35,7 +35,7 @@ class Placement:
     """What a folder lacks of one version."""
 
     version: Version
-    save: Checkpoint  # with the files that are wanted
+    checkpoint: Checkpoint  # with the files that are wanted
     missing: list[tuple[FileEntry, StoredObject]]
     different: list[str]  # paths that hold other content
     staging: Path
@@ -52,7 +52,7 @@ class Placement:
 def survey(root: Path, manifest: Manifest, files: Sequence[FileEntry]) -> Placement:
     row, paths = manifest.version, {file.path for file in files}
     wanted = [(file, stored) for file, stored in manifest.files if file.path in paths]
-    save = row.save._replace(files=tuple(files))
+    save = row.checkpoint._replace(files=tuple(files))
     seen = stamps_of(root, units(save))
     missing, different = [], []
     for file, stored in wanted:
@@ -138,7 +138,7 @@ def remove_copy(root: Path, name: str) -> None:
 
 
 def move_in(placement: Placement, root: Path, conflict: Conflict) -> None:
-    save, staging = placement.save, placement.staging
+    save, staging = placement.checkpoint, placement.staging
     for file, _ in placement.missing:
         os.utime(f"{staging}/{file.path}", ns=(file.mtime_ns, file.mtime_ns))
     require_untouched(root, units(save), placement.seen)
@@ -155,7 +155,7 @@ def move_in(placement: Placement, root: Path, conflict: Conflict) -> None:
     for unit in reversed(moved):
         if os.path.lexists(staging / unit):
             move(staging / unit, root / unit)
-    keep_recognisable(root, placement.save)
+    keep_recognisable(root, placement.checkpoint)
     if is_folder:  # trainers rotate by the folder's mtime
         newest = max(file.mtime_ns for file in save.files)
         os.utime(root / save.name, ns=(newest, newest))

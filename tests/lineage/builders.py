@@ -34,7 +34,7 @@ def version_id(save):
 
 
 def steps(versions):
-    return [each.save.step for each in versions]
+    return [each.step for each in versions]
 
 
 def history_of(*looks, **fields):

@@ -32,7 +32,7 @@ def test_any_file_and_the_folder_count_as_activity():
 def copies(arrivals, known=()):
     rows = [version(each) for each in arrivals]
     found = find_copies(rows, [version(each) for each in known])
-    return [row.save.step for row in rows if row in found]
+    return [row.step for row in rows if row in found]
 
 
 IN_TEXT_ORDER = [save(100, 0), save(200, 300), save(50, 600)]

@@ -44,7 +44,7 @@ def test_a_restart_keeps_its_place_when_only_some_manifests_were_written(
     commit = Ledger.commit
 
     def commit_some(ledger, manifest):
-        if manifest.version.save.step in stored:
+        if manifest.version.step in stored:
             commit(ledger, manifest)
 
     with monkeypatch.context() as patch:

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def lane_of(step):
     def prepare():
         backlog_of = archiving.backlog_of
-        archiving.backlog_of = lambda state: [v for v in backlog_of(state) if v.save.step == step]
+        archiving.backlog_of = lambda state: [v for v in backlog_of(state) if v.step == step]
 
     return prepare
 
@@ -26,7 +26,7 @@ def send_only(archive, step, monkeypatch):
     backlog_of = archiving.backlog_of
     with monkeypatch.context() as patch:
         patch.setattr(
-            archiving, "backlog_of", lambda s: [v for v in backlog_of(s) if v.save.step == step]
+            archiving, "backlog_of", lambda s: [v for v in backlog_of(s) if v.step == step]
         )
         archive("archive", "exp", status=None)
 

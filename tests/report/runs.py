@@ -10,8 +10,8 @@ LONG = "llama3_70b_" + "lr0003_warmup2000_seed1234_" * 4
 
 
 def _with(version, health="good", reason=None, **metrics):
-    save = version.save._replace(metrics=tuple(metrics.items()))
-    return version._replace(save=save, diagnosis=Diagnosis(health, reason))
+    save = version.checkpoint._replace(metrics=tuple(metrics.items()))
+    return version._replace(checkpoint=save, diagnosis=Diagnosis(health, reason))
 
 
 def write_crowded_runs(location):
@@ -29,7 +29,7 @@ def write_crowded_runs(location):
     losses = {10: 0.5, 25: 0.8, 26: 0.9, 27: 0.1, 28: 1e30, 29: math.inf, 30: math.nan}
     diverged = []
     for version in saves(range(1, 31), save={"best": "ckpt-5"}):
-        step = version.save.step
+        step = version.step
         health = "good" if step < 25 else "suspect" if step < 27 else "bad"
         reason = "NaN in model.layers.12.self_attn.q_proj.weight" if health == "bad" else None
         loss = losses.get(step, 1 + abs(step - 10) / 100)

@@ -26,7 +26,7 @@ def merged(*disks, stored=None):
 
 
 def states(history):
-    return [(row.save.step, row.status, row.on_disk) for row in history.versions]
+    return [(row.step, row.status, row.on_disk) for row in history.versions]
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,7 @@ def test_a_glimpse_that_was_archived_stays_when_its_name_is_saved_again():
 
     history = merge(known, archive(first, second), None, NOW, SETTLE)
 
-    assert [(row.save.step, row.saved_at) for row in history.versions] == [
+    assert [(row.step, row.saved_at) for row in history.versions] == [
         (1, START + 991),
         (2, START + 992),
     ]

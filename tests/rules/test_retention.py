@@ -26,7 +26,7 @@ def kept(rows, scope="disk", *, pointers=(), linked=(), **rules):
     history = history_of(rows, pointers=pointers, linked=linked)
     decisions = plan(history, Policy(**rules), scope, now=1e9)
     assert all(decision.reason for decision in decisions)
-    return [each.version.save.step for each in decisions if each.keep]
+    return [each.version.step for each in decisions if each.keep]
 
 
 def rows(*steps, **facts):

@@ -46,7 +46,7 @@ def print_forgetting(result: Forgetting, workspace: Workspace, as_json: bool) ->
 
 def _as_row(doomed: Doomed) -> dict[str, object]:
     row, copy = doomed.version, doomed.copy
-    known = {"name": row.name, "version": row.id, "step": row.save.step, "size_bytes": row.size}
+    known = {"name": row.name, "version": row.id, "step": row.step, "size_bytes": row.size}
     where = copy and {"host": copy.host, "path": copy.path, "seen_now": doomed.is_seen}
     return known | {"action": "delete", "only_copy": copy is None, "copy": where}
 

@@ -16,7 +16,7 @@ def print_plans(result: PassResult, applied: bool, as_json: bool, commands: Comm
     freed = sum(plan.freed for plan in plans)
     if as_json:
         rows = [
-            {"run": plan.run, "name": row.name, "version": row.id, "step": row.save.step}
+            {"run": plan.run, "name": row.name, "version": row.id, "step": row.step}
             | {"size_bytes": row.size, "action": plan.action(keep), "reason": reason}
             | {"goes_after": plan.goes_after(row.id)}
             | plan.facts_of(row)
