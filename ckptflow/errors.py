@@ -99,3 +99,5 @@ def one_error(errors: Sequence[CkptflowError | OSError]) -> CkptflowError:
 
 class TieError(CkptflowError):
     """Two saves may each be the latest, and only a person knows which."""
+
+    later: str | None = None  # the version with the later time, if both are of one run

@@ -8,7 +8,7 @@ from pathlib import Path
 from ckptflow.archive.registry import Registry
 from ckptflow.commands.best_of_sweep import explain_best
 from ckptflow.commands.locating import run_to_restore
-from ckptflow.errors import CkptflowError, StoreError, UsageError
+from ckptflow.errors import CkptflowError, StoreError, TieError, UsageError
 from ckptflow.log import log
 from ckptflow.model.command_lines import folder_for_a_copy, quoted
 from ckptflow.model.history import Choice, History, RollbackNote
@@ -59,7 +59,15 @@ def restore(
             f"that folder, as with `aws s3 sync {quoted(folder)} {quoted(target)}`."
         )
     require_mounted(Path(target))
-    below, state = run_to_restore(workspace, name, selection, record=not copy)
+    try:
+        below, state = run_to_restore(workspace, name, selection, record=not copy)
+        state.select(selection)
+    except TieError as tie:
+        if not (tie.later and (copy or weights_only)):  # no job goes on from those
+            raise
+        log.warning(f"Taking the later one of a tie. {tie}")
+        selection = Selection(version=tie.later)
+        below, state = run_to_restore(workspace, name, selection, record=not copy)
     name, launch = state.run.name, Launch("restore", workspace.now())
     registry = workspace.require_run(name)
     warn_of_hidden_saves(state.history, None, state.archive)

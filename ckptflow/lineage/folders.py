@@ -38,7 +38,7 @@ def own_report(disk: DiskView, versions: Sequence[Version], archive: ArchiveView
     mine = (each for each in archive.folders if _is_of(each, disk, archive.starts))
     last = max(mine, key=lambda each: (each.folder_id == disk.folder_id, each.seen), default=None)
     # Saves from before folders reported count as those of the first folder at their place.
-    taken = {start.writer for start in archive.starts if start.seen}
+    taken = {row.writer for row in versions if row.arrival}
     taken |= {each.writer for each in archive.folders}
     last = last or FolderReport(new_writer(disk.place, taken), disk.place)
     held = frozenset(disk.here)

@@ -91,11 +91,13 @@ def untied(choice: Choice, subject: str, commands: CommandLines) -> Group:
         f"To go on from {row.name}: {commands.line('rollback', subject, checkpoint=row.name)}"
         for row in (newer, higher)
     )
-    raise TieError(
+    error = TieError(
         f"{subject}: {higher.name} has the higher step, but {newer.name} the later time, and both "
         "were first seen together. Either the job went back, or a clock or a copy has changed the "
         "times.\n" + "\n".join(answers)
     )
+    error.later = newer.id
+    raise error
 
 
 def better_but_unfit(

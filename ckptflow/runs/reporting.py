@@ -77,7 +77,7 @@ def record_start(
     """After all that the archive knows of, whatever the clocks say. The folder has reported."""
     history, of = state.history, Parent.of(parent[0]) if parent else None
     last = history.starts[-1] if history.starts else None
-    if last and _is_one_with(last, launch, writer, of, history.versions):
+    if last and seen <= last.seen and _is_one_with(last, launch, writer, of, history.versions):
         return last
     if running := _running(history.starts, writer, place) if launch.by == "resume" else None:
         # Its saves stay its own, unless its own script takes it back to a rollback's target.

@@ -31,6 +31,12 @@ def send_only(archive, step, monkeypatch):
         archive("archive", "exp", status=None)
 
 
+def taken_for_the_later(archive):
+    """Of two saves that were first seen together, and so are tied."""
+    refusal = archive("resume", "elsewhere", "--name", "exp", status=3).err
+    return refusal.partition(" the later time")[0].split()[-1]
+
+
 def resumed_elsewhere(archive):
     return archive("resume", "elsewhere", "--name", "exp").path.name
 
@@ -63,7 +69,7 @@ def test_a_save_left_over_from_before_a_restart_stays_old(folder_archive, traine
     folder_archive("archive", "exp")
 
     assert manifests(folder_archive) == names(20, 50, 60)
-    assert resumed_elsewhere(folder_archive) == "checkpoint-20"
+    assert taken_for_the_later(folder_archive) == "checkpoint-20"
 
 
 def test_a_save_left_over_from_before_a_clock_went_back_stays_old(
@@ -130,7 +136,7 @@ def test_a_save_that_is_counted_anew_during_its_upload_stays_the_newest(proxy, s
     s3("archive", "exp")
 
     assert manifests(s3) == names(1, 20, 60)
-    assert resumed_elsewhere(s3) == "checkpoint-20"
+    assert taken_for_the_later(s3) == "checkpoint-20"
     s3("expire", "exp", "--keep-last", 1, "--apply")
     assert "checkpoint-20" in manifests(s3)
 
@@ -170,4 +176,4 @@ def test_a_report_from_an_older_scan_makes_no_save_new(folder_archive, trainer, 
     assert stale.result().status == 0
     folder_archive("archive", "exp")
 
-    assert resumed_elsewhere(folder_archive) == "checkpoint-20"
+    assert taken_for_the_later(folder_archive) == "checkpoint-20"
