@@ -2,7 +2,7 @@
 
 import os
 import posixpath
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
@@ -97,9 +97,13 @@ def run_to_resume(given: Given, scans: Sequence[RunScan], *, fresh: bool, is_exe
         if not (fresh or any(scan.saves for scan in scans)):
             refuse_a_former_name(workspace, registry, name, root, known.values())
     folders = {path: given.folder(path, [scan]) for path, scan in on_disk.items()}
-    others, is_alone = [], False
+    others: dict[str, str] = {}
+    is_alone = False
     if name and (registry.stands_alone(name) or (is_exec and own.name)):
-        others = _of_other_runs(workspace, registry, folders, {name, *known.values()}, is_exec)
+        others = _of_other_runs(workspace, registry, folders, {name, *known.values()})
+        in_sight = (p for p in others if not p or all(map(is_save_holder, p.split("/"))))
+        _refuse_others_saves(given, others, in_sight if is_exec else ())
+        others.pop("", None)
         is_alone = all(lies_in(run, name) for run in known.values())
     on_disk = {path: scan for path, scan in on_disk.items() if path not in others}
     # A run that is known below it keeps its name, whatever the given one would make of that.
@@ -120,6 +124,7 @@ def run_to_resume(given: Given, scans: Sequence[RunScan], *, fresh: bool, is_exe
     if archived:
         _mind_runs_of_one_save(look(Below("", runs[""]), True), own, archived)
     located = locate(Tree(root, runs[""], below, on_disk, look, workspace.settings.commands))
+    _refuse_others_saves(given, others, [located.folder.path])
     top = None
     if is_exec or any(map(is_named_like_a_start, [located.folder.path, *on_disk])):
         places = registry.by_place()
@@ -142,23 +147,21 @@ def _known_below(
 
 
 def _of_other_runs(
-    workspace: Workspace,
-    registry: Registry,
-    folders: Mapping[str, RunFolder],
-    own: set[str],
-    is_exec: bool,
-) -> list[str]:
-    """The paths below whose saves another run has claimed. Raises if a job would find those."""
+    workspace: Workspace, registry: Registry, folders: Mapping[str, RunFolder], own: set[str]
+) -> dict[str, str]:
+    """The paths whose saves another run has claimed, with that run."""
     runs = zip(folders, claiming_runs(workspace, registry, [*folders.values()]), strict=True)
-    others = {path: run for path, run in runs if run and run not in own}
-    for path, run in others.items():
-        if is_exec and (not path or all(map(is_save_holder, path.split("/")))):
-            raise UsageError(
-                f"{folders[path].scan.root} holds saves of the run {run}, and the job would go on "
-                "from them. Give the new run a folder of its own or, to go on with that one, give "
-                f"--name {quoted(run.removesuffix(f'/{path}'))}."
-            )
-    return [path for path in others if path]
+    return {path: run for path, run in runs if run and run not in own}
+
+
+def _refuse_others_saves(given: Given, others: Mapping[str, str], paths: Iterable[str]) -> None:
+    """`paths` are those in which the job would look."""
+    for path in filter(others.__contains__, paths):
+        raise UsageError(
+            f"{given.place_of(path)} holds saves of the run {others[path]}, and the job would go "
+            "on from them. Give this run a folder of its own or, to go on with that one, give "
+            f"--name {quoted(others[path].removesuffix(f'/{path}'))}."
+        )
 
 
 def _mind_runs_of_one_save(own: View, folder: RunFolder, archived: Sequence[Below]) -> None:

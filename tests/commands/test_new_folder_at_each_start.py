@@ -16,6 +16,7 @@ from tests.formats import builders as b
 from tests.support import LONG_AGO, Trainer, backdate, ckptflow
 
 DATED = "outputs/2026-05-0{}/1{}-00-00"
+VERSIONS = "outputs/version_{}"
 
 
 @pytest.fixture
@@ -224,3 +225,20 @@ def test_a_pass_without_the_name_takes_no_folder_from_a_named_job(archive):
     archive.run("outputs")
 
     assert (launch("exp"), runs(archive)) == (path, {"exp/policy": [10]})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("host", ["first", "second"])
+def test_a_run_does_not_go_on_in_a_folder_that_another_has_filled(archive, monkeypatch, host):
+    for name, at, steps in (("b", "first", (10, 20)), ("a", host, (30, 40))):
+        shutil.rmtree("outputs", ignore_errors=True)
+        monkeypatch.setenv("CKPTFLOW_HOST", at)
+        launch(name)
+        trainer = job(0, *steps, folder=VERSIONS)
+        archive.run("outputs", "--name", name)
+
+    with pytest.raises(UsageError, match=r"version_0 holds saves of the run a.*--name a"):
+        launch("b")
+    archive("resume", "outputs", "--name", "b", status=2)
+    assert (trainer.steps, runs(archive)) == ([30, 40], {"a": [30, 40], "b": [10, 20]})
+    assert launch("b", "own") == Path("own/version_0/checkpoint-20").resolve()
