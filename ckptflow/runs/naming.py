@@ -52,14 +52,24 @@ def name_runs(
         joining = new_folders_of_starts(workspace, registry, {e.place: e.folder.scan for e in new})
 
         def assign(now: Registry) -> Registry:
-            since = dict(now.by_place().items() - known.items())  # what other processes have named
-            taken = {each.place: since[each.place] for each in new if each.place in since}
+            taken = _named_since(registry, now, [each.place for each in new])
             now, joined = with_joined(now, joining)
             return _assigned(now, unsettled, continued | joined | taken)
 
         registry = workspace.update_registry(assign) if record else assign(registry)
         known = registry.by_place()
     return [known[each.place] for each in found], registry
+
+
+def _named_since(before: Registry, now: Registry, places: Sequence[Place]) -> dict[Place, str]:
+    """By other processes. A folder that was made again may have got the run that its path had."""
+    known, named = before.by_place(), now.by_place()
+    return {
+        at: run
+        for at in places
+        if (run := named.get(at))
+        if run != known.get(at) or now.directory_at(at, run) != before.directory_at(at, run)
+    }
 
 
 def _is_named_from_above(found: _Located) -> bool:
@@ -82,6 +92,8 @@ def _without_a_name_from_above(
         run = search().run_of(found, thorough=False)
     tops = (f"{top.place.path}/" for top in registry.tops.values() if top.is_alone)
     has_joined = any(are_of_one_job(path, each.path) for each in registry.runs.get(run or "", ()))
+    # A folder that was restored elsewhere lies beside none of the run's others.
+    has_joined |= run in registry.tops and are_of_one_job(found.folder.name or "", run or "")
     return nameless if run and (has_joined or path.startswith(tuple(tops))) else found
 
 
