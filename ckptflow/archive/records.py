@@ -56,8 +56,10 @@ class Top(Record, frozen=True):
 
     place: Place
     beside: tuple[Text, ...] = ()  # the paths below it that had saves by then, but no run
-    is_open: bool = True  # until one folder has joined the run
+    is_open: bool = True  # until its start is known to make no more folders
     is_alone: bool = False  # `exec` was given its name, so no run of another name is its own
+    is_watched: bool = False  # by `exec`, so its job may begin again in a further folder
+    is_contested: bool = False  # another run's start awaited a folder there at the same time
 
 
 class RunRecord(Record, frozen=True):

@@ -129,7 +129,7 @@ def run_to_resume(given: Given, scans: Sequence[RunScan], *, fresh: bool, is_exe
     if is_exec or any(map(is_named_like_a_start, [located.folder.path, *on_disk])):
         places = registry.by_place()
         new = (p for p in on_disk if p and workspace.place(on_disk[p].root) not in places)
-        top = Top(workspace.place(root), tuple(sorted(new)), is_alone=is_alone)
+        top = Top(workspace.place(root), tuple(sorted(new)), is_alone=is_alone, is_watched=is_exec)
     return Meant(located, registry, top, [given.place_of(path) for path in others])
 
 

@@ -113,8 +113,10 @@ class _Inference:
     def _covers(self, start: Start, row: Version) -> bool:
         """Whether it saves into that folder. A launch may use any of the run's below its own."""
         used = self._used_in.get(row.writer, ())
-        if start.writer == row.writer or (start.is_launch and start.id in used):
+        if start.writer == row.writer or ((start.is_launch or start.within) and start.id in used):
             return True
+        if start.is_inferred and not used:  # the job that began again may make a further folder
+            start = self._starts.get(start.within or "", start)
         if not start.is_launch or (used and start.place.host != row.place.host):
             return False
         top, parent = f"{start.place.path}/", self._parent_of(start)

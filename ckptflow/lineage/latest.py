@@ -163,6 +163,14 @@ def rollback_for(
     return None
 
 
+def rolled_back_at(history: History) -> float | None:
+    """When the whole run was, if that is still in force."""
+    if not any(start.goes_back for start in history.starts):
+        return None
+    start = rollback_for(history, Tree(history).tip(history.starts), None)
+    return start.started_at if start else None
+
+
 def rollback_targets(history: History) -> set[str]:
     """The versions that some folder would go back to."""
     if not any(start.goes_back for start in history.starts):

@@ -28,6 +28,7 @@ class Candidate(NamedTuple):
     choice: Version | None = None  # the save that it would give
     starts: Sequence[Start] = ()
     settings: bytes | None = None  # its hyperparameters, if they are in sight
+    rolled_back_at: float | None = None  # if no start has followed that yet
 
     @property
     def saves(self) -> list[Version]:
@@ -92,16 +93,28 @@ def has_passed(below: Candidate, own: Version) -> bool:
     return is_later(row._replace(arrival=0), own)
 
 
-def decided_for(runs: Sequence[Candidate], *, in_a_tie: bool = False) -> Candidate | None:
-    """The one that `resume` has chosen, or in a tie a person, after all that the others saved."""
+def rolled_back(runs: Sequence[Candidate]) -> Candidate | None:
+    """The one that a person has last sent back, unless another has begun since."""
+    last = max((r for r in runs if r.choice), key=lambda r: r.rolled_back_at or 0, default=None)
+    if last is None or not (at := last.rolled_back_at):
+        return None
+    began = (min(map(_known_since, run.saves)) for run in runs if run is not last and run.saves)
+    return last if all(each <= at for each in began) else None
+
+
+def _known_since(row: Version) -> float:
+    return min(row.first_seen or math.inf, row.source_time)
+
+
+def decided_for(runs: Sequence[Candidate]) -> Candidate | None:
+    """The one that `resume` has chosen after all that the others saved."""
 
     def decided_at(run: Candidate) -> float:
         folders = {row.place.path for row in run.versions}
         for start in reversed(run.starts):
             # A launch in the run's own folder is no choice among folders.
             below = (folder.partition(f"{start.place.path}/")[2] for folder in folders)
-            is_choice = start.is_launch and any(map(is_named_like_a_start, below))
-            if is_choice or (in_a_tie and start.by == "rollback"):
+            if start.is_launch and any(map(is_named_like_a_start, below)):
                 return start.started_at or 0
         return 0
 
@@ -109,7 +122,7 @@ def decided_for(runs: Sequence[Candidate], *, in_a_tie: bool = False) -> Candida
     if last is None or not (at := decided_at(last)):
         return None
     others = (row for run in runs if run is not last for row in run.saves)
-    return last if all(min(v.first_seen or math.inf, v.source_time) <= at for v in others) else None
+    return last if all(_known_since(row) <= at for row in others) else None
 
 
 def tie_among(runs: Sequence[Candidate]) -> tuple[Candidate, Candidate] | None:

@@ -3,7 +3,8 @@
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, pairwise
+from statistics import median_high, median_low
 
 from ckptflow.formats.rules import ends_training
 from ckptflow.lineage.grouping import grouped
@@ -19,6 +20,7 @@ _SLOTS = (
     9  # a number up to this, if nothing says what it counts, may be a slot that is used in turn
 )
 _SAVES_COMPARED = 16
+_TO_GET_GOING = 300.0  # seconds between a `resume` and its job's first step
 
 
 class Tree:
@@ -54,8 +56,7 @@ class Tree:
             return None
         own = self.saves[start.id]
         firsts = {row.part: row for row in reversed([*_telling(own[:_SAVES_COMPARED])])}
-        before = islice(self.branch(start), len(own), len(own) + _SAVES_COMPARED)
-        for row in _telling(before):
+        for row in self._before(start):
             first = firsts.pop(row.part, None)
             is_a_slot = row.checkpoint.step_kind == "unknown" and (row.step or 0) <= _SLOTS
             if first and not is_a_slot and (steps_ahead(first, row) or 0) < 0:
@@ -105,9 +106,36 @@ class Tree:
         lines: dict[str, int] = {}
         for number, start in enumerate(self.history.starts):
             is_cut = start.is_apart or start.id in self._ignored or self._has_another_model(start)
-            parent = None if is_cut else start.parent
+            parent = None if is_cut or self._may_be_another_job(start) else start.parent
             lines[start.id] = lines.get(parent.start, number) if parent else number
         return lines
+
+    def _may_be_another_job(self, start: Start) -> bool:
+        """Nobody saw who made the folder that joined a `resume`. Only its first save tells."""
+        own = self.saves[start.id]
+        if start.by != "resume" or not own or not start.parent:
+            return False
+        first = next(_telling(own), own[0].last)
+        if first.writer == start.writer or not first.place.path.startswith(f"{start.place.path}/"):
+            return False
+        steps = [row.step or 0 for row in self._before(start) if row.part == first.part]
+        strides = [a - b for a, b in pairwise([*steps, 0] if len(steps) == 1 else steps)]
+        if not strides or first.source_time > self.first_save_due(start):
+            return True
+        # A save on a signal lies between two regular ones, and the next is then the sooner.
+        return not 0 < (first.step or 0) - steps[0] <= median_high(strides)
+
+    def first_save_due(self, start: Start) -> float:
+        """The time by which a job that was launched at once will have saved."""
+        rows = self._before(start)
+        times = [row.source_time for row in rows if row.part == rows[0].part]
+        interval = median_low([a - b for a, b in pairwise(times)] or [0])
+        return (start.ready_at or 0) + _TO_GET_GOING + 2 * max(interval, 0)
+
+    def _before(self, start: Start) -> list[Version]:
+        """The last saves that led to it, the newest first."""
+        own = len(self.saves[start.id])
+        return [*_telling(islice(self.branch(start), own, own + _SAVES_COMPARED))]
 
     def _has_another_model(self, start: Start) -> bool:
         """Then it has not gone on from its parent, whatever it was given."""

@@ -1,8 +1,11 @@
-"""A job that makes a new folder at each start is one run: each start is joined by one folder."""
+"""A job that makes a new folder at each start is one run: the folders of a start join its run."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import pairwise
+from typing import NamedTuple
 
 from msgspec import structs
 
@@ -11,9 +14,12 @@ from ckptflow.archive.registry import Registry
 from ckptflow.formats.common.hints import is_plain_save_name
 from ckptflow.formats.common.start_names import are_alike, is_named_like_a_start, shapes_of
 from ckptflow.lineage.times import last_activity
+from ckptflow.lineage.tree import Tree
 from ckptflow.model.history import History
-from ckptflow.model.versions import CLOCK_SLACK, Place
+from ckptflow.model.starts import Start
+from ckptflow.model.versions import Place, Version
 from ckptflow.rules.retention import Decision, plan
+from ckptflow.runs.hyperparameters import settings_of
 from ckptflow.runs.loading import load
 from ckptflow.runs.state import Run
 from ckptflow.runs.workspace import Workspace
@@ -31,18 +37,52 @@ def are_of_one_job(a: str, b: str) -> bool:
 
 
 def await_a_folder(workspace: Workspace, registry: Registry, run: str, top: Top) -> None:
-    """In the place of any other run that awaited one there."""
-
-    def change(now: Registry) -> Registry:
-        others = {name: _closed(each) for name, each in now.tops.items() if each.place == top.place}
-        return replace(now, tops={**now.tops, **others, run: top})
-
-    if registry.tops.get(run) != top:
-        workspace.update_registry(change)
+    """If another run still awaits one there, nothing would tell whose the next one is."""
+    others, now, is_contested = {}, workspace.now(), False
+    for name, other in registry.tops.items():
+        if name == run or other.place != top.place or not other.is_open:
+            continue
+        launch = _last_launch(workspace, registry, name)
+        if not (launch and launch.is_at_work(now)):
+            others[name] = _closed(other)
+        elif not launch.saves:
+            others[name], is_contested = structs.replace(other, is_contested=True), True
+    tops = {**others, run: structs.replace(top, is_contested=is_contested)}
+    if any(registry.tops.get(name) != each for name, each in tops.items()):
+        workspace.update_registry(lambda now: replace(now, tops={**now.tops, **tops}))
 
 
 def _closed(top: Top) -> Top:
     return structs.replace(top, beside=(), is_open=False)
+
+
+class _Launch(NamedTuple):
+    start: Start
+    saves: Sequence[Version]  # also those since its job began again
+    history: History
+
+    def is_at_work(self, now: float) -> bool:
+        """Nothing ends a `resume`'s start, so its job may never have been launched."""
+        if self.start.by == "exec":
+            return self.start.end is None
+        return not self.saves and now <= Tree(self.history).first_save_due(self.start)
+
+    def may_have_made(self, saved_at: float) -> bool:
+        """A folder that was first saved into then. One job saves into one folder at a time."""
+        if self.start.end and self.start.end.is_before(saved_at):
+            return False
+        is_after = all(row.source_time <= saved_at for row in self.saves)
+        return not self.saves or (self.start.by == "exec" and is_after)
+
+
+def _last_launch(workspace: Workspace, registry: Registry, run: str) -> _Launch | None:
+    """In its top folder. A plain `resume` from scratch names no run."""
+    history = load(Run.of(workspace, run)).history if run in registry.readable else History()
+    starts = [s for s in history.starts if s.is_launch and s.place == registry.tops[run].place]
+    if not (starts and ((start := starts[-1]).parent or start.by == "exec")):
+        return None
+    own = {each.id for each in history.starts if start.id in (each.id, each.within)}
+    return _Launch(start, [v for v in history.versions if v.start in own and v.sound], history)
 
 
 def new_folders_of_starts(
@@ -52,36 +92,55 @@ def new_folders_of_starts(
     joining: dict[Place, str] = {}
     hosts = {place.host for place in new}
     tops = [(run, top) for run, top in registry.tops.items() if top.is_open and new]
+    starts_at = Counter(top.place for _, top in tops)
     # Another host may see the same disk. The start that was given the nearest folder comes first.
     tops.sort(key=lambda each: (each[1].place.host not in hosts, -len(each[1].place.path)))
     for run, top in tops:
         paths = {at: _below(at.path, top.place.path) for at in new if at not in joining}
         paths = {at: p for at, p in paths.items() if p and p not in top.beside and new[at].saves}
-        times = {at: min(map(last_activity, new[at].saves)) for at in paths}
-        if not (paths and _may_have_made(workspace, registry, run, min(times.values()))):
+        if top.is_contested or not (paths and (launch := _last_launch(workspace, registry, run))):
             continue
+        times = {at: min(map(last_activity, new[at].saves)) for at in paths}
+        made = [at for at in paths if launch.may_have_made(times[at])]
+        made.sort(key=lambda at: (times[at], at))
         own = {_below(place.path, top.place.path) for place in registry.runs[run]} - {""}
-        fitting = (at for at, p in paths.items() if _is_shaped_like(p, own))
-        if first := min(fitting, key=lambda at: (times[at], at), default=None):
-            joining[first] = run
-        elif top.is_alone and top.place in registry.runs[run]:  # as `exec` itself would name them
-            joining |= {at: f"{run}/{p}" for at, p in paths.items() if not is_named_like_a_start(p)}
+        fitting = [at for at in made if _is_shaped_like(paths[at], own)]
+        if not (launch.saves or fitting) and top.is_alone and top.place in registry.runs[run]:
+            # As `exec` itself would name them.
+            named = (at for at in made if not is_named_like_a_start(paths[at]))
+            joining |= {at: f"{run}/{paths[at]}" for at in named}
+        # Beside another run's job, a further folder may as well be that one's.
+        takes_more = launch.start.by == "exec" and starts_at[top.place] == 1
+        scans = {paths[at]: new[at] for at in fitting}
+        taken = set(_taken_by(launch, top, scans, takes_more=takes_more))
+        joining |= {at: run for at in fitting if paths[at] in taken}
     return joining
+
+
+def _taken_by(
+    launch: _Launch, top: Top, scans: Mapping[str, RunScan], *, takes_more: bool
+) -> Iterator[str]:
+    """Its first folder, and those in which its job began again. `scans` are in order of time."""
+    last = max(launch.saves, key=lambda row: row.turn, default=None)
+    before, until = _below(last.place.path, top.place.path) if last else None, 0.0
+    steps = {0, *(row.step or 0 for row in launch.history.versions)}
+    for path, scan in scans.items():
+        own, times = {save.step or 0 for save in scan.saves}, [*map(last_activity, scan.saves)]
+        if before is not None:
+            stride = max((b - a for a, b in pairwise(sorted(steps))), default=1)
+            follows = until <= min(times) and min(own) <= max(steps) + stride
+            if not (takes_more and follows and are_alike(before, path)):
+                continue
+            settings = {settings_of(scan.source, top.place.path, each) for each in (before, path)}
+            if len(settings - {None}) > 1:  # the next trial of a sweep
+                continue
+        yield path
+        before, until, steps = path, max(times), steps | own
 
 
 def _is_shaped_like(path: str, others: set[str]) -> bool:
     shape, *more = shapes_of([path, *others])
     return shape != path and not (more or is_plain_save_name(path))
-
-
-def _may_have_made(workspace: Workspace, registry: Registry, run: str, saved_at: float) -> bool:
-    """The last start there, if it has not saved. A plain `resume` from scratch names no run."""
-    history = load(Run.of(workspace, run)).history if run in registry.readable else History()
-    starts = [s for s in history.starts if s.is_launch and s.place == registry.tops[run].place]
-    if not (starts and ((start := starts[-1]).parent or start.by == "exec")):
-        return False
-    has_ended = start.end is not None and start.end.at + CLOCK_SLACK < saved_at
-    return not (has_ended or any(v.start == start.id and v.sound for v in history.versions))
 
 
 def with_joined(
@@ -90,7 +149,8 @@ def with_joined(
     """Those that no other process has forestalled."""
     tops = registry.tops
     joined = {at: run for at, run in joining.items() if run not in tops or tops[run].is_open}
-    closed = {run: _closed(tops[run]) for run in joined.values() if run in tops}
+    done = (run for run in joined.values() if run in tops and not tops[run].is_watched)
+    closed = {run: _closed(tops[run]) for run in done}
     return replace(registry, tops={**tops, **closed}), joined
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ckptflow.errors import TieError, UsageError
 from ckptflow.formats.common.start_names import is_hpc_name, is_named_like_a_start, shapes_of
+from ckptflow.lineage.latest import rollback_targets, rolled_back_at
 from ckptflow.lineage.subfolders import (
     Candidate,
     decided_for,
@@ -18,6 +19,7 @@ from ckptflow.lineage.subfolders import (
     is_a_side_folder,
     judged_together,
     may_pass_the_top,
+    rolled_back,
     tie_among,
     why_separate,
 )
@@ -29,7 +31,8 @@ from ckptflow.model.history import History
 from ckptflow.model.versions import Group, Version, sizes_and_mtimes
 from ckptflow.rules.in_the_way import in_the_way
 from ckptflow.rules.unread import may_have_blown_up
-from ckptflow.runs.subfolders import Below, archived_settings, settings_of
+from ckptflow.runs.hyperparameters import archived_settings, settings_of
+from ckptflow.runs.subfolders import Below
 from ckptflow.scan.result import RunScan
 from ckptflow.text import some
 
@@ -109,10 +112,10 @@ def _within(tree: Tree, run: str, paths: Sequence[str], *, sure: bool) -> Locate
     newest_first = sorted(scans, key=lambda p: -max(map(last_activity, scans[p].saves), default=0))
     first, *others = newest_first or paths[:1]
     views = [tree.look(Below(first, run), sure)]
-    held = _saves_in(views[0].history)
+    held, targets = _saves_in(views[0].history), rollback_targets(views[0].history)
     for path in others:
         best = views[0]
-        if not any(_may_add(row, best) for row in held(scans[path])):
+        if not any(_may_add(row, best, targets) for row in held(scans[path])):
             continue
         view = tree.look(Below(path, run), sure)
         if _is_better(view, best):
@@ -139,18 +142,29 @@ def _is_firm(view: View) -> bool:
     return bool(view.group) and view.group[0].start not in view.history.ignored
 
 
-def _may_add(row: Version | None, view: View) -> bool:
-    """A folder cannot give what lies unarchived in another."""
-    if row is None or not _is_firm(view):
+def _may_add(row: Version | None, view: View, targets: Collection[str]) -> bool:
+    """A folder cannot give what lies unarchived in another, nor what that was rolled back to."""
+    if row is None or row.id in targets or not _is_firm(view):
         return True
     return row.sound and not row.restorable and row.turn > view.group[0].turn
 
 
 def _is_better(view: View, other: View) -> bool:
+    if (sent_back := _sent_back_in_turn(view)) != (other_sent_back := _sent_back_in_turn(other)):
+        return sent_back > other_sent_back
     if not (view.is_here and other.is_here and _is_firm(other)):
         return view.is_here
     row = view.history.version(other.group[0].id)
     return row is not None and row.turn < view.group[0].turn
+
+
+def _sent_back_in_turn(view: View) -> tuple[int, ...]:
+    """A rollback that `restore` made in one of the job's folders holds for them all."""
+    if not view.group or view.history.choice.why != "rollback":
+        return ()
+    starts = (s for s in view.history.starts if s.goes_back and s.parent)
+    ids = {row.id for row in view.group}
+    return max((s.order for s in starts if s.parent and s.parent.version in ids), default=())
 
 
 def _saves_in(history: History) -> Callable[[RunScan], list[Version | None]]:
@@ -222,7 +236,9 @@ def candidate(tree: Tree, folder: Below, view: View, *, with_settings: bool) -> 
     if with_settings and settings is None and view.state:
         settings = archived_settings(view.state.ledger, path)
     choice = next(iter(view.group), None)
-    return Candidate(path, history.versions, run, choice, history.starts, settings)
+    return Candidate(
+        path, history.versions, run, choice, history.starts, settings, rolled_back_at(history)
+    )
 
 
 def _regrouped(views: Mapping[str, View]) -> Iterator[str]:
@@ -256,8 +272,10 @@ def _newest(tree: Tree, ordered: Sequence[Candidate]) -> Candidate:
     """The newest usable one, else the newest. Where the folders do not tell, a record may."""
     if len(ordered) == 1:
         return ordered[0]
+    if sent_back := rolled_back(ordered):
+        return sent_back
     tie, why = tie_among(ordered), why_separate(ordered)
-    if (tie or why) and (decided := decided_for(ordered, in_a_tie=bool(tie))):
+    if (tie or why) and (decided := decided_for(ordered)):
         return decided
     if tie:
         raise _tie_error(tree, tie)

@@ -2,6 +2,7 @@
 
 import shlex
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,8 @@ from ckptflow.commands import locating, resume
 from ckptflow.config.loading import load_settings
 from ckptflow.errors import UsageError
 from ckptflow.model.starts import Launch
+from ckptflow.pipeline.parse import Scan
+from ckptflow.runs import naming
 from ckptflow.runs.workspace import Workspace
 from tests.commands.test_any_trainer import saves, start
 from tests.formats import builders as b
@@ -132,11 +135,15 @@ def test_a_resume_does_not_load_the_run_for_each_folder(archive, monkeypatch):
     assert {run.scan.root for run in loaded} == {str(last.parent)}
 
 
-def test_a_start_takes_one_folder(archive):
+def trial(number, *steps):
+    job(number, *steps).path(steps[0]).with_name("hparams.yaml").write_text(f"lr: {number}")
+
+
+def test_the_trials_of_a_sweep_are_runs_of_their_own(archive):
     launch("sweep")
-    job(1, 10, 20), job(2, 10, 30)
+    trial(1, 10, 20), trial(2, 10, 30)
     archive.run("outputs", "--name", "sweep")
-    job(3, 40)
+    trial(3, 40)
     archive.run("outputs", "--name", "sweep")
 
     others = (DATED.format(n, n).replace("outputs", "sweep") for n in (2, 3))
@@ -242,3 +249,107 @@ def test_a_run_does_not_go_on_in_a_folder_that_another_has_filled(archive, monke
     archive("resume", "outputs", "--name", "b", status=2)
     assert (trainer.steps, runs(archive)) == ([30, 40], {"a": [30, 40], "b": [10, 20]})
     assert launch("b", "own") == Path("own/version_0/checkpoint-20").resolve()
+
+
+def live(number, *steps, after=0):
+    """Saves that are dated after the start."""
+    trainer = job(number, *steps)
+    for index, step in enumerate(steps):
+        backdate(trainer.path(step), time.time() + after + index * 2)
+    return trainer
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("steps", "after", "kept"),
+    [((30, 40), 0, []), ((50, 100), 0, [10, 20]), ((30, 40), 86400, [10, 20])],
+)
+def test_after_a_resume_only_a_likely_folder_takes_the_place_of_others(archive, steps, after, kept):
+    launch("exp")
+    first = job(1, 10, 20)
+    archive.run("outputs")
+    archive("resume", "outputs", "--name", "exp")
+    live(2, *steps, after=after)
+    archive("archive", "outputs", status=None)
+    archive("prune", "outputs", "--keep-last", 2, "--apply", "--allow-same-disk")
+
+    assert (runs(archive), first.steps) == ({"exp": [10, 20, *steps]}, kept)
+
+
+@pytest.mark.slow
+def test_nothing_joins_after_an_exec_has_ended(archive):
+    launch("exp")
+    job(1, 10, 20)
+    archive("exec", "outputs", "--name", "exp", "--", "false", status=1)
+    live(2, 30)
+    archive.run("outputs")
+
+    assert runs(archive) == {"exp": [10, 20], DATED.format(2, 2): [30]}
+
+
+@pytest.mark.slow
+def test_nothing_joins_while_several_runs_await_a_folder(archive):
+    for name in "abc":
+        launch(name)
+    job(1, 10)
+    archive.run("outputs")
+
+    assert runs(archive) == {DATED.format(1, 1): [10]}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_seen_between", [True, False])
+def test_a_job_that_begins_again_from_nothing_has_ignored_its_save(archive, is_seen_between):
+    launch("exp")
+    for number, steps in ((0, (10, 20, 30, 40)), (3, (10,)), (4, (20,))):
+        job(number, *steps, folder=VERSIONS)
+        if is_seen_between or number == 4:
+            archive.run("outputs")
+
+    assert list(runs(archive)) == ["exp"]
+    assert "resume_ignored" in dict(archive.open_findings())
+    assert launch("exp") == job(0, folder=VERSIONS).path(40)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [job, trial])
+def test_a_rollback_holds_against_a_further_folder_of_one_start(archive, make):
+    launch()
+    make(1, 10, 20), make(2, 30, 40)
+    archive.run("outputs")
+    archive("rollback", "outputs", "--step", 10)
+
+    assert len(runs(archive)) == (1 if make is job else 2)
+    assert launch() == job(1).path(10)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("to", ["outputs", "look"])
+def test_a_restored_step_holds_for_the_folder_that_was_given(archive, to):
+    last = three_starts(archive, VERSIONS)
+    path = archive("restore", "exp", "--step", 10, "--to", to).path
+
+    assert archive("latest", to).path == path == launch("exp", to)
+    assert launch("exp", "far").name == last.name
+    went_on = job(4, 20, folder=f"{to}/version_4").path(20)
+    assert launch("exp", to) == went_on
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("by", ["exec", "resume"])
+def test_a_folder_that_is_made_again_joins_when_two_processes_find_it(archive, monkeypatch, by):
+    three_starts(archive, VERSIONS)
+    archive("rollback", "exp", "--step", 20)
+    shutil.rmtree("outputs")
+    launch("exp") if by == "exec" else archive("resume", "outputs", "--name", "exp")
+    last, find = job(4, 30, 40, folder="outputs/version_2").path(40), naming.new_folders_of_starts
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(naming, "new_folders_of_starts", find)
+        archive("archive", "outputs", "--name", "exp", status=None)
+        return find(*arguments)
+
+    monkeypatch.setattr(naming, "new_folders_of_starts", overtaken)
+    Scan(Workspace(load_settings()), ["outputs"], "exp").to_work_on()
+
+    assert (list(runs(archive)), launch("exp")) == (["exp"], last)
