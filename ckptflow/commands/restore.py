@@ -135,7 +135,7 @@ def _record(
     if not goes_back:
         return done, None
     return done, (
-        f"{root} is rolled back to {group[0].name}, and resumes from it until it saves again. No "
+        f"{top} is rolled back to {group[0].name}, and resumes from it until it saves again. No "
         "other folder is affected. (--copy fetches a save without that.) To undo it: "
         f"{undo_command(state.run)}"
     )
