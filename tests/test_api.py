@@ -24,11 +24,13 @@ def test_a_run_from_its_first_start_to_a_restore(trainer, tmp_path):
     ]
     [run] = ckptflow.archive(trainer.folder, **at)["runs"]
     assert (run["run"], sorted(run["uploaded"])) == ("one", names(10, 20, 30))
-    assert ckptflow.latest(trainer.folder) == trainer.path(10)
+    assert ckptflow.latest(trainer.folder, **at) == trainer.path(30)  # the job began from nothing
+    with pytest.raises(CkptflowError, match="has the higher step"):  # the folder cannot tell
+        ckptflow.latest(trainer.folder)
 
     best = contents(trainer.path(20))
     shutil.rmtree(trainer.folder)
-    assert ckptflow.resume(str(trainer.folder), name="one", **at) == trainer.path(10)
+    assert ckptflow.resume(str(trainer.folder), name="one", **at) == trainer.path(30)
     assert contents(ckptflow.restore("one", "back", best="eval_loss", copy=True, **at)) == best
 
 

@@ -214,10 +214,9 @@ def run_to_restore(
 
     def choose(state: RunState) -> Group:
         try:
-            group = state.select(selection)
+            return state.select(selection)
         except CkptflowError as error:  # it is raised again if this run is the one
             return state.history.latest if isinstance(error, TieError) else []
-        return group if group[0].can_resume or not selection.is_default else []
 
     # The best is looked for among the readable ones. The latest is not: that would be a step back.
     states = readable_runs(workspace, [each.run for each in found]) if selection.best else {}
@@ -227,7 +226,9 @@ def run_to_restore(
     )
 
     def look(folder: Below, sure: bool) -> View:
-        return read(folder, sure and bool(selection.is_default or selection.best))
+        view = read(folder, sure and bool(selection.is_default or selection.best))
+        is_a_model = selection.is_default and view.group and not view.group[0].can_resume
+        return view._replace(group=[]) if is_a_model else view
 
     known = Tree(name, own, found, {}, look, workspace.settings.commands)
     if own and found and not selection.is_default and look(Below("", own), False).group:

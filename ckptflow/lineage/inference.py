@@ -148,9 +148,14 @@ class _Inference:
             self._begin(first, base)
             return
         start = self._begin(first, None, is_stranger=bool(others))
-        # It comes last, unless steps and times agree that it came before all others.
+        # It comes last, unless steps and times agree that it came before all others, elsewhere.
         newest = max(batch, key=_recency)
-        if others and all((steps_ahead(v, newest) or 0) > 0 < _since(v, newest) for v in others):
+        is_its_heir = any(row.place == first.place for row in others)
+        if (
+            others
+            and not is_its_heir
+            and all((steps_ahead(v, newest) or 0) > 0 < _since(v, newest) for v in others)
+        ):
             lowest = min(each.order[0] for each in self._starts.values())
             self._current = replace(start, order=(lowest - 1, start.order[1]))
             self._starts[start.id] = self._current

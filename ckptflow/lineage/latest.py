@@ -64,6 +64,10 @@ def choose_latest(
     last = next(_ever_usable(tree.branch(tip)), newest)
     pointers = _pointers(history, archive, disk, last[0], last_followed)
     names = set(pointers.names) - _undone_targets(history, tip)
+    if tree.held_back:  # the job that ignored its save has written the pointer too
+        names -= {
+            name for name, row in _last_of_name(history).items() if row.start in tree.held_back
+        }
     reach = {start.id for start in starts if start.id not in tree.held_back}
     own_first = chain(tree.branch(tip), reversed(history.saves)) if names else ()
     named = (save for save in own_first if save.last.start in reach)
@@ -243,9 +247,13 @@ def _own_pointers(history: History, disk: DiskView) -> _Pointers:
 
 def _may_mean_a_lost_save(history: History, archive: ArchiveView) -> bool:
     """Pointers are stored first, so the save of that name may be one that never followed."""
-    last_of_name = {v.name: v for v in history.versions if v.status == "complete"}
+    last_of_name = _last_of_name(history)
     known = {version.id for version in history.versions}
     reports = (each for each in archive.folders if each.place == archive.pointed_in)
     named = (last_of_name[name] for name in archive.pointers if name in last_of_name)
     is_stored = all(version.has_manifest for version in named)
     return not (is_stored and all(known >= report.versions for report in reports))
+
+
+def _last_of_name(history: History) -> dict[str, Version]:
+    return {row.name: row for row in history.versions if row.status == "complete"}

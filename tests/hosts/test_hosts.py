@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from ckptflow.commands import nodes
+from ckptflow.commands import resume as resuming
 from ckptflow.errors import UsageError
 from ckptflow.model.nodes import Node, parse_node
 from ckptflow.runs.workspace import Workspace
@@ -280,7 +281,8 @@ def requests_for(hosts, proxy, monkeypatch, tmp_path):
 
     def resume(node):
         workspace = Workspace(Settings(archive=cluster.archive.location))
-        return nodes.resume(workspace, str(cluster.disks[node]), "exp", Node(node, hosts)).path.name
+        folder = str(cluster.disks[node])
+        return resuming.resume(workspace, folder, "exp", node=Node(node, hosts)).path.name
 
     cluster.save(10)
     # Retries are held too: on a busy machine the first request times out.

@@ -53,7 +53,7 @@ def test_they_are_resumed_from_and_archived_and_never_pruned(folder_archive, run
 
 def test_deleting_refuses_them(run):
     save = discover(run, ScanOptions())[0].saves[0]
-    row = SimpleNamespace(id="0", name=save.name, save=save)
+    row = SimpleNamespace(id="0", name=save.name, checkpoint=save)
     assert "is a link" in reason_to_keep(run, save)
     with pytest.raises(CkptflowError, match="is a link"), deleting(run, row, None):
         pass
