@@ -40,6 +40,8 @@ def own_report(disk: DiskView, versions: Sequence[Version], archive: ArchiveView
     # Saves from before folders reported count as those of the first folder at their place.
     taken = {row.writer for row in versions if row.arrival}
     taken |= {each.writer for each in archive.folders}
+    # An inferred start is written before its folder's first report, which a kill may have left out.
+    taken |= {start.writer for start in archive.starts if not start.is_inferred}
     last = last or FolderReport(new_writer(disk.place, taken), disk.place)
     held = frozenset(disk.here)
     if disk.only:  # the others were not looked at
