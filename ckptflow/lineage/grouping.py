@@ -19,12 +19,19 @@ def grouped(ordered: Sequence[Version], jobs: dict[str, int]) -> list[Version]:
     of_ranks: dict[tuple[str, range], frozenset[str]] = {}
     had: dict[tuple[int, str], list[frozenset[str]]] = {}
     rows, nothing = list(ordered), frozenset[str]()
+    # Damage tells no start, so a part that is cut short counts for its step in that folder.
+    damaged: dict[tuple[str, int | None], set[str]] = {}
+    for row in (v for v in ordered if v.on_disk and not v.sound and v.step is not None):
+        if row.rank is None and is_regular(row) and is_saved_in_parts(row.checkpoint):
+            damaged.setdefault((row.writer, row.step), set()).add(row.part)
     for number, turns in enumerate(saves):
         parts = [row for turn in turns if (row := ordered[turn]).rank is None]
         parts = [row for row in parts if not row.checkpoint.listed and is_regular(row)]
         has = frozenset(row.part for row in parts)
         # A part that was cut short shows too that the trainer writes it.
         cut_short = frozenset(row.part for row in parts if row.on_disk and not row.sound)
+        in_parts = (row for row in parts if damaged and is_saved_in_parts(row.checkpoint))
+        cut_short = cut_short.union(*(damaged.get((v.writer, v.step), ()) for v in in_parts))
         job = jobs[ordered[turns[0]].start]
         for turn in turns:
             row, needs, usual = ordered[turn], nothing, nothing

@@ -1,5 +1,6 @@
 """Two writers: two starts, in two folders, that both go on saving."""
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import combinations, groupby, pairwise
 from operator import attrgetter
@@ -34,10 +35,21 @@ def rivals_in(history: History) -> list[Start]:
         writers = {start.writer for start in pair}
         heirs = (s for s in history.starts if s.writer in writers)
         handed_over = max(taken_over(start, history.version) for start in heirs)
-        a, b = ([v for v in own[start.writer] if v.arrival > handed_over] for start in pair)
+        a, b = (
+            [v for v in own[start.writer] if v.arrival > handed_over and not _has_left(start, v)]
+            for start in pair
+        )
         if a and b and _overlap(a, b):
             rivals |= {start.writer: start for start in pair}
     return sorted(rivals.values(), key=attrgetter("place"))
+
+
+def _has_left(start: Start, row: Version) -> bool:
+    """Whether it went on from before that save, which an earlier start of its folder had made."""
+    step = start.parent.step if start.parent else None
+    return (
+        row.arrival <= start.seen and row.start != start.id and (row.step or 0) > (step or math.inf)
+    )
 
 
 def taken_over(start: Start, version: Callable[[str], Version | None]) -> int:

@@ -52,7 +52,8 @@ def _disk(truth, step, folder, before, after):
 
     # What a killed prune left aside was restorable then, and may have expired since.
     aside = [item for item in truth.written if _is_aside(before, *item)]
-    lost = [path for path, data in aside if not kept(path, data, truth.versions.values())]
+    ever = [*truth.versions.values(), *step.after.stored()]  # one pass may upload and prune it
+    lost = [path for path, data in aside if not kept(path, data, ever)]
     lost += [
         path
         for files in (before.files, *before.set_aside())
