@@ -11,7 +11,8 @@ _PLAIN = word_set("checkpoint ckpt snapshot model state train training resume")
 
 def says_newest(name: str) -> bool:
     """As `last.ckpt`, `checkpoint_last.pt` and `current` do."""
-    return is_fixed_name(name) and bool(_words_in(name) & _NEWEST)
+    may_say_so = any(word in name.lower() for word in _NEWEST)  # spares a long run the rest
+    return may_say_so and is_fixed_name(name) and bool(_words_in(name) & _NEWEST)
 
 
 def is_fixed_name(name: str) -> bool:

@@ -208,7 +208,9 @@ def _replaces(row: Version, old: Version) -> bool:
 
 
 def findings_on_starts(history: History) -> Iterator[Finding]:
-    firsts = {s.last.start: s.last for s in reversed(history.saves) if s.last.sound}
+    is_needed = history.ignored or any(start.is_stranger for start in history.starts)
+    saves = reversed(history.saves if is_needed else [])
+    firsts = {save.last.start: save.last for save in saves if save.last.sound}
     raised = {f.version for f in history.findings if f.kind == "run_replaced"}
     done = {row.start for row in history.versions if row.id in raised}
     for start in history.starts:
