@@ -19,6 +19,7 @@ from ckptflow.hosts.matching import Written, nearest, steady_offset, tolerance
 from ckptflow.hosts.member import Member, folder_of_a_host, note_outage
 from ckptflow.hosts.shares import Share, is_settling, obstacle, usual_interval
 from ckptflow.model.checkpoints import FINAL_MODEL, Checkpoint, FileEntry
+from ckptflow.model.nodes import WRITER
 from ckptflow.model.versions import newest_arrival
 from ckptflow.pipeline.catching import catching, say_lost, starved
 from ckptflow.pipeline.failures import note_parts
@@ -358,7 +359,8 @@ class _Sender:
 
     def _arrival(self, share: Share, written: Written) -> int:
         """A save that is sent late did not arrive after those that followed it."""
-        versions, start = load(self._member.run).history.versions, self._start
+        history, start = load(self._member.run).history, self._start
+        versions = history.versions
         known = [(v.arrival, v.step, v.saved_at or 0) for v in versions]
         known += [(slot.arrival, slot.step, slot.saved_at) for slot in self._slots]
         later = [
@@ -366,7 +368,9 @@ class _Sender:
             for arrival, step, saved_at in known
             if saved_at > written.saved_at and (step or 0) > (share.step or 0)
         ]
-        later += [start.arrival] if start and written.until < start.number else []
+        if start and written.until < start.number:  # it came before each of the starts since
+            launches = [s for s in history.starts if s.is_launch and s.writer == WRITER]
+            later += [start.arrival, *(s.seen for s in launches[written.until - start.number :])]
         highest = max([start.arrival if start else 0, *(arrival for arrival, *_ in known)])
         return min(later, default=highest + 1)
 
