@@ -75,10 +75,12 @@ def is_sending(archive, name):
 
 
 def open_below(pids, folder):
+    """The files. A folder is open for a moment at each look, which hinders no rotation."""
     found = []
     for link in (each for pid in pids for each in Path(f"/proc/{pid}/fd").glob("*")):
         with suppress(OSError):
-            found.append(os.readlink(link))
+            if (path := os.readlink(link)) and not os.path.isdir(path):
+                found.append(path)
     return [path for path in found if path.startswith(f"{Path(folder).resolve()}/")]
 
 
