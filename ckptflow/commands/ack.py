@@ -4,12 +4,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from ckptflow.archive.acks import occurrence_of, write_acks
-from ckptflow.commands.several import for_each_run
 from ckptflow.errors import Errors, UsageError
 from ckptflow.model.findings import SEVERITIES, Finding
 from ckptflow.pipeline.catalog import write_catalog
 from ckptflow.runs.loading import after_writing, load, scanned_again, undo_command
-from ckptflow.runs.opening import archived_runs_meant, open_run
+from ckptflow.runs.opening import archived_runs_meant, for_each_run, open_run
 from ckptflow.runs.state import Run
 from ckptflow.runs.workspace import Workspace
 from ckptflow.text import near_names

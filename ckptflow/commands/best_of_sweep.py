@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from ckptflow.commands.several import for_each_run
 from ckptflow.errors import CkptflowError, UsageError, one_error
 from ckptflow.log import log
 from ckptflow.model.versions import Group, Version
@@ -11,6 +10,7 @@ from ckptflow.pipeline.values import read_until_sure
 from ckptflow.rules.ranking import rank_by_metric, require_mode, trainers_mode
 from ckptflow.rules.selection import Selection, better_but_unfit
 from ckptflow.runs.loading import load
+from ckptflow.runs.opening import for_each_run
 from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.workspace import Workspace
 from ckptflow.text import count, figure, some

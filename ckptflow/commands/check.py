@@ -8,8 +8,7 @@ from ckptflow.pipeline.parse import Scan, load_run
 from ckptflow.pipeline.results import PassResult, RunResult
 from ckptflow.pipeline.validate import Validate
 from ckptflow.pipeline.values import with_values_of
-from ckptflow.runs.search import scan_options
-from ckptflow.runs.surveying import left_out_of
+from ckptflow.runs.search import left_out_of, scan_options
 from ckptflow.runs.workspace import Workspace
 
 

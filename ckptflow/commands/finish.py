@@ -3,11 +3,10 @@
 from dataclasses import replace
 
 from ckptflow.archive.records import FINISHED, FOLDERS, FinishedRecord
-from ckptflow.commands.several import for_each_run
 from ckptflow.errors import Errors, UsageError
 from ckptflow.pipeline.catalog import write_catalog
 from ckptflow.runs.loading import after_writing, load, scanned_again, without_folder
-from ckptflow.runs.opening import archived_runs_meant, open_run
+from ckptflow.runs.opening import archived_runs_meant, for_each_run, open_run
 from ckptflow.runs.workspace import Workspace
 
 

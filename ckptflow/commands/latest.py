@@ -18,9 +18,8 @@ from ckptflow.model.versions import Group
 from ckptflow.pipeline.explaining import explain_choice, resume_command, warn_of_hidden_saves
 from ckptflow.rules.selection import untied
 from ckptflow.runs.disk_only import nothing_resumable, path_of, sure_history
-from ckptflow.runs.locating import Tree, View, locate, several_runs
+from ckptflow.runs.locating import Below, Tree, View, locate, several_runs
 from ckptflow.runs.search import RunFolder, say_notes, scan_options, settings_for, unrecognised_in
-from ckptflow.runs.subfolders import Below
 from ckptflow.scan.discovery import discover
 from ckptflow.settings import DEFAULT_ARCHIVE, Settings
 from ckptflow.sources.base import FileSource, kind_at

@@ -19,13 +19,18 @@ from ckptflow.model.versions import Group
 from ckptflow.pipeline.values import read_until_sure
 from ckptflow.rules.selection import Selection
 from ckptflow.runs.loading import load
-from ckptflow.runs.locating import Located, Tree, View, candidate, locate, restarts_among
+from ckptflow.runs.locating import Below, Located, Tree, View, candidate, locate, restarts_among
 from ckptflow.runs.naming import claiming_runs, name_runs, name_to_go_by
-from ckptflow.runs.opening import archived_runs_meant, runs_in_tree
+from ckptflow.runs.opening import (
+    archived_runs_meant,
+    renamed_away,
+    runs_at,
+    runs_in_tree,
+    runs_named,
+)
 from ckptflow.runs.renames import refuse_a_former_name
 from ckptflow.runs.search import RunFolder, empty_scan, folder_of
 from ckptflow.runs.state import Run, RunState
-from ckptflow.runs.subfolders import Below, renamed_away, runs_at, runs_named
 from ckptflow.runs.workspace import Workspace
 from ckptflow.scan.result import RunScan
 from ckptflow.sources.base import FileSource, kind_at

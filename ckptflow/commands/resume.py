@@ -40,10 +40,10 @@ from ckptflow.rules.in_the_way import in_the_way
 from ckptflow.runs.disk_only import path_of
 from ckptflow.runs.joining import await_a_folder
 from ckptflow.runs.loading import load, scanned_again
+from ckptflow.runs.locating import Below
 from ckptflow.runs.naming import name_runs
 from ckptflow.runs.search import require_usable, say_notes, scan_options
 from ckptflow.runs.state import Run, RunState
-from ckptflow.runs.subfolders import Below
 from ckptflow.runs.workspace import Workspace
 from ckptflow.scan.discovery import discover
 from ckptflow.scan.result import RunScan

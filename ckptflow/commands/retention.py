@@ -6,7 +6,6 @@ from functools import partial
 
 from ckptflow.archive.records import MANIFESTS
 from ckptflow.archive.registry import Registry
-from ckptflow.commands.several import for_each_run, naming
 from ckptflow.commands.steps import DIRECT, Steps
 from ckptflow.formats.common.start_names import counter_aside
 from ckptflow.log import log
@@ -16,9 +15,15 @@ from ckptflow.pipeline.parse import Scan, load_run, parse
 from ckptflow.pipeline.results import PassResult, Plan, RunResult
 from ckptflow.pipeline.retain import Policies, plan_retention, retain_run
 from ckptflow.rules.best import best_of
-from ckptflow.runs.opening import archived_runs_meant, open_run
+from ckptflow.runs.opening import (
+    archived_runs_meant,
+    for_each_run,
+    naming,
+    open_run,
+    renamed_away,
+    runs_named,
+)
 from ckptflow.runs.state import Run
-from ckptflow.runs.subfolders import renamed_away, runs_named
 from ckptflow.runs.workspace import Workspace
 from ckptflow.settings import Settings
 

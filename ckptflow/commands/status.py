@@ -1,5 +1,6 @@
 """`status`: how every run stands, those of a tree or a pattern, or one run in full."""
 
+import posixpath
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -7,9 +8,9 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from ckptflow.archive.parts import Parts, runs_with_parts
+from ckptflow.archive.run_files import noted_left_out
 from ckptflow.catalog.reader import Catalog
 from ckptflow.catalog.rows import Row, fetch_rows
-from ckptflow.commands.several import for_each_run
 from ckptflow.errors import CkptflowError, DamagedObjectError, Errors, UsageError
 from ckptflow.model.advice import Advised
 from ckptflow.model.command_lines import CommandLines
@@ -17,11 +18,11 @@ from ckptflow.report.freshness import Fresh, bring_up_to_date
 from ckptflow.report.overview import TABLES, advice_by_kind, run_rows, sql_text
 from ckptflow.report.standing import by_urgency
 from ckptflow.runs.loading import load
-from ckptflow.runs.opening import runs_meant
-from ckptflow.runs.search import scan_options, settings_for
+from ckptflow.runs.opening import for_each_run, runs_meant
+from ckptflow.runs.search import left_out_of, scan_options, settings_for
 from ckptflow.runs.state import Run
-from ckptflow.runs.surveying import left_out_at, left_out_on_record
 from ckptflow.runs.workspace import Workspace
+from ckptflow.scan.discovery import discover
 from ckptflow.scan.run_files import LeftOut
 from ckptflow.settings import Settings
 from ckptflow.stores.locations import open_configured
@@ -151,16 +152,24 @@ def _from_the_catalog(settings: Settings, run: str | None) -> Status:
     found = catalog.read([*TABLES, "attempts"], in_full, run=run, load=True)
     if not found.runs:
         raise UsageError(f"The run {run!r} has no checkpoint and no finding yet.")
-    here = [
-        row for row in found.checkpoints if row["on_disk"] and row["host"] == settings.host_name
-    ]
-    left_out = None
-    if here:
-        root = here[-1]["run_path"]
-        left_out = left_out_at(root, run, settings_for(settings, root), scan_options(settings))
-    return replace(
-        found, left_out=left_out_on_record(run, settings) if left_out is None else left_out
-    )
+    here = (r for r in found.checkpoints if r["on_disk"] and r["host"] == settings.host_name)
+    return replace(found, left_out=_left_out(settings, run, [row["run_path"] for row in here]))
+
+
+def _left_out(settings: Settings, run: str, folders: Sequence[str]) -> Sequence[LeftOut] | None:
+    """In its last folder or, if that is out of sight, as the last upload saw it."""
+    for root in folders[-1:]:
+        location, name, options = root, run, scan_options(settings)
+        # A run named `exp/weights` was found from further up, with the settings that lie there.
+        while "/" in name and posixpath.basename(name) == posixpath.basename(location):
+            location, name = posixpath.dirname(location), posixpath.dirname(name)
+        with suppress(UsageError):
+            for scan in discover(location, options):
+                if scan.origin == root:
+                    return left_out_of(scan, settings_for(settings, root), options)
+    with suppress(CkptflowError):
+        return noted_left_out(Workspace(settings).ledger(run))
+    return None
 
 
 def _in_full(

@@ -14,18 +14,18 @@ from ckptflow.model.history import FolderReport
 from ckptflow.model.nodes import WRITER, Node
 from ckptflow.model.versions import Place, newest_arrival
 from ckptflow.pipeline.failures import note_outage_of_a_host
+from ckptflow.runs.opening import runs_named
 from ckptflow.runs.renames import name_now
 from ckptflow.runs.search import (
     RunFolder,
     configured_source,
     empty_scan,
     require_usable,
+    run_files_of,
     scan_options,
     settings_for,
 )
 from ckptflow.runs.state import Run, RunState
-from ckptflow.runs.subfolders import runs_named
-from ckptflow.runs.surveying import run_files_of
 from ckptflow.runs.workspace import Workspace
 from ckptflow.scan.discovery import discover
 from ckptflow.scan.run_files import RunFiles

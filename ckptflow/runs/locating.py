@@ -32,12 +32,16 @@ from ckptflow.model.versions import Group, Version, sizes_and_mtimes
 from ckptflow.rules.in_the_way import in_the_way
 from ckptflow.rules.unread import may_have_blown_up
 from ckptflow.runs.hyperparameters import archived_settings, settings_of
-from ckptflow.runs.subfolders import Below
 from ckptflow.scan.result import RunScan
 from ckptflow.text import some
 
 if TYPE_CHECKING:  # `latest` on a folder alone should not wait for the stores
     from ckptflow.runs.state import RunState
+
+
+class Below(NamedTuple):
+    path: str  # from the folder that was asked for
+    run: str
 
 
 class View(NamedTuple):

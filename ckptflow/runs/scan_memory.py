@@ -15,7 +15,6 @@ import msgspec
 from ckptflow.archive.layout import short_hash
 from ckptflow.errors import AccessDeniedError, StoreError
 from ckptflow.model.access import PRIVATE
-from ckptflow.runs.surveying import Surveyed
 from ckptflow.runs.verdicts import RULES_REVISION
 from ckptflow.scan.result import RunScan
 from ckptflow.scan.run_files import RunFiles
@@ -24,6 +23,7 @@ from ckptflow.sources.bucket import BucketSource
 from ckptflow.sources.locations import own_folders
 from ckptflow.stores.base import Store
 
+Surveyed = tuple[str, RunScan, RunFiles | None]  # a run, after the place that it was found from
 _Record = tuple[str, list[tuple[str, dict[str, Any], RunFiles | None]]]  # inputs, and the runs
 
 
@@ -37,7 +37,7 @@ class ScanMemory:
         with suppress(StoreError, msgspec.MsgspecError, KeyError, TypeError):
             then, runs = msgspec.msgpack.decode(self._catalog.get(_key(path)) or b"", type=_Record)
             if then == inputs:
-                return [Surveyed(at, _scan_from(scan, source), files) for at, scan, files in runs]
+                return [(at, _scan_from(scan, source), files) for at, scan, files in runs]
         return None
 
     def note(self, source: BucketSource, path: str, found: Sequence[Surveyed]) -> None:

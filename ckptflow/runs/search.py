@@ -12,10 +12,9 @@ from typing import TYPE_CHECKING
 from ckptflow.errors import CkptflowError, StoreError, UsageError
 from ckptflow.log import log
 from ckptflow.model.checkpoints import FileEntry, RunProblem
-from ckptflow.runs.surveying import Surveyed, run_files_of, without_excluded
 from ckptflow.scan.discovery import discover
 from ckptflow.scan.result import RunScan, ScanOptions
-from ckptflow.scan.run_files import LeftOut
+from ckptflow.scan.run_files import FileRules, LeftOut, RunFiles, find_run_files, matches
 from ckptflow.scan.surroundings import with_unrecognised
 from ckptflow.scan.unknown import likely_saves
 from ckptflow.settings import Settings, Source
@@ -26,7 +25,7 @@ from ckptflow.sources.uris import absolute, is_uri, lies_in
 from ckptflow.text import is_printable, some
 
 if TYPE_CHECKING:
-    from ckptflow.runs.scan_memory import ScanMemory
+    from ckptflow.runs.scan_memory import ScanMemory, Surveyed
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,18 +118,18 @@ def search(
             continue
         if not _is_pattern(path):
             _refuse_own_folder(source, path, scan_options(settings))
-        folders = []
+        folders, among_others = [], len(wanted) > 1 or _is_pattern(path, source)
         error: CkptflowError | None
         try:
-            found, error = _survey(source, path, settings, table, memory)
-            error = error or (None if found else _nothing_in(source, path, settings))
-        except StoreError as failure:
+            found = _survey(source, path, settings, table, memory)
+            error = None if found else _nothing_in(source, path, settings)
+        except (StoreError, UsageError) as failure:
             found, error = [], failure
         for location, scan, files in found:
             say_notes([scan])
-            own_name = name and _prefixed(name, scan, len(wanted) > 1 or _is_pattern(path, source))
+            own_name = name and _prefixed(name, scan, among_others)
             folder = folder_of(scan, location, settings, table, own_name)
-            folder = replace(folder, scan=without_excluded(scan, folder.settings))
+            folder = replace(folder, scan=_without_excluded(scan, folder.settings))
             if files:
                 folder = replace(folder, run_files=files.taken, left_out=files.left_out)
             folders.append(folder)
@@ -144,17 +143,39 @@ def _survey(
     settings: Settings,
     table: Source | None,
     memory: "ScanMemory | None",
-) -> tuple[list[Surveyed], UsageError | None]:
+) -> list["Surveyed"]:
     if memory and isinstance(source, BucketSource) and (known := memory.recall(source, path)):
-        return known, None
+        return known
     options, found = scan_options(settings), []
-    scans, error = _scan_source(source, path, options)
-    for location, scan in scans:
+    for location, scan in _scan_source(source, path, options):
         own = folder_of(scan, location, settings, table).settings
-        found.append(Surveyed(location, scan, run_files_of(scan, own, options)))
+        found.append((location, scan, run_files_of(scan, own, options)))
     if memory and isinstance(source, BucketSource):
         memory.note(source, path, found)
-    return found, error
+    return found
+
+
+def _rules(settings: Settings, options: ScanOptions) -> FileRules:
+    return FileRules(settings.include, settings.exclude, options.exclude, settings.webhook)
+
+
+def run_files_of(scan: RunScan, settings: Settings, options: ScanOptions) -> RunFiles | None:
+    """None where only a part of a run was looked at."""
+    is_whole_run = scan.saves and not scan.only and scan.origin == scan.root
+    return find_run_files(scan, _rules(settings, options)) if is_whole_run else None
+
+
+def _without_excluded(scan: RunScan, settings: Settings) -> RunScan:
+    if not (scan.unrecognised and settings.exclude):
+        return scan
+    wanted = (
+        p for p in scan.unrecognised if not matches(p.path.replace("../", ""), settings.exclude)
+    )
+    return replace(scan, unrecognised=tuple(wanted))
+
+
+def left_out_of(scan: RunScan, settings: Settings, options: ScanOptions) -> Sequence[LeftOut]:
+    return find_run_files(scan, _rules(settings, options), count=True).left_out
 
 
 def say_notes(scans: Sequence[RunScan]) -> None:
@@ -204,20 +225,15 @@ def _locate(
     return located
 
 
-def _scan_source(
-    source: FileSource, path: str, options: ScanOptions
-) -> tuple[list[tuple[str, RunScan]], UsageError | None]:
-    if _is_pattern(path):
-        scans = []
-        for match in source.match(path):
-            with suppress(UsageError):
-                _refuse_own_folder(source, match, options)
-                scans += [(match, scan) for scan in _discover(source, match, options)]
-        return scans, None
-    try:
-        return [(path, scan) for scan in _discover(source, path, options)], None
-    except UsageError as error:
-        return [], error
+def _scan_source(source: FileSource, path: str, options: ScanOptions) -> list[tuple[str, RunScan]]:
+    if not _is_pattern(path):
+        return [(path, scan) for scan in _discover(source, path, options)]
+    scans = []
+    for match in source.match(path):
+        with suppress(UsageError):
+            _refuse_own_folder(source, match, options)
+            scans += [(match, scan) for scan in _discover(source, match, options)]
+    return scans
 
 
 def _nothing_in(source: FileSource, path: str, settings: Settings) -> UsageError:
