@@ -95,7 +95,7 @@ def report(
     """
     from ckptflow.commands.report import report
 
-    path = report(common.settings(), out, run).path
+    path = report(common.settings(), out, run)
     if common.json:
         print_json({"path": path})
     else:

@@ -11,9 +11,9 @@ from ckptflow.model.saves import ranks_of
 from ckptflow.model.versions import Group, Version
 from ckptflow.pipeline.catalog import catalog_if_possible
 from ckptflow.pipeline.explaining import explain_choice, warn_of_hidden_saves
-from ckptflow.pipeline.fetch import record_restore
 from ckptflow.rules.in_the_way import saved_before
 from ckptflow.rules.selection import trainers_best, untied
+from ckptflow.runs.reporting import if_writable, record_restore
 from ckptflow.runs.state import RunState
 from ckptflow.sources.uris import is_uri
 from ckptflow.text import some
@@ -59,13 +59,18 @@ def stop_at_bad_saves(state: RunState, passed: Iterable[Version], instead: str) 
     if first := min(bad, key=lambda row: row.step or math.inf, default=None):
         step = first.step
         which = {"checkpoint": first.name} if step is None else {"from_step": step}
-        # So that `reject` knows the saves, even if they were never archived.
-        if state.here and record_restore(state, []):
-            catalog_if_possible(state.run)
+        if state.here:  # so that `reject` knows the saves, even if they were never archived
+            put_on_record(state)
         raise CkptflowError(
             f'{first.name} of {name} is bad ({first.diagnosis.reason}), and on_bad is "stop". '
             f"To go on from {instead}: {settings.commands.line('reject', name, **which)}"
         )
+
+
+def put_on_record(state: RunState) -> None:
+    with if_writable():
+        record_restore(state)
+        catalog_if_possible(state.run)
 
 
 def _refuse_a_third_folder(state: RunState, own: FolderReport, newest: Version) -> None:

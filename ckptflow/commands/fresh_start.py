@@ -4,7 +4,6 @@ import posixpath
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ckptflow.archive.records import MANIFESTS
 from ckptflow.archive.registry import Registry
 from ckptflow.errors import CkptflowError, UsageError
 from ckptflow.log import log
@@ -75,7 +74,7 @@ def _runs_that_may_be_meant(workspace: Workspace, registry: Registry, run: Run) 
         )
 
     fitting = (name for name, places in registry.readable.items() if fits(name, places))
-    return [name for name in fitting if workspace.ledger(name).names(MANIFESTS)]
+    return [name for name in fitting if workspace.has_saves(name)]
 
 
 def announce_fresh_start(state: RunState, registry: Registry) -> None:

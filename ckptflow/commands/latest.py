@@ -18,7 +18,7 @@ from ckptflow.model.versions import Group
 from ckptflow.pipeline.explaining import explain_choice, resume_command, warn_of_hidden_saves
 from ckptflow.rules.selection import untied
 from ckptflow.runs.disk_only import nothing_resumable, path_of, sure_history
-from ckptflow.runs.locating import Below, Tree, View, locate, several_runs
+from ckptflow.runs.locating import Below, Known, View, locate, several_runs
 from ckptflow.runs.search import RunFolder, say_notes, scan_options, settings_for, unrecognised_in
 from ckptflow.scan.discovery import discover
 from ckptflow.settings import DEFAULT_ARCHIVE, Settings
@@ -104,8 +104,8 @@ def _view_of_the_latest(root: str, folders: Mapping[str, RunFolder], settings: S
 
     names = {path: runs[path].name if path in runs else f"/{path}" for path in folders}
     below = [Below(path, name) for path, name in names.items() if path]
-    tree = Tree(root, names.get(""), below, scans, lambda each, _: look(each), settings.commands)
-    located = locate(tree)
+    known = Known(root, names.get(""), below, scans, lambda each, _: look(each), settings.commands)
+    located = locate(known)
     return look(located.folder) if located.folder.path in folders else located.views[0]
 
 

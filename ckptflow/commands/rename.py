@@ -41,7 +41,7 @@ def rename_run(workspace: Workspace, old: str, new: str) -> bool:
             return now.renamed(old, new)
 
         workspace.update_registry(renamed)
-        after = workspace.anew()  # to which `new` has meant nothing else
+        after = replace(workspace)  # which has looked up no name, so `new` has meant nothing else
         run = run_in_archive(after, move_catalog(after, new, lock), new)
         run.open_ledger().log(after.event("renamed"))
         state = load(run)

@@ -1,6 +1,5 @@
 """`report`: the runs' histories as one HTML page."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 from ckptflow.catalog.reader import Catalog
@@ -10,13 +9,9 @@ from ckptflow.sources.uris import local_path
 from ckptflow.stores.mounts import require_mounted
 
 
-@dataclass(frozen=True, slots=True)
-class Report:
-    path: Path  # absolute
-
-
-def report(settings: Settings, out: str, run: str | None = None) -> Report:
+def report(settings: Settings, out: str, run: str | None = None) -> Path:
+    """Returns the page's absolute path."""
     path = local_path(out, "--out", is_target=True)
     require_mounted(path)
     catalog = Catalog(settings.catalog_location, settings=settings)
-    return Report(write_report(catalog, path, run and run.rstrip("/")))
+    return write_report(catalog, path, run and run.rstrip("/"))

@@ -1,31 +1,29 @@
 """Fills a run folder from the archive."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
 from ckptflow.archive.registry import Registry
-from ckptflow.commands.best_of_sweep import explain_best
-from ckptflow.commands.locating import run_to_restore
+from ckptflow.commands.run_to_restore import explain_best, run_to_restore
 from ckptflow.errors import CkptflowError, StoreError, TieError, UsageError
 from ckptflow.log import log
 from ckptflow.model.command_lines import folder_for_a_copy, quoted
 from ckptflow.model.history import Choice, History, RollbackNote
 from ckptflow.model.saves import ranks_of
 from ckptflow.model.starts import Launch, Start
-from ckptflow.model.versions import Group, Place, Version
+from ckptflow.model.versions import Group, Place
 from ckptflow.pipeline.catalog import catalog_if_possible
 from ckptflow.pipeline.explaining import explain_choice, warn_of_hidden_saves
-from ckptflow.pipeline.fetch import Restored, fetch, prepare_for, record_restore
+from ckptflow.pipeline.fetch import Restored, fetch, prepare_for
 from ckptflow.pipeline.pointers import point_at
 from ckptflow.pipeline.run_files import restore_run_files
 from ckptflow.rules.selection import Selection, trainers_best
 from ckptflow.runs.disk_only import disk_history, path_of
 from ckptflow.runs.identify import read_rollback
 from ckptflow.runs.loading import load, undo_command
-from ckptflow.runs.reporting import report_folder
-from ckptflow.runs.search import empty_scan, folder_at
+from ckptflow.runs.reporting import if_writable, record_restore, report_folder
+from ckptflow.runs.search import RunFolder, empty_scan, folder_at
 from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.workspace import Workspace
 from ckptflow.sources.uris import Given, as_location, is_uri
@@ -50,29 +48,27 @@ def restore(
 ) -> Restored:
     """With `copy`, the files are fetched and nothing about the run changes."""
     if is_uri(target := as_location(to, "--to", is_target=True)):
-        folder, which = folder_for_a_copy(name), asdict(selection)
+        spare, which = folder_for_a_copy(name), asdict(selection)
         which |= {"weights_only": weights_only, "all": everything}
-        fetching = workspace.settings.commands.hint("restore", name, **which, copy=True, to=folder)
+        fetching = workspace.settings.commands.hint("restore", name, **which, copy=True, to=spare)
         raise UsageError(
             f"--to {target}: ckptflow restores into folders, not into buckets. Run "
-            f"{fetching}, then upload "
-            f"that folder, as with `aws s3 sync {quoted(folder)} {quoted(target)}`."
+            f"{fetching}, then upload that folder, as with "
+            f"`aws s3 sync {quoted(spare)} {quoted(target)}`."
         )
     require_mounted(Path(target))
     try:
-        below, state = run_to_restore(workspace, name, selection, record=not copy)
-        state.select(selection)
+        state, group, below = run_to_restore(workspace, name, selection, record=not copy)
     except TieError as tie:
         if not (tie.later and (copy or weights_only)):  # no job goes on from those
             raise
         log.warning(f"Taking the later one of a tie. {tie}")
         selection = Selection(version=tie.later)
-        below, state = run_to_restore(workspace, name, selection, record=not copy)
+        state, group, below = run_to_restore(workspace, name, selection, record=not copy)
     name, launch = state.run.name, Launch("restore", workspace.now())
     registry = workspace.require_run(name)
     warn_of_hidden_saves(state.history, None, state.archive)
     history = state.history
-    group = state.select(selection)
     if selection.best:
         explain_best(state, selection, group[0])
     if group[0].is_bad:
@@ -102,78 +98,71 @@ def restore(
         restore_run_files(state, root, top, group)
         if not weights_only:
             point_at(state, group, root, redirect=False if copy else rolls_back or None)
-        notice, is_recorded, is_new = None, False, False
-        if continues:
-            # An old save that is fetched for a look does not say where the folder goes on from.
-            begins = launch if rolls_back or selection.is_default else None
-            done, notice = _record(state, root, top, group, fetched, begins, rolls_back)
-            is_recorded, is_new = bool(done), done not in (True, *history.starts)
-        elif not copy:
-            is_recorded = bool(record_restore(state, fetched))
-            _show_to_its_run(workspace, registry, root)
+        if copy:
+            return Restored(name, path, fetched)
+        folder = folder_at(workspace.settings, str(root))
+        # What the folder held before must be on record first, or it would count for the new start.
+        here = load(Run.of(workspace, name, folder)) if continues else state
+        latest = here.history.latest
+        is_latest = bool(latest) and latest[0].save_key == group[0].save_key
+        is_plain = is_latest and here.history.choice == Choice(latest)
+        goes_back = continues and rolls_back and not is_plain
+        # An old save that is fetched for a look does not say where the folder goes on from.
+        begins = launch if rolls_back or (selection.is_default and is_latest) else None
+        held = None if _has_saved(here) else ()  # nor should such a copy hold back expiry
+        start, has_news = None, False
+        with if_writable():
+            start = record_restore(
+                here, fetched, begins, group, top=str(top), goes_back=goes_back, held=held
+            )
+            has_news = bool(fetched) or (goes_back and start not in history.starts)
+        if not continues and (owner := registry.by_place().get(workspace.place(str(root)))):
+            # Or its next look would find a warm start together with the saves that came of it.
+            with suppress(StoreError):
+                report_folder(load(Run.of(workspace, owner, folder)))
         if rolls_back:
-            _note_rollback(state, root, group, launch, is_recorded=is_recorded and continues)
-    if is_recorded and (fetched or (notice and is_new)):
+            _note_rollback(state, root, folder, group, launch.started_at, start)
+    if has_news:
         catalog_if_possible(state.run)
-    if notice:
-        log.warning(notice)
-    return Restored(name, path, fetched, notice)
-
-
-def _record(
-    known: RunState,
-    root: Path,
-    top: Path,
-    group: Group,
-    fetched: Sequence[Version],
-    launch: Launch | None,
-    rolls_back: bool,
-) -> tuple[Start | bool, str | None]:
-    """Whether the archive was told, and what to say of a rollback."""
-    workspace = known.run.workspace
-    # What the folder held before must be on record first, or it would count for the new start.
-    state = load(Run.of(workspace, known.run.name, folder_at(workspace.settings, str(root))))
-    latest, saved = state.history.latest, {row.writer for row in state.history.versions}
-    is_latest = bool(latest) and latest[0].save_key == group[0].save_key
-    is_own = state.disk and state.disk.report and state.disk.report.writer in saved
-    held = None if is_own else ()  # a copy made for a look should not hold back expiry
-    goes_back = rolls_back and (not is_latest or state.history.choice != Choice(latest))
-    launch = launch if rolls_back or is_latest else None
-    done = record_restore(state, fetched, launch, group, top=top, goes_back=goes_back, held=held)
     if not goes_back:
-        return done, None
-    return done, (
+        return Restored(name, path, fetched)
+    notice = (
         f"{top} is rolled back to {group[0].name}, and resumes from it until it saves again. No "
         "other folder is affected. (--copy fetches a save without that.) To undo it: "
         f"{undo_command(state.run)}"
     )
+    log.warning(notice)
+    return Restored(name, path, fetched, notice)
 
 
-def _show_to_its_run(workspace: Workspace, registry: Registry, root: Path) -> None:
-    """Or the next look would find a warm start together with the saves that came of it."""
-    if owner := registry.by_place().get(workspace.place(str(root))):
-        with suppress(StoreError):
-            report_folder(load(Run.of(workspace, owner, folder_at(workspace.settings, str(root)))))
+def _has_saved(state: RunState) -> bool:
+    """Whether any of the run's saves was made in its folder."""
+    report = state.disk and state.disk.report
+    return bool(report and any(row.writer == report.writer for row in state.history.versions))
 
 
 def _note_rollback(
-    state: RunState, root: Path, group: Group, launch: Launch, *, is_recorded: bool
+    state: RunState,
+    root: Path,
+    folder: RunFolder | None,
+    group: Group,
+    at: float,
+    start: Start | None,
 ) -> None:
     """In the folder too, if it or the archive would lead to another save."""
     versions = tuple((row.name, row.id) for row in ranks_of(group))
     if (noted := read_rollback(empty_scan(str(root)))) and noted.versions != versions:
         mark_rollback(root, None)
-    folder = folder_at(state.run.settings, str(root))
-    disk = disk_history(folder.scan, state.run.settings, launch.started_at) if folder else History()
+    disk = disk_history(folder.scan, state.run.settings, at) if folder else History()
     is_plain = {row.name for row in disk.latest} <= {row.name for row in group}
-    if not is_plain or disk.choice.rival or not (is_recorded or group[0].is_latest):
+    if not is_plain or disk.choice.rival or not (start or group[0].is_latest):
         rows = (row for row in (*state.history.versions, *disk.versions) if not row.is_ahead())
         newest = max((row.saved_at or 0 for row in rows), default=0)
         is_undone = noted and any(
             s.by == "undo" and (s.started_at or 0) > noted.at for s in state.history.starts
         )
         if is_undone or not noted or (noted.versions, noted.newest) != (versions, newest):
-            mark_rollback(root, RollbackNote(versions, newest, launch.started_at))
+            mark_rollback(root, RollbackNote(versions, newest, at))
 
 
 def _may_continue(state: RunState, registry: Registry, root: str, selection: Selection) -> bool:

@@ -11,10 +11,17 @@ from functools import partial
 from pathlib import Path
 
 from ckptflow.archive.registry import Registry
-from ckptflow.commands.choosing import choose, latest_but, say_choice, stop_at_bad_saves, to_fetch
+from ckptflow.commands.choosing import (
+    choose,
+    latest_but,
+    put_on_record,
+    say_choice,
+    stop_at_bad_saves,
+    to_fetch,
+)
 from ckptflow.commands.fresh_start import announce_fresh_start, refuse_a_fresh_start
 from ckptflow.commands.latest import latest, warn_of_odd_keys
-from ckptflow.commands.locating import Given, Meant, run_to_resume
+from ckptflow.commands.run_to_resume import Meant, Target, run_to_resume
 from ckptflow.errors import AccessDeniedError, CkptflowError, StoreError, UsageError
 from ckptflow.formats.common.start_names import is_hpc_name
 from ckptflow.log import log
@@ -23,7 +30,7 @@ from ckptflow.model.nodes import Node
 from ckptflow.model.starts import Launch, Start
 from ckptflow.model.versions import Group, Version
 from ckptflow.pipeline.catalog import catalog_if_possible
-from ckptflow.pipeline.fetch import Restored, fetch, prepare_for, record_restore
+from ckptflow.pipeline.fetch import Restored, fetch, prepare_for
 from ckptflow.pipeline.making_room import lacks_room, make_room
 from ckptflow.pipeline.pointers import is_misled, point_at
 from ckptflow.pipeline.run_files import restore_run_files
@@ -42,6 +49,7 @@ from ckptflow.runs.joining import await_a_folder
 from ckptflow.runs.loading import load, scanned_again
 from ckptflow.runs.locating import Below
 from ckptflow.runs.naming import name_runs
+from ckptflow.runs.reporting import if_writable, record_restore
 from ckptflow.runs.search import require_usable, say_notes, scan_options
 from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.workspace import Workspace
@@ -84,7 +92,7 @@ def resume(
         from ckptflow.commands import nodes
 
         return nodes.resume(workspace, location, name, node, launch, rank, fresh=fresh)
-    given = Given(workspace, open_source(location, workspace.settings), location, name)
+    given = Target(workspace, open_source(location, workspace.settings), location, name)
     with _locked(given, "") as lock:
         scans = _scan(given, "")
         if part := next(
@@ -114,24 +122,24 @@ def resume(
     return restored
 
 
-def _is_folder(given: Given, path: str) -> bool:
+def _is_folder(given: Target, path: str) -> bool:
     return kind_at(given.source, given.place_of(path), follow=True) == "folder"
 
 
-def _locked(given: Given, path: str) -> AbstractContextManager[FolderLock | None]:
+def _locked(given: Target, path: str) -> AbstractContextManager[FolderLock | None]:
     if is_uri(given.root) or not _is_folder(given, path):
         return nullcontext()
     return folder_lock(Path(given.place_of(path)), given.workspace.settings.lock_timeout)
 
 
-def _scan(given: Given, path: str) -> list[RunScan]:
+def _scan(given: Target, path: str) -> list[RunScan]:
     location = given.place_of(path) if path else given.location
     options = scan_options(given.workspace.settings, nearest=True)
     exists = kind_at(given.source, location, follow=True)
     return discover(location, options, given.source) if exists else []
 
 
-def _load(given: Given, folder: Below, lock: FolderLock | None) -> RunState:
+def _load(given: Target, folder: Below, lock: FolderLock | None) -> RunState:
     workspace = given.workspace
     if lock and has_leftovers(str(lock.root)):
         with workspace.lock(folder.run):
@@ -139,7 +147,7 @@ def _load(given: Given, folder: Below, lock: FolderLock | None) -> RunState:
     return load(Run.of(workspace, folder.run, given.folder(folder.path, _scan(given, folder.path))))
 
 
-def _record_the_run(given: Given, meant: Meant) -> Registry:
+def _record_the_run(given: Target, meant: Meant) -> Registry:
     """Its name, so that later passes need none, and what its other folders hold."""
     workspace, located, registry = given.workspace, meant.located, meant.registry
     for run, view in located.later:
@@ -158,8 +166,8 @@ def _record_the_run(given: Given, meant: Meant) -> Registry:
         log.info(f"The archive was not told of this folder: {error}")
     # Or their saves would be taken for those of the start that is about to be recorded.
     for state in (view.state for view in located.views if view.folder != located.folder):
-        if state and _has_new_arrivals(state) and record_restore(state, []):
-            catalog_if_possible(state.run)
+        if state and _has_new_arrivals(state):
+            put_on_record(state)
     return registry
 
 
@@ -167,7 +175,7 @@ def _record_the_run(given: Given, meant: Meant) -> Registry:
 class _Resume:
     """Makes the folder that was located ready for its job."""
 
-    given: Given
+    given: Target
     meant: Meant
     registry: Registry
     launch: Launch
@@ -246,11 +254,11 @@ class _Resume:
 
     def _record(self, state: RunState, group: Group, fetched: Sequence[Version]) -> Start | None:
         """A folder without a save or a name is left for the first pass to name."""
-        run = state.run
-        if not (group or state.here or run.name in self.registry.runs):
-            return None
-        start = record_restore(state, fetched, self.launch, group, top=self.given.root)
-        if not isinstance(start, Start):
+        run, start = state.run, None
+        if group or state.here or run.name in self.registry.runs:
+            with if_writable():
+                start = record_restore(state, fetched, self.launch, group, top=self.given.root)
+        if start is None:
             return None
         if group and has_finished(state.history):  # or `prune --finished` would clear it
             with suppress(StoreError):
@@ -292,7 +300,7 @@ def _leave_the_bucket(state: RunState, group: Group, wanted: Sequence[Version]) 
     return [row.name for row in later if row.can_resume or row.is_bad]
 
 
-def _clear(given: Given, folder: Below, restored: Restored) -> None:
+def _clear(given: Target, folder: Below, restored: Restored) -> None:
     """One that was passed over. A script may look for saves in all of a job's folders."""
     for _ in range(_LOOKS):
         with _locked(given, folder.path) as lock:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from ckptflow.archive.records import MANIFESTS
 from ckptflow.archive.registry import Registry
 from ckptflow.commands.steps import DIRECT, Steps
 from ckptflow.formats.common.start_names import counter_aside
@@ -76,7 +75,7 @@ def _runs_meant(workspace: Workspace, registry: Registry, given: str) -> list[st
     left = renamed_away(registry, top, below)
     starts = {run: path for path, run in below if counter_aside(path) and run not in left}
     is_one_run = len(set(map(counter_aside, starts.values()))) == 1
-    return list(starts) if is_one_run and not workspace.ledger(top).names(MANIFESTS) else [top]
+    return list(starts) if is_one_run and not workspace.has_saves(top) else [top]
 
 
 def _decide(result: RunResult, policies: Policies, apply: bool, steps: Steps) -> RunResult:

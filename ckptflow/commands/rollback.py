@@ -49,15 +49,11 @@ def rollback(workspace: Workspace, name: str, selection: Selection, *, undo: boo
             return RolledBack(name, history.latest, None)
         lock.check()
         keep_private(state)
-        state, launch = (
-            report_folder(state),
-            Launch("undo" if undo else "rollback", workspace.now()),
-        )
+        state = report_folder(state)
+        launch = Launch("undo" if undo else "rollback", workspace.now())
         record_start(state, launch, target, Place(workspace.host, ""), goes_back=not undo)
-        event = workspace.event(
-            "rollback_undone" if undo else "rolled_back", next(iter(target), None)
-        )
-        state.ledger.log(event)
+        action = "rollback_undone" if undo else "rolled_back"
+        state.ledger.log(workspace.event(action, target[0] if target else None))
         history = write_catalog(after_writing(state), lock).history
     holds = any(finding.kind == "rolled_back" for finding in history.open_findings)
     return RolledBack(name, target or history.latest, undo_command(run) if holds else None)

@@ -82,6 +82,12 @@ def may_pass_the_top(path: str) -> bool:
     return is_start or all(map(is_save_holder, path.split("/")))
 
 
+def is_of_one_launch(path: str) -> bool:
+    """Named by a date or an id. Unlike `version_N`, every experiment may leave one there."""
+    is_a_save = any(map(is_plain_save_name, path.split("/")))
+    return is_named_like_a_start(counter_aside(path) or path) and not is_a_save
+
+
 def has_passed(below: Candidate, own: Version) -> bool:
     """Whether it has gone on from a save in the folder above it."""
     if (row := below.choice) is None:

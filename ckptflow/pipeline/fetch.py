@@ -1,24 +1,21 @@
-"""Brings versions from the archive into a run folder, and tells the archive so."""
+"""Brings versions from the archive into a run folder."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ckptflow.archive.manifest import Manifest
-from ckptflow.archive.registry import Registry
-from ckptflow.errors import CkptflowError, DamagedObjectError, StoreError
+from ckptflow.errors import CkptflowError, DamagedObjectError
 from ckptflow.formats import rules
-from ckptflow.lineage.folders import is_same_directory
 from ckptflow.log import log
 from ckptflow.model.access import OPEN, PRIVATE, Access
 from ckptflow.model.nodes import Node
-from ckptflow.model.starts import Launch, Start
+from ckptflow.model.starts import Start
 from ckptflow.model.versions import Group, Version
-from ckptflow.runs.reporting import record_start, report_folder
-from ckptflow.runs.state import Run, RunState
+from ckptflow.runs.state import RunState
 from ckptflow.sources.base import kind_at
-from ckptflow.sources.locations import LOCAL, open_source
+from ckptflow.sources.locations import LOCAL
 from ckptflow.text import some
 from ckptflow.transfer.download import download
 from ckptflow.transfer.objects import StoredObject, in_store
@@ -131,52 +128,3 @@ def _part_of(state: RunState, row: Version, root: Path, node: Node | None) -> Ma
             f"{first} gives the first host its own; each other host gives its own number."
         )
     return manifest.as_seen_by(None)
-
-
-def record_restore(
-    state: RunState,
-    fetched: Sequence[Version],
-    launch: Launch | None = None,
-    parent: Group | None = None,
-    *,
-    top: Path | str | None = None,
-    goes_back: bool = False,
-    held: Iterable[str] | None = None,
-) -> Start | bool:
-    """Tell the archive that the state's folder continues the run. False if it cannot be written.
-
-    With a `launch`, that is a start, which was given the folder `top`.
-    """
-    run, start = state.run, None
-    try:
-        if state.disk and state.disk.report:
-            _bind(run, run.scan.root)
-            held = {*state.here, *(row.id for row in fetched)} if held is None else held
-            writer, place = state.disk.report.writer, run.workspace.place(str(top or run.scan.root))
-            state = report_folder(state, held)
-            if launch:
-                start = record_start(
-                    state, launch, parent or [], place, writer, goes_back=goes_back
-                )
-        for row in fetched:
-            state.ledger.log(run.workspace.event("restored", row))
-    except StoreError as error:
-        log.info(f"The archive was not told of this folder: {error}")
-        return False
-    return start or True
-
-
-def _bind(run: Run, root: str) -> None:
-    here, folder_id = run.workspace.place(root), open_source(root).folder_id(root)
-
-    def bound(registry: Registry) -> Registry:
-        if registry.by_place().get(here) != run.name:
-            registry = registry.with_places({here: run.name}, as_home=False)
-        if folder_id is None or is_same_directory(
-            registry.directory_at(here, run.name), folder_id, True
-        ):
-            return registry
-        return registry.with_directories([(run.name, here, folder_id)])
-
-    if bound(registry := run.workspace.registry()) is not registry:
-        run.workspace.update_registry(bound)

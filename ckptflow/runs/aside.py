@@ -7,16 +7,18 @@ from ckptflow.errors import UsageError
 from ckptflow.lineage.times import last_activity
 from ckptflow.model.checkpoints import Aside, AsideKind, Checkpoint, Problem
 from ckptflow.model.versions import Version
+from ckptflow.runs.search import scan_options
 from ckptflow.scan.discovery import discover
 from ckptflow.scan.inspection import inspect
-from ckptflow.scan.result import RunScan, ScanOptions
+from ckptflow.scan.result import RunScan
+from ckptflow.settings import Settings
 from ckptflow.sources.aside import AsIfBack
 from ckptflow.sources.base import status_at
 from ckptflow.sources.locations import LOCAL
 
 
 def saves_set_aside(
-    scan: RunScan, rows: Sequence[Version], options: ScanOptions
+    scan: RunScan, rows: Sequence[Version], settings: Settings
 ) -> dict[str, Checkpoint]:
     """By version. They count like those in sight; one that is cut short, until the job saves."""
     known = {row.id: row for row in rows}
@@ -25,7 +27,7 @@ def saves_set_aside(
     cut = [each for each in cut if not _is_left_behind(scan, each)]
     entries = {each.version: each for each in [*cut, *scan.whole_aside()]}
     saves = {v: save for v, each in entries.items() if (save := _as_archived(scan, each, known))}
-    saves |= _scanned(scan, [each for v, each in entries.items() if v not in saves], options)
+    saves |= _scanned(scan, [each for v, each in entries.items() if v not in saves], settings)
     return {version: save._replace(position=None) for version, save in saves.items()}
 
 
@@ -65,9 +67,10 @@ def _as_archived(scan: RunScan, entry: Aside, known: Mapping[str, Version]) -> C
 
 
 def _scanned(
-    scan: RunScan, entries: list[Aside], options: ScanOptions
+    scan: RunScan, entries: list[Aside], settings: Settings
 ) -> Iterator[tuple[str, Checkpoint]]:
     """Only the folder around a save shows what it is. Those with one name take turns."""
+    options = scan_options(settings, nearest=True)
     while entries:
         turn, later, taken = list[Aside](), list[Aside](), set[str]()
         for entry in entries:

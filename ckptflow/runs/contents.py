@@ -20,6 +20,13 @@ if TYPE_CHECKING:  # `latest` on a folder alone should not wait for these
     from ckptflow.archive.ledger import Ledger
 
 DATA = ("weights", "optimizer")
+_SAMPLES = 16
+_SAMPLE_SIZE = 64 << 10
+# How far apart a copy or a download can leave one checkpoint's mtimes: seconds, bytes a second.
+_COPY_OF_WEIGHTS = (2.0, 20e6)
+_COPY_OF_ALL = (60.0, 2e6)
+_SIBLINGS_COMPARED = 4
+_OF_EACH_SAVE = ("weights", "optimizer", "scheduler", "rng", "state")
 
 
 def holds(scan: RunScan, file: FileEntry, was: FileEntry | None, content: Content | None) -> bool:
@@ -63,13 +70,6 @@ def is_same_save(scan: RunScan, save: Checkpoint, row: Version, ledger: Ledger |
     if last and rewritten and last.path in before:
         return holds(scan, last, before[last.path], contents.get(last.path))
     return True
-
-
-if TYPE_CHECKING:
-    from ckptflow.archive.ledger import Ledger
-
-_SAMPLES = 16
-_SAMPLE_SIZE = 64 << 10
 
 
 def find_duplicates(
@@ -144,16 +144,6 @@ def _look_alike(scan: RunScan, a: FileEntry, b: FileEntry) -> bool:
         return all(sample(a, start) == sample(b, start) for start in starts)
     except OSError:
         return False
-
-
-if TYPE_CHECKING:
-    from ckptflow.archive.ledger import Ledger
-
-# How far apart a copy or a download can leave one checkpoint's mtimes: seconds, bytes a second.
-_COPY_OF_WEIGHTS = (2.0, 20e6)
-_COPY_OF_ALL = (60.0, 2e6)
-_SIBLINGS_COMPARED = 4
-_OF_EACH_SAVE = ("weights", "optimizer", "scheduler", "rng", "state")
 
 
 def torn_overwrite(
@@ -255,19 +245,17 @@ def _old_weights_with_new_state(
     ]
     if save.written_last not in (None, *(file.path for file in rewritten)):
         return None
-    for file in rewritten:
-        content = contents_of(row, ledger).get(file.path) if file.role == "optimizer" else None
-        if content and not holds(scan, file, before[file.path], content):
-            # In a bucket, two writes within a second have one time.
-            contents, same = (
-                contents_of(row, ledger),
-                (f for f in save.files if f.role == "weights"),
-            )
-            if is_uri(scan.root) and not all(
-                holds(scan, f, before[f.path], contents.get(f.path)) for f in same
-            ):
-                return None
-            return f"{file.path} was written again but the weights were not: they are of two saves"
+    optimizers = [file for file in rewritten if file.role == "optimizer"]
+    contents = contents_of(row, ledger) if optimizers else {}
+
+    def is_same(file: FileEntry) -> bool:
+        return holds(scan, file, before[file.path], contents.get(file.path))
+
+    new = next((file for file in optimizers if file.path in contents and not is_same(file)), None)
+    # In a bucket, two writes within a second have one time.
+    to_compare = (file for file in save.files if file.role == "weights" and is_uri(scan.root))
+    if new and all(map(is_same, to_compare)):
+        return f"{new.path} was written again but the weights were not: they are of two saves"
     return None
 
 

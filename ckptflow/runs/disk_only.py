@@ -90,12 +90,7 @@ def _contenders(scan: RunScan, count: int) -> tuple[Checkpoint, ...]:
         for order in (
             lambda save: (not save.listed, save.step or 0),
             lambda save: (not save.listed, modified_at(save) or 0),
-            lambda save: (
-                not save.listed,
-                save.recorded_at or 0,
-                save.position or 0,
-                save.step or 0,
-            ),
+            lambda s: (not s.listed, s.recorded_at or 0, s.position or 0, s.step or 0),
         ):
             names |= {save.name for save in sorted(saves, key=order)[-count:]}
     return tuple(save for save in scan.saves if save.name in names)

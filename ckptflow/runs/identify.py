@@ -43,11 +43,11 @@ class _Look(NamedTuple):
     ledger: Ledger | None
     reserved: Collection[str]  # ids that another process is at work on
     deep: bool
-    strangers: Collection[str] = ()  # the writers that are other directories than this
-    broken: Collection[tuple[FileEntry, ...]] = ()  # the files of saves that were found broken
-    in_place: bool = False
-    by_name: Mapping[str, Sequence[Version]] = {}
-    passed: Collection[str] = ()  # out of the job's sight, and ahead of the save that it was given
+    strangers: Collection[str]  # the writers that are other directories than this
+    broken: Collection[tuple[FileEntry, ...]]  # the files of saves that were found broken
+    in_place: bool
+    by_name: Mapping[str, Sequence[Version]]
+    passed: Collection[str]  # out of the job's sight, and ahead of the save that it was given
 
 
 def view_disk(
@@ -75,22 +75,17 @@ def view_disk(
     strangers = {row.writer for row in known.values()} - own - {""} if reports else set()
     broken = {row.checkpoint.files for row in known.values() if row.status == "broken"}
     by_name = _by_name(known.values())
-    launches = (start for start in starts if start.is_launch and start.place == place)
-    passed = _passed_by(max(launches, key=lambda start: start.order, default=None), known.values())
-    passed -= {v for each in reports if each.place == place for v in each.versions} - {
-        *(aside or ())
-    }
+    reported = {v for each in reports if each.place == place for v in each.versions}
+    passed = _passed_by(starts, place, known.values()) - reported.difference(aside or ())
     look = _Look(scan, now, ledger, reserved, deep, strangers, broken, in_place, by_name, passed)
     saves = []
     amended: dict[str, str] = {}
     for save in scan.saves:
-        earlier = by_name.get(save.name)
-        if save.listed and not earlier:
-            saves.append((_listed_id(save), _storable(save)))
-        elif save.listed:
-            saves.append((_listed_version(save, earlier or []), _storable(save)))
+        earlier = by_name.get(save.name, [])
+        if save.listed:
+            saves.append((_listed_version(save, earlier), _storable(save)))
         else:
-            version_id, save, first = _identify(look, save, earlier or [])
+            version_id, save, first = _identify(look, save, earlier)
             saves.append((version_id, save))
             amended |= {version_id: first.id} if first else {}
     ids, names = (dict(saves), {save.name for save in scan.saves}) if aside else ((), ())
@@ -119,8 +114,10 @@ def view_disk(
     )
 
 
-def _passed_by(launch: Start | None, rows: Iterable[Version]) -> set[str]:
+def _passed_by(starts: Iterable[Start], place: Place, rows: Iterable[Version]) -> set[str]:
     """Only under `exec`. At other times, a person may as well have copied such a save back."""
+    launches = (start for start in starts if start.is_launch and start.place == place)
+    launch = max(launches, key=lambda start: start.order, default=None)
     is_at_work = launch and launch.by == "exec" and (not launch.end or launch.end.is_presumed)
     if not (launch and is_at_work and launch.parent) or (step := launch.parent.step) is None:
         return set()
@@ -164,16 +161,12 @@ def _is_in(scan: RunScan, folder: str, row: Version) -> bool:
     return all(kind_at(scan.source, path, follow=True) for path in paths)
 
 
-def _listed_id(save: Checkpoint) -> str:
-    text = f"{save.name}\0{float(save.recorded_at or 0).hex()}"
-    return blake2b(text.encode(errors="surrogateescape"), digest_size=8).hexdigest()
-
-
 def _listed_version(save: Checkpoint, earlier: list[Version]) -> str:
     for row in reversed(earlier):
         if _times_agree(row.checkpoint, save):
             return row.id
-    return _listed_id(save)
+    text = f"{save.name}\0{float(save.recorded_at or 0).hex()}"
+    return blake2b(text.encode(errors="surrogateescape"), digest_size=8).hexdigest()
 
 
 def _sizes(save: Checkpoint) -> list[tuple[str, int | None]]:
@@ -209,11 +202,8 @@ def _find_version(
 ) -> tuple[str, Checkpoint, Version | None]:
     scan, ledger, reserved = look.scan, look.ledger, look.reserved
     # A job that redoes a step to the bit has gone on with it, so that is a save of its own.
-    redone = {v.id for v in earlier if v.id in look.passed}
-    redone -= {
-        v.id for v in earlier if redone and sizes_and_mtimes(v.checkpoint) == sizes_and_mtimes(save)
-    }
-    if redone:
+    passed = (row for row in earlier if row.id in look.passed)
+    if redone := {v.id for v in passed if sizes_and_mtimes(v.checkpoint) != sizes_and_mtimes(save)}:
         reserved, earlier = {*reserved, *redone}, [v for v in earlier if v.id not in redone]
     archived = [
         row for row in earlier if row.stored or (row.has_manifest and row.id not in reserved)

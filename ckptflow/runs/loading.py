@@ -35,7 +35,7 @@ from ckptflow.rules.unsafe import absence_findings, failure_findings
 from ckptflow.runs.aside import named_before, saves_set_aside
 from ckptflow.runs.disk_space import room_findings
 from ckptflow.runs.identify import read_rollback, view_disk
-from ckptflow.runs.search import rescan, scan_options
+from ckptflow.runs.search import rescan
 from ckptflow.runs.state import Run, RunState, Verdict
 from ckptflow.runs.verdicts import with_verdicts
 
@@ -59,9 +59,7 @@ def load(
         rows = [*known.versions, *archive.uncataloged]
         with suppress(SourceChangedError):
             snapshot = take_snapshot(run.scan, Place(host, run.scan.origin))
-        aside = {}
-        if run.scan.aside:
-            aside = saves_set_aside(run.scan, rows, scan_options(run.settings, nearest=True))
+        aside = saves_set_aside(run.scan, rows, run.settings) if run.scan.aside else {}
         disk = view_disk(
             run.scan,
             host,
@@ -165,14 +163,10 @@ def merged_again(state: RunState) -> RunState:
     if disk:
         raised += disk_findings(history, disk, now, settings.settle)
         raised += history_findings(known, history, disk)
-    if run.folder and run.scan.unrecognised is None:  # only a scan of the whole source can tell
-        raised += [finding for finding in known.open_findings if finding.kind == "unrecognised"]
-    elif run.folder:
+        if run.scan.unrecognised is None:  # only a scan of the whole source can tell
+            raised += [each for each in known.open_findings if each.kind == "unrecognised"]
         raised += [about_run(*problem, "disk") for problem in run.scan.unrecognised or ()]
-    if run.folder and disk:
-        raised += room_findings(history, run.scan)
-    if disk:
-        raised += metric_findings(history, settings)
+        raised += [*room_findings(history, run.scan), *metric_findings(history, settings)]
     if not run.in_full_pass:  # another command may have been given another config
         raised += [finding for finding in known.open_findings if finding.kind == "metric_missing"]
     raised += missed_saves(history.versions)
@@ -181,12 +175,12 @@ def merged_again(state: RunState) -> RunState:
     if run.wanted_name:
         message = f"another folder is the run {run.wanted_name}, so this one is {run.name}"
         raised.append(about_run(None, "name_taken", message, "history"))
-    may_stall = run.in_full_pass or any(f.kind == "stalled" for f in known.open_findings)
+    # Any command that sees the folder can tell that a stall has ended.
+    may_stall = run.in_full_pass or (disk and any(f.kind == "stalled" for f in known.open_findings))
     deadline = None
-    if may_stall and run.folder and disk and disk.only is None:
-        deadline = next_deadline(history, settings.thresholds, run.folder.scheduled)
-    elif run.in_full_pass and not run.folder:
-        deadline = next_deadline(history, settings.thresholds, True, sees_disk=False)
+    if may_stall and not (disk and disk.only is not None):
+        scheduled = run.folder is None or run.folder.scheduled
+        deadline = next_deadline(history, settings.thresholds, scheduled, sees_disk=bool(disk))
     if deadline and now >= deadline.at and _has_gone_on_elsewhere(run, history):
         deadline = None
     stall = deadline.finding() if deadline and now >= deadline.at else None

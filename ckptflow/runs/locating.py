@@ -3,7 +3,7 @@
 `latest`, `resume` and `restore` differ only in what they know of: the disk, the archive, or both.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -33,6 +33,7 @@ from ckptflow.rules.in_the_way import in_the_way
 from ckptflow.rules.unread import may_have_blown_up
 from ckptflow.runs.hyperparameters import archived_settings, settings_of
 from ckptflow.scan.result import RunScan
+from ckptflow.sources.uris import lies_in
 from ckptflow.text import some
 
 if TYPE_CHECKING:  # `latest` on a folder alone should not wait for the stores
@@ -65,7 +66,7 @@ class Located(NamedTuple):
     later: Sequence[tuple[Candidate, View]] = ()  # the runs that were passed over
 
 
-class Tree(NamedTuple):
+class Known(NamedTuple):
     """What a command knows of the folder or the name that it was given."""
 
     root: str
@@ -76,33 +77,32 @@ class Tree(NamedTuple):
     commands: CommandLines
 
 
-def locate(tree: Tree) -> Located:
+def locate(known: Known) -> Located:
     """Raises if the runs there are separate experiments, or if they are tied."""
-    paths: dict[str, list[str]] = {} if tree.own is None else {tree.own: [""]}
-    for path, run in tree.below:
+    paths: dict[str, list[str]] = {} if known.own is None else {known.own: [""]}
+    for path, run in known.below:
         paths.setdefault(run, []).append(path)
-    own = None if tree.own is None else _within(tree, tree.own, paths.pop(tree.own), sure=True)
+    own = None if known.own is None else _within(known, known.own, paths.pop(known.own), sure=True)
     first = next(iter(own.views[0].group), None) if own and not own.folder.path else None
     if own:
-        # An earlier release may have taken each save, or each role's folder, for a run.
-        grouped = {v.name.partition("/")[0] for v in own.views[0].history.versions if v.stored}
-        paths = {run: each for run, each in paths.items() if each[0] not in grouped}
+        history = own.views[0].history
+        paths = {run: each for run, each in paths.items() if not is_part_of(history, each[0])}
         paths = {run: each for run, each in paths.items() if not first or may_pass_the_top(each[0])}
         if not paths:
             return own
-    found, runs = _read_from_the_newest(tree, paths, own if own and own.folder.path else None)
+    found, runs = _read_from_the_newest(known, paths, own if own and own.folder.path else None)
     if first:
         runs = [run for run in runs if has_passed(run, first) or not run.choice]
     has_saves = own and not own.folder.path and own.views[0].history.versions
     if own and not (any(run.choice for run in runs) if has_saves else runs):
         return own
     ordered = judged_together(in_order(_without_exports(runs)))
-    chosen = _newest(tree, ordered)
+    chosen = _newest(known, ordered)
     later = ordered[ordered.index(chosen) :] if chosen.choice else ordered
     later = [run for run in later if run is not chosen and not is_a_side_folder(run.path)]
     passed = [Below(run.path, run.run) for run in later if run.is_bad or not run.choice]
-    if own and has_saves and "" in tree.scans:
-        is_preferred = any(is_hpc_name(save.name) for save in tree.scans[""].saves)
+    if own and has_saves and "" in known.scans:
+        is_preferred = any(is_hpc_name(save.name) for save in known.scans[""].saves)
         passed += [own.folder] if is_preferred or not first else []
     located = found[chosen.run]
     return located._replace(
@@ -110,18 +110,18 @@ def locate(tree: Tree) -> Located:
     )
 
 
-def _within(tree: Tree, run: str, paths: Sequence[str], *, sure: bool) -> Located:
+def _within(known: Known, run: str, paths: Sequence[str], *, sure: bool) -> Located:
     """Among the folders of one run. Only those are loaded that may have something to add."""
-    scans = {path: tree.scans[path] for path in paths if path in tree.scans}
+    scans = {path: known.scans[path] for path in paths if path in known.scans}
     newest_first = sorted(scans, key=lambda p: -max(map(last_activity, scans[p].saves), default=0))
     first, *others = newest_first or paths[:1]
-    views = [tree.look(Below(first, run), sure)]
+    views = [known.look(Below(first, run), sure)]
     held, targets = _saves_in(views[0].history), rollback_targets(views[0].history)
     for path in others:
         best = views[0]
         if not any(_may_add(row, best, targets) for row in held(scans[path])):
             continue
-        view = tree.look(Below(path, run), sure)
+        view = known.look(Below(path, run), sure)
         if _is_better(view, best):
             views.insert(0, view)
             held = _saves_in(view.history)
@@ -130,7 +130,7 @@ def _within(tree: Tree, run: str, paths: Sequence[str], *, sure: bool) -> Locate
     best = views[0]
     path = best.folder.path
     if best.group and not best.is_here:
-        path = _folder_of(best.group[0], best.history, tree, "" if run == tree.own else path)
+        path = _folder_of(best.group[0], best.history, known, "" if run == known.own else path)
 
     def misleads(scan: RunScan) -> bool:
         rows = held(scan)[: len(scan.saves)]
@@ -175,16 +175,16 @@ def _saves_in(history: History) -> Callable[[RunScan], list[Version | None]]:
     """Tells the versions in a folder without reading it. Those that are set aside come last."""
 
     @cache
-    def known() -> dict[tuple[object, ...], Version]:
+    def by_stamps() -> dict[tuple[object, ...], Version]:
         return {(v.name, *sizes_and_mtimes(v.checkpoint)): v for v in history.versions if v.on_disk}
 
     return lambda scan: [
-        *(known().get((save.name, *sizes_and_mtimes(save))) for save in scan.saves),
+        *(by_stamps().get((save.name, *sizes_and_mtimes(save))) for save in scan.saves),
         *(history.version(each.version) for each in scan.whole_aside()),
     ]
 
 
-def _folder_of(row: Version, history: History, tree: Tree, like: str) -> str:
+def _folder_of(row: Version, history: History, known: Known, like: str) -> str:
     """The one that it was saved into, on whichever host. `like` is another folder of its run."""
     folders = [place.path for place, _ in reversed(row.presence)]
 
@@ -194,7 +194,7 @@ def _folder_of(row: Version, history: History, tree: Tree, like: str) -> str:
 
     if like:
         return next(filter(None, (ending_like(folder, like) for folder in folders)), like)
-    tops = [tree.root, *(start.place.path for start in history.starts if not start.is_inferred)]
+    tops = [known.root, *(start.place.path for start in history.starts if not start.is_inferred)]
     below = (
         f.removeprefix(f"{top}/")
         for top in tops
@@ -205,27 +205,30 @@ def _folder_of(row: Version, history: History, tree: Tree, like: str) -> str:
     # What was given may be such a folder itself, or the name of one.
     return (
         ""
-        if path and any(ending_like(each, path) for each in (tree.root, tree.own or ""))
+        if path and any(ending_like(each, path) for each in (known.root, known.own or ""))
         else path
     )
 
 
 def _read_from_the_newest(
-    tree: Tree, paths: Mapping[str, Sequence[str]], own: Located | None
+    known: Known, paths: Mapping[str, Sequence[str]], own: Located | None
 ) -> tuple[dict[str, Located], list[Candidate]]:
     """Until one has a save that needs no earlier one to be judged by."""
-    found = {run: _within(tree, run, each, sure=False) for run, each in paths.items()}
+    found = {run: _within(known, run, each, sure=False) for run, each in paths.items()}
     found |= {own.folder.run: own} if own else {}
-    regrouped = set(_regrouped({each.folder.path: each.views[0] for each in found.values()}))
+    above = {f"{each.folder.path}/": each.views[0].history for each in found.values()}
     runs = {
-        run: candidate(tree, each.folder, each.views[0], with_settings=len(found) > 1)
+        run: candidate(known, each.folder, each.views[0], with_settings=len(found) > 1)
         for run, each in found.items()
-        if each.folder.path not in regrouped
+        if not any(
+            each.folder.path.startswith(top) and is_part_of(history, each.folder.path[len(top) :])
+            for top, history in above.items()
+        )
     }
     for run in (each.run for each in reversed(in_order([*runs.values()]))):
         if run in paths:
-            found[run] = each = _within(tree, run, paths[run], sure=True)
-            read = candidate(tree, each.folder, each.views[0], with_settings=False)
+            found[run] = each = _within(known, run, paths[run], sure=True)
+            read = candidate(known, each.folder, each.views[0], with_settings=False)
             runs[run] = read._replace(settings=runs[run].settings)
         group = found[run].views[0].group
         if group and not any(row.values and may_have_blown_up(row.values) for row in group):
@@ -233,10 +236,10 @@ def _read_from_the_newest(
     return found, [*runs.values()]
 
 
-def candidate(tree: Tree, folder: Below, view: View, *, with_settings: bool) -> Candidate:
+def candidate(known: Known, folder: Below, view: View, *, with_settings: bool) -> Candidate:
     (path, run), history, settings = folder, view.history, None
-    if with_settings and path in tree.scans:
-        settings = settings_of(tree.scans[path].source, tree.root, path)
+    if with_settings and path in known.scans:
+        settings = settings_of(known.scans[path].source, known.root, path)
     if with_settings and settings is None and view.state:
         settings = archived_settings(view.state.ledger, path)
     choice = next(iter(view.group), None)
@@ -245,13 +248,10 @@ def candidate(tree: Tree, folder: Below, view: View, *, with_settings: bool) -> 
     )
 
 
-def _regrouped(views: Mapping[str, View]) -> Iterator[str]:
-    """A first save that had no siblings yet was a run, and is now a save of the folder above."""
-    for path in views:
-        for above in (each for each in views if path.startswith(f"{each}/")):
-            rows = (row for row in views[above].history.versions if row.archived_at)
-            if any(f"{path}/".startswith(f"{above}/{row.name}/") for row in rows):
-                yield path
+def is_part_of(above: History, path: str) -> bool:
+    """A save without siblings, or one role's folder, was a run until the folder above took it."""
+    names = (row.name for row in above.versions if row.archived_at)
+    return any(lies_in(path, name) or lies_in(name, path) for name in names)
 
 
 def _without_exports(runs: Sequence[Candidate]) -> Sequence[Candidate]:
@@ -272,7 +272,7 @@ def restarts_among(runs: Sequence[Candidate]) -> Sequence[Candidate]:
     return () if len(ordered) > 1 and why_separate(ordered) else ordered
 
 
-def _newest(tree: Tree, ordered: Sequence[Candidate]) -> Candidate:
+def _newest(known: Known, ordered: Sequence[Candidate]) -> Candidate:
     """The newest usable one, else the newest. Where the folders do not tell, a record may."""
     if len(ordered) == 1:
         return ordered[0]
@@ -282,9 +282,9 @@ def _newest(tree: Tree, ordered: Sequence[Candidate]) -> Candidate:
     if (tie or why) and (decided := decided_for(ordered)):
         return decided
     if tie:
-        raise _tie_error(tree, tie)
+        raise _tie_error(known, tie)
     if why:
-        raise several_runs(tree.root, [run.path for run in ordered], f": {why}")
+        raise several_runs(known.root, [run.path for run in ordered], f": {why}")
     log.info(
         f"{some(run.path for run in ordered)} are taken for the attempts of one run. If they "
         "are separate experiments, name the folder of one."
@@ -310,15 +310,15 @@ def several_runs(root: str, paths: Sequence[str], why: str = "") -> UsageError:
     )
 
 
-def _tie_error(tree: Tree, tie: Sequence[Candidate]) -> TieError:
+def _tie_error(known: Known, tie: Sequence[Candidate]) -> TieError:
     def answer(run: Candidate) -> str:
         assert run.choice
-        subject = tree.scans[run.path].root if run.path in tree.scans else run.run
-        command = tree.commands.line("rollback", subject, checkpoint=run.choice.name)
+        subject = known.scans[run.path].root if run.path in known.scans else run.run
+        command = known.commands.line("rollback", subject, checkpoint=run.choice.name)
         return f"To go on from {run.path}/{run.choice.name}: {command}"
 
     return TieError(
-        f"{tree.root}: {tie[1].path} has the higher step, but {tie[0].path} the later time, and no "
-        "start of either is on record. If they are separate experiments, name the folder of one.\n"
-        + "\n".join(map(answer, tie))
+        f"{known.root}: {tie[1].path} has the higher step, but {tie[0].path} the later time, and "
+        "no start of either is on record. If they are separate experiments, name the folder of "
+        "one.\n" + "\n".join(map(answer, tie))
     )

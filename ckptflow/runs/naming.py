@@ -14,6 +14,7 @@ from ckptflow.archive.view import read_archive
 from ckptflow.catalog.run_tables import RunTables
 from ckptflow.errors import DamagedObjectError
 from ckptflow.lineage.folders import is_same_directory, recency, steps_go_on
+from ckptflow.lineage.subfolders import is_of_one_launch
 from ckptflow.model.checkpoints import FolderId
 from ckptflow.model.versions import Place, Version
 from ckptflow.runs.identify import folder_id_of, shared_versions, version_id_of
@@ -28,10 +29,17 @@ from ckptflow.sources.uris import is_uri
 from ckptflow.stores.parallel import in_parallel
 
 
-class _Located(NamedTuple):
+class _Found(NamedTuple):
     folder: RunFolder
     place: Place
     folder_id: FolderId | None
+
+    @classmethod
+    def of(cls, workspace: Workspace, folder: RunFolder) -> "_Found":
+        return cls(folder, workspace.place(folder.scan.origin), folder_id_of(folder.scan))
+
+    def named(self, name: str | None) -> "_Found":
+        return self._replace(folder=replace(self.folder, name=name))
 
 
 def name_runs(
@@ -39,8 +47,7 @@ def name_runs(
 ) -> tuple[list[str], Registry]:
     """Each folder's run. With `record`, the archive remembers the folders that are new to it."""
     registry = finish_renames(workspace, registry) if record else registry
-    found = [_Located(f, workspace.place(f.scan.origin), folder_id_of(f.scan)) for f in folders]
-    found = [_under_its_new_name(workspace, registry, each) for each in found]
+    found = [_under_its_new_name(workspace, registry, _Found.of(workspace, f)) for f in folders]
     known, search = registry.by_place(), cache(partial(_Search, workspace, registry))
     found = [_without_a_name_from_above(registry, known, each, search) for each in found]
     if unsettled := [
@@ -72,22 +79,22 @@ def _named_since(before: Registry, now: Registry, places: Sequence[Place]) -> di
     }
 
 
-def _is_named_from_above(found: _Located) -> bool:
+def _is_named_from_above(found: _Found) -> bool:
     return (found.folder.name or "").endswith(f"/{posixpath.basename(found.place.path)}")
 
 
-def _is_new(registry: Registry, found: _Located, run: str | None) -> bool:
+def _is_new(registry: Registry, found: _Found, run: str | None) -> bool:
     return run is None or (run not in registry.runs and _is_named_from_above(found))
 
 
 def _without_a_name_from_above(
-    registry: Registry, known: Mapping[Place, str], found: _Located, search: Callable[[], "_Search"]
-) -> _Located:
+    registry: Registry, known: Mapping[Place, str], found: _Found, search: Callable[[], "_Search"]
+) -> _Found:
     """It neither splits a run's folders, nor takes another run's for the one that `exec` named."""
     run = known.get(found.place)
     if not (registry.tops and _is_named_from_above(found)) or run == found.folder.name:
         return found
-    nameless, path = found._replace(folder=replace(found.folder, name=None)), found.place.path
+    nameless, path = found.named(None), found.place.path
     if not _is_settled(registry, run, nameless):
         run = search().run_of(found, thorough=False)
     tops = (f"{top.place.path}/" for top in registry.tops.values() if top.is_alone)
@@ -97,13 +104,13 @@ def _without_a_name_from_above(
     return nameless if run and (has_joined or path.startswith(tuple(tops))) else found
 
 
-def _under_its_new_name(workspace: Workspace, registry: Registry, found: _Located) -> _Located:
+def _under_its_new_name(workspace: Workspace, registry: Registry, found: _Found) -> _Found:
     """A job that still gives a run's former name stays with that run. Another job gets the name."""
     folder, place = found.folder, found.place
     if folder.name is None or not registry.once_named(folder.name):
         return found
     at_place = registry.by_place().get(place)
-    is_known = _is_settled(registry, at_place, found._replace(folder=replace(folder, name=None)))
+    is_known = _is_settled(registry, at_place, found.named(None))
     continued = at_place if is_known else _Search(workspace, registry).run_of(found)
 
     def fits(run: str) -> bool:
@@ -113,21 +120,19 @@ def _under_its_new_name(workspace: Workspace, registry: Registry, found: _Locate
             return run == at_place and registry.directory_at(place, run) is None
         return any(each.path == place.path for each in registry.runs[run])
 
-    name = name_now(workspace, registry, folder.name, fits)
-    return found._replace(folder=replace(folder, name=name))
+    return found.named(name_now(workspace, registry, folder.name, fits))
 
 
 def name_to_go_by(workspace: Workspace, registry: Registry, folder: RunFolder) -> str | None:
     """The name that the user gave, or what that run is called now."""
-    found = _Located(folder, workspace.place(folder.scan.origin), folder_id_of(folder.scan))
-    return _under_its_new_name(workspace, registry, found).folder.name
+    return _under_its_new_name(workspace, registry, _Found.of(workspace, folder)).folder.name
 
 
 def known_runs(
     workspace: Workspace, registry: Registry, folders: Sequence[RunFolder]
 ) -> list[str | None]:
     """Quickly: of the runs whose folders are out of sight, only the likely ones are compared."""
-    found = [_Located(f, workspace.place(f.scan.origin), folder_id_of(f.scan)) for f in folders]
+    found = [_Found.of(workspace, f) for f in folders]
     known, search = registry.by_place(), cache(partial(_Search, workspace, registry))
     unsettled = [each for each in found if not _is_settled(registry, known.get(each.place), each)]
     runs = {each.place: search().run_of(each, thorough=False) for each in unsettled}
@@ -137,16 +142,21 @@ def known_runs(
 
 
 def claiming_runs(
-    workspace: Workspace, registry: Registry, folders: Sequence[RunFolder]
-) -> list[str | None]:
-    """For each, the run that has recorded saves there. A copy or a new directory has none."""
-    known, search = registry.by_place(), _Search(workspace, registry)
-    runs = known_runs(workspace, registry, folders)
-    paths = {(place.path, run) for place, run in known.items()}
-    return [
-        run if run and (f.scan.origin, run) in paths and search.shares(run, f.scan) else None
-        for f, run in zip(folders, runs, strict=True)
-    ]
+    workspace: Workspace, registry: Registry, folders: Mapping[str, RunFolder]
+) -> dict[str, str]:
+    """By their paths from the given one, the folders whose saves are a known run's.
+
+    A folder that the next job would use too counts only while it holds a save that is on record.
+    """
+    search = _Search(workspace, registry)
+    paths = {(place.path, run) for place, run in registry.by_place().items()}
+    runs = zip(folders.items(), known_runs(workspace, registry, [*folders.values()]), strict=True)
+    return {
+        path: run
+        for (path, f), run in runs
+        if run
+        if is_of_one_launch(path) or ((f.scan.origin, run) in paths and search.shares(run, f.scan))
+    }
 
 
 def is_its_folder(registry: Registry, run: str, place: Place) -> bool:
@@ -155,7 +165,7 @@ def is_its_folder(registry: Registry, run: str, place: Place) -> bool:
     return known is None or is_same_directory(known, now, same_host=True)
 
 
-def _is_settled(registry: Registry, run: str | None, found: _Located) -> bool:
+def _is_settled(registry: Registry, run: str | None, found: _Found) -> bool:
     if run is None or found.folder.name not in (None, run):
         return False
     known = registry.directory_at(found.place, run)
@@ -163,7 +173,7 @@ def _is_settled(registry: Registry, run: str | None, found: _Located) -> bool:
 
 
 def _assigned(
-    registry: Registry, found: Sequence[_Located], continued: Mapping[Place, str | None]
+    registry: Registry, found: Sequence[_Found], continued: Mapping[Place, str | None]
 ) -> Registry:
     known, taken, wanted = registry.by_place(), set(registry.runs), dict(registry.wanted)
     # A run whose directory has turned up under another path leaves its old one to others.
@@ -211,7 +221,7 @@ class _Search:
             for place, folder_id in directories:
                 self._by_key.setdefault(folder_id.key, []).append((run, place, folder_id))
 
-    def run_of(self, found: _Located, *, thorough: bool = True) -> str | None:
+    def run_of(self, found: _Found, *, thorough: bool = True) -> str | None:
         """None if nothing but its path ties it to a run."""
         scan = found.folder.scan
         for run, place, known in (
@@ -228,7 +238,7 @@ class _Search:
         runs = self._candidates(found, thorough)
         return next((run for run in runs if self._is_continued_by(run, found)), None)
 
-    def _is_continued_by(self, run: str, found: _Located) -> bool:
+    def _is_continued_by(self, run: str, found: _Found) -> bool:
         """Another host's folder may still be there, so a copy of an old save is not enough."""
         places, scan = self._registry.runs[run], found.folder.scan
         if any(found.place.host == host or found.place.path == path for host, path in places):
@@ -250,7 +260,7 @@ class _Search:
         last = [version.checkpoint for version in sound if version.arrival == newest]
         return not (whole and sound) or steps_go_on(last, whole) or self.shares(run, scan)
 
-    def _candidates(self, found: _Located, thorough: bool) -> Iterator[str]:
+    def _candidates(self, found: _Found, thorough: bool) -> Iterator[str]:
         """A copy of a folder that is still there is a run of its own; one that moved is not."""
         place, scan = found.place, found.folder.scan
         yield from filter(None, [self._by_place.get(place)])

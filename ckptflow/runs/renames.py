@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
-from ckptflow.archive.records import MANIFESTS
 from ckptflow.archive.registry import Registry
 from ckptflow.catalog.run_keys import move_run
 from ckptflow.errors import UsageError
@@ -54,7 +53,7 @@ def refuse_a_former_name(
     for run, names in registry.formerly.items():
         for old in (each for each in names if f"{each}/".startswith(f"{name}/")):
             is_in_doubt = old not in registry.runs and run not in going_on
-            if is_in_doubt and workspace.ledger(run).names(MANIFESTS):
+            if is_in_doubt and workspace.has_saves(run):
                 folder = root + old.removeprefix(name)
                 raise UsageError(
                     f"{root} is empty, and {old} was renamed to {run}. To go on with that run: "

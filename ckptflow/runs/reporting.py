@@ -1,20 +1,24 @@
 """Tells the archive what a run folder holds, and which starts the run has had."""
 
 import getpass
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from ckptflow.archive.layout import short_hash
 from ckptflow.archive.records import FOLDERS
+from ckptflow.archive.registry import Registry
 from ckptflow.archive.starts import write_starts
 from ckptflow.archive.view import read_report, write_folder_report
-from ckptflow.lineage.folders import left_behind, with_sightings
+from ckptflow.errors import StoreError
+from ckptflow.lineage.folders import is_same_directory, left_behind, with_sightings
 from ckptflow.lineage.inference import next_number
+from ckptflow.log import log
 from ckptflow.model.history import FolderReport
 from ckptflow.model.starts import Launch, Parent, Start
 from ckptflow.model.versions import Group, Place, Version, newest_arrival
-from ckptflow.runs.state import RunState
+from ckptflow.runs.state import Run, RunState
+from ckptflow.sources.locations import open_source
 from ckptflow.workdir.occupancy import enclosing_job
 
 _REPORTS_KEPT = 32  # beyond that, those of folders that were left behind or never used go
@@ -62,6 +66,55 @@ def _report(state: RunState, report: FolderReport) -> RunState:
         archive=replace(state.archive, folders=folders),
         disk=state.disk and replace(state.disk, report=report),
     )
+
+
+@contextmanager
+def if_writable() -> Iterator[None]:
+    """Read-only credentials are enough to restore and to resume."""
+    try:
+        yield
+    except StoreError as error:
+        log.info(f"The archive was not told of this folder: {error}")
+
+
+def record_restore(
+    state: RunState,
+    fetched: Sequence[Version] = (),
+    launch: Launch | None = None,
+    parent: Group | None = None,
+    *,
+    top: str = "",
+    goes_back: bool = False,
+    held: Iterable[str] | None = None,
+) -> Start | None:
+    """That the state's folder continues the run. A `launch` is a start, which was given `top`."""
+    run, start = state.run, None
+    if state.disk and state.disk.report:
+        _bind(run, run.scan.root)
+        held = {*state.here, *(row.id for row in fetched)} if held is None else held
+        writer, state = state.disk.report.writer, report_folder(state, held)
+        if launch:
+            place = run.workspace.place(top)
+            start = record_start(state, launch, parent or [], place, writer, goes_back=goes_back)
+    for row in fetched:
+        state.ledger.log(run.workspace.event("restored", row))
+    return start
+
+
+def _bind(run: Run, root: str) -> None:
+    here, folder_id = run.workspace.place(root), open_source(root).folder_id(root)
+
+    def bound(registry: Registry) -> Registry:
+        if registry.by_place().get(here) != run.name:
+            registry = registry.with_places({here: run.name}, as_home=False)
+        if folder_id is None or is_same_directory(
+            registry.directory_at(here, run.name), folder_id, True
+        ):
+            return registry
+        return registry.with_directories([(run.name, here, folder_id)])
+
+    if bound(registry := run.workspace.registry()) is not registry:
+        run.workspace.update_registry(bound)
 
 
 def record_start(

@@ -4,11 +4,12 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from ckptflow.archive.format_version import FormatVersion
 from ckptflow.archive.layout import REGISTRY_KEY, Home, run_token, short_hash
 from ckptflow.archive.ledger import Ledger
+from ckptflow.archive.records import MANIFESTS
 from ckptflow.archive.recovery import completed
 from ckptflow.archive.registry import NAMES, NameRecord, Registry, ending_of, write_name
 from ckptflow.catalog.old_formats import move_old_claims
@@ -173,13 +174,13 @@ class Workspace:
             self.home_of(run)
         return ledger
 
+    def has_saves(self, run: str) -> bool:
+        """In the archive."""
+        return bool(self.ledger(run).names(MANIFESTS))
+
     def refuse_if_forgotten(self, run: str) -> None:
         if run not in self.registry().runs:
             raise CkptflowError(f"{run} was forgotten meanwhile. The next pass starts it anew.")
-
-    def anew(self) -> "Workspace":
-        """The same, but it has looked up no name yet."""
-        return replace(self)
 
     def warn_once(self, warning: str) -> None:
         if warning not in self._warned:

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 
 import pytest
 
@@ -136,3 +137,10 @@ def test_light_commands_import_no_heavy_library(trainer, arguments, default_time
     assert done.returncode == 0
     assert "cyclopts" in imported
     assert not imported & {"prefect", "great_expectations", "boto3", "pyarrow", "pydantic", "numpy"}
+
+
+def test_it_starts_without_the_stores_and_the_catalog():
+    code = "import sys, ckptflow.commands.latest; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+
+    assert {"ckptflow.stores.base", "ckptflow.catalog"}.isdisjoint(loaded)

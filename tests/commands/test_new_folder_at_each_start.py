@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from ckptflow.commands import locating, resume
+from ckptflow.commands import resume, run_to_resume
 from ckptflow.config.loading import load_settings
 from ckptflow.errors import UsageError
 from ckptflow.model.starts import Launch
@@ -28,10 +28,11 @@ def archive(folder_archive, monkeypatch):
     return folder_archive
 
 
-def launch(name=None, folder="outputs"):
+def launch(name=None, folder="outputs", **options):
     """What `exec` does before it runs the job."""
     workspace = Workspace(load_settings())
-    return resume.resume(workspace, folder, name, launch=Launch("exec", workspace.now())).path
+    options["launch"] = Launch("exec", workspace.now())
+    return resume.resume(workspace, folder, name, **options).path
 
 
 def job(number, *steps, folder=DATED):
@@ -127,8 +128,8 @@ def test_a_start_whose_only_save_was_cut_short_does_not_end_the_run(archive):
 
 
 def test_a_resume_does_not_load_the_run_for_each_folder(archive, monkeypatch):
-    last, loaded, load = three_starts(archive), [], locating.load
-    for module in (locating, resume):
+    last, loaded, load = three_starts(archive), [], run_to_resume.load
+    for module in (run_to_resume, resume):
         monkeypatch.setattr(module, "load", lambda run: loaded.append(run) or load(run))
 
     assert launch("exp") == last
@@ -164,6 +165,41 @@ def test_another_runs_folders_are_not_its_own(archive):
     assert runs(archive) == {"old": [10, 20], DATED.format(2, 2): [90], "new": [5]}
     assert launch("new") == new.path(5)
     assert (launch("old"), old.steps, new.steps) == (old.path(20), [10, 20], [5])
+
+
+@pytest.mark.parametrize("folder", [DATED, f"{DATED}/version_0/checkpoints", "outputs/job/41234{}"])
+@pytest.mark.quick_cases(1)
+def test_a_new_name_takes_an_unclaimed_folder_only_when_told(archive, folder):
+    path = job(1, 10, 20, folder=folder).path(20)
+    with pytest.raises(UsageError, match=r"may be another experiment's.*\n.*--fresh") as refusal:
+        launch("new")
+
+    ckptflow(*shlex.split(str(refusal.value).splitlines()[0].partition("run: ckptflow")[2]))
+    assert launch("new") == launch("new", fresh=True) == path
+
+
+def test_a_fresh_start_leaves_unclaimed_folders_to_runs_of_their_own(archive):
+    old = job(1, 10, 90), job(2, 10, 20)
+    assert launch("new", fresh=True) is None and launch("new") is None
+    new = job(3, 5)
+    archive.run("outputs", "--name", "new")
+
+    assert runs(archive) == {DATED.format(1, 1): [10, 90], DATED.format(2, 2): [10, 20], "new": [5]}
+    assert (launch("new"), old[0].steps, old[1].steps) == (new.path(5), [10, 90], [10, 20])
+
+
+def test_the_folder_of_a_job_that_died_unseen_is_not_another_names(archive):
+    launch("old")
+    path = job(1, 10).path(10)
+
+    assert (launch("new"), launch("old")) == (None, path)
+
+
+@pytest.mark.parametrize("folder", ["outputs", "outputs/checkpoints", VERSIONS])
+def test_a_first_exec_goes_on_where_a_job_had_saved_by_hand(archive, folder):
+    path = job(0, 10, 20, folder=folder).path(20)
+
+    assert launch("new") == path
 
 
 def test_another_runs_saves_in_the_very_folder_are_refused(archive, trainer):
