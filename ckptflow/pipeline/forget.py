@@ -15,7 +15,7 @@ from ckptflow.archive.records import EXPIRED, FINISHED, MANIFESTS, PINS
 from ckptflow.archive.registry import NAMES
 from ckptflow.catalog.run_keys import remove_run
 from ckptflow.errors import CkptflowError, UsageError
-from ckptflow.runs.scan_memory import forget_scans
+from ckptflow.runs.scan_cache import forget_scans
 from ckptflow.runs.state import Run
 from ckptflow.runs.workspace import require_exclusive
 from ckptflow.stores.base import Lock

@@ -20,7 +20,7 @@ from ckptflow.runs.joining import are_of_one_job
 from ckptflow.runs.loading import load, scanned_again
 from ckptflow.runs.naming import name_runs
 from ckptflow.runs.opening import run_in_archive
-from ckptflow.runs.scan_memory import ScanMemory
+from ckptflow.runs.scan_cache import ScanCache
 from ckptflow.runs.search import (
     SearchResult,
     configured_source,
@@ -29,7 +29,12 @@ from ckptflow.runs.search import (
     search,
     within,
 )
-from ckptflow.runs.skipping import Glances, resting_since, unchanged_since, unchanged_since_upload
+from ckptflow.runs.skipping import (
+    Listings,
+    folder_unchanged_since,
+    unchanged_since,
+    unchanged_since_upload,
+)
 from ckptflow.runs.state import Run
 from ckptflow.runs.workspace import Workspace
 from ckptflow.scan.unknown import possible_saves
@@ -56,11 +61,11 @@ class Scan:
         name: str | None = None,
         *,
         patient: bool = False,
-        memory: ScanMemory | None = None,
+        cached: ScanCache | None = None,
     ) -> None:
         self._workspace, self._began = workspace, workspace.now()
         self._search = partial(search, sources, workspace.settings, name)
-        self._results = self._search(memory=memory)
+        self._results = self._search(cached=cached)
         self._may_be_empty = {each.path for each in self._results if patient}
 
     def to_look_at(self) -> PassResult:
@@ -153,9 +158,9 @@ def parse_for_a_pass(
     patient: bool = False,
     creates: bool = False,
 ) -> PassResult:
-    memory = ScanMemory(workspace.catalog, workspace.settings)
-    found = Scan(workspace, sources, name, patient=patient, memory=memory).for_a_pass(creates)
-    memory.write()
+    cached = ScanCache(workspace.catalog, workspace.settings)
+    found = Scan(workspace, sources, name, patient=patient, cached=cached).for_a_pass(creates)
+    cached.write()
     return skip_cataloged(workspace, found.through(put_back_leftovers)).through(load_run)
 
 
@@ -172,26 +177,28 @@ def put_back_leftovers(result: RunResult) -> RunResult:
 
 def skip_cataloged(workspace: Workspace, found: PassResult) -> PassResult:
     """Notes the runs that are as a pass left them."""
-    cataloged, glances = {}, Glances(workspace)
+    cataloged, listings = {}, Listings(workspace)
     with suppress(AccessDeniedError):  # saves are stored without a catalog too
         cataloged = workspace.catalog.glance("checkpoints/")
-    return _skip(found, glances, lambda run: run.tables.key("checkpoints") in cataloged)
+    return _skip(found, listings, lambda run: run.tables.key("checkpoints") in cataloged)
 
 
 def skip_uploaded(workspace: Workspace, found: PassResult) -> PassResult:
     """Also those that are as `archive` left them, whose saves the catalog may lack."""
-    glances = Glances(workspace)
-    found = found.through(partial(_noted, lambda run: unchanged_since_upload(run, glances)))
-    return _skip(found, glances, lambda _: True)
+    listings = Listings(workspace)
+    found = found.through(partial(_noted, lambda run: unchanged_since_upload(run, listings)))
+    return _skip(found, listings, lambda _: True)
 
 
-def _skip(found: PassResult, glances: Glances, may_skip: Callable[[Run], bool]) -> PassResult:
+def _skip(found: PassResult, listings: Listings, may_skip: Callable[[Run], bool]) -> PassResult:
     def unchanged(run: Run) -> LastPass | None:
-        return unchanged_since(run, glances) if may_skip(run) else None
+        return unchanged_since(run, listings) if may_skip(run) else None
 
     def resting(run: Run) -> LastPass | None:
         """For what is new in a run's archive, it is enough that one of its folders is loaded."""
-        note = resting_since(run, glances) if left[run.name] > 1 and may_skip(run) else None
+        note = (
+            folder_unchanged_since(run, listings) if left[run.name] > 1 and may_skip(run) else None
+        )
         left[run.name] -= note is not None
         return note
 

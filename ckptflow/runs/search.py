@@ -25,7 +25,7 @@ from ckptflow.sources.uris import absolute, is_uri, lies_in
 from ckptflow.text import is_printable, some
 
 if TYPE_CHECKING:
-    from ckptflow.runs.scan_memory import ScanMemory, Surveyed
+    from ckptflow.runs.scan_cache import ScanCache, Surveyed
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,7 +103,7 @@ def search(
     settings: Settings,
     name: str | None = None,
     *,
-    memory: "ScanMemory | None" = None,
+    cached: "ScanCache | None" = None,
     recent: Mapping[str, SearchResult] | None = None,
 ) -> list[SearchResult]:
     """Scan paths, patterns or the config's source names; with none, every configured source.
@@ -121,7 +121,7 @@ def search(
         folders, among_others = [], len(wanted) > 1 or _is_pattern(path, source)
         error: CkptflowError | None
         try:
-            found = _survey(source, path, settings, table, memory)
+            found = _survey(source, path, settings, table, cached)
             error = None if found else _nothing_in(source, path, settings)
         except (StoreError, UsageError) as failure:
             found, error = [], failure
@@ -142,16 +142,16 @@ def _survey(
     path: str,
     settings: Settings,
     table: Source | None,
-    memory: "ScanMemory | None",
+    cached: "ScanCache | None",
 ) -> list["Surveyed"]:
-    if memory and isinstance(source, BucketSource) and (known := memory.recall(source, path)):
+    if cached and isinstance(source, BucketSource) and (known := cached.recall(source, path)):
         return known
     options, found = scan_options(settings), []
     for location, scan in _scan_source(source, path, options):
         own = folder_of(scan, location, settings, table).settings
         found.append((location, scan, run_files_of(scan, own, options)))
-    if memory and isinstance(source, BucketSource):
-        memory.note(source, path, found)
+    if cached and isinstance(source, BucketSource):
+        cached.note(source, path, found)
     return found
 
 

@@ -32,7 +32,7 @@ UPLOADED = Kind(UPLOADED_FOLDER, LastPass)
 _FOLDERS_KEPT = 256
 
 
-class Glances:
+class Listings:
     """One listing and one note for each run, however many of its folders a command looks at."""
 
     def __init__(self, workspace: Workspace) -> None:
@@ -40,19 +40,19 @@ class Glances:
         self.last_pass = cache(partial(read_last_pass, workspace.catalog))
 
 
-def unchanged_since(run: Run, glances: Glances) -> LastPass | None:
+def unchanged_since(run: Run, listings: Listings) -> LastPass | None:
     """The last pass, if disk, archive and settings are as then and nothing is due."""
-    if (last := _seen_from(run, glances.last_pass(run.name))) is None:
+    if (last := _seen_from(run, listings.last_pass(run.name))) is None:
         return None
     then = last.inputs if run.folder else last.judged
-    return last if then and then == archive_inputs(run, glances.ledger(run.name)) else None
+    return last if then and then == archive_inputs(run, listings.ledger(run.name)) else None
 
 
-def resting_since(run: Run, glances: Glances) -> LastPass | None:
+def folder_unchanged_since(run: Run, listings: Listings) -> LastPass | None:
     """The last pass, if this folder has nothing to add to it, whatever the run has saved since."""
-    last = _seen_from(run, glances.last_pass(run.name))
+    last = _seen_from(run, listings.last_pass(run.name))
     own = last and last.folders[_folder(run)]
-    return last if own and _is_stored(own, glances.ledger(run.name)) else None
+    return last if own and _is_stored(own, listings.ledger(run.name)) else None
 
 
 def _seen_from(run: Run, last: LastPass) -> LastPass | None:
@@ -74,8 +74,8 @@ def _is_stored(folder: FolderPass, ledger: Ledger) -> bool:
     return all(ledger.has(MANIFESTS, version_id) for version_id in folder.versions)
 
 
-def unchanged_since_upload(run: Run, glances: Glances) -> LastPass | None:
-    ledger = glances.ledger(run.name)
+def unchanged_since_upload(run: Run, listings: Listings) -> LastPass | None:
+    ledger = listings.ledger(run.name)
     if not ledger.has(UPLOADED, name := _upload_name(run, ledger)):
         return None
     note = decode_or_none(ledger.store.get(ledger.key(UPLOADED, name)), LastPass)

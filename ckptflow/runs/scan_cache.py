@@ -27,7 +27,7 @@ Surveyed = tuple[str, RunScan, RunFiles | None]  # a run, after the place that i
 _Record = tuple[str, list[tuple[str, dict[str, Any], RunFiles | None]]]  # inputs, and the runs
 
 
-class ScanMemory:
+class ScanCache:
     def __init__(self, catalog: Store, settings: Settings) -> None:
         self._catalog, self._settings = catalog, settings
         self._new: dict[str, _Record] = {}
