@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from functools import lru_cache
 from typing import NewType
 
 from ckptflow.errors import StoreError
@@ -25,6 +26,7 @@ def _slug(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9._-]+", "-", text)[:80].strip("._-")
 
 
+@lru_cache(maxsize=64)
 def run_prefix(run: Home) -> str:
     """No part starts with an underscore, so runs `a` and `a/b` cannot collide."""
     parts = [

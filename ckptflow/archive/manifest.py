@@ -42,7 +42,7 @@ _FROM_SAVE = {*ManifestRecord.__struct_fields__} & {*Checkpoint._fields} - {
     "notes",
 }
 
-_FROM_VERSION = ("start", "job", "writer", "save_id", "values")
+_FROM_VERSION = ("start", "job", "writer", "save_id", "lacked", "values")
 # Where a host's own copy of a file lies, if another host wrote other bytes under that name.
 _VARIANT = re.compile(rf"(?<=/){re.escape(OWN_PREFIX)}node-\d+/")
 

@@ -167,6 +167,7 @@ class ManifestRecord(Record, frozen=True, omit_defaults=True):
     job: Number = 0
     writer: Text = ""
     save_id: Text = ""
+    lacked: tuple[Text, ...] = ()
     values: Values | None = None
     modes: tuple[tuple[Text, Mode], ...] = ()
     nodes: Count = 0  # how many hosts each wrote a part of it

@@ -39,6 +39,7 @@ _ADDED = {
         "stored_bytes": "BIGINT",
         "inherited_bytes": "BIGINT",
         "slimmed_at": "TIMESTAMPTZ",
+        "lacked": "VARCHAR",
         "start_id": "VARCHAR",
     },
     "files": {"dropped": "BOOLEAN"},

@@ -74,6 +74,7 @@ SCHEMAS: dict[str, pa.Schema] = {
         stored_bytes=_WHOLE,
         inherited_bytes=_WHOLE,
         slimmed_at=TIME,
+        lacked=_TEXT,
         start_id=_TEXT,
     ),
     "files": _schema(

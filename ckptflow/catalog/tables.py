@@ -1,6 +1,7 @@
 """A run's history as Arrow tables, and back."""
 
 import dataclasses
+import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import attrgetter, itemgetter, methodcaller
 from typing import Any
@@ -48,6 +49,7 @@ _CHECKPOINT: Getters = {
     "source_path": _source_path,
     "file_count": lambda row: len(row.checkpoint.files),
     "size_bytes": attrgetter("size"),
+    "lacked": lambda row: json.dumps(row.lacked) if row.lacked else None,
     "nonfinite": attrgetter("nonfinite"),
     "health": attrgetter("health"),
     "health_reason": attrgetter("diagnosis.reason"),
@@ -184,7 +186,7 @@ def from_tables(tables: dict[str, pa.Table], lists: Mapping[str, FileList]) -> H
     for (version_id, host, path, on_disk, nonfinite), of_save, of_version in zip(
         _rows(checkpoints, "version", "host", "run_path", "on_disk", "nonfinite"),
         _records(checkpoints, *_FROM_SAVE),
-        _records(checkpoints, *_FROM_VERSION, "start_id"),
+        _records(checkpoints, *_FROM_VERSION, "start_id", "lacked"),
         strict=True,
     ):
         files, hashes = lists.get(version_id, FileList())
@@ -198,6 +200,8 @@ def from_tables(tables: dict[str, pa.Table], lists: Mapping[str, FileList]) -> H
         )
         presence = (Presence(Place(host, path), on_disk),)
         of_version["start"] = of_version.pop("start_id", None) or ""
+        lacked = of_version["lacked"]
+        of_version["lacked"] = tuple(json.loads(lacked)) if lacked else ()
         versions.append(Version(version_id, save, presence=presence, digests=hashes, **of_version))
     return History(
         versions=tuple(_with_health(_with_storage(versions, checkpoints), checkpoints)),

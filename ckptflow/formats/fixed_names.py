@@ -7,19 +7,20 @@ from ckptflow.formats.common.names import word_set, words_of
 
 _NEWEST = word_set("last latest current newest recent")
 _PLAIN = word_set("checkpoint ckpt snapshot model state train training resume")
+_DIGIT, _NO_STEP = re.compile(r"\d"), re.compile(r"-v\d+|rank[-_]?\d+")
 
 
 def says_newest(name: str) -> bool:
     """As `last.ckpt`, `checkpoint_last.pt` and `current` do."""
-    may_say_so = any(word in name.lower() for word in _NEWEST)  # spares a long run the rest
-    return may_say_so and is_fixed_name(name) and bool(_words_in(name) & _NEWEST)
+    return is_fixed_name(name) and bool(_words_in(name) & _NEWEST)
 
 
 def is_fixed_name(name: str) -> bool:
     """Those too that only may be one, such as `snapshot.pt`."""
+    if _DIGIT.search(_stem(name)):
+        return False
     words = _words_in(name)
-    is_plain = words & _NEWEST or (words and words <= _PLAIN)
-    return bool(is_plain) and "best" not in words and not re.search(r"\d", _stem(name))
+    return bool(words & _NEWEST or (words and words <= _PLAIN)) and "best" not in words
 
 
 def is_named_for(fixed: str, numbered: str) -> bool:
@@ -29,7 +30,7 @@ def is_named_for(fixed: str, numbered: str) -> bool:
 
 
 def _stem(name: str) -> str:
-    return re.sub(r"-v\d+|rank[-_]?\d+", "", posixpath.basename(name).partition(".")[0])
+    return _NO_STEP.sub("", name.rpartition("/")[2].partition(".")[0])
 
 
 def _words_in(name: str) -> set[str]:

@@ -1,6 +1,7 @@
 """Which checkpoints are one save, and which of them it cannot do without."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 
 from ckptflow.formats.common.names import parse_name
 from ckptflow.formats.rules import is_last_name, is_saved_in_parts
@@ -11,45 +12,63 @@ from ckptflow.model.versions import Standing, Version, by_family, rank_part
 
 _SAVES_COMPARED = 3
 
+Keys = Sequence[Sequence[object]]  # for each turn
+
 
 def grouped(ordered: Sequence[Version], jobs: dict[str, int]) -> list[Version]:
     """With its turn, its save and its needs set on each. `jobs` has the job of each start."""
-    saves = sorted(_saves_in(ordered), key=max)
+    has_sisters = any("/" in v.name and _is_a_part(v) for v in ordered)
+    keys = [[*_keys_of(row, has_sisters)] for row in ordered]
+    cut_short = _parts_cut_short(ordered, keys)
     ranks = {name: expected_ranks(rows) for name, rows in by_family(ordered).items()}
-    of_ranks: dict[tuple[str, range], frozenset[str]] = {}
+    ranks_named = cache(_ranks_named)
     had: dict[tuple[int, str], list[frozenset[str]]] = {}
     rows, nothing = list(ordered), frozenset[str]()
-    # Damage tells no start, so a part that is cut short counts for its step in that folder.
-    damaged: dict[tuple[str, int | None], set[str]] = {}
-    for row in (v for v in ordered if v.on_disk and not v.sound and v.step is not None):
-        if row.rank is None and is_regular(row) and is_saved_in_parts(row.checkpoint):
-            damaged.setdefault((row.writer, row.step), set()).add(row.part)
-    for number, turns in enumerate(saves):
-        parts = [row for turn in turns if (row := ordered[turn]).rank is None]
-        parts = [row for row in parts if not row.checkpoint.listed and is_regular(row)]
-        has = frozenset(row.part for row in parts)
-        # A part that was cut short shows too that the trainer writes it.
-        cut_short = frozenset(row.part for row in parts if row.on_disk and not row.sound)
-        in_parts = (row for row in parts if damaged and is_saved_in_parts(row.checkpoint))
-        cut_short = cut_short.union(*(damaged.get((v.writer, v.step), ()) for v in in_parts))
-        job = jobs[ordered[turns[0]].start]
+    for number, turns in enumerate(sorted(_saves_in(ordered, keys), key=max)):
+        parts = {turn: row.part for turn in turns if _is_a_part(row := ordered[turn])}
+        has, job = frozenset(parts.values()), jobs[ordered[turns[0]].start]
+        cut = nothing.union(*(cut_short[turn] for turn in parts)) if cut_short else nothing
         for turn in turns:
             row, needs, usual = ordered[turn], nothing, nothing
-            if (family := row.checkpoint.family or "") in ranks and row.rank is not None:
+            lacked = row.lacked
+            if turn in parts:
+                before = had.get((job, row.part))
+                lacked = lacked if row.has_manifest else tuple(sorted(cut - {row.part}))
+                needs, usual = cut, frozenset.intersection(*before or [nothing]).union(lacked)
+            elif row.rank is not None:
                 # A save that was put together from hosts' parts knows how many ranks it has.
-                first, count = ranks[family][0], row.checkpoint.world_size
+                family, count = row.checkpoint.family or "", row.checkpoint.world_size
+                first = ranks[family][0]
                 own = range(first, first + count) if count and row.writer == WRITER else None
-                key = family, own or ranks[family]
-                if key not in of_ranks:
-                    of_ranks[key] = frozenset(rank_part(family, n) for n in key[1][:100_000])
-                needs = of_ranks[key]
-            elif row.part in has and is_regular(row):
-                before = had.get((job, row.part), ())
-                needs, usual = cut_short, frozenset.intersection(*before) if before else nothing
-            rows[turn] = row._replace(job=job, standing=Standing(turn, number, needs, usual))
-        for part in {row.part for row in parts if row.status == "complete"}:
+                needs = ranks_named(family, own or ranks[family])
+            standing = Standing(turn, number, needs, usual)
+            rows[turn] = row._replace(job=job, lacked=lacked, standing=standing)
+        for part in {parts[turn] for turn in parts if ordered[turn].status == "complete"}:
             had[job, part] = [*had.get((job, part), ())[1 - _SAVES_COMPARED :], has]
     return rows
+
+
+def _is_a_part(row: Version) -> bool:
+    return row.rank is None and not row.checkpoint.listed and is_regular(row)
+
+
+def _ranks_named(family: str, ranks: range) -> frozenset[str]:
+    return frozenset(rank_part(family, rank) for rank in ranks[:100_000])
+
+
+def _parts_cut_short(ordered: Sequence[Version], keys: Keys) -> list[set[str]]:
+    """For each turn, unless there are none. They show too that the trainer writes those parts.
+
+    Damage tells no start, so each counts for its step in that folder.
+    """
+    found: dict[object, set[str]] = {}
+    for row, own in zip(ordered, keys, strict=True):
+        for key in own if not row.sound and row.on_disk and _is_a_part(row) else ():
+            found.setdefault((row.writer, key), set()).add(row.part)
+    return [
+        {part for key in own for part in found.get((row.writer, key), ())}
+        for row, own in (zip(ordered, keys, strict=True) if found else ())
+    ]
 
 
 def is_regular(row: Version) -> bool:
@@ -57,13 +76,12 @@ def is_regular(row: Version) -> bool:
     return not (is_best(row) or is_last_name(row.name))
 
 
-def _saves_in(ordered: Sequence[Version]) -> Iterator[list[int]]:
+def _saves_in(ordered: Sequence[Version], shared: Keys) -> Iterator[list[int]]:
     """The turns of each save's versions."""
-    has_sisters = any("/" in v.name and v.rank is None and not v.checkpoint.listed for v in ordered)
     found: dict[object, list[int]] = {}
     steps: list[list[int]] = []
     for turn, row in enumerate(ordered):
-        keys = [(row.name, row.save_key), *_keys_of(row, has_sisters)]
+        keys = [(row.name, row.save_key), *((row.start, key) for key in shared[turn])]
         if (together := next((found[key] for key in keys if key in found), None)) is None:
             steps.append(together := [])
         together.append(turn)
@@ -75,7 +93,7 @@ def _saves_in(ordered: Sequence[Version]) -> Iterator[list[int]]:
 
 def _keys_of(row: Version, has_sisters: bool) -> Iterator[tuple[object, ...]]:
     """The parts of a save share one of these. A step within a file may differ from its name's."""
-    save, epoch = row.checkpoint, (row.start, progress_of(row.checkpoint)[0])
+    save, epoch = row.checkpoint, progress_of(row.checkpoint)[0]
     if save.rank is not None:
         yield epoch, save.family, save.step, "ranks"
     elif save.step is not None and ((in_parts := is_saved_in_parts(save)) or has_sisters):
@@ -92,9 +110,10 @@ def _told_apart(ordered: Sequence[Version], turns: list[int]) -> Iterator[list[i
     """Of a step that was saved several times, the last of each part go together, and so on."""
     newer: dict[str, dict[str, int]] = {}
     saves: dict[int, list[int]] = {}
+    rows = [ordered[turn] for turn in turns]
     for turn in reversed(turns):
         row, age = ordered[turn], 0
-        if row.sound or _is_a_later_try(row, [ordered[each] for each in turns]):
+        if row.sound or _is_a_later_try(row, rows):
             own = newer.setdefault(row.part, {})
             age = own.setdefault(row.save_key, len(own))
         saves.setdefault(age, []).append(turn)

@@ -24,7 +24,7 @@ from ckptflow.model.nodes import WRITER
 from ckptflow.model.starts import Parent, Start
 from ckptflow.model.versions import Version, by_series
 
-_SLOTS = 2
+_SLOTS = 2  # with more, a number that comes again is taken for a step back
 
 
 class Look(NamedTuple):

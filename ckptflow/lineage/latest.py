@@ -39,7 +39,9 @@ def choose_latest(
     tip = _tip_for(tree, starts, disk)
 
     def usable(saves: Iterator[Save], *, strict: bool = True) -> Iterator[Group]:
-        return filter(None, (save.to_resume(available, here, strict=strict) for save in saves))
+        """Only a disk can show that a save which seems to lack a part is all that there was."""
+        held = (s for s in saves if strict or any(row.id in here for row in s.versions))
+        return filter(None, (save.to_resume(available, here, strict=strict) for save in held))
 
     def others() -> Iterator[Save]:
         """Of the job's other branches, for when its own has nothing to give."""

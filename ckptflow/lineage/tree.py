@@ -16,9 +16,8 @@ from ckptflow.model.saves import Save
 from ckptflow.model.starts import Start
 from ckptflow.model.versions import Version, by_series
 
-_SLOTS = (
-    9  # a number up to this, if nothing says what it counts, may be a slot that is used in turn
-)
+# A number up to this, if nothing says what it counts, may be a slot that is used in turn.
+_MAY_BE_A_SLOT = 9
 _SAVES_COMPARED = 16
 _TO_GET_GOING = 300.0  # seconds between a `resume` and its job's first step
 
@@ -58,7 +57,7 @@ class Tree:
         firsts = {row.part: row for row in reversed([*_telling(own[:_SAVES_COMPARED])])}
         for row in self._before(start):
             first = firsts.pop(row.part, None)
-            is_a_slot = row.checkpoint.step_kind == "unknown" and (row.step or 0) <= _SLOTS
+            is_a_slot = row.checkpoint.step_kind == "unknown" and (row.step or 0) <= _MAY_BE_A_SLOT
             if first and not is_a_slot and (steps_ahead(first, row) or 0) < 0:
                 return row
         return None

@@ -44,7 +44,7 @@ class Standing(NamedTuple):
     turn: int = 0  # in the order of the whole run
     save: int = 0  # the number of its save, in that order
     needs: frozenset[str] = frozenset()  # the ranks and parts without which it is of no use
-    usual: frozenset[str] = frozenset()  # the parts that the saves before it all had
+    usual: frozenset[str] = frozenset()  # the parts that it `lacked`, or all saves before it had
     previous: str | None = None  # the `save_key` of the one before it, in its series and branch
     line: int = 0  # only within a line may one save take another's place
     is_left: bool = False  # it is off the branch on which its job has saved last
@@ -79,6 +79,7 @@ class Version(NamedTuple):
     job: int = 0  # unrelated jobs that came to share the run's name differ in this
     writer: str = ""  # the folder that it was saved into, under any of its paths; if known
     save_id: str = ""  # the same for all versions of one save; if known
+    lacked: tuple[str, ...] = ()  # the parts of its save that were cut short when it was archived
     values: Values | None = None  # None until someone has tried to read them
     diagnosis: Diagnosis = Diagnosis()
     compressed: bool = False

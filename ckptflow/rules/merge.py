@@ -1,7 +1,8 @@
 """Merges what the archive and the disk say now into a run's history. Pure: no I/O, no clock."""
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ckptflow.lineage.folders import own_report, shared_saves, with_presence
@@ -35,19 +36,13 @@ def merge(
 ) -> History:
     """The history with order, attempts, health and the latest set. The disk may be out of sight."""
     rows = _with_archive({version.id: version for version in known.versions}, archive)
-    starts = _place(rows, [*{s.id: s for s in (*known.starts, *archive.starts)}.values()], None)
+    starts = _place(
+        rows, [*{s.id: s for s in (*known.starts, *archive.starts)}.values()], lambda: None
+    )
     if disk:
         if disk.report is None:
             disk = replace(disk, report=own_report(disk, list(rows.values()), archive))
-        shared = shared_saves(disk, list(rows.values()))
-        is_emptied = disk.only is None and all(row.id in disk.aside for row in shared)
-        reports = (
-            each for each in archive.folders if disk.report and each.writer == disk.report.writer
-        )
-        held = {rows[v].step for each in reports for v in each.versions if v in rows}
-        look = Look(
-            shared, is_emptied, len(held) == 1, bool(disk.folder_id and disk.folder_id.is_sure)
-        )
+        look = partial(_look_at, disk, [*rows.values()], archive)
         arrivals = [row.arrival for row in rows.values()]
         arrivals += [each.seen for each in archive.folders] + [each.seen for each in starts]
         rows = _with_disk(rows, disk, max(arrivals, default=0) + 1, now, settle)
@@ -76,14 +71,25 @@ def merge(
     return _with_latest(history, archive, disk, known)
 
 
+def _look_at(disk: DiskView, known: list[Version], archive: ArchiveView) -> Look:
+    shared = shared_saves(disk, known)
+    is_emptied = disk.only is None and all(row.id in disk.aside for row in shared)
+    reports = (
+        each for each in archive.folders if disk.report and each.writer == disk.report.writer
+    )
+    held = {version for each in reports for version in each.versions}
+    held_one = len({row.step for row in known if row.id in held}) == 1
+    return Look(shared, is_emptied, held_one, bool(disk.folder_id and disk.folder_id.is_sure))
+
+
 def _place(
-    rows: Rows, starts: list[Start], look: Look | None, but: Container[str] = ()
+    rows: Rows, starts: list[Start], look: Callable[[], Look | None], but: Container[str] = ()
 ) -> list[Start]:
     """Gives a start to the rows that have none, or whose start is not on record."""
     ids = {start.id for start in starts}
     if new := [row for row in rows.values() if row.start not in ids and row.id not in but]:
         placed = (row for row in rows.values() if row.start in ids)
-        starts, new = with_starts(starts, placed, new, look)
+        starts, new = with_starts(starts, placed, new, look())
         rows |= {row.id: row for row in new}
     return starts
 

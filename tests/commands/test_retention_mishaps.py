@@ -121,6 +121,18 @@ def test_a_first_save_with_a_part_cut_short_is_not_resumed_from(folder_archive, 
     assert "discriminator_100.pt" in folder_archive("resume", "exp", status=3).err
 
 
+@pytest.mark.parametrize("command", [["archive"], ["run", "--direct"]])
+def test_nor_is_the_rest_of_it_on_another_machine(folder_archive, tmp_path, command):
+    cut_short_gan(tmp_path / "exp", 100)
+    folder_archive(*command, "exp", status=None)
+    assert folder_archive.keys("generator_100.pt")
+    shutil.rmtree(tmp_path / "exp")
+
+    assert "no save can be resumed" in folder_archive("resume", "exp", status=3).err
+    by_name = ["--checkpoint", "generator_100.pt", "--copy", "--to", "look"]
+    assert folder_archive("restore", "exp", *by_name).path.exists()
+
+
 def test_keep_every_leaves_one_in_every_stride(folder_archive, trainer):
     steps = [*range(1000, 10_001, 500), *range(10_700, 15_000, 500)]
     folder_archive("archive", trainer.save(*steps).folder)

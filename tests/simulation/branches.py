@@ -78,8 +78,11 @@ class Branches:
 
     def may_be_given_up(self, save):
         """A rollback came after its start, and the run has since gone on without it."""
+        first = save.start  # nothing shows a launch by hand that goes on from the last save
+        while not first.recorded and first.parent and first.parent is first.parent.start.saves[-1]:
+            first = first.parent.start
         return any(
-            save.start.number < number < start.number and save not in start.saves[-1].ancestry()
+            first.number < number < start.number and save not in start.saves[-1].ancestry()
             for number, start in itertools.product(self._truth.went_back, self._truth.starts)
             if self.may_have_saved(start)
         )

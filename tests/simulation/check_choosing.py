@@ -151,7 +151,10 @@ class Choice:
         return [] if None in right else list(dict.fromkeys(right))
 
     def _is_true(self, chosen):
-        return any(chosen in self.branches.newest_on(tip, recorded=False) for tip in self.tips)
+        """Once rivals are no longer evident, the other folder's branch may be the run's."""
+        is_open = self.truth.rivals and not self.truth.two_writers
+        branches = Branches(self.truth, self.on_disk + self.stored) if is_open else self.branches
+        return any(chosen in branches.newest_on(tip, recorded=False) for tip in self.tips)
 
     def _wrong(self, chosen):
         counts = self.world.counts
@@ -226,7 +229,8 @@ class Choice:
             return True
         # --name joins a folder to whatever the run saves next, but a stranger starts with its own.
         is_newer = chosen.serial > self.on_disk[-1].serial
-        return bool(folder.job.replaces) and not ((folder.prepared or folder.known) and is_newer)
+        has_joined = folder.prepared or folder.known or self.on_disk[-1].archived
+        return bool(folder.job.replaces) and not (has_joined and is_newer)
 
     def _is_not_the_newest(self, chosen):
         return chosen not in self.order.candidates(self.due) and not self._is_true(chosen)

@@ -60,7 +60,7 @@ def _lost(truth, order, step, save, held, left, rules, place):
     if any(_saved_over(save, other) for other in truth.whole(*left)):
         return  # they may count as versions of one save
     others = [other for other in truth.touched(*held) if other is not save]
-    if _is_recent_on_the_branch(branches, save, whole, rules):
+    if _is_recent_on_the_branch(branches, save, others, whole, rules):
         yield Violation("11 branch-lost", f"{save} left {place}")
     elif why := _why_it_stays(order, branches, save, others, whole, rules, place):
         yield Violation(why, f"{save} left {place}")
@@ -75,10 +75,11 @@ def _saved_over(save, other):
     return other.job is save.job and other.step == save.step and other.serial > save.serial
 
 
-def _is_recent_on_the_branch(branches, save, whole, rules):
+def _is_recent_on_the_branch(branches, save, others, whole, rules):
     def recent(tip):
-        good = [each for each in recorded_branch(tip) if each in whole and not each.rejected]
-        return good[: max(rules.keep_last, rules.min_keep)]
+        """`keep_last` counts a save that has lost its optimizer too."""
+        held = [s for s in recorded_branch(tip) if s in (save, *others) and not s.rejected]
+        return held[: rules.keep_last] + [each for each in held if each in whole][: rules.min_keep]
 
     tips = list(branches.tips({save.job}))
     return bool(tips) and all(branches.is_settled(tip) and save in recent(tip) for tip in tips)

@@ -41,7 +41,26 @@ def test_they_hold_for_saves_that_share_compressed_tensors(thorough):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "seed", [7026, 7029, 7031, 7054, 7061, 7084, 7085, 7087, 7105, 7125, 100053, 100063]
+    "seed",
+    [
+        7026,
+        7029,
+        7031,
+        7054,
+        7061,
+        7084,
+        7085,
+        7087,
+        7105,
+        7125,
+        100053,
+        100063,
+        100009,
+        100029,
+        100101,
+        200005,
+        200013,
+    ],
 )
 def test_worlds_with_rare_coincidences(seed):
     product.load()

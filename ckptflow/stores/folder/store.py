@@ -33,7 +33,7 @@ class FolderStore:
         self.before_write: Callable[[], None] = lambda: None
 
     def uri(self, key: str = "") -> str:
-        return str(self._root / key)
+        return os.path.join(self._root, key).rstrip("/") or "/"
 
     def get(self, key: str) -> bytes | None:
         path = self._path(key)
