@@ -3,6 +3,7 @@
 It catches what no format's rules can: a critic that was never written, or a missing marker.
 """
 
+import math
 import re
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Sequence
@@ -185,13 +186,14 @@ def _within(save: Checkpoint, file: FileEntry) -> str:
 
 
 def _in_time(save: Checkpoint, *, in_bucket: bool = False) -> list[FileEntry]:
-    """Without exports and whatever else was added after the save."""
+    """Without exports and whatever else was added after the save, or lay there before it."""
     seconds, speed = _SLOWEST_SAVE
     last = next((file.mtime_ns for file in save.files if file.path == save.written_last), None)
-    slowest = _began(save) + (seconds + size_of(save) / speed) * 1e9
+    longest = (seconds + size_of(save) / speed) * 1e9
+    slowest = _began(save) + longest
     # Uploads end in any order, and the small file that the trainer wrote last is often the first.
     end = max(last or 0, slowest) if in_bucket else last or slowest
-    return [file for file in save.files if file.mtime_ns <= end]
+    return [file for file in save.files if (last or -math.inf) - longest <= file.mtime_ns <= end]
 
 
 def _parts(save: Checkpoint, *, late: bool = False, in_bucket: bool = False) -> Counter[_Part]:

@@ -54,16 +54,20 @@ def choose_latest(
         return next(chain.from_iterable(found), [])
 
     newest = first_on(tip)
+    # A rollback gives up the last save, and an older pointer is stale, even if it is out of reach.
+    last = next(_ever_usable(tree.branch(tip)), newest)
+
+    def back_to(target: Group) -> Choice:
+        saves = {group[0].standing.save for group in (target, last) if group}
+        return Choice(target, "newest" if target == newest and len(saves) < 2 else "rollback")
+
     if disk and (noted := next(usable(_noted_target(history, disk)), None)):
-        return Choice(noted, "rollback" if noted != newest else "newest")
+        return back_to(noted)
     writer = disk.report.writer if disk and disk.report else None
     if rollback := rollback_for(history, tip, writer, disk.place.path if disk and here else None):
-        target = first_on(rollback)
-        return Choice(target, "rollback" if target != newest else "newest")
+        return back_to(first_on(rollback))
     if not (newest and tip):
         return Choice(newest)
-    # A pointer from before the last save is stale, even if that save is out of reach.
-    last = next(_ever_usable(tree.branch(tip)), newest)
     pointers = _pointers(history, archive, disk, last[0], last_followed)
     names = set(pointers.names) - _undone_targets(history, tip)
     if tree.held_back:  # the job that ignored its save has written the pointer too

@@ -59,3 +59,10 @@ def test_a_lasting_change_is_accepted_unless_the_part_comes_back():
 )
 def test_what_comes_and_goes_is_no_damage(before, now):
     assert judged(now, before) == now
+
+
+def test_what_an_earlier_save_left_in_the_folder_is_no_part():
+    over = save(9000)._replace(written_last="step_9000/_SUCCESS")
+    left = FileEntry("step_9000/merged/model.safetensors", "weights", 1, 10**9)
+
+    assert judged(save(9100), [over._replace(files=(*over.files, left))]) == save(9100)

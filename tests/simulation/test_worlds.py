@@ -60,6 +60,8 @@ def test_they_hold_for_saves_that_share_compressed_tensors(thorough):
         100101,
         200005,
         200013,
+        200136,
+        200182,
     ],
 )
 def test_worlds_with_rare_coincidences(seed):
