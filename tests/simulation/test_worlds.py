@@ -39,31 +39,12 @@ def test_they_hold_for_saves_that_share_compressed_tensors(thorough):
     assert any(each.counts["versions expired"] for each in outcomes)
 
 
+RARE = [7026, 7029, 7031, 7054, 7061, 7084, 7085, 7087, 7105, 7125, 100053, 100063, 100009, 100029]
+RARE += [100101, 200005, 200013, 200136, 200182]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "seed",
-    [
-        7026,
-        7029,
-        7031,
-        7054,
-        7061,
-        7084,
-        7085,
-        7087,
-        7105,
-        7125,
-        100053,
-        100063,
-        100009,
-        100029,
-        100101,
-        200005,
-        200013,
-        200136,
-        200182,
-    ],
-)
+@pytest.mark.parametrize("seed", RARE)
 def test_worlds_with_rare_coincidences(seed):
     product.load()
 
