@@ -77,36 +77,44 @@ def check_layout(layout: Layout) -> Verdict:
     )
 
 
+class Piece(NamedTuple):
+    """One of the items that make up a data file."""
+
+    offset: int
+    length: int
+    key: str
+    shape: tuple[int, ...]  # of the whole tensor that it is a part of
+
+
 class _Metadata(NamedTuple):
     keys: list[str]
-    extents: dict[str, list[tuple[int, int]]]
-    files_of: dict[str, set[str]]  # by key
+    pieces: dict[str, list[Piece]]  # by file
     tensors: dict[str, tuple[int, dict[tuple[int, ...], int]]]  # elements in all, and by chunk
 
 
-def _read_metadata(file: BinaryIO, size: int) -> _Metadata:
+def read_metadata(file: BinaryIO, size: int) -> _Metadata:
     if size > MAX_PICKLE_BYTES:
         raise LimitError("the pickle", MAX_PICKLE_BYTES)
     metadata = fields_of(Outline(file, size, MAX_INDEX_OPCODES).value)
     if not isinstance(metadata.get("storage_data"), dict):
         raise corrupt("not the metadata of a distributed checkpoint")
-    extents: dict[str, list[tuple[int, int]]] = {}
-    files_of: dict[str, set[str]] = {}
+    items = fields_of(metadata.get("state_dict_metadata"))
+    items = {key: fields_of(item) for key, item in items.items() if isinstance(key, str)}
+    shapes = {key: _shape(item.get("size")) for key, item in items.items()}
+    pieces: dict[str, list[Piece]] = {}
     for index, item in ((fields_of(k), fields_of(v)) for k, v in metadata["storage_data"].items()):
-        name = item.get("relative_path")
+        name, key = item.get("relative_path"), index.get("fqn")
         offset, length = as_count(item.get("offset")), as_count(item.get("length"))
         if not isinstance(name, str) or offset is None or length is None:
             raise corrupt("an entry of the metadata has no file or extent")
-        extents.setdefault(name, []).append((offset, length))
-        files_of.setdefault(str(index.get("fqn")), set()).add(name)
-    items = fields_of(metadata.get("state_dict_metadata"))
-    items = {key: fields_of(item) for key, item in items.items() if isinstance(key, str)}
+        key = key if isinstance(key, str) else ""
+        pieces.setdefault(name, []).append(Piece(offset, length, key, shapes.get(key, ())))
     tensors = {
-        key: (prod(_shape(item.get("size"))), dict(map(_chunk, item["chunks"])))
+        key: (prod(shapes[key]), dict(map(_chunk, item["chunks"])))
         for key, item in items.items()
         if isinstance(item.get("chunks"), list)
     }
-    return _Metadata(list(items), extents, files_of, tensors)
+    return _Metadata(list(items), pieces, tensors)
 
 
 def _shape(value: object) -> tuple[int, ...]:
@@ -138,21 +146,26 @@ def replicated_files(reader: Reader) -> set[str]:
     """Those with an item that not every rank wrote a piece of. The others load it from there."""
     files = set()
     for folder, ranks in _ranks_by_folder(reader.files).items():
-        metadata = reader.read(folder + METADATA, _read_metadata)
-        for names in metadata.files_of.values() if metadata else ():
+        metadata = reader.read(folder + METADATA, read_metadata)
+        files_of: dict[str, set[str]] = {}
+        for name, pieces in metadata.pieces.items() if metadata else ():
+            for piece in pieces:
+                files_of.setdefault(piece.key, set()).add(name)
+        for names in files_of.values():
             if _ranks_by_folder(names).get("") != ranks:
                 files |= {folder + name for name in names}
     return files
 
 
-def _check_data(file: BinaryIO, size: int, *, extents: list[tuple[int, int]], deep: bool) -> None:
+def _check_data(file: BinaryIO, size: int, *, pieces: list[Piece], deep: bool) -> None:
+    extents = {(piece.offset, piece.length) for piece in pieces}
     is_zips, last = file.read(4) == ZIP_MAGIC, max(extents)[0]
     # As safetensors, all tensors are one piece at the end, to whose start each of them points.
     has_tail = last + 10 <= size and is_safetensors(read_at(file, last, 10, size))
     require_size(size, max(map(sum, extents)), METADATA, exact=is_zips and not has_tail)
     if has_tail:
         check_safetensors(open_slice(file, last, size - last), size - last)
-    for offset, length in sorted(set(extents)) if deep and is_zips else ():
+    for offset, length in sorted(extents) if deep and is_zips else ():
         if read_at(file, offset, min(4, length), size) == ZIP_MAGIC:
             with open_zip(open_slice(file, offset, length), deep=True):
                 pass
@@ -174,19 +187,19 @@ def inspect(reader: Reader, save: Checkpoint) -> Checkpoint:
             or save.format == NAME
             or reader.read(path, lambda file, _: b"torch.distributed" in file.read(64))
         )
-        metadata = reader.read(path, _read_metadata) if is_ours else None
+        metadata = reader.read(path, read_metadata) if is_ours else None
         if metadata is None:
             continue
         if folder + METADATA not in reader.files:
             without_collectives.setdefault(folder, []).append(metadata)
         keys += [folder + key for key in metadata.keys]
-        named = [folder + name for name in metadata.extents]
+        named = [folder + name for name in metadata.pieces]
         count = max((max(r) + 1 for r in _ranks_by_folder(named).values()), default=0)
         world_size = max(world_size, count)
         if absent := sorted(name for name in named if name not in reader.files):
             reader.report(_missing_data(absent, count, path))
-        for name, extents in metadata.extents.items():
-            reader.read(folder + name, partial(_check_data, extents=extents, deep=reader.deep))
+        for name, pieces in metadata.pieces.items():
+            reader.read(folder + name, partial(_check_data, pieces=pieces, deep=reader.deep))
     for of_each_rank in without_collectives.values():
         reader.report(*_uncovered(of_each_rank))
     # Only the metadata can tell whether a data file is whole.

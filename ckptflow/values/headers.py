@@ -6,15 +6,14 @@ import re
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import BinaryIO, NamedTuple, TypeVar
+from typing import BinaryIO, TypeVar
 
+from ckptflow.formats import dcp
 from ckptflow.formats.common.content import HEAD_BYTES, is_pickle
 from ckptflow.formats.common.damage import DamageError, corrupt
-from ckptflow.formats.common.decoding import as_count, as_dict
 from ckptflow.formats.containers import safetensors, tf_index
 from ckptflow.formats.containers.hdf5 import HDF5_MAGIC
 from ckptflow.formats.containers.msgpack import is_msgpack_map
-from ckptflow.formats.containers.pickles import MAX_INDEX_OPCODES, Call, Outline, fields_of
 from ckptflow.formats.containers.torch_file import LEGACY_MAGIC
 from ckptflow.formats.containers.zips import ZIP_MAGIC
 from ckptflow.model.checkpoints import Checkpoint, FileEntry
@@ -55,15 +54,6 @@ _BUNDLE_DATA = r"(.*)\.data-(\d{5})-of-(\d{5})"
 _DESCRIPTIONS = (".json", ".index", ".meta", ".pb", "_METADATA", "_sharding")
 
 
-class _Piece(NamedTuple):
-    """One of the items that make up a data file of a distributed checkpoint."""
-
-    offset: int
-    length: int
-    name: str
-    shape: tuple[int, ...] | None
-
-
 class Headers:
     """May be used from several threads."""
 
@@ -71,7 +61,7 @@ class Headers:
         self._source, self._root, self._save = source, root, save
         self._files = {file.path: file for file in save.files}
         self._indexing = threading.Lock()
-        self._pieces: dict[str, dict[str, list[_Piece]]] = {}
+        self._pieces: dict[str, dict[str, list[dcp.Piece]]] = {}
         self._bundles: dict[str, tf_index.Index] = {}
         # Zarr spreads an array over files, so all arrays together count as one more.
         has_arrays = any(map(zarr_layout.describes_arrays, self._files))
@@ -125,12 +115,12 @@ class Headers:
 
     def _dcp_layout(self, entry: FileEntry) -> Layout:
         folder, name = posixpath.split(entry.path)
-        metadata = posixpath.join(folder, ".metadata")
+        metadata = posixpath.join(folder, dcp.METADATA)
         if metadata not in self._files:  # without collectives, each rank writes its own
-            metadata = posixpath.join(folder, name.rpartition("_")[0] + ".metadata")
+            metadata = posixpath.join(folder, name.rpartition("_")[0] + dcp.METADATA)
         layout, reached, whole = Layout(), 0, self._region(entry.path)
-        pieces = self._index(self._pieces, metadata, _read_pieces).get(name, [])
-        for piece in sorted(pieces, key=lambda piece: piece.offset):
+        pieces = self._index(self._pieces, metadata, lambda *file: dcp.read_metadata(*file).pieces)
+        for piece in sorted(pieces.get(name, []), key=lambda piece: piece.offset):
             if piece.offset < reached or piece.offset + piece.length > whole.size:
                 raise UnreadError("its pieces overlap, or lie outside it")
             reached = piece.offset + piece.length
@@ -138,13 +128,13 @@ class Headers:
             region = rest.part(0, piece.length).at_hand()
             head = (region if region.size >= 9 else rest).head(9)
             if safetensors.is_safetensors(head):  # it has all the tensors, and ends the file
-                shapes = {each.name: each.shape for each in pieces}
+                shapes = {each.key: each.shape for each in pieces[name]}
                 tensors = _safetensors_layout(rest).tensors
                 layout.tensors += (t._replace(shape=shapes.get(t.name) or t.shape) for t in tensors)
                 break
             if not head.startswith(ZIP_MAGIC) and any(head[:4]):  # zeros are a lost write
                 raise UnreadError("its pieces are compressed")
-            part = zip_layout(region, piece.name)
+            part = zip_layout(region, piece.key)
             layout.tensors += (t._replace(shape=piece.shape or t.shape) for t in part.tensors)
             layout.packed += part.packed
             layout.members += part.members
@@ -232,23 +222,3 @@ def _safetensors_layout(region: Region) -> Layout:
         else:
             layout.unjudged.append(Member(base + start, base + end))
     return layout
-
-
-def _read_pieces(file: BinaryIO, size: int) -> dict[str, list[_Piece]]:
-    metadata = fields_of(Outline(file, size, MAX_INDEX_OPCODES).value)
-    wholes = as_dict(metadata.get("state_dict_metadata"))
-    pieces: dict[str, list[_Piece]] = {}
-    for key, value in as_dict(metadata.get("storage_data")).items():
-        item, name = fields_of(value), fields_of(key).get("fqn")
-        path = item.get("relative_path")
-        offset, length = as_count(item.get("offset")), as_count(item.get("length"))
-        if not isinstance(path, str) or offset is None or length is None:
-            raise corrupt("an entry of its metadata has no file or extent")
-        name = name if isinstance(name, str) else ""
-        match fields_of(wholes.get(name)).get("size"):
-            case Call(arguments=(sizes,)):
-                shape: tuple[int, ...] | None = as_sizes(sizes)
-            case _:
-                shape = None
-        pieces.setdefault(path, []).append(_Piece(offset, length, name, shape))
-    return pieces
