@@ -14,7 +14,6 @@ from ckptflow.formats.common.damage import DamageError, corrupt
 from ckptflow.formats.containers import safetensors, tf_index
 from ckptflow.formats.containers.hdf5 import HDF5_MAGIC
 from ckptflow.formats.containers.msgpack import is_msgpack_map
-from ckptflow.formats.containers.torch_file import LEGACY_MAGIC
 from ckptflow.formats.containers.zips import ZIP_MAGIC
 from ckptflow.model.checkpoints import Checkpoint, FileEntry
 from ckptflow.values import zarr_layout
@@ -25,7 +24,7 @@ from ckptflow.values.layout import WIDTHS, Layout, Member, Span, Tensor, UnreadE
 from ckptflow.values.members import gzip_members, is_tar, tar_members, zip_members
 from ckptflow.values.npy_layout import NPY_MAGIC, add_npy
 from ckptflow.values.ranges import Ranges, Region
-from ckptflow.values.torch_layout import add_pickle, legacy_layout, zip_layout
+from ckptflow.values.torch_layout import add_pickle, zip_layout
 
 T = TypeVar("T")
 _SAFETENSORS_TYPES = {
@@ -164,8 +163,6 @@ def _layout_by_content(region: Region, path: str, head: bytes) -> Layout:
         return _any_zip_layout(region)
     if path.endswith(".safetensors") or safetensors.is_safetensors(head):
         return _safetensors_layout(region)
-    if LEGACY_MAGIC in head[:20]:
-        return legacy_layout(region)
     layout = Layout()
     if head.startswith(HDF5_MAGIC):
         add_hdf5(layout, region)

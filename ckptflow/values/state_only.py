@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 
 from ckptflow.formats.common.content import HEAD_BYTES, is_pickle
-from ckptflow.formats.containers.pickles import Blob, Call, Outline, fields_of
-from ckptflow.formats.containers.torch_file import LEGACY_MAGIC, read_legacy, read_zipped
+from ckptflow.formats.containers.pickles import Blob, Call, fields_of
+from ckptflow.formats.containers.torch_file import read_unzipped, read_zipped
 from ckptflow.formats.containers.zips import ZIP_MAGIC, open_zip
 from ckptflow.model.checkpoints import Checkpoint, FileEntry
 from ckptflow.values.headers import Headers
@@ -55,10 +55,8 @@ class StateOnly:
         if head.startswith(ZIP_MAGIC):
             with open_zip(region.file(), deep=False) as archive:
                 return (content := read_zipped(archive)) and content.value
-        if LEGACY_MAGIC in head[:20]:
-            return read_legacy(region.file(), region.size)[0].value
         is_one = is_pickle(head) and not file.path.endswith(".safetensors")
-        return Outline(region.file(), region.size).value if is_one else None
+        return read_unzipped(region.file(), region.size)[0].value if is_one else None
 
 
 def _by_names(file: FileEntry, layout: Layout, floats: list[Tensor]) -> bool:

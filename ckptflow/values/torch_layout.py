@@ -1,25 +1,28 @@
 """The tensors of a pickle, or of a file that torch.save wrote, from the pickle's outline."""
 
+import codecs
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from ckptflow.formats.common.damage import DamageError, corrupt
-from ckptflow.formats.containers.pickles import Call, Outline
-from ckptflow.formats.containers.torch_file import legacy_storages, pickle_name
+from ckptflow.formats.containers.pickles import Blob, Call, Outline
+from ckptflow.formats.containers.torch_file import pickle_name, read_unzipped
 from ckptflow.formats.containers.zips import open_zip
 from ckptflow.values.layout import (
     WIDTHS,
+    Array,
     Layout,
     Member,
     Tensor,
     UnreadError,
     as_sizes,
+    float_type,
     joined,
     span_of,
 )
 from ckptflow.values.members import zip_member
-from ckptflow.values.pickled_arrays import add_array, array_parts
-from ckptflow.values.ranges import Region
+from ckptflow.values.ranges import Region, region_of
 
 _STORAGE_TYPES = {
     "DoubleStorage": "float64",
@@ -65,17 +68,12 @@ def zip_layout(region: Region, name: str = "") -> Layout:
     return layout
 
 
-def legacy_layout(region: Region) -> Layout:
-    value, extents = legacy_storages(region.file(), region.size)
-    if extents is None:
-        raise UnreadError("it holds a storage of an unknown type")
-    layout = Layout()
-    _add_all(layout, region, value, "", {key: Member(*extent) for key, extent in extents.items()})
-    return layout
-
-
 def add_pickle(layout: Layout, region: Region, name: str = "") -> None:
-    _add_all(layout, region, Outline(region.file(), region.size).value, name, {})
+    content, storages = read_unzipped(region.file(), region.size)
+    if storages is None:
+        raise UnreadError("it holds a storage of an unknown type")
+    members = {key: Member(*extent) for key, extent in storages.items()}
+    _add_all(layout, region, content.value, name, members)
 
 
 def _add_all(
@@ -89,8 +87,8 @@ def _add_all(
             layout.tensors += _tensor(name, arguments, storages, is_parameter)
         elif id(value) not in seen:
             seen.add(id(value))
-            if parts := array_parts(value):
-                add_array(layout, pickle, name, parts, seen)
+            if found := _array(value, name):
+                _add_array(layout, pickle, *found, seen)
                 continue
             # With `keep_vars`, and in whole modules, parameters are pickled as such.
             is_parameter = isinstance(value, Call) and "._rebuild_parameter" in value.function
@@ -153,3 +151,56 @@ def _tensor(
 
 def _last_part(call: Call) -> str:
     return call.function.rpartition(".")[2]
+
+
+def _array(value: object, name: str) -> tuple[Array, object] | None:
+    """An array of NumPy or JAX and its data, if it holds floating-point numbers."""
+    if not (isinstance(value, Call) and value.function.startswith(("numpy.", "jax."))):
+        return None
+    match value.function.rpartition(".")[2], value.arguments, value.state:
+        case (
+            ("_reconstruct", _, (_, shape, dtype, _, data))
+            | ("_frombuffer", (data, dtype, shape, *_), _)
+            | ("_reconstruct_array", (_, _, (_, shape, dtype, _, data), *_), _)
+            | ("reconstruct_device_array", (_, _, (_, shape, dtype, _, data), *_), _)
+        ):
+            found = _type_of(dtype)
+            return (Array(name, as_sizes(shape), *found), data) if found else None
+    return None
+
+
+def _type_of(dtype: object) -> tuple[str, bool] | None:
+    match dtype:
+        # A type of ml_dtypes is given as its class. One with named fields is no number.
+        case Call(
+            arguments=(str(name) | Call(function=name), *_), state=(_, str(order), _, None, *_)
+        ):
+            return float_type(order + name.rpartition(".")[2])
+    return None
+
+
+def _add_array(layout: Layout, pickle: Region, array: Array, data: object, seen: set[int]) -> None:
+    if isinstance(data, Call) and data.function == "_codecs.encode" and data.arguments:
+        data = data.arguments[0]
+    if not array.size or id(data) in seen:
+        return
+    seen.add(id(data))
+    match data:
+        case Blob(start, size, None | "latin-1"):
+            layout.add(array, pickle.part(start, size))
+        case Blob(start, size, str(encoding)):
+            layout.add_packed(array, partial(_spelt_as_text, pickle.part(start, size), encoding))
+        case bytes():
+            layout.add(array, region_of(data))
+        case str():
+            layout.add(array, region_of(data.encode("latin-1", "replace")))
+        case _:
+            raise UnreadError(f"the values of {array.name[:80]} are not in the pickle")
+
+
+def _spelt_as_text(region: Region, encoding: str) -> Iterator[bytes]:
+    try:
+        for text in codecs.iterdecode(region.chunks(), encoding):
+            yield text.encode("latin-1")
+    except (UnicodeError, DeprecationWarning):
+        raise corrupt("the bytes of an array are malformed") from None

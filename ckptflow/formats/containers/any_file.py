@@ -9,8 +9,7 @@ from ckptflow.formats.common.content import is_pickle, is_text
 from ckptflow.formats.common.damage import LimitError, corrupt, truncated
 from ckptflow.formats.common.reader import Reader, read_json
 from ckptflow.formats.containers import hdf5, msgpack, safetensors, tars, tf_index, wire
-from ckptflow.formats.containers.pickles import Outline
-from ckptflow.formats.containers.torch_file import LEGACY_MAGIC, Content, read_legacy, read_zipped
+from ckptflow.formats.containers.torch_file import Content, read_unzipped, read_zipped
 from ckptflow.formats.containers.zips import ZIP_MAGIC, open_zip
 from ckptflow.model.checkpoints import Problem
 
@@ -46,7 +45,7 @@ def check_file(
             if not content.value and _is_the_only_data(reader, path):
                 raise corrupt("it holds no tensor")
         elif is_pickle(head):
-            content = _read_pickles(reader, path, file, size, LEGACY_MAGIC in head[:20])
+            content = _read_pickles(reader, path, file, size)
         else:
             content = None
             if not _check_other(reader, path, file, size, head):
@@ -75,17 +74,13 @@ def _may_be_text(reader: Reader, path: str) -> bool:
     return not (is_named or _is_the_only_data(reader, path))
 
 
-def _read_pickles(
-    reader: Reader, path: str, file: BinaryIO, size: int, is_torch: bool
-) -> Content | None:
+def _read_pickles(reader: Reader, path: str, file: BinaryIO, size: int) -> Content | None:
+    content, storages = None, None
     try:
-        if not is_torch:
-            return Content(Outline(file, size).value)
-        content, verified = read_legacy(file, size)
+        content, storages = read_unzipped(file, size)
     except LimitError as error:
         reader.notes.append(Problem(error.kind, f"{path}: {error.cause}"))
-        content, verified = None, False
-    if not verified:
+    if storages is None:
         reader.unchecked.add(path)
     return content
 

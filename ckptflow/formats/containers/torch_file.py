@@ -24,6 +24,8 @@ _STRUCT_CODES = {"Float": "<f", "Double": "<d", "Half": "<e", "Int": "<i", "Long
 _MAX_SCALAR_STORAGE_BYTES = 4096
 _MAX_HELD_PICKLE_BYTES = 16 * MIB  # a larger one has NumPy arrays in it, to be stepped over
 
+Storages = dict[str, tuple[int, int]]  # where each starts and ends, by key
+
 
 class Content(NamedTuple):
     value: Any
@@ -79,27 +81,28 @@ def _plain_number(value: object) -> float | None:
     return as_number(value)
 
 
-def read_legacy(file: BinaryIO, size: int) -> tuple[Content, bool]:
-    """The format before PyTorch 1.6, and whether its length could be verified."""
-    value, extents = legacy_storages(file, size)
-    return Content(value, _plain_number), extents is not None
+def read_unzipped(file: BinaryIO, size: int) -> tuple[Content, Storages | None]:
+    """As `read_legacy`, but also of a plain pickle, which has no storages."""
+    is_legacy = LEGACY_MAGIC in file.read(20)
+    file.seek(0)
+    return read_legacy(file, size) if is_legacy else (Content(Outline(file, size).value), {})
 
 
-def legacy_storages(file: BinaryIO, size: int) -> tuple[Any, dict[str, tuple[int, int]] | None]:
-    """The content, and where each storage starts and ends unless one is of an unknown type.
+def read_legacy(file: BinaryIO, size: int) -> tuple[Content, Storages | None]:
+    """The format before PyTorch 1.6: five pickles, then each storage behind an 8-byte count.
 
-    The file is five pickles, then each storage behind an 8-byte count.
+    A storage of an unknown type leaves the places of all unknown, and the length unverified.
     """
     *_, outline, keys = [Outline(file, size) for _ in range(5)]
     if not isinstance(keys.value, list):
         raise corrupt("the list of storages is malformed")
-    lengths = {}
+    content, lengths = Content(outline.value, _plain_number), {}
     for storage in outline.storages:
         match storage:
             case ("storage", Call() as kind, str(key), _, count, *_):
                 item_size, items = _ITEM_SIZES.get(_storage_name(kind)), as_count(count)
                 if item_size is None or items is None:
-                    return outline.value, None
+                    return content, None
                 lengths[key] = item_size * items
     listed = [key for key in keys.value if isinstance(key, str) and key in lengths]
     extents, end = {}, file.tell()
@@ -107,7 +110,7 @@ def legacy_storages(file: BinaryIO, size: int) -> tuple[Any, dict[str, tuple[int
         extents[key] = (end + 8, end + 8 + lengths[key])
         end += 8 + lengths[key]
     require_size(size, end, "its list of tensors", exact=False)
-    return outline.value, extents
+    return content, extents
 
 
 def _storage_name(kind: Call) -> str:
