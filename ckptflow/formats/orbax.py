@@ -122,14 +122,19 @@ def inspect(reader: Reader, save: Checkpoint) -> Checkpoint:
     )
 
 
+def stated_chunk_shape(array: dict[str, Any]) -> object:
+    """By the metadata of Zarr 2 or 3."""
+    grid = as_dict(as_dict(array.get("chunk_grid")).get("configuration"))
+    return array.get("chunks", grid.get("chunk_shape"))
+
+
 def _check_chunks(reader: Reader, item: str) -> None:
     """Of arrays that lie in folders. Zarr would read a missing chunk as zeros."""
     paths = [path.removeprefix(item) for path in reader.files if path.startswith(item)]
     chunks = Counter(p.partition("/")[0] for p in paths if re.fullmatch(r"[^/]+/[c\d][\d./]*", p))
     for path in (each for each in paths if each.endswith(("/.zarray", "/zarr.json"))):
         array, name = reader.json_object(item + path) or {}, path.partition("/")[0]
-        grid = as_dict(as_dict(array.get("chunk_grid")).get("configuration"))
-        match array.get("shape"), array.get("chunks", grid.get("chunk_shape")):
+        match array.get("shape"), stated_chunk_shape(array):
             case list(shape), list(chunk) if all(map(as_count, [*shape, *chunk])):
                 due = math.prod(-(-size // part) for size, part in zip(shape, chunk, strict=False))
                 if chunks[name] < due:

@@ -39,7 +39,9 @@ class Region(NamedTuple):
         return self._replace(start=self.start + start, size=size)
 
     def file(self) -> BinaryIO:
-        return open_range(self.source, self.location, self.start, self.size)
+        if self.size <= _READ_WHOLE:
+            return io.BytesIO(self.read())
+        return io.BufferedReader(Window(self.size, lambda at, count: self.part(at, count).read()))
 
     def read(self) -> bytes:
         return b"".join(self.chunks(self.size))
@@ -83,8 +85,7 @@ def region_of(data: bytes) -> Region:
 
 
 def open_range(source: Ranges, location: str, start: int, size: int) -> BinaryIO:
-    region = Region(source, location, start, size)
-    return io.BytesIO(region.read()) if size <= _READ_WHOLE else io.BufferedReader(_Range(region))
+    return Region(source, location, start, size).file()
 
 
 def open_stream(chunks: Iterable[bytes]) -> BinaryIO:
@@ -104,21 +105,6 @@ class _Stream(io.RawIOBase):
         self._rest = self._rest or memoryview(next(filter(None, self._chunks), b""))
         count = min(len(view), len(self._rest))
         view[:count], self._rest = self._rest[:count], self._rest[count:]
-        return count
-
-
-class _Range(Window):
-    def __init__(self, region: Region) -> None:
-        super().__init__(region.size)
-        self._region = region
-
-    def readinto(self, buffer: "WriteableBuffer") -> int:
-        view = memoryview(buffer)
-        count = min(len(view), self._size - self._position)
-        if count <= 0:
-            return 0
-        view[:count] = self._region.part(self._position, count).read()
-        self._position += count
         return count
 
 

@@ -13,6 +13,7 @@ from collections.abc import Generator
 from typing import IO, Any
 
 from ckptflow.formats.common.damage import DamageError
+from ckptflow.formats.containers.slices import read_from
 
 _PROGRAM = os.path.join(os.path.dirname(os.path.abspath(__file__)), "libraries_main.py")
 _ENVIRONMENT = {"HDF5_PLUGIN_PRELOAD": "::", "OPENBLAS_NUM_THREADS": "1"}  # "::" is no plugins
@@ -84,7 +85,7 @@ class _Libraries:
                         raise DamageError("unreadable", content)
                     if kind == "failed":
                         raise LibraryError(content)
-                    answer = _read(file, *content) if kind == "read" else None
+                    answer = read_from(file, *content) if kind == "read" else None
                     if kind == "item":
                         yield content
             finally:
@@ -101,11 +102,6 @@ class _Libraries:
             self._process.pipe.close()
             self._process.child.poll()  # shows it that the process is no child of this one
         self._process, self._turn = None, threading.Lock()
-
-
-def _read(file: IO[bytes], offset: int, count: int) -> bytes:
-    file.seek(offset)
-    return file.read(count)
 
 
 _LIBRARIES = _Libraries()

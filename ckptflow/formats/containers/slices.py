@@ -1,21 +1,27 @@
 """A part of a file as a file, so that a large tensor is not read into memory."""
 
 import io
+from collections.abc import Callable
 from typing import IO, TYPE_CHECKING, BinaryIO
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
 
+def read_from(file: IO[bytes], offset: int, count: int) -> bytes:
+    file.seek(offset)
+    return file.read(count)
+
+
 def open_slice(file: IO[bytes], offset: int, length: int) -> BinaryIO:
-    return io.BufferedReader(_Slice(file, offset, length))
+    return io.BufferedReader(Window(length, lambda at, count: read_from(file, offset + at, count)))
 
 
 class Window(io.RawIOBase):
-    """Keeps the position in a known number of bytes. A subclass reads them."""
+    """`read` takes an offset and a count, which stay within `size`."""
 
-    def __init__(self, size: int) -> None:
-        self._size, self._position = size, 0
+    def __init__(self, size: int, read: Callable[[int, int], bytes]) -> None:
+        self._size, self._read, self._position = size, read, 0
 
     def readable(self) -> bool:
         return True
@@ -27,16 +33,10 @@ class Window(io.RawIOBase):
         self._position = max(0, offset + (0, self._position, self._size)[whence])
         return self._position
 
-
-class _Slice(Window):
-    def __init__(self, file: IO[bytes], offset: int, length: int) -> None:
-        super().__init__(length)
-        self._file, self._offset = file, offset
-
     def readinto(self, buffer: "WriteableBuffer") -> int:
         view = memoryview(buffer)
-        self._file.seek(self._offset + self._position)
-        data = self._file.read(max(0, min(len(view), self._size - self._position)))
+        count = min(len(view), self._size - self._position)
+        data = self._read(self._position, count) if count > 0 else b""
         view[: len(data)] = data
         self._position += len(data)
         return len(data)
