@@ -21,7 +21,7 @@ from ckptflow.formats.common.folders import Folder
 from ckptflow.formats.common.names import is_save_name
 from ckptflow.formats.common.reader import Reader, read_at
 from ckptflow.formats.containers.pickles import MAX_INDEX_OPCODES, Call, Outline, fields_of
-from ckptflow.formats.containers.safetensors import check_safetensors, is_safetensors
+from ckptflow.formats.containers.safetensors import is_safetensors, read_header
 from ckptflow.formats.containers.slices import open_slice
 from ckptflow.formats.containers.state_keys import OPTIMIZER_KEY, is_parameter_name
 from ckptflow.formats.containers.zips import ZIP_MAGIC, open_zip
@@ -164,7 +164,7 @@ def _check_data(file: BinaryIO, size: int, *, pieces: list[Piece], deep: bool) -
     has_tail = last + 10 <= size and is_safetensors(read_at(file, last, 10, size))
     require_size(size, max(map(sum, extents)), METADATA, exact=is_zips and not has_tail)
     if has_tail:
-        check_safetensors(open_slice(file, last, size - last), size - last)
+        read_header(open_slice(file, last, size - last), size - last)
     for offset, length in sorted(extents) if deep and is_zips else ():
         if read_at(file, offset, min(4, length), size) == ZIP_MAGIC:
             with open_zip(open_slice(file, offset, length), deep=True):

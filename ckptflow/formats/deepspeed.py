@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any
 
 from ckptflow.formats.base import Evidence, Format, Layout, PointerRule, Verdict
 from ckptflow.formats.common import numbered
@@ -13,9 +13,8 @@ from ckptflow.formats.common.draft import MAX_POINTER_BYTES, RunDraft, parse_poi
 from ckptflow.formats.common.folders import Folder
 from ckptflow.formats.common.names import is_save_name
 from ckptflow.formats.common.reader import Reader
-from ckptflow.formats.containers.any_file import check_file
+from ckptflow.formats.containers.any_file import pickled_fields
 from ckptflow.formats.containers.pickles import fields_of
-from ckptflow.formats.containers.torch_file import Content
 from ckptflow.model.checkpoints import FINAL_MODEL, Checkpoint, FileEntry, Pointer, Problem
 from ckptflow.text import some
 
@@ -152,42 +151,12 @@ def claim(draft: RunDraft) -> None:
             draft.take_state_file("latest_universal")
 
 
-class _Engine(NamedTuple):
-    step: int | None
-    data_parallel: int | None
-    model_parallel: int | None
-    zero_stage: int | None
-    has_optimizer: bool
-    lacks_scheduler: bool
-    shard_group: int | None  # under MiCS only the first group of ranks writes
-    experts: list[int | None]  # of each MoE layer
-
-
-def _read_engine(content: Content) -> _Engine:
-    state = fields_of(content.value)
-    zero = fields_of(fields_of(state.get("ds_config")).get("zero_optimization"))
-    experts = state.get("num_experts")
-    return _Engine(
-        as_count(state.get("global_steps")),
-        as_count(state.get("dp_world_size")),
-        as_count(state.get("mp_world_size")),
-        as_count(zero.get("stage")),
-        state.get("optimizer") is not None,
-        state.get("lr_scheduler", ...) is None,
-        as_count(zero.get("mics_shard_size")),
-        list(map(as_count, experts)) if isinstance(experts, list) else [],
-    )
-
-
 def inspect(reader: Reader, save: Checkpoint) -> Checkpoint:
     tags = tags_in(reader.files)
     if any(tag.folder for tag in tags) or save.format == "huggingface":
         _check_inner_pointer(reader)
-    for tag in tags:
-        engine = (
-            check_file(reader, tag.engine_states[0], _read_engine) if tag.engine_states else None
-        )
-        if engine:
+    for tag in (tag for tag in tags if tag.engine_states):
+        if (engine := pickled_fields(reader, tag.engine_states[0])) is not None:
             save = _inspect_tag(reader, save, tag, engine)
     return save
 
@@ -198,32 +167,37 @@ def _check_inner_pointer(reader: Reader) -> None:
         reader.report(missing([f"{target}/"], f"the file `{POINTER}` names this folder"))
 
 
-def _inspect_tag(reader: Reader, save: Checkpoint, tag: Tag, engine: _Engine) -> Checkpoint:
+def _inspect_tag(reader: Reader, save: Checkpoint, tag: Tag, engine: dict[str, Any]) -> Checkpoint:
     """The names cannot show that the last ranks are missing; the engine's own count does."""
-    data_parallel = engine.data_parallel or tag.data_parallel
-    model_parallel = max(engine.model_parallel or 1, tag.model_parallel)
-    writers = max(min(engine.shard_group or data_parallel, data_parallel), tag.data_parallel)
+    zero = fields_of(fields_of(engine.get("ds_config")).get("zero_optimization"))
+    data_parallel = as_count(engine.get("dp_world_size")) or tag.data_parallel
+    model_parallel = max(as_count(engine.get("mp_world_size")) or 1, tag.model_parallel)
+    # Under MiCS only the first group of ranks writes.
+    writers = max(as_count(zero.get("mics_shard_size")) or data_parallel, tag.data_parallel)
     reader.report(*tag.holes(min(writers, data_parallel), model_parallel))
-    if names := tag.last_experts_missing(engine.experts):
+    experts = engine.get("num_experts")
+    counts = list(map(as_count, experts)) if isinstance(experts, list) else []
+    if names := tag.last_experts_missing(counts):
         reader.report(missing(names, "the model's state counts more experts"))
     if tag.data_parallel > data_parallel:
         surplus = some(range(data_parallel, tag.data_parallel))
         cause = f"saved by {data_parallel} ranks, but files of rank {surplus} are there too"
         reader.report(Problem("corrupt", f"{cause}; another job has saved under the same tag"))
-    if engine.zero_stage and not tag.has_optimizer:
+    if (stage := as_count(zero.get("stage"))) and not tag.has_optimizer:
         names = [f"{tag.folder}*zero_pp_rank_*_optim_states.pt"]
-        reader.report(missing(names, f"ZeRO stage {engine.zero_stage} writes one for each rank"))
+        reader.report(missing(names, f"ZeRO stage {stage} writes one for each rank"))
 
     resumable = (
         tag.has_optimizer
-        or engine.has_optimizer
+        or engine.get("optimizer") is not None
         or any(file.role == "optimizer" for file in reader.files.values())
     )
-    if "trainer_state.json" in reader.files and engine.lacks_scheduler:
+    if "trainer_state.json" in reader.files and engine.get("lr_scheduler", ...) is None:
         resumable &= "scheduler.pt" in reader.files
-    if save.format == NAME and engine.step and save.name != FINAL_MODEL:
+    step = as_count(engine.get("global_steps"))
+    if save.format == NAME and step and save.name != FINAL_MODEL:
         # A loop that steps the optimizer itself leaves the engine's counter at 0.
-        save = save._replace(step=engine.step, step_kind="step")
+        save = save._replace(step=step, step_kind="step")
     return save._replace(resumable=resumable, world_size=data_parallel * model_parallel or None)
 
 

@@ -10,21 +10,14 @@ from ckptflow.formats import deepspeed, generic
 from ckptflow.formats.base import Evidence, Format, Layout, Verdict
 from ckptflow.formats.common import numbered
 from ckptflow.formats.common.damage import missing
-from ckptflow.formats.common.decoding import (
-    as_count,
-    as_dict,
-    as_name,
-    as_number,
-    escape_non_utf8,
-)
+from ckptflow.formats.common.decoding import as_count, as_dict, as_name, as_number, escape_non_utf8
 from ckptflow.formats.common.draft import RunDraft
 from ckptflow.formats.common.folders import Folder
 from ckptflow.formats.common.names import final_name
 from ckptflow.formats.common.reader import Reader
 from ckptflow.formats.common.roles import role_of, without_training_state
-from ckptflow.formats.containers.any_file import check_file
+from ckptflow.formats.containers.any_file import pickled_fields
 from ckptflow.formats.containers.pickles import fields_of
-from ckptflow.formats.containers.torch_file import Content
 from ckptflow.model.checkpoints import FINAL_MODEL, Checkpoint, FileEntry, Mode, Problem, Role
 from ckptflow.text import some
 
@@ -84,11 +77,9 @@ def check_layout(layout: Layout) -> Verdict:
     if layout.listed:
         return Verdict(resumable=True if optimizers else None)
 
-    is_accelerate = (
-        STATE not in paths
-        and _ARGUMENTS not in paths
-        and ("optimizer.bin" in paths or any(path.startswith("random_states_") for path in paths))
-    )
+    has_random_states = any(path.startswith("random_states_") for path in paths)
+    has_trainers_files = STATE in paths or _ARGUMENTS in paths
+    is_accelerate = not has_trainers_files and ("optimizer.bin" in paths or has_random_states)
     is_trainer = not is_accelerate and (
         STATE in paths or layout.series == _TRAINER_SERIES or any(n in paths for n in _TRAINER_RNG)
     )
@@ -101,7 +92,7 @@ def check_layout(layout: Layout) -> Verdict:
         problems.append(missing([deepspeed.POINTER], "DeepSpeed needs it to find its tag folder"))
     if is_trainer and not tags and deepspeed.POINTER in paths:
         problems.append(missing(["global_step*/"], f"`{deepspeed.POINTER}` is there without it"))
-    if is_accelerate and not any(path.startswith("random_states_") for path in paths):
+    if is_accelerate and not has_random_states:
         problems.append(missing([_ACCELERATE_RNG[0]], "Accelerate writes it last"))
 
     resumable: bool | None
@@ -179,7 +170,8 @@ def claim(draft: RunDraft) -> None:
 
 def inspect(reader: Reader, save: Checkpoint) -> Checkpoint:
     if save.is_folder and numbered.rank_sets(reader.files):
-        processes = check_file(reader, _ARGUMENTS, _process_count)
+        arguments = pickled_fields(reader, _ARGUMENTS) or {}
+        processes = as_count(fields_of(arguments.get("distributed_state")).get("num_processes"))
         if processes and processes > (save.world_size or 0):
             save = save._replace(world_size=processes)
     elif "rng_state.pth" in reader.files:
@@ -216,11 +208,6 @@ def look_again(reader: Reader, save: Checkpoint) -> Checkpoint:
     return save._replace(final_step=_final_step(state, save.step or 0)) if state else save
 
 
-def _process_count(content: Content) -> int | None:
-    state = fields_of(content.value).get("distributed_state")
-    return as_count(fields_of(state).get("num_processes"))
-
-
 def _final_step(state: dict[str, Any], step: int) -> int | None:
     """A preemption sets the Trainer's stop flag too. Only spent patience says that it is done."""
     callback = as_dict(as_dict(state.get("stateful_callbacks")).get("EarlyStoppingCallback"))
@@ -236,8 +223,9 @@ def _modes(
     """From the Trainer's arguments. Without them, the one metric that has its best value tells."""
     if (best := as_number(state.get("best_metric"))) is None:
         return []
-    if said := check_file(reader, _ARGUMENTS, _ranking):
-        return [said]
+    match pickled_fields(reader, _ARGUMENTS):
+        case {"metric_for_best_model": str(name), "greater_is_better": bool(is_high)}:
+            return [(f"eval_{name.removeprefix('eval_')}", "max" if is_high else "min")]
     logged: dict[str, set[float]] = {}
     for entry in (each for each in entries if each.get("step")):  # step 0 is never the best
         for name, value in _numbers_in(entry):
@@ -247,13 +235,6 @@ def _modes(
         case [(name, values)] if len(values) > 1 and best in (min(values), max(values)):
             return [(name, "min" if best == min(values) else "max")]
     return []
-
-
-def _ranking(content: Content) -> tuple[str, Mode] | None:
-    match fields_of(content.value):
-        case {"metric_for_best_model": str(name), "greater_is_better": bool(is_high)}:
-            return f"eval_{name.removeprefix('eval_')}", "max" if is_high else "min"
-    return None
 
 
 def _numbers_in(entry: dict[str, Any]) -> Iterator[tuple[str, float]]:

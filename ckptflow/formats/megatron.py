@@ -28,6 +28,7 @@ _RANK_FILE = (
 )
 _RELEASE = "release"
 _COMMON = "common.pt"
+_COMMON_KEY = b"common_state/shard"  # in the metadata, where that file is among the others
 _FOLDER = r"iter_\d{7}"
 
 
@@ -45,16 +46,10 @@ def recognise(folder: Folder) -> Evidence:
         is_named = has_index and re.fullmatch(_FOLDER, folder.name) is not None
         is_distributed = is_named or b"sharded_backend" in folder.peek("metadata.json", 4096)
     else:
-        is_distributed = (
-            is_ours and has_index and _mentions_common_state(folder.peek(".metadata", MIB))
-        )
+        is_distributed = is_ours and has_index and _COMMON_KEY in folder.peek(".metadata", MIB)
     if has_ranks or is_distributed:
         return Evidence.CERTAIN if is_ours else Evidence.TRAINING_STATE
     return Evidence.NONE
-
-
-def _mentions_common_state(data: bytes) -> bool:
-    return b"common_state/shard" in data
 
 
 def _rank_files(paths: Iterable[str]) -> dict[str, set[tuple[int, ...]]]:
@@ -109,7 +104,7 @@ def check_distributed(layout: Layout, folder: str) -> Verdict:
     if layout.listed:
         return Verdict()
     needed = [f"{folder}metadata.json"]
-    if f"{folder}.metadata" not in layout.paths and not _has_dcp_data(layout.paths):
+    if not any(path == f"{folder}.metadata" or path.endswith(".distcp") for path in layout.paths):
         needed.insert(0, folder + _COMMON)
     problems = []
     if absent := [name for name in needed if name not in layout.paths]:
@@ -119,17 +114,13 @@ def check_distributed(layout: Layout, folder: str) -> Verdict:
     return Verdict(problems, written_last=needed[-1])
 
 
-def _has_dcp_data(paths: Iterable[str]) -> bool:
-    return any(path.endswith(".distcp") for path in paths)
-
-
 def check_common_state(reader: Reader, folder: str) -> None:
     """It lies in common.pt or, since megatron-core 0.19, among the distributed files."""
 
     def is_named(file: BinaryIO, size: int) -> bool:
         data = b""
         while more := file.read(MIB):
-            if _mentions_common_state(data := data[-32:] + more):
+            if _COMMON_KEY in (data := data[-32:] + more):
                 return True
         return False
 

@@ -101,15 +101,13 @@ def inspect(reader: Reader, save: Checkpoint) -> Checkpoint:
         elif name == ocdbt.MANIFEST:
             ocdbt.check_database(reader, folder)
         elif name in ("_sharding", ".zarray") or folder.endswith("array_metadatas/"):
-            _require_content(reader, path)
-            reader.read(path, read_json)
+            _check_json(reader, path)
         elif name == "checkpoint" and file.size:
             reader.read(path, check_msgpack)
         elif folder == "d/" or folder.endswith("/d/"):
             reader.read(path, ocdbt.check_data_file)
-    for path in reader.files:
-        if path.endswith("/.zarray"):
-            reader.unchecked.add(path)  # plain Zarr records neither its chunks nor their sizes
+    # Plain Zarr records neither its chunks nor their sizes.
+    reader.unchecked.update(path for path in reader.files if path.endswith("/.zarray"))
     for item in stores_every_chunk:
         _check_chunks(reader, item)
 
@@ -148,14 +146,14 @@ def _check_item(reader: Reader, item: str, handler: Any) -> None:
         reader.report(missing([f"{item}/"], f"{_STEP_METADATA} lists this item"))
     elif str(handler).endswith("JsonCheckpointHandler"):
         for path in paths:
-            _require_content(reader, path)
-            reader.read(path, read_json)
+            _check_json(reader, path)
 
 
-def _require_content(reader: Reader, path: str) -> None:
-    """For the files whose names are too plain for discovery to have judged them."""
+def _check_json(reader: Reader, path: str) -> None:
+    """Some names are too plain for discovery to have reported an empty file."""
     if reader.files[path].size == 0 and reader.files[path].role == "other":
         reader.report(Problem("truncated", f"{path}: empty (0 bytes)"))
+    reader.read(path, read_json)
 
 
 FORMAT = Format(

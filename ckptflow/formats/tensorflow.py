@@ -38,7 +38,7 @@ from ckptflow.formats.containers.tf_state import (
     parse_state,
     render_state,
 )
-from ckptflow.model.checkpoints import FINAL_MODEL, Checkpoint, Pointer, Problem, Role
+from ckptflow.model.checkpoints import FINAL_MODEL, Checkpoint, Pointer, Problem
 from ckptflow.text import decode_text
 
 NAME = "tensorflow"
@@ -69,7 +69,7 @@ def claim(draft: RunDraft) -> None:
             position, recorded_at = entries.pop(name, (None, None))
             save = _bundle(name, prefix, names, draft.folder.listed)
             save = save._replace(position=position, recorded_at=recorded_at)
-            draft.add(save, {name: _role(name) for name in names})
+            draft.add(save, {n: "config" if n.endswith(".meta") else "weights" for n in names})
 
     has_data = len(draft.saves) > first_bundle
     for save in draft.saves[:first_bundle]:
@@ -102,8 +102,7 @@ def _take_state(draft: RunDraft, *, beside_data: bool) -> State | None:
     if not beside_data and draft.named_file != STATE_FILE:
         # Scripts and other libraries' binary files go by this name too.
         head = decode_text(draft.folder.peek(STATE_FILE, 256), "replace")
-        is_foreign = head.startswith(("#!", "�")) or "\x00" in head
-        if is_foreign:
+        if head.startswith(("#!", "�")) or "\x00" in head:
             return None
     return _read_state(draft, STATE_FILE)
 
@@ -124,9 +123,7 @@ def _read_state(draft: RunDraft, name: str) -> State | None:
 def _entries_of(state: State) -> dict[str, tuple[int | None, float | None]]:
     """Each name's last position and time."""
     times: Iterable[float | None] = state.timestamps or repeat(None)
-    entries: dict[str, tuple[int | None, float | None]]
-    entries = dict(zip(map(_save_name, state.paths), enumerate(times), strict=False))
-    return entries
+    return dict(zip(map(_save_name, state.paths), enumerate(times), strict=False))
 
 
 def _save_name(path: str) -> str:
@@ -158,11 +155,8 @@ def _listed_saves(entries: dict[str, tuple[int | None, float | None]]) -> Iterat
         if span and parsed.step_kind != "epoch" and name[slice(*span)] == str(parsed.step):
             head, tail = name[: span[0]], name[span[1] :]
             end = -len(tail) or None
-            series, kind, shared = (
-                save.series,
-                save.step_kind,
-                save[Checkpoint._fields.index("rank") :],
-            )
+            series, kind = save.series, save.step_kind
+            shared = save[Checkpoint._fields.index("rank") :]
 
 
 def _parse(name: str) -> Name:
@@ -207,10 +201,6 @@ def _is_checkpoint(draft: RunDraft, prefix: str, names: list[str], *, trusted: b
         sniffable = weights in names and "." not in prefix
         return numbered or (sniffable and _ends_like_table(draft.folder, weights))
     return False
-
-
-def _role(name: str) -> Role:
-    return "config" if name.endswith(".meta") else "weights"
 
 
 def _bundle(name: str, prefix: str, names: list[str], listed: bool) -> Checkpoint:

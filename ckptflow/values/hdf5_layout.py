@@ -7,6 +7,7 @@ from functools import partial
 
 from ckptflow.formats.common.damage import MIB
 from ckptflow.formats.containers import hdf5
+from ckptflow.formats.containers.libraries import ask
 from ckptflow.values.kinds import is_aside
 from ckptflow.values.layout import Array, Guess, Layout, UnreadError, as_sizes, float_type
 from ckptflow.values.ranges import Region
@@ -39,7 +40,8 @@ def add_hdf5(layout: Layout, region: Region) -> None:
 
 
 def _through_h5py(region: Region, dataset: hdf5.Dataset) -> Iterator[bytes]:
-    return hdf5.dataset_bytes(region.file(), region.size, dataset)
+    """Chunk after chunk, of which each is held whole."""
+    return ask(region.file(), region.size, "dataset_bytes", dataset.path)
 
 
 def _said_by_keras(dataset: hdf5.Dataset, count: int) -> Guess | None:

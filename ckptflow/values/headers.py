@@ -11,7 +11,7 @@ from typing import BinaryIO, TypeVar
 from ckptflow.formats import dcp
 from ckptflow.formats.common.content import HEAD_BYTES, is_pickle
 from ckptflow.formats.common.damage import DamageError, corrupt
-from ckptflow.formats.containers import safetensors, tf_index
+from ckptflow.formats.containers import safetensors, tars, tf_index
 from ckptflow.formats.containers.hdf5 import HDF5_MAGIC
 from ckptflow.formats.containers.msgpack import is_msgpack_map
 from ckptflow.formats.containers.zips import ZIP_MAGIC
@@ -21,7 +21,7 @@ from ckptflow.values.flax_layout import flax_layout
 from ckptflow.values.hdf5_layout import add_hdf5
 from ckptflow.values.inflating import GZIP_MAGIC, InflateError
 from ckptflow.values.layout import WIDTHS, Layout, Member, Span, Tensor, UnreadError, as_sizes
-from ckptflow.values.members import gzip_members, is_tar, tar_members, zip_members
+from ckptflow.values.members import gzip_members, tar_members, zip_members
 from ckptflow.values.npy_layout import NPY_MAGIC, add_npy
 from ckptflow.values.ranges import Ranges, Region
 from ckptflow.values.torch_layout import add_pickle, zip_layout
@@ -164,16 +164,16 @@ def _layout_by_content(region: Region, path: str, head: bytes) -> Layout:
     if path.endswith(".safetensors") or safetensors.is_safetensors(head):
         return _safetensors_layout(region)
     layout = Layout()
-    if head.startswith(HDF5_MAGIC):
+    if is_pickle(head):
+        add_pickle(layout, region)
+    elif head.startswith(HDF5_MAGIC):
         add_hdf5(layout, region)
     elif head.startswith(NPY_MAGIC):
         add_npy(layout, region, posixpath.basename(path).removesuffix(".npy"))
-    elif is_tar(head):
+    elif tars.is_tar(head):
         layout.inner_files = partial(tar_members, region)
     elif head.startswith(GZIP_MAGIC):
         layout.inner_files = partial(gzip_members, region)
-    elif is_pickle(head):
-        add_pickle(layout, region)
     elif is_msgpack_map(head):
         return flax_layout(region)
     else:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from ckptflow.formats.common.damage import corrupt
-from ckptflow.formats.containers.tars import tar_entries
+from ckptflow.formats.containers.tars import is_tar, tar_entries
 from ckptflow.formats.containers.zips import open_zip, start_of
 from ckptflow.values.inflating import gunzipped, inflated
 from ckptflow.values.layout import UnreadError
@@ -43,10 +43,6 @@ def zip_members(region: Region) -> dict[str, Region]:
         if sum(e.compress_size if e.compress_type else e.file_size for e in entries) > region.size:
             raise corrupt("its members overlap")
         return {entry.filename: zip_member(region, archive, entry) for entry in entries}
-
-
-def is_tar(head: bytes) -> bool:
-    return head[257:262] == b"ustar"
 
 
 def tar_members(region: Region) -> dict[str, Region]:

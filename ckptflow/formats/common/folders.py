@@ -35,7 +35,7 @@ class Folder:
         self.specials: list[str] = []  # pipes, sockets and devices
         self.own: list[str] = []  # what ckptflow keeps there
         self.error: OSError | None = None
-        self._source = source
+        self.source = source
         self._exclude = exclude
         self._children: dict[str, str] = {}
         if source is not None:
@@ -76,11 +76,11 @@ class Folder:
 
     def target_of(self, link: str) -> tuple[Kind | None, str]:
         """No kind if it leads nowhere, or into what is excluded."""
-        if self._source is None:
+        if self.source is None:
             return None, ""
-        target = self._source.resolve(posixpath.join(self.location, link))
+        target = self.source.resolve(posixpath.join(self.location, link))
         is_excluded = any(f"{target}/".startswith(f"{each}/") for each in self._exclude)
-        return None if is_excluded else kind_at(self._source, target), target
+        return None if is_excluded else kind_at(self.source, target), target
 
     def follow(self, link: str, kind: Kind, target: str) -> None:
         """From now on the link counts as the file or folder that it leads to."""
@@ -89,12 +89,12 @@ class Folder:
         if kind == "file":
             self.files[link] = target
         else:
-            self.subfolders[link] = Folder(link, self._source, target, self._exclude)
+            self.subfolders[link] = Folder(link, self.source, target, self._exclude)
             self._children[link] = target
 
     @cached_property
     def subfolders(self) -> dict[str, "Folder"]:
-        listed = (Folder(n, self._source, at, self._exclude) for n, at in self._children.items())
+        listed = (Folder(n, self.source, at, self._exclude) for n, at in self._children.items())
         return {
             child.name: child
             for child in listed
@@ -102,13 +102,9 @@ class Folder:
         }
 
     @property
-    def source(self) -> FileSource | None:
-        return self._source
-
-    @property
     def folder_names(self) -> Collection[str]:
         """Unlike `subfolders`, it lists none of them."""
-        return self.subfolders.keys() if self._source is None else self._children.keys()
+        return self.subfolders.keys() if self.source is None else self._children.keys()
 
     def forget(self, names: Iterable[str]) -> None:
         """From now on these sub-folders are not there."""
@@ -130,22 +126,22 @@ class Folder:
 
     @property
     def listed(self) -> bool:
-        return self._source is None
+        return self.source is None
 
     def descend(self) -> list[tuple[str, "Folder"]]:
         """This folder and all below it, each with the prefix of its files' paths."""
         found = [("", self)]
         for prefix, folder in found:
-            if folder._children or folder._source is None:
+            if folder._children or folder.source is None:
                 found += [(f"{prefix}{name}/", child) for name, child in folder.subfolders.items()]
         return found
 
     def entry(self, name: str, role: Role, path: str | None = None) -> FileEntry | None:
         """A file's status, or None if it has vanished since the folder was listed."""
-        if self._source is None:
+        if self.source is None:
             return FileEntry(path or name, role)
         try:
-            _, size, mtime_ns, token = self._source.stat(self.files[name])
+            _, size, mtime_ns, token = self.source.stat(self.files[name])
         except FileNotFoundError:
             return None
         except OSError:
@@ -155,20 +151,20 @@ class Folder:
     def holds(self, path: str) -> bool:
         """Whether anything lies at this path within it, at any depth."""
         location = posixpath.join(self.location, path)
-        return self._source is not None and status_at(self._source, location) is not None
+        return self.source is not None and status_at(self.source, location) is not None
 
     def modified_at(self) -> float | None:
-        if self._source is None or not (status := status_at(self._source, self.location)):
+        if self.source is None or not (status := status_at(self.source, self.location)):
             return None
         seconds, nanoseconds = divmod(status.mtime_ns, 10**9)
         return seconds + nanoseconds * 1e-9  # rounded as `st_mtime` is
 
     def read(self, name: str, limit: int) -> bytes:
         """A whole state or pointer file."""
-        if self._source is None:
+        if self.source is None:
             raise DamageError("unreadable", "only named by a listing")
         try:
-            with self._source.open(self.files[name]) as file:
+            with self.source.open(self.files[name]) as file:
                 if file.seek(0, io.SEEK_END) > limit:
                     raise LimitError("its size", limit)
                 file.seek(0)
@@ -178,10 +174,10 @@ class Folder:
 
     def peek(self, name: str, count: int) -> bytes:
         """A file's first bytes, or its last if `count` is negative; none if it cannot be read."""
-        if self._source is None:
+        if self.source is None:
             return b""
         try:
-            with self._source.open(self.files[name]) as file:
+            with self.source.open(self.files[name]) as file:
                 if count < 0:
                     file.seek(count, io.SEEK_END)
                 return file.read(abs(count))

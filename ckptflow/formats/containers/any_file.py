@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Callable
-from typing import BinaryIO, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 from ckptflow.formats.common import hints
-from ckptflow.formats.common.content import is_pickle, is_text
+from ckptflow.formats.common.content import HEAD_BYTES, is_pickle, is_text
 from ckptflow.formats.common.damage import LimitError, corrupt, truncated
 from ckptflow.formats.common.reader import Reader, read_json
 from ckptflow.formats.containers import hdf5, msgpack, safetensors, tars, tf_index, wire
+from ckptflow.formats.containers.pickles import fields_of
 from ckptflow.formats.containers.torch_file import Content, read_unzipped, read_zipped
 from ckptflow.formats.containers.zips import ZIP_MAGIC, open_zip
 from ckptflow.model.checkpoints import Problem
@@ -27,7 +28,7 @@ def check_file(
     """
 
     def check(file: BinaryIO, size: int) -> T | None:
-        head = file.read(512)
+        head = file.read(HEAD_BYTES)
         file.seek(0)
         if head.startswith(ZIP_MAGIC):
             with open_zip(file, deep=reader.deep) as archive:
@@ -41,7 +42,7 @@ def check_file(
         if (is_text(head) or head.isdigit()) and _may_be_text(reader, path):
             return None
         if path.endswith(".safetensors"):
-            content = Content(dict.fromkeys(safetensors.check_safetensors(file, size), ...))
+            content = Content(dict.fromkeys(safetensors.read_header(file, size)[0], ...))
             if not content.value and _is_the_only_data(reader, path):
                 raise corrupt("it holds no tensor")
         elif is_pickle(head):
@@ -58,6 +59,11 @@ def check_file(
         return extract(content) if extract and content else None
 
     return reader.read(path, check)
+
+
+def pickled_fields(reader: Reader, path: str) -> dict[Any, Any] | None:
+    """Check a file, and return the items or attributes of what is pickled in it."""
+    return check_file(reader, path, lambda content: fields_of(content.value))
 
 
 def _is_the_only_data(reader: Reader, path: str) -> bool:
@@ -92,7 +98,7 @@ def _check_other(reader: Reader, path: str, file: BinaryIO, size: int, head: byt
         wire.check_protobuf(file, size)
     elif head.startswith(hdf5.HDF5_MAGIC):
         hdf5.check_hdf5(file, size)
-    elif head[257:262] == b"ustar":
+    elif tars.is_tar(head):
         tars.tar_entries(file, size)
     elif path.endswith(".msgpack"):
         msgpack.check_msgpack(file, size)

@@ -1,7 +1,6 @@
 """An HDF5 file, whose superblock tells its length and whether it was closed, and its datasets."""
 
 import re
-from collections.abc import Generator
 from typing import IO, BinaryIO, NamedTuple
 
 from ckptflow.formats.common.damage import corrupt, require_size, truncated
@@ -36,11 +35,6 @@ class Dataset(NamedTuple):
 
 def datasets(file: IO[bytes], size: int) -> list[Dataset]:
     return [Dataset(*fields) for fields in ask(file, size, "datasets")]
-
-
-def dataset_bytes(file: IO[bytes], size: int, dataset: Dataset) -> Generator[bytes]:
-    """Chunk after chunk, of which each is held whole."""
-    return ask(file, size, "dataset_bytes", dataset.path)
 
 
 def has_optimizer_group(file: IO[bytes], size: int) -> bool:

@@ -17,11 +17,6 @@ def is_safetensors(head: bytes) -> bool:
     return head[4:9] == b"\0\0\0\0{"
 
 
-def check_safetensors(file: BinaryIO, size: int) -> list[str]:
-    """Returns the names of the tensors."""
-    return list(read_header(file, size)[0])
-
-
 def read_header(file: BinaryIO, size: int) -> tuple[dict[str, dict[str, Any]], int]:
     """The tensors' entries, whose extents are sound, and the offset from which those count."""
     start = read_at(file, 0, 9, size)

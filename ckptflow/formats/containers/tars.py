@@ -9,6 +9,10 @@ if TYPE_CHECKING:
     from tarfile import TarInfo
 
 
+def is_tar(head: bytes) -> bool:
+    return head[257:262] == b"ustar"
+
+
 def tar_entries(file: BinaryIO, size: int) -> list["TarInfo"]:
     """Raises unless the archive is whole."""
     import tarfile
