@@ -173,7 +173,8 @@ def _inspect_tag(reader: Reader, save: Checkpoint, tag: Tag, engine: dict[str, A
     data_parallel = as_count(engine.get("dp_world_size")) or tag.data_parallel
     model_parallel = max(as_count(engine.get("mp_world_size")) or 1, tag.model_parallel)
     # Under MiCS only the first group of ranks writes.
-    writers = max(as_count(zero.get("mics_shard_size")) or data_parallel, tag.data_parallel)
+    group = min(as_count(zero.get("mics_shard_size")) or data_parallel, data_parallel)
+    writers = max(group, tag.data_parallel)
     reader.report(*tag.holes(min(writers, data_parallel), model_parallel))
     experts = engine.get("num_experts")
     counts = list(map(as_count, experts)) if isinstance(experts, list) else []
