@@ -15,6 +15,7 @@ from ckptflow.model.access import FILE, OPEN, Access, Limit
 from ckptflow.stores import disk, permissions
 from ckptflow.stores.keys import LOCKS
 
+_RECORDS = "_meta"
 Guard = Callable[[], None]  # raises if nothing may be made, as the store's folder is gone
 
 
@@ -62,13 +63,9 @@ def _maker(root: Path, own: list[Path], access: Access, guard: Guard) -> Callabl
         permissions.make_folder(folder, access if folder in own else OPEN)
         if folder in own:
             share(root, folder, access)
-        set_owner(folder, owner_of(_records_beside(own) if folder in own else folder.parent))
+        set_owner(folder, owner_of(own[0].with_name(_RECORDS) if folder in own else folder.parent))
 
     return make
-
-
-def _records_beside(own: list[Path]) -> Path:
-    return own[0].with_name("_meta")
 
 
 def owner_of(path: Path) -> int | None:
@@ -90,7 +87,7 @@ def keep_owner(root: Path, new: Path, path: Path) -> None:
     """A file for this path gets the owner of its run's records, or of the file it replaces."""
     if os.geteuid() == 0:
         own = own_folders(root, path)
-        set_owner(new, owner_of(_records_beside(own) if own else path))
+        set_owner(new, owner_of(own[0].with_name(_RECORDS) if own else path))
 
 
 def shuts_out(folder: Path, access: Access, source: Path) -> bool:

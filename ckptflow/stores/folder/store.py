@@ -6,6 +6,7 @@ import stat
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
+from io import BytesIO
 from pathlib import Path
 from typing import BinaryIO
 
@@ -33,7 +34,7 @@ class FolderStore:
         self.before_write: Callable[[], None] = lambda: None
 
     def uri(self, key: str = "") -> str:
-        return str(self._root / key)
+        return os.path.normpath(os.path.join(self._root, key))  # a load asks for every version's
 
     def get(self, key: str) -> bytes | None:
         path = self._path(key)
@@ -42,18 +43,12 @@ class FolderStore:
         return None
 
     def put(self, key: str, data: bytes, access: Access | None = None) -> None:
-        with self._putting(key, access) as writer:
-            writer.write_whole(data)
+        self.put_file(key, BytesIO(data), access)
 
     def put_file(self, key: str, file: BinaryIO, access: Access | None = None) -> None:
-        with self._putting(key, access) as writer:
-            writer.write_chunks(chunks_of(file))
-
-    @contextmanager
-    def _putting(self, key: str, access: Access | None) -> Iterator[FolderWriter]:
         writer = self.writer(key, 1, access=access)
         try:
-            yield writer
+            writer.write_chunks(chunks_of(file))
             writer.commit()
         except BaseException:
             writer.abort()
@@ -140,7 +135,7 @@ class FolderStore:
     def abort_uploads(
         self, prefix: str, keep: Iterable[str] = (), known: Iterable[str] = ()
     ) -> None:
-        kept = {_beside(key, unfinished_stem(key.rpartition("/")[2])) for key in keep}
+        kept = set(map(unfinished_stem, keep))
         with disk.explained("list", self.uri(prefix)):
             left = [
                 key
@@ -267,8 +262,3 @@ class FolderStore:
                             pending.append(f"{folder}{entry.name}/")
                     elif entry.is_file():
                         yield folder + entry.name, entry
-
-
-def _beside(key: str, name: str) -> str:
-    folder, slash, _ = key.rpartition("/")
-    return folder + slash + name

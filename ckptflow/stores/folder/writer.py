@@ -21,25 +21,20 @@ def is_unfinished(name: str) -> bool:
     return _UNFINISHED.fullmatch(name) is not None
 
 
-def unfinished_stem(name: str) -> str:
+def unfinished_stem(key: str) -> str:
     """How the hidden names of a file start. Hashed, as its own may be as long as names get."""
-    return f".ckptflow-{hashlib.blake2s(os.fsencode(name), digest_size=8).hexdigest()}"
+    folder, slash, name = key.rpartition("/")
+    digest = hashlib.blake2s(os.fsencode(name), digest_size=8).hexdigest()
+    return f"{folder}{slash}.ckptflow-{digest}"
 
 
 class FolderWriter:
     etag: str | None = None
 
     def __init__(
-        self,
-        root: Path,
-        path: Path,
-        access: Access | None,
-        guard: sharing.Guard,
-        *,
-        resume: bool = False,
+        self, root: Path, path: Path, access: Access | None, guard: sharing.Guard, *, resume: bool
     ) -> None:
-        self._root = root
-        self._path = path
+        self._root, self._path = root, path
         stem = unfinished_stem(path.name)
         self._hidden = path.with_name(f"{stem}-{os.urandom(8).hex()}.tmp")
         self._size = 0
@@ -53,10 +48,6 @@ class FolderWriter:
                     permissions.restrict(self._hidden, access or OPEN)
                     return
             sharing.create(root, self._hidden, access, guard)
-
-    def write_whole(self, data: bytes) -> None:
-        with self._opened() as descriptor:
-            disk.write_at(descriptor, data, 0)
 
     def write_chunks(self, chunks: Iterable[bytes]) -> None:
         with self._opened() as descriptor:
