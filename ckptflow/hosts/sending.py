@@ -31,9 +31,8 @@ from ckptflow.runs.renames import finish_renames
 from ckptflow.runs.resting import Lookout
 from ckptflow.scan.result import RunScan
 from ckptflow.sources.base import FileSource
-from ckptflow.sources.held import HeldFiles, is_copied
+from ckptflow.sources.held import HeldFiles, is_copied, reserve_for
 from ckptflow.sources.local import access_at
-from ckptflow.sources.room import reserve_for
 from ckptflow.transfer.hashing import content_of, holds_block, matches, spans
 from ckptflow.transfer.objects import Packing, Upload
 from ckptflow.transfer.upload import upload

@@ -58,9 +58,8 @@ from ckptflow.runs.resting import Lookout, unsteady_among
 from ckptflow.runs.search import rescan
 from ckptflow.runs.state import Run, RunState
 from ckptflow.scan.result import RunScan
-from ckptflow.sources.held import CopiedFiles
+from ckptflow.sources.held import CopiedFiles, reserve_for
 from ckptflow.sources.locations import LOCAL
-from ckptflow.sources.room import reserve_for
 from ckptflow.stores.base import Lock
 from ckptflow.stores.locks import BusyError
 from ckptflow.text import some

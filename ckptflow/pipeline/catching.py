@@ -12,8 +12,7 @@ from ckptflow.model.checkpoints import Checkpoint
 from ckptflow.runs.resting import Lookout, changed_at
 from ckptflow.runs.state import Run
 from ckptflow.scan.result import RunScan
-from ckptflow.sources.held import CopiedFiles
-from ckptflow.sources.room import reserve_for
+from ckptflow.sources.held import CopiedFiles, reserve_for
 from ckptflow.text import some
 
 

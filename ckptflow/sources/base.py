@@ -46,12 +46,14 @@ class FileSource(Protocol):
 
     def changed_before(self, one: ChangeToken, other: ChangeToken) -> bool:
         """Whether the tokens of two files show that the first was changed earlier."""
+        return one[0] < other[0]
 
     def identity(self, token: ChangeToken) -> int:
         """What stays of a token when its file or folder is renamed or written to."""
 
     def changed_at(self, token: ChangeToken) -> float | None:
         """When the file last changed, by a time that no program can set. None if unknown."""
+        return token[0] / 1e9 or None
 
     def folder_id(self, location: str) -> FolderId | None:
         """None if there is no folder that can be read. Links are followed. Never raises."""

@@ -7,26 +7,51 @@ and from then on `stat` tells of the new one.
 import errno
 import glob
 import io
+import json
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import cached_property
 from hashlib import blake2b
 from itertools import takewhile
-from typing import BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 from ckptflow.errors import AccessDeniedError, StoreError, TransientStoreError
-from ckptflow.model.checkpoints import ChangeToken, FolderId
-from ckptflow.sources.base import Listing, Locations, NotAFileError, Status, status_at
-from ckptflow.sources.doomed import MAX_NOTE_BYTES, NOTE_PREFIX, Doomed
+from ckptflow.model.checkpoints import OWN_PREFIX, ChangeToken, FolderId
+from ckptflow.sources.base import FileSource, Listing, Locations, NotAFileError, Status, status_at
 from ckptflow.sources.object_file import ObjectFile
-from ckptflow.sources.object_tree import Node
-from ckptflow.sources.objects import Access, Object, Objects, ReplacedError
+from ckptflow.sources.objects import Access, Node, Object, ReplacedError
 from ckptflow.sources.uris import bucket_and_key, lies_in, uri_of
 
+if TYPE_CHECKING:
+    from ckptflow.sources.s3 import S3Objects
+
+NOTE_PREFIX = f"{OWN_PREFIX}pruned-"  # and a version's id
+_MAX_NOTE_BYTES = 64 << 20
 _OPENINGS = 3
+
+
+class Doomed(NamedTuple):
+    """The note that a prune leaves while it deletes a save, as no rename can hide one.
+
+    These objects were proved to be archived. While they are as they were, they count as gone.
+    """
+
+    archive: str
+    run: str  # its home, which a rename does not change
+    version: str
+    tokens: Mapping[str, ChangeToken]  # by the path from the note's folder, in the order to delete
+
+    @classmethod
+    def decoded(cls, data: bytes) -> "Doomed | None":
+        try:
+            archive, run, version, tokens = cls(**json.loads(data))
+            paths = {path: (int(a), int(b)) for path, (a, b) in tokens.items()}
+            return cls(str(archive), str(run), str(version), paths)
+        except (ValueError, TypeError, AttributeError, OverflowError, RecursionError):
+            return None
 
 
 class Leftover(NamedTuple):
@@ -47,7 +72,7 @@ def _error(number: int, location: str) -> OSError:
     return OSError(number, os.strerror(number), location)
 
 
-class BucketSource:
+class BucketSource(FileSource):
     def __init__(self, uri: str, access: Access, own_folders: Sequence[str] = ()) -> None:
         """All below `uri`, which may be a pattern, is listed at once; the rest level by level."""
         self._bucket, key = bucket_and_key(uri)
@@ -61,7 +86,7 @@ class BucketSource:
         self._mutex = threading.Lock()
 
     @cached_property
-    def objects(self) -> Objects:
+    def objects(self) -> "S3Objects":
         from ckptflow.sources.s3 import S3Objects  # boto3 is slow to import
 
         return S3Objects(self._bucket, self._access)
@@ -130,14 +155,8 @@ class BucketSource:
         found = self._matches(uri_of(self._bucket, self._top), self._snapshot().top, parts)
         return sorted(set(found))
 
-    def changed_before(self, one: ChangeToken, other: ChangeToken) -> bool:
-        return one[0] < other[0]
-
     def identity(self, token: ChangeToken) -> int:
         return token[0] ^ token[1]  # an object is never written to, only replaced
-
-    def changed_at(self, token: ChangeToken) -> float | None:
-        return token[0] / 1e9 or None
 
     def folder_id(self, location: str) -> FolderId | None:
         """A prefix has nothing but its name, so one that is emptied and used again looks alike."""
@@ -197,10 +216,10 @@ class BucketSource:
         by_key, leftovers = {each.key: each for each in objects}, []
         for note in objects:
             name = note.key.rpartition("/")[2]
-            if not name.startswith(NOTE_PREFIX) or note.size > MAX_NOTE_BYTES:
+            if not name.startswith(NOTE_PREFIX) or note.size > _MAX_NOTE_BYTES:
                 continue
             try:
-                data = b"".join(self.objects.read(note, 0, note.size, MAX_NOTE_BYTES))
+                data = self.objects.get(note)
             except (FileNotFoundError, ReplacedError):  # that prune has ended since the listing
                 continue
             except OSError as error:  # as an `OSError` it would make the whole prefix look absent
@@ -242,14 +261,11 @@ class BucketSource:
             raise
 
     def _look_again(self, key: str) -> None:
-        # By a listing, since a HEAD tells the time less exactly.
-        listed = self.objects.list(key, one_level=True).objects
-        parent, _, name = key.rpartition("/")
-        if node := self._folder(parent):
-            if now := next((each for each in listed if each.key == key), None):
-                node.files[name] = now
-            else:
-                node.files.pop(name, None)
+        now, (parent, _, name) = self.objects.find(key), key.rpartition("/")
+        if (node := self._folder(parent)) and now:
+            node.files[name] = now
+        elif node:
+            node.files.pop(name, None)
 
     def _matches(self, location: str, node: Node, parts: Sequence[str]) -> Iterator[str]:
         """As `glob` would find them."""

@@ -5,20 +5,57 @@ import os
 import resource
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import BinaryIO
 
-from ckptflow.model.checkpoints import FileEntry
+from ckptflow.model.checkpoints import Checkpoint, FileEntry
 from ckptflow.sources import kernel
 from ckptflow.sources.base import FileSource, Status, status_at
 from ckptflow.sources.local import LocalSource
-from ckptflow.sources.room import Gauge, free_on, room_for_copies
 from ckptflow.stores.disk import write_at
 
 _SPARE_DESCRIPTORS = 256  # for connections, locks and files that are not held
 _GUARD_SECONDS = 0.02
 _CHUNK_SIZE = 1 << 20
+_MARGIN = 1.25  # saves grow, and logs share their disk
+_FASTEST_WRITING = 1e9  # bytes a second
+_SHORTEST_PAUSE = 0.1  # seconds
+_SHARE_OF_MEMORY = 0.25
+
+
+def reserve_for(saves: Iterable[Checkpoint]) -> int:
+    """The bytes that the next save may need: ranks and names such as last.ckpt each take theirs."""
+    largest: dict[str, int] = {}
+    for save in saves:
+        size = sum(file.size or 0 for file in save.files)
+        largest[save.series] = max(largest.get(save.series, 0), size)
+    return int(_MARGIN * sum(largest.values()))
+
+
+def _free_on(descriptor: int) -> int:
+    found = os.fstatvfs(descriptor)
+    return found.f_bavail * found.f_frsize
+
+
+class _Gauge:
+    """Follows one disk's free space.
+
+    A save that began with the reserve free will fit, and the rotation after it brings the reserve
+    back. So a `patient` gauge lets the space dip for as long as a save seems to be under way.
+    """
+
+    def __init__(self, reserve: int, *, patient: bool) -> None:
+        self._reserve = reserve
+        self._patience = _SHORTEST_PAUSE + reserve / _FASTEST_WRITING if patient else 0
+        self._lowest, self._until = 0, 0.0
+
+    def is_short(self, free: int) -> bool:
+        now = time.monotonic()
+        if free >= self._reserve or free < self._lowest - self._reserve / 100:
+            self._lowest, self._until = free, now + self._patience
+        return free < self._reserve and (now >= self._until or free < self._reserve / 10)
 
 
 class _Kept(LocalSource):
@@ -31,7 +68,7 @@ class _Kept(LocalSource):
         self.files = files  # by location
         self._reserve, self._patient = reserve, patient
         self._kept: dict[str, int] = {}
-        self._disks: dict[int, tuple[int, Gauge]] = {}  # by device, with a descriptor on it
+        self._disks: dict[int, tuple[int, _Gauge]] = {}  # by device, with a descriptor on it
         self._mutex = threading.RLock()
         self._closed = threading.Event()
 
@@ -53,7 +90,7 @@ class _Kept(LocalSource):
                 threading.Thread(target=self._guard, daemon=True).start()
             self._kept[location] = descriptor
             if (device := os.fstat(descriptor).st_dev) not in self._disks:
-                self._disks[device] = descriptor, Gauge(self._reserve, patient=self._patient)
+                self._disks[device] = descriptor, _Gauge(self._reserve, patient=self._patient)
                 self._close_if_short()
             return not self._closed.is_set()
 
@@ -63,7 +100,7 @@ class _Kept(LocalSource):
 
     def _close_if_short(self) -> None:
         with self._mutex:
-            if any(gauge.is_short(free_on(each)) for each, gauge in self._disks.values()):
+            if any(gauge.is_short(_free_on(each)) for each, gauge in self._disks.values()):
                 self.close()
 
     def _borrow(self, location: str) -> int | None:
@@ -208,6 +245,10 @@ def _temporary() -> int:
 
 
 def _room_of(create: Callable[[], int]) -> int:
+    """A disk in memory offers more than it can have without the job being killed."""
     with suppress(OSError), os.fdopen(create(), "rb", 0) as probe:
-        return room_for_copies(probe.fileno())
+        free = _free_on(descriptor := probe.fileno())
+        if kernel.is_in_memory(descriptor):
+            return min(free, int(_SHARE_OF_MEMORY * (kernel.spare_memory() or 0)))
+        return free if kernel.is_local(descriptor) else 0
     return 0

@@ -12,7 +12,7 @@ from ckptflow.model.access import PRIVATE, Access
 from ckptflow.model.checkpoints import ChangeToken, FolderId
 from ckptflow.sources import kernel
 from ckptflow.sources.base import FileSource, Kind, Listing, Locations, NotAFileError, Status
-from ckptflow.stores import permissions
+from ckptflow.stores import disk, permissions
 
 _KINDS: dict[int, Kind] = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
 _READ_AT_ONCE = 1 << 20
@@ -41,15 +41,12 @@ def _folder_id(descriptor: int) -> FolderId:
 
 def _read_and_close(descriptor: int, start: int, size: int) -> bytes:
     try:
-        data = b""
-        while len(data) < size and (more := os.pread(descriptor, size - len(data), start)):
-            data, start = data + more, start + len(more)
-        return data
+        return b"".join(disk.read_range(descriptor, start, size, size))
     finally:
         os.close(descriptor)
 
 
-class LocalSource:
+class LocalSource(FileSource):
     def list(self, location: str) -> Listing:
         with os.scandir(location) as entries:
             return [(entry.name, _kind_of(entry)) for entry in entries]
@@ -88,14 +85,8 @@ class LocalSource:
     def match(self, pattern: str) -> Locations:
         return sorted(glob.glob(pattern, recursive=True))
 
-    def changed_before(self, one: ChangeToken, other: ChangeToken) -> bool:
-        return one[0] < other[0]
-
     def identity(self, token: ChangeToken) -> int:
         return token[1]
-
-    def changed_at(self, token: ChangeToken) -> float | None:
-        return token[0] / 1e9 or None
 
     def access_reader(self, root: str) -> Callable[[str], Access]:
         return permissions.access_reader(root)

@@ -7,7 +7,7 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import botocore.session
 from botocore.config import Config
@@ -16,7 +16,7 @@ from botocore.loaders import create_loader
 from urllib3.exceptions import IncompleteRead
 
 from ckptflow.errors import StoreError, TransientStoreError
-from ckptflow.sources.objects import Access, Listed, Object, ReplacedError
+from ckptflow.sources.objects import Access, Object, ReplacedError
 from ckptflow.sources.uris import uri_of
 from ckptflow.stores import proven, stopping
 from ckptflow.stores.s3 import errors as s3_errors
@@ -59,7 +59,14 @@ def _client(access: Access, process: int, variables: frozenset[tuple[str, str]])
         ) from None
 
 
+class Listed(NamedTuple):
+    objects: list[Object]
+    folders: list[str]  # of a listing of one level; each ends in a slash
+
+
 class S3Objects:
+    """An `OSError` concerns one object. A store that fails as a whole raises `StoreError`."""
+
     def __init__(self, bucket: str, access: Access) -> None:
         self._bucket, self._access = bucket, access
         self._boto: Any = None
@@ -67,6 +74,7 @@ class S3Objects:
         self._deletes_conditionally = True
 
     def list(self, prefix: str, *, one_level: bool = False, skip: Sequence[str] = ()) -> Listed:
+        """Keys that start with one of `skip` are left out, and not paged through."""
         listed, skipped = Listed([], []), tuple(skip)
         query = {"Prefix": prefix} | ({"Delimiter": "/"} if one_level else {})
         position: dict[str, str] = {}
@@ -94,7 +102,15 @@ class S3Objects:
             pass
         return listed
 
+    def find(self, key: str) -> Object | None:
+        """By a listing, since a HEAD tells the time less exactly."""
+        return next((o for o in self.list(key, one_level=True).objects if o.key == key), None)
+
+    def get(self, seen: Object) -> bytes:
+        return b"".join(self.read(seen, 0, seen.size, seen.size))
+
     def read(self, seen: Object, start: int, end: int, chunk_size: int) -> Iterator[bytes]:
+        """Full chunks and then the rest, all of the object as it was seen."""
         failures = 0
         while start < end:
             try:
@@ -110,6 +126,8 @@ class S3Objects:
         self._retrying("write", key, lambda: self._call("put_object", Key=key, Body=data))
 
     def delete(self, seen: Object) -> None:
+        """Unless it was replaced. One that is absent counts as deleted."""
+
         def attempt() -> None:
             # Many stores ignore the condition, and none has one on the time.
             now = self._call("head_object", Key=seen.key)

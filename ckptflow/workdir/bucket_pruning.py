@@ -3,6 +3,7 @@
 The note makes the save count as gone at once, and lets anyone finish a prune that was killed.
 """
 
+import json
 import posixpath
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -19,8 +20,7 @@ from ckptflow.log import log
 from ckptflow.model.checkpoints import FINAL_MODEL, OWN_PREFIX, SAVES_MARKER, Checkpoint
 from ckptflow.scan.resemblance import needs_company
 from ckptflow.settings import Settings
-from ckptflow.sources.bucket import BucketSource, Leftover
-from ckptflow.sources.doomed import NOTE_PREFIX, Doomed
+from ckptflow.sources.bucket import NOTE_PREFIX, BucketSource, Doomed, Leftover
 from ckptflow.sources.locations import open_bucket
 from ckptflow.sources.objects import Object, ReplacedError
 from ckptflow.sources.uris import bucket_and_key, lies_in
@@ -29,7 +29,7 @@ from ckptflow.stores.parallel import in_parallel
 from ckptflow.transfer.confirm import confirm
 from ckptflow.transfer.hashing import matches
 from ckptflow.transfer.objects import TransferOptions
-from ckptflow.workdir.secrets import name_for, say_kept
+from ckptflow.workdir.pruning import say_kept, secret_names
 
 
 def reason_to_keep(
@@ -59,15 +59,14 @@ def deleting(
     if needs_company(save):
         source.objects.put(prefix + posixpath.join(posixpath.dirname(save.name), SAVES_MARKER), b"")
     for path in sorted(present.keys() - going.keys()) if save.name != FINAL_MODEL else ():
-        seen, name = present[path], name_for(f"{version}-{path}", lambda name: False)
-        data = b"".join(source.objects.read(seen, 0, seen.size, seen.size)) if seen.size else b""
-        source.objects.put(prefix + name, data)
+        seen, name = present[path], next(secret_names(f"{version}-{path}"))
+        source.objects.put(prefix + name, source.objects.get(seen))
         source.objects.delete(seen)
         say_kept(path, f"{root}/{name}")
     order = _deletion_order(going, save)
     doomed = Doomed(ledger.store.uri(), ledger.home, version, {p: present[p].token for p in order})
     note = f"{prefix}{NOTE_PREFIX}{version}-{short_hash(doomed, size=4)}"
-    source.objects.put(note, doomed.encoded())
+    source.objects.put(note, json.dumps(doomed._asdict()).encode())
     try:
         _delete(source, [present[path] for path in order])
     except ReplacedError as error:
@@ -110,7 +109,7 @@ def remove_pointers(root: str, settings: Settings, snapshot: Snapshot) -> None:
     for path, data in snapshot.contents.items():
         if (seen := by_key.get(_prefix_of(root) + path)) and seen.size == len(data):
             with suppress(FileNotFoundError, ReplacedError):
-                if b"".join(source.objects.read(seen, 0, seen.size, seen.size)) == data:
+                if source.objects.get(seen) == data:
                     source.objects.delete(seen)
 
 
@@ -187,6 +186,5 @@ def _delete(source: BucketSource, objects: list[Object]) -> None:
 
 
 def _remove_note(source: BucketSource, key: str) -> None:
-    for each in source.objects.list(key, one_level=True).objects:
-        if each.key == key:
-            source.objects.delete(each)
+    if note := source.objects.find(key):
+        source.objects.delete(note)

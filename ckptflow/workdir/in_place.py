@@ -9,6 +9,7 @@ import os
 import shutil
 from collections.abc import Container, Sequence
 from contextlib import suppress
+from itertools import count, filterfalse
 from pathlib import Path
 
 from ckptflow.formats.rules import move_order
@@ -31,9 +32,12 @@ from ckptflow.workdir.names import DISPLACED
 _LONGEST_NAME = 255  # bytes
 
 
-def aside_path(root: Path, version_id: str, unit: str) -> Path:
-    """Short, since a folder whose names outgrow its blocks needs another."""
-    return root / entry_name(version_id[:6], unit, "aside")
+def move_aside(root: Path, version_id: str, units: Sequence[str]) -> dict[str, Path]:
+    """Under short names, since a folder whose names outgrow its blocks needs another."""
+    paths = {unit: root / entry_name(version_id[:6], unit, "aside") for unit in units}
+    for unit, path in paths.items():
+        move(root / unit, path)
+    return paths
 
 
 def condemn(aside: Path) -> None:
@@ -140,10 +144,8 @@ def _put_back(root: Path, key: str, aside: dict[str, Path]) -> None:
     # show it go last: after a crash they still do.
     for unit in sorted(aside, key=lambda unit: unit in taken):
         name = aside[unit].stem.removeprefix(OWN_PREFIX)
-        number = 1
-        while os.path.lexists(place := root / f"{DISPLACED}-{number}-{name}"):
-            number += 1
-        move(aside[unit], place)
+        places = (root / f"{DISPLACED}-{number}-{name}" for number in count(1))
+        move(aside[unit], next(filterfalse(os.path.lexists, places)))
     log.warning(
         "A checkpoint that was being moved was saved again; the old one is in "
         f"{root / DISPLACED}-*-{key}-*"

@@ -69,7 +69,6 @@ class LockFile:
         self._sight: _Sight | None = None
         self._seen_since = 0.0
 
-    @property
     def holder(self) -> str:
         """Who had it at the last try."""
         return str((self._sight and self._sight.holder) or "another ckptflow process")

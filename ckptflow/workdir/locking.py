@@ -41,11 +41,9 @@ def folder_lock(root: Path, timeout: float = 1800.0) -> Iterator[FolderLock]:
         stack.callback(os.close, descriptor)
         stack.callback(_unlock, descriptor)
         is_enough = _flock(descriptor, wait) and kernel.is_local(descriptor) and _excludes(root)
-        file = None
         # A disk that is local here may be exported to a host that holds the file.
-        if not is_enough or os.path.lexists(root / LOCK_FILE):
-            file = _take_file(root, wait)
-        if file:
+        is_needed = not is_enough or os.path.lexists(root / LOCK_FILE)
+        if file := _take_file(root, wait) if is_needed else None:
             stack.callback(file.release)
         yield FolderLock(root, file)
 
@@ -115,7 +113,7 @@ def _take_file(root: Path, wait: _Wait) -> LockFile | None:
     file = LockFile(root / LOCK_FILE)
     try:
         while not file.try_to_take():
-            wait.pause(lambda: file.holder)
+            wait.pause(file.holder)
     except OSError as error:
         if error.errno not in _CANNOT_WRITE:
             raise

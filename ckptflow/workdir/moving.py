@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+from itertools import count, filterfalse
 from pathlib import Path
 
 from ckptflow.errors import CkptflowError, UsageError
@@ -11,7 +12,6 @@ from ckptflow.model.access import OPEN, Access
 from ckptflow.model.checkpoints import FINAL_MODEL, OWN_PREFIX, Checkpoint
 from ckptflow.stores import permissions
 from ckptflow.stores.disk import sync_file, sync_folder
-from ckptflow.workdir.locking import folder_lock as folder_lock
 from ckptflow.workdir.names import DISPLACED, TEMPORARY
 
 
@@ -43,10 +43,8 @@ def remove_empty_folders(top: Path) -> None:
 
 def free_place(root: Path, label: str) -> Path:
     """A new folder name under DISPLACED."""
-    number = 1
-    while os.path.lexists(place := root / DISPLACED / f"{label}-{number}"):
-        number += 1
-    return place
+    places = (root / DISPLACED / f"{label}-{number}" for number in count(1))
+    return next(filterfalse(os.path.lexists, places))
 
 
 def require_within(root: Path, path: str) -> None:

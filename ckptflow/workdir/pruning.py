@@ -5,17 +5,21 @@ import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
+from urllib.parse import quote
 
 from ckptflow.archive.manifest import Manifest
 from ckptflow.errors import CkptflowError, SourceChangedError
 from ckptflow.formats.rules import move_order
 from ckptflow.log import log
+from ckptflow.model.access import PRIVATE
 from ckptflow.model.checkpoints import SECRET_PREFIX, Aside, Checkpoint
 from ckptflow.model.versions import Version
 from ckptflow.scan.result import ScanOptions
 from ckptflow.scan.withholding import is_withheld
 from ckptflow.sources.locations import LOCAL
+from ckptflow.stores import permissions
 from ckptflow.transfer.hashing import matches
 from ckptflow.workdir import in_place
 from ckptflow.workdir.lock_file import has_dead_holder
@@ -23,7 +27,6 @@ from ckptflow.workdir.locking import clear_dead_lock
 from ckptflow.workdir.moving import free_place, move, remove_empty_folders, units
 from ckptflow.workdir.names import LOCK_FILE, PRUNED, PRUNING
 from ckptflow.workdir.pointers import keep_recognisable
-from ckptflow.workdir.secrets import keep_secrets
 
 _DEFAULTS = ScanOptions()
 
@@ -33,26 +36,19 @@ def deleting(
     root: Path, row: Version, manifest: Manifest, options: ScanOptions = _DEFAULTS
 ) -> Iterator[None]:
     """Set the save aside and compare it. It is deleted if the body ends well, else put back."""
-    if _links_in(root, row.checkpoint):
-        raise CkptflowError(f"{row.name} was not pruned: {reason_to_keep(root, row.checkpoint)}.")
-    folder = _aside_folder(root, row.id, row.checkpoint)
+    save = row.checkpoint
+    if _links_in(root, save):
+        raise CkptflowError(f"{row.name} was not pruned: {reason_to_keep(root, save)}.")
     try:
-        if _moved_aside(root, row.checkpoint, folder):
-            _require_equal(folder, manifest, root, options)
-            yield
-            keep_secrets(root, _secrets(_entries_in(folder), manifest, options))
+        aside = _into_a_folder(root, row) or in_place.move_aside(root, row.id, units(save))
+        _require_archived(_entries_of(aside), manifest, root, options)
+        yield
+        _keep_secrets(root, _secrets(_entries_of(aside), manifest, options))
+        if folder := aside.get(""):
             move(folder, root / PRUNED / folder.name)
         else:
-            aside = {
-                unit: in_place.aside_path(root, row.id, unit) for unit in units(row.checkpoint)
-            }
-            for unit, path in aside.items():
-                move(root / unit, path)
-            _require_archived(_entries_of(aside), manifest, root, options)
-            yield
-            keep_secrets(root, _secrets(_entries_of(aside), manifest, options))
             in_place.condemn(next(iter(aside.values())))
-        keep_recognisable(root, row.checkpoint)
+        keep_recognisable(root, save)
     finally:
         put_back(root)
 
@@ -70,7 +66,7 @@ def deleting_aside(
         secrets.append(_secrets(present, manifest, options))
     yield
     for copy, of_copy in zip(copies, secrets, strict=True):
-        keep_secrets(root, of_copy)
+        _keep_secrets(root, of_copy)
         in_place.condemn(root / copy.places[0][1])
         in_place.settle(root)
 
@@ -79,38 +75,40 @@ def _is_a_pointer(path: Path) -> bool:
     return path.is_symlink() or (path.is_file() and path.stat().st_size < 1 << 20)
 
 
-def _moved_aside(root: Path, save: Checkpoint, folder: Path) -> bool:
-    """False, with all in its place again, if the disk is too full for the folders."""
+def _into_a_folder(root: Path, row: Version) -> dict[str, Path] | None:
+    """It stands for the run folder. None, with all in place again, if the disk is too full."""
+    moving = units(row.checkpoint)
+    # Tells `put_back` how many parts of a path lead to the thing that was renamed.
+    depth = moving[0].count("/") + 1 if row.checkpoint.is_folder else 0
+    folder = root / PRUNING / f"{row.id}.{depth}"
     try:
         (root / PRUNED).mkdir(exist_ok=True)
-        for unit in units(save):
+        for unit in moving:
             move(root / unit, folder / unit)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
         put_back(root)
-        return False
-    return True
+        return None
+    return {"": folder}
 
 
 def reason_to_keep(root: Path, save: Checkpoint, options: ScanOptions = _DEFAULTS) -> str | None:
     """Why the save cannot be deleted whatever the archive holds, if it cannot."""
     if links := _links_in(root, save):
         return f"{links[0]} is a link, and nothing is deleted through one"
+    is_folder = save.is_folder or save.outer_files
     others = [
         path
-        for path in unarchived_entries(root, save)
-        if not _is_secret(save, path, root / path, options)
+        for path in sorted(_entries(root, save.name) - _paths(save) if is_folder else ())
+        if not path.startswith((LOCK_FILE, SECRET_PREFIX))
+        and not is_withheld(LOCAL, options, save.name, path, str(root / path))
     ]
     return f"{others[0]} is not archived" if others else None
 
 
-def unarchived_entries(root: Path, save: Checkpoint) -> list[str]:
-    """What deleting a save would take beside its own files: other files, and links."""
-    if (links := _links_in(root, save)) or not (save.is_folder or save.outer_files):
-        return links
-    others = _entries(root, save.name) - {file.path for file in save.files}
-    return sorted(path for path in others if not path.startswith((LOCK_FILE, SECRET_PREFIX)))
+def _paths(save: Checkpoint) -> set[str]:
+    return {file.path for file in save.files}
 
 
 def _links_in(root: Path, save: Checkpoint) -> list[str]:
@@ -137,36 +135,44 @@ def _entries(root: Path, below: str = "") -> set[str]:
 
 
 def _entries_of(aside: Mapping[str, Path]) -> dict[str, Path]:
-    """Where each entry of these units is now, by the path that it had."""
-    found = {}
+    """Where each entry of these units is now, by the path that it had. `""` is the top."""
+    found: dict[str, Path] = {}
     for unit, path in aside.items():
         if path.is_dir() and not path.is_symlink():
-            found.update({f"{unit}/{inner}": path / inner for inner in _entries(path)})
+            found |= {os.path.join(unit, inner): path / inner for inner in _entries(path)}
         else:
             found[unit] = path
     return found
-
-
-def _is_secret(save: Checkpoint, path: str, now: Path, options: ScanOptions) -> bool:
-    return is_withheld(LOCAL, options, save.name, path, str(now))
 
 
 def _secrets(
     present: Mapping[str, Path], manifest: Manifest, options: ScanOptions
 ) -> dict[str, Path]:
     save = manifest.version.checkpoint
-    others = sorted(present.keys() - {file.path for file in save.files})
     return {
-        path: present[path] for path in others if _is_secret(save, path, present[path], options)
+        path: present[path]
+        for path in sorted(present.keys() - _paths(save))
+        if is_withheld(LOCAL, options, save.name, path, str(present[path]))
     }
 
 
-def _entries_in(folder: Path) -> dict[str, Path]:
-    return {path: folder / path for path in _entries(folder)}
+def _keep_secrets(root: Path, secrets: Mapping[str, Path]) -> None:
+    """They have no archived copy, so they are moved beside the saves."""
+    for path, now in secrets.items():
+        place = next(root / name for name in secret_names(path) if not os.path.lexists(root / name))
+        permissions.restrict(now, PRIVATE)
+        move(now, place)
+        say_kept(path, place)
 
 
-def _require_equal(folder: Path, manifest: Manifest, root: Path, options: ScanOptions) -> None:
-    _require_archived(_entries_in(folder), manifest, root, options)
+def secret_names(path: str) -> Iterator[str]:
+    """Of a file, since a full disk has no room for a folder."""
+    tail = quote(path, safe="", errors="surrogateescape")[-200:]
+    return (f"{SECRET_PREFIX}{number}-{tail}" for number in count(1))
+
+
+def say_kept(path: str, place: object) -> None:
+    log.warning(f"{path} may be a secret, so it was not archived. It is now {place}.")
 
 
 def _require_archived(
@@ -197,12 +203,6 @@ def _stamp(path: Path) -> tuple[int, int, int]:
 
 def _raise(error: OSError) -> None:
     raise error
-
-
-def _aside_folder(root: Path, version_id: str, save: Checkpoint) -> Path:
-    """Its name tells `put_back` how many parts of a path lead to the thing that was renamed."""
-    depth = units(save)[0].count("/") + 1 if save.is_folder else 0
-    return root / PRUNING / f"{version_id}.{depth}"
 
 
 def has_leftovers(root: str) -> bool:

@@ -6,8 +6,8 @@ import stat
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from operator import attrgetter
 from pathlib import Path
-from typing import NamedTuple
 
 from ckptflow import pulse
 from ckptflow.errors import CkptflowError, SourceChangedError
@@ -21,19 +21,7 @@ _LATELY_SECONDS = 600
 _LOOKS_PER_WATCH = 10
 # A job keeps these open from its first line, and no resume reads them.
 _LOG = re.compile(r".*\.(?:log|out|err)|.*tfevents.*")
-
-
-class Stamp(NamedTuple):
-    is_file: bool
-    device: int
-    inode: int
-    size: int
-    mtime_ns: int
-    ctime_ns: int
-    names: int
-
-
-Stamps = Mapping[str, Stamp]  # by location
+Stamps = Mapping[str, os.stat_result]  # by location
 
 
 def await_quiet(root: Path, paths: Sequence[str], watch: float, *, limit: float = 60.0) -> bool:
@@ -74,16 +62,7 @@ def stamps_of(root: Path, paths: Sequence[str]) -> Stamps:
     found = {}
     for location in (each for path in paths for each in _within(root, path)):
         with suppress(OSError):
-            status = _fresh_status(location)
-            found[location] = Stamp(
-                stat.S_ISREG(status.st_mode),
-                status.st_dev,
-                status.st_ino,
-                status.st_size,
-                status.st_mtime_ns,
-                status.st_ctime_ns,
-                status.st_nlink,
-            )
+            found[location] = _fresh_status(location)
     return found
 
 
@@ -116,7 +95,7 @@ def _changed_lately(root: Path, stamps: Stamps) -> bool:
     now = time.time()
     with suppress(OSError):  # a file server's clock may be behind ours, and the lock shows it
         now = min(now, (root / LOCK_FILE).stat().st_ctime)
-    return any(now - stamp.ctime_ns / 1e9 < _LATELY_SECONDS for stamp in stamps.values())
+    return any(now - stamp.st_ctime < _LATELY_SECONDS for stamp in stamps.values())
 
 
 def _sign_of_writing(before: Stamps, after: Stamps) -> str | None:
@@ -126,19 +105,20 @@ def _sign_of_writing(before: Stamps, after: Stamps) -> str | None:
     return open_for_writing(after)
 
 
-def _is_same(old: Stamp | None, new: Stamp | None) -> bool:
-    if old is None or new is None or old.is_file != new.is_file:
+def _is_same(old: os.stat_result | None, new: os.stat_result | None) -> bool:
+    if old is None or new is None or stat.S_ISREG(old.st_mode) != stat.S_ISREG(new.st_mode):
         return False
-    if not old.is_file:  # what happens in a folder shows in its files
+    if not stat.S_ISREG(old.st_mode):  # what happens in a folder shows in its files
         return True
-    if old.names > 1:  # moving another name of a hard link moves this one's ctime
-        return (old.inode, old.size, old.mtime_ns) == (new.inode, new.size, new.mtime_ns)
-    return old == new
+    # Moving another name of a hard link moves this one's ctime.
+    others = () if old.st_nlink > 1 else ("st_ctime_ns", "st_dev", "st_nlink")
+    marks = attrgetter("st_ino", "st_size", "st_mtime_ns", *others)
+    return marks(old) == marks(new)
 
 
 def open_for_writing(stamps: Stamps) -> str | None:
     """Only of processes that this one may see."""
-    files = {(s.device, s.inode): location for location, s in stamps.items() if s.is_file}
+    files = {(s.st_dev, s.st_ino): at for at, s in stamps.items() if stat.S_ISREG(s.st_mode)}
     names = {os.path.basename(os.path.realpath(location)) for location in files.values()}
     for pid, path, link in files_being_written() if files else ():
         # The name comes first: `stat` would hang on any file of a dead mount.

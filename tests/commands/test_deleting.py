@@ -87,17 +87,18 @@ def test_what_the_archive_cannot_give_back_is_not_pruned(archive, trainer, harm)
 @pytest.mark.parametrize("change", ["content", "new file", "saved again"])
 def test_a_change_at_the_last_moment_is_put_back(folder_archive, trainer, monkeypatch, change):
     folder_archive.run(trainer.save(10, 20, 30).folder)
-    compare, expected = pruning._require_equal, {}
+    compare, expected = pruning._entries_of, {}
 
-    def change_then_compare(folder, *rest):
+    def change_then_compare(aside):
+        folder = aside[""]
         name = "notes.txt" if change == "new file" else "model.safetensors"
         (folder / "checkpoint-10" / name).write_bytes(safetensors(bytes(256)))
         expected.update(contents(folder))
         if change == "saved again":
             trainer.save(10)
-        compare(folder, *rest)
+        return compare(aside)
 
-    monkeypatch.setattr(pruning, "_require_equal", change_then_compare)
+    monkeypatch.setattr(pruning, "_entries_of", change_then_compare)
     folder_archive.prune(trainer.folder, "--keep-last", 1, status=3)
 
     where = trainer.folder

@@ -319,10 +319,10 @@ def test_prune_hashes_without_the_lock_and_looks_again(
     folder_archive, trainer, monkeypatch, meanwhile
 ):
     folder_archive("archive", trainer.save(10, 20, 30).folder)
-    compare, store = pruning._require_equal, folder_archive.store
+    compare, store = pruning._require_archived, folder_archive.store
 
-    def disturbed(folder, manifest, root, options):
-        compare(folder, manifest, root, options)
+    def disturbed(present, manifest, root, options):
+        compare(present, manifest, root, options)
         with store.lock(RUN_LOCK, 0):
             [key] = folder_archive.keys(f"manifests/{manifest.version.id}")
             if meanwhile == "pinned":
@@ -330,7 +330,7 @@ def test_prune_hashes_without_the_lock_and_looks_again(
             else:
                 store.delete([key])
 
-    monkeypatch.setattr(pruning, "_require_equal", disturbed)
+    monkeypatch.setattr(pruning, "_require_archived", disturbed)
 
     assert meanwhile in folder_archive(*PRUNE).out
     assert trainer.steps == [10, 20, 30]

@@ -14,8 +14,7 @@ import ckptflow as api
 from ckptflow.settings import Settings
 from ckptflow.sources import s3
 from ckptflow.sources.object_file import RECENT
-from ckptflow.sources.object_tree import Node
-from ckptflow.sources.objects import Object
+from ckptflow.sources.objects import Node, Object
 from ckptflow.sources.s3 import S3Objects
 from ckptflow.watching import looking
 from tests.commands.test_health import weights

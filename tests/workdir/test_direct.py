@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ckptflow.stores.disk import DiskFullError
-from ckptflow.workdir import direct
+from ckptflow.workdir import incoming
 from ckptflow.workdir.incoming import IncomingFile
 
 pytestmark = pytest.mark.real_disk
@@ -22,7 +22,7 @@ CUTS = [0, MIB, MIB + 1, 2 * MIB - 5, 2 * MIB, 7 * MIB + 9, 8 * MIB, 8 * MIB + 4
 
 @pytest.fixture
 def file(tmp_path):
-    if not direct._suits(tmp_path):
+    if not incoming._suits(tmp_path):
         pytest.skip("the temporary folder is neither on ext4 nor on XFS")
     return IncomingFile(tmp_path / "model")
 
@@ -75,7 +75,7 @@ def test_a_full_disk_is_reported(file, monkeypatch):
 
 
 def test_an_interrupted_file_keeps_its_bytes_and_is_not_much_longer(file, monkeypatch):
-    monkeypatch.setattr(direct, "_AHEAD", MIB)
+    monkeypatch.setattr(incoming, "_AHEAD", MIB)
     with file.open(len(DATA)) as opened:
         opened.write(DATA[:MIB], 0)
     with file.open(len(DATA)) as opened:
