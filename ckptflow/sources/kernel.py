@@ -44,6 +44,11 @@ def _libc() -> Any:
     return ctypes.CDLL(None)
 
 
+def prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        _libc().prctl(option, value)
+
+
 def _call(name: str, *arguments: object) -> bytes | None:
     """The structure that a C function fills in as its last argument."""
     with suppress(ImportError, AttributeError, OSError):

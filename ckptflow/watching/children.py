@@ -11,11 +11,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
-from typing import Generic, NamedTuple, NoReturn, TypeVar
+from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
 from ckptflow import pulse
 from ckptflow.errors import CkptflowError, TransientStoreError, collecting
 from ckptflow.log import log
+from ckptflow.sources import kernel
 from ckptflow.sources.processes import child_with
 
 T = TypeVar("T")
@@ -42,19 +43,19 @@ class Failure(NamedTuple):
         return cls(str(error), error.exit_status, isinstance(error, TransientStoreError))
 
 
-class _News(NamedTuple):
-    content: object
+class _Said(NamedTuple):
+    level: int
+    message: str
+
+
+class _Outcome(NamedTuple):
+    value: Any
 
 
 def announce(news: object) -> None:
     """Tells the parent before this child has ended."""
     for pipe in _to_parent:
-        pipe.send(_News(news))
-
-
-class _Said(NamedTuple):
-    level: int
-    message: str
+        pipe.send(news)
 
 
 class Stopwatch:
@@ -70,31 +71,39 @@ class Stopwatch:
 
 
 class Child(Generic[T]):
-    """`work` is given its end of a pipe. With `hear`, the parent gets its log instead of stderr."""
+    """`work` is given its end of a pipe, and `hear` what it announces."""
 
     def __init__(
         self,
         work: Callable[[Connection], T],
-        hear: Callable[[int, str], None] | None = None,
+        hear: Callable[[object], None] = lambda news: None,
         *,
         may_wait: bool = False,
+        logs_through_parent: bool = False,
     ) -> None:
         """With `may_wait`, a wait for another process's lock is no silence."""
         self.pipe, theirs = Pipe()
         self.outcome: T | Failure = Failure("A process of ckptflow's was killed.")
-        self._news: list[object] = []
         self._hear, self._is_reaped = hear, False
         self._beat, self._silence = mmap.mmap(-1, 1), Stopwatch()
-        self._cpu = time.monotonic(), 0.0
+        self._cpu, parent = (time.monotonic(), 0.0), os.getpid()
 
         def note_beat(is_waiting: bool) -> None:
             self._beat[0] |= may_wait or not is_waiting
 
         def main() -> None:
+            die_with(parent)
             pulse.listen(note_beat)
-            _main(work, theirs, parent, bool(hear))
+            _to_parent[:] = [theirs]
+            for number in JOB_SIGNALS:
+                signal.signal(number, lambda *_: None)  # a hook would inherit SIG_IGN
+            if logs_through_parent:
+                log.handlers = [_ToParent()]
+            with suppress(KeyboardInterrupt):
+                signal.signal(_INTERRUPT, signal.default_int_handler)
+                signal.pthread_sigmask(signal.SIG_SETMASK, [])
+                theirs.send(_Outcome(_outcome_of(work, theirs)))
 
-        parent = os.getpid()
         with theirs:
             self.pid = fork(main)
 
@@ -103,22 +112,17 @@ class Child(Generic[T]):
         is_alive = not self._reap()
         try:
             while not self.pipe.closed and self.pipe.poll():
-                if isinstance(sent := self.pipe.recv(), _News):
-                    self._news.append(sent.content)
-                elif not isinstance(sent, _Said):
-                    self.outcome = sent
-                elif self._hear:
-                    self._hear(*sent)
+                if isinstance(sent := self.pipe.recv(), _Outcome):
+                    self.outcome = sent.value
+                elif isinstance(sent, _Said):
+                    log.log(*sent)
+                else:
+                    self._hear(sent)
         except (EOFError, OSError):
             is_alive = False
         if not is_alive:
             self.stop(patience=0)
         return not is_alive
-
-    def take_news(self) -> list[object]:
-        self.has_ended()
-        news, self._news = self._news, []
-        return news
 
     def silent_for(self) -> float:
         """Seconds since it last moved a byte or did some computing, as on a mount that hangs."""
@@ -179,43 +183,19 @@ def _flush() -> None:
 
 def die_with(parent: int) -> None:
     """So that not even a `kill -9` of the parent leaves this process behind."""
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    kernel.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os.kill(os.getpid(), signal.SIGKILL)
 
 
 def adopt_orphans() -> None:
     """From now on, a descendant whose parent dies becomes a child of this process."""
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
-
-
-def _prctl(option: int, value: int) -> None:
-    if sys.platform == "linux":
-        import ctypes
-
-        ctypes.CDLL(None).prctl(option, value)
+    kernel.prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 class _ToParent(logging.Handler):
-    def __init__(self, pipe: Connection) -> None:
-        super().__init__()
-        self._pipe = pipe
-
     def emit(self, record: logging.LogRecord) -> None:
-        self._pipe.send(_Said(record.levelno, record.getMessage()))
-
-
-def _main(work: Callable[[Connection], T], pipe: Connection, parent: int, is_heard: bool) -> None:
-    die_with(parent)
-    _to_parent[:] = [pipe]
-    for number in JOB_SIGNALS:
-        signal.signal(number, lambda *_: None)  # unlike SIG_IGN, a hook does not inherit this
-    if is_heard:
-        log.handlers = [_ToParent(pipe)]
-    with suppress(KeyboardInterrupt):
-        signal.signal(_INTERRUPT, signal.default_int_handler)
-        signal.pthread_sigmask(signal.SIG_SETMASK, [])
-        pipe.send(_outcome_of(work, pipe))
+        announce(_Said(record.levelno, record.getMessage()))
 
 
 def _outcome_of(work: Callable[[Connection], T], pipe: Connection) -> T | Failure:

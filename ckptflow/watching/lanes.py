@@ -9,12 +9,15 @@ from ckptflow.settings import Timers
 from ckptflow.watching.children import PATIENCE, Child, Failure
 from ckptflow.watching.work import Done
 
+Task = Callable[[Collection[str]], Done]
 _LONGEST_PAUSE = 300.0  # seconds, after a failure that will not pass by itself
 
 
 class Lane:
-    def __init__(self, work: Callable[[Collection[str]], Done], timers: Timers) -> None:
-        self.work, self._timers = work, timers
+    def __init__(
+        self, work: Task, timers: Timers, hear: Callable[[object], None] = lambda news: None
+    ) -> None:
+        self.work, self._timers, self._hear = work, timers, hear
         self.pending: set[str] = set()
         self.not_before = -math.inf  # a rest, which its owner sets
         self.retry_at = -math.inf
@@ -22,7 +25,6 @@ class Lane:
         self.failure: Failure | None = None  # of the last try
         self.failing_since = math.inf
         self.started_at = 0.0
-        self.news: list[object] = []  # from its processes, for its owner to take
         self._pause = 0.0
 
     @property
@@ -44,14 +46,13 @@ class Lane:
         if self.pending and len(self.children) < width and is_due:
             origins, self.pending, self.started_at = self.pending, set(), time.monotonic()
             try:
-                self.children[Child(lambda _: self.work(origins), log.log)] = origins
+                child = Child(lambda _: self.work(origins), self._hear, logs_through_parent=True)
+                self.children[child] = origins
             except OSError as error:
                 self._note(Done(again=origins, failures=[Failure(f"No new process: {error}")]))
 
     def collect(self) -> Iterator[Done]:
-        ended = [child for child in self.children if child.has_ended()]
-        self.news += [news for child in self.children for news in child.take_news()]
-        for child in ended:
+        for child in [child for child in self.children if child.has_ended()]:
             origins, done = self.children.pop(child), child.outcome
             if isinstance(done, Failure):
                 done = Done(again=origins, failures=[done], unsafe={o: [done] for o in origins})
@@ -61,15 +62,9 @@ class Lane:
     def fail(self, failure: Failure) -> None:
         self.failure, self.failing_since = failure, min(self.failing_since, time.monotonic())
 
-    def stop(self, patience: float = PATIENCE) -> None:
-        """What was under way is pending again."""
-        while self.children:
-            child, origins = self.children.popitem()
-            child.stop(patience)
-            self.add(origins)
-
     def give_up(self, patience: float = PATIENCE) -> None:
-        self.stop(patience)
+        while self.children:
+            self.children.popitem()[0].stop(patience)
         self.pending.clear()
 
     def _note(self, done: Done) -> None:

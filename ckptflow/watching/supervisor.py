@@ -204,7 +204,7 @@ class Supervisor:
                 self._is_secured or self._stopped_by or watcher.has_ended()
             ):
                 self._next_signal(_TICK / 5)
-                self._read_news()
+                self._keep_up()
 
     def _record_end(self, *, is_last: bool = False) -> bool:
         """Returns whether the start may have made a good save."""
@@ -234,15 +234,15 @@ class Supervisor:
             mark_hooks()
             return work()
 
-        child = Child(marked, may_wait=True)
+        child = Child(marked, self._hear, may_wait=True)
         deadline = time.monotonic() + (SHORTEST_HANG if is_last else math.inf)
         while not (child.has_ended() or (self._stopped_by and not is_last)):
-            self._read_news(child)
+            self._keep_up()
             if time.monotonic() > deadline or self._hangs(child, SHORTEST_HANG):
                 child.stop(patience=0)
                 return self._no_answer()
             self._next_signal(_TICK / 5)
-        self._read_news(child)
+        self._keep_up()
         child.stop()
         return child.outcome
 
@@ -257,7 +257,7 @@ class Supervisor:
         return Failure(f"{places} does not answer. Is its mount alive?", may_pass=False)
 
     def _see_through(self, job: Job) -> _Result:
-        self._read_news()
+        self._keep_up()
         self._unsaved, fault, cause = Stopwatch(), None, None
         command_seen_at = time.monotonic()
         while True:
@@ -318,21 +318,25 @@ class Supervisor:
         fault = self._fault("resume_ignored", *(() if result.status else ("nan", None)))
         return _Result(3, f"{str(result)[:-1]}, but {fault.message}") if fault else result
 
-    def _read_news(self, child: Child[Any] | None = None) -> None:
-        for news in chain(*(each.take_news() for each in (child, self._watcher) if each)):
-            if isinstance(news, Saved):
-                self._unsaved, self._saved_at = Stopwatch(), time.monotonic()
-                if search := self._search:  # its answer would be stale when it is next asked
-                    search.stop(patience=0)
-                    self._search = None
-            elif isinstance(news, Faults):
-                self._faults[news.origin] = news.found
-            elif isinstance(news, Secure):
-                self._is_secured = True
-            elif isinstance(news, Admitted):
-                self._admission.note(news)
-                if self._keeper:
-                    self._keeper.send(news.lease)
+    def _hear(self, news: object) -> None:
+        if isinstance(news, Saved):
+            self._unsaved, self._saved_at = Stopwatch(), time.monotonic()
+            if search := self._search:  # its answer would be stale when it is next asked
+                search.stop(patience=0)
+                self._search = None
+        elif isinstance(news, Faults):
+            self._faults[news.origin] = news.found
+        elif isinstance(news, Secure):
+            self._is_secured = True
+        elif isinstance(news, Admitted):
+            self._admission.note(news)
+            if self._keeper:
+                self._keeper.send(news.lease)
+
+    def _keep_up(self) -> None:
+        """With the watcher's news and with the lease."""
+        if self._watcher:
+            self._watcher.has_ended()
         if self._admission.lease.subjects and (not self._keeper or self._keeper.has_ended()):
             with suppress(OSError):
                 self._keeper = Child(self._admission.keep)
@@ -342,14 +346,14 @@ class Supervisor:
 
     def _keep_watching(self) -> None:
         delay = 0.0
-        self._read_news()
+        self._keep_up()
         if self._watcher and self._watcher.has_ended():
             cause = self._watcher.outcome
             log.warning(f"The watcher starts again. {getattr(cause, 'message', '')}".strip())
             self._watcher, delay = None, self._work.settings.timers.retry
         if self._watcher is None:
             try:
-                self._watcher = Child(lambda pipe: self._watch(pipe, delay))
+                self._watcher = Child(lambda pipe: self._watch(pipe, delay), self._hear)
             except OSError as error:
                 log.warning(f"The watcher cannot be started: {error.strerror}.")
 
@@ -378,7 +382,7 @@ class Supervisor:
                         raise KeyboardInterrupt
                     if received:  # a TERM that comes only now limits the rest too
                         watcher.send(self._ending(status))
-                self._read_news()
+                self._keep_up()
                 if not isinstance(outcome := watcher.outcome, Failure):
                     break
         self._watcher = None

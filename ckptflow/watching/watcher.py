@@ -25,7 +25,7 @@ from ckptflow.sources.locations import remember_own_folders
 from ckptflow.sources.uris import is_uri
 from ckptflow.text import some
 from ckptflow.watching.children import PATIENCE, SHORTEST_HANG, Failure, announce
-from ckptflow.watching.lanes import Lane
+from ckptflow.watching.lanes import Lane, Task
 from ckptflow.watching.looking import INTERVAL, Looker
 from ckptflow.watching.work import Done, Faults, Work, politely
 from ckptflow.workdir.occupancy import Occupancy
@@ -54,10 +54,6 @@ class Ending(NamedTuple):
     end: End | None = None  # of its start
 
     @property
-    def is_forced(self) -> bool:
-        return self.cause in ("terminated", "interrupted")
-
-    @property
     def patience(self) -> float:
         return 0 if self.cause == "interrupted" else self.wait
 
@@ -79,7 +75,7 @@ class Watcher:
             is_newest_in_flight=lambda: bool(self._flag[0]),
         )
         self._looker = Looker(work.settings, work.sources, work.name, of_a_node=bool(work.node))
-        self._newest = Lane(self._send_newest, self._timers)
+        self._newest = Lane(self._send_newest, self._timers, self._hear)
         self._backlog = Lane(lambda origins: self._work.send_backlog(origins), self._timers)
         self._hooks = Lane(lambda origins: self._work.run_hooks(origins), self._timers)
         self._review = Lane(lambda origins: self._work.review(origins), self._timers)
@@ -108,10 +104,15 @@ class Watcher:
         finally:
             log.removeFilter(once)
             for lane in self._lanes:
-                lane.stop()
+                lane.give_up()
 
     def _send_newest(self, origins: Collection[str]) -> Done:
         return self._work.send_newest(origins, has_company=bool(self._newest.children))
+
+    def _hear(self, news: object) -> None:
+        if isinstance(news, Faults) and self._has_job:
+            self._faulty[news.origin] = bool(news.found)
+            announce(news)
 
     def _go_on(self, condition: Callable[[], object], until: float = math.inf) -> None:
         while condition() and time.monotonic() < until:
@@ -138,7 +139,7 @@ class Watcher:
         if isinstance(message, Ending):
             self._ending = self._ending or message
             self._occupancy.leave()
-            if message.is_forced:
+            if message.cause in ("terminated", "interrupted"):
                 self._stop_at = min(self._stop_at, time.monotonic() + message.patience)
         else:
             self._was_signalled = True
@@ -183,10 +184,6 @@ class Watcher:
                 announce(Secure())
             self._backlog.add(done.backlog)
             self._after_upload(done.stored, done.unsafe.keys() - done.again)
-        while self._newest.news:
-            if isinstance(faults := self._newest.news.pop(0), Faults) and self._has_job:
-                self._faulty[faults.origin] = bool(faults.found)
-                announce(faults)
         for done in self._backlog.collect():
             self._after_upload(done.stored, done.stored)
         for done in self._review.collect():
@@ -306,26 +303,26 @@ class Watcher:
 
     def _conclude(self, ending: Ending, failures: list[Failure]) -> None:
         """The catalog and the alerts. A job that is being stopped does not wait for the suite."""
-        origins = self._looker.origins
-        if end := ending.end:
-            self._errand.work = lambda _: self._record_end(ending.runs, end)
-            self._errand.add([_ALL])
+        origins, work = self._looker.origins, self._given
+
+        def run(task: Task, origins: Collection[str]) -> None:
+            self._errand.work = task
+            self._errand.add(origins)
             self._drain(self._errand, math.inf)
+
+        def record_end(_: object) -> Done:
+            assert ending.end
+            is_reviewed = origins and not (work.node and work.node.number)
+            self._work.record_end(ending.runs, ending.end, catalog=not is_reviewed)
+            return Done()
+
+        if ending.end:
+            run(record_end, [_ALL])
         # A job that was warned of its time limit often saves and exits with 0.
         if ending.cause == "succeeded" and not (failures or self._was_signalled):
-            self._errand.work = self._work.mark_as_finished
-            self._errand.add([origin for origin in origins if not self._faulty.get(origin)])
-            self._drain(self._errand, math.inf)
-        work, is_forced = self._given, self._stop_at < math.inf
-        self._errand.work = (replace(work, validate=validate) if is_forced else work).review
-        self._errand.add(origins)
-        self._drain(self._errand, math.inf)
-
-    def _record_end(self, runs: Collection[str], end: End) -> Done:
-        node = self._work.node
-        is_reviewed = self._looker.origins and not (node and node.number)
-        self._work.record_end(runs, end, catalog=not is_reviewed)
-        return Done()
+            run(self._work.mark_as_finished, [o for o in origins if not self._faulty.get(o)])
+        is_forced = self._stop_at < math.inf
+        run((replace(work, validate=validate) if is_forced else work).review, origins)
 
     def _unknown_saves(self) -> list[Failure]:
         failures = []
