@@ -34,7 +34,7 @@ class FolderStore:
         self.before_write: Callable[[], None] = lambda: None
 
     def uri(self, key: str = "") -> str:
-        return os.path.normpath(os.path.join(self._root, key))  # a load asks for every version's
+        return os.path.join(self._root, key).rstrip("/") or "/"
 
     def get(self, key: str) -> bytes | None:
         path = self._path(key)
