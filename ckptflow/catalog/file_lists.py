@@ -23,6 +23,7 @@ from ckptflow.stores.spilling import set_aside
 _ROWS_AT_ONCE = 8192
 _SCHEMA = SCHEMAS["files"]
 _OF_A_FILE = pa.schema(list(_SCHEMA)[3:-1])  # between those that are worked out from the version
+IN_PIECES = {"read_dictionary": ["version"], "buffer_size": 1 << 16, "pre_buffer": False}
 _PACKING = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
 
 
@@ -88,18 +89,8 @@ def frugally() -> Iterator[None]:
             pa.set_memory_pool(before)
 
 
-def open_table(source: BinaryIO) -> pq.ParquetFile:
-    return pq.ParquetFile(
-        source,
-        page_checksum_verification=True,
-        read_dictionary=["version"],
-        buffer_size=1 << 16,
-        pre_buffer=False,
-    )
-
-
 def read_file_lists(table: pq.ParquetFile) -> dict[str, FileList]:
-    """By version."""
+    """By version. The table was opened with `IN_PIECES`."""
     lists: dict[str, FileList] = {}
     is_long = table.metadata.num_rows > shelved.MANY_FILES
     for version_id, group in groupby(_pieces(table, is_long), itemgetter(0)):

@@ -34,12 +34,7 @@ class Totals:
 
     @classmethod
     def of(cls, history: History) -> "Totals":
-        statuses: dict[str, int] = {}
-        on_disk = archived = 0
-        for row in history.versions:
-            statuses[row.status] = statuses.get(row.status, 0) + 1
-            on_disk += row.on_disk
-            archived += row.archive_uri is not None
+        on_disk = sum(row.on_disk for row in history.versions)
         latest = next((row.name for row in history.latest), None)
         is_cleared = not on_disk and any(
             event.action == "pruned" and event.name == latest for event in history.events
@@ -49,9 +44,9 @@ class Totals:
         ]
         last = last_saved(history.versions)
         return cls(
-            statuses=statuses,
+            statuses=dict(Counter(row.status for row in history.versions)),
             on_disk=on_disk,
-            archived=archived,
+            archived=sum(row.stored for row in history.versions),
             latest=latest,
             is_cleared=is_cleared,
             nowhere=dict(Counter(row.status for row in nowhere)),
@@ -127,13 +122,14 @@ def stored_digest(history: History) -> str:
     return short_hash(sorted(v.id for v in history.versions if v.restorable and not v.is_bad))
 
 
-def _key(run: str) -> str:
-    return f"_passes/{run_token(run)}.json"
+def note_key(run: str, kind: str = "") -> str:
+    """Of the last pass, or else of another kind of note on the run."""
+    return f"_passes/{kind and f'{kind}/'}{run_token(run)}.json"
 
 
 def read_last_pass(store: Store, run: str) -> LastPass:
     """The note only saves work, so one that cannot be read counts as none."""
-    return decode_or_none(note_at(store, _key(run)), LastPass) or LastPass()
+    return decode_or_none(note_at(store, note_key(run)), LastPass) or LastPass()
 
 
 def note_at(store: Store, key: str) -> bytes | None:
@@ -143,10 +139,10 @@ def note_at(store: Store, key: str) -> bytes | None:
 
 
 def write_last_pass(store: Store, run: str, note: LastPass) -> None:
-    store.put(_key(run), encode(note), note.access)
+    store.put(note_key(run), encode(note), note.access)
 
 
 def access_of_notes(store: Store, run: str) -> Access | None:
     """Other notes on a run are as open as that of its last pass. Before one, they are private."""
-    access = store.access(_key(run))
-    return access if access is None or store.head(_key(run)) else PRIVATE
+    access = store.access(note_key(run))
+    return access if access is None or store.head(note_key(run)) else PRIVATE

@@ -15,7 +15,8 @@ from ckptflow.catalog.old_formats import (
     query_with_all_columns,
     query_without_starts,
 )
-from ckptflow.catalog.run_tables import RunTables, damaged
+from ckptflow.catalog.run_tables import damaged, table_key
+from ckptflow.catalog.views import FORMAT_FIELD
 from ckptflow.model.history import History
 from ckptflow.stores.base import Store
 
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
 
 _FETCHERS = 16
 _MAGIC = b"PAR1"
-_FORMAT_KEY, _SCHEMA_KEY = "ckptflow.format_version", "ARROW:schema"
 
 Stamp = tuple[int, int, int]
 
@@ -96,17 +96,17 @@ def _sql_list(paths: Iterable[str]) -> str:
 
 def _footers(connection: "Connection", paths: str) -> list[dict[bytes, int]]:
     """How many of the files have each format version, and how many have each schema."""
-    query = f"SELECT key::VARCHAR, value, count(*) FROM parquet_kv_metadata({paths}) GROUP BY ALL"
+    query = f"SELECT key, value, count(*) FROM parquet_kv_metadata({paths}) GROUP BY ALL"
     rows = connection.execute(query).fetchall()
     return [
         {value: files for key, value, files in rows if key == wanted}
-        for wanted in (_FORMAT_KEY, _SCHEMA_KEY)
+        for wanted in (FORMAT_FIELD, b"ARROW:schema")
     ]
 
 
 def list_keys(store: Store, table: str, run: str | None = None) -> list[str]:
     if run is not None:
-        key = RunTables(store, run).key(table)
+        key = table_key(table, run)
         return [key] if store.head(key) and not store.is_closed(key) else []
     return [
         key

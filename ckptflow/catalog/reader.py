@@ -16,7 +16,7 @@ from ckptflow.archive.layout import run_prefix
 from ckptflow.catalog.last_pass import read_last_pass
 from ckptflow.catalog.old_formats import may_be_missing
 from ckptflow.catalog.query_files import QueryFiles, copied, in_place, list_keys, written
-from ckptflow.catalog.run_tables import RunTables, damaged
+from ckptflow.catalog.run_tables import damaged, table_key
 from ckptflow.catalog.views import TABLES, VIEWS, named_in, tables_behind, view_query
 from ckptflow.config.loading import read_settings
 from ckptflow.errors import AccessDeniedError, CkptflowError, RebuildableError, UsageError
@@ -93,7 +93,7 @@ class Catalog:
         def of_run(run: str) -> Access:
             if run in self.newer_access:
                 return self.newer_access[run] & (read_last_pass(self._store, run).access or OPEN)
-            own = self._store.access(RunTables(self._store, run).key("checkpoints"))
+            own = self._store.access(table_key("checkpoints", run))
             return (read_last_pass(self._store, run).access or PRIVATE) & (own or OPEN)
 
         return Access(limits=narrowest(in_parallel(of_run, runs)).limits)
@@ -145,9 +145,9 @@ class Catalog:
         run: str | None,
         load: bool,
     ) -> Result:
-        keys = self._find(names, run)
+        newer = {name: each for name, each in self.newer.items() if run in (None, name)}
+        keys = self._find(names, run, newer)
         with TemporaryDirectory(prefix="ckptflow-") as scratch:
-            newer = {name: each for name, each in self.newer.items() if run in (None, name)}
             files = written(newer, keys, Path(scratch))
 
             def answer(tables: Mapping[str, QueryFiles]) -> Result:
@@ -164,22 +164,22 @@ class Catalog:
                     pass
             return answer({t: copied(self._store, keys[t], Path(scratch, t)) for t in keys})
 
-    def _find(self, names: Collection[str], run: str | None) -> dict[str, list[str]]:
+    def _find(
+        self, names: Collection[str], run: str | None, newer: Mapping[str, History]
+    ) -> dict[str, list[str]]:
         """The keys of each table that is needed, after checking that this is a usable catalog."""
         self._has_archive()
-        replaced = [RunTables(self._store, name) for name in self.newer if run in (None, name)]
 
         def keys_of(table: str) -> list[str]:
             # A history that was read from the catalog alone has no starts.
-            newer = (r for r in replaced if table != "starts" or self.newer[r.run].starts)
-            hidden = {each.key(table) for each in newer}
+            hidden = {table_key(table, n) for n in newer if table != "starts" or newer[n].starts}
             return [key for key in list_keys(self._store, table, run) if key not in hidden]
 
         cataloged = keys_of("checkpoints")
-        if not (cataloged or replaced):
+        if not (cataloged or newer):
             if run is None:
                 raise _NoCatalog
-            runs = self.read(["checkpoints"], _run_names)
+            runs = self.sql("SELECT DISTINCT run FROM checkpoints")["run"].to_pylist()
             raise UsageError(f"{self.location} has no run {run!r}. {near_names(run, runs)}")
         keys = {}
         for table in tables_behind(names):
@@ -204,10 +204,6 @@ class Catalog:
         elif self._has_archive() or (named and format_of(named)):
             remedy = f"{self.commands.hint('rebuild')} makes it from the archive."
         return UsageError(f"There is no catalog at {self.location}. {remedy}")
-
-
-def _run_names(connection: "Connection") -> list[str]:
-    return [run for (run,) in connection.sql("SELECT DISTINCT run FROM checkpoints").fetchall()]
 
 
 def _connect(scratch: str) -> "Connection":

@@ -5,26 +5,22 @@ from typing import get_args
 
 from ckptflow.archive.layout import run_token, short_hash
 from ckptflow.catalog.failures import FailureNotes
-from ckptflow.catalog.last_pass import read_last_pass, write_last_pass
-from ckptflow.catalog.run_tables import RunTables
-from ckptflow.catalog.told_notes import Receiver, note_key, read_stamps, write_stamps
+from ckptflow.catalog.last_pass import note_key, read_last_pass, write_last_pass
+from ckptflow.catalog.run_tables import RunTables, table_key
+from ckptflow.catalog.told_notes import Receiver, read_stamps, write_stamps
 from ckptflow.catalog.views import TABLES
 from ckptflow.model.access import OPEN
 from ckptflow.stores.base import Store
 
 
-def _notes(run: str) -> list[str]:
-    return [note_key(receiver, run) for receiver in get_args(Receiver)]
-
-
 def keys_of_run(run: str) -> list[str]:
-    tables = [f"{table}/{run_token(run)}.parquet" for table in TABLES]
-    return [*tables, f"_passes/{run_token(run)}.json", *_notes(run)]
+    notes = (note_key(run, kind) for kind in ("", *get_args(Receiver)))
+    return [*(table_key(table, run) for table in TABLES), *notes]
 
 
 def remove_run(catalog: Store, run: str) -> None:
     """`checkpoints` goes first: without it, readers miss none of the other files."""
-    first, *others = map(RunTables(catalog, run).key, TABLES)
+    first, *others = (table_key(table, run) for table in TABLES)
     catalog.delete([first])
     notes = [key for key in catalog.list("_passes/") if key.endswith(f"/{run_token(run)}.json")]
     catalog.delete([*others, *notes])
@@ -36,9 +32,9 @@ def remove_run(catalog: Store, run: str) -> None:
 
 def move_run(catalog: Store, old: str, new: str) -> None:
     """It may be repeated. Damaged tables are left for the next pass to fill from the archive."""
-    for source, target in zip(_notes(old), _notes(new), strict=True):
-        if (data := catalog.get(source)) is not None:
-            catalog.put(target, data, catalog.access(source))
+    for receiver in get_args(Receiver):
+        if (data := catalog.get(source := note_key(old, receiver))) is not None:
+            catalog.put(note_key(new, receiver), data, catalog.access(source))
     if failure := FailureNotes(catalog).read(old):
         FailureNotes(catalog).write(replace(failure, run=new))
     tables = RunTables(catalog, old)

@@ -5,11 +5,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from io import BytesIO
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 from ckptflow.archive.layout import CATALOG_FORMAT, require_known_format, run_token
 from ckptflow.catalog.old_formats import table_with_all_columns
-from ckptflow.catalog.views import TABLES
+from ckptflow.catalog.views import FORMAT_FIELD, TABLES
 from ckptflow.errors import AccessDeniedError, RebuildableError
 from ckptflow.model import shelved
 from ckptflow.model.access import OPEN, Access
@@ -28,12 +28,16 @@ def damaged(where: str, cause: object) -> RebuildableError:
     return RebuildableError(f"{where} cannot be read: {str(cause).rstrip('. ')}.")
 
 
+def table_key(table: str, run: str) -> str:
+    return f"{table}/{run_token(run)}.parquet"
+
+
 class RunTables(NamedTuple):
     store: Store
     run: str
 
     def key(self, table: str) -> str:
-        return f"{table}/{run_token(self.run)}.parquet"
+        return table_key(table, self.run)
 
     def read(self) -> tuple[History, RebuildableError | None]:
         """The rows of a damaged table are left for the archive and the disk to fill in again."""
@@ -84,46 +88,37 @@ class RunTables(NamedTuple):
         return list(checkpoints_table(self.run, self.read()[0].versions).to_pylist())
 
     def _file_lists(self, checkpoints: "pa.Table") -> dict[str, "FileList"]:
-        from ckptflow.catalog.file_lists import frugally, open_table, read_file_lists
+        from ckptflow.catalog.file_lists import IN_PIECES, frugally, read_file_lists
 
-        key, source = self.key("files"), None
-        if sum(filter(None, checkpoints["file_count"].to_pylist())) > shelved.MANY_FILES:
-            source = fetch_file(self.store, key)
-        elif (data := self.store.get(key)) is not None:
-            source = BytesIO(data)
-        with self._decoding("files"):
-            if source is None:
-                raise ValueError("it is missing")
-            with source, frugally():
-                return read_file_lists(self._known("files", open_table(source)))
+        is_long = sum(filter(None, checkpoints["file_count"].to_pylist())) > shelved.MANY_FILES
+        key = self.key("files")
+        source = fetch_file(self.store, key) if is_long else self.store.get(key)
+        with frugally(), self._opened("files", source, **IN_PIECES) as file:
+            return read_file_lists(file)
 
     def _decode(self, table: str, data: bytes | None) -> "pa.Table":
+        with self._opened(table, data) as file:
+            return file.read(use_threads=False)
+
+    @contextmanager
+    def _opened(
+        self, table: str, source: bytes | BinaryIO | None, **options: Any
+    ) -> Iterator["pq.ParquetFile"]:
+        """Whatever goes wrong while it is read is raised as damage."""
         import pyarrow as pa
         import pyarrow.parquet as pq
 
-        with self._decoding(table):
-            if data is None:
-                raise ValueError("it is missing")
-            file = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
-            return self._known(table, file).read(use_threads=False)
-
-    def _known(self, table: str, file: "pq.ParquetFile") -> "pq.ParquetFile":
-        from ckptflow.catalog.schemas import FORMAT_FIELD
-
         where = self.store.uri(self.key(table))
-        require_known_format(
-            int((file.schema_arrow.metadata or {})[FORMAT_FIELD]), where, CATALOG_FORMAT
-        )
-        return file
-
-    @contextmanager
-    def _decoding(self, table: str) -> Iterator[None]:
-        import pyarrow as pa
-
+        if source is None:
+            raise damaged(where, "it is missing")
         try:
-            yield
+            with pa.BufferReader(source) if isinstance(source, bytes) else source as stream:
+                file = pq.ParquetFile(stream, page_checksum_verification=True, **options)
+                version = int((file.schema_arrow.metadata or {})[FORMAT_FIELD])
+                require_known_format(version, where, CATALOG_FORMAT)
+                yield file
         except (pa.ArrowException, OSError, ValueError, KeyError) as error:
-            raise damaged(self.store.uri(self.key(table)), error) from None
+            raise damaged(where, error) from None
 
     def write(self, history: History, access: Access = OPEN) -> None:
         """Replace the files whose rows changed. Empty ones are written too, for their columns."""
@@ -155,12 +150,10 @@ class RunTables(NamedTuple):
             self._write_table("starts", table, access)
 
     def _write_table(self, name: str, table: "pa.Table", access: Access) -> None:
-        import pyarrow as pa
         import pyarrow.parquet as pq
 
-        sink = pa.BufferOutputStream()
-        pq.write_table(table, sink, compression="zstd", write_page_checksum=True)
-        self._replace_file(name, sink.getvalue().to_pybytes(), access)
+        pq.write_table(table, sink := BytesIO(), compression="zstd", write_page_checksum=True)
+        self._replace_file(name, sink.getvalue(), access)
 
     def _replace_file(self, table: str, data: bytes, access: Access) -> None:
         if self.store.is_closed(self.key(table)) or self.store.get(self.key(table)) != data:

@@ -3,9 +3,8 @@
 import pyarrow as pa
 
 from ckptflow.archive.layout import CATALOG_FORMAT
-from ckptflow.catalog.views import START_COLUMNS
+from ckptflow.catalog.views import FORMAT_FIELD, START_COLUMNS
 
-FORMAT_FIELD = b"ckptflow.format_version"
 TIME = pa.timestamp("us", tz="UTC")
 _TEXT, _WHOLE, _REAL, _FLAG = pa.string(), pa.int64(), pa.float64(), pa.bool_()
 _FROM_SQL = {

@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from ckptflow.archive.codec import decode_or_none, encode
-from ckptflow.archive.layout import run_token
-from ckptflow.catalog.last_pass import access_of_notes, note_at
+from ckptflow.catalog.last_pass import access_of_notes, note_at, note_key
 from ckptflow.errors import StoreError
 from ckptflow.stores.base import Store
 
@@ -26,19 +25,15 @@ class Told:
     revision: int = 0
 
 
-def note_key(receiver: Receiver, run: str) -> str:
-    return f"_passes/{receiver}/{run_token(run)}.json"
-
-
 def read_note(catalog: Store, receiver: Receiver, run: str) -> Told | None:
     """One that cannot be read counts as none, so that only what is recent is told again."""
-    return decode_or_none(note_at(catalog, note_key(receiver, run)), Told)
+    return decode_or_none(note_at(catalog, note_key(run, receiver)), Told)
 
 
 def write_note(catalog: Store, receiver: Receiver, run: str, note: Told) -> None:
     # The marks of saves are read by whoever archives into the run. Findings quote its rows.
     access = access_of_notes(catalog, run) if receiver in ("posted", "announced") else None
-    catalog.put(note_key(receiver, run), encode(note), access)
+    catalog.put(note_key(run, receiver), encode(note), access)
 
 
 def _key(receiver: Receiver) -> str:

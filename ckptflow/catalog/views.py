@@ -5,6 +5,7 @@ from collections.abc import Collection
 from functools import cache
 from pathlib import Path
 
+FORMAT_FIELD = b"ckptflow.format_version"  # in the footer of each file
 # Each with what one of its rows is. Checkpoints come first: a pass writes them last, so the
 # tables that are read after them are at least as new.
 TABLES = {

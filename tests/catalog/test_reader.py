@@ -10,7 +10,7 @@ import pytest
 
 from ckptflow import catalog
 from ckptflow.catalog import run_tables, views
-from ckptflow.catalog.schemas import FORMAT_FIELD
+from ckptflow.catalog.views import FORMAT_FIELD
 from ckptflow.errors import DamagedObjectError, StoreError, UsageError
 from ckptflow.stores.locations import open_store
 from tests.catalog.catalogs import HOSTILE, finding, saves, write_hostile_runs, write_run
