@@ -213,7 +213,6 @@ class Charts:
         plot = self._plot(title, caption, scales.Scale(), int(tops[-1]))
         for (label, style, x), below in zip(lanes, tops, strict=True):
             bottom, unit = 1 - below / plot.height, 1 / plot.height
-            plot.rule(bottom + 9 * unit)
             plot.ticks(x, bottom + 9 * unit, _COLOURS[style], tall=12)
             plot.lanes.append(scales.Tick(bottom + 17 * unit, label))
         return plot

@@ -13,7 +13,6 @@ from ckptflow.catalog.reader import Catalog
 from ckptflow.errors import UsageError
 from ckptflow.report import markup, sections, standing
 from ckptflow.report.histories import Histories
-from ckptflow.report.plot import default_style
 from ckptflow.stores import permissions
 
 # Together these keep the page under 10 MB, whatever the catalog holds.
@@ -50,13 +49,11 @@ def write_report(catalog: Catalog, path: Path, run: str | None = None) -> Path:
 
 def render(histories: Histories, location: str) -> str:
     templates, runs = _templates(), histories.runs
-    with default_style():
-        drawn = list(_sections(histories, templates.get_template("run.html")))
     return templates.get_template("page.html").render(
         runs=runs[:_LISTED_RUNS],
         unlisted=runs[_LISTED_RUNS:],
         tiles=sections.overview_tiles(runs),
-        drawn=drawn,
+        drawn=list(_sections(histories, templates.get_template("run.html"))),
         location=location,
         commands=histories.commands,
         written_at=time.time(),

@@ -114,6 +114,7 @@ def times(seconds: Array) -> Scale:
         UTC,
         formats=["%Y", "%b", "%b %d", "%H:%M", "%H:%M", "%H:%M:%S"],
         zero_formats=["", "%Y", "%b %d", "%b %d", "%H:%M", "%H:%M:%S"],
+        usetex=False,  # whatever the user's matplotlibrc says
     )
     moments = dates.num2date(days, UTC)  # type: ignore[no-untyped-call]
     return scale.with_ticks(

@@ -205,7 +205,7 @@ def test_thinning_keeps_an_outlier(draw):
     plot.lines([(x, y)], "red") if draw == "lines" else plot.dots(x, y, "red")
     points = re.findall(r"[ML]([\d.]+) ([\d.]+)", plot.svg())
     assert len(points) <= 100
-    assert ("500.0", "100") in points
+    assert ("500", "100") in points
 
 
 def test_the_command_prints_the_path(ckptflow, sample, tmp_path):
