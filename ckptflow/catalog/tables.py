@@ -14,7 +14,7 @@ from ckptflow.catalog.rows import Row
 from ckptflow.catalog.schemas import SCHEMAS, TIME
 from ckptflow.catalog.spelling import PATH_COLUMNS, exact, spelled
 from ckptflow.catalog.start_rows import start_rows
-from ckptflow.model.checkpoints import FINAL_MODEL, Checkpoint, Problem
+from ckptflow.model.checkpoints import FINAL_MODEL, Checkpoint, Mode, Problem
 from ckptflow.model.findings import Finding
 from ckptflow.model.health import Diagnosis
 from ckptflow.model.history import Choice, Event, History
@@ -118,8 +118,13 @@ def _findings_in(table: pa.Table) -> Iterator[Finding]:
 
 
 def _versions_in(
-    table: pa.Table, metrics: Mapping[str, Sequence[Row]], lists: Mapping[str, FileList]
+    table: pa.Table, metrics: pa.Table, lists: Mapping[str, FileList]
 ) -> Iterator[Version]:
+    values, modes = dict[str, list[tuple[str, float]]](), dict[str, list[tuple[str, Mode]]]()
+    for row in _rows(metrics, "version", "metric", "value", "mode"):
+        values.setdefault(row["version"], []).append((row["metric"], row["value"]))
+        if row["mode"]:
+            modes.setdefault(row["version"], []).append((row["metric"], row["mode"]))
     for of_checkpoint, of_version, row in zip(
         _rows(table, *_OF_A_CHECKPOINT),
         _rows(table, *_OF_A_VERSION),
@@ -132,13 +137,12 @@ def _versions_in(
         strict=True,
     ):
         files, digests = lists.get(row["version"], FileList())
-        own = metrics.get(row["version"], ())
         checkpoint = Checkpoint(
             **of_checkpoint,
             recorded_at=of_version["saved_at"] if of_version["time_source"] == "recorded" else None,
             files=files,
-            metrics=tuple((each["metric"], each["value"]) for each in own),
-            modes=tuple((each["metric"], each["mode"]) for each in own if each["mode"]),
+            metrics=tuple(values.get(row["version"], ())),
+            modes=tuple(modes.get(row["version"], ())),
             notes=(Problem("nonfinite_metric", row["nonfinite"]),) if row["nonfinite"] else (),
         )
         if of_version["compressed"] and row["stored_bytes"] is not None:
@@ -157,10 +161,7 @@ def _versions_in(
 
 
 def from_tables(tables: dict[str, pa.Table], lists: Mapping[str, FileList]) -> History:
-    metrics: dict[str, list[Row]] = {}
-    for row in _rows(tables["metrics"], "version", "metric", "value", "mode"):
-        metrics.setdefault(row["version"], []).append(row)
-    versions = tuple(_versions_in(tables["checkpoints"], metrics, lists))
+    versions = tuple(_versions_in(tables["checkpoints"], tables["metrics"], lists))
     return History(
         versions=versions,
         findings=tuple(_findings_in(tables["findings"])),
