@@ -138,7 +138,7 @@ def archive(
     """Check files and upload. Raises unless each run's newest save is stored."""
     from ckptflow.commands import archive as command
 
-    globs = {"include": _globs(include), "exclude": _globs(exclude)}
+    globs = {"include": include, "exclude": exclude}
     workspace = _workspace(config, archive, catalog, settle=settle, **globs)
     return _report(command.archive(workspace, list(map(_source, sources)), name, wait))
 
@@ -161,7 +161,7 @@ def check(
     from ckptflow.installed import require_libraries
 
     require_libraries("ckptflow.check", "suite")
-    globs = {"include": _globs(include), "exclude": _globs(exclude)}
+    globs = {"include": include, "exclude": exclude}
     workspace = _workspace(config, archive, catalog, settle=settle, data_docs="", **globs)
     paths = list(map(_source, sources))
     return _report(command.check(workspace, paths, name, validate=validate, deep=deep))
@@ -173,10 +173,6 @@ def _source(given: Location) -> str:
 
     text = text_of(given)
     return text if "://" in text else os.fsdecode(os.fsencode(text))
-
-
-def _globs(given: Sequence[str]) -> tuple[str, ...] | None:
-    return (given,) if isinstance(given, str) else tuple(given) or None
 
 
 def _settings(

@@ -6,13 +6,7 @@ from typing import Any
 from ckptflow.commands.run import run_pass
 from ckptflow.errors import CkptflowError
 from ckptflow.expectations.stage import validate
-from ckptflow.flows.job import (
-    in_this_flow_run,
-    job,
-    open_workspace,
-    pass_concluded,
-    sources_of,
-)
+from ckptflow.flows.job import in_this_flow_run, job, open_workspace, pass_concluded, sources_of
 from ckptflow.flows.parameters import Line, Location, Locations
 from ckptflow.pipeline.results import PassResult
 from ckptflow.runs.workspace import Workspace

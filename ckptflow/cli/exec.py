@@ -1,17 +1,15 @@
 """`ckptflow exec` and `ckptflow watch`."""
 
+import signal
 from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
 from ckptflow.cli.options import (
-    COMMON,
-    FILES,
-    STORAGE,
-    TRANSFER,
     Common,
     Duration,
     Files,
+    Folder,
     Fresh,
     Name,
     NodeOption,
@@ -21,9 +19,14 @@ from ckptflow.cli.options import (
     Transfer,
     node_of,
 )
+from ckptflow.cli.output.terminal import complain, progress_meter
+from ckptflow.errors import CkptflowError, UsageError
+from ckptflow.model.placeholders import literal
+from ckptflow.model.starts import Maker
+from ckptflow.sources.uris import absolute, as_location, is_uri
+from ckptflow.text import some
 
 if TYPE_CHECKING:
-    from ckptflow.model.starts import Maker
     from ckptflow.pipeline.fetch import Restored
     from ckptflow.watching.work import Work
 
@@ -33,7 +36,6 @@ Wait = Annotated[
 OnResume = Annotated[
     list[str] | None,
     Parameter(
-        negative="",
         allow_leading_hyphen=True,
         metavar="WORDS",
         help="Added to the command only if there is a save, as in '--resume {checkpoint}'.",
@@ -43,9 +45,7 @@ _WAIT = 90.0
 
 
 def exec(
-    folder: Annotated[
-        str, Parameter(help="The folder or s3:// prefix that the trainer saves into.")
-    ],
+    folder: Folder,
     /,
     *command: Annotated[str, Parameter(help="The training command, after --.")],
     name: Name = None,
@@ -59,14 +59,14 @@ def exec(
     ] = None,
     fresh: Fresh = False,
     take_over: Annotated[
-        bool, Parameter(negative="", help="Go on with a run that another user's command has made.")
+        bool, Parameter(help="Go on with a run that another user's command has made.")
     ] = False,
     rank: Rank = None,
     wait: Wait = None,
-    storage: Storage = STORAGE,
-    transfer: Transfer = TRANSFER,
-    files: Files = FILES,
-    common: Common = COMMON,
+    storage: Storage = Storage(),
+    transfer: Transfer = Transfer(),
+    files: Files = Files(),
+    common: Common = Common(),
 ) -> int:
     """Resume a job, run it, and archive each save as it appears. Exits as the command does.
 
@@ -76,17 +76,10 @@ def exec(
 
     Example: ckptflow exec out --name exp1 -- python train.py --resume {checkpoint}
     """
-    import signal
-
     from ckptflow.cli.output.restored import say_what_came
-    from ckptflow.cli.output.terminal import complain, progress_meter
     from ckptflow.commands.resume import resume
-    from ckptflow.errors import CkptflowError, UsageError
-    from ckptflow.model.placeholders import literal
     from ckptflow.runs.privacy import objection_to_saving
     from ckptflow.runs.search import require_usable
-    from ckptflow.sources.uris import absolute
-    from ckptflow.text import some
     from ckptflow.watching.admission import Admission
     from ckptflow.watching.arguments import Arguments
     from ckptflow.watching.supervisor import Limits, Supervisor
@@ -98,12 +91,12 @@ def exec(
         raise UsageError("--save-timeout must be longer than 0s.")
     # Absolute, so that it cannot be taken for the name of a source in the config.
     source = literal(absolute(folder := folder or "."))
-    work = _work([source], name, node, storage, transfer, files, common)
+    work = _work([source], name, node, common, storage, transfer, files)
 
     require_usable(name)
     admission = Admission(work, absolute(folder), arguments.digest, take_over=take_over)
 
-    def find_checkpoint(by: "Maker", before: frozenset[str]) -> "Restored":
+    def find_checkpoint(by: Maker, before: frozenset[str]) -> "Restored":
         workspace = work.workspace(meter=progress_meter, admit=admission.admit)
         restored = resume(
             workspace,
@@ -140,10 +133,10 @@ def watch(
     name: Name = None,
     node: NodeOption = None,
     wait: Wait = None,
-    storage: Storage = STORAGE,
-    transfer: Transfer = TRANSFER,
-    files: Files = FILES,
-    common: Common = COMMON,
+    storage: Storage = Storage(),
+    transfer: Transfer = Transfer(),
+    files: Files = Files(),
+    common: Common = Common(),
 ) -> int:
     """Archive each save as it appears, then validate, catalog, alert and apply the policies.
 
@@ -151,10 +144,9 @@ def watch(
 
     Example: ckptflow watch /scratch/runs --archive s3://team-checkpoints/llm
     """
-    from ckptflow.cli.output.terminal import complain
     from ckptflow.watching import sidecar
 
-    work = _work(list(sources), name, node, storage, transfer, files, common)
+    work = _work(list(sources), name, node, common, storage, transfer, files)
     failures = sidecar.watch(work, _WAIT if wait is None else wait)
     for failure in failures:
         complain(failure.message)
@@ -162,25 +154,17 @@ def watch(
 
 
 def _work(
-    sources: list[str],
-    name: str | None,
-    node: str | None,
-    storage: Storage,
-    transfer: Transfer,
-    files: Files,
-    common: Common,
+    sources: list[str], name: str | None, node: str | None, common: Common, *groups: object
 ) -> "Work":
-    from ckptflow.errors import UsageError
     from ckptflow.expectations.stage import validate
     from ckptflow.watching.work import Work
 
     if common.json:
         status = common.settings().commands.hint("status", json=True)
         raise UsageError(f"This command prints no JSON. {status} shows the runs.")
-    settings = common.settings(**vars(transfer), **vars(storage), **files.flags())
+    settings = common.settings(*groups)
     if this := node_of(node):
         from ckptflow.hosts.member import folder_of_a_host
-        from ckptflow.sources.uris import as_location, is_uri
         from ckptflow.watching.node_work import NodeWork
 
         sources = list(map(as_location, sources))

@@ -6,10 +6,6 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from ckptflow.cli.options import (
-    COMMON,
-    RULES,
-    TRANSFER,
-    WHICH,
     Apply,
     Common,
     Name,
@@ -25,9 +21,8 @@ from ckptflow.cli.options import (
     Whole,
     node_of,
 )
-from ckptflow.cli.output.terminal import print_json
 from ckptflow.errors import UsageError
-from ckptflow.text import printable
+from ckptflow.settings import Settings, Slim
 
 
 def prune(
@@ -47,9 +42,9 @@ def prune(
     allow_same_disk: Annotated[
         bool, Parameter(help="Delete though the archive is on the same disk or in memory.")
     ] = False,
-    rules: Rules = RULES,
-    transfer: Transfer = TRANSFER,
-    common: Common = COMMON,
+    rules: Rules = Rules(),
+    transfer: Transfer = Transfer(),
+    common: Common = Common(),
 ) -> int:
     """Delete archived checkpoints from the local disk.
 
@@ -59,7 +54,6 @@ def prune(
     from ckptflow.commands.retention import retain_sources
     from ckptflow.pipeline.prune import Pruning
     from ckptflow.pipeline.retain import Policies
-    from ckptflow.settings import Settings
 
     def choose(settings: Settings) -> Policies:
         policy = Pruning.of(rules.policy(settings.prune, max_size=max_size, min_free=min_free))
@@ -83,8 +77,8 @@ def expire(
     grace: Annotated[
         Period, Parameter(help="Mark versions first, and delete those marked this long ago.")
     ] = None,
-    rules: Rules = RULES,
-    common: Common = COMMON,
+    rules: Rules = Rules(),
+    common: Common = Common(),
 ) -> int:
     """Delete versions from the archive. Whatever is still on disk stays.
 
@@ -93,7 +87,6 @@ def expire(
     from ckptflow.cli.output.plans import print_plans
     from ckptflow.commands.retention import retain_archived
     from ckptflow.pipeline.retain import Policies
-    from ckptflow.settings import Settings
 
     def choose(settings: Settings) -> Policies:
         policy = rules.policy(settings.expire, grace=grace)
@@ -112,7 +105,7 @@ def slim(
         Whole, Parameter(help="The newest N resumable saves keep their optimizer state.")
     ] = None,
     apply: Apply = False,
-    common: Common = COMMON,
+    common: Common = Common(),
 ) -> int:
     """Drop the optimizer state of older archived saves. Their weights stay.
 
@@ -123,7 +116,6 @@ def slim(
     from ckptflow.cli.output.plans import print_plans
     from ckptflow.commands.retention import retain_archived
     from ckptflow.pipeline.retain import Policies
-    from ckptflow.settings import Settings, Slim
 
     def choose(settings: Settings) -> Policies:
         if rule := Slim(keep_full=keep_full) if keep_full else settings.slim:
@@ -141,7 +133,7 @@ Checkpoint = Annotated[str | None, Parameter(help="Short for --checkpoint.", sho
 
 
 def pin(
-    run: Run, name: Checkpoint = None, /, *, which: Which = WHICH, common: Common = COMMON
+    run: Run, name: Checkpoint = None, /, *, which: Which = Which(), common: Common = Common()
 ) -> int:
     """Exempt a version from prune and expire.
 
@@ -151,7 +143,7 @@ def pin(
 
 
 def unpin(
-    run: Run, name: Checkpoint = None, /, *, which: Which = WHICH, common: Common = COMMON
+    run: Run, name: Checkpoint = None, /, *, which: Which = Which(), common: Common = Common()
 ) -> int:
     """Take a pin off.
 
@@ -166,15 +158,13 @@ def _set_pin(run: str, name: str | None, which: Which, common: Common, *, pinned
 
     selection = Selection(**vars(replace(which, checkpoint=name) if name else which))
     rows = set_pin(common.workspace(), run, selection, pinned)
-    if common.json:
-        versions = [{"name": row.name, "version": row.id} for row in rows]
-        print_json({"run": run, "pinned": pinned, "versions": versions})
-    for row in [] if common.json else rows:
-        print(printable(f"{'Pinned' if pinned else 'Unpinned'} {row.name} (version {row.id})."))
+    versions = [{"name": row.name, "version": row.id} for row in rows]
+    lines = (f"{'Pinned' if pinned else 'Unpinned'} {row.name} (version {row.id})." for row in rows)
+    common.answer({"run": run, "pinned": pinned, "versions": versions}, *lines)
     return 0
 
 
-def forget(run: Run, /, *, apply: Apply = False, common: Common = COMMON) -> int:
+def forget(run: Run, /, *, apply: Apply = False, common: Common = Common()) -> int:
     """Delete a run from the archive and the catalog, for good. Its folder stays as it is.
 
     Example: ckptflow forget exp1 --apply

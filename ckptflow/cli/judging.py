@@ -6,7 +6,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from ckptflow.cli.options import COMMON, Common, Run, Runs, Whole
+from ckptflow.cli.options import Common, Run, Runs, Whole
 from ckptflow.cli.output.terminal import print_json
 from ckptflow.text import count, printable, some
 
@@ -21,11 +21,8 @@ class Saves:
     checkpoint: Annotated[str | None, Parameter(help="The newest of this name.")] = None
 
 
-SAVES = Saves()
-
-
 def reject(
-    run: Run, /, *, saves: Saves = SAVES, reason: Reason = None, common: Common = COMMON
+    run: Run, /, *, saves: Saves = Saves(), reason: Reason = None, common: Common = Common()
 ) -> int:
     """Mark saves as bad, so that no machine resumes from them. Later saves are not affected.
 
@@ -35,7 +32,7 @@ def reject(
 
 
 def accept(
-    run: Run, /, *, saves: Saves = SAVES, reason: Reason = None, common: Common = COMMON
+    run: Run, /, *, saves: Saves = Saves(), reason: Reason = None, common: Common = Common()
 ) -> int:
     """Mark saves as good, whatever their values show. It undoes `reject`.
 
@@ -50,14 +47,13 @@ def _rule(run: str, saves: Saves, reason: str | None, common: Common, *, accept:
     chosen = ruling.Saves(**vars(saves))
     result = ruling.rule(common.workspace(), run, chosen, accept=accept, reason=reason)
     latest = result.latest[0].name if result.latest else None
-    if common.json:
-        versions = [{"name": row.name, "version": row.id} for row in result.versions]
-        health = "good" if accept else "bad"
-        print_json({"run": run, "health": health, "versions": versions, "latest": latest})
-    else:
-        names = some(dict.fromkeys(row.name for row in result.versions))
-        print(printable(f"{'Accepted' if accept else 'Rejected'} {names}."))
-        print(printable(f"{run} resumes from {latest or 'no save'}."))
+    versions = [{"name": row.name, "version": row.id} for row in result.versions]
+    health, verb = ("good", "Accepted") if accept else ("bad", "Rejected")
+    common.answer(
+        {"run": run, "health": health, "versions": versions, "latest": latest},
+        f"{verb} {some(dict.fromkeys(row.name for row in result.versions))}.",
+        f"{run} resumes from {latest or 'no save'}.",
+    )
     return 0
 
 
@@ -67,9 +63,9 @@ def ack(
     *,
     kind: Annotated[
         list[str] | None,
-        Parameter(negative="", metavar="KIND", help="Only findings of this kind. May be repeated."),
+        Parameter(metavar="KIND", help="Only findings of this kind. May be repeated."),
     ] = None,
-    common: Common = COMMON,
+    common: Common = Common(),
 ) -> int:
     """Close the findings that you have dealt with. A new occurrence opens again.
 

@@ -1,15 +1,10 @@
 """The commands that keep checkpoints safe, but for `exec` and `watch`."""
 
-from collections.abc import Sequence
 from typing import Annotated
 
-from cyclopts import Parameter, Token
+from cyclopts import Parameter
 
 from ckptflow.cli.options import (
-    COMMON,
-    FILES,
-    STORAGE,
-    TRANSFER,
     Common,
     DataDocs,
     Duration,
@@ -18,13 +13,14 @@ from ckptflow.cli.options import (
     LeftOut,
     Name,
     NodeOption,
+    Share,
     Sources,
     Storage,
     Transfer,
     node_of,
 )
 from ckptflow.cli.output.terminal import print_json, styled
-from ckptflow.text import count, human_size, parse_share
+from ckptflow.text import count, human_size
 
 
 def run(
@@ -32,15 +28,15 @@ def run(
     name: Name = None,
     direct: Annotated[bool, Parameter(help="Run the same stages without Prefect.")] = False,
     fail_on: FailOn = None,
-    storage: Storage = STORAGE,
+    storage: Storage = Storage(),
     data_docs: DataDocs = None,
     allow_same_disk: Annotated[
         bool,
         Parameter(help="Prune by policy though the archive is on the same disk or in memory."),
     ] = False,
-    transfer: Transfer = TRANSFER,
-    files: Files = FILES,
-    common: Common = COMMON,
+    transfer: Transfer = Transfer(),
+    files: Files = Files(),
+    common: Common = Common(),
 ) -> int:
     """Parse, validate, archive and catalog checkpoints, then apply the config's policies.
 
@@ -48,14 +44,8 @@ def run(
     """
     from ckptflow.cli.output.summary import conclude
 
-    workspace = common.workspace(
-        transfer,
-        fail_on=fail_on,
-        **vars(storage),
-        data_docs=data_docs,
-        allow_same_disk=allow_same_disk or None,
-        **files.flags(),
-    )
+    flags = {"fail_on": fail_on, "data_docs": data_docs, "allow_same_disk": allow_same_disk or None}
+    workspace = common.workspace(storage, transfer, files, **flags)
     if direct:
         from ckptflow.commands.run import run_pass
         from ckptflow.expectations.stage import validate
@@ -75,8 +65,8 @@ def check(
     fail_on: FailOn = None,
     data_docs: DataDocs = None,
     left_out: LeftOut = False,
-    files: Files = FILES,
-    common: Common = COMMON,
+    files: Files = Files(),
+    common: Common = Common(),
 ) -> int:
     """Parse and validate only; write nothing.
 
@@ -87,7 +77,7 @@ def check(
     from ckptflow.expectations.stage import validate
 
     # Only the flag makes `check` write Data Docs, never the config.
-    workspace = common.workspace(fail_on=fail_on, data_docs=data_docs or "", **files.flags())
+    workspace = common.workspace(files, fail_on=fail_on, data_docs=data_docs or "")
     result = command.check(workspace, sources, name, validate=validate, deep=deep)
     level = workspace.settings.fail_on or "error"
     return conclude(
@@ -100,10 +90,10 @@ def archive(
     name: Name = None,
     node: NodeOption = None,
     wait: Annotated[Duration, Parameter(help="Wait this long for a save being written.")] = None,
-    storage: Storage = STORAGE,
-    transfer: Transfer = TRANSFER,
-    files: Files = FILES,
-    common: Common = COMMON,
+    storage: Storage = Storage(),
+    transfer: Transfer = Transfer(),
+    files: Files = Files(),
+    common: Common = Common(),
 ) -> int:
     """Check files and upload, for a job's exit hook. Exit 3 unless the newest save is stored.
 
@@ -112,7 +102,7 @@ def archive(
     from ckptflow.cli.output.summary import conclude
     from ckptflow.commands import archive as command
 
-    workspace = common.workspace(transfer, **vars(storage), **files.flags())
+    workspace = common.workspace(storage, transfer, files)
     if this := node_of(node):
         from ckptflow.cli.output.parts import print_archived_part
         from ckptflow.commands import nodes
@@ -123,26 +113,16 @@ def archive(
     return conclude(result, as_json=common.json, fail_on="never")
 
 
-def _share(_: type, tokens: Sequence[Token]) -> float:
-
-    return parse_share(tokens[0].value)
-
-
 def verify(
     *runs: Annotated[str, Parameter(help="Runs, trees or patterns; else all.")],
     deep: Annotated[bool, Parameter(help="Read every byte.")] = False,
     sample: Annotated[
-        float | None,
-        Parameter(
-            converter=_share,
-            n_tokens=1,
-            metavar="SHARE",
-            help="Also read a share such as 1%, going on from where the last sample ended.",
-        ),
+        Share,
+        Parameter(help="Also read a share such as 1%, going on from where the last sample ended."),
     ] = None,
     fail_on: FailOn = None,
-    transfer: Transfer = TRANSFER,
-    common: Common = COMMON,
+    transfer: Transfer = Transfer(),
+    common: Common = Common(),
 ) -> int:
     """Check the archive against its manifests. The next pass repairs what is still on disk.
 
@@ -155,13 +135,9 @@ def verify(
     workspace = common.workspace(transfer, fail_on=fail_on)
     result = command.verify(workspace, runs, deep=deep, sample=sample)
     if common.json:
-        print_json(
-            {
-                "runs": [each.summary() for each in result.runs],
-                "findings": [row for r in result.runs for row in finding_rows(r.run, r.findings)],
-                "errors": list(map(str, result.errors)),
-            }
-        )
+        rows = [row for each in result.runs for row in finding_rows(each.run, each.findings)]
+        summaries, errors = [each.summary() for each in result.runs], list(map(str, result.errors))
+        print_json({"runs": summaries, "findings": rows, "errors": errors})
     for each in [] if common.json else result.runs:
         amount = f"{count(each.versions, 'version')}, {count(each.objects, 'object')}"
         amount += f", {human_size(each.size)}"

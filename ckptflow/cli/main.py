@@ -4,12 +4,15 @@ import gc
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Sequence
+from importlib import import_module
 from inspect import BoundArguments
 from itertools import takewhile
 
-from cyclopts import App, CycloptsError, Parameter
+from cyclopts import App, CycloptsError, Group, Parameter
 
+from ckptflow.cli.output.terminal import complain, print_json, show_logs
 from ckptflow.errors import CkptflowError, UsageError
 from ckptflow.installed import Purpose, require_libraries
 from ckptflow.text import run_name, without_controls
@@ -40,10 +43,6 @@ def _version() -> str:
 
 def build_app(only: str | None = None) -> App:
     """With `only`, just that command, if there is one of that name."""
-    from importlib import import_module
-
-    from cyclopts import Group
-
     app = App(
         name="ckptflow",
         help="Validate, archive, catalog, prune and restore the checkpoints of training jobs.",
@@ -76,8 +75,6 @@ def _spell_run_names(given: BoundArguments) -> None:
 
 def execute(arguments: Sequence[str]) -> int:
     """Run a command line and return its exit status."""
-    from ckptflow.cli.output.terminal import complain, print_json, show_logs
-
     show_logs()
     own = list(takewhile(lambda word: word != "--", arguments))  # the rest may be a command
     try:
@@ -125,8 +122,6 @@ def main() -> None:
         status = execute(sys.argv[1:])
     except Exception:
         # Python's own status, 1, would tell a job script that nothing was ever saved.
-        import traceback
-
         print(without_controls(traceback.format_exc()), end="", file=sys.stderr)
         status = 3
     gc.freeze()  # spares a last collection of all that was imported

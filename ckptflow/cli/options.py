@@ -1,17 +1,22 @@
 """The flags that several commands share."""
 
+import os
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import Parameter, Token
 
-from ckptflow.text import parse_duration, parse_period, parse_rate, parse_size, parse_whole
+from ckptflow import text
+from ckptflow.cli.output.terminal import print_json, progress_meter
+from ckptflow.config.loading import load_settings
+from ckptflow.errors import UsageError
+from ckptflow.model.nodes import Node, parse_node
+from ckptflow.settings import Policy, Settings
 
 if TYPE_CHECKING:
-    from ckptflow.model.nodes import Node
     from ckptflow.runs.workspace import Workspace
-    from ckptflow.settings import Policy, Settings
 
 
 def _read_by(parse: Callable[[object], float], metavar: str) -> Parameter:
@@ -21,10 +26,12 @@ def _read_by(parse: Callable[[object], float], metavar: str) -> Parameter:
     return Parameter(converter=convert, n_tokens=1, metavar=metavar)
 
 
-Size = Annotated[float | None, _read_by(parse_size, "SIZE")]
-Duration = Annotated[float | None, _read_by(parse_duration, "DURATION")]
-Period = Annotated[float | None, _read_by(parse_period, "DURATION")]
-Whole = Annotated[int | None, _read_by(parse_whole, "N")]
+Size = Annotated[float | None, _read_by(text.parse_size, "SIZE")]
+Duration = Annotated[float | None, _read_by(text.parse_duration, "DURATION")]
+Period = Annotated[float | None, _read_by(text.parse_period, "DURATION")]
+Share = Annotated[float | None, _read_by(text.parse_share, "SHARE")]
+Whole = Annotated[int | None, _read_by(text.parse_whole, "N")]
+Globs = Annotated[list[str] | None, Parameter(metavar="GLOB")]
 Mode = Annotated[Literal["min", "max"] | None, Parameter(help="Whether low or high is better.")]
 Name = Annotated[
     str | None,
@@ -48,6 +55,7 @@ FailOn = Annotated[
 Sources = Annotated[
     str, Parameter(help="Run folders, trees, checkpoints, s3:// prefixes or the config's names.")
 ]
+Folder = Annotated[str, Parameter(help="The folder or s3:// prefix that the trainer saves into.")]
 Run = Annotated[str, Parameter(help="The run's name, as `status` shows it.")]
 Runs = Annotated[str, Parameter(help="A run's name, a tree's name, or a pattern like 'sweep/*'.")]
 LeftOut = Annotated[bool, Parameter(help="List what lies in a run's folder and is not archived.")]
@@ -59,12 +67,8 @@ Prefix = Annotated[
 ]
 
 
-def node_of(text: str | None) -> "Node | None":
-    import os
-
-    from ckptflow.model.nodes import parse_node
-
-    return None if text is None else parse_node(text, os.environ)
+def node_of(given: str | None) -> Node | None:
+    return None if given is None else parse_node(given, os.environ)
 
 
 @Parameter(name="*", group="Common options")
@@ -82,19 +86,30 @@ class Common:
     ] = None
     json: Annotated[bool, Parameter(help="Print one JSON object on standard output.")] = False
 
-    def settings(self, **flags: Any) -> "Settings":
-        from ckptflow.config.loading import load_settings
-
+    def settings(self, *groups: object, **flags: Any) -> Settings:
+        """`groups` are those of the options below whose flags are settings too."""
+        flags |= {key: value for group in groups for key, value in vars(group).items()}
         return load_settings(
             self.config, archive=self.archive, catalog=self.catalog, settle=self.settle, **flags
         )
 
-    def workspace(self, transfer: "Transfer | None" = None, **flags: Any) -> "Workspace":
-        from ckptflow.cli.output.terminal import progress_meter
+    def workspace(self, *groups: object, **flags: Any) -> "Workspace":
         from ckptflow.runs.workspace import Workspace
 
-        given = vars(transfer) if transfer else {}
-        return Workspace(self.settings(**given, **flags), meter=progress_meter)
+        return Workspace(self.settings(*groups, **flags), meter=progress_meter)
+
+    def format(self, given: str | None) -> str:
+        if self.json and given not in (None, "json"):
+            raise UsageError(f"--json and --format {given} contradict each other. Give one.")
+        return "json" if self.json else given or "table"
+
+    def answer(self, as_json: dict[str, Any], *lines: str) -> None:
+        """Prints the one or the others."""
+        if self.json:
+            print_json(as_json)
+        else:
+            for line in lines:
+                print(text.printable(line))
 
 
 @Parameter(name="*", group="Transfer options")
@@ -102,7 +117,7 @@ class Common:
 class Transfer:
     jobs: Annotated[Whole, Parameter(help="How many transfers run at once.")] = None
     max_bandwidth: Annotated[
-        float | None, _read_by(parse_rate, "RATE"), Parameter(help="A limit such as 200MB/s.")
+        float | None, _read_by(text.parse_rate, "RATE"), Parameter(help="A limit such as 200MB/s.")
     ] = None
 
 
@@ -121,17 +136,8 @@ class Storage:
 @Parameter(name="*", group="Run files")
 @dataclass(frozen=True, kw_only=True)
 class Files:
-    include: Annotated[
-        list[str] | None,
-        Parameter(negative="", metavar="GLOB", help="Also archive these, such as '*.log'."),
-    ] = None
-    exclude: Annotated[
-        list[str] | None,
-        Parameter(negative="", metavar="GLOB", help="Leave these out. Never a checkpoint's own."),
-    ] = None
-
-    def flags(self) -> dict[str, Any]:
-        return {name: tuple(globs) for name, globs in vars(self).items() if globs}
+    include: Annotated[Globs, Parameter(help="Also archive these, such as '*.log'.")] = None
+    exclude: Annotated[Globs, Parameter(help="Leave these out. Never a checkpoint's own.")] = None
 
 
 @Parameter(name="*", group="Retention rules (whatever any rule keeps, stays)")
@@ -145,15 +151,10 @@ class Rules:
     mode: Mode = None
     min_keep: Annotated[Whole, Parameter(help="The newest N always stay (2).")] = None
 
-    def policy(self, configured: "Policy | None", **more: float | None) -> "Policy":
-        from ckptflow.errors import UsageError
-        from ckptflow.settings import Policy
-
+    def policy(self, configured: Policy | None, **more: float | None) -> Policy:
         try:
             return (configured or Policy()).changed(vars(self) | more)
         except ValueError as error:
-            import re
-
             message = re.sub(r"\b(\w+_\w+|metric)\b", r"--\1", str(error)).replace("_", "-")
             raise UsageError(f"{message}.") from None
 
@@ -167,7 +168,3 @@ class Which:
     version: Annotated[str | None, Parameter(help="With --checkpoint; else the newest.")] = None
     best: Annotated[str | None, Parameter(help="The best save by this metric.")] = None
     mode: Mode = None
-
-
-COMMON, TRANSFER, FILES, RULES, WHICH = Common(), Transfer(), Files(), Rules(), Which()
-STORAGE = Storage()

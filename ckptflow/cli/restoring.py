@@ -5,10 +5,8 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from ckptflow.cli.options import (
-    COMMON,
-    TRANSFER,
-    WHICH,
     Common,
+    Folder,
     Fresh,
     Name,
     NodeOption,
@@ -19,7 +17,6 @@ from ckptflow.cli.options import (
     node_of,
 )
 from ckptflow.cli.output.terminal import complain, print_json, print_path
-from ckptflow.text import printable
 
 
 def latest(
@@ -28,7 +25,7 @@ def latest(
     *,
     rank: Rank = None,
     deep: Annotated[bool, Parameter(help="Changes nothing: a save is always read first.")] = False,
-    common: Common = COMMON,
+    common: Common = Common(),
 ) -> int:
     """Print the path to resume from. Exit 1 if nothing was saved, 3 if no save can be resumed.
 
@@ -47,17 +44,15 @@ def latest(
 
 
 def resume(
-    folder: Annotated[
-        str, Parameter(help="The folder or s3:// prefix that the trainer saves into.")
-    ],
+    folder: Folder,
     /,
     *,
     name: Name = None,
     node: NodeOption = None,
     fresh: Fresh = False,
     rank: Rank = None,
-    transfer: Transfer = TRANSFER,
-    common: Common = COMMON,
+    transfer: Transfer = Transfer(),
+    common: Common = Common(),
 ) -> int:
     """Print the path to resume from, restoring it first if the archive has a newer one.
 
@@ -95,9 +90,9 @@ def restore(
         bool, Parameter(help="Only fetch the files; change nothing about the run.")
     ] = False,
     rank: Rank = None,
-    which: Which = WHICH,
-    transfer: Transfer = TRANSFER,
-    common: Common = COMMON,
+    which: Which = Which(),
+    transfer: Transfer = Transfer(),
+    common: Common = Common(),
 ) -> int:
     """Fill a run folder with the latest and the trainer's best; print the path to resume from.
 
@@ -129,8 +124,8 @@ def rollback(
     /,
     *,
     undo: Annotated[bool, Parameter(help="Resume from the newest save again.")] = False,
-    which: Which = WHICH,
-    common: Common = COMMON,
+    which: Which = Which(),
+    common: Common = Common(),
 ) -> int:
     """Make every folder of a run resume from an earlier save, even while its job runs.
 
@@ -141,17 +136,15 @@ def rollback(
 
     result = command.rollback(common.workspace(), run, Selection(**vars(which)), undo=undo)
     latest = result.latest[0].name if result.latest else None
-    if common.json:
-        print_json({"run": run, "rolled_back": result.undo is not None, "latest": latest})
-    elif result.undo:
-        print(printable(f"{run} is rolled back to {latest}. The next start goes on from there."))
-        print(printable(f"To undo that: {result.undo}"))
-    else:
-        print(printable(f"{run} is not rolled back. It resumes from {latest or 'no save'}."))
+    lines = [f"{run} is not rolled back. It resumes from {latest or 'no save'}."]
+    if result.undo:
+        lines = [f"{run} is rolled back to {latest}. The next start goes on from there."]
+        lines.append(f"To undo that: {result.undo}")
+    common.answer({"run": run, "rolled_back": result.undo is not None, "latest": latest}, *lines)
     return 0
 
 
-def rebuild(*, common: Common = COMMON) -> int:
+def rebuild(*, common: Common = Common()) -> int:
     """Recreate the catalog from the archive. Rows that can still be read are kept.
 
     Example: ckptflow rebuild --archive s3://team-checkpoints/llm

@@ -5,23 +5,25 @@ import shlex
 import signal
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
-from ckptflow.cli.options import COMMON, Common, Config, Prefix, Runs, Sources
-from ckptflow.cli.output.terminal import complain, print_json, styled
+from ckptflow.cli.options import Common, Config, Prefix, Runs, Sources
+from ckptflow.cli.output.terminal import complain, styled
+from ckptflow.config.loading import CONFIG_NAME, find_config, load_settings, named_config
 from ckptflow.errors import UsageError
 from ckptflow.model.command_lines import WITHOUT_AN_ARCHIVE
+from ckptflow.settings import Settings
+from ckptflow.sources.uris import local_path
+from ckptflow.telemetry import switch_off_telemetry
 from ckptflow.text import count, printable
 
 if TYPE_CHECKING:
     from ckptflow.deployments.schedules import Planned
-    from ckptflow.settings import Settings
-    from ckptflow.stores.diagnosis import Check
 
 
 def init(
@@ -34,9 +36,7 @@ def init(
 
     Example: ckptflow init --archive s3://team-checkpoints/llm --source '/scratch/runs/*'
     """
-    from ckptflow.config.loading import CONFIG_NAME, named_config
     from ckptflow.deployments.starter import write_starter
-    from ckptflow.sources.uris import local_path
     from ckptflow.stores.mounts import require_mounted
 
     path = local_path(named_config(config) or CONFIG_NAME, "config", is_target=True)
@@ -53,7 +53,7 @@ _STYLES = {"ok": "good", "unknown": "info", "warning": "warning", "error": "erro
 def doctor(
     *sources: Sources,
     test_webhook: Annotated[bool, Parameter(help="Post a test message to the webhook.")] = False,
-    common: Common = COMMON,
+    common: Common = Common(),
 ) -> int:
     """Try the archive, the sources, Prefect and the webhook; say what is missing, and the remedy.
 
@@ -62,11 +62,11 @@ def doctor(
     Example: ckptflow doctor /scratch/runs --archive s3://team-checkpoints/llm
     """
     from ckptflow.commands.doctor import examine
+    from ckptflow.deployments.diagnosis import diagnose
 
     rows = []
-    for subject, location, checks in examine(
-        common.workspace(), sources, _prefect, post=test_webhook
-    ):
+    workspace = common.workspace()
+    for subject, location, checks in examine(workspace, sources, diagnose, post=test_webhook):
         rows += [
             {"subject": subject, "location": location, "check": name}
             | {"status": verdict, "message": message}
@@ -78,19 +78,12 @@ def doctor(
                 status = styled(f"{verdict:7}", _STYLES[verdict])
                 print(f"  {status} {name:11}  {printable(message)}", flush=True)
     errors = [row["message"] for row in rows if row["status"] == "error"]
-    if common.json:
-        print_json({"ok": not errors, "checks": rows, "errors": errors})
-    else:
-        warnings = count(sum(row["status"] == "warning" for row in rows), "warning")
-        can = "cannot" if errors else "can"
-        print(f"A pass {can} work: {count(len(errors), 'error')}, {warnings}.")
+    warnings = count(sum(row["status"] == "warning" for row in rows), "warning")
+    common.answer(
+        {"ok": not errors, "checks": rows, "errors": errors},
+        f"A pass {'cannot' if errors else 'can'} work: {count(len(errors), 'error')}, {warnings}.",
+    )
     return 3 if errors else 0
-
-
-def _prefect() -> "Iterator[Check]":
-    from ckptflow.deployments.diagnosis import diagnose
-
-    return diagnose()
 
 
 def serve(
@@ -190,10 +183,7 @@ def deploy(
     return 0
 
 
-def load_for_deploying(config: str | None) -> "tuple[Path, Settings]":
-    from ckptflow.config.loading import CONFIG_NAME, find_config, load_settings
-    from ckptflow.telemetry import switch_off_telemetry
-
+def load_for_deploying(config: str | None) -> tuple[Path, Settings]:
     switch_off_telemetry()
     if (path := find_config(config)) is None:
         init = WITHOUT_AN_ARCHIVE.hint("init")
@@ -214,7 +204,7 @@ def finish(
     gone: Annotated[
         bool, Parameter(help="Its folder was deleted too: nothing is on disk.")
     ] = False,
-    common: Common = COMMON,
+    common: Common = Common(),
 ) -> int:
     """Mark a run as finished, so that it does not count as stalled until it saves again.
 
@@ -224,9 +214,7 @@ def finish(
     from ckptflow.commands import finish as command
 
     names, errors = command.finish_runs(common.workspace(), run, gone=gone)
-    if common.json:
-        done = {"run": run, "finished": not errors, "gone": gone, "runs": names}
-        print_json(done | {"errors": list(map(str, errors))})
-    for name in [] if common.json else names:
-        print(printable(f"{name} is marked as finished."))
+    done = {"run": run, "finished": not errors, "gone": gone, "runs": names}
+    lines = (f"{name} is marked as finished." for name in names)
+    common.answer(done | {"errors": list(map(str, errors))}, *lines)
     return exit_status(errors)

@@ -4,10 +4,9 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from ckptflow.cli.options import COMMON, FILES, Common, FailOn, Files, LeftOut, Run
+from ckptflow.cli.options import Common, FailOn, Files, LeftOut, Run
 from ckptflow.cli.output.terminal import print_json, print_path
 from ckptflow.errors import UsageError
-from ckptflow.text import printable
 
 
 def status(
@@ -26,8 +25,8 @@ def status(
     format: Annotated[
         Literal["table", "json", "prometheus"] | None, Parameter(help="Else table.")
     ] = None,
-    files: Files = FILES,
-    common: Common = COMMON,
+    files: Files = Files(),
+    common: Common = Common(),
 ) -> int:
     """Show a line per run, those that need attention first, or one run in full.
 
@@ -39,18 +38,16 @@ def status(
     from ckptflow.commands.status import status_of
     from ckptflow.report.standing import LEVELS, level_of
 
-    if common.json and format not in (None, "json"):
-        raise UsageError(f"--json and --format {format} contradict each other. Give one.")
-    format = "json" if common.json else format or "table"
-    found, run, errors = status_of(common.settings(**files.flags()), run)
+    chosen = common.format(format)
+    found, run, errors = status_of(common.settings(files), run)
     pending = {"pending": [each.summary() for each in found.pending]}
-    if format == "prometheus":
+    if chosen == "prometheus":
         from ckptflow.cli.output.prometheus import print_metrics
 
         print_metrics(found.runs)
-    elif format == "json" and run is None:
+    elif chosen == "json" and run is None:
         print_json({"runs": found.runs} | pending)
-    elif format == "json":
+    elif chosen == "json":
         tables = ("attempts", "starts", "checkpoints", "findings")
         parts = {name: getattr(found, name) for name in tables}
         parts["left_out"] = (
@@ -71,7 +68,7 @@ def status(
             print_left_out(found.left_out, left_out)
         elif left_out:
             print("What is left out is not known: the run's folder is not on this machine.")
-    if found.pending and format == "table":
+    if found.pending and chosen == "table":
         from ckptflow.cli.output.parts import print_pending
 
         print("Saves of several hosts:")
@@ -87,7 +84,7 @@ def report(
     out: Annotated[
         str, Parameter(help="The file to write; else ./ckptflow-report.html.")
     ] = "ckptflow-report.html",
-    common: Common = COMMON,
+    common: Common = Common(),
 ) -> int:
     """Write the runs' histories as one HTML page that works offline, and print its path.
 
@@ -111,7 +108,7 @@ def query(
         Literal["table", "csv", "json"] | None,
         Parameter(help="A table unless given; json is a list of row objects."),
     ] = None,
-    common: Common = COMMON,
+    common: Common = Common(),
 ) -> int:
     """Run SQL over the catalog. Without SQL, list the tables, their columns and some questions.
 
@@ -120,14 +117,12 @@ def query(
     from ckptflow.cli.output.query import print_answer, print_contents
     from ckptflow.commands.query import Cells, query
 
-    if common.json and format not in (None, "json"):
-        raise UsageError(f"--json and --format {format} contradict each other. Give one.")
+    chosen = common.format(format)
     if sql is not None and not sql.strip():
         listing = common.settings().commands.hint("query")
         raise UsageError(f"The SQL is empty. {listing} lists the tables and some questions.")
     if sql and sql.startswith("-") and "\n" not in sql:  # SQL is more than one comment
         raise UsageError(f"Unknown option: {sql}. See --help.")
-    chosen = "json" if common.json else format or "table"
     cells: dict[str, Cells] = {"json": "values", "csv": "exact", "table": "rounded"}
     answer = query(settings := common.settings(), sql, cells[chosen])
     if sql is None and chosen == "table":
@@ -142,7 +137,7 @@ def rename(
     new: Annotated[str, Parameter(help="A name that no run has.")],
     /,
     *,
-    common: Common = COMMON,
+    common: Common = Common(),
 ) -> int:
     """Give a run another name. No data is copied, and its folder stays as it is.
 
@@ -152,9 +147,7 @@ def rename(
 
     is_new = command.rename_run(common.workspace(), old, new)
     new = new.strip("/")
-    if common.json:
-        print_json({"run": new, "formerly": old, "renamed": is_new})
-    else:
-        said = f"Renamed {old} to {new}." if is_new else f"{old} is already renamed to {new}."
-        print(printable(f"{said} Put the new name into job scripts and configs that have the old."))
+    said = f"Renamed {old} to {new}." if is_new else f"{old} is already renamed to {new}."
+    said += " Put the new name into job scripts and configs that have the old."
+    common.answer({"run": new, "formerly": old, "renamed": is_new}, said)
     return 0

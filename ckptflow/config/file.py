@@ -19,15 +19,7 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsError
 from ckptflow.config.paths import with_targets
 from ckptflow.errors import UsageError
 from ckptflow.model.findings import SEVERITIES
-from ckptflow.settings import (
-    Policy,
-    S3Options,
-    Settings,
-    Slim,
-    Source,
-    Thresholds,
-    Timers,
-)
+from ckptflow.settings import Policy, S3Options, Settings, Slim, Source, Thresholds, Timers
 from ckptflow.sources.uris import absolute, is_uri, local_path
 from ckptflow.text import decode_text
 

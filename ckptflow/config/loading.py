@@ -45,6 +45,9 @@ def load_settings(config: str | Path | None = None, **flags: Any) -> Settings:
     settings = SettingsOfFile(**vars(settings), file=str(path)) if path else settings
     if settings.archive == DEFAULT_ARCHIVE:
         settings = replace(settings, archive=os.path.abspath(DEFAULT_ARCHIVE))
+    for key in ("include", "exclude"):
+        globs = flags.get(key) or ()
+        flags[key] = (globs,) if isinstance(globs, str) else tuple(globs) or None
     given = with_targets({k: v for k, v in flags.items() if v is not None}, "")
     try:
         return settings.overridden(given)

@@ -11,13 +11,7 @@ from typing import Protocol
 
 from ckptflow.archive.layout import run_token, short_hash
 from ckptflow.catalog.last_pass import LastPass, stored_digest
-from ckptflow.catalog.told_notes import (
-    Receiver,
-    read_note,
-    read_stamps,
-    write_note,
-    write_stamps,
-)
+from ckptflow.catalog.told_notes import Receiver, read_note, read_stamps, write_note, write_stamps
 from ckptflow.errors import CkptflowError, StoreError, collecting
 from ckptflow.log import log
 from ckptflow.model.history import History

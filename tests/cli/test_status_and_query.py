@@ -14,8 +14,8 @@ from datetime import UTC, datetime
 
 import pytest
 
-from ckptflow.catalog.examples import EXAMPLES
 from ckptflow.cli.output.columns import width_of
+from ckptflow.cli.output.query import EXAMPLES
 from ckptflow.cli.output.status import age
 from tests.catalog.catalogs import HOSTILE, START, finding, saves, write_hostile_runs, write_run
 from tests.report.runs import NAMES

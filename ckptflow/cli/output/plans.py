@@ -1,13 +1,16 @@
 """How `prune`, `expire` and `slim` print their plans."""
 
+from collections.abc import Sequence
+
 from ckptflow.cli.output.columns import hanging, padded, plan_width, print_command, terminal_width
-from ckptflow.cli.output.plan_summary import print_plan_summary
 from ckptflow.cli.output.summary import exit_status
 from ckptflow.cli.output.terminal import again, print_json, styled
 from ckptflow.model.command_lines import CommandLines
 from ckptflow.pipeline.results import PassResult, Plan
 from ckptflow.text import count, figure, human_size, human_time, printable
 
+_LONG = 20  # lines
+_RUNS_SHOWN = 10
 _REASON_ROOM = 24  # columns, or the facts about a save get a line of their own
 
 
@@ -28,7 +31,7 @@ def print_plans(result: PassResult, applied: bool, as_json: bool, commands: Comm
         return exit_status(result.errors)
     for plan in plans:
         _print_plan(plan)
-    print_plan_summary(plans)
+    _print_summary(plans)
     _print_total(plans, applied)
     if waiting := [plan.to_archive for plan in plans if plan.to_archive]:
         others = f", and likewise for {count(len(waiting) - 1, 'other run')}" * (len(waiting) > 1)
@@ -53,7 +56,7 @@ def print_plans(result: PassResult, applied: bool, as_json: bool, commands: Comm
 def _print_total(plans: list[Plan], applied: bool) -> None:
     if not plans:
         return
-    sizes = [plan.size_of(d.version) for plan in plans for d in plan.decisions if not d.keep]
+    sizes = _losses(plans)
     is_slim, freed = plans[0].policy == "slim", sum(plan.freed for plan in plans)
     verb, done, by = ("slim", "Slimmed", " by") if is_slim else ("delete", "Deleted", ",")
     amount = f"{count(len(sizes), 'checkpoint')}{by} {human_size(sum(sizes))}"
@@ -76,13 +79,8 @@ def _print_plan(plan: Plan) -> None:
         size = (row.size or 0) if keep else plan.size_of(row)
         facts = plan.facts_of(row)
         value = [f"{printable(metric)} {figure(facts['metric_value'])}"] if metric else []
-        about = [
-            f"version {row.id[:8]}",
-            f"attempt {row.attempt}",
-            row.health or "not read",
-            *value,
-        ]
-        lines.append([printable(row.name), f"{human_size(size):>8}", *about])
+        about = [f"version {row.id[:8]}", f"attempt {row.attempt}", row.health or "not read"]
+        lines.append([printable(row.name), f"{human_size(size):>8}", *about, *value])
     widths = [plan_width(cells) for cells in zip(*lines, strict=True)]
     room = terminal_width()
     is_narrow = room and 9 + sum(widths) + 2 * len(widths) + _REASON_ROOM > room
@@ -95,3 +93,35 @@ def _print_plan(plan: Plan) -> None:
         print(line.replace(action, styled(action, "good" if action == "keep" else "warning"), 1))
         if is_narrow:
             print(styled(f"{'':11}{'  '.join(cells[2:]).rstrip()}", "info"))
+
+
+def _print_summary(plans: Sequence[Plan]) -> None:
+    """Of a plan that is too long to take in. The runs that lose the most come first."""
+    runs: dict[str, list[Plan]] = {}
+    for plan in plans:
+        runs.setdefault(plan.run, []).append(plan)
+    if len(runs) < 2 and sum(len(plan.decisions) for plan in plans) < _LONG:
+        return
+    print(styled(f"Summary of {count(len(runs), 'run')}: {_in_short(plans)}", "title"))
+    names = sorted(runs, key=lambda run: (-sum(_losses(runs[run])), run))
+    shown, rest = names[:_RUNS_SHOWN] if len(runs) > 1 else [], names[_RUNS_SHOWN:]
+    width = plan_width(map(printable, shown))
+    for run in shown:
+        print(f"  {padded(printable(run), width)}  {_in_short(runs[run])}")
+    if rest:
+        print(f"  and {len(rest):,} more: {_in_short([p for run in rest for p in runs[run]])}")
+
+
+def _losses(plans: Sequence[Plan]) -> list[int]:
+    return [
+        plan.size_of(each.version) for plan in plans for each in plan.decisions if not each.keep
+    ]
+
+
+def _in_short(plans: Sequence[Plan]) -> str:
+    kept = [each.version.size or 0 for plan in plans for each in plan.decisions if each.keep]
+    lost = _losses(plans)
+    return (
+        f"keep {len(kept):,} ({human_size(sum(kept))}), "
+        f"{plans[0].action(keep=False)} {len(lost):,} ({human_size(sum(lost))})"
+    )

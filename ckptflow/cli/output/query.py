@@ -5,7 +5,6 @@ import sys
 from decimal import Decimal
 from typing import Any
 
-from ckptflow.catalog.examples import EXAMPLES
 from ckptflow.catalog.views import TABLES, VIEWS
 from ckptflow.cli.output import columns
 from ckptflow.cli.output.columns import Column
@@ -14,6 +13,22 @@ from ckptflow.commands.query import Answer
 from ckptflow.model.command_lines import CommandLines
 from ckptflow.text import count, printable, without_controls
 
+EXAMPLES = {
+    "Where would each run resume?": "SELECT run, latest_step, latest_name FROM runs",
+    "Which runs lost the most time?": (
+        "SELECT run, down_hours, redone_hours, useful_share FROM runs "
+        "ORDER BY down_hours + redone_hours DESC"
+    ),
+    "What is not yet safe?": "SELECT run, bytes_not_safe FROM runs WHERE not_safe > 0",
+    "What is wrong now?": (
+        "SELECT run, kind, name, message FROM findings "
+        "WHERE severity = 'error' AND resolved_at IS NULL"
+    ),
+    "Which checkpoint has the lowest loss?": (
+        "SELECT run, arg_min(name, value) AS name, min(value) AS loss "
+        "FROM metrics WHERE metric = 'eval_loss' GROUP BY run"
+    ),
+}
 _NARROWEST_TEXT = 20
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # and their full-width forms
 
