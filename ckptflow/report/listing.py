@@ -1,11 +1,10 @@
 """The rows of a run's list of checkpoints: the newest, and those that people look for."""
 
-from collections import defaultdict
-
 import numpy as np
 
 from ckptflow.catalog.rows import Row
-from ckptflow.report.histories import Array, Columns, RunHistory, where
+from ckptflow.report.histories import RunHistory, where
+from ckptflow.report.standing import marks_of
 from ckptflow.rules import ranking
 from ckptflow.text import figure
 
@@ -29,33 +28,16 @@ def rows(history: RunHistory, metric: str | None, most: int) -> list[Row]:
     every = where(every, np.lexsort((every["sequence"], *keys))[::-1])
     scored = where(history.metrics, history.metrics["metric"] == metric)
     values = dict(zip(scored["version"], scored["value"], strict=True))
-    marks = _marks(every, history.summary)
+    run = history.summary
+    sought = (run["best"], run["last_good"], run["best"] and run["best"]["by_metric"])
+    marked = np.flatnonzero(np.isin(every["version"], [each["version"] for each in sought if each]))
+    pinned = np.flatnonzero(every["pinned"])[:_MOST_PINNED]
     listed = []
-    for index in sorted({*range(min(most, len(every["name"]))), *marks}):
+    for index in sorted({*range(min(most, len(every["name"]))), *marked, *pinned}):
         row = {name: column[index] for name, column in every.items()}
         for name in ("step", "size"):
             row[name] = int(row[name]) if np.isfinite(row[name]) else None
-        row["marks"] = ["latest"] * bool(row["is_latest"]) + marks.get(index, [])
+        row["marks"] = marks_of(row, run)
         row["value"] = figure(values.get(row["version"]))
         listed.append(row)
     return listed
-
-
-def _marks(every: Columns, run: Row) -> dict[int, list[str]]:
-    """By row."""
-
-    def row_of(save: Row | None) -> Array:
-        return np.flatnonzero(every["version"] == (save and save["version"]))
-
-    good, rival = row_of(run["last_good"]), run["best"] and run["best"]["by_metric"]
-    found = {
-        "last good": good[~every["is_latest"][good]],
-        "best": row_of(run["best"]),
-        **({rival["mark"]: row_of(rival)} if rival else {}),
-        "pinned": np.flatnonzero(every["pinned"])[:_MOST_PINNED],
-    }
-    marks = defaultdict(list)
-    for mark, indexes in found.items():
-        for index in indexes.tolist():
-            marks[index].append(mark)
-    return marks

@@ -84,7 +84,7 @@ def _templates() -> jinja2.Environment:
     )
     templates.globals.update(words=standing, count=text.count, some=text.some)
     templates.filters.update(
-        moment=sections.moment,
+        moment=standing.moment,
         name=markup.name,
         command=markup.command,
         with_code=markup.with_code,

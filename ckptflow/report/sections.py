@@ -1,10 +1,7 @@
 """What the page says of one run, as plain values for the template."""
 
 from collections import Counter
-from datetime import UTC, datetime
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from ckptflow.catalog.rows import Row
 from ckptflow.model.advice import NOT_SAFE, Advised
@@ -13,7 +10,7 @@ from ckptflow.report import standing as words
 from ckptflow.report.charts import Charts
 from ckptflow.report.histories import RunHistory
 from ckptflow.report.overview import advice_by_kind
-from ckptflow.text import count, human_size, said_of
+from ckptflow.text import abridged, count, human_size, said_of
 
 _LONGEST_MESSAGE = 400
 _MOST_KINDS = 40
@@ -25,12 +22,6 @@ class Tile(NamedTuple):
     value: str
     note: str
     style: str = ""
-
-
-def moment(time: datetime | float | None) -> str:
-    if isinstance(time, float):
-        time = datetime.fromtimestamp(time, UTC) if np.isfinite(time) else None
-    return words.UNKNOWN if time is None else f"{time:%Y-%m-%d %H:%M}"
 
 
 def section(history: RunHistory, most_points: int, most_rows: int) -> dict[str, Any]:
@@ -140,12 +131,6 @@ def _group(kind: str, findings: list[Row], advice: Advised, most_rows: int) -> d
 
 def _as_told(finding: Row) -> Row:
     """Without the name, if the message begins with that."""
-    name, message = finding["name"], _cut(finding["message"] or "")
-    return finding | {
-        "name": None if said_of(name, message) == message else name,
-        "message": message,
-    }
-
-
-def _cut(message: str) -> str:
-    return message if len(message) <= _LONGEST_MESSAGE else f"{message[:_LONGEST_MESSAGE]}..."
+    name, message = finding["name"], abridged(finding["message"] or "", _LONGEST_MESSAGE)
+    is_said = said_of(name, message) == message
+    return finding | {"name": None if is_said else name, "message": message}

@@ -1,15 +1,17 @@
 """How a run or a checkpoint stands, in the words that `status` and the report share."""
 
+import math
 import signal
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from datetime import UTC, datetime
 from typing import NamedTuple
 
 from ckptflow.catalog.rows import Row
 from ckptflow.model.advice import ADVICE
 from ckptflow.model.findings import WORST_FIRST
-from ckptflow.text import abridged, count, figure, human_duration, human_size
+from ckptflow.text import abridged, count, figure, human_duration, human_size, printable
 
 UNKNOWN = "unknown"
 LEVELS = (None, "info", "warning", "error")
@@ -79,31 +81,27 @@ def reasons(run: Row, kinds: Iterable[Row]) -> list[str]:
     """Why it needs attention, the worst and costliest first. `kinds` count its open findings."""
     found = []
     for each in (each for each in kinds if each["severity"] != "info"):
-        kind, cost = each["kind"], _cost(run, each["kind"])
+        cost, detail = _cost(run, kind := each["kind"])
         title = ADVICE[kind].title if kind in ADVICE else f"The expectation {kind} failed"
-        detail = cost.words or (f"{each['count']:,} times" if each["count"] > 1 else "")
+        detail = detail or (f"{each['count']:,} times" if each["count"] > 1 else "")
         detail = each["message"] if kind in _SPEAK_FOR_THEMSELVES else detail
         text = f"{title} ({abridged(detail, 300)})" if detail else title
-        found.append((WORST_FIRST.get(each["severity"], 1), kind != "stalled", -cost.hours, text))
+        found.append((WORST_FIRST.get(each["severity"], 1), kind != "stalled", -cost, text))
     if run["not_safe"]:
         amount = f"{count(run['not_safe'], 'save')}, {human_size(run['bytes_not_safe'])}"
         found.append((WORST_FIRST["warning"], False, 0, f"No sound copy in the archive ({amount})"))
     return [each[-1] for each in sorted(found)]
 
 
-class _Cost(NamedTuple):
-    hours: float = 0
-    words: str = ""
-
-
-def _cost(run: Row, kind: str) -> _Cost:
+def _cost(run: Row, kind: str) -> tuple[float, str]:
+    """In hours, and in words."""
     if kind == "timestamp_gap" and run["lost_hours"]:
-        return _Cost(run["lost_hours"], f"{span(run['lost_hours'])} lost")
+        return run["lost_hours"], f"{span(run['lost_hours'])} lost"
     if kind == "step_reset" and run["discarded_steps"]:
         down = max((run["down_hours"] or 0) - (run["lost_hours"] or 0), 0)
         spent = down + (run["redone_hours"] or 0)
-        return _Cost(spent, f"{span(spent)} lost" if spent else redone_steps(run))
-    return _Cost()
+        return spent, f"{span(spent)} lost" if spent else redone_steps(run)
+    return 0, ""
 
 
 def by_kind(findings: Iterable[Row]) -> dict[str, list[Row]]:
@@ -142,6 +140,29 @@ PLACES = {
     "gone": ("info", "neither on the disk nor in the archive"),
     "listed only": ("info", "named by a state file or a listing; its files were never seen"),
 }
+
+
+def marks_of(row: Row, run: Row) -> list[str]:
+    """Why people look for this row of `checkpoints`."""
+
+    def is_(save: Row | None) -> bool:
+        return save is not None and save["version"] == row["version"]
+
+    marks = {
+        "latest": row["is_latest"],
+        "best": is_(run["best"]),
+        "last good": is_(run["last_good"]) and not row["is_latest"],
+        "pinned": row["pinned"],
+    }
+    if rival := run["best"] and run["best"]["by_metric"]:
+        marks[printable(rival["mark"])] = is_(rival)
+    return [mark for mark, applies in marks.items() if applies]
+
+
+def moment(at: datetime | float | None) -> str:
+    if isinstance(at, float):
+        at = datetime.fromtimestamp(at, UTC) if math.isfinite(at) else None
+    return UNKNOWN if at is None else f"{at:%Y-%m-%d %H:%M}"
 
 
 def hours(value: float | None) -> str:

@@ -3,25 +3,11 @@
 from ckptflow.catalog.rows import Row
 from ckptflow.cli.output.columns import Column, print_fitted
 from ckptflow.report import standing as words
+from ckptflow.report.standing import marks_of
 from ckptflow.text import figure, printable
 
 _HEALTH_STYLES = {"good": "good", "suspect": "warning", "bad": "error"}
 _LONGEST_METRIC = 16
-
-
-def _marks(row: Row, run: Row) -> list[str]:
-    def is_(key: str) -> bool:
-        return bool(run[key]) and run[key]["version"] == row["version"]
-
-    marks = {
-        "latest": row["is_latest"],
-        "best": is_("best"),
-        "last good": is_("last_good") and not row["is_latest"],
-        "pinned": row["pinned"],
-    }
-    if rival := run["best"] and run["best"]["by_metric"]:
-        marks[printable(rival["mark"])] = rival["version"] == row["version"]
-    return [mark for mark, applies in marks.items() if applies]
 
 
 def print_checkpoints(run: Row, rows: list[Row], limit: int | None) -> int:
@@ -30,15 +16,11 @@ def print_checkpoints(run: Row, rows: list[Row], limit: int | None) -> int:
     shown = [
         row
         for index, row in enumerate(rows)
-        if index >= first or _marks(row, run) or words.PLACES[row["whereabouts"]][0] == "error"
+        if index >= first or marks_of(row, run) or words.PLACES[row["whereabouts"]][0] == "error"
     ]
     places, health = [row["whereabouts"] for row in shown], [row["health"] for row in shown]
-    times = [
-        f"{row['saved_at']:%Y-%m-%d %H:%M}"
-        if row["saved_at"] and row["time_source"] != "copied"
-        else words.UNKNOWN
-        for row in shown
-    ]
+    styles = [_HEALTH_STYLES.get(each, "info") for each in health]
+    times = [words.moment(None if r["time_source"] == "copied" else r["saved_at"]) for r in shown]
     metric = printable((run["best"] or {}).get("metric") or "")[-_LONGEST_METRIC:]
     values = [Column(metric, [figure(row["metric_value"]) for row in shown])] if metric else []
     table = [
@@ -48,15 +30,10 @@ def print_checkpoints(run: Row, rows: list[Row], limit: int | None) -> int:
         Column("ATTEMPT", [words.number(row["attempt"]) for row in shown]),
         Column("STEP", [words.number(row["step"]) for row in shown], spare=1),
         *values,
-        Column(
-            "HEALTH",
-            [each or "-" for each in health],
-            right=False,
-            styles=[_HEALTH_STYLES.get(each, "info") for each in health],
-        ),
+        Column("HEALTH", [each or "-" for each in health], right=False, styles=styles),
         Column("SAVED (UTC)", times, right=False, spare=2),
         Column("SIZE", [words.size(row["size_bytes"]) for row in shown], spare=3),
         Column("WHERE", places, right=False, styles=[words.PLACES[each][0] for each in places]),
     ]
-    print_fitted(table, [", ".join(_marks(row, run)) for row in shown])
+    print_fitted(table, [", ".join(marks_of(row, run)) for row in shown])
     return len(rows) - len(shown)
