@@ -3,33 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-import great_expectations as gx
-import pandas as pd
-
 from ckptflow.errors import CkptflowError
 from ckptflow.model.access import Access
 from ckptflow.stores import permissions
 from ckptflow.stores.mounts import require_mounted
 
 
-def validate_and_document(
-    context: Any,
-    batch_definition: Any,
-    suite: gx.ExpectationSuite,
-    frame: pd.DataFrame,
-    result_format: dict[str, Any],
-    folder: str,
-    access: Access,
-) -> Any:
-    """Validate through a stored definition, which is what the site is built from."""
-    definition = gx.ValidationDefinition(
-        name="ckptflow", data=batch_definition, suite=context.suites.add(suite)
-    )
-    outcome = context.validation_definitions.add(definition).run(
-        batch_parameters={"dataframe": frame},
-        result_format=result_format,
-        run_id=gx.RunIdentifier(run_name="ckptflow"),
-    )
+def write_site(context: Any, folder: str, access: Access) -> None:
+    """Of the validations that the context has stored."""
     site = {
         "class_name": "SiteBuilder",
         "site_index_builder": {"class_name": "DefaultSiteIndexBuilder"},
@@ -47,4 +28,3 @@ def validate_and_document(
             permissions.restrict(path, access)
     except OSError as error:
         raise CkptflowError(f"The Data Docs cannot be written to {folder}: {error}") from None
-    return outcome

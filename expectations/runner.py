@@ -16,6 +16,7 @@ from great_expectations.expectations.expectation import Expectation
 
 from ckptflow.errors import CkptflowError, UsageError
 from ckptflow.expectations.batch import METRIC_PREFIX, build_frame
+from ckptflow.expectations.data_docs import write_site
 from ckptflow.expectations.series import SeriesExpectation
 from ckptflow.expectations.suite import default_expectations, user_expectations
 from ckptflow.model.access import PRIVATE, Access
@@ -76,21 +77,22 @@ def _validate(
     asset = context.data_sources.add_pandas("ckptflow").add_dataframe_asset("checkpoints")
     definition = asset.add_batch_definition_whole_dataframe("changed series")
     if data_docs:
-        from ckptflow.expectations.data_docs import validate_and_document
-
-        outcome = validate_and_document(
-            context, definition, suite, frame, _RESULT_FORMAT, data_docs, access
+        # The site is built from a stored definition.
+        stored = gx.ValidationDefinition(
+            name="ckptflow", data=definition, suite=context.suites.add(suite)
         )
+        outcome = context.validation_definitions.add(stored).run(
+            batch_parameters={"dataframe": frame},
+            result_format=_RESULT_FORMAT,
+            run_id=gx.RunIdentifier(run_name="ckptflow"),
+        )
+        write_site(context, data_docs, access)
     else:
         batch = definition.get_batch({"dataframe": frame})
         outcome = batch.validate(suite, result_format=_RESULT_FORMAT)
     by_number = {result.expectation_config.meta["ckptflow"]: result for result in outcome.results}
-    # An expectation given twice is run once.
-    return [by_number.get(number) or _passed() for number in range(len(expectations))]
-
-
-def _passed() -> ExpectationValidationResult:
-    return ExpectationValidationResult(success=True)
+    passed = ExpectationValidationResult(success=True)  # one that is given twice is run once
+    return [by_number.get(number) or passed for number in range(len(expectations))]
 
 
 def _exception_of(result: ExpectationValidationResult) -> str | None:

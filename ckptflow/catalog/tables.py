@@ -84,7 +84,7 @@ def findings_table(run: str, findings: Sequence[Finding]) -> pa.Table:
 
 def to_tables(run: str, history: History) -> dict[str, pa.Table]:
     """All but `files`, in the order to write them: a checkpoint's row comes after the others."""
-    metrics = [
+    metrics: list[Row] = [
         {"name": row.name, "version": row.id, "step": row.step}
         | {"metric": metric, "value": value, "mode": dict(row.checkpoint.modes).get(metric)}
         for row in history.versions
