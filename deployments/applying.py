@@ -55,8 +55,7 @@ def apply(
             _ensure_pool(client, pool)
         automations.notice_killed_runs(client, tag)
         if settings.webhook:
-            automations.deliver_findings(client, tag, settings.webhook)
-            automations.deliver_failures(client, tag, settings.webhook)
+            automations.deliver_alerts(client, tag, settings.webhook)
         else:
             automations.stop_delivering(client, tag)
         applied = {}

@@ -46,15 +46,6 @@ def _tagged(tag: str) -> dict[str, Any]:
     return {"match_related": {"prefect.resource.id": f"prefect.tag.{tag}"}}
 
 
-def _call(tag: str, webhook: str, payload: str) -> dict[str, Any]:
-    """The URL goes into a block, which the server encrypts and does not show."""
-    block = Webhook.model_validate(
-        {"url": webhook, "headers": {"Content-Type": "application/json"}}
-    )
-    block_id = block.save(f"ckptflow-{tag}", overwrite=True)
-    return {"type": "call-webhook", "block_document_id": block_id, "payload": payload}
-
-
 def _install(
     client: SyncPrefectClient, name: str, trigger: dict[str, Any], action: dict[str, Any]
 ) -> None:
@@ -71,25 +62,26 @@ def _install(
         client.update_automation(present[0].id, wanted)
 
 
-def deliver_findings(client: SyncPrefectClient, tag: str, webhook: str) -> None:
-    trigger = {
+def deliver_alerts(client: SyncPrefectClient, tag: str, webhook: str) -> None:
+    """The URL goes into a block, which the server encrypts and does not show."""
+    block = Webhook.model_validate(
+        {"url": webhook, "headers": {"Content-Type": "application/json"}}
+    )
+    block_id = block.save(f"ckptflow-{tag}", overwrite=True)
+    call = {"type": "call-webhook", "block_document_id": block_id}
+    findings = {
         "expect": [f"{FINDING}.*", DIGEST],
         "match": {ARCHIVE_LABEL: tag, NOTIFY_LABEL: "true"},
     }
-    action = _call(tag, webhook, FINDING_MESSAGE)
-    _install(client, f"ckptflow findings ({tag})", trigger, action)
-
-
-def deliver_failures(client: SyncPrefectClient, tag: str, webhook: str) -> None:
-    """A success arms it for that deployment, and the first failure after it fires."""
-    trigger = _tagged(tag) | {
+    # A success arms it for that deployment, and the first failure after it fires.
+    failures = _tagged(tag) | {
         "after": ["prefect.flow-run.Completed", _DEPLOYED],
         "expect": ["prefect.flow-run.Failed", "prefect.flow-run.Crashed"],
         "for_each": ["related:deployment:prefect.resource.id"],
         "within": timedelta(days=3650),
     }
-    action = _call(tag, webhook, FAILURE_MESSAGE)
-    _install(client, f"ckptflow failures ({tag})", trigger, action)
+    _install(client, f"ckptflow findings ({tag})", findings, call | {"payload": FINDING_MESSAGE})
+    _install(client, f"ckptflow failures ({tag})", failures, call | {"payload": FAILURE_MESSAGE})
 
 
 def arming_events(tag: str, deployments: Sequence[UUID]) -> list[Event]:

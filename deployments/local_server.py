@@ -25,8 +25,7 @@ _STOP_TIMEOUT = 60.0  # it may have a migration to finish
 class LocalServer:
     def __init__(self, process: "subprocess.Popen[bytes]", port: int, output: IO[bytes]) -> None:
         self._process, self._port, self._output = process, port, output
-        self.address = f"http://127.0.0.1:{port}"
-        self.api_url = f"{self.address}/api"
+        self.api_url = f"http://127.0.0.1:{port}/api"
 
     def proceed(self) -> None:
         """Let it open its database. Until then it only imports, and stops at once."""

@@ -12,9 +12,9 @@ import socket
 import sys
 import threading
 import time
-from pathlib import Path
 
 from ckptflow.deployments.password import sign_in
+from ckptflow.deployments.server_home import prefect_home
 from ckptflow.tasks.prefect_internals import server_app
 
 _GRACE = 10.0  # seconds to write what is buffered
@@ -37,10 +37,9 @@ class _Lifeline(threading.Thread):
 
 
 def _set_defaults(port: int) -> None:
-    home = Path(os.environ.get("PREFECT_HOME") or "~/.prefect").expanduser()
     defaults = {
         "PREFECT_UI_API_URL": "/api",  # also right at the far end of a tunnel
-        "PREFECT_UI_STATIC_DIRECTORY": str(home / "ui"),  # site-packages may be read-only
+        "PREFECT_UI_STATIC_DIRECTORY": str(prefect_home() / "ui"),  # its own may be read-only
         "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
         # Prefect's default lets any page in the user's browser call the API.
         "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": f"http://127.0.0.1:{port}",

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
 
+from ckptflow.deployments.local_server import local_server
+from ckptflow.deployments.password import sign_in
 from ckptflow.errors import CkptflowError, StoreError
 from ckptflow.pipeline.failures import note_outage
 from ckptflow.pipeline.parse import Scan
@@ -19,9 +21,6 @@ from ckptflow.telemetry import switch_off_telemetry
 def run_with_prefect(
     workspace: Workspace, sources: Sequence[str], name: str | None = None
 ) -> PassResult:
-    from ckptflow.deployments.local_server import local_server
-    from ckptflow.deployments.password import sign_in
-
     switch_off_telemetry()
     with ExitStack() as stack:
         # The server takes longest, so it starts first, before Prefect can tell if it is needed.
@@ -30,8 +29,8 @@ def run_with_prefect(
             server = stack.enter_context(local_server(temporary=True))
         _fail_early(workspace, sources, name)
         with _importing():
-            import_module("ckptflow.flows.lifecycle")
             from ckptflow.deployments.connection import configured_api, connected
+            from ckptflow.flows.lifecycle import run_as_flow
 
             api_url = configured_api()
             if server and api_url:
@@ -47,7 +46,8 @@ def run_with_prefect(
             server.wait_until_up()
             api_url = server.api_url
         stack.enter_context(connected(api_url))
-        return _run_flow(workspace, sources, name, is_temporary)
+        stack.callback(flush_to_server)
+        return run_as_flow(workspace, sources, name, on_temporary_server=is_temporary)
 
 
 def _fail_early(workspace: Workspace, sources: Sequence[str], name: str | None) -> None:
@@ -64,17 +64,6 @@ def _fail_early(workspace: Workspace, sources: Sequence[str], name: str | None) 
             note_outage(workspace, folders, outage)
         raise
     workspace.catalog.reach()
-
-
-def _run_flow(
-    workspace: Workspace, sources: Sequence[str], name: str | None, is_temporary: bool
-) -> PassResult:
-    from ckptflow.flows.lifecycle import run_as_flow
-
-    try:
-        return run_as_flow(workspace, sources, name, on_temporary_server=is_temporary)
-    finally:
-        flush_to_server()
 
 
 @contextmanager
