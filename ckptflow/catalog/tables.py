@@ -1,6 +1,7 @@
 """A run's history as Arrow tables, and back. Most columns are the record's field of that name."""
 
 import dataclasses
+import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import attrgetter, methodcaller
 from typing import Any
@@ -40,6 +41,7 @@ _CHECKPOINT: Getters = {
     "source_path": _source_path,
     "file_count": lambda row: len(row.checkpoint.files),
     "size_bytes": attrgetter("size"),
+    "lacked": lambda row: json.dumps(row.lacked) if row.lacked else None,
     "health_reason": attrgetter("diagnosis.reason"),
     "parameter_count": lambda row: row.values and row.values.parameters,
     "parameter_norm": lambda row: row.values and row.values.norm,
@@ -154,6 +156,7 @@ def _versions_in(
             of_version["diagnosis"] = Diagnosis(row["health"], row["health_reason"])
         of_version["presence"] = (Presence(Place(row["host"], row["run_path"]), row["on_disk"]),)
         of_version["start"] = row["start_id"] or ""
+        of_version["lacked"] = tuple(json.loads(lacked)) if (lacked := of_version["lacked"]) else ()
         version = Version(row["version"], checkpoint, digests=digests, **of_version)
         if row["slimmed_at"] is not None:
             version = as_slimmed(version, row["slimmed_at"], row["file_count"], row["size_bytes"])
