@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from ckptflow.cli import unattended as cli
 from ckptflow.config.loading import load_settings
+from ckptflow.deployments import diagnosis
 from ckptflow.stores.locations import open_configured
 from ckptflow.stores.s3.bucket_rules import judge
 from tests.flows.support import Receiver
@@ -19,7 +19,7 @@ from tests.support import PROJECT, ckptflow
 @pytest.fixture(autouse=True)
 def _without_prefect(monkeypatch):
     """tests/flows/on_cloud.py tries that part."""
-    monkeypatch.setattr(cli, "_prefect", list)
+    monkeypatch.setattr(diagnosis, "diagnose", list)
 
 
 def doctor(*arguments, status=0):
