@@ -78,13 +78,13 @@ class Branches:
 
     def may_be_given_up(self, save):
         """A rollback came after its start, and the run has since gone on without it."""
-        first = save.start  # nothing shows a launch by hand that goes on from the last save
-        while not first.recorded and first.parent and first.parent is first.parent.start.saves[-1]:
+        first = save.start  # a launch by hand need not show
+        while not first.recorded and first.parent:
             first = first.parent.start
         return any(
             first.number < number < start.number and save not in start.saves[-1].ancestry()
             for number, start in itertools.product(self._truth.went_back, self._truth.starts)
-            if self.may_have_saved(start)
+            if self.may_have_saved(start) and start.number > save.start.number
         )
 
 
