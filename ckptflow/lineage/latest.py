@@ -1,6 +1,6 @@
 """The latest: the newest good save on the branch of the last start that has saved."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import chain, takewhile
 from typing import NamedTuple
 
@@ -49,11 +49,11 @@ def choose_latest(
         alike.sort(key=lambda start: start.id not in tree.held_back)
         return (save for start in reversed(alike) for save in reversed(tree.saves[start.id]))
 
-    def first_on(start: Start | None) -> Group:
-        found = (usable(chain(tree.branch(start), others()), strict=s) for s in (True, False))
+    def first_on(start: Start | None, then: Callable[[], Iterable[Save]]) -> Group:
+        found = (usable(chain(tree.branch(start), then()), strict=s) for s in (True, False))
         return next(chain.from_iterable(found), [])
 
-    newest = first_on(tip)
+    newest = first_on(tip, others)
     # A rollback gives up the last save, and an older pointer is stale, even if it is out of reach.
     last = next(_ever_usable(tree.branch(tip)), newest)
 
@@ -65,7 +65,10 @@ def choose_latest(
         return back_to(noted)
     writer = disk.report.writer if disk and disk.report else None
     if rollback := rollback_for(history, tip, writer, disk.place.path if disk and here else None):
-        return back_to(first_on(rollback))
+        # What it gave up is no way out for as long as its target can be fetched.
+        target = rollback.parent and history.version(rollback.parent.version)
+        is_safe = target and target.restorable and target.can_resume
+        return back_to(first_on(rollback, tuple if is_safe else others))
     if not (newest and tip):
         return Choice(newest)
     pointers = _pointers(history, archive, disk, last[0], last_followed)

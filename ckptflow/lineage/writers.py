@@ -39,9 +39,16 @@ def rivals_in(history: History) -> list[Start]:
             [v for v in own[start.writer] if v.arrival > handed_over and not _has_left(start, v)]
             for start in pair
         )
+        a, b = _beside(pair[0], a, b), _beside(pair[1], b, a)
         if a and b and _overlap(a, b):
             rivals |= {start.writer: start for start in pair}
     return sorted(rivals.values(), key=attrgetter("place"))
+
+
+def _beside(start: Start, own: list[Version], others: list[Version]) -> list[Version]:
+    """A launch that knew of no rival comes after all, so its folder's earlier saves show none."""
+    is_unaware = start.is_launch and all(row.arrival > start.seen for row in others)
+    return [row for row in own if row.arrival > start.seen] if is_unaware else own
 
 
 def _has_left(start: Start, row: Version) -> bool:

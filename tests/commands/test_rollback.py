@@ -162,3 +162,11 @@ def test_what_a_rollback_gave_up_does_not_use_up_the_rules(folder_archive, train
     folder_archive.run(trainer.save(1050, 1150, 1250).folder)
     folder_archive.prune("exp", "--keep-every", 1000)
     assert trainer.steps == [1050, 1150, 1250]
+
+
+def test_latest_offers_nothing_that_a_rollback_gave_up(folder_archive, trainer):
+    folder_archive.run(trainer.save(10, 20, 30).folder)
+    trainer.remove(10)
+    folder_archive("rollback", "exp", "--step", 10)
+
+    assert "To fetch checkpoint-10" in folder_archive("latest", trainer.folder, status=3).err

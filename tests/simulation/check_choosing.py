@@ -67,7 +67,8 @@ class Choice:
         if self.answers:
             yield from self._needless_tie()
         elif result.status:
-            if self.sure and not (self.truth.registry_lost or self._is_the_newest_job_lost()):
+            is_lost = self.truth.registry_lost or self._is_the_newest_job_lost()
+            if self.sure and not (is_lost or self._has_to_fetch_a_target()):
                 yield Violation("10 refused", f"{self.sure[-1]} was there to resume from")
         elif not result.out.strip():
             yield from self._from_scratch()
@@ -85,6 +86,11 @@ class Choice:
         for save in self.truth.touched(self.step.files(self.step.after)):
             if save.step > chosen.step and not self.step.late:
                 yield Violation("13 another-save-found", f"{save} lies beside {chosen}")
+
+    def _has_to_fetch_a_target(self):
+        """`latest` fetches nothing, and what lies there may have been given up."""
+        absent = (s for each in self.rollbacks for s in each.targets if s not in self.on_disk)
+        return self.command == "latest" and any(absent) and "To fetch" in self.step.result.err
 
     def _is_the_newest_job_lost(self):
         """Then an empty folder must not be given the weights of the unrelated job before it."""
@@ -110,7 +116,8 @@ class Choice:
             if self.truth.rivals and is_given_up and chosen.start.number > rollback.number:
                 return True  # it holds against this folder's job, and the other has gone on from it
             is_missing = not set(rollback.targets) <= set(self.sure)
-            if chosen in rollback.targets or (is_missing and chosen.step <= rollback.step):
+            may_be_before = chosen.step <= rollback.step or chosen.job.counts_anew
+            if chosen in rollback.targets or (is_missing and may_be_before):
                 return True
         return False
 
