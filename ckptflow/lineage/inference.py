@@ -200,7 +200,7 @@ class _Inference:
         parent = self._save_before(row, top)
         if launch and ahead and self._is_from_nothing(row, launch):
             parent, is_tied = top, False  # which it has ignored
-        elif (target := self._target_for(row)) and not is_watched:
+        elif ahead and (target := self._target_for(row)) and not is_watched:
             parent, launch, is_tied = target, None, False
         return self._begin(row, parent, within=launch and launch.id, is_tied=is_tied)
 
