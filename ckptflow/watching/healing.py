@@ -56,12 +56,14 @@ def _ignoring_saves(state: RunState) -> Iterator[Fault]:
     last = next((start for start in reversed(history.starts) if start.lease), None)
     rows = (row for row in history.versions if row.start in history.ignored and row.sound)
     for row in {v.start: v for v in sorted(rows, key=lambda v: -v.turn)}.values():
+        ignored = history.ignored[row.start]
         accept = run.settings.commands.line("accept", run.name, checkpoint=row.name)
         message = (
-            f"{says_it_ignored(row, history.ignored[row.start])}. Mend how the trainer is told "
+            f"{says_it_ignored(row, ignored)}. Mend how the trainer is told "
             f"where to resume. If it did load the save, and counts its steps anew: {accept}"
         )
-        if last and launch_of(history, row) == last:
+        # With no save to ignore, a new folder may as well be the next trial of a sweep.
+        if last and launch_of(history, row) == last and (last.parent or row.place == ignored.place):
             yield _fault(history, row, message, "resume_ignored")
 
 

@@ -107,6 +107,7 @@ class Supervisor:
     def run(self, arguments: Arguments) -> tuple[int, list[Failure]]:
         """The status is the command's, and negative for the signal that ended it."""
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        signal.signal(signal.SIGALRM, lambda *_: None)  # a library's thread may get a tick
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
         try:
             result, failures = self._run_starts(arguments, mask)
@@ -398,7 +399,7 @@ class Supervisor:
     def _next_signal(self, timeout: float = _TICK) -> signal.struct_siginfo | None:
         """None when a child has ended, and now and then, since one may be waiting for its pipe."""
         # Not `sigtimedwait`: suspended past its timeout, as by Ctrl-Z, it returns a made-up signal.
-        signal.setitimer(signal.ITIMER_REAL, timeout)
+        signal.setitimer(signal.ITIMER_REAL, timeout, timeout)
         found = signal.sigwaitinfo(_AWAITED)
         signal.setitimer(signal.ITIMER_REAL, 0)
         number = found.si_signo

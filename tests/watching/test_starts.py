@@ -263,6 +263,22 @@ def test_a_job_that_ignores_its_save_is_stopped_for_good(archive, then):
 
 
 @slow
+def test_a_sweep_from_scratch_may_begin_again_in_a_new_folder(archive):
+    script = """
+save(10, "out/version_0"); save(20, "out/version_0"); await_file("2")
+save(10, "out/version_1", size=999); await_file("3"); time.sleep(3)
+save(15, "out/version_1"); open("done", "w")
+"""
+    with subprocess.Popen([*PROGRAM, "exec", "out", "--", *job(script)]) as process:
+        for count in (2, 3):
+            eventually(lambda n=count: len(stored(archive)) == n or process.poll(), "the uploads")
+            Path(str(count)).touch()
+
+    assert (process.returncode, Path("done").exists()) == (0, True)
+    assert (ends(archive)[0][1], sorted(stored(archive))) == ("finished", [10, 10, 15, 20])
+
+
+@slow
 def test_a_job_that_its_launcher_restarts_from_nothing(archive):
     script = """
 if "CKPTFLOW_STEP" not in os.environ:
