@@ -7,7 +7,7 @@ dated later begins an inferred start. One that falls back and is dated earlier i
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from hashlib import blake2b
-from itertools import groupby
+from itertools import chain, groupby
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -72,6 +72,7 @@ class _Inference:
         self._rows: dict[str, list[Version]] = {}  # the sound ones, by start
         self._tops: dict[str, dict[str, Version]] = {}  # by start and series, the highest step
         self._firsts: dict[str, Version] = {}  # by series, the lowest
+        self._looks: set[tuple[str, int]] = set()  # the writers and arrivals of the sound ones
         self._used: set[str] = set()
         self._used_in: dict[str, set[str]] = {}  # by writer
         self._current: Start | None = None
@@ -87,6 +88,7 @@ class _Inference:
         self._used_in.setdefault(row.writer, set()).add(row.start)
         if _tells_the_step(row):
             self._rows.setdefault(row.start, []).append(row)
+            self._looks.add((row.writer, row.arrival))
             tops, series = self._tops.setdefault(row.start, {}), row.series
             top = tops.setdefault(series, row)
             if (steps_ahead(row, top) or row.arrival - top.arrival) >= 0:
@@ -180,7 +182,7 @@ class _Inference:
         if ahead is None or ahead > 0:
             has_grown = ahead is not None and row.name == top.name
             is_another = is_emptied and not has_grown and is_other_model(row, top)
-            return self._begin(row, None) if is_another else current
+            return self._begin(row, None) if is_another else self._going_on(row, top)
         if ahead == 0:
             is_saved_over = row.name == top.name and "{" in row.series and not is_first
             if not is_saved_over or (is_watched and len(self._tops[top.start]) == 1):
@@ -196,13 +198,24 @@ class _Inference:
             is_stranger = bool(look and not look.is_sure) and "{" in row.series
             return self._begin(row, None, is_stranger=is_stranger)
         is_listed = row.checkpoint.position is not None or row.time_source == "recorded"
-        is_tied = bool(look) and top.arrival == row.arrival and not (is_watched or is_listed)
+        has_company = (row.writer, row.arrival) in self._looks
+        is_tied = bool(look) and has_company and not (is_watched or is_listed)
         parent = self._save_before(row, top)
         if launch and ahead and self._is_from_nothing(row, launch):
             parent, is_tied = top, False  # which it has ignored
         elif ahead and (target := self._target_for(row)) and not is_watched:
             parent, launch, is_tied = target, None, False
         return self._begin(row, parent, within=launch and launch.id, is_tied=is_tied)
+
+    def _going_on(self, row: Version, top: Version) -> Start:
+        """It settles a tie: a job that had gone back would have saved the rival's steps again."""
+        current = self._current
+        assert current
+        if current.is_tied and row.arrival != top.arrival:
+            rival = rival_in_a_tie(current, top, chain(*self._rows.values()))
+            if rival and (steps_ahead(row, rival) or 0) > 0:
+                return self._begin(row, rival, within=current.within)
+        return current
 
     def _is_overruled(self, launch: Start, row: Version) -> bool:
         """Nothing ends a `resume`'s start. After a person's word, a step back is no accident."""

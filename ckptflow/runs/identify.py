@@ -33,6 +33,7 @@ if TYPE_CHECKING:  # `latest` on a folder alone should not wait for these
     from ckptflow.archive.ledger import Ledger
 
 _VERSIONS_COMPARED = 4  # a name such as last.ckpt can have thousands
+_OF_A_STEP_COMPARED = 16
 
 
 class _Look(NamedTuple):
@@ -279,7 +280,7 @@ def same_content(
     stamps = sizes_and_mtimes(save)
     alike = [row for row in reversed(archived) if _sizes(row.checkpoint) == _sizes(save)]
     alike.sort(key=lambda row: (sizes_and_mtimes(row.checkpoint) != stamps, not row.on_disk))
-    for row in alike[:_VERSIONS_COMPARED]:
+    for row in alike[: _OF_A_STEP_COMPARED if "{" in save.series else _VERSIONS_COMPARED]:
         contents = contents_of(row, ledger)
         pairs = sorted(
             zip(save.files, row.checkpoint.files, strict=True), key=lambda p: p[0].size or 0

@@ -262,7 +262,8 @@ class Choice:
             if save.step > chosen.step
             or (save in self.due and self.order.speak_for(save, [chosen]))
         ]
-        if newer and not any(_names(said, save) for save in newer):
+        later = [save for save in self.stored if save.serial > chosen.serial]
+        if newer and not any(_names(said, save) for save in newer + later):
             newest = max(newer, key=lambda save: save.serial)
             yield Violation("12 silent-step-back", f"{chosen}, and no word of {newest}")
 
