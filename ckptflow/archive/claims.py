@@ -19,7 +19,7 @@ from ckptflow.archive.records import Kind, Record
 from ckptflow.errors import CkptflowError, DamagedObjectError, LockError
 from ckptflow.log import log
 from ckptflow.model.checkpoints import Checkpoint
-from ckptflow.model.versions import Place
+from ckptflow.model.versions import Place, Version
 from ckptflow.stores.base import Store
 from ckptflow.stores.keys import is_key
 from ckptflow.stores.locks import uptime
@@ -34,6 +34,11 @@ class UploadRecord(Record, frozen=True):
     keys: list[str]
     files: str | None = None  # `files_stamp` of what is sent; None if that is not known
     is_new: bool = True  # False if the keys held data before, which a sweep must never take
+
+    @classmethod
+    def of(cls, ledger: Ledger, row: Version) -> "UploadRecord":
+        is_new = row.archived_at is None or row.expired_at is not None
+        return cls(ledger.data_keys(row, row.checkpoint.files), files_stamp(row.checkpoint), is_new)
 
 
 class ClaimRecord(Record, frozen=True, omit_defaults=True):
@@ -115,12 +120,12 @@ def is_live(store: Store, key: str, record: ClaimRecord) -> bool:
     return abs(time.time() - record.at) < LIFETIME or store.age(key) < LIFETIME
 
 
-def obstacle(claims: Iterable[Claim], version_id: str, files: str) -> Claim | None:
+def obstacle(claims: Iterable[Claim], row: Version) -> Claim | None:
     """The live claim that forbids sending these files under this id."""
     for claim in claims:
-        sent = claim.record.uploading.get(version_id)
-        differs = sent is not None and sent.files not in (None, files)
-        if claim.is_live and (differs or version_id in claim.record.losing_data):
+        sent = claim.record.uploading.get(row.id)
+        differs = sent is not None and sent.files not in (None, files_stamp(row.checkpoint))
+        if claim.is_live and (differs or row.id in claim.record.losing_data):
             return claim
     return None
 

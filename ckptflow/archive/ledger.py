@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from ckptflow.archive.codec import decode, encode
-from ckptflow.archive.layout import META, Home, data_prefix, run_prefix, short_hash
+from ckptflow.archive.layout import META, Home, data_prefix, pieces_prefix, run_prefix, short_hash
 from ckptflow.archive.manifest import Manifest, decode_manifest
 from ckptflow.archive.records import (
     DAMAGED,
@@ -21,6 +21,7 @@ from ckptflow.archive.records import (
 from ckptflow.errors import CkptflowError, DamagedObjectError
 from ckptflow.log import log
 from ckptflow.model.access import OPEN, PRIVATE, Access
+from ckptflow.model.checkpoints import FileEntry
 from ckptflow.model.history import Event
 from ckptflow.model.versions import Version
 from ckptflow.stores.base import Store
@@ -221,6 +222,14 @@ class Ledger:
             return self.store.readers(key) or PRIVATE
         since = self.store.access(key) or OPEN
         return (recorded & since)._replace(mode=recorded.mode)
+
+    def data_keys(self, row: Version, files: Iterable[FileEntry]) -> list[str]:
+        prefix = data_prefix(self.home, row.name, row.id)
+        return [prefix + file.path for file in files]
+
+    def pieces_of(self, version_id: str) -> str:
+        """The prefix of those that it adds."""
+        return f"{pieces_prefix(self.prefix)}{version_id}/"
 
     def data_uri(self, row: Version) -> str:
         return self.store.uri(data_prefix(self.home, row.name, row.id).rstrip("/"))

@@ -1,27 +1,19 @@
-"""What a run has yet to upload, in which order, and which files the store can copy instead."""
+"""What a run has yet to upload, in which order, and from where it is read."""
 
-from contextlib import suppress
-from functools import partial
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
 
-from ckptflow.archive.layout import data_prefix
-from ckptflow.archive.ledger import Ledger
-from ckptflow.archive.manifest import Manifest
-from ckptflow.archive.records import MANIFESTS
-from ckptflow.errors import ColdObjectError, DamagedObjectError
-from ckptflow.model.checkpoints import FINAL_MODEL, FileEntry
+from ckptflow.model.checkpoints import FINAL_MODEL, Checkpoint, FileEntry
 from ckptflow.model.versions import Version, newest
-from ckptflow.pipeline.pieces import packing_of
 from ckptflow.pipeline.results import RunResult
 from ckptflow.rules.unsafe import unsafe_saves
-from ckptflow.runs.privacy import access_of_the_lost
-from ckptflow.runs.state import Run, RunState
+from ckptflow.runs.resting import unsteady_among
+from ckptflow.runs.state import RunState
 from ckptflow.sources.base import FileSource
 from ckptflow.sources.held import HeldFiles
-from ckptflow.sources.local import access_at
 from ckptflow.sources.locations import LOCAL
-from ckptflow.transfer.objects import Shelf, StoredObject, Upload
-from ckptflow.values.headers import Headers
-from ckptflow.values.reading import Reading, begin_reading
+from ckptflow.sources.room import reserve_for
 
 
 def backlog_of(state: RunState) -> list[Version]:
@@ -55,107 +47,73 @@ def urgent_saves(state: RunState) -> set[str]:
     return {row.id for row in [*unsafe_saves(history.versions, here), *resumable, *history.latest]}
 
 
-def in_rounds(backlog: list[Version]) -> list[list[Version]]:
-    """Likely copies of other saves wait for those, so that the store can copy them."""
-    first: list[Version] = []
-    second: list[Version] = []
-    shapes = set()
-    for row in backlog:
-        is_copy = row.name == FINAL_MODEL or (row.step is not None and _shape(row) in shapes)
-        (second if is_copy else first).append(row)
-        shapes.add(_shape(row))
-    return [rows for rows in (first, second) if rows]
+class Outgoing(NamedTuple):
+    row: Version
+    source: FileSource
+    release: Callable[[], None] = lambda: None  # once it is sent
 
 
-def _shape(row: Version) -> tuple[object, ...]:
-    return row.step, row.rank, *(file.size for file in row.checkpoint.files)
+@dataclass(frozen=True, kw_only=True)
+class Backlog:
+    """All of it, each save from where it lies unless it was caught in a copy."""
+
+    caught: Mapping[tuple[FileEntry, ...], Outgoing] = field(default_factory=dict)
+
+    def among(self, rows: Iterable[Version]) -> list[Version]:
+        return list(rows)
+
+    def open(self, state: RunState, rows: Sequence[Version]) -> dict[str, Outgoing]:
+        """By version, without those that turn out to have changed."""
+
+        def outgoing(row: Version) -> Outgoing:
+            if (copy := self.caught.get(row.checkpoint.files)) is None:
+                return Outgoing(row, state.source_of(row))
+            # A copy was inspected itself. A later load may have looked into the next save instead.
+            return Outgoing(row._replace(checkpoint=copy.row.checkpoint), copy.source)
+
+        return {row.id: outgoing(row) for row in rows}
+
+    def awaited(self, rows: Sequence[Version]) -> list[Checkpoint]:
+        """Those that are worth a wait until they are whole."""
+        return []
+
+    def moved_on_to(self, rows: Sequence[Version], copy: FileSource | None) -> Self:
+        """Once these have replaced the newest."""
+        return replace(self, caught={v.checkpoint.files: Outgoing(v, copy) for v in rows if copy})
 
 
-class Relatives:
-    """Finds archived versions that are likely to share files with a new one."""
+@dataclass(frozen=True)
+class Lane(Backlog):
+    """Some of it. A trainer is running beside them, so each is sent from files that are held."""
 
-    def __init__(self, state: RunState) -> None:
-        self._ledger = ledger = state.ledger
-        stored = [
-            v for v in state.history.versions if ledger.has(MANIFESTS, v.id) and not v.damaged
+    ids: Collection[str]
+
+    def among(self, rows: Iterable[Version]) -> list[Version]:
+        return [row for row in rows if row.id in self.ids]
+
+    def open(self, state: RunState, rows: Sequence[Version]) -> dict[str, Outgoing]:
+        run, opened = state.run, super().open(state, rows)
+        if not (run.folder and run.scan.source is LOCAL):
+            return opened
+        rows = [
+            v for v in rows if v.id not in state.aside and v.checkpoint.files not in self.caught
         ]
-        self._by_name = {row.name: row for row in stored}
-        self._by_shape = {_shape(row): row for row in stored if row.step is not None}
-        numbered = [row for row in stored if row.name != FINAL_MODEL]
-        self._last = [v for v in numbered if v.is_latest] or [*filter(None, [newest(numbered)])]
+        # A watcher also comes for saves that were never steady, and may see a part of one.
+        unsteady = unsteady_among(run.folder, [row.checkpoint for row in rows], run.scanned_at)
+        reserve = reserve_for(run.scan.saves)
+        patient = run.workspace.must_give_way is None  # the backlog is the first to let go
+        for row in rows:
+            if row.checkpoint in unsteady:
+                del opened[row.id]
+            else:
+                files = {run.scan.locate(file.path): file for file in row.checkpoint.files}
+                held = HeldFiles(files, reserve, patient=patient)
+                opened[row.id] = Outgoing(row, held, held.close)
+        return opened
 
-    def of(self, row: Version) -> list[Manifest]:
-        rows = [self._by_name.get(row.name), self._by_shape.get(_shape(row))]
-        if row.name == FINAL_MODEL:
-            rows += [*self._last, *(self._by_name.get(v.checkpoint.best or "") for v in self._last)]
-        manifests = []
-        for version_id in dict.fromkeys(v.id for v in rows if v):
-            with suppress(ColdObjectError):  # it would only have spared some sending
-                manifests.append(self._ledger.try_manifest(version_id))
-        return [manifest for manifest in manifests if isinstance(manifest, Manifest)]
+    def awaited(self, rows: Sequence[Version]) -> list[Checkpoint]:
+        """One that is written again and again may never be whole when a watcher looks."""
+        return [row.checkpoint for row in rows if row.status == "writing"]
 
-
-def object_key(run: Run, row: Version, file: FileEntry) -> str:
-    return data_prefix(run.home, row.name, row.id) + file.path
-
-
-def held_files(run: Run, row: Version, reserve: int) -> HeldFiles | None:
-    """The backlog is the first to let go."""
-    files = {run.scan.locate(file.path): file for file in row.checkpoint.files}
-    patient = run.workspace.must_give_way is None
-    return HeldFiles(files, reserve, patient=patient) if run.scan.source is LOCAL else None
-
-
-def reading_of(run: Run, row: Version, source: FileSource) -> Reading | None:
-    return (
-        begin_reading(source, run.scan.root, row.checkpoint) if run.settings.reads_values else None
-    )
-
-
-def uploads_of(
-    state: RunState,
-    row: Version,
-    source: FileSource,
-    relatives: Relatives,
-    resume: bool,
-    reading: Reading | None,
-    shelf: Shelf | None,
-) -> list[Upload]:
-    """With a `shelf`, they are compressed."""
-    scan, expected = state.run.scan, manifest_to_repair(state.ledger, row)
-    twins: dict[tuple[str, int | None], list[StoredObject]] = {}
-    for manifest in [] if expected else relatives.of(row):
-        for file, stored in manifest.files:
-            twins.setdefault(_name_and_size(manifest.version, file), []).append(stored)
-    packing = partial(packing_of, state.ledger, row.id)
-    headers = Headers(source, scan.root, row.checkpoint) if shelf else None
-    access_of = access_at(source, scan.root, access_of_the_lost(state))
-    return [
-        Upload(
-            source,
-            scan.locate(file.path),
-            file,
-            object_key(state.run, row, file),
-            twins=tuple(twins.get(_name_and_size(row, file), ())),
-            expect=expected.objects[index] if expected else None,
-            resume=resume,
-            tap=reading.tap(file.path) if reading else None,
-            packing=packing(shelf, headers, file) if shelf and headers else None,
-            access=access_of(scan.locate(file.path)),
-        )
-        for index, file in enumerate(row.checkpoint.files)
-    ]
-
-
-def _name_and_size(row: Version, file: FileEntry) -> tuple[str, int | None]:
-    inner = file.path if row.name == FINAL_MODEL else file.path.removeprefix(row.name)
-    return inner.lstrip("/"), file.size
-
-
-def manifest_to_repair(ledger: Ledger, row: Version) -> Manifest | None:
-    if not ledger.has(MANIFESTS, row.id):
-        return None
-    try:
-        return ledger.manifest(row.id, fresh=True)
-    except DamagedObjectError:
-        return None
+    def moved_on_to(self, rows: Sequence[Version], copy: FileSource | None) -> Self:
+        return replace(super().moved_on_to(rows, copy), ids={row.id for row in rows})

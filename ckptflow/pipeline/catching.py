@@ -3,16 +3,25 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
-from ckptflow.errors import CkptflowError, SourceChangedError
+from ckptflow.archive.ledger import Ledger
+from ckptflow.archive.records import MANIFESTS
+from ckptflow.errors import CkptflowError, SourceChangedError, collecting
 from ckptflow.lineage.times import size_of
 from ckptflow.log import log
 from ckptflow.model.checkpoints import Checkpoint
+from ckptflow.model.versions import Version
+from ckptflow.pipeline.uploads import TRIES, Uploads
+from ckptflow.rules.unsafe import unsafe_saves
+from ckptflow.runs.loading import load
 from ckptflow.runs.resting import Lookout, changed_at
+from ckptflow.runs.search import rescan
 from ckptflow.runs.state import Run
 from ckptflow.scan.result import RunScan
 from ckptflow.sources.held import CopiedFiles
+from ckptflow.sources.locations import LOCAL
 from ckptflow.sources.room import reserve_for
 from ckptflow.text import some
 
@@ -21,6 +30,60 @@ class Caught(NamedTuple):
     scan: RunScan  # its source is the copy, if there is one
     saves: Sequence[Checkpoint]
     copy: CopiedFiles | None
+
+
+def follow_newest(uploads: Uploads) -> None:
+    """While the newest saves are replaced before they are stored, it sends the next ones."""
+    first, run, lacks_room = uploads.at_first, uploads.state.run, False
+    if not (run.folder and run.scan.source is LOCAL):
+        return
+    rows = uploads.saves.among(unsafe_saves(first.history.versions, first.in_sight))
+    with collecting(uploads.errors, run.name):
+        for left in reversed(range(TRIES + 1)):
+            state, here = uploads.state, uploads.state.here
+            rows = [row for row in rows if not state.ledger.has(MANIFESTS, row.id)]
+            lost = [row.checkpoint for row in rows if row.id in uploads.lost or row.id not in here]
+            if lost and lacks_room:
+                raise starved(run.name)
+            saves = lost or ([] if uploads.stored else uploads.saves.awaited(rows))
+            if uploads.errors or not (saves and left):
+                return
+            lookout = Lookout(partial(rescan, run.folder), saves, run.settings.timers.quiet)
+            with_copy = bool(lost or state.failure)
+            # Before the look, so that a newer save which another process stores is noticed.
+            ledger = run.open_ledger()
+            with catching(run, lookout, with_copy=with_copy) as caught:
+                if caught is None:
+                    return
+                rows, lacks_room = _adopt(uploads, caught, ledger), with_copy and not caught.copy
+                uploads.send_now()
+
+
+def _adopt(uploads: Uploads, caught: Caught, ledger: Ledger) -> list[Version]:
+    """Loads the run as it was caught. Returns the rows of those saves."""
+    run = replace(uploads.state.run, scanned_at=uploads.state.run.workspace.now())
+    state = load(_with_scan(run, caught.scan), ledger, uploads.state.verdicts)
+    uploads.state = replace(state, run=_with_scan(state.run, replace(state.run.scan, source=LOCAL)))
+    files, here = {save.files for save in caught.saves}, state.here
+    rows = [v for v in state.history.versions if v.id in here and v.checkpoint.files in files]
+    for row in rows:  # a version that was never stored keeps its id when it is overwritten
+        uploads.settled.discard(row.id)
+        uploads.lost.pop(row.id, None)
+    uploads.saves = uploads.saves.moved_on_to(rows, caught.copy)
+    return rows
+
+
+def _with_scan(run: Run, scan: RunScan) -> Run:
+    assert run.folder
+    return replace(run, folder=replace(run.folder, scan=scan))
+
+
+def say_what_was_lost(uploads: Uploads) -> None:
+    run = uploads.at_first.run
+    # A save in a bucket is not followed by the next, so its loss stays a warning.
+    now = rescan(run.folder) if uploads.lost and run.folder and run.scan.source is LOCAL else None
+    for row, error in uploads.lost.values():
+        say_lost(run.name, row.name, [row.checkpoint], error, now)
 
 
 @contextmanager

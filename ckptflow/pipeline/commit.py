@@ -3,16 +3,17 @@
 import math
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
 from ckptflow.archive.claims import OwnClaim
+from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.manifest import Manifest
 from ckptflow.archive.records import DAMAGED, EXPIRED, MANIFESTS, SLIMMED, VALUES
 from ckptflow.archive.starts import write_starts
 from ckptflow.errors import DamagedObjectError, LockError, TransientStoreError
 from ckptflow.model.versions import Version
-from ckptflow.pipeline.backlog import manifest_to_repair
 from ckptflow.pipeline.deleting import CHUNK, REST_SECONDS, TURN_SECONDS, take_back_if_swept
 from ckptflow.runs.state import RunState
 from ckptflow.stores.base import Lock
@@ -42,7 +43,6 @@ class Committer:
     ) -> None:
         self.state = state
         self.stored: list[Version] = []
-        self.swept: list[Version] = []  # they were gone again before they had a manifest
         self._claim = claim
         self._prepare: Callable[[RunState, Lock], RunState] | None = prepare
         self._repairs = set(state.ledger.names(MANIFESTS))
@@ -108,7 +108,7 @@ class Committer:
 
     def _commit(self, uploads: list[_Upload], lock: Lock, look: bool) -> None:
         ledger, workspace = self.state.ledger, self.state.run.workspace
-        # A release that knows no claims sweeps what it failed to upload itself.
+        # While this process was without the lock, another may have swept them.
         objects = [stored for each in uploads for stored in each.objects]
         absent = absent_keys(ledger.store, objects) if look else set()
         lock.check()
@@ -129,7 +129,6 @@ class Committer:
             VALUES, (row.id for row in rows if not row.is_unread and row.id not in self._repairs)
         )
         self.stored += rows
-        self.swept += [each.row for each in uploads if each.row.id not in ids]
         uploading = self._claim.record.uploading
         self._claim.note(uploading={v: sent for v, sent in uploading.items() if v not in ids})
 
@@ -160,3 +159,9 @@ class Committer:
 
 def _contents(objects: Sequence[StoredObject]) -> list[object]:
     return [(stored.key, stored.content) for stored in objects]
+
+
+def manifest_to_repair(ledger: Ledger, row: Version) -> Manifest | None:
+    with suppress(DamagedObjectError):
+        return ledger.manifest(row.id, fresh=True) if ledger.has(MANIFESTS, row.id) else None
+    return None

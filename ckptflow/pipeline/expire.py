@@ -13,7 +13,6 @@ from ckptflow.archive.records import MANIFESTS, PINS
 from ckptflow.archive.sharing import freed_bytes
 from ckptflow.errors import CkptflowError, DamagedObjectError, LockError, collecting
 from ckptflow.model.versions import Version
-from ckptflow.pipeline.backlog import object_key
 from ckptflow.pipeline.deleting import CHUNK, REST_SECONDS, TURN_SECONDS, Deleted, doomed
 from ckptflow.pipeline.grace import grace_for, unmark_kept, waiting, with_grace
 from ckptflow.pipeline.in_doubt import unless_in_doubt
@@ -220,10 +219,7 @@ class Expiry:
         _decide(claim, lock, removed, pins)
 
     def _claim(self, claim: OwnClaim, rows: Sequence[Version]) -> None:
-        run = self._state.run
-        claim.write(
-            deleting={v.id: [object_key(run, v, f) for f in v.checkpoint.files] for v in rows}
-        )
+        claim.write(deleting={v.id: claim.ledger.data_keys(v, v.checkpoint.files) for v in rows})
 
     def _take_away(self, rows: list[Version], lock: Lock) -> dict[str, list[str]]:
         """The keys that each version no longer needs."""

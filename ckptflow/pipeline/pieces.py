@@ -2,18 +2,15 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
 
 from ckptflow.archive.claims import read_claims
-from ckptflow.archive.layout import pieces_prefix
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.records import MANIFESTS, SLIMMED
 from ckptflow.errors import ColdObjectError, DamagedObjectError
-from ckptflow.model.checkpoints import Checkpoint, FileEntry
+from ckptflow.model.checkpoints import Checkpoint
 from ckptflow.model.versions import Version
 from ckptflow.stores.parallel import in_parallel
-from ckptflow.transfer.objects import Packing, Shelf, StoredObject
-from ckptflow.values.headers import Headers
+from ckptflow.transfer.objects import Shelf, StoredObject
 
 
 def lenders_for(saves: Sequence[Checkpoint], known: Iterable[Version]) -> list[str]:
@@ -48,14 +45,5 @@ def shelf_of(ledger: Ledger, lenders: Iterable[str], interrupted: Iterable[str] 
             with suppress(DamagedObjectError, ColdObjectError):  # it would only have spared bytes
                 yield from ledger.read_manifest(MANIFESTS, version_id).pieces
 
-    folders = (f"{pieces_prefix(ledger.prefix)}{version_id}/" for version_id in interrupted)
-    return Shelf(
-        pieces(), (key for each in in_parallel(ledger.store.list, folders) for key in each)
-    )
-
-
-def packing_of(
-    ledger: Ledger, version_id: str, shelf: Shelf, headers: Headers, file: FileEntry
-) -> Packing:
-    folder = f"{pieces_prefix(ledger.prefix)}{version_id}/"
-    return Packing(folder, partial(headers.boundaries, file), shelf)
+    begun = in_parallel(ledger.store.list, map(ledger.pieces_of, interrupted))
+    return Shelf(pieces(), (key for each in begun for key in each))

@@ -4,7 +4,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from ckptflow.archive.ledger import Ledger
+from ckptflow.archive.ledger import STATE_FILES, Ledger
+from ckptflow.archive.records import DAMAGED, SNAPSHOTS
 from ckptflow.archive.run_files import (
     archive_batch,
     archived_run_files,
@@ -14,15 +15,43 @@ from ckptflow.archive.run_files import (
     levels_up,
     note_left_out,
 )
-from ckptflow.errors import DamagedObjectError
+from ckptflow.archive.snapshots import archive_snapshot, is_archived
+from ckptflow.errors import DamagedObjectError, SourceChangedError
 from ckptflow.formats.pointer_text import pointed_from_above, redirected
 from ckptflow.log import log
 from ckptflow.model.versions import Group
+from ckptflow.runs.loading import refreshed
+from ckptflow.runs.reporting import report_folder
 from ckptflow.runs.state import RunState
 from ckptflow.sources.base import kind_at
 from ckptflow.sources.locations import LOCAL
+from ckptflow.stores.base import Lock
 from ckptflow.text import count, some
 from ckptflow.workdir.pointers import write_if_absent
+
+
+def describe_folder(state: RunState, lock: Lock) -> RunState:
+    """Its pointer files and its report. Under the lock, before the first manifest."""
+    try:
+        state = refreshed(state)  # another process may have stored newer state files
+    except SourceChangedError:  # the folder is gone, but what was sent is good
+        state.ledger.list_again()
+        return state
+    # Pointers first: one that names a save not stored yet is passed over, an old one is not.
+    if state.snapshot and snapshot_is_due(state):
+        lock.check()
+        is_unreadable = SNAPSHOTS.folder in state.archive.unreadable
+        archive_snapshot(state.ledger, state.snapshot, anew=is_unreadable)
+        state.ledger.remove(DAMAGED, [STATE_FILES])
+    return report_folder(state)
+
+
+def snapshot_is_due(state: RunState) -> bool:
+    if state.snapshot is None or state.run.scan.only:
+        return False
+    if state.ledger.has(DAMAGED, STATE_FILES) or SNAPSHOTS.folder in state.archive.unreadable:
+        return True
+    return not is_archived(state.ledger, state.snapshot)
 
 
 def archive_run_files(state: RunState, *, anew: bool) -> None:

@@ -10,7 +10,6 @@ from ckptflow.errors import CkptflowError
 from ckptflow.model.checkpoints import FileEntry
 from ckptflow.model.nodes import WRITER
 from ckptflow.model.versions import Version
-from ckptflow.pipeline.backlog import object_key
 from ckptflow.pipeline.deleting import Deleted, doomed
 from ckptflow.pipeline.expire import Expiry, would_free
 from ckptflow.pipeline.in_doubt import unless_in_doubt
@@ -113,8 +112,7 @@ class _Slimming(Expiry):
         """The marks are those of `expire`."""
 
     def _claim(self, claim: OwnClaim, rows: Sequence[Version]) -> None:
-        run = self._state.run
-        keys = {v.id: [object_key(run, v, file) for file in self._files(v)] for v in rows}
+        keys = {row.id: claim.ledger.data_keys(row, self._files(row)) for row in rows}
         claim.write(deleting=keys, is_slimming=True)
         # A sweep would undo this slimming, taking it for the one that a dead claim had begun.
         for other in read_claims(claim.ledger, but=claim.name):

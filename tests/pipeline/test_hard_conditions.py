@@ -10,8 +10,7 @@ import pytest
 from ckptflow.archive.ledger import Ledger
 from ckptflow.config.loading import load_settings
 from ckptflow.expectations import stage
-from ckptflow.pipeline import archive as archiving
-from ckptflow.pipeline import parse
+from ckptflow.pipeline import batches, parse
 from ckptflow.runs.workspace import Workspace
 from tests.pipeline.crashing import start, was_killed
 from tests.proxy import TRANSIENT
@@ -148,7 +147,7 @@ def test_a_full_disk(folder_archive, trainer, tmp_path, monkeypatch, full):
 @pytest.mark.parametrize("change", ["changes", "vanishes"])
 def test_a_file_that_moves_during_its_upload_commits_nothing(archive, trainer, monkeypatch, change):
     trainer.save(10, 20)
-    upload = archiving.upload
+    upload = batches.upload
 
     def disturbed(*arguments):
         if change == "changes":
@@ -158,7 +157,7 @@ def test_a_file_that_moves_during_its_upload_commits_nothing(archive, trainer, m
         return upload(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(archiving, "upload", disturbed)
+        patch.setattr(batches, "upload", disturbed)
         work = run_direct(Workspace(load_settings(archive=archive.location)), [str(trainer.folder)])
 
     assert work.errors == []

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from ckptflow.pipeline import archive as archiving
-from ckptflow.pipeline import commit
+from ckptflow.pipeline import commit, uploads
 from tests.pipeline.rivals import Rival, eventually, manifests, stopped_at
 from tests.support import names
 
@@ -15,19 +15,17 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
 def lane_of(step):
     def prepare():
-        backlog_of = archiving.backlog_of
-        archiving.backlog_of = lambda state: [v for v in backlog_of(state) if v.step == step]
+        backlog_of = uploads.backlog_of
+        uploads.backlog_of = lambda state: [v for v in backlog_of(state) if v.step == step]
 
     return prepare
 
 
 def send_only(archive, step, monkeypatch):
     """As a watcher's lane does, or an upload that is killed after that save."""
-    backlog_of = archiving.backlog_of
+    backlog_of = uploads.backlog_of
     with monkeypatch.context() as patch:
-        patch.setattr(
-            archiving, "backlog_of", lambda s: [v for v in backlog_of(s) if v.step == step]
-        )
+        patch.setattr(uploads, "backlog_of", lambda s: [v for v in backlog_of(s) if v.step == step])
         archive("archive", "exp", status=None)
 
 

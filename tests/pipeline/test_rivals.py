@@ -14,8 +14,7 @@ from ckptflow.archive import claims
 from ckptflow.archive.layout import run_token
 from ckptflow.archive.ledger import Ledger
 from ckptflow.model.versions import Place
-from ckptflow.pipeline import archive as archiving
-from ckptflow.pipeline import commit, expire, prune
+from ckptflow.pipeline import batches, commit, expire, prune
 from ckptflow.stores import disk
 from ckptflow.stores.folder.writer import FolderWriter
 from ckptflow.stores.s3 import lease
@@ -191,7 +190,7 @@ def test_the_exit_hook_passes_a_backlog_and_a_second_pass_waits(proxy, s3, train
 
 def test_two_processes_send_one_version_at_once(archive, tmp_path):
     def stop_before_the_last_step():
-        upload = archiving.upload
+        upload = batches.upload
 
         def slowly(store, batches, options, progress, tick):
             def wait(done):
@@ -201,7 +200,7 @@ def test_two_processes_send_one_version_at_once(archive, tmp_path):
 
             return upload(store, batches, options, wait, tick)
 
-        archiving.upload = slowly
+        batches.upload = slowly
 
     original = contents(Trainer("exp", size=17 << 20).save(10).folder)
     first = Rival(archive, "archive", "exp", prepare=stop_before_the_last_step)

@@ -203,7 +203,7 @@ def test_the_order_does_not_depend_on_which_lane_ends_first(archive, trainer, mo
         add(self, row, objects)
 
     monkeypatch.setattr(Committer, "add", add_later)
-    monkeypatch.setattr("ckptflow.pipeline.archive._backlog_lock", lambda *_, **__: nullcontext())
+    monkeypatch.setattr("ckptflow.pipeline.uploads._backlog_lock", lambda *_: nullcontext())
     for send in (work.send_newest, work.send_backlog):
         (thread := threading.Thread(target=send, args=([str(trainer.folder)],))).start()
         eventually(lambda thread=thread: thread in lanes, "its upload")
