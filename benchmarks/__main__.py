@@ -22,7 +22,12 @@ BENCHMARKS = {
         commands.flow,
         *(compression.stored, compression.compressed, compression.link),
         *(health.values, health.values_bf16),
-        *(histories.long_history, scaling.many_saves, histories.idle_requests),
+        *(
+            histories.long_history,
+            scaling.many_saves,
+            scaling.many_deleted,
+            histories.idle_requests,
+        ),
         watching.watch,
     )
 }

@@ -21,10 +21,28 @@ def many_saves(bench: Bench) -> None:
         runs = [_Run(bench, bench.scaled(size)) for size in sizes]
         for command in commands:
             rounds = [[getattr(run, command)() for run in runs] for _ in range(bench.repeats)]
-            few, many = map(spread, zip(*rounds, strict=True))
-            ratio = spread([b / a for a, b in rounds])
-            print(f"  {command:8}{runs[0].saves:7,} {few}{runs[1].saves:8,} {many}  {ratio}")
+            _print(command, [run.saves for run in runs], rounds)
         remove(*(run.top for run in runs))
+
+
+def many_deleted(bench: Bench) -> None:
+    """Each round needs new runs, since nearly all their saves go."""
+    print(f"\nCPU seconds of --apply by a run's saves, and their ratio ({bench.repeats} rounds)")
+    sizes = [bench.scaled(size) for size in (300, 3000)]
+    rounds: dict[str, list[list[float]]] = {"prune": [], "expire": []}
+    for _ in range(bench.repeats):
+        runs = [_Run(bench, size) for size in sizes]
+        rounds["prune"].append([run.prune("--apply --allow-same-disk") for run in runs])
+        rounds["expire"].append([run.expire("--apply --grace 0s") for run in runs])
+        remove(*(run.top for run in runs))
+    for command, seconds in rounds.items():
+        _print(command, sizes, seconds)
+
+
+def _print(command: str, sizes: list[int], rounds: list[list[float]]) -> None:
+    few, many = map(spread, zip(*rounds, strict=True))
+    ratio = spread([b / a for a, b in rounds])
+    print(f"  {command:8}{sizes[0]:7,} {few}{sizes[1]:8,} {many}  {ratio}")
 
 
 class _Run:
@@ -40,12 +58,12 @@ class _Run:
     def resume(self) -> float:
         return once(f"ckptflow resume {self._trainer.folder} {self._archive}").cpu
 
-    def prune(self) -> float:
-        return once(f"ckptflow prune {self._trainer.folder} {_RULES} {self._archive}").cpu
+    def prune(self, flags: str = "") -> float:
+        return once(f"ckptflow prune {self._trainer.folder} {_RULES} {flags} {self._archive}").cpu
 
-    def expire(self) -> float:
+    def expire(self, flags: str = "") -> float:
         self._rotate()
-        return once(f"ckptflow expire exp {_RULES} {self._archive}").cpu
+        return once(f"ckptflow expire exp {_RULES} {flags} {self._archive}").cpu
 
     def save(self) -> float:
         """Under `watch`, beside a trainer that rotates."""

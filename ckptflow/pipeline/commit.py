@@ -14,7 +14,13 @@ from ckptflow.archive.records import DAMAGED, EXPIRED, MANIFESTS, SLIMMED, VALUE
 from ckptflow.archive.starts import write_starts
 from ckptflow.errors import DamagedObjectError, LockError, TransientStoreError
 from ckptflow.model.versions import Version
-from ckptflow.pipeline.deleting import CHUNK, REST_SECONDS, TURN_SECONDS, take_back_if_swept
+from ckptflow.pipeline.deleting import (
+    CHUNK,
+    REST_SECONDS,
+    TURN_SECONDS,
+    end_of_turn,
+    take_back_if_swept,
+)
 from ckptflow.runs.state import RunState
 from ckptflow.stores.base import Lock
 from ckptflow.stores.locks import BusyError, uptime
@@ -25,7 +31,6 @@ from ckptflow.transfer.objects import StoredObject, in_store
 _LINGER = 0.2  # seconds that an upload waits for others to share a turn with
 _UNWATCHED = 3.0  # seconds between two turns, in which others can come and go without a trace
 _LEASES = 3
-_LONGEST_TURN = 15.0  # seconds
 
 
 @dataclass(slots=True, eq=False)
@@ -99,9 +104,7 @@ class Committer:
         write_starts(self.state.ledger, self._starts)
         # Looking at every object would double the requests for thousands of tiny saves.
         look = not self._is_alone or len(self._ready) < CHUNK // 2
-        # The listing grows with the run. Turns of one length would make the whole quadratic.
-        now = time.monotonic()
-        deadline = now + min(max(TURN_SECONDS, now - began), _LONGEST_TURN)
+        deadline = end_of_turn(began, time.monotonic())
         while self._ready and time.monotonic() < deadline:
             self._commit(self._ready[:CHUNK], lock, look)
             del self._ready[:CHUNK]

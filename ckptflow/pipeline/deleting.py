@@ -14,8 +14,14 @@ from ckptflow.runs.state import RunState
 from ckptflow.transfer.confirm import absent_keys
 
 TURN_SECONDS = 1.5  # after which no further chunk is begun
+_LONGEST_TURN = 15.0  # seconds
 REST_SECONDS = 0.3  # between two turns: longer than a waiter sleeps
 CHUNK = 32  # versions between two looks at the lease and the clock
+
+
+def end_of_turn(began: float, now: float) -> float:
+    """Its preparation grows with the run. Turns of one length would make the whole quadratic."""
+    return now + min(max(TURN_SECONDS, now - began), _LONGEST_TURN)
 
 
 @contextmanager

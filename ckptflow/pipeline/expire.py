@@ -13,8 +13,8 @@ from ckptflow.archive.records import MANIFESTS, PINS
 from ckptflow.archive.sharing import freed_bytes
 from ckptflow.errors import CkptflowError, DamagedObjectError, LockError, collecting
 from ckptflow.model.versions import Version
-from ckptflow.pipeline.deleting import CHUNK, REST_SECONDS, TURN_SECONDS, Deleted, doomed
-from ckptflow.pipeline.grace import grace_for, unmark_kept, waiting, with_grace
+from ckptflow.pipeline.deleting import CHUNK, REST_SECONDS, Deleted, doomed, end_of_turn
+from ckptflow.pipeline.grace import Marks, grace_for, unmark_kept, with_grace
 from ckptflow.pipeline.in_doubt import unless_in_doubt
 from ckptflow.pipeline.sweep import delete_data, sweep
 from ckptflow.pipeline.values import ready_for_retention
@@ -32,7 +32,7 @@ from ckptflow.stores.parallel import in_parallel
 def plan_expiry(state: RunState, policy: Policy) -> Deleted:
     """What `expire` would do now. Nothing is written."""
     decisions = by_rules(state, policy)
-    due = waiting(state, doomed(decisions), grace_for(state, policy, decisions), mark=False)
+    due = Marks(state, grace_for(state, policy, decisions)).waiting(doomed(decisions), mark=False)
     decisions = with_grace(state, decisions, due)
     return Deleted(state, decisions, due=due, freed=would_free(state, doomed(decisions)))
 
@@ -91,7 +91,7 @@ class Expiry:
     def carry_out(self) -> Deleted:
         decisions = self._plan_on_sound_copies()
         self._unmark(decisions)
-        self._due = waiting(self._state, doomed(decisions), self._grace(decisions), mark=True)
+        self._due = Marks(self._state, self._grace(decisions)).waiting(doomed(decisions), mark=True)
         self._open = {row.id for row in doomed(decisions)} - self._due.keys()
         self._catch_up()
         with collecting(self._errors, self._state.run.name):
@@ -109,17 +109,16 @@ class Expiry:
 
     def _result(self) -> Deleted:
         due = {v: at for v, at in self._due.items() if not self._planned[v].keep}
+        left = {row.id for row in doomed(self._planned.values())} - self._gone - due.keys()
         decisions = [
-            each
-            if each.keep or v in self._gone or v in due
-            else Decision(each.version, True, self._spared.get(v, "could not be deleted"))
+            Decision(each.version, True, self._spared.get(v, "could not be deleted"))
+            if v in left
+            else each
             for v, each in self._planned.items()
             if v in self._gone or self._state.ledger.has(MANIFESTS, v)
         ]
         decisions = with_grace(self._state, decisions, due)
-        is_final = not (self._spared or self._has_leftovers) and all(
-            each.keep or v in self._gone or v in due for v, each in self._planned.items()
-        )
+        is_final = not (left or self._spared or self._has_leftovers)
         return Deleted(self._state, decisions, tuple(self._errors), due, is_final, self._freed())
 
     def _freed(self) -> int | None:
@@ -188,7 +187,7 @@ class Expiry:
 
     def _remove_manifests(self, claim: OwnClaim, lock: Lock) -> None:
         """Leaves in the claim the versions whose data is to go."""
-        state = refreshed(self._state)
+        began, state = time.monotonic(), refreshed(self._state)
         # A record can change without changing the listing.
         if state is self._state:
             state = load(state.run, None, state.verdicts)
@@ -212,10 +211,16 @@ class Expiry:
                 self._spare(version_id, f"the parts of {slot.unit} may share its tensors")
         rows = [row for row in rows if row.id in self._open]
         removed: dict[str, list[str]] = {}
-        deadline = time.monotonic() + TURN_SECONDS
+        marks = Marks(state, self._grace([*self._planned.values()]))
+        deadline = end_of_turn(began, time.monotonic())
         while rows and time.monotonic() < deadline:
-            removed |= self._take_away(rows[:CHUNK], lock)
+            chunk = rows[:CHUNK]
             del rows[:CHUNK]
+            self._open -= {row.id for row in chunk}
+            # Another process may have taken a mark off, or set it anew.
+            self._due |= marks.waiting(chunk, mark=True)
+            lock.check()
+            removed |= self._take_away([row for row in chunk if row.id not in self._due], lock)
         _decide(claim, lock, removed, pins)
 
     def _claim(self, claim: OwnClaim, rows: Sequence[Version]) -> None:
@@ -223,22 +228,7 @@ class Expiry:
 
     def _take_away(self, rows: list[Version], lock: Lock) -> dict[str, list[str]]:
         """The keys that each version no longer needs."""
-        manifests = self._retire(rows, lock)
-        lock.check()
-        self._state.ledger.remove(MANIFESTS, [each.version.id for each in manifests])
-        return {each.version.id: each.keys for each in manifests}
-
-    def _spare(self, version_id: str, reason: str) -> None:
-        self._spared[version_id] = reason
-        self._open.discard(version_id)
-
-    def _retire(self, rows: list[Version], lock: Lock) -> list[Manifest]:
         ledger, workspace = self._state.ledger, self._state.run.workspace
-        self._open -= {row.id for row in rows}
-        # Another process may have taken a mark off, or set it anew.
-        grace = self._grace([*self._planned.values()])
-        self._due |= waiting(self._state, rows, grace, mark=True)
-        rows = [row for row in rows if row.id not in self._due]
 
         def retire(row: Version) -> Manifest | None:
             manifest = ledger.try_manifest(row.id)
@@ -250,8 +240,14 @@ class Expiry:
             ledger.retire(manifest, workspace.event("expired", row, once_for=manifest.archived_at))
             return manifest
 
+        keys = {each.version.id: each.keys for each in in_parallel(retire, rows) if each}
         lock.check()
-        return [manifest for manifest in in_parallel(retire, rows) if manifest]
+        ledger.remove(MANIFESTS, keys)
+        return keys
+
+    def _spare(self, version_id: str, reason: str) -> None:
+        self._spared[version_id] = reason
+        self._open.discard(version_id)
 
 
 def _decide(claim: OwnClaim, lock: Lock, removed: dict[str, list[str]], pins: set[str]) -> None:

@@ -33,27 +33,30 @@ def _is_unknown(row: Version) -> bool:
     return not (is_read or row.diagnosis.is_decided)
 
 
-def waiting(
-    state: RunState, rows: Sequence[Version], grace: float | None, *, mark: bool
-) -> dict[str, float]:
-    """Of versions that no rule keeps, those that may not go yet, and from when they may."""
-    if not grace:
-        return {}
-    ledger, now = state.ledger, state.run.workspace.now()
-    uses = Counter(e.version for e in state.history.events if e.action in ("pinned", "restored"))
+class Marks:
+    def __init__(self, state: RunState, grace: float | None) -> None:
+        self._state, self._grace = state, grace
+        events = state.history.events
+        self._uses = Counter(e.version for e in events if e.action in ("pinned", "restored"))
 
-    def seconds_left(row: Version) -> float:
-        life = short_hash(f"{row.archived_at or 0:.6f}", uses[row.id])
-        record = ledger.read_or_warn(MARKS, row.id) if ledger.has(MARKS, row.id) else None
-        if record is None or record.life != life:
-            if mark:
-                ledger.write(MARKS, row.id, MarkRecord(now, life))
-            return grace
-        left = record.at + grace - now
-        return left if left > 0 else grace - ledger.age(MARKS, row.id)
+    def waiting(self, rows: Sequence[Version], *, mark: bool) -> dict[str, float]:
+        """Of versions that no rule keeps, those that may not go yet, and from when they may."""
+        if not (grace := self._grace):
+            return {}
+        ledger, now = self._state.ledger, self._state.run.workspace.now()
 
-    lefts = zip(rows, in_parallel(seconds_left, rows), strict=True)
-    return {row.id: min(now + left, _LAST_TIME) for row, left in lefts if left > 0}
+        def seconds_left(row: Version) -> float:
+            life = short_hash(f"{row.archived_at or 0:.6f}", self._uses[row.id])
+            record = ledger.read_or_warn(MARKS, row.id) if ledger.has(MARKS, row.id) else None
+            if record is None or record.life != life:
+                if mark:
+                    ledger.write(MARKS, row.id, MarkRecord(now, life))
+                return grace
+            left = record.at + grace - now
+            return left if left > 0 else grace - ledger.age(MARKS, row.id)
+
+        lefts = zip(rows, in_parallel(seconds_left, rows), strict=True)
+        return {row.id: min(now + left, _LAST_TIME) for row, left in lefts if left > 0}
 
 
 def with_grace(

@@ -1,5 +1,6 @@
 """Deletes local checkpoints, each only once it is proved that the archive can give it back."""
 
+from collections import Counter
 from collections.abc import Container
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass
@@ -132,9 +133,9 @@ def refuse_same_disk(run: Run, policy: Policy) -> None:
 
 def prune(state: RunState, policy: Policy) -> Deleted:
     """Scan the folder again, and carry out the plan for what it holds then."""
-    if not doomed(plan_prune(state, policy)):
+    if not doomed(decisions := plan_prune(state, policy)):
         state = refreshed(state, scan_again=True)
-    decisions = plan_prune(state, policy)
+        decisions = plan_prune(state, policy)
     if policy.has_rules or doomed(decisions):
         refuse_same_disk(state.run, policy)
     if not doomed(decisions):
@@ -178,7 +179,9 @@ class _Deleting:
         plan = {each.version.id: each for each in plan_prune(self._state, self._policy)}
         rows = doomed(plan.values())
         self._decisions = plan | {v.id: Decision(v, True, "could not be deleted") for v in rows}
-        total = sum(row.size or 0 for row in rows)
+        events, total = self._state.history.events, sum(row.size or 0 for row in rows)
+        self._restores = Counter(each.version for each in events if each.action == "restored")
+        self._scanned = {save.name: save for save in self._state.run.scan.saves}
         try:
             with run.workspace.meter(f"prune {run.name}", total) as progress:
                 for row in rows:
@@ -219,8 +222,7 @@ class _Deleting:
                 self._errors.append(error)
 
     def _delete(self, row: Version, held: FolderLock | Lock) -> None:
-        run, ledger, events = self._state.run, self._state.ledger, self._state.history.events
-        restores = sum(e.action == "restored" and e.version == row.id for e in events)
+        run, ledger, restores = self._state.run, self._state.ledger, self._restores[row.id]
         identities = [run.scan.source.identity(file.token) for file in row.checkpoint.files]
         # The same files after a crash are the same event; copied back, they are other files.
         event = run.workspace.event("pruned", row, once_for=(identities, restores))
@@ -229,7 +231,7 @@ class _Deleting:
         in_sight = row.id not in self._state.aside and self._goes_altogether(row)
         deletion: AbstractContextManager[None] = nullcontext()
         if is_uri(root):
-            save = next((each for each in run.scan.saves if each.name == row.name), row.checkpoint)
+            save = self._scanned.get(row.name, row.checkpoint)
             deletion = bucket_pruning.deleting(
                 root, run.settings, save, manifest, ledger, _secrets(run)
             )

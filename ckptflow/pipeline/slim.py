@@ -121,7 +121,6 @@ class _Slimming(Expiry):
 
     def _take_away(self, rows: list[Version], lock: Lock) -> dict[str, list[str]]:
         ledger, now = self._state.ledger, self._state.run.workspace.now()
-        self._open -= {row.id for row in rows}
 
         def replace_manifest(row: Version) -> list[str]:
             full = ledger.try_manifest(row.id)
@@ -133,6 +132,5 @@ class _Slimming(Expiry):
                 ledger.slim(rest)
             return keys
 
-        lock.check()
         dropped = zip(rows, in_parallel(replace_manifest, rows), strict=True)
         return {row.id: keys for row, keys in dropped if keys}

@@ -74,9 +74,8 @@ def delete_data(claim: OwnClaim) -> None:
     gone = [v for v in claim.record.deleting if not ledger.has(MANIFESTS, v)]
     ledger.remove(MARKS, gone)
     # Also the pieces that no manifest names, since their upload was cut short.
-    added = dict(
-        zip(gone, in_parallel(ledger.store.list, map(ledger.pieces_of, gone)), strict=True)
-    )
+    listings = in_parallel(ledger.store.list, map(ledger.pieces_of, gone))
+    added = dict(zip(gone, listings, strict=True))
     deleting = {v: {*keys, *added.get(v, ())} for v, keys in claim.record.deleting.items()}
     keys, in_doubt = {key for each in deleting.values() for key in each}, set[str]()
     if pieces := set(filter(is_piece, keys)):
