@@ -22,12 +22,8 @@ BENCHMARKS = {
         commands.flow,
         *(compression.stored, compression.compressed, compression.link),
         *(health.values, health.values_bf16),
-        *(
-            histories.long_history,
-            scaling.many_saves,
-            scaling.many_deleted,
-            histories.idle_requests,
-        ),
+        *(histories.long_history, histories.idle_requests),
+        *(scaling.many_saves, scaling.many_deleted),
         watching.watch,
     )
 }

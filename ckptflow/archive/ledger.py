@@ -1,8 +1,8 @@
 """Reads and writes the records of one run. Which ones exist is known from one listing."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from ckptflow.archive.codec import decode, encode
 from ckptflow.archive.layout import META, Home, data_prefix, pieces_prefix, run_prefix, short_hash
@@ -29,20 +29,14 @@ from ckptflow.stores.base import Store
 T = TypeVar("T")
 STATE_FILES = "state-files"  # stands in for a version when the newest snapshot is damaged
 CLAIMS_FOLDER = "claims"
-OLD_CLAIMS_FOLDER = "intents"
 UPLOADED_FOLDER = "uploaded"  # notes that only save work, so they count as no change
-_PASSING = (CLAIMS_FOLDER, OLD_CLAIMS_FOLDER, UPLOADED_FOLDER)
 
 
 class Ledger:
+    claim_folders: ClassVar[tuple[str, ...]] = (CLAIMS_FOLDER,)
+
     def __init__(
-        self,
-        store: Store,
-        run: str,
-        home: Home | None = None,
-        *,
-        glance: bool = False,
-        move_old_claims: Callable[["Ledger"], None] | None = None,
+        self, store: Store, run: str, home: Home | None = None, *, glance: bool = False
     ) -> None:
         """Commands take it from `Workspace.ledger`, which knows the home of a renamed run.
 
@@ -53,15 +47,20 @@ class Ledger:
         self._sizes = self._list(self.prefix, glance)
         self._manifests: dict[str, Manifest] = {}
         self.overtaken = False  # a later listing showed that someone else has written
-        self._move_old_claims = move_old_claims
 
     def _list(self, prefix: str, glance: bool = False) -> dict[str, dict[str, int]]:
         sizes: dict[str, dict[str, int]] = {}
         for key, size in (self.store.glance if glance else self.store.list)(prefix).items():
             folder, _, file = key.removeprefix(self.prefix).partition("/")
-            if file.endswith(".json") or folder == OLD_CLAIMS_FOLDER:
+            if self._is_record(folder, file):
                 sizes.setdefault(folder, {})[file.removesuffix(".json")] = size
         return sizes
+
+    def _is_record(self, folder: str, file: str) -> bool:
+        return file.endswith(".json")
+
+    def _lasts(self, folder: str) -> bool:
+        return folder not in (*self.claim_folders, UPLOADED_FOLDER)
 
     def list_again(self, kind: Kind[T] | None = None) -> None:
         """Learn which records, or which of one kind, exist now."""
@@ -69,7 +68,7 @@ class Ledger:
         for folder in [kind.folder] if kind else [*found.keys() | self._sizes.keys()]:
             if found.get(folder, {}) != self._sizes.get(folder, {}):
                 self._sizes[folder] = found.get(folder, {})
-                if folder not in _PASSING:
+                if self._lasts(folder):
                     self.overtaken = True
                     self._manifests.clear()
 
@@ -86,20 +85,14 @@ class Ledger:
     @property
     def is_in_use(self) -> bool:
         """Whether the run has any record that lasts."""
-        return any(names for folder, names in self._sizes.items() if folder not in _PASSING)
+        return any(names for folder, names in self._sizes.items() if self._lasts(folder))
 
     @property
     def has_claims(self) -> bool:
-        return bool(self._sizes.get(CLAIMS_FOLDER) or self._sizes.get(OLD_CLAIMS_FOLDER))
+        return any(map(self._sizes.get, self.claim_folders))
 
     def upgrade(self) -> None:
-        """Precedes every write, so whoever changes a run also sees what an old format claimed."""
-        if self._move_old_claims and (old := self._sizes.pop(OLD_CLAIMS_FOLDER, None)):
-            try:
-                self._move_old_claims(self)
-            except BaseException:
-                self._sizes[OLD_CLAIMS_FOLDER] = old
-                raise
+        """Precedes every write. `catalog/old_formats.py` has the ledger with work to do here."""
 
     def key(self, kind: Kind[T], name: str) -> str:
         return f"{self.prefix}{kind.folder}/{name}.json"
@@ -217,10 +210,8 @@ class Ledger:
         return self._sizes.get(kind.folder, {}).get(name, 0)
 
     def access_for_a_copy(self, key: str, recorded: Access | None) -> Access:
-        """Where none was recorded, the stored file tells. It also shows a later `chmod`."""
-        if recorded is None:
-            return self.store.readers(key) or PRIVATE
-        since = self.store.access(key) or OPEN
+        """The stored file shows a later `chmod`."""
+        recorded, since = recorded or PRIVATE, self.store.access(key) or OPEN
         return (recorded & since)._replace(mode=recorded.mode)
 
     def data_keys(self, row: Version, files: Iterable[FileEntry]) -> list[str]:

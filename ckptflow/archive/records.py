@@ -217,7 +217,7 @@ class FolderRecord(Record, frozen=True):
     folder_id: FolderId | None
     versions: list[str]
     seen: Count
-    sightings: list[tuple[str, Stamp, Count, str | bool]] = []  # the last is its start, if text
+    sightings: list[tuple[str, Stamp, Count, str]] = []  # version, stamp, arrival and start
 
 
 class ValuesRecord(Record, frozen=True):

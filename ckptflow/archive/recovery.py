@@ -1,6 +1,7 @@
 """The list of runs, told from their manifests alone."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -8,20 +9,23 @@ from ckptflow.archive.codec import decode_or_none
 from ckptflow.archive.layout import META, Home, run_prefix, short_hash
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.records import ManifestRecord
-from ckptflow.archive.registry import NAMES, Registry, read_name
+from ckptflow.archive.registry import NAMES, Registry
 from ckptflow.archive.view import read_reports
+from ckptflow.errors import DamagedObjectError
 from ckptflow.model.versions import Place
 from ckptflow.stores.base import Store
 from ckptflow.stores.parallel import in_parallel
 
 
-def completed(registry: Registry, store: Store) -> Registry:
+def completed(registry: Registry, store: Store, open_ledger: type[Ledger]) -> Registry:
     """With the runs that it lacks, and their folders as far as no other run has them."""
     listed, recovered = {run_prefix(registry.home_of(run)) for run in registry.runs}, []
-    for home, keys, has_name in _runs(store):
+    for home, keys in _runs(store):
         if run_prefix(home) in listed or home in registry.homes.values():
             continue
-        named = read_name(store, home) if has_name else None
+        ledger, named = open_ledger(store, home, home), None
+        with suppress(DamagedObjectError):
+            named = ledger.newest(NAMES)
         run = named.name if named else home
         if run in registry.runs:  # a rename was killed, and another run took the name
             run = f"{run}-{short_hash(home, size=3)}"
@@ -31,7 +35,7 @@ def completed(registry: Registry, store: Store) -> Registry:
             registry = replace(registry, formerly={**registry.formerly, run: named.formerly})
             recovered.append(run)
         records = in_parallel(partial(_origin, store), keys)
-        reports = sorted(read_reports(Ledger(store, run, home)), key=lambda report: report.seen)
+        reports = sorted(read_reports(ledger), key=lambda report: report.seen)
         places = [place for _, _, place in sorted(filter(None, records), key=lambda each: each[:2])]
         places += [report.place for report in reports]
         taken = registry.by_place()
@@ -52,10 +56,9 @@ def _origin(store: Store, key: str) -> tuple[int, float, Place] | None:
     return record.arrival, record.archived_at, Place(record.host, record.run_path)
 
 
-def _runs(store: Store) -> Iterator[tuple[Home, list[str], bool]]:
-    """Each run's home, the keys of its manifests, and whether it has a record of its name."""
+def _runs(store: Store) -> Iterator[tuple[Home, list[str]]]:
+    """The home of each run with manifests or a record of its name, and the manifests' keys."""
     records: dict[str, list[str]] = {}
-    with_name = set()
     for key in store.list("runs/"):
         prefix, _, rest = key.partition(f"/{META}/")
         if "/_" in prefix:  # a file of a run
@@ -64,10 +67,9 @@ def _runs(store: Store) -> Iterator[tuple[Home, list[str], bool]]:
             records.setdefault(f"{prefix}/", []).append(key)
         elif rest.startswith(f"{NAMES.folder}/"):
             records.setdefault(f"{prefix}/", [])
-            with_name.add(f"{prefix}/")
     for prefix, keys in records.items():
         named = (decode_or_none(store.get(key), ManifestRecord) for key in keys)
         homes = (Home(each.run) for each in named if each)
         home = next((each for each in homes if run_prefix(each) == prefix), None)
         # A name that is safe in a key is its own prefix.
-        yield home or Home(prefix.removeprefix("runs/").rstrip("/")), keys, prefix in with_name
+        yield home or Home(prefix.removeprefix("runs/").rstrip("/")), keys

@@ -142,7 +142,7 @@ def _late_values(ledger: Ledger, rows: Sequence[Version]) -> dict[str, LateValue
 
 def _report(writer: str, record: FolderRecord) -> FolderReport:
     host, path, folder_id, versions, seen, sighted = astuple(record)
-    sightings = frozenset(Sighting(v, stamp, at, str(start)) for v, stamp, at, start in sighted)
+    sightings = frozenset(map(Sighting._make, sighted))
     return FolderReport(writer, Place(host, path), folder_id, frozenset(versions), seen, sightings)
 
 

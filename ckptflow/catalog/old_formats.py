@@ -4,18 +4,29 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar, cast
 
 from msgspec import structs
 
 from ckptflow.archive.claims import CLAIMS, ClaimRecord, UploadRecord, is_live
 from ckptflow.archive.codec import decode
 from ckptflow.archive.layout import short_hash
-from ckptflow.archive.ledger import OLD_CLAIMS_FOLDER, Ledger
-from ckptflow.archive.records import EXPIRED, Count, Kind, Number, Record, Time
+from ckptflow.archive.ledger import Ledger
+from ckptflow.archive.records import (
+    EXPIRED,
+    FOLDERS,
+    Count,
+    FolderRecord,
+    Kind,
+    Number,
+    Record,
+    Time,
+)
 from ckptflow.catalog.views import START_COLUMNS
 from ckptflow.errors import AccessDeniedError, DamagedObjectError
 from ckptflow.log import log
+from ckptflow.model.access import PRIVATE, Access
+from ckptflow.model.health import Stamp
 from ckptflow.model.history import ArchiveView, History
 from ckptflow.model.nodes import WRITER
 from ckptflow.model.starts import Maker, Parent, Start
@@ -23,6 +34,9 @@ from ckptflow.model.versions import Place, Version
 
 if TYPE_CHECKING:
     import pyarrow as pa
+
+T = TypeVar("T")
+_INTENTS = "intents"  # the folder of their claims
 
 # The columns that an old Parquet file may lack, by table, with their types. The last is the newest.
 _ADDED = {
@@ -88,13 +102,49 @@ def query_with_all_columns(name: str, query: str, schemas: list[bytes]) -> str:
     return f"SELECT * REPLACE ({', '.join(filled)}) {query}" if filled else query
 
 
-def move_old_claims(ledger: Ledger) -> None:
+class _OldReport(FolderRecord, frozen=True):
+    """A flag may stand in the place of a sighting's start."""
+
+    sightings: tuple[tuple[str, Stamp, Count, str | bool], ...] = ()  # type: ignore[assignment]
+
+
+class LedgerOfAnyFormat(Ledger):
+    claim_folders = (*Ledger.claim_folders, _INTENTS)
+
+    def _is_record(self, folder: str, file: str) -> bool:
+        return folder == _INTENTS or super()._is_record(folder, file)
+
+    def upgrade(self) -> None:
+        """So whoever changes a run also sees what an old format claimed."""
+        if old := self._sizes.pop(_INTENTS, None):
+            try:
+                _move_old_claims(self)
+            except BaseException:
+                self._sizes[_INTENTS] = old
+                raise
+
+    def read(self, kind: Kind[T], name: str) -> T | None:
+        if kind is not FOLDERS:
+            return super().read(kind, name)
+        if (old := super().read(Kind(FOLDERS.folder, _OldReport), name)) is None:
+            return None
+        sightings = [(v, stamp, at, str(start)) for v, stamp, at, start in old.sightings]
+        return cast(T, structs.replace(old, sightings=sightings))
+
+    def access_for_a_copy(self, key: str, recorded: Access | None) -> Access:
+        """Where none was recorded, the stored file tells."""
+        if recorded is None:
+            return self.store.readers(key) or PRIVATE
+        return super().access_for_a_copy(key, recorded)
+
+
+def _move_old_claims(ledger: Ledger) -> None:
     """Turn what killed processes left in `intents/` into claims. It may be killed and repeated.
 
     It needs no lock: a copy that comes too late is like any claim whose request lands late.
     """
     store = ledger.store
-    keys = store.list(f"{ledger.prefix}{OLD_CLAIMS_FOLDER}/")
+    keys = store.list(f"{ledger.prefix}{_INTENTS}/")
     for key in keys:
         try:
             claims = _claims_in(ledger, key)

@@ -95,9 +95,8 @@ class Lane(Backlog):
         run, opened = state.run, super().open(state, rows)
         if not (run.folder and run.scan.source is LOCAL):
             return opened
-        rows = [
-            v for v in rows if v.id not in state.aside and v.checkpoint.files not in self.caught
-        ]
+        rows = [row for row in rows if row.checkpoint.files not in self.caught]
+        rows = [row for row in rows if row.id not in state.aside]
         # A watcher also comes for saves that were never steady, and may see a part of one.
         unsteady = unsteady_among(run.folder, [row.checkpoint for row in rows], run.scanned_at)
         reserve = reserve_for(run.scan.saves)

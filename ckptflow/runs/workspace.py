@@ -11,7 +11,7 @@ from ckptflow.archive.layout import REGISTRY_KEY, Home, run_token, short_hash
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.recovery import completed
 from ckptflow.archive.registry import NAMES, NameRecord, Registry, ending_of, write_name
-from ckptflow.catalog.old_formats import move_old_claims
+from ckptflow.catalog.old_formats import LedgerOfAnyFormat
 from ckptflow.errors import (
     CkptflowError,
     DamagedObjectError,
@@ -154,7 +154,7 @@ class Workspace:
         return registry if registry.runs or has_format else None
 
     def with_unlisted_runs(self, registry: Registry) -> Registry:
-        self._last_read[:] = [completed(registry, self.archive)]
+        self._last_read[:] = [completed(registry, self.archive, LedgerOfAnyFormat)]
         return self._last_read[0]
 
     def home_of(self, run: str) -> Home:
@@ -165,9 +165,7 @@ class Workspace:
         return home
 
     def ledger(self, run: str, *, glance: bool = False) -> Ledger:
-        ledger = Ledger(
-            self.archive, run, self.home_of(run), glance=glance, move_old_claims=move_old_claims
-        )
+        ledger = LedgerOfAnyFormat(self.archive, run, self.home_of(run), glance=glance)
         if (names := ledger.names(NAMES)) and not names[-1].endswith(ending_of(run)):
             self.registry()  # which decides whether that rename has taken place
             self.home_of(run)
