@@ -70,9 +70,8 @@ class Slot(Record, frozen=True):
 
     def prefixes_of(self, name: str) -> tuple[str, str]:
         """Of its files and of its pieces."""
-        return self.prefix_of(
-            name
-        ), f"{pieces_prefix(self.prefix_of(name))}{self.version_of(name)}/"
+        files = self.prefix_of(name)
+        return files, f"{pieces_prefix(files)}{self.version_of(name)}/"
 
 
 class Part(Record, frozen=True):

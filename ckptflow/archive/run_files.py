@@ -7,7 +7,7 @@ the folder held a save then. That ties it to a job and an attempt without a cloc
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Annotated
 
@@ -16,8 +16,8 @@ from msgspec import Meta
 from ckptflow.archive.layout import run_prefix, short_hash
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.records import MANIFESTS, Count, Kind, Number, Record, Text, require_inside
+from ckptflow.archive.snapshots import fetch_checked, hash_of
 from ckptflow.archive.view import read_reports
-from ckptflow.errors import DamagedObjectError
 from ckptflow.formats.common.decoding import escape_non_utf8
 from ckptflow.model.access import Access
 from ckptflow.model.checkpoints import FileEntry
@@ -58,14 +58,7 @@ class RunFilesRecord(Record, frozen=True):
 OWN_FILES = Kind("files", RunFilesRecord)
 OUTER_FILES = Kind("outer-files", RunFilesRecord)
 LEFT_OUT = Kind("left-out", list[LeftOutRecord])
-_Batch = tuple[Kind[RunFilesRecord], str, list[FileEntry]]  # with the record's name
 _OCCASION = re.compile(r"-(?P<how>with|after)(?P<seen>\d+)")
-
-
-def _hash(data: bytes) -> str:
-    from blake3 import blake3
-
-    return blake3(data).hexdigest()
 
 
 def files_prefix(ledger: Ledger) -> str:
@@ -89,10 +82,19 @@ def _token_of(place: Place) -> str:
     return short_hash(*place, size=4)
 
 
-def changed_batches(
-    ledger: Ledger, place: Place, scan: RunScan, files: Sequence[FileEntry], *, anew: bool = False
-) -> Iterator[_Batch]:
-    """Those that are neither as in the newest record, nor as in the newest from this folder."""
+def archive_changed(
+    ledger: Ledger,
+    place: Place,
+    scan: RunScan,
+    files: Sequence[FileEntry],
+    turn: Callable[[], AbstractContextManager[Lock]],
+    *,
+    anew: bool,
+) -> None:
+    """Those that are neither as in the newest record, nor as in the newest from this folder.
+
+    Files are sent before the `turn` under the run's lock, in which none can be tidied away.
+    """
     access_of = access_at(scan.source, scan.root)
     own = [file for file in files if not file.path.startswith("../")]
     outer = [file for file in files if file.path.startswith("../")]
@@ -103,30 +105,17 @@ def changed_batches(
         names = ledger.names(kind)
         from_here = [name for name in names if f"-{folder}-" in name]
         is_known = any(name.endswith(stamp) for name in names[-1:] + from_here[-1:])
-        if (batch or from_here) and (anew or not is_known):
-            yield kind, f"{folder}-{stamp}", batch
-
-
-def archive_batch(
-    ledger: Ledger,
-    scan: RunScan,
-    batch: _Batch,
-    turn: AbstractContextManager[Lock],
-    *,
-    anew: bool = False,
-) -> None:
-    """Files are sent before the `turn` under the run's lock, in which none can be tidied away."""
-    kind, name, files = batch
-    record = _store_files(ledger, scan, files, anew)
-    folder, _, stamp = name.rpartition("-")
-    name = f"{folder}-{_occasion(ledger, scan, folder)}-{stamp}"
-    with turn as lock:
-        stored = ledger.store.list(files_prefix(ledger))
-        if any(key_of(ledger, file) not in stored for file in record.files):
-            record = _store_files(ledger, scan, files, False)
-        ledger.list_again(kind)
-        lock.check()
-        ledger.append(kind, name, record)
+        if not (batch or from_here) or (is_known and not anew):
+            continue
+        record = _store_files(ledger, scan, batch, anew)
+        name = f"{folder}-{_occasion(ledger, scan, folder)}-{stamp}"
+        with turn() as lock:
+            stored = ledger.store.list(files_prefix(ledger))
+            if any(key_of(ledger, file) not in stored for file in record.files):
+                record = _store_files(ledger, scan, batch, False)
+            ledger.list_again(kind)
+            lock.check()
+            ledger.append(kind, name, record)
 
 
 def _occasion(ledger: Ledger, scan: RunScan, folder: str) -> str:
@@ -155,7 +144,7 @@ def _store_files(
         except OSError:
             continue  # the next scan finds it gone, or counts it as unreadable
         path, access = location[len(top) + 1 :], access_of(location)
-        record = RunFileRecord(path, len(data), file.mtime_ns, _hash(data), access)
+        record = RunFileRecord(path, len(data), file.mtime_ns, hash_of(data), access)
         if stored.get(key := key_of(ledger, record)) != len(data):
             ledger.store.put(key, data, access)
         ledger.store.restrict(key, access)
@@ -252,10 +241,4 @@ def check_run_files(ledger: Ledger) -> None:
 
 
 def fetch_run_file(ledger: Ledger, file: RunFileRecord) -> bytes:
-    key = key_of(ledger, file)
-    data = ledger.store.get(key)
-    if data is None:
-        raise DamagedObjectError(f"{ledger.store.uri(key)} is missing", "missing_file")
-    if _hash(data) != file.blake3:
-        raise DamagedObjectError(f"{ledger.store.uri(key)} does not match its hash")
-    return data
+    return fetch_checked(ledger, key_of(ledger, file), file.blake3)

@@ -1,7 +1,6 @@
 """Who uses a run's compressed pieces. One is deleted only when no version can need it again."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
 
 from ckptflow.archive.claims import CLAIMS, live_claims, read_claims
 from ckptflow.archive.layout import short_hash
@@ -16,39 +15,36 @@ _AT_ONCE = 16  # manifests in memory
 _Holder = tuple[str, Kind[ManifestRecord], bool]  # a version, its record, and whether it is stored
 
 
-@dataclass(slots=True)
-class Usage:
-    """Of the pieces that were asked about, and of the whole run."""
+def still_needed(stale: Ledger, keys: set[str], own_claim: str) -> tuple[set[str], set[str]]:
+    """Of these pieces, those in use, and those that a later look may show to be free.
 
-    used: set[str] = field(default_factory=set)
-    in_doubt: set[str] = field(default_factory=set)  # a later look may show that they are free
-    inherited: dict[str, int] | None = None  # see INHERITED; None if that is not known
-
-
-def usage_of(stale: Ledger, keys: set[str], own_claim: str) -> Usage:
-    """Call it once a claim has decided to delete these keys, and their manifests are gone.
-
-    A new version gets its pieces only from stored ones, which stay until it has a manifest. So
-    once a look shows no version that has not been read, every user of these pieces is known.
+    Call it once a claim has decided to delete them, and their manifests are gone. A new version
+    gets its pieces only from stored ones, which stay until it has a manifest. So once a look shows
+    no version that has not been read, every user is known, and what each inherits is noted.
     """
-    ledger, usage, seen = Ledger(stale.store, stale.run, stale.home), Usage(), set[_Holder]()
-    heirs = _Heirs()
+    ledger, seen, heirs = Ledger(stale.store, stale.run, stale.home), set[_Holder](), _Heirs()
+    used, in_doubt = set[str](), set[str]()
     while new := _holders(ledger, own_claim) - seen:
         seen |= new
         for (version_id, kind, is_stored), manifest in _read(ledger, new):
             if isinstance(manifest, Manifest):
                 found = keys.intersection(piece.key for piece in manifest.pieces)
-                (usage.used if is_stored else usage.in_doubt).update(found)
+                (used if is_stored else in_doubt).update(found)
                 if is_stored:
                     heirs.add(manifest)
             elif kind is not EXPIRED or ledger.store.head(ledger.key(kind, version_id)):
                 log.warning(f"{ledger.run}: shared pieces stay for now, since {manifest}.")
-                return Usage(in_doubt=keys)
+                return set(), keys
     busy = {v for claim in live_claims(ledger, but=own_claim) for v in claim.record.uploading}
-    usage.in_doubt.update(key for key in keys if owner_of(key) in busy)
-    usage.in_doubt -= usage.used
-    usage.inherited = heirs.inherited()
-    return usage
+    in_doubt.update(key for key in keys if owner_of(key) in busy)
+    _note_inherited(stale, heirs.inherited())
+    return used, in_doubt - used
+
+
+def recount_inherited(ledger: Ledger, own_claim: str) -> None:
+    """A version that is archived again takes back the pieces that it once added."""
+    if ledger.names(INHERITED):
+        still_needed(ledger, set(), own_claim)
 
 
 def _holders(ledger: Ledger, own_claim: str) -> set[_Holder]:
@@ -114,21 +110,12 @@ def read_inherited(ledger: Ledger) -> dict[str, int]:
     return (ledger.read_or_warn(INHERITED, names[-1]) if names else None) or {}
 
 
-def note_inherited(ledger: Ledger, sizes: Mapping[str, int]) -> None:
+def _note_inherited(ledger: Ledger, sizes: Mapping[str, int]) -> None:
     """Under a name that changes with it, so that a listing shows the change."""
     names, digest = ledger.names(INHERITED), short_hash(sorted(sizes.items()))
     if (names or sizes) and not (names and names[-1].endswith(digest)):
         ledger.append(INHERITED, digest, dict(sizes))
         ledger.remove(INHERITED, names)
-
-
-def recount_inherited(ledger: Ledger, own_claim: str) -> None:
-    """A version that is archived again takes back the pieces that it once added."""
-    if (
-        ledger.names(INHERITED)
-        and (sizes := usage_of(ledger, set(), own_claim).inherited) is not None
-    ):
-        note_inherited(ledger, sizes)
 
 
 def freed_bytes(going: Iterable[Manifest], staying: Iterable[Manifest]) -> int:

@@ -22,7 +22,7 @@ class Snapshot:
     folder: str  # a hash of the place that they were read from
 
 
-def _hash(data: bytes) -> str:
+def hash_of(data: bytes) -> str:
     from blake3 import blake3
 
     return blake3(data).hexdigest()
@@ -47,7 +47,7 @@ def take_snapshot(scan: RunScan, place: Place) -> Snapshot:
         if (len(data), now.mtime_ns) != (file.size, file.mtime_ns):
             raise SourceChangedError(f"{location} changed while it was being read")
         contents[file.path] = data
-        files.append(StateFileRecord(file.path, file.mtime_ns, _hash(data), access_of(location)))
+        files.append(StateFileRecord(file.path, file.mtime_ns, hash_of(data), access_of(location)))
     record = SnapshotRecord(
         files=files,
         pointers=dict(scan.pointers),
@@ -86,14 +86,15 @@ def archive_snapshot(ledger: Ledger, snapshot: Snapshot, *, anew: bool = False) 
 
 
 def fetch_state_files(ledger: Ledger, record: SnapshotRecord) -> dict[str, StateFile]:
-    """A snapshot's files, checked against their hashes."""
-    fetched = {}
-    for file in record.files:
-        key = _key(ledger, record.digest, file.path)
-        data = ledger.store.get(key)
-        if data is None:
-            raise DamagedObjectError(f"{ledger.store.uri(key)} is missing", "missing_file")
-        if _hash(data) != file.blake3:
-            raise DamagedObjectError(f"{ledger.store.uri(key)} does not match its hash")
-        fetched[file.path] = StateFile(data, file.mtime_ns)
-    return fetched
+    def fetch(file: StateFileRecord) -> bytes:
+        return fetch_checked(ledger, _key(ledger, record.digest, file.path), file.blake3)
+
+    return {file.path: StateFile(fetch(file), file.mtime_ns) for file in record.files}
+
+
+def fetch_checked(ledger: Ledger, key: str, blake3: str) -> bytes:
+    if (data := ledger.store.get(key)) is None:
+        raise DamagedObjectError(f"{ledger.store.uri(key)} is missing", "missing_file")
+    if hash_of(data) != blake3:
+        raise DamagedObjectError(f"{ledger.store.uri(key)} does not match its hash")
+    return data

@@ -5,7 +5,6 @@ first: a record that a kill leaves then leads the next turn to what is left of t
 """
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from ckptflow.archive import run_files, snapshots
@@ -37,23 +36,14 @@ _ABANDONED = 2 * 86400.0  # seconds after which no writer will name a file that 
 _RUN_FILES = (OWN_FILES, OUTER_FILES)
 _OF_A_FOLDER: tuple[Kind[Any], ...] = (SNAPSHOTS, *_RUN_FILES)
 _OF_A_VERSION: tuple[Kind[Any], ...] = (VALUES, MARKS, DAMAGED)
-
-
-@dataclass(frozen=True, slots=True)
-class Clutter:
-    names: dict[Kind[Any], set[str]]
-
-    def __bool__(self) -> bool:
-        return sum(map(len, self.names.values())) >= AT_ONCE
+Clutter = dict[Kind[Any], set[str]]
 
 
 def clutter_in(
     ledger: Ledger, versions: Sequence[Version], cataloged: History | None = None
 ) -> Clutter:
     """Without the history that the catalog holds, only what needs no catalog to be superfluous."""
-    names: dict[Kind[Any], set[str]] = {
-        FINISHED: _superseded(ledger.names(FINISHED), lambda _: ""),
-    }
+    names: Clutter = {FINISHED: _superseded(ledger.names(FINISHED), lambda _: "")}
     for kind in _OF_A_FOLDER:
         # A folder whose newest is gone would store it again, as if it were news.
         names[kind] = _superseded(ledger.names(kind), run_files.folder_of)
@@ -70,7 +60,7 @@ def clutter_in(
         gone = {v for v in gone if ledger.has(EXPIRED, v) and not ledger.has(MANIFESTS, v)}
         gone -= set(ledger.names(PINS))  # a sweep may yet bring those back
         names |= {kind: gone.intersection(ledger.names(kind)) for kind in _OF_A_VERSION}
-    return Clutter(names)
+    return names if sum(map(len, names.values())) >= AT_ONCE else {}
 
 
 def _superseded(names: list[str], group_of: Callable[[str], str]) -> set[str]:
@@ -90,14 +80,13 @@ def _old_events(ledger: Ledger, cataloged: History) -> set[str]:
     return {event.id for event in events[:-EVENTS_KEPT]} - {event.id for event in last.values()}
 
 
-def remove_clutter(ledger: Ledger, clutter: Clutter, lock: Lock) -> None:
+def remove_clutter(ledger: Ledger, names: Clutter, lock: Lock) -> None:
     """The ledger was listed under this lock, which those who add snapshots or run files hold."""
-    names = dict(clutter.names)
     keys = _snapshot_files(ledger, names[SNAPSHOTS])
     try:
         keys += _run_files(ledger, names)
     except DamagedObjectError:  # nobody knows which files it names
-        names |= {kind: set() for kind in _RUN_FILES}
+        names = names | {kind: set() for kind in _RUN_FILES}
     lock.check()
     if keys:
         ledger.store.delete(keys)
@@ -116,7 +105,7 @@ def _snapshot_files(ledger: Ledger, old: set[str]) -> list[str]:
     return _free(ledger, unused, {key for key in unused if digests[key] in dropped})
 
 
-def _run_files(ledger: Ledger, old: dict[Kind[Any], set[str]]) -> list[str]:
+def _run_files(ledger: Ledger, old: Clutter) -> list[str]:
     if not any(old[kind] for kind in _RUN_FILES):
         return []
     kept: set[str] = set()

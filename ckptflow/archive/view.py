@@ -1,12 +1,13 @@
 """What the archive says of a run, from the records that its history does not reflect yet."""
 
-from collections.abc import Sequence
-from functools import partial
+import zlib
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import TypeVar
 
+from msgspec import msgpack
 from msgspec.structs import astuple
 
-from ckptflow.archive.file_lists import with_files_set_aside
 from ckptflow.archive.ledger import STATE_FILES, Ledger
 from ckptflow.archive.manifest import Manifest
 from ckptflow.archive.records import (
@@ -30,14 +31,16 @@ from ckptflow.archive.starts import read_starts
 from ckptflow.errors import DamagedObjectError
 from ckptflow.model import shelved
 from ckptflow.model.access import OPEN, Access
-from ckptflow.model.checkpoints import Problem
+from ckptflow.model.checkpoints import FileEntry, Problem
 from ckptflow.model.health import LateValues, Ruling
 from ckptflow.model.history import ArchiveView, Event, FolderReport, History, Sighting
 from ckptflow.model.versions import Place, Version
 from ckptflow.stores.parallel import in_parallel
+from ckptflow.stores.spilling import set_aside
 
 T = TypeVar("T")
 _BYTES_A_FILE = 250  # in a manifest, roughly
+_Lists = tuple[tuple[FileEntry, ...], tuple[str, ...]]  # a version's files, and their digests
 
 
 def read_archive(ledger: Ledger, known: History) -> ArchiveView:
@@ -75,10 +78,8 @@ def read_archive(ledger: Ledger, known: History) -> ArchiveView:
             unreadable[kind.folder] = f"{error}. Mend that file or delete it."
             return None
 
-    snapshot, finished = (
-        read(SNAPSHOTS, ledger.names(SNAPSHOTS)),
-        read(FINISHED, ledger.names(FINISHED)),
-    )
+    snapshot = read(SNAPSHOTS, ledger.names(SNAPSHOTS))
+    finished = read(FINISHED, ledger.names(FINISHED))
     try:
         starts = read_starts(ledger, known.starts)
     except DamagedObjectError as error:
@@ -127,8 +128,25 @@ def _read_row(
         events += [manifest.expiry] if manifest.expiry else []
     if is_one_of_many and len(row.checkpoint.files) > shelved.FEW_FILES:
         ledger.release(name)
-        row = with_files_set_aside(row)
+        row = _with_files_set_aside(row)
     return row, events, manifest.access
+
+
+@lru_cache(maxsize=8)
+def _unpacked(fetch: Callable[[], bytes]) -> _Lists:
+    return msgpack.decode(zlib.decompress(fetch()), type=_Lists)
+
+
+def _with_files_set_aside(row: Version) -> Version:
+    try:
+        fetch = set_aside(zlib.compress(msgpack.encode((row.checkpoint.files, row.digests)), 1))
+    except UnicodeEncodeError:  # a name that is not UTF-8
+        return row
+    files = shelved.Shelved(lambda: _unpacked(fetch)[0], len(row.checkpoint.files), row.size)
+    digests = shelved.Shelved(lambda: _unpacked(fetch)[1], len(row.digests))
+    return row._replace(
+        checkpoint=row.checkpoint._replace(files=files.as_tuple()), digests=digests.as_tuple()
+    )
 
 
 def _late_values(ledger: Ledger, rows: Sequence[Version]) -> dict[str, LateValues]:
@@ -156,16 +174,9 @@ def read_reports(ledger: Ledger) -> list[FolderReport]:
 
 
 def write_folder_report(ledger: Ledger, report: FolderReport) -> None:
-    place, held = report.place, sorted(report.versions)
-    record = FolderRecord(
-        host=place.host,
-        path=place.path,
-        folder_id=report.folder_id,
-        versions=held,
-        seen=report.seen,
-        sightings=sorted(report.sightings),
-    )
-    ledger.write(FOLDERS, report.writer, record)
+    writer, place, folder_id, versions, seen, sightings = report
+    record = FolderRecord(*place, folder_id, sorted(versions), seen, sorted(sightings))
+    ledger.write(FOLDERS, writer, record)
 
 
 def _damage(ledger: Ledger, version_id: str) -> list[Problem]:

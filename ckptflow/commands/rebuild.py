@@ -4,13 +4,13 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from ckptflow.archive.recovery import completed
 from ckptflow.errors import DamagedObjectError
 from ckptflow.pipeline.catalog import catalog_run, write_catalog
 from ckptflow.pipeline.results import PassResult, RunResult
 from ckptflow.pipeline.validate import Validate
 from ckptflow.runs.loading import load, scanned_again, without_folder
 from ckptflow.runs.opening import open_run
+from ckptflow.runs.recovery import completed
 from ckptflow.runs.renames import finish_renames
 from ckptflow.runs.workspace import Workspace
 

@@ -85,11 +85,9 @@ def _store_the_rest(uploads: Uploads, *, anew: bool) -> None:
 
 def tidy(result: RunResult) -> RunResult:
     """Removes superfluous records where no pass may follow. It never fails or waits."""
-    if state := result.state:
-        ledger, versions = state.ledger, state.history.versions
-        if clutter_in(ledger, versions):
-            with suppress(StoreError), state.run.workspace.lock(state.run.name, 0) as lock:
-                ledger.list_again()
-                if lock.exclusive:
-                    remove_clutter(ledger, clutter_in(ledger, versions), lock)
+    if (state := result.state) and clutter_in(state.ledger, state.history.versions):
+        with suppress(StoreError), state.run.workspace.lock(state.run.name, 0) as lock:
+            state.ledger.list_again()
+            if lock.exclusive and (clutter := clutter_in(state.ledger, state.history.versions)):
+                remove_clutter(state.ledger, clutter, lock)
     return result

@@ -25,7 +25,6 @@ from ckptflow.formats.rules import (
 from ckptflow.log import log
 from ckptflow.model.access import OPEN, Access
 from ckptflow.model.checkpoints import FINAL_MODEL, PointerFile, StateFile
-from ckptflow.model.history import History
 from ckptflow.model.saves import ranks_of
 from ckptflow.model.versions import Group, Version
 from ckptflow.runs.disk_only import disk_history
@@ -49,10 +48,6 @@ def _scan(run: Run, root: Path) -> RunScan:
     return folder.scan if folder else empty_scan(str(root))
 
 
-def _on_disk(run: Run, scan: RunScan) -> History:
-    return disk_history(scan, run.settings, run.workspace.now())
-
-
 def point_at(
     state: RunState,
     group: Group,
@@ -67,15 +62,13 @@ def point_at(
     has_pointers = state.ledger.names(SNAPSHOTS) or (state.run.folder and state.run.scan.pointers)
     if not (has_pointers or malformed or any(pointer_path(row.checkpoint) for row in group)):
         return
-    disk = _on_disk(state.run, scan)
+    disk = disk_history(scan, state.run.settings, state.run.workspace.now())
     # A state file written anew should carry the times of the original.
     times = {row.name: row.saved_at for row in [*state.history.versions, *group] if row.stored}
-    on_disk = [(v, times.get(v.name, v.saved_at)) for v in disk.versions if v.on_disk]
-    on_disk = [(row, at) for row, at in on_disk if row.name not in leaving]
     is_bad = {row.name: row.is_bad for row in [*state.history.versions, *group]}
-    on_disk = [
-        (row, at) for row, at in on_disk if not is_bad.get(row.name) or row.name == group[0].name
-    ]
+    is_bad[group[0].name] = False
+    staying = (v for v in disk.versions if not (v.name in leaving or is_bad.get(v.name)))
+    on_disk = [(row, times.get(row.name, row.saved_at)) for row in staying if row.on_disk]
     usable = {row.name: at or 0 for row, at in on_disk if row.can_resume}
     # Bringing an old checkpoint back beside newer ones is no request to resume from it.
     known = {row.name: row for row in state.history.versions if row.stored}
@@ -173,12 +166,9 @@ def _heir(target: Version | None, rows: Group) -> Version | None:
     if target is None:
         return None
     alike = [row for row in rows if row.series == target.series]
-    return next(
-        iter(
-            alike or (rows if target.checkpoint.resumable is not False and len(rows) == 1 else ())
-        ),
-        None,
-    )
+    if not alike and len(rows) == 1 and target.checkpoint.resumable is not False:
+        return rows[0]
+    return next(iter(alike), None)
 
 
 def _named_by(path: str, target: str | None, rows: Group) -> Version | None:

@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from ckptflow.archive.ledger import STATE_FILES, Ledger
 from ckptflow.archive.records import DAMAGED, SNAPSHOTS
 from ckptflow.archive.run_files import (
-    archive_batch,
+    archive_changed,
     archived_run_files,
-    changed_batches,
     fetch_run_file,
     key_of,
     levels_up,
@@ -59,9 +59,8 @@ def archive_run_files(state: RunState, *, anew: bool) -> None:
     run, ledger = state.run, state.ledger
     if run.folder is None or run.folder.run_files is None:
         return
-    place = run.workspace.place(run.scan.origin)
-    for batch in list(changed_batches(ledger, place, run.scan, run.folder.run_files, anew=anew)):
-        archive_batch(ledger, run.scan, batch, run.workspace.lock(run.name), anew=anew)
+    place, turn = run.workspace.place(run.scan.origin), partial(run.workspace.lock, run.name)
+    archive_changed(ledger, place, run.scan, run.folder.run_files, turn, anew=anew)
     note_left_out(ledger, run.folder.left_out)
 
 

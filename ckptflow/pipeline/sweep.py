@@ -23,7 +23,7 @@ from ckptflow.archive.layout import is_piece, pieces_prefix, run_prefix
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.manifest import Manifest
 from ckptflow.archive.records import EXPIRED, MANIFESTS, MARKS, PINS, SLIMMED
-from ckptflow.archive.sharing import note_inherited, usage_of
+from ckptflow.archive.sharing import still_needed
 from ckptflow.errors import DamagedObjectError
 from ckptflow.log import log
 from ckptflow.pipeline.deleting import take_back_if_swept
@@ -79,10 +79,8 @@ def delete_data(claim: OwnClaim) -> None:
     deleting = {v: {*keys, *added.get(v, ())} for v, keys in claim.record.deleting.items()}
     keys, in_doubt = {key for each in deleting.values() for key in each}, set[str]()
     if pieces := set(filter(is_piece, keys)):
-        usage = usage_of(ledger, pieces, claim.name)
-        keys, in_doubt = keys - usage.used - usage.in_doubt, usage.in_doubt
-        if usage.inherited is not None:
-            note_inherited(ledger, usage.inherited)
+        used, in_doubt = still_needed(ledger, pieces, claim.name)
+        keys -= used | in_doubt
     if keys:
         ledger.store.delete(sorted(keys))
     ledger.remove(SLIMMED, gone)

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field, replace
 from ckptflow.archive.format_version import FormatVersion
 from ckptflow.archive.layout import REGISTRY_KEY, Home, run_token, short_hash
 from ckptflow.archive.ledger import Ledger
-from ckptflow.archive.recovery import completed
 from ckptflow.archive.registry import NAMES, NameRecord, Registry, ending_of, write_name
 from ckptflow.catalog.old_formats import LedgerOfAnyFormat
 from ckptflow.errors import (
@@ -23,6 +22,7 @@ from ckptflow.log import log
 from ckptflow.model.health import LateValues
 from ckptflow.model.history import Event
 from ckptflow.model.versions import Place, Version
+from ckptflow.runs.recovery import completed
 from ckptflow.settings import DEFAULT_ARCHIVE, Settings
 from ckptflow.sources.uris import host_of
 from ckptflow.stores.base import Lock, Store
@@ -154,7 +154,7 @@ class Workspace:
         return registry if registry.runs or has_format else None
 
     def with_unlisted_runs(self, registry: Registry) -> Registry:
-        self._last_read[:] = [completed(registry, self.archive, LedgerOfAnyFormat)]
+        self._last_read[:] = [completed(registry, self.archive)]
         return self._last_read[0]
 
     def home_of(self, run: str) -> Home:

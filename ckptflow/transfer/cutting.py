@@ -1,6 +1,5 @@
 """Where a file is cut into pieces. A tensor is cut alike wherever in a file it lies."""
 
-from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
 
@@ -49,8 +48,3 @@ def covers(size: int, extents: Iterable[tuple[int, int]]) -> bool:
             return False
         reached += length
     return reached == size
-
-
-def overlapping(starts: list[int], start: int, end: int) -> range:
-    """Of stretches that follow each other without a gap, those that reach into a range."""
-    return range(max(0, bisect_right(starts, start) - 1), bisect_right(starts, end - 1))

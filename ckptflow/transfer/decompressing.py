@@ -1,6 +1,7 @@
 """Reads compressed files back: whole into a target, or any range of them."""
 
 import threading
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
@@ -10,7 +11,6 @@ from blake3 import blake3
 from ckptflow.errors import DamagedObjectError
 from ckptflow.stores import damage
 from ckptflow.stores.base import Store
-from ckptflow.transfer.cutting import overlapping
 from ckptflow.transfer.hashing import Span, holds_block
 from ckptflow.transfer.objects import Download, StoredObject, TransferOptions
 from ckptflow.transfer.pacing import CHUNK_SIZE, Pace, unreported
@@ -33,8 +33,8 @@ class _Map:
 
     def within(self, start: int, size: int) -> Iterator[tuple[int, int, int]]:
         """In the file's order: each piece's number, and the start and end of its part."""
-        for index in overlapping(self._starts, start, start + size):
-            at, length, number, offset = self._stretches[index]
+        first, last = (bisect_right(self._starts, at) for at in (start, start + size - 1))
+        for at, length, number, offset in self._stretches[max(0, first - 1) : last]:
             yield number, offset + max(0, start - at), offset + min(length, start + size - at)
 
 

@@ -16,6 +16,7 @@ from ckptflow.transfer.pool import Job, run_jobs
 
 BLOCK_SIZE = 16 << 20
 MAX_BLOCKS = 10_000  # a block is also an S3 part
+_THREADS = min(8, 2 * (os.cpu_count() or 1))
 
 
 class Span(NamedTuple):
@@ -78,10 +79,6 @@ def matches(source: FileSource, location: str, content: Content) -> bool:
         compare(first)
     except MismatchError:
         return False
-    if rest and any(error for _, error in run_jobs([compare_all(rest)], _hashing_threads())):
+    if rest and any(error for _, error in run_jobs([compare_all(rest)], _THREADS)):
         return False
     return source.stat(location, follow=True).size == content.size
-
-
-def _hashing_threads() -> int:
-    return min(8, 2 * (os.cpu_count() or 1))

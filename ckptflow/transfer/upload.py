@@ -109,16 +109,11 @@ class _Uploader:
 
     def _transfer(self, file: OutgoingFile) -> Job[None]:
         file.with_md5 = self._relies_on_etags()
-        twins = _possible_twins(file)
-        if twins and len(file.blocks) == 1:
-            yield from self._copy_or_send_held(file, twins)
-        else:
-            yield from self._copy_or_send(file, twins)
-
-    def _copy_or_send_held(self, file: OutgoingFile, twins: list[StoredObject]) -> Job[None]:
-        """Keeps a file of one block in memory, so that comparing it costs no second read."""
-        (block,) = file.blocks
-        # Such a file's steps all run in one thread, so whoever holds a slot is making progress.
+        twins, block = _possible_twins(file), file.blocks[0]
+        if not twins or len(file.blocks) > 1:
+            return (yield from self._copy_or_send(file, twins))
+        # A file of one block is kept in memory, so that comparing it costs no second read. Its
+        # steps all run in one thread, so whoever holds a slot is making progress.
         with self._holding if block.size > CHUNK_SIZE else nullcontext():
             block.held = list(block.chunks(paced=False))
             try:

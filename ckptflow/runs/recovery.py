@@ -7,23 +7,23 @@ from functools import partial
 
 from ckptflow.archive.codec import decode_or_none
 from ckptflow.archive.layout import META, Home, run_prefix, short_hash
-from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.records import ManifestRecord
 from ckptflow.archive.registry import NAMES, Registry
 from ckptflow.archive.view import read_reports
+from ckptflow.catalog.old_formats import LedgerOfAnyFormat
 from ckptflow.errors import DamagedObjectError
 from ckptflow.model.versions import Place
 from ckptflow.stores.base import Store
 from ckptflow.stores.parallel import in_parallel
 
 
-def completed(registry: Registry, store: Store, open_ledger: type[Ledger]) -> Registry:
+def completed(registry: Registry, store: Store) -> Registry:
     """With the runs that it lacks, and their folders as far as no other run has them."""
     listed, recovered = {run_prefix(registry.home_of(run)) for run in registry.runs}, []
     for home, keys in _runs(store):
         if run_prefix(home) in listed or home in registry.homes.values():
             continue
-        ledger, named = open_ledger(store, home, home), None
+        ledger, named = LedgerOfAnyFormat(store, home, home), None
         with suppress(DamagedObjectError):
             named = ledger.newest(NAMES)
         run = named.name if named else home
