@@ -36,13 +36,9 @@ from ckptflow.transfer.cutting import LARGEST, covers
 from ckptflow.transfer.objects import Content, Piece, StoredObject, in_store
 
 # The fields of a checkpoint that a manifest keeps as they are.
-_FROM_SAVE = {*ManifestRecord.__struct_fields__} & {*Checkpoint._fields} - {
-    "files",
-    "metrics",
-    "notes",
-}
-
-_FROM_VERSION = ("start", "job", "writer", "save_id", "lacked", "values")
+_FROM_SAVE = {*ManifestRecord.__struct_fields__} & {*Checkpoint._fields}
+_FROM_SAVE -= {"files", "metrics", "notes"}
+_FROM_VERSION = ("arrival", "first_seen", "start", "job", "writer", "save_id", "lacked", "values")
 # Where a host's own copy of a file lies, if another host wrote other bytes under that name.
 _VARIANT = re.compile(rf"(?<=/){re.escape(OWN_PREFIX)}node-\d+/")
 
@@ -155,8 +151,6 @@ class Manifest:
             archived_at=self.archived_at,
             flow_run_id=self.flow_run_id,
             metrics=metrics,
-            arrival=row.arrival,
-            first_seen=row.first_seen,
             **{name: getattr(row, name) for name in _FROM_VERSION},
             notes=[NoteRecord(*note) for note in save.notes],
             files=[
@@ -276,9 +270,7 @@ def _from_record(record: ManifestRecord, run: Home) -> Manifest:
             presence,
             record.saved_at,
             record.time_source,
-            arrival=record.arrival,
             slimming=Slimming(*astuple(record.slimming)) if record.slimming else None,
-            first_seen=record.first_seen or record.archived_at,
             **{name: getattr(record, name) for name in _FROM_VERSION},
         ),
         objects=tuple(object_of(prefix, file) for file in record.files),

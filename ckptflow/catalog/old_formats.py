@@ -12,12 +12,14 @@ from ckptflow.archive.claims import CLAIMS, ClaimRecord, UploadRecord, is_live
 from ckptflow.archive.codec import decode
 from ckptflow.archive.layout import short_hash
 from ckptflow.archive.ledger import Ledger
+from ckptflow.archive.manifest import Manifest
 from ckptflow.archive.records import (
     EXPIRED,
     FOLDERS,
     Count,
     FolderRecord,
     Kind,
+    ManifestRecord,
     Number,
     Record,
     Time,
@@ -131,6 +133,12 @@ class LedgerOfAnyFormat(Ledger):
             return None
         sightings = [(v, stamp, at, str(start)) for v, stamp, at, start in old.sightings]
         return cast(T, structs.replace(old, sightings=sightings))
+
+    def read_manifest(self, kind: Kind[ManifestRecord], version_id: str) -> Manifest:
+        manifest = super().read_manifest(kind, version_id)
+        if (row := manifest.version).first_seen:
+            return manifest
+        return replace(manifest, version=row._replace(first_seen=manifest.archived_at))
 
     def access_for_a_copy(self, key: str, recorded: Access | None) -> Access:
         """Where none was recorded, the stored file tells."""

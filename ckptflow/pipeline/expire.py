@@ -16,6 +16,7 @@ from ckptflow.model.versions import Version
 from ckptflow.pipeline.deleting import CHUNK, REST_SECONDS, Deleted, doomed, end_of_turn
 from ckptflow.pipeline.grace import Marks, grace_for, unmark_kept, with_grace
 from ckptflow.pipeline.in_doubt import unless_in_doubt
+from ckptflow.pipeline.pending import clear_hopeless
 from ckptflow.pipeline.sweep import delete_data, sweep
 from ckptflow.pipeline.values import ready_for_retention
 from ckptflow.pipeline.verify import find_damage
@@ -34,7 +35,8 @@ def plan_expiry(state: RunState, policy: Policy) -> Deleted:
     decisions = by_rules(state, policy)
     due = Marks(state, grace_for(state, policy, decisions)).waiting(doomed(decisions), mark=False)
     decisions = with_grace(state, decisions, due)
-    return Deleted(state, decisions, due=due, freed=would_free(state, doomed(decisions)))
+    freed, parts = would_free(state, doomed(decisions)), clear_hopeless(state, policy, apply=False)
+    return Deleted(state, [*decisions, *parts], due=due, freed=freed)
 
 
 def would_free(
@@ -61,11 +63,13 @@ def expire(state: RunState, policy: Policy) -> Deleted:
     """Carry out the plan. The state is of a recent scan."""
     # Uploads that were cut short stay for the next pass to resume.
     state = sweep(state, resuming=None)
-    if not policy.has_rules:  # it has no opinion, so it leaves the marks of others' rules too
-        return Deleted(state, by_rules(state, policy))
-    if doomed(by_rules(state, policy)):
-        state = ready_for_retention(state, policy, record=True)
-    return Expiry(state, policy).carry_out()
+    done = Deleted(state, by_rules(state, policy))
+    if policy.has_rules:  # else it has no opinion, so it leaves the marks of others' rules too
+        if done.versions:
+            state = ready_for_retention(state, policy, record=True)
+        done = Expiry(state, policy).carry_out()
+    parts = clear_hopeless(done.state, policy, apply=True)
+    return replace(done, decisions=[*done.decisions, *parts])
 
 
 def by_rules(state: RunState, policy: Policy) -> list[Decision]:

@@ -11,7 +11,6 @@ from ckptflow.log import log
 from ckptflow.pipeline.catalog import write_catalog
 from ckptflow.pipeline.deleting import Deleted
 from ckptflow.pipeline.expire import expire, plan_expiry
-from ckptflow.pipeline.pending import clear_hopeless
 from ckptflow.pipeline.prune import plan_prune, prune, refuse_same_disk
 from ckptflow.pipeline.results import Plan, PolicyName, RunResult
 from ckptflow.pipeline.slim import plan_slimming, slim
@@ -55,7 +54,7 @@ def plan_retention(result: RunResult, policies: Policies) -> RunResult:
     state = result.state or load(result.run)
     policies.require_ranking(state)
     state = ready_for_retention(state, policies.prune, policies.expire, record=False)
-    planned, _ = _decide(result, state, policies, (_plan_prune, _plan_expiry, plan_slimming))
+    planned, _ = _decide(result, state, policies, (_plan_prune, plan_expiry, plan_slimming))
     return planned.with_errors(state.record_errors)
 
 
@@ -73,7 +72,7 @@ def retain_run(result: RunResult, policies: Policies) -> RunResult:
         done, has_scanned = delete(state, rules), True
         return done
 
-    ways = [partial(carry_out, delete) for delete in (prune, _expire, slim)]
+    ways = [partial(carry_out, delete) for delete in (prune, expire, slim)]
     after, done = _decide(result, state, policies, ways)
     gone = defaultdict(list, {name: each.versions for name, each in done.items()})
     return replace(
@@ -112,17 +111,6 @@ def _plan_prune(state: RunState, policy: Policy) -> Deleted:
     except UsageError as refusal:
         log.warning(f"--apply would be refused. {refusal}")
     return done
-
-
-def _plan_expiry(state: RunState, policy: Policy) -> Deleted:
-    done = plan_expiry(state, policy)
-    return replace(done, decisions=[*done.decisions, *clear_hopeless(state, policy, apply=False)])
-
-
-def _expire(state: RunState, policy: Policy) -> Deleted:
-    done = expire(state, policy)
-    parts = clear_hopeless(done.state, policy, apply=True)
-    return replace(done, decisions=[*done.decisions, *parts])
 
 
 def _record(done: Collection[Deleted], result: RunResult) -> RunResult:
