@@ -11,9 +11,8 @@ from ckptflow.rules.unsafe import unsafe_saves
 from ckptflow.runs.resting import unsteady_among
 from ckptflow.runs.state import RunState
 from ckptflow.sources.base import FileSource
-from ckptflow.sources.held import HeldFiles
+from ckptflow.sources.held import HeldFiles, reserve_for
 from ckptflow.sources.locations import LOCAL
-from ckptflow.sources.room import reserve_for
 
 
 def backlog_of(state: RunState) -> list[Version]:

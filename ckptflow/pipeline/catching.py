@@ -20,9 +20,8 @@ from ckptflow.runs.resting import Lookout, changed_at
 from ckptflow.runs.search import rescan
 from ckptflow.runs.state import Run
 from ckptflow.scan.result import RunScan
-from ckptflow.sources.held import CopiedFiles
+from ckptflow.sources.held import CopiedFiles, reserve_for
 from ckptflow.sources.locations import LOCAL
-from ckptflow.sources.room import reserve_for
 from ckptflow.text import some
 
 
