@@ -4,9 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from ckptflow.archive.records import MANIFESTS
 from ckptflow.archive.registry import Registry
-from ckptflow.commands.several import for_each_run, naming
 from ckptflow.commands.steps import DIRECT, Steps
 from ckptflow.formats.common.start_names import counter_aside
 from ckptflow.log import log
@@ -16,9 +14,15 @@ from ckptflow.pipeline.parse import Scan, load_run, parse
 from ckptflow.pipeline.results import PassResult, Plan, RunResult
 from ckptflow.pipeline.retain import Policies, plan_retention, retain_run
 from ckptflow.rules.best import best_of
-from ckptflow.runs.opening import archived_runs_meant, open_run
+from ckptflow.runs.opening import (
+    archived_runs_meant,
+    for_each_run,
+    naming,
+    open_run,
+    renamed_away,
+    runs_named,
+)
 from ckptflow.runs.state import Run
-from ckptflow.runs.subfolders import renamed_away, runs_named
 from ckptflow.runs.workspace import Workspace
 from ckptflow.settings import Settings
 
@@ -71,7 +75,7 @@ def _runs_meant(workspace: Workspace, registry: Registry, given: str) -> list[st
     left = renamed_away(registry, top, below)
     starts = {run: path for path, run in below if counter_aside(path) and run not in left}
     is_one_run = len(set(map(counter_aside, starts.values()))) == 1
-    return list(starts) if is_one_run and not workspace.ledger(top).names(MANIFESTS) else [top]
+    return list(starts) if is_one_run and not workspace.has_saves(top) else [top]
 
 
 def _decide(result: RunResult, policies: Policies, apply: bool, steps: Steps) -> RunResult:
