@@ -3,17 +3,24 @@
 import math
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
 from ckptflow.archive.claims import OwnClaim
+from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.manifest import Manifest
 from ckptflow.archive.records import DAMAGED, EXPIRED, MANIFESTS, SLIMMED, VALUES
 from ckptflow.archive.starts import write_starts
 from ckptflow.errors import DamagedObjectError, LockError, TransientStoreError
 from ckptflow.model.versions import Version
-from ckptflow.pipeline.backlog import manifest_to_repair
-from ckptflow.pipeline.deleting import CHUNK, REST_SECONDS, TURN_SECONDS, take_back_if_swept
+from ckptflow.pipeline.deleting import (
+    CHUNK,
+    REST_SECONDS,
+    TURN_SECONDS,
+    end_of_turn,
+    take_back_if_swept,
+)
 from ckptflow.runs.state import RunState
 from ckptflow.stores.base import Lock
 from ckptflow.stores.locks import BusyError, uptime
@@ -24,7 +31,6 @@ from ckptflow.transfer.objects import StoredObject, in_store
 _LINGER = 0.2  # seconds that an upload waits for others to share a turn with
 _UNWATCHED = 3.0  # seconds between two turns, in which others can come and go without a trace
 _LEASES = 3
-_LONGEST_TURN = 15.0  # seconds
 
 
 @dataclass(slots=True, eq=False)
@@ -42,7 +48,6 @@ class Committer:
     ) -> None:
         self.state = state
         self.stored: list[Version] = []
-        self.swept: list[Version] = []  # they were gone again before they had a manifest
         self._claim = claim
         self._prepare: Callable[[RunState, Lock], RunState] | None = prepare
         self._repairs = set(state.ledger.names(MANIFESTS))
@@ -99,16 +104,14 @@ class Committer:
         write_starts(self.state.ledger, self._starts)
         # Looking at every object would double the requests for thousands of tiny saves.
         look = not self._is_alone or len(self._ready) < CHUNK // 2
-        # The listing grows with the run. Turns of one length would make the whole quadratic.
-        now = time.monotonic()
-        deadline = now + min(max(TURN_SECONDS, now - began), _LONGEST_TURN)
+        deadline = end_of_turn(began, time.monotonic())
         while self._ready and time.monotonic() < deadline:
             self._commit(self._ready[:CHUNK], lock, look)
             del self._ready[:CHUNK]
 
     def _commit(self, uploads: list[_Upload], lock: Lock, look: bool) -> None:
         ledger, workspace = self.state.ledger, self.state.run.workspace
-        # A release that knows no claims sweeps what it failed to upload itself.
+        # While this process was without the lock, another may have swept them.
         objects = [stored for each in uploads for stored in each.objects]
         absent = absent_keys(ledger.store, objects) if look else set()
         lock.check()
@@ -129,7 +132,6 @@ class Committer:
             VALUES, (row.id for row in rows if not row.is_unread and row.id not in self._repairs)
         )
         self.stored += rows
-        self.swept += [each.row for each in uploads if each.row.id not in ids]
         uploading = self._claim.record.uploading
         self._claim.note(uploading={v: sent for v, sent in uploading.items() if v not in ids})
 
@@ -160,3 +162,9 @@ class Committer:
 
 def _contents(objects: Sequence[StoredObject]) -> list[object]:
     return [(stored.key, stored.content) for stored in objects]
+
+
+def manifest_to_repair(ledger: Ledger, row: Version) -> Manifest | None:
+    with suppress(DamagedObjectError):
+        return ledger.manifest(row.id, fresh=True) if ledger.has(MANIFESTS, row.id) else None
+    return None

@@ -2,27 +2,56 @@
 
 import os
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
-from ckptflow.archive.ledger import Ledger
+from ckptflow.archive.ledger import STATE_FILES, Ledger
+from ckptflow.archive.records import DAMAGED, SNAPSHOTS
 from ckptflow.archive.run_files import (
-    archive_batch,
+    archive_changed,
     archived_run_files,
-    changed_batches,
     fetch_run_file,
     key_of,
     levels_up,
     note_left_out,
 )
-from ckptflow.errors import DamagedObjectError
+from ckptflow.archive.snapshots import archive_snapshot, is_archived
+from ckptflow.errors import DamagedObjectError, SourceChangedError
 from ckptflow.formats.pointer_text import pointed_from_above, redirected
 from ckptflow.log import log
 from ckptflow.model.versions import Group
+from ckptflow.runs.loading import refreshed
+from ckptflow.runs.reporting import report_folder
 from ckptflow.runs.state import RunState
 from ckptflow.sources.base import kind_at
 from ckptflow.sources.locations import LOCAL
+from ckptflow.stores.base import Lock
 from ckptflow.text import count, some
 from ckptflow.workdir.pointers import write_if_absent
+
+
+def describe_folder(state: RunState, lock: Lock) -> RunState:
+    """Its pointer files and its report. Under the lock, before the first manifest."""
+    try:
+        state = refreshed(state)  # another process may have stored newer state files
+    except SourceChangedError:  # the folder is gone, but what was sent is good
+        state.ledger.list_again()
+        return state
+    # Pointers first: one that names a save not stored yet is passed over, an old one is not.
+    if state.snapshot and snapshot_is_due(state):
+        lock.check()
+        is_unreadable = SNAPSHOTS.folder in state.archive.unreadable
+        archive_snapshot(state.ledger, state.snapshot, anew=is_unreadable)
+        state.ledger.remove(DAMAGED, [STATE_FILES])
+    return report_folder(state)
+
+
+def snapshot_is_due(state: RunState) -> bool:
+    if state.snapshot is None or state.run.scan.only:
+        return False
+    if state.ledger.has(DAMAGED, STATE_FILES) or SNAPSHOTS.folder in state.archive.unreadable:
+        return True
+    return not is_archived(state.ledger, state.snapshot)
 
 
 def archive_run_files(state: RunState, *, anew: bool) -> None:
@@ -30,9 +59,8 @@ def archive_run_files(state: RunState, *, anew: bool) -> None:
     run, ledger = state.run, state.ledger
     if run.folder is None or run.folder.run_files is None:
         return
-    place = run.workspace.place(run.scan.origin)
-    for batch in list(changed_batches(ledger, place, run.scan, run.folder.run_files, anew=anew)):
-        archive_batch(ledger, run.scan, batch, run.workspace.lock(run.name), anew=anew)
+    place, turn = run.workspace.place(run.scan.origin), partial(run.workspace.lock, run.name)
+    archive_changed(ledger, place, run.scan, run.folder.run_files, turn, anew=anew)
     note_left_out(ledger, run.folder.left_out)
 
 

@@ -23,7 +23,7 @@ from ckptflow.archive.layout import is_piece, pieces_prefix, run_prefix
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.manifest import Manifest
 from ckptflow.archive.records import EXPIRED, MANIFESTS, MARKS, PINS, SLIMMED
-from ckptflow.archive.sharing import note_inherited, usage_of
+from ckptflow.archive.sharing import still_needed
 from ckptflow.errors import DamagedObjectError
 from ckptflow.log import log
 from ckptflow.pipeline.deleting import take_back_if_swept
@@ -74,15 +74,13 @@ def delete_data(claim: OwnClaim) -> None:
     gone = [v for v in claim.record.deleting if not ledger.has(MANIFESTS, v)]
     ledger.remove(MARKS, gone)
     # Also the pieces that no manifest names, since their upload was cut short.
-    folders = (f"{pieces_prefix(ledger.prefix)}{version_id}/" for version_id in gone)
-    added = dict(zip(gone, in_parallel(ledger.store.list, folders), strict=True))
+    listings = in_parallel(ledger.store.list, map(ledger.pieces_of, gone))
+    added = dict(zip(gone, listings, strict=True))
     deleting = {v: {*keys, *added.get(v, ())} for v, keys in claim.record.deleting.items()}
     keys, in_doubt = {key for each in deleting.values() for key in each}, set[str]()
     if pieces := set(filter(is_piece, keys)):
-        usage = usage_of(ledger, pieces, claim.name)
-        keys, in_doubt = keys - usage.used - usage.in_doubt, usage.in_doubt
-        if usage.inherited is not None:
-            note_inherited(ledger, usage.inherited)
+        used, in_doubt = still_needed(ledger, pieces, claim.name)
+        keys -= used | in_doubt
     if keys:
         ledger.store.delete(sorted(keys))
     ledger.remove(SLIMMED, gone)

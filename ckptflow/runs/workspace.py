@@ -10,9 +10,8 @@ from ckptflow.archive.format_version import FormatVersion
 from ckptflow.archive.layout import REGISTRY_KEY, Home, run_token, short_hash
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.records import MANIFESTS
-from ckptflow.archive.recovery import completed
 from ckptflow.archive.registry import NAMES, NameRecord, Registry, ending_of, write_name
-from ckptflow.catalog.old_formats import move_old_claims
+from ckptflow.catalog.old_formats import LedgerOfAnyFormat
 from ckptflow.errors import (
     CkptflowError,
     DamagedObjectError,
@@ -24,6 +23,7 @@ from ckptflow.log import log
 from ckptflow.model.health import LateValues
 from ckptflow.model.history import Event
 from ckptflow.model.versions import Place, Version
+from ckptflow.runs.recovery import completed
 from ckptflow.settings import DEFAULT_ARCHIVE, Settings
 from ckptflow.sources.uris import host_of
 from ckptflow.stores.base import Lock, Store
@@ -166,9 +166,7 @@ class Workspace:
         return home
 
     def ledger(self, run: str, *, glance: bool = False) -> Ledger:
-        ledger = Ledger(
-            self.archive, run, self.home_of(run), glance=glance, move_old_claims=move_old_claims
-        )
+        ledger = LedgerOfAnyFormat(self.archive, run, self.home_of(run), glance=glance)
         if (names := ledger.names(NAMES)) and not names[-1].endswith(ending_of(run)):
             self.registry()  # which decides whether that rename has taken place
             self.home_of(run)
