@@ -39,6 +39,7 @@ def deleting(
     save = row.checkpoint
     if _links_in(root, save):
         raise CkptflowError(f"{row.name} was not pruned: {reason_to_keep(root, save)}.")
+    aside: Mapping[str, Path] = {}
     try:
         aside = _into_a_folder(root, row) or in_place.move_aside(root, row.id, units(save))
         _require_archived(_entries_of(aside), manifest, root, options)
@@ -50,7 +51,9 @@ def deleting(
             in_place.condemn(next(iter(aside.values())))
         keep_recognisable(root, save)
     finally:
-        put_back(root)
+        if "" not in aside:  # it lists the run folder, which for each save would be quadratic
+            in_place.settle(root)
+        _put_back_folders(root)
 
 
 @contextmanager
@@ -216,6 +219,10 @@ def put_back(root: Path) -> None:
     """Undo what a prune did not finish, and finish what it had proved. Needs the folder's lock."""
     in_place.settle(root)
     clear_dead_lock(root)
+    _put_back_folders(root)
+
+
+def _put_back_folders(root: Path) -> None:
     if (root / PRUNED).is_dir() and not (root / PRUNED).is_symlink():
         shutil.rmtree(root / PRUNED)
     if not (root / PRUNING).is_dir() or (root / PRUNING).is_symlink():
