@@ -123,7 +123,7 @@ def _occasion(ledger: Ledger, scan: RunScan, folder: str) -> str:
     reports = read_reports(ledger)
     own = [each for each in reports if folder.startswith(_token_of(each.place))]
     has_save = any(ledger.has(MANIFESTS, v) for each in own for v in each.versions)
-    how = "with" if (has_save if own else scan.saves) else "after"
+    how = "with" if (has_save if own else scan.checkpoints) else "after"
     return f"{how}{max((each.seen for each in reports), default=0)}"
 
 

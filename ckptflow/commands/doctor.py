@@ -91,7 +91,7 @@ def _source(workspace: Workspace, source: str) -> Iterator[Check]:
     for found in search([source], workspace.settings):
         if found.error:
             raise found.error
-        saves = count(sum(len(folder.scan.saves) for folder in found.folders), "checkpoint")
+        saves = count(sum(len(folder.scan.checkpoints) for folder in found.folders), "checkpoint")
         mount = None if is_uri(found.path) else mount_of(Path(found.folders[0].scan.root))
         where = f", on {mount.kind}" if mount else ""
         yield Check("runs", "ok", f"{count(len(found.folders), 'run')} with {saves}{where}.")

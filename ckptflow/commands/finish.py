@@ -20,7 +20,7 @@ def finish_runs(workspace: Workspace, given: str, *, gone: bool) -> tuple[list[s
 def finish(workspace: Workspace, name: str, *, gone: bool = False) -> FinishedRecord:
     """With `gone`, its folder no longer exists."""
     run = open_run(workspace, workspace.require_archive(), name)
-    if gone and run.folder and any(not save.listed for save in run.scan.saves):
+    if gone and run.folder and any(not save.listed for save in run.scan.checkpoints):
         raise UsageError(f"{run.scan.root} still holds checkpoints of {name}.")
     with workspace.lock(name) as lock:
         state = load(scanned_again(run))

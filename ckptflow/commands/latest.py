@@ -43,12 +43,12 @@ def latest(location: str, settings: Settings, rank: int | None = None) -> Path |
     say_notes(scans)
     warn_of_odd_keys(source, location)
     root = source.resolve(location)
-    scans = [scan for scan in scans if scan.saves] or scans
+    scans = [scan for scan in scans if scan.checkpoints] or scans
     folders = {  # one checkpoint, or a state file, is found as a part of the folder above it
         scan.origin[len(root) + 1 :]: RunFolder(scan, location, settings_for(settings, scan.origin))
         for scan in scans
     }
-    if not any(scan.saves or scan.problems or scan.pointers for scan in scans):
+    if not any(scan.checkpoints or scan.problems or scan.pointers for scan in scans):
         if unknown := exists and unrecognised_in(source, location, settings):
             raise CkptflowError(
                 f"{location} holds no save that ckptflow knows. {unknown}For your trainer's "

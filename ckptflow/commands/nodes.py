@@ -214,15 +214,17 @@ def _note_start(member: Member, state: RunState, start: Start, restored: Sequenc
     ids = {row.name: row.id for row in restored}
     # Nothing in a save that was just restored is a leftover.
     whole = {
-        s.unit: s for s in shares_in(member.folder.scan) if all(v.name in ids for v in s.saves)
+        s.unit: s
+        for s in shares_in(member.folder.scan)
+        if all(v.name in ids for v in s.checkpoints)
     }
     on_disk = [whole.get(share.unit, share) for share in member.shares]
 
     def before_this_start(host: Host, share: Share) -> Held:
         held = host.shares.get(share.unit)
         held = held if held and held.stamp == share.stamp else share.noted(host.start)
-        if all(save.name in ids for save in share.saves):
-            versions = tuple(ids[save.name] for save in share.saves)
+        if all(save.name in ids for save in share.checkpoints):
+            versions = tuple(ids[save.name] for save in share.checkpoints)
             held = structs.replace(held, slot=None, versions=versions)
         return held if held.until is not None else structs.replace(held, until=start.number - 1)
 

@@ -172,7 +172,7 @@ def _may_continue(state: RunState, registry: Registry, root: str, selection: Sel
     if owner == state.run.name:
         return True
     folder = folder_at(workspace.settings, root)
-    names = {save.name for save in folder.scan.saves if not save.listed} if folder else set()
+    names = {save.name for save in folder.scan.checkpoints if not save.listed} if folder else set()
     if owner:
         return selection.is_default and not names
     return names <= {row.name for row in state.history.versions}

@@ -96,7 +96,7 @@ def resume(
     with _locked(given, "") as lock:
         scans = _scan(given, "")
         if part := next(
-            (s for s in scans if s.saves and (s.only or not _is_folder(given, ""))), None
+            (s for s in scans if s.checkpoints and (s.only or not _is_folder(given, ""))), None
         ):
             log.warning(
                 f"{location} is no run's folder, so nothing else was looked at or restored. For "

@@ -77,13 +77,13 @@ class Meant(NamedTuple):
 def run_to_resume(given: Target, scans: Sequence[RunScan], *, fresh: bool, is_exec: bool) -> Meant:
     workspace, root = given.workspace, given.root
     registry, own = workspace.registry(), given.folder("", scans)
-    held = (scan for scan in scans if (scan.saves or scan.aside) and scan.origin == scan.root)
+    held = (scan for scan in scans if (scan.checkpoints or scan.aside) and scan.origin == scan.root)
     on_disk = {scan.root[len(root) + 1 :]: scan for scan in held}
     name = own.name or registry.by_place().get(workspace.place(root))
     known = dict(_known_below(workspace, registry, own, name))
     if own.name:
         name = name_to_go_by(workspace, registry, own) or own.name
-        if not (fresh or any(scan.saves for scan in scans)):
+        if not (fresh or any(scan.checkpoints for scan in scans)):
             refuse_a_former_name(workspace, registry, name, root, known.values())
     folders = {path: given.folder(path, [scan]) for path, scan in on_disk.items()}
     others: dict[str, str] = {}

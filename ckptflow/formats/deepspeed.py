@@ -143,7 +143,7 @@ def check_layout(layout: Layout) -> Verdict:
 def claim(draft: RunDraft) -> None:
     if POINTER not in draft.unclaimed_files:
         return
-    is_ours = any(save.format == NAME for save in draft.saves)
+    is_ours = any(save.format == NAME for save in draft.checkpoints)
     if is_ours or draft.folder.peek(POINTER, 11) == b"global_step":
         if target := draft.take_pointer_file(POINTER):
             draft.pointers.append(Pointer(POINTER, target))

@@ -58,9 +58,9 @@ def claim(draft: RunDraft) -> None:
     kinds = {name: re.sub(r"\d+", "0", name) for name in draft.unclaimed_files}
     possible = set(filter(_may_hold_a_model, set(kinds.values())))
     names = sorted(name for name, kind in kinds.items() if kind in possible)
-    has_others = bool(draft.saves)
-    known = {_bare_series(save.series) for save in draft.saves}
-    owned = {parse_name(save.name).step for save in draft.saves} if names else set()
+    has_others = bool(draft.checkpoints)
+    known = {_bare_series(save.series) for save in draft.checkpoints}
+    owned = {parse_name(save.name).step for save in draft.checkpoints} if names else set()
     parts = [name for name in names if _is_companion(name)]
     for name in _likely_saves(draft, [n for n in names if not _is_companion(n)]):
         parsed = parse_name(name)
@@ -71,10 +71,10 @@ def claim(draft: RunDraft) -> None:
             parts += [] if name.endswith(".zip") else [name]
         else:
             draft.add(parsed.as_save(name, NAME), {name: "weights"})
-    if not draft.saves:  # a file such as `state_100.pkl` that accompanies nothing is the save
+    if not draft.checkpoints:  # a file such as `state_100.pkl` that accompanies nothing is the save
         for name in _likely_saves(draft, parts):
             draft.add(parse_name(name).as_save(name, NAME), {name: "weights"})
-    if any(not save.is_folder for save in draft.saves):
+    if any(not save.is_folder for save in draft.checkpoints):
         parts += sorted(name for name in draft.unclaimed_files if name.endswith(_SIDE_SUFFIXES))
         beside = set(filter(_may_accompany, set(kinds.values())))
         parts += sorted(n for n, kind in kinds.items() if kind in beside and parse_name(n).step)
@@ -165,19 +165,23 @@ def _add_companions(draft: RunDraft, names: list[str]) -> None:
         parsed = parse_name(name)
         return parsed.step, parsed.rank, parsed.step is None and hints.dates_in(name)
 
-    for index, save in enumerate(draft.saves if names else ()):
+    for index, save in enumerate(draft.checkpoints if names else ()):
         if not save.is_folder and any(file.path == save.name for file in save.files):
             owners.setdefault(number_of(save.name), []).append(index)
     for name in names:
         indexes = owners.get(number_of(name), [])
         if len(indexes) > 1 and _is_companion(name) and parse_name(name).step is not None:
-            indexes = [min(indexes, key=lambda index: unlikeness(draft.saves[index].name, name))]
-        role = _role_beside(name, draft.saves[indexes[0]].name) if len(indexes) == 1 else None
+            indexes = [
+                min(indexes, key=lambda index: unlikeness(draft.checkpoints[index].name, name))
+            ]
+        role = _role_beside(name, draft.checkpoints[indexes[0]].name) if len(indexes) == 1 else None
         if role and (entry := draft.folder.entry(name, role)):
-            save = draft.saves[indexes[0]]
+            save = draft.checkpoints[indexes[0]]
             save = save._replace(resumable=True) if role == "optimizer" else save
             whole = with_files(save, [*save.files, entry], listed=False)
-            draft.saves[indexes[0]] = whole._replace(problems=tuple(dict.fromkeys(whole.problems)))
+            draft.checkpoints[indexes[0]] = whole._replace(
+                problems=tuple(dict.fromkeys(whole.problems))
+            )
             draft.unclaimed_files.discard(name)
 
 

@@ -145,7 +145,7 @@ def claim(draft: RunDraft) -> None:
     )
     if not (weights or is_pipeline or has_lost_weights):
         return
-    if any(save.name == FINAL_MODEL for save in draft.saves):
+    if any(save.name == FINAL_MODEL for save in draft.checkpoints):
         return
     roles: dict[str, Role] = dict.fromkeys(weights, "weights")
     roles.update({n: role for n in files if (role := role_of(n)) in ("config", "tokenizer")})

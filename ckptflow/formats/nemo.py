@@ -37,17 +37,17 @@ def _apply_markers(draft: RunDraft) -> None:
         .removesuffix(".nemo")
         .removesuffix(".ckpt")
         .removesuffix("-EMA")
-        for save in draft.saves
+        for save in draft.checkpoints
     ]
     for stem in sorted(markers.keys() - stems):
         if parse_name(stem).step_kind != "unknown":  # killed before it wrote any data
-            draft.saves.append(parse_name(stem).as_save(stem, NAME))
+            draft.checkpoints.append(parse_name(stem).as_save(stem, NAME))
             stems.append(stem)
     for index, stem in enumerate(stems):
         if stem in markers and (marker := draft.folder.entry(markers[stem], "state")):
-            save = draft.saves[index]
+            save = draft.checkpoints[index]
             cause = f"{marker.path} marks it as being written or deleted"
-            draft.saves[index] = save._replace(
+            draft.checkpoints[index] = save._replace(
                 problems=(*save.problems, Problem("truncated", cause)),
                 changed_at=max(save.changed_at or 0, marker.mtime_ns / 1e9),
             )

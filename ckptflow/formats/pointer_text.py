@@ -34,7 +34,9 @@ _FIELD = re.compile(
 
 def claim_pointers(draft: RunDraft) -> None:
     """Those that no format has taken. One that is malformed is reported, whoever took it."""
-    names = [save.name for save in draft.saves if save.name != FINAL_MODEL and not save.listed]
+    names = [
+        save.name for save in draft.checkpoints if save.name != FINAL_MODEL and not save.listed
+    ]
     if not names:
         return
     for taken in [each for each in draft.pointers if must_point(each.path)]:

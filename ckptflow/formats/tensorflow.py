@@ -61,7 +61,7 @@ def claim(draft: RunDraft) -> None:
 
     for name in _single_files(draft, parts, entries, latest):
         parts.setdefault(name, []).append(name)
-    first_bundle = len(draft.saves)
+    first_bundle = len(draft.checkpoints)
     for prefix, names in sorted(parts.items()):
         name = prefix or FINAL_MODEL
         known = name in entries or name == latest
@@ -71,18 +71,18 @@ def claim(draft: RunDraft) -> None:
             save = save._replace(position=position, recorded_at=recorded_at)
             draft.add(save, {n: "config" if n.endswith(".meta") else "weights" for n in names})
 
-    has_data = len(draft.saves) > first_bundle
-    for save in draft.saves[:first_bundle]:
+    has_data = len(draft.checkpoints) > first_bundle
+    for save in draft.checkpoints[:first_bundle]:
         entries.pop(save.name, None)
     if latest:
         draft.pointers.append(Pointer(STATE_FILE, latest))
-        if not draft.saves:
+        if not draft.checkpoints:
             entries.setdefault(latest, (None, None))
     elif state and has_data:
         draft.refuse_state_file(
             STATE_FILE, "line 1: no model_checkpoint_path names the latest save"
         )
-    draft.saves += _listed_saves(entries)
+    draft.checkpoints += _listed_saves(entries)
 
 
 def _claim_lone_state(draft: RunDraft, name: str) -> None:
@@ -93,7 +93,7 @@ def _claim_lone_state(draft: RunDraft, name: str) -> None:
         if state.latest:
             draft.pointers.append(Pointer(name, _save_name(state.latest)))
             entries.setdefault(_save_name(state.latest), (None, None))
-        draft.saves += _listed_saves(entries)
+        draft.checkpoints += _listed_saves(entries)
 
 
 def _take_state(draft: RunDraft, *, beside_data: bool) -> State | None:

@@ -47,7 +47,7 @@ def claim(draft: RunDraft) -> None:
         save = save._replace(problems=tuple(shard_problems(roles)))
         has_optimizer = roles[name] == "weights" and "optimizer" in roles.values()
         draft.add(save._replace(resumable=has_optimizer or None), roles)
-    if draft.saves and (target := draft.take_pointer_file(_POINTER)):
+    if draft.checkpoints and (target := draft.take_pointer_file(_POINTER)):
         draft.pointers.append(Pointer(_POINTER, target))
 
 

@@ -155,7 +155,7 @@ def _manifests(state: RunState, slot: Slot, stored: Sequence[Part]) -> list[Mani
     options = ScanOptions(patterns=state.run.settings.patterns, secrets_wanted=("*",))
     scans = discover(ROOT, options, Union(workspace.archive, visible))
     scan = next((each for each in scans if each.root == ROOT), None)
-    claimed = {(s.name, file.path) for s in (scan.saves if scan else ()) for file in s.files}
+    claimed = {(s.name, file.path) for s in (scan.checkpoints if scan else ()) for file in s.files}
     if scan is None or claimed != {(files[path][0], path) for path in visible}:
         raise _NotWholeError("together they are no checkpoint that ckptflow knows")
     borrowed = Counter(path for part in stored for path, _ in part.borrowed)
@@ -193,7 +193,7 @@ def _manifests(state: RunState, slot: Slot, stored: Sequence[Part]) -> list[Mani
 
 
 def _judged(state: RunState, slot: Slot, scan: RunScan, stored: Sequence[Part]) -> list[Checkpoint]:
-    saves = [inspect(scan, save) for save in scan.saves]
+    saves = [inspect(scan, save) for save in scan.checkpoints]
     if problems := [message for save in saves for _, message in save.problems]:
         raise _NotWholeError(some(problems, 3))
     counts = Counter(save.family for save in saves if save.rank is not None)

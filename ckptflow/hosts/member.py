@@ -59,7 +59,7 @@ class Member:
         """Only the first host answers for an export."""
         found = shares_in(self.folder.scan)
         held = self.host().shares if found else {}
-        found = [each for s in found if (each := s.without_leftovers(held.get(s.unit))).saves]
+        found = [each for s in found if (each := s.without_leftovers(held.get(s.unit))).checkpoints]
         return [share for share in found if not (self.node.number and share.is_an_export)]
 
     def host(self) -> Host:
@@ -100,7 +100,7 @@ def member_at(workspace: Workspace, location: str, name: str | None, node: Node)
     name, folder = require_name(name), folder_of_a_host(workspace.settings, location)
     top = LOCAL.resolve(location)
     registry = workspace.registry()
-    if not folder.scan.saves and name not in registry.runs:
+    if not folder.scan.checkpoints and name not in registry.runs:
         below = [f"{top}/{each.path}" for each in runs_named(registry, name)]
         folder = folder_of_a_host(workspace.settings, _only_one(location, below) or top)
     run_name, now = name + folder.scan.root.removeprefix(top), workspace.now()
@@ -133,7 +133,7 @@ def note_outage(
     workspace: Workspace, run: str, node: Node, folder: RunFolder, error: CkptflowError
 ) -> None:
     for share in [each for each in shares_in(folder.scan) if not each.is_an_export][-1:]:
-        note_outage_of_a_host(workspace, run, node, share.unit, share.saves[0], error)
+        note_outage_of_a_host(workspace, run, node, share.unit, share.checkpoints[0], error)
 
 
 def _belongs(member: Member) -> bool:
@@ -157,7 +157,9 @@ def folder_of_a_host(settings: Settings, location: str) -> RunFolder:
         raise UsageError(f"{location} is one save. With --node, name the folder above it.")
     found = {each.root: each for each in scans}
     scan = with_scant_shares(found.get(top) or empty_scan(top))
-    if not scan.saves and (below := _only_one(location, [r for r in found if found[r].saves])):
+    if not scan.checkpoints and (
+        below := _only_one(location, [r for r in found if found[r].checkpoints])
+    ):
         scan = with_scant_shares(found[below])
     if (table := configured_source(settings, scan.root)) and not table.archive:
         raise UsageError(f"{location} has archive = false, but parts only meet in the archive.")

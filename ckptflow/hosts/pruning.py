@@ -83,7 +83,7 @@ def _plan(member: Member, state: RunState, policy: Policy) -> list[tuple[Share, 
             return decisions
         return [d if d.keep else Decision(d.version, True, "a part of it stays") for d in decisions]
 
-    return [(share, together(list(map(decide, share.saves)))) for share in member.shares]
+    return [(share, together(list(map(decide, share.checkpoints)))) for share in member.shares]
 
 
 def _delete(member: Member, state: RunState, share: Share, rows: Sequence[Version]) -> None:

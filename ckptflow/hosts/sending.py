@@ -73,7 +73,7 @@ def send_shares(member: Member, wanted: Callable[[bool], bool] = lambda is_newes
 def _send_the_next(member: Member, lost: Share, result: Sent) -> None:
     """The hosts lose a save at the same moment, and so they catch the same one after it."""
     quiet = member.run.settings.timers.quiet
-    lookout = Lookout(partial(_scan_again, member), lost.saves, quiet, of_a_node=True)
+    lookout = Lookout(partial(_scan_again, member), lost.checkpoints, quiet, of_a_node=True)
     with catching(member.run, lookout, with_copy=True) as caught:
         if caught:
             result.unsent.clear()
@@ -205,7 +205,7 @@ class _Sender:
             return False
         # The next attempt may write the same bytes on this host, and others elsewhere.
         has_resumed = self._host.start > 0 and (before is None or before.until is not None)
-        versions = [self._archived_as(save, with_times=has_resumed) for save in share.saves]
+        versions = [self._archived_as(save, with_times=has_resumed) for save in share.checkpoints]
         if all(versions):
             self._remember(share, None, list(filter(None, versions)))
         return all(versions)
@@ -247,7 +247,7 @@ class _Sender:
             if reason is None:
                 self._send(share, before)
         except SourceChangedError as error:
-            say_lost(result.run, share.unit, share.saves, error, _scan_again(self._member))
+            say_lost(result.run, share.unit, share.checkpoints, error, _scan_again(self._member))
             self.lost = share if share.unit == result.newest else self.lost
             reason = "it changed during the upload"
         if reason is None:
@@ -258,16 +258,18 @@ class _Sender:
     def _send(self, share: Share, before: Held | None) -> None:
         number, written = self._member.node.number, self._written(share)
         slot = self._slot_to_amend(share, before) or self._slot_for(share, written)
-        versions = [slot.version_of(save.name) for save in share.saves]
+        versions = [slot.version_of(save.name) for save in share.checkpoints]
         parts, timeout = self._parts, self._member.run.settings.lock_timeout
         # A second process under this number would write over what may be a version by then.
         with parts.store.lock(parts.lock_name(slot.id, number), timeout):
             part = parts.part(slot, number)
             if part is None and (now := parts.slot(slot.id)) and not now.is_done:
-                parts.announce(slot, number, (save.name for save in share.saves))
+                parts.announce(slot, number, (save.name for save in share.checkpoints))
                 parts.write_part(slot, number, self._upload(share, slot, written))
                 self._result.stored[share.unit] = written.size
-                say_withheld(self._result.run, self._scan, {save.name for save in share.saves})
+                say_withheld(
+                    self._result.run, self._scan, {save.name for save in share.checkpoints}
+                )
             elif part is None or part.stamp != share.stamp:
                 raise CkptflowError(
                     f"{self._result.run}: another process has sent {share.unit} as "
@@ -315,7 +317,7 @@ class _Sender:
             if part is not None:
                 return part.stamp == share.stamp
             # One that is being closed has lost its parts, but has its manifests by then.
-            key = self._state.ledger.key(MANIFESTS, slot.version_of(share.saves[0].name))
+            key = self._state.ledger.key(MANIFESTS, slot.version_of(share.checkpoints[0].name))
             return parts.store.head(key) is None
 
         def opened_at(slot: Slot) -> float:
@@ -348,7 +350,7 @@ class _Sender:
             until=written.until,
             saved_at=written.saved_at,
             opened_at=opened_at,
-            lenders=tuple(lenders_for(share.saves, self._state.history.versions))
+            lenders=tuple(lenders_for(share.checkpoints, self._state.history.versions))
             if self._member.run.settings.compress
             else (),
             extends=before.slot if before and share.only_adds_to(before) else None,
@@ -386,11 +388,11 @@ class _Sender:
             source = scan.source
             if not is_copied(source, share.files):
                 patient = self._workspace.must_give_way is None
-                held = HeldFiles(files, reserve_for(scan.saves), patient=patient)
+                held = HeldFiles(files, reserve_for(scan.checkpoints), patient=patient)
                 source = stack.enter_context(closing(held))
             access_of = access_at(source, scan.root, access_of_the_lost(self._state))
-            headers = {save.name: Headers(source, scan.root, save) for save in share.saves}
-            for save, file in ((each, file) for each in share.saves for file in each.files):
+            headers = {save.name: Headers(source, scan.root, save) for save in share.checkpoints}
+            for save, file in ((each, file) for each in share.checkpoints for file in each.files):
                 path, digest = self._path_for(slot, save, file, source)
                 key = slot.prefix_of(save.name) + (path or "")
                 if path:

@@ -31,20 +31,20 @@ class Share:
     """A folder, or the per-rank files of one step. `unit` is the same on every host."""
 
     unit: str
-    saves: Sequence[Checkpoint]
+    checkpoints: Sequence[Checkpoint]
     leftovers: tuple[tuple[str, int], ...] = ()  # the files among them that are not of this save
 
     @property
     def files(self) -> list[FileEntry]:
-        return [file for save in self.saves for file in save.files]
+        return [file for save in self.checkpoints for file in save.files]
 
     @property
     def step(self) -> int | None:
-        return self.saves[0].step
+        return self.checkpoints[0].step
 
     @property
     def stamp(self) -> str:
-        return short_hash(*map(files_stamp, self.saves))
+        return short_hash(*map(files_stamp, self.checkpoints))
 
     @property
     def saved_at(self) -> float:
@@ -54,7 +54,7 @@ class Share:
     @property
     def is_an_export(self) -> bool:
         """A final or best model, which the first host writes whole."""
-        is_named = all(is_named_like_an_export(save) for save in self.saves)
+        is_named = all(is_named_like_an_export(save) for save in self.checkpoints)
         return is_named and not any(is_private(file.path) for file in self.files)
 
     def noted(self, since: int) -> Held:
@@ -73,7 +73,7 @@ class Share:
             old = before
         saves = [
             save._replace(files=files)
-            for save in self.saves
+            for save in self.checkpoints
             if (files := tuple(f for f in save.files if (f.path, f.mtime_ns) not in old))
         ]
         return Share(self.unit, saves, tuple(sorted(old & now)))
@@ -102,7 +102,7 @@ class Share:
 def shares_in(scan: RunScan) -> list[Share]:
     """Oldest first."""
     saves: dict[str, list[Checkpoint]] = {}
-    for save in scan.saves:
+    for save in scan.checkpoints:
         if save.files and not (save.listed or save.staging):
             saves.setdefault(_unit_of(save), []).append(save)
     shares = (Share(unit, sorted(each)) for unit, each in saves.items())
@@ -119,11 +119,11 @@ def _unit_of(save: Checkpoint) -> str:
 
 def with_scant_shares(scan: RunScan) -> RunScan:
     """A host may have too little of a save for a scan to know it, such as one random state."""
-    return replace(scan, saves=(*scan.saves, *_unrecognised_folders(scan)))
+    return replace(scan, checkpoints=(*scan.checkpoints, *_unrecognised_folders(scan)))
 
 
 def _unrecognised_folders(scan: RunScan) -> Iterator[Checkpoint]:
-    known = {file.path.partition("/")[0] for save in scan.saves for file in save.files}
+    known = {file.path.partition("/")[0] for save in scan.checkpoints for file in save.files}
     try:
         entries = scan.source.list(scan.root)
     except OSError:
@@ -149,19 +149,19 @@ def _files_below(scan: RunScan, folder: str) -> Iterator[FileEntry]:
 def obstacle(scan: RunScan, share: Share, settle: float) -> str | None:
     """Why it cannot be sent yet. That files are missing is for the union of the parts to show."""
     now = time.time()
-    for save in (inspect(scan, each) for each in share.saves):
+    for save in (inspect(scan, each) for each in share.checkpoints):
         if damage := [text for kind, text in save.problems if kind != "missing_file"]:
             return "; ".join(damage)
         if not save.checkable and quiet_for(save, now, now) < settle:
             return "it changed too recently"
     if is_copied(scan.source, share.files):
         return None
-    paths = [unit for save in share.saves for unit in units(save)]
+    paths = [unit for save in share.checkpoints for unit in units(save)]
     return open_for_writing(stamps_of(Path(scan.root), paths))
 
 
 def is_settling(share: Share, settle: float) -> bool:
-    return any(abs(time.time() - last_activity(save)) < settle for save in share.saves)
+    return any(abs(time.time() - last_activity(save)) < settle for save in share.checkpoints)
 
 
 def usual_interval(times: Sequence[float]) -> float | None:

@@ -62,13 +62,15 @@ def _is_of(report: FolderReport, disk: DiskView, starts: Sequence[Start]) -> boo
     last = max(own, key=attrgetter("order"), default=None)
     is_made_anew = last and last.by == "exec" and not last.end and report.seen <= last.seen
     return (
-        bool(is_made_anew) or not disk.saves or not (then and now and then.is_sure and now.is_sure)
+        bool(is_made_anew)
+        or not disk.checkpoints
+        or not (then and now and then.is_sure and now.is_sure)
     )
 
 
 def shared_saves(disk: DiskView, versions: Sequence[Version]) -> list[Version]:
     """Those that the folder holds, and that show it to belong to this run."""
-    found, amended = dict(disk.saves), set(disk.amended.values())
+    found, amended = dict(disk.checkpoints), set(disk.amended.values())
     return [
         row
         for row in telling_versions(versions)

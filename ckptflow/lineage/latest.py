@@ -5,7 +5,9 @@ from itertools import chain, takewhile
 from typing import NamedTuple
 
 from ckptflow.lineage.folders import steps_go_on
+from ckptflow.lineage.grouping import is_regular
 from ckptflow.lineage.inference import rival_in_a_tie
+from ckptflow.lineage.order import is_other_model
 from ckptflow.lineage.times import copy_time
 from ckptflow.lineage.tree import Tree
 from ckptflow.model.history import ArchiveView, Choice, DiskView, History
@@ -39,8 +41,7 @@ def choose_latest(
     tip = _tip_for(tree, starts, disk)
 
     def usable(saves: Iterator[Save], *, strict: bool = True) -> Iterator[Group]:
-        """Only a disk can show that a save which seems to lack a part is all that there was."""
-        held = (s for s in saves if strict or any(row.id in here for row in s.versions))
+        held = (save for save in saves if strict or _is_all_here(save, here, available))
         return filter(None, (save.to_resume(available, here, strict=strict) for save in held))
 
     def others() -> Iterator[Save]:
@@ -87,6 +88,13 @@ def choose_latest(
     start = tree.starts[newest[0].start]
     rest = (group[0] for group in usable(others())) if start.is_tied else ()
     return Choice(newest, rival=rival_in_a_tie(start, newest[0], rest))
+
+
+def _is_all_here(save: Save, here: Collection[str], available: Available) -> bool:
+    """Only a disk can show that a save which seems to lack a part is all that there was."""
+    rows = [row for row in save.versions if row.status == "complete" and is_regular(row)]
+    at_hand = {row.part for row in rows if available(row)}
+    return any(v.id in here for v in save.versions) and all(v.part in at_hand for v in rows)
 
 
 def _led_by(names: Collection[str], group: Group, history: History, here: Collection[str]) -> Group:
@@ -150,9 +158,9 @@ def _tip_for(tree: Tree, starts: Sequence[Start], disk: DiskView | None) -> Star
     if not (tip and own) or any(s.by == "rollback" and s.order > own.order for s in starts):
         return tip
     ours, theirs = tree.saves[own.id][-1].last, tree.saves[tip.id][-1].last
-    has_gone_on = ours.arrival > theirs.arrival and (ours.trusted_time or 0) > max(
-        theirs.saved_at or 0, tip.started_at or 0
-    )
+    is_later = (ours.trusted_time or 0) > max(theirs.saved_at or 0, tip.started_at or 0)
+    is_other = ours.part == theirs.part and is_other_model(ours, theirs)
+    has_gone_on = ours.arrival > theirs.arrival and (is_later or is_other)
     return own if has_gone_on or any(each.writer == writer for each in tree.history.rivals) else tip
 
 

@@ -1,6 +1,7 @@
 """Two writers: two starts, in two folders, that both go on saving."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from itertools import combinations, groupby, pairwise
 from operator import attrgetter
@@ -31,24 +32,23 @@ def rivals_in(history: History) -> list[Start]:
     active = [s for s in active[-_ACTIVE_FOLDERS:] if not _has_stopped(own[s.writer], rows)]
     rivals: dict[str, Start] = {}
     for pair in (each for each in combinations(active, 2) if each[0].place != each[1].place):
-        # What one had saved when the other went on from the run's saves was handed over.
         writers = {start.writer for start in pair}
-        heirs = (s for s in history.starts if s.writer in writers)
-        handed_over = max(taken_over(start, history.version) for start in heirs)
-        a, b = (
-            [v for v in own[start.writer] if v.arrival > handed_over and not _has_left(start, v)]
-            for start in pair
-        )
-        a, b = _beside(pair[0], a, b), _beside(pair[1], b, a)
-        if a and b and _overlap(a, b):
-            rivals |= {start.writer: start for start in pair}
+        starts = [start for start in history.starts if start.writer in writers]
+        # What one had saved when the other went on from the run's saves was handed over.
+        since: float = max(taken_over(start, history.version) for start in starts)
+        a, b = ([v for v in own[start.writer] if not _has_left(start, v)] for start in pair)
+        # A launch comes after all that it knew, unless they were rivals by then.
+        for until in (*(s.seen for s in starts if s.is_launch), math.inf):
+            if _overlap(_between(a, since, until), _between(b, since, until)):
+                rivals |= {start.writer: start for start in pair}
+                break
+            since = max(since, until)
     return sorted(rivals.values(), key=attrgetter("place"))
 
 
-def _beside(start: Start, own: list[Version], others: list[Version]) -> list[Version]:
-    """A launch that knew of no rival comes after all, so its folder's earlier saves show none."""
-    is_unaware = start.is_launch and all(row.arrival > start.seen for row in others)
-    return [row for row in own if row.arrival > start.seen] if is_unaware else own
+def _between(rows: Sequence[Version], since: float, until: float) -> Sequence[Version]:
+    first, last = (bisect_right(rows, at, key=attrgetter("arrival")) for at in (since, until))
+    return rows[first:last]
 
 
 def _has_left(start: Start, row: Version) -> bool:
@@ -94,7 +94,8 @@ def _overlap(a: Sequence[Version], b: Sequence[Version]) -> bool:
         return bool(xs and ys) and min(xs) <= max(ys) and min(ys) <= max(xs)
 
     turns = len([*groupby(v.writer for v in sorted([*a, *b], key=attrgetter("arrival")))])
-    return turns >= 4 or (in_this("time") and (turns == 3 or in_this("checkpoint.step")))
+    is_at_once = in_this("time") and (turns == 3 or in_this("checkpoint.step"))
+    return bool(a and b) and (turns >= 4 or is_at_once)
 
 
 def _has_stopped(own: Sequence[Version], saves: Sequence[Version]) -> bool:

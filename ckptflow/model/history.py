@@ -125,7 +125,7 @@ class DiskView:
     """What a folder holds now, each save with the version that it was found to be."""
 
     place: Place
-    saves: Sequence[tuple[str, Checkpoint]]
+    checkpoints: Sequence[tuple[str, Checkpoint]]
     pointers: Sequence[Pointer] = ()
     linked: tuple[str, ...] = ()
     problems: Sequence[RunProblem] = ()
@@ -134,7 +134,9 @@ class DiskView:
     amended: Mapping[str, str] = field(default_factory=dict)  # new version -> one of the same save
     duplicates: Mapping[str, str] = field(default_factory=dict)  # new version -> what it copies
     folder_id: FolderId | None = None
-    aside: frozenset[str] = frozenset()  # those of `saves` that are out of the trainer's sight
+    aside: frozenset[str] = (
+        frozenset()
+    )  # those of `checkpoints` that are out of the trainer's sight
     named_before: frozenset[str] = frozenset()  # those, that the pointers named until `resume`
     report: FolderReport | None = None  # how the folder stands to the run
     rollback: RollbackNote | None = None
@@ -142,7 +144,7 @@ class DiskView:
 
     @property
     def here(self) -> set[str]:
-        return {version_id for version_id, save in self.saves if not save.listed}
+        return {version_id for version_id, save in self.checkpoints if not save.listed}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -98,7 +98,7 @@ class Lane(Backlog):
         rows = [row for row in rows if row.id not in state.aside]
         # A watcher also comes for saves that were never steady, and may see a part of one.
         unsteady = unsteady_among(run.folder, [row.checkpoint for row in rows], run.scanned_at)
-        reserve = reserve_for(run.scan.saves)
+        reserve = reserve_for(run.scan.checkpoints)
         patient = run.workspace.must_give_way is None  # the backlog is the first to let go
         for row in rows:
             if row.checkpoint in unsteady:

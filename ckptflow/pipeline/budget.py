@@ -78,7 +78,9 @@ def _note_excess(run: Run, policy: Policy, excess: Counter[_Limit]) -> list[_Lim
         scope = policy.max_size, table.path if table and is_its_own else None
         limits.append(limit := _Limit(f"A size of at most {human_size(policy.max_size)}", scope))
         excess.setdefault(limit, -int(policy.max_size))
-        excess[limit] += sum(size_of(save) for save in scan.saves if save.name not in scan.followed)
+        excess[limit] += sum(
+            size_of(save) for save in scan.checkpoints if save.name not in scan.followed
+        )
         excess[limit] += sum(
             size_at(scan.locate(at)) for each in scan.aside for _, at in each.places
         )

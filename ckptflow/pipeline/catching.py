@@ -104,7 +104,7 @@ def _catch(run: Run, lookout: Lookout, with_copy: bool) -> Caught | None:
         for scan, saves in lookout.rests(patient=with_copy):
             files = {scan.locate(file.path): file for save in saves for file in save.files}
             with ExitStack() as stack:
-                copy = CopiedFiles(files, reserve_for(scan.saves), patient=True)
+                copy = CopiedFiles(files, reserve_for(scan.checkpoints), patient=True)
                 if not (with_copy and stack.enter_context(closing(copy)).fill(scan.root, progress)):
                     return Caught(scan, saves, None)
                 if copy.is_true():
@@ -135,7 +135,7 @@ def say_lost(
         not files.issuperset(save.files)
         if save.name in names
         else changed_at(now, save.files) > changed_at(now, files)
-        for save in now.saves
+        for save in now.checkpoints
     ):
         log.info(f"{run}: {name} gave way to a newer save during its upload.")
     else:

@@ -63,7 +63,9 @@ def note_outage(workspace: Workspace, folders: Iterable[RunFolder], error: Store
         failure = UploadFailure(
             run=folder.name or scan.name,
             host=workspace.place(scan.root).host,
-            saves={sighting_of(s): s.name for s in scan.saves if not (s.listed or s.problems)},
+            saves={
+                sighting_of(s): s.name for s in scan.checkpoints if not (s.listed or s.problems)
+            },
             error=_text_of(error),
             since=now,
             at=now,

@@ -116,7 +116,9 @@ class Scan:
         present |= {
             each.scan.locate(top)
             for each in folders
-            for top in {f.path.partition("/")[0] for save in each.scan.saves for f in save.files}
+            for top in {
+                f.path.partition("/")[0] for save in each.scan.checkpoints for f in save.files
+            }
         }
         unseen = {
             place.path: run

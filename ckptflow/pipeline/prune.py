@@ -181,7 +181,7 @@ class _Deleting:
         self._decisions = plan | {v.id: Decision(v, True, "could not be deleted") for v in rows}
         events, total = self._state.history.events, sum(row.size or 0 for row in rows)
         self._restores = Counter(each.version for each in events if each.action == "restored")
-        self._scanned = {save.name: save for save in self._state.run.scan.saves}
+        self._scanned = {save.name: save for save in self._state.run.scan.checkpoints}
         try:
             with run.workspace.meter(f"prune {run.name}", total) as progress:
                 for row in rows:

@@ -61,7 +61,7 @@ def has_changed(state: RunState, moves: Moves, wanted: Sequence[Version], top: P
     if not (moves.out or moves.back):
         return False
     assert run.folder
-    if (((again := rescan(run.folder)) and again.saves) or ()) != run.scan.saves:
+    if (((again := rescan(run.folder)) and again.checkpoints) or ()) != run.scan.checkpoints:
         return True
     saved_at = max((last_activity(row.checkpoint) for row in moves.out), default=0)
     if job := other_job({root, top}, saved_at):

@@ -118,7 +118,9 @@ def archive_findings(history: History, archive: ArchiveView) -> Iterator[Finding
 def disk_findings(history: History, disk: DiskView, now: float, settle: float) -> Iterator[Finding]:
     for path, kind, message in disk.problems:
         yield about_run(path, kind, message, "disk")
-    flawed = {version_id: save for version_id, save in disk.saves if save.problems or save.notes}
+    flawed = {
+        version_id: save for version_id, save in disk.checkpoints if save.problems or save.notes
+    }
     for row in history.versions if flawed else ():
         if (save := flawed.get(row.id)) and row.id not in disk.aside:
             if row.status == "broken":
@@ -184,7 +186,7 @@ def history_findings(known: History, history: History, disk: DiskView) -> Iterat
     given_up = {row.id for row in history.versions if row.diagnosis.given_up}
     earlier = {row.name: row for row in known.versions if row.sound}
     earlier = {name: row for name, row in earlier.items() if row.id not in given_up}
-    names_here = {save.name for _, save in disk.saves}
+    names_here = {save.name for _, save in disk.checkpoints}
     reported = {f.name for f in known.findings if f.kind == "overwritten" and not f.acknowledged_at}
     for row in history.versions:
         was = before.get(row.id)

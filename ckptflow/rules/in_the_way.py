@@ -29,6 +29,10 @@ def in_the_way(history: History, chosen: Group, in_sight: Container[str]) -> lis
     saves = [v for v in later if not _is_a_model(v) or v.series == first.series]
     steps = {row.step for row in saves} - {None}
     found = [v for v in later if v in saves or (v.step in steps and is_regular(v))]
+    numbers = {row.standing.save for row in found if is_regular(row)} - {first.standing.save}
+    moving = {row.id for row in found}  # a save moves as one
+    parts = (row for row in rows if row.standing.save in numbers and is_regular(row))
+    found += [row for row in parts if row.id not in moving]
     fixed = fixed_names(history, chosen)
     others = (row for row in rows if row.name in fixed and row not in found)
     return found + [row for row in others if _is_stale(row, fixed[row.name])]

@@ -164,7 +164,7 @@ def _with_disk(known: Rows, disk: DiskView, arrival: int, now: float, settle: fl
     anew: dict[str, Any] = {"writer": disk.report.writer, "arrival": arrival, "start": ""}
     anew |= {"first_seen": now}
     sightings = {each.version: each for each in disk.report.sightings}
-    for version_id, save in disk.saves:
+    for version_id, save in disk.checkpoints:
         row = rows.get(version_id)
         if row is None and save.listed and not save.problems:  # the bulk of a long history
             time = time_of(save)
@@ -217,7 +217,7 @@ def _is_saved_again(row: Version, save: Checkpoint, known: Rows, disk: DiskView)
     if row.status != "complete" or time <= was or stamp_of(save) == stamp_of(row.checkpoint):
         return False
     # Only one part of a save may hold the metrics, and it speaks for all.
-    parts = ((known.get(key), each) for key, each in disk.saves if each.step == save.step)
+    parts = ((known.get(key), each) for key, each in disk.checkpoints if each.step == save.step)
     if save.step is None or any(
         old and repr(sorted(new.metrics)) != repr(sorted(old.checkpoint.metrics))
         for old, new in parts
@@ -227,7 +227,7 @@ def _is_saved_again(row: Version, save: Checkpoint, known: Rows, disk: DiskView)
     others = {v.name: (v.checkpoint, v.time) for v in known.values() if v.series == save.series}
     others |= {
         each.name: (each, time_of(each)[0])
-        for version_id, each in disk.saves
+        for version_id, each in disk.checkpoints
         if each.series == save.series and version_id not in known
     }
     is_named = any(pointer.target == save.name for pointer in disk.pointers)

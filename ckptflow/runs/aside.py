@@ -40,7 +40,7 @@ def named_before(scan: RunScan, aside: Mapping[str, Checkpoint]) -> frozenset[st
 def kind_for(scan: RunScan, row: Version) -> AsideKind:
     """A part that only the saves around it miss is no lasting flaw: the next may lack it too."""
     if problems := row.checkpoint.problems:
-        as_scanned = (save for save in scan.saves if save.name == row.name)
+        as_scanned = (save for save in scan.checkpoints if save.name == row.name)
         is_own = any(inspect(scan, save).problems for save in as_scanned)
         if is_own or any(problem.kind != "missing_file" for problem in problems):
             return "cut"
@@ -50,7 +50,7 @@ def kind_for(scan: RunScan, row: Version) -> AsideKind:
 def _is_left_behind(scan: RunScan, entry: Aside) -> bool:
     found = (status_at(scan.source, scan.locate(path)) for _, path in entry.places)
     written_ns = max((status.mtime_ns for status in found if status), default=0)
-    files = (file for save in scan.saves for file in save.files)
+    files = (file for save in scan.checkpoints for file in save.files)
     return any(entry.holds(file.path) or file.mtime_ns > written_ns for file in files)
 
 
@@ -81,7 +81,7 @@ def _scanned(
         with suppress(UsageError):
             for run in discover(scan.root, options, AsIfBack(scan.root, turn)):
                 for entry in turn if run.origin == scan.root else ():
-                    if save := next((s for s in run.saves if _is_in(entry, s)), None):
+                    if save := next((s for s in run.checkpoints if _is_in(entry, s)), None):
                         yield entry.version, _as_judged(run, entry, save)
 
 

@@ -272,7 +272,7 @@ def _by_mtimes(
     if late is None:
         return None
     old = [file for file in save.files if file.mtime_ns < late.mtime_ns and file.role != "other"]
-    siblings = [each for each in scan.saves if each.series == save.series and not each.listed]
+    siblings = [each for each in scan.checkpoints if each.series == save.series and not each.listed]
     siblings = [each for each in siblings if each.name != save.name and not each.problems]
     siblings = [each for each in siblings if each.files not in broken][-_SIBLINGS_COMPARED:]
     siblings = [each for each in siblings if not is_torn(each)]

@@ -34,7 +34,7 @@ def sure_history(scan: RunScan, settings: Settings, now: float) -> History:
         nonlocal disk
         found = {row.id: read_values(scan.source, scan.root, row.checkpoint) for row in rows}
         read.update({row.id: LateValues(found[row.id], stamp_of(row.checkpoint)) for row in rows})
-        if len(disk.saves) < len(scan.saves) and any(map(_is_in_doubt, found.values())):
+        if len(disk.checkpoints) < len(scan.checkpoints) and any(map(_is_in_doubt, found.values())):
             disk = _view(scan, settings, now)
         return _merged(disk, settings, now, read)
 
@@ -55,9 +55,9 @@ def _contending(scan: RunScan, settings: Settings, now: float) -> tuple[DiskView
     count = _FIRST_LOOK
     while True:
         contenders = _contenders(scan, count)
-        disk = _view(replace(scan, saves=contenders), settings, now)
+        disk = _view(replace(scan, checkpoints=contenders), settings, now)
         history = _merged(disk, settings, now, {})
-        if len(contenders) == len(scan.saves) or _has_a_clear_winner(history):
+        if len(contenders) == len(scan.checkpoints) or _has_a_clear_winner(history):
             return disk, history
         count *= 4
 
@@ -83,7 +83,7 @@ def _contenders(scan: RunScan, count: int) -> tuple[Checkpoint, ...]:
     names = {pointer.target for pointer in scan.pointers}
     names |= {name for name, _ in rollback.versions} if rollback else set()
     series: dict[str, list[Checkpoint]] = {}
-    for save in scan.saves:
+    for save in scan.checkpoints:
         series.setdefault(save.series, []).append(save)
     for saves in series.values():
         names |= {save.name for save in saves if save.step is None}
@@ -93,7 +93,7 @@ def _contenders(scan: RunScan, count: int) -> tuple[Checkpoint, ...]:
             lambda s: (not s.listed, s.recorded_at or 0, s.position or 0, s.step or 0),
         ):
             names |= {save.name for save in sorted(saves, key=order)[-count:]}
-    return tuple(save for save in scan.saves if save.name in names)
+    return tuple(save for save in scan.checkpoints if save.name in names)
 
 
 def _has_a_clear_winner(history: History) -> bool:

@@ -18,7 +18,9 @@ _LONG_IDLE = 7 * 86400.0  # seconds
 
 def _size_of_a_save(scan: RunScan, *, is_running: bool = False) -> int:
     """With all ranks and parts. The newest may be half written, so the one before counts too."""
-    saves = sorted((save for save in scan.saves if save.files), key=last_activity, reverse=True)
+    saves = sorted(
+        (save for save in scan.checkpoints if save.files), key=last_activity, reverse=True
+    )
     sizes: dict[object, int] = {}
     for save in saves:
         key = save.name if save.step is None else save.step

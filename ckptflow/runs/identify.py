@@ -81,7 +81,7 @@ def view_disk(
     look = _Look(scan, now, ledger, reserved, deep, strangers, broken, in_place, by_name, passed)
     saves = []
     amended: dict[str, str] = {}
-    for save in scan.saves:
+    for save in scan.checkpoints:
         earlier = by_name.get(save.name, [])
         if save.listed:
             saves.append((_listed_version(save, earlier), _storable(save)))
@@ -89,7 +89,7 @@ def view_disk(
             version_id, save, first = _identify(look, save, earlier)
             saves.append((version_id, save))
             amended |= {version_id: first.id} if first else {}
-    ids, names = (dict(saves), {save.name for save in scan.saves}) if aside else ((), ())
+    ids, names = (dict(saves), {save.name for save in scan.checkpoints}) if aside else ((), ())
     others = [each for each in (aside or {}).items() if each[0] not in ids]
     judged = compared([*saves, *others], known.values(), in_bucket=is_uri(scan.root))
     saves, others = judged[: len(saves)], judged[len(saves) :]
@@ -98,7 +98,7 @@ def view_disk(
     copies |= {(each, r.place.path) for r in reports for each in r.versions & known.keys()}
     return DiskView(
         place=place,
-        saves=[*saves, *others] if others else saves,
+        checkpoints=[*saves, *others] if others else saves,
         aside=frozenset(each for each, _ in others),
         pointers=scan.pointers,
         pointed_at=scan.pointed_at,
@@ -293,7 +293,7 @@ def same_content(
 def shared_versions(scan: RunScan, rows: list[Version], ledger: Ledger) -> Iterator[Version]:
     """The saves in a folder that a run is known to have made, the run's newest first."""
     by_name = _by_name(sorted(telling_versions(rows), key=recency))
-    saves = [save for save in scan.saves if save.name in by_name]
+    saves = [save for save in scan.checkpoints if save.name in by_name]
     for save in sorted(saves, key=lambda save: recency(by_name[save.name][-1]), reverse=True):
         earlier = by_name[save.name]
         if save.listed:

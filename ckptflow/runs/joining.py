@@ -97,10 +97,12 @@ def new_folders_of_starts(
     tops.sort(key=lambda each: (each[1].place.host not in hosts, -len(each[1].place.path)))
     for run, top in tops:
         paths = {at: _below(at.path, top.place.path) for at in new if at not in joining}
-        paths = {at: p for at, p in paths.items() if p and p not in top.beside and new[at].saves}
+        paths = {
+            at: p for at, p in paths.items() if p and p not in top.beside and new[at].checkpoints
+        }
         if top.is_contested or not (paths and (launch := _last_launch(workspace, registry, run))):
             continue
-        times = {at: min(map(last_activity, new[at].saves)) for at in paths}
+        times = {at: min(map(last_activity, new[at].checkpoints)) for at in paths}
         made = [at for at in paths if launch.may_have_made(times[at])]
         made.sort(key=lambda at: (times[at], at))
         own = {_below(place.path, top.place.path) for place in registry.runs[run]} - {""}
@@ -125,7 +127,10 @@ def _taken_by(
     before, until = _below(last.place.path, top.place.path) if last else None, 0.0
     steps = {0, *(row.step or 0 for row in launch.history.versions)}
     for path, scan in scans.items():
-        own, times = {save.step or 0 for save in scan.saves}, [*map(last_activity, scan.saves)]
+        own, times = (
+            {save.step or 0 for save in scan.checkpoints},
+            [*map(last_activity, scan.checkpoints)],
+        )
         if before is not None:
             stride = max((b - a for a, b in pairwise(sorted(steps))), default=1)
             follows = until <= min(times) and min(own) <= max(steps) + stride

@@ -67,7 +67,7 @@ def load(
             rows,
             ledger,
             reports=archive.folders,
-            reserved=reserved_ids(ledger, Place(host, run.scan.root), run.scan.saves),
+            reserved=reserved_ids(ledger, Place(host, run.scan.root), run.scan.checkpoints),
             deep=run.deep,
             in_place=run.in_place,
             aside=aside,
@@ -131,10 +131,12 @@ def without_saves(state: RunState, pruned: Collection[Version]) -> RunState:
     names = {row.name for row in pruned if row.id not in state.aside}
     assert run.folder and disk and disk.report
     report = disk.report
-    scan = replace(run.scan, saves=tuple(s for s in run.scan.saves if s.name not in names))
+    scan = replace(
+        run.scan, checkpoints=tuple(s for s in run.scan.checkpoints if s.name not in names)
+    )
     gone = [each for each in scan.whole_aside() if each.version in ids]
     scan = replace(scan, aside=tuple(each for each in scan.aside if each not in gone))
-    disk = replace(disk, saves=[each for each in disk.saves if each[0] not in ids])
+    disk = replace(disk, checkpoints=[each for each in disk.checkpoints if each[0] not in ids])
     disk = replace(
         disk, aside=disk.aside - ids, report=report._replace(versions=report.versions - ids)
     )

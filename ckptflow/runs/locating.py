@@ -102,7 +102,7 @@ def locate(known: Known) -> Located:
     later = [run for run in later if run is not chosen and not is_a_side_folder(run.path)]
     passed = [Below(run.path, run.run) for run in later if run.is_bad or not run.choice]
     if own and has_saves and "" in known.scans:
-        is_preferred = any(is_hpc_name(save.name) for save in known.scans[""].saves)
+        is_preferred = any(is_hpc_name(save.name) for save in known.scans[""].checkpoints)
         passed += [own.folder] if is_preferred or not first else []
     located = found[chosen.run]
     return located._replace(
@@ -113,7 +113,9 @@ def locate(known: Known) -> Located:
 def _within(known: Known, run: str, paths: Sequence[str], *, sure: bool) -> Located:
     """Among the folders of one run. Only those are loaded that may have something to add."""
     scans = {path: known.scans[path] for path in paths if path in known.scans}
-    newest_first = sorted(scans, key=lambda p: -max(map(last_activity, scans[p].saves), default=0))
+    newest_first = sorted(
+        scans, key=lambda p: -max(map(last_activity, scans[p].checkpoints), default=0)
+    )
     first, *others = newest_first or paths[:1]
     views = [known.look(Below(first, run), sure)]
     held, targets = _saves_in(views[0].history), rollback_targets(views[0].history)
@@ -133,7 +135,7 @@ def _within(known: Known, run: str, paths: Sequence[str], *, sure: bool) -> Loca
         path = _folder_of(best.group[0], best.history, known, "" if run == known.own else path)
 
     def misleads(scan: RunScan) -> bool:
-        rows = held(scan)[: len(scan.saves)]
+        rows = held(scan)[: len(scan.checkpoints)]
         ids = {row.id for row in rows if row}
         return None in rows or bool(in_the_way(best.history, best.group, ids))
 
@@ -179,7 +181,7 @@ def _saves_in(history: History) -> Callable[[RunScan], list[Version | None]]:
         return {(v.name, *sizes_and_mtimes(v.checkpoint)): v for v in history.versions if v.on_disk}
 
     return lambda scan: [
-        *(by_stamps().get((save.name, *sizes_and_mtimes(save))) for save in scan.saves),
+        *(by_stamps().get((save.name, *sizes_and_mtimes(save))) for save in scan.checkpoints),
         *(history.version(each.version) for each in scan.whole_aside()),
     ]
 

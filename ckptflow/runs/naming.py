@@ -116,7 +116,7 @@ def _under_its_new_name(workspace: Workspace, registry: Registry, found: _Found)
     def fits(run: str) -> bool:
         if continued:
             return run == continued
-        if folder.scan.saves:  # a directory that was made after its job had given the name
+        if folder.scan.checkpoints:  # a directory that was made after its job had given the name
             return run == at_place and registry.directory_at(place, run) is None
         return any(each.path == place.path for each in registry.runs[run])
 
@@ -233,7 +233,7 @@ class _Search:
             is_sure = known.is_sure and (same_host or not self._starts_over(run, scan))
             if is_sure or self._goes_on(run, scan):
                 return run
-        if not scan.saves:
+        if not scan.checkpoints:
             return None
         runs = self._candidates(found, thorough)
         return next((run for run in runs if self._is_continued_by(run, found)), None)
@@ -249,12 +249,12 @@ class _Search:
     def _starts_over(self, run: str, scan: RunScan) -> bool:
         past = (version.checkpoint for version in self._versions(run))
         before, now = (
-            [s.step for s in saves if s.step is not None] for saves in (past, scan.saves)
+            [s.step for s in saves if s.step is not None] for saves in (past, scan.checkpoints)
         )
         return bool(before and now) and min(now) <= min(before)
 
     def _goes_on(self, run: str, scan: RunScan) -> bool:
-        whole = [save for save in scan.saves if not save.problems]
+        whole = [save for save in scan.checkpoints if not save.problems]
         sound = [version for version in self._versions(run) if version.sound]
         newest = max((version.arrival for version in sound), default=0)
         last = [version.checkpoint for version in sound if version.arrival == newest]
@@ -280,7 +280,7 @@ class _Search:
             else:
                 others.append(run)
         # Of the rest one listing each must do: a move keeps the mtimes that ids are made of.
-        ids = [version_id_of(save) for save in scan.saves if not save.listed]
+        ids = [version_id_of(save) for save in scan.checkpoints if not save.listed]
         for ledger in in_parallel(self._ledger, others if thorough else ()):
             if any(ledger.has(MANIFESTS, each) or ledger.has(EXPIRED, each) for each in ids):
                 yield ledger.run
@@ -313,6 +313,6 @@ def _holds_the_end(scan: RunScan, shared: Version, versions: Sequence[Version]) 
     """Whether the folder has the run's last save, and has not started over from it."""
     series = [v for v in versions if v.series == shared.series and v.status == "complete"]
     last, known = max(series, key=recency, default=shared), {v.name for v in versions}
-    new = (s for s in scan.saves if s.name not in known and s.series == shared.series)
+    new = (s for s in scan.checkpoints if s.name not in known and s.series == shared.series)
     lower = any(save.step is not None and save.step < (shared.step or 0) for save in new)
     return recency(shared) >= recency(last) and not lower

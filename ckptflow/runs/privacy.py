@@ -30,9 +30,11 @@ def _of_files(state: RunState, scan: RunScan | None) -> dict[str, Access]:
     stored = _stored_from(state, scan)
     writer = state.disk.report.writer if state.disk and state.disk.report else None
     copies = {name for name, row in stored.items() if writer and row.writer not in ("", writer)}
-    files = _of_saves(state, scan, [save for save in scan.saves if save.name not in copies])
+    files = _of_saves(state, scan, [save for save in scan.checkpoints if save.name not in copies])
     if _shuts_out(state, scan, files):  # only its owner closes a run
-        return _of_saves(state, scan, [save for save in scan.saves if save.name not in stored])
+        return _of_saves(
+            state, scan, [save for save in scan.checkpoints if save.name not in stored]
+        )
     return files
 
 
@@ -43,7 +45,7 @@ def _stored_from(state: RunState, scan: RunScan) -> dict[str, Version]:
         in_sight = state.in_sight
         return {row.name: row for row in rows if row.id in in_sight}
     # One of several hosts holds only some of a save's files.
-    times = {save.name: {(f.path, f.mtime_ns) for f in save.files} for save in scan.saves}
+    times = {save.name: {(f.path, f.mtime_ns) for f in save.files} for save in scan.checkpoints}
     return {
         row.name: row
         for row in rows
@@ -148,7 +150,7 @@ def say_withheld(run: str, scan: RunScan, stored: Collection[str]) -> None:
     """Of the saves with these names, which were just stored."""
     if not (stored and scan.withheld):
         return
-    others = tuple(f"{save.name}/" for save in scan.saves if save.name not in stored)
+    others = tuple(f"{save.name}/" for save in scan.checkpoints if save.name not in stored)
     if paths := [file.path for file in scan.withheld if not file.path.startswith(others)]:
         log.warning(
             f"{run}: {some(paths, 10)} may be secret, and stayed out of the archive. "

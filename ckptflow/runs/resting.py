@@ -36,7 +36,7 @@ def unsteady_among(
         return []
     age = time.time() - max(changed_at(folder.scan, save.files) for save in new)
     time.sleep(min(max(STEADY - age, 0), STEADY))
-    steady = {save.files for save in scan.saves} if (scan := rescan(folder)) else set()
+    steady = {save.files for save in scan.checkpoints} if (scan := rescan(folder)) else set()
     return [save for save in new if save.files not in steady]
 
 
@@ -78,7 +78,7 @@ class Lookout:
             pulse.beat()
             looked_at, scan = time.monotonic(), self._look()
             now = time.monotonic()
-            present = list(filter(self._is_wanted, scan.saves if scan else ()))
+            present = list(filter(self._is_wanted, scan.checkpoints if scan else ()))
             saves = self._newest_whole(scan, present) if scan else []
             if (seen := {save.files for save in saves or present}) != before:
                 self._longest_rest = max(self._longest_rest, looked_at - since)

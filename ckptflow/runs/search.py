@@ -161,7 +161,7 @@ def _rules(settings: Settings, options: ScanOptions) -> FileRules:
 
 def run_files_of(scan: RunScan, settings: Settings, options: ScanOptions) -> RunFiles | None:
     """None where only a part of a run was looked at."""
-    is_whole_run = scan.saves and not scan.only and scan.origin == scan.root
+    is_whole_run = scan.checkpoints and not scan.only and scan.origin == scan.root
     return find_run_files(scan, _rules(settings, options)) if is_whole_run else None
 
 

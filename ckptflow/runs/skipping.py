@@ -229,7 +229,7 @@ def _inputs(run: Run) -> str | None:
 def _scan_digest(scan: RunScan) -> str:
     saves = [
         (save.name, save.problems, [tuple(file) for file in save.files])
-        for save in scan.saves
+        for save in scan.checkpoints
         if not save.listed  # these follow from the state files
     ]
     rolled_back = status_at(scan.source, scan.locate(ROLLBACK_FILE))
@@ -262,7 +262,7 @@ def _lag_due_at(state: RunState) -> float | None:
     if not (state.disk and _ranks_differ(state.history)):
         return None
     now, settle = state.run.scanned_at, state.run.settings.settle
-    saves = (save for _, save in state.disk.saves if save.rank is not None)
+    saves = (save for _, save in state.disk.checkpoints if save.rank is not None)
     times = (last_activity(save) + side for save in saves for side in (-settle, settle))
     return min((at for at in times if at > now), default=None)
 

@@ -59,7 +59,7 @@ def described(folder: Folder) -> Checkpoint:
 
 
 def take_folders(draft: RunDraft, saves: Sequence[Checkpoint]) -> None:
-    draft.saves += saves
+    draft.checkpoints += saves
     for save in saves:
         del draft.unclaimed_folders[save.name]
 

@@ -95,7 +95,7 @@ class _Scanner:
         """Folders named like data are entered only if there is no save elsewhere."""
         self._trusts_names = True
         runs = self.scan()
-        saves = [save for run in runs for save in run.saves]
+        saves = [save for run in runs for save in run.checkpoints]
         if self._has_skipped and any(s.name == FINAL_MODEL and s.is_folder for s in saves):
             self._trusts_names = None  # whatever lies in such a folder is a part of it
             return self.scan()
@@ -139,10 +139,10 @@ class _Scanner:
         notes: list[str] = []
         for prefix, draft in read_tree(top, self._patterns, self._narrow):
             self._read_own_listing(draft)
-            if self._trusts_names is not None and not prefix and draft.saves:
+            if self._trusts_names is not None and not prefix and draft.checkpoints:
                 below = draft.unclaimed_folders.items()
                 draft.unclaimed_folders = {n: f for n, f in below if _may_hold_later(n, draft)}
-            notes += () if draft.saves else draft.notes
+            notes += () if draft.checkpoints else draft.notes
             runs += _as_runs(self._source, draft, f"{name}/{prefix}".rstrip("/"))
             if not prefix:
                 runs += self._sniff_lone_files(draft, name)
@@ -223,12 +223,14 @@ class _Scanner:
         if exists and self._may_be_checkpoint(folder) and (whole := self._scan_one(parent)):
             return whole
         draft = read_folder(folder, self._patterns, name)
-        for save in draft.saves:
+        for save in draft.checkpoints:
             if not save.listed and (save.name == name or any(f.path == name for f in save.files)):
                 [run] = _as_runs(self._source, draft, draft.folder.name or "root")
                 return replace(
                     run,
-                    saves=tuple(other for other in run.saves if other.name == save.name),
+                    checkpoints=tuple(
+                        other for other in run.checkpoints if other.name == save.name
+                    ),
                     pointers=tuple(p for p in run.pointers if p.target == save.name),
                     links={link: to for link, to in run.links.items() if to == save.name},
                     problems=(),
@@ -283,7 +285,7 @@ class _Scanner:
 def _may_hold_later(name: str, top: RunDraft) -> bool:
     """Beside a final model, the saves to resume from may lie in `checkpoints/`."""
     # Lightning puts that one above its logger's folder, which may have any name.
-    has_hpc_save = any(is_hpc_name(save.name) for save in top.saves)
+    has_hpc_save = any(is_hpc_name(save.name) for save in top.checkpoints)
     return has_hpc_save or hints.is_save_holder(name) or is_named_like_a_start(name)
 
 
@@ -303,9 +305,9 @@ def _as_runs(source: FileSource, draft: RunDraft, name: str) -> list[RunScan]:
     """The draft as a run, if there is anything to say about it."""
     location = draft.folder.location
     aside = () if is_uri(location) else saves_aside(source, location, draft.folder.own)
-    if not (draft.saves or draft.problems or draft.pointers or aside):
+    if not (draft.checkpoints or draft.problems or draft.pointers or aside):
         return []
-    saves = draft.saves
+    saves = draft.checkpoints
     if any(save.files or save.is_folder for save in saves):
         saves = sorted(saves, key=lambda save: (save.series, save.step or 0, save.name))
     run = RunScan(
@@ -313,7 +315,7 @@ def _as_runs(source: FileSource, draft: RunDraft, name: str) -> list[RunScan]:
         source=source,
         root=location,
         origin=location,
-        saves=tuple(saves),
+        checkpoints=tuple(saves),
         aside=aside,
         pointers=tuple(draft.pointers),
         state_files=tuple(sorted(draft.state_files)),

@@ -85,7 +85,7 @@ def claim_folders(draft: RunDraft, patterns: Sequence[Pattern]) -> None:
     scripted = _saved_by_a_script(draft, [n for n in chosen if chosen[n][0] == huggingface.NAME])
     for name, (format_name, parsed) in chosen.items():
         folder = draft.unclaimed_folders.pop(name)
-        draft.saves.append(describe(folder, name, format_name, parsed, by_name=not scripted))
+        draft.checkpoints.append(describe(folder, name, format_name, parsed, by_name=not scripted))
 
 
 def _saved_by_a_script(draft: RunDraft, names: Sequence[str]) -> bool:

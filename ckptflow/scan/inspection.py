@@ -26,7 +26,7 @@ def inspect(run: RunScan, save: Checkpoint, *, deep: bool = False) -> Checkpoint
         return save
     if outer := save.outer_files:
         return _inspect_with(run, save, outer, deep=deep)
-    reader = Reader(run.source, run.root, save, run.saves, deep=deep)
+    reader = Reader(run.source, run.root, save, run.checkpoints, deep=deep)
     own = FORMATS[save.format]
     for entry in nested_in(own) if save.is_folder else ():
         save = entry.inspect(reader, save)
@@ -41,7 +41,7 @@ def inspect(run: RunScan, save: Checkpoint, *, deep: bool = False) -> Checkpoint
         checkable=save.checkable and not reader.unchecked,
         notes=tuple(dict.fromkeys([*save.notes, *_notes(reader, save)])),
     )
-    return save if run.only and save.rank is not None else as_one_hosts_share(save, run.saves)
+    return save if run.only and save.rank is not None else as_one_hosts_share(save, run.checkpoints)
 
 
 def looked_at_again(run: RunScan, save: Checkpoint) -> Checkpoint:

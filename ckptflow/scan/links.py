@@ -58,9 +58,13 @@ def without_borrowers(runs: Sequence[RunScan]) -> list[RunScan]:
         lender = by_root.get(_root_of(target, by_root))
         if lender is None or lender is run:
             return False
-        return any(lender.locate(f.path) == target for s in lender.saves for f in s.files)
+        return any(lender.locate(f.path) == target for s in lender.checkpoints for f in s.files)
 
-    return [run for run in runs if not (run.saves and all(is_borrowed(run, s) for s in run.saves))]
+    return [
+        run
+        for run in runs
+        if not (run.checkpoints and all(is_borrowed(run, s) for s in run.checkpoints))
+    ]
 
 
 def _root_of(location: str, roots: Container[str]) -> str:
@@ -84,8 +88,8 @@ def _linked_into(run: RunScan, targets: list[str]) -> RunScan:
 
 
 def _owners(run: RunScan) -> dict[str, str]:
-    owners = {save.name: save.name for save in run.saves if save.name != FINAL_MODEL}
-    return owners | {f.path: s.name for s in run.saves if not s.is_folder for f in s.files}
+    owners = {save.name: save.name for save in run.checkpoints if save.name != FINAL_MODEL}
+    return owners | {f.path: s.name for s in run.checkpoints if not s.is_folder for f in s.files}
 
 
 def _owner_of(target: str, run: RunScan, owners: dict[str, str]) -> str | None:

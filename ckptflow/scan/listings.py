@@ -23,18 +23,18 @@ def claim_listing(
         return
     saves = _saves_in(paths, patterns)
     if in_clone:
-        taken = {save.name for save in draft.saves}
+        taken = {save.name for save in draft.checkpoints}
         saves = [s for s in saves if s.name not in taken and not _is_on_disk(draft.folder, s)]
     if saves:
         draft.take_state_file(name)
-        draft.saves += saves
+        draft.checkpoints += saves
 
 
 def _saves_in(paths: list[str], patterns: Sequence[Pattern]) -> list[Checkpoint]:
     saves = [
         relocate(save, prefix)
         for prefix, draft in read_tree(Folder.from_paths(paths), patterns)
-        for save in draft.saves
+        for save in draft.checkpoints
     ]
     # A pattern without a slash matches at any depth, so it may repeat a path that has one.
     deeper = {save.name.rpartition("/")[2] for save in saves if "/" in save.name}

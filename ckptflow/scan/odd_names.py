@@ -29,7 +29,7 @@ _MAX_NAMED = 200  # sibling folders without a number that are looked into
 
 def claim_in_sequence(draft: RunDraft) -> None:
     """`emergency` or `step_300_preempted`: the saves' files, and a step that fits among theirs."""
-    saves = [save for save in draft.saves if save.is_folder and save.step is not None]
+    saves = [save for save in draft.checkpoints if save.is_folder and save.step is not None]
     others = {**draft.unclaimed_folders, **draft.copies}
     if not saves or draft.folder.listed or len(others) > _MAX_NAMED:
         return

@@ -11,15 +11,15 @@ COPY_DELAY_NS = 1000
 
 
 def without_own_copies(run: RunScan) -> RunScan:
-    suspects = [save for save in run.saves if save.files and is_fixed_name(save.name)]
+    suspects = [save for save in run.checkpoints if save.files and is_fixed_name(save.name)]
     if not suspects:
         return run
     firsts = {save.files[0].mtime_ns - COPY_DELAY_NS for save in suspects}
-    alike = (save for save in run.saves if save.files and save.files[0].mtime_ns in firsts)
+    alike = (save for save in run.checkpoints if save.files and save.files[0].mtime_ns in firsts)
     originals = {_stamps(save, COPY_DELAY_NS): save.name for save in alike}
     copies = {s.name: name for s in suspects if (name := originals.get(_stamps(s, 0)))}
-    saves = tuple(save for save in run.saves if save.name not in copies)
-    return replace(run, saves=saves, copies=copies) if copies else run
+    saves = tuple(save for save in run.checkpoints if save.name not in copies)
+    return replace(run, checkpoints=saves, copies=copies) if copies else run
 
 
 def _stamps(save: Checkpoint, delay: int) -> tuple[tuple[int | None, int], ...]:

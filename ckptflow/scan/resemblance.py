@@ -41,7 +41,7 @@ def claim_alike(draft: RunDraft) -> None:
     for series, names in groups.items():
         _claim_group(draft, series, names)
     _claim_stragglers(draft)
-    if draft.saves:
+    if draft.checkpoints:
         claim_in_sequence(draft)
     else:
         alike = {name for names in groups.values() if len(names) > 1 for name in names}
@@ -107,12 +107,14 @@ def _has_company(draft: RunDraft, names: Sequence[str]) -> bool:
         return True  # the first of `checkpoints/000100`, `000200` and so on
     # Such as `lora-3-state/` beside `lora-3.safetensors`.
     step = parse_candidate(names[0]).step
-    return step is not None and any(parse_name(save.name).step == step for save in draft.saves)
+    return step is not None and any(
+        parse_name(save.name).step == step for save in draft.checkpoints
+    )
 
 
 def _claim_stragglers(draft: RunDraft) -> None:
     """`final` or an id without a digit, beside saves that hold the same files."""
-    saves = [save for save in draft.saves if save.is_folder]
+    saves = [save for save in draft.checkpoints if save.is_folder]
     is_marked = not saves and draft.folder.holds(SAVES_MARKER)
     if not (saves or is_marked):
         return

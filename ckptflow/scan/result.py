@@ -41,8 +41,8 @@ class RunScan:
     source: FileSource = field(compare=False, repr=False)
     root: str  # the real path of the folder that names and paths are relative to
     origin: str  # what identifies it: `root`, or a lone file with a name of its own
-    saves: tuple[Checkpoint, ...] = ()
-    aside: tuple[Aside, ...] = ()  # they are not among `saves`
+    checkpoints: tuple[Checkpoint, ...] = ()
+    aside: tuple[Aside, ...] = ()  # they are not among `checkpoints`
     withheld: tuple[FileEntry, ...] = ()  # secrets, which lie in saves and are no part of them
     copies: Mapping[str, str] = field(default_factory=dict)  # `resume`'s own -> the original
     pointers: tuple[Pointer, ...] = ()
@@ -68,9 +68,13 @@ class RunScan:
     @property
     def owned(self) -> set[str]:
         """The real paths of its saves, state files and links."""
-        paths = {file.path for save in self.saves if not save.is_folder for file in save.files}
-        paths |= {save.name for save in self.saves if save.name != FINAL_MODEL}
-        paths |= {f.path for save in self.saves if save.name == FINAL_MODEL for f in save.files}
+        paths = {
+            file.path for save in self.checkpoints if not save.is_folder for file in save.files
+        }
+        paths |= {save.name for save in self.checkpoints if save.name != FINAL_MODEL}
+        paths |= {
+            f.path for save in self.checkpoints if save.name == FINAL_MODEL for f in save.files
+        }
         paths |= {file.path for file in self.withheld}
         paths |= {*(file.path for file in self.state_files), *self.links, *self.copies}
         return {f"{self.root}/{path}" for path in paths}

@@ -82,7 +82,7 @@ def matches(path: str, globs: Sequence[str]) -> bool:
 def find_run_files(scan: RunScan, rules: FileRules, *, count: bool = False) -> RunFiles:
     """Folders that are left out are entered only to `count` what they hold."""
     withheld = [LeftOut(file.path, _SECRET, 1, file.size) for file in scan.withheld]
-    if scan.only or scan.origin != scan.root or not scan.saves:
+    if scan.only or scan.origin != scan.root or not scan.checkpoints:
         return RunFiles(left_out=tuple(withheld))
     taken, left_out = _Walk(scan, rules, count).run()
     return RunFiles(taken, tuple(sorted([*left_out, *withheld], key=lambda each: each.path)))

@@ -56,7 +56,7 @@ def read_folder(
     format_name, evidence = recognise(folder)
     if format_name and evidence >= Evidence.TRAINING_STATE and not holds_checkpoints(folder):
         follow_files(folder, root)
-        draft.saves.append(describe(folder, FINAL_MODEL, format_name, Name(FINAL_MODEL)))
+        draft.checkpoints.append(describe(folder, FINAL_MODEL, format_name, Name(FINAL_MODEL)))
         draft.unclaimed_files.clear()
         draft.unclaimed_folders.clear()
         return draft
@@ -67,7 +67,7 @@ def read_folder(
     claim_folders(draft, patterns)
     _claim_patterns(draft, patterns)
     for entry in FORMATS.values():
-        if entry.claim and (draft.unclaimed_files or draft.saves):
+        if entry.claim and (draft.unclaimed_files or draft.checkpoints):
             entry.claim(draft)
     claim_alike(draft)
     drop_unclaimed(draft)
@@ -77,12 +77,12 @@ def read_folder(
     sisters = sister_folders(draft, lambda child: read_folder(child, patterns, root=root))
     attach_training_state(draft)
     for name, inner in sisters.items():
-        draft.saves += [relocate(save, f"{name}/") for save in inner.saves]
+        draft.checkpoints += [relocate(save, f"{name}/") for save in inner.checkpoints]
         _absorb(draft, name, inner)
     for entry in FORMATS.values():
         if entry.after_claims:
             entry.after_claims(draft)
-    if draft.saves:
+    if draft.checkpoints:
         _report_unreadable_folders(draft)
     return draft
 
@@ -105,9 +105,11 @@ def _claim_patterns(draft: RunDraft, patterns: Sequence[Pattern]) -> None:
 
 def _drop_namesakes(draft: RunDraft) -> None:
     """A bundle's prefix can also be a file's or a folder's name. The later find is left alone."""
-    names = [save.name for save in draft.saves if not save.listed]
+    names = [save.name for save in draft.checkpoints if not save.listed]
     if len(set(names)) < len(names):
-        draft.saves = list({save.name: save for save in reversed(draft.saves)}.values())[::-1]
+        draft.checkpoints = list(
+            {save.name: save for save in reversed(draft.checkpoints)}.values()
+        )[::-1]
 
 
 def _merge_ranks(draft: RunDraft, patterns: Sequence[Pattern]) -> None:
@@ -122,15 +124,15 @@ def _merge_ranks(draft: RunDraft, patterns: Sequence[Pattern]) -> None:
         name = match[0]
         inner = read_folder(draft.unclaimed_folders[name], patterns, root=draft.folder.location)
         is_run = any(
-            s.name == FINAL_MODEL or not FORMATS[s.format].saves_per_rank for s in inner.saves
+            s.name == FINAL_MODEL or not FORMATS[s.format].saves_per_rank for s in inner.checkpoints
         )
-        if is_run or not (inner.saves or inner.state_files):
+        if is_run or not (inner.checkpoints or inner.state_files):
             continue
         rank = int(match[1]) + int(match[2] or 0) * (max(numbers) + 1)
         family = re.sub(r"\d+", "{rank}", name)
-        for save in inner.saves:
+        for save in inner.checkpoints:
             moved = relocate(save, f"{name}/")
-            draft.saves.append(
+            draft.checkpoints.append(
                 moved._replace(rank=rank, family=f"{family}/{save.family or save.series}")
             )
         _absorb(draft, name, inner)

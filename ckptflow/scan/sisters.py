@@ -59,7 +59,7 @@ def _are_parts(names: list[str], *, beside_saves: bool) -> bool:
 
 
 def _steps_of(draft: RunDraft) -> set[int]:
-    steps = (parse_name(save.name).step for save in draft.saves if save.rank is None)
+    steps = (parse_name(save.name).step for save in draft.checkpoints if save.rank is None)
     return {step for step in steps if step is not None}
 
 
@@ -72,7 +72,7 @@ def attach_training_state(draft: RunDraft) -> None:
     """An optimizer that lies apart from the weights belongs to the save it was written with."""
     models = [
         save
-        for save in draft.saves
+        for save in draft.checkpoints
         if save.step is not None and save.rank is None and not save.listed
         if any(f.role == "weights" for f in save.files) and save.format != "tensorflow"
         if save.resumable is not True
@@ -80,15 +80,17 @@ def attach_training_state(draft: RunDraft) -> None:
     if not models:
         return
     extra: dict[str, list[FileEntry]] = {}
-    for state in [save for save in draft.saves if _is_bare_state(save)]:
+    for state in [save for save in draft.checkpoints if _is_bare_state(save)]:
         if owner := _owner(models, state.name, state.files[0]):
             extra.setdefault(owner.name, []).extend(state.files)
-            draft.saves.remove(state)
+            draft.checkpoints.remove(state)
     for name, folder in list(draft.unclaimed_folders.items()):
         if (files := _state_in(name, folder)) and (owner := _owner(models, name, files[0])):
             extra.setdefault(owner.name, []).extend(files)
             del draft.unclaimed_folders[name]
-    draft.saves = [_with(s, extra[s.name]) if s.name in extra else s for s in draft.saves]
+    draft.checkpoints = [
+        _with(s, extra[s.name]) if s.name in extra else s for s in draft.checkpoints
+    ]
 
 
 def _is_bare_state(save: Checkpoint) -> bool:

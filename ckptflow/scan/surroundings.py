@@ -15,7 +15,7 @@ _MAX_SHARING = 50  # each run gets a copy of the files that it shares
 
 
 def with_surroundings(runs: Sequence[RunScan], top: str) -> list[RunScan]:
-    roots = {run.root for run in runs if run.origin == run.root and run.saves}
+    roots = {run.root for run in runs if run.origin == run.root and run.checkpoints}
     homes = {root: _home_of(root, top, roots) for root in roots}
     within: dict[str, list[str]] = {home: [] for home in homes.values()}
     for root in sorted(roots):
@@ -79,7 +79,7 @@ def _home_of(root: str, top: str, roots: set[str]) -> str:
 
 def with_unrecognised(runs: Sequence[RunScan], top: str, options: ScanOptions) -> list[RunScan]:
     """Each likely save that no run has taken is a finding of the nearest run."""
-    hosts = [run for run in runs if run.origin == run.root and run.saves and not run.only]
+    hosts = [run for run in runs if run.origin == run.root and run.checkpoints and not run.only]
     if not hosts:
         return list(runs)
     owned = {location for run in runs for location in run.owned}

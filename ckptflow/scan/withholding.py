@@ -44,7 +44,7 @@ _CONTROL = re.compile(r"[\x00-\x06\x10-\x1a\x1c-\x1f]")  # not those that a term
 
 def without_secrets(scan: RunScan, options: ScanOptions) -> RunScan:
     saves, withheld = [], list[FileEntry]()
-    for save in scan.saves:
+    for save in scan.checkpoints:
         files = () if save.listed else save.files
         others = [file for file in files if file.role in ("other", "config")]
         is_secret = partial(is_withheld, scan.source, options, save.name)
@@ -62,7 +62,7 @@ def without_secrets(scan: RunScan, options: ScanOptions) -> RunScan:
             save = save._replace(files=tuple(f for f in save.files if f not in found))
             withheld += sorted(found)
         saves.append(save)
-    return replace(scan, saves=tuple(saves), withheld=tuple(withheld)) if withheld else scan
+    return replace(scan, checkpoints=tuple(saves), withheld=tuple(withheld)) if withheld else scan
 
 
 def is_withheld(

@@ -133,7 +133,7 @@ class Looker:
         if self._is_of_a_node:
             folder = folder_of_a_host(self._settings, self._sources[0])
             path = posixpath.abspath(self._sources[0])
-            return [SearchResult(path, [folder] if folder.scan.saves else [], None, LOCAL)]
+            return [SearchResult(path, [folder] if folder.scan.checkpoints else [], None, LOCAL)]
         # A bucket that is not due, or does not answer, counts as it was.
         is_due = time.monotonic() >= self._list_at
         recent = {} if is_due else self._buckets
@@ -148,7 +148,7 @@ class Looker:
 
     def _compare(self, folder: RunFolder, seen: _Seen, sight: Sight) -> None:
         scan, now = folder.scan, time.monotonic()
-        saves = {save.name: save for save in scan.saves if save.files}
+        saves = {save.name: save for save in scan.checkpoints if save.files}
         stamps = {name: hash((save.files, save.problems)) for name, save in saves.items()}
         stamps[""] = hash((scan.state_files, scan.problems, scan.linked, scan.unrecognised))
         if stamps != seen.last:
@@ -229,7 +229,7 @@ def _time_to_settle(
 def _hot_spots(folder: RunFolder) -> Iterator[str]:
     scan = folder.scan
     yield from (scan.root, posixpath.dirname(scan.root))
-    newest = max(scan.saves, key=last_activity, default=None)
+    newest = max(scan.checkpoints, key=last_activity, default=None)
     for file in (*(newest.files if newest else ())[:_FILES_GLANCED_AT], *scan.state_files):
         path = file.path
         while path:

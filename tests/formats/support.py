@@ -23,7 +23,7 @@ def runs_in(source, patterns=(), exclude=()):
             run,
             root=Path(run.root),
             origin=Path(run.origin),
-            saves=list(run.saves),
+            checkpoints=list(run.checkpoints),
             pointers=list(run.pointers),
         )
         for run in discover(source, options)
@@ -38,7 +38,7 @@ def run_in(source, patterns=()):
 def saves_in(source, patterns=(), deep=False):
     """Every save, inspected, by name."""
     runs = runs_in(source, patterns)
-    return {save.name: inspect(run, save, deep=deep) for run in runs for save in run.saves}
+    return {save.name: inspect(run, save, deep=deep) for run in runs for save in run.checkpoints}
 
 
 def kinds(record):

@@ -97,7 +97,7 @@ def test_saves_are_whole_and_of_one_series(root, layout):
 
 def test_each_file_has_one_owner_and_logs_have_none(root):
     run = run_in(root, PATTERNS)
-    owned = [file.path for save in run.saves for file in save.files]
+    owned = [file.path for save in run.checkpoints for file in save.files]
     owned += [file.path for file in run.state_files]
     on_disk = [str(path.relative_to(root)) for path in root.rglob("*") if path.is_file()]
     assert sorted([*owned, "train.log", "logs/events.out.tfevents.1"]) == sorted(on_disk)
@@ -106,18 +106,23 @@ def test_each_file_has_one_owner_and_logs_have_none(root):
 def test_the_way_in_does_not_change_what_is_found(root):
     direct, from_above = run_in(root, PATTERNS), run_in(root.parent, PATTERNS)
     assert (direct.name, from_above.name) == ("exp", "tree/exp")
-    assert (direct.root, direct.saves) == (from_above.root, from_above.saves)
+    assert (direct.root, direct.checkpoints) == (from_above.root, from_above.checkpoints)
     b.write(root, {"final.safetensors": b.safetensors_file()})
     options = ScanOptions(patterns=PATTERNS)
     assert discover(root, replace(options, nearest=True)) == discover(root, options)
-    save = direct.saves[0]
+    save = direct.checkpoints[0]
     alone = run_in(root / save.name, PATTERNS)
-    assert (alone.name, alone.root, alone.only, alone.saves) == ("exp", root, save.name, [save])
+    assert (alone.name, alone.root, alone.only, alone.checkpoints) == (
+        "exp",
+        root,
+        save.name,
+        [save],
+    )
 
 
 def test_inspection_keeps_the_identity_and_is_repeatable(root):
     run = run_in(root, PATTERNS)
-    for save in run.saves:
+    for save in run.checkpoints:
         after = inspect(run, save)
         assert (after.name, after.series, after.rank) == (save.name, save.series, save.rank)
         assert after.files == save.files
@@ -126,7 +131,7 @@ def test_inspection_keeps_the_identity_and_is_repeatable(root):
 
 @pytest.mark.parametrize("damage", DAMAGES)
 def test_damage_to_a_needed_file_is_caught(root, layout, damage):
-    save = run_in(root, PATTERNS).saves[-1]
+    save = run_in(root, PATTERNS).checkpoints[-1]
     for file in save.files:
         if file.path.endswith(OPTIONAL):
             continue
@@ -141,7 +146,7 @@ def test_damage_to_a_needed_file_is_caught(root, layout, damage):
 
 def test_files_that_vanish_cost_only_their_save(root):
     run = run_in(root, PATTERNS)
-    kept, lost = run.saves
+    kept, lost = run.checkpoints
     for file in lost.files:
         (root / file.path).unlink()
     assert kinds(inspect(run, lost)) == {"missing_file"}
@@ -174,7 +179,7 @@ def test_no_mutation_makes_a_scan_fail(root, data):
     "layout", ["tensorflow", "keras", "deepspeed", "lightning", "dcp", "torch"]
 )
 def test_only_a_deep_check_sees_a_flipped_bit(root):
-    save = run_in(root).saves[-1]
+    save = run_in(root).checkpoints[-1]
     path = next(root / f.path for f in save.files if b.PAYLOAD in (root / f.path).read_bytes())
     path.write_bytes(path.read_bytes().replace(b.PAYLOAD, b.PAYLOAD.upper(), 1))
     assert not saves_in(root)[save.name].problems

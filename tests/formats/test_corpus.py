@@ -23,7 +23,7 @@ def test_state_files(corpus):
         runs = runs_in(case)
         assert runs == runs_in(case / "checkpoint")
         if "error" in expected:
-            assert (runs[0].saves, kinds(runs[0])) == ([], {"bad_state_file"}), case
+            assert (runs[0].checkpoints, kinds(runs[0])) == ([], {"bad_state_file"}), case
             assert "checkpoint: line " in messages(runs[0])
             continue
         fields = [expected[key] for key in ("latest", "paths", "timestamps", "last_preserved")]
@@ -32,11 +32,11 @@ def test_state_files(corpus):
             assert runs == []
             continue
         [run] = runs
-        listed = [save for save in run.saves if save.position is not None]
+        listed = [save for save in run.checkpoints if save.position is not None]
         assert [save.step for save in listed] == expected["steps"], case
         assert [save.recorded_at for save in listed if save.recorded_at] == expected["timestamps"]
-        assert len({save.series for save in run.saves if save.step is not None}) <= 1, case
-        [latest] = [save for save in run.saves if save.name == run.pointers[0].target]
+        assert len({save.series for save in run.checkpoints if save.step is not None}) <= 1, case
+        [latest] = [save for save in run.checkpoints if save.name == run.pointers[0].target]
         assert latest.step == expected["latest_step"], case
         assert (latest.step_kind == "epoch") == (expected["number_means"] == "epoch"), case
 
@@ -87,7 +87,7 @@ def test_folder_listings(corpus, tmp_path):
         found = {
             str((run.root / save.name).relative_to(root)): save
             for run in runs_in(root)
-            for save in run.saves
+            for save in run.checkpoints
         }
         wanted = {c["name"]: c for c in expected["checkpoints"] if not c.get("symlink")}
         assert found.keys() == wanted.keys(), case
@@ -102,8 +102,8 @@ def test_folder_listings(corpus, tmp_path):
 
 def test_the_sample_state_file():
     run = run_in(DATA / "samples/tf-state.txt")
-    assert (run.name, run.origin.name, len(run.saves)) == ("tf-state", "tf-state.txt", 217)
-    assert {(save.rank, save.listed) for save in run.saves} == {(4, True)}
+    assert (run.name, run.origin.name, len(run.checkpoints)) == ("tf-state", "tf-state.txt", 217)
+    assert {(save.rank, save.listed) for save in run.checkpoints} == {(4, True)}
     assert run.pointers[0].target == "iter_ckpt_rank_04-17000"
     names = [run.name for run in runs_in(DATA / "samples")]
     assert names == ["samples/lfs-listing", "samples/tf-state"]

@@ -57,7 +57,7 @@ def test_a_real_run_matches_its_expected_file(name, real_run):
 @pytest.mark.parametrize("name", RUNS)
 def test_damage_matrix(name, real_run):
     root = real_run(name)
-    save = run_in(root).saves[-1]
+    save = run_in(root).checkpoints[-1]
     unnoticed = []
     for file in save.files:
         base = file.path.rpartition("/")[2]

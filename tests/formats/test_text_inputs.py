@@ -75,7 +75,7 @@ def test_listing_lines(line, paths):
 )
 def test_unusable_timestamps_are_dropped_with_a_finding(text, tmp_path):
     run = run_in(b.write(tmp_path, {"checkpoint": text}))
-    assert [save.recorded_at for save in run.saves] == [None, None]
+    assert [save.recorded_at for save in run.checkpoints] == [None, None]
     assert kinds(run) == {"bad_state_file"}
 
 
@@ -91,7 +91,7 @@ def test_unusable_timestamps_are_dropped_with_a_finding(text, tmp_path):
 )
 def test_bundles_are_found_beside_a_bad_state_file(content, cause, tmp_path):
     run = run_in(b.write(b.tf_run(tmp_path, [1, 2]), {"checkpoint": content}))
-    assert [save.name for save in run.saves] == ["ckpt-1", "ckpt-2"]
+    assert [save.name for save in run.checkpoints] == ["ckpt-1", "ckpt-2"]
     assert cause in messages(run)
     assert [file.path for file in run.state_files] == ["checkpoint"]
 
@@ -99,7 +99,7 @@ def test_bundles_are_found_beside_a_bad_state_file(content, cause, tmp_path):
 def test_a_name_listed_twice_keeps_its_last_entry(tmp_path):
     state = render_state("m-9", [("m-1", 10.0), ("m-2", 20.0), ("/old/m-1", 30.0)])
     run = run_in(b.write(tmp_path, {"checkpoint": state}))
-    found = {save.name: (save.position, save.recorded_at) for save in run.saves}
+    found = {save.name: (save.position, save.recorded_at) for save in run.checkpoints}
     assert found == {"m-1": (2, 30.0), "m-2": (1, 20.0), "m-9": (None, None)}
     b.tf_bundle(tmp_path, "m-2")
     assert {name: s.listed for name, s in saves_in(tmp_path).items()} == {"m-1": True, "m-2": False}

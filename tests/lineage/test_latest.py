@@ -10,7 +10,7 @@ from tests.lineage.builders import HERE, START, history_of, save, version, versi
 def choice(versions, pointers=(), **options):
     disk = DiskView(
         place=HERE,
-        saves=[(row.id, row.checkpoint) for row in versions if row.on_disk],
+        checkpoints=[(row.id, row.checkpoint) for row in versions if row.on_disk],
         pointers=[Pointer("latest", name) for name in pointers],
         **options,
     )

@@ -10,7 +10,7 @@ CUT = (Problem("truncated", "cut short"),)
 
 
 def disk(*saves, place=HERE, **fields):
-    return DiskView(place=place, saves=[(version_id(each), each) for each in saves], **fields)
+    return DiskView(place=place, checkpoints=[(version_id(each), each) for each in saves], **fields)
 
 
 def archive(*saves, **fields):

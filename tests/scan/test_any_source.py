@@ -12,7 +12,7 @@ from tests.sources.memory import MemorySource
 def summary(runs):
     found = []
     for run in runs:
-        for save in (inspect(run, save, deep=True) for save in run.saves):
+        for save in (inspect(run, save, deep=True) for save in run.checkpoints):
             files = tuple((file.path, file.role, file.size) for file in save.files)
             found.append((run.name, run.pointers, save._replace(files=files, changed_at=None)))
     return found

@@ -63,13 +63,13 @@ def test_copies_beside_a_save_are_left_alone(tmp_path):
     for name in ("step-100", "step-100.backup", "foo-step-100", "step-100 (1)"):
         b.dcp_folder(tmp_path / name)
     assert list(saves_in(tmp_path)) == ["step-100"]
-    assert [save.name for save in run_in(tmp_path / "step-100.backup").saves] == ["."]
+    assert [save.name for save in run_in(tmp_path / "step-100.backup").checkpoints] == ["."]
 
 
 @pytest.mark.parametrize("name", ["checkpoint-5", "global_step5", "iter_0000005", "step-5"])
 def test_a_first_save_that_wrote_nothing_is_a_save(name, tmp_path):
     (tmp_path / name).mkdir()
-    [save] = run_in(tmp_path).saves
+    [save] = run_in(tmp_path).checkpoints
     assert (save.step, kinds(save)) == (5, {"missing_file"})
     assert save.changed_at == (tmp_path / name).stat().st_mtime
 
@@ -110,8 +110,11 @@ def test_a_diffusers_pipeline_is_one_model(tmp_path):
     }
     b.accelerate_checkpoint(b.write(tmp_path, files), 500)
     run = run_in(tmp_path)
-    assert [(save.name, save.problems) for save in run.saves] == [(".", ()), ("checkpoint-500", ())]
-    assert [file.path for file in run.saves[0].files] == list(files)
+    assert [(save.name, save.problems) for save in run.checkpoints] == [
+        (".", ()),
+        ("checkpoint-500", ()),
+    ]
+    assert [file.path for file in run.checkpoints[0].files] == list(files)
 
 
 def test_numbered_experiments_and_lora_sweeps_stay_runs(tmp_path):
@@ -148,7 +151,7 @@ def test_links_are_aliases_unless_they_lead_to_a_save_outside(run, tmp_path):
     (tmp_path / "current").symlink_to(run)
     found = run_in(tmp_path / "current")
     assert (found.name, found.root) == ("current", run)
-    assert [save.step for save in found.saves] == [10, 20, 99]
+    assert [save.step for save in found.checkpoints] == [10, 20, 99]
     assert found.links == {"best": "checkpoint-10", "model.safetensors": "checkpoint-20"}
     assert [(p.path, p.kind) for p in found.problems] == [("last.ckpt", "dangling_pointer")]
 
@@ -236,4 +239,4 @@ def test_the_old_sharded_form_is_listed_as_a_glob(tmp_path):
 
 def test_names_stay_unique_within_a_run(tmp_path):
     b.write(b.tf_bundle(tmp_path, "model.ckpt"), {"model.ckpt": b.lightning_file(1)})
-    assert [save.format for save in run_in(tmp_path).saves] == ["tensorflow"]
+    assert [save.format for save in run_in(tmp_path).checkpoints] == ["tensorflow"]

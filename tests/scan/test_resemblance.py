@@ -50,7 +50,7 @@ def test_a_doubtful_reading_is_noted_with_the_way_to_change_it(tmp_path):
 
     first, _ = runs_in(folders(tmp_path / "b", names, steps=(30, 30)))
     assert "separate runs" in first.notes[0] and "patterns = ['net_{step}']" in first.notes[0]
-    assert len(run_in(tmp_path / "b", ["net_{step}"]).saves) == 2
+    assert len(run_in(tmp_path / "b", ["net_{step}"]).checkpoints) == 2
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_other_settings_show_a_sweep(tmp_path):
 
 
 def test_a_final_folder_joins_the_saves_that_it_resembles(tmp_path):
-    assert len(run_in(folders(tmp_path, ("step_10", "step_20", "final"))).saves) == 3
+    assert len(run_in(folders(tmp_path, ("step_10", "step_20", "final"))).checkpoints) == 3
 
 
 def test_checkpoint_folders_of_a_script_need_no_trainer_state(tmp_path):
@@ -185,7 +185,7 @@ def test_a_data_set_gives_no_run_and_is_not_walked_for_one(tmp_path):
     runs = discover(tmp_path, ScanOptions(), whole)
     assert whole.names == 200_000
     [run] = with_unrecognised(runs, str(tmp_path), ScanOptions())
-    assert (len(run.saves), run.unrecognised) == (1, ())
+    assert (len(run.checkpoints), run.unrecognised) == (1, ())
 
     assert discover(tmp_path, ScanOptions(nearest=True), nearest) == runs
     assert nearest.names == 0

@@ -12,7 +12,7 @@ def judged(folder):
     """The values and the judgement of each save, by name."""
     results = {}
     for run in runs_in(folder):
-        saves = [inspect(run, save) for save in run.saves]
+        saves = [inspect(run, save) for save in run.checkpoints]
         last_good, earlier = None, []
         for save in sorted(saves, key=lambda save: (save.step is None, save.step, save.name)):
             values = read_values(run.source, str(run.root), save)
@@ -25,7 +25,7 @@ def judged(folder):
 
 def only_save(folder):
     run = run_in(folder)
-    [save] = run.saves
+    [save] = run.checkpoints
     return run.source, str(run.root), save
 
 

@@ -79,7 +79,7 @@ def test_mutated_files(tmp_path, case):
             start = place * 7919 % min(len(data) + 1, 4096)
             data[start : start + (len(new) if overwrites else 1)] = new
         run = run_in(b.write(folder, files(bytes(data))))
-        for save in run.saves:
+        for save in run.checkpoints:
             tracemalloc.reset_peak()
             values = read_values(run.source, str(run.root), inspect(run, save, deep=True))
             assert tracemalloc.get_traced_memory()[1] < 32 << 20

@@ -121,7 +121,7 @@ def mutations(files, count):
 @pytest.mark.parametrize("kind", [*v.TREES, "ocdbt"])
 def test_damaged_and_cut_files(tmp_path, kind, real_run, thorough):
     files = contents(real_run("orbax"), "100") if kind == "ocdbt" else v.TREES[kind](TREE, 1)
-    [sound] = run_in(fresh(tmp_path / "run", files)).saves
+    [sound] = run_in(fresh(tmp_path / "run", files)).checkpoints
     for damaged in mutations(files, 150 if thorough else 12):
         folder = fresh(tmp_path / "run", damaged)
         entries = tuple(file._replace(size=len(damaged[file.path])) for file in sound.files)
@@ -301,7 +301,7 @@ def test_memory_does_not_grow_with_a_tensor(tmp_path, kind):
     run = run_in(b.write(tmp_path, v.TREES[kind]({"kernel": weight}, 1)))
     tracemalloc.start()
     try:
-        values = read_values(run.source, str(run.root), inspect(run, run.saves[0]))
+        values = read_values(run.source, str(run.root), inspect(run, run.checkpoints[0]))
         assert values.parameters == weight.size
         assert tracemalloc.get_traced_memory()[1] < 36 << 20
     finally:

@@ -35,7 +35,7 @@ def run(request, disk, tmp_path):
 
 
 def saves_in(folder):
-    return {r.name: [s.name for s in r.saves] for r in discover(folder, ScanOptions())}
+    return {r.name: [s.name for s in r.checkpoints] for r in discover(folder, ScanOptions())}
 
 
 def test_they_are_resumed_from_and_archived_and_never_pruned(folder_archive, run, disk):
@@ -52,7 +52,7 @@ def test_they_are_resumed_from_and_archived_and_never_pruned(folder_archive, run
 
 
 def test_deleting_refuses_them(run):
-    save = discover(run, ScanOptions())[0].saves[0]
+    save = discover(run, ScanOptions())[0].checkpoints[0]
     row = SimpleNamespace(id="0", name=save.name, checkpoint=save)
     assert "is a link" in reason_to_keep(run, save)
     with pytest.raises(CkptflowError, match="is a link"), deleting(run, row, None):
@@ -112,7 +112,7 @@ def test_aliases_inputs_and_other_folders_are_no_saves(trainer, disk):
     for name, target in links.items():
         (trainer.save(10).folder / name).symlink_to(target)
     [found] = discover(trainer.folder, ScanOptions())
-    assert [save.name for save in found.saves] == names(10, 20)
+    assert [save.name for save in found.checkpoints] == names(10, 20)
     assert found.links == {"best": "checkpoint-20", "last": "checkpoint-20"}
 
 
@@ -125,5 +125,5 @@ def test_links_within_a_tree_make_no_second_run(run, disk, tmp_path):
 def test_a_run_looks_the_same_in_a_tree_and_alone(trainer, disk, tmp_path):
     trainer.save(50).path(40).symlink_to(disk.path(40))
     lender, borrower = discover(tmp_path, ScanOptions())
-    assert borrower.saves == discover(trainer.folder, ScanOptions())[0].saves
+    assert borrower.checkpoints == discover(trainer.folder, ScanOptions())[0].checkpoints
     assert lender.linked == ("checkpoint-40",)

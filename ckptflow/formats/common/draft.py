@@ -32,7 +32,7 @@ class RunDraft:
         self.copies: dict[str, Folder] = {}  # named like somebody's copy of a save; no runs
         self.links = list(folder.links)
         self.followed = dict(folder.followed)  # links that may be saves -> target
-        self.saves: list[Checkpoint] = []
+        self.checkpoints: list[Checkpoint] = []
         self.pointers: list[Pointer] = []
         self.state_files: list[FileEntry] = []
         self.problems: list[RunProblem] = []
@@ -44,7 +44,7 @@ class RunDraft:
         entries = (self.folder.entry(name, role) for name, role in roles.items())
         files = [entry for entry in entries if entry]
         if files:
-            self.saves.append(with_files(save, [*save.files, *files], self.folder.listed))
+            self.checkpoints.append(with_files(save, [*save.files, *files], self.folder.listed))
 
     def take_state_file(self, name: str) -> None:
         self.unclaimed_files.discard(name)
