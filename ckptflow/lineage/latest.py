@@ -21,6 +21,7 @@ _LEFT_BEHIND = 2  # later saves that did not move a pointer
 class _Pointers(NamedTuple):
     names: Collection[str] = ()
     written_at: float = float("inf")
+    here: Collection[str] = ()  # the versions beside them, if they are the folder's own
 
 
 def choose_latest(
@@ -82,7 +83,8 @@ def choose_latest(
     own_first = chain(tree.branch(tip), reversed(history.saves)) if names else ()
     named = (save for save in own_first if save.last.start in reach)
     named = (save for save in named if any(row.name in names for row in save.versions))
-    pointed = next(filter(None, (_led_by(names, g, history, here) for g in usable(named))), None)
+    groups = (_led_by(names, group, history, pointers.here) for group in usable(named))
+    pointed = next(filter(None, groups), None)
     if pointed and not _is_left_behind(pointed[0], tree.branch(tip), pointers.written_at):
         return Choice(pointed, "pointer")
     start = tree.starts[newest[0].start]
@@ -259,7 +261,7 @@ def _own_pointers(history: History, disk: DiskView) -> _Pointers:
         named = max((row.arrival for row in rows), default=0)
         before = (v for v in history.versions if v.id in disk.named_before and v.arrival >= named)
         names = {row.name for row in before} or names
-    return _Pointers(names, disk.pointed_at)
+    return _Pointers(names, disk.pointed_at, disk.here)
 
 
 def _may_mean_a_lost_save(history: History, archive: ArchiveView) -> bool:

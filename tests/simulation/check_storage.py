@@ -1,5 +1,7 @@
 """Promises 1 to 5 and 8: what a command may do to the bytes on a disk and in the archive."""
 
+import re
+
 from tests.simulation.layouts import name_of
 from tests.simulation.steps import Violation
 
@@ -36,12 +38,11 @@ def _settles(truth, step):
 
 def _disk(truth, step, folder, before, after):
     puts_back = any(path.startswith(".ckptflow-pruning") for path in before.mtimes)
-    puts_back |= any(
-        path.startswith((".ckptflow-aside/", ".ckptflow-gone/")) for path in before.hidden
-    )
+    puts_back |= any(re.search(r"\.(aside|gone)(/|$)", path) for path in before.mtimes)
     may_write = puts_back or (folder is step.call.folder and step.call.may_write)
     if before != after and not may_write:
-        yield Violation("1 source-changed", f"{folder} was written to")
+        changed = sorted({*before.mtimes.items()} ^ {*after.mtimes.items()})
+        yield Violation("1 source-changed", f"{folder} was written to: {sorted(dict(changed))}")
 
     def kept(path, data, versions):
         return (
