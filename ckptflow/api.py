@@ -67,6 +67,7 @@ def resume(
     name: str | None = None,
     node: str | None = None,
     fresh: bool = False,
+    weights_only: bool = False,
     rank: int | None = None,
     archive: Location | None = None,
     catalog: Location | None = None,
@@ -79,7 +80,10 @@ def resume(
 
     workspace = _workspace(config, archive, catalog, settle=settle)
     this = None if node is None else parse_node(node, os.environ)
-    return command.resume(workspace, _source(folder), name, rank, fresh=fresh, node=this).path
+    restored = command.resume(
+        workspace, _source(folder), name, rank, fresh=fresh, weights_only=weights_only, node=this
+    )
+    return restored.path
 
 
 @_needing_utf8_names()

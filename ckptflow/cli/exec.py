@@ -17,6 +17,7 @@ from ckptflow.cli.options import (
     Sources,
     Storage,
     Transfer,
+    WeightsOnly,
     node_of,
 )
 from ckptflow.cli.output.terminal import complain, progress_meter
@@ -58,6 +59,7 @@ def exec(
         Duration, Parameter(help="Stop a job that has not saved for this long.")
     ] = None,
     fresh: Fresh = False,
+    weights_only: WeightsOnly = False,
     take_over: Annotated[
         bool, Parameter(help="Go on with a run that another user's command has made.")
     ] = False,
@@ -104,6 +106,8 @@ def exec(
             name,
             rank,
             fresh=fresh,
+            weights_only=weights_only,
+            finds_its_saves=not arguments.names_the_save,
             node=work.node,
             before=before,
             launch=admission.launch(by, workspace.now()),

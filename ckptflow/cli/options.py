@@ -47,6 +47,7 @@ NodeOption = Annotated[
 Fresh = Annotated[
     bool, Parameter(help="If nothing can be resumed, start from scratch instead of exiting 3.")
 ]
+WeightsOnly = Annotated[bool, Parameter(help="Go on from a save that holds only weights, too.")]
 Rank = Annotated[Whole, Parameter(help="Whose path to print, in a per-rank run.")]
 FailOn = Annotated[
     Literal["info", "warning", "error", "never"] | None,

@@ -13,6 +13,7 @@ from ckptflow.cli.options import (
     Rank,
     Run,
     Transfer,
+    WeightsOnly,
     Which,
     node_of,
 )
@@ -50,6 +51,7 @@ def resume(
     name: Name = None,
     node: NodeOption = None,
     fresh: Fresh = False,
+    weights_only: WeightsOnly = False,
     rank: Rank = None,
     transfer: Transfer = Transfer(),
     common: Common = Common(),
@@ -67,7 +69,9 @@ def resume(
     from ckptflow.sources.uris import absolute
 
     workspace, folder = common.workspace(transfer), folder or "."
-    restored = command.resume(workspace, folder, name, rank, fresh=fresh, node=node_of(node))
+    restored = command.resume(
+        workspace, folder, name, rank, fresh=fresh, weights_only=weights_only, node=node_of(node)
+    )
     if objection := objection_to_saving(workspace, restored.run, absolute(folder)):
         log.warning(objection)
     return print_restored(restored, common.json)

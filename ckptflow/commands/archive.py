@@ -59,6 +59,7 @@ def archive(
     Without `with_rows`, a run that was skipped may have saves which its catalog lacks.
     """
     deadline, skip = time.monotonic() + wait, skip_cataloged if with_rows else skip_uploaded
+    rested_at = time.monotonic() + workspace.settings.timers.quiet + _POLL / 10
     sent: dict[str, list[Version]] = {}
     while True:
         found = Scan(workspace, sources, name).to_work_on(creates=True).through(put_back_leftovers)
@@ -67,7 +68,9 @@ def archive(
         for run in result.runs:
             sent.setdefault(run.name, []).extend(run.uploaded)
         may_finish = any(_outcome(run).may_finish for run in result.runs) and not result.errors
-        if not may_finish or (left := deadline - time.monotonic()) <= 0:
+        rests = any(map(_only_has_to_rest, result.states)) and not result.errors
+        until = max(deadline if may_finish else 0, rested_at if rests else 0)
+        if (left := until - time.monotonic()) <= 0:
             break
         time.sleep(min(_POLL, left))
     for run in result.runs:
@@ -84,6 +87,12 @@ def archive(
         replace(r, uploaded=sent[r.name], errors=reasons_for_alarm(r, alone)) for r in result.runs
     ]
     return replace(result, runs=runs)
+
+
+def _only_has_to_rest(state: RunState) -> bool:
+    """What cannot be checked is whole after a few seconds, which a job's last line can spare."""
+    writing = (row for row in state.history.versions if row.status == "writing")
+    return any(row.id in state.here and not row.checkpoint.problems for row in writing)
 
 
 def reasons_for_alarm(result: RunResult, alone: bool = False) -> Errors:

@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from ckptflow.errors import CkptflowError
 from ckptflow.lineage.grouping import is_regular
 from ckptflow.log import log
 from ckptflow.model.history import FolderReport
 from ckptflow.model.saves import ranks_of
-from ckptflow.model.versions import Group, Version
+from ckptflow.model.versions import Group, Version, known_saves
 from ckptflow.pipeline.catalog import catalog_if_possible
 from ckptflow.pipeline.explaining import explain_choice, warn_of_hidden_saves
 from ckptflow.rules.in_the_way import saved_before
-from ckptflow.rules.selection import trainers_best, untied
+from ckptflow.rules.selection import newest_model, trainers_best, untied
 from ckptflow.runs.reporting import if_writable, record_restore
 from ckptflow.runs.state import RunState
 from ckptflow.sources.uris import is_uri
@@ -31,6 +32,19 @@ def latest_but(state: RunState, before: frozenset[str]) -> Group:
     earlier = (s.to_resume(is_candidate, here) for s in reversed(state.history.saves))
     groups = [group for group in earlier if group and group[0].job == latest[0].job]
     return next((group for group in groups if not group[0].standing.is_left), latest)
+
+
+def with_weights_alone(state: RunState, latest: Group) -> Group:
+    """The newest that is no export beside the `latest`. The best may be from long before the end."""
+    history, here = state.history, state.here
+    rows = [v for v in known_saves(history.versions) if not latest or v.series == latest[0].series]
+    rows = [row for row in rows if is_regular(row)] or rows
+    if latest and history.choice.why == "rollback":
+        return latest
+    group = newest_model(replace(history, versions=tuple(rows)), here)
+    if not group or (latest and group[0].can_resume):
+        return latest
+    return history.save_of(group[0]).pick(lambda v: v.restorable or v.id in here, here) or group
 
 
 def choose(state: RunState, before: frozenset[str] = frozenset()) -> Group:
@@ -108,7 +122,9 @@ def say_choice(state: RunState, group: Group, wanted: Sequence[Version]) -> None
     kind = "epoch" if first.checkpoint.step_kind == "epoch" else "step"
     step = "" if first.step is None else f" ({kind} {first.step})"
     why = "the newest save that can be resumed"
-    if group != history.latest:
+    if not first.can_resume:
+        why = "the newest save, which holds weights only"
+    elif group != history.latest:
         why = f"the save before {history.latest[0].name}"
     elif history.choice.why == "rollback":
         why = "the save that the run was rolled back to"

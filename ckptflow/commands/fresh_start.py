@@ -8,8 +8,9 @@ from ckptflow.archive.registry import Registry
 from ckptflow.errors import CkptflowError, UsageError
 from ckptflow.log import log
 from ckptflow.model.command_lines import name_flag, quoted
-from ckptflow.model.versions import Place
+from ckptflow.model.versions import Place, known_saves
 from ckptflow.pipeline.explaining import warn_of_hidden_saves
+from ckptflow.rules.selection import newest_model
 from ckptflow.runs.disk_only import nothing_resumable
 from ckptflow.runs.loading import load
 from ckptflow.runs.search import scan_options
@@ -21,24 +22,35 @@ from ckptflow.text import near_names, some
 
 
 def refuse_a_fresh_start(state: RunState, registry: Registry, others: Sequence[str]) -> None:
-    """Raises unless folder and archive are plainly without a save, but for `others` below it."""
+    """Raises unless folder and archive are plainly without a save, but for `others` below it.
+
+    Unknown files are none: the job gets them as they are.
+    """
     scan, workspace = state.run.scan, state.run.workspace
     problems = [problem.message for problem in scan.problems]
     problems += [message for each in state.archive.damage.values() for _, message in each]
-    if state.history.versions or problems or scan.pointers:
+    if known_saves(state.history.versions) or problems or scan.pointers:
         error = nothing_resumable(
             scan.root, state.history, state.here, problems, state.run.settings
         )
-        raise CkptflowError(f"{error} To start from scratch, give --fresh.", way_on="--fresh")
+        ways = "To start from scratch, give --fresh."
+        if model := newest_model(state.history, state.here):
+            ways = f"To go on from the weights of {model[0].name}, give --weights-only. {ways}"
+        raise CkptflowError(f"{error} {ways}", way_on="--weights-only" if model else "--fresh")
     options = scan_options(workspace.settings)
     options = replace(options, exclude=(*options.exclude, *others))
-    if unknown := possible_saves(scan.source, scan.root, options):
+    if unknown := possible_saves(scan.source, scan.root, options, but_files=True):
         raise CkptflowError(
             f"{scan.root} holds no save that ckptflow knows, but this may be one: "
-            f"{some((f'{path} ({why})' for path, why in unknown), 4)}. Set `patterns` in the "
-            "config for your trainer's names or, to start from scratch, give --fresh.",
+            f"{some((f'{path} ({why})' for path, why in unknown), 4)}. Put it within reach or, "
+            "to start from scratch, give --fresh.",
             way_on="--fresh",
         )
+
+
+def refuse_another_runs_folder(state: RunState, registry: Registry) -> None:
+    """For a run of which the archive has nothing."""
+    scan, workspace = state.run.scan, state.run.workspace
     _refuse_a_part_of_a_run(workspace, registry, scan.root)
     if runs := _runs_that_may_be_meant(workspace, registry, state.run):
         name = _name_for(scan.root, runs[0], registry)
@@ -85,7 +97,7 @@ def announce_fresh_start(state: RunState, registry: Registry) -> None:
     hint = f" {near_names(wanted, others, 'Other runs there')}" if others else ""
     if renamed := registry.once_named(wanted):
         hint = f" An earlier run of that name was renamed to {some(renamed)}."
-    what = "no resumable saves" if state.history.versions else "no saves"
+    what = "no resumable saves" if known_saves(state.history.versions) else "no saves"
     log.warning(
         f"{what} of {run.name} in {run.workspace.archive.uri()}: starting from scratch.{hint}"
     )
@@ -96,7 +108,11 @@ def _refuse_a_part_of_a_run(workspace: Workspace, registry: Registry, root: str)
     parent, name = posixpath.split(root)
     for run in {run for place, run in registry.by_place().items() if place.path == parent}:
         rows = load(Run.of(workspace, run)).history.versions
-        if any(row.stored and f"{row.name}/".startswith(f"{name}/") for row in rows):
+        paths = [row.name for row in rows if row.stored]
+        paths += [
+            f.path for row in rows if row.stored and row.is_unknown for f in row.checkpoint.files
+        ]
+        if any(lies_in(path, name) for path in paths):
             resume = workspace.settings.commands.hint("resume", parent, name=name_flag(run))
             raise UsageError(
                 f"{root} is archived as a part of the run {run}. Run {resume} instead or, to "

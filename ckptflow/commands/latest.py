@@ -19,8 +19,9 @@ from ckptflow.pipeline.explaining import explain_choice, resume_command, warn_of
 from ckptflow.rules.selection import untied
 from ckptflow.runs.disk_only import nothing_resumable, path_of, sure_history
 from ckptflow.runs.locating import Below, Known, View, locate, several_runs
-from ckptflow.runs.search import RunFolder, say_notes, scan_options, settings_for, unrecognised_in
+from ckptflow.runs.search import RunFolder, say_notes, scan_options, settings_for
 from ckptflow.scan.discovery import discover
+from ckptflow.scan.unknown import possible_saves
 from ckptflow.settings import DEFAULT_ARCHIVE, Settings
 from ckptflow.sources.base import FileSource, kind_at
 from ckptflow.sources.bucket import BucketSource
@@ -43,17 +44,15 @@ def latest(location: str, settings: Settings, rank: int | None = None) -> Path |
     say_notes(scans)
     warn_of_odd_keys(source, location)
     root = source.resolve(location)
+    scans = [replace(scan, checkpoints=scan.known) for scan in scans]
     scans = [scan for scan in scans if scan.checkpoints] or scans
     folders = {  # one checkpoint, or a state file, is found as a part of the folder above it
         scan.origin[len(root) + 1 :]: RunFolder(scan, location, settings_for(settings, scan.origin))
         for scan in scans
     }
     if not any(scan.checkpoints or scan.problems or scan.pointers for scan in scans):
-        if unknown := exists and unrecognised_in(source, location, settings):
-            raise CkptflowError(
-                f"{location} holds no save that ckptflow knows. {unknown}For your trainer's "
-                "names, set `patterns` in the config."
-            )
+        if exists:
+            _refuse_possible_saves(source, location, settings)
         _runs_of(settings, {})  # a disk that is gone may have taken the archive with it
         return None
     (path, _), history, group, here, state = _view_of_the_latest(root, folders, settings)
@@ -73,6 +72,14 @@ def latest(location: str, settings: Settings, rank: int | None = None) -> Path |
     if not group[0].on_disk:
         log.warning(f"{scan.root} holds a state file, but not the data of {group[0].name}")
     return path_of(scan.root, group, rank)
+
+
+def _refuse_possible_saves(source: FileSource, location: str, settings: Settings) -> None:
+    if found := possible_saves(source, location, scan_options(settings)):
+        raise CkptflowError(
+            f"{location} holds no save that ckptflow knows, only {some((p for p, _ in found), 4)}. "
+            "For your trainer's names, set `patterns` in the config."
+        )
 
 
 def warn_of_odd_keys(source: FileSource, location: str) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from ckptflow.archive.registry import Registry
 from ckptflow.commands.run_to_restore import explain_best, run_to_restore
 from ckptflow.errors import CkptflowError, StoreError, TieError, UsageError
+from ckptflow.lineage.unknown_files import current_state
 from ckptflow.log import log
 from ckptflow.model.command_lines import folder_for_a_copy, quoted
 from ckptflow.model.history import Choice, History, RollbackNote
@@ -18,10 +19,12 @@ from ckptflow.pipeline.explaining import explain_choice, warn_of_hidden_saves
 from ckptflow.pipeline.fetch import Restored, fetch, prepare_for
 from ckptflow.pipeline.pointers import point_at
 from ckptflow.pipeline.run_files import restore_run_files
+from ckptflow.pipeline.unknown_files import stale_states
 from ckptflow.rules.selection import Selection, trainers_best
 from ckptflow.runs.disk_only import disk_history, path_of
 from ckptflow.runs.identify import read_rollback
 from ckptflow.runs.loading import load, undo_command
+from ckptflow.runs.locating import Below, View
 from ckptflow.runs.reporting import if_writable, record_restore, report_folder
 from ckptflow.runs.search import RunFolder, empty_scan, folder_at
 from ckptflow.runs.state import Run, RunState
@@ -73,13 +76,17 @@ def restore(
         explain_best(state, selection, group[0])
     if group[0].is_bad:
         log.warning(f"{group[0].name} is bad: {group[0].diagnosis.reason}")
-    elif not group[0].can_resume and not weights_only:
+    elif not (group[0].can_resume or group[0].is_unknown or weights_only):
         log.warning(f"{group[0].name} holds weights only; training cannot resume from it")
     rows = list(group)
     if everything:
         rows += {row.name: row for row in history.versions if row.restorable}.values()
     elif selection.is_default:
         rows += trainers_best(history, group)
+    if selection.is_default and not (weights_only or group[0].is_unknown):
+        unknown = current_state(history, state.archive, None, group)
+        is_stale = stale_states([(Below("", name), View(Below("", name), history, group))])
+        rows += [unknown] if unknown and not is_stale else []
     top = prepare_for(state, group, Path(target))
     root = prepare_for(state, group, top / below)
     path = path_of(root, group, rank)
@@ -172,7 +179,7 @@ def _may_continue(state: RunState, registry: Registry, root: str, selection: Sel
     if owner == state.run.name:
         return True
     folder = folder_at(workspace.settings, root)
-    names = {save.name for save in folder.scan.checkpoints if not save.listed} if folder else set()
+    names = {save.name for save in folder.scan.known if not save.listed} if folder else set()
     if owner:
         return selection.is_default and not names
     return names <= {row.name for row in state.history.versions}

@@ -4,9 +4,9 @@ All the ranks of a job may call it at once. They decide one after the other, und
 lock, so the first restores and the others find its work done.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -18,12 +18,18 @@ from ckptflow.commands.choosing import (
     say_choice,
     stop_at_bad_saves,
     to_fetch,
+    with_weights_alone,
 )
-from ckptflow.commands.fresh_start import announce_fresh_start, refuse_a_fresh_start
+from ckptflow.commands.fresh_start import (
+    announce_fresh_start,
+    refuse_a_fresh_start,
+    refuse_another_runs_folder,
+)
 from ckptflow.commands.latest import latest, warn_of_odd_keys
 from ckptflow.commands.run_to_resume import Meant, Target, run_to_resume
 from ckptflow.errors import AccessDeniedError, CkptflowError, StoreError, UsageError
 from ckptflow.formats.common.start_names import is_hpc_name
+from ckptflow.lineage.unknown_files import current_state
 from ckptflow.log import log
 from ckptflow.model.command_lines import folder_for_a_copy, quoted
 from ckptflow.model.nodes import Node
@@ -41,6 +47,12 @@ from ckptflow.pipeline.setting_aside import (
     has_changed,
     plan_moves,
 )
+from ckptflow.pipeline.unknown_files import (
+    names_in,
+    restore_unknown_files,
+    say_unchecked,
+    stale_states,
+)
 from ckptflow.pipeline.values import read_until_sure
 from ckptflow.rules.finishing import RESUMED, has_finished
 from ckptflow.rules.in_the_way import in_the_way
@@ -56,7 +68,7 @@ from ckptflow.runs.workspace import Workspace
 from ckptflow.scan.discovery import discover
 from ckptflow.scan.result import RunScan
 from ckptflow.sources.base import kind_at
-from ckptflow.sources.locations import open_source
+from ckptflow.sources.locations import open_source, path_in
 from ckptflow.sources.uris import as_location, is_uri
 from ckptflow.stores.mounts import require_mounted
 from ckptflow.text import some
@@ -74,6 +86,8 @@ def resume(
     rank: int | None = None,
     *,
     fresh: bool = False,
+    weights_only: bool = False,
+    finds_its_saves: bool | None = None,
     node: Node | None = None,
     before: frozenset[str] = frozenset(),
     launch: Launch | None = None,
@@ -82,6 +96,7 @@ def resume(
 
     If the latest has the versions `before`, the save before it is taken, and nothing records that.
     For `exec`, archived saves that are set aside are deleted if the job needs their room.
+    `finds_its_saves` says whether the job looks for them by itself, if its command is known.
     """
     require_usable(name)
     launch = launch or Launch("resume", workspace.now())
@@ -91,8 +106,12 @@ def resume(
     if node:
         from ckptflow.commands import nodes
 
+        if weights_only:
+            raise UsageError("--weights-only does not go with --node.")
         return nodes.resume(workspace, location, name, node, launch, rank, fresh=fresh)
-    given = Target(workspace, open_source(location, workspace.settings), location, name)
+    given = Target(
+        workspace, open_source(location, workspace.settings), location, name, not finds_its_saves
+    )
     with _locked(given, "") as lock:
         scans = _scan(given, "")
         if part := next(
@@ -113,12 +132,23 @@ def resume(
         folder, view = meant.located.folder, meant.located.views[0]
         assert view.state
         workspace.admit(folder.run)  # before anything is changed
-        job = _Resume(given, meant, _record_the_run(given, meant), launch, rank, fresh, before)
+        registry = _record_the_run(given, meant)
+        stale = stale_states([(folder, view), *meant.places])
+        job = _Resume(
+            given, meant, registry, launch, folder, stale, rank, fresh, weights_only, before
+        )
+        job.refuses_unknown_files = finds_its_saves is False
         is_loaded = view.folder == folder and not (folder.path or has_leftovers(given.root))
         restored = job.attempt(view.state, lock) if is_loaded else None
     restored = restored or job.look_until_ready()
     for each in meant.located.passed:
         _clear(given, each, restored)
+    beside = Launch("resume" if launch.by == "exec" else launch.by, launch.started_at)
+    for place, _ in meant.places:
+        also = _Resume(
+            given, meant, registry, beside, place, stale, is_beside=True
+        ).look_until_ready()
+        restored = replace(restored, checkpoints=[*restored.checkpoints, *also.checkpoints])
     return restored
 
 
@@ -179,15 +209,20 @@ class _Resume:
     meant: Meant
     registry: Registry
     launch: Launch
-    rank: int | None
-    fresh: bool
-    before: frozenset[str]
+    folder: Below
+    stale: Container[str]  # the runs whose unknown files lie in another run by now
+    rank: int | None = None
+    fresh: bool = False
+    weights_only: bool = False
+    before: frozenset[str] = frozenset()
+    is_beside: bool = False  # the job goes on from another run's save, and gets this one's too
+    refuses_unknown_files: bool = False  # its command needs a save's path
     has_moved: bool = False
     has_made_room: bool = False
     needs_room: tuple[Run, Sequence[Version]] | None = None  # for these saves
 
     def look_until_ready(self) -> Restored:
-        folder = self.meant.located.folder
+        folder = self.folder
         for _ in range(_LOOKS):
             if self.needs_room and not self.has_made_room:  # which takes the folder's lock itself
                 make_room(load(scanned_again(self.needs_room[0])), self.needs_room[1])
@@ -204,26 +239,69 @@ class _Resume:
         for before in sorted({frozenset(), self.before}, key=len):
             choice = partial(latest_but, before=before)
             state = read_until_sure(state, choice, record=run.name in self.registry.runs)
-        if not ((group := choose(state, self.before)) or self.fresh):
-            refuse_a_fresh_start(state, self.meant.registry, self.meant.others)
+        state, group = self._choose(state)
+        unknown = current_state(state.history, state.archive, state.disk, group)
+        unknown = None if run.name in self.stale else unknown
         path = path_of(root if is_uri(root) else Path(root), group, self.rank) if group else None
+        if not (group or self.is_beside):
+            path = self._without_a_save(state, unknown)
         wanted = to_fetch(state, group) if group else []
-        fetched: Sequence[Version] | None = []
+        lacking = [unknown] if unknown and unknown.id not in state.here else []
+        fetched: list[Version] | None = []
         later = []
-        if is_uri(root) and group:
-            later = _leave_the_bucket(state, group, wanted)
+        if is_uri(root):
+            later = _leave_the_bucket(state, group, wanted) if group else []
         elif lock:
             fetched = self._make_ready(state, group, wanted, lock)
-        elif group:
-            prepare_for(state, group, Path(root))
+            if fetched is not None and lacking:
+                fetched += restore_unknown_files(state, lacking[0], lock, Path(self.given.root))
+        elif group or lacking:
+            prepare_for(state, group or lacking, Path(root))
             return None
         if fetched is None:
             return None
-        if not group:
+        if unknown and unknown.checkpoint.looks_like_state:
+            say_unchecked(state, unknown)
+        elif not (group or path or self.is_beside):
             announce_fresh_start(state, self.meant.registry)
-        start = self._record(state, group, fetched)
-        is_fallback = group != state.history.latest
+        start = self._record(
+            state, group or ([unknown] if unknown and unknown.stored else []), fetched
+        )
+        is_fallback = bool(self.before) and group != state.history.latest
         return Restored(run.name, path, fetched, None, group, is_fallback, later, start)
+
+    def _choose(self, state: RunState) -> tuple[RunState, Group]:
+        group = choose(state, self.before)
+        if self.is_beside and group and is_hpc_name(group[0].name):
+            return state, []  # Lightning would prefer it to the later save
+        # What a save of weights lacks may well lie in the unknown files.
+        unknown = current_state(state.history, state.archive, state.disk, [])
+        has_more = self.is_beside or (unknown and not self.given.needs_a_path and not self.fresh)
+        if self.weights_only or (has_more and not group):
+            record = state.run.name in self.registry.runs
+            state = read_until_sure(state, lambda s: with_weights_alone(s, group), record=record)
+            group = with_weights_alone(state, group)
+        return state, group
+
+    def _without_a_save(self, state: RunState, unknown: Version | None) -> Path | str | None:
+        """The folder, if it has unknown files to go on from. Raises unless the job may start."""
+        if self.fresh:
+            return None
+        refuse_a_fresh_start(state, self.meant.registry, self.meant.others)
+        others = (v for _, view in self.meant.places for v in view.history.versions if v.is_unknown)
+        rows = [*([unknown] if unknown else []), *others]
+        if not any(row.stored for row in rows):
+            refuse_another_runs_folder(state, self.meant.registry)
+        if not (likely := [row for row in rows if row.checkpoint.looks_like_state]):
+            return None
+        if self.refuses_unknown_files:
+            raise CkptflowError(
+                f"{self.given.root} has no save that ckptflow could name to the command, only "
+                f"{names_in(likely[0])}. Set `patterns` in the config for your trainer's names, "
+                "let it look for its state by itself or, to start from scratch, give --fresh.",
+                way_on="--fresh",
+            )
+        return path_in(self.given.root)
 
     def _make_ready(
         self, state: RunState, group: Group, wanted: Sequence[Version], lock: FolderLock

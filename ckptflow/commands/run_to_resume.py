@@ -12,7 +12,6 @@ from ckptflow.errors import UsageError
 from ckptflow.formats.common.hints import is_plain_save_name, is_save_holder
 from ckptflow.formats.common.start_names import is_named_like_a_start
 from ckptflow.lineage.subfolders import is_of_one_launch
-from ckptflow.log import log
 from ckptflow.model.command_lines import quoted
 from ckptflow.pipeline.values import read_until_sure
 from ckptflow.runs.loading import load
@@ -23,6 +22,7 @@ from ckptflow.runs.locating import (
     View,
     is_part_of,
     locate,
+    other_places,
 )
 from ckptflow.runs.naming import claiming_runs, name_runs, name_to_go_by
 from ckptflow.runs.opening import (
@@ -46,6 +46,7 @@ class Target(NamedTuple):
     source: FileSource
     location: str
     name: str | None
+    needs_a_path: bool = True  # False: the job looks for its saves by itself
 
     @property
     def root(self) -> str:
@@ -72,6 +73,7 @@ class Meant(NamedTuple):
     registry: Registry
     top: Top | None  # if its job may make a new folder
     others: Sequence[str]  # the folders of other runs
+    places: Sequence[tuple[Below, View]]  # the job's other runs
 
 
 def run_to_resume(given: Target, scans: Sequence[RunScan], *, fresh: bool, is_exec: bool) -> Meant:
@@ -83,14 +85,18 @@ def run_to_resume(given: Target, scans: Sequence[RunScan], *, fresh: bool, is_ex
     known = dict(_known_below(workspace, registry, own, name))
     if own.name:
         name = name_to_go_by(workspace, registry, own) or own.name
-        if not (fresh or any(scan.checkpoints for scan in scans)):
+        if not (fresh or any(scan.known for scan in scans)):
             refuse_a_former_name(workspace, registry, name, root, known.values())
     folders = {path: given.folder(path, [scan]) for path, scan in on_disk.items()}
     others: dict[str, str] = {}
     is_alone = False
     if name and (registry.stands_alone(name) or (is_exec and own.name)):
         claimed = claiming_runs(workspace, registry, folders)
-        unclaimed = {path: folder for path, folder in folders.items() if path not in claimed}
+        unclaimed = {
+            path: folder
+            for path, folder in folders.items()
+            if path not in claimed and folder.scan.known
+        }
         is_new = is_exec and not (known or name in registry.runs)
         if is_new and unclaimed and all(map(is_of_one_launch, unclaimed)):
             if not fresh:
@@ -129,14 +135,17 @@ def run_to_resume(given: Target, scans: Sequence[RunScan], *, fresh: bool, is_ex
     below = [*(Below(path, run) for path, run in runs.items() if path), *archived]
     if archived:
         _mind_runs_of_one_save(look(Below("", runs[""]), True), own, archived)
-    located = locate(Known(root, runs[""], below, on_disk, look, workspace.settings.commands))
-    _refuse_others_saves(given, others, [located.folder.path])
+    commands = workspace.settings.commands
+    tree = Known(root, runs[""], below, on_disk, look, commands, is_exec, given.needs_a_path)
+    located = locate(tree)
+    places = other_places(tree, located)
+    _refuse_others_saves(given, others, [located.folder.path, *(each.path for each, _ in places)])
     top = None
     if is_exec or any(map(is_named_like_a_start, [located.folder.path, *on_disk])):
-        places = registry.by_place()
-        new = (p for p in on_disk if p and workspace.place(on_disk[p].root) not in places)
+        seen = registry.by_place()
+        new = (p for p in on_disk if p and workspace.place(on_disk[p].root) not in seen)
         top = Top(workspace.place(root), tuple(sorted(new)), is_alone=is_alone, is_watched=is_exec)
-    return Meant(located, registry, top, [given.place_of(path) for path in others])
+    return Meant(located, registry, top, [given.place_of(path) for path in others], places)
 
 
 def _known_below(
@@ -184,7 +193,3 @@ def _mind_runs_of_one_save(own: View, folder: RunFolder, archived: Sequence[Belo
         raise UsageError(
             f"{to} is a save that was archived as a run. Bring it back with {restore}."
         )
-    parts = {run: to for (path, run), to in absent.items() if not is_named_like_a_start(path)}
-    if parts and own.group and not own.is_here:
-        hints = some((commands.hint("restore", run, to=to) for run, to in parts.items()), 3)
-        log.warning(f"Not restored, as runs of their own: {some(parts)}. To fetch them: {hints}")

@@ -153,6 +153,7 @@ def folder_of_a_host(settings: Settings, location: str) -> RunFolder:
     if kind_at(LOCAL, top) not in (None, "folder"):
         raise UsageError(f"{location}: with --node, name the folder that the trainer saves into.")
     scans = discover(top, replace(options, nearest=True)) if kind_at(LOCAL, top) else []
+    scans = [replace(each, checkpoints=each.known) for each in scans]
     if any(each.only for each in scans):
         raise UsageError(f"{location} is one save. With --node, name the folder above it.")
     found = {each.root: each for each in scans}

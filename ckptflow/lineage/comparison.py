@@ -129,7 +129,8 @@ def _counted(save: Checkpoint, *, late: bool) -> Iterator[tuple[str, str]]:
 
 
 def _is_comparable(save: Checkpoint) -> bool:
-    return bool(save.files) and not (save.listed or save.problems or save.name == FINAL_MODEL)
+    is_odd = save.name == FINAL_MODEL or save.is_unknown
+    return bool(save.files) and not (save.listed or save.problems or is_odd)
 
 
 def _began(save: Checkpoint) -> int:

@@ -100,7 +100,7 @@ def _is_own_save(save: Checkpoint) -> bool:
 def _may_be_a_start(save: Checkpoint) -> bool:
     """A save of step 0, or a model alone at the root, may be what many jobs start from."""
     is_untrained = save.step == 0 and save.step_kind != "epoch"
-    return is_untrained or (save.name == FINAL_MODEL and save.resumable is False)
+    return is_untrained or save.is_unknown or (save.name == FINAL_MODEL and save.resumable is False)
 
 
 def telling_versions(versions: Sequence[Version]) -> Sequence[Version]:
@@ -109,7 +109,9 @@ def telling_versions(versions: Sequence[Version]) -> Sequence[Version]:
     trained = [v.saved_at or 0 for v in versions if _is_own_save(v.checkpoint)] if starts else []
     if not trained:
         return versions
-    before = {v.id for v in starts if v.step == 0 or (v.saved_at or 0) <= min(trained)}
+    before = {
+        v.id for v in starts if v.step == 0 or v.is_unknown or (v.saved_at or 0) <= min(trained)
+    }
     return [version for version in versions if version.id not in before]
 
 

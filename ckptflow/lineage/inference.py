@@ -22,7 +22,7 @@ from ckptflow.lineage.order import (
 from ckptflow.lineage.times import progress_of
 from ckptflow.model.nodes import WRITER
 from ckptflow.model.starts import Parent, Start
-from ckptflow.model.versions import Version, by_series
+from ckptflow.model.versions import Version, by_series, known_saves
 
 _SLOTS = 2  # with more, a number that comes again is taken for a step back
 
@@ -85,7 +85,8 @@ class _Inference:
     def _note(self, row: Version) -> Version:
         self._known[row.id] = row
         self._used.add(row.start)
-        self._used_in.setdefault(row.writer, set()).add(row.start)
+        if not row.is_unknown:
+            self._used_in.setdefault(row.writer, set()).add(row.start)
         if _tells_the_step(row):
             self._rows.setdefault(row.start, []).append(row)
             self._looks.add((row.writer, row.arrival))
@@ -102,7 +103,11 @@ class _Inference:
         earlier = [start for start in self._starts.values() if start.seen < first.arrival]
         own = (start for start in earlier if self._covers(start, first))
         self._current = max(own, key=attrgetter("order"), default=None)
-        if self._current is None:
+        saving = [start for start in self._starts.values() if start.writer]
+        if self._current is None and saving and all(row.is_unknown for row in batch):
+            # They may be what the folder was set up with, so they show no job of their own.
+            self._current = max(saving, key=attrgetter("order"))
+        elif self._current is None:
             self._begin_in_a_new_folder(first, batch)
         elif base := self._copied_in(first):
             self._current = self._starts[base.start]
@@ -129,7 +134,10 @@ class _Inference:
     def _copied_in(self, row: Version) -> Version | None:
         """A save of a later start that someone has brought here, and that this one follows."""
         assert self._current
-        shared = (self._known.get(each.id) for each in (self._look.shared if self._look else ()))
+        shared = (
+            self._known.get(each.id)
+            for each in known_saves(self._look.shared if self._look else ())
+        )
         base = max(filter(None, shared), key=self._order_of, default=None)
         is_later = base and self._starts[base.start].order > self._current.order
         return base if base and is_later and (steps_ahead(row, base) or 0) > 0 else None
@@ -144,7 +152,7 @@ class _Inference:
     def _begin_in_a_new_folder(self, first: Version, batch: Sequence[Version]) -> None:
         others = [row for rows in self._rows.values() for row in rows]
         shared = self._look.shared if self._look else [v for v in others if v.job == first.job]
-        shared = [self._known[row.id] for row in shared if row.id in self._known]
+        shared = [self._known[row.id] for row in known_saves(shared) if row.id in self._known]
         if base := max(shared, key=self._order_of, default=None):
             self._current = self._starts[base.start]
             self._begin(first, base)
@@ -346,7 +354,7 @@ def next_number(starts: Iterable[Start]) -> int:
 
 def _tells_the_step(row: Version) -> bool:
     """Damage changes mtimes too, and a `best` file may hold any earlier step."""
-    is_whole = row.status != "broken" and not row.checkpoint.problems
+    is_whole = row.status != "broken" and not (row.checkpoint.problems or row.is_unknown)
     return is_whole and (not is_best(row) or "{" in row.series)
 
 

@@ -6,6 +6,7 @@ from itertools import pairwise
 from ckptflow.model.checkpoints import Checkpoint
 from ckptflow.model.versions import TimeSource, Version, by_series
 
+STEADY = 0.3  # seconds for which a save must stay unchanged, if nothing else vouches for it
 _FASTEST_SAVE = 0.1  # seconds; nothing trains between two saves that are closer
 _SLOW_COPY = 100e6  # bytes a second
 _LONGEST_COPY = 120.0
@@ -145,3 +146,10 @@ def _too_close(series: Sequence[Version], times: dict[str, float]) -> Iterator[V
     for burst in bursts:
         if _contradicts_steps(burst):
             yield from burst
+
+
+def rest_needed(save: Checkpoint, quiet: float) -> float:
+    """For one that cannot be checked. Files that were all written in one go need only be closed."""
+    times = sorted(file.mtime_ns / 1e9 for file in save.files)
+    gap = max((b - a for a, b in pairwise(times)), default=0)
+    return min(quiet, max(STEADY, 2 * gap)) if save.is_unknown else quiet

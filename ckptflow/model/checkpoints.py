@@ -16,6 +16,8 @@ ChangeToken = tuple[int, int]
 NO_TOKEN: ChangeToken = (0, 0)
 
 FINAL_MODEL = "."
+# The name of the one checkpoint that holds whatever may be training state and is in no save.
+UNKNOWN_FILES = "unknown files"
 # Whatever ckptflow itself keeps in a run folder starts with this, and no scan looks inside.
 OWN_PREFIX = ".ckptflow-"
 # Says that a folder's sub-folders are saves, once too few are left for their likeness to show it.
@@ -82,9 +84,18 @@ class Checkpoint(NamedTuple):
     modes: tuple[tuple[str, Mode], ...] = ()  # of the metrics by which the trainer ranks saves
 
     @property
+    def is_unknown(self) -> bool:
+        return self.name == UNKNOWN_FILES
+
+    @property
+    def looks_like_state(self) -> bool:
+        """Unknown files may be mere text, whose names say nothing."""
+        return not self.is_unknown or any(file.role == "state" for file in self.files)
+
+    @property
     def outer_files(self) -> tuple[FileEntry, ...] | None:
         """Of a save that is a folder and some files beside it, those files."""
-        if self.is_folder:
+        if self.is_folder or self.is_unknown:
             return None
         outer = tuple(file for file in self.files if not file.path.startswith(f"{self.name}/"))
         return outer if len(outer) < len(self.files) else None

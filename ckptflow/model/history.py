@@ -137,6 +137,7 @@ class DiskView:
     aside: frozenset[str] = (
         frozenset()
     )  # those of `checkpoints` that are out of the trainer's sight
+    rested: frozenset[str] = frozenset()  # those that cannot be checked, and pass for whole
     named_before: frozenset[str] = frozenset()  # those, that the pointers named until `resume`
     report: FolderReport | None = None  # how the folder stands to the run
     rollback: RollbackNote | None = None

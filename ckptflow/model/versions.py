@@ -6,7 +6,7 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Literal, NamedTuple
 
-from ckptflow.model.checkpoints import Checkpoint, FileEntry
+from ckptflow.model.checkpoints import UNKNOWN_FILES, Checkpoint, FileEntry
 from ckptflow.model.health import Diagnosis
 from ckptflow.model.values import Health, Values
 
@@ -99,6 +99,10 @@ class Version(NamedTuple):
     @property
     def rank(self) -> int | None:
         return self.checkpoint.rank
+
+    @property
+    def is_unknown(self) -> bool:
+        return self.checkpoint.name == UNKNOWN_FILES
 
     @property
     def turn(self) -> int:
@@ -227,6 +231,10 @@ Group = list[Version]
 
 def newest(versions: Iterable[Version]) -> Version | None:
     return max(versions, key=attrgetter("turn"), default=None)
+
+
+def known_saves(versions: Iterable[Version]) -> list[Version]:
+    return [row for row in versions if not row.is_unknown]
 
 
 def newest_arrival(versions: Iterable[Version]) -> int:

@@ -10,6 +10,7 @@ from ckptflow.archive.tidying import clutter_in, remove_clutter
 from ckptflow.errors import StoreError, collecting
 from ckptflow.pipeline.backlog import Backlog, Lane
 from ckptflow.pipeline.catching import follow_newest, say_what_was_lost
+from ckptflow.pipeline.expire import drop_old_states
 from ckptflow.pipeline.failures import with_outcome
 from ckptflow.pipeline.results import RunResult
 from ckptflow.pipeline.run_files import archive_run_files, snapshot_is_due
@@ -69,6 +70,8 @@ def _carry_out(
         finally:
             if uploads.state.ledger.digest != uploads.state.ledger_digest or uploads.stored:
                 uploads.state = after_writing(uploads.state)
+        if any(row.is_unknown for row in uploads.stored):
+            uploads.state = drop_old_states(uploads.state)
     result = replace(result, uploaded=[*result.uploaded, *uploads.stored])
     state = with_outcome(uploads.state, uploads.errors)
     return replace(result, state=state).with_errors(uploads.errors)

@@ -61,7 +61,13 @@ def follow_newest(uploads: Uploads) -> None:
 def _adopt(uploads: Uploads, caught: Caught, ledger: Ledger) -> list[Version]:
     """Loads the run as it was caught. Returns the rows of those saves."""
     run = replace(uploads.state.run, scanned_at=uploads.state.run.workspace.now())
-    state = load(_with_scan(run, caught.scan), ledger, uploads.state.verdicts)
+    # Nothing else can vouch for unknown files than that they were at rest.
+    vouched = {save.name for save in caught.saves if save.is_unknown}
+    found = (
+        s._replace(checkable=True) if s.name in vouched else s for s in caught.scan.checkpoints
+    )
+    scan = replace(caught.scan, checkpoints=tuple(found))
+    state = load(_with_scan(run, scan), ledger, uploads.state.verdicts)
     uploads.state = replace(state, run=_with_scan(state.run, replace(state.run.scan, source=LOCAL)))
     files, here = {save.files for save in caught.saves}, state.here
     rows = [v for v in state.history.versions if v.id in here and v.checkpoint.files in files]

@@ -12,6 +12,8 @@ from ckptflow.archive.parts import Parts
 from ckptflow.archive.records import MANIFESTS, PINS
 from ckptflow.archive.sharing import freed_bytes
 from ckptflow.errors import CkptflowError, DamagedObjectError, LockError, collecting
+from ckptflow.lineage.unknown_files import superseded
+from ckptflow.log import log
 from ckptflow.model.versions import Version
 from ckptflow.pipeline.deleting import CHUNK, REST_SECONDS, Deleted, doomed, end_of_turn
 from ckptflow.pipeline.grace import Marks, grace_for, unmark_kept, with_grace
@@ -268,3 +270,28 @@ def _decide(claim: OwnClaim, lock: Lock, removed: dict[str, list[str]], pins: se
     except BaseException:
         claim.note(is_decided=False)
         raise
+
+
+class _Superseding(Expiry):
+    """Needs no policy, and so takes no notice of any policy's marks."""
+
+    def _decisions(self) -> list[Decision]:
+        history = self._state.history
+        old, rows = superseded(history), (v for v in history.versions if v.is_unknown and v.stored)
+        return [Decision(row, row.id not in old, "a later state supersedes it") for row in rows]
+
+    def _unmark(self, decisions: Sequence[Decision]) -> None:
+        pass
+
+    def _grace(self, decisions: Sequence[Decision]) -> None:
+        return None
+
+
+def drop_old_states(state: RunState) -> RunState:
+    """Of the unknown files. They stay where the archive allows no deleting."""
+    if not superseded(state.history) or state.history.rivals:
+        return state
+    done = _Superseding(state, Policy(min_keep=1)).carry_out()
+    for error in done.errors:
+        log.info(f"{state.run.name}: earlier states of its unknown files stay. {error}")
+    return done.state

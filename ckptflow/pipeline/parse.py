@@ -64,7 +64,7 @@ class Scan:
         cached: ScanCache | None = None,
     ) -> None:
         self._workspace, self._began = workspace, workspace.now()
-        self._search = partial(search, sources, workspace.settings, name)
+        self._search = partial(search, sources, workspace.settings, name, of_a_job=patient)
         self._results = self._search(cached=cached)
         self._may_be_empty = {each.path for each in self._results if patient}
 

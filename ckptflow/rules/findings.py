@@ -11,7 +11,7 @@ from ckptflow.lineage.tree import Tree
 from ckptflow.model.checkpoints import Problem
 from ckptflow.model.findings import OF_HEALTH, SEVERITIES, Finding, Origin, about_run, finding_on
 from ckptflow.model.history import ArchiveView, DiskView, History
-from ckptflow.model.versions import Version, by_family
+from ckptflow.model.versions import Version, by_family, known_saves
 from ckptflow.rules.unsafe import is_back
 from ckptflow.settings import Settings
 from ckptflow.text import some
@@ -188,7 +188,7 @@ def history_findings(known: History, history: History, disk: DiskView) -> Iterat
     earlier = {name: row for name, row in earlier.items() if row.id not in given_up}
     names_here = {save.name for _, save in disk.checkpoints}
     reported = {f.name for f in known.findings if f.kind == "overwritten" and not f.acknowledged_at}
-    for row in history.versions:
+    for row in known_saves(history.versions):
         was = before.get(row.id)
         old = earlier.get(row.name)
         is_new = row.sound and not (was and was.sound)

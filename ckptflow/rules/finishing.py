@@ -8,7 +8,7 @@ from ckptflow.formats.rules import ends_training
 from ckptflow.model.checkpoints import FINAL_MODEL
 from ckptflow.model.findings import Finding, finding_on
 from ckptflow.model.history import History
-from ckptflow.model.versions import Version, by_series, newest
+from ckptflow.model.versions import Version, by_series, known_saves, newest
 from ckptflow.rules.retention import Decision, Reason
 from ckptflow.settings import Thresholds
 from ckptflow.text import human_duration, human_time
@@ -72,7 +72,8 @@ def stopped_short(history: History) -> bool:
 
 
 def _timed_saves(history: History) -> list[Version]:
-    timed = (version for version in history.versions if version.trusted_time is not None)
+    rows = known_saves(history.versions) or history.versions
+    timed = (version for version in rows if version.trusted_time is not None)
     return [version for version in timed if version.sound or _is_settling(version)]
 
 
@@ -140,6 +141,7 @@ def clear_if_finished(
     for row, _, _ in decisions:
         checks = {
             "pinned": row.pinned,
+            Reason.UNKNOWN: row.is_unknown,
             "a link leads to it": row.name in linked,
             row.status: row.status != "complete",
         }

@@ -14,7 +14,7 @@ from ckptflow.model.versions import Group, Version
 
 def in_the_way(history: History, chosen: Group, in_sight: Container[str]) -> list[Version]:
     """Without a `chosen` save, the job starts from scratch."""
-    rows = [row for row in history.versions if row.id in in_sight]
+    rows = [row for row in history.versions if row.id in in_sight and not row.is_unknown]
     if history.choice.why != "rollback":
         # Nothing is known against these, and the trainer's own logic may be right to take them.
         rows = [row for row in rows if row.status != "writing" or row.checkpoint.problems]

@@ -177,7 +177,9 @@ def _with_disk(known: Rows, disk: DiskView, arrival: int, now: float, settle: fl
             continue
         before = row if row and row.checkpoint.files == save.files else None
         since = (before.first_seen or now) if before else now
-        status = status_of(save, quiet_for(save, now, since), settle)
+        status = status_of(
+            save, quiet_for(save, now, since), 0 if version_id in disk.rested else settle
+        )
         status = "complete" if row and row.has_manifest else status
         saved_at, source = time_of(save)
         if row is None or row.status != status or status == "writing":

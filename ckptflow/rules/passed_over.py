@@ -18,7 +18,7 @@ def passed_over(
     why: str | None
     for row in history.versions:
         is_same = row.standing.save == first.standing.save and (row.sound or row.part != first.part)
-        if is_same or (row.name == FINAL_MODEL and not row.can_resume):
+        if is_same or row.is_unknown or (row.name == FINAL_MODEL and not row.can_resume):
             continue
         if row.turn > first.turn and (row.is_bad or not _is_twin(row, first)):
             why = why_unusable(row, here, fetches=fetches) or _not_wanted(row, first, history)

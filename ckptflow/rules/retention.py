@@ -12,7 +12,7 @@ from ckptflow.lineage.latest import rollback_targets
 from ckptflow.model.checkpoints import FINAL_MODEL, Mode
 from ckptflow.model.health import Diagnosis
 from ckptflow.model.history import History
-from ckptflow.model.versions import Version, by_line, by_series, fullest_versions
+from ckptflow.model.versions import Version, by_line, by_series, fullest_versions, known_saves
 from ckptflow.rules.ranking import ends_to_keep, has_metric, rank_by_metric
 from ckptflow.settings import Policy
 from ckptflow.text import human_duration, some
@@ -26,6 +26,7 @@ class Reason(StrEnum):
 
     NO_RULE = "no rule was given"
     FINISHED = "the run has finished"
+    UNKNOWN = "no rule applies to unknown files"
 
 
 class Decision(NamedTuple):
@@ -40,6 +41,13 @@ def plan(
     """A decision for every checkpoint that is on disk, or in the archive, and `among` versions."""
     held = [v for v in history.versions if (v.on_disk if scope == "disk" else v.stored)]
     held = [version for version in held if among is None or version.id in among]
+    unknown = [Decision(version, True, Reason.UNKNOWN) for version in held if version.is_unknown]
+    return unknown + _plan(history, known_saves(held), policy, scope, now)
+
+
+def _plan(
+    history: History, held: list[Version], policy: Policy, scope: Scope, now: float
+) -> list[Decision]:
     if not policy.has_rules:
         return [Decision(version, True, Reason.NO_RULE) for version in held]
     if scope == "archive" and history.rivals:

@@ -7,12 +7,13 @@ from itertools import takewhile
 
 from ckptflow.errors import CkptflowError, TieError, UsageError
 from ckptflow.lineage.latest import choose_latest
+from ckptflow.lineage.unknown_files import current_state
 from ckptflow.model.advice import fetch_a_copy
 from ckptflow.model.checkpoints import Mode
 from ckptflow.model.command_lines import CommandLines, as_hint
 from ckptflow.model.history import ArchiveView, Choice, History
 from ckptflow.model.saves import Save, saves_of
-from ckptflow.model.versions import Group, Version, fullest_versions
+from ckptflow.model.versions import Group, Version, fullest_versions, known_saves
 from ckptflow.rules.ranking import rank_by_metric, require_mode
 from ckptflow.rules.retention import best_named_by
 from ckptflow.text import near_names, some
@@ -70,9 +71,10 @@ def select(
             )
     else:
         choice = choose_latest(history, archive, None, lambda row: row.restorable)
-        models = (s.pick(lambda v: v.restorable and not v.is_bad) for s in reversed(history.saves))
-        if group := untied(choice, run, commands) or next((each for each in models if each), []):
+        if group := untied(choice, run, commands) or newest_model(history):
             return group
+        if unknown := current_state(history, archive, None, []):
+            return [unknown]
     if bad := [row for row in stored if row.is_bad]:
         last = bad[-1]
         raise CkptflowError(
@@ -80,6 +82,16 @@ def select(
             f" {as_hint(fetch_a_copy(commands, run, last.name, last.id))} fetches it all the same."
         )
     raise CkptflowError(f"No fitting checkpoint of {run} is whole in the archive. {see_why}")
+
+
+def newest_model(history: History, here: Container[str] = ()) -> Group:
+    """Whether or not it holds more than weights."""
+
+    def is_at_hand(row: Version) -> bool:
+        return (row.restorable or row.id in here) and not (row.is_bad or row.is_unknown)
+
+    groups = (save.pick(is_at_hand, here) for save in reversed(history.saves))
+    return next(filter(None, groups), [])
 
 
 def untied(choice: Choice, subject: str, commands: CommandLines) -> Group:
@@ -179,7 +191,7 @@ def _with_its_save(history: History, chosen: Version, stored: Sequence[Version])
 
 def archived_saves(versions: Sequence[Version]) -> list[Group]:
     """Those that are not bad and have every rank and part stored, oldest first."""
-    saves = saves_of(versions)
+    saves = saves_of(known_saves(versions))
     return [
         group
         for save in saves

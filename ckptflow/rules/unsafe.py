@@ -9,7 +9,7 @@ from ckptflow.model.findings import Finding, about_run
 from ckptflow.model.health import stamp_of
 from ckptflow.model.history import History, UploadFailure
 from ckptflow.model.nodes import WRITER
-from ckptflow.model.versions import Place, Version, newest
+from ckptflow.model.versions import Place, Version, known_saves, newest
 from ckptflow.text import count, some
 
 
@@ -32,6 +32,7 @@ def outcome_of(history: History, here: Collection[str]) -> Outcome:
 def unsafe_saves(versions: Sequence[Version], here: Collection[str]) -> list[Version]:
     """The newest save, if it is not stored on every rank, and any that is still being written."""
     on_disk = [row for row in versions if row.id in here]
+    on_disk = known_saves(on_disk) or on_disk
     if not on_disk:
         return []
     last = {row.series: row for row in on_disk}.values()

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from ckptflow.errors import CkptflowError, UsageError
 from ckptflow.lineage.times import modified_at
-from ckptflow.model.checkpoints import Checkpoint
+from ckptflow.model.checkpoints import FINAL_MODEL, Checkpoint
 from ckptflow.model.health import LateValues, stamp_of
 from ckptflow.model.history import ArchiveView, DiskView, History
 from ckptflow.model.values import Values
-from ckptflow.model.versions import Group, Version
+from ckptflow.model.versions import Group, Version, known_saves
 from ckptflow.rules.merge import merge
 from ckptflow.rules.passed_over import why_unusable
 from ckptflow.rules.unread import may_have_blown_up, until_sure
@@ -67,7 +67,7 @@ def disk_history(scan: RunScan, settings: Settings, now: float) -> History:
 
 
 def _view(scan: RunScan, settings: Settings, now: float) -> DiskView:
-    return view_disk(scan, host_of(scan.root, settings.host_name), now)
+    return view_disk(scan, host_of(scan.root, settings.host_name), now, quiet=settings.timers.quiet)
 
 
 def _merged(
@@ -115,7 +115,7 @@ def path_of(root: str | Path, group: Group, rank: int | None = None) -> Path | s
     if rank is not None and ranks and rank not in ranks:
         raise UsageError(f"{root} has no rank {rank}. Its ranks are {some(sorted(ranks))}.")
     row = next((row for row in group if rank is not None and row.rank == rank), group[0])
-    return path_in(root, row.name)
+    return path_in(root, FINAL_MODEL if row.is_unknown else row.name)
 
 
 def nothing_resumable(
@@ -127,7 +127,7 @@ def nothing_resumable(
 ) -> CkptflowError:
     states = [
         f"{row.name} {why}"
-        for row in reversed(history.versions)
+        for row in reversed(known_saves(history.versions))
         if (why := why_unusable(row, here, fetches=False))
     ]
     details = some(reasons + states, 4) or "no step is whole on every rank and within reach"

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from hashlib import blake2b
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from ckptflow.archive.layout import short_hash
 from ckptflow.lineage.comparison import compared
 from ckptflow.lineage.folders import is_same_directory, recency, telling_versions
+from ckptflow.lineage.times import quiet_for, rest_needed
 from ckptflow.model.checkpoints import Checkpoint, FileEntry, FolderId
 from ckptflow.model.history import DiskView, FolderReport, RollbackNote
 from ckptflow.model.starts import Start
@@ -28,12 +31,14 @@ from ckptflow.scan.result import RunScan
 from ckptflow.sources.base import kind_at
 from ckptflow.sources.uris import is_uri
 from ckptflow.workdir.names import ROLLBACK_FILE
+from ckptflow.workdir.writers import open_for_writing, stamps_of
 
 if TYPE_CHECKING:  # `latest` on a folder alone should not wait for these
     from ckptflow.archive.ledger import Ledger
 
 _VERSIONS_COMPARED = 4  # a name such as last.ckpt can have thousands
 _OF_A_STEP_COMPARED = 16
+_WHILE_OPEN = 10  # times the usual rest, for a file that is held open, as one that is mapped is
 
 
 class _Look(NamedTuple):
@@ -64,6 +69,7 @@ def view_disk(
     in_place: bool = False,
     aside: Mapping[str, Checkpoint] | None = None,
     starts: Sequence[Start] = (),
+    quiet: float = math.inf,
 ) -> DiskView:
     place, folder_id = Place(host, scan.root), folder_id_of(scan)
     own = {
@@ -100,6 +106,11 @@ def view_disk(
         place=place,
         checkpoints=[*saves, *others] if others else saves,
         aside=frozenset(each for each, _ in others),
+        rested=frozenset(
+            each
+            for each, save in saves
+            if not (save.checkable or save.problems) and has_rested(scan, save, now, quiet)
+        ),
         pointers=scan.pointers,
         pointed_at=scan.pointed_at,
         linked=scan.linked,
@@ -113,6 +124,14 @@ def view_disk(
         folder_id=folder_id,
         rollback=read_rollback(scan),
     )
+
+
+def has_rested(scan: RunScan, save: Checkpoint, now: float, quiet: float) -> bool:
+    """For one that cannot be checked. A bucket shows no writer, so there it takes `settle`."""
+    if is_uri(scan.root) or (rest := quiet_for(save, now, now)) < rest_needed(save, quiet):
+        return False
+    paths = [file.path for file in save.files]
+    return rest >= _WHILE_OPEN * quiet or not open_for_writing(stamps_of(Path(scan.root), paths))
 
 
 def _passed_by(starts: Iterable[Start], place: Place, rows: Iterable[Version]) -> set[str]:
@@ -238,7 +257,7 @@ def _find_version(
         ]
         relatives = others[: -_VERSIONS_COMPARED - 1 : -1]
         first = next((row for row in relatives if is_same_save(scan, save, row, ledger)), None)
-        if not first:
+        if not (first or save.is_unknown):
             torn = torn_overwrite(
                 scan, save, archived, ledger, look.now, broken=look.broken, by_name=look.by_name
             )

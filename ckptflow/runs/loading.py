@@ -72,6 +72,7 @@ def load(
             in_place=run.in_place,
             aside=aside,
             starts=archive.starts,
+            quiet=run.settings.timers.quiet,
         )
         disk = replace(disk, named_before=named_before(run.scan, aside) & disk.aside)
         disk = replace(disk, report=own_report(disk, rows, archive))
@@ -165,9 +166,6 @@ def merged_again(state: RunState) -> RunState:
     if disk:
         raised += disk_findings(history, disk, now, settings.settle)
         raised += history_findings(known, history, disk)
-        if run.scan.unrecognised is None:  # only a scan of the whole source can tell
-            raised += [each for each in known.open_findings if each.kind == "unrecognised"]
-        raised += [about_run(*problem, "disk") for problem in run.scan.unrecognised or ()]
         raised += [*room_findings(history, run.scan), *metric_findings(history, settings)]
     if not run.in_full_pass:  # another command may have been given another config
         raised += [finding for finding in known.open_findings if finding.kind == "metric_missing"]

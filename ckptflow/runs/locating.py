@@ -8,7 +8,12 @@ from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from ckptflow.errors import TieError, UsageError
-from ckptflow.formats.common.start_names import is_hpc_name, is_named_like_a_start, shapes_of
+from ckptflow.formats.common.start_names import (
+    is_hpc_name,
+    is_named_like_a_start,
+    shape_of,
+    shapes_of,
+)
 from ckptflow.lineage.latest import rollback_targets, rolled_back_at
 from ckptflow.lineage.subfolders import (
     Candidate,
@@ -28,7 +33,7 @@ from ckptflow.log import log
 from ckptflow.model.checkpoints import FINAL_MODEL
 from ckptflow.model.command_lines import CommandLines
 from ckptflow.model.history import History
-from ckptflow.model.versions import Group, Version, sizes_and_mtimes
+from ckptflow.model.versions import Group, Version, known_saves, sizes_and_mtimes
 from ckptflow.rules.in_the_way import in_the_way
 from ckptflow.rules.unread import may_have_blown_up
 from ckptflow.runs.hyperparameters import archived_settings, settings_of
@@ -75,6 +80,8 @@ class Known(NamedTuple):
     scans: Mapping[str, RunScan]  # of the folders that hold something, by their paths
     look: Callable[[Below, bool], View]  # and whether the choice must have been read; cached
     commands: CommandLines
+    is_one_job: bool = False  # as under `exec`, whose command may need one save's path
+    needs_a_path: bool = True
 
 
 def locate(known: Known) -> Located:
@@ -91,15 +98,18 @@ def locate(known: Known) -> Located:
         if not paths:
             return own
     found, runs = _read_from_the_newest(known, paths, own if own and own.folder.path else None)
+    with_saves = [run for run in runs if known_saves(run.versions) or not run.versions]
+    runs = with_saves if own or with_saves else runs
     if first:
         runs = [run for run in runs if has_passed(run, first) or not run.choice]
-    has_saves = own and not own.folder.path and own.views[0].history.versions
+    has_saves = own and not own.folder.path and known_saves(own.views[0].history.versions)
     if own and not (any(run.choice for run in runs) if has_saves else runs):
         return own
     ordered = judged_together(in_order(_without_exports(runs)))
     chosen = _newest(known, ordered)
     later = ordered[ordered.index(chosen) :] if chosen.choice else ordered
     later = [run for run in later if run is not chosen and not is_a_side_folder(run.path)]
+    later = later if len(ordered) == 1 or not why_separate(ordered) else []
     passed = [Below(run.path, run.run) for run in later if run.is_bad or not run.choice]
     if own and has_saves and "" in known.scans:
         is_preferred = any(is_hpc_name(save.name) for save in known.scans[""].checkpoints)
@@ -131,8 +141,9 @@ def _within(known: Known, run: str, paths: Sequence[str], *, sure: bool) -> Loca
             views.append(view)
     best = views[0]
     path = best.folder.path
-    if best.group and not best.is_here:
-        path = _folder_of(best.group[0], best.history, known, "" if run == known.own else path)
+    saved = best.group or [row for row in best.history.versions if row.is_unknown][-1:]
+    if saved and saved[0].id not in best.here:
+        path = _folder_of(saved[0], best.history, known, "" if run == known.own else path)
 
     def misleads(scan: RunScan) -> bool:
         rows = held(scan)[: len(scan.checkpoints)]
@@ -141,6 +152,35 @@ def _within(known: Known, run: str, paths: Sequence[str], *, sure: bool) -> Loca
 
     passed = [Below(each, run) for each, scan in scans.items() if each != path and misleads(scan)]
     return Located(Below(path, run), views, passed)
+
+
+def other_places(known: Known, located: Located) -> list[tuple[Below, View]]:
+    """The job's other runs, but for those that a later one continues."""
+    paths: dict[str, list[str]] = {} if known.own is None else {known.own: [""]}
+    for path, run in known.below:
+        paths.setdefault(run, []).append(path)
+    paths.pop(located.folder.run, None)
+    found = {run: _within(known, run, each, sure=False) for run, each in paths.items()}
+    found = {run: each for run, each in found.items() if each.views[0].history.versions}
+    alike: dict[str, list[Candidate]] = {}
+    for each in _without_parts([located, *found.values()]) if found else ():
+        run = candidate(known, each.folder, each.views[0], with_settings=True)
+        alike.setdefault(shape_of(run.path), []).append(run)
+    kept = []
+    for runs in map(in_order, alike.values()):
+        is_located = any(run.run == located.folder.run for run in runs)
+        kept += runs if why_separate(runs) else [] if is_located else runs[-1:]
+    return [(found[run.run].folder, found[run.run].views[0]) for run in kept if run.run in found]
+
+
+def _without_parts(runs: Sequence[Located]) -> list[Located]:
+    above = {f"{each.folder.path}/".lstrip("/"): each.views[0].history for each in runs}
+
+    def is_a_part(path: str) -> bool:
+        tops = (top for top in above if path.startswith(top) and path)
+        return any(is_part_of(above[top], path[len(top) :]) for top in tops)
+
+    return [each for each in runs if not is_a_part(each.folder.path)]
 
 
 def _is_firm(view: View) -> bool:
@@ -218,14 +258,9 @@ def _read_from_the_newest(
     """Until one has a save that needs no earlier one to be judged by."""
     found = {run: _within(known, run, each, sure=False) for run, each in paths.items()}
     found |= {own.folder.run: own} if own else {}
-    above = {f"{each.folder.path}/": each.views[0].history for each in found.values()}
     runs = {
-        run: candidate(known, each.folder, each.views[0], with_settings=len(found) > 1)
-        for run, each in found.items()
-        if not any(
-            each.folder.path.startswith(top) and is_part_of(history, each.folder.path[len(top) :])
-            for top, history in above.items()
-        )
+        each.folder.run: candidate(known, each.folder, each.views[0], with_settings=len(found) > 1)
+        for each in _without_parts([*found.values()])
     }
     for run in (each.run for each in reversed(in_order([*runs.values()]))):
         if run in paths:
@@ -252,7 +287,7 @@ def candidate(known: Known, folder: Below, view: View, *, with_settings: bool) -
 
 def is_part_of(above: History, path: str) -> bool:
     """A save without siblings, or one role's folder, was a run until the folder above took it."""
-    names = (row.name for row in above.versions if row.archived_at)
+    names = (row.name for row in known_saves(above.versions) if row.archived_at)
     return any(lies_in(path, name) or lies_in(name, path) for name in names)
 
 
@@ -285,6 +320,9 @@ def _newest(known: Known, ordered: Sequence[Candidate]) -> Candidate:
         return decided
     if tie:
         raise _tie_error(known, tie)
+    are_starts = all(is_named_like_a_start(run.path) for run in ordered)
+    if why and known.is_one_job and not (are_starts and known.needs_a_path):
+        return max(ordered, key=lambda run: (bool(run.choice), max(run.times, default=0)))
     if why:
         raise several_runs(known.root, [run.path for run in ordered], f": {why}")
     log.info(

@@ -7,14 +7,13 @@ from itertools import pairwise
 from pathlib import Path
 
 from ckptflow import pulse
-from ckptflow.lineage.times import last_activity, size_of, writing_time
+from ckptflow.lineage.times import STEADY, last_activity, size_of, writing_time
 from ckptflow.model.checkpoints import Checkpoint, FileEntry
 from ckptflow.runs.search import RunFolder, rescan
 from ckptflow.scan.inspection import inspect
 from ckptflow.scan.result import RunScan
 from ckptflow.workdir.writers import open_for_writing, stamps_of
 
-STEADY = 0.3  # seconds for which a save must stay unchanged, if nothing else vouches for it
 _SHORTEST_REST = 0.02  # longer than a tick of the clock that stamps files
 _WRITTEN_ONCE = ("config", "tokenizer")
 _SIGNS_OF_TWO_SAVES = 4  # a file that is written again shrinks, and then is whole
@@ -118,7 +117,8 @@ class Lookout:
                 if save.files not in self._inspected:
                     self._inspected[save.files] = inspect(scan, save)
                 save = self._inspected[save.files]
-                if save.checkable and self._harmless.issuperset(kind for kind, _ in save.problems):
+                is_whole = self._harmless.issuperset(kind for kind, _ in save.problems)
+                if is_whole and (save.checkable or save.is_unknown):
                     found[save.series] = save
         return list(found.values()) if len(found) == len(self._counts) else []
 

@@ -2,8 +2,7 @@
 
 import fnmatch
 import glob
-import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import PurePath
@@ -11,18 +10,16 @@ from typing import TYPE_CHECKING
 
 from ckptflow.errors import CkptflowError, StoreError, UsageError
 from ckptflow.log import log
-from ckptflow.model.checkpoints import FileEntry, RunProblem
+from ckptflow.model.checkpoints import FileEntry
 from ckptflow.scan.discovery import discover
 from ckptflow.scan.result import RunScan, ScanOptions
-from ckptflow.scan.run_files import FileRules, LeftOut, RunFiles, find_run_files, matches
-from ckptflow.scan.surroundings import with_unrecognised
-from ckptflow.scan.unknown import likely_saves
+from ckptflow.scan.run_files import FileRules, LeftOut, RunFiles, find_run_files
 from ckptflow.settings import Settings, Source
 from ckptflow.sources.base import FileSource, kind_at
 from ckptflow.sources.bucket import BucketSource
 from ckptflow.sources.locations import LOCAL, open_source, own_folders, real_location
 from ckptflow.sources.uris import absolute, is_uri, lies_in
-from ckptflow.text import is_printable, some
+from ckptflow.text import is_printable
 
 if TYPE_CHECKING:
     from ckptflow.runs.scan_cache import ScanCache, Surveyed
@@ -58,6 +55,14 @@ def scan_options(settings: Settings, *, nearest: bool = False) -> ScanOptions:
     return ScanOptions(
         patterns=settings.patterns,
         exclude=own_folders(settings),
+        excluded=(
+            *(("", each) for each in settings.exclude),
+            *(
+                (real_location(t.path), each)
+                for t in settings.sources.values()
+                for each in t.exclude
+            ),
+        ),
         nearest=nearest,
         webhook=settings.webhook,
         secrets_wanted=tuple(
@@ -103,12 +108,14 @@ def search(
     settings: Settings,
     name: str | None = None,
     *,
+    of_a_job: bool = False,
     cached: "ScanCache | None" = None,
     recent: Mapping[str, SearchResult] | None = None,
 ) -> list[SearchResult]:
     """Scan paths, patterns or the config's source names; with none, every configured source.
 
-    The sources that have a `recent` result, by their paths, are not looked at again.
+    The sources that have a `recent` result, by their paths, are not looked at again. Only in
+    the folder `of_a_job` may any text be its state.
     """
     require_usable(name)
     wanted, results = _locate(sources, settings), []
@@ -122,19 +129,23 @@ def search(
         error: CkptflowError | None
         try:
             found = _survey(source, path, settings, table, cached)
-            error = None if found else _nothing_in(source, path, settings)
+            found = [each for each in found if of_a_job or not _is_mere_text(each[1])]
+            error = None if found else _nothing_in(source, path)
         except (StoreError, UsageError) as failure:
             found, error = [], failure
         for location, scan, files in found:
             say_notes([scan])
             own_name = name and _prefixed(name, scan, among_others)
             folder = folder_of(scan, location, settings, table, own_name)
-            folder = replace(folder, scan=_without_excluded(scan, folder.settings))
             if files:
                 folder = replace(folder, run_files=files.taken, left_out=files.left_out)
             folders.append(folder)
         results.append(SearchResult(path, folders, error, source))
     return results
+
+
+def _is_mere_text(scan: RunScan) -> bool:
+    return bool(scan.checkpoints) and not any(each.looks_like_state for each in scan.checkpoints)
 
 
 def _survey(
@@ -165,15 +176,6 @@ def run_files_of(scan: RunScan, settings: Settings, options: ScanOptions) -> Run
     return find_run_files(scan, _rules(settings, options)) if is_whole_run else None
 
 
-def _without_excluded(scan: RunScan, settings: Settings) -> RunScan:
-    if not (scan.unrecognised and settings.exclude):
-        return scan
-    wanted = (
-        p for p in scan.unrecognised if not matches(p.path.replace("../", ""), settings.exclude)
-    )
-    return replace(scan, unrecognised=tuple(wanted))
-
-
 def left_out_of(scan: RunScan, settings: Settings, options: ScanOptions) -> Sequence[LeftOut]:
     return find_run_files(scan, _rules(settings, options), count=True).left_out
 
@@ -181,22 +183,6 @@ def left_out_of(scan: RunScan, settings: Settings, options: ScanOptions) -> Sequ
 def say_notes(scans: Sequence[RunScan]) -> None:
     for note in (note for scan in scans for note in scan.notes):
         log.info(f"{note}.")
-
-
-def _discover(source: FileSource, path: str, options: ScanOptions) -> list[RunScan]:
-    runs = with_unrecognised(discover(path, options, source), source.resolve(path), options)
-    if is_uri(path) or not any(run.unrecognised for run in runs):  # one listing served both
-        return runs
-    # A save that appeared between the scan and that search is no stranger.
-    owned = {location for run in discover(path, options, source) for location in run.owned}
-
-    def strangers(run: RunScan) -> Iterator[RunProblem]:
-        for problem in run.unrecognised or ():
-            location = PurePath(os.path.normpath(f"{run.root}/{problem.path}"))
-            if owned.isdisjoint(map(str, [location, *location.parents])):
-                yield problem
-
-    return [replace(r, unrecognised=tuple(strangers(r))) if r.unrecognised else r for r in runs]
 
 
 def may_hold_runs(sources: Sequence[str], settings: Settings) -> bool:
@@ -227,16 +213,16 @@ def _locate(
 
 def _scan_source(source: FileSource, path: str, options: ScanOptions) -> list[tuple[str, RunScan]]:
     if not _is_pattern(path):
-        return [(path, scan) for scan in _discover(source, path, options)]
+        return [(path, scan) for scan in discover(path, options, source)]
     scans = []
     for match in source.match(path):
         with suppress(UsageError):
             _refuse_own_folder(source, match, options)
-            scans += [(match, scan) for scan in _discover(source, match, options)]
+            scans += [(match, scan) for scan in discover(match, options, source)]
     return scans
 
 
-def _nothing_in(source: FileSource, path: str, settings: Settings) -> UsageError:
+def _nothing_in(source: FileSource, path: str) -> UsageError:
     if kind_at(source, path, follow=True) == "file":
         return UsageError(
             f"{path}: names no checkpoint. Comments, and patterns such as *.bin, "
@@ -244,16 +230,8 @@ def _nothing_in(source: FileSource, path: str, settings: Settings) -> UsageError
         )
     return UsageError(
         f"{path}: holds no checkpoint, TensorFlow state file or Git LFS listing. "
-        f"{unrecognised_in(source, path, settings)}"
         "For names that ckptflow does not know, set `patterns` in the config."
     )
-
-
-def unrecognised_in(source: FileSource, path: str, settings: Settings) -> str:
-    """A sentence on what is named like a save in a folder without a run, or nothing."""
-    root = source.resolve(path)
-    found = likely_saves(source, root, scan_options(settings), {root})
-    return f"Not recognised: {some((name for name, _ in found), 4)}. " if found else ""
 
 
 def _refuse_own_folder(source: FileSource, path: str, options: ScanOptions) -> None:
@@ -339,7 +317,7 @@ def rescan(folder: RunFolder) -> RunScan | None:
     scan = folder.scan
     again = _scan_of(scan.origin, folder.location if scan.only else scan.origin, folder.settings)
     # The rest of the source is out of this scan's sight.
-    around = ("name", "linked_from_outside", "notes", "home", "neighbours", "above", "unrecognised")
+    around = ("name", "linked_from_outside", "notes", "home", "neighbours", "above")
     return again and replace(again, **{field: getattr(scan, field) for field in around})
 
 

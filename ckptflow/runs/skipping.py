@@ -218,7 +218,6 @@ def _inputs(run: Run) -> str | None:
     return short_hash(
         _scan_digest(run.scan),
         run.folder.run_files,
-        run.scan.unrecognised,
         rules_digest(run.settings),
         run.folder.scheduled,
         *(["in place"] if run.in_place else []),

@@ -13,7 +13,6 @@ from ckptflow.formats.common.draft import RunDraft
 from ckptflow.formats.common.folders import Folder, describe_os_error
 from ckptflow.formats.common.names import final_name, is_save_name
 from ckptflow.formats.common.roles import role_of
-from ckptflow.formats.common.start_names import is_hpc_name, is_named_like_a_start
 from ckptflow.formats.table import FORMATS
 from ckptflow.model.checkpoints import FINAL_MODEL
 from ckptflow.scan.folder_saves import holds_checkpoints, recognise
@@ -22,6 +21,7 @@ from ckptflow.scan.linked_saves import MAX_LINKS
 from ckptflow.scan.links import with_links, with_outside_links, without_borrowers
 from ckptflow.scan.listings import claim_listing
 from ckptflow.scan.nearest import leave_data_alone
+from ckptflow.scan.net import with_unknown_files
 from ckptflow.scan.own_copies import without_own_copies
 from ckptflow.scan.patterns import Pattern, compile_pattern
 from ckptflow.scan.result import RunScan, ScanOptions
@@ -57,7 +57,7 @@ def discover(
         raise UsageError(str(error)) from None
     given = str(location)
     source = open_source(given) if source is None else source
-    scanner = _Scanner(source, _tidied(given), patterns, frozenset(options.exclude))
+    scanner = _Scanner(source, _tidied(given), patterns, options)
     runs = scanner.scan_nearest() if options.nearest else scanner.scan()
     return [without_secrets(run, options) for run in runs]
 
@@ -72,12 +72,12 @@ def _tidied(path: str) -> str:
 
 class _Scanner:
     def __init__(
-        self, source: FileSource, given: str, patterns: Sequence[Pattern], exclude: frozenset[str]
+        self, source: FileSource, given: str, patterns: Sequence[Pattern], options: ScanOptions
     ) -> None:
         self._source = source
         self._given = given  # the location as the user wrote it
         self._patterns = patterns
-        self._exclude = exclude
+        self._options, self._exclude = options, frozenset(options.exclude)
         self._trusts_names: bool | None = None  # None: all is walked
         self._has_skipped = False
 
@@ -95,7 +95,7 @@ class _Scanner:
         """Folders named like data are entered only if there is no save elsewhere."""
         self._trusts_names = True
         runs = self.scan()
-        saves = [save for run in runs for save in run.checkpoints]
+        saves = [save for run in runs for save in run.known]
         if self._has_skipped and any(s.name == FINAL_MODEL and s.is_folder for s in saves):
             self._trusts_names = None  # whatever lies in such a folder is a part of it
             return self.scan()
@@ -139,9 +139,6 @@ class _Scanner:
         notes: list[str] = []
         for prefix, draft in read_tree(top, self._patterns, self._narrow):
             self._read_own_listing(draft)
-            if self._trusts_names is not None and not prefix and draft.checkpoints:
-                below = draft.unclaimed_folders.items()
-                draft.unclaimed_folders = {n: f for n, f in below if _may_hold_later(n, draft)}
             notes += () if draft.checkpoints else draft.notes
             runs += _as_runs(self._source, draft, f"{name}/{prefix}".rstrip("/"))
             if not prefix:
@@ -149,6 +146,7 @@ class _Scanner:
             aliases = draft.links if len(draft.links) <= MAX_LINKS else []
             links += [f"{location}/{prefix}{link}" for link in (*aliases, *draft.followed)]
         runs = with_surroundings(without_borrowers(runs), location)
+        runs = with_unknown_files(runs, self._source, location, name, self._options)
         runs = sorted(with_outside_links(runs, self._source, links), key=lambda run: run.name)
         # What is said of a folder that is no run goes with the first one.
         return [replace(run, notes=(*run.notes, *notes)) for run in runs[:1]] + runs[1:]
@@ -280,13 +278,6 @@ class _Scanner:
             claim_listing(draft, name, self._patterns, in_clone=False)
         runs = _as_runs(self._source, draft, run_name)
         return [replace(run, origin=posixpath.join(run.root, name), aside=()) for run in runs]
-
-
-def _may_hold_later(name: str, top: RunDraft) -> bool:
-    """Beside a final model, the saves to resume from may lie in `checkpoints/`."""
-    # Lightning puts that one above its logger's folder, which may have any name.
-    has_hpc_save = any(is_hpc_name(save.name) for save in top.checkpoints)
-    return has_hpc_save or hints.is_save_holder(name) or is_named_like_a_start(name)
 
 
 def _history_files() -> list[HistoryFile]:

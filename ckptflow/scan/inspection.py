@@ -22,7 +22,7 @@ def inspect(run: RunScan, save: Checkpoint, *, deep: bool = False) -> Checkpoint
 
     Damaged and vanishing files become problems; name, series, rank and files never change.
     """
-    if save.listed:
+    if save.listed or save.is_unknown:
         return save
     if outer := save.outer_files:
         return _inspect_with(run, save, outer, deep=deep)
@@ -46,7 +46,7 @@ def inspect(run: RunScan, save: Checkpoint, *, deep: bool = False) -> Checkpoint
 
 def looked_at_again(run: RunScan, save: Checkpoint) -> Checkpoint:
     """For a save whose files are as they were when it was inspected."""
-    correct = FORMATS[save.format].look_again
+    correct = not save.is_unknown and FORMATS[save.format].look_again
     return correct(Reader(run.source, run.root, save, (), deep=False), save) if correct else save
 
 

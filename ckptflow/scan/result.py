@@ -20,6 +20,7 @@ from ckptflow.text import run_name
 class ScanOptions:
     patterns: tuple[str, ...] = ()  # the user's own names, such as "snap_{step}.bin"
     exclude: tuple[str, ...] = ()  # real paths never entered: the archive and the catalog
+    excluded: tuple[tuple[str, str], ...] = ()  # the user's globs, each after the path it is for
     nearest: bool = False  # one run is wanted: data sets, and most of what lies below it, are not
     webhook: str | None = field(default=None, repr=False)  # a file that holds it is a secret
     secrets_wanted: tuple[str, ...] = ()  # patterns of the real paths that `include` spells out
@@ -60,7 +61,6 @@ class RunScan:
     home: str = ""  # the real path of a folder around `root` that holds the run's settings
     neighbours: tuple[str, ...] = ()  # other runs' folders within `home` or `root`
     above: tuple[Above, ...] = ()  # the nearest first
-    unrecognised: tuple[RunProblem, ...] | None = None  # None: they were not looked for
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "name", run_name(self.name))
@@ -78,6 +78,11 @@ class RunScan:
         paths |= {file.path for file in self.withheld}
         paths |= {*(file.path for file in self.state_files), *self.links, *self.copies}
         return {f"{self.root}/{path}" for path in paths}
+
+    @property
+    def known(self) -> tuple[Checkpoint, ...]:
+        """All but its unknown files, which come first."""
+        return self.checkpoints[bool(self.checkpoints) and self.checkpoints[0].is_unknown :]
 
     def whole_aside(self, version: str | None = None) -> list[Aside]:
         """One that was cut short leaves its id to the save that the job makes in its place."""

@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -21,15 +21,12 @@ MAX_FILE_BYTES = 50 * MIB
 MAX_INCLUDED_BYTES = 1024 * MIB  # of one file that `include` names
 MAX_TOTAL_BYTES = 256 * MIB
 MAX_FILES = 1000
-_DATA_SET_FILES = 200  # so many in one folder are samples
+DATA_SET_FILES = 200  # so many in one folder are samples
 _MAX_FOLDERS = 500
 
 _LOG = r"(?i).*\.(?:log|out|err)(?:\.\d+)?|.*tfevents.*|.*\.(?:jsonl|wandb)|std(?:out|err).*"
-_LOG_FOLDERS = ("logs", "log", "tensorboard", "tb")
-_DATA_SUFFIXES = frozenset(
-    {"parquet", "arrow", "tfrecord", "tfrecords", "mds", "idx", "feather", "lmdb", "mdb"}
-    | {"png", "jpg", "jpeg", "gif", "webp", "wav", "flac", "mp3", "mp4"}
-)
+_TEMPORARY = r".*(?:\.(?:tmp|temp|lock|pid|swp|pyc|part|partial)|-unfinished|\.tmp\w+|~)"
+LOG_FOLDERS = ("logs", "log", "tensorboard", "tb")
 _FOREIGN = {
     "pyvenv.cfg": "an environment",
     "conda-meta": "an environment",
@@ -247,35 +244,42 @@ def _why_by_name(folder: str) -> str | None:
         return "a cache or a tool's folder"
     if is_backup_name(folder):
         return "a copy"
-    if folder in _LOG_FOLDERS:
+    if folder in LOG_FOLDERS:
         return "logs"
     is_data = hints.says_data_folder(folder) and not words_of(folder) & {"tokenizer", "config"}
     return "data" if is_data else None
 
 
 def _why_by_content(kinds: dict[str, Kind]) -> str | None:
-    if "ckptflow.json" in kinds and "runs" in kinds:
+    return why_foreign(kinds) or ("data" if len(kinds) >= DATA_SET_FILES else None)
+
+
+def why_foreign(names: Container[str]) -> str | None:
+    """For a folder that says by one of its entries what it is."""
+    if "ckptflow.json" in names and "runs" in names:
         return "an archive"
-    if len(kinds) >= _DATA_SET_FILES:
-        return "data"
-    return next((why for name, why in _FOREIGN.items() if name in kinds), None)
+    return next((why for name, why in _FOREIGN.items() if name in names), None)
+
+
+def why_no_state(name: str) -> str | None:
+    if is_secret_name(name):
+        return _SECRET
+    if re.fullmatch(_LOG, name):
+        return "a log"
+    if re.fullmatch(_TEMPORARY, name):
+        return "temporary"
+    return "data" if hints.is_media(name) else None
 
 
 def _why_not(name: str, size: int) -> str | None:
-    if is_secret_name(name):
-        return _SECRET
-    if name.startswith(".") and not hints.is_marker(name):
+    if name.startswith(".") and not (hints.is_marker(name) or is_secret_name(name)):
         return "hidden"
-    if re.fullmatch(_LOG, name):
-        return "a log"
-    if re.fullmatch(
-        r".*(?:\.(?:tmp|temp|lock|pid|swp|pyc|part|partial)|-unfinished|\.tmp\w+|~)", name
-    ):
-        return "temporary"
+    if why := why_no_state(name):
+        return why
     suffix = hints.suffix_of(name)
     is_table = suffix in ("csv", "tsv") or not hints.is_plain_file(name)
     is_named = hints.says_data(name) and not hints.says_side_file(name)
     is_small_part = bool(words_of(name) & {"stats", "mean", "std", "labels"}) and size < MIB
-    if suffix in _DATA_SUFFIXES or (is_table and is_named and not is_small_part):
+    if is_table and is_named and not is_small_part:
         return "data"
     return "too large" if size > MAX_FILE_BYTES else None

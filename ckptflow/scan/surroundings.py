@@ -6,9 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ckptflow.formats.common import hints
-from ckptflow.model.checkpoints import RunProblem
-from ckptflow.scan.result import Above, RunScan, ScanOptions
-from ckptflow.scan.unknown import likely_saves
+from ckptflow.scan.result import Above, RunScan
 
 _SHARED_LEVELS = 2  # above a run's home, as a project's folder is above `lightning_logs/version_0`
 _MAX_SHARING = 50  # each run gets a copy of the files that it shares
@@ -75,28 +73,3 @@ def _home_of(root: str, top: str, roots: set[str]) -> str:
             break
         root = parent
     return root
-
-
-def with_unrecognised(runs: Sequence[RunScan], top: str, options: ScanOptions) -> list[RunScan]:
-    """Each likely save that no run has taken is a finding of the nearest run."""
-    hosts = [run for run in runs if run.origin == run.root and run.checkpoints and not run.only]
-    if not hosts:
-        return list(runs)
-    owned = {location for run in runs for location in run.owned}
-    found: dict[str, list[RunProblem]] = {}
-    for path, why in likely_saves(hosts[0].source, top, options, owned):
-        location = f"{top}/{path}"
-        host = min(hosts, key=lambda run: _distance(run, location))
-        name = host.path_to(location)
-        if not any(problem.path == name for problem in host.problems):
-            message = (
-                f"{name} {why}, but was not recognised as a checkpoint. If it is one, set "
-                "`patterns` in the config; if not, `exclude` silences this"
-            )
-            found.setdefault(host.origin, []).append(RunProblem(name, "unrecognised", message))
-    return [replace(run, unrecognised=tuple(found.get(run.origin, ()))) for run in runs]
-
-
-def _distance(run: RunScan, location: str) -> tuple[int, int]:
-    path = run.path_to(location)
-    return path.count("/") - path.count("../"), path.count("../")

@@ -1,245 +1,222 @@
-"""What may be a save although no format knows it, so that nobody trains from scratch beside it."""
+"""Finds what may be training state although it is in no save: all but logs, data and the like."""
 
-import heapq
+import posixpath
 import re
+from collections import Counter
 from collections.abc import Container, Iterator
-from typing import Literal
+from typing import Literal, NamedTuple
 from urllib.parse import unquote
 
 from ckptflow.formats.common import hints
-from ckptflow.formats.common.content import is_text
-from ckptflow.formats.common.decoding import is_lfs_pointer
 from ckptflow.formats.common.folders import describe_os_error
-from ckptflow.formats.common.names import is_backup_name
-from ckptflow.formats.containers.hdf5 import HDF5_MAGIC
-from ckptflow.formats.containers.zips import ZIP_MAGIC
-from ckptflow.model.checkpoints import OWN_PREFIX
-from ckptflow.scan.patterns import compile_pattern
+from ckptflow.formats.common.names import is_backup_name, word_set, words_of
+from ckptflow.model.checkpoints import OWN_PREFIX, FileEntry
 from ckptflow.scan.result import ScanOptions
+from ckptflow.scan.run_files import DATA_SET_FILES, LOG_FOLDERS, matches, why_foreign, why_no_state
+from ckptflow.scan.secrets import holds_a_secret, is_secret_name
 from ckptflow.sources.base import FileSource, Kind, kind_at
 from ckptflow.sources.uris import is_uri
 
-# What the names of the folders above say that a file is. They are searched in this order.
+ODD_KEY = "an object whose key no file could have, as with '//' or '..' in it"
+
+# What the names of the folders above say that a file is.
 _Setting = Literal["saves", "anything", "data"]
-_SETTINGS: tuple[_Setting, ...] = ("saves", "anything", "data")
-
-_MAX_FOUND = 20
-_MAX_FOLDERS = 2000
-_MAX_NAMES = 500_000
-_MAX_READS = 2000
-_MAX_ALIKE = 8  # of names in one folder that differ only in their digits
-_DATA_SET_FILES = 200  # so many alike, with no word for a save, are samples
-_HEAD_BYTES = 1024
-
-_DIGITS = re.compile(r"\d+")
-_ARRAY_MARKERS = {".zarray", ".zgroup", "zarr.json"}
-_MODEL_MAGIC = {
-    ZIP_MAGIC: "a zip file",
-    HDF5_MAGIC: "an HDF5 file",
-    b"\x93NUMPY": "a NumPy array",
-    b"GGUF": "a GGUF model",
-    **{bytes([0x80, protocol]): "a pickle" for protocol in range(2, 6)},
-}
-_PLAIN_MAGIC = (
-    *(b"\x7fELF", b"\x89PNG", b"\xff\xd8\xff", b"%PDF", b"RIFF"),
-    *(b"PAR1", b"ARROW1", b"SQLite format"),
-)
-_ODD_KEY = "is an object whose key no file could have, as with '//' or '..' in it"
-_TEXT_MODELS = (b'{"learner"', b"tree\nversion=")  # XGBoost's and LightGBM's
+_SAMPLED = 8  # sibling folders in a row that hold only data speak for the rest
+_HEAD_BYTES = 4096
+_TEXT = word_set("json txt xml")
+_LOG_WORDS = word_set("logs history results output out readme license requirements hostfile")
+_PLAIN_MAGIC = (b"\x7fELF", b"\x89PNG", b"\xff\xd8\xff", b"%PDF", b"RIFF", b"PAR1", b"ARROW1")
+_CONTROL = re.compile(rb"[\x00-\x06\x10-\x1a\x1c-\x1f]")
 
 
-class _Unreadable(str):
-    """A reason that the scan reports by itself."""
+class Stray(NamedTuple):
+    """`file` has the role `state` if it looks like that, and `other` if it only may be."""
+
+    location: str
+    file: FileEntry | None = None
+    why: str = ""  # without a file: why it cannot be archived
+
+    @property
+    def is_likely(self) -> bool:
+        return self.file is None or self.file.role == "state"
 
 
-def possible_saves(source: FileSource, root: str, options: ScanOptions) -> list[tuple[str, str]]:
-    """Up to twenty paths within `root`, each with the reason. The folder need not exist."""
-    found = []
-    for path, why in _Search(source, source.resolve(root), options).run():
-        found.append((path, why))
-        if len(found) == _MAX_FOUND:
-            break
-    return sorted(found)
+class _Named(NamedTuple):
+    """Nothing of it has been read yet."""
+
+    location: str
+    setting: _Setting
+    why: str = ""
 
 
-def likely_saves(
-    source: FileSource, root: str, options: ScanOptions, known: Container[str]
+def strays_in(
+    source: FileSource, top: str, options: ScanOptions, owned: Container[str] = ()
+) -> list[Stray]:
+    """Beside `owned` locations, no link is followed and no data set entered."""
+    named, _ = _Search(source, top, options, owned).folder(top, "anything")
+    return [stray for each in named if (stray := _examined(source, each, options))]
+
+
+def possible_saves(
+    source: FileSource, root: str, options: ScanOptions, *, but_files: bool = False
 ) -> list[tuple[str, str]]:
-    """Beside `known` locations a path must be named like a save. Reasons start with a verb."""
-    found: dict[str, tuple[str, str]] = {}
-    for path, why in _Search(source, root, options, known).run():
-        names = path.split("/")
-        is_named = why == _ODD_KEY or _says_save(path)
-        is_other = any(hints.says_input(name) or is_backup_name(name) for name in names)
-        if is_named and not is_other and not isinstance(why, _Unreadable):
-            why = why if why.startswith(("is ", "holds ")) else f"is {why}"
-            found.setdefault(_DIGITS.sub("0", path), (path, why))
-        if len(found) == _MAX_FOUND:
-            break
-    return sorted(found.values())
-
-
-def _is_odd_save(name: str) -> bool:
-    """Whether an object that no file can stand for, by its name in a listing, may be a save's."""
-    return _says_save(unquote(name))
-
-
-def _says_save(path: str) -> bool:
-    return any(map(hints.says_save, path.split("/")[-2:])) or hints.has_model_suffix(path)
+    """Paths within `root`, each with a reason. `but_files` leaves out what can be archived."""
+    top = source.resolve(root)
+    found = (each for each in strays_in(source, top, options) if each.is_likely)
+    return sorted(
+        (location[len(top) + 1 :] or ".", why or "a file of an unknown kind")
+        for location, file, why in found
+        if not (file and but_files)
+    )
 
 
 class _Search:
     def __init__(
-        self, source: FileSource, root: str, options: ScanOptions, known: Container[str] = ()
+        self, source: FileSource, top: str, options: ScanOptions, owned: Container[str]
     ) -> None:
-        self._source, self._root, self._known = source, root, known
-        self._patterns = [compile_pattern(text) for text in options.patterns]
-        self._entered = {root, *options.exclude}
-        self._pending: list[tuple[int, int, str, str]] = [
-            (_SETTINGS.index("anything"), 0, "", root)
-        ]
-        self._names = self._reads = 0
+        self._source, self._top, self._options, self._owned = source, top, options, owned
+        self._entered = {top, *options.exclude}
 
-    def run(self) -> Iterator[tuple[str, str]]:
-        for _ in range(_MAX_FOLDERS):
-            if not self._pending or self._names > _MAX_NAMES:
-                return
-            order, _, path, location = heapq.heappop(self._pending)
-            yield from self._search(path, location, _SETTINGS[order])
-
-    def _search(self, path: str, location: str, setting: _Setting) -> Iterator[tuple[str, str]]:
+    def folder(self, location: str, setting: _Setting) -> tuple[list[_Named], bool]:
+        """And whether it holds data."""
         try:
             kinds = dict(self._source.list(location))
         except (FileNotFoundError, NotADirectoryError):
-            return
+            return [], False
         except OSError as error:
-            if setting != "data":
-                yield path or ".", _Unreadable(f"the folder {describe_os_error(error)}")
-            return
-        self._names += len(kinds)
-        if path and _is_foreign(kinds):
-            return
-        if setting != "data" and not _ARRAY_MARKERS.isdisjoint(kinds):
-            yield path or ".", "holds zarr arrays"
-            return
-        if kinds and not self._known and self._is_numbered_checkpoint(path.rpartition("/")[2]):
-            yield path, "is named like a checkpoint"
-            return
-        unknown = {n: kind for n, kind in kinds.items() if f"{location}/{n}" not in self._known}
-        if self._known:  # a link is an alias or an input, or the scan would have followed it
-            unknown = {name: kind for name, kind in unknown.items() if kind != "link"}
-        for names in _alike(unknown):
-            is_data_set = len(names) >= _DATA_SET_FILES and setting != "saves"
-            for name in sorted(names)[-_MAX_ALIKE:]:
-                inner = f"{path}/{name}" if path else name
-                own = "data" if is_data_set and not hints.says_save(name) else setting
-                if why := self._judge(inner, f"{location}/{name}", kinds, own):
-                    yield inner, why
+            why = f"the folder {describe_os_error(error)}"
+            return [_Named(location, setting, why)] * (setting != "data"), False
+        if location != self._top and why_foreign(kinds):
+            return [], False
+        names = [name for name in sorted(kinds) if self._is_free(f"{location}/{name}")]
+        files = [name for name in names if kinds[name] != "folder"]
+        crowds = Counter(map(_kind_of, files) if setting != "saves" else ())
+        found = [
+            each
+            for name in files
+            if crowds[_kind_of(name)] < DATA_SET_FILES or _stands_out(name)
+            for each in self._entry(f"{location}/{name}", kinds, setting)
+        ]
+        folders = [f"{location}/{name}" for name in names if kinds[name] == "folder"]
+        below, has_data = self._folders(folders, setting)
+        has_data |= setting == "data" or any(map(hints.is_media, files))
+        return [*found, *below], has_data or max(crowds.values(), default=0) >= DATA_SET_FILES
 
-    def _is_numbered_checkpoint(self, name: str) -> bool:
-        if any(pattern.parse(name) for pattern in self._patterns):
-            return True
-        return bool(re.match(r"(?i)(?:checkpoint|ckpt)[-_=.]?\d", name))
+    def _is_free(self, location: str) -> bool:
+        name = posixpath.basename(location)
+        if location in self._owned or name.startswith((OWN_PREFIX, "._")):
+            return False
+        globs = [glob for top, glob in self._options.excluded if location.startswith(top)]
+        names = location[len(self._top) + 1 :].split("/") if globs else []
+        return not any(matches("/".join(names[index:]), globs) for index in range(len(names)))
 
-    def _judge(
-        self, path: str, location: str, beside: dict[str, Kind], setting: _Setting
-    ) -> str | None:
-        name = path.rpartition("/")[2]
-        kind: Kind | None = beside[name]
-        if name.startswith((OWN_PREFIX, "._")):
-            return None
-        if kind == "link":
-            if hints.says_input(name) or (setting == "data" and not hints.says_save(name)):
-                return None
-            location = self._source.resolve(location)
-            if (kind := kind_at(self._source, location, follow=True)) is None:
-                is_save = self._is_numbered_checkpoint(name) or _is_named_like_a_save(name, setting)
-                return "a link that leads nowhere; is its disk mounted?" if is_save else None
-        if kind == "folder":
-            self._enter(path, location, setting)
-        elif kind == "file" and not _is_accounted_for(name, beside, setting):
-            return self._judge_file(name, location, setting)
-        elif kind == "special" and is_uri(location) and _is_odd_save(name):
-            return _ODD_KEY
-        return None
+    def _folders(self, locations: list[str], setting: _Setting) -> tuple[list[_Named], bool]:
+        """So many like files that no word calls a save are data, however they are spread."""
+        found, crowds, barren = list[_Named](), Counter[str](), Counter[str]()
 
-    def _enter(self, path: str, location: str, setting: _Setting) -> None:
-        name = path.rpartition("/")[2]
-        leads_up = self._root.startswith(location.removesuffix("/") + "/")
-        if hints.is_tool_folder(name) or location in self._entered or leads_up:
-            return
+        def is_data(each: _Named) -> bool:
+            return each.setting != "saves" and crowds[_kind_of(each.location)] >= DATA_SET_FILES
+
+        for location in locations:
+            name = posixpath.basename(location)
+            like = re.sub(r"\d+", "0", name) if len(locations) < DATA_SET_FILES else ""
+            if barren[like] < _SAMPLED or _stands_out(name):
+                own, has_data = self._enter(location, setting)
+                crowds.update(_kind_of(each.location) for each in own if each.setting != "saves")
+                found += own
+                is_barren = all(map(is_data, own)) and (has_data or bool(own))
+                barren[like] = barren[like] + 1 if is_barren else 0
+        kept = [e for e in found if not is_data(e) or _stands_out(posixpath.basename(e.location))]
+        return kept, any(barren.values())
+
+    def _enter(self, location: str, setting: _Setting) -> tuple[list[_Named], bool]:
+        name, real = posixpath.basename(location), self._source.resolve(location)
+        is_hidden_save = name.startswith(".") and hints.says_save(name) and "ipynb" not in name
+        if hints.is_tool_folder(name) and not is_hidden_save:
+            return [], False
+        if real in self._entered or self._top.startswith(real.removesuffix("/") + "/"):
+            return [], False
+        if is_secret_name(name) or is_backup_name(name):
+            return [], False
         if hints.says_checkpoint(name) or (setting != "data" and hints.says_save(name)):
             setting = "saves"
-        elif setting != "saves" and hints.says_data_folder(name):
+        elif name in LOG_FOLDERS or (setting != "saves" and hints.says_data_folder(name)):
             setting = "data"
-        self._entered.add(location)
-        heapq.heappush(self._pending, (_SETTINGS.index(setting), path.count("/"), path, location))
+        self._entered.add(real)
+        return ([], True) if setting == "data" and self._owned else self.folder(location, setting)
 
-    def _judge_file(self, name: str, location: str, setting: _Setting) -> str | None:
-        is_plain = hints.is_plain_file(name)
-        is_log = is_plain if self._known else hints.suffix_of(name) in ("log", "out")
-        if self._is_numbered_checkpoint(name) and not is_log:
-            return "is named like a checkpoint"
-        is_named = hints.says_save(name.removesuffix(".model"))  # a tokenizer's suffix too
-        if is_plain and not (is_named and name.endswith((".json", ".txt"))):
-            return None
-        if not is_named and (setting == "data" or self._reads >= _MAX_READS):
-            return None
-        self._reads += 1
-        try:
-            with self._source.open(location) as file:
-                head = file.read(_HEAD_BYTES)
-        except FileNotFoundError:
-            return None
-        except OSError as error:
-            return None if is_plain else _Unreadable(describe_os_error(error))
-        if head.startswith(_TEXT_MODELS):
-            return "holds a model as text"
-        if is_text(head) and (self._known or not is_named):
-            return None
-        return None if is_plain else _judge_content(name, head)
+    def _entry(self, location: str, beside: dict[str, Kind], setting: _Setting) -> Iterator[_Named]:
+        name = posixpath.basename(location)
+        if beside[name] == "file" and may_be_state(name, beside, setting):
+            yield _Named(location, setting)
+        elif beside[name] == "special" and is_uri(location) and _says_save(unquote(name)):
+            yield _Named(location, setting, ODD_KEY)
+        elif beside[name] == "link" and not (self._owned or hints.says_input(name)):
+            kind = kind_at(self._source, location, follow=True)
+            is_named = may_be_state(name, beside, setting) and _says_save(name)
+            if kind is None and (is_named or (setting == "saves" and "." not in name)):
+                yield _Named(location, setting, "a link that leads nowhere; is its disk mounted?")
+            elif kind and not self._source.resolve(location).startswith(f"{self._top}/"):
+                behind = self._enter(location, setting)[0] if kind == "folder" else []
+                likely = (_examined(self._source, each, self._options) for each in behind)
+                if any(each and each.is_likely for each in likely) or (is_named and kind == "file"):
+                    yield _Named(location, setting, "a link, behind which nothing is archived")
 
 
-def _alike(kinds: dict[str, Kind]) -> list[list[str]]:
-    groups: dict[str, list[str]] = {}
-    for name in kinds:
-        groups.setdefault(_DIGITS.sub("0", name), []).append(name)
-    return [groups[key] for key in sorted(groups)]
+def _kind_of(name: str) -> str:
+    return re.sub(r"\d+", "0", hints.suffix_of(posixpath.basename(name)))
 
 
-def _is_foreign(kinds: dict[str, Kind]) -> bool:
-    """An environment, a cache, an archive or a data set that says what it is."""
-    markers = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG", "dataset_info.json", "dataset_dict.json")
-    return any(name in kinds for name in markers) or ("ckptflow.json" in kinds and "runs" in kinds)
+def _stands_out(name: str) -> bool:
+    """From a data set around it."""
+    return hints.says_checkpoint(name) or (not re.search(r"\d", name) and hints.says_save(name))
 
 
-def _is_named_like_a_save(name: str, setting: _Setting) -> bool:
-    if hints.is_plain_file(name) or hints.says_data(name) or hints.says_side_file(name):
+def _says_save(path: str) -> bool:
+    names = path.removesuffix(".model").split("/")[-2:]  # a tokenizer's suffix too
+    return any(map(hints.says_save, names)) or hints.has_model_suffix(path)
+
+
+def may_be_state(path: str, beside: Container[str] = (), setting: _Setting = "anything") -> bool:
+    """By its name and its neighbours' alone."""
+    name = posixpath.basename(path)
+    stem, is_named = name.rpartition(".")[0] or name, hints.says_save(name.removesuffix(".model"))
+    if why_no_state(name) or (setting == "data" and not is_named):
         return False
-    return setting == "saves" or hints.says_save(name) or hints.has_model_suffix(name)
-
-
-def _is_accounted_for(name: str, beside: dict[str, Kind], setting: _Setting) -> bool:
-    """By its name or its neighbour's, a file is something other than a save."""
-    if name.startswith(".") and not hints.says_save(name):
-        return True
-    stem = name.rpartition(".")[0] or name
+    if name.startswith(".") and not (is_named or name.startswith((".zarr", ".zgroup", ".zattrs"))):
+        return False
     if name == "params.pkl" and "params.json" in beside:  # a Ray trial's settings
-        return True
+        return False
     if f"{stem}.idx" in beside or (name.endswith(".model") and f"{stem}.vocab" in beside):
-        return True  # indexed tokens, and SentencePiece
-    if hints.says_side_file(stem):
-        return True
-    return setting != "saves" and hints.says_data(stem)
+        return False  # indexed tokens, and SentencePiece
+    if hints.says_side_file(stem) or (setting != "saves" and hints.says_data(stem)):
+        return False
+    is_text = hints.suffix_of(name) in _TEXT or not hints.is_plain_file(name)
+    return is_text and not (words_of(stem) & _LOG_WORDS and not is_named)
 
 
-def _judge_content(name: str, head: bytes) -> str | None:
-    if not head or head.startswith(_PLAIN_MAGIC):
+def _examined(source: FileSource, named: _Named, options: ScanOptions) -> Stray | None:
+    location, setting, why = named
+    if why:
+        return Stray(location, None, why)
+    name = posixpath.basename(location)
+    try:
+        _, size, mtime_ns, token = source.stat(location)
+        with source.open(location) as file:
+            head = file.read(_HEAD_BYTES)
+    except FileNotFoundError:
         return None
-    if kind := next((kind for mark, kind in _MODEL_MAGIC.items() if head.startswith(mark)), None):
-        return f"{kind}, which may hold a model"
-    if hints.has_model_suffix(name):
-        return "a Git LFS pointer to a model" if is_lfs_pointer(head) else "is named like a model"
+    except OSError as error:
+        return (
+            None if hints.is_plain_file(name) else Stray(location, None, describe_os_error(error))
+        )
+    is_named = hints.says_save(name.removesuffix(".model")) or hints.has_model_suffix(name)
     text = head.decode(errors="replace")
-    is_binary = "\0" in text or text.count("\ufffd") > len(text) // 10
-    return "binary content of an unknown kind" if is_binary else None
+    is_binary = bool(_CONTROL.search(head)) or text.count("\ufffd") > len(text) // 10
+    is_binary &= not head.startswith((b"\xff\xfe", b"\xfe\xff"))  # UTF-16
+    if head.startswith((*_PLAIN_MAGIC, b"#!")):
+        return None
+    if size <= _HEAD_BYTES and not is_named and holds_a_secret(head, options.webhook):
+        return None
+    is_likely = is_binary or (is_named and size > 0)
+    return Stray(location, FileEntry("", "state" if is_likely else "other", size, mtime_ns, token))

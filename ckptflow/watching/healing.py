@@ -1,7 +1,6 @@
 """When `exec` stops a job, and from which save it starts it again."""
 
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -9,11 +8,7 @@ from ckptflow.model.history import History
 from ckptflow.model.starts import Start
 from ckptflow.model.versions import Version
 from ckptflow.rules.findings import says_it_ignored
-from ckptflow.runs.search import scan_options, search
 from ckptflow.runs.state import RunState
-from ckptflow.scan.unknown import possible_saves
-from ckptflow.settings import Settings
-from ckptflow.sources.base import status_at
 from ckptflow.watching.arguments import Parent
 
 _TRIES = 2  # from one save
@@ -85,26 +80,6 @@ def _follows(sound: Version, bad: Version) -> bool:
     is_later = (sound.saved_at or 0) > (bad.saved_at or 0) and sound.turn > bad.turn
     steps = sound.step, bad.step
     return is_later and sound.is_latest and (None in steps or steps[0] != steps[1])
-
-
-def has_unknown_saves_since(seconds: float, sources: Sequence[str], settings: Settings) -> bool:
-    """A job that saves in a way that ckptflow does not know is no job that hangs."""
-    for pause in (0, 0.1, 0.4):  # a file that is being written anew is empty for a moment
-        time.sleep(pause)
-        if _has_unknown_saves_since(seconds, sources, settings):
-            return True
-    return False
-
-
-def _has_unknown_saves_since(seconds: float, sources: Sequence[str], settings: Settings) -> bool:
-    for each in search(sources, settings):
-        found = possible_saves(each.source, each.path, scan_options(settings))
-        for path in (each.path, *(f"{each.path}/{path}" for path, _ in found)):
-            status = status_at(each.source, path, follow=True)
-            is_recent = status and time.time() - status.mtime_ns / 1e9 < seconds
-            if is_recent and (path != each.path or (found and not each.folders)):
-                return True
-    return False
 
 
 @dataclass(slots=True)

@@ -10,13 +10,14 @@ from itertools import chain
 
 from ckptflow.errors import CkptflowError, StoreError, collecting
 from ckptflow.hosts.member import folder_of_a_host
-from ckptflow.lineage.times import last_activity, quiet_for, size_of
+from ckptflow.lineage.times import STEADY, last_activity, quiet_for, rest_needed, size_of
 from ckptflow.log import log
-from ckptflow.model.checkpoints import Checkpoint
-from ckptflow.runs.resting import STEADY
+from ckptflow.model.checkpoints import Checkpoint, FileEntry
+from ckptflow.runs.identify import has_rested
 from ckptflow.runs.search import RunFolder, SearchResult, distinct_folders, search
 from ckptflow.scan.inspection import inspect
 from ckptflow.scan.result import RunScan
+from ckptflow.scan.unknown import may_be_state
 from ckptflow.settings import Settings
 from ckptflow.sources.base import status_at
 from ckptflow.sources.locations import LOCAL
@@ -50,7 +51,7 @@ class _Seen:
     settles_at: float = math.inf  # for the run as a whole
     # By series: since when no new save of it has been steady, and the size of its newest.
     unsteady: dict[str, tuple[float, int]] = field(default_factory=dict)
-    side_files: int = 0
+    side_files: tuple[int, int] = (0, hash(()))  # all, and those that may be training state
     side_files_at: float = -math.inf
 
 
@@ -137,7 +138,7 @@ class Looker:
         # A bucket that is not due, or does not answer, counts as it was.
         is_due = time.monotonic() >= self._list_at
         recent = {} if is_due else self._buckets
-        results = search(self._sources, self._settings, self._name, recent=recent)
+        results = search(self._sources, self._settings, self._name, of_a_job=True, recent=recent)
         if is_due:
             self._list_at = time.monotonic() + _BUCKET_INTERVAL
             self.unreachable = [r.error for r in results if isinstance(r.error, StoreError)]
@@ -150,7 +151,7 @@ class Looker:
         scan, now = folder.scan, time.monotonic()
         saves = {save.name: save for save in scan.checkpoints if save.files}
         stamps = {name: hash((save.files, save.problems)) for name, save in saves.items()}
-        stamps[""] = hash((scan.state_files, scan.problems, scan.linked, scan.unrecognised))
+        stamps[""] = hash((scan.state_files, scan.problems, scan.linked))
         if stamps != seen.last:
             self.is_stirring, self.stirred_at = True, now
         steady = [
@@ -180,8 +181,9 @@ class Looker:
         if steady:
             sight.changed.add(scan.origin)
             seen.settles_at = now + folder.settings.settle + INTERVAL
-        side_files = hash(folder.run_files)
+        side_files = hash(folder.run_files), hash(tuple(_may_be_state(folder)))
         is_due = side_files != seen.side_files and now - seen.side_files_at >= _SIDE_FILES_INTERVAL
+        is_due |= side_files[1] != seen.side_files[1] and _have_rested(folder)
         if scan.origin in sight.ripe or (is_due and seen.reported):
             seen.side_files, seen.side_files_at = side_files, now
             sight.ripe.add(scan.origin)
@@ -197,6 +199,15 @@ class Looker:
             if seen.settles_at <= now:
                 seen.settles_at = math.inf
                 sight.changed.add(origin)
+
+
+def _may_be_state(folder: RunFolder) -> list[FileEntry]:
+    return [file for file in folder.run_files or () if may_be_state(file.path)]
+
+
+def _have_rested(folder: RunFolder) -> bool:
+    newest = max((file.mtime_ns / 1e9 for file in _may_be_state(folder)), default=0)
+    return abs(time.time() - newest) >= folder.settings.timers.quiet
 
 
 def _is_restless(
@@ -223,7 +234,11 @@ def _time_to_settle(
         return 0
     save = inspect(folder.scan, save) if look_inside else save
     flaws = [kind for kind, _ in save.problems if not (is_a_share and kind == "missing_file")]
-    return 0 if save.checkable and not flaws else left + INTERVAL
+    if flaws or not (save.checkable or folder.scan.source is LOCAL):
+        return left + INTERVAL
+    if save.checkable or has_rested(folder.scan, save, now, quiet := folder.settings.timers.quiet):
+        return 0
+    return max(INTERVAL, rest_needed(save, quiet) - quiet_for(save, now, now))
 
 
 def _hot_spots(folder: RunFolder) -> Iterator[str]:

@@ -30,7 +30,7 @@ from ckptflow.watching.children import (
     Stopwatch,
 )
 from ckptflow.watching.guard import mark_hooks
-from ckptflow.watching.healing import Fallback, Fault, has_unknown_saves_since
+from ckptflow.watching.healing import Fallback, Fault
 from ckptflow.watching.job import Job, NotStartedError
 from ckptflow.watching.watcher import Cause, Ending, Hurry, Saved, Secure, Watcher
 from ckptflow.watching.work import Faults, Work
@@ -92,7 +92,6 @@ class Supervisor:
     def __init__(self, work: Work, admission: Admission, resume: Resume, limits: Limits) -> None:
         self._work, self._admission, self._resume, self._limits = work, admission, resume, limits
         self._watcher: Child[list[Failure]] | None = None
-        self._search: Child[bool] | None = None  # for saves of an unknown kind
         self._keeper: Child[None] | None = None  # of the lease
         self._stopped_by: int | None = None
         self._fallback = Fallback()
@@ -290,22 +289,13 @@ class Supervisor:
     def _reason_to_stop(self) -> tuple[EndedBy, str] | None:
         if (fault := self._fault("resume_ignored", "nan")) and fault.stops:
             return fault.stops, fault.message
-        timeout, work = self._limits.save_timeout, self._work
+        timeout = self._limits.save_timeout
         if timeout is None or self._unsaved.read() < timeout:
             return None
         # A watcher that is held up has not seen the saves.
         if not self._watcher or self._watcher.silent_for() > SHORTEST_HANG / 2:
             return None
-        if self._search is None:
-            self._search = Child(
-                lambda _: has_unknown_saves_since(timeout, work.sources, work.settings)
-            )
-        if not self._search.has_ended():
-            return None
-        has_saved, self._search = self._search.outcome is True, None
-        if has_saved:
-            self._unsaved = Stopwatch()
-        return None if has_saved else ("hang", f"it has not saved for {human_duration(timeout)}.")
+        return "hang", f"it has not saved for {human_duration(timeout)}."
 
     def _fault(self, *stops: EndedBy | None) -> Fault | None:
         """One of this start's, of the first of these kinds that it has."""
@@ -322,9 +312,6 @@ class Supervisor:
     def _hear(self, news: object) -> None:
         if isinstance(news, Saved):
             self._unsaved, self._saved_at = Stopwatch(), time.monotonic()
-            if search := self._search:  # its answer would be stale when it is next asked
-                search.stop(patience=0)
-                self._search = None
         elif isinstance(news, Faults):
             self._faults[news.origin] = news.found
         elif isinstance(news, Secure):
@@ -343,7 +330,7 @@ class Supervisor:
                 self._keeper = Child(self._admission.keep)
 
     def _helpers(self) -> list[int]:
-        return [child.pid for child in (self._watcher, self._search, self._keeper) if child]
+        return [child.pid for child in (self._watcher, self._keeper) if child]
 
     def _keep_watching(self) -> None:
         delay = 0.0

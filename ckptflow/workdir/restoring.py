@@ -165,4 +165,5 @@ def move_in(placement: Placement, root: Path, conflict: Conflict) -> None:
         shutil.rmtree(displaced)
         remove_empty_folders(root / DISPLACED)
     elif placement.different:
-        log.warning(f"{root / save.name} held other content, which is now in {displaced}")
+        name = placement.different[0] if save.is_unknown else save.name
+        log.warning(f"{root / name} held other content, which is now in {displaced}")

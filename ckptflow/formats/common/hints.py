@@ -39,6 +39,9 @@ _PLAIN_SUFFIXES = word_set(
     "png jpg jpeg gif bmp tif tiff webp svg pdf wav flac mp3 ogg mp4 avi mkv webm nii dcm "
     "db sqlite sqlite3 db-wal db-shm wandb prof nsys-rep"
 )
+_MEDIA_SUFFIXES = word_set(
+    "parquet arrow tfrecord tfrecords mds idx feather lmdb mdb png jpg jpeg gif webp wav flac mp3 mp4"
+)
 _WRAPPERS = r"(?:\.(?:gz|bz2|xz|zst|lz4|tmp|part|partial|bak|old|\d+))+$"
 _STEP = r"(?i)(?<![a-z])(?:steps?|iter(?:ation)?|epoch|ep|update)[-_=. ]?\d|\d[-_]?(?:steps|epoch)"
 _COUNTER_WORDS = word_set(
@@ -152,6 +155,11 @@ def settings_in(name: str) -> list[str]:
 def is_plain_file(name: str) -> bool:
     """Text, code, media or a table."""
     return suffix_of(name) in _PLAIN_SUFFIXES or "tfevents" in name or ".tfrecord" in name
+
+
+def is_media(name: str) -> bool:
+    """Or a table of samples."""
+    return suffix_of(name) in _MEDIA_SUFFIXES
 
 
 def is_tool_folder(name: str) -> bool:

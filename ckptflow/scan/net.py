@@ -1,0 +1,108 @@
+"""The net: files that may be training state and are in no save become one checkpoint of a run."""
+
+import posixpath
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from ckptflow.formats.common import hints
+from ckptflow.model.checkpoints import UNKNOWN_FILES, Checkpoint, RunProblem
+from ckptflow.scan.result import RunScan, ScanOptions
+from ckptflow.scan.run_files import MAX_FILE_BYTES, MAX_TOTAL_BYTES
+from ckptflow.scan.surroundings import with_surroundings
+from ckptflow.scan.unknown import ODD_KEY, Stray, strays_in
+from ckptflow.sources.base import FileSource
+from ckptflow.sources.uris import lies_in
+
+_TOGETHER_NS = 10**9  # text that is written this close to the rest is a part of the same state
+
+
+def with_unknown_files(
+    runs: Sequence[RunScan], source: FileSource, top: str, name: str, options: ScanOptions
+) -> list[RunScan]:
+    """`runs` are all that were found in the folder `top`, which has this `name`."""
+    by_root = {run.root: run for run in runs if run.origin == run.root}
+    known = {root: run for root, run in by_root.items() if run.checkpoints}
+    owned = {location for run in runs for location in (*run.owned, run.origin) if location != top}
+    owned -= by_root.keys()
+    homes = {run.home or root for root, run in known.items()}
+    shared = {above.location for run in known.values() for above in run.above if above.is_shared}
+    found: dict[str | None, list[Stray]] = {}
+    for stray in strays_in(source, top, options, owned):
+        root = next((each for each in _above(stray, top) if each in known), None)
+        if root and stray.why == ODD_KEY:
+            path = stray.location[len(root) + 1 :]
+            problem = RunProblem(path, "unrecognised", f"{path} is {ODD_KEY}")
+            by_root[root] = replace(by_root[root], problems=(*by_root[root].problems, problem))
+        elif stray.file:
+            found.setdefault(root, []).append(stray)
+
+    def is_a_run_file(stray: Stray) -> bool:
+        is_shared = posixpath.dirname(stray.location) in shared
+        return is_shared or not homes.isdisjoint(_above(stray, top))
+
+    rest = found.pop(None, [])
+    if any(each.is_likely for each in rest) or not runs:
+        rest = rest if _is_heavy(rest) else [each for each in rest if not is_a_run_file(each)]
+        found |= dict(_by_run(top, rest, [*known]))
+    for root, strays in found.items():
+        assert root
+        if strays and (root not in known or _is_heavy(strays)):
+            own = f"{name}{root[len(top) :]}"
+            run = by_root.get(root) or RunScan(name=own, source=source, root=root, origin=root)
+            files = _as_checkpoint(root, strays)
+            by_root[root] = replace(run, checkpoints=(files, *run.checkpoints))
+    runs = [*by_root.values(), *(run for run in runs if run.origin != run.root)]
+    return with_surroundings(runs, top) if found.keys() - known.keys() else runs
+
+
+def _above(stray: Stray, top: str) -> Iterator[str]:
+    folder = stray.location
+    while folder != top:
+        folder = folder.rpartition("/")[0]
+        yield folder
+
+
+def _is_heavy(strays: Sequence[Stray]) -> bool:
+    """Too much for the run files, which take the small ones around known saves."""
+    sizes = [each.file.size or 0 for each in strays if each.file and each.is_likely]
+    return max(sizes, default=0) > MAX_FILE_BYTES or sum(sizes) > MAX_TOTAL_BYTES // 2
+
+
+def _by_run(
+    folder: str, strays: Sequence[Stray], known: Sequence[str]
+) -> Iterator[tuple[str, list[Stray]]]:
+    """The lowest folder that holds them all, unless its sub-folders look like separate runs."""
+    below: dict[str, list[Stray]] = {}
+    for stray in strays:
+        name, slash, _ = stray.location[len(folder) + 1 :].partition("/")
+        below.setdefault(name if slash else "", []).append(stray)
+    likely = {name: own for name, own in below.items() if any(each.is_likely for each in own)}
+    shapes = [
+        {re.sub(r"\d+", "0", each.location[len(f"{folder}/{name}") :]) for each in own}
+        for name, own in likely.items()
+    ]
+    is_a_tree = len(set().union(*shapes)) < sum(map(len, shapes))
+    is_a_tree |= any(map(hints.says_experiment, likely))
+    is_a_tree |= any(lies_in(root, folder) for root in known)
+    if "" not in likely and (is_a_tree or len(below) == len(likely) == 1):
+        for name, own in likely.items():
+            yield from _by_run(f"{folder}/{name}", own, known)
+    elif strays:
+        yield folder, [*strays]
+
+
+def _as_checkpoint(root: str, strays: Sequence[Stray]) -> Checkpoint:
+    files = [file._replace(path=at[len(root) + 1 :]) for at, file, _ in strays if file]
+    if times := [file.mtime_ns for file in files if file.role == "state"]:
+        first, last = min(times) - _TOGETHER_NS, max(times) + _TOGETHER_NS
+        files = [file for file in files if first <= file.mtime_ns <= last]
+    # It is never the latest, since nobody could be told to resume from it.
+    return Checkpoint(
+        UNKNOWN_FILES,
+        "unknown",
+        UNKNOWN_FILES,
+        files=tuple(sorted(files)),
+        checkable=False,
+        resumable=False,
+    )
