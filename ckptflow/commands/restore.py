@@ -10,7 +10,7 @@ from ckptflow.errors import CkptflowError, StoreError, TieError, UsageError
 from ckptflow.log import log
 from ckptflow.model.command_lines import folder_for_a_copy, quoted
 from ckptflow.model.history import Choice, History, RollbackNote
-from ckptflow.model.saves import ranks_of
+from ckptflow.model.saves import missing_from, ranks_of
 from ckptflow.model.starts import Launch, Start
 from ckptflow.model.versions import Group, Place
 from ckptflow.pipeline.catalog import catalog_if_possible
@@ -28,6 +28,7 @@ from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.workspace import Workspace
 from ckptflow.sources.uris import Given, as_location, is_uri
 from ckptflow.stores.mounts import require_mounted
+from ckptflow.text import some
 from ckptflow.workdir.locking import folder_lock
 from ckptflow.workdir.moving import units
 from ckptflow.workdir.pointers import mark_rollback
@@ -75,6 +76,8 @@ def restore(
         log.warning(f"{group[0].name} is bad: {group[0].diagnosis.reason}")
     elif not group[0].can_resume and not weights_only:
         log.warning(f"{group[0].name} holds weights only; training cannot resume from it")
+    if (missing := missing_from(group)) and not weights_only:
+        log.warning(f"{group[0].name} lacks {some(missing)}; training cannot resume from it")
     rows = list(group)
     if everything:
         rows += {row.name: row for row in history.versions if row.restorable}.values()
@@ -84,7 +87,8 @@ def restore(
     root = prepare_for(state, group, top / below)
     path = path_of(root, group, rank)
     only_files = copy or weights_only
-    rolls_back = selection.step is not None and group[0].can_resume and not only_files
+    can_resume = group[0].can_resume and not missing
+    rolls_back = selection.step is not None and can_resume and not only_files
     if selection.is_default:
         explain_choice(state.run, history, group, (), fetches=True)
     with folder_lock(root, workspace.settings.lock_timeout) as lock:

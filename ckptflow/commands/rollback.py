@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ckptflow.errors import UsageError
 from ckptflow.lineage.latest import rollback_targets
-from ckptflow.model.saves import ranks_of
+from ckptflow.model.saves import missing_from, ranks_of
 from ckptflow.model.starts import Launch
 from ckptflow.model.versions import Place, Version
 from ckptflow.pipeline.catalog import write_catalog
@@ -19,6 +19,7 @@ from ckptflow.runs.search import folder_at
 from ckptflow.runs.state import Run
 from ckptflow.runs.workspace import Workspace
 from ckptflow.sources.locations import real_location
+from ckptflow.text import some
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +46,8 @@ def rollback(workspace: Workspace, name: str, selection: Selection, *, undo: boo
             raise UsageError(f"{cause}. Choose another save, or first run {accept}.")
         if target and not all(row.can_resume and not row.damaged for row in ranks_of(target)):
             raise UsageError(f"Training cannot resume from {target[0].name}. Choose another save.")
+        if missing := missing_from(target):
+            raise UsageError(f"{target[0].name} lacks {some(missing)}. Choose another save.")
         if undo and not (rollback_targets(history) or (state.disk and state.disk.rollback)):
             return RolledBack(name, history.latest, None)
         lock.check()

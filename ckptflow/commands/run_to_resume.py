@@ -11,7 +11,7 @@ from ckptflow.archive.registry import Registry
 from ckptflow.errors import UsageError
 from ckptflow.formats.common.hints import is_plain_save_name, is_save_holder
 from ckptflow.formats.common.start_names import is_named_like_a_start
-from ckptflow.lineage.subfolders import is_of_one_launch
+from ckptflow.lineage.subfolders import is_a_side_folder, is_of_one_launch
 from ckptflow.log import log
 from ckptflow.model.command_lines import quoted
 from ckptflow.pipeline.values import read_until_sure
@@ -91,10 +91,11 @@ def run_to_resume(given: Target, scans: Sequence[RunScan], *, fresh: bool, is_ex
     if name and (registry.stands_alone(name) or (is_exec and own.name)):
         claimed = claiming_runs(workspace, registry, folders)
         unclaimed = {path: folder for path, folder in folders.items() if path not in claimed}
-        is_new = is_exec and not (known or name in registry.runs)
-        if is_new and unclaimed and all(map(is_of_one_launch, unclaimed)):
+        mains = [path for path in unclaimed if not is_a_side_folder(path)]
+        are_dated = is_exec and mains and all(map(is_of_one_launch, mains))
+        if are_dated and _cannot_have_saved(workspace, registry, {name, *known.values()}, own):
             if not fresh:
-                raise _whose_saves(given, name, unclaimed)
+                raise _whose_saves(given, name, mains)
             # On record under their own names, or the job's watcher would give them this one.
             nameless = [replace(folder, name=None) for folder in unclaimed.values()]
             names, registry = name_runs(workspace, registry, nameless, record=True)
@@ -137,6 +138,18 @@ def run_to_resume(given: Target, scans: Sequence[RunScan], *, fresh: bool, is_ex
         new = (p for p in on_disk if p and workspace.place(on_disk[p].root) not in places)
         top = Top(workspace.place(root), tuple(sorted(new)), is_alone=is_alone, is_watched=is_exec)
     return Meant(located, registry, top, [given.place_of(path) for path in others])
+
+
+def _cannot_have_saved(
+    workspace: Workspace, registry: Registry, runs: Iterable[str], own: RunFolder
+) -> bool:
+    """Whether they are new, or `exec` saw their last job end without a save."""
+    for run in filter(registry.runs.__contains__, runs):
+        history = load(Run.of(workspace, run, own)).history
+        end = history.starts[-1].end if history.starts else None
+        if history.versions or end is None or end.by == "vanished":
+            return False
+    return True
 
 
 def _known_below(

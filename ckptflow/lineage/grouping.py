@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cache
+from typing import NamedTuple
 
 from ckptflow.formats.common.names import parse_name
 from ckptflow.formats.rules import is_last_name, is_saved_in_parts
@@ -22,19 +23,19 @@ def grouped(ordered: Sequence[Version], jobs: dict[str, int]) -> list[Version]:
     cut_short = _parts_cut_short(ordered, keys)
     ranks = {name: expected_ranks(rows) for name, rows in by_family(ordered).items()}
     ranks_named = cache(_ranks_named)
-    had: dict[tuple[int, str], list[frozenset[str]]] = {}
+    had: dict[tuple[int, str], list[_Had]] = {}
     rows, nothing = list(ordered), frozenset[str]()
     for number, turns in enumerate(sorted(_saves_in(ordered, keys), key=max)):
         parts = {turn: row.part for turn in turns if _is_a_part(row := ordered[turn])}
-        has, job = frozenset(parts.values()), jobs[ordered[turns[0]].start]
+        start = ordered[turns[0]].start
+        has, job = frozenset(parts.values()), jobs[start]
         cut = nothing.union(*(cut_short[turn] for turn in parts)) if cut_short else nothing
         for turn in turns:
             row, needs, usual = ordered[turn], nothing, nothing
             lacked = row.lacked
             if turn in parts:
-                before = had.get((job, row.part))
                 lacked = lacked if row.has_manifest else tuple(sorted(cut - {row.part}))
-                needs, usual = cut, frozenset.intersection(*before or [nothing]).union(lacked)
+                needs, usual = cut, _usual(had.get((job, row.part), ()), start).union(lacked)
             elif row.rank is not None:
                 # A save that was put together from hosts' parts knows how many ranks it has.
                 family, count = row.checkpoint.family or "", row.checkpoint.world_size
@@ -44,8 +45,23 @@ def grouped(ordered: Sequence[Version], jobs: dict[str, int]) -> list[Version]:
             standing = Standing(turn, number, needs, usual)
             rows[turn] = row._replace(job=job, lacked=lacked, standing=standing)
         for part in {parts[turn] for turn in parts if ordered[turn].status == "complete"}:
-            had[job, part] = [*had.get((job, part), ())[1 - _SAVES_COMPARED :], has]
+            before = [each for each in had.get((job, part), ()) if each.only_for in ("", start)]
+            is_whole = _usual(before, start) <= has
+            before = [*before, _Had(has, "" if is_whole else start)]
+            if is_whole:  # the job has gone on without what those lacked
+                before = [_Had(each.parts, "") for each in before]
+            had[job, part] = before[-_SAVES_COMPARED:]
     return rows
+
+
+class _Had(NamedTuple):
+    parts: frozenset[str]
+    only_for: str  # a start; to the others, its last save may just have been cut short
+
+
+def _usual(before: Sequence[_Had], start: str) -> frozenset[str]:
+    known = [each.parts for each in before if each.only_for in ("", start)]
+    return frozenset.intersection(*known or [frozenset()])
 
 
 def _is_a_part(row: Version) -> bool:

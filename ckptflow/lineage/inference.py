@@ -215,6 +215,8 @@ class _Inference:
             rival = rival_in_a_tie(current, top, chain(*self._rows.values()))
             if rival and (steps_ahead(row, rival) or 0) > 0:
                 return self._begin(row, rival, within=current.within)
+            if rival and self._target_for(row) == top:  # that rollback only answered the tie
+                return self._begin(row, top, within=current.within)
         return current
 
     def _is_overruled(self, launch: Start, row: Version) -> bool:
@@ -312,12 +314,12 @@ class _Inference:
         # Repeatable, so that two processes which see the same infer one start.
         text = repr((row.writer, before and before.id)).encode(errors="backslashreplace")
         start_id = blake2b(text, digest_size=8).hexdigest()
-        turn = before.order[0] if before and not self._comes_last(row, parent) else row.arrival
+        turn = before.order[:2] if before and not self._comes_last(row, parent) else (row.arrival,)
         start = Start(
             id=start_id,
             by="inference",
             seen=row.arrival,
-            order=(turn, next_number(self._starts.values())),
+            order=(*turn, next_number(self._starts.values())),
             place=row.place,
             writer=row.writer,
             parent=parent and Parent.of(parent),
@@ -341,7 +343,7 @@ class _Inference:
 
 
 def next_number(starts: Iterable[Start]) -> int:
-    return max((start.order[1] for start in starts), default=0) + 1
+    return max((start.order[-1] for start in starts), default=0) + 1
 
 
 def _tells_the_step(row: Version) -> bool:

@@ -88,7 +88,9 @@ def choose_latest(
     if pointed and not _is_left_behind(pointed[0], tree.branch(tip), pointers.written_at):
         return Choice(pointed, "pointer")
     start = tree.starts[newest[0].start]
-    rest = (group[0] for group in usable(others())) if start.is_tied else ()
+    since = takewhile(lambda each: each != start, (each for each, _ in tree.stretches(tip)))
+    is_open = start.is_tied and all(each.is_inferred for each in since)
+    rest = (group[0] for group in usable(others())) if is_open else ()
     return Choice(newest, rival=rival_in_a_tie(start, newest[0], rest))
 
 
@@ -241,7 +243,7 @@ def _pointers(
     margin = copy_time(newest) if newest.time is None else 0
     is_in_view = archive.pointed_at + margin >= (newest.saved_at or 0)
     is_in_view = is_in_view and archive.pointed_in == newest.place
-    if not (is_in_view and archive.pointers) or _may_mean_a_lost_save(history, archive):
+    if not (is_in_view and archive.pointers) or _may_mean_another_save(history, archive, newest):
         return _Pointers()
     return _Pointers(archive.pointers)
 
@@ -264,13 +266,13 @@ def _own_pointers(history: History, disk: DiskView) -> _Pointers:
     return _Pointers(names, disk.pointed_at, disk.here)
 
 
-def _may_mean_a_lost_save(history: History, archive: ArchiveView) -> bool:
-    """Pointers are stored first, so the save of that name may be one that never followed."""
+def _may_mean_another_save(history: History, archive: ArchiveView, newest: Version) -> bool:
+    """Another job's or, since pointers are stored first, one that never followed them."""
     last_of_name = _last_of_name(history)
     known = {version.id for version in history.versions}
     reports = (each for each in archive.folders if each.place == archive.pointed_in)
     named = (last_of_name[name] for name in archive.pointers if name in last_of_name)
-    is_stored = all(version.has_manifest for version in named)
+    is_stored = all(row.has_manifest and row.job == newest.job for row in named)
     return not (is_stored and all(known >= report.versions for report in reports))
 
 

@@ -209,13 +209,15 @@ def arranged(history: History) -> History:
 
 def _rolled_back(tree: Tree, tips: dict[int, Start | None], lines: dict[str, int]) -> set[str]:
     """The starts before a rollback from which their line has since gone on."""
-    starts, until = tree.history.starts, dict[int, tuple[int, int]]()
+    starts, until = tree.history.starts, dict[int, tuple[int, ...]]()
     targets = {start.parent.version: start for start in starts if start.goes_back and start.parent}
     for start, _ in (each for tip in tips.values() if targets for each in tree.stretches(tip)):
         back = targets.get(start.parent.version) if start.parent else None
         if back and back.order <= start.order and not is_doubtful(start, tree.history.versions):
             until.setdefault(lines[start.id], back.order)
-    return {start.id for start in starts if start.order < until.get(lines[start.id], start.order)}
+    # The answer to a tie does not say whether the other saves led to the chosen one.
+    untied = (start for start in starts if not start.is_tied)
+    return {start.id for start in untied if start.order < until.get(lines[start.id], start.order)}
 
 
 class _Descent:

@@ -59,6 +59,11 @@ def ranks_of(group: Group) -> Group:
     return [row for row in group if row.rank is not None] or group[:1]
 
 
+def missing_from(group: Group) -> list[str]:
+    """The parts that the saves before it had."""
+    return sorted(group[0].standing.usual - {row.part for row in group}) if group else []
+
+
 def saves_of(versions: Iterable[Version]) -> list[Save]:
     """Oldest first."""
     together: dict[int, list[Version]] = {}

@@ -49,7 +49,9 @@ class Start:
     by: Maker
     # The run's newest arrival when it began. Only what arrives later can be its own.
     seen: int
-    order: tuple[int, int]  # the arrival that it comes after, and its number in the archive
+    # The arrival that it comes after, and its number in the archive. One that goes right behind
+    # an earlier start has that start's two numbers, and then its own.
+    order: tuple[int, ...]
     place: Place  # the folder that the job was given
     writer: str = ""  # the folder that it saves into; none for a rollback
     parent: Parent | None = None

@@ -11,7 +11,7 @@ from ckptflow.model.advice import fetch_a_copy
 from ckptflow.model.checkpoints import Mode
 from ckptflow.model.command_lines import CommandLines, as_hint
 from ckptflow.model.history import ArchiveView, Choice, History
-from ckptflow.model.saves import Save, saves_of
+from ckptflow.model.saves import Save, missing_from, saves_of
 from ckptflow.model.versions import Group, Version, fullest_versions
 from ckptflow.rules.ranking import rank_by_metric, require_mode
 from ckptflow.rules.retention import best_named_by
@@ -54,7 +54,7 @@ def select(
     if not stored:
         raise CkptflowError(f"No checkpoint of {run} is in the archive. {see_why}")
     if selection.checkpoint is not None or selection.version is not None:
-        return _with_its_save(history, _by_name(run, history.versions, selection, stored), stored)
+        return _with_its_save(history, _by_name(run, history, selection, stored), stored)
     if selection.step is not None:
         return _by_step(run, history, selection, stored)
     sound = fullest_versions(row for row in stored if not (row.damaged or row.is_bad))
@@ -125,8 +125,9 @@ def _why_unfit(row: Version) -> str:
 
 
 def _by_name(
-    run: str, versions: Sequence[Version], selection: Selection, stored: Sequence[Version]
+    run: str, history: History, selection: Selection, stored: Sequence[Version]
 ) -> Version:
+    versions, rival = history.versions, history.choice.rival
     name = selection.checkpoint and (selection.checkpoint.rstrip("/") or selection.checkpoint)
     named = [row for row in versions if name in (None, row.name)]
     if not named:
@@ -138,6 +139,7 @@ def _by_name(
             f"{selection.version!r} is not one version of {name or run}. "
             f"Versions: {some(row.id for row in reversed(named))}."
         )
+    chosen = [row for row in chosen if rival and row.id == rival.id] or chosen  # a tie's answer
     return fullest_versions(_require_stored(run, chosen, stored))[-1]
 
 
@@ -167,7 +169,7 @@ def _by_step(run: str, history: History, selection: Selection, stored: Sequence[
     groups = [g for save in saves if (g := save.pick(lambda v: v.id in usable, strict=False))]
     if not groups:
         raise CkptflowError(f"Step {step} of {run} is not in the archive for every rank.")
-    return ([group for group in groups if group[0].can_resume] or groups)[-1]
+    return ([g for g in groups if g[0].can_resume and not missing_from(g)] or groups)[-1]
 
 
 def _with_its_save(history: History, chosen: Version, stored: Sequence[Version]) -> Group:

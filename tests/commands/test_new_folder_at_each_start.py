@@ -178,6 +178,17 @@ def test_a_new_name_takes_an_unclaimed_folder_only_when_told(archive, folder):
     assert launch("new") == launch("new", fresh=True) == path
 
 
+@pytest.mark.parametrize("has_failed", [False, True])
+def test_nor_beside_a_best_folder_or_after_a_job_that_never_saved(archive, has_failed):
+    if has_failed:
+        archive("exec", "outputs", "--name", "new", "--", "false", status=1)
+    for folder in (DATED.format(1, 1), "outputs/best"):
+        Trainer(Path(folder), clock=time.time()).save(10, after=0.1)
+
+    with pytest.raises(UsageError, match="may be another experiment's"):
+        launch("new")
+
+
 def test_a_fresh_start_leaves_unclaimed_folders_to_runs_of_their_own(archive):
     old = job(1, 10, 90), job(2, 10, 20)
     assert launch("new", fresh=True) is None and launch("new") is None

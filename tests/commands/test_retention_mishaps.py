@@ -115,6 +115,20 @@ def test_two_tries_that_were_cut_short_mix_no_parts(folder_archive, tmp_path):
     assert (tmp_path / "exp/generator_200.pt").read_bytes() == original
 
 
+def test_dying_twice_between_two_parts_makes_no_save(folder_archive, tmp_path):
+    for step in (100, 200):
+        save_gan(tmp_path / "exp", step)
+    for loss in (0.5, 0.4):
+        folder_archive("resume", "exp")
+        save_gan(tmp_path / "exp", 300, loss, parts=["generator"])
+        folder_archive("archive", "exp")
+
+    assert "lacks discriminator" in folder_archive("rollback", "exp", "--step", 300, status=2).err
+    assert "cannot resume" in folder_archive("restore", "exp", "--step", 300, "--to", "look").err
+    assert folder_archive("resume", "exp").path.stem.endswith("_200")
+    assert folder_archive("resume", "new", "--name", "exp").path.stem.endswith("_200")
+
+
 def test_a_first_save_with_a_part_cut_short_is_not_resumed_from(folder_archive, tmp_path):
     cut_short_gan(tmp_path / "exp", 100)
 

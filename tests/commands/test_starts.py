@@ -119,6 +119,25 @@ def test_a_tie_is_refused_with_a_command_for_each_answer(folder_archive, trainer
     assert folder_archive(command, "exp").path == trainer.path(answer)
 
 
+@pytest.mark.parametrize(
+    ("target", "later", "chosen"), [(100, (600,), 100), (200, (300, 400), 400), (500, (300,), 500)]
+)
+def test_a_job_runs_on_after_a_rollback_in_a_tie(folder_archive, trainer, target, later, chosen):
+    folder_archive("archive", trainer.save(100, 500).save(200).folder)
+    folder_archive("rollback", "exp", "--step", target)
+
+    for step in later:
+        folder_archive("archive", trainer.save(step).folder)
+
+    assert folder_archive("resume", "new", "--name", "exp").path.name == f"checkpoint-{chosen}"
+
+
+def test_a_restart_is_no_copy_for_being_in_alphabetical_order(trainer):
+    trainer.save(1000, 1500, 2000).save(500, after=3 * 3600)
+
+    assert "checkpoint-500 the later time" in ckptflow("latest", trainer.folder, status=3).err
+
+
 @pytest.mark.parametrize(("steps", "chosen"), [((200,), 100), ((200, 300, 400), 400)])
 def test_a_pointer_counts_until_two_later_saves_have_left_it(trainer, steps, chosen):
     pointer = trainer.save(100).folder / "latest"

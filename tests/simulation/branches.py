@@ -15,7 +15,8 @@ class Branches:
 
     def may_be_held_back(self, start):
         """For having ignored its parent, and not having come as far since."""
-        steps = [save.step for save in start.saves if self._is_known(save)]
+        good = (save for save in start.saves if not (save.rejected or save.may_be_rejected))
+        steps = [save.step for save in good if self._is_known(save)]
         is_behind = max(steps, default=0) < start.must_reach
         return is_behind and not any(save.job.counts_anew for save in start.saves)
 

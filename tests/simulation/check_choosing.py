@@ -112,7 +112,8 @@ class Choice:
                 s.job not in jobs and s.start.number > rollback.number for s in newest
             ):
                 continue  # another job has taken the run's place
-            is_given_up = all(save.start.number < rollback.number for save in self.due)
+            starts = (save.start for save in self.due if save.start.recorded)
+            is_given_up = all(start.number < rollback.number for start in starts)
             if self.truth.rivals and is_given_up and chosen.start.number > rollback.number:
                 return True  # it holds against this folder's job, and the other has gone on from it
             is_missing = not set(rollback.targets) <= set(self.sure)
@@ -210,7 +211,8 @@ class Choice:
         return (higher, newer) if is_last and self.order.are_tied(higher, newer) else None
 
     def named(self, name):
-        return next((s for s in [*self.stored, *self.on_disk][::-1] if name in s.parts), None)
+        namesakes = (save for save in [*self.stored, *self.on_disk] if name in save.parts)
+        return max(namesakes, key=lambda save: save.serial, default=None)
 
     def _needless_tie(self):
         self.world.counts["ties"] += 1

@@ -76,7 +76,8 @@ def _choose(world, folder, command):
     answered = world.execute(Call(words, folder.host))
     _note_rollback(world, answered, true.step, None, [true])
     step = command()
-    if printed_save(world.truth, step) is not true:
+    is_to_fetch = true not in choice.on_disk and "To fetch" in step.result.err  # says `latest`
+    if printed_save(world.truth, step) is not true and not is_to_fetch:
         world.report([Violation("11 answer-ignored", f"the person said {true}")])
     return step
 
