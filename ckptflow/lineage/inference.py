@@ -179,9 +179,11 @@ class _Inference:
         is_emptied = (
             bool(look and look.is_emptied) and top.arrival != row.arrival and not is_watched
         )
+        as_saved = self._known.get(top.save_key, top)  # before an export was put into it
+        is_another = is_emptied and is_other_model(row, as_saved)
         if ahead is None or ahead > 0:
             has_grown = ahead is not None and row.name == top.name
-            is_another = is_emptied and not has_grown and is_other_model(row, top)
+            is_another = is_another and not has_grown
             return self._begin(row, None) if is_another else self._going_on(row, top)
         if ahead == 0:
             is_saved_over = row.name == top.name and "{" in row.series and not is_first
@@ -194,7 +196,7 @@ class _Inference:
         if ahead and self._is_a_slot(row):
             return self._begin(row, top, within=launch and launch.id)
         # Where a trainer keeps one save, the next always takes the place of all.
-        if is_emptied and not (launch and look and look.held_one and not is_other_model(row, top)):
+        if is_emptied and not (launch and look and look.held_one and not is_another):
             is_stranger = bool(look and not look.is_sure) and "{" in row.series
             return self._begin(row, None, is_stranger=is_stranger)
         is_listed = row.checkpoint.position is not None or row.time_source == "recorded"

@@ -9,7 +9,8 @@ from ckptflow.model.versions import TimeSource, Version, by_series
 _FASTEST_SAVE = 0.1  # seconds; nothing trains between two saves that are closer
 _SLOW_COPY = 100e6  # bytes a second
 _LONGEST_COPY = 120.0
-_SLOWEST_COPY = 5e6
+_LONGEST_REST = 86400.0
+_UNEVEN = 5  # times the next longest gap
 _YEAR_3000 = 32503680000.0
 
 
@@ -86,7 +87,7 @@ def find_copies(arrivals: Sequence[Version], known: Sequence[Version]) -> list[V
         positions = [v.checkpoint.position for v in series if v.checkpoint.position is not None]
         if positions != sorted(positions):
             copied += series
-    if _in_one_go({times[v.id]: v.size or 0 for v in in_text_order}, known):
+    if _in_one_go([times[version.id] for version in in_text_order], known):
         copied += in_text_order
     if moments := [times[version.id] for version in copied]:
         # A save with no neighbour in its series, such as the final model, came with the others.
@@ -96,12 +97,14 @@ def find_copies(arrivals: Sequence[Version], known: Sequence[Version]) -> list[V
     return [version for version in copied if version.time_source == "mtime"]
 
 
-def _in_one_go(sizes: dict[float, int], known: Sequence[Version]) -> bool:
-    """A copy neither rests nor has the trainer save in the middle of it. `sizes` are by time."""
-    moments = sorted(sizes)
-    if any(b - a > _LONGEST_COPY + sizes[b] / _SLOWEST_COPY for a, b in pairwise(moments)):
+def _in_one_go(moments: list[float], known: Sequence[Version]) -> bool:
+    """A copy neither rests nor has the trainer save in the middle of it."""
+    *others, longest = sorted(b - a for a, b in pairwise(sorted(set(moments)))) or [0]
+    pace = max(_UNEVEN * max(others, default=_LONGEST_REST), _LONGEST_COPY)
+    if not moments or longest > min(pace, _LONGEST_REST):
         return False
-    return not any(moments and v.time and moments[0] < v.time < moments[-1] for v in known)
+    start, end = min(moments), max(moments)
+    return not any(version.time and start < version.time < end for version in known)
 
 
 def progress_of(save: Checkpoint) -> tuple[float, int, int]:
