@@ -187,9 +187,11 @@ class _Inference:
         is_emptied = (
             bool(look and look.is_emptied) and top.arrival != row.arrival and not is_watched
         )
+        as_saved = self._known.get(top.save_key, top)  # before an export was put into it
+        is_another = is_emptied and is_other_model(row, as_saved)
         if ahead is None or ahead > 0:
             has_grown = ahead is not None and row.name == top.name
-            is_another = is_emptied and not has_grown and is_other_model(row, top)
+            is_another = is_another and not has_grown
             return self._begin(row, None) if is_another else self._going_on(row, top)
         if ahead == 0:
             is_saved_over = row.name == top.name and "{" in row.series and not is_first
@@ -202,7 +204,7 @@ class _Inference:
         if ahead and self._is_a_slot(row):
             return self._begin(row, top, within=launch and launch.id)
         # Where a trainer keeps one save, the next always takes the place of all.
-        if is_emptied and not (launch and look and look.held_one and not is_other_model(row, top)):
+        if is_emptied and not (launch and look and look.held_one and not is_another):
             is_stranger = bool(look and not look.is_sure) and "{" in row.series
             return self._begin(row, None, is_stranger=is_stranger)
         is_listed = row.checkpoint.position is not None or row.time_source == "recorded"
@@ -223,6 +225,8 @@ class _Inference:
             rival = rival_in_a_tie(current, top, chain(*self._rows.values()))
             if rival and (steps_ahead(row, rival) or 0) > 0:
                 return self._begin(row, rival, within=current.within)
+            if rival and self._target_for(row) == top:  # that rollback only answered the tie
+                return self._begin(row, top, within=current.within)
         return current
 
     def _is_overruled(self, launch: Start, row: Version) -> bool:
@@ -320,12 +324,12 @@ class _Inference:
         # Repeatable, so that two processes which see the same infer one start.
         text = repr((row.writer, before and before.id)).encode(errors="backslashreplace")
         start_id = blake2b(text, digest_size=8).hexdigest()
-        turn = before.order[0] if before and not self._comes_last(row, parent) else row.arrival
+        turn = before.order[:2] if before and not self._comes_last(row, parent) else (row.arrival,)
         start = Start(
             id=start_id,
             by="inference",
             seen=row.arrival,
-            order=(turn, next_number(self._starts.values())),
+            order=(*turn, next_number(self._starts.values())),
             place=row.place,
             writer=row.writer,
             parent=parent and Parent.of(parent),
@@ -349,7 +353,7 @@ class _Inference:
 
 
 def next_number(starts: Iterable[Start]) -> int:
-    return max((start.order[1] for start in starts), default=0) + 1
+    return max((start.order[-1] for start in starts), default=0) + 1
 
 
 def _tells_the_step(row: Version) -> bool:

@@ -11,6 +11,7 @@ _FASTEST_SAVE = 0.1  # seconds; nothing trains between two saves that are closer
 _SLOW_COPY = 100e6  # bytes a second
 _LONGEST_COPY = 120.0
 _LONGEST_REST = 86400.0
+_UNEVEN = 5  # times the next longest gap
 _YEAR_3000 = 32503680000.0
 
 
@@ -98,8 +99,10 @@ def find_copies(arrivals: Sequence[Version], known: Sequence[Version]) -> list[V
 
 
 def _in_one_go(moments: list[float], known: Sequence[Version]) -> bool:
-    """A copy neither rests for a day nor has the trainer save in the middle of it."""
-    if not moments or any(b - a > _LONGEST_REST for a, b in pairwise(sorted(moments))):
+    """A copy neither rests nor has the trainer save in the middle of it."""
+    *others, longest = sorted(b - a for a, b in pairwise(sorted(set(moments)))) or [0]
+    pace = max(_UNEVEN * max(others, default=_LONGEST_REST), _LONGEST_COPY)
+    if not moments or longest > min(pace, _LONGEST_REST):
         return False
     start, end = min(moments), max(moments)
     return not any(version.time and start < version.time < end for version in known)

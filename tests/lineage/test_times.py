@@ -50,6 +50,7 @@ IN_TEXT_ORDER = [save(100, 0), save(200, 300), save(50, 600)]
         (IN_TEXT_ORDER, [], [100, 200, 50]),
         (IN_TEXT_ORDER, [save(7, 450)], []),  # the trainer saved in the middle of it
         ([save(100, 0), save(50, 200_000)], [], []),
+        ([save(100, 0), save(200, 300), save(50, 9000)], [], []),  # it rested: a restart
         ([save(1, 0), save(2, 0.01), save(9, 0.5, name=".", series=".")], [], [1, 2, 9]),
         ([save(1, 600, position=0), save(2, 0, position=1)], [], [1, 2]),
     ],
