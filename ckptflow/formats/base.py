@@ -82,7 +82,6 @@ class Format(NamedTuple):
     claim: Callable[[RunDraft], None] | None = None  # also takes the run's state and pointer files
 
     # Discovery
-    after_claims: Callable[[RunDraft], None] | None = None  # sees every format's and rank's saves
     is_scratch_folder: Callable[[Folder], bool] | None = None  # the trainer's own; never entered
     history_file: HistoryFile | None = None
     nests: bool = False  # may lie inside another format's folder, and is checked there too

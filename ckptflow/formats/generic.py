@@ -2,27 +2,22 @@
 
 import math
 import re
-from typing import BinaryIO
 
 from ckptflow.formats.base import Format, Layout, Verdict
 from ckptflow.formats.common import hints, roles
-from ckptflow.formats.common.content import HEAD_BYTES, is_pickle
+from ckptflow.formats.common.content import HEAD_BYTES
 from ckptflow.formats.common.damage import (
-    DamageError,
-    corrupt,
     missing,
     require_size,
-    truncated,
 )
 from ckptflow.formats.common.decoding import as_count
-from ckptflow.formats.common.draft import RunDraft, with_files
+from ckptflow.formats.common.draft import RunDraft
 from ckptflow.formats.common.loose_files import has_weight_marks
-from ckptflow.formats.common.names import parse_name, unlikeness, word_set, words_of
+from ckptflow.formats.common.names import parse_name
 from ckptflow.formats.common.reader import Reader
-from ckptflow.formats.containers.pickles import Outline
+from ckptflow.formats.containers.any_file import check_file
 from ckptflow.formats.containers.state_keys import OPTIMIZER_KEY, Facts, facts_of_folder, read_facts
-from ckptflow.formats.containers.torch_file import LEGACY_MAGIC, Content, read_legacy, read_zipped
-from ckptflow.formats.containers.zips import ZIP_MAGIC, open_zip
+from ckptflow.formats.containers.zips import ZIP_MAGIC
 from ckptflow.model.checkpoints import SAVES_MARKER, Checkpoint, Role
 
 NAME = "generic"
@@ -31,11 +26,6 @@ _CHUNK = r"(?:.*/)?\d+(?:\.\d+)*"
 _MODEL_MEMBER = (
     rb"(?i)/data\.pkl|(?:policy|model|weights|param|optim|actor)\w*\.(?:pth?|pkl|np|safe|bin|h5)"
 )
-_COMPANION_WORDS = word_set(
-    "replay buffer vecnormalize normalize normalizer optimizer optim opt scheduler rng scaler "
-    "state states trainer pdopt memory dataloader loader sampler rms"
-)
-_SIDE_SUFFIXES = (".json", ".yaml", ".yml", ".states", ".done", ".ok", ".complete")
 _MAX_FAILED_SNIFFS = 8
 
 
@@ -61,24 +51,16 @@ def claim(draft: RunDraft) -> None:
     has_others = bool(draft.checkpoints)
     known = {_bare_series(save.series) for save in draft.checkpoints}
     owned = {parse_name(save.name).step for save in draft.checkpoints} if names else set()
-    parts = [name for name in names if _is_companion(name)]
-    for name in _likely_saves(draft, [n for n in names if not _is_companion(n)]):
+    parts = list(filter(hints.says_training_state, names))
+    for name in _likely_saves(draft, [n for n in names if not hints.says_training_state(n)]):
         parsed = parse_name(name)
         # Beside a trainer's own saves, `final.zip` and `checkpoint-500.zip` are somebody's exports.
-        if has_others and (parsed.step is None or _bare_series(parsed.series) in known):
-            continue
-        if parsed.step in owned:
-            parts += [] if name.endswith(".zip") else [name]
-        else:
+        is_export = has_others and (parsed.step is None or _bare_series(parsed.series) in known)
+        if not (is_export or parsed.step in owned):
             draft.add(parsed.as_save(name, NAME), {name: "weights"})
     if not draft.checkpoints:  # a file such as `state_100.pkl` that accompanies nothing is the save
         for name in _likely_saves(draft, parts):
             draft.add(parse_name(name).as_save(name, NAME), {name: "weights"})
-    if any(not save.is_folder for save in draft.checkpoints):
-        parts += sorted(name for name in draft.unclaimed_files if name.endswith(_SIDE_SUFFIXES))
-        beside = set(filter(_may_accompany, set(kinds.values())))
-        parts += sorted(n for n, kind in kinds.items() if kind in beside and parse_name(n).step)
-        _add_companions(draft, [n for n in dict.fromkeys(parts) if n in draft.unclaimed_files])
 
 
 def _may_hold_a_model(name: str) -> bool:
@@ -89,18 +71,8 @@ def _may_hold_a_model(name: str) -> bool:
     return hints.has_an_unknown_suffix(name) and hints.says_save(name.removesuffix(".model"))
 
 
-def _may_accompany(name: str) -> bool:
-    """Training state comes in any format: `rng_state_100.pt`, `replay_buffer_100.hdf5`."""
-    is_whole = hints.has_an_unknown_suffix(name) or roles.role_of(name) != "other"
-    return is_whole and _is_companion(name) and name[0] != "." and not hints.is_plain_file(name)
-
-
 def _bare_series(series: str) -> str:
     return series.partition(".")[0]
-
-
-def _is_companion(name: str) -> bool:
-    return bool(words_of(name) & _COMPANION_WORDS)
 
 
 def _likely_saves(draft: RunDraft, names: list[str]) -> list[str]:
@@ -124,7 +96,7 @@ def _likely_saves(draft: RunDraft, names: list[str]) -> list[str]:
 def _is_something_else(draft: RunDraft, name: str) -> bool:
     stem = name.rpartition(".")[0] or name
     is_settings = f"{stem}.json" in draft.folder.files and stem == "params"  # a Ray trial's
-    is_accessory = words_of(name) & _COMPANION_WORDS - {"state", "states", "trainer"}
+    is_accessory = hints.says_training_state(re.sub("(?i)states?|trainer|meta", "", name))
     return bool(is_settings or is_accessory or hints.says_data(stem) or _is_side_file(name))
 
 
@@ -157,49 +129,6 @@ def _holds_a_model(draft: RunDraft, name: str, is_named: bool) -> bool:
     return bool(re.search(_MODEL_MEMBER, tail))
 
 
-def _add_companions(draft: RunDraft, names: list[str]) -> None:
-    """`replay_buffer_100.pkl` is a part of `model_100.zip`, or of the model most like it."""
-    owners: dict[tuple[object, ...], list[int]] = {}
-
-    def number_of(name: str) -> tuple[object, ...]:
-        parsed = parse_name(name)
-        return parsed.step, parsed.rank, parsed.step is None and hints.dates_in(name)
-
-    for index, save in enumerate(draft.checkpoints if names else ()):
-        if not save.is_folder and any(file.path == save.name for file in save.files):
-            owners.setdefault(number_of(save.name), []).append(index)
-    for name in names:
-        indexes = owners.get(number_of(name), [])
-        if len(indexes) > 1 and _is_companion(name) and parse_name(name).step is not None:
-            indexes = [
-                min(indexes, key=lambda index: unlikeness(draft.checkpoints[index].name, name))
-            ]
-        role = _role_beside(name, draft.checkpoints[indexes[0]].name) if len(indexes) == 1 else None
-        if role and (entry := draft.folder.entry(name, role)):
-            save = draft.checkpoints[indexes[0]]
-            save = save._replace(resumable=True) if role == "optimizer" else save
-            whole = with_files(save, [*save.files, entry], listed=False)
-            draft.checkpoints[indexes[0]] = whole._replace(
-                problems=tuple(dict.fromkeys(whole.problems))
-            )
-            draft.unclaimed_files.discard(name)
-
-
-def _role_beside(name: str, owner: str) -> Role | None:
-    """None if the file only happens to have the same number."""
-    words = words_of(name.rpartition(".")[0])
-    if words & {"eval", "stats", "results"}:
-        return None
-    if not name.endswith(_SIDE_SUFFIXES):
-        is_optimizer = role_of(name) == "optimizer" or words_of(name) & {"optimizer", "optim"}
-        return "optimizer" if is_optimizer else "state"
-    if parse_name(name).step is None:
-        return None
-    if name.endswith((".json", ".states")) and words_of(name) & {"meta", "state", "states"}:
-        return "state"
-    return "other" if name.startswith(f"{owner.rpartition('.')[0]}.") else None
-
-
 def check_layout(layout: Layout) -> Verdict:
     found = {role_of(path) for path in layout.paths}
     if "weights" not in found and not layout.listed:
@@ -215,7 +144,7 @@ def inspect(reader: Reader, save: Checkpoint) -> Checkpoint:
         elif re.fullmatch(_CHUNK, path):
             continue
         elif (path == save.name or hints.is_container(path)) and file.role != "other":
-            facts[path] = check_container(reader, path)
+            facts[path] = check_file(reader, path, read_facts, strict=False)
     for path in reader.files:
         if path not in reader.opened and re.fullmatch(_CHUNK, path):
             reader.check_access(path)
@@ -233,42 +162,6 @@ def _is_committed(reader: Reader) -> bool:
     data = (f.mtime_ns for f in reader.files.values() if f.role in ("weights", "optimizer"))
     markers = (f.mtime_ns for p, f in reader.files.items() if "/" not in p and hints.is_marker(p))
     return max(markers, default=-1) >= max(data, default=0)
-
-
-def check_container(reader: Reader, path: str) -> Facts | None:
-    """Content of an unknown kind is left unchecked: many libraries share these suffixes."""
-
-    def check(file: BinaryIO, size: int) -> Facts | None:
-        head = file.read(HEAD_BYTES)
-        file.seek(0)
-        if head.startswith(ZIP_MAGIC):
-            return _check_zip(file, deep=reader.deep)
-        if is_pickle(head):
-            try:
-                if LEGACY_MAGIC in head[:20]:
-                    return read_facts(read_legacy(file, size)[0])
-                return read_facts(Content(Outline(file, size).value))
-            except DamageError as error:
-                # joblib puts raw arrays between the opcodes, so only the end can tell.
-                if error.kind == "truncated" and not path.endswith(".joblib"):
-                    raise
-        elif not any(head) or (path.endswith((".zip", ".npz")) and not is_pickle(head)):
-            raise corrupt(f"not a checkpoint of a known kind: it starts with {head[:8]!r}")
-        file.seek(size - 1)
-        if is_pickle(head) and LEGACY_MAGIC not in head[:20] and file.read(1) != b".":
-            raise truncated("the pickle breaks off")
-        reader.unchecked.add(path)
-        return None
-
-    return reader.read(path, check)
-
-
-def _check_zip(file: BinaryIO, *, deep: bool) -> Facts:
-    with open_zip(file, deep=deep) as archive:
-        if content := read_zipped(archive):
-            return read_facts(content)
-        has_optimizer = any(re.search(OPTIMIZER_KEY, name) for name in archive.namelist())
-        return Facts(resumable=has_optimizer or None)
 
 
 def _check_array(reader: Reader, path: str) -> None:

@@ -1,4 +1,4 @@
-"""NeMo: Lightning's files under names of its own, distributed folders, and `-unfinished` marks."""
+"""NeMo: Lightning's files under names of its own, and distributed folders."""
 
 from collections.abc import Iterable
 
@@ -8,10 +8,9 @@ from ckptflow.formats.common.draft import RunDraft
 from ckptflow.formats.common.folders import Folder
 from ckptflow.formats.common.names import parse_name
 from ckptflow.formats.common.reader import Reader
-from ckptflow.model.checkpoints import Checkpoint, Problem
+from ckptflow.model.checkpoints import Checkpoint
 
 NAME = "nemo"
-_MARKER = "-unfinished"
 
 
 def _is_nemo_name(name: str) -> bool:
@@ -25,32 +24,6 @@ def claim(draft: RunDraft) -> None:
             save = parse_name(name).as_save(name, NAME)
             is_export = name.endswith((".nemo", "-EMA.ckpt"))
             draft.add(save._replace(resumable=False if is_export else None), {name: "weights"})
-
-
-def _apply_markers(draft: RunDraft) -> None:
-    """A marker lies beside a checkpoint, of every rank, while it is being written or deleted."""
-    markers = {n.removesuffix(_MARKER): n for n in draft.unclaimed_files if n.endswith(_MARKER)}
-    if not markers or draft.folder.listed:
-        return
-    stems = [
-        save.name.rpartition("/")[2]
-        .removesuffix(".nemo")
-        .removesuffix(".ckpt")
-        .removesuffix("-EMA")
-        for save in draft.checkpoints
-    ]
-    for stem in sorted(markers.keys() - stems):
-        if parse_name(stem).step_kind != "unknown":  # killed before it wrote any data
-            draft.checkpoints.append(parse_name(stem).as_save(stem, NAME))
-            stems.append(stem)
-    for index, stem in enumerate(stems):
-        if stem in markers and (marker := draft.folder.entry(markers[stem], "state")):
-            save = draft.checkpoints[index]
-            cause = f"{marker.path} marks it as being written or deleted"
-            draft.checkpoints[index] = save._replace(
-                problems=(*save.problems, Problem("truncated", cause)),
-                changed_at=max(save.changed_at or 0, marker.mtime_ns / 1e9),
-            )
 
 
 def recognise(folder: Folder) -> Evidence:
@@ -86,7 +59,6 @@ FORMAT = Format(
     recognise,
     check_layout,
     claim,
-    after_claims=_apply_markers,
     final_suffixes=(".nemo",),
     saved_in_parts=True,
 )

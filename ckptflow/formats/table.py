@@ -6,6 +6,7 @@ from ckptflow.formats import (
     deepspeed,
     flax,
     generic,
+    guessed,
     huggingface,
     keras,
     lightning,
@@ -33,6 +34,7 @@ FORMATS = {
         torch_save.FORMAT,
         generic.FORMAT,
         custom.FORMAT,
+        guessed.FORMAT,
     )
 }
 USER_NAMED = custom.FORMAT  # for what only a pattern of the user's has matched

@@ -24,29 +24,15 @@ _FILES_READ = 4  # of a folder, for its step and its optimizer
 
 
 def claim(draft: RunDraft) -> None:
-    names = likely_checkpoints(draft, _EXTENSIONS)
-    groups: dict[str, dict[str, Role]] = {}
-    by_number: dict[tuple[int | None, int | None], list[str]] = {}
-    first_shards: dict[str, str] = {}
-    for name in names:
-        if role_of(name) not in _COMPANIONS:
-            first = first_shards.setdefault(_without_shard(name), name)
-            groups.setdefault(first, {})[name] = "weights"
-            if first == name:
-                parsed = parse_name(_without_shard(name))
-                by_number.setdefault((parsed.step, parsed.rank), []).append(name)
-    # `optimizer_100.pt` is a part of `model_100.pt`, unless several models could own it.
-    for name in names:
-        if role_of(name) in _COMPANIONS:
-            parsed = parse_name(name)
-            owners = by_number.get((parsed.step, parsed.rank), [])
-            owner = owners[0] if len(owners) == 1 else name
-            groups.setdefault(owner, {})[name] = role_of(name)
-    for name, roles in groups.items():
-        save = parse_name(_without_shard(name)).as_save(name, NAME)
-        save = save._replace(problems=tuple(shard_problems(roles)))
-        has_optimizer = roles[name] == "weights" and "optimizer" in roles.values()
-        draft.add(save._replace(resumable=has_optimizer or None), roles)
+    groups: dict[str, list[str]] = {}
+    for name in likely_checkpoints(draft, _EXTENSIONS):
+        groups.setdefault(_without_shard(name), []).append(name)
+    for whole, names in groups.items():
+        save = parse_name(whole).as_save(names[0], NAME)
+        roles: dict[str, Role] = {
+            name: role if (role := role_of(name)) in _COMPANIONS else "weights" for name in names
+        }
+        draft.add(save._replace(problems=tuple(shard_problems(names))), roles)
     if draft.checkpoints and (target := draft.take_pointer_file(_POINTER)):
         draft.pointers.append(Pointer(_POINTER, target))
 

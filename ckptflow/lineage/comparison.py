@@ -9,12 +9,13 @@ from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Sequence
 from functools import lru_cache
 
+from ckptflow.formats import guessed
 from ckptflow.formats.common.damage import missing
-from ckptflow.formats.common.hints import is_marker
+from ckptflow.formats.common.hints import is_marker, is_no_state, says_result
 from ckptflow.formats.common.loose_files import is_data_name
 from ckptflow.formats.common.names import words_of
 from ckptflow.lineage.times import size_of
-from ckptflow.model.checkpoints import FINAL_MODEL, Checkpoint, FileEntry
+from ckptflow.model.checkpoints import FINAL_MODEL, Checkpoint, FileEntry, Problem
 from ckptflow.model.versions import Version
 
 _SAVES_COMPARED = 3
@@ -51,13 +52,14 @@ def compared(
     ordered = {name: _in_order(saves.values()) for name, saves in series.items()}
     places = {(name, _identity(s)): i for name in ordered for i, s in enumerate(ordered[name])}
 
-    full = {
-        (s.format, s.step)
-        for s in [*(r.checkpoint for r in rows), *dict(found).values()]
-        if s.resumable
-    }
+    others = [*(r.checkpoint for r in rows), *dict(found).values()]
+    full = {(s.format, s.step) for s in others if s.resumable}
+    checked = {_like(s): s.name for s in others if _is_of_a_known_kind(s)}
 
     def judge(version_id: str, save: Checkpoint) -> Checkpoint:
+        if save.format == guessed.NAME and not save.checkable and _like(save) in checked:
+            cause = f"not a checkpoint of a known kind, while {checked[_like(save)]} was one"
+            return save._replace(problems=(Problem("corrupt", f"{save.name}: {cause}"),))
         # A `best` file that shows no optimizer, beside a save of its step that does, is an export.
         if save.resumable is None and "best" in save.name and (save.format, save.step) in full:
             save = save._replace(resumable=False if save.step is not None else None)
@@ -95,13 +97,50 @@ def judged(
     lacking = {part for part in usual - has if part[1] not in renamed}
     if after:
         lacking &= {part for each in after for part in _parts(each, late=True) - has}
-    if not lacking:
-        return save
     if all(purpose == "state" for _, purpose in lacking):
-        return save._replace(resumable=False)
-    names = _names(before[-1], save, lacking)
+        if lacking:
+            return save._replace(resumable=False)
+        if not (names := _lacking_markers(save, before, after)):
+            return save
+    else:
+        names = _names(before[-1], save, lacking)
     cause = f"{before[-1].name} and the saves before it have it, so this one did not finish"
     return save._replace(problems=(missing(names, cause),))
+
+
+def _lacking_markers(
+    save: Checkpoint, before: Sequence[Checkpoint], after: Sequence[Checkpoint]
+) -> list[str]:
+    """What the earlier saves always wrote last says that a save is finished, whatever its name."""
+
+    def kinds(each: Checkpoint) -> set[str]:
+        return {_kind(_within(each, file)) for file in each.files}
+
+    if _has_own_sign(save):
+        return []
+    last = [_written_last(each) for each in before]
+    lacking = set(last[-1]).intersection(*last) - kinds(save)
+    if after:
+        lacking &= set().union(*map(kinds, after))
+    return sorted(last[-1][kind] for kind in lacking)
+
+
+def _written_last(save: Checkpoint) -> dict[str, str]:
+    """By kind. Logs and results tell nothing, nor does a copying agent's note beside each file."""
+    paths, files = {file.path for file in save.files}, []
+    for file in _in_time(save):
+        path, is_a_note = _within(save, file), file.path.rpartition(".")[0] in paths
+        if not (path and (is_a_note or is_no_state(path.rpartition("/")[2]) or says_result(path))):
+            files.append(file)
+    times = [file.mtime_ns for file in files] or [0]
+    first, end = min(times), max(times)
+    last = (file for file in files if first < end == file.mtime_ns and file.role != "weights")
+    return {_kind(path): path for path in (_within(save, file) for file in last)}
+
+
+def _has_own_sign(save: Checkpoint) -> bool:
+    """A format that knows when a save is finished needs no other witness."""
+    return save.written_last is not None or save.recorded_at is not None
 
 
 def fuller_layouts(series: Sequence[Version]) -> Iterator[tuple[Version, list[str]]]:
@@ -132,6 +171,15 @@ def _is_comparable(save: Checkpoint) -> bool:
     return bool(save.files) and not (save.listed or save.problems or save.name == FINAL_MODEL)
 
 
+def _is_of_a_known_kind(save: Checkpoint) -> bool:
+    return save.checkable and save.format != guessed.NAME and _is_comparable(save)
+
+
+def _like(save: Checkpoint) -> str:
+    """The saves that should be of the same kind."""
+    return save.series if save.is_folder else save.name.rpartition(".")[2]
+
+
 def _began(save: Checkpoint) -> int:
     weights = [file.mtime_ns for file in save.files if file.role == "weights"]
     return min(weights or [file.mtime_ns for file in save.files])
@@ -159,12 +207,10 @@ def _purpose(save: Checkpoint, file: FileEntry) -> str | None:
         return None if is_index or _is_a_by_product(_within(save, file)) else "weights"
     if file.role in ("optimizer", "scheduler"):
         return "state"
-    if not save.is_folder:
+    if not (save.is_folder or file.path.startswith(f"{save.name}/")):
         is_mark = name.startswith(f"{save.name}.") and is_marker(name.rpartition(".")[2])
         return "state" if file.role == "state" else "marker" if is_mark else None
-    # A format that knows when a save is finished needs no other witness.
-    has_own_sign = save.written_last is not None or save.recorded_at is not None
-    return "marker" if is_marker(name) and not has_own_sign else None
+    return "marker" if is_marker(name) and not _has_own_sign(save) else None
 
 
 @lru_cache(maxsize=8192)

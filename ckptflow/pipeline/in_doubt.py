@@ -1,9 +1,11 @@
-"""Which saves may take another's place in retention. Those of a sweep may not."""
+"""Which saves may take another's place in retention. Those of a sweep may not, nor may guesses."""
 
 import re
 from collections.abc import Sequence
 from posixpath import basename
 
+from ckptflow.formats import guessed
+from ckptflow.model.versions import Version
 from ckptflow.rules.experiments import in_doubt
 from ckptflow.rules.retention import Decision
 from ckptflow.runs.loading import load
@@ -17,16 +19,28 @@ def unless_in_doubt(state: RunState, decisions: list[Decision]) -> list[Decision
     if all(decision.keep for decision in decisions):
         return decisions
     doubts = in_doubt(state.history)
-    patterns = [compile_pattern(text) for text in state.run.settings.patterns]
 
     def decide(decision: Decision) -> Decision:
         row, keep, _ = decision
-        if keep or row.id not in doubts or any(p.parse(basename(row.name)) for p in patterns):
+        if not keep and (why := kept_as_a_guess(state, row)):
+            return Decision(row, True, why)
+        if keep or row.id not in doubts or _has_a_pattern(state, row):
             return decision
         why = f"may be an experiment of its own ({doubts[row.id]}); `patterns` says that it is none"
         return Decision(row, True, why)
 
     return _with_the_last_shared_step(state, list(map(decide, decisions)))
+
+
+def kept_as_a_guess(state: RunState, row: Version) -> str | None:
+    if row.checkpoint.format != guessed.NAME or _has_a_pattern(state, row):
+        return None
+    return "only its name suggests that it is a save; `patterns` says that it is one"
+
+
+def _has_a_pattern(state: RunState, row: Version) -> bool:
+    patterns = map(compile_pattern, state.run.settings.patterns)
+    return any(pattern.parse(basename(row.name)) for pattern in patterns)
 
 
 def _with_the_last_shared_step(state: RunState, decisions: list[Decision]) -> list[Decision]:

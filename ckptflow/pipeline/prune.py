@@ -24,7 +24,7 @@ from ckptflow.log import log
 from ckptflow.model.history import Event
 from ckptflow.model.versions import Version
 from ckptflow.pipeline.deleting import Deleted, doomed
-from ckptflow.pipeline.in_doubt import unless_in_doubt
+from ckptflow.pipeline.in_doubt import kept_as_a_guess, unless_in_doubt
 from ckptflow.pipeline.values import ready_for_retention
 from ckptflow.rules.finishing import clear_if_finished
 from ckptflow.rules.retention import Decision
@@ -74,7 +74,9 @@ def plan_prune(state: RunState, policy: Policy) -> list[Decision]:
     if pruning.aside:
         wanted = pruning.aside & {each.version for each in state.run.scan.whole_aside()}
         rows = (row for row in state.history.versions if row.id in wanted and row.restorable)
-        return [Decision(row, False, "makes room") for row in rows]
+        return [
+            Decision(row, False, "makes room") for row in rows if not kept_as_a_guess(state, row)
+        ]
     decisions = unless_in_doubt(state, plan_for_a_folder(state.history, policy, now, here))
     if pruning.has_budget:
         decisions = [_under_budget(decision, pruning.needed) for decision in decisions]
@@ -90,6 +92,8 @@ def plan_prune(state: RunState, policy: Policy) -> list[Decision]:
 def _reason_to_keep(state: RunState, row: Version) -> str | None:
     if (run := state.run).in_place:
         return "its source has archive = false"
+    if why := kept_as_a_guess(state, row):
+        return why
     if row.id in state.aside:
         return None if run.scan.whole_aside(row.id) else "it was not whole when it was set aside"
     if isinstance(source := run.scan.source, BucketSource):

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import posixpath
 import re
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from itertools import pairwise
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from ckptflow.errors import DamagedObjectError
+from ckptflow.formats.common.hints import kind_of
 from ckptflow.model.checkpoints import Checkpoint, FileEntry, Problem
 from ckptflow.model.versions import CLOCK_SLACK, Version, sizes_and_mtimes
 from ckptflow.scan.result import RunScan
@@ -26,6 +28,7 @@ _SAMPLE_SIZE = 64 << 10
 _COPY_OF_WEIGHTS = (2.0, 20e6)
 _COPY_OF_ALL = (60.0, 2e6)
 _SIBLINGS_COMPARED = 4
+_MIXED = "they are of two saves"
 _OF_EACH_SAVE = ("weights", "optimizer", "scheduler", "rng", "state")
 
 
@@ -164,6 +167,7 @@ def torn_overwrite(
         _against_archived(scan, save, archived, ledger)
         or _old_weights_with_new_state(scan, save, archived, ledger)
         or _by_mtimes(scan, save, now, broken, is_torn)
+        or _partly_rewritten(scan, save, by_name, ledger, now)
     )
     return Problem("corrupt", cause) if cause else None
 
@@ -257,6 +261,93 @@ def _old_weights_with_new_state(
     if new and all(map(is_same, to_compare)):
         return f"{new.path} was written again but the weights were not: they are of two saves"
     return None
+
+
+def _partly_rewritten(
+    scan: RunScan,
+    save: Checkpoint,
+    by_name: Mapping[str, Sequence[Version]],
+    ledger: Ledger | None,
+    now: float,
+) -> str | None:
+    """Some of its state files are new, while others that used to change with them are not."""
+    # Ranks that each save over a file of their own are judged together.
+    ranks = scan.checkpoints if save.rank is not None and "{" not in save.series else ()
+    parts = [save, *(s for s in ranks if s.family == save.family and s.name != save.name)]
+    files = [f for part in parts for f in part.files if _is_state(f)]
+    if len(files) < 2:
+        return None
+    rows = [row for part in parts for row in by_name.get(part.name, ())]
+    whole = [row for row in rows if row.status == "complete"]
+    history: dict[str, list[tuple[FileEntry, Version]]] = {}
+    for row in whole:
+        for file in row.checkpoint.files:
+            history.setdefault(file.path, []).append((file, row))
+    contents = cache(lambda version: contents_of(next(v for v in whole if v.id == version), ledger))
+
+    def is_as_before(file: FileEntry) -> bool:
+        was, row = history[file.path][-1]
+        if content := contents(row.id).get(file.path):
+            return holds(scan, file, was, content)
+        return file[:4] == was[:4]
+
+    def used_to_change(file: FileEntry, new: FileEntry) -> bool:
+        own, its = (history[each.path] for each in (file, new))
+        old_time = its[-1][0].mtime_ns
+        if abs(file.mtime_ns - old_time) > abs(file.mtime_ns - new.mtime_ns):
+            return False  # it came with the new one, and was only seen first
+        if len({was.mtime_ns for was, _ in its[-2:]}) > 1 and len(own) > 1:
+            return own[-1][0].mtime_ns != own[-2][0].mtime_ns
+        return _go_together(file, new)
+
+    known = [file for file in files if file.path in history]
+    touched = {file for file in known if file[:4] != history[file.path][-1][0][:4]}
+    if whole:
+        kept = [file for file in known if file not in touched] if touched else []
+        new = next((f for f in save.files if kept and f in touched and not is_as_before(f)), None)
+        stale = (file for file in kept if new and used_to_change(file, new) and is_as_before(file))
+    else:
+        new, stale = _long_before_the_rest(save, files, now)
+    if not (new and (old := next(stale, None))) or _is_meant(old, new, rows):
+        return None
+    remedy = "" if whole else f". If it was only copied slowly, touch {old.path}"
+    return f"{new.path} was written again but {old.path} was not: {_MIXED}{remedy}"
+
+
+def _is_state(file: FileEntry) -> bool:
+    return file.role in DATA and not file.path.endswith(".json")
+
+
+def _go_together(old: FileEntry, new: FileEntry) -> bool:
+    """Where no history tells: a frozen model may stay as it is, but no rank and no optimizer."""
+    return old.role == "optimizer" or kind_of(old.path) == kind_of(new.path)
+
+
+def _long_before_the_rest(
+    save: Checkpoint, files: list[FileEntry], now: float
+) -> tuple[FileEntry | None, Iterator[FileEntry]]:
+    """At first sight, of a name that is saved over: a new file, and those that it left behind."""
+    own = [file for file in save.files if file in files and file.role == "weights"]
+    if "{" in save.series or save.written_last or not own:
+        return None, iter(())
+    new, (seconds, speed) = max(own, key=attrgetter("mtime_ns")), _COPY_OF_ALL
+    limit = new.mtime_ns - (10 * seconds + sum(file.size or 0 for file in files) / speed) * 1e9
+    # An export that was added later leaves the save's own weights behind too.
+    is_added = any(file.mtime_ns < limit and not _go_together(file, new) for file in own)
+    old = (file for file in files if file.mtime_ns < limit and _go_together(file, new))
+    return new, iter(()) if is_added or new.mtime_ns > (now + CLOCK_SLACK) * 1e9 else old
+
+
+def _is_meant(old: FileEntry, new: FileEntry, rows: Iterable[Version]) -> bool:
+    """From the second such save on, the trainer has stopped writing that file."""
+    for row in (row for row in rows if row.status == "broken" or row.checkpoint.checkable):
+        times = {file.path: file.mtime_ns for file in row.checkpoint.files}
+        is_mixed = any(
+            f"{old.path} was not: {_MIXED}" in text for _, text in row.checkpoint.problems
+        )
+        if is_mixed and times.get(new.path, new.mtime_ns) != new.mtime_ns:
+            return True
+    return False
 
 
 def _by_mtimes(

@@ -8,6 +8,7 @@ from ckptflow.formats.common import hints
 from ckptflow.formats.common.content import HEAD_BYTES, is_text
 from ckptflow.formats.common.draft import RunDraft
 from ckptflow.formats.common.folders import Folder
+from ckptflow.formats.common.hints import kind_of
 from ckptflow.formats.common.loose_files import has_weight_marks
 from ckptflow.formats.common.names import (
     Name,
@@ -91,10 +92,6 @@ def _walk(folder: Folder) -> Iterator[tuple[str, Folder]]:
             found += [(f"{prefix}{n}/", each) for n, each in inner if not hints.is_tool_folder(n)]
 
 
-def kind_of(path: str) -> str:
-    return re.sub(r"\d+", "0", re.sub(r"[0-9a-f]{32}", "a" * 32, path))
-
-
 def _state_files(folder: Folder) -> Iterator[tuple[str, Folder, str]]:
     for prefix, part in _walk(folder):
         for name in part.files if len(part.files) < _MAX_FILES else ():
@@ -126,11 +123,16 @@ def _is_model(folder: Folder, path: str, part: Folder, name: str) -> bool:
     return is_checkpoint or hints.says_model(stem) or has_weight_marks(part, name)
 
 
-def holds_a_run(folder: Folder, *, by_logs: bool) -> bool:
-    """A save holds one step. A run holds a history, and logs."""
+def holds_a_run(folder: Folder, *, by_logs: bool, twins: Sequence[Folder] = ()) -> bool:
+    """A save holds one step. A run holds a history, and logs.
+
+    A number that is the same in its numbered `twins` is no step.
+    """
     own = parse_candidate(folder.name).step
     names = [name for _, _, name in _state_files(folder) if not re.fullmatch(r"[\d.]+", name)]
-    numbered = [parse_name(re.sub(r"[-_]\d+-of-\d+", "", name)) for name in names]
+    shared = {name for twin in twins if own is not None for _, _, name in _state_files(twin)}
+    counted = (n for n in names if n not in shared or hints.is_plain_save_name(n.partition(".")[0]))
+    numbered = [parse_name(re.sub(r"[-_]\d+-of-\d+", "", name)) for name in counted]
     steps = {each.step for each in numbered if each.step_kind != "unknown"}
     if len(steps) > 1 or any(holds_checkpoints(part) for _, part in _walk(folder)):
         return True

@@ -168,6 +168,8 @@ def describe(
     if not any(part.error for _, part in parts):
         problems += map(Problem._make, verdict.problems)  # plain, as they are stored
     problems += size_problems(files)
+    if signs := [p for p in paths if hints.is_unfinished_sign(p.rpartition("/")[2])]:
+        problems.insert(0, Problem("truncated", f"{signs[0]} marks it as being written"))
     staging = final_name(name) != name
     if staging:
         cause = f"{name} is a temporary name; the trainer renames it once the save is whole"

@@ -2,13 +2,13 @@
 
 import math
 
+from ckptflow.formats import guessed
 from ckptflow.formats.base import Layout
 from ckptflow.formats.common import hints, numbered
 from ckptflow.formats.common.damage import MissingRanks
 from ckptflow.formats.common.reader import Reader
 from ckptflow.formats.containers.any_file import check_file
 from ckptflow.formats.containers.empty_model import empty_model
-from ckptflow.formats.generic import check_container
 from ckptflow.formats.sharing import as_one_hosts_share
 from ckptflow.formats.table import FORMATS, nested_in
 from ckptflow.model.checkpoints import Checkpoint, FileEntry, Problem
@@ -37,6 +37,7 @@ def inspect(run: RunScan, save: Checkpoint, *, deep: bool = False) -> Checkpoint
     reader.report(*empty_model(reader))
 
     save = save._replace(
+        format=guessed.NAME if reader.foreign else save.format,
         problems=_merge(save, reader),
         checkable=save.checkable and not reader.unchecked,
         notes=tuple(dict.fromkeys([*save.notes, *_notes(reader, save)])),
@@ -76,7 +77,7 @@ def _check_remaining_files(reader: Reader, save: Checkpoint) -> None:
         elif path.endswith((".index.json", ".weights.json")):
             numbered.check_shard_index(reader, path)
         elif file.role == "state" and hints.is_container(path):  # such as a replay buffer
-            check_container(reader, path)
+            check_file(reader, path, strict=False)
         else:
             check_file(reader, path, strict=FORMATS[save.format].known_content)
 

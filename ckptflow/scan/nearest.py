@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from ckptflow.formats.common import hints
 from ckptflow.formats.common.folders import Folder
 from ckptflow.formats.common.names import parse_name, words_of
+from ckptflow.scan.companions import MOST_COMPANIONS
 from ckptflow.scan.patterns import Pattern
 
 _MANY_FOLDERS = 200
@@ -12,7 +13,7 @@ _MANY_NAMES = 5000
 
 
 def leave_data_alone(folder: Folder, patterns: Sequence[Pattern], *, by_name: bool) -> bool:
-    """Whether it has forgotten any sub-folder. With `by_name`, those are not even listed."""
+    """Whether it has forgotten any sub-folder. With `by_name`, its name may be enough."""
 
     def may_be_a_save(name: str) -> bool:
         """NeMo's names, for one, count `consumed_samples`."""
@@ -20,7 +21,9 @@ def leave_data_alone(folder: Folder, patterns: Sequence[Pattern], *, by_name: bo
         return bool(is_counted) or any(pattern.parse(name) for pattern in patterns)
 
     names = [name for name in folder.folder_names if by_name and _is_named_like_data(name)]
-    names = [name for name in names if not may_be_a_save(name)]
+    names = [
+        n for n in names if not (may_be_a_save(n) or _may_hold_parts(folder.subfolders.get(n)))
+    ]
     folder.forget(names)
     crowded = [
         name
@@ -29,6 +32,11 @@ def leave_data_alone(folder: Folder, patterns: Sequence[Pattern], *, by_name: bo
     ]
     folder.forget(crowded)
     return bool(names or crowded)
+
+
+def _may_hold_parts(folder: Folder | None) -> bool:
+    """Such as a data loader's position at each save."""
+    return bool(folder and not folder.folder_names and len(folder.files) < MOST_COMPANIONS)
 
 
 def _is_named_like_data(name: str) -> bool:

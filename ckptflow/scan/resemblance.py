@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from ckptflow.formats import generic, huggingface
+from ckptflow.formats import generic, guessed, huggingface
 from ckptflow.formats.common import hints
 from ckptflow.formats.common.draft import RunDraft
 from ckptflow.formats.common.names import (
@@ -20,7 +20,6 @@ from ckptflow.scan.candidates import (
     format_of,
     has_only_begun,
     holds_a_run,
-    kind_of,
     parse_candidate,
     series_of,
     state_kinds,
@@ -52,6 +51,8 @@ def needs_company(save: Checkpoint) -> bool:
     """Whether a folder that holds only this save would no longer take it for one."""
     is_folder = save.is_folder or save.outer_files is not None
     name = save.name.rpartition("/")[2]
+    if save.format == guessed.NAME:
+        return True
     if not is_folder:
         return save.format == generic.NAME and name.partition(".")[0].isdecimal()
     if save.name == FINAL_MODEL or save.format == USER_NAMED.name:
@@ -79,7 +80,13 @@ def _claim_group(draft: RunDraft, series: str, names: list[str]) -> None:
     if not any(generic.role_of(path) == "weights" for path in usual):
         return  # `optimizer_3/` is a part of some other save
     members = [name for name in names if kinds[name] & usual or (is_plain and kinds[name])]
-    runs = [name for name in members if holds_a_run(folders[name], by_logs=not is_plain)]
+    # The first of a series has no twin yet, and counts as its own if its name says enough.
+    twins = {name: [n for n in members[:2] if n != name][:1] or [name] for name in members}
+    runs = [
+        name
+        for name in members
+        if holds_a_run(folders[name], by_logs=not is_plain, twins=[folders[twins[name][0]]])
+    ]
     if runs and not is_plain:
         if not are_named_by_their_steps(draft, members):
             return
@@ -119,7 +126,7 @@ def _claim_stragglers(draft: RunDraft) -> None:
     if not (saves or is_marked):
         return
     by_length = {len(s.name): s for s in saves if hints.without_ids(s.name) != s.name}
-    known = {kind_of(f.path.partition("/")[2]) for s in saves[-COMPARED:] for f in s.files}
+    known = {hints.kind_of(f.path.partition("/")[2]) for s in saves[-COMPARED:] for f in s.files}
     for name, folder in list(draft.unclaimed_folders.items()):
         like = by_length.get(len(name))
         if not (like or hints.is_save_word_name(name)) or is_backup_name(name):

@@ -1,13 +1,11 @@
-"""One save across places: sister folders that share steps, and training state that lies apart."""
+"""One save across places: sister folders that share steps."""
 
 import re
 from collections.abc import Callable
 
-from ckptflow.formats.common import hints
-from ckptflow.formats.common.draft import RunDraft, size_problems
+from ckptflow.formats.common.draft import RunDraft
 from ckptflow.formats.common.folders import Folder
-from ckptflow.formats.common.names import parse_name, unlikeness, word_set, words_of
-from ckptflow.model.checkpoints import FINAL_MODEL, Checkpoint, FileEntry
+from ckptflow.formats.common.names import parse_name, word_set, words_of
 
 # The runs of a sweep share steps too, so only the folders' names can tell that they are parts.
 _ROLES = word_set(
@@ -20,7 +18,6 @@ _STATE = word_set(
 _MODELS = word_set("model models weights net nets checkpoint checkpoints ckpt ckpts")
 _FILLERS = word_set("training train trainer recipe saved")
 _KNOWN = _ROLES | _STATE | _MODELS | _FILLERS
-_TRAINING_STATE = ("optimizer", "scheduler")
 
 
 def sister_folders(draft: RunDraft, read: Callable[[Folder], RunDraft]) -> dict[str, RunDraft]:
@@ -66,72 +63,3 @@ def _steps_of(draft: RunDraft) -> set[int]:
 def _overlap(a: set[int], b: set[int]) -> bool:
     """Where each role keeps only its newest save, a crash between them leaves no step in common."""
     return bool(a & b) or len(a) == len(b) == 1
-
-
-def attach_training_state(draft: RunDraft) -> None:
-    """An optimizer that lies apart from the weights belongs to the save it was written with."""
-    models = [
-        save
-        for save in draft.checkpoints
-        if save.step is not None and save.rank is None and not save.listed
-        if any(f.role == "weights" for f in save.files) and save.format != "tensorflow"
-        if save.resumable is not True
-    ]
-    if not models:
-        return
-    extra: dict[str, list[FileEntry]] = {}
-    for state in [save for save in draft.checkpoints if _is_bare_state(save)]:
-        if owner := _owner(models, state.name, state.files[0]):
-            extra.setdefault(owner.name, []).extend(state.files)
-            draft.checkpoints.remove(state)
-    for name, folder in list(draft.unclaimed_folders.items()):
-        if (files := _state_in(name, folder)) and (owner := _owner(models, name, files[0])):
-            extra.setdefault(owner.name, []).extend(files)
-            del draft.unclaimed_folders[name]
-    draft.checkpoints = [
-        _with(s, extra[s.name]) if s.name in extra else s for s in draft.checkpoints
-    ]
-
-
-def _is_bare_state(save: Checkpoint) -> bool:
-    if save.is_folder or save.listed or save.name == FINAL_MODEL:
-        return False
-    if "/" in save.name or hints.dates_in(save.name) or "best" in save.name:
-        return False
-    return bool(save.files) and all(file.role in _TRAINING_STATE for file in save.files)
-
-
-def _state_in(name: str, folder: Folder) -> list[FileEntry]:
-    """The files of a folder such as `recipe_state`, or `optimizer_100`."""
-    words = words_of(name)
-    if not words & _STATE or words - _STATE - _FILLERS - {"step", "epoch"}:
-        return []
-    if folder.folder_names or folder.listed or hints.dates_in(name):
-        return []
-    names = [each for each in folder.files if each.endswith((".pt", ".pth", ".bin", ".pkl"))]
-    if any(not words_of(each) & _STATE or parse_name(each).step is not None for each in names):
-        return []
-    entries = (folder.entry(each, "optimizer", f"{name}/{each}") for each in sorted(names))
-    return [entry for entry in entries if entry]
-
-
-def _owner(saves: list[Checkpoint], name: str, file: FileEntry) -> Checkpoint | None:
-    """The one of its step or, if it is written over each time, the one nearest in time."""
-
-    def distance(save: Checkpoint) -> tuple[int, int]:
-        times = (each.mtime_ns for each in save.files if each.role == "weights")
-        return min(abs(time - file.mtime_ns) for time in times), -(save.step or 0)
-
-    step = parse_name(name).step
-    step = min(saves, key=distance).step if step is None else step
-    alike = (save for save in saves if save.step == step)
-    return min(alike, key=lambda save: unlikeness(save.name, name), default=None)
-
-
-def _with(save: Checkpoint, files: list[FileEntry]) -> Checkpoint:
-    return save._replace(
-        files=tuple(sorted([*save.files, *files])),
-        problems=(*save.problems, *size_problems(files)),
-        is_folder=False,
-        resumable=any(file.role == "optimizer" for file in files) or save.resumable,
-    )

@@ -12,7 +12,11 @@ from ckptflow.runs.workspace import Workspace
 from ckptflow.settings import Settings
 from tests.support import DATA, Archive, ckptflow
 
-CASES = json.loads((DATA / "layouts/expected.json").read_text())
+CASES = {
+    name: {**case, "folder": folder}
+    for folder in (DATA / "layouts", DATA / "field")
+    for name, case in json.loads((folder / "expected.json").read_text()).items()
+}
 
 
 def answer(result, root):
@@ -30,7 +34,7 @@ def holds(root, path, original):
 @pytest.mark.parametrize("name", CASES)
 def test_a_layout_is_judged_archived_resumed_and_pruned(name, tmp_path):
     case, root, empty = CASES[name], tmp_path / name / "run", tmp_path / "new" / "run"
-    with tarfile.open(DATA / "layouts" / f"{name}.tar.gz") as tar:
+    with tarfile.open(case["folder"] / f"{name}.tar.gz") as tar:
         tar.extractall(tmp_path, filter="fully_trusted")
     archive = Archive(tmp_path / "archive")
 

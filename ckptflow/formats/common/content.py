@@ -5,6 +5,7 @@ import re
 from ckptflow.formats.common.decoding import is_lfs_pointer
 
 HEAD_BYTES = 512
+TEXT_MODELS = (b'{"learner"', b"tree\nversion=")  # XGBoost's and LightGBM's
 _MIN_TEXT_BYTES = 4  # anything shorter may as well be the stump of a model
 _TEXT_BYTES = bytes([9, 10, 12, 13, 27, *range(32, 127), *range(128, 256)])
 # Protocols 0 and 1 have no header. They begin with a container or a class, and number it.

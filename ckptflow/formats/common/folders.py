@@ -106,6 +106,10 @@ class Folder:
         """Unlike `subfolders`, it lists none of them."""
         return self.subfolders.keys() if self.source is None else self._children.keys()
 
+    def release(self) -> None:
+        """A large tree is not kept in memory. Its sub-folders are listed again if need be."""
+        self.__dict__.pop("subfolders", None)
+
     def forget(self, names: Iterable[str]) -> None:
         """From now on these sub-folders are not there."""
         for name in list(names):

@@ -3,7 +3,14 @@
 import re
 
 from ckptflow.formats.common.content import is_pickle, is_text
-from ckptflow.formats.common.names import DATE, is_backup_name, is_save_name, word_set, words_of
+from ckptflow.formats.common.names import (
+    DATE,
+    UNFINISHED,
+    is_backup_name,
+    is_save_name,
+    word_set,
+    words_of,
+)
 from ckptflow.formats.common.roles import role_of
 
 _CHECKPOINT_WORDS = word_set(
@@ -22,6 +29,14 @@ _DATA_WORDS = word_set(
 _SIDE_WORDS = word_set(
     "tokenizer tokenizers vocab spm spiece sentencepiece bpe config configs cfg args hparams "
     "hyperparameters opts meta code src source log events trace profile metrics cache cached"
+)
+_STATE_WORDS = word_set(
+    "replay buffer vecnormalize normalize normalizer optimizer optimizers optim optims opt pdopt "
+    "scheduler schedulers rng scaler state states trainer memory dataloader loader sampler rms meta"
+)
+_RESULT_WORDS = word_set(
+    "eval evals evaluation val validation test result results metrics scores stats samples preds "
+    "predictions logits outputs log logs debug plots trace profile"
 )
 _INPUT_WORDS = word_set("pretrained base init initial teacher ref reference backbone production")
 _TOOL_FOLDERS = word_set(
@@ -92,8 +107,8 @@ def is_container(name: str) -> bool:
 
 def has_an_unknown_suffix(name: str) -> bool:
     """Scripts give their zips and pickles any suffix, or none: `.th`, `.t7`, `.model`."""
-    is_copy = is_backup_name(name) or re.search(r"(?i)(?<![a-z])(?:te?mp|part|partial)", name)
-    return not (is_copy or is_plain_file(name)) and role_of(name) in ("other", "tokenizer")
+    is_other = _is_a_copy(name) or is_plain_file(name)
+    return not is_other and role_of(name) in ("other", "tokenizer")
 
 
 def is_container_content(name: str, head: bytes) -> bool:
@@ -152,6 +167,45 @@ def settings_in(name: str) -> list[str]:
 def is_plain_file(name: str) -> bool:
     """Text, code, media or a table."""
     return suffix_of(name) in _PLAIN_SUFFIXES or "tfevents" in name or ".tfrecord" in name
+
+
+def kind_of(path: str) -> str:
+    """What files that differ only in their numbers and hashes have in common."""
+    return re.sub(r"[0-9a-f]{32}|\d+(?:\.\d+)*", "0", path)
+
+
+def is_no_state(name: str) -> bool:
+    """A log, a result, a picture or code; or a hidden, temporary or spare copy."""
+    is_other = is_plain_file(name) and suffix_of(name) not in ("json", "txt", "yaml", "yml", "xml")
+    return is_other or name[0] == "." or says_result(name) or _is_a_copy(name)
+
+
+def _is_a_copy(name: str) -> bool:
+    is_temporary = re.search(r"(?i)(?<![a-z])(?:te?mp|part|partial|sagemaker)", name)
+    return is_backup_name(name) or bool(is_temporary)
+
+
+def is_unfinished_sign(name: str) -> bool:
+    """Of a file that a trainer keeps while it writes a save, such as `.incomplete`."""
+    return bool(
+        re.fullmatch(rf"(?i)[._]*(?:(?:save|checkpoint|ckpt)[-_.])?(?:{UNFINISHED})_*", name)
+    )
+
+
+def is_state_holder(name: str) -> bool:
+    """Of a folder for training state alone, such as `recipe_state` or `optimizer_100`."""
+    fillers = {"training", "train", "recipe", "saved", "step", "epoch", "data", "dataset"}
+    return says_training_state(name) and words_of(name) <= _STATE_WORDS | fillers
+
+
+def says_training_state(name: str) -> bool:
+    return bool(words_of(name) & _STATE_WORDS)
+
+
+def says_result(name: str) -> bool:
+    """A score in a name, as in `val_loss_0.3`, does not make a model one."""
+    words = words_of(re.sub(r"(?i)(?:val|eval|test)_[a-z_]+[-_=]?\d+\.\d", "", name))
+    return bool(words & _RESULT_WORDS) and not says_checkpoint(name)
 
 
 def is_tool_folder(name: str) -> bool:

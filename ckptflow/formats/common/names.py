@@ -49,6 +49,7 @@ _TOKEN = rf"""(?ix)
         (?P<bare>{_NUMBER}) (?![a-z])
   | (?<![a-z\d.]) (?P<kilo>\d{{1,9}}) k (?=(?:[-_]?(?:steps?|iters?))?$)
 """
+UNFINISHED = r"incomplete|unfinished|in[-_]?progress|partial|writing|saving"
 _SETTINGS = frozenset({"seed", "fold", "lr", "bs", "batch_size", "wd", "trial", "version"})
 _SETTING_BEFORE = r"(?i)(?:seed|fold|version|trial|(?<![a-z])(?:run|bs|v))[-_]$"
 
@@ -200,11 +201,9 @@ def is_backup_name(name: str) -> bool:
 
 def final_name(name: str) -> str:
     """The name that a trainer will give a staged save once it is whole; else `name` itself."""
-    if "tmp" not in name:
-        return name
-    if name.startswith("tmp-checkpoint-"):
-        return name.removeprefix("tmp-")
-    return re.sub(r"(?<=.)(?:\.orbax-checkpoint-tmp(?:-\d+)?|[-_.]tmp)$", "", name)
+    before = r"^[._]?te?mp[-_.](?=(?:(?:checkpoint|ckpt|step|iter|epoch)[-_]?)?\d+$)"
+    behind = rf"(?<=.)(?:\.orbax-checkpoint-tmp(?:-\d+)?|[-_.]tmp|(?<=\d)[-_.](?:{UNFINISHED}))$"
+    return re.sub(f"{before}|{behind}", "", name)
 
 
 def word_set(text: str) -> frozenset[str]:
@@ -213,9 +212,3 @@ def word_set(text: str) -> frozenset[str]:
 
 def words_of(name: str) -> set[str]:
     return {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)}
-
-
-def unlikeness(model: str, part: str) -> tuple[bool, int, str]:
-    """Least for the model that a file of training state belongs to, among those of its step."""
-    words = words_of(model)
-    return bool(words & {"ema", "best"}), -len(words & words_of(part)), model

@@ -11,7 +11,7 @@ from ckptflow.model.checkpoints import Problem
 _SHARD = r"(.*[-_])(\d{1,6})-of-(\d{1,6})((?:\.\w+)?\.(?:safetensors|bin|h5|msgpack|pt|pth))"
 _RANK = (
     r"((?:.*/)?(?:rng_state_|random_states_|[^/]*rank[-_]?))(\d{1,6})"
-    r"(\.(?:pth?|pkl|bin|safetensors))"
+    r"((?:[-_][^/]*)?\.(?:pth?|pkl|bin|safetensors|npz|ckpt))"
 )
 _WRITTEN_BY_ALL = ("rng_state_", "random_states_", "optimizer", "pytorch_model_fsdp")
 
@@ -34,7 +34,8 @@ def rank_sets(paths: Iterable[str]) -> dict[tuple[str, str], list[int]]:
     """The ranks present, by what stands before and after the number."""
     sets: dict[tuple[str, str], list[int]] = {}
     for path in paths:
-        if "lora" not in path and (ranked := re.fullmatch(_RANK, path)):
+        # Parallel layouts leave gaps of their own, which their formats know.
+        if not re.search("lora|[mpt]p_rank[^/]*$", path) and (ranked := re.fullmatch(_RANK, path)):
             sets.setdefault((ranked[1], ranked[3]), []).append(int(ranked[2]))
     return sets
 

@@ -40,6 +40,9 @@ class Reader:
         self.files = {file.path.removeprefix(prefix): file for file in save.files}
         self.opened: set[str] = set()
         self.unchecked: set[str] = set()  # files whose format cannot show that they are whole
+        self.foreign: set[str] = set()  # those among them whose suffix promised a known kind
+        # A trainer's own folder holds what that trainer writes.
+        self.has_known_files = save.is_folder and save.format not in ("torch", "generic")
         self.notes: list[Problem] = []
         self._base = posixpath.join(root, prefix)
         self._source = source

@@ -15,10 +15,11 @@ _ROLES: tuple[tuple[Role, str], ...] = (
         r"|scaler\.pt|_CHECKPOINT_METADATA",
     ),
     ("rng", rf"(?:rng|random)_states?(?:_\d+)?{_BINARY}"),
-    ("scheduler", rf"(?:.*[-_])?scheduler(?:[-_.\d].*)?{_BINARY}"),
+    ("scheduler", rf"(?:.*[-_.])?scheduler(?:[-_.\d].*)?{_BINARY}"),
     (
         "optimizer",
-        rf"(?!model_optim_rng)(?:.*[-_\d])?optim(?:izer)?(?:[-_.\d].*)?{_BINARY}|opt_?\d+\.pth?",
+        rf"(?!model_optim_rng)(?:.*[-_.\d])?optim(?:izer)?(?:[-_.\d].*)?{_BINARY}"
+        r"|opt_?\d+\.pth?|.*[-_.\d]opt(?:_?states?)?\.pth?",
     ),
     (
         "tokenizer",

@@ -6,11 +6,12 @@ from typing import Any, BinaryIO, TypeVar
 
 from ckptflow.formats.common import hints
 from ckptflow.formats.common.content import HEAD_BYTES, is_pickle, is_text
-from ckptflow.formats.common.damage import LimitError, corrupt, truncated
+from ckptflow.formats.common.damage import DamageError, LimitError, corrupt, truncated
 from ckptflow.formats.common.reader import Reader, read_json
 from ckptflow.formats.containers import hdf5, msgpack, safetensors, tars, tf_index, wire
 from ckptflow.formats.containers.pickles import fields_of
-from ckptflow.formats.containers.torch_file import Content, read_unzipped, read_zipped
+from ckptflow.formats.containers.state_keys import OPTIMIZER_KEY
+from ckptflow.formats.containers.torch_file import LEGACY_MAGIC, Content, read_unzipped, read_zipped
 from ckptflow.formats.containers.zips import ZIP_MAGIC, open_zip
 from ckptflow.model.checkpoints import Problem
 
@@ -24,7 +25,7 @@ def check_file(
 ) -> T | None:
     """Check a file, and return what `extract` makes of it if it holds a pickle.
 
-    Unless `strict`, content of an unknown kind is left unchecked instead of called corrupt.
+    Unless `strict`, its suffix says nothing of its content.
     """
 
     def check(file: BinaryIO, size: int) -> T | None:
@@ -38,6 +39,9 @@ def check_file(
                     # The directory has shown the file to be whole; only its facts are lost.
                     reader.notes.append(Problem(error.kind, f"{path}: {error.cause}"))
                     return None
+                if not content:  # its members' names are all it tells
+                    named = (name for name in archive.namelist() if re.search(OPTIMIZER_KEY, name))
+                    content = Content(dict.fromkeys(named, ...))
                 return extract(content) if extract and content else None
         if (is_text(head) or head.isdigit()) and _may_be_text(reader, path):
             return None
@@ -46,16 +50,11 @@ def check_file(
             if not content.value and _is_the_only_data(reader, path):
                 raise corrupt("it holds no tensor")
         elif is_pickle(head):
-            content = _read_pickles(reader, path, file, size)
+            content = _read_pickles(reader, path, file, size, head)
         else:
             content = None
             if not _check_other(reader, path, file, size, head):
-                if strict and path.endswith(_KNOWN_CONTENT) and not head.startswith(_COMPRESSED):
-                    if size < len(hdf5.HDF5_MAGIC):
-                        raise truncated(f"has only {size} bytes")
-                    raise corrupt(f"not a checkpoint of a known kind: it starts with {head[:8]!r}")
-                if reader.files[path].role in ("weights", "optimizer"):
-                    reader.unchecked.add(path)
+                _note_unknown(reader, path, head, strict=strict)
         return extract(content) if extract and content else None
 
     return reader.read(path, check)
@@ -80,13 +79,37 @@ def _may_be_text(reader: Reader, path: str) -> bool:
     return not (is_named or _is_the_only_data(reader, path))
 
 
-def _read_pickles(reader: Reader, path: str, file: BinaryIO, size: int) -> Content | None:
+def _note_unknown(reader: Reader, path: str, head: bytes, *, strict: bool) -> None:
+    """Libraries share suffixes, so a file is damaged only if it is no kind of model at all."""
+    cause = f"not a checkpoint of a known kind: it starts with {head[:8]!r}"
+    if path.endswith(_KNOWN_CONTENT) and strict and not head.startswith(_COMPRESSED):
+        if len(head) < len(hdf5.HDF5_MAGIC):
+            raise truncated(f"has only {len(head)} bytes")
+        if reader.has_known_files or is_text(head) or not any(head):
+            raise corrupt(cause)
+        reader.foreign.add(path)
+    elif path.endswith((".zip", ".npz")) or (hints.is_container(path) and not any(head)):
+        raise corrupt(cause)
+    if reader.files[path].role in ("weights", "optimizer") or not strict:
+        reader.unchecked.add(path)
+
+
+def _read_pickles(
+    reader: Reader, path: str, file: BinaryIO, size: int, head: bytes
+) -> Content | None:
     content, storages = None, None
     try:
         content, storages = read_unzipped(file, size)
     except LimitError as error:
         reader.notes.append(Problem(error.kind, f"{path}: {error.cause}"))
+    except DamageError as error:
+        # joblib puts raw arrays between the opcodes, so only the end can tell.
+        if path.endswith(_KNOWN_CONTENT) or (error.kind == "truncated" and ".joblib" not in path):
+            raise
     if storages is None:
+        file.seek(size - 1)
+        if LEGACY_MAGIC not in head[:20] and file.read(1) != b".":
+            raise truncated("the pickle breaks off")
         reader.unchecked.add(path)
     return content
 

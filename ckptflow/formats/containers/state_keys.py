@@ -51,7 +51,7 @@ class Facts(NamedTuple):
 
 def is_parameter_name(key: str) -> bool:
     endings = "weight|bias|running_mean|running_var|num_batches_tracked|_extra_state|freqs_cis"
-    return bool(re.search(rf"(?:{endings})(?:/shard_.*)?$|^model[./]", key))
+    return bool(re.search(rf"(?:{endings}|lora_[ab])(?:/shard_.*)?$|^model[./]", key))
 
 
 def read_facts(content: Content) -> Facts:
@@ -86,6 +86,8 @@ def facts_of_folder(reader: Reader, save: Checkpoint, models: Sequence[Facts | N
             found = found._replace(resumable=None)
     else:
         found = Facts(resumable=any(facts.resumable for facts in known) or None)
+        if not found.resumable and _is_an_export(reader):
+            found = Facts(resumable=False)
     if save.step is not None or found.step is not None:
         return found
     described = (reader.read(path, read_json) for path in reader.files if _is_description(path))
@@ -93,6 +95,16 @@ def facts_of_folder(reader: Reader, save: Checkpoint, models: Sequence[Facts | N
     return found._replace(
         step=next((facts.step for facts in known if facts.step is not None), None),
         epoch=next((facts.epoch for facts in known if facts.epoch is not None), None),
+    )
+
+
+def _is_an_export(reader: Reader) -> bool:
+    """As `save_pretrained` leaves one: only tensors, and all of them beside a model's config."""
+    return not _may_hold_more_state(reader) and all(
+        path.endswith(".safetensors")
+        and f"{path[: path.rfind('/') + 1]}config.json" in reader.files
+        for path, file in reader.files.items()
+        if file.role not in ("config", "tokenizer", "other")
     )
 
 
