@@ -14,7 +14,7 @@ from ckptflow.formats.common.damage import missing
 from ckptflow.formats.common.hints import is_marker, is_no_state, says_result
 from ckptflow.formats.common.loose_files import is_data_name
 from ckptflow.formats.common.names import words_of
-from ckptflow.lineage.times import size_of
+from ckptflow.lineage.times import progress_of, size_of
 from ckptflow.model.checkpoints import FINAL_MODEL, Checkpoint, FileEntry, Problem
 from ckptflow.model.versions import Version
 
@@ -191,9 +191,9 @@ def _identity(save: Checkpoint) -> tuple[str, int]:
 
 def _in_order(saves: Iterable[Checkpoint]) -> list[Checkpoint]:
     """Files are looked at only where steps do not decide: a long history's are not in memory."""
-    by_step: dict[int, list[Checkpoint]] = {}
+    by_step: dict[tuple[float, int], list[Checkpoint]] = {}
     for save in saves:
-        by_step.setdefault(save.step or 0, []).append(save)
+        by_step.setdefault((progress_of(save)[0], save.step or 0), []).append(save)
     for alike in (each for each in by_step.values() if len(each) > 1):
         alike.sort(key=lambda save: (_began(save), save.name))
     return [save for step in sorted(by_step) for save in by_step[step]]

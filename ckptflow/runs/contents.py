@@ -197,7 +197,8 @@ def left_from_another_step(save: Checkpoint, earlier: Sequence[Version]) -> Prob
 
 
 def _last_whole(earlier: Sequence[Version]) -> Checkpoint | None:
-    return next((row.checkpoint for row in reversed(earlier) if row.status == "complete"), None)
+    whole = [row for row in reversed(earlier) if row.status == "complete"]
+    return max(whole, key=attrgetter("arrival")).checkpoint if whole else None
 
 
 def _against_archived(
@@ -278,40 +279,56 @@ def _partly_rewritten(
     if len(files) < 2:
         return None
     rows = [row for part in parts for row in by_name.get(part.name, ())]
-    whole = [row for row in rows if row.status == "complete"]
-    history: dict[str, list[tuple[FileEntry, Version]]] = {}
-    for row in whole:
-        for file in row.checkpoint.files:
-            history.setdefault(file.path, []).append((file, row))
-    contents = cache(lambda version: contents_of(next(v for v in whole if v.id == version), ledger))
-
-    def is_as_before(file: FileEntry) -> bool:
-        was, row = history[file.path][-1]
-        if content := contents(row.id).get(file.path):
-            return holds(scan, file, was, content)
-        return file[:4] == was[:4]
-
-    def used_to_change(file: FileEntry, new: FileEntry) -> bool:
-        own, its = (history[each.path] for each in (file, new))
-        old_time = its[-1][0].mtime_ns
-        if abs(file.mtime_ns - old_time) > abs(file.mtime_ns - new.mtime_ns):
-            return False  # it came with the new one, and was only seen first
-        if len({was.mtime_ns for was, _ in its[-2:]}) > 1 and len(own) > 1:
-            return own[-1][0].mtime_ns != own[-2][0].mtime_ns
-        return _go_together(file, new)
-
-    known = [file for file in files if file.path in history]
-    touched = {file for file in known if file[:4] != history[file.path][-1][0][:4]}
-    if whole:
-        kept = [file for file in known if file not in touched] if touched else []
-        new = next((f for f in save.files if kept and f in touched and not is_as_before(f)), None)
-        stale = (file for file in kept if new and used_to_change(file, new) and is_as_before(file))
+    if any(row.status == "complete" for row in rows):
+        new, stale = _left_behind(scan, save, files, rows, ledger)
+        remedy = "If the trainer no longer writes it, delete it"
     else:
         new, stale = _long_before_the_rest(save, files, now)
+        remedy = "If it was only copied slowly, touch it"
     if not (new and (old := next(stale, None))) or _is_meant(old, new, rows):
         return None
-    remedy = "" if whole else f". If it was only copied slowly, touch {old.path}"
-    return f"{new.path} was written again but {old.path} was not: {_MIXED}{remedy}"
+    return f"{new.path} was written again but {old.path} was not: {_MIXED}. {remedy}"
+
+
+def _left_behind(
+    scan: RunScan,
+    save: Checkpoint,
+    files: list[FileEntry],
+    rows: Iterable[Version],
+    ledger: Ledger | None,
+) -> tuple[FileEntry | None, Iterator[FileEntry]]:
+    """A file that changed since the last whole version, and those that should have too."""
+    whole = {v.id: v for v in sorted(rows, key=attrgetter("arrival")) if v.status == "complete"}
+    contents = cache(lambda version: contents_of(whole[version], ledger))
+    history: dict[str, list[tuple[FileEntry, str]]] = {}
+    for row in whole.values():
+        for file in row.checkpoint.files:
+            history.setdefault(file.path, []).append((file, row.id))
+    in_bucket = is_uri(scan.root)
+
+    def stamp(file: FileEntry) -> object:
+        """A restore gives a file another token. In a bucket, times are whole seconds."""
+        return file if in_bucket else (file.size, file.mtime_ns)
+
+    def is_as_before(file: FileEntry) -> bool:
+        was, version = history[file.path][-1]
+        content = contents(version).get(file.path)
+        return holds(scan, file, was, content) if content else stamp(file) == stamp(was)
+
+    def used_to_change(file: FileEntry, new: FileEntry) -> bool:
+        own, its = ([was for was, _ in history[each.path][-2:]] for each in (file, new))
+        to_old, to_new = (abs(file.mtime_ns - each.mtime_ns) for each in (its[-1], new))
+        if to_old > to_new + 2e9 * in_bucket:
+            return False  # it came with the new one, and was only seen first
+        if len(own) > 1 and stamp(its[0]) != stamp(its[-1]):
+            return stamp(own[0]) != stamp(own[1])
+        return _go_together(file, new)
+
+    known = {file for file in files if file.path in history}
+    kept = {file for file in known if stamp(file) == stamp(history[file.path][-1][0])}
+    touched = (file for file in save.files if kept and file in known and file not in kept)
+    new = next((file for file in touched if not is_as_before(file)), None)
+    return new, (f for f in sorted(kept) if new and used_to_change(f, new) and is_as_before(f))
 
 
 def _is_state(file: FileEntry) -> bool:
@@ -327,7 +344,7 @@ def _long_before_the_rest(
     save: Checkpoint, files: list[FileEntry], now: float
 ) -> tuple[FileEntry | None, Iterator[FileEntry]]:
     """At first sight, of a name that is saved over: a new file, and those that it left behind."""
-    own = [file for file in save.files if file in files and file.role == "weights"]
+    own = [file for file in save.files if _is_state(file) and file.role == "weights"]
     if "{" in save.series or save.written_last or not own:
         return None, iter(())
     new, (seconds, speed) = max(own, key=attrgetter("mtime_ns")), _COPY_OF_ALL

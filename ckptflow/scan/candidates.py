@@ -1,12 +1,12 @@
 """What a sub-folder that no format has taken holds, and what it would be as a save."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator
 
 from ckptflow.formats import generic, torch_save
 from ckptflow.formats.common import hints
 from ckptflow.formats.common.content import HEAD_BYTES, is_text
-from ckptflow.formats.common.draft import RunDraft
 from ckptflow.formats.common.folders import Folder
 from ckptflow.formats.common.hints import kind_of
 from ckptflow.formats.common.loose_files import has_weight_marks
@@ -25,7 +25,6 @@ from ckptflow.scan.folder_saves import describe, holds_checkpoints, recognise
 
 _MAX_FOLDERS = 64  # of one candidate, that are searched for model state
 _MAX_FILES = 2000
-COMPARED = 7
 _STATE_ROLES = ("weights", "optimizer")
 _LOG = r"(?i).*(?:\.(?:log|out|err|csv)|tfevents.*)|(?:log|stdout|output)\.txt|checkpoint"
 _RUN_FOLDERS = ("logs", "wandb", ".hydra", "tensorboard", "lightning_logs", "checkpoints", "ckpts")
@@ -59,27 +58,12 @@ def described(folder: Folder) -> Checkpoint:
     return describe(folder, folder.name, format_name, parsed)
 
 
-def take_folders(draft: RunDraft, saves: Sequence[Checkpoint]) -> None:
-    draft.checkpoints += saves
-    for save in saves:
-        del draft.unclaimed_folders[save.name]
-
-
-def written_at(save: Checkpoint) -> int:
-    return max((file.mtime_ns for file in save.files), default=0)
-
-
 def outline(folder: Folder) -> frozenset[str]:
     """The kinds of its own entries. They spare a walk through folders that are plainly unlike."""
     if len(folder.files) + len(folder.folder_names) > _MAX_FILES:
         return frozenset()
     state = (name for name in folder.files if generic.role_of(name) in _STATE_ROLES)
     return frozenset(map(kind_of, [*state, *folder.folder_names]))
-
-
-def kinds_in(save: Checkpoint) -> frozenset[str]:
-    paths = (file.path.partition("/")[2] for file in save.files)
-    return frozenset(kind_of(path) for path in paths if generic.role_of(path) in _STATE_ROLES)
 
 
 def _walk(folder: Folder) -> Iterator[tuple[str, Folder]]:
@@ -123,14 +107,15 @@ def _is_model(folder: Folder, path: str, part: Folder, name: str) -> bool:
     return is_checkpoint or hints.says_model(stem) or has_weight_marks(part, name)
 
 
-def holds_a_run(folder: Folder, *, by_logs: bool, twins: Sequence[Folder] = ()) -> bool:
-    """A save holds one step. A run holds a history, and logs.
-
-    A number that is the same in its numbered `twins` is no step.
-    """
+def holds_a_run(folder: Folder, *, by_logs: bool, twin: Folder | None = None) -> bool:
+    """A save holds one step. A run holds a history, and logs."""
     own = parse_candidate(folder.name).step
     names = [name for _, _, name in _state_files(folder) if not re.fullmatch(r"[\d.]+", name)]
-    shared = {name for twin in twins if own is not None for _, _, name in _state_files(twin)}
+    # What every save of a series calls `step_3` is no step. A first save is its own twin.
+    shared = {name for _, _, name in _state_files(twin)} if twin and own is not None else set()
+    if (own or 0) % 10:  # it may be an experiment's number, and its like files a history
+        kinds = Counter(map(kind_of, names))
+        shared = {name for name in shared if kinds[kind_of(name)] < 2}
     counted = (n for n in names if n not in shared or hints.is_plain_save_name(n.partition(".")[0]))
     numbered = [parse_name(re.sub(r"[-_]\d+-of-\d+", "", name)) for name in counted]
     steps = {each.step for each in numbered if each.step_kind != "unknown"}

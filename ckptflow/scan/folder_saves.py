@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from ckptflow.formats import generic, huggingface
+from ckptflow.formats import huggingface
 from ckptflow.formats.base import Evidence, Layout
 from ckptflow.formats.common import hints
 from ckptflow.formats.common.draft import RunDraft, size_problems
@@ -95,16 +95,6 @@ def _saved_by_a_script(draft: RunDraft, names: Sequence[str]) -> bool:
         return False
     with_weights = sum(any(role_of(n) == "weights" for n in folder.files) for folder in folders)
     return with_weights > 1 or draft.folder.holds(SAVES_MARKER)
-
-
-def is_taken_by_name(name: str, save: Checkpoint) -> bool:
-    """Whether `claim_folders` takes this save for one even if it has no siblings."""
-    if save.format in (LIKELIEST.name, generic.NAME):
-        return is_numbered_save_name(name)
-    is_certain = save.format in ("deepspeed", "megatron", "lightning", "nemo")
-    if is_certain or is_save_name(name):
-        return True
-    return save.resumable is not False and _is_numbered(name, parse_name(name), save.format)
 
 
 def _parse(name: str, format_name: str) -> Name:

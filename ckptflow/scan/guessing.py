@@ -110,11 +110,10 @@ def _may_be_saves(
     steps = sorted({parsed.step or 0 for parsed in series.values()})
     is_dense = steps[-1] - steps[0] < 2 * len(steps) - 1
     kind = hints.kind_of(names[0])
-    if is_folder := names[0] in draft.unclaimed_folders:
-        count = max(len(names), census.get(f"{kind}/", 0) * _DATA_SET // _MOST_SAVES)
-    else:
-        count = max(len(names), census.get(kind if is_named else f"*{_suffix(kind)}", 0))
-    if count >= (_DATA_SET if is_folder or (is_dense and not is_named) else _MOST_SAVES):
+    is_folder = names[0] in draft.unclaimed_folders
+    files = census.get(f"{kind}/" if is_folder else kind if is_named else f"*{_suffix(kind)}", 0)
+    most = _DATA_SET * (5 if is_folder else 1) if is_dense and not is_named else _MOST_SAVES
+    if max(files, len(names)) >= most:
         return False
     is_counted = hints.says_step(stem) or words_of(stem) & {"model", "checkpoint", "ckpt"}
     if is_dense and steps[0] < 2 and not is_counted:

@@ -76,7 +76,11 @@ def _with_guesses(
             continue
         if homes.isdisjoint(way):
             free = [name for name in draft.unclaimed_folders if f"{prefix}{name}/" not in around]
-            guess_saves(draft, census, free, named_only=not around.isdisjoint(way[-2:]))
+            # Beside a known run, a folder without logs or configs rather holds that run's output.
+            is_own = around.isdisjoint(way[-2:]) or any(
+                map(hints.is_plain_file, draft.folder.files)
+            )
+            guess_saves(draft, census, free, named_only=not is_own)
         if draft.checkpoints:
             claim_pointers(draft)
             attach_files(draft)

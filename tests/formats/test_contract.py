@@ -63,6 +63,7 @@ LAYOUTS = {
     "generic pickle": single("agent_{}.pkl", lambda step: pickle.dumps({"step": step})),
     "generic torch": single("checkpoint_{}.bin", b.training_state),
     "generic folder": single("checkpoint_{}/state.pkl", lambda step: pickle.dumps({"a": step})),
+    "guessed": single("blob{}.dat", lambda _: b.torch_file([1])),
     "custom": single("snap@{}.dat", b.training_state),
 }
 OPTIONAL = ("config.json", "training_args.bin", "model.yaml", "process_0")

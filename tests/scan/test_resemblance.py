@@ -49,7 +49,7 @@ def test_a_doubtful_reading_is_noted_with_the_way_to_change_it(tmp_path):
     assert "the saves of one run" in note and f"'{tmp_path}/a/*'" in note
 
     first, _ = runs_in(folders(tmp_path / "b", names, steps=(30, 30)))
-    assert "separate runs" in first.notes[0] and "patterns = ['net_{step}']" in first.notes[0]
+    assert "separate runs" in first.notes[0] and "`patterns`" in first.notes[0]
     assert len(run_in(tmp_path / "b", ["net_{step}"]).checkpoints) == 2
 
 

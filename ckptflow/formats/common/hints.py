@@ -181,7 +181,7 @@ def is_no_state(name: str) -> bool:
 
 
 def _is_a_copy(name: str) -> bool:
-    is_temporary = re.search(r"(?i)(?<![a-z])(?:te?mp|part|partial|sagemaker)", name)
+    is_temporary = re.search(rf"(?i)(?<![a-z])(?:te?mp|part|sagemaker|{UNFINISHED})", name)
     return is_backup_name(name) or bool(is_temporary)
 
 

@@ -108,7 +108,7 @@ def _read_pickles(
             raise
     if storages is None:
         file.seek(size - 1)
-        if LEGACY_MAGIC not in head[:20] and file.read(1) != b".":
+        if not path.endswith(_KNOWN_CONTENT) and LEGACY_MAGIC not in head and file.read(1) != b".":
             raise truncated("the pickle breaks off")
         reader.unchecked.add(path)
     return content
