@@ -114,7 +114,7 @@ def _is_named_like_a_save(draft: RunDraft, name: str) -> bool:
     if stem.isdecimal():  # restored into a folder of another name
         return draft.folder.holds(SAVES_MARKER)
     # `step_100.pkl` is a save, while `rollout_step_100.pkl` may be anything.
-    return is_numbered and hints.is_plain_save_name(stem)
+    return is_numbered and hints.is_plain_save_name(stem) and bool(re.search("[^0-9a-f]", stem))
 
 
 def _holds_a_model(draft: RunDraft, name: str, is_named: bool) -> bool:

@@ -28,7 +28,6 @@ _SAMPLE_SIZE = 64 << 10
 _COPY_OF_WEIGHTS = (2.0, 20e6)
 _COPY_OF_ALL = (60.0, 2e6)
 _SIBLINGS_COMPARED = 4
-_MIXED = "they are of two saves"
 _OF_EACH_SAVE = ("weights", "optimizer", "scheduler", "rng", "state")
 
 
@@ -287,7 +286,7 @@ def _partly_rewritten(
         remedy = "If it was only copied slowly, touch it"
     if not (new and (old := next(stale, None))) or _is_meant(old, new, rows):
         return None
-    return f"{new.path} was written again but {old.path} was not: {_MIXED}. {remedy}"
+    return f"{new.path} was written again but {old.path} was not: they are of two saves. {remedy}"
 
 
 def _left_behind(
@@ -357,13 +356,14 @@ def _long_before_the_rest(
 
 def _is_meant(old: FileEntry, new: FileEntry, rows: Iterable[Version]) -> bool:
     """From the second such save on, the trainer has stopped writing that file."""
-    for row in (row for row in rows if row.status == "broken" or row.checkpoint.checkable):
-        times = {file.path: file.mtime_ns for file in row.checkpoint.files}
-        is_mixed = any(
-            f"{old.path} was not: {_MIXED}" in text for _, text in row.checkpoint.problems
-        )
-        if is_mixed and times.get(new.path, new.mtime_ns) != new.mtime_ns:
-            return True
+    for row in rows:
+        if row.status == "broken" or (row.status == "writing" and row.checkpoint.checkable):
+            files = {file.path: file for file in row.checkpoint.files}
+            was = files.get(new.path, new)
+            # A smaller one was still being written, or was cut short.
+            is_another = was.mtime_ns != new.mtime_ns and (was.size or 0) >= (new.size or 0)
+            if is_another and files.get(old.path, old)[:4] == old[:4]:
+                return True
     return False
 
 

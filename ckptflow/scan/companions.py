@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Iterable
+from posixpath import splitext
 
 from ckptflow.formats import generic, guessed, tensorflow
 from ckptflow.formats.common import hints, numbered
@@ -100,9 +101,10 @@ def _by_stem(
         return max(named, key=lambda save: len(save.name))
     if not hints.says_training_state(file.path) or "best" in file.path:
         return None
-    if len(rivals) == 1 and "best" not in rivals[0].name and not rivals[0].is_folder:
-        return rivals[0]
     models = [s for s in saves if s.step is not None and s.rank is None and not s.resumable]
+    rivals = [s for s in rivals if not (s.is_folder or ("best" in s.name and len(saves) > 1))]
+    if len(rivals) == 1:
+        return rivals[0]
     if file.role not in _TRAINING_STATE or hints.dates_in(file.path) or not models:
         return None
     step = min(models, key=lambda save: (_apart(save, file), -(save.step or 0))).step
@@ -110,10 +112,10 @@ def _by_stem(
 
 
 def _has_stem(save: Checkpoint, path: str) -> bool:
-    stem = save.name if save.is_folder else save.name.rpartition(".")[0] or save.name
-    rest = path.removeprefix(stem)
-    is_state = rest[0] in "-_" and hints.says_training_state(rest)
-    return rest != path and not save.is_folder and (rest[0] == "." or is_state)
+    rest = re.fullmatch(rf"{re.escape(splitext(save.name)[0])}([-_.])(.+)", path)
+    return bool(
+        rest and not save.is_folder and (rest[1] == "." or hints.says_training_state(rest[2]))
+    )
 
 
 def _likeliest(saves: list[Checkpoint], path: str) -> Checkpoint | None:

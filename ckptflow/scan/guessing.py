@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator
+from posixpath import splitext
 
 from ckptflow.formats import guessed
 from ckptflow.formats.common import hints
@@ -10,76 +11,110 @@ from ckptflow.formats.common.content import HEAD_BYTES, TEXT_MODELS, is_text
 from ckptflow.formats.common.draft import RunDraft
 from ckptflow.formats.common.folders import Folder
 from ckptflow.formats.common.names import Name, parse_name, words_of
+from ckptflow.formats.pointer_text import claim_pointers
 from ckptflow.model.checkpoints import SAVES_MARKER
 from ckptflow.scan.candidates import holds_a_run
+from ckptflow.scan.companions import attach_files, attach_from_folders
 from ckptflow.scan.folder_saves import describe
+from ckptflow.scan.unfinished import apply_signs
 
 _DATA_SET = 200  # so many files are samples, unless they are named or spaced like saves
 _MOST_SAVES = 5000
 _TRAINING_NS = 10**8  # nothing trains between two files that are closer
+_OF_A_RUN = r"\.(?:log|out|ya?ml|toml)$|tfevents|(?:config|args)\.json$"
 _PIECE = r"(?i)\d-of-\d|(?<![a-z])(?:part|piece|block|layer|slot|table|proc(?:ess)?|host)[-_]?\d"
 
 
-def count_names(census: Counter[str], prefix: str, draft: RunDraft) -> None:
-    """A data set shows in its numbers, however it is spread over folders."""
-    census.update(_keys(draft.unclaimed_files))
-    folders = {f"{hints.kind_of(name)}/" for name in prefix.split("/")}
-    census.update(dict.fromkeys(folders, len(draft.unclaimed_files)))
+class Guesses:
+    """They come last: only the whole tree shows a data set, and a known run outranks them."""
 
+    def __init__(self) -> None:
+        self._census = Counter[str]()  # the files by kind, by suffix and by kind of folder above
+        self._held: list[tuple[str, RunDraft]] = []
+        self._runs: list[str] = []
 
-def _keys(names: Iterable[str]) -> list[str]:
-    kinds = list(map(hints.kind_of, names))
-    return [*kinds, *(f"*{_suffix(kind)}" for kind in kinds)]
+    def holds_back(self, prefix: str, draft: RunDraft) -> bool:
+        self._runs += [prefix] if draft.checkpoints else []
+        names = prefix.split("/")
+        if draft.checkpoints or draft.folder.listed or any(map(hints.says_data_folder, names)):
+            return False
+        kinds = list(map(hints.kind_of, draft.unclaimed_files))
+        self._census.update([*kinds, *(f"*{splitext(kind)[1]}" for kind in kinds)])
+        self._census.update({f"{hints.kind_of(name)}/": len(kinds) for name in names})
+        is_open = bool(self._alike(draft.unclaimed_files) or self._alike(draft.unclaimed_folders))
+        self._held += [(prefix, draft)] if is_open else []
+        return is_open
 
+    def made(self) -> Iterator[tuple[str, RunDraft]]:
+        """The drafts that were held back, but none within a folder that is now a save."""
+        homes = set(map(_home, self._runs))
+        around = {above for prefix in self._runs for above in _from_the_top(prefix)}
+        taken: set[str] = set()
+        for prefix, draft in self._held:
+            if not taken.isdisjoint(way := _from_the_top(prefix)):
+                continue
+            free = [name for name in draft.unclaimed_folders if f"{prefix}{name}/" not in around]
+            # Near a known run, a folder without a log or a config rather holds that run's output.
+            is_near = self._runs or (prefix and hints.says_result(draft.folder.name))
+            is_own = any(re.search(_OF_A_RUN, name) for name in draft.folder.files)
+            if homes.isdisjoint(way) and self.make(draft, free, is_own or not is_near):
+                claim_pointers(draft)
+                attach_files(draft)
+                draft.unclaimed_folders = {
+                    n: f for n, f in draft.unclaimed_folders.items() if n in free
+                }
+                attach_from_folders(draft, lambda _: False)
+                apply_signs(draft)
+                taken |= {f"{prefix}{save.name}/" for save in draft.checkpoints}
+                homes.add(prefix)
+            yield prefix, draft
 
-def _suffix(name: str) -> str:
-    return "".join(name.rpartition(".")[1:]) if "." in name else ""
-
-
-def guess_saves(
-    draft: RunDraft, census: Mapping[str, int], folders: Iterable[str], *, named_only: bool = False
-) -> None:
-    """Among its files and those `folders`. A series that shares steps with a likelier is a part."""
-    folder, found = draft.folder, []
-    alike = [*_alike(draft.unclaimed_files, census), *_alike(folders, {})]
-    for series in (each for names in alike for each in _numbered(names)):
-        first = next(iter(series))
-        stem = first.removesuffix(_suffix(first)) if hints.suffix_of(first).isalpha() else first
-        is_named = hints.says_save(stem)
-        is_possible = (is_named or not named_only) and _may_be_saves(draft, series, census, stem)
-        if is_possible and (is_named or len(series) > 1 or folder.holds(SAVES_MARKER)):
-            newest = max(_mtime(draft, name) for name in series) if len(series) == 1 else 0
-            is_part = hints.says_training_state(first)
-            found.append(((not is_named, is_part, len(series) == 1, -newest, first), series))
-    found.sort(key=lambda each: each[0])
-    taken: set[int | None] = set()
-    for rank, series in found:
-        steps = {parsed.step for parsed in series.values()}
-        if not taken or (rank[:3] == found[0][0][:3] and len(series) > 1 and not steps & taken):
+    def make(self, draft: RunDraft, folders: Iterable[str], any_name: bool = True) -> bool:
+        """Among its files and `folders`. A series that shares a likelier one's steps is a part."""
+        found = []
+        for names in (*self._alike(draft.unclaimed_files), *self._alike(folders)):
+            for series in _numbered(names):
+                stem = re.sub(r"\.[A-Za-z][A-Za-z\d]*$", "", first := next(iter(series)))
+                is_named, is_alone = hints.says_save(stem), len(series) == 1
+                if not (any_name or (is_named and hints.says_model(stem))):
+                    continue
+                has_company = is_named or not is_alone or draft.folder.holds(SAVES_MARKER)
+                if has_company and _may_be_saves(draft, series, self._census, stem):
+                    rank = not is_named, hints.says_training_state(first), is_alone
+                    found.append((rank, is_alone and -_mtime(draft, first), first, series))
+        taken: set[int | None] = set()
+        for rank, _, _, series in (found := sorted(found, key=lambda each: each[:3])):
+            steps = {parsed.step for parsed in series.values()}
+            if taken and (rank != found[0][0] or len(series) == 1 or steps & taken):
+                continue
             taken |= steps
             for name, parsed in series.items():
                 if inner := draft.unclaimed_folders.pop(name, None):
                     draft.checkpoints.append(describe(inner, name, guessed.NAME, parsed))
                 else:
                     draft.add(parsed.as_save(name, guessed.NAME), {name: "weights"})
+        return bool(draft.checkpoints)
+
+    def _alike(self, names: Iterable[str]) -> list[list[str]]:
+        alike: dict[str, list[str]] = {}
+        for name in names:
+            alike.setdefault(hints.kind_of(name), []).append(name)
+        return [
+            sorted(members)
+            for kind, members in alike.items()
+            if "0" in kind and max(len(members), self._census[kind]) < _MOST_SAVES
+            if self._census[f"*{splitext(kind)[1]}"] < _MOST_SAVES or hints.says_save(kind)
+            if not hints.is_no_state(kind)
+        ]
 
 
-def may_hold_a_series(draft: RunDraft, census: Mapping[str, int]) -> bool:
-    """By names alone. What the census has ruled out stays so as it grows."""
-    return bool(_alike(draft.unclaimed_files, census) or _alike(draft.unclaimed_folders, {}))
+def _from_the_top(prefix: str) -> list[str]:
+    return ["", *(prefix[: slash.end()] for slash in re.finditer("/", prefix))]
 
 
-def _alike(names: Iterable[str], census: Mapping[str, int]) -> list[list[str]]:
-    alike: dict[str, list[str]] = {}
-    for name in names:
-        alike.setdefault(hints.kind_of(name), []).append(name)
-    return [
-        sorted(members)
-        for kind, members in alike.items()
-        if "0" in kind and max(len(members), census.get(kind, 0)) < _MOST_SAVES
-        if census.get(f"*{_suffix(kind)}", 0) < _MOST_SAVES or hints.says_save(kind)
-        if not hints.is_no_state(kind)
-    ]
+def _home(prefix: str) -> str:
+    above, slash, name = prefix[:-1].rpartition("/")
+    return _home(above + slash) if hints.is_save_holder(name) else prefix
 
 
 def _numbered(names: list[str]) -> Iterable[dict[str, Name]]:
@@ -101,7 +136,7 @@ def _numbered(names: list[str]) -> Iterable[dict[str, Name]]:
 
 
 def _may_be_saves(
-    draft: RunDraft, series: dict[str, Name], census: Mapping[str, int], stem: str
+    draft: RunDraft, series: dict[str, Name], census: Counter[str], stem: str
 ) -> bool:
     folder, names, is_named = draft.folder, list(series), hints.says_save(stem)
     is_data = hints.says_data(stem) or hints.says_side_file(stem) or re.search(_PIECE, stem)
@@ -111,7 +146,7 @@ def _may_be_saves(
     is_dense = steps[-1] - steps[0] < 2 * len(steps) - 1
     kind = hints.kind_of(names[0])
     is_folder = names[0] in draft.unclaimed_folders
-    files = census.get(f"{kind}/" if is_folder else kind if is_named else f"*{_suffix(kind)}", 0)
+    files = census[f"{kind}/" if is_folder else kind if is_named else f"*{splitext(kind)[1]}"]
     most = _DATA_SET * (5 if is_folder else 1) if is_dense and not is_named else _MOST_SAVES
     if max(files, len(names)) >= most:
         return False

@@ -1,26 +1,24 @@
 """Reads one folder as a run: its saves, state files and per-rank sub-folders."""
 
 import re
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from ckptflow.formats.base import Evidence
-from ckptflow.formats.common import hints
 from ckptflow.formats.common.draft import RunDraft
 from ckptflow.formats.common.folders import Folder, describe_os_error
-from ckptflow.formats.common.names import UNFINISHED, Name, final_name, parse_name
+from ckptflow.formats.common.names import Name
 from ckptflow.formats.pointer_text import claim_pointers
 from ckptflow.formats.table import FORMATS, USER_NAMED
-from ckptflow.model.checkpoints import FINAL_MODEL, Checkpoint, Pointer, Problem, RunProblem
-from ckptflow.scan.candidates import holds_a_run
+from ckptflow.model.checkpoints import FINAL_MODEL, Checkpoint, Pointer, RunProblem
 from ckptflow.scan.companions import attach_files, attach_from_folders
 from ckptflow.scan.folder_saves import claim_folders, describe, holds_checkpoints, recognise
-from ckptflow.scan.guessing import count_names, guess_saves, may_hold_a_series
+from ckptflow.scan.guessing import Guesses
 from ckptflow.scan.linked_saves import drop_unclaimed, follow_files, follow_links
 from ckptflow.scan.patterns import Pattern
 from ckptflow.scan.resemblance import claim_alike
 from ckptflow.scan.sisters import sister_folders
+from ckptflow.scan.unfinished import apply_signs, sign_of, unfinished
 
 _NEVER_RUNS = frozenset(
     {"__pycache__", "__MACOSX", "node_modules", "site-packages", "dist-packages", "lost+found"}
@@ -36,101 +34,20 @@ def read_tree(
     `narrow` sees each folder first. The caller may take sub-folders out of a draft.
     """
     pending: list[tuple[str, Folder, str | None]] = [("", top, None)]
-    census, empty, runs = Counter[str](), [], []
+    guesses = Guesses()
     while pending:
         prefix, folder, sign = pending.pop()
         if narrow:
             narrow(folder)
-        sign = sign or (_sign_of(folder) if prefix else None)
         draft = read_folder(folder, patterns)
-        if sign:
-            draft.checkpoints = [_unfinished(save, sign) for save in draft.checkpoints]
-        is_data = any(map(_is_no_place_for_saves, prefix.split("/")))
-        runs += [prefix] if draft.checkpoints else []
-        if is_free := not (draft.checkpoints or folder.listed or is_data or sign):
-            count_names(census, prefix, draft)
-        if is_free and may_hold_a_series(draft, census):
-            empty.append((prefix, draft))
-        else:
+        if sign := sign or (sign_of(folder) if prefix else None):
+            draft.checkpoints = [unfinished(save, sign) for save in draft.checkpoints]
+        if sign or not guesses.holds_back(prefix, draft):
             yield prefix, draft
         below = sorted(draft.unclaimed_folders.items(), reverse=True)
         pending += [(f"{prefix}{name}/", child, sign) for name, child in below]
         folder.release()
-    yield from _with_guesses(empty, runs, census)
-
-
-def _is_no_place_for_saves(name: str) -> bool:
-    return hints.says_data_folder(name) or (name != "outputs" and hints.says_result(name))
-
-
-def _with_guesses(
-    drafts: list[tuple[str, RunDraft]], runs: list[str], census: Counter[str]
-) -> Iterator[tuple[str, RunDraft]]:
-    """A guess comes last, since it must not stand in the way of a known run in or around it."""
-    homes = {_home(prefix) for prefix in runs}
-    around = {above for prefix in runs for above in _from_the_top(prefix)}
-    taken: set[str] = set()
-    for prefix, draft in drafts:
-        way = _from_the_top(prefix)
-        if not taken.isdisjoint(way):
-            continue
-        if homes.isdisjoint(way):
-            free = [name for name in draft.unclaimed_folders if f"{prefix}{name}/" not in around]
-            # Beside a known run, a folder without logs or configs rather holds that run's output.
-            is_own = around.isdisjoint(way[-2:]) or any(
-                map(hints.is_plain_file, draft.folder.files)
-            )
-            guess_saves(draft, census, free, named_only=not is_own)
-        if draft.checkpoints:
-            claim_pointers(draft)
-            attach_files(draft)
-            attach_from_folders(draft, lambda _: True)
-            _apply_signs(draft)
-            taken |= {f"{prefix}{save.name}/" for save in draft.checkpoints}
-            homes.add(prefix)
-        yield prefix, draft
-
-
-def _from_the_top(prefix: str) -> list[str]:
-    return ["", *(prefix[: slash.end()] for slash in re.finditer("/", prefix))]
-
-
-def _home(prefix: str) -> str:
-    above, slash, name = prefix[:-1].rpartition("/")
-    return _home(above + slash) if hints.is_save_holder(name) else prefix
-
-
-def _sign_of(folder: Folder) -> str | None:
-    """Of a save that is not taken for one. In a run's folder, it would speak of the job."""
-    final = final_name(folder.name)
-    sign = next(filter(hints.is_unfinished_sign, folder.files), None)
-    if (final == folder.name and not sign) or parse_name(final).step is None:
-        return None
-    is_a_run = hints.says_experiment(final) or holds_a_run(folder, by_logs=False)
-    return None if is_a_run else sign or f"the name {folder.name}"
-
-
-def _unfinished(save: Checkpoint, sign: str, at: float = 0) -> Checkpoint:
-    problem = Problem("truncated", f"{sign} marks it as being written or deleted")
-    changed_at = max(save.changed_at or 0, at) or None
-    return save._replace(problems=(*save.problems, problem), changed_at=changed_at)
-
-
-def _apply_signs(draft: RunDraft) -> None:
-    """One lies beside a save, of every rank, and has its name: `step=5-unfinished`."""
-    ends = (re.fullmatch(rf"(.+)[-_.](?:{UNFINISHED})", n) for n in draft.unclaimed_files)
-    for stem, name in sorted((end[1], end[0]) for end in ends if end and not draft.folder.listed):
-        sign, is_save = (
-            draft.folder.entry(name, "state"),
-            rf"(?:.*/)?{re.escape(stem)}(?:(?:-EMA)?\.[a-z]+)?",
-        )
-        marked = [i for i, s in enumerate(draft.checkpoints) if re.fullmatch(is_save, s.name)]
-        if sign and not marked and name.endswith("-unfinished") and hints.says_step(stem):
-            marked = [len(draft.checkpoints)]  # NeMo was killed before it wrote any data
-            draft.checkpoints.append(parse_name(stem).as_save(stem, "nemo"))
-        for i in marked:
-            if sign:
-                draft.checkpoints[i] = _unfinished(draft.checkpoints[i], name, sign.mtime_ns / 1e9)
+    yield from guesses.made()
 
 
 def read_folder(
@@ -162,7 +79,7 @@ def read_folder(
             entry.claim(draft)
     claim_alike(draft)
     if named_file and not (draft.checkpoints or folder.listed):
-        guess_saves(draft, {}, draft.unclaimed_folders)
+        Guesses().make(draft, draft.unclaimed_folders)
     _drop_namesakes(draft)
     claim_pointers(draft)
     attach_files(draft)
@@ -174,7 +91,7 @@ def read_folder(
         draft.checkpoints += [relocate(save, f"{name}/") for save in inner.checkpoints]
         _absorb(draft, name, inner)
     attach_from_folders(draft, lambda child: bool(read(child).checkpoints))
-    _apply_signs(draft)
+    apply_signs(draft)
     if draft.checkpoints:
         _report_unreadable_folders(draft)
     return draft

@@ -152,7 +152,7 @@ def test_a_frozen_file_may_stay_and_a_second_such_save_is_meant(archive, root):
     save_over(root, ["last/head.pt", "last/optimizer.pt"], 1)
     archive("archive", root)
     save_over(root, ["last/head.pt"], 2)
-    assert "of two saves" in archive.run(root, status=None).out
+    assert archive.run(root, status=None)["runs"][0]["uploaded"] == []
     save_over(root, ["last/head.pt"], 3)
     archive("archive", root)
     assert len(archive.keys("/manifests/")) == 3

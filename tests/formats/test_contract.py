@@ -63,7 +63,7 @@ LAYOUTS = {
     "generic pickle": single("agent_{}.pkl", lambda step: pickle.dumps({"step": step})),
     "generic torch": single("checkpoint_{}.bin", b.training_state),
     "generic folder": single("checkpoint_{}/state.pkl", lambda step: pickle.dumps({"a": step})),
-    "guessed": single("blob{}.dat", lambda _: b.torch_file([1])),
+    "guessed": single("model_{}.json", lambda _: '{"learner": {"trees": [1]}}'),
     "custom": single("snap@{}.dat", b.training_state),
 }
 OPTIONAL = ("config.json", "training_args.bin", "model.yaml", "process_0")
@@ -108,7 +108,8 @@ def test_the_way_in_does_not_change_what_is_found(root):
     direct, from_above = run_in(root, PATTERNS), run_in(root.parent, PATTERNS)
     assert (direct.name, from_above.name) == ("exp", "tree/exp")
     assert (direct.root, direct.checkpoints) == (from_above.root, from_above.checkpoints)
-    b.write(root, {"final.safetensors": b.safetensors_file()})
+    if direct.checkpoints[0].format != "guessed":  # nothing is guessed beside a known save
+        b.write(root, {"final.safetensors": b.safetensors_file()})
     options = ScanOptions(patterns=PATTERNS)
     assert discover(root, replace(options, nearest=True)) == discover(root, options)
     save = direct.checkpoints[0]

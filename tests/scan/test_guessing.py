@@ -43,6 +43,7 @@ def series(root, *names, content=BLOB, steps=(100, 200, 300)):
     ids=lambda each: each[0] if isinstance(each, list) else "",
 )
 def test_a_series_is_resumed_from_and_never_deleted(archive, tmp_path, names, content):
+    (tmp_path / "ckptflow.toml").write_text('settle = "0s"')
     root = series(tmp_path / "exp", *names, content=content)
     latest = resumed(archive, root, tmp_path)
     assert "300" in latest and "opt" not in latest
@@ -88,7 +89,7 @@ def test_results_data_and_slots_are_no_series(tmp_path, name, content, steps):
 @pytest.mark.parametrize("known", ["ckpt_5.pt", "last.pt", "checkpoints/ckpt_5.pt", "nn/ckpt_5.pt"])
 def test_a_guess_does_not_outrank_a_known_save(tmp_path, known):
     root = write(tmp_path / "exp", [{known: b.training_state(5)}])
-    names = ["dumps/act_{}.npy", "act_{}.npy"]
+    names = ["dumps/act_{}.npy", "act_{}.npy", "vis/maps/step_{}.npy"]
     write(root, [{name.format(step): BLOB for name in names} for step in (100, 200)], 1)
     assert [len(save.files) for save in saves_in(root).values()] == [1]
     assert ckptflow("latest", root).path == root / known

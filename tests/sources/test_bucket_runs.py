@@ -178,6 +178,21 @@ def test_a_save_that_is_replaced_object_by_object_waits(save, bucket, folder_arc
     assert folder_archive.run(uri)["runs"][0]["uploaded"] == names(20)
 
 
+def test_a_mix_of_old_and_new_shards_is_broken(bucket, folder_archive):
+    def save_over(number, *shards):
+        for shard in shards:
+            bucket.put(f"exp/last/model-{shard}-of-2.safetensors", safetensors(b"%4d" % number))
+        return folder_archive.run(f"{bucket.uri}/exp", "--settle", "0s", status=None)["runs"][0]
+
+    bucket.put(
+        "exp/last/model.safetensors.index.json",
+        b'{"weight_map": {"a": "model-1-of-2.safetensors"}}',
+    )
+    assert save_over(1, 1, 2)["uploaded"] == ["last"]
+    assert save_over(2, 1)["uploaded"] == []
+    assert save_over(2, 2)["uploaded"] == ["last"]
+
+
 def test_the_archive_may_lie_under_the_source(save, bucket, proxy):
     uri = save(10, 20)
     archive = Archive(f"{uri}/backup")

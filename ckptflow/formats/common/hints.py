@@ -32,7 +32,7 @@ _SIDE_WORDS = word_set(
 )
 _STATE_WORDS = word_set(
     "replay buffer vecnormalize normalize normalizer optimizer optimizers optim optims opt pdopt "
-    "scheduler schedulers rng scaler state states trainer memory dataloader loader sampler rms meta"
+    "scheduler schedulers rng scaler state states trainer memory dataloader loader sampler rms"
 )
 _RESULT_WORDS = word_set(
     "eval evals evaluation val validation test result results metrics scores stats samples preds "
@@ -199,7 +199,7 @@ def is_state_holder(name: str) -> bool:
 
 
 def says_training_state(name: str) -> bool:
-    return bool(words_of(name) & _STATE_WORDS)
+    return bool(words_of(name) & _STATE_WORDS or re.search(r"meta[-_.]\d|\d[-_.]meta\b", name))
 
 
 def says_result(name: str) -> bool:
