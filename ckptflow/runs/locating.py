@@ -8,6 +8,7 @@ from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from ckptflow.errors import TieError, UsageError
+from ckptflow.formats import guessed
 from ckptflow.formats.common.start_names import is_hpc_name, is_named_like_a_start, shapes_of
 from ckptflow.lineage.latest import rollback_targets, rolled_back_at
 from ckptflow.lineage.subfolders import (
@@ -261,6 +262,8 @@ def _without_exports(runs: Sequence[Candidate]) -> Sequence[Candidate]:
         return all(v.name == FINAL_MODEL and v.checkpoint.resumable is False for v in run.versions)
 
     trained = [run for run in runs if not (is_export(run) or is_a_side_folder(run.path))]
+    known = [run for run in trained if any(v.checkpoint.format != guessed.NAME for v in run.saves)]
+    trained = known if any(row.can_resume for run in known for row in run.versions) else trained
     if not any(row.can_resume for run in trained for row in run.versions):
         return runs
     if aside := [run.path for run in runs if is_a_side_folder(run.path)]:

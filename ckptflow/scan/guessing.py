@@ -34,8 +34,10 @@ class Guesses:
         self._runs: list[str] = []
 
     def holds_back(self, prefix: str, draft: RunDraft) -> bool:
-        self._runs += [prefix] if draft.checkpoints else []
         names = prefix.split("/")
+        self._runs += (
+            [prefix] if draft.checkpoints and not any(map(hints.says_input, names)) else []
+        )
         if draft.checkpoints or draft.folder.listed or any(map(hints.says_data_folder, names)):
             return False
         kinds = list(map(hints.kind_of, draft.unclaimed_files))
@@ -53,26 +55,23 @@ class Guesses:
         for prefix, draft in self._held:
             if not taken.isdisjoint(way := _from_the_top(prefix)):
                 continue
-            free = [name for name in draft.unclaimed_folders if f"{prefix}{name}/" not in around]
             # Near a known run, a folder without a log or a config rather holds that run's output.
             is_near = self._runs or (prefix and hints.says_result(draft.folder.name))
             is_own = any(re.search(_OF_A_RUN, name) for name in draft.folder.files)
-            if homes.isdisjoint(way) and self.make(draft, free, is_own or not is_near):
+            is_free = homes.isdisjoint(way) and prefix not in around
+            if is_free and self.make(draft, any_name=is_own or not is_near):
                 claim_pointers(draft)
                 attach_files(draft)
-                draft.unclaimed_folders = {
-                    n: f for n, f in draft.unclaimed_folders.items() if n in free
-                }
                 attach_from_folders(draft, lambda _: False)
                 apply_signs(draft)
                 taken |= {f"{prefix}{save.name}/" for save in draft.checkpoints}
                 homes.add(prefix)
             yield prefix, draft
 
-    def make(self, draft: RunDraft, folders: Iterable[str], any_name: bool = True) -> bool:
-        """Among its files and `folders`. A series that shares a likelier one's steps is a part."""
+    def make(self, draft: RunDraft, *, any_name: bool = True) -> bool:
+        """Whether it found any. A series that shares a likelier one's steps is a part."""
         found = []
-        for names in (*self._alike(draft.unclaimed_files), *self._alike(folders)):
+        for names in (*self._alike(draft.unclaimed_files), *self._alike(draft.unclaimed_folders)):
             for series in _numbered(names):
                 stem = re.sub(r"\.[A-Za-z][A-Za-z\d]*$", "", first := next(iter(series)))
                 is_named, is_alone = hints.says_save(stem), len(series) == 1
@@ -125,13 +124,21 @@ def _numbered(names: list[str]) -> Iterable[dict[str, Name]]:
     ):
         return [parsed]
     pieces = [re.split(r"([0-9]{1,18})", name) for name in names]
-    places = [i for i, each in enumerate(zip(*pieces, strict=False)) if len(set(each)) > 1]
+    columns = [set(each) for each in zip(*pieces, strict=False)]
+    at, *more = [i for i, each in enumerate(columns) if len(each) > 1] or [len(columns) - 2]
+    if at < 0 or not all(i % 2 for i in (at, *more)):
+        return []
+    fields = {at: "{step}"}
+    if len(columns[at]) == len(names):
+        fields |= dict.fromkeys(more, "*")  # scores
+    elif more and max(map(int, columns[more[0]])) > len(columns[more[0]]):  # else shards
+        fields = {at: "{epoch}", more[0]: "{step}"} | dict.fromkeys(more[1:], "*")
     found: dict[str, dict[str, Name]] = {}
     for name, own in zip(names, pieces, strict=True):
-        at = places[0] if places else len(own) - 2
-        if at % 2 and len(own) > 1:
-            series = "".join([*own[:at], "{step}", *own[at + 1 :]])
-            found.setdefault(series, {})[name] = Name(series, int(own[at]))
+        series = "".join(fields.get(i, piece) for i, piece in enumerate(own))
+        numbers = {field: int(own[i]) for i, field in fields.items()}
+        save = Name(series, numbers["{step}"], epoch=numbers.get("{epoch}"))
+        found.setdefault(series, {})[name] = save
     return found.values()
 
 

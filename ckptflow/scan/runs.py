@@ -79,7 +79,7 @@ def read_folder(
             entry.claim(draft)
     claim_alike(draft)
     if named_file and not (draft.checkpoints or folder.listed):
-        Guesses().make(draft, draft.unclaimed_folders)
+        Guesses().make(draft)
     _drop_namesakes(draft)
     claim_pointers(draft)
     attach_files(draft)

@@ -54,6 +54,14 @@ def test_a_series_is_resumed_from_and_never_deleted(archive, tmp_path, names, co
     }
 
 
+@pytest.mark.parametrize(
+    "names", [("z_e0_s100", "z_e0_s200", "z_e1_s100"), ("s10_q9.dat", "s20_q7.dat", "s30_q8.dat")]
+)
+def test_a_series_with_two_numbers(tmp_path, names):
+    root = write(tmp_path / "exp", [{name: BLOB} for name in names])
+    assert ckptflow("latest", root).path == root / names[-1]
+
+
 @pytest.mark.parametrize("rules", [TIGHT, ("--max-size", "1B", "--min-keep", 1), ("--finished",)])
 def test_only_a_pattern_lets_a_guess_be_pruned(archive, tmp_path, rules):
     root = series(tmp_path / "exp", "zork{}.dat")
@@ -88,11 +96,18 @@ def test_results_data_and_slots_are_no_series(tmp_path, name, content, steps):
 
 @pytest.mark.parametrize("known", ["ckpt_5.pt", "last.pt", "checkpoints/ckpt_5.pt", "nn/ckpt_5.pt"])
 def test_a_guess_does_not_outrank_a_known_save(tmp_path, known):
-    root = write(tmp_path / "exp", [{known: b.training_state(5)}])
+    root = write(tmp_path / "exp", [{known: b.training_state(5), "config.yaml": "a: 1"}])
     names = ["dumps/act_{}.npy", "act_{}.npy", "vis/maps/step_{}.npy"]
     write(root, [{name.format(step): BLOB for name in names} for step in (100, 200)], 1)
     assert [len(save.files) for save in saves_in(root).values()] == [1]
     assert ckptflow("latest", root).path == root / known
+
+
+def test_among_runs_the_known_one_is_chosen(tmp_path):
+    root = write(tmp_path / "exp", [{"nn/ckpt_5.pt": b.training_state(5)}])
+    series(root, "other/model_{}.dat")
+    assert len(runs_in(root)) == 2
+    assert ckptflow("latest", root).path == root / "nn/ckpt_5.pt"
 
 
 def test_unknown_content_is_corrupt_only_where_a_known_kind_was(tmp_path):
