@@ -262,7 +262,7 @@ def _without_exports(runs: Sequence[Candidate]) -> Sequence[Candidate]:
         return all(v.name == FINAL_MODEL and v.checkpoint.resumable is False for v in run.versions)
 
     trained = [run for run in runs if not (is_export(run) or is_a_side_folder(run.path))]
-    known = [run for run in trained if any(v.checkpoint.format != guessed.NAME for v in run.saves)]
+    known = [r for r in trained if {v.checkpoint.format for v in r.versions} != {guessed.NAME}]
     trained = known if any(row.can_resume for run in known for row in run.versions) else trained
     if not any(row.can_resume for run in trained for row in run.versions):
         return runs
