@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import posixpath
 import re
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from itertools import pairwise
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from ckptflow.errors import DamagedObjectError
+from ckptflow.formats.common.hints import kind_of
 from ckptflow.model.checkpoints import Checkpoint, FileEntry, Problem
 from ckptflow.model.versions import CLOCK_SLACK, Version, sizes_and_mtimes
 from ckptflow.scan.result import RunScan
@@ -164,6 +166,7 @@ def torn_overwrite(
         _against_archived(scan, save, archived, ledger)
         or _old_weights_with_new_state(scan, save, archived, ledger)
         or _by_mtimes(scan, save, now, broken, is_torn)
+        or _partly_rewritten(scan, save, by_name, ledger, now)
     )
     return Problem("corrupt", cause) if cause else None
 
@@ -193,7 +196,8 @@ def left_from_another_step(save: Checkpoint, earlier: Sequence[Version]) -> Prob
 
 
 def _last_whole(earlier: Sequence[Version]) -> Checkpoint | None:
-    return next((row.checkpoint for row in reversed(earlier) if row.status == "complete"), None)
+    whole = [row for row in reversed(earlier) if row.status == "complete"]
+    return max(whole, key=attrgetter("arrival")).checkpoint if whole else None
 
 
 def _against_archived(
@@ -257,6 +261,110 @@ def _old_weights_with_new_state(
     if new and all(map(is_same, to_compare)):
         return f"{new.path} was written again but the weights were not: they are of two saves"
     return None
+
+
+def _partly_rewritten(
+    scan: RunScan,
+    save: Checkpoint,
+    by_name: Mapping[str, Sequence[Version]],
+    ledger: Ledger | None,
+    now: float,
+) -> str | None:
+    """Some of its state files are new, while others that used to change with them are not."""
+    # Ranks that each save over a file of their own are judged together.
+    ranks = scan.checkpoints if save.rank is not None and "{" not in save.series else ()
+    parts = [save, *(s for s in ranks if s.family == save.family and s.name != save.name)]
+    files = [f for part in parts for f in part.files if _is_state(f)]
+    if len(files) < 2:
+        return None
+    rows = [row for part in parts for row in by_name.get(part.name, ())]
+    if any(row.status == "complete" for row in rows):
+        new, stale = _left_behind(scan, save, files, rows, ledger)
+        remedy = "If the trainer no longer writes it, delete it"
+    else:
+        new, stale = _long_before_the_rest(save, files, now)
+        remedy = "If it was only copied slowly, touch it"
+    if not (new and (old := next(stale, None))) or _is_meant(old, new, rows):
+        return None
+    return f"{new.path} was written again but {old.path} was not: they are of two saves. {remedy}"
+
+
+def _left_behind(
+    scan: RunScan,
+    save: Checkpoint,
+    files: list[FileEntry],
+    rows: Iterable[Version],
+    ledger: Ledger | None,
+) -> tuple[FileEntry | None, Iterator[FileEntry]]:
+    """A file that changed since the last whole version, and those that should have too."""
+    whole = {v.id: v for v in sorted(rows, key=attrgetter("arrival")) if v.status == "complete"}
+    contents = cache(lambda version: contents_of(whole[version], ledger))
+    history: dict[str, list[tuple[FileEntry, str]]] = {}
+    for row in whole.values():
+        for file in row.checkpoint.files:
+            history.setdefault(file.path, []).append((file, row.id))
+    in_bucket = is_uri(scan.root)
+
+    def stamp(file: FileEntry) -> object:
+        """A restore gives a file another token. In a bucket, times are whole seconds."""
+        return file if in_bucket else (file.size, file.mtime_ns)
+
+    def is_as_before(file: FileEntry) -> bool:
+        was, version = history[file.path][-1]
+        content = contents(version).get(file.path)
+        return holds(scan, file, was, content) if content else stamp(file) == stamp(was)
+
+    def used_to_change(file: FileEntry, new: FileEntry) -> bool:
+        own, its = ([was for was, _ in history[each.path][-2:]] for each in (file, new))
+        to_old, to_new = (abs(file.mtime_ns - each.mtime_ns) for each in (its[-1], new))
+        if to_old > to_new + 2e9 * in_bucket:
+            return False  # it came with the new one, and was only seen first
+        if len(own) > 1 and stamp(its[0]) != stamp(its[-1]):
+            return stamp(own[0]) != stamp(own[1])
+        return _go_together(file, new)
+
+    known = {file for file in files if file.path in history}
+    kept = {file for file in known if stamp(file) == stamp(history[file.path][-1][0])}
+    touched = (file for file in save.files if kept and file in known and file not in kept)
+    new = next((file for file in touched if not is_as_before(file)), None)
+    return new, (f for f in sorted(kept) if new and used_to_change(f, new) and is_as_before(f))
+
+
+def _is_state(file: FileEntry) -> bool:
+    return file.role in DATA and not file.path.endswith(".json")
+
+
+def _go_together(old: FileEntry, new: FileEntry) -> bool:
+    """Where no history tells: a frozen model may stay as it is, but no rank and no optimizer."""
+    return old.role == "optimizer" or kind_of(old.path) == kind_of(new.path)
+
+
+def _long_before_the_rest(
+    save: Checkpoint, files: list[FileEntry], now: float
+) -> tuple[FileEntry | None, Iterator[FileEntry]]:
+    """At first sight, of a name that is saved over: a new file, and those that it left behind."""
+    own = [file for file in save.files if _is_state(file) and file.role == "weights"]
+    if "{" in save.series or save.written_last or not own:
+        return None, iter(())
+    new, (seconds, speed) = max(own, key=attrgetter("mtime_ns")), _COPY_OF_ALL
+    limit = new.mtime_ns - (10 * seconds + sum(file.size or 0 for file in files) / speed) * 1e9
+    # An export that was added later leaves the save's own weights behind too.
+    is_added = any(file.mtime_ns < limit and not _go_together(file, new) for file in own)
+    old = (file for file in files if file.mtime_ns < limit and _go_together(file, new))
+    return new, iter(()) if is_added or new.mtime_ns > (now + CLOCK_SLACK) * 1e9 else old
+
+
+def _is_meant(old: FileEntry, new: FileEntry, rows: Iterable[Version]) -> bool:
+    """From the second such save on, the trainer has stopped writing that file."""
+    for row in rows:
+        if row.status == "broken" or (row.status == "writing" and row.checkpoint.checkable):
+            files = {file.path: file for file in row.checkpoint.files}
+            was = files.get(new.path, new)
+            # A smaller one was still being written, or was cut short.
+            is_another = was.mtime_ns != new.mtime_ns and (was.size or 0) >= (new.size or 0)
+            if is_another and files.get(old.path, old)[:4] == old[:4]:
+                return True
+    return False
 
 
 def _by_mtimes(

@@ -8,6 +8,7 @@ from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from ckptflow.errors import TieError, UsageError
+from ckptflow.formats import guessed
 from ckptflow.formats.common.start_names import (
     is_hpc_name,
     is_named_like_a_start,
@@ -296,6 +297,8 @@ def _without_exports(runs: Sequence[Candidate]) -> Sequence[Candidate]:
         return all(v.name == FINAL_MODEL and v.checkpoint.resumable is False for v in run.versions)
 
     trained = [run for run in runs if not (is_export(run) or is_a_side_folder(run.path))]
+    known = [r for r in trained if {v.checkpoint.format for v in r.versions} != {guessed.NAME}]
+    trained = known if any(row.can_resume for run in known for row in run.versions) else trained
     if not any(row.can_resume for run in trained for row in run.versions):
         return runs
     if aside := [run.path for run in runs if is_a_side_folder(run.path)]:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from ckptflow.formats import generic, huggingface
+from ckptflow.formats import huggingface
 from ckptflow.formats.base import Evidence, Layout
 from ckptflow.formats.common import hints
 from ckptflow.formats.common.draft import RunDraft, size_problems
@@ -97,16 +97,6 @@ def _saved_by_a_script(draft: RunDraft, names: Sequence[str]) -> bool:
     return with_weights > 1 or draft.folder.holds(SAVES_MARKER)
 
 
-def is_taken_by_name(name: str, save: Checkpoint) -> bool:
-    """Whether `claim_folders` takes this save for one even if it has no siblings."""
-    if save.format in (LIKELIEST.name, generic.NAME):
-        return is_numbered_save_name(name)
-    is_certain = save.format in ("deepspeed", "megatron", "lightning", "nemo")
-    if is_certain or is_save_name(name):
-        return True
-    return save.resumable is not False and _is_numbered(name, parse_name(name), save.format)
-
-
 def _parse(name: str, format_name: str) -> Name:
     return parse_folder_name(name, FORMATS[format_name].folder_number)
 
@@ -168,6 +158,8 @@ def describe(
     if not any(part.error for _, part in parts):
         problems += map(Problem._make, verdict.problems)  # plain, as they are stored
     problems += size_problems(files)
+    if signs := [p for p in paths if hints.is_unfinished_sign(p.rpartition("/")[2])]:
+        problems.insert(0, Problem("truncated", f"{signs[0]} marks it as being written"))
     staging = final_name(name) != name
     if staging:
         cause = f"{name} is a temporary name; the trainer renames it once the save is whole"

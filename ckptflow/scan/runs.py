@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 from ckptflow.formats.base import Evidence
 from ckptflow.formats.common.draft import RunDraft
@@ -10,11 +11,14 @@ from ckptflow.formats.common.names import Name
 from ckptflow.formats.pointer_text import claim_pointers
 from ckptflow.formats.table import FORMATS, USER_NAMED
 from ckptflow.model.checkpoints import FINAL_MODEL, Checkpoint, Pointer, RunProblem
+from ckptflow.scan.companions import attach_files, attach_from_folders
 from ckptflow.scan.folder_saves import claim_folders, describe, holds_checkpoints, recognise
+from ckptflow.scan.guessing import Guesses
 from ckptflow.scan.linked_saves import drop_unclaimed, follow_files, follow_links
 from ckptflow.scan.patterns import Pattern
 from ckptflow.scan.resemblance import claim_alike
-from ckptflow.scan.sisters import attach_training_state, sister_folders
+from ckptflow.scan.sisters import sister_folders
+from ckptflow.scan.unfinished import apply_signs, sign_of, unfinished
 
 _NEVER_RUNS = frozenset(
     {"__pycache__", "__MACOSX", "node_modules", "site-packages", "dist-packages", "lost+found"}
@@ -29,17 +33,21 @@ def read_tree(
 
     `narrow` sees each folder first. The caller may take sub-folders out of a draft.
     """
-    pending = [("", top)]
+    pending: list[tuple[str, Folder, str | None]] = [("", top, None)]
+    guesses = Guesses()
     while pending:
-        prefix, folder = pending.pop()
+        prefix, folder, sign = pending.pop()
         if narrow:
             narrow(folder)
         draft = read_folder(folder, patterns)
-        yield prefix, draft
-        pending += [
-            (f"{prefix}{n}/", f) for n, f in sorted(draft.unclaimed_folders.items(), reverse=True)
-        ]
-        folder.subfolders.clear()  # a large tree is not kept in memory
+        if sign := sign or (sign_of(folder) if prefix else None):
+            draft.checkpoints = [unfinished(save, sign) for save in draft.checkpoints]
+        if sign or not guesses.holds_back(prefix, draft):
+            yield prefix, draft
+        below = sorted(draft.unclaimed_folders.items(), reverse=True)
+        pending += [(f"{prefix}{name}/", child, sign) for name, child in below]
+        folder.release()
+    yield from guesses.made()
 
 
 def read_folder(
@@ -70,18 +78,20 @@ def read_folder(
         if entry.claim and (draft.unclaimed_files or draft.checkpoints):
             entry.claim(draft)
     claim_alike(draft)
-    drop_unclaimed(draft)
+    if named_file and not (draft.checkpoints or folder.listed):
+        Guesses().make(draft)
     _drop_namesakes(draft)
     claim_pointers(draft)
+    attach_files(draft)
+    drop_unclaimed(draft)
     _merge_ranks(draft, patterns)
-    sisters = sister_folders(draft, lambda child: read_folder(child, patterns, root=root))
-    attach_training_state(draft)
+    read = partial(read_folder, patterns=patterns, root=root)
+    sisters = sister_folders(draft, read)
     for name, inner in sisters.items():
         draft.checkpoints += [relocate(save, f"{name}/") for save in inner.checkpoints]
         _absorb(draft, name, inner)
-    for entry in FORMATS.values():
-        if entry.after_claims:
-            entry.after_claims(draft)
+    attach_from_folders(draft, lambda child: bool(read(child).checkpoints))
+    apply_signs(draft)
     if draft.checkpoints:
         _report_unreadable_folders(draft)
     return draft
