@@ -7,7 +7,7 @@ from typing import Literal
 from ckptflow.text import printable, some
 
 # What gets a command past an error: a flag, or the same command once more.
-WayOn = Literal["--allow-same-disk", "--force", "--fresh", "--wait", "again"]
+WayOn = Literal["--allow-same-disk", "--force", "--fresh", "--wait", "--weights-only", "again"]
 
 
 class CkptflowError(Exception):

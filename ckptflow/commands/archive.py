@@ -23,6 +23,7 @@ from ckptflow.pipeline.parse import (
 from ckptflow.pipeline.results import PassResult, RunResult
 from ckptflow.rules.unsafe import Outcome
 from ckptflow.runs.skipping import note_upload, outcome_in
+from ckptflow.runs.state import RunState
 from ckptflow.runs.workspace import Workspace
 
 _POLL = 1.0  # seconds

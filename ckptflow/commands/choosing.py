@@ -12,7 +12,7 @@ from ckptflow.model.saves import ranks_of
 from ckptflow.model.versions import Group, Version, known_saves
 from ckptflow.pipeline.catalog import catalog_if_possible
 from ckptflow.pipeline.explaining import explain_choice, warn_of_hidden_saves
-from ckptflow.rules.in_the_way import saved_before
+from ckptflow.rules.in_the_way import saved_before, written_with
 from ckptflow.rules.selection import newest_model, trainers_best, untied
 from ckptflow.runs.reporting import if_writable, record_restore
 from ckptflow.runs.state import RunState
@@ -35,7 +35,7 @@ def latest_but(state: RunState, before: frozenset[str]) -> Group:
 
 
 def with_weights_alone(state: RunState, latest: Group) -> Group:
-    """The newest that is no export beside the `latest`. The best may be from long before the end."""
+    """The newest that is no export beside the `latest`. The best may be from long before."""
     history, here = state.history, state.here
     rows = [v for v in known_saves(history.versions) if not latest or v.series == latest[0].series]
     rows = [row for row in rows if is_regular(row)] or rows
@@ -107,6 +107,7 @@ def to_fetch(state: RunState, group: Group) -> list[Version]:
     names = {row.name for row in state.history.versions if row.id in in_sight}
     needed = [row for row in group if row.id not in here and (row in ranks or is_regular(row))]
     extras = [*group, *(trainers_best(state.history, group) if ranks[0] in needed else ())]
+    extras += written_with(state.history, group) if needed else []
     extras = [v for v in extras if v.id not in here and v.name not in names and v not in needed]
     return [*needed, *extras]
 

@@ -97,6 +97,8 @@ def is_later(a: Version, b: Version) -> bool:
         return seen_later > 0
     if is_plainly_later(a, b) or is_plainly_later(b, a):
         return is_plainly_later(a, b)
+    if seen_later and not by_step and a.time is None is b.time:
+        return seen_later > 0
     return by_step > 0 if by_step else _preference(a) > _preference(b)
 
 

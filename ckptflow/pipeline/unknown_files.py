@@ -10,6 +10,8 @@ from ckptflow.pipeline.fetch import fetch
 from ckptflow.pipeline.run_files import restore_run_files
 from ckptflow.runs.locating import Below, View
 from ckptflow.runs.state import RunState
+from ckptflow.sources.base import kind_at
+from ckptflow.sources.locations import LOCAL
 from ckptflow.text import some
 from ckptflow.workdir.locking import FolderLock
 from ckptflow.workdir.moving import free_place, move, prepare_folder
@@ -30,7 +32,7 @@ def restore_unknown_files(
     await_quiet(root, [*paths, *left], state.run.settings.timers.writer)
     fetched = fetch(state, [row], root, lock, "set aside")
     place = free_place(root, row.id)
-    for path in (each for each in left if os.path.lexists(root / each)):
+    for path in (each for each in left if kind_at(LOCAL, str(root / each))):
         move(root / path, place / path)
     if left:
         log.warning(f"{some(left, 4)} belonged to another state, and is now in {place}")

@@ -2,11 +2,12 @@
 
 from collections.abc import Collection, Container, Sequence
 
+from ckptflow.formats import guessed
 from ckptflow.formats.common.hints import is_plain_save_name
 from ckptflow.formats.common.start_names import is_hpc_name
 from ckptflow.formats.fixed_names import is_fixed_name, is_named_for, says_newest
 from ckptflow.lineage.grouping import is_regular
-from ckptflow.lineage.times import progress_of
+from ckptflow.lineage.times import copy_time, progress_of
 from ckptflow.model.checkpoints import FINAL_MODEL
 from ckptflow.model.history import History
 from ckptflow.model.versions import Group, Version
@@ -23,6 +24,8 @@ def in_the_way(history: History, chosen: Group, in_sight: Container[str]) -> lis
     first = chosen[0]
     own = [row for row in history.save_of(first).versions if row.sound]
     own += [v for v in history.versions if _is_twin(v, first)]
+    pieces = {row.id for row in written_with(history, chosen)}
+    rows = [row for row in rows if row.id not in pieces]
     ids, series = {row.id for row in chosen}, {row.series for row in own}
     later = [row for row in rows if row.id not in ids and _is_later(row, first, own, series)]
     # A model of another series is no save to go on from, unless it is a part of one.
@@ -36,6 +39,18 @@ def in_the_way(history: History, chosen: Group, in_sight: Container[str]) -> lis
     fixed = fixed_names(history, chosen)
     others = (row for row in rows if row.name in fixed and row not in found)
     return found + [row for row in others if _is_stale(row, fixed[row.name])]
+
+
+def written_with(history: History, chosen: Group) -> list[Version]:
+    """What is a save of its own only by a guess may be a piece of the chosen one."""
+    first = chosen[0]
+    if first.checkpoint.format != guessed.NAME:
+        return []
+    rows = [v for v in history.versions if v.checkpoint.format == guessed.NAME and v not in chosen]
+    rows = [v for v in rows if v.restorable and not v.is_bad and v.writer == first.writer]
+    apart = (abs((row.saved_at or 0) - (first.saved_at or 0)) for row in rows)
+    together = (row for row, gap in zip(rows, apart, strict=True) if gap <= copy_time(row))
+    return list({row.name: row for row in together}.values())
 
 
 def _is_a_model(row: Version) -> bool:

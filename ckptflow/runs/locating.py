@@ -165,8 +165,8 @@ def other_places(known: Known, located: Located) -> list[tuple[Below, View]]:
     found = {run: each for run, each in found.items() if each.views[0].history.versions}
     alike: dict[str, list[Candidate]] = {}
     for each in _without_parts([located, *found.values()]) if found else ():
-        run = candidate(known, each.folder, each.views[0], with_settings=True)
-        alike.setdefault(shape_of(run.path), []).append(run)
+        other = candidate(known, each.folder, each.views[0], with_settings=True)
+        alike.setdefault(shape_of(other.path), []).append(other)
     kept = []
     for runs in map(in_order, alike.values()):
         is_located = any(run.run == located.folder.run for run in runs)

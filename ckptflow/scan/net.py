@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ckptflow.formats.common import hints
+from ckptflow.formats.common.start_names import is_named_like_a_start
 from ckptflow.model.checkpoints import UNKNOWN_FILES, Checkpoint, RunProblem
 from ckptflow.scan.result import RunScan, ScanOptions
 from ckptflow.scan.run_files import MAX_FILE_BYTES, MAX_TOTAL_BYTES
@@ -85,11 +86,17 @@ def _by_run(
     is_a_tree = len(set().union(*shapes)) < sum(map(len, shapes))
     is_a_tree |= any(map(hints.says_experiment, likely))
     is_a_tree |= any(lies_in(root, folder) for root in known)
-    if "" not in likely and (is_a_tree or len(below) == len(likely) == 1):
+    # A numbered folder may be one state, whose place the next one takes.
+    is_the_only = len(below) == len(likely) == 1 and not any(map(_may_be_one_state, likely))
+    if "" not in likely and (is_a_tree or is_the_only):
         for name, own in likely.items():
             yield from _by_run(f"{folder}/{name}", own, known)
     elif strays:
         yield folder, [*strays]
+
+
+def _may_be_one_state(name: str) -> bool:
+    return bool(re.search(r"\d", name)) and not is_named_like_a_start(name)
 
 
 def _as_checkpoint(root: str, strays: Sequence[Stray]) -> Checkpoint:

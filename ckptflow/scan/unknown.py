@@ -196,7 +196,7 @@ def may_be_state(path: str, beside: Container[str] = (), setting: _Setting = "an
 
 
 def _examined(source: FileSource, named: _Named, options: ScanOptions) -> Stray | None:
-    location, setting, why = named
+    location, _, why = named
     if why:
         return Stray(location, None, why)
     name = posixpath.basename(location)
@@ -218,5 +218,7 @@ def _examined(source: FileSource, named: _Named, options: ScanOptions) -> Stray 
         return None
     if size <= _HEAD_BYTES and not is_named and holds_a_secret(head, options.webhook):
         return None
-    is_likely = is_binary or (is_named and size > 0)
+    is_likely = is_binary or (is_named and size > 0 and not name.startswith("params."))
+    is_likely |= name.endswith(".json") and (size > _HEAD_BYTES or bool(re.search(r"\d", name)))
+    is_likely &= is_named or not hints.says_result(name)
     return Stray(location, FileEntry("", "state" if is_likely else "other", size, mtime_ns, token))

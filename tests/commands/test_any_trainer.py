@@ -277,14 +277,14 @@ def test_include_and_exclude(archive, trainer, tmp_path):
 
 
 def test_what_is_left_out_is_counted_and_listed(archive, trainer):
-    b.write(trainer.save(10).folder, TAKEN | LEFT | {"large.json": ""})
-    os.truncate(trainer.folder / "large.json", 51 << 20)
+    b.write(trainer.save(10).folder, TAKEN | LEFT | {"large.yaml": ""})
+    os.truncate(trainer.folder / "large.yaml", 51 << 20)
     archive.run(trainer.folder)
 
     for command in (("check", trainer.folder), ("status", "exp")):
         assert f"Left out of the archive: {len(LEFT) + 1} files" in archive(*command).out
         listed = archive(*command, "--left-out").out
-        assert "large.json (too large" in listed and "venv/ (an environment, 2 files" in listed
+        assert "large.yaml (too large" in listed and "venv/ (an environment, 2 files" in listed
     assert archive("status", "exp", "--json").json["left_out"]["files"] == len(LEFT) + 1
 
 
@@ -298,15 +298,14 @@ def test_a_damaged_run_file_is_found_and_stored_again(archive, trainer):
     archive("verify")
 
 
-def test_a_likely_save_beside_known_runs_is_a_finding(archive, tmp_path):
+def test_a_likely_save_beside_known_runs_is_archived(archive, tmp_path):
     root = script_run(tmp_path / "tree/known", 1).parent
-    b.write(root, {f"other/snap_{step}.xyz": bytes(range(256)) for step in (1, 2)})
+    b.write(root, {"other/snap.xyz": bytes(range(256)), "other/skip.abc": bytes(range(256))})
+    backdate(root / "other", LONG_AGO)
 
-    archive.run(root)
-    archive("resume", root / "known")
-    assert archive.open_findings() == [("unrecognised", "../other/snap_1.xyz")]
-    archive.run(root, "--exclude", "*.xyz")
-    assert archive.open_findings() == []
+    archive.run(root, "--exclude", "*.abc")
+
+    assert (len(archive.keys("snap.xyz")), archive.keys("skip.abc")) == (1, [])
 
 
 def test_an_optimizer_that_is_written_over_is_archived_with_each_save(archive, tmp_path):

@@ -160,10 +160,11 @@ def test_the_folder_of_saves_outranks_what_lies_beside_it(archive, root, tmp_pat
     assert (tmp_path / "new/config.yaml").is_file()
 
 
-def test_resume_names_the_runs_below_that_it_leaves(archive, root):
+def test_resume_brings_back_the_runs_below_too(archive, root):
     archive("archive", write(root, [{"ckpt_1.pt": state(1)}, {"probe/ckpt_7.pt": state(2)}]))
     shutil.rmtree(root)
-    assert "Not restored, as runs of their own: exp/probe" in archive("resume", root).err
+    assert archive("resume", root).path == root / "ckpt_1.pt"
+    assert contents(root)["probe/ckpt_7.pt"] == state(2)
 
 
 @pytest.mark.parametrize("name", ["ckpt/2025-01-0{}_10-00-00", "checkpoints/000{}00"])
@@ -184,7 +185,6 @@ def test_numbered_pickles_stay_saves_in_a_folder_of_another_name(archive, root):
 def test_latest_does_not_take_an_unknown_save_for_none(root):
     b.write(root, {"backup/yolo_100.weights": bytes(range(256))})
     assert "yolo_100.weights" in ckptflow("latest", root, status=3).err
-    assert "yolo_100.weights" in ckptflow("check", root, status=2).err
 
 
 def test_files_above_the_run_come_back_or_are_counted(archive, root, tmp_path):

@@ -16,17 +16,18 @@ DAMAGES = {
 
 
 def runs_in(source, patterns=(), exclude=()):
-    """The runs with paths and lists in their fields, which is what the tests compare them to."""
+    """The runs, without unknown files, and with the paths and lists that tests compare them to."""
     options = ScanOptions(patterns=tuple(patterns), exclude=tuple(map(str, exclude)))
     return [
         replace(
             run,
             root=Path(run.root),
             origin=Path(run.origin),
-            checkpoints=list(run.checkpoints),
+            checkpoints=list(run.known),
             pointers=list(run.pointers),
         )
         for run in discover(source, options)
+        if run.known or not run.checkpoints
     ]
 
 

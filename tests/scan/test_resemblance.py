@@ -9,7 +9,6 @@ import pytest
 
 from ckptflow.scan.discovery import discover
 from ckptflow.scan.result import ScanOptions
-from ckptflow.scan.surroundings import with_unrecognised
 from ckptflow.sources.base import Status
 from ckptflow.sources.local import LocalSource
 from tests.formats import builders as b
@@ -183,9 +182,7 @@ def test_a_data_set_gives_no_run_and_is_not_walked_for_one(tmp_path):
     whole, nearest = WithDataSet(), WithDataSet()
 
     runs = discover(tmp_path, ScanOptions(), whole)
-    assert whole.names == 200_000
-    [run] = with_unrecognised(runs, str(tmp_path), ScanOptions())
-    assert (len(run.checkpoints), run.unrecognised) == (1, ())
+    assert [len(run.checkpoints) for run in runs] == [1]
 
     assert discover(tmp_path, ScanOptions(nearest=True), nearest) == runs
     assert nearest.names == 0

@@ -72,7 +72,7 @@ def test_a_link_to_a_folder_of_saves_is_searched(tmp_path):
     b.trainer_checkpoint(tmp_path / "disk", 10)
     os.mkdir("run")
     os.symlink(tmp_path / "disk", "run/out")
-    assert list(found_in(tmp_path / "run")) == ["out/checkpoint-10"]
+    assert list(found_in(tmp_path / "run")) == ["out"]
 
 
 def test_what_cannot_be_read_may_be_a_save(tmp_path):

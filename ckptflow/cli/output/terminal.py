@@ -45,6 +45,8 @@ def _way_on(error: CkptflowError) -> list[str]:
     """Errors also reach Python and Prefect, so only here is the command known that they mean."""
     verb = "".join(sys.argv[1:2])
     flag, *value = _WAYS_ON.get(verb, [""])
+    if (error.way_on, verb) == ("--weights-only", "resume"):
+        flag, value = "--weights-only", []
     if error.way_on == flag and flag not in sys.argv:
         return [f"With {flag}: {again(flag, *value)}"]
     # Not for `exec`: its job's arguments may hold secrets.

@@ -55,7 +55,8 @@ _PLAIN_SUFFIXES = word_set(
     "db sqlite sqlite3 db-wal db-shm wandb prof nsys-rep"
 )
 _MEDIA_SUFFIXES = word_set(
-    "parquet arrow tfrecord tfrecords mds idx feather lmdb mdb png jpg jpeg gif webp wav flac mp3 mp4"
+    "parquet arrow tfrecord tfrecords mds idx feather lmdb mdb png jpg jpeg gif webp wav flac mp3 "
+    "mp4"
 )
 _WRAPPERS = r"(?:\.(?:gz|bz2|xz|zst|lz4|tmp|part|partial|bak|old|\d+))+$"
 _STEP = r"(?i)(?<![a-z])(?:steps?|iter(?:ation)?|epoch|ep|update)[-_=. ]?\d|\d[-_]?(?:steps|epoch)"

@@ -82,13 +82,14 @@ def _may_be_text(reader: Reader, path: str) -> bool:
 def _note_unknown(reader: Reader, path: str, head: bytes, *, strict: bool) -> None:
     """Libraries share suffixes, so a file is damaged only if it is no kind of model at all."""
     cause = f"not a checkpoint of a known kind: it starts with {head[:8]!r}"
-    if path.endswith(_KNOWN_CONTENT) and strict and not head.startswith(_COMPRESSED):
+    is_promised = path.endswith(_KNOWN_CONTENT) and strict and not head.startswith(_COMPRESSED)
+    if is_promised or path.endswith((".zip", ".npz", ".msgpack")):
         if len(head) < len(hdf5.HDF5_MAGIC):
             raise truncated(f"has only {len(head)} bytes")
         if reader.has_known_files or is_text(head) or not any(head):
             raise corrupt(cause)
         reader.foreign.add(path)
-    elif path.endswith((".zip", ".npz")) or (hints.is_container(path) and not any(head)):
+    elif hints.is_container(path) and not any(head):
         raise corrupt(cause)
     if reader.files[path].role in ("weights", "optimizer") or not strict:
         reader.unchecked.add(path)
@@ -123,7 +124,7 @@ def _check_other(reader: Reader, path: str, file: BinaryIO, size: int, head: byt
         hdf5.check_hdf5(file, size)
     elif tars.is_tar(head):
         tars.tar_entries(file, size)
-    elif path.endswith(".msgpack"):
+    elif path.endswith(".msgpack") and msgpack.is_msgpack_map(head):
         msgpack.check_msgpack(file, size)
     elif tf_index.has_table_footer(file, size):
         tf_index.check_table(file, size, deep=reader.deep)

@@ -1,5 +1,6 @@
 """MessagePack, in which Flax keeps a tree of arrays."""
 
+import re
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
@@ -22,7 +23,8 @@ _MSGPACK_BLOBS = {
 
 
 def is_msgpack_map(head: bytes) -> bool:
-    return bool(head) and (0x81 <= head[0] <= 0x8F or head[0] in (0xDE, 0xDF))
+    """One whose first key is a short text."""
+    return bool(re.match(rb"(?s)(?:[\x81-\x8f]|\xde..|\xdf....)(?:[\xa1-\xbf]|\xd9.)[ -~]", head))
 
 
 class Item(NamedTuple):
