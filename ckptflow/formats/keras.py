@@ -5,7 +5,7 @@ from functools import partial
 from typing import IO, BinaryIO
 
 from ckptflow.formats.base import Format
-from ckptflow.formats.common.damage import MAX_JSON_BYTES, DamageError, missing
+from ckptflow.formats.common.damage import MAX_JSON_BYTES, missing
 from ckptflow.formats.common.decoding import as_count, as_dict, parse_json
 from ckptflow.formats.common.draft import RunDraft
 from ckptflow.formats.common.loose_files import likely_checkpoints
@@ -69,8 +69,8 @@ def inspect(reader: Reader, save: Checkpoint) -> Checkpoint:
         if head.startswith(ZIP_MAGIC):
             return _inspect_zip(reader, save, file)
         if not head.startswith(HDF5_MAGIC):
-            kind = "truncated" if size < len(HDF5_MAGIC) else "corrupt"
-            raise DamageError(kind, f"neither a zip nor HDF5: it starts with {head[:8]!r}")
+            check_file(reader, save.name)  # other libraries use the same suffix
+            return save
         check_hdf5(file, size)
         return save._replace(resumable=save.resumable or _has_optimizer(file, size))
 
