@@ -5,7 +5,7 @@ from functools import partial
 from typing import IO, BinaryIO
 
 from ckptflow.formats.base import Format
-from ckptflow.formats.common.damage import MAX_JSON_BYTES, missing
+from ckptflow.formats.common.damage import MAX_JSON_BYTES, DamageError, missing
 from ckptflow.formats.common.decoding import as_count, as_dict, parse_json
 from ckptflow.formats.common.draft import RunDraft
 from ckptflow.formats.common.loose_files import likely_checkpoints

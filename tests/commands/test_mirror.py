@@ -61,7 +61,7 @@ class RandomTrainer:
                 (root / path).unlink(missing_ok=True)
                 if self.shape == "folders" and (root / path).parent.exists():
                     shutil.rmtree((root / path).parent)
-        for path in {each for path in files for each in (path, os.path.dirname(path))}:
+        for path in {*files, *map(os.path.dirname, files)}:
             os.utime(root / path, (LONG_AGO + 600 * step // self.stride,) * 2)
 
     def load(self, root):
