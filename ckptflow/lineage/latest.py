@@ -218,6 +218,9 @@ def _noted_target(history: History, disk: DiskView) -> Iterator[Save]:
     decided = (s for s in history.starts if s.goes_back or s.by == "undo")
     if any((start.started_at or 0) >= note.at for start in decided):
         return
+    launched = {s.id for s in history.starts if s.is_launch and (s.started_at or 0) >= note.at}
+    if any(save.last.start in launched and save.counts for save in history.saves):
+        return
     since = (s for s in history.saves if (s.last.saved_at or 0) > note.newest and s.counts)
     if any((save.last.checkpoint.source_changed_at or note.at) >= note.at for save in since):
         return
