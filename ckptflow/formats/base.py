@@ -54,19 +54,11 @@ class PointerRule(NamedTuple):
     # Its content for a save, given the complete saves under the same pointer, with their times.
     render: Callable[[Checkpoint, Sequence[TimedSave]], bytes]
     # Whether archived content still works in another folder.
-    is_portable: Callable[[bytes, str], bool] = lambda data, path: True
+    is_portable: Callable[[bytes], bool] = lambda data: True
     # Files that must agree with it, given the state files archived while it named this save.
     companions: Callable[[Checkpoint, Mapping[str, StateFile]], list[PointerFile]] = (
         lambda save, _: []
     )
-
-
-class HistoryFile(NamedTuple):
-    """A text file that lists saves. Under a name other than its usual one it is a run by itself."""
-
-    name: str
-    matches: Callable[[str, bool], bool]  # a file's first text; may any line match, or the first?
-    claim_alone: Callable[[RunDraft, str], None]
 
 
 class Format(NamedTuple):
@@ -83,7 +75,6 @@ class Format(NamedTuple):
 
     # Discovery
     is_scratch_folder: Callable[[Folder], bool] | None = None  # the trainer's own; never entered
-    history_file: HistoryFile | None = None
     nests: bool = False  # may lie inside another format's folder, and is checked there too
     saves_per_rank: bool = True  # False: a `rank_N` folder of its saves is a run of its own
 

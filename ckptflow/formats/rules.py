@@ -99,7 +99,7 @@ def pointer_files(
     rule, path = _format_of(save).pointer, pointer_path(save)
     if rule is None or path is None:
         return []
-    if as_archived and rule.is_portable(archived[path].data, path):
+    if as_archived and rule.is_portable(archived[path].data):
         pointer = PointerFile(path, *archived[path])
     else:
         # Dated so that it does not pass for a decision against saves that came later.

@@ -7,15 +7,7 @@ from functools import partial
 from itertools import repeat
 from typing import BinaryIO
 
-from ckptflow.formats.base import (
-    Evidence,
-    Format,
-    HistoryFile,
-    Layout,
-    PointerRule,
-    TimedSave,
-    Verdict,
-)
+from ckptflow.formats.base import Evidence, Format, Layout, PointerRule, TimedSave, Verdict
 from ckptflow.formats.common.damage import (
     MAX_STATE_BYTES,
     DamageError,
@@ -30,14 +22,7 @@ from ckptflow.formats.common.folders import Folder
 from ckptflow.formats.common.names import Name, parse_name, words_of
 from ckptflow.formats.common.reader import Reader, read_at
 from ckptflow.formats.containers import tf_index
-from ckptflow.formats.containers.tf_state import (
-    STATE_FILE,
-    State,
-    StateFileError,
-    looks_like_state,
-    parse_state,
-    render_state,
-)
+from ckptflow.formats.containers.tf_state import STATE_FILE, State, parse_state, render_state
 from ckptflow.model.checkpoints import FINAL_MODEL, Checkpoint, Pointer, Problem
 from ckptflow.text import decode_text
 
@@ -85,10 +70,9 @@ def claim(draft: RunDraft) -> None:
     draft.checkpoints += _listed_saves(entries)
 
 
-def _claim_lone_state(draft: RunDraft, name: str) -> None:
+def claim_lone_state(draft: RunDraft, name: str) -> None:
     """A state file under another name than TensorFlow reads is a history without data."""
-    state = _read_state(draft, name)
-    if state:
+    if state := _read_state(draft, name):
         entries = _entries_of(state)
         if state.latest:
             draft.pointers.append(Pointer(name, _save_name(state.latest)))
@@ -110,8 +94,8 @@ def _take_state(draft: RunDraft, *, beside_data: bool) -> State | None:
 def _read_state(draft: RunDraft, name: str) -> State | None:
     draft.take_state_file(name)
     try:
-        state = parse_state(draft.folder.read(name, MAX_STATE_BYTES), name)
-    except (DamageError, StateFileError) as error:
+        state = parse_state(draft.folder.read(name, MAX_STATE_BYTES))
+    except DamageError as error:
         draft.refuse_state_file(name, error.cause)
         return None
     if fault := state.timestamp_fault():
@@ -316,11 +300,9 @@ def _check_shard(
 
 def _is_staging_folder(folder: Folder) -> bool:
     """Where shards are written before they are moved out under the checkpoint's prefix."""
-    return (
-        "_temp" in folder.name
-        and all(name.startswith("part-") for name in folder.files)
-        and (bool(re.search(r"_temp(?:_[0-9a-f]{32})?$", folder.name)) and not folder.subfolders)
-    )
+    if not re.search(r"_temp(?:_[0-9a-f]{32})?$", folder.name):
+        return False
+    return all(name.startswith("part-") for name in folder.files) and not folder.subfolders
 
 
 def _render_pointer(save: Checkpoint, beside: Sequence[TimedSave]) -> bytes:
@@ -331,11 +313,14 @@ def _render_pointer(save: Checkpoint, beside: Sequence[TimedSave]) -> bytes:
     return render_state(posixpath.basename(save.name), entries)
 
 
-def _is_portable(data: bytes, path: str) -> bool:
+def _is_portable(data: bytes) -> bool:
     """A state file with absolute paths would send the trainer to the folder that is gone."""
     if not data.isascii() or b"\0" in data:
         return False
-    state = parse_state(data, path)
+    try:
+        state = parse_state(data)
+    except DamageError:
+        return False
     return not any(char in name for name in (state.latest, *state.paths) for char in "/\\")
 
 
@@ -346,7 +331,6 @@ FORMAT = Format(
     check_layout,
     claim,
     is_scratch_folder=_is_staging_folder,
-    history_file=HistoryFile(STATE_FILE, looks_like_state, _claim_lone_state),
     pointer=PointerRule(STATE_FILE, _render_pointer, _is_portable),
     index_suffixes=(".index",),
     one_index=True,

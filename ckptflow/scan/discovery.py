@@ -1,18 +1,19 @@
 """Finds the runs in a source from names, file status and state files alone."""
 
+import os
 import posixpath
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Protocol
 
 from ckptflow.errors import UsageError
-from ckptflow.formats.base import HistoryFile
+from ckptflow.formats import tensorflow
 from ckptflow.formats.common import hints
 from ckptflow.formats.common.decoding import LFS_CAUSE, is_lfs_pointer
 from ckptflow.formats.common.draft import RunDraft
 from ckptflow.formats.common.folders import Folder, describe_os_error
 from ckptflow.formats.common.names import final_name, is_save_name
 from ckptflow.formats.common.roles import role_of
+from ckptflow.formats.containers.tf_state import STATE_FILE, looks_like_state
 from ckptflow.formats.table import FORMATS
 from ckptflow.model.checkpoints import FINAL_MODEL
 from ckptflow.scan.folder_saves import holds_checkpoints, recognise
@@ -40,12 +41,8 @@ _NOT_STATE_FILES = (".py", ".sh", ".json", ".jsonl", ".yaml", ".yml", ".png", ".
 _REMEDY = "give a run folder, a checkpoint, a TensorFlow state file or a .gitattributes"
 
 
-class _Path(Protocol):
-    def __fspath__(self) -> str: ...
-
-
 def discover(
-    location: str | _Path, options: ScanOptions, source: FileSource | None = None
+    location: str | os.PathLike[str], options: ScanOptions, source: FileSource | None = None
 ) -> list[RunScan]:
     """The runs at a location, which may be relative; none if it holds nothing usable.
 
@@ -163,10 +160,8 @@ class _Scanner:
             raise self._refuse("no object has this prefix; check the URI and the endpoint")
         if run := self._scan_one(location):
             return [run]
-        if (
-            kind_at(self._source, posixpath.join(self._source.resolve(parent or "."), name))
-            == "link"
-        ):
+        unresolved = posixpath.join(self._source.resolve(parent or "."), name)
+        if kind_at(self._source, unresolved) == "link":
             raise self._refuse("the link leads to nothing; give the folder that holds the saves")
         raise self._refuse("no such file or folder; check the path, and that its disk is mounted")
 
@@ -182,14 +177,13 @@ class _Scanner:
             raise self._refuse(f"its folder {describe_os_error(folder.error)}")
         text = decode_text(head, "replace")
         is_listing = looks_like_listing(text, anywhere=True)
-        history = _history_like(text, anywhere=True)
-        is_named_history = any(name == each.name for each in _history_files())
-        if (is_named_history and not is_listing) or (name == LISTING_FILE and not history):
+        is_state = looks_like_state(text, anywhere=True)
+        if (name == STATE_FILE and not is_listing) or (name == LISTING_FILE and not is_state):
             draft = read_folder(folder, self._patterns, name)
             self._read_own_listing(draft)
             return _as_runs(self._source, draft, folder.name or "root")
-        if "\0" not in text and (history or is_listing):
-            return self._scan_lone_file(folder, name, _stem(name), history)
+        if "\0" not in text and (is_state or is_listing):
+            return self._scan_lone_file(folder, name, posixpath.splitext(name)[0], is_state)
         if run := self._scan_one(location):
             return [run]
         if is_lfs_pointer(head):
@@ -242,15 +236,12 @@ class _Scanner:
             claim_listing(draft, LISTING_FILE, self._patterns, in_clone=True)
 
     def _sniff_lone_files(self, draft: RunDraft, run_name: str) -> Iterator[RunScan]:
-        # A history file's temporary copies, and the backups beside it, are no runs.
-        copies = tuple(
-            each.name if each.name in draft.folder.files else f"{each.name}.tmp"
-            for each in _history_files()
-        )
+        # The state file's temporary copies, and the backups beside it, are no runs.
+        copies = STATE_FILE if STATE_FILE in draft.folder.files else f"{STATE_FILE}.tmp"
         names = [
             name
             for name in draft.unclaimed_files
-            if not name.endswith(_NOT_STATE_FILES) and not name.startswith((".", *copies))
+            if not name.endswith(_NOT_STATE_FILES) and not name.startswith((".", copies))
         ]
         names.sort(key=lambda name: (not name.endswith(".txt"), name))
         taken = set(draft.folder.subfolders)
@@ -258,38 +249,27 @@ class _Scanner:
             if role_of(name) != "other":
                 continue
             head = decode_text(draft.folder.peek(name, 4096), "replace")
-            history = _history_like(head, anywhere=False)
-            if history or looks_like_listing(head, anywhere=False):
-                stem = name if _stem(name) in taken else _stem(name)
+            is_state = looks_like_state(head, anywhere=False)
+            if is_state or looks_like_listing(head, anywhere=False):
+                stem = posixpath.splitext(name)[0]
+                stem = name if stem in taken else stem
                 taken.add(stem)
-                yield from self._scan_lone_file(draft.folder, name, f"{run_name}/{stem}", history)
+                yield from self._scan_lone_file(draft.folder, name, f"{run_name}/{stem}", is_state)
 
     def _scan_lone_file(
-        self, folder: Folder, name: str, run_name: str, history: HistoryFile | None
+        self, folder: Folder, name: str, run_name: str, is_state: bool
     ) -> list[RunScan]:
         if name not in folder.files:
             raise self._refuse("the file has vanished, or its name is reserved for ckptflow")
         draft = RunDraft(folder)
         draft.links.clear()
         draft.followed.clear()
-        if history:
-            history.claim_alone(draft, name)
+        if is_state:
+            tensorflow.claim_lone_state(draft, name)
         else:
             claim_listing(draft, name, self._patterns, in_clone=False)
         runs = _as_runs(self._source, draft, run_name)
         return [replace(run, origin=posixpath.join(run.root, name), aside=()) for run in runs]
-
-
-def _history_files() -> list[HistoryFile]:
-    return [entry.history_file for entry in FORMATS.values() if entry.history_file]
-
-
-def _history_like(text: str, *, anywhere: bool) -> HistoryFile | None:
-    return next((each for each in _history_files() if each.matches(text, anywhere)), None)
-
-
-def _stem(name: str) -> str:
-    return posixpath.splitext(name)[0]
 
 
 def _as_runs(source: FileSource, draft: RunDraft, name: str) -> list[RunScan]:

@@ -27,7 +27,7 @@ def test_state_files(corpus):
             assert "checkpoint: line " in messages(runs[0])
             continue
         fields = [expected[key] for key in ("latest", "paths", "timestamps", "last_preserved")]
-        assert list(parse_state((case / "checkpoint").read_bytes(), "checkpoint")) == fields
+        assert list(parse_state((case / "checkpoint").read_bytes())) == fields
         if not expected["latest"]:
             assert runs == []
             continue

@@ -78,7 +78,7 @@ def test_a_tensorflow_list_gains_only_the_save_pointed_at():
     beside = [(save_of("tensorflow", name, position=at), 5.0) for name, at in positions.items()]
     [file] = rules.pointer_files(beside[0][0], 5.0, beside, {}, False)
     assert (file.path, file.mtime_ns) == ("r0/checkpoint", 5e9)
-    assert parse_state(file.data, file.path)[:2] == ("m-3", ["m-1", "m-2", "m-3"])
+    assert parse_state(file.data)[:2] == ("m-3", ["m-1", "m-2", "m-3"])
 
 
 @pytest.mark.parametrize(("latest", "is_kept"), [("m-1", True), ("/gone/m-1", False)])

@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ckptflow.formats.common.damage import DamageError
 from ckptflow.formats.containers import tf_state
-from ckptflow.formats.containers.tf_state import StateFileError, parse_state, render_state
+from ckptflow.formats.containers.tf_state import parse_state, render_state
 from ckptflow.scan.lfs_listing import parse_listing
 from tests.formats import builders as b
 from tests.formats.support import kinds, messages, run_in, saves_in
@@ -108,7 +109,7 @@ def test_a_name_listed_twice_keeps_its_last_entry(tmp_path):
 @seeded
 @given(st.text(), st.lists(st.tuples(st.text(), st.floats(0, 4e9))))
 def test_a_rendered_state_reads_back(latest, entries):
-    state = parse_state(render_state(latest, entries), "checkpoint")
+    state = parse_state(render_state(latest, entries))
     assert (state.latest, list(zip(state.paths, state.timestamps, strict=True))) == (
         latest,
         entries,
@@ -155,6 +156,6 @@ def test_the_fast_path_agrees_with_protobuf(text):
 def test_any_bytes_are_parsed_or_refused(data):
     assert all(".." not in path.split("/") for path in parse_listing(data + LFS.encode()))
     try:
-        assert isinstance(parse_state(data, "x").latest, str)
-    except StateFileError as error:
-        assert str(error).startswith("x: ")
+        assert isinstance(parse_state(data).latest, str)
+    except DamageError as error:
+        assert error.cause.startswith(("line ", "not valid protobuf text"))

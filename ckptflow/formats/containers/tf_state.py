@@ -5,14 +5,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-from ckptflow.errors import CkptflowError
-from ckptflow.formats.common.damage import (
-    MAX_FREE_FORM_STATE_BYTES,
-    MAX_STATE_BYTES,
-    DamageError,
-    LimitError,
-    corrupt,
-)
+from ckptflow.formats.common.damage import MAX_FREE_FORM_STATE_BYTES, LimitError, corrupt
 from ckptflow.formats.common.decoding import LFS_CAUSE, escape_non_utf8, is_lfs_pointer
 from ckptflow.text import decode_text
 
@@ -25,14 +18,6 @@ _STRING = r'"([^"\\\n]*+(?:\\(?:[\\"\']|[0-3][0-7]{2})[^"\\\n]*+)*+)"'
 _DOUBLE = r"((?:0|[1-9][0-9]{0,17})(?:\.[0-9]{1,20})?)"
 _MAX_LINE_CHARS = 1 << 20
 _LAST_PLAUSIBLE_TIME = 32_503_680_000  # the year 3000
-
-
-class StateFileError(CkptflowError):
-    """A state file that TensorFlow would refuse too."""
-
-    def __init__(self, path: str, cause: str) -> None:
-        super().__init__(f"{path}: {cause}")
-        self.cause = cause
 
 
 class State(NamedTuple):
@@ -53,22 +38,17 @@ class State(NamedTuple):
         return None
 
 
-def parse_state(data: bytes, path: str) -> State:
-    """Raises StateFileError with the line and the cause."""
-    try:
-        if len(data) > MAX_STATE_BYTES:
-            raise LimitError("its size", MAX_STATE_BYTES)
-        if is_lfs_pointer(data):
-            raise corrupt(f"line 1: {LFS_CAUSE}")
-        # A comment in a legacy encoding does no harm; a path in one is caught below.
-        text = decode_text(data, "replace")
-        state = parse_canonical(text) or parse_free_form(text)
-        if "\ufffd" in text and any("\ufffd" in name for name in (state.latest, *state.paths)):
-            line = len(re.split(r"(?m)^[^#\n]*\ufffd", text, maxsplit=1)[0].split("\n"))
-            raise corrupt(f"line {line}: not valid UTF-8; save the file as UTF-8")
-        return state
-    except DamageError as error:
-        raise StateFileError(path, error.cause) from None
+def parse_state(data: bytes) -> State:
+    """Raises DamageError, with the line and the cause, if TensorFlow would refuse it too."""
+    if is_lfs_pointer(data):
+        raise corrupt(f"line 1: {LFS_CAUSE}")
+    # A comment in a legacy encoding does no harm; a path in one is caught below.
+    text = decode_text(data, "replace")
+    state = parse_canonical(text) or parse_free_form(text)
+    if "\ufffd" in text and any("\ufffd" in name for name in (state.latest, *state.paths)):
+        line = len(re.split(r"(?m)^[^#\n]*\ufffd", text, maxsplit=1)[0].split("\n"))
+        raise corrupt(f"line {line}: not valid UTF-8; save the file as UTF-8")
+    return state
 
 
 def parse_canonical(text: str) -> State | None:
@@ -183,7 +163,7 @@ def _quote(path: str) -> str:
     return f'"{escaped.decode()}"'
 
 
-def looks_like_state(head: str, anywhere: bool) -> bool:
+def looks_like_state(head: str, *, anywhere: bool) -> bool:
     """Whether the first line with content, or with `anywhere` any line, holds one of the fields."""
     field = rf"(?:all_)?model_checkpoint_(?:path|timestamp)s?[ \t]*:|{_PRESERVED}[ \t]*:"
     if anywhere:
