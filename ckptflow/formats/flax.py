@@ -18,7 +18,7 @@ NAME = "flax"
 
 def claim(draft: RunDraft) -> None:
     names = [name for name in draft.unclaimed_files if re.fullmatch(r"checkpoint_\d+", name)]
-    for name in without_text(draft, sorted(names)) + likely_checkpoints(draft, (".msgpack",)):
+    for name in without_text(draft, names) + likely_checkpoints(draft, (".msgpack",)):
         draft.add(parse_name(name, "step").as_save(name, NAME), {name: "weights"})
 
 

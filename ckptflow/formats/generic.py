@@ -2,18 +2,16 @@
 
 import math
 import re
+from collections.abc import Callable
 
 from ckptflow.formats.base import Format, Layout, Verdict
 from ckptflow.formats.common import hints, roles
 from ckptflow.formats.common.content import HEAD_BYTES
-from ckptflow.formats.common.damage import (
-    missing,
-    require_size,
-)
+from ckptflow.formats.common.damage import missing, require_size
 from ckptflow.formats.common.decoding import as_count
 from ckptflow.formats.common.draft import RunDraft
 from ckptflow.formats.common.loose_files import has_weight_marks
-from ckptflow.formats.common.names import parse_name
+from ckptflow.formats.common.names import group_by, parse_name, without_digits
 from ckptflow.formats.common.reader import Reader
 from ckptflow.formats.containers.any_file import check_file
 from ckptflow.formats.containers.state_keys import OPTIMIZER_KEY, Facts, facts_of_folder, read_facts
@@ -45,14 +43,13 @@ def _is_side_file(name: str) -> bool:
 def claim(draft: RunDraft) -> None:
     if draft.folder.listed:
         return
-    kinds = {name: re.sub(r"\d+", "0", name) for name in draft.unclaimed_files}
-    possible = set(filter(_may_hold_a_model, set(kinds.values())))
-    names = sorted(name for name, kind in kinds.items() if kind in possible)
+    kinds = group_by(draft.unclaimed_files, without_digits)
+    series = sorted(sorted(names) for kind, names in kinds.items() if _may_hold_a_model(kind))
     has_others = bool(draft.checkpoints)
     known = {_bare_series(save.series) for save in draft.checkpoints}
-    owned = {parse_name(save.name).step for save in draft.checkpoints} if names else set()
-    parts = list(filter(hints.says_training_state, names))
-    for name in _likely_saves(draft, [n for n in names if not hints.says_training_state(n)]):
+    owned = {parse_name(save.name).step for save in draft.checkpoints} if series else set()
+    parts = [names for names in series if hints.says_training_state(names[0])]
+    for name in _likely_saves(draft, [s for s in series if not hints.says_training_state(s[0])]):
         parsed = parse_name(name)
         # Beside a trainer's own saves, `final.zip` and `checkpoint-500.zip` are somebody's exports.
         is_export = has_others and (parsed.step is None or _bare_series(parsed.series) in known)
@@ -75,13 +72,10 @@ def _bare_series(series: str) -> str:
     return series.partition(".")[0]
 
 
-def _likely_saves(draft: RunDraft, names: list[str]) -> list[str]:
+def _likely_saves(draft: RunDraft, series: list[list[str]]) -> list[str]:
     """A series counts as a whole, so that a member which is cut short is not overlooked."""
-    alike: dict[str, list[str]] = {}
-    for name in names:
-        alike.setdefault(re.sub(r"\d+", "0", name), []).append(name)
     found, failures = [], 0
-    for members in alike.values():
+    for members in series:
         if _is_something_else(draft, members[0]) and draft.named_file not in members:
             continue
         is_named = draft.named_file in members or _is_named_like_a_save(draft, members[0])
@@ -129,8 +123,8 @@ def _holds_a_model(draft: RunDraft, name: str, is_named: bool) -> bool:
     return bool(re.search(_MODEL_MEMBER, tail))
 
 
-def check_layout(layout: Layout) -> Verdict:
-    found = {role_of(path) for path in layout.paths}
+def check_layout(layout: Layout, role: Callable[[str], Role] = role_of) -> Verdict:
+    found = set(map(role, layout.paths))
     if "weights" not in found and not layout.listed:
         return Verdict([missing(["the weights"], "the folder holds no file with a model")])
     return Verdict(resumable="optimizer" in found or None)

@@ -25,7 +25,7 @@ _SHARDED_STATE = "meta.pt"
 
 def claim(draft: RunDraft) -> None:
     names = [name for name in draft.unclaimed_files if name.endswith(".ckpt") and name[0] != "."]
-    for name in without_text(draft, sorted(names)):
+    for name in without_text(draft, names):
         draft.add(parse_name(name).as_save(name, NAME), {name: "weights"})
 
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
 from ckptflow.formats import dcp, megatron, nemo, torch_save
+from ckptflow.formats.common.names import without_digits
 from ckptflow.formats.common.reader import Reader
 from ckptflow.model.checkpoints import FINAL_MODEL, Checkpoint, Problem
 from ckptflow.sources.base import FileSource
@@ -31,17 +32,13 @@ def needed_by_all(source: FileSource, root: str, save: Checkpoint) -> set[str]:
         inner |= {path for path in reader.files if path.endswith(".distcp")}
     # What rank 0 alone writes, it writes for all.
     kinds = kinds_of(reader.files)
-    inner |= {p for p in reader.files if kinds[_kind(p)] == 1 and _ranks_in([p]) == {0}}
+    inner |= {p for p in reader.files if kinds[without_digits(p)] == 1 and _ranks_in([p]) == {0}}
     return {file.path for path, file in reader.files.items() if path in inner}
-
-
-def _kind(path: str) -> str:
-    return re.sub(r"\d+", "0", path)
 
 
 def kinds_of(paths: Iterable[str]) -> Counter[str]:
     """How many files there are of each name, numbers aside."""
-    return Counter(map(_kind, paths))
+    return Counter(map(without_digits, paths))
 
 
 def uncounted(paths: Iterable[str]) -> Counter[str]:

@@ -19,7 +19,7 @@ from ckptflow.formats.common.damage import (
 from ckptflow.formats.common.decoding import as_count, base_name
 from ckptflow.formats.common.draft import RunDraft
 from ckptflow.formats.common.folders import Folder
-from ckptflow.formats.common.names import Name, parse_name, words_of
+from ckptflow.formats.common.names import Name, group_by, parse_name, words_of
 from ckptflow.formats.common.reader import Reader, read_at
 from ckptflow.formats.containers import tf_index
 from ckptflow.formats.containers.tf_state import STATE_FILE, State, parse_state, render_state
@@ -253,9 +253,7 @@ def inspect(reader: Reader, save: Checkpoint) -> Checkpoint:
 def _inspect_bundle(
     reader: Reader, save: Checkpoint, prefix: str, index: tf_index.Index
 ) -> Checkpoint:
-    by_shard: dict[int, list[tf_index.Tensor]] = {}
-    for tensor in index.tensors:
-        by_shard.setdefault(tensor.shard, []).append(tensor)
+    by_shard = group_by(index.tensors, lambda tensor: tensor.shard)
     counters: dict[str, int | None] = {}
     absent = []
     for shard in range(index.shard_count):

@@ -4,11 +4,10 @@ import re
 
 from ckptflow.formats import generic
 from ckptflow.formats.base import Evidence, Format, Layout, Verdict
-from ckptflow.formats.common.damage import missing
 from ckptflow.formats.common.draft import RunDraft
 from ckptflow.formats.common.folders import Folder
 from ckptflow.formats.common.loose_files import is_data_name, likely_checkpoints
-from ckptflow.formats.common.names import is_numbered_save_name, parse_name
+from ckptflow.formats.common.names import group_by, is_numbered_save_name, parse_name
 from ckptflow.formats.common.numbered import shard_problems
 from ckptflow.formats.common.reader import Reader
 from ckptflow.formats.common.roles import role_of
@@ -24,10 +23,7 @@ _FILES_READ = 4  # of a folder, for its step and its optimizer
 
 
 def claim(draft: RunDraft) -> None:
-    groups: dict[str, list[str]] = {}
-    for name in likely_checkpoints(draft, _EXTENSIONS):
-        groups.setdefault(_without_shard(name), []).append(name)
-    for whole, names in groups.items():
+    for whole, names in group_by(likely_checkpoints(draft, _EXTENSIONS), _without_shard).items():
         save = parse_name(whole).as_save(names[0], NAME)
         roles: dict[str, Role] = {
             name: role if (role := role_of(name)) in _COMPANIONS else "weights" for name in names
@@ -63,10 +59,8 @@ def recognise(folder: Folder) -> Evidence:
 
 def check_layout(layout: Layout) -> Verdict:
     # A data loader's state is all that some trainers leave of a save that they rotate away.
-    roles = {role_of(path) for path in layout.paths if path not in ("data.pt", "dataloader.pt")}
-    if "weights" not in roles and not layout.listed:
-        return Verdict([missing(["the weights"], "the folder holds no file with a model")])
-    return Verdict(resumable="optimizer" in roles or None)
+    paths = tuple(path for path in layout.paths if path not in ("data.pt", "dataloader.pt"))
+    return generic.check_layout(layout._replace(paths=paths), role_of)
 
 
 def inspect(reader: Reader, save: Checkpoint) -> Checkpoint:

@@ -8,7 +8,7 @@ from ckptflow.formats import generic, guessed, tensorflow
 from ckptflow.formats.common import hints, numbered
 from ckptflow.formats.common.draft import RunDraft, size_problems
 from ckptflow.formats.common.folders import Folder
-from ckptflow.formats.common.names import parse_name, words_of
+from ckptflow.formats.common.names import group_by, parse_name, words_of
 from ckptflow.model.checkpoints import FINAL_MODEL, Checkpoint, FileEntry, Problem, Role
 
 MOST_COMPANIONS = 5000  # in one folder; more are a data set
@@ -48,16 +48,11 @@ def _owned(
 ) -> dict[str, tuple[str, FileEntry]]:
     """By path, the save that a file belongs to."""
     saves = [s for s in saves if s.files and s.name != FINAL_MODEL and s.format != tensorflow.NAME]
-    by_number: dict[tuple[int | None, int | None], list[Checkpoint]] = {}
-    for save in saves:
-        by_number.setdefault((save.step, save.rank), []).append(save)
+    by_number = group_by(saves, lambda save: (save.step, save.rank))
     steps = {step for step, _ in by_number if step is not None}
     lowest, highest = min(steps, default=0), max(steps, default=0)
-    alike: dict[str, list[str]] = {}
-    for name in names if saves else ():
-        alike.setdefault(hints.kind_of(name), []).append(name)
     found = {}
-    for kind, members in alike.items():
+    for kind, members in group_by(names if saves else (), hints.kind_of).items():
         is_state = hints.says_training_state(prefix + kind)
         if (not is_state and len(names) >= MOST_COMPANIONS) or hints.is_no_state(kind):
             continue
@@ -70,9 +65,8 @@ def _owned(
             path = prefix + name
             rivals = by_number.get((step, parse_name(name).rank)) or by_number.get((step, None), [])
             role = _role(path)
-            if not (rivals or role in _TRAINING_STATE) or not (
-                file := folder.entry(name, role, path)
-            ):
+            file = folder.entry(name, role, path) if rivals or role in _TRAINING_STATE else None
+            if file is None:
                 continue
             owner = _by_stem(saves, rivals, file) if step is None else _likeliest(rivals, path)
             if owner and (is_state or _has_stem(owner, path) or _apart(owner, file) < _TOGETHER_NS):

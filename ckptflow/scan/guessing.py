@@ -10,7 +10,7 @@ from ckptflow.formats.common import hints
 from ckptflow.formats.common.content import HEAD_BYTES, TEXT_MODELS, is_text
 from ckptflow.formats.common.draft import RunDraft
 from ckptflow.formats.common.folders import Folder
-from ckptflow.formats.common.names import Name, parse_name, words_of
+from ckptflow.formats.common.names import Name, group_by, parse_name, words_of
 from ckptflow.formats.pointer_text import claim_pointers
 from ckptflow.model.checkpoints import SAVES_MARKER
 from ckptflow.scan.candidates import holds_a_run
@@ -95,12 +95,9 @@ class Guesses:
         return bool(draft.checkpoints)
 
     def _alike(self, names: Iterable[str]) -> list[list[str]]:
-        alike: dict[str, list[str]] = {}
-        for name in names:
-            alike.setdefault(hints.kind_of(name), []).append(name)
         return [
             sorted(members)
-            for kind, members in alike.items()
+            for kind, members in group_by(names, hints.kind_of).items()
             if "0" in kind and max(len(members), self._census[kind]) < _MOST_SAVES
             if self._census[f"*{splitext(kind)[1]}"] < _MOST_SAVES or hints.says_save(kind)
             if not hints.is_no_state(kind)

@@ -8,12 +8,7 @@ from itertools import pairwise
 from ckptflow.formats import generic, guessed, huggingface, torch_save
 from ckptflow.formats.common import hints
 from ckptflow.formats.common.draft import RunDraft
-from ckptflow.formats.common.names import (
-    final_name,
-    is_backup_name,
-    is_save_name,
-    parse_name,
-)
+from ckptflow.formats.common.names import final_name, is_backup_name, is_save_name, parse_name
 from ckptflow.formats.pointer_text import is_pointed_at
 from ckptflow.formats.table import USER_NAMED
 from ckptflow.model.checkpoints import FINAL_MODEL, SAVES_MARKER, Checkpoint

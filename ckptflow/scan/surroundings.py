@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ckptflow.formats.common import hints
+from ckptflow.formats.common.names import without_digits
 from ckptflow.scan.result import Above, RunScan
 
 _SHARED_LEVELS = 2  # above a run's home, as a project's folder is above `lightning_logs/version_0`
@@ -53,7 +54,7 @@ def _folders_above(
         paths = (each[len(folder) + 1 :] for each in taken if each.startswith(f"{folder}/"))
         ways = frozenset(path.partition("/")[0] for path in paths)
         roots = below[folder]
-        shapes = {re.sub(r"\d+", "0", hints.without_ids(homes[root])) for root in roots}
+        shapes = {without_digits(hints.without_ids(homes[root])) for root in roots}
         is_near = homes[roots[0]].count("/") - folder.count("/") <= _SHARED_LEVELS
         is_shared = is_near and len(shapes) == 1 and len(roots) <= _MAX_SHARING
         for root in roots if is_shared else roots[:1]:

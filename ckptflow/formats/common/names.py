@@ -1,11 +1,14 @@
 """What a checkpoint's name tells: step, epoch, rank, metrics, and the series that it is part of."""
 
 import re
+from collections.abc import Callable, Iterable
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from ckptflow.model.checkpoints import Checkpoint, StepKind
 
+K = TypeVar("K")
+T = TypeVar("T")
 # Patterns stay strings, so that a scan compiles only those that it needs.
 _EXTENSION = (
     r"(?:\.(?:pth|pt|ckpt|cptk|tar|weights|h5|hdf5|keras|safetensors|bin|nemo|msgpack|pkl|json"
@@ -204,6 +207,17 @@ def final_name(name: str) -> str:
     before = r"^[._]?te?mp[-_.](?=(?:(?:checkpoint|ckpt|step|iter|epoch)[-_]?)?\d+$)"
     behind = rf"(?<=.)(?:\.orbax-checkpoint-tmp(?:-\d+)?|[-_.]tmp|(?<=\d)[-_.](?:{UNFINISHED}))$"
     return re.sub(f"{before}|{behind}", "", name)
+
+
+def group_by(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups: dict[K, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
+
+
+def without_digits(name: str) -> str:
+    return re.sub(r"\d+", "0", name)
 
 
 def word_set(text: str) -> frozenset[str]:
