@@ -37,8 +37,6 @@ FORMATS = {
         guessed.FORMAT,
     )
 }
-USER_NAMED = custom.FORMAT  # for what only a pattern of the user's has matched
-LIKELIEST = torch_save.FORMAT  # for a numbered save whose folder cannot be read
 
 
 def nested_in(outer: Format) -> list[Format]:

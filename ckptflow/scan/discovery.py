@@ -4,6 +4,7 @@ import os
 import posixpath
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import PurePosixPath
 
 from ckptflow.errors import UsageError
 from ckptflow.formats import tensorflow
@@ -24,7 +25,7 @@ from ckptflow.scan.listings import claim_listing
 from ckptflow.scan.nearest import leave_data_alone
 from ckptflow.scan.net import with_unknown_files
 from ckptflow.scan.own_copies import without_own_copies
-from ckptflow.scan.patterns import Pattern, compile_pattern
+from ckptflow.scan.patterns import Pattern, compile_pattern, first_match
 from ckptflow.scan.result import RunScan, ScanOptions
 from ckptflow.scan.runs import read_folder, read_tree
 from ckptflow.scan.surroundings import with_surroundings
@@ -54,17 +55,11 @@ def discover(
         raise UsageError(str(error)) from None
     given = str(location)
     source = open_source(given) if source is None else source
-    scanner = _Scanner(source, _tidied(given), patterns, options)
+    # Unlike `normpath` it leaves `..`, whose meaning depends on links.
+    tidied = given if is_uri(given) else str(PurePosixPath(given))
+    scanner = _Scanner(source, tidied, patterns, options)
     runs = scanner.scan_nearest() if options.nearest else scanner.scan()
     return [without_secrets(run, options) for run in runs]
-
-
-def _tidied(path: str) -> str:
-    """Unlike `normpath` it leaves `..`, whose meaning depends on links."""
-    if is_uri(path):
-        return path
-    parts = "/".join(part for part in path.split("/") if part not in ("", "."))
-    return f"/{parts}" if path.startswith("/") else parts or "."
 
 
 class _Scanner:
@@ -102,10 +97,8 @@ class _Scanner:
         return runs
 
     def _narrow(self, folder: Folder) -> None:
-        if self._trusts_names is not None:
-            self._has_skipped |= leave_data_alone(
-                folder, self._patterns, by_name=self._trusts_names
-            )
+        if (by_name := self._trusts_names) is not None:
+            self._has_skipped |= leave_data_alone(folder, self._patterns, by_name=by_name)
 
     def scan(self) -> list[RunScan]:
         location = self._source.resolve(self._given)
@@ -198,7 +191,7 @@ class _Scanner:
     def _may_be_checkpoint(self, folder: Folder) -> bool:
         """Spares the look at the parent, which may be large, for a folder that is plainly a run."""
         name = final_name(folder.name)
-        if any(pattern.parse(name) for pattern in self._patterns):
+        if first_match(self._patterns, name):
             return True
         if holds_checkpoints(folder):
             return False
@@ -220,9 +213,7 @@ class _Scanner:
                 [run] = _as_runs(self._source, draft, draft.folder.name or "root")
                 return replace(
                     run,
-                    checkpoints=tuple(
-                        other for other in run.checkpoints if other.name == save.name
-                    ),
+                    checkpoints=tuple(s for s in run.checkpoints if s.name == save.name),
                     pointers=tuple(p for p in run.pointers if p.target == save.name),
                     links={link: to for link, to in run.links.items() if to == save.name},
                     problems=(),

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from ckptflow.formats import huggingface
+from ckptflow.formats import custom, huggingface, torch_save
 from ckptflow.formats.base import Evidence, Layout
 from ckptflow.formats.common import hints
 from ckptflow.formats.common.draft import RunDraft, size_problems
@@ -18,10 +18,10 @@ from ckptflow.formats.common.names import (
     parse_name,
 )
 from ckptflow.formats.common.roles import role_of
-from ckptflow.formats.table import FORMATS, LIKELIEST, USER_NAMED
+from ckptflow.formats.table import FORMATS
 from ckptflow.model.checkpoints import FINAL_MODEL, SAVES_MARKER, Checkpoint, Problem
 from ckptflow.scan.layouts import check_layout
-from ckptflow.scan.patterns import Pattern
+from ckptflow.scan.patterns import Pattern, first_match
 from ckptflow.text import some
 
 _BYSTANDERS = (
@@ -52,8 +52,8 @@ def claim_folders(draft: RunDraft, patterns: Sequence[Pattern]) -> None:
     for name, folder in draft.unclaimed_folders.items():
         final = final_name(name)
         format_name, evidence = recognise(folder)
-        if patterns and (matched := next(filter(None, (p.parse(final) for p in patterns)), None)):
-            chosen[name] = format_name or USER_NAMED.name, matched
+        if matched := first_match(patterns, final):
+            chosen[name] = format_name or custom.NAME, matched
         elif (folder.subfolders or folder.links) and holds_checkpoints(folder):
             continue
         elif format_name is None:
@@ -129,7 +129,7 @@ def _format_by_context(folder: Folder, formats: dict[str, str]) -> str | None:
         for entry in FORMATS.values():
             if entry.folder_pattern and re.fullmatch(entry.folder_pattern, name):
                 return entry.name
-    return LIKELIEST.name if folder.error and is_numbered_save_name(name) else None
+    return torch_save.NAME if folder.error and is_numbered_save_name(name) else None
 
 
 def describe(
@@ -167,25 +167,15 @@ def describe(
     # Only a save that is not whole can be waiting for more; this spares a call for the others.
     is_unsure = problems or not own.known_content
     times = (part.modified_at() for _, part in parts) if is_unsure else ()
-    return Checkpoint(
-        name,
-        format_name,
-        parsed.series,
-        parsed.step,
-        parsed.step_kind,
-        rank=parsed.rank,
+    return parsed.as_save(name, format_name)._replace(
         listed=folder.listed,
         files=tuple(files),
         problems=tuple(problems),
-        epoch=parsed.epoch,
-        revision=parsed.revision,
-        family=parsed.family,
         is_folder=True,
         staging=staging,
         changed_at=max(filter(None, times), default=None),
         resumable=verdict.resumable,
         world_size=verdict.world_size,
-        metrics=parsed.metrics,
         written_last=prefix + verdict.written_last if verdict.written_last else None,
     )
 
@@ -194,12 +184,9 @@ def _access_problems(parts: list[tuple[str, Folder]], name: str) -> list[Problem
     problems = []
     for inner, part in parts:
         if part.error:
-            problems.append(
-                Problem("unreadable", f"{name}/{inner}: {describe_os_error(part.error)}")
-            )
-        if part.links or part.specials:
-            odd = sorted(inner + n for n in part.links + part.specials if role_of(n) != "other")
-            if odd:
-                cause = "a special file, or a link to no file outside the run; put the data there"
-                problems.append(Problem("unreadable", f"{some(odd)}: {cause}"))
+            cause = describe_os_error(part.error)
+            problems.append(Problem("unreadable", f"{name}/{inner}: {cause}"))
+        if odd := sorted(inner + n for n in part.links + part.specials if role_of(n) != "other"):
+            cause = "a special file, or a link to no file outside the run; put the data there"
+            problems.append(Problem("unreadable", f"{some(odd)}: {cause}"))
     return problems

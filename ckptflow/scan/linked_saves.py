@@ -6,20 +6,15 @@ The choice depends on the run folder alone, so a run looks the same in a tree an
 import re
 from collections.abc import Sequence
 
+from ckptflow.formats.common import hints
 from ckptflow.formats.common.draft import RunDraft
 from ckptflow.formats.common.folders import Folder
-from ckptflow.formats.common.hints import (
-    is_plain_file,
-    says_checkpoint,
-    says_data,
-    says_input,
-    says_step,
-)
 from ckptflow.formats.common.loose_files import is_data_name
-from ckptflow.formats.common.names import is_numbered_save_name, is_save_name, parse_name
+from ckptflow.formats.common.names import is_save_name, parse_name
 from ckptflow.formats.common.roles import role_of
 from ckptflow.scan.folder_saves import holds_checkpoints
-from ckptflow.scan.patterns import Pattern
+from ckptflow.scan.patterns import Pattern, first_match
+from ckptflow.sources.uris import lies_in
 
 MAX_LINKS = 1000  # a folder with more links than this is a data set
 
@@ -55,18 +50,19 @@ def drop_unclaimed(draft: RunDraft) -> None:
 
 
 def _follow_saves(folder: Folder, root: str, patterns: Sequence[Pattern]) -> None:
-    names = [name for name in folder.links if name[0] != "." and not says_input(name)]
+    names = [name for name in folder.links if name[0] != "." and not hints.says_input(name)]
     if len(names) > MAX_LINKS:
-        names = [n for n in names if says_checkpoint(n) or says_step(n) or _matches(n, patterns)]
+        names = [
+            n
+            for n in names
+            if hints.says_checkpoint(n) or hints.says_step(n) or first_match(patterns, n)
+        ]
     found = []
     for name in names:
         kind, target = folder.target_of(name)
         may_name = _may_name_a_folder if kind == "folder" else _may_name_a_file
-        if (
-            kind in ("file", "folder")
-            and _lies_elsewhere(target, root)
-            and may_name(name, patterns)
-        ):
+        is_outside = kind in ("file", "folder") and _lies_elsewhere(target, root)
+        if kind and is_outside and may_name(name, patterns):
             found.append((name, kind, target))
     # Of several links to one save, the numbered one is the save and the others are its aliases.
     found.sort(key=lambda link: (link[1] == "file", _alias_rank(link[0], link[2]), link[0]))
@@ -74,7 +70,7 @@ def _follow_saves(folder: Folder, root: str, patterns: Sequence[Pattern]) -> Non
     for name, kind, target in found:
         # Tools that store by content give equal files of different saves one target.
         is_own = kind == "file" and parse_name(name).step is not None
-        if is_own or taken.isdisjoint(_with_parents(target)):
+        if is_own or not any(lies_in(target, each) for each in taken):
             folder.follow(name, kind, target)
             taken.add(target)
 
@@ -83,31 +79,22 @@ def _alias_rank(name: str, target: str) -> tuple[bool, bool]:
     return parse_name(name).step is None, not target.endswith(f"/{name}")
 
 
-def _with_parents(location: str) -> list[str]:
-    return [location[: slash.start()] for slash in re.finditer("/", f"{location}/")]
-
-
 def _lies_elsewhere(target: str, root: str) -> bool:
     """Outside the run folder or in a hidden folder of it, such as .dvc, which no scan enters."""
-    inside = root.removesuffix("/") + "/"
-    if inside.startswith(target.removesuffix("/") + "/") or re.search(_HUB_CACHE, target):
+    if lies_in(root, target) or re.search(_HUB_CACHE, target):
         return False
-    return not target.startswith(inside) or target.startswith(f"{inside}.")
-
-
-def _matches(name: str, patterns: Sequence[Pattern]) -> bool:
-    return any(pattern.parse(name) for pattern in patterns)
+    return not lies_in(target, root) or target.startswith(f"{root.removesuffix('/')}/.")
 
 
 def _may_name_a_folder(name: str, patterns: Sequence[Pattern]) -> bool:
-    if is_numbered_save_name(name) or is_save_name(name) or _matches(name, patterns):
+    if is_save_name(name) or first_match(patterns, name):
         return True
-    is_numbered = name.isdecimal() or says_step(name) or says_checkpoint(name)
-    return is_numbered and parse_name(name).step is not None and not says_data(name)
+    is_numbered = name.isdecimal() or hints.says_step(name) or hints.says_checkpoint(name)
+    return is_numbered and parse_name(name).step is not None and not hints.says_data(name)
 
 
 def _may_name_a_file(name: str, patterns: Sequence[Pattern]) -> bool:
     """The formats decide, as for any file."""
-    if _matches(name, patterns):
+    if first_match(patterns, name):
         return True
-    return not is_data_name(name) and (role_of(name) != "other" or not is_plain_file(name))
+    return not is_data_name(name) and (role_of(name) != "other" or not hints.is_plain_file(name))

@@ -38,12 +38,16 @@ def with_outside_links(
     targets: dict[str, list[str]] = {}
     for location in locations:
         target = source.resolve(location)
-        root = _root_of(target, by_root)
+        root = _nearest(target, by_root)
         if root and root != posixpath.dirname(location):
             targets.setdefault(root, []).append(target)
-    return [
-        _linked_into(run, targets[run.origin]) if run.origin in targets else run for run in runs
-    ]
+
+    def noted(run: RunScan) -> RunScan:
+        owners = _owners(run)
+        names = (_owner_of(target, run, owners) for target in targets[run.origin])
+        return replace(run, linked_from_outside=frozenset(filter(None, names)))
+
+    return [noted(run) if run.origin in targets else run for run in runs]
 
 
 def without_borrowers(runs: Sequence[RunScan]) -> list[RunScan]:
@@ -55,7 +59,7 @@ def without_borrowers(runs: Sequence[RunScan]) -> list[RunScan]:
     def is_borrowed(run: RunScan, save: Checkpoint) -> bool:
         paths = [file.path for file in save.files if file.role == "weights"] or [save.name]
         target = run.source.resolve(run.locate(paths[0]))
-        lender = by_root.get(_root_of(target, by_root))
+        lender = by_root.get(_nearest(target, by_root))
         if lender is None or lender is run:
             return False
         return any(lender.locate(f.path) == target for s in lender.checkpoints for f in s.files)
@@ -67,10 +71,11 @@ def without_borrowers(runs: Sequence[RunScan]) -> list[RunScan]:
     ]
 
 
-def _root_of(location: str, roots: Container[str]) -> str:
-    while location and location not in roots:
-        location = location.rpartition("/")[0]
-    return location
+def _nearest(path: str, known: Container[str]) -> str:
+    """The path or the first folder above it that is known; empty if none is."""
+    while path and path not in known:
+        path = path.rpartition("/")[0]
+    return path
 
 
 def _as_linked(target: str, run: RunScan) -> str:
@@ -81,12 +86,6 @@ def _as_linked(target: str, run: RunScan) -> str:
     return target
 
 
-def _linked_into(run: RunScan, targets: list[str]) -> RunScan:
-    owners = _owners(run)
-    names = (_owner_of(target, run, owners) for target in targets)
-    return replace(run, linked_from_outside=frozenset(filter(None, names)))
-
-
 def _owners(run: RunScan) -> dict[str, str]:
     owners = {save.name: save.name for save in run.checkpoints if save.name != FINAL_MODEL}
     return owners | {f.path: s.name for s in run.checkpoints if not s.is_folder for f in s.files}
@@ -94,10 +93,7 @@ def _owners(run: RunScan) -> dict[str, str]:
 
 def _owner_of(target: str, run: RunScan, owners: dict[str, str]) -> str | None:
     root = posixpath.join(run.root, "")
-    path = target.removeprefix(root) if target.startswith(root) else ""
-    while path and path not in owners:
-        path = path.rpartition("/")[0]
-    return owners.get(path)
+    return owners.get(_nearest(target[len(root) :], owners)) if target.startswith(root) else None
 
 
 def _is_alias_name(name: str) -> bool:

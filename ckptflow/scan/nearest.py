@@ -6,7 +6,7 @@ from ckptflow.formats.common import hints
 from ckptflow.formats.common.folders import Folder
 from ckptflow.formats.common.names import parse_name, words_of
 from ckptflow.scan.companions import MOST_COMPANIONS
-from ckptflow.scan.patterns import Pattern
+from ckptflow.scan.patterns import Pattern, first_match
 
 _MANY_FOLDERS = 200
 _MANY_NAMES = 5000
@@ -18,7 +18,7 @@ def leave_data_alone(folder: Folder, patterns: Sequence[Pattern], *, by_name: bo
     def may_be_a_save(name: str) -> bool:
         """NeMo's names, for one, count `consumed_samples`."""
         is_counted = parse_name(name).step is not None or hints.dates_in(name)
-        return bool(is_counted) or any(pattern.parse(name) for pattern in patterns)
+        return bool(is_counted or first_match(patterns, name))
 
     names = [name for name in folder.folder_names if by_name and _is_named_like_data(name)]
     names = [

@@ -1,6 +1,7 @@
 """The user's own checkpoint names, such as `snap_{step}.bin`."""
 
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from ckptflow.formats.common.names import Name
@@ -27,6 +28,10 @@ class Pattern(NamedTuple):
             rank=rank,
             family=None if rank is None else self.text,
         )
+
+
+def first_match(patterns: Iterable[Pattern], name: str) -> Name | None:
+    return next(filter(None, (pattern.parse(name) for pattern in patterns)), None)
 
 
 def compile_pattern(text: str) -> Pattern:

@@ -5,12 +5,11 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
 
-from ckptflow.formats import generic, guessed, huggingface, torch_save
+from ckptflow.formats import custom, generic, guessed, huggingface, torch_save
 from ckptflow.formats.common import hints
 from ckptflow.formats.common.draft import RunDraft
 from ckptflow.formats.common.names import final_name, is_backup_name, is_save_name, parse_name
 from ckptflow.formats.pointer_text import is_pointed_at
-from ckptflow.formats.table import USER_NAMED
 from ckptflow.model.checkpoints import FINAL_MODEL, SAVES_MARKER, Checkpoint
 from ckptflow.scan.candidates import (
     described,
@@ -53,9 +52,8 @@ def claim_alike(draft: RunDraft) -> None:
         _claim_stragglers(draft)
     elif draft.unclaimed_folders and not draft.folder.listed:
         alike = {name for names in groups.values() if len(names) > 1 for name in names}
-        _claim_named(
-            draft, sorted(filter(_may_name_a_save, draft.unclaimed_folders.keys() - alike))
-        )
+        others = draft.unclaimed_folders.keys() - alike
+        _claim_named(draft, sorted(filter(_may_name_a_save, others)))
 
 
 def needs_company(save: Checkpoint) -> bool:
@@ -66,7 +64,7 @@ def needs_company(save: Checkpoint) -> bool:
         return True
     if not is_folder:
         return save.format == generic.NAME and name.partition(".")[0].isdecimal()
-    if save.name == FINAL_MODEL or save.format == USER_NAMED.name:
+    if save.name == FINAL_MODEL or save.format == custom.NAME:
         return False
     if save.format == huggingface.NAME and huggingface.is_scripted(f.path for f in save.files):
         return huggingface.is_trainers_name(name) or not is_save_name(name)
@@ -226,9 +224,9 @@ def _with_steps(draft: RunDraft, names: Sequence[str]) -> dict[str, int | None]:
 def _inspected(draft: RunDraft, save: Checkpoint) -> Checkpoint:
     """Without the step of its name."""
     source, root, save = draft.folder.source, draft.folder.location, save._replace(step=None)
-    return (
-        inspect(RunScan(name="", source=source, root=root, origin=root), save) if source else save
-    )
+    if source is None:
+        return save
+    return inspect(RunScan(name="", source=source, root=root, origin=root), save)
 
 
 def _written_at(save: Checkpoint) -> int:

@@ -68,15 +68,10 @@ class RunScan:
     @property
     def owned(self) -> set[str]:
         """The real paths of its saves, state files and links."""
-        paths = {
-            file.path for save in self.checkpoints if not save.is_folder for file in save.files
-        }
+        loose = (s for s in self.checkpoints if not s.is_folder or s.name == FINAL_MODEL)
+        files = [*(f for save in loose for f in save.files), *self.withheld, *self.state_files]
+        paths = {*(file.path for file in files), *self.links, *self.copies}
         paths |= {save.name for save in self.checkpoints if save.name != FINAL_MODEL}
-        paths |= {
-            f.path for save in self.checkpoints if save.name == FINAL_MODEL for f in save.files
-        }
-        paths |= {file.path for file in self.withheld}
-        paths |= {*(file.path for file in self.state_files), *self.links, *self.copies}
         return {f"{self.root}/{path}" for path in paths}
 
     @property

@@ -110,9 +110,6 @@ class _Walk:
     def _leads_to_run(self, folder: str) -> bool:
         return f"{self._scan.root}/".startswith(f"{folder}/")
 
-    def _path(self, location: str) -> str:
-        return self._scan.path_to(location)
-
     def _fits(self, location: str, globs: Sequence[str]) -> bool:
         """From the run's folder, or from one around it."""
         folders = {self._scan.root, self._home, *self._above}
@@ -120,10 +117,9 @@ class _Walk:
         return bool(globs) and any(matches(location[len(top) + 1 :], globs) for top in tops)
 
     def _list(self, folder: str) -> dict[str, Kind]:
-        listing = self._source.list(folder)
         return {
             name: kind
-            for name, kind in listing
+            for name, kind in self._source.list(folder)
             if not name.startswith(OWN_PREFIX) or name.startswith(SECRET_PREFIX)
             if f"{folder}/{name}" not in self._skipped
         }
@@ -136,7 +132,7 @@ class _Walk:
         try:
             kinds = self._list(folder)
         except OSError:
-            self._left_out.append(LeftOut(f"{self._path(folder)}/", "unreadable"))
+            self._left_out.append(LeftOut(f"{self._scan.path_to(folder)}/", "unreadable"))
             return
         if not self._leads_to_run(folder) and not why and (why := _why_by_content(kinds)):
             yield from self._read(folder, why)
@@ -174,7 +170,7 @@ class _Walk:
 
     def _leave_folder(self, folder: str, why: str) -> None:
         if not self._count:
-            self._left_out.append(LeftOut(f"{self._path(folder)}/", why))
+            self._left_out.append(LeftOut(f"{self._scan.path_to(folder)}/", why))
             return
         files = size = 0
         pending = [folder]
@@ -188,12 +184,12 @@ class _Walk:
                 status = status_at(self._source, f"{each}/{name}")
                 files, size = files + 1, size + (status.size if status else 0)
         if files:
-            self._left_out.append(LeftOut(f"{self._path(folder)}/", why, files, size))
+            self._left_out.append(LeftOut(f"{self._scan.path_to(folder)}/", why, files, size))
 
     def _judge(self, location: str, kind: Kind, why: str | None) -> None:
         if (status := status_at(self._source, location)) is None:
             return
-        path, name, size = self._path(location), posixpath.basename(location), status.size
+        path, name, size = self._scan.path_to(location), posixpath.basename(location), status.size
         is_included = self._fits(location, self._rules.include)
         if name.startswith(SECRET_PREFIX):
             why = _SECRET

@@ -4,25 +4,24 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
+from ckptflow.formats import custom
 from ckptflow.formats.base import Evidence
 from ckptflow.formats.common.draft import RunDraft
 from ckptflow.formats.common.folders import Folder, describe_os_error
+from ckptflow.formats.common.hints import NO_RUNS
 from ckptflow.formats.common.names import Name
 from ckptflow.formats.pointer_text import claim_pointers
-from ckptflow.formats.table import FORMATS, USER_NAMED
+from ckptflow.formats.table import FORMATS
 from ckptflow.model.checkpoints import FINAL_MODEL, Checkpoint, Pointer, RunProblem
 from ckptflow.scan.companions import attach_files, attach_from_folders
 from ckptflow.scan.folder_saves import claim_folders, describe, holds_checkpoints, recognise
 from ckptflow.scan.guessing import Guesses
 from ckptflow.scan.linked_saves import drop_unclaimed, follow_files, follow_links
-from ckptflow.scan.patterns import Pattern
+from ckptflow.scan.patterns import Pattern, first_match
 from ckptflow.scan.resemblance import claim_alike
 from ckptflow.scan.sisters import sister_folders
 from ckptflow.scan.unfinished import apply_signs, sign_of, unfinished
 
-_NEVER_RUNS = frozenset(
-    {"__pycache__", "__MACOSX", "node_modules", "site-packages", "dist-packages", "lost+found"}
-)
 _RANK_FOLDER = r"(?:(?:global|mp|tp)_)?rank[-_]?(\d{1,6})(?:_pp_rank_(\d{1,4}))?"
 
 
@@ -73,7 +72,9 @@ def read_folder(
         n: child for n, child in draft.unclaimed_folders.items() if _may_hold_saves(child)
     }
     claim_folders(draft, patterns)
-    _claim_patterns(draft, patterns)
+    for name in sorted(draft.unclaimed_files) if patterns else ():
+        if parsed := first_match(patterns, name):
+            draft.add(parsed.as_save(name, custom.NAME), {name: "weights"})
     for entry in FORMATS.values():
         if entry.claim and (draft.unclaimed_files or draft.checkpoints):
             entry.claim(draft)
@@ -100,26 +101,18 @@ def read_folder(
 def _may_hold_saves(folder: Folder) -> bool:
     return not (
         folder.name.startswith(".")
-        or folder.name in _NEVER_RUNS
+        or folder.name in NO_RUNS
         or folder.is_environment
         or any(e.is_scratch_folder(folder) for e in FORMATS.values() if e.is_scratch_folder)
     )
-
-
-def _claim_patterns(draft: RunDraft, patterns: Sequence[Pattern]) -> None:
-    for pattern in patterns:
-        for name in sorted(draft.unclaimed_files):
-            if parsed := pattern.parse(name):
-                draft.add(parsed.as_save(name, USER_NAMED.name), {name: "weights"})
 
 
 def _drop_namesakes(draft: RunDraft) -> None:
     """A bundle's prefix can also be a file's or a folder's name. The later find is left alone."""
     names = [save.name for save in draft.checkpoints if not save.listed]
     if len(set(names)) < len(names):
-        draft.checkpoints = list(
-            {save.name: save for save in reversed(draft.checkpoints)}.values()
-        )[::-1]
+        first = {save.name: save for save in reversed(draft.checkpoints)}
+        draft.checkpoints = list(reversed(first.values()))
 
 
 def _merge_ranks(draft: RunDraft, patterns: Sequence[Pattern]) -> None:
@@ -157,12 +150,10 @@ def _absorb(draft: RunDraft, name: str, inner: RunDraft) -> None:
         for path, kind, message in inner.problems
     ]
     del draft.unclaimed_folders[name]
-    draft.unclaimed_folders.update(
-        {f"{name}/{n}": child for n, child in inner.unclaimed_folders.items()}
-    )
+    draft.unclaimed_folders |= {f"{name}/{n}": sub for n, sub in inner.unclaimed_folders.items()}
     draft.notes += inner.notes
     draft.links += [f"{name}/{link}" for link in inner.links]
-    draft.followed.update({f"{name}/{link}": to for link, to in inner.followed.items()})
+    draft.followed |= {f"{name}/{link}": to for link, to in inner.followed.items()}
 
 
 def relocate(save: Checkpoint, prefix: str) -> Checkpoint:

@@ -2,13 +2,12 @@
 
 import posixpath
 import re
-from collections import Counter
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
 
 from ckptflow.formats.common import hints
-from ckptflow.formats.common.names import word_set, words_of
+from ckptflow.formats.common.names import group_by, word_set, words_of
 from ckptflow.formats.common.roles import role_of
 from ckptflow.model.checkpoints import FINAL_MODEL, FileEntry
 from ckptflow.scan.result import RunScan, ScanOptions
@@ -45,19 +44,12 @@ _CONTROL = re.compile(r"[\x00-\x06\x10-\x1a\x1c-\x1f]")  # not those that a term
 def without_secrets(scan: RunScan, options: ScanOptions) -> RunScan:
     saves, withheld = [], list[FileEntry]()
     for save in scan.checkpoints:
-        files = () if save.listed else save.files
-        others = [file for file in files if file.role in ("other", "config")]
-        is_secret = partial(is_withheld, scan.source, options, save.name)
-        crowds = Counter(posixpath.dirname(file.path) for file in others)
-        found = {
-            file
-            for file in others
-            if is_secret(
-                file.path,
-                scan.locate(file.path),
-                reads=crowds[posixpath.dirname(file.path)] <= _MAX_SEARCHED,
-            )
-        }
+        others = (f for f in save.files if f.role in ("other", "config") and not save.listed)
+        found: set[FileEntry] = set()
+        for files in group_by(others, lambda file: posixpath.dirname(file.path)).values():
+            reads = len(files) <= _MAX_SEARCHED
+            is_secret = partial(is_withheld, scan.source, options, save.name, reads=reads)
+            found |= {file for file in files if is_secret(file.path, scan.locate(file.path))}
         if found and len(found) < len(save.files):
             save = save._replace(files=tuple(f for f in save.files if f not in found))
             withheld += sorted(found)

@@ -1,6 +1,6 @@
 """A run in the making: the formats claim a folder's files for it, one format after another."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from ckptflow.formats.common.damage import DamageError
 from ckptflow.formats.common.decoding import LFS_CAUSE, base_name, is_lfs_pointer
@@ -41,10 +41,11 @@ class RunDraft:
     def add(self, save: Checkpoint, roles: Mapping[str, Role]) -> None:
         """Add a save that is made of these files of the folder, unless all have vanished."""
         self.unclaimed_files.difference_update(roles)
-        entries = (self.folder.entry(name, role) for name, role in roles.items())
-        files = [entry for entry in entries if entry]
-        if files:
-            self.checkpoints.append(with_files(save, [*save.files, *files], self.folder.listed))
+        found = [file for name, role in roles.items() if (file := self.folder.entry(name, role))]
+        if found:
+            files = tuple(sorted([*save.files, *found]))
+            save = save._replace(files=files, problems=(*save.problems, *size_problems(files)))
+            self.checkpoints.append(save._replace(listed=self.folder.listed))
 
     def take_state_file(self, name: str) -> None:
         self.unclaimed_files.discard(name)
@@ -83,12 +84,6 @@ def parse_pointer(data: bytes) -> str:
 def no_name() -> DamageError:
     """Without the text, since a finding may have more readers than the file."""
     return DamageError("corrupt", "its text is not the name of a checkpoint")
-
-
-def with_files(save: Checkpoint, files: Iterable[FileEntry], listed: bool) -> Checkpoint:
-    ordered = tuple(sorted(files))
-    problems = (*save.problems, *size_problems(ordered))
-    return save._replace(files=ordered, problems=problems, listed=listed)
 
 
 def size_problems(files: Sequence[FileEntry]) -> list[Problem]:

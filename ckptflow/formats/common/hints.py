@@ -39,10 +39,8 @@ _RESULT_WORDS = word_set(
     "predictions logits outputs log logs debug plots trace profile"
 )
 _INPUT_WORDS = word_set("pretrained base init initial teacher ref reference backbone production")
-_TOOL_FOLDERS = word_set(
-    "__pycache__ __MACOSX node_modules site-packages dist-packages lost+found .ipynb_checkpoints "
-    ".snapshot .snapshots wandb swanlog triton"
-)
+NO_RUNS = word_set("__pycache__ __MACOSX node_modules site-packages dist-packages lost+found")
+_TOOL_FOLDERS = NO_RUNS | word_set(".ipynb_checkpoints .snapshot .snapshots wandb swanlog triton")
 _MODEL_SUFFIXES = word_set(
     "pt pth ckpt safetensors h5 hdf5 keras msgpack nemo distcp onnx gguf ggml pdparams pdopt "
     "tflite caffemodel solverstate weights params eqx jld2 cbm ubj ocdbt"
