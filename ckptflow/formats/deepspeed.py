@@ -109,9 +109,7 @@ def tags_in(paths: Iterable[str]) -> list[Tag]:
     for path in paths:
         if path.endswith(_SUFFIXES):
             cut = path.rfind("/") + 1
-            if path[:cut] not in tags:
-                tags[path[:cut]] = Tag(path[:cut])
-            tags[path[:cut]].add(path[cut:])
+            tags.setdefault(path[:cut], Tag(path[:cut])).add(path[cut:])
     return [tag for tag in tags.values() if tag.zero or tag.model_ranks or tag.layers]
 
 

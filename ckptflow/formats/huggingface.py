@@ -46,7 +46,7 @@ def recognise(folder: Folder) -> Evidence:
             return Evidence.TRAINING_STATE
     if STATE in files or _ARGUMENTS in files or "model_index.json" in files or _weights_in(files):
         return Evidence.WEIGHTS
-    if re.fullmatch(_TRAINER_FOLDER, final_name(folder.name)):
+    if is_trainers_name(final_name(folder.name)):
         # What a Trainer has written by the time that it gets to the weights.
         has_begun = any(role_of(name) == "config" for name in files)
         has_other_weights = any(generic.role_of(name) == "weights" for name in files)
@@ -109,23 +109,16 @@ def check_layout(layout: Layout) -> Verdict:
 
 
 def _model_problems(paths: set[str], *, needs_weights: bool) -> Iterator[Problem]:
-    weights = [path for path in paths if role_of(path) == "weights" and not path.endswith(".json")]
-    weights = [path for path in weights if not path.endswith("model_states.pt")]
+    no_model = (".json", "model_states.pt")
+    weights = [path for path in paths if role_of(path) == "weights" and not path.endswith(no_model)]
     if needs_weights and not weights:
-        indexes = sorted(path for path in paths if path.endswith(".index.json"))
-        if indexes:
-            yield missing([f"the shards of {indexes[0]}"], "no weights are there")
-        else:
-            name = "adapter_model" if "adapter_config.json" in paths else "model"
-            yield missing([f"{name}.safetensors"], "no weights are there")
-    indexes = sorted(
-        {
-            re.sub(r"-\d+-of-\d+", "", name) + ".index.json"
-            for name in _weights_in(weights)
-            if re.search(r"model-\d+-of-\d+\.\w+$", name)
-        }
-    )
-    if absent := [index for index in indexes if index not in paths]:
+        index = min((path for path in paths if path.endswith(".index.json")), default=None)
+        name = "adapter_model" if "adapter_config.json" in paths else "model"
+        lacking = f"the shards of {index}" if index else f"{name}.safetensors"
+        yield missing([lacking], "no weights are there")
+    shards = (name for name in _weights_in(weights) if re.search(r"model-\d+-of-\d+\.\w+$", name))
+    indexes = {re.sub(r"-\d+-of-\d+", "", name) + ".index.json" for name in shards}
+    if absent := sorted(indexes - paths):
         yield missing(absent, "the shards cannot be loaded without their index")
     if any(p.startswith("adapter_model.") for p in weights) and "adapter_config.json" not in paths:
         yield missing(["adapter_config.json"], "the adapter cannot be loaded without it")

@@ -36,13 +36,9 @@ def claim(draft: RunDraft) -> None:
     if _BACKUP_WEIGHTS in groups and _BACKUP_STATE in draft.unclaimed_files:
         groups[_BACKUP_WEIGHTS][_BACKUP_STATE] = "state"
     for name, roles in groups.items():
-        if (
-            name.endswith(_SHARD_MAP)
-            and len(roles) == 1
-            and b"weight_map" not in draft.folder.peek(name, 4096)
-        ):
-            continue
-        draft.add(_describe(name)._replace(resumable=_BACKUP_STATE in roles or None), roles)
+        is_lone_map = name.endswith(_SHARD_MAP) and len(roles) == 1
+        if not is_lone_map or b"weight_map" in draft.folder.peek(name, 4096):
+            draft.add(_describe(name)._replace(resumable=_BACKUP_STATE in roles or None), roles)
     for name in likely_checkpoints(draft, (".h5", ".hdf5")):
         draft.add(_describe(name), {name: "weights"})
 

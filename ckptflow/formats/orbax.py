@@ -48,25 +48,22 @@ def check_layout(layout: Layout) -> Verdict:
         return Verdict()
     paths = set(layout.paths)
     problems = []
-    if staged := sorted({path.partition(_STAGING)[0] for path in paths if _STAGING in path}):
+    if staged := sorted(_before(_STAGING, paths)):
         problems.append(Problem("truncated", f"item {some(staged)} was not committed"))
     if all(path.endswith((_STEP_METADATA, _MARKER)) for path in paths):
         problems.append(missing(["every item"], "the step holds no data"))
     # Releases that describe their arrays also describe the step and each tree.
-    described = {
-        path.partition("array_metadatas/")[0] for path in paths if "array_metadatas/" in path
-    }
-    needed = {item + _TREE_METADATA for item in described} | (
-        {_STEP_METADATA} if described else set()
-    )
-    needed |= {
-        path.partition("ocdbt.process_")[0] + ocdbt.MANIFEST
-        for path in paths
-        if "ocdbt.process_" in path
-    }
+    described = _before("array_metadatas/", paths)
+    needed = {item + _TREE_METADATA for item in described}
+    needed |= {_STEP_METADATA} if described else set()
+    needed |= {item + ocdbt.MANIFEST for item in _before("ocdbt.process_", paths)}
     if absent := sorted(needed - paths):
         problems.append(missing(absent, "Orbax writes it with the arrays that are there"))
     return Verdict(problems)
+
+
+def _before(part: str, paths: set[str]) -> set[str]:
+    return {path.partition(part)[0] for path in paths if part in path}
 
 
 def claim(draft: RunDraft) -> None:

@@ -117,12 +117,7 @@ def _claim_json(draft: RunDraft, name: str, names: Collection[str]) -> None:
         draft.take_state_file(name)
         draft.pointers.append(Pointer(name, target))
         return
-    has_entries = isinstance(content, dict | list) and content
-    if must_point(name) and not (
-        has_entries or _may_mean_a_save(str(content), names, draft.folder)
-    ):
-        raise corrupt("the JSON names no checkpoint")
-    if must_point(name) and _points_nowhere(as_dict(content), names, draft.folder):
+    if must_point(name) and _points_nowhere(content, names, draft.folder):
         raise corrupt("the JSON names no checkpoint")
     for key, value in as_dict(content).items():
         is_meant = must_point(key) and isinstance(value, str)
@@ -136,8 +131,11 @@ def _is_pointing_key(key: str) -> bool:
     return set() < words_of(key) <= _NEWEST | _NOUNS | _PLACES | _COUNTERS
 
 
-def _points_nowhere(content: dict[str, Any], names: Collection[str], folder: Folder) -> bool:
-    """Whether it has keys for a save, and none under them. A file of scores is no pointer."""
+def _points_nowhere(parsed: object, names: Collection[str], folder: Folder) -> bool:
+    """Whether it names no save, by itself or under its keys for one. Scores are no pointer."""
+    if not (parsed and isinstance(parsed, dict | list)):
+        return not _may_mean_a_save(str(parsed), names, folder)
+    content = as_dict(parsed)
     values = [value for key, value in content.items() if _is_pointing_key(key)]
     if not values or any(type(v) is float and "time" not in k for k, v in content.items()):
         return False

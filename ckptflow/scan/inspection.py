@@ -95,9 +95,8 @@ def _merge(save: Checkpoint, reader: Reader) -> tuple[Problem, ...]:
 
 def _notes(reader: Reader, save: Checkpoint) -> list[Problem]:
     # Notes that come from a whole log do not repeat an old NaN, as its metrics would.
-    if any(entry.metrics_log in reader.files for entry in FORMATS.values()):
-        return reader.notes
+    has_log = any(entry.metrics_log in reader.files for entry in FORMATS.values())
     nonfinite = [f"{key} is {value}" for key, value in save.metrics if not math.isfinite(value)]
-    if not nonfinite:
+    if has_log or not nonfinite:
         return reader.notes
     return [*reader.notes, Problem("nonfinite_metric", some(nonfinite))]

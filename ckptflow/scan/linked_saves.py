@@ -13,6 +13,7 @@ from ckptflow.formats.common.loose_files import is_data_name
 from ckptflow.formats.common.names import is_save_name, parse_name
 from ckptflow.formats.common.roles import role_of
 from ckptflow.scan.folder_saves import holds_checkpoints
+from ckptflow.scan.links import nearest_of
 from ckptflow.scan.patterns import Pattern, first_match
 from ckptflow.sources.uris import lies_in
 
@@ -52,11 +53,7 @@ def drop_unclaimed(draft: RunDraft) -> None:
 def _follow_saves(folder: Folder, root: str, patterns: Sequence[Pattern]) -> None:
     names = [name for name in folder.links if name[0] != "." and not hints.says_input(name)]
     if len(names) > MAX_LINKS:
-        names = [
-            n
-            for n in names
-            if hints.says_checkpoint(n) or hints.says_step(n) or first_match(patterns, n)
-        ]
+        names = [n for n in names if _counts_saves(n) or first_match(patterns, n)]
     found = []
     for name in names:
         kind, target = folder.target_of(name)
@@ -70,7 +67,7 @@ def _follow_saves(folder: Folder, root: str, patterns: Sequence[Pattern]) -> Non
     for name, kind, target in found:
         # Tools that store by content give equal files of different saves one target.
         is_own = kind == "file" and parse_name(name).step is not None
-        if is_own or not any(lies_in(target, each) for each in taken):
+        if is_own or not nearest_of(target, taken):
             folder.follow(name, kind, target)
             taken.add(target)
 
@@ -86,10 +83,14 @@ def _lies_elsewhere(target: str, root: str) -> bool:
     return not lies_in(target, root) or target.startswith(f"{root.removesuffix('/')}/.")
 
 
+def _counts_saves(name: str) -> bool:
+    return hints.says_step(name) or hints.says_checkpoint(name)
+
+
 def _may_name_a_folder(name: str, patterns: Sequence[Pattern]) -> bool:
     if is_save_name(name) or first_match(patterns, name):
         return True
-    is_numbered = name.isdecimal() or hints.says_step(name) or hints.says_checkpoint(name)
+    is_numbered = name.isdecimal() or _counts_saves(name)
     return is_numbered and parse_name(name).step is not None and not hints.says_data(name)
 
 

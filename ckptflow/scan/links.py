@@ -38,7 +38,7 @@ def with_outside_links(
     targets: dict[str, list[str]] = {}
     for location in locations:
         target = source.resolve(location)
-        root = _nearest(target, by_root)
+        root = nearest_of(target, by_root)
         if root and root != posixpath.dirname(location):
             targets.setdefault(root, []).append(target)
 
@@ -59,7 +59,7 @@ def without_borrowers(runs: Sequence[RunScan]) -> list[RunScan]:
     def is_borrowed(run: RunScan, save: Checkpoint) -> bool:
         paths = [file.path for file in save.files if file.role == "weights"] or [save.name]
         target = run.source.resolve(run.locate(paths[0]))
-        lender = by_root.get(_nearest(target, by_root))
+        lender = by_root.get(nearest_of(target, by_root))
         if lender is None or lender is run:
             return False
         return any(lender.locate(f.path) == target for s in lender.checkpoints for f in s.files)
@@ -71,7 +71,7 @@ def without_borrowers(runs: Sequence[RunScan]) -> list[RunScan]:
     ]
 
 
-def _nearest(path: str, known: Container[str]) -> str:
+def nearest_of(path: str, known: Container[str]) -> str:
     """The path or the first folder above it that is known; empty if none is."""
     while path and path not in known:
         path = path.rpartition("/")[0]
@@ -93,7 +93,7 @@ def _owners(run: RunScan) -> dict[str, str]:
 
 def _owner_of(target: str, run: RunScan, owners: dict[str, str]) -> str | None:
     root = posixpath.join(run.root, "")
-    return owners.get(_nearest(target[len(root) :], owners)) if target.startswith(root) else None
+    return owners.get(nearest_of(target[len(root) :], owners)) if target.startswith(root) else None
 
 
 def _is_alias_name(name: str) -> bool:

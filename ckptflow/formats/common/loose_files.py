@@ -5,24 +5,20 @@ from collections.abc import Iterable
 from ckptflow.formats.common.content import HEAD_BYTES, is_text
 from ckptflow.formats.common.draft import RunDraft
 from ckptflow.formats.common.folders import Folder
-from ckptflow.formats.common.names import group_by, parse_name, without_digits, words_of
+from ckptflow.formats.common.names import group_by, parse_name, without_digits, word_set, words_of
 from ckptflow.formats.common.roles import role_of
 
-_SAVE_WORDS = {
-    *("checkpoint", "checkpoints", "ckpt", "ckpts", "chkpt"),
-    *("model", "models", "weights", "snapshot", "snapshots"),
-}
-_HINT_WORDS = {
-    *_SAVE_WORDS,
-    *("epoch", "step", "iter", "iteration", "best", "last", "latest", "final"),
-    *("net", "generator", "discriminator", "ema", "policy", "actor", "critic", "agent"),
-    *("optimizer", "optim", "scheduler", "consolidated"),
-}
-_DATA_WORDS = {
-    *("data", "dataset", "datasets", "labels", "targets", "tokens", "shard", "chunk", "replay"),
-    *("features", "feats", "embeddings", "latents", "activations", "cache", "cached", "rng"),
-    *("logits", "preds", "predictions", "samples", "stats", "results"),
-}
+_SAVE_WORDS = word_set(
+    "checkpoint checkpoints ckpt ckpts chkpt model models weights snapshot snapshots"
+)
+_HINT_WORDS = _SAVE_WORDS | word_set(
+    "epoch step iter iteration best last latest final net generator discriminator ema policy actor "
+    "critic agent optimizer optim scheduler consolidated"
+)
+_DATA_WORDS = word_set(
+    "data dataset datasets labels targets tokens shard chunk replay features feats embeddings "
+    "latents activations cache cached rng logits preds predictions samples stats results"
+)
 _WEIGHT_MARKS = (b".weight", b"state_dict", b"optimizer", b"keras_version", b"layer_names")
 _SNIFF_BYTES = 16384
 _MAX_FAILED_SNIFFS = 8

@@ -14,6 +14,7 @@ from ckptflow.formats.common.damage import (
 )
 from ckptflow.formats.common.decoding import LFS_CAUSE, escape_non_utf8, is_lfs_pointer, parse_json
 from ckptflow.formats.common.folders import describe_os_error
+from ckptflow.formats.common.names import group_by
 from ckptflow.formats.common.roles import may_be_empty
 from ckptflow.model.checkpoints import FINAL_MODEL, Checkpoint, Problem
 from ckptflow.sources.base import FileSource, NotAFileError, status_at
@@ -49,7 +50,7 @@ class Reader:
         self._siblings = siblings
         self._save = save
         self.reported: list[Problem] = []
-        self._damaged: dict[str, DamageError] = {}
+        self._damaged: dict[str, tuple[str, str]] = {}  # a finding's kind, and the cause
 
     def read(
         self, path: str, check: Callable[[BinaryIO, int], T], *, is_data: bool = True
@@ -70,13 +71,13 @@ class Reader:
                 file.seek(0)
                 return check(file, size)
         except DamageError as error:
-            self._damaged[path] = DamageError(error.kind, error.cause)  # frames may hold the file
+            self._damaged[path] = error.kind, error.cause  # its frames may hold the file
         except MemoryError:
-            self._damaged[path] = DamageError("unreadable", "there is too little memory to read it")
+            self._damaged[path] = "unreadable", "there is too little memory to read it"
         except (FileNotFoundError, NotADirectoryError):
-            self._damaged[path] = DamageError("missing_file", "vanished during the scan")
+            self._damaged[path] = "missing_file", "vanished during the scan"
         except OSError as error:
-            self._damaged[path] = DamageError("unreadable", describe_os_error(error))
+            self._damaged[path] = "unreadable", describe_os_error(error)
         return None
 
     def _open(self, path: str) -> BinaryIO:
@@ -117,15 +118,9 @@ class Reader:
 
     def problems(self) -> list[Problem]:
         """All that was found, with files that failed for one cause named together."""
-        by_cause: dict[tuple[str, str], list[str]] = {}
-        for path, error in sorted(self._damaged.items()):
-            by_cause.setdefault((error.kind, error.cause), []).append(path)
-        damaged = [
-            Problem(kind, f"{some(paths)}: {cause}") for (kind, cause), paths in by_cause.items()
-        ]
-        return [
-            Problem(kind, escape_non_utf8(message)) for kind, message in damaged + self.reported
-        ]
+        by_cause = group_by(sorted(self._damaged), lambda path: self._damaged[path])
+        damaged = [Problem(kind, f"{some(them)}: {why}") for (kind, why), them in by_cause.items()]
+        return [Problem(kind, escape_non_utf8(text)) for kind, text in damaged + self.reported]
 
 
 def read_json(file: BinaryIO, size: int) -> Any:

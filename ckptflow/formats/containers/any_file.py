@@ -42,7 +42,7 @@ def check_file(
                 if not content:  # its members' names are all it tells
                     named = (name for name in archive.namelist() if re.search(OPTIMIZER_KEY, name))
                     content = Content(dict.fromkeys(named, ...))
-                return extract(content) if extract and content else None
+                return extract(content) if extract else None
         if (is_text(head) or head.isdigit()) and _may_be_text(reader, path):
             return None
         if path.endswith(".safetensors"):
