@@ -35,9 +35,8 @@ class Guesses:
 
     def holds_back(self, prefix: str, draft: RunDraft) -> bool:
         names = prefix.split("/")
-        self._runs += (
-            [prefix] if draft.checkpoints and not any(map(hints.says_input, names)) else []
-        )
+        if draft.checkpoints and not any(map(hints.says_input, names)):
+            self._runs.append(prefix)
         if draft.checkpoints or draft.folder.listed or any(map(hints.says_data_folder, names)):
             return False
         kinds = list(map(hints.kind_of, draft.unclaimed_files))

@@ -57,9 +57,10 @@ def _follow_saves(folder: Folder, root: str, patterns: Sequence[Pattern]) -> Non
     found = []
     for name in names:
         kind, target = folder.target_of(name)
+        if kind not in ("file", "folder") or not _lies_elsewhere(target, root):
+            continue
         may_name = _may_name_a_folder if kind == "folder" else _may_name_a_file
-        is_outside = kind in ("file", "folder") and _lies_elsewhere(target, root)
-        if kind and is_outside and may_name(name, patterns):
+        if may_name(name, patterns):
             found.append((name, kind, target))
     # Of several links to one save, the numbered one is the save and the others are its aliases.
     found.sort(key=lambda link: (link[1] == "file", _alias_rank(link[0], link[2]), link[0]))

@@ -42,9 +42,6 @@ def _saves_in(paths: list[str], patterns: Sequence[Pattern]) -> list[Checkpoint]
 
 
 def _is_on_disk(folder: Folder, save: Checkpoint) -> bool:
-    paths = (
-        [save.name]
-        if save.is_folder and save.name != FINAL_MODEL
-        else [file.path for file in save.files]
-    )
-    return any(map(folder.holds, paths))
+    if save.is_folder and save.name != FINAL_MODEL:
+        return folder.holds(save.name)
+    return any(folder.holds(file.path) for file in save.files)

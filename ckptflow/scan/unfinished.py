@@ -15,9 +15,8 @@ def sign_of(folder: Folder) -> str | None:
     """Of a save that is not taken for one. In a run's folder, it would speak of the job."""
     if parse_name(final := final_name(folder.name)).step is None or hints.says_experiment(final):
         return None
-    sign = next(
-        filter(hints.is_unfinished_sign, folder.files), final != folder.name and folder.name
-    )
+    own_name = folder.name if final != folder.name else None
+    sign = next(filter(hints.is_unfinished_sign, folder.files), own_name)
     return sign if sign and not holds_a_run(folder, by_logs=False) else None
 
 

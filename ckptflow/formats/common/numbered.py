@@ -76,11 +76,8 @@ def check_shard_index(reader: Reader, path: str) -> None:
     if index is None:
         return
     folder = path[: path.rfind("/") + 1]
-    named: set[str] = set()
-    for value in as_dict(index.get("weight_map")).values():
-        named.update(
-            n for n in (value if isinstance(value, list) else [value]) if isinstance(n, str)
-        )
+    shards = (v if isinstance(v, list) else [v] for v in as_dict(index.get("weight_map")).values())
+    named = {name for names in shards for name in names if isinstance(name, str)}
     absent = sorted(folder + name for name in named if folder + name not in reader.files)
     if not named:
         reader.report(Problem("corrupt", f"{path}: its weight_map names no shard"))
