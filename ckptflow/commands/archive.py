@@ -23,7 +23,6 @@ from ckptflow.pipeline.parse import (
 from ckptflow.pipeline.results import PassResult, RunResult
 from ckptflow.rules.unsafe import Outcome
 from ckptflow.runs.skipping import note_upload, outcome_in
-from ckptflow.runs.state import RunState
 from ckptflow.runs.workspace import Workspace
 
 _POLL = 1.0  # seconds
@@ -69,7 +68,7 @@ def archive(
         for run in result.runs:
             sent.setdefault(run.name, []).extend(run.uploaded)
         may_finish = any(_outcome(run).may_finish for run in result.runs) and not result.errors
-        rests = any(map(_only_has_to_rest, result.states)) and not result.errors
+        rests = any(state.only_has_to_rest for state in result.states) and not result.errors
         until = max(deadline if may_finish else 0, rested_at if rests else 0)
         if (left := until - time.monotonic()) <= 0:
             break
@@ -88,12 +87,6 @@ def archive(
         replace(r, uploaded=sent[r.name], errors=reasons_for_alarm(r, alone)) for r in result.runs
     ]
     return replace(result, runs=runs)
-
-
-def _only_has_to_rest(state: RunState) -> bool:
-    """What cannot be checked is whole after a few seconds, which a job's last line can spare."""
-    writing = (row for row in state.history.versions if row.status == "writing")
-    return any(row.id in state.here and not row.checkpoint.problems for row in writing)
 
 
 def reasons_for_alarm(result: RunResult, alone: bool = False) -> Errors:

@@ -4,6 +4,7 @@ All the ranks of a job may call it at once. They decide one after the other, und
 lock, so the first restores and the others find its work done.
 """
 
+import time
 from collections.abc import Container, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
@@ -217,6 +218,7 @@ class _Resume:
     before: frozenset[str] = frozenset()
     is_beside: bool = False  # the job goes on from another run's save, and gets this one's too
     refuses_unknown_files: bool = False  # its command needs a save's path
+    has_waited: bool = False
     has_moved: bool = False
     has_made_room: bool = False
     needs_room: tuple[Run, Sequence[Version]] | None = None  # for these saves
@@ -236,6 +238,10 @@ class _Resume:
     def attempt(self, state: RunState, lock: FolderLock | None) -> Restored | None:
         """None if the folder has to be looked at again."""
         run, root = state.run, state.run.scan.root
+        if state.only_has_to_rest and not (self.has_waited or is_uri(root)):
+            self.has_waited = True
+            time.sleep(run.settings.timers.quiet)
+            return None
         for before in sorted({frozenset(), self.before}, key=len):
             choice = partial(latest_but, before=before)
             state = read_until_sure(state, choice, record=run.name in self.registry.runs)
@@ -324,7 +330,7 @@ class _Resume:
         if wanted or is_misled(state, group):
             prepare_folder(lock.root, run.settings.archive)
             if wanted:  # first, since a repeat after a kill would find nothing to fetch
-                restore_run_files(state, lock.root, top, group)
+                restore_run_files(state, lock.root, top, group, renew=bool(state.here))
             fetched = fetch(state, wanted, lock.root, lock, "set aside")
             point_at(state, group, lock.root, redirect=True)
         fill_fixed_names(state, group, moves, lock.root)
@@ -334,8 +340,10 @@ class _Resume:
         """A folder without a save or a name is left for the first pass to name."""
         run, start = state.run, None
         if group or state.here or run.name in self.registry.runs:
+            # A new folder below the given one continues only the run that was chosen.
+            top = run.scan.root if self.is_beside else self.given.root
             with if_writable():
-                start = record_restore(state, fetched, self.launch, group, top=self.given.root)
+                start = record_restore(state, fetched, self.launch, group, top=top)
         if start is None:
             return None
         if group and has_finished(state.history):  # or `prune --finished` would clear it

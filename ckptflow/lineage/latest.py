@@ -243,6 +243,9 @@ def _pointers(
         return _own_pointers(history, disk)
     if last_followed:
         return _Pointers(last_followed)
+    if not newest.checkpoint.checkable and archive.pointed_in == newest.place:
+        # Only the trainer's pointer can tell whether such a save was finished.
+        return _Pointers(archive.pointers, archive.pointed_at)
     margin = copy_time(newest) if newest.time is None else 0
     is_in_view = archive.pointed_at + margin >= (newest.saved_at or 0)
     is_in_view = is_in_view and archive.pointed_in == newest.place

@@ -1,15 +1,12 @@
 """Which state of a run's unknown files a job goes on with, and which states are superseded."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 
+from ckptflow.lineage.cut_short import sign_of_a_cut, state_in
 from ckptflow.model.history import ArchiveView, DiskView, History
-from ckptflow.model.starts import Start
 from ckptflow.model.versions import Group, Version
 
 STATES_KEPT = 3
-_DYING = 5.0  # seconds between a job's last write and the notice of its end
-_VARIES_BY = 0.9  # a file whose size is not fixed may shrink so much from one state to the next
 
 
 def current_state(
@@ -60,40 +57,10 @@ def _is_no_progress(history: History, rows: Sequence[Version]) -> bool:
     is_foreign = start.writer != last.writer and not (
         start.is_launch and last.place.path.startswith(f"{start.place.path}/")
     )
-    had, has = _sizes(earlier[-1]), _sizes(last)
-    lacks_some = has.keys() < had.keys()
+    lacks_some = state_in(last).keys() < state_in(earlier[-1]).keys()
     if (lacks_some and is_foreign) or (not last.stored and (is_foreign or lacks_some)):
         return True
-    return not (last.is_accepted or _was_outlived(last, start)) and looks_cut_short(
-        last, earlier[-3:]
-    )
-
-
-def _was_outlived(row: Version, start: Start) -> bool:
-    """Whether its job is known to have finished writing it."""
-    if start.end and start.end.by != "vanished":
-        return start.end.by == "finished" or start.end.at > row.source_time + _DYING
-    return start.lease is not None and row.stored
-
-
-def _sizes(row: Version) -> dict[str, int]:
-    files = [file for file in row.checkpoint.files if file.role != "other"]
-    return {file.path: file.size or 0 for file in files or row.checkpoint.files}
-
-
-def looks_cut_short(last: Version, earlier: Sequence[Version]) -> bool:
-    """A file is shorter than it has been, or lags behind those that it was always written with."""
-    now = {file.path: file for file in last.checkpoint.files}
-    before = [{file.path: file for file in row.checkpoint.files} for row in earlier]
-    usual = set(_sizes(earlier[-1])).intersection(now, *before)
-    for path in usual:
-        sizes = {files[path].size or 0 for files in before}
-        is_fixed = len(sizes) == 1 < len(before)
-        if (now[path].size or 0) < min(sizes) * (1 if is_fixed else _VARIES_BY):
-            return True
-    steps, usual = [*pairwise(before)], {path for path in usual if "best" not in path.lower()}
-    always = {p for p in usual if steps and all(a[p].mtime_ns != b[p].mtime_ns for a, b in steps)}
-    return len({now[path].mtime_ns == before[-1][path].mtime_ns for path in always}) == 2
+    return not last.is_accepted and bool(sign_of_a_cut(last, earlier, start))
 
 
 def superseded(history: History) -> set[str]:

@@ -290,9 +290,9 @@ ADVICE = {
         [_RESUME],
     ),
     "unrecognised": Advice(
-        "A likely checkpoint was not recognised",
-        "If it is one, add its name to `patterns`. If not, add it to `exclude`.",
-        [_in_the_folder("To list what is left out", "check", left_out=True)],
+        "A likely checkpoint has a key that cannot be read",
+        "Give the trainer its path without a final slash, and copy the object to a plain key.",
+        [],
     ),
     "dangling_pointer": Advice(
         "A pointer file names a missing checkpoint",

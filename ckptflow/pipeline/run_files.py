@@ -23,10 +23,12 @@ from ckptflow.model.versions import Group
 from ckptflow.runs.loading import refreshed
 from ckptflow.runs.reporting import report_folder
 from ckptflow.runs.state import RunState
-from ckptflow.sources.base import kind_at
+from ckptflow.scan.unknown import may_be_state
+from ckptflow.sources.base import kind_at, status_at
 from ckptflow.sources.locations import LOCAL
 from ckptflow.stores.base import Lock
 from ckptflow.text import count, some
+from ckptflow.workdir.moving import free_place, move
 from ckptflow.workdir.pointers import write_if_absent
 
 
@@ -65,9 +67,17 @@ def archive_run_files(state: RunState, *, anew: bool) -> None:
 
 
 def restore_run_files(
-    state: RunState, root: Path, top: Path | None = None, chosen: Group | None = None
+    state: RunState,
+    root: Path,
+    top: Path | None = None,
+    chosen: Group | None = None,
+    *,
+    renew: bool = False,
 ) -> None:
-    """Never over a file that is there. `top` is the folder that was given, if `root` lies below."""
+    """`top` is the folder that was given, if `root` lies below.
+
+    A file that is there stays, unless the job is to `renew` the folder's older training state.
+    """
     top, chosen = top or root, chosen or state.history.latest
     names = {row.name for row in state.history.versions}
     outside = []
@@ -76,7 +86,9 @@ def restore_run_files(
         for path, file in archived_run_files(ledger, save, state.history.versions).items():
             levels = levels_up(path)
             home = Path(os.path.normpath(folder / ("../" * levels)))
-            if _is_there(home, inner := path[3 * levels :]):
+            inner = path[3 * levels :]
+            is_outdated = renew and _is_older_state(home, inner, file.mtime_ns)
+            if _is_there(home, inner) and not is_outdated:
                 continue
             if not home.is_relative_to(top):
                 outside.append(path)
@@ -89,6 +101,9 @@ def restore_run_files(
                 if chosen and home != root and (old := pointed_from_above(inner, data, names)):
                     data = redirected(data, old, chosen[0].name, str(root), ())
                 access = ledger.access_for_a_copy(key_of(ledger, file), file.access)
+                if is_outdated:
+                    move(home / inner, place := free_place(root, "run-file") / inner)
+                    log.warning(f"{path} was older than the archive's, and is now {place}")
                 write_if_absent(home, inner, data, file.mtime_ns, access)
             except (DamagedObjectError, NotADirectoryError, FileExistsError) as error:
                 log.warning(f"{path} was not restored: {error}")
@@ -112,3 +127,10 @@ def _is_there(home: Path, path: str) -> bool:
     """Or a link stands on the way to it, through which nothing is written."""
     location = os.path.join(home, path)
     return kind_at(LOCAL, location) is not None or LOCAL.resolve(location) != location
+
+
+def _is_older_state(home: Path, path: str, mtime_ns: int) -> bool:
+    status = status_at(LOCAL, location := os.path.join(home, path))
+    if not status or status.kind != "file" or LOCAL.resolve(location) != location:
+        return False
+    return status.mtime_ns < mtime_ns and may_be_state(path)

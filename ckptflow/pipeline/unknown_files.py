@@ -36,7 +36,7 @@ def restore_unknown_files(
         move(root / path, place / path)
     if left:
         log.warning(f"{some(left, 4)} belonged to another state, and is now in {place}")
-    restore_run_files(state, root, top, [row])
+    restore_run_files(state, root, top, [row], renew=bool(state.here))
     return fetched
 
 

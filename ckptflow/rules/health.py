@@ -10,12 +10,13 @@ from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
 
+from ckptflow.lineage.cut_short import sign_of_a_cut
 from ckptflow.lineage.grouping import is_regular
 from ckptflow.model.health import Diagnosis, Ruling
 from ckptflow.model.history import History
 from ckptflow.model.saves import Save
 from ckptflow.model.values import Values
-from ckptflow.model.versions import Version, branch_to, by_series
+from ckptflow.model.versions import Version, branch_to, by_series, known_saves
 from ckptflow.text import count
 from ckptflow.values.judging import creeping_growth, fatal_flaws, is_trained, judge
 
@@ -26,10 +27,11 @@ _WORST_FIRST = {"bad": 0, "suspect": 1}
 
 
 def with_health(history: History, rulings: Sequence[Ruling], *, by_values: bool) -> History:
-    """Without `by_values`, only what people said counts."""
+    """Without `by_values`, no tensor and no metric counts."""
     complete = [version for version in history.versions if version.status == "complete"]
     decided = _decided(history, rulings)
     found = _Diagnoses(decided).of(history) if by_values else decided
+    found |= {key: each for key, each in _cut_short(history) if key not in decided}
     if any(each.health in _WORST_FIRST for each in found.values()):
         found = with_stretches(complete, _spread(history.saves, found))
     unread = Diagnosis()
@@ -62,6 +64,23 @@ def _decided(history: History, rulings: Sequence[Ruling]) -> dict[str, Diagnosis
         decided |= dict.fromkeys((row.id for row in named), diagnosis)
         unnamed -= {row.id for row in named}
     return decided
+
+
+def _cut_short(history: History) -> Iterator[tuple[str, Diagnosis]]:
+    """Of the saves that cannot be checked. One that its job has gone on from was meant."""
+    rows = [v for v in known_saves(history.versions) if v.status == "complete"]
+    if all(row.checkpoint.checkable for row in rows):
+        return
+    starts = {start.id: start for start in history.starts}
+    for series in by_series(rows).values():
+        whole: list[Version] = []
+        for row, after in zip(series, [*series[1:], None], strict=True):
+            is_last = after is None or (after.start != row.start and starts[after.start].is_launch)
+            is_open = is_last and not row.checkpoint.checkable
+            if is_open and (sign := sign_of_a_cut(row, whole, starts[row.start])):
+                yield row.id, Diagnosis("bad", sign)
+            else:
+                whole.append(row)
 
 
 def _going_on_from(

@@ -27,6 +27,7 @@ _SAMPLE_SIZE = 64 << 10
 # How far apart a copy or a download can leave one checkpoint's mtimes: seconds, bytes a second.
 _COPY_OF_WEIGHTS = (2.0, 20e6)
 _COPY_OF_ALL = (60.0, 2e6)
+_SAVES_TIMED = 3
 _SIBLINGS_COMPARED = 4
 _OF_EACH_SAVE = ("weights", "optimizer", "scheduler", "rng", "state")
 
@@ -282,7 +283,7 @@ def _partly_rewritten(
         new, stale = _left_behind(scan, save, files, rows, ledger)
         remedy = "If the trainer no longer writes it, delete it"
     else:
-        new, stale = _long_before_the_rest(save, files, now)
+        new, stale = _long_before_the_rest(scan, save, files, now)
         remedy = "If it was only copied slowly, touch it"
     if not (new and (old := next(stale, None))) or _is_meant(old, new, rows):
         return None
@@ -340,7 +341,7 @@ def _go_together(old: FileEntry, new: FileEntry) -> bool:
 
 
 def _long_before_the_rest(
-    save: Checkpoint, files: list[FileEntry], now: float
+    scan: RunScan, save: Checkpoint, files: list[FileEntry], now: float
 ) -> tuple[FileEntry | None, Iterator[FileEntry]]:
     """At first sight, of a name that is saved over: a new file, and those that it left behind."""
     own = [file for file in save.files if _is_state(file) and file.role == "weights"]
@@ -348,6 +349,10 @@ def _long_before_the_rest(
         return None, iter(())
     new, (seconds, speed) = max(own, key=attrgetter("mtime_ns")), _COPY_OF_ALL
     limit = new.mtime_ns - (10 * seconds + sum(file.size or 0 for file in files) / speed) * 1e9
+    # Numbered saves are not saved over, so theirs shows how slowly the folder was copied.
+    numbered = [each for each in scan.checkpoints if "{" in each.series][-_SAVES_TIMED:]
+    times = ([file.mtime_ns for file in each.files] or [0] for each in numbered)
+    limit -= min((max(each) - min(each) for each in times), default=0)
     # An export that was added later leaves the save's own weights behind too.
     is_added = any(file.mtime_ns < limit and not _go_together(file, new) for file in own)
     old = (file for file in files if file.mtime_ns < limit and _go_together(file, new))

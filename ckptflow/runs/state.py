@@ -107,6 +107,12 @@ class RunState:
         """Those of `here` that a trainer would find."""
         return self.here - self.aside
 
+    @property
+    def only_has_to_rest(self) -> bool:
+        """Whether a save that cannot be checked will be whole after a few quiet seconds."""
+        writing = (row for row in self.history.versions if row.status == "writing")
+        return any(row.id in self.here and not row.checkpoint.problems for row in writing)
+
     def source_of(self, row: Version) -> FileSource:
         """Through which its files are found under their own paths."""
         scan = self.run.scan

@@ -319,7 +319,9 @@ def test_a_flag_that_is_advised_comes_in_the_command_as_it_was_typed(site):
     assert follow(site("restore", "--copy", "--to", "taken", "--", NAME, status=3)).path.is_dir()
 
     Trainer("weights", seed=2).save(10, resumable=False)
-    assert follow(site("resume", "weights", status=3)).out == ""
+    assert follow(site("resume", "weights", status=3)).path.name == "checkpoint-10"
+    Trainer("cut", seed=3).save(10).path(10).joinpath("model.safetensors").write_bytes(b"")
+    assert follow(site("resume", "cut", status=3)).out == ""
 
 
 def test_advice_for_several_hosts_names_a_node(folder_archive):

@@ -13,7 +13,7 @@ from ckptflow.commands.run import run_pass
 from ckptflow.config.loading import load_settings
 from ckptflow.expectations.stage import validate
 from ckptflow.runs.workspace import Workspace
-from ckptflow.scan.unknown import likely_saves
+from ckptflow.scan.unknown import strays_in
 from tests.commands.test_health import Floats
 from tests.flows.conftest import receiver  # noqa: F401
 from tests.flows.support import eventually
@@ -241,13 +241,14 @@ def test_saves_that_came_and_went_unseen(archive, trainer, looks, missed):
 def test_a_save_that_appears_during_the_scan_is_no_stranger(archive, trainer, monkeypatch):
     def save_first(*arguments):
         trainer.save(20)
-        return likely_saves(*arguments)
+        return strays_in(*arguments)
 
     trainer.save(10)
-    monkeypatch.setattr("ckptflow.scan.surroundings.likely_saves", save_first)
+    monkeypatch.setattr("ckptflow.scan.net.strays_in", save_first)
     archive.run(trainer.folder)
 
     assert archive.table("findings") == []
+    assert "unknown files" not in archive.names()
 
 
 @pytest.mark.parametrize(("steps", "stalled"), [((50, 60), [1]), ((10, 20), [0, 1])])

@@ -46,7 +46,7 @@ def kill(folder_archive, monkeypatch):
 
 
 def test_the_mark_of_a_whole_save_goes_first(uri, bucket, proxy, folder_archive, trainer):
-    for key in (f"{OLD}/", f"{OLD}.txt", f"{OLD}0.txt"):
+    for key in (f"{OLD}/", f"{OLD}.log", f"{OLD}0.log"):
         bucket.put(key, b"")
     folder_archive("prune", uri, *RULES)
     assert not proxy.seen("DELETE") + proxy.seen("PUT")
@@ -54,7 +54,7 @@ def test_the_mark_of_a_whole_save_goes_first(uri, bucket, proxy, folder_archive,
     folder_archive("prune", uri, *RULES, "--apply", "--allow-same-disk")  # it may lie in memory
 
     assert proxy.seen("DELETE")[0].target.endswith(f"{OLD}/trainer_state.json")
-    assert bucket.tops("exp") == ["checkpoint-10.txt", "checkpoint-100.txt", "checkpoint-20"]
+    assert bucket.tops("exp") == ["checkpoint-10.log", "checkpoint-100.log", "checkpoint-20"]
     assert folder_archive.names(on_disk=False) == names(10)
     folder_archive("restore", "exp", "--all", "--copy", "--to", "back")
     assert contents("back", "checkpoint-10") == contents(trainer.folder, "checkpoint-10")

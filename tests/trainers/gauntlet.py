@@ -34,6 +34,10 @@ class Trainer:
     title: str  # of its rows in the page
     script: str
     good_save: tuple[str, ...]  # a glob for a file of each save of step 4
+    has_tensors: bool = True
+
+    def meets(self, fault):
+        return self.has_tensors or fault != "nan"
 
     @property
     def words(self):
@@ -50,6 +54,7 @@ TRAINERS = {
         "Keras", "with_keras.py", ("out/backup/latest.weights.h5", "out/model-02.keras")
     ),
     "ddp": Trainer("DDP under torchrun", "with_ddp.py", ("out/snapshot.pt",)),
+    "xgboost": Trainer("XGBoost", "with_xgboost.py", ("out/model_4.ubj",), has_tensors=False),
 }
 KERAS_IN_ONE_FOLDER = Trainer(
     "Trainer, given its save", "with_keras_given.py", ("out/model-02.weights.h5",)
@@ -62,12 +67,6 @@ FAULTS = {
     "hang": "Hang",
 }
 DISKS = ("same", "empty")
-
-_BACKUP = "ckptflow takes Keras' backup folder for a run of its own, and does not restore it"
-KNOWN_FAILURES = {
-    **{("keras", fault, "empty"): _BACKUP for fault in FAULTS},
-    **{("keras", fault, "same"): _BACKUP for fault in ("midsave", "nan")},
-}
 
 
 class Job:

@@ -1,7 +1,7 @@
 """docs/trainers.md says what the gauntlet runs and finds. This needs no framework."""
 
 from ckptflow.cli.main import build_app
-from tests.trainers.gauntlet import DISKS, FAULTS, KNOWN_FAILURES, TRAINERS, table, words_of
+from tests.trainers.gauntlet import FAULTS, TRAINERS, table, words_of
 
 
 def test_each_line_belongs_to_a_trainer_of_the_gauntlet():
@@ -14,10 +14,7 @@ def test_every_line_parses():
 
 
 def test_the_results_are_the_gauntlets():
-    def cell(*case):
-        return " / ".join("**fail**" if (*case, d) in KNOWN_FAILURES else "pass" for d in DISKS)
-
     assert table("The gauntlet") == {
-        trainer.title: {title: cell(name, fault) for fault, title in FAULTS.items()}
-        for name, trainer in TRAINERS.items()
+        each.title: {title: "pass / pass" if each.meets(f) else "" for f, title in FAULTS.items()}
+        for each in TRAINERS.values()
     }

@@ -59,19 +59,18 @@ save(step)
         ("save(10); sys.exit(7)", 7, [10]),
         ("save(10); os.kill(os.getpid(), 9)", 137, [10]),
         ("save(10); save(20, missing=5)", 3, [10]),
-        ("os.mkdir('out'); open('out/my.model', 'wb').write(os.urandom(3_000_000))", 3, []),
+        ("os.mkdir('out'); open('out/my.model', 'wb').write(os.urandom(3_000_000))", 0, [None]),
     ],
 )
 def test_the_exit_status(archive, script, status, steps):
     assert (execute(job(script)).returncode, stored(archive)) == (status, steps)
 
 
-def test_a_save_that_cannot_be_checked_is_stored_once_the_job_has_succeeded(archive):
+def test_a_save_that_cannot_be_checked_is_stored_though_the_job_has_failed(archive):
     Path("ckptflow.toml").write_text('patterns = ["snap_{step}.dat"]')
     script = "os.makedirs('out', exist_ok=True); open('out/snap_5.dat', 'w').write('x' * 99)"
 
-    assert (execute(job(script + "; sys.exit(1)")).returncode, stored(archive)) == (1, [])
-    assert (execute(job(script), "--fresh").returncode, stored(archive)) == (0, [5])
+    assert (execute(job(script + "; sys.exit(1)")).returncode, stored(archive)) == (1, [5])
 
 
 @pytest.mark.parametrize("threads", [None, "7"])

@@ -22,6 +22,7 @@ from ckptflow.text import some
 
 T = TypeVar("T")
 _MAX_LFS_POINTER_BYTES = 1024
+_OF_ANY_TRAINER = ("torch", "generic", "guessed", "custom")
 
 
 class Reader:
@@ -43,7 +44,7 @@ class Reader:
         self.unchecked: set[str] = set()  # files whose format cannot show that they are whole
         self.foreign: set[str] = set()  # those among them whose suffix promised a known kind
         # A trainer's own folder holds what that trainer writes.
-        self.has_known_files = save.is_folder and save.format not in ("torch", "generic")
+        self.has_known_files = save.is_folder and save.format not in _OF_ANY_TRAINER
         self.notes: list[Problem] = []
         self._base = posixpath.join(root, prefix)
         self._source = source

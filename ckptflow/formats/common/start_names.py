@@ -8,7 +8,7 @@ from ckptflow.formats.common.names import DATE
 
 _COUNTER = r"(?i)(?:version|attempt|restart|retry)[-_]?\d+|v\d+[-_]\*"
 _JOB_OR_LOGGER_ID = (
-    r"(?<![a-z\d.])\d{5,}(?![a-z\d.])|(?<![^/])(?=\w*\d[a-z])[a-z\d]{8}(?=/checkpoints)"
+    r"(?<![a-z\d.])[1-9]\d{4,}(?![a-z\d.])|(?<![^/])(?=\w*\d[a-z])[a-z\d]{8}(?=/checkpoints)"
 )
 _TIME_BELOW_A_DATE = r"(?<=\*/)\d\d[-_:]\d\d[-_:]\d\d(?![^/])"  # as Hydra has it
 
