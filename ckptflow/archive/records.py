@@ -161,6 +161,7 @@ class ManifestRecord(Record, frozen=True, omit_defaults=True):
     metrics: dict[Text, float | Literal["nan", "inf", "-inf"]]  # JSON has no such numbers
     notes: list[NoteRecord]
     files: list[FileRecord]
+    checkable: bool = True
     arrival: Count = 0
     first_seen: Time | None = None
     start: Text = ""

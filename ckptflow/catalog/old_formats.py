@@ -57,6 +57,7 @@ _ADDED = {
         "slimmed_at": "TIMESTAMPTZ",
         "lacked": "VARCHAR",
         "start_id": "VARCHAR",
+        "checkable": "BOOLEAN",
     },
     "files": {"dropped": "BOOLEAN"},
     "metrics": {"mode": "VARCHAR"},
@@ -64,7 +65,7 @@ _ADDED = {
 }
 # What they hold then, if not null.
 _IF_ABSENT = {"arrival": 0, "outvoted": False, "job": 0, "writer": "", "save_id": ""}
-_IF_ABSENT |= {"compressed": False, "dropped": False}
+_IF_ABSENT |= {"compressed": False, "dropped": False, "checkable": True}
 # A history works these out by itself, so only queries need them.
 _DERIVED = {
     "stored_bytes": "if(archive_uri IS NULL, NULL, size_bytes)",

@@ -75,6 +75,7 @@ SCHEMAS: dict[str, pa.Schema] = {
         slimmed_at=TIME,
         lacked=_TEXT,
         start_id=_TEXT,
+        checkable=_FLAG,
     ),
     "files": _schema(
         name=_TEXT,

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from ckptflow.formats.common.hints import kind_of
 from ckptflow.model.checkpoints import FileEntry
-from ckptflow.model.starts import Start
+from ckptflow.model.history import History
 from ckptflow.model.versions import Version
 
 _COMPARED = 3
@@ -13,9 +13,9 @@ _DYING = 5.0  # seconds between a job's last write and the notice of its end
 _VARIES_BY = 0.9  # a file whose size is not fixed may shrink so much from one save to the next
 
 
-def sign_of_a_cut(last: Version, earlier: Sequence[Version], start: Start) -> str | None:
+def sign_of_a_cut(last: Version, earlier: Sequence[Version], history: History) -> str | None:
     """A file is shorter than it has been, or lags behind those that it was always written with."""
-    if not earlier or _was_outlived(last, start):
+    if not earlier or _was_outlived(last, history):
         return None
     now, before = state_in(last), [state_in(row) for row in earlier[-_COMPARED:]]
     usual = sorted(set(now).intersection(*before))
@@ -46,8 +46,11 @@ def _unnumbered(path: str, name: str) -> str:
     return path.removeprefix(name) if path.startswith(name) else kind_of(path)
 
 
-def _was_outlived(row: Version, start: Start) -> bool:
+def _was_outlived(row: Version, history: History) -> bool:
     """Whether its job is known to have finished writing it."""
+    start = next(each for each in history.starts if each.id == row.start)
+    if (history.finished_at or 0) >= row.source_time:
+        return True
     if start.end and start.end.by != "vanished":
         return start.end.by == "finished" or start.end.at > row.source_time + _DYING
     return start.lease is not None and row.stored

@@ -60,7 +60,7 @@ def _is_no_progress(history: History, rows: Sequence[Version]) -> bool:
     lacks_some = state_in(last).keys() < state_in(earlier[-1]).keys()
     if (lacks_some and is_foreign) or (not last.stored and (is_foreign or lacks_some)):
         return True
-    return not last.is_accepted and bool(sign_of_a_cut(last, earlier, start))
+    return not last.is_accepted and bool(sign_of_a_cut(last, earlier, history))
 
 
 def superseded(history: History) -> set[str]:

@@ -68,16 +68,16 @@ def _decided(history: History, rulings: Sequence[Ruling]) -> dict[str, Diagnosis
 
 def _cut_short(history: History) -> Iterator[tuple[str, Diagnosis]]:
     """Of the saves that cannot be checked. One that its job has gone on from was meant."""
-    rows = [v for v in known_saves(history.versions) if v.status == "complete"]
-    if all(row.checkpoint.checkable for row in rows):
+    if all(row.checkpoint.checkable for row in history.versions):
         return
+    rows = [v for v in known_saves(history.versions) if v.status == "complete"]
     starts = {start.id: start for start in history.starts}
     for series in by_series(rows).values():
         whole: list[Version] = []
         for row, after in zip(series, [*series[1:], None], strict=True):
             is_last = after is None or (after.start != row.start and starts[after.start].is_launch)
             is_open = is_last and not row.checkpoint.checkable
-            if is_open and (sign := sign_of_a_cut(row, whole, starts[row.start])):
+            if is_open and (sign := sign_of_a_cut(row, whole, history)):
                 yield row.id, Diagnosis("bad", sign)
             else:
                 whole.append(row)
