@@ -13,7 +13,7 @@ from ckptflow.formats.common.damage import (
     corrupt,
     holes,
     missing,
-    missing_ranks,
+    missing_numbers,
     require_size,
 )
 from ckptflow.formats.common.decoding import as_count
@@ -63,7 +63,7 @@ def check_layout(layout: Layout) -> Verdict:
             # On disk the metadata decides: a rank with nothing to store may write no file.
             if absent := holes(ranks, count):
                 names = [f"{folder}__{rank}_0.distcp" for rank in absent]
-                problems.append(missing_ranks(absent, count, names))
+                problems.append(missing_numbers("rank", absent, count, names))
         elif folder + METADATA not in paths:
             own = [f"{folder}__{rank}{METADATA}" for rank in range(count)]
             lacking = [name for name in own if name not in paths]
@@ -217,7 +217,7 @@ def inspect(reader: Reader, save: Checkpoint) -> Checkpoint:
 def _missing_data(names: list[str], count: int, metadata: str) -> Problem:
     ranks = sorted(set().union(*_ranks_by_folder(names).values()))
     if ranks:
-        return missing_ranks(ranks, count, names)
+        return missing_numbers("rank", ranks, count, names)
     return missing(names, f"named by {metadata}")
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from ckptflow.formats.base import Evidence, Format, Layout, PointerRule, Verdict
 from ckptflow.formats.common import numbered
-from ckptflow.formats.common.damage import holes, missing, missing_numbers, missing_ranks
+from ckptflow.formats.common.damage import holes, missing, missing_numbers
 from ckptflow.formats.common.decoding import as_count
 from ckptflow.formats.common.draft import MAX_POINTER_BYTES, RunDraft, parse_pointer
 from ckptflow.formats.common.folders import Folder
@@ -71,7 +71,7 @@ class Tag:
             for model in range(model_parallel):
                 if absent := holes((d for d, m in ranks if m == model), data_parallel):
                     names = [f"{self.folder}{head}{d}_mp_rank_{model:02d}{tail}" for d in absent]
-                    yield missing_ranks(absent, data_parallel, names)
+                    yield missing_numbers("rank", absent, data_parallel, names)
                     break
         if self.model_ranks and (absent := holes(self.model_ranks, model_parallel)):
             names = [f"{self.folder}mp_rank_{rank:02d}_model_states.pt" for rank in absent]

@@ -239,13 +239,14 @@ def _pointers(
     last_followed: Collection[str],
 ) -> _Pointers:
     """Those that were written in the folder where the newest save lies."""
+    is_gone = not (disk and (disk.pointers or disk.here)) and archive.pointed_in == newest.place
+    if is_gone and not newest.checkpoint.checkable:
+        # Only the trainer's pointer can tell whether such a save was finished.
+        return _Pointers(archive.pointers, archive.pointed_at)
     if disk and (disk.pointers or not disk.only) and _holds(disk, history.save_of(newest)):
         return _own_pointers(history, disk)
     if last_followed:
         return _Pointers(last_followed)
-    if not newest.checkpoint.checkable and archive.pointed_in == newest.place:
-        # Only the trainer's pointer can tell whether such a save was finished.
-        return _Pointers(archive.pointers, archive.pointed_at)
     margin = copy_time(newest) if newest.time is None else 0
     is_in_view = archive.pointed_at + margin >= (newest.saved_at or 0)
     is_in_view = is_in_view and archive.pointed_in == newest.place

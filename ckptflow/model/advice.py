@@ -292,7 +292,7 @@ ADVICE = {
     "unrecognised": Advice(
         "A likely checkpoint has a key that cannot be read",
         "Give the trainer its path without a final slash, and copy the object to a plain key.",
-        [],
+        [_in_the_folder("To check the folder again", "check")],
     ),
     "dangling_pointer": Advice(
         "A pointer file names a missing checkpoint",

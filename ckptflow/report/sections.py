@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from ckptflow.catalog.rows import Row
 from ckptflow.model.advice import NOT_SAFE, Advised
+from ckptflow.model.checkpoints import UNKNOWN_FILES
 from ckptflow.report import listing
 from ckptflow.report import standing as words
 from ckptflow.report.charts import Charts
@@ -40,7 +41,7 @@ def section(history: RunHistory, most_points: int, most_rows: int) -> dict[str, 
         "run": run,
         "commands": history.commands,
         "unsafe": advice.get(NOT_SAFE),
-        "tiles": _run_tiles(run),
+        "tiles": _run_tiles(run, has_unknown=UNKNOWN_FILES in history.checkpoints["name"]),
         "starts": history.starts[-most_rows:],
         "plots": charts.along_the_run(),
         "small_plots": small,
@@ -54,9 +55,11 @@ def section(history: RunHistory, most_points: int, most_rows: int) -> dict[str, 
     }
 
 
-def _run_tiles(run: Row) -> list[Tile]:
+def _run_tiles(run: Row, *, has_unknown: bool) -> list[Tile]:
     unit = words.step_word(run)
     latest = Tile("Resume from", "nothing", "no save can be resumed")
+    if has_unknown:
+        latest = Tile("Resume from", UNKNOWN_FILES, words.UNCHECKED)
     if run["latest_name"] is not None:
         step = run["latest_step"]
         value = run["latest_name"] if step is None else f"{unit} {step:,}"

@@ -13,6 +13,7 @@ from ckptflow.model.advice import ADVICE
 from ckptflow.model.findings import WORST_FIRST
 from ckptflow.text import abridged, count, figure, human_duration, human_size, printable
 
+UNCHECKED = "the job gets them as they were, unchecked"
 UNKNOWN = "unknown"
 LEVELS = (None, "info", "warning", "error")
 LAST_SEEN = "when a command last recorded a change; a pass that finds none writes nothing"

@@ -3,16 +3,13 @@
 import math
 
 from ckptflow.formats import guessed
-from ckptflow.formats.base import Layout
 from ckptflow.formats.common import hints, numbered
-from ckptflow.formats.common.damage import MissingRanks
 from ckptflow.formats.common.reader import Reader
 from ckptflow.formats.containers.any_file import check_file
 from ckptflow.formats.containers.empty_model import empty_model
 from ckptflow.formats.sharing import as_one_hosts_share
 from ckptflow.formats.table import FORMATS, nested_in
 from ckptflow.model.checkpoints import Checkpoint, FileEntry, Problem
-from ckptflow.scan.layouts import check_layout
 from ckptflow.scan.result import RunScan
 from ckptflow.text import some
 
@@ -83,14 +80,13 @@ def _check_remaining_files(reader: Reader, save: Checkpoint) -> None:
 
 
 def _merge(save: Checkpoint, reader: Reader) -> tuple[Problem, ...]:
-    """A count read from inside may widen what the names showed: the wider report then stands."""
-    kept = list(save.problems)
-    if wider := [problem for problem in reader.reported if isinstance(problem, MissingRanks)]:
-        by_names = check_layout(save.format, Layout(save.series, tuple(reader.files), False))
-        gaps = [problem for problem in by_names.problems if isinstance(problem, MissingRanks)]
-        covered = [gap for gap in gaps if any(report.covers(gap) for report in wider)]
-        kept = [problem for problem in kept if problem not in covered]
-    return tuple(dict.fromkeys([*kept, *reader.problems()]))
+    """A count read from inside may widen a gap that the names showed. Its report then stands."""
+    gaps = (p for p in save.problems if p.message.startswith("missing rank"))
+    said = " ".join(problem.message for problem in reader.reported)
+    covered = {p for p in gaps if p.message.partition(": ")[2].partition(",")[0] in said}
+    return tuple(
+        dict.fromkeys([*(p for p in save.problems if p not in covered), *reader.problems()])
+    )
 
 
 def _notes(reader: Reader, save: Checkpoint) -> list[Problem]:

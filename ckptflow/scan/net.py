@@ -6,8 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ckptflow.formats.common import hints
+from ckptflow.formats.common.names import without_digits
 from ckptflow.formats.common.start_names import is_named_like_a_start
 from ckptflow.model.checkpoints import UNKNOWN_FILES, Checkpoint, RunProblem
+from ckptflow.scan.links import nearest_of
 from ckptflow.scan.result import RunScan, ScanOptions
 from ckptflow.scan.run_files import MAX_FILE_BYTES, MAX_TOTAL_BYTES
 from ckptflow.scan.surroundings import with_surroundings
@@ -28,9 +30,9 @@ def with_unknown_files(
     owned -= by_root.keys()
     homes = {run.home or root for root, run in known.items()}
     shared = {above.location for run in known.values() for above in run.above if above.is_shared}
-    found: dict[str | None, list[Stray]] = {}
+    found: dict[str, list[Stray]] = {}
     for stray in strays_in(source, top, options, owned):
-        root = next((each for each in _above(stray, top) if each in known), None)
+        root = nearest_of(stray.location, known)
         if root and stray.why == ODD_KEY:
             path = stray.location[len(root) + 1 :]
             problem = RunProblem(path, "unrecognised", f"{path} is {ODD_KEY}")
@@ -39,15 +41,15 @@ def with_unknown_files(
             found.setdefault(root, []).append(stray)
 
     def is_a_run_file(stray: Stray) -> bool:
-        is_shared = posixpath.dirname(stray.location) in shared
-        return is_shared or not homes.isdisjoint(_above(stray, top))
+        return posixpath.dirname(stray.location) in shared or bool(
+            nearest_of(stray.location, homes)
+        )
 
-    rest = found.pop(None, [])
+    rest = found.pop("", [])
     if any(each.is_likely for each in rest) or not runs:
         rest = rest if _is_heavy(rest) else [each for each in rest if not is_a_run_file(each)]
         found |= dict(_by_run(top, rest, [*known]))
     for root, strays in found.items():
-        assert root
         if strays and (root not in known or _is_heavy(strays)):
             own = f"{name}{root[len(top) :]}"
             run = by_root.get(root) or RunScan(name=own, source=source, root=root, origin=root)
@@ -55,13 +57,6 @@ def with_unknown_files(
             by_root[root] = replace(run, checkpoints=(files, *run.checkpoints))
     runs = [*by_root.values(), *(run for run in runs if run.origin != run.root)]
     return with_surroundings(runs, top) if found.keys() - known.keys() else runs
-
-
-def _above(stray: Stray, top: str) -> Iterator[str]:
-    folder = stray.location
-    while folder != top:
-        folder = folder.rpartition("/")[0]
-        yield folder
 
 
 def _is_heavy(strays: Sequence[Stray]) -> bool:
@@ -80,7 +75,7 @@ def _by_run(
         below.setdefault(name if slash else "", []).append(stray)
     likely = {name: own for name, own in below.items() if any(each.is_likely for each in own)}
     shapes = [
-        {re.sub(r"\d+", "0", each.location[len(f"{folder}/{name}") :]) for each in own}
+        {without_digits(each.location[len(f"{folder}/{name}") :]) for each in own}
         for name, own in likely.items()
     ]
     is_a_tree = len(set().union(*shapes)) < sum(map(len, shapes))

@@ -9,7 +9,13 @@ from urllib.parse import unquote
 
 from ckptflow.formats.common import hints
 from ckptflow.formats.common.folders import describe_os_error
-from ckptflow.formats.common.names import is_backup_name, word_set, words_of
+from ckptflow.formats.common.names import (
+    group_by,
+    is_backup_name,
+    without_digits,
+    word_set,
+    words_of,
+)
 from ckptflow.model.checkpoints import OWN_PREFIX, FileEntry
 from ckptflow.scan.result import ScanOptions
 from ckptflow.scan.run_files import DATA_SET_FILES, LOG_FOLDERS, matches, why_foreign, why_no_state
@@ -90,16 +96,19 @@ class _Search:
             return [], False
         names = [name for name in sorted(kinds) if self._is_free(f"{location}/{name}")]
         files = [name for name in names if kinds[name] != "folder"]
-        crowds = Counter(map(_kind_of, files) if setting != "saves" else ())
+        alike, crowds = group_by(files, without_digits), Counter[str]()
+        for like in alike if setting != "saves" else ():
+            crowds[_kind_of(like)] += len(alike[like])
         found = [
             each
-            for name in files
-            if crowds[_kind_of(name)] < DATA_SET_FILES or _stands_out(name)
+            for like in alike
+            if crowds[_kind_of(like)] < DATA_SET_FILES or _stands_out(like)
+            for name in alike[like]
             for each in self._entry(f"{location}/{name}", kinds, setting)
         ]
         folders = [f"{location}/{name}" for name in names if kinds[name] == "folder"]
         below, has_data = self._folders(folders, setting)
-        has_data |= setting == "data" or any(map(hints.is_media, files))
+        has_data |= setting == "data" or any(map(hints.is_media, alike))
         return [*found, *below], has_data or max(crowds.values(), default=0) >= DATA_SET_FILES
 
     def _is_free(self, location: str) -> bool:
@@ -119,7 +128,7 @@ class _Search:
 
         for location in locations:
             name = posixpath.basename(location)
-            like = re.sub(r"\d+", "0", name) if len(locations) < DATA_SET_FILES else ""
+            like = without_digits(name) if len(locations) < DATA_SET_FILES else ""
             if barren[like] < _SAMPLED or _stands_out(name):
                 own, has_data = self._enter(location, setting)
                 crowds.update(_kind_of(each.location) for each in own if each.setting != "saves")
@@ -164,7 +173,7 @@ class _Search:
 
 
 def _kind_of(name: str) -> str:
-    return re.sub(r"\d+", "0", hints.suffix_of(posixpath.basename(name)))
+    return without_digits(hints.suffix_of(posixpath.basename(name)))
 
 
 def _stands_out(name: str) -> bool:

@@ -188,8 +188,6 @@ def test_a_scheduled_source_need_not_have_saved(tmp_path):
     Path("a").mkdir()
     Path("a/train.log").write_text("starting")
     ckptflow("run", "--direct")
-    Path("a/my.model").write_bytes(bytes(range(256)) * 20_000)
-    assert "patterns" in ckptflow("run", "--direct", status=2).err
     ckptflow("run", "--direct", "b", status=2)
 
 

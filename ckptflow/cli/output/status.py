@@ -10,6 +10,7 @@ from ckptflow.cli.output.checkpoints import print_checkpoints
 from ckptflow.cli.output.columns import Column, print_command
 from ckptflow.cli.output.terminal import styled
 from ckptflow.commands.status import Status
+from ckptflow.model.checkpoints import UNKNOWN_FILES
 from ckptflow.model.command_lines import CommandLines
 from ckptflow.report import standing as words
 from ckptflow.text import count, figure, human_size, human_time, printable, said_of
@@ -99,7 +100,11 @@ def print_run(found: Status, everything: bool) -> None:
 def _print_facts(run: Row, checkpoints: list[Row]) -> None:
     state, room = words.standing(run), columns.terminal_width()
     print(f"{styled(run['run'], 'title')}: {styled(state.label, state.style)}")
-    latest, saved = run["latest_name"] or "none", words.UNKNOWN
+    has_unknown = any(row["name"] == UNKNOWN_FILES for row in checkpoints)
+    latest = run["latest_name"] or (
+        f"{UNKNOWN_FILES}: {words.UNCHECKED}" if has_unknown else "none"
+    )
+    saved = words.UNKNOWN
     if run["latest_step"] is not None:
         latest += f" ({words.step_word(run)} {run['latest_step']:,})"
     if any(row["is_latest"] and row["whereabouts"] == "disk absent" for row in checkpoints):

@@ -15,8 +15,6 @@ MAX_PICKLE_BYTES = 512 * MIB
 MAX_PICKLE_NESTING = 1000
 MAX_RANKS = 1_000_000
 
-_NAMES_SHOWN = 8
-
 
 class DamageError(Exception):
     """A finding kind and a cause that reads on from the file's name."""
@@ -63,22 +61,5 @@ def missing_numbers(word: str, numbers: Sequence[int], count: int, names: Sequen
     """Say which shards or ranks are absent, by number and by file name."""
     listed = some(numbers)
     plural = "s" if len(numbers) > 1 else ""
-    cause = f"missing {word}{plural} {listed} of {count}: {some(names, _NAMES_SHOWN)}"
+    cause = f"missing {word}{plural} {listed} of {count}: {some(names, 8)}"
     return Problem("missing_file", cause)
-
-
-class MissingRanks(Problem):
-    """Remembers its files, so that a fuller report can take the place of a narrower one."""
-
-    files: Sequence[str] = ()
-
-    def covers(self, other: "MissingRanks") -> bool:
-        """Whether it reports more, and names each of the other's files before it trails off."""
-        named = self.files if len(self.files) <= _NAMES_SHOWN else self.files[: _NAMES_SHOWN - 1]
-        return len(other.files) < len(self.files) and set(other.files) <= set(named)
-
-
-def missing_ranks(ranks: Sequence[int], count: int, names: Sequence[str]) -> MissingRanks:
-    problem = MissingRanks(*missing_numbers("rank", ranks, count, names))
-    problem.files = names
-    return problem

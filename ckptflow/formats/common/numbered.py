@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from ckptflow.formats.common.damage import holes, missing, missing_numbers, missing_ranks
+from ckptflow.formats.common.damage import holes, missing, missing_numbers
 from ckptflow.formats.common.decoding import as_dict
 from ckptflow.formats.common.reader import Reader
 from ckptflow.model.checkpoints import Problem
@@ -67,7 +67,7 @@ def rank_problems(paths: Iterable[str], world_size: int) -> Iterator[Problem]:
         count = world_size if _is_written_by_all(head) else max(ranks) + 1
         if absent := holes(ranks, count):
             names = [f"{head}{rank}{tail}" for rank in absent]
-            yield missing_ranks(absent, count, names)
+            yield missing_numbers("rank", absent, count, names)
 
 
 def check_shard_index(reader: Reader, path: str) -> None:
