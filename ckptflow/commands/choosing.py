@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import accumulate
 
 from ckptflow.errors import CkptflowError
 from ckptflow.lineage.grouping import is_regular
@@ -12,12 +13,16 @@ from ckptflow.model.saves import ranks_of
 from ckptflow.model.versions import Group, Version, known_saves
 from ckptflow.pipeline.catalog import catalog_if_possible
 from ckptflow.pipeline.explaining import explain_choice, warn_of_hidden_saves
+from ckptflow.pipeline.in_doubt import kept_as_a_guess
+from ckptflow.rules.experiments import in_doubt
 from ckptflow.rules.in_the_way import saved_before, written_with
 from ckptflow.rules.selection import newest_model, trainers_best, untied
 from ckptflow.runs.reporting import if_writable, record_restore
 from ckptflow.runs.state import RunState
 from ckptflow.sources.uris import is_uri
 from ckptflow.text import some
+
+_MOST_EARLIER_BYTES = 4 << 30
 
 
 def latest_but(state: RunState, before: frozenset[str]) -> Group:
@@ -107,9 +112,33 @@ def to_fetch(state: RunState, group: Group) -> list[Version]:
     names = {row.name for row in state.history.versions if row.id in in_sight}
     needed = [row for row in group if row.id not in here and (row in ranks or is_regular(row))]
     extras = [*group, *(trainers_best(state.history, group) if ranks[0] in needed else ())]
-    extras += written_with(state.history, group) if needed else []
+    extras += (
+        [*written_with(state.history, group), *_not_superseded(state, group)] if needed else []
+    )
     extras = [v for v in extras if v.id not in here and v.name not in names and v not in needed]
     return [*needed, *extras]
+
+
+def _not_superseded(state: RunState, group: Group) -> list[Version]:
+    """What lay beside the save and is an earlier one only by a guess may be a peer or a delta."""
+    history, first = state.history, group[0]
+    held = {
+        v
+        for report in state.archive.folders
+        if first.id in report.versions
+        for v in report.versions
+    }
+    rows = [v for v in history.versions if v.id in held and v.restorable and not v.is_bad]
+    rows = [row for row in rows if row.turn < first.turn and row not in group]
+    doubts = in_doubt(history) if rows else {}
+    rows = [v for v in reversed(rows) if v.id in doubts or kept_as_a_guess(state, v)]
+    sizes = accumulate(row.size or 0 for row in rows)
+    fitting = [row for row, total in zip(rows, sizes, strict=True) if total <= _MOST_EARLIER_BYTES]
+    if left := [row.name for row in rows[len(fitting) :] if row.id not in state.here]:
+        log.warning(
+            f"Left in the archive as earlier saves: {some(left, 4)}. `restore --all` fetches them."
+        )
+    return fitting
 
 
 def say_choice(state: RunState, group: Group, wanted: Sequence[Version]) -> None:

@@ -266,7 +266,7 @@ class _Resume:
             return None
         if fetched is None:
             return None
-        if unknown and unknown.checkpoint.looks_like_state:
+        if unknown and (unknown.stored or unknown.checkpoint.looks_like_state):
             say_unchecked(state, unknown)
         elif not (group or path or self.is_beside):
             announce_fresh_start(state, self.meant.registry)
@@ -327,6 +327,8 @@ class _Resume:
             return None if moves.back else []
         say_choice(state, group, wanted)
         fetched = []
+        if not wanted and _has_run_elsewhere(state):
+            restore_run_files(state, lock.root, top, group, renew=True)
         if wanted or is_misled(state, group):
             prepare_folder(lock.root, run.settings.archive)
             if wanted:  # first, since a repeat after a kill would find nothing to fetch
@@ -354,6 +356,14 @@ class _Resume:
         if fetched or self.has_moved or run.workspace.values_read or _has_new_arrivals(state):
             catalog_if_possible(run)
         return start
+
+
+def _has_run_elsewhere(state: RunState) -> bool:
+    """Since this folder's last start. Its job may have changed files that are in no save."""
+    writers = [start.writer for start in state.history.starts if start.writer]
+    return bool(
+        writers and state.disk and state.disk.report and state.disk.report.writer != writers[-1]
+    )
 
 
 def _has_new_arrivals(state: RunState) -> bool:

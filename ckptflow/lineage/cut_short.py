@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from posixpath import basename
 
-from ckptflow.formats.common.hints import kind_of
+from ckptflow.formats.common.hints import is_unfinished_sign, kind_of
 from ckptflow.model.checkpoints import FileEntry
 from ckptflow.model.history import History
 from ckptflow.model.versions import Version
@@ -18,6 +19,8 @@ def sign_of_a_cut(last: Version, earlier: Sequence[Version], history: History) -
     if not earlier or _was_outlived(last, history):
         return None
     now, before = state_in(last), [state_in(row) for row in earlier[-_COMPARED:]]
+    if signs := [k for k in now.keys() - before[-1].keys() if is_unfinished_sign(basename(k))]:
+        return f"{now[min(signs)].path} marks it as being written"
     usual = sorted(set(now).intersection(*before))
     for key in usual:
         sizes = {files[key].size or 0 for files in before}
@@ -33,13 +36,14 @@ def sign_of_a_cut(last: Version, earlier: Sequence[Version], history: History) -
 
 
 def state_in(row: Version) -> dict[str, FileEntry]:
-    """Its files but for mere text, by names that are the same in each save of the series."""
+    """Its files, text aside, by names that are the same in each save of the series."""
 
     def key(path: str) -> str:
         return path if row.is_unknown or "{" not in row.series else _unnumbered(path, row.name)
 
-    files = [file for file in row.checkpoint.files if file.role != "other"]
-    return {key(file.path): file for file in files or row.checkpoint.files}
+    files = row.checkpoint.files
+    is_text = all(file.role == "other" for file in files)
+    return {key(f.path): f for f in files if is_text or f.role != "other" or not f.size}
 
 
 def _unnumbered(path: str, name: str) -> str:

@@ -273,9 +273,12 @@ def fullest_versions(versions: Iterable[Version], prefer: Container[str] = ()) -
     """For each save the version that stands for it, in the order given."""
     saves: dict[str, Version] = {}
 
-    def fullness(version: Version) -> tuple[bool, int, bool]:
-        needed = sum(file.role in _TRAINING_STATE for file in version.checkpoint.files)
-        return version.can_resume, needed, version.id in prefer
+    def fullness(version: Version) -> tuple[bool, int, int, bool]:
+        save = version.checkpoint
+        needed = [file.mtime_ns for file in save.files if file.role in _TRAINING_STATE]
+        # A file of state beside the weights may have been saved over while they stayed.
+        renewed = 0 if save.is_folder else max(needed, default=0)
+        return version.can_resume, len(needed), renewed, version.id in prefer
 
     for version in versions:
         other = saves.get(version.save_key)

@@ -4,6 +4,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from ckptflow.archive.records import SNAPSHOTS
+from ckptflow.lineage.cut_short import sign_of_a_cut
 from ckptflow.log import log
 from ckptflow.model.versions import Version, known_saves
 from ckptflow.pipeline.fetch import fetch
@@ -12,9 +14,11 @@ from ckptflow.runs.locating import Below, View
 from ckptflow.runs.state import RunState
 from ckptflow.sources.base import kind_at
 from ckptflow.sources.locations import LOCAL
+from ckptflow.sources.uris import lies_in
 from ckptflow.text import some
 from ckptflow.workdir.locking import FolderLock
 from ckptflow.workdir.moving import free_place, move, prepare_folder
+from ckptflow.workdir.pointers import link_if_absent
 from ckptflow.workdir.writers import await_quiet
 
 
@@ -36,6 +40,12 @@ def restore_unknown_files(
         move(root / path, place / path)
     if left:
         log.warning(f"{some(left, 4)} belonged to another state, and is now in {place}")
+    snapshot = state.ledger.newest(SNAPSHOTS)
+    for link, target in snapshot.links.items() if snapshot else ():
+        if any(lies_in(path, target) for path in paths):
+            if link in state.run.scan.links:
+                (root / link).unlink(missing_ok=True)
+            link_if_absent(root, link, target)
     restore_run_files(state, root, top, [row], renew=bool(state.here))
     return fetched
 
@@ -50,6 +60,14 @@ def say_unchecked(state: RunState, row: Version) -> None:
         f"ckptflow does not know what {names_in(row)} in {state.run.scan.root} is, so it could not "
         "check those files. The job gets them as they were."
     )
+    rows = [v for v in state.history.versions if v.is_unknown and v.stored and v.job == row.job]
+    if (
+        rows
+        and rows[-1].turn > row.turn
+        and (sign := sign_of_a_cut(rows[-1], rows[:-1], state.history))
+    ):
+        accept = state.run.settings.commands.line("accept", state.run.name, checkpoint=row.name)
+        log.warning(f"Passing over their last state, since {sign}. If it is whole: {accept}")
 
 
 def stale_states(places: Sequence[tuple[Below, View]]) -> set[str]:

@@ -8,9 +8,10 @@ import posixpath
 import re
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
+from operator import attrgetter
 
 from ckptflow.formats.common import hints
-from ckptflow.formats.common.names import parse_name, word_set, words_of
+from ckptflow.formats.common.names import group_by, parse_name, word_set, words_of
 from ckptflow.formats.rules import is_saved_in_parts
 from ckptflow.model.checkpoints import FINAL_MODEL, Checkpoint
 from ckptflow.model.history import History
@@ -57,6 +58,8 @@ def _why(rows: Sequence[Version]) -> str | None:
     names = [parse_name(_name(save)) for save in saves]
     if any(name.step_kind != "unknown" for name in names) or _are_spaced(n.step for n in names):
         return None
+    if _are_saved_over_together(rows):
+        return "they are saved over together"
     if saves[-1].is_folder and _is_named_as_a_save(_name(saves[-1])):
         return None
     if all(save.step is not None and save.step == save.final_step for save in saves):
@@ -75,6 +78,15 @@ def _why(rows: Sequence[Version]) -> str | None:
     if by_time and not saves[-1].is_folder:
         return None
     return "the steps inside do not rise" if 3 * sum(rises) < 2 * len(rises) else None
+
+
+def _are_saved_over_together(rows: Sequence[Version]) -> bool:
+    """As the agents of one job are. A job that starts anew takes its time for each name."""
+    times = [[v.saved_at or 0 for v in own] for own in group_by(rows, attrgetter("name")).values()]
+    if any(len(each) < 2 for each in times):
+        return False
+    last = [each[-1] for each in times]
+    return max(last) - min(last) < min(last) - max(each[-2] for each in times)
 
 
 def _is_named_as_a_save(name: str) -> bool:

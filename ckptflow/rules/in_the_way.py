@@ -12,6 +12,8 @@ from ckptflow.model.checkpoints import FINAL_MODEL
 from ckptflow.model.history import History
 from ckptflow.model.versions import Group, Version
 
+_MOST_PIECES = 256  # a higher number in a name is a step
+
 
 def in_the_way(history: History, chosen: Group, in_sight: Container[str]) -> list[Version]:
     """Without a `chosen` save, the job starts from scratch."""
@@ -44,10 +46,11 @@ def in_the_way(history: History, chosen: Group, in_sight: Container[str]) -> lis
 def written_with(history: History, chosen: Group) -> list[Version]:
     """What is a save of its own only by a guess may be a piece of the chosen one."""
     first = chosen[0]
-    if first.checkpoint.format != guessed.NAME:
+    if first.checkpoint.format != guessed.NAME or history.choice.why == "rollback":
         return []
     rows = [v for v in history.versions if v.checkpoint.format == guessed.NAME and v not in chosen]
     rows = [v for v in rows if v.restorable and not v.is_bad and v.writer == first.writer]
+    rows = [v for v in rows if v.step == first.step or (v.step or 0) < _MOST_PIECES]
     apart = (abs((row.saved_at or 0) - (first.saved_at or 0)) for row in rows)
     together = (row for row, gap in zip(rows, apart, strict=True) if gap <= copy_time(row))
     return list({row.name: row for row in together}.values())

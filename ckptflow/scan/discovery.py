@@ -136,7 +136,7 @@ class _Scanner:
             aliases = draft.links if len(draft.links) <= MAX_LINKS else []
             links += [f"{location}/{prefix}{link}" for link in (*aliases, *draft.followed)]
         runs = with_surroundings(without_borrowers(runs), location)
-        runs = with_unknown_files(runs, self._source, location, name, self._options)
+        runs = with_unknown_files(runs, self._source, location, name, self._options, links)
         runs = sorted(with_outside_links(runs, self._source, links), key=lambda run: run.name)
         # What is said of a folder that is no run goes with the first one.
         return [replace(run, notes=(*run.notes, *notes)) for run in runs[:1]] + runs[1:]

@@ -76,7 +76,8 @@ class Guesses:
                 is_named, is_alone = hints.says_save(stem), len(series) == 1
                 if not (any_name or (is_named and hints.says_model(stem))):
                     continue
-                has_company = is_named or not is_alone or draft.folder.holds(SAVES_MARKER)
+                is_counted = is_named and re.search(r"\d(?![\da-z])", stem)  # unlike `w2v`
+                has_company = is_counted or not is_alone or draft.folder.holds(SAVES_MARKER)
                 if has_company and _may_be_saves(draft, series, self._census, stem):
                     rank = not is_named, hints.says_training_state(first), is_alone
                     found.append((rank, is_alone and -_mtime(draft, first), first, series))
@@ -151,7 +152,7 @@ def _may_be_saves(
     is_folder = names[0] in draft.unclaimed_folders
     files = census[f"{kind}/" if is_folder else kind if is_named else f"*{splitext(kind)[1]}"]
     most = _DATA_SET * (5 if is_folder else 1) if is_dense and not is_named else _MOST_SAVES
-    if max(files, len(names)) >= most:
+    if max(files, len(names)) >= (_MOST_SAVES if folder.holds(SAVES_MARKER) else most):
         return False
     is_counted = hints.says_step(stem) or words_of(stem) & {"model", "checkpoint", "ckpt"}
     if is_dense and steps[0] < 2 and not is_counted:

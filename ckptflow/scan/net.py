@@ -21,7 +21,12 @@ _TOGETHER_NS = 10**9  # text that is written this close to the rest is a part of
 
 
 def with_unknown_files(
-    runs: Sequence[RunScan], source: FileSource, top: str, name: str, options: ScanOptions
+    runs: Sequence[RunScan],
+    source: FileSource,
+    top: str,
+    name: str,
+    options: ScanOptions,
+    links: Sequence[str],
 ) -> list[RunScan]:
     """`runs` are all that were found in the folder `top`, which has this `name`."""
     by_root = {run.root: run for run in runs if run.origin == run.root}
@@ -55,6 +60,15 @@ def with_unknown_files(
             run = by_root.get(root) or RunScan(name=own, source=source, root=root, origin=root)
             files = _as_checkpoint(root, strays)
             by_root[root] = replace(run, checkpoints=(files, *run.checkpoints))
+            inside = {
+                run.path_to(at): run.path_to(source.resolve(at))
+                for at in links
+                if lies_in(at, root)
+            }
+            pointing = {
+                at: to for at, to in inside.items() if any(lies_in(f.path, to) for f in files.files)
+            }
+            by_root[root] = replace(by_root[root], links=pointing | dict(run.links))
     runs = [*by_root.values(), *(run for run in runs if run.origin != run.root)]
     return with_surroundings(runs, top) if found.keys() - known.keys() else runs
 
@@ -98,7 +112,7 @@ def _as_checkpoint(root: str, strays: Sequence[Stray]) -> Checkpoint:
     files = [file._replace(path=at[len(root) + 1 :]) for at, file, _ in strays if file]
     if times := [file.mtime_ns for file in files if file.role == "state"]:
         first, last = min(times) - _TOGETHER_NS, max(times) + _TOGETHER_NS
-        files = [file for file in files if first <= file.mtime_ns <= last]
+        files = [file for file in files if first <= file.mtime_ns <= last or not file.size]
     # It is never the latest, since nobody could be told to resume from it.
     return Checkpoint(
         UNKNOWN_FILES,

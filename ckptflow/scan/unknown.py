@@ -8,6 +8,8 @@ from typing import Literal, NamedTuple
 from urllib.parse import unquote
 
 from ckptflow.formats.common import hints
+from ckptflow.formats.common.content import is_any_text
+from ckptflow.formats.common.damage import MIB
 from ckptflow.formats.common.folders import describe_os_error
 from ckptflow.formats.common.names import (
     group_by,
@@ -29,10 +31,9 @@ ODD_KEY = "an object whose key no file could have, as with '//' or '..' in it"
 _Setting = Literal["saves", "anything", "data"]
 _SAMPLED = 8  # sibling folders in a row that hold only data speak for the rest
 _HEAD_BYTES = 4096
-_TEXT = word_set("json txt xml")
-_LOG_WORDS = word_set("logs history results output out readme license requirements hostfile")
+_MAY_HOLD_ANYTHING = word_set("json txt xml yaml yml toml db db-wal sqlite sqlite3")
+_LOG_WORDS = word_set("logs history results output out readme license requirements hostfile mlflow")
 _PLAIN_MAGIC = (b"\x7fELF", b"\x89PNG", b"\xff\xd8\xff", b"%PDF", b"RIFF", b"PAR1", b"ARROW1")
-_CONTROL = re.compile(rb"[\x00-\x06\x10-\x1a\x1c-\x1f]")
 
 
 class Stray(NamedTuple):
@@ -192,16 +193,18 @@ def may_be_state(path: str, beside: Container[str] = (), setting: _Setting = "an
     stem, is_named = name.rpartition(".")[0] or name, hints.says_save(name.removesuffix(".model"))
     if why_no_state(name) or (setting == "data" and not is_named):
         return False
-    if name.startswith(".") and not (is_named or name.startswith((".zarr", ".zgroup", ".zattrs"))):
+    is_kept = hints.is_unfinished_sign(name) or name.startswith((".zarr", ".zgroup", ".zattrs"))
+    if name.startswith(".") and not (is_named or is_kept):
         return False
     if name == "params.pkl" and "params.json" in beside:  # a Ray trial's settings
         return False
     if f"{stem}.idx" in beside or (name.endswith(".model") and f"{stem}.vocab" in beside):
         return False  # indexed tokens, and SentencePiece
-    if hints.says_side_file(stem) or (setting != "saves" and hints.says_data(stem)):
+    is_data = setting != "saves" and hints.says_data(stem) and not hints.says_training_state(stem)
+    if is_data or hints.says_side_file(stem):
         return False
-    is_text = hints.suffix_of(name) in _TEXT or not hints.is_plain_file(name)
-    return is_text and not (words_of(stem) & _LOG_WORDS and not is_named)
+    is_open = hints.suffix_of(name) in _MAY_HOLD_ANYTHING or not hints.is_plain_file(name)
+    return is_open and not (words_of(stem) & _LOG_WORDS and not is_named)
 
 
 def _examined(source: FileSource, named: _Named, options: ScanOptions) -> Stray | None:
@@ -213,6 +216,9 @@ def _examined(source: FileSource, named: _Named, options: ScanOptions) -> Stray 
         _, size, mtime_ns, token = source.stat(location)
         with source.open(location) as file:
             head = file.read(_HEAD_BYTES)
+            is_binary = bool(head) and not is_any_text(head)
+            # As among run files. A token in a large binary file is no reason to lose a model.
+            searched = head + file.read(MIB) if size <= MIB or not is_binary else b""
     except FileNotFoundError:
         return None
     except OSError as error:
@@ -220,12 +226,9 @@ def _examined(source: FileSource, named: _Named, options: ScanOptions) -> Stray 
             None if hints.is_plain_file(name) else Stray(location, None, describe_os_error(error))
         )
     is_named = hints.says_save(name.removesuffix(".model")) or hints.has_model_suffix(name)
-    text = head.decode(errors="replace")
-    is_binary = bool(_CONTROL.search(head)) or text.count("\ufffd") > len(text) // 10
-    is_binary &= not head.startswith((b"\xff\xfe", b"\xfe\xff"))  # UTF-16
     if head.startswith((*_PLAIN_MAGIC, b"#!")):
         return None
-    if size <= _HEAD_BYTES and not is_named and holds_a_secret(head, options.webhook):
+    if holds_a_secret(searched, options.webhook, by_keys=not hints.says_training_state(name)):
         return None
     is_likely = is_binary or (is_named and size > 0 and not name.startswith("params."))
     is_likely |= name.endswith(".json") and (size > _HEAD_BYTES or bool(re.search(r"\d", name)))

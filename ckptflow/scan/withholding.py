@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from functools import partial
 
 from ckptflow.formats.common import hints
+from ckptflow.formats.common.content import is_any_text
 from ckptflow.formats.common.names import group_by, word_set, words_of
 from ckptflow.formats.common.roles import role_of
 from ckptflow.model.checkpoints import FINAL_MODEL, FileEntry
@@ -38,7 +39,6 @@ _RESUMED_WITH = word_set("state states progress index rng prng seed sampler data
 _LABELS = word_set("label labels classes tags vocab vocabulary entities")
 # Text whatever bytes got into it, and nothing is resumed from it.
 _SCRIPT_OR_LOG = re.compile(r".*\.(?:(?:ba|z)?sh|sbatch|slurm|ps1|bat|py|ipynb|md|log|out|err)")
-_CONTROL = re.compile(r"[\x00-\x06\x10-\x1a\x1c-\x1f]")  # not those that a terminal takes
 
 
 def without_secrets(scan: RunScan, options: ScanOptions) -> RunScan:
@@ -88,7 +88,7 @@ def is_withheld(
     try:
         with source.open(location) as file:
             head = file.read(4096)
-            if not ((is_text := bool(is_script) or _is_text(head)) or in_root):
+            if not ((is_text := bool(is_script) or is_any_text(head)) or in_root):
                 return False
             head += file.read(bytes_to_search(name))
     except OSError:
@@ -108,10 +108,3 @@ def _may_go(path: str, name: str, is_set_apart: bool) -> bool:
     role = role_of(path)
     is_config = role == "config" and name.endswith(("config.json", ".yaml"))
     return (role == "other" or is_config) and (is_set_apart or not re.fullmatch(_LOADED, name))
-
-
-def _is_text(head: bytes) -> bool:
-    """An array can pass for UTF-16, but hardly for one that is mostly ASCII."""
-    text = decode_text(head, "replace")
-    is_likely = b"\0" not in head or 2 * len(text.encode("ascii", "ignore")) > len(text)
-    return is_likely and not _CONTROL.search(text)

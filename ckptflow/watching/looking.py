@@ -1,5 +1,6 @@
 """Notices new saves by looking again and again, since NFS and Lustre send no events."""
 
+import glob
 import math
 import posixpath
 import time
@@ -7,12 +8,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain
+from pathlib import Path
 
 from ckptflow.errors import CkptflowError, StoreError, collecting
+from ckptflow.formats import guessed
 from ckptflow.hosts.member import folder_of_a_host
 from ckptflow.lineage.times import STEADY, last_activity, quiet_for, rest_needed, size_of
 from ckptflow.log import log
-from ckptflow.model.checkpoints import Checkpoint, FileEntry
+from ckptflow.model.checkpoints import UNKNOWN_FILES, Checkpoint, FileEntry
 from ckptflow.runs.identify import has_rested
 from ckptflow.runs.search import RunFolder, SearchResult, distinct_folders, search
 from ckptflow.scan.inspection import inspect
@@ -22,6 +25,8 @@ from ckptflow.settings import Settings
 from ckptflow.sources.base import status_at
 from ckptflow.sources.locations import LOCAL
 from ckptflow.sources.uris import is_uri
+from ckptflow.watching.streams import Streams
+from ckptflow.workdir.pointers import keep_recognisable
 
 INTERVAL = STEADY  # seconds between two glances
 _SCAN_INTERVAL = 2.0
@@ -30,6 +35,7 @@ _BUCKET_INTERVAL = 5.0  # between two listings, each of which is billed
 _CPU_SHARE, _WAIT_SHARE = 0.005, 0.05
 _SIDE_FILES_INTERVAL = 300.0  # a log that is a run file changes all the time
 _SAVES_INSPECTED = 8
+_MANY_SAVES = 100
 _FILES_GLANCED_AT = 16  # of a run's newest save
 
 
@@ -53,6 +59,7 @@ class _Seen:
     unsteady: dict[str, tuple[float, int]] = field(default_factory=dict)
     side_files: tuple[int, int] = (0, hash(()))  # all, and those that may be training state
     side_files_at: float = -math.inf
+    streams: Streams = field(default_factory=Streams)
 
 
 class Looker:
@@ -77,6 +84,7 @@ class Looker:
         self.unreachable: list[CkptflowError] = []  # why a bucket's last listing failed
         self.is_stirring = False  # something differed between the last two scans
         self.stirred_at = -math.inf
+        self.minds_streams = True  # until the job has ended
         self.due = -math.inf
         self.without_saves: list[SearchResult] = []
         self.with_saves_aside: list[RunScan] = []
@@ -84,6 +92,12 @@ class Looker:
     @property
     def origins(self) -> set[str]:
         return set(self._runs)
+
+    @property
+    def streams(self) -> tuple[str, ...]:
+        """As globs for `exclude`."""
+        paths = (path for seen in self._runs.values() for path in seen.streams.paths)
+        return tuple(map(glob.escape, paths)) if self.minds_streams else ()
 
     @property
     def has_unfinished_saves(self) -> bool:
@@ -150,6 +164,15 @@ class Looker:
     def _compare(self, folder: RunFolder, seen: _Seen, sight: Sight) -> None:
         scan, now = folder.scan, time.monotonic()
         saves = {save.name: save for save in scan.checkpoints if save.files}
+        if UNKNOWN_FILES in saves and scan.source is LOCAL and self.minds_streams:
+            quiet = folder.settings.timers.quiet
+            saves[UNKNOWN_FILES] = seen.streams.taken_out_of(scan, saves[UNKNOWN_FILES], quiet)
+        if (
+            len(saves) >= _MANY_SAVES
+            and scan.known[-1].format == guessed.NAME
+            and scan.source is LOCAL
+        ):
+            keep_recognisable(Path(scan.root), scan.known[-1])  # more would pass for a data set
         stamps = {name: hash((save.files, save.problems)) for name, save in saves.items()}
         stamps[""] = hash((scan.state_files, scan.problems, scan.linked))
         if stamps != seen.last:

@@ -139,6 +139,7 @@ class Watcher:
         if isinstance(message, Ending):
             self._ending = self._ending or message
             self._occupancy.leave()
+            self._looker.minds_streams = not self._has_job
             if message.cause in ("terminated", "interrupted"):
                 self._stop_at = min(self._stop_at, time.monotonic() + message.patience)
         else:
@@ -146,6 +147,8 @@ class Watcher:
 
     def _look(self) -> None:
         sight = self._looker.look()
+        exclude = (*self._given.settings.exclude, *self._looker.streams)
+        self._work = replace(self._work, settings=replace(self._work.settings, exclude=exclude))
         self._newest.add(sight.ripe)
         if sight.changed or time.monotonic() >= self._review_at:
             self._review.add([_ALL])
@@ -329,11 +332,16 @@ class Watcher:
         for each in self._looker.without_saves:
             path, found = each.path, []
             with suppress(StoreError):  # the next listing reports it
-                found = possible_saves(each.source, path, scan_options(self._work.settings))
+                found = possible_saves(
+                    each.source,
+                    path,
+                    scan_options(self._work.settings),
+                    but_files=not self._work.node,
+                )
             if found:
                 message = (
-                    f"{path} holds no save that ckptflow knows, so {some(p for p, _ in found)} is "
-                    "not archived. Set `patterns` in the config for your trainer's names."
+                    f"{path} holds no save that ckptflow knows, and this is not archived: "
+                    f"{some(f'{name} ({why})' for name, why in found)}."
                 )
                 failures.append(Failure(message, may_pass=False))
         return failures

@@ -96,12 +96,14 @@ def test_a_smaller_save_that_the_job_went_on_from_was_meant(archive):
 
 
 def test_a_guess_is_not_slimmed(archive):
-    for turn in (1, 2, 3):
+    for turn in range(1, 6):
         save(archive, turn, f"zork_{turn}00.dat", f"opt_{turn}00.dat")
+    Path("exp/zork_200.dat").unlink(), Path("exp/opt_200.dat").unlink()
+    save(archive, 6, "zork_600.dat", "opt_600.dat")
     before = archive.keys("/_data/")
     assert "only its name suggests" in archive("slim", "exp", "--keep-full", 1).out
     archive("slim", "exp", "--keep-full", 1, "--apply")
-    assert archive.keys("/_data/") == before and len(before) == 6
+    assert archive.keys("/_data/") == before != []
 
 
 def test_a_folder_that_fell_behind_gets_the_newer_state_but_keeps_its_config(archive):

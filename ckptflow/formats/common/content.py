@@ -3,6 +3,7 @@
 import re
 
 from ckptflow.formats.common.decoding import is_lfs_pointer
+from ckptflow.text import decode_text
 
 HEAD_BYTES = 512
 TEXT_MODELS = (b'{"learner"', b"tree\nversion=")  # XGBoost's and LightGBM's
@@ -19,6 +20,13 @@ def is_text(head: bytes) -> bool:
     if is_pickle(head):
         return False
     return "\ufffd" not in head.decode(errors="replace")[:-1]  # the last letter may be cut
+
+
+def is_any_text(head: bytes) -> bool:
+    """In any encoding. An array can pass for UTF-16, but hardly for one that is mostly ASCII."""
+    text = decode_text(head, "replace")
+    is_likely = b"\0" not in head or 2 * len(text.encode("ascii", "ignore")) > len(text)
+    return is_likely and not re.search(r"[\x00-\x06\x10-\x1a\x1c-\x1f]", text)
 
 
 def is_pickle(head: bytes) -> bool:

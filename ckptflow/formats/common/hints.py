@@ -33,6 +33,7 @@ _SIDE_WORDS = word_set(
 _STATE_WORDS = word_set(
     "replay buffer vecnormalize normalize normalizer optimizer optimizers optim optims opt pdopt "
     "scheduler schedulers rng scaler state states trainer memory dataloader loader sampler rms"
+    " progress"
 )
 _RESULT_WORDS = word_set(
     "eval evals evaluation val validation test result results metrics scores stats samples preds "
