@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ckptflow.formats.common import hints
-from ckptflow.formats.common.names import without_digits
+from ckptflow.formats.common.names import group_by, without_digits
 from ckptflow.formats.common.start_names import is_named_like_a_start
 from ckptflow.model.checkpoints import UNKNOWN_FILES, Checkpoint, RunProblem
 from ckptflow.scan.links import nearest_of
@@ -46,9 +46,8 @@ def with_unknown_files(
             found.setdefault(root, []).append(stray)
 
     def is_a_run_file(stray: Stray) -> bool:
-        return posixpath.dirname(stray.location) in shared or bool(
-            nearest_of(stray.location, homes)
-        )
+        folder = posixpath.dirname(stray.location)
+        return folder in shared or bool(nearest_of(folder, homes))
 
     rest = found.pop("", [])
     if any(each.is_likely for each in rest) or not runs:
@@ -58,17 +57,7 @@ def with_unknown_files(
         if strays and (root not in known or _is_heavy(strays)):
             own = f"{name}{root[len(top) :]}"
             run = by_root.get(root) or RunScan(name=own, source=source, root=root, origin=root)
-            files = _as_checkpoint(root, strays)
-            by_root[root] = replace(run, checkpoints=(files, *run.checkpoints))
-            inside = {
-                run.path_to(at): run.path_to(source.resolve(at))
-                for at in links
-                if lies_in(at, root)
-            }
-            pointing = {
-                at: to for at, to in inside.items() if any(lies_in(f.path, to) for f in files.files)
-            }
-            by_root[root] = replace(by_root[root], links=pointing | dict(run.links))
+            by_root[root] = _holding(run, strays, links)
     runs = [*by_root.values(), *(run for run in runs if run.origin != run.root)]
     return with_surroundings(runs, top) if found.keys() - known.keys() else runs
 
@@ -83,13 +72,11 @@ def _by_run(
     folder: str, strays: Sequence[Stray], known: Sequence[str]
 ) -> Iterator[tuple[str, list[Stray]]]:
     """The lowest folder that holds them all, unless its sub-folders look like separate runs."""
-    below: dict[str, list[Stray]] = {}
-    for stray in strays:
-        name, slash, _ = stray.location[len(folder) + 1 :].partition("/")
-        below.setdefault(name if slash else "", []).append(stray)
+    cut = len(folder) + 1
+    below = group_by(strays, lambda each: posixpath.dirname(each.location[cut:]).split("/")[0])
     likely = {name: own for name, own in below.items() if any(each.is_likely for each in own)}
     shapes = [
-        {without_digits(each.location[len(f"{folder}/{name}") :]) for each in own}
+        {without_digits(each.location[cut + len(name) :]) for each in own}
         for name, own in likely.items()
     ]
     is_a_tree = len(set().union(*shapes)) < sum(map(len, shapes))
@@ -108,17 +95,14 @@ def _may_be_one_state(name: str) -> bool:
     return bool(re.search(r"\d", name)) and not is_named_like_a_start(name)
 
 
-def _as_checkpoint(root: str, strays: Sequence[Stray]) -> Checkpoint:
-    files = [file._replace(path=at[len(root) + 1 :]) for at, file, _ in strays if file]
+def _holding(run: RunScan, strays: Sequence[Stray], links: Sequence[str]) -> RunScan:
+    files = [file._replace(path=run.path_to(at)) for at, file, _ in sorted(strays) if file]
     if times := [file.mtime_ns for file in files if file.role == "state"]:
         first, last = min(times) - _TOGETHER_NS, max(times) + _TOGETHER_NS
         files = [file for file in files if first <= file.mtime_ns <= last or not file.size]
+    own = {at: run.path_to(run.source.resolve(at)) for at in links if lies_in(at, run.root)}
+    led = {run.path_to(at): to for at, to in own.items() if any(lies_in(f.path, to) for f in files)}
     # It is never the latest, since nobody could be told to resume from it.
-    return Checkpoint(
-        UNKNOWN_FILES,
-        "unknown",
-        UNKNOWN_FILES,
-        files=tuple(sorted(files)),
-        checkable=False,
-        resumable=False,
-    )
+    save = Checkpoint(UNKNOWN_FILES, "unknown", UNKNOWN_FILES, checkable=False, resumable=False)
+    saves = save._replace(files=tuple(files)), *run.checkpoints
+    return replace(run, checkpoints=saves, links={**led, **run.links})

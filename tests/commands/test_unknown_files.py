@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from tests.commands.random_trainer import write
-from tests.support import LONG_AGO, Trainer, ckptflow, contents
+from tests.support import LONG_AGO, Trainer, ckptflow, contents, torch_file
+from tests.watching.support import job
 
 NOISE = {"train.log": b"1\n", "data/0.npy": b"\0\1" * 99, ".env": b"API_KEY=abc\n"}
 
@@ -120,3 +121,87 @@ def test_a_folder_that_fell_behind_gets_the_newer_state_but_keeps_its_config(arc
     found = contents("exp")
     assert (found["curriculum.dat"], found["config.yaml"]) == (new["curriculum.dat"], b"lr: 1")
     assert old["curriculum.dat"] in contents("exp/.ckptflow-displaced").values()
+
+
+@pytest.mark.parametrize("name", ["study.db", "checkpoint.sqlite", "train_progress.pkl"])
+def test_a_suffix_or_a_word_that_data_has_too_loses_no_state(archive, name):
+    state = save(archive, 0, name)
+    on_an_empty_disk(archive)
+    assert contents("new") == state
+
+
+def test_a_file_that_holds_a_secret_stays_out_whatever_its_name_and_size(archive):
+    secret = b'{"api_key": "sk-' + b"a1B2" * 12 + b'"}'
+    write(Path("exp/agent.json"), secret)
+    write(Path("exp/setup.json"), secret + b" " * 9000)
+    state = save(archive, 0, "brain")
+    on_an_empty_disk(archive)
+    assert contents("new") == state
+
+
+@pytest.mark.parametrize("left", [{"m.dat": b""}, {".incomplete": b""}])
+def test_a_state_that_was_only_begun_is_passed_over(archive, left):
+    whole = [save(archive, turn, "w.dat", "m.dat") for turn in (0, 1)][-1]
+    for name, data in left.items():
+        write(Path("exp", name), data)
+        os.utime(Path("exp", name), (LONG_AGO + 1300,) * 2)
+    save(archive, 2, "w.dat")
+
+    assert "accept" in archive("resume", "exp").err
+    assert {p: data for p, data in contents("exp").items() if "ckptflow" not in p} == whole
+
+
+def test_a_link_to_an_unknown_file_comes_back(archive):
+    write(Path("exp/state_b.dat"), b"")
+    os.symlink("state_b.dat", "exp/current")
+    state = save(archive, 0, "state_a.dat", "state_b.dat")
+    on_an_empty_disk(archive)
+    assert (os.readlink("new/current"), contents("new")["current"]) == (
+        "state_b.dat",
+        state["state_b.dat"],
+    )
+
+
+def test_the_earlier_members_of_a_guessed_series_come_back_if_they_were_still_there(archive):
+    for turn in (1, 2, 3, 4):
+        if turn == 4:
+            Path("exp/delta_2.bin").unlink()
+        save(archive, turn, f"delta_{turn}.bin")
+    on_an_empty_disk(archive)
+    assert contents("new").keys() >= contents("exp").keys() == {f"delta_{n}.bin" for n in (1, 3, 4)}
+    assert "delta_2.bin" not in contents("new")
+
+
+def test_numbered_files_that_are_saved_over_together_are_peers(archive):
+    for turn in (0, 1):
+        for agent in range(4):
+            write(path := Path(f"exp/agent_{agent}.pt"), torch_file({"w": [turn, agent]}))
+            os.utime(path, (LONG_AGO + 600 * turn + 5 * agent,) * 2)
+        archive("archive", "exp")
+    peers = contents("exp")
+
+    archive.prune("exp", "--keep-last", 1)
+    on_an_empty_disk(archive)
+
+    assert contents("new") == contents("exp") == peers
+
+
+def test_an_output_that_never_rests_does_not_hold_back_the_state(archive):
+    Path("ckptflow.toml").write_text('[timers]\nquiet = "0.3s"')
+    script = f"""
+from pathlib import Path
+os.mkdir("new")
+with open("new/md.xtc", "wb", buffering=0) as trajectory:
+    for step in range(600):
+        trajectory.write(bytes(50))
+        if step % 40 == 5:
+            Path("new/md.cpt").write_bytes(bytes([1]) + os.urandom(500))
+        if any(Path({archive.location!r}).glob("**/manifests/*")):
+            sys.exit(0)
+        time.sleep(0.05)
+sys.exit(1)
+"""
+    launch(archive, *job(script))
+    state = contents("new")
+    on_an_empty_disk(archive)
+    assert contents("new") == state
