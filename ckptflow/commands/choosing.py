@@ -121,7 +121,7 @@ def to_fetch(state: RunState, group: Group) -> list[Version]:
 
 def _not_superseded(state: RunState, group: Group) -> list[Version]:
     """What lay beside the save and is an earlier one only by a guess may be a peer or a delta."""
-    history, first = state.history, group[0]
+    history, first, root = state.history, group[0], state.run.scan.root
     held = {
         v
         for report in state.archive.folders
@@ -135,9 +135,8 @@ def _not_superseded(state: RunState, group: Group) -> list[Version]:
     sizes = accumulate(row.size or 0 for row in rows)
     fitting = [row for row, total in zip(rows, sizes, strict=True) if total <= _MOST_EARLIER_BYTES]
     if left := [row.name for row in rows[len(fitting) :] if row.id not in state.here]:
-        log.warning(
-            f"Left in the archive as earlier saves: {some(left, 4)}. `restore --all` fetches them."
-        )
+        fetch = state.run.settings.commands.hint("restore", state.run.name, all=True, to=root)
+        log.warning(f"Left in the archive as earlier saves: {some(left, 4)}. To fetch: {fetch}")
     return fitting
 
 

@@ -18,7 +18,7 @@ from ckptflow.sources.uris import lies_in
 from ckptflow.text import some
 from ckptflow.workdir.locking import FolderLock
 from ckptflow.workdir.moving import free_place, move, prepare_folder
-from ckptflow.workdir.pointers import link_if_absent
+from ckptflow.workdir.pointers import link_if_absent, redirect_link
 from ckptflow.workdir.writers import await_quiet
 
 
@@ -43,8 +43,8 @@ def restore_unknown_files(
     snapshot = state.ledger.newest(SNAPSHOTS)
     for link, target in snapshot.links.items() if snapshot else ():
         if any(lies_in(path, target) for path in paths):
-            if link in state.run.scan.links:
-                (root / link).unlink(missing_ok=True)
+            if link in state.run.scan.links and "/" not in link:
+                redirect_link(root, link, target)
             link_if_absent(root, link, target)
     restore_run_files(state, root, top, [row], renew=bool(state.here))
     return fetched

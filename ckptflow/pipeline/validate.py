@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from ckptflow.errors import CkptflowError
 from ckptflow.model.access import Access, narrowest
+from ckptflow.model.checkpoints import UNKNOWN_FILES
 from ckptflow.model.findings import Finding
-from ckptflow.model.versions import Version, by_series, known_saves
+from ckptflow.model.versions import Version, by_series
 from ckptflow.pipeline.results import PassResult
 from ckptflow.runs.privacy import access_of_run
 from ckptflow.runs.state import Verdict
@@ -38,9 +39,11 @@ def validate(parsed: PassResult, suite: Suite | None = None) -> PassResult:
     for index, each in enumerate(runs):
         if each.state and (changed := unvalidated_series(each.state)):
             batch = batches.setdefault(rules_digest(each.run.settings), [])
-            for name, rows in by_series(known_saves(each.state.history.versions)).items():
+            for name, rows in by_series(each.state.history.versions).items():
                 if name in changed:
                     rows = [row for row in rows if row.status != "writing"]
+                    # States of unknown files have no steps, and their times tell nothing.
+                    rows = rows[-1:] if name == UNKNOWN_FILES else rows
                     batch.append((index, name, changed[name], rows))
     verdicts: dict[int, dict[str, Verdict]] = {}
     judge = suite or _by_the_judges_alone

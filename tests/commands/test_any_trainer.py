@@ -277,14 +277,14 @@ def test_include_and_exclude(archive, trainer, tmp_path):
 
 
 def test_what_is_left_out_is_counted_and_listed(archive, trainer):
-    b.write(trainer.save(10).folder, TAKEN | LEFT | {"large.yaml": ""})
-    os.truncate(trainer.folder / "large.yaml", 51 << 20)
+    b.write(trainer.save(10).folder, TAKEN | LEFT | {"large.md": ""})
+    os.truncate(trainer.folder / "large.md", 51 << 20)
     archive.run(trainer.folder)
 
     for command in (("check", trainer.folder), ("status", "exp")):
         assert f"Left out of the archive: {len(LEFT) + 1} files" in archive(*command).out
         listed = archive(*command, "--left-out").out
-        assert "large.yaml (too large" in listed and "venv/ (an environment, 2 files" in listed
+        assert "large.md (too large" in listed and "venv/ (an environment, 2 files" in listed
     assert archive("status", "exp", "--json").json["left_out"]["files"] == len(LEFT) + 1
 
 

@@ -124,6 +124,7 @@ def test_expiry_frees_what_only_the_expired_used_and_says_how_much(archive, tune
 
 
 @pytest.mark.parametrize("command", [EXPIRE, ("archive", "exp")], ids=["expire", "archive"])
+@pytest.mark.slow
 def test_killed_at_any_write(folder_archive, tuner, command, thorough):
     archived_and_gone(folder_archive, tuner, 10, 20, 30)
     tuner.save(*[40, 50] * (command != EXPIRE))

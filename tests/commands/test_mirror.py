@@ -16,7 +16,7 @@ SEEDS = int(os.environ.get("MIRROR_SEEDS", 24))
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
-@pytest.mark.quick_cases(3)
+@pytest.mark.quick_cases(2)
 def test_a_random_trainer_finds_its_last_settled_state(folder_archive, tmp_path, seed):
     trainer, step = RandomTrainer(seed), 0
     for disk in ("a", "b", "c"):

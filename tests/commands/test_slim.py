@@ -95,6 +95,7 @@ def test_as_a_policy(archive, trainer):
 
 
 @pytest.mark.quick_cases(1)
+@pytest.mark.slow
 def test_killed_at_any_write(folder_archive, tuner, thorough):
     folder_archive("archive", tuner.save(10, 20, 30, 40).folder)
     tuner.remove(10, 20)

@@ -9,6 +9,7 @@ from tests.simulation.archives import BUCKET
 from tests.simulation.playing import Options, play
 
 
+@pytest.mark.slow
 def test_the_promises_hold_through_every_kind_of_fault(s3_server):
     product.load()
     s3_server.client().create_bucket(Bucket=BUCKET)
@@ -27,6 +28,14 @@ def test_the_promises_hold_through_every_kind_of_fault(s3_server):
     for work in ("versions expired", "saves taken", "saves fetched", "worlds on MinIO"):
         assert counts[work], work
     assert counts["choices with one right answer"] >= len(mishaps.ALL)
+
+
+def test_they_hold_in_a_few_worlds():
+    product.load()
+
+    outcomes = [play(seed, Options(steps=8)) for seed in range(1, 7)]
+
+    assert [each.story for each in outcomes if each.violations] == []
 
 
 def test_they_hold_for_saves_that_share_compressed_tensors(thorough):

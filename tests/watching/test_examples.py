@@ -326,6 +326,7 @@ def test_a_boot_after_the_end_trains_no_more(systemd):
 
 
 @pytest.mark.parametrize("manner", sample(["saves", "dies"], "saves"))
+@pytest.mark.slow
 def test_an_evicted_pod_is_replaced_without_counting(kubernetes, manner, unbroken):
     kubernetes.stop(job := kubernetes.start_and_hold(manner))
 

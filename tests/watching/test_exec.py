@@ -74,6 +74,7 @@ def test_a_save_that_cannot_be_checked_is_stored_though_the_job_has_failed(archi
 
 
 @pytest.mark.parametrize("threads", [None, "7"])
+@pytest.mark.slow
 def test_the_job_and_the_hook_get_the_users_thread_count(monkeypatch, threads):
     monkeypatch.delenv("OPENBLAS_NUM_THREADS", raising=False)
     if threads:
@@ -190,6 +191,7 @@ def test_a_killed_watcher_is_replaced_and_a_killed_exec_leaves_nothing(archive, 
     eventually(lambda: not alive(family), "all of it to end")
 
 
+@pytest.mark.slow
 def test_a_suspended_job_goes_on(archive, start):
     script = "print('ready', flush=True); await_file('end'); save(10)"
     running = start(*PROGRAM, "exec", "out", "--", *job(script))
@@ -218,6 +220,7 @@ def test_a_hook_at_the_end_is_cut_off_with_all_that_it_started(archive, start, n
     eventually(lambda: not alive(family), "all of it to end")
 
 
+@pytest.mark.slow
 def test_the_last_save_is_not_sent_again_beside_the_final_model(archive):
     script = """
 import glob, shutil

@@ -116,6 +116,7 @@ def test_a_save_that_fails_twice_makes_way_for_the_one_before():
     assert ckptflow("resume", "out").path.name == "checkpoint-25"
 
 
+@pytest.mark.slow
 def test_if_that_fails_too_the_choice_stays():
     before = contents(Trainer("out").save(10, 20, 30).folder)
 
@@ -140,6 +141,7 @@ def test_resume_moves_nothing_under_another_exec(archive, start):
 
 
 @pytest.mark.parametrize("size", ["tight", pytest.param("roomy", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_what_is_set_aside_makes_room_for_the_next_save(archive, size, monkeypatch):
     """The disk fits five saves. Three are bad, and of those the archive has none yet."""
     monkeypatch.setenv("CKPTFLOW_ALLOW_SAME_DISK", "true")  # the archive may lie in memory

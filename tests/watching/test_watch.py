@@ -89,6 +89,7 @@ def test_a_newer_save_overtakes_the_backlog(archive, start):
     assert (watcher.process.wait(), stored(archive)) == (0, [20, 30])
 
 
+@pytest.mark.slow
 def test_the_job_goes_on_while_the_store_is_down(proxy, start, receiver):
     archive = Archive(proxy.location)
     script = "print('ready', flush=True); await_file('go'); save(10); await_file('end'); save(20)"
