@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress, zip_longest
 from typing import Any
@@ -40,11 +40,17 @@ _FROM_SAVE = {*ManifestRecord.__struct_fields__} & {*Checkpoint._fields}
 _FROM_SAVE -= {"files", "metrics", "notes"}
 _FROM_VERSION = ("arrival", "first_seen", "start", "job", "writer", "save_id", "lacked", "values")
 # Where a host's own copy of a file lies, if another host wrote other bytes under that name.
-_VARIANT = re.compile(rf"(?<=/){re.escape(OWN_PREFIX)}node-\d+/")
+_VARIANT = re.compile(rf"(?<![^/]){re.escape(OWN_PREFIX)}node-\d+/")
 
 
-def variant_path(folder: str, path: str, node: int) -> str:
-    return f"{folder}/{OWN_PREFIX}node-{node}/{path.removeprefix(f'{folder}/')}"
+def variant_path(save: Checkpoint, path: str, node: int) -> str:
+    folder = f"{save.name}/" if path.startswith(f"{save.name}/") else ""
+    return f"{folder}{OWN_PREFIX}node-{node}/{path.removeprefix(folder)}"
+
+
+def as_written(path: str) -> str:
+    """Of a variant too, the path that it has on its host."""
+    return _VARIANT.sub("", path)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -78,11 +84,17 @@ class Manifest:
             return self
         files: dict[str, tuple[FileEntry, StoredObject]] = {}
         for (file, stored), owner in zip(self.files, self.owners, strict=True):
-            if (path := _VARIANT.sub("", file.path)) != file.path:
+            if (path := as_written(file.path)) != file.path:
                 files |= {path: (file._replace(path=path), stored)} if owner == node else {}
             elif node is None or owner in (None, node):
                 files.setdefault(path, (file, stored))
         return self.with_files([files[path] for path in sorted(files)])
+
+    def as_held_by(self, node: int, paths: Iterable[str]) -> "Manifest":
+        """With those files, of which the host's own version counts."""
+        views = (self.as_seen_by(each) for each in (None, node))
+        files = {file.path: (file, stored) for view in views for file, stored in view.files}
+        return self.with_files([files[path] for path in paths if path in files])
 
     def with_files(self, files: Sequence[tuple[FileEntry, StoredObject]]) -> "Manifest":
         save = self.version.checkpoint._replace(files=tuple(file for file, _ in files))

@@ -25,15 +25,15 @@ from ckptflow.archive.layout import (
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.records import Count, FileRecord, Record, Text
 from ckptflow.archive.registry import Registry
-from ckptflow.model.checkpoints import Role
 from ckptflow.stores.base import Store
 from ckptflow.stores.keys import lock_key
 from ckptflow.stores.locks import BusyError
 from ckptflow.stores.parallel import in_parallel
+from ckptflow.values.reading import Partial
 
 T = TypeVar("T")
 _OPEN = "parts/open/"
-_KINDS = ("open", "stored", "keepers", "names", "hosts", "starts", "joined")
+_KINDS = ("open", "stored", "keepers", "names", "hosts", "starts", "joined", "given-up")
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 3.0  # seconds
 
 
@@ -46,13 +46,13 @@ class Slot(Record, frozen=True):
     step: int | None
     nodes: Annotated[int, Meta(ge=1, le=10**6)]
     arrival: Count
-    since: Count  # it was saved in one of the starts from `since` to `until`
-    until: Count
+    until: Count  # the start that it was saved in
     saved_at: float  # both by the opener's clock
     opened_at: float
+    unconfirmed: tuple[Count, ...] = ()  # the nodes whose parts may be of an earlier try
     flaw: str | None = None  # all parts were in, and this is why they are no whole save
     shape: str | None = None  # of its files, if the flaw is only that it seems to lack some
-    extends: str | None = None  # the slot that became a version before a host had all its files
+    extends: str | None = None  # a version that was made before a host had all its files
     is_given_up: bool = False
     is_done: bool = False  # its manifests are written
     lenders: tuple[str, ...] = ()  # the versions whose pieces its parts may use
@@ -79,13 +79,19 @@ class Part(Record, frozen=True):
 
     host: Text
     path: Text
-    since: Count
-    until: Count
     saved_at: float
     stamp: str  # of the host's files
     files: list[tuple[Text, FileRecord]]  # those that it stored, each with its checkpoint's name
     borrowed: list[tuple[Text, str]]  # path and digest of those that another host stores
     lenders: tuple[str, ...] = ()  # those of the slot's that it may have used
+    # By the clock of the slot's opener. Parts are of one try if each was still the host's last
+    # word when all the others had been written.
+    written_at: float = 0.0
+    current_at: float | None = None
+    replaces: float = 0.0  # when the part of an earlier try, which it replaces, was still current
+    left_out: tuple[Text, ...] = ()  # files that an earlier try has left there
+    mates: tuple[Count, ...] = ()  # the nodes that share its folder
+    read: dict[Text, Partial] = {}  # noqa: RUF012 - msgspec copies it; values by checkpoint
 
 
 class Keeper(Record, frozen=True):
@@ -93,28 +99,6 @@ class Keeper(Record, frozen=True):
 
     node: Count
     digest: str
-
-
-class Held(Record, frozen=True):
-    """What a host knows of a share on its disk."""
-
-    stamp: str
-    files: list[tuple[str, Role, int, int]]  # path, role, size and mtime
-    since: Count
-    until: Count | None = None  # set when the host resumes
-    slot: str | None = None  # that it was sent to
-    versions: tuple[str, ...] = ()
-    is_outdated: bool = False  # the disk has other files by now, which are yet to be sent
-    leftovers: tuple[tuple[str, int], ...] = ()  # path and mtime of an earlier attempt's files
-
-
-class Host(Record, frozen=True):
-    """One folder of one node."""
-
-    start: Count = 0  # the last that it has joined
-    arrival: Count = 0  # the run's newest when this was written
-    clock_offset: float = 0.0  # of its files' times against the other hosts'
-    shares: dict[str, Held] = {}  # noqa: RUF012 - msgspec copies it
 
 
 class Start(Record, frozen=True):
@@ -127,7 +111,8 @@ class Start(Record, frozen=True):
     orders: str  # a digest of the rollbacks and rulings at the time
     launch: str
     at: float  # by the clock of the host that decided
-    full: tuple[Count, ...] = ()  # the last of the earlier starts that every node joined
+    earlier: tuple[float, ...] = ()  # the times of the last starts before it, by that clock
+    only_for: dict[str, Count] = {}  # noqa: RUF012 - the versions that one node alone needs
 
 
 class Parts:
@@ -184,9 +169,28 @@ class Parts:
             self.store.delete(self.store.list(self._folder(kind, slot.id)))
         self.store.delete([f"{self._folder('open')}{slot.id}.json"])
 
+    def give_up(self, slot: Slot) -> None:
+        """For good: a host that still has its share does not open it again."""
+        self._write(self._folder("given-up"), short_hash(slot.unit, slot.until), {})
+        self.write_slot(replace(slot, is_given_up=True))
+
+    def was_given_up(self, unit: str, start: int) -> bool:
+        return bool(self.store.head(f"{self._folder('given-up')}{short_hash(unit, start)}.json"))
+
+    def is_sending(self, slot: Slot, node: int) -> bool:
+        """A host holds this lock for as long as it sends its part."""
+        try:
+            with self.store.lock(self.lock_name(slot.id, node), 0):
+                return False
+        except BusyError:
+            return True
+
     def announce(self, slot: Slot, node: int, names: Iterable[str]) -> None:
         """Before any data, so that it can be found if the part never comes."""
         self._write(self._folder("names", slot.id), node, sorted(names))
+
+    def has_announced(self, slot: Slot, node: int) -> bool:
+        return self._read(self._folder("names", slot.id), node, list[str]) is not None
 
     def announced(self, slot: Slot) -> set[str]:
         folder = self._folder("names", slot.id)
@@ -196,7 +200,7 @@ class Parts:
         return {name for each in lists for name in each or ()}
 
     def senders(self, slot: Slot) -> set[int]:
-        """The nodes that have begun to send."""
+        """The nodes that have begun to send, or are going to."""
         return {int(name) for name in self._names("names", slot.id) if name.isdecimal()}
 
     def nodes_in(self, slot: Slot) -> set[int]:
@@ -221,19 +225,6 @@ class Parts:
     def write_keeper(self, slot: Slot, path: str, keeper: Keeper) -> Keeper:
         self._write(self._folder("keepers", slot.id), short_hash(path), keeper)
         return keeper
-
-    def host(self, name: str) -> Host:
-        """`name` is the node's number, a dash and a hash of its folder."""
-        return self._read(self._folder("hosts"), name, Host) or Host()
-
-    def host_names(self) -> list[str]:
-        return self._names("hosts")
-
-    def write_host(self, name: str, host: Host) -> None:
-        self._write(self._folder("hosts"), name, host)
-
-    def remove_hosts(self, names: Iterable[str]) -> None:
-        self.store.delete(f"{self._folder('hosts')}{name}.json" for name in names)
 
     def last_start(self) -> Start | None:
         return self._read(self._folder("starts"), "last", Start)

@@ -35,7 +35,7 @@ def move_run(catalog: Store, old: str, new: str) -> None:
     for receiver in get_args(Receiver):
         if (data := catalog.get(source := note_key(old, receiver))) is not None:
             catalog.put(note_key(new, receiver), data, catalog.access(source))
-    if failure := FailureNotes(catalog).read(old):
+    for failure in FailureNotes(catalog).read_all(old):
         FailureNotes(catalog).write(replace(failure, run=new))
     tables = RunTables(catalog, old)
     if catalog.head(tables.key("checkpoints")):

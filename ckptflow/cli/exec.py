@@ -108,7 +108,7 @@ def exec(
             fresh=fresh,
             weights_only=weights_only,
             finds_its_saves=not arguments.names_the_save,
-            node=work.node,
+            node=work.node and work.node._replace(is_renumbered=arguments.renumbers_hosts),
             before=before,
             launch=admission.launch(by, workspace.now()),
         )
@@ -173,6 +173,6 @@ def _work(
 
         sources = list(map(as_location, sources))
         for uri in filter(is_uri, sources):
-            folder_of_a_host(settings, uri)  # refuses it now, rather than at each look
+            folder_of_a_host(settings, uri, this)  # refuses it now, rather than at each look
         return NodeWork(settings, sources, name, validate, node=this)
     return Work(settings, sources, name, validate)

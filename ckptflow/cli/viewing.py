@@ -74,7 +74,8 @@ def status(
         print("Saves of several hosts:")
         print_pending(found.pending, found.commands)
     failing = LEVELS[LEVELS.index(fail_on) :] if fail_on and fail_on != "never" else ()
-    return exit_status(errors) or int(any(level_of(each) in failing for each in found.runs))
+    levels = [*map(level_of, found.runs), *("error" for each in found.pending if each.is_overdue)]
+    return exit_status(errors) or int(any(level in failing for level in levels))
 
 
 def report(

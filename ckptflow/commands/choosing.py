@@ -153,7 +153,9 @@ def say_choice(state: RunState, group: Group, wanted: Sequence[Version]) -> None
     why = "the newest save that can be resumed"
     if not first.can_resume:
         why = "the newest save, which holds weights only"
-    elif group != history.latest:
+    elif state.run.node and first not in history.latest:
+        why = "as decided for all hosts of this start, though a newer save has become whole since"
+    elif first not in history.latest:
         why = f"the save before {history.latest[0].name}"
     elif history.choice.why == "rollback":
         why = "the save that the run was rolled back to"

@@ -104,15 +104,13 @@ def resume(
     if not is_uri(location := as_location(location)):
         require_mounted(Path(location))
     workspace.require_folders()
-    if node:
-        from ckptflow.commands import nodes
-
-        if weights_only:
-            raise UsageError("--weights-only does not go with --node.")
-        return nodes.resume(workspace, location, name, node, launch, rank, fresh=fresh)
     given = Target(
         workspace, open_source(location, workspace.settings), location, name, not finds_its_saves
     )
+    if node:
+        from ckptflow.commands import nodes
+
+        return nodes.resume(given, node, launch, rank, fresh=fresh, weights_only=weights_only)
     with _locked(given, "") as lock:
         scans = _scan(given, "")
         if part := next(
@@ -135,7 +133,7 @@ def resume(
         workspace.admit(folder.run)  # before anything is changed
         registry = _record_the_run(given, meant)
         stale = stale_states([(folder, view), *meant.places])
-        job = _Resume(
+        job = Resume(
             given, meant, registry, launch, folder, stale, rank, fresh, weights_only, before
         )
         job.refuses_unknown_files = finds_its_saves is False
@@ -146,7 +144,7 @@ def resume(
         _clear(given, each, restored)
     beside = Launch("resume" if launch.by == "exec" else launch.by, launch.started_at)
     for place, _ in meant.places:
-        also = _Resume(
+        also = Resume(
             given, meant, registry, beside, place, stale, is_beside=True
         ).look_until_ready()
         restored = replace(restored, checkpoints=[*restored.checkpoints, *also.checkpoints])
@@ -203,7 +201,7 @@ def _record_the_run(given: Target, meant: Meant) -> Registry:
 
 
 @dataclass
-class _Resume:
+class Resume:
     """Makes the folder that was located ready for its job."""
 
     given: Target
@@ -230,7 +228,7 @@ class _Resume:
                 make_room(load(scanned_again(self.needs_room[0])), self.needs_room[1])
                 self.has_made_room = True
             with _locked(self.given, folder.path) as lock:
-                if restored := self.attempt(_load(self.given, folder, lock), lock):
+                if restored := self.attempt(self._load(lock), lock):
                     return restored
         root = self.given.place_of(folder.path)
         raise CkptflowError(f"{root} keeps changing. Is another job still saving into it?")
@@ -242,16 +240,13 @@ class _Resume:
             self.has_waited = True
             time.sleep(run.settings.timers.quiet)
             return None
-        for before in sorted({frozenset(), self.before}, key=len):
-            choice = partial(latest_but, before=before)
-            state = read_until_sure(state, choice, record=run.name in self.registry.runs)
         state, group = self._choose(state)
         unknown = current_state(state.history, state.archive, state.disk, group)
         unknown = None if run.name in self.stale else unknown
         path = path_of(root if is_uri(root) else Path(root), group, self.rank) if group else None
         if not (group or self.is_beside):
             path = self._without_a_save(state, unknown)
-        wanted = to_fetch(state, group) if group else []
+        wanted = self._to_fetch(state, group) if group else []
         lacking = [unknown] if unknown and unknown.id not in state.here else []
         fetched: list[Version] | None = []
         later = []
@@ -276,7 +271,17 @@ class _Resume:
         is_fallback = bool(self.before) and group != state.history.latest
         return Restored(run.name, path, fetched, None, group, is_fallback, later, start)
 
+    def _load(self, lock: FolderLock | None) -> RunState:
+        return _load(self.given, self.folder, lock)
+
+    def _to_fetch(self, state: RunState, group: Group) -> list[Version]:
+        return to_fetch(state, group)
+
     def _choose(self, state: RunState) -> tuple[RunState, Group]:
+        record = state.run.name in self.registry.runs
+        for before in sorted({frozenset(), self.before}, key=len):
+            choice = partial(latest_but, before=before)
+            state = read_until_sure(state, choice, record=record)
         group = choose(state, self.before)
         if self.is_beside and group and is_hpc_name(group[0].name):
             return state, []  # Lightning would prefer it to the later save
@@ -284,7 +289,6 @@ class _Resume:
         unknown = current_state(state.history, state.archive, state.disk, [])
         has_more = self.is_beside or (unknown and not self.given.needs_a_path and not self.fresh)
         if self.weights_only or (has_more and not group):
-            record = state.run.name in self.registry.runs
             state = read_until_sure(state, lambda s: with_weights_alone(s, group), record=record)
             group = with_weights_alone(state, group)
         return state, group

@@ -42,6 +42,12 @@ def retain_sources(
         return Scan(workspace, sources, name).to_look_at().through(load_run)
 
     parsed = steps.parse(sources, partial(parse, workspace, sources, name) if apply else look)
+    return retain_found(parsed, choose, apply=apply, steps=steps)
+
+
+def retain_found(
+    parsed: PassResult, choose: Choice, *, apply: bool, steps: Steps = DIRECT
+) -> PassResult:
     chosen = [choose(each.run.settings) for each in parsed.runs]
     on_disk = within_budgets(parsed.runs, [each.prune for each in chosen], record=apply)
     runs = [

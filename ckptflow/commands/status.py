@@ -125,11 +125,10 @@ def _pending(settings: Settings, run: str | None) -> list["Pending"]:
             from ckptflow.pipeline.pending import pending_saves
 
             states = (load(Run.of(Workspace(settings), name)) for name in names)
-            runs = ((Parts.of(each.ledger), each.history) for each in states)
             return [
-                _with_folder(parts, each)
-                for parts, history in runs
-                for each in pending_saves(parts, history)
+                _with_folder(Parts.of(state.ledger), each)
+                for state in states
+                for each in pending_saves(state)
             ]
     return []
 

@@ -84,6 +84,21 @@ def as_one_hosts_share(save: Checkpoint, siblings: Sequence[Checkpoint]) -> Chec
     return save._replace(problems=tuple(problems))
 
 
+def lacking_other_hosts(
+    save: Checkpoint, siblings: Sequence[Checkpoint], hosts: int, ranks: int
+) -> Checkpoint:
+    """For a job of that size. Files of `torch.save` do not tell how many ranks there should be."""
+    alike = [s for s in siblings if (s.family, s.step) == (save.family, save.step)]
+    counts = uncounted(
+        f.path for s in (alike if save.rank is not None else [save]) for f in s.files
+    )
+    most = max(counts.values(), default=0)
+    if save.problems or most < 2 or not ranks // hosts <= most < ranks:
+        return save
+    cause = f"it has {most} ranks, but the job has {ranks} on {hosts} hosts. {_HINT}"
+    return save._replace(problems=(Problem("missing_file", cause),))
+
+
 def _without_other_ranks(save: Checkpoint, siblings: Sequence[Checkpoint]) -> Checkpoint:
     others = (each.rank for each in siblings if each.family == save.family)
     if not save.rank:

@@ -1,24 +1,27 @@
 """Makes a version of a save's parts, once all are in and their union passes the checks."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 
 from msgspec.structs import replace
 
 from ckptflow.archive.layout import short_hash
 from ckptflow.archive.ledger import Ledger
-from ckptflow.archive.manifest import Manifest, content_in, entry_of, object_of, variant_path
+from ckptflow.archive.manifest import Manifest, as_written, content_in, entry_of, object_of
 from ckptflow.archive.parts import Part, Parts, Slot
 from ckptflow.archive.records import EXPIRED, MANIFESTS, FileRecord
 from ckptflow.errors import TransientStoreError
 from ckptflow.formats.common.damage import holes
+from ckptflow.formats.common.names import group_by, parse_name
 from ckptflow.formats.sharing import kinds_of, needed_by_all, uncounted
+from ckptflow.hosts.matching import of_another_try
 from ckptflow.hosts.union import ROOT, Union
 from ckptflow.lineage.comparison import compared
 from ckptflow.log import log
 from ckptflow.model.checkpoints import Checkpoint
 from ckptflow.model.nodes import WRITER
+from ckptflow.model.values import Values
 from ckptflow.model.versions import Place, Presence, Version
 from ckptflow.pipeline.catalog import catalog_if_possible
 from ckptflow.pipeline.pieces import able_to_lend
@@ -32,7 +35,9 @@ from ckptflow.stores.parallel import in_parallel
 from ckptflow.text import some
 from ckptflow.transfer.confirm import absent_keys
 from ckptflow.transfer.objects import in_store
+from ckptflow.values.headers import Headers
 from ckptflow.values.ranges import SourceError
+from ckptflow.values.reading import values_of
 
 # By path: the checkpoint's name, the file, and the node that stored it.
 _Files = Mapping[str, tuple[str, FileRecord, int]]
@@ -48,7 +53,7 @@ def assemble(run: Run, slot: Slot, *, anew: bool = False, patience: float = 0) -
     if slot.is_done:  # a kill has left it
         parts.close(slot)
         return False
-    if slot.is_given_up or (slot.flaw and not anew):
+    if slot.is_given_up or ((slot.flaw or slot.unconfirmed) and not anew):
         return False
     if not parts.nodes_in(slot) >= set(range(slot.nodes)):
         return False
@@ -70,6 +75,11 @@ def _assemble(run: Run, parts: Parts, slot: Slot) -> bool:
     stored = [part for part in found if part]
     if len(stored) < slot.nodes or _withdraw_incomplete(parts, slot, stored):
         return False
+    if unconfirmed := tuple(of_another_try(stored)):
+        with run.workspace.lock(run.name):  # which whoever gives it up holds
+            if now := parts.slot(slot.id):
+                parts.write_slot(replace(now, unconfirmed=unconfirmed))
+        return False
     state, flaw, shape, manifests = load(run), None, None, []
     try:
         manifests = _manifests(state, slot, stored)
@@ -79,15 +89,14 @@ def _assemble(run: Run, parts: Parts, slot: Slot) -> bool:
         raise TransientStoreError(f"The parts of {slot.unit} could not be read: {error}") from None
     with run.workspace.lock(run.name) as lock:
         now = parts.slot(slot.id)
-        is_as_judged = (
-            now and in_parallel(lambda n: parts.part(slot, n), range(slot.nodes)) == found
-        )
+        again = in_parallel(lambda node: parts.part(slot, node), range(slot.nodes))
+        is_as_judged = [each and each.stamp for each in again] == [each.stamp for each in stored]
         if now is None or now.is_given_up or not is_as_judged:
             return False
         state.ledger.list_again()
         lock.check()
         if flaw:
-            parts.write_slot(replace(now, flaw=flaw, shape=shape))
+            parts.write_slot(replace(now, flaw=flaw, shape=shape, unconfirmed=()))
             log.warning(f"{run.name}: all parts of {slot.unit} are in, but not whole: {flaw}")
             return False
         ledger = state.ledger
@@ -127,8 +136,6 @@ def _withdraw_incomplete(parts: Parts, slot: Slot, stored: Sequence[Part]) -> bo
 
 
 def _files_of(stored: Sequence[Part]) -> _Files:
-    if max(part.since for part in stored) > min(part.until for part in stored):
-        raise _NotWholeError("the job was started again between them")
     files: dict[str, tuple[str, FileRecord, int]] = {}
     for node, part in enumerate(stored):
         for name, file in part.files:
@@ -148,22 +155,22 @@ def _manifests(state: RunState, slot: Slot, stored: Sequence[Part]) -> list[Mani
     files, workspace = _files_of(stored), state.run.workspace
     visible = {
         path: (entry_of(file), object_of(slot.prefix_of(name), file))
-        for path, (name, file, node) in files.items()
-        if not path.startswith(variant_path(name, "", node))
+        for path, (name, file, _) in files.items()
+        if as_written(path) == path
     }
     # The hosts have left their secrets out, or were told to send them.
     options = ScanOptions(patterns=state.run.settings.patterns, secrets_wanted=("*",))
     scans = discover(ROOT, options, Union(workspace.archive, visible))
     scan = next((each for each in scans if each.root == ROOT), None)
-    claimed = {(s.name, file.path) for s in (scan.checkpoints if scan else ()) for file in s.files}
-    if scan is None or claimed != {(files[path][0], path) for path in visible}:
+    if scan is None or {file.path for s in scan.known for file in s.files} != visible.keys():
         raise _NotWholeError("together they are no checkpoint that ckptflow knows")
     borrowed = Counter(path for part in stored for path, _ in part.borrowed)
-    manifests = []
-    for save in _judged(state, slot, scan, stored):
+    manifests, saves = [], _judged(state, slot, scan, stored)
+    for save in (each for whole in saves for each in _as_the_hosts_named(whole, files)):
         own = sorted((f for f in files.values() if f[0] == save.name), key=lambda f: f[1].path)
         entries = {file.path: file for file in save.files}
         shared = needed_by_all(scan.source, ROOT, save) | borrowed.keys()
+        shared |= {file.path for _, file, node in own if len(stored[node].mates) > 1}
         row = Version(
             slot.version_of(save.name),
             save._replace(files=tuple(entries.get(f.path) or entry_of(f) for _, f, _ in own)),
@@ -176,6 +183,7 @@ def _manifests(state: RunState, slot: Slot, stored: Sequence[Part]) -> list[Mani
             job=state.history.saves[-1].last.job if state.history.saves else 0,
             writer=WRITER,
             save_id=slot.version_of(save.name),
+            values=_values(scan, save, stored),
         )
         manifests.append(
             Manifest(
@@ -190,6 +198,23 @@ def _manifests(state: RunState, slot: Slot, stored: Sequence[Part]) -> list[Mani
             )
         )
     return manifests
+
+
+def _as_the_hosts_named(save: Checkpoint, files: _Files) -> Iterator[Checkpoint]:
+    """A host that has only a loose optimizer file has stored it as a checkpoint of its own."""
+    for name, own in group_by(save.files, lambda file: files[file.path][0]).items():
+        part = parse_name(name).as_save(name, save.format)._replace(rank=None, resumable=False)
+        yield (save if name == save.name else part)._replace(files=tuple(own))
+
+
+def _values(scan: RunScan, save: Checkpoint, stored: Sequence[Part]) -> Values | None:
+    """From what each host has read during its upload."""
+    senders = [part for part in stored if any(name == save.name for name, _ in part.files)]
+    if not all(save.name in part.read for part in senders):
+        return None
+    headers, read = Headers(scan.source, ROOT, save), [part.read[save.name] for part in senders]
+    named = ([(file, headers.named(file, each)) for file, each in one.tallies] for one in read)
+    return values_of([one._replace(tallies=t) for one, t in zip(read, named, strict=True)])
 
 
 def _judged(state: RunState, slot: Slot, scan: RunScan, stored: Sequence[Part]) -> list[Checkpoint]:
@@ -225,12 +250,17 @@ def _like_the_others(
     usual = Counter[str]()
     if last and (state.ledger.manifest(last.id).nodes or 1) == slot.nodes:
         found = [(slot.version_of(save.name), save) for save in saves]
+        if lost := {path for part in stored for path in part.left_out} - {
+            f.path for s in saves for f in s.files
+        }:
+            raise _NotWholeError(f"{some(sorted(lost))} was not written again")
         saves = [save for _, save in compared(found, state.history.versions)]
         if problems := [message for save in saves for _, message in save.problems]:
             raise _NotWholeError(some(problems, 3))
         rows = [v for v in rows if (v.arrival, v.step) == (last.arrival, last.step)]
         usual = uncounted({f.path for v in rows for f in v.checkpoint.files if f.role != "other"})
     hosts = [uncounted(f.path for _, f in part.files if f.role != "other") for part in stored]
+    hosts = [sum(hosts, Counter[str]())] if any(len(part.mates) > 1 for part in stored) else hosts
     for kind, total in sum(hosts, Counter[str]()).items():
         counts = [host[kind] for host in hosts]
         if total < usual[kind]:

@@ -1,64 +1,75 @@
-"""Which parts are one save. Two witnesses must agree: the job's starts, and the parts' times."""
+"""Which parts are one save: they are of one start and one try, and were saved at about one time."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import combinations
+from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise
+from statistics import median_low
 from typing import NamedTuple
 
-from ckptflow.archive.parts import Slot
+from ckptflow.archive.parts import Part, Parts, Slot, Start
 from ckptflow.lineage.times import writing_time
 
 # Another attempt needs a restart and an interval's training to reach the same step again.
 _TOLERANCE = (60.0, 1800.0)  # seconds, at least and at most
 _TOLERANCE_AT_FIRST = 300.0
+_STORE_CLOCK_STEP = 3.0  # it tells only seconds. Within that, the hosts' own clocks agree.
 _SAME_OFFSET = 5.0
 
 
 class Written(NamedTuple):
-    """When a share was saved."""
+    """When a share was saved, by its host's clock."""
 
     unit: str
     nodes: int
-    since: int  # in one of the starts from `since` to `until`
-    until: int
+    start: int
     saved_at: float
-    size: int = 0
+    size: int
 
 
-def tolerance(interval: float | None, size: int) -> float:
-    usual = _TOLERANCE_AT_FIRST if interval is None else interval / 2
+def ahead_by(at: float, age: float, now: float) -> float:
+    """The clock that showed `at` so long ago, against this host's."""
+    return offset if abs(offset := at + age - now) > _STORE_CLOCK_STEP else 0.0
+
+
+def start_times(parts: Parts, start: Start | None, now: Callable[[], float]) -> dict[int, float]:
+    """Of the last starts, by their numbers and by this host's clock."""
+    if start is None:
+        return {}
+    offset, times = ahead_by(start.at, parts.start_age(), now()), [*start.earlier, start.at]
+    return {number: at - offset for number, at in enumerate(times, start.number + 1 - len(times))}
+
+
+def tolerance(times: Sequence[float], size: int) -> float:
+    gaps = [b - a for a, b in pairwise(sorted(times)) if b > a]
+    usual = median_low(gaps) / 2 if gaps else _TOLERANCE_AT_FIRST
     return min(max(usual, _TOLERANCE[0]) + writing_time(size), _TOLERANCE[1])
 
 
 def candidates(share: Written, slots: Iterable[Slot]) -> list[Slot]:
-    return [
-        slot
-        for slot in slots
-        if (slot.unit, slot.nodes) == (share.unit, share.nodes) and not slot.is_given_up
-        if max(slot.since, share.since) <= min(slot.until, share.until)
-    ]
+    own = share.unit, share.nodes, share.start
+    return [s for s in slots if (s.unit, s.nodes, s.until) == own and not s.is_given_up]
 
 
 def nearest(
-    share: Written, slots: Iterable[Slot], within: float, opened_at: Callable[[Slot], float]
+    share: Written, slots: Iterable[Slot], within: float, offsets: Callable[[Slot], Iterable[float]]
 ) -> Slot | None:
-    """`opened_at` tells by this host's clock, through the store's, when a slot was opened."""
-    found = candidates(share, slots)
-    distances = {slot.id: abs(slot.saved_at - share.saved_at) for slot in found}
-    if not any(distance <= within for distance in distances.values()):
-        for slot in found:
-            skew = opened_at(slot) - slot.opened_at
-            distances[slot.id] = abs(slot.saved_at + skew - share.saved_at)
-    near = (slot for slot in found if distances[slot.id] <= within)
-    return min(near, key=lambda slot: distances[slot.id], default=None)
+    """`offsets` are those by which the times of a slot's opener may be ahead."""
+    slots = sorted(candidates(share, slots), key=lambda slot: abs(slot.saved_at - share.saved_at))
+    near = (
+        s for s in slots if any(abs(s.saved_at - d - share.saved_at) <= within for d in offsets(s))
+    )
+    return next(near, None)
 
 
-def steady_offset(shares: Sequence[Written], slots: Sequence[Slot], within: float) -> float:
-    """By how much this host's times differ from the others', if several saves all show it."""
-    offsets: Mapping[str, float] = {
-        share.unit: slot.saved_at - share.saved_at
-        for share in shares
-        for slot in candidates(share, slots)
-    }
-    values = list(offsets.values())
-    is_steady = all(abs(a - b) <= _SAME_OFFSET for a, b in combinations(values, 2))
-    return values[0] if len(values) > 1 and is_steady and abs(values[0]) > within else 0.0
+def steady_offset(offsets: Sequence[float]) -> list[float]:
+    """By how much this host's files are dated otherwise than the rest, if two saves show it."""
+    return [a for a, b in pairwise(sorted(offsets)) if b - a <= _SAME_OFFSET]
+
+
+def of_another_try(parts: Sequence[Part]) -> list[int]:
+    """The nodes whose parts may be older than a restart that the launcher made by itself."""
+    last, replaced = max(p.written_at for p in parts), max(p.replaces for p in parts)
+    return [
+        node
+        for node, part in enumerate(parts)
+        if part.current_at is not None and (part.current_at < last or part.written_at < replaced)
+    ]

@@ -1,18 +1,16 @@
 """One host of a run: its folder, and what it has told the archive of that."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ckptflow.archive.layout import short_hash
-from ckptflow.archive.parts import Host, Parts
+from ckptflow.archive.parts import Parts
 from ckptflow.archive.records import FINISHED
-from ckptflow.archive.view import read_reports, write_folder_report
+from ckptflow.archive.view import read_reports
 from ckptflow.errors import CkptflowError, StoreError, UsageError
-from ckptflow.hosts.shares import Share, shares_in, with_scant_shares
-from ckptflow.model.history import FolderReport
-from ckptflow.model.nodes import WRITER, Node
-from ckptflow.model.versions import Place, newest_arrival
+from ckptflow.model.nodes import Node
+from ckptflow.model.versions import Place
 from ckptflow.pipeline.failures import note_outage_of_a_host
 from ckptflow.runs.opening import runs_named
 from ckptflow.runs.renames import name_now
@@ -25,7 +23,8 @@ from ckptflow.runs.search import (
     scan_options,
     settings_for,
 )
-from ckptflow.runs.state import Run, RunState
+from ckptflow.runs.shares import Share, shares_in, with_scant_shares
+from ckptflow.runs.state import Run
 from ckptflow.runs.workspace import Workspace
 from ckptflow.scan.discovery import discover
 from ckptflow.scan.run_files import RunFiles
@@ -38,13 +37,21 @@ from ckptflow.text import some
 
 @dataclass(frozen=True)
 class Member:
-    run: Run  # without a folder: no one host's disk shows the run
-    node: Node
-    folder: RunFolder
+    run: Run  # with its folder, which has the node
+
+    @property
+    def node(self) -> Node:
+        assert self.run.node
+        return self.run.node
+
+    @property
+    def of_all(self) -> Run:
+        """As the archive alone shows it."""
+        return replace(self.run, folder=None)
 
     @property
     def place(self) -> Place:
-        return Place(self.run.workspace.host, self.folder.scan.root)
+        return Place(self.run.workspace.host, self.run.scan.root)
 
     @property
     def name(self) -> str:
@@ -57,35 +64,7 @@ class Member:
     @cached_property
     def shares(self) -> list[Share]:
         """Only the first host answers for an export."""
-        found = shares_in(self.folder.scan)
-        held = self.host().shares if found else {}
-        found = [each for s in found if (each := s.without_leftovers(held.get(s.unit))).checkpoints]
-        return [share for share in found if not (self.node.number and share.is_an_export)]
-
-    def host(self) -> Host:
-        return self.parts.host(self.name)
-
-    def update(self, change: Callable[[Host], Host], known: Host | None = None) -> Host:
-        """With what is `known`, nothing is locked unless there is something to change."""
-        if known is not None and change(known) == known:
-            return known
-        store, timeout = self.parts.store, self.run.settings.lock_timeout
-        with store.lock(self.parts.lock_name(self.name), timeout):
-            self.parts.write_host(self.name, host := change(self.host()))
-        return host
-
-    def report(self, state: RunState, host: Host) -> None:
-        """The first host says for all which versions are on disk."""
-        if self.node.number:
-            return
-        versions = state.history.versions
-        held = frozenset(each for share in host.shares.values() for each in share.versions)
-        # Per-rank files are a version each, and this host has only its own ranks'.
-        saves = {(row.arrival, row.step) for row in versions if row.id in held}
-        held |= {row.id for row in versions if (row.arrival, row.step) in saves}
-        report = FolderReport(WRITER, self.place, None, held)
-        if report not in (each._replace(seen=0) for each in state.archive.folders):
-            write_folder_report(state.ledger, report._replace(seen=newest_arrival(versions)))
+        return [s for s in shares_in(self.run.scan) if not (self.node.number and s.is_an_export)]
 
 
 def require_name(name: str | None) -> str:
@@ -97,19 +76,23 @@ def require_name(name: str | None) -> str:
 
 def member_at(workspace: Workspace, location: str, name: str | None, node: Node) -> Member:
     """`location` is the folder that the trainer saves into, or one above it."""
-    name, folder = require_name(name), folder_of_a_host(workspace.settings, location)
-    top = LOCAL.resolve(location)
-    registry = workspace.registry()
+    name, folder = require_name(name), folder_of_a_host(workspace.settings, location, node)
+    top, registry = LOCAL.resolve(location), workspace.registry()
     if not folder.scan.checkpoints and name not in registry.runs:
         below = [f"{top}/{each.path}" for each in runs_named(registry, name)]
-        folder = folder_of_a_host(workspace.settings, _only_one(location, below) or top)
-    run_name, now = name + folder.scan.root.removeprefix(top), workspace.now()
+        folder = folder_of_a_host(workspace.settings, _only_one(location, below) or top, node)
 
-    def member_of(run: str) -> Member:
-        own = Run(workspace=workspace, name=run, settings=folder.settings, scanned_at=now)
-        return Member(own, node, folder)
+    def belongs(run: str) -> bool:
+        """Whether the run has had this host, or another with the same path, and is not gone."""
+        member = Member(Run.of(workspace, run, folder))
+        ledger, start = member.run.open_ledger(), member.parts.last_start()
+        paths = {report.place.path for report in read_reports(ledger)}
+        has_joined = start and any(n.startswith(member.name) for n in member.parts.joined(start))
+        is_gone = not paths and ledger.names(FINISHED)
+        return not is_gone and (member.place.path in paths or bool(has_joined) or bool(node.number))
 
-    return member_of(name_now(workspace, registry, run_name, lambda n: _belongs(member_of(n))))
+    run = name_now(workspace, registry, name + folder.scan.root.removeprefix(top), belongs)
+    return Member(Run.of(workspace, run, folder))
 
 
 def sender_at(
@@ -119,14 +102,12 @@ def sender_at(
     try:
         if creates and kind_at(LOCAL, location):
             workspace.create_folders()
-        member = member_at(workspace, location, name, node)
-        _ = member.shares  # it reads the host's record, which may fail too
+        return member_at(workspace, location, name, node)
     except StoreError as outage:
-        folder = folder_of_a_host(workspace.settings, location)
+        folder = folder_of_a_host(workspace.settings, location, node)
         run = require_name(name) + folder.scan.root.removeprefix(LOCAL.resolve(location))
         note_outage(workspace, run, node, folder, outage)
         raise
-    return member
 
 
 def note_outage(
@@ -136,16 +117,7 @@ def note_outage(
         note_outage_of_a_host(workspace, run, node, share.unit, share.checkpoints[0], error)
 
 
-def _belongs(member: Member) -> bool:
-    """Whether the run has had this host, or another with the same path, and is not gone."""
-    ledger = member.run.open_ledger()
-    paths = {report.place.path for report in read_reports(ledger)}
-    if not paths and ledger.names(FINISHED):
-        return False
-    return member.place.path in paths or member.name in member.parts.host_names()
-
-
-def folder_of_a_host(settings: Settings, location: str) -> RunFolder:
+def folder_of_a_host(settings: Settings, location: str, node: Node) -> RunFolder:
     """It need not exist."""
     top, options = LOCAL.resolve(location), scan_options(settings)
     if is_uri(location):
@@ -166,7 +138,9 @@ def folder_of_a_host(settings: Settings, location: str) -> RunFolder:
         raise UsageError(f"{location} has archive = false, but parts only meet in the archive.")
     settings = settings_for(settings, scan.root)
     files = run_files_of(scan, settings, options) or RunFiles()
-    return RunFolder(scan, scan.root, settings, run_files=files.taken, left_out=files.left_out)
+    return RunFolder(
+        scan, scan.root, settings, run_files=files.taken, left_out=files.left_out, node=node
+    )
 
 
 def _only_one(location: str, runs: Sequence[str]) -> str | None:

@@ -1,6 +1,7 @@
 """All hosts of one start resume from the same save, whatever arrives between their calls."""
 
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -10,48 +11,53 @@ from ckptflow.archive.parts import Start
 from ckptflow.archive.records import RULINGS
 from ckptflow.errors import AccessDeniedError
 from ckptflow.hosts.assembling import assemble
+from ckptflow.hosts.matching import start_times
 from ckptflow.hosts.member import Member
+from ckptflow.hosts.sending import send_shares
+from ckptflow.log import log
 from ckptflow.model.nodes import WRITER
 from ckptflow.model.starts import Launch
 from ckptflow.model.versions import Group
 from ckptflow.runs.loading import load
 from ckptflow.runs.reporting import record_start
 from ckptflow.runs.state import RunState
+from ckptflow.sources.locations import LOCAL
+from ckptflow.stores.parallel import in_parallel
 
 _PROMPT = 120.0  # seconds after the decision, from which on a host may be of the next start
-_LATE = "-late"
-_FULL_STARTS_KEPT = 100
+_LATE, _READY = "-late", "-ready"
+_TIMES_KEPT = 100
 _PATIENCE = 60.0  # for another host that is putting a save together
 
 
-def join_start(
-    member: Member, choose: Callable[[RunState], Group], launch: Launch
-) -> tuple[Start, RunState]:
+def join_start(member: Member, choose: Callable[[RunState], Group], launch: Launch) -> Start:
     """The first host to ask decides. One that asks again opens the next start."""
-    parts, node = member.parts, member.node
+    parts, node, run = member.parts, member.node, member.of_all
 
-    def find() -> tuple[Start, RunState] | None:
+    def find() -> Start | None:
         start = parts.last_start()
         if start is None or any(n.startswith(f"{node.number}-") for n in parts.joined(start)):
             return None
-        state = load(member.run)
-        if not _still_holds(start, state, member):
+        if not _still_holds(start, load(run), member):
             return None
-        parts.join(start, member.name + _LATE * (parts.start_age() > _PROMPT))
-        return start, state
+        parts.join(start, _name_of(member) + _LATE * (parts.start_age() > _PROMPT))
+        return start
 
-    def make() -> tuple[Start, RunState]:
+    def make() -> Start:
         last = parts.last_start()
         for slot in parts.slots():
             with suppress(AccessDeniedError):
-                assemble(member.run, slot, patience=_PATIENCE)
-        slots, state = parts.slots(), load(member.run)
+                assemble(run, slot, patience=_PATIENCE)
+        slots, state = parts.slots(), load(run)
         arrivals = [v.arrival for v in state.history.versions] + [s.arrival for s in slots]
         if last and _still_holds(last, state, member) and _may_be_under_way(last, member):
             versions = last.versions
         else:
             versions = tuple(row.id for row in choose(state))
-            state = load(member.run)
+            state = load(run)
+        parent = [row for each in versions if (row := state.history.version(each))]
+        manifests = in_parallel(state.ledger.manifest, versions)
+        owners = {m.version.id: {*m.owners} for m in manifests if m.nodes == node.total}
         start = Start(
             number=last.number + 1 if last else 1,
             nodes=node.total,
@@ -59,16 +65,55 @@ def join_start(
             arrival=max([last.arrival if last else 0, *arrivals]) + 1,
             orders=_orders(state),
             launch=node.launch,
-            at=member.run.workspace.now(),
-            full=_full_starts(last, member) if last else (),
+            at=run.workspace.now(),
+            earlier=tuple(start_times(parts, last, run.workspace.now).values())[-_TIMES_KEPT:],
+            only_for={
+                v: n for v, own in owners.items() for n in own if own == {n} and n is not None
+            },
         )
-        parent = [row for each in versions if (row := state.history.version(each))]
         record_start(state, launch, parent, member.place, WRITER, seen=start.arrival)
-        parts.join(start, member.name)
+        parts.join(start, _name_of(member))
         parts.write_start(start)
-        return start, state
+        return start
 
-    return parts.agree("start", find, make, member.run.settings.lock_timeout)
+    if found := find():
+        return found
+    _offer_what_the_archive_lacks(member)
+    return parts.agree("start", find, make, run.settings.lock_timeout)
+
+
+def _offer_what_the_archive_lacks(member: Member) -> None:
+    """If every host has such a save, it becomes whole. One that has none decides at once."""
+    sent = send_shares(member, "last two") if member.shares else None
+    for error in sent.errors if sent else ():
+        raise error
+    if not (sent and (slots := sent.slots)):
+        return
+    whole = max((v.arrival for v in slots.state.history.versions if v.has_manifest), default=0)
+    deadline = time.monotonic() + member.run.settings.timers.lease / 2
+    for slot, share in (each for each in sent.awaited[:2] if each[0].arrival > whole):
+        if slot.until == (slots.start.number if slots.start else 0) and not slot.flaw:
+            log.info(f"Waiting for the other hosts' parts of {slot.unit}.")
+            patience = max(0, deadline - time.monotonic())
+            slots.see_through(
+                slot, share, patience, lambda: member.parts.last_start() == slots.start
+            )
+
+
+def _name_of(member: Member) -> str:
+    """It tells which hosts share a folder."""
+    folder = LOCAL.folder_id(member.place.path)
+    return f"{member.name}-{short_hash(*folder[:2] if folder else [member.name], size=6)}"
+
+
+def mark_ready(member: Member, start: Start) -> None:
+    member.parts.join(start, _name_of(member) + _READY)
+
+
+def is_a_mate_ready(member: Member, start: Start) -> bool:
+    """Then the folder is as it should be, and that host's job may be saving there."""
+    folder = _name_of(member).rpartition("-")[2]
+    return any(name.endswith(f"-{folder}{_READY}") for name in member.parts.joined(start))
 
 
 def call_off(member: Member, start: Start) -> None:
@@ -77,15 +122,6 @@ def call_off(member: Member, start: Start) -> None:
     with parts.store.lock(parts.lock_name("start"), member.run.settings.lock_timeout):
         if parts.last_start() == start:
             parts.write_start(replace(start, orders=""))
-
-
-def _has_all(start: Start, joined: Sequence[str]) -> bool:
-    return len({name.partition("-")[0] for name in joined}) >= start.nodes
-
-
-def _full_starts(last: Start, member: Member) -> tuple[int, ...]:
-    is_full = _has_all(last, member.parts.joined(last))
-    return (*last.full, last.number)[-_FULL_STARTS_KEPT:] if is_full else last.full
 
 
 def _orders(state: RunState) -> str:
@@ -107,9 +143,9 @@ def _still_holds(start: Start, state: RunState, member: Member) -> bool:
 def _may_be_under_way(start: Start, member: Member) -> bool:
     """Whether another host may have been given its save for the start that this call is of."""
     joined, launch = member.parts.joined(start), member.node.launch
-    has_all = _has_all(start, joined)
+    has_all = len({name.partition("-")[0] for name in joined}) >= start.nodes
     is_same_launch = bool(launch) and launch == start.launch
-    is_repeated = member.name in joined and member.host().start < start.number  # after a failure
+    is_repeated = _name_of(member) in joined and _name_of(member) + _READY not in joined
     return (
         is_same_launch or is_repeated or not has_all or any(name.endswith(_LATE) for name in joined)
     )

@@ -15,7 +15,7 @@ from ckptflow.formats.common.hints import is_marker, is_no_state, says_result
 from ckptflow.formats.common.loose_files import is_data_name
 from ckptflow.formats.common.names import words_of
 from ckptflow.lineage.times import progress_of, size_of
-from ckptflow.model.checkpoints import FINAL_MODEL, Checkpoint, FileEntry, Problem
+from ckptflow.model.checkpoints import FINAL_MODEL, OWN_PREFIX, Checkpoint, FileEntry, Problem
 from ckptflow.model.versions import Version
 
 _SAVES_COMPARED = 3
@@ -161,6 +161,8 @@ def _counted(save: Checkpoint, *, late: bool) -> Iterator[tuple[str, str]]:
     # Other ranks may end after the one that writes the last file, as uploads do.
     for file in save.files if late else _in_time(save, in_bucket=True):
         path, purpose = _within(save, file), _purpose(save, file)
+        if OWN_PREFIX in path:
+            continue  # one host's own copy, which its bytes happened to call for
         if purpose is None and file.role != "weights" and re.search(_OF_A_RANK, path):
             yield path, "rank"
         elif purpose in ("weights", "state") and not re.search(_HASH, path):

@@ -62,6 +62,7 @@ class UploadFailure:
     since: float  # the first of the tries that failed
     at: float  # the last
     only_for: str | None = None  # the run's name is a guess, which holds if this is its folder
+    node: int | None = None
 
 
 class Choice(NamedTuple):

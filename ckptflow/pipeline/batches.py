@@ -2,17 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
 from functools import partial
 
 from ckptflow.archive.manifest import Manifest
 from ckptflow.archive.records import MANIFESTS
 from ckptflow.errors import CkptflowError, ColdObjectError
-from ckptflow.model.checkpoints import FINAL_MODEL, FileEntry
+from ckptflow.model.checkpoints import FINAL_MODEL, Checkpoint, FileEntry
 from ckptflow.model.versions import Version, newest
 from ckptflow.pipeline.backlog import Outgoing
 from ckptflow.pipeline.commit import Committer, manifest_to_repair
 from ckptflow.runs.privacy import access_of_the_lost
 from ckptflow.runs.state import Run, RunState
+from ckptflow.sources.base import FileSource
 from ckptflow.sources.local import access_at
 from ckptflow.transfer.objects import Packing, Shelf, StoredObject, Upload
 from ckptflow.transfer.upload import upload
@@ -108,29 +110,45 @@ def _batch(
     reading: Reading | None,
     shelf: Shelf | None,
 ) -> list[Upload]:
-    scan, ledger, (row, source, _) = state.run.scan, state.ledger, save
+    ledger, (row, source, _) = state.ledger, save
     expected, files = manifest_to_repair(ledger, row), row.checkpoint.files
     twins: dict[tuple[str, int | None], list[StoredObject]] = {}
     for manifest in [] if expected else relatives.of(row):
         for file, stored in manifest.files:
             twins.setdefault(_name_and_size(manifest.version, file), []).append(stored)
-    pieces, headers = ledger.pieces_of(row.id), Headers(source, scan.root, row.checkpoint)
-    access_of = access_at(source, scan.root, access_of_the_lost(state))
+    of_file = upload_of(state, source, row.checkpoint, ledger.pieces_of(row.id), reading, shelf)
     return [
-        Upload(
-            source,
-            scan.locate(file.path),
-            file,
-            key,
+        replace(
+            of_file(file, key),
             twins=tuple(twins.get(_name_and_size(row, file), ())),
             expect=expected.objects[index] if expected else None,
             resume=resume,
-            tap=reading.tap(file.path) if reading else None,
-            packing=Packing(pieces, partial(headers.boundaries, file), shelf) if shelf else None,
-            access=access_of(scan.locate(file.path)),
         )
         for index, (file, key) in enumerate(zip(files, ledger.data_keys(row, files), strict=True))
     ]
+
+
+def upload_of(
+    state: RunState,
+    source: FileSource,
+    save: Checkpoint,
+    pieces: str,
+    reading: Reading | None,
+    shelf: Shelf | None,
+) -> Callable[[FileEntry, str], Upload]:
+    """Gives the upload of one of the save's files to a key."""
+    scan = state.run.scan
+    headers = Headers(source, scan.root, save)
+    access_of = access_at(source, scan.root, access_of_the_lost(state))
+    return lambda file, key: Upload(
+        source,
+        scan.locate(file.path),
+        file,
+        key,
+        tap=reading.tap(file.path) if reading else None,
+        packing=Packing(pieces, partial(headers.boundaries, file), shelf) if shelf else None,
+        access=access_of(scan.locate(file.path)),
+    )
 
 
 def _name_and_size(row: Version, file: FileEntry) -> tuple[str, int | None]:

@@ -62,6 +62,9 @@ def write_catalog(
     due_at: float | None = None,
 ) -> RunState:
     """From `due_at` on, passes do not skip the run even if nothing has changed."""
+    if state.run.node:  # one host's shares are no rows
+        report_folder(state)
+        state = load(replace(state.run, folder=None))
     if state.catalog_damage:  # only `rebuild` may write over what someone might still recover
         raise state.catalog_damage
     # A claim can end without a change to the listing, and then there is something to sweep.

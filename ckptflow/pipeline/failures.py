@@ -42,13 +42,12 @@ def note_parts(
     before: UploadFailure | None,
 ) -> None:
     """For one of several hosts. A part is no version, so its note holds until this host sends."""
-    host = _host_of(run.workspace, node)
     if _is_foreign(errors):
         return
     if errors and (saves := {name: name for name in unsent}):
-        _note(run.workspace, run.name, host, saves, errors[0], before)
-    elif before and before.host == host and set(unsent).isdisjoint(before.saves.values()):
-        FailureNotes(run.workspace.catalog).remove(run.name)
+        _note(run.workspace, run.name, run.workspace.host, saves, errors[0], before, node)
+    elif before and set(unsent).isdisjoint(before.saves.values()):
+        FailureNotes(run.workspace.catalog).remove(run.name, node.number)
 
 
 def _is_foreign(errors: Sequence[CkptflowError]) -> bool:
@@ -78,12 +77,7 @@ def note_outage_of_a_host(
     workspace: Workspace, run: str, node: Node, unit: str, save: Checkpoint, error: CkptflowError
 ) -> None:
     """The archive cannot tell which parts it has, so the newest is taken to be at risk."""
-    _note(workspace, run, _host_of(workspace, node), {sighting_of_a_part(save): unit}, error, None)
-
-
-def _host_of(workspace: Workspace, node: Node) -> str:
-    """Containers may share a host name, and one node's success says nothing of another's."""
-    return f"{workspace.host} ({node})"
+    _note(workspace, run, workspace.host, {sighting_of_a_part(save): unit}, error, None, node)
 
 
 def _text_of(error: CkptflowError) -> str:
@@ -101,11 +95,13 @@ def _note(
     saves: Mapping[str, str],
     error: CkptflowError,
     before: UploadFailure | None,
+    node: Node | None = None,
 ) -> UploadFailure:
     now = workspace.now()
     failure = UploadFailure(
         run=run,
-        host=host,
+        host=f"{host} ({node})" if node else host,  # containers may share a host name
+        node=node.number if node else None,
         saves=dict(saves),
         error=_text_of(error),
         since=before.since if before else now,

@@ -5,12 +5,11 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ckptflow.archive.manifest import Manifest
-from ckptflow.errors import CkptflowError, DamagedObjectError
+from ckptflow.archive.manifest import Manifest, as_written
+from ckptflow.errors import CkptflowError, DamagedObjectError, UsageError
 from ckptflow.formats import rules
 from ckptflow.log import log
 from ckptflow.model.access import OPEN, PRIVATE, Access
-from ckptflow.model.nodes import Node
 from ckptflow.model.starts import Start
 from ckptflow.model.versions import Group, Version
 from ckptflow.runs.state import RunState
@@ -44,17 +43,16 @@ def fetch(
     conflict: Conflict,
     *,
     weights_only: bool = False,
-    node: Node | None = None,
 ) -> list[Version]:
     """Returns those that were not there yet, each with the files that were wanted.
 
-    `root` is a real path. A `node` gets its part.
+    `root` is a real path. One host of several gets its share.
     """
     workspace = state.run.workspace
     # A name holds one version; the first that asks for it gets it.
     rows = list({row.name: row for row in reversed(rows)}.values())[::-1]
     surveyed = []
-    for manifest in (_part_of(state, row, root, node) for row in rows):
+    for manifest in (_part_of(state, row, root) for row in rows):
         save = manifest.version.checkpoint
         files = rules.weights_only(save) if weights_only else save.files
         surveyed.append(survey(root, _for_a_copy(state, manifest), files))
@@ -113,12 +111,23 @@ def _for_a_copy(state: RunState, manifest: Manifest) -> Manifest:
     return replace(manifest, objects=tuple(map(limited, manifest.objects)))
 
 
-def _part_of(state: RunState, row: Version, root: Path, node: Node | None) -> Manifest:
+def _part_of(state: RunState, row: Version, root: Path) -> Manifest:
     """A job of another size may need any file."""
     run, manifest = state.run, state.ledger.manifest(row.id)
-    if node and node.total == manifest.nodes:
-        return manifest.as_seen_by(node.number)
-    if shards := [file for file in manifest.variants if file.role in ("weights", "optimizer")]:
+    shards = [file for file in manifest.variants if file.role in ("weights", "optimizer")]
+    if (node := run.node) and node.total == manifest.nodes:
+        if node.is_renumbered and shards:
+            raise UsageError(
+                f"Each host of {row.name} has its own {as_written(shards[0].path)}, but this "
+                "rendezvous numbers the hosts anew. In the place of its --rdzv flags, give "
+                f"torchrun: --nnodes {node.total} --node_rank {node.number} --master_addr HOST0"
+            )
+        paths = dict.fromkeys(as_written(file.path) for file, _ in manifest.files)
+        is_all = node.is_renumbered
+        return (
+            manifest.as_held_by(node.number, paths) if is_all else manifest.as_seen_by(node.number)
+        )
+    if shards:
         first = run.settings.commands.hint(
             "resume", root, name=run.name, node=f"0/{manifest.nodes}"
         )

@@ -20,7 +20,6 @@ from ckptflow.runs.state import Run
 from ckptflow.runs.workspace import require_exclusive
 from ckptflow.stores.base import Lock
 from ckptflow.stores.keys import is_key
-from ckptflow.stores.locks import BusyError
 from ckptflow.text import count
 
 # What lies beside these, under a name without an underscore, is another run.
@@ -122,15 +121,12 @@ def _refuse_sending_hosts(run: Run, parts: Parts) -> None:
     """They write no claim, but each holds a lock while it sends its part."""
     for slot in parts.slots():
         for node in sorted(parts.senders(slot) - parts.nodes_in(slot)):
-            try:
-                with parts.store.lock(parts.lock_name(slot.id, node), 0):
-                    pass
-            except BusyError:
+            if parts.is_sending(slot, node):
                 raise CkptflowError(
                     f"{run.name} was not forgotten, since node {node} is uploading its part of "
                     f"{slot.unit}. Stop the job or let it finish. Then: "
                     f"{run.settings.commands.line('forget', run.name, apply=True)}"
-                ) from None
+                )
 
 
 def _delete(run: Run, claim: OwnClaim, held: Holdings, lock: Lock, spared: Sequence[str]) -> None:

@@ -2,15 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 
-from msgspec.structs import replace
-
-from ckptflow.archive.parts import Host, Parts, Slot
+from ckptflow.archive.parts import Parts, Slot
 from ckptflow.archive.records import EXPIRED, MANIFESTS
 from ckptflow.formats.sharing import is_named_like_an_export
 from ckptflow.model.checkpoints import Checkpoint, FileEntry
-from ckptflow.model.history import History
 from ckptflow.model.versions import Place, Presence, Version
 from ckptflow.rules.retention import Decision
 from ckptflow.runs.state import RunState
@@ -25,16 +21,22 @@ class Pending:
     slot: Slot
     awaited: Sequence[int]
     is_hopeless: bool = False
+    is_overdue: bool = False  # the run has no later save, and nobody has begun to send the rest
     folder: str | None = None  # of a part that has come, where someone has looked it up
 
     def __str__(self) -> str:
         slot, plural = self.slot, "s" * (len(self.awaited) > 1)
         nodes = f"node{plural} {some(self.awaited)} of {slot.nodes}"
         if self.is_hopeless:
-            cause = slot.flaw or f"no part came from {nodes}"
+            cause = (
+                f"no part came from {nodes}" if self.awaited else slot.flaw or "it is of two tries"
+            )
             return f"{slot.unit} can never become whole: {cause}"
         if self.awaited:
             return f"{slot.unit} awaits {nodes}"
+        if slot.unconfirmed:
+            doubted = some(slot.unconfirmed)
+            return f"{slot.unit} awaits word from node {doubted} that its part is of the same try"
         if slot.flaw:
             return f"{slot.unit} has all its parts, but they are not whole: {slot.flaw}"
         return f"{slot.unit} has all its parts, which the next command with --node puts together"
@@ -42,40 +44,42 @@ class Pending:
     def summary(self) -> dict[str, object]:
         slot = self.slot
         known = {"run": slot.run, "name": slot.unit, "step": slot.step, "nodes": slot.nodes}
-        return known | {"awaited": self.awaited, "hopeless": self.is_hopeless, "message": str(self)}
+        state = {"awaited": self.awaited, "hopeless": self.is_hopeless, "overdue": self.is_overdue}
+        return known | state | {"message": str(self)}
 
 
-def pending_saves(parts: Parts, history: History) -> list[Pending]:
-    """Oldest first. A part is given up only once the run has a newer save, and no host has it."""
-    whole = [v for v in history.versions if v.restorable and v.can_resume]
+def pending_saves(state: RunState) -> list[Pending]:
+    """Oldest first. A part is given up only once the run has a newer save, and none is to come."""
+    parts, patience = Parts.of(state.ledger), state.run.settings.timers.lease
+    whole = [
+        v for v in state.history.versions if v.restorable and v.checkpoint.resumable is not False
+    ]
     whole = [v for v in whole if not is_named_like_an_export(v.checkpoint)]  # one host's word
-    names = cache(parts.host_names)
-
-    @cache
-    def current_host(node: int) -> Host:
-        own = [name for name in names() if name.startswith(f"{node}-")]
-        return max(map(parts.host, own), key=lambda h: (h.start, h.arrival), default=Host())
-
-    def may_yet_send(node: int, slot: Slot) -> bool:
-        held = current_host(node).shares.get(slot.unit)
-        return held is not None and (held.is_outdated or not held.versions)
+    slots = sorted(
+        (s for s in parts.slots() if not s.is_done), key=lambda s: (s.arrival, s.step or 0)
+    )
 
     def judge(slot: Slot) -> Pending:
         awaited = sorted(set(range(slot.nodes)) - parts.nodes_in(slot))
-        place = (slot.arrival, slot.step or 0)
-        is_passed = any((v.arrival, v.step or 0) > place for v in whole)
-        is_dead = not all(may_yet_send(n, slot) for n in awaited) if is_passed else False
-        is_dead = is_dead or (is_passed and not awaited and slot.flaw is not None)
-        return Pending(slot, awaited, slot.is_given_up or is_dead)
+        is_stuck = (
+            not parts.senders(slot) >= {*awaited}
+            if awaited
+            else bool(slot.flaw or slot.unconfirmed)
+        )
+        if slot.is_given_up or any(
+            (v.arrival, v.step or 0) > (slot.arrival, slot.step or 0) for v in whole
+        ):
+            return Pending(slot, awaited, slot.is_given_up or is_stuck)
+        is_overdue = is_stuck and (slot is not slots[-1] or parts.age_of(slot) > patience)
+        return Pending(slot, awaited, is_overdue=is_overdue)
 
-    slots = sorted(parts.slots(), key=lambda slot: (slot.arrival, slot.step or 0))
-    return [judge(slot) for slot in slots if not slot.is_done]
+    return list(map(judge, slots))
 
 
 def clear_hopeless(state: RunState, policy: Policy, *, apply: bool) -> list[Decision]:
     """For `expire`. Its grace counts from when the first part came."""
     parts, decisions = Parts.of(state.ledger), []
-    for pending in pending_saves(parts, state.history):
+    for pending in pending_saves(state):
         slot = pending.slot
         goes = pending.is_hopeless and parts.age_of(slot) >= (policy.grace or 0)
         prefixes = {each: name for name in parts.announced(slot) for each in slot.prefixes_of(name)}
@@ -98,10 +102,12 @@ def _clear(state: RunState, parts: Parts, pending: Pending, prefixes: dict[str, 
         if any(ledger.has(kind, each) for each in versions for kind in (MANIFESTS, EXPIRED)):
             return False  # it has become whole after all, or is being put together
         now = parts.slot(slot.id)
-        if now is None or not (now.is_given_up or now.flaw or len(parts.nodes_in(now)) < now.nodes):
+        if now is None or not (
+            now.is_given_up or now.flaw or now.unconfirmed or len(parts.nodes_in(now)) < now.nodes
+        ):
             return False
         lock.check()
-        parts.write_slot(replace(now, is_given_up=True))
+        parts.give_up(now)
         lock.check()
     for prefix in prefixes:
         parts.store.abort_uploads(prefix)

@@ -25,6 +25,7 @@ from ckptflow.model.history import Event
 from ckptflow.model.versions import Version
 from ckptflow.pipeline.deleting import Deleted, doomed
 from ckptflow.pipeline.in_doubt import kept_as_a_guess, unless_in_doubt
+from ckptflow.pipeline.shares import share_to_confirm
 from ckptflow.pipeline.values import ready_for_retention
 from ckptflow.rules.finishing import clear_if_finished
 from ckptflow.rules.retention import Decision
@@ -231,6 +232,8 @@ class _Deleting:
         # The same files after a crash are the same event; copied back, they are other files.
         event = run.workspace.event("pruned", row, once_for=(identities, restores))
         manifest, root = _confirmed_manifest(self._state, row), run.scan.root
+        # The first host's disk is the one on record, and the only one that holds back an expiry.
+        is_on_record = not (run.node and run.node.number)
         aside, options = run.scan.whole_aside(row.id), scan_options(run.settings)
         in_sight = row.id not in self._state.aside and self._goes_altogether(row)
         deletion: AbstractContextManager[None] = nullcontext()
@@ -246,14 +249,16 @@ class _Deleting:
             lock = None
             # On a full disk the lock's file may not exist, and then nobody holds it.
             with suppress(DiskFullError):
-                lock = locked.enter_context(run.workspace.lock(run.name))
-                self._can_lock = lock.exclusive
-                require_exclusive(lock, run.workspace)
+                if is_on_record:
+                    lock = locked.enter_context(run.workspace.lock(run.name))
+                    self._can_lock = lock.exclusive
+                    require_exclusive(lock, run.workspace)
             if in_sight and not (is_uri(root) or has_leftovers(root)):
                 raise _SparedError("another process put it back")
             _take_last_look(ledger, row)
             try:
-                ledger.log(event)
+                if is_on_record:
+                    ledger.log(event)
             except DiskFullError:
                 self._unlogged.append(event)
             if lock:
@@ -271,7 +276,7 @@ def _take_last_look(ledger: Ledger, row: Version) -> None:
     for claim in live_claims(ledger):
         if row.id in claim.record.deleting:
             raise _SparedError(f"{claim.holder} is deleting its archived copy")
-    if ledger.store.head(ledger.key(MANIFESTS, row.id)) is None:
+    if row.stored and ledger.store.head(ledger.key(MANIFESTS, row.id)) is None:
         raise _SparedError("no longer archived")
     if not row.slimming and ledger.store.head(ledger.key(SLIMMED, row.id)):
         raise _SparedError("its archived copy was slimmed")
@@ -284,10 +289,13 @@ def _confirmed_manifest(state: RunState, row: Version) -> Manifest:
     ledger, options = state.ledger, state.run.workspace.transfer
     try:
         manifest = ledger.manifest(row.id, fresh=True)
+        objects = manifest.objects
+        if state.run.node:
+            manifest, objects = share_to_confirm(state, row, manifest)
     except DamagedObjectError as error:
         errors: list[CkptflowError] = [error]
     else:
-        wrong = confirm(ledger.store, manifest.objects, options, lambda done: None, level="sure")
+        wrong = confirm(ledger.store, objects, options, lambda done: None, level="sure")
         if not (errors := [error for _, error in wrong]):
             return manifest
     ledger.list_again(MANIFESTS)  # an expiry may have run meanwhile

@@ -115,6 +115,8 @@ def _plan_prune(state: RunState, policy: Policy) -> Deleted:
 
 def _record(done: Collection[Deleted], result: RunResult) -> RunResult:
     assert result.state
+    if result.run.node and result.run.node.number:
+        return result  # the catalog knows only the first host's disk
     try:
         with result.run.workspace.lock(result.name) as lock:
             state = refreshed(result.state)

@@ -5,10 +5,8 @@ from dataclasses import replace
 
 from ckptflow.archive.claims import OwnClaim, read_claims
 from ckptflow.archive.manifest import Manifest
-from ckptflow.archive.parts import Parts
 from ckptflow.errors import CkptflowError
 from ckptflow.model.checkpoints import FileEntry
-from ckptflow.model.nodes import WRITER
 from ckptflow.model.versions import Version
 from ckptflow.pipeline.deleting import Deleted, doomed
 from ckptflow.pipeline.expire import Expiry, would_free
@@ -76,25 +74,7 @@ def _decide(state: RunState, policy: Policy, files: _Droppable) -> list[Decision
     by_policy = plan(
         strictly_resumable(state.history), policy, "archive", state.run.workspace.now()
     )
-    decisions = to_slim(unless_in_doubt(state, by_policy), files)
-    held = _held_by_hosts(state) if doomed(decisions) else set()
-    return [
-        Decision(each.version, True, "still on a host's disk")
-        if each.version.id in held and not each.keep
-        else each
-        for each in decisions
-    ]
-
-
-def _held_by_hosts(state: RunState) -> set[str]:
-    """The history knows only the first host's disk. Another could never prune a slimmed save."""
-    if not any(row.writer == WRITER and row.on_disk for row in state.history.versions):
-        return set()
-    parts = Parts.of(state.ledger)
-    hosts = in_parallel(parts.host, parts.host_names())
-    last_start = max((host.start for host in hosts), default=0)
-    shares = (held for host in hosts if host.start == last_start for held in host.shares.values())
-    return {version_id for held in shares for version_id in held.versions}
+    return to_slim(unless_in_doubt(state, by_policy), files)
 
 
 class _Slimming(Expiry):

@@ -34,7 +34,7 @@ def with_values_of(state: RunState, rows: Sequence[Version], *, record: bool) ->
     for row in rows:
         if (row.size or 0) > _WORTH_A_WORD:
             log.info(f"Reading the values of {row.name} ({human_size(row.size or 0)}).")
-        if row.id in here:
+        if row.id in here and not run.node:
             values = read_values(state.source_of(row), run.scan.root, row.checkpoint)
         else:
             values = _read_in_archive(ledger, row)
@@ -60,6 +60,7 @@ def read_until_sure(
     state: RunState, relied_on: Callable[[RunState], Sequence[Version]], *, record: bool
 ) -> RunState:
     here, is_wanted = state.here, state.run.settings.reads_values
+    is_wanted &= not (state.run.node and state.run.node.number)  # the first host reads for all
     return until_sure(
         state,
         lambda now: (now.history, relied_on(now) if is_wanted else ()),

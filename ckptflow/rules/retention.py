@@ -12,6 +12,7 @@ from ckptflow.lineage.latest import rollback_targets
 from ckptflow.model.checkpoints import FINAL_MODEL, Mode
 from ckptflow.model.health import Diagnosis
 from ckptflow.model.history import History
+from ckptflow.model.nodes import WRITER
 from ckptflow.model.versions import Version, by_line, by_series, fullest_versions, known_saves
 from ckptflow.rules.ranking import ends_to_keep, has_metric, rank_by_metric
 from ckptflow.settings import Policy
@@ -186,11 +187,17 @@ def _always_kept(
             "the latest": version.is_latest,
             "pinned": version.pinned,
             version.status: version.status != "complete",
-            "not archived": version.status == "complete" and not version.stored,
+            "not archived": version.status == "complete"
+            and not (version.stored or _is_given_up(version)),
             "its archived copy is damaged": version.damaged,
             f"still on disk on {version.place.host}": scope == "archive" and version.on_disk,
         }
         yield from ((version, reason) for reason, applies in checks.items() if applies)
+
+
+def _is_given_up(row: Version) -> bool:
+    """A host's share is of no use once the rest has expired, and can never be archived again."""
+    return row.writer == WRITER and row.expired_at is not None
 
 
 def best_named_by(last: Version, versions: Iterable[Version]) -> list[Version]:

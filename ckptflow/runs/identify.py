@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from hashlib import blake2b
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from ckptflow.archive.layout import short_hash
+from ckptflow.formats.common.names import group_by
+from ckptflow.formats.sharing import lacking_other_hosts
 from ckptflow.lineage.comparison import compared
 from ckptflow.lineage.folders import is_same_directory, recency, telling_versions
 from ckptflow.lineage.times import quiet_for, rest_needed
 from ckptflow.model.checkpoints import Checkpoint, FileEntry, FolderId
 from ckptflow.model.history import DiskView, FolderReport, RollbackNote
+from ckptflow.model.nodes import hosts_and_ranks
 from ckptflow.model.starts import Start
 from ckptflow.model.versions import Place, Version, sizes_and_mtimes
 from ckptflow.runs.contents import (
@@ -95,6 +99,17 @@ def view_disk(
             version_id, save, first = _identify(look, save, earlier)
             saves.append((version_id, save))
             amended |= {version_id: first.id} if first else {}
+    if (size := hosts_and_ranks(os.environ))[0] > 1:
+        steps = group_by(scan.checkpoints, lambda save: save.step)
+        saves = [
+            (
+                v,
+                s
+                if v in known and known[v].has_manifest
+                else lacking_other_hosts(s, steps.get(s.step, [s]), *size),
+            )
+            for v, s in saves
+        ]
     ids, names = (dict(saves), {save.name for save in scan.checkpoints}) if aside else ((), ())
     others = [each for each in (aside or {}).items() if each[0] not in ids]
     judged = compared([*saves, *others], known.values(), in_bucket=is_uri(scan.root))

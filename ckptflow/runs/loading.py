@@ -36,6 +36,7 @@ from ckptflow.runs.aside import named_before, saves_set_aside
 from ckptflow.runs.disk_space import room_findings
 from ckptflow.runs.identify import read_rollback, view_disk
 from ckptflow.runs.search import rescan
+from ckptflow.runs.share_view import view_shares
 from ckptflow.runs.state import Run, RunState, Verdict
 from ckptflow.runs.verdicts import with_verdicts
 
@@ -60,22 +61,25 @@ def load(
         with suppress(SourceChangedError):
             snapshot = take_snapshot(run.scan, Place(host, run.scan.origin))
         aside = saves_set_aside(run.scan, rows, run.settings) if run.scan.aside else {}
-        disk = view_disk(
-            run.scan,
-            host,
-            run.scanned_at,
-            rows,
-            ledger,
-            reports=archive.folders,
-            reserved=reserved_ids(ledger, Place(host, run.scan.root), run.scan.checkpoints),
-            deep=run.deep,
-            in_place=run.in_place,
-            aside=aside,
-            starts=archive.starts,
-            quiet=run.settings.timers.quiet,
-        )
+        if run.node:
+            disk = view_shares(run.scan, host, run.node, rows, ledger, aside)
+        else:
+            disk = view_disk(
+                run.scan,
+                host,
+                run.scanned_at,
+                rows,
+                ledger,
+                reports=archive.folders,
+                reserved=reserved_ids(ledger, Place(host, run.scan.root), run.scan.checkpoints),
+                deep=run.deep,
+                in_place=run.in_place,
+                aside=aside,
+                starts=archive.starts,
+                quiet=run.settings.timers.quiet,
+            )
+            disk = replace(disk, report=own_report(disk, rows, archive))
         disk = replace(disk, named_before=named_before(run.scan, aside) & disk.aside)
-        disk = replace(disk, report=own_report(disk, rows, archive))
     state = RunState(
         run=run,
         history=known,

@@ -31,9 +31,10 @@ def report_folder(state: RunState, held: Iterable[str] | None = None) -> RunStat
     `held` are the versions on its disk, if those are no longer the ones that were scanned.
     """
     ledger, was_current = state.ledger, state.ledger_digest == state.ledger.digest
-    write_starts(ledger, state.history.starts)
-    state = replace(state, archive=replace(state.archive, starts=state.history.starts))
-    if state.disk and (report := state.disk.report):
+    if not (node := state.run.node):  # one host sees too little to infer a start
+        write_starts(ledger, state.history.starts)
+        state = replace(state, archive=replace(state.archive, starts=state.history.starts))
+    if state.disk and (report := state.disk.report) and not (node and node.number):
         state = _report(
             state, report if held is None else report._replace(versions=frozenset(held))
         )
@@ -43,6 +44,12 @@ def report_folder(state: RunState, held: Iterable[str] | None = None) -> RunStat
 def _report(state: RunState, report: FolderReport) -> RunState:
     history, ledger = state.history, state.ledger
     versions = history.versions
+    if state.run.node:  # the first host speaks for all, of the saves that are whole
+        versions = tuple(row for row in versions if row.has_manifest)
+        saves = {row.standing.save for row in versions if row.id in report.versions}
+        report = report._replace(
+            versions=frozenset(v.id for v in versions if v.standing.save in saves)
+        )
     report = with_sightings(report, versions)
     others = [each for each in state.archive.folders if each.writer != report.writer]
     behind = left_behind([*others, report], history.starts, versions)

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING
 from ckptflow.errors import CkptflowError, StoreError, UsageError
 from ckptflow.log import log
 from ckptflow.model.checkpoints import FileEntry
+from ckptflow.model.nodes import Node
+from ckptflow.runs.shares import with_scant_shares
 from ckptflow.scan.discovery import discover
 from ckptflow.scan.result import RunScan, ScanOptions
 from ckptflow.scan.run_files import FileRules, LeftOut, RunFiles, find_run_files
@@ -37,6 +39,7 @@ class RunFolder:
     run_files: tuple[FileEntry, ...] | None = None  # None: they were not looked for
     left_out: tuple[LeftOut, ...] = ()
     in_place: bool = False  # its table says `archive = false`
+    node: Node | None = None  # it holds only this host's share of each save
 
 
 @dataclass(frozen=True, slots=True)
@@ -316,6 +319,8 @@ def rescan(folder: RunFolder) -> RunScan | None:
     """The run as it is now; None if nothing is left of it."""
     scan = folder.scan
     again = _scan_of(scan.origin, folder.location if scan.only else scan.origin, folder.settings)
+    if folder.node:
+        again = with_scant_shares(again or empty_scan(scan.root))
     # The rest of the source is out of this scan's sight.
     around = ("name", "linked_from_outside", "notes", "home", "neighbours", "above")
     return again and replace(again, **{field: getattr(scan, field) for field in around})

@@ -12,6 +12,7 @@ from ckptflow.catalog.run_tables import RunTables
 from ckptflow.errors import DamagedObjectError, Errors
 from ckptflow.model.findings import Finding
 from ckptflow.model.history import ArchiveView, DiskView, History, UploadFailure
+from ckptflow.model.nodes import Node
 from ckptflow.model.versions import Group, Place, Version
 from ckptflow.rules.selection import Selection, select
 from ckptflow.runs.search import RunFolder
@@ -51,6 +52,10 @@ class Run:
     def in_place(self) -> bool:
         """Whether nothing is copied from its folder, and so nothing is pruned there."""
         return self.folder is not None and self.folder.in_place
+
+    @property
+    def node(self) -> Node | None:
+        return self.folder.node if self.folder else None
 
     @property
     def tables(self) -> RunTables:

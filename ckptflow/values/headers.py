@@ -6,6 +6,7 @@ import re
 import threading
 from collections.abc import Callable
 from functools import partial
+from struct import unpack
 from typing import BinaryIO, TypeVar
 
 from ckptflow.formats import dcp
@@ -20,10 +21,19 @@ from ckptflow.values import zarr_layout
 from ckptflow.values.flax_layout import flax_layout
 from ckptflow.values.hdf5_layout import add_hdf5
 from ckptflow.values.inflating import GZIP_MAGIC, InflateError
-from ckptflow.values.layout import WIDTHS, Layout, Member, Span, Tensor, UnreadError, as_sizes
+from ckptflow.values.layout import (
+    WIDTHS,
+    Counted,
+    Layout,
+    Member,
+    Span,
+    Tensor,
+    UnreadError,
+    as_sizes,
+)
 from ckptflow.values.members import gzip_members, tar_members, zip_members
 from ckptflow.values.npy_layout import NPY_MAGIC, add_npy
-from ckptflow.values.ranges import Ranges, Region
+from ckptflow.values.ranges import Ranges, Region, SourceError
 from ckptflow.values.torch_layout import add_pickle, zip_layout
 
 T = TypeVar("T")
@@ -48,6 +58,7 @@ _TENSORFLOW_TYPES = {
     26: "float8_e4m3fnuz",
     28: "float8_e5m2fnuz",
 }
+_NAMELESS = "\0"
 _BUNDLE_DATA = r"(.*)\.data-(\d{5})-of-(\d{5})"
 # They belong to the weights, but hold none.
 _DESCRIPTIONS = (".json", ".index", ".meta", ".pb", "_METADATA", "_sharding")
@@ -112,14 +123,32 @@ class Headers:
                 known[path] = read(region.file(), region.size)
             return known[path]
 
-    def _dcp_layout(self, entry: FileEntry) -> Layout:
+    def named(self, entry: FileEntry, counted: Counted) -> Counted:
+        """For a file of DCP that was read on a host without the index."""
+        if not any(tensor.name.startswith(_NAMELESS) for tensor, *_ in counted.tensors):
+            return counted
+        pieces = {f"{_NAMELESS}{piece.offset}": piece for piece in self._pieces_in(entry)}
+
+        def named(tensor: Tensor) -> Tensor:
+            mark, dot, rest = tensor.name.partition(".")
+            _, _, key, shape = pieces.get(mark) or dcp.Piece(0, 0, mark, ())
+            return tensor._replace(name=key + dot + rest, shape=shape or tensor.shape)
+
+        return counted._replace(tensors=[(named(t), a, b, c) for t, a, b, c in counted.tensors])
+
+    def _pieces_in(self, entry: FileEntry) -> list[dcp.Piece]:
         folder, name = posixpath.split(entry.path)
-        metadata = posixpath.join(folder, dcp.METADATA)
-        if metadata not in self._files:  # without collectives, each rank writes its own
-            metadata = posixpath.join(folder, name.rpartition("_")[0] + dcp.METADATA)
+        # Without collectives, each rank writes its own index.
+        names = dcp.METADATA, name.rpartition("_")[0] + dcp.METADATA
+        for path in (at for each in names if (at := posixpath.join(folder, each)) in self._files):
+            pieces = self._index(self._pieces, path, lambda *file: dcp.read_metadata(*file).pieces)
+            return pieces.get(name, [])
+        return []
+
+    def _dcp_layout(self, entry: FileEntry) -> Layout:
         layout, reached, whole = Layout(), 0, self._region(entry.path)
-        pieces = self._index(self._pieces, metadata, lambda *file: dcp.read_metadata(*file).pieces)
-        for piece in sorted(pieces.get(name, []), key=lambda piece: piece.offset):
+        pieces = self._pieces_in(entry) or _nameless_pieces(whole)
+        for piece in sorted(pieces, key=lambda piece: piece.offset):
             if piece.offset < reached or piece.offset + piece.length > whole.size:
                 raise UnreadError("its pieces overlap, or lie outside it")
             reached = piece.offset + piece.length
@@ -127,7 +156,7 @@ class Headers:
             region = rest.part(0, piece.length).at_hand()
             head = (region if region.size >= 9 else rest).head(9)
             if safetensors.is_safetensors(head):  # it has all the tensors, and ends the file
-                shapes = {each.key: each.shape for each in pieces[name]}
+                shapes = {each.key: each.shape for each in pieces}
                 tensors = _safetensors_layout(rest).tensors
                 layout.tensors += (t._replace(shape=shapes.get(t.name) or t.shape) for t in tensors)
                 break
@@ -156,6 +185,26 @@ class Headers:
                 shape = as_sizes(tf_index.dimensions(tensor.shape))
                 layout.tensors.append(_dense(name, shape, dtype, tensor.offset, tensor.size))
         return layout
+
+
+def _nameless_pieces(file: Region) -> list[dcp.Piece]:
+    """The zips that follow each other in it. The end of each tells where it begins."""
+    pieces, end = list[dcp.Piece](), file.size
+    while end:
+        tail = file.part(max(0, end - 98), min(98, end)).read()
+        if tail[-22:-18] != b"PK\5\6":
+            if pieces or not safetensors.is_safetensors(file.head(9)):
+                raise SourceError("its pieces cannot be found without the index")
+            return [dcp.Piece(0, end, "", ())]
+        is_zip64 = tail[-42:-38] == b"PK\6\7"
+        size = (
+            98 + unpack("<Q", tail[-34:-26])[0]
+            if is_zip64
+            else 22 + sum(unpack("<II", tail[-10:-2]))
+        )
+        end = file.part(end - size, size).start
+        pieces.append(dcp.Piece(end, size, f"{_NAMELESS}{end}", ()))
+    return pieces
 
 
 def _layout_by_content(region: Region, path: str, head: bytes) -> Layout:

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from ckptflow.formats.common.damage import MIB, corrupt
 from ckptflow.values.ranges import Region, open_stream
+from ckptflow.values.sums import Sums
 
 WIDTHS = {
     "float64": 8,
@@ -167,3 +168,11 @@ def span_of(
         raise corrupt("a tensor lies outside its storage")
     is_dense = extent == math.prod(size for _, size in steps)
     return Span(start, end, dtype, () if is_dense else tuple(reversed(steps)))
+
+
+class Counted(NamedTuple):
+    """All that is kept of one file's numbers. Each tensor has its sums, its CRC and its holes."""
+
+    tensors: list[tuple[Tensor, Sums, int, list[tuple[int, int]]]]
+    is_damaged: bool = False
+    lacks_tensors: bool = False  # the damage hides some

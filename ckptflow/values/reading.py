@@ -2,10 +2,10 @@
 
 import posixpath
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ckptflow import pulse
 from ckptflow.formats.common.damage import MIB, DamageError, corrupt
@@ -17,7 +17,7 @@ from ckptflow.stores.parallel import in_parallel
 from ckptflow.text import abridged
 from ckptflow.values.headers import Headers
 from ckptflow.values.kinds import guess
-from ckptflow.values.layout import Layout, Packed, UnreadError
+from ckptflow.values.layout import Counted, Layout, Packed, UnreadError
 from ckptflow.values.members import UNNAMED, Members
 from ckptflow.values.ranges import Ranges, Region, cause_of, open_stream
 
@@ -27,7 +27,28 @@ if TYPE_CHECKING:
 _PATIENCE_SECONDS = 2.0  # for another thread's reading of headers: a request is open meanwhile
 _MAX_DEPTH = 3  # of files within files
 
-Tallies = list[tuple[FileEntry, "Tally"]]
+Tallies = list[tuple[FileEntry, Counted]]
+
+
+class Partial(NamedTuple):
+    """What was read of some of a save's files."""
+
+    tallies: Tallies
+    unread: str | None = None
+    retry: bool = False
+
+
+def values_of(partials: Sequence[Partial]) -> Values:
+    unread = next((each.unread for each in partials if each.unread), None)
+    if any(each.retry for each in partials):
+        return Values(unread=unread, retry=True)
+    try:
+        from ckptflow.values.summary import summarise
+
+        values = summarise([tally for each in partials for tally in each.tallies], unread)
+    except Exception as error:
+        return Values(unread=cause_of(error), retry=True)
+    return replace(values, readers=READERS) if values.unread else values
 
 
 def read_values(source: Ranges, root: str, save: Checkpoint) -> Values:
@@ -65,15 +86,16 @@ class Reading:
 
     def result(self) -> Values:
         """Reads what it was not fed. Call it once the feeding has ended."""
-        try:
-            from ckptflow.values.summary import summarise
+        return values_of([self.partial_result()])
 
-            values = summarise(self.tallies(), self._reason())
+    def partial_result(self) -> "Partial":
+        """For a save of which this is not all."""
+        try:
+            tallies = self.tallies()
         except Exception as error:
-            return Values(unread=cause_of(error), retry=True)
-        if any(not isinstance(error, UnreadError | DamageError) for _, error in self._failures):
-            return Values(unread=values.unread, retry=True)
-        return replace(values, readers=READERS) if values.unread else values
+            return Partial([], cause_of(error), True)
+        may_pass = any(not isinstance(e, UnreadError | DamageError) for _, e in self._failures)
+        return Partial(tallies, self._reason(), may_pass)
 
     def tallies(self) -> Tallies:
         """The sums of all that can be read."""
@@ -83,7 +105,7 @@ class Reading:
             self._read_rest(file)
             if file.tally and not file.failure:
                 entry, layout = file.entry, file.tally.layout
-                tallies.append((entry, file.tally))
+                tallies.append((entry, file.tally.counted()))
                 for unpacked in in_parallel(partial(self._unpack, entry), layout.packed):
                     tallies += unpacked
                 tallies += self._within(entry, layout)
@@ -135,7 +157,7 @@ class Reading:
                 raise corrupt(f"the shape of tensor {packed.tensor.name} does not fit its bytes")
         except Exception as error:
             return self._fail(entry._replace(path=packed.path or entry.path), error)
-        return [(entry, tally)]
+        return [(entry, tally.counted())]
 
     def _within(self, outer: FileEntry, layout: Layout) -> Tallies:
         """The files in a tar or a zip are read like those of a folder."""
@@ -158,7 +180,7 @@ class Reading:
     def _fail(self, entry: FileEntry, error: Exception) -> Tallies:
         """What cannot be unpacked cannot be loaded either, like a zip whose checks fail."""
         if isinstance(error, DamageError) and error.kind != "unreadable":
-            return [(entry, _tally_of(entry, Layout(is_damaged=True), 0))]
+            return [(entry, Counted([], is_damaged=True, lacks_tensors=True))]
         # Without its frames, which may be in the middle of a request.
         kind = UnreadError if isinstance(error, UnreadError | DamageError) else Exception
         self._failures.append((entry.path, kind(cause_of(error))))

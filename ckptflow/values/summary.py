@@ -14,9 +14,8 @@ from ckptflow.model.checkpoints import FileEntry
 from ckptflow.model.values import NO_FLOATS, Flaw, Shards, TensorKind, Values
 from ckptflow.values.judging import pattern_of
 from ckptflow.values.kinds import guess, kinds_of
-from ckptflow.values.layout import WIDTHS, Guess, Span, Tensor
+from ckptflow.values.layout import WIDTHS, Counted, Guess, Span, Tensor
 from ckptflow.values.sums import Sums
-from ckptflow.values.tally import Tally
 
 _FLAWS: dict[TensorKind, int] = {"parameter": 3, "optimizer": 3, "frozen": 3, "unsure": 8}
 _NAMED_FILES = 8
@@ -38,23 +37,22 @@ class Measured(NamedTuple):
     sums: Sums
     crc: int
     holes: Sequence[tuple[int, int]]
-    tally: Tally  # that its span counts from
+    tally: Counted  # that its span counts from
 
 
-def measured(tallies: Sequence[tuple[FileEntry, Tally]]) -> list[Measured]:
+def measured(tallies: Sequence[tuple[FileEntry, Counted]]) -> list[Measured]:
     """Every tensor once, however many names it has."""
     found: list[tuple[FileEntry, Tensor, Guess]] = []
     facts = []
     for file, tally in tallies:
-        holes = tally.holes()
-        best: dict[Span, tuple[Tensor, Guess]] = {}
-        guesses = ((tensor, guess(file, tensor)) for tensor in tally.layout.tensors)
-        for tensor, guessed in sorted(guesses, key=lambda each: _PRECEDENCE.index(each[1])):
-            best.setdefault(tensor.span, (tensor, guessed))
+        best: dict[Span, tuple[int, Guess]] = {}
+        guesses = enumerate(guess(file, tensor) for tensor, *_ in tally.tensors)
+        for index, guessed in sorted(guesses, key=lambda each: _PRECEDENCE.index(each[1])):
+            best.setdefault(tally.tensors[index][0].span, (index, guessed))
         for span in sorted(best, key=lambda span: (span.start, -span.end)):
-            tensor, guessed = best[span]
-            found.append((file, tensor, guessed))
-            facts.append((tally.sums[span], tally.crcs[tensor.member], holes.get(span, ()), tally))
+            tensor, *fact = tally.tensors[best[span][0]]
+            found.append((file, tensor, best[span][1]))
+            facts.append((*fact, tally))
     rows = zip(found, kinds_of(found), facts, strict=True)
     return [_allow_for_masks(Measured._make((*what, kind, *fact))) for what, kind, fact in rows]
 
@@ -69,7 +67,7 @@ def _allow_for_masks(each: Measured) -> Measured:
     return each
 
 
-def summarise(tallies: Sequence[tuple[FileEntry, Tally]], unread: str | None) -> Values:
+def summarise(tallies: Sequence[tuple[FileEntry, Counted]], unread: str | None) -> Values:
     tensors = measured(tallies)
     weights = [each for each in tensors if each.kind in ("parameter", "frozen")]
     if guessed := not weights:
@@ -79,7 +77,7 @@ def summarise(tallies: Sequence[tuple[FileEntry, Tally]], unread: str | None) ->
     if not weights and not state:
         unread = unread or NO_FLOATS
     # A part of the model would pass for a change of the whole.
-    is_whole = not unread and not any(tally.layout.is_damaged for _, tally in tallies)
+    is_whole = not unread and not any(tally.lacks_tensors for _, tally in tallies)
     counted = _one_copy(weights) if is_whole else []
     squares = min(sum(each.sums.squares for each in counted), sys.float_info.max)
     # A model's other variables, such as the sums of a normaliser, may grow as they like.

@@ -4,11 +4,12 @@ import threading
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
+from sys import float_info
 from typing import Generic, TypeVar
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from ckptflow.values.layout import WIDTHS, Layout, Member, Span, UnreadError
+from ckptflow.values.layout import WIDTHS, Counted, Layout, Member, Span, UnreadError
 from ckptflow.values.sums import PAGE, Sums
 
 E = TypeVar("E", Span, Member)
@@ -61,7 +62,18 @@ class Tally:
             if start < end and self._members.within(start, end):
                 yield start, end - start
 
-    def holes(self) -> dict[Span, list[tuple[int, int]]]:
+    def counted(self) -> Counted:
+        holes, layout = self._holes(), self.layout
+        sums = {
+            at: s._replace(squares=min(s.squares, float_info.max)) for at, s in self.sums.items()
+        }
+        tensors = [
+            (t, sums[t.span], self.crcs[t.member], holes.get(t.span, [])) for t in layout.tensors
+        ]
+        wrong = (member.crc not in (0, crc) for member, crc in self.crcs.items())
+        return Counted(tensors, layout.is_damaged or any(wrong), layout.is_damaged)
+
+    def _holes(self) -> dict[Span, list[tuple[int, int]]]:
         """Each tensor's part in the long runs of zeros: the offset within it, and the length."""
         runs: list[tuple[int, int]] = []
         for start, end in sorted(self._zeros):
@@ -72,11 +84,6 @@ class Tally:
                 first = max(start, span.start)
                 holes.setdefault(span, []).append((first - span.start, min(end, span.end) - first))
         return holes
-
-    @property
-    def is_damaged(self) -> bool:
-        wrong = (member.crc not in (0, crc) for member, crc in self.crcs.items())
-        return self.layout.is_damaged or any(wrong)
 
     def _take(self, start: int, end: int) -> bool:
         with self._mutex:

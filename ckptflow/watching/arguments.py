@@ -76,6 +76,12 @@ class Arguments:
         has_variable = any(PATH_VARIABLE in word or STEP_VARIABLE in word for word in given)
         return has_variable or any(_has_placeholder(given, index) for index in range(len(given)))
 
+    @property
+    def renumbers_hosts(self) -> bool:
+        """Whether torchrun numbers the hosts as they come, whatever the scheduler calls them."""
+        text = f"{' '.join(self.command)} --rdzv-backend={os.environ.get('PET_RDZV_BACKEND', '')}"
+        return bool(re.search(r"--rdzv[-_]backend[= ]+[\"']?(?!static)[\w$]", text))
+
     def words(self, parent: Parent | None) -> list[str]:
         given = [*self.command, *self.on_resume] if parent else self.command
         has_placeholder = [_has_placeholder(given, index) for index in range(len(given))]

@@ -16,6 +16,7 @@ from ckptflow.hosts.member import folder_of_a_host
 from ckptflow.lineage.times import STEADY, last_activity, quiet_for, rest_needed, size_of
 from ckptflow.log import log
 from ckptflow.model.checkpoints import UNKNOWN_FILES, Checkpoint, FileEntry
+from ckptflow.model.nodes import Node
 from ckptflow.runs.identify import has_rested
 from ckptflow.runs.search import RunFolder, SearchResult, distinct_folders, search
 from ckptflow.scan.inspection import inspect
@@ -71,10 +72,10 @@ class Looker:
         sources: Sequence[str],
         name: str | None,
         *,
-        of_a_node: bool = False,
+        node: Node | None = None,
     ) -> None:
         self._settings, self._sources, self._name = settings, sources, name
-        self._is_of_a_node = of_a_node
+        self._node = node
         self._runs: dict[str, _Seen] = {}
         self._hot: list[str] = []  # where the next save will show
         self._glimpse: int | None = None
@@ -145,8 +146,8 @@ class Looker:
             log.warning(str(error))
 
     def _search(self) -> list[SearchResult]:
-        if self._is_of_a_node:
-            folder = folder_of_a_host(self._settings, self._sources[0])
+        if self._node:
+            folder = folder_of_a_host(self._settings, self._sources[0], self._node)
             path = posixpath.abspath(self._sources[0])
             return [SearchResult(path, [folder] if folder.scan.checkpoints else [], None, LOCAL)]
         # A bucket that is not due, or does not answer, counts as it was.
@@ -195,9 +196,7 @@ class Looker:
             seen.reported[name] = stamps[name]
             # Of many new saves one whole is enough: the upload looks into the others itself.
             look_inside = len(steady) < _SAVES_INSPECTED or scan.origin not in sight.ripe
-            if wait := name and _time_to_settle(
-                folder, saves[name], look_inside, self._is_of_a_node
-            ):
+            if wait := name and _time_to_settle(folder, saves[name], look_inside, bool(self._node)):
                 seen.settling[name] = now + wait
             else:
                 sight.ripe.add(scan.origin)

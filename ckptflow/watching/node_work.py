@@ -1,5 +1,7 @@
 """A watcher's work on one host of several."""
 
+import math
+import time
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
@@ -7,23 +9,32 @@ from functools import partial
 from ckptflow.commands.finish import finish
 from ckptflow.commands.monitor import monitor
 from ckptflow.commands.nodes import one_folder, reasons_for_alarm
-from ckptflow.errors import CkptflowError, collecting
+from ckptflow.commands.retention import retain_found
+from ckptflow.errors import CkptflowError
 from ckptflow.hosts.member import Member, member_at, require_name, sender_at
-from ckptflow.hosts.pruning import prune_shares
-from ckptflow.hosts.sending import send_shares
+from ckptflow.hosts.sending import Sent, Which, send_shares
 from ckptflow.log import log
 from ckptflow.notify.outbox import Outbox
-from ckptflow.pipeline.results import RunResult
+from ckptflow.pipeline.failures import note_parts
+from ckptflow.pipeline.parse import load_run, put_back_leftovers
+from ckptflow.pipeline.pending import pending_saves
+from ckptflow.pipeline.results import PassResult, RunResult
 from ckptflow.pipeline.retain import Policies, retain_run
 from ckptflow.rules.finishing import stopped_short, why_unfinished
 from ckptflow.runs.loading import load
+from ckptflow.runs.reporting import report_folder
 from ckptflow.runs.state import RunState
 from ckptflow.runs.workspace import Workspace
+from ckptflow.sources.processes import all_processes
 from ckptflow.text import human_size, some
-from ckptflow.watching.children import Failure
-from ckptflow.watching.work import Done, Work, tell
+from ckptflow.watching.children import Failure, announce
+from ckptflow.watching.guard import job_mark
+from ckptflow.watching.healing import faults_in
+from ckptflow.watching.work import Done, Faults, Work, tell
+from ckptflow.workdir.occupancy import JOB_MARK
 
 _LOOK_AGAIN = 60.0  # seconds, while the first host awaits others
+_STRAGGLES = 3  # times `timers.quiet`, by which a host may begin later than another
 
 
 @dataclass(frozen=True)
@@ -38,76 +49,116 @@ class NodeWork(Work):
         assert self.node
         return member_at(self.workspace(), self.sources[0], self.name, self.node)
 
-    def _sender(self, workspace: Workspace) -> Member:
-        assert self.node
-        return sender_at(workspace, self.sources[0], self.name, self.node)
-
     def _states_of(self, runs: Collection[str]) -> list[RunState]:
         return [load(self._member().run)]
 
+    def _look_at(self, origins: Collection[str]) -> list[RunState]:
+        return [load(self._member().of_all)]
+
+    def _work_on(self, origins: Collection[str], workspace: Workspace) -> PassResult:
+        return PassResult([RunResult(self._member().run)]).through(put_back_leftovers, load_run)
+
     def send_newest(self, origins: Collection[str], *, has_company: bool = False) -> Done:
-        return _send(self._sender(self.workspace()), newest=True)
+        """It stays until the others have sent their parts, so that all finish the same saves."""
+        member, sent, done = self._send(self.workspace(), "newest")
+        if not (slots := sent.slots):
+            return done
+        origin, timers = member.run.scan.origin, self.settings.timers
+        for slot, share in sent.awaited[:1]:
+            is_last = self.ends_at() < math.inf
+            patience = timers.lease / 2 if is_last else _STRAGGLES * timers.quiet
+            slots.see_through(slot, share, patience, lambda: time.monotonic() < self.ends_at())
+        state = load(member.run) if sent.awaited else slots.state
+        announce(Faults(origin, faults_in(state)))
+        done.stored |= {origin} if sent.awaited else set()
+        if sent.completed:
+            log.info(f"{sent.run}: all parts of {some(sent.completed, 4)} have arrived.")
+        own = {slot.id for slot, _ in sent.awaited}
+        pending = (
+            [p for p in pending_saves(state) if p.slot.id in own and not p.is_hopeless]
+            if own
+            else []
+        )
+        if pending:
+            error = CkptflowError(
+                f"{sent.run}: {pending[-1]}. Does ckptflow run on every host?"
+                if pending[-1].awaited
+                else f"{sent.run}: {pending[-1]}."
+            )
+            done.unsafe[origin] += [Failure.of(error)] * (pending[-1].slot.unit == sent.newest)
+            done.again = {origin}
+            if any(each.is_overdue for each in pending) or self.ends_at() < math.inf:
+                note_parts(
+                    member.run, member.node, [p.slot.unit for p in pending], [error], state.failure
+                )
+                done.failures += [Failure.of(error)] * (self.ends_at() == math.inf)
+        if sent.stored and sent.newest in sent.unsent:
+            done.again = {origin}
+        return done
 
     def send_backlog(self, origins: Collection[str]) -> Done:
-        workspace = self.workspace(must_give_way=self.is_newest_in_flight)
-        return _send(self._sender(workspace), newest=False)
+        return self._send(self.workspace(must_give_way=self.is_newest_in_flight), "backlog")[2]
 
-    def run_hooks(self, origins: Collection[str]) -> Done:
-        run = self._member().run
-        return Done(again=set() if Outbox(run.workspace).hand_over(load(run)) else set(origins))
+    def _send(self, workspace: Workspace, which: Which) -> tuple[Member, Sent, Done]:
+        assert self.node
+        member = sender_at(workspace, self.sources[0], self.name, self.node)
+        origin = {member.run.scan.origin}
+        if member.run.settings.on_archived:
+            Outbox(workspace).begin(load(member.of_all))
+        sent = send_shares(member, which, _job_began)
+        if sent.stored:
+            what, size = some(sent.stored, 4), human_size(sum(sent.stored.values()))
+            log.info(f"{sent.run}: archived the part of {what} on {member.node} ({size}).")
+        done = Done(
+            stored=origin if sent.stored or sent.completed else set(),
+            backlog=origin if sent.unsent.keys() - {sent.newest} else set(),
+            # A file can be closed without a change that would draw another look.
+            again=origin if sent.errors or (which == "newest" and sent.may_settle) else set(),
+            failures=list(map(Failure.of, sent.errors)),
+            unsafe={
+                each: [*map(Failure.of, reasons_for_alarm(sent, member.node))] for each in origin
+            },
+        )
+        return member, sent, done
 
     def review(self, origins: Collection[str]) -> Done:
-        member, errors, done = self._member(), list[CkptflowError](), Done()
+        member, results, done = self._member(), list[RunResult](), Done()
         run, settings = member.run, member.run.settings
         if member.node.number == 0:
-            member.report(load(run), member.host())
-            result = monitor(run.workspace, validate=self.validate, only=run.name)
-            errors += result.errors
-            for each in result.runs:
-                tell(each)
-                done.due_at = each.last_pass.due_at if each.last_pass else None
-            expire = settings.expire if settings.expire and settings.expire.has_rules else None
-            if (expire or settings.slim) and result.runs and not errors:
-                retain = partial(retain_run, policies=Policies(None, expire, settings.slim))
-                errors += RunResult(run).through(retain).errors
+            report_folder(load(run))
+            seen = monitor(run.workspace, validate=self.validate, only=run.name)
+            done.failures, results = list(map(Failure.of, seen.own_errors)), list(seen.runs)
+            done.due_at = next((r.last_pass.due_at for r in results if r.last_pass), None)
             if member.parts.slots():  # the last part may come from any host
                 done.due_at = run.workspace.now() + _LOOK_AGAIN
-        if settings.prune and settings.prune.has_rules:
-            with collecting(errors, run.name):
-                decisions, failed = prune_shares(member, settings.prune, apply=True)
-                errors += failed
-                if pruned := [each.version.name for each in decisions if not each.keep]:
-                    log.info(f"{run.name}: pruned {some(pruned, 4)}.")
-        done.failures, done.again = list(map(Failure.of, errors)), set(origins if errors else ())
+        if settings.prune and (settings.prune.has_rules or settings.prune.has_budget):
+            own = self._work_on(origins, run.workspace)
+            results += retain_found(own, lambda _: Policies(settings.prune), apply=True).runs
+        expire = settings.expire if settings.expire and settings.expire.has_rules else None
+        if (
+            member.node.number == 0
+            and (expire or settings.slim)
+            and not any(r.errors for r in results)
+        ):
+            retain = partial(retain_run, policies=Policies(None, expire, settings.slim))
+            results += [RunResult(member.of_all).through(retain)] if results else []
+        for each in results:
+            tell(each)
+            done.failures += map(Failure.of, each.errors)
+        done.again = set(origins if done.failures else ())
         return done
 
     def mark_as_finished(self, origins: Collection[str]) -> Done:
-        member = self._member()
-        history = load(member.run).history
+        [state] = self._look_at(origins)
+        history = state.history
         is_due = history.versions and why_unfinished(history) and not stopped_short(history)
-        if is_due and member.node.number == 0:
-            finish(member.run.workspace, member.run.name)
+        if is_due and self.node and self.node.number == 0:
+            finish(state.run.workspace, state.run.name)
         return Done()
 
 
-def _send(member: Member, *, newest: bool) -> Done:
-    origin, run = {member.folder.scan.origin}, member.run
-    if run.settings.on_archived:
-        Outbox(run.workspace).begin(load(run))
-    sent = send_shares(member, lambda is_newest: is_newest == newest)
-    if sent.stored:
-        size = human_size(sum(sent.stored.values()))
-        log.info(
-            f"{run.name}: archived the part of {some(sent.stored, 4)} on {member.node} ({size})."
-        )
-    if sent.completed:
-        log.info(f"{run.name}: all parts of {some(sent.completed, 4)} have arrived.")
-    unsafe = list(map(Failure.of, reasons_for_alarm(sent, member.node)))
-    return Done(
-        stored=origin if sent.stored or sent.completed else set(),
-        backlog=origin if sent.unsent.keys() - {sent.newest} else set(),
-        # A file can be closed without a change that would draw another look.
-        again=origin if sent.errors or (newest and sent.may_settle) else set(),
-        failures=list(map(Failure.of, sent.errors)),
-        unsafe=dict.fromkeys(origin, unsafe),
-    )
+def _job_began() -> float | None:
+    """When the job's busiest process was started. A launcher that restarts the job replaces it."""
+    own = (each for each in all_processes() if each.has_variable(JOB_MARK, job_mark()))
+    busiest = max(own, key=lambda each: (each.cpu, -each.born), default=None)
+    return time.time() - busiest.age() if busiest else None

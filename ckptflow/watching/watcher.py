@@ -68,13 +68,15 @@ class Watcher:
         self._has_job, self._occupancy = has_job, Occupancy()
         self._stirred_at = self._ending_at = -math.inf
         self._control, self._flag = control, mmap.mmap(-1, 1)  # the children share it
+        self._deadline = memoryview(mmap.mmap(-1, 8)).cast("d")  # and this
         self._given, self._timers = work, work.settings.timers
         self._work = replace(
             work,
             validate=partial(politely, work.validate),
             is_newest_in_flight=lambda: bool(self._flag[0]),
+            ends_at=lambda: self._deadline[0] or math.inf,
         )
-        self._looker = Looker(work.settings, work.sources, work.name, of_a_node=bool(work.node))
+        self._looker = Looker(work.settings, work.sources, work.name, node=work.node)
         self._newest = Lane(self._send_newest, self._timers, self._hear)
         self._backlog = Lane(lambda origins: self._work.send_backlog(origins), self._timers)
         self._hooks = Lane(lambda origins: self._work.run_hooks(origins), self._timers)
@@ -165,7 +167,7 @@ class Watcher:
         if self._looker.stirred_at > self._stirred_at:
             self._stirred_at = self._looker.stirred_at
             announce(Saved())
-        if self._room.is_idle and not self._work.node:
+        if self._room.is_idle:
             scans = self._looker.with_saves_aside
             self._room.add([scan.origin for scan in scans if room_lacking(scan) > 0])
 
@@ -237,6 +239,9 @@ class Watcher:
     def _end(self, ending: Ending) -> list[Failure]:
         began = self._ending_at = time.monotonic()
         deadline = began + ending.patience
+        # The other hosts of a job that has failed may be gone.
+        is_over = ending.cause == "failed"
+        self._deadline[0] = min(deadline, began + self._timers.quiet) if is_over else deadline
         for lane in (self._review, self._room):
             lane.give_up()
         self._await_the_last_save(ending, began, deadline)

@@ -1,5 +1,6 @@
 """What a watcher's child processes do. Each is given the origins of the runs that need it."""
 
+import math
 import os
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
@@ -69,6 +70,7 @@ class Work:
     validate: Validate
     is_newest_in_flight: Callable[[], bool] | None = None
     node: Node | None = None
+    ends_at: Callable[[], float] = lambda: math.inf  # once the watcher is told to end, its deadline
 
     def open_archive(self) -> None:
         """Once, before all else."""
@@ -172,11 +174,16 @@ class Work:
                 report_folder(state)
         for state in states:
             history = state.history
-            if start := next((s for s in history.starts[::-1] if s.lease == job_mark()), None):
+            own = (
+                s for s in history.starts[::-1] if s.lease == job_mark() or (self.node and s.lease)
+            )
+            if start := next(own, None):
                 faults += [each for each in faults_in(state) if each.start == start.id]
                 has_saved |= any(launch_of(history, row) == start for row in history.latest)
                 cause = next((each.stops for each in faults if each.stops), None)
                 is_hidden = end.by in ("finished", "exit_status")  # it ended before it was stopped
+                if start.lease != job_mark():
+                    continue  # the host that has made a start records its end
                 with suppress(StoreError):
                     write_end(
                         state.ledger, start, replace(end, by=cause) if cause and is_hidden else end

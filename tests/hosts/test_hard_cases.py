@@ -1,15 +1,15 @@
 """Layouts and mishaps in which a host cannot tell from its own share what the save is."""
 
 import time
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
 from ckptflow.archive.parts import Parts
-from ckptflow.commands import nodes
 from ckptflow.errors import CkptflowError
-from ckptflow.hosts.sending import _Sender
+from ckptflow.hosts import sending
 from ckptflow.model.checkpoints import OWN_PREFIX
 from tests.hosts import support
 from tests.hosts.support import Cluster, deepspeed, per_rank_files, per_rank_folder, with_ranks
@@ -220,7 +220,9 @@ def test_a_resume_that_is_repeated_after_a_failure_stays_in_its_start(folder_arc
     cluster.save(20)(0, "archive")
     old = cluster.replace(1)
     cluster(0, "resume")
-    with mock.patch.object(nodes, "fetch", side_effect=CkptflowError("The network is down.")):
+    with mock.patch(
+        "ckptflow.commands.resume.fetch", side_effect=CkptflowError("The network is down.")
+    ):
         cluster(1, "resume", status=3)
     folder_archive("archive", old, "--name", "exp", "--node", "1/2")
 
@@ -249,8 +251,9 @@ def test_expire_spares_a_part_whose_other_half_is_in_the_backlog(folder_archive)
     cluster = Cluster(folder_archive).save(10, 20)
     cluster.on_all("archive")
     cluster.save(20, 30, mark="second")(0, "archive")
-    real = _Sender.carry_out
-    with mock.patch.object(_Sender, "carry_out", lambda self, _: real(self, lambda newest: newest)):
+    with mock.patch(
+        "ckptflow.commands.nodes.send_shares", partial(sending.send_shares, which="newest")
+    ):
         cluster(1, "archive")
 
     folder_archive("expire", "exp", "--apply")

@@ -1,0 +1,244 @@
+"""Finds or opens the slot for a host's share, puts its part there, and sees the save through."""
+
+import secrets
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from msgspec import structs
+
+from ckptflow import pulse
+from ckptflow.archive.parts import Part, Slot
+from ckptflow.archive.records import MANIFESTS
+from ckptflow.errors import CkptflowError
+from ckptflow.hosts import matching
+from ckptflow.hosts.assembling import assemble
+from ckptflow.hosts.member import Member
+from ckptflow.hosts.readiness import Outgoing, current_until
+from ckptflow.hosts.uploading import upload_share
+from ckptflow.model.nodes import WRITER
+from ckptflow.pipeline.pieces import lenders_for
+from ckptflow.runs.loading import load
+from ckptflow.runs.renames import finish_renames
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 5.0  # seconds between two looks at a slot
+
+
+class Slots:
+    """Of one run, as one host sees them."""
+
+    def __init__(self, member: Member, job_began: Callable[[], float | None]) -> None:
+        self._member, self._parts, self._number = member, member.parts, member.node.number
+        self._now, self._job_began = member.run.workspace.now, job_began
+        # Slots first: one that is gone by the time of the load has left its manifests.
+        self.open = self._parts.slots()
+        self.state, self.start = load(member.run), self._parts.last_start()
+        self._starts = matching.start_times(self._parts, self.start, self._now)
+        self.completed: list[str] = []  # the units whose last part came from here
+
+    @property
+    def restarts(self) -> list[float]:
+        """Through `resume`, and the last one that the job has made by itself."""
+        return [*self._starts.values(), *filter(None, [self._job_began()])]
+
+    @cached_property
+    def mates(self) -> tuple[int, ...]:
+        """The nodes that have started in this very folder. The first of them sends for all."""
+        joined = [name.split("-") for name in self._parts.joined(self.start)] if self.start else []
+        folders = {
+            each[2] for each in joined if "-".join(each[:2]) == self._member.name and each[2:]
+        }
+        own = {int(each[0]) for each in joined if folders.intersection(each[2:3])}
+        is_alike = self.start and self.start.nodes == self._member.node.total
+        return tuple(sorted(own)) if own and is_alike else (self._number,)
+
+    def _written(self, sent: Outgoing) -> matching.Written:
+        share, before = sent.share, min(self._starts, default=1) - 1
+        start = max((n for n, at in self._starts.items() if at <= sent.written_at), default=before)
+        nodes = 1 if share.is_an_export else self._member.node.total
+        size = sum(file.size or 0 for file in share.files)
+        return matching.Written(share.unit, nodes, start, share.saved_at, size)
+
+    def _ahead_by(self, slot: Slot) -> float:
+        return matching.ahead_by(slot.opened_at, self._parts.age_of(slot), self._now())
+
+    def slot_of(self, sent: Outgoing) -> Slot | None:
+        shares, rows = self._member.shares, self.state.history.versions
+        times = (
+            [each.saved_at for each in shares]
+            if len(shares) > 2
+            else [v.saved_at or 0 for v in rows[-8:]]
+        )
+
+        def offsets(slot: Slot) -> Iterator[float]:
+            yield 0
+            yield self._ahead_by(slot)
+            theirs = {v.step: v.saved_at or 0 for v in rows if v.has_manifest}
+            theirs |= {each.step: each.saved_at for each in self.open}
+            yield from matching.steady_offset(
+                [theirs[s.step] - s.saved_at for s in shares if s.step in theirs]
+            )
+
+        written = self._written(sent)
+        slots = [slot for slot in self.open if slot.step == sent.share.step and not slot.is_done]
+        return matching.nearest(written, slots, matching.tolerance(times, written.size), offsets)
+
+    def find_or_open(
+        self, choices: Sequence[Outgoing], *, is_newest: bool
+    ) -> tuple[Outgoing, Slot | None]:
+        """The first that another host has begun, else the last. No slot if it needs none."""
+
+        def find(*, anew: bool = True) -> tuple[Outgoing, Slot | None] | None:
+            self.open = self._parts.slots() if anew else self.open
+            return next(((each, slot) for each in choices if (slot := self.slot_of(each))), None)
+
+        def make() -> tuple[Outgoing, Slot | None]:
+            return choices[-1], self._open(choices[-1], is_newest=is_newest)
+
+        timeout = self._member.run.settings.lock_timeout
+        return find(anew=False) or self._parts.agree("slot", find, make, timeout)
+
+    def _open(self, sent: Outgoing, *, is_newest: bool) -> Slot | None:
+        run, written, share = self._member.run, self._written(sent), sent.share
+        state, workspace = load(run), run.workspace
+        stored = {
+            v.name for v in state.history.versions if v.id in state.in_sight and v.has_manifest
+        }
+        if all(save.name in stored for save in share.checkpoints):
+            return None  # it has become whole meanwhile
+        if not is_newest and self._parts.was_given_up(share.unit, written.start):
+            return None
+        if run.name not in workspace.registry().runs:
+            finish_renames(workspace, workspace.registry())
+            workspace.update_registry(lambda old: replace(old, runs={run.name: (), **old.runs}))
+        rows = [row for row in state.history.versions if row.has_manifest]
+        known = [(v.arrival, v.step, v.saved_at or 0) for v in rows]
+        known += [(slot.arrival, slot.step, slot.saved_at) for slot in self.open]
+        # A save that is sent late did not arrive after those that followed it.
+        later = [
+            n for n, step, at in known if at > share.saved_at and (step or 0) > (share.step or 0)
+        ]
+        if self.start and written.start < self.start.number:  # it came before each start since
+            launches = [s for s in state.history.starts if s.is_launch and s.writer == WRITER]
+            later += [
+                self.start.arrival,
+                *(s.seen for s in launches[written.start - self.start.number :]),
+            ]
+        highest = max([self.start.arrival if self.start else 0, *(n for n, *_ in known)])
+        slot = Slot(
+            id=secrets.token_hex(8),
+            run=run.name,
+            stored_as=self._parts.home,
+            unit=share.unit,
+            step=share.step,
+            nodes=written.nodes,
+            arrival=min(later, default=highest + 1),
+            until=written.start,
+            saved_at=share.saved_at,
+            opened_at=self._now(),
+            lenders=tuple(lenders_for(share.checkpoints, rows)) if run.settings.compress else (),
+            extends=sent.extends,
+        )
+        self._parts.write_slot(slot)
+        self.open.append(slot)
+        return slot
+
+    def has_part(self, slot: Slot, sent: Outgoing) -> bool:
+        """If the others doubt that it is of their try, it says so now."""
+        part = self._parts.part(slot, self._number)
+        if part and part.stamp == sent.stamp and self._number in slot.unconfirmed:
+            current_at = current_until(self.state, sent, self.restarts) + self._ahead_by(slot)
+            if part.current_at is not None and current_at > part.current_at:
+                self._write(slot, structs.replace(part, current_at=current_at))
+                self._go_on(slot)
+        return bool(part and part.stamp == sent.stamp)
+
+    def send(self, slot: Slot, sent: Outgoing) -> bool:
+        """Whether it has sent anything."""
+        parts, run = self._parts, self._member.run
+        # A second process under this number would write over what may be a version by then.
+        with parts.store.lock(parts.lock_name(slot.id, self._number), run.settings.lock_timeout):
+            before, now = parts.part(slot, self._number), parts.slot(slot.id)
+            if before and before.stamp == sent.stamp:
+                return False
+            if not now or now.is_done or (before and not self._withdraw(slot, before)):
+                raise CkptflowError(f"{run.name}: {slot.unit} was closed meanwhile. Run again.")
+            is_begun = bool(before) or parts.has_announced(slot, self._number)
+            parts.announce(slot, self._number, (save.name for save in sent.share.checkpoints))
+            part, ahead = (
+                upload_share(self.state, sent.share, slot, resume=is_begun),
+                self._ahead_by(slot),
+            )
+            part = structs.replace(
+                part,
+                stamp=sent.stamp,
+                written_at=sent.written_at + ahead,
+                current_at=current_until(self.state, sent, self.restarts) + ahead,
+                replaces=_last_word_of(before, sent) if before else 0,
+                left_out=sent.left_out,
+                mates=self.mates,
+            )
+            self._write(slot, part)
+        self._go_on(slot)
+        return True
+
+    def _withdraw(self, slot: Slot, part: Part) -> bool:
+        """For a share that has grown, or was saved over."""
+        ledger = self.state.ledger
+        with self._member.run.workspace.lock(slot.run):  # which whoever puts it together holds
+            ledger.list_again(MANIFESTS)
+            now = self._parts.slot(slot.id)
+            if (
+                not now
+                or now.is_given_up
+                or any(ledger.has(MANIFESTS, slot.version_of(n)) for n, _ in part.files)
+            ):
+                return False
+            self._parts.withdraw(slot, [self._number])
+        return True
+
+    def _write(self, slot: Slot, part: Part) -> None:
+        empty = structs.replace(part, files=[], borrowed=[], read={})
+        for node in sorted(self.mates if slot.nodes > 1 else [0], key=self._number.__eq__):
+            self._parts.write_part(slot, node, part if node == self._number else empty)
+
+    def _go_on(self, slot: Slot) -> None:
+        if (now := self._parts.slot(slot.id)) is None:  # given up or finished meanwhile
+            self._parts.withdraw(slot, self.mates)
+        else:
+            self.assemble(now, anew=True)
+
+    def assemble(self, slot: Slot, *, anew: bool = False) -> None:
+        if assemble(self._member.of_all, slot, anew=anew):
+            self.completed.append(slot.unit)
+
+    def see_through(
+        self, slot: Slot, sent: Outgoing, patience: float, may_stay: Callable[[], bool]
+    ) -> None:
+        """Waits while other hosts send their parts, and for `patience` if none does."""
+        parts, pause, check_at = self._parts, _FIRST_PAUSE, time.monotonic() + patience
+        while slot.unit not in self.completed and may_stay():
+            pulse.beat()
+            time.sleep(pause)
+            pause, now = min(2 * pause, _LONGEST_PAUSE), parts.slot(slot.id)
+            if not now or now.is_done or now.is_given_up:
+                return
+            if self._number in now.unconfirmed and not self.has_part(now, sent):
+                return
+            if time.monotonic() > check_at:
+                senders = sorted(parts.senders(now) - parts.nodes_in(now))
+                if not any(parts.is_sending(now, node) for node in senders):
+                    self.assemble(now)  # whoever was at it may have died
+                    return
+                check_at = time.monotonic() + patience
+
+
+def _last_word_of(before: Part, sent: Outgoing) -> float:
+    """If the share was saved over since, and has not merely grown."""
+    now = {file.path: file for file in sent.share.tensors}
+    pairs = ((now[old.path], old) for _, old in before.files if old.path in now)
+    is_saved_over = any(
+        new.token[0] != old.ctime_ns and (new.size or 0) <= old.size for new, old in pairs
+    )
+    return (before.current_at or 0) if is_saved_over else before.replaces
