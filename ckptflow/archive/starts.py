@@ -48,9 +48,10 @@ def _presumed_end(ledger: Ledger, start: Start) -> End | None:
 
 
 def write_starts(ledger: Ledger, starts: Iterable[Start]) -> None:
-    """Those that the archive lacks."""
-    new = [start for start in starts if not ledger.has(STARTS, start.id)]
-    in_parallel(lambda start: ledger.write(STARTS, start.id, start), new)
+    """Those that the archive lacks. In order, since each is inferred from those before it."""
+    for start in sorted(starts, key=lambda start: start.order):
+        if not ledger.has(STARTS, start.id):
+            ledger.write(STARTS, start.id, start)
 
 
 def write_end(ledger: Ledger, start: Start, end: End) -> None:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from ckptflow.archive.acks import with_acks
 from ckptflow.archive.claims import reserved_ids
 from ckptflow.archive.ledger import Ledger
+from ckptflow.archive.records import FOLDERS
 from ckptflow.archive.snapshots import take_snapshot
 from ckptflow.archive.starts import STARTS
 from ckptflow.archive.view import read_archive
@@ -17,7 +18,7 @@ from ckptflow.formats.common.start_names import counter_aside
 from ckptflow.lineage.folders import own_report
 from ckptflow.lineage.subfolders import Candidate, goes_on
 from ckptflow.model.findings import about_run
-from ckptflow.model.history import History
+from ckptflow.model.history import ArchiveView, History
 from ckptflow.model.versions import Place, Version
 from ckptflow.rules.best import metric_findings
 from ckptflow.rules.findings import (
@@ -52,7 +53,7 @@ def load(
     )
     ledger = ledger or run.open_ledger()
     known = replace(known, starts=tuple(s for s in last_pass.starts if ledger.has(STARTS, s.id)))
-    known, archive = with_old_starts(known, read_archive(ledger, known), ledger)
+    known, archive = with_old_starts(known, _read_whole(ledger, known), ledger)
     disk = snapshot = None
     if run.folder:
         host = run.workspace.place(run.scan.root).host
@@ -90,6 +91,17 @@ def load(
         failure=FailureNotes(run.workspace.catalog).read(run.name),
     )
     return with_verdicts(merged_again(state), verdicts or {})
+
+
+def _read_whole(ledger: Ledger, known: History) -> ArchiveView:
+    """A listing takes time, so it may show a manifest without the records that came before it."""
+    archive = read_archive(ledger, known)
+    rows = (row for row in archive.uncataloged if row.start)
+    starts, writers = {*ledger.names(STARTS)}, {*ledger.names(FOLDERS)}
+    if all(row.start in starts and row.writer in writers for row in rows):
+        return archive
+    ledger.list_again()
+    return read_archive(ledger, known) if ledger.overtaken else archive
 
 
 def scanned_again(run: Run) -> Run:

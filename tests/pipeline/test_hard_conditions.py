@@ -35,6 +35,28 @@ def test_eight_passes_at_once(archive, tmp_path):
     archive("verify", "--deep")
 
 
+@pytest.mark.parametrize("missed", ["/folders/", "/starts/"])
+def test_a_listing_that_misses_what_came_before_a_manifest(
+    folder_archive, trainer, monkeypatch, missed
+):
+    folder_archive("archive", trainer.save(20, 30, 40, 10).folder)
+    manifests = {key: folder_archive.store.get(key) for key in folder_archive.keys("/manifests/")}
+    folder_archive.store.delete(k for k, data in manifests.items() if b"checkpoint-10" not in data)
+    real, listed = Ledger._list, set()
+
+    def torn_at_first(ledger, *arguments):
+        found = real(ledger, *arguments)
+        if id(ledger) not in listed and len(listed) < 2:
+            found.pop(missed.strip("/"), None)
+        listed.add(id(ledger))
+        return found
+
+    monkeypatch.setattr(Ledger, "_list", torn_at_first)
+    folder_archive.run(trainer.folder)
+
+    assert [finding["kind"] for finding in folder_archive.table("findings")] == ["step_reset"]
+
+
 @pytest.mark.parametrize("stored", [(10,), (10, 30), (40,), (20, 40)])
 def test_a_restart_keeps_its_place_when_only_some_manifests_were_written(
     folder_archive, trainer, monkeypatch, stored
