@@ -40,12 +40,12 @@ _FROM_SAVE = {*ManifestRecord.__struct_fields__} & {*Checkpoint._fields}
 _FROM_SAVE -= {"files", "metrics", "notes"}
 _FROM_VERSION = ("arrival", "first_seen", "start", "job", "writer", "save_id", "lacked", "values")
 # Where a host's own copy of a file lies, if another host wrote other bytes under that name.
-_VARIANT = re.compile(rf"(?<![^/]){re.escape(OWN_PREFIX)}node-\d+/")
+_VARIANT = re.compile(rf"(?:(?<=/)|^_){re.escape(OWN_PREFIX)}node-\d+/")
 
 
 def variant_path(save: Checkpoint, path: str, node: int) -> str:
     folder = f"{save.name}/" if path.startswith(f"{save.name}/") else ""
-    return f"{folder}{OWN_PREFIX}node-{node}/{path.removeprefix(folder)}"
+    return f"{folder or '_'}{OWN_PREFIX}node-{node}/{path.removeprefix(folder)}"
 
 
 def as_written(path: str) -> str:

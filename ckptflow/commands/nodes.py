@@ -11,6 +11,7 @@ from ckptflow.commands.retention import Choice, retain_found
 from ckptflow.commands.run_to_resume import Meant, Target
 from ckptflow.errors import CkptflowError, Errors, UsageError
 from ckptflow.hosts.member import Member, member_at, sender_at
+from ckptflow.hosts.own_files import restore_own_files
 from ckptflow.hosts.sending import Sent, send_shares
 from ckptflow.hosts.starts import call_off, is_a_mate_ready, join_start, mark_ready
 from ckptflow.log import log
@@ -72,7 +73,7 @@ def archive(
     while sent is None or (sent.may_settle and not sent.errors and time.monotonic() < deadline):
         time.sleep(_POLL if sent else 0)
         member, before = sender_at(workspace, location, name, node, creates=True), sent
-        if not member.shares:
+        if not member.run.scan.checkpoints:
             raise UsageError(f"{location}: holds no part of a checkpoint.")
         if member.run.settings.on_archived:
             Outbox(workspace).begin(load(member.of_all))
@@ -123,6 +124,7 @@ class _HostResume(Resume):
     node: Node
     is_new: bool = False  # its folder
     start: Start | None = None
+    own_files: Version | None = None
 
     def _load(self, lock: FolderLock | None) -> RunState:
         if lock:
@@ -130,6 +132,8 @@ class _HostResume(Resume):
         member = member_at(self.given.workspace, self.given.location, self.given.name, self.node)
         choose = super()._choose
         self.start = self.start or join_start(member, lambda state: choose(state)[1], self.launch)
+        if lock and not self.own_files:
+            self.own_files = restore_own_files(member, self.registry, lock)
         return load(member.run)
 
     def _choose(self, state: RunState) -> tuple[RunState, Group]:
@@ -161,7 +165,7 @@ class _HostResume(Resume):
                     "own number on each other host. To start from scratch, give --fresh.",
                     way_on="--fresh",
                 )
-            return super()._without_a_save(state, unknown)
+            return super()._without_a_save(state, self.own_files)
         except CkptflowError:
             call_off(member, self.start)
             raise

@@ -44,25 +44,25 @@ def tolerance(times: Sequence[float], size: int) -> float:
     return min(max(usual, _TOLERANCE[0]) + writing_time(size), _TOLERANCE[1])
 
 
-def candidates(share: Written, slots: Iterable[Slot]) -> list[Slot]:
-    own = share.unit, share.nodes, share.start
-    return [s for s in slots if (s.unit, s.nodes, s.until) == own and not s.is_given_up]
-
-
 def nearest(
-    share: Written, slots: Iterable[Slot], within: float, offsets: Callable[[Slot], Iterable[float]]
+    share: Written, slots: Iterable[Slot], within: float, ahead: Callable[[Slot], float]
 ) -> Slot | None:
-    """`offsets` are those by which the times of a slot's opener may be ahead."""
-    slots = sorted(candidates(share, slots), key=lambda slot: abs(slot.saved_at - share.saved_at))
-    near = (
-        s for s in slots if any(abs(s.saved_at - d - share.saved_at) <= within for d in offsets(s))
+    """`ahead` tells by how much the clock of a slot's opener is."""
+    own = share.unit, share.nodes, share.start
+    slots = [s for s in slots if (s.unit, s.nodes, s.until) == own and not s.is_given_up]
+    for slot in sorted(slots, key=lambda slot: abs(slot.saved_at - share.saved_at)):
+        apart = slot.saved_at - share.saved_at
+        if abs(apart) <= within or abs(apart - ahead(slot)) <= within:
+            return slot
+    return None
+
+
+def steady_offset(offsets: Sequence[float]) -> float:
+    """One that two saves in a row show, and that the tolerance would not cover."""
+    pairs = (
+        b for a, b in pairwise(offsets) if abs(b - a) <= _SAME_OFFSET and abs(b) > _TOLERANCE[0]
     )
-    return next(near, None)
-
-
-def steady_offset(offsets: Sequence[float]) -> list[float]:
-    """By how much this host's files are dated otherwise than the rest, if two saves show it."""
-    return [a for a, b in pairwise(sorted(offsets)) if b - a <= _SAME_OFFSET]
+    return next(pairs, 0.0)
 
 
 def of_another_try(parts: Sequence[Part]) -> list[int]:

@@ -13,7 +13,7 @@ from ckptflow.model.nodes import Node
 from ckptflow.model.versions import Place
 from ckptflow.pipeline.failures import note_outage_of_a_host
 from ckptflow.runs.opening import runs_named
-from ckptflow.runs.renames import name_now
+from ckptflow.runs.renames import finish_renames, name_now
 from ckptflow.runs.search import (
     RunFolder,
     configured_source,
@@ -57,6 +57,12 @@ class Member:
     def name(self) -> str:
         return f"{self.node.number}-{short_hash(*self.place, size=6)}"
 
+    def register(self, name: str) -> None:
+        """Without a folder, since each host has another."""
+        if name not in (workspace := self.run.workspace).registry().runs:
+            finish_renames(workspace, workspace.registry())
+            workspace.update_registry(lambda old: replace(old, runs={name: (), **old.runs}))
+
     @cached_property
     def parts(self) -> Parts:
         return Parts(self.run.workspace.archive, self.run.name, self.run.home)
@@ -78,7 +84,7 @@ def member_at(workspace: Workspace, location: str, name: str | None, node: Node)
     """`location` is the folder that the trainer saves into, or one above it."""
     name, folder = require_name(name), folder_of_a_host(workspace.settings, location, node)
     top, registry = LOCAL.resolve(location), workspace.registry()
-    if not folder.scan.checkpoints and name not in registry.runs:
+    if not folder.scan.known and name not in registry.runs:
         below = [f"{top}/{each.path}" for each in runs_named(registry, name)]
         folder = folder_of_a_host(workspace.settings, _only_one(location, below) or top, node)
 
@@ -125,14 +131,11 @@ def folder_of_a_host(settings: Settings, location: str, node: Node) -> RunFolder
     if kind_at(LOCAL, top) not in (None, "folder"):
         raise UsageError(f"{location}: with --node, name the folder that the trainer saves into.")
     scans = discover(top, replace(options, nearest=True)) if kind_at(LOCAL, top) else []
-    scans = [replace(each, checkpoints=each.known) for each in scans]
     if any(each.only for each in scans):
         raise UsageError(f"{location} is one save. With --node, name the folder above it.")
     found = {each.root: each for each in scans}
     scan = with_scant_shares(found.get(top) or empty_scan(top))
-    if not scan.checkpoints and (
-        below := _only_one(location, [r for r in found if found[r].checkpoints])
-    ):
+    if not scan.known and (below := _only_one(location, [r for r in found if found[r].known])):
         scan = with_scant_shares(found[below])
     if (table := configured_source(settings, scan.root)) and not table.archive:
         raise UsageError(f"{location} has archive = false, but parts only meet in the archive.")

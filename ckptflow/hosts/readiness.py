@@ -43,10 +43,7 @@ def outgoing(state: RunState, share: Share, restarts: Sequence[float]) -> Outgoi
     assert node
     names = {save.name for save in share.checkpoints}
     rows = [v for v in state.history.versions if v.name in names and v.has_manifest]
-    sent = {
-        v.id: stamps_in(state.ledger.manifest(v.id).version)
-        for v in rows[-_VERSIONS_COMPARED * len(names) :]
-    }
+    sent = {v.id: stamps_in(v) for v in rows[-_VERSIONS_COMPARED * len(names) :]}
     known, last = set().union(*sent.values()), changed_at(scan, share.tensors)
     since = max((at for at in restarts if at <= last), default=0)
     state_files = [

@@ -11,6 +11,7 @@ from ckptflow.archive.parts import Slot
 from ckptflow.archive.snapshots import archive_snapshot
 from ckptflow.errors import CkptflowError, SourceChangedError, collecting
 from ckptflow.hosts.member import Member, note_outage
+from ckptflow.hosts.own_files import archive_own_files
 from ckptflow.hosts.readiness import Outgoing, obstacle, outgoing
 from ckptflow.hosts.slots import Slots
 from ckptflow.hosts.uploading import repair
@@ -25,8 +26,8 @@ from ckptflow.runs.resting import Lookout
 from ckptflow.runs.search import rescan
 from ckptflow.runs.shares import Share
 
-# newest: or the one that other hosts are sending. last two: another host may lack the newest.
-Which = Literal["all", "newest", "backlog", "last two"]
+# next: the one that other hosts are sending, else the newest. last two: a host may lack the newest.
+Which = Literal["all", "next", "newest", "last two", "backlog"]
 
 
 @dataclass(slots=True)
@@ -113,7 +114,8 @@ def _send(member: Member, slots: Slots, which: Which, result: Sent) -> None:
     fresh = [each for each in older if each.share.saved_at > max(since, default=0)]
     turns = {
         "all": [[each] for each in (*newest, *older)],
-        "newest": [[*reversed(fresh), each] for each in newest],
+        "next": [[*reversed(fresh), each] for each in newest],
+        "newest": [[each] for each in newest],
         "backlog": [[each] for each in older],
         "last two": [[each] for each in (*newest, *fresh[-1:])],
     }[which]
@@ -133,6 +135,8 @@ def _send(member: Member, slots: Slots, which: Which, result: Sent) -> None:
     for row in (each for each in here.values() if each.damaged and which != "last two"):
         with collecting(result.errors, run.name):
             result.stored |= {row.name: row.size or 0} if repair(state, row) else {}
+    if which not in ("backlog", "last two"):
+        result.errors += archive_own_files(member)
     if member.node.number == 0 and member.shares:
         _describe_folder(member, slots)
 

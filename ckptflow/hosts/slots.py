@@ -2,8 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 from msgspec import structs
@@ -20,7 +19,6 @@ from ckptflow.hosts.uploading import upload_share
 from ckptflow.model.nodes import WRITER
 from ckptflow.pipeline.pieces import lenders_for
 from ckptflow.runs.loading import load
-from ckptflow.runs.renames import finish_renames
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 5.0  # seconds between two looks at a slot
 
@@ -58,31 +56,26 @@ class Slots:
         start = max((n for n, at in self._starts.items() if at <= sent.written_at), default=before)
         nodes = 1 if share.is_an_export else self._member.node.total
         size = sum(file.size or 0 for file in share.files)
-        return matching.Written(share.unit, nodes, start, share.saved_at, size)
+        return matching.Written(
+            share.unit, nodes, start, share.saved_at + self._dated_behind(), size
+        )
 
     def _ahead_by(self, slot: Slot) -> float:
         return matching.ahead_by(slot.opened_at, self._parts.age_of(slot), self._now())
 
+    def _dated_behind(self) -> float:
+        """By how much this host's files are dated before the others', if two saves show it."""
+        theirs = {v.step: v.saved_at or 0 for v in self.state.history.versions if v.has_manifest}
+        theirs |= {each.step: each.saved_at for each in self.open}
+        offsets = [theirs[s.step] - s.saved_at for s in self._member.shares if s.step in theirs]
+        return matching.steady_offset(offsets)
+
     def slot_of(self, sent: Outgoing) -> Slot | None:
-        shares, rows = self._member.shares, self.state.history.versions
-        times = (
-            [each.saved_at for each in shares]
-            if len(shares) > 2
-            else [v.saved_at or 0 for v in rows[-8:]]
-        )
-
-        def offsets(slot: Slot) -> Iterator[float]:
-            yield 0
-            yield self._ahead_by(slot)
-            theirs = {v.step: v.saved_at or 0 for v in rows if v.has_manifest}
-            theirs |= {each.step: each.saved_at for each in self.open}
-            yield from matching.steady_offset(
-                [theirs[s.step] - s.saved_at for s in shares if s.step in theirs]
-            )
-
-        written = self._written(sent)
+        shares, written = self._member.shares, self._written(sent)
+        dated = shares if len(shares) > 2 else self.state.history.versions[-8:]
+        within = matching.tolerance([each.saved_at or 0 for each in dated], written.size)
         slots = [slot for slot in self.open if slot.step == sent.share.step and not slot.is_done]
-        return matching.nearest(written, slots, matching.tolerance(times, written.size), offsets)
+        return matching.nearest(written, slots, within, self._ahead_by)
 
     def find_or_open(
         self, choices: Sequence[Outgoing], *, is_newest: bool
@@ -101,7 +94,7 @@ class Slots:
 
     def _open(self, sent: Outgoing, *, is_newest: bool) -> Slot | None:
         run, written, share = self._member.run, self._written(sent), sent.share
-        state, workspace = load(run), run.workspace
+        state = load(run)
         stored = {
             v.name for v in state.history.versions if v.id in state.in_sight and v.has_manifest
         }
@@ -109,15 +102,13 @@ class Slots:
             return None  # it has become whole meanwhile
         if not is_newest and self._parts.was_given_up(share.unit, written.start):
             return None
-        if run.name not in workspace.registry().runs:
-            finish_renames(workspace, workspace.registry())
-            workspace.update_registry(lambda old: replace(old, runs={run.name: (), **old.runs}))
+        self._member.register(run.name)
         rows = [row for row in state.history.versions if row.has_manifest]
         known = [(v.arrival, v.step, v.saved_at or 0) for v in rows]
         known += [(slot.arrival, slot.step, slot.saved_at) for slot in self.open]
         # A save that is sent late did not arrive after those that followed it.
         later = [
-            n for n, step, at in known if at > share.saved_at and (step or 0) > (share.step or 0)
+            n for n, step, at in known if at > written.saved_at and (step or 0) > (share.step or 0)
         ]
         if self.start and written.start < self.start.number:  # it came before each start since
             launches = [s for s in state.history.starts if s.is_launch and s.writer == WRITER]
@@ -135,7 +126,7 @@ class Slots:
             nodes=written.nodes,
             arrival=min(later, default=highest + 1),
             until=written.start,
-            saved_at=share.saved_at,
+            saved_at=written.saved_at,
             opened_at=self._now(),
             lenders=tuple(lenders_for(share.checkpoints, rows)) if run.settings.compress else (),
             extends=sent.extends,
@@ -164,6 +155,7 @@ class Slots:
                 return False
             if not now or now.is_done or (before and not self._withdraw(slot, before)):
                 raise CkptflowError(f"{run.name}: {slot.unit} was closed meanwhile. Run again.")
+            is_ahead = self._number not in now.unconfirmed  # else it only catches up
             is_begun = bool(before) or parts.has_announced(slot, self._number)
             parts.announce(slot, self._number, (save.name for save in sent.share.checkpoints))
             part, ahead = (
@@ -175,7 +167,7 @@ class Slots:
                 stamp=sent.stamp,
                 written_at=sent.written_at + ahead,
                 current_at=current_until(self.state, sent, self.restarts) + ahead,
-                replaces=_last_word_of(before, sent) if before else 0,
+                replaces=_last_word_of(before, sent) if before and is_ahead else 0,
                 left_out=sent.left_out,
                 mates=self.mates,
             )

@@ -161,8 +161,6 @@ def _counted(save: Checkpoint, *, late: bool) -> Iterator[tuple[str, str]]:
     # Other ranks may end after the one that writes the last file, as uploads do.
     for file in save.files if late else _in_time(save, in_bucket=True):
         path, purpose = _within(save, file), _purpose(save, file)
-        if OWN_PREFIX in path:
-            continue  # one host's own copy, which its bytes happened to call for
         if purpose is None and file.role != "weights" and re.search(_OF_A_RANK, path):
             yield path, "rank"
         elif purpose in ("weights", "state") and not re.search(_HASH, path):
@@ -242,7 +240,8 @@ def _in_time(save: Checkpoint, *, in_bucket: bool = False) -> list[FileEntry]:
     slowest = _began(save) + longest
     # Uploads end in any order, and the small file that the trainer wrote last is often the first.
     end = max(last or 0, slowest) if in_bucket else last or slowest
-    return [file for file in save.files if (last or -math.inf) - longest <= file.mtime_ns <= end]
+    files = (f for f in save.files if OWN_PREFIX not in f.path)  # nor one host's own copies
+    return [file for file in files if (last or -math.inf) - longest <= file.mtime_ns <= end]
 
 
 def _parts(save: Checkpoint, *, late: bool = False, in_bucket: bool = False) -> Counter[_Part]:

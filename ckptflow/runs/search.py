@@ -40,6 +40,7 @@ class RunFolder:
     left_out: tuple[LeftOut, ...] = ()
     in_place: bool = False  # its table says `archive = false`
     node: Node | None = None  # it holds only this host's share of each save
+    only_unknown: bool = False  # its saves are another run's
 
 
 @dataclass(frozen=True, slots=True)
@@ -321,9 +322,15 @@ def rescan(folder: RunFolder) -> RunScan | None:
     again = _scan_of(scan.origin, folder.location if scan.only else scan.origin, folder.settings)
     if folder.node:
         again = with_scant_shares(again or empty_scan(scan.root))
+    again = only_unknown(again) if again and folder.only_unknown else again
     # The rest of the source is out of this scan's sight.
     around = ("name", "linked_from_outside", "notes", "home", "neighbours", "above")
     return again and replace(again, **{field: getattr(scan, field) for field in around})
+
+
+def only_unknown(scan: RunScan) -> RunScan:
+    unknown = tuple(save for save in scan.checkpoints if save.is_unknown)
+    return replace(empty_scan(scan.root, scan.name), checkpoints=unknown)
 
 
 def empty_scan(root: str, name: str = "", source: FileSource | None = None) -> RunScan:

@@ -30,7 +30,12 @@ def view_shares(
     """A share of a save that is not whole in the archive counts as cut short."""
     archived = {row.id: row for row in rows if row.has_manifest}
     by_name, saves = group_by(archived.values(), lambda row: row.name), {}
-    for save in (each for each in scan.checkpoints if each.files and not each.listed):
+    for save in (each for each in scan.known if each.files and not each.listed):
+        # A host may have sent its loose optimizer file under a name of its own.
+        for row in (v for f in save.files if f.path != save.name for v in by_name.get(f.path, ())):
+            if own := tuple(file for file in save.files if stamp(file) in stamps_in(row)):
+                saves[row.id] = row.checkpoint._replace(files=own)
+                save = save._replace(files=tuple(f for f in save.files if f not in own))
         named = reversed(by_name.get(save.name, []))
         if row := next((v for v in named if _is_a_share_of(v, save, scan, node, ledger)), None):
             saves[row.id] = row.checkpoint._replace(files=save.files)

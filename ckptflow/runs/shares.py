@@ -51,7 +51,7 @@ class Share:
 def shares_in(scan: RunScan) -> list[Share]:
     """Oldest first."""
     saves: dict[str, list[Checkpoint]] = {}
-    for save in scan.checkpoints:
+    for save in scan.known:
         if save.files and not (save.listed or save.staging):
             saves.setdefault(_unit_of(save), []).append(save)
     shares = (Share(unit, sorted(each)) for unit, each in saves.items())
@@ -68,11 +68,12 @@ def _unit_of(save: Checkpoint) -> str:
 
 def with_scant_shares(scan: RunScan) -> RunScan:
     """A host may have too little of a save for a scan to know it, such as one random state."""
-    return replace(scan, checkpoints=(*scan.known, *_unrecognised_folders(scan)))
+    scant = tuple(_unrecognised_folders(scan))
+    return replace(scan, checkpoints=(*scan.known, *scant)) if scant else scan
 
 
 def _unrecognised_folders(scan: RunScan) -> Iterator[Checkpoint]:
-    known = {file.path.partition("/")[0] for save in scan.checkpoints for file in save.files}
+    known = {file.path.partition("/")[0] for save in scan.known for file in save.files}
     try:
         entries = scan.source.list(scan.root)
     except OSError:

@@ -60,39 +60,28 @@ class NodeWork(Work):
 
     def send_newest(self, origins: Collection[str], *, has_company: bool = False) -> Done:
         """It stays until the others have sent their parts, so that all finish the same saves."""
-        member, sent, done = self._send(self.workspace(), "newest")
+        is_last, timers = self.ends_at() < math.inf, self.settings.timers
+        which: Which = "newest" if is_last or has_company else "next"
+        member, sent, done = self._send(self.workspace(), which)
         if not (slots := sent.slots):
             return done
-        origin, timers = member.run.scan.origin, self.settings.timers
+        state, origin = slots.state, member.run.scan.origin
         for slot, share in sent.awaited[:1]:
-            is_last = self.ends_at() < math.inf
             patience = timers.lease / 2 if is_last else _STRAGGLES * timers.quiet
             slots.see_through(slot, share, patience, lambda: time.monotonic() < self.ends_at())
-        state = load(member.run) if sent.awaited else slots.state
+            state, done.stored = load(member.run), {origin}
         announce(Faults(origin, faults_in(state)))
-        done.stored |= {origin} if sent.awaited else set()
         if sent.completed:
             log.info(f"{sent.run}: all parts of {some(sent.completed, 4)} have arrived.")
-        own = {slot.id for slot, _ in sent.awaited}
-        pending = (
-            [p for p in pending_saves(state) if p.slot.id in own and not p.is_hopeless]
-            if own
-            else []
-        )
-        if pending:
-            error = CkptflowError(
-                f"{sent.run}: {pending[-1]}. Does ckptflow run on every host?"
-                if pending[-1].awaited
-                else f"{sent.run}: {pending[-1]}."
-            )
-            done.unsafe[origin] += [Failure.of(error)] * (pending[-1].slot.unit == sent.newest)
-            done.again = {origin}
-            if any(each.is_overdue for each in pending) or self.ends_at() < math.inf:
-                note_parts(
-                    member.run, member.node, [p.slot.unit for p in pending], [error], state.failure
-                )
-                done.failures += [Failure.of(error)] * (self.ends_at() == math.inf)
-        if sent.stored and sent.newest in sent.unsent:
+        is_left = any(member.parts.slot(slot.id) for slot, _ in sent.awaited[:1])
+        if is_left and (pending := [p for p in pending_saves(state) if not p.is_hopeless]):
+            error = CkptflowError(f"{sent.run}: {pending[-1]}.")
+            done.unsafe[origin].append(Failure.of(error))
+            if is_last or any(each.is_overdue for each in pending):
+                units = [each.slot.unit for each in pending]
+                note_parts(member.run, member.node, units, [error], state.failure)
+                done.failures += [] if is_last else [Failure.of(error)]
+        if is_left or (sent.stored and sent.newest in sent.unsent):
             done.again = {origin}
         return done
 
@@ -113,7 +102,7 @@ class NodeWork(Work):
             stored=origin if sent.stored or sent.completed else set(),
             backlog=origin if sent.unsent.keys() - {sent.newest} else set(),
             # A file can be closed without a change that would draw another look.
-            again=origin if sent.errors or (which == "newest" and sent.may_settle) else set(),
+            again=origin if sent.errors or (which != "backlog" and sent.may_settle) else set(),
             failures=list(map(Failure.of, sent.errors)),
             unsafe={
                 each: [*map(Failure.of, reasons_for_alarm(sent, member.node))] for each in origin

@@ -227,15 +227,16 @@ def test_deepspeed_in_the_trainer(folder_archive, stage, model, slimmed):
     assert len(folder_archive.run("exp")["findings"]) == 0
 
 
-def test_a_save_stays_whole_while_any_host_has_it(folder_archive):
-    cluster = Cluster(folder_archive, deepspeed)
-    cluster.on_all("resume")
-    cluster.save(10, 20, 30).on_all("archive")
-    for node, slimmed in enumerate([[], ["global_step10"]]):
-        cluster(node, "prune", "--keep-last", 1, "--apply", "--allow-same-disk")
-        cluster(node, "archive")
-        folder_archive(*SLIM)
-        assert folder_archive.names(resumable=False) == slimmed
+def test_a_host_can_prune_its_share_of_a_slimmed_save(folder_archive):
+    cluster = Cluster(folder_archive, deepspeed).save(10, 20, 30)
+    cluster.on_all("archive")
+    cluster(0, "prune", "--keep-last", 1, "--apply", "--allow-same-disk")
+    folder_archive(*SLIM)
+    assert folder_archive.names(resumable=False) == ["global_step10"]
+
+    cluster(1, "prune", "--keep-last", 1, "--apply", "--allow-same-disk")
+
+    assert not (cluster.disks[1] / "global_step10").exists()
 
 
 def test_a_malformed_record_of_what_was_dropped(folder_archive):

@@ -1,12 +1,19 @@
 """Hosts with a disk each, and what the trainers leave on them."""
 
 import json
+import math
 import os
 import pickle
 import random
+import struct
 from argparse import Namespace
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from ckptflow.commands.resume import resume
+from ckptflow.model.nodes import Node
+from ckptflow.runs.workspace import Workspace
+from ckptflow.settings import Settings
 from tests.support import LONG_AGO, safetensors, torch_file
 
 _OPTIMIZER = {"state": {0: {"step": 1}}, "param_groups": [{"lr": 0.1}]}
@@ -56,6 +63,38 @@ def trainer(step, node, nodes, mark):
 def trainer_on_first_node(step, node, nodes, mark):
     files = trainer(step, node, nodes, mark)
     return {path: data for path, data in files.items() if not node or "rng_state" in path}
+
+
+def own_optimizers(step, node, nodes, mark):
+    """Each host has other bytes under one name."""
+    own = {f"checkpoint-{step}/optimizer.pt": _state(mark, node=node)}
+    return trainer(step, node, nodes, mark) | own
+
+
+def own_checkpoints(step, node, nodes, mark):
+    state = _state(mark, optimizer=_OPTIMIZER, step=step, node=node)
+    return {f"step_{step}/checkpoint.pt": state}
+
+
+def own_files(step, node, nodes, mark):
+    return {f"ckpt_{step}.pt": _state(mark, optimizer=_OPTIMIZER, step=step, node=node)}
+
+
+def one_loose_model(step, node, nodes, mark):
+    own = {f"optim_{step}_rank{node}.pt": _state(mark, **_OPTIMIZER)}
+    return own | ({} if node else {f"model_{step}.pt": _state(mark, model={})})
+
+
+def with_floats(step, node, nodes, mark):
+    """The last host's weights are NaN if `mark` says so."""
+    value = math.nan if "nan" in str(mark) and node == nodes - 1 else 1 + step / 100
+    data = struct.pack("<64f", *[value] * 64)
+    header = json.dumps({"w.weight": {"dtype": "F32", "shape": [8, 8], "data_offsets": [0, 256]}})
+    weights = struct.pack("<Q", len(header)) + header.encode() + data
+    return {
+        f"step_{step}/model_rank{node}.safetensors": weights,
+        f"step_{step}/optim_rank{node}.pt": _state(mark, **_OPTIMIZER),
+    }
 
 
 LAYOUTS = [per_rank_files, per_rank_folder, deepspeed, megatron, trainer, trainer_on_first_node]
@@ -158,6 +197,16 @@ class Cluster:
 
     def on_all(self, command, *flags):
         return [self(node, command, *flags) for node in range(self.nodes)]
+
+    def resume_at_once(self):
+        """The names that the hosts are given."""
+
+        def one(node):
+            workspace = Workspace(Settings(archive=self.archive.location))
+            return resume(workspace, str(self.disks[node]), "exp", node=Node(node, self.nodes))
+
+        with ThreadPoolExecutor(self.nodes) as pool:
+            return [each.path.name for each in pool.map(one, range(self.nodes))]
 
     def replace(self, node):
         """Returns the folder of the host that was replaced."""

@@ -200,6 +200,7 @@ def test_two_folders_under_one_number_do_not_write_over_each_other(folder_archiv
 
     with mock.patch.object(Parts, "announce", overtaken):
         cluster(1, "archive")
+    cluster(0, "archive")
 
     assert cluster.steps() == [10]
     folder_archive("verify", "--deep")

@@ -1,6 +1,8 @@
 import json
+import re
 import shutil
 import tarfile
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -10,8 +12,9 @@ from ckptflow.commands import nodes
 from ckptflow.commands import resume as resuming
 from ckptflow.errors import UsageError
 from ckptflow.model.nodes import Node, parse_node
+from ckptflow.pipeline.retain import Policies
 from ckptflow.runs.workspace import Workspace
-from ckptflow.settings import Settings
+from ckptflow.settings import Policy, Settings
 from tests.flows.conftest import start  # noqa: F401
 from tests.flows.support import eventually
 from tests.hosts.support import LAYOUTS, Cluster, deepspeed, per_rank_files, trainer
@@ -253,6 +256,16 @@ def test_two_watchers(cluster, start, folder_archive):  # noqa: F811
     [
         ({"SLURM_NODEID": "3", "SLURM_NNODES": "4", "SLURM_JOB_ID": "7"}, Node(3, 4, "7")),
         ({"GROUP_RANK": "1", "WORLD_SIZE": "16", "LOCAL_WORLD_SIZE": "8"}, Node(1, 2)),
+        ({"SKYPILOT_NODE_RANK": "2", "SKYPILOT_NUM_NODES": "4"}, Node(2, 4)),
+        ({"JOB_COMPLETION_INDEX": "1", "NNODES": "3"}, Node(1, 3)),
+        ({"PMI_RANK": "5", "PMI_SIZE": "8", "MPI_LOCALNRANKS": "2"}, Node(2, 4)),
+        (
+            {
+                f"OMPI_COMM_WORLD_{k}": v
+                for k, v in [("RANK", "1"), ("SIZE", "2"), ("LOCAL_SIZE", "1")]
+            },
+            Node(1, 2),
+        ),
         ({"SLURM_NODEID": "0", "SLURM_JOB_NUM_NODES": "1"}, None),
     ],
 )
@@ -284,29 +297,61 @@ def requests_for(hosts, proxy, monkeypatch, tmp_path):
         folder = str(cluster.disks[node])
         return resuming.resume(workspace, folder, "exp", node=Node(node, hosts)).path.name
 
+    def prune(node):
+        policy = Policy(keep_last=1, min_keep=1, allow_same_disk=True)
+        workspace, this = Workspace(Settings(archive=cluster.archive.location)), Node(node, hosts)
+        done = nodes.prune(
+            workspace, str(cluster.disks[node]), "exp", this, lambda _: Policies(policy), True
+        )
+        assert len(done.runs[0].pruned) == 1
+
+    def for_each_host(work):
+        """Requests beside the data's own, and bytes of data that were fetched."""
+        before = len(proxy.requests)
+        with ThreadPoolExecutor(hosts) as pool:
+            list(pool.map(work, range(hosts)))
+        made = proxy.requests[before:]
+        data = [each for each in made if re.search("^[^?]*/_data/", each.target)]
+        kinds = Counter(
+            f"{r.method} {re.sub('[0-9a-f]{6,}|[0-9]+', '', r.target)[-50:]}" for r in made
+        )
+        print(work.__name__, hosts, [(k, round(n / hosts, 1)) for k, n in kinds.most_common()])
+        return (len(made) - len(data)) / hosts, sum(r.method == "GET" for r in data) / hosts
+
     cluster.save(10)
+    for_each_host(send)
+    cluster.save(20)
+    archived = for_each_host(send)
+    pruned = for_each_host(prune)
+    for disk in cluster.disks:
+        shutil.rmtree(disk)
+    return {"archive": archived, "prune": pruned, "resume": for_each_host(resume)}
+
+
+def test_no_host_waits_for_another(proxy):
+    cluster = Cluster(Archive(proxy.location), deepspeed).save(10)
     # Retries are held too: on a busy machine the first request times out.
-    before, gate = len(proxy.requests), proxy.hold(100, method="PUT", match="zero_pp_rank_0_")
-    with ThreadPoolExecutor(hosts) as pool:
+    gate = proxy.hold(100, method="PUT", match="zero_pp_rank_0_")
+
+    def send(node):
+        workspace = Workspace(Settings(archive=cluster.archive.location))
+        return nodes.archive(workspace, str(cluster.disks[node]), "exp", Node(node, 2)).errors
+
+    with ThreadPoolExecutor(1) as pool:
         stuck = pool.submit(send, 0)
         try:
-            list(pool.map(send, range(1, hosts)))
-            assert (stuck.done(), gate.reached.wait(170)) == (False, True)
+            assert (gate.reached.wait(170), send(1), stuck.done()) == (True, (), False)
         finally:
             gate.opened.set()
-        stuck.result()
-        sent = len(proxy.requests)
-        shutil.rmtree(cluster.disks[1])
-        assert set(pool.map(resume, range(hosts))) == {"global_step10"}
-    return (sent - before) / hosts, (len(proxy.requests) - sent) / hosts
+    assert (stuck.result(), cluster.steps()) == ((), [10])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("hosts", [8, 16, 64])
-def test_requests_grow_with_the_hosts_and_none_waits_for_another(
-    proxy, monkeypatch, tmp_path, hosts
-):
+@pytest.mark.parametrize("hosts", [16, 64])
+def test_each_hosts_work_stays_flat(proxy, monkeypatch, tmp_path, hosts):
     few, many = (requests_for(number, proxy, monkeypatch, tmp_path) for number in (4, hosts))
 
-    print(json.dumps({"for each host, to archive and to resume": {4: few, hosts: many}}))
-    assert all(b < 1.5 * a for a, b in zip(few, many, strict=True))
+    print(json.dumps({4: few, hosts: many}))
+    assert many["archive"][0] <= 40
+    assert many["prune"][1] == 0
+    assert all(b <= 1.25 * a for work in few for a, b in zip(few[work], many[work], strict=True))

@@ -1,17 +1,30 @@
-"""A seeded job on several hosts, with an oracle that knows which attempt wrote each byte."""
+"""A seeded job on several hosts, with an oracle that knows which attempt wrote each byte.
+
+`python -m tests.simulation.clusters FIRST_SEED FAULTS` plays many.
+"""
 
 import json
+import multiprocessing
+import os
 import random
 import shutil
+import sys
+import tempfile
+import traceback
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from pathlib import Path
 from unittest import mock
 
 from ckptflow.stores.folder.store import FolderStore
-from tests.hosts.support import LAYOUTS, Cluster
+from tests.hosts import support
+from tests.hosts.support import Cluster
+from tests.simulation.product import short_waits
 from tests.support import Archive, contents
 
+LAYOUTS = [*support.LAYOUTS, support.own_optimizers, support.own_checkpoints, support.own_files]
+LAYOUTS += [support.with_floats] * 2
+_SHAREABLE = (support.per_rank_folder, support.deepspeed, support.with_floats)
 _POINTERS = ("latest", "latest_checkpointed_iteration.txt")
 
 
@@ -47,7 +60,10 @@ class Job:
         self.cluster = Cluster(self.archive, self.rng.choice(LAYOUTS), self.rng.choice([2, 2, 3]))
         self.nodes, self.attempt, self.step = range(self.cluster.nodes), 0, 0
         self.saves = []  # step and attempt, in the order in which they were written
-        self.dead_hosts = []
+        self.dead_hosts, self.ever_whole = [], set()
+        self.is_shared = self.cluster.layout in _SHAREABLE and self.rng.random() < 0.4
+        if self.is_shared:
+            self.cluster.disks = self.cluster.disks[:1] * len(self.nodes)
 
     def files(self, save, node):
         files = self.cluster.layout(save[0], node, len(self.nodes), save[1])
@@ -72,7 +88,11 @@ class Job:
             fits = [save for save in self.saves if save[0] == step and data <= written[save]]
             assert fits, f"step {step} is a mixture"
             whole += [save for save in fits if data == written[save]]
+        self.ever_whole.update(whole)
         return whole
+
+    def last_good(self, saves):
+        return max((s for s in saves if "nan" not in str(s[1])), key=self.saves.index, default=None)
 
     def tell(self, what, *details):
         self.story.append((what, *details))
@@ -81,10 +101,12 @@ class Job:
         self.faults[kind] += 1
         self.tell(kind, *details)
 
-    def save(self, on=None):
+    def save(self, on=None, after=None):
         self.step += 10
         self.saves.append((self.step, self.attempt))
-        self.cluster.save(self.step, on=on, mark=self.attempt, after=self.rng.choice([5, 600]))
+        self.cluster.save(
+            self.step, on=on, mark=self.attempt, after=after or self.rng.choice([5, 600])
+        )
         self.tell("save", self.saves[-1], on)
 
     def upload(self):
@@ -103,10 +125,43 @@ class Job:
             where = ["--name", "exp", "--node", f"{node}/{len(self.nodes)}"]
             self.archive("archive", disk, *where, status=None)
 
+    def go_nan(self):
+        if self.cluster.layout is support.with_floats and "nan" not in str(self.attempt):
+            self.fault("NaN")
+            self.attempt = f"nan{self.attempt}"
+            self.save()
+
+    def next_attempt(self):
+        self.attempt = int(str(self.attempt).removeprefix("nan")) + 1
+
+    def restart_by_itself(self):
+        """The launcher does, in the middle of a save, which it then makes again at once."""
+        if "nan" not in str(self.attempt):
+            self.save(on=self.rng.sample(self.nodes, self.rng.randint(1, len(self.nodes))))
+            self.upload()
+            self.fault("restart by the launcher")
+            self.step -= 10
+            self.next_attempt()
+            self.save(after=1)
+
+    def restart_after_an_outage(self):
+        """All hosts hold a save that the store has missed, and come back together."""
+        if "nan" in str(self.attempt) or self.is_shared:
+            return
+        self.save()
+        self.fault("outage")
+        names = self.cluster.resume_at_once()
+        assert all(str(self.step) in name for name in names), names
+        assert self.saves[-1] in self.whole_saves()
+        self.next_attempt()
+
     def restart(self):
         if self.rng.random() < 0.5:
             self.save(on=self.rng.sample(self.nodes, len(self.nodes) - 1))
-        for node in (node for node in self.nodes if self.rng.random() < 0.4):
+        if self.is_shared and self.rng.random() < 0.4:
+            self.fault("disk lost")
+            shutil.rmtree(self.cluster.disks[0])
+        for node in (n for n in self.nodes if self.rng.random() < 0.4 and not self.is_shared):
             self.dead_hosts.append((node, self.cluster.replace(node)))
             self.fault("host replaced", node)
         self.fault("restart")
@@ -121,11 +176,14 @@ class Job:
             fits = [s for s in held if any(name in path.split("/") for path in self.files(s, node))]
             assert fits or not out, f"node {node} was not given its part"
             found.add(fits[-1] if out else None)
+            later = [s for s in held if s[0] > (fits[-1][0] if out else 0)]
+            assert not later, f"node {node} would find {later}"
             if self.rng.random() < 0.5:
                 self.upload_late()
         [chosen] = found
-        assert chosen == max(before, key=self.saves.index, default=None), f"{chosen} of {before}"
-        self.step, self.attempt = chosen[0] if chosen else 0, self.attempt + 1
+        assert chosen == self.last_good(before), f"{chosen} of {before}"
+        self.step = chosen[0] if chosen else 0
+        self.next_attempt()
 
     def prune(self):
         node = self.rng.choice(self.nodes)
@@ -133,32 +191,30 @@ class Job:
         flags = ["--keep-last", 1, "--min-keep", 1, "--apply", "--allow-same-disk"]
         self.tell("prune", node, self.cluster(node, "prune", *flags, status=None).out)
         gone = before - contents(self.cluster.disks[node]).items()
-        safe = {
-            f
-            for save in self.whole_saves()
-            for n in self.nodes
-            for f in self.files(save, n).items()
-        }
-        assert gone <= safe, "a share was pruned that cannot be restored"
+        self.whole_saves()  # an expiry gives a save up for good
+        safe = {f for s in self.ever_whole for n in self.nodes for f in self.files(s, n).items()}
+        assert {data for _, data in gone} <= {data for _, data in safe}, "a share was lost"
 
     def expire(self):
         before = self.whole_saves()
         with killed_at(self.rng.randrange(30)):
             flags = ["--keep-last", 1, "--min-keep", 1, "--apply"]
             self.tell("expire", self.archive("expire", "exp", *flags, status=None).out)
-        if before:
-            assert max(before, key=self.saves.index) in self.whole_saves(), "the last save is gone"
+        if last := self.last_good(before):
+            assert last in self.whole_saves(), "the last save is gone"
 
     def rotate(self):
         disk = self.cluster.disks[node := self.rng.choice(self.nodes)]
         self.tell("rotate", node)
         saves = [path for path in disk.glob("*") if path.name not in _POINTERS]
+        saves = [path for path in saves if not path.name.startswith(".")]
         for path in sorted(saves, key=lambda path: path.stat().st_mtime)[:-2]:
             shutil.rmtree(path) if path.is_dir() else path.unlink()
 
     def play(self, steps):
         actions = [self.save, self.upload] * 3
         actions += [self.restart, self.upload_late, self.prune, self.expire, self.rotate]
+        actions += [self.go_nan, self.restart_by_itself, self.restart_after_an_outage]
         self.cluster.on_all("resume")
         for action in self.rng.choices(actions, k=steps):
             action()
@@ -167,3 +223,43 @@ class Job:
         self.save()
         self.cluster.on_all("archive")
         assert self.saves[-1] in self.whole_saves(), "the last save did not become whole"
+
+
+def play(seed, steps=25):
+    """In the working directory."""
+    job = Job(seed)
+    # Hosts come one after the other here, so the first would wait in vain.
+    timers = {"LEASE": "0.02s", "QUIET": "0.001s", "WRITER": "0.001s"}
+    variables = {f"CKPTFLOW_TIMERS__{name}": value for name, value in timers.items()}
+    try:
+        with short_waits(), mock.patch.dict(os.environ, variables):
+            job.play(steps)
+    except Exception as error:
+        return job, error
+    return job, None
+
+
+def _play_apart(seed):
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        job, error = play(seed)
+    story = [job.cluster.layout.__name__, f"shared: {job.is_shared}", *map(str, job.story)]
+    return seed, job.faults, error and "\n".join([*story, *traceback.format_exception(error)])
+
+
+def soak(first, wanted):
+    """Returns the number of seeds that failed."""
+    faults, failed = Counter(), 0
+    with multiprocessing.Pool() as pool:
+        for seed, own, story in pool.imap_unordered(_play_apart, range(first, first + wanted)):
+            faults += own
+            if story:
+                failed += 1
+                print(f"Seed {seed}: {story}", flush=True)
+            if faults.total() >= wanted:
+                break
+    print(f"{faults.total():,} faults {dict(faults.most_common())}: {failed} violations")
+    return failed
+
+
+if __name__ == "__main__":
+    sys.exit(bool(soak(*map(int, sys.argv[1:]))))

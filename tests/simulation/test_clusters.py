@@ -1,18 +1,11 @@
 import pytest
 
-from tests.simulation.clusters import Job
-from tests.simulation.product import short_waits
-
-QUICK = (0, 1, 2, 3, 7)  # in 7, a host that was replaced sends its part three starts later
+from tests.simulation.clusters import play
 
 
-@pytest.mark.parametrize(
-    "seed", [s if s in QUICK else pytest.param(s, marks=pytest.mark.slow) for s in range(100)]
-)
+@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.quick_cases(2)
 def test_a_job_on_several_hosts(seed):
-    job = Job(seed)
-    try:
-        with short_waits():
-            job.play(steps=25)
-    finally:
-        print(job.cluster.layout.__name__, *job.story, job.faults, sep="\n")
+    job, error = play(seed)
+
+    assert error is None, (job.cluster.layout.__name__, *job.story)

@@ -40,8 +40,7 @@ def tensors_in(folder):
     with patch("ckptflow.values.reading.guess", return_value="parameter"):
         tallies = begin_reading(*only_save(folder)).tallies()
     for _, tally in tallies:
-        for tensor in tally.layout.tensors:
-            sums = tally.sums[tensor.span]
+        for tensor, sums, *_ in tally.tensors:
             numbers = (tensor.span.elements, sums.nan, sums.inf, sums.squares)
             before = found.get(tensor.name, [0] * 4)
             found[tensor.name] = [a + b for a, b in zip(before, numbers, strict=True)]

@@ -1,0 +1,74 @@
+"""Several `exec`s around the hosts of one job."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.flows.conftest import receiver, start  # noqa: F401
+from tests.hosts.support import Cluster
+from tests.support import PROGRAM, PROJECT
+
+
+@pytest.fixture
+def cluster(folder_archive, monkeypatch):
+    monkeypatch.setenv("CKPTFLOW_TIMERS__LEASE", "20s")
+    return Cluster(folder_archive)
+
+
+@pytest.fixture
+def launch(cluster, start):  # noqa: F811
+    def launch(node, last, *told, flags=(), **variables):
+        disk, nodes = cluster.disks[node], cluster.nodes
+        where = "--name", "exp", "--node", f"{node}/{nodes}", "--archive", cluster.archive.location
+        job = sys.executable, "-m", "tests.hosts.job", disk, node, nodes, last, *told
+        line = *PROGRAM, "exec", disk, *where, *flags, "--", *job
+        return start(*line, PYTHONPATH=str(PROJECT), CKPTFLOW_HOST=f"h{node}", **variables)
+
+    return launch
+
+
+def statuses(jobs):
+    return [job.process.wait(170) for job in jobs]
+
+
+def starts_of(node):
+    return [*map(int, Path(f"journal{node}").read_text().split())]
+
+
+@pytest.mark.slow
+def test_a_host_that_is_alone_says_so_while_it_runs_and_at_its_end(cluster, launch, receiver):  # noqa: F811
+    timers = {"CKPTFLOW_TIMERS__ALARM": "1s", "CKPTFLOW_TIMERS__QUIET": "0.5s"}
+    flags = "--wait", "3s"
+    job = launch(0, 14, "alone=1", flags=flags, CKPTFLOW_WEBHOOK=receiver.url, **timers)
+
+    assert receiver.wait_for(1)[0] == "upload_failed"
+    assert job.process.poll() is None
+    assert statuses([job]) == [3]
+    assert "awaits node 1" in job.output
+    cluster.archive("status", "--fail-on", "error", status=1)
+
+
+@pytest.mark.slow
+def test_hosts_of_three_speeds_finish_the_same_saves(cluster, launch):
+    cluster.nodes, cluster.disks = 3, [*cluster.disks, Path("host2/out").absolute()]
+    told = "size=300000", "keep=2", "pause=0.7"
+    speeds = ("250kB/s", "150kB/s", "80kB/s")
+
+    jobs = [launch(n, 30, *told, flags=("--max-bandwidth", at)) for n, at in enumerate(speeds)]
+
+    assert statuses(jobs) == [0, 0, 0], [job.output for job in jobs]
+    print(cluster.steps())
+    assert len(cluster.steps()) >= 4 and cluster.steps()[-1] == 30
+
+
+@pytest.mark.parametrize("is_shared", [pytest.param(False, marks=pytest.mark.slow), True])
+def test_one_hosts_nan_takes_all_back_to_the_last_good_save(cluster, launch, is_shared):
+    cluster.disks = [cluster.disks[0]] * 2 if is_shared else cluster.disks
+
+    jobs = [launch(n, 12, "nan=3", flags=("--restarts", 1)) for n in range(2)]
+
+    assert statuses(jobs) == [0, 0], [job.output for job in jobs]
+    assert starts_of(0) == starts_of(1) == [0, 2]
+    assert cluster.archive.names(is_latest=True) == ["step_12"]
+    assert len(cluster.archive.table("starts")) == 2
