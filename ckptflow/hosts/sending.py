@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import islice
 from typing import Literal
 
 from ckptflow.archive.parts import Slot
@@ -28,6 +29,7 @@ from ckptflow.runs.shares import Share
 
 # next: the one that other hosts are sending, else the newest. last two: a host may lack the newest.
 Which = Literal["all", "next", "newest", "last two", "backlog"]
+_CANDIDATES = 3
 
 
 @dataclass(slots=True)
@@ -107,17 +109,18 @@ def _send(member: Member, slots: Slots, which: Which, result: Sent) -> None:
         elif slot or not all(rows):
             due.append(each)
             result.unsent[share.unit] = "it is not its turn yet"
-    newest = [each for each in due if each.share.unit == result.newest]
-    older = [each for each in due if each not in newest]
-    # What is older than a save that this host has sent is backlog.
-    since = [s.saved_at for s in regular if s.unit not in result.unsent][-1:]
-    fresh = [each for each in older if each.share.saved_at > max(since, default=0)]
+    older = [each for each in due if each.share.unit != result.newest]
+    # Only what is older than a save that this host has sent is backlog: that gives way, and the
+    # other hosts may be waiting for the rest.
+    since = max((s.saved_at for s in regular if s.unit not in result.unsent), default=0)
+    fresh = [e for e in due if e not in older or (e.share in regular and e.share.saved_at > since)]
+    ready = _last_ready(slots, fresh, result) if which != "backlog" else []
     turns = {
-        "all": [[each] for each in (*newest, *older)],
-        "next": [[*reversed(fresh), each] for each in newest],
-        "newest": [[each] for each in newest],
-        "backlog": [[each] for each in older],
-        "last two": [[each] for each in (*newest, *fresh[-1:])],
+        "all": [[each] for each in (*ready[:1], *(e for e in older if e not in ready[:1]))],
+        "next": [[*ready[1:], each] for each in ready[:1]],
+        "newest": [ready[:1]] if ready else [],
+        "backlog": [[each] for each in older if each not in fresh],
+        "last two": [[each] for each in ready[:2]],
     }[which]
     for choices in turns:
         with collecting(result.errors, run.name):
@@ -141,13 +144,23 @@ def _send(member: Member, slots: Slots, which: Which, result: Sent) -> None:
         _describe_folder(member, slots)
 
 
+def _last_ready(slots: Slots, shares: list[Outgoing], result: Sent) -> list[Outgoing]:
+    """The newest first."""
+    ready = (each for each in reversed(shares) if _is_ready(slots, each, result))
+    return list(islice(ready, _CANDIDATES))
+
+
+def _is_ready(slots: Slots, each: Outgoing, result: Sent) -> bool:
+    if reason := obstacle(slots.state, each, len(slots.mates)):
+        result.unsent[each.share.unit] = reason
+    return not reason
+
+
 def _try(member: Member, slots: Slots, choices: list[Outgoing], result: Sent) -> None:
-    run, state, (*others, own) = member.run, slots.state, choices
-    if reason := obstacle(state, own, len(slots.mates)):
-        result.unsent[own.share.unit] = reason
+    run, own = member.run, choices[-1]
+    if not _is_ready(slots, own, result):
         return
-    others = [each for each in others[:2] if not obstacle(state, each, len(slots.mates))]
-    each, slot = slots.find_or_open([*others, own], is_newest=own.share.unit == result.newest)
+    each, slot = slots.find_or_open(choices, is_newest=own.share.unit == result.newest)
     share = each.share
     try:
         if slot and slots.send(slot, each):

@@ -2,7 +2,6 @@ import json
 import re
 import shutil
 import tarfile
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -312,10 +311,6 @@ def requests_for(hosts, proxy, monkeypatch, tmp_path):
             list(pool.map(work, range(hosts)))
         made = proxy.requests[before:]
         data = [each for each in made if re.search("^[^?]*/_data/", each.target)]
-        kinds = Counter(
-            f"{r.method} {re.sub('[0-9a-f]{6,}|[0-9]+', '', r.target)[-50:]}" for r in made
-        )
-        print(work.__name__, hosts, [(k, round(n / hosts, 1)) for k, n in kinds.most_common()])
         return (len(made) - len(data)) / hosts, sum(r.method == "GET" for r in data) / hosts
 
     cluster.save(10)

@@ -52,13 +52,12 @@ def test_a_host_that_is_alone_says_so_while_it_runs_and_at_its_end(cluster, laun
 @pytest.mark.slow
 def test_hosts_of_three_speeds_finish_the_same_saves(cluster, launch):
     cluster.nodes, cluster.disks = 3, [*cluster.disks, Path("host2/out").absolute()]
-    told = "size=300000", "keep=2", "pause=0.7"
+    told = "size=500000", "keep=3", "pause=1.5"
     speeds = ("250kB/s", "150kB/s", "80kB/s")
 
     jobs = [launch(n, 30, *told, flags=("--max-bandwidth", at)) for n, at in enumerate(speeds)]
 
     assert statuses(jobs) == [0, 0, 0], [job.output for job in jobs]
-    print(cluster.steps())
     assert len(cluster.steps()) >= 4 and cluster.steps()[-1] == 30
 
 
