@@ -16,7 +16,7 @@ SEEDS = int(os.environ.get("MIRROR_SEEDS", 24))
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
-@pytest.mark.quick_cases(2)
+@pytest.mark.quick_cases(1)
 def test_a_random_trainer_finds_its_last_settled_state(folder_archive, tmp_path, seed):
     trainer, step = RandomTrainer(seed), 0
     for disk in ("a", "b", "c"):
@@ -41,7 +41,7 @@ def test_a_random_trainer_finds_its_last_settled_state(folder_archive, tmp_path,
 
 
 @pytest.mark.parametrize("seed", range(1000, 1000 + SEEDS // 2))
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 def test_a_random_trainer_is_killed_while_it_saves(folder_archive, tmp_path, seed):
     Path("ckptflow.toml").write_text('settle = "1s"\n[timers]\nquiet = "0.3s"')
     root, archive = tmp_path / "exp", folder_archive.location

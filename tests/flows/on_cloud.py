@@ -47,6 +47,7 @@ def test_a_refusal_comes_with_clouds_reason(cloud):
         assert "(Invalid authentication credentials). Check" in ckptflow("doctor", status=3).out
 
 
+@pytest.mark.slow
 def test_run_deploy_and_serve_need_no_other_routes(cloud, receiver, start, thorough):
     Trainer("exp", clock=time.time() - 7200).save(10, 20, 30, 40)
     assert "takes the credentials" in ckptflow("doctor").out

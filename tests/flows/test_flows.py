@@ -449,6 +449,7 @@ def test_two_workers_share_twenty_runs_and_one_is_killed(api, minio_location, st
 from tests.flows.on_cloud import *  # noqa: E402, F403 - last, on this module's server
 
 
+@pytest.mark.slow
 def test_an_idle_flow_writes_nothing_and_asks_twice_a_run(flows, proxy, tmp_path):
     for name in "abcd":
         Trainer(tmp_path / "runs" / name).save(1)

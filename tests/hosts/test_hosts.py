@@ -15,7 +15,6 @@ from ckptflow.settings import Settings
 from tests.flows.conftest import start  # noqa: F401
 from tests.flows.support import eventually
 from tests.hosts.support import LAYOUTS, Cluster, deepspeed, per_rank_files, trainer
-from tests.shortcuts import sample
 from tests.support import DATA, Archive, ckptflow, contents, flip_a_byte
 from tests.watching.support import PROGRAM
 
@@ -69,7 +68,8 @@ def test_a_jobs_life(folder_archive, layout):
     a_jobs_life(folder_archive, layout)
 
 
-@pytest.mark.parametrize("layout", sample(LAYOUTS, deepspeed))
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_jobs_life_on_s3(s3_location, layout):
     a_jobs_life(Archive(s3_location), layout)
 

@@ -78,7 +78,7 @@ class Scene:
 SCENES = ["folders to a folder", "folders to S3", "bundles to a folder"]
 
 
-@pytest.fixture(params=sample(SCENES, *SCENES[:2]))
+@pytest.fixture(params=sample(SCENES, SCENES[0]))
 def scene(request, tmp_path):
     on_s3 = request.param.endswith("S3")
     location = request.getfixturevalue("s3_location") if on_s3 else tmp_path

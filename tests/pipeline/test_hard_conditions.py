@@ -110,7 +110,7 @@ def whole_life(archive, trainer, before_each=lambda: None):
     assert archive.open_findings() == []
 
 
-@pytest.mark.parametrize("fault", sample(TRANSIENT, "lost_reply", "flip_down"))
+@pytest.mark.parametrize("fault", sample(TRANSIENT, "flip_down"))
 def test_a_whole_life_through_a_faulty_network(proxy, trainer, monkeypatch, fault):
     monkeypatch.setenv("CKPTFLOW_S3__TIMEOUT", "1")
     faults = []

@@ -3,7 +3,7 @@ import pytest
 from tests.simulation.clusters import Job
 from tests.simulation.product import short_waits
 
-QUICK = (0, 1, 2, 3, 7)  # in 7, a host that was replaced sends its part three starts later
+QUICK = (1, 7)  # in 7, a host that was replaced sends its part three starts later
 
 
 @pytest.mark.parametrize(

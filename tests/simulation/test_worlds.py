@@ -38,6 +38,7 @@ def test_they_hold_in_a_few_worlds():
     assert [each.story for each in outcomes if each.violations] == []
 
 
+@pytest.mark.slow
 def test_they_hold_for_saves_that_share_compressed_tensors(thorough):
     product.load()
     options = Options(steps=12, only=("kill", "lost_lease"), compress=True)

@@ -24,6 +24,7 @@ def execute(command, *flags, **options):
     return subprocess.run(line, capture_output=True, text=True, timeout=170, **options)
 
 
+@pytest.mark.slow
 def test_a_job_goes_on_from_the_archive_with_its_own_streams(archive, tmp_path, monkeypatch):
     monkeypatch.setenv("CKPTFLOW_CHECKPOINT", "of an outer job")
     script = """
@@ -62,6 +63,7 @@ save(step)
         ("os.mkdir('out'); open('out/my.model', 'wb').write(os.urandom(3_000_000))", 0, [None]),
     ],
 )
+@pytest.mark.quick_cases(2)
 def test_the_exit_status(archive, script, status, steps):
     assert (execute(job(script)).returncode, stored(archive)) == (status, steps)
 

@@ -12,6 +12,7 @@ import pytest
 from tests.commands.test_health import Floats
 from tests.commands.test_setting_aside import aside
 from tests.flows.support import eventually
+from tests.shortcuts import sample
 from tests.support import Trainer, ckptflow, contents, names
 from tests.watching.support import PROGRAM, job, stored
 
@@ -42,9 +43,7 @@ def execute(command, *flags):
     return subprocess.run(line, capture_output=True, text=True, timeout=170)
 
 
-@pytest.mark.parametrize(
-    "faults", ["nan slowly", "hang", pytest.param("nan", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("faults", sample(["nan slowly", "hang", "nan"], "nan slowly"))
 def test_it_goes_on_from_the_last_good_save(archive, faults):
     timeout = ["--save-timeout", "4s"] * (faults == "hang")
 
@@ -106,6 +105,7 @@ def starts(done):
     return [int(step) for step, _ in found]
 
 
+@pytest.mark.slow
 def test_a_save_that_fails_twice_makes_way_for_the_one_before():
     Trainer("out").save(10, 20, 30)
 

@@ -64,6 +64,7 @@ def as_if_on_another_host(archive):
         archive.store.put(key, text)
 
 
+@pytest.mark.slow
 def test_a_second_job_under_the_name_gets_nothing(archive, running):
     second = execute(SAYS, "--name", "out", folder="other")
 

@@ -68,9 +68,7 @@ CASES = [f"{to}: {by}" for to in ("exec", "group") for by in LAUNCHERS] + ["all:
 CASES.remove("group: passes it on")  # that gives it twice, with or without `exec`
 
 
-@pytest.mark.parametrize(
-    "case", sample(CASES, "exec: sh", "exec: like torchrun", "exec: a trap", "group: setsid")
-)
+@pytest.mark.parametrize("case", sample(CASES, "exec: like torchrun"))
 def test_the_trainer_gets_term_once_and_its_last_save_is_stored(archive, start, case):
     to, launcher = case.split(": ")
     running = start(*PROGRAM, "exec", "out", "--", *LAUNCHERS[launcher](job(COUNTS)))
