@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import posixpath
 import re
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
@@ -216,9 +217,7 @@ def _against_archived(
     before = {file.path: file for file in row.checkpoint.files}
     if not holds(scan, last, before[last.path], contents.get(last.path)):
         return None
-    weights = [file for file in row.checkpoint.files if file.role == "weights"]
-    own = [file for file in weights if file.mtime_ns <= last.mtime_ns]
-    exports = {f.path for f in weights if f not in own and not _own_weights([f], own)}
+    exports = _exports(archived)
     for file in (each for each in save.files if each.path not in exports):
         # After a restore or a chmod, only the times show that it was not written again, alike.
         is_later = file.mtime_ns > last.mtime_ns
@@ -327,7 +326,8 @@ def _left_behind(
     known = {file for file in files if file.path in history}
     kept = {file for file in known if stamp(file) == stamp(history[file.path][-1][0])}
     touched = (file for file in save.files if kept and file in known and file not in kept)
-    new = next((file for file in touched if not is_as_before(file)), None)
+    exports = _exports([*whole.values()]) if kept != known else ()
+    new = next((f for f in touched if f.path not in exports and not is_as_before(f)), None)
     return new, (f for f in sorted(kept) if new and used_to_change(f, new) and is_as_before(f))
 
 
@@ -405,9 +405,7 @@ def _by_mtimes(
 def _late_weights(save: Checkpoint, now: float, in_bucket: bool) -> FileEntry | None:
     """The first of the save's own weights that were written long after the rest of it."""
     files = sorted((f for f in save.files if f.role != "other"), key=attrgetter("mtime_ns"))
-    state = [f for f in files if f.path == save.written_last]
-    state = state or [f for f in files if f.role == "optimizer"]
-    if not state:
+    if not (state := sorted(_state_of(save), key=attrgetter("mtime_ns"))):
         return None
     # A time in the future is a wrong clock's, and says nothing.
     late = [f for f in files if state[-1].mtime_ns < f.mtime_ns <= (now + CLOCK_SLACK) * 1e9]
@@ -425,6 +423,22 @@ def _late_weights(save: Checkpoint, now: float, in_bucket: bool) -> FileEntry | 
     # A slow copy leaves gaps between all its files; a second save leaves one.
     stands_out = len(gaps) < 2 or gaps[-1] > 4 * gaps[-2]
     return own[0] if stands_out and gap > seconds + sum(f.size or 0 for f in late) / speed else None
+
+
+def _exports(versions: Sequence[Version]) -> set[str]:
+    """Weights of another kind that have been added to a save after its state was written."""
+    found = set()
+    for save in (row.checkpoint for row in versions[-_SIBLINGS_COMPARED:]):
+        whole_at = max((file.mtime_ns for file in _state_of(save)), default=math.inf)
+        weights = [file for file in save.files if file.role == "weights"]
+        own = [file for file in weights if file.mtime_ns <= whole_at]
+        found |= {f.path for f in weights if f not in own and not _own_weights([f], own)}
+    return found
+
+
+def _state_of(save: Checkpoint) -> list[FileEntry]:
+    last = [file for file in save.files if file.path == save.written_last]
+    return last or [file for file in save.files if file.role == "optimizer"]
 
 
 def _own_weights(late: list[FileEntry], old: list[FileEntry]) -> list[FileEntry]:

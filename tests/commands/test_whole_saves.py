@@ -145,6 +145,17 @@ def test_files_an_hour_apart_are_of_two_saves_at_first_sight(root, names):
     assert "of two saves" in ckptflow("check", root, status=1).out
 
 
+def test_an_export_that_is_made_again_leaves_the_save_whole(archive, root):
+    export = ["step_10/merged/model.pt"]
+    save_over(root, ["step_10/model.pt", "step_10/optimizer.pt"], 0)
+    for hour in (1, 2):
+        save_over(root, export, hour)
+        archive("archive", root)
+
+    archive("restore", "exp", "--to", root.parent / "copy", "--copy")
+    assert (root.parent / "copy" / export[0]).read_bytes() == (root / export[0]).read_bytes()
+
+
 def test_a_frozen_file_may_stay_and_a_second_such_save_is_meant(archive, root):
     b.write(root, {".ckptflow-saves": ""})
     save_over(root, ["last/base.pt", "last/head.pt", "last/optimizer.pt"], 0)
