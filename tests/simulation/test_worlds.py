@@ -38,6 +38,7 @@ def test_they_hold_in_a_few_worlds():
     assert [each.story for each in outcomes if each.violations] == []
 
 
+@pytest.mark.slow
 def test_they_hold_for_saves_that_share_compressed_tensors(thorough):
     product.load()
     options = Options(steps=12, only=("kill", "lost_lease"), compress=True)
@@ -51,7 +52,7 @@ def test_they_hold_for_saves_that_share_compressed_tensors(thorough):
 RARE = [7026, 7029, 7031, 7054, 7061, 7084, 7085, 7087, 7105, 7125, 100053, 100063, 100009, 100029]
 RARE += [100101, 200005, 200013, 200136, 200182, 200222, 200325, 200328, 200405, 200468, 200499]
 RARE += [200575, 200725, 200778, 200786, 300154, 300296, 300354, 300393, 300541, 300610, 300620]
-RARE += [300704, 300746, 300908, 301022, 301142, 301286, 301444, 400102, 500068]
+RARE += [300704, 300746, 300908, 301022, 301142, 301286, 301444, 400102, 400162, 500068]
 
 
 @pytest.mark.slow
