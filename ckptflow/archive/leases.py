@@ -4,8 +4,9 @@ It lies outside its run's records, so renewing it changes nothing that a pass lo
 lock would not do: one that is lost in an outage stays lost, and tells nobody when its holder died.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import filterfalse
 
 from msgspec.structs import replace
 
@@ -14,7 +15,6 @@ from ckptflow.archive.layout import Home, run_token
 from ckptflow.archive.records import Record
 from ckptflow.errors import StoreError
 from ckptflow.model.checkpoints import FolderId
-from ckptflow.model.nodes import Node
 from ckptflow.model.versions import Place
 from ckptflow.stores.base import Store
 from ckptflow.stores.keys import LOCKS
@@ -27,7 +27,6 @@ class Lease(Record, frozen=True, kw_only=True):
     user: str | None
     place: Place
     folder_id: FolderId | None = None
-    node: Node | None = None
     seconds: float  # for which it holds after each write
     at: float = 0  # the last write, by its holder's clock
     subjects: tuple[str, ...] = ()  # its folder, and its run once that is known
@@ -48,8 +47,8 @@ def read_lease(store: Store, subject: str, job: str) -> Lease | None:
     return decode_or_none(store.get(_prefix(subject) + job), Lease)
 
 
-def leases_on(store: Store, subject: str) -> list[Lease]:
-    jobs = (key.rpartition("/")[2] for key in store.list(_prefix(subject)))
+def leases_on(store: Store, subject: str, but: Callable[[str], bool]) -> list[Lease]:
+    jobs = filterfalse(but, (key.rpartition("/")[2] for key in store.list(_prefix(subject))))
     return [lease for job in jobs if (lease := read_lease(store, subject, job))]
 
 

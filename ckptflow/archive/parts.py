@@ -49,6 +49,7 @@ class Slot(Record, frozen=True):
     until: Count  # the start that it was saved in
     saved_at: float  # both by the opener's clock
     opened_at: float
+    opener: tuple[Count, str] | None = None  # its node, and which directory its folder is
     unconfirmed: tuple[Count, ...] = ()  # the nodes whose parts may be of an earlier try
     flaw: str | None = None  # all parts were in, and this is why they are no whole save
     shape: str | None = None  # of its files, if the flaw is only that it seems to lack some
@@ -111,6 +112,7 @@ class Start(Record, frozen=True):
     orders: str  # a digest of the rollbacks and rulings at the time
     launch: str
     at: float  # by the clock of the host that decided
+    by_exec: bool = False
     earlier: tuple[float, ...] = ()  # the times of the last starts before it, by that clock
     only_for: dict[str, Count] = {}  # noqa: RUF012 - the versions that one node alone needs
 
@@ -150,6 +152,10 @@ class Parts:
             return None
         return replace(slot, run=self.run, stored_as=self.home)  # it may have been renamed
 
+    def glance(self) -> dict[str, int]:
+        """One request. It differs once a slot was opened, judged or closed."""
+        return self.store.list(self._folder("open"))
+
     def slots(self) -> list[Slot]:
         return [slot for slot in in_parallel(self.slot, self._names("open")) if slot]
 
@@ -177,13 +183,15 @@ class Parts:
     def was_given_up(self, unit: str, start: int) -> bool:
         return bool(self.store.head(f"{self._folder('given-up')}{short_hash(unit, start)}.json"))
 
-    def is_sending(self, slot: Slot, node: int) -> bool:
-        """A host holds this lock for as long as it sends its part."""
+    def is_being_sent(self, slot: Slot) -> bool:
+        """A host holds a lock for as long as it sends its part."""
         try:
-            with self.store.lock(self.lock_name(slot.id, node), 0):
-                return False
+            for node in self.senders(slot) - self.nodes_in(slot):
+                with self.store.lock(self.lock_name(slot.id, node), 0):
+                    pass
         except BusyError:
             return True
+        return False
 
     def announce(self, slot: Slot, node: int, names: Iterable[str]) -> None:
         """Before any data, so that it can be found if the part never comes."""

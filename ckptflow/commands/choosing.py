@@ -28,7 +28,7 @@ _MOST_EARLIER_BYTES = 4 << 30
 def latest_but(state: RunState, before: frozenset[str]) -> Group:
     """The latest or, if that has the versions `before`, the save before it."""
     latest, here = state.history.latest, state.here
-    if not latest or {row.id for row in latest} != before:
+    if not latest or not before or not before <= {row.id for row in latest}:
         return latest
 
     def is_candidate(row: Version) -> bool:

@@ -82,7 +82,7 @@ def archive(
     if sent.errors or not (slots := sent.slots):
         return ArchivedPart(sent, (), tuple(sent.errors))
     for slot, share in sent.awaited[:1]:
-        slots.see_through(slot, share, wait, lambda: time.monotonic() < deadline)
+        slots.see_through(slot, share, lambda: wait, lambda: time.monotonic() < deadline)
     state = load(member.of_all) if sent.completed or not node.number else slots.state
     if sent.completed or not node.number:
         announce_at_exit(workspace, [state])
@@ -98,7 +98,13 @@ def prune(
 
 
 def resume(
-    given: Target, node: Node, launch: Launch, rank: int | None, *, fresh: bool, weights_only: bool
+    given: Target,
+    node: Node,
+    launch: Launch,
+    rank: int | None,
+    fresh: bool,
+    weights_only: bool,
+    before: frozenset[str],
 ) -> Restored:
     """This host's share of the save that all hosts of this start resume from."""
     workspace, location, name = given.workspace, given.location, given.name
@@ -110,11 +116,11 @@ def resume(
     prepare_folder(Path(root), workspace.settings.archive)
     folder = Below(root.removeprefix(given.root).lstrip("/"), run)
     meant = Meant(Located(folder, ()), registry, None, (), ())
-    job = _HostResume(
-        given, meant, registry, launch, folder, (), rank, fresh, weights_only, node=node
-    )
-    job.is_new = is_new
-    return job.look_until_ready()
+    common = given, meant, registry, launch, folder, (), rank, fresh, weights_only, before
+    alone = Resume(*common)
+    # Before the folder is locked, since a host that shares it may be awaited.
+    start = join_start(member, lambda state: alone.choose(state)[1], launch, before)
+    return _HostResume(*common, node=node, start=start, is_new=is_new).look_until_ready()
 
 
 @dataclass(kw_only=True)
@@ -122,22 +128,19 @@ class _HostResume(Resume):
     """It takes the same steps as one host alone, but the hosts choose together."""
 
     node: Node
-    is_new: bool = False  # its folder
-    start: Start | None = None
+    start: Start
+    is_new: bool  # its folder
     own_files: Version | None = None
 
     def _load(self, lock: FolderLock | None) -> RunState:
         if lock:
             put_back(lock.root)
         member = member_at(self.given.workspace, self.given.location, self.given.name, self.node)
-        choose = super()._choose
-        self.start = self.start or join_start(member, lambda state: choose(state)[1], self.launch)
         if lock and not self.own_files:
             self.own_files = restore_own_files(member, self.registry, lock)
         return load(member.run)
 
-    def _choose(self, state: RunState) -> tuple[RunState, Group]:
-        assert self.start
+    def choose(self, state: RunState) -> tuple[RunState, Group]:
         node, only_for = self.node, {} if self.node.is_renumbered else self.start.only_for
         group = [row for each in self.start.versions if (row := state.history.version(each))]
         own = [row for row in group if only_for.get(row.id, node.number) == node.number]
@@ -151,7 +154,6 @@ class _HostResume(Resume):
         return [row for row in rows if row.id not in state.aside]
 
     def _without_a_save(self, state: RunState, unknown: Version | None) -> Path | str | None:
-        assert self.start
         member, pending = Member(state.run), pending_saves(state)
         try:
             if pending and not self.fresh:
@@ -173,7 +175,6 @@ class _HostResume(Resume):
     def _make_ready(
         self, state: RunState, group: Group, wanted: Sequence[Version], lock: FolderLock
     ) -> list[Version] | None:
-        assert self.start
         if is_a_mate_ready(Member(state.run), self.start):
             return fetch(state, wanted, lock.root, lock, "set aside")
         for each in pending_saves(state) if group else ():
@@ -182,7 +183,6 @@ class _HostResume(Resume):
         return super()._make_ready(state, group, wanted, lock)
 
     def _record(self, state: RunState, group: Group, fetched: Sequence[Version]) -> Recorded | None:
-        assert self.start
         mark_ready(Member(state.run), self.start)
         if self.node.number == 0 and group:
             report_folder(state, {*state.here, *(row.id for row in fetched)})

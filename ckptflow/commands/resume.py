@@ -110,7 +110,7 @@ def resume(
     if node:
         from ckptflow.commands import nodes
 
-        return nodes.resume(given, node, launch, rank, fresh=fresh, weights_only=weights_only)
+        return nodes.resume(given, node, launch, rank, fresh, weights_only, before)
     with _locked(given, "") as lock:
         scans = _scan(given, "")
         if part := next(
@@ -240,7 +240,7 @@ class Resume:
             self.has_waited = True
             time.sleep(run.settings.timers.quiet)
             return None
-        state, group = self._choose(state)
+        state, group = self.choose(state)
         unknown = current_state(state.history, state.archive, state.disk, group)
         unknown = None if run.name in self.stale else unknown
         path = path_of(root if is_uri(root) else Path(root), group, self.rank) if group else None
@@ -268,7 +268,7 @@ class Resume:
         start = self._record(
             state, group or ([unknown] if unknown and unknown.stored else []), fetched
         )
-        is_fallback = bool(self.before) and group != state.history.latest
+        is_fallback = bool(self.before) and not (group and group[0] in state.history.latest)
         return Restored(run.name, path, fetched, None, group, is_fallback, later, start)
 
     def _load(self, lock: FolderLock | None) -> RunState:
@@ -277,7 +277,7 @@ class Resume:
     def _to_fetch(self, state: RunState, group: Group) -> list[Version]:
         return to_fetch(state, group)
 
-    def _choose(self, state: RunState) -> tuple[RunState, Group]:
+    def choose(self, state: RunState) -> tuple[RunState, Group]:
         record = state.run.name in self.registry.runs
         for before in sorted({frozenset(), self.before}, key=len):
             choice = partial(latest_but, before=before)

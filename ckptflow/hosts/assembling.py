@@ -145,6 +145,8 @@ def _files_of(stored: Sequence[Part]) -> _Files:
                     "across all hosts"
                 )
     for node, part in enumerate(stored):
+        if any(stored[mate].stamp != part.stamp for mate in part.mates if mate < len(stored)):
+            raise _NotWholeError(f"node {node} has seen other files in the folder that it shares")
         for path, digest in part.borrowed:
             if path not in files or content_in(files[path][1]).digest != digest:
                 raise _NotWholeError(f"node {node} wrote another {path} than is stored")
@@ -165,12 +167,13 @@ def _manifests(state: RunState, slot: Slot, stored: Sequence[Part]) -> list[Mani
     if scan is None or {file.path for s in scan.known for file in s.files} != visible.keys():
         raise _NotWholeError("together they are no checkpoint that ckptflow knows")
     borrowed = Counter(path for part in stored for path, _ in part.borrowed)
+    sharing = {node for part in stored if len(part.mates) > 1 for node in part.mates}
     manifests, saves = [], _judged(state, slot, scan, stored)
     for save in (each for whole in saves for each in _as_the_hosts_named(whole, files)):
         own = sorted((f for f in files.values() if f[0] == save.name), key=lambda f: f[1].path)
         entries = {file.path: file for file in save.files}
         shared = needed_by_all(scan.source, ROOT, save) | borrowed.keys()
-        shared |= {file.path for _, file, node in own if len(stored[node].mates) > 1}
+        shared |= {file.path for _, file, node in own if node in sharing}
         row = Version(
             slot.version_of(save.name),
             save._replace(files=tuple(entries.get(f.path) or entry_of(f) for _, f, _ in own)),

@@ -53,9 +53,15 @@ class Member:
     def place(self) -> Place:
         return Place(self.run.workspace.host, self.run.scan.root)
 
+    @cached_property
+    def directory(self) -> str:
+        """Equal for hosts that share their folder."""
+        found = LOCAL.folder_id(self.place.path)
+        return short_hash(*(found[:2] if found else self.place), size=6)
+
     @property
     def name(self) -> str:
-        return f"{self.node.number}-{short_hash(*self.place, size=6)}"
+        return f"{self.node.number}-{self.directory}"
 
     def register(self, name: str) -> None:
         """Without a folder, since each host has another."""
@@ -93,7 +99,7 @@ def member_at(workspace: Workspace, location: str, name: str | None, node: Node)
         member = Member(Run.of(workspace, run, folder))
         ledger, start = member.run.open_ledger(), member.parts.last_start()
         paths = {report.place.path for report in read_reports(ledger)}
-        has_joined = start and any(n.startswith(member.name) for n in member.parts.joined(start))
+        has_joined = start and member.name in member.parts.joined(start)
         is_gone = not paths and ledger.names(FINISHED)
         return not is_gone and (member.place.path in paths or bool(has_joined) or bool(node.number))
 

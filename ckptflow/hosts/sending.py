@@ -89,8 +89,6 @@ def _send_the_next(
 
 def _send(member: Member, slots: Slots, which: Which, result: Sent) -> None:
     state, run = slots.state, member.run
-    if slots.mates[0] != member.node.number:
-        return
     keep_private(state)
     here = {v.name: v for v in state.history.versions if v.id in state.in_sight and v.has_manifest}
     regular = [share for share in member.shares if not share.is_an_export] or member.shares
@@ -112,7 +110,11 @@ def _send(member: Member, slots: Slots, which: Which, result: Sent) -> None:
     older = [each for each in due if each.share.unit != result.newest]
     # Only what is older than a save that this host has sent is backlog: that gives way, and the
     # other hosts may be waiting for the rest.
-    since = max((s.saved_at for s in regular if s.unit not in result.unsent), default=0)
+    passed = {s.unit for s in regular if s.unit not in result.unsent}
+    if which == "last two":  # a job is to go on from one, which must be whole and good
+        good = {name for name, row in here.items() if not row.is_bad}
+        passed = {s.unit for s in regular if all(save.name in good for save in s.checkpoints)}
+    since = max((s.saved_at for s in regular if s.unit in passed), default=0)
     fresh = [e for e in due if e not in older or (e.share in regular and e.share.saved_at > since)]
     ready = _last_ready(slots, fresh, result) if which != "backlog" else []
     turns = {
@@ -135,6 +137,8 @@ def _send(member: Member, slots: Slots, which: Which, result: Sent) -> None:
         result.may_settle = abs(time.time() - last) < run.settings.settle
     for slot in (each for each in slots.open if each.unit not in result.stored):
         slots.assemble(slot)
+    if slots.mates[0] != member.node.number:
+        return
     for row in (each for each in here.values() if each.damaged and which != "last two"):
         with collecting(result.errors, run.name):
             result.stored |= {row.name: row.size or 0} if repair(state, row) else {}

@@ -4,6 +4,7 @@ import secrets
 import time
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from itertools import pairwise
 
 from msgspec import structs
 
@@ -19,6 +20,7 @@ from ckptflow.hosts.uploading import upload_share
 from ckptflow.model.nodes import WRITER
 from ckptflow.pipeline.pieces import lenders_for
 from ckptflow.runs.loading import load
+from ckptflow.runs.shares import Share
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 5.0  # seconds between two looks at a slot
 
@@ -42,14 +44,13 @@ class Slots:
 
     @cached_property
     def mates(self) -> tuple[int, ...]:
-        """The nodes that have started in this very folder. The first of them sends for all."""
-        joined = [name.split("-") for name in self._parts.joined(self.start)] if self.start else []
-        folders = {
-            each[2] for each in joined if "-".join(each[:2]) == self._member.name and each[2:]
-        }
-        own = {int(each[0]) for each in joined if folders.intersection(each[2:3])}
-        is_alike = self.start and self.start.nodes == self._member.node.total
-        return tuple(sorted(own)) if own and is_alike else (self._number,)
+        """The nodes that have started in this very folder."""
+        start = self.start
+        joined = (
+            self._parts.joined(start) if start and start.nodes == self._member.node.total else []
+        )
+        own = {int(n.partition("-")[0]) for n in joined if f"-{self._member.directory}" in n}
+        return tuple(sorted(own)) if self._number in own else (self._number,)
 
     def _written(self, sent: Outgoing) -> matching.Written:
         share, before = sent.share, min(self._starts, default=1) - 1
@@ -128,6 +129,7 @@ class Slots:
             until=written.start,
             saved_at=written.saved_at,
             opened_at=self._now(),
+            opener=(self._number, self._member.directory),
             lenders=tuple(lenders_for(share.checkpoints, rows)) if run.settings.compress else (),
             extends=sent.extends,
         )
@@ -147,7 +149,13 @@ class Slots:
 
     def send(self, slot: Slot, sent: Outgoing) -> bool:
         """Whether it has sent anything."""
-        parts, run = self._parts, self._member.run
+        parts, run, mates = self._parts, self._member.run, self.mates
+        # One host sends for all that share a folder.
+        is_shared = slot.opener and slot.opener[1] == self._member.directory
+        sender = slot.opener[0] if slot.opener and is_shared else mates[0]
+        if sender != self._number and sender in mates:
+            return False
+        mates = tuple(sorted({sender, *mates}))
         # A second process under this number would write over what may be a version by then.
         with parts.store.lock(parts.lock_name(slot.id, self._number), run.settings.lock_timeout):
             before, now = parts.part(slot, self._number), parts.slot(slot.id)
@@ -158,22 +166,22 @@ class Slots:
             is_ahead = self._number not in now.unconfirmed  # else it only catches up
             is_begun = bool(before) or parts.has_announced(slot, self._number)
             parts.announce(slot, self._number, (save.name for save in sent.share.checkpoints))
-            part, ahead = (
-                upload_share(self.state, sent.share, slot, resume=is_begun),
-                self._ahead_by(slot),
-            )
+            share = sent.share if sender == self._number else Share(slot.unit, [])
+            part = upload_share(self.state, share, slot, resume=is_begun)
+            ahead = self._ahead_by(slot)
             part = structs.replace(
                 part,
+                saved_at=sent.share.saved_at,
                 stamp=sent.stamp,
                 written_at=sent.written_at + ahead,
                 current_at=current_until(self.state, sent, self.restarts) + ahead,
                 replaces=_last_word_of(before, sent) if before and is_ahead else 0,
                 left_out=sent.left_out,
-                mates=self.mates,
+                mates=mates,
             )
             self._write(slot, part)
         self._go_on(slot)
-        return True
+        return sender == self._number
 
     def _withdraw(self, slot: Slot, part: Part) -> bool:
         """For a share that has grown, or was saved over."""
@@ -192,7 +200,8 @@ class Slots:
 
     def _write(self, slot: Slot, part: Part) -> None:
         empty = structs.replace(part, files=[], borrowed=[], read={})
-        for node in sorted(self.mates if slot.nodes > 1 else [0], key=self._number.__eq__):
+        nodes = self.mates if part.files and slot.nodes > 1 else [self._number]
+        for node in sorted(nodes, key=self._number.__eq__):
             self._parts.write_part(slot, node, part if node == self._number else empty)
 
     def _go_on(self, slot: Slot) -> None:
@@ -205,25 +214,37 @@ class Slots:
         if assemble(self._member.of_all, slot, anew=anew):
             self.completed.append(slot.unit)
 
+    def is_the_last(self, slot: Slot) -> bool:
+        """Else a host has gone on to a later save."""
+        return not any(s.nodes == slot.nodes and s.arrival > slot.arrival for s in self.open)
+
     def see_through(
-        self, slot: Slot, sent: Outgoing, patience: float, may_stay: Callable[[], bool]
+        self,
+        slot: Slot,
+        sent: Outgoing,
+        patience: Callable[[], float],
+        may_stay: Callable[[], bool] = lambda: True,
     ) -> None:
-        """Waits while other hosts send their parts, and for `patience` if none does."""
-        parts, pause, check_at = self._parts, _FIRST_PAUSE, time.monotonic() + patience
+        """Waits while other hosts are sending, and for `patience` if none is."""
+        parts, pause, seen, checked_at = self._parts, _FIRST_PAUSE, None, time.monotonic()
+        # Or the save that the others begin next may be rotated away before this host notices.
+        times = [share.saved_at for share in self._member.shares if not share.is_an_export]
+        longest = min([_LONGEST_PAUSE, *(max(b - a, 1) / 3 for a, b in pairwise(times[-2:]))])
         while slot.unit not in self.completed and may_stay():
             pulse.beat()
             time.sleep(pause)
-            pause, now = min(2 * pause, _LONGEST_PAUSE), parts.slot(slot.id)
+            pause, is_due = min(2 * pause, longest), time.monotonic() > checked_at + patience()
+            if seen != (seen := parts.glance()) or is_due:
+                self.open = parts.slots()
+            now = next((each for each in self.open if each.id == slot.id), None)
             if not now or now.is_done or now.is_given_up:
                 return
             if self._number in now.unconfirmed and not self.has_part(now, sent):
                 return
-            if time.monotonic() > check_at:
-                senders = sorted(parts.senders(now) - parts.nodes_in(now))
-                if not any(parts.is_sending(now, node) for node in senders):
-                    self.assemble(now)  # whoever was at it may have died
-                    return
-                check_at = time.monotonic() + patience
+            if is_due and not any(map(parts.is_being_sent, self.open[::-1])):
+                self.assemble(now)  # whoever was at it may have died
+                return
+            checked_at = time.monotonic() if is_due else checked_at
 
 
 def _last_word_of(before: Part, sent: Outgoing) -> float:

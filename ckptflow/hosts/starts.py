@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -14,14 +15,15 @@ from ckptflow.hosts.assembling import assemble
 from ckptflow.hosts.matching import start_times
 from ckptflow.hosts.member import Member
 from ckptflow.hosts.sending import send_shares
+from ckptflow.lineage.folders import recency
 from ckptflow.log import log
 from ckptflow.model.nodes import WRITER
 from ckptflow.model.starts import Launch
 from ckptflow.model.versions import Group
 from ckptflow.runs.loading import load
 from ckptflow.runs.reporting import record_start
+from ckptflow.runs.resting import changed_at
 from ckptflow.runs.state import RunState
-from ckptflow.sources.locations import LOCAL
 from ckptflow.stores.parallel import in_parallel
 
 _PROMPT = 120.0  # seconds after the decision, from which on a host may be of the next start
@@ -30,17 +32,22 @@ _TIMES_KEPT = 100
 _PATIENCE = 60.0  # for another host that is putting a save together
 
 
-def join_start(member: Member, choose: Callable[[RunState], Group], launch: Launch) -> Start:
-    """The first host to ask decides. One that asks again opens the next start."""
+def join_start(
+    member: Member, choose: Callable[[RunState], Group], launch: Launch, failed: frozenset[str]
+) -> Start:
+    """The first host to ask decides. One that asks again opens the next start.
+
+    `failed` has the versions of a save from which the job has failed to start.
+    """
     parts, node, run = member.parts, member.node, member.of_all
 
     def find() -> Start | None:
         start = parts.last_start()
-        if start is None or any(n.startswith(f"{node.number}-") for n in parts.joined(start)):
+        if start is None or _has_joined(start, member):
             return None
         if not _still_holds(start, load(run), member):
             return None
-        parts.join(start, _name_of(member) + _LATE * (parts.start_age() > _PROMPT))
+        parts.join(start, member.name + _LATE * (parts.start_age() > _PROMPT))
         return start
 
     def make() -> Start:
@@ -50,7 +57,13 @@ def join_start(member: Member, choose: Callable[[RunState], Group], launch: Laun
                 assemble(run, slot, patience=_PATIENCE)
         slots, state = parts.slots(), load(run)
         arrivals = [v.arrival for v in state.history.versions] + [s.arrival for s in slots]
-        if last and _still_holds(last, state, member) and _may_be_under_way(last, member):
+        is_retried = last and failed.isdisjoint(last.versions)
+        if (
+            last
+            and is_retried
+            and _still_holds(last, state, member)
+            and _may_be_under_way(last, member)
+        ):
             versions = last.versions
         else:
             versions = tuple(row.id for row in choose(state))
@@ -66,54 +79,70 @@ def join_start(member: Member, choose: Callable[[RunState], Group], launch: Laun
             orders=_orders(state),
             launch=node.launch,
             at=run.workspace.now(),
+            by_exec=launch.by == "exec",
             earlier=tuple(start_times(parts, last, run.workspace.now).values())[-_TIMES_KEPT:],
             only_for={
                 v: n for v, own in owners.items() for n in own if own == {n} and n is not None
             },
         )
         record_start(state, launch, parent, member.place, WRITER, seen=start.arrival)
-        parts.join(start, _name_of(member))
+        parts.join(start, member.name)
         parts.write_start(start)
         return start
 
     if found := find():
         return found
-    _offer_what_the_archive_lacks(member)
+    if member.shares:
+        _offer_what_the_archive_lacks(member)
     return parts.agree("start", find, make, run.settings.lock_timeout)
 
 
 def _offer_what_the_archive_lacks(member: Member) -> None:
     """If every host has such a save, it becomes whole. One that has none decides at once."""
-    sent = send_shares(member, "last two") if member.shares else None
-    for error in sent.errors if sent else ():
-        raise error
-    if not (sent and (slots := sent.slots)):
-        return
-    whole = max((v.arrival for v in slots.state.history.versions if v.has_manifest), default=0)
-    deadline = time.monotonic() + member.run.settings.timers.lease / 2
-    for slot, share in (each for each in sent.awaited[:2] if each[0].arrival > whole):
-        if slot.until == (slots.start.number if slots.start else 0) and not slot.flaw:
-            log.info(f"Waiting for the other hosts' parts of {slot.unit}.")
-            patience = max(0, deadline - time.monotonic())
-            slots.see_through(
-                slot, share, patience, lambda: member.parts.last_start() == slots.start
-            )
-
-
-def _name_of(member: Member) -> str:
-    """It tells which hosts share a folder."""
-    folder = LOCAL.folder_id(member.place.path)
-    return f"{member.name}-{short_hash(*folder[:2] if folder else [member.name], size=6)}"
+    parts, timers = member.parts, member.run.settings.timers
+    start, changed = parts.last_start(), changed_at(member.run.scan, member.shares[-1].files)
+    rest = min(changed + timers.quiet - time.time(), timers.quiet)
+    while parts.last_start() == start:
+        sent = send_shares(member, "last two")
+        for error in sent.errors:
+            raise error
+        if rest > 0 and sent.newest in sent.unsent:
+            time.sleep(rest)
+            rest = 0
+            continue
+        slots = sent.slots
+        assert slots
+        good = (v for v in slots.state.history.versions if v.has_manifest and not v.is_bad)
+        last = max(map(recency, good), default=(0, 0))
+        awaited = [each for each in sent.awaited if (each[0].arrival, each[0].step or 0) > last]
+        deadline = time.monotonic() + timers.lease / 2
+        for slot, share in awaited[:2]:
+            if slot.until == (start.number if start else 0) and not slot.flaw:
+                log.info(f"Waiting for the other hosts' parts of {slot.unit}.")
+                patience = partial(max, 0, deadline - time.monotonic())
+                slots.see_through(slot, share, patience, lambda: parts.last_start() == start)
+        if all(parts.slot(slot.id) for slot, _ in awaited):
+            return  # or one has become whole. If it is bad, those before it are next.
 
 
 def mark_ready(member: Member, start: Start) -> None:
-    member.parts.join(start, _name_of(member) + _READY)
+    member.parts.join(start, member.name + _READY)
 
 
 def is_a_mate_ready(member: Member, start: Start) -> bool:
     """Then the folder is as it should be, and that host's job may be saving there."""
-    folder = _name_of(member).rpartition("-")[2]
-    return any(name.endswith(f"-{folder}{_READY}") for name in member.parts.joined(start))
+    return any(name.endswith(member.directory + _READY) for name in member.parts.joined(start))
+
+
+def is_left_behind(member: Member) -> bool:
+    """Whether another host's `exec` has made a start that this one has not joined."""
+    start = member.parts.last_start()
+    is_alike = start and start.by_exec and start.nodes == member.node.total
+    return bool(start and is_alike and not _has_joined(start, member))
+
+
+def _has_joined(start: Start, member: Member) -> bool:
+    return any(name.startswith(f"{member.node.number}-") for name in member.parts.joined(start))
 
 
 def call_off(member: Member, start: Start) -> None:
@@ -145,7 +174,7 @@ def _may_be_under_way(start: Start, member: Member) -> bool:
     joined, launch = member.parts.joined(start), member.node.launch
     has_all = len({name.partition("-")[0] for name in joined}) >= start.nodes
     is_same_launch = bool(launch) and launch == start.launch
-    is_repeated = _name_of(member) in joined and _name_of(member) + _READY not in joined
+    is_repeated = member.name in joined and member.name + _READY not in joined
     return (
         is_same_launch or is_repeated or not has_all or any(name.endswith(_LATE) for name in joined)
     )

@@ -56,7 +56,7 @@ def upload_share(state: RunState, share: Share, slot: Slot, *, resume: bool) -> 
     records = [
         (n, file_record(file, each)) for (n, file, _), each in zip(sent, objects, strict=True)
     ]
-    return Part(*member.place, share.saved_at, "", records, borrowed, tuple(lenders), read=read)
+    return Part(*member.place, 0, "", records, borrowed, tuple(lenders), read=read)
 
 
 def _stored(state: RunState, jobs: list[Upload]) -> list[StoredObject]:

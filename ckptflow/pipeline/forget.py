@@ -119,14 +119,12 @@ def _refuse_rivals(run: Run, ledger: Ledger, rivals: Sequence[Claim]) -> None:
 
 def _refuse_sending_hosts(run: Run, parts: Parts) -> None:
     """They write no claim, but each holds a lock while it sends its part."""
-    for slot in parts.slots():
-        for node in sorted(parts.senders(slot) - parts.nodes_in(slot)):
-            if parts.is_sending(slot, node):
-                raise CkptflowError(
-                    f"{run.name} was not forgotten, since node {node} is uploading its part of "
-                    f"{slot.unit}. Stop the job or let it finish. Then: "
-                    f"{run.settings.commands.line('forget', run.name, apply=True)}"
-                )
+    for slot in filter(parts.is_being_sent, parts.slots()):
+        raise CkptflowError(
+            f"{run.name} was not forgotten, since a host is uploading its part of {slot.unit}. "
+            "Stop the job or let it finish. Then: "
+            f"{run.settings.commands.line('forget', run.name, apply=True)}"
+        )
 
 
 def _delete(run: Run, claim: OwnClaim, held: Holdings, lock: Lock, spared: Sequence[str]) -> None:

@@ -22,7 +22,7 @@ from ckptflow.text import some
 from ckptflow.workdir import in_place
 from ckptflow.workdir.locking import FolderLock
 from ckptflow.workdir.moving import units
-from ckptflow.workdir.occupancy import other_job
+from ckptflow.workdir.occupancy import enclosing_job, other_job
 from ckptflow.workdir.pointers import keep_recognisable, redirect_link, write_pointer_file
 from ckptflow.workdir.pruning import can_delete_in
 from ckptflow.workdir.restoring import copy_save, remove_copy
@@ -64,7 +64,8 @@ def has_changed(state: RunState, moves: Moves, wanted: Sequence[Version], top: P
     if (((again := rescan(run.folder)) and again.checkpoints) or ()) != run.scan.checkpoints:
         return True
     saved_at = max((last_activity(row.checkpoint) for row in moves.out), default=0)
-    if job := other_job({root, top}, saved_at):
+    # Hosts may share the folder. The leases have shown that no other job is there.
+    if not (run.node and enclosing_job()) and (job := other_job({root, top}, saved_at)):
         names = some(row.name for row in moves.out or moves.back)
         raise CkptflowError(
             f"{names} would have to be moved before a job starts in {root}, but {job}. "

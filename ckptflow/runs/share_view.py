@@ -37,8 +37,8 @@ def view_shares(
                 saves[row.id] = row.checkpoint._replace(files=own)
                 save = save._replace(files=tuple(f for f in save.files if f not in own))
         named = reversed(by_name.get(save.name, []))
-        if row := next((v for v in named if _is_a_share_of(v, save, scan, node, ledger)), None):
-            saves[row.id] = row.checkpoint._replace(files=save.files)
+        if whole := next((v for v in named if _is_a_share_of(v, save, scan, node, ledger)), None):
+            saves[whole.id] = whole.checkpoint._replace(files=save.files)
         elif not (node.number and Share("", [save]).is_an_export):
             saves[files_stamp(save)] = save._replace(problems=(_NOT_WHOLE,))
     others = {

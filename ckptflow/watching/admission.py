@@ -32,7 +32,6 @@ from ckptflow.sources.uris import is_uri
 from ckptflow.stores.s3.holder import this_process
 from ckptflow.text import human_duration
 from ckptflow.watching.children import announce
-from ckptflow.watching.guard import job_mark
 from ckptflow.watching.work import Work
 from ckptflow.workdir.occupancy import is_held_by_another
 
@@ -62,11 +61,10 @@ class Admission:
         self._take_over = take_over
         self.runs: set[str] = set()
         self.lease = Lease(
-            job=job_mark(),
+            job=work.job,
             holder=this_process(),
             user=user_name(),
             place=Place(work.settings.host_name, folder),
-            node=work.node,
             seconds=work.settings.timers.lease,
         )
 
@@ -151,10 +149,9 @@ class Admission:
         store, own = workspace.archive, _renewed(self.lease)
         self.lease, own = own, replace(own, subjects=(*own.subjects, subject))
         for is_written in (False, True):
-            others = [each for each in leases.leases_on(store, subject) if each.job != own.job]
+            others = leases.leases_on(store, subject, but=self._work.is_own_job)
             ended = [each for each in others if leases.has_run_out(store, subject, each)]
-            rivals = (each for each in others if each not in ended and counts(each))
-            if rival := next((each for each in rivals if not _is_a_fellow(own, each)), None):
+            if rival := next((each for each in others if each not in ended and counts(each)), None):
                 if is_written:
                     leases.remove_lease(store, own, [subject])
                 raise _HeldError(what, rival, rival.seconds)
@@ -174,6 +171,7 @@ class Admission:
         while True:
             if not orders.poll(lease.seconds / _RENEWALS):
                 leases.write_lease(store, _renewed(lease), lease.subjects)
+                self._work.look_out()
             elif newer := orders.recv():
                 lease = newer
             else:
@@ -187,12 +185,6 @@ def _folder_id(folder: str) -> FolderId | None:
 def _renewed(lease: Lease) -> Lease:
     """The job may have made its folder since."""
     return replace(lease, at=time.time(), folder_id=_folder_id(lease.place.path))
-
-
-def _is_a_fellow(own: Lease, other: Lease) -> bool:
-    """Another host of a job with `--node`. A second such job meets its own numbers."""
-    a, b = own.node, other.node
-    return bool(a and b and a.total == b.total and a.number != b.number)
 
 
 def _refuse_a_stranger(run: str, starts: Sequence[Start], user: str | None, command: str) -> None:

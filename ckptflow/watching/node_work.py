@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,6 +14,7 @@ from ckptflow.commands.retention import retain_found
 from ckptflow.errors import CkptflowError
 from ckptflow.hosts.member import Member, member_at, require_name, sender_at
 from ckptflow.hosts.sending import Sent, Which, send_shares
+from ckptflow.hosts.starts import is_left_behind
 from ckptflow.log import log
 from ckptflow.notify.outbox import Outbox
 from ckptflow.pipeline.failures import note_parts
@@ -30,7 +32,7 @@ from ckptflow.text import human_size, some
 from ckptflow.watching.children import Failure, announce
 from ckptflow.watching.guard import job_mark
 from ckptflow.watching.healing import faults_in
-from ckptflow.watching.work import Done, Faults, Work, tell
+from ckptflow.watching.work import Done, Faults, LeftBehind, Work, tell
 from ckptflow.workdir.occupancy import JOB_MARK
 
 _LOOK_AGAIN = 60.0  # seconds, while the first host awaits others
@@ -44,6 +46,23 @@ class NodeWork(Work):
     def __post_init__(self) -> None:
         one_folder(self.sources)
         require_name(self.name)
+
+    @property
+    def job(self) -> str:
+        """It tells the host's number, so that no host has to read the leases of all others."""
+        assert self.node
+        return f"{job_mark()}.{self.node.number}.{self.node.total}"
+
+    def is_own_job(self, job: str) -> bool:
+        """Also another host of it. A second such job meets its own numbers."""
+        theirs, own = job.split(".")[1:], self.job.split(".")[1:]
+        return job == self.job or (theirs[1:] == own[1:] and theirs != own)
+
+    def look_out(self) -> None:
+        at = time.time()
+        with suppress(CkptflowError, OSError):
+            if is_left_behind(self._member()):
+                announce(LeftBehind(at))
 
     def _member(self) -> Member:
         assert self.node
@@ -66,9 +85,15 @@ class NodeWork(Work):
         if not (slots := sent.slots):
             return done
         state, origin = slots.state, member.run.scan.origin
+        longest = timers.lease / 2 if is_last else _STRAGGLES * timers.quiet
+        began = time.monotonic()
         for slot, share in sent.awaited[:1]:
-            patience = timers.lease / 2 if is_last else _STRAGGLES * timers.quiet
-            slots.see_through(slot, share, patience, lambda: time.monotonic() < self.ends_at())
+            slots.see_through(
+                slot,
+                share,
+                lambda: min(longest, max(self.ends_at() - began, 0.5)),
+                partial(slots.is_the_last, slot),
+            )
             state, done.stored = load(member.run), {origin}
         announce(Faults(origin, faults_in(state)))
         if sent.completed:

@@ -33,7 +33,7 @@ from ckptflow.watching.guard import mark_hooks
 from ckptflow.watching.healing import Fallback, Fault
 from ckptflow.watching.job import Job, NotStartedError
 from ckptflow.watching.watcher import Cause, Ending, Hurry, Saved, Secure, Watcher
-from ckptflow.watching.work import Faults, Work
+from ckptflow.watching.work import Faults, LeftBehind, Work
 
 T = TypeVar("T")
 # Given the versions of a save to go behind, if it is still the latest.
@@ -96,7 +96,7 @@ class Supervisor:
         self._stopped_by: int | None = None
         self._fallback = Fallback()
         self._start: str | None = None
-        self._began = 0.0
+        self._began, self._left_behind_at = 0.0, -1.0
         self._end: End | None = None
         self._faults: dict[str, list[Fault]] = {}  # by origin
         self._is_secured = False  # its parent was sent, or that was tried
@@ -162,7 +162,7 @@ class Supervisor:
             if self._fault("resume_ignored"):  # it would do so again
                 break
             log.warning(str(result))
-            if fallback.has_failed_twice(parent, has_saved) and parent and not self._work.node:
+            if fallback.has_failed_twice(parent, has_saved) and parent:
                 if fallback.before:
                     message = "Two starts from the save before it have failed too. Giving up."
                     return result, [Failure(message)]
@@ -289,6 +289,8 @@ class Supervisor:
     def _reason_to_stop(self) -> tuple[EndedBy, str] | None:
         if (fault := self._fault("resume_ignored", "nan")) and fault.stops:
             return fault.stops, fault.message
+        if self._left_behind_at >= self._began:
+            return "signal", "another host has started it anew."
         timeout = self._limits.save_timeout
         if timeout is None or self._unsaved.read() < timeout:
             return None
@@ -314,6 +316,8 @@ class Supervisor:
             self._unsaved, self._saved_at = Stopwatch(), time.monotonic()
         elif isinstance(news, Faults):
             self._faults[news.origin] = news.found
+        elif isinstance(news, LeftBehind):
+            self._left_behind_at = news.at
         elif isinstance(news, Secure):
             self._is_secured = True
         elif isinstance(news, Admitted):
@@ -327,7 +331,7 @@ class Supervisor:
             self._watcher.has_ended()
         if self._admission.lease.subjects and (not self._keeper or self._keeper.has_ended()):
             with suppress(OSError):
-                self._keeper = Child(self._admission.keep)
+                self._keeper = Child(self._admission.keep, self._hear)
 
     def _helpers(self) -> list[int]:
         return [child.pid for child in (self._watcher, self._keeper) if child]

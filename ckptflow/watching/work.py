@@ -62,6 +62,12 @@ class Faults(NamedTuple):
     found: list[Fault]
 
 
+class LeftBehind(NamedTuple):
+    """News for `exec`: at this time, another host had started the job anew without this one."""
+
+    at: float
+
+
 @dataclass(frozen=True)
 class Work:
     settings: Settings
@@ -71,6 +77,17 @@ class Work:
     is_newest_in_flight: Callable[[], bool] | None = None
     node: Node | None = None
     ends_at: Callable[[], float] = lambda: math.inf  # once the watcher is told to end, its deadline
+
+    @property
+    def job(self) -> str:
+        """The name of its lease."""
+        return job_mark()
+
+    def is_own_job(self, job: str) -> bool:
+        return job == self.job
+
+    def look_out(self) -> None:
+        """At each renewal of the lease."""
 
     def open_archive(self) -> None:
         """Once, before all else."""
@@ -157,7 +174,7 @@ class Work:
         for state in self._look_at(origins):
             history = state.history
             last = next((s for s in reversed(history.starts) if s.is_launch), None)
-            is_anothers = last is not None and last.lease not in (None, job_mark())
+            is_anothers = last is not None and last.lease and not self.is_own_job(last.lease)
             if why_unfinished(history) and not (
                 stopped_short(history) or history.rivals or is_anothers
             ):
@@ -174,15 +191,13 @@ class Work:
                 report_folder(state)
         for state in states:
             history = state.history
-            own = (
-                s for s in history.starts[::-1] if s.lease == job_mark() or (self.node and s.lease)
-            )
+            own = (s for s in history.starts[::-1] if s.lease and self.is_own_job(s.lease))
             if start := next(own, None):
                 faults += [each for each in faults_in(state) if each.start == start.id]
                 has_saved |= any(launch_of(history, row) == start for row in history.latest)
                 cause = next((each.stops for each in faults if each.stops), None)
                 is_hidden = end.by in ("finished", "exit_status")  # it ended before it was stopped
-                if start.lease != job_mark():
+                if start.lease != self.job:
                     continue  # the host that has made a start records its end
                 with suppress(StoreError):
                     write_end(

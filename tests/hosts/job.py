@@ -24,6 +24,10 @@ def meet(step):
         time.sleep(0.02)
 
 
+if done == told.get("crash_from"):
+    time.sleep(1)
+    sys.exit(1)
+done = 0 if told.get("ignore") else done
 for step in range(done + 1, last + 1):
     if not told.get("alone"):
         meet(step)
@@ -35,3 +39,5 @@ for step in range(done + 1, last + 1):
         (folder / path).write_bytes(data)
     shutil.rmtree(folder / f"step_{step - int(told.get('keep', 99))}", ignore_errors=True)
     time.sleep(told.get("pause", 1))
+    if step == told.get("crash") and not done:
+        sys.exit(1)

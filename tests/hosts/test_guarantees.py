@@ -210,9 +210,29 @@ def test_hosts_that_share_a_folder_send_each_byte_once(folder_archive, layout):
 
     cluster.save(10, on=[0])(0, "archive", status=None)
     cluster.save(10, on=[1], after=0).save(20)
-    assert ["stored" in cluster(node, "archive").out for node in (1, 0)] == [False, True]
+    assert ["stored" in cluster(node, "archive").out for node in (1, 0)] == [True, False]
 
     assert (cluster.steps(), cluster.pending()) == ([10, 20], {})
     shutil.rmtree(cluster.disks[0])
     assert all("20" in each.path.name for each in cluster.on_all("resume"))
     assert saved(cluster.disks[0]) == written(cluster, 20)
+
+
+@pytest.mark.parametrize("layout", [support.per_rank_folder, support.deepspeed])
+def test_a_shared_folder_needs_no_earlier_start(folder_archive, monkeypatch, layout):
+    monkeypatch.setenv("CKPTFLOW_TIMERS__LEASE", "30s")
+    cluster = Cluster(folder_archive, layout, 3)
+    cluster.disks = [cluster.disks[0]] * 3
+
+    cluster.save(10)
+    assert ["stored" in cluster(n, "archive").out for n in (1, 2, 0)] == [True, False, False]
+    assert cluster.steps() == [10]
+    assert all("20" in name for name in cluster.save(20).resume_at_once())
+
+
+def test_hosts_find_the_last_good_save_among_many_that_the_store_missed(folder_archive):
+    cluster = Cluster(folder_archive, support.with_floats)
+    cluster.save(10).on_all("archive")
+    cluster.save(20, 30).save(40, 50, 60, mark="nan")
+
+    assert cluster.resume_at_once() == ["step_30"] * 2

@@ -29,7 +29,7 @@ def launch(cluster, start):  # noqa: F811
 
 
 def statuses(jobs):
-    return [job.process.wait(170) for job in jobs]
+    return [job.process.wait(120) for job in jobs]
 
 
 def starts_of(node):
@@ -71,3 +71,37 @@ def test_one_hosts_nan_takes_all_back_to_the_last_good_save(cluster, launch, is_
     assert starts_of(0) == starts_of(1) == [0, 2]
     assert cluster.archive.names(is_latest=True) == ["step_12"]
     assert len(cluster.archive.table("starts")) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_host_that_hangs_follows_one_that_has_restarted(cluster, launch, is_shared):
+    cluster.disks = [cluster.disks[0]] * 2 if is_shared else cluster.disks
+    flags = "--restarts", 1
+
+    jobs = [launch(0, 5, flags=flags), launch(1, 5, "crash=3", flags=flags)]
+
+    assert statuses(jobs) == [0, 0], [job.output for job in jobs]
+    assert starts_of(0) == starts_of(1) == [0, 3]
+    assert "another host has started it anew" in jobs[0].output
+
+
+@pytest.mark.slow
+def test_all_hosts_try_the_save_before_one_that_crashes_the_job(cluster, launch):
+    assert statuses([launch(n, 3) for n in range(2)]) == [0, 0]
+
+    jobs = [launch(n, 4, "crash_from=3", flags=("--restarts", 3)) for n in range(2)]
+
+    assert statuses(jobs) == [0, 0], [job.output for job in jobs]
+    assert starts_of(0) == starts_of(1) == [0, 3, 3, 2]
+
+
+@pytest.mark.slow
+def test_a_job_that_ignores_its_save_is_stopped_on_all_hosts(cluster, launch):
+    assert statuses([launch(n, 4) for n in range(2)]) == [0, 0]
+
+    jobs = [launch(n, 40, "ignore=1", "pause=3", flags=("--restarts", 1)) for n in range(2)]
+
+    assert statuses(jobs) == [3, 3], [job.output for job in jobs]
+    assert starts_of(0) == starts_of(1) == [0, 4]
+    assert cluster.archive.names(is_latest=True) == ["step_4"]

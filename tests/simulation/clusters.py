@@ -146,7 +146,7 @@ class Job:
 
     def restart_after_an_outage(self):
         """All hosts hold a save that the store has missed, and come back together."""
-        if "nan" in str(self.attempt) or self.is_shared:
+        if "nan" in str(self.attempt):
             return
         self.save()
         self.fault("outage")
@@ -215,7 +215,8 @@ class Job:
         actions = [self.save, self.upload] * 3
         actions += [self.restart, self.upload_late, self.prune, self.expire, self.rotate]
         actions += [self.go_nan, self.restart_by_itself, self.restart_after_an_outage]
-        self.cluster.on_all("resume")
+        if self.rng.random() < 0.8:
+            self.cluster.on_all("resume")
         for action in self.rng.choices(actions, k=steps):
             action()
             self.whole_saves()
