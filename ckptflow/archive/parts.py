@@ -34,7 +34,7 @@ from ckptflow.values.reading import Partial
 T = TypeVar("T")
 _OPEN = "parts/open/"
 _KINDS = ("open", "stored", "keepers", "names", "hosts", "starts", "joined", "given-up")
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 3.0  # seconds
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 3.0  # seconds
 
 
 class Slot(Record, frozen=True):
@@ -50,6 +50,7 @@ class Slot(Record, frozen=True):
     saved_at: float  # both by the opener's clock
     opened_at: float
     opener: tuple[Count, str] | None = None  # its node, and which directory its folder is
+    traits: str = ""  # of the store, so that not every host probes it
     unconfirmed: tuple[Count, ...] = ()  # the nodes whose parts may be of an earlier try
     flaw: str | None = None  # all parts were in, and this is why they are no whole save
     shape: str | None = None  # of its files, if the flaw is only that it seems to lack some
@@ -186,7 +187,7 @@ class Parts:
     def is_being_sent(self, slot: Slot) -> bool:
         """A host holds a lock for as long as it sends its part."""
         try:
-            for node in self.senders(slot) - self.nodes_in(slot):
+            for node in self.senders(slot).intersection(self.awaited(slot)):
                 with self.store.lock(self.lock_name(slot.id, node), 0):
                     pass
         except BusyError:
@@ -211,8 +212,9 @@ class Parts:
         """The nodes that have begun to send, or are going to."""
         return {int(name) for name in self._names("names", slot.id) if name.isdecimal()}
 
-    def nodes_in(self, slot: Slot) -> set[int]:
-        return {int(name) for name in self._names("stored", slot.id) if name.isdecimal()}
+    def awaited(self, slot: Slot) -> list[int]:
+        stored = {*self._names("stored", slot.id)}
+        return [node for node in range(slot.nodes) if str(node) not in stored]
 
     def part(self, slot: Slot, node: int) -> Part | None:
         return self._read(self._folder("stored", slot.id), node, Part)

@@ -87,7 +87,10 @@ def archive(
     if sent.completed or not node.number:
         announce_at_exit(workspace, [state])
         Outbox(workspace).hand_over(state)
-    return ArchivedPart(sent, pending_saves(state), reasons_for_alarm(sent, node))
+    pending = (
+        slots.pending if slots.pending and not (wait or sent.completed) else pending_saves(state)
+    )
+    return ArchivedPart(sent, pending, reasons_for_alarm(sent, node))
 
 
 def prune(

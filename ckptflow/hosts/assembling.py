@@ -55,7 +55,7 @@ def assemble(run: Run, slot: Slot, *, anew: bool = False, patience: float = 0) -
         return False
     if slot.is_given_up or ((slot.flaw or slot.unconfirmed) and not anew):
         return False
-    if not parts.nodes_in(slot) >= set(range(slot.nodes)):
+    if parts.awaited(slot):
         return False
     with ExitStack() as stack:
         try:

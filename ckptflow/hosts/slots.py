@@ -18,11 +18,13 @@ from ckptflow.hosts.member import Member
 from ckptflow.hosts.readiness import Outgoing, current_until
 from ckptflow.hosts.uploading import upload_share
 from ckptflow.model.nodes import WRITER
+from ckptflow.pipeline.pending import Pending
 from ckptflow.pipeline.pieces import lenders_for
 from ckptflow.runs.loading import load
 from ckptflow.runs.shares import Share
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 5.0  # seconds between two looks at a slot
+_STAGGER, _LONGEST_STAGGER = 0.05, 2.0
 
 
 class Slots:
@@ -36,6 +38,7 @@ class Slots:
         self.state, self.start = load(member.run), self._parts.last_start()
         self._starts = matching.start_times(self._parts, self.start, self._now)
         self.completed: list[str] = []  # the units whose last part came from here
+        self.pending: list[Pending] | None = None  # if sending has shown it
 
     @property
     def restarts(self) -> list[float]:
@@ -91,7 +94,9 @@ class Slots:
             return choices[-1], self._open(choices[-1], is_newest=is_newest)
 
         timeout = self._member.run.settings.lock_timeout
-        return find(anew=False) or self._parts.agree("slot", find, make, timeout)
+        if not (found := find(anew=False)):
+            time.sleep(min(self._number * _STAGGER, _LONGEST_STAGGER))  # not all rush at the lock
+        return found or self._parts.agree("slot", find, make, timeout)
 
     def _open(self, sent: Outgoing, *, is_newest: bool) -> Slot | None:
         run, written, share = self._member.run, self._written(sent), sent.share
@@ -129,6 +134,7 @@ class Slots:
             until=written.start,
             saved_at=written.saved_at,
             opened_at=self._now(),
+            traits=self._parts.store.traits(),
             opener=(self._number, self._member.directory),
             lenders=tuple(lenders_for(share.checkpoints, rows)) if run.settings.compress else (),
             extends=sent.extends,
@@ -156,6 +162,7 @@ class Slots:
         if sender != self._number and sender in mates:
             return False
         mates = tuple(sorted({sender, *mates}))
+        parts.store.traits(slot.traits)
         # A second process under this number would write over what may be a version by then.
         with parts.store.lock(parts.lock_name(slot.id, self._number), run.settings.lock_timeout):
             before, now = parts.part(slot, self._number), parts.slot(slot.id)
@@ -207,6 +214,8 @@ class Slots:
     def _go_on(self, slot: Slot) -> None:
         if (now := self._parts.slot(slot.id)) is None:  # given up or finished meanwhile
             self._parts.withdraw(slot, self.mates)
+        elif awaited := self._parts.awaited(now):
+            self.pending = [Pending(now, awaited)] if self.open == [now] else None
         else:
             self.assemble(now, anew=True)
 

@@ -60,7 +60,7 @@ def pending_saves(state: RunState) -> list[Pending]:
     )
 
     def judge(slot: Slot) -> Pending:
-        awaited = sorted(set(range(slot.nodes)) - parts.nodes_in(slot))
+        awaited = parts.awaited(slot)
         is_stuck = (
             not parts.senders(slot) >= {*awaited}
             if awaited
@@ -103,7 +103,7 @@ def _clear(state: RunState, parts: Parts, pending: Pending, prefixes: dict[str, 
             return False  # it has become whole after all, or is being put together
         now = parts.slot(slot.id)
         if now is None or not (
-            now.is_given_up or now.flaw or now.unconfirmed or len(parts.nodes_in(now)) < now.nodes
+            now.is_given_up or now.flaw or now.unconfirmed or parts.awaited(now)
         ):
             return False
         lock.check()

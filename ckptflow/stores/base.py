@@ -78,6 +78,9 @@ class Store(Protocol):
     def uri(self, key: str = "") -> str:
         """An absolute path, or s3://bucket/key."""
 
+    def traits(self, known: str = "") -> str:
+        """What its probes have found so far. Given another process's, it spares them."""
+
     def get(self, key: str) -> bytes | None:
         """A small object, checked against damage in transit; None if it does not exist."""
 

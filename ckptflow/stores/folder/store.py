@@ -36,6 +36,9 @@ class FolderStore:
     def uri(self, key: str = "") -> str:
         return os.path.join(self._root, key).rstrip("/") or "/"
 
+    def traits(self, known: str = "") -> str:
+        return ""
+
     def get(self, key: str) -> bytes | None:
         path = self._path(key)
         with disk.explained("read", path), suppress(FileNotFoundError, IsADirectoryError):

@@ -283,6 +283,15 @@ class S3Store:
 
         return self.client.retrying(attempt)
 
+    def traits(self, known: str = "") -> str:
+        way = f"{self.client.route().streams} "  # the probe tries trailers only on such a route
+        checks, _, conditions = known.removeprefix(way).partition(" ")
+        self._checks = self._checks or Checks.__members__.get(checks)
+        self._conditions = self._conditions or Conditions.__members__.get(conditions)
+        return way + " ".join(
+            each.name if each else "" for each in (self._checks, self._conditions)
+        )
+
     def checks(self) -> Checks:
         self._checks = self._checks or self._probe()
         return self._checks
