@@ -9,7 +9,7 @@ COMPILE = $(BIN)/python -m compileall -q ckptflow deployments expectations flows
 # Four workers keep two cores busy, since many tests wait for a server or a lock.
 PARALLEL = --numprocesses 4 --dist loadfile --no-loadscope-reorder
 
-.PHONY: run test test-slow soak lint test-stores test-trainers test-light bench tools lock clean
+.PHONY: run test test-slow soak soak-hosts lint test-stores test-trainers test-light bench tools lock clean
 
 run: $(VENV)/.run ## The main job on examples/, or on SOURCE=..., then the report
 	$(BIN)/ckptflow run "$(SOURCE)"
@@ -24,6 +24,9 @@ test-slow: $(VENV)/.dev ## All tests, with the default timers and every crash po
 soak: $(VENV)/.dev ## 10,000 faults in simulated worlds; SOAK="--help" lists the options
 	@$(COMPILE)
 	$(BIN)/python -m tests.simulation $(SOAK)
+
+soak-hosts: $(VENV)/.dev ## 10,000 faults in simulated jobs of several hosts; SOAK="FIRST_SEED FAULTS"
+	$(BIN)/python -m tests.simulation.clusters $(or $(SOAK),0 10000)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

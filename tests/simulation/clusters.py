@@ -1,6 +1,6 @@
 """A seeded job on several hosts, with an oracle that knows which attempt wrote each byte.
 
-`python -m tests.simulation.clusters FIRST_SEED FAULTS` plays many.
+`make soak-hosts` plays many.
 """
 
 import json
@@ -23,7 +23,7 @@ from tests.simulation.product import short_waits
 from tests.support import Archive, contents
 
 LAYOUTS = [*support.LAYOUTS, support.own_optimizers, support.own_checkpoints, support.own_files]
-LAYOUTS += [support.with_floats] * 2
+LAYOUTS += [support.with_floats] * 5
 _SHAREABLE = (support.per_rank_folder, support.deepspeed, support.with_floats)
 _POINTERS = ("latest", "latest_checkpointed_iteration.txt")
 
@@ -214,7 +214,7 @@ class Job:
     def play(self, steps):
         actions = [self.save, self.upload] * 3
         actions += [self.restart, self.upload_late, self.prune, self.expire, self.rotate]
-        actions += [self.go_nan, self.restart_by_itself, self.restart_after_an_outage]
+        actions += [self.go_nan, self.go_nan, self.restart_by_itself, self.restart_after_an_outage]
         if self.rng.random() < 0.8:
             self.cluster.on_all("resume")
         for action in self.rng.choices(actions, k=steps):
@@ -250,7 +250,7 @@ def _play_apart(seed):
 def soak(first, wanted):
     """Returns the number of seeds that failed."""
     faults, failed = Counter(), 0
-    with multiprocessing.Pool() as pool:
+    with multiprocessing.Pool(3 * os.cpu_count()) as pool:  # hosts often wait
         for seed, own, story in pool.imap_unordered(_play_apart, range(first, first + wanted)):
             faults += own
             if story:

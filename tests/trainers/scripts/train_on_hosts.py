@@ -1,14 +1,16 @@
 """One process of a two-process FSDP job: train_on_hosts.py MODE FOLDER LAST_STEP [CHECKPOINT].
 
-It saves every second step into its own folder. After the word `result` it prints JSON: its first
-step, and the sum of the final weights. With KILL_AT it kills its host right after that save.
+It saves every second step into its folder. After the word `result` it prints JSON: the first step
+of each of its starts, and a digest of the final weights. FAULT comes in its first start.
 """
 
+import hashlib
 import json
 import os
 import signal
 import sys
 import time
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -18,9 +20,11 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 mode, folder, last_step, *checkpoint = sys.argv[1:]
-dist.init_process_group(
-    "gloo", os.environ["RENDEZVOUS"], rank=int(os.environ["RANK"]), world_size=2
-)
+rank, place = int(os.environ["RANK"]), os.environ["RENDEZVOUS"]
+journal = Path(f"{place}-journal{rank}")
+starts = json.loads(journal.read_text()) if journal.exists() else []
+fault = None if starts else os.environ.get("FAULT")
+dist.init_process_group("gloo", f"file://{place}-{len(starts)}", rank=rank, world_size=2)
 torch.manual_seed(0)
 model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh(), torch.nn.Linear(8, 4))
 fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
@@ -52,19 +56,27 @@ def save(step):
 
 
 os.makedirs(folder, exist_ok=True)
-first = (restore() if checkpoint else 0) + 1
-for step in range(first, int(last_step) + 1):
-    batch = torch.randn(4, 8, generator=torch.Generator().manual_seed(2 * step + dist.get_rank()))
+starts.append((restore() if checkpoint else 0) + 1)
+journal.write_text(json.dumps(starts))
+for step in range(starts[-1], int(last_step) + 1):
+    batch = torch.randn(4, 8, generator=torch.Generator().manual_seed(2 * step + rank))
     (model(batch) - 1).square().mean().backward()
     optimizer.step()
     optimizer.zero_grad()
-    if step % 2 == 0:
-        while step == int(os.environ.get("HOLD_AT", 0)) and not os.path.exists(os.environ["GO"]):
-            time.sleep(0.1)
-        save(step)
-        dist.barrier()
-        if step == int(os.environ.get("KILL_AT", 0)):
-            os.killpg(0, signal.SIGKILL)
-total = sum(float(weight.full_tensor().sum()) for weight in model.parameters())
-print("\nresult", json.dumps([first, total]), flush=True)
+    if step % 2:
+        continue
+    while fault and step == 6 and not os.path.exists(f"{place}-go"):
+        time.sleep(0.1)
+    if (fault, step, rank) == ("nan", 6, 1):
+        next(model.parameters()).detach().to_local().fill_(float("nan"))
+    save(step)
+    dist.barrier()
+    if (fault, step, rank) == ("kill", 6, 1):
+        os.killpg(0, signal.SIGKILL)
+    if (fault, step) == ("nan", 6):
+        time.sleep(300)  # for the steps that a real job would go on with
+weights = [weight.full_tensor().tolist() for weight in model.parameters()]
+print(
+    "\nresult", json.dumps([starts, hashlib.sha256(repr(weights).encode()).hexdigest()]), flush=True
+)
 dist.destroy_process_group()
