@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ckptflow.archive.parts import Start
-from ckptflow.commands.resume import Resume
+from ckptflow.commands.readying import Resume
 from ckptflow.commands.retention import Choice, retain_found
 from ckptflow.commands.run_to_resume import Meant, Target
 from ckptflow.errors import CkptflowError, Errors, UsageError
@@ -147,6 +147,11 @@ class _HostResume(Resume):
         node, only_for = self.node, {} if self.node.is_renumbered else self.start.only_for
         group = [row for each in self.start.versions if (row := state.history.version(each))]
         own = [row for row in group if only_for.get(row.id, node.number) == node.number]
+        ranks = sorted(row.rank for row in own if row.rank is not None)
+        if self.rank is None and ranks and own == group:  # it has the other hosts' ranks too
+            if node.is_renumbered and len(ranks) == node.total and self.given.needs_a_path:
+                raise node.refusal(f"Each host has its own file of step {group[0].step}")
+            self.rank = ranks[node.number * len(ranks) // node.total]
         if self.is_new and group:
             restrict(Path(state.run.scan.root), access_of_folder(state, own or group))
         return state, own or group

@@ -99,9 +99,12 @@ def member_at(workspace: Workspace, location: str, name: str | None, node: Node)
         member = Member(Run.of(workspace, run, folder))
         ledger, start = member.run.open_ledger(), member.parts.last_start()
         paths = {report.place.path for report in read_reports(ledger)}
-        has_joined = start and member.name in member.parts.joined(start)
-        is_gone = not paths and ledger.names(FINISHED)
-        return not is_gone and (member.place.path in paths or bool(has_joined) or bool(node.number))
+        joined = member.parts.joined(start) if start else []
+        is_awaited = joined and not any(n.startswith(f"{node.number}-") for n in joined)
+        is_of_it = member.name in joined or (node.number and (folder.scan.known or is_awaited))
+        return bool(member.place.path in paths or is_of_it) and bool(
+            paths or not ledger.names(FINISHED)
+        )
 
     run = name_now(workspace, registry, name + folder.scan.root.removeprefix(top), belongs)
     return Member(Run.of(workspace, run, folder))

@@ -40,6 +40,12 @@ class Node(NamedTuple):
         """The value for `--node`."""
         return f"{self.number}/{self.total}"
 
+    def refusal(self, why: str) -> UsageError:
+        return UsageError(
+            f"{why}, but this rendezvous numbers the hosts anew. In the place of its --rdzv flags, "
+            f"give torchrun: --nnodes {self.total} --node_rank {self.number} --master_addr HOST0"
+        )
+
 
 def parse_node(text: str, environment: Mapping[str, str]) -> Node | None:
     """From `I/N` or `auto`. None for a job of one host, whose saves are whole."""

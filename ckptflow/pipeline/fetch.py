@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ckptflow.archive.manifest import Manifest, as_written
-from ckptflow.errors import CkptflowError, DamagedObjectError, UsageError
+from ckptflow.errors import CkptflowError, DamagedObjectError
 from ckptflow.formats import rules
 from ckptflow.log import log
 from ckptflow.model.access import OPEN, PRIVATE, Access
@@ -117,11 +117,7 @@ def _part_of(state: RunState, row: Version, root: Path) -> Manifest:
     shards = [file for file in manifest.variants if file.role in ("weights", "optimizer")]
     if (node := run.node) and node.total == manifest.nodes:
         if node.is_renumbered and shards:
-            raise UsageError(
-                f"Each host of {row.name} has its own {as_written(shards[0].path)}, but this "
-                "rendezvous numbers the hosts anew. In the place of its --rdzv flags, give "
-                f"torchrun: --nnodes {node.total} --node_rank {node.number} --master_addr HOST0"
-            )
+            raise node.refusal(f"Each host of {row.name} has its own {as_written(shards[0].path)}")
         paths = dict.fromkeys(as_written(file.path) for file, _ in manifest.files)
         is_all = node.is_renumbered
         return (

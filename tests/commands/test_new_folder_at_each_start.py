@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from ckptflow.commands import resume, run_to_resume
+from ckptflow.commands import readying, resume, run_to_resume
 from ckptflow.config.loading import load_settings
 from ckptflow.errors import UsageError
 from ckptflow.model.starts import Launch
@@ -129,7 +129,7 @@ def test_a_start_whose_only_save_was_cut_short_does_not_end_the_run(archive):
 
 def test_a_resume_does_not_load_the_run_for_each_folder(archive, monkeypatch):
     last, loaded, load = three_starts(archive), [], run_to_resume.load
-    for module in (run_to_resume, resume):
+    for module in (run_to_resume, readying):
         monkeypatch.setattr(module, "load", lambda run: loaded.append(run) or load(run))
 
     assert launch("exp") == last

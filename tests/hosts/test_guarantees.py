@@ -236,3 +236,14 @@ def test_hosts_find_the_last_good_save_among_many_that_the_store_missed(folder_a
     cluster.save(20, 30).save(40, 50, 60, mark="nan")
 
     assert cluster.resume_at_once() == ["step_30"] * 2
+
+
+@pytest.mark.parametrize(("each", "ranks"), [(1, "01"), (2, "02")])
+def test_on_a_shared_disk_each_host_is_given_its_own_first_rank(folder_archive, each, ranks):
+    cluster = Cluster(folder_archive, with_ranks(per_rank_files, each, each))
+    cluster.disks = [cluster.disks[0]] * 2
+    cluster.save(10).on_all("archive")
+
+    names = [result.path.name for result in cluster.on_all("resume")]
+
+    assert names == [f"ckpt_step10_rank{rank}.pt" for rank in ranks]

@@ -222,7 +222,7 @@ def test_a_resume_that_is_repeated_after_a_failure_stays_in_its_start(folder_arc
     old = cluster.replace(1)
     cluster(0, "resume")
     with mock.patch(
-        "ckptflow.commands.resume.fetch", side_effect=CkptflowError("The network is down.")
+        "ckptflow.commands.readying.fetch", side_effect=CkptflowError("The network is down.")
     ):
         cluster(1, "resume", status=3)
     folder_archive("archive", old, "--name", "exp", "--node", "1/2")
