@@ -3,10 +3,11 @@
 They lie outside the run's `_meta/`, which every command lists.
 """
 
+import re
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from typing import Annotated, TypeVar
+from typing import Annotated, NamedTuple, TypeVar
 
 from msgspec import Meta
 from msgspec.structs import replace
@@ -32,6 +33,8 @@ from ckptflow.stores.parallel import in_parallel
 from ckptflow.values.reading import Partial
 
 T = TypeVar("T")
+STARTS_KEPT = 100
+_SEAT = re.compile(r"([0-9]+)-([0-9]+)-(\w+)-(\w+)-(\w+)")
 _OPEN = "parts/open/"
 _KINDS = ("open", "stored", "keepers", "names", "hosts", "starts", "joined", "given-up")
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 3.0  # seconds
@@ -48,7 +51,7 @@ class Slot(Record, frozen=True):
     arrival: Count
     until: Count  # the start that it was saved in
     saved_at: float  # both by the opener's clock
-    opened_at: float
+    opened_at: float  # moves on when the record is written again, so that its age tells that clock
     opener: tuple[Count, str] | None = None  # its node, and which directory its folder is
     traits: str = ""  # of the store, so that not every host probes it
     unconfirmed: tuple[Count, ...] = ()  # the nodes whose parts may be of an earlier try
@@ -90,9 +93,10 @@ class Part(Record, frozen=True):
     # word when all the others had been written.
     written_at: float = 0.0
     current_at: float | None = None
-    replaces: float = 0.0  # when the part of an earlier try, which it replaces, was still current
+    replaces: float = 0.0  # its try began after this
     left_out: tuple[Text, ...] = ()  # files that an earlier try has left there
     mates: tuple[Count, ...] = ()  # the nodes that share its folder
+    disk: tuple[str, str] = ("", "")  # as in `Seat`
     read: dict[Text, Partial] = {}  # noqa: RUF012 - msgspec copies it; values by checkpoint
 
 
@@ -101,6 +105,16 @@ class Keeper(Record, frozen=True):
 
     node: Count
     digest: str
+
+
+class Seat(NamedTuple):
+    """Which node a host was in one start."""
+
+    number: int
+    total: int
+    directory: str  # equal for hosts that share their folder
+    place: str  # of its host's name and its path, which outlast a reboot
+    mark: str = "joined"  # or late, or ready
 
 
 class Start(Record, frozen=True):
@@ -114,6 +128,7 @@ class Start(Record, frozen=True):
     launch: str
     at: float  # by the clock of the host that decided
     by_exec: bool = False
+    repeats: bool = False  # the start before it, whose hosts may go on as they are
     earlier: tuple[float, ...] = ()  # the times of the last starts before it, by that clock
     only_for: dict[str, Count] = {}  # noqa: RUF012 - the versions that one node alone needs
 
@@ -162,6 +177,9 @@ class Parts:
 
     def write_slot(self, slot: Slot) -> None:
         self._write(self._folder("open"), slot.id, slot)
+
+    def update(self, slot: Slot, **changes: object) -> None:
+        self.write_slot(replace(slot, opened_at=slot.opened_at + self.age_of(slot), **changes))
 
     def age_of(self, slot: Slot) -> float:
         return self.store.age(f"{self._folder('open')}{slot.id}.json")
@@ -241,17 +259,25 @@ class Parts:
 
     def write_start(self, start: Start) -> None:
         self._write(self._folder("starts"), "last", start)
-        if start.number > 2:
-            self.store.delete(self.store.list(self._folder("joined", start.number - 2)))
+        if (old := start.number - STARTS_KEPT) > 0:
+            self.store.delete(self.store.list(self._folder("joined", old)))
 
     def start_age(self) -> float:
         return self.store.age(f"{self._folder('starts')}last.json")
 
-    def joined(self, start: Start) -> list[str]:
-        return self._names("joined", start.number)
+    def joined(self, start: int) -> list[Seat]:
+        """Before the first start, those that sent the last whole save."""
+        if not start:
+            return self._read(self._folder("starts"), "none", list[Seat]) or []
+        found = filter(None, map(_SEAT.fullmatch, self._names("joined", start)))
+        return [Seat(int(each[1]), int(each[2]), *each.groups()[2:]) for each in found]
 
-    def join(self, start: Start, name: str) -> None:
-        self._write(self._folder("joined", start.number), name, {})
+    def join(self, start: Start, seat: Seat) -> None:
+        self._write(self._folder("joined", start.number), "-".join(map(str, seat)), {})
+
+    def note_senders(self, stored: Sequence[Part]) -> None:
+        seats = [Seat(n, len(stored), *part.disk) for n, part in enumerate(stored)]
+        self._write(self._folder("starts"), "none", seats)
 
     def lock_name(self, *about: object) -> str:
         return f"{self._token}.{short_hash(*about, size=6)}"

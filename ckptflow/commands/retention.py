@@ -113,6 +113,6 @@ def _explained(done: RunResult, policies: Policies) -> RunResult:
 
 def _to_archive(run: Run, plan: Plan) -> str | None:
     rows = (each.version for each in plan.decisions)
-    if run.in_place or not any(row.status == "complete" and not row.stored for row in rows):
+    if run.in_place or run.node or all(row.stored or row.status != "complete" for row in rows):
         return None
     return run.settings.commands.line("archive", run.scan.origin, name=name_flag(run.name))

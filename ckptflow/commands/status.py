@@ -110,11 +110,17 @@ def _as_renamed(settings: Settings, given: str) -> UsageError | None:
 def status(settings: Settings, run: str | None = None) -> Status:
     pending = _pending(settings, run and run.rstrip("/"))
     try:
-        return replace(_from_the_catalog(settings, run), pending=pending)
+        found = _from_the_catalog(settings, run)
     except UsageError:
         if not pending:
             raise
         return Status([], settings.commands, pending=pending)  # no save has become whole yet
+    overdue = {each.slot.run for each in pending if each.is_overdue}
+    runs = (
+        row | {"open_errors": 1} if row["run"] in overdue and not row["open_errors"] else row
+        for row in found.runs
+    )
+    return replace(found, runs=by_urgency(runs) if overdue else found.runs, pending=pending)
 
 
 def _pending(settings: Settings, run: str | None) -> list["Pending"]:

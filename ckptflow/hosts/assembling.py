@@ -78,7 +78,7 @@ def _assemble(run: Run, parts: Parts, slot: Slot) -> bool:
     if unconfirmed := tuple(of_another_try(stored)):
         with run.workspace.lock(run.name):  # which whoever gives it up holds
             if now := parts.slot(slot.id):
-                parts.write_slot(replace(now, unconfirmed=unconfirmed))
+                parts.update(now, unconfirmed=unconfirmed)
         return False
     state, flaw, shape, manifests = load(run), None, None, []
     try:
@@ -96,7 +96,7 @@ def _assemble(run: Run, parts: Parts, slot: Slot) -> bool:
         state.ledger.list_again()
         lock.check()
         if flaw:
-            parts.write_slot(replace(now, flaw=flaw, shape=shape, unconfirmed=()))
+            parts.update(now, flaw=flaw, shape=shape, unconfirmed=())
             log.warning(f"{run.name}: all parts of {slot.unit} are in, but not whole: {flaw}")
             return False
         ledger = state.ledger
@@ -109,6 +109,8 @@ def _assemble(run: Run, parts: Parts, slot: Slot) -> bool:
         in_parallel(ledger.commit, [m for m, new in zip(manifests, is_new, strict=True) if new])
         lock.check()
         parts.write_slot(replace(now, is_done=True, shape=None))
+    if slot.nodes > 1 and not slot.until:
+        parts.note_senders(stored)
     parts.close(slot)
     return True
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ckptflow.archive.layout import short_hash
-from ckptflow.archive.parts import Parts
+from ckptflow.archive.parts import Parts, Seat
 from ckptflow.archive.records import FINISHED
 from ckptflow.archive.view import read_reports
 from ckptflow.errors import CkptflowError, StoreError, UsageError
@@ -54,14 +54,18 @@ class Member:
         return Place(self.run.workspace.host, self.run.scan.root)
 
     @cached_property
-    def directory(self) -> str:
-        """Equal for hosts that share their folder."""
-        found = LOCAL.folder_id(self.place.path)
-        return short_hash(*(found[:2] if found else self.place), size=6)
+    def seat(self) -> Seat:
+        found, place = LOCAL.folder_id(self.place.path), short_hash(*self.place, size=6)
+        directory = short_hash(*found[:2], size=6) if found else place
+        return Seat(self.node.number, self.node.total, directory, place)
 
-    @property
-    def name(self) -> str:
-        return f"{self.node.number}-{self.directory}"
+    def seat_among(self, seats: Sequence[Seat]) -> Seat:
+        """The number that this disk had then, which a requeue may have changed."""
+        now = self.seat
+        own = [s for s in seats if s.directory == now.directory or s.place == now.place]
+        if then := min(own, key=lambda seat: seat.number != now.number, default=None):
+            return now._replace(number=then.number, total=then.total)
+        return now._replace(total=seats[0].total) if seats and now.number < seats[0].total else now
 
     def register(self, name: str) -> None:
         """Without a folder, since each host has another."""
@@ -99,9 +103,10 @@ def member_at(workspace: Workspace, location: str, name: str | None, node: Node)
         member = Member(Run.of(workspace, run, folder))
         ledger, start = member.run.open_ledger(), member.parts.last_start()
         paths = {report.place.path for report in read_reports(ledger)}
-        joined = member.parts.joined(start) if start else []
-        is_awaited = joined and not any(n.startswith(f"{node.number}-") for n in joined)
-        is_of_it = member.name in joined or (node.number and (folder.scan.known or is_awaited))
+        joined = member.parts.joined(start.number) if start else []
+        is_awaited = joined and all(seat.number != node.number for seat in joined)
+        has_joined = any(seat.place == member.seat.place for seat in joined)
+        is_of_it = has_joined or (node.number and (folder.scan.known or is_awaited))
         return bool(member.place.path in paths or is_of_it) and bool(
             paths or not ledger.names(FINISHED)
         )

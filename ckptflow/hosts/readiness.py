@@ -1,7 +1,7 @@
 """Which of a share's files are of its save, when they were written, and whether they are ready."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -64,7 +64,7 @@ def _first_change(state: RunState, files: Sequence[FileEntry]) -> float:
     return min(changed_at(state.run.scan, [file]) for file in files)
 
 
-def current_until(state: RunState, sent: Outgoing, restarts: Sequence[float]) -> float:
+def current_until(state: RunState, sent: Outgoing, restarts: Iterable[float]) -> float:
     """Until when it is known to have been this host's last word on its save."""
     ends = [state.run.workspace.now(), *(at for at in restarts if at > sent.written_at)]
     for file in sent.share.tensors:
@@ -87,7 +87,8 @@ def obstacle(state: RunState, sent: Outgoing, mates: int) -> str | None:
             return "it changed too recently"
     counts = uncounted(file.path for file in share.files if file.role != "other").values()
     rest = min(quiet_for(save, now, now) for save in share.checkpoints)
-    if mates > 1 and counts and rest < (settings.settle if max(counts) % mates else quiet):
+    if_uneven = max(settings.settle, settings.timers.lease / 2)
+    if mates > 1 and counts and rest < (if_uneven if max(counts) % mates else quiet):
         return "another host may still be writing its ranks"
     if is_copied(scan.source, share.files):
         return None

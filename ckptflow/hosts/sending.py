@@ -1,7 +1,7 @@
 """Which of a host's shares are sent, and in which order."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -50,28 +50,29 @@ class Sent:
     def completed(self) -> list[str]:
         return self.slots.completed if self.slots else []
 
+    @property
+    def awaits_a_mate(self) -> bool:
+        is_unsent = self.newest in self.unsent and not self.errors
+        return bool(is_unsent and self.slots and len(self.slots.mates_for()) > 1)
 
-def send_shares(
-    member: Member, which: Which = "all", job_began: Callable[[], float | None] = lambda: None
-) -> Sent:
+
+def send_shares(member: Member, which: Which = "all", retries: Sequence[float] = ()) -> Sent:
     """The newest first, then those that the trainer will rotate away soonest."""
     run, result = member.run, Sent(member.run.name)
     assert run.folder
     with collecting(result.errors, run.name):
-        result.slots = slots = Slots(member, job_began)
+        result.slots = slots = Slots(member, retries, is_over=which == "last two")
         with collecting(result.errors, run.name):
             _send(member, slots, which, result)
-            if result.lost and not result.errors:
-                _send_the_next(member, result.lost, job_began, result)
+            if result.lost and not result.errors and which != "last two":
+                _send_the_next(member, result.lost, retries, result)
         note_parts(run, member.node, result.unsent, result.errors, slots.state.failure)
     if result.errors and not (result.unsent or result.stored):
         note_outage(run.workspace, run.name, member.node, run.folder, result.errors[0])
     return result
 
 
-def _send_the_next(
-    member: Member, lost: Share, job_began: Callable[[], float | None], result: Sent
-) -> None:
+def _send_the_next(member: Member, lost: Share, retries: Sequence[float], result: Sent) -> None:
     """The hosts lose a save at the same moment, and so they catch the same one after it."""
     run, folder = member.run, member.run.folder
     assert folder
@@ -81,7 +82,7 @@ def _send_the_next(
     with catching(run, lookout, with_copy=True) as caught:
         if caught:
             member = Member(replace(run, folder=replace(folder, scan=caught.scan)))
-            result.unsent, result.lost, result.slots = {}, None, Slots(member, job_began)
+            result.unsent, result.lost, result.slots = {}, None, Slots(member, retries)
             _send(member, result.slots, "newest", result)
             if result.lost:
                 raise starved(run.name)
@@ -130,19 +131,19 @@ def _send(member: Member, slots: Slots, which: Which, result: Sent) -> None:
     for each in (each for each in older if each.share.unit in result.unsent):
         if slot := slots.slot_of(each):  # so that nobody gives it up
             member.parts.announce(
-                slot, member.node.number, (s.name for s in each.share.checkpoints)
+                slot, slots.number_in(slot), (s.name for s in each.share.checkpoints)
             )
     if result.newest in result.unsent:
         last = max(map(last_activity, regular[-1].checkpoints))
         result.may_settle = abs(time.time() - last) < run.settings.settle
     for slot in (each for each in slots.open if each.unit not in result.stored):
         slots.assemble(slot)
-    if slots.mates[0] != member.node.number:
+    if which == "last two" or slots.mates_for()[0] != member.node.number:
         return
-    for row in (each for each in here.values() if each.damaged and which != "last two"):
+    for row in (each for each in here.values() if each.damaged):
         with collecting(result.errors, run.name):
             result.stored |= {row.name: row.size or 0} if repair(state, row) else {}
-    if which not in ("backlog", "last two"):
+    if which != "backlog":
         result.errors += archive_own_files(member)
     if member.node.number == 0 and member.shares:
         _describe_folder(member, slots)
@@ -155,7 +156,7 @@ def _last_ready(slots: Slots, shares: list[Outgoing], result: Sent) -> list[Outg
 
 
 def _is_ready(slots: Slots, each: Outgoing, result: Sent) -> bool:
-    if reason := obstacle(slots.state, each, len(slots.mates)):
+    if reason := obstacle(slots.state, each, len(slots.mates_for(each))):
         result.unsent[each.share.unit] = reason
     return not reason
 

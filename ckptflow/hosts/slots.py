@@ -3,13 +3,12 @@
 import secrets
 import time
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from itertools import pairwise
 
 from msgspec import structs
 
 from ckptflow import pulse
-from ckptflow.archive.parts import Part, Slot
+from ckptflow.archive.parts import Part, Seat, Slot
 from ckptflow.archive.records import MANIFESTS
 from ckptflow.errors import CkptflowError
 from ckptflow.hosts import matching
@@ -30,9 +29,14 @@ _STAGGER, _LONGEST_STAGGER = 0.05, 2.0
 class Slots:
     """Of one run, as one host sees them."""
 
-    def __init__(self, member: Member, job_began: Callable[[], float | None]) -> None:
-        self._member, self._parts, self._number = member, member.parts, member.node.number
-        self._now, self._job_began = member.run.workspace.now, job_began
+    def __init__(self, member: Member, retries: Sequence[float], *, is_over: bool = False) -> None:
+        """`retries` are the restarts that the launcher has made by itself.
+
+        With `is_over`, the shares are of an earlier launch than this command.
+        """
+        self._member, self._parts, self._now = member, member.parts, member.run.workspace.now
+        self._retries, self._is_over = retries, is_over
+        self._seats: dict[int, tuple[Seat, tuple[int, ...]]] = {}
         # Slots first: one that is gone by the time of the load has left its manifests.
         self.open = self._parts.slots()
         self.state, self.start = load(member.run), self._parts.last_start()
@@ -42,23 +46,30 @@ class Slots:
 
     @property
     def restarts(self) -> list[float]:
-        """Through `resume`, and the last one that the job has made by itself."""
-        return [*self._starts.values(), *filter(None, [self._job_began()])]
+        return [*self._starts.values(), *self._retries]
 
-    @cached_property
-    def mates(self) -> tuple[int, ...]:
-        """The nodes that have started in this very folder."""
-        start = self.start
-        joined = (
-            self._parts.joined(start) if start and start.nodes == self._member.node.total else []
-        )
-        own = {int(n.partition("-")[0]) for n in joined if f"-{self._member.directory}" in n}
-        return tuple(sorted(own)) if self._number in own else (self._number,)
+    def _seat_in(self, start: int) -> tuple[Seat, tuple[int, ...]]:
+        """Which node this host was, and which nodes had this very folder."""
+        if start not in self._seats:
+            is_past = self._is_over or start < max(self._starts, default=0)
+            seats = self._parts.joined(start) if start or is_past else []
+            own = self._member.seat_among(seats if is_past else [])
+            mates = {
+                s.number for s in seats if (s.total, s.directory) == (own.total, own.directory)
+            }
+            self._seats[start] = own, tuple(sorted(mates)) if own.number in mates else (own.number,)
+        return self._seats[start]
+
+    def mates_for(self, sent: Outgoing | None = None) -> tuple[int, ...]:
+        return self._seat_in(self._written(sent).start if sent else max(self._starts, default=0))[1]
+
+    def number_in(self, slot: Slot) -> int:
+        return self._seat_in(slot.until)[0].number if slot.nodes > 1 else 0
 
     def _written(self, sent: Outgoing) -> matching.Written:
         share, before = sent.share, min(self._starts, default=1) - 1
         start = max((n for n, at in self._starts.items() if at <= sent.written_at), default=before)
-        nodes = 1 if share.is_an_export else self._member.node.total
+        nodes = 1 if share.is_an_export else self._seat_in(start)[0].total
         size = sum(file.size or 0 for file in share.files)
         return matching.Written(
             share.unit, nodes, start, share.saved_at + self._dated_behind(), size
@@ -95,7 +106,9 @@ class Slots:
 
         timeout = self._member.run.settings.lock_timeout
         if not (found := find(anew=False)):
-            time.sleep(min(self._number * _STAGGER, _LONGEST_STAGGER))  # not all rush at the lock
+            time.sleep(
+                min(self._member.node.number * _STAGGER, _LONGEST_STAGGER)
+            )  # not all rush at the lock
         return found or self._parts.agree("slot", find, make, timeout)
 
     def _open(self, sent: Outgoing, *, is_newest: bool) -> Slot | None:
@@ -123,6 +136,7 @@ class Slots:
                 *(s.seen for s in launches[written.start - self.start.number :]),
             ]
         highest = max([self.start.arrival if self.start else 0, *(n for n, *_ in known)])
+        seat = self._seat_in(written.start)[0]
         slot = Slot(
             id=secrets.token_hex(8),
             run=run.name,
@@ -135,7 +149,7 @@ class Slots:
             saved_at=written.saved_at,
             opened_at=self._now(),
             traits=self._parts.store.traits(),
-            opener=(self._number, self._member.directory),
+            opener=(seat.number if written.nodes > 1 else 0, seat.directory),
             lenders=tuple(lenders_for(share.checkpoints, rows)) if run.settings.compress else (),
             extends=sent.extends,
         )
@@ -145,9 +159,11 @@ class Slots:
 
     def has_part(self, slot: Slot, sent: Outgoing) -> bool:
         """If the others doubt that it is of their try, it says so now."""
-        part = self._parts.part(slot, self._number)
-        if part and part.stamp == sent.stamp and self._number in slot.unconfirmed:
-            current_at = current_until(self.state, sent, self.restarts) + self._ahead_by(slot)
+        part = self._parts.part(slot, number := self.number_in(slot))
+        if part and part.stamp == sent.stamp and number in slot.unconfirmed:
+            current_at = current_until(self.state, sent, self._starts.values()) + self._ahead_by(
+                slot
+            )
             if part.current_at is not None and current_at > part.current_at:
                 self._write(slot, structs.replace(part, current_at=current_at))
                 self._go_on(slot)
@@ -155,40 +171,41 @@ class Slots:
 
     def send(self, slot: Slot, sent: Outgoing) -> bool:
         """Whether it has sent anything."""
-        parts, run, mates = self._parts, self._member.run, self.mates
+        parts, run, number = self._parts, self._member.run, self.number_in(slot)
+        seat, mates = self._seat_in(slot.until)
         # One host sends for all that share a folder.
-        is_shared = slot.opener and slot.opener[1] == self._member.directory
-        sender = slot.opener[0] if slot.opener and is_shared else mates[0]
-        if sender != self._number and sender in mates:
+        is_shared = slot.opener and slot.opener[1] == seat.directory
+        sender = slot.opener[0] if slot.opener and is_shared else min(number, *mates)
+        if sender != number and sender in mates:
             return False
-        mates = tuple(sorted({sender, *mates}))
         parts.store.traits(slot.traits)
         # A second process under this number would write over what may be a version by then.
-        with parts.store.lock(parts.lock_name(slot.id, self._number), run.settings.lock_timeout):
-            before, now = parts.part(slot, self._number), parts.slot(slot.id)
+        with parts.store.lock(parts.lock_name(slot.id, number), run.settings.lock_timeout):
+            before, now = parts.part(slot, number), parts.slot(slot.id)
             if before and before.stamp == sent.stamp:
                 return False
             if not now or now.is_done or (before and not self._withdraw(slot, before)):
                 raise CkptflowError(f"{run.name}: {slot.unit} was closed meanwhile. Run again.")
-            is_ahead = self._number not in now.unconfirmed  # else it only catches up
-            is_begun = bool(before) or parts.has_announced(slot, self._number)
-            parts.announce(slot, self._number, (save.name for save in sent.share.checkpoints))
-            share = sent.share if sender == self._number else Share(slot.unit, [])
-            part = upload_share(self.state, share, slot, resume=is_begun)
-            ahead = self._ahead_by(slot)
+            is_ahead = number not in now.unconfirmed  # else it only catches up
+            is_begun = bool(before) or parts.has_announced(slot, number)
+            ahead = self._ahead_by(now)
+            parts.announce(slot, number, (save.name for save in sent.share.checkpoints))
+            share = sent.share if sender == number else Share(slot.unit, [])
+            retried = [at + ahead for at in self._retries if at <= sent.written_at]
             part = structs.replace(
-                part,
+                upload_share(self.state, share, slot, number, resume=is_begun),
                 saved_at=sent.share.saved_at,
                 stamp=sent.stamp,
                 written_at=sent.written_at + ahead,
-                current_at=current_until(self.state, sent, self.restarts) + ahead,
-                replaces=_last_word_of(before, sent) if before and is_ahead else 0,
+                current_at=current_until(self.state, sent, self._starts.values()) + ahead,
+                replaces=max([_last_word_of(before, sent) if before and is_ahead else 0, *retried]),
                 left_out=sent.left_out,
-                mates=mates,
+                mates=tuple(sorted({sender, *mates})) if slot.nodes > 1 else (),
+                disk=(seat.directory, seat.place),
             )
             self._write(slot, part)
         self._go_on(slot)
-        return sender == self._number
+        return sender == number
 
     def _withdraw(self, slot: Slot, part: Part) -> bool:
         """For a share that has grown, or was saved over."""
@@ -202,18 +219,19 @@ class Slots:
                 or any(ledger.has(MANIFESTS, slot.version_of(n)) for n, _ in part.files)
             ):
                 return False
-            self._parts.withdraw(slot, [self._number])
+            self._parts.withdraw(slot, [self.number_in(slot)])
         return True
 
     def _write(self, slot: Slot, part: Part) -> None:
         empty = structs.replace(part, files=[], borrowed=[], read={})
-        nodes = self.mates if part.files and slot.nodes > 1 else [self._number]
-        for node in sorted(nodes, key=self._number.__eq__):
-            self._parts.write_part(slot, node, part if node == self._number else empty)
+        number = self.number_in(slot)
+        mates = self._seat_in(slot.until)[1] if part.files and slot.nodes > 1 else [number]
+        for node in sorted(mates, key=number.__eq__):
+            self._parts.write_part(slot, node, part if node == number else empty)
 
     def _go_on(self, slot: Slot) -> None:
         if (now := self._parts.slot(slot.id)) is None:  # given up or finished meanwhile
-            self._parts.withdraw(slot, self.mates)
+            self._parts.withdraw(slot, {self.number_in(slot), *self._seat_in(slot.until)[1]})
         elif awaited := self._parts.awaited(now):
             self.pending = [Pending(now, awaited)] if self.open == [now] else None
         else:
@@ -248,7 +266,7 @@ class Slots:
             now = next((each for each in self.open if each.id == slot.id), None)
             if not now or now.is_done or now.is_given_up:
                 return
-            if self._number in now.unconfirmed and not self.has_part(now, sent):
+            if self.number_in(now) in now.unconfirmed and not self.has_part(now, sent):
                 return
             if is_due and not any(map(parts.is_being_sent, self.open[::-1])):
                 self.assemble(now)  # whoever was at it may have died

@@ -8,7 +8,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from ckptflow.archive.layout import short_hash
-from ckptflow.archive.parts import Start
+from ckptflow.archive.parts import STARTS_KEPT, Start
 from ckptflow.archive.records import RULINGS
 from ckptflow.errors import AccessDeniedError
 from ckptflow.hosts.assembling import assemble
@@ -27,8 +27,6 @@ from ckptflow.runs.state import RunState
 from ckptflow.stores.parallel import in_parallel
 
 _PROMPT = 120.0  # seconds after the decision, from which on a host may be of the next start
-_LATE, _READY = "-late", "-ready"
-_TIMES_KEPT = 100
 _PATIENCE = 60.0  # for another host that is putting a save together
 
 
@@ -45,9 +43,13 @@ def join_start(
         start = parts.last_start()
         if start is None or _has_joined(start, member):
             return None
-        if not _still_holds(start, load(run), member):
+        state = load(run)
+        if not _still_holds(start, state, member):
             return None
-        parts.join(start, member.name + _LATE * (parts.start_age() > _PROMPT))
+        if start.repeats and _has_saved_since(start, member, state):
+            return None  # this host has run without joining it
+        is_late = parts.start_age() > _PROMPT
+        parts.join(start, member.seat._replace(mark="late") if is_late else member.seat)
         return start
 
     def make() -> Start:
@@ -80,24 +82,27 @@ def join_start(
             launch=node.launch,
             at=run.workspace.now(),
             by_exec=launch.by == "exec",
-            earlier=tuple(start_times(parts, last, run.workspace.now).values())[-_TIMES_KEPT:],
+            repeats=bool(last and last.versions == versions and _is_idle(last, member, state)),
+            earlier=tuple(start_times(parts, last, run.workspace.now).values())[1 - STARTS_KEPT :],
             only_for={
                 v: n for v, own in owners.items() for n in own if own == {n} and n is not None
             },
         )
         record_start(state, launch, parent, member.place, WRITER, seen=start.arrival)
-        parts.join(start, member.name)
+        parts.join(start, member.seat)
         parts.write_start(start)
         return start
 
     if found := find():
         return found
     if member.shares:
-        _offer_what_the_archive_lacks(member)
+        # A job cannot start without its other hosts, so `exec` loses nothing by waiting.
+        patience = run.settings.timers.lease * (2 if launch.by == "exec" else 0.5)
+        _offer_what_the_archive_lacks(member, patience)
     return parts.agree("start", find, make, run.settings.lock_timeout)
 
 
-def _offer_what_the_archive_lacks(member: Member) -> None:
+def _offer_what_the_archive_lacks(member: Member, patience: float) -> None:
     """If every host has such a save, it becomes whole. One that has none decides at once."""
     parts, timers = member.parts, member.run.settings.timers
     start, changed = parts.last_start(), changed_at(member.run.scan, member.shares[-1].files)
@@ -115,34 +120,53 @@ def _offer_what_the_archive_lacks(member: Member) -> None:
         good = (v for v in slots.state.history.versions if v.has_manifest and not v.is_bad)
         last = max(map(recency, good), default=(0, 0))
         awaited = [each for each in sent.awaited if (each[0].arrival, each[0].step or 0) > last]
-        deadline = time.monotonic() + timers.lease / 2
+        deadline = time.monotonic() + patience
         for slot, share in awaited[:2]:
             if slot.until == (start.number if start else 0) and not slot.flaw:
                 log.info(f"Waiting for the other hosts' parts of {slot.unit}.")
-                patience = partial(max, 0, deadline - time.monotonic())
-                slots.see_through(slot, share, patience, lambda: parts.last_start() == start)
+                left = partial(max, 0, deadline - time.monotonic())
+                slots.see_through(slot, share, left, lambda: parts.last_start() == start)
         if all(parts.slot(slot.id) for slot, _ in awaited):
             return  # or one has become whole. If it is bad, those before it are next.
 
 
 def mark_ready(member: Member, start: Start) -> None:
-    member.parts.join(start, member.name + _READY)
+    member.parts.join(start, member.seat._replace(mark="ready"))
 
 
 def is_a_mate_ready(member: Member, start: Start) -> bool:
     """Then the folder is as it should be, and that host's job may be saving there."""
-    return any(name.endswith(member.directory + _READY) for name in member.parts.joined(start))
+    seats = member.parts.joined(start.number)
+    return any((s.directory, s.mark) == (member.seat.directory, "ready") for s in seats)
 
 
 def is_left_behind(member: Member) -> bool:
-    """Whether another host's `exec` has made a start that this one has not joined."""
+    """Whether another host's `exec` has made a start that this one has to join, and has not."""
     start = member.parts.last_start()
-    is_alike = start and start.by_exec and start.nodes == member.node.total
-    return bool(start and is_alike and not _has_joined(start, member))
+    if not (start and start.by_exec and start.earlier) or start.repeats:
+        return False
+    return start.nodes == member.node.total and not _has_joined(start, member)
 
 
 def _has_joined(start: Start, member: Member) -> bool:
-    return any(name.startswith(f"{member.node.number}-") for name in member.parts.joined(start))
+    return any(seat.number == member.node.number for seat in member.parts.joined(start.number))
+
+
+def _has_saved_since(start: Start, member: Member, state: RunState) -> bool:
+    """Whether any host has, as far as this one can tell."""
+    at = start_times(member.parts, start, member.run.workspace.now)[start.number]
+    return (
+        any(share.saved_at > at for share in member.shares)
+        or any(slot.until >= start.number for slot in member.parts.slots())
+        or any(row.arrival > start.arrival for row in state.history.versions)
+    )
+
+
+def _is_idle(start: Start, member: Member, state: RunState) -> bool:
+    """Nothing was saved since, and no host has yet to be stopped for it."""
+    has_all = len({seat.number for seat in member.parts.joined(start.number)}) >= start.nodes
+    is_settled = has_all or start.repeats or not start.by_exec
+    return is_settled and not _has_saved_since(start, member, state)
 
 
 def call_off(member: Member, start: Start) -> None:
@@ -150,7 +174,7 @@ def call_off(member: Member, start: Start) -> None:
     parts = member.parts
     with parts.store.lock(parts.lock_name("start"), member.run.settings.lock_timeout):
         if parts.last_start() == start:
-            parts.write_start(replace(start, orders=""))
+            parts.write_start(replace(start, orders="", at=start.at + parts.start_age()))
 
 
 def _orders(state: RunState) -> str:
@@ -171,10 +195,8 @@ def _still_holds(start: Start, state: RunState, member: Member) -> bool:
 
 def _may_be_under_way(start: Start, member: Member) -> bool:
     """Whether another host may have been given its save for the start that this call is of."""
-    joined, launch = member.parts.joined(start), member.node.launch
-    has_all = len({name.partition("-")[0] for name in joined}) >= start.nodes
+    joined, launch = member.parts.joined(start.number), member.node.launch
+    has_all = len({seat.number for seat in joined}) >= start.nodes
     is_same_launch = bool(launch) and launch == start.launch
-    is_repeated = member.name in joined and member.name + _READY not in joined
-    return (
-        is_same_launch or is_repeated or not has_all or any(name.endswith(_LATE) for name in joined)
-    )
+    is_repeated = member.seat in joined and member.seat._replace(mark="ready") not in joined
+    return is_same_launch or is_repeated or not has_all or any(s.mark == "late" for s in joined)

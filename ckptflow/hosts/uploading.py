@@ -26,7 +26,7 @@ from ckptflow.transfer.upload import upload
 from ckptflow.values.reading import Reading, begin_reading
 
 
-def upload_share(state: RunState, share: Share, slot: Slot, *, resume: bool) -> Part:
+def upload_share(state: RunState, share: Share, slot: Slot, node: int, *, resume: bool) -> Part:
     """Returns what its part says of the files."""
     member, scan, settings = Member(state.run), state.run.scan, state.run.settings
     sent, borrowed, readings = list[tuple[str, FileEntry, Upload]](), [], dict[str, Reading]()
@@ -41,7 +41,7 @@ def upload_share(state: RunState, share: Share, slot: Slot, *, resume: bool) -> 
                 closing(HeldFiles(files, reserve_for(scan.checkpoints), patient=patient))
             )
         for save in share.checkpoints:
-            paths = {file: _path_for(member, slot, save, file, source) for file in save.files}
+            paths = {file: _path_for(member, slot, node, save, file, source) for file in save.files}
             borrowed += [(file.path, digest) for file, (path, digest) in paths.items() if not path]
             own = save._replace(files=tuple(file for file in save.files if paths[file][0]))
             reading = begin_reading(source, scan.root, own) if settings.reads_values else None
@@ -69,14 +69,14 @@ def _stored(state: RunState, jobs: list[Upload]) -> list[StoredObject]:
 
 
 def _path_for(
-    member: Member, slot: Slot, save: Checkpoint, file: FileEntry, source: FileSource
+    member: Member, slot: Slot, node: int, save: Checkpoint, file: FileEntry, source: FileSource
 ) -> tuple[str, str]:
     """Where this host stores a file, and its digest. No path if another stores the same bytes."""
     if slot.nodes == 1 or is_private(file.path):
         return file.path, ""
     parts, location = member.parts, member.run.scan.locate(file.path)
     try:
-        mine = Keeper(member.node.number, content_of(source, location).digest)
+        mine = Keeper(node, content_of(source, location).digest)
     except FileNotFoundError:
         raise SourceChangedError(f"{location} vanished.") from None
     find, make = (

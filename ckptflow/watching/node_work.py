@@ -4,9 +4,10 @@ import math
 import time
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
+from ckptflow import pulse
 from ckptflow.commands.finish import finish
 from ckptflow.commands.monitor import monitor
 from ckptflow.commands.nodes import one_folder, reasons_for_alarm
@@ -27,7 +28,7 @@ from ckptflow.runs.loading import load
 from ckptflow.runs.reporting import report_folder
 from ckptflow.runs.state import RunState
 from ckptflow.runs.workspace import Workspace
-from ckptflow.sources.processes import all_processes
+from ckptflow.sources.processes import Identity, all_processes
 from ckptflow.text import human_size, some
 from ckptflow.watching.children import Failure, announce
 from ckptflow.watching.guard import job_mark
@@ -36,12 +37,31 @@ from ckptflow.watching.work import Done, Faults, LeftBehind, Work, tell
 from ckptflow.workdir.occupancy import JOB_MARK
 
 _LOOK_AGAIN = 60.0  # seconds, while the first host awaits others
+_LOOK_AT_THE_JOB = 5.0
 _STRAGGLES = 3  # times `timers.quiet`, by which a host may begin later than another
+
+
+class _Retries:
+    """When the job's busiest processes were started. A launcher that restarts it replaces them."""
+
+    def __init__(self) -> None:
+        self.times: dict[Identity, float] = {}
+        self._due = 0.0
+
+    def look(self, *, at_once: bool) -> None:
+        if at_once or time.monotonic() > self._due:
+            self._due = time.monotonic() + _LOOK_AT_THE_JOB
+            own = [each for each in all_processes() if each.has_variable(JOB_MARK, job_mark())]
+            busiest = max(own, key=lambda each: (each.cpu, -each.born), default=None)
+            if busiest and busiest.age() < min(own, key=lambda each: each.born).age() - 1:
+                self.times.setdefault(busiest.identity, time.time() - busiest.age())
 
 
 @dataclass(frozen=True)
 class NodeWork(Work):
     """Each host sends and prunes its own shares. The first also looks after the run."""
+
+    retries: _Retries = field(default_factory=_Retries)
 
     def __post_init__(self) -> None:
         one_folder(self.sources)
@@ -64,6 +84,9 @@ class NodeWork(Work):
             if is_left_behind(self._member()):
                 announce(LeftBehind(at))
 
+    def note_the_job(self, *, has_saved: bool) -> None:
+        self.retries.look(at_once=has_saved)
+
     def _member(self) -> Member:
         assert self.node
         return member_at(self.workspace(), self.sources[0], self.name, self.node)
@@ -81,19 +104,24 @@ class NodeWork(Work):
         """It stays until the others have sent their parts, so that all finish the same saves."""
         is_last, timers = self.ends_at() < math.inf, self.settings.timers
         which: Which = "newest" if is_last or has_company else "next"
+        longest = timers.lease / 2 if is_last else _STRAGGLES * timers.quiet
+
+        def patience(began: float) -> float:
+            return min(longest, max(self.ends_at() - began, 0.5))
+
         member, sent, done = self._send(self.workspace(), which)
+        until = time.monotonic() + timers.quiet + patience(time.monotonic())
+        # In a shared folder, another host may still be writing the last save.
+        while is_last and sent.awaits_a_mate and time.monotonic() < until:
+            pulse.beat()
+            time.sleep(timers.quiet / 2)
+            member, sent, done = self._send(self.workspace(), which)
         if not (slots := sent.slots):
             return done
         state, origin = slots.state, member.run.scan.origin
-        longest = timers.lease / 2 if is_last else _STRAGGLES * timers.quiet
-        began = time.monotonic()
         for slot, share in sent.awaited[:1]:
-            slots.see_through(
-                slot,
-                share,
-                lambda: min(longest, max(self.ends_at() - began, 0.5)),
-                partial(slots.is_the_last, slot),
-            )
+            stays = partial(slots.is_the_last, slot)
+            slots.see_through(slot, share, partial(patience, time.monotonic()), stays)
             state, done.stored = load(member.run), {origin}
         announce(Faults(origin, faults_in(state)))
         if sent.completed:
@@ -105,7 +133,7 @@ class NodeWork(Work):
             if is_last or any(each.is_overdue for each in pending):
                 units = [each.slot.unit for each in pending]
                 note_parts(member.run, member.node, units, [error], state.failure)
-                done.failures += [] if is_last else [Failure.of(error)]
+                done.failures.append(Failure.of(error))
         if is_left or (sent.stored and sent.newest in sent.unsent):
             done.again = {origin}
         return done
@@ -119,7 +147,7 @@ class NodeWork(Work):
         origin = {member.run.scan.origin}
         if member.run.settings.on_archived:
             Outbox(workspace).begin(load(member.of_all))
-        sent = send_shares(member, which, _job_began)
+        sent = send_shares(member, which, list(self.retries.times.values()))
         if sent.stored:
             what, size = some(sent.stored, 4), human_size(sum(sent.stored.values()))
             log.info(f"{sent.run}: archived the part of {what} on {member.node} ({size}).")
@@ -169,10 +197,3 @@ class NodeWork(Work):
         if is_due and self.node and self.node.number == 0:
             finish(state.run.workspace, state.run.name)
         return Done()
-
-
-def _job_began() -> float | None:
-    """When the job's busiest process was started. A launcher that restarts the job replaces it."""
-    own = (each for each in all_processes() if each.has_variable(JOB_MARK, job_mark()))
-    busiest = max(own, key=lambda each: (each.cpu, -each.born), default=None)
-    return time.time() - busiest.age() if busiest else None

@@ -164,6 +164,7 @@ class Watcher:
 
     def _look_after_the_job(self) -> None:
         self._occupancy.hold(self._work.sources[0])
+        self._work.note_the_job(has_saved=self._looker.stirred_at > self._stirred_at)
         if self._looker.stirred_at > self._stirred_at:
             self._stirred_at = self._looker.stirred_at
             announce(Saved())

@@ -89,6 +89,9 @@ class Work:
     def look_out(self) -> None:
         """At each renewal of the lease."""
 
+    def note_the_job(self, *, has_saved: bool) -> None:
+        """After each look at the folder."""
+
     def open_archive(self) -> None:
         """Once, before all else."""
         Workspace(self.settings).take_into_use()

@@ -247,3 +247,39 @@ def test_on_a_shared_disk_each_host_is_given_its_own_first_rank(folder_archive, 
     names = [result.path.name for result in cluster.on_all("resume")]
 
     assert names == [f"ckpt_step10_rank{rank}.pt" for rank in ranks]
+
+
+@pytest.mark.parametrize("has_started", [False, True])
+@pytest.mark.parametrize("layout", [per_rank_folder, support.own_checkpoints])
+def test_a_part_is_sent_under_the_number_that_it_was_written_with(
+    folder_archive, monkeypatch, layout, has_started
+):
+    monkeypatch.setenv("CKPTFLOW_TIMERS__LEASE", "30s")
+    cluster = Cluster(folder_archive, layout)
+    if has_started:
+        cluster.on_all("resume")
+    cluster.save(10).on_all("archive")
+    cluster.save(20)(0, "archive")
+    cluster.disks.reverse()
+
+    assert cluster.resume_at_once() == ["step_20"] * 2
+    for node, disk in enumerate(cluster.disks):
+        assert layout(20, node, 2, "first").items() <= contents(disk).items()
+
+
+def test_fewer_hosts_do_not_make_a_save_of_more_whole(folder_archive):
+    cluster = Cluster(folder_archive, nodes=3)
+    cluster.save(10).on_all("archive")
+    cluster.save(20).nodes = 2
+
+    assert cluster.resume_at_once() == ["step_10"] * 2
+    assert cluster.steps() == [10]
+
+
+def test_a_start_that_a_second_rank_has_left_open_is_not_the_next_launch(cluster):
+    cluster.save(10).on_all("archive")
+    cluster.on_all("resume")
+    cluster(1, "resume")
+    cluster.save(20)(1, "archive")
+
+    assert [each.path.name for each in cluster.on_all("resume")] == ["step_20"] * 2

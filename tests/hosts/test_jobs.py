@@ -1,5 +1,6 @@
 """Several `exec`s around the hosts of one job."""
 
+import shlex
 import sys
 from pathlib import Path
 
@@ -105,3 +106,41 @@ def test_a_job_that_ignores_its_save_is_stopped_on_all_hosts(cluster, launch):
     assert statuses(jobs) == [3, 3], [job.output for job in jobs]
     assert starts_of(0) == starts_of(1) == [0, 4]
     assert cluster.archive.names(is_latest=True) == ["step_4"]
+
+
+def _run_workers(cluster, start, node, *scripts):  # noqa: F811
+    """One after the other, below a launcher that stays."""
+    disk, where = cluster.disks[node], ("--archive", cluster.archive.location)
+    line = *PROGRAM, "exec", disk, "--name", "exp", "--node", f"{node}/2", *where, "--"
+    launcher = "; ".join(shlex.join([sys.executable, "-c", _WORKER + each]) for each in scripts)
+    return start(*line, "sh", "-c", f"{launcher}; true", PYTHONPATH=str(PROJECT))
+
+
+_WORKER = """
+import os, time
+from pathlib import Path
+from tests.hosts.support import Cluster
+def wait(name):
+    while not os.path.exists(name):
+        time.sleep(0.05)
+def save(node):
+    Cluster(None).save(30, on=[node], after=time.time() - Cluster(None).clock)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_restarted", [False, True])
+def test_a_late_part_is_of_the_same_try_unless_its_writer_is_new(cluster, start, is_restarted):  # noqa: F811
+    first = "wait('up'); save(0); time.sleep(8); Path('saved').touch(); wait('done')"
+    idle, late = (
+        "Path('up').touch(); wait('saved');",
+        "save(1); time.sleep(6); Path('done').touch()",
+    )
+    second = (idle, late) if is_restarted else (idle + late,)
+
+    jobs = [_run_workers(cluster, start, 0, first), _run_workers(cluster, start, 1, *second)]
+
+    assert statuses(jobs) == [3 * is_restarted] * 2, [job.output for job in jobs]
+    for node in range(2):
+        cluster(node, "archive", status=None)
+    assert cluster.steps() == ([] if is_restarted else [30])

@@ -150,10 +150,16 @@ class Job:
             return
         self.save()
         self.fault("outage")
+        self.renumber()
         names = self.cluster.resume_at_once()
         assert all(str(self.step) in name for name in names), names
         assert self.saves[-1] in self.whole_saves()
         self.next_attempt()
+
+    def renumber(self):
+        if not self.is_shared and self.has_started and self.rng.random() < 0.3:
+            self.rng.shuffle(self.cluster.disks)
+            self.fault("renumbered", [disk.parent.name for disk in self.cluster.disks])
 
     def restart(self):
         if self.rng.random() < 0.5:
@@ -165,6 +171,7 @@ class Job:
             self.dead_hosts.append((node, self.cluster.replace(node)))
             self.fault("host replaced", node)
         self.fault("restart")
+        self.renumber()
         before, found = None, set()
         for node in self.rng.sample(self.nodes, len(self.nodes)):
             out = self.cluster(node, "resume", "--fresh").out
@@ -180,6 +187,9 @@ class Job:
             assert not later, f"node {node} would find {later}"
             if self.rng.random() < 0.5:
                 self.upload_late()
+        for node in self.rng.sample(self.nodes, self.rng.choice([0, 0, 1])):
+            self.fault("a second rank resumes", node)
+            self.cluster(node, "resume", "--fresh")
         [chosen] = found
         assert chosen == self.last_good(before), f"{chosen} of {before}"
         self.step = chosen[0] if chosen else 0
@@ -215,7 +225,8 @@ class Job:
         actions = [self.save, self.upload] * 3
         actions += [self.restart, self.upload_late, self.prune, self.expire, self.rotate]
         actions += [self.go_nan, self.go_nan, self.restart_by_itself, self.restart_after_an_outage]
-        if self.rng.random() < 0.8:
+        self.has_started = self.rng.random() < 0.8
+        if self.has_started:
             self.cluster.on_all("resume")
         for action in self.rng.choices(actions, k=steps):
             action()
