@@ -266,18 +266,24 @@ class Parts:
         return self.store.age(f"{self._folder('starts')}last.json")
 
     def joined(self, start: int) -> list[Seat]:
-        """Before the first start, those that sent the last whole save."""
-        if not start:
-            return self._read(self._folder("starts"), "none", list[Seat]) or []
         found = filter(None, map(_SEAT.fullmatch, self._names("joined", start)))
         return [Seat(int(each[1]), int(each[2]), *each.groups()[2:]) for each in found]
 
     def join(self, start: Start, seat: Seat) -> None:
         self._write(self._folder("joined", start.number), "-".join(map(str, seat)), {})
 
-    def note_senders(self, stored: Sequence[Part]) -> None:
-        seats = [Seat(n, len(stored), *part.disk) for n, part in enumerate(stored)]
-        self._write(self._folder("starts"), "none", seats)
+    def seats(self, start: int, total: int) -> list[Seat]:
+        """Those that have joined it, and for the other numbers those that were taken over."""
+        seats = self.joined(start) if start else []
+        numbers = {seat.number for seat in seats}
+        if len(numbers) < total:
+            kept = self._read(self._folder("joined", start), "kept", list[Seat]) or []
+            seats += [seat for seat in kept if seat.number not in numbers]
+        return seats
+
+    def keep_seats(self, start: int, seats: Sequence[Seat]) -> None:
+        """From the start that it repeats or, before the first, from the last whole save."""
+        self._write(self._folder("joined", start), "kept", seats)
 
     def lock_name(self, *about: object) -> str:
         return f"{self._token}.{short_hash(*about, size=6)}"

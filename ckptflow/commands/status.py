@@ -116,8 +116,9 @@ def status(settings: Settings, run: str | None = None) -> Status:
             raise
         return Status([], settings.commands, pending=pending)  # no save has become whole yet
     overdue = {each.slot.run for each in pending if each.is_overdue}
+    overdue -= {row["run"] for row in found.runs if row["open_errors"] or row["stalled"]}
     runs = (
-        row | {"open_errors": 1} if row["run"] in overdue and not row["open_errors"] else row
+        row | {"open_errors": 1, "state": "1 error"} if row["run"] in overdue else row
         for row in found.runs
     )
     return replace(found, runs=by_urgency(runs) if overdue else found.runs, pending=pending)

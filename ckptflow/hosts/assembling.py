@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from ckptflow.archive.layout import short_hash
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.manifest import Manifest, as_written, content_in, entry_of, object_of
-from ckptflow.archive.parts import Part, Parts, Slot
+from ckptflow.archive.parts import Part, Parts, Seat, Slot
 from ckptflow.archive.records import EXPIRED, MANIFESTS, FileRecord
 from ckptflow.errors import TransientStoreError
 from ckptflow.formats.common.damage import holes
@@ -110,7 +110,7 @@ def _assemble(run: Run, parts: Parts, slot: Slot) -> bool:
         lock.check()
         parts.write_slot(replace(now, is_done=True, shape=None))
     if slot.nodes > 1 and not slot.until:
-        parts.note_senders(stored)
+        parts.keep_seats(0, [Seat(n, slot.nodes, *part.disk) for n, part in enumerate(stored)])
     parts.close(slot)
     return True
 
@@ -265,7 +265,10 @@ def _like_the_others(
         rows = [v for v in rows if (v.arrival, v.step) == (last.arrival, last.step)]
         usual = uncounted({f.path for v in rows for f in v.checkpoint.files if f.role != "other"})
     hosts = [uncounted(f.path for _, f in part.files if f.role != "other") for part in stored]
-    hosts = [sum(hosts, Counter[str]())] if any(len(part.mates) > 1 for part in stored) else hosts
+    if any(len(part.mates) > 1 for part in stored):
+        hosts = [sum(hosts, Counter[str]())]
+        if not usual and (ranks := max(hosts[0].values(), default=0)) % slot.nodes:
+            raise _NotWholeError(f"it has {ranks} ranks for {slot.nodes} hosts")
     for kind, total in sum(hosts, Counter[str]()).items():
         counts = [host[kind] for host in hosts]
         if total < usual[kind]:

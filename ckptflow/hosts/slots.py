@@ -3,6 +3,7 @@
 import secrets
 import time
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from itertools import pairwise
 
 from msgspec import structs
@@ -20,6 +21,7 @@ from ckptflow.model.nodes import WRITER
 from ckptflow.pipeline.pending import Pending
 from ckptflow.pipeline.pieces import lenders_for
 from ckptflow.runs.loading import load
+from ckptflow.runs.resting import changed_at
 from ckptflow.runs.shares import Share
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 5.0  # seconds between two looks at a slot
@@ -52,7 +54,7 @@ class Slots:
         """Which node this host was, and which nodes had this very folder."""
         if start not in self._seats:
             is_past = self._is_over or start < max(self._starts, default=0)
-            seats = self._parts.joined(start) if start or is_past else []
+            seats = self._parts.seats(start, self._member.node.total) if start or is_past else []
             own = self._member.seat_among(seats if is_past else [])
             mates = {
                 s.number for s in seats if (s.total, s.directory) == (own.total, own.directory)
@@ -67,23 +69,29 @@ class Slots:
         return self._seat_in(slot.until)[0].number if slot.nodes > 1 else 0
 
     def _written(self, sent: Outgoing) -> matching.Written:
-        share, before = sent.share, min(self._starts, default=1) - 1
-        start = max((n for n, at in self._starts.items() if at <= sent.written_at), default=before)
+        share, start = sent.share, self._start_at(sent.written_at)
         nodes = 1 if share.is_an_export else self._seat_in(start)[0].total
         size = sum(file.size or 0 for file in share.files)
-        return matching.Written(
-            share.unit, nodes, start, share.saved_at + self._dated_behind(), size
-        )
+        return matching.Written(share.unit, nodes, start, share.saved_at + self._dated_behind, size)
 
     def _ahead_by(self, slot: Slot) -> float:
         return matching.ahead_by(slot.opened_at, self._parts.age_of(slot), self._now())
 
+    @cached_property
     def _dated_behind(self) -> float:
         """By how much this host's files are dated before the others', if two saves show it."""
-        theirs = {v.step: v.saved_at or 0 for v in self.state.history.versions if v.has_manifest}
-        theirs |= {each.step: each.saved_at for each in self.open}
-        offsets = [theirs[s.step] - s.saved_at for s in self._member.shares if s.step in theirs]
+        here = (v for v in self.state.history.versions if v.id in self.state.in_sight)
+        whole, offsets = {v.step: v.saved_at or 0 for v in here if v.has_manifest}, []
+        for share in self._member.shares:
+            own = share.step, self._start_at(changed_at(self.state.run.scan, share.tensors))
+            theirs = [s.saved_at for s in self.open if (s.step, s.until) == own]
+            theirs = [whole[share.step]] if share.step in whole else theirs
+            offsets += sorted((at - share.saved_at for at in theirs), key=abs)[:1]
         return matching.steady_offset(offsets)
+
+    def _start_at(self, moment: float) -> int:
+        before = min(self._starts, default=1) - 1
+        return max((n for n, at in self._starts.items() if at <= moment), default=before)
 
     def slot_of(self, sent: Outgoing) -> Slot | None:
         shares, written = self._member.shares, self._written(sent)

@@ -48,7 +48,7 @@ def join_start(
             return None
         if start.repeats and _has_saved_since(start, member, state):
             return None  # this host has run without joining it
-        is_late = parts.start_age() > _PROMPT
+        is_late = start.launch != node.launch or parts.start_age() > _PROMPT
         parts.join(start, member.seat._replace(mark="late") if is_late else member.seat)
         return start
 
@@ -89,6 +89,8 @@ def join_start(
             },
         )
         record_start(state, launch, parent, member.place, WRITER, seen=start.arrival)
+        if last and start.repeats and last.nodes == node.total:
+            parts.keep_seats(start.number, parts.seats(last.number, last.nodes))
         parts.join(start, member.seat)
         parts.write_start(start)
         return start
@@ -155,8 +157,11 @@ def _has_joined(start: Start, member: Member) -> bool:
 def _has_saved_since(start: Start, member: Member, state: RunState) -> bool:
     """Whether any host has, as far as this one can tell."""
     at = start_times(member.parts, start, member.run.workspace.now)[start.number]
+    archived = {row.name for row in state.history.versions}  # so a mate may have fetched them
+    new = (share for share in member.shares if share.checkpoints[0].name not in archived)
     return (
         any(share.saved_at > at for share in member.shares)
+        or any(changed_at(member.run.scan, share.tensors) > at for share in new)
         or any(slot.until >= start.number for slot in member.parts.slots())
         or any(row.arrival > start.arrival for row in state.history.versions)
     )

@@ -286,6 +286,9 @@ class _Inference:
             for start_id, rows in self._rows.items()
             if row.time and rows[0].writer in (row.writer, top.writer) and rows[0].trusted_time
         }
+        if row.writer == WRITER and self._current:  # its arrival tells its launch
+            launch = self._starts.get(self._current.within or "", self._current)
+            began = {k: at for k, at in began.items() if self._starts[k].order >= launch.order}
         before = [each for each in began if began[each] <= (row.time or 0)]
         found = max(before, key=began.__getitem__, default=None)
         return self._starts[found or min(began, key=began.__getitem__, default=top.start)]

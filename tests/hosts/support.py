@@ -11,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ckptflow.commands.resume import resume
-from ckptflow.model.nodes import Node
+from ckptflow.model.nodes import parse_node
 from ckptflow.runs.workspace import Workspace
-from ckptflow.settings import Settings
+from ckptflow.settings import Settings, Timers
 from tests.support import LONG_AGO, safetensors, torch_file
 
 _OPTIMIZER = {"state": {0: {"step": 1}}, "param_groups": [{"lr": 0.1}]}
@@ -202,8 +202,11 @@ class Cluster:
         """The names that the hosts are given."""
 
         def one(node):
-            workspace = Workspace(Settings(archive=self.archive.location))
-            return resume(workspace, str(self.disks[node]), "exp", node=Node(node, self.nodes))
+            settings = Settings(
+                archive=self.archive.location, timers=Timers(quiet=0.05, writer=0.05)
+            )
+            this = parse_node(f"{node}/{self.nodes}", os.environ)
+            return resume(Workspace(settings), str(self.disks[node]), "exp", node=this)
 
         with ThreadPoolExecutor(self.nodes) as pool:
             return [each.path.name for each in pool.map(one, range(self.nodes))]

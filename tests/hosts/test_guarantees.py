@@ -283,3 +283,12 @@ def test_a_start_that_a_second_rank_has_left_open_is_not_the_next_launch(cluster
     cluster.save(20)(1, "archive")
 
     assert [each.path.name for each in cluster.on_all("resume")] == ["step_20"] * 2
+
+
+def test_a_starts_first_save_may_become_whole_after_its_second(folder_archive):
+    cluster = Cluster(folder_archive, support.with_floats)
+    cluster.save(10).on_all("archive")
+    cluster.on_all("resume")
+    cluster.save(20).save(30, mark="nan").on_all("archive")
+
+    assert [each.path.name for each in cluster.on_all("resume")] == ["step_20"] * 2

@@ -3,6 +3,7 @@
 `make soak-hosts` plays many.
 """
 
+import io
 import json
 import multiprocessing
 import os
@@ -12,7 +13,7 @@ import sys
 import tempfile
 import traceback
 from collections import Counter
-from contextlib import chdir, contextmanager
+from contextlib import chdir, contextmanager, redirect_stderr
 from pathlib import Path
 from unittest import mock
 
@@ -60,7 +61,8 @@ class Job:
         self.cluster = Cluster(self.archive, self.rng.choice(LAYOUTS), self.rng.choice([2, 2, 3]))
         self.nodes, self.attempt, self.step = range(self.cluster.nodes), 0, 0
         self.saves = []  # step and attempt, in the order in which they were written
-        self.dead_hosts, self.ever_whole = [], set()
+        self.dead_hosts, self.ever_whole, self.left_open = [], set(), []
+        self.is_scheduled = self.rng.random() < 0.5
         self.is_shared = self.cluster.layout in _SHAREABLE and self.rng.random() < 0.4
         if self.is_shared:
             self.cluster.disks = self.cluster.disks[:1] * len(self.nodes)
@@ -150,13 +152,15 @@ class Job:
             return
         self.save()
         self.fault("outage")
-        self.renumber()
+        self.requeue()
         names = self.cluster.resume_at_once()
         assert all(str(self.step) in name for name in names), names
         assert self.saves[-1] in self.whole_saves()
         self.next_attempt()
 
-    def renumber(self):
+    def requeue(self):
+        if self.is_scheduled:
+            os.environ["SLURM_JOB_ID"] = str(len(self.story))
         if not self.is_shared and self.has_started and self.rng.random() < 0.3:
             self.rng.shuffle(self.cluster.disks)
             self.fault("renumbered", [disk.parent.name for disk in self.cluster.disks])
@@ -171,10 +175,10 @@ class Job:
             self.dead_hosts.append((node, self.cluster.replace(node)))
             self.fault("host replaced", node)
         self.fault("restart")
-        self.renumber()
-        before, found = None, set()
+        self.requeue()
+        before, found, given = None, set(), {}
         for node in self.rng.sample(self.nodes, len(self.nodes)):
-            out = self.cluster(node, "resume", "--fresh").out
+            out = given[node] = self.cluster(node, "resume", "--fresh").out
             self.tell("resume", node, out)
             before = self.whole_saves() if before is None else before
             on_disk = contents(self.cluster.disks[node]).items()
@@ -187,11 +191,14 @@ class Job:
             assert not later, f"node {node} would find {later}"
             if self.rng.random() < 0.5:
                 self.upload_late()
-        for node in self.rng.sample(self.nodes, self.rng.choice([0, 0, 1])):
-            self.fault("a second rank resumes", node)
-            self.cluster(node, "resume", "--fresh")
         [chosen] = found
-        assert chosen == self.last_good(before), f"{chosen} of {before}"
+        # While a start is open, a host may be running with its save, so that stays the choice.
+        is_kept = self.left_open == [chosen]
+        assert is_kept or chosen == self.last_good(before), f"{chosen} of {before}"
+        if self.is_scheduled and self.rng.random() < 0.4:
+            self.fault("a second rank resumes", node := self.rng.choice(self.nodes))
+            assert self.cluster(node, "resume", "--fresh").out == given[node]
+            self.left_open = [chosen]
         self.step = chosen[0] if chosen else 0
         self.next_attempt()
 
@@ -233,7 +240,7 @@ class Job:
             self.whole_saves()
         self.restart()
         self.save()
-        self.cluster.on_all("archive")
+        self.tell("archive", *(each.out for each in self.cluster.on_all("archive")))
         assert self.saves[-1] in self.whole_saves(), "the last save did not become whole"
 
 
@@ -252,7 +259,7 @@ def play(seed, steps=25):
 
 
 def _play_apart(seed):
-    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+    with tempfile.TemporaryDirectory() as folder, chdir(folder), redirect_stderr(io.StringIO()):
         job, error = play(seed)
     story = [job.cluster.layout.__name__, f"shared: {job.is_shared}", *map(str, job.story)]
     return seed, job.faults, error and "\n".join([*story, *traceback.format_exception(error)])
