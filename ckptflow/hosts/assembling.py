@@ -235,10 +235,12 @@ def _judged(state: RunState, slot: Slot, scan: RunScan, stored: Sequence[Part]) 
     try:
         return _like_the_others(state, slot, saves, stored)
     except _NotWholeError as error:
-        # From the second such save on, a change is meant.
+        # From the second such save in a row on, a change is meant.
         paths = (file.path for save in saves for file in save.files if file.role != "other")
         error.shape = short_hash(slot.nodes, sorted(kinds_of(paths).items()))
-        others = Parts.of(state.ledger).slots()
+        last = max((v.arrival for v in state.history.versions if v.has_manifest), default=0)
+        others = [s for s in Parts.of(state.ledger).slots() if s.until == slot.until]
+        others = [each for each in others if each.arrival >= min(last + 1, slot.arrival)]
         if any(each.shape == error.shape and each.step != slot.step for each in others):
             return saves
         raise

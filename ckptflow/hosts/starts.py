@@ -23,6 +23,7 @@ from ckptflow.model.versions import Group
 from ckptflow.runs.loading import load
 from ckptflow.runs.reporting import record_start
 from ckptflow.runs.resting import changed_at
+from ckptflow.runs.share_view import stamp, stamps_in
 from ckptflow.runs.state import RunState
 from ckptflow.stores.parallel import in_parallel
 
@@ -157,11 +158,12 @@ def _has_joined(start: Start, member: Member) -> bool:
 def _has_saved_since(start: Start, member: Member, state: RunState) -> bool:
     """Whether any host has, as far as this one can tell."""
     at = start_times(member.parts, start, member.run.workspace.now)[start.number]
-    archived = {row.name for row in state.history.versions}  # so a mate may have fetched them
-    new = (share for share in member.shares if share.checkpoints[0].name not in archived)
+    names = {save.name for share in member.shares for save in share.checkpoints}
+    # A host that shares the folder may have fetched these.
+    known = {each for row in state.history.versions if row.name in names for each in stamps_in(row)}
+    new = [file for share in member.shares for file in share.tensors if stamp(file) not in known]
     return (
-        any(share.saved_at > at for share in member.shares)
-        or any(changed_at(member.run.scan, share.tensors) > at for share in new)
+        bool(new and changed_at(member.run.scan, new) > at)
         or any(slot.until >= start.number for slot in member.parts.slots())
         or any(row.arrival > start.arrival for row in state.history.versions)
     )

@@ -170,7 +170,7 @@ class Job:
             self.save(on=self.rng.sample(self.nodes, len(self.nodes) - 1))
         if self.is_shared and self.rng.random() < 0.4:
             self.fault("disk lost")
-            shutil.rmtree(self.cluster.disks[0])
+            shutil.rmtree(self.cluster.disks[0], ignore_errors=True)
         for node in (n for n in self.nodes if self.rng.random() < 0.4 and not self.is_shared):
             self.dead_hosts.append((node, self.cluster.replace(node)))
             self.fault("host replaced", node)
