@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from msgspec.structs import replace
 
@@ -11,7 +11,7 @@ from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.manifest import Manifest, as_written, content_in, entry_of, object_of
 from ckptflow.archive.parts import Part, Parts, Seat, Slot
 from ckptflow.archive.records import EXPIRED, MANIFESTS, FileRecord
-from ckptflow.errors import TransientStoreError
+from ckptflow.errors import StoreError, TransientStoreError
 from ckptflow.formats.common.damage import holes
 from ckptflow.formats.common.names import group_by, parse_name
 from ckptflow.formats.sharing import kinds_of, needed_by_all, uncounted
@@ -73,7 +73,11 @@ def assemble(run: Run, slot: Slot, *, anew: bool = False, patience: float = 0) -
 def _assemble(run: Run, parts: Parts, slot: Slot) -> bool:
     found = in_parallel(lambda node: parts.part(slot, node), range(slot.nodes))
     stored = [part for part in found if part]
-    if len(stored) < slot.nodes or _withdraw_incomplete(parts, slot, stored):
+    if len(stored) < slot.nodes:
+        return False
+    lacking, strays = _compared_with_the_store(parts, slot, stored)
+    if lacking:  # their hosts send them again
+        parts.withdraw(slot, lacking)
         return False
     if unconfirmed := tuple(of_another_try(stored)):
         with run.workspace.lock(run.name):  # which whoever gives it up holds
@@ -109,6 +113,8 @@ def _assemble(run: Run, parts: Parts, slot: Slot) -> bool:
         in_parallel(ledger.commit, [m for m, new in zip(manifests, is_new, strict=True) if new])
         lock.check()
         parts.write_slot(replace(now, is_done=True, shape=None))
+    with suppress(StoreError):  # what an earlier try has sent
+        parts.store.delete(strays)
     if slot.nodes > 1 and not slot.until:
         parts.keep_seats(0, [Seat(n, slot.nodes, *part.disk) for n, part in enumerate(stored)])
     parts.close(slot)
@@ -120,21 +126,21 @@ def _may_borrow(ledger: Ledger, part: Part) -> bool:
     return len(able_to_lend(ledger, part.lenders)) == len(part.lenders)
 
 
-def _withdraw_incomplete(parts: Parts, slot: Slot, stored: Sequence[Part]) -> bool:
-    """A host whose objects are gone sends them again."""
-    prefixes = {
-        slot.prefixes_of(name)[bool(file.pieces)] for part in stored for name, file in part.files
-    }
+def _compared_with_the_store(
+    parts: Parts, slot: Slot, stored: Sequence[Part]
+) -> tuple[list[int], list[str]]:
+    """The nodes that lack objects, and the keys of files that no part names."""
+    files = [(name, file) for part in stored for name, file in part.files]
+    prefixes = {slot.prefixes_of(name)[bool(file.pieces)] for name, file in files}
     sizes = {k: n for each in in_parallel(parts.store.list, prefixes) for k, n in each.items()}
 
     def is_lacking(part: Part) -> bool:
         objects = in_store(object_of(slot.prefix_of(name), file) for name, file in part.files)
         return bool(absent_keys(parts.store, [o for o in objects if sizes.get(o.key) != o.size]))
 
-    lacking = [node for node, part in enumerate(stored) if is_lacking(part)]
-    if lacking:
-        parts.withdraw(slot, lacking)
-    return bool(lacking)
+    named = {object_of(slot.prefix_of(name), file).key for name, file in files}
+    strays = [] if any(file.pieces for _, file in files) else sorted(sizes.keys() - named)
+    return [node for node, part in enumerate(stored) if is_lacking(part)], strays
 
 
 def _files_of(stored: Sequence[Part]) -> _Files:

@@ -28,6 +28,10 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 5.0  # seconds between two looks at a slot
 _STAGGER, _LONGEST_STAGGER = 0.05, 2.0
 
 
+class ClosedError(CkptflowError):
+    """Another host has made the save whole, or it was given up."""
+
+
 class Slots:
     """Of one run, as one host sees them."""
 
@@ -193,7 +197,7 @@ class Slots:
             if before and before.stamp == sent.stamp:
                 return False
             if not now or now.is_done or (before and not self._withdraw(slot, before)):
-                raise CkptflowError(f"{run.name}: {slot.unit} was closed meanwhile. Run again.")
+                raise ClosedError(f"{run.name}: {slot.unit} was closed meanwhile. Run again.")
             is_ahead = number not in now.unconfirmed  # else it only catches up
             is_begun = bool(before) or parts.has_announced(slot, number)
             ahead = self._ahead_by(now)

@@ -15,6 +15,7 @@ from ckptflow.hosts.assembling import assemble
 from ckptflow.hosts.matching import start_times
 from ckptflow.hosts.member import Member
 from ckptflow.hosts.sending import send_shares
+from ckptflow.hosts.slots import ClosedError
 from ckptflow.lineage.folders import recency
 from ckptflow.log import log
 from ckptflow.model.nodes import WRITER
@@ -112,7 +113,7 @@ def _offer_what_the_archive_lacks(member: Member, patience: float) -> None:
     rest = min(changed + timers.quiet - time.time(), timers.quiet)
     while parts.last_start() == start:
         sent = send_shares(member, "last two")
-        for error in sent.errors:
+        for error in (each for each in sent.errors if not isinstance(each, ClosedError)):
             raise error
         if rest > 0 and sent.newest in sent.unsent:
             time.sleep(rest)

@@ -101,6 +101,10 @@ class _Inference:
     def place(self, batch: Sequence[Version]) -> list[Version]:
         first = next(filter(_tells_the_step, batch), batch[0])
         earlier = [start for start in self._starts.values() if start.seen < first.arrival]
+        if first.writer == WRITER:  # saves of one arrival become whole one by one
+            earlier += [
+                s for s in self._starts.values() if s.is_inferred and s.seen == first.arrival
+            ]
         own = (start for start in earlier if self._covers(start, first))
         self._current = max(own, key=attrgetter("order"), default=None)
         saving = [start for start in self._starts.values() if start.writer]

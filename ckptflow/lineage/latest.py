@@ -11,6 +11,7 @@ from ckptflow.lineage.order import is_other_model
 from ckptflow.lineage.times import copy_time
 from ckptflow.lineage.tree import Tree
 from ckptflow.model.history import ArchiveView, Choice, DiskView, History
+from ckptflow.model.nodes import WRITER
 from ckptflow.model.saves import Available, Save
 from ckptflow.model.starts import Start
 from ckptflow.model.versions import Group, Version
@@ -80,7 +81,9 @@ def choose_latest(
             name for name, row in _last_of_name(history).items() if row.start in tree.held_back
         }
     reach = {start.id for start in starts if start.id not in tree.held_back}
-    own_first = chain(tree.branch(tip), reversed(history.saves)) if names else ()
+    # A host writes its pointer before the save is whole, so a namesake elsewhere is not meant.
+    elsewhere = (save for save in reversed(history.saves) if save.last.writer != WRITER)
+    own_first = chain(tree.branch(tip), elsewhere) if names else ()
     named = (save for save in own_first if save.last.start in reach)
     named = (save for save in named if any(row.name in names for row in save.versions))
     groups = (_led_by(names, group, history, pointers.here) for group in usable(named))
