@@ -139,7 +139,8 @@ def _compared_with_the_store(
         return bool(absent_keys(parts.store, [o for o in objects if sizes.get(o.key) != o.size]))
 
     named = {object_of(slot.prefix_of(name), file).key for name, file in files}
-    strays = [] if any(file.pieces for _, file in files) else sorted(sizes.keys() - named)
+    is_plain = named <= sizes.keys() and not any(file.pieces for _, file in files)
+    strays = sorted(sizes.keys() - named) if is_plain else []
     return [node for node, part in enumerate(stored) if is_lacking(part)], strays
 
 

@@ -62,7 +62,8 @@ def test_hosts_of_three_speeds_finish_the_same_saves(cluster, launch):
     assert len(cluster.steps()) >= 4 and cluster.steps()[-1] == 30
 
 
-@pytest.mark.parametrize("is_shared", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.slow
+@pytest.mark.parametrize("is_shared", [False, True])
 def test_one_hosts_nan_takes_all_back_to_the_last_good_save(cluster, launch, is_shared):
     cluster.disks = [cluster.disks[0]] * 2 if is_shared else cluster.disks
 
