@@ -64,6 +64,7 @@ def test_a_budget_holds_for_a_hosts_disk(cluster):
     assert sorted(path.name for path in cluster.disks[1].iterdir())[0] == "step_20"
 
 
+@pytest.mark.usefixtures("minio_server")  # a store without checksums has to be read
 def test_nobody_downloads_a_save_to_prune_or_to_judge_it(proxy):
     cluster = Cluster(Archive(proxy.location), with_floats, 3).save(10, 20).save(30, mark="nan")
     cluster.on_all("archive")
@@ -73,7 +74,7 @@ def test_nobody_downloads_a_save_to_prune_or_to_judge_it(proxy):
     assert [each.path.name for each in cluster.on_all("resume")] == ["step_20"] * 3
     cluster.on_all(*PRUNE)
 
-    assert len(proxy.seen("GET", "^[^?]*/_data/")) == before
+    assert [each.target for each in proxy.seen("GET", "^[^?]*/_data/")[before:]] == []
     assert [min(saved(disk))[:7] for disk in cluster.disks] == ["step_20"] * 3
 
 
@@ -210,7 +211,8 @@ def test_hosts_that_share_a_folder_send_each_byte_once(folder_archive, layout):
 
     cluster.save(10, on=[0])(0, "archive", status=None)
     cluster.save(10, on=[1], after=0).save(20)
-    assert ["stored" in cluster(node, "archive").out for node in (1, 0)] == [True, False]
+    sent = [cluster(node, "archive", "--json").json["runs"][0]["uploaded"] for node in (1, 0)]
+    assert [sum("20" in name for name in each) for each in sent] == [1, 0]
 
     assert (cluster.steps(), cluster.pending()) == ([10, 20], {})
     shutil.rmtree(cluster.disks[0])
@@ -272,7 +274,8 @@ def test_fewer_hosts_do_not_make_a_save_of_more_whole(folder_archive):
     cluster.save(10).on_all("archive")
     cluster.save(20).nodes = 2
 
-    assert cluster.resume_at_once() == ["step_10"] * 2
+    assert [each.path.name for each in cluster.on_all("resume")] == ["step_10"] * 2
+    cluster.on_all("archive")
     assert cluster.steps() == [10]
 
 
