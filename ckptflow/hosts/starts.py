@@ -46,10 +46,8 @@ def join_start(
         if start is None or _has_joined(start, member):
             return None
         state = load(run)
-        if not _still_holds(start, state, member):
+        if not _still_holds(start, state, member) or _was_left_open(start, member, state):
             return None
-        if start.repeats and _has_saved_since(start, member, state):
-            return None  # this host has run without joining it
         is_late = start.launch != node.launch or parts.start_age() > _PROMPT
         parts.join(start, member.seat._replace(mark="late") if is_late else member.seat)
         return start
@@ -156,15 +154,29 @@ def _has_joined(start: Start, member: Member) -> bool:
     return any(seat.number == member.node.number for seat in member.parts.joined(start.number))
 
 
-def _has_saved_since(start: Start, member: Member, state: RunState) -> bool:
-    """Whether any host has, as far as this one can tell."""
-    at = start_times(member.parts, start, member.run.workspace.now)[start.number]
+def _was_left_open(start: Start, member: Member, state: RunState) -> bool:
+    """By a launch that has run without this host joining it, as when a second rank has asked."""
+    if start.repeats:
+        return start.launch != member.node.launch or _has_saved_since(start, member, state)
+    is_running = start.by_exec or is_a_mate_ready(member, start)
+    return not is_running and _has_written_since(start, member, state)
+
+
+def _has_written_since(start: Start, member: Member, state: RunState) -> bool:
     names = {save.name for share in member.shares for save in share.checkpoints}
     # A host that shares the folder may have fetched these.
     known = {each for row in state.history.versions if row.name in names for each in stamps_in(row)}
     new = [file for share in member.shares for file in share.tensors if stamp(file) not in known]
+    now = member.run.workspace.now
+    return bool(new) and (
+        changed_at(member.run.scan, new) > start_times(member.parts, start, now)[start.number]
+    )
+
+
+def _has_saved_since(start: Start, member: Member, state: RunState) -> bool:
+    """Whether any host has, as far as this one can tell."""
     return (
-        bool(new and changed_at(member.run.scan, new) > at)
+        _has_written_since(start, member, state)
         or any(slot.until >= start.number for slot in member.parts.slots())
         or any(row.arrival > start.arrival for row in state.history.versions)
     )
