@@ -175,7 +175,11 @@ def test_read_only_credentials_are_enough(old, proxy, s3_server):
     old("verify", "[!d]*", "--deep")  # only a writer can take back the record of `damaged`
 
 
-@pytest.mark.parametrize("folder", sample(FOLDERS, "jobs/ash/two-writers"))
+# These hosts hold the part that a newer save lacks, and `resume` now sends it.
+AS_BEFORE = [each for each in FOLDERS if each not in ("jobs/elm/nodes", "jobs/elm/pieces-nodes")]
+
+
+@pytest.mark.parametrize("folder", sample(AS_BEFORE, "jobs/ash/two-writers"))
 def test_a_job_resumes_in_its_own_folder_as_before(at_home, folder):
     old = at_home(folder)
 
@@ -299,11 +303,12 @@ def test_a_killed_slim_is_finished_only_if_it_was_final(at_home, run, whole):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("run", ["nodes", "pieces-nodes"])
-def test_the_missing_host_completes_a_save(at_home, run):
+@pytest.mark.parametrize("command", sample(["archive", "resume"], "archive"))
+def test_the_missing_host_completes_a_save(at_home, run, command):
     old = at_home(*(folders := [f"jobs/ash/{run}", f"jobs/elm/{run}"]))
     assert [each["step"] for each in old("status", run, "--json").json["pending"]] == [30]
 
-    old.on(folders[1], "archive")
+    old.on(folders[1], command)
 
     for node, folder in enumerate(folders):
         path = old("resume", f"new{node}", "--name", run, "--node", f"{node}/2").path
