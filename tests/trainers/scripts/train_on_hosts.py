@@ -79,4 +79,5 @@ weights = [weight.full_tensor().tolist() for weight in model.parameters()]
 print(
     "\nresult", json.dumps([starts, hashlib.sha256(repr(weights).encode()).hexdigest()]), flush=True
 )
-dist.destroy_process_group()
+dist.barrier()
+os._exit(0)  # gloo may abort while Python shuts down
