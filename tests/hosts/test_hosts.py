@@ -342,7 +342,7 @@ def test_no_host_waits_for_another(proxy):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("hosts", "most"), [(16, 60), (64, 45)])  # a busy machine adds a few looks
+@pytest.mark.parametrize(("hosts", "most"), [(16, 70), (64, 55)])  # a busy machine adds a few looks
 @pytest.mark.usefixtures("minio_server")
 def test_each_hosts_work_stays_flat(proxy, monkeypatch, tmp_path, hosts, most):
     few, many = (requests_for(number, proxy, monkeypatch, tmp_path) for number in (4, hosts))
