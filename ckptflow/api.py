@@ -1,4 +1,4 @@
-"""Five commands as functions. They need no Prefect, and raise where a command exits 2 or 3.
+"""Some commands as functions. They need no Prefect, and raise where a command exits 2 or 3.
 
 Each imports what it needs when it is called, since every start of ckptflow imports this module.
 """
@@ -6,10 +6,10 @@ Each imports what it needs when it is called, since every start of ckptflow impo
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, SupportsFloat, TypedDict
 
 if TYPE_CHECKING:
     from ckptflow.pipeline.results import PassResult
@@ -106,7 +106,10 @@ def restore(
     catalog: Location | None = None,
     config: Location | None = None,
 ) -> Path:
-    """Fill a run folder with the latest or a chosen save. `step` without `copy` is a rollback."""
+    """Fill a run folder with the latest or a chosen save, such as "exp1@prod".
+
+    A step without `copy` is a rollback.
+    """
     from ckptflow.commands import restore as command
     from ckptflow.rules.selection import Selection
 
@@ -125,6 +128,32 @@ def restore(
     )
     assert isinstance(restored.path, Path)
     return restored.path
+
+
+@_needing_utf8_names()
+def score(
+    run: str,
+    scores: Mapping[str, SupportsFloat] | None = None,
+    /,
+    *,
+    step: int | None = None,
+    attempt: int | None = None,
+    checkpoint: str | None = None,
+    version: str | None = None,
+    mode: Literal["min", "max"] | None = None,
+    archive: Location | None = None,
+    catalog: Location | None = None,
+    config: Location | None = None,
+    **more: SupportsFloat,
+) -> None:
+    """Give a save scores, as a mapping or as in `score("exp1@500", mmlu=0.61)`."""
+    from ckptflow.commands import score as command
+    from ckptflow.rules.selection import Selection
+
+    flags = Selection(step=step, attempt=attempt, checkpoint=checkpoint, version=version)
+    command.score(
+        _workspace(config, archive, catalog), run, flags, {**(scores or {}), **more}, mode
+    )
 
 
 @_needing_utf8_names()

@@ -11,7 +11,9 @@ from ckptflow.archive.records import (
     DAMAGED,
     EVENTS,
     EXPIRED,
+    FORKS,
     MANIFESTS,
+    PINS,
     SLIMMED,
     DamageRecord,
     EventRecord,
@@ -106,6 +108,11 @@ class Ledger:
 
     def has(self, kind: Kind[T], name: str) -> bool:
         return name in self._sizes.get(kind.folder, ())
+
+    @property
+    def held(self) -> set[str]:
+        """The versions that a pin or a fork keeps in the archive."""
+        return {*self.names(PINS), *(name.partition("-")[0] for name in self.names(FORKS))}
 
     def read(self, kind: Kind[T], name: str) -> T | None:
         """None if it is gone. Raises `DamagedObjectError` if it is malformed."""

@@ -15,6 +15,7 @@ from ckptflow.model.checkpoints import (
     Role,
     StepKind,
 )
+from ckptflow.model.forks import Origin
 from ckptflow.model.health import Stamp
 from ckptflow.model.values import Values
 from ckptflow.model.versions import Place, TimeSource
@@ -187,6 +188,11 @@ class ManifestRecord(Record, frozen=True, omit_defaults=True):
 
 class PinRecord(Record, frozen=True):
     name: str
+    is_plain: bool = True  # False: it came with a name, and goes with it
+
+
+class ForkRecord(Record, frozen=True):
+    home: Text  # of the fork
 
 
 class DamageRecord(Record, frozen=True):
@@ -262,6 +268,7 @@ MANIFESTS = Kind("manifests", ManifestRecord)
 EXPIRED = Kind("expired", ManifestRecord)
 SLIMMED = Kind("slimmed", ManifestRecord)  # what is left of it; takes its manifest's place
 PINS = Kind("pins", PinRecord)
+FORKS = Kind("forks", ForkRecord)  # and a dash, and a hash of the fork's home
 MARKS = Kind("marks", MarkRecord)
 DAMAGED = Kind("damaged", DamageRecord)  # what `verify` found
 VALUES = Kind("values", ValuesRecord)  # those that the manifest lacks
@@ -269,6 +276,7 @@ VALUES = Kind("values", ValuesRecord)  # those that the manifest lacks
 RULINGS = Kind("rulings", RulingRecord)
 # Numbered, and only the newest counts.
 SNAPSHOTS = Kind("state", SnapshotRecord)
+ORIGINS = Kind("origin", Origin)
 FINISHED = Kind("finished", FinishedRecord)
 INHERITED = Kind("inherited", dict[str, Count])  # version -> bytes of pieces that outlived theirs
 # Named by a hash.

@@ -6,7 +6,7 @@ from ckptflow.archive.claims import CLAIMS, live_claims, read_claims
 from ckptflow.archive.layout import short_hash
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.manifest import Manifest, owner_of
-from ckptflow.archive.records import EXPIRED, INHERITED, MANIFESTS, PINS, Kind, ManifestRecord
+from ckptflow.archive.records import EXPIRED, INHERITED, MANIFESTS, Kind, ManifestRecord
 from ckptflow.errors import ColdObjectError, DamagedObjectError
 from ckptflow.log import log
 from ckptflow.stores.parallel import in_parallel
@@ -61,7 +61,7 @@ def _holders(ledger: Ledger, own_claim: str) -> set[_Holder]:
     holders |= {(v, MANIFESTS, False) for v in undecided if ledger.has(MANIFESTS, v)}
     return holders | {
         (v, EXPIRED, False)
-        for v in {*undecided, *returning, *ledger.names(PINS)}
+        for v in {*undecided, *returning, *ledger.held}
         if ledger.kind_of(v) is EXPIRED
     }
 

@@ -16,7 +16,6 @@ from ckptflow.archive.records import (
     FINISHED,
     MANIFESTS,
     MARKS,
-    PINS,
     SNAPSHOTS,
     VALUES,
     Kind,
@@ -58,7 +57,7 @@ def clutter_in(
     if cataloged and not ledger.has_claims:  # no expiry is under way
         gone = {row.id for row in cataloged.versions if row.expired_at is not None}
         gone = {v for v in gone if ledger.has(EXPIRED, v) and not ledger.has(MANIFESTS, v)}
-        gone -= set(ledger.names(PINS))  # a sweep may yet bring those back
+        gone -= ledger.held  # a sweep may yet bring those back
         names |= {kind: gone.intersection(ledger.names(kind)) for kind in _OF_A_VERSION}
     return names if sum(map(len, names.values())) >= AT_ONCE else {}
 

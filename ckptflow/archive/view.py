@@ -8,6 +8,8 @@ from typing import TypeVar
 from msgspec import msgpack
 from msgspec.structs import astuple
 
+from ckptflow.archive.holds import read_forks
+from ckptflow.archive.labels import read_namings, read_scores
 from ckptflow.archive.ledger import STATE_FILES, Ledger
 from ckptflow.archive.manifest import Manifest
 from ckptflow.archive.records import (
@@ -17,6 +19,7 @@ from ckptflow.archive.records import (
     FINISHED,
     FOLDERS,
     MANIFESTS,
+    ORIGINS,
     PINS,
     RULINGS,
     SLIMMED,
@@ -70,20 +73,20 @@ def read_archive(ledger: Ledger, known: History) -> ArchiveView:
     stored |= {name: ledger.data_uri(row) for name, row in as_stored.items() if name in stored}
     unreadable = {}
 
+    def attempt(what: str, action: Callable[[], T]) -> T | None:
+        try:
+            return action()
+        except DamagedObjectError as error:
+            unreadable[what] = f"{error}. Mend that file or delete it."
+            return None
+
     def read(kind: Kind[T], names: Sequence[str]) -> T | None:
         """The last of them."""
-        try:
-            return ledger.read(kind, names[-1]) if names else None
-        except DamagedObjectError as error:
-            unreadable[kind.folder] = f"{error}. Mend that file or delete it."
-            return None
+        return attempt(kind.folder, lambda: ledger.read(kind, names[-1])) if names else None
 
     snapshot = read(SNAPSHOTS, ledger.names(SNAPSHOTS))
     finished = read(FINISHED, ledger.names(FINISHED))
-    try:
-        starts = read_starts(ledger, known.starts)
-    except DamagedObjectError as error:
-        starts, unreadable["starts"] = [], f"{error}. Mend that file or delete it."
+    starts = attempt("starts", lambda: read_starts(ledger, known.starts)) or []
     writers = ledger.names(FOLDERS)
     reports = zip(writers, in_parallel(lambda name: read(FOLDERS, [name]), writers), strict=True)
     rulings = in_parallel(lambda name: read(RULINGS, [name]), ledger.names(RULINGS))
@@ -101,6 +104,10 @@ def read_archive(ledger: Ledger, known: History) -> ArchiveView:
         folders=[_report(writer, record) for writer, record in reports if record],
         values=_late_values(ledger, [*known.versions, *rows]),
         rulings=[_ruling(record) for record in rulings if record],
+        scores=attempt("scores", partial(read_scores, ledger)) or {},
+        namings=attempt("namings", partial(read_namings, ledger)) or [],
+        origin=read(ORIGINS, ledger.names(ORIGINS)),
+        forks=read_forks(ledger),
         finished_at=finished.at if finished else None,
         unreadable=unreadable,
         inherited=read_inherited(ledger),

@@ -103,6 +103,7 @@ class LastPass:
     seen_at: float | None = None  # when the last look at the folder that was recorded began
     access: Access | None = None  # of the run's rows
     starts: tuple[Start, ...] = ()
+    tensors: tuple[str, ...] = ()  # a digest of each of the run's files in that table
 
     @property
     def last_seen(self) -> float | None:

@@ -24,7 +24,6 @@ from ckptflow.archive.records import (
     Record,
     Time,
 )
-from ckptflow.catalog.views import START_COLUMNS
 from ckptflow.errors import AccessDeniedError, DamagedObjectError
 from ckptflow.log import log
 from ckptflow.model.access import PRIVATE, Access
@@ -60,12 +59,12 @@ _ADDED = {
         "checkable": "BOOLEAN",
     },
     "files": {"dropped": "BOOLEAN"},
-    "metrics": {"mode": "VARCHAR"},
+    "metrics": {"mode": "VARCHAR", "is_score": "BOOLEAN"},
     "findings": {"acknowledged_at": "TIMESTAMPTZ"},
 }
 # What they hold then, if not null.
 _IF_ABSENT = {"arrival": 0, "outvoted": False, "job": 0, "writer": "", "save_id": ""}
-_IF_ABSENT |= {"compressed": False, "dropped": False, "checkable": True}
+_IF_ABSENT |= {"compressed": False, "dropped": False, "checkable": True, "is_score": False}
 # A history works these out by itself, so only queries need them.
 _DERIVED = {
     "stored_bytes": "if(archive_uri IS NULL, NULL, size_bytes)",
@@ -81,17 +80,6 @@ def table_with_all_columns(name: str, table: "pa.Table") -> "pa.Table":
         field, values = SCHEMAS[name].field(column), [_IF_ABSENT.get(column)] * len(table)
         table = table.append_column(field, array_of(values, field.type))
     return table
-
-
-def may_be_missing(table: str) -> bool:
-    """A run that an old release cataloged last has no such file."""
-    return table == "starts"
-
-
-def query_without_starts() -> str:
-    columns = {"run": "VARCHAR"} | START_COLUMNS
-    nulls = ", ".join(f'NULL::{kind} AS "{name}"' for name, kind in columns.items())
-    return f"SELECT {nulls} WHERE false"
 
 
 def query_with_all_columns(name: str, query: str, schemas: list[bytes]) -> str:

@@ -3,20 +3,17 @@
 import os
 import re
 from base64 import b64decode
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ckptflow.archive.layout import CATALOG_FORMAT, require_known_format
-from ckptflow.catalog.old_formats import (
-    may_be_missing,
-    query_with_all_columns,
-    query_without_starts,
-)
-from ckptflow.catalog.run_tables import damaged, table_key
-from ckptflow.catalog.views import FORMAT_FIELD
+from ckptflow.catalog.old_formats import query_with_all_columns
+from ckptflow.catalog.run_tables import damaged, keys_in
+from ckptflow.catalog.tensor_files import figures_in
+from ckptflow.catalog.views import DERIVED, FORMAT_FIELD
 from ckptflow.model.history import History
 from ckptflow.stores.base import Store
 
@@ -50,8 +47,10 @@ class QueryFiles:
 
     def checked_query(self, table: str, connection: "Connection") -> str:
         """The SQL that reads them all. Raises if one has no format version, or a newer one."""
-        if may_be_missing(table) and not self.uris:
-            return query_without_starts()
+        if table in DERIVED and not self.uris:
+            columns = ({"run": "VARCHAR"} | DERIVED[table]).items()
+            nulls = ", ".join(f'NULL::{kind} AS "{name}"' for name, kind in columns)
+            return f"SELECT {nulls} WHERE false"
         paths = _sql_list(self.uris)
         versions, schemas = _footers(connection, paths)
         known = (
@@ -106,8 +105,7 @@ def _footers(connection: "Connection", paths: str) -> list[dict[bytes, int]]:
 
 def list_keys(store: Store, table: str, run: str | None = None) -> list[str]:
     if run is not None:
-        key = table_key(table, run)
-        return [key] if store.head(key) and not store.is_closed(key) else []
+        return [key for key in keys_in(store, table, run) if not store.is_closed(key)]
     return [
         key
         for key in store.list(f"{table}/")
@@ -148,7 +146,7 @@ def copied(store: Store, keys: list[str], folder: Path) -> QueryFiles:
 
 
 def written(
-    histories: Mapping[str, History], tables: Iterable[str], folder: Path
+    histories: Mapping[str, History], tables: Collection[str], folder: Path
 ) -> list[tuple[str, str]]:
     """Private files for runs that the catalog lags behind: each table's name, and a path."""
     if not histories:
@@ -156,9 +154,12 @@ def written(
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    from ckptflow.catalog.tables import to_tables
+    from ckptflow.catalog.tables import tensors_table, to_tables
 
     of_runs = [to_tables(run, history) for run, history in histories.items()]
+    for own, (run, history) in zip(of_runs, histories.items(), strict=True):
+        if "tensors" in tables:  # of the versions that the catalog lacks
+            own["tensors"] = tensors_table(run, [(v, figures_in(v)) for v in history.versions])
     files = [(table, str(folder / f"newer-{table}.parquet")) for table in tables]
     for table, path in files:
         pq.write_table(pa.concat_tables(each[table] for each in of_runs), path)

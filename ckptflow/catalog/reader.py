@@ -14,10 +14,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from ckptflow.archive.format_version import format_of
 from ckptflow.archive.layout import run_prefix
 from ckptflow.catalog.last_pass import read_last_pass
-from ckptflow.catalog.old_formats import may_be_missing
 from ckptflow.catalog.query_files import QueryFiles, copied, in_place, list_keys, written
 from ckptflow.catalog.run_tables import damaged, table_key
-from ckptflow.catalog.views import TABLES, VIEWS, named_in, tables_behind, view_query
+from ckptflow.catalog.views import DERIVED, TABLES, VIEWS, named_in, tables_behind, view_query
 from ckptflow.config.loading import read_settings
 from ckptflow.errors import AccessDeniedError, CkptflowError, RebuildableError, UsageError
 from ckptflow.model.access import OPEN, PRIVATE, Access, narrowest
@@ -171,8 +170,9 @@ class Catalog:
         self._has_archive()
 
         def keys_of(table: str) -> list[str]:
-            # A history that was read from the catalog alone has no starts.
-            hidden = {table_key(table, n) for n in newer if table != "starts" or newer[n].starts}
+            # A history that was read from the catalog alone has no starts, and no names.
+            replaced = (n for n in newer if table not in DERIVED or newer[n].starts)
+            hidden = {table_key(table, name) for name in replaced if table != "tensors"}
             return [key for key in list_keys(self._store, table, run) if key not in hidden]
 
         cataloged = keys_of("checkpoints")
@@ -185,7 +185,7 @@ class Catalog:
         for table in tables_behind(names):
             keys[table] = cataloged if table == "checkpoints" else keys_of(table)
             due = {table + key.removeprefix("checkpoints") for key in cataloged}
-            if (lost := due.difference(keys[table])) and not may_be_missing(table):
+            if (lost := due.difference(keys[table])) and table not in DERIVED:
                 raise damaged(self._store.uri(min(lost)), "it is missing")
         return keys
 

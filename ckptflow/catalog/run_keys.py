@@ -6,16 +6,20 @@ from typing import get_args
 from ckptflow.archive.layout import run_token, short_hash
 from ckptflow.catalog.failures import FailureNotes
 from ckptflow.catalog.last_pass import note_key, read_last_pass, write_last_pass
-from ckptflow.catalog.run_tables import RunTables, table_key
+from ckptflow.catalog.run_tables import RunTables, keys_in, table_key
 from ckptflow.catalog.told_notes import Receiver, read_stamps, write_stamps
 from ckptflow.catalog.views import TABLES
 from ckptflow.model.access import OPEN
 from ckptflow.stores.base import Store
 
 
-def keys_of_run(run: str) -> list[str]:
+def keys_of_run(catalog: Store, run: str) -> list[str]:
     notes = (note_key(run, kind) for kind in ("", *get_args(Receiver)))
-    return [*(table_key(table, run) for table in TABLES), *notes]
+    return [
+        *(table_key(table, run) for table in TABLES),
+        *keys_in(catalog, "tensors", run)[1:],
+        *notes,
+    ]
 
 
 def remove_run(catalog: Store, run: str) -> None:
@@ -23,6 +27,8 @@ def remove_run(catalog: Store, run: str) -> None:
     first, *others = (table_key(table, run) for table in TABLES)
     catalog.delete([first])
     notes = [key for key in catalog.list("_passes/") if key.endswith(f"/{run_token(run)}.json")]
+    for key in reversed(keys_in(catalog, "tensors", run)[1:]):  # each is found by those before it
+        catalog.delete([key])
     catalog.delete([*others, *notes])
     FailureNotes(catalog).remove(run)
     for receiver in get_args(Receiver):

@@ -5,11 +5,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from io import BytesIO
+from itertools import count, takewhile
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 from ckptflow.archive.layout import CATALOG_FORMAT, require_known_format, run_token
 from ckptflow.catalog.old_formats import table_with_all_columns
-from ckptflow.catalog.views import FORMAT_FIELD, TABLES
+from ckptflow.catalog.views import DERIVED, FORMAT_FIELD, TABLES
 from ckptflow.errors import AccessDeniedError, RebuildableError
 from ckptflow.model import shelved
 from ckptflow.model.access import OPEN, Access
@@ -28,8 +29,21 @@ def damaged(where: str, cause: object) -> RebuildableError:
     return RebuildableError(f"{where} cannot be read: {str(cause).rstrip('. ')}.")
 
 
-def table_key(table: str, run: str) -> str:
-    return f"{table}/{run_token(run)}.parquet"
+def table_key(table: str, run: str, number: int = 0) -> str:
+    return f"{table}/{run_token(run)}{f'.{number}' if number else ''}.parquet"
+
+
+def keys_in(store: Store, table: str, run: str) -> list[str]:
+    """The run's files. Only `tensors` can have several."""
+    numbers = count() if table == "tensors" else [0]
+    return list(takewhile(store.head, (table_key(table, run, number) for number in numbers)))
+
+
+def as_parquet(table: "pa.Table") -> bytes:
+    import pyarrow.parquet as pq
+
+    pq.write_table(table, sink := BytesIO(), compression="zstd", write_page_checksum=True)
+    return sink.getvalue()
 
 
 class RunTables(NamedTuple):
@@ -56,8 +70,7 @@ class RunTables(NamedTuple):
         from ckptflow.catalog.tables import from_tables
 
         tables, damage = {}, None
-        # The rows of `starts` follow from the archive's records, and are never read back.
-        for name in (each for each in TABLES if each not in ("files", "starts")):
+        for name in (each for each in TABLES if each not in ("files", *DERIVED)):
             data = checkpoints if name == "checkpoints" else self.store.get(self.key(name))
             try:
                 tables[name] = table_with_all_columns(name, self._decode(name, data))
@@ -135,7 +148,15 @@ class RunTables(NamedTuple):
             write_files(buffer := BytesIO())
             self._replace_file("files", buffer.getvalue(), access)
         for name, table in tables.items():
-            self._write_table(name, table, access)
+            if name != "names" or history.namings:
+                self._write_table(name, table, access)
+
+    def read_tensors(self, number: int) -> "pa.Table | None":
+        """One of the run's files, if it is there and sound."""
+        key = table_key("tensors", self.run, number)
+        with suppress(RebuildableError, AccessDeniedError):
+            return self._decode("tensors", self.store.get(key))
+        return None
 
     def copy_starts(self, source: "RunTables", access: Access) -> None:
         """Under this run's name. If they cannot be read, the next pass writes them."""
@@ -150,10 +171,7 @@ class RunTables(NamedTuple):
             self._write_table("starts", table, access)
 
     def _write_table(self, name: str, table: "pa.Table", access: Access) -> None:
-        import pyarrow.parquet as pq
-
-        pq.write_table(table, sink := BytesIO(), compression="zstd", write_page_checksum=True)
-        self._replace_file(name, sink.getvalue(), access)
+        self._replace_file(name, as_parquet(table), access)
 
     def _replace_file(self, table: str, data: bytes, access: Access) -> None:
         if self.store.is_closed(self.key(table)) or self.store.get(self.key(table)) != data:

@@ -1,9 +1,9 @@
-"""The six tables. Columns may be added, never renamed or removed."""
+"""The tables. Columns may be added, never renamed or removed."""
 
 import pyarrow as pa
 
 from ckptflow.archive.layout import CATALOG_FORMAT
-from ckptflow.catalog.views import FORMAT_FIELD, START_COLUMNS
+from ckptflow.catalog.views import DERIVED, FORMAT_FIELD
 
 TIME = pa.timestamp("us", tz="UTC")
 _TEXT, _WHOLE, _REAL, _FLAG = pa.string(), pa.int64(), pa.float64(), pa.bool_()
@@ -105,7 +105,13 @@ SCHEMAS: dict[str, pa.Schema] = {
         acknowledged_at=TIME,
     ),
     "metrics": _schema(
-        name=_TEXT, version=_TEXT, step=_WHOLE, metric=_TEXT, value=_REAL, mode=_TEXT
+        name=_TEXT,
+        version=_TEXT,
+        step=_WHOLE,
+        metric=_TEXT,
+        value=_REAL,
+        mode=_TEXT,
+        is_score=_FLAG,
     ),
     "events": _schema(
         name=_TEXT,
@@ -116,5 +122,8 @@ SCHEMAS: dict[str, pa.Schema] = {
         host=_TEXT,
         id=_TEXT,
     ),
-    "starts": _schema(**{name: _FROM_SQL[kind] for name, kind in START_COLUMNS.items()}),
+    **{
+        table: _schema(**{name: _FROM_SQL[kind] for name, kind in columns.items()})
+        for table, columns in DERIVED.items()
+    },
 }

@@ -20,7 +20,7 @@ def start_rows(run: str, history: History) -> list[Row]:
     tree = Tree(history)
     starts = [start for start in history.starts if start.is_launch or tree.saves[start.id]]
     rows = [
-        _as_recorded(run, start) | {"number": number, "saves": len(tree.saves[start.id])}
+        _as_recorded(run, start, history) | {"number": number, "saves": len(tree.saves[start.id])}
         for number, start in enumerate(starts, 1)
     ]
     # Until the last start has saved or ended, nothing tells that its job has run at all.
@@ -32,11 +32,14 @@ def start_rows(run: str, history: History) -> list[Row]:
     return rows
 
 
-def _as_recorded(run: str, start: Start) -> Row:
+def _as_recorded(run: str, start: Start, history: History) -> Row:
     row: Row = {"start_id": start.id, "made_by": start.by, "inferred": start.is_inferred}
     row |= {"host": start.place.host, "user": start.user}
     row |= {"started_at": start.started_at, "ready_at": start.ready_at}
-    if parent := start.parent:
+    if (origin := history.origin) and history.begins_the_fork(start):
+        row |= {"parent_run": origin.run, "parent_name": origin.name}
+        row |= {"parent_step": origin.step, "parent_version": origin.versions[0]}
+    elif parent := start.parent:
         row |= {"parent_run": run, "parent_name": parent.name}
         row |= {"parent_step": parent.step, "parent_version": parent.version}
     return row | _ending(start.end)
@@ -89,6 +92,8 @@ class _Accounts:
             saves, kept = self._saves(start), self._saves(start, self._kept.get(start.id, 0))
             steps = self._steps(saves)
             given = (start.parent.step or 0) if start.parent else 0
+            if (origin := self._tree.history.origin) and not start.parent:
+                given = origin.step or 0
             base = given if steps and given <= steps[0] else 0
             thrown = max(steps, default=0) - max(self._steps(kept), default=base)
             row: Row = {"discarded_steps": max(thrown, 0)} | _ending(end)

@@ -19,6 +19,8 @@ from ckptflow.model.checkpoints import FINAL_MODEL, Checkpoint, Mode, Problem
 from ckptflow.model.findings import Finding
 from ckptflow.model.health import Diagnosis
 from ckptflow.model.history import Choice, Event, History
+from ckptflow.model.labels import Score
+from ckptflow.model.tensors import Figures
 from ckptflow.model.values import Values
 from ckptflow.model.versions import Place, Presence, Version
 
@@ -30,6 +32,11 @@ Getters = dict[str, Callable[[Any], Any]]
 
 def _source_path(row: Version) -> str:
     return row.place.path if row.name == FINAL_MODEL else f"{row.place.path}/{row.name}"
+
+
+def _summary(values: Values) -> str:
+    brief = dataclasses.replace(values, figures="") if values.figures else values
+    return msgspec.json.encode(brief).decode()
 
 
 _CHECKPOINT: Getters = {
@@ -45,7 +52,7 @@ _CHECKPOINT: Getters = {
     "health_reason": attrgetter("diagnosis.reason"),
     "parameter_count": lambda row: row.values and row.values.parameters,
     "parameter_norm": lambda row: row.values and row.values.norm,
-    "tensor_summary": lambda row: row.values and msgspec.json.encode(row.values).decode(),
+    "tensor_summary": lambda row: row.values and _summary(row.values),
     "inherited_bytes": lambda row: row.inherited_bytes if row.stored else None,
     "slimmed_at": lambda row: row.slimming and row.slimming.at,
 }
@@ -84,16 +91,45 @@ def findings_table(run: str, findings: Sequence[Finding]) -> pa.Table:
     return _table("findings", run, findings, closed)
 
 
+def tensors_table(run: str, found: Sequence[tuple[Version, Sequence[Figures]]]) -> pa.Table:
+    schema, figures = SCHEMAS["tensors"], [each for _, own in found for each in own]
+    rows = [row for row, own in found for _ in own]
+    columns: dict[str, list[Any]] = {"run": [run] * len(rows), "version": [v.id for v in rows]}
+    columns["step"] = [row.step for row in rows]
+    columns |= {name: [each[at] for each in figures] for at, name in enumerate(Figures._fields)}
+    return pa.Table.from_arrays([array_of(columns[f.name], f.type) for f in schema], schema=schema)
+
+
+def _name_rows(history: History) -> list[Row]:
+    rows, current = list[Row](), dict[str, Row]()
+    for name, versions, at, user, host in history.namings:
+        current.pop(name, {})["removed_at"] = at
+        if versions:
+            row = history.version(versions[0])
+            current[name] = {"name": name, "version": versions[0], "named_at": at}
+            current[name] |= {"user": user, "host": host}
+            current[name] |= {"checkpoint": row.name, "step": row.step} if row else {}
+            rows.append(current[name])
+    return rows
+
+
 def to_tables(run: str, history: History) -> dict[str, pa.Table]:
-    """All but `files`, in the order to write them: a checkpoint's row comes after the others."""
+    """All but `files` and `tensors`, in the order to write them: `checkpoints` comes last."""
     metrics: list[Row] = [
         {"name": row.name, "version": row.id, "step": row.step}
-        | {"metric": metric, "value": value, "mode": dict(row.checkpoint.modes).get(metric)}
+        | {
+            "metric": metric,
+            "value": value,
+            "mode": modes.get(metric),
+            "is_score": metric in scored,
+        }
         for row in history.versions
-        for metric, value in row.checkpoint.metrics
+        for modes, scored in [(row.modes, {each.metric for each in row.scores})]
+        for metric, value in row.metrics.items()
     ]
     return {
         "starts": _table_of_rows("starts", run, start_rows(run, history)),
+        "names": _table_of_rows("names", run, _name_rows(history)),
         "metrics": _table_of_rows("metrics", run, metrics),
         "findings": findings_table(run, history.findings),
         "events": _table("events", run, history.events, {}),
@@ -123,7 +159,12 @@ def _versions_in(
     table: pa.Table, metrics: pa.Table, lists: Mapping[str, FileList]
 ) -> Iterator[Version]:
     values, modes = dict[str, list[tuple[str, float]]](), dict[str, list[tuple[str, Mode]]]()
-    for row in _rows(metrics, "version", "metric", "value", "mode"):
+    scores: dict[str, list[Score]] = {}
+    for row in _rows(metrics, "version", "metric", "value", "mode", "is_score"):
+        if row["is_score"]:
+            score = Score(row["metric"], row["value"], row["mode"])
+            scores.setdefault(row["version"], []).append(score)
+            continue
         values.setdefault(row["version"], []).append((row["metric"], row["value"]))
         if row["mode"]:
             modes.setdefault(row["version"], []).append((row["metric"], row["mode"]))
@@ -157,6 +198,7 @@ def _versions_in(
         of_version["presence"] = (Presence(Place(row["host"], row["run_path"]), row["on_disk"]),)
         of_version["start"] = row["start_id"] or ""
         of_version["lacked"] = tuple(json.loads(lacked)) if (lacked := of_version["lacked"]) else ()
+        of_version["scores"] = tuple(scores.get(row["version"], ()))
         version = Version(row["version"], checkpoint, digests=digests, **of_version)
         if row["slimmed_at"] is not None:
             version = as_slimmed(version, row["slimmed_at"], row["file_count"], row["size_bytes"])

@@ -15,9 +15,10 @@ TABLES = {
     "metrics": "a metric of a version",
     "events": "something that ckptflow did",
     "starts": "a launch of a job, how it ended, and what its time went into",
+    "names": "a name that a save has or had",
+    "tensors": "a tensor of a version, or a layer of a very large model",
 }
-# In DuckDB's types, since a query needs them also where the catalog has no such file yet.
-START_COLUMNS = {
+_START_COLUMNS = {
     "start_id": "VARCHAR",
     "number": "BIGINT",
     **dict.fromkeys(("parent_run", "parent_name"), "VARCHAR"),
@@ -30,6 +31,25 @@ START_COLUMNS = {
     **dict.fromkeys(("saves", "discarded_steps"), "BIGINT"),
     **dict.fromkeys(("waiting_seconds", "resuming_seconds", "training_seconds"), "DOUBLE"),
     **dict.fromkeys(("redone_seconds", "paused_seconds"), "DOUBLE"),
+}
+# The tables that follow from the archive's records, are never read back, and may have no file.
+# In DuckDB's types, since a query needs them then too.
+DERIVED = {
+    "starts": _START_COLUMNS,
+    "names": {
+        **dict.fromkeys(("name", "checkpoint", "version"), "VARCHAR"),
+        "step": "BIGINT",
+        **dict.fromkeys(("named_at", "removed_at"), "TIMESTAMPTZ"),
+        **dict.fromkeys(("user", "host"), "VARCHAR"),
+    },
+    "tensors": {
+        "version": "VARCHAR",
+        "step": "BIGINT",
+        **dict.fromkeys(("tensor", "layer", "kind"), "VARCHAR"),
+        "elements": "BIGINT",
+        **dict.fromkeys(("norm", "max_abs"), "DOUBLE"),
+        **dict.fromkeys(("nonfinite", "fingerprint"), "BIGINT"),
+    },
 }
 VIEWS = {
     "runs": "a run",

@@ -51,6 +51,10 @@ def exec(
     *command: Annotated[str, Parameter(help="The training command, after --.")],
     name: Name = None,
     node: NodeOption = None,
+    from_: Annotated[
+        str | None,
+        Parameter(name="--from", metavar="SAVE", help="Start a new run from RUN@STEP: a fork."),
+    ] = None,
     on_resume: OnResume = None,
     restarts: Annotated[
         int, Parameter(help="Resume this many times after a crash, a NaN or a hang (0).")
@@ -111,6 +115,8 @@ def exec(
             node=work.node and work.node._replace(is_renumbered=arguments.renumbers_hosts),
             before=before,
             launch=admission.launch(by, workspace.now()),
+            parent=from_,
+            takes_a_path=arguments.names_the_path,
         )
         if restored.in_the_way and not arguments.names_the_save:
             raise CkptflowError(

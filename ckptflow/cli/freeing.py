@@ -14,6 +14,7 @@ from ckptflow.cli.options import (
     Rules,
     Run,
     Runs,
+    Save,
     Size,
     Sources,
     Transfer,
@@ -133,34 +134,53 @@ Checkpoint = Annotated[str | None, Parameter(help="Short for --checkpoint.", sho
 
 
 def pin(
-    run: Run, name: Checkpoint = None, /, *, which: Which = Which(), common: Common = Common()
+    run: Save,
+    name: Checkpoint = None,
+    /,
+    *,
+    as_: Annotated[
+        str | None,
+        Parameter(name="--as", metavar="NAME", help="Name it, for RUN@NAME. A name in use moves."),
+    ] = None,
+    which: Which = Which(),
+    common: Common = Common(),
 ) -> int:
-    """Exempt a version from prune and expire.
+    """Exempt a save from prune and expire, and give it a name.
 
-    Example: ckptflow pin exp1 --step 5000
+    Example: ckptflow pin exp1@5000 --as prod
     """
-    return _set_pin(run, name, which, common, pinned=True)
+    return _set_pin(run, name, which, common, as_, True)
 
 
 def unpin(
-    run: Run, name: Checkpoint = None, /, *, which: Which = Which(), common: Common = Common()
+    run: Save, name: Checkpoint = None, /, *, which: Which = Which(), common: Common = Common()
 ) -> int:
-    """Take a pin off.
+    """Take a save's pin and names off. RUN@NAME takes only that name off, with its own pin.
 
-    Example: ckptflow unpin exp1 --checkpoint checkpoint-5000
+    Example: ckptflow unpin exp1@5000
     """
-    return _set_pin(run, name, which, common, pinned=False)
+    return _set_pin(run, name, which, common, None, False)
 
 
-def _set_pin(run: str, name: str | None, which: Which, common: Common, *, pinned: bool) -> int:
+def _set_pin(
+    save: str, checkpoint: str | None, which: Which, common: Common, name: str | None, pinned: bool
+) -> int:
     from ckptflow.commands.pin import set_pin
     from ckptflow.rules.selection import Selection
 
-    selection = Selection(**vars(replace(which, checkpoint=name) if name else which))
-    rows = set_pin(common.workspace(), run, selection, pinned)
+    flags = Selection(**vars(replace(which, checkpoint=checkpoint) if checkpoint else which))
+    run, rows, names, before = set_pin(common.workspace(), save, flags, pinned, name)
     versions = [{"name": row.name, "version": row.id} for row in rows]
-    lines = (f"{'Pinned' if pinned else 'Unpinned'} {row.name} (version {row.id})." for row in rows)
-    common.answer({"run": run, "pinned": pinned, "versions": versions}, *lines)
+    lines = [
+        f"{'Pinned' if pinned else 'Still pinned:' if row.pinned else 'Unpinned'} {row.name} "
+        f"(version {row.id})."
+        for row in rows
+    ]
+    moved = f", and no longer {before.name}" if before else ""
+    meaning = f"is {rows[0].name}{moved}" if pinned else "names no save now"
+    lines += [f"{run}@{each} {meaning}." for each in names]
+    as_json = {"run": run, "pinned": rows[0].pinned, "versions": versions, "names": names}
+    common.answer(as_json, *lines)
     return 0
 
 

@@ -6,9 +6,9 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from ckptflow.cli.options import Common, Run, Runs, Whole
+from ckptflow.cli.options import Common, Mode, Runs, Save, Whole
 from ckptflow.cli.output.terminal import print_json
-from ckptflow.text import count, printable, some
+from ckptflow.text import count, figure, printable, some
 
 Reason = Annotated[str | None, Parameter(help="Why; it is shown wherever the saves are.")]
 
@@ -22,7 +22,7 @@ class Saves:
 
 
 def reject(
-    run: Run, /, *, saves: Saves = Saves(), reason: Reason = None, common: Common = Common()
+    run: Save, /, *, saves: Saves = Saves(), reason: Reason = None, common: Common = Common()
 ) -> int:
     """Mark saves as bad, so that no machine resumes from them. Later saves are not affected.
 
@@ -32,11 +32,11 @@ def reject(
 
 
 def accept(
-    run: Run, /, *, saves: Saves = Saves(), reason: Reason = None, common: Common = Common()
+    run: Save, /, *, saves: Saves = Saves(), reason: Reason = None, common: Common = Common()
 ) -> int:
     """Mark saves as good, whatever their values show. It undoes `reject`.
 
-    Example: ckptflow accept exp1 --step 4300
+    Example: ckptflow accept exp1@4300
     """
     return _rule(run, saves, reason, common, accept=True)
 
@@ -46,7 +46,7 @@ def _rule(run: str, saves: Saves, reason: str | None, common: Common, *, accept:
 
     chosen = ruling.Saves(**vars(saves))
     result = ruling.rule(common.workspace(), run, chosen, accept=accept, reason=reason)
-    latest = result.latest[0].name if result.latest else None
+    run, latest = result.run, result.latest[0].name if result.latest else None
     versions = [{"name": row.name, "version": row.id} for row in result.versions]
     health, verb = ("good", "Accepted") if accept else ("bad", "Rejected")
     common.answer(
@@ -54,6 +54,34 @@ def _rule(run: str, saves: Saves, reason: str | None, common: Common, *, accept:
         f"{verb} {some(dict.fromkeys(row.name for row in result.versions))}.",
         f"{run} resumes from {latest or 'no save'}.",
     )
+    return 0
+
+
+def score(
+    run: Save,
+    /,
+    *scores: Annotated[str, Parameter(help="NAME=VALUE, such as mmlu=0.61.")],
+    step: Annotated[Whole, Parameter(help="The save at this step.")] = None,
+    attempt: Annotated[Whole, Parameter(help="With a step; else the newest.")] = None,
+    checkpoint: Annotated[str | None, Parameter(help="The save of this name.")] = None,
+    version: Annotated[str | None, Parameter(help="The save of this version.")] = None,
+    mode: Mode = None,
+    common: Common = Common(),
+) -> int:
+    """Give a save scores. They count like the trainer's metrics, and no data is copied.
+
+    Example: ckptflow score exp1@5000 mmlu=0.61
+    """
+    from ckptflow.commands import score as command
+    from ckptflow.rules.selection import Selection
+
+    flags = Selection(step=step, attempt=attempt, checkpoint=checkpoint, version=version)
+    result = command.score(common.workspace(), run, flags, command.parse_scores(scores), mode)
+    lines = (
+        f"{row.name} of {result.run}: {some(f'{name}={figure(v)}' for name, v in values.items())}"
+        for row, values in result.saves
+    )
+    common.answer(result.summary(), *lines)
     return 0
 
 

@@ -21,15 +21,15 @@ from ckptflow.text import run_name, without_controls
 _COMMANDS = {
     ("Keep checkpoints safe", "keeping"): ("exec", "watch", "run", "check", "archive", "verify"),
     ("Get them back", "restoring"): ("latest", "resume", "restore", "rollback", "rebuild"),
-    ("Judge them", "judging"): ("reject", "accept", "ack"),
+    ("Judge them", "judging"): ("score", "reject", "accept", "ack"),
     ("Free space", "freeing"): ("prune", "expire", "slim", "pin", "unpin", "forget"),
-    ("See what happened", "viewing"): ("status", "report", "query", "rename"),
+    ("See what happened", "viewing"): ("status", "report", "diff", "query", "rename"),
     ("Run unattended", "unattended"): ("init", "doctor", "serve", "deploy", "finish"),
 }
 _MODULES = {"exec": "exec", "watch": "exec"}
 _LIBRARIES: dict[str, tuple[Purpose, ...]] = {
     **dict.fromkeys(("run", "serve", "deploy"), ("flows", "suite")),
-    **dict.fromkeys(("status", "query"), ("queries",)),
+    **dict.fromkeys(("status", "query", "diff"), ("queries",)),
     "check": ("suite",),
     "report": ("queries", "charts"),
 }
@@ -68,7 +68,9 @@ def _spell_run_names(given: BoundArguments) -> None:
     """So that a run can be given as its folder is called, whatever bytes that holds."""
     flags = given.kwargs.keys()  # a `name` that is no flag is a checkpoint's
     for key, value in given.arguments.items():
-        if value and (key in ("run", "runs", "old", "new") or (key == "name" and key in flags)):
+        if value and (
+            key in ("run", "runs", "old", "new", "from_") or (key == "name" and key in flags)
+        ):
             is_one = isinstance(value, str)
             given.arguments[key] = run_name(value) if is_one else tuple(map(run_name, value))
 

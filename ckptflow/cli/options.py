@@ -58,6 +58,9 @@ Sources = Annotated[
 ]
 Folder = Annotated[str, Parameter(help="The folder or s3:// prefix that the trainer saves into.")]
 Run = Annotated[str, Parameter(help="The run's name, as `status` shows it.")]
+Save = Annotated[
+    str, Parameter(help="RUN@STEP, RUN@NAME or RUN@latest; or a run, with a flag for the save.")
+]
 Runs = Annotated[str, Parameter(help="A run's name, a tree's name, or a pattern like 'sweep/*'.")]
 LeftOut = Annotated[bool, Parameter(help="List what lies in a run's folder and is not archived.")]
 Apply = Annotated[bool, Parameter(help="Delete. Without it, only the plan is printed.")]

@@ -11,7 +11,7 @@ from ckptflow.cli.options import (
     Name,
     NodeOption,
     Rank,
-    Run,
+    Save,
     Transfer,
     WeightsOnly,
     Which,
@@ -80,7 +80,10 @@ def resume(
 def restore(
     run: Annotated[
         str,
-        Parameter(help="The run's name or former folder; with --best, also a tree or a pattern."),
+        Parameter(
+            help="RUN@STEP, RUN@NAME, or a run's name or former folder; with --best, also a tree "
+            "or a pattern."
+        ),
     ],
     /,
     *,
@@ -100,7 +103,7 @@ def restore(
 ) -> int:
     """Fill a run folder with the latest and the trainer's best; print the path to resume from.
 
-    With --step it is a rollback: that save is the latest even while its job runs. --copy
+    With a step it is a rollback: that save is the latest even while its job runs. --copy
     fetches it without that.
 
     Example: ckptflow restore exp1 --to /scratch/runs/exp1
@@ -124,7 +127,7 @@ def restore(
 
 
 def rollback(
-    run: Run,
+    run: Save,
     /,
     *,
     undo: Annotated[bool, Parameter(help="Resume from the newest save again.")] = False,
@@ -133,13 +136,14 @@ def rollback(
 ) -> int:
     """Make every folder of a run resume from an earlier save, even while its job runs.
 
-    Example: ckptflow rollback exp1 --step 5000
+    Example: ckptflow rollback exp1@5000
     """
     from ckptflow.commands import rollback as command
     from ckptflow.rules.selection import Selection
 
     result = command.rollback(common.workspace(), run, Selection(**vars(which)), undo=undo)
     latest = result.latest[0].name if result.latest else None
+    run = result.run if "@" in run else run
     lines = [f"{run} is not rolled back. It resumes from {latest or 'no save'}."]
     if result.undo:
         lines = [f"{run} is rolled back to {latest}. The next start goes on from there."]

@@ -101,6 +101,29 @@ def report(
     return 0
 
 
+def diff(
+    old: Annotated[str, Parameter(help="RUN@STEP, RUN@NAME or RUN@latest.")],
+    new: Annotated[str, Parameter(help="Another save, of any run.")],
+    /,
+    *,
+    everything: Annotated[bool, Parameter(name="--all", help="Not only the first 20.")] = False,
+    common: Common = Common(),
+) -> int:
+    """List what differs between two saves, the largest change of norm first. Nothing is fetched.
+
+    Example: ckptflow diff exp1@4000 exp1@latest
+    """
+    from ckptflow.cli.output.difference import as_json, print_difference
+    from ckptflow.commands import diff as command
+
+    found = command.diff(common.settings(), old, new)
+    if common.json:
+        print_json(as_json(found))
+    else:
+        print_difference(found, everything)
+    return 0
+
+
 def query(
     sql: Annotated[str | None, Parameter(help="DuckDB SQL.", allow_leading_hyphen=True)] = None,
     /,

@@ -9,7 +9,7 @@ from ckptflow.archive.registry import NAMES, Registry, ending_of
 from ckptflow.errors import CkptflowError, UsageError
 from ckptflow.log import log
 from ckptflow.model.versions import Place, Version
-from ckptflow.pipeline.forget import Holdings, delete_run, refuse_pins
+from ckptflow.pipeline.forget import Holdings, delete_run, refuse_if_held
 from ckptflow.runs.loading import load, scanned_again
 from ckptflow.runs.opening import open_run, runs_in_tree
 from ckptflow.runs.renames import finish_renames
@@ -82,7 +82,7 @@ def _nested(registry: Registry, name: str) -> list[str]:
 
 def _plan(run: Run, registry: Registry) -> Forgetting:
     ledger = run.open_ledger()
-    refuse_pins(run, ledger)
+    refuse_if_held(run, ledger)
     try:
         run = scanned_again(run)
     except CkptflowError:  # its folder has gone meanwhile

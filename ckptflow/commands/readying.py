@@ -15,6 +15,14 @@ from ckptflow.commands.choosing import (
     to_fetch,
     with_weights_alone,
 )
+from ckptflow.commands.forking import (
+    announce_parent,
+    bring_parent,
+    has_gone_on,
+    is_put_in_sight,
+    keep_parent_if_named,
+    settle_origin,
+)
 from ckptflow.commands.fresh_start import (
     announce_fresh_start,
     refuse_a_fresh_start,
@@ -26,8 +34,9 @@ from ckptflow.formats.common.start_names import is_hpc_name
 from ckptflow.lineage.unknown_files import current_state
 from ckptflow.log import log
 from ckptflow.model.command_lines import folder_for_a_copy, quoted
+from ckptflow.model.forks import Origin
 from ckptflow.model.starts import Launch, Start
-from ckptflow.model.versions import Group, Version
+from ckptflow.model.versions import Group, Version, known_saves
 from ckptflow.pipeline.catalog import catalog_if_possible
 from ckptflow.pipeline.fetch import Restored, fetch, prepare_for
 from ckptflow.pipeline.making_room import lacks_room, make_room
@@ -65,6 +74,17 @@ from ckptflow.workdir.moving import prepare_folder
 from ckptflow.workdir.pruning import has_leftovers, put_back
 
 _LOOKS = 7
+
+
+class ParentIsMissingError(CkptflowError):
+    """It has to be copied into the folder, for a job that looks for its saves by itself."""
+
+    def __init__(self, state: RunState, origin: Origin) -> None:
+        super().__init__(
+            f"{state.run.name} starts from {origin}, but its copy in {state.run.scan.root} is no "
+            "save to resume from. Put {checkpoint} into the command, so that it is given the path."
+        )
+        self.state, self.origin = state, origin
 
 
 def is_folder(given: Target, path: str) -> bool:
@@ -110,6 +130,7 @@ class Resume:
     before: frozenset[str] = frozenset()
     is_beside: bool = False  # the job goes on from another run's save, and gets this one's too
     refuses_unknown_files: bool = False  # its command needs a save's path
+    origin: Origin | None = None
     has_waited: bool = False
     has_moved: bool = False
     has_made_room: bool = False
@@ -138,7 +159,11 @@ class Resume:
         unknown = current_state(state.history, state.archive, state.disk, group)
         unknown = None if run.name in self.stale else unknown
         path = path_of(root if is_uri(root) else Path(root), group, self.rank) if group else None
-        if not (group or self.is_beside):
+        origin = None if self.is_beside else self._origin(state)
+        needs_parent = origin and not group and (self.fresh or not has_gone_on(state))
+        if origin and needs_parent and is_put_in_sight(self.given, origin):
+            raise ParentIsMissingError(state, origin)
+        if not (group or self.is_beside or needs_parent):
             path = self._without_a_save(state, unknown)
         wanted = self._to_fetch(state, group) if group else []
         lacking = [unknown] if unknown and unknown.id not in state.here else []
@@ -155,6 +180,14 @@ class Resume:
             return None
         if fetched is None:
             return None
+        if origin and needs_parent:
+            announce_parent(state, origin)
+            parent = bring_parent(self.given, state, origin, self.rank)
+            start = self._record(state, [], fetched)
+            catalog_if_possible(run)
+            return Restored(run.name, parent.path, fetched, chosen=parent.chosen, start=start)
+        if origin and group and lock:
+            keep_parent_if_named(self.given, state, origin, group)
         if unknown and (unknown.stored or unknown.checkpoint.looks_like_state):
             say_unchecked(state, unknown)
         elif not (group or path or self.is_beside):
@@ -164,6 +197,11 @@ class Resume:
         )
         is_fallback = bool(self.before) and not (group and group[0] in state.history.latest)
         return Restored(run.name, path, fetched, None, group, is_fallback, later, start)
+
+    def _origin(self, state: RunState) -> Origin | None:
+        if self.origin is None:
+            self.origin = settle_origin(self.given, state, self.weights_only)
+        return self.origin
 
     def _load(self, lock: FolderLock | None) -> RunState:
         return _load(self.given, self.folder, lock)
@@ -182,7 +220,10 @@ class Resume:
         # What a save of weights lacks may well lie in the unknown files.
         unknown = current_state(state.history, state.archive, state.disk, [])
         has_more = self.is_beside or (unknown and not self.given.needs_a_path and not self.fresh)
-        if self.weights_only or (has_more and not group):
+        # The copy of a parent's weights is all that its fork has at first.
+        origin = state.history.origin
+        is_a_copy = origin and origin.weights_only and origin.given and _has_only_copies(state)
+        if self.weights_only or ((has_more or is_a_copy) and not group):
             state = read_until_sure(state, lambda s: with_weights_alone(s, group), record=record)
             group = with_weights_alone(state, group)
         return state, group
@@ -254,6 +295,11 @@ class Resume:
         if fetched or self.has_moved or run.workspace.values_read or has_new_arrivals(state):
             catalog_if_possible(run)
         return start
+
+
+def _has_only_copies(state: RunState) -> bool:
+    rows = known_saves(state.history.versions)
+    return all(state.history.is_a_copy(v) for v in rows if v.status == "complete" and not v.is_bad)
 
 
 def _has_run_elsewhere(state: RunState) -> bool:

@@ -32,6 +32,6 @@ def _reload(result: RunResult) -> RunResult:
         if run.folder is None and run.tables.store.get(run.tables.key("checkpoints")) is None:
             state = without_folder(state)
         state = replace(
-            state, catalog_damage=None, last_pass=replace(state.last_pass, validated={})
+            state, catalog_damage=None, last_pass=replace(state.last_pass, validated={}, tensors=())
         )
         return RunResult(run, write_catalog(state, lock), errors=state.record_errors)

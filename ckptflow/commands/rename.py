@@ -9,7 +9,7 @@ from dataclasses import replace
 from ckptflow.archive.parts import Parts
 from ckptflow.archive.registry import Registry
 from ckptflow.errors import UsageError
-from ckptflow.pipeline.catalog import write_catalog
+from ckptflow.pipeline.catalog import catalog_if_possible, write_catalog
 from ckptflow.rules.findings import reconcile
 from ckptflow.runs.loading import load
 from ckptflow.runs.opening import run_in_archive
@@ -49,6 +49,9 @@ def rename_run(workspace: Workspace, old: str, new: str) -> bool:
             state.history, [], lambda each: each.kind == "name_taken", run.settings, after.now()
         )
         write_catalog(replace(state, history=history), lock)
+    for fork in {fork for row in history.versions for fork in row.forks}:  # their starts name it
+        if fork in (registry := after.registry()).readable:
+            catalog_if_possible(run_in_archive(after, registry, fork))
     return True
 
 

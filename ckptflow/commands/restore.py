@@ -11,30 +11,35 @@ from ckptflow.lineage.unknown_files import current_state
 from ckptflow.log import log
 from ckptflow.model.command_lines import folder_for_a_copy, quoted
 from ckptflow.model.history import Choice, History, RollbackNote
+from ckptflow.model.nodes import Node
 from ckptflow.model.saves import missing_from, ranks_of
 from ckptflow.model.starts import Launch, Start
 from ckptflow.model.versions import Group, Place
 from ckptflow.pipeline.catalog import catalog_if_possible
 from ckptflow.pipeline.explaining import explain_choice, warn_of_hidden_saves
-from ckptflow.pipeline.fetch import Restored, fetch, prepare_for
+from ckptflow.pipeline.fetch import Restored, access_of_folder, fetch, prepare_for
 from ckptflow.pipeline.pointers import point_at
 from ckptflow.pipeline.run_files import restore_run_files
 from ckptflow.pipeline.unknown_files import stale_states
 from ckptflow.rules.selection import Selection, trainers_best
 from ckptflow.runs.disk_only import disk_history, path_of
+from ckptflow.runs.forks import origin_of
 from ckptflow.runs.identify import read_rollback
 from ckptflow.runs.loading import load, undo_command
 from ckptflow.runs.locating import Below, View
 from ckptflow.runs.reporting import if_writable, record_restore, report_folder
+from ckptflow.runs.saves import save_in
 from ckptflow.runs.search import RunFolder, empty_scan, folder_at
 from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.workspace import Workspace
 from ckptflow.sources.uris import Given, as_location, is_uri
 from ckptflow.stores.mounts import require_mounted
 from ckptflow.text import some
+from ckptflow.workdir.copies import note_copy
 from ckptflow.workdir.locking import folder_lock
 from ckptflow.workdir.moving import units
 from ckptflow.workdir.pointers import mark_rollback
+from ckptflow.workdir.restoring import Conflict
 from ckptflow.workdir.writers import await_quiet
 
 
@@ -49,6 +54,7 @@ def restore(
     force: bool = False,
     rank: int | None = None,
     copy: bool = False,
+    node: Node | None = None,
 ) -> Restored:
     """With `copy`, the files are fetched and nothing about the run changes."""
     if is_uri(target := as_location(to, "--to", is_target=True)):
@@ -61,6 +67,8 @@ def restore(
             f"`aws s3 sync {quoted(spare)} {quoted(target)}`."
         )
     require_mounted(Path(target))
+    if "@" in name or selection.attempt is not None:
+        name, selection = save_in(workspace.require_archive(), name, selection)
     try:
         state, group, below = run_to_restore(workspace, name, selection, record=not copy)
     except TieError as tie:
@@ -103,14 +111,16 @@ def restore(
         moving = [unit for row in rows for unit in units(row.checkpoint)]
         if force and await_quiet(root, moving, workspace.settings.timers.writer):
             raise CkptflowError(f"A trainer was saving into {root} just now. Nothing was changed.")
-        fetched = fetch(
-            state, rows, root, lock, "replace" if force else "refuse", weights_only=weights_only
-        )
+        conflict: Conflict = "replace" if force else "refuse"
+        fetched = fetch(state, rows, root, lock, conflict, weights_only=weights_only, host=node)
+        if only_files and not group[0].is_unknown:
+            origin = origin_of(state, group, rows, weights_only)
+            note_copy(root, origin, access_of_folder(state, group))
         restore_run_files(state, root, top, group)
         if not weights_only:
             point_at(state, group, root, redirect=False if copy else rolls_back or None)
         if copy:
-            return Restored(name, path, fetched)
+            return Restored(name, path, fetched, chosen=group)
         folder = folder_at(workspace.settings, str(root))
         # What the folder held before must be on record first, or it would count for the new start.
         here = load(Run.of(workspace, name, folder)) if continues else state
@@ -136,14 +146,14 @@ def restore(
     if has_news:
         catalog_if_possible(state.run)
     if not goes_back:
-        return Restored(name, path, fetched)
+        return Restored(name, path, fetched, chosen=group)
     notice = (
         f"{top} is rolled back to {group[0].name}, and resumes from it until it saves again. No "
         "other folder is affected. (--copy fetches a save without that.) To undo it: "
         f"{undo_command(state.run)}"
     )
     log.warning(notice)
-    return Restored(name, path, fetched, notice)
+    return Restored(name, path, fetched, notice, group)
 
 
 def _has_saved(state: RunState) -> bool:

@@ -5,6 +5,7 @@ lock, so the first restores and the others find its work done.
 """
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from ckptflow.archive.registry import Registry
@@ -13,8 +14,10 @@ from ckptflow.commands.choosing import (
     put_on_record,
     stop_at_bad_saves,
 )
+from ckptflow.commands.forking import announce_parent, bring_parent
 from ckptflow.commands.latest import latest, warn_of_odd_keys
 from ckptflow.commands.readying import (
+    ParentIsMissingError,
     Resume,
     clear_folder,
     has_new_arrivals,
@@ -54,23 +57,44 @@ def resume(
     node: Node | None = None,
     before: frozenset[str] = frozenset(),
     launch: Launch | None = None,
+    parent: str | None = None,
+    takes_a_path: bool | None = None,
 ) -> Restored:
     """With `fresh`, a job that has nothing to resume from starts from scratch in any case.
 
     If the latest has the versions `before`, the save before it is taken, and nothing records that.
     For `exec`, archived saves that are set aside are deleted if the job needs their room.
     `finds_its_saves` says whether the job looks for them by itself, if its command is known.
+    With the save `parent`, a new run is a fork of it.
     """
     require_usable(name)
     launch = launch or Launch("resume", workspace.now())
     if not is_uri(location := as_location(location)):
         require_mounted(Path(location))
     workspace.require_folders()
-    given = Target(
-        workspace, open_source(location, workspace.settings), location, name, not finds_its_saves
-    )
+    source = open_source(location, workspace.settings)
+    given = Target(workspace, source, location, name, not finds_its_saves, parent, takes_a_path)
     if node:
         return nodes.resume(given, node, launch, rank, fresh, weights_only, before)
+    ready = partial(_resume, given, launch, rank, fresh, weights_only, before, finds_its_saves)
+    try:
+        return ready()
+    except ParentIsMissingError as missing:
+        announce_parent(missing.state, missing.origin)
+        bring_parent(given, missing.state, missing.origin, rank)
+    return ready()
+
+
+def _resume(
+    given: Target,
+    launch: Launch,
+    rank: int | None,
+    fresh: bool,
+    weights_only: bool,
+    before: frozenset[str],
+    finds_its_saves: bool | None,
+) -> Restored:
+    workspace, location = given.workspace, given.location
     with locked(given, "") as lock:
         scans = scan_below(given, "")
         if part := next(

@@ -15,6 +15,7 @@ from ckptflow.runs.naming import name_runs
 from ckptflow.runs.opening import open_run
 from ckptflow.runs.privacy import keep_private
 from ckptflow.runs.reporting import record_start, report_folder
+from ckptflow.runs.saves import save_in
 from ckptflow.runs.search import folder_at
 from ckptflow.runs.state import Run
 from ckptflow.runs.workspace import Workspace
@@ -30,8 +31,12 @@ class RolledBack:
 
 
 def rollback(workspace: Workspace, name: str, selection: Selection, *, undo: bool) -> RolledBack:
-    if undo != selection.is_default:
-        raise UsageError("Give either the save to go back to, as with --step N, or --undo.")
+    if "@" in name or selection.attempt is not None:
+        name, selection = save_in(workspace.registry(), name, selection)
+    if undo == selection.is_given:
+        raise UsageError(
+            "Give either the save to go back to, as in RUN@STEP or with --step N, or --undo."
+        )
     run = _open(workspace, name)
     name = run.name
     with workspace.lock(name) as lock:

@@ -1,7 +1,7 @@
 """`reject` and `accept`: a person's word on saves, kept in the archive for every machine."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from operator import attrgetter
 
 from ckptflow.archive.records import RULINGS, RulingRecord
@@ -10,8 +10,10 @@ from ckptflow.formats.common.decoding import escape_non_utf8
 from ckptflow.model.history import History
 from ckptflow.model.versions import Version, newest
 from ckptflow.pipeline.catalog import write_catalog
+from ckptflow.rules.selection import Selection, on_record
 from ckptflow.runs.loading import after_writing, load, scanned_again
 from ckptflow.runs.opening import open_run
+from ckptflow.runs.saves import save_in
 from ckptflow.runs.workspace import Workspace
 from ckptflow.text import near_names, some
 
@@ -21,10 +23,6 @@ class Saves:
     from_step: int | None = None
     step: int | None = None
     checkpoint: str | None = None
-
-    def __post_init__(self) -> None:
-        if sum(each is not None for each in (self.from_step, self.step, self.checkpoint)) != 1:
-            raise UsageError("Say which saves, with one of --from-step, --step and --checkpoint.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,10 +35,21 @@ class Ruled:
 def rule(
     workspace: Workspace, name: str, saves: Saves, *, accept: bool, reason: str | None = None
 ) -> Ruled:
-    run = open_run(workspace, workspace.require_archive(), name)
+    registry = workspace.require_archive()
+    name, selection = save_in(registry, name, Selection())
+    if sum(each is not None for each in astuple(saves)) + selection.is_given != 1:
+        raise UsageError(
+            "Say which saves, as in RUN@STEP or with one of --from-step, --step and --checkpoint."
+        )
+    run = open_run(workspace, registry, name)
     with workspace.lock(name) as lock:
         state = load(scanned_again(run))
-        rows = _select(name, state.history, saves)
+        if selection.name:
+            first = on_record(name, state.history, selection, run.settings.commands)[0]
+            rows = _with_its_save(state.history, first)
+        else:
+            saves = Saves(step=selection.step) if selection.is_given else saves
+            rows = _select(name, state.history, saves)
         if accept:  # not what an earlier attempt left at the same step
             rows = [row for row in rows if not row.diagnosis.given_up] or rows
         rows += _twins(rows, state.history.versions)
@@ -80,7 +89,7 @@ def _select(run: str, history: History, saves: Saves) -> list[Version]:
         if (last := newest(row for row in versions if row.name == name)) is None:
             hint = near_names(name, {row.name for row in versions})
             raise UsageError(f"{run} has no whole checkpoint {name!r}. {hint}")
-        return [last, *(v for v in history.save_of(last).versions if v.sound and v is not last)]
+        return _with_its_save(history, last)
     numbered = [(row.step, row) for row in versions if row.step is not None]
     lowest = saves.from_step
     rows = [
@@ -98,6 +107,10 @@ def _select(run: str, history: History, saves: Saves) -> list[Version]:
     last = max(rows, key=lambda row: (row.attempt, -(row.step or 0)))
     unnumbered = (v for v in versions if v.step is None and v.job == job)
     return [*rows, *(row for row in unnumbered if row.turn > last.turn or _with(row, last))]
+
+
+def _with_its_save(history: History, row: Version) -> list[Version]:
+    return [row, *(v for v in history.save_of(row).versions if v.sound and v.id != row.id)]
 
 
 def _with(a: Version, b: Version) -> bool:

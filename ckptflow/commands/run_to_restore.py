@@ -173,7 +173,7 @@ def explain_best(state: RunState, selection: Selection, chosen: Version) -> None
     _warn_of_better_saves(state, selection, chosen)
     mode = require_mode(state.history.versions, selection.best, selection.mode)
     extreme = "lowest" if mode == "min" else "highest"
-    value = figure(dict(chosen.checkpoint.metrics)[selection.best])
+    value = figure(chosen.metrics[selection.best])
     log.info(f"Going by the {extreme} {selection.best}: {chosen.name} has {value}.")
 
 

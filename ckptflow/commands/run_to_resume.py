@@ -47,6 +47,8 @@ class Target(NamedTuple):
     location: str
     name: str | None
     needs_a_path: bool = True  # False: the job looks for its saves by itself
+    parent: str | None = None  # the save that `--from` names
+    takes_a_path: bool | None = None  # its command has {checkpoint}; None if that is unknown
 
     @property
     def root(self) -> str:

@@ -8,7 +8,9 @@ from typing import Literal, NamedTuple
 from ckptflow.model.access import OPEN, Access
 from ckptflow.model.checkpoints import Checkpoint, FolderId, Pointer, Problem, RunProblem
 from ckptflow.model.findings import Finding
+from ckptflow.model.forks import Origin
 from ckptflow.model.health import LateValues, Ruling, Stamp
+from ckptflow.model.labels import Naming, Score
 from ckptflow.model.saves import Save, saves_of
 from ckptflow.model.starts import Start
 from ckptflow.model.versions import Group, Place, Version
@@ -86,6 +88,8 @@ class History:
     counts_anew: bool = False  # a person has said that its trainer does, at each start
     ignored: Mapping[str, Version] = field(default_factory=dict)  # by the start that ignored it
     rivals: tuple[Start, ...] = ()  # the starts that save at the same time
+    origin: Origin | None = None  # if it is a fork
+    namings: tuple[Naming, ...] = ()  # oldest first
     choice: Choice = field(default_factory=lambda: Choice([]))
 
     @property
@@ -100,6 +104,15 @@ class History:
     @cached_property
     def version(self) -> Callable[[str], Version | None]:
         return {row.id: row for row in self.versions}.get
+
+    def is_a_copy(self, row: Version) -> bool:
+        """Of a save of the run from which this one was forked."""
+        return self.origin is not None and self.origin.is_copied_as(row.checkpoint)
+
+    def begins_the_fork(self, start: Start) -> bool:
+        if self.origin is None or start.parent is None:
+            return self.origin is not None
+        return bool((parent := self.version(start.parent.version)) and self.is_a_copy(parent))
 
     def save_of(self, row: Version) -> Save:
         return self.saves[row.standing.save]
@@ -166,6 +179,10 @@ class ArchiveView:
     folders: Sequence[FolderReport] = ()
     values: Mapping[str, LateValues] = field(default_factory=dict)  # that the history lacks
     rulings: Sequence[Ruling] = ()  # oldest first
+    scores: Mapping[str, Sequence[Score]] = field(default_factory=dict)  # by `save_key` or id
+    namings: Sequence[Naming] = ()  # oldest first
+    origin: Origin | None = None
+    forks: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # by version
     finished_at: float | None = None
     inherited: Mapping[str, int] = field(default_factory=dict)  # `inherited_bytes` by version
     access: Access = OPEN  # of `uncataloged`

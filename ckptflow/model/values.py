@@ -1,6 +1,6 @@
-"""What the numbers in a save's tensors tell. It stays a few kB, whatever the model's size."""
+"""What the numbers in a save's tensors tell. It has a limit, whatever the model's size."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 Health = Literal["good", "suspect", "bad"]
@@ -23,6 +23,7 @@ class Flaw:
     tensors: int = 1
     nan: int = 0
     inf: int = 0
+    of: str = ""  # the parameter whose optimizer state it is, if its name does not say
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +53,9 @@ class Values:
     optimizer_mark: int | None = None
     weight_shards: Shards = Shards()  # only with 32 bits or more, where updates do not round away
     optimizer_shards: Shards = Shards()  # only those whose moments are not all zero
+    tensors: int = 0  # how many rows `figures` has
+    # Packed. A history that comes from the catalog lacks them: they are in the table `tensors`.
+    figures: str = field(default="", compare=False, repr=False)
 
     @property
     def is_provisional(self) -> bool:

@@ -6,8 +6,9 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Literal, NamedTuple
 
-from ckptflow.model.checkpoints import UNKNOWN_FILES, Checkpoint, FileEntry
+from ckptflow.model.checkpoints import UNKNOWN_FILES, Checkpoint, FileEntry, Mode
 from ckptflow.model.health import Diagnosis
+from ckptflow.model.labels import Score
 from ckptflow.model.values import Health, Values
 
 Status = Literal["complete", "writing", "broken", "listed"]
@@ -87,6 +88,17 @@ class Version(NamedTuple):
     inherited_bytes: int = 0  # of shared pieces that count for it, since their version is gone
     slimming: Slimming | None = None
     standing: Standing = Standing()
+    scores: tuple[Score, ...] = ()
+    forks: tuple[str, ...] = ()  # the runs that began from it
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The trainer's own, and its scores."""
+        return dict(self.checkpoint.metrics) | {each.metric: each.value for each in self.scores}
+
+    @property
+    def modes(self) -> dict[str, Mode]:
+        return dict(self.checkpoint.modes) | {s.metric: s.mode for s in self.scores if s.mode}
 
     @property
     def step(self) -> int | None:

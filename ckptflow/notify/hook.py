@@ -33,7 +33,7 @@ def _filled_in(argument: str, save: Message) -> str:
     def value(match: re.Match[str]) -> str:
         return "" if (found := save.payload[match[1]]) is None else str(found)
 
-    return re.sub(r"\{(run|step|uri|path)\}", value, argument)
+    return re.sub(r"\{(run|step|version|uri|path)\}", value, argument)
 
 
 def _status_of(words: Sequence[str]) -> int:

@@ -2,11 +2,13 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from ckptflow.archive.acks import remove_spent_acks
 from ckptflow.archive.claims import CLAIMS
 from ckptflow.archive.tidying import clutter_in, remove_clutter
 from ckptflow.catalog.last_pass import write_last_pass
+from ckptflow.catalog.tensor_files import figures_of, write_tensors
 from ckptflow.errors import CkptflowError, StoreError
 from ckptflow.log import log
 from ckptflow.pipeline.results import RunResult
@@ -74,9 +76,11 @@ def write_catalog(
     remove_spent_acks(state.history, state.ledger)
     lock.check()
     state.run.tables.write(state.history, access)
+    fetch, written = partial(figures_of, state.ledger), state.last_pass.tensors
+    tensors = write_tensors(state.run.tables, state.history.versions, fetch, written, access)
     state = _tidy(state, lock)
     note = note_of_pass(state, finished=finished, retained=retained, due_at=due_at)
-    note = replace(note, access=access)
+    note = replace(note, access=access, tensors=tensors)
     write_last_pass(state.run.workspace.catalog, state.run.name, note)
     keep_owner(state)
     return replace(state, last_pass=note)

@@ -9,7 +9,7 @@ from itertools import chain
 from ckptflow.archive.claims import OwnClaim, claiming
 from ckptflow.archive.manifest import Manifest
 from ckptflow.archive.parts import Parts
-from ckptflow.archive.records import MANIFESTS, PINS
+from ckptflow.archive.records import FORKS, MANIFESTS, PINS
 from ckptflow.archive.sharing import freed_bytes
 from ckptflow.errors import CkptflowError, DamagedObjectError, LockError, collecting
 from ckptflow.lineage.unknown_files import superseded
@@ -206,7 +206,7 @@ class Expiry:
         self._open = {row.id for row in rows}
         if not rows or self._unchecked(decisions):
             return
-        pins = set(ledger.names(PINS))
+        pins = ledger.held
         self._claim(claim, rows)
         for rival in claim.rivals():
             record = rival.record
@@ -265,7 +265,8 @@ def _decide(claim: OwnClaim, lock: Lock, removed: dict[str, list[str]], pins: se
         # Again, since whoever took the lock before that write may have put the manifests back.
         lock.check()
         ledger.list_again(PINS)
-        if set(ledger.names(PINS)) - pins:
+        ledger.list_again(FORKS)
+        if ledger.held - pins:
             raise LockError(f"A save of {ledger.run} was pinned during the expiry. Run again.")
     except BaseException:
         claim.note(is_decided=False)

@@ -10,6 +10,7 @@ from ckptflow.errors import CkptflowError, DamagedObjectError
 from ckptflow.formats import rules
 from ckptflow.log import log
 from ckptflow.model.access import OPEN, PRIVATE, Access
+from ckptflow.model.nodes import Node
 from ckptflow.model.starts import Start
 from ckptflow.model.versions import Group, Version
 from ckptflow.runs.state import RunState
@@ -43,16 +44,18 @@ def fetch(
     conflict: Conflict,
     *,
     weights_only: bool = False,
+    host: Node | None = None,
 ) -> list[Version]:
     """Returns those that were not there yet, each with the files that were wanted.
 
-    `root` is a real path. One host of several gets its share.
+    `root` is a real path. One host of several gets its share. A `host` that only makes a copy
+    gets all files, with its own where they differ.
     """
     workspace = state.run.workspace
     # A name holds one version; the first that asks for it gets it.
     rows = list({row.name: row for row in reversed(rows)}.values())[::-1]
     surveyed = []
-    for manifest in (_part_of(state, row, root) for row in rows):
+    for manifest in (_part_of(state, row, root, host) for row in rows):
         save = manifest.version.checkpoint
         files = rules.weights_only(save) if weights_only else save.files
         surveyed.append(survey(root, _for_a_copy(state, manifest), files))
@@ -111,15 +114,15 @@ def _for_a_copy(state: RunState, manifest: Manifest) -> Manifest:
     return replace(manifest, objects=tuple(map(limited, manifest.objects)))
 
 
-def _part_of(state: RunState, row: Version, root: Path) -> Manifest:
+def _part_of(state: RunState, row: Version, root: Path, host: Node | None) -> Manifest:
     """A job of another size may need any file."""
     run, manifest = state.run, state.ledger.manifest(row.id)
     shards = [file for file in manifest.variants if file.role in ("weights", "optimizer")]
-    if (node := run.node) and node.total == manifest.nodes:
+    if (node := run.node or host) and node.total == manifest.nodes:
         if node.is_renumbered and shards:
             raise node.refusal(f"Each host of {row.name} has its own {as_written(shards[0].path)}")
         paths = dict.fromkeys(as_written(file.path) for file, _ in manifest.files)
-        is_all = node.is_renumbered
+        is_all = node.is_renumbered or node is host
         return (
             manifest.as_held_by(node.number, paths) if is_all else manifest.as_seen_by(node.number)
         )

@@ -8,19 +8,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ckptflow.archive.claims import CLAIMS, Claim, OwnClaim, claiming, read_claims
+from ckptflow.archive.holds import read_forks
 from ckptflow.archive.layout import META, run_prefix
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.parts import Parts
-from ckptflow.archive.records import EXPIRED, FINISHED, MANIFESTS, PINS
+from ckptflow.archive.records import EXPIRED, FINISHED, FORKS, MANIFESTS, PINS
 from ckptflow.archive.registry import NAMES
 from ckptflow.catalog.run_keys import remove_run
 from ckptflow.errors import CkptflowError, UsageError
+from ckptflow.runs.forks import release_parents
 from ckptflow.runs.scan_cache import forget_scans
 from ckptflow.runs.state import Run
 from ckptflow.runs.workspace import require_exclusive
 from ckptflow.stores.base import Lock
 from ckptflow.stores.keys import is_key
-from ckptflow.text import count
+from ckptflow.text import count, some
 
 # What lies beside these, under a name without an underscore, is another run.
 _FOLDERS = ("_data", "_files", "_state", META)
@@ -53,7 +55,14 @@ def _prefixes(ledger: Ledger) -> list[str]:
     return [f"{run_prefix(ledger.home)}{folder}/" for folder in _FOLDERS]
 
 
-def refuse_pins(run: Run, ledger: Ledger) -> None:
+def refuse_if_held(run: Run, ledger: Ledger) -> None:
+    homes = {home for own in read_forks(ledger).values() for home in own}
+    if forks := sorted(filter(None, map(run.workspace.run_at, homes))):
+        commands = [run.settings.commands.line("forget", fork) for fork in forks]
+        raise UsageError(
+            f"{run.name} is the parent of {some(forks)}, so it is not forgotten. "
+            "Its forks have to go first:\n" + "\n".join(commands)
+        )
     if pins := ledger.names(PINS):
         commands = [run.settings.commands.line("unpin", run.name, version=each) for each in pins]
         raise UsageError(
@@ -66,7 +75,8 @@ def delete_run(run: Run, lock: Lock) -> Holdings:
     """Returns what it has deleted."""
     workspace, ledger = run.workspace, run.open_ledger()
     require_exclusive(lock, workspace)
-    refuse_pins(run, ledger)
+    refuse_if_held(run, ledger)
+    ledger.remove(FORKS, ledger.names(FORKS))  # of runs that no longer exist
     places = workspace.registry().runs.get(run.name, ())
     ledger.upgrade()  # or that would add records after they are listed
     with claiming(ledger) as claim:
@@ -144,8 +154,9 @@ def _delete(run: Run, claim: OwnClaim, held: Holdings, lock: Lock, spared: Seque
     for kind in (EXPIRED, MANIFESTS):
         delete([ledger.key(kind, name) for name in ledger.names(kind)])
     ledger.list_again()
-    if ledger.names(MANIFESTS) or ledger.names(PINS):
+    if ledger.names(MANIFESTS) or ledger.held:
         raise CkptflowError(f"Another process has written to {run.name} meanwhile. Run again.")
+    release_parents(run.workspace, ledger)
     # Records that name data go before it. A repeat needs those that tell of uploads.
     last = {ledger.key(CLAIMS, name) for name in spared}
     last |= {ledger.key(NAMES, name) for name in ledger.names(NAMES)}

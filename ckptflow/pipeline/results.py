@@ -60,7 +60,7 @@ class Plan:
             "attempt": row.attempt,
             "health": row.health,
             "metric": metric,
-            "metric_value": dict(row.checkpoint.metrics).get(metric or ""),
+            "metric_value": row.metrics.get(metric or ""),
             "is_best": bool(self.best and self.best.version == row.id),
         }
 

@@ -1,7 +1,7 @@
 """The last stage: plan or apply a run's policies for the disk and for the archive."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, get_args
@@ -16,6 +16,7 @@ from ckptflow.pipeline.results import Plan, PolicyName, RunResult
 from ckptflow.pipeline.slim import plan_slimming, slim
 from ckptflow.pipeline.values import ready_for_retention
 from ckptflow.rules.ranking import require_mode
+from ckptflow.rules.scores import awaiting_a_score
 from ckptflow.runs.loading import load, refreshed
 from ckptflow.runs.skipping import policies_digest
 from ckptflow.runs.state import RunState
@@ -128,7 +129,7 @@ def _record(done: Collection[Deleted], result: RunResult) -> RunResult:
                 lock,
                 finished=not result.errors,
                 retained=policies_digest(result.run.settings) if is_final else None,
-                due_at=min((at for each in done for at in each.due.values()), default=None),
+                due_at=min(_times_due(state, done), default=None),
             )
     except DiskFullError as error:
         if not result.pruned:
@@ -136,3 +137,12 @@ def _record(done: Collection[Deleted], result: RunResult) -> RunResult:
         log.warning(f"The next pass will catalog what was pruned. {error}")
         return result
     return replace(result, state=state)
+
+
+def _times_due(state: RunState, done: Collection[Deleted]) -> Iterator[float]:
+    """At which a policy decides otherwise, though nothing else has changed."""
+    yield from (at for each in done for at in each.due.values())
+    held = [row for row in state.history.versions if row.stored or row.on_disk]
+    for metric in state.run.settings.policy_metrics:
+        waiting = awaiting_a_score(state.history, held, metric, state.run.workspace.now())
+        yield from (until for _, until in waiting)

@@ -22,7 +22,7 @@ from ckptflow.archive.claims import (
 from ckptflow.archive.layout import is_piece, pieces_prefix, run_prefix
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.manifest import Manifest
-from ckptflow.archive.records import EXPIRED, MANIFESTS, MARKS, PINS, SLIMMED
+from ckptflow.archive.records import EXPIRED, MANIFESTS, MARKS, SLIMMED
 from ckptflow.archive.sharing import still_needed
 from ckptflow.errors import DamagedObjectError
 from ckptflow.log import log
@@ -116,9 +116,7 @@ def _decide(claim: OwnClaim, lock: Lock, resuming: Collection[str] | None) -> _W
     # An expiry that stopped before it took the manifest. A pinned version keeps the copy, in case
     # the request to delete its manifest is still on its way.
     named = {v for each in work.done if not each.is_live for v in _versions(each)}
-    ledger.remove(
-        EXPIRED, [v for v in named if ledger.has(MANIFESTS, v) and not ledger.has(PINS, v)]
-    )
+    ledger.remove(EXPIRED, [v for v in named - ledger.held if ledger.has(MANIFESTS, v)])
     ledger.remove(SLIMMED, _called_off(ledger, work.done))
     _shorten(ledger, [each for each in read_claims(ledger) if each not in work.done])
     return work
@@ -152,7 +150,7 @@ def _find_work(ledger: Ledger, claims: Sequence[Claim], resuming: Collection[str
     live = [each for each in claims if each.is_live]
     busy = {v for each in live for v in _versions(each)}
     put_back = _to_put_back(ledger, claims)
-    returning = {each.version.id for each in put_back}
+    returning, held = {each.version.id for each in put_back}, ledger.held
     delete: dict[str, list[str]] = {}
     abort: dict[str, list[str]] = {}
     done = [each for each in live if _is_fulfilled(ledger, each)]
@@ -167,7 +165,7 @@ def _find_work(ledger: Ledger, claims: Sequence[Claim], resuming: Collection[str
             keys = own_keys(ledger, version_id, sent.keys if sent else record.deleting[version_id])
             if sent:
                 abort.setdefault(version_id, []).extend(keys)
-            is_wanted = version_id in returning or (not sent and ledger.has(PINS, version_id))
+            is_wanted = version_id in returning or (not sent and version_id in held)
             if not (is_stored or is_wanted) and _may_go(ledger, claim, version_id):
                 delete.setdefault(version_id, []).extend(keys)
             elif is_stored and not sent and record.is_decided:
@@ -191,7 +189,7 @@ def _to_put_back(ledger: Ledger, claims: Sequence[Claim]) -> list[Manifest]:
     An expiry is decided within one hold of the lock. So whoever holds the lock and finds one
     undecided knows that it never will be, even if its process lives.
     """
-    wanted = set(ledger.names(PINS))
+    wanted = ledger.held
     undecided = (c.record for c in claims if not (c.record.is_decided or c.record.is_slimming))
     wanted.update(v for record in undecided for v in record.deleting)
     for each in claims:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ckptflow.model.checkpoints import Mode
 from ckptflow.model.findings import Finding, about_run
 from ckptflow.model.history import History
+from ckptflow.model.labels import PATIENCE
 from ckptflow.model.versions import Version, fullest_versions, newest
 from ckptflow.rules.ranking import (
     has_metric,
@@ -44,9 +45,7 @@ def choose_best(
 
 def best_of(versions: Sequence[Version], policy: Policy | None = None) -> Best | None:
     saves = fullest_versions(v for v in versions if v.status == "complete" and not v.is_bad)
-    names = {
-        name for row in saves for name, value in row.checkpoint.metrics if math.isfinite(value)
-    }
+    names = {name for row in saves for name, value in row.metrics.items() if math.isfinite(value)}
     wanted = names & {*telling_metrics(names), policy and policy.metric}
     modes = {name: mode_of(versions, name, given_mode(name, policy)) for name in wanted}
     leaders = {n: rank_by_metric(saves, n, mode)[0].id for n, mode in modes.items() if mode}
@@ -55,9 +54,11 @@ def best_of(versions: Sequence[Version], policy: Policy | None = None) -> Best |
     return choose_best(leaders, named[0].id if named else None, policy)
 
 
-def metric_findings(history: History, settings: Settings) -> Iterator[Finding]:
+def metric_findings(history: History, settings: Settings, now: float) -> Iterator[Finding]:
     """A policy cannot keep the best of a run that lacks its metric, so it keeps all."""
     versions = history.versions
+    if settings.on_archived and now < (history.first_seen or now) + PATIENCE:
+        return  # the hook may be about to score the first save
     for metric in settings.policy_metrics if any(v.status == "complete" for v in versions) else ():
         if not has_metric(versions, metric):
             message = f"The policy keeps every save, since {lacking_metric(versions, metric)}"

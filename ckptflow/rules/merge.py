@@ -18,6 +18,7 @@ from ckptflow.model.saves import ranks_of
 from ckptflow.model.starts import Start
 from ckptflow.model.versions import Presence, Status, Version, sizes_and_mtimes
 from ckptflow.rules.health import with_health
+from ckptflow.rules.scores import with_scores
 from ckptflow.rules.slimming import with_rest_of_slimmed_saves
 
 Rows = dict[str, Version]  # by id
@@ -35,6 +36,12 @@ def merge(
     by_values: bool = True,
 ) -> History:
     """The history with order, attempts, health and the latest set. The disk may be out of sight."""
+    if disk and (origin := archive.origin) and not (known.versions or archive.uncataloged):
+        # The copies were there before the fork saved, whatever their steps and times.
+        copies = [each for each in disk.checkpoints if origin.is_copied_as(each[1])]
+        if 0 < len(copies) < len(disk.checkpoints):
+            at_first = replace(disk, checkpoints=copies, pointers=(), rollback=None)
+            known = merge(known, archive, at_first, now, settle, by_values=by_values)
     rows = _with_archive({version.id: version for version in known.versions}, archive)
     starts = _place(
         rows, [*{s.id: s for s in (*known.starts, *archive.starts)}.values()], lambda: None
@@ -46,9 +53,9 @@ def merge(
         arrivals = [row.arrival for row in rows.values()]
         arrivals += [each.seen for each in archive.folders] + [each.seen for each in starts]
         rows = _with_disk(rows, disk, max(arrivals, default=0) + 1, now, settle)
-        copies = {new: old for new, old in disk.duplicates.items() if not rows[new].start}
-        starts = _place(rows, starts, look, but=copies)
-        rows |= {new: _as_duplicate_of(rows[new], rows[old]) for new, old in copies.items()}
+        twins = {new: old for new, old in disk.duplicates.items() if not rows[new].start}
+        starts = _place(rows, starts, look, but=twins)
+        rows |= {new: _as_duplicate_of(rows[new], rows[old]) for new, old in twins.items()}
     rows = with_presence(_with_late_values(rows, archive), archive, disk, starts)
     pointers, linked = known.pointers, known.linked
     if disk and disk.only is None:
@@ -64,11 +71,25 @@ def merge(
         finished_at=archive.finished_at,
         starts=tuple(starts),
         counts_anew=any(ruling.counts_anew for ruling in archive.rulings),
+        origin=archive.origin,
+        namings=tuple(archive.namings),
     )
-    history = with_rest_of_slimmed_saves(arranged(history))
+    history = with_scores(with_rest_of_slimmed_saves(arranged(history)), archive.scores)
     history = with_health(history, archive.rulings, by_values=by_values)
+    history = _with_copies(history) if history.origin and history.origin.copies else history
     history = replace(history, rivals=tuple(rivals_in(history)))
     return _with_latest(history, archive, disk, known)
+
+
+def _with_copies(history: History) -> History:
+    """A fork neither pauses after its parent, nor falls back behind it."""
+
+    def marked(row: Version) -> Version:
+        diagnosis = row.diagnosis._replace(given_up=row.standing.is_left)
+        return row._replace(time_source="copied", diagnosis=diagnosis)
+
+    rows = (marked(row) if history.is_a_copy(row) else row for row in history.versions)
+    return replace(history, versions=tuple(rows))
 
 
 def _look_at(disk: DiskView, known: list[Version], archive: ArchiveView) -> Look:
@@ -133,7 +154,9 @@ def _with_archive(known: Rows, archive: ArchiveView) -> Rows:
                 archive_uri=uri, pinned=key in pins, damaged=key in damage
             )
         if (inherited := archive.inherited.get(key, 0) if uri else 0) != row.inherited_bytes:
-            rows[key] = row._replace(inherited_bytes=inherited)
+            row = rows[key] = row._replace(inherited_bytes=inherited)
+        if (forks := archive.forks.get(key, ())) != row.forks:
+            rows[key] = row._replace(forks=forks)
     return rows
 
 

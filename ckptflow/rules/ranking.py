@@ -15,7 +15,9 @@ _WELL_KNOWN: dict[Mode, str] = {
     "max": r"m?acc|accuracy|(?:macro|micro)?f ?1|m?auc|auroc|auprc|(?:sacre)?bleu"
     r"|precision|prec|recall|m?ap|m?iou|dice|psnr|ssim|rewards?|returns?|top ?\d+|exact(?: match)?"
     r"|em|pearsonr?|spearmanr?|matthews|mcc|r ?2|ndcg|mrr|meteor|chrf|cider|bertscore|fitness"
-    r"|rouge(?: ?l(?:sum)?)?|(?:win|success|pass) ?rate|pass(?: at)? (?:\d+|k)",
+    r"|rouge(?: ?l(?:sum)?)?|(?:win|success|pass) ?rate|pass(?: at)? (?:\d+|k)"
+    r"|mmlu(?: pro)?|hella ?swag|gsm 8 ?k|human ?eval|mbpp|arc (?:c|e|challenge|easy)|piqa|gpqa"
+    r"|wino ?grande|truthful ?qa|if ?eval|bbh|boolq",
 }
 # After the metric's own word, these say only where or how it was measured.
 _QUALIFIER = (
@@ -47,8 +49,8 @@ def well_known_mode(metric: str) -> Mode | None:
 
 def trainers_mode(versions: Sequence[Version], metric: str) -> Mode | None:
     """By the last save of each series that has the metric."""
-    last = {v.series: v.checkpoint for v in versions if metric in dict(v.checkpoint.metrics)}
-    modes = {mode for save in last.values() for name, mode in save.modes if name == metric}
+    last = {row.series: row for row in versions if metric in row.metrics}
+    modes = {row.modes[metric] for row in last.values() if metric in row.modes}
     return modes.pop() if len(modes) == 1 else None
 
 
@@ -63,11 +65,11 @@ def ends_to_keep(versions: Sequence[Version], metric: str, given: Mode | None) -
 
 
 def has_metric(versions: Sequence[Version], metric: str) -> bool:
-    return any(name == metric for version in versions for name, _ in version.checkpoint.metrics)
+    return any(metric in version.metrics for version in versions)
 
 
 def lacking_metric(versions: Sequence[Version], metric: str) -> str:
-    known = {name for version in versions for name, _ in version.checkpoint.metrics}
+    known = {name for version in versions for name in version.metrics}
     return f"no checkpoint has a metric {metric!r}. {near_names(metric, known)}"
 
 
@@ -88,7 +90,7 @@ def rank_by_metric(versions: Sequence[Version], metric: str, mode: Mode) -> list
     scored = [
         ((not math.isfinite(value), sign * value if math.isfinite(value) else 0, -index), version)
         for index, version in enumerate(versions)
-        if (value := dict(version.checkpoint.metrics).get(metric)) is not None
+        if (value := version.metrics.get(metric)) is not None
     ]
     return [version for _, version in sorted(scored, key=lambda pair: pair[0])]
 

@@ -12,11 +12,13 @@ from ckptflow.lineage.latest import rollback_targets
 from ckptflow.model.checkpoints import FINAL_MODEL, Mode
 from ckptflow.model.health import Diagnosis
 from ckptflow.model.history import History
+from ckptflow.model.labels import names_in_force
 from ckptflow.model.nodes import WRITER
 from ckptflow.model.versions import Version, by_line, by_series, fullest_versions, known_saves
 from ckptflow.rules.ranking import ends_to_keep, has_metric, rank_by_metric
+from ckptflow.rules.scores import awaiting_a_score
 from ckptflow.settings import Policy
-from ckptflow.text import human_duration, some
+from ckptflow.text import human_duration, human_time, some
 
 Scope = Literal["disk", "archive"]
 Reasons = Iterator[tuple[Version, str]]
@@ -100,6 +102,8 @@ def _kept(
     )
     yield from _whole_steps(history, saves, policy.min_keep)
     yield from _last_of_fuller_layouts(history, saves)
+    for row, until in awaiting_a_score(history, saves, policy.metric, now):
+        yield row, f"awaits its {policy.metric} until {human_time(until)}"
     ends = ends_to_keep(history.versions, policy.metric, policy.mode) if policy.metric else []
     for series in by_line(saves):
         yield from _by_rules(series, policy, ends, now)
@@ -182,7 +186,11 @@ def _always_kept(
         yield from ((version, "the trainer's best") for version in best_named_by(last, saves))
     finals = {version.standing.line: version for version in held if version.name == FINAL_MODEL}
     yield from ((version, "the final model") for version in finals.values())
+    for name, versions in names_in_force(history.namings).items():
+        yield from ((version, f"named {name}") for version in held if version.id in versions)
     for version in held:
+        if version.forks and scope == "archive":
+            yield version, f"the parent of {some(version.forks, 3)}"
         checks = {
             "the latest": version.is_latest,
             "pinned": version.pinned,

@@ -12,6 +12,7 @@ from ckptflow.model.advice import fetch_a_copy
 from ckptflow.model.checkpoints import Mode
 from ckptflow.model.command_lines import CommandLines, as_hint
 from ckptflow.model.history import ArchiveView, Choice, History
+from ckptflow.model.labels import LATEST, names_in_force
 from ckptflow.model.saves import Save, missing_from, saves_of
 from ckptflow.model.versions import Group, Version, fullest_versions, known_saves
 from ckptflow.rules.ranking import rank_by_metric, require_mode
@@ -27,18 +28,21 @@ class Selection:
     version: str | None = None
     best: str | None = None
     mode: Mode | None = None
+    name: str | None = None  # what follows the `@`, unless that is a step
 
     def __post_init__(self) -> None:
         if sum(each is not None for each in (self.step, self.checkpoint, self.best)) > 1:
             raise UsageError("Give only one of --step, --checkpoint and --best.")
-        if self.attempt is not None and self.step is None:
-            raise UsageError("--attempt needs --step.")
         if self.mode is not None and self.best is None:
             raise UsageError("--mode needs --best.")
 
     @property
     def is_default(self) -> bool:
-        return self == Selection()
+        return self in (Selection(), Selection(name=LATEST))
+
+    @property
+    def is_given(self) -> bool:
+        return self != Selection()
 
 
 def select(
@@ -50,6 +54,8 @@ def select(
     here: Container[str] = (),
 ) -> Group:
     """One save, from what is in the archive or `here`."""
+    if selection.name and selection.name != LATEST:
+        selection = _as_named(run, history, selection.name)
     stored = [v for v in history.versions if v.stored or (v.id in here and v.status == "complete")]
     see_why = f"{commands.hint('status', run)} says why, and what to do."
     if not stored:
@@ -62,7 +68,7 @@ def select(
     if selection.best is not None:
         mode = require_mode(stored, selection.best, selection.mode)
         ranked = rank_by_metric(sound, selection.best, mode)
-        if ranked and math.isfinite(dict(ranked[0].checkpoint.metrics)[selection.best]):
+        if ranked and math.isfinite(ranked[0].metrics[selection.best]):
             return _with_its_save(history, ranked[0], stored)
         if ranked:
             raise CkptflowError(
@@ -82,6 +88,31 @@ def select(
             f" {as_hint(fetch_a_copy(commands, run, last.name, last.id))} fetches it all the same."
         )
     raise CkptflowError(f"No fitting checkpoint of {run} is whole in the archive. {see_why}")
+
+
+def _as_named(run: str, history: History, name: str) -> Selection:
+    """A name that a person gave comes before a checkpoint's own."""
+    names, own = names_in_force(history.namings), {row.name for row in history.versions}
+    if name in names:
+        return Selection(version=names[name][0])
+    if name.rstrip("/") not in own:
+        known = near_names(name, [LATEST, *names] + sorted(own) * (not names))
+        raise UsageError(f"{run} has no save named {name!r}. {known}")
+    return Selection(checkpoint=name)
+
+
+def on_record(run: str, history: History, selection: Selection, commands: CommandLines) -> Group:
+    """The save that a restore would mean, also if it is only on a disk, or is gone."""
+    if selection.is_default:
+        if group := untied(history.choice, run, commands) or newest_model(history):
+            return group
+        raise CkptflowError(f"{run} has no latest save. {commands.hint('status', run)} says why.")
+    on_disk = {row.id for row in history.versions if row.on_disk}
+    try:
+        return select(run, history, ArchiveView(), selection, commands, on_disk)
+    except CkptflowError:
+        everywhere = {row.id for row in history.versions}
+        return select(run, history, ArchiveView(), selection, commands, everywhere)
 
 
 def newest_model(history: History, here: Container[str] = ()) -> Group:

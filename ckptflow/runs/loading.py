@@ -35,7 +35,9 @@ from ckptflow.rules.missed import missed_saves
 from ckptflow.rules.unsafe import absence_findings, failure_findings
 from ckptflow.runs.aside import named_before, saves_set_aside
 from ckptflow.runs.disk_space import room_findings
+from ckptflow.runs.forks import unrecorded_origin, with_todays_names
 from ckptflow.runs.identify import read_rollback, view_disk
+from ckptflow.runs.moved import with_what_moved
 from ckptflow.runs.search import rescan
 from ckptflow.runs.share_view import view_shares
 from ckptflow.runs.state import Run, RunState, Verdict
@@ -55,10 +57,11 @@ def load(
     ledger = ledger or run.open_ledger()
     known = replace(known, starts=tuple(s for s in last_pass.starts if ledger.has(STARTS, s.id)))
     known, archive = with_old_starts(known, _read_whole(ledger, known), ledger)
-    disk = snapshot = None
+    disk = snapshot = origin = None
     if run.folder:
         host = run.workspace.place(run.scan.root).host
         rows = [*known.versions, *archive.uncataloged]
+        origin = None if archive.origin else unrecorded_origin(run, rows)
         with suppress(SourceChangedError):
             snapshot = take_snapshot(run.scan, Place(host, run.scan.origin))
         aside = saves_set_aside(run.scan, rows, run.settings) if run.scan.aside else {}
@@ -93,6 +96,7 @@ def load(
         snapshot=snapshot,
         verdicts={},
         failure=FailureNotes(run.workspace.catalog).read(run.name),
+        unrecorded_origin=origin,
     )
     return with_verdicts(merged_again(state), verdicts or {})
 
@@ -176,13 +180,15 @@ def merged_again(state: RunState) -> RunState:
     run, known, disk = state.run, state.history, state.disk
     now, settings = run.scanned_at, run.settings
     values = {**state.archive.values, **run.workspace.values_read.get(run.name, {})}
-    archive = replace(state.archive, values=values)
+    archive = with_todays_names(run.workspace, state.archive, state.unrecorded_origin)
+    archive = replace(archive, values=values)
     history = merge(known, archive, disk, now, settings.settle, by_values=settings.reads_values)
+    history = with_what_moved(history, state.ledger)
     raised = list(archive_findings(history, state.archive))
     if disk:
         raised += disk_findings(history, disk, now, settings.settle)
         raised += history_findings(known, history, disk)
-        raised += [*room_findings(history, run.scan), *metric_findings(history, settings)]
+        raised += [*room_findings(history, run.scan), *metric_findings(history, settings, now)]
     if not run.in_full_pass:  # another command may have been given another config
         raised += [finding for finding in known.open_findings if finding.kind == "metric_missing"]
     raised += missed_saves(history.versions)

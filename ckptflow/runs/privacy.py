@@ -122,7 +122,7 @@ def keep_private(state: RunState, scan: RunScan | None = None) -> Access:
     if files and _shuts_out(state, scan or run.scan, files):
         raise ForeignRunError(_refusal(run.name, (scan or run.scan).root))
     access = _of_records(state, files)
-    for key in keys_of_run(run.name):
+    for key in keys_of_run(catalog, run.name):
         catalog.restrict(key, access)
     if not files:
         return access
@@ -142,7 +142,7 @@ def keep_private(state: RunState, scan: RunScan | None = None) -> Access:
 def keep_owner(state: RunState) -> None:
     """After root has written a run's catalog files, which lie among those of all runs."""
     if owner := state.ledger.store.owner(state.ledger.prefix):
-        for key in keys_of_run(state.run.name):
+        for key in keys_of_run(state.run.workspace.catalog, state.run.name):
             state.run.workspace.catalog.set_owner(key, owner)
 
 

@@ -17,6 +17,7 @@ from ckptflow.log import log
 from ckptflow.model.history import FolderReport
 from ckptflow.model.starts import Launch, Parent, Start
 from ckptflow.model.versions import Group, Place, Version, newest_arrival
+from ckptflow.runs.forks import record_if_forked
 from ckptflow.runs.state import Run, RunState
 from ckptflow.sources.locations import open_source
 from ckptflow.workdir.occupancy import enclosing_job
@@ -31,6 +32,7 @@ def report_folder(state: RunState, held: Iterable[str] | None = None) -> RunStat
     `held` are the versions on its disk, if those are no longer the ones that were scanned.
     """
     ledger, was_current = state.ledger, state.ledger_digest == state.ledger.digest
+    record_if_forked(state)
     if not (node := state.run.node):  # one host sees too little to infer a start
         write_starts(ledger, state.history.starts)
         state = replace(state, archive=replace(state.archive, starts=state.history.starts))
@@ -137,6 +139,7 @@ def record_start(
     """After all that the archive knows of, whatever the clocks say. The folder has reported."""
     history, of = state.history, Parent.of(parent[0]) if parent else None
     last = history.starts[-1] if history.starts else None
+    record_if_forked(state, is_launched=launch.by == "exec")
     if last and seen <= last.seen and _is_one_with(last, launch, writer, of, history.versions):
         return last
     if running := _running(history.starts, writer, place) if launch.by == "resume" else None:

@@ -11,6 +11,7 @@ from ckptflow.catalog.last_pass import LastPass, read_last_pass
 from ckptflow.catalog.run_tables import RunTables
 from ckptflow.errors import DamagedObjectError, Errors
 from ckptflow.model.findings import Finding
+from ckptflow.model.forks import Origin
 from ckptflow.model.history import ArchiveView, DiskView, History, UploadFailure
 from ckptflow.model.nodes import Node
 from ckptflow.model.versions import Group, Place, Version
@@ -96,6 +97,7 @@ class RunState:
     verdicts: Mapping[str, Verdict]  # by series
     stalls_at: float | None = None  # when the run counts as stalled, unless it saves
     failure: UploadFailure | None = None
+    unrecorded_origin: Origin | None = None
 
     @property
     def here(self) -> set[str]:

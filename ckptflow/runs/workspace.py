@@ -158,9 +158,20 @@ class Workspace:
         self._last_read[:] = [completed(registry, self.archive)]
         return self._last_read[0]
 
+    def last_registry(self) -> Registry:
+        return (self._last_read or [self.registry()])[0]
+
+    def run_at(self, home: str) -> str | None:
+        """The name of the run that has these keys now, if there is one."""
+        for read in (self.last_registry, self.registry):
+            name = (registry := read()).run_at(Home(home))
+            if name in registry.runs and registry.home_of(name) == home:
+                return name
+        return None
+
     def home_of(self, run: str) -> Home:
         """A name stands for the same keys throughout a command, or the command ends."""
-        home = (self._last_read or [self.registry()])[0].home_of(run)
+        home = self.last_registry().home_of(run)
         if self._homes.setdefault(run, home) != home:
             raise CkptflowError(f"{run} was renamed or forgotten meanwhile. Run again.")
         return home

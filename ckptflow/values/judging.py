@@ -82,7 +82,7 @@ def _is_fatal(flaw: Flaw, last_good: Values | None) -> bool:
 def _describe(flaws: list[Flaw], values: Values) -> str:
     found = ["NaN"] * any(flaw.nan for flaw in flaws) + ["infinity"] * any(f.inf for f in flaws)
     shown = flaws[:3]
-    names = [flaw.name for flaw in shown]
+    names = [f"{flaw.name} of {flaw.of}" if flaw.of else flaw.name for flaw in shown]
     excused = sum(flaw.tensors for flaw in values.flaws if flaw not in flaws)
     others = values.flawed - excused - len(shown)
     rest = f" and {count(others, 'other tensor')}" if others > 0 else ""

@@ -56,6 +56,14 @@ class Member(NamedTuple):
     crc: int = 0  # what the file says it is; 0 if it does not
 
 
+class Owner(NamedTuple):
+    """What an optimizer of torch says of the parameter that some of its state belongs to."""
+
+    number: int
+    group: int
+    name: str = ""
+
+
 class Tensor(NamedTuple):
     name: str
     shape: tuple[int, ...]  # of the whole, if this is one rank's piece of it
@@ -63,6 +71,7 @@ class Tensor(NamedTuple):
     member: Member
     said: Guess | None = None  # by the file's own word
     is_leaf: bool = False  # of a tree of arrays as JAX has them, and not of a state dict
+    owner: Owner | None = None
 
 
 class Packed(NamedTuple):

@@ -13,6 +13,7 @@ from ckptflow.values.layout import WIDTHS, Span
 from ckptflow.values.sums import PAGE, Sums
 
 _ROW = 1024  # short enough for float32 sums to be accurate, and for BLAS to start no threads
+_largest = np.maximum.reduce
 
 
 class _Type(NamedTuple):
@@ -38,7 +39,7 @@ _TYPES = {
 }
 
 
-def measure(data: memoryview, span: Span, first: int, *, with_squares: bool) -> Sums:
+def measure(data: memoryview, span: Span, first: int) -> Sums:
     """Of whole elements, the first of which is number `first` of the span."""
     width = WIDTHS[span.dtype]
     bits = np.frombuffer(data, f"<u{width}")
@@ -51,31 +52,42 @@ def measure(data: memoryview, span: Span, first: int, *, with_squares: bool) -> 
     if span.dtype == "float8_e8m0fnu":
         return _measure_scales(bits)
     kind, sign = _TYPES[span.dtype], 1 << (8 * width - 1)
+    peak, nan, inf, plus_inf = _peak(bits, sign), 0, 0, False
+    if peak > kind.largest or (kind.nan_is_minus_zero and bits.view("i1").min() == -sign):
+        magnitudes = bits & (sign - 1)
+        flawed = bits == sign if kind.nan_is_minus_zero else magnitudes > kind.largest
+        inf = int(np.count_nonzero(magnitudes == kind.largest + 1)) if kind.has_infinity else 0
+        nan = int(np.count_nonzero(flawed)) - inf
+        plus_inf = inf > 0 and bool((bits == kind.largest + 1).any())
+        bits = bits[~flawed]
+        peak = _peak(bits, sign) if len(bits) else 0
+    largest, squares = _value(peak, kind), 0.0
     with np.errstate(all="ignore"):
-        # In these types a non-finite value shows in the sum, which spares two passes.
-        if with_squares and kind.bias >= 127 and 0 < (squares := _squares(bits, kind)) < math.inf:
-            return Sums(squares=squares, nonzero=True)
-        signed = bits.view(f"<i{width}")
-        peak = max(int(bits.max()) - sign, int(signed.max()), 0)
-        nan, inf, plus_inf = 0, 0, False
-        if peak > kind.largest or (kind.nan_is_minus_zero and signed.min() == -sign):
-            magnitudes = bits & (sign - 1)
-            flawed = bits == sign if kind.nan_is_minus_zero else magnitudes > kind.largest
-            inf = int(np.count_nonzero(magnitudes == kind.largest + 1)) if kind.has_infinity else 0
-            nan = int(np.count_nonzero(flawed)) - inf
-            plus_inf = inf > 0 and bool((bits == kind.largest + 1).any())
-            bits = bits[~flawed] if with_squares else bits
-        squares = _squares(bits, kind) if with_squares and peak else 0.0
-        if squares == math.inf:  # the values are finite, but their squares are not in float32
+        if 1e-15 < largest < 1e15:
+            squares = _squares(bits, kind)
+        elif largest:  # their squares are out of float32's range
             squares = _dot(_floats(bits, kind).astype(np.float64))
-    return Sums(nan, inf, squares, bool(peak or nan), plus_inf)
+    return Sums(nan, inf, squares, bool(peak or nan or inf), plus_inf, largest)
+
+
+def _peak(bits: NDArray[Any], sign: int) -> int:
+    """The bits of the largest magnitude. A second moment has no sign, which spares a pass."""
+    top = int(_largest(bits))
+    return top if top < sign else max(top - sign, int(_largest(bits.view(f"<i{bits.itemsize}"))))
+
+
+def _value(magnitude: int, kind: _Type) -> float:
+    exponent, fraction = divmod(magnitude, 1 << kind.mantissa)
+    whole = fraction + (1 << kind.mantissa if exponent else 0)
+    return math.ldexp(whole, max(exponent, 1) - kind.bias - kind.mantissa)
 
 
 def _measure_scales(bits: NDArray[Any]) -> Sums:
     """Powers of two, without a sign, a zero or an infinity."""
     counts = np.bincount(bits, minlength=256)
     squares = float((counts[:255] * 4.0 ** np.arange(-127, 128)).sum())
-    return Sums(nan=int(counts[255]), squares=squares, nonzero=True)
+    peak = max(2.0 ** (np.flatnonzero(counts[:255]) - 127), default=0.0)
+    return Sums(nan=int(counts[255]), squares=squares, nonzero=True, peak=float(peak))
 
 
 def _covered(span: Span, first: int, count: int) -> NDArray[np.bool_]:

@@ -11,10 +11,13 @@ from zlib_ng.zlib_ng import crc32
 
 from ckptflow.formats.common.decoding import escape_non_utf8
 from ckptflow.model.checkpoints import FileEntry
+from ckptflow.model.tensors import packed
 from ckptflow.model.values import NO_FLOATS, Flaw, Shards, TensorKind, Values
+from ckptflow.values.figures import figures_of
 from ckptflow.values.judging import pattern_of
 from ckptflow.values.kinds import guess, kinds_of
 from ckptflow.values.layout import WIDTHS, Counted, Guess, Span, Tensor
+from ckptflow.values.owners import owners_of
 from ckptflow.values.sums import Sums
 
 _FLAWS: dict[TensorKind, int] = {"parameter": 3, "optimizer": 3, "frozen": 3, "unsure": 8}
@@ -38,6 +41,13 @@ class Measured(NamedTuple):
     crc: int
     holes: Sequence[tuple[int, int]]
     tally: Counted  # that its span counts from
+    of: str = ""  # the parameter whose optimizer state it is, if its name does not say
+
+    @property
+    def name(self) -> str:
+        name = self.tensor.name or self.file.path.rpartition("/")[2]
+        is_unclear = self.file.role == "optimizer" and "optim" not in name.lower()
+        return f"optimizer.{name}" if is_unclear else name
 
 
 def measured(tallies: Sequence[tuple[FileEntry, Counted]]) -> list[Measured]:
@@ -54,7 +64,7 @@ def measured(tallies: Sequence[tuple[FileEntry, Counted]]) -> list[Measured]:
             found.append((file, tensor, best[span][1]))
             facts.append((*fact, tally))
     rows = zip(found, kinds_of(found), facts, strict=True)
-    return [_allow_for_masks(Measured._make((*what, kind, *fact))) for what, kind, fact in rows]
+    return [_allow_for_masks(Measured._make((*what, kind, *fact, ""))) for what, kind, fact in rows]
 
 
 def _allow_for_masks(each: Measured) -> Measured:
@@ -67,8 +77,17 @@ def _allow_for_masks(each: Measured) -> Measured:
     return each
 
 
+def _with_owners(tensors: list[Measured]) -> list[Measured]:
+    if not any(each.tensor.owner for each in tensors):
+        return tensors
+    # Storages lie in a file in the order in which its pickle names them.
+    trained = _one_copy([each for each in tensors if each.kind == "parameter"])
+    owners = owners_of([each[:2] for each in tensors], [each[:2] for each in trained])
+    return [each._replace(of=of) if of else each for each, of in zip(tensors, owners, strict=True)]
+
+
 def summarise(tallies: Sequence[tuple[FileEntry, Counted]], unread: str | None) -> Values:
-    tensors = measured(tallies)
+    tensors = _with_owners(measured(tallies))
     weights = [each for each in tensors if each.kind in ("parameter", "frozen")]
     if guessed := not weights:
         weights = [each for each in tensors if each.kind and each.guess == "unknown"]
@@ -86,6 +105,7 @@ def summarise(tallies: Sequence[tuple[FileEntry, Counted]], unread: str | None) 
     has_norm = counted and all(each.kind != "parameter" for each in flawed)
     holes = [(index, *hole) for index, each in enumerate(weights) for hole in each.holes]
     exact = [each for each in weights if WIDTHS[each.tensor.span.dtype] >= 4]
+    figures = figures_of(tensors) if is_whole else []
     return Values(
         unread=unread,
         parameters=sum(each.tensor.span.elements for each in counted) if counted else None,
@@ -103,6 +123,8 @@ def summarise(tallies: Sequence[tuple[FileEntry, Counted]], unread: str | None) 
         optimizer_mark=_mark(each.crc for each in state) if state else None,
         weight_shards=_shards(exact if len(exact) == len(weights) else [], _WEIGHT_SHARDS),
         optimizer_shards=_shards(state, _OPTIMIZER_SHARDS),
+        tensors=len(figures),
+        figures=packed(figures),
     )
 
 
@@ -145,7 +167,7 @@ def _flaws(flawed: list[Measured]) -> tuple[Flaw, ...]:
         listed = sorted(groups.values(), key=lambda group: not any(e.sums.nan for e in group))
         for group in listed[:limit]:
             nan, inf = sum(e.sums.nan for e in group), sum(e.sums.inf for e in group)
-            flaws.append(Flaw(_name(group[0]), kind, len(group), nan, inf))
+            flaws.append(Flaw(_name(group[0]), kind, len(group), nan, inf, _short(group[0].of)))
     return tuple(flaws)
 
 
@@ -163,9 +185,7 @@ def _mark(numbers: Iterable[int]) -> int:
 
 
 def _name(each: Measured) -> str:
-    name = each.tensor.name or each.file.path
-    is_unclear = each.file.role == "optimizer" and "optim" not in name.lower()
-    return _short(f"optimizer.{name}" if is_unclear else name)
+    return _short(each.name if each.tensor.name else each.file.path)
 
 
 def _short(name: str) -> str:

@@ -8,9 +8,10 @@ PAGE = 4096
 class Sums(NamedTuple):
     nan: int = 0
     inf: int = 0
-    squares: float = 0.0  # of the finite values, where it was asked for
+    squares: float = 0.0  # of the finite values
     nonzero: bool = False
     plus_inf: bool = False
+    peak: float = 0.0  # the largest magnitude among the finite values
 
     def plus(self, other: "Sums") -> "Sums":
         return Sums(
@@ -19,4 +20,5 @@ class Sums(NamedTuple):
             self.squares + other.squares,
             self.nonzero or other.nonzero,
             self.plus_inf or other.plus_inf,
+            max(self.peak, other.peak),
         )

@@ -19,7 +19,7 @@ _MAX_PASSES = 64  # views that overlap are measured one by one
 
 class Tally:
     def __init__(self, layout: Layout, size: int, weights: set[Span]) -> None:
-        """Only of `weights` are the squares summed and zeros looked for."""
+        """Zeros are looked for only in `weights`."""
         self.layout = layout
         self.sums = {tensor.span: Sums() for tensor in layout.tensors}
         self.crcs = dict.fromkeys([*layout.members, *(t.member for t in layout.tensors)], 0)
@@ -120,7 +120,7 @@ class Tally:
         first = (start - span.start) // WIDTHS[span.dtype]
         from ckptflow.values.numbers import measure
 
-        sums = measure(data, span, first, with_squares=span in self._weights)
+        sums = measure(data, span, first)
         with self._mutex:
             self.sums[span] = self.sums[span].plus(sums)
 

@@ -10,10 +10,12 @@ from ckptflow.formats.containers.pickles import Blob, Call, Outline
 from ckptflow.formats.containers.torch_file import pickle_name, read_unzipped
 from ckptflow.formats.containers.zips import open_zip
 from ckptflow.values.layout import (
+    MAX_NAME,
     WIDTHS,
     Array,
     Layout,
     Member,
+    Owner,
     Tensor,
     UnreadError,
     as_sizes,
@@ -81,18 +83,35 @@ def _add_all(
 ) -> None:
     pending: list[tuple[Any, str, bool]] = [(root, root_name, False)]
     seen = set()  # a pickle may refer to one container many times, or from within itself
+    owners: dict[int, Owner] = {}  # by the id of a tensor
     while pending:
         value, name, is_parameter = pending.pop()
         if arguments := _tensor_arguments(value):
-            layout.tensors += _tensor(name, arguments, storages, is_parameter)
+            tensors = _tensor(name, arguments, storages, is_parameter)
+            layout.tensors += (each._replace(owner=owners.get(id(value))) for each in tensors)
         elif id(value) not in seen:
             seen.add(id(value))
             if found := _array(value, name):
                 _add_array(layout, pickle, *found, seen)
                 continue
+            owners.update(_owners_in(value))
             # With `keep_vars`, and in whole modules, parameters are pickled as such.
             is_parameter = isinstance(value, Call) and "._rebuild_parameter" in value.function
             pending += reversed([(*child, is_parameter) for child in _children(value, name)])
+
+
+def _owners_in(value: object) -> Iterator[tuple[int, Owner]]:
+    match value:
+        case {"state": dict(states), "param_groups": list(groups)}:
+            states = dict(states)
+            for at, group in enumerate(each for each in groups if isinstance(each, dict)):
+                numbers, names = group.get("params"), group.get("param_names")
+                for index, number in enumerate(numbers if isinstance(numbers, list) else ()):
+                    is_number = isinstance(number, int) and 0 <= number < 1 << 31
+                    if is_number and isinstance(state := states.pop(number, None), dict):
+                        name = names[index : index + 1] if isinstance(names, list) else []
+                        said = name[0][:MAX_NAME] if name and isinstance(name[0], str) else ""
+                        yield from ((id(each), Owner(number, at, said)) for each in state.values())
 
 
 def _children(value: object, name: str) -> Iterator[tuple[object, str]]:

@@ -77,6 +77,11 @@ class Arguments:
         return has_variable or any(_has_placeholder(given, index) for index in range(len(given)))
 
     @property
+    def names_the_path(self) -> bool:
+        given = (*self.command, *self.on_resume)
+        return any("{checkpoint}" in word or PATH_VARIABLE in word for word in given)
+
+    @property
     def renumbers_hosts(self) -> bool:
         """Whether torchrun numbers the hosts as they come, whatever the scheduler calls them."""
         text = f"{' '.join(self.command)} --rdzv-backend={os.environ.get('PET_RDZV_BACKEND', '')}"

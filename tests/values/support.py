@@ -1,7 +1,5 @@
 """Reading and judging a whole run, as the archive does save by save."""
 
-from unittest.mock import patch
-
 from ckptflow.scan.inspection import inspect
 from ckptflow.values.judging import judge
 from ckptflow.values.reading import begin_reading, read_values
@@ -36,9 +34,7 @@ def values_in(folder):
 def tensors_in(folder):
     """Each tensor's elements, NaNs, infinities and sum of squares, its pieces added up."""
     found = {}
-    # A reading does not sum the squares of optimizer state.
-    with patch("ckptflow.values.reading.guess", return_value="parameter"):
-        tallies = begin_reading(*only_save(folder)).tallies()
+    tallies = begin_reading(*only_save(folder)).tallies()
     for _, tally in tallies:
         for tensor, sums, *_ in tally.tensors:
             numbers = (tensor.span.elements, sums.nan, sums.inf, sums.squares)

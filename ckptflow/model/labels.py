@@ -1,0 +1,32 @@
+"""What people and their scripts have said of saves since: scores and names."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ckptflow.model.checkpoints import Mode
+
+LATEST = "latest"
+PATIENCE = 7 * 86400.0  # seconds for which a save awaits its score
+
+
+class Score(NamedTuple):
+    metric: str
+    value: float
+    mode: Mode | None = None
+    is_logged: bool = False  # by `metrics_from`, which replaces no other value
+
+
+class Naming(NamedTuple):
+    """A name was given to a save or, without versions, taken off."""
+
+    name: str
+    versions: tuple[str, ...]
+    at: float
+    user: str | None = None
+    host: str | None = None
+
+
+def names_in_force(namings: Iterable[Naming]) -> dict[str, tuple[str, ...]]:
+    """The versions that bear each. `namings` are oldest first."""
+    last = {each.name: each.versions for each in namings}
+    return {name: versions for name, versions in last.items() if versions}
