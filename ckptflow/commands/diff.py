@@ -96,6 +96,7 @@ def _as_cataloged(catalog: Catalog, tables: RunTables) -> History | None:
 def _side(catalog: Catalog, given: str, history_of: Callable[[str], History | None]) -> Side:
     run, selection = split_save(given, lambda name: history_of(name) is not None, Selection())
     if (history := history_of(run := run.rstrip("/"))) is None:
+        bring_up_to_date(catalog, None)
         known = catalog.sql("SELECT DISTINCT run FROM checkpoints")["run"].to_pylist()
         raise UsageError(f"{catalog.location} has no run {run!r}. {near_names(run, known)}")
     save = on_record(run, history, selection, catalog.commands)

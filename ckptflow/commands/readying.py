@@ -299,7 +299,7 @@ class Resume:
 
 def _has_only_copies(state: RunState) -> bool:
     rows = known_saves(state.history.versions)
-    return all(state.history.is_a_copy(v) for v in rows if v.status == "complete" and not v.is_bad)
+    return all(row.is_copy for row in rows if row.status == "complete" and not row.is_bad)
 
 
 def _has_run_elsewhere(state: RunState) -> bool:

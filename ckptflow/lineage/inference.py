@@ -180,7 +180,12 @@ class _Inference:
     def _start_for(self, row: Version) -> Start:
         current = self._current
         assert current
-        if not _tells_the_step(row) or (top := self._top_for(row)) is None:
+        if not _tells_the_step(row):
+            return current
+        tops = self._tops.get(current.id, {}).values()
+        if tops and not row.is_copy and all(each.is_copy for each in tops):  # a fork's first save
+            return self._begin(row, max(tops, key=_recency))
+        if (top := self._top_for(row)) is None or (top.is_copy and not row.is_copy):
             return current
         ahead, launch = steps_ahead(row, top), self._launch()
         is_watched = launch is not None and launch.by == "exec"

@@ -105,14 +105,12 @@ class History:
     def version(self) -> Callable[[str], Version | None]:
         return {row.id: row for row in self.versions}.get
 
-    def is_a_copy(self, row: Version) -> bool:
-        """Of a save of the run from which this one was forked."""
-        return self.origin is not None and self.origin.is_copied_as(row.checkpoint)
-
     def begins_the_fork(self, start: Start) -> bool:
-        if self.origin is None or start.parent is None:
-            return self.origin is not None
-        return bool((parent := self.version(start.parent.version)) and self.is_a_copy(parent))
+        if self.origin is None:
+            return False
+        if start.parent is None:
+            return not any(row.is_copy and row.start == start.id for row in self.versions)
+        return bool((parent := self.version(start.parent.version)) and parent.is_copy)
 
     def save_of(self, row: Version) -> Save:
         return self.saves[row.standing.save]

@@ -90,6 +90,7 @@ class Version(NamedTuple):
     standing: Standing = Standing()
     scores: tuple[Score, ...] = ()
     forks: tuple[str, ...] = ()  # the runs that began from it
+    is_copy: bool = False  # of a save of the run from which this one was forked
 
     @property
     def metrics(self) -> dict[str, float]:

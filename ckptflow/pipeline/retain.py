@@ -61,8 +61,8 @@ def plan_retention(result: RunResult, policies: Policies) -> RunResult:
 
 def retain_run(result: RunResult, policies: Policies) -> RunResult:
     state, has_scanned = result.state or load(result.run), False
-    policies.require_ranking(state)
     state.require_sound()
+    policies.require_ranking(state)
 
     def carry_out(delete: _Way, state: RunState, rules: Any) -> Deleted:
         """Deleting needs one scan of its own: the pass's may be older than a long upload."""

@@ -12,6 +12,7 @@ from ckptflow.lineage.times import find_copies, quiet_for, time_of
 from ckptflow.lineage.tree import arranged
 from ckptflow.lineage.writers import rivals_in
 from ckptflow.model.checkpoints import Checkpoint
+from ckptflow.model.forks import Origin
 from ckptflow.model.health import stamp_of
 from ckptflow.model.history import ArchiveView, DiskView, History
 from ckptflow.model.saves import ranks_of
@@ -43,6 +44,7 @@ def merge(
             at_first = replace(disk, checkpoints=copies, pointers=(), rollback=None)
             known = merge(known, archive, at_first, now, settle, by_values=by_values)
     rows = _with_archive({version.id: version for version in known.versions}, archive)
+    rows = _with_copies(rows, archive.origin)
     starts = _place(
         rows, [*{s.id: s for s in (*known.starts, *archive.starts)}.values()], lambda: None
     )
@@ -53,6 +55,7 @@ def merge(
         arrivals = [row.arrival for row in rows.values()]
         arrivals += [each.seen for each in archive.folders] + [each.seen for each in starts]
         rows = _with_disk(rows, disk, max(arrivals, default=0) + 1, now, settle)
+        rows = _with_copies(rows, archive.origin)
         twins = {new: old for new, old in disk.duplicates.items() if not rows[new].start}
         starts = _place(rows, starts, look, but=twins)
         rows |= {new: _as_duplicate_of(rows[new], rows[old]) for new, old in twins.items()}
@@ -76,20 +79,16 @@ def merge(
     )
     history = with_scores(with_rest_of_slimmed_saves(arranged(history)), archive.scores)
     history = with_health(history, archive.rulings, by_values=by_values)
-    history = _with_copies(history) if history.origin and history.origin.copies else history
     history = replace(history, rivals=tuple(rivals_in(history)))
     return _with_latest(history, archive, disk, known)
 
 
-def _with_copies(history: History) -> History:
-    """A fork neither pauses after its parent, nor falls back behind it."""
-
-    def marked(row: Version) -> Version:
-        diagnosis = row.diagnosis._replace(given_up=row.standing.is_left)
-        return row._replace(time_source="copied", diagnosis=diagnosis)
-
-    rows = (marked(row) if history.is_a_copy(row) else row for row in history.versions)
-    return replace(history, versions=tuple(rows))
+def _with_copies(rows: Rows, origin: Origin | None) -> Rows:
+    """A copy's time is its parent's, so the fork has made no pause since."""
+    if not (origin and origin.copies):
+        return rows
+    copies = (row for row in rows.values() if origin.is_copied_as(row.checkpoint))
+    return rows | {row.id: row._replace(is_copy=True, time_source="copied") for row in copies}
 
 
 def _look_at(disk: DiskView, known: list[Version], archive: ArchiveView) -> Look:

@@ -37,7 +37,7 @@ def rows_of(series: Sequence[Sequence[Version]]) -> Rows:
         "time": np.array([row.time for row in rows], dtype=float),
         "tensor_bytes": np.array(list(map(_tensor_bytes, rows)), dtype=float),
         "nonfinite": np.array(list(map(nonfinite_metrics, rows)), dtype=object),
-        "given_up": np.array([row.diagnosis.given_up for row in rows], dtype=bool),
+        "given_up": np.array([row.diagnosis.given_up or row.is_copy for row in rows], dtype=bool),
         "sickness": np.array([row.diagnosis.kind for row in rows], dtype=object),
         "stretch": np.array([row.diagnosis.finding for row in rows], dtype=object),
     }

@@ -122,7 +122,7 @@ def record_if_forked(state: RunState, *, is_launched: bool = False) -> None:
     """A copy that is only looked at makes no fork."""
     history = state.history
     if history.origin and not state.ledger.names(ORIGINS):
-        own = (row for row in known_saves(history.versions) if not history.is_a_copy(row))
+        own = (row for row in known_saves(history.versions) if not row.is_copy)
         if is_launched or any(row.status == "complete" for row in own):
             with suppress(JustExpiredError):  # it is a fork all the same
                 record_origin(state.run.workspace, state.ledger, history.origin)
