@@ -169,7 +169,11 @@ def test_scores_that_are_written_at_once_are_both_kept_and_a_load_reads_one_reco
         ledger.store.put(ledger.key(SCORES, name), b"never read")
 
     assert len(older) == 2
-    assert {key: own[0].value for key, own in read_scores(ledger).items()} == dict(a=1, b=2, c=4)
+    assert {key: own[0].value for key, own in read_scores(ledger).items()} == {
+        "a": 1,
+        "b": 2,
+        "c": 4,
+    }
 
 
 @slow
