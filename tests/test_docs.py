@@ -1,6 +1,6 @@
 """The manual's sh, sql, python and toml blocks run as written; text blocks need a server.
 
-The recipes must also print what they show.
+The recipes must also print what they show. Bash blocks need a real trainer: see trainers/.
 """
 
 import os
