@@ -7,7 +7,16 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import commands, compression, health, histories, scaling, transfers, watching
+from benchmarks import (
+    changes,
+    commands,
+    compression,
+    health,
+    histories,
+    scaling,
+    transfers,
+    watching,
+)
 from benchmarks.bench import GIB, Bench
 from ckptflow.telemetry import switch_off_telemetry
 from tests.support import PROJECT
@@ -25,6 +34,7 @@ BENCHMARKS = {
         *(histories.long_history, histories.idle_requests),
         *(scaling.many_saves, scaling.many_deleted),
         watching.watch,
+        changes.against,
     )
 }
 
@@ -41,6 +51,7 @@ def main() -> None:
     parser.add_argument("--scale", type=float, default=1, help="multiplies every size")
     parser.add_argument("--scratch", help="a folder on a disk with 30 GB free")
     parser.add_argument("--server-scratch", default=_roomy_memory_disk(), help="for MinIO's data")
+    parser.add_argument("--against", type=os.path.abspath, help="a checkout, for `against`")
     options = parser.parse_args()
     if unknown := set(options.names) - BENCHMARKS.keys():
         parser.error(f"no such benchmark: {', '.join(sorted(unknown))}")
@@ -49,7 +60,9 @@ def main() -> None:
         tempfile.TemporaryDirectory(dir=options.server_scratch) as server_scratch,
     ):
         _isolate(scratch)
-        bench = Bench(Path(scratch), Path(server_scratch), options.repeats, options.scale)
+        bench = Bench(
+            Path(scratch), Path(server_scratch), options.repeats, options.scale, options.against
+        )
         for name in options.names or BENCHMARKS:
             BENCHMARKS[name](bench)
 

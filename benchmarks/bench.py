@@ -20,6 +20,7 @@ class Bench:
     server_scratch: Path  # MinIO's data
     repeats: int
     scale: float
+    other: str | None = None  # a checkout to compare with
 
     def scaled(self, number: int) -> int:
         return max(1, round(number * self.scale))

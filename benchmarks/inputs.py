@@ -76,6 +76,21 @@ def plain_runs(tree: Path, runs: int, saves: int) -> Path:
     return tree
 
 
+def layered_runs(tree: Path, runs: int, saves: int) -> Path:
+    """Runs of tiny saves that have as many tensors as a large model."""
+    from tests.values.builders import noise, safetensors_file
+
+    for number in range(runs):
+        trainer = Trainer(tree / f"run-{number}")
+        for step in range(1, saves + 1):
+            tensors = {f"layers.{n}.weight": noise(16, seed=step + n) for n in range(300)}
+            trainer.save(step).path(step, "model.safetensors").write_bytes(
+                safetensors_file(tensors)
+            )
+            backdate(trainer.path(step), trainer.clock)
+    return tree
+
+
 def catalog(folder: Path, runs: int, rows: int) -> Path:
     import pyarrow as pa
     import pyarrow.parquet as pq

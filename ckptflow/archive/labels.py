@@ -65,7 +65,7 @@ def read_scores(ledger: Ledger) -> dict[str, list[Score]]:
 
 
 def add_scores(ledger: Ledger, new: Mapping[str, Iterable[Score]]) -> None:
-    """Writes nothing if they are on record."""
+    """Writes nothing if they are on record. A mode holds for all scores of its metric."""
 
     def entries(scores: Mapping[str, Iterable[Score]]) -> dict[tuple[str, str], _ScoreEntry]:
         return {
@@ -75,8 +75,14 @@ def add_scores(ledger: Ledger, new: Mapping[str, Iterable[Score]]) -> None:
         }
 
     before = entries(read_scores(ledger))
-    if (after := before | entries(new)) != before:
-        _write(ledger, SCORES, list(after.values()))
+    added = entries(new)
+    modes = {metric: mode for _, metric, _, mode, _ in (*before.values(), *added.values()) if mode}
+    after = [
+        (key, metric, value, modes.get(metric), is_logged)
+        for key, metric, value, _, is_logged in (before | added).values()
+    ]
+    if after != list(before.values()):
+        _write(ledger, SCORES, after)
 
 
 def _spelled(value: float) -> _Value:

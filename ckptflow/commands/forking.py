@@ -1,45 +1,53 @@
 """Gives the job of a fork its parent, wherever another run would start from scratch."""
 
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from ckptflow.archive.records import ORIGINS
-from ckptflow.commands.restore import restore
 from ckptflow.commands.run_to_restore import run_to_restore
 from ckptflow.commands.run_to_resume import Target
 from ckptflow.errors import CkptflowError, UsageError
+from ckptflow.formats.common.start_names import is_named_like_a_start
 from ckptflow.log import log
 from ckptflow.model.forks import Origin
 from ckptflow.model.saves import missing_from, ranks_of
-from ckptflow.model.versions import Group, known_saves
+from ckptflow.model.versions import Group, Version, known_saves
 from ckptflow.pipeline.catalog import catalog_if_possible
-from ckptflow.pipeline.fetch import Restored
+from ckptflow.pipeline.fetch import Restored, fetch, prepare_for
+from ckptflow.pipeline.pointers import point_at
+from ckptflow.pipeline.run_files import restore_run_files
+from ckptflow.pipeline.setting_aside import Moves, fill_fixed_names
+from ckptflow.rules.in_the_way import written_with
 from ckptflow.rules.selection import Selection
+from ckptflow.runs.disk_only import path_of
 from ckptflow.runs.forks import origin_of, record_origin
 from ckptflow.runs.loading import load
-from ckptflow.runs.reporting import if_writable
+from ckptflow.runs.reporting import bind_folder, if_writable
 from ckptflow.runs.saves import save_in
-from ckptflow.runs.state import RunState
+from ckptflow.runs.state import Run, RunState
+from ckptflow.sources.base import kind_at
+from ckptflow.sources.locations import LOCAL
 from ckptflow.sources.uris import is_uri, lies_in
 from ckptflow.text import some
-from ckptflow.workdir.copies import remove_parent
+from ckptflow.workdir.locking import folder_lock
 from ckptflow.workdir.names import PARENT
-
-_LARGEST_CONFIG = 1 << 20
 
 
 def has_gone_on(state: RunState) -> bool:
-    """Whether the run has anything of its own that a job might go on from."""
-    rows = (row for row in state.history.versions if row.status == "complete" and not row.is_bad)
-    return any(row.checkpoint.looks_like_state for row in rows)
+    """Whether the run has a save of its own that a job might go on from."""
+    return any(not row.is_copy for row in _sound_saves(state))
+
+
+def _sound_saves(state: RunState) -> list[Version]:
+    rows = known_saves(state.history.versions)
+    return [row for row in rows if row.status == "complete" and not row.is_bad]
 
 
 def settle_origin(given: Target, state: RunState, weights_only: bool) -> Origin | None:
-    """The run's parent, on record and held. The same `--from` means the same save ever after."""
+    """The parent that `--from` gave the run. The same words mean the same save ever after."""
     workspace, run, origin = given.workspace, state.run, state.history.origin
     if given.parent is None or (origin and origin.given == given.parent and has_gone_on(state)):
-        return origin
+        return origin if origin and origin.given else None
     if is_uri(given.root):
         raise UsageError("--from needs a folder: ckptflow writes no save into a bucket.")
     if run.node and given.takes_a_path is False:
@@ -47,19 +55,20 @@ def settle_origin(given: Target, state: RunState, weights_only: bool) -> Origin 
     with workspace.lock(run.name):  # all hosts must get the same, whatever `latest` is by then
         ledger = run.open_ledger()
         origin = ledger.newest(ORIGINS) or origin
-        is_repeated = origin is not None and origin.given == given.parent
-        parent, group, below = _find(given, origin if is_repeated else None)
+        known = origin if origin and origin.given == given.parent else None
+        parent, group, below = _find(given, known)
         is_same = origin and origin.home == parent.ledger.home and group[0].id in origin.versions
         if origin and is_same and has_gone_on(state):
-            return origin
+            return origin if origin.given else None
         _refuse_another_history(given, state, parent, origin, bool(is_same))
-        weights_only |= bool(origin and is_repeated and origin.weights_only)
+        weights_only |= bool(known and known.weights_only)
         with workspace.lock(parent.run.name):
             parent = load(parent.run)
             group = parent.select(Selection(version=group[0].id))
             _require_fit(given, parent, group, weights_only)
-            copies = group if given.takes_a_path is False else []
-            origin = origin_of(parent, group, copies, weights_only)
+            rows = [*group, *(() if weights_only else written_with(parent.history, group))]
+            is_in_sight = given.takes_a_path is False or (is_same and origin and origin.copies)
+            origin = origin_of(parent, rows, rows if is_in_sight else [], weights_only)
             origin = replace(origin, given=given.parent, below=below)
             record_origin(workspace, ledger, origin)
     catalog_if_possible(parent.run)
@@ -94,7 +103,7 @@ def _refuse_another_history(
             f"A fork needs a folder and a --name of its own. To take {name} itself back: "
             f"{commands.line('rollback', given.parent)}"
         )
-    is_used = has_gone_on(state) or (not origin and known_saves(state.history.versions))
+    is_used = _sound_saves(state) or (not origin and known_saves(state.history.versions))
     if is_used and not is_same:
         began = f"began from {origin}" if origin else "is no fork"
         raise UsageError(
@@ -130,40 +139,42 @@ def is_put_in_sight(given: Target, origin: Origin) -> bool:
 
 def bring_parent(given: Target, state: RunState, origin: Origin, rank: int | None) -> Restored:
     """Into the job's folder. Unless it is out of sight there, the folder must not be locked."""
-    workspace, is_in_sight = given.workspace, is_put_in_sight(given, origin)
-    with if_writable():
-        record_origin(workspace, state.ledger, origin)
-    return restore(
-        workspace,
-        workspace.run_at(origin.home) or origin.run,
-        Path(given.root, origin.below if is_in_sight else PARENT),
-        _selection(origin),
-        weights_only=origin.weights_only,
-        force=not is_in_sight,
-        rank=rank,
-        copy=True,
-        node=state.run.node,
-    )
-
-
-def announce_parent(state: RunState, origin: Origin) -> None:
     what = "the weights of " * origin.weights_only + str(origin)
     step = "" if origin.step is None else f" (step {origin.step})"
     log.info(f"Starting {state.run.name} from {what}{step}, since it has no good save of its own.")
+    with if_writable():
+        record_origin(given.workspace, state.ledger, origin)
+    if not is_put_in_sight(given, origin):
+        return _copy(state.run, origin, Path(given.root, PARENT), "", rank)
+    restored = _copy(state.run, origin, Path(given.root), origin.below, rank)
+    if is_named_like_a_start(origin.below):  # as if the fork's first start had made that folder
+        bind_folder(state.run, given.place_of(origin.below))
+    return restored
 
 
-def keep_parent_if_named(given: Target, state: RunState, origin: Origin, group: Group) -> None:
-    """An adapter holds the path of its base, and cannot be loaded without it."""
-    scan = state.run.scan
-    files = (file for row in group for file in row.checkpoint.files if file.role == "config")
-    for file in (each for each in files if (each.size or 0) <= _LARGEST_CONFIG):
-        is_named = False
-        with suppress(OSError), scan.source.open(scan.locate(file.path)) as opened:
-            is_named = PARENT.encode() in opened.read()
-        if is_named:
-            try:
-                bring_parent(given._replace(takes_a_path=True), state, origin, 0)
-            except CkptflowError as error:  # the job may well do without
-                log.warning(f"{file.path} refers to {origin}, which could not be fetched: {error}")
-            return
-    remove_parent(Path(given.root))
+def keep_parents_weights(given: Target, state: RunState, origin: Origin) -> None:
+    """A save may hold the path that its job was given, as an adapter does that of its base."""
+    top = Path(given.root, PARENT)
+    if not (origin.copies or kind_at(LOCAL, str(top / origin.name))):
+        try:
+            _copy(state.run, replace(origin, weights_only=True), top, "", 0)
+        except CkptflowError as error:  # the job may well do without
+            log.warning(f"The parent, {origin}, could not be put into {top}: {error}")
+
+
+def _copy(fork: Run, origin: Origin, folder: Path, below: str, rank: int | None) -> Restored:
+    """The folder gets what it would get if the parent's own run resumed there."""
+    workspace, name = fork.workspace, fork.workspace.run_at(origin.home) or origin.run
+    state = load(Run.of(workspace, name))
+    group = state.select(_selection(origin))
+    rows = [*group, *filter(None, map(state.history.version, origin.versions))]
+    top = prepare_for(state, group, folder)
+    root = prepare_for(state, group, top / below)
+    with folder_lock(root, workspace.settings.lock_timeout) as lock:
+        only = origin.weights_only
+        fetched = fetch(state, rows, root, lock, "set aside", weights_only=only, host=fork.node)
+        restore_run_files(state, root, top, group)
+        if not only:
+            point_at(state, group, root, redirect=True)
+        fill_fixed_names(state, group, Moves([], []), root)
+    return Restored(name, path_of(root, group, rank), fetched, chosen=group)

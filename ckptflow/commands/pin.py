@@ -58,8 +58,10 @@ def set_pin(
             _rename(state, names, ())
         else:
             if selection.version is None:  # the pin may be on an older version
-                own = {row.name for row in rows}
-                rows = [v for v in history.versions if v.pinned and v.name in own] or rows
+                own, step = {row.name for row in rows}, rows[0].step
+                pins = [v for v in history.versions if v.pinned and v.name in own]
+                is_by_name = selection.checkpoint or selection.name in own
+                rows = [v for v in pins if is_by_name or v.step == step] or rows
             ids = {row.id for row in rows}
             names = [each for each, versions in in_force.items() if not ids.isdisjoint(versions)]
             _rename(state, names, ())

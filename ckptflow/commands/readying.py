@@ -3,7 +3,7 @@
 import time
 from collections.abc import Container, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -12,15 +12,15 @@ from ckptflow.commands.choosing import (
     choose,
     latest_but,
     say_choice,
+    stop_at_bad_saves,
     to_fetch,
     with_weights_alone,
 )
 from ckptflow.commands.forking import (
-    announce_parent,
     bring_parent,
     has_gone_on,
     is_put_in_sight,
-    keep_parent_if_named,
+    keep_parents_weights,
     settle_origin,
 )
 from ckptflow.commands.fresh_start import (
@@ -69,6 +69,7 @@ from ckptflow.sources.base import kind_at
 from ckptflow.sources.locations import path_in
 from ckptflow.sources.uris import is_uri
 from ckptflow.text import some
+from ckptflow.workdir.copies import forget_copies
 from ckptflow.workdir.locking import FolderLock, folder_lock
 from ckptflow.workdir.moving import prepare_folder
 from ckptflow.workdir.pruning import has_leftovers, put_back
@@ -160,11 +161,10 @@ class Resume:
         unknown = None if run.name in self.stale else unknown
         path = path_of(root if is_uri(root) else Path(root), group, self.rank) if group else None
         origin = None if self.is_beside else self._origin(state)
-        needs_parent = origin and not group and (self.fresh or not has_gone_on(state))
-        if origin and needs_parent and is_put_in_sight(self.given, origin):
-            raise ParentIsMissingError(state, origin)
-        if not (group or self.is_beside or needs_parent):
+        if not (group or self.is_beside):
             path = self._without_a_save(state, unknown)
+        if origin and not path and is_put_in_sight(self.given, origin):
+            raise ParentIsMissingError(state, origin)
         wanted = self._to_fetch(state, group) if group else []
         lacking = [unknown] if unknown and unknown.id not in state.here else []
         fetched: list[Version] | None = []
@@ -180,14 +180,15 @@ class Resume:
             return None
         if fetched is None:
             return None
-        if origin and needs_parent:
-            announce_parent(state, origin)
+        if origin and not path:
             parent = bring_parent(self.given, state, origin, self.rank)
             start = self._record(state, [], fetched)
-            catalog_if_possible(run)
+            catalog_if_possible(replace(run, folder=None))
             return Restored(run.name, parent.path, fetched, chosen=parent.chosen, start=start)
-        if origin and group and lock:
-            keep_parent_if_named(self.given, state, origin, group)
+        if origin and lock:
+            keep_parents_weights(self.given, state, origin)
+        elif lock and not (path or state.here):
+            forget_copies(lock.root)
         if unknown and (unknown.stored or unknown.checkpoint.looks_like_state):
             say_unchecked(state, unknown)
         elif not (group or path or self.is_beside):
@@ -220,10 +221,10 @@ class Resume:
         # What a save of weights lacks may well lie in the unknown files.
         unknown = current_state(state.history, state.archive, state.disk, [])
         has_more = self.is_beside or (unknown and not self.given.needs_a_path and not self.fresh)
-        # The copy of a parent's weights is all that its fork has at first.
-        origin = state.history.origin
-        is_a_copy = origin and origin.weights_only and origin.given and _has_only_copies(state)
-        if self.weights_only or ((has_more or is_a_copy) and not group):
+        # With `--from`, that flag is about the parent, whose copy is all that a fork has at first.
+        origin, wants_weights = state.history.origin, self.weights_only and not self.given.parent
+        may_do = origin and origin.given and origin.weights_only and not has_gone_on(state)
+        if wants_weights or ((has_more or may_do or self.weights_only) and not group):
             state = read_until_sure(state, lambda s: with_weights_alone(s, group), record=record)
             group = with_weights_alone(state, group)
         return state, group
@@ -232,7 +233,10 @@ class Resume:
         """The folder, if it has unknown files to go on from. Raises unless the job may start."""
         if self.fresh:
             return None
-        refuse_a_fresh_start(state, self.meant.registry, self.meant.others)
+        if self.origin and known_saves(state.history.versions) and not has_gone_on(state):
+            stop_at_bad_saves(state, state.history.versions, str(self.origin))  # a step back
+        else:
+            refuse_a_fresh_start(state, self.meant.registry, self.meant.others)
         others = (v for _, view in self.meant.places for v in view.history.versions if v.is_unknown)
         rows = [*([unknown] if unknown else []), *others]
         if not any(row.stored for row in rows):
@@ -295,11 +299,6 @@ class Resume:
         if fetched or self.has_moved or run.workspace.values_read or has_new_arrivals(state):
             catalog_if_possible(run)
         return start
-
-
-def _has_only_copies(state: RunState) -> bool:
-    rows = known_saves(state.history.versions)
-    return all(row.is_copy for row in rows if row.status == "complete" and not row.is_bad)
 
 
 def _has_run_elsewhere(state: RunState) -> bool:

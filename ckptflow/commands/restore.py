@@ -11,7 +11,6 @@ from ckptflow.lineage.unknown_files import current_state
 from ckptflow.log import log
 from ckptflow.model.command_lines import folder_for_a_copy, quoted
 from ckptflow.model.history import Choice, History, RollbackNote
-from ckptflow.model.nodes import Node
 from ckptflow.model.saves import missing_from, ranks_of
 from ckptflow.model.starts import Launch, Start
 from ckptflow.model.versions import Group, Place
@@ -54,7 +53,6 @@ def restore(
     force: bool = False,
     rank: int | None = None,
     copy: bool = False,
-    node: Node | None = None,
 ) -> Restored:
     """With `copy`, the files are fetched and nothing about the run changes."""
     if is_uri(target := as_location(to, "--to", is_target=True)):
@@ -112,7 +110,7 @@ def restore(
         if force and await_quiet(root, moving, workspace.settings.timers.writer):
             raise CkptflowError(f"A trainer was saving into {root} just now. Nothing was changed.")
         conflict: Conflict = "replace" if force else "refuse"
-        fetched = fetch(state, rows, root, lock, conflict, weights_only=weights_only, host=node)
+        fetched = fetch(state, rows, root, lock, conflict, weights_only=weights_only)
         if only_files and not group[0].is_unknown:
             origin = origin_of(state, group, rows, weights_only)
             note_copy(root, origin, access_of_folder(state, group))

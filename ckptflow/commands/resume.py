@@ -14,7 +14,7 @@ from ckptflow.commands.choosing import (
     put_on_record,
     stop_at_bad_saves,
 )
-from ckptflow.commands.forking import announce_parent, bring_parent
+from ckptflow.commands.forking import bring_parent
 from ckptflow.commands.latest import latest, warn_of_odd_keys
 from ckptflow.commands.readying import (
     ParentIsMissingError,
@@ -80,7 +80,6 @@ def resume(
     try:
         return ready()
     except ParentIsMissingError as missing:
-        announce_parent(missing.state, missing.origin)
         bring_parent(given, missing.state, missing.origin, rank)
     return ready()
 

@@ -45,7 +45,8 @@ def rule(
     with workspace.lock(name) as lock:
         state = load(scanned_again(run))
         if selection.name:
-            first = on_record(name, state.history, selection, run.settings.commands)[0]
+            latest = state.history.latest if selection.is_default else []  # archived or not
+            first = (latest or on_record(name, state.history, selection, run.settings.commands))[0]
             rows = _with_its_save(state.history, first)
         else:
             saves = Saves(step=selection.step) if selection.is_given else saves

@@ -53,8 +53,8 @@ class Tree:
         is_told = start.is_launch or start.within
         if self.history.counts_anew or not (is_told and start.parent and start.id in self._last):
             return None
-        if self.history.begins_the_fork(start):  # which may count its steps anew
-            return None
+        if (origin := self.history.origin) and origin.given and self.history.begins_the_fork(start):
+            return None  # it may count its steps anew
         own = self.saves[start.id]
         firsts = {row.part: row for row in reversed([*_telling(own[:_SAVES_COMPARED])])}
         for row in self._before(start):

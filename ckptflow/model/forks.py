@@ -23,9 +23,9 @@ class Origin:
     step: int | None
     versions: tuple[str, ...]  # of all its ranks and parts
     weights_only: bool = False
-    given: str = ""  # to `exec --from`
+    given: str = ""  # to `exec --from`. Without it, the parent is only known from a copy.
     below: str = ""  # where its run's saves lay in the folder that the job was given
-    copies: tuple[str, ...] = ()  # the marks of the saves that were copied into the fork's folder
+    copies: frozenset[str] = frozenset()  # the marks of those that lie among the fork's own saves
 
     def __post_init__(self) -> None:
         if not self.versions or not -(2**63) <= (self.step or 0) < 2**63:

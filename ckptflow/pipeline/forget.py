@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ckptflow.archive.claims import CLAIMS, Claim, OwnClaim, claiming, read_claims
-from ckptflow.archive.holds import read_forks
 from ckptflow.archive.layout import META, run_prefix
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.parts import Parts
@@ -16,7 +15,7 @@ from ckptflow.archive.records import EXPIRED, FINISHED, FORKS, MANIFESTS, PINS
 from ckptflow.archive.registry import NAMES
 from ckptflow.catalog.run_keys import remove_run
 from ckptflow.errors import CkptflowError, UsageError
-from ckptflow.runs.forks import release_parents
+from ckptflow.runs.forks import forks_of, release_parents
 from ckptflow.runs.scan_cache import forget_scans
 from ckptflow.runs.state import Run
 from ckptflow.runs.workspace import require_exclusive
@@ -56,8 +55,7 @@ def _prefixes(ledger: Ledger) -> list[str]:
 
 
 def refuse_if_held(run: Run, ledger: Ledger) -> None:
-    homes = {home for own in read_forks(ledger).values() for home in own}
-    if forks := sorted(filter(None, map(run.workspace.run_at, homes))):
+    if forks := forks_of(run.workspace, ledger):
         commands = [run.settings.commands.line("forget", fork) for fork in forks]
         raise UsageError(
             f"{run.name} is the parent of {some(forks)}, so it is not forgotten. "

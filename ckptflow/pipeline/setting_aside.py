@@ -18,6 +18,7 @@ from ckptflow.runs.search import rescan
 from ckptflow.runs.state import RunState
 from ckptflow.sources.aside import FOLDER
 from ckptflow.sources.base import kind_at
+from ckptflow.sources.locations import LOCAL
 from ckptflow.text import some
 from ckptflow.workdir import in_place
 from ckptflow.workdir.locking import FolderLock
@@ -117,7 +118,7 @@ def fill_fixed_names(state: RunState, chosen: Group, moves: Moves, root: Path) -
     """A script that asks for `last.ckpt` and finds none starts from scratch."""
     moved = {*state.aside, *(row.id for row in moves.out)}
     for name, part in fixed_names(state.history, chosen, moved).items():
-        if kind_at(state.run.scan.source, str(root / name)):
+        if kind_at(LOCAL, str(root / name)):
             continue
         try:
             copy_save(root, part.name, name)

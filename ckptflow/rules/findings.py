@@ -183,7 +183,7 @@ def history_findings(known: History, history: History, disk: DiskView) -> Iterat
     if not known.versions:
         return
     before = {row.id: row for row in known.versions}
-    given_up = {row.id for row in history.versions if row.diagnosis.given_up}
+    given_up = {row.id for row in history.versions if row.diagnosis.given_up or row.is_copy}
     earlier = {row.name: row for row in known.versions if row.sound}
     earlier = {name: row for name, row in earlier.items() if row.id not in given_up}
     names_here = {save.name for _, save in disk.checkpoints}

@@ -92,7 +92,8 @@ def rank_by_metric(versions: Sequence[Version], metric: str, mode: Mode) -> list
         for index, version in enumerate(versions)
         if (value := version.metrics.get(metric)) is not None
     ]
-    return [version for _, version in sorted(scored, key=lambda pair: pair[0])]
+    ranked = [version for _, version in sorted(scored, key=lambda pair: pair[0])]
+    return [version for version in ranked if not version.is_copy] or ranked  # not a fork's parent
 
 
 _LOSS = re.compile(r"loss|\b(nll|ppl|perplexity|mse|rmse|mae|wer|cer|bpb|bpc|error)\b")

@@ -104,9 +104,10 @@ def _as_named(run: str, history: History, name: str) -> Selection:
 def on_record(run: str, history: History, selection: Selection, commands: CommandLines) -> Group:
     """The save that a restore would mean, also if it is only on a disk, or is gone."""
     if selection.is_default:
-        if group := untied(history.choice, run, commands) or newest_model(history):
-            return group
-        raise CkptflowError(f"{run} has no latest save. {commands.hint('status', run)} says why.")
+        latest = untied(history.choice, run, commands)
+        is_archived = latest and all(row.restorable for row in latest)
+        if latest and (is_archived or not any(row.restorable for row in history.versions)):
+            return latest
     on_disk = {row.id for row in history.versions if row.on_disk}
     try:
         return select(run, history, ArchiveView(), selection, commands, on_disk)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from ckptflow.archive.holds import JustExpiredError, hold_for_a_fork, release_for_a_fork
+from ckptflow.archive.holds import JustExpiredError, hold_for_a_fork, read_forks, release_for_a_fork
 from ckptflow.archive.layout import short_hash
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.records import EXPIRED, MANIFESTS, ORIGINS
@@ -21,14 +21,12 @@ from ckptflow.runs.workspace import Workspace
 from ckptflow.sources.uris import is_uri, lies_in
 from ckptflow.workdir.copies import copies_in
 
-_MOST_COPIES = 32
-
 
 def origin_of(
     state: RunState, group: Group, copies: Sequence[Version], weights_only: bool
 ) -> Origin:
     """For a fork of this save, into whose folder `copies` were restored."""
-    saves = [row.checkpoint for row in copies[:_MOST_COPIES]]
+    saves = [row.checkpoint for row in copies]
     if weights_only:
         saves = [save._replace(files=tuple(weights_of(save))) for save in saves]
     return Origin(
@@ -38,7 +36,7 @@ def origin_of(
         step=group[0].step,
         versions=tuple(row.id for row in group),
         weights_only=weights_only,
-        copies=tuple(dict.fromkeys(map(mark_of_a_copy, saves))),
+        copies=frozenset(map(mark_of_a_copy, saves)),
     )
 
 
@@ -77,7 +75,7 @@ def _of_its_copies(run: Run, before: Sequence[Checkpoint]) -> Origin | None:
     parent = _ledger_of(run.workspace, origin)
     if not (parent and any(parent.has(kind, origin.versions[0]) for kind in (MANIFESTS, EXPIRED))):
         return None  # it came from another archive
-    return replace(origin, copies=tuple(mark for each in noted for mark in each.copies))
+    return replace(origin, copies=frozenset(mark for each in noted for mark in each.copies))
 
 
 def _ledger_of(workspace: Workspace, origin: Origin) -> Ledger | None:
@@ -100,10 +98,22 @@ def with_todays_names(
     return replace(archive, origin=origin, forks=forks)
 
 
+def forks_of(workspace: Workspace, ledger: Ledger) -> list[str]:
+    """Those that still exist, also if the list of runs has lost them."""
+
+    def exists(home: str) -> bool:
+        with suppress(AccessDeniedError):
+            return bool(Ledger(ledger.store, home).names(ORIGINS))
+        return True
+
+    homes = {home for own in read_forks(ledger).values() for home in own}
+    return sorted(name or h for h in homes if (name := workspace.run_at(h)) or exists(h))
+
+
 def record_origin(workspace: Workspace, ledger: Ledger, origin: Origin) -> None:
     """In the fork first, so that forgetting it finds the hold. It may be repeated."""
     if (last := ledger.newest(ORIGINS)) is None or replace(last, run=origin.run) != origin:
-        ledger.append(ORIGINS, short_hash(origin), origin)
+        ledger.append(ORIGINS, short_hash(origin.versions), origin)
     try:
         if parent := _ledger_of(workspace, origin):
             stored = [each for each in origin.versions if parent.has(MANIFESTS, each)]

@@ -99,7 +99,7 @@ def record_restore(
     """That the state's folder continues the run. A `launch` is a start, which was given `top`."""
     run, start = state.run, None
     if state.disk and state.disk.report:
-        _bind(run, run.scan.root)
+        bind_folder(run, run.scan.root)
         held = {*state.here, *(row.id for row in fetched)} if held is None else held
         writer, state = state.disk.report.writer, report_folder(state, held)
         if launch:
@@ -110,7 +110,7 @@ def record_restore(
     return start
 
 
-def _bind(run: Run, root: str) -> None:
+def bind_folder(run: Run, root: str) -> None:
     here, folder_id = run.workspace.place(root), open_source(root).folder_id(root)
 
     def bound(registry: Registry) -> Registry:

@@ -12,15 +12,14 @@ from ckptflow.values.layout import Owner, Tensor
 Located = tuple[FileEntry, Tensor]
 _Shape = tuple[int, ...]
 
-_PICKLES = (".pt", ".pth", ".ckpt", ".bin")
 _IN_A_LIST = re.compile(r"((?:.*?\.)??)(\d+)\.")
 
 
 def owners_of(states: Sequence[Located], parameters: Sequence[Located]) -> list[str]:
     """A name for each state, or "" unless it is certain. A `*` ends one that is partly known.
 
-    An optimizer numbers the parameters of a group in the model's order. So the states of one shape
-    pair off with the parameters of that shape, if they are as many and lie in one group.
+    The states of one shape pair off with the parameters of that shape, if they are as many and lie
+    in one group.
     """
     shapes: dict[tuple[str, str, Owner], _Shape] = {}
     for file, tensor in states:
@@ -52,9 +51,8 @@ def _key(file: FileEntry, tensor: Tensor, owner: Owner) -> tuple[str, str, Owner
 
 
 def _in_the_models_order(alike: Sequence[Located]) -> Iterator[str]:
-    """A pickle keeps that order. Other files sort by name, and then only a layer's number tells."""
-    names, paths = [tensor.name for _, tensor in alike], {file.path for file, _ in alike}
-    if len(names) == 1 or (len(paths) == 1 and min(paths).endswith(_PICKLES)):
+    """An optimizer may be given modules in any order, so only a layer's number tells."""
+    if len(names := [tensor.name for _, tensor in alike]) == 1:
         yield from names
         return
     found = [match for name in names if (match := _IN_A_LIST.match(name))]

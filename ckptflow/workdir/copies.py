@@ -4,7 +4,6 @@ The note is an attribute of the folder, so that a copy holds nothing but the sav
 """
 
 import os
-import shutil
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from ckptflow.archive.codec import decode_or_none, encode
 from ckptflow.model.access import Access
 from ckptflow.model.forks import Origin
 from ckptflow.workdir.moving import write_atomically
-from ckptflow.workdir.names import COPIES_FILE, PARENT
+from ckptflow.workdir.names import COPIES_FILE
 
 _ATTRIBUTE = "user.ckptflow.copies"
 _KEPT = 6
@@ -37,6 +36,9 @@ def note_copy(root: Path, origin: Origin, access: Access) -> None:
         write_atomically(root, COPIES_FILE, data, access)
 
 
-def remove_parent(top: Path) -> None:
-    """The copy that `exec --from` made for the job."""
-    shutil.rmtree(top / PARENT, ignore_errors=True)
+def forget_copies(root: Path) -> None:
+    """The note would outlast a folder that was emptied for another job."""
+    with suppress(OSError, AttributeError):
+        os.removexattr(root, _ATTRIBUTE)
+    with suppress(OSError):
+        (root / COPIES_FILE).unlink()

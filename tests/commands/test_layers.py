@@ -165,18 +165,19 @@ def owners(found):
 
 
 def test_optimizer_state_gets_its_parameters_name_only_where_that_is_certain(tmp_path):
-    weights = {"z.weight": noise(4, 4), "a.weight": noise(4, 4, seed=1)}
-    vectors = {"z.bias": noise(4), "norm.weight": noise(4, seed=1)}
-    tensors = {"z.weight": weights["z.weight"], **vectors, **weights}
-    groups = [weights | {"norm.weight": vectors["norm.weight"]}, {"z.bias": vectors["z.bias"]}]
+    weights = {"head.weight": noise(4, 4), "body.weight": noise(4, 4, seed=1)}
+    tensors = weights | {"embed.weight": noise(9, 4)}
+    tensors |= {f"h.{n}.bias": noise(4, seed=n) for n in range(2)}
+    last = dict([tensors.popitem()])
 
     def saved(folder, state):
-        file = torch_file({"model": tensors, "optimizer": state})
+        file = torch_file({"model": tensors | last, "optimizer": state})
         return owners(figures(tmp_path / folder, {"step_1.pt": file}))
 
-    assert saved("one", optimizer([tensors])) == [f"model.{name}" for name in tensors]
-    assert saved("two", optimizer(groups)) == ["model.z.weight", "model.a.weight", "", ""]
-    assert saved("named", optimizer(groups, True)) == [*weights, "norm.weight", "z.bias"]
+    certain = ["", "", "model.embed.weight", "model.h.0.bias", "model.h.1.bias"]
+    assert saved("one", optimizer([tensors | last])) == certain
+    assert saved("two", optimizer([last, tensors])) == ["", "", "", "model.embed.weight", ""]
+    assert saved("named", optimizer([last, tensors], True)) == [*last, *tensors]
 
 
 def test_beside_sorted_weights_a_layers_number_tells_the_owner(tmp_path):

@@ -70,7 +70,6 @@ def test_a_fork_starts_from_its_parent_and_then_from_its_own_saves(archive, told
     assert weight_of(archive, "out") == 23
     assert parents(archive)[-2:] == [("base", 200), ("out", steps[1])]
     assert archive.open_findings() == []
-    assert not Path("out", PARENT).exists()
     assert "the parent of out" in archive("expire", "base", *TIGHT, "--apply").out
     assert [
         row["step"] for row in archive.table("checkpoints", run="base") if row["archive_uri"]

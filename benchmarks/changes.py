@@ -1,0 +1,36 @@
+"""This checkout against another one, for the cost of a change."""
+
+from benchmarks import inputs
+from benchmarks.bench import GIB, Bench, remove
+from benchmarks.measuring import Entrant, once, race
+from benchmarks.transfers import ARCHIVE
+from tests.support import PROJECT
+
+
+def against(bench: Bench) -> None:
+    if bench.other is None:
+        print("\n`against` is left out, since --against names no checkout.")
+        return
+    programs = {
+        title: f"PYTHONPATH={folder} python -m ckptflow"
+        for title, folder in (("this checkout", PROJECT), ("the other", bench.other))
+    }
+    for dtype in ("F32", "BF16"):
+        source = inputs.weights_checkpoint(bench.scratch / "real", dtype, bench.scaled(4 * GIB))
+        with bench.minio() as buckets:
+            entrants = {
+                title: Entrant(f"{program} archive {source} {ARCHIVE}", buckets.empty)
+                for title, program in programs.items()
+            }
+            race(f"Upload {4 * bench.scale:g} GiB of {dtype}", entrants, bench.repeats)
+        remove(source)
+    tree = inputs.layered_runs(bench.scratch / "tree", 20, 10)
+    for number, program in enumerate(programs.values()):
+        once(f"{program} run --direct {tree} --archive archive-{number}")
+    for run in ("", "tree/run-0"):
+        entrants = {
+            title: Entrant(f"{program} status {run} --archive archive-{number}")
+            for number, (title, program) in enumerate(programs.items())
+        }
+        race(f"status {run}, 20 runs of 10 saves of 300 tensors", entrants, bench.repeats)
+    remove(tree)
