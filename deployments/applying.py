@@ -33,8 +33,9 @@ FLOW_RUN_ENVIRONMENT = {
     "PYTHONUTF8": "1",  # names mean the same in every locale
     "PREFECT_FLOWS_HEARTBEAT_FREQUENCY": str(automations.HEARTBEAT),
 }
+# tasks/turns.py keeps scheduled runs from piling up in the queue.
 _ONE_AT_A_TIME = ConcurrencyLimitConfig(
-    limit=1, collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW
+    limit=1, collision_strategy=ConcurrencyLimitStrategy.ENQUEUE
 )
 
 
@@ -108,7 +109,7 @@ def _deployment(planned: Planned, config: Path, tags: list[str]) -> RunnerDeploy
         planned.name,
         schedules=[DeploymentScheduleCreate(schedule=planned.schedule)] if planned.schedule else [],
         paused=False,
-        # Restores and shares differ from run to run, so none of them may be dropped.
+        # Restores and shares differ from run to run, and need not wait for each other.
         concurrency_limit=None if planned.flow in (restore, upload) else _ONE_AT_A_TIME,
         parameters={**planned.parameters, "config": str(config)},
         description=f"### {planned.title}\n\n{summary}",

@@ -20,7 +20,7 @@ definitions:
     config: "{{ $CKPTFLOW_CONFIG }}"
   one_at_a_time: &one_at_a_time
     limit: 1
-    collision_strategy: CANCEL_NEW
+    collision_strategy: ENQUEUE  # the flow itself cancels the scheduled runs that wait
 
 deployments:
   - name: all-sources
@@ -29,18 +29,18 @@ deployments:
     work_pool: *pool
     parameters:
       <<: *parameters
-      share_with: upload/all-sources
+      share_with: upload/upload-all-sources
     concurrency_limit: *one_at_a_time
     schedules:
       - interval: 600
 
-  - name: all-sources
+  - name: upload-all-sources
     entrypoint: ckptflow.flows.upload.upload
     tags: [Help with uploads]
     work_pool: *pool
     parameters: *parameters
 
-  - name: all-sources
+  - name: verify-all-sources
     entrypoint: ckptflow.flows.verify.verify
     tags: [Check the archive for damage]
     work_pool: *pool
@@ -50,13 +50,13 @@ deployments:
       - cron: "0 3 * * *"
         timezone: UTC
 
-  - name: all-sources
+  - name: restore-all-sources
     entrypoint: ckptflow.flows.restore.restore
     tags: [Copy or restore a checkpoint]
     work_pool: *pool
     parameters: *parameters
 
-  - name: all-sources
+  - name: retention-all-sources
     entrypoint: ckptflow.flows.retention.retention
     tags: [Plan or apply deletions]
     work_pool: *pool

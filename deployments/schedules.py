@@ -43,7 +43,7 @@ class Planned:
 
     @property
     def title(self) -> str:
-        """What it does. The name cannot say so, since users' scripts rely on it."""
+        """What it does."""
         return _TITLES[self.flow.name] + (f": {self.source}" if self.source else "")
 
     @property
@@ -71,26 +71,31 @@ def plan(
     _require_name("--prefix", prefix or "-")
     _require_name("--pool", pool or "-")
     prefix = prefix and f"{prefix}-"
+
+    def named(flow: Flow[..., Any], subject: str) -> str:
+        """The UI lists deployments by name. Scripts rely on lifecycle/KEY and restore/archive."""
+        return f"{prefix}{flow.name}-{subject}"
+
     planned = [
-        Planned(verify, f"{prefix}archive", schedule=_interval(settings.verify_every), pool=pool),
+        Planned(verify, named(verify, "archive"), {}, _interval(settings.verify_every), pool),
         Planned(restore, f"{prefix}archive", pool=pool),
     ]
     if every := settings.monitor_every:
-        planned.append(Planned(monitor, f"{prefix}archive", schedule=_interval(every), pool=pool))
+        planned.append(Planned(monitor, named(monitor, "archive"), {}, _interval(every), pool))
     for key, source in settings.sources.items():
         where = f"{config}: sources.{key}"
         for suffix, name in (("", key), (".pool", source.pool), (".queue", source.queue)):
             _require_name(where + suffix, "-" if name is None else name)
         name, parameters = prefix + key, dict[str, Any](sources=[key])
         place = (source.pool or pool, source.queue) if pool else (None, None)
-        for_source = partial(Planned, name=name, pool=place[0], queue=place[1], source=key)
+        for_source = partial(Planned, pool=place[0], queue=place[1], source=key)
         if pool:
-            parameters["share_with"] = f"{upload.name}/{name}"
-            planned.append(for_source(upload))
+            parameters["share_with"] = f"{upload.name}/{named(upload, key)}"
+            planned.append(for_source(upload, named(upload, key)))
         if place != (pool, None):  # only its own workers can write to its disk
-            planned.append(for_source(restore))
+            planned.append(for_source(restore, named(restore, key)))
         schedule = _schedule(source, where)
-        planned.append(for_source(lifecycle, parameters=parameters, schedule=schedule))
+        planned.append(for_source(lifecycle, name, parameters=parameters, schedule=schedule))
     return sorted(planned, key=lambda each: each.full_name)
 
 

@@ -19,7 +19,7 @@ from ckptflow.deployments.applying import FLOW_RUN_ENVIRONMENT, apply
 from ckptflow.deployments.schedules import Planned
 from ckptflow.flows.lifecycle import lifecycle
 from ckptflow.settings import Settings
-from ckptflow.tasks.prefect_internals import quiet_dropped_runs
+from ckptflow.tasks.prefect_internals import quiet_waiting_runs
 
 
 def serve(
@@ -42,7 +42,7 @@ def serve(
             _forget_interrupted(client, deployment_id)
             if each.flow is lifecycle and isinstance(each.schedule, IntervalSchedule):
                 client.create_flow_run_from_deployment(deployment_id)  # the first pass, at once
-    quiet_dropped_runs()
+    quiet_waiting_runs()
     on_ready()
     asyncio.run(runner.start())
 

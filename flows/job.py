@@ -21,6 +21,7 @@ from ckptflow.tasks.logs import logging_to_prefect
 from ckptflow.tasks.prefect_internals import release_state_events
 from ckptflow.tasks.progress import with_artifacts
 from ckptflow.tasks.sdk import runtime
+from ckptflow.tasks.wording import reword
 
 
 def open_workspace(
@@ -52,6 +53,7 @@ def job() -> Iterator[None]:
         with logging_to_prefect():
             yield
     except (CkptflowError, OSError) as error:
+        reword(error)
         publish([], [error])
         raise one_error([error]) from None
     except Exception as error:
@@ -61,6 +63,8 @@ def job() -> Iterator[None]:
 
 def conclude(sections: Sequence[str], errors: Sequence[CkptflowError] = ()) -> None:
     """Leave the artifact. Any error fails the flow run."""
+    for error in errors:
+        reword(error)
     publish(sections, errors)
     if errors:
         raise one_error(errors)
@@ -76,9 +80,9 @@ def pass_concluded(result: PassResult) -> dict[str, Any]:
 def require_absolute(parameter: str, location: str | Path) -> str:
     """A worker runs a flow in a temporary folder, and deletes whatever was written there."""
     text = os.fspath(location)
-    parsed = as_location(text, parameter, is_target=True)
+    parsed = as_location(text, f"`{parameter}`", is_target=True)
     if runtime.deployment.id and not (is_uri(parsed) or os.path.isabs(parsed)):
-        raise UsageError(f"{parameter}: {text} is a relative path. Give a deployment a full one.")
+        raise UsageError(f"`{parameter}` must be an absolute path, and {text} is not.")
     return text
 
 

@@ -12,10 +12,13 @@ from ckptflow.pipeline.results import PassResult
 from ckptflow.runs.workspace import Workspace
 from ckptflow.tasks.sdk import flow
 from ckptflow.tasks.stages import Tasks
+from ckptflow.tasks.turns import in_turn
+from ckptflow.tasks.wording import keeping_flags
 from ckptflow.text import printable
 
 
 @flow(persist_result=False)
+@in_turn
 def lifecycle(
     sources: Locations | None = None,
     archive: Location | None = None,
@@ -27,11 +30,11 @@ def lifecycle(
     """Parse, validate, archive and catalog checkpoints, then apply the config's policies.
 
     Args:
-        sources: Run folders, trees of runs, patterns or source keys; else the config's sources.
-        archive: A folder or s3://bucket/prefix; else the config's.
-        catalog: A folder or s3://bucket/prefix; else the config's, else ARCHIVE/catalog.
+        sources: Source keys, or absolute paths of runs, trees or patterns; else all the sources.
+        archive: An absolute path or s3://bucket/prefix; else the config's.
+        catalog: An absolute path or s3://bucket/prefix; else the config's, else ARCHIVE/catalog.
         name: Names the run (or prefixes a tree's runs) and continues that history.
-        config: The path of a ckptflow.toml.
+        config: The absolute path of a ckptflow.toml.
         share_with: A deployment of the upload flow, through which other workers share the uploads.
     """
     with job():
@@ -64,7 +67,8 @@ def run_as_flow(
         return pass_concluded(results[0])
 
     try:
-        from_the_command_line(list(map(printable, sources)), name)
+        with keeping_flags():
+            from_the_command_line(list(map(printable, sources)), name)
     except CkptflowError:
         if not (results and results[0].errors):
             raise

@@ -8,9 +8,11 @@ from ckptflow.flows.job import job, open_workspace, pass_concluded
 from ckptflow.flows.parameters import Location
 from ckptflow.tasks.sdk import flow
 from ckptflow.tasks.stages import Tasks
+from ckptflow.tasks.turns import in_turn
 
 
 @flow(persist_result=False)
+@in_turn
 def monitor(
     archive: Location | None = None,
     catalog: Location | None = None,
@@ -19,9 +21,9 @@ def monitor(
     """Validate and catalog what other machines have archived, and notice runs that have stalled.
 
     Args:
-        archive: A folder or s3://bucket/prefix; else the config's.
-        catalog: A folder or s3://bucket/prefix; else the config's, else ARCHIVE/catalog.
-        config: The path of a ckptflow.toml.
+        archive: An absolute path or s3://bucket/prefix; else the config's.
+        catalog: An absolute path or s3://bucket/prefix; else the config's, else ARCHIVE/catalog.
+        config: The absolute path of a ckptflow.toml.
     """
     with job():
         workspace = open_workspace(config, archive, catalog)

@@ -10,8 +10,8 @@ from pydantic.json_schema import SkipJsonSchema
 
 from ckptflow.sources.uris import text_of
 
-# The UI's fields keep the newline of a pasted line, or of a press of Enter. A Path stays exact.
-Line = Annotated[str, AfterValidator(lambda text: text.rstrip("\r\n"))]
+# The UI's fields keep the spaces and the newline around a pasted line. A Path stays exact.
+Line = Annotated[str, AfterValidator(lambda text: text.strip())]
 Location = Line | SkipJsonSchema[Path]
 Locations = list[Location] | Location
 

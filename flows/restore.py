@@ -41,8 +41,9 @@ def restore(
     Unless one is chosen, it takes the latest checkpoint and the trainer's best.
 
     Args:
-        run: The run's name, as `ckptflow status` shows it.
-        to: The folder to fill.
+        run: The run's name, as `ckptflow status` shows it. RUN@STEP, RUN@NAME and RUN@latest also
+            choose the save. Without copy, RUN@STEP rolls the run back, as step does.
+        to: The folder to fill, as an absolute path on the machine that runs the flow.
         step: The save at this step. Without copy, this rolls the run back to it.
         attempt: With step; else the newest attempt.
         checkpoint: The save of this name.
@@ -53,9 +54,9 @@ def restore(
         weights_only: Only weights, config and tokenizer.
         everything: Also the newest version of every other name.
         force: Replace a checkpoint of other content.
-        archive: A folder or s3://bucket/prefix; else the config's.
-        catalog: A folder or s3://bucket/prefix; else the config's, else ARCHIVE/catalog.
-        config: The path of a ckptflow.toml.
+        archive: An absolute path or s3://bucket/prefix; else the config's.
+        catalog: An absolute path or s3://bucket/prefix; else the config's, else ARCHIVE/catalog.
+        config: The absolute path of a ckptflow.toml.
         copy: A plain copy, to evaluate or to look at: it changes nothing about the run. Leave it
             off only to resume training from the folder.
     """
@@ -70,7 +71,7 @@ def restore(
         restored = Tasks(workspace).call("restore", run, fill)
     conclude([restored_section(restored)])
     names = [row.name for row in restored.checkpoints]
-    return {"run": run, "path": str(restored.path), "restored": names}
+    return {"run": restored.run, "path": str(restored.path), "restored": names}
 
 
 offer_first(restore, "copy")

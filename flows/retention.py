@@ -1,5 +1,6 @@
 """Prunes the disk and expires the archive, outside a pass."""
 
+from dataclasses import replace
 from typing import Any
 
 from ckptflow.commands.retention import retain_sources
@@ -15,6 +16,8 @@ from ckptflow.tasks.stages import Tasks
 
 def _laid_over(given: Policy | None, configured: Policy | None) -> Policy | None:
     """As with flags. A form cannot leave `min_keep` out, so its default lowers nothing."""
+    if given and given.metric:
+        given = replace(given, metric=given.metric.strip())
     if not (given and configured):
         return given or configured
     is_default = given.min_keep == Policy().min_keep
@@ -36,14 +39,14 @@ def retention(
     """Plan what the policies delete from the disk and from the archive; with apply, delete it.
 
     Args:
-        sources: Run folders, trees of runs, patterns or source keys; else the config's sources.
+        sources: Source keys, or absolute paths of runs, trees or patterns; else all the sources.
         apply: Delete. Without it, the plan is only returned and shown.
         prune: What stays on the disk. Keys that are left out come from the config's policy.
         expire: What stays in the archive. Keys that are left out come from the config's policy.
-        archive: A folder or s3://bucket/prefix; else the config's.
-        catalog: A folder or s3://bucket/prefix; else the config's, else ARCHIVE/catalog.
+        archive: An absolute path or s3://bucket/prefix; else the config's.
+        catalog: An absolute path or s3://bucket/prefix; else the config's, else ARCHIVE/catalog.
         name: The name that the run was archived under, if it is not the folder's own.
-        config: The path of a ckptflow.toml.
+        config: The absolute path of a ckptflow.toml.
     """
 
     def choose(own: Settings) -> Policies:

@@ -21,11 +21,11 @@ def upload(
     """Check files and upload. The lifecycle flow starts it, and catalogs what it stored.
 
     Args:
-        sources: The run folders.
-        archive: A folder or s3://bucket/prefix; else the config's.
-        catalog: A folder or s3://bucket/prefix; else the config's, else ARCHIVE/catalog.
+        sources: The absolute paths of the run folders.
+        archive: An absolute path or s3://bucket/prefix; else the config's.
+        catalog: An absolute path or s3://bucket/prefix; else the config's, else ARCHIVE/catalog.
         host: The host that the archive knows these folders from; else this one.
-        config: The path of a ckptflow.toml.
+        config: The absolute path of a ckptflow.toml.
     """
     with job():
         workspace = open_workspace(config, archive, catalog, host=host)

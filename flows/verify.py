@@ -11,10 +11,12 @@ from ckptflow.runs.state import Run
 from ckptflow.tasks.artifacts import advice_section, findings_section, verified_section
 from ckptflow.tasks.sdk import flow
 from ckptflow.tasks.stages import Tasks
+from ckptflow.tasks.turns import in_turn
 from ckptflow.text import parse_share
 
 
 @flow(persist_result=False)
+@in_turn
 def verify(
     runs: list[Line] | Line | None = None,
     deep: bool = False,
@@ -28,9 +30,9 @@ def verify(
     Args:
         runs: The names of the runs to verify; else all.
         deep: Read every byte, not only sizes and stored checksums.
-        archive: A folder or s3://bucket/prefix; else the config's.
-        catalog: A folder or s3://bucket/prefix; else the config's, else ARCHIVE/catalog.
-        config: The path of a ckptflow.toml.
+        archive: An absolute path or s3://bucket/prefix; else the config's.
+        catalog: An absolute path or s3://bucket/prefix; else the config's, else ARCHIVE/catalog.
+        config: The absolute path of a ckptflow.toml.
         sample: Also read a rotating share such as 1%; else the config's verify_sample.
     """
     with job():
@@ -39,7 +41,7 @@ def verify(
         try:
             share = parse_share(sample) if sample else share
         except ValueError as error:
-            raise UsageError(f"sample: {error}.") from None
+            raise UsageError(f"`sample`: {error}.") from None
         result = command.verify(
             workspace, as_list(runs), deep=deep, sample=share, steps=Tasks(workspace)
         )

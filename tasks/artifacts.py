@@ -11,6 +11,7 @@ from ckptflow.pipeline.fetch import Restored
 from ckptflow.pipeline.results import RunResult
 from ckptflow.tasks.markup import as_markdown, bullets, steps_to_take, table
 from ckptflow.tasks.sdk import create_markdown_artifact, runtime
+from ckptflow.tasks.wording import wording
 from ckptflow.text import figure, human_size
 
 
@@ -67,8 +68,12 @@ def verified_section(runs: Sequence[VerifiedRun]) -> str:
 def restored_section(restored: Restored) -> str:
     rows = [[row.name, row.id, human_size(row.size or 0)] for row in restored.checkpoints]
     fetched = table("Restored", ["Checkpoint", "Version", "Size"], rows)
-    notice = bullets("Rolled back", [("warning", restored.rollback)] if restored.rollback else [])
-    return f"{notice}{fetched}Resume from {as_markdown(restored.path)}\n"
+    assert restored.use
+    advice, warnings, doubts = restored.use
+    rollback = [("warning", wording()(restored.rollback))] if restored.rollback else []
+    notices = bullets("The save", [("warning", each) for each in (*warnings, *doubts)])
+    notices += bullets("Rolled back", rollback)
+    return f"{notices}{fetched}{advice} {as_markdown(restored.path)}\n"
 
 
 def plan_section(

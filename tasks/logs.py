@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from ckptflow.errors import CkptflowError
 from ckptflow.log import log
 from ckptflow.tasks.sdk import get_run_logger
+from ckptflow.tasks.wording import wording
 from ckptflow.text import printable
 
 
@@ -14,9 +15,10 @@ class _ToFlowRun(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self._logger = get_run_logger()  # kept, since transfer threads have no run context
+        self._worded = wording()
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._logger.log(record.levelno, printable(record.getMessage()))
+        self._logger.log(record.levelno, printable(self._worded(record.getMessage())))
 
 
 def _drop_traceback(record: logging.LogRecord) -> bool:

@@ -91,8 +91,8 @@ def quiet_console() -> Iterator[None]:
             handler.removeFilter(nothing)
 
 
-def quiet_dropped_runs() -> None:
-    """A runner would log each run that is dropped because the one before is still going."""
+def quiet_waiting_runs() -> None:
+    """A runner would log each try of a run that waits for the one before it."""
     logging.getLogger("prefect.runner.state_proposer").setLevel(logging.WARNING)
 
 

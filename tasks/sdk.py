@@ -22,9 +22,12 @@ from prefect.artifacts import (
 )
 from prefect.assets import Asset, AssetProperties, materialize
 from prefect.cache_policies import NO_CACHE
+from prefect.client.schemas.filters import FlowRunFilter
+from prefect.client.schemas.objects import FlowRun
+from prefect.client.schemas.sorting import FlowRunSort
 from prefect.events import Event
 from prefect.exceptions import PrefectException
 from prefect.settings import get_current_settings
-from prefect.states import Cancelled
+from prefect.states import AwaitingConcurrencySlot, Cancelled, Completed
 
 guard_the_ephemeral_server()

@@ -46,8 +46,8 @@ def _offer(runs: Sequence[RunResult], name: str, offers: list[UUID]) -> list[Run
         for number in range(1, shares):
             paths = [each.run.scan.origin for each in runs[number::shares]]
             parameters = {
-                # A path that JSON cannot carry stays with this pass.
-                "sources": [path for path in paths if is_printable(path)],
+                # A path that the form would not carry exactly stays with this pass.
+                "sources": [path for path in paths if is_printable(path) and path == path.strip()],
                 "host": runs[0].run.workspace.host,
             }
             offer = client.create_flow_run_from_deployment(deployment.id, parameters=parameters)

@@ -24,6 +24,7 @@ from ckptflow.tasks.sdk import (
     task,
 )
 from ckptflow.tasks.sharing import shared_uploads
+from ckptflow.tasks.wording import reword
 from ckptflow.text import count, printable
 
 RETRY_DELAYS = [2.0, 10.0]  # seconds; the store has already retried each request
@@ -56,7 +57,11 @@ class Tasks(Steps):
         results: list[T] = []
 
         def attempt() -> None:
-            results.append(action())
+            try:
+                results.append(action())
+            except CkptflowError as error:
+                reword(error)
+                raise
 
         archive = _asset_of(self._workspace.archive, "archive")
         writes = {"archive": archive, "catalog": _asset_of(self._workspace.catalog, "catalog")}
@@ -89,6 +94,8 @@ class Tasks(Steps):
         def attempt() -> None:
             results.append(action())
             if errors := results[-1].errors:
+                for error in errors:
+                    reword(error)
                 may_pass = all(isinstance(error, TransientStoreError) for error in errors)
                 message = printable(" ".join(map(str, errors)))
                 raise TransientStoreError(message) if may_pass else _RunFailedError(message)

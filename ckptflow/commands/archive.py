@@ -21,7 +21,7 @@ from ckptflow.pipeline.parse import (
     skip_uploaded,
 )
 from ckptflow.pipeline.results import PassResult, RunResult
-from ckptflow.rules.unsafe import Outcome
+from ckptflow.rules.unsafe import WAITING_HELPS, Outcome
 from ckptflow.runs.skipping import note_upload, outcome_in
 from ckptflow.runs.workspace import Workspace
 
@@ -89,19 +89,20 @@ def archive(
     return replace(result, runs=runs)
 
 
-def reasons_for_alarm(result: RunResult, alone: bool = False) -> Errors:
+def reasons_for_alarm(
+    result: RunResult, alone: bool = False, *, job_has_ended: bool = False
+) -> Errors:
     """None if the run's newest save is stored."""
-    errors, (alarm, may_finish, _) = result.errors, _outcome(result)
+    errors, alarm = result.errors, _outcome(result, job_has_ended).alarm
     if alarm and not errors:
-        errors = (
-            CkptflowError(f"{result.name}: {alarm}", way_on="--wait" if may_finish else None),
-        )
+        may_wait = alarm.endswith(WAITING_HELPS)
+        errors = (CkptflowError(f"{result.name}: {alarm}", way_on="--wait" if may_wait else None),)
     if alone and result.last_pass and not result.totals.on_disk:
         return (*errors, CkptflowError(f"{result.run.scan.origin} holds no checkpoint's data."))
     return errors
 
 
-def _outcome(result: RunResult) -> Outcome:
+def _outcome(result: RunResult, job_has_ended: bool = False) -> Outcome:
     if result.state:
-        return outcome_in(result.state)
+        return outcome_in(result.state, job_has_ended=job_has_ended)
     return result.last_pass.outcome if result.last_pass else Outcome()

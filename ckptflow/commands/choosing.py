@@ -140,14 +140,18 @@ def _not_superseded(state: RunState, group: Group) -> list[Version]:
     return fitting
 
 
-def say_choice(state: RunState, group: Group, wanted: Sequence[Version]) -> None:
+def say_choice(
+    state: RunState, group: Group, wanted: Sequence[Version], moved: Sequence[Version] = ()
+) -> None:
+    """`moved` were watched for a writer, and then set aside."""
     run, first, history = state.run, group[0], state.history
     warn_of_hidden_saves(history, run.scan, state.archive)
     for finding in history.open_findings:
         if finding.kind == "run_replaced" and finding.version in state.here:
             log.warning(f"{finding.kind}: {finding.message}.")
     if group == history.latest:
-        explain_choice(state.run, history, group, state.here, fetches=True)
+        abandoned = state.aside | {row.id for row in moved}
+        explain_choice(run, history, group, state.here, fetches=True, abandoned=abandoned)
     kind = "epoch" if first.checkpoint.step_kind == "epoch" else "step"
     step = "" if first.step is None else f" ({kind} {first.step})"
     why = "the newest save that can be resumed"

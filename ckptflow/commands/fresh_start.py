@@ -11,6 +11,7 @@ from ckptflow.model.command_lines import name_flag, quoted
 from ckptflow.model.versions import Place, known_saves
 from ckptflow.pipeline.explaining import warn_of_hidden_saves
 from ckptflow.rules.selection import newest_model
+from ckptflow.rules.typos import likely_meant
 from ckptflow.runs.disk_only import nothing_resumable
 from ckptflow.runs.loading import load
 from ckptflow.runs.search import scan_options
@@ -18,7 +19,7 @@ from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.workspace import Workspace
 from ckptflow.scan.unknown import possible_saves
 from ckptflow.sources.uris import lies_in
-from ckptflow.text import near_names, some
+from ckptflow.text import some
 
 
 def refuse_a_fresh_start(state: RunState, registry: Registry, others: Sequence[str]) -> None:
@@ -90,17 +91,19 @@ def _runs_that_may_be_meant(workspace: Workspace, registry: Registry, run: Run) 
 
 
 def announce_fresh_start(state: RunState, registry: Registry) -> None:
+    """A first start is normal. It is a warning only if the job may have meant to go on."""
     run = state.run
     warn_of_hidden_saves(state.history, run.scan, state.archive)
     wanted = run.wanted_name or run.name
-    others = set(registry.runs) - {run.name}
-    hint = f" {near_names(wanted, others, 'Other runs there')}" if others else ""
+    near = likely_meant(wanted, set(registry.readable) - {run.name})
+    near = list(filter(run.workspace.has_saves, near))
+    hint = f" Did you mean {some(near, 3)}?" if near else ""
     if renamed := registry.once_named(wanted):
         hint = f" An earlier run of that name was renamed to {some(renamed)}."
-    what = "no resumable saves" if known_saves(state.history.versions) else "no saves"
-    log.warning(
-        f"{what} of {run.name} in {run.workspace.archive.uri()}: starting from scratch.{hint}"
-    )
+    given_up = known_saves(state.history.versions)
+    what = "no resumable saves" if given_up else "no saves"
+    say = log.warning if hint or given_up else log.info
+    say(f"{what} of {run.name} in {run.workspace.archive.uri()}: starting from scratch.{hint}")
 
 
 def _refuse_a_part_of_a_run(workspace: Workspace, registry: Registry, root: str) -> None:

@@ -68,7 +68,7 @@ def latest(location: str, settings: Settings, rank: int | None = None) -> Path |
         raise error
     untied(history.choice._replace(group=group), scan.root, settings.commands)
     warn_of_hidden_saves(history, scan)
-    explain_choice(run, history, group, here, fetches=False)
+    explain_choice(run, history, group, here, fetches=False, abandoned=state.aside if state else ())
     if not group[0].on_disk:
         log.warning(f"{scan.root} holds a state file, but not the data of {group[0].name}")
     return path_of(scan.root, group, rank)

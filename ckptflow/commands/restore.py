@@ -22,6 +22,7 @@ from ckptflow.pipeline.pointers import point_at
 from ckptflow.pipeline.run_files import restore_run_files
 from ckptflow.pipeline.unknown_files import stale_states
 from ckptflow.rules.selection import Selection, trainers_best
+from ckptflow.rules.uses import use_of
 from ckptflow.runs.disk_only import disk_history, path_of
 from ckptflow.runs.forks import origin_of
 from ckptflow.runs.identify import read_rollback
@@ -34,7 +35,6 @@ from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.workspace import Workspace
 from ckptflow.sources.uris import Given, as_location, is_uri
 from ckptflow.stores.mounts import require_mounted
-from ckptflow.text import some
 from ckptflow.workdir.copies import note_copy
 from ckptflow.workdir.locking import folder_lock
 from ckptflow.workdir.moving import units
@@ -83,12 +83,10 @@ def restore(
     history = state.history
     if selection.best:
         explain_best(state, selection, group[0])
-    if group[0].is_bad:
-        log.warning(f"{group[0].name} is bad: {group[0].diagnosis.reason}")
-    elif not (group[0].can_resume or group[0].is_unknown or weights_only):
-        log.warning(f"{group[0].name} holds weights only; training cannot resume from it")
-    if (missing := missing_from(group)) and not weights_only:
-        log.warning(f"{group[0].name} lacks {some(missing)}; training cannot resume from it")
+    use = use_of(group, weights_only=weights_only, copy=copy)
+    # Of the latest, `explain_choice` tells the doubts.
+    for warning in use.warnings if selection.is_default else (*use.warnings, *use.doubts):
+        log.warning(warning)
     rows = list(group)
     if everything:
         rows += {row.name: row for row in history.versions if row.restorable}.values()
@@ -102,7 +100,7 @@ def restore(
     root = prepare_for(state, group, top / below)
     path = path_of(root, group, rank)
     only_files = copy or weights_only
-    can_resume = group[0].can_resume and not missing
+    can_resume = group[0].can_resume and not missing_from(group)
     rolls_back = selection.step is not None and can_resume and not only_files
     if selection.is_default:
         explain_choice(state.run, history, group, (), fetches=True)
@@ -120,7 +118,7 @@ def restore(
         if not weights_only:
             point_at(state, group, root, redirect=False if copy else rolls_back or None)
         if copy:
-            return Restored(name, path, fetched, chosen=group)
+            return Restored(name, path, fetched, chosen=group, use=use)
         folder = folder_at(workspace.settings, str(root))
         # What the folder held before must be on record first, or it would count for the new start.
         here = load(Run.of(workspace, name, folder)) if continues else state
@@ -146,14 +144,14 @@ def restore(
     if has_news:
         catalog_if_possible(state.run)
     if not goes_back:
-        return Restored(name, path, fetched, chosen=group)
+        return Restored(name, path, fetched, chosen=group, use=use)
     notice = (
         f"{top} is rolled back to {group[0].name}, and resumes from it until it saves again. No "
         "other folder is affected. (--copy fetches a save without that.) To undo it: "
         f"{undo_command(state.run)}"
     )
     log.warning(notice)
-    return Restored(name, path, fetched, notice, group)
+    return Restored(name, path, fetched, notice, group, use=use)
 
 
 def _has_saved(state: RunState) -> bool:

@@ -1,5 +1,6 @@
 """Says on the log why a save that looks newer was not chosen, and what may hide one."""
 
+import time
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,7 @@ from ckptflow.model.history import ArchiveView, History
 from ckptflow.model.versions import Group, newest, newest_arrival
 from ckptflow.rules.findings import rollback_finding
 from ckptflow.rules.passed_over import ONLY_IN_THE_ARCHIVE, describe_passed_over, passed_over
+from ckptflow.rules.unfinished import Sight
 from ckptflow.scan.result import RunScan
 from ckptflow.text import some
 
@@ -20,9 +22,15 @@ _BEAR_ON_THE_CHOICE = ("two_writers", "resume_ignored")
 
 
 def explain_choice(
-    run: "Run | None", history: History, group: Group, here: Collection[str], *, fetches: bool
+    run: "Run | None",
+    history: History,
+    group: Group,
+    here: Collection[str],
+    *,
+    fetches: bool,
+    abandoned: Collection[str] = (),
 ) -> None:
-    """`run` is None where no archive knows the folder."""
+    """`run` is None where no archive knows the folder. Nobody writes the saves in `abandoned`."""
     findings = [each for each in history.open_findings if each.kind in _BEAR_ON_THE_CHOICE]
     if history.choice.why == "rollback" and group == history.latest:
         own = (each for each in history.open_findings if each.kind == "rolled_back")
@@ -32,7 +40,8 @@ def explain_choice(
         actions = Adviser(run.settings.commands, run.name).on(finding).actions if run else []
         advice = "".join(f". {purpose}: {command}" for purpose, command in actions)
         log.warning(f"{finding.kind}: {finding.message}{advice}")
-    passed = passed_over(history, group, here, fetches=fetches)
+    sight = Sight(run.workspace.now() if run else time.time(), here, abandoned)
+    passed = passed_over(history, group, sight, fetches=fetches)
     for line in describe_passed_over(passed):
         log.warning(line)
     if run and not fetches and any(why == ONLY_IN_THE_ARCHIVE for _, why in passed):

@@ -13,6 +13,7 @@ from ckptflow.model.access import OPEN, PRIVATE, Access
 from ckptflow.model.nodes import Node
 from ckptflow.model.starts import Start
 from ckptflow.model.versions import Group, Version
+from ckptflow.rules.uses import Use
 from ckptflow.runs.state import RunState
 from ckptflow.sources.base import kind_at
 from ckptflow.sources.locations import LOCAL
@@ -34,6 +35,7 @@ class Restored:
     is_fallback: bool = False  # it is not the latest, but the one before
     in_the_way: Sequence[str] = ()  # whole saves that were passed over, and could not be moved
     start: Start | None = None  # None if the archive could not be told
+    use: Use | None = None  # only `restore` may fetch a save that no job goes on from
 
 
 def fetch(

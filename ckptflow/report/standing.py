@@ -134,7 +134,7 @@ PLACES = {
     "archive only": ("good", "no longer on the disk; it can be restored"),
     "disk only": ("warning", "whole, but with no copy in the archive"),
     "disk absent": ("error", "not in the archive, and in a folder that is no longer found"),
-    "writing": ("info", "still being written"),
+    "writing": ("info", "changed lately and not whole: being written, or cut short"),
     "broken": ("error", "not whole, so never archived"),
     "archive damaged": ("error", "in the archive, but failed verification there"),
     "expired": ("info", "no longer in the archive, by a retention rule"),

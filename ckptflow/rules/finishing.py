@@ -158,7 +158,7 @@ def _obstacle(history: History, decisions: Sequence[Decision]) -> str | None:
         return "the run is rolled back, or has two writers"
     for row, _, _ in decisions:
         if row.status == "writing":
-            return f"{row.name} is being written"
+            return f"{row.name} may still be being written"
         if row.status == "complete" and not row.restorable:
             return f"{row.name} is not safely archived"
     return None

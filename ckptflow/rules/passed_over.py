@@ -1,17 +1,18 @@
 """The saves that look newer than the one chosen, each with the reason why it was not."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from ckptflow.model.checkpoints import FINAL_MODEL
 from ckptflow.model.history import History
 from ckptflow.model.versions import Group, Version
+from ckptflow.rules.unfinished import Sight, how_unfinished
 from ckptflow.text import abridged, some
 
 ONLY_IN_THE_ARCHIVE = "is only in the archive"
 
 
 def passed_over(
-    history: History, chosen: Group, here: Collection[str], *, fetches: bool
+    history: History, chosen: Group, sight: Sight, *, fetches: bool
 ) -> list[tuple[Version, str]]:
     """The newest first. `fetches` says whether the command could have used the archive."""
     first, found = chosen[0], {}
@@ -21,7 +22,8 @@ def passed_over(
         if is_same or row.is_unknown or (row.name == FINAL_MODEL and not row.can_resume):
             continue
         if row.turn > first.turn and (row.is_bad or not _is_twin(row, first)):
-            why = why_unusable(row, here, fetches=fetches) or _not_wanted(row, first, history)
+            why = why_unusable(row, history, sight, fetches=fetches)
+            why = why or _not_wanted(row, first, history)
         elif (row.on_disk or row.stored) and row.can_resume:
             why = _looks_newer(row, first)
         else:
@@ -36,21 +38,19 @@ def _is_twin(row: Version, chosen: Version) -> bool:
     return row.series != chosen.series and row.step == chosen.step is not None
 
 
-def why_unusable(row: Version, here: Collection[str], *, fetches: bool) -> str | None:
-    if row.status in ("broken", "writing"):
-        cause = (
-            f" ({abridged(row.checkpoint.problems[0].message, 200)})"
-            if row.checkpoint.problems
-            else ""
-        )
-        return ("is broken" if row.status == "broken" else "is still being written") + cause
+def why_unusable(row: Version, history: History, sight: Sight, *, fetches: bool) -> str | None:
+    cause = next((abridged(each.message, 200) for each in row.checkpoint.problems), "")
+    if row.status == "writing":
+        return how_unfinished(row, history, sight, cause)
+    if row.status == "broken":
+        return f"is broken ({cause})" if cause else "is broken"
     if row.status == "listed":
         return "was named or begun, but its files are not there"
     if row.is_bad:
         return f"is bad ({abridged(row.diagnosis.reason or '', 200)})"
     if not row.can_resume:
         return "holds weights only"
-    if row.id in here or (row.restorable and fetches):
+    if row.id in sight.here or (row.restorable and fetches):
         return None
     if row.restorable:
         return ONLY_IN_THE_ARCHIVE

@@ -1,6 +1,6 @@
 """The saves that the archive lacks: what `archive` says of them, and the findings that say why."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,7 +10,10 @@ from ckptflow.model.health import stamp_of
 from ckptflow.model.history import History, UploadFailure
 from ckptflow.model.nodes import WRITER
 from ckptflow.model.versions import Place, Version, known_saves, newest
+from ckptflow.rules.unfinished import Sight, how_unfinished, is_abandoned
 from ckptflow.text import count, some
+
+WAITING_HELPS = " If a job is writing it, --wait DURATION waits for it."
 
 
 class Outcome(NamedTuple):
@@ -19,18 +22,18 @@ class Outcome(NamedTuple):
     warnings: tuple[str, ...] = ()  # of sick saves
 
 
-def outcome_of(history: History, here: Collection[str]) -> Outcome:
-    unsafe = unsafe_saves(history.versions, here)
+def outcome_of(history: History, sight: Sight) -> Outcome:
+    unsafe = unsafe_saves(history.versions, sight.here)
     sick = (row.diagnosis for row in history.unacknowledged_stretches)
     return Outcome(
-        _not_stored(unsafe[0]) if unsafe else None,
+        _not_stored(unsafe[0], history, sight) if unsafe else None,
         any(row.status != "broken" for row in unsafe),
         tuple(f"{each.kind}: {each.finding}." for each in sick),
     )
 
 
-def unsafe_saves(versions: Sequence[Version], here: Collection[str]) -> list[Version]:
-    """The newest save, if it is not stored on every rank, and any that is still being written."""
+def unsafe_saves(versions: Sequence[Version], here: Container[str]) -> list[Version]:
+    """The newest save, if it is not stored on every rank, and any that may yet become whole."""
     on_disk = [row for row in versions if row.id in here]
     on_disk = known_saves(on_disk) or on_disk
     if not on_disk:
@@ -45,13 +48,14 @@ def unsafe_saves(versions: Sequence[Version], here: Collection[str]) -> list[Ver
     return list(rows.values()) or lagging[:1]
 
 
-def _not_stored(row: Version) -> str:
+def _not_stored(row: Version, history: History, sight: Sight) -> str:
     if row.restorable:
         return f"rank {row.rank} has not made the newest save."
-    why = "; ".join(message for _, message in row.checkpoint.problems) or "it changed too recently"
-    remedy = " --wait DURATION waits for it." if row.status != "broken" else ""
-    state = "is broken" if row.status == "broken" else "is still being written"
-    return f"{row.name} {state} and was not archived: {why}.{remedy}"
+    why = "; ".join(message for _, message in row.checkpoint.problems)
+    if row.status == "broken":
+        return f"{row.name} is broken and was not archived: {why}."
+    remedy = "" if is_abandoned(row, history, sight) else WAITING_HELPS
+    return f"{row.name} was not archived: it {how_unfinished(row, history, sight, why)}.{remedy}"
 
 
 def sighting_of(save: Checkpoint) -> str:

@@ -1,5 +1,6 @@
 """The latest of a folder, judged by the folder alone."""
 
+import time
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from ckptflow.model.values import Values
 from ckptflow.model.versions import Group, Version, known_saves
 from ckptflow.rules.merge import merge
 from ckptflow.rules.passed_over import why_unusable
+from ckptflow.rules.unfinished import Sight
 from ckptflow.rules.unread import may_have_blown_up, until_sure
 from ckptflow.runs.identify import read_rollback, view_disk
 from ckptflow.scan.result import RunScan
@@ -125,10 +127,11 @@ def nothing_resumable(
     reasons: list[str],
     settings: Settings,
 ) -> CkptflowError:
+    sight = Sight(time.time(), here)
     states = [
         f"{row.name} {why}"
         for row in reversed(known_saves(history.versions))
-        if (why := why_unusable(row, here, fetches=False))
+        if (why := why_unusable(row, history, sight, fetches=False))
     ]
     details = some(reasons + states, 4) or "no step is whole on every rank and within reach"
     check = settings.commands.hint("check", root)

@@ -15,6 +15,7 @@ from ckptflow.errors import StoreError
 from ckptflow.lineage.folders import left_behind
 from ckptflow.lineage.times import last_activity
 from ckptflow.model.history import History
+from ckptflow.rules.unfinished import Sight
 from ckptflow.rules.unsafe import Outcome, outcome_of
 from ckptflow.runs.disk_space import room_for_saves
 from ckptflow.runs.joining import plan_for_a_folder
@@ -195,8 +196,10 @@ def _is_due(run: Run, note: LastPass) -> bool:
     return note.due_at is not None and run.scanned_at >= note.due_at
 
 
-def outcome_in(state: RunState) -> Outcome:
-    return outcome_of(state.history, () if state.run.in_place else state.in_sight)
+def outcome_in(state: RunState, *, job_has_ended: bool = False) -> Outcome:
+    here = () if state.run.in_place else state.in_sight
+    sight = Sight(state.run.workspace.now(), here, here if job_has_ended else ())
+    return outcome_of(state.history, sight)
 
 
 def _folder(run: Run) -> str:

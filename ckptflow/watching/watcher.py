@@ -279,6 +279,8 @@ class Watcher:
         if ending.cause == "succeeded" and not self._looker.is_stirring:
             # Nothing is being written any more, so a save that cannot be checked is whole.
             self._work = replace(self._work, settings=self._work.settings.overridden({"settle": 0}))
+        if ending.end and not self._looker.is_stirring:
+            self._work = replace(self._work, job_has_ended=True)
         # The verdict must not be on a save that is still in flight.
         self._go_on(lambda: self._newest.children and not self._hangs(self._newest))
         origins = sorted(self._looker.origins)

@@ -77,6 +77,7 @@ class Work:
     is_newest_in_flight: Callable[[], bool] | None = None
     node: Node | None = None
     ends_at: Callable[[], float] = lambda: math.inf  # once the watcher is told to end, its deadline
+    job_has_ended: bool = False
 
     @property
     def job(self) -> str:
@@ -132,7 +133,8 @@ class Work:
             is_bad = sent.history and any(v.is_bad for v in sent.history.versions if v.id in new)
             return send(sent) if is_bad and sent.errors == result.errors else sent
 
-        return _upload(self._work_on(origins, self.workspace()), send, _announce_faults)
+        found = self._work_on(origins, self.workspace())
+        return _upload(found, send, _announce_faults, job_has_ended=self.job_has_ended)
 
     def send_backlog(self, origins: Collection[str]) -> Done:
         def send(result: RunResult) -> RunResult:
@@ -245,7 +247,11 @@ def _announce_faults(state: RunState) -> None:
 
 
 def _upload(
-    parsed: PassResult, send: Stage, then: Callable[[RunState], None] = lambda state: None
+    parsed: PassResult,
+    send: Stage,
+    then: Callable[[RunState], None] = lambda state: None,
+    *,
+    job_has_ended: bool = False,
 ) -> Done:
     done = Done(failures=list(map(Failure.of, parsed.own_errors)))
     for each in parsed.runs:
@@ -257,7 +263,8 @@ def _upload(
             then(result.state)
         done.again |= {origin} if result.errors else set()
         done.failures += map(Failure.of, result.errors)
-        done.unsafe[origin] = list(map(Failure.of, reasons_for_alarm(result)))
+        alarms = reasons_for_alarm(result, job_has_ended=job_has_ended)
+        done.unsafe[origin] = list(map(Failure.of, alarms))
     return done
 
 

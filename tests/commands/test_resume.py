@@ -1,5 +1,6 @@
 """`resume` and `archive`."""
 
+import re
 import shutil
 import threading
 
@@ -88,7 +89,8 @@ def test_the_exit_hook_fails_unless_the_newest_save_is_stored(folder_archive, tr
     state = trainer.save(10, 20).path(20, "trainer_state.json")
     data = state.read_bytes()
     state.unlink()
-    assert "being written" in folder_archive("archive", trainer.folder, status=3).err
+    said = folder_archive("archive", trainer.folder, status=3).err
+    assert re.search(r"it is not whole \(missing .*, and last changed \d+ s ago.*--wait", said)
     assert "is broken" in folder_archive("archive", trainer.folder, "--settle", 0, status=3).err
     assert len(folder_archive.keys("/manifests/")) == 1
 

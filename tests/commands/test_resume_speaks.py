@@ -15,7 +15,7 @@ def test_it_says_what_it_chose_and_what_it_passed_over(folder_archive, trainer):
     folder_archive("archive", trainer.save(10, 20).folder)
     trainer.save(30, resumable=False).save(40).path(40, "trainer_state.json").unlink()
 
-    assert "checkpoint-40, which is still being written" in ckptflow("latest", trainer.folder).err
+    assert "checkpoint-40, which is not whole (missing" in ckptflow("latest", trainer.folder).err
     said = folder_archive("resume", trainer.folder, "--settle", 0).err
 
     assert "Resuming exp from checkpoint-20 (step 20)" in said
@@ -44,14 +44,25 @@ def test_a_newer_save_that_never_reached_the_archive_is_named(hosts, folder_arch
     assert "checkpoint-20, which is not in the archive, and is only on a" in result.err
 
 
-def test_a_fresh_start_is_announced_with_near_names(folder_archive, trainer):
+def test_a_first_start_warns_only_of_a_likely_typo(folder_archive, trainer):
     folder_archive("archive", trainer.save(10).folder, "--name", "exp1")
+    plain = f"in {folder_archive.location}: starting from scratch."
 
     result = folder_archive("resume", "new", "--name", "exp2")
+    slip = folder_archive("resume", "other", "--name", "epx1")
 
-    assert result.out == ""
-    assert f"no saves of exp2 in {folder_archive.location}: starting from scratch" in result.err
-    assert "Did you mean exp1?" in result.err
+    assert (result.out, result.err) == ("", f"info: no saves of exp2 {plain}\n")
+    assert slip.err == f"warning: no saves of epx1 {plain} Did you mean exp1?\n"
+
+
+def test_a_torn_save_is_called_cut_short_once_resume_has_watched_it(folder_archive, trainer):
+    folder_archive("archive", trainer.save(10).folder)
+    trainer.save(20).path(20, "trainer_state.json").unlink()
+
+    assert "s ago." in folder_archive("latest", trainer.folder).err
+    for command in ("resume", "resume", "latest"):
+        said = folder_archive(command, trainer.folder).err
+        assert "checkpoint-20, which was cut short (missing trainer_state.json" in said
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Flows, alerts and work pools, on one Prefect server."""
 
 import json
+import math
 import os
 import re
 import shutil
@@ -14,6 +15,7 @@ import pytest
 
 from ckptflow.errors import CkptflowError, TransientStoreError, UsageError
 from ckptflow.settings import Policy
+from tests.commands.test_health import Floats
 from tests.flows.support import PREFECT, eventually
 from tests.support import (
     EXAMPLES,
@@ -187,7 +189,7 @@ def test_restore_verify_and_retention_are_flows(api, flows, archive, trainer, tm
     flows.retention([f"{trainer.folder}\n"], apply=True, prune=policy)
     assert trainer.steps == [30, 40]
 
-    restored = flows.restore("exp\n", f"{tmp_path}/back\r\n", None, None, "checkpoint-10")
+    restored = flows.restore(" exp\n", f"{tmp_path}/back \r\n", None, None, "checkpoint-10")
     assert restored["path"] == str(tmp_path / "back/checkpoint-10")
     assert contents(tmp_path / "back") == original
     with pytest.raises(UsageError, match="Did you mean exp"):
@@ -199,6 +201,118 @@ def test_restore_verify_and_retention_are_flows(api, flows, archive, trainer, tm
     assert [finding["kind"] for finding in flows.verify(deep=True)["findings"]] == ["corrupt"]
     assert "damaged" in api.artifacts(api.last_run(), "markdown")[0]
     eventually(lambda: announced(api, archive) == ["finding.corrupt"], "the event")
+
+
+@pytest.mark.slow
+def test_the_artifact_and_the_terminal_say_what_a_save_is_good_for(api, flows, archive, tmp_path):
+    trainer = Floats(tmp_path / "exp").save(10).save(20, resumable=False).save(30)
+    archive.run(trainer.save(40, scale=math.nan).folder, "--fail-on", "never")
+    archive("pin", "exp@10", "--as", "prod")
+    cases = [
+        ("latest", None, 30, "Resume from"),
+        ("prod", "copy", 10, "Evaluate or inspect"),
+        ("30", "weights_only", 30, "Evaluate or fine-tune the weights in"),
+        ("20", None, 20, "Evaluate or fine-tune the weights in"),
+        ("40", "copy", 40, "Only look for the fault in"),
+    ]
+    for which, option, step, advice in cases:
+        result = flows.restore(f"exp@{which}", which, **{option: True} if option else {})
+        flags = [f"--{option.replace('_', '-')}"] if option else []
+        said = archive("restore", f"exp@{which}", "--to", f"typed-{which}", *flags).err
+
+        assert (result["run"], result["restored"]) == ("exp", names(step))
+        [markdown] = api.artifacts(api.last_run(), "markdown")
+        assert markdown.splitlines()[-1].startswith(f"{advice} /")
+        assert said.endswith(f"{advice} it.\n")
+        for text in (markdown, said):
+            assert ("checkpoint-40 is bad: NaN" in text) == (step == 40)
+            assert ("checkpoint-20 holds weights only" in text) == (step == 20)
+
+
+@pytest.mark.slow
+def test_errors_name_fields_unless_the_flow_was_started_with_flags(api, flows, archive, trainer):
+    archive.run(trainer.save(10, 20).folder)
+    Trainer("taken", seed=1).save(20)
+
+    with pytest.raises(UsageError, match=r"^`mode` needs `best`\.$"):
+        flows.restore("exp", "back", mode="min")
+    with pytest.raises(
+        UsageError, match=r"^`to` s3://a-b/c: .* `ckptflow restore exp --copy --to "
+    ):
+        flows.restore("exp", "s3://a-b/c")
+    with pytest.raises(CkptflowError, match="replace it with `force`"):
+        flows.restore("exp", "taken", copy=True)
+    run = api.last_run()
+    assert "`force`" in run["state"]["message"]
+    assert "force" in (markdown := api.artifacts(run, "markdown")[0]) and "--" not in markdown
+    with pytest.raises(UsageError, match="or the setting `allow_same_disk`"):
+        flows.retention(trainer.folder, apply=True, prune=Policy(keep_last=1, min_keep=1))
+    Path("ckptflow.toml").write_text("prune = { keep_last = 1, min_keep = 1 }")
+    assert "or --allow-same-disk" in archive("run", trainer.folder, status=2).err
+
+
+def test_only_flags_are_reworded(api):
+    from ckptflow.tasks.wording import in_fields
+
+    form = {"run": "a --step", "step": 1, "copy": False, "weights_only": False}
+    unchanged = [
+        "To undo it: ckptflow rollback exp --step 5",
+        "Run `aws s3 sync --copy a b`.",
+        "a --step has no save '--copy' in /x/--copy, lr--step or --copy/b, and needs --node.",
+    ]
+    for text in unchanged:
+        said = in_fields(f"(--copy does not.) {text}\nGive --weights-only.", form)
+        assert said == f"(`copy` does not.) {text}\nGive `weights_only`."
+
+
+@pytest.mark.slow
+def test_a_run_started_by_hand_is_next_and_scheduled_ones_do_not_pile_up(api, trainer, monkeypatch):
+    from prefect import get_client
+    from prefect.flow_engine import run_flow
+
+    from ckptflow.flows import lifecycle as module
+
+    trainer.save(10)
+    Path("ckptflow.toml").write_text('sources.runs = { path = "runs/*", every = "24h" }')
+    ckptflow("deploy", "--prefix", "turns", "--pool", "turns")
+    name = "lifecycle/turns-runs"
+    api.post(f"/deployments/{api.deployment(name)['id']}/schedule", min_runs=3)
+    first, due, between = api.runs_of(name, "SCHEDULED")[:3]
+    by_hand, passes = api.trigger(name), []
+
+    def state(run):
+        return api.get(f"/flow_runs/{run['id']}")["state"]
+
+    def pick_up(run):
+        """As a worker does."""
+        api.post(f"/flow_runs/{run['id']}/set_state", state={"type": "PENDING"})
+        return state(run)["name"]
+
+    def execute(run):
+        now = {"type": "PENDING", "name": "Submitting"}  # without the time that it is due at
+        details = state(run)["state_details"] | {"scheduled_time": None, "transition_id": None}
+        path = f"/flow_runs/{run['id']}/set_state"
+        api.post(path, state=now | {"state_details": details}, force=True)
+        with get_client(sync_client=True) as client:
+            flow_run = client.read_flow_run(run["id"])
+        run_flow(module.lifecycle, flow_run, flow_run.parameters)
+        return state(run)["name"]
+
+    def long_pass(*arguments, real=module.run_pass, **options):
+        if not passes:
+            assert [pick_up(by_hand), pick_up(due)] == ["AwaitingConcurrencySlot"] * 2
+            eventually(lambda: state(due)["type"] == "CANCELLED", "the scheduled run to go")
+        passes.append(real(*arguments, **options))
+        return passes[-1]
+
+    monkeypatch.setattr(module, "run_pass", long_pass)
+    monkeypatch.setattr("ckptflow.tasks.turns.INTERVAL", 0.2)
+
+    assert (pick_up(first), execute(first)) == ("Pending", "Completed")
+    waiting = api.get(f"/flow_runs/{by_hand['id']}")
+    assert waiting["next_scheduled_start_time"] == waiting["expected_start_time"]
+    assert (pick_up(between), execute(between), len(passes)) == ("Pending", "Skipped", 1)
+    assert (pick_up(by_hand), execute(by_hand), len(passes)) == ("Pending", "Completed", 2)
 
 
 def test_each_new_finding_is_announced_once(api, archive, hooked, tmp_path, monkeypatch):
@@ -338,14 +452,17 @@ def test_deploying_again_follows_the_config(api, hooked, monkeypatch):
     result = ckptflow("deploy", "--prefix", "again", "--pool", "p")
     assert "prefect worker start --pool p --work-queue node-1" in result.out
     assert deployed()["lifecycle", "again-b"] == ("p/node-1", ["0 * * * *"])
-    assert deployed()["restore", "again-b"] == ("p/node-1", [])
+    assert deployed()["restore", "again-restore-b"] == ("p/node-1", [])
+    assert len({name for _, name in deployed()}) == len(deployed()) == 7
     automations = len(api.post("/automations/filter"))
 
+    current = api.deployment("verify/again-verify-archive")
+    api.post("/deployments/", name="again-archive", **{k: current[k] for k in ("flow_id", "tags")})
     config.write_text(tied.replace("queue", "pool"))
     monkeypatch.delenv("CKPTFLOW_WEBHOOK")
     ckptflow("deploy", "--prefix", "again", "--pool", "p")
     assert deployed()["lifecycle", "again-b"] == ("node-1/default", [])
-    assert ("lifecycle", "again-a") not in deployed()
+    assert not {("lifecycle", "again-a"), ("verify", "again-archive")} & deployed().keys()
     assert len(api.post("/automations/filter")) == automations - 2
 
     Path("other.toml").write_text(tied)
@@ -366,18 +483,22 @@ def test_prefect_deploys_the_yaml_file(api, hooked, tmp_path):
     )
 
     for flow in ("lifecycle", "upload", "verify", "restore", "retention"):
-        deployment = api.deployment(f"{flow}/all-sources")
+        deployment = api.deployment(f"{flow}/{flow}-all-sources".replace("lifecycle-", ""))
+        if flow in ("lifecycle", "verify"):
+            assert deployment["concurrency_options"]["collision_strategy"] == "ENQUEUE"
         assert (deployment["work_pool_name"], deployment["parameters"]["config"]) == (
             "yaml",
             config,
         )
         assert deployment["parameter_openapi_schema"]["properties"]["archive"]["description"]
-    for name in ("restore/all-sources", "restore/yaml-archive"):
+    for name in ("restore/restore-all-sources", "restore/yaml-archive"):
         deployment = api.deployment(name)
         assert "Copy or restore a checkpoint" in deployment["tags"]
         form = deployment["parameter_openapi_schema"]["properties"]
         assert sorted(form, key=lambda name: form[name]["position"])[:3] == ["copy", "run", "to"]
         assert form["copy"]["default"] is False
+        assert "absolute" in form["to"]["description"]
+        assert "RUN@STEP" in form["run"]["description"]
 
 
 def test_the_iam_policy_is_enough(minio_server, minio_location, trainer, monkeypatch):
@@ -426,7 +547,9 @@ def test_two_workers_share_twenty_runs_and_one_is_killed(api, minio_location, st
     first = api.trigger("lifecycle/two-fleet")
     eventually(lambda: api.runs_of("lifecycle/two-fleet", "RUNNING"), "the pass to start")
     start(*worker, "fast")
-    [share] = eventually(lambda: api.runs_of("upload/two-fleet", "COMPLETED"), "the other share")
+    [share] = eventually(
+        lambda: api.runs_of("upload/two-upload-fleet", "COMPLETED"), "the other share"
+    )
     eventually(lambda: api.artifacts(first, "progress"), "an upload in progress")
     slow.kill_all()
     assert 20 <= len(archive.keys("/manifests/")) < 40

@@ -68,6 +68,19 @@ def test_the_exit_status(archive, script, status, steps):
     assert (execute(job(script)).returncode, stored(archive)) == (status, steps)
 
 
+@pytest.mark.slow
+def test_a_dead_jobs_torn_save_was_cut_short(archive):
+    ended = execute(job("save(10); save(20, missing=5); os.kill(os.getpid(), 9)")).stderr
+    archived = archive("archive", "out", status=3).err
+
+    for said in (ended, archived):
+        assert "checkpoint-20 was not archived: it was cut short (" in said
+        assert "--wait" not in said
+    assert "checkpoint-20, which was cut short (" in archive("latest", "out").err
+    os.truncate("out/checkpoint-20/model.safetensors", 100)  # another job may be at work
+    assert "checkpoint-20, which is not whole (" in archive("latest", "out").err
+
+
 def test_a_save_that_cannot_be_checked_is_stored_though_the_job_has_failed(archive):
     Path("ckptflow.toml").write_text('patterns = ["snap_{step}.dat"]')
     script = "os.makedirs('out', exist_ok=True); open('out/snap_5.dat', 'w').write('x' * 99)"

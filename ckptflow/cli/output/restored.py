@@ -9,7 +9,11 @@ def say_what_came(restored: Restored) -> None:
     if rows := restored.checkpoints:
         size = human_size(sum(row.size or 0 for row in rows))
         names = some((row.name for row in rows), 4)
-        complain(f"Restored {names} of {restored.run} ({size}).", "info")
+        said = f"Restored {names} of {restored.run} ({size})."
+        if restored.use:
+            is_plain = {row.name for row in rows} == {row.name for row in restored.chosen}
+            said += f" {restored.use.advice} {'it' if is_plain else restored.path}."
+        complain(said, "info")
 
 
 def print_restored(restored: Restored, as_json: bool) -> int:
