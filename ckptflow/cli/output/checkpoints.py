@@ -19,6 +19,7 @@ def print_checkpoints(run: Row, rows: list[Row], limit: int | None) -> int:
         if index >= first or marks_of(row, run) or words.PLACES[row["whereabouts"]][0] == "error"
     ]
     places, health = [row["whereabouts"] for row in shown], [row["health"] for row in shown]
+    where = [each.replace("writing", "unfinished") for each in places]  # its job may be dead
     styles = [_HEALTH_STYLES.get(each, "info") for each in health]
     times = [words.moment(None if r["time_source"] == "copied" else r["saved_at"]) for r in shown]
     metric = printable((run["best"] or {}).get("metric") or "")[-_LONGEST_METRIC:]
@@ -33,7 +34,7 @@ def print_checkpoints(run: Row, rows: list[Row], limit: int | None) -> int:
         Column("HEALTH", [each or "-" for each in health], right=False, styles=styles),
         Column("SAVED (UTC)", times, right=False, spare=2),
         Column("SIZE", [words.size(row["size_bytes"]) for row in shown], spare=3),
-        Column("WHERE", places, right=False, styles=[words.PLACES[each][0] for each in places]),
+        Column("WHERE", where, right=False, styles=[words.PLACES[each][0] for each in places]),
     ]
     print_fitted(table, [", ".join(marks_of(row, run)) for row in shown])
     return len(rows) - len(shown)
