@@ -5,13 +5,14 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, get_args
+from typing import NamedTuple, get_args
 
 from ckptflow.formats.common.decoding import escape_non_utf8
+from ckptflow.model.checkpoints import FileEntry
 from ckptflow.model.tensors import Figures, Kind, layer_of
-
-if TYPE_CHECKING:
-    from ckptflow.values.summary import Measured
+from ckptflow.model.values import TensorKind
+from ckptflow.values.layout import Counted, Guess, Tensor
+from ckptflow.values.sums import Sums
 
 MOST_ROWS = 4096
 _OF_A_KIND = MOST_ROWS // len(get_args(Kind))
@@ -19,7 +20,25 @@ _KINDS: dict[object, Kind] = {"parameter": "parameter", "frozen": "parameter"}
 _KINDS |= {"optimizer": "optimizer"}
 
 
-def figures_of(tensors: Sequence["Measured"]) -> list[Figures]:
+class Measured(NamedTuple):
+    file: FileEntry
+    tensor: Tensor
+    guess: Guess
+    kind: TensorKind | None
+    sums: Sums
+    crc: int
+    holes: Sequence[tuple[int, int]]
+    tally: Counted  # that its span counts from
+    of: str = ""  # the parameter whose optimizer state it is, if its name does not say
+
+    @property
+    def name(self) -> str:
+        name = self.tensor.name or self.file.path.rpartition("/")[2]
+        is_unclear = self.file.role == "optimizer" and "optim" not in name.lower()
+        return f"optimizer.{name}" if is_unclear else name
+
+
+def figures_of(tensors: Sequence[Measured]) -> list[Figures]:
     # Counters, and losses that are kept as tensors, are no part of a model.
     tensors = [each for each in tensors if each.kind or each.tensor.span.elements > 1]
     rows = [_row(each, at) for each, at in zip(tensors, _places(tensors), strict=True)]
@@ -30,7 +49,7 @@ def figures_of(tensors: Sequence["Measured"]) -> list[Figures]:
     return [row._replace(norm=float(f"{row.norm:.7g}")) for row in rows]
 
 
-def _row(each: "Measured", place: str) -> Figures:
+def _row(each: Measured, place: str) -> Figures:
     name, sums = each.name, each.sums
     return Figures(
         escape_non_utf8(f"{place}{name}{f' of {each.of}' if each.of else ''}"),
@@ -44,7 +63,7 @@ def _row(each: "Measured", place: str) -> Figures:
     )
 
 
-def _places(tensors: Sequence["Measured"]) -> list[str]:
+def _places(tensors: Sequence[Measured]) -> list[str]:
     """What tells apart tensors of one name, as an actor's and a critic's, in every save alike."""
     paths: dict[str, set[str]] = {}
     for each in tensors:
@@ -54,7 +73,7 @@ def _places(tensors: Sequence["Measured"]) -> list[str]:
     return [by_name[each.name][_whole_in(each)] for each in tensors]
 
 
-def _whole_in(each: "Measured") -> str:
+def _whole_in(each: Measured) -> str:
     """The ranks of a distributed checkpoint hold pieces of one tensor."""
     path = each.file.path
     return path.rpartition("/")[0] if path.endswith(".distcp") else path

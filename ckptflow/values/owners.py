@@ -1,10 +1,9 @@
 """Which parameter a tensor of optimizer state belongs to, where torch keeps only a number."""
 
 import math
-import posixpath
 import re
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, takewhile
 
 from ckptflow.model.checkpoints import FileEntry
 from ckptflow.values.layout import Owner, Tensor
@@ -59,5 +58,6 @@ def _in_the_models_order(alike: Sequence[Located]) -> Iterator[str]:
     if len(found) == len(names) and len({match[1] for match in found}) == 1:
         for _, layer in groupby(sorted(found, key=lambda m: int(m[2])), lambda m: int(m[2])):
             own = [match.string for match in layer]
-            shared = posixpath.commonprefix(own).rpartition(".")[0]
+            ends = zip(min(own).split("."), max(own).split("."), strict=False)
+            shared = ".".join(a for a, _ in takewhile(lambda pair: pair[0] == pair[1], ends))
             yield from own if len(own) == 1 else [f"{shared}.*"] * len(own)

@@ -5,7 +5,6 @@ import re
 import sys
 from collections.abc import Iterable, Sequence
 from itertools import groupby
-from typing import NamedTuple
 
 from zlib_ng.zlib_ng import crc32
 
@@ -13,12 +12,11 @@ from ckptflow.formats.common.decoding import escape_non_utf8
 from ckptflow.model.checkpoints import FileEntry
 from ckptflow.model.tensors import packed
 from ckptflow.model.values import NO_FLOATS, Flaw, Shards, TensorKind, Values
-from ckptflow.values.figures import figures_of
+from ckptflow.values.figures import Measured, figures_of
 from ckptflow.values.judging import pattern_of
 from ckptflow.values.kinds import guess, kinds_of
 from ckptflow.values.layout import WIDTHS, Counted, Guess, Span, Tensor
 from ckptflow.values.owners import owners_of
-from ckptflow.values.sums import Sums
 
 _FLAWS: dict[TensorKind, int] = {"parameter": 3, "optimizer": 3, "frozen": 3, "unsure": 8}
 _NAMED_FILES = 8
@@ -30,24 +28,6 @@ _PRECEDENCE = ("parameter", "variable", "master", "statistic", "unknown", "optim
 _ENGINE_COPY = re.compile(r"model_states\.pt$|pytorch_model_fsdp")
 _AVERAGED_COPY = re.compile(r"(?i)(?:^|[./_-])ema(?:[./_-]|$)|ExponentialMovingAverage")
 _TIED = re.compile(r"(?i)embed|wte|shared|head|output|decoder\.weight")
-
-
-class Measured(NamedTuple):
-    file: FileEntry
-    tensor: Tensor
-    guess: Guess
-    kind: TensorKind | None
-    sums: Sums
-    crc: int
-    holes: Sequence[tuple[int, int]]
-    tally: Counted  # that its span counts from
-    of: str = ""  # the parameter whose optimizer state it is, if its name does not say
-
-    @property
-    def name(self) -> str:
-        name = self.tensor.name or self.file.path.rpartition("/")[2]
-        is_unclear = self.file.role == "optimizer" and "optim" not in name.lower()
-        return f"optimizer.{name}" if is_unclear else name
 
 
 def measured(tallies: Sequence[tuple[FileEntry, Counted]]) -> list[Measured]:
