@@ -47,6 +47,12 @@ def release_for_a_fork(ledger: Ledger, fork: Home, but: Sequence[str] = ()) -> N
     ledger.remove(FORKS, [name for name in own if name.partition("-")[0] not in but])
 
 
+def forks_among(ledger: Ledger, homes: Mapping[str, str]) -> dict[str, str]:
+    """A version that each fork holds, by the listing alone. `homes` has runs by their hashes."""
+    held = (name.partition("-") for name in ledger.names(FORKS))
+    return {homes[mark]: version_id for version_id, _, mark in held if mark in homes}
+
+
 def read_forks(ledger: Ledger) -> dict[str, tuple[str, ...]]:
     """The homes of each version's forks. A record that is damaged holds all the same."""
     names, forks = ledger.names(FORKS), dict[str, tuple[str, ...]]()

@@ -57,6 +57,7 @@ _ADDED = {
         "lacked": "VARCHAR",
         "start_id": "VARCHAR",
         "checkable": "BOOLEAN",
+        "from_parent": "BOOLEAN",
     },
     "files": {"dropped": "BOOLEAN"},
     "metrics": {"mode": "VARCHAR", "is_score": "BOOLEAN"},
@@ -65,6 +66,7 @@ _ADDED = {
 # What they hold then, if not null.
 _IF_ABSENT = {"arrival": 0, "outvoted": False, "job": 0, "writer": "", "save_id": ""}
 _IF_ABSENT |= {"compressed": False, "dropped": False, "checkable": True, "is_score": False}
+_IF_ABSENT |= {"from_parent": False}
 # A history works these out by itself, so only queries need them.
 _DERIVED = {
     "stored_bytes": "if(archive_uri IS NULL, NULL, size_bytes)",

@@ -15,7 +15,7 @@ from ckptflow.archive.format_version import format_of
 from ckptflow.archive.layout import run_prefix
 from ckptflow.catalog.last_pass import read_last_pass
 from ckptflow.catalog.query_files import QueryFiles, copied, in_place, list_keys, written
-from ckptflow.catalog.run_tables import damaged, table_key
+from ckptflow.catalog.run_tables import damaged, of_runs, table_key
 from ckptflow.catalog.views import DERIVED, TABLES, VIEWS, named_in, tables_behind, view_query
 from ckptflow.config.loading import read_settings
 from ckptflow.errors import AccessDeniedError, CkptflowError, RebuildableError, UsageError
@@ -56,6 +56,7 @@ class Catalog:
         self._store, self.settings = open_configured(location, settings), settings
         self.newer: Mapping[str, History] = {}  # by run; they are read in place of its files
         self.newer_access: Mapping[str, Access] = {}
+        self.among: Collection[str] | None = None  # the only runs whose files are read
         self.location = self._store.uri().rstrip("/") or "/"
         # DuckDB takes a backslash for a separator, and wants its paths in UTF-8.
         is_plain = "\\" not in self.location and self.location.isprintable()
@@ -173,7 +174,8 @@ class Catalog:
             # A history that was read from the catalog alone has no starts, and no names.
             replaced = (n for n in newer if table not in DERIVED or newer[n].starts)
             hidden = {table_key(table, name) for name in replaced if table != "tensors"}
-            return [key for key in list_keys(self._store, table, run) if key not in hidden]
+            keys = [key for key in list_keys(self._store, table, run) if key not in hidden]
+            return keys if self.among is None else of_runs(keys, self.among)
 
         cataloged = keys_of("checkpoints")
         if not (cataloged or newer):

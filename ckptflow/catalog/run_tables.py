@@ -1,6 +1,7 @@
 """One run's Parquet file in each table. Writers hold the run's lock, and replace files whole."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -31,6 +32,11 @@ def damaged(where: str, cause: object) -> RebuildableError:
 
 def table_key(table: str, run: str, number: int = 0) -> str:
     return f"{table}/{run_token(run)}{f'.{number}' if number else ''}.parquet"
+
+
+def of_runs(keys: Iterable[str], runs: Iterable[str]) -> list[str]:
+    tokens = set(map(run_token, runs))
+    return [key for key in keys if re.sub(r"^\w+/|(\.\d+)?\.parquet$", "", key) in tokens]
 
 
 def keys_in(store: Store, table: str, run: str) -> list[str]:

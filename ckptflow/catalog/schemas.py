@@ -76,6 +76,7 @@ SCHEMAS: dict[str, pa.Schema] = {
         lacked=_TEXT,
         start_id=_TEXT,
         checkable=_FLAG,
+        from_parent=_FLAG,
     ),
     "files": _schema(
         name=_TEXT,

@@ -59,7 +59,7 @@ class _Accounts:
             jobs.setdefault(tree.jobs[start.id], []).append(start)
         self._tips = {tip.id: tip for each in jobs.values() if (tip := tree.tip(each))}
         # By start, how many of its saves lie on the branch that its job went on with.
-        self._kept = {s.id: n for tip in self._tips.values() for s, n in tree.stretches(tip)}
+        self._kept = dict(each for tip in self._tips.values() for each in _of_use(tree, tip))
         kinds = Counter(v.checkpoint.step_kind for v in history.versions if v.step is not None)
         self._unit = max(kinds, key=kinds.__getitem__, default=None)
         self._pauses: dict[int, float] = {}  # by the number of the save that ends one
@@ -70,7 +70,8 @@ class _Accounts:
         self._pace = median(paces) if paces else 0
 
     def _saves(self, start: Start, count: int | None = None) -> list[Version]:
-        return [save.last for save in self._tree.saves[start.id][:count] if save.last.sound]
+        rows = (save.last for save in self._tree.saves[start.id][:count])
+        return [row for row in rows if row.sound and not row.is_copy]
 
     def _steps(self, saves: Sequence[Version]) -> list[int]:
         saves = [
@@ -132,6 +133,17 @@ class _Accounts:
         for (before, _), (at, number) in pairwise(timed):
             if 0 < (lost := self._pauses.get(number, 0)) <= 2 * (at - before):
                 yield at, min(lost, at - before)
+
+
+def _of_use(tree: Tree, tip: Start) -> Iterator[tuple[str, int]]:
+    """The stretches of its branch, without the bad saves that it ends in."""
+    is_at_the_end = True
+    for start, count in tree.stretches(tip):
+        while is_at_the_end and count:
+            row = tree.saves[start.id][count - 1].last
+            is_at_the_end = row.is_bad or not row.sound
+            count -= is_at_the_end
+        yield start.id, count
 
 
 def _paces(saves: Sequence[Version]) -> Iterator[float]:

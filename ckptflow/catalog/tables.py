@@ -43,6 +43,7 @@ _CHECKPOINT: Getters = {
     **{name: attrgetter(f"checkpoint.{name}") for name in _OF_A_CHECKPOINT},
     "version": attrgetter("id"),
     "start_id": attrgetter("start"),
+    "from_parent": attrgetter("is_copy"),
     "host": attrgetter("place.host"),
     "run_path": attrgetter("place.path"),
     "source_path": _source_path,

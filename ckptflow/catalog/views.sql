@@ -4,7 +4,7 @@ WITH
 _rows AS (
     SELECT
         run, series, name, version, step, step_kind, attempt, sequence, status, is_latest,
-        on_disk, size_bytes, stored_bytes, expired_at, damaged, start_id,
+        on_disk, size_bytes, stored_bytes, expired_at, damaged, start_id, health, from_parent,
         coalesce(family, series) AS track,  -- the ranks of one save share it
         status IN ('complete', 'listed') AS is_save,
         archive_uri IS NOT NULL AND NOT damaged AS is_safe,
@@ -13,7 +13,8 @@ _rows AS (
 ),
 _saves AS (
     SELECT
-        run, series, track, version, step, attempt, sequence, saved_at, start_id,
+        run, series, track, version, step, attempt, sequence, saved_at, start_id, health,
+        from_parent,
         lag(saved_at) OVER in_attempt AS previous_at,
         epoch(saved_at) - epoch(previous_at) AS seconds,
         step - lag(step) OVER in_attempt AS stride
@@ -95,6 +96,8 @@ _stretches AS (
         count(*) AS saves,
         min(step) AS first_step,
         max(step) AS last_step,
+        max(step) FILTER (health IS DISTINCT FROM 'bad') AS sound_step,
+        max(step) FILTER (from_parent) AS parents_step,
         arg_min(saved_at, sequence) AS first_saved_at,
         arg_max(saved_at, sequence) AS last_saved_at,
         count(seconds) AS timed_intervals,
@@ -133,12 +136,14 @@ _begun AS (
     LEFT JOIN _recorded USING (run, attempt)
     WINDOW in_run AS (PARTITION BY run ORDER BY attempt)
 ),
--- And its steps beyond the start of any later attempt were thrown away. The first attempt answers
--- for the steps from before the history began, too.
+-- And its steps beyond the start of any later attempt were thrown away, like those of the bad saves
+-- that it ends in. The first attempt answers for the steps from before the history began, too,
+-- but not for those of the run that it was forked from.
 _kept AS (
     SELECT *, coalesce(last_step - thrown_steps, least(last_step, greatest(
         CASE WHEN attempt > 1 THEN start_step ELSE 0 END,
-        coalesce(min(start_step) OVER later, last_step)
+        parents_step,
+        least(min(start_step) OVER later, coalesce(sound_step, start_step))
     ))) AS kept_step
     FROM _begun
     WINDOW later AS (
@@ -315,7 +320,10 @@ _spent AS (
         sum(resuming_seconds) / 3600 AS resuming,
         sum(paused_seconds) / 3600 AS paused,
         waiting + resuming + paused AS down,
-        training + redone + down AS whole
+        training + redone + down AS whole,
+        arg_max("user", number) AS "user",
+        arg_max({'run': parent_run, 'name': parent_name, 'step': parent_step}, number)
+            FILTER (parent_run != run) AS parent
     FROM starts
     GROUP BY run
 ),
@@ -357,7 +365,11 @@ _runs AS (
         _spent.training AS training_hours,
         _spent.waiting AS waiting_hours,
         _spent.resuming AS resuming_hours,
-        _spent.paused AS paused_hours
+        _spent.paused AS paused_hours,
+        _spent."user",
+        _spent.parent.run AS parent_run,
+        _spent.parent.name AS parent_name,
+        _spent.parent.step AS parent_step
     -- A run can have a start or a finding, such as a bad state file, and no checkpoint.
     FROM (SELECT run FROM _holdings UNION SELECT run FROM _open UNION SELECT run FROM _spent)
     LEFT JOIN _holdings USING (run)

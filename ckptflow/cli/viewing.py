@@ -10,11 +10,9 @@ from ckptflow.errors import UsageError
 
 
 def status(
-    run: Annotated[
-        str | None, Parameter(help="One run in full, or a line for each run of a tree or pattern.")
-    ] = None,
-    /,
-    *,
+    *runs: Annotated[
+        str, Parameter(help="One run in full, or a line for each of several, a tree or a pattern.")
+    ],
     everything: Annotated[
         bool, Parameter(name="--all", help="With RUN, on a terminal: not only the newest 20.")
     ] = False,
@@ -39,7 +37,7 @@ def status(
     from ckptflow.report.standing import LEVELS, level_of
 
     chosen = common.format(format)
-    found, run, errors = status_of(common.settings(files), run)
+    found, run, errors = status_of(common.settings(files), runs)
     pending = {"pending": [each.summary() for each in found.pending]}
     if chosen == "prometheus":
         from ckptflow.cli.output.prometheus import print_metrics
@@ -79,9 +77,7 @@ def status(
 
 
 def report(
-    run: Annotated[str | None, Parameter(help="Only this run.")] = None,
-    /,
-    *,
+    *runs: Annotated[str, Parameter(help="Runs, trees or patterns; else all.")],
     out: Annotated[
         str, Parameter(help="The file to write; else ./ckptflow-report.html.")
     ] = "ckptflow-report.html",
@@ -93,7 +89,7 @@ def report(
     """
     from ckptflow.commands.report import report
 
-    path = report(common.settings(), out, run)
+    path = report(common.settings(), out, runs)
     if common.json:
         print_json({"path": path})
     else:

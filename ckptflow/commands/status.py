@@ -1,7 +1,7 @@
 """`status`: how every run stands, those of a tree or a pattern, or one run in full."""
 
 import posixpath
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -15,7 +15,7 @@ from ckptflow.errors import CkptflowError, DamagedObjectError, Errors, UsageErro
 from ckptflow.model.advice import Advised
 from ckptflow.model.command_lines import CommandLines
 from ckptflow.report.freshness import Fresh, bring_up_to_date
-from ckptflow.report.overview import TABLES, advice_by_kind, run_rows, sql_text
+from ckptflow.report.overview import TABLES, add_kin, advice_by_kind, run_rows, sql_text
 from ckptflow.report.standing import by_urgency
 from ckptflow.runs.loading import load
 from ckptflow.runs.opening import for_each_run, runs_meant
@@ -58,37 +58,51 @@ class Status:
     pending: Sequence["Pending"] = ()  # saves of several hosts that are not whole yet
 
 
-def status_of(settings: Settings, given: str | None) -> tuple[Status, str | None, Errors]:
-    """With the run that is shown in full. For a tree or a pattern it is None: each has a line."""
-    if given is None:
+def status_of(settings: Settings, given: Sequence[str]) -> tuple[Status, str | None, Errors]:
+    """With the run that is shown in full. For several, a tree or a pattern each has a line."""
+    if not given:
         return status(settings), None, ()
-    try:
-        return status(settings, given), given, ()
-    except (UsageError, DamagedObjectError) as error:
-        as_one_run = error
+    as_one_run: dict[str, Exception] = {}
+    if len(given) == 1:
+        try:
+            return status(settings, given[0]), given[0], ()
+        except (UsageError, DamagedObjectError) as error:
+            as_one_run[given[0].rstrip("/")] = error
     try:
         found = status(settings)
     except DamagedObjectError:
         return _one_by_one(settings, given, as_one_run)
     known = {row["run"] for row in found.runs} | {each.slot.run for each in found.pending}
-    try:
-        names = set(runs_meant(given, known, settings.catalog_location))
-    except UsageError:
-        raise _as_renamed(settings, given) or as_one_run from None
-    if given.rstrip("/") in names:
-        raise as_one_run
+    names = all_meant(settings, given, known, as_one_run)
     runs = [row for row in found.runs if row["run"] in names]
     pending = [each for each in found.pending if each.slot.run in names]
     return replace(found, runs=runs, pending=pending), None, ()
 
 
+def all_meant(
+    settings: Settings,
+    given: Sequence[str],
+    known: Collection[str],
+    failed: Mapping[str, Exception],
+) -> set[str]:
+    """`failed` has the errors of those that were already tried as one run."""
+    names = set()
+    for each in given:
+        name = each.rstrip("/")
+        try:
+            names.update(runs_meant(each, known, settings.catalog_location))
+        except UsageError as error:
+            raise _as_renamed(settings, each) or failed.get(name, error) from None
+        if name in failed and name in names:
+            raise failed[name]
+    return names
+
+
 def _one_by_one(
-    settings: Settings, given: str, as_one_run: Exception
+    settings: Settings, given: Sequence[str], failed: Mapping[str, Exception]
 ) -> tuple[Status, None, Errors]:
     """One damaged file fails a query over all runs."""
-    names = runs_meant(given, Workspace(settings).registry().readable, settings.archive)
-    if given.rstrip("/") in names:
-        raise as_one_run
+    names = sorted(all_meant(settings, given, Workspace(settings).registry().readable, failed))
     found, errors = for_each_run(names, lambda name: status(settings, name))
     runs = by_urgency(row for each in found.values() for row in each.runs)
     pending = [save for each in found.values() for save in each.pending]
@@ -155,7 +169,7 @@ def _from_the_catalog(settings: Settings, run: str | None) -> Status:
             catalog.read(TABLES, lambda c: run_rows(c, commands, fresh), load=True), commands
         )
     in_full = partial(_in_full, commands, fresh)
-    found = catalog.read([*TABLES, "attempts"], in_full, run=run, load=True)
+    found = catalog.read([*TABLES, "attempts", "names"], in_full, run=run, load=True)
     if not found.runs:
         raise UsageError(f"The run {run!r} has no checkpoint and no finding yet.")
     here = (r for r in found.checkpoints if r["on_disk"] and r["host"] == settings.host_name)
@@ -183,6 +197,7 @@ def _in_full(
 ) -> Status:
     if not (runs := run_rows(connection, commands, fresh)):
         return Status([], commands)
+    add_kin(connection, runs, fresh)
     metric = sql_text((runs[0]["best"] or {}).get("metric"))
     queries = ("FROM attempts", _CHECKPOINTS.format(metric), _OPEN_FINDINGS)
     attempts, checkpoints, findings = (fetch_rows(connection.sql(query)) for query in queries)

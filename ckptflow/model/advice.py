@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -32,6 +32,7 @@ class Entry(NamedTuple):
     status: str
     health: str | None
     restorable: bool
+    step: int | None = None
 
 
 @dataclass(frozen=True)
@@ -46,21 +47,20 @@ class Adviser:
     entries: Iterable[Entry] = ()  # each series oldest first; read only if a command needs them
     can_resume: bool = True
     is_named: bool = True  # False if `run` only describes the run
+    _troubles: dict[str, Finding | None] = field(default_factory=dict, init=False, compare=False)
 
     def on(self, finding: Finding) -> Advised:
         title, remedy, proposals = advice_for(finding.kind)
         if finding.kind in _OF_THE_PAST or finding.kind not in ADVICE:
             proposals = [*proposals, _close]
         actions = (propose(self, finding) for propose in proposals)
-        return Advised(title, remedy, [action for action in actions if action])
+        return Advised(title, remedy, list(dict.fromkeys(filter(None, actions))))
 
     def by_kind(self, *, not_safe: bool = False) -> dict[str, Advised]:
         """On the newest finding of each kind, the gravest kinds first."""
-        by_age = sorted(self.findings, key=_age)
-        newest = {finding.kind: finding for finding in by_age}.values()
-        ordered = sorted(newest, key=lambda finding: WORST_FIRST.get(finding.severity, 1))
+        ordered = sorted(self._newest.values(), key=lambda each: WORST_FIRST.get(each.severity, 1))
         advised = {finding.kind: self.on(finding) for finding in ordered}
-        is_explained = any(f.kind in _WHY_NOT_SAFE or f.origin == "archive" for f in by_age)
+        is_explained = any(f.kind in _WHY_NOT_SAFE or f.origin == "archive" for f in self.findings)
         if not_safe and not is_explained:
             upload = self.in_the_folder("To upload now", "archive")
             advised[NOT_SAFE] = Advised(*_NOT_SAFE_IN_WORDS, [upload] if upload else [])
@@ -78,11 +78,20 @@ class Adviser:
         line = self.commands.line(verb, path, name=name, node=self.node and self.node.flag, **flags)
         return Action(purpose + where, line)
 
-    def first_of_its_stretch(self, finding: Finding) -> Finding:
-        """The first of its kind since a good save: to reject from there on spares the good ones."""
-        if self._kinds[finding.kind] < 2:
+    def trouble_since(self, finding: Finding) -> Finding | None:
+        """The first of its kind since the last good save; None if the run has left them behind.
+
+        It is the same for all findings of a kind, so no screen can advise another step.
+        """
+        if (kind := finding.kind) not in self._newest:
             return finding
-        return self._firsts.get(finding, finding)
+        if kind not in self._troubles:
+            own = {each.version: each for each in self.findings if each.kind == kind}
+            self._troubles[kind] = _first_since_a_good_save(own, self._entries)
+        return self._troubles[kind]
+
+    def newest_like(self, finding: Finding) -> Finding:
+        return self._newest.get(finding.kind, finding)
 
     def earlier_version(self, finding: Finding) -> str | None:
         """The last archived one that had the same name."""
@@ -91,26 +100,12 @@ class Adviser:
     # Each is made once for all findings, since a long history may have one for each version.
 
     @cached_property
-    def _kinds(self) -> Counter[str]:
-        return Counter(finding.kind for finding in self.findings)
+    def _newest(self) -> dict[str, Finding]:
+        return {finding.kind: finding for finding in sorted(self.findings, key=_age)}
 
     @cached_property
     def _entries(self) -> list[Entry]:
         return list(self.entries)
-
-    @cached_property
-    def _firsts(self) -> dict[Finding, Finding]:
-        on_version: dict[str | None, dict[str, Finding]] = {}
-        for finding in self.findings:
-            on_version.setdefault(finding.version, {})[finding.kind] = finding
-        firsts, by_series = dict[Finding, Finding](), dict[str, dict[str, Finding]]()
-        for each in self._entries:
-            found, begun = on_version.get(each.version, {}), by_series.get(each.series, {})
-            if each.status == "complete" and each.health in ("good", None):
-                begun = {kind: first for kind, first in begun.items() if kind in found}
-            by_series[each.series] = begun = found | begun
-            firsts |= {finding: begun[kind] for kind, finding in found.items()}
-        return firsts
 
     @cached_property
     def _earlier(self) -> dict[str | None, str | None]:
@@ -124,6 +119,25 @@ class Adviser:
 
 def _age(finding: Finding) -> tuple[float, int, str]:
     return finding.occurred_at or 0, finding.step or 0, finding.name or ""
+
+
+def _first_since_a_good_save(
+    findings: dict[str | None, Finding], entries: Sequence[Entry]
+) -> Finding | None:
+    """`findings` are by version. A `last.ckpt` alone does not tell when the trouble began."""
+    at_the_tip, last_good = dict[str | None, list[Finding]](), dict[str | None, int]()
+    for each in entries:
+        if finding := findings.pop(each.version, None):
+            at_the_tip.setdefault(each.series, []).append(finding)
+        elif each.status == "complete" and each.health in ("good", None):
+            at_the_tip.pop(each.series, None)
+            last_good[each.series] = each.step or 0
+    # Another series may have ended in trouble that the main one has long left behind.
+    main = max(lengths := Counter(e.series for e in entries), key=lengths.__getitem__, default=None)
+    since = [*findings.values(), *at_the_tip.pop(main, ())]
+    others = (finding for own in at_the_tip.values() for finding in own)
+    since += [f for f in others if f.step is None or f.step > last_good.get(main, -1)]
+    return min(since, key=lambda f: (f.step is None, f.step, f.name or ""), default=None)
 
 
 # It gives None where the run lacks what the command needs.
@@ -144,13 +158,21 @@ def _in_the_folder(purpose: str, verb: str, **flags: object) -> Proposal:
     return lambda run, _: run.in_the_folder(purpose, verb, **flags)
 
 
-def _on_the_saves(purpose: str, verb: str) -> Proposal:
-    def propose(run: Adviser, finding: Finding) -> Action | None:
-        first = run.first_of_its_stretch(finding)
-        which = {"checkpoint": first.name} if first.step is None else {"from_step": first.step}
-        return Action(purpose, run.commands.line(verb, run.run, **which)) if first.name else None
+def _from_there_on(run: Adviser, first: Finding, purpose: str, verb: str) -> Action | None:
+    which = {"checkpoint": first.name} if first.step is None else {"from_step": first.step}
+    return Action(purpose, run.commands.line(verb, run.run, **which)) if first.name else None
 
-    return propose
+
+def _reject(run: Adviser, finding: Finding) -> Action | None:
+    """Not if that would take good saves with them."""
+    if (first := run.trouble_since(finding)) is None:
+        return _close(run, finding)
+    return _from_there_on(run, first, "To give up these saves", "reject")
+
+
+def _accept(run: Adviser, finding: Finding) -> Action | None:
+    first = run.trouble_since(finding) or run.newest_like(finding)
+    return _from_there_on(run, first, "If they are sound", "accept")
 
 
 def _only_if_from(origin: str, proposal: Proposal) -> Proposal:
@@ -189,8 +211,6 @@ def _fetch_the_earlier_version(run: Adviser, finding: Finding) -> Action | None:
 _RESUME = _in_the_folder("To get the path to resume from", "resume")
 _CHECK = _in_the_folder("To check the folder again", "check")
 _WATCH = _in_the_folder("To archive each save as it appears", "watch")
-_REJECT = _on_the_saves("To give up these saves", "reject")
-_ACCEPT = _on_the_saves("If they are sound", "accept")
 _FINISH = _on_the_run("If the run is done", "finish")
 _KEEP_UP = "Keep a watcher beside the job, or let the trainer keep more saves."
 _DAMAGE = (
@@ -235,25 +255,26 @@ ADVICE = {
     "nonfinite_metric": Advice(
         "A metric is NaN or infinite",
         "In fp16 training a NaN `grad_norm` now and then is normal. If training has diverged, "
-        "give up the saves from this one on, and resume.",
-        [_REJECT, _RESUME],
+        "give up the saves since the last good one, and resume.",
+        [_reject, _RESUME],
     ),
     "bad_values": Advice(
         "The weights went bad",
-        "Stop the job, mend the cause and start it again from the last good save.",
-        [_RESUME, _ACCEPT],
+        "Stop the job, mend the cause, give up the bad saves and start it again. Where good "
+        "saves have followed them, nothing has to be given up.",
+        [_reject, _RESUME, _accept],
     ),
     "suspect_values": Advice(
         "The values look odd",
         "The last good save stays. Give up these saves to resume from it, or accept them if this "
         "was intended.",
-        [_REJECT, _ACCEPT],
+        [_reject, _accept],
     ),
     "loss_spike": Advice(
         "The loss jumped",
         "The last good save stays. If the loss does not come back, give up the saves from this "
         "one on, and resume. If it is the new normal, accept them.",
-        [_REJECT, _RESUME, _ACCEPT],
+        [_reject, _RESUME, _accept],
     ),
     "overwritten": Advice(
         "A checkpoint was saved over",

@@ -116,10 +116,13 @@ class RunResult:
     @property
     def findings(self) -> list[Finding]:
         """The open ones."""
-        known = self.last_pass or LastPass()
-        findings = self.history.unacknowledged if self.history else known.findings
         only = self.run.folder and self.run.scan.only
-        return [finding for finding in findings if not only or finding.name == only]
+        return [finding for finding in self._open if not only or finding.name == only]
+
+    @property
+    def _open(self) -> Sequence[Finding]:
+        known = self.last_pass or LastPass()
+        return self.history.unacknowledged if self.history else known.findings
 
     @property
     def totals(self) -> Totals:
@@ -127,8 +130,8 @@ class RunResult:
 
     @property
     def adviser(self) -> Adviser:
-        """On its warnings and errors."""
-        findings = [finding for finding in self.findings if finding.severity != "info"]
+        """On all its warnings and errors, also if the pass looked at only one save."""
+        findings = [finding for finding in self._open if finding.severity != "info"]
         versions = self.history.versions if self.history else ()
         return adviser_of(self.run, findings, self.totals, versions)
 

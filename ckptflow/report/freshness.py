@@ -1,10 +1,12 @@
 """What the archive knows and the catalog does not yet. Nothing is written."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
+from ckptflow.archive.holds import forks_among
+from ckptflow.archive.layout import short_hash
 from ckptflow.catalog.failures import FailureNotes
 from ckptflow.catalog.last_pass import LastPass
 from ckptflow.catalog.reader import Catalog
@@ -39,10 +41,15 @@ class Fresh:
     policy: Policy | None = None  # one that says by which metric a save is the best
     run: Run | None = None  # None if the archive is out of reach
     access: Access = PRIVATE  # of `history`
+    forks: Mapping[str, str] = field(default_factory=dict)  # each with the version that it holds
 
 
 def bring_up_to_date(catalog: Catalog, only: str | None) -> dict[str, Fresh]:
     """From then on, queries on `catalog` count what no pass has cataloged."""
+
+    def is_wanted(name: str) -> bool:
+        return only in (None, name) and (catalog.among is None or name in catalog.among)
+
     settings = replace(
         catalog.settings, archive=catalog.commands.archive or "", catalog=catalog.location
     )
@@ -53,12 +60,13 @@ def bring_up_to_date(catalog: Catalog, only: str | None) -> dict[str, Fresh]:
     except CkptflowError as error:
         if not isinstance(error, AccessDeniedError):  # analysts may be allowed only the catalog
             log.warning(f"Going by the catalog alone, which may lag behind. {error}")
-        runs = [Run.of(workspace, name) for name in failed if only in (None, name)]
+        runs = [Run.of(workspace, name) for name in failed if is_wanted(name)]
         found = {run.name: _from_the_catalog(run) for run in runs}
     else:
-        names = [name for name in registry.readable if only in (None, name)]
+        names = list(filter(is_wanted, registry.readable))
         runs = [run_in_archive(workspace, registry, name) for name in names]
-        found = _from_the_archive(runs, failed)
+        homes = {short_hash(registry.home_of(name)): name for name in registry.readable}
+        found = _from_the_archive(runs, failed, homes)
         for name in (name for name in names if name in found and registry.runs[name]):
             found[name] = replace(found[name], folder=registry.runs[name][-1])
     catalog.newer = {name: each.history for name, each in found.items() if each.history}
@@ -66,13 +74,15 @@ def bring_up_to_date(catalog: Catalog, only: str | None) -> dict[str, Fresh]:
     return found
 
 
-def _from_the_archive(runs: Sequence[Run], failed: set[str]) -> dict[str, Fresh]:
+def _from_the_archive(
+    runs: Sequence[Run], failed: set[str], homes: Mapping[str, str]
+) -> dict[str, Fresh]:
     found, errors = {}, {}
-    looks = in_parallel(partial(_look, failed), runs)
-    for run, (note, to_load) in zip(runs, looks, strict=True):
+    looks = in_parallel(partial(_look, failed, homes), runs)
+    for run, (note, forks, to_load) in zip(runs, looks, strict=True):
         policies = (run.settings.expire, run.settings.prune)
         policy = next((each for each in policies if each and each.metric), None)
-        found[run.name] = Fresh(seen_at=note.last_seen, policy=policy, run=run)
+        found[run.name] = Fresh(seen_at=note.last_seen, policy=policy, run=run, forks=forks)
         try:
             # One at a time: loading imports pyarrow, which two threads must not do at once.
             if to_load and (state := load(to_load)).catalog_damage is None:
@@ -85,17 +95,19 @@ def _from_the_archive(runs: Sequence[Run], failed: set[str]) -> dict[str, Fresh]
     return found
 
 
-def _look(failed: set[str], run: Run) -> tuple[LastPass, Run | None]:
-    """With the run, if it has to be loaded."""
-    note = LastPass()
+def _look(
+    failed: set[str], homes: Mapping[str, str], run: Run
+) -> tuple[LastPass, dict[str, str], Run | None]:
+    """With its forks, and with the run if it has to be loaded."""
+    note, forks = LastPass(), {}
     with suppress(CkptflowError):  # loading it will say why
         note = run.last_pass()
+        forks = forks_among(ledger := run.open_ledger(), homes)
         if (folder := note.totals.folder) and note.totals.on_disk and _is_absent(run, folder):
-            return note, replace(run, absent=folder)
-        is_current = archive_inputs(run, run.open_ledger()) in (note.reflects, note.judged)
-        if is_current and run.name not in failed:
-            return note, None
-    return note, run
+            return note, forks, replace(run, absent=folder)
+        if archive_inputs(run, ledger) in (note.reflects, note.judged) and run.name not in failed:
+            return note, forks, None
+    return note, forks, run
 
 
 def _is_absent(run: Run, folder: Place) -> bool:

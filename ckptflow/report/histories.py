@@ -12,7 +12,8 @@ from ckptflow.catalog.reader import Catalog
 from ckptflow.catalog.rows import Row
 from ckptflow.model.command_lines import CommandLines
 from ckptflow.report.freshness import Fresh, bring_up_to_date
-from ckptflow.report.overview import run_rows
+from ckptflow.report.layers import Layers, read_layers
+from ckptflow.report.overview import add_kin, leaders, run_rows
 from ckptflow.report.standing import WHEREABOUTS
 
 if TYPE_CHECKING:
@@ -26,12 +27,12 @@ Columns = dict[str, Array]
 _QUERIES = {
     "checkpoints": f"""
         SELECT run, series, name, version, attempt, sequence, is_latest, pinned,
-            status, health, health_reason,
+            status, health, health_reason, from_parent,
             coalesce(family, series) AS track,
             step::DOUBLE AS step,
             size_bytes::DOUBLE AS size,
             epoch(saved_at) + if(time_source IN ('recorded', 'mtime'), 0, NULL) AS time,
-            status IN ('complete', 'listed') AS is_save,
+            status IN ('complete', 'listed') AND NOT from_parent AS is_save,
             coalesce(archive_uri, if(on_disk, concat_ws(':', host, source_path), '')) AS address,
             {WHEREABOUTS} AS whereabouts
         FROM checkpoints ORDER BY run, series, sequence
@@ -40,7 +41,7 @@ _QUERIES = {
         SELECT run, metric, version, series, attempt, health, value,
             coalesce(c.step, sequence)::DOUBLE AS step
         FROM metrics JOIN checkpoints c USING (run, version)
-        WHERE value IS NOT NULL
+        WHERE value IS NOT NULL AND NOT from_parent
         ORDER BY run, metric, series, sequence
     """,
     "findings": """
@@ -90,6 +91,8 @@ class RunHistory:
     findings: list[Row]
     attempts: list[Row]
     starts: list[Row]  # none if all are inferred
+    leaders: list[Row]  # for each metric
+    layers: Layers | None
     commands: CommandLines
 
 
@@ -98,20 +101,29 @@ class Histories:
         self, commands: CommandLines, fresh: Mapping[str, Fresh], connection: "Connection"
     ) -> None:
         self.commands, self.runs = commands, run_rows(connection, commands, fresh)
+        add_kin(connection, self.runs, fresh)
+        self._leaders = leaders(connection, fresh)
+        self.layers: Mapping[str, Layers] = {}
         self._tables = {name: connection.sql(q).to_arrow_table() for name, q in _QUERIES.items()}
         self._ranges = {name: _ranges(table) for name, table in self._tables.items()}
 
     @classmethod
-    def read(cls, catalog: Catalog, run: str | None) -> "Histories":
-        names = ["runs", "attempts", "pauses", "restarts", "metrics"]
-        fresh = bring_up_to_date(catalog, run)
-        return catalog.read(names, partial(cls, catalog.commands, fresh), run=run, load=True)
+    def read(cls, catalog: Catalog, most_runs: int = 1) -> "Histories":
+        """With the layers of only the most urgent runs."""
+        names = ["runs", "attempts", "pauses", "restarts", "metrics", "names"]
+        fresh = bring_up_to_date(catalog, None)
+        histories = catalog.read(names, partial(cls, catalog.commands, fresh), load=True)
+        histories.layers = read_layers(catalog, [run["run"] for run in histories.runs[:most_runs]])
+        return histories
+
+    def _rows(self, name: str, summary: Row) -> "pa.Table":
+        return self._tables[name].slice(*self._ranges[name].get(summary["run"], (0, 0)))
+
+    def metrics_of(self, summary: Row) -> Columns:
+        return _columns(self._rows("metrics", summary))
 
     def of(self, summary: Row) -> RunHistory:
-        rows = {
-            name: table.slice(*self._ranges[name].get(summary["run"], (0, 0)))
-            for name, table in self._tables.items()
-        }
+        rows = {name: self._rows(name, summary) for name in self._tables}
         return RunHistory(
             summary,
             checkpoints=_columns(rows["checkpoints"]),
@@ -120,6 +132,8 @@ class Histories:
             findings=rows["findings"].to_pylist(),
             attempts=rows["attempts"].to_pylist(),
             starts=rows["starts"].to_pylist(),
+            leaders=self._leaders.get(summary["run"], []),
+            layers=self.layers.get(summary["run"]),
             commands=self.commands,
         )
 

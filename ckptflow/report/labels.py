@@ -1,6 +1,6 @@
 """Where a chart's words go, so that none is cut off or covers another on any screen.
 
-The page has no script to measure text, so widths are estimated for a broad font.
+No script measures the text, so widths are estimated for a broad font.
 """
 
 from collections.abc import Sequence

@@ -4,7 +4,7 @@ import numpy as np
 
 from ckptflow.catalog.rows import Row
 from ckptflow.report.histories import RunHistory, where
-from ckptflow.report.standing import marks_of
+from ckptflow.report.standing import EXTREMES, marks_of
 from ckptflow.rules import ranking
 from ckptflow.text import figure
 
@@ -19,6 +19,30 @@ def leading_metric(history: RunHistory) -> str | None:
     finite = set(history.metrics["metric"][np.isfinite(history.metrics["value"])])
     others = [name for name in names if name in finite and ranking.kind_of(name) == ranking.OTHER]
     return next(iter([*ranking.telling_metrics(names), *others]), None)
+
+
+def bests(history: RunHistory, most: int) -> list[Row]:
+    """The best save for each metric. Both ends, where nothing says which is the good one."""
+    every, leaders = history.checkpoints, {row["metric"]: row for row in history.leaders}
+    places = {version: index for index, version in enumerate(every["version"])} if leaders else {}
+    names = sorted(ranking.by_importance(leaders), key=lambda name: not leaders[name]["mode"])
+    found = []
+    for row in (leaders[name] for name in names[:most]):
+        modes = [row["mode"]] if row["mode"] else ["max", "min"]
+        is_flat = row["min_value"] == row["max_value"]
+        for mode in modes[:1] if is_flat else modes:
+            at = places[row[mode]]
+            found.append(
+                {
+                    "metric": row["metric"],
+                    "has_two": not (row["mode"] or is_flat),
+                    "end": "no other value" if is_flat else EXTREMES[mode],
+                    "value": figure(row[f"{mode}_value"]),
+                    "step": int(every["step"][at]) if np.isfinite(every["step"][at]) else None,
+                }
+                | {name: every[name][at] for name in ("name", "whereabouts")}
+            )
+    return found
 
 
 def rows(history: RunHistory, metric: str | None, most: int) -> list[Row]:

@@ -1,7 +1,9 @@
 """Each run's row with what the view `runs` lacks: why it needs attention, its best, its folder."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
+from functools import cache
 from typing import TYPE_CHECKING
 
 from ckptflow.catalog.rows import Row, fetch_rows
@@ -12,7 +14,7 @@ from ckptflow.model.findings import Finding
 from ckptflow.model.nodes import Node
 from ckptflow.model.versions import Place
 from ckptflow.report.freshness import Fresh
-from ckptflow.report.standing import WHEREABOUTS, by_urgency, reasons, standing
+from ckptflow.report.standing import EXTREMES, WHEREABOUTS, by_urgency, reasons, standing
 from ckptflow.rules.best import choose_best, given_mode
 from ckptflow.rules.ranking import well_known_mode
 from ckptflow.runs.advising import folder_and_node
@@ -48,7 +50,7 @@ _LAST_GOOD = f"""
 """
 # Of equals the later one is better, and one that can be fetched before one that cannot.
 _LEADERS = f"""
-    SELECT run, metric,
+    SELECT run, metric, min(value) AS min_value, max(value) AS max_value,
         arg_max(version, (-value, archive_uri IS NOT NULL, newness)) AS min,
         arg_max(version, (value, archive_uri IS NOT NULL, newness)) AS max,
         arg_max(mode, newness) AS trainers_mode
@@ -68,6 +70,10 @@ _BEST = """
     JOIN saves s USING (run, version)
     LEFT JOIN metrics m ON m.run = b.run AND m.version = b.version AND m.metric = b.metric
 """
+_HELD = """
+    SELECT run, fork, name AS checkpoint, step
+    FROM (VALUES {}) held (run, fork, version) JOIN saves USING (run, version)
+"""
 _OPEN_KINDS = """
     SELECT run, kind, severity, count(*) AS count,
         arg_max(message, coalesce(occurred_at, first_seen, 'epoch')) AS message
@@ -83,8 +89,8 @@ def run_rows(
         f"CREATE VIEW saves AS SELECT *, {WHEREABOUTS} AS whereabouts, {_NEWNESS} AS newness "
         "FROM checkpoints"
     )
-    facts, good = (_by_run(connection, query) for query in (_FACTS, _LAST_GOOD))
-    kinds, best = _by_run(connection, _OPEN_KINDS), _best_saves(connection, commands, fresh)
+    facts, good = (by_run(connection, query) for query in (_FACTS, _LAST_GOOD))
+    kinds, best = by_run(connection, _OPEN_KINDS), _best_saves(connection, commands, fresh)
     rows = []
     for run in fetch_rows(connection.sql("FROM runs")):
         name, known = run["run"], fresh.get(run["run"], Fresh())
@@ -130,12 +136,50 @@ def advice_by_kind(
 
 def _entry(row: Row) -> Entry:
     is_restorable = row["whereabouts"] in ("archive only", "disk + archive")
+    step = None if row["step"] is None or math.isnan(row["step"]) else int(row["step"])
     return Entry(
-        row["series"], row["name"], row["version"], row["status"], row["health"], is_restorable
+        row["series"],
+        row["name"],
+        row["version"],
+        row["status"],
+        row["health"],
+        is_restorable,
+        step,
     )
 
 
-def _by_run(connection: "Connection", query: str) -> dict[str, list[Row]]:
+def add_kin(connection: "Connection", runs: Sequence[Row], fresh: Mapping[str, Fresh]) -> None:
+    """Gives rows of `run_rows` their `forks` and their `names`, which needs that table."""
+    forks: dict[str, dict[str, Row]] = {run["run"]: {} for run in runs}
+    for run in (each for each in runs if each["parent_run"] in forks):
+        save = {"checkpoint": run["parent_name"], "step": run["parent_step"]}
+        forks[run["parent_run"]][run["run"]] = {"fork": run["run"]} | save
+    # Of forks whose rows were not read, the archive knows.
+    held = [(run, *each) for run in forks for each in fresh.get(run, Fresh()).forks.items()]
+    for name, rows in by_run(connection, _HELD.format(_values(held))).items() if held else ():
+        forks[name] = {row["fork"]: row for row in rows} | forks[name]
+    names = by_run(connection, "FROM names ORDER BY name, named_at DESC")
+    for run in runs:
+        run["forks"] = [fork for _, fork in sorted(forks[run["run"]].items())]
+        run["names"] = names.get(run["run"], [])
+
+
+def leaders(connection: "Connection", fresh: Mapping[str, Fresh]) -> dict[str, list[Row]]:
+    """The versions at both ends of each metric, and its `mode` if anything tells that."""
+    found, known = by_run(connection, _LEADERS), cache(well_known_mode)
+    for run, rows in found.items():
+        policy = fresh.get(run, Fresh()).policy
+        for row in rows:
+            name = row["metric"]
+            row["mode"] = given_mode(name, policy) or row["trainers_mode"] or known(name)
+    return found
+
+
+def _values(rows: Iterable[Iterable[str | None]]) -> str:
+    return ", ".join(f"({', '.join(map(sql_text, row))})" for row in rows)
+
+
+def by_run(connection: "Connection", query: str) -> dict[str, list[Row]]:
     runs: dict[str, list[Row]] = {}
     for row in fetch_rows(connection.sql(query)):
         runs.setdefault(row.pop("run"), []).append(row)
@@ -145,28 +189,22 @@ def _by_run(connection: "Connection", query: str) -> dict[str, list[Row]]:
 def _best_saves(
     connection: "Connection", commands: CommandLines, fresh: Mapping[str, Fresh]
 ) -> dict[str, Row]:
-    leaders, named, chosen = _by_run(connection, _LEADERS), _by_run(connection, _NAMED_BEST), {}
+    ends, named, chosen = leaders(connection, fresh), by_run(connection, _NAMED_BEST), {}
     rivals = {}  # where the trainer's choice is not the best by the metric
-    for run in leaders.keys() | named.keys():
+    for run in ends.keys() | named.keys():
         policy = fresh.get(run, Fresh()).policy
-        own, modes = {}, {}
-        for row in leaders.get(run, ()):
-            name = row["metric"]
-            if mode := given_mode(name, policy) or row["trainers_mode"] or well_known_mode(name):
-                own[name], modes[name] = row[mode], mode
+        own = {row["metric"]: row[row["mode"]] for row in ends.get(run, ()) if row["mode"]}
+        modes = {row["metric"]: row["mode"] for row in ends.get(run, ())}
         trainers = named[run][0]["version"] if run in named else None
         if best := choose_best(own, trainers, policy):
             chosen[run] = best
             if best.metric and own[best.metric] != best.version:
-                extreme = "lowest" if modes[best.metric] == "min" else "highest"
+                extreme = EXTREMES[modes[best.metric]]
                 rivals[run] = {"version": own[best.metric], "mark": f"{extreme} {best.metric}"}
     if not chosen:
         return {}
-    values = ", ".join(
-        f"({sql_text(run)}, {sql_text(best.version)}, {sql_text(best.metric)})"
-        for run, best in chosen.items()
-    )
-    found = {run: rows[0] for run, rows in _by_run(connection, _BEST.format(values)).items()}
+    values = _values((run, best.version, best.metric) for run, best in chosen.items())
+    found = {run: rows[0] for run, rows in by_run(connection, _BEST.format(values)).items()}
     for run, row in found.items():
         can_be_fetched = row.pop("is_safe")
         row["named_by_trainer"] = chosen[run].is_the_trainers

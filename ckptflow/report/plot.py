@@ -89,7 +89,7 @@ class Plot:
     def lines(self, stretches: list[tuple[Array, Array]], colour: str, width: float = 2) -> None:
         total, outlines = sum(len(x) for x, _ in stretches), []
         for x, y in stretches:
-            kept = _extremes(y, max(self.most_points * len(x) // total, 2))
+            kept = extremes(y, max(self.most_points * len(x) // total, 2))
             outlines.append(np.column_stack([self.x(x[kept]), self.y(y[kept])]))
         self._stroke(outlines, colour, width)
 
@@ -175,7 +175,7 @@ class Plot:
         return f'<svg {box} aria-hidden="true">{"".join(self._paths)}</svg>'
 
 
-def _extremes(values: Array, most: int) -> Array:
+def extremes(values: Array, most: int) -> Array:
     """The indexes that keep a line's shape: its ends, and each stretch's lowest and highest."""
     if len(values) <= most:
         return np.arange(len(values))

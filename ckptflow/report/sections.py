@@ -11,10 +11,12 @@ from ckptflow.report import standing as words
 from ckptflow.report.charts import Charts
 from ckptflow.report.histories import RunHistory
 from ckptflow.report.overview import advice_by_kind
+from ckptflow.report.picture import picture_of
 from ckptflow.text import abridged, count, human_size, said_of
 
 _LONGEST_MESSAGE = 400
 _MOST_KINDS = 40
+_LEAST_LISTED = 12  # names, forks and metrics, however many runs there are
 _MOST_FINDINGS = 20  # of one kind
 
 
@@ -27,6 +29,7 @@ class Tile(NamedTuple):
 
 def section(history: RunHistory, most_points: int, most_rows: int) -> dict[str, Any]:
     run, charts = history.summary, Charts(history, most_points)
+    most_listed = max(most_rows, _LEAST_LISTED)
     small, undrawn = charts.by_step()
     metric = listing.leading_metric(history)
     findings = [finding for finding in history.findings if finding["is_open"]]
@@ -52,6 +55,11 @@ def section(history: RunHistory, most_points: int, most_rows: int) -> dict[str, 
         "resolved": Counter(each["kind"] for each in history.findings if not each["is_open"]),
         "checkpoints": listing.rows(history, metric, most_rows),
         "metric": metric,
+        "bests": listing.bests(history, most_listed),
+        "other_bests": max(len(history.leaders) - most_listed, 0),
+        "names": words.names_to_show(run, most_listed),
+        "forks": run["forks"][:most_listed],
+        "picture": history.layers and picture_of(history.layers, run, history.commands),
     }
 
 
@@ -117,6 +125,13 @@ def overview_tiles(runs: list[Row]) -> list[Tile]:
         Tile("Useful time", words.share(useful), of_all),
         _safety(runs),
     ]
+
+
+def filters(runs: list[Row]) -> dict[str, Any]:
+    """What the overview can be narrowed to, with how many runs each has."""
+    users = Counter(run["user"] or words.UNKNOWN for run in runs)
+    states = Counter(words.standing(run).kind for run in runs)
+    return {"states": states.items(), "users": sorted(users.items())}
 
 
 def _group(kind: str, findings: list[Row], advice: Advised, most_rows: int) -> dict[str, Any]:

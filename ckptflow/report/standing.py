@@ -1,6 +1,7 @@
 """How a run or a checkpoint stands, in the words that `status` and the report share."""
 
 import math
+import re
 import signal
 import time
 from collections.abc import Iterable
@@ -25,6 +26,7 @@ SPENT_ON = {
     "resuming": "resuming",
     "paused": "paused",
 }
+EXTREMES = {"min": "lowest", "max": "highest"}
 _ENDINGS = {"nan": "NaN", "resume_ignored": "ignored its save", "vanished": "machine vanished"}
 _OK = 4
 _SPEAK_FOR_THEMSELVES = ("upload_failed", "stalled", "disk_filling", "bad_values")
@@ -34,21 +36,22 @@ class Standing(NamedTuple):
     urgency: int  # 0 comes first
     label: str
     style: str  # error, warning or good
+    kind: str  # the label without a count
 
 
 def standing(run: Row) -> Standing:
     """`run` is a row of the view `runs`."""
     if run["stalled"]:
-        return Standing(0, "stalled", "error")
+        return Standing(0, "stalled", "error", "stalled")
     if run["open_errors"]:
-        return Standing(1, count(run["open_errors"], "error"), "error")
+        return Standing(1, count(run["open_errors"], "error"), "error", "errors")
     if run["rolled_back"]:
-        return Standing(2, "rolled back", "warning")
+        return Standing(2, "rolled back", "warning", "rolled back")
     if run["not_safe"]:
-        return Standing(2, "not safe", "warning")
+        return Standing(2, "not safe", "warning", "not safe")
     if run["open_warnings"]:
-        return Standing(3, count(run["open_warnings"], "warning"), "warning")
-    return Standing(_OK, "ok", "good")
+        return Standing(3, count(run["open_warnings"], "warning"), "warning", "warnings")
+    return Standing(_OK, "ok", "good", "ok")
 
 
 def by_urgency(runs: Iterable[Row]) -> list[Row]:
@@ -69,7 +72,13 @@ def _hours_lost(run: Row) -> float:
         if run["stalled"] and run["last_saved_at"]
         else 0
     )
-    return float((run["down_hours"] or 0) + (run["redone_hours"] or 0) + idle // 60 / 60)
+    return float((lost_time(run) or 0) + idle // 60 / 60)
+
+
+def lost_time(run: Row) -> float | None:
+    """The hours down and done twice."""
+    down, redone = run["down_hours"], run["redone_hours"]
+    return None if down is None and not redone else float((down or 0) + (redone or 0))
 
 
 def level_of(run: Row) -> str | None:
@@ -154,6 +163,10 @@ def marks_of(row: Row, run: Row) -> list[str]:
         "best": is_(run["best"]),
         "last good": is_(run["last_good"]) and not row["is_latest"],
         "pinned": row["pinned"],
+        "the parent's": row["from_parent"],
+    }
+    marks |= {
+        printable(f"@{n['name']}"): True for n in run["names"] if is_(n) and not n["removed_at"]
     }
     if rival := run["best"] and run["best"]["by_metric"]:
         marks[printable(rival["mark"])] = is_(rival)
@@ -245,6 +258,25 @@ def part_of(start: Row, name: str) -> str:
 def parent_of(start: Row) -> str:
     parent = start["parent_name"] or (UNKNOWN if start["inferred"] else "scratch")
     return parent + " (inferred)" * (start["inferred"] and bool(start["parent_name"]))
+
+
+def save_of(run: Row, name: str | None, step: int | None) -> str:
+    """With its step, unless the name has that. `run` tells only what the steps count."""
+    is_said = step is None or re.search(rf"(?<!\d)0*{step}(?!\d)", name or "")
+    return (name or UNKNOWN) + ("" if is_said else f" ({step_word(run)} {step:,})")
+
+
+def names_to_show(run: Row, most: int | None) -> list[Row]:
+    """By name, the newest first. Of too many, those in force and then the last that were."""
+    rows = sorted(run["names"], key=lambda n: (not n["removed_at"], n["named_at"]), reverse=True)
+    return sorted(rows[:most], key=lambda row: row["name"])
+
+
+def naming(row: Row) -> str:
+    """When a save had its name, and who gave it. `row` is one of the table `names`."""
+    since, until = moment(row["named_at"]), row["removed_at"] and moment(row["removed_at"])
+    when = f"from {since} to {until}" if until else f"since {since}"
+    return f"{when} UTC" + (f", by {row['user']}" if row["user"] else "")
 
 
 def time_down(run: Row) -> str:

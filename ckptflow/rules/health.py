@@ -283,7 +283,8 @@ def _open_stretches(line: Sequence[Version]) -> Iterator[_Stretch]:
         saves = list(rows)
         is_healed = kind == "bad_values" and saves[-1] is not line[-1]
         is_healed = is_healed and newest_good > (saves[-1].arrival)
-        if kind and not is_healed and any(version.on_disk or version.stored for version in saves):
+        is_dealt_with = is_healed or all(version.diagnosis.is_decided for version in saves)
+        if kind and not is_dealt_with and any(v.on_disk or v.stored for v in saves):
             yield _Stretch(kind, saves, last_good)
         last_good = next((v for v in reversed(saves) if v.counts_as_good), last_good)
 

@@ -25,7 +25,7 @@ def adviser_of(
 
     def entries() -> Iterator[Entry]:
         for v in read():
-            yield Entry(v.series, v.name, v.id, v.status, v.health, v.restorable)
+            yield Entry(v.series, v.name, v.id, v.status, v.health, v.restorable, v.step)
 
     folder, node = totals.folder, None
     if findings and totals.archived and not folder and (last := last_saved(read())):

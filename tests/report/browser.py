@@ -1,5 +1,6 @@
 """Headless Chromium, driven over the DevTools protocol."""
 
+import base64
 import json
 import os
 import signal
@@ -15,6 +16,8 @@ _FLAGS = (
     "--remote-debugging-port=0",
 )
 _PATIENCE = 60
+_KEYS = {"Tab": (9, ""), "Enter": (13, "\r"), "End": (35, ""), "Home": (36, "")}
+_KEYS |= {"ArrowUp": (38, ""), "ArrowDown": (40, ""), ".": (190, ".")}
 
 
 class Browser:
@@ -53,8 +56,22 @@ class Browser:
             self._receive()
 
     def evaluate(self, expression):
-        answer = self._call("Runtime.evaluate", expression=expression, returnByValue=True)
-        return answer["result"]["value"]
+        options = {"returnByValue": True, "awaitPromise": True}
+        answer = self._call("Runtime.evaluate", expression=expression, **options)
+        assert "exceptionDetails" not in answer, answer
+        return answer["result"].get("value")
+
+    def press(self, *keys):
+        """As a keyboard does. A key is one character, a name such as `Tab`, or `Shift+Tab`."""
+        for each in keys:
+            key = each.removeprefix("Shift+")
+            code, text = _KEYS.get(key) or (ord(key.upper()), key)
+            event = {"key": key, "windowsVirtualKeyCode": code, "modifiers": 8 * (key != each)}
+            self._call("Input.dispatchKeyEvent", type="keyDown", text=text, **event)
+            self._call("Input.dispatchKeyEvent", type="keyUp", **event)
+
+    def screenshot(self):
+        return base64.b64decode(self._call("Page.captureScreenshot")["data"])
 
     @property
     def requests(self):

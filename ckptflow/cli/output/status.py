@@ -2,7 +2,9 @@
 
 import sys
 import time
+from collections.abc import Iterator
 from datetime import datetime
+from itertools import chain, repeat
 
 from ckptflow.catalog.rows import Row
 from ckptflow.cli.output import columns
@@ -81,7 +83,7 @@ def _limit(everything: bool) -> int | None:
 
 def print_run(found: Status, everything: bool) -> None:
     run, limit = found.runs[0], _limit(everything)
-    _print_facts(run, found.checkpoints)
+    _print_facts(run, found.checkpoints, limit)
     if run["best"] and run["best"]["command"]:
         print_command("To fetch a copy of the best", run["best"]["command"], indent="  ")
     listing = found.commands.line("status", run["run"], all=True)
@@ -97,7 +99,7 @@ def print_run(found: Status, everything: bool) -> None:
     _print_findings(found, limit, listing)
 
 
-def _print_facts(run: Row, checkpoints: list[Row]) -> None:
+def _print_facts(run: Row, checkpoints: list[Row], limit: int | None) -> None:
     state, room = words.standing(run), columns.terminal_width()
     print(f"{styled(run['run'], 'title')}: {styled(state.label, state.style)}")
     has_unknown = any(row["name"] == UNKNOWN_FILES for row in checkpoints)
@@ -146,13 +148,37 @@ def _print_facts(run: Row, checkpoints: list[Row]) -> None:
         facts["Done twice"] = words.done_twice(run)
     if run["useful_share"] is not None:
         facts["Useful time"] = f"{words.share(run['useful_share'])} {words.useful_of(run)}"
+    lines = [*facts.items(), *_kin(run, limit)]
     if best := run["best"]:
-        facts["Best"] = f"{best['name']} ({words.best_in_words(best)}); {best['whereabouts']}, at"
-    for label, text in facts.items():
+        lines += [
+            ("Best", f"{best['name']} ({words.best_in_words(best)}); {best['whereabouts']}, at")
+        ]
+    for label, text in lines:
         if text:
             print(columns.hanging(f"  {label:13}", printable(text), room))
     if best:  # never broken, so that it can be pasted
         print(f"{'':15}{printable(str(best['address']))}")
+
+
+def _kin(run: Row, limit: int | None) -> Iterator[tuple[str, str]]:
+    """Its parent, its forks and its names, each with a label or under the one before."""
+    if run["parent_run"]:
+        save = words.save_of(run, run["parent_name"], run["parent_step"])
+        yield "Forked from", f"{save} of {run['parent_run']}"
+    forks = [
+        f"{f['fork']}, from {words.save_of(run, f['checkpoint'], f['step'])}" for f in run["forks"]
+    ]
+    names = [
+        f"{n['name']} {'was' if n['removed_at'] else 'is'} "
+        f"{words.save_of(run, n['checkpoint'], n['step'])} {words.naming(n)}"
+        for n in words.names_to_show(run, limit)
+    ]
+    for label, lines, total in (
+        ("Forks", forks[:limit], len(forks)),
+        ("Names", names, len(run["names"])),
+    ):
+        more = [f"and {total - len(lines):,} more, which --all lists"] * (total > len(lines))
+        yield from zip(chain([label], repeat("")), lines + more, strict=False)
 
 
 def _print_starts(starts: list[Row]) -> None:
