@@ -58,6 +58,7 @@ TOUCH_OTHER_FILES = {
     "catalog.query_files": "the catalog's files",
     "catalog.reader": "the catalog's files",
     "catalog.views": "views.sql",
+    "report.layers": "layers.sql",
     "report.page": "the page",
     "expectations.suite": "the user's expectations",
     "expectations.data_docs": "the site",

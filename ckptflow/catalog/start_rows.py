@@ -14,11 +14,12 @@ from ckptflow.model.versions import Version
 
 
 def start_rows(run: str, history: History) -> list[Row]:
-    """The launches, and any other start that has a save. A row lacks what is unknown."""
+    """The launches, and other starts with a save of their own. A row lacks what is unknown."""
     if not history.starts:
         return []
     tree = Tree(history)
-    starts = [start for start in history.starts if start.is_launch or tree.saves[start.id]]
+    have_saved = {save.last.start for save in history.saves if not save.last.is_copy}
+    starts = [start for start in history.starts if start.is_launch or start.id in have_saved]
     rows = [
         _as_recorded(run, start, history) | {"number": number, "saves": len(tree.saves[start.id])}
         for number, start in enumerate(starts, 1)

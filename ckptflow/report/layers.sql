@@ -18,7 +18,8 @@ _main AS (
     SELECT run, track FROM _own GROUP BY run, track
     QUALIFY row_number() OVER (PARTITION BY run ORDER BY count(*) DESC, track) = 1
 )
-SELECT *, dense_rank() OVER (PARTITION BY run ORDER BY attempt, coalesce(step, sequence)) - 1 AS save
+SELECT
+    *, dense_rank() OVER (PARTITION BY run ORDER BY attempt, coalesce(step, sequence)) - 1 AS save
 FROM _own JOIN _main USING (run, track);
 
 -- Evenly spread, with the last finite save and those around the first one that is not.

@@ -106,7 +106,7 @@ function move(event) {
 
 // Also when the top of the table has left the window. No row with the focus may lie under them.
 function keepHeadsInView() {
-  const above = Math.min(Math.max(-box.getBoundingClientRect().top, 0), box.offsetHeight);
+  const above = Math.min(Math.max(-box.getBoundingClientRect().top - 2, 0), box.offsetHeight);
   table.tHead.style.top = `${above}px`;
   box.style.scrollPaddingTop = `${Math.min(above + table.tHead.offsetHeight, box.offsetHeight * 0.7)}px`;
 }

@@ -16,7 +16,7 @@ from ckptflow.text import count
 
 FACTORS = (1.02, 1.1, 1.5, 3, 10)  # from which on a cell has each shade
 _LIMITS = [math.log(factor) for factor in FACTORS]
-_LONGEST_LABEL = 17
+_LONGEST_LABEL = 18
 _MOST_TICKS = 10
 _WORD = re.compile(r"[^./]*[./]|[^./]+")
 
@@ -33,6 +33,7 @@ def picture_of(layers: Layers, run: Row, commands: CommandLines) -> dict[str, An
     ]
     said = [save_of(run, save["name"], save["step"]) for save in saves]
     ends = steps[0], steps[last]
+    old, new = (f"{run['run']}@{end}" for end in ends)
     # RUN@STEP would mean another save if the step was saved again.
     can_be_named = moved and run["attempts"] == 1 and None not in ends
     return {
@@ -53,7 +54,7 @@ def picture_of(layers: Layers, run: Row, commands: CommandLines) -> dict[str, An
         "is_compared": last > 0,
         "moved": moved,
         "broke": broke and broke | {"save": said[broke["place"]]},
-        "diff": can_be_named and commands.line("diff", *(f"{run['run']}@{end}" for end in ends)),
+        "diff": can_be_named and commands.line("diff", old, new),
     }
 
 

@@ -28,6 +28,9 @@ def only_file(folder, table="checkpoints"):
 @pytest.mark.parametrize("name", run_tables.TABLES)
 def test_a_table_has_the_rows_that_pyarrow_reads(sample, name):
     assert name in views.TABLES
+    if name == "names":  # only a run that has a name has a file
+        assert len(catalog.open(sample).table(name)) == 0
+        return
     ours, plain = catalog.open(sample).table(name), ds.dataset(sample / name).to_table()
     assert ours.schema.remove_metadata() == plain.schema.remove_metadata()
     assert rows(ours) == rows(plain)

@@ -98,7 +98,7 @@ def test_bad_saves_are_no_useful_time_and_the_advice_ends_the_error(
             folder.mkdir(parents=True)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(Workspace, "now", lambda _: trainer.clock)
-            site("resume", trainer.folder)
+            site("resume", trainer.folder, f"--name={NAME}")
     trainer.save(10, 20).save(30, 40, 50, scale=math.nan)
     site.look(status=None)
 

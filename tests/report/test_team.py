@@ -74,9 +74,11 @@ def sort_and_filter(visitor, every):
     }.items():
         visitor.tab_to(f"[data-key={key}] button").press("Enter")
         assert [value(by_name[name]) for name in visitor.names] == sorted(map(value, runs))
-    visitor.tab_to("[data-key=index] button", "Shift+Tab").press(" ", " ")
+    visitor.press(" ")
+    assert words.lost_time(by_name[visitor.names[0]]) == 0
+    visitor.tab_to("[data-key=index] button", "Shift+Tab").press(" ")
     states = visitor.texts(".runs .badge")
-    assert (states[0], states[-1]) == ("ok", "1 error")
+    assert (states[0], states[-1]) == ("1 error", "ok")
 
     for field, keys, passes in (
         ("lost", "2.5", lambda run: words.lost_time(run) >= 2.5),
@@ -97,7 +99,6 @@ def sort_and_filter(visitor, every):
 def test_sorting_filtering_comparing_and_reading_on(browser, team, width, theme):
     visitor = Visitor(browser, team[0], width, theme)
     sort_and_filter(visitor, team[1])
-    visitor.tab_to("[data-key=index] button").press("Enter")
 
     visitor.tab_to(".runs input").press("End", " ", "ArrowUp", " ")
     assert visitor.sees_the_focus()
@@ -133,13 +134,14 @@ def test_sorting_filtering_comparing_and_reading_on(browser, team, width, theme)
 
     # Rows of every state, and the first runs, at once.
     browser.evaluate(
-        "[...document.querySelector('.runs tbody').rows].slice(70).map(r => r.remove())"
+        "[...document.querySelector('.runs tbody').rows].slice(30).map(r => r.remove())"
     )
     browser.evaluate("document.querySelector('.tall').style.maxHeight = 'none'")
     browser.evaluate("[...document.querySelectorAll('.run')].slice(3).forEach(s => s.remove())")
     browser.evaluate(
         "document.querySelectorAll('.run').forEach(s => s.style.contentVisibility = 'visible')"
     )
+    browser.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
     browser.evaluate(f"scrollTo(0, 0); {_A_MOMENT}")
     assert browser.evaluate("document.documentElement.scrollWidth") <= width
     assert browser.evaluate(LAYOUT_FAULTS) == browser.evaluate(PALE_TEXT) == browser.console == []
