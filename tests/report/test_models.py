@@ -13,7 +13,6 @@ from tests.catalog.catalogs import saves
 from tests.commands.test_layers import grown, model
 from tests.lineage.builders import history_of
 from tests.report.team import figures, with_norm, write_runs
-from tests.shortcuts import sample
 from tests.support import Trainer, backdate
 
 __all__ = ["grown"]
@@ -91,7 +90,8 @@ def test_both_commands_take_runs_trees_and_patterns(folder_archive):
     assert drawn("sweep") == ["sweep/a", "sweep/b"]
 
 
-@pytest.mark.parametrize("is_launched", sample([False, True], False))
+@slow
+@pytest.mark.parametrize("is_launched", [False, True])
 def test_a_fork_its_parent_and_their_names(folder_archive, is_launched):
     archive, base = folder_archive, Trainer("base").save(100, loss=0.5).save(200)
     archive.run("base")
