@@ -1,5 +1,6 @@
 """All that a catalog holds of one run."""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import get_args
 
@@ -9,17 +10,18 @@ from ckptflow.catalog.last_pass import note_key, read_last_pass, write_last_pass
 from ckptflow.catalog.run_tables import RunTables, keys_in, table_key
 from ckptflow.catalog.told_notes import Receiver, read_stamps, write_stamps
 from ckptflow.catalog.views import TABLES
+from ckptflow.errors import AccessDeniedError
 from ckptflow.model.access import OPEN
 from ckptflow.stores.base import Store
 
 
 def keys_of_run(catalog: Store, run: str) -> list[str]:
-    notes = (note_key(run, kind) for kind in ("", *get_args(Receiver)))
-    return [
-        *(table_key(table, run) for table in TABLES),
-        *keys_in(catalog, "tensors", run)[1:],
-        *notes,
-    ]
+    """For setting their permissions, which a bucket does not have."""
+    keys = [table_key(table, run) for table in TABLES]
+    with suppress(AccessDeniedError):
+        if catalog.access(table_key("tensors", run)) is not None:
+            keys += keys_in(catalog, "tensors", run)[1:]
+    return [*keys, *(note_key(run, kind) for kind in ("", *get_args(Receiver)))]
 
 
 def remove_run(catalog: Store, run: str) -> None:

@@ -20,7 +20,7 @@ Rows = Mapping[str, Array]
 
 
 def _tensor_bytes(row: Version) -> int:
-    if row.status != "complete":
+    if row.status != "complete" or row.is_copy:
         return 0
     dropped = (file for file, _ in row.slimming.dropped) if row.slimming else ()
     own = (file for file in (*row.checkpoint.files, *dropped) if not moves_on(row.checkpoint, file))

@@ -83,6 +83,7 @@ def test_weights_only(archive, told):
     shutil.rmtree("out")
 
     assert execute("3", "--from", "base@200", "--weights-only", told=told) == "loaded 22.0 True"
+    assert archive.open_findings() == []
 
 
 @slow
