@@ -136,6 +136,7 @@ def score(
     scores: Mapping[str, SupportsFloat] | None = None,
     /,
     *,
+    file: Location | Sequence[Location] | None = None,
     step: int | None = None,
     attempt: int | None = None,
     checkpoint: str | None = None,
@@ -145,15 +146,27 @@ def score(
     catalog: Location | None = None,
     config: Location | None = None,
     **more: SupportsFloat,
-) -> None:
-    """Give a save scores, as a mapping or as in `score("exp1@500", mmlu=0.61)`."""
+) -> dict[str, Any]:
+    """Give a save scores, as a mapping or as in `score("exp1@500", mmlu=0.61)`.
+
+    Or give a run's saves those in a `file`. Returns what the command prints with `--json`.
+    """
     from ckptflow.commands import score as command
+    from ckptflow.errors import UsageError
+    from ckptflow.log import log
     from ckptflow.rules.selection import Selection
 
     flags = Selection(step=step, attempt=attempt, checkpoint=checkpoint, version=version)
-    command.score(
-        _workspace(config, archive, catalog), run, flags, {**(scores or {}), **more}, mode
-    )
+    workspace, values = _workspace(config, archive, catalog), {**(scores or {}), **more}
+    if file is None:
+        return command.score(workspace, run, flags, values, mode).summary()
+    if values:
+        raise UsageError("Give either a file or scores.")
+    files = [file] if isinstance(file, str | os.PathLike) else file
+    result = command.score_from(workspace, run, flags, list(map(_source, files)), mode)
+    for omission in result.omissions:
+        log.info(str(omission))
+    return result.summary()
 
 
 @_needing_utf8_names()

@@ -146,6 +146,15 @@ class Timers(_Section):
         self._require_at_least(**dict.fromkeys(vars(self), 0.001))
 
 
+def _require_relative(logs: tuple[str, ...]) -> None:
+    """One file for all runs would give them all the same values."""
+    for each in logs:
+        if not each.strip() or each.startswith(("/", "~")) or "://" in each or "\0" in each:
+            raise ValueError(
+                f"metrics_from: {each!r} must be a path from the run's folder, such as metrics.csv"
+            )
+
+
 def refuse_misplaced_rules(prune: Policy | None, expire: Policy | None) -> None:
     if expire and expire.has_budget:
         raise ValueError("max_size and min_free belong under prune, not expire: they are a disk's")
@@ -193,6 +202,7 @@ class Source(_Section):
     compress: bool | None = None
     on_bad: OnBad | None = None
     on_archived: tuple[str, ...] | None = None
+    metrics_from: tuple[str, ...] | None = None
     thresholds: Thresholds = Thresholds()
     severities: dict[str, Severity] = field(default_factory=dict)
     prune: Policy | None = None
@@ -202,6 +212,7 @@ class Source(_Section):
     def __post_init__(self) -> None:
         self._require_at_least(every=1)
         refuse_misplaced_rules(self.prune, self.expire)
+        _require_relative(self.metrics_from or ())
         if not self.path:
             raise ValueError("path is empty")
         if self.every is not None and self.cron is not None:
@@ -220,6 +231,7 @@ class Settings(_Section):
     fail_on: FailOn | None = None
     on_bad: OnBad = "fall-back"
     on_archived: tuple[str, ...] = ()
+    metrics_from: tuple[str, ...] = ()
     jobs: int | None = None
     max_bandwidth: Rate | None = None
     storage_class: str | None = None
@@ -247,6 +259,7 @@ class Settings(_Section):
     def __post_init__(self) -> None:
         self._require_at_least(jobs=1, verify_every=1, monitor_every=1)
         refuse_misplaced_rules(self.prune, self.expire)
+        _require_relative(self.metrics_from)
         if not self.archive:
             raise ValueError("archive is empty; give a folder or s3://bucket/prefix")
 
@@ -284,6 +297,7 @@ class Settings(_Section):
             slim=source.slim or self.slim,
             on_bad=source.on_bad or self.on_bad,
             on_archived=self.on_archived if source.on_archived is None else source.on_archived,
+            metrics_from=self.metrics_from if source.metrics_from is None else source.metrics_from,
             thresholds=replace(self.thresholds, **source.thresholds.given()),
             severities={**self.severities, **source.severities},
             prune=source.prune or self.prune,
@@ -292,7 +306,7 @@ class Settings(_Section):
 
     def overridden(self, values: Mapping[str, Any]) -> "Settings":
         """Flags and variables outrank the whole file, its per-source tables included."""
-        per_source = {"settle", "on_bad", "on_archived", "compress"}
+        per_source = {"settle", "on_bad", "on_archived", "metrics_from", "compress"}
         unset: dict[str, Any] = dict.fromkeys(per_source & values.keys())
         sources = {key: replace(source, **unset) for key, source in self.sources.items()}
         return replace(self, sources=sources, **values)

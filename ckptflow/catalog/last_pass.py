@@ -78,6 +78,17 @@ class FolderPass:
     versions: tuple[str, ...] | None = None  # to keep archived; None if time alone brings it work
 
 
+@dataclass(frozen=True, slots=True)
+class LogsRead:
+    """What `metrics_from` last found for one folder, in digests."""
+
+    place: Place
+    files: str
+    saves: str
+    is_unread: bool = False  # a log was missing or malformed
+    said: str = ""  # of what did not join
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class LastPass:
     """Enough of the last pass to skip a run that has not changed without opening its tables."""
@@ -104,6 +115,7 @@ class LastPass:
     access: Access | None = None  # of the run's rows
     starts: tuple[Start, ...] = ()
     tensors: tuple[str, ...] = ()  # a digest of each of the run's files in that table
+    logs: tuple[LogsRead, ...] = ()
 
     @property
     def last_seen(self) -> float | None:

@@ -1,5 +1,6 @@
 """The commands that judge saves and findings."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass
 from typing import Annotated
@@ -8,7 +9,10 @@ from cyclopts import Parameter
 
 from ckptflow.cli.options import Common, Mode, Runs, Save, Whole
 from ckptflow.cli.output.terminal import print_json
+from ckptflow.errors import UsageError
 from ckptflow.text import count, figure, printable, some
+
+_SAVES_SHOWN = 20
 
 Reason = Annotated[str | None, Parameter(help="Why; it is shown wherever the saves are.")]
 
@@ -61,6 +65,14 @@ def score(
     run: Save,
     /,
     *scores: Annotated[str, Parameter(help="NAME=VALUE, such as mmlu=0.61.")],
+    files: Annotated[
+        list[str] | None,
+        Parameter(
+            name="--from",
+            metavar="FILE",
+            help="Read them from CSV, JSON lines or TensorBoard's event files. May be repeated.",
+        ),
+    ] = None,
     step: Annotated[Whole, Parameter(help="The save at this step.")] = None,
     attempt: Annotated[Whole, Parameter(help="With a step; else the newest.")] = None,
     checkpoint: Annotated[str | None, Parameter(help="The save of this name.")] = None,
@@ -76,12 +88,19 @@ def score(
     from ckptflow.rules.selection import Selection
 
     flags = Selection(step=step, attempt=attempt, checkpoint=checkpoint, version=version)
-    result = command.score(common.workspace(), run, flags, command.parse_scores(scores), mode)
+    if files:  # a pattern that the shell has expanded leaves all but its first file in `scores`
+        if given := [word for word in scores if re.fullmatch(r"[^=]+=[-+\d.,e]+", word)]:
+            raise UsageError(f"Give either --from or scores such as {given[0]}.")
+        result = command.score_from(common.workspace(), run, flags, [*files, *scores], mode)
+    else:
+        result = command.score(common.workspace(), run, flags, command.parse_scores(scores), mode)
     lines = (
         f"{row.name} of {result.run}: {some(f'{name}={figure(v)}' for name, v in values.items())}"
-        for row, values in result.saves
+        for row, values in result.saves[-_SAVES_SHOWN:]
     )
-    common.answer(result.summary(), *lines)
+    earlier = len(result.saves[:-_SAVES_SHOWN])
+    rest = [f"Scored {count(earlier, 'earlier save')}, and:"] if earlier else []
+    common.answer(result.summary(), *rest, *lines, *map(str, result.omissions))
     return 0
 
 

@@ -133,8 +133,9 @@ def _upload_beside_the_suite(stages: Stages, parsed: PassResult, *then: Stage) -
 
     def send(each: RunResult) -> None:
         sent = stages.archive(each)
-        # A hook may take long, and must not hold up the next run's upload.
-        if suite.done() and not (suite.exception() or each.run.settings.on_archived):
+        # A hook or a log may take long, and must not hold up the next run's upload.
+        may_take_long = each.run.settings.on_archived or each.run.settings.metrics_from
+        if suite.done() and not (suite.exception() or may_take_long):
             finish(sent)
         else:
             waiting.append(sent)

@@ -31,7 +31,8 @@ _SECTIONS = {
     "s3": S3Options,
     "timers": Timers,
 }
-_LISTS = ("patterns", "expectations", "include", "exclude")  # one item needs no brackets
+# One item needs no brackets.
+_LISTS = ("patterns", "expectations", "include", "exclude", "metrics_from")
 _ADAPTER = TypeAdapter(Settings)
 
 
@@ -63,6 +64,7 @@ def _read_file(path: Path) -> dict[str, Any]:
 def _variables_model() -> type[BaseSettings]:
     """Only its fields are read, so it needs no validator, which is slow to build."""
     fields: dict[str, Any] = {each.name: (each.type, None) for each in dataclasses.fields(Settings)}
+    fields["metrics_from"] = (tuple[str, ...] | str, None)  # so that one path needs no JSON
     return create_model(
         "Variables", __base__=BaseSettings, __cls_kwargs__={"defer_build": True}, **fields
     )
@@ -89,10 +91,17 @@ def _laid_over(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, 
     return merged
 
 
+def _with_lists(table: Any) -> Any:
+    if not isinstance(table, dict):
+        return table
+    return table | {key: [table[key]] for key in _LISTS if isinstance(table.get(key), str)}
+
+
 def _validated(values: dict[str, Any], where: str) -> Settings:
-    lists = {k: [values[k]] for k in _LISTS if isinstance(values.get(k), str)}
+    if isinstance(tables := values.get("sources"), dict):
+        values = values | {"sources": {key: _with_lists(each) for key, each in tables.items()}}
     try:
-        return _ADAPTER.validate_python(values | lists)
+        return _ADAPTER.validate_python(_with_lists(values))
     except ValidationError as error:
         mistakes = [_describe(each["loc"], each["type"], each["msg"]) for each in error.errors()]
         raise UsageError(f"{where}: {' '.join(mistakes)}") from None

@@ -90,6 +90,8 @@ class History:
     rivals: tuple[Start, ...] = ()  # the starts that save at the same time
     origin: Origin | None = None  # if it is a fork
     namings: tuple[Naming, ...] = ()  # oldest first
+    # With `metrics_from`: the folders whose logs have yet to be read.
+    unlogged: frozenset[Place] | None = None
     choice: Choice = field(default_factory=lambda: Choice([]))
 
     @property

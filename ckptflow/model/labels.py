@@ -4,9 +4,11 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ckptflow.model.checkpoints import Mode
+from ckptflow.text import is_printable
 
 LATEST = "latest"
 PATIENCE = 7 * 86400.0  # seconds for which a save awaits its score
+_LONGEST_METRIC = 200
 
 
 class Score(NamedTuple):
@@ -14,6 +16,10 @@ class Score(NamedTuple):
     value: float
     mode: Mode | None = None
     is_logged: bool = False  # by `metrics_from`, which replaces no other value
+
+
+def is_a_metrics_name(name: str) -> bool:
+    return bool(name.strip()) and is_printable(name) and not name[_LONGEST_METRIC:]
 
 
 class Naming(NamedTuple):

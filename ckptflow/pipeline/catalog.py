@@ -11,6 +11,7 @@ from ckptflow.catalog.last_pass import write_last_pass
 from ckptflow.catalog.tensor_files import figures_of, write_tensors
 from ckptflow.errors import CkptflowError, StoreError
 from ckptflow.log import log
+from ckptflow.pipeline.logs import read_logs, with_reading
 from ckptflow.pipeline.results import RunResult
 from ckptflow.runs.loading import load, refreshed, scanned_again
 from ckptflow.runs.privacy import keep_owner, keep_private
@@ -26,8 +27,10 @@ def catalog_run(result: RunResult) -> RunResult:
     """Write the run's rows. After an error in an earlier stage, no pass will skip the run."""
     if result.state is None:
         return result
+    reading = read_logs(result.state)
     with result.run.workspace.lock(result.name) as lock:
-        state = write_catalog(refreshed(result.state), lock, finished=not result.errors)
+        state = with_reading(refreshed(result.state), reading)
+        state = write_catalog(state, lock, finished=not result.errors)
     return replace(result, state=state)
 
 

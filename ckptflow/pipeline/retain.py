@@ -1,5 +1,6 @@
 """The last stage: plan or apply a run's policies for the disk and for the archive."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
@@ -145,4 +146,4 @@ def _times_due(state: RunState, done: Collection[Deleted]) -> Iterator[float]:
     held = [row for row in state.history.versions if row.stored or row.on_disk]
     for metric in state.run.settings.policy_metrics:
         waiting = awaiting_a_score(state.history, held, metric, state.run.workspace.now())
-        yield from (until for _, until in waiting)
+        yield from (until for _, until in waiting if until < math.inf)

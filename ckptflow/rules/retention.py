@@ -1,5 +1,6 @@
 """What stays and what goes, with a reason each. Pure: `prune` and `expire` carry the plan out."""
 
+import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from enum import StrEnum
 from itertools import takewhile
@@ -103,7 +104,8 @@ def _kept(
     yield from _whole_steps(history, saves, policy.min_keep)
     yield from _last_of_fuller_layouts(history, saves)
     for row, until in awaiting_a_score(history, saves, policy.metric, now):
-        yield row, f"awaits its {policy.metric} until {human_time(until)}"
+        when = human_time(until) if until < math.inf else "a pass has read its log"
+        yield row, f"awaits its {policy.metric} until {when}"
     ends = ends_to_keep(history.versions, policy.metric, policy.mode) if policy.metric else []
     for series in by_line(saves):
         yield from _by_rules(series, policy, ends, now)

@@ -1,5 +1,6 @@
 """Which scores each save has, and which saves still await one."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -35,11 +36,17 @@ def keys_of(rows: Iterable[Version]) -> list[str]:
 def awaiting_a_score(
     history: History, rows: Iterable[Version], metric: str | None, now: float
 ) -> Iterator[tuple[Version, float]]:
-    """Each with the time at which it stops waiting. Only if the metric comes from scores."""
-    if any(each.metric == metric for row in history.versions for each in row.scores):
+    """Each with the time at which it stops waiting. Only if the metric may come from scores.
+
+    While its log cannot be read, the wait has no end.
+    """
+    unlogged, scores = history.unlogged, (each for row in history.versions for each in row.scores)
+    if metric and (unlogged is not None or any(each.metric == metric for each in scores)):
         scored = {row.standing.save for row in history.versions if metric in row.metrics}
         for row in (each for each in rows if each.standing.save not in scored):
             # Not from its files' time: no evaluator could fetch it before it was archived.
             until = (row.archived_at or row.first_seen or now) + PATIENCE
-            if now < until:
+            if unlogged and any(each.place in unlogged for each in row.presence):
+                yield row, math.inf
+            elif now < until:
                 yield row, until

@@ -183,7 +183,7 @@ def merged_again(state: RunState) -> RunState:
     archive = with_todays_names(run.workspace, state.archive, state.unrecorded_origin)
     archive = replace(archive, values=values)
     history = merge(known, archive, disk, now, settings.settle, by_values=settings.reads_values)
-    history = with_what_moved(history, state.ledger)
+    history = replace(with_what_moved(history, state.ledger), unlogged=state.unlogged)
     raised = list(archive_findings(history, state.archive))
     if disk:
         raised += disk_findings(history, disk, now, settings.settle)

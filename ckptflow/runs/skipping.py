@@ -10,7 +10,14 @@ from ckptflow.archive.layout import short_hash
 from ckptflow.archive.ledger import UPLOADED_FOLDER, Ledger
 from ckptflow.archive.records import DAMAGED, FOLDERS, MANIFESTS, Kind
 from ckptflow.archive.snapshots import is_archived
-from ckptflow.catalog.last_pass import FolderPass, LastPass, Totals, read_last_pass, stored_digest
+from ckptflow.catalog.last_pass import (
+    FolderPass,
+    LastPass,
+    LogsRead,
+    Totals,
+    read_last_pass,
+    stored_digest,
+)
 from ckptflow.errors import StoreError
 from ckptflow.lineage.folders import left_behind
 from ckptflow.lineage.times import last_activity
@@ -18,6 +25,7 @@ from ckptflow.model.history import History
 from ckptflow.rules.unsafe import Outcome, outcome_of
 from ckptflow.runs.disk_space import room_for_saves
 from ckptflow.runs.joining import plan_for_a_folder
+from ckptflow.runs.logs import logs_of
 from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.verdicts import rules_digest, unvalidated_series, validated_digests
 from ckptflow.runs.workspace import Workspace
@@ -60,11 +68,31 @@ def _seen_from(run: Run, last: LastPass) -> LastPass | None:
     if run.folder:
         if (own := last.folders.get(_folder(run))) is None or own.inputs != _inputs(run):
             return None
+        if run.settings.metrics_from and not _has_same_logs(run, last):
+            return None
         totals = replace(last.totals, latest=own.latest)
         last = replace(
             last, due_at=own.due_at, retained=own.retained, totals=totals, outcome=own.outcome
         )
     return None if _is_due(run, last) else last
+
+
+def logs_read(run: Run, last: LastPass) -> LogsRead | None:
+    place = run.workspace.place(run.scan.origin)
+    return next((each for each in last.logs if each.place == place), None)
+
+
+def _has_same_logs(run: Run, last: LastPass) -> bool:
+    read = logs_read(run, last)
+    return bool(run.folder and read and read.files == logs_of(run.folder).digest)
+
+
+def saves_digest(state: RunState) -> str:
+    """Of all else that decides which rows of a log join which saves."""
+    history, settings = state.history, state.run.settings
+    saves = [(row.id, row.start) for row in history.versions if row.sound]
+    starts = [start.id for start in history.starts]
+    return short_hash(saves, starts, settings.metrics_from, settings.policy_metrics)
 
 
 def _is_stored(folder: FolderPass, ledger: Ledger) -> bool:
@@ -126,6 +154,7 @@ def note_of_pass(
         starts=history.starts,
         first_seen=history.first_seen,
         scanned_at=state.run.scanned_at,
+        logs=state.last_pass.logs[-_FOLDERS_KEPT:],
         revision=state.last_pass.revision + 1,
         stored=stored_digest(history),
         judged=archive_inputs(state.run, state.ledger) if is_judged else None,
@@ -222,6 +251,7 @@ def _inputs(run: Run) -> str | None:
         run.folder.scheduled,
         *(["in place"] if run.in_place else []),
         room_for_saves(run.scan),
+        *run.settings.metrics_from,
     )
 
 
@@ -242,7 +272,15 @@ def policies_digest(settings: Settings) -> str:
 
 
 def _has_work_left(state: RunState) -> bool:
-    return _has_uploads_left(state) or bool(unvalidated_series(state))
+    return _has_uploads_left(state) or bool(unvalidated_series(state)) or _has_logs_left(state)
+
+
+def _has_logs_left(state: RunState) -> bool:
+    """Another process may have added saves since they were read."""
+    if not (state.run.folder and state.run.settings.metrics_from):
+        return False
+    read = logs_read(state.run, state.last_pass)
+    return read is None or read.saves != saves_digest(state)
 
 
 def _has_uploads_left(state: RunState) -> bool:

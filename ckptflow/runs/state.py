@@ -120,6 +120,14 @@ class RunState:
         writing = (row for row in self.history.versions if row.status == "writing")
         return any(row.id in self.here and not row.checkpoint.problems for row in writing)
 
+    @property
+    def unlogged(self) -> frozenset[Place] | None:
+        """The folders whose logs have yet to be read. None without `metrics_from`."""
+        run = self.run
+        unread = {run.workspace.place(run.scan.origin): True} if run.folder else {}
+        unread |= {each.place: each.is_unread for each in self.last_pass.logs}
+        return frozenset(filter(unread.get, unread)) if run.settings.metrics_from else None
+
     def source_of(self, row: Version) -> FileSource:
         """Through which its files are found under their own paths."""
         scan = self.run.scan

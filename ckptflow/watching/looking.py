@@ -18,6 +18,7 @@ from ckptflow.log import log
 from ckptflow.model.checkpoints import UNKNOWN_FILES, Checkpoint, FileEntry
 from ckptflow.model.nodes import Node
 from ckptflow.runs.identify import has_rested
+from ckptflow.runs.logs import logs_of
 from ckptflow.runs.search import RunFolder, SearchResult, distinct_folders, search
 from ckptflow.scan.inspection import inspect
 from ckptflow.scan.result import RunScan
@@ -60,6 +61,9 @@ class _Seen:
     unsteady: dict[str, tuple[float, int]] = field(default_factory=dict)
     side_files: tuple[int, int] = (0, hash(()))  # all, and those that may be training state
     side_files_at: float = -math.inf
+    logs: str = ""  # a digest of those that `metrics_from` names, when they last drew a pass
+    logs_at: float = -math.inf
+    saved_at: float = -math.inf
     streams: Streams = field(default_factory=Streams)
 
 
@@ -202,7 +206,9 @@ class Looker:
                 sight.ripe.add(scan.origin)
         if steady:
             sight.changed.add(scan.origin)
-            seen.settles_at = now + folder.settings.settle + INTERVAL
+            seen.saved_at, seen.settles_at = now, now + folder.settings.settle + INTERVAL
+        if folder.settings.metrics_from and _has_new_logs(folder, seen, now):
+            sight.changed.add(scan.origin)
         side_files = hash(folder.run_files), hash(tuple(_may_be_state(folder)))
         is_due = side_files != seen.side_files and now - seen.side_files_at >= _SIDE_FILES_INTERVAL
         is_due |= side_files[1] != seen.side_files[1] and _have_rested(folder)
@@ -221,6 +227,17 @@ class Looker:
             if seen.settles_at <= now:
                 seen.settles_at = math.inf
                 sight.changed.add(origin)
+
+
+def _has_new_logs(folder: RunFolder, seen: _Seen, now: float) -> bool:
+    """A save's values come soon after it, so for a log that keeps growing the pauses double."""
+    pause = max(folder.settings.timers.review, seen.logs_at - seen.saved_at)
+    if not seen.reported or now - seen.logs_at < min(pause, _SIDE_FILES_INTERVAL):
+        return False
+    if (digest := logs_of(folder).digest) == seen.logs:
+        return False
+    seen.logs, seen.logs_at = digest, now
+    return True
 
 
 def _may_be_state(folder: RunFolder) -> list[FileEntry]:

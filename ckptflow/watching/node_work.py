@@ -18,7 +18,9 @@ from ckptflow.hosts.sending import Sent, Which, send_shares
 from ckptflow.hosts.starts import is_left_behind
 from ckptflow.log import log
 from ckptflow.notify.outbox import Outbox
+from ckptflow.pipeline.catalog import write_catalog
 from ckptflow.pipeline.failures import note_parts
+from ckptflow.pipeline.logs import read_logs, with_reading
 from ckptflow.pipeline.parse import load_run, put_back_leftovers
 from ckptflow.pipeline.pending import pending_saves
 from ckptflow.pipeline.results import PassResult, RunResult
@@ -167,7 +169,10 @@ class NodeWork(Work):
         member, results, done = self._member(), list[RunResult](), Done()
         run, settings = member.run, member.run.settings
         if member.node.number == 0:
-            report_folder(load(run))
+            state = report_folder(load(run))
+            if reading := read_logs(state):
+                with run.workspace.lock(run.name) as lock:
+                    write_catalog(with_reading(load(member.of_all), reading), lock)
             seen = monitor(run.workspace, validate=self.validate, only=run.name)
             done.failures, results = list(map(Failure.of, seen.own_errors)), list(seen.runs)
             done.due_at = next((r.last_pass.due_at for r in results if r.last_pass), None)

@@ -1,0 +1,59 @@
+"""The save that a row names, and the saves that a file can be about."""
+
+import posixpath
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+
+from ckptflow.formats.common.start_names import are_alike
+from ckptflow.model.logs import Entry
+from ckptflow.model.versions import Version
+from ckptflow.rules.logs.counting import number_of
+
+
+def is_of_another_start(log: str, folder: str) -> bool:
+    """As `logs/version_0/metrics.csv` is for the saves in `logs/version_1/checkpoints`."""
+    ours = set(pairwise(folder.split("/")))
+    return any(
+        above == ours_above and are_alike(name, own)
+        for above, name in set(pairwise(log.split("/")[:-1])) - ours
+        for ours_above, own in ours
+    )
+
+
+def is_this_run(named: str, run: str, rows: Sequence[Version]) -> bool:
+    """By its name or its folder, or a part of either."""
+    return any(f"/{named.strip('/')}/" in f"/{each}/" for each in (run, rows[-1].place.path))
+
+
+class Addresses:
+    def __init__(self, saves: Iterable[Version]) -> None:
+        self._by_name: dict[str, list[Version]] = {}
+        self._by_number: dict[float | None, list[Version]] = {}
+        for row in saves:
+            base = posixpath.basename(row.name)
+            for name in {row.name, base, base.rpartition(".")[0], str(row.step)} - {"", "None"}:
+                self._by_name.setdefault(name, []).append(row)
+            for number in {number_of(row, "step"), number_of(row, "epoch")} - {None}:
+                self._by_number.setdefault(number, []).append(row)
+
+    def meant_by(self, entry: Entry) -> list[Version]:
+        assert entry.address
+        name, version, attempt = entry.address
+        if name is None:
+            rows = self._by_number.get(entry.epoch if entry.step is None else entry.step, [])
+            rows = [row for row in rows if _has_numbers(row, entry)]
+        else:
+            path = name.replace("\\", "/").rstrip("/")
+            parts = path.split("/")[-20:]
+            endings = ("/".join(parts[at:]) for at in range(len(parts)))
+            rows = next(filter(None, map(self._by_name.get, endings)), [])
+            rows = [row for row in rows if not is_of_another_start(path, row.place.path)]
+            if len({row.standing.save for row in rows}) > 1 and entry.step is not None:
+                rows = [row for row in rows if row.step == entry.step]
+        return [v for v in rows if attempt in (None, v.attempt) and v.id.startswith(version or "")]
+
+
+def _has_numbers(row: Version, entry: Entry) -> bool:
+    if entry.step is None:
+        return number_of(row, "epoch") == entry.epoch
+    return number_of(row, "step") == entry.step
