@@ -97,7 +97,8 @@ def score_from(
     if not saves:
         what = f"{only.name} of {name}" if only else f"a save of {name}"
         said = f"No row of {some(files, 3)} joins {what}."
-        raise UsageError("\n".join([said, *map(str, omissions)]))
+        why = [*map(str, omissions)] or ["It has no row with a number, or none for that save."]
+        raise UsageError("\n".join([said, *why]))
     if mode and len(metrics := {metric for _, values in saves for metric in values}) > 1:
         raise UsageError(f"A mode is for one metric, and the file has {some(sorted(metrics))}.")
     with workspace.lock(name) as lock:

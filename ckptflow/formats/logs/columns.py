@@ -25,7 +25,7 @@ _ROLES = {
 }
 _MAY_NAME_A_SAVE = r"model(?: (?:name|path))?|name|path|file(?: ?name)?"
 _QUALIFIER = r"split|phase|mode|data ?set|task|benchmark|metric(?: name)?|tag|key"
-_NO_METRIC = r"|_.*|Unnamed: \d+|.*__(?:MIN|MAX)|.* - _step"
+_NO_METRIC = r"|(?i:date)|_.*|Unnamed: \d+|.*__(?:MIN|MAX)|.* - _step"
 _UNIX_TIMES = 1e9, 4e9
 
 _NO_NUMBER = "that is text, or no number"

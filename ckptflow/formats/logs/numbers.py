@@ -1,6 +1,7 @@
 """Numbers as people and spreadsheets write them."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Literal
@@ -22,7 +23,8 @@ class UnclearError(ValueError):
 
 def _bare(cell: str) -> str:
     """Without a sign of percent, and the separators of thousands that can be nothing else."""
-    text = cell.replace("\N{MINUS SIGN}", "-").strip().removesuffix("%").strip().lstrip("'")
+    text = unicodedata.normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-")
+    text = text.strip().removesuffix("%").strip().lstrip("'")
     return re.sub(r"(?<=\d)[\s'\N{RIGHT SINGLE QUOTATION MARK}](?=\d{3}(?!\d))", "", text)
 
 
@@ -51,7 +53,7 @@ def number(cell: str, mark: Mark) -> float:
         raise ValueError(cell)
     is_comma = (mark if mark in marks else marks[0]) == ","
     text = text.replace(".", "").replace(",", ".") if is_comma else text.replace(",", "")
-    return float(f"{text}e-2") if "%" in cell else float(text)
+    return float(f"{text}e-2") if {"%", "\N{FULLWIDTH PERCENT SIGN}"} & {*cell} else float(text)
 
 
 def whole(cell: str, mark: Mark) -> int:

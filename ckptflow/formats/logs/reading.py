@@ -3,12 +3,12 @@
 import io
 import json
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, islice
 from typing import BinaryIO
 
 from ckptflow.formats.common.damage import LimitError, corrupt
 from ckptflow.formats.logs.events import EventFolder, is_event_file
-from ckptflow.formats.logs.records import MAX_DOCUMENT, read_records
+from ckptflow.formats.logs.records import MAX_DOCUMENT, is_data, read_records
 from ckptflow.formats.logs.tables import read_table
 from ckptflow.model.logs import Entry, Omissions
 
@@ -36,13 +36,10 @@ def read_log(
     if cause := next((cause for marks, cause in _NO_TEXT.items() if head.startswith(marks)), None):
         raise corrupt(cause)
     # A spreadsheet's notes may be in any code page, and take nothing from its numbers.
-    lines, blank = _lines(io.TextIOWrapper(file, json.detect_encoding(head), "replace")), 0
-    while (first := next(lines, "")).isspace():
-        blank += 1
-    if not first:
-        raise corrupt("is empty")
-    lines = chain(("\n" for _ in range(blank)), [first], lines)
-    if first.lstrip().startswith(("{", "[{")) or first.strip() == "[":
+    lines = _lines(io.TextIOWrapper(file, json.detect_encoding(head), "replace"))
+    top = list(islice(lines, 10))
+    first, lines = next(filter(is_data, top), "").strip(), chain(top, lines)
+    if first.startswith(("{", "[{")) or first == "[":
         return read_records(lines, name, omissions, needs_key=needs_key)
     return read_table(lines, name, omissions, needs_key=needs_key, may_grow=may_grow)
 

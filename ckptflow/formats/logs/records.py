@@ -13,6 +13,11 @@ MAX_DOCUMENT = 64 * MIB
 _NO_RECORD = "the line is no whole JSON object"
 
 
+def is_data(line: str) -> bool:
+    """Rather than empty, a comment, or the fence of a block that was pasted."""
+    return not (line.isspace() or line.startswith(("#", "//", "```")))
+
+
 def read_records(
     lines: Iterator[str], name: str, omissions: Omissions, *, needs_key: bool
 ) -> Iterator[Entry]:
@@ -30,7 +35,7 @@ def read_records(
 
 
 def _values(lines: Iterator[str], name: str, omissions: Omissions) -> Iterator[tuple[int, object]]:
-    numbered = ((at, line) for at, line in enumerate(lines, 1) if line.strip())
+    numbered = ((at, line) for at, line in enumerate(lines, 1) if is_data(line))
     head = [each for _, each in zip(range(2), numbered, strict=False)]
     if len(head) > 1 and not _is_whole(head[0][1]) and _goes_on(head[0][1]):
         yield head[0][0], _document(chain(head, numbered))

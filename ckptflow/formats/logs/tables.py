@@ -22,6 +22,8 @@ def read_table(
     lines: Iterator[str], name: str, omissions: Omissions, *, needs_key: bool, may_grow: bool
 ) -> Iterator[Entry]:
     head = list(islice(lines, _SAMPLE))
+    if not any(map(str.strip, head)):
+        raise corrupt("is empty")
     separator, top = _find_header(head, needs_key)
     header, *sample = _rows(head[top:], separator)
     marks = _marks(header, sample, separator)

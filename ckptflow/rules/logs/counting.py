@@ -73,8 +73,10 @@ def _of_epochs(course: Course, saved: set[int], *, is_keras: bool) -> Counting:
     """Keras logs epochs from 0, and names its saves from 1."""
     curves, is_its_events = course.curves.values(), course.style.kind == "keras_events"
     has_no_gaps, lowest = any(curve.gap <= 1 for curve in curves), course.lowest
-    if is_keras and (is_its_events or (course.style.has_keras_columns and has_no_gaps)):
-        last, is_typed = max(c.last for c in curves), all(c.is_typed for c in curves)
+    last, is_typed = max(c.last for c in curves), all(c.is_typed for c in curves)
+    is_rearranged = lowest == 0 and "loss" in course.curves and not is_typed and last + 1 in saved
+    is_its_table = has_no_gaps and (course.style.has_keras_columns or is_rearranged)
+    if is_keras and (is_its_events or is_its_table):
         # A fit that is resumed may begin its log anew, and then it looks like a person's sheet.
         is_resumed = not is_typed and (last + 1 in saved or (lowest > 1 and course.has_strays))
         if is_its_events or lowest == 0 or is_resumed:
