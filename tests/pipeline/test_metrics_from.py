@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -185,3 +186,28 @@ def test_it_is_one_path_or_a_list_and_a_source_may_have_its_own(monkeypatch):
     configure("/all/runs.csv")
     with pytest.raises(UsageError, match="from the run's folder"):
         load_settings()
+
+
+@slow
+def test_of_several_hosts_the_first_reads_its_log(folder_archive):
+    configure()
+    os.mkdir("exp")
+    where = "--name", "exp", "--node", "0/1", "--archive", folder_archive.location
+    log((1, 0.5))
+    host = sys.executable, "-m", "tests.hosts.job", "exp", "0", "1", "1", "pause=0"
+
+    line = (
+        *PROGRAM,
+        "exec",
+        "exp",
+        *where,
+        "--",
+        "sh",
+        "-c",
+        '"$@"; touch exp/log.jsonl',
+        "-",
+        *host,
+    )
+    subprocess.run(line, check=True, env=os.environ | {"PYTHONPATH": str(PROJECT)})
+
+    assert values(folder_archive) == {1: 0.5}

@@ -28,20 +28,19 @@ def is_this_run(named: str, run: str, rows: Sequence[Version]) -> bool:
 class Addresses:
     def __init__(self, saves: Iterable[Version]) -> None:
         self._by_name: dict[str, list[Version]] = {}
-        self._by_number: dict[float | None, list[Version]] = {}
+        self._by_step: dict[int | None, list[Version]] = {}
         for row in saves:
             base = posixpath.basename(row.name)
             for name in {row.name, base, base.rpartition(".")[0], str(row.step)} - {"", "None"}:
                 self._by_name.setdefault(name, []).append(row)
-            for number in {number_of(row, "step"), number_of(row, "epoch")} - {None}:
-                self._by_number.setdefault(number, []).append(row)
+            if (step := number_of(row, "step")) is not None:
+                self._by_step.setdefault(step, []).append(row)
 
     def meant_by(self, entry: Entry) -> list[Version]:
         assert entry.address
         name, version, attempt = entry.address
-        if name is None:
-            rows = self._by_number.get(entry.epoch if entry.step is None else entry.step, [])
-            rows = [row for row in rows if _has_numbers(row, entry)]
+        if name is None:  # an epoch may be counted from 0, and Lightning's step is behind
+            rows = [] if entry.style.lightning_signs > 1 else self._by_step.get(entry.step, [])
         else:
             path = name.replace("\\", "/").rstrip("/")
             parts = path.split("/")[-20:]
@@ -51,9 +50,3 @@ class Addresses:
             if len({row.standing.save for row in rows}) > 1 and entry.step is not None:
                 rows = [row for row in rows if row.step == entry.step]
         return [v for v in rows if attempt in (None, v.attempt) and v.id.startswith(version or "")]
-
-
-def _has_numbers(row: Version, entry: Entry) -> bool:
-    if entry.step is None:
-        return number_of(row, "epoch") == entry.epoch
-    return number_of(row, "step") == entry.step

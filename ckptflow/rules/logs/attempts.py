@@ -90,11 +90,11 @@ class Passing:
     ) -> None:
         self._number, self._curve, self._counting = number, curve, counting
         self._is_ordered, self._has_slack = is_ordered, has_slack
-        self._is_live = counting.is_trainers or curve.is_dense
+        self.is_live = counting.is_trainers or curve.is_dense
         self._below = [leg for leg in legs if leg.after < number or number in leg.saves]
         sure = [leg for leg in self._below if leg.reached >= number]
         # A start that has not saved it yet may have logged it, but nobody has evaluated it.
-        later = self._below[self._below.index(sure[-1]) + 1 :] if self._is_live else []
+        later = self._below[self._below.index(sure[-1]) + 1 :] if self.is_live else []
         self.legs = [*sure, *later]
         self.is_outrun = False
 
@@ -103,11 +103,11 @@ class Passing:
         legs, is_repeated = self.legs, len(points) > 1
         points = [p for p in points if any(self._fits(p, leg, is_repeated) for leg in legs)]
         found: dict[Leg, Point] = {}
-        if len(legs) > 1:
-            found, points, legs = self._without_the_known(points, metric)
-        elif points and all(is_same(each.value, points[0].value) for each in points):
+        if len(legs) == 1 and all(is_same(each.value, points[0].value) for each in points):
             points = points[-1:]
-        elif self._is_ordered and legs[0].start.by == "exec":
+        elif points:
+            found, points, legs = self._without_the_known(points, metric)
+        if self._is_ordered and len(legs) == len(self.legs) == 1 and legs[0].start.is_launch:
             # An earlier start logged it too, and was killed before its save was whole.
             points = points[-1:] if len(points) <= len(self._below) + is_fork else points
         fits = {(id(p), leg) for p in points for leg in legs if self._fits(p, leg, is_repeated)}
@@ -117,7 +117,7 @@ class Passing:
         elif len(points) == len(fits) == 1:
             found |= {leg: points[0] for _, leg in fits}
         last = found.get(self.legs[-1])
-        if last and last.redone_at == math.inf and self._is_live and not is_repeated:
+        if last and last.redone_at == math.inf and self.is_live and not is_repeated:
             del found[self.legs[-1]]  # the start that went back over it may be the save's
         return found
 
@@ -143,7 +143,7 @@ class Passing:
             return False
         # Going back would have begun a new stretch. Where an inferred start went is only a guess.
         is_older = place and stretch.first <= leg.after and not (end and leg.start.is_inferred)
-        if is_older and self._is_live:
+        if is_older and self.is_live:
             return False
         for later in self.legs[place + 1 :]:
             is_its_log = is_trainers and end and stretch.first > later.after

@@ -28,13 +28,15 @@ MOST_METRICS = 100
 _AXES: tuple[Axis, ...] = ("step", "epoch")
 _WITHOUT_A_UNIT = ("events", "chart")  # their step is whatever the script passed
 
-_SAY_WHICH = "An `attempt` or a `version` column, as in the catalog, settles it"
+_SAY_WHICH = "A `checkpoint` column, with `attempt` or `version` from the catalog, settles it"
 _NO_KEY = "the rows have no step, epoch or checkpoint. Add one, or name their save as RUN@STEP"
 _NO_SAVE = "no whole save of the run is known there"
+_NO_SUCH_SAVE = f"no whole save has that name, attempt or version. {_SAY_WHICH}"
 _OTHER_RUN = "the `run` column names another run"
 _OTHER_START = "it lies in the folder of another start than the saves"
 _SEVERAL_SAVES = f"several saves fit. {_SAY_WHICH}"
 _SEVERAL_VALUES = "there are several values for one save. Leave one"
+_ANOTHER_ROW = f"one row there was taken, and another differs from it. {_SAY_WHICH}"
 _PASSED_TWICE = (
     "the run or the file passes there more than once, and nothing shows which row is which "
     f"save's. {_SAY_WHICH}"
@@ -172,12 +174,10 @@ class _Reader:
 
     def _add_by_address(self, entry: Entry) -> None:
         assert entry.address
-        rows, where = self._addresses.meant_by(entry), entry.address.checkpoint
-        if not rows or len({(row.start, row.step, row.checkpoint.epoch) for row in rows}) > 1:
-            why = _SEVERAL_SAVES if rows else _NO_SAVE
-            self._omit(why, row=where or _said(entry))
-        elif _is_saved_over(rows):
-            self._omit(_SEVERAL_SAVES, row=where or _said(entry))
+        rows = self._addresses.meant_by(entry)
+        if len({(row.start, row.step) for row in rows}) != 1 or _is_saved_over(rows):
+            why = _SEVERAL_SAVES if rows else _NO_SUCH_SAVE
+            self._omit(why, row=entry.address.checkpoint or _said(entry))
         else:
             for row in rows:
                 for metric, value in entry.values.items():
@@ -260,6 +260,9 @@ class _Reader:
             )
             where = f"{course.axis} {number}"
             found = passing.match(curve.points[number], metric, is_fork=bool(self._history.origin))
+            values = {repr(point.value) for point in curve.points[number]}
+            if 0 < len(found) < len(values) and not passing.is_live:
+                self._omit(_ANOTHER_ROW, [metric], where)
             for leg in (each for each in passing.legs if number in each.saves):
                 rows, point = leg.saves[number], found.get(leg)
                 if point is None:
