@@ -315,8 +315,9 @@ def test_events_join_epochs_only_where_their_times_show_that_they_count_alike(fo
 
 
 @pytest.fixture
-def twice(exp, trainer):
+def twice(exp, trainer, monkeypatch):
     """Steps 20 and 30 were saved again."""
+    monkeypatch.setenv("CKPTFLOW_TIMERS__WRITER", "0.1s")
     exp("restore", "exp@10", "--to", "exp", "--force")
     again = Trainer(trainer.folder, seed=1, clock=time.time() + 10)
     exp("archive", again.save(20, 30, after=20).folder)

@@ -17,6 +17,7 @@ from tests.support import PROGRAM, PROJECT, Trainer, contents, names
 from tests.watching.support import job
 
 slow = pytest.mark.slow
+QUICK = 'timers = { quiet = "0.5s", writer = "0.1s" }'
 BEST = '[expire]\nkeep_best = 1\nmetric = "{}"\nmin_keep = 1\n'
 
 
@@ -147,7 +148,7 @@ def test_a_run_in_a_bucket_has_its_log_there(folder_archive, trainer, bucket):  
 
 @slow
 def test_exec_reads_what_the_job_logs_as_it_ends(folder_archive):
-    configure()
+    configure(more=QUICK)
     script = """save(10); print('{"step": 10, "acc": 0.5}', file=open("out/log.jsonl", "a"))"""
     line = *PROGRAM, "exec", "out", "--archive", folder_archive.location, "--", *job(script)
 
@@ -190,24 +191,13 @@ def test_it_is_one_path_or_a_list_and_a_source_may_have_its_own(monkeypatch):
 
 @slow
 def test_of_several_hosts_the_first_reads_its_log(folder_archive):
-    configure()
+    configure(more=QUICK)
     os.mkdir("exp")
     where = "--name", "exp", "--node", "0/1", "--archive", folder_archive.location
     log((1, 0.5))
     host = sys.executable, "-m", "tests.hosts.job", "exp", "0", "1", "1", "pause=0"
 
-    line = (
-        *PROGRAM,
-        "exec",
-        "exp",
-        *where,
-        "--",
-        "sh",
-        "-c",
-        '"$@"; touch exp/log.jsonl',
-        "-",
-        *host,
-    )
+    line = *PROGRAM, "exec", "exp", *where, "--", *host
     subprocess.run(line, check=True, env=os.environ | {"PYTHONPATH": str(PROJECT)})
 
     assert values(folder_archive) == {1: 0.5}
