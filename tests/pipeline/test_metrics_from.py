@@ -192,12 +192,15 @@ def test_it_is_one_path_or_a_list_and_a_source_may_have_its_own(monkeypatch):
 @slow
 def test_of_several_hosts_the_first_reads_its_log(folder_archive):
     configure(more=QUICK)
-    os.mkdir("exp")
-    where = "--name", "exp", "--node", "0/1", "--archive", folder_archive.location
-    log((1, 0.5))
-    host = sys.executable, "-m", "tests.hosts.job", "exp", "0", "1", "1", "pause=0"
+    script = """echo '{"step": 1, "acc": 0.5}' > "$3/log.jsonl"; "$0" "$@" """
 
-    line = *PROGRAM, "exec", "exp", *where, "--", *host
-    subprocess.run(line, check=True, env=os.environ | {"PYTHONPATH": str(PROJECT)})
+    def launch(node):
+        os.makedirs(folder := f"host{node}/out")
+        where = "--name", "exp", "--node", f"{node}/2", "--archive", folder_archive.location
+        host = sys.executable, "-m", "tests.hosts.job", folder, str(node), "2", "1", "pause=0"
+        variables = os.environ | {"PYTHONPATH": str(PROJECT), "CKPTFLOW_HOST": f"h{node}"}
+        line = *PROGRAM, "exec", folder, *where, "--", "sh", "-c", script, *host
+        return subprocess.Popen(line, env=variables)
 
+    assert [each.wait() for each in [launch(0), launch(1)]] == [0, 0]
     assert values(folder_archive) == {1: 0.5}

@@ -96,7 +96,7 @@ class Passing:
         # A start that has not saved it yet may have logged it, but nobody has evaluated it.
         later = self._below[self._below.index(sure[-1]) + 1 :] if self.is_live else []
         self.legs = [*sure, *later]
-        self.is_outrun = False
+        self.is_outrun = self.is_stale = False  # why a row has not fitted
 
     def match(self, points: Sequence[Point], metric: str, *, is_fork: bool) -> dict[Leg, Point]:
         """Only the pairs that every reading of the log agrees on."""
@@ -140,6 +140,7 @@ class Passing:
         stretch, end, is_trainers = point.stretch, point.stretch.end, self._counting.is_trainers
         place = self.legs.index(leg)
         if point.written_at < leg.not_before:
+            self.is_stale = len(self.legs) == 1
             return False
         # Going back would have begun a new stretch. Where an inferred start went is only a guess.
         is_older = place and stretch.first <= leg.after and not (end and leg.start.is_inferred)

@@ -36,6 +36,7 @@ _OTHER_RUN = "the `run` column names another run"
 _OTHER_START = "it lies in the folder of another start than the saves"
 _SEVERAL_SAVES = f"several saves fit. {_SAY_WHICH}"
 _SEVERAL_VALUES = "there are several values for one save. Leave one"
+_STALE = f"the row was written before the start that made the save. {NAME_THE_SAVE}"
 _ANOTHER_ROW = f"one row there was taken, and another differs from it. {_SAY_WHICH}"
 _PASSED_TWICE = (
     "the run or the file passes there more than once, and nothing shows which row is which "
@@ -268,7 +269,7 @@ class _Reader:
                 if point is None:
                     if len(found) < len(curve.points[number]):
                         why = _OTHER_COUNT if passing.is_outrun else _PASSED_TWICE
-                        self._omit(why, [metric], where)
+                        self._omit(_STALE if passing.is_stale else why, [metric], where)
                 elif _is_saved_over(rows) or (not has_slack and len({v.step for v in rows}) > 1):
                     self._omit(f"several saves fit. {NAME_THE_SAVE}", [metric], where)
                 else:
