@@ -15,6 +15,8 @@ def against(bench: Bench) -> None:
         title: f"PYTHONPATH={folder} python -m ckptflow"
         for title, folder in (("this checkout", PROJECT), ("the other", bench.other))
     }
+    for folder in (PROJECT, bench.other):  # or one may compile itself at each start
+        once(f"python -m compileall -q {folder}/ckptflow {folder}/expectations")
     for dtype in ("F32", "BF16"):
         source = inputs.weights_checkpoint(bench.scratch / "real", dtype, bench.scaled(4 * GIB))
         with bench.minio() as buckets:
