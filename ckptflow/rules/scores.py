@@ -38,7 +38,7 @@ def awaiting_a_score(
 ) -> Iterator[tuple[Version, float]]:
     """Each with the time at which it stops waiting. Only if the metric may come from scores.
 
-    While its log cannot be read, the wait has no end.
+    While its log cannot be read, the wait has no end in the archive. A disk would fill.
     """
     unlogged, scores = history.unlogged, (each for row in history.versions for each in row.scores)
     if metric and (unlogged is not None or any(each.metric == metric for each in scores)):
@@ -46,7 +46,11 @@ def awaiting_a_score(
         for row in (each for each in rows if each.standing.save not in scored):
             # Not from its files' time: no evaluator could fetch it before it was archived.
             until = (row.archived_at or row.first_seen or now) + PATIENCE
-            if unlogged and any(each.place in unlogged for each in row.presence):
+            if (
+                unlogged
+                and not row.on_disk
+                and any(each.place in unlogged for each in row.presence)
+            ):
                 yield row, math.inf
             elif now < until:
                 yield row, until

@@ -186,6 +186,27 @@ def test_a_cell_that_is_in_doubt_is_left_out_with_its_cause(data, cause):
     assert cause in said
 
 
+@slow
+@pytest.mark.parametrize(
+    "data",
+    [
+        'step,ppl,date\n1000,2.345,"Jun 3, 2025"\n',
+        'step,ppl\n"1,000",2.345\n',
+        '[ {"step": 1000, "ppl": 2.345} ]',
+    ],
+)
+def test_what_stands_around_a_number_does_not_hide_it(data):
+    assert read(data)[0] == [(1000, {"ppl": 2.345})]
+
+
+@slow
+def test_a_sheet_needs_no_last_line_break_but_a_log_that_a_buffer_cut_does():
+    def last(rows):
+        return read("step,a\r\n" + "1,0.25\r\n" * rows + "2,0.7", may_grow=True)[0][-1]
+
+    assert (last(5), last(1000)) == ((2, {"a": 0.7}), (1, {"a": 0.25}))
+
+
 def test_an_event_file_that_is_cut_anywhere_gives_its_whole_records():
     data = event_file([(step, 0, {"a": step / 4}) for step in (1, 2)])
     whole = [(1, {"a": 0.25}), (2, {"a": 0.5})]
@@ -243,6 +264,37 @@ def test_rows_name_their_save_in_many_ways(exp, name, text, metric):
 def test_a_file_of_which_nothing_joins_is_refused_with_the_cause(exp, text, cause):
     assert cause in score(exp, "exp", "a.csv", text=text)[1]
     assert exp.keys("/scores/") == []
+
+
+@slow
+def test_a_path_into_another_run_joins_no_save_of_this_one(exp):
+    paths = "other/checkpoint-10", "/x/other/checkpoint-20", "./exp/checkpoint-20", "checkpoint-30"
+    text = "checkpoint,m\n" + "".join(f"{path},{n}\n" for n, path in enumerate(paths))
+
+    scored, said = score(exp, "exp", "a.csv", text=text)
+
+    assert column(scored, "m") == [(20, 2), (30, 3)] and "of this run" in said
+
+
+@slow
+def test_rows_out_of_order_are_no_restart_though_most_of_their_saves_are_gone(exp):
+    def joined(*steps):
+        text = "step,m\n" + "".join(f"{step},{step}\n" for step in steps)
+        return column(score(exp, "exp", "a.csv", text=text)[0], "m")
+
+    assert joined(30, 4, 20, 3, 2, 1) == [(20, 20), (30, 30)]
+    assert joined(5, 10, 15, 20, 25, 15) == [(10, 10)]
+
+
+@slow
+def test_keras_counts_from_0_also_if_each_save_has_a_folder(folder_archive):
+    for epoch in (1, 2):
+        Path(f"exp/epoch{epoch}").mkdir(parents=True)
+    numbered(folder_archive, "epoch{}/model.keras", (1, 2), keras_file())
+
+    scored, _ = score(folder_archive, "exp", "a.csv", text="epoch,loss\n0,0.5\n1,0.25\n")
+
+    assert column(scored, "loss") == [(1, 0.5), (2, 0.25)]
 
 
 @slow

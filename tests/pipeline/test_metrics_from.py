@@ -118,6 +118,27 @@ def test_without_a_readable_log_saves_are_uploaded_and_wait(
 
 
 @slow
+def test_a_log_that_is_lost_holds_saves_in_the_archive_but_not_on_the_disk(
+    folder_archive, trainer, monkeypatch
+):
+    rules = 'keep_best = 1, metric = "acc", min_keep = 1, max_size = "1KB"'
+    configure(more=f"allow_same_disk = true\nprune = {{ {rules} }}\n" + BEST.format("acc"))
+    trainer.save(10, 20, 30)
+    log((10, 0.5))
+    folder_archive.run("exp")
+    os.remove("exp/log.jsonl")
+    folder_archive.run("exp")
+    assert trainer.steps == [10, 20, 30]
+
+    later = time.time() + 8 * 86400
+    monkeypatch.setattr("ckptflow.runs.workspace.Workspace.now", lambda _: later)
+    for _ in range(2):
+        folder_archive.run("exp")
+
+    assert (trainer.steps, folder_archive.stored_names()) == ([10, 30], names(10, 20, 30))
+
+
+@slow
 @pytest.mark.parametrize("logs", ["metrics.csv", "../events*", "version_*/metrics.csv"])
 def test_each_of_lightnings_versions_reads_its_own_log(folder_archive, monkeypatch, logs):
     unpack("lightning")

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from collections.abc import Iterator
 from itertools import chain, islice
 from typing import BinaryIO
@@ -12,6 +13,7 @@ from ckptflow.formats.logs.records import MAX_DOCUMENT, is_data, read_records
 from ckptflow.formats.logs.tables import read_table
 from ckptflow.model.logs import Entry, Omissions
 
+_BUFFER = 4096  # bytes. A shorter file was not cut by a buffer that ran full.
 _NO_TEXT = {
     (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "is a workbook or another archive. Save the sheet as CSV",
     (b"\x1f\x8b", b"\x28\xb5\x2f\xfd"): "is compressed. Unpack it",
@@ -30,6 +32,7 @@ def read_log(
 ) -> Iterator[Entry]:
     """Raises a `DamageError`. Without `needs_key`, rows need not say which save they are about."""
     head = file.read(16)
+    may_grow = may_grow and file.seek(0, io.SEEK_END) >= _BUFFER
     file.seek(0)
     if is_event_file(head) or "tfevents" in name:
         return folder.read(file, name)
@@ -39,7 +42,7 @@ def read_log(
     lines = _lines(io.TextIOWrapper(file, json.detect_encoding(head), "replace"))
     top = list(islice(lines, 10))
     first, lines = next(filter(is_data, top), "").strip(), chain(top, lines)
-    if first.startswith(("{", "[{")) or first == "[":
+    if re.match(r"\{|\[\s*(\{|$)", first):
         return read_records(lines, name, omissions, needs_key=needs_key)
     return read_table(lines, name, omissions, needs_key=needs_key, may_grow=may_grow)
 

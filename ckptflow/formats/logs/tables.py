@@ -91,10 +91,11 @@ def _marks(header: Sequence[str], rows: list[list[str]], separator: str) -> dict
     own = [mark_in(row[at] for row in rows if row[at:]) for at in range(len(header))]
     shown = set(filter(None, own))
     usual: Mark = shown.pop() if len(shown) == 1 else None
-    # Where commas separate, a bare number's point is the decimal one.
-    has_no_commas = not any("," in cell for row in rows for cell in row)
-    usual = usual or ("." if separator != ";" and has_no_commas else None)
     steps = roles_in(header).get("step")
+    # Where commas separate, a bare number's point is the decimal one. Text and steps say nothing.
+    cells = (cell for row in rows for at, cell in enumerate(row) if at != steps)
+    has_no_commas = not any("," in cell and not any(map(str.isalpha, cell)) for cell in cells)
+    usual = usual or ("." if separator != ";" and has_no_commas else None)
     return {at: mark or (None if at == steps else usual) for at, mark in enumerate(own)}
 
 

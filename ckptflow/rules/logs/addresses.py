@@ -25,8 +25,18 @@ def is_this_run(named: str, run: str, rows: Sequence[Version]) -> bool:
     return any(f"/{named.strip('/')}/" in f"/{each}/" for each in (run, rows[-1].place.path))
 
 
+def _leads_to(path: str, run: str, row: Version) -> bool:
+    """Other runs have saves of that name too, so its folder must be the save's or name the run."""
+    folders = [part for part in path.split("/")[:-1] if part not in ("", ".", "..")]
+    given = "/".join(["", *folders, ""])
+    own = (posixpath.dirname(f"{each.place.path}/{row.name}") + "/" for each in row.presence)
+    is_named = f"/{run}/" in given and not is_of_another_start(path, row.place.path)
+    return is_named or any(each.endswith(given) for each in own)
+
+
 class Addresses:
-    def __init__(self, saves: Iterable[Version]) -> None:
+    def __init__(self, run: str, saves: Iterable[Version]) -> None:
+        self._run = run
         self._by_name: dict[str, list[Version]] = {}
         self._by_step: dict[int | None, list[Version]] = {}
         for row in saves:
@@ -46,7 +56,7 @@ class Addresses:
             parts = path.split("/")[-20:]
             endings = ("/".join(parts[at:]) for at in range(len(parts)))
             rows = next(filter(None, map(self._by_name.get, endings)), [])
-            rows = [row for row in rows if not is_of_another_start(path, row.place.path)]
+            rows = [row for row in rows if _leads_to(path, self._run, row)]
             if len({row.standing.save for row in rows}) > 1 and entry.step is not None:
                 rows = [row for row in rows if row.step == entry.step]
         return [v for v in rows if attempt in (None, v.attempt) and v.id.startswith(version or "")]

@@ -117,7 +117,8 @@ class Passing:
         elif len(points) == len(fits) == 1:
             found |= {leg: points[0] for _, leg in fits}
         last = found.get(self.legs[-1])
-        if last and last.redone_at == math.inf and self.is_live and not is_repeated:
+        went_back = self._counting.is_trainers or (self.is_live and self._curve.may_repeat)
+        if last and last.redone_at == math.inf and went_back and not is_repeated:
             del found[self.legs[-1]]  # the start that went back over it may be the save's
         return found
 

@@ -38,7 +38,9 @@ def counting_of(course: Course, saves: Sequence[Version], others: Sequence[Cours
     formats, kind = {row.checkpoint.format for row in saves}, course.style.kind
     numbers = {n for row in saves if (n := number_of(row, course.axis)) is not None}
     if course.axis == "epoch":
-        return _of_epochs(course, numbers, is_keras=keras.NAME in formats)
+        paths = (file.path for row in saves for file in row.checkpoint.files)
+        is_keras = keras.NAME in formats or any(p.endswith((".keras", ".h5")) for p in paths)
+        return _of_epochs(course, numbers, is_keras=is_keras)
     if kind == "wandb" and course.has_strays:
         raise UncertainError(_WANDB)
     if kind == "lightning" or not formats.isdisjoint((lightning.NAME, nemo.NAME)):

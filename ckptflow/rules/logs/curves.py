@@ -10,6 +10,7 @@ from ckptflow.model.logs import Entry, Log, Style
 Axis = Literal["step", "epoch"]
 _MOST_REPEATS = 100  # of one number; so many are no restarts
 _STRAYS_KEPT = 10
+_LONGEST_SHEET = 500  # rows
 
 
 class End(NamedTuple):
@@ -54,6 +55,7 @@ class Curve:
     last_time: float | None = None
     is_typed: bool = True  # no value has more than a few decimals
     stretch: Stretch | None = None  # None between two files
+    _first_numbers: set[int] = field(default_factory=set)
     _standing: list[Point] = field(default_factory=list)  # not gone back over; they rise
 
     def add(self, number: int, value: float, entry: Entry, opened: float | None) -> None:
@@ -63,6 +65,8 @@ class Curve:
         elif number - self.last > self.gap:
             self.gap = number - self.last
         self.rows, self.last, self.last_time = self.rows + 1, number, time
+        if self.rows <= _LONGEST_SHEET:
+            self._first_numbers.add(number)
         if self.is_typed and math.isfinite(value) and round(value, 6) != value:
             self.is_typed = False
 
@@ -87,6 +91,11 @@ class Curve:
     def is_dense(self) -> bool:
         """As only a trainer logs. People and evaluators have rows for saves."""
         return 2 * self.strays > self.rows
+
+    @property
+    def may_repeat(self) -> bool:
+        """A restart logs some number again. Rows that are only out of order do not."""
+        return len(self._first_numbers) < self.rows
 
 
 @dataclass(slots=True)

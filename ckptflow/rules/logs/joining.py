@@ -31,7 +31,9 @@ _WITHOUT_A_UNIT = ("events", "chart")  # their step is whatever the script passe
 _SAY_WHICH = "A `checkpoint` column, with `attempt` or `version` from the catalog, settles it"
 _NO_KEY = "the rows have no step, epoch or checkpoint. Add one, or name their save as RUN@STEP"
 _NO_SAVE = "no whole save of the run is known there"
-_NO_SUCH_SAVE = f"no whole save has that name, attempt or version. {_SAY_WHICH}"
+_NO_SUCH_SAVE = (
+    f"no whole save of this run has that name, path, attempt or version. {NAME_THE_SAVE}"
+)
 _OTHER_RUN = "the `run` column names another run"
 _OTHER_START = "it lies in the folder of another start than the saves"
 _SEVERAL_SAVES = f"several saves fit. {_SAY_WHICH}"
@@ -138,7 +140,7 @@ class _Reader:
     ) -> None:
         self._run, self._history, self._only = run, history, only
         self._found, self._omit = found, found.omissions.add
-        self._addresses = Addresses(saves)
+        self._addresses = Addresses(run, saves)
         # A final model may be the best one, and a copy of a fork's parent has that run's step.
         self._saves = [v for v in saves if v.step is not None and v.name != FINAL_MODEL]
         self._saves, self._all = [row for row in self._saves if not row.is_copy], saves
