@@ -146,12 +146,12 @@ class Timers(_Section):
         self._require_at_least(**dict.fromkeys(vars(self), 0.001))
 
 
-def _require_relative(logs: tuple[str, ...]) -> None:
+def _require_paths(logs: tuple[str, ...]) -> None:
     """One file for all runs would give them all the same values."""
     for each in logs:
-        if not each.strip() or each.startswith(("/", "~")) or "://" in each or "\0" in each:
+        if not each.strip() or each.startswith("~") or "://" in each or "\0" in each:
             raise ValueError(
-                f"metrics_from: {each!r} must be a path from the run's folder, such as metrics.csv"
+                f"metrics_from: {each!r} must be a path, such as metrics.csv in the run's folder"
             )
 
 
@@ -212,7 +212,7 @@ class Source(_Section):
     def __post_init__(self) -> None:
         self._require_at_least(every=1)
         refuse_misplaced_rules(self.prune, self.expire)
-        _require_relative(self.metrics_from or ())
+        _require_paths(self.metrics_from or ())
         if not self.path:
             raise ValueError("path is empty")
         if self.every is not None and self.cron is not None:
@@ -259,7 +259,7 @@ class Settings(_Section):
     def __post_init__(self) -> None:
         self._require_at_least(jobs=1, verify_every=1, monitor_every=1)
         refuse_misplaced_rules(self.prune, self.expire)
-        _require_relative(self.metrics_from)
+        _require_paths(self.metrics_from)
         if not self.archive:
             raise ValueError("archive is empty; give a folder or s3://bucket/prefix")
 

@@ -96,13 +96,13 @@ def _note_excess(run: Run, policy: Policy, excess: Counter[_Limit]) -> list[_Lim
 def _candidates(
     index: int, parsed: RunResult, policy: Policy, record: bool
 ) -> Iterator[_Candidate]:
-    rules = replace(policy, max_size=None, min_free=None, keep_last=policy.keep_last or 0)
+    rules = replace(Pruning.of(policy), keep_last=policy.keep_last or 0)
     saves: dict[Hashable, list[Version]] = {}
     errors: list[CkptflowError] = []
     with collecting(errors, parsed.run.name):
         state = ready_for_retention(parsed.state or load(parsed.run), rules, record=record)
         state.require_sound()
-        decisions = plan_prune(state, rules)
+        decisions = plan_prune(state, replace(rules, needed=frozenset(state.here)))
         if any(each.reason is Reason.FINISHED for each in decisions):  # it goes whatever the budget
             yield _Candidate(-math.inf, index, doomed(decisions))
             return

@@ -57,7 +57,8 @@ def _plan(
     if scope == "archive" and history.rivals:
         return [Decision(version, True, "two folders save into this run") for version in held]
     whole = [v for v in held if v.status == "complete" and (scope == "disk" or not v.damaged)]
-    if policy.metric and whole and not has_metric(history.versions, policy.metric):
+    may_wait = scope == "archive" or history.unlogged is None  # no log may fill the disk
+    if may_wait and policy.metric and whole and not has_metric(history.versions, policy.metric):
         return [Decision(v, True, f"no checkpoint has the metric {policy.metric}") for v in held]
     sound = [version for version in whole if not version.is_bad]
     kept = [
@@ -103,7 +104,8 @@ def _kept(
     )
     yield from _whole_steps(history, saves, policy.min_keep)
     yield from _last_of_fuller_layouts(history, saves)
-    for row, until in awaiting_a_score(history, saves, policy.metric, now):
+    may_wait = [] if policy.has_budget else saves  # a full disk would end the job
+    for row, until in awaiting_a_score(history, may_wait, policy.metric, now):
         when = human_time(until) if until < math.inf else "a pass has read its log"
         yield row, f"awaits its {policy.metric} until {when}"
     ends = ends_to_keep(history.versions, policy.metric, policy.mode) if policy.metric else []

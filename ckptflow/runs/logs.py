@@ -21,7 +21,7 @@ from ckptflow.rules.logs.addresses import is_of_another_start
 from ckptflow.runs.search import RunFolder
 from ckptflow.settings import Settings
 from ckptflow.sources.base import FileSource, Listing, Status, status_at
-from ckptflow.sources.locations import open_source
+from ckptflow.sources.locations import LOCAL, open_source, real_location
 from ckptflow.sources.uris import absolute, is_uri, lies_in
 
 MOST_FILES = 1000
@@ -50,12 +50,26 @@ class Logs(NamedTuple):
 def logs_of(folder: RunFolder) -> Logs:
     scan, patterns = folder.scan, folder.settings.metrics_from
     try:
-        files = [file for each in patterns for file in _around(scan.source, scan.root, each)]
+        files = [file for each in patterns for file in _named_by(folder, each)]
     except (StoreError, UsageError) as error:
         return Logs((), error)
     if files := [each for each in files if not is_of_another_start(each.location, scan.root)]:
         return Logs(_oldest_first(files))
     return Logs((), UsageError(f"no log is at {' or '.join(patterns)}, from {scan.root}."))
+
+
+def _named_by(folder: RunFolder, pattern: str) -> list[LogFile]:
+    """A full path may be meant for another of the runs that share these settings."""
+    scan, sources = folder.scan, folder.settings.sources.values()
+    if not pattern.startswith("/"):
+        return _around(scan.source, scan.root, pattern)
+    top = scan.root
+    while is_save_holder(name := posixpath.basename(top)) and name:
+        top = _parent(top)
+    sharing = [s for s in sources if s.metrics_from is None or pattern in s.metrics_from]
+    is_alone = len(sharing) <= 1 and lies_in(real_location(folder.location), top)
+    files = _find(LOCAL, "", pattern)
+    return [file for file in files if is_alone or lies_in(LOCAL.resolve(file.location), top)]
 
 
 def _around(source: FileSource, root: str, pattern: str) -> list[LogFile]:

@@ -219,3 +219,15 @@ def test_names_and_scores_follow_a_rename(exp):
     assert "names no save now" in exp("unpin", "new@10").out
     exp("forget", "new", "--apply")
     assert not [key for key in exp.store.list("catalog/") if key.endswith(".parquet")]
+
+
+@slow
+def test_a_disk_budget_does_not_wait_for_scores(folder_archive, tmp_path):
+    trainer = Trainer(tmp_path / "exp").save(10, 20, 30, 40)
+    folder_archive("archive", trainer.folder)
+    folder_archive("score", "exp@10", "mmlu=0.7")
+
+    folder_archive.prune(trainer.folder, *BEST)
+    assert trainer.steps == [10, 20, 30, 40]
+    folder_archive.prune(trainer.folder, *BEST, "--max-size", 1)
+    assert trainer.steps == [10, 40]

@@ -206,7 +206,7 @@ def test_it_is_one_path_or_a_list_and_a_source_may_have_its_own(monkeypatch):
     monkeypatch.setenv("CKPTFLOW_METRICS_FROM", '["b", "c"]')
     assert of_the_source() == ("b", "c")
     configure("/all/runs.csv")
-    with pytest.raises(UsageError, match="from the run's folder"):
+    with pytest.raises(UsageError, match="must be a path"):
         load_settings()
 
 
@@ -225,3 +225,20 @@ def test_of_several_hosts_the_first_reads_its_log(folder_archive):
 
     assert [each.wait() for each in [launch(0), launch(1)]] == [0, 0]
     assert values(folder_archive) == {1: 0.5}
+
+
+@pytest.mark.slow
+def test_a_full_path_counts_only_for_the_run_that_it_can_be_meant_for(folder_archive, tmp_path):
+    for run in ("tree/a", "tree/b", "alone"):
+        Trainer(tmp_path / run).save(10)
+    for name, value in {"tree/a/own.csv": 1, "outside.csv": 2}.items():
+        (tmp_path / name).write_text(f"step,wins{value}\n10,{value}\n")
+    paths = [f"{tmp_path}/tree/*/own.csv", f"{tmp_path}/outside.csv"]
+    (tmp_path / "ckptflow.toml").write_text(f"metrics_from = {paths}")
+
+    folder_archive.run("tree")
+    (tmp_path / "ckptflow.toml").write_text(f"metrics_from = {paths[1:]}")
+    folder_archive.run("alone")
+
+    scores = [(row["run"], row["value"]) for row in folder_archive.table("metrics", is_score=True)]
+    assert sorted(scores) == [("alone", 2), ("tree/a", 1)]

@@ -26,6 +26,7 @@ _ROLES = {
 _MAY_NAME_A_SAVE = r"model(?: (?:name|path))?|name|path|file(?: ?name)?"
 _QUALIFIER = r"split|phase|mode|data ?set|task|benchmark|metric(?: name)?|tag|key"
 _NO_METRIC = r"|(?i:date)|_.*|Unnamed: \d+|.*__(?:MIN|MAX)|.* - _step"
+_SETTING = r"(?i)(?:\w*args|config|cfg|h?params|settings)/"  # `args/steps` is no row's step
 _UNIX_TIMES = 1e9, 4e9
 
 _NO_NUMBER = "that is text, or no number"
@@ -42,6 +43,8 @@ def _words(name: str) -> str:
 @lru_cache(maxsize=4096)
 def _role_of(name: str) -> tuple[str, int] | None:
     """With its rank among the spellings. That of a nested key comes after all others."""
+    if re.match(_SETTING, name):
+        return None
     for depth, part in enumerate((name, name.rpartition("/")[2])):
         for role, spellings in _ROLES.items():
             for rank, spelling in enumerate(spellings):
