@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ckptflow.archive.holds import JustExpiredError, hold_for_a_fork, read_forks, release_for_a_fork
-from ckptflow.archive.layout import short_hash
+from ckptflow.archive.layout import Home, short_hash
 from ckptflow.archive.ledger import Ledger
 from ckptflow.archive.records import EXPIRED, MANIFESTS, ORIGINS
 from ckptflow.errors import AccessDeniedError
@@ -103,7 +103,7 @@ def forks_of(workspace: Workspace, ledger: Ledger) -> list[str]:
 
     def exists(home: str) -> bool:
         with suppress(AccessDeniedError):
-            return bool(Ledger(ledger.store, home).names(ORIGINS))
+            return bool(Ledger(ledger.store, home, Home(home)).names(ORIGINS))
         return True
 
     homes = {home for own in read_forks(ledger).values() for home in own}

@@ -73,6 +73,7 @@ def eventful(job):
     return job.start(350, waits=20).end("finished", 0, after=3)
 
 
+@pytest.mark.slow
 def test_the_time_of_a_run_adds_up_and_each_start_says_how_it_ended(job):
     assert eventful(job).minutes() == {"training": 23, "redone": 27, "waiting": 50, "resuming": 3}
     text = job.archive("status", "exp").out

@@ -174,6 +174,7 @@ def test_the_terminal_the_page_the_artifact_and_the_alert_give_the_same_commands
     assert ckptflow(*words_of(best)[0]).path.name == "checkpoint-10"
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("nan", "first"), [((400, 500, 600), 400), ((100, 200, 500, 600), 500)], ids=["one", "two"]
 )

@@ -85,6 +85,7 @@ def test_runs_that_need_attention_come_first(ckptflow, folder):
     assert lines[-1].endswith("unknown  unknown")
 
 
+@pytest.mark.quick_cases(1)
 def test_status_and_report_of_one_run_work_in_any_store(ckptflow, location, tmp_path):
     write_run(location, "exp/one", saves([1, 2]))
     write_run(location, "other", saves([1]))

@@ -47,6 +47,7 @@ def archived_and_gone(archive, tuner, *steps):
     return written
 
 
+@pytest.mark.quick_cases(1)
 def test_an_unchanged_tensor_is_stored_once_and_forms_mix(archive, tuner):
     archive("archive", tuner.save(10).folder, "--no-compress")
     archive("archive", tuner.save(20, 30).folder)
@@ -218,6 +219,7 @@ def test_a_manifest_that_cannot_be_read_keeps_the_pieces_until_it_is_mended(fold
     assert_tidy(folder_archive)
 
 
+@pytest.mark.slow
 def test_a_version_stays_while_a_paused_upload_may_use_its_pieces(s3, proxy, tuner):
     archived_and_gone(s3, tuner, 20)
     tuner.remove(20), tuner.save(30)

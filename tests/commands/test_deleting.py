@@ -59,8 +59,8 @@ def test_prune_refuses_an_archive_on_the_same_disk(folder_archive, trainer):
     assert trainer.steps == list(STEPS)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("harm", ["flipped", "deleted", "manifest"])
-@pytest.mark.quick_cases(3)
 def test_what_the_archive_cannot_give_back_is_not_pruned(archive, trainer, harm):
     archive.run(trainer.save(10, 20, 30, 40).folder)
     [row] = archive.table("checkpoints", step=10)

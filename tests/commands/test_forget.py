@@ -131,6 +131,7 @@ def test_an_upload_refuses_it_and_its_remains_go(proxy, s3, trainer, s3_server):
     gate.opened.set()
 
 
+@pytest.mark.slow
 def test_a_prune_that_it_overtakes_keeps_the_save(proxy, s3, trainer):
     s3.run(trainer.save(10, 20, 30).folder)
     original = contents(trainer.folder)

@@ -83,6 +83,7 @@ def test_one_that_is_cut_within_its_number_is_said(trainer):
     assert "latest points to checkpoint-2, which is no known save" in result.err
 
 
+@pytest.mark.quick_cases(6)
 @pytest.mark.parametrize(
     ("name", "data"),
     [

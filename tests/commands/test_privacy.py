@@ -112,6 +112,7 @@ def test_each_file_keeps_its_own_readers(archive, trainer):
         assert mode(f"back/checkpoint-10/{path.name}") == mode(path)
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("is_private", [True, False])
 def test_the_catalog_the_report_and_the_data_docs(is_private, archive, trainer):
     chmod(trainer.save(10, 20).folder, 0o600 if is_private else 0o644, 0o755)
@@ -249,6 +250,7 @@ if IS_ROOT and all(each.stat().st_mode & 0o001 for each in (PROJECT, *PROJECT.pa
         team("archive", trainer.save(40).folder)
         return team("rebuild").out
 
+    @pytest.mark.quick_cases(1)
     @pytest.mark.parametrize(
         ("home", "umask"),
         [(0o700, 0o022), (0o755, 0o077), pytest.param(0o755, 0o027, marks=pytest.mark.slow)],
@@ -311,6 +313,7 @@ if IS_ROOT and all(each.stat().st_mode & 0o001 for each in (PROJECT, *PROJECT.pa
         assert {path.stat().st_uid for path in Path("archive").rglob("*")} == {ALICE}
         assert "3 archived" in as_user(ALICE, [], lambda: goes_on(team, alice))
 
+    @pytest.mark.quick_cases(1)
     @pytest.mark.parametrize("closed", ["catalog", "catalog/*/*"])
     def test_a_catalog_that_cannot_be_read_holds_back_no_job(team, closed):
         def job():

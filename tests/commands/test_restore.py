@@ -27,13 +27,13 @@ def mtimes(folder, paths):
 SHAPES = ("hf-trainer", "tf-manager", "orbax")  # folders, bundles of files, and nested folders
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     ("location", "name"),
     [("folder", name) for name in REAL_RUNS]
     + [pytest.param("s3", n, marks=() if n in SHAPES else pytest.mark.slow) for n in REAL_RUNS],
     indirect=["location"],
 )
-@pytest.mark.quick_cases(5)
 def test_every_real_run_comes_back_identical(archive, real_run, tmp_path, name):
     source = real_run(name)
     original, latest = contents(source), ckptflow("latest", source).path.relative_to(source)

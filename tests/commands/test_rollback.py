@@ -102,6 +102,7 @@ def test_wrong_usage(folder_archive, trainer, arguments):
     folder_archive("rollback", "exp", *arguments, status=2)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("what", ["an export", "weights only", "one part"])
 def test_only_a_whole_save_ends_a_rollback(folder_archive, tmp_path, what):
     def save(name, step, at):

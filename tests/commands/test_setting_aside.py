@@ -194,6 +194,7 @@ def test_a_pointer_that_a_person_wrote_does(folder_archive, tmp_path):
     assert not list(run.glob("ckpt-30*"))
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("last", ["cut short", "stale", "a link", "rolled back", "not archived"])
 def test_last_ckpt_holds_the_chosen_save(folder_archive, last):
     lightning("exp", 10, "epoch=0-step=10.ckpt", "last.ckpt")

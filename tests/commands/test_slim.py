@@ -117,6 +117,7 @@ def test_killed_at_any_write(folder_archive, tuner, thorough):
     assert number > 8
 
 
+@pytest.mark.slow
 def test_a_pin_wins_against_a_slimming_that_lost_its_lease(s3, proxy, trainer):
     s3("archive", trainer.save(10, 20, 30).folder)
     written = contents(trainer.folder, "checkpoint-10")

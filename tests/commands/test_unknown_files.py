@@ -186,6 +186,7 @@ def test_numbered_files_that_are_saved_over_together_are_peers(archive):
     assert contents("new") == contents("exp") == peers
 
 
+@pytest.mark.slow
 def test_an_output_that_never_rests_does_not_hold_back_the_state(archive):
     Path("ckptflow.toml").write_text('[timers]\nquiet = "0.3s"')
     script = f"""

@@ -123,6 +123,7 @@ PAIRS = [
 ]
 
 
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize("earlier", [1, 2])
 @pytest.mark.parametrize("names", PAIRS, ids=lambda names: names[1])
 def test_a_save_that_was_partly_rewritten_is_broken(archive, root, tmp_path, names, earlier):

@@ -62,6 +62,7 @@ def test_a_mistake_is_reported_with_its_key(table, message):
     assert message in ckptflow("deploy", status=2).err
 
 
+@pytest.mark.slow
 def test_bad_input_gives_one_message_and_opens_no_database(tmp_path, s3_location):
     home = {"PREFECT_HOME": str(tmp_path / "home")}
 

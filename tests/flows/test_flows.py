@@ -315,6 +315,7 @@ def test_a_run_started_by_hand_is_next_and_scheduled_ones_do_not_pile_up(api, tr
     assert (pick_up(by_hand), execute(by_hand), len(passes)) == ("Pending", "Completed", 2)
 
 
+@pytest.mark.slow
 def test_each_new_finding_is_announced_once(api, archive, hooked, tmp_path, monkeypatch):
     name = '<!channel> "{{ 7*7 }}" & co'
     trainer = Trainer(tmp_path / "runs" / name).save(10, 20, 5)
@@ -344,6 +345,7 @@ def test_each_new_finding_is_announced_once(api, archive, hooked, tmp_path, monk
     assert "very-secret-token" not in json.dumps(stored)
 
 
+@pytest.mark.slow
 def test_each_archived_save_is_an_event_whoever_uploaded_it(api, flows, archive, trainer):
     from ckptflow.flows.monitor import monitor
     from ckptflow.tasks.events import archive_tag
@@ -501,6 +503,7 @@ def test_prefect_deploys_the_yaml_file(api, hooked, tmp_path):
         assert "RUN@STEP" in form["run"]["description"]
 
 
+@pytest.mark.slow
 def test_the_iam_policy_is_enough(minio_server, minio_location, trainer, monkeypatch):
     import boto3
 

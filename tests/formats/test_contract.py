@@ -155,6 +155,7 @@ def test_files_that_vanish_cost_only_their_save(root):
     assert not inspect(run, kept).problems
 
 
+@pytest.mark.quick_cases(19)
 @settings(
     max_examples=25,
     derandomize=True,

@@ -19,6 +19,7 @@ def cluster(folder_archive):
     return Cluster(folder_archive)
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     "layout",
     [support.own_optimizers, support.own_checkpoints, support.own_files, support.one_loose_model],
@@ -65,6 +66,7 @@ def test_a_budget_holds_for_a_hosts_disk(cluster):
 
 
 @pytest.mark.usefixtures("minio_server")  # a store without checksums has to be read
+@pytest.mark.slow
 def test_nobody_downloads_a_save_to_prune_or_to_judge_it(proxy):
     cluster = Cluster(Archive(proxy.location), with_floats, 3).save(10, 20).save(30, mark="nan")
     cluster.on_all("archive")

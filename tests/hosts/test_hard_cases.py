@@ -33,6 +33,7 @@ def restored(cluster, *flags):
     return saved(folder)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("layout", "foreign"),
     [
@@ -44,7 +45,6 @@ def restored(cluster, *flags):
         (support.one_model_in_a_folder, ["model_rank0.pt"]),
     ],
 )
-@pytest.mark.quick_cases(2)
 def test_more_layouts(folder_archive, layout, foreign):
     cluster = Cluster(folder_archive, layout, nodes=3).save(10, 20)
     [row, *_] = ckptflow("check", cluster.disks[1], "--json", status=None).json["checkpoints"]
@@ -95,9 +95,9 @@ def test_from_the_second_such_save_on_fewer_ranks_are_meant(folder_archive, layo
     assert cluster.steps() == [10, 20, 30, 40]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("layout", [*PER_RANK, deepspeed])
 @pytest.mark.parametrize(("before", "after"), [(3, 2), (2, 3)])
-@pytest.mark.quick_cases(2)
 def test_another_number_of_hosts(folder_archive, layout, before, after):
     old = Cluster(folder_archive, layout, before).save(10)
     old.on_all("archive")
@@ -135,6 +135,7 @@ def test_an_archived_share_does_not_join_the_next_save_of_its_name(folder_archiv
     assert restored(cluster) == written(cluster, 10)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("order", [(0, 1), (1, 0)])
 def test_a_host_writes_the_same_bytes_in_the_next_attempt(folder_archive, order):
     cluster = Cluster(folder_archive, support.trainer_on_first_node)
@@ -286,6 +287,7 @@ def test_a_kill_while_the_records_of_a_whole_save_are_cleared(folder_archive, la
     assert folder_archive.store.list("parts/open/") == {}
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("layout", PER_RANK)
 def test_rulings_pins_and_a_lost_catalog(folder_archive, layout):
     cluster = Cluster(folder_archive, layout).save(10, 20, 30, 40)

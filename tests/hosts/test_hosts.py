@@ -64,8 +64,8 @@ def test_without_node_a_real_part_is_not_complete(dcp, node):
     assert all("one host's share" in finding["message"] for finding in result["findings"])
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.quick_cases(3)
 def test_a_jobs_life(folder_archive, layout):
     a_jobs_life(folder_archive, layout)
 
@@ -230,6 +230,7 @@ def test_a_share_stays_unless_the_whole_save_can_be_restored(folder_archive, lay
     assert contents(cluster.disks[0]).keys() == left
 
 
+@pytest.mark.slow
 def test_two_watchers(cluster, start, folder_archive):  # noqa: F811
     Path("ckptflow.toml").write_text(
         "prune = {keep_last = 1, min_keep = 1, allow_same_disk = true}"

@@ -125,6 +125,7 @@ def test_a_whole_life_through_a_faulty_network(proxy, trainer, monkeypatch, faul
     assert any(each.hits for each in faults)
 
 
+@pytest.mark.slow
 def test_a_whole_life_over_https(tls_location, tmp_path):
     whole_life(Archive(tls_location), Trainer(tmp_path / "exp", size=3 << 20))
 

@@ -24,6 +24,7 @@ def requests_of(proxy, command):
     "runs",
     [pytest.param(1, marks=pytest.mark.slow), len(KINDS), pytest.param(20, marks=pytest.mark.slow)],
 )
+@pytest.mark.slow
 def test_an_idle_pass_writes_nothing_and_asks_twice_a_run(proxy, tmp_path, runs):
     tree = make_runs(tmp_path, proxy.location, runs)
 

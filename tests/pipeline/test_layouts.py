@@ -31,8 +31,8 @@ def holds(root, path, original):
     )
 
 
+@pytest.mark.quick_cases(26)
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.quick_cases(40)
 def test_a_layout_is_judged_archived_resumed_and_pruned(name, tmp_path):
     case, root, empty = CASES[name], tmp_path / name / "run", tmp_path / "new" / "run"
     with tarfile.open(case["folder"] / f"{name}.tar.gz") as tar:

@@ -205,7 +205,7 @@ def test_it_is_one_path_or_a_list_and_a_source_may_have_its_own(monkeypatch):
     assert (load_settings().metrics_from, of_the_source()) == (("a.csv",), ("tb",))
     monkeypatch.setenv("CKPTFLOW_METRICS_FROM", '["b", "c"]')
     assert of_the_source() == ("b", "c")
-    configure("/all/runs.csv")
+    configure("s3://all/runs.csv")
     with pytest.raises(UsageError, match="must be a path"):
         load_settings()
 

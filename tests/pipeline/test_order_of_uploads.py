@@ -40,7 +40,7 @@ def resumed_elsewhere(archive):
 
 
 @pytest.mark.parametrize("stale_ends_first", [False, True])
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 def test_a_scan_that_waited_for_the_store_reorders_nothing(proxy, s3, trainer, stale_ends_first):
     trainer.save(10)
     stale, scanned = stopped_at(proxy, s3, "GET", "ckptflow.json", "archive", "exp")
@@ -85,7 +85,7 @@ def test_a_save_left_over_from_before_a_clock_went_back_stays_old(
 
 @pytest.mark.parametrize("is_rotated", [False, True])
 @pytest.mark.parametrize("older_ends_first", [False, True])
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 def test_a_clock_that_goes_back_during_an_upload_reorders_nothing(
     proxy, s3, trainer, is_rotated, older_ends_first
 ):
@@ -118,6 +118,7 @@ def test_a_clock_that_goes_back_during_an_upload_reorders_nothing(
     assert resumed_elsewhere(s3) == "checkpoint-20"
 
 
+@pytest.mark.slow
 def test_a_save_that_is_counted_anew_during_its_upload_stays_the_newest(proxy, s3, trainer):
     s3("archive", trainer.save(1).folder)
     trainer.save(60)

@@ -12,6 +12,7 @@ from tests.shortcuts import s3_is_slow
 from tests.support import DATA, PROGRAM, Trainer, ckptflow, contents, names, safetensors
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("name", ["tf-manager", "hf-trainer", "hf-deepspeed"])
 def test_real_runs_lie_in_the_archive_byte_for_byte(archive, real_run, name):
     source = real_run(name)

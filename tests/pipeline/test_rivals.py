@@ -48,6 +48,7 @@ def another_hosts_hook(archive, monkeypatch):
         archive("archive", Trainer("other", seed=1).save(5).folder, "--name", "exp")
 
 
+@pytest.mark.slow
 def test_a_manifest_that_lands_after_the_lease_finds_its_data(proxy, s3, trainer, monkeypatch):
     def with_a_short_lease():
         lease.LEASE_SECONDS = 2.0
@@ -66,9 +67,9 @@ def test_a_manifest_that_lands_after_the_lease_finds_its_data(proxy, s3, trainer
     assert s3.keys("/claims/") == []
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("is_still_on_disk", [True, False])
 @pytest.mark.parametrize("moment", ["before the lock", "at the manifest"])
-@pytest.mark.quick_cases(2)
 def test_data_that_an_older_release_swept_gets_no_manifest(
     proxy, s3, trainer, moment, is_still_on_disk
 ):
@@ -102,11 +103,11 @@ def test_data_stays_while_its_manifest_may_yet_land(proxy, s3, trainer, monkeypa
     assert len(s3.keys("checkpoint-10")) == 4
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("fate", ["wakes", "is killed"])
 @pytest.mark.parametrize(
     "request_", [("PUT", "/claims/"), ("PUT", "/expired/"), ("DELETE", "/manifests/")], ids="-".join
 )
-@pytest.mark.quick_cases(2)
 def test_a_pin_beats_an_expiry_that_lost_its_lease(proxy, s3, trainer, request_, fate):
     original = with_one_to_expire(s3, trainer)
     sweeper, gate = stopped_at(proxy, s3, *request_, *EXPIRE, host="a")
@@ -126,6 +127,7 @@ def test_a_pin_beats_an_expiry_that_lost_its_lease(proxy, s3, trainer, request_,
     assert restored(s3, "checkpoint-10") == original
 
 
+@pytest.mark.slow
 def test_a_pin_that_lands_after_the_expiry_fails(proxy, s3, trainer):
     with_one_to_expire(s3, trainer)
     pin, gate = stopped_at(proxy, s3, "PUT", "/pins/", "pin", "exp", "--step", 10)
@@ -156,6 +158,7 @@ def test_a_late_delete_hits_no_newer_upload(proxy, s3, trainer):
     s3("verify", "--deep")
 
 
+@pytest.mark.slow
 def test_other_bytes_are_not_sent_under_an_id_that_is_being_uploaded(proxy, s3, trainer):
     original = contents(trainer.save(10).folder)
     hook, gate = stopped_at(proxy, s3, "PUT", "model.safetensors", "archive", "exp")
@@ -170,6 +173,7 @@ def test_other_bytes_are_not_sent_under_an_id_that_is_being_uploaded(proxy, s3, 
     assert s3.store.get(key) == original["checkpoint-10/model.safetensors"]
 
 
+@pytest.mark.slow
 def test_the_exit_hook_passes_a_backlog_and_a_second_pass_waits(proxy, s3, trainer):
     import ckptflow.expectations.runner  # noqa: F401 - once, for both passes
 

@@ -30,6 +30,7 @@ def stored(archive):
     return {(row["run"], row["name"], row["version"]) for row in rows if row["archive_uri"]}
 
 
+@pytest.mark.slow
 def test_what_was_archived_stays_and_keeps_its_names(old, tmp_path):
     before = stored(old)
     policy = '\n[expire]\nkeep_last = 2\nmin_keep = 1\ngrace = "0s"'

@@ -42,6 +42,7 @@ def shown(browser, path, width, theme="light"):
     return text
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("width", [1200, 360])
 def test_the_sample_tells_its_story(browser, report, sample, width):
     text = shown(browser, report(sample), width)

@@ -56,7 +56,7 @@ def simulate(rng):
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 def test_precision_and_recall(seed):
     rng = random.Random(seed)
     simulated = [simulate(rng) for _ in range(400)]

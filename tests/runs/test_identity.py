@@ -91,9 +91,9 @@ def test_a_copy_of_a_folder_that_is_still_there_is_a_run_of_its_own(folder_archi
     assert folder_archive.run(shutil.copytree(trainer.folder, "fork"))["runs"][0]["run"] == "fork"
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("skew", [30, -86400])
 @pytest.mark.parametrize("start", ["apart", "from one save"])
-@pytest.mark.quick_cases(2)
 def test_two_live_jobs_with_one_name(hosts, folder_archive, tmp_path, start, skew):
     a = Trainer(tmp_path / "a").save(10)
     b = Trainer(tmp_path / "b", seed=1, clock=a.clock + skew)

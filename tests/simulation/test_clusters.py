@@ -3,8 +3,8 @@ import pytest
 from tests.simulation.clusters import play
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("seed", range(40))
-@pytest.mark.quick_cases(2)
 def test_a_job_on_several_hosts(seed):
     job, error = play(seed)
 

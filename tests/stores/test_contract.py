@@ -60,7 +60,7 @@ def test_no_key_leaves_the_store(store, key):
         store.list(f"{key}/")
 
 
-@pytest.mark.quick_cases(2)
+@pytest.mark.quick_cases(1)
 def test_more_than_a_page_of_keys(store):
     keys = [f"many/{n:04}" for n in range(1050)]
     with ThreadPoolExecutor(8) as pool:

@@ -79,6 +79,7 @@ def test_small_writes_outlast_a_fault(proxy, impatient, kind):
     assert (impatient.get("manifest"), impatient.list("")) == (b"content", {"manifest": 7})
 
 
+@pytest.mark.quick_cases(8)
 @pytest.mark.parametrize("kind", READING)
 @pytest.mark.parametrize("skip", [0, 1])
 def test_small_reads_outlast_a_fault(proxy, impatient, kind, skip):
@@ -106,6 +107,7 @@ def test_a_lasting_fault_fails_only_its_batch(proxy, impatient, kind):
     assert list(impatient.list("")) == ["data/fine"]
 
 
+@pytest.mark.slow
 def test_a_store_that_dies_fails_the_rest_without_trying_each(proxy, proxied):
     proxy.inject("reset", None)
     batches = [[source(str(n), b"x")] for n in range(50)]

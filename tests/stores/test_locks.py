@@ -143,6 +143,7 @@ def test_a_lease_outlasts_a_fault_in_any_of_its_writes(proxy, proxied, kind, ski
     assert (fault.hits, proxied.conditions()) == (1, Conditions.HONOURED)
 
 
+@pytest.mark.slow
 def test_a_lease_that_cannot_be_seen_does_not_count(proxy, proxied):
     with proxied.lock("run", 0) as lock:
         proxy.inject("503", None)

@@ -45,13 +45,14 @@ def play(minio_server, proxy, monkeypatch):
     return play
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("name", PROVIDERS)
 def test_the_whole_cycle(play, monkeypatch, name):
     cycle.whole_cycle(monkeypatch, is_versioned=play(name).is_versioned)
 
 
 @pytest.mark.parametrize("name", sample(PROVIDERS, "gcs", "ceph"))
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 def test_eight_writers_at_once(play, name):
     play(name)
     cycle.eight_writers()
@@ -152,6 +153,7 @@ def test_data_goes_with_its_md5_and_a_swap_is_still_found(play, proxy, monkeypat
     assert faults(store, objects, "quick") == {"data/small": "corrupt"}
 
 
+@pytest.mark.slow
 def test_what_a_release_stored_without_md5_is_read_only_once(play, proxy, monkeypatch):
     play("ceph")
     Trainer("exp").save(10)

@@ -137,6 +137,7 @@ def test_a_finished_object_of_other_bytes_is_not_taken_for_the_file(store, size)
     assert store.get("data/model") == content(size, 1)
 
 
+@pytest.mark.quick_cases(16)
 @each_size
 @pytest.mark.parametrize("fate", ["sound", "damaged", "short", "gone"])
 def test_a_twin_gives_the_right_bytes_whatever_became_of_it(location, size, fate):

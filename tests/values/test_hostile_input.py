@@ -64,8 +64,8 @@ EDITS = st.tuples(
 )
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.quick_cases(4)
 def test_mutated_files(tmp_path, case):
     original, files = CASES[case]
     folder = tmp_path / ("checkpoint-1" if case == "json" else "")

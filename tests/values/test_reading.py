@@ -177,7 +177,8 @@ def test_the_record_stays_small_and_can_be_stored(tmp_path):
     save = Checkpoint("step-1", "torch", "", files=entries)
     values = read_values(LocalSource(), str(b.write(tmp_path, files)), save)
     stored = msgspec.json.encode(values)
-    assert values.flawed == 1200 and len(stored) < 5000
+    assert values.flawed == 1200 and len(stored) - len(values.figures) < 5000
+    assert len(values.figures) < 12 * values.tensors
     assert msgspec.json.decode(stored, type=Values) == values
 
 

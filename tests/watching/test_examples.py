@@ -266,6 +266,7 @@ def system(request):
 
 
 @pytest.mark.parametrize("manner", sample(["saves", "dies"], "saves"))
+@pytest.mark.slow
 def test_slurm_requeues_the_job_before_its_time_limit(slurm, manner, unbroken):
     slurm.stop(job := slurm.start_and_hold(manner))
 

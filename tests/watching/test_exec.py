@@ -53,6 +53,7 @@ save(step)
     assert archive.table("events", action="finished")
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("script", "status", "steps"),
     [
@@ -63,7 +64,6 @@ save(step)
         ("os.mkdir('out'); open('out/my.model', 'wb').write(os.urandom(3_000_000))", 0, [None]),
     ],
 )
-@pytest.mark.quick_cases(2)
 def test_the_exit_status(archive, script, status, steps):
     assert (execute(job(script)).returncode, stored(archive)) == (status, steps)
 
@@ -81,6 +81,7 @@ def test_a_dead_jobs_torn_save_was_cut_short(archive):
     assert "checkpoint-20, which is not whole (" in archive("latest", "out").err
 
 
+@pytest.mark.slow
 def test_a_save_that_cannot_be_checked_is_stored_though_the_job_has_failed(archive):
     Path("ckptflow.toml").write_text('patterns = ["snap_{step}.dat"]')
     script = "os.makedirs('out', exist_ok=True); open('out/snap_5.dat', 'w').write('x' * 99)"
@@ -142,6 +143,7 @@ sys.exit(5)
 """
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
 def test_a_signal_arrives_once_and_the_save_that_follows_is_stored_at_once(archive, start, send):
     running = start(*PROGRAM, "exec", "out", "--restarts", "3", "--", *job(COUNTS_SIGNALS))
@@ -222,6 +224,7 @@ def test_a_suspended_job_goes_on(archive, start):
     assert (running.process.wait(), stored(archive)) == (0, [10])
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_a_hook_at_the_end_is_cut_off_with_all_that_it_started(archive, start, number):
     hook = ["sh", "-c", "sleep 600 & echo hooked; wait"]
@@ -251,6 +254,7 @@ open("out/config.json", "w").write("{}")
     assert sorted(archive.stored_names()) == [".", "checkpoint-10"]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     "then",
     [
@@ -263,6 +267,7 @@ def test_a_job_that_stops_at_its_time_limit_has_not_finished(archive, then):
     assert archive.table("events", action="finished") == []
 
 
+@pytest.mark.slow
 def test_the_saves_before_a_bad_one_are_stored_too(archive):
     train = [sys.executable, EXAMPLES / "train.py", "--seconds_per_step", "0", "--nan_at", "25"]
 

@@ -59,9 +59,9 @@ def parents(archive, run="out"):
     return [(row["parent_run"], row["parent_step"]) for row in archive.table("starts", run=run)]
 
 
-@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("steps", [(210, 220, 230), (1, 2, 3)], ids=["goes on", "counts anew"])
 @EITHER_WAY
+@pytest.mark.slow
 def test_a_fork_starts_from_its_parent_and_then_from_its_own_saves(archive, told, steps):
     first = execute(f"{steps[0]},{steps[1]}", "--from", "base@200", told=told)
     again = execute(f"{steps[2]}", "--from", "base@200", told=told)

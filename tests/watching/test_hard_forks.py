@@ -18,7 +18,7 @@ from ckptflow.model.starts import Launch
 from ckptflow.runs.workspace import Workspace
 from tests.formats.builders import lightning_file
 from tests.hosts.support import Cluster
-from tests.support import LONG_AGO, PROGRAM, Trainer, backdate, torch_file
+from tests.support import LONG_AGO, PROGRAM, Archive, Trainer, backdate, torch_file
 from tests.watching.saving import save
 from tests.watching.support import job
 
@@ -257,3 +257,22 @@ def test_a_job_that_ignores_a_fetched_copy_is_stopped(archive):
     script = "for s in (10, 20, 30): save(s, weight=s / 10); time.sleep(1.5)"
     done = execute(archive, "out", [], script, "--resume", "{checkpoint}")
     assert done.returncode == 3
+
+
+def test_a_private_parent_in_any_archive(location):
+    archive = Archive(location)
+    for step in (100, 200, 300):
+        backdate(folder := save(step, "base", weight=step), LONG_AGO + step)
+        (folder / "model.safetensors").chmod(0o600)
+    archive.run("base")
+    shutil.rmtree("base")
+    archive("finish", "base", "--gone")
+
+    given = start(archive, parent="base@100").path
+    archive("expire", "base", "--keep-last", 1, "--min-keep", 1, "--apply")
+
+    assert (given / "model.safetensors").stat().st_mode & 0o777 == 0o600
+    assert archive.stored_names() == ["checkpoint-100", "checkpoint-300"]
+    assert (
+        archive("diff", "base@100", "base@200", "--json").json["tensors"][0]["norm_change"] == 100
+    )

@@ -110,6 +110,7 @@ def stop(running):
         pytest.param(3.5, 2, ["--compress"], marks=slow),
     ],
 )
+@pytest.mark.slow
 def test_held_files_are_let_go_before_the_disk_is_full(disk, start, saves, keep, flags):
     disk(saves * 4 * MB)
     script = trainer(f"rotate('disk/out', {4 * MB}, keep={keep}, every=0.8, steps=5)")
@@ -310,6 +311,7 @@ def issuer(s3_location):
         pytest.param("web identity", 400, marks=slow),
     ],
 )
+@pytest.mark.slow
 def test_the_last_save_waits_for_the_credential_service(issuer, s3_location, start, kind, status):
     script = job("print('ready', flush=True); await_file('go'); save(10)")
     line = ["exec", "out", "--archive", s3_location, "--", *script]
@@ -368,6 +370,7 @@ def test_keys_that_ran_out_during_an_outage_are_transient(issuer, proxy, monkeyp
         pytest.param(["out/last/model.pt", "out/last/optimizer.pt"], "1.2, pause=0.5", marks=slow),
     ],
 )
+@pytest.mark.slow
 def test_saves_that_are_overwritten_get_through_whole(archive, start, paths, how, thorough):
     script = trainer(f"overwrite({paths}, {2 * MB // len(paths)}, {how})")
     running = start(*PROGRAM, "exec", "out", "--max-bandwidth", "1MB/s", "--", *script)

@@ -55,6 +55,7 @@ def test_it_goes_on_from_the_last_good_save(archive, faults):
 
 
 @pytest.mark.parametrize("faults", ["nan", pytest.param("nan slowly", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_without_restarts_it_is_no_success(archive, faults):
     done = execute(job(FINDS_ITS_SAVE, *faults.split()))
 
@@ -127,6 +128,7 @@ def test_if_that_fails_too_the_choice_stays():
     assert ckptflow("resume", "new", "--name", "out").path.name == "checkpoint-30"
 
 
+@pytest.mark.slow
 def test_resume_moves_nothing_under_another_exec(archive, start):
     script = "save(10); save(20); await_file('end')"
     running = start(*PROGRAM, "exec", "out", "--", *job(script))

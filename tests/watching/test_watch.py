@@ -63,6 +63,7 @@ def test_it_waits_for_a_first_save_then_validates_alerts_and_prunes(archive, sta
     assert receiver.kinds == ["step_reset"]
 
 
+@pytest.mark.slow
 def test_a_save_in_flight_survives_its_rotation(archive, start, tmp_path):
     expected = contents(save(10, size=1_500_000))
     start(*PROGRAM, "watch", "out", "--max-bandwidth", "500kB/s")
@@ -137,6 +138,7 @@ def test_only_a_whole_save_starts_an_upload():
     assert looks(looker) == [False, True]
 
 
+@pytest.mark.slow
 def test_a_save_in_flight_is_not_reported_as_lost(archive, start, receiver, monkeypatch):
     monkeypatch.setenv("CKPTFLOW_WEBHOOK", receiver.url)
     archive.run(save(10, size=30_000_000).parent)

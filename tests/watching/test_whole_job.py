@@ -69,6 +69,7 @@ CASES.remove("group: passes it on")  # that gives it twice, with or without `exe
 
 
 @pytest.mark.parametrize("case", sample(CASES, "exec: like torchrun"))
+@pytest.mark.slow
 def test_the_trainer_gets_term_once_and_its_last_save_is_stored(archive, start, case):
     to, launcher = case.split(": ")
     running = start(*PROGRAM, "exec", "out", "--", *LAUNCHERS[launcher](job(COUNTS)))
@@ -80,6 +81,7 @@ def test_the_trainer_gets_term_once_and_its_last_save_is_stored(archive, start, 
     assert ("got 15\n" in running.output, stored(archive), alive([trainer])) == (True, [10], [])
 
 
+@pytest.mark.slow
 def test_a_warning_reaches_the_trainer_and_spares_its_shell(start):
     line = ["sh", "-c", f"{shlex.join(job(COUNTS))} | cat; echo after"]
     running = start(*PROGRAM, "exec", "out", "--", *line)
@@ -154,6 +156,7 @@ def test_a_job_that_is_cut_off_in_the_background_is_no_success(start, rest, stat
 
 
 @pytest.mark.parametrize("own_proc", sample([True, False], False))
+@pytest.mark.slow
 def test_as_pid_1_it_reaps_orphans_and_passes_signals_on(archive, start, own_proc):
     unshare = ["unshare", "--map-root-user", "--pid", "--fork", *["--mount-proc"] * own_proc]
     if not shutil.which("unshare") or subprocess.run([*unshare, "true"]).returncode:

@@ -66,9 +66,9 @@ def test_a_shared_folder_gets_a_file_though_flock_works(tmp_path, monkeypatch):
     assert os.listdir(tmp_path) == []
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("flock", [failing(errno.ENOLCK), lambda *arguments: None])
 @pytest.mark.parametrize("left", ["nothing", "dead", "silent", "empty", "dead breaker"])
-@pytest.mark.quick_cases(4)
 def test_eight_take_turns(tmp_path, monkeypatch, flock, left):
     monkeypatch.setattr(fcntl, "flock", flock)
     monkeypatch.setattr(lock_file, "HEARTBEAT_SECONDS", 0.05)

@@ -59,7 +59,7 @@ _NO_UNIT = (
 _EITHER_AXIS = f"the saves may count steps or epochs. {NAME_THE_SAVE}"
 _NO_NAME = "that cannot name a score. Use a short text, in UTF-8"
 _TOO_MANY = f"at most {MOST_METRICS} metrics are taken, losses and scores first"
-_BEGUN_ANEW = "the save has another value from an earlier log. `score --from` replaces it"
+_BEGUN_ANEW = "the save has another value from an earlier log"
 
 
 class Joined(NamedTuple):
