@@ -15,8 +15,9 @@ SEQUENCES = (torch.arange(TOKENS)[:, None] + torch.arange(8)) % TOKENS
 
 def train(checkpoint: str | None) -> None:
     set_seed(0)
-    config = GPT2Config(vocab_size=TOKENS, n_positions=8, n_embd=16, n_layer=2, n_head=2)
-    config.bos_token_id = config.eos_token_id = 0
+    config = GPT2Config(
+        vocab_size=TOKENS, n_embd=16, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0
+    )
     arguments = TrainingArguments(
         "out",
         max_steps=50,
