@@ -53,7 +53,10 @@ def merge(
             disk = replace(disk, report=own_report(disk, list(rows.values()), archive))
         look = partial(_look_at, disk, [*rows.values()], archive)
         arrivals = [row.arrival for row in rows.values()]
-        arrivals += [each.seen for each in archive.folders] + [each.seen for each in starts]
+        arrivals += [each.seen for each in archive.folders]
+        # Starts are written before the report of the look that inferred them, which this repeats.
+        own = disk.report.writer if disk.report else None
+        arrivals += [each.seen - (each.is_inferred and each.writer == own) for each in starts]
         rows = _with_disk(rows, disk, max(arrivals, default=0) + 1, now, settle)
         rows = _with_copies(rows, archive.origin)
         twins = {new: old for new, old in disk.duplicates.items() if not rows[new].start}

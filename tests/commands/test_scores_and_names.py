@@ -229,5 +229,5 @@ def test_a_disk_budget_does_not_wait_for_scores(folder_archive, tmp_path):
 
     folder_archive.prune(trainer.folder, *BEST)
     assert trainer.steps == [10, 20, 30, 40]
-    folder_archive.prune(trainer.folder, *BEST, "--max-size", 1)
+    folder_archive.prune(trainer.folder, *BEST, "--max-size", "1KB")
     assert trainer.steps == [10, 40]

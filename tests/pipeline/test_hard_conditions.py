@@ -57,6 +57,17 @@ def test_a_listing_that_misses_what_came_before_a_manifest(
     assert [finding["kind"] for finding in folder_archive.table("findings")] == ["step_reset"]
 
 
+def test_a_pass_that_sees_anothers_inferred_starts_but_not_yet_its_report(folder_archive, trainer):
+    folder_archive("archive", trainer.save(20, 30, 40, 10).folder)
+    starts = folder_archive.keys("/starts/")
+    folder_archive.store.delete(key for key in folder_archive.keys("") if key not in starts)
+
+    folder_archive.run(trainer.folder)
+
+    assert folder_archive.keys("/starts/") == starts
+    assert {row["arrival"] for row in folder_archive.table("checkpoints")} == {1}
+
+
 @pytest.mark.parametrize("stored", [(10,), (10, 30), (40,), (20, 40)])
 def test_a_restart_keeps_its_place_when_only_some_manifests_were_written(
     folder_archive, trainer, monkeypatch, stored

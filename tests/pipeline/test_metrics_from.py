@@ -121,7 +121,7 @@ def test_without_a_readable_log_saves_are_uploaded_and_wait(
 def test_a_log_that_is_lost_holds_saves_in_the_archive_but_not_on_the_disk(
     folder_archive, trainer, monkeypatch
 ):
-    rules = 'keep_best = 1, metric = "acc", min_keep = 1, max_size = "1KB"'
+    rules = 'keep_best = 1, metric = "acc", min_keep = 1'
     configure(more=f"allow_same_disk = true\nprune = {{ {rules} }}\n" + BEST.format("acc"))
     trainer.save(10, 20, 30)
     log((10, 0.5))

@@ -104,6 +104,9 @@ def test_a_fork_its_parent_and_their_names(folder_archive, is_launched):
         archive("resume", "lora")
     Trainer("lora", seed=1, clock=base.clock).save(1, 2, 3)
     archive.run("lora")
+    if is_launched:  # it was given the copy to resume from
+        assert ("resume_ignored", "checkpoint-1") in archive.open_findings()
+        archive("accept", "lora@1")
 
     fork, parent = (archive("status", name, "--json").json["run"] for name in ("lora", "base"))
     assert (fork["parent_run"], fork["discarded_steps"], fork["redone_hours"]) == ("base", 0, 0)
