@@ -4,14 +4,13 @@ Each record repeats those that its writer saw, so a load reads one, however many
 Nothing is lost if two are written at once, since neither claims to include the other.
 """
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Generic, Literal, TypeVar
+from typing import Generic, TypeVar
 
 from ckptflow.archive.layout import short_hash
 from ckptflow.archive.ledger import Ledger
-from ckptflow.archive.records import Kind, Record, Text, Time
+from ckptflow.archive.records import Kind, Real, Record, Text, Time, as_real
 from ckptflow.errors import StoreError
 from ckptflow.model.checkpoints import Mode
 from ckptflow.model.labels import Naming, Score
@@ -25,8 +24,7 @@ class Journal(Record, Generic[T], frozen=True):
     includes: list[str]  # the names of the records that it makes superfluous
 
 
-_Value = float | Literal["nan", "inf", "-inf"]  # JSON has no such numbers
-_ScoreEntry = tuple[str, Text, _Value, Mode | None, bool]  # a save's key, and its `Score`
+_ScoreEntry = tuple[str, Text, Real, Mode | None, bool]  # a save's key, and its `Score`
 _NameEntry = tuple[Text, tuple[Text, ...], Time, Text | None, Text | None]
 
 SCORES = Kind("scores", Journal[_ScoreEntry])
@@ -69,7 +67,7 @@ def add_scores(ledger: Ledger, new: Mapping[str, Iterable[Score]]) -> None:
 
     def entries(scores: Mapping[str, Iterable[Score]]) -> dict[tuple[str, str], _ScoreEntry]:
         return {
-            (key, metric): (key, metric, _spelled(value), mode, is_logged)
+            (key, metric): (key, metric, as_real(value), mode, is_logged)
             for key, own in scores.items()
             for metric, value, mode, is_logged in own
         }
@@ -83,12 +81,6 @@ def add_scores(ledger: Ledger, new: Mapping[str, Iterable[Score]]) -> None:
     ]
     if after != list(before.values()):
         _write(ledger, SCORES, after)
-
-
-def _spelled(value: float) -> _Value:
-    if math.isfinite(value):
-        return value
-    return "nan" if math.isnan(value) else "inf" if value > 0 else "-inf"
 
 
 def read_namings(ledger: Ledger) -> list[Naming]:

@@ -1,11 +1,9 @@
 """A version's manifest: the record whose existence makes a checkpoint archived."""
 
-import math
 import re
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress, zip_longest
-from typing import Any
 
 from msgspec.structs import astuple
 
@@ -26,6 +24,7 @@ from ckptflow.archive.records import (
     NoteRecord,
     PieceRecord,
     SlimRecord,
+    as_real,
 )
 from ckptflow.errors import DamagedObjectError
 from ckptflow.model.access import OPEN, Access, narrowest
@@ -150,7 +149,6 @@ class Manifest:
 
     def record(self) -> ManifestRecord:
         row, save = self.version, self.version.checkpoint
-        metrics: dict[str, Any] = {k: v if math.isfinite(v) else str(v) for k, v in save.metrics}
         return ManifestRecord(
             format_version=FORMAT_VERSION,
             run=self.run,
@@ -162,7 +160,7 @@ class Manifest:
             run_path=row.place.path,
             archived_at=self.archived_at,
             flow_run_id=self.flow_run_id,
-            metrics=metrics,
+            metrics={name: as_real(value) for name, value in save.metrics},
             **{name: getattr(row, name) for name in _FROM_VERSION},
             notes=[NoteRecord(*note) for note in save.notes],
             files=[

@@ -1,7 +1,8 @@
 """The shape of each record in an archive. Fields may be added, with a default; none may change."""
 
+import math
 from dataclasses import dataclass
-from typing import Annotated, Generic, Literal, TypeVar
+from typing import Annotated, Generic, Literal, TypeVar, cast
 
 from msgspec import Meta, Struct
 
@@ -29,6 +30,11 @@ Number = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Count = Annotated[int, Meta(ge=0, le=2**62)]
 # The surrogates that are let through stand for the bytes of a name that is not UTF-8.
 Text = Annotated[str, Meta(pattern="^[^\ud800-\udc7f\udd00-\udfff]*$")]
+Real = float | Literal["nan", "inf", "-inf"]  # JSON has no such numbers
+
+
+def as_real(value: float) -> Real:
+    return value if math.isfinite(value) else cast(Real, str(value))
 
 
 def require_inside(path: str) -> str:
@@ -159,7 +165,7 @@ class ManifestRecord(Record, frozen=True, omit_defaults=True):
     run_path: Text
     archived_at: Time
     flow_run_id: Text | None
-    metrics: dict[Text, float | Literal["nan", "inf", "-inf"]]  # JSON has no such numbers
+    metrics: dict[Text, Real]
     notes: list[NoteRecord]
     files: list[FileRecord]
     checkable: bool = True

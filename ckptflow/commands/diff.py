@@ -11,7 +11,6 @@ from ckptflow.catalog.reader import Catalog
 from ckptflow.catalog.run_tables import RunTables
 from ckptflow.errors import CkptflowError, UsageError
 from ckptflow.lineage.tree import arranged
-from ckptflow.model.checkpoints import FINAL_MODEL
 from ckptflow.model.history import History
 from ckptflow.model.labels import Naming
 from ckptflow.model.tensors import Change, Figures, changes
@@ -139,11 +138,9 @@ def _files(a: Group, b: Group) -> dict[str, str]:
 
 
 def _contents(save: Group) -> dict[str, tuple[int | None, str]]:
-    """Without the save's own name, which holds its step."""
     contents = {}
     for row in save:
         part = f"{_part(row)}:" if len(save) > 1 else ""
         for file, digest in zip(row.checkpoint.files, chain(row.digests, repeat("")), strict=False):
-            inner = file.path if row.name == FINAL_MODEL else file.path.removeprefix(row.name)
-            contents[part + (inner.lstrip("/") or "the file")] = file.size, digest
+            contents[part + (row.path_within(file) or "the file")] = file.size, digest
     return contents

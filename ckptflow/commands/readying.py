@@ -160,7 +160,9 @@ class Resume:
         unknown = current_state(state.history, state.archive, state.disk, group)
         unknown = None if run.name in self.stale else unknown
         path = path_of(root if is_uri(root) else Path(root), group, self.rank) if group else None
-        origin = None if self.is_beside else self._origin(state)
+        if not (self.origin or self.is_beside):
+            self.origin = settle_origin(self.given, state, self.weights_only)
+        origin = self.origin
         if not (group or self.is_beside):
             path = self._without_a_save(state, unknown)
         if origin and not path and is_put_in_sight(self.given, origin):
@@ -198,11 +200,6 @@ class Resume:
         )
         is_fallback = bool(self.before) and not (group and group[0] in state.history.latest)
         return Restored(run.name, path, fetched, None, group, is_fallback, later, start)
-
-    def _origin(self, state: RunState) -> Origin | None:
-        if self.origin is None:
-            self.origin = settle_origin(self.given, state, self.weights_only)
-        return self.origin
 
     def _load(self, lock: FolderLock | None) -> RunState:
         return _load(self.given, self.folder, lock)

@@ -6,7 +6,7 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Literal, NamedTuple
 
-from ckptflow.model.checkpoints import UNKNOWN_FILES, Checkpoint, FileEntry, Mode
+from ckptflow.model.checkpoints import FINAL_MODEL, UNKNOWN_FILES, Checkpoint, FileEntry, Mode
 from ckptflow.model.health import Diagnosis
 from ckptflow.model.labels import Score
 from ckptflow.model.values import Health, Values
@@ -157,6 +157,11 @@ class Version(NamedTuple):
     def save_key(self) -> str:
         """A save to which a file was added, or from which one was taken, is still one save."""
         return self.save_id or f"{self.name}@{self.saved_at}"
+
+    def path_within(self, file: FileEntry) -> str:
+        """Without its own name, which holds its step. Empty if it is that one file."""
+        inner = file.path if self.name == FINAL_MODEL else file.path.removeprefix(self.name)
+        return inner.lstrip("/")
 
     def is_ahead(self, now: float = math.inf) -> bool:
         """Whether its time lies in the future, or did when it was first seen."""

@@ -152,5 +152,4 @@ def upload_of(
 
 
 def _name_and_size(row: Version, file: FileEntry) -> tuple[str, int | None]:
-    inner = file.path if row.name == FINAL_MODEL else file.path.removeprefix(row.name)
-    return inner.lstrip("/"), file.size
+    return row.path_within(file), file.size

@@ -24,11 +24,10 @@ def with_new_scores(
     What is read from a log in each pass does not replace a score that was given with `score`.
     """
     history, new = state.history, dict[str, list[Score]]()
-    modes = {each.metric: each.mode for row in history.versions for each in row.scores if each.mode}
     for row, values in saves:
         given = {each.metric for each in row.scores if is_logged and not each.is_logged}
         scores = [
-            Score(metric, value, mode or modes.get(metric), is_logged)
+            Score(metric, value, mode, is_logged)
             for metric, value in values.items()
             if metric not in given
         ]
