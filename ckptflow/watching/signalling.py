@@ -7,7 +7,7 @@ until it has had its chance to pass the signal on.
 
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ckptflow.sources.processes import Process, with_descendants
 from ckptflow.watching.children import STOP_SIGNALS
@@ -36,6 +36,8 @@ def send_once(number: int, members: Sequence[Process], reached: Sequence[Process
     for each in held:
         each.send(signal.SIGSTOP)
     try:
+        # One that has yet to stop would take the signal first, since its number is lower.
+        _wait_while(lambda child: child.is_pending(signal.SIGSTOP), held)
         _send_from_the_top(number, pending, held, members)
     finally:
         for each in held:
@@ -58,10 +60,10 @@ def _send_from_the_top(
         waiting = {each.pid for each in (*held, *below)}
         turn = [each for each in held if each.parent not in waiting]
         awaited = [each for each in turn if each.parent in launchers]
-        deadline = time.monotonic() + _CHANCE
-        while time.monotonic() < deadline and any(_is_awaited(each, number) for each in awaited):
-            time.sleep(0.01)
+        _wait_while(lambda child: not child.is_pending(number), awaited)
 
 
-def _is_awaited(child: Process, number: int) -> bool:
-    return not child.is_pending(number) and child.local_pid() is not None
+def _wait_while(is_awaited: Callable[[Process], bool], children: Sequence[Process]) -> None:
+    deadline = time.monotonic() + _CHANCE
+    while time.monotonic() < deadline and any(is_awaited(c) and c.local_pid() for c in children):
+        time.sleep(0.01)

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from ckptflow.sources.processes import Process
+from ckptflow.watching.signalling import send_once
 from tests.flows.support import alive, eventually
 from tests.shortcuts import sample
 from tests.watching.support import PROGRAM, job, stored
@@ -79,6 +81,28 @@ def test_the_trainer_gets_term_once_and_its_last_save_is_stored(archive, start, 
     running.process.wait()
 
     assert ("got 15\n" in running.output, stored(archive), alive([trainer])) == (True, [10], [])
+
+
+def test_no_launcher_is_signalled_before_its_child_has_stopped():
+    events = []
+
+    class Slow(Process):
+        """It takes three looks to get a processor, and to stop."""
+
+        def send(self, number):
+            events.append((self.name, number))
+
+        def is_pending(self, number):
+            events.append("look")
+            return number != signal.SIGSTOP or events.count("look") < 3
+
+        handles = local_pid = lambda self, *_: True
+
+    members = [Slow(2, 0, "launcher", 1, 2, 0), Slow(3, 0, "trainer", 2, 2, 0)]
+
+    send_once(signal.SIGTERM, members, [])
+
+    assert events[:5] == [("trainer", signal.SIGSTOP), *["look"] * 3, ("launcher", signal.SIGTERM)]
 
 
 @pytest.mark.slow
