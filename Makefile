@@ -8,6 +8,7 @@ APT = $(if $(filter 0,$(shell id -u)),,sudo) apt-get --yes --quiet --no-install-
 COMPILE = $(BIN)/python -m compileall -q ckptflow deployments expectations flows tasks
 # Four workers keep two cores busy, since many tests wait for a server or a lock.
 PARALLEL = --numprocesses 4 --dist loadfile --no-loadscope-reorder
+AZURITE := .tools/azurite/node_modules/.bin/azurite-blob
 
 .PHONY: run test test-slow soak soak-hosts lint test-stores test-trainers test-light bench tools lock clean
 
@@ -34,9 +35,10 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/pytest --quiet tests/test_imports.py
 
-test-stores: $(VENV)/.dev .tools/bin/garage ## Real MinIO, SeaweedFS, Garage and Ceph, on loopback
+test-stores: $(VENV)/.dev .tools/bin/garage $(AZURITE) ## Real MinIO, SeaweedFS, Garage and Ceph, Azurite and a stand-in for GCS, on loopback
 	command -v radosgw >/dev/null || { $(APT) update && $(APT) install radosgw ceph-mon ceph-osd; }
 	$(BIN)/pytest -m stores tests/stores/test_real_stores.py
+	$(BIN)/pytest --slow -m 'not trainers' tests/clouds
 
 test-trainers: $(VENV)/.dev .venv-trainers/.ready ## The gauntlet of docs/trainers.md, and other tests with real trainers
 	TRAINER_PYTHON=$(CURDIR)/.venv-trainers/bin/python $(BIN)/pytest --numprocesses 2 -m trainers tests/trainers
@@ -62,6 +64,9 @@ tools: .tools/bin/minio ## MinIO for the S3 tests; needs micromamba
 
 .tools/bin/garage: | .tools/bin/minio
 	micromamba install --yes --quiet --prefix $(CURDIR)/.tools --channel conda-forge seaweedfs garage
+
+$(AZURITE): | .tools/bin/minio
+	npm install --prefix .tools/azurite --ignore-scripts --no-audit --no-fund azurite@3.37.0
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "ckptflow needs Python 3.11 or newer: make PYTHON=python3.11")'

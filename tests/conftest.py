@@ -17,7 +17,7 @@ SLOWEST = (
 )
 ON_DISK_IF_SLOW = ("tests/transfer/", "tests/workdir/", "tests/commands/test_restore.py")
 
-for name in [name for name in os.environ if name.startswith(("CKPTFLOW_", "AWS_"))]:
+for name in [name for name in os.environ if name.startswith(("CKPTFLOW_", "AWS_", "AZURE_"))]:
     del os.environ[name]
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
@@ -27,6 +27,9 @@ os.environ.update(
     AWS_ENDPOINT_URL="http://127.0.0.1:9",
     AWS_CONFIG_FILE=os.devnull,
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    # Neither is an address, and with them no default credentials are looked for.
+    AZURE_STORAGE_CONNECTION_STRING="none",
+    STORAGE_EMULATOR_HOST="none",
     DO_NOT_TRACK="1",
     GX_ANALYTICS_ENABLED="false",
     PREFECT_SERVER_ANALYTICS_ENABLED="false",
