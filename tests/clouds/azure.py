@@ -100,8 +100,6 @@ class Azure(StandIn):
                 status, headers, data = ranged(blob.data, wanted, _refusal(416, "InvalidRange"))
                 return status, blob.headers | headers, data
             case "DELETE", None:
-                if blob.is_folder and any(each.startswith(f"{key}/") for each in blobs):
-                    raise _refusal(409, "DirectoryIsNotEmpty")
                 del blobs[key]
                 staged.pop(key, None)
                 return 202, {}, b""

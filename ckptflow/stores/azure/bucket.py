@@ -39,7 +39,6 @@ from ckptflow.stores.buckets.errors import (
     ConditionError,
     ForbiddenError,
     GarbledError,
-    RefusedError,
     ThrottledError,
     credentials_outage,
 )
@@ -75,7 +74,8 @@ class AzureBucket(SdkBucket):
             ask: Any = container.walk_blobs if one_level else container.list_blobs
             pages = ask(self.prefix + prefix or None, ["metadata"], **self.once()).by_page(token)
             found = [*next(pages)]
-            objects = [self._described(each) for each in found if not isinstance(each, BlobPrefix)]
+            blobs = [each for each in found if not isinstance(each, BlobPrefix)]
+            objects = [self._described(each) for each in blobs if not _is_folder(each)]
         folders = [each.name for each in found if isinstance(each, BlobPrefix)]
         folders = sorted(each.removeprefix(self.prefix) for each in folders)
         return Page(sorted(objects), folders, pages.continuation_token or None)
@@ -83,7 +83,7 @@ class AzureBucket(SdkBucket):
     def head(self, key: str) -> Object:
         return self._file(key, self.properties(key))
 
-    def get(self, key: str) -> tuple[Object, bytes]:
+    def get(self, key: str, *, dated: bool = True) -> tuple[Object, bytes]:
         replies: deque[Any] = deque(maxlen=1)
         try:
             with self.opened("read", key) as blob:
@@ -183,26 +183,18 @@ class AzureBucket(SdkBucket):
             return data
 
     def _delete(self, key: str, etag: str | None) -> None:
-        if key.endswith("/"):  # a console's marker, or else a folder of a hierarchical namespace
-            with suppress(DamagedObjectError):
-                if _is_folder(self.retries(lambda: self.properties(key[:-1]))):
-                    key = key[:-1]
-        try:
-            with self.opened("delete", key) as blob:
-                blob.delete_blob(**_on(etag), **self.once())
-        except RefusedError as error:
-            if error.code != "DirectoryIsNotEmpty":
-                raise
+        with self.opened("delete", key) as blob:
+            blob.delete_blob(**_on(etag), **self.once())
 
     def _file(self, key: str, properties: BlobProperties) -> Object:
         if _is_folder(properties):
             raise damage.missing(self.uri(key))
-        return self._described(properties)._replace(key=key)
+        return self._described(properties)
 
     def _described(self, blob: BlobProperties) -> Object:
         self.saw_versions |= bool(blob.version_id)
         return Object(
-            blob.name.removeprefix(self.prefix) + "/" * _is_folder(blob),
+            blob.name.removeprefix(self.prefix),
             int(blob.size),
             int(blob.last_modified.timestamp()) * 10**9,
             blob.etag.strip('"'),

@@ -132,11 +132,9 @@ class SdkBucket(ABC):
         if status in (404, 408, 429) or (status >= 500 and status != 501) or status < 300:
             kind = ThrottledError if status == 429 else TransientStoreError
             return kind(f"{failure} the store keeps failing ({said}). Run again later.")
-        return RefusedError(
-            f"{failure} the store refused ({said}). Check the location and its settings.",
-            status,
-            code,
-        )
+        # Neither cloud takes a line break in a name.
+        remedy = "Check the location and its settings" if failure.isprintable() else "Rename it"
+        return RefusedError(f"{failure} the store refused ({said}). {remedy}.", status, code)
 
     def _from_network(self, failure: str, error: BaseException) -> StoreError:
         if _caused_by(error, ssl.SSLCertVerificationError):

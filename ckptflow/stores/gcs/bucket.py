@@ -54,6 +54,7 @@ class GcsBucket(SdkBucket):
         super().__init__(name, prefix, options)
         self._clients: Clients | None = None
         self._process = 0
+        self.traits.lists_from_any_key = True
         self._told = (-math.inf, 0.0)  # when the store last told its time, and that time
 
     @property
@@ -85,16 +86,16 @@ class GcsBucket(SdkBucket):
     def head(self, key: str) -> Object:
         return self._described(self.properties(key))
 
-    def get(self, key: str) -> tuple[Object, bytes]:
+    def get(self, key: str, *, dated: bool = True) -> tuple[Object, bytes]:
         with self.opened("read", key) as bucket:
             blob = bucket.blob(self.prefix + key)
             data = blob.download_as_bytes(raw_download=True, checksum="crc32c", **self.once())
         # The SDK tells no time of a download. What was replaced just now has no age.
-        found, age = Object(key, len(data), 0, str(blob.generation)), 0.0
+        found = Object(key, len(data), 0, str(blob.generation))
         with suppress(DamagedObjectError):
-            if (now := self.head(key)).etag == found.etag:
-                found, age = now, self._now() - now.mtime_ns / 1e9
-        return found._replace(age=age), data
+            if dated and (now := self.head(key)).etag == found.etag:
+                found = now._replace(age=max(0, self._now() - now.mtime_ns / 1e9))
+        return found, data
 
     def upload(self, key: str, data: BinaryIO, etag: str | None, storage_class: str | None) -> str:
         crc32c: int = reduce(google_crc32c.extend, chunks_of(data), 0)
@@ -184,11 +185,11 @@ class GcsBucket(SdkBucket):
         return told + time.monotonic() - then if told else 0
 
     def _described(self, blob: Blob) -> Object:
-        if None in (blob.size, blob.generation, blob.time_created):
+        if None in (blob.generation, blob.time_created):
             raise self._senseless()
         mtime_ns = round(blob.time_created.timestamp() * 1e3) * 10**6
         key = blob.name.removeprefix(self.prefix)
-        return Object(key, blob.size, mtime_ns, str(blob.generation))
+        return Object(key, blob.size or 0, mtime_ns, str(blob.generation))
 
     def _senseless(self) -> StoreError:
         return TransientStoreError(
@@ -231,6 +232,8 @@ class GcsBucket(SdkBucket):
                 date = parsedate_to_datetime(reply.headers["date"])
                 self._told = (time.monotonic(), date.timestamp())
             return damage.missing(uri)
+        if status in (400, 412) and "crc32c" in text.lower():
+            return GarbledError(f"{failure} the data was damaged on the way. Run again.")
         if status == 412:
             return ConditionError(f"{failure} it has changed meanwhile.", status)
         if status == 416:
@@ -242,8 +245,6 @@ class GcsBucket(SdkBucket):
                 f"{failure} access was denied ({said}). Check the bucket's policy: writing takes "
                 "roles/storage.objectUser, and reading roles/storage.objectViewer."
             )
-        if status == 400 and "crc32c" in text.lower():
-            return GarbledError(f"{failure} the data was damaged on the way. Run again.")
         # An upload's session can be gone, and the next attempt opens another.
         return self._from_status(failure, 503 if status == 410 else status, "", said)
 
