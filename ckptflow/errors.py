@@ -33,6 +33,8 @@ class StoreError(CkptflowError):
 class TransientStoreError(StoreError):
     """The store did not answer, or kept failing in a way that may pass."""
 
+    is_spent = False  # its retries are used up, so those around them do not begin anew
+
 
 class AccessDeniedError(StoreError):
     """The credentials or file permissions do not allow the request."""

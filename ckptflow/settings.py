@@ -261,7 +261,7 @@ class Settings(_Section):
         refuse_misplaced_rules(self.prune, self.expire)
         _require_paths(self.metrics_from)
         if not self.archive:
-            raise ValueError("archive is empty; give a folder or s3://bucket/prefix")
+            raise ValueError("archive is empty; give a folder or a URI such as s3://bucket/prefix")
 
     @property
     def catalog_location(self) -> str:

@@ -31,8 +31,8 @@ def lifecycle(
 
     Args:
         sources: Source keys, or absolute paths of runs, trees or patterns; else all the sources.
-        archive: An absolute path or s3://bucket/prefix; else the config's.
-        catalog: An absolute path or s3://bucket/prefix; else the config's, else ARCHIVE/catalog.
+        archive: An absolute path or a bucket's URI; else the config's.
+        catalog: An absolute path or a bucket's URI; else the config's, else ARCHIVE/catalog.
         name: Names the run (or prefixes a tree's runs) and continues that history.
         config: The absolute path of a ckptflow.toml.
         share_with: A deployment of the upload flow, through which other workers share the uploads.

@@ -21,8 +21,8 @@ def monitor(
     """Validate and catalog what other machines have archived, and notice runs that have stalled.
 
     Args:
-        archive: An absolute path or s3://bucket/prefix; else the config's.
-        catalog: An absolute path or s3://bucket/prefix; else the config's, else ARCHIVE/catalog.
+        archive: An absolute path or a bucket's URI; else the config's.
+        catalog: An absolute path or a bucket's URI; else the config's, else ARCHIVE/catalog.
         config: The absolute path of a ckptflow.toml.
     """
     with job():

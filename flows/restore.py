@@ -54,8 +54,8 @@ def restore(
         weights_only: Only weights, config and tokenizer.
         everything: Also the newest version of every other name.
         force: Replace a checkpoint of other content.
-        archive: An absolute path or s3://bucket/prefix; else the config's.
-        catalog: An absolute path or s3://bucket/prefix; else the config's, else ARCHIVE/catalog.
+        archive: An absolute path or a bucket's URI; else the config's.
+        catalog: An absolute path or a bucket's URI; else the config's, else ARCHIVE/catalog.
         config: The absolute path of a ckptflow.toml.
         copy: A plain copy, to evaluate or to look at: it changes nothing about the run. Leave it
             off only to resume training from the folder.

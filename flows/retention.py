@@ -43,8 +43,8 @@ def retention(
         apply: Delete. Without it, the plan is only returned and shown.
         prune: What stays on the disk. Keys that are left out come from the config's policy.
         expire: What stays in the archive. Keys that are left out come from the config's policy.
-        archive: An absolute path or s3://bucket/prefix; else the config's.
-        catalog: An absolute path or s3://bucket/prefix; else the config's, else ARCHIVE/catalog.
+        archive: An absolute path or a bucket's URI; else the config's.
+        catalog: An absolute path or a bucket's URI; else the config's, else ARCHIVE/catalog.
         name: The name that the run was archived under, if it is not the folder's own.
         config: The absolute path of a ckptflow.toml.
     """

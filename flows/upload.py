@@ -22,8 +22,8 @@ def upload(
 
     Args:
         sources: The absolute paths of the run folders.
-        archive: An absolute path or s3://bucket/prefix; else the config's.
-        catalog: An absolute path or s3://bucket/prefix; else the config's, else ARCHIVE/catalog.
+        archive: An absolute path or a bucket's URI; else the config's.
+        catalog: An absolute path or a bucket's URI; else the config's, else ARCHIVE/catalog.
         host: The host that the archive knows these folders from; else this one.
         config: The absolute path of a ckptflow.toml.
     """

@@ -30,8 +30,8 @@ def verify(
     Args:
         runs: The names of the runs to verify; else all.
         deep: Read every byte, not only sizes and stored checksums.
-        archive: An absolute path or s3://bucket/prefix; else the config's.
-        catalog: An absolute path or s3://bucket/prefix; else the config's, else ARCHIVE/catalog.
+        archive: An absolute path or a bucket's URI; else the config's.
+        catalog: An absolute path or a bucket's URI; else the config's, else ARCHIVE/catalog.
         config: The absolute path of a ckptflow.toml.
         sample: Also read a rotating share such as 1%; else the config's verify_sample.
     """

@@ -21,9 +21,9 @@ from ckptflow.log import log
 from ckptflow.model.checkpoints import Checkpoint
 from ckptflow.model.versions import Place, Version
 from ckptflow.stores.base import Store
+from ckptflow.stores.holder import Holder, is_dead, this_process
 from ckptflow.stores.keys import is_key
 from ckptflow.stores.locks import uptime
-from ckptflow.stores.s3.holder import Holder, is_dead, this_process
 
 LIFETIME = 2 * 86400.0  # seconds
 _REFRESH = 3600.0

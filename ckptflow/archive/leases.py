@@ -17,8 +17,8 @@ from ckptflow.errors import StoreError
 from ckptflow.model.checkpoints import FolderId
 from ckptflow.model.versions import Place
 from ckptflow.stores.base import Store
+from ckptflow.stores.holder import Holder, is_dead, this_process
 from ckptflow.stores.keys import LOCKS
-from ckptflow.stores.s3.holder import Holder, is_dead, this_process
 
 
 class Lease(Record, frozen=True, kw_only=True):

@@ -52,7 +52,7 @@ class Ledger:
 
     def _list(self, prefix: str, glance: bool = False) -> dict[str, dict[str, int]]:
         sizes: dict[str, dict[str, int]] = {}
-        for key, size in (self.store.glance if glance else self.store.list)(prefix).items():
+        for key, size in self.store.list(prefix, glance=glance).items():
             folder, _, file = key.removeprefix(self.prefix).partition("/")
             if self._is_record(folder, file):
                 sizes.setdefault(folder, {})[file.removesuffix(".json")] = size
@@ -179,7 +179,9 @@ class Ledger:
         self._describe(EXPIRED, replace(manifest, expiry=expiry))
 
     def _describe(self, kind: Kind[ManifestRecord], manifest: Manifest) -> None:
-        access = Access(limits=manifest.access.limits) & (self.store.access(self.prefix) or OPEN)
+        access = Access(limits=manifest.access.limits) & (
+            self.store.permissions.access(self.prefix) or OPEN
+        )
         self.write(kind, manifest.version.id, manifest.record(), access)
         self._manifests[manifest.version.id] = manifest
 
@@ -218,7 +220,7 @@ class Ledger:
 
     def access_for_a_copy(self, key: str, recorded: Access | None) -> Access:
         """The stored file shows a later `chmod`."""
-        recorded, since = recorded or PRIVATE, self.store.access(key) or OPEN
+        recorded, since = recorded or PRIVATE, self.store.permissions.access(key) or OPEN
         return (recorded & since)._replace(mode=recorded.mode)
 
     def data_keys(self, row: Version, files: Iterable[FileEntry]) -> list[str]:

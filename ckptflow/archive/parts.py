@@ -4,9 +4,7 @@ They lie outside the run's `_meta/`, which every command lists.
 """
 
 import re
-import time
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
 from typing import Annotated, NamedTuple, TypeVar
 
 from msgspec import Meta
@@ -159,7 +157,7 @@ class Parts:
         return decode_or_none(self.store.get(f"{folder}{name}.json"), shape)
 
     def _write(self, folder: str, name: object, record: object) -> None:
-        access = self.store.access(f"{run_prefix(self.home)}{META}/")
+        access = self.store.permissions.access(f"{run_prefix(self.home)}{META}/")
         self.store.put(f"{folder}{name}.json", encode(record), access)
 
     def slot(self, slot_id: str) -> Slot | None:
@@ -292,26 +290,27 @@ class Parts:
         self, about: str, find: Callable[[], T | None], make: Callable[[], T], timeout: float
     ) -> T:
         """One host makes it and the others find it. None queues for the lock, so this scales."""
-        deadline, pause = time.monotonic() + timeout, _FIRST_PAUSE
-        while (found := find()) is None:
-            with ExitStack() as stack:
-                try:
-                    stack.enter_context(self.store.lock(self.lock_name(about), 0))
-                except BusyError:
-                    if time.monotonic() > deadline:
-                        raise
-                else:
-                    return make() if (found := find()) is None else found
+        import tenacity
+
+        def attempt() -> T:
+            if (found := find()) is not None:
+                return found
             pulse.beat(waiting=True)
-            time.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE)
-        return found
+            with self.store.lock(self.lock_name(about), 0):
+                return make() if (found := find()) is None else found
+
+        return tenacity.Retrying(
+            stop=tenacity.stop_after_delay(timeout),
+            wait=tenacity.wait_exponential(_FIRST_PAUSE, _LONGEST_PAUSE),
+            retry=tenacity.retry_if_exception_type(BusyError),
+            reraise=True,
+        )(attempt)
 
 
 def runs_with_parts(store: Store) -> list[str]:
     """From one listing, and one record of each such run."""
     keys = {key.removeprefix(_OPEN).partition("/")[0]: key for key in store.list(_OPEN)}
-    keys = {token: key for token, key in keys.items() if not store.is_closed(key)}
+    keys = {token: key for token, key in keys.items() if not store.permissions.is_closed(key)}
     slots = in_parallel(lambda key: decode_or_none(store.get(key), Slot), keys.values())
     homes = [slot.home for slot in slots if slot]
     registry = (Registry.read(store) if homes else None) or Registry()

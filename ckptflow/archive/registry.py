@@ -76,7 +76,7 @@ class Registry:
 
     def _is_closed(self, run: str) -> bool:
         records = f"{run_prefix(self.home_of(run))}{META}/"
-        return self.store is not None and self.store.is_closed(records)
+        return self.store is not None and self.store.permissions.is_closed(records)
 
     def write(self, store: Store) -> None:
         runs = {

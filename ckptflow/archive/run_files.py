@@ -147,7 +147,7 @@ def _store_files(
         record = RunFileRecord(path, len(data), file.mtime_ns, hash_of(data), access)
         if stored.get(key := key_of(ledger, record)) != len(data):
             ledger.store.put(key, data, access)
-        ledger.store.restrict(key, access)
+        ledger.store.permissions.restrict(key, access)
         records.append(record)
     return RunFilesRecord(records, scan.root[len(top) + 1 :])
 
@@ -236,7 +236,7 @@ def check_run_files(ledger: Ledger) -> None:
     for kind, name in in_force(ledger):
         ledger.read(kind, name)
     for file in archived_run_files(ledger).values():
-        if not ledger.store.is_closed(key_of(ledger, file)):
+        if not ledger.store.permissions.is_closed(key_of(ledger, file)):
             fetch_run_file(ledger, file)
 
 

@@ -157,5 +157,5 @@ def write_last_pass(store: Store, run: str, note: LastPass) -> None:
 
 def access_of_notes(store: Store, run: str) -> Access | None:
     """Other notes on a run are as open as that of its last pass. Before one, they are private."""
-    access = store.access(note_key(run))
+    access = store.permissions.access(note_key(run))
     return access if access is None or store.head(note_key(run)) else PRIVATE

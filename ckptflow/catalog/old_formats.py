@@ -134,7 +134,7 @@ class LedgerOfAnyFormat(Ledger):
     def access_for_a_copy(self, key: str, recorded: Access | None) -> Access:
         """Where none was recorded, the stored file tells."""
         if recorded is None:
-            return self.store.readers(key) or PRIVATE
+            return self.store.permissions.readers(key) or PRIVATE
         return super().access_for_a_copy(key, recorded)
 
 

@@ -105,13 +105,13 @@ def _footers(connection: "Connection", paths: str) -> list[dict[bytes, int]]:
 
 def list_keys(store: Store, table: str, run: str | None = None) -> list[str]:
     if run is not None:
-        return [key for key in keys_in(store, table, run) if not store.is_closed(key)]
+        return [key for key in keys_in(store, table, run) if not store.permissions.is_closed(key)]
     return [
         key
         for key in store.list(f"{table}/")
         # Such as the ._ files that macOS adds to a copy; pyarrow.dataset passes over them too.
         if key.endswith(".parquet") and not key.rpartition("/")[2].startswith((".", "_"))
-        if not store.is_closed(key)
+        if not store.permissions.is_closed(key)
     ]
 
 

@@ -93,7 +93,7 @@ class Catalog:
         def of_run(run: str) -> Access:
             if run in self.newer_access:
                 return self.newer_access[run] & (read_last_pass(self._store, run).access or OPEN)
-            own = self._store.access(table_key("checkpoints", run))
+            own = self._store.permissions.access(table_key("checkpoints", run))
             return (read_last_pass(self._store, run).access or PRIVATE) & (own or OPEN)
 
         return Access(limits=narrowest(in_parallel(of_run, runs)).limits)
@@ -283,7 +283,7 @@ def _explained(error: Exception, defined: bool) -> CkptflowError:
 
 
 def open_catalog(location: str | os.PathLike[str]) -> Catalog:
-    """The catalog in a folder or at s3://bucket/prefix; by default it is `<archive>/catalog`.
+    """The catalog in a folder or a bucket; by default it is `<archive>/catalog`.
 
     The CKPTFLOW_S3__* variables apply.
     """

@@ -19,7 +19,7 @@ def keys_of_run(catalog: Store, run: str) -> list[str]:
     """For setting their permissions, which a bucket does not have."""
     keys = [table_key(table, run) for table in TABLES]
     with suppress(AccessDeniedError):
-        if catalog.access(table_key("tensors", run)) is not None:
+        if catalog.permissions.access(table_key("tensors", run)) is not None:
             keys += keys_in(catalog, "tensors", run)[1:]
     return [*keys, *(note_key(run, kind) for kind in ("", *get_args(Receiver)))]
 
@@ -42,13 +42,15 @@ def move_run(catalog: Store, old: str, new: str) -> None:
     """It may be repeated. Damaged tables are left for the next pass to fill from the archive."""
     for receiver in get_args(Receiver):
         if (data := catalog.get(source := note_key(old, receiver))) is not None:
-            catalog.put(note_key(new, receiver), data, catalog.access(source))
+            catalog.put(note_key(new, receiver), data, catalog.permissions.access(source))
     for failure in FailureNotes(catalog).read_all(old):
         FailureNotes(catalog).write(replace(failure, run=new))
     tables = RunTables(catalog, old)
     if catalog.head(tables.key("checkpoints")):
         note = replace(read_last_pass(catalog, old), inputs=None, judged=None)
-        note = replace(note, access=catalog.access(tables.key("checkpoints")) or note.access)
+        note = replace(
+            note, access=catalog.permissions.access(tables.key("checkpoints")) or note.access
+        )
         RunTables(catalog, new).write(tables.read()[0], note.access or OPEN)
         RunTables(catalog, new).copy_starts(tables, note.access or OPEN)
         write_last_pass(catalog, new, note)

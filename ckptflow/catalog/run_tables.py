@@ -148,8 +148,8 @@ class RunTables(NamedTuple):
         write_files = partial(write_file_lists, self.run, history.versions)
         if sum(len(row.checkpoint.files) for row in history.versions) > shelved.MANY_FILES:
             with frugally(), spilled(write_files) as file:
-                if self.store.is_closed(key) or not holds_file(self.store, key, file):
-                    self.store.put_file(key, file, access)
+                if self.store.permissions.is_closed(key) or not holds_file(self.store, key, file):
+                    self.store.put(key, file, access)
         else:
             write_files(buffer := BytesIO())
             self._replace_file("files", buffer.getvalue(), access)
@@ -180,5 +180,8 @@ class RunTables(NamedTuple):
         self._replace_file(name, as_parquet(table), access)
 
     def _replace_file(self, table: str, data: bytes, access: Access) -> None:
-        if self.store.is_closed(self.key(table)) or self.store.get(self.key(table)) != data:
+        if (
+            self.store.permissions.is_closed(self.key(table))
+            or self.store.get(self.key(table)) != data
+        ):
             self.store.put(self.key(table), data, access)

@@ -54,9 +54,9 @@ FailOn = Annotated[
     Parameter(help="Exit 1 if a finding is at least this severe."),
 ]
 Sources = Annotated[
-    str, Parameter(help="Run folders, trees, checkpoints, s3:// prefixes or the config's names.")
+    str, Parameter(help="Run folders, trees, checkpoints, bucket URIs or the config's names.")
 ]
-Folder = Annotated[str, Parameter(help="The folder or s3:// prefix that the trainer saves into.")]
+Folder = Annotated[str, Parameter(help="The folder or bucket URI that the trainer saves into.")]
 Run = Annotated[str, Parameter(help="The run's name, as `status` shows it.")]
 Save = Annotated[
     str, Parameter(help="RUN@STEP, RUN@NAME or RUN@latest; or a run, with a flag for the save.")
@@ -79,10 +79,12 @@ def node_of(given: str | None) -> Node | None:
 @dataclass(frozen=True, kw_only=True)
 class Common:
     archive: Annotated[
-        str | None, Parameter(help="A folder or s3://bucket/prefix; else ./ckptflow-archive.")
+        str | None,
+        Parameter(help="A folder or an s3://, gs:// or az:// URI; else ./ckptflow-archive."),
     ] = None
     catalog: Annotated[
-        str | None, Parameter(help="A folder or s3://bucket/prefix; else ARCHIVE/catalog.")
+        str | None,
+        Parameter(help="A folder or an s3://, gs:// or az:// URI; else ARCHIVE/catalog."),
     ] = None
     config: Config = None
     settle: Annotated[

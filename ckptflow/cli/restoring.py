@@ -21,7 +21,7 @@ from ckptflow.cli.output.terminal import complain, print_json, print_path
 
 
 def latest(
-    source: Annotated[str, Parameter(help="A run folder, or s3://bucket/prefix.")],
+    source: Annotated[str, Parameter(help="A run folder, or its URI in a bucket.")],
     /,
     *,
     rank: Rank = None,

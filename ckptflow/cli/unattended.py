@@ -28,7 +28,9 @@ if TYPE_CHECKING:
 
 def init(
     *,
-    archive: Annotated[str | None, Parameter(help="A folder or s3://bucket/prefix.")] = None,
+    archive: Annotated[
+        str | None, Parameter(help="A folder or an s3://, gs:// or az:// URI.")
+    ] = None,
     source: Annotated[str | None, Parameter(help="A folder or a pattern to watch.")] = None,
     config: Config = None,
 ) -> int:

@@ -56,10 +56,10 @@ def _store(store: Store, storage_class: str | None = None) -> Iterator[Check]:
         from ckptflow.stores.folder import diagnosis
 
         return diagnosis.diagnose(store)
-    from ckptflow.stores.s3.diagnosis import diagnose
-    from ckptflow.stores.s3.store import S3Store
+    from ckptflow.stores.buckets.diagnosis import diagnose
+    from ckptflow.stores.buckets.store import BucketStore
 
-    assert isinstance(store, S3Store)
+    assert isinstance(store, BucketStore)
     return diagnose(store, storage_class)
 
 
@@ -73,7 +73,7 @@ def _archive(workspace: Workspace) -> Iterator[Check]:
         yield Check("contents", "warning", f"`exec`, `watch` and `resume` would exit 3. {absence}")
     else:
         yield Check("contents", "ok", f"{runs}.")
-    if archive.doubt() and _deletes(settings):
+    if archive.traits.doubt() and _deletes(settings):
         yield Check("retention", "error", "The configured rules cannot be applied; see above.")
 
 

@@ -44,7 +44,7 @@ def forget(workspace: Workspace, name: str, *, apply: bool) -> Forgetting:
     is_exact = name in registry.runs or _nested(registry, name)
     run = _open(workspace, registry, name if is_exact else name.rstrip("/"))
     if not apply:
-        if doubt := workspace.archive.doubt():
+        if doubt := workspace.archive.traits.doubt():
             log.warning(doubt)
         return _plan(run, registry)
     with workspace.lock(run.name) as lock:

@@ -89,7 +89,7 @@ def _decide(result: RunResult, policies: Policies, apply: bool, steps: Steps) ->
         return result
     name, stage = ("retain", retain_run) if apply else ("plan", plan_retention)
     done = steps.stage(name, partial(stage, policies=policies), result)
-    if not apply and (doubt := done.run.workspace.archive.doubt()):
+    if not apply and (doubt := done.run.workspace.archive.traits.doubt()):
         log.warning(doubt)
     return _explained(done, policies)
 
@@ -104,7 +104,9 @@ def _explained(done: RunResult, policies: Policies) -> RunResult:
         if plan.policy == "prune":
             best = best_of(saves, policies.prune)
             return replace(plan, best=best, to_archive=_to_archive(run, plan))
-        frees = all(d.keep for d in plan.decisions) or not run.workspace.archive.keeps_deleted()
+        frees = (
+            all(d.keep for d in plan.decisions) or not run.workspace.archive.traits.keeps_deleted()
+        )
         best = best_of(saves, policies.expire or run.settings.expire)
         return replace(plan, best=best, frees_space=frees)
 

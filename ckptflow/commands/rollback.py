@@ -20,6 +20,7 @@ from ckptflow.runs.search import folder_at
 from ckptflow.runs.state import Run
 from ckptflow.runs.workspace import Workspace
 from ckptflow.sources.locations import real_location
+from ckptflow.sources.uris import is_uri
 from ckptflow.text import some
 
 
@@ -69,7 +70,7 @@ def rollback(workspace: Workspace, name: str, selection: Selection, *, undo: boo
 
 def _open(workspace: Workspace, given: str) -> Run:
     """A folder will do, even one that was never archived: a tie may have to be settled there."""
-    path = real_location(given) if given.startswith(("/", "s3://")) else None
+    path = real_location(given) if given.startswith("/") or is_uri(given) else None
     if path and (folder := folder_at(workspace.settings, path)):
         workspace.create_folders()
         [name], _ = name_runs(workspace, workspace.registry(), [folder], record=True)

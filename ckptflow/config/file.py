@@ -199,7 +199,7 @@ def _access_mistake(source: Source, settings: Settings) -> tuple[str, str] | Non
     if not any(access):
         return None
     key = "endpoint" if source.endpoint else "profile"
-    if not is_uri(source.path):
+    if not source.path.startswith("s3://"):
         return key, "belongs to a source whose path is s3://bucket/prefix."
     if source.endpoint and not re.fullmatch(r"https?://[^\s/@]+(/\S*)?", source.endpoint):
         return key, "must have the form https://host:port."

@@ -160,7 +160,7 @@ class Slots:
             until=written.start,
             saved_at=written.saved_at,
             opened_at=self._now(),
-            traits=self._parts.store.traits(),
+            traits=self._parts.store.traits.exchange(),
             opener=(seat.number if written.nodes > 1 else 0, seat.directory),
             lenders=tuple(lenders_for(share.checkpoints, rows)) if run.settings.compress else (),
             extends=sent.extends,
@@ -190,7 +190,7 @@ class Slots:
         sender = slot.opener[0] if slot.opener and is_shared else min(number, *mates)
         if sender != number and sender in mates:
             return False
-        parts.store.traits(slot.traits)
+        parts.store.traits.exchange(slot.traits)
         # A second process under this number would write over what may be a version by then.
         with parts.store.lock(parts.lock_name(slot.id, number), run.settings.lock_timeout):
             before, now = parts.part(slot, number), parts.slot(slot.id)

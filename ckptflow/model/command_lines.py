@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from ckptflow.model.clouds import SCHEMES
 from ckptflow.model.placeholders import literal
 from ckptflow.text import is_printable
 
@@ -37,7 +38,7 @@ def as_hint(command: str) -> str:
 
 def _word(value: object) -> str:
     text = str(value)
-    return literal(text) if text.startswith(("/", "s3://")) else text
+    return literal(text) if text.startswith(("/", *SCHEMES)) else text
 
 
 def _words(subjects: Iterable[object], flags: Mapping[str, Value]) -> list[str]:

@@ -153,7 +153,7 @@ class Expiry:
 
         A size says little. So without checksums the newest is read, once something is due to go.
         """
-        reads = bool(self._open) and not self._state.ledger.store.keeps_checksums
+        reads = bool(self._open) and not self._state.ledger.store.traits.keeps_checksums
         wanted: dict[str, bool] = {}
         for rows in in_their_place(decisions) if doomed(decisions) else ():
             wanted |= {row.id: reads and row is rows[-1] for row in rows[-self._policy.min_keep :]}

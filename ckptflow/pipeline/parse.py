@@ -181,7 +181,7 @@ def skip_cataloged(workspace: Workspace, found: PassResult) -> PassResult:
     """Notes the runs that are as a pass left them."""
     cataloged, listings = {}, Listings(workspace)
     with suppress(AccessDeniedError):  # saves are stored without a catalog too
-        cataloged = workspace.catalog.glance("checkpoints/")
+        cataloged = workspace.catalog.list("checkpoints/", glance=True)
     return _skip(found, listings, lambda run: run.tables.key("checkpoints") in cataloged)
 
 

@@ -145,7 +145,7 @@ def prune(state: RunState, policy: Policy) -> Deleted:
         refuse_same_disk(state.run, policy)
     if not doomed(decisions):
         return Deleted(state, decisions)
-    if doubt := state.run.workspace.archive.doubt():
+    if doubt := state.run.workspace.archive.traits.doubt():
         raise StoreError(doubt)
     return _Deleting(state, policy).carry_out()
 

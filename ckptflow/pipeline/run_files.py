@@ -93,7 +93,7 @@ def restore_run_files(
             if not home.is_relative_to(top):
                 outside.append(path)
                 continue
-            if ledger.store.is_closed(key_of(ledger, file)):
+            if ledger.store.permissions.is_closed(key_of(ledger, file)):
                 log.warning(f"{path} was not restored: it is another user's private file.")
                 continue
             try:

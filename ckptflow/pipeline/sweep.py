@@ -230,5 +230,7 @@ def _abort_uploads(ledger: Ledger, keys: list[str]) -> None:
     data = f"{run_prefix(ledger.home)}_data/"
     for folder in {key.removeprefix(data).partition("/")[0] for key in keys}:
         ledger.store.abort_uploads(f"{data}{folder}/", known=keys)
-        if not ledger.store.keeps_checksums:  # in S3 a piece is one request, which leaves nothing
+        if (
+            not ledger.store.traits.keeps_checksums
+        ):  # in S3 a piece is one request, which leaves nothing
             ledger.store.abort_uploads(f"{pieces_prefix(data)}{folder.rpartition('-')[2]}/")

@@ -67,7 +67,9 @@ def _of_saves(state: RunState, scan: RunScan, saves: list[Checkpoint]) -> dict[s
 
 
 def _shuts_out(state: RunState, scan: RunScan, files: dict[str, Access]) -> bool:
-    return state.ledger.store.shuts_out(state.ledger.prefix, narrowest(files.values()), scan.root)
+    return state.ledger.store.permissions.shuts_out(
+        state.ledger.prefix, narrowest(files.values()), scan.root
+    )
 
 
 def _refusal(run: str, folder: str) -> str:
@@ -80,10 +82,10 @@ def _refusal(run: str, folder: str) -> str:
 
 def objection_to_saving(workspace: Workspace, run: str, folder: str) -> str | None:
     """Why what a job is about to save into this folder could not be archived."""
-    if not is_uri(folder) and (archive := workspace.archive).owner("runs/") is not None:
+    if not is_uri(folder) and (archive := workspace.archive).permissions.owner("runs/") is not None:
         prefix = f"{run_prefix(workspace.home_of(run))}{META}/"
         with suppress(OSError):
-            if archive.shuts_out(prefix, access_of_new_files(Path(folder)), folder):
+            if archive.permissions.shuts_out(prefix, access_of_new_files(Path(folder)), folder):
                 return _refusal(run, folder)
     return None
 
@@ -106,8 +108,12 @@ def access_of_run(state: RunState) -> Access:
 def _of_records(state: RunState, files: dict[str, Access]) -> Access:
     catalog, key = state.run.workspace.catalog, state.run.tables.key("checkpoints")
     # Rows that this user cannot read are not in the history.
-    before = None if catalog.is_closed(key) else catalog.access(key) or state.last_pass.access
-    stored = state.ledger.store.access(state.ledger.prefix)
+    before = (
+        None
+        if catalog.permissions.is_closed(key)
+        else catalog.permissions.access(key) or state.last_pass.access
+    )
+    stored = state.ledger.store.permissions.access(state.ledger.prefix)
     all_of = [before or OPEN, stored or OPEN, state.archive.access, *files.values()]
     return Access(limits=narrowest(all_of).limits)
 
@@ -123,27 +129,29 @@ def keep_private(state: RunState, scan: RunScan | None = None) -> Access:
         raise ForeignRunError(_refusal(run.name, (scan or run.scan).root))
     access = _of_records(state, files)
     for key in keys_of_run(catalog, run.name):
-        catalog.restrict(key, access)
+        catalog.permissions.restrict(key, access)
     if not files:
         return access
     own, widest = narrowest(files.values()), reduce(Access.__or__, set(files.values()))
-    archive.restrict(ledger.prefix, own, make=True)
-    archive.restrict(pieces_prefix(ledger.prefix), own)
+    archive.permissions.restrict(ledger.prefix, own, make=True)
+    archive.permissions.restrict(pieces_prefix(ledger.prefix), own)
     for kind in ("_data", "_files", "_state"):
-        archive.restrict(f"{run_prefix(ledger.home)}{kind}/", widest)
+        archive.permissions.restrict(f"{run_prefix(ledger.home)}{kind}/", widest)
     here = state.here
     for row in (each for each in state.history.versions if each.stored and each.id in here):
         for file in row.checkpoint.files:
             if (of_file := files.get(file.path, widest)).limits != widest.limits:
-                archive.restrict(data_prefix(ledger.home, row.name, row.id) + file.path, of_file)
+                archive.permissions.restrict(
+                    data_prefix(ledger.home, row.name, row.id) + file.path, of_file
+                )
     return access
 
 
 def keep_owner(state: RunState) -> None:
     """After root has written a run's catalog files, which lie among those of all runs."""
-    if owner := state.ledger.store.owner(state.ledger.prefix):
+    if owner := state.ledger.store.permissions.owner(state.ledger.prefix):
         for key in keys_of_run(state.run.workspace.catalog, state.run.name):
-            state.run.workspace.catalog.set_owner(key, owner)
+            state.run.workspace.catalog.permissions.set_owner(key, owner)
 
 
 def say_withheld(run: str, scan: RunScan, stored: Collection[str]) -> None:
@@ -160,4 +168,4 @@ def say_withheld(run: str, scan: RunScan, stored: Collection[str]) -> None:
 
 def access_of_the_lost(state: RunState) -> Access:
     """For a file that is sent from a copy, since the trainer has deleted it."""
-    return state.ledger.store.access(state.ledger.prefix) or PRIVATE
+    return state.ledger.store.permissions.access(state.ledger.prefix) or PRIVATE

@@ -229,7 +229,7 @@ class Workspace:
     def lock(self, run: str, timeout: float | None = None) -> Iterator[Lock]:
         wait = self.settings.lock_timeout if timeout is None else timeout
         with self.archive.lock(run_token(self.home_of(run)), wait) as lock:
-            for warning in self.archive.warnings():
+            for warning in self.archive.traits.warnings():
                 self.warn_once(warning)
             yield lock
 
@@ -245,4 +245,6 @@ class Workspace:
 
 def require_exclusive(lock: Lock, workspace: Workspace) -> None:
     if not lock.exclusive:
-        raise StoreError(workspace.archive.doubt() or f"{workspace.archive.uri()} has no locks.")
+        raise StoreError(
+            workspace.archive.traits.doubt() or f"{workspace.archive.uri()} has no locks."
+        )

@@ -1,6 +1,6 @@
 """The one way in which run folders are read. Nothing here writes.
 
-A location is an absolute path or an s3:// URI, with `/` between its parts. Methods may be called
+A location is an absolute path or a bucket's URI, with `/` between its parts. Methods may be called
 from several threads. They raise `OSError` for one file, and `StoreError` if a whole store fails.
 """
 

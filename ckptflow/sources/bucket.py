@@ -22,11 +22,12 @@ from ckptflow.errors import AccessDeniedError, StoreError, TransientStoreError
 from ckptflow.model.checkpoints import OWN_PREFIX, ChangeToken, FolderId
 from ckptflow.sources.base import FileSource, Listing, Locations, NotAFileError, Status, status_at
 from ckptflow.sources.object_file import ObjectFile
-from ckptflow.sources.objects import Access, Node, Object, ReplacedError
+from ckptflow.sources.objects import Access, Node, ReplacedError
 from ckptflow.sources.uris import bucket_and_key, lies_in, uri_of
+from ckptflow.stores.buckets.base import Object
 
 if TYPE_CHECKING:
-    from ckptflow.sources.s3 import S3Objects
+    from ckptflow.sources.requests import Requests
 
 NOTE_PREFIX = f"{OWN_PREFIX}pruned-"  # and a version's id
 _MAX_NOTE_BYTES = 64 << 20
@@ -86,10 +87,10 @@ class BucketSource(FileSource):
         self._mutex = threading.Lock()
 
     @cached_property
-    def objects(self) -> "S3Objects":
-        from ckptflow.sources.s3 import S3Objects  # boto3 is slow to import
+    def objects(self) -> "Requests":
+        from ckptflow.sources.requests import Requests  # the SDKs are slow to import
 
-        return S3Objects(self._bucket, self._access)
+        return Requests(self._bucket, self._access)
 
     @property
     def listed(self) -> Sequence[Object]:
@@ -205,7 +206,7 @@ class BucketSource(FileSource):
                 except PermissionError:
                     raise AccessDeniedError(
                         f"Cannot list {uri_of(self._bucket, self._top)}: access was denied. "
-                        "Check the credentials, and that they allow s3:ListBucket."
+                        "Check the credentials, and that they allow listing (on S3, s3:ListBucket)."
                     ) from None
                 objects, leftovers = self._remaining(listed.objects)
                 self._taken = _Snapshot(Node.of(prefix, objects), objects, leftovers)

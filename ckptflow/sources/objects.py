@@ -1,12 +1,12 @@
-"""A bucket's objects, and their keys as folders and files. None of it needs boto3."""
+"""A bucket's objects, and their keys as folders and files."""
 
 from collections.abc import Iterable, Iterator
-from hashlib import blake2b
 from typing import NamedTuple
 from urllib.parse import quote
 
-from ckptflow.model.checkpoints import NO_TOKEN, ChangeToken
+from ckptflow.model.checkpoints import NO_TOKEN
 from ckptflow.sources.base import Kind, Status
+from ckptflow.stores.buckets.base import Object
 from ckptflow.stores.keys import is_key
 
 
@@ -15,19 +15,6 @@ class Access(NamedTuple):
     profile: str | None
     timeout: float
     requester_pays: bool
-
-
-class Object(NamedTuple):
-    key: str
-    size: int
-    mtime_ns: int
-    etag: str
-
-    @property
-    def token(self) -> ChangeToken:
-        """The time alone would miss a second write within the same second."""
-        digest = blake2b(self.etag.encode(), digest_size=8).digest()
-        return self.mtime_ns, int.from_bytes(digest) >> 1
 
 
 class ReplacedError(OSError):

@@ -1,4 +1,4 @@
-"""The interface that a folder and S3 both implement. Keys are relative POSIX paths.
+"""The interface that a folder and a bucket both implement. Keys are relative POSIX paths.
 
 Every method may be called from several threads, and again after a failure. Errors are
 `StoreError`s that name the object; transient ones were already retried.
@@ -9,9 +9,9 @@ from contextlib import AbstractContextManager
 from typing import BinaryIO, NamedTuple, Protocol
 
 from ckptflow.model.access import Access
+from ckptflow.stores.traits import Traits
 
 COLD_CLASSES = ("GLACIER", "DEEP_ARCHIVE")
-Warnings = list[str]  # inside a store, `list` is the method
 
 
 class Head(NamedTuple):
@@ -47,7 +47,7 @@ class Part(Protocol):
 class Writer(Protocol):
     """One object being written, its parts in any order. Readers never see some of them only."""
 
-    etag: str | None  # of the committed object, if the store has verified the MD5 of each part
+    etag: str | None  # of the committed object, if the store has verified each part
 
     def write(self, part: Part) -> None:
         """Store a part, unless an interrupted writer has. An only part may appear at once."""
@@ -71,94 +71,79 @@ class Lock(Protocol):
         """Raise `LockError` unless the lock is still held. Call it before each commit."""
 
 
-class Store(Protocol):
-    keeps_checksums: bool
-    before_write: Callable[[], None]  # runs before anything is stored, deleted or locked
-
-    def uri(self, key: str = "") -> str:
-        """An absolute path, or s3://bucket/key."""
-
-    def traits(self, known: str = "") -> str:
-        """What its probes have found so far. Given another process's, it spares them."""
-
-    def get(self, key: str) -> bytes | None:
-        """A small object, checked against damage in transit; None if it does not exist."""
-
-    def put(self, key: str, data: bytes, access: Access | None = None) -> None:
-        """Write a small object durably. Readers see the old content or the new, never a part.
-
-        Without an `access`, what lies in a run's folder is as open as that is.
-        """
-
-    def put_file(self, key: str, file: BinaryIO, access: Access | None = None) -> None:
-        """As `put`, for content that should not be in memory all at once."""
+class Permissions:
+    """Who can read what. In a bucket, one policy decides for all objects."""
 
     def access(self, key: str) -> Access | None:
         """Whom an object or a prefix keeps out. None if the store has one policy for all."""
+        return None
 
     def readers(self, key: str) -> Access | None:
         """As `access`, with every folder above the object. None also if it is not there."""
+        return None
 
     def owner(self, key: str) -> int | None:
         """The user whose object or prefix it is, if the store knows users."""
+        return None
 
     def set_owner(self, key: str, owner: int) -> None:
         """If this process is root's, and the object is there."""
 
     def shuts_out(self, prefix: str, access: Access, source: str) -> bool:
         """Whether the prefix is another user's, who could not read such copies of `source`."""
+        return False
 
     def restrict(self, key: str, access: Access, *, make: bool = False) -> None:
         """Close an object or a prefix to others, and with `make` also a prefix that is to come."""
 
     def is_closed(self, key: str) -> bool:
         """Whether an object or a prefix is known to be another user's private one."""
+        return False
 
-    def glance(self, prefix: str) -> dict[str, int]:
-        """As `list`, unchecked. It proves something only if it is just what was expected."""
 
-    def list(self, prefix: str) -> dict[str, int]:
-        """The size of every object below a prefix that ends in a slash, by key."""
+class Store(Protocol):
+    before_write: Callable[[], None]  # runs before anything is stored, deleted or locked
 
-    def delete(self, keys: Iterable[str]) -> None:
-        """Absent keys count as deleted."""
+    @property
+    def traits(self) -> Traits: ...
 
-    def age(self, key: str) -> float:
-        """Seconds since a small object was written, by the store's own clock; 0 if it is absent."""
+    @property
+    def permissions(self) -> Permissions: ...
 
-    def lock(self, name: str, timeout: float) -> AbstractContextManager[Lock]:
-        """Exclude other threads, processes and hosts. A killed holder does not keep it."""
-
-    def abort_uploads(
-        self, prefix: str, keep: Iterable[str] = (), known: Iterable[str] = ()
-    ) -> None:
-        """Drop what interrupted writes left below a prefix, except for the keys in `keep`.
-
-        `known` names keys that may have been in progress: not every store can search by prefix.
-        """
-
-    def warnings(self) -> Warnings:
-        """What the store was found to lack, so far."""
-
-    def doubt(self) -> str | None:
-        """Why nothing may be deleted on this store's word, with the remedy; as known so far."""
-
-    def keeps_deleted(self) -> bool:
-        """Whether what is deleted goes on taking up space, as in a versioned bucket."""
-
-    # The rest serves the transfers in ckptflow.transfer.
+    def uri(self, key: str = "") -> str:
+        """An absolute path, or a URI such as s3://bucket/key."""
 
     def reach(self) -> None:
         """Raise within seconds if the store as a whole is out of order."""
 
-    def verifies_checksums(self) -> bool:
-        """Whether the store is known to refuse bytes that do not match their checksum."""
+    def list(self, prefix: str, *, glance: bool = False) -> dict[str, int]:
+        """The size of every object below a prefix that ends in a slash, by key.
 
-    def verifies_only_md5(self) -> bool:
-        """Whether it refuses bytes that do not match their MD5, but knows no CRC-32."""
+        A `glance` is unchecked. It proves something only if it is just what was expected.
+        """
 
     def head(self, key: str) -> Head | None:
         """None if the object does not exist."""
+
+    def age(self, key: str) -> float:
+        """Seconds since a small object was written, by the store's own clock; 0 if it is absent."""
+
+    def get(self, key: str) -> bytes | None:
+        """A small object, checked against damage in transit; None if it does not exist."""
+
+    def put(self, key: str, data: bytes | BinaryIO, access: Access | None = None) -> None:
+        """Write an object durably. Readers see the old content or the new, never a part.
+
+        Without an `access`, what lies in a run's folder is as open as that is.
+        """
+
+    def delete(self, keys: Iterable[str]) -> None:
+        """Absent keys count as deleted."""
+
+    def lock(self, name: str, timeout: float) -> AbstractContextManager[Lock]:
+        """Exclude other threads, processes and hosts. A killed holder does not keep it."""
+
+    # The rest serves the transfers in ckptflow.transfer.
 
     def read(
         self, key: str, start: int, size: int, chunk_size: int, *, uncached: bool = False
@@ -178,6 +163,12 @@ class Store(Protocol):
 
     def flush(self, keys: Iterable[str]) -> None:
         """Make committed objects survive a power cut."""
+
+    def abort_uploads(self, prefix: str, known: Iterable[str] = ()) -> None:
+        """Drop what interrupted writes left below a prefix.
+
+        `known` names keys that may have been in progress: not every store can search by prefix.
+        """
 
     def thaw(self, key: str) -> int | None:
         """Ask for a cold object back. The most hours it should take; None if it can be read."""

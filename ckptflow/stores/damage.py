@@ -25,3 +25,10 @@ def wrong_bytes(uri: str, start: int, size: int) -> DamagedObjectError:
         f"{uri} differs from what was archived, between bytes {start:,} and {start + size:,}. "
         + REMEDY
     )
+
+
+def garbled(uri: str) -> DamagedObjectError:
+    return DamagedObjectError(
+        f"{uri} does not match its checksum, however often it is read. "
+        "Check the store and the way to it."
+    )

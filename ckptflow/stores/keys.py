@@ -1,11 +1,17 @@
 """What may name an object. The same rules hold in every store, so archives can be moved."""
 
+import os
 import re
 
 from ckptflow.errors import StoreError
 
 LOCKS = "locks/"
-SCRATCH = f"{LOCKS}.probe"  # how the keys of short-lived trials start
+SHORT_LIVED = f"{LOCKS}."  # how the keys of tickets and trials start
+SCRATCH = f"{SHORT_LIVED}probe"
+
+
+def scratch_key() -> str:
+    return f"{SCRATCH}-{os.urandom(16).hex()}"
 
 
 def is_key(key: str) -> bool:

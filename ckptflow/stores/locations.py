@@ -1,13 +1,21 @@
 """From a location, as `sources/uris.py` gives it, to a store."""
 
 import os
+from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
 
+from ckptflow.errors import UsageError
+from ckptflow.model.clouds import CLOUDS
 from ckptflow.settings import S3Options, Settings
 from ckptflow.stores import proven  # noqa: F401 - its memory must exist before the first fork
 from ckptflow.stores.base import Store
 from ckptflow.stores.folder.store import FolderStore
 from ckptflow.stores.folder.top import Top
+
+if TYPE_CHECKING:
+    from ckptflow.stores.buckets.base import Bucket
 
 
 def open_configured(location: str, settings: Settings, *, is_in_use: bool = False) -> Store:
@@ -30,9 +38,26 @@ def open_store(
     top: Top | None = None,
 ) -> Store:
     """Nothing is read or created until the store is used."""
-    if not location.startswith("s3://"):
+    scheme, _, rest = location.rstrip("/").partition("://")
+    if scheme not in CLOUDS:
         return FolderStore(Path(os.path.abspath(location)), trust_mount, top)
-    from ckptflow.stores.s3.store import S3Store
+    from ckptflow.stores.buckets.store import BucketStore
 
-    bucket, _, prefix = location.removeprefix("s3://").rstrip("/").partition("/")
-    return S3Store(bucket, prefix, s3 or S3Options())
+    name, _, prefix = rest.partition("/")
+    bucket = bucket_class(scheme)(name, prefix and f"{prefix}/", s3 or S3Options())
+    return BucketStore(location.rstrip("/"), bucket)
+
+
+def bucket_class(scheme: str) -> "Callable[[str, str, S3Options], Bucket]":
+    """Each SDK is slow to import, and two of them are extras."""
+    package = CLOUDS[scheme]
+    try:
+        module = import_module(f"ckptflow.stores.{package}.bucket")
+    except ImportError as error:
+        if scheme == "s3":
+            raise
+        raise UsageError(
+            f"{scheme}:// needs the extra `{package}` ({error.name} is missing). "
+            f"Run `pip install '.[{package}]'` in ckptflow's folder."
+        ) from None
+    return cast("type[Any]", getattr(module, f"{package.title()}Bucket"))

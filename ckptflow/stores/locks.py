@@ -4,7 +4,6 @@ import errno
 import fcntl
 import json
 import os
-import random
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -17,7 +16,7 @@ from ckptflow.errors import LockError
 from ckptflow.log import log
 from ckptflow.model.access import OPEN
 from ckptflow.stores import disk
-from ckptflow.stores.s3.holder import Holder, is_dead, this_process
+from ckptflow.stores.holder import Holder, is_dead, this_process
 from ckptflow.text import human_duration
 
 _NO_LOCKING = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP)
@@ -42,7 +41,6 @@ class Wait:
         self._uri, self._timeout = uri, timeout
         self._began = time.monotonic()
         self._said = False
-        self._delay = 0.02
 
     @property
     def elapsed(self) -> float:
@@ -52,6 +50,21 @@ class Wait:
     def left(self) -> float:
         return max(0, self._timeout - self.elapsed)
 
+    def until(self, take: Callable[[], bool], holder: Callable[[], object]) -> None:
+        """The pauses are short at first, to get in between two turns of a busy holder."""
+        if take():
+            return
+        import tenacity  # not needed for a lock that is free
+
+        def rest(seconds: float) -> None:
+            self.go_on(holder)
+            pulse.beat(waiting=True)
+            time.sleep(min(self.left, seconds if self.elapsed < 20 else 6 * seconds))
+
+        rest(0.01)
+        growing = tenacity.wait_random_exponential(0.04, max=0.15, min=0.01)
+        tenacity.Retrying(rest, wait=growing, retry=tenacity.retry_if_not_result(bool))(take)
+
     def go_on(self, holder: Callable[[], object]) -> None:
         """Call it after each try that failed. Raises when the time is up."""
         if not self.left:
@@ -60,12 +73,6 @@ class Wait:
             self._said = True
             limit = human_duration(self._timeout)
             log.info(f"Waiting up to {limit} for the lock {self._uri}, which {holder()} holds.")
-
-    def rest(self) -> None:
-        """Between two tries. Short enough at first to get in between two turns of a busy holder."""
-        pulse.beat(waiting=True)
-        time.sleep(min(self.left, self._delay * random.uniform(0.5, 1)))
-        self._delay = min(2 * self._delay, 0.15 if self.elapsed < 20 else 1)
 
 
 @contextmanager
@@ -135,15 +142,18 @@ def _signer(descriptor: int) -> object:
 
 
 def _flock(descriptor: int, wait: Wait) -> bool:
-    while True:
-        try:
+    """False if the file system has no locks."""
+
+    def take() -> bool:
+        with suppress(BlockingIOError, PermissionError):  # SMB says EACCES
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):  # SMB says EACCES
-            wait.go_on(lambda: _signer(descriptor))
-            time.sleep(0.02)
-        except OSError as error:
-            if error.errno not in _NO_LOCKING:
-                raise
-            return False
-        else:
             return True
+        return False
+
+    try:
+        wait.until(take, lambda: _signer(descriptor))
+    except OSError as error:
+        if error.errno not in _NO_LOCKING:
+            raise
+        return False
+    return True

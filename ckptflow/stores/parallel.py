@@ -1,8 +1,10 @@
 """Many small requests at once."""
 
 from collections.abc import Callable, Iterable
-from threading import Thread
-from typing import TypeVar
+from threading import Lock, Thread
+from typing import Generic, TypeVar
+
+from ckptflow.errors import StoreError
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -35,3 +37,27 @@ def side_by_side(*functions: Callable[[], object]) -> list[object]:
     for thread in threads:
         thread.join()
     return outcomes
+
+
+class SharedCall(Generic[T]):
+    """One slow call on behalf of all who arrive while it runs. A later caller runs it again.
+
+    With a plain mutex, a dozen threads would each wait out a dead endpoint in turn.
+    """
+
+    def __init__(self, function: Callable[[], T]) -> None:
+        self._function = function
+        self._mutex = Lock()
+        self._outcome: tuple[T] | StoreError | None = None
+
+    def __call__(self) -> T:
+        before = self._outcome
+        with self._mutex:
+            if self._outcome is None or self._outcome is before:
+                try:
+                    self._outcome = (self._function(),)
+                except StoreError as error:
+                    self._outcome = error
+            if isinstance(self._outcome, StoreError):
+                raise self._outcome
+            return self._outcome[0]

@@ -62,7 +62,7 @@ def fetch_file(store: Store, key: str) -> BinaryIO | None:
         return None
     with suppress(DamagedObjectError):
         file = spilled(lambda sink: sink.writelines(store.read(key, 0, head.size, _CHUNK)))
-        if _is_described_by(head, file) if store.keeps_checksums else store.head(key) == head:
+        if _is_described_by(head, file) if store.traits.has_digests else store.head(key) == head:
             return file
         file.close()
     # It was replaced meanwhile, or nothing shows that it came through unharmed.
@@ -73,7 +73,7 @@ def holds_file(store: Store, key: str, file: BinaryIO) -> bool:
     """Whether the object is known to have this content."""
     if (head := store.head(key)) is None or head.size != file.seek(0, os.SEEK_END):
         return False
-    if store.keeps_checksums:
+    if store.traits.has_digests:
         return _is_described_by(head, file)
     file.seek(0)
     with suppress(DamagedObjectError):

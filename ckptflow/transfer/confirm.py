@@ -9,6 +9,7 @@ from typing import Literal
 from ckptflow.errors import CkptflowError, ColdObjectError, DamagedObjectError
 from ckptflow.stores.base import Head, Store
 from ckptflow.stores.parallel import in_parallel
+from ckptflow.stores.traits import Proof
 from ckptflow.transfer.objects import Progress, StoredObject, TransferOptions, in_store
 from ckptflow.transfer.pacing import Pace
 from ckptflow.transfer.pool import Job, run_jobs
@@ -63,10 +64,10 @@ def confirm_one(
     has_etag = stored.checksum == f"etag:{head.etag}" and head.size == stored.size
     if level == "quick":
         is_as_read = head.etag is not None and noted.get(stored.key) == head.etag
-        is_all_that_shows = not store.keeps_checksums and head.size == stored.size
+        is_all_that_shows = not store.traits.keeps_checksums and head.size == stored.size
         settled = agrees or has_etag or is_as_read or is_all_that_shows
     else:
-        settled = level == "sure" and (has_etag or (agrees and store.verifies_checksums()))
+        settled = level == "sure" and (has_etag or (agrees and store.traits.proof() is Proof.CRC32))
     if settled:
         reader.progress(stored.size)
         return head

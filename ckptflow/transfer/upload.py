@@ -16,6 +16,7 @@ from ckptflow.errors import (
 )
 from ckptflow.stores.base import COLD_CLASSES, Store
 from ckptflow.stores.stopping import StoppedError
+from ckptflow.stores.traits import Proof
 from ckptflow.transfer.cutting import SMALLEST
 from ckptflow.transfer.hashing import MismatchError
 from ckptflow.transfer.objects import (
@@ -60,7 +61,7 @@ class _Uploader:
         self._storage_class = options.storage_class
         self._progress = progress
         # A folder's read-back comes from this machine's cache, and takes no bandwidth.
-        read_pace = self.pace if store.keeps_checksums else Pace(TransferOptions())
+        read_pace = self.pace if store.traits.keeps_checksums else Pace(TransferOptions())
         self._reader = Reader(store, read_pace, unreported)
         self._holding = threading.Semaphore(_HELD_BLOCKS)
 
@@ -79,7 +80,7 @@ class _Uploader:
         ):
             raise differs_from_archived(upload)
         file = OutgoingFile(upload, self.pace, progress)
-        file.with_crc = self._store.keeps_checksums
+        file.with_crc = self._store.traits.has_digests
         try:
             if expect and expect.pieces:
                 yield from self._compressor().repair(file, expect)
@@ -100,15 +101,13 @@ class _Uploader:
         return Compressor(send, self._reader, self._storage_class in COLD_CLASSES)
 
     def _relies_on_etags(self) -> bool:
-        """On a store that checks MD5 alone, and for cold objects, which cannot be read back."""
-        return self._store.verifies_only_md5() or (
-            self._storage_class in COLD_CLASSES
-            and self._store.keeps_checksums
-            and not self._store.verifies_checksums()
-        )
+        """Where no CRC-32 is kept, and for cold objects, which cannot be read back."""
+        traits = self._store.traits
+        is_cold = self._storage_class in COLD_CLASSES and traits.keeps_checksums
+        return traits.proof() is not Proof.CRC32 and (traits.proof() is not Proof.NONE or is_cold)
 
     def _transfer(self, file: OutgoingFile) -> Job[None]:
-        file.with_md5 = self._relies_on_etags()
+        file.with_md5 = self._relies_on_etags() and self._store.traits.has_digests
         twins, block = _possible_twins(file), file.blocks[0]
         if not twins or len(file.blocks) > 1:
             return (yield from self._copy_or_send(file, twins))
@@ -171,7 +170,7 @@ class _Uploader:
         head = self._reader.head(stored)
         if not (
             (head.etag and head.etag in (file.etag(), vouched_etag))
-            or (head.has_checksum(stored.checksum) and self._store.verifies_checksums())
+            or (head.has_checksum(stored.checksum) and self._store.traits.proof() is Proof.CRC32)
         ):
             yield from self._reader.read_back(stored)
         file.known_by = head.etag if self._relies_on_etags() else None
@@ -182,7 +181,7 @@ class _Uploader:
         if head is None or head.size != file.size:
             return False
         # Other bytes may well have been sent to this key: that takes more than a CRC to rule out.
-        file.with_md5 = head.etag is not None
+        file.with_md5 = self._store.traits.has_digests
         yield [block.scan for block in file.blocks]
         if not (head.etag and head.etag == file.etag()):
             try:

@@ -3,7 +3,6 @@
 It writes its lease, lists the leases again, and withdraws if another one lives.
 """
 
-import random
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -11,6 +10,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+import tenacity
 from msgspec.structs import replace
 
 from ckptflow import pulse
@@ -29,7 +29,7 @@ from ckptflow.runs.reporting import user_name
 from ckptflow.runs.workspace import Workspace
 from ckptflow.sources.locations import LOCAL
 from ckptflow.sources.uris import is_uri
-from ckptflow.stores.s3.holder import this_process
+from ckptflow.stores.holder import this_process
 from ckptflow.text import human_duration
 from ckptflow.watching.children import announce
 from ckptflow.watching.work import Work
@@ -77,25 +77,29 @@ class Admission:
 
     def wait_for(self, resume: Callable[[], T]) -> T:
         """Calls it once no other lease is in the way. It has to call `admit` before it writes."""
-        began, is_said = time.monotonic(), False
-        while True:
-            try:
-                self._take_the_folder()
-                if name := (self._work.name or "").strip("/"):  # before the folder is given it
-                    self.admit(name)
-                return resume()
-            except _HeldError as held:
-                pause = held.seconds / _TRIES
-                # A store's clock may count whole seconds.
-                if time.monotonic() - began > held.seconds + min(held.seconds, 2):
-                    raise CkptflowError(
-                        f"{held}. Stop that job, or give this one a folder and a name of its own."
-                    ) from None
-                if not is_said:
-                    log.info(f"{held}. Waiting up to {human_duration(held.seconds)} for its lease.")
-                is_said = True
-                pulse.beat(waiting=True)
-                time.sleep(pause * random.uniform(0.5, 1))
+        began = time.monotonic()
+
+        def attempt() -> T:
+            self._take_the_folder()
+            if name := (self._work.name or "").strip("/"):  # before the folder is given it
+                self.admit(name)
+            return resume()
+
+        def pause(state: tenacity.RetryCallState) -> float:
+            held = state.outcome and state.outcome.exception()
+            assert isinstance(held, _HeldError)
+            # A store's clock may count whole seconds.
+            if time.monotonic() - began > held.seconds + min(held.seconds, 2):
+                raise CkptflowError(
+                    f"{held}. Stop that job, or give this one a folder and a name of its own."
+                )
+            if state.attempt_number == 1:
+                log.info(f"{held}. Waiting up to {human_duration(held.seconds)} for its lease.")
+            pulse.beat(waiting=True)
+            return tenacity.wait_random(0.5, 1)(state) * held.seconds / _TRIES
+
+        is_held = tenacity.retry_if_exception_type(_HeldError)
+        return tenacity.Retrying(wait=pause, retry=is_held)(attempt)
 
     def admit(self, run: str) -> None:
         if run in self.runs:

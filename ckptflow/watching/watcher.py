@@ -9,7 +9,6 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from importlib import import_module
 from multiprocessing.connection import Connection, wait
 from typing import Literal, NamedTuple
 
@@ -23,6 +22,7 @@ from ckptflow.runs.search import scan_options
 from ckptflow.scan.unknown import possible_saves
 from ckptflow.sources.locations import remember_own_folders
 from ckptflow.sources.uris import is_uri
+from ckptflow.stores.locations import open_store
 from ckptflow.text import some
 from ckptflow.watching.children import PATIENCE, SHORTEST_HANG, Failure, announce
 from ckptflow.watching.lanes import Lane, Task
@@ -358,9 +358,8 @@ class Watcher:
 def _prepare_to_fork(work: Work) -> None:
     """What every upload needs is imported once. pyarrow is not, since it starts threads."""
     remember_own_folders(work.settings)
-    if is_uri(work.settings.archive) or is_uri(work.settings.catalog_location):
-        import_module("ckptflow.stores.s3.store")
-        import_module("boto3")
+    for location in filter(is_uri, (work.settings.archive, work.settings.catalog_location)):
+        open_store(location)
     with suppress(OSError, ValueError):  # a save in flight is held open
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

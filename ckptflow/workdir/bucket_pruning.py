@@ -22,9 +22,10 @@ from ckptflow.scan.resemblance import needs_company
 from ckptflow.settings import Settings
 from ckptflow.sources.bucket import NOTE_PREFIX, BucketSource, Doomed, Leftover
 from ckptflow.sources.locations import open_bucket
-from ckptflow.sources.objects import Object, ReplacedError
+from ckptflow.sources.objects import ReplacedError
 from ckptflow.sources.uris import bucket_and_key, lies_in
 from ckptflow.stores.base import Store
+from ckptflow.stores.buckets.base import Object
 from ckptflow.stores.parallel import in_parallel
 from ckptflow.transfer.confirm import confirm
 from ckptflow.transfer.hashing import matches

@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from ckptflow.stores.s3.holder import Holder, is_dead, this_process
+from ckptflow.stores.holder import Holder, is_dead, this_process
 
 HEARTBEAT_SECONDS = 2.0
 SILENCE_SECONDS = 60.0

@@ -3,22 +3,20 @@
 import errno
 import fcntl
 import os
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ckptflow import pulse
 from ckptflow.errors import LockError
 from ckptflow.log import log
 from ckptflow.sources import kernel
+from ckptflow.stores.locks import Wait
 from ckptflow.text import human_duration
 from ckptflow.workdir.lock_file import LockFile, has_dead_holder
 from ckptflow.workdir.names import LOCK_FILE
 
 _CANNOT_WRITE = (errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOSPC, errno.EDQUOT)
-_LONGEST_PAUSE = 0.25
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +33,7 @@ class FolderLock:
 @contextmanager
 def folder_lock(root: Path, timeout: float = 1800.0) -> Iterator[FolderLock]:
     """Not reentrant. It writes to the folder only where flock cannot be relied on."""
-    wait = _Wait(root, timeout)
+    wait = _Wait(str(root), timeout)
     with ExitStack() as stack:
         descriptor = os.open(root, os.O_RDONLY)
         stack.callback(os.close, descriptor)
@@ -56,24 +54,13 @@ def clear_dead_lock(root: Path) -> None:
                 file.release()
 
 
-class _Wait:
-    def __init__(self, root: Path, timeout: float) -> None:
-        self._root, self._timeout = root, timeout
-        self._deadline = time.monotonic() + timeout
-        self._pause = 0.0
-
-    def pause(self, holder: Callable[[], str]) -> None:
-        left = self._deadline - time.monotonic()
-        if left <= 0:
-            raise LockError(
-                f"{self._root} is locked by {holder()}. Run again when it has finished."
-            )
-        if not self._pause:
-            limit = human_duration(self._timeout)
-            log.info(f"Waiting up to {limit} for {holder()}, which has locked {self._root}.")
-        self._pause = min(self._pause + 0.01, _LONGEST_PAUSE)
-        pulse.beat(waiting=True)
-        time.sleep(min(self._pause, left))
+class _Wait(Wait):
+    def go_on(self, holder: Callable[[], object]) -> None:
+        if not self.left:
+            raise LockError(f"{self._uri} is locked by {holder()}. Run again when it has finished.")
+        if not self._said:
+            self._said, limit = True, human_duration(self._timeout)
+            log.info(f"Waiting up to {limit} for {holder()}, which has locked {self._uri}.")
 
 
 def _flock(descriptor: int, wait: _Wait) -> bool:
@@ -81,15 +68,16 @@ def _flock(descriptor: int, wait: _Wait) -> bool:
         pid = kernel.flock_holder(descriptor)
         return f"process {pid} on {os.uname().nodename}" if pid else "another ckptflow process"
 
-    while True:
-        try:
+    def take() -> bool:
+        with suppress(BlockingIOError):
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            wait.pause(holder)
-        except OSError:
-            return False
-        else:
             return True
+        return False
+
+    with suppress(OSError):
+        wait.until(take, holder)
+        return True
+    return False
 
 
 def _excludes(root: Path) -> bool:
@@ -112,8 +100,7 @@ def _unlock(descriptor: int) -> None:
 def _take_file(root: Path, wait: _Wait) -> LockFile | None:
     file = LockFile(root / LOCK_FILE)
     try:
-        while not file.try_to_take():
-            wait.pause(file.holder)
+        wait.until(file.try_to_take, file.holder)
     except OSError as error:
         if error.errno not in _CANNOT_WRITE:
             raise

@@ -1,6 +1,5 @@
 """The first write raises an archive's format, and takes over what killed processes had claimed."""
 
-import io
 import json
 import os
 import time
@@ -20,7 +19,6 @@ def take_a_lock(store):
 
 WRITES = {
     "put": lambda store: store.put("a", b""),
-    "put_file": lambda store: store.put_file("a", io.BytesIO()),
     "writer": lambda store: store.writer("a", 1),
     "delete": lambda store: store.delete(["a"]),
     "lock": take_a_lock,

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from ckptflow.stores.buckets.store import BucketStore
 from ckptflow.workdir import pruning
 from tests.shortcuts import s3_is_slow
 from tests.support import Archive, contents, flip_a_byte, names, safetensors
@@ -111,7 +112,10 @@ def test_a_change_at_the_last_moment_is_put_back(folder_archive, trainer, monkey
 def test_a_store_without_locks_is_reported_and_nothing_is_deleted(proxy, trainer, monkeypatch):
     archive = Archive(proxy.location)
     proxy.inject("ignore_conditions", times=None)
-    monkeypatch.setattr("ckptflow.stores.s3.ticket.list_sizes", lambda client, prefix: {})
+    listing = BucketStore.list
+    monkeypatch.setattr(
+        BucketStore, "list", lambda s, at, **k: {} if "tickets" in at else listing(s, at, **k)
+    )
 
     assert "conditional" in archive("run", "--direct", trainer.save(*STEPS).folder).err
     assert "conditional" in archive.prune(trainer.folder, "--keep-last", 1, status=3).err

@@ -122,7 +122,7 @@ def test_the_manuals_rules_draw_no_complaint():
 
 def test_a_wrong_clock_is_a_warning(archive, monkeypatch):
     now = time.time
-    for module in ("folder", "s3"):
+    for module in ("folder", "buckets"):
         clock = type("Clock", (), {"time": staticmethod(lambda: now() - 600)})
         monkeypatch.setattr(f"ckptflow.stores.{module}.diagnosis.time", clock)
 
@@ -163,6 +163,10 @@ def test_variables_outrank_the_table_key_by_key(monkeypatch):
     monkeypatch.setenv("CKPTFLOW_S3__TIMEOUT", "5s")
     monkeypatch.setenv("CKPTFLOW_S3__TAGS", '{"Kind": "data"}')
 
-    client = open_configured("s3://bucket", load_settings()).client
+    client = open_configured("s3://bucket", load_settings()).bucket.client
 
-    assert (client._timeout, client.options.sse, client.tagging) == (5, "AES256", "Kind=data")
+    assert (client.options.timeout, client.options.sse, client.tagging) == (
+        5,
+        "AES256",
+        "Kind=data",
+    )

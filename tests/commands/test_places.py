@@ -17,7 +17,7 @@ from tests.support import Trainer, ckptflow
 MISSPELT = ["s3:/team/llm", "s3:team", "S3:/team/llm", "s3//team", " s3://team", "s3a://team"]
 REMOTE = [
     *("remote:x", "remote:", "remote:2026/x", "remote:3d", ":s3:team", "me@nas:/x", "me@nas:1"),
-    *("gs://team/x", "gs//team", "file:///x", "https://me:secret@host/x", "minio:9000/team"),
+    *("hdfs//team", "gs:team", "file:///x", "https://me:secret@host/x", "minio:9000/team"),
     *("10.0.0.1:80/x", "\\\\server\\share", "//no-such-server/x", "C:\\x", "C:/x", "/work/gs:/x"),
 ]
 UNEXPANDED = [
@@ -28,6 +28,8 @@ UNEXPANDED = [
 MALFORMED = ["", "a\0", "s3://", "s3:///p", "s3://me:secret@host/b", "s3://abc/a/../b"]
 CAUSES = {
     **dict.fromkeys(MISSPELT, "Write s3://bucket/prefix"),
+    **dict.fromkeys(["gs//team", "gcs://team/x", "gs:/team"], "Write gs://bucket/prefix"),
+    **dict.fromkeys(["abfss://team@a.dfs.core.windows.net/x", "azure://team"], "az://container"),
     **dict.fromkeys(REMOTE, "another machine"),
     **dict.fromkeys(UNEXPANDED, "was not expanded"),
     **dict.fromkeys(MALFORMED, "location|prefix"),
@@ -37,6 +39,7 @@ PLAIN = [
     *("runs/2026-01-01T10:00:00", "./lr:0.1", "my%20archive", "s3/x"),
     *("runs/model:big", "/a/b:c", "me@work", "c$/x", "50%", "a%2Fb", "x~", "runs/*/[ab]"),
     *("./remote:x", "./s3:/x", "./$X/y", "/a/./$X", "./~", "./~no-such-user", "s3://team/a:b"),
+    *("gs://team/x", "az://team/x", "azure/x", "gs/x"),
 ]
 
 

@@ -6,12 +6,12 @@ import signal
 import time
 import traceback
 
+from ckptflow.stores.buckets.store import BucketStore
 from ckptflow.stores.folder.store import FolderStore
-from ckptflow.stores.s3.store import S3Store
 
 _WRITES = [
     *itertools.product(
-        (FolderStore, S3Store), ("put", "delete", "abort_uploads", "writer", "flush", "lock")
+        (FolderStore, BucketStore), ("put", "delete", "abort_uploads", "writer", "flush", "lock")
     ),
     *((os, name) for name in ("rename", "replace", "unlink", "rmdir")),
 ]

@@ -16,8 +16,8 @@ from ckptflow.archive.ledger import Ledger
 from ckptflow.model.versions import Place
 from ckptflow.pipeline import batches, commit, expire, prune
 from ckptflow.stores import disk
+from ckptflow.stores.buckets import lease
 from ckptflow.stores.folder.writer import FolderWriter
-from ckptflow.stores.s3 import lease
 from ckptflow.workdir import pruning
 from ckptflow.workdir.locking import folder_lock
 from tests.pipeline.rivals import Rival, end_leases, eventually, manifests, stopped_at

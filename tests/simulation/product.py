@@ -15,10 +15,8 @@ from typing import NamedTuple
 from unittest import mock
 
 _TIME_LIMIT = 90  # seconds
-_STORES = {
-    "FolderStore": ("ckptflow.stores.folder.store", "ckptflow.stores.folder"),
-    "S3Store": ("ckptflow.stores.s3.store", "ckptflow.stores.s3"),
-}
+# As this code and the last release have them.
+_STORES = {"folder": "FolderStore", "buckets": "BucketStore", "s3": "S3Store"}
 _STORE_WRITES = ("put", "delete", "abort_uploads", "writer")
 _FILE_WRITES = ("rename", "replace", "unlink", "rmdir")
 
@@ -58,16 +56,15 @@ def _module(name):
 def load():
     """Import what takes seconds, once for all workers and children. Returns the code's place."""
     _store_classes()
+    importlib.import_module("boto3")
     importlib.import_module("ckptflow.expectations.runner")
     return os.path.dirname(sys.modules["ckptflow"].__path__[0])
 
 
 @functools.cache
 def _store_classes():
-    return [
-        next(getattr(m, name) for m in map(_module, places) if hasattr(m, name))
-        for name, places in _STORES.items()
-    ]
+    modules = {name: _module(f"ckptflow.stores.{place}.store") for place, name in _STORES.items()}
+    return [getattr(module, name) for name, module in modules.items() if module]
 
 
 @functools.cache

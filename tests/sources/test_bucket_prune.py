@@ -3,7 +3,7 @@
 import pytest
 
 from ckptflow.pipeline import prune
-from ckptflow.sources.s3 import S3Objects
+from ckptflow.sources.requests import Requests
 from tests.shortcuts import sample
 from tests.support import contents, flip_a_byte, names
 
@@ -39,7 +39,7 @@ def kill(folder_archive, monkeypatch):
 
         with monkeypatch.context() as patch, pytest.raises(Killed):
             for name in ("put", "delete"):
-                patch.setattr(S3Objects, name, mortal(getattr(S3Objects, name)))
+                patch.setattr(Requests, name, mortal(getattr(Requests, name)))
             folder_archive.prune(uri, *rules)
 
     return kill
@@ -81,14 +81,14 @@ def test_a_save_that_is_not_what_was_archived_stays(
 
 
 def test_an_object_replaced_amid_the_deletions_stays(uri, bucket, folder_archive, monkeypatch):
-    real = S3Objects.delete
+    real = Requests.delete
 
     def delete(self, seen):
         if seen.key.endswith("trainer_state.json"):
             bucket.put(f"{OLD}/model.safetensors", b"new")
         real(self, seen)
 
-    monkeypatch.setattr(S3Objects, "delete", delete)
+    monkeypatch.setattr(Requests, "delete", delete)
 
     assert "saved again" in folder_archive.prune(uri, *RULES, status=3).err
     assert bucket.get(f"{OLD}/model.safetensors") == b"new" and bucket.tops("exp") == names(10, 20)

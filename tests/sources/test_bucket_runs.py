@@ -12,10 +12,12 @@ import pytest
 
 import ckptflow as api
 from ckptflow.settings import Settings
-from ckptflow.sources import s3
 from ckptflow.sources.object_file import RECENT
-from ckptflow.sources.objects import Node, Object
-from ckptflow.sources.s3 import S3Objects
+from ckptflow.sources.objects import Node
+from ckptflow.sources.requests import Requests
+from ckptflow.stores.buckets.base import Object
+from ckptflow.stores.s3 import listing
+from ckptflow.stores.s3.client import S3Client
 from ckptflow.watching import looking
 from tests.commands.test_health import weights
 from tests.shortcuts import sample
@@ -151,14 +153,14 @@ def test_an_object_replaced_during_its_upload_is_not_archived(
     bucket.put(MODEL, old)
     if ignores_conditions:
         proxy.inject("ignore_conditions", times=None)
-    read = S3Objects.read
+    read = Requests.read
 
     def replace_after_a_block(self, seen, start, end, chunk_size):
         if seen.key == MODEL and start == 1 << 20 and bucket.get(MODEL) == old:
             bucket.put(MODEL, new)
         return read(self, seen, start, end, chunk_size)
 
-    monkeypatch.setattr(S3Objects, "read", replace_after_a_block)
+    monkeypatch.setattr(Requests, "read", replace_after_a_block)
     said = folder_archive("archive", uri, "--jobs", 1, status=3).err
 
     assert "changed while it was being archived" in said and not folder_archive.keys("manifests")
@@ -205,17 +207,15 @@ def test_the_archive_may_lie_under_the_source(save, bucket, proxy):
 
 
 def test_a_listing_jumps_over_the_archive_and_reads_every_page(save, bucket, proxy, monkeypatch):
-    uri, call = save(10, 20), S3Objects._call
+    uri, call = save(10, 20), S3Client.list
     for number in range(30):
         bucket.put(f"exp/backup/runs/{number}", b"x")
-    monkeypatch.setattr(S3Objects, "_call", lambda self, operation, **given: call(
-        self, operation, **given, **({"MaxKeys": 3} if operation.startswith("list") else {})
-    ))  # fmt: skip
+    monkeypatch.setattr(S3Client, "list", lambda c, at, q: call(c, at, q | {"max-keys": "3"}))
 
     latest = ckptflow("latest", uri, "--archive", f"{uri}/backup")
 
     assert latest.out == f"{uri}/checkpoint-20\n"
-    assert len(proxy.seen("GET", "prefix=exp/&")) == 4
+    assert len(proxy.seen("GET", "prefix=exp/&.*max-keys=3")) == 4
 
 
 @pytest.mark.slow
@@ -279,7 +279,6 @@ def test_a_failing_store_is_never_an_older_save_or_a_first_start(
 ):
     uri = save(10, 20)
     monkeypatch.setenv("CKPTFLOW_S3__TIMEOUT", "0.5")
-    monkeypatch.setattr("ckptflow.sources.s3._ATTEMPTS", 2)
     proxy.inject(fault, times=None, match=match)
 
     failed = folder_archive(command, uri, status=3)
@@ -441,12 +440,12 @@ def test_exec_gives_the_uri_and_archives_what_the_job_saves(save, trainer, folde
 def test_saves_behind_a_double_slash_are_not_passed_over_silently(
     save, bucket, folder_archive, monkeypatch
 ):
-    uri, real = save(20), s3._described
+    uri = save(20)
 
-    def as_aws_would(item):  # MinIO refuses such keys
-        return real(item | {"Key": item["Key"].replace("/checkpoint-20", "//checkpoint-20")})
+    def as_aws_would(key, *rest):  # MinIO refuses such keys
+        return Object(key.replace("/checkpoint-20", "//checkpoint-20"), *rest)
 
-    monkeypatch.setattr(s3, "_described", as_aws_would)
+    monkeypatch.setattr(listing, "Object", as_aws_would)
 
     for command in ("resume", "latest"):
         assert "exp//checkpoint-20" in folder_archive(command, uri, status=3).err

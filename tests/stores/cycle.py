@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 
 from ckptflow.config.loading import load_settings
+from ckptflow.stores.buckets.store import BucketStore
 from ckptflow.stores.locations import open_configured, open_store
-from ckptflow.stores.s3.store import S3Store
 from tests.pipeline import crashing
 from tests.stores.helpers import BLOCK
 from tests.support import Trainer, ckptflow, contents, names
@@ -22,13 +22,13 @@ def deleted(result):
 
 def record_downloads(monkeypatch):
     """The keys of the data that is read from now on."""
-    keys, read = [], S3Store.read
+    keys, read = [], BucketStore.read
 
     def recording(self, key, start, size, *rest, **options):
         keys.extend([key] * (size > 1))  # one byte tells a missing key from a missing bucket
         return read(self, key, start, size, *rest, **options)
 
-    monkeypatch.setattr(S3Store, "read", recording)
+    monkeypatch.setattr(BucketStore, "read", recording)
     return keys
 
 

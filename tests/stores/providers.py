@@ -6,7 +6,7 @@ proxy.provider = Gcs()
 import re
 import time
 
-from ckptflow.stores.s3 import key_pace
+from ckptflow.stores.buckets import key_pace
 
 CRC = ("x-amz-checksum", "x-amz-sdk-checksum", "x-amz-trailer")
 CONDITIONS = ("if-match", "if-none-match")

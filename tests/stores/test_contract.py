@@ -1,4 +1,4 @@
-"""What every store does alike: a folder, and MinIO over HTTP and HTTPS by both routes."""
+"""What every store does alike: a folder, and MinIO over HTTP and HTTPS."""
 
 import threading
 import time
@@ -20,7 +20,7 @@ def test_an_unused_store_is_empty(store):
     )
     store.delete(["a", "b/c"])
     store.abort_uploads("b/")
-    assert store.warnings() == []
+    assert store.traits.warnings() == []
 
 
 def test_objects_are_put_replaced_listed_and_deleted(store):
@@ -32,7 +32,7 @@ def test_objects_are_put_replaced_listed_and_deleted(store):
     assert store.list("a/") == {"a/one": 3, "a/b/empty": 0}
     store.delete(iter(["a/one", "a/b/empty", "a/absent"]))
     assert store.list("") == {"ab/other": 2}
-    assert store.warnings() == []
+    assert store.traits.warnings() == []
 
 
 def test_awkward_names_survive(store):
@@ -119,11 +119,8 @@ def test_a_removed_lock_is_lost(store):
 
 def test_only_abandoned_uploads_below_the_prefix_are_aborted(store):
     data = content(LARGE)
-    for name in ("run/abandoned", "run/kept", "run2/foreign"):
+    for name in ("run/one", "run/two", "run2/foreign"):
         interrupt(store, source(name, data), at=0)
     assert (store.list(""), unfinished(store)) == ({}, 3)
-    known = ["data/run/abandoned", "data/run/kept", "data/run2/foreign"]
-    store.abort_uploads("data/run/", keep=["data/run/kept"], known=known)
-    assert unfinished(store) == 2
-    store.abort_uploads("data/run/")
+    store.abort_uploads("data/run/", known=["data/run/one", "data/run2/foreign"])
     assert unfinished(store) == 1

@@ -11,8 +11,8 @@ from ckptflow.errors import (
     TransientStoreError,
 )
 from ckptflow.settings import S3Options
+from ckptflow.stores.buckets.retries import ATTEMPTS
 from ckptflow.stores.locations import open_store
-from ckptflow.stores.s3.client import ATTEMPTS
 from ckptflow.transfer.objects import TransferOptions
 from ckptflow.transfer.pacing import unreported
 from ckptflow.transfer.upload import upload
@@ -172,7 +172,7 @@ def test_a_store_that_mishandles_checksums_keeps_no_wrong_byte(proxy, kind, warn
     store.put("manifest", b"content")
     assert all(flip.hits for flip in flips)
     assert bool(proxy.seen("GET", "data/")) == reads_back
-    assert [warning in text for text in store.warnings()] == [True] * bool(warning)
+    assert [warning in text for text in store.traits.warnings()] == [True] * bool(warning)
     proxy.inject("flip_down", match="manifest")
     assert store.get("manifest") == b"content"
     assert [store.get(stored.key) for stored in objects] == list(CONTENTS.values())

@@ -129,4 +129,4 @@ def test_a_file_system_without_locks_is_reported(store, monkeypatch):
     monkeypatch.setattr(fcntl, "flock", failing(errno.ENOSYS))
     with store.lock("run", 0) as lock:
         assert not lock.exclusive
-    assert ["no file locks" in text for text in store.warnings()] == [True]
+    assert ["no file locks" in text for text in store.traits.warnings()] == [True]

@@ -4,15 +4,16 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from datetime import timedelta
 
 import pytest
 
 from ckptflow.errors import LockError
+from ckptflow.stores import holder
+from ckptflow.stores.buckets import lease, ticket
 from ckptflow.stores.locations import open_store
-from ckptflow.stores.s3 import holder, lease, scratch, ticket
-from ckptflow.stores.s3.client import Reply
+from ckptflow.stores.s3 import scratch
 from ckptflow.stores.s3.conditions import Conditions
+from ckptflow.stores.traits import Proof
 from tests.shortcuts import sample
 from tests.stores import cycle
 
@@ -108,9 +109,8 @@ def test_a_lease_long_dead_by_the_stores_clock_needs_no_waiting(s3_location, mon
     fetch = store.fetch
 
     def much_later(key):
-        reply = fetch(key)
-        headers = {name.lower(): value for name, value in reply.headers.items()}
-        return Reply(headers | {"date": "Fri, 01 Jan 2100 00:00:00 GMT"}, reply.body)
+        found, body = fetch(key)
+        return found._replace(age=found.age + 3600), body
 
     monkeypatch.setattr(store, "fetch", much_later)
     with store.lock("run", 0) as lock:
@@ -140,7 +140,7 @@ def test_a_lease_outlasts_a_fault_in_any_of_its_writes(proxy, proxied, kind, ski
             lock.check()
             assert lock.exclusive
         assert proxied.get("locks/run") == b""
-    assert (fault.hits, proxied.conditions()) == (1, Conditions.HONOURED)
+    assert (fault.hits, proxied.traits.conditions()) == (1, Conditions.HONOURED)
 
 
 @pytest.mark.slow
@@ -216,16 +216,16 @@ def test_a_ticket_is_renewed_in_time_or_never(unconditional, monkeypatch):
 
 
 def test_a_store_that_lists_late_gives_no_exclusive_lock(unconditional, monkeypatch):
-    monkeypatch.setattr(ticket, "list_sizes", lambda client, prefix: {})
+    monkeypatch.setattr(unconditional, "list", lambda prefix: {})
     with unconditional.lock("run", 0) as lock:
         assert not lock.exclusive
-    assert ["lists new objects late" in text for text in unconditional.warnings()] == [True]
+    assert ["lists new objects late" in text for text in unconditional.traits.warnings()] == [True]
 
 
 def test_only_old_leftovers_of_trials_are_cleared_away(minio_location, monkeypatch):
     open_store(minio_location).put("locks/.probe-left", b"")
     for limit, left in ((3600, ["locks/.probe-left"]), (-10, [])):
-        monkeypatch.setattr(scratch, "_ABANDONED", timedelta(seconds=limit))
+        monkeypatch.setattr(scratch, "_ABANDONED", limit)
         store = open_store(minio_location)
-        assert store.verifies_checksums()
+        assert store.traits.proof() is Proof.CRC32
         assert list(store.list("")) == left

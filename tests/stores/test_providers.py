@@ -6,8 +6,8 @@ import pytest
 
 from ckptflow.errors import StoreError
 from ckptflow.settings import S3Options
+from ckptflow.stores.buckets import key_pace
 from ckptflow.stores.locations import open_store
-from ckptflow.stores.s3 import key_pace
 from tests.pipeline.rivals import eventually
 from tests.shortcuts import sample
 from tests.stores import cycle
@@ -70,10 +70,7 @@ def test_a_demanded_header_is_named_and_can_come_from_a_variable(play, proxy, mo
     ckptflow("archive", "exp")
 
 
-@pytest.mark.parametrize("route", ["fast", "plain"])
-def test_tags_reach_sent_and_copied_data_and_nothing_else(play, proxy, request, route):
-    if route == "plain":
-        request.getfixturevalue("plain_route")
+def test_tags_reach_sent_and_copied_data_and_nothing_else(play, proxy):
     aws = play("aws")
     options = S3Options(kms_key_id="alias/checkpoints", requester_pays=True, tags={"a b": "c/d"})
     store = open_store(proxy.location, s3=options)
@@ -131,7 +128,7 @@ def test_one_write_a_second_draws_one_refusal_and_no_warning(play, proxy, monkey
         with store.lock("run", 10) as lock:
             lock.check()
 
-    assert (len(r2.throttled) <= 1, store.warnings()) == (True, [])
+    assert (len(r2.throttled) <= 1, store.traits.warnings()) == (True, [])
     eventually(lambda: store.get("locks/run") == b"")
 
 

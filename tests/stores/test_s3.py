@@ -16,7 +16,7 @@ from ckptflow.errors import (
 )
 from ckptflow.settings import S3Options
 from ckptflow.stores.locations import open_store
-from ckptflow.stores.s3.fast_route import FastRoute
+from ckptflow.stores.s3.route import Route
 from ckptflow.transfer.download import download
 from ckptflow.transfer.objects import Download, TransferOptions
 from ckptflow.transfer.pacing import unreported
@@ -36,18 +36,19 @@ from tests.stores.helpers import (
     source,
     unfinished,
 )
+from tests.support import ckptflow
 
 
 @pytest.fixture
 def routed(monkeypatch):
     """The method and key of each request for a single object."""
-    requests, route_send = [], FastRoute.send
+    requests, route_send = [], Route.send
 
     def recording(self, method, key, *rest):
-        requests.append((method, key.removeprefix("team/archive/")))
+        requests.extend([(method, key.removeprefix("team/archive/"))] if key else [])
         return route_send(self, method, key, *rest)
 
-    monkeypatch.setattr(FastRoute, "send", recording)
+    monkeypatch.setattr(Route, "send", recording)
     return requests
 
 
@@ -165,7 +166,7 @@ def test_a_credential_helper_that_fails_is_named(minio_location, monkeypatch, he
 
 
 def test_the_first_listing_gets_the_whole_timeout(proxy, monkeypatch):
-    monkeypatch.setattr("ckptflow.stores.s3.client._CONTACT_SECONDS", 0.2)
+    monkeypatch.setattr("ckptflow.stores.buckets.retries.CONTACT_SECONDS", 0.2)
     proxy.latency = 0.5
     assert open_store(proxy.location).get("a") is None
 
@@ -196,14 +197,14 @@ def test_unverified_checksums_force_a_read_back(moto_location, routed):
     routed.clear()
     assert faults(store, objects, "sure") == {}
     assert sorted(request for request in routed if request[0] == "GET") == reads
-    assert ["does not verify" in text for text in store.warnings()] == [True]
+    assert ["does not verify" in text for text in store.traits.warnings()] == [True]
 
 
 def test_parts_are_resumed_copied_and_aborted_where_prefixes_work(moto_location, routed):
     store, data = open_store(moto_location), content(LARGE)
     interrupt(store, source("a", data))
-    interrupt(store, source("abandoned", data), at=0)
-    store.abort_uploads("data/", keep=["data/a"])
+    interrupt(store, source("old/abandoned", data), at=0)
+    store.abort_uploads("data/old/")
     routed.clear()
     twins = send(store, source("a", data, resume=True))
     send(store, source("b", data, twins=tuple(twins)))
@@ -235,3 +236,32 @@ def test_a_cold_twin_is_sent_instead(moto_location):
     twins = send(store, source("old", b"same"), storage_class="GLACIER")
     send(store, source("new", b"same", twins=tuple(twins)))
     assert store.get("data/new") == b"same"
+
+
+def test_a_listing_of_several_pages_keeps_odd_names(minio_location, monkeypatch):
+    store = open_store(minio_location)
+    keys = [f"a +%é&=/{name}" for name in ("b c", "b+c", "%20", "<&>", "日本", "~*?#")]
+    for key in keys:
+        store.put(key, b"x")
+    page = store.bucket.client.list
+    monkeypatch.setattr(store.bucket.client, "list", lambda at, q: page(at, q | {"max-keys": "2"}))
+    assert store.list("a +%é&=/") == dict.fromkeys(keys, 1)
+
+
+def test_a_line_break_in_a_setting_is_not_sent(proxy, proxied):
+    with pytest.raises(StoreError, match="storage class"):
+        send(proxied, source("a", b"x"), storage_class="COLD\r\nOther: header")
+    assert proxy.seen("PUT") == []
+
+
+def test_connections_are_kept(minio_location, monkeypatch):
+    store = open_store(minio_location)
+    objects = send(store, source("a", content(LARGE)), jobs=1)
+    monkeypatch.setattr("urllib3.connection.HTTPConnection.connect", pytest.fail)
+    assert (store.head("b"), store.get("b"), store.head("data/a").size) == (None, None, LARGE)
+    assert fetch(store, *objects, jobs=1) == [content(LARGE)]
+
+
+@pytest.mark.parametrize("command", [("archive", "exp", "--archive"), ("latest",)])
+def test_a_directory_bucket_is_refused(command):
+    assert "S3 Express" in ckptflow(*command, "s3://fast--use1-az4--x-s3/exp", status=2).err

@@ -1,3 +1,3 @@
-from tests.stores.conftest import _small_blocks, place, plain_route, store
+from tests.stores.conftest import _small_blocks, place, store
 
-__all__ = ["_small_blocks", "place", "plain_route", "store"]
+__all__ = ["_small_blocks", "place", "store"]

@@ -190,7 +190,7 @@ def test_each_kind_of_damage_is_named(store, level):
     store.put("data/long", content(SMALL) + b"x")
     store.put("data/other", content(SMALL, 1))
     expected = {"data/gone": "missing_file", "data/short": "truncated", "data/long": "corrupt"}
-    if store.keeps_checksums or level != "quick":
+    if store.traits.keeps_checksums or level != "quick":
         expected["data/other"] = "corrupt"
     assert faults(store, objects, level) == expected
 

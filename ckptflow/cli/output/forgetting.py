@@ -30,7 +30,7 @@ def print_forgetting(result: Forgetting, workspace: Workspace, as_json: bool) ->
             f"No folder is touched. If a pass, a watcher or a job still scans {folders}, what is "
             "there is archived again as a new run, without this history."
         )
-    if archive.keeps_deleted():
+    if archive.traits.keeps_deleted():
         lines.append(
             "The bucket is versioned, and keeps deleted data until a lifecycle rule expires "
             f"noncurrent versions. {workspace.settings.commands.hint('doctor')} looks for one."

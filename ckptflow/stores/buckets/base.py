@@ -6,12 +6,16 @@ absent or too short. No message holds an endpoint or a credential.
 """
 
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from typing import BinaryIO, NamedTuple, Protocol
+from hashlib import blake2b
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple, Protocol
 
+from ckptflow.model.checkpoints import ChangeToken
 from ckptflow.stores.base import Writer
-from ckptflow.stores.buckets.retries import Retries
 from ckptflow.stores.diagnosis import Check
 from ckptflow.stores.traits import Traits
+
+if TYPE_CHECKING:
+    from ckptflow.stores.buckets.retries import Retries  # tenacity is slow to import
 
 ABSENT = ""  # as the ETag of a condition: there must be no such object
 
@@ -21,9 +25,15 @@ class Object(NamedTuple):
     size: int
     mtime_ns: int
     etag: str  # without quotes. It changes whenever the bytes do; on GCS it is the generation.
-    is_cold: bool = False  # it needs a thaw, now or once the last one has run out
+    is_cold: bool = False  # it needs a thaw, or will again; in a listing, it may
     checksum: str | None = None  # from `head`, in the form of `checksums.object_checksum`
     age: float | None = None  # from `get`: seconds since it was written, by the store's clock
+
+    @property
+    def token(self) -> ChangeToken:
+        """The time alone would miss a second write within the same second."""
+        digest = blake2b(self.etag.encode(), digest_size=8).digest()
+        return self.mtime_ns, int.from_bytes(digest) >> 1
 
 
 class Page(NamedTuple):
@@ -35,8 +45,10 @@ class Page(NamedTuple):
 class Bucket(Protocol):
     """Nothing is asked of the cloud, not even credentials, until a method needs it."""
 
-    retries: Retries
-    traits: Traits
+    retries: "Retries"
+
+    @property
+    def traits(self) -> Traits: ...
 
     @property
     def is_encrypted(self) -> bool:

@@ -29,14 +29,14 @@ def diagnose(store: FolderStore) -> Iterator[Check]:
             disk.sync_file(trial.fileno())
             ahead = time.time() - os.fstat(trial.fileno()).st_mtime
             with file_lock(Path(trial.name), 0) as lock:
-                store.lacks_locks = not lock.exclusive
+                store.traits.lacks_locks = not lock.exclusive
     yield _permissions(root, folder)
-    kind = store.mount.kind if store.mount else "An unknown kind"
-    if doubt := store.doubt():
-        yield Check("locks" if store.lacks_locks else "file system", "warning", doubt)
+    kind = store.traits.mount.kind if store.traits.mount else "An unknown kind"
+    if doubt := store.traits.doubt():
+        yield Check("locks" if store.traits.lacks_locks else "file system", "warning", doubt)
     else:
         yield Check("file system", "ok", f"{kind}, with {human_size(free)} free.")
-        is_remote = store.mount is not None and store.mount.is_remote
+        is_remote = store.traits.mount is not None and store.traits.mount.is_remote
         unseen = " Whether it reaches other hosts cannot be told from here." if is_remote else ""
         yield Check("locks", "ok", f"flock works.{unseen}")
     yield Check("checksums", "ok", "Files are read back after they are written.")

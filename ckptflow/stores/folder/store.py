@@ -5,39 +5,33 @@ import os
 import stat
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property
-from io import BytesIO
 from pathlib import Path
 from typing import BinaryIO
 
 from ckptflow.errors import DamagedObjectError
 from ckptflow.model.access import Access
-from ckptflow.stores import damage, disk, permissions
-from ckptflow.stores.base import Head, Lock, Warnings
+from ckptflow.stores import damage, disk
+from ckptflow.stores.base import Head, Lock
 from ckptflow.stores.folder import sharing
+from ckptflow.stores.folder.permissions import FolderPermissions
 from ckptflow.stores.folder.top import Top
-from ckptflow.stores.folder.writer import FolderWriter, is_unfinished, unfinished_stem
+from ckptflow.stores.folder.traits import FolderTraits
+from ckptflow.stores.folder.writer import FolderWriter, is_unfinished
 from ckptflow.stores.keys import checked_key, checked_prefix, lock_key
 from ckptflow.stores.locks import file_lock
-from ckptflow.stores.mounts import Mount, mount_of
 from ckptflow.stores.spilling import chunks_of
 
 
 class FolderStore:
-    keeps_checksums = False
-
     def __init__(self, root: Path, trust_mount: bool = False, top: Top | None = None) -> None:
         """Without a `top` that has to be there, a write makes all the folders that it needs."""
         self._root, self.top = root, top
-        self._trust_mount = trust_mount
-        self.lacks_locks = False
+        self.traits = FolderTraits(root, trust_mount)
+        self.permissions = FolderPermissions(root, self._require_top)
         self.before_write: Callable[[], None] = lambda: None
 
     def uri(self, key: str = "") -> str:
         return os.path.join(self._root, key).rstrip("/") or "/"
-
-    def traits(self, known: str = "") -> str:
-        return ""
 
     def get(self, key: str) -> bytes | None:
         path = self._path(key)
@@ -45,49 +39,17 @@ class FolderStore:
             return path.read_bytes()
         return None
 
-    def put(self, key: str, data: bytes, access: Access | None = None) -> None:
-        self.put_file(key, BytesIO(data), access)
-
-    def put_file(self, key: str, file: BinaryIO, access: Access | None = None) -> None:
+    def put(self, key: str, data: bytes | BinaryIO, access: Access | None = None) -> None:
         writer = self.writer(key, 1, access=access)
         try:
-            writer.write_chunks(chunks_of(file))
+            writer.write_chunks([data] if isinstance(data, bytes) else chunks_of(data))
             writer.commit()
         except BaseException:
             writer.abort()
             raise
         self.flush([key])
 
-    def access(self, key: str) -> Access | None:
-        path = self._path(key.rstrip("/"))
-        return sharing.access_at([*sharing.own_folders(self._root, path), path])
-
-    def readers(self, key: str) -> Access | None:
-        with suppress(OSError):
-            return permissions.access_reader()(self._path(key))
-        return None
-
-    def owner(self, key: str) -> int | None:
-        return sharing.owner_of(self._path(key.rstrip("/")))
-
-    def set_owner(self, key: str, owner: int) -> None:
-        sharing.set_owner(self._path(key), owner)
-
-    def shuts_out(self, prefix: str, access: Access, source: str) -> bool:
-        return sharing.shuts_out(self._path(prefix.rstrip("/")), access, Path(source))
-
-    def restrict(self, key: str, access: Access, *, make: bool = False) -> None:
-        path = self._path(key.rstrip("/"))
-        sharing.restrict(self._root, path, access, self._require_top, make=make)
-
-    def is_closed(self, key: str) -> bool:
-        path = self._path(key.rstrip("/"))
-        return not os.access(path, os.R_OK) and os.path.lexists(path)
-
-    def glance(self, prefix: str) -> dict[str, int]:
-        return self.list(prefix)
-
-    def list(self, prefix: str) -> dict[str, int]:
+    def list(self, prefix: str, *, glance: bool = False) -> dict[str, int]:
         sizes = {}
         with disk.explained("list", self.uri(prefix)):
             for key, entry in self._walk(checked_prefix(prefix)):
@@ -131,65 +93,20 @@ class FolderStore:
                 self.top.is_in_use = True
             sharing.share(self._root, lock.path)
             sharing.set_owner(lock.path, sharing.owner_of(lock.path.parent))
-            self.lacks_locks |= not lock.exclusive
-            lock.exclusive = self.doubt() is None
+            self.traits.lacks_locks |= not lock.exclusive
+            lock.exclusive = self.traits.doubt() is None
             yield lock
 
-    def abort_uploads(
-        self, prefix: str, keep: Iterable[str] = (), known: Iterable[str] = ()
-    ) -> None:
-        kept = set(map(unfinished_stem, keep))
+    def abort_uploads(self, prefix: str, known: Iterable[str] = ()) -> None:
         with disk.explained("list", self.uri(prefix)):
-            left = [
-                key
-                for key, entry in self._walk(checked_prefix(prefix))
-                if is_unfinished(entry.name) and key.rpartition("-")[0] not in kept
-            ]
+            left = [key for key, e in self._walk(checked_prefix(prefix)) if is_unfinished(e.name)]
         self.delete(left)
-
-    def warnings(self) -> Warnings:
-        return [doubt] if (doubt := self.doubt()) else []
-
-    def doubt(self) -> str | None:
-        if self.lacks_locks:
-            return (
-                f"The file system of {self._root} has no file locks, so passes cannot keep each "
-                "other out and nothing will be deleted. Mount it with locking "
-                "(on Lustre, -o flock)."
-            )
-        if not self._trust_mount and self.mount and self.mount.is_fuse:
-            return (
-                f"{self._root} is on a FUSE mount ({self.mount.kind}), which may confirm files "
-                "that it has yet to store and give two hosts the same lock, so nothing will be "
-                "deleted. Archive to s3:// itself; or, if the mount does neither, set "
-                "trust_mount = true (CKPTFLOW_TRUST_MOUNT=true)."
-            )
-        if not self._trust_mount and self.mount and (option := self.mount.option_for_local_locks):
-            return (
-                f"{self._root} is mounted with {option}, so its locks keep no other host out, and "
-                "nothing will be deleted. Mount it without that; or, if only this host uses it, "
-                "set trust_mount = true (CKPTFLOW_TRUST_MOUNT=true)."
-            )
-        return None
-
-    @cached_property
-    def mount(self) -> Mount | None:
-        return mount_of(self._root)
-
-    def keeps_deleted(self) -> bool:
-        return False
 
     def reach(self) -> None:
         if self.top:
             self.top.is_there()
         with disk.explained("reach", self._root), suppress(FileNotFoundError):
             os.stat(f"{self._root}/.")
-
-    def verifies_checksums(self) -> bool:
-        return False
-
-    def verifies_only_md5(self) -> bool:
-        return False
 
     def head(self, key: str) -> Head | None:
         path = self._path(key)

@@ -21,11 +21,9 @@ def is_unfinished(name: str) -> bool:
     return _UNFINISHED.fullmatch(name) is not None
 
 
-def unfinished_stem(key: str) -> str:
+def _unfinished_stem(name: str) -> str:
     """How the hidden names of a file start. Hashed, as its own may be as long as names get."""
-    folder, slash, name = key.rpartition("/")
-    digest = hashlib.blake2s(os.fsencode(name), digest_size=8).hexdigest()
-    return f"{folder}{slash}.ckptflow-{digest}"
+    return f".ckptflow-{hashlib.blake2s(os.fsencode(name), digest_size=8).hexdigest()}"
 
 
 class FolderWriter:
@@ -35,7 +33,7 @@ class FolderWriter:
         self, root: Path, path: Path, access: Access | None, guard: sharing.Guard, *, resume: bool
     ) -> None:
         self._root, self._path = root, path
-        stem = unfinished_stem(path.name)
+        stem = _unfinished_stem(path.name)
         self._hidden = path.with_name(f"{stem}-{os.urandom(8).hex()}.tmp")
         self._size = 0
         self._ends: list[int] = []

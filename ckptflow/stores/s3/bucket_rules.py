@@ -4,21 +4,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ckptflow.errors import StoreError, TransientStoreError
+from ckptflow.stores.buckets.errors import RefusedError
 from ckptflow.stores.diagnosis import Check
+from ckptflow.stores.s3.client import S3Client
 from ckptflow.stores.s3.cold import THAW_HOURS
-from ckptflow.stores.s3.errors import RefusedError
-from ckptflow.stores.s3.store import S3Store
 
 Rule = Mapping[str, Any]
 
 
-def rule_checks(store: S3Store) -> Iterator[Check]:
-    client = store.client
-    rules = _read_rules(store)
+def rule_checks(client: S3Client, *, is_versioned: bool) -> Iterator[Check]:
+    rules = _read_rules(client)
     show = (
         f"`aws s3api get-bucket-lifecycle-configuration --bucket {client.bucket}` shows the rules."
     )
-    is_versioned = store.keeps_deleted()
     if not is_versioned:
         yield Check("versioning", "ok", "Off, so `expire` frees space at once.")
     elif any("NoncurrentVersionExpiration" in r for r in _for_all(rules or (), client.prefix)):
@@ -45,9 +43,9 @@ def rule_checks(store: S3Store) -> Iterator[Check]:
     ]
 
 
-def _read_rules(store: S3Store) -> list[Rule] | None:
+def _read_rules(client: S3Client) -> list[Rule] | None:
     try:
-        reply = store.client.call("get_bucket_lifecycle_configuration", "read the rules of", "")
+        reply = client.call("get_bucket_lifecycle_configuration", "read the rules of", "")
     except TransientStoreError:
         raise
     except StoreError as error:

@@ -6,12 +6,14 @@ from enum import Enum, auto
 from functools import partial
 
 from ckptflow.errors import AccessDeniedError
+from ckptflow.stores.buckets.errors import GarbledError, RefusedError
+from ckptflow.stores.buckets.retries import ATTEMPTS
 from ckptflow.stores.checksums import CRC32_HEADER, encode_crc32, md5, md5_header
+from ckptflow.stores.keys import scratch_key
 from ckptflow.stores.parallel import side_by_side
-from ckptflow.stores.s3.client import ATTEMPTS, Reply, S3Client
-from ckptflow.stores.s3.errors import GarbledError, RefusedError
+from ckptflow.stores.s3.client import Reply, S3Client
 from ckptflow.stores.s3.route import PAYLOAD_HEADER, Body
-from ckptflow.stores.s3.scratch import Scratch, new_key
+from ckptflow.stores.s3.scratch import Scratch
 
 _PROBE = b"ckptflow"
 _Way = Callable[[bytes], Reply]  # sends the probe with the checksum of these bytes
@@ -69,15 +71,16 @@ def probe(client: S3Client) -> Checks:
 
     A store that keeps the framing as data takes the wrong trailer too, so it gets none.
     """
+    client.retries(client.route)
     with Scratch(client) as scratch:
-        checks = _probe(client, scratch)
-        scratch.adopt_leftovers()
-        return checks
+        return _probe(client, scratch)
 
 
 def _probe(client: S3Client, scratch: Scratch) -> Checks:
     def send(headers: Mapping[str, str], body: Body) -> Reply:
-        return scratch.put(new_key(), headers, body)  # some stores take one write a second to a key
+        return scratch.put(
+            scratch_key(), headers, body
+        )  # some stores take one write a second to a key
 
     def in_header(data: bytes) -> Reply:
         return send(checksum_header(Checks.IN_HEADER, data), _PROBE)
@@ -86,8 +89,6 @@ def _probe(client: S3Client, scratch: Scratch) -> Checks:
         return send(checksum_header(Checks.MD5, data), _PROBE)
 
     def in_trailer(data: bytes) -> Reply:
-        if not streams:
-            raise RefusedError("This route sends no trailers.")
         return send(*with_trailer([_PROBE], len(_PROBE), len(_PROBE), lambda: zlib.crc32(data)))
 
     def refuses_wrong(way: _Way) -> bool:
@@ -99,12 +100,11 @@ def _probe(client: S3Client, scratch: Scratch) -> Checks:
 
     def trials(way: _Way, attempts: int = ATTEMPTS) -> list[Callable[[], object]]:
         both = (partial(way, _PROBE), partial(refuses_wrong, way))
-        return [partial(client.retrying, each, attempts) for each in both]
+        return [partial(client.retries, each, attempts) for each in both]
 
-    streams = client.route().streams
     # Stores fail at trailers in all sorts of ways, which are not worth waiting out.
-    took, checked, took_trailer, checked_trailer = side_by_side(
-        *trials(in_header), *trials(in_trailer, 3)
+    took, checked, took_trailer, checked_trailer, _ = side_by_side(
+        *trials(in_header), *trials(in_trailer, 3), scratch.adopt_leftovers
     )
     # A store that does not know a header may well say that the signature is wrong.
     is_refused = isinstance(took, RefusedError | AccessDeniedError)

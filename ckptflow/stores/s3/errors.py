@@ -6,9 +6,9 @@ import ssl
 import traceback
 from http.client import HTTPException
 
-import urllib3.exceptions
 from botocore import exceptions as boto
 from botocore.parsers import ResponseParserError
+from urllib3 import exceptions as wire
 
 from ckptflow.errors import (
     AccessDeniedError,
@@ -18,13 +18,21 @@ from ckptflow.errors import (
     TransientStoreError,
 )
 from ckptflow.stores import damage
+from ckptflow.stores.buckets.errors import (
+    ConditionError,
+    ForbiddenError,
+    GarbledError,
+    RefusedError,
+    ThrottledError,
+    credentials_outage,
+)
 
 # Whatever boto3, or the layers below it, raise for a request.
 FAILURES = (
     boto.BotoCoreError,
     boto.ClientError,
     ResponseParserError,
-    urllib3.exceptions.HTTPError,
+    wire.HTTPError,
     HTTPException,
     OSError,
 )
@@ -63,23 +71,6 @@ _NO_CREDENTIALS = (
 _CREDENTIALS = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
 
 
-class RefusedError(StoreError):
-    """A refusal that the caller may know how to take."""
-
-    def __init__(self, message: str, status: int = 0, code: str = "") -> None:
-        super().__init__(message)
-        self.status = status
-        self.code = code
-
-
-class GarbledError(TransientStoreError):
-    """The bytes that arrived, here or there, do not match their checksum."""
-
-
-class ThrottledError(TransientStoreError):
-    """Too many requests, as to one key within a second."""
-
-
 def from_reply(action: str, uri: str, status: int, code: str, detail: str) -> StoreError:
     failure = f"Cannot {action} {uri}:"
     said = f"{code or status}: {detail}".rstrip(":. ")
@@ -103,7 +94,8 @@ def from_reply(action: str, uri: str, status: int, code: str, detail: str) -> St
     if code == "RequestTimeTooSkewed":
         return StoreError(f"{failure} this machine's clock is too far off the store's. Set it.")
     if status in (401, 403):
-        return AccessDeniedError(
+        denial = ForbiddenError if code in ("", "AccessDenied", "403") else AccessDeniedError
+        return denial(
             f"{failure} access was denied ({code or status}). "
             "Check the credentials and the bucket's policy; it may call for sse, kms_key_id or "
             "requester_pays under [s3]."
@@ -118,7 +110,8 @@ def from_reply(action: str, uri: str, status: int, code: str, detail: str) -> St
     remedy = "storage class" if code == "InvalidStorageClass" else "location and AWS_ENDPOINT_URL"
     if re.search(r"(?i)\btag|InvalidTag|encrypt|kms", said):
         remedy = "settings under [s3]"
-    return RefusedError(f"{failure} the store refused ({said}). Check the {remedy}.", status, code)
+    refusal = ConditionError if status == 412 else RefusedError
+    return refusal(f"{failure} the store refused ({said}). Check the {remedy}.", status, code)
 
 
 def from_credentials(action: str, uri: str, error: Exception, *, worked: bool) -> StoreError | None:
@@ -159,22 +152,12 @@ def may_be_for_old_keys(error: Exception) -> bool:
     return is_unexplained or isinstance(error, AccessDeniedError)
 
 
-def credentials_outage(action: str, uri: str) -> TransientStoreError:
-    return TransientStoreError(
-        f"Cannot {action} {uri}: the credential service gives no valid credentials at present. "
-        "Run again later, or log in again."
-    )
-
-
 def from_exception(action: str, uri: str, error: Exception) -> CkptflowError:
     failure = f"Cannot {action} {uri}:"
     if isinstance(error, boto.ClientError):
         reply = error.response.get("Error", {})
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
         return from_reply(action, uri, status, reply.get("Code") or "", reply.get("Message") or "")
-    cause = getattr(error, "kwargs", {}).get("error")
-    if isinstance(cause, CkptflowError):  # raised by the body while it was being sent
-        return cause
     if _caused_by(error, ssl.SSLCertVerificationError):
         return StoreError(
             f"{failure} the endpoint's certificate is not trusted. "
@@ -195,11 +178,11 @@ def _network_trouble(error: Exception) -> str:
         return "the endpoint's name is not known"
     if _caused_by(error, TimeoutError):
         return "the endpoint does not answer"
-    if isinstance(error, boto.SSLError):
+    if isinstance(error, boto.SSLError | wire.SSLError):
         return "no TLS connection could be kept (if AWS_CA_BUNDLE is set, can it be read?)"
-    if isinstance(error, boto.ProxyConnectionError):
+    if isinstance(error, boto.ProxyConnectionError | wire.ProxyError):
         return "the proxy cannot be reached"
-    if isinstance(error, boto.ConnectionError):
+    if isinstance(error, boto.ConnectionError | wire.NewConnectionError):
         return "the endpoint cannot be reached"
     return "the connection keeps breaking"
 

@@ -7,11 +7,11 @@ from urllib.parse import quote
 
 from ckptflow.errors import AccessDeniedError, CkptflowError, DamagedObjectError, StoreError
 from ckptflow.stores.base import Part
+from ckptflow.stores.buckets.errors import RefusedError
 from ckptflow.stores.checksums import CRC32_HEADER, encode_crc32, md5, md5_header
 from ckptflow.stores.s3 import uploads as s3_uploads
 from ckptflow.stores.s3.checks import Checks, with_trailer
 from ckptflow.stores.s3.client import Reply, S3Client
-from ckptflow.stores.s3.errors import RefusedError
 from ckptflow.stores.s3.route import Body
 from ckptflow.stores.s3.uploads import StoredPart, Unfinished
 
@@ -29,10 +29,10 @@ class _S3Writer:
 
     def _send(self, part: Part, headers: dict[str, str], query: str = "") -> Reply:
         def attempt() -> Reply:
-            described, body = _body(part, self._checks, self._client.route().streams)
+            described, body = _body(part, self._checks)
             return self._client.request("PUT", self._key, headers | described, body, query)
 
-        return self._client.retrying(attempt)
+        return self._client.retries(attempt)
 
     def _call(self, operation: str, **parameters: Any) -> dict[str, Any]:
         key = self._client.prefix + self._key
@@ -142,7 +142,7 @@ class MultipartWriter(_S3Writer):
                 create(Key=self._client.prefix + self._key, **self._properties())["UploadId"]
             )
 
-        upload = Unfinished(self._key, self._client.retrying(attempt))
+        upload = Unfinished(self._key, self._client.retries(attempt))
         if attempts > 1:  # a lost reply leaves an upload that nobody knows of
             with suppress(StoreError):
                 for other in s3_uploads.unfinished_at(self._client, self._key):
@@ -190,9 +190,9 @@ def _given(values: dict[str, str | None]) -> dict[str, str]:
     return {name: value for name, value in values.items() if value}
 
 
-def _body(part: Part, checks: Checks, streams: bool) -> tuple[dict[str, str], Body]:
+def _body(part: Part, checks: Checks) -> tuple[dict[str, str], Body]:
     body: Body
-    if part.size <= part.chunk_size or not streams:
+    if part.size <= part.chunk_size:
         body = b"".join(part.chunks())
     elif checks is Checks.ANYWHERE:
         return with_trailer(part.chunks(), part.size, part.chunk_size, lambda: part.crc32)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ckptflow.stores import stopping
-from ckptflow.stores.s3.errors import ThrottledError
+from ckptflow.stores.buckets.errors import ThrottledError
 
 INTERVAL = 1.0  # seconds
 

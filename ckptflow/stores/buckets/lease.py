@@ -1,4 +1,4 @@
-"""A lock on S3: an object that its holder keeps rewriting, and empties when it is done.
+"""A lock in a bucket: an object that its holder keeps rewriting, and empties when it is done.
 
 Every change is a write on the condition that the object is as just read. It is never deleted,
 because stores ignore conditions on deletes: a repeated one would remove the next holder's lease.
@@ -12,17 +12,15 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
 
-from ckptflow.errors import CkptflowError, DamagedObjectError, LockError, StoreError
+from ckptflow.errors import CkptflowError, LockError, StoreError
 from ckptflow.stores import stopping
+from ckptflow.stores.buckets.base import ABSENT
+from ckptflow.stores.buckets.errors import ConditionError
+from ckptflow.stores.buckets.tenure import Fetched, Objects, Tenure, Watch, holder_of, tenure_in
+from ckptflow.stores.buckets.ticket import Ticket
+from ckptflow.stores.holder import this_process
 from ckptflow.stores.locks import Wait, thread_lock, uptime
-from ckptflow.stores.s3.client import Reply
-from ckptflow.stores.s3.conditions import Conditions
-from ckptflow.stores.s3.errors import RefusedError
-from ckptflow.stores.s3.holder import this_process
-from ckptflow.stores.s3.tenure import Objects, Tenure, Watch, holder_of, tenure_in
-from ckptflow.stores.s3.ticket import Ticket
 
 LEASE_SECONDS = 60.0
 # Where a key takes one write a second, a lease that is no longer needed waits here for its release,
@@ -45,7 +43,7 @@ class Turn:
 
 @contextmanager
 def leased(objects: Objects, key: str, timeout: float) -> Iterator[Turn]:
-    uri = objects.client.uri(key)
+    uri = objects.uri(key)
     with thread_lock(uri, timeout) as wait:
         if (lease := _taken_up(uri)) is None:
             lease = Lease(objects, key)
@@ -89,7 +87,7 @@ class Lease:
     def __init__(self, objects: Objects, key: str) -> None:
         self._objects, self._key = objects, key
         self._tenure = Tenure(uuid.uuid4().hex, this_process(), LEASE_SECONDS)
-        kind = Ticket if objects.conditions() is Conditions.LACKING else _LockObject
+        kind = _LockObject if objects.bucket.traits.has_conditions() else Ticket
         self._held: Ticket | _LockObject = kind(objects, key, self._tenure)
         self._mutex = threading.Lock()
         self._ended = threading.Event()
@@ -97,10 +95,10 @@ class Lease:
 
     @property
     def exclusive(self) -> bool:
-        return not (isinstance(self._held, Ticket) and self._objects.lists_late)
+        return not self._objects.bucket.traits.lists_late
 
     def next_write_in(self) -> float:
-        return self._objects.client.pace.left(self._key)
+        return self._objects.bucket.retries.pace.left(self._key)
 
     def acquire(self, wait: Wait) -> None:
         try:
@@ -112,7 +110,7 @@ class Lease:
 
     def check(self) -> None:
         """On return, at least three quarters of the lease's time are left."""
-        uri = self._objects.client.uri(self._key)
+        uri = self._objects.uri(self._key)
         with self._mutex:
             try:
                 if not self._ended.is_set() and self._held.holds():
@@ -144,18 +142,21 @@ class _LockObject:
 
     def acquire(self, wait: Wait) -> None:
         watch = Watch()
-        while True:
+        current: Fetched | None = None
+
+        def take() -> bool:
+            nonlocal current
             asked_at, current = time.monotonic(), self._objects.fetch(self._key)
             if current and self._is_mine(current):  # the reply to the write was lost
-                return
-            if current is None or watch.is_over(current, asked_at):
-                if self._write(current, self._tenure.body()):
-                    return
-                current = self._objects.fetch(self._key)
-                if current and self._is_mine(current):
-                    return
-            wait.go_on(partial(holder_of, current))
-            wait.rest()
+                return True
+            if current and not watch.is_over(current, asked_at):
+                return False
+            if self._write(current, self._tenure.body()):
+                return True
+            current = self._objects.fetch(self._key)
+            return current is not None and self._is_mine(current)
+
+        wait.until(take, lambda: holder_of(current))
 
     def holds(self) -> bool:
         for _ in range(3):
@@ -177,19 +178,14 @@ class _LockObject:
         written = self._written_at
         return written is not None and uptime() - written < self._tenure.seconds / 4
 
-    def _is_mine(self, current: Reply) -> bool:
+    def _is_mine(self, current: Fetched) -> bool:
         return tenure_in(current).token == self._tenure.token
 
-    def _write(self, current: Reply | None, body: bytes) -> bool:
-        conditions = self._objects.conditions().unchanged(current.etag if current else None)
+    def _write(self, current: Fetched | None, body: bytes) -> bool:
         began, self._tried = uptime(), True
         try:
-            self._objects.write(self._key, body, conditions)
-        except DamagedObjectError:  # how AWS answers If-Match on a missing object
-            return False
-        except RefusedError as error:
-            if error.status != 412:
-                raise
+            self._objects.write(self._key, body, current[0].etag if current else ABSENT)
+        except ConditionError:
             return False
         self._written_at = began
         return True

@@ -12,12 +12,9 @@ from contextlib import suppress
 from functools import partial
 
 from ckptflow.errors import StoreError
+from ckptflow.stores.buckets.tenure import Fetched, Objects, Tenure, Watch, holder_of
 from ckptflow.stores.keys import LOCKS
 from ckptflow.stores.locks import Wait, uptime
-from ckptflow.stores.s3.client import Reply
-from ckptflow.stores.s3.listing import list_sizes
-from ckptflow.stores.s3.scratch import Scratch
-from ckptflow.stores.s3.tenure import Objects, Tenure, Watch, age_of, holder_of
 
 _LOOKS = 4  # for which the first in line lets its rivals withdraw
 
@@ -26,24 +23,29 @@ class Ticket:
     def __init__(self, objects: Objects, lock: str, tenure: Tenure) -> None:
         self._objects, self._tenure = objects, tenure
         self._folder = f"{LOCKS}.tickets/{lock.removeprefix(LOCKS)}/"
-        self._scratch, self._watch = Scratch(objects.client), Watch()
+        self._watch = Watch()
         self._key: str | None = None
         self._written_at = 0.0  # when the last write known to have landed began
 
     def acquire(self, wait: Wait) -> None:
-        while (rivals := self._rivals()) or (rivals := self._contend()):
-            self.release()
-            wait.go_on(partial(holder_of, rivals[min(rivals)]))
-            wait.rest()
+        rivals: dict[str, Fetched] = {}
+
+        def take() -> bool:
+            nonlocal rivals
+            if rivals := self._rivals() or self._contend():
+                self.release()
+            return not rivals
+
+        wait.until(take, lambda: holder_of(rivals[min(rivals)]))
 
     def holds(self) -> bool:
         """If so, three quarters of its time are left. Once it may seem dead, it is lost."""
         key, seconds, before = self._key, self._tenure.seconds, self._written_at
         current = self._objects.fetch(key) if key else None
-        if not (key and current and current.body):
+        if not (key and current and current[1]):
             return False
         # The store's clock too, since a paused virtual machine may not count the pause.
-        age = max(uptime() - before, age_of(current) - 1)
+        age = max(uptime() - before, (current[0].age or 0) - 1)
         if not seconds / 4 <= age <= seconds * 3 / 4:
             return age < seconds / 4
         began = self._write(key)
@@ -55,9 +57,9 @@ class Ticket:
     def release(self) -> None:
         key, self._key = self._key, None
         if key:
-            self._scratch.remove(key)
+            self._remove(key)
 
-    def _contend(self) -> dict[str, Reply]:
+    def _contend(self) -> dict[str, Fetched]:
         """The rivals that won; none if this ticket did."""
         self._key = key = self._folder + uuid.uuid4().hex
         self._written_at = self._write(key)
@@ -68,23 +70,26 @@ class Ticket:
             time.sleep(random.uniform(0.05, 0.1))
         return rivals
 
-    def _rivals(self) -> dict[str, Reply]:
-        keys, rivals = list_sizes(self._objects.client, self._folder).keys(), {}
+    def _rivals(self) -> dict[str, Fetched]:
+        keys, rivals = self._objects.list(self._folder).keys(), {}
         if self._key and self._key not in keys:
-            self._objects.lists_late = True
+            self._objects.bucket.traits.lists_late = True
         for key in keys - {self._key}:
             asked_at = time.monotonic()
             if (current := self._objects.fetch(key)) is None:
                 continue
             if self._watch.is_over(current, asked_at):
-                self._scratch.note(key, current.version)
                 with suppress(StoreError):
-                    self._scratch.remove(key)
+                    self._remove(key)
             else:
                 rivals[key] = current
         return rivals
 
     def _write(self, key: str) -> float:
         began = uptime()
-        self._scratch.note(key, self._objects.write(key, self._tenure.body(), {}).version)
+        self._objects.write(key, self._tenure.body())
         return began
+
+    def _remove(self, key: str) -> None:
+        bucket = self._objects.bucket
+        bucket.retries(partial(bucket.delete, [key]))
