@@ -38,7 +38,7 @@ test-stores: $(VENV)/.dev .tools/bin/garage ## Real MinIO, SeaweedFS, Garage and
 	command -v radosgw >/dev/null || { $(APT) update && $(APT) install radosgw ceph-mon ceph-osd; }
 	$(BIN)/pytest -m stores tests/stores/test_real_stores.py
 
-test-trainers: $(VENV)/.dev .venv-trainers/.ready ## The gauntlet of docs/trainers.md, and other tests with real trainers
+test-trainers: $(VENV)/.dev .venv-trainers/.ready ## The gauntlet of docs/launching.md, and other tests with real trainers
 	TRAINER_PYTHON=$(CURDIR)/.venv-trainers/bin/python $(BIN)/pytest --numprocesses 2 -m trainers tests/trainers
 
 test-light: $(VENV)/.dev ## The compute nodes' commands, in the light install

@@ -1,4 +1,4 @@
-"""The checkpoint lifecycle pipeline. docs/commands.md lists the public names."""
+"""The checkpoint lifecycle pipeline. docs/reference.md lists the public names."""
 
 from importlib import import_module
 

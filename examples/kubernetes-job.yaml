@@ -1,4 +1,4 @@
-# A Job that outlasts the loss of its pods. docs/schedulers.md explains each line.
+# A Job that outlasts the loss of its pods. docs/launching.md explains it.
 apiVersion: batch/v1
 kind: Job
 metadata:

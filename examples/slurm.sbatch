@@ -7,7 +7,7 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 #
-# A job that outlasts preemption and its time limit. docs/schedulers.md explains each line.
+# A job that outlasts preemption and its time limit. docs/launching.md explains it.
 # Keep --time well above the 600 s of --signal, or the job is stopped as soon as it starts.
 export CKPTFLOW_ARCHIVE=${CKPTFLOW_ARCHIVE:-s3://team-checkpoints/llm}
 RUN=${RUN:-${SLURM_JOB_NAME:-exp1}}

@@ -1,4 +1,4 @@
-"""Removes the records of a run that nothing needs any more. docs/archive.md states the rule.
+"""Removes the records of a run that nothing needs any more.
 
 A superseded record of a numbered kind is never read, so it may outlast its files. They go
 first: a record that a kill leaves then leads the next turn to what is left of them.

@@ -1,4 +1,4 @@
-"""The rows of the table `starts`, and what each start's time went into. See docs/report.md."""
+"""The rows of the table `starts`, and what each start's time went into (docs/monitoring.md)."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence

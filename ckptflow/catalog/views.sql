@@ -1,5 +1,5 @@
 -- The steps behind the views runs, attempts, pauses and restarts; each view selects from its namesake.
--- docs/report.md states the method.
+-- docs/monitoring.md states the method.
 WITH
 _rows AS (
     SELECT

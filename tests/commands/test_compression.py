@@ -271,7 +271,7 @@ def test_hosts_share_pieces_with_their_earlier_saves(folder_archive, tuner):
 
 
 def test_the_manuals_script_recovers_a_checkpoint(archive, tuner):
-    ((_, script, _),) = blocks(PROJECT / "docs/compression.md", "python")
+    ((_, script, _),) = blocks(PROJECT / "docs/archive.md", "python")
     tuner.base = (1 << 19) + 3
     archive("archive", tuner.save(10, 20).folder)
 

@@ -18,7 +18,7 @@ class Unbroken(NamedTuple):
 
 @pytest.fixture(autouse=True)
 def _default_timers(monkeypatch):
-    """Other tests shorten them, but docs/trainers.md speaks of the defaults."""
+    """Other tests shorten them, but docs/launching.md speaks of the defaults."""
     for name in [name for name in os.environ if name.startswith("CKPTFLOW_TIMERS__")]:
         monkeypatch.delenv(name)
 

@@ -1,4 +1,4 @@
-"""The gauntlet's trainers and faults, and a job that runs a line of docs/trainers.md."""
+"""The gauntlet's trainers and faults, and a job that runs a line of docs/launching.md."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from tests.flows.support import alive, eventually
 from tests.support import PROGRAM, PROJECT
 from tests.trainers.support import ON_THIS_MACHINE, PYTHON, SCRIPTS
 
-PAGE = PROJECT / "docs/trainers.md"
+PAGE = PROJECT / "docs/launching.md"
 ALL_STEPS, AFTER_THE_GOOD_SAVE = [*range(1, 9)], [*range(5, 9)]
 
 

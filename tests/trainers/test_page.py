@@ -1,4 +1,4 @@
-"""docs/trainers.md says what the gauntlet runs and finds. This needs no framework."""
+"""docs/launching.md says what the gauntlet runs and finds. This needs no framework."""
 
 from ckptflow.cli.main import build_app
 from tests.trainers.gauntlet import FAULTS, TRAINERS, table, words_of

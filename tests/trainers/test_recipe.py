@@ -19,7 +19,7 @@ def test_each_save_is_scored_and_another_machine_loads_the_best():
     environment = (
         os.environ | ON_THIS_MACHINE | {"PATH": f"{PYTHON.parent}:{path_to_the_command()}"}
     )
-    train, ship = (code for _, code, _ in blocks(PROJECT / "docs/models.md", "bash"))
+    train, ship = (code for _, code, _ in blocks(PROJECT / "docs/recipes.md", "bash"))
 
     def bash(code, host):
         command, variables = ["bash", "-euc", code], environment | {"CKPTFLOW_HOST": host}
