@@ -80,11 +80,11 @@ def node_of(given: str | None) -> Node | None:
 class Common:
     archive: Annotated[
         str | None,
-        Parameter(help="A folder or an s3://, gs:// or az:// URI; else ./ckptflow-archive."),
+        Parameter(help="A folder or a bucket's URI; else ./ckptflow-archive."),
     ] = None
     catalog: Annotated[
         str | None,
-        Parameter(help="A folder or an s3://, gs:// or az:// URI; else ARCHIVE/catalog."),
+        Parameter(help="A folder or a bucket's URI; else ARCHIVE/catalog."),
     ] = None
     config: Config = None
     settle: Annotated[

@@ -28,9 +28,7 @@ if TYPE_CHECKING:
 
 def init(
     *,
-    archive: Annotated[
-        str | None, Parameter(help="A folder or an s3://, gs:// or az:// URI.")
-    ] = None,
+    archive: Annotated[str | None, Parameter(help="A folder or a bucket's URI.")] = None,
     source: Annotated[str | None, Parameter(help="A folder or a pattern to watch.")] = None,
     config: Config = None,
 ) -> int:
