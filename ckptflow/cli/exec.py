@@ -1,6 +1,7 @@
 """`ckptflow exec` and `ckptflow watch`."""
 
 import signal
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
@@ -45,6 +46,12 @@ OnResume = Annotated[
 _WAIT = 90.0
 
 
+@Parameter(name="*", group="Common options")
+@dataclass(frozen=True, kw_only=True)
+class _WithoutJson(Common):
+    json: Annotated[bool, Parameter(show=False)] = False  # known, so that it can be refused
+
+
 def exec(
     folder: Folder,
     /,
@@ -72,7 +79,7 @@ def exec(
     storage: Storage = Storage(),
     transfer: Transfer = Transfer(),
     files: Files = Files(),
-    common: Common = Common(),
+    common: _WithoutJson = _WithoutJson(),
 ) -> int:
     """Resume a job, run it, and archive each save as it appears. Exits as the command does.
 
@@ -146,7 +153,7 @@ def watch(
     storage: Storage = Storage(),
     transfer: Transfer = Transfer(),
     files: Files = Files(),
-    common: Common = Common(),
+    common: _WithoutJson = _WithoutJson(),
 ) -> int:
     """Archive each save as it appears, then validate, catalog, alert and apply the policies.
 

@@ -81,7 +81,9 @@ def restore(
     history = state.history
     if selection.best:
         explain_best(state, selection, group[0])
-    use = use_of(group, weights_only=weights_only, copy=copy)
+    # `resume` would not take an older save that was chosen by anything but its step.
+    is_for_a_look = not (selection.is_default or selection.step is not None or group[0].is_latest)
+    use = use_of(group, weights_only=weights_only, copy=copy or is_for_a_look)
     # Of the latest, `explain_choice` tells the doubts.
     for warning in use.warnings if selection.is_default else (*use.warnings, *use.doubts):
         log.warning(warning)

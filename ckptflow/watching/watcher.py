@@ -258,7 +258,7 @@ class Watcher:
         if not (self._newest.failure and self._newest.failure.may_pass):
             self._conclude(ending, failures)
         for each in self._looker.without_saves:
-            log.info(f"Nothing was archived from {each.path}.")
+            log.warning(f"Nothing was archived from {each.path}. Does the job save there?")
         failures += map(Failure.of, self._looker.unreachable)
         return failures + self._unknown_saves()
 
