@@ -48,7 +48,7 @@ test-light: $(VENV)/.dev ## The compute nodes' commands, in the light install
 	rm -rf build
 	LIGHT_INSTALL=$(CURDIR)/.venv-light $(BIN)/pytest tests/light/installed.py
 
-bench: $(VENV)/.dev .tools/bin/restic .real-runs/.ready ## Against s5cmd, rclone and restic; BENCH="--help" lists the options
+bench: $(VENV)/.dev .tools/bin/restic .tools/awscrt .real-runs/.ready ## Against s5cmd, rclone and restic; BENCH="--help" lists the options
 	@$(COMPILE)
 	$(BIN)/python -m benchmarks $(BENCH)
 
@@ -59,6 +59,9 @@ tools: .tools/bin/minio ## MinIO for the S3 tests; needs micromamba
 
 .tools/bin/restic: | .tools/bin/minio
 	micromamba install --yes --quiet --prefix $(CURDIR)/.tools --channel conda-forge rclone restic s5cmd
+
+.tools/awscrt: | $(VENV)/.dev .tools/bin/minio
+	$(BIN)/python $(INSTALL) --target $@ awscrt
 
 .tools/bin/garage: | .tools/bin/minio
 	micromamba install --yes --quiet --prefix $(CURDIR)/.tools --channel conda-forge seaweedfs garage

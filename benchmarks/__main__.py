@@ -13,6 +13,7 @@ from benchmarks import (
     compression,
     health,
     histories,
+    routes,
     scaling,
     transfers,
     watching,
@@ -34,6 +35,7 @@ BENCHMARKS = {
         *(histories.long_history, histories.idle_requests),
         *(scaling.many_saves, scaling.many_deleted),
         watching.watch,
+        routes.routes,
         changes.against,
     )
 }
