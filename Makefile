@@ -40,7 +40,7 @@ test-stores: $(VENV)/.dev .tools/bin/garage $(AZURITE) ## Real MinIO, SeaweedFS,
 	$(BIN)/pytest -m stores tests/stores/test_real_stores.py
 	$(BIN)/pytest --slow -m 'not trainers' tests/clouds
 
-test-trainers: $(VENV)/.dev .venv-trainers/.ready ## The gauntlet of docs/trainers.md, and other tests with real trainers
+test-trainers: $(VENV)/.dev .venv-trainers/.ready ## The gauntlet of docs/launching.md, and other tests with real trainers
 	TRAINER_PYTHON=$(CURDIR)/.venv-trainers/bin/python $(BIN)/pytest --numprocesses 2 -m trainers tests/trainers
 
 test-light: $(VENV)/.dev ## The compute nodes' commands, in the light install
@@ -50,7 +50,7 @@ test-light: $(VENV)/.dev ## The compute nodes' commands, in the light install
 	rm -rf build
 	LIGHT_INSTALL=$(CURDIR)/.venv-light $(BIN)/pytest tests/light/installed.py
 
-bench: $(VENV)/.dev .tools/bin/restic .real-runs/.ready ## Against s5cmd, rclone and restic; BENCH="--help" lists the options
+bench: $(VENV)/.dev .tools/bin/restic .tools/awscrt .real-runs/.ready ## Against s5cmd, rclone and restic; BENCH="--help" lists the options
 	@$(COMPILE)
 	$(BIN)/python -m benchmarks $(BENCH)
 
@@ -61,6 +61,9 @@ tools: .tools/bin/minio ## MinIO for the S3 tests; needs micromamba
 
 .tools/bin/restic: | .tools/bin/minio
 	micromamba install --yes --quiet --prefix $(CURDIR)/.tools --channel conda-forge rclone restic s5cmd
+
+.tools/awscrt: | $(VENV)/.dev .tools/bin/minio
+	$(BIN)/python $(INSTALL) --target $@ awscrt
 
 .tools/bin/garage: | .tools/bin/minio
 	micromamba install --yes --quiet --prefix $(CURDIR)/.tools --channel conda-forge seaweedfs garage
