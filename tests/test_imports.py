@@ -172,7 +172,9 @@ def test_every_library_that_is_imported_is_declared():
         return re.match(r"[\w.-]+", name)[0].lower().replace("_", "-").replace(".", "-")
 
     project = tomllib.loads((PROJECT / "pyproject.toml").read_text())["project"]
-    declared, providers = set(map(normal, project["dependencies"])), packages_distributions()
+    extras = project["optional-dependencies"]
+    declared = set(map(normal, project["dependencies"] + extras["azure"] + extras["gcs"]))
+    providers = packages_distributions()
     used = {name.partition(".")[0] for tree in MODULES.values() for name in imports(tree)}
 
     libraries = used - sys.stdlib_module_names - {"ckptflow", "_typeshed", "compression"}

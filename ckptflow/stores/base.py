@@ -11,7 +11,7 @@ from typing import BinaryIO, NamedTuple, Protocol
 from ckptflow.model.access import Access
 from ckptflow.stores.traits import Traits
 
-COLD_CLASSES = ("GLACIER", "DEEP_ARCHIVE")
+COLD_CLASSES = ("GLACIER", "DEEP_ARCHIVE", "Archive")  # Google's ARCHIVE needs no thaw
 
 
 class Head(NamedTuple):

@@ -8,12 +8,13 @@ import hashlib
 import mmap
 import os
 
+_CHOOSING = ("AWS_", "AZURE_", "GOOGLE_")  # the variables that choose credentials
 _SLOTS, _WIDTH = 256, 8
 _marks = mmap.mmap(-1, _SLOTS * _WIDTH)  # shared with the processes that are forked from here on
 
 
 def _mark_of(bucket: str) -> tuple[slice, bytes]:
-    variables = sorted(each for each in os.environ.items() if each[0].startswith("AWS_"))
+    variables = sorted(each for each in os.environ.items() if each[0].startswith(_CHOOSING))
     mark = hashlib.blake2b(ascii((bucket, variables)).encode(), digest_size=_WIDTH).digest()
     return slice(mark[0] * _WIDTH, (mark[0] + 1) * _WIDTH), mark
 

@@ -60,11 +60,13 @@ def fetch_file(store: Store, key: str) -> BinaryIO | None:
     """As `Store.get`, for an object that may be large."""
     if (head := store.head(key)) is None:
         return None
-    with suppress(DamagedObjectError):
-        file = spilled(lambda sink: sink.writelines(store.read(key, 0, head.size, _CHUNK)))
-        if _is_described_by(head, file) if store.traits.has_digests else store.head(key) == head:
-            return file
-        file.close()
+    has_digests = store.traits.has_digests
+    if has_digests or not store.traits.keeps_checksums:  # or only `get` can check it
+        with suppress(DamagedObjectError):
+            file = spilled(lambda sink: sink.writelines(store.read(key, 0, head.size, _CHUNK)))
+            if _is_described_by(head, file) if has_digests else store.head(key) == head:
+                return file
+            file.close()
     # It was replaced meanwhile, or nothing shows that it came through unharmed.
     return None if (data := store.get(key)) is None else io.BytesIO(data)
 

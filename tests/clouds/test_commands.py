@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from ckptflow.stores.spilling import chunks_of, fetch_file
+from ckptflow.transfer import hashing
 from tests.clouds.conftest import BLOCK
 from tests.pipeline import crashing
 from tests.stores import cycle
@@ -111,6 +112,7 @@ def test_damage_is_found_and_repaired(cloud, archive, trainer):
 
 
 def test_compressed_saves_are_not_read_back(cloud, archive, trainer, monkeypatch):
+    monkeypatch.setattr(hashing, "BLOCK_SIZE", 16 << 20)
     downloads = cycle.record_downloads(monkeypatch)
     trainer.save(10).path(10, "model.safetensors").write_bytes(safetensors(b"\1" * (3 << 20)))
     backdate(trainer.path(10), trainer.clock)

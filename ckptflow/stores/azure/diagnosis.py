@@ -1,23 +1,20 @@
 """What an account's settings will do to an archive in it, as far as its blob service tells."""
 
-import uuid
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ckptflow.errors import AccessDeniedError
+from ckptflow.stores.azure.objects import AzureObjects
 from ckptflow.stores.azure.writer import BlockWriter
 from ckptflow.stores.buckets.errors import RefusedError
 from ckptflow.stores.buckets.sdk_bucket import TrialPart
 from ckptflow.stores.diagnosis import Check
-from ckptflow.stores.keys import SCRATCH
+from ckptflow.stores.keys import scratch_key
 from ckptflow.text import count
 
-if TYPE_CHECKING:
-    from ckptflow.stores.azure.bucket import AzureBucket
 
-
-def diagnose(bucket: "AzureBucket", storage_class: str | None) -> Iterator[Check]:
-    key = f"{SCRATCH}-{uuid.uuid4().hex}"
+def diagnose(bucket: AzureObjects, storage_class: str | None) -> Iterator[Check]:
+    key = scratch_key()
     writer = BlockWriter(bucket, key, storage_class, resume=True)
     try:
         writer.write(TrialPart())
@@ -41,7 +38,7 @@ def diagnose(bucket: "AzureBucket", storage_class: str | None) -> Iterator[Check
     )
 
 
-def _soft_delete(bucket: "AzureBucket") -> str:
+def _soft_delete(bucket: AzureObjects) -> str:
     def attempt() -> Any:
         with bucket.explained("read the settings of", ""):
             return bucket.service().get_service_properties(**bucket.once())

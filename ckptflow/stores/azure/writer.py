@@ -5,22 +5,19 @@ Two processes that send the same file stage the same blocks, so either commit fi
 
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING
 
 from azure.core import MatchConditions
 from azure.storage.blob import BlobBlock, StandardBlobTier
 
 from ckptflow.errors import CkptflowError, ColdObjectError, DamagedObjectError
+from ckptflow.stores.azure.objects import AzureObjects
 from ckptflow.stores.buckets.errors import ConditionError
 from ckptflow.stores.buckets.sdk_bucket import PartsWriter
-
-if TYPE_CHECKING:
-    from ckptflow.stores.azure.bucket import AzureBucket
 
 
 class BlockWriter(PartsWriter):
     def __init__(
-        self, bucket: "AzureBucket", key: str, storage_class: str | None, resume: bool
+        self, bucket: AzureObjects, key: str, storage_class: str | None, resume: bool
     ) -> None:
         self._bucket, self._key = bucket, key
         self._tier = StandardBlobTier(storage_class) if storage_class else None
@@ -78,7 +75,7 @@ class BlockWriter(PartsWriter):
         return str(reply["etag"]).strip('"')
 
 
-def abort_uploads(bucket: "AzureBucket", prefix: str) -> None:
+def abort_uploads(bucket: AzureObjects, prefix: str) -> None:
     def empty(*include: str) -> set[str]:
         with bucket.explained("list the uploads to", prefix):
             start = bucket.prefix + prefix or None
@@ -90,7 +87,7 @@ def abort_uploads(bucket: "AzureBucket", prefix: str) -> None:
             _drop_blocks(bucket, key)
 
 
-def _drop_blocks(bucket: "AzureBucket", key: str) -> None:
+def _drop_blocks(bucket: AzureObjects, key: str) -> None:
     """By committing none of them. The conditions spare a blob that somebody has just finished."""
 
     def commit_none() -> str:

@@ -63,8 +63,8 @@ class Bucket(Protocol):
 
     def head(self, key: str) -> Object: ...
 
-    def get(self, key: str) -> tuple[Object, bytes]:
-        """A small object, checked against damage in transit."""
+    def get(self, key: str, *, dated: bool = True) -> tuple[Object, bytes]:
+        """A small object, checked against damage in transit. Its times may cost a request."""
 
     def read(
         self, key: str, start: int, end: int, chunk_size: int, etag: str | None = None

@@ -73,12 +73,12 @@ class BucketStore:
         return (fetched and fetched[0].age) or 0
 
     def get(self, key: str) -> bytes | None:
-        fetched = self.fetch(key)
+        fetched = self.fetch(key, dated=False)
         return fetched[1] if fetched else None
 
-    def fetch(self, key: str) -> tuple[Object, bytes] | None:
+    def fetch(self, key: str, *, dated: bool = True) -> tuple[Object, bytes] | None:
         try:
-            return self.retries(partial(self.bucket.get, checked_key(key)))
+            return self.retries(partial(self.bucket.get, checked_key(key), dated=dated))
         except DamagedObjectError as error:
             if error.kind != "missing_file":
                 raise

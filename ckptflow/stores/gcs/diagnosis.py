@@ -1,23 +1,20 @@
 """What a bucket's settings will do to an archive in it."""
 
-import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ckptflow.stores.buckets.sdk_bucket import TrialPart
 from ckptflow.stores.diagnosis import Check
-from ckptflow.stores.gcs.writer import UPLOADS, ComposingWriter
-from ckptflow.stores.keys import SCRATCH
+from ckptflow.stores.gcs.objects import UPLOADS, GcsObjects
+from ckptflow.stores.gcs.writer import ComposingWriter
+from ckptflow.stores.keys import scratch_key
 from ckptflow.text import human_duration
-
-if TYPE_CHECKING:
-    from ckptflow.stores.gcs.bucket import GcsBucket
 
 Rule = Mapping[str, Any]
 
 
-def diagnose(bucket: "GcsBucket", storage_class: str | None) -> Iterator[Check]:
-    key = f"{SCRATCH}-{uuid.uuid4().hex}"
+def diagnose(bucket: GcsObjects, storage_class: str | None) -> Iterator[Check]:
+    key = scratch_key()
     writer = ComposingWriter(bucket, key, storage_class, resume=True)
     try:
         writer.write(TrialPart())

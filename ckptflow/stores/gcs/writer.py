@@ -7,7 +7,6 @@ import io
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING
 
 from google.api_core.exceptions import NotFound
 
@@ -16,12 +15,9 @@ from ckptflow.stores.base import Part
 from ckptflow.stores.buckets.base import ABSENT
 from ckptflow.stores.buckets.errors import ConditionError
 from ckptflow.stores.buckets.sdk_bucket import PartsWriter, bytes_of, label_of
+from ckptflow.stores.gcs.objects import UPLOADS, GcsObjects
 from ckptflow.stores.parallel import in_parallel
 
-if TYPE_CHECKING:
-    from ckptflow.stores.gcs.bucket import GcsBucket
-
-UPLOADS = ".ckptflow-uploads/"
 FAN_IN = 32  # the most that one request composes
 
 
@@ -33,7 +29,7 @@ class ComposingWriter(PartsWriter):
     """Another process may be sending the same parts, and use them up. Then they are sent again."""
 
     def __init__(
-        self, bucket: "GcsBucket", key: str, storage_class: str | None, resume: bool
+        self, bucket: GcsObjects, key: str, storage_class: str | None, resume: bool
     ) -> None:
         self._bucket, self._key, self._storage_class = bucket, key, storage_class
         self._all = f"{UPLOADS}{key}/"
@@ -111,12 +107,12 @@ class ComposingWriter(PartsWriter):
         return self._folder + label
 
 
-def abort_uploads(bucket: "GcsBucket", prefix: str) -> None:
+def abort_uploads(bucket: GcsObjects, prefix: str) -> None:
     keys = _keys(bucket, UPLOADS + prefix)
     bucket.retries(partial(bucket.delete, keys))
 
 
-def _keys(bucket: "GcsBucket", prefix: str) -> list[str]:
+def _keys(bucket: GcsObjects, prefix: str) -> list[str]:
     keys, token = [], None
     while True:
         page = bucket.retries(partial(bucket.list, prefix, token=token))

@@ -60,7 +60,7 @@ class S3Bucket:
                 next(chunks)
             raise
 
-    def get(self, key: str) -> tuple[Object, bytes]:
+    def get(self, key: str, *, dated: bool = True) -> tuple[Object, bytes]:
         """One that matches its checksum or its ETag, or else came twice the same."""
         previous = None
         for _ in range(ATTEMPTS):
