@@ -54,6 +54,8 @@ class Azure(StandIn):
                     blob.headers["x-ms-access-tier"] = "Cool"
 
     def answer(self, request):
+        if self.token and request.headers["authorization"] != f"Bearer {self.token}":
+            raise _refusal(403, "AuthenticationFailed")
         name, _, key = unquote(request.path).split("/", 2)[2].partition("/")
         operation = request.method, request.query.get("comp")
         if not name:

@@ -1,5 +1,7 @@
 import pytest
 
+from ckptflow.stores.azure import clients as azure_clients
+from ckptflow.stores.gcs import clients as gcs_clients
 from ckptflow.transfer import hashing
 from tests.clouds.azure import Azure
 from tests.clouds.gcs import Gcs
@@ -12,6 +14,13 @@ BLOCK = 1 << 16  # neither cloud has a smallest part
 @pytest.fixture(autouse=True)
 def _small_blocks(monkeypatch):
     monkeypatch.setattr(hashing, "BLOCK_SIZE", BLOCK)
+
+
+@pytest.fixture(autouse=True)
+def _new_clients():
+    """An earlier test's may still be connected to its server, whose port can come again."""
+    azure_clients._cached.cache_clear()
+    gcs_clients._cached.cache_clear()
 
 
 @pytest.fixture(scope="session")

@@ -39,7 +39,6 @@ class _Bucket:
 
 class Gcs(StandIn):
     write_gap = 0  # seconds; the real one may refuse a second write to a name within one
-    token = None  # if set, requests must bear it
 
     def __init__(self):
         super().__init__()

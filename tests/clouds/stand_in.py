@@ -22,6 +22,7 @@ class Refusal(Exception):
 class StandIn(ThreadingHTTPServer):
     request_queue_size = 256
     page_size = 1000
+    token = None  # if set, requests must bear it
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)

@@ -1,15 +1,20 @@
 """What only Azure has. No test runs its default chain of credentials."""
 
+import ssl
+
 import azure.identity as identity
 import pytest
+from azure.core.credentials import AccessToken
 from azure.core.exceptions import ClientAuthenticationError
 
 from ckptflow.errors import AccessDeniedError, ColdObjectError, StoreError, TransientStoreError
 from ckptflow.stores import proven
 from ckptflow.stores.azure import clients
+from tests.clouds.azure import Azure
 from tests.clouds.conftest import BLOCK
 from tests.clouds.servers import ACCOUNT, KEY
 from tests.clouds.test_buckets import filled, opened, parts_of
+from tests.minio import _make_certificate
 from tests.proxy import Proxy
 from tests.support import Archive, Trainer, contents
 
@@ -64,6 +69,25 @@ def test_a_wrong_key_is_denied(azurite, monkeypatch):
     monkeypatch.setenv(azurite.variable, azurite.address(azurite.server.port).replace(KEY, "AAAA"))
     with pytest.raises(AccessDeniedError):
         opened(azurite).head("a")
+
+
+def test_a_token_goes_to_a_trusted_endpoint(azure, use, tmp_path, monkeypatch):
+    class Somebody:
+        def get_token(self, *scopes, **options):
+            return AccessToken(" ".join(scopes), 2**40)
+
+    server, context = Azure(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate := _make_certificate(tmp_path), tmp_path / "private.key")
+    server.socket = context.wrap_socket(server.socket, server_side=True)
+    server.containers, server.token = azure.server.containers, "https://storage.azure.com/.default"
+    use(ACCOUNT=ACCOUNT, SERVICE_ENDPOINT=f"https://127.0.0.1:{server.port}/{ACCOUNT}")
+    monkeypatch.setattr(identity, "DefaultAzureCredential", Somebody)
+    with server:
+        bucket = opened(azure)
+        with pytest.raises(StoreError, match="not trusted"):
+            bucket.list("")
+        monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(certificate))
+        assert bucket.list("").objects == [] and bucket.is_encrypted
 
 
 def test_no_token_is_an_outage_only_if_there_was_one(azure, use):

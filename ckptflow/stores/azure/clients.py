@@ -31,11 +31,13 @@ class _Identity:
         self._chain: Any = None
 
     def get_token(self, *scopes: str, **options: Any) -> AccessToken:
-        import azure.identity  # it is slow to load
-
         try:
+            import azure.identity  # it is slow to load
+
             self._chain = self._chain or azure.identity.DefaultAzureCredential()
             token: AccessToken = self._chain.get_token(*scopes, **options)
+        except ImportError:
+            raise SetUpError("azure-identity is missing. Install the extra `azure`.") from None
         except Exception as error:
             raise NoTokenError from error
         return token

@@ -209,7 +209,7 @@ class GcsObjects(SdkBucket):
                 return StoreError(
                     f"{failure} the bucket does not exist. Create it, or check its name."
                 )
-        elif status == 404 and (text.startswith("No such object") or self._is_absent(key)):
+        elif status == 404 and self._is_absent(key, text) and action != "write":
             with suppress(KeyError, ValueError):
                 date = parsedate_to_datetime(reply.headers["date"])
                 self._told = (time.monotonic(), date.timestamp())
@@ -230,8 +230,10 @@ class GcsObjects(SdkBucket):
         # An upload's session can be gone, and the next attempt opens another.
         return self._from_status(failure, 503 if status == 410 else status, "", said)
 
-    def _is_absent(self, key: str) -> bool:
+    def _is_absent(self, key: str, said: str) -> bool:
         """A listing tells a missing bucket, or a stranger's 404, from a missing object."""
+        if said.startswith("No such object"):
+            return True
         return all(each.key != key for each in self.list(key, one_level=True).objects)
 
 
