@@ -14,7 +14,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from ckptflow.cli.output.columns import width_of
+from ckptflow.cli.output.prose import width_of
 from ckptflow.cli.output.query import EXAMPLES
 from ckptflow.cli.output.status import age
 from tests.catalog.catalogs import HOSTILE, START, finding, saves, write_hostile_runs, write_run
@@ -140,6 +140,22 @@ def test_long_names_stay_whole_in_a_pipe_and_distinct_when_cut(ckptflow, folder,
     assert len(cut - set(names)) == 3
 
 
+def test_a_pipe_gets_what_a_wide_terminal_does_and_names_stay_text(ckptflow, folder, monkeypatch):
+    write_hostile_runs(folder)
+    write_run(folder, ":smile: [b]模型 e\u0301\\", saves(range(450)))
+    query = ("query", "SELECT run, step, '', name FROM checkpoints ORDER BY ALL")
+    piped = ckptflow(*query)[1]
+    monkeypatch.setenv("COLUMNS", "1000")
+
+    assert ckptflow(*query)[1] == piped
+    assert piped.count(":smile: [b]模型 e\u0301\\  ") == 450
+    monkeypatch.setenv("COLUMNS", "30")
+    lines = ckptflow("query", "SELECT 7 AS n, unnest(['a', repeat('[b]:x:模', 5), 'b']) AS t")[1]
+    _, _, first, *middle, last = lines.splitlines()
+    assert (first, last, max(map(width_of, middle)) <= 30) == ("7  a", "7  b", True)
+    assert "".join(line[3:] for line in middle) == "[b]:x:模" * 5
+
+
 def test_ages():
     saved = datetime.fromtimestamp(START, UTC)
     ages = [age(saved, START + seconds) for seconds in (5, 3600, 86400, 5 * 86400, -600)]
@@ -211,6 +227,6 @@ from ckptflow.cli.main import execute
 import ckptflow.catalog, ckptflow.cli.viewing
 assert "duckdb" not in sys.modules
 assert execute(["query", "FROM checkpoints", "--json"]) == execute(["status"]) == 0
-print({"pyarrow", "pandas", "numpy", "matplotlib", "boto3", "pytz"} & set(sys.modules))
+print({"pyarrow", "pandas", "numpy", "matplotlib", "boto3", "pytz", "rich"} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).endswith("set()\n")

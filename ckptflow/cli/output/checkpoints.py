@@ -1,7 +1,7 @@
 """One run's checkpoints, as `status` lists them."""
 
 from ckptflow.catalog.rows import Row
-from ckptflow.cli.output.columns import Column, print_fitted
+from ckptflow.cli.output.tables import Column, print_fitted
 from ckptflow.report import standing as words
 from ckptflow.report.standing import marks_of
 from ckptflow.text import figure, printable

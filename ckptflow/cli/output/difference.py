@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ckptflow.cli.output.columns import Column, print_fitted
+from ckptflow.cli.output.tables import Column, print_fitted
 from ckptflow.cli.output.terminal import styled
 from ckptflow.commands.diff import Difference, Side
 from ckptflow.model.tensors import Change, Figures

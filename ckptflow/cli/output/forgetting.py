@@ -1,6 +1,6 @@
 """How `forget` prints its plan."""
 
-from ckptflow.cli.output.columns import padded, plan_width
+from ckptflow.cli.output.tables import Column, lines_of
 from ckptflow.cli.output.terminal import print_json, styled
 from ckptflow.commands.forget import Doomed, Forgetting
 from ckptflow.runs.workspace import Workspace
@@ -16,11 +16,10 @@ def print_forgetting(result: Forgetting, workspace: Workspace, as_json: bool) ->
         print_json(done | {"bytes": held.size, "plan": rows, "folders": places, "errors": []})
         return
     print(styled(result.run, "title"))
-    width = plan_width(printable(each.version.name) for each in result.versions)
-    for each in result.versions:
-        name = padded(printable(each.version.name), width)
-        size = human_size(each.version.size or 0)
-        print(f"  {styled('delete', 'warning')} {name} {size:>8}  {_whereabouts(each)}")
+    names = Column("", [printable(each.version.name) for each in result.versions], right=False)
+    sizes = Column("", [human_size(each.version.size or 0) for each in result.versions])
+    for each, line in zip(result.versions, lines_of([names, sizes]), strict=True):
+        print(f"  {styled('delete', 'warning')} {line}{_whereabouts(each)}")
     lines = [*_losses(result)]
     if result.nested:
         lines.append(f"Other runs below its name stay: {some(result.nested)}.")

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from ckptflow.cli.output.columns import hanging, padded, plan_width, print_command, terminal_width
+from ckptflow.cli.output.prose import hanging, print_command, terminal_width
 from ckptflow.cli.output.summary import exit_status
+from ckptflow.cli.output.tables import Column, lines_of, natural_widths, total_width
 from ckptflow.cli.output.terminal import again, print_json, styled
 from ckptflow.model.command_lines import CommandLines
 from ckptflow.pipeline.results import PassResult, Plan
@@ -80,19 +81,21 @@ def _print_plan(plan: Plan) -> None:
         facts = plan.facts_of(row)
         value = [f"{printable(metric)} {figure(facts['metric_value'])}"] if metric else []
         about = [f"version {row.id[:8]}", f"attempt {row.attempt}", row.health or "not read"]
-        lines.append([printable(row.name), f"{human_size(size):>8}", *about, *value])
-    widths = [plan_width(cells) for cells in zip(*lines, strict=True)]
+        lines.append([printable(row.name), human_size(size), *about, *value])
+    if not lines:
+        return
+    table = [Column("", cells, right=at == 1) for at, cells in enumerate(zip(*lines, strict=True))]
     room = terminal_width()
-    is_narrow = room and 9 + sum(widths) + 2 * len(widths) + _REASON_ROOM > room
-    for (row, keep, reason), cells in zip(plan.decisions, lines, strict=True):
+    is_narrow = room and total_width([7, *natural_widths(table), _REASON_ROOM]) > room
+    laid_out = zip(plan.decisions, lines_of(table[:2]), lines_of(table[2:]), strict=True)
+    for (row, keep, reason), name, details in laid_out:
         action = "mark" if row.id in plan.due else plan.action(keep)
         mark = "[best] " if plan.best and plan.best.version == row.id else ""
-        cells = list(map(padded, cells, widths))
-        head = f"  {action:6} {'  '.join(cells[:2] if is_narrow else cells)}  "
+        head = f"  {action:6} {name}{'' if is_narrow else details}"
         line = hanging(head, mark + printable(reason), room)
         print(line.replace(action, styled(action, "good" if action == "keep" else "warning"), 1))
         if is_narrow:
-            print(styled(f"{'':11}{'  '.join(cells[2:]).rstrip()}", "info"))
+            print(styled(f"{'':11}{details.rstrip()}", "info"))
 
 
 def _print_summary(plans: Sequence[Plan]) -> None:
@@ -105,9 +108,9 @@ def _print_summary(plans: Sequence[Plan]) -> None:
     print(styled(f"Summary of {count(len(runs), 'run')}: {_in_short(plans)}", "title"))
     names = sorted(runs, key=lambda run: (-sum(_losses(runs[run])), run))
     shown, rest = names[:_RUNS_SHOWN] if len(runs) > 1 else [], names[_RUNS_SHOWN:]
-    width = plan_width(map(printable, shown))
-    for run in shown:
-        print(f"  {padded(printable(run), width)}  {_in_short(runs[run])}")
+    column = Column("", list(map(printable, shown)), right=False)
+    for run, line in zip(shown, lines_of([column]), strict=True):
+        print(f"  {line}{_in_short(runs[run])}")
     if rest:
         print(f"  and {len(rest):,} more: {_in_short([p for run in rest for p in runs[run]])}")
 

@@ -2,12 +2,14 @@
 
 import csv
 import sys
+import textwrap
 from decimal import Decimal
 from typing import Any
 
 from ckptflow.catalog.views import TABLES, VIEWS
-from ckptflow.cli.output import columns
-from ckptflow.cli.output.columns import Column
+from ckptflow.cli.output import tables
+from ckptflow.cli.output.prose import hanging, terminal_width
+from ckptflow.cli.output.tables import Column
 from ckptflow.cli.output.terminal import print_json, styled
 from ckptflow.commands.query import Answer
 from ckptflow.model.command_lines import CommandLines
@@ -80,9 +82,12 @@ def _print_table(answer: Answer) -> None:
         Column(printable(name), [_cell(row[place]) for row in answer.rows], right=numeric)
         for place, (name, numeric) in enumerate(zip(answer.names, answer.numeric, strict=True))
     ]
-    room = columns.terminal_width()
-    if widths := _fit(columns.natural_widths(table), answer.numeric, room):
-        columns.print_table(table, widths, ruled=True)
+    room = terminal_width()
+    if widths := _fit(tables.natural_widths(table), answer.numeric, room):
+        tables.print_titles(table, widths)
+        print(tables.GAP.join("-" * width for width in widths))
+        for line in tables.lines_of(table, widths):
+            print(line.rstrip())
     else:
         _print_records(table, room or 80)
     if sys.stdout.isatty():
@@ -99,27 +104,27 @@ def _fit(widths: list[int], numeric: list[bool], room: int | None) -> list[int] 
         return widths
     for limit in range(min(max(widths), room), _NARROWEST_TEXT - 1, -1):
         narrowed = [w if whole else min(w, limit) for w, whole in zip(widths, numeric, strict=True)]
-        if columns.total_width(narrowed) <= room:
+        if tables.total_width(narrowed) <= room:
             return narrowed
-    return widths if columns.total_width(widths) <= room else None
+    return widths if tables.total_width(widths) <= room else None
 
 
 def _print_records(table: list[Column], room: int) -> None:
-    names = [columns.shortened(column.title, room // 2) for column in table]
-    widest = max(map(columns.width_of, names))
+    titles = [tables.shortened(column.title, room // 2) for column in table]
+    names = list(tables.lines_of([Column("", titles, right=False)]))
     for number, row in enumerate(zip(*(column.cells for column in table), strict=True), 1):
         print(styled(f"-- row {number:,} ".ljust(room, "-"), "title"))
         for name, cell in zip(names, row, strict=True):
-            print(columns.hanging(columns.padded(name, widest) + columns.GAP, cell, room))
+            print(hanging(name, cell, room))
 
 
 def print_contents(listing: Answer, commands: CommandLines) -> None:
     """The tables, their columns and some questions to ask."""
-    room = min(columns.terminal_width() or 80, 100)
+    room = min(terminal_width() or 80, 100)
     for name, meaning in (VIEWS | TABLES).items():
         print(f"{styled(name, 'title')}: each row is {meaning}")
         names = ", ".join(printable(column) for table, column, _ in listing.rows if table == name)
-        print(columns.hanging("  ", names, room))
+        print(textwrap.fill(names, room, initial_indent="  ", subsequent_indent="  "))
     for question, query in EXAMPLES.items():
         print(f"\n{styled(question, 'title')}")
         print(f"  {commands.line('query', query)}")

@@ -7,9 +7,9 @@ from datetime import datetime
 from itertools import chain, repeat
 
 from ckptflow.catalog.rows import Row
-from ckptflow.cli.output import columns
 from ckptflow.cli.output.checkpoints import print_checkpoints
-from ckptflow.cli.output.columns import Column, print_command
+from ckptflow.cli.output.prose import hanging, print_command, terminal_width, wrapped
+from ckptflow.cli.output.tables import Column, print_fitted
 from ckptflow.cli.output.terminal import styled
 from ckptflow.commands.status import Status
 from ckptflow.model.checkpoints import UNKNOWN_FILES
@@ -48,7 +48,7 @@ def print_runs(runs: list[Row], commands: CommandLines) -> None:
     states, now = [words.standing(run) for run in runs], time.time()
     raw, stored = (sum(run[name] for run in runs) for name in ("bytes_archived", "bytes_stored"))
     as_stored = Column("STORED", [words.size(run["bytes_stored"]) for run in runs], spare=5)
-    columns.print_fitted(
+    print_fitted(
         [
             Column("RUN", [printable(run["run"]) for run in runs], right=False),
             Column("STATE", [s.label for s in states], False, styles=[s.style for s in states]),
@@ -72,7 +72,7 @@ def print_runs(runs: list[Row], commands: CommandLines) -> None:
     if sys.stdout.isatty():
         urgent = sum(state.style != "good" for state in states)
         note = f"{count(len(runs), 'run')}, {urgent or 'none'} to look at."
-        for line in columns.wrapped(f"{note} SEEN is {words.LAST_SEEN}.", columns.terminal_width()):
+        for line in wrapped(f"{note} SEEN is {words.LAST_SEEN}.", terminal_width()):
             print(styled(line, "info"))
         print_command("For the first in full", commands.line("status", runs[0]["run"]))
 
@@ -100,7 +100,7 @@ def print_run(found: Status, everything: bool) -> None:
 
 
 def _print_facts(run: Row, checkpoints: list[Row], limit: int | None) -> None:
-    state, room = words.standing(run), columns.terminal_width()
+    state, room = words.standing(run), terminal_width()
     print(f"{styled(run['run'], 'title')}: {styled(state.label, state.style)}")
     has_unknown = any(row["name"] == UNKNOWN_FILES for row in checkpoints)
     latest = run["latest_name"] or (
@@ -155,7 +155,7 @@ def _print_facts(run: Row, checkpoints: list[Row], limit: int | None) -> None:
         ]
     for label, text in lines:
         if text:
-            print(columns.hanging(f"  {label:13}", printable(text), room))
+            print(hanging(f"  {label:13}", printable(text), room))
     if best:  # never broken, so that it can be pasted
         print(f"{'':15}{printable(str(best['address']))}")
 
@@ -186,7 +186,7 @@ def _print_starts(starts: list[Row]) -> None:
         return Column(title, [words.part_of(start, name) for start in starts], spare=spare)
 
     now = time.time()
-    columns.print_fitted(
+    print_fitted(
         [
             Column(
                 "START",
@@ -207,7 +207,7 @@ def _print_starts(starts: list[Row]) -> None:
 
 
 def _print_findings(found: Status, limit: int | None, listing: str) -> None:
-    room, kinds = columns.terminal_width(), words.by_kind(found.findings)
+    room, kinds = terminal_width(), words.by_kind(found.findings)
     if not found.findings:
         print("\nNo open findings.")
     for kind, advised in found.advice.items():
@@ -216,10 +216,10 @@ def _print_findings(found: Status, limit: int | None, listing: str) -> None:
         print(f"\n{styled(severity, severity)} {styled(kind if alike else advised.title, 'title')}")
         for finding in alike[-(limit or 0) :]:
             text = said_of(finding["name"], finding["message"])
-            print(columns.hanging("  - ", printable(text), room))
+            print(hanging("  - ", printable(text), room))
         if limit and len(alike) > limit:
             print_command(f"and {len(alike) - limit:,} earlier; to list them", listing, indent="  ")
-        for line in columns.wrapped(advised.remedy, (room or 80) - 2):
+        for line in wrapped(advised.remedy, room and max(room - 2, 10)):
             print(f"  {styled(line, 'info')}")
         for purpose, command in advised.actions:
             print_command(purpose, command, indent="  ")

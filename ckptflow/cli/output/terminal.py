@@ -28,12 +28,14 @@ _WAYS_ON = {
 _has_bar = threading.Lock()  # small runs are uploaded side by side, and two bars would mix
 
 
+def has_colour(stream: TextIO | None = None) -> bool:
+    is_refused = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    return not is_refused and (stream or sys.stdout).isatty()
+
+
 def styled(text: str, style: str, stream: TextIO | None = None) -> str:
     text = printable(text)
-    plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
-    if plain or not (stream or sys.stdout).isatty():
-        return text
-    return f"\x1b[{_COLOURS[style]}m{text}\x1b[0m"
+    return f"\x1b[{_COLOURS[style]}m{text}\x1b[0m" if has_colour(stream) else text
 
 
 def again(*flags: str) -> str:
