@@ -1,5 +1,7 @@
 """The Prefect automations that deliver alerts and notice killed flow runs."""
 
+import json
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
@@ -12,34 +14,45 @@ from prefect.events import Event
 from prefect.events.schemas.automations import AutomationCore
 from prefect.exceptions import ObjectNotFound
 
+from ckptflow.notify import services
 from ckptflow.notify.messages import DIGEST, FINDING
 from ckptflow.tasks.events import ARCHIVE_LABEL, NOTIFY_LABEL
 
 HEARTBEAT = 30  # seconds
 SILENCE = timedelta(seconds=5 * HEARTBEAT)
 _DEPLOYED = "ckptflow.deployed"
-
-
-def _slack_text(expression: str) -> str:
-    """Jinja for a JSON string in which Slack finds no mention and no link."""
-    escapes = 'replace("&", "&amp;") | replace("<", "&lt;") | replace(">", "&gt;")'
-    return f"{{{{ ({expression}) | {escapes} | tojson }}}}"
-
-
-# The templates are constant. Names reach them as values, which Jinja never evaluates.
-FINDING_MESSAGE = (
-    '{"text": ' + _slack_text("event.payload.text") + ', "mrkdwn": false, '
-    '"finding": {{ event.payload | tojson }}}'
+# Names reach a template as values, which Jinja never evaluates.
+_FAILURE = (
+    '"error: the deployment " ~ flow.name ~ "/" ~ deployment.name ~ " " '
+    '~ (event.resource["prefect.state-type"] | lower) ~ ": " '
+    '~ event.resource["prefect.state-message"]'
 )
-FAILURE_MESSAGE = (
-    '{"text": '
-    + _slack_text(
-        '"error: the deployment " ~ flow.name ~ "/" ~ deployment.name ~ " " '
-        '~ (event.resource["prefect.state-type"] | lower) ~ ": " '
-        '~ event.resource["prefect.state-message"]'
+
+
+def template_of(service: services.Service, text: str, finding: str | None = None) -> str:
+    """Jinja for the body that `body_of` in notify/webhook.py makes, from Jinja expressions."""
+
+    def escaped(escapes: services.Escapes) -> str:
+        calls = (f" | replace({json.dumps(old)}, {json.dumps(new)})" for old, new in escapes)
+        return f"({text}){''.join(calls)}"
+
+    def body(fields: services.Json) -> str:
+        """What stands between two NULs is a variable. Its JSON string loses its quotes."""
+        return re.sub(r"\\u0000(\w+)\\u0000", r"{{ (\1 | tojson)[1:-1] }}", json.dumps(fields))
+
+    own = service.fields("\0shown\0")
+    whole = body(services.plain_fields("\0plain\0", finding and "FINDING") | own)
+    whole = whole.replace('"FINDING"', f"{{{{ {finding} | tojson }}}}")
+    mark, ending = json.dumps(services.BEFORE_A_COMMAND), json.dumps(services.CUT_SHORT)
+    cut = f"full[:{service.longest}].rsplit({mark}, 1)[0] ~ {ending}"
+    return (
+        f"{{% set plain = {escaped(services.PLAIN_ESCAPES)} %}}"
+        f"{{% set full = {escaped(service.escapes)} %}}"
+        f"{{% set shown = {cut} if full | length > {service.longest} else full %}}"
+        f"{{% set whole %}}{whole}{{% endset %}}"
+        f"{{% if whole | length <= {service.room} %}}{{{{ whole }}}}"
+        f"{{% else %}}{body(own)}{{% endif %}}"
     )
-    + ', "mrkdwn": false}'
-)
 
 
 def _tagged(tag: str) -> dict[str, Any]:
@@ -65,7 +78,7 @@ def _install(
 def deliver_alerts(client: SyncPrefectClient, tag: str, webhook: str) -> None:
     """The URL goes into a block, which the server encrypts and does not show."""
     block = Webhook.model_validate(
-        {"url": webhook, "headers": {"Content-Type": "application/json"}}
+        {"url": services.address_of(webhook), "headers": {"Content-Type": "application/json"}}
     )
     block_id = block.save(f"ckptflow-{tag}", overwrite=True)
     call = {"type": "call-webhook", "block_document_id": block_id}
@@ -80,8 +93,12 @@ def deliver_alerts(client: SyncPrefectClient, tag: str, webhook: str) -> None:
         "for_each": ["related:deployment:prefect.resource.id"],
         "within": timedelta(days=3650),
     }
-    _install(client, f"ckptflow findings ({tag})", findings, call | {"payload": FINDING_MESSAGE})
-    _install(client, f"ckptflow failures ({tag})", failures, call | {"payload": FAILURE_MESSAGE})
+    service = services.service_at(webhook)
+    for what, trigger, payload in (
+        ("findings", findings, template_of(service, "event.payload.text", "event.payload")),
+        ("failures", failures, template_of(service, _FAILURE)),
+    ):
+        _install(client, f"ckptflow {what} ({tag})", trigger, call | {"payload": payload})
 
 
 def arming_events(tag: str, deployments: Sequence[UUID]) -> list[Event]:

@@ -113,10 +113,15 @@ def _webhook(settings: Settings, post: bool) -> Check:
     if not post:
         test = settings.commands.hint("doctor", test_webhook=True)
         return Check("delivery", "unknown", f"Nothing was sent. {test} posts a message.")
+    from ckptflow.notify.services import service_at
     from ckptflow.notify.webhook import post as send
 
     try:
-        send(url, {"text": "This is a test from ckptflow doctor.", "mrkdwn": False})
+        send(url, "This is a test from ckptflow doctor.")
     except CkptflowError as error:
         return Check("delivery", "warning", f"{error} Check its URL.")
-    return Check("delivery", "ok", "It took a test message from this machine.")
+    took = "It took a test message from this machine"
+    if name := service_at(url).name:  # Teams answers before it has tried to post
+        return Check("delivery", "ok", f"{took}. See that it has arrived in {name}.")
+    relay = "If it leads to Teams, Discord or Slack, end its URL in #teams, #discord or #slack."
+    return Check("delivery", "ok", f"{took}, as plain JSON. {relay}")

@@ -17,6 +17,7 @@ from ckptflow.errors import CkptflowError, TransientStoreError, UsageError
 from ckptflow.settings import Policy
 from tests.commands.test_health import Floats
 from tests.flows.support import PREFECT, eventually
+from tests.notify.chats import Chat
 from tests.support import (
     EXAMPLES,
     PROJECT,
@@ -343,6 +344,26 @@ def test_each_new_finding_is_announced_once(api, archive, hooked, tmp_path, monk
     stored = [api.post(f"/{kind}/filter") for kind in ("flow_runs", "logs", "artifacts")]
     stored += [api.post("/automations/filter"), api.post("/block_documents/filter")]
     assert "very-secret-token" not in json.dumps(stored)
+
+
+@pytest.mark.slow
+def test_the_automation_reaches_teams_for_a_worker_without_a_webhook(api, archive, trainer):
+    from prefect import get_client
+
+    from ckptflow.deployments.automations import deliver_alerts, stop_delivering
+    from ckptflow.tasks.events import archive_tag
+
+    tag, name = archive_tag(archive.store.uri()), '**a** "{{ 7*7 }}" <b>'
+    run = ("run", trainer.save(10, 20).folder, "--name", name, "--settle", 0)
+    with Chat("workflow", "/relay#teams") as chat, get_client(sync_client=True) as client:
+        deliver_alerts(client, tag, chat.url)
+        archive(*run)  # what a first pass finds is old history
+        trainer.save(5)
+        archive(*run)
+        eventually(lambda: chat.shown, "the card")
+        stop_delivering(client, tag)
+
+    assert f"step_reset in {name}, checkpoint-5" in chat.shown[0]
 
 
 @pytest.mark.slow
