@@ -9,7 +9,7 @@ COMPILE = $(BIN)/python -m compileall -q ckptflow deployments expectations flows
 # Four workers keep two cores busy, since many tests wait for a server or a lock.
 PARALLEL = --numprocesses 4 --dist loadfile --no-loadscope-reorder
 
-.PHONY: run test test-slow soak soak-hosts lint test-stores test-trainers test-light bench tools lock clean
+.PHONY: run test test-slow soak soak-hosts lint test-stores test-trainers test-light test-beside bench tools lock clean
 
 run: $(VENV)/.run ## The main job on examples/, or on SOURCE=..., then the report
 	$(BIN)/ckptflow run "$(SOURCE)"
@@ -41,12 +41,22 @@ test-stores: $(VENV)/.dev .tools/bin/garage ## Real MinIO, SeaweedFS, Garage and
 test-trainers: $(VENV)/.dev .venv-trainers/.ready ## The gauntlet of docs/trainers.md, and other tests with real trainers
 	TRAINER_PYTHON=$(CURDIR)/.venv-trainers/bin/python $(BIN)/pytest --numprocesses 2 -m trainers tests/trainers
 
-test-light: $(VENV)/.dev ## The compute nodes' commands, in the light install
-	rm -rf .venv-light
+test-light: $(VENV)/.dev ## The compute nodes' commands, in the light install, also with NumPy 1
+	rm -rf .venv-light .venv-numpy1 light/build
 	$(PYTHON) -m venv .venv-light
-	.venv-light/bin/python $(INSTALL) --no-deps . --requirement requirements-light.txt
-	rm -rf build
-	LIGHT_INSTALL=$(CURDIR)/.venv-light $(BIN)/pytest tests/light/installed.py
+	.venv-light/bin/python $(INSTALL) ./light --constraint requirements-light.txt
+	$(PYTHON) -m venv .venv-numpy1
+	grep -Ev '^(numpy|ml_dtypes)=' requirements-light.txt > .venv-numpy1/pins.txt
+	.venv-numpy1/bin/python $(INSTALL) ./light 'numpy<2' --constraint .venv-numpy1/pins.txt
+	rm -rf light/build
+	$(BIN)/pytest tests/light/installed.py
+
+test-beside: $(VENV)/.dev ## Both installs, unpinned, into an environment with torch, JAX and TensorFlow
+	rm -rf .venv-beside
+	$(PYTHON) -m venv .venv-beside
+	.venv-beside/bin/python $(INSTALL) --no-compile $$(grep -E '^(torch|jax|tensorflow-cpu)==' tests/trainers/requirements.txt)
+	$(BIN)/pytest tests/light/beside_trainers.py
+	rm -rf .venv-beside build light/build
 
 bench: $(VENV)/.dev .tools/bin/restic .real-runs/.ready ## Against s5cmd, rclone and restic; BENCH="--help" lists the options
 	@$(COMPILE)
@@ -92,4 +102,5 @@ lock: $(VENV)/.dev ## Pin what is installed in .venv
 	$(BIN)/python -m pip list --format freeze --exclude ckptflow --exclude pip > constraints.txt
 
 clean:
-	rm -rf $(VENV) .venv-trainers .venv-light .real-runs .tools build *.egg-info
+	rm -rf $(VENV) .venv-trainers .venv-light .venv-numpy1 .venv-beside .real-runs .tools
+	rm -rf build *.egg-info light/build light/*.egg-info

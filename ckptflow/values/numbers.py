@@ -124,7 +124,7 @@ def _floats(bits: NDArray[Any], kind: _Type) -> NDArray[Any]:
 def _dot(floats: NDArray[Any]) -> float:
     whole = len(floats) - len(floats) % _ROW
     rows, rest = floats[:whole].reshape(-1, _ROW), floats[whole:]
-    total = float(np.vecdot(rows, rows).sum(dtype=np.float64)) if whole else 0.0
+    total = float((rows[:, None] @ rows[:, :, None]).sum(dtype=np.float64)) if whole else 0.0
     return total + (float(np.dot(rest, rest)) if len(rest) else 0.0)
 
 
