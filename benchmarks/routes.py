@@ -89,9 +89,7 @@ def routes(bench: Bench) -> None:
                     for each in (body, None):
                         list(pool.map(send, keys, [each] * count))
                     costs[name].append((time.process_time() - began) / count * 1000)
-            print(
-                f"\nA PUT and a GET of {title}, CPU ms, and over the first ({bench.repeats} rounds)"
-            )
+            print(f"\nA PUT and a GET of {title}: CPU ms, this / first ({bench.repeats} rounds)")
             for name, runs in costs.items():
                 ratios = [a / b for a, b in zip(runs, costs[ways[0][0]], strict=True)]
                 print(f"  {name:20}{spread(runs):>24}{spread(ratios):>24}", flush=True)

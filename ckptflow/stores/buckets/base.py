@@ -10,12 +10,12 @@ from hashlib import blake2b
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple, Protocol
 
 from ckptflow.model.checkpoints import ChangeToken
-from ckptflow.stores.base import Writer
 from ckptflow.stores.diagnosis import Check
 from ckptflow.stores.traits import Traits
 
-if TYPE_CHECKING:
-    from ckptflow.stores.buckets.retries import Retries  # tenacity is slow to import
+if TYPE_CHECKING:  # `latest` starts without them
+    from ckptflow.stores.base import Writer
+    from ckptflow.stores.buckets.retries import Retries
 
 ABSENT = ""  # as the ETag of a condition: there must be no such object
 
@@ -79,7 +79,7 @@ class Bucket(Protocol):
 
     # Several requests each, which they make through `retries`.
 
-    def writer(self, key: str, parts: int, storage_class: str | None, resume: bool) -> Writer: ...
+    def writer(self, key: str, parts: int, storage_class: str | None, resume: bool) -> "Writer": ...
 
     def abort_uploads(self, prefix: str, known: Iterable[str]) -> None:
         """As `Store.abort_uploads`."""
