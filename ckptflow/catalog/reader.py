@@ -1,4 +1,4 @@
-"""Queries on a catalog in a folder or on S3. DuckDB and pyarrow are imported on use."""
+"""Queries on a catalog in a folder or a bucket. DuckDB and pyarrow are imported on use."""
 
 import os
 import re
@@ -63,7 +63,7 @@ class Catalog:
         self._can_read_in_place = is_plain and not is_uri(location)
         # What lies above a catalog of another name is none of its business.
         above, _, name = self.location.rpartition("/")
-        is_default = name == "catalog" and above not in ("", "s3:/")
+        is_default = name == "catalog" and above and is_uri(above) == is_uri(location)
         self._archive = open_configured(above, settings) if is_default else None
 
     def __repr__(self) -> str:

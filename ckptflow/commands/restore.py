@@ -32,7 +32,7 @@ from ckptflow.runs.saves import save_in
 from ckptflow.runs.search import RunFolder, empty_scan, folder_at
 from ckptflow.runs.state import Run, RunState
 from ckptflow.runs.workspace import Workspace
-from ckptflow.sources.uris import Given, as_location, is_uri
+from ckptflow.sources.uris import Given, as_location, bucket_and_key, is_uri
 from ckptflow.stores.mounts import require_mounted
 from ckptflow.workdir.copies import note_copy
 from ckptflow.workdir.locking import folder_lock
@@ -62,7 +62,7 @@ def restore(
         raise UsageError(
             f"--to {target}: ckptflow restores into folders, not into buckets. Run "
             f"{fetching}, then upload that folder, as with "
-            f"`aws s3 sync {quoted(spare)} {quoted(target)}`."
+            f"`{_upload_command(spare, target)}`."
         )
     require_mounted(Path(target))
     if "@" in name or selection.attempt is not None:
@@ -195,3 +195,13 @@ def _may_continue(state: RunState, registry: Registry, root: str, selection: Sel
     if owner:
         return selection.is_default and not names
     return names <= {row.name for row in state.history.versions}
+
+
+def _upload_command(folder: str, uri: str) -> str:
+    bucket, key = bucket_and_key(uri)
+    scheme, _, name = bucket.partition("://")
+    if scheme == "az":
+        below = f" --destination-path {quoted(key)}" if key else ""
+        return f"az storage blob upload-batch -s {quoted(folder)} -d {name}{below}"
+    tool = "aws s3 sync" if scheme == "s3" else "gcloud storage rsync --recursive"
+    return f"{tool} {quoted(folder)} {quoted(uri)}"

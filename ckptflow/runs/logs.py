@@ -93,7 +93,7 @@ def _lies(file: LogFile, folder: str | None) -> bool:
 
 def _parent(location: str) -> str:
     above = location.rpartition("/")[0]
-    return location if above == "s3:/" else above
+    return above if is_uri(above) == is_uri(location) else location
 
 
 def logs_at(given: Iterable[str], settings: Settings) -> list[LogFile]:

@@ -90,6 +90,10 @@ def as_location(given: Given, key: str = "", base: Given = "", *, is_target: boo
             prefix = "/".join(part for part in prefix.split("/") if part != ".")
         if prefix and not is_key(prefix):
             raise refuse("has an empty, '.' or '..' part in its prefix. Remove it.")
+        if scheme == "az" and re.search(r"\\|\.(/|$)", prefix):  # its listings would be empty
+            raise refuse(
+                "has a backslash, or a part ending in a dot, which Azure would change. Remove it."
+            )
         return uri_of(cloud[0] + bucket, prefix)
     # A target is made if it is missing, so `nas:1` would pass unnoticed.
     remote = _REMOTE.match(text) or (re.match("[^/:]*:", text) if is_target else None)

@@ -39,7 +39,7 @@ def open_store(
 ) -> Store:
     """Nothing is read or created until the store is used."""
     scheme, _, rest = location.rstrip("/").partition("://")
-    if scheme not in CLOUDS:
+    if scheme not in CLOUDS or not rest:
         return FolderStore(Path(os.path.abspath(location)), trust_mount, top)
     from ckptflow.stores.buckets.store import BucketStore
 

@@ -16,6 +16,7 @@ class Traits:
     """Those of a bucket that does all that is asked of it."""
 
     keeps_checksums = True
+    copies = False  # whether its writers can take a part from another object
     has_digests = False  # whether `head` tells a CRC-32 or an MD5 that can be worked out here
     lists_from_any_key = False  # whether a listing heeds `after`
     lists_late = False  # a listing has missed a ticket that was just written

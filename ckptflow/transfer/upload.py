@@ -108,7 +108,7 @@ class _Uploader:
 
     def _transfer(self, file: OutgoingFile) -> Job[None]:
         file.with_md5 = self._relies_on_etags() and self._store.traits.has_digests
-        twins, block = _possible_twins(file), file.blocks[0]
+        twins, block = _possible_twins(file) if self._store.traits.copies else [], file.blocks[0]
         if not twins or len(file.blocks) > 1:
             return (yield from self._copy_or_send(file, twins))
         # A file of one block is kept in memory, so that comparing it costs no second read. Its

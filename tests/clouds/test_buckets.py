@@ -6,6 +6,7 @@ import os
 import random
 import socket
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 
@@ -124,6 +125,14 @@ def test_only_a_missing_object_is_missing(bucket, cloud, proxy):
     for call in calls:
         with pytest.raises(TransientStoreError):
             call(bucket)
+
+
+@pytest.mark.parametrize("body", [b"", b"<html>Log in</html>", b"[]"])
+def test_a_strangers_success_is_no_answer(bucket, proxy, body):
+    proxy.provider = SimpleNamespace(answer=lambda request: (200, body))
+    for call in (bucket.list, bucket.head, lambda key: bucket.get(key, dated=False)):
+        with pytest.raises(TransientStoreError):
+            call("a")
 
 
 @pytest.mark.parametrize("size", [100_000, 9 << 20])  # Google's SDK has a way for each

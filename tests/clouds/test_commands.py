@@ -8,11 +8,13 @@ from pathlib import Path
 
 import pytest
 
+from ckptflow.catalog.reader import Catalog
 from ckptflow.stores.spilling import chunks_of, fetch_file
 from ckptflow.transfer import hashing
 from tests.clouds.conftest import BLOCK
 from tests.pipeline import crashing
 from tests.stores import cycle
+from tests.stores.helpers import content, fetch, interrupt, send, source
 from tests.support import (
     Archive,
     Trainer,
@@ -69,6 +71,17 @@ def test_a_killed_upload_is_resumed(cloud, proxy, archive, trainer):
 
     assert [each for each in proxy.seen(**cloud.part_request) if each.size >= BLOCK] == []
     assert is_restored(archive, trainer) and cloud.unfinished() == 0
+
+
+def test_a_twin_does_not_cost_an_upload_its_parts(cloud, proxy, archive):
+    store, data = archive.store, content(4 * BLOCK)
+    twins = tuple(send(store, source("first", data)))
+    interrupt(store, again := source("again", data, resume=True, twins=twins), 2 * BLOCK)
+    proxy.requests.clear()
+
+    assert fetch(store, *send(store, again)) == [data]
+
+    assert len([each for each in proxy.seen(**cloud.part_request) if each.size >= BLOCK]) <= 2
 
 
 def test_faults_on_the_way_change_nothing(cloud, proxy, archive, trainer, monkeypatch):
@@ -165,3 +178,31 @@ def test_doctor_leaves_nothing(cloud):
     assert checks.pop("lifecycle") == ("ok" if cloud.scheme == "gs" else "unknown")
     assert {"uploads", "versioning", "locks", "clock"} <= checks.keys()
     assert ({*checks.values()}, cloud.names(""), cloud.unfinished()) == ({"ok"}, [], 0)
+
+
+@pytest.mark.parametrize("cloud", ["gcs"], indirect=True)
+def test_expiring_does_not_need_the_buckets_settings(cloud, proxy, archive, trainer, monkeypatch):
+    archive("archive", trainer.save(10, 20).folder)
+    trainer.remove(10)
+    monkeypatch.setenv("CKPTFLOW_S3__TIMEOUT", "5")
+    fault = proxy.inject("503", times=None, match=rf"/b/{cloud.name}\?")
+
+    archive("expire", "exp", *RULES, "--apply")
+
+    assert fault.hits and archive.keys("checkpoint-10/model.safetensors") == []
+
+
+def test_advice_names_the_clouds_own_tool(cloud, archive):
+    said = archive("restore", "exp", "--to", f"{cloud.uri}/back", status=2).err
+    assert "aws" not in said and ("gcloud" if cloud.scheme == "gs" else "az storage") in said
+
+
+@pytest.mark.parametrize("prefix", ["llm.", "v1./llm", "team\\llm"])
+def test_a_prefix_that_azure_would_change_is_refused(azure, prefix):
+    refused = Archive(f"{azure.uri}/{prefix}")("resume", "exp", status=2)
+    assert "Azure would change" in refused.err
+
+
+@pytest.mark.parametrize("name", ["s3", "gs", "az"])
+def test_a_folder_may_be_named_like_a_scheme(name):
+    assert Catalog(name).location == os.path.abspath(name)

@@ -1,6 +1,7 @@
 """Setting S3 up, rightly and wrongly, and the stores that differ from MinIO."""
 
 import json
+import socket
 import traceback
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -17,6 +18,7 @@ from ckptflow.errors import (
 from ckptflow.settings import S3Options
 from ckptflow.stores.locations import open_store
 from ckptflow.stores.s3.route import Route
+from ckptflow.transfer import hashing
 from ckptflow.transfer.download import download
 from ckptflow.transfer.objects import Download, TransferOptions
 from ckptflow.transfer.pacing import unreported
@@ -102,6 +104,14 @@ def test_an_unknown_storage_class_is_explained(minio_location):
         send(open_store(minio_location), source("a", b"x"), storage_class="TEPID")
 
 
+@pytest.mark.slow
+def test_a_refusal_in_the_middle_of_an_upload_is_heard_over_tls(tls_location, monkeypatch):
+    monkeypatch.setattr(hashing, "BLOCK_SIZE", size := 32 << 20)  # more than the sockets hold
+    store = open_store(tls_location)
+    with pytest.raises(StoreError, match="Check the storage class"):
+        send(store, source("a", bytes(size)), storage_class="TEPID")
+
+
 def test_the_buckets_region_is_followed(minio_server, tmp_path, monkeypatch):
     with running_minio(tmp_path / "minio", region="eu-west-3") as server:
         monkeypatch.setenv("AWS_ENDPOINT_URL", server.endpoint)
@@ -122,6 +132,8 @@ def test_the_environments_proxy_and_the_addressing_style_are_used(proxy, monkeyp
     store = open_store(proxy.location)
     store.put("a", b"x")
     assert store.get("a") == b"x"
+    with store.bucket.client.open("GET", "a", {}) as reply:  # or each write waits for an ACK
+        assert reply.connection.sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
 
     Path("config").write_text("[default]\ns3 =\n  addressing_style = virtual\n")
     monkeypatch.setenv("AWS_CONFIG_FILE", "config")

@@ -77,7 +77,8 @@ class AzureObjects(SdkBucket):
         return Page(sorted(objects), folders, pages.continuation_token or None)
 
     def head(self, key: str) -> Object:
-        return self._file(key, self.properties(key))
+        with self.explained("read", key):
+            return self._file(key, self.properties(key))
 
     def get(self, key: str, *, dated: bool = True) -> tuple[Object, bytes]:
         replies: deque[Any] = deque(maxlen=1)

@@ -9,6 +9,7 @@ from ckptflow.stores.traits import Proof, Traits
 
 class FolderTraits(Traits):
     keeps_checksums = False
+    copies = True
 
     def __init__(self, root: Path, trust_mount: bool) -> None:
         self._root, self._trust_mount = root, trust_mount

@@ -81,14 +81,15 @@ class GcsObjects(SdkBucket):
         )
 
     def head(self, key: str) -> Object:
-        return self._described(self.properties(key))
+        with self.explained("read", key):
+            return self._described(self.properties(key))
 
     def get(self, key: str, *, dated: bool = True) -> tuple[Object, bytes]:
         with self.opened("read", key) as bucket:
             blob = bucket.blob(self.prefix + key)
             data = blob.download_as_bytes(raw_download=True, checksum="crc32c", **self.once())
         # The SDK tells no time of a download. What was replaced just now has no age.
-        found = Object(key, len(data), 0, str(blob.generation))
+        found = Object(key, len(data), 0, self.generation(blob))
         with suppress(DamagedObjectError):
             if dated and (now := self.head(key)).etag == found.etag:
                 found = now._replace(age=max(0, self._now() - now.mtime_ns / 1e9))
@@ -105,11 +106,12 @@ class GcsObjects(SdkBucket):
             blob.upload_from_file(
                 data, rewind=True, size=size, checksum=None, **_on(etag), **self.once()
             )
-            return str(blob.generation)
+            return self.generation(blob)
 
     def is_versioned(self) -> bool:
-        settings = self.settings()
-        return bool(settings and settings.versioning_enabled)
+        with suppress(StoreError):  # it only words a message
+            return bool((settings := self.settings()) and settings.versioning_enabled)
+        return False
 
     def settings(self) -> Any:
         """The SDK's bucket with its properties; None if they may not be read."""
@@ -137,6 +139,12 @@ class GcsObjects(SdkBucket):
                 self._clients, self._process = clients(), os.getpid()
             with self._clients.borrowed() as client:
                 yield client.bucket(self.name)
+
+    def generation(self, blob: Blob) -> str:
+        """A reply without one is not the store's, and has no checksum either."""
+        if blob.generation is None:
+            raise self._senseless()
+        return str(blob.generation)
 
     def once(self) -> dict[str, Any]:
         return {"timeout": self.timeouts(), "retry": None}
@@ -167,11 +175,11 @@ class GcsObjects(SdkBucket):
         return told + time.monotonic() - then if told else 0
 
     def _described(self, blob: Blob) -> Object:
-        if None in (blob.generation, blob.time_created):
+        if blob.time_created is None:
             raise self._senseless()
         mtime_ns = round(blob.time_created.timestamp() * 1e3) * 10**6
         key = blob.name.removeprefix(self.prefix)
-        return Object(key, blob.size or 0, mtime_ns, str(blob.generation))
+        return Object(key, blob.size or 0, mtime_ns, self.generation(blob))
 
     def _senseless(self) -> StoreError:
         return TransientStoreError(
@@ -198,7 +206,8 @@ class GcsObjects(SdkBucket):
         if isinstance(error, OSError | urllib3.exceptions.HTTPError | HTTPException):
             return self._from_network(failure, error)
         # The SDK takes the fields of a reply on trust.
-        return self._senseless() if isinstance(error, ValueError | KeyError) else error
+        is_unforeseen = isinstance(error, ValueError | KeyError | AttributeError)
+        return self._senseless() if is_unforeseen else error
 
     def _from_reply(self, action: str, key: str, reply: requests.Response) -> StoreError:
         uri, status = self.uri(key), reply.status_code

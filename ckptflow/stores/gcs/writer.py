@@ -93,7 +93,7 @@ class ComposingWriter(PartsWriter):
                 blob.compose(blobs, delete_source_objects=True, **bucket.once())
             except NotFound:
                 raise _GoneError("") from None
-            return str(blob.generation)
+            return bucket.generation(blob)
 
     def _joined(self, labels: Sequence[str]) -> str:
         """The key of an object with these parts."""

@@ -5,8 +5,10 @@ the processor time. They are taken here from one request of boto3's that the buc
 """
 
 import re
+import ssl
 import weakref
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 from urllib.parse import quote, unquote
 from urllib.request import getproxies, proxy_bypass
@@ -16,6 +18,7 @@ import urllib3
 from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
+from urllib3.connection import HTTPSConnection
 from urllib3.util import parse_url
 
 from ckptflow.errors import StoreError
@@ -31,6 +34,13 @@ class _Signer(S3SigV4Auth):
     def payload(self, request: AWSRequest) -> str:
         """The body is left out: its SHA-256 would cost more than all the rest of a transfer."""
         return str(request.context.get(PAYLOAD_HEADER, "UNSIGNED-PAYLOAD"))
+
+
+class _TlsConnection(HTTPSConnection):
+    def request(self, *arguments: Any, **options: Any) -> None:
+        """A store may refuse an upload and hang up. urllib3 reads its reply only without TLS."""
+        with suppress(ssl.SSLEOFError):
+            super().request(*arguments, **options)
 
 
 class Route:
@@ -50,9 +60,15 @@ class Route:
         proxy = None if proxy_bypass(self._host) else getproxies().get(address.scheme or "")
         self._names_origin = bool(proxy) and not self.is_encrypted  # else the proxy is a tunnel
         manager = _manager(
-            proxy, maxsize=MAX_CONNECTIONS, timeout=timeout, ca_certs=ca_bundle or certifi.where()
+            proxy,
+            maxsize=MAX_CONNECTIONS,
+            timeout=timeout,
+            ca_certs=ca_bundle or certifi.where(),
+            socket_options=HTTPSConnection.default_socket_options,  # TCP_NODELAY, with a proxy too
         )
         self._pool = manager.connection_from_url(self._origin)
+        if self._pool.scheme == "https":
+            self._pool.ConnectionCls = _TlsConnection
         weakref.finalize(self, self._pool.close)
 
     def send(

@@ -16,7 +16,7 @@ _LACKS = {
 
 
 class S3Traits(Traits):
-    has_digests = lists_from_any_key = True
+    copies = has_digests = lists_from_any_key = True
 
     def __init__(self, client: S3Client, checks: Checks | None = None) -> None:
         self._client, self._checks = client, checks
