@@ -211,7 +211,8 @@ class Supervisor:
         runs, end = self._admission.runs, self._end
         assert end
         found = self._in_a_child(
-            lambda: self._work.record_end(runs, end, catalog=is_last), is_last=is_last
+            lambda: self._work.record_end(runs, end, catalog=is_last, will_restart=not is_last),
+            is_last=is_last,
         )
         if isinstance(found, Failure):
             return True

@@ -29,6 +29,7 @@ from ckptflow.pipeline.making_room import make_room
 from ckptflow.pipeline.parse import Scan, load_run, parse_for_a_pass, put_back_leftovers
 from ckptflow.pipeline.results import PassResult, RunResult, Stage, reaches
 from ckptflow.pipeline.validate import Validate
+from ckptflow.pipeline.values import read_until_sure
 from ckptflow.rules.finishing import stopped_short, why_unfinished
 from ckptflow.runs.loading import load
 from ckptflow.runs.reporting import report_folder
@@ -187,13 +188,17 @@ class Work:
         return Done()
 
     def record_end(
-        self, runs: Collection[str], end: End, *, catalog: bool = False
+        self, runs: Collection[str], end: End, *, catalog: bool = False, will_restart: bool = False
     ) -> tuple[list[Fault], bool]:
         """Of the start under this `exec`. Returns its faults, and whether it made a good save."""
         states, faults, has_saved = self._states_of(runs), list[Fault](), False
         with suppress(StoreError):
             for state in states:  # first, or its last saves would seem to be a later job's
                 report_folder(state)
+        if will_restart:  # an unread save would pass for a good one
+            states = [
+                read_until_sure(s, lambda now: now.history.latest, record=True) for s in states
+            ]
         for state in states:
             history = state.history
             own = (s for s in history.starts[::-1] if s.lease and self.is_own_job(s.lease))

@@ -118,6 +118,20 @@ def test_a_save_that_fails_twice_makes_way_for_the_one_before():
 
 
 @pytest.mark.slow
+def test_a_nan_save_that_no_upload_has_read_is_no_good_save():
+    subprocess.run(job("save(10, weight=1); save(20, weight=1)"), check=True)
+    script = """
+print(step := int(os.environ["CKPTFLOW_STEP"]), *sorted(os.listdir("out"))[-1:], flush=True)
+save(step + 5, weight=float("nan") if step == 20 else 1)
+os._exit(7 if step == 20 else 0)
+"""
+
+    done = execute(job(script), "--restarts", "3")
+
+    assert (done.returncode, starts(done)) == (0, [20, 20, 10]), done.stderr
+
+
+@pytest.mark.slow
 def test_if_that_fails_too_the_choice_stays():
     before = contents(Trainer("out").save(10, 20, 30).folder)
 
