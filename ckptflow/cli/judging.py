@@ -28,7 +28,7 @@ class Saves:
 def reject(
     run: Save, /, *, saves: Saves = Saves(), reason: Reason = None, common: Common = Common()
 ) -> int:
-    """Mark saves as bad, so that no machine resumes from them. Later saves are not affected.
+    """Mark saves as bad, so that no machine resumes from them. A new start's saves still count.
 
     Example: ckptflow reject exp1 --from-step 4300 --reason "corrupt data shard"
     """

@@ -131,7 +131,7 @@ class Transfer:
 @dataclass(frozen=True, kw_only=True)
 class Storage:
     storage_class: Annotated[
-        str | None, Parameter(help="For the data on S3, such as STANDARD_IA.")
+        str | None, Parameter(help="For the data in a bucket, such as STANDARD_IA.")
     ] = None
     compress: Annotated[
         bool | None,
