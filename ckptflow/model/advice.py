@@ -278,8 +278,8 @@ ADVICE = {
     ),
     "overwritten": Advice(
         "A checkpoint was saved over",
-        "Check that two jobs do not share this folder. An earlier version that was archived can "
-        "still be restored.",
+        "Unless the job went back to an earlier save, check that two jobs do not share this "
+        "folder. An earlier version that was archived can still be restored.",
         [_fetch_the_earlier_version],
     ),
     "rolled_back": Advice(

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from ckptflow.errors import UsageError
+from ckptflow.installed import has_libraries
 from ckptflow.model.clouds import CLOUDS
 from ckptflow.settings import S3Options, Settings
 from ckptflow.stores import proven  # noqa: F401 - its memory must exist before the first fork
@@ -56,8 +57,9 @@ def bucket_class(scheme: str) -> "Callable[[str, str, S3Options], Bucket]":
     except ImportError as error:
         if scheme == "s3":
             raise
+        install = "." if has_libraries("flows") else "./light"
         raise UsageError(
             f"{scheme}:// needs the extra `{package}` ({error.name} is missing). "
-            f"Run `pip install '.[{package}]'` in ckptflow's folder."
+            f"Run `pip install '{install}[{package}]'` in ckptflow's folder."
         ) from None
     return cast("type[Any]", getattr(module, f"{package.title()}Bucket"))
