@@ -62,6 +62,7 @@ TOUCH_OTHER_FILES = {
     "report.page": "the page",
     "expectations.suite": "the user's expectations",
     "expectations.data_docs": "the site",
+    "transfer.cores": "the kernel's limits",
     "cli.main": "/dev/null",
     "watching.children": "a byte of shared memory",
     "watching.guard": "processes",

@@ -1,6 +1,6 @@
 """Brings versions from the archive into a run folder."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,19 +10,27 @@ from ckptflow.errors import CkptflowError, DamagedObjectError
 from ckptflow.formats import rules
 from ckptflow.log import log
 from ckptflow.model.access import OPEN, PRIVATE, Access
+from ckptflow.model.checkpoints import FileEntry
 from ckptflow.model.nodes import Node
 from ckptflow.model.starts import Start
 from ckptflow.model.versions import Group, Version
 from ckptflow.rules.uses import Use
 from ckptflow.runs.state import RunState
-from ckptflow.sources.base import kind_at
+from ckptflow.sources.base import kind_at, status_at
 from ckptflow.sources.locations import LOCAL
 from ckptflow.text import some
 from ckptflow.transfer.download import download
 from ckptflow.transfer.objects import StoredObject, in_store
 from ckptflow.workdir.locking import FolderLock
 from ckptflow.workdir.moving import prepare_folder
-from ckptflow.workdir.restoring import Conflict, clear_staging, clear_strays, move_in, survey
+from ckptflow.workdir.restoring import (
+    Conflict,
+    Placement,
+    clear_staging,
+    clear_strays,
+    move_in,
+    survey,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +91,7 @@ def fetch(
             else:
                 lock.check()
                 move_in(placements[index], root, conflict)
+                workspace.fetched.update(_as_left(placements[index], root))
                 placed.append(
                     placements[index].version._replace(checkpoint=placements[index].checkpoint)
                 )
@@ -90,6 +99,16 @@ def fetch(
     if errors:
         raise errors[0]
     return placed
+
+
+def _as_left(placement: Placement, root: Path) -> Iterator[tuple[FileEntry, str]]:
+    """Spares the next look at the folder a second reading of all that was just checked.
+
+    Size and mtime are the manifest's, so a file that was written to since does not pass for it.
+    """
+    for file, stored in placement.missing:
+        if status := status_at(LOCAL, f"{root}/{file.path}"):
+            yield file._replace(token=status.token), stored.content.digest
 
 
 def prepare_for(state: RunState, group: Group, folder: Path) -> Path:

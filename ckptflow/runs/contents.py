@@ -39,6 +39,8 @@ def holds(scan: RunScan, file: FileEntry, was: FileEntry | None, content: Conten
         return True
     if content is None or file.size != content.size:
         return False
+    if scan.digests.get(file) == content.digest:
+        return True
     from ckptflow.transfer.hashing import matches
 
     try:

@@ -69,7 +69,7 @@ def load(
             disk = view_shares(run.scan, host, run.node, rows, ledger, aside)
         else:
             disk = view_disk(
-                run.scan,
+                replace(run.scan, digests=run.workspace.fetched),
                 host,
                 run.scanned_at,
                 rows,

@@ -20,6 +20,7 @@ from ckptflow.errors import (
     UsageError,
 )
 from ckptflow.log import log
+from ckptflow.model.checkpoints import FileEntry
 from ckptflow.model.health import LateValues
 from ckptflow.model.history import Event
 from ckptflow.model.versions import Place, Version
@@ -55,6 +56,8 @@ class Workspace:
     catalog: Store = field(init=False)
     # By run and version. They outlast a reload even where the archive cannot be written.
     values_read: dict[str, dict[str, LateValues]] = field(init=False, default_factory=dict)
+    # The files that this command has fetched and checked, as it left them -> their digests.
+    fetched: dict[FileEntry, str] = field(default_factory=dict, init=False, repr=False)
     shared_steps: dict[str, int | None] = field(default_factory=dict, init=False, repr=False)
     _format: FormatVersion = field(init=False)
     _warned: set[str] = field(init=False, default_factory=set)

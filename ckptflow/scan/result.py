@@ -56,6 +56,8 @@ class RunScan:
     problems: tuple[RunProblem, ...] = ()
     only: str | None = None  # set if the source was this one checkpoint: others were not looked at
     notes: tuple[str, ...] = ()  # on readings of its folders that could have gone otherwise
+    # Files whose content is known without reading them -> its digest.
+    digests: Mapping[FileEntry, str] = field(default_factory=dict, compare=False, repr=False)
 
     # What the source around it shows. A scan of the run alone does not renew these.
     home: str = ""  # the real path of a folder around `root` that holds the run's settings

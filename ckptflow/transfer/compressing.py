@@ -10,9 +10,10 @@ from blake3 import blake3
 from ckptflow.errors import ColdObjectError, DamagedObjectError, StoreError
 from ckptflow.model.checkpoints import FileEntry
 from ckptflow.sources.base import FileSource, Status
+from ckptflow.transfer.buffers import joined
 from ckptflow.transfer.confirm import confirm_one
 from ckptflow.transfer.cutting import cut
-from ckptflow.transfer.objects import Content, Extents, Packing, Piece, StoredObject, Upload
+from ckptflow.transfer.objects import Buffer, Content, Extents, Packing, Piece, StoredObject, Upload
 from ckptflow.transfer.outgoing import Block, OutgoingFile, changed, differs_from_archived
 from ckptflow.transfer.packing import UnpackError, best_planes, pack
 from ckptflow.transfer.pool import Job, run_here
@@ -62,7 +63,7 @@ class Compressor:
         yield [block.scan for block in file.blocks]
         yield [partial(mend, piece) for piece in {p.stored.key: p for p in expect.pieces}.values()]
 
-    def _piece(self, file: OutgoingFile, packing: Packing, data: bytes) -> StoredObject:
+    def _piece(self, file: OutgoingFile, packing: Packing, data: Buffer) -> StoredObject:
         digest, shelf = blake3(data).hexdigest(), packing.shelf
         with shelf.turn(digest):
             if digest not in shelf.confirmed:
@@ -84,7 +85,13 @@ class Compressor:
         return self._may_be_cold or not head.is_cold
 
     def _write(
-        self, file: OutgoingFile, key: str, data: bytes, content: Content, planes: int, resume: bool
+        self,
+        file: OutgoingFile,
+        key: str,
+        data: Buffer,
+        content: Content,
+        planes: int,
+        resume: bool,
     ) -> StoredObject:
         try:
             packed = pack(data, planes)
@@ -102,10 +109,10 @@ class Compressor:
 
 def _filled(
     chunks: Iterator[bytes], position: int, cuts: Sequence[Extents]
-) -> Iterator[tuple[Extents, bytes]]:
+) -> Iterator[tuple[Extents, Buffer]]:
     """Each piece with its bytes, as soon as they have passed. The chunks are read to their end."""
     wanted = sorted(((*at, n) for n, extents in enumerate(cuts) for at in extents), reverse=True)
-    parts: list[list[memoryview | bytes]] = [[] for _ in cuts]
+    parts: list[list[Buffer]] = [[] for _ in cuts]
     for chunk in chunks:
         view, end = memoryview(chunk), position + len(chunk)
         while wanted and wanted[-1][0] < end:
@@ -117,7 +124,7 @@ def _filled(
                 break
             wanted.pop()
             if start == cuts[number][-1][0]:
-                data, parts[number] = b"".join(parts[number]), []
+                data, parts[number] = joined(parts[number]), []
                 yield cuts[number], data
         position = end
 

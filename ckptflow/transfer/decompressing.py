@@ -12,10 +12,13 @@ from ckptflow.errors import DamagedObjectError
 from ckptflow.stores import damage
 from ckptflow.stores.base import Store
 from ckptflow.transfer.hashing import Span, holds_block
-from ckptflow.transfer.objects import Download, StoredObject, TransferOptions
+from ckptflow.transfer.objects import Download, Extents, StoredObject, Target, TransferOptions
 from ckptflow.transfer.pacing import CHUNK_SIZE, Pace, unreported
 from ckptflow.transfer.pool import Job
 from ckptflow.transfer.reading import Reader
+
+# The pieces of the files that a download has finished, by key. Saves share their frozen tensors.
+Written = dict[str, tuple[Target, Extents]]
 
 
 class _Map:
@@ -41,7 +44,10 @@ class _Map:
 class _Pieces:
     """Fetches each piece of a file once, also one that reaches into two blocks."""
 
-    def __init__(self, reader: Reader, stored: StoredObject, spans: Sequence[Span]) -> None:
+    def __init__(
+        self, reader: Reader, stored: StoredObject, spans: Sequence[Span], written: Written
+    ) -> None:
+        self._written = written
         self._reader, self._stored, self._map = reader, stored, _Map(stored)
         self._uses = Counter(n for s in spans for n, *_ in self._map.within(s.start, s.size))
         self._held: dict[int, memoryview] = {}
@@ -54,11 +60,18 @@ class _Pieces:
     def _take(self, number: int) -> memoryview:
         with self._turns[number]:
             if (data := self._held.pop(number, None)) is None:
-                data = self._reader.read_piece(self._stored.pieces[number].stored, checked=False)
+                data = self._read(self._stored.pieces[number].stored)
             self._uses[number] -= 1
             if self._uses[number]:
                 self._held[number] = data
             return data
+
+    def _read(self, piece: StoredObject) -> memoryview:
+        if found := self._written.get(piece.key):
+            target, extents = found
+            if len(data := target.read_back(extents)) == piece.content.size:
+                return memoryview(data)
+        return self._reader.read_piece(piece, checked=False)
 
     def checked(self, span: Span) -> Iterator[memoryview]:
         """A piece that was damaged in transit is read again, and one that stays so is named."""
@@ -67,7 +80,7 @@ class _Pieces:
             yield read(self._stored.pieces[number].stored)[start:end]
 
 
-def fetch_pieces(reader: Reader, download: Download) -> Job[None]:
+def fetch_pieces(reader: Reader, download: Download, written: Written) -> Job[None]:
     """Block by block, against the same hashes as a plain file."""
     stored = download.stored
     spans = reader.spans(stored)
@@ -97,23 +110,30 @@ def fetch_pieces(reader: Reader, download: Download) -> Job[None]:
         found = yield [partial(is_there, span) for span in spans]
         missing = [span for span in spans if not found[span.number]]
         reader.progress(stored.content.size - sum(span.size for span in missing))
-        pieces = _Pieces(reader, stored, missing)
+        pieces = _Pieces(reader, stored, missing, written)
         yield [partial(fetch, span) for span in missing]
+    # Not sooner: reading a file while it is written past the cache could leave stale pages there.
+    for piece in stored.pieces:
+        written.setdefault(piece.stored.key, (download.target, piece.extents))
 
 
-def _in_chunks(parts: Iterable[memoryview], size: int) -> Iterator[bytes]:
-    """Full chunks, and then the rest."""
-    pending: list[bytes] = []
-    room = size
+def _in_chunks(parts: Iterable[memoryview], size: int) -> Iterator[memoryview]:
+    """Full chunks, and then the rest. Each is valid until the next one is asked for."""
+    from ckptflow.transfer.buffers import copy, new_buffer  # it needs numpy
+
+    gathered, filled = new_buffer(size), 0
     for part in parts:
-        while len(part) >= room:
-            yield b"".join([*pending, part[:room]])
-            part, pending, room = part[room:], [], size
-        pending.append(bytes(part))
-        room -= len(part)
-        del part  # or its piece would stay in memory beside the next
-    if room < size:
-        yield b"".join(pending)
+        while part:
+            head, part = part[: size - filled], part[size - filled :]
+            if len(head) == size:
+                yield head
+                continue
+            copy(head, gathered[filled:])
+            if not (filled := (filled + len(head)) % size):
+                yield gathered
+        head = part = gathered  # or its piece would stay in memory beside the next
+    if filled:
+        yield gathered[:filled]
 
 
 class StoredFiles:
@@ -135,4 +155,4 @@ class StoredFiles:
             return
         places = self._map(location).within(start, size)
         parts = (self._piece(stored.pieces[n].stored)[first:end] for n, first, end in places)
-        yield from _in_chunks(parts, chunk_size)
+        yield from map(bytes, _in_chunks(parts, min(size, chunk_size)))

@@ -6,7 +6,7 @@ from functools import partial
 
 from ckptflow.errors import CkptflowError, ColdObjectError
 from ckptflow.stores.base import Store
-from ckptflow.transfer.decompressing import fetch_pieces
+from ckptflow.transfer.decompressing import Written, fetch_pieces
 from ckptflow.transfer.hashing import Span, holds_block
 from ckptflow.transfer.objects import Download, Progress, TransferOptions, in_store
 from ckptflow.transfer.pacing import Pace
@@ -25,7 +25,8 @@ def download(
     Blocks that are already right in a file are kept. After an error the files are partial.
     """
     reader = Reader(store, Pace(options), progress)
-    jobs = (_batch(reader, batch) for batch in batches)
+    written: Written = {}
+    jobs = (_batch(reader, batch, written) for batch in batches)
     cold = []
     with closing(run_jobs(jobs, reader.pace.jobs, store)) as outcomes:
         for index, error in outcomes:
@@ -37,9 +38,12 @@ def download(
     yield from cold
 
 
-def _batch(reader: Reader, downloads: Sequence[Download]) -> Job[None]:
+def _batch(reader: Reader, downloads: Sequence[Download], written: Written) -> Job[None]:
     try:
-        yield [(fetch_pieces if d.stored.pieces else _file)(reader, d) for d in downloads]
+        yield [
+            fetch_pieces(reader, d, written) if d.stored.pieces else _file(reader, d)
+            for d in downloads
+        ]
     except ColdObjectError as error:
         keys = [stored.key for stored in in_store(each.stored for each in downloads)]
         hours = yield [partial(reader.store.thaw, key) for key in keys]

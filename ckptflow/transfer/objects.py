@@ -12,6 +12,7 @@ from ckptflow.sources.base import FileSource
 
 # Called from any thread with the number of bytes just done.
 Progress = Callable[[int], None]
+Buffer = bytes | memoryview
 Extents = tuple[tuple[int, int], ...]  # the starts and sizes of stretches of a file, in order
 
 
@@ -117,7 +118,7 @@ class OpenTarget(Protocol):
 
     def read_range(self, start: int, size: int, chunk_size: int) -> Iterator[bytes]: ...
 
-    def write(self, chunk: bytes, offset: int) -> None: ...
+    def write(self, chunk: Buffer, offset: int) -> None: ...
 
     def release(self, start: int, size: int) -> None:
         """A hint that this range is final, and will not be read."""
@@ -132,6 +133,9 @@ class Target(Protocol):
 
     def open(self, size: int) -> AbstractContextManager[OpenTarget]:
         """Create it, or keep what it holds up to `size`."""
+
+    def read_back(self, extents: Extents) -> bytes:
+        """Once it is closed. Others may have changed it; if it cannot be read, it is empty."""
 
     def sync(self) -> None:
         """Make its bytes survive a power cut."""

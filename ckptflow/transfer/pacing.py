@@ -5,9 +5,9 @@ import time
 
 from ckptflow.errors import UsageError
 from ckptflow.stores import stopping
+from ckptflow.transfer.cores import default_jobs
 from ckptflow.transfer.objects import Progress, TransferOptions
 
-DEFAULT_JOBS = 8
 # Small enough to stay in the processor's cache from the read, through two hashes, to the write.
 CHUNK_SIZE = 1 << 20
 _SMALLEST_CHUNK = 8 << 10  # S3 refuses smaller frames
@@ -18,7 +18,7 @@ class Pace:
     """The threads and the bandwidth that all files of a transfer share."""
 
     def __init__(self, options: TransferOptions) -> None:
-        self.jobs = DEFAULT_JOBS if options.jobs is None else options.jobs
+        self.jobs = default_jobs() if options.jobs is None else options.jobs
         self.chunk_size = CHUNK_SIZE
         self._rate, self._must_give_way = options.max_bandwidth, options.must_give_way
         if self.jobs < 1 or not (self._rate is None or self._rate > 0):

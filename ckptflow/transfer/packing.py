@@ -3,12 +3,19 @@
 Each MiB is split into planes: with four, the first plane has bytes 0, 4, 8 and so on. The
 exponents of floats then lie together, and compress well. Each plane is one zstd frame. Bytes
 beyond a multiple of four follow the last plane, in its frame.
+
+No pass over the bytes holds the interpreter lock; see `buffers`.
 """
 
 import sys
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
+import pyarrow as pa
+
+from ckptflow.transfer.buffers import Array, as_array
+from ckptflow.transfer.objects import Buffer
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -17,13 +24,18 @@ else:
 
 STRETCH = 1 << 20
 _SAMPLE = 16 << 10
-_ZSTD_BLOCK = 128 << 10
+_PLANE_BINS = np.arange(4) * 256
 _Option = zstd.CompressionParameter
 # Planes hold few repeats, so the search for them is cut short and Huffman coding does the work.
-_FOR_PLANES = {_Option.compression_level: 1, _Option.min_match: 7, _Option.hash_log: 6}
-_FOR_TEXT = {_Option.compression_level: 3}
-
-Buffer = bytes | bytearray | memoryview
+_FOR_PLANES: dict[int, int] = {
+    _Option.compression_level: 1,
+    _Option.min_match: 7,
+    _Option.hash_log: 6,
+}
+_FOR_TEXT: dict[int, int] = {_Option.compression_level: 3}
+# Python's module copies each result under the lock, and is only used for the options above. This
+# one unpacks all frames in one call. At its lowest level it frames noise as fast as a copy.
+_CODEC = pa.Codec("zstd", pa.Codec.minimum_compression_level("zstd"))
 
 # Once glibc has seen a block this large freed, it reuses the memory of smaller ones. Until then
 # it gets fresh pages from the kernel for every piece, which costs as much as compressing it.
@@ -36,80 +48,90 @@ class UnpackError(Exception):
 
 def best_planes(data: Buffer) -> int:
     """Four for numbers, and one for text."""
-    sample = memoryview(data)[len(data) // 8 * 4 :][:_SAMPLE]
-    return min((4, 1), key=lambda planes: len(pack(sample, planes)))
+    sample = as_array(data)[len(data) // 8 * 4 :][:_SAMPLE]
+    as_text = len(zstd.compress(sample.data, options=_FOR_TEXT))
+    if as_text > 0.7 * len(sample):  # it has few repeats for planes to tear apart
+        return 4
+    return 4 if sum(map(len, _frames(_split(sample, 4), 4, [False] * 4))) <= as_text else 1
 
 
 def pack(data: Buffer, planes: int) -> bytes:
     """Each frame is tried at once, since no checksum of the store's could show it to be wrong."""
-    compressor = zstd.ZstdCompressor(options=_FOR_PLANES if planes > 1 else _FOR_TEXT)  # type: ignore[arg-type]
-    view, frames = memoryview(data), list[Buffer]()
-    for start in range(0, len(view), STRETCH):
-        for plane in _split(view[start : start + STRETCH], planes):
-            if planes > 1 and _is_noise(plane):
-                frames += _plain_frame(plane)
-                continue
-            frames.append(compressor.compress(plane, compressor.FLUSH_FRAME))
-            if not _unpacked(frames[-1], len(plane)).startswith(plane):
-                raise UnpackError
-    return b"".join(frames)
-
-
-def _is_noise(plane: Buffer) -> bool:
-    """The low bytes of floats are. Not trying to compress them saves a third of the time."""
-    sample = np.frombuffer(plane, np.uint8)[::61]
-    return len(sample) > 1000 and bool(np.bincount(sample).max() < len(sample) / 256 * 3)
-
-
-def _plain_frame(plane: Buffer) -> Iterator[Buffer]:
-    """Of raw blocks, as RFC 8878 lays them out."""
-    yield b"\x28\xb5\x2f\xfd\xa0" + len(plane).to_bytes(4, "little")
-    for start in range(0, len(plane), _ZSTD_BLOCK):
-        block = memoryview(plane)[start : start + _ZSTD_BLOCK]
-        yield (len(block) << 3 | (start + _ZSTD_BLOCK >= len(plane))).to_bytes(3, "little")
-        yield block
-
-
-def _split(stretch: memoryview, planes: int) -> Iterator[Buffer]:
-    if planes == 1:
-        yield stretch
-        return
-    count = len(stretch) // 4
-    for plane in range(4):
-        # Narrowing whole words is vectorised, and picking every fourth byte is not. The last
-        # word would reach beyond the stretch.
-        words = np.frombuffer(stretch[plane:], "<u4", max(0, count - 1))
-        last = stretch[4 * count - 4 + plane :][:1] if count else b""
-        yield b"".join(
-            [words.astype(np.uint8).data, last, stretch[4 * count :] if plane == 3 else b""]
-        )
-
-
-def _unpacked(frame: Buffer, length: int) -> bytes:
-    try:
-        plane = zstd.ZstdDecompressor().decompress(frame, length + 1)
-    except zstd.ZstdError:
-        raise UnpackError from None
-    if len(plane) != length:
+    plain = as_array(data)
+    split = _split(plain, planes)
+    packed = b"".join(_frames(split, planes, _noisy(plain) if planes > 1 else [False]))
+    if not _are_equal(_decoded(packed, len(split)), split):
         raise UnpackError
-    return plane
+    return packed
 
 
 def unpack(packed: Buffer, planes: int, size: int) -> memoryview:
-    """Whatever the bytes are, it takes no more memory than `size`."""
-    rest, data = memoryview(packed), np.empty(size, np.uint8)
-    for start in range(0, size, STRETCH):
-        stretch = data[start : start + STRETCH]
-        count, beyond = divmod(len(stretch), planes)
-        for number in range(planes):
-            try:
-                end = zstd.get_frame_size(rest)
-            except zstd.ZstdError:
-                raise UnpackError from None
-            length = count + (beyond if number == planes - 1 else 0)
-            plane, rest = np.frombuffer(_unpacked(rest[:end], length), np.uint8), rest[end:]
-            stretch[number : count * planes : planes] = plane[:count]
-        stretch[count * planes :] = plane[count:]
-    if rest:
-        raise UnpackError
+    """Whatever the bytes are, it takes no more memory than `size` and a stretch."""
+    data = _decoded(packed, size)
+    for start in range(0, size if planes > 1 else 0, STRETCH):
+        count = min(STRETCH, size - start) // 4
+        rows = data[start : start + 4 * count].reshape(4, count)
+        # Widening and shifting is vectorised, and writing every fourth byte is not.
+        halves = rows[1::2].astype("<u2")
+        halves <<= 8
+        halves |= rows[::2]
+        words = rows.reshape(-1).view("<u4")
+        words[:] = halves[1]
+        words <<= 16
+        words |= halves[0]
     return data.data
+
+
+def _split(data: Array, planes: int) -> Array:
+    """The bytes in the order of the frames."""
+    if planes == 1:
+        return data
+    split, whole = np.empty_like(data), len(data) // STRETCH * STRETCH
+    end = len(data) // 4 * 4
+    for start, stop in ((0, whole), (whole, end)):
+        if count := min(STRETCH, stop - start) // 4:
+            # Narrowing whole words is vectorised, and picking every fourth byte is not. Each
+            # plane's words start a byte later, so the last one would reach beyond the stretch.
+            rows = split[start:stop].reshape(-1, 4, count)
+            shape = (len(rows), 4, count - 1)
+            rows[..., :-1] = np.ndarray(shape, "<u4", data, start, (STRETCH, 1, 4))
+            rows[..., -1] = data[start:stop].reshape(len(rows), -1)[:, -4:]
+    split[end:] = data[end:]
+    return split
+
+
+def _noisy(data: Array) -> list[bool]:
+    """For each plane. The low bytes of floats are noise, and not worth a try at compressing."""
+    words = data[: len(data) // 4 * 4].reshape(-1, 4)
+    sample = words[:: len(words) // 2048 | 1]  # odd, or it might see one column of a matrix
+    if len(sample) <= 1000:
+        return [False] * 4
+    counts = np.bincount((sample + _PLANE_BINS).ravel(), minlength=1024).reshape(4, 256)
+    return [most < len(sample) / 256 * 3 for most in counts.max(axis=1).tolist()]
+
+
+def _frames(split: Array, planes: int, noisy: list[bool]) -> Iterator[bytes]:
+    compressor = zstd.ZstdCompressor(options=_FOR_PLANES if planes > 1 else _FOR_TEXT)
+    view = split.data
+    for start in range(0, len(view), STRETCH):
+        size = min(STRETCH, len(view) - start)
+        edges = [*(start + size // planes * number for number in range(planes)), start + size]
+        for (first, end), is_noise in zip(pairwise(edges), noisy, strict=True):
+            if is_noise:
+                yield _CODEC.compress(view[first:end], asbytes=True)
+            else:
+                yield compressor.compress(view[first:end], compressor.FLUSH_FRAME)
+
+
+def _decoded(packed: Buffer, size: int) -> Array:
+    """Exactly `size` bytes, which may be written to."""
+    try:
+        return as_array(_CODEC.decompress(packed, size, memory_pool=pa.system_memory_pool()))
+    except OSError:
+        raise UnpackError from None
+
+
+def _are_equal(first: Array, second: Array) -> bool:
+    whole = len(first) // 8 * 8  # eight at a time
+    words = first[:whole].view(np.uint64) == second[:whole].view(np.uint64)
+    return bool(words.all()) and first[whole:].data == second[whole:].data

@@ -89,11 +89,11 @@ class Reader:
             raise damage.truncated(self.store.uri(stored.key))
         raise damage.wrong_bytes(self.store.uri(stored.key), 0, size)
 
-    def _read(self, key: str, size: int) -> bytearray:
-        data, position = bytearray(min(size, _LARGEST_OBJECT)), 0
-        chunks = self.store.read(key, 0, len(data), self.pace.chunk_size, uncached=self.uncached)
+    def _read(self, key: str, size: int) -> bytes:
+        parts, size = [], min(size, _LARGEST_OBJECT)
+        chunks = self.store.read(key, 0, size, self.pace.chunk_size, uncached=self.uncached)
         with closing(chunks):
             for chunk in chunks:
                 self.pace.spend(len(chunk))
-                data[position : (position := position + len(chunk))] = chunk
-        return data
+                parts.append(chunk)
+        return b"".join(parts)  # a MiB or more of whole `bytes` is joined without the lock

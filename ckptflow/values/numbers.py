@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 from ckptflow.values.layout import WIDTHS, Span
 from ckptflow.values.sums import PAGE, Sums
 
-_ROW = 1024  # short enough for float32 sums to be accurate, and for BLAS to start no threads
+# Short enough for float32 sums to be accurate, and for BLAS to start no threads. And NumPy holds
+# the interpreter lock for 500 rows or fewer, however long they are.
+_ROW = 256
 _largest = np.maximum.reduce
 
 
@@ -124,7 +126,7 @@ def _floats(bits: NDArray[Any], kind: _Type) -> NDArray[Any]:
 def _dot(floats: NDArray[Any]) -> float:
     whole = len(floats) - len(floats) % _ROW
     rows, rest = floats[:whole].reshape(-1, _ROW), floats[whole:]
-    total = float(np.vecdot(rows, rows).sum(dtype=np.float64)) if whole else 0.0
+    total = float((rows[:, None] @ rows[:, :, None]).sum(dtype=np.float64)) if whole else 0.0
     return total + (float(np.dot(rest, rest)) if len(rest) else 0.0)
 
 

@@ -4,19 +4,20 @@ A large new one is written past the page cache, whose pages cost more than all e
 """
 
 import errno
-import functools
 import mmap
 import os
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from pathlib import Path
 
 from ckptflow.model.access import OPEN, PRIVATE, Access
+from ckptflow.sources.locations import LOCAL
 from ckptflow.stores import disk, permissions
 from ckptflow.stores.mounts import mount_of
-from ckptflow.transfer.objects import OpenTarget
+from ckptflow.transfer.objects import Buffer, Extents, OpenTarget
 from ckptflow.workdir.names import RESTORING
 
 # Elsewhere each such write waits for a server, or is copied into a cache all the same.
@@ -34,6 +35,7 @@ _own = threading.local()
 class IncomingFile:
     path: Path
     access: Access = PRIVATE
+    moves_to: Path | None = None  # once it is whole
 
     @property
     def folder(self) -> Path:
@@ -57,6 +59,13 @@ class IncomingFile:
     def _make_folder(self, folder: Path) -> None:
         is_everyones = folder.name == RESTORING
         permissions.make_folder(folder, OPEN if is_everyones else self.access.of_folders)
+
+    def read_back(self, extents: Extents) -> bytes:
+        for path in filter(None, (self.path, self.moves_to)):
+            with suppress(OSError):
+                read = partial(LOCAL.read_range, str(path))
+                return b"".join(part for at, size in extents for part in read(at, size, size))
+        return b""
 
     def sync(self) -> None:
         with disk.explained("write", self.path), open(self.path, "r+b", 0) as file:
@@ -83,7 +92,7 @@ class _OpenFile:
     def release(self, start: int, size: int) -> None:
         disk.release_cache(self._cached, start, size)
 
-    def write(self, chunk: bytes, offset: int) -> None:
+    def write(self, chunk: Buffer, offset: int) -> None:
         rest, direct = memoryview(chunk), self.direct
         while direct is not None and len(rest) >= _SMALLEST_WRITE and not offset % mmap.PAGESIZE:
             size = min(_LARGEST_WRITE, len(rest) - len(rest) % mmap.PAGESIZE)
@@ -97,9 +106,11 @@ class _OpenFile:
                 disk.write_at(self._cached, rest, offset)
 
     def _write_directly(self, direct: int, data: memoryview, offset: int) -> int:
+        from ckptflow.transfer.buffers import copy  # it needs numpy
+
         if not hasattr(_own, "buffer"):
             _own.buffer = _aligned_buffer()
-        _own.buffer[: len(data)] = data
+        copy(data, _own.buffer)
         with self._turn:
             self._allocate(offset + len(data))
             with self._ended:
@@ -131,7 +142,7 @@ def _aligned_buffer() -> memoryview:
     return memoryview(memory)
 
 
-@functools.lru_cache(16)
+@lru_cache(16)
 def _suits(folder: Path) -> bool:
     mount = mount_of(folder) if hasattr(os, "O_DIRECT") else None
     return mount is not None and mount.kind in _FILE_SYSTEMS

@@ -38,13 +38,19 @@ class Placement:
     checkpoint: Checkpoint  # with the files that are wanted
     missing: list[tuple[FileEntry, StoredObject]]
     different: list[str]  # paths that hold other content
+    root: Path
     staging: Path
     seen: Stamps  # what lay under its name before it was compared
 
     @property
     def downloads(self) -> list[Download]:
         return [
-            Download(each, IncomingFile(self.staging / file.path, each.access or PRIVATE))
+            Download(
+                each,
+                IncomingFile(
+                    self.staging / file.path, each.access or PRIVATE, self.root / file.path
+                ),
+            )
             for file, each in self.missing
         ]
 
@@ -71,7 +77,7 @@ def survey(root: Path, manifest: Manifest, files: Sequence[FileEntry]) -> Placem
             require_within(root, save.name if is_link else path)
             require_within(root, f"{RESTORING}/{row.id}/{path}")
     staging = root / RESTORING / row.id
-    return Placement(row, save, wanted if different else missing, different, staging, seen)
+    return Placement(row, save, wanted if different else missing, different, root, staging, seen)
 
 
 def _is_linked_folder(root: Path, save: Checkpoint) -> bool:

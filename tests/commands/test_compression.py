@@ -12,6 +12,8 @@ from blake3 import blake3
 
 from ckptflow.text import human_size
 from ckptflow.transfer.packing import zstd
+from ckptflow.transfer.reading import Reader
+from ckptflow.workdir.incoming import IncomingFile
 from tests.hosts.support import Cluster
 from tests.pipeline.crashing import start, was_killed
 from tests.pipeline.rivals import end_leases, manifests, stopped_at
@@ -79,6 +81,28 @@ def test_a_file_of_several_blocks_and_a_restore_that_goes_on(folder_archive, tun
     folder_archive("restore", "exp", "--to", "out")
 
     assert contents("out") == contents(tuner.folder)
+
+
+@pytest.mark.parametrize("first", ["kept", "overwritten", "deleted"])
+@pytest.mark.quick_cases(2)
+def test_a_shared_piece_is_taken_from_the_save_before_if_that_still_has_it(
+    folder_archive, tuner, monkeypatch, first
+):
+    folder_archive("archive", tuner.save(10, 20).folder)
+    fetched, read, read_back = [], Reader._read, IncomingFile.read_back
+
+    def after_a_mishap(file, extents):
+        data = read_back(file, extents)
+        return {"kept": data, "overwritten": data[::-1], "deleted": b""}[first]
+
+    monkeypatch.setattr(Reader, "_read", lambda *call: fetched.append(call[1]) or read(*call))
+    monkeypatch.setattr(IncomingFile, "read_back", after_a_mishap)
+
+    folder_archive("restore", "exp", "--to", "out", "--all", "--jobs", 1)
+
+    assert contents("out") == contents(tuner.folder)
+    assert set(fetched) == set(folder_archive.keys("/_pieces/"))
+    assert (len(fetched) == len(set(fetched))) == (first == "kept")
 
 
 @pytest.mark.parametrize("name", sample(REAL_RUNS, "hf-trainer", "torch-dcp"))

@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 
+from ckptflow.pipeline import fetch
 from tests.support import (
     DATA,
     LONG_AGO,
@@ -305,3 +306,36 @@ def test_a_mended_state_file_lists_nothing_new_for_the_trainer_to_rotate(folder_
 
     text = (source / "checkpoint").read_text()
     assert re.findall(r'"ckpt-(\d+)"', text) == ["1100", "1000", "1100"]
+
+
+@pytest.mark.parametrize("command", [("restore", "exp", "--to"), ("resume", "--name", "exp")])
+def test_what_was_just_fetched_is_not_read_again(folder_archive, tmp_path, monkeypatch, command):
+    folder_archive("archive", Trainer(tmp_path / "exp").save(10).folder)
+    shutil.rmtree("exp")
+    monkeypatch.setattr("ckptflow.transfer.hashing.matches", lambda *call: pytest.fail(call[1]))
+
+    folder_archive(*command, "out")
+
+    assert [row["on_disk"] for row in folder_archive.table("checkpoints")] == [True]
+
+
+@pytest.mark.parametrize("step", ["move_in", "clear_staging"])
+def test_a_file_that_changes_right_after_its_fetch_is_read_again(
+    folder_archive, tmp_path, monkeypatch, step
+):
+    folder_archive("archive", Trainer(tmp_path / "exp").save(10).folder)
+    shutil.rmtree("exp")
+    real, weights = getattr(fetch, step), tmp_path / "exp/checkpoint-10/model.safetensors"
+
+    def and_write(*arguments):
+        real(*arguments)
+        data = weights.read_bytes()
+        weights.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+
+    monkeypatch.setattr(fetch, step, and_write)
+    read = []
+    monkeypatch.setattr("ckptflow.transfer.hashing.matches", lambda *call: read.append(call[1]))
+
+    folder_archive("restore", "exp", "--to", "exp")
+
+    assert set(read) == {str(weights)}

@@ -7,8 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ckptflow.transfer import packing
 from ckptflow.transfer.cutting import LARGEST, covers, cut
-from ckptflow.transfer.packing import STRETCH, UnpackError, best_planes, pack, unpack
+from ckptflow.transfer.packing import STRETCH, UnpackError, best_planes, pack, unpack, zstd
+from tests.tuning import floats
 
 
 @pytest.mark.parametrize("planes", [1, 4])
@@ -21,10 +23,43 @@ def test_any_bytes_come_back(size, planes):
 
 
 def test_floats_and_text_each_get_the_planes_that_suit_them():
-    floats = np.random.default_rng(0).normal(0, 0.02, 1 << 17).astype("<f4").tobytes()
+    weights, counting = floats(0, 1 << 17), np.arange(1 << 17, dtype="<i4").tobytes()
     text = b"".join(b'{"token %d": %d},\n' % (n * 7919, n) for n in range(9000))
-    assert (best_planes(floats), best_planes(text)) == (4, 1)
-    assert len(pack(floats, 4)) < 0.85 * len(floats) < len(pack(floats, 1))
+    assert [best_planes(each) for each in (weights, counting, text, floats(0, 99) * 999)] == [
+        4,
+        4,
+        1,
+        1,
+    ]
+    assert len(pack(weights, 4)) < 0.85 * len(weights) < len(pack(weights, 1))
+
+
+def test_each_plane_of_each_stretch_is_one_frame():
+    data = floats(0, STRETCH // 2 + 5000) + b"end"
+    rest, frames = pack(data, 4), []
+    while rest:
+        frames.append(zstd.decompress(rest[: (size := zstd.get_frame_size(rest))]))
+        rest = rest[size:]
+
+    stretches = [data[:-3][start : start + STRETCH] for start in range(0, len(data), STRETCH)]
+    *planes, last = (stretch[plane::4] for stretch in stretches for plane in range(4))
+    assert frames == [*planes, last + b"end"]
+
+
+@pytest.mark.parametrize("wrong", range(4))
+@pytest.mark.parametrize("at", [0, -1])
+def test_a_frame_of_other_bytes_is_noticed_before_it_is_stored(monkeypatch, wrong, at):
+    frames = packing._frames
+
+    def with_a_flipped_bit(*arguments):
+        for number, frame in enumerate(frames(*arguments)):
+            plane = bytearray(zstd.decompress(frame))
+            plane[at] ^= number == wrong
+            yield zstd.compress(plane)
+
+    monkeypatch.setattr(packing, "_frames", with_a_flipped_bit)
+    with pytest.raises(UnpackError):
+        pack(floats(0) + b"end", 4)
 
 
 def test_other_bytes_than_were_packed_are_refused():

@@ -82,3 +82,13 @@ def test_an_interrupted_file_keeps_its_bytes_and_is_not_much_longer(file, monkey
         assert opened.found_size == 2 * MIB
         assert b"".join(opened.read_range(0, MIB, MIB)) == DATA[:MIB]
     assert fill(file) == DATA
+
+
+def test_a_file_is_read_back_wherever_it_is_by_now(tmp_path):
+    file = IncomingFile(tmp_path / "staged", moves_to=tmp_path / "placed")
+    file.path.write_bytes(b"0123456789")
+    assert file.read_back(((1, 2), (7, 3))) == b"12789"
+    file.path.rename(file.moves_to)
+    assert file.read_back(((1, 2),)) == b"12"
+    file.moves_to.unlink()
+    assert file.read_back(((1, 2),)) == b""
