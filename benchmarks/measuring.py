@@ -5,9 +5,12 @@ import os
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+
+K = TypeVar("K")
+T = TypeVar("T")
 
 # A process inherits its parent's peak memory, so commands start from this small one.
 _LAUNCHER = """
@@ -49,18 +52,26 @@ def once(command: str) -> Cost:
     return Cost(*cost)
 
 
-def race(title: str, entrants: dict[str, Entrant], repeats: int) -> dict[str, Cost]:
-    """Runs every entrant once a round, each round starting with the next. Returns the medians."""
+def in_turn(
+    entrants: Mapping[K, Entrant], repeats: int, measure: Callable[[str], T]
+) -> dict[K, list[T]]:
+    """Measures every entrant's command once a round, each round starting with the next."""
     names = list(entrants)
-    costs: dict[str, list[Cost]] = {name: [] for name in names}
+    results: dict[K, list[T]] = {name: [] for name in names}
     for number in range(repeats):
         turn = number % len(names)
         for name in names[turn:] + names[:turn]:
             entrants[name].before()
             os.sync()
-            costs[name].append(once(entrants[name].command))
+            results[name].append(measure(entrants[name].command))
             if number == 0:
                 entrants[name].check()
+    return results
+
+
+def race(title: str, entrants: dict[str, Entrant], repeats: int) -> dict[str, Cost]:
+    """Prints what the entrants cost, and returns the medians."""
+    costs = in_turn(entrants, repeats, once)
     _print(f"{title} ({repeats} rounds)", costs)
     return {name: _median(runs) for name, runs in costs.items()}
 

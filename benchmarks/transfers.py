@@ -71,6 +71,8 @@ def latency(bench: Bench) -> None:
 def restore(bench: Bench) -> None:
     with bench.minio() as buckets:
         entrants = _downloads(bench, buckets, _eight_files(bench))
+        unchecked = "rclone copy --ignore-checksum s3:bench/plain"
+        entrants["rclone, checking no hash"] = _restore(bench, _eight_files(bench), unchecked)
         race(f"Download {_size(bench)}, then sync", entrants, bench.repeats)
     remove(bench.scratch / "out")
 
