@@ -126,7 +126,7 @@ def _frames(split: Array, planes: int, noisy: list[bool]) -> Iterator[bytes]:
 def _decoded(packed: Buffer, size: int) -> Array:
     """Exactly `size` bytes, which may be written to."""
     try:
-        return as_array(_CODEC.decompress(packed, size, memory_pool=pa.system_memory_pool()))
+        return as_array(_CODEC.decompress(packed, size))
     except OSError:
         raise UnpackError from None
 
