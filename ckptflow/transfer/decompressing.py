@@ -13,10 +13,11 @@ from ckptflow.stores import damage
 from ckptflow.stores.base import Store
 from ckptflow.transfer.hashing import Span, holds_block
 from ckptflow.transfer.objects import Download, Extents, StoredObject, Target, TransferOptions
-from ckptflow.transfer.pacing import CHUNK_SIZE, Pace, unreported
+from ckptflow.transfer.pacing import Pace, unreported
 from ckptflow.transfer.pool import Job
 from ckptflow.transfer.reading import Reader
 
+_WRITE_SIZE = 2 << 20
 # The pieces of the files that a download has finished, by key. Saves share their frozen tensors.
 Written = dict[str, tuple[Target, Extents]]
 
@@ -91,7 +92,7 @@ def fetch_pieces(reader: Reader, download: Download, written: Written) -> Job[No
 
     def write(span: Span, parts: Iterator[memoryview]) -> bool:
         hasher, position = blake3(), span.start
-        for chunk in _in_chunks(parts, CHUNK_SIZE):
+        for chunk in _in_chunks(parts, _WRITE_SIZE):
             hasher.update(chunk)
             file.write(chunk, position)
             position += len(chunk)

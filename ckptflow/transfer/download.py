@@ -24,7 +24,8 @@ def download(
 
     Blocks that are already right in a file are kept. After an error the files are partial.
     """
-    reader = Reader(store, Pace(options), progress)
+    is_packed = any(each.stored.pieces for batch in batches for each in batch)
+    reader = Reader(store, Pace(options, is_packed), progress)
     written: Written = {}
     jobs = (_batch(reader, batch, written) for batch in batches)
     cold = []

@@ -6,6 +6,7 @@ import time
 from ckptflow.errors import UsageError
 from ckptflow.stores import stopping
 from ckptflow.transfer.cores import default_jobs
+from ckptflow.transfer.cutting import LARGEST
 from ckptflow.transfer.objects import Progress, TransferOptions
 
 # Small enough to stay in the processor's cache from the read, through two hashes, to the write.
@@ -17,16 +18,17 @@ _LONGEST_YIELD = 5.0  # seconds for each chunk; a server hangs up on a connectio
 class Pace:
     """The threads and the bandwidth that all files of a transfer share."""
 
-    def __init__(self, options: TransferOptions, chunk_size: int = CHUNK_SIZE) -> None:
+    def __init__(self, options: TransferOptions, is_packed: bool = False) -> None:
         self.jobs = default_jobs() if options.jobs is None else options.jobs
-        self.chunk_size = chunk_size
+        # A piece is handled whole anyway, and cutting it into chunks would only copy it.
+        self.chunk_size = largest = LARGEST if is_packed else CHUNK_SIZE
         self._rate, self._must_give_way = options.max_bandwidth, options.must_give_way
         if self.jobs < 1 or not (self._rate is None or self._rate > 0):
             raise UsageError("--jobs and --max-bandwidth must be greater than zero.")
         if self._rate:
             # A server hangs up on a connection that waits too long for its turn.
             self.jobs = int(min(self.jobs, max(1, self._rate / _SMALLEST_CHUNK)))
-            self.chunk_size = int(min(chunk_size, max(_SMALLEST_CHUNK, self._rate / self.jobs / 4)))
+            self.chunk_size = int(min(largest, max(_SMALLEST_CHUNK, self._rate / self.jobs / 4)))
             self.chunk_size -= self.chunk_size % _SMALLEST_CHUNK  # a tap needs whole pages
         self._mutex = threading.Lock()
         self._busy_until = 0.0

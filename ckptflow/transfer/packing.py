@@ -66,36 +66,39 @@ def pack(data: Buffer, planes: int) -> bytes:
 
 
 def unpack(packed: Buffer, planes: int, size: int) -> memoryview:
-    """Whatever the bytes are, it takes no more memory than `size` and a stretch."""
+    """Whatever the bytes are, it takes no more memory than twice `size`."""
     data = _decoded(packed, size)
-    for start in range(0, size if planes > 1 else 0, STRETCH):
-        count = min(STRETCH, size - start) // 4
-        rows = data[start : start + 4 * count].reshape(4, count)
+    for start, stop, count in _stretches(size) if planes > 1 else ():
         # Widening and shifting is vectorised, and writing every fourth byte is not.
-        halves = rows[1::2].astype("<u2")
+        rows = data[start:stop].reshape(-1, 4, count)
+        halves = rows[:, 1::2].astype("<u2")
         halves <<= 8
-        halves |= rows[::2]
-        words = rows.reshape(-1).view("<u4")
-        words[:] = halves[1]
+        halves |= rows[:, ::2]
+        words = data[start:stop].view("<u4").reshape(-1, count)
+        words[:] = halves[:, 1]
         words <<= 16
-        words |= halves[0]
+        words |= halves[:, 0]
     return data.data
+
+
+def _stretches(size: int) -> Iterator[tuple[int, int, int]]:
+    """The whole ones together and then the rest, each with the length of its planes."""
+    for start, stop in pairwise((0, size // STRETCH * STRETCH, size // 4 * 4)):
+        if start < stop:
+            yield start, stop, min(STRETCH, stop - start) // 4
 
 
 def _split(data: Array, planes: int) -> Array:
     """The bytes in the order of the frames."""
     if planes == 1:
         return data
-    split, whole = np.empty_like(data), len(data) // STRETCH * STRETCH
-    end = len(data) // 4 * 4
-    for start, stop in ((0, whole), (whole, end)):
-        if count := min(STRETCH, stop - start) // 4:
-            # Narrowing whole words is vectorised, and picking every fourth byte is not. Each
-            # plane's words start a byte later, so the last one would reach beyond the stretch.
-            rows = split[start:stop].reshape(-1, 4, count)
-            shape = (len(rows), 4, count - 1)
-            rows[..., :-1] = np.ndarray(shape, "<u4", data, start, (STRETCH, 1, 4))
-            rows[..., -1] = data[start:stop].reshape(len(rows), -1)[:, -4:]
+    split, end = np.empty_like(data), len(data) // 4 * 4
+    for start, stop, count in _stretches(len(data)):
+        # Narrowing whole words is vectorised, and picking every fourth byte is not. Each plane's
+        # words start a byte later, so the last one would reach beyond the stretch.
+        rows = split[start:stop].reshape(-1, 4, count)
+        rows[..., :-1] = np.ndarray((len(rows), 4, count - 1), "<u4", data, start, (STRETCH, 1, 4))
+        rows[..., -1] = data[start:stop].reshape(len(rows), -1)[:, -4:]
     split[end:] = data[end:]
     return split
 

@@ -96,4 +96,4 @@ class Reader:
             for chunk in chunks:
                 self.pace.spend(len(chunk))
                 parts.append(chunk)
-        return b"".join(parts)  # a MiB or more of whole `bytes` is joined without the lock
+        return b"".join(parts)  # mostly one, which is not copied

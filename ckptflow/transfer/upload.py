@@ -17,7 +17,7 @@ from ckptflow.errors import (
 from ckptflow.stores.base import COLD_CLASSES, Store
 from ckptflow.stores.stopping import StoppedError
 from ckptflow.stores.traits import Proof
-from ckptflow.transfer.cutting import LARGEST, SMALLEST
+from ckptflow.transfer.cutting import SMALLEST
 from ckptflow.transfer.hashing import MismatchError
 from ckptflow.transfer.objects import (
     Content,
@@ -50,9 +50,8 @@ def upload(
 
     A batch succeeds when its bytes are confirmed and durable, and its files are still as seen.
     """
-    # A piece is handled whole anyway, and cutting it into chunks would copy it under the lock.
     is_packed = any(each.packing for batch in batches for each in batch)
-    pace = Pace(options, LARGEST if is_packed else CHUNK_SIZE)
+    pace = Pace(options, is_packed)
     uploader = _Uploader(store, options, pace, progress)
     return run_jobs(map(uploader.batch, batches), pace.jobs, store, tick)
 
