@@ -5,11 +5,10 @@ import os
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-K = TypeVar("K")
 T = TypeVar("T")
 
 # A process inherits its parent's peak memory, so commands start from this small one.
@@ -52,26 +51,22 @@ def once(command: str) -> Cost:
     return Cost(*cost)
 
 
-def in_turn(
-    entrants: Mapping[K, Entrant], repeats: int, measure: Callable[[str], T]
-) -> dict[K, list[T]]:
-    """Measures every entrant's command once a round, each round starting with the next."""
-    names = list(entrants)
-    results: dict[K, list[T]] = {name: [] for name in names}
+def turns(names: Sequence[T], repeats: int) -> Iterator[tuple[int, T]]:
+    """Each name once a round, with the round's number. Each round starts with the next name."""
     for number in range(repeats):
         turn = number % len(names)
-        for name in names[turn:] + names[:turn]:
-            entrants[name].before()
-            os.sync()
-            results[name].append(measure(entrants[name].command))
-            if number == 0:
-                entrants[name].check()
-    return results
+        yield from ((number, name) for name in (*names[turn:], *names[:turn]))
 
 
 def race(title: str, entrants: dict[str, Entrant], repeats: int) -> dict[str, Cost]:
-    """Prints what the entrants cost, and returns the medians."""
-    costs = in_turn(entrants, repeats, once)
+    """Runs the entrants in turn. Returns the medians."""
+    costs: dict[str, list[Cost]] = {name: [] for name in entrants}
+    for number, name in turns(list(entrants), repeats):
+        entrants[name].before()
+        os.sync()
+        costs[name].append(once(entrants[name].command))
+        if number == 0:
+            entrants[name].check()
     _print(f"{title} ({repeats} rounds)", costs)
     return {name: _median(runs) for name, runs in costs.items()}
 
