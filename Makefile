@@ -8,8 +8,9 @@ APT = $(if $(filter 0,$(shell id -u)),,sudo) apt-get --yes --quiet --no-install-
 COMPILE = $(BIN)/python -m compileall -q ckptflow deployments expectations flows tasks
 # Four workers keep two cores busy, since many tests wait for a server or a lock.
 PARALLEL = --numprocesses 4 --dist loadfile --no-loadscope-reorder
+AZURITE := .tools/azurite/node_modules/.bin/azurite-blob
 
-.PHONY: run test test-slow soak soak-hosts lint test-stores test-trainers test-light bench tools lock clean
+.PHONY: run test test-slow soak soak-hosts lint test-stores test-trainers test-light test-beside bench tools lock clean
 
 run: $(VENV)/.run ## The main job on examples/, or on SOURCE=..., then the report
 	$(BIN)/ckptflow run "$(SOURCE)"
@@ -34,21 +35,32 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/pytest --quiet tests/test_imports.py
 
-test-stores: $(VENV)/.dev .tools/bin/garage ## Real MinIO, SeaweedFS, Garage and Ceph, on loopback
+test-stores: $(VENV)/.dev .tools/bin/garage $(AZURITE) ## Real MinIO, SeaweedFS, Garage and Ceph, Azurite and a stand-in for GCS, on loopback
 	command -v radosgw >/dev/null || { $(APT) update && $(APT) install radosgw ceph-mon ceph-osd; }
 	$(BIN)/pytest -m stores tests/stores/test_real_stores.py
+	$(BIN)/pytest --slow -m 'not trainers' tests/clouds
 
 test-trainers: $(VENV)/.dev .venv-trainers/.ready ## The gauntlet of docs/launching.md, and other tests with real trainers
 	TRAINER_PYTHON=$(CURDIR)/.venv-trainers/bin/python $(BIN)/pytest --numprocesses 2 -m trainers tests/trainers
 
-test-light: $(VENV)/.dev ## The compute nodes' commands, in the light install
-	rm -rf .venv-light
+test-light: $(VENV)/.dev ## The compute nodes' commands, in the light install, also with NumPy 1
+	rm -rf .venv-light .venv-numpy1 light/build
 	$(PYTHON) -m venv .venv-light
-	.venv-light/bin/python $(INSTALL) --no-deps . --requirement requirements-light.txt
-	rm -rf build
-	LIGHT_INSTALL=$(CURDIR)/.venv-light $(BIN)/pytest tests/light/installed.py
+	.venv-light/bin/python $(INSTALL) ./light --constraint requirements-light.txt
+	$(PYTHON) -m venv .venv-numpy1
+	grep -Ev '^(numpy|ml_dtypes)=' requirements-light.txt > .venv-numpy1/pins.txt
+	.venv-numpy1/bin/python $(INSTALL) ./light 'numpy<2' --constraint .venv-numpy1/pins.txt
+	rm -rf light/build
+	$(BIN)/pytest tests/light/installed.py
 
-bench: $(VENV)/.dev .tools/bin/restic .real-runs/.ready ## Against s5cmd, rclone and restic; BENCH="--help" lists the options
+test-beside: $(VENV)/.dev ## Both installs, unpinned, into an environment with torch, JAX and TensorFlow
+	rm -rf .venv-beside
+	$(PYTHON) -m venv .venv-beside
+	.venv-beside/bin/python $(INSTALL) --no-compile $$(grep -E '^(torch|jax|tensorflow-cpu)==' tests/trainers/requirements.txt)
+	$(BIN)/pytest tests/light/beside_trainers.py
+	rm -rf .venv-beside build light/build
+
+bench: $(VENV)/.dev .tools/bin/restic .tools/awscrt .real-runs/.ready ## Against s5cmd, rclone and restic; BENCH="--help" lists the options
 	@$(COMPILE)
 	$(BIN)/python -m benchmarks $(BENCH)
 
@@ -60,8 +72,14 @@ tools: .tools/bin/minio ## MinIO for the S3 tests; needs micromamba
 .tools/bin/restic: | .tools/bin/minio
 	micromamba install --yes --quiet --prefix $(CURDIR)/.tools --channel conda-forge rclone restic s5cmd
 
+.tools/awscrt: | $(VENV)/.dev .tools/bin/minio
+	$(BIN)/python $(INSTALL) --target $@ awscrt
+
 .tools/bin/garage: | .tools/bin/minio
 	micromamba install --yes --quiet --prefix $(CURDIR)/.tools --channel conda-forge seaweedfs garage
+
+$(AZURITE): | .tools/bin/minio
+	npm install --prefix .tools/azurite --ignore-scripts --no-audit --no-fund azurite@3.37.0
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "ckptflow needs Python 3.11 or newer: make PYTHON=python3.11")'
@@ -92,4 +110,5 @@ lock: $(VENV)/.dev ## Pin what is installed in .venv
 	$(BIN)/python -m pip list --format freeze --exclude ckptflow --exclude pip > constraints.txt
 
 clean:
-	rm -rf $(VENV) .venv-trainers .venv-light .real-runs .tools build *.egg-info
+	rm -rf $(VENV) .venv-trainers .venv-light .venv-numpy1 .venv-beside .real-runs .tools
+	rm -rf build *.egg-info light/build light/*.egg-info

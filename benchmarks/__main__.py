@@ -14,6 +14,7 @@ from benchmarks import (
     health,
     histories,
     lock,
+    routes,
     scaling,
     transfers,
     watching,
@@ -36,6 +37,7 @@ BENCHMARKS = {
         *(histories.long_history, histories.idle_requests),
         *(scaling.many_saves, scaling.many_deleted),
         watching.watch,
+        routes.routes,
         changes.against,
     )
 }
