@@ -50,13 +50,17 @@ def upload(
 
     A batch succeeds when its bytes are confirmed and durable, and its files are still as seen.
     """
-    uploader = _Uploader(store, options, progress)
-    return run_jobs(map(uploader.batch, batches), uploader.pace.jobs, store, tick)
+    is_packed = any(each.packing for batch in batches for each in batch)
+    pace = Pace(options, is_packed)
+    uploader = _Uploader(store, options, pace, progress)
+    return run_jobs(map(uploader.batch, batches), pace.jobs, store, tick)
 
 
 class _Uploader:
-    def __init__(self, store: Store, options: TransferOptions, progress: Progress) -> None:
-        self.pace = Pace(options)
+    def __init__(
+        self, store: Store, options: TransferOptions, pace: Pace, progress: Progress
+    ) -> None:
+        self.pace = pace
         self._store = store
         self._storage_class = options.storage_class
         self._progress = progress

@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 from ckptflow.values.layout import WIDTHS, Span
 from ckptflow.values.sums import PAGE, Sums
 
-_ROW = 1024  # short enough for float32 sums to be accurate, and for BLAS to start no threads
+# Short enough for float32 sums to be accurate, and for BLAS to start no threads. And NumPy holds
+# the interpreter lock for 500 rows or fewer, however long they are.
+_ROW = 256
 _largest = np.maximum.reduce
 
 
