@@ -1,11 +1,10 @@
 """The one rule for trying a request to a bucket again."""
 
+import math
 import time
 from collections.abc import Callable, Generator
 from contextlib import closing
 from typing import TypeVar
-
-import tenacity
 
 from ckptflow.errors import DamagedObjectError, TransientStoreError
 from ckptflow.stores import stopping
@@ -15,9 +14,6 @@ T = TypeVar("T")
 
 ATTEMPTS = 8
 CONTACT_SECONDS = 3.0  # to connect to a store that has not answered yet, or has stopped to
-_MAY_PASS = tenacity.retry_if_exception(
-    lambda error: isinstance(error, TransientStoreError) and not error.is_spent
-)
 
 
 class Retries:
@@ -29,19 +25,17 @@ class Retries:
         self.gave_up_on: TransientStoreError | None = None  # if it has never answered
         self.pace = KeyPace()
         self._has_answered = False
-        half = timeout / 300
-        self._wait = tenacity.wait_exponential(half, 5) + tenacity.wait_random_exponential(half, 5)
+        self._first_pause = min(timeout / 150, 5)
 
     def __call__(self, attempt: Callable[[], T], attempts: int = ATTEMPTS) -> T:
-        was_answering, deadline = self.is_answering, time.monotonic() + CONTACT_SECONDS / 2
-
-        def is_enough(state: tenacity.RetryCallState) -> bool:
-            is_late = not (was_answering or self.is_answering) and time.monotonic() > deadline
-            return state.attempt_number >= (2 if is_late else attempts)
-
-        retrying = tenacity.Retrying(stopping.pause, is_enough, self._wait, _MAY_PASS, reraise=True)
+        deadline = math.inf if self.is_answering else time.monotonic() + CONTACT_SECONDS / 2
         try:
-            result = retrying(attempt)
+            try:
+                result = attempt()
+            except TransientStoreError as error:
+                if error.is_spent:
+                    raise
+                result = self._again(attempt, attempts - 1, deadline)
         except TransientStoreError as error:
             error.is_spent = True
             self.is_answering &= attempts < ATTEMPTS
@@ -52,6 +46,22 @@ class Retries:
             raise
         self.note_answer()
         return result
+
+    def _again(self, attempt: Callable[[], T], attempts: int, deadline: float) -> T:
+        """Only after a failure, since tenacity would add a tenth to each small request."""
+        import tenacity
+
+        def is_enough(state: tenacity.RetryCallState) -> bool:
+            is_late = not self.is_answering and time.monotonic() > deadline
+            return is_late or state.attempt_number >= attempts
+
+        first = self._first_pause
+        wait = tenacity.wait_exponential(first, 5) + tenacity.wait_random_exponential(first, 5)
+        may_pass = tenacity.retry_if_exception(
+            lambda error: isinstance(error, TransientStoreError) and not error.is_spent
+        )
+        stopping.pause(first)
+        return tenacity.Retrying(stopping.pause, is_enough, wait, may_pass, reraise=True)(attempt)
 
     def note_answer(self) -> None:
         self.is_answering, self._has_answered, self.gave_up_on = True, True, None

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from email.utils import parsedate_to_datetime
-from functools import partial
+from functools import lru_cache, partial
 from typing import BinaryIO
 
 from urllib3.exceptions import IncompleteRead
@@ -195,6 +195,7 @@ def _described(key: str, headers: Mapping[str, str]) -> Object:
     )
 
 
+@lru_cache(64)
 def _seconds(date: str) -> int:
     with suppress(ValueError):
         return int(parsedate_to_datetime(date).timestamp())
