@@ -13,9 +13,13 @@ from benchmarks.inputs import digests, weights_checkpoint
 from benchmarks.measuring import once, spread, turns
 from benchmarks.transfers import ARCHIVE
 
-_RATE = 100  # samples a second
+_RATE = 25  # samples a second. At more, py-spy falls behind nine processes and skews the counts.
 _SMALL = 16 << 20  # enough to import and set up all that a large save needs
-_FORMS = {"Compressed": "--compress", "Plain": "--no-compress"}
+_FORMS = {  # the flags of the upload, and the jobs: as on this machine, or on one with 128 cores
+    "Compressed": ("--compress", ""),
+    "Compressed, 32 jobs,": ("--compress", "--jobs 32"),
+    "Plain": ("--no-compress", ""),
+}
 
 
 def _seconds_held(command: str, record: Path) -> float:
@@ -40,8 +44,8 @@ def gil(bench: Bench, dtype: str = "F32") -> None:
     with bench.minio() as buckets:
         for _, (form, source) in turns([(f, s) for f in _FORMS for s in expected], bench.repeats):
             for way, command in {
-                "upload": f"ckptflow archive {source} {ARCHIVE} {_FORMS[form]}",
-                "restore": f"ckptflow restore {source.name} {ARCHIVE} --to {out}",
+                "upload": f"ckptflow archive {source} {ARCHIVE} {' '.join(_FORMS[form])}",
+                "restore": f"ckptflow restore {source.name} {ARCHIVE} --to {out} {_FORMS[form][1]}",
             }.items():
                 seconds = _seconds_held(command, record)
                 held.setdefault((f"{form} {way}", source), []).append(seconds)
@@ -50,13 +54,13 @@ def gil(bench: Bench, dtype: str = "F32") -> None:
             buckets.empty()
             remove(out)
     print(f"\nThe interpreter lock, for {size / GIB:g} GiB of {dtype} ({bench.repeats} rounds)")
-    print(f"  {'':20}{'held s':>20}{'start-up s':>12}{'GB per s held':>22}{'less start-up':>22}")
+    print(f"  {'':30}{'held s':>20}{'start-up s':>12}{'GB per s held':>22}{'less start-up':>22}")
     for work in dict.fromkeys(work for work, _ in held):
         whole, start_up = held[work, large], statistics.median(held[work, small])
         gross = [(_SMALL + size) / 1e9 / seconds for seconds in whole]
         net = [size / 1e9 / max(seconds - start_up, 1 / _RATE) for seconds in whole]
         figures = f"{spread(whole):>20}{start_up:12.2f}{spread(gross):>22}{spread(net):>22}"
-        print(f"  {work:20}{figures}", flush=True)
+        print(f"  {work:30}{figures}", flush=True)
     remove(large.parent)
 
 

@@ -65,6 +65,7 @@ TOUCH_OTHER_FILES = {
     "transfer.cores": "the kernel's limits",
     "cli.main": "/dev/null",
     "watching.children": "a byte of shared memory",
+    "transfer.workers": "processes",
     "watching.guard": "processes",
     "watching.job": "processes",
     "watching.watcher": "a byte of shared memory",

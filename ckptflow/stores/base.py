@@ -103,6 +103,7 @@ class Permissions:
 
 class Store(Protocol):
     before_write: Callable[[], None]  # runs before anything is stored, deleted or locked
+    open_again: "Callable[[], Store]"  # for another process, to which it can be pickled
 
     @property
     def traits(self) -> Traits: ...

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -39,6 +40,12 @@ def open_store(
     top: Top | None = None,
 ) -> Store:
     """Nothing is read or created until the store is used."""
+    store = _opened(location, s3, trust_mount, top)
+    store.open_again = partial(open_store, location, s3=s3, trust_mount=trust_mount, top=top)
+    return store
+
+
+def _opened(location: str, s3: S3Options | None, trust_mount: bool, top: Top | None) -> Store:
     scheme, _, rest = location.rstrip("/").partition("://")
     if scheme not in CLOUDS or not rest:
         return FolderStore(Path(os.path.abspath(location)), trust_mount, top)

@@ -3,13 +3,15 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import cast
+from typing import NamedTuple, cast
 
 from blake3 import blake3
 
 from ckptflow.errors import ColdObjectError, DamagedObjectError, StoreError
+from ckptflow.model.access import Access
 from ckptflow.model.checkpoints import FileEntry
 from ckptflow.sources.base import FileSource, Status
+from ckptflow.stores.base import Store
 from ckptflow.transfer.buffers import joined
 from ckptflow.transfer.confirm import confirm_one
 from ckptflow.transfer.cutting import cut
@@ -20,11 +22,31 @@ from ckptflow.transfer.pool import Job, run_here
 from ckptflow.transfer.reading import Reader
 
 
+class NewPiece(NamedTuple):
+    key: str
+    content: Content
+    planes: int
+    resume: bool
+    access: Access | None
+
+    def packed(self, data: Buffer, store: Store) -> Upload:
+        try:
+            packed = pack(data, self.planes)
+        except UnpackError:
+            raise StoreError(
+                f"{store.uri(self.key)} was compressed wrongly, and was not stored. "
+                "Check this machine's memory."
+            ) from None
+        source = cast(FileSource, _Bytes(packed))
+        seen = FileEntry(self.key, "other", len(packed), 0, (0, 0))
+        return Upload(source, self.key, seen, self.key, resume=self.resume, access=self.access)
+
+
 class Compressor:
-    """`send` stores and confirms plain bytes. `reader` is for pieces that are there already."""
+    """`send` packs, stores and confirms a piece. `reader` is for those that are there already."""
 
     def __init__(
-        self, send: Callable[[Upload], Job[StoredObject]], reader: Reader, may_be_cold: bool
+        self, send: Callable[[Buffer, NewPiece], StoredObject], reader: Reader, may_be_cold: bool
     ) -> None:
         self._send, self._reader, self._may_be_cold = send, reader, may_be_cold
 
@@ -56,9 +78,8 @@ class Compressor:
             data = b"".join(chunk for at in piece.extents for chunk in file.read(*at))
             if blake3(data).hexdigest() != piece.stored.content.digest:
                 raise differs_from_archived(file.upload)
-            self._write(
-                file, piece.stored.key, data, piece.stored.content, piece.stored.planes, False
-            )
+            was = piece.stored
+            self._send(data, NewPiece(was.key, was.content, was.planes, False, file.upload.access))
 
         yield [block.scan for block in file.blocks]
         yield [partial(mend, piece) for piece in {p.stored.key: p for p in expect.pieces}.values()]
@@ -72,7 +93,8 @@ class Compressor:
                     planes, content = best_planes(data), Content(len(data), len(data), (digest,))
                     name = f"{digest}.{planes}"
                     key = shelf.begun.get(name, packing.folder + name)
-                    stored = self._write(file, key, data, content, planes, name in shelf.begun)
+                    new = NewPiece(key, content, planes, name in shelf.begun, file.upload.access)
+                    stored = self._send(data, new)
                 shelf.confirmed[digest] = stored
             return shelf.confirmed[digest]
 
@@ -83,28 +105,6 @@ class Compressor:
         except (DamagedObjectError, ColdObjectError):
             return False
         return self._may_be_cold or not head.is_cold
-
-    def _write(
-        self,
-        file: OutgoingFile,
-        key: str,
-        data: Buffer,
-        content: Content,
-        planes: int,
-        resume: bool,
-    ) -> StoredObject:
-        try:
-            packed = pack(data, planes)
-        except UnpackError:
-            raise StoreError(
-                f"{self._reader.store.uri(key)} was compressed wrongly, and was not stored. "
-                "Check this machine's memory."
-            ) from None
-        source = cast(FileSource, _Bytes(packed))
-        seen = FileEntry(key, "other", len(packed), 0, (0, 0))
-        upload = Upload(source, key, seen, key, resume=resume, access=file.upload.access)
-        sent = run_here(self._send(upload))
-        return StoredObject(key, content, sent.checksum, planes=planes, packed_size=len(packed))
 
 
 def _filled(

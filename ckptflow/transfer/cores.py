@@ -4,14 +4,14 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-_FEWEST = 8  # they mostly wait for the network
+FEWEST = 8  # they mostly wait for the network, and one interpreter keeps them busy
 _MOST = 32  # about here the interpreter lock is the limit, and more would only take memory
 _QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 def default_jobs() -> int:
     """One for every four cores, which leaves the others to a trainer."""
-    return min(max(_usable_cores() // 4, _FEWEST), _MOST)
+    return min(max(_usable_cores() // 4, FEWEST), _MOST)
 
 
 def _usable_cores() -> int:

@@ -12,7 +12,14 @@ from ckptflow.errors import DamagedObjectError
 from ckptflow.stores import damage
 from ckptflow.stores.base import Store
 from ckptflow.transfer.hashing import Span, holds_block
-from ckptflow.transfer.objects import Download, Extents, StoredObject, Target, TransferOptions
+from ckptflow.transfer.objects import (
+    Buffer,
+    Download,
+    Extents,
+    StoredObject,
+    Target,
+    TransferOptions,
+)
 from ckptflow.transfer.pacing import Pace, unreported
 from ckptflow.transfer.pool import Job
 from ckptflow.transfer.reading import Reader
@@ -72,6 +79,9 @@ class _Pieces:
             target, extents = found
             if len(data := target.read_back(extents)) == piece.content.size:
                 return memoryview(data)
+        if fetched := self._reader.workers.call(_fetch_piece, b"", piece):
+            self._reader.pace.spend(piece.size)
+            return fetched[1]
         return self._reader.read_piece(piece, checked=False)
 
     def checked(self, span: Span) -> Iterator[memoryview]:
@@ -79,6 +89,11 @@ class _Pieces:
         read = lru_cache(2)(self._reader.read_piece)
         for number, start, end in self._map.within(span.start, span.size):
             yield read(self._stored.pieces[number].stored)[start:end]
+
+
+def _fetch_piece(store: Store, _: Buffer, piece: StoredObject) -> tuple[None, Buffer]:
+    reader = Reader(store, Pace(TransferOptions(jobs=1), is_packed=True), unreported)
+    return None, reader.read_piece(piece, checked=False)
 
 
 def fetch_pieces(reader: Reader, download: Download, written: Written) -> Job[None]:

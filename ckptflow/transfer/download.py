@@ -12,6 +12,7 @@ from ckptflow.transfer.objects import Download, Progress, TransferOptions, in_st
 from ckptflow.transfer.pacing import Pace
 from ckptflow.transfer.pool import Job, run_jobs
 from ckptflow.transfer.reading import Reader
+from ckptflow.transfer.workers import started
 
 
 def download(
@@ -24,17 +25,18 @@ def download(
 
     Blocks that are already right in a file are kept. After an error the files are partial.
     """
-    is_packed = any(each.stored.pieces for batch in batches for each in batch)
-    reader = Reader(store, Pace(options, is_packed), progress)
+    in_pieces = sum(d.stored.content.size for batch in batches for d in batch if d.stored.pieces)
+    pace, cold = Pace(options, in_pieces > 0), []
     written: Written = {}
-    jobs = (_batch(reader, batch, written) for batch in batches)
-    cold = []
-    with closing(run_jobs(jobs, reader.pace.jobs, store)) as outcomes:
-        for index, error in outcomes:
-            if isinstance(error, ColdObjectError):
-                cold.append((index, error))
-            else:
-                yield index, error
+    with started(store, pace, in_pieces) as workers:
+        reader = Reader(store, pace, progress, workers=workers)
+        jobs = (_batch(reader, batch, written) for batch in batches)
+        with closing(run_jobs(jobs, pace.jobs, store)) as outcomes:
+            for index, error in outcomes:
+                if isinstance(error, ColdObjectError):
+                    cold.append((index, error))
+                else:
+                    yield index, error
     # Last, so that every thaw is under way even if the caller stops at the first error.
     yield from cold
 

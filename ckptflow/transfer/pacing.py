@@ -30,6 +30,7 @@ class Pace:
             self.jobs = int(min(self.jobs, max(1, self._rate / _SMALLEST_CHUNK)))
             self.chunk_size = int(min(largest, max(_SMALLEST_CHUNK, self._rate / self.jobs / 4)))
             self.chunk_size -= self.chunk_size % _SMALLEST_CHUNK  # a tap needs whole pages
+        self.is_limited = bool(self._rate)
         self._mutex = threading.Lock()
         self._busy_until = 0.0
 

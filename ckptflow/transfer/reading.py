@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from blake3 import blake3
@@ -15,6 +15,7 @@ from ckptflow.transfer.hashing import Span, spans
 from ckptflow.transfer.objects import Progress, StoredObject
 from ckptflow.transfer.pacing import Meter, Pace
 from ckptflow.transfer.pool import Job
+from ckptflow.transfer.workers import Workers
 
 # Damage in transit passes and damage in the store stays: only reading again tells them apart.
 _READS = 3
@@ -27,6 +28,7 @@ class Reader:
     pace: Pace
     progress: Progress
     uncached: bool = False
+    workers: Workers = field(default_factory=Workers)
 
     def head(self, stored: StoredObject) -> Head:
         """Raises unless the object is there, with the right size if it has only one."""

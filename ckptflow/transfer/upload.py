@@ -20,6 +20,7 @@ from ckptflow.stores.traits import Proof
 from ckptflow.transfer.cutting import SMALLEST
 from ckptflow.transfer.hashing import MismatchError
 from ckptflow.transfer.objects import (
+    Buffer,
     Content,
     Progress,
     StoredObject,
@@ -29,11 +30,12 @@ from ckptflow.transfer.objects import (
 )
 from ckptflow.transfer.outgoing import Block, OutgoingFile, check_unchanged, differs_from_archived
 from ckptflow.transfer.pacing import CHUNK_SIZE, Pace, unreported
-from ckptflow.transfer.pool import Job, run_jobs
+from ckptflow.transfer.pool import Job, run_here, run_jobs
 from ckptflow.transfer.reading import Reader
+from ckptflow.transfer.workers import Workers, started
 
 if TYPE_CHECKING:
-    from ckptflow.transfer.compressing import Compressor
+    from ckptflow.transfer.compressing import Compressor, NewPiece
 
 _SENDS = 3
 _HELD_BLOCKS = 6  # in memory at once, however many jobs there are
@@ -50,19 +52,35 @@ def upload(
 
     A batch succeeds when its bytes are confirmed and durable, and its files are still as seen.
     """
-    is_packed = any(each.packing for batch in batches for each in batch)
-    pace = Pace(options, is_packed)
-    uploader = _Uploader(store, options, pace, progress)
-    return run_jobs(map(uploader.batch, batches), pace.jobs, store, tick)
+    in_pieces = sum(each.seen.size or 0 for batch in batches for each in batch if each.packing)
+    pace = Pace(options, in_pieces > 0)
+    with started(store, pace, in_pieces) as workers:
+        uploader = _Uploader(store, options.storage_class, pace, progress, workers)
+        yield from run_jobs(map(uploader.batch, batches), pace.jobs, store, tick)
+
+
+def _store_piece(
+    store: Store, data: Buffer, storage_class: str | None, piece: "NewPiece"
+) -> tuple[StoredObject, Buffer]:
+    """In a worker."""
+    pace = Pace(TransferOptions(jobs=1), is_packed=True)
+    uploader = _Uploader(store, storage_class, pace, unreported, Workers())
+    return uploader.store_piece(data, piece), b""
 
 
 class _Uploader:
     def __init__(
-        self, store: Store, options: TransferOptions, pace: Pace, progress: Progress
+        self,
+        store: Store,
+        storage_class: str | None,
+        pace: Pace,
+        progress: Progress,
+        workers: Workers,
     ) -> None:
+        self._workers = workers
         self.pace = pace
         self._store = store
-        self._storage_class = options.storage_class
+        self._storage_class = storage_class
         self._progress = progress
         # A folder's read-back comes from this machine's cache, and takes no bandwidth.
         read_pace = self.pace if store.traits.keeps_checksums else Pace(TransferOptions())
@@ -101,8 +119,17 @@ class _Uploader:
     def _compressor(self) -> "Compressor":
         from ckptflow.transfer.compressing import Compressor  # it needs numpy
 
-        send = partial(self._file, progress=unreported)
-        return Compressor(send, self._reader, self._storage_class in COLD_CLASSES)
+        return Compressor(self.store_piece, self._reader, self._storage_class in COLD_CLASSES)
+
+    def store_piece(self, data: Buffer, piece: "NewPiece") -> StoredObject:
+        if stored := self._workers.call(_store_piece, data, self._storage_class, piece):
+            self.pace.spend(stored[0].size)
+            return stored[0]
+        packed = piece.packed(data, self._store)
+        sent = run_here(self._file(packed, unreported))
+        return StoredObject(
+            piece.key, piece.content, sent.checksum, planes=piece.planes, packed_size=sent.size
+        )
 
     def _relies_on_etags(self) -> bool:
         """Where no CRC-32 is kept, and for cold objects, which cannot be read back."""

@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from ckptflow.errors import ColdObjectError, DamagedObjectError
 from ckptflow.model.access import Access
-from ckptflow.stores.base import Head, Lock, Permissions, Writer
+from ckptflow.stores.base import Head, Lock, Permissions, Store, Writer
 from ckptflow.stores.buckets.base import Bucket, Object
 from ckptflow.stores.buckets.errors import GarbledError
 from ckptflow.stores.buckets.lease import leased
@@ -27,6 +27,7 @@ _RECORD_DAYS = 365
 
 class BucketStore:
     permissions = Permissions()
+    open_again: Callable[[], Store]
 
     def __init__(self, root: str, bucket: Bucket) -> None:
         self._root, self.bucket = root, bucket

@@ -11,7 +11,7 @@ from typing import BinaryIO
 from ckptflow.errors import DamagedObjectError
 from ckptflow.model.access import Access
 from ckptflow.stores import damage, disk
-from ckptflow.stores.base import Head, Lock
+from ckptflow.stores.base import Head, Lock, Store
 from ckptflow.stores.folder import sharing
 from ckptflow.stores.folder.permissions import FolderPermissions
 from ckptflow.stores.folder.top import Top
@@ -23,6 +23,8 @@ from ckptflow.stores.spilling import chunks_of
 
 
 class FolderStore:
+    open_again: Callable[[], Store]
+
     def __init__(self, root: Path, trust_mount: bool = False, top: Top | None = None) -> None:
         """Without a `top` that has to be there, a write makes all the folders that it needs."""
         self._root, self.top = root, top

@@ -7,7 +7,7 @@ the processor time. They are taken here from one request of boto3's that the buc
 import re
 import ssl
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 from urllib.parse import quote, unquote
@@ -22,11 +22,13 @@ from urllib3.connection import HTTPSConnection
 from urllib3.util import parse_url
 
 from ckptflow.errors import StoreError
+from ckptflow.stores import stopping
 
 Body = bytes | Iterable[bytes] | None
 
 MAX_CONNECTIONS = 256
 PAYLOAD_HEADER = "X-Amz-Content-SHA256"
+_SENT_AT_ONCE = 1 << 20
 _SCOPE = re.compile(r"AWS4-HMAC-SHA256 Credential=.*/\d{8}/([^/]*)/s3/aws4_request")
 
 
@@ -79,6 +81,8 @@ class Route:
         url = self._origin + self._path + below + query
         if not all(map(str.isprintable, headers.values())):
             raise StoreError("The storage class or a setting under [s3] holds a control character.")
+        if isinstance(body, bytes) and len(body) > _SENT_AT_ONCE:
+            headers, body = {**headers, "Content-Length": str(len(body))}, _in_slices(body)
         request = AWSRequest(method, url, {"Host": self._host, **headers})
         request.context.update(headers)
         # Frozen anew each time, which is when botocore refreshes them.
@@ -94,6 +98,13 @@ class Route:
             preload_content=False,
             decode_content=False,
         )
+
+
+def _in_slices(body: bytes) -> Iterator[Any]:
+    """The timeout holds for each of them, so a slow link is not taken for a silent one."""
+    for start in range(0, len(body), _SENT_AT_ONCE):
+        stopping.pause()
+        yield memoryview(body)[start : start + _SENT_AT_ONCE]
 
 
 def _manager(proxy: str | None, **options: Any) -> urllib3.PoolManager:
