@@ -8,6 +8,7 @@ from functools import partial
 from ckptflow.archive.manifest import Manifest
 from ckptflow.archive.records import MANIFESTS
 from ckptflow.errors import CkptflowError, ColdObjectError
+from ckptflow.model.access import Access
 from ckptflow.model.checkpoints import FINAL_MODEL, Checkpoint, FileEntry
 from ckptflow.model.versions import Version, newest
 from ckptflow.pipeline.backlog import Outgoing
@@ -20,6 +21,8 @@ from ckptflow.transfer.objects import Packing, Shelf, StoredObject, Upload
 from ckptflow.transfer.upload import upload
 from ckptflow.values.headers import Headers
 from ckptflow.values.reading import Reading, begin_reading
+
+_AccessOf = Callable[[str], Access]
 
 
 def transfer(
@@ -36,8 +39,9 @@ def transfer(
         for some in _in_rounds(saves):
             state, relatives = committer.state, _Relatives(committer.state)
             readings = [_reading_of(run, save) for save in some]
+            access = _look_at_access(state, run.scan.source)  # one look at the folders above
             batches = [
-                _batch(state, save, relatives, save.row.id in interrupted, reading, shelf)
+                _batch(state, save, relatives, save.row.id in interrupted, reading, shelf, access)
                 for save, reading in zip(some, readings, strict=True)
             ]
             with closing(upload(store, batches, options, progress, committer.tick)) as ends:
@@ -109,6 +113,7 @@ def _batch(
     resume: bool,
     reading: Reading | None,
     shelf: Shelf | None,
+    access_in_folder: _AccessOf,
 ) -> list[Upload]:
     ledger, (row, source, _) = state.ledger, save
     expected, files = manifest_to_repair(ledger, row), row.checkpoint.files
@@ -116,7 +121,9 @@ def _batch(
     for manifest in [] if expected else relatives.of(row):
         for file, stored in manifest.files:
             twins.setdefault(_name_and_size(manifest.version, file), []).append(stored)
-    of_file = upload_of(state, source, row.checkpoint, ledger.pieces_of(row.id), reading, shelf)
+    pieces = ledger.pieces_of(row.id)
+    access_of = access_in_folder if source is state.run.scan.source else None
+    of_file = upload_of(state, source, row.checkpoint, pieces, reading, shelf, access_of)
     return [
         replace(
             of_file(file, key),
@@ -135,11 +142,12 @@ def upload_of(
     pieces: str,
     reading: Reading | None,
     shelf: Shelf | None,
+    access_of: _AccessOf | None = None,
 ) -> Callable[[FileEntry, str], Upload]:
     """Gives the upload of one of the save's files to a key."""
     scan = state.run.scan
     headers = Headers(source, scan.root, save)
-    access_of = access_at(source, scan.root, access_of_the_lost(state))
+    access_of = access_of or _look_at_access(state, source)
     return lambda file, key: Upload(
         source,
         scan.locate(file.path),
@@ -149,6 +157,10 @@ def upload_of(
         packing=Packing(pieces, partial(headers.boundaries, file), shelf) if shelf else None,
         access=access_of(scan.locate(file.path)),
     )
+
+
+def _look_at_access(state: RunState, source: FileSource) -> _AccessOf:
+    return access_at(source, state.run.scan.root, access_of_the_lost(state))
 
 
 def _name_and_size(row: Version, file: FileEntry) -> tuple[str, int | None]:
