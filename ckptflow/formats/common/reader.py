@@ -41,6 +41,7 @@ class Reader:
         self.deep = deep
         self.files = {file.path.removeprefix(prefix): file for file in save.files}
         self.opened: set[str] = set()
+        self.filled: set[str] = set()  # files that were seen to be no empty model
         self.unchecked: set[str] = set()  # files whose format cannot show that they are whole
         self.foreign: set[str] = set()  # those among them whose suffix promised a known kind
         # A trainer's own folder holds what that trainer writes.

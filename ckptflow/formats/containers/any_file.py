@@ -9,6 +9,7 @@ from ckptflow.formats.common.content import HEAD_BYTES, is_pickle, is_text
 from ckptflow.formats.common.damage import DamageError, LimitError, corrupt, truncated
 from ckptflow.formats.common.reader import Reader, read_json
 from ckptflow.formats.containers import hdf5, msgpack, safetensors, tars, tf_index, wire
+from ckptflow.formats.containers.empty_model import is_empty_zip
 from ckptflow.formats.containers.pickles import fields_of
 from ckptflow.formats.containers.state_keys import OPTIMIZER_KEY
 from ckptflow.formats.containers.torch_file import LEGACY_MAGIC, Content, read_unzipped, read_zipped
@@ -39,6 +40,8 @@ def check_file(
                     # The directory has shown the file to be whole; only its facts are lost.
                     reader.notes.append(Problem(error.kind, f"{path}: {error.cause}"))
                     return None
+                if content and not is_empty_zip(archive, content):
+                    reader.filled.add(path)  # which spares `empty_model` a second parse
                 if not content:  # its members' names are all it tells
                     named = (name for name in archive.namelist() if re.search(OPTIMIZER_KEY, name))
                     content = Content(dict.fromkeys(named, ...))
