@@ -55,6 +55,7 @@ def as_parquet(table: "pa.Table") -> bytes:
 class RunTables(NamedTuple):
     store: Store
     run: str
+    is_new: bool = False  # no files are expected, so a write does not ask whether it changes one
 
     def key(self, table: str) -> str:
         return table_key(table, self.run)
@@ -180,5 +181,6 @@ class RunTables(NamedTuple):
         self._replace_file(name, as_parquet(table), access)
 
     def _replace_file(self, table: str, data: bytes, access: Access) -> None:
-        if self.store.is_closed(self.key(table)) or self.store.get(self.key(table)) != data:
-            self.store.put(self.key(table), data, access)
+        key = self.key(table)
+        if self.is_new or self.store.is_closed(key) or self.store.get(key) != data:
+            self.store.put(key, data, access)

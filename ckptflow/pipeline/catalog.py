@@ -78,7 +78,7 @@ def write_catalog(
     state = report_folder(state)
     remove_spent_acks(state.history, state.ledger)
     lock.check()
-    state.run.tables.write(state.history, access)
+    state.run.tables._replace(is_new=not state.last_pass.revision).write(state.history, access)
     fetch, written = partial(figures_of, state.ledger), state.last_pass.tensors
     tensors = write_tensors(state.run.tables, state.history.versions, fetch, written, access)
     state = _tidy(state, lock)
