@@ -19,6 +19,10 @@ class CkptflowError(Exception):
         super().__init__(*args)
         self.way_on = way_on
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """So that it reaches another process, whatever the `__init__` of its class takes."""
+        return Exception.__new__, (type(self), *self.args), vars(self)
+
 
 class UsageError(CkptflowError):
     """Wrong arguments or settings, or a source with nothing usable in it."""

@@ -65,6 +65,7 @@ TOUCH_OTHER_FILES = {
     "cli.main": "/dev/null",
     "watching.children": "a byte of shared memory",
     "watching.guard": "processes",
+    "watching.helpers": "processes",
     "watching.job": "processes",
     "watching.watcher": "a byte of shared memory",
     "deployments.starter": "the config file",

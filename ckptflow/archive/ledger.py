@@ -50,6 +50,10 @@ class Ledger:
         self._manifests: dict[str, Manifest] = {}
         self.overtaken = False  # a later listing showed that someone else has written
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process reads the manifests that it needs, which is mostly none."""
+        return vars(self) | {"_manifests": {}}
+
     def _list(self, prefix: str, glance: bool = False) -> dict[str, dict[str, int]]:
         sizes: dict[str, dict[str, int]] = {}
         for key, size in (self.store.glance if glance else self.store.list)(prefix).items():

@@ -49,8 +49,10 @@ def run(
     if direct:
         from ckptflow.commands.run import run_pass
         from ckptflow.expectations.stage import validate
+        from ckptflow.watching.helpers import WithHelpers
 
-        result = run_pass(workspace, sources, name, validate=validate)
+        with WithHelpers(workspace) as steps:
+            result = run_pass(workspace, sources, name, validate=validate, steps=steps)
     else:
         from ckptflow.cli.with_prefect import run_with_prefect
 

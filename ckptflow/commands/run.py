@@ -7,7 +7,7 @@ from functools import partial
 from importlib import import_module
 from itertools import groupby
 
-from ckptflow.commands.steps import DIRECT, Steps, in_background, in_lanes
+from ckptflow.commands.steps import DIRECT, SMALL_RUN, Steps, in_background, in_lanes
 from ckptflow.errors import Errors
 from ckptflow.notify.outbox import Outbox
 from ckptflow.pipeline.archive import archive_run
@@ -22,9 +22,6 @@ from ckptflow.runs.verdicts import unvalidated_series, with_verdicts
 from ckptflow.runs.workspace import Workspace
 from ckptflow.text import count
 
-_SMALL_BACKLOG = 16 << 20  # bytes
-_SMALL_AT_ONCE = 2
-
 
 def run_pass(
     workspace: Workspace,
@@ -35,7 +32,8 @@ def run_pass(
     steps: Steps = DIRECT,
 ) -> PassResult:
     stages = Stages(validate, steps.outbox(workspace), steps)
-    parsed = steps.parse(sources, partial(parse_for_a_pass, workspace, sources, name, creates=True))
+    parse = partial(parse_for_a_pass, workspace, sources, name, creates=True, load_all=steps.load)
+    parsed = steps.parse(sources, parse)
     then = stages.validate_values, stages.catalog, stages.hand_over, stages.retain
     done = _upload_beside_the_suite(stages, stages.begin(parsed), *then, stages.hand_over_expired)
     return stages.conclude(stages.meet_budgets(done, stages.hand_over_expired))
@@ -155,7 +153,7 @@ def _upload_beside_the_suite(stages: Stages, parsed: PassResult, *then: Stage) -
         others = in_background(lambda: finish_idle(suite.result()))
         try:
             for are_small, alike in groupby(in_order, _is_small):
-                in_lanes(send, [*alike], _SMALL_AT_ONCE if are_small else 1)
+                in_lanes(send, [*alike], stages.steps.lanes if are_small else 1)
             suite.result()
             for sent in waiting:
                 finish(sent)
@@ -169,4 +167,4 @@ def _upload_beside_the_suite(stages: Stages, parsed: PassResult, *then: Stage) -
 def _is_small(result: RunResult) -> bool:
     """Its time goes into waiting for replies, so others may go beside it, unless limits are set."""
     settings = result.run.workspace.settings
-    return backlog_size(result) <= _SMALL_BACKLOG and not (settings.jobs or settings.max_bandwidth)
+    return backlog_size(result) <= SMALL_RUN and not (settings.jobs or settings.max_bandwidth)

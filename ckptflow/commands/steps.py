@@ -12,7 +12,8 @@ from typing import Protocol, TypeVar
 
 from ckptflow.errors import Errors
 from ckptflow.notify.outbox import Outbox
-from ckptflow.pipeline.results import RunResult, Stage
+from ckptflow.pipeline.parse import load_runs
+from ckptflow.pipeline.results import PassResult, RunResult, Stage
 from ckptflow.runs.workspace import Workspace
 from ckptflow.text import some
 
@@ -24,10 +25,12 @@ class HasErrors(Protocol):
 
 T = TypeVar("T")
 R = TypeVar("R", bound=HasErrors)
+SMALL_RUN = 16 << 20  # bytes to upload
 
 
 class Steps:
     has_events = False  # whether a Prefect server hears of findings and new saves
+    lanes = 2  # how many small runs go at once
 
     def call(self, stage: str, subject: str, action: Callable[[], T]) -> T:
         """A step that raises if it fails."""
@@ -40,6 +43,9 @@ class Steps:
     def parse(self, sources: Sequence[str], action: Callable[[], T]) -> T:
         subject = some([PurePath(*PurePath(source).parts[-2:]) for source in sources], 3)
         return self.call("parse", subject, action)
+
+    def load(self, found: PassResult) -> PassResult:
+        return load_runs(found)
 
     def stage(self, name: str, stage: Stage, result: RunResult) -> RunResult:
         """Each try starts from the same state, and what the earlier ones did still counts."""

@@ -152,6 +152,10 @@ def parse(workspace: Workspace, sources: Sequence[str], name: str | None = None)
     return Scan(workspace, sources, name).to_work_on().through(put_back_leftovers, load_run)
 
 
+def load_runs(found: PassResult) -> PassResult:
+    return found.through(load_run)
+
+
 def parse_for_a_pass(
     workspace: Workspace,
     sources: Sequence[str],
@@ -159,11 +163,12 @@ def parse_for_a_pass(
     *,
     patient: bool = False,
     creates: bool = False,
+    load_all: Callable[[PassResult], PassResult] = load_runs,
 ) -> PassResult:
     cached = ScanCache(workspace.catalog, workspace.settings)
     found = Scan(workspace, sources, name, patient=patient, cached=cached).for_a_pass(creates)
     cached.write()
-    return skip_cataloged(workspace, found.through(put_back_leftovers)).through(load_run)
+    return load_all(skip_cataloged(workspace, found.through(put_back_leftovers)))
 
 
 def put_back_leftovers(result: RunResult) -> RunResult:
@@ -205,21 +210,21 @@ def _skip(found: PassResult, listings: Listings, may_skip: Callable[[Run], bool]
         return note
 
     found = found.through(partial(_noted, unchanged))
-    unread = (each.run for each in found.runs if _is_unread(each))
+    unread = (each.run for each in found.runs if is_unread(each))
     left = Counter(run.name for run in unread if run.folder and not run.scan.only)
     return found.through(partial(_noted, resting))
 
 
 def _noted(note_of: Callable[[Run], LastPass | None], result: RunResult) -> RunResult:
-    return replace(result, unchanged_since=note_of(result.run)) if _is_unread(result) else result
+    return replace(result, unchanged_since=note_of(result.run)) if is_unread(result) else result
 
 
-def _is_unread(result: RunResult) -> bool:
+def is_unread(result: RunResult) -> bool:
     return not (result.last_pass or result.errors)
 
 
 def load_run(result: RunResult) -> RunResult:
-    if not _is_unread(result):
+    if not is_unread(result):
         return result
     state = load(result.run, result.run.open_ledger())
     return RunResult(state.run, state, errors=state.record_errors)

@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ckptflow.archive.format_version import FormatVersion
 from ckptflow.archive.layout import REGISTRY_KEY, Home, run_token, short_hash
@@ -51,6 +51,7 @@ class Workspace:
     is_in_use: bool = False  # `take_into_use` was called, perhaps by another process
     # `resume` calls it once it knows the run. It raises if the job may not start.
     admit: Callable[[str], None] = lambda run: None
+    warn: Callable[[str], None] = log.warning  # for `warn_once`
     archive: Store = field(init=False)
     catalog: Store = field(init=False)
     # By run and version. They outlast a reload even where the archive cannot be written.
@@ -70,6 +71,18 @@ class Workspace:
         # A catalog elsewhere must take the note of a failed upload while the archive is down.
         if self.catalog.uri().startswith(f"{self.archive.uri().rstrip('/')}/"):
             self.catalog.before_write = self._format.make_current
+
+    def reopened(self, warn: Callable[[str], None]) -> "Workspace":
+        """For a forked process: with connections of its own, and the same keys for each name."""
+        other = replace(self, meter=no_meter, warn=warn)
+        other._last_read[:] = self._last_read
+        other._homes.update(self._homes)
+        return other
+
+    @property
+    def has_folders(self) -> bool:
+        """Whether the archive or the catalog is one."""
+        return any(isinstance(each, FolderStore) for each in (self.archive, self.catalog))
 
     def require_folders(self) -> None:
         """Where nothing can be told from an archive that is missing."""
@@ -194,7 +207,7 @@ class Workspace:
     def warn_once(self, warning: str) -> None:
         if warning not in self._warned:
             self._warned.add(warning)
-            log.warning(warning)
+            self.warn(warning)
 
     def require_run(self, run: str) -> Registry:
         registry = self.require_archive()

@@ -71,6 +71,11 @@ def process(pid: int | str = "self") -> Process | None:
     return Process(int(own), int(fields[19]), name, int(fields[1]), int(fields[2]), cpu)
 
 
+def has_one_thread() -> bool:
+    """Of this process. Those that libraries have started count too."""
+    return len(_names_in("/proc/self/task")) == 1
+
+
 def all_processes() -> list[Process]:
     pids = filter(str.isdecimal, _names_in("/proc") if process() else ())
     return [found for pid in pids if (found := process(pid))]
