@@ -149,8 +149,8 @@ class RunTables(NamedTuple):
         write_files = partial(write_file_lists, self.run, history.versions)
         if sum(len(row.checkpoint.files) for row in history.versions) > shelved.MANY_FILES:
             with frugally(), spilled(write_files) as file:
-                if self.store.is_closed(key) or not holds_file(self.store, key, file):
-                    self.store.put_file(key, file, access)
+                if self.store.permissions.is_closed(key) or not holds_file(self.store, key, file):
+                    self.store.put(key, file, access)
         else:
             write_files(buffer := BytesIO())
             self._replace_file("files", buffer.getvalue(), access)
@@ -182,5 +182,5 @@ class RunTables(NamedTuple):
 
     def _replace_file(self, table: str, data: bytes, access: Access) -> None:
         key = self.key(table)
-        if self.is_new or self.store.is_closed(key) or self.store.get(key) != data:
+        if self.is_new or self.store.permissions.is_closed(key) or self.store.get(key) != data:
             self.store.put(key, data, access)

@@ -124,7 +124,7 @@ def _small_new_runs(workspace: Workspace, found: PassResult) -> set[str]:
             small += [run] if len(sizes) <= MANY_FILES and sum(sizes) <= SMALL_RUN else []
     with suppress(AccessDeniedError):
         if len(small) >= _FEWEST_RUNS:
-            cataloged = workspace.catalog.glance("checkpoints/")
+            cataloged = workspace.catalog.list("checkpoints/", glance=True)
             return {run.name for run in small if run.tables.key("checkpoints") not in cataloged}
     return set()
 
