@@ -5,9 +5,11 @@ import os
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+
+T = TypeVar("T")
 
 # A process inherits its parent's peak memory, so commands start from this small one.
 _LAUNCHER = """
@@ -49,18 +51,22 @@ def once(command: str) -> Cost:
     return Cost(*cost)
 
 
-def race(title: str, entrants: dict[str, Entrant], repeats: int) -> dict[str, Cost]:
-    """Runs every entrant once a round, each round starting with the next. Returns the medians."""
-    names = list(entrants)
-    costs: dict[str, list[Cost]] = {name: [] for name in names}
+def turns(names: Sequence[T], repeats: int) -> Iterator[tuple[int, T]]:
+    """Each name once a round, with the round's number. Each round starts with the next name."""
     for number in range(repeats):
         turn = number % len(names)
-        for name in names[turn:] + names[:turn]:
-            entrants[name].before()
-            os.sync()
-            costs[name].append(once(entrants[name].command))
-            if number == 0:
-                entrants[name].check()
+        yield from ((number, name) for name in (*names[turn:], *names[:turn]))
+
+
+def race(title: str, entrants: dict[str, Entrant], repeats: int) -> dict[str, Cost]:
+    """Runs the entrants in turn. Returns the medians."""
+    costs: dict[str, list[Cost]] = {name: [] for name in entrants}
+    for number, name in turns(list(entrants), repeats):
+        entrants[name].before()
+        os.sync()
+        costs[name].append(once(entrants[name].command))
+        if number == 0:
+            entrants[name].check()
     _print(f"{title} ({repeats} rounds)", costs)
     return {name: _median(runs) for name, runs in costs.items()}
 

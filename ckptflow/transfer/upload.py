@@ -50,13 +50,17 @@ def upload(
 
     A batch succeeds when its bytes are confirmed and durable, and its files are still as seen.
     """
-    uploader = _Uploader(store, options, progress)
-    return run_jobs(map(uploader.batch, batches), uploader.pace.jobs, store, tick)
+    is_packed = any(each.packing for batch in batches for each in batch)
+    pace = Pace(options, is_packed)
+    uploader = _Uploader(store, options, pace, progress)
+    return run_jobs(map(uploader.batch, batches), pace.jobs, store, tick)
 
 
 class _Uploader:
-    def __init__(self, store: Store, options: TransferOptions, progress: Progress) -> None:
-        self.pace = Pace(options)
+    def __init__(
+        self, store: Store, options: TransferOptions, pace: Pace, progress: Progress
+    ) -> None:
+        self.pace = pace
         self._store = store
         self._storage_class = options.storage_class
         self._progress = progress
@@ -108,7 +112,7 @@ class _Uploader:
 
     def _transfer(self, file: OutgoingFile) -> Job[None]:
         file.with_md5 = self._relies_on_etags() and self._store.traits.has_digests
-        twins, block = _possible_twins(file), file.blocks[0]
+        twins, block = _possible_twins(file) if self._store.traits.copies else [], file.blocks[0]
         if not twins or len(file.blocks) > 1:
             return (yield from self._copy_or_send(file, twins))
         # A file of one block is kept in memory, so that comparing it costs no second read. Its
