@@ -38,7 +38,7 @@ BENCHMARKS = {
         *(scaling.many_saves, scaling.many_deleted),
         watching.watch,
         routes.routes,
-        changes.against,
+        *(changes.against, changes.against_small),
     )
 }
 

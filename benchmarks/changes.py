@@ -7,16 +7,36 @@ from benchmarks.transfers import ARCHIVE
 from tests.support import PROJECT
 
 
-def against(bench: Bench) -> None:
+def _programs(bench: Bench) -> dict[str, str]:
     if bench.other is None:
-        print("\n`against` is left out, since --against names no checkout.")
-        return
-    programs = {
+        print("\nA comparison is left out, since --against names no checkout.")
+        return {}
+    for folder in (PROJECT, bench.other):  # or one may compile itself at each start
+        once(f"python -m compileall -q {folder}/ckptflow {folder}/expectations")
+    return {
         title: f"PYTHONPATH={folder} python -m ckptflow"
         for title, folder in (("this checkout", PROJECT), ("the other", bench.other))
     }
-    for folder in (PROJECT, bench.other):  # or one may compile itself at each start
-        once(f"python -m compileall -q {folder}/ckptflow {folder}/expectations")
+
+
+def against_small(bench: Bench) -> None:
+    if not (programs := _programs(bench)):
+        return
+    count, out = bench.scaled(2000), bench.scratch / "out"
+    source = inputs.sharded_checkpoint(bench.scratch / "few-bytes", count, 32_000)
+    with bench.minio() as buckets:
+        for title, (words, before) in {
+            "Upload": (f"archive {source} {ARCHIVE}", buckets.empty),
+            "Restore": (f"restore {source.name} {ARCHIVE} --to {out} && sync", lambda: remove(out)),
+        }.items():
+            entrants = {name: Entrant(f"{each} {words}", before) for name, each in programs.items()}
+            race(f"{title} {count:,} files of 32 kB", entrants, bench.repeats)
+    remove(source, out)
+
+
+def against(bench: Bench) -> None:
+    if not (programs := _programs(bench)):
+        return
     for dtype in ("F32", "BF16"):
         source = inputs.weights_checkpoint(bench.scratch / "real", dtype, bench.scaled(4 * GIB))
         with bench.minio() as buckets:
