@@ -1,5 +1,6 @@
 """Checks stored objects against their manifests."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -16,6 +17,7 @@ from ckptflow.transfer.pool import Job, run_jobs
 from ckptflow.transfer.reading import Reader
 from ckptflow.transfer.sampling import Blocks
 
+_WORTH_A_LISTING = 50  # objects of one folder
 Level = Literal["quick", "sure", "deep"]
 Faults = list[tuple[StoredObject, CkptflowError]]
 
@@ -23,6 +25,11 @@ Faults = list[tuple[StoredObject, CkptflowError]]
 def absent_keys(store: Store, objects: Sequence[StoredObject]) -> set[str]:
     """Which objects are not there with their size. No byte is read, so it suits a short lock."""
     objects = in_store(objects)
+    if store.traits.keeps_checksums and not store.traits.lists_late:  # each look is a request
+        folders = Counter(stored.key.rpartition("/")[0] for stored in objects)
+        full = [f"{name}/" for name, count in folders.items() if name and count >= _WORTH_A_LISTING]
+        listed = {key: size for at in full for key, size in store.list(at, glance=True).items()}
+        objects = [stored for stored in objects if listed.get(stored.key) != stored.size]
     heads = in_parallel(store.head, [stored.key for stored in objects])
     return {
         stored.key

@@ -13,6 +13,7 @@ from ckptflow.errors import (
 from ckptflow.settings import S3Options
 from ckptflow.stores.buckets.retries import ATTEMPTS
 from ckptflow.stores.locations import open_store
+from ckptflow.transfer.confirm import absent_keys
 from ckptflow.transfer.objects import TransferOptions
 from ckptflow.transfer.pacing import unreported
 from ckptflow.transfer.upload import upload
@@ -244,3 +245,13 @@ def test_a_store_that_never_answers_is_waited_for_once(proxy, impatient):
     assert len(proxy.requests) <= ATTEMPTS
     proxy.heal()
     assert impatient.get("data/a") is None
+
+
+def test_many_objects_are_looked_for_by_a_listing_and_the_rest_singly(proxy, proxied):
+    objects = send(proxied, *(source(str(number), b"x") for number in range(60)))
+    proxied.delete(["data/7"])
+    proxied.put("data/8", b"longer")
+    proxy.requests.clear()
+
+    assert absent_keys(proxied, objects) == {"data/7", "data/8"}
+    assert len(proxy.seen("HEAD")) == 2
