@@ -412,7 +412,7 @@ def test_the_watcher_lists_a_bucket_only_when_that_is_due(save, proxy, trainer):
         ripe |= looker.look().ripe
 
     due = 1 + (time.monotonic() - began) // looking._BUCKET_INTERVAL  # 1, but on a busy machine
-    assert 1 <= len(proxy.seen("GET", "list-type")) <= due and uri in ripe
+    assert 1 <= len(proxy.seen("GET", "prefix=exp/&encoding")) <= due and uri in ripe
     proxy.inject("forbidden", times=None)
     looker.look_closely(), looker.look()
     assert uri in looker.origins and len(looker.unreachable) == 1

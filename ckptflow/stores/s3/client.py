@@ -186,7 +186,7 @@ class S3Client:
     def _make_contact(self) -> Route:
         """The one call that fails in the same clear way for every fault of the set-up."""
         if self._route is None:
-            with self.explained("reach", ""):
+            with self.explained("reach", self._contact_prefix.removesuffix(SCRATCH)):
                 self._boto = self._boto or self._connect()
                 reply = self._boto.list_objects_v2(
                     Bucket=self.bucket, Prefix=self.prefix + self._contact_prefix, MaxKeys=1
