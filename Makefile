@@ -37,7 +37,7 @@ lint: $(VENV)/.dev
 
 test-stores: $(VENV)/.dev .tools/bin/garage $(AZURITE) ## Real MinIO, SeaweedFS, Garage and Ceph, Azurite and a stand-in for GCS, on loopback
 	command -v radosgw >/dev/null || { $(APT) update && $(APT) install radosgw ceph-mon ceph-osd; }
-	$(BIN)/pytest -m stores tests/stores/test_real_stores.py
+	$(BIN)/pytest --slow -m stores tests/stores/test_real_stores.py
 	$(BIN)/pytest --slow -m 'not trainers' tests/clouds
 
 test-trainers: $(VENV)/.dev .venv-trainers/.ready ## The gauntlet of docs/launching.md, and other tests with real trainers

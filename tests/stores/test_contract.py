@@ -112,7 +112,7 @@ def test_threads_take_turns(store):
 
 def test_a_removed_lock_is_lost(store):
     with store.lock("run", 1) as lock:
-        store.delete(["locks/run"])
+        store.delete(store.list("locks/"))
         with pytest.raises(LockError, match="was lost"):
             lock.check()
 
