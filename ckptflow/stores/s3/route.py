@@ -1,6 +1,6 @@
 """Requests for objects and listings: botocore signs them, and urllib3 sends them.
 
-A boto3 call works out the endpoint, the addressing style and the region anew, and takes four times
+A boto3 call works out the endpoint, the addressing style and the region anew, and takes twice
 the processor time. They are taken here from one request of boto3's that the bucket has accepted.
 """
 
