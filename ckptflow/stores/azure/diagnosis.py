@@ -7,7 +7,7 @@ from ckptflow.errors import AccessDeniedError
 from ckptflow.stores.azure.objects import AzureObjects
 from ckptflow.stores.azure.writer import BlockWriter
 from ckptflow.stores.buckets.errors import RefusedError
-from ckptflow.stores.buckets.sdk_bucket import TrialPart
+from ckptflow.stores.buckets.trial import TrialPart
 from ckptflow.stores.diagnosis import Check
 from ckptflow.stores.keys import scratch_key
 from ckptflow.text import count

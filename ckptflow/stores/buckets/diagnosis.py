@@ -6,20 +6,20 @@ from functools import partial
 
 from ckptflow.errors import StoreError
 from ckptflow.stores.buckets.store import BucketStore
+from ckptflow.stores.buckets.trial import TRIAL
 from ckptflow.stores.diagnosis import Check, clock_check
 from ckptflow.stores.keys import LOCKS, scratch_key
 from ckptflow.stores.traits import Proof
 
-_TRIAL = b"ckptflow"
 _VERIFIED = {Proof.CRC32: "CRC-32", Proof.MD5: "MD5", Proof.ETAG: "a checksum of each part"}
 
 
 def diagnose(store: BucketStore, storage_class: str | None) -> Iterator[Check]:
     key, traits = scratch_key(), store.traits
     store.reach()
-    store.write(key, _TRIAL)
+    store.write(key, TRIAL)
     try:
-        if not (fetched := store.fetch(key)) or fetched[1] != _TRIAL:
+        if not (fetched := store.fetch(key)) or fetched[1] != TRIAL:
             raise StoreError(f"{store.uri(key)} was written, but cannot be read back.")
         if (found := fetched[0]).age is not None:
             yield clock_check(time.time() - found.mtime_ns / 1e9 - found.age)

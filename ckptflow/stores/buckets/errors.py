@@ -34,3 +34,9 @@ def credentials_outage(action: str, uri: str) -> TransientStoreError:
         f"Cannot {action} {uri}: the credential service gives no valid credentials at present. "
         "Run again later, or log in again."
     )
+
+
+def caused_by(error: BaseException | None, kind: type[BaseException]) -> bool:
+    while error is not None and not isinstance(error, kind):
+        error = error.__cause__ or error.__context__
+    return error is not None

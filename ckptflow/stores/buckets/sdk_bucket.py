@@ -8,7 +8,6 @@ import ssl
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from typing import BinaryIO
 
 from blake3 import blake3
@@ -17,7 +16,7 @@ from ckptflow.errors import CkptflowError, DamagedObjectError, StoreError, Trans
 from ckptflow.settings import S3Options
 from ckptflow.stores import damage, proven
 from ckptflow.stores.base import Part
-from ckptflow.stores.buckets.errors import RefusedError, ThrottledError
+from ckptflow.stores.buckets.errors import RefusedError, ThrottledError, caused_by
 from ckptflow.stores.buckets.retries import CONTACT_SECONDS, Retries
 from ckptflow.stores.parallel import in_parallel
 from ckptflow.stores.traits import Traits
@@ -137,7 +136,7 @@ class SdkBucket(ABC):
         return RefusedError(f"{failure} the store refused ({said}). {remedy}.", status, code)
 
     def _from_network(self, failure: str, error: BaseException) -> StoreError:
-        if _caused_by(error, ssl.SSLCertVerificationError):
+        if caused_by(error, ssl.SSLCertVerificationError):
             return StoreError(
                 f"{failure} the endpoint's certificate is not trusted. "
                 "Name its authority's certificate in REQUESTS_CA_BUNDLE."
@@ -147,7 +146,7 @@ class SdkBucket(ABC):
             TimeoutError: "the endpoint does not answer",
             ConnectionRefusedError: "the endpoint cannot be reached",
         }
-        found = (words for kind, words in troubles.items() if _caused_by(error, kind))
+        found = (words for kind, words in troubles.items() if caused_by(error, kind))
         return TransientStoreError(
             f"{failure} {next(found, 'the connection keeps breaking')}. "
             f"Check the network and {self.endpoint_variable}, then run again."
@@ -209,21 +208,6 @@ class WholeWriter(SdkWriter):
         pass
 
 
-@dataclass
-class TrialPart:
-    """What `doctor` sends."""
-
-    index: int = 0
-    start: int = 0
-    size: int = 1
-    chunk_size: int = 1
-    crc32: int = 0
-    md5: bytes = b""
-
-    def chunks(self, *, paced: bool = True) -> Iterator[bytes]:
-        yield b"."
-
-
 def label_of(index: int, chunks: Iterable[bytes]) -> str:
     """A stored part is named by its content, so any process can tell whether it may use it."""
     hasher = blake3()
@@ -249,9 +233,3 @@ def silence(logger: str) -> None:
     """Unless the user has set its level. An SDK logs each request, and what it raises too."""
     if logging.getLogger(logger).level == logging.NOTSET:
         logging.getLogger(logger).setLevel(logging.CRITICAL)
-
-
-def _caused_by(error: BaseException | None, kind: type[BaseException]) -> bool:
-    while error is not None and not isinstance(error, kind):
-        error = error.__cause__ or error.__context__
-    return error is not None

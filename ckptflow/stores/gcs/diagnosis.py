@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ckptflow.stores.buckets.sdk_bucket import TrialPart
+from ckptflow.stores.buckets.trial import TrialPart
 from ckptflow.stores.diagnosis import Check
 from ckptflow.stores.gcs.objects import UPLOADS, GcsObjects
 from ckptflow.stores.gcs.writer import ComposingWriter

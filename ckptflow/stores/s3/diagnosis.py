@@ -1,14 +1,12 @@
 """What `doctor` tries on S3 alone: tags, and uploads in parts."""
 
-import zlib
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 
 from ckptflow.errors import AccessDeniedError
 from ckptflow.stores.buckets.errors import RefusedError
-from ckptflow.stores.checksums import md5
+from ckptflow.stores.buckets.trial import TRIAL, TrialPart
 from ckptflow.stores.diagnosis import Check
 from ckptflow.stores.keys import scratch_key
 from ckptflow.stores.s3 import uploads as s3_uploads
@@ -19,27 +17,12 @@ from ckptflow.stores.s3.scratch import Scratch
 from ckptflow.stores.s3.traits import S3Traits
 from ckptflow.stores.s3.writer import MultipartWriter
 
-_TRIAL = b"ckptflow"
-
-
-@dataclass
-class _TrialPart:
-    index: int = 0
-    start: int = 0
-    size: int = len(_TRIAL)
-    chunk_size: int = len(_TRIAL)
-    crc32: int = zlib.crc32(_TRIAL)
-    md5: bytes = md5(_TRIAL).digest()
-
-    def chunks(self, *, paced: bool = True) -> Iterator[bytes]:
-        yield _TRIAL
-
 
 def diagnose(client: S3Client, traits: S3Traits, storage_class: str | None) -> Iterator[Check]:
     if client.tagging:
         with Scratch(client) as scratch:
-            headers = checksum_header(traits.checks(), _TRIAL) | {"x-amz-tagging": client.tagging}
-            client.retries(partial(scratch.put, scratch_key(), headers, _TRIAL))
+            headers = checksum_header(traits.checks(), TRIAL) | {"x-amz-tagging": client.tagging}
+            client.retries(partial(scratch.put, scratch_key(), headers, TRIAL))
     yield _uploads(client, traits.checks(), storage_class)
     yield from rule_checks(client, is_versioned=traits.keeps_deleted())
 
@@ -61,7 +44,7 @@ def _uploads(client: S3Client, checks: Checks, storage_class: str | None) -> Che
         )
     writer = MultipartWriter(client, checks, key, storage_class, resume=False)
     try:
-        writer.write(_TrialPart())
+        writer.write(TrialPart())
     finally:
         writer.abort()
     return Check("uploads", "ok", "Large files can be sent in parts, and resumed.")

@@ -24,6 +24,7 @@ from ckptflow.stores.buckets.errors import (
     GarbledError,
     RefusedError,
     ThrottledError,
+    caused_by,
     credentials_outage,
 )
 
@@ -142,7 +143,7 @@ def from_credentials(action: str, uri: str, error: Exception, *, worked: bool) -
 
 def _is_outage(error: Exception) -> bool:
     """botocore tells only in words why a container's service gave nothing."""
-    is_service = _caused_by(error, boto.MetadataRetrievalError)
+    is_service = caused_by(error, boto.MetadataRetrievalError)
     return is_service and not re.search(r"response 4(?!08|29)", str(error))
 
 
@@ -158,7 +159,7 @@ def from_exception(action: str, uri: str, error: Exception) -> CkptflowError:
         reply = error.response.get("Error", {})
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
         return from_reply(action, uri, status, reply.get("Code") or "", reply.get("Message") or "")
-    if _caused_by(error, ssl.SSLCertVerificationError):
+    if caused_by(error, ssl.SSLCertVerificationError):
         return StoreError(
             f"{failure} the endpoint's certificate is not trusted. "
             "Check AWS_ENDPOINT_URL, or name its authority's certificate in AWS_CA_BUNDLE."
@@ -174,9 +175,9 @@ def from_exception(action: str, uri: str, error: Exception) -> CkptflowError:
 
 
 def _network_trouble(error: Exception) -> str:
-    if _caused_by(error, socket.gaierror):
+    if caused_by(error, socket.gaierror):
         return "the endpoint's name is not known"
-    if _caused_by(error, TimeoutError):
+    if caused_by(error, TimeoutError):
         return "the endpoint does not answer"
     if isinstance(error, boto.SSLError | wire.SSLError):
         return "no TLS connection could be kept (if AWS_CA_BUNDLE is set, can it be read?)"
@@ -185,9 +186,3 @@ def _network_trouble(error: Exception) -> str:
     if isinstance(error, boto.ConnectionError | wire.NewConnectionError):
         return "the endpoint cannot be reached"
     return "the connection keeps breaking"
-
-
-def _caused_by(error: BaseException | None, kind: type[BaseException]) -> bool:
-    while error is not None and not isinstance(error, kind):
-        error = error.__cause__ or error.__context__
-    return error is not None
