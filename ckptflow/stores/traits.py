@@ -24,6 +24,10 @@ class Traits:
     def proof(self) -> Proof:
         return Proof.ETAG
 
+    def stored_as(self, key: str) -> str:
+        """Keys with the same result name one object."""
+        return key
+
     def has_conditions(self) -> bool:
         return True
 

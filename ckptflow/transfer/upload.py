@@ -88,6 +88,14 @@ class _Uploader:
         self._holding = threading.Semaphore(_HELD_BLOCKS)
 
     def batch(self, uploads: Sequence[Upload]) -> Job[list[StoredObject]]:
+        named: dict[str, Upload] = {}
+        for upload in uploads:
+            first = named.setdefault(self._store.traits.stored_as(upload.key), upload)
+            if first.key != upload.key:
+                raise StoreError(
+                    f"{self._store.uri()} cannot tell the names of {first.location} and "
+                    f"{upload.location} apart. Rename or exclude one."
+                )
         objects = yield [self._file(upload, self._progress) for upload in uploads]
         self._store.flush(stored.key for stored in in_store(objects))
         for upload in uploads:

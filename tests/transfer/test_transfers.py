@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from blake3 import blake3
 
-from ckptflow.errors import DamagedObjectError, SourceChangedError, UsageError
+from ckptflow.errors import DamagedObjectError, SourceChangedError, StoreError, UsageError
 from ckptflow.stores.locations import open_store
 from ckptflow.transfer import hashing, pacing
 from ckptflow.transfer.objects import TransferOptions
@@ -273,3 +273,11 @@ def test_a_tap_sees_every_byte_at_its_offset(store, resume):
     send(store, replace(file, tap=seen.__setitem__, resume=resume))
     assert all(data.startswith(chunk, offset) for offset, chunk in seen.items())
     assert b"".join(seen[offset] for offset in sorted(seen)) == data
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("names", [("a", "a."), ("a/b", "a\\b"), ("a/b", "a./b")])
+def test_names_that_azure_would_merge_are_refused_before_any_request(names):
+    uploads = [source(name, name.encode()) for name in names]
+    with pytest.raises(StoreError, match="cannot tell the names"):
+        send(open_store("az://team/llm"), *uploads)

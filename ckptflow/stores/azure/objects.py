@@ -120,6 +120,9 @@ class AzureObjects(SdkBucket):
             raise ConditionError(f"Cannot write {self.uri(key)}: it has gone.", 412) from None
         return str(reply["etag"]).strip('"')
 
+    def stored_as(self, key: str) -> str:
+        return "/".join(part.rstrip(".") for part in key.replace("\\", "/").split("/"))
+
     def is_versioned(self) -> bool:
         """Only the management API has the setting, but replies name versions if it is on."""
         return self.saw_versions

@@ -25,11 +25,14 @@ _CHUNKS_AT_ONCE = 16  # a block of the usual size, and less under a bandwidth li
 
 
 class _Traits(Traits):
-    def __init__(self, is_versioned: Callable[[], bool]) -> None:
-        self._is_versioned = is_versioned
+    def __init__(self, bucket: "SdkBucket") -> None:
+        self._bucket = bucket
+
+    def stored_as(self, key: str) -> str:
+        return self._bucket.stored_as(key)
 
     def keeps_deleted(self) -> bool:
-        return self._is_versioned()
+        return self._bucket.is_versioned()
 
 
 class SdkBucket(ABC):
@@ -40,7 +43,7 @@ class SdkBucket(ABC):
     def __init__(self, name: str, prefix: str, options: S3Options) -> None:
         self.name, self.prefix = name, prefix
         self.retries = Retries(options.timeout)
-        self.traits: Traits = _Traits(self.is_versioned)
+        self.traits: Traits = _Traits(self)
         self._timeout = options.timeout
         self._is_noted = False
 
@@ -61,6 +64,9 @@ class SdkBucket(ABC):
     @abstractmethod
     def _meaning(self, action: str, key: str, error: Exception) -> Exception:
         """The error itself, unless it is one of the SDK's."""
+
+    def stored_as(self, key: str) -> str:
+        return key
 
     def uri(self, key: str = "") -> str:
         return f"{self.scheme}://{self.name}/{self.prefix}{key}".removesuffix("" if key else "/")
