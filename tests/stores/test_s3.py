@@ -17,6 +17,7 @@ from ckptflow.errors import (
 )
 from ckptflow.settings import S3Options
 from ckptflow.stores.locations import open_store
+from ckptflow.stores.s3.connections import Connection
 from ckptflow.stores.s3.route import Route
 from ckptflow.transfer import hashing
 from ckptflow.transfer.download import download
@@ -272,6 +273,29 @@ def test_connections_are_kept(minio_location, monkeypatch):
     monkeypatch.setattr("urllib3.connection.HTTPConnection.connect", pytest.fail)
     assert (store.head("b"), store.get("b"), store.head("data/a").size) == (None, None, LARGE)
     assert fetch(store, *objects, jobs=1) == [content(LARGE)]
+
+
+def test_a_connection_on_which_a_write_was_refused_is_not_used_again(minio_location):
+    """MinIO hangs up a moment later, and the next request would have to wait for its retry."""
+    store = open_store(minio_location)
+    store.put("a", b"x")
+    route, key = store.bucket.client.route(), store.bucket.client.prefix + "a"
+    for headers, status in (({}, 200), ({"If-None-Match": "*"}, 412)):
+        reply = route.send("PUT", key, "", headers, b"y")
+        assert (reply.status, reply.connection.is_closed) == (status, status == 412)
+        reply.read()
+
+
+def test_only_the_headers_that_are_read_are_parsed():
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        theirs.sendall(
+            b'HTTP/1.1 200 OK: fine\r\nETAG: "1"\r\nX-Amz-Meta-A: b\r\n folded\r\nVary: Origin\r\n'
+            b"Transfer-Encoding: chunked\r\n\r\n6\r\na: b\r\n\r\n0\r\n\r\n"
+        )
+        (reply := Connection.response_class(ours)).begin()
+        assert reply.getheaders() == [("ETAG", '"1"'), ("Transfer-Encoding", "chunked")]
+        assert reply.read() == b"a: b\r\n"
 
 
 @pytest.mark.parametrize("command", [("archive", "exp", "--archive"), ("latest",)])

@@ -5,10 +5,8 @@ the processor time. They are taken here from one request of boto3's that the buc
 """
 
 import re
-import ssl
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from typing import Any
 from urllib.parse import quote, unquote
 from urllib.request import getproxies, proxy_bypass
@@ -23,6 +21,7 @@ from urllib3.util import parse_url
 
 from ckptflow.errors import StoreError
 from ckptflow.stores import stopping
+from ckptflow.stores.s3.connections import Connection, TlsConnection
 
 Body = bytes | Iterable[bytes] | None
 
@@ -36,13 +35,6 @@ class _Signer(S3SigV4Auth):
     def payload(self, request: AWSRequest) -> str:
         """The body is left out: its SHA-256 would cost more than all the rest of a transfer."""
         return str(request.context.get(PAYLOAD_HEADER, "UNSIGNED-PAYLOAD"))
-
-
-class _TlsConnection(HTTPSConnection):
-    def request(self, *arguments: Any, **options: Any) -> None:
-        """A store may refuse an upload and hang up. urllib3 reads its reply only without TLS."""
-        with suppress(ssl.SSLEOFError):
-            super().request(*arguments, **options)
 
 
 class Route:
@@ -69,8 +61,7 @@ class Route:
             socket_options=HTTPSConnection.default_socket_options,  # TCP_NODELAY, with a proxy too
         )
         self._pool = manager.connection_from_url(self._origin)
-        if self._pool.scheme == "https":
-            self._pool.ConnectionCls = _TlsConnection
+        self._pool.ConnectionCls = TlsConnection if self._pool.scheme == "https" else Connection
         weakref.finalize(self, self._pool.close)
 
     def send(
