@@ -115,6 +115,7 @@ def _upload_beside_the_suite(stages: Stages, parsed: PassResult, *then: Stage) -
     runs = {id(each.run): each for each in parsed.runs}
     busy = {key: each for key, each in runs.items() if each.state and backlog_of(each.state)}
     idle = [key for key, each in runs.items() if key not in busy and not each.run.absent]
+    quick = {key for key, each in busy.items() if _is_small(each) and not _may_take_long(each)}
     waiting: list[RunResult] = []
 
     def judge() -> Errors:
@@ -131,9 +132,7 @@ def _upload_beside_the_suite(stages: Stages, parsed: PassResult, *then: Stage) -
 
     def send(each: RunResult) -> None:
         sent = stages.archive(each)
-        # A hook or a log may take long, and must not hold up the next run's upload.
-        may_take_long = each.run.settings.on_archived or each.run.settings.metrics_from
-        if suite.done() and not (suite.exception() or may_take_long):
+        if suite.done() and not (suite.exception() or _may_take_long(each)):
             finish(sent)
         else:
             waiting.append(sent)
@@ -155,8 +154,8 @@ def _upload_beside_the_suite(stages: Stages, parsed: PassResult, *then: Stage) -
             for are_small, alike in groupby(in_order, _is_small):
                 in_lanes(send, [*alike], stages.steps.lanes if are_small else 1)
             suite.result()
-            for sent in waiting:
-                finish(sent)
+            for are_quick, alike in groupby(waiting, lambda each: id(each.run) in quick):
+                in_lanes(finish, [*alike], stages.steps.lanes if are_quick else 1)
         except Exception:
             wait([others])
             raise
@@ -168,3 +167,8 @@ def _is_small(result: RunResult) -> bool:
     """Its time goes into waiting for replies, so others may go beside it, unless limits are set."""
     settings = result.run.workspace.settings
     return backlog_size(result) <= SMALL_RUN and not (settings.jobs or settings.max_bandwidth)
+
+
+def _may_take_long(result: RunResult) -> bool:
+    """A hook or a log must not hold up the next run's upload, and they go one at a time."""
+    return bool(result.run.settings.on_archived or result.run.settings.metrics_from)
