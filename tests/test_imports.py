@@ -67,7 +67,6 @@ TOUCH_OTHER_FILES = {
     "watching.children": "a byte of shared memory",
     "transfer.workers": "processes",
     "watching.guard": "processes",
-    "watching.helpers": "processes",
     "watching.job": "processes",
     "watching.watcher": "a byte of shared memory",
     "deployments.starter": "the config file",

@@ -120,8 +120,7 @@ def file_lock(
             finally:
                 lock.released = True
                 _sign(descriptor, b"")
-                with suppress(OSError):  # closing is not enough if a child was forked meanwhile
-                    fcntl.flock(descriptor, fcntl.LOCK_UN)
+                end_flock(descriptor)
         finally:
             os.close(descriptor)
 
@@ -141,17 +140,22 @@ def _signer(descriptor: int) -> object:
     return "another ckptflow process"
 
 
+def try_flock(descriptor: int, *also_busy: type[OSError]) -> bool:
+    with suppress(BlockingIOError, *also_busy):
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return True
+    return False
+
+
+def end_flock(descriptor: int) -> None:
+    with suppress(OSError):  # closing is not enough if a child was forked meanwhile
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+
+
 def _flock(descriptor: int, wait: Wait) -> bool:
     """False if the file system has no locks."""
-
-    def take() -> bool:
-        with suppress(BlockingIOError, PermissionError):  # SMB says EACCES
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return True
-        return False
-
-    try:
-        wait.until(take, lambda: _signer(descriptor))
+    try:  # SMB says EACCES of a file that is locked
+        wait.until(lambda: try_flock(descriptor, PermissionError), lambda: _signer(descriptor))
     except OSError as error:
         if error.errno not in _NO_LOCKING:
             raise

@@ -1,4 +1,4 @@
-"""How many threads a transfer gets unless the user says."""
+"""How many cores there are, and how many threads a transfer gets unless the user says."""
 
 import os
 from contextlib import suppress
@@ -11,13 +11,13 @@ _QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 def default_jobs() -> int:
     """One for every four cores, which leaves the others to a trainer."""
-    return min(max(_usable_cores() // 4, FEWEST), _MOST)
+    return min(max(usable_cores() // 4, FEWEST), _MOST)
 
 
-def _usable_cores() -> int:
+def usable_cores() -> int:
     """Slurm gives a job some of a machine's cores, and Kubernetes a share of their time."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     with suppress(OSError, ValueError):  # without a limit it begins with "max"
         quota, period = map(int, _QUOTA.read_text().split())
-        return min(cores or 1, quota // period)
+        return min(cores or 1, max(1, quota // period))
     return cores or 1

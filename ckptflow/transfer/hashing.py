@@ -1,6 +1,5 @@
 """How a file is cut into blocks, and whether one has the blocks of a manifest."""
 
-import os
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
@@ -10,13 +9,13 @@ from blake3 import blake3
 from ckptflow.errors import CkptflowError
 from ckptflow.sources.base import FileSource
 from ckptflow.stores import stopping
+from ckptflow.transfer.cores import default_jobs
 from ckptflow.transfer.objects import Content
 from ckptflow.transfer.pacing import CHUNK_SIZE
 from ckptflow.transfer.pool import Job, run_jobs
 
 BLOCK_SIZE = 16 << 20
 MAX_BLOCKS = 10_000  # a block is also an S3 part
-_THREADS = min(8, 2 * (os.cpu_count() or 1))
 
 
 class Span(NamedTuple):
@@ -79,6 +78,6 @@ def matches(source: FileSource, location: str, content: Content) -> bool:
         compare(first)
     except MismatchError:
         return False
-    if rest and any(error for _, error in run_jobs([compare_all(rest)], _THREADS)):
+    if rest and any(error for _, error in run_jobs([compare_all(rest)], default_jobs())):
         return False
     return source.stat(location, follow=True).size == content.size

@@ -6,7 +6,6 @@ To the archive, each helper is one more process with its own locks and claims.
 
 import copyreg
 import io
-import os
 import pickle
 import sys
 import threading
@@ -28,6 +27,7 @@ from ckptflow.pipeline.results import PassResult, RunResult, Stage
 from ckptflow.runs.workspace import Workspace
 from ckptflow.sources.locations import LOCAL
 from ckptflow.sources.processes import has_one_thread
+from ckptflow.transfer.cores import usable_cores
 from ckptflow.watching.children import Child
 
 _FEWEST_RUNS = 16  # a helper takes about as long to start as two runs take
@@ -81,7 +81,7 @@ class WithHelpers(Steps):
         workspace, names = self._workspace, _small_new_runs(self._workspace, found)
         if len(names) < _FEWEST_RUNS or sys.platform != "linux" or not has_one_thread():
             return
-        if (cores := len(os.sched_getaffinity(0))) > 1:
+        if (cores := usable_cores()) > 1:
             self._runs, self.lanes = names, min(cores, _MOST_HELPERS)
             for name in names:
                 workspace.home_of(name)  # so that all take a name for the same keys

@@ -1,7 +1,6 @@
 """Keeps those who change one run folder apart, on one host or on several."""
 
 import errno
-import fcntl
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -11,7 +10,7 @@ from pathlib import Path
 from ckptflow.errors import LockError
 from ckptflow.log import log
 from ckptflow.sources import kernel
-from ckptflow.stores.locks import Wait
+from ckptflow.stores.locks import Wait, end_flock, try_flock
 from ckptflow.text import human_duration
 from ckptflow.workdir.lock_file import LockFile, has_dead_holder
 from ckptflow.workdir.names import LOCK_FILE
@@ -37,7 +36,7 @@ def folder_lock(root: Path, timeout: float = 1800.0) -> Iterator[FolderLock]:
     with ExitStack() as stack:
         descriptor = os.open(root, os.O_RDONLY)
         stack.callback(os.close, descriptor)
-        stack.callback(_unlock, descriptor)
+        stack.callback(end_flock, descriptor)
         is_enough = _flock(descriptor, wait) and kernel.is_local(descriptor) and _excludes(root)
         # A disk that is local here may be exported to a host that holds the file.
         is_needed = not is_enough or os.path.lexists(root / LOCK_FILE)
@@ -68,14 +67,8 @@ def _flock(descriptor: int, wait: _Wait) -> bool:
         pid = kernel.flock_holder(descriptor)
         return f"process {pid} on {os.uname().nodename}" if pid else "another ckptflow process"
 
-    def take() -> bool:
-        with suppress(BlockingIOError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return True
-        return False
-
     with suppress(OSError):
-        wait.until(take, holder)
+        wait.until(lambda: try_flock(descriptor), holder)
         return True
     return False
 
@@ -84,17 +77,11 @@ def _excludes(root: Path) -> bool:
     """Whether the flock that was granted keeps another out. Some sandboxes grant them all."""
     descriptor = os.open(root, os.O_RDONLY)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
+        return not try_flock(descriptor)
+    except OSError:
+        return False
     finally:
         os.close(descriptor)
-    return False
-
-
-def _unlock(descriptor: int) -> None:
-    with suppress(OSError):  # closing is not enough if a child was forked meanwhile
-        fcntl.flock(descriptor, fcntl.LOCK_UN)
 
 
 def _take_file(root: Path, wait: _Wait) -> LockFile | None:
