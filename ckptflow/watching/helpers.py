@@ -82,12 +82,13 @@ class WithHelpers(Steps):
         if len(names) < _FEWEST_RUNS or sys.platform != "linux" or not has_one_thread():
             return
         if (cores := len(os.sched_getaffinity(0))) > 1:
-            self._runs, self.lanes = names, min(cores, _MOST_HELPERS)
             for name in names:
                 workspace.home_of(name)  # so that all take a name for the same keys
-            for _ in range(self.lanes):
-                self._children.append(Child(lambda pipe: _serve(workspace, pipe)))
-                self._free.put(self._children[-1])
+            with suppress(OSError):  # at a limit on memory or processes, fewer will do
+                for _ in range(min(cores, _MOST_HELPERS)):
+                    self._children.append(Child(lambda pipe: _serve(workspace, pipe)))
+                    self._free.put(self._children[-1])
+                    self._runs, self.lanes = names, len(self._children)
 
     def _ask(self, stage: Stage, result: RunResult) -> RunResult:
         child, reply = self._free.get(), None

@@ -13,6 +13,7 @@ from ckptflow.stores.spilling import chunks_of, fetch_file
 from ckptflow.transfer import hashing
 from tests.clouds.conftest import BLOCK
 from tests.pipeline import crashing
+from tests.pipeline.rivals import Rival, manifests
 from tests.stores import cycle
 from tests.stores.helpers import content, fetch, interrupt, send, source
 from tests.support import (
@@ -25,6 +26,7 @@ from tests.support import (
     names,
     safetensors,
 )
+from tests.watching.test_helpers import with_two_helpers
 
 pytestmark = pytest.mark.slow
 RULES = ("--keep-last", 1, "--min-keep", 1)
@@ -206,3 +208,14 @@ def test_a_prefix_that_azure_would_change_is_refused(azure, prefix):
 @pytest.mark.parametrize("name", ["s3", "gs", "az"])
 def test_a_folder_may_be_named_like_a_scheme(name):
     assert Catalog(name).location == os.path.abspath(name)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_first_pass_with_helpers(archive):
+    for run in "abc":
+        Trainer(f"runs/{run}", seed=ord(run)).save(10, 20)
+
+    result = Rival(archive, "run", "--direct", "runs", prepare=with_two_helpers).result()
+
+    assert result.status == 0, result.err
+    assert manifests(archive) == sorted(archive.names()) == sorted(names(10, 20) * 3)

@@ -1,5 +1,6 @@
 """A direct pass over small new runs gives its steps to forked helpers, and nothing else shows."""
 
+import errno
 import json
 import os
 import signal
@@ -67,7 +68,9 @@ def test_helpers_change_neither_the_output_nor_what_is_stored(proxy, s3, trainer
     assert not any(two.store.list("locks/").values())
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+@pytest.mark.parametrize(
+    ("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, -15), (signal.SIGKILL, -9)]
+)
 def test_no_helper_outlives_the_pass(proxy, s3, number, status):
     rival, gate, sender = uploading(proxy, s3)
     children = [each.pid for each in all_processes() if each.parent == rival.pid]
@@ -106,3 +109,22 @@ def test_a_pass_with_limits_or_policies_does_its_own_work(proxy, s3, config):
     gate.opened.set()
 
     assert (sender, rival.result().status) == (rival.pid, 0)
+
+
+@pytest.mark.parametrize("allowed", [0, 1])
+def test_a_pass_that_cannot_fork_does_the_work_itself(s3, allowed):
+    def at_a_limit():
+        with_two_helpers()
+        forks = [os.fork] * allowed
+
+        def fork():
+            if not forks:
+                raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
+            return forks.pop()()
+
+        os.fork = fork
+
+    result = Rival(s3, *PASS, prepare=at_a_limit).result()
+
+    assert result.status == 0, result.err
+    assert manifests(s3) == sorted(names(10, 20) * len(RUNS))
