@@ -274,18 +274,25 @@ def _upload(
 
 
 def tell(result: RunResult) -> None:
+    aside = result.state.aside if result.state else frozenset()
+
+    def mark(version: str | None) -> str:
+        """By now the job may have made another save under its name."""
+        return " (set aside)" * (version in aside)
+
     if result.uploaded:
         new = {row.id for row in result.uploaded}
         versions = result.history.versions if result.history else ()
         earlier = {row.name for row in versions if row.stored and row.id not in new}
         # Two lanes may both have sent a save. On a line of its own, the watcher says it once.
         for sent in [[r] for r in result.uploaded] if len(new) <= 4 else [list(result.uploaded)]:
-            names = some((r.name + " anew" * (r.name in earlier) for r in sent), 4)
+            names = some((r.name + (mark(r.id) or " anew" * (r.name in earlier)) for r in sent), 4)
             size = human_size(sum(row.size or 0 for row in sent))
             log.info(f"{result.name}: archived {names} ({size}).")
         for row in versions:
             if row.id in new and row.health in ("bad", "suspect"):
-                log.warning(f"{result.name}: {row.name} is {row.health}: {row.diagnosis.reason}.")
+                name = row.name + mark(row.id)
+                log.warning(f"{result.name}: {name} is {row.health}: {row.diagnosis.reason}.")
         return
     for verb, rows in (
         ("pruned", result.pruned),
@@ -296,7 +303,7 @@ def tell(result: RunResult) -> None:
             log.info(f"{result.name}: {verb} {some((row.name for row in rows), 4)}.")
     new_findings = [f for f in result.findings if (f.first_seen or 0) >= result.run.scanned_at]
     for finding in (each for each in new_findings if each.severity != "info"):
-        kind = finding.kind if finding.name else f"{finding.kind}:"
+        kind = finding.kind + mark(finding.version) if finding.name else f"{finding.kind}:"
         log.warning(f"{result.name}: {kind} {said_of(finding.name, abridged(finding.message))}.")
     if reaches(new_findings, "warning"):
         log.info(f"What to do: {result.run.settings.commands.line('status', result.name)}")

@@ -209,3 +209,15 @@ def test_an_archive_that_hangs_from_the_start(archive):
     done = execute([sys.executable, "-c", "print('started')"], "--wait", "1s")
 
     assert (done.returncode, done.stdout, "does not answer" in done.stderr) == (3, "", True)
+
+
+@pytest.mark.slow
+def test_a_bad_save_that_was_set_aside_is_told_from_a_new_one_of_its_name():
+    subprocess.run(job("save(20, weight=float('nan'))"), check=True)
+
+    done = execute(job("save(20, weight=1)"), "--fresh")
+
+    lines = [line for line in done.stderr.splitlines() if "out: " in line and " is bad" in line]
+    assert (done.returncode, bool(lines)) == (0, True), done.stderr
+    assert all("(set aside)" in line for line in lines), done.stderr
+    assert "archived checkpoint-20 (set aside)" in done.stderr
