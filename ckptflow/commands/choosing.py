@@ -141,9 +141,13 @@ def _not_superseded(state: RunState, group: Group) -> list[Version]:
 
 
 def say_choice(
-    state: RunState, group: Group, wanted: Sequence[Version], moved: Sequence[Version] = ()
+    state: RunState,
+    group: Group,
+    wanted: Sequence[Version],
+    moved: Sequence[Version] = (),
+    before: frozenset[str] = frozenset(),
 ) -> None:
-    """`moved` were watched for a writer, and then set aside."""
+    """`moved` were watched for a writer, and then set aside. `before` is as for `choose`."""
     run, first, history = state.run, group[0], state.history
     warn_of_hidden_saves(history, run.scan, state.archive)
     for finding in history.open_findings:
@@ -157,7 +161,7 @@ def say_choice(
     why = "the newest save that can be resumed"
     if not first.can_resume:
         why = "the newest save, which holds weights only"
-    elif state.run.node and first not in history.latest:
+    elif state.run.node and first not in (*history.latest, *latest_but(state, before)):
         why = "as decided for all hosts of this start, though a newer save has become whole since"
     elif first not in history.latest:
         why = f"the save before {history.latest[0].name}"

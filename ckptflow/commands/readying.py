@@ -265,7 +265,7 @@ class Resume:
             return None
         if moves.back or not group:
             return None if moves.back else []
-        say_choice(state, group, wanted, moves.out)
+        say_choice(state, group, wanted, moves.out, self.before)
         fetched = []
         if not wanted and _has_run_elsewhere(state):
             restore_run_files(state, lock.root, top, group, renew=True)

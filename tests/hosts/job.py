@@ -31,13 +31,16 @@ done = 0 if told.get("ignore") else done
 for step in range(done + 1, last + 1):
     if not told.get("alone"):
         meet(step)
-    is_nan = step >= told.get("nan", last + 1) and not done
+    is_nan = (step >= told.get("nan", last + 1) and not done) or done == told.get("nan_from")
     files = with_floats(step, node, nodes, "nan" if is_nan else "")
     files[f"step_{step}/samples_rank{node}.dat"] = os.urandom(int(told.get("size", 1)))
     for path, data in files.items():
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / path).write_bytes(data)
     shutil.rmtree(folder / f"step_{step - int(told.get('keep', 99))}", ignore_errors=True)
+    if done == told.get("nan_from"):
+        meet("saved")
+        sys.exit(1)
     time.sleep(told.get("pause", 1))
     if step == told.get("crash") and not done:
         sys.exit(1)

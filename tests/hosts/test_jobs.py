@@ -89,13 +89,15 @@ def test_a_host_that_hangs_follows_one_that_has_restarted(cluster, launch, is_sh
 
 
 @pytest.mark.slow
-def test_all_hosts_try_the_save_before_one_that_crashes_the_job(cluster, launch):
+@pytest.mark.parametrize("fault", ["crash_from=3", "nan_from=3"])
+def test_all_hosts_try_the_save_before_one_that_crashes_the_job(cluster, launch, fault):
     assert statuses([launch(n, 3) for n in range(2)]) == [0, 0]
 
-    jobs = [launch(n, 4, "crash_from=3", flags=("--restarts", 3)) for n in range(2)]
+    jobs = [launch(n, 4, fault, flags=("--restarts", 3)) for n in range(2)]
 
     assert statuses(jobs) == [0, 0], [job.output for job in jobs]
     assert starts_of(0) == starts_of(1) == [0, 3, 3, 2]
+    assert all("from step_2 (step 2), the save before step_3." in job.output for job in jobs)
 
 
 @pytest.mark.slow
