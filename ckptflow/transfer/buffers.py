@@ -9,6 +9,10 @@ from ckptflow.transfer.objects import Buffer
 
 Array = NDArray[np.uint8]
 
+# Once glibc has seen a block this large freed, it reuses the memory of smaller ones. Until then
+# it gets fresh pages from the kernel for every piece, which costs as much as compressing it.
+np.empty(12 << 20, np.uint8)
+
 
 def as_array(data: Buffer) -> Array:
     return np.frombuffer(data, np.uint8)

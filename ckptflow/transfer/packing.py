@@ -37,10 +37,6 @@ _FOR_TEXT: dict[int, int] = {_Option.compression_level: 3}
 # one unpacks all frames in one call. At its lowest level it frames noise as fast as a copy.
 _CODEC = pa.Codec("zstd", pa.Codec.minimum_compression_level("zstd"))
 
-# Once glibc has seen a block this large freed, it reuses the memory of smaller ones. Until then
-# it gets fresh pages from the kernel for every piece, which costs as much as compressing it.
-np.empty(12 << 20, np.uint8)
-
 
 class UnpackError(Exception):
     pass

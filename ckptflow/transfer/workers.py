@@ -98,16 +98,18 @@ def _send(line: socket.socket, value: object, data: Buffer) -> None:
 
 
 def _receive(line: socket.socket) -> tuple[Any, memoryview]:
-    def exactly(size: int) -> bytes:
-        data = b""
-        while len(data) < size:  # one call, unless a signal or Ctrl-Z cuts it short
-            if not (more := line.recv(size - len(data), socket.MSG_WAITALL)):
+    from ckptflow.transfer.buffers import new_buffer  # it needs numpy
+
+    def exactly(size: int) -> memoryview:
+        data = rest = new_buffer(size)
+        while rest:  # one call, unless a signal cuts it short
+            if not (count := line.recv_into(rest, 0, socket.MSG_WAITALL)):
                 raise EOFError
-            data += more
+            rest = rest[count:]
         return data
 
     pickled, data = map(exactly, _SIZES.unpack(exactly(_SIZES.size)))
-    return pickle.loads(pickled), memoryview(data)
+    return pickle.loads(pickled), data
 
 
 def _serve(store: Store, line: socket.socket) -> None:
