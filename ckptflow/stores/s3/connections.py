@@ -11,6 +11,7 @@ from typing import Any
 
 from urllib3.connection import HTTPConnection, HTTPSConnection
 
+_BUFFER = 64 << 10  # a small object then comes with its headers, in one system call
 # All that the libraries and this package look at. No other header reaches them.
 _READ = (
     b"connection|content-length|date|etag|keep-alive|last-modified|proxy-|transfer-encoding"
@@ -29,7 +30,8 @@ class _TerseReader(io.BufferedReader):
 
 class _Response(HTTPResponse):
     def __init__(self, sock: socket.socket, debuglevel: int = 0, method: str | None = None) -> None:
-        terse: Any = SimpleNamespace(makefile=lambda _: _TerseReader(sock.makefile("rb", 0)))
+        reader = _TerseReader(sock.makefile("rb", 0), _BUFFER)
+        terse: Any = SimpleNamespace(makefile=lambda _: reader)
         super().__init__(terse, debuglevel, method)
         self._is_to_a_write = method == "PUT"
 

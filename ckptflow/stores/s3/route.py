@@ -28,6 +28,7 @@ Body = bytes | Iterable[bytes] | None
 MAX_CONNECTIONS = 256
 PAYLOAD_HEADER = "X-Amz-Content-SHA256"
 _SENT_AT_ONCE = 1 << 20
+_ONCE = urllib3.Retry(False)
 _SCOPE = re.compile(r"AWS4-HMAC-SHA256 Credential=.*/\d{8}/([^/]*)/s3/aws4_request")
 
 
@@ -74,7 +75,8 @@ class Route:
             raise StoreError("The storage class or a setting under [s3] holds a control character.")
         if isinstance(body, bytes) and len(body) > _SENT_AT_ONCE:
             headers, body = {**headers, "Content-Length": str(len(body))}, _in_slices(body)
-        request = AWSRequest(method, url, {"Host": self._host, **headers})
+        request: Any = AWSRequest(method, url)
+        request.headers = {"Host": self._host, **headers}  # its own kind is slow to read
         request.context.update(headers)
         # Frozen anew each time, which is when botocore refreshes them.
         _Signer(self._credentials.get_frozen_credentials(), "s3", self._region).add_auth(request)
@@ -82,8 +84,8 @@ class Route:
             method,
             url if self._names_origin else url.removeprefix(self._origin),
             body,
-            dict(request.headers.items()) | {"User-Agent": self._agent},
-            retries=False,
+            request.headers | {"User-Agent": self._agent},
+            retries=_ONCE,
             redirect=False,
             assert_same_host=False,
             preload_content=False,
