@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from benchmarks.bench import Bench, Buckets, remove
-from benchmarks.inputs import digests
+from benchmarks.inputs import digests, weights_checkpoint
 from benchmarks.measuring import Entrant, once, race
 from benchmarks.slow_link import slow_link
 from tests.support import PROJECT
@@ -98,7 +98,10 @@ def compressed(bench: Bench) -> None:
             if source.name == RUNS[0]:
                 entrants = _downloads(bench, source, "checkpoint-200")
                 race("Restore the last one alone, then sync", entrants, bench.repeats)
-    remove(bench.scratch / "out")
+        tiny = weights_checkpoint(bench.scratch / "tiny", "F32", 1 << 20, files=1)
+        _store_with_all(buckets, tiny)
+        race("Restore 1 MiB, for the start-up", _downloads(bench, tiny), bench.repeats)
+    remove(bench.scratch / "out", tiny)
 
 
 def link(bench: Bench) -> None:

@@ -1,10 +1,11 @@
 """How many GB pass for each second in which the busiest process holds the interpreter lock.
 
 Only one thread holds it at a time, so that is the most that any number of cores could move.
-py-spy also counts a thread that holds it while waiting for a core, so the machine must be idle.
+py-spy also counts a holder that has been pushed off its core, which a machine with cores to spare
+would not do. Real-time scheduling does not do it either, so root measures with that too.
 """
 
-import statistics
+import subprocess
 from collections import Counter
 from pathlib import Path
 
@@ -13,55 +14,56 @@ from benchmarks.inputs import digests, weights_checkpoint
 from benchmarks.measuring import once, spread, turns
 from benchmarks.transfers import ARCHIVE
 
-_RATE = 25  # samples a second. At more, py-spy falls behind nine processes and skews the counts.
-_SMALL = 16 << 20  # enough to import and set up all that a large save needs
-_FORMS = {  # the flags of the upload, and the jobs: as on this machine, or on one with 128 cores
-    "Compressed": ("--compress", ""),
-    "Compressed, 32 jobs,": ("--compress", "--jobs 32"),
+_RATE = 50  # samples a second. At more, py-spy falls behind seven processes.
+_FORMS = {  # the flags of the upload, and the jobs: as on this machine, or on one with 100 cores
     "Plain": ("--no-compress", ""),
+    "Compressed": ("--compress", ""),
+    "Compressed, 25 jobs,": ("--compress", "--jobs 25"),
 }
+_SCHEDULERS = {"": ("", ""), ", not preempted": ("chrt --fifo 2", "chrt --fifo 1")}
+_START_UP = ("_find_and_load", "_make_contact", "_execute_child")  # frames
 
 
-def _seconds_held(command: str, record: Path) -> float:
-    """Not `--nonblocking`, which drops the samples of a stack that changes as it is read."""
-    once(f"py-spy record --gil --subprocesses --rate {_RATE} -f raw -o {record} -- {command}")
-    samples = Counter[str]()
+def _seconds_held(command: str, scheduler: str, record: Path) -> tuple[float, float]:
+    """In all, and without start-up. `--nonblocking` would drop the stacks that are changing."""
+    outer, inner = _SCHEDULERS[scheduler]
+    spy = f"py-spy record --gil --subprocesses --rate {_RATE} -f raw -o {record}"
+    once(f"{outer} {spy} -- {inner} {command}")
+    whole, steady = Counter[str](), Counter[str]()
     # Each line has the processes from the outermost on, then the frames, and then a count.
     for stack, _, count in (line.rpartition(" ") for line in record.read_text().splitlines()):
         process = [frame for frame in stack.split(";") if frame.startswith("process ")][-1]
-        samples[process] += int(count)
+        whole[process] += int(count)
+        steady[process] += 0 if any(frame in stack for frame in _START_UP) else int(count)
     record.unlink()
-    return max(samples.values()) / _RATE
+    return max(whole.values()) / _RATE, max(steady.values()) / _RATE
 
 
 def gil(bench: Bench, dtype: str = "F32") -> None:
-    """Start-up is what the same command holds for a small save."""
     size, out, record = bench.scaled(4 * GIB), bench.scratch / "out", bench.scratch / "stacks"
-    large = weights_checkpoint(bench.scratch / "lock/large", dtype, _SMALL + size)
-    small = weights_checkpoint(bench.scratch / "lock/small", dtype, _SMALL, files=1)
-    expected = {source: digests(source) for source in (large, small)}
-    held: dict[tuple[str, Path], list[float]] = {}
+    source = weights_checkpoint(bench.scratch / "lock", dtype, size)
+    expected = digests(source)
+    may_choose = subprocess.getstatusoutput("chrt --fifo 2 true")[0] == 0
+    cases = [(form, each) for form in _FORMS for each in _SCHEDULERS if may_choose or not each]
+    held: dict[str, list[tuple[float, float]]] = {}
     with bench.minio() as buckets:
-        for _, (form, source) in turns([(f, s) for f in _FORMS for s in expected], bench.repeats):
+        for _, (form, scheduler) in turns(cases, bench.repeats):
             for way, command in {
                 "upload": f"ckptflow archive {source} {ARCHIVE} {' '.join(_FORMS[form])}",
                 "restore": f"ckptflow restore {source.name} {ARCHIVE} --to {out} {_FORMS[form][1]}",
             }.items():
-                seconds = _seconds_held(command, record)
-                held.setdefault((f"{form} {way}", source), []).append(seconds)
-            if digests(out) != expected[source]:  # py-spy does not pass on an exit status
+                seconds = _seconds_held(command, scheduler, record)
+                held.setdefault(f"{form} {way}{scheduler}", []).append(seconds)
+            if digests(out) != expected:  # py-spy does not pass on an exit status
                 raise SystemExit(f"{out} differs from {source}")
             buckets.empty()
             remove(out)
     print(f"\nThe interpreter lock, for {size / GIB:g} GiB of {dtype} ({bench.repeats} rounds)")
-    print(f"  {'':30}{'held s':>20}{'start-up s':>12}{'GB per s held':>22}{'less start-up':>22}")
-    for work in dict.fromkeys(work for work, _ in held):
-        whole, start_up = held[work, large], statistics.median(held[work, small])
-        gross = [(_SMALL + size) / 1e9 / seconds for seconds in whole]
-        net = [size / 1e9 / max(seconds - start_up, 1 / _RATE) for seconds in whole]
-        figures = f"{spread(whole):>20}{start_up:12.2f}{spread(gross):>22}{spread(net):>22}"
-        print(f"  {work:30}{figures}", flush=True)
-    remove(large.parent)
+    print(f"  {'':45}{'GB per s held':>22}{'less start-up':>22}")
+    for work, rounds in held.items():
+        speeds = ([size / 1e9 / seconds for seconds in each] for each in zip(*rounds, strict=True))
+        print(f"  {work:45}{''.join(f'{spread(each):>22}' for each in speeds)}", flush=True)
+    remove(source)
 
 
 def gil_bf16(bench: Bench) -> None:

@@ -69,12 +69,19 @@ def latency(bench: Bench) -> None:
 
 
 def restore(bench: Bench) -> None:
+    out = bench.scratch / "out"
     with bench.minio() as buckets:
         entrants = _downloads(bench, buckets, _eight_files(bench))
         unchecked = "rclone copy --ignore-checksum s3:bench/plain"
         entrants["rclone, checking no hash"] = _restore(bench, _eight_files(bench), unchecked)
+        # What no restore can beat: its own start and end, and the disk's time for the bytes.
+        tiny = sharded_checkpoint(bench.scratch / "tiny", 1, 1000)
+        once(f"ckptflow archive {tiny} {ARCHIVE}")
+        entrants["ckptflow, a tiny save"] = _restore(bench, tiny)
+        zeros = f"dd if=/dev/zero bs=16M count={bench.scaled(256)} oflag=direct of={out}/zeros"
+        entrants["dd of zeros"] = Entrant(f"mkdir {out} && {zeros} && sync", lambda: remove(out))
         race(f"Download {_size(bench)}, then sync", entrants, bench.repeats)
-    remove(bench.scratch / "out")
+    remove(out, tiny)
 
 
 def _both_ways(bench: Bench, title: str, sources: dict[str, Path]) -> None:
