@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 
 from ckptflow.errors import CkptflowError
 from ckptflow.stores.base import Store
-from ckptflow.transfer.cores import FEWEST
+from ckptflow.transfer.cores import FEWEST, usable_cores
 from ckptflow.transfer.objects import Buffer
 from ckptflow.transfer.pacing import Pace
 
@@ -53,10 +53,11 @@ class Workers:
 def started(store: Store, pace: Pace, size: int) -> Iterator[Workers]:
     """For a transfer with this many bytes in pieces. Most need none."""
     workers, processes, lines = Workers(), [], list[socket.socket]()
-    is_needed = pace.jobs > FEWEST and size >= WORTHWHILE and not pace.is_limited
+    jobs = min(pace.jobs, usable_cores())  # on few cores, workers only add to the work
+    is_needed = jobs > FEWEST and size >= WORTHWHILE and not pace.is_limited
     try:
         with suppress(OSError):  # at a limit on processes or files, fewer will do
-            for _ in range(pace.jobs // _JOBS_EACH if is_needed else 0):
+            for _ in range(jobs // _JOBS_EACH if is_needed else 0):
                 ours, theirs = zip(*(socket.socketpair() for _ in range(_JOBS_EACH)), strict=True)
                 lines += ours
                 processes.append(process := _start(theirs))

@@ -23,6 +23,7 @@ def started(monkeypatch):
     processes, start = [], workers._start
     monkeypatch.setenv("CKPTFLOW_COMPRESS", "true")
     monkeypatch.setattr(workers, "WORTHWHILE", 1)
+    monkeypatch.setattr(workers, "usable_cores", lambda: 64)
     monkeypatch.setattr(workers, "_start", lambda at: processes.append(start(at)) or processes[-1])
     return processes
 
@@ -52,8 +53,13 @@ def test_workers_do_the_work_and_end_with_it(archive, tmp_path, started, monkeyp
     assert {each.returncode for each in started} == {-signal.SIGKILL}
 
 
-@pytest.mark.parametrize("flags", [("--jobs", 8), (*MANY, "--max-bandwidth", "1GB")])
-def test_few_jobs_or_a_limit_need_none(location, tmp_path, started, flags):
+@pytest.mark.parametrize(
+    ("cores", "flags"), [(64, ("--jobs", 8)), (8, MANY), (64, (*MANY, "--max-bandwidth", "1GB"))]
+)
+def test_few_jobs_few_cores_or_a_limit_need_none(
+    location, tmp_path, started, monkeypatch, cores, flags
+):
+    monkeypatch.setattr(workers, "usable_cores", lambda: cores)
     assert_round_trip(Archive(location), tmp_path, *flags)
     assert started == []
 
@@ -85,6 +91,7 @@ def test_none_outlives_a_killed_parent(tmp_path):
 import os, sys
 from ckptflow.stores.locations import open_store
 from ckptflow.transfer import objects, pacing, workers
+workers.usable_cores = lambda: 64
 with workers.started(open_store("a"), pacing.Pace(objects.TransferOptions(jobs=12)), 1 << 40):
     print(flush=True)
     sys.stdin.read()
