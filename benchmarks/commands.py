@@ -38,14 +38,16 @@ def query(bench: Bench) -> None:
 def first_pass(bench: Bench) -> None:
     runs = bench.scaled(100)
     tree = inputs.plain_runs(bench.scratch / "tree", runs, 100)
+    once(f"ckptflow run --direct {tree} --archive {(stored := bench.scratch / 'stored')}")
     with bench.minio() as buckets:
         commands = {
             "ckptflow run --direct": f"ckptflow run --direct {tree} --archive s3://bench/archive",
             "rclone copy": f"rclone copy {tree} s3:bench/plain",
+            "rclone copy, of our archive": f"rclone copy {stored} s3:bench/plain",
         }
         entrants = {name: Entrant(command, buckets.empty) for name, command in commands.items()}
         race(f"First pass over {runs:,} runs of 100 tiny saves", entrants, bench.repeats)
-    remove(tree)
+    remove(tree, stored)
 
 
 def nothing_new(bench: Bench) -> None:

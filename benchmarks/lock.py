@@ -15,10 +15,13 @@ from benchmarks.measuring import once, spread, turns
 from benchmarks.transfers import ARCHIVE
 
 _RATE = 50  # samples a second. At more, py-spy falls behind seven processes.
-_FORMS = {  # the flags of the upload, and the jobs: as on this machine, or on one with 100 cores
-    "Plain": ("--no-compress", ""),
-    "Compressed": ("--compress", ""),
-    "Compressed, 25 jobs,": ("--compress", "--jobs 25"),
+_ON_100_CORES = (
+    "python -c 'import os; os.sched_getaffinity = lambda _: range(100); import ckptflow.__main__'"
+)
+_FORMS = {  # the program, and the flag of its upload
+    "Plain": ("ckptflow", "--no-compress"),
+    "Compressed": ("ckptflow", "--compress"),
+    "Compressed as on 100 cores,": (_ON_100_CORES, "--compress"),
 }
 _SCHEDULERS = {"": ("", ""), ", not preempted": ("chrt --fifo 2", "chrt --fifo 1")}
 _START_UP = ("_find_and_load", "_make_contact", "_execute_child")  # frames
@@ -48,9 +51,10 @@ def gil(bench: Bench, dtype: str = "F32") -> None:
     held: dict[str, list[tuple[float, float]]] = {}
     with bench.minio() as buckets:
         for _, (form, scheduler) in turns(cases, bench.repeats):
+            program, flag = _FORMS[form]
             for way, command in {
-                "upload": f"ckptflow archive {source} {ARCHIVE} {' '.join(_FORMS[form])}",
-                "restore": f"ckptflow restore {source.name} {ARCHIVE} --to {out} {_FORMS[form][1]}",
+                "upload": f"{program} archive {source} {ARCHIVE} {flag}",
+                "restore": f"{program} restore {source.name} {ARCHIVE} --to {out}",
             }.items():
                 seconds = _seconds_held(command, scheduler, record)
                 held.setdefault(f"{form} {way}{scheduler}", []).append(seconds)
@@ -59,10 +63,10 @@ def gil(bench: Bench, dtype: str = "F32") -> None:
             buckets.empty()
             remove(out)
     print(f"\nThe interpreter lock, for {size / GIB:g} GiB of {dtype} ({bench.repeats} rounds)")
-    print(f"  {'':45}{'GB per s held':>22}{'less start-up':>22}")
+    print(f"  {'':52}{'GB per s held':>22}{'less start-up':>22}")
     for work, rounds in held.items():
         speeds = ([size / 1e9 / seconds for seconds in each] for each in zip(*rounds, strict=True))
-        print(f"  {work:45}{''.join(f'{spread(each):>22}' for each in speeds)}", flush=True)
+        print(f"  {work:52}{''.join(f'{spread(each):>22}' for each in speeds)}", flush=True)
     remove(source)
 
 
