@@ -9,6 +9,8 @@ import subprocess
 from collections import Counter
 from pathlib import Path
 
+from tenacity import retry, retry_if_exception_type, stop_after_attempt
+
 from benchmarks.bench import GIB, Bench, remove
 from benchmarks.inputs import digests, weights_checkpoint
 from benchmarks.measuring import once, spread, turns
@@ -27,11 +29,11 @@ _SCHEDULERS = {"": ("", ""), ", not preempted": ("chrt --fifo 2", "chrt --fifo 1
 _START_UP = ("_find_and_load", "_make_contact", "_execute_child")  # frames
 
 
-def _seconds_held(command: str, scheduler: str, record: Path) -> tuple[float, float]:
+def _seconds_held(command: str, scheduler: str, record: Path, limit: int) -> tuple[float, float]:
     """In all, and without start-up. `--nonblocking` would drop the stacks that are changing."""
     outer, inner = _SCHEDULERS[scheduler]
     spy = f"py-spy record --gil --subprocesses --rate {_RATE} -f raw -o {record}"
-    once(f"{outer} {spy} -- {inner} {command}")
+    once(f"{outer} timeout --signal KILL {limit} {spy} -- {inner} {command}")
     whole, steady = Counter[str](), Counter[str]()
     # Each line has the processes from the outermost on, then the frames, and then a count.
     for stack, _, count in (line.rpartition(" ") for line in record.read_text().splitlines()):
@@ -49,25 +51,33 @@ def gil(bench: Bench, dtype: str = "F32") -> None:
     may_choose = subprocess.getstatusoutput("chrt --fifo 2 true")[0] == 0
     cases = [(form, each) for form in _FORMS for each in _SCHEDULERS if may_choose or not each]
     held: dict[str, list[tuple[float, float]]] = {}
+
+    # py-spy can leave a process stopped that it has caught in the middle of starting.
+    @retry(retry=retry_if_exception_type(SystemExit), stop=stop_after_attempt(3), reraise=True)
+    def both_ways(program: str, flag: str, scheduler: str) -> dict[str, tuple[float, float]]:
+        buckets.empty()
+        remove(out)
+        commands = {
+            "upload": f"{program} archive {source} {ARCHIVE} {flag}",
+            "restore": f"{program} restore {source.name} {ARCHIVE} --to {out}",
+        }
+        limit = 30 + bench.scaled(60)
+        return {
+            way: _seconds_held(each, scheduler, record, limit) for way, each in commands.items()
+        }
+
     with bench.minio() as buckets:
         for _, (form, scheduler) in turns(cases, bench.repeats):
-            program, flag = _FORMS[form]
-            for way, command in {
-                "upload": f"{program} archive {source} {ARCHIVE} {flag}",
-                "restore": f"{program} restore {source.name} {ARCHIVE} --to {out}",
-            }.items():
-                seconds = _seconds_held(command, scheduler, record)
+            for way, seconds in both_ways(*_FORMS[form], scheduler).items():
                 held.setdefault(f"{form} {way}{scheduler}", []).append(seconds)
             if digests(out) != expected:  # py-spy does not pass on an exit status
                 raise SystemExit(f"{out} differs from {source}")
-            buckets.empty()
-            remove(out)
     print(f"\nThe interpreter lock, for {size / GIB:g} GiB of {dtype} ({bench.repeats} rounds)")
     print(f"  {'':52}{'GB per s held':>22}{'less start-up':>22}")
     for work, rounds in held.items():
         speeds = ([size / 1e9 / seconds for seconds in each] for each in zip(*rounds, strict=True))
         print(f"  {work:52}{''.join(f'{spread(each):>22}' for each in speeds)}", flush=True)
-    remove(source)
+    remove(source, out)
 
 
 def gil_bf16(bench: Bench) -> None:
