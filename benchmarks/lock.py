@@ -5,6 +5,7 @@ py-spy also counts a holder that has been pushed off its core, which a machine w
 would not do. Real-time scheduling does not do it either, so root measures with that too.
 """
 
+import statistics
 import subprocess
 from collections import Counter
 from pathlib import Path
@@ -17,6 +18,7 @@ from benchmarks.measuring import once, spread, turns
 from benchmarks.transfers import ARCHIVE
 
 _RATE = 50  # samples a second. At more, py-spy falls behind seven processes.
+_SMALL = 16 << 20  # enough to set up all that a large save needs, but for the workers
 _ON_100_CORES = (
     "python -c 'import os; os.sched_getaffinity = lambda _: range(100); import ckptflow.__main__'"
 )
@@ -30,7 +32,7 @@ _START_UP = ("_find_and_load", "_make_contact", "_execute_child")  # frames
 
 
 def _seconds_held(command: str, scheduler: str, record: Path, limit: int) -> tuple[float, float]:
-    """In all, and without start-up. `--nonblocking` would drop the stacks that are changing."""
+    """In all, and without `_START_UP`. `--nonblocking` would drop stacks that are changing."""
     outer, inner = _SCHEDULERS[scheduler]
     spy = f"py-spy record --gil --subprocesses --rate {_RATE} -f raw -o {record}"
     once(f"{outer} timeout --signal KILL {limit} {spy} -- {inner} {command}")
@@ -45,39 +47,43 @@ def _seconds_held(command: str, scheduler: str, record: Path, limit: int) -> tup
 
 
 def gil(bench: Bench, dtype: str = "F32") -> None:
+    """Start-up also is what the same command holds for a small save."""
     size, out, record = bench.scaled(4 * GIB), bench.scratch / "out", bench.scratch / "stacks"
-    source = weights_checkpoint(bench.scratch / "lock", dtype, size)
-    expected = digests(source)
+    large = weights_checkpoint(bench.scratch / "lock/large", dtype, _SMALL + size)
+    small = weights_checkpoint(bench.scratch / "lock/small", dtype, _SMALL, files=1)
+    expected, limit = {each: digests(each) for each in (large, small)}, 30 + bench.scaled(60)
     may_choose = subprocess.getstatusoutput("chrt --fifo 2 true")[0] == 0
     cases = [(form, each) for form in _FORMS for each in _SCHEDULERS if may_choose or not each]
-    held: dict[str, list[tuple[float, float]]] = {}
+    held: dict[str, dict[Path, list[tuple[float, float]]]] = {}
 
     # py-spy can leave a process stopped that it has caught in the middle of starting.
     @retry(retry=retry_if_exception_type(SystemExit), stop=stop_after_attempt(3), reraise=True)
-    def both_ways(program: str, flag: str, scheduler: str) -> dict[str, tuple[float, float]]:
+    def both_ways(source: Path, program: str, flag: str, scheduler: str) -> list:
         buckets.empty()
         remove(out)
-        commands = {
-            "upload": f"{program} archive {source} {ARCHIVE} {flag}",
-            "restore": f"{program} restore {source.name} {ARCHIVE} --to {out}",
-        }
-        limit = 30 + bench.scaled(60)
-        return {
-            way: _seconds_held(each, scheduler, record, limit) for way, each in commands.items()
-        }
+        commands = (
+            f"{program} archive {source} {ARCHIVE} {flag}",
+            f"{program} restore {source.name} {ARCHIVE} --to {out}",
+        )
+        return [_seconds_held(each, scheduler, record, limit) for each in commands]
 
     with bench.minio() as buckets:
         for _, (form, scheduler) in turns(cases, bench.repeats):
-            for way, seconds in both_ways(*_FORMS[form], scheduler).items():
-                held.setdefault(f"{form} {way}{scheduler}", []).append(seconds)
-            if digests(out) != expected:  # py-spy does not pass on an exit status
-                raise SystemExit(f"{out} differs from {source}")
+            for source in expected:
+                measured = both_ways(source, *_FORMS[form], scheduler)
+                if digests(out) != expected[source]:  # py-spy does not pass on an exit status
+                    raise SystemExit(f"{out} differs from {source}")
+                for way, seconds in zip(("upload", "restore"), measured, strict=True):
+                    work = held.setdefault(f"{form} {way}{scheduler}", {})
+                    work.setdefault(source, []).append(seconds)
     print(f"\nThe interpreter lock, for {size / GIB:g} GiB of {dtype} ({bench.repeats} rounds)")
     print(f"  {'':52}{'GB per s held':>22}{'less start-up':>22}")
     for work, rounds in held.items():
-        speeds = ([size / 1e9 / seconds for seconds in each] for each in zip(*rounds, strict=True))
-        print(f"  {work:52}{''.join(f'{spread(each):>22}' for each in speeds)}", flush=True)
-    remove(source, out)
+        start_up = statistics.median(steady for _, steady in rounds[small])
+        gross = [(_SMALL + size) / 1e9 / whole for whole, _ in rounds[large]]
+        net = [size / 1e9 / max(steady - start_up, 1 / _RATE) for _, steady in rounds[large]]
+        print(f"  {work:52}{spread(gross):>22}{spread(net):>22}", flush=True)
+    remove(large.parent, out)
 
 
 def gil_bf16(bench: Bench) -> None:
