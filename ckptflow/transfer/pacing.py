@@ -10,7 +10,8 @@ from ckptflow.transfer.cutting import LARGEST
 from ckptflow.transfer.objects import Progress, TransferOptions
 
 # Small enough to stay in the processor's cache from the read, through two hashes, to the write.
-CHUNK_SIZE = 1 << 20
+# With smaller ones, the Python around each would limit an upload to less than 3 GB/s.
+CHUNK_SIZE = 2 << 20
 _SMALLEST_CHUNK = 8 << 10  # S3 refuses smaller frames
 _LONGEST_YIELD = 5.0  # seconds for each chunk; a server hangs up on a connection that is silent
 

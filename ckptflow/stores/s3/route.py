@@ -74,7 +74,7 @@ class Route:
         if not all(map(str.isprintable, headers.values())):
             raise StoreError("The storage class or a setting under [s3] holds a control character.")
         if isinstance(body, bytes) and len(body) > _SENT_AT_ONCE:
-            headers, body = {**headers, "Content-Length": str(len(body))}, _in_slices(body)
+            headers, body = {**headers, "Content-Length": str(len(body))}, [body]
         request: Any = AWSRequest(method, url)
         request.headers = {"Host": self._host, **headers}  # its own kind is slow to read
         request.context.update(headers)
@@ -83,7 +83,7 @@ class Route:
         return self._pool.urlopen(
             method,
             url if self._names_origin else url.removeprefix(self._origin),
-            body,
+            body if body is None or isinstance(body, bytes) else _in_slices(body),
             request.headers | {"User-Agent": self._agent},
             retries=_ONCE,
             redirect=False,
@@ -93,11 +93,12 @@ class Route:
         )
 
 
-def _in_slices(body: bytes) -> Iterator[Any]:
+def _in_slices(chunks: Iterable[bytes]) -> Iterator[Any]:
     """The timeout holds for each of them, so a slow link is not taken for a silent one."""
-    for start in range(0, len(body), _SENT_AT_ONCE):
-        stopping.pause()
-        yield memoryview(body)[start : start + _SENT_AT_ONCE]
+    for chunk in chunks:
+        for start in range(0, len(chunk), _SENT_AT_ONCE):
+            stopping.pause()
+            yield memoryview(chunk)[start : start + _SENT_AT_ONCE]
 
 
 def _manager(proxy: str | None, **options: Any) -> urllib3.PoolManager:
